@@ -1,0 +1,20 @@
+//! `stepctl usage`.
+
+use std::io::Write;
+
+use anyhow::{Result, bail};
+
+use super::Common;
+
+/// Sum up what the job's steps held and used
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Options {
+    pub fn run(self, _out: &mut dyn Write) -> Result<u8> {
+        bail!("not built yet")
+    }
+}

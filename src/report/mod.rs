@@ -1,0 +1,2 @@
+//! What the programs print for people and for other programs.
+#![forbid(unsafe_code)]

@@ -1,0 +1,4 @@
+//! The system calls that no safe wrapper covers. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+pub mod affinity;

@@ -1,0 +1,40 @@
+//! What the tests of the real programs share.
+#![allow(dead_code, unused_imports, reason = "each test program uses a part")]
+
+mod isolation;
+mod outcome;
+mod site;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use fastrand::Rng;
+pub use isolation::isolated;
+pub use outcome::{Outcome, Run};
+pub use site::{NOBODY, Site};
+
+/// A path in the project.
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A path among the outside test files, which lie beside the project.
+pub fn shared(path: &str) -> PathBuf {
+    let path = project("../shared").join(path);
+    assert!(path.exists(), "this test needs {}", path.display());
+    path
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+/// Waits for `condition`. The limit is only there to end a test that has failed.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,80 @@
+//! Running a program to its end, and what to assert about it.
+
+use std::process::{Command, Output};
+
+#[derive(Debug)]
+pub struct Outcome {
+    /// `None` if a signal ended it.
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub trait Run {
+    fn run(&mut self) -> Outcome;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Outcome {
+        self.output().unwrap().into()
+    }
+}
+
+impl From<Output> for Outcome {
+    fn from(output: Output) -> Self {
+        Self {
+            status: output.status.code(),
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+        }
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        self.exits(0)
+    }
+
+    /// Standard error has each of `phrases`.
+    #[track_caller]
+    pub fn says(self, phrases: &[&str]) -> Self {
+        for phrase in phrases {
+            assert!(self.stderr.contains(phrase), "no {phrase:?} in {self:#?}");
+        }
+        self
+    }
+
+    /// Status 125, no task's output, and a message with each of `phrases`.
+    #[track_caller]
+    pub fn is_refused(self, phrases: &[&str]) -> Self {
+        assert_eq!(self.stdout, "", "{self:#?}");
+        self.exits(125).says(phrases)
+    }
+
+    /// Success, with these lines of output in any order.
+    #[track_caller]
+    pub fn prints(self, lines: &[&str]) -> Self {
+        let mut expected = lines.to_vec();
+        expected.sort_unstable();
+        assert_eq!(self.sorted_lines(), expected, "{self:#?}");
+        self.succeeds()
+    }
+
+    pub fn sorted_lines(&self) -> Vec<&str> {
+        let mut lines: Vec<&str> = self.stdout.lines().collect();
+        lines.sort_unstable();
+        lines
+    }
+
+    #[track_caller]
+    pub fn json(self) -> serde_json::Value {
+        serde_json::from_str(&self.succeeds().stdout).unwrap()
+    }
+}

@@ -1,0 +1,142 @@
+//! A scratch site: a working directory, a config and a ledger that no other test shares.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use tempfile::TempDir;
+
+pub const NOBODY: u32 = 65534;
+
+/// Devices that anyone can open, to stand in for GPUs where nothing is confined.
+const OPEN_DEVICES: [&str; 4] = ["/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+
+pub struct Site {
+    directory: TempDir,
+    /// Dotted keys and their TOML values.
+    keys: Vec<(String, String)>,
+    gpus: Vec<String>,
+}
+
+impl Site {
+    /// No GPUs and no cgroups, whoever runs the test and wherever.
+    pub fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        fs::set_permissions(directory.path(), Permissions::from_mode(0o1777)).unwrap();
+        let site = Self { directory, keys: Vec::new(), gpus: Vec::new() };
+        let state = format!("{:?}", site.path("state"));
+        site.set("state_dir", &state)
+            .set("confine.devices", "'none'")
+            .set("confine.cpus", "false")
+            .set("confine.memory", "false")
+    }
+
+    /// With a cpuset and a device filter. Only guests turn `confine.memory` on.
+    pub fn confined() -> Self {
+        assert!(super::is_root(), "this test needs root");
+        Self::new().set("confine.devices", "'step'").set("confine.cpus", "true")
+    }
+
+    /// Sets a config key to a TOML value.
+    pub fn set(mut self, key: &str, value: &str) -> Self {
+        self.keys.retain(|(other, _)| other != key);
+        self.keys.push((key.into(), value.into()));
+        self.saved()
+    }
+
+    /// Adds a `[[gpu]]` table with this body.
+    pub fn with_gpu(mut self, body: &str) -> Self {
+        self.gpus.push(body.into());
+        self.saved()
+    }
+
+    /// Up to four stand-in GPUs, without root.
+    pub fn with_gpus(self, count: usize) -> Self {
+        let files = OPEN_DEVICES[..count].iter();
+        files.fold(self, |site, file| site.with_gpu(&format!("file = '{file}'")))
+    }
+
+    /// Up to four stand-in GPUs, `gpu0` and on in the working directory. Needs root. They have
+    /// the numbers of `OPEN_DEVICES`, so they open unless a filter denies them.
+    pub fn with_device_files(self, count: usize) -> Self {
+        [5, 7, 8, 9][..count].iter().enumerate().fold(self, |site, (index, &minor)| {
+            let file = site.path(&format!("gpu{index}"));
+            mknod(&file, SFlag::S_IFCHR, Mode::empty(), makedev(1, minor)).unwrap();
+            fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
+            site.with_gpu(&format!("file = {file:?}"))
+        })
+    }
+
+    fn saved(self) -> Self {
+        let keys: String =
+            self.keys.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+        let gpus: String = self.gpus.iter().map(|body| format!("[[gpu]]\n{body}\n")).collect();
+        self.write("config.toml", keys + if gpus.is_empty() { "gpu = []\n" } else { &gpus });
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), contents).unwrap();
+        self.path(name)
+    }
+
+    /// The file's text, or nothing if it is not there.
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// `steprun` with `words`, split at spaces.
+    pub fn steprun(&self, words: &str) -> Command {
+        let mut command = self.command(env!("CARGO_BIN_EXE_steprun"));
+        command.args(words.split_whitespace());
+        command
+    }
+
+    /// `steprun` with `flags`, whose tasks run the shell `script`.
+    pub fn script(&self, flags: &str, script: &str) -> Command {
+        let mut command = self.steprun(flags);
+        command.args(["sh", "-c", script]);
+        command
+    }
+
+    pub fn stepctl(&self, words: &str) -> Command {
+        let mut command = self.command(env!("CARGO_BIN_EXE_stepctl"));
+        command.args(words.split_whitespace());
+        command
+    }
+
+    pub fn shell(&self, script: &str) -> Command {
+        let mut command = self.command("sh");
+        command.args(["-c", script]);
+        command
+    }
+
+    /// Any program, in this site, with an environment that has no job in it.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let programs = Path::new(env!("CARGO_BIN_EXE_steprun")).parent().unwrap();
+        let mut command = Command::new(program);
+        command
+            .env_clear()
+            .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+            .env("STEPRUN_CONFIG", self.path("config.toml"))
+            .current_dir(self.directory.path())
+            .stdin(Stdio::null());
+        command
+    }
+
+    /// Copies the programs to where any user can run them, and returns that directory.
+    pub fn install_programs(&self) -> PathBuf {
+        let programs = [env!("CARGO_BIN_EXE_steprun"), env!("CARGO_BIN_EXE_stepctl")];
+        // By another process: a file that we had open for writing could be busy in a fork of ours.
+        let mut install = self.command("install");
+        assert!(install.args(["-D", "-t", "bin"]).args(programs).status().unwrap().success());
+        self.path("bin")
+    }
+}
