@@ -1,11 +1,23 @@
 //! What the job was given on this node, and by whom.
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+mod enclosing_step;
+mod file;
+mod grant;
+mod kernel;
+mod managers;
+mod reconcile;
+mod user;
+mod variables;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
+use self::enclosing_step::EnclosingStep;
+pub use self::file::AllocationFile;
+use self::grant::Grant;
+use self::kernel::Kernel;
+pub use self::user::User;
+use self::variables::Variables;
 use crate::message::Notice;
 use crate::node::{Node, NodeIndex};
 use crate::units::{Bytes, CpuSet};
@@ -33,6 +45,20 @@ pub struct Allocation {
     /// Whom to run as, when a manager calls steprun as root.
     pub user: Option<User>,
     pub notices: Vec<Notice>,
+    pub sources: Sources,
+    /// This host and the managers' jobs around us, for a nested step to compare with its own.
+    pub surroundings: String,
+}
+
+/// Where each fact came from, in words.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub struct Sources {
+    pub job: Option<String>,
+    pub nodes: Option<String>,
+    pub cpus: String,
+    pub cpu_count: Option<String>,
+    pub gpus: String,
+    pub memory: Option<String>,
 }
 
 /// A default that the job gives for a flag, still in the flag's own words.
@@ -43,20 +69,6 @@ pub struct InheritedFlag {
     pub value: String,
     /// The variable or key that it came from, for messages.
     pub source: String,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct User {
-    pub uid: u32,
-    pub gid: u32,
-    /// `None` looks the supplementary groups up.
-    pub groups: Option<Vec<u32>>,
-    pub args: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    pub cwd: Option<PathBuf>,
-    pub umask: Option<u32>,
-    /// Soft and hard limits, by names such as `nofile`. `u64::MAX` is unlimited.
-    pub limits: BTreeMap<String, (u64, u64)>,
 }
 
 /// How much of the real machine bears on the allocation.
@@ -70,21 +82,37 @@ pub enum Truth {
     Described,
 }
 
-/// A parsed `--allocation` file. It is read before the node, because `user` decides what the
-/// process may trust.
-#[derive(Clone, Debug, Default)]
-pub struct AllocationFile {
-    pub user: Option<User>,
-}
-
-impl AllocationFile {
-    pub fn read(_path: &Path) -> Result<Self> {
-        bail!("not built yet")
-    }
+/// All that a manager's reader may look at.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    node: &'a Node,
+    kernel: &'a Kernel,
+    variables: &'a Variables,
 }
 
 impl Allocation {
-    pub fn find(_node: &Node, _file: Option<AllocationFile>, _truth: Truth) -> Result<Self> {
-        bail!("not built yet")
+    /// From the first of: the file, the task that started us, the innermost manager, and all that
+    /// this process may use.
+    pub fn find(node: &Node, mut file: Option<AllocationFile>, truth: Truth) -> Result<Self> {
+        let variables = &if truth == Truth::Described { Variables::NONE } else { Variables::OURS };
+        let kernel = &Kernel::ask(node, truth)?;
+        let context = Context { node, kernel, variables };
+        let jobs = managers::jobs_around(variables);
+        let surroundings = enclosing_step::surroundings(kernel, &jobs);
+        let user = file.as_mut().and_then(|file| file.user.take());
+        // A manager that calls us for a user starts a job of its own, wherever it runs itself.
+        let enclosing = match user {
+            Some(_) => None,
+            None => EnclosingStep::find(context, &surroundings)?,
+        };
+        let manager = managers::innermost(&jobs);
+        let grant = match (file, enclosing, manager) {
+            (Some(file), Some(step), _) => step.narrow(file.grant(node)?)?,
+            (Some(file), None, _) => file.grant(node)?,
+            (None, Some(step), _) => step.grant(manager.map(|manager| manager.name)),
+            (None, None, Some(manager)) => manager.grant(context)?,
+            (None, None, None) => Grant::default(),
+        };
+        Ok(Self { user, surroundings, ..reconcile::with_kernel(grant, context)? })
     }
 }

@@ -34,6 +34,28 @@ pub struct Step<'a> {
 impl Step<'_> {
     /// All that differs from the inherited environment for the task of this local rank.
     pub fn variables(&self, rank: usize) -> Vec<Variable> {
-        self.plan.tasks[rank].env.clone() // not built yet
+        let task = &self.plan.tasks[rank];
+        let memory = self.plan.memory.or(self.allocation.memory);
+        let mut variables = vec![
+            set("STEPRUN_RANK", self.world.first_rank + rank),
+            set("STEPRUN_LOCAL_RANK", rank),
+            set("STEPRUN_NTASKS", self.world.tasks),
+            set("STEPRUN_JOB_ID", self.allocation.job.as_deref().unwrap_or_default()),
+            set("STEPRUN_STEP_ID", self.step_id),
+            set("STEPRUN_CPUS", &task.cpus),
+            set("STEPRUN_GPUS", comma_separated(&task.gpus)),
+            ("STEPRUN_MEMORY", memory.map(|memory| memory.to_string())),
+            set("STEPRUN_CONTEXT", &self.allocation.surroundings),
+        ];
+        variables.extend_from_slice(&task.env);
+        variables
     }
+}
+
+fn set(name: &'static str, value: impl ToString) -> Variable {
+    (name, Some(value.to_string()))
+}
+
+fn comma_separated(items: impl IntoIterator<Item: ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }

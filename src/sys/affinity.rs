@@ -23,6 +23,18 @@ pub fn set(cpus: &CpuSet) -> nix::Result<()> {
     if current_mask()?.starts_with(wanted) { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
+/// The CPUs that this process could widen its affinity to: its cpuset, on any cgroup version.
+pub fn cpuset() -> nix::Result<CpuSet> {
+    let before = get()?;
+    let every: Mask = [u64::MAX; _];
+    // SAFETY: the kernel reads at most the given number of bytes from `every`.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&every), every.as_ptr())
+    })?;
+    let widest = get();
+    set(&before).and(widest)
+}
+
 fn current_mask() -> nix::Result<Mask> {
     let mut mask: Mask = [0; _];
     // SAFETY: the kernel writes at most the given number of bytes into `mask`.

@@ -1,0 +1,63 @@
+//! What a file or a manager says that the job has, before the kernel is asked.
+
+use super::InheritedFlag;
+use crate::message::{Notice, ranges};
+use crate::node::{Node, NodeIndex};
+use crate::units::{Bytes, CpuSet};
+
+/// A value, and the variable, key or file that gave it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fact<T> {
+    pub value: T,
+    pub source: String,
+}
+
+impl<T> Fact<T> {
+    pub fn new(value: T, source: impl Into<String>) -> Self {
+        Self { value, source: source.into() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Grant {
+    pub manager: Option<&'static str>,
+    pub job: Option<Fact<String>>,
+    pub nodes: Option<Fact<usize>>,
+    /// `None` is all that the process may use.
+    pub cpus: Option<Fact<CpuSet>>,
+    pub cpu_count: Option<Fact<usize>>,
+    /// `None` is all that the process may use.
+    pub gpus: Option<Fact<Vec<NodeIndex>>>,
+    pub memory: Option<Fact<Bytes>>,
+    /// This process is one task of a step, so it is no surprise if it has less than the whole.
+    pub within_task: bool,
+    /// Visibility variables that say nothing more than `gpus`, or that would be misread.
+    pub spent_variables: Vec<&'static str>,
+    pub inherited: Vec<InheritedFlag>,
+    pub parent_step: Option<String>,
+    pub notices: Vec<Notice>,
+}
+
+/// The GPU at this place in the node's list.
+pub fn gpu_at(node: &Node, index: usize) -> Result<NodeIndex, String> {
+    if index < node.gpus.len() {
+        return Ok(NodeIndex(index));
+    }
+    let all: Vec<_> = node.gpu_indices().collect();
+    Err(format!("there is no GPU {index}: this node has {}", spell_gpus(&all)))
+}
+
+/// `no GPU`, `GPU 2`, `GPUs 0-1,3`.
+pub fn spell_gpus(gpus: &[NodeIndex]) -> String {
+    let mut indices: Vec<_> = gpus.iter().map(|gpu| gpu.0).collect();
+    indices.sort_unstable();
+    match indices.len() {
+        0 => "no GPU".into(),
+        1 => format!("GPU {}", indices[0]),
+        _ => format!("GPUs {}", ranges(indices)),
+    }
+}
+
+pub fn spell_cpus(cpus: &CpuSet) -> String {
+    format!("CPU{} {cpus}", if cpus.len() == 1 { "" } else { "s" })
+}

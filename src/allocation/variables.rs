@@ -1,0 +1,58 @@
+//! Reading the environment, with errors that name the variable.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use super::grant::Fact;
+use crate::message::Refusal;
+
+pub struct Variables {
+    lookup: fn(&str) -> Option<std::ffi::OsString>,
+}
+
+impl Variables {
+    pub const OURS: Self = Self { lookup: |name| std::env::var_os(name) };
+    pub const NONE: Self = Self { lookup: |_| None };
+
+    /// The value, even if it is empty.
+    pub fn raw(&self, name: &str) -> Option<String> {
+        (self.lookup)(name).map(|value| value.to_string_lossy().into_owned())
+    }
+
+    /// The value; an empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<String> {
+        self.raw(name).filter(|value| !value.is_empty())
+    }
+
+    pub fn text(&self, name: &str) -> Option<Fact<String>> {
+        self.get(name).map(|value| Fact::new(value, name))
+    }
+
+    pub fn read<T, E: Display>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<Fact<T>>, Refusal> {
+        let Some(text) = self.get(name) else { return Ok(None) };
+        match parse(&text) {
+            Ok(value) => Ok(Some(Fact::new(value, name))),
+            Err(fault) => Err(Refusal::new(format!("cannot use {name}={text}: {fault}"))
+                .remedy("restore the value that the job started with, or pass --allocation")),
+        }
+    }
+
+    pub fn parse<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<Fact<T>>, Refusal> {
+        self.read(name, str::parse)
+    }
+}
+
+/// A whole number, 0 included.
+pub fn number(text: &str) -> Result<usize, String> {
+    let number = text.trim().parse::<u32>();
+    number.map(|number| number as usize).map_err(|_| format!("\"{text}\" is not a whole number"))
+}
+
+/// `0,2,3`.
+pub fn numbers(text: &str) -> Result<Vec<usize>, String> {
+    text.split(',').map(number).collect()
+}
