@@ -20,6 +20,7 @@ pub mod plan;
 pub mod confine;
 pub mod environment;
 pub mod hold;
+pub mod pmi;
 pub mod report;
 
 pub mod cli;

@@ -1,0 +1,6 @@
+//! Parallel programs, outer launchers and steps on several nodes.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod protocol;
