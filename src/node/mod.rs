@@ -1,17 +1,29 @@
 //! The machine: its CPUs, memory and GPUs, discovered or read from a description.
 #![forbid(unsafe_code)]
 
+mod access;
+mod consistency;
+mod discover;
+mod gpu;
+mod json;
+pub mod meter;
+mod names;
+mod tree;
 pub mod visibility;
 
-use std::fmt;
 use std::ops::Index;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+pub use gpu::{Device, Gpu, NodeIndex, Part, Vendor};
+
 use crate::config::GpuEntry;
+use crate::input::read_text;
+use crate::message::Notice;
 use crate::units::{Bytes, CpuSet};
+use tree::Tree;
 
 /// Cores, sockets and caches are disjoint, not empty, and ordered by their first CPU.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,6 +36,13 @@ pub struct Node {
     pub l3: Vec<CpuSet>,
     pub numa: Vec<Numa>,
     pub gpus: Vec<Gpu>,
+    /// GPUs that no step is given, but that tasks can open, so that their runtimes count them:
+    /// integrated graphics, and those that the `[[gpu]]` entries leave out.
+    pub unlisted: Vec<Gpu>,
+    /// Whether this is the machine that we run on, whose drivers can be asked for more.
+    pub live: bool,
+    /// GPUs that are there but cannot be used, and why.
+    pub notices: Vec<Notice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,51 +50,6 @@ pub struct Node {
 pub struct Numa {
     pub id: usize,
     pub cpus: CpuSet,
-}
-
-/// What a step can be given: a card, a MIG instance or a tile.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Gpu {
-    pub vendor: Vendor,
-    /// The `TYPE` of `--gres=gpu:TYPE:N`.
-    pub kind: Option<String>,
-    pub model: Option<String>,
-    /// As sysfs writes it: `0000:04:00.0`. Parts of one card share it.
-    pub pci: Option<String>,
-    pub uuid: Option<String>,
-    /// The CPUs nearest to it; empty when unknown.
-    pub cpus: CpuSet,
-    /// What a process must open to use it. Parts of one card share some of these.
-    pub devices: Vec<Device>,
-    /// The GPUs that it has a direct link to.
-    pub links: Vec<NodeIndex>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Vendor {
-    #[default]
-    Nvidia,
-    Amd,
-    Intel,
-}
-
-/// A character device. The file may not exist yet; the numbers are what a filter goes by.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Device {
-    pub file: PathBuf,
-    pub major: u32,
-    pub minor: u32,
-}
-
-/// A GPU's place in [`Node::gpus`]. Not its minor number, nor its place in a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeIndex(pub usize);
-
-impl fmt::Display for NodeIndex {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
 }
 
 impl Index<NodeIndex> for Node {
@@ -87,13 +61,29 @@ impl Index<NodeIndex> for Node {
 
 impl Node {
     /// This machine. `configured` GPUs replace the discovered ones.
-    pub fn discover(_configured: Option<&[GpuEntry]>) -> Result<Self> {
-        bail!("not built yet")
+    pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self> {
+        discover::node(&Tree::live(), configured)
     }
 
     /// What `--topology` names: JSON, hwloc XML or a recorded tree.
-    pub fn load(_path: &Path) -> Result<Self> {
-        bail!("not built yet")
+    pub fn load(path: &Path) -> Result<Self> {
+        let node = if path.is_dir() {
+            Tree::recorded(path).and_then(|tree| discover::node(&tree, None))
+        } else {
+            Self::parse(&read_text(path)?)
+        };
+        node.with_context(|| format!("topology {}", path.display()))
+    }
+
+    /// A description, in JSON or hwloc's XML.
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.trim_start().chars().next() {
+            Some('{') => json::read(text)?.checked(),
+            Some(_) => bail!(
+                "it is neither JSON nor XML\nwrite one with `stepctl node --json` or `lstopo --of xml`"
+            ),
+            None => bail!("it is empty\nwrite one with `stepctl node --json` or `lstopo --of xml`"),
+        }
     }
 
     pub fn cpus(&self) -> CpuSet {
@@ -102,20 +92,5 @@ impl Node {
 
     pub fn gpu_indices(&self) -> impl Iterator<Item = NodeIndex> + use<> {
         (0..self.gpus.len()).map(NodeIndex)
-    }
-
-    /// The GPUs that the kernel lets this process open. Only for a discovered node.
-    pub fn openable_gpus(&self) -> Vec<NodeIndex> {
-        self.gpu_indices().collect() // not built yet
-    }
-
-    /// The GPU with this UUID, unique UUID prefix or PCI address.
-    pub fn find_gpu(&self, _name: &str) -> Result<NodeIndex> {
-        bail!("not built yet")
-    }
-
-    /// A name that every process on this machine agrees on: the UUID, PCI address or device.
-    pub fn gpu_identity(&self, index: NodeIndex) -> String {
-        index.to_string() // not built yet
     }
 }

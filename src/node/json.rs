@@ -1,0 +1,48 @@
+//! The node as `stepctl node --json` prints it and `--topology` reads it.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::{Gpu, Node, Numa};
+use crate::units::{Bytes, CpuSet};
+
+const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Description {
+    version: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory: Option<Bytes>,
+    cores: Vec<CpuSet>,
+    sockets: Vec<CpuSet>,
+    l3: Vec<CpuSet>,
+    numa: Vec<Numa>,
+    gpus: Vec<Gpu>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unlisted: Vec<Gpu>,
+}
+
+pub fn read(text: &str) -> Result<Node> {
+    // First on its own, so that a later version's keys are not reported as mistakes.
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: Option<u32>,
+    }
+    let version = serde_json::from_str::<Versioned>(text)?.version.unwrap_or(VERSION);
+    ensure!(version == VERSION, "it has version {version}, and this steprun reads {VERSION}");
+    let Description { version: _, name, memory, cores, sockets, l3, numa, gpus, unlisted } =
+        serde_json::from_str(text)?;
+    Ok(Node { name, memory, cores, sockets, l3, numa, gpus, unlisted, ..Node::default() })
+}
+
+impl Serialize for Node {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Node { name, memory, cores, sockets, l3, numa, gpus, unlisted, .. } = self.clone();
+        let version = Some(VERSION);
+        Description { version, name, memory, cores, sockets, l3, numa, gpus, unlisted }
+            .serialize(serializer)
+    }
+}
