@@ -1,0 +1,181 @@
+//! The step's cgroup on cgroup v2, and what its parent is able to hand down to it.
+//!
+//! A cgroup that holds processes cannot hand down the memory controller, and can hand down cpuset
+//! only to threaded cgroups. Our own always holds us.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use cgroups_rs::fs::cpuset::CpuSetController;
+use cgroups_rs::fs::memory::MemController;
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use nix::unistd::getpid;
+
+use super::cgroup::{self, Cgroup, Version};
+use super::files;
+use super::loan::Loan;
+use super::locate::{self, Hierarchy, OwnCgroups};
+use crate::message::Refusal;
+use crate::units::{Bytes, CpuSet};
+
+/// The cgroup in which we may make the step's.
+#[derive(Clone)]
+pub struct Parent {
+    pub path: PathBuf,
+    /// Our own cgroup, when `confine.cgroup_parent` takes the step out of it.
+    pub left_behind: Option<PathBuf>,
+    controllers: String,
+    occupants: Occupants,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Occupants {
+    /// It has none, or it is the root, which the rule exempts.
+    NoneThatCount,
+    /// We can step aside into a cgroup beneath it.
+    OnlyUs,
+    /// It can be the root of a threaded subtree, or is in one.
+    Others,
+    /// It has processes in ordinary cgroups beneath it too, which rules out threaded ones.
+    OthersAndBeneath,
+}
+
+impl Parent {
+    pub fn own(own: &OwnCgroups) -> Result<Self, Refusal> {
+        Ok(Self::at(own.writable_directory(Hierarchy::Unified)?, None))
+    }
+
+    /// The directory that `confine.cgroup_parent` names.
+    pub fn configured(own: &OwnCgroups, path: &Path) -> Result<Self, Refusal> {
+        let unusable = |why: &str| {
+            Refusal::new(format!("confine.cgroup_parent, {}, {why}", path.display()))
+                .remedy("name a cgroup v2 directory that is delegated to steprun")
+        };
+        let path = fs::canonicalize(path).map_err(|error| unusable(&format!("fails: {error}")))?;
+        if !statfs(&path).is_ok_and(|system| system.filesystem_type() == CGROUP2_SUPER_MAGIC) {
+            return Err(unusable("is not a cgroup v2 directory"));
+        }
+        locate::writable(&path).map_err(|_| unusable("is not this user's to write"))?;
+        let own = own.mounted_directory(Hierarchy::Unified)?;
+        // Moving a process takes the right to the nearest cgroup above both ends of the move.
+        let common = own.ancestors().find(|ancestor| path.starts_with(ancestor));
+        if common.is_some_and(|common| locate::writable(common) == Err(nix::Error::EACCES)) {
+            return Err(unusable("is outside the delegated tree that steprun runs in"));
+        }
+        let left_behind = (own != path).then_some(own);
+        Ok(Self::at(path, left_behind))
+    }
+
+    fn at(path: PathBuf, left_behind: Option<PathBuf>) -> Self {
+        let controllers = files::read(&path, "cgroup.controllers").unwrap_or_default();
+        Self { occupants: occupants(&path), path, left_behind, controllers }
+    }
+
+    fn has(&self, controller: &str) -> bool {
+        self.controllers.split(' ').any(|other| other == controller)
+    }
+
+    /// Whether a cgroup made here can have `controller`.
+    pub fn offers(&self, controller: &str) -> Result<(), Refusal> {
+        let path = self.path.display();
+        if !self.has(controller) {
+            return Err(Refusal::new(format!("{path} was not given the {controller} controller"))
+                .remedy(format!("delegate it, as systemd's Delegate={controller} does")));
+        }
+        match (self.occupants, controller) {
+            (Occupants::NoneThatCount | Occupants::OnlyUs, _) | (Occupants::Others, "cpuset") => {
+                Ok(())
+            }
+            _ => Err(Refusal::new(format!(
+                "{path} holds other processes, so it cannot hand down the {controller} controller"
+            ))
+            .remedy("start steprun alone in a cgroup, or set confine.cgroup_parent")),
+        }
+    }
+}
+
+fn occupants(cgroup: &Path) -> Occupants {
+    match files::read(cgroup, "cgroup.type").as_deref() {
+        Err(_) => return Occupants::NoneThatCount,
+        Ok("domain") => {}
+        Ok(_) => return Occupants::Others,
+    }
+    let is_busy_domain = |child: &PathBuf| {
+        files::field(child, "cgroup.events", "populated") == Some(1)
+            && files::read(child, "cgroup.type").is_ok_and(|kind| kind != "threaded")
+    };
+    match files::read(cgroup, "cgroup.procs").as_deref() {
+        Ok("") => Occupants::NoneThatCount,
+        Ok(list) if list == getpid().to_string() => Occupants::OnlyUs,
+        _ if files::children(cgroup).iter().any(is_busy_domain) => Occupants::OthersAndBeneath,
+        _ => Occupants::Others,
+    }
+}
+
+pub struct UnifiedStep {
+    pub cgroup: Cgroup,
+    is_threaded: bool,
+    /// After `cgroup`, so that it is dropped after it.
+    _loan: Loan,
+}
+
+impl UnifiedStep {
+    pub fn create(parent: &Parent, cpus: Option<&CpuSet>, memory: Option<Bytes>) -> Result<Self> {
+        let mut loan = Loan::on(&parent.path);
+        let cgroup = Cgroup::create(&parent.path, Version::V2)?;
+        let is_threaded = match parent.occupants {
+            Occupants::NoneThatCount | Occupants::OthersAndBeneath => false,
+            // Even with no cpuset of its own: an ordinary cgroup would deny other steps theirs.
+            Occupants::Others => parent.has("cpuset") || is_in_threaded_subtree(&parent.path),
+            Occupants::OnlyUs => memory.is_none() && cpus.is_some() && is_only_child(&cgroup),
+        };
+        if is_threaded {
+            files::write(cgroup.path(), "cgroup.type", "threaded")?;
+        }
+        let controllers = [cpus.map(|_| "cpuset"), memory.map(|_| "memory")];
+        let controllers: Vec<&str> = controllers.into_iter().flatten().collect();
+        if !controllers.is_empty() {
+            if parent.occupants == Occupants::OnlyUs && !is_threaded {
+                loan.step_aside()?;
+            }
+            loan.enable(&controllers)?;
+        }
+
+        let path = || cgroup.path().to_owned();
+        if let Some(cpus) = cpus {
+            CpuSetController::new(path(), path(), true).set_cpus(&cpus.to_string())?;
+        }
+        if let Some(limit) = memory {
+            let memory = MemController::new(path(), path(), true);
+            memory.set_limit(i64::try_from(limit.0).unwrap_or(i64::MAX))?;
+            if path().join("memory.swap.max").exists() {
+                memory.set_memswap_limit(0)?;
+            }
+        }
+        Ok(Self { cgroup, is_threaded, _loan: loan })
+    }
+
+    /// A cgroup beneath the step's, for some of its tasks.
+    pub fn subdivide(&self, name: &str) -> Result<PathBuf> {
+        let part = self.cgroup.subdivide(name)?;
+        if self.is_threaded {
+            files::write(&part, "cgroup.type", "threaded")?;
+        }
+        Ok(part)
+    }
+}
+
+fn is_in_threaded_subtree(cgroup: &Path) -> bool {
+    files::read(cgroup, "cgroup.type").is_ok_and(|kind| kind != "domain")
+}
+
+fn is_only_child(cgroup: &Cgroup) -> bool {
+    fs::metadata(cgroup.path().join("..")).is_ok_and(|parent| parent.nlink() == 3)
+}
+
+/// Whether we run inside another step, whose limits `confine.cgroup_parent` must not lift.
+pub fn is_inside_a_step(own: &OwnCgroups) -> bool {
+    own.path(Hierarchy::Unified).is_some_and(|path| path.ancestors().any(cgroup::is_ours))
+}

@@ -1,0 +1,139 @@
+//! The `bpf` system call, as far as a cgroup v2 device filter needs it.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+
+const PROG_LOAD: i32 = 5;
+const PROG_ATTACH: i32 = 8;
+const PROG_GET_NEXT_ID: i32 = 11;
+const PROG_GET_FD_BY_ID: i32 = 13;
+const PROG_QUERY: i32 = 16;
+
+const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+const ATTACH_TYPE_CGROUP_DEVICE: u32 = 6;
+const QUERY_EFFECTIVE: u32 = 1;
+
+/// More filters than this around one cgroup is an error, `ENOSPC`.
+const MAX_FILTERS: usize = 256;
+
+/// The kernel's `struct bpf_insn`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instruction {
+    pub opcode: u8,
+    pub registers: u8,
+    pub offset: i16,
+    pub immediate: i32,
+}
+
+/// What a filter that is attached beneath this one does to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Descendants {
+    /// None can be attached.
+    Refused = 0,
+    /// It runs instead.
+    Replace = 1,
+    /// Both run.
+    Add = 2,
+}
+
+/// The kernel's number for a loaded program.
+pub type ProgramId = u32;
+
+/// Calls `bpf` with the leading fields of the kernel's `union bpf_attr`.
+///
+/// # Safety
+/// `attributes` must have the layout that `command` expects, with no padding, and each address
+/// in it must be valid for what the command reads or writes there.
+unsafe fn bpf<T>(command: i32, attributes: &mut T) -> nix::Result<RawFd> {
+    // SAFETY: the size is that of `attributes`, and the caller vouches for its contents.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) };
+    Errno::result(result).map(|value| value as RawFd)
+}
+
+/// Whether the kernel grants us `CAP_SYS_ADMIN`, which root in a container may lack.
+pub fn is_permitted() -> bool {
+    // SAFETY: the three fields are `start_id`, `next_id` and `open_flags`; none is an address.
+    unsafe { bpf(PROG_GET_NEXT_ID, &mut [0u32; 3]) != Err(Errno::EPERM) }
+}
+
+pub fn load_device_filter(program: &[Instruction]) -> nix::Result<OwnedFd> {
+    #[repr(C)]
+    struct Load {
+        program_type: u32,
+        length: u32,
+        instructions: u64,
+        license: u64,
+        log_and_flags: [u64; 3],
+        name: [u8; 16],
+    }
+    let mut load = Load {
+        program_type: PROG_TYPE_CGROUP_DEVICE,
+        length: program.len().try_into().map_err(|_| Errno::E2BIG)?,
+        instructions: program.as_ptr() as u64,
+        license: c"MIT".as_ptr() as u64,
+        log_and_flags: [0; 3],
+        name: *b"steprun\0\0\0\0\0\0\0\0\0",
+    };
+    // SAFETY: the kernel reads `length` instructions and a terminated string, which outlive the
+    // call, and returns a new descriptor that nothing else owns.
+    unsafe { bpf(PROG_LOAD, &mut load).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+pub fn open_program(id: ProgramId) -> nix::Result<OwnedFd> {
+    // SAFETY: no field is an address, and the result is a new descriptor that nothing else owns.
+    unsafe { bpf(PROG_GET_FD_BY_ID, &mut [id, 0, 0]).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+pub fn attach_device_filter(
+    cgroup: BorrowedFd<'_>,
+    program: BorrowedFd<'_>,
+    descendants: Descendants,
+) -> nix::Result<()> {
+    let (cgroup, program) = (cgroup.as_raw_fd() as u32, program.as_raw_fd() as u32);
+    let mut attach = [cgroup, program, ATTACH_TYPE_CGROUP_DEVICE, descendants as u32];
+    // SAFETY: these are the command's first four fields, and none is an address.
+    unsafe { bpf(PROG_ATTACH, &mut attach) }.map(drop)
+}
+
+/// Every filter that runs for a process in `cgroup`, wherever it is attached.
+pub fn effective_device_filters(cgroup: BorrowedFd<'_>) -> nix::Result<Vec<ProgramId>> {
+    query(cgroup, QUERY_EFFECTIVE).map(|(ids, _)| ids)
+}
+
+/// How the filters of `cgroup` itself are attached, if it has any.
+pub fn attachment(cgroup: BorrowedFd<'_>) -> nix::Result<Option<Descendants>> {
+    let (ids, flags) = query(cgroup, 0)?;
+    let mut kinds = [Descendants::Add, Descendants::Replace].into_iter();
+    let kind = kinds.find(|&kind| flags & kind as u32 != 0).unwrap_or(Descendants::Refused);
+    Ok((!ids.is_empty()).then_some(kind))
+}
+
+fn query(cgroup: BorrowedFd<'_>, query_flags: u32) -> nix::Result<(Vec<ProgramId>, u32)> {
+    #[repr(C)]
+    struct Query {
+        cgroup: u32,
+        attach_type: u32,
+        query_flags: u32,
+        attach_flags: u32,
+        ids: u64,
+        count: u32,
+        /// Some kernels write a revision here, however short the caller says that this is.
+        later_fields: [u32; 9],
+    }
+    let mut ids = [0; MAX_FILTERS];
+    let mut query = Query {
+        cgroup: cgroup.as_raw_fd() as u32,
+        attach_type: ATTACH_TYPE_CGROUP_DEVICE,
+        query_flags,
+        attach_flags: 0,
+        ids: ids.as_mut_ptr() as u64,
+        count: MAX_FILTERS as u32,
+        later_fields: [0; 9],
+    };
+    // SAFETY: the kernel writes at most `count` ids into `ids`, and the other addresses are null.
+    unsafe { bpf(PROG_QUERY, &mut query) }?;
+    Ok((ids.get(..query.count as usize).ok_or(Errno::ENOSPC)?.to_vec(), query.attach_flags))
+}
