@@ -1,17 +1,54 @@
 //! The ledger: what the steps of a job hold and wait for, with no daemon.
+//!
+//! It is a directory with a `record` for each step, alive while the kernel holds that step's lock
+//! on it. `queue` is how a step gets in, and `bell` is how it sleeps until it can.
 #![forbid(unsafe_code)]
 
+mod bell;
+mod counter;
+mod directory;
+mod history;
+mod name;
+mod observe;
+mod queue;
+mod record;
+mod survey;
+mod ticket;
+mod usage;
+
+use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use nix::unistd::geteuid;
 
+use self::directory::{Choice, Directory, unusable};
+use self::name::Scope;
+pub use self::observe::{JobLedger, Location, StepView};
+use self::queue::{Entrant, Failure, Planner};
+pub use self::record::Record;
+pub use self::survey::describe;
+use self::survey::{GpuNames, Survey};
+pub use self::ticket::Ticket;
+pub use self::usage::{GpuUsage, Measured, MeasuredGpu, Usage, UsageLog};
 use crate::allocation::Allocation;
-use crate::message::Voice;
+use crate::message::{Notice, Refusal, Voice};
 use crate::node::Node;
 use crate::plan::{Held, NoPlan, Plan};
 
-pub struct Ledger {}
+const MAX_NAME_CHARS: usize = 64;
+
+/// A step that the ledger cannot number takes this plus its process id.
+const FIRST_UNRECORDED_ID: u64 = 1_000_000_000;
+
+pub struct Ledger {
+    /// An error here stops only a step that would hold something.
+    directory: Result<Rc<Directory>, Refusal>,
+    warning: Option<Notice>,
+    scope: Scope,
+}
 
 /// A step that wants to run.
 pub struct Applicant {
@@ -23,35 +60,110 @@ pub struct Applicant {
     pub patience: Option<Duration>,
 }
 
-/// A step's place in the ledger. Its hold lasts while any fork of this value is alive, or until
-/// one is dropped. A second drop, in another fork, is harmless.
-pub struct Ticket {
-    /// `3`, or `3.0` for a step started by a task of step 3.
-    pub step_id: String,
+impl Applicant {
+    fn short_name(&self) -> String {
+        self.name.chars().take(MAX_NAME_CHARS).collect()
+    }
 }
 
 impl Ledger {
-    pub fn open(_state_dir: Option<&Path>, _allocation: &Allocation) -> Result<Self> {
-        Ok(Self {}) // not built yet
+    pub fn open(state_dir: Option<&Path>, allocation: &Allocation) -> Result<Self> {
+        let scope = Scope::of(allocation)?;
+        let (choice, path, mut directory) = directory::locate(state_dir);
+        if directory.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            directory = directory::create(choice, path.clone());
+        }
+        let mut warning = None;
+        if let Some(weakness) = directory.as_ref().ok().and_then(Directory::weakness) {
+            match choice {
+                _ if geteuid().is_root() => directory = Err(io::Error::other(weakness)),
+                Choice::Own => directory = Err(io::Error::other(weakness)),
+                // Only root can make it, though in a user namespace it seems to be nobody's.
+                Choice::Installed => {}
+                Choice::Configured => {
+                    let text = format!("the state directory {} is unsafe", path.display());
+                    warning = Some(Notice::warning(format!("{text}: {weakness}")));
+                }
+            }
+        }
+        match directory.map(Rc::new).map_err(|error| unusable(&path, &error)) {
+            Err(refusal) if choice == Choice::Configured => Err(refusal.into()),
+            directory => Ok(Self { directory, warning, scope }),
+        }
     }
 
     /// What is held now, for a plan that will not be carried out. Creates nothing.
-    pub fn peek(_state_dir: Option<&Path>, _allocation: &Allocation, _node: &Node) -> Result<Held> {
-        Ok(Held::default()) // not built yet
+    pub fn peek(state_dir: Option<&Path>, allocation: &Allocation, node: &Node) -> Result<Held> {
+        let Some(directory) = &directory::existing(state_dir)? else { return Ok(Held::default()) };
+        let user = allocation.user.as_ref().map_or(geteuid().as_raw(), |user| user.uid);
+        let scope = &Scope::of(allocation)?;
+        let survey = Survey { directory, scope, gpus: GpuNames::new(node), user };
+        Ok(survey.everything().map_err(|error| unusable(&directory.path, &error))?)
     }
 
     /// Waits until `plan` fits beside the other steps, and takes what it holds.
     pub fn admit(
         self,
-        _node: &Node,
-        _applicant: &Applicant,
-        _voice: Voice,
+        node: &Node,
+        applicant: &Applicant,
+        voice: Voice,
         plan: impl Fn(&Held) -> Result<Plan, NoPlan>,
     ) -> Result<(Ticket, Plan)> {
-        match plan(&Held::default()) {
-            Ok(plan) => Ok((Ticket { step_id: "0".into() }, plan)), // not built yet
-            Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
-            Err(NoPlan::Busy(_)) => bail!("not built yet"),
+        voice.say_all(&self.warning);
+        let arrived = Instant::now();
+        let directory = match &self.directory {
+            Ok(directory) => directory,
+            Err(trouble) => {
+                return self.run_unrecorded(trouble.clone(), node, applicant, voice, &plan);
+            }
+        };
+        match Entrant::new(directory, &self.scope, node, applicant).enter(voice, &plan) {
+            Ok((record, plan)) => {
+                Ok((Ticket::new(directory, record, applicant, arrived.elapsed()), plan))
+            }
+            Err(Failure::Refused(refusal)) => Err(refusal.into()),
+            Err(Failure::Ledger(error)) => {
+                let trouble = unusable(&directory.path, &error);
+                self.run_unrecorded(trouble, node, applicant, voice, &plan)
+            }
         }
     }
+
+    /// A full or read-only ledger need not stop a step that holds nothing.
+    fn run_unrecorded(
+        &self,
+        trouble: Refusal,
+        node: &Node,
+        applicant: &Applicant,
+        voice: Voice,
+        planner: Planner,
+    ) -> Result<(Ticket, Plan)> {
+        let held = match &self.directory {
+            Ok(directory) => {
+                let gpus = GpuNames::new(node);
+                let survey = Survey { directory, scope: &self.scope, gpus, user: applicant.uid };
+                survey.everything().map_err(|_| trouble.clone())?
+            }
+            Err(_) => Held::default(),
+        };
+        match planner(&held) {
+            Ok(plan) if plan.hold.is_empty() => {
+                let id = self.scope.step_id(FIRST_UNRECORDED_ID + u64::from(std::process::id()));
+                voice
+                    .say(&Notice::warning(format!("{}; step {id} is not recorded", trouble.cause)));
+                Ok((Ticket::unrecorded(id, applicant), plan))
+            }
+            Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
+            _ => Err(trouble.detail("a step cannot hold anything without a record there").into()),
+        }
+    }
+}
+
+pub fn seconds_since_1970() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
+
+/// Sorts `9` before `10`, and `3.0` after `3`.
+fn id_order(id: &str) -> Vec<u64> {
+    id.split('.').filter_map(|part| part.parse().ok()).collect()
 }

@@ -3,3 +3,4 @@
 
 pub mod affinity;
 pub mod bpf;
+pub mod process_handle;
