@@ -18,20 +18,21 @@ pub struct EnclosingStep {
 }
 
 /// The value of `STEPRUN_CONTEXT`: one word for the host, and one for each job around us.
-pub fn surroundings(kernel: &Kernel, jobs: &[Job]) -> String {
+pub fn surroundings_of(kernel: &Kernel, jobs: &[Job]) -> String {
     let marks = jobs.iter().map(|job| format!(" {}={}", job.manager.name, job.mark));
     marks.fold(format!("host={}", kernel.host), |words, mark| words + &mark)
 }
 
 impl EnclosingStep {
     pub fn find(
-        Context { node, variables, .. }: Context,
+        Context { node, kernel, variables }: Context,
         surroundings: &str,
     ) -> Result<Option<Self>, Refusal> {
         let Some(id) = variables.get("STEPRUN_STEP_ID") else { return Ok(None) };
         // `sbatch` and `qsub -V` copy a task's variables into a new job, where they mean nothing.
         // A job that is gone from the surroundings was only left out by --export.
-        let recorded = variables.get("STEPRUN_CONTEXT").unwrap_or_default();
+        let recorded =
+            variables.get("STEPRUN_CONTEXT").unwrap_or_else(|| surroundings_of(kernel, &[]));
         if surroundings.split(' ').any(|word| !recorded.split(' ').any(|known| known == word)) {
             return Ok(None);
         }

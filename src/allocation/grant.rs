@@ -16,6 +16,10 @@ impl<T> Fact<T> {
     pub fn new(value: T, source: impl Into<String>) -> Self {
         Self { value, source: source.into() }
     }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Fact<U> {
+        Fact { value: change(self.value), source: self.source }
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -1,9 +1,13 @@
 //! What the job was given on this node, and by whom.
 #![forbid(unsafe_code)]
 
+mod ancestors;
+mod cgroup_limits;
 mod enclosing_step;
 mod file;
+mod gpu_ids;
 mod grant;
+mod hosts;
 mod kernel;
 mod managers;
 mod reconcile;
@@ -14,8 +18,9 @@ use anyhow::Result;
 
 use self::enclosing_step::EnclosingStep;
 pub use self::file::AllocationFile;
-use self::grant::Grant;
+use self::grant::{Fact, Grant};
 use self::kernel::Kernel;
+pub use self::managers::slurm::SlurmJob;
 pub use self::user::User;
 use self::variables::Variables;
 use crate::message::Notice;
@@ -48,6 +53,8 @@ pub struct Allocation {
     pub sources: Sources,
     /// This host and the managers' jobs around us, for a nested step to compare with its own.
     pub surroundings: String,
+    /// Set inside a Slurm job, whatever gave the allocation.
+    pub slurm: Option<SlurmJob>,
 }
 
 /// Where each fact came from, in words.
@@ -69,6 +76,12 @@ pub struct InheritedFlag {
     pub value: String,
     /// The variable or key that it came from, for messages.
     pub source: String,
+}
+
+impl InheritedFlag {
+    fn new(flag: &'static str, fact: Fact<impl ToString>) -> Self {
+        Self { flag, value: fact.value.to_string(), source: fact.source }
+    }
 }
 
 /// How much of the real machine bears on the allocation.
@@ -98,7 +111,7 @@ impl Allocation {
         let kernel = &Kernel::ask(node, truth)?;
         let context = Context { node, kernel, variables };
         let jobs = managers::jobs_around(variables);
-        let surroundings = enclosing_step::surroundings(kernel, &jobs);
+        let surroundings = enclosing_step::surroundings_of(kernel, &jobs);
         let user = file.as_mut().and_then(|file| file.user.take());
         // A manager that calls us for a user starts a job of its own, wherever it runs itself.
         let enclosing = match user {
@@ -111,8 +124,11 @@ impl Allocation {
             (Some(file), None, _) => file.grant(node)?,
             (None, Some(step), _) => step.grant(manager.map(|manager| manager.name)),
             (None, None, Some(manager)) => manager.grant(context)?,
-            (None, None, None) => Grant::default(),
+            (None, None, None) if truth == Truth::Described => Grant::default(),
+            (None, None, None) => managers::container::read(context)?,
         };
-        Ok(Self { user, surroundings, ..reconcile::with_kernel(grant, context)? })
+        let in_slurm = user.is_none() && manager.is_some_and(|it| it.name == managers::slurm::NAME);
+        let slurm = in_slurm.then(|| SlurmJob::around(context, &grant));
+        Ok(Self { user, surroundings, slurm, ..reconcile::with_kernel(grant, context)? })
     }
 }

@@ -1,9 +1,13 @@
 //! Reading the environment, with errors that name the variable.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::str::FromStr;
 
+use anyhow::Context;
+
 use super::grant::Fact;
+use crate::input::text_of;
 use crate::message::Refusal;
 
 pub struct Variables {
@@ -24,6 +28,20 @@ impl Variables {
         self.raw(name).filter(|value| !value.is_empty())
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    /// The text of the file that the variable names.
+    pub fn file(&self, name: &str) -> anyhow::Result<Option<Fact<String>>> {
+        let Some(path) = (self.lookup)(name).filter(|path| !path.is_empty()) else {
+            return Ok(None);
+        };
+        let text = File::open(&path).map_err(Into::into).and_then(text_of);
+        let text = text.with_context(|| format!("cannot read {name}, {}", path.display()))?;
+        Ok(Some(Fact::new(text, name)))
+    }
+
     pub fn text(&self, name: &str) -> Option<Fact<String>> {
         self.get(name).map(|value| Fact::new(value, name))
     }
@@ -41,6 +59,15 @@ impl Variables {
         }
     }
 
+    /// Reads the first of `names` that is set.
+    pub fn read_first<T, E: Display>(
+        &self,
+        names: impl IntoIterator<Item = &'static str>,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<Fact<T>>, Refusal> {
+        names.into_iter().find(|name| self.has(name)).map_or(Ok(None), |it| self.read(it, parse))
+    }
+
     pub fn parse<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<Fact<T>>, Refusal> {
         self.read(name, str::parse)
     }
@@ -50,6 +77,10 @@ impl Variables {
 pub fn number(text: &str) -> Result<usize, String> {
     let number = text.trim().parse::<u32>();
     number.map(|number| number as usize).map_err(|_| format!("\"{text}\" is not a whole number"))
+}
+
+pub fn positive(text: &str) -> Result<usize, String> {
+    Some(number(text)?).filter(|count| *count > 0).ok_or_else(|| "it must be at least 1".into())
 }
 
 /// `0,2,3`.

@@ -1,6 +1,10 @@
 //! The variables that each task gets on top of the user's own.
 #![forbid(unsafe_code)]
 
+mod slurm;
+
+use std::fmt::{Display, Write};
+
 use crate::allocation::Allocation;
 use crate::node::Node;
 use crate::node::visibility::Variable;
@@ -47,6 +51,9 @@ impl Step<'_> {
             ("STEPRUN_MEMORY", memory.map(|memory| memory.to_string())),
             set("STEPRUN_CONTEXT", &self.allocation.surroundings),
         ];
+        if let Some(job) = &self.allocation.slurm {
+            slurm::add(&mut variables, self, job, rank);
+        }
         variables.extend_from_slice(&task.env);
         variables
     }
@@ -56,6 +63,11 @@ fn set(name: &'static str, value: impl ToString) -> Variable {
     (name, Some(value.to_string()))
 }
 
-fn comma_separated(items: impl IntoIterator<Item: ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+fn comma_separated(items: impl IntoIterator<Item: Display>) -> String {
+    let mut list = String::new();
+    for item in items {
+        let _ = write!(list, "{item},");
+    }
+    list.pop();
+    list
 }

@@ -1,15 +1,51 @@
 //! The resource managers: one row here and one file for each.
 
+pub mod container;
+mod flux;
+mod grid_engine;
+mod htcondor;
+mod lsf;
+mod pbs;
+pub mod slurm;
+mod torque;
+
 use anyhow::Result;
 
-use super::Context;
 use super::grant::Grant;
 use super::variables::Variables;
+use super::{Context, ancestors};
 
-const MANAGERS: [Manager; 0] = [];
+/// Where the process tree does not say which of two is the inner one, the earlier row is: Flux
+/// and HTCondor's pilots run inside other managers, and Slurm can imitate PBS's variables.
+static MANAGERS: [Manager; 7] = [
+    Manager {
+        name: "flux",
+        daemons: &["flux-shell", "flux-broker"],
+        mark: flux::mark,
+        read: flux::read,
+    },
+    Manager {
+        name: "htcondor",
+        daemons: &["condor_starter"],
+        mark: htcondor::mark,
+        read: htcondor::read,
+    },
+    Manager { name: slurm::NAME, daemons: &["slurmstepd"], mark: slurm::mark, read: slurm::read },
+    Manager { name: "lsf", daemons: &["res", "sbatchd"], mark: lsf::mark, read: lsf::read },
+    Manager {
+        name: "gridengine",
+        daemons: &["sge_shepherd"],
+        mark: grid_engine::mark,
+        read: grid_engine::read,
+    },
+    Manager { name: "torque", daemons: &["pbs_mom"], mark: torque::mark, read: torque::read },
+    Manager { name: "pbs", daemons: &["pbs_mom"], mark: pbs::mark, read: pbs::read },
+];
 
 pub struct Manager {
     pub name: &'static str,
+    /// The programs that start its jobs' processes.
+    daemons: &'static [&'static str],
     /// If the variables are those of one of its jobs, something that tells that job from others.
     mark: fn(&Variables) -> Option<String>,
     read: fn(Context) -> Result<Grant>,
@@ -25,6 +61,12 @@ impl Manager {
     pub fn grant(&self, context: Context) -> Result<Grant> {
         Ok(Grant { manager: Some(self.name), ..(self.read)(context)? })
     }
+
+    /// Some daemons add a suffix: `flux-broker-0`.
+    fn runs_as(&self, program: &str) -> bool {
+        let mut rests = self.daemons.iter().filter_map(|daemon| program.strip_prefix(daemon));
+        rests.any(|rest| rest.is_empty() || rest.starts_with('-'))
+    }
 }
 
 pub fn jobs_around(variables: &Variables) -> Vec<Job> {
@@ -32,6 +74,10 @@ pub fn jobs_around(variables: &Variables) -> Vec<Job> {
     MANAGERS.iter().filter_map(job).collect()
 }
 
+/// Variables cannot say who is inside whom, since a submit command copies them into the new job.
 pub fn innermost(jobs: &[Job]) -> Option<&'static Manager> {
-    jobs.first().map(|job| job.manager)
+    let managers = || jobs.iter().map(|job| job.manager);
+    let nearest_ancestor =
+        || ancestors::ours().find_map(|process| managers().find(|it| it.runs_as(&process.program)));
+    (jobs.len() > 1).then(nearest_ancestor).flatten().or(managers().next())
 }

@@ -1,0 +1,34 @@
+//! The processes above this one, as far as `/proc` shows them.
+
+use std::fs;
+
+pub struct Process {
+    id: u32,
+    parent: u32,
+    pub program: String,
+}
+
+/// Nearest first.
+pub fn ours() -> impl Iterator<Item = Process> {
+    let parent = Process::with_id(std::os::unix::process::parent_id());
+    std::iter::successors(parent, |process| Process::with_id(process.parent))
+}
+
+impl Process {
+    fn with_id(id: u32) -> Option<Self> {
+        // "12 (a name) S 11 ...", where the name may itself hold parentheses.
+        let stat = lossy_text(&format!("/proc/{id}/stat"))?;
+        let (program, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+        let parent = rest.split_whitespace().nth(1)?.parse().ok()?;
+        Some(Self { id, parent, program: program.to_owned() })
+    }
+
+    /// What `ps` shows.
+    pub fn title(&self) -> Option<String> {
+        lossy_text(&format!("/proc/{}/cmdline", self.id))
+    }
+}
+
+fn lossy_text(path: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+}

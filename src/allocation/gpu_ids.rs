@@ -1,0 +1,157 @@
+//! From a manager's names for GPUs to node indices: where a wrong guess is another job's GPU.
+
+use anyhow::{Context as _, Result, anyhow};
+
+use super::Context;
+use super::grant::{Fact, Grant, gpu_at, spell_gpus};
+use super::variables::numbers;
+use crate::message::Notice;
+use crate::node::{Node, NodeIndex, Vendor, visibility};
+
+/// Managers copy one list into several of these, though on AMD each filters within the last.
+const COPIES: [&str; 5] = [
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+];
+
+impl Grant {
+    pub fn give_no_gpus(&mut self, why: impl Into<String>) {
+        self.gpus = Some(Fact::new(Vec::new(), why));
+    }
+
+    /// UUIDs, or node-wide numbers after any letters: `2`, `gpu2`, `CUDA2`.
+    pub fn give_named_gpus(&mut self, context: Context, list: Fact<String>) -> Result<()> {
+        let names: Vec<_> = list.value.split([',', ' ']).filter(|name| !name.is_empty()).collect();
+        let number = |name: &&str| name.trim_start_matches(char::is_alphabetic).parse().ok();
+        if let Some(ids) = names.iter().map(number).collect() {
+            return self.give_numbered_gpus(context, Fact::new(ids, list.source));
+        }
+        let gpus = names.iter().map(|name| context.node.find_gpu(name)).collect::<Result<_>>();
+        let gpus = gpus.with_context(|| format!("{} gives {}", list.source, list.value))?;
+        let is_copy =
+            |value: String| value.split([',', ' ']).filter(|it| !it.is_empty()).eq(names.clone());
+        self.spend(|variable| context.variables.get(variable).is_some_and(is_copy));
+        self.gpus = Some(Fact::new(gpus, list.source));
+        Ok(())
+    }
+
+    /// Numbers that count all the node's GPUs, whatever this process can open. The GPUs come out
+    /// in the order of `ids`.
+    pub fn give_numbered_gpus(&mut self, context: Context, ids: Fact<Vec<usize>>) -> Result<()> {
+        let Context { node, kernel, variables } = context;
+        let Fact { value: mut ids, source } = ids;
+        let as_exported = ids.clone();
+        ids.dedup();
+        let from_zero: Vec<usize> = (0..ids.len()).collect();
+        let holds = |variable: &str, list: &[usize]| {
+            variables.get(variable).is_some_and(|value| numbers(&value).is_ok_and(|it| it == list))
+        };
+        // Our caller's own export of 0,1,... can only mean the job's GPUs too.
+        self.spend(|variable| holds(variable, &as_exported) || holds(variable, &from_zero));
+        let renumbering = COPIES.into_iter().find(|it| ids != from_zero && holds(it, &from_zero));
+
+        let by_index = in_runtime_order(node, &ids);
+        let all_open = kernel.gpus.len() == node.gpus.len();
+        let gpus = if kernel.gpus.len() == ids.len() && (!all_open || renumbering.is_some()) {
+            // A device filter, or a container that shows no others, has made the choice for us.
+            let is_the_open_set = |gpus: &Vec<_>| kernel.gpus.iter().all(|gpu| gpus.contains(gpu));
+            let readings = [by_index.ok(), by_device_file(node, &ids)];
+            readings.into_iter().flatten().find(is_the_open_set).unwrap_or_else(|| {
+                if !all_open {
+                    self.notices.push(Notice::warning(format!(
+                        "{source} gives {}, but this process can open {}; using what it can open",
+                        spell_ids(&ids),
+                        spell_gpus(&kernel.gpus)
+                    )));
+                }
+                kernel.gpus.clone()
+            })
+        } else {
+            let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
+            if let Some(variable) = renumbering {
+                self.notices.push(Notice::warning(format!(
+                    "{variable} counts from 0, but {source} gives {} and this process can open {}; \
+                     using the job's",
+                    spell_gpus(&gpus),
+                    spell_gpus(&kernel.gpus)
+                )));
+            }
+            gpus
+        };
+        self.gpus = Some(Fact::new(gpus, source));
+        Ok(())
+    }
+
+    /// For a manager that speaks only through the visibility variables or a device filter.
+    /// Returns whether it has spoken; if not, the job has no GPU.
+    pub fn give_visible_gpus(&mut self, context: Context) -> Result<bool> {
+        let Context { node, kernel, variables } = context;
+        let visible = visibility::inherited(node, &kernel.gpus, &|name| variables.raw(name))?;
+        self.spend(|_| true);
+        match visible {
+            Some((gpus, variable)) => self.gpus = Some(Fact::new(gpus, variable)),
+            None if kernel.gpus.len() < node.gpus.len() => {
+                self.gpus = Some(Fact::new(kernel.gpus.clone(), kernel.gpus_source));
+            }
+            None => {
+                self.give_no_gpus("no visibility variable or device filter gives it any");
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The same, where silence may only mean that the site hands out whole nodes.
+    pub fn give_visible_gpus_or_say(&mut self, context: Context, manager: &str) -> Result<()> {
+        if !self.give_visible_gpus(context)?
+            && let Some(variable) = runtime_variable(context.node)
+        {
+            self.notices.push(Notice::note(format!(
+                "{manager} names no GPU for this job, so it has none; if some are the job's, list \
+                 them in {variable}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn spend(&mut self, is_spent: impl Fn(&str) -> bool) {
+        self.spent_variables = COPIES.into_iter().filter(|variable| is_spent(variable)).collect();
+    }
+}
+
+fn runtime_variable(node: &Node) -> Option<&'static str> {
+    node.gpus.first().map(|gpu| match gpu.vendor {
+        Vendor::Nvidia => "CUDA_VISIBLE_DEVICES",
+        Vendor::Amd => "ROCR_VISIBLE_DEVICES",
+        Vendor::Intel => "ZE_AFFINITY_MASK",
+    })
+}
+
+/// Other jobs hand these numbers straight to the vendor's runtime, so we must read them as it
+/// does. For NVIDIA that is taken to be PCI order, which is the node's.
+fn in_runtime_order(node: &Node, ids: &[usize]) -> Result<Vec<NodeIndex>> {
+    let all: Vec<_> = node.gpu_indices().collect();
+    let read = |id: usize| {
+        let by_place = gpu_at(node, id).map_err(|fault| anyhow!(fault))?;
+        if node[by_place].vendor == Vendor::Nvidia {
+            return Ok(vec![by_place]);
+        }
+        let only = |name: &str| (Some(name) == runtime_variable(node)).then(|| id.to_string());
+        Ok(visibility::inherited(node, &all, &only)?.map_or(vec![by_place], |(gpus, _)| gpus))
+    };
+    Ok(ids.iter().copied().map(read).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The reading of a site that lists its GPUs as `/dev/nvidia[0-3]`.
+fn by_device_file(node: &Node, ids: &[usize]) -> Option<Vec<NodeIndex>> {
+    let mut order: Vec<_> = node.gpu_indices().collect();
+    order.sort_by_key(|&gpu| node[gpu].devices.first().map(|device| device.minor));
+    ids.iter().map(|&id| order.get(id).copied()).collect()
+}
+
+fn spell_ids(ids: &[usize]) -> String {
+    spell_gpus(&ids.iter().copied().map(NodeIndex).collect::<Vec<_>>())
+}
