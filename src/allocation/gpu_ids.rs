@@ -6,16 +6,8 @@ use super::Context;
 use super::grant::{Fact, Grant, gpu_at, spell_gpus};
 use super::variables::numbers;
 use crate::message::Notice;
+use crate::node::visibility::SELECTORS;
 use crate::node::{Node, NodeIndex, Vendor, visibility};
-
-/// Managers copy one list into several of these, though on AMD each filters within the last.
-const COPIES: [&str; 5] = [
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-    "ZE_AFFINITY_MASK",
-];
 
 impl Grant {
     pub fn give_no_gpus(&mut self, why: impl Into<String>) {
@@ -24,16 +16,15 @@ impl Grant {
 
     /// UUIDs, or node-wide numbers after any letters: `2`, `gpu2`, `CUDA2`.
     pub fn give_named_gpus(&mut self, context: Context, list: Fact<String>) -> Result<()> {
-        let names: Vec<_> = list.value.split([',', ' ']).filter(|name| !name.is_empty()).collect();
+        let names = words(&list.value);
+        let is_copy = |value: String| words(&value) == names;
+        self.spend(|variable| context.variables.get(variable).is_some_and(is_copy));
         let number = |name: &&str| name.trim_start_matches(char::is_alphabetic).parse().ok();
         if let Some(ids) = names.iter().map(number).collect() {
             return self.give_numbered_gpus(context, Fact::new(ids, list.source));
         }
         let gpus = names.iter().map(|name| context.node.find_gpu(name)).collect::<Result<_>>();
         let gpus = gpus.with_context(|| format!("{} gives {}", list.source, list.value))?;
-        let is_copy =
-            |value: String| value.split([',', ' ']).filter(|it| !it.is_empty()).eq(names.clone());
-        self.spend(|variable| context.variables.get(variable).is_some_and(is_copy));
         self.gpus = Some(Fact::new(gpus, list.source));
         Ok(())
     }
@@ -51,7 +42,8 @@ impl Grant {
         };
         // Our caller's own export of 0,1,... can only mean the job's GPUs too.
         self.spend(|variable| holds(variable, &as_exported) || holds(variable, &from_zero));
-        let renumbering = COPIES.into_iter().find(|it| ids != from_zero && holds(it, &from_zero));
+        let renumbering =
+            SELECTORS.into_iter().find(|it| ids != from_zero && holds(it, &from_zero));
 
         let by_index = in_runtime_order(node, &ids);
         let all_open = kernel.gpus.len() == node.gpus.len();
@@ -89,7 +81,12 @@ impl Grant {
     /// Returns whether it has spoken; if not, the job has no GPU.
     pub fn give_visible_gpus(&mut self, context: Context) -> Result<bool> {
         let Context { node, kernel, variables } = context;
-        let visible = visibility::inherited(node, &kernel.gpus, &|name| variables.raw(name))?;
+        // Managers count as nvidia-smi does, whatever order CUDA would choose.
+        let in_pci_order = |name: &str| match name {
+            "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
+            _ => variables.raw(name),
+        };
+        let visible = visibility::inherited(node, &kernel.gpus, &in_pci_order)?;
         self.spend(|_| true);
         match visible {
             Some((gpus, variable)) => self.gpus = Some(Fact::new(gpus, variable)),
@@ -117,9 +114,14 @@ impl Grant {
         Ok(())
     }
 
+    /// Managers copy one list into every vendor's variable, where it may be misread.
     fn spend(&mut self, is_spent: impl Fn(&str) -> bool) {
-        self.spent_variables = COPIES.into_iter().filter(|variable| is_spent(variable)).collect();
+        self.spent_variables.extend(SELECTORS.into_iter().filter(|variable| is_spent(variable)));
     }
+}
+
+fn words(list: &str) -> Vec<&str> {
+    list.split([',', ' ']).filter(|word| !word.is_empty()).collect()
 }
 
 fn runtime_variable(node: &Node) -> Option<&'static str> {
