@@ -1,6 +1,7 @@
 //! The names of the ledger's files. They say enough that a step opens only those that bear on it.
 
 use std::fmt;
+use std::str::FromStr;
 
 use nix::time::{ClockId, clock_gettime};
 
@@ -107,7 +108,7 @@ impl Name {
         let (kind, _) = SUFFIXES.into_iter().find(|(_, known)| *known == suffix)?;
         let mut fields = stem.split(',');
         let (job, step) = (fields.next()?, fields.next().filter(|step| is_id(step))?);
-        let (arrival, serial) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let (arrival, serial) = (number(fields.next()?)?, number(fields.next()?)?);
         let name = Self { arrival, job: job.into(), step: step.into(), serial, kind };
         fields.next().is_none().then_some(name)
     }
@@ -123,6 +124,11 @@ impl Name {
     pub fn is_same_step(&self, other: &Self) -> bool {
         self.arrival == other.arrival && self.step == other.step && self.job == other.job
     }
+}
+
+/// Only as we write it: another spelling would be a second name for the same record.
+fn number<T: FromStr>(text: &str) -> Option<T> {
+    text.parse().ok().filter(|_| !text.starts_with(['0', '+']))
 }
 
 impl fmt::Display for Name {

@@ -1,4 +1,7 @@
 //! What the programs print for people and for other programs.
 #![forbid(unsafe_code)]
 
+mod columns;
+pub mod job_usage;
+pub mod steps;
 pub mod usage;

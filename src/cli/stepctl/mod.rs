@@ -2,6 +2,7 @@
 
 mod check;
 mod job;
+mod ledger;
 mod node;
 mod signal;
 mod steps;

@@ -2,19 +2,91 @@
 
 use std::io::Write;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal::{self, *};
+use nix::unistd::geteuid;
+use serde_json::json;
 
-use super::Common;
+use super::ledger::JobFlags;
+use super::print_json;
+use crate::hold::{JobLedger, StepView};
+use crate::message::Refusal;
+
+/// Any other would end a waiting step by accident, or do nothing.
+const FOR_WAITERS: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM, SIGCONT, SIGTSTP];
 
 /// Send a signal to a step's tasks
 #[derive(clap::Args)]
 pub struct Options {
+    /// The signal, by name or number
+    #[arg(short, long, default_value = "TERM", value_parser = parse_signal)]
+    signal: Signal,
+    /// A step's id, or the name of one or more of your own steps
+    #[arg(value_name = "STEP", required = true)]
+    steps: Vec<String>,
     #[command(flatten)]
-    common: Common,
+    flags: JobFlags,
 }
 
 impl Options {
-    pub fn run(self, _out: &mut dyn Write) -> Result<u8> {
-        bail!("not built yet")
+    pub fn run(self, out: &mut dyn Write) -> Result<u8> {
+        let job = self.flags.find()?;
+        let steps = job.ledger.steps(&job.node)?;
+        let mut chosen = Vec::new();
+        for word in &self.steps {
+            chosen.extend(named(word, &steps)?);
+        }
+        // Waiters first, or ending a holder would start one of them.
+        chosen.sort_by_key(|step| (!step.is_waiting, std::ptr::from_ref(*step)));
+        chosen.dedup_by_key(|step| std::ptr::from_ref(*step));
+
+        let mut failure = Refusal::new(format!("could not send {} to every step", self.signal));
+        for step in &chosen {
+            if let Err(error) = self.send(&job.ledger, step) {
+                failure = failure.detail(format!("step {}: {error:#}", step.id));
+            }
+        }
+        ensure!(failure.details.is_empty(), failure);
+        if self.flags.common.json {
+            let ids: Vec<&str> = chosen.iter().map(|step| step.id.as_str()).collect();
+            print_json(out, &json!({"version": 1, "signal": self.signal.as_str(), "steps": ids}))?;
+        }
+        Ok(0)
     }
+
+    fn send(&self, ledger: &JobLedger, step: &StepView) -> Result<()> {
+        // A launcher cannot pass SIGSTOP on.
+        let signal = if self.signal == SIGSTOP { SIGTSTP } else { self.signal };
+        ensure!(
+            !step.is_waiting || FOR_WAITERS.contains(&signal),
+            "it is waiting and has no tasks yet; TERM cancels it"
+        );
+        ledger.signal(step, signal)
+    }
+}
+
+fn named<'a>(word: &str, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Refusal> {
+    let is_ours = |step: &StepView| step.uid == geteuid().as_raw();
+    let readings: [&dyn Fn(&&StepView) -> bool; 3] =
+        [&|step| step.id == word && is_ours(step), &|step| step.id == word, &|step| {
+            step.name == word && is_ours(step)
+        }];
+    let mut matches = readings.into_iter().map(|is_meant| steps.iter().filter(is_meant).collect());
+    matches.find(|found: &Vec<_>| !found.is_empty()).ok_or_else(|| {
+        let is_a_signal = word.parse::<u64>().is_err() && parse_signal(word).is_ok();
+        Refusal::new(format!("no step \"{word}\" is running or waiting in this job")).remedy(
+            if is_a_signal {
+                format!("to send that signal, write --signal={word}")
+            } else {
+                "`stepctl steps` lists them".into()
+            },
+        )
+    })
+}
+
+fn parse_signal(text: &str) -> Result<Signal, String> {
+    let upper = text.to_ascii_uppercase();
+    let by_name = || format!("SIG{}", upper.strip_prefix("SIG").unwrap_or(&upper)).parse();
+    let signal = text.parse::<i32>().map_or_else(|_| by_name(), Signal::try_from);
+    signal.map_err(|_| "write a signal's name or number, such as USR1 or 10".into())
 }

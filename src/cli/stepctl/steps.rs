@@ -2,19 +2,28 @@
 
 use std::io::Write;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::Common;
+use super::ledger::JobFlags;
+use super::print_json;
+use crate::report::steps;
 
 /// Show which steps hold what, and which wait
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    common: Common,
+    flags: JobFlags,
 }
 
 impl Options {
-    pub fn run(self, _out: &mut dyn Write) -> Result<u8> {
-        bail!("not built yet")
+    pub fn run(self, out: &mut dyn Write) -> Result<u8> {
+        let job = self.flags.find()?;
+        let steps = job.ledger.steps(&job.node)?;
+        if self.flags.common.json {
+            print_json(out, &steps::json(job.id.as_deref(), &steps))?;
+        } else {
+            out.write_all(steps::text(&steps).as_bytes())?;
+        }
+        Ok(0)
     }
 }
