@@ -4,3 +4,4 @@
 pub mod affinity;
 pub mod bpf;
 pub mod process_handle;
+pub mod gpu_runtime;

@@ -1,0 +1,176 @@
+//! What `stepctl check` found, as JSON and as text.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::findings::Verdict;
+use super::live::LiveStep;
+use crate::allocation::Allocation;
+use crate::config::{Config, DeviceScope, Origin};
+use crate::confine::{Home, Host};
+use crate::message::{Refusal, printable};
+use crate::node::Node;
+
+#[derive(Serialize)]
+pub struct Survey {
+    version: u32,
+    config: ConfigSummary,
+    confinement: Confinement,
+    ledger: LedgerSummary,
+    /// Why steps would be refused here.
+    problems: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub live: Option<Vec<LiveStep>>,
+}
+
+#[derive(Serialize)]
+struct ConfigSummary {
+    /// The files that set a key.
+    files: Vec<String>,
+    /// Each locked key, and the file that locks it.
+    locked: BTreeMap<&'static str, String>,
+}
+
+#[derive(Serialize)]
+struct Confinement {
+    cpus: Part,
+    devices: Part,
+    memory: Part,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "state", rename_all = "lowercase")]
+enum Part {
+    Enforced { cgroup_version: u8, parent: String },
+    Advisory { reason: String, remedy: Option<String> },
+    Off,
+}
+
+#[derive(Serialize)]
+struct LedgerSummary {
+    directory: String,
+    shared: bool,
+}
+
+impl Part {
+    fn new(is_on: bool, home: &Result<Home, Refusal>) -> Self {
+        match home {
+            _ if !is_on => Self::Off,
+            Ok(home) => Self::Enforced {
+                cgroup_version: if matches!(home, Home::Legacy(_)) { 1 } else { 2 },
+                parent: home.path().display().to_string(),
+            },
+            Err(why) => Self::Advisory { reason: why.cause.clone(), remedy: why.remedy.clone() },
+        }
+    }
+
+    fn print(&self, out: &mut dyn Write, name: &str) -> io::Result<()> {
+        match self {
+            Self::Enforced { cgroup_version, parent } => row(
+                out,
+                name,
+                "enforced",
+                &format!("by cgroup v{cgroup_version}, beneath {parent}"),
+            ),
+            Self::Advisory { reason, remedy } => {
+                row(out, name, "advisory", reason)?;
+                remedy
+                    .iter()
+                    .try_for_each(|remedy| row(out, "", "", &format!("to enforce it, {remedy}")))
+            }
+            Self::Off => row(out, name, "off", &format!("by confine.{name}")),
+        }
+    }
+}
+
+impl Survey {
+    pub fn new(config: &Config, node: &Node, allocation: &Allocation, host: &Host) -> Self {
+        let policy = &config.confine;
+        let confinement = Confinement {
+            cpus: Part::new(policy.cpus, &host.cpus),
+            devices: Part::new(policy.devices != DeviceScope::None, &host.devices),
+            memory: Part::new(policy.memory, &host.memory),
+        };
+        let mut problems = Vec::new();
+        if let Some(Err(unusable)) = &host.configured_parent {
+            problems.push(unusable.cause.clone());
+        }
+        let limits_memory = config.memory.per_cpu.or(config.memory.per_gpu).is_some();
+        for (name, part, is_used) in [
+            ("cpus", &confinement.cpus, true),
+            ("devices", &confinement.devices, !node.gpus.is_empty()),
+            ("memory", &confinement.memory, limits_memory),
+        ] {
+            if policy.required && is_used && matches!(part, Part::Advisory { .. }) {
+                problems.push(format!("confine.required is set, and {name} cannot be enforced"));
+            }
+        }
+        let _ = allocation;
+        let ledger = LedgerSummary { directory: String::new(), shared: false };
+        Self {
+            version: 1,
+            config: ConfigSummary::new(config),
+            confinement,
+            ledger,
+            problems,
+            live: None,
+        }
+    }
+
+    pub fn passes(&self) -> bool {
+        let mut findings = self.live.iter().flatten().flat_map(|step| &step.findings);
+        self.problems.is_empty() && findings.all(|finding| finding.verdict != Verdict::Failed)
+    }
+
+    pub fn print(&self, out: &mut dyn Write) -> io::Result<()> {
+        let files = self.config.files.join(", ");
+        row(out, "config", "valid", if files.is_empty() { "all defaults" } else { &files })?;
+        for (key, file) in &self.config.locked {
+            row(out, "", "", &format!("{key} is locked by {file}"))?;
+        }
+        self.confinement.cpus.print(out, "cpus")?;
+        self.confinement.devices.print(out, "devices")?;
+        self.confinement.memory.print(out, "memory")?;
+        self.ledger.print(out)?;
+        for problem in &self.problems {
+            row(out, "steps", "REFUSED", problem)?;
+        }
+        for step in self.live.iter().flatten() {
+            writeln!(out, "\n{}", step.step)?;
+            for finding in &step.findings {
+                writeln!(out, "  {:<10} {}", finding.verdict.word(), printable(&finding.text))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ConfigSummary {
+    fn new(config: &Config) -> Self {
+        let mut files: Vec<String> = (config.origins.iter())
+            .filter_map(|(_, origin)| match origin {
+                Origin::SiteFile(file) | Origin::UserFile(file) => Some(file.display().to_string()),
+                Origin::Variable(_) | Origin::Flag(_) => None,
+            })
+            .collect();
+        files.dedup();
+        let locked = config.locks.iter().map(|(key, file)| (*key, file.display().to_string()));
+        Self { files, locked: locked.collect() }
+    }
+}
+
+impl LedgerSummary {
+    fn print(&self, out: &mut dyn Write) -> io::Result<()> {
+        if self.shared {
+            return row(out, "ledger", "shared", &self.directory);
+        }
+        row(out, "ledger", "single-user", &self.directory)?;
+        row(out, "", "", "to share it, have root make /run/steprun with mode 1777")
+    }
+}
+
+fn row(out: &mut dyn Write, name: &str, state: &str, text: &str) -> io::Result<()> {
+    writeln!(out, "{name:<8} {state:<12} {}", printable(text))
+}

@@ -1,0 +1,47 @@
+//! The task that `stepctl check --live` launches. It tries what it should not be able to do.
+
+use std::env;
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_CPUS;
+use crate::node::Vendor;
+use crate::sys::affinity;
+use crate::sys::gpu_runtime::{CUDA, HIP, Runtime, ShownGpu, Unanswered};
+use crate::units::CpuSet;
+
+/// The runtimes that can be asked, each with the variable that is set when the node has its GPUs.
+pub const RUNTIMES: [(Vendor, &Runtime, &str); 2] =
+    [(Vendor::Nvidia, &CUDA, "CUDA_VISIBLE_DEVICES"), (Vendor::Amd, &HIP, "ROCR_VISIBLE_DEVICES")];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Testimony {
+    pub rank: usize,
+    pub cpus: CpuSet,
+    /// Its CPUs after it asked the kernel for every one.
+    pub widest_cpus: CpuSet,
+    /// For each file, the error number from opening it, if there was one.
+    pub errors: Vec<Option<i32>>,
+    pub answers: Vec<(Vendor, Result<Vec<ShownGpu>, Unanswered>)>,
+}
+
+impl Testimony {
+    pub fn gather(files: &[PathBuf]) -> Result<Self> {
+        let rank = env::var("STEPRUN_LOCAL_RANK").context("not started by steprun")?.parse()?;
+        let cpus = affinity::get()?;
+        // This reports an error whenever the kernel grants less than all.
+        let _ = affinity::set(&(0..MAX_CPUS).collect());
+        let widest_cpus = affinity::get()?;
+
+        // The runtimes come first, because NVIDIA's makes device files that are missing.
+        let present = RUNTIMES.iter().filter(|(_, _, variable)| env::var_os(variable).is_some());
+        let answers = present.map(|(vendor, runtime, _)| (*vendor, runtime.shown_gpus())).collect();
+        let open = |file| File::options().read(true).custom_flags(libc::O_NOCTTY).open(file);
+        let errors = files.iter().map(|file| open(file).err()?.raw_os_error()).collect();
+        Ok(Self { rank, cpus, widest_cpus, errors, answers })
+    }
+}
