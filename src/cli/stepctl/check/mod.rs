@@ -44,11 +44,11 @@ impl Options {
         }
         let config = self.common.config()?;
         let node = Node::discover(config.gpus.as_deref())?;
-        let allocation = self.allocation.allocation(&node, Truth::Process)?;
         let host = Host::probe(&config.confine);
 
-        let mut survey = Survey::new(&config, &node, &allocation, &host);
+        let mut survey = Survey::new(&config, &node, &host);
         if self.live {
+            let allocation = self.allocation.allocation(&node, Truth::Process)?;
             let config_file = self.common.config.as_deref();
             let enforceable = &host.enforceable;
             let trial = Trial { config: &config, config_file, node: &node, enforceable };

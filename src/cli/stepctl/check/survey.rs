@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::findings::Verdict;
 use super::live::LiveStep;
-use crate::allocation::Allocation;
 use crate::config::{Config, DeviceScope, Origin};
 use crate::confine::{Home, Host};
+use crate::hold::Location;
 use crate::message::{Refusal, printable};
 use crate::node::Node;
 
@@ -52,6 +52,9 @@ enum Part {
 struct LedgerSummary {
     directory: String,
     shared: bool,
+    /// The directory that would be the shared one.
+    #[serde(skip)]
+    to_share: String,
 }
 
 impl Part {
@@ -86,7 +89,7 @@ impl Part {
 }
 
 impl Survey {
-    pub fn new(config: &Config, node: &Node, allocation: &Allocation, host: &Host) -> Self {
+    pub fn new(config: &Config, node: &Node, host: &Host) -> Self {
         let policy = &config.confine;
         let confinement = Confinement {
             cpus: Part::new(policy.cpus, &host.cpus),
@@ -107,8 +110,11 @@ impl Survey {
                 problems.push(format!("confine.required is set, and {name} cannot be enforced"));
             }
         }
-        let _ = allocation;
-        let ledger = LedgerSummary { directory: String::new(), shared: false };
+        let Location { path, is_shared, problem } = Location::find(config.state_dir.as_deref());
+        problems.extend(problem);
+        let directory = path.display().to_string();
+        let to_share = if config.state_dir.is_some() { &directory } else { "/run/steprun" }.into();
+        let ledger = LedgerSummary { directory, shared: is_shared, to_share };
         Self {
             version: 1,
             config: ConfigSummary::new(config),
@@ -167,7 +173,7 @@ impl LedgerSummary {
             return row(out, "ledger", "shared", &self.directory);
         }
         row(out, "ledger", "single-user", &self.directory)?;
-        row(out, "", "", "to share it, have root make /run/steprun with mode 1777")
+        row(out, "", "", &format!("to share it, run as root: install -d -m 1777 {}", self.to_share))
     }
 }
 

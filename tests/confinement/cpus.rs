@@ -1,0 +1,119 @@
+//! The cpuset.
+
+use crate::job::{Job, confined_site, guest_site};
+use crate::running::Running;
+use crate::support::Run;
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root and 2 CPUs"]
+    fn a_task_cannot_spread_over_its_neighbours_cpus() {
+        let (job, site) = (Job::new(), confined_site(0));
+        let all = job.batch(&site, "sh widest").run().succeeds().stdout;
+        let step = "steprun -c1 sh -c 'echo $STEPRUN_CPUS; sh widest'";
+
+        let confined = job.batch(&site, step).run().succeeds().stdout;
+        let (given, widest) = confined.split_once('\n').unwrap();
+        assert_eq!(given, widest.trim());
+        assert_ne!(widest, all, "this test needs 2 CPUs");
+        job.assert_as_found();
+
+        let site = site.set("confine.cpus", "false");
+        job.batch(&site, step).run().prints(&[given, all.trim()]);
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_cgroup_namespace_does_not_lead_above_our_own_cgroup() {
+        let (job, site) = (Job::new(), confined_site(2).set("confine.required", "true"));
+        // The mounts still show the host's root, where the namespace calls the job `/`.
+        let step = "unshare --cgroup steprun -c1 --gres=gpu:1 true";
+        job.batch(&site, step).run().is_refused(&["shows our own"]);
+        job.assert_as_found();
+    }
+}
+
+mod guest {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn the_cpuset_holds_wherever_the_launcher_stands() {
+        let (job, site) = (Job::new(), guest_site());
+        let step = "steprun -n2 -c2 sh widest";
+        site.shell(step).run().prints(&["0-3", "0-3"]);
+        for script in [step, &format!("exec {step}")] {
+            job.batch(&site, script).run().prints(&["0-3", "0-3"]);
+            job.assert_as_found();
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_container_with_its_own_cgroup_mount_is_confined() {
+        let (job, site) = (Job::new(), guest_site());
+        let inside = "umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup \
+                      && steprun -c2 sh widest";
+        job.batch(&site, &format!("unshare --cgroup --mount sh -c '{inside}'")).run().prints(&["0-1"]);
+        job.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_step_that_ends_does_not_free_the_one_beside_it() {
+        let (job, site) = (Job::new(), guest_site());
+        let waiting = "steprun -c2 sh -c 'echo $STEPRUN_CPUS; cat; sh widest'";
+        let first = Running::start(&mut job.batch(&site, waiting));
+        let second = Running::start(&mut job.batch(&site, waiting));
+        assert_eq!(first.finish(), "0-1");
+        assert_eq!(second.finish(), "2-3");
+        job.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn steps_that_come_and_go_together_are_all_confined() {
+        let (job, site) = (Job::new(), guest_site().set("confine.required", "true"));
+        let step = r#"steprun -c1 sh -c 'test "$(sh widest)" = $STEPRUN_CPUS && echo kept'"#;
+        let script = format!("for i in 1 2 3 4; do for j in 1 2 3 4 5; do {step}; done & done; wait");
+        job.batch(&site, &script).run().prints(&["kept"; 20]);
+        job.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_step_with_no_cpuset_does_not_deny_the_next_its_own() {
+        let (job, site) = (Job::new(), guest_site().with_device_files(2));
+        let other = confined_site(2).set("confine.cpus", "false");
+        let _first = Running::start(&mut job.batch(&other, "steprun --gres=gpu:1 sh -c 'echo; cat'"));
+        job.batch(&site, "steprun -c2 sh widest").run().prints(&["0-1"]);
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_nested_step_has_a_cpuset_of_its_own() {
+        let (job, site) = (Job::new(), guest_site().with_device_files(2));
+        for outer in ["steprun", "exec steprun --mem=200M", "steprun --confine-devices=task"] {
+            let script = format!("{outer} -c4 --gres=gpu:1 sh -c 'steprun -c1 sh widest; sh widest'");
+            job.batch(&site, &script).run().prints(&["0", "0-3"]);
+            job.assert_as_found();
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn beside_others_cgroups_the_cpuset_is_reported_as_advisory() {
+        let (job, site) = (Job::new(), guest_site());
+        let theirs = job.v2().join("theirs");
+        fs::create_dir(&theirs).unwrap();
+        let enter = format!("echo 0 >{}/cgroup.procs; echo; cat", theirs.display());
+        let _theirs = Running::start(&mut site.shell(&enter));
+        let outcome = job.batch(&site, "steprun -v -c2 sh widest").run().prints(&["0-15"]);
+        outcome.says(&["holds other processes", "confine.cgroup_parent"]);
+        assert_eq!(job.children(), [theirs]);
+    }
+}

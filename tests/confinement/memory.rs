@@ -1,0 +1,84 @@
+//! The memory limit, and what is reported when it kills.
+
+use crate::job::{Job, guest_site};
+use crate::support::{Outcome, Run, Site};
+
+/// A task that touches this much memory.
+fn eat(amount: &str) -> String {
+    format!("dd if=/dev/zero of=/dev/null bs={amount} count=1 status=none")
+}
+
+#[track_caller]
+fn assert_killed_at_32m(outcome: Outcome) {
+    outcome.exits(128 + 9).says(&["task 0", "memory", "32M"]);
+}
+
+fn the_limit_holds(job: &Job, site: &Site, steprun: &str) {
+    job.batch(site, &format!("{steprun} --mem=32M {}", eat("8M"))).run().succeeds();
+    assert_killed_at_32m(job.batch(site, &format!("{steprun} --mem=32M {}", eat("64M"))).run());
+    job.assert_as_found();
+}
+
+fn another_kill_is_not_blamed_on_memory(job: &Job, site: &Site) {
+    let outcome = job.batch(site, "exec steprun --mem=32M sh -c 'kill -9 $$'").run().exits(128 + 9);
+    assert!(!outcome.stderr.contains("memory"), "{outcome:#?}");
+}
+
+mod guest {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn in_the_root_cgroup_a_task_is_killed_at_its_limit() {
+        let step = format!("steprun --mem=32M {}", eat("64M"));
+        assert_killed_at_32m(guest_site().shell(&step).run());
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_launcher_alone_in_its_cgroup_steps_aside_and_back() {
+        let (job, site) = (Job::new(), guest_site());
+        the_limit_holds(&job, &site, "exec steprun");
+        another_kill_is_not_blamed_on_memory(&job, &site);
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_configured_parent_gives_a_batch_script_a_limit() {
+        let (job, tree) = (Job::new(), Job::new());
+        the_limit_holds(&job, &tree.on_v2(guest_site()), "steprun");
+        tree.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn beside_other_processes_the_limit_is_reported_as_advisory() {
+        let (job, site) = (Job::new(), guest_site());
+        let step = format!("steprun --mem=32M {}", eat("64M"));
+        job.batch(&site, &step).run().succeeds().says(&["warning", "holds other processes"]);
+        let site = site.set("confine.required", "true");
+        job.batch(&site, &step).run().is_refused(&["holds other processes"]);
+        job.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn the_sites_default_limit_is_enforced_too() {
+        let (job, site) = (Job::new(), guest_site().set("memory.per_cpu", "'16M'"));
+        assert_killed_at_32m(job.batch(&site, &format!("exec steprun -c2 {}", eat("64M"))).run());
+    }
+}
+
+mod guest_v1 {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_task_is_killed_at_its_limit() {
+        let (job, site) = (Job::new(), guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'"));
+        job.v1("memory");
+        the_limit_holds(&job, &site, "steprun");
+        the_limit_holds(&job, &site, "steprun --gres=gpu:1 --confine-devices=task");
+        another_kill_is_not_blamed_on_memory(&job, &site);
+    }
+}
