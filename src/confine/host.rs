@@ -1,6 +1,8 @@
 //! What the kernel will enforce for this process, found without changing anything.
 
 use std::cell::LazyCell;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::geteuid;
@@ -25,6 +27,26 @@ impl Home {
         match self {
             Self::Legacy(path) => path,
             Self::Unified(parent) => &parent.path,
+        }
+    }
+
+    fn closed_to(self, uid: u32) -> Result<Self, Refusal> {
+        let is_open = |file: PathBuf| {
+            fs::metadata(file).is_ok_and(|file| file.uid() == uid || file.mode() & 0o022 != 0)
+        };
+        let has_door = |cgroup: &&Path| {
+            ["cgroup.procs", "tasks"].iter().any(|list| is_open(cgroup.join(list)))
+        };
+        // Above the hierarchy's root, anyone may have made files of these names.
+        let device = |path: &Path| fs::metadata(path).map(|directory| directory.dev()).ok();
+        let hierarchy = device(self.path());
+        let mut cgroups = self.path().ancestors().take_while(|above| device(above) == hierarchy);
+        match cgroups.find(has_door) {
+            None => Ok(self),
+            Some(cgroup) => {
+                Err(Refusal::new(format!("the user could move its tasks to {}", cgroup.display()))
+                    .remedy("call steprun from a cgroup that only root can write"))
+            }
         }
     }
 }
@@ -63,12 +85,25 @@ impl Host {
         let devices = turned_on(policy.devices != DeviceScope::None, "confine.devices")
             .and_then(|()| device_home(&own, configured_parent.is_some(), || (*parent).clone()));
 
+        Self::new([cpus, devices, memory], configured_parent.clone())
+    }
+
+    /// For root on behalf of `uid`: only the parts that this user could not step out of.
+    pub fn closed_to(self, uid: u32) -> Self {
+        let homes = [self.cpus, self.devices, self.memory];
+        Self::new(homes.map(|home| home?.closed_to(uid)), self.configured_parent)
+    }
+
+    fn new(
+        [cpus, devices, memory]: [Result<Home, Refusal>; 3],
+        configured_parent: Option<Result<Parent, Refusal>>,
+    ) -> Self {
         let enforceable = Enforceable {
             cpus: verdict(&cpus),
             devices: verdict(&devices),
             memory: verdict(&memory),
         };
-        Self { enforceable, cpus, devices, memory, configured_parent: configured_parent.clone() }
+        Self { enforceable, cpus, devices, memory, configured_parent }
     }
 }
 

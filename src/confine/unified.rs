@@ -77,6 +77,16 @@ impl Parent {
         self.controllers.split(' ').any(|other| other == controller)
     }
 
+    /// The kernel accepts a cpuset that lies outside its parent's, and applies another.
+    fn ensure_has(&self, cpus: &CpuSet) -> Result<(), Refusal> {
+        let own = files::read(&self.path, "cpuset.cpus.effective").unwrap_or_default();
+        if own.parse().is_ok_and(|own| cpus.is_subset(&own)) {
+            return Ok(());
+        }
+        Err(Refusal::new(format!("the step has CPUs {cpus}, and confine.cgroup_parent only {own}"))
+            .remedy("give that cgroup all the job's CPUs"))
+    }
+
     /// Whether a cgroup made here can have `controller`.
     pub fn offers(&self, controller: &str) -> Result<(), Refusal> {
         let path = self.path.display();
@@ -123,6 +133,9 @@ pub struct UnifiedStep {
 
 impl UnifiedStep {
     pub fn create(parent: &Parent, cpus: Option<&CpuSet>, memory: Option<Bytes>) -> Result<Self> {
+        if let (Some(cpus), Some(_)) = (cpus, &parent.left_behind) {
+            parent.ensure_has(cpus)?;
+        }
         let mut loan = Loan::on(&parent.path);
         let cgroup = Cgroup::create(&parent.path, Version::V2)?;
         let is_threaded = match parent.occupants {

@@ -3,5 +3,5 @@
 
 pub mod affinity;
 pub mod bpf;
-pub mod process_handle;
 pub mod gpu_runtime;
+pub mod process_handle;

@@ -53,13 +53,16 @@ mod guest {
     #[test]
     #[ignore = "needs the guest"]
     fn a_step_opens_only_gpus_of_the_type_that_it_asked_for() {
-        let types = ["gtx1080ti", "gtx1080ti", "titanv", "titanv", "titanv", "v100", "gp100", "gp100"];
+        let types =
+            ["gtx1080ti", "gtx1080ti", "titanv", "titanv", "titanv", "v100", "gp100", "gp100"];
         let site = types.iter().enumerate().fold(guest_site(), |site, (index, kind)| {
             site.with_gpu(&format!("file = '/dev/gpu{index}'\ntype = '{kind}'"))
         });
         let opened = site.script("--gres=gpu:titanv:2", "sh opens /dev/gpu[0-7]").run();
         opened.prints(&["EPERM EPERM open open EPERM EPERM EPERM EPERM"]);
-        site.steprun("--gres=gpu:v100:2 echo started").run().is_refused(&["v100", "titanv", "gp100"]);
+        site.steprun("--gres=gpu:v100:2 echo started")
+            .run()
+            .is_refused(&["v100", "titanv", "gp100"]);
     }
 }
 

@@ -18,7 +18,10 @@ fn it_names_the_config_its_locks_and_what_is_turned_off() {
     assert_eq!(found["confinement"]["devices"], json!({"state": "off"}));
 
     let text = site.stepctl("check").run().succeeds().stdout;
-    assert!(text.starts_with("config   valid") && text.contains("gres.inherit is locked"), "{text}");
+    assert!(
+        text.starts_with("config   valid") && text.contains("gres.inherit is locked"),
+        "{text}"
+    );
     assert!(!site.path("state").exists());
 }
 
@@ -51,8 +54,10 @@ mod root {
         fs::set_permissions(site.path("state"), Permissions::from_mode(0o1777)).unwrap();
         let found = job.batch(&site, "stepctl check --json").run().json();
         for (part, controller) in [("cpus", "cpuset"), ("devices", "devices")] {
-            let (version, parent) = job.find(controller).map_or_else(|| (2, job.v2()), |v1| (1, v1));
-            let expected = json!({"state": "enforced", "cgroup_version": version, "parent": parent});
+            let (version, parent) =
+                job.find(controller).map_or_else(|| (2, job.v2()), |v1| (1, v1));
+            let expected =
+                json!({"state": "enforced", "cgroup_version": version, "parent": parent});
             assert_eq!(found["confinement"][part], expected);
         }
         assert_eq!(found["ledger"]["shared"], true);

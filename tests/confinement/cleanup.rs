@@ -30,7 +30,8 @@ mod root {
         isolated(|| {
             let (job, site) = (Job::new(), confined_site(2));
             let nested = "setsid steprun --gres=gpu:0 sh -c \": >ready; exec sleep 999\"";
-            let task = format!("setsid sleep 999 & {nested} & until test -e ready; do sleep 0.01; done");
+            let task =
+                format!("setsid sleep 999 & {nested} & until test -e ready; do sleep 0.01; done");
             job.batch(&site, &format!("{STEP} sh -c '{task}'")).run().succeeds();
             job.assert_as_found();
         });
@@ -97,7 +98,9 @@ mod guest_v1 {
         for cgroup in [cpuset, &theirs] {
             fs::write(cgroup.join("cpuset.cpu_exclusive"), "1").unwrap();
         }
-        job.batch(&site, "steprun -c2 --mem=64M echo started").run().is_refused(&["cannot confine CPUs"]);
+        job.batch(&site, "steprun -c2 --mem=64M echo started")
+            .run()
+            .is_refused(&["cannot confine CPUs"]);
         assert_eq!(job.children(), [theirs]);
     }
 }

@@ -58,7 +58,9 @@ mod guest {
         let (job, site) = (Job::new(), guest_site());
         let inside = "umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup \
                       && steprun -c2 sh widest";
-        job.batch(&site, &format!("unshare --cgroup --mount sh -c '{inside}'")).run().prints(&["0-1"]);
+        job.batch(&site, &format!("unshare --cgroup --mount sh -c '{inside}'"))
+            .run()
+            .prints(&["0-1"]);
         job.assert_as_found();
     }
 
@@ -79,7 +81,8 @@ mod guest {
     fn steps_that_come_and_go_together_are_all_confined() {
         let (job, site) = (Job::new(), guest_site().set("confine.required", "true"));
         let step = r#"steprun -c1 sh -c 'test "$(sh widest)" = $STEPRUN_CPUS && echo kept'"#;
-        let script = format!("for i in 1 2 3 4; do for j in 1 2 3 4 5; do {step}; done & done; wait");
+        let script =
+            format!("for i in 1 2 3 4; do for j in 1 2 3 4 5; do {step}; done & done; wait");
         job.batch(&site, &script).run().prints(&["kept"; 20]);
         job.assert_as_found();
     }
@@ -89,7 +92,8 @@ mod guest {
     fn a_step_with_no_cpuset_does_not_deny_the_next_its_own() {
         let (job, site) = (Job::new(), guest_site().with_device_files(2));
         let other = confined_site(2).set("confine.cpus", "false");
-        let _first = Running::start(&mut job.batch(&other, "steprun --gres=gpu:1 sh -c 'echo; cat'"));
+        let _first =
+            Running::start(&mut job.batch(&other, "steprun --gres=gpu:1 sh -c 'echo; cat'"));
         job.batch(&site, "steprun -c2 sh widest").run().prints(&["0-1"]);
     }
 
@@ -98,7 +102,8 @@ mod guest {
     fn a_nested_step_has_a_cpuset_of_its_own() {
         let (job, site) = (Job::new(), guest_site().with_device_files(2));
         for outer in ["steprun", "exec steprun --mem=200M", "steprun --confine-devices=task"] {
-            let script = format!("{outer} -c4 --gres=gpu:1 sh -c 'steprun -c1 sh widest; sh widest'");
+            let script =
+                format!("{outer} -c4 --gres=gpu:1 sh -c 'steprun -c1 sh widest; sh widest'");
             job.batch(&site, &script).run().prints(&["0", "0-3"]);
             job.assert_as_found();
         }

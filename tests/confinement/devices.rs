@@ -34,7 +34,9 @@ mod root {
     fn a_step_that_asks_for_no_gpu_opens_none() {
         with_each_filter(2, |job, site| {
             let task = r#"sh -c 'echo "[$CUDA_VISIBLE_DEVICES]"; sh opens gpu0 gpu1 /dev/null'"#;
-            for flags in ["--gres=gpu:0", "--gres=gpu:0 --gres-inherit=require", "--gres-inherit=none"] {
+            for flags in
+                ["--gres=gpu:0", "--gres=gpu:0 --gres-inherit=require", "--gres-inherit=none"]
+            {
                 let script = format!("steprun {flags} {task}");
                 job.batch(site, &script).run().prints(&["[]", "EPERM EPERM open"]);
             }
@@ -47,10 +49,15 @@ mod root {
         with_each_filter(3, |job, site| {
             let run = |scope: &str| {
                 let flags = "-l -O -n3 --gres=gpu:2 --gpu-bind=map_gpu:1,0";
-                let step = format!("steprun {flags} --confine-devices={scope} sh opens gpu0 gpu1 gpu2");
+                let step =
+                    format!("steprun {flags} --confine-devices={scope} sh opens gpu0 gpu1 gpu2");
                 job.batch(site, &step).run()
             };
-            run("task").prints(&["0: EPERM open EPERM", "1: open EPERM EPERM", "2: EPERM open EPERM"]);
+            run("task").prints(&[
+                "0: EPERM open EPERM",
+                "1: open EPERM EPERM",
+                "2: EPERM open EPERM",
+            ]);
             run("step").prints(&["0: open open EPERM", "1: open open EPERM", "2: open open EPERM"]);
             run("none").prints(&["0: open open open", "1: open open open", "2: open open open"]);
         });
@@ -76,7 +83,8 @@ mod root {
     #[ignore = "needs root"]
     fn another_name_for_a_denied_device_does_not_help() {
         with_each_filter(2, |job, site| {
-            let task = "ln gpu1 link; mknod made c 1 7 2>/dev/null; sh opens link /dev/full made; rm link";
+            let task =
+                "ln gpu1 link; mknod made c 1 7 2>/dev/null; sh opens link /dev/full made; rm link";
             let script = format!("steprun --gres=gpu:1 sh -c '{task}'");
             job.batch(site, &script).run().prints(&["EPERM EPERM other"]);
         });

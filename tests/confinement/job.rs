@@ -68,7 +68,9 @@ impl Job {
         assert!(is_root(), "this test needs root");
         let name = format!("test-{:x}", fastrand::u64(..));
         let mut job = Self { cgroups: Vec::new() };
-        for controller in ["cpuset", "devices", ""].into_iter().chain(is_guest().then_some("memory")) {
+        for controller in
+            ["cpuset", "devices", ""].into_iter().chain(is_guest().then_some("memory"))
+        {
             let Some(own) = own_cgroup(controller) else { continue };
             fs::create_dir(own.join(&name)).unwrap();
             job.cgroups.push((controller, own.join(&name)));
@@ -98,7 +100,8 @@ impl Job {
 
     /// A batch script. Its shell stays in the job beside what it runs, unless it says `exec`.
     pub fn batch(&self, site: &Site, script: &str) -> Command {
-        let enter = |cgroup: &Path| format!("echo 0 >'{}/cgroup.procs' || exit\n", cgroup.display());
+        let enter =
+            |cgroup: &Path| format!("echo 0 >'{}/cgroup.procs' || exit\n", cgroup.display());
         let entry: String = self.directories().map(enter).collect();
         site.shell(&format!("{entry}{script}\nexit $?"))
     }
@@ -138,9 +141,13 @@ impl Job {
 
     pub fn wait_until_empty(&self) {
         let is_empty = |cgroup: &PathBuf| {
-            ["tasks", "cgroup.threads"].iter().all(|list| fs::read(cgroup.join(list)).unwrap_or_default().is_empty())
+            ["tasks", "cgroup.threads"]
+                .iter()
+                .all(|list| fs::read(cgroup.join(list)).unwrap_or_default().is_empty())
         };
-        eventually("the job's processes end", || self.directories().flat_map(tree).all(|it| is_empty(&it)));
+        eventually("the job's processes end", || {
+            self.directories().flat_map(tree).all(|it| is_empty(&it))
+        });
     }
 }
 
@@ -175,4 +182,3 @@ fn own_cgroup(controller: &str) -> Option<PathBuf> {
     let mut places = mounts.iter().map(|mount| Path::new("/sys/fs/cgroup").join(mount).join(own));
     places.find(|place| place.join("cgroup.procs").exists())
 }
-

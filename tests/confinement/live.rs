@@ -8,12 +8,19 @@ use crate::support::{Outcome, Run, Site, isolated, project};
 #[track_caller]
 fn assert_shows(outcome: &Outcome, lines: &[&str]) {
     for line in lines {
-        assert!(outcome.stdout.contains(line), "no {line:?} in\n{}{}", outcome.stdout, outcome.stderr);
+        assert!(
+            outcome.stdout.contains(line),
+            "no {line:?} in\n{}{}",
+            outcome.stdout,
+            outcome.stderr
+        );
     }
 }
 
 fn uuid(gpu: usize) -> String {
-    let byte = |byte: usize| format!("{}{gpu}{byte:x}", if [4, 6, 8, 10].contains(&byte) { "-" } else { "" });
+    let byte = |byte: usize| {
+        format!("{}{gpu}{byte:x}", if [4, 6, 8, 10].contains(&byte) { "-" } else { "" })
+    };
     (0..16).map(byte).collect()
 }
 
@@ -27,7 +34,8 @@ fn check_with_stand_in_driver(variables: &str) -> Outcome {
     for gpu in 0..3 {
         let directory = format!("driver/nvidia/gpus/0000:0{}:00.0", gpu + 1);
         fs::create_dir_all(site.path(&directory)).unwrap();
-        let facts = format!("Model: Tesla T4\nGPU UUID: GPU-{}\nDevice Minor: {}\n", uuid(gpu), 2 - gpu);
+        let facts =
+            format!("Model: Tesla T4\nGPU UUID: GPU-{}\nDevice Minor: {}\n", uuid(gpu), 2 - gpu);
         site.write(&format!("{directory}/information"), facts);
         site.write(&format!("dev/nvidia{gpu}"), "");
     }
@@ -44,7 +52,8 @@ fn cuda_is_asked_which_gpu_each_task_sees() {
     isolated(|| {
         let outcome = check_with_stand_in_driver("").succeeds();
         let sees = |gpu| format!("CUDA sees {} at 0000:0{}:00.0\n", uuid(gpu), gpu + 1);
-        let mapped = [format!("ok         task 0: {}", sees(2)), format!("ok         task 2: {}", sees(0))];
+        let mapped =
+            [format!("ok         task 0: {}", sees(2)), format!("ok         task 2: {}", sees(0))];
         assert_shows(&outcome, &["ok         CUDA sees no GPU", &sees(1), &mapped[0], &mapped[1]]);
         assert_shows(&outcome, &["advisory   can open GPUs 0,2 too"]);
     });
@@ -53,7 +62,8 @@ fn cuda_is_asked_which_gpu_each_task_sees() {
 #[test]
 fn a_task_on_the_wrong_gpu_fails_the_check() {
     isolated(|| {
-        let wrong = format!("CUDA sees {} at 0000:03:00.0, and should see GPU-{}", uuid(2), uuid(0));
+        let wrong =
+            format!("CUDA sees {} at 0000:03:00.0, and should see GPU-{}", uuid(2), uuid(0));
         assert_shows(&check_with_stand_in_driver("BACKWARDS=1").exits(1), &[&wrong]);
         let broken = check_with_stand_in_driver("BROKEN=1").exits(1);
         assert_shows(&broken, &["FAILED     CUDA: cuInit returns 999"]);
@@ -71,7 +81,10 @@ fn what_could_not_be_asked_is_not_called_ok() {
 #[test]
 fn a_step_that_does_not_run_fails_the_check_with_its_message() {
     let site = Site::new().set("confine.cgroup_parent", "'/missing'");
-    assert_shows(&site.stepctl("check --live").run().exits(1), &["it did not run", "steprun: error"]);
+    assert_shows(
+        &site.stepctl("check --live").run().exits(1),
+        &["it did not run", "steprun: error"],
+    );
 }
 
 mod root {
@@ -108,6 +121,9 @@ mod gpu {
     fn the_real_runtime_sees_each_tasks_own_gpu() {
         let site = if crate::support::is_root() { Site::confined() } else { Site::new() };
         site.write("config.toml", site.read("config.toml").replace("gpu = []", ""));
-        assert_shows(&site.stepctl("check --live").run().succeeds(), &["a step on GPU", " at 0000"]);
+        assert_shows(
+            &site.stepctl("check --live").run().succeeds(),
+            &["a step on GPU", " at 0000"],
+        );
     }
 }

@@ -75,7 +75,10 @@ mod guest_v1 {
     #[test]
     #[ignore = "needs the guest"]
     fn a_task_is_killed_at_its_limit() {
-        let (job, site) = (Job::new(), guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'"));
+        let (job, site) = (
+            Job::new(),
+            guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'"),
+        );
         job.v1("memory");
         the_limit_holds(&job, &site, "steprun");
         the_limit_holds(&job, &site, "steprun --gres=gpu:1 --confine-devices=task");

@@ -5,7 +5,8 @@ use crate::support::{NOBODY, Run, Site};
 
 /// `steprun` as root for the user, in a job with the first GPU.
 fn for_user(site: &Site) -> &'static str {
-    let user = format!(r#"{{"uid": {NOBODY}, "gid": {NOBODY}, "env": {{"PATH": "/usr/bin:/bin"}}}}"#);
+    let user =
+        format!(r#"{{"uid": {NOBODY}, "gid": {NOBODY}, "env": {{"PATH": "/usr/bin:/bin"}}}}"#);
     site.write("job.json", format!(r#"{{"gpus": [0], "user": {user}}}"#));
     "steprun --allocation job.json"
 }
@@ -23,7 +24,10 @@ mod root {
         assert_eq!(quiet.stderr, "");
 
         let asking = format!("{steprun} --confine-devices=task true");
-        job.batch(&site, &asking).run().succeeds().says(&["warning", "only root may filter devices"]);
+        job.batch(&site, &asking)
+            .run()
+            .succeeds()
+            .says(&["warning", "only root may filter devices"]);
 
         let site = site.set("confine.required", "true");
         let required = job.batch(&site, &format!("{steprun} echo started")).run();
@@ -78,7 +82,10 @@ mod guest {
         job.assert_as_found();
 
         let eat = "dd if=/dev/zero of=/dev/null bs=64M count=1";
-        job.batch(&site, &format!("exec {steprun} --mem=32M {eat}")).run().exits(137).says(&["32M"]);
+        job.batch(&site, &format!("exec {steprun} --mem=32M {eat}"))
+            .run()
+            .exits(137)
+            .says(&["32M"]);
         job.assert_as_found();
     }
 
@@ -98,7 +105,8 @@ mod guest {
     fn root_limits_a_users_memory_and_reports_the_kill() {
         let (job, tree) = (Job::new(), Job::new());
         let site = tree.on_v2(guest_site().with_gpu("file = '/dev/gpu0'"));
-        let step = format!("{} --mem=32M dd if=/dev/zero of=/dev/null bs=64M count=1", for_user(&site));
+        let step =
+            format!("{} --mem=32M dd if=/dev/zero of=/dev/null bs=64M count=1", for_user(&site));
         job.batch(&site, &step).run().exits(137).says(&["memory", "32M"]);
         tree.assert_as_found();
     }
