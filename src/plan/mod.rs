@@ -1,6 +1,21 @@
 //! Who gets which CPUs and GPUs: a pure function of the node, the job, the policy and the request.
 #![forbid(unsafe_code)]
 
+mod advice;
+mod confinement;
+mod context;
+mod cpus;
+mod gpus;
+mod lists;
+mod mem_bind;
+mod memory;
+mod shape;
+mod topology;
+mod transport;
+mod variables;
+
+use self::context::{Context, Findings};
+use self::shape::Shape;
 use crate::allocation::Allocation;
 use crate::config::{Config, DeviceScope};
 use crate::message::{Notice, Refusal};
@@ -76,6 +91,8 @@ pub struct Plan {
     pub memory: Option<Bytes>,
     pub hold: Resources,
     pub confinement: Confinement,
+    /// `-c` or the job's default for it, before any rounding.
+    pub cpus_per_task: Option<usize>,
     /// In the order of their local ranks.
     pub tasks: Vec<Task>,
     pub notices: Vec<Notice>,
@@ -107,6 +124,54 @@ pub enum MemoryPolicy {
     Prefer(usize),
 }
 
-pub fn plan(_inputs: Inputs<'_>, _held: &Held) -> Result<Plan, NoPlan> {
-    Err(NoPlan::Refused(Refusal::new("not built yet")))
+pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
+    let mut findings = Findings::default();
+    let context = Context::new(inputs, held, &mut findings).map_err(NoPlan::Refused)?;
+    let plan = solve(&context, &mut findings).map_err(NoPlan::Refused)?;
+    if findings.short.is_empty() {
+        Ok(Plan { notices: findings.notices, ..plan })
+    } else {
+        Err(NoPlan::Busy(findings.short))
+    }
+}
+
+/// A stage that finds too little free records the shortage and goes on as in an idle job, so that
+/// a step never waits for one thing only to be refused for another.
+fn solve(context: &Context, findings: &mut Findings) -> Result<Plan, Refusal> {
+    let shape = Shape::of(context, findings)?;
+    let step_gpus = gpus::for_step(context, &shape, findings)?;
+    let mut task_gpus = gpus::for_tasks(context, &shape, &step_gpus, findings)?;
+    let mut cpus = cpus::place(context, &shape, &step_gpus, &task_gpus, findings)?;
+    gpus::pair_with_cpus(context, &shape, &step_gpus, &mut task_gpus, &mut cpus);
+    cpus::check_enforced_binding(context, &cpus, &task_gpus, findings)?;
+    cpus::widen(context, &mut cpus);
+
+    let held_gpus = if shape.holds_gpus { step_gpus.clone() } else { Vec::new() };
+    let memory = memory::for_step(context, &shape, cpus.usable.len(), &step_gpus, findings)?;
+    let mut tasks: Vec<Task> = std::iter::zip(cpus.tasks, task_gpus)
+        .map(|(cpus, gpus)| Task {
+            cpus,
+            gpus,
+            numa: Vec::new(),
+            memory_policy: None,
+            env: Vec::new(),
+        })
+        .collect();
+    mem_bind::apply(context, &mut tasks, findings)?;
+
+    let confinement =
+        confinement::decide(context, &cpus.step, &step_gpus, &tasks, memory.limit, findings)?;
+    let mut plan = Plan {
+        cpus: cpus.step,
+        gpus: step_gpus,
+        memory: memory.limit,
+        hold: Resources { cpus: cpus.hold, gpus: held_gpus, memory: memory.hold },
+        confinement,
+        cpus_per_task: shape.cpus_per_task.map(|each| each.value),
+        tasks,
+        notices: Vec::new(),
+    };
+    variables::set(context, &mut plan)?;
+    advice::give(context, &plan, &cpus.usable, findings);
+    Ok(plan)
 }

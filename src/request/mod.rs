@@ -1,18 +1,153 @@
-//! What the user asks for: srun's placement flags, parsed into values that cannot be malformed.
+//! What the user asks for: srun's placement flags, parsed into typed values.
 #![forbid(unsafe_code)]
 
-use crate::allocation::InheritedFlag;
-use crate::message::Refusal;
+mod conflicts;
+mod cpu_bind;
+mod distribution;
+mod flags;
+mod gpu_bind;
+mod gpu_counts;
+mod list;
+mod mem_bind;
+mod read;
+mod words;
 
-/// The flags that shape and place a step.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct PlacementFlags {}
+use std::fmt;
+
+pub use conflicts::contradiction;
+pub use cpu_bind::{CpuBind, Domain};
+pub use distribution::{Distribution, Order, OverNodes};
+pub use flags::PlacementFlags;
+pub use gpu_bind::{GpuBind, GresFlags, StepIndex};
+pub use gpu_counts::{GpuCount, GpuCounts};
+pub use list::{Entry, List, Notation};
+pub use mem_bind::{MemBind, MemNodes};
+
+use crate::allocation::InheritedFlag;
+use crate::message::{Refusal, counted};
+use crate::units::Bytes;
+
+/// A value and where it came from. It prints as the user wrote it: `--ntasks=4`, `SLURM_NTASKS=4`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Given<T> {
+    pub value: T,
+    /// By a flag on the command line. Otherwise it is the job's default.
+    pub asked: bool,
+    spelling: String,
+}
+
+impl<T> Given<T> {
+    /// Another value from the same source.
+    pub fn with<U>(&self, value: U) -> Given<U> {
+        Given { value, asked: self.asked, spelling: self.spelling.clone() }
+    }
+}
+
+impl<T> fmt::Display for Given<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.spelling)
+    }
+}
+
+/// The value, if a flag gave it.
+pub fn asked<T>(given: &Option<Given<T>>) -> Option<&Given<T>> {
+    given.as_ref().filter(|given| given.asked)
+}
+
+/// The value, whoever gave it.
+pub fn value<T>(given: &Option<Given<T>>) -> Option<&T> {
+    given.as_ref().map(|given| &given.value)
+}
 
 #[derive(Clone, Debug, Default)]
-pub struct Request {}
+pub struct Request {
+    nodes: Option<Given<usize>>,
+    pub tasks: Option<Given<usize>>,
+    pub tasks_per_node: Option<Given<usize>>,
+    pub tasks_per_socket: Option<Given<usize>>,
+    pub tasks_per_core: Option<Given<usize>>,
+    pub tasks_per_gpu: Option<Given<usize>>,
+
+    /// On all the step's nodes together.
+    pub gpus: Option<Given<GpuCounts>>,
+    /// `--gres` too.
+    pub gpus_per_node: Option<Given<GpuCounts>>,
+    pub gpus_per_socket: Option<Given<GpuCounts>>,
+    pub gpus_per_task: Option<Given<GpuCounts>>,
+    pub gpu_bind: Option<Given<GpuBind>>,
+    pub gres_flags: Option<Given<GresFlags>>,
+
+    pub cpus_per_task: Option<Given<usize>>,
+    pub cpus_per_gpu: Option<Given<usize>>,
+    /// `--hint` too. `usize::MAX` is every thread.
+    pub threads_per_core: Option<Given<usize>>,
+    pub one_core_per_socket: bool,
+    pub cpu_bind: Option<Given<CpuBind>>,
+    pub distribution: Option<Given<Distribution>>,
+    pub overcommit: bool,
+    pub omp: bool,
+
+    pub memory: Option<Given<Memory>>,
+    pub mem_bind: Option<Given<MemBind>>,
+
+    pub overlap: bool,
+    pub exact: bool,
+    pub verbose: Verbose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Memory {
+    Step(Bytes),
+    PerCpu(Bytes),
+    PerGpu(Bytes),
+}
+
+/// Which bindings to report before the tasks start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Verbose {
+    pub cpus: bool,
+    pub gpus: bool,
+    pub memory: bool,
+}
 
 impl Request {
-    pub fn new(_flags: &PlacementFlags, _inherited: &[InheritedFlag]) -> Result<Self, Refusal> {
-        Err(Refusal::new("not built yet"))
+    pub fn new(flags: &PlacementFlags, inherited: &[InheritedFlag]) -> Result<Self, Refusal> {
+        let mut request = Self::default();
+        for InheritedFlag { flag, value, source } in inherited {
+            // A default that a flag replaces is not read, so that a bad one can be got round.
+            if flags.given().all(|(name, _)| name != *flag) {
+                let spelling = format!("{source}={value}");
+                request.read(flag, &Given { value: value.as_str(), asked: false, spelling })?;
+            }
+        }
+        for (flag, value) in flags.given() {
+            request
+                .read(flag, &Given { value, asked: true, spelling: format!("--{flag}={value}") })?;
+        }
+        for flag in flags.switches() {
+            request
+                .read(flag, &Given { value: "1", asked: true, spelling: format!("--{flag}") })?;
+        }
+        conflicts::settle(&mut request, flags)?;
+        Ok(request)
+    }
+
+    /// `-N`. The planner places one node's tasks and does not look at it.
+    pub fn nodes(&self) -> Option<usize> {
+        value(&self.nodes).copied()
+    }
+
+    /// Makes this the request of one of `nodes` nodes, which runs `tasks` of the step's tasks.
+    pub fn narrow_to_node(&mut self, tasks: usize, nodes: usize) -> Result<(), Refusal> {
+        let spelling = format!("{} on this node", counted(tasks, "task"));
+        self.tasks = Some(Given { value: tasks, asked: true, spelling });
+        if let Some(gpus) = &mut self.gpus {
+            if gpus.value.0.iter().any(|of_type| of_type.count % nodes != 0) {
+                let cause = format!("{gpus} does not divide evenly among {nodes} nodes");
+                return Err(Refusal::new(cause).remedy("use --gpus-per-node or --gpus-per-task"));
+            }
+            gpus.value.0.iter_mut().for_each(|of_type| of_type.count /= nodes);
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,122 @@
+//! What is said of a finished plan: `verbose` bindings, and warnings about a legal but poor one.
+
+use super::context::{Context, Findings, named, named_gpus};
+use super::topology::SAME_NUMA;
+use super::{MemoryPolicy, Plan, Task};
+use crate::message::Notice;
+use crate::node::NodeIndex;
+use crate::request::{CpuBind, Domain, value};
+use crate::units::CpuSet;
+
+pub fn give(context: &Context, plan: &Plan, usable: &CpuSet, findings: &mut Findings) {
+    report_bindings(context, plan, findings);
+    let warnings =
+        [far_tasks(context, plan), idle_gpus(context, plan), shared_core(context, plan, usable)];
+    // For those who look first: a launch that does as it was told is not nagged.
+    for warning in warnings.into_iter().flatten() {
+        findings.say(Notice::detail(format!("warning: {warning}")));
+    }
+}
+
+fn report_bindings(context: &Context, plan: &Plan, findings: &mut Findings) {
+    let verbose = context.request.verbose;
+    for (rank, task) in plan.tasks.iter().enumerate() {
+        let mut report = |flag: &str, what: String| {
+            findings.say(Notice::note(format!("{flag}: task {rank}: {what}")))
+        };
+        if verbose.cpus {
+            report(
+                "cpu-bind",
+                format!("{}, mask 0x{}", named("CPU", task.cpus.iter()), task.cpus.to_mask()),
+            );
+        }
+        if verbose.gpus {
+            report("gpu-bind", named_gpus(&task.gpus));
+        }
+        if verbose.memory {
+            report(
+                "mem-bind",
+                match &task.memory_policy {
+                    None => "any NUMA node".into(),
+                    Some(MemoryPolicy::Prefer(id)) => format!("prefers NUMA node {id}"),
+                    Some(MemoryPolicy::Bind(ids)) => named("NUMA node", ids.iter().copied()),
+                },
+            );
+        }
+    }
+}
+
+fn far_tasks(context: &Context, plan: &Plan) -> Option<String> {
+    let is_far_from = |task: &Task, gpu: NodeIndex| {
+        let reach = context.reach(gpu);
+        !reach.is_known() || reach.distance_to(&task.cpus) > SAME_NUMA
+    };
+    let is_far = |task: &Task| {
+        task.gpus.iter().all(|&gpu| is_far_from(task, gpu) && context.reach(gpu).is_known())
+            && !task.gpus.is_empty()
+    };
+    let mut far = plan.tasks.iter().enumerate().filter(|(_, task)| is_far(task));
+    let (rank, task) = far.next()?;
+    let others = match far.count() {
+        0 => String::new(),
+        more => format!(", as are {more} more from theirs"),
+    };
+    let request = context.request;
+    let is_dealt = value(&request.distribution).is_some_and(|order| order.sockets.is_some());
+    let better = if value(&request.cpu_bind).is_some_and(CpuBind::names_cpus) {
+        "drop --cpu-bind, or use --gpu-bind=closest"
+    } else if is_dealt {
+        "drop --distribution, or use --gpu-bind=closest"
+    } else if context.reach_of_all(&task.gpus).distance_to(&context.allocation.cpus) > SAME_NUMA {
+        "the job has no CPU near it; --gpu-bind=closest uses nearer GPUs"
+    } else {
+        "a smaller -c may leave near CPUs for all"
+    };
+    let (cpus, gpus) = (named("CPU", task.cpus.iter()), named_gpus(&task.gpus));
+    Some(format!("task {rank} on {cpus} is far from its {gpus}{others}; {better}"))
+}
+
+fn idle_gpus(context: &Context, plan: &Plan) -> Option<String> {
+    let mut used = vec![false; context.node.gpus.len()];
+    plan.tasks.iter().flat_map(|task| &task.gpus).for_each(|gpu| used[gpu.0] = true);
+    let idle: Vec<NodeIndex> = plan.gpus.iter().copied().filter(|gpu| !used[gpu.0]).collect();
+    let better = match plan.gpus.len() / plan.tasks.len() {
+        0 => "--gpu-bind=closest".to_owned(),
+        each => format!("--gpus-per-task={each}"),
+    };
+    (!idle.is_empty()).then(|| {
+        format!("no task has {}; {better} would spread the tasks over the GPUs", named_gpus(&idle))
+    })
+}
+
+/// Two tasks that have one core and the same one, while a core of the step has none.
+fn shared_core(context: &Context, plan: &Plan, usable: &CpuSet) -> Option<String> {
+    let topology = &context.topology;
+    if matches!(
+        value(&context.request.cpu_bind),
+        Some(CpuBind::To(Domain::Step | Domain::Socket | Domain::Ldom))
+    ) {
+        return None;
+    }
+    let mut owners = vec![None; topology.cores.len()];
+    let mut shared = None;
+    for (rank, task) in plan.tasks.iter().enumerate() {
+        for cpu in task.cpus.iter() {
+            let owner = *owners.get_mut(topology.core_of(cpu))?.get_or_insert(rank);
+            if owner != rank {
+                shared.get_or_insert((owner, rank));
+            }
+        }
+    }
+    let (first, second) = shared?;
+    let job = if plan.hold.cpus.is_empty() {
+        usable
+    } else {
+        &(&context.allocation.cpus - &context.taken_cpus())
+    };
+    let is_idle = |(core, owner): &(&super::topology::Core, &Option<usize>)| {
+        owner.is_none() && core.among(job).next().is_some()
+    };
+    let idle = topology.cores.iter().zip(&owners).filter(is_idle).count();
+    (idle > 0).then(|| format!("tasks {first} and {second} share a core while other cores idle; --cpu-bind=cores gives each its own"))
+}

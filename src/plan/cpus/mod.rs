@@ -1,0 +1,186 @@
+//! Which CPUs each task gets: first how many, then which.
+
+mod deal;
+mod map_and_mask;
+mod near;
+mod pool;
+mod reserve;
+mod share;
+mod slots;
+
+use std::collections::BTreeMap;
+
+pub use reserve::reserves;
+
+use self::deal::Dealing;
+use self::pool::Pool;
+use self::share::Share;
+use super::context::{Context, Findings, named, named_gpus};
+use super::shape::Shape;
+use super::topology::{NUMA, SOCKET, widened};
+use crate::message::{Refusal, counted};
+use crate::node::NodeIndex;
+use crate::request::{CpuBind, Domain, Order, value};
+use crate::units::CpuSet;
+
+pub struct Placement {
+    pub tasks: Vec<CpuSet>,
+    pub step: CpuSet,
+    /// The step's CPUs, less the threads that it leaves idle.
+    pub usable: CpuSet,
+    pub hold: CpuSet,
+    /// Whether each task was placed beside its GPUs. If not, its GPUs may yet follow it.
+    pub follows_gpus: bool,
+}
+
+/// The CPUs of each task, and whether they follow its GPUs.
+type Layout = (Vec<CpuSet>, bool);
+
+pub fn place(
+    context: &Context,
+    shape: &Shape,
+    step_gpus: &[NodeIndex],
+    task_gpus: &[Vec<NodeIndex>],
+    findings: &mut Findings,
+) -> Result<Placement, Refusal> {
+    let pool = Pool::of(context, shape, step_gpus, findings);
+    let share = Share::of(context, shape, &pool, findings)?;
+    let free = pool.free(context, shape);
+    let (tasks, follows_gpus) = match &context.request.cpu_bind {
+        Some(binding) if binding.value.names_cpus() => {
+            (map_and_mask::apply(context, binding, shape.tasks, &pool, findings)?, false)
+        }
+        _ => {
+            let among = |cpus: &CpuSet| lay_out(context, shape, &share, task_gpus, cpus);
+            let when_idle = || (free != pool.allowed).then(|| among(&pool.usable))?;
+            let layout = among(&(&pool.usable & &free)).or_else(when_idle);
+            layout.ok_or_else(|| crowded_sockets(context, shape))?
+        }
+    };
+
+    let used: CpuSet = tasks.iter().collect();
+    let hold = if shape.holds_cpus { pool.footprint(context, &used) } else { CpuSet::new() };
+    let budget = context.allocation.cpu_count.unwrap_or(usize::MAX);
+    let others = (&context.held.all.cpus & &context.allocation.cpus).len();
+    if used.len() > budget {
+        return Err(pool.explain(Refusal::new(format!("the binding names {} CPUs", used.len()))));
+    }
+    if !hold.is_empty() && (!hold.is_subset(&free) || others + hold.len() > budget) {
+        let is_fixed = value(&context.request.cpu_bind).is_some_and(CpuBind::names_cpus);
+        findings.short.cpus = if is_fixed { hold.clone() } else { pool.allowed.clone() };
+    }
+    let (step, usable) = if shape.asks_cpus || context.allocation.cpu_count.is_some() {
+        (used.clone(), used)
+    } else {
+        (pool.allowed, pool.usable)
+    };
+    Ok(Placement { tasks, step, usable, hold, follows_gpus })
+}
+
+/// `None` if the tasks do not fit in `cpus`.
+fn lay_out(
+    context: &Context,
+    shape: &Shape,
+    share: &Share,
+    task_gpus: &[Vec<NodeIndex>],
+    cpus: &CpuSet,
+) -> Option<Layout> {
+    let request = context.request;
+    let slots = slots::cut(&context.topology, cpus, share.size, share.seats)?;
+    let most = value(&request.tasks_per_socket).copied().filter(|_| share.seats == shape.tasks);
+    let dealt = |level, domains, cores: Option<Order>| {
+        let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
+        let seats = dealing.deal(&slots, share.seats)?;
+        Some((seats.into_iter().cycle().take(shape.tasks).collect(), false))
+    };
+    if let Some(order) = value(&request.distribution)
+        && let Some(sockets) = order.sockets
+    {
+        return dealt(SOCKET, sockets, order.cores);
+    }
+    let has_own_gpus = shape.binding.is_some();
+    match value(&request.cpu_bind) {
+        Some(CpuBind::To(Domain::Socket)) if !has_own_gpus => {
+            return dealt(SOCKET, Order::Cyclic, None);
+        }
+        Some(CpuBind::To(Domain::Ldom)) if !has_own_gpus => {
+            return dealt(NUMA, Order::Cyclic, None);
+        }
+        _ => {}
+    }
+    let tasks = near::place(context, &slots, task_gpus, share.seats);
+    match most {
+        Some(most) if !keeps_to_sockets(context, &tasks, most) => dealt(SOCKET, Order::Block, None),
+        _ => Some((tasks, true)),
+    }
+}
+
+/// Whether each task is on one socket, and no socket has more than `most`.
+fn keeps_to_sockets(context: &Context, tasks: &[CpuSet], most: usize) -> bool {
+    context.topology.sockets().iter().all(|socket| {
+        let here: Vec<&CpuSet> = tasks.iter().filter(|cpus| cpus.intersects(socket)).collect();
+        here.len() <= most && here.iter().all(|cpus| cpus.is_subset(socket))
+    })
+}
+
+/// The share fits the job's CPUs, so only a limit on each socket can leave no layout.
+fn crowded_sockets(context: &Context, shape: &Shape) -> Refusal {
+    let limit = context.request.tasks_per_socket.as_ref().map(|limit| format!(" with {limit}"));
+    let tasks = counted(shape.tasks, "task");
+    Refusal::new(format!(
+        "{tasks} cannot fit {}'s sockets{}",
+        context.owner(),
+        limit.unwrap_or_default()
+    ))
+    .remedy("run fewer tasks, give each fewer CPUs, or raise --ntasks-per-socket")
+}
+
+/// `--gres-flags=enforce-binding`: no task has a CPU off the sockets of its GPUs.
+pub fn check_enforced_binding(
+    context: &Context,
+    placement: &Placement,
+    task_gpus: &[Vec<NodeIndex>],
+    findings: &mut Findings,
+) -> Result<(), Refusal> {
+    let Some(flags) =
+        context.request.gres_flags.as_ref().filter(|flags| flags.value.enforce_binding)
+    else {
+        return Ok(());
+    };
+    for (rank, (cpus, gpus)) in placement.tasks.iter().zip(task_gpus).enumerate() {
+        let reach = context.reach_of_all(gpus);
+        if !reach.is_known() || cpus.is_subset(reach.sockets()) {
+            continue;
+        }
+        if !placement.hold.is_empty() && context.taken_cpus().intersects(reach.sockets()) {
+            findings.short.cpus |= &(reach.sockets() & &context.allocation.cpus);
+            continue;
+        }
+        let far = named("CPU", (cpus - reach.sockets()).iter());
+        return Err(Refusal::new(format!("{flags} cannot be met"))
+            .detail(format!("task {rank} would have {far}, off the socket of {}", named_gpus(gpus)))
+            .remedy("give each task fewer CPUs, or use --gres-flags=disable-binding"));
+    }
+    Ok(())
+}
+
+/// Widens each task to the domains that `--cpu-bind` names, within the step.
+pub fn widen(context: &Context, placement: &mut Placement) {
+    let topology = &context.topology;
+    let domains = match value(&context.request.cpu_bind) {
+        Some(CpuBind::To(Domain::Core)) => Vec::new(),
+        Some(CpuBind::To(Domain::Ldom)) => {
+            topology.ldoms().into_iter().map(|(_, cpus)| cpus).collect()
+        }
+        Some(CpuBind::To(Domain::Socket)) => topology.sockets(),
+        Some(CpuBind::To(Domain::Step)) => vec![placement.usable.clone()],
+        _ => return,
+    };
+    let mut done: BTreeMap<Vec<u64>, CpuSet> = BTreeMap::new();
+    for cpus in &mut placement.tasks {
+        let wide = done
+            .entry(cpus.words().to_vec())
+            .or_insert_with(|| &widened(&topology.whole_cores(cpus), &domains) & &placement.usable);
+        cpus.clone_from(wide);
+    }
+}

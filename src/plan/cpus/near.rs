@@ -1,0 +1,183 @@
+//! The default layout: each task as near its GPUs as the whole step allows, and compact.
+//!
+//! Tasks with the same needs form a group, and neighbouring slots that every group likes equally
+//! form a stretch. The transport solver says how much of each stretch a group gets, so its work
+//! depends on the node's structure and not on the number of tasks.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::slots::{Slot, Slots};
+use crate::node::NodeIndex;
+use crate::plan::context::Context;
+use crate::plan::topology::{CORE, Distance, Reach, cost};
+use crate::plan::transport::{self, Cost};
+use crate::units::CpuSet;
+
+/// Where the tasks of a group would like to be.
+#[derive(PartialEq)]
+struct Wish {
+    reserved: CpuSet,
+    reach: Reach,
+}
+
+impl Wish {
+    /// The reserve is one more ring, inside the nearest.
+    fn distance(&self, slot: &Slot) -> Distance {
+        let of = |&cpu: &usize| {
+            if self.reserved.contains(cpu) { 0 } else { 1 + self.reach.distance(cpu) }
+        };
+        slot.cpus.iter().map(of).min().unwrap_or_default()
+    }
+}
+
+/// The CPUs of each task. Tasks past `seats` share the CPUs again, in rounds.
+pub fn place(
+    context: &Context,
+    slots: &Slots,
+    task_gpus: &[Vec<NodeIndex>],
+    seats: usize,
+) -> Vec<CpuSet> {
+    let (wishes, group_of) = groups(context, task_gpus);
+    let stretches = stretches(&slots.all, &wishes);
+    let mut ranks: Vec<usize> = (0..task_gpus.len()).collect();
+    if wishes.len() > 1 && seats < ranks.len() {
+        // Every round gets its part of every group.
+        ranks.sort_by_key(|&rank| group_of[rank]);
+        let rounds = ranks.len().div_ceil(seats);
+        ranks = (0..rounds)
+            .flat_map(|round| ranks.iter().copied().skip(round).step_by(rounds))
+            .collect();
+    }
+    let mut tasks = vec![CpuSet::new(); ranks.len()];
+    let mut solved: BTreeMap<Vec<usize>, Vec<CpuSet>> = BTreeMap::new();
+    for round in ranks.chunks(seats) {
+        let members = round.iter().map(|&rank| group_of[rank]).collect();
+        let placed =
+            solved.entry(members).or_insert_with_key(|members| solve(slots, &stretches, members));
+        round.iter().zip(placed).for_each(|(&rank, cpus)| tasks[rank].clone_from(cpus));
+    }
+    tasks
+}
+
+/// The distinct wishes, and which each task has.
+fn groups(context: &Context, task_gpus: &[Vec<NodeIndex>]) -> (Vec<Wish>, Vec<usize>) {
+    let mut wishes: Vec<Wish> = Vec::new();
+    let mut known: BTreeMap<&[NodeIndex], usize> = BTreeMap::new();
+    let mut group_of = Vec::with_capacity(task_gpus.len());
+    for gpus in task_gpus {
+        group_of.push(*known.entry(gpus).or_insert_with(|| {
+            let wish =
+                Wish { reserved: context.reserved_for(gpus), reach: context.reach_of_all(gpus) };
+            wishes.iter().position(|other| *other == wish).unwrap_or_else(|| {
+                wishes.push(wish);
+                wishes.len() - 1
+            })
+        }));
+    }
+    (wishes, group_of)
+}
+
+struct Stretch {
+    slots: Range<usize>,
+    /// From each group.
+    distances: Vec<Distance>,
+}
+
+fn stretches(slots: &[Slot], wishes: &[Wish]) -> Vec<Stretch> {
+    let mut stretches: Vec<Stretch> = Vec::new();
+    for (at, slot) in slots.iter().enumerate() {
+        let distances: Vec<Distance> = wishes.iter().map(|wish| wish.distance(slot)).collect();
+        match stretches.last_mut() {
+            Some(last) if last.distances == distances => last.slots.end += 1,
+            _ => stretches.push(Stretch { slots: at..at + 1, distances }),
+        }
+    }
+    stretches
+}
+
+/// Disjoint CPUs for tasks of these groups.
+fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize]) -> Vec<CpuSet> {
+    let mut members = vec![Vec::new(); stretches[0].distances.len()];
+    group_of.iter().enumerate().for_each(|(task, &group)| members[group].push(task));
+    let demands: Vec<usize> = members.iter().map(|tasks| tasks.len() * slots.per_task).collect();
+    let supplies: Vec<usize> = stretches.iter().map(|stretch| stretch.slots.len()).collect();
+    // Among equally near stretches, those beside a group's best keep it in one piece.
+    let best = |group: usize| (0..stretches.len()).min_by_key(|&at| stretches[at].distances[group]);
+    let homes: Vec<usize> = (0..members.len()).filter_map(best).collect();
+    let shares = transport::solve(&demands, &supplies, |group, at| {
+        cost(stretches[at].distances[group]) + at.abs_diff(homes[group]).pow(2) as Cost
+    });
+
+    // For each stretch, the tasks that have slots in it and how many.
+    let mut pieces: Vec<Vec<(usize, usize)>> = vec![Vec::new(); stretches.len()];
+    let mut order: Vec<usize> = (0..members.len()).collect();
+    order.sort_by_key(|&group| homes[group]);
+    for group in order {
+        let mut given = 0;
+        for &(at, amount) in &shares[group] {
+            let end = given + amount;
+            while given < end {
+                let size = (slots.per_task - given % slots.per_task).min(end - given);
+                pieces[at].push((members[group][given / slots.per_task], size));
+                given += size;
+            }
+        }
+    }
+
+    let mut tasks = vec![CpuSet::new(); group_of.len()];
+    for (stretch, pieces) in stretches.iter().zip(pieces).filter(|(_, pieces)| !pieces.is_empty()) {
+        let slots = &slots.all[stretch.slots.clone()];
+        for (&(task, size), start) in pieces.iter().zip(starts(slots, &pieces)) {
+            let cpus = slots[start..start + size].iter().flat_map(|slot| &slot.cpus);
+            cpus.for_each(|&cpu| tasks[task].insert(cpu));
+        }
+    }
+    tasks
+}
+
+/// Where each piece begins. Spare slots are skipped to keep pieces from straddling a boundary, of
+/// the smallest kind of domain that there is room for.
+fn starts(slots: &[Slot], pieces: &[(usize, usize)]) -> Vec<usize> {
+    let levels: Vec<Domains> = (0..=CORE).map(|level| Domains::of(slots, level)).collect();
+    let aligned_to = |levels: &[Domains]| {
+        let mut at = 0;
+        let start = |&(_, size): &(usize, usize)| {
+            if let Some(domains) = levels.iter().rev().find(|domains| domains.suit(size)) {
+                while *domains.ends.get(at)? < at + size {
+                    at = domains.ends[at];
+                }
+            }
+            at += size;
+            (at <= slots.len()).then_some(at - size)
+        };
+        pieces.iter().map(start).collect::<Option<Vec<usize>>>()
+    };
+    let mut attempts = (0..=levels.len()).rev();
+    attempts.find_map(|depth| aligned_to(&levels[..depth])).expect("the pieces fit end to end")
+}
+
+/// The sockets, NUMA nodes, caches or cores that some slots fall into.
+struct Domains {
+    level: usize,
+    /// For each slot, where its domain ends.
+    ends: Vec<usize>,
+    longest: usize,
+}
+
+impl Domains {
+    fn of(slots: &[Slot], level: usize) -> Self {
+        let mut domains = Self { level, ends: Vec::with_capacity(slots.len()), longest: 0 };
+        for run in slots.chunk_by(|one, next| one.address[..=level] == next.address[..=level]) {
+            let end = domains.ends.len() + run.len();
+            domains.ends.resize(end, end);
+            domains.longest = domains.longest.max(run.len());
+        }
+        domains
+    }
+
+    /// One core is filled before the next, so only a piece of just its size looks for a whole one.
+    fn suit(&self, size: usize) -> bool {
+        if self.level == CORE { size == self.longest } else { size <= self.longest }
+    }
+}

@@ -1,0 +1,137 @@
+//! How many CPUs each task gets. It is decided for the idle job, so that a step has the same size
+//! whenever it runs.
+
+use super::pool::Pool;
+use super::slots::{self, Size};
+use crate::config::CpuUnit;
+use crate::message::{Notice, Refusal, counted};
+use crate::plan::context::{Context, Findings};
+use crate::plan::shape::Shape;
+use crate::plan::topology::SOCKET;
+use crate::request::{CpuBind, Domain, value};
+use crate::units::CpuSet;
+
+pub struct Share {
+    pub size: Size,
+    /// How many tasks have disjoint CPUs: all of them, unless the step is overcommitted.
+    pub seats: usize,
+}
+
+impl Share {
+    pub fn of(
+        context: &Context,
+        shape: &Shape,
+        pool: &Pool,
+        findings: &mut Findings,
+    ) -> Result<Self, Refusal> {
+        let (request, tasks) = (context.request, shape.tasks);
+        let budget = context.allocation.cpu_count.unwrap_or(usize::MAX);
+        let threads = pool.usable.len().min(budget);
+        let each = counted_cpus(context, shape);
+        if threads < tasks * each.unwrap_or(1) {
+            if threads == 0 || !request.overcommit {
+                return Err(too_few(context, shape, pool, threads));
+            }
+            let each = each.unwrap_or(1).min(threads);
+            return Ok(Self { size: Size::Threads(each), seats: threads / each });
+        }
+
+        let widths = context.topology.cores.iter().map(|core| core.among(&pool.usable).count());
+        let widest = widths.max().unwrap_or(1);
+        let fits = |size: &Size| {
+            let most = match *size {
+                Size::Cores(cores) => cores * widest,
+                Size::CoresFor(each) | Size::Threads(each) => each.next_multiple_of(widest),
+            };
+            most > 0
+                && most * tasks <= budget
+                && slots::cut(&context.topology, &pool.usable, *size, tasks).is_some()
+        };
+        let in_cores = match each {
+            Some(each) => Size::CoresFor(each),
+            None => {
+                let cores = context.topology.first_threads(&pool.usable, 1);
+                Size::Cores(even_share(context, &cores, tasks).min(budget / tasks / widest))
+            }
+        };
+        let in_threads = each
+            .unwrap_or_else(|| even_share(context, &pool.usable, tasks).clamp(1, budget / tasks));
+        let size = Some(in_cores).filter(|_| wants_cores(context, each.is_some())).filter(fits);
+
+        if let (None, Some(limit)) = (size, &request.tasks_per_core)
+            && limit.value == 1
+            && !request.overcommit
+        {
+            let cause = format!(
+                "{limit}: {} has too few cores for {}",
+                context.owner(),
+                counted(tasks, "task")
+            );
+            return Err(pool.explain(Refusal::new(cause)).remedy("run fewer tasks, or drop it"));
+        }
+        if let (Some(Size::CoresFor(each)), None) = (size, &request.cpu_bind)
+            && !each.is_multiple_of(widest)
+        {
+            findings.say(Notice::detail(format!(
+                "{} for each task is rounded up to whole cores; --cpu-unit=thread gives exactly {each}",
+                counted(each, "CPU")
+            )));
+        }
+        Ok(Self { size: size.unwrap_or(Size::Threads(in_threads)), seats: tasks })
+    }
+}
+
+/// The threads for each task, where they are not an even share. As under srun, it is one by default
+/// wherever tasks are bound to a kind of domain.
+fn counted_cpus(context: &Context, shape: &Shape) -> Option<usize> {
+    let request = context.request;
+    let is_bound = match value(&request.cpu_bind) {
+        Some(CpuBind::To(Domain::Step)) => false,
+        // A count in place of a set leaves no CPUs to widen to but those that the tasks are given.
+        Some(CpuBind::To(Domain::Socket | Domain::Ldom)) => context.allocation.cpu_count.is_none(),
+        binding => binding.is_some(),
+    };
+    let shares_cores = value(&request.tasks_per_core).is_some_and(|&most| most > 1);
+    value(&shape.cpus_per_task)
+        .copied()
+        .or((shape.asks_cpus || is_bound || shares_cores).then_some(1))
+}
+
+fn wants_cores(context: &Context, is_counted: bool) -> bool {
+    let request = context.request;
+    let is_dealt = value(&request.distribution).is_some_and(|order| order.sockets.is_some());
+    match (value(&request.tasks_per_core), value(&request.cpu_bind)) {
+        (Some(1), _) => true,
+        (Some(_), _) | (_, Some(CpuBind::To(Domain::Thread))) => false,
+        (_, Some(CpuBind::To(Domain::Core))) => true,
+        _ => context.config.cpu.unit == CpuUnit::Core && !(is_dealt && is_counted),
+    }
+}
+
+/// How many of `units` each task can have, with all equal.
+fn even_share(context: &Context, units: &CpuSet, tasks: usize) -> usize {
+    let share = units.len() / tasks;
+    let Some(&most) = value(&context.request.tasks_per_socket) else { return share };
+    let sockets =
+        context.topology.cores.chunk_by(|one, next| one.address[SOCKET] == next.address[SOCKET]);
+    let sizes: Vec<usize> =
+        sockets.map(|cores| cores.iter().flat_map(|core| core.among(units)).count()).collect();
+    let seats = |share: usize| sizes.iter().map(|size| (size / share).min(most)).sum::<usize>();
+    (1..=share).rev().find(|&share| seats(share) >= tasks).unwrap_or(0)
+}
+
+fn too_few(context: &Context, shape: &Shape, pool: &Pool, threads: usize) -> Refusal {
+    let tasks = counted(shape.tasks, "task");
+    let need = match &shape.cpus_per_task {
+        Some(each) => format!("{} ({tasks} with {each})", counted(each.value * shape.tasks, "CPU")),
+        None => format!("{} for {tasks}", counted(shape.tasks, "CPU")),
+    };
+    let job = context.allocation.cpus.len();
+    let has = if threads == job {
+        format!("has {job}")
+    } else {
+        format!("has {threads} for it, of {job}")
+    };
+    pool.explain(Refusal::new(format!("the step needs {need}, and {} {has}", context.owner())))
+        .remedy("ask for fewer, or let tasks share CPUs with --overcommit")
+}

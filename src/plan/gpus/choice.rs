@@ -1,0 +1,128 @@
+//! Picks some GPUs out of more: near free CPUs, linked to each other, and then the lowest.
+
+use std::cmp::Reverse;
+
+use super::is_of_kind;
+use crate::config::CpuUnit;
+use crate::node::NodeIndex;
+use crate::plan::context::Context;
+use crate::plan::shape::Shape;
+use crate::plan::topology::NEAREST;
+use crate::request::GpuCounts;
+use crate::units::CpuSet;
+
+/// One GPU to be picked.
+#[derive(Clone, Copy)]
+pub struct Want<'a> {
+    kind: Option<&'a str>,
+    socket: Option<&'a CpuSet>,
+}
+
+impl<'a> Want<'a> {
+    /// `counts`, `times` over, each time on the next of `sockets` if there are any.
+    pub fn each_of(counts: &'a GpuCounts, times: usize, sockets: &'a [CpuSet]) -> Vec<Self> {
+        let once = |time: usize| {
+            counts.0.iter().flat_map(move |of_type| {
+                let want = Want { kind: of_type.kind.as_deref(), socket: sockets.get(time) };
+                std::iter::repeat_n(want, of_type.count)
+            })
+        };
+        (0..times).flat_map(once).collect()
+    }
+
+    pub fn is_met_by(&self, context: &Context, gpu: NodeIndex) -> bool {
+        let reach = context.reach(gpu);
+        let is_on = |socket: &CpuSet| !reach.is_known() || reach.nearest().intersects(socket);
+        is_of_kind(&context.node[gpu], self.kind) && self.socket.is_none_or(is_on)
+    }
+}
+
+/// One of `candidates` for each want, in their order. Each `together` of them serve the same CPUs:
+/// the first is picked for the free CPUs near it, and the others for being near the first.
+pub fn choose(
+    context: &Context,
+    shape: &Shape,
+    candidates: &[NodeIndex],
+    wants: &[Want],
+    together: usize,
+) -> Option<Vec<NodeIndex>> {
+    if wants.len() > candidates.len() {
+        return None;
+    }
+    let (free, need) = cpu_need(context, shape, wants.len().div_ceil(together.max(1)));
+    let mut options: Vec<Candidate> =
+        candidates.iter().map(|&gpu| Candidate::new(context, gpu, candidates, &free)).collect();
+    let mut unclaimed = free;
+    let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wants.len());
+    for (place, want) in wants.iter().enumerate() {
+        let mates = &chosen[place - place % together..];
+        let merit = |option: &Candidate| {
+            let (reach, links) = (context.reach(option.gpu), &context.node[option.gpu].links);
+            let linked = |gpus: &[NodeIndex]| links.iter().filter(|to| gpus.contains(to)).count();
+            let (room, to_mates) = match mates.first() {
+                None => (option.room.min(need), NEAREST),
+                // With all the job's CPUs, a step is as near to one GPU as to another.
+                Some(_) if shape.cpus_per_task.is_none() && together == wants.len() => (0, NEAREST),
+                Some(&first) => (0, reach.distance_to(context.reach(first).nearest())),
+            };
+            let can_link = option.links.min(wants.len() - 1);
+            let rank = (linked(mates), Reverse(to_mates), linked(&chosen), can_link);
+            (room, Reverse(option.distance), rank, Reverse(option.gpu))
+        };
+        let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
+        let gpu = options.swap_remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
+        if mates.is_empty() {
+            let claimed: CpuSet =
+                (context.reach(gpu).nearest() & &unclaimed).iter().take(need).collect();
+            unclaimed -= &claimed;
+            for option in &mut options {
+                let nearest = context.reach(option.gpu).nearest();
+                option.room -= claimed.iter().filter(|&cpu| nearest.contains(cpu)).count();
+            }
+        }
+        chosen.push(gpu);
+    }
+    Some(chosen)
+}
+
+struct Candidate {
+    gpu: NodeIndex,
+    /// From the nearest free CPU.
+    distance: u8,
+    /// How many of its nearest CPUs no GPU picked so far has claimed.
+    room: usize,
+    /// To other candidates.
+    links: usize,
+}
+
+impl Candidate {
+    fn new(context: &Context, gpu: NodeIndex, candidates: &[NodeIndex], free: &CpuSet) -> Self {
+        let reach = context.reach(gpu);
+        Self {
+            gpu,
+            distance: reach.distance_to(free),
+            room: (reach.nearest() & free).len(),
+            links: context.node[gpu].links.iter().filter(|to| candidates.contains(to)).count(),
+        }
+    }
+}
+
+/// One CPU to stand for each free core or thread, and how many of those each of `groups` needs.
+fn cpu_need(context: &Context, shape: &Shape, groups: usize) -> (CpuSet, usize) {
+    let mut free = context.allocation.cpus.clone();
+    if shape.holds_cpus {
+        free -= &context.taken_cpus();
+    }
+    let threads = context.topology.first_threads(&free, context.threads_per_core);
+    let units = match context.config.cpu.unit {
+        CpuUnit::Core => context.topology.first_threads(&free, 1),
+        CpuUnit::Thread => threads.clone(),
+    };
+    let width = threads.len().div_ceil(units.len().max(1)).max(1);
+    let total = match &shape.cpus_per_task {
+        Some(each) => each.value.div_ceil(width) * shape.tasks,
+        None if shape.asks_cpus => shape.tasks,
+        None => units.len(),
+    };
+    (units, (total / groups.max(1)).max(1))
+}

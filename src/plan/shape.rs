@@ -1,0 +1,264 @@
+//! The step in numbers: how many tasks, GPUs and CPUs, and which of them it asks for or inherits.
+
+use super::context::{Context, Findings, named_gpus};
+use crate::config::{Inherit, Origin};
+use crate::limits::MAX_TASKS;
+use crate::message::{Notice, Refusal, counted};
+use crate::node::NodeIndex;
+use crate::request::{Given, GpuBind, GpuCounts, asked, contradiction, value};
+use crate::units::CpuSet;
+
+pub struct Shape {
+    pub tasks: usize,
+    pub gpus: StepGpus,
+    pub holds_gpus: bool,
+    /// `None` gives each task all the step's GPUs.
+    pub binding: Option<Given<Binding>>,
+    /// `None` shares the CPUs out.
+    pub cpus_per_task: Option<Given<usize>>,
+    /// Whether the step is its tasks' CPUs alone, and not all the job's.
+    pub asks_cpus: bool,
+    pub holds_cpus: bool,
+}
+
+pub enum StepGpus {
+    Inherited(Vec<NodeIndex>),
+    Asked(Given<GpuAsk>),
+}
+
+/// So many GPUs, so many times: once, for each task, or on each of some sockets.
+#[derive(Clone)]
+pub struct GpuAsk {
+    pub counts: GpuCounts,
+    pub times: usize,
+    /// One for each time, or none.
+    pub sockets: Vec<CpuSet>,
+}
+
+/// [`GpuBind`], with what the other flags imply.
+#[derive(Clone)]
+pub enum Binding {
+    Closest,
+    Single(usize),
+    PerTask(GpuCounts),
+    List(crate::request::List),
+}
+
+impl StepGpus {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Inherited(gpus) => gpus.len(),
+            Self::Asked(ask) => ask.value.counts.total() * ask.value.times,
+        }
+    }
+}
+
+impl Shape {
+    pub fn of(context: &Context, findings: &mut Findings) -> Result<Self, Refusal> {
+        let request = context.request;
+        let total = gpu_total(context)?;
+        let asks_gpus = total.is_some()
+            || asked(&request.gpus_per_task).is_some()
+            || asked(&request.tasks_per_gpu).is_some();
+        let known = match total {
+            Some(total) => Some(StepGpus::Asked(total)),
+            None if asks_gpus => None,
+            None => Some(StepGpus::Inherited(inherited_gpus(context, findings)?)),
+        };
+        let tasks = task_count(context, known.as_ref())?;
+        let gpus = reconciled(context, known, tasks)?;
+        let cpus_per_task = cpus_per_task(context, tasks, gpus.count())?;
+        let asks_cpus = request.exact || cpus_per_task.as_ref().is_some_and(|cpus| cpus.asked);
+        Ok(Self {
+            tasks,
+            holds_gpus: asks_gpus && !request.overlap,
+            binding: binding(context, tasks, &gpus)?,
+            gpus,
+            cpus_per_task,
+            asks_cpus,
+            holds_cpus: asks_cpus && !request.overlap,
+        })
+    }
+}
+
+/// The step's GPUs, where a flag gives their number whatever the number of tasks.
+fn gpu_total(context: &Context) -> Result<Option<Given<GpuAsk>>, Refusal> {
+    let request = context.request;
+    if let (Some(all), Some(here)) = (&request.gpus, &request.gpus_per_node)
+        && all.value.total() != here.value.total()
+    {
+        return Err(contradiction(all, here));
+    }
+    if let Some(each) = &request.gpus_per_socket {
+        let mut sockets = context.topology.sockets();
+        sockets.retain(|socket| socket.intersects(&context.allocation.cpus));
+        let ask = GpuAsk { counts: each.value.clone(), times: sockets.len(), sockets };
+        return Ok(Some(each.with(ask)));
+    }
+    let totals = [&request.gpus_per_node, &request.gpus].into_iter().flatten();
+    let total = totals.max_by_key(|total| is_typed(&total.value));
+    Ok(total.map(|total| total.with(repeated(total.value.clone(), 1))))
+}
+
+fn repeated(counts: GpuCounts, times: usize) -> GpuAsk {
+    GpuAsk { counts, times, sockets: Vec::new() }
+}
+
+fn is_typed(counts: &GpuCounts) -> bool {
+    counts.0.iter().any(|of_type| of_type.kind.is_some())
+}
+
+/// What a step that asks for no GPUs gets.
+fn inherited_gpus(context: &Context, findings: &mut Findings) -> Result<Vec<NodeIndex>, Refusal> {
+    let job = &context.allocation.gpus;
+    let origin = context.config.origin("gres.inherit");
+    let chosen = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
+    let mode =
+        if context.is_nested() && !chosen { Inherit::All } else { context.config.gres.inherit };
+    let how =
+        || format!("--gres=gpu:{} takes {}'s {}", job.len(), context.owner(), named_gpus(job));
+    match mode {
+        _ if job.is_empty() => Ok(Vec::new()),
+        Inherit::All => Ok(job.clone()),
+        Inherit::None => {
+            if !chosen {
+                let note = format!("this step has no GPU, as gres.inherit is \"none\"; {}", how());
+                findings.say(Notice::note(note));
+            }
+            Ok(Vec::new())
+        }
+        Inherit::Require => {
+            let cause = "the step must say which GPUs it wants, as gres.inherit is \"require\"";
+            Err(Refusal::new(cause).remedy(format!("{}, and --gres=none takes none", how())))
+        }
+    }
+}
+
+fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refusal> {
+    let request = context.request;
+    if let (Some(tasks), Some(most)) = (asked(&request.tasks), asked(&request.tasks_per_node))
+        && tasks.value > most.value
+    {
+        return Err(contradiction(tasks, most));
+    }
+    let gpu_count = gpus.map_or(context.allocation.gpus.len(), StepGpus::count);
+    let on_each_gpu = request.tasks_per_gpu.as_ref().filter(|_| gpu_count > 0);
+    let on_each_gpu = on_each_gpu.map(|each| each.with(each.value * gpu_count));
+    let with_gpus_each = asked(&request.gpus_per_task)
+        .filter(|each| each.value.total() > 0 && gpus.is_some())
+        .map(|each| each.with((gpu_count / each.value.total()).max(1)));
+
+    let (tasks, per_node) = (&request.tasks, &request.tasks_per_node);
+    let by_flag = asked(tasks).or(asked(per_node)).or(asked(&on_each_gpu));
+    let by_gpus = with_gpus_each.as_ref();
+    let by_job = tasks.as_ref().or(per_node.as_ref()).or(on_each_gpu.as_ref());
+    let by_job = by_job.filter(|_| !context.is_nested());
+    match by_flag.or(by_gpus).or(by_job) {
+        Some(tasks) if tasks.value > MAX_TASKS => {
+            Err(Refusal::new(format!("{tasks} is past the limit of {MAX_TASKS} tasks")))
+        }
+        tasks => Ok(tasks.map_or(1, |tasks| tasks.value)),
+    }
+}
+
+/// The step's GPUs, once the flags that count them by task have had their say.
+fn reconciled(
+    context: &Context,
+    known: Option<StepGpus>,
+    tasks: usize,
+) -> Result<StepGpus, Refusal> {
+    let request = context.request;
+    let by_task = match (asked(&request.gpus_per_task), asked(&request.tasks_per_gpu)) {
+        (Some(each), _) => each.with(repeated(each.value.clone(), tasks)),
+        (None, Some(each))
+            if !tasks.is_multiple_of(each.value) && !context.allocation.gpus.is_empty() =>
+        {
+            return Err(Refusal::new(format!("{each} does not divide {}", counted(tasks, "task")))
+                .remedy(format!("make --ntasks a multiple of {}", each.value)));
+        }
+        (None, Some(each)) => each.with(repeated(GpuCounts::any(tasks.div_ceil(each.value)), 1)),
+        (None, None) => return Ok(known.unwrap_or(StepGpus::Inherited(Vec::new()))),
+    };
+    let Some(StepGpus::Asked(total)) = known else { return Ok(StepGpus::Asked(by_task)) };
+    let [needed, had] = [&by_task, &total].map(|ask| ask.value.counts.total() * ask.value.times);
+    let must_match = request.gpus.is_some() || request.tasks_per_gpu.is_some() || needed == 0;
+    if needed > had || (needed < had && must_match) {
+        let need = format!("{} would have {}", counted(tasks, "task"), counted(needed, "GPU"));
+        return Err(contradiction(total, by_task).detail(format!("{need}, not {had}")));
+    }
+    let says_more =
+        needed == had && total.value.sockets.is_empty() && !is_typed(&total.value.counts);
+    Ok(StepGpus::Asked(if says_more { by_task } else { total }))
+}
+
+fn binding(
+    context: &Context,
+    tasks: usize,
+    gpus: &StepGpus,
+) -> Result<Option<Given<Binding>>, Refusal> {
+    let request = context.request;
+    if gpus.count() == 0 {
+        return match asked(&request.gpu_bind).filter(|flag| flag.value != GpuBind::None) {
+            Some(flag) => Err(Refusal::new(format!(
+                "{flag} binds GPUs, and this step has no GPUs"
+            ))
+            .remedy(match context.allocation.gpus.len() {
+                0 => format!("{} has none: drop the flag", context.owner()),
+                count => format!("ask for them, as with --gres=gpu:{count}, or drop the flag"),
+            })),
+            None => Ok(None),
+        };
+    }
+    // The job's count for each task gives way to a flag that asks for another number in all.
+    let stands = |asked: bool, total: usize| {
+        asked || matches!(gpus, StepGpus::Inherited(_)) || total == gpus.count()
+    };
+    let per_task = request.gpus_per_task.as_ref().filter(|each| each.value.total() > 0);
+    let per_task = per_task
+        .filter(|each| stands(each.asked, each.value.total() * tasks))
+        .map(|each| each.with(Binding::PerTask(each.value.clone())));
+    let per_gpu = (request.tasks_per_gpu.as_ref())
+        .filter(|each| stands(each.asked, tasks.div_ceil(each.value)))
+        .map(|each| each.with(Binding::Single(each.value)));
+    let implied = per_task.or(per_gpu);
+
+    let Some(explicit) = &request.gpu_bind else { return Ok(implied) };
+    let overridden = !explicit.asked && asked(&implied).is_some();
+    let binding = match &explicit.value {
+        // The job's own per_task is only its --gpus-per-task again.
+        GpuBind::PerTask(each) if overridden || !stands(explicit.asked, each * tasks) => {
+            return Ok(implied);
+        }
+        GpuBind::None | GpuBind::Single(_) if overridden => return Ok(implied),
+        GpuBind::None => return Ok(None),
+        // Counted GPUs are already the closest, and stay each task's own.
+        GpuBind::Closest if implied.is_some() => return Ok(implied),
+        GpuBind::Closest => Binding::Closest,
+        GpuBind::Single(each) => Binding::Single(*each),
+        GpuBind::PerTask(each) => match value(&implied) {
+            Some(Binding::PerTask(typed)) if typed.total() == *each => return Ok(implied),
+            _ => Binding::PerTask(GpuCounts::any(*each)),
+        },
+        GpuBind::List(list) => Binding::List(list.clone()),
+    };
+    Ok(Some(explicit.with(binding)))
+}
+
+fn cpus_per_task(
+    context: &Context,
+    tasks: usize,
+    gpus: usize,
+) -> Result<Option<Given<usize>>, Refusal> {
+    let request = context.request;
+    let Some(each) = &request.cpus_per_gpu else { return Ok(request.cpus_per_task.clone()) };
+    let total = each.value * gpus;
+    if each.asked && gpus == 0 {
+        return Err(Refusal::new(format!("{each} counts CPUs by GPU, and this step has no GPUs"))
+            .remedy("ask for GPUs with --gres, or use --cpus-per-task"));
+    }
+    if each.asked && total < tasks && !request.overcommit {
+        let cause = format!("{each} gives {} to {tasks} tasks", counted(total, "CPU"));
+        return Err(Refusal::new(cause).remedy("raise it, or add --overcommit"));
+    }
+    Ok((gpus > 0).then(|| each.with((total / tasks).max(1))))
+}

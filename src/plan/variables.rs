@@ -1,0 +1,49 @@
+//! The variables that follow from the plan: which GPUs a task sees, and OpenMP's.
+
+use std::collections::BTreeMap;
+
+use super::context::Context;
+use super::{Plan, Task};
+use crate::config::{DeviceScope, Visible};
+use crate::message::Refusal;
+use crate::node::NodeIndex;
+use crate::node::visibility::{self, Variable};
+use crate::units::CpuSet;
+
+pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
+    let gres = &context.config.gres;
+    let for_all = (gres.visible == Visible::Step).then(|| in_task_order(context, plan));
+    let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
+    for Task { cpus, gpus, env, .. } in &mut plan.tasks {
+        let visible = for_all.as_deref().unwrap_or(gpus);
+        if !known.contains_key(visible) {
+            let openable = match plan.confinement.devices {
+                DeviceScope::Task => visible,
+                DeviceScope::Step => &plan.gpus,
+                DeviceScope::None => &context.allocation.openable_gpus,
+            };
+            known
+                .insert(visible, visibility::variables(context.node, openable, visible, gres.ids)?);
+        }
+        env.clone_from(&known[visible]);
+        if context.request.omp {
+            env.extend(openmp(context, cpus));
+        }
+    }
+    Ok(())
+}
+
+/// The step's GPUs as the tasks first name them, and then those that no task has.
+fn in_task_order(context: &Context, plan: &Plan) -> Vec<NodeIndex> {
+    let mut listed = vec![false; context.node.gpus.len()];
+    let gpus = plan.tasks.iter().flat_map(|task| &task.gpus).chain(&plan.gpus);
+    gpus.copied().filter(|gpu| !std::mem::replace(&mut listed[gpu.0], true)).collect()
+}
+
+/// One thread and one place for each CPU, with a core's threads side by side.
+fn openmp(context: &Context, cpus: &CpuSet) -> [Variable; 2] {
+    let mut cpus: Vec<usize> = cpus.iter().collect();
+    cpus.sort_by_key(|&cpu| context.topology.core_of(cpu));
+    let places: Vec<String> = cpus.iter().map(|cpu| format!("{{{cpu}}}")).collect();
+    [("OMP_NUM_THREADS", Some(cpus.len().to_string())), ("OMP_PLACES", Some(places.join(",")))]
+}
