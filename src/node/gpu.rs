@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::json::at_most;
+use crate::limits::MAX_GPUS;
 use crate::units::CpuSet;
 
 /// What a step can be given: a card, a MIG instance, a partition or a tile.
@@ -31,10 +33,10 @@ pub struct Gpu {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<usize>,
     /// What a process must open to use it. Parts of one card share some of these.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, 16>")]
     pub devices: Vec<Device>,
     /// The GPUs that it has a direct link to.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_GPUS>")]
     pub links: Vec<NodeIndex>,
     /// The driver would not describe it, because our cgroup denies it.
     #[serde(skip_serializing_if = "Not::not")]
@@ -130,6 +132,10 @@ impl Gpu {
     /// Sorts in PCI order. A domain may have more than four digits.
     pub(super) fn bus_order(&self) -> (usize, Option<&str>, Option<Part>) {
         (self.pci.as_ref().map_or(usize::MAX, String::len), self.pci.as_deref(), self.part)
+    }
+
+    pub(super) fn part(&self, part: Part) -> Self {
+        Self { part: Some(part), ..self.clone() }
     }
 
     pub(super) fn with_model(self, model: Option<&str>) -> Self {

@@ -1,7 +1,18 @@
-//! How much a step's GPUs are used.
+//! How much a step's GPUs are used. The figures are each GPU's as a whole, whoever uses it.
 
-use super::{Node, NodeIndex};
+use std::fs::File;
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::discover::pci::DEVICES;
+use super::errand::{Errand, send};
+use super::tree::Tree;
+use super::{Gpu, Node, NodeIndex, Vendor, nvml};
 use crate::units::Bytes;
+
+const INTERVAL: Duration = Duration::from_secs(1);
 
 /// What was seen of one GPU. `None` is a figure that could not be measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,21 +23,103 @@ pub struct GpuReading {
     pub peak_memory: Option<Bytes>,
 }
 
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Sample {
+    busy_percent: Option<u64>,
+    memory_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    busy_percents: u64,
+    busy_samples: u64,
+    peak_bytes: Option<u64>,
+}
+
+/// The drivers are read by a child process, which exists only if some GPU can be measured.
 pub struct GpuMeter {
-    readings: Vec<GpuReading>,
+    tallies: Vec<(NodeIndex, Tally)>,
+    /// The GPUs, until the child is started.
+    pending: Option<Vec<Gpu>>,
+    sampler: Option<Errand>,
 }
 
 impl GpuMeter {
-    pub fn start(_node: &Node, gpus: &[NodeIndex]) -> Self {
-        let unknown = |&gpu| GpuReading { gpu, busy: None, peak_memory: None };
-        Self { readings: gpus.iter().map(unknown).collect() }
+    pub fn start(node: &Node, gpus: &[NodeIndex]) -> Self {
+        let measurable =
+            gpus.iter().any(|&gpu| node.nvml_knows(&node[gpu]) || is_amd_card(&node[gpu]));
+        Self {
+            tallies: gpus.iter().map(|&gpu| (gpu, Tally::default())).collect(),
+            pending: (node.live && measurable)
+                .then(|| gpus.iter().map(|&gpu| node[gpu].clone()).collect()),
+            sampler: None,
+        }
     }
 
     /// Call it about once a second, once the tasks are forked. It never blocks.
-    pub fn sample(&mut self) {} // not built yet
+    pub fn sample(&mut self) {
+        if let Some(gpus) = self.pending.take() {
+            self.sampler = Errand::start(|pipe| keep_sampling(&gpus, pipe)).ok();
+        }
+        let Some(sampler) = &mut self.sampler else { return };
+        while let Ok(Some(samples)) = sampler.receive::<Vec<Sample>>(Duration::ZERO) {
+            for ((_, tally), sample) in self.tallies.iter_mut().zip(samples) {
+                tally.busy_percents += sample.busy_percent.unwrap_or(0);
+                tally.busy_samples += u64::from(sample.busy_percent.is_some());
+                tally.peak_bytes = tally.peak_bytes.max(sample.memory_bytes);
+            }
+        }
+    }
+
+    /// Takes the last samples and ends the child, which a supervisor would take for a stray.
+    pub fn stop(&mut self) {
+        self.pending = None;
+        self.sample();
+        self.sampler = None;
+    }
 
     /// In the order of the GPUs given to `start`.
     pub fn readings(&self) -> Vec<GpuReading> {
-        self.readings.clone()
+        let reading = |&(gpu, tally): &(NodeIndex, Tally)| GpuReading {
+            gpu,
+            busy: (tally.busy_samples > 0)
+                .then(|| tally.busy_percents as f64 / (100 * tally.busy_samples) as f64),
+            peak_memory: tally.peak_bytes.map(Bytes),
+        };
+        self.tallies.iter().map(reading).collect()
     }
+}
+
+/// sysfs has no figures for a partition alone.
+fn is_amd_card(gpu: &Gpu) -> bool {
+    gpu.vendor == Vendor::Amd && gpu.pci.is_some() && gpu.part.is_none()
+}
+
+fn keep_sampling(gpus: &[Gpu], mut pipe: File) {
+    let is_nvidia = |gpu: &Gpu| gpu.vendor == Vendor::Nvidia;
+    let nvml = gpus.iter().any(is_nvidia).then(nvml::start).and_then(Result::ok);
+    let handle = |gpu: &Gpu| {
+        let devices =
+            nvml::devices_at(nvml.as_ref().filter(|_| is_nvidia(gpu))?, gpu.pci.as_ref()?);
+        devices.ok()?.into_iter().find(|(part, _)| *part == gpu.part).map(|(_, device)| device)
+    };
+    let handles: Vec<_> = gpus.iter().map(handle).collect();
+    let sample = |(gpu, handle): (&Gpu, &Option<nvml_wrapper::Device<'_>>)| match handle {
+        Some(device) => Sample {
+            busy_percent: device.utilization_rates().ok().map(|rates| rates.gpu.into()),
+            memory_bytes: device.memory_info().ok().map(|memory| memory.used),
+        },
+        None => Sample {
+            busy_percent: amd_figure(gpu, "gpu_busy_percent"),
+            memory_bytes: amd_figure(gpu, "mem_info_vram_used"),
+        },
+    };
+    while send(&mut pipe, &gpus.iter().zip(&handles).map(sample).collect::<Vec<_>>()).is_ok() {
+        thread::sleep(INTERVAL);
+    }
+}
+
+fn amd_figure(gpu: &Gpu, file: &str) -> Option<u64> {
+    let address = gpu.pci.as_ref().filter(|_| is_amd_card(gpu))?;
+    Tree::live().text(&format!("{DEVICES}/{address}/{file}")).ok()??.parse().ok()
 }

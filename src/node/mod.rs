@@ -3,11 +3,17 @@
 
 mod access;
 mod consistency;
+mod details;
 mod discover;
+mod errand;
 mod gpu;
+pub mod gres_conf;
+mod hwloc;
 mod json;
 pub mod meter;
 mod names;
+mod nvml;
+mod pci_ids;
 mod tree;
 pub mod visibility;
 
@@ -23,6 +29,7 @@ use crate::config::GpuEntry;
 use crate::input::read_text;
 use crate::message::Notice;
 use crate::units::{Bytes, CpuSet};
+use discover::Effort;
 use tree::Tree;
 
 /// Cores, sockets and caches are disjoint, not empty, and ordered by their first CPU.
@@ -62,13 +69,24 @@ impl Index<NodeIndex> for Node {
 impl Node {
     /// This machine. `configured` GPUs replace the discovered ones.
     pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self> {
-        discover::node(&Tree::live(), configured)
+        discover::node(&Tree::live(), configured, Effort::Launch)
+    }
+
+    /// This machine, with all that its drivers can tell, however long they take.
+    pub fn survey(configured: Option<&[GpuEntry]>) -> Result<Self> {
+        let mut node = discover::node(&Tree::live(), configured, Effort::Survey)?;
+        let failure = match node.learn_uuids() {
+            Ok(()) => node.learn_links(),
+            Err(refusal) => Some(Notice::warning(refusal.to_string().replace('\n', "; "))),
+        };
+        node.notices.extend(failure);
+        Ok(node)
     }
 
     /// What `--topology` names: JSON, hwloc XML or a recorded tree.
     pub fn load(path: &Path) -> Result<Self> {
         let node = if path.is_dir() {
-            Tree::recorded(path).and_then(|tree| discover::node(&tree, None))
+            Tree::recorded(path).and_then(|tree| discover::node(&tree, None, Effort::Survey))
         } else {
             Self::parse(&read_text(path)?)
         };
@@ -79,6 +97,7 @@ impl Node {
     pub fn parse(text: &str) -> Result<Self> {
         match text.trim_start().chars().next() {
             Some('{') => json::read(text)?.checked(),
+            Some('<') => hwloc::read(text)?.checked(),
             Some(_) => bail!(
                 "it is neither JSON nor XML\nwrite one with `stepctl node --json` or `lstopo --of xml`"
             ),

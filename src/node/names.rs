@@ -35,8 +35,10 @@ impl Node {
             };
             return Ok(self.gpu_indices().filter(is_named).collect());
         }
-        let uuids: Vec<Option<String>> =
-            self.gpus.iter().map(|gpu| gpu.uuid.as_deref().map(str::to_ascii_lowercase)).collect();
+        let mut uuids = Vec::new();
+        for gpu in &self.gpus {
+            uuids.push(self.uuid_of(gpu)?.map(str::to_ascii_lowercase));
+        }
         let matching = |test: &dyn Fn(&str) -> bool| -> Vec<NodeIndex> {
             self.gpu_indices().filter(|gpu| uuids[gpu.0].as_deref().is_some_and(test)).collect()
         };

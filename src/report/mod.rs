@@ -3,5 +3,6 @@
 
 mod columns;
 pub mod job_usage;
+pub mod picture;
 pub mod steps;
 pub mod usage;

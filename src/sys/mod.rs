@@ -3,5 +3,7 @@
 
 pub mod affinity;
 pub mod bpf;
+pub mod detached;
 pub mod gpu_runtime;
+pub mod nvml;
 pub mod process_handle;

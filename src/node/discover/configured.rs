@@ -37,6 +37,8 @@ pub fn gpus(
             || device.file.starts_with("/dev/nvidia-caps")
     };
     let mut unlisted = if devices.iter().any(may_be_real) { discover()? } else { Vec::new() };
+    let real_majors: Vec<u32> =
+        unlisted.iter().flat_map(|gpu| &gpu.devices).map(|it| it.major).collect();
     let mut gpus = Vec::new();
     for (entry, device) in entries.iter().zip(devices) {
         // The file of a card with tiles or MIG instances stands for each of them.
@@ -45,6 +47,12 @@ pub fn gpus(
         let mut named: Vec<Gpu> = unlisted.extract_if(.., has_device).collect();
         let is_real = !named.is_empty();
         if !is_real {
+            ensure!(
+                !real_majors.contains(&device.major),
+                "{} is not the file of a GPU that its driver offers, or an earlier entry covers it\n\
+                 name /dev/nvidiaN or /dev/dri/renderDN, as `stepctl node` does with no entries",
+                place(entry)
+            );
             named.push(Gpu { devices: vec![device], ..Gpu::default() });
         }
         for gpu in named {

@@ -1,9 +1,12 @@
 //! The node from sysfs and procfs. This is on every launch's path, so it reads little.
 
+pub mod amd;
 mod configured;
 mod cpus;
+mod drm;
+mod intel;
 mod nvidia;
-mod pci;
+pub mod pci;
 
 use anyhow::{Context, Result};
 
@@ -19,10 +22,26 @@ struct Found {
     gpus: Vec<Gpu>,
     /// Integrated graphics that a compute runtime counts.
     integrated: Vec<Gpu>,
+    /// PCI addresses that a driver knows, even if it offers no GPU there.
+    accounted_for: Vec<String>,
     notices: Vec<Notice>,
 }
 
-pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>) -> Result<Node> {
+impl Found {
+    fn accounts_for(&self, address: &str) -> bool {
+        let offered = self.gpus.iter().filter_map(|gpu| gpu.pci.as_ref());
+        offered.chain(&self.accounted_for).any(|known| known == address)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    /// The PCI bus is searched for GPUs without a driver only if the drivers have none.
+    Launch,
+    Survey,
+}
+
+pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Result<Node> {
     let mut node = cpus::layout(tree)?;
     (node.name, node.memory) = if tree.live { live_facts()? } else { recorded_facts(tree)? };
     node.live = tree.live;
@@ -32,18 +51,25 @@ pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>) -> Result<Node> {
             drivers(tree, &online).map(|found| [found.gpus, found.integrated].concat())
         })?;
     } else {
-        let found = drivers(tree, &online)?;
+        let mut found = drivers(tree, &online)?;
+        if found.gpus.is_empty() || effort == Effort::Survey {
+            found.notices.extend(pci::stranded(tree, |address| found.accounts_for(address))?);
+        }
         (node.gpus, node.unlisted, node.notices) = (found.gpus, found.integrated, found.notices);
     }
     if tree.live {
         node.unlisted.retain(access::opener());
+    } else {
+        amd::link(tree, &mut node.gpus)?;
     }
     node.checked().context(if configured.is_some() { "the [[gpu]] entries" } else { "sysfs" })
 }
 
 fn drivers(tree: &Tree, online: &CpuSet) -> Result<Found> {
     let mut found = Found::default();
-    nvidia::find(tree, &mut found)?;
+    for find in [nvidia::find, amd::find, intel::find] {
+        find(tree, &mut found)?;
+    }
     found.gpus.sort_by(|a, b| a.bus_order().cmp(&b.bus_order()));
     for card in found.gpus.chunk_by_mut(|a, b| a.pci == b.pci) {
         let near = &pci::near_cpus(tree, card[0].pci.as_deref().unwrap_or_default())? & online;

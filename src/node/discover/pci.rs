@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 
-use crate::node::tree::Tree;
+use crate::message::{Notice, counted};
+use crate::node::Vendor;
+use crate::node::pci_ids::{gpu_vendor, hex, is_gpu_class};
+use crate::node::tree::{Tree, field};
 use crate::units::CpuSet;
 
 pub const DEVICES: &str = "sys/bus/pci/devices";
@@ -11,4 +14,64 @@ pub const DEVICES: &str = "sys/bus/pci/devices";
 pub fn near_cpus(tree: &Tree, address: &str) -> Result<CpuSet> {
     let near = tree.cpus(&format!("{DEVICES}/{address}"), ["local_cpulist", "local_cpus"])?;
     Ok(near.unwrap_or_default())
+}
+
+/// A warning for the GPUs on the bus that no compute driver accounts for.
+pub fn stranded(tree: &Tree, is_known: impl Fn(&str) -> bool) -> Result<Vec<Notice>> {
+    let suspects = suspects(tree)?;
+    if suspects.as_ref().is_some_and(Vec::is_empty) {
+        return Ok(Vec::new());
+    }
+    let mut addresses = tree.list(DEVICES)?;
+    addresses.retain(|address| {
+        !is_known(address)
+            && suspects.as_ref().is_none_or(|all| all.iter().any(|it| address.ends_with(it)))
+    });
+    addresses.sort();
+    let mut stranded = Vec::new();
+    for address in addresses {
+        let read = |file: &str| tree.text(&format!("{DEVICES}/{address}/{file}"));
+        let id = |file: &str| read(file).map(|text| text.as_deref().and_then(hex).unwrap_or(0));
+        if is_gpu_class(id("class")? >> 8)
+            && let Some(vendor) = gpu_vendor(id("vendor")?, id("device")?)
+        {
+            let driver =
+                read("uevent")?.and_then(|text| field(&text, "DRIVER=").map(str::to_owned));
+            // These two keep a device for a virtual machine.
+            if !matches!(driver.as_deref(), Some("vfio-pci" | "pci-stub")) {
+                stranded.push((vendor, driver, address));
+            }
+        }
+    }
+    Ok(stranded.chunk_by(|a, b| (a.0, &a.1) == (b.0, &b.1)).map(warning).collect())
+}
+
+/// The `BUS:SLOT.FUNCTION` of each device with a GPU's ids, from one file in place of hundreds.
+fn suspects(tree: &Tree) -> Result<Option<Vec<String>>> {
+    let suspect = |line: &str| {
+        let mut columns = line.split('\t').map(hex);
+        let (place, ids) = (columns.next()??, columns.next()??);
+        gpu_vendor(ids >> 16, ids & 0xffff).map(|_| format!(":{}", bus_address(place)))
+    };
+    let table = tree.records("proc/bus/pci/devices")?;
+    Ok(table.map(|table| table.lines().filter_map(suspect).collect()))
+}
+
+/// `c1:00.0`, from the kernel's packed form.
+pub fn bus_address(packed: u32) -> String {
+    format!("{:02x}:{:02x}.{}", packed >> 8 & 0xff, packed >> 3 & 0x1f, packed & 7)
+}
+
+fn warning(alike: &[(Vendor, Option<String>, String)]) -> Notice {
+    let (vendor, driver, first) = &alike[0];
+    let gpus = counted(alike.len(), &format!("{} GPU", vendor.name()));
+    let more = if alike.len() > 1 { ", ..." } else { "" };
+    let cause = match driver {
+        Some(driver) => format!("the {driver} driver offers no compute device"),
+        None => "no driver is loaded".into(),
+    };
+    Notice::warning(format!(
+        "{gpus} ({first}{more}) cannot be used: {cause}; load {}'s driver, or set `gpu = []` in the config",
+        vendor.name()
+    ))
 }

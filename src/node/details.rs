@@ -1,0 +1,69 @@
+//! Facts that cost too much to gather on every launch, and are fetched when a step needs them.
+
+use anyhow::Result;
+
+use super::tree::Tree;
+use super::{Gpu, Node, NodeIndex, Vendor, discover, nvml};
+use crate::message::{Notice, Refusal};
+
+impl Node {
+    /// Fills in the UUIDs that NVIDIA's procfs leaves out until a GPU has been initialised.
+    pub fn learn_uuids(&mut self) -> Result<(), Refusal> {
+        for index in self.gpu_indices() {
+            self.gpus[index.0].uuid = self.uuid_of(&self[index])?.map(str::to_owned);
+        }
+        Ok(())
+    }
+
+    pub(super) fn uuid_of<'a>(&self, gpu: &'a Gpu) -> Result<Option<&'a str>, Refusal> {
+        if gpu.uuid.is_some() || !self.nvml_knows(gpu) {
+            return Ok(gpu.uuid.as_deref());
+        }
+        Ok(nvml::facts_of(gpu, "learn the GPUs' UUIDs")?.map(|facts| facts.uuid.as_str()))
+    }
+
+    /// Fills in [`Gpu::links`]. They only choose among equals, so a step can go on without them:
+    /// a failure comes back as a warning.
+    pub fn learn_links(&mut self) -> Option<Notice> {
+        if !self.live {
+            return None;
+        }
+        let learnt =
+            self.learn_nvlinks().and_then(|()| discover::amd::link(&Tree::live(), &mut self.gpus));
+        let cause = format!("{:#}", learnt.err()?).replace('\n', "; ");
+        Some(Notice::warning(format!("going on without the links between GPUs: {cause}")))
+    }
+
+    fn learn_nvlinks(&mut self) -> Result<()> {
+        let cards: Vec<NodeIndex> = self
+            .gpu_indices()
+            .filter(|&it| self.nvml_knows(&self[it]) && !self[it].is_mig())
+            .collect();
+        if cards.len() < 2 {
+            return Ok(());
+        }
+        let mut peers = Vec::new();
+        for &card in &cards {
+            let facts = nvml::facts_of(&self[card], "find NVLinks")?;
+            peers.push((card, facts.map_or(&[][..], |facts| &facts.peers)));
+        }
+        let is_gpu =
+            |address: &String| self.gpus.iter().any(|gpu| gpu.pci.as_ref() == Some(address));
+        let links_of = |&(card, ours): &(NodeIndex, &[String])| -> Vec<NodeIndex> {
+            let is_linked = |&&(other, theirs): &&(NodeIndex, &[String])| {
+                let is_direct = self[other].pci.as_ref().is_some_and(|pci| ours.contains(pci));
+                let shares_a_switch =
+                    ours.iter().any(|peer| theirs.contains(peer) && !is_gpu(peer));
+                other != card && (is_direct || shares_a_switch)
+            };
+            peers.iter().filter(is_linked).map(|&(other, _)| other).collect()
+        };
+        let links: Vec<_> = peers.iter().map(links_of).collect();
+        cards.into_iter().zip(links).for_each(|(card, links)| self.gpus[card.0].links = links);
+        Ok(())
+    }
+
+    pub(super) fn nvml_knows(&self, gpu: &Gpu) -> bool {
+        self.live && gpu.vendor == Vendor::Nvidia && gpu.pci.is_some()
+    }
+}

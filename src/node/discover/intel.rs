@@ -1,0 +1,44 @@
+//! Intel's discrete GPUs, from DRM. Each tile of a card that has several is a GPU.
+
+use anyhow::Result;
+
+use super::Found;
+use super::drm::{self, RenderNode};
+use crate::node::pci_ids::{INTEL, intel_model};
+use crate::node::tree::Tree;
+use crate::node::{Gpu, Part, Vendor};
+
+pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
+    if tree.live && !tree.has("sys/bus/pci/drivers/i915") && !tree.has("sys/bus/pci/drivers/xe") {
+        return Ok(());
+    }
+    for node in drm::render_nodes(tree)? {
+        // Integrated graphics is on bus 0. Level Zero counts it after the cards.
+        if node.ids.0 != INTEL || node.address.starts_with("0000:00:02.") {
+            continue;
+        }
+        let card = Gpu {
+            vendor: Vendor::Intel,
+            pci: Some(node.address.clone()),
+            devices: vec![drm::device(node.minor)],
+            ..Gpu::default()
+        }
+        .with_model(intel_model(node.ids.1));
+        match tiles(tree, &node)? {
+            0 | 1 => found.gpus.push(card),
+            count => found.gpus.extend((0..count).map(|tile| card.part(Part::Tile(tile)))),
+        }
+    }
+    Ok(())
+}
+
+fn tiles(tree: &Tree, node: &RenderNode) -> Result<usize> {
+    let directory = node.directory();
+    if node.driver == "xe" {
+        return Ok(tree.numbered(&directory, "tile")?.len());
+    }
+    match tree.numbered(&format!("{directory}/drm"), "card")?.first() {
+        Some(card) => Ok(tree.numbered(&format!("{directory}/drm/card{card}/gt"), "gt")?.len()),
+        None => Ok(1),
+    }
+}
