@@ -4,6 +4,7 @@
 //! benchmarks and fuzzers, and change without notice. `docs/architecture.md` is the map.
 #![doc(hidden)]
 
+pub mod exit;
 pub mod input;
 pub mod limits;
 pub mod message;
@@ -20,7 +21,11 @@ pub mod plan;
 pub mod confine;
 pub mod environment;
 pub mod hold;
+pub mod launch;
 pub mod pmi;
+pub mod relay;
 pub mod report;
+pub mod supervise;
 
 pub mod cli;
+pub mod step;

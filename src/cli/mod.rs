@@ -2,15 +2,14 @@
 #![forbid(unsafe_code)]
 
 pub mod stepctl;
+pub mod steprun;
 
 use std::io::{self, ErrorKind};
 
 use anyhow::{Result, anyhow};
 
+use crate::exit;
 use crate::message::Voice;
-
-/// The exit status when a program refuses or fails.
-const REFUSED: u8 = 125;
 
 /// Runs a program's body, and turns an error into its message and exit status.
 fn conclude(voice: Voice, body: impl FnOnce() -> Result<u8>) -> u8 {
@@ -28,5 +27,5 @@ fn conclude(voice: Voice, body: impl FnOnce() -> Result<u8>) -> u8 {
     } else if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != ErrorKind::BrokenPipe) {
         voice.error(&error);
     }
-    REFUSED
+    exit::for_error(&error)
 }

@@ -1,12 +1,18 @@
 //! The site's policy: defaults, then each config file, the environment and flags.
 #![forbid(unsafe_code)]
 
+mod file;
+mod keys;
+mod layers;
+
 use std::path::PathBuf;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::units::{Bytes, CpuSet};
+pub use keys::KEYS;
+pub use layers::PolicyFlags;
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {

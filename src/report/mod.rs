@@ -4,5 +4,7 @@
 mod columns;
 pub mod job_usage;
 pub mod picture;
+pub mod plan;
+pub mod status;
 pub mod steps;
 pub mod usage;

@@ -3,7 +3,12 @@
 
 pub mod affinity;
 pub mod bpf;
+pub mod descriptor;
 pub mod detached;
 pub mod gpu_runtime;
+pub mod memory_policy;
 pub mod nvml;
+pub mod privilege;
+pub mod process;
 pub mod process_handle;
+pub mod terminal;

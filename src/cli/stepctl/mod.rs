@@ -66,7 +66,7 @@ struct Common {
 
 impl Common {
     fn config(&self) -> Result<Config> {
-        Ok(Config::default()) // not built yet
+        Config::load(self.config.as_deref())
     }
 }
 

@@ -1,0 +1,91 @@
+//! One config file, laid over what came before it.
+
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail};
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, ValueDeserializer};
+
+use super::keys::{self, KEYS};
+use super::{Config, Origin};
+use crate::message::printable;
+
+struct Source<'a> {
+    path: &'a Path,
+    text: &'a str,
+    origin: Origin,
+}
+
+pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<()> {
+    let source = Source { path, text, origin };
+    let mut table = DeTable::parse(text)
+        .map_err(|error| source.fault(error.span().unwrap_or_default(), error.message()))?
+        .into_inner();
+    let locked = table.remove("locked");
+    source.apply_table(config, "", table)?;
+    locked.map_or(Ok(()), |names| source.lock(config, names))
+}
+
+impl Source<'_> {
+    fn apply_table(&self, config: &mut Config, prefix: &str, table: DeTable<'_>) -> Result<()> {
+        for (name, value) in table {
+            let (place, name) = (name.span(), format!("{prefix}{name}"));
+            if let Some(key) = keys::named(&name) {
+                let changed = (key.set)(config, value.into()).map_err(|error| {
+                    let span = error.span().unwrap_or(place.clone());
+                    self.fault(span, &format!("{name}: {}", error.message()))
+                })?;
+                config.note(key, changed, self.origin.clone())?;
+            } else if keys::within(&name).next().is_none() {
+                bail!("{}\n{}", self.fault(place, &format!("unknown key {name}")), known(prefix));
+            } else if let DeValue::Table(inner) = value.into_inner() {
+                self.apply_table(config, &format!("{name}."), inner)?;
+            } else {
+                bail!(
+                    self.fault(place, &format!("{name} is a table; write [{name}] above its keys"))
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn lock(&self, config: &mut Config, names: Spanned<DeValue<'_>>) -> Result<()> {
+        let place = names.span();
+        let names = Vec::<String>::deserialize(ValueDeserializer::from(names)).map_err(|_| {
+            self.fault(place.clone(), "locked is a list of keys, as in [\"gres.inherit\"]")
+        })?;
+        for name in names {
+            let keys: Vec<_> = keys::named(&name).into_iter().chain(keys::within(&name)).collect();
+            if keys.is_empty() {
+                bail!(
+                    "{}\n{}",
+                    self.fault(place, &format!("cannot lock {name}: unknown key")),
+                    known("")
+                );
+            }
+            for key in keys {
+                if config.locked_by(key.name).is_none() {
+                    config.locks.push((key.name, self.path.to_owned()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn fault(&self, place: Range<usize>, cause: &str) -> anyhow::Error {
+        let line = self.text.bytes().take(place.start).filter(|&byte| byte == b'\n').count() + 1;
+        anyhow!("{}, line {line}: {}", self.path.display(), printable(cause))
+    }
+}
+
+fn known(prefix: &str) -> String {
+    let names: Vec<&str> = KEYS.iter().filter_map(|key| key.name.strip_prefix(prefix)).collect();
+    match prefix.strip_suffix('.') {
+        Some(table) => {
+            format!("[{table}] has {}; top-level keys go above the first table", names.join(", "))
+        }
+        None => format!("the keys are locked, {}", names.join(", ")),
+    }
+}

@@ -1,0 +1,82 @@
+//! The table of config keys: each one's name, variable, flag and place in [`Config`].
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde::de::Error as _;
+use toml::de::{Error, ValueDeserializer};
+
+use super::Config;
+
+pub struct Key {
+    pub name: &'static str,
+    /// The variable that sets it, if any. Only keys that a user may set under a manager have one.
+    pub variable: Option<&'static str>,
+    /// Stores a value, and tells whether it differs from the one before.
+    pub set: fn(&mut Config, ValueDeserializer<'_>) -> Result<bool, Error>,
+}
+
+macro_rules! key {
+    ($name:literal, $variable:expr, $($field:ident).+, $read:expr) => {
+        Key {
+            name: $name,
+            variable: $variable,
+            set: |config, value| {
+                let before = std::mem::replace(&mut config.$($field).+, $read(value)?);
+                Ok(before != config.$($field).+)
+            },
+        }
+    };
+}
+
+pub const KEYS: &[Key] = &[
+    key!("state_dir", None, state_dir, absolute_path),
+    key!("report", None, report, plain),
+    key!("gres.inherit", Some("STEPRUN_GRES_INHERIT"), gres.inherit, plain),
+    key!("gres.bad_binding", None, gres.bad_binding, plain),
+    key!("gres.visible", None, gres.visible, plain),
+    key!("gres.ids", None, gres.ids, plain),
+    key!("cpu.unit", None, cpu.unit, plain),
+    key!("cpu.threads_per_core", None, cpu.threads_per_core, positive),
+    key!("cpu.reserve_per_gpu", None, cpu.reserve_per_gpu, cpu_count),
+    key!("memory.per_cpu", None, memory.per_cpu, plain),
+    key!("memory.per_gpu", None, memory.per_gpu, plain),
+    key!("memory.reserve_per_gpu", None, memory.reserve_per_gpu, plain),
+    key!("confine.devices", None, confine.devices, plain),
+    key!("confine.cpus", None, confine.cpus, plain),
+    key!("confine.memory", None, confine.memory, plain),
+    key!("confine.required", None, confine.required, plain),
+    key!("confine.cgroup_parent", None, confine.cgroup_parent, absolute_path),
+    key!("gpu", None, gpus, plain),
+];
+
+pub fn named(name: &str) -> Option<&'static Key> {
+    KEYS.iter().find(|key| key.name == name)
+}
+
+/// The keys of the table `name`, such as `gres`.
+pub fn within(name: &str) -> impl Iterator<Item = &'static Key> {
+    KEYS.iter().filter(move |key| key.name.split_once('.').is_some_and(|(table, _)| table == name))
+}
+
+fn plain<'a, T: Deserialize<'a>>(value: ValueDeserializer<'a>) -> Result<T, Error> {
+    T::deserialize(value)
+}
+
+fn positive(value: ValueDeserializer<'_>) -> Result<Option<usize>, Error> {
+    let count = NonZeroUsize::new(cpu_count(value)?);
+    count.map(|count| Some(count.get())).ok_or_else(|| Error::custom("it must be 1 or more"))
+}
+
+fn cpu_count(value: ValueDeserializer<'_>) -> Result<usize, Error> {
+    const MOST: usize = crate::limits::MAX_CPUS;
+    let count = usize::deserialize(value).ok().filter(|&count| count <= MOST);
+    count.ok_or_else(|| Error::custom(format!("write a whole number up to {MOST}, with no quotes")))
+}
+
+/// Steps start in many directories, and must all find the same place.
+fn absolute_path(value: ValueDeserializer<'_>) -> Result<Option<PathBuf>, Error> {
+    let path = PathBuf::deserialize(value)?;
+    if path.is_absolute() { Ok(Some(path)) } else { Err(Error::custom("write an absolute path")) }
+}

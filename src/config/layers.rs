@@ -1,0 +1,169 @@
+//! The order in which the config's layers are laid, and what `locked` stops.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::ValueEnum;
+use toml::Spanned;
+use toml::de::DeValue;
+
+use super::keys::{self, KEYS, Key};
+use super::{BadBinding, Config, CpuUnit, DeviceScope, GpuIds, Inherit, Origin, Visible, file};
+use crate::input::read_text;
+use crate::message::Refusal;
+
+const SITE_FILE: &str = "/etc/steprun/config.toml";
+
+/// The flags that set config keys.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Site policy (see steprun.toml(5))")]
+pub struct PolicyFlags {
+    /// What a step that asks for no GPUs gets of its job's [env: STEPRUN_GRES_INHERIT]
+    #[arg(long, value_name = "MODE")]
+    gres_inherit: Option<Inherit>,
+    /// What a --gpu-bind list that does not fit the step leads to
+    #[arg(long, value_name = "ACTION")]
+    bad_binding: Option<BadBinding>,
+    /// Whether a task sees its own GPUs or all the step's
+    #[arg(long, value_name = "SCOPE")]
+    gpu_visible: Option<Visible>,
+    /// How CUDA_VISIBLE_DEVICES and its kin name GPUs
+    #[arg(long, value_name = "KIND")]
+    gpu_ids: Option<GpuIds>,
+    /// What a task's share of CPUs is rounded up to
+    #[arg(long, value_name = "UNIT")]
+    cpu_unit: Option<CpuUnit>,
+    /// What the device filter surrounds
+    #[arg(long, value_name = "SCOPE")]
+    confine_devices: Option<DeviceScope>,
+}
+
+impl Config {
+    /// The site's file, then `file` or `STEPRUN_CONFIG`, then the environment.
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        let mut config = Self::default();
+        config.apply_files(file, |_| Ok(()))?;
+        config.apply_variables(|name| std::env::var_os(name))?;
+        Ok(config)
+    }
+
+    /// The same for root on a user's behalf: only root's files count, and confinement is required
+    /// unless one of them says otherwise.
+    pub fn load_as_root(file: Option<&Path>) -> Result<Self> {
+        let mut config = Self::default();
+        config.confine.required = true;
+        config.apply_files(file, ensure_only_root_can_change)?;
+        config.apply_variables(|name| std::env::var_os(name))?;
+        Ok(config)
+    }
+
+    /// With nothing of this machine's, for a node that is only described.
+    pub fn load_alone(file: Option<&Path>) -> Result<Self> {
+        let mut config = Self::default();
+        config.apply_chosen_file(file, |_| Ok(()))?;
+        config.apply_variables(|name| std::env::var_os(name))?;
+        Ok(config)
+    }
+
+    fn apply_files(&mut self, file: Option<&Path>, vet: fn(&Path) -> Result<()>) -> Result<()> {
+        let site = Path::new(SITE_FILE);
+        // A file that cannot be looked at may hold locks, so that is an error, not an absence.
+        if site.try_exists().with_context(|| format!("cannot read {SITE_FILE}"))? {
+            vet(site)?;
+            file::apply(self, site, &read_text(site)?, Origin::SiteFile(site.into()))?;
+        }
+        self.apply_chosen_file(file, vet)
+    }
+
+    fn apply_chosen_file(
+        &mut self,
+        file: Option<&Path>,
+        vet: fn(&Path) -> Result<()>,
+    ) -> Result<()> {
+        let named = || std::env::var_os("STEPRUN_CONFIG").filter(|path| !path.is_empty());
+        let Some(path) = file.map(PathBuf::from).or_else(|| named().map(PathBuf::from)) else {
+            return Ok(());
+        };
+        vet(&path)?;
+        file::apply(self, &path, &read_text(&path)?, Origin::UserFile(path.clone()))
+    }
+
+    pub fn apply_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {
+        for (key, name) in KEYS.iter().filter_map(|key| Some((key, key.variable?))) {
+            if let Some(value) = variable(name).filter(|value| !value.is_empty()) {
+                self.set_word(key, &value.to_string_lossy(), Origin::Variable(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn apply_flags(&mut self, flags: &PolicyFlags) -> Result<()> {
+        self.apply_flag("gres.inherit", "--gres-inherit", flags.gres_inherit)?;
+        self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding)?;
+        self.apply_flag("gres.visible", "--gpu-visible", flags.gpu_visible)?;
+        self.apply_flag("gres.ids", "--gpu-ids", flags.gpu_ids)?;
+        self.apply_flag("cpu.unit", "--cpu-unit", flags.cpu_unit)?;
+        self.apply_flag("confine.devices", "--confine-devices", flags.confine_devices)
+    }
+
+    /// Sets the key `name` as `flag` asks, unless it is locked.
+    pub fn apply_flag(
+        &mut self,
+        name: &str,
+        flag: &'static str,
+        value: Option<impl ValueEnum>,
+    ) -> Result<()> {
+        let Some(value) = value.and_then(|value| value.to_possible_value()) else { return Ok(()) };
+        let key = keys::named(name).with_context(|| format!("there is no config key {name}"))?;
+        self.set_word(key, value.get_name(), Origin::Flag(flag))
+    }
+
+    fn set_word(&mut self, key: &Key, word: &str, origin: Origin) -> Result<()> {
+        let value = Spanned::new(0..0, DeValue::String(word.into()));
+        let changed = (key.set)(self, value.into())
+            .map_err(|error| anyhow!(Refusal::new(format!("{origin}: {}", error.message()))))?;
+        self.note(key, changed, origin)
+    }
+
+    /// Records who set `key`. Repeating a locked key's value is no attempt to change it.
+    pub(super) fn note(&mut self, key: &Key, changed: bool, origin: Origin) -> Result<()> {
+        if let Some(file) = self.locked_by(key.name).filter(|_| changed) {
+            let cause = format!("{origin} cannot change {}: {} locks it", key.name, file.display());
+            bail!(Refusal::new(cause).remedy("leave it out, or ask that file's owner"));
+        }
+        self.origins.push((key.name, origin));
+        Ok(())
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SiteFile(path) | Self::UserFile(path) => path.display().fmt(f),
+            Self::Variable(name) | Self::Flag(name) => f.write_str(name),
+        }
+    }
+}
+
+/// Whoever can replace a directory or link on the way to a file can replace the file.
+fn ensure_only_root_can_change(file: &Path) -> Result<()> {
+    let unreadable = || format!("cannot read {}", file.display());
+    let (given, real) = (path::absolute(file)?, file.canonicalize().with_context(unreadable)?);
+    for part in given.ancestors().chain(real.ancestors()) {
+        let found = fs::symlink_metadata(part).with_context(unreadable)?;
+        let sticky_directory = found.is_dir() && found.mode() & libc::S_ISVTX != 0;
+        let writable = found.mode() & 0o022 != 0 && !found.is_symlink() && !sticky_directory;
+        if found.uid() != 0 || writable {
+            bail!(
+                Refusal::new(format!("root does not trust the config file {}", file.display()))
+                    .detail(format!("someone other than root can change {}", part.display()))
+                    .remedy("give it to root, and take away others' right to write it")
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! All that a task's process does between fork and exec. Nothing here allocates.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::BorrowedFd;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getppid, setpgid, setsid};
+
+use super::open_files::OpenFileLimit;
+use super::streams::Stdio;
+use crate::confine::Entrance;
+use crate::plan::{MemoryPolicy, Task};
+use crate::sys::{affinity, memory_policy, process, terminal};
+
+/// What is the same for all of a step's tasks.
+pub struct Heritage {
+    pub parent: Pid,
+    /// The signal mask that we were started with.
+    pub signal_mask: SigSet,
+    pub open_files: Option<OpenFileLimit>,
+    pub controlling_terminal: Option<File>,
+}
+
+pub struct Child<'a> {
+    pub task: &'a Task,
+    pub entrance: Option<&'a Entrance>,
+    pub stdio: Stdio,
+    /// Its standard input is to be its controlling terminal.
+    pub on_terminal: bool,
+    /// One more descriptor of ours that it keeps, under the same number.
+    pub passed: Option<BorrowedFd<'a>>,
+}
+
+/// Where a task's start went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Cgroup,
+    Affinity,
+    MemoryPolicy,
+    Streams,
+    Process,
+    Exec,
+}
+
+impl Stage {
+    pub const ALL: [Self; 6] = [
+        Self::Cgroup,
+        Self::Affinity,
+        Self::MemoryPolicy,
+        Self::Streams,
+        Self::Process,
+        Self::Exec,
+    ];
+
+    pub fn action(self) -> &'static str {
+        match self {
+            Self::Cgroup => "enter its cgroup",
+            Self::Affinity => "be pinned to its CPUs",
+            Self::MemoryPolicy => "be bound to its memory",
+            Self::Streams => "be given its input and output",
+            Self::Process => "be set up as a process",
+            Self::Exec => "run its program",
+        }
+    }
+}
+
+impl Child<'_> {
+    /// `born_inside` says that the fork has already put it in its v2 cgroup.
+    pub fn set_up(&self, heritage: &Heritage, born_inside: bool) -> Result<(), (Stage, Errno)> {
+        let at = |stage| move |errno| (stage, errno);
+        self.leave_our_group(heritage).map_err(at(Stage::Process))?;
+        // Before the affinity, which entering a cpuset resets.
+        self.entrance
+            .map_or(Ok(()), |entrance| enter(entrance, born_inside))
+            .map_err(at(Stage::Cgroup))?;
+        place(self.task)?;
+        self.connect_streams().map_err(at(Stage::Streams))?;
+        heritage.open_files.map_or(Ok(()), OpenFileLimit::restore).map_err(at(Stage::Process))
+    }
+
+    fn leave_our_group(&self, heritage: &Heritage) -> nix::Result<()> {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() != heritage.parent {
+            return Err(Errno::ESRCH);
+        }
+        if self.on_terminal {
+            return setsid().map(drop);
+        }
+        // In the background of a terminal, a task that prompts for a password would stop unseen.
+        // Without one it fails, and says so. If the terminal has hung up, it is gone already.
+        let _ = heritage.controlling_terminal.as_ref().map(terminal::detach);
+        setpgid(Pid::from_raw(0), Pid::from_raw(0))
+    }
+
+    fn connect_streams(&self) -> nix::Result<()> {
+        let [input, output, errors] = self.stdio.each_ref().map(Option::as_deref);
+        input.map_or(Ok(()), dup2_stdin)?;
+        output.map_or(Ok(()), dup2_stdout)?;
+        errors.map_or(Ok(()), dup2_stderr)?;
+        input.filter(|_| self.on_terminal).map_or(Ok(()), terminal::attach)?;
+        self.passed
+            .map_or(Ok(0), |passed| fcntl(passed, FcntlArg::F_SETFD(FdFlag::empty())))
+            .map(drop)
+    }
+}
+
+/// Moves this process into cgroups.
+pub fn enter(entrance: &Entrance, born_inside: bool) -> nix::Result<()> {
+    let unified = entrance.unified.iter().filter(|_| !born_inside).map(|unified| &unified.procs);
+    let mut files = entrance.legacy.iter().chain(unified);
+    files.try_for_each(|mut file| file.write_all(b"0").map_err(|_| Errno::last()))
+}
+
+/// Gives this process the task's CPUs and memory policy.
+pub fn place(task: &Task) -> Result<(), (Stage, Errno)> {
+    affinity::set(&task.cpus).map_err(|errno| (Stage::Affinity, errno))?;
+    match &task.memory_policy {
+        Some(MemoryPolicy::Bind(nodes)) => memory_policy::bind(nodes),
+        Some(MemoryPolicy::Prefer(node)) => memory_policy::prefer(*node),
+        None => Ok(()),
+    }
+    .map_err(|errno| (Stage::MemoryPolicy, errno))
+}
+
+/// Undoes what we and Rust's runtime did to signals.
+pub fn restore_signals(mask: &SigSet) {
+    process::default_action(libc::SIGPIPE);
+    let _ = mask.thread_set_mask();
+}

@@ -1,0 +1,92 @@
+//! The files that `-o`, `-e` and `-i` name. A launch that fails leaves them as it found them.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::sys::descriptor::set_blocking;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum OpenMode {
+    #[value(alias = "a")]
+    Append,
+    #[default]
+    #[value(alias = "t")]
+    Truncate,
+}
+
+/// Until it is committed, dropping this removes the files that it made.
+#[derive(Default)]
+pub struct OutputFiles {
+    mode: OpenMode,
+    created: Vec<PathBuf>,
+    to_empty: Vec<PathBuf>,
+}
+
+impl OutputFiles {
+    pub fn new(mode: OpenMode) -> Self {
+        Self { mode, created: Vec::new(), to_empty: Vec::new() }
+    }
+
+    /// Always for appending, so that tasks and steps that share a file never write over each other.
+    pub fn open(&mut self, path: &Path) -> Result<File> {
+        let opened = match open(OpenOptions::new().append(true).create_new(true), path) {
+            Ok(file) => {
+                self.created.push(path.into());
+                Ok(file)
+            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                open(OpenOptions::new().append(true).create(true), path)
+            }
+            Err(error) => Err(error),
+        };
+        let file = opened.map_err(|error| {
+            let remedy = match error.raw_os_error() {
+                Some(libc::ENOENT) => "\nmake its directory first",
+                Some(libc::ENXIO) => "\nif it is a named pipe, start its reader first",
+                _ => "",
+            };
+            anyhow!("cannot write to {}: {error}{remedy}", path.display())
+        })?;
+        let found = file.metadata()?;
+        if self.mode == OpenMode::Truncate && found.is_file() && found.len() > 0 {
+            self.to_empty.push(path.into());
+        }
+        Ok(file)
+    }
+
+    /// The tasks are about to run.
+    pub fn commit(&mut self) -> Result<()> {
+        for path in &self.to_empty {
+            nix::unistd::truncate(path, 0)
+                .with_context(|| format!("cannot empty {}", path.display()))?;
+        }
+        self.created.clear();
+        Ok(())
+    }
+}
+
+impl Drop for OutputFiles {
+    fn drop(&mut self) {
+        for path in &self.created {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+pub fn open_input(path: &Path) -> Result<File> {
+    let file = open(OpenOptions::new().read(true), path).and_then(|file| {
+        if file.metadata()?.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { Ok(file) }
+    });
+    file.with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Never waits for the other end of a named pipe: no signal could interrupt that here.
+fn open(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    set_blocking(&file, true)?;
+    Ok(file)
+}

@@ -1,0 +1,79 @@
+//! Pseudo-terminals for tasks, and the raw mode that `--pty` needs of the user's own.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, stdin};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::fcntl::OFlag;
+use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
+use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use nix::unistd::{getpgrp, tcgetpgrp};
+
+use crate::sys::terminal::copy_window_size;
+
+pub struct Pty {
+    pub ours: File,
+    pub theirs: File,
+}
+
+impl Pty {
+    /// One that passes bytes unchanged: it is only there so that a program does not buffer.
+    pub fn transparent() -> io::Result<Self> {
+        let pty = Self::open()?;
+        tcsetattr(&pty.theirs, SetArg::TCSANOW, &raw(tcgetattr(&pty.theirs)?))?;
+        Ok(pty)
+    }
+
+    /// One with the size and the usual mode of the user's terminal.
+    pub fn like(terminal: &RawMode) -> io::Result<Self> {
+        let pty = Self::open()?;
+        tcsetattr(&pty.theirs, SetArg::TCSANOW, &terminal.usual)?;
+        copy_window_size(stdin(), &pty.ours)?;
+        Ok(pty)
+    }
+
+    fn open() -> io::Result<Self> {
+        let ours = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC)?;
+        grantpt(&ours)?;
+        unlockpt(&ours)?;
+        let mut options = OpenOptions::new();
+        let theirs =
+            options.read(true).write(true).custom_flags(libc::O_NOCTTY).open(ptsname_r(&ours)?)?;
+        Ok(Self { ours: OwnedFd::from(ours).into(), theirs })
+    }
+}
+
+/// The terminal on standard input. Dropping this puts its mode back.
+pub struct RawMode {
+    usual: Termios,
+}
+
+impl RawMode {
+    /// Remembers the mode, and changes nothing yet.
+    pub fn prepare() -> nix::Result<Self> {
+        Ok(Self { usual: tcgetattr(stdin())? })
+    }
+
+    /// Does nothing while the terminal is another job's.
+    pub fn enter(&self) {
+        if !tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
+            let _ = tcsetattr(stdin(), SetArg::TCSANOW, &raw(self.usual.clone()));
+        }
+    }
+
+    pub fn leave(&self) {
+        let _ = tcsetattr(stdin(), SetArg::TCSANOW, &self.usual);
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+fn raw(mut mode: Termios) -> Termios {
+    cfmakeraw(&mut mode);
+    mode
+}

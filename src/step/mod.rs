@@ -1,0 +1,158 @@
+//! One step from its inputs to its exit status: the stages, in order.
+#![forbid(unsafe_code)]
+
+mod options;
+mod processes;
+mod tasks;
+mod waves;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use nix::unistd::getuid;
+
+use crate::allocation::{Allocation, AllocationFile, Truth, User};
+use crate::config::Config;
+use crate::confine::Host;
+use crate::environment::World;
+use crate::hold::{Applicant, Ledger, Ticket};
+use crate::launch::streams::Targets;
+use crate::message::{Notice, Refusal, Voice};
+use crate::node::Node;
+use crate::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan};
+use crate::report::{self, status::StatusStream};
+use crate::request::Request;
+pub use options::{InputFlags, Options, StepFlags};
+
+/// A step that has its plan, and holds what it needs.
+struct Step<'a> {
+    options: &'a Options,
+    targets: Targets,
+    config: &'a Config,
+    node: &'a Node,
+    allocation: &'a Allocation,
+    plan: Plan,
+    world: World,
+    status: &'a StatusStream,
+    voice: Voice,
+    ticket: Ticket,
+}
+
+/// Returns the exit status. A step's keeper returns from this too, as a process of its own.
+pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStream) -> Result<u8> {
+    let voice = options.voice();
+    let targets = Targets::parse(&options.task)?;
+    let config = load_config(options, file.as_ref().and_then(|file| file.user.as_ref()))?;
+    let (node, truth) = match &options.inputs.topology {
+        Some(path) => (Node::load(path)?, Truth::Described),
+        None => (Node::discover(config.gpus.as_deref())?, Truth::Process),
+    };
+    let allocation = Allocation::find(&node, file, truth)?;
+    voice.say_all(&allocation.notices);
+    let request = Request::new(&options.placement, &allocation.inherited)?;
+
+    let inputs = |enforceable| Inputs {
+        node: &node,
+        allocation: &allocation,
+        config: &config,
+        request: &request,
+        enforceable,
+    };
+    if truth == Truth::Described {
+        return show(
+            options,
+            inputs(&Enforceable::nothing("the node is only described")),
+            &Held::default(),
+        );
+    }
+    let mut host = Host::probe(&config.confine);
+    if let Some(user) = &allocation.user {
+        host = host.closed_to(user.uid);
+    }
+    let inputs = inputs(&host.enforceable);
+    let state_dir = config.state_dir.as_deref();
+    if options.is_dry_run() {
+        return show(options, inputs, &Ledger::peek(state_dir, &allocation, &node)?);
+    }
+
+    ensure_can_launch(options, &allocation)?;
+    let applicant = Applicant {
+        name: options.step_name(),
+        uid: allocation.user.as_ref().map_or(getuid().as_raw(), |user| user.uid),
+        patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
+    };
+    let ledger = Ledger::open(state_dir, &allocation)?;
+    let (ticket, plan) = ledger.admit(&node, &applicant, voice, |held| plan::plan(inputs, held))?;
+    voice.say_all(&plan.notices);
+    if options.step.verbose > 0 {
+        report::plan::table(&plan).lines().for_each(|line| voice.say(&Notice::detail(line)));
+    }
+    status.plan(&ticket.step_id, &allocation, &plan);
+
+    let world = World::alone(plan.tasks.len());
+    let (config, node, allocation) = (&config, &node, &allocation);
+    processes::run(
+        Step { options, targets, config, node, allocation, plan, world, status, voice, ticket },
+        &host,
+    )
+}
+
+fn load_config(options: &Options, user: Option<&User>) -> Result<Config> {
+    let file = options.inputs.config.as_deref();
+    let mut config = match user {
+        _ if options.inputs.topology.is_some() => Config::load_alone(file)?,
+        Some(_) if getuid().is_root() => Config::load_as_root(file)?,
+        _ => Config::load(file)?,
+    };
+    if let Some(user) = user {
+        config.apply_variables(|name| user.env.get(name).map(Into::into))?;
+    }
+    config.apply_flags(&options.policy)?;
+    config.confine.required &= options.inputs.topology.is_none();
+    Ok(config)
+}
+
+fn ensure_can_launch(options: &Options, allocation: &Allocation) -> Result<()> {
+    ensure!(
+        !options.step.json,
+        Refusal::new("--json prints the plan of a dry run")
+            .remedy("add --dry-run, or use --status-fd")
+    );
+    ensure!(
+        !options.command.is_empty(),
+        Refusal::new("there is no command to run")
+            .remedy("name one, or see the plan with --dry-run")
+    );
+    ensure!(
+        allocation.user.is_none() || getuid().is_root(),
+        Refusal::new("the allocation names a user, and only root can run as another")
+            .remedy("leave \"user\" out")
+    );
+    Ok(())
+}
+
+/// `--dry-run`.
+fn show(options: &Options, inputs: Inputs<'_>, held: &Held) -> Result<u8> {
+    let voice = options.voice();
+    let plan = match plan::plan(inputs, held) {
+        Ok(plan) => plan,
+        Err(NoPlan::Refused(refusal)) => bail!(refusal),
+        Err(NoPlan::Busy(_)) if *held == Held::default() => {
+            bail!("the step does not fit even an idle job")
+        }
+        Err(NoPlan::Busy(_)) => {
+            voice.say(&Notice::note(
+                "this step would wait for others; this is its plan for an idle job",
+            ));
+            return show(options, inputs, &Held::default());
+        }
+    };
+    let text = match options.step.json {
+        true => serde_json::to_string_pretty(&report::plan::json(inputs.allocation, &plan))? + "\n",
+        false => report::plan::table(&plan),
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    voice.say_all(&plan.notices);
+    Ok(0)
+}

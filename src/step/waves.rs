@@ -1,0 +1,151 @@
+//! Forking one process for each task: the tasks themselves, or their prologs or epilogs.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::Step;
+use super::processes::Post;
+use crate::input::read_text;
+use crate::launch::child::{Child, Heritage};
+use crate::launch::export::Environment;
+use crate::launch::gate::{Gate, Released};
+use crate::launch::multi_prog::MultiProg;
+use crate::launch::program::Program;
+use crate::launch::prolog;
+use crate::launch::streams::{Stdio, Streams, copy_of, null};
+use crate::limits::MAX_FILE_BYTES;
+use crate::{environment, plan};
+
+/// What all the waves of a step start from.
+pub struct Waves<'a> {
+    pub step: &'a Step<'a>,
+    pub post: Post<'a>,
+    pub heritage: &'a Heritage,
+    pub environment: &'a Environment,
+}
+
+/// One program for all tasks, or one for each.
+pub struct Programs(Vec<Program>);
+
+impl Programs {
+    pub fn find(step: &Step<'_>, environment: &Environment) -> Result<Self> {
+        let find = |words: &[OsString]| Program::find(words, environment.get("PATH"));
+        let command = step.options.command.as_slice();
+        let Some((file, extra)) = command.split_first().filter(|_| step.options.task.multi_prog)
+        else {
+            return Ok(Self(vec![find(command)?]));
+        };
+        let table = MultiProg::parse(
+            &file.to_string_lossy(),
+            &read_text(file.as_ref())?,
+            step.world.tasks,
+        )?;
+        let ranks = (step.world.first_rank..).take(step.plan.tasks.len());
+        ranks
+            .map(|rank| find(&[&table.command(rank), extra].concat()))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    pub fn of(&self, rank: usize) -> &Program {
+        self.0.get(rank).unwrap_or(&self.0[0])
+    }
+}
+
+impl<'a> Waves<'a> {
+    /// Returns them running, with the files that their standard output goes to.
+    pub fn start_prologs(&self, program: &Program) -> Result<(Released, Vec<Rc<File>>)> {
+        let outputs = self
+            .step
+            .plan
+            .tasks
+            .iter()
+            .map(|_| Ok(Rc::new(memfd_create("prolog", MFdFlags::MFD_CLOEXEC)?.into())));
+        let outputs = outputs.collect::<Result<Vec<Rc<File>>>>()?;
+        Ok((self.start_hooks(program, &outputs)?, outputs))
+    }
+
+    /// Their output joins our errors, and not the tasks' results.
+    pub fn start_epilogs(&self, program: &Program) -> Result<Released> {
+        self.start_hooks(
+            program,
+            &vec![Rc::new(copy_of(io::stderr())?); self.step.plan.tasks.len()],
+        )
+    }
+
+    fn start_hooks(&self, program: &Program, outputs: &[Rc<File>]) -> Result<Released> {
+        let (mut gate, input) = (Gate::new(self.heritage)?, Rc::new(null()?));
+        for (rank, output) in outputs.iter().enumerate() {
+            let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
+            gate.fork(&child, program, self.environment.with(&self.variables(rank)?))?;
+        }
+        gate.gather()?;
+        gate.open()
+    }
+
+    /// Leaves them waiting at the gate.
+    pub fn fork_tasks(
+        &self,
+        programs: &Programs,
+        streams: &mut Streams<'_>,
+        prologs: &[Rc<File>],
+    ) -> Result<Gate<'a>> {
+        let mut gate = Gate::new(self.heritage)?;
+        for (rank, task) in self.step.plan.tasks.iter().enumerate() {
+            let global_rank = self.step.world.first_rank + rank;
+            let mut child = self.child(rank, streams.for_task(global_rank)?);
+            child.on_terminal = self.post.terminal.is_some() && global_rank == 0;
+            let mut variables = self.variables(rank)?;
+            if let Some(output) = prologs.get(rank) {
+                obey_prolog(output, task, &mut variables, child.stdio[1].as_deref())?;
+            }
+            gate.fork(&child, programs.of(rank), self.environment.with(&variables))?;
+        }
+        Ok(gate)
+    }
+
+    fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
+        let entrance = self.post.cgroups.map(|cgroups| cgroups.task_entrance(rank));
+        Child {
+            task: &self.step.plan.tasks[rank],
+            entrance,
+            stdio,
+            on_terminal: false,
+            passed: None,
+        }
+    }
+
+    fn variables(&self, rank: usize) -> Result<Environment> {
+        let Step { node, allocation, plan, world, ticket, .. } = self.step;
+        let step = environment::Step { node, allocation, plan, world, step_id: &ticket.step_id };
+        Environment::from_pairs(step.variables(rank))
+    }
+}
+
+fn obey_prolog(
+    mut output: &File,
+    task: &plan::Task,
+    variables: &mut Environment,
+    stdout: Option<&File>,
+) -> Result<()> {
+    if output.metadata()?.len() > MAX_FILE_BYTES {
+        bail!(
+            "the task prolog wrote more than {} MiB\nsend its other output elsewhere",
+            MAX_FILE_BYTES >> 20
+        );
+    }
+    let mut text = Vec::new();
+    output.rewind()?;
+    output.read_to_end(&mut text)?;
+    let printed = prolog::obey(&text, variables, &task.env)?;
+    match stdout {
+        Some(mut stdout) => stdout.write_all(&printed),
+        None => copy_of(io::stdout())?.write_all(&printed),
+    }
+    .context("cannot write what the task prolog prints")
+}

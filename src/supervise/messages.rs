@@ -1,0 +1,47 @@
+//! What we say while tasks run. It never blocks, and never lands in the middle of a labelled line.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::message::{Notice, Voice};
+
+/// What could not be said at once is said when this is dropped.
+pub struct Messages {
+    voice: Voice,
+    /// A pipe to the output relay, if there is one. Closing it tells the relay to finish.
+    pub relay: Option<File>,
+    /// The terminal is raw, and a task's.
+    pub held_back: bool,
+    deferred: Vec<Notice>,
+}
+
+impl Messages {
+    pub fn new(voice: Voice) -> Self {
+        Self { voice, relay: None, held_back: false, deferred: Vec::new() }
+    }
+
+    pub fn say(&mut self, notice: Notice) {
+        let Some(line) = self.voice.line(&notice) else { return };
+        let said = match &mut self.relay {
+            _ if self.held_back => false,
+            Some(relay) => relay.write_all(line.as_bytes()).is_ok(),
+            None => has_room(io::stderr()) && io::stderr().write_all(line.as_bytes()).is_ok(),
+        };
+        if !said {
+            self.deferred.push(notice);
+        }
+    }
+}
+
+impl Drop for Messages {
+    fn drop(&mut self) {
+        self.voice.say_all(&self.deferred);
+    }
+}
+
+fn has_room(stream: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
+}

@@ -1,0 +1,79 @@
+//! Signals as events. No handler is ever installed: they are blocked, and read from a descriptor.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use crate::sys::process;
+
+/// These are about our own reading and writing, so they mean nothing to a task.
+const OURS_ALONE: [i32; 4] = [libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTIN, libc::SIGTTOU];
+
+pub struct Signals {
+    descriptor: SignalFd,
+    pub original_mask: SigSet,
+    interrupted_from_terminal: Cell<bool>,
+}
+
+impl Signals {
+    pub fn block() -> nix::Result<Self> {
+        let all = SigSet::all();
+        let original_mask = all.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        // If it were left ignored, the kernel would discard the tasks' exit statuses.
+        process::default_action(libc::SIGCHLD);
+        let descriptor =
+            SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { descriptor, original_mask, interrupted_from_terminal: Cell::new(false) })
+    }
+
+    /// Sleeps until a signal comes, `other` can be read or `deadline` passes.
+    pub fn wait(
+        &self,
+        other: Option<BorrowedFd<'_>>,
+        deadline: Option<Instant>,
+    ) -> nix::Result<Option<i32>> {
+        let descriptors = [self.descriptor.as_fd()].into_iter().chain(other);
+        let mut waits: Vec<_> =
+            descriptors.map(|each| PollFd::new(each, PollFlags::POLLIN)).collect();
+        let left =
+            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+        match ppoll(&mut waits, left, None) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno),
+        }
+        let Some(received) = self.descriptor.read_signal()? else { return Ok(None) };
+        let number = received.ssi_signo as i32;
+        if number == libc::SIGINT && received.ssi_code == libc::SI_KERNEL {
+            self.interrupted_from_terminal.set(true);
+        }
+        Ok(Some(number).filter(|number| !OURS_ALONE.contains(number)))
+    }
+
+    /// A shell breaks out of a loop on Ctrl-C only if the command itself dies of it.
+    pub fn die_if_interrupted(&self) {
+        if self.interrupted_from_terminal.get() {
+            let _ =
+                raise(Signal::SIGINT).and_then(|()| SigSet::from(Signal::SIGINT).thread_unblock());
+        }
+    }
+}
+
+/// Stops this process, so that its shell sees the job stop. Returns once it is continued.
+pub fn suspend() {
+    let _ = raise(Signal::SIGSTOP);
+}
+
+/// Whether the sender wants the step to end.
+pub fn asks_to_end(signal: i32) -> bool {
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&signal)
+}
+
+pub fn name(signal: i32) -> String {
+    Signal::try_from(signal)
+        .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
+}

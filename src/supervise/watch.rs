@@ -1,0 +1,265 @@
+//! The supervisor's event loop.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::unistd::{Pid, getppid};
+
+use super::messages::Messages;
+use super::outcome::{Cause, Outcome, TaskEnd};
+use super::signals::{self, Signals};
+use super::{Policy, resident};
+use crate::confine::StepCgroups;
+use crate::exit;
+use crate::launch::gate::Released;
+use crate::message::{Notice, counted, ranges};
+use crate::node::meter::GpuMeter;
+use crate::plan::Plan;
+use crate::sys::process::{self, End, Reaped};
+use crate::sys::terminal::copy_window_size;
+use crate::units::Bytes;
+
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Supervisor<'a> {
+    pub plan: &'a Plan,
+    pub first_rank: usize,
+    pub cgroups: Option<&'a StepCgroups>,
+    pub signals: &'a Signals,
+    /// The launcher, if we are its keeper.
+    pub launcher: Option<Pid>,
+    pub started: Instant,
+    pub messages: Messages,
+    /// The relays, until they are reaped.
+    pub gatherer: Option<Pid>,
+    pub feeder: Option<Pid>,
+    pub pty: Option<File>,
+    /// With this we wake each second to sample, and without it never.
+    pub meter: Option<GpuMeter>,
+    /// The best figure that can be had without a cgroup.
+    pub peak_resident: Bytes,
+    /// We passed on a signal that asks the step to end.
+    pub asked_to_end: bool,
+}
+
+/// One set of processes, from their release to the end of the last.
+struct Wave<'a> {
+    policy: Policy,
+    released: &'a Released,
+    running: HashMap<Pid, usize>,
+    ends: Vec<Option<TaskEnd>>,
+    cause: Option<Cause>,
+    wait_until: Option<Instant>,
+    kill_at: Option<Instant>,
+    named_a_failure: bool,
+    summed_peaks: u64,
+}
+
+impl Wave<'_> {
+    fn signal(&self, signal: i32) {
+        self.running.keys().for_each(|&task| process::signal_group(task, signal));
+    }
+
+    /// A stopped task is continued first, so that it can act on `SIGTERM`.
+    fn end(&mut self, cause: Cause) {
+        if self.cause.is_none() {
+            self.cause = Some(cause);
+            self.kill_at = Some(Instant::now() + self.policy.grace);
+            self.signal(libc::SIGCONT);
+            self.signal(libc::SIGTERM);
+        }
+    }
+
+    fn still_running(&self) -> String {
+        counted(self.running.len(), self.policy.noun)
+    }
+}
+
+impl Supervisor<'_> {
+    /// Returns when every released process has ended.
+    pub fn watch(&mut self, released: &Released, policy: Policy) -> Result<Outcome> {
+        let mut wave = Wave {
+            policy,
+            released,
+            running: released.pids.iter().copied().zip(0..).collect(),
+            ends: vec![None; released.pids.len()],
+            cause: None,
+            wait_until: None,
+            kill_at: None,
+            named_a_failure: false,
+            summed_peaks: 0,
+        };
+        let mut sample_at = self.meter.as_ref().map(|_| Instant::now());
+        while !wave.running.is_empty() {
+            let time_limit = policy.time_limit.map(|limit| self.started + limit);
+            let to_end =
+                [time_limit, wave.wait_until].map(|at| at.filter(|_| wave.cause.is_none()));
+            let next = to_end.into_iter().chain([wave.kill_at, sample_at]).flatten().min();
+            match self.signals.wait(None, next)? {
+                Some(libc::SIGCHLD) => self.reap(&mut wave),
+                Some(signal) => self.pass_on(signal, &wave),
+                None => {}
+            }
+            self.keep_deadlines(&mut wave, to_end);
+            if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
+                meter.sample();
+                self.peak_resident = self.peak_resident.max(resident::of_descendants());
+                sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
+            }
+        }
+        self.peak_resident = self.peak_resident.max(Bytes(wave.summed_peaks));
+        Ok(Outcome { tasks: wave.ends.into_iter().flatten().collect(), cause: wave.cause })
+    }
+
+    fn keep_deadlines(
+        &mut self,
+        wave: &mut Wave<'_>,
+        [time_limit, wait_until]: [Option<Instant>; 2],
+    ) {
+        if wave.running.is_empty() {
+            return;
+        }
+        let warning = if is_due(time_limit) {
+            wave.end(Cause::OutOfTime);
+            format!("the step is out of time (--time): ending {}", wave.still_running())
+        } else if is_due(wait_until) {
+            wave.end(Cause::TaskEnded);
+            format!(
+                "the wait after the first task's end is over (--wait): ending {}",
+                wave.still_running()
+            )
+        } else if is_due(wave.kill_at) {
+            wave.kill_at = None;
+            wave.signal(libc::SIGKILL);
+            format!("killing {} that outlasted SIGTERM (--grace)", wave.still_running())
+        } else {
+            return;
+        };
+        self.messages.say(Notice::warning(warning));
+    }
+
+    fn pass_on(&mut self, signal: i32, wave: &Wave<'_>) {
+        match &self.pty {
+            Some(pty) if signal == libc::SIGWINCH => drop(copy_window_size(io::stdin(), pty)),
+            _ => wave.signal(signal),
+        }
+        if signals::asks_to_end(signal) {
+            self.asked_to_end = true;
+            wave.signal(libc::SIGCONT);
+        } else if signal == libc::SIGTSTP && self.launcher.is_none() {
+            signals::suspend();
+        }
+    }
+
+    fn reap(&mut self, wave: &mut Wave<'_>) {
+        // A keeper is told of its launcher's death by the same signal.
+        if self.is_orphaned() {
+            wave.signal(libc::SIGKILL);
+            wave.cause = Some(Cause::LauncherKilled);
+        }
+        while let Ok(Some(reaped)) = process::reap_any() {
+            if let Some(rank) = wave.running.remove(&reaped.pid) {
+                self.note_end(wave, rank, &reaped);
+            } else if self.is_failed_relay(&reaped) {
+                wave.end(Cause::OutputFailed);
+            }
+        }
+    }
+
+    fn is_failed_relay(&mut self, reaped: &Reaped) -> bool {
+        let relay = [&mut self.gatherer, &mut self.feeder]
+            .into_iter()
+            .find(|relay| **relay == Some(reaped.pid));
+        let was_relay = relay.and_then(Option::take).is_some();
+        if let (true, End::Killed(signal)) = (was_relay, reaped.end) {
+            self.messages.relay = None;
+            let killer = signals::name(signal);
+            self.messages.say(Notice::warning(format!(
+                "the relay of input or output was killed by {killer}"
+            )));
+        }
+        was_relay && reaped.end != End::Exited(0)
+    }
+
+    fn note_end(&mut self, wave: &mut Wave<'_>, rank: usize, reaped: &Reaped) {
+        let mut task =
+            TaskEnd { end: reaped.end, by_us: wave.cause.is_some(), out_of_memory: false };
+        // A shell passes the killing of its child on as a status.
+        task.out_of_memory = task.status() == exit::for_signal(libc::SIGKILL)
+            && !task.by_us
+            && self.cgroups.is_some_and(|cgroups| cgroups.counters().oom_kills > Some(0));
+        wave.ends[rank] = Some(task);
+        wave.summed_peaks += reaped.peak_resident_bytes;
+        wave.wait_until =
+            wave.wait_until.or(wave.policy.wait_after_first.map(|wait| Instant::now() + wait));
+        if task.status() == 0 || task.by_us {
+            return;
+        }
+        if wave.released.failure().is_some() {
+            return wave.end(Cause::TaskEnded);
+        }
+        if wave.policy.end_on_failure {
+            wave.end(Cause::TaskEnded);
+        }
+        let expected = self.asked_to_end || task.end == End::Killed(libc::SIGPIPE);
+        if !expected && !std::mem::replace(&mut wave.named_a_failure, true) {
+            self.name_failure(wave, rank, task);
+        }
+    }
+
+    fn name_failure(&mut self, wave: &Wave<'_>, rank: usize, task: TaskEnd) {
+        let gpus = match ranges(self.plan.tasks[rank].gpus.iter().map(|gpu| gpu.0)) {
+            none if none.is_empty() => none,
+            list => format!(" (GPU {list})"),
+        };
+        let mut text = format!("{} {}{gpus} {task}", wave.policy.noun, self.first_rank + rank);
+        if wave.cause.is_some() && !wave.running.is_empty() {
+            text += &format!(": ending the other {}", wave.still_running());
+        }
+        self.messages.say(Notice::note(text));
+    }
+
+    /// Lets the relay deliver what it has. Returns the step's status if that does not succeed.
+    pub fn finish_relays(&mut self, policy: Policy) -> Result<Option<u8>> {
+        if let Some(feeder) = self.feeder.take() {
+            process::signal(feeder, libc::SIGKILL);
+            process::reap(feeder)?;
+        }
+        self.messages.relay = None;
+        let Some(gatherer) = self.gatherer else { return Ok(None) };
+        let soon = Instant::now() + policy.grace;
+        let time_limit = policy.time_limit.map(|limit| soon.max(self.started + limit));
+        let deadline = if self.asked_to_end { Some(soon) } else { time_limit };
+        let status = loop {
+            if let Some(reaped) = process::reap_if_ended(gatherer)? {
+                return Ok(self.is_failed_relay(&reaped).then_some(exit::REFUSED));
+            } else if self.is_orphaned() || is_due(deadline) {
+                break if is_due(time_limit) { exit::OUT_OF_TIME } else { exit::REFUSED };
+            }
+            match self.signals.wait(None, deadline)? {
+                Some(signal) if signals::asks_to_end(signal) => break exit::for_signal(signal),
+                Some(libc::SIGTSTP) if self.launcher.is_none() => signals::suspend(),
+                _ => {}
+            }
+        };
+        process::signal(gatherer, libc::SIGKILL);
+        process::reap(gatherer)?;
+        self.gatherer = None;
+        if !self.is_orphaned() {
+            self.messages
+                .say(Notice::warning("some of the tasks' output was never read, and is lost"));
+        }
+        Ok(Some(status))
+    }
+
+    pub fn is_orphaned(&self) -> bool {
+        self.launcher.is_some_and(|launcher| getppid() != launcher)
+    }
+}
+
+fn is_due(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= Instant::now())
+}

@@ -1,0 +1,77 @@
+//! Descriptors that we were handed by number, and ones with a job beyond reading and writing.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::unistd::Pid;
+
+/// A private copy of the inherited descriptor `number`, which tasks will not inherit unless it
+/// is a standard stream.
+pub fn claim(number: RawFd) -> nix::Result<File> {
+    // SAFETY: duplicating touches no memory, and fails on a number that is not open.
+    let copy = Errno::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })?;
+    if number > libc::STDERR_FILENO {
+        close_on_exec(number);
+    }
+    // SAFETY: the kernel has just made `copy`, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(copy) })
+}
+
+pub fn close_on_exec(number: RawFd) {
+    // SAFETY: setting the flag touches no memory, and leaves the descriptor open for its owner.
+    unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) };
+}
+
+pub fn set_blocking(descriptor: impl AsFd, blocking: bool) -> nix::Result<()> {
+    let mut flags = OFlag::from_bits_retain(fcntl(&descriptor, FcntlArg::F_GETFL)?);
+    flags.set(OFlag::O_NONBLOCK, !blocking);
+    fcntl(&descriptor, FcntlArg::F_SETFL(flags)).map(drop)
+}
+
+/// Has the kernel send `SIGKILL` to a process group when this value is dropped or its process
+/// dies. It is a pipe that signals when either end closes.
+pub struct Tripwire {
+    _ends: [OwnedFd; 2],
+}
+
+impl Tripwire {
+    pub fn for_group(leader: Pid) -> io::Result<Self> {
+        const F_SETSIG: i32 = 10;
+        let (reader, writer) = io::pipe()?;
+        let ends = [OwnedFd::from(reader), OwnedFd::from(writer)];
+        let settings = [
+            (libc::F_SETOWN, -leader.as_raw()),
+            (F_SETSIG, libc::SIGKILL),
+            (libc::F_SETFL, libc::O_ASYNC),
+        ];
+        for end in &ends {
+            for (command, value) in settings {
+                // SAFETY: each of these commands takes an integer, and `end` is open.
+                Errno::result(unsafe { libc::fcntl(end.as_raw_fd(), command, value) })?;
+            }
+        }
+        Ok(Self { _ends: ends })
+    }
+}
+
+/// The numbers of this process's descriptors, past the standard streams.
+pub fn open_numbers() -> io::Result<Vec<RawFd>> {
+    let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+    let numbers = names.filter_map(|name| name.to_str()?.parse().ok());
+    Ok(numbers.filter(|&number| number > libc::STDERR_FILENO).collect())
+}
+
+/// In a forked child: closes all but the standard streams and `kept`, runs `body` and exits.
+/// Otherwise the child's copy of a pipe would hide the moment when its true owner closes it.
+pub fn run_with_only(mut kept: Vec<RawFd>, body: impl FnOnce() -> u8) -> ! {
+    kept.sort_unstable();
+    let Ok(open) = open_numbers() else { super::process::exit_now(crate::exit::REFUSED) };
+    for number in open.into_iter().filter(|number| kept.binary_search(number).is_err()) {
+        // SAFETY: this function never returns, so the values that own these are not used again.
+        unsafe { libc::close(number) };
+    }
+    super::process::exit_now(body())
+}

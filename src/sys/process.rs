@@ -1,0 +1,125 @@
+//! Making, replacing, signalling and reaping processes.
+
+use std::ffi::{CStr, c_char};
+use std::marker::PhantomData;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{mem, ptr};
+
+use nix::errno::Errno;
+use nix::unistd::{ForkResult, Pid};
+
+/// Returns the child's id in the parent, and `None` in the child.
+pub fn fork() -> nix::Result<Option<Pid>> {
+    // SAFETY: our processes have one thread, so the child inherits no lock that another holds.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// As [`fork`], but the child starts in the cgroup v2 `directory`, which spares the kernel a
+/// migration and its wait of milliseconds. Needs Linux 5.7. The C library is not told of this
+/// child, so it may only make system calls.
+pub fn fork_into_cgroup(directory: BorrowedFd<'_>) -> nix::Result<Option<Pid>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // `struct clone_args` is eleven 64-bit words on every architecture.
+    let mut arguments = [0u64; 11];
+    let [flags, _, _, _, exit_signal, .., cgroup] = &mut arguments;
+    (*flags, *exit_signal) = (CLONE_INTO_CGROUP, libc::SIGCHLD as u64);
+    *cgroup = directory.as_raw_fd() as u64;
+    // SAFETY: the kernel only reads `arguments`. Without CLONE_VM the child gets its own copy of
+    // our memory and carries on from here, as after `fork`.
+    let child = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
+    Ok(Some(Pid::from_raw(Errno::result(child)? as i32)).filter(|child| child.as_raw() != 0))
+}
+
+/// Ends a forked child without running anything that belongs to its parent.
+pub fn exit_now(status: u8) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Strings as `execve` takes them, gathered before the fork.
+pub struct StringArray<'a> {
+    pointers: Vec<*const c_char>,
+    strings: PhantomData<&'a CStr>,
+}
+
+impl<'a> FromIterator<&'a CStr> for StringArray<'a> {
+    fn from_iter<I: IntoIterator<Item = &'a CStr>>(strings: I) -> Self {
+        let pointers = strings.into_iter().map(CStr::as_ptr).chain([ptr::null()]).collect();
+        Self { pointers, strings: PhantomData }
+    }
+}
+
+/// Returns only if it fails. Allocates nothing.
+pub fn exec(path: &CStr, arguments: &StringArray<'_>, environment: &StringArray<'_>) -> Errno {
+    // SAFETY: both arrays end with a null pointer, and borrow the strings that they point to.
+    unsafe {
+        libc::execve(path.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr())
+    };
+    Errno::last()
+}
+
+/// How a process ended. Signals are numbers, since nix has no names for the real-time ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Exited(u8),
+    Killed(i32),
+}
+
+pub struct Reaped {
+    pub pid: Pid,
+    pub end: End,
+    /// Of the largest process among it and the descendants that it waited for.
+    pub peak_resident_bytes: u64,
+}
+
+/// Reaps any child that has ended. `ECHILD` says that there are no children at all.
+pub fn reap_any() -> nix::Result<Option<Reaped>> {
+    wait(-1, libc::WNOHANG)
+}
+
+pub fn reap_if_ended(child: Pid) -> nix::Result<Option<Reaped>> {
+    wait(child.as_raw(), libc::WNOHANG)
+}
+
+/// Waits for the end of `child`.
+pub fn reap(child: Pid) -> nix::Result<Option<Reaped>> {
+    wait(child.as_raw(), 0)
+}
+
+fn wait(pid: i32, flags: i32) -> nix::Result<Option<Reaped>> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, for which zero is a value.
+    let mut usage: libc::rusage = unsafe { mem::zeroed() };
+    // SAFETY: both pointers are to live values of the types that the kernel writes.
+    let pid = Errno::result(unsafe { libc::wait4(pid, &mut status, flags, &mut usage) })?;
+    let end = if libc::WIFSIGNALED(status) {
+        End::Killed(libc::WTERMSIG(status))
+    } else {
+        End::Exited(libc::WEXITSTATUS(status) as u8)
+    };
+    let peak_resident_bytes = usage.ru_maxrss as u64 * 1024;
+    Ok((pid != 0).then_some(Reaped { pid: Pid::from_raw(pid), end, peak_resident_bytes }))
+}
+
+/// Signals a child that has not been reaped, so that its id cannot be another's by now.
+pub fn signal(child: Pid, signal: i32) {
+    // SAFETY: `kill` touches no memory.
+    unsafe { libc::kill(child.as_raw(), signal) };
+}
+
+/// Signals the process group that such a child leads, and the child itself if it has left.
+pub fn signal_group(leader: Pid, number: i32) {
+    signal(Pid::from_raw(-leader.as_raw()), number);
+    if nix::unistd::getpgid(Some(leader)) != Ok(leader) {
+        signal(leader, number);
+    }
+}
+
+/// Gives `signal` its default action. Allocates nothing.
+pub fn default_action(signal: i32) {
+    // SAFETY: no handler is installed, so no code of ours will run in a signal's context.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}

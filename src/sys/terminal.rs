@@ -1,0 +1,26 @@
+//! Terminal requests. None allocates.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use nix::errno::Errno;
+
+/// Gives up `terminal` as the controlling terminal of this process, which leads no session.
+pub fn detach(terminal: impl AsFd) -> nix::Result<()> {
+    // SAFETY: TIOCNOTTY takes no argument.
+    Errno::result(unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCNOTTY) }).map(drop)
+}
+
+/// Makes `terminal` the controlling terminal of the session that this process leads.
+pub fn attach(terminal: impl AsFd) -> nix::Result<()> {
+    // SAFETY: TIOCSCTTY takes an integer.
+    Errno::result(unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCSCTTY, 0) })
+        .map(drop)
+}
+
+pub fn copy_window_size(from: impl AsFd, to: impl AsFd) -> nix::Result<()> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: TIOCGWINSZ writes one `winsize`.
+    Errno::result(unsafe { libc::ioctl(from.as_fd().as_raw_fd(), libc::TIOCGWINSZ, &mut size) })?;
+    // SAFETY: TIOCSWINSZ reads one `winsize`.
+    Errno::result(unsafe { libc::ioctl(to.as_fd().as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
+}
