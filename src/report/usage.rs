@@ -156,6 +156,7 @@ mod tests {
   advice  asked for 100G, used 1.2G: try --mem=2G
 ";
         assert_eq!(text(&usage), expected);
+        assert!(include_str!("../../docs/usage.md").contains(expected));
     }
 
     #[test]

@@ -1,0 +1,18 @@
+//! Steps side by side: holds, the queue, the state directory, and what `stepctl` shows of them.
+
+#[path = "../confinement/job.rs"]
+#[allow(dead_code, reason = "the confinement tests use the rest")]
+mod job;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod background;
+mod churn;
+mod endings;
+mod holds;
+mod queue;
+mod signals;
+mod state_directory;
+mod stress;
+mod usage;
+mod users;

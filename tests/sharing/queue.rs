@@ -1,0 +1,139 @@
+//! The order in which waiting steps start.
+
+use nix::sys::signal::Signal;
+
+use crate::background::{Step, is_stopped, process_status, states};
+use crate::support::{Run, Site, eventually, isolated};
+
+#[test]
+fn steps_start_in_order_of_arrival() {
+    let site = Site::new().with_gpus(1);
+    let mut current = Step::running(&site, "holder", "--gres=gpu:1");
+    let waiters: Vec<Step> =
+        (0..8).map(|place| Step::waiting(&site, &format!("w{place}"), "--gres=gpu:1")).collect();
+    assert!(waiters[3].errors().contains("3 steps waiting ahead"), "{}", waiters[3].errors());
+    for waiter in waiters {
+        current.finish();
+        current = waiter.started();
+    }
+    current.finish();
+}
+
+#[test]
+fn a_small_step_does_not_take_what_a_big_one_waits_for() {
+    let site = Site::new().with_gpus(2);
+    let holder = Step::running(&site, "holder", "--gres=gpu:1");
+    let big = Step::waiting(&site, "big", "--gres=gpu:2");
+    let small = Step::waiting(&site, "small", "--gres=gpu:1");
+    holder.finish();
+    let big = big.started();
+    assert_eq!(states(&site), "big:running small:waiting");
+    big.finish();
+    small.started().finish();
+}
+
+#[test]
+fn a_step_passes_those_that_wait_for_something_else() {
+    let site = Site::new()
+        .with_gpu("file = '/dev/zero'\ntype = 'old'")
+        .with_gpu("file = '/dev/full'\ntype = 'new'");
+    let holds_new = Step::running(&site, "holds_new", "--gres=gpu:new:1");
+    let wants_new = Step::waiting(&site, "wants_new", "--gres=gpu:new:1");
+    let holds_old = Step::running(&site, "holds_old", "--gres=gpu:1");
+    let wants_old = Step::waiting(&site, "wants_old", "--gres=gpu:old:1");
+    holds_old.finish();
+    wants_old.started().finish();
+    holds_new.finish();
+    wants_new.started().finish();
+}
+
+#[test]
+fn a_step_that_needs_two_things_is_not_starved_of_each_in_turn() {
+    let site = Site::new().with_gpus(1);
+    site.write("job.json", r#"{"memory": "100M"}"#);
+    let flags = |flags| format!("--allocation job.json {flags}");
+    let has_gpu = Step::running(&site, "has_gpu", &flags("--gres=gpu:1"));
+    let both = Step::waiting(&site, "both", &flags("--gres=gpu:1 --mem=100M"));
+    let has_memory = Step::running(&site, "has_memory", &flags("--gres=none --mem=100M"));
+    has_gpu.finish();
+    eventually("it waits for both", || {
+        site.stepctl("steps").run().stdout.contains("waits for GPU 0, 100M of memory")
+    });
+    site.steprun(&flags("-I --gres=gpu:1 true")).run().is_refused(&["1 step waiting ahead"]);
+    has_memory.finish();
+    both.started().finish();
+}
+
+#[test]
+fn a_killed_waiter_leaves_the_queue() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        let big = Step::waiting(&site, "big", "--gres=gpu:2");
+        let small = Step::waiting(&site, "small", "--gres=gpu:1");
+        big.signal(Signal::SIGKILL);
+        small.started().finish();
+        holder.finish();
+    });
+}
+
+#[test]
+fn a_suspended_waiter_lets_others_pass_and_keeps_its_place() {
+    use std::os::unix::process::CommandExt;
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        // In a process group of its own, as a shell's job is: the kernel stops no orphaned group.
+        let mut steprun = site.steprun("--gres=gpu:1");
+        steprun.process_group(0);
+        let suspended = Step::spawn(&site, "suspended", steprun).queued();
+        let second = Step::waiting(&site, "second", "--gres=gpu:1");
+        let third = Step::waiting(&site, "third", "--gres=gpu:1");
+        suspended.signal(Signal::SIGTSTP);
+        eventually("it stops", || is_stopped(suspended.pid()));
+        holder.finish();
+        let second = second.started();
+        suspended.signal(Signal::SIGCONT);
+        eventually("it is back", || {
+            states(&site) == "suspended:waiting second:running third:waiting"
+        });
+        second.finish();
+        suspended.started().finish();
+        third.started().finish();
+    });
+}
+
+#[test]
+fn a_release_does_not_wake_the_back_of_the_queue() {
+    let site = Site::new().with_gpus(1);
+    let holder = Step::running(&site, "holder", "--gres=gpu:1");
+    let [first, second, third] =
+        ["first", "second", "third"].map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
+    let is_polling = || process_status(third.pid(), "SigBlk") != "0000000000000000";
+    eventually("it sleeps", || is_polling() && process_status(third.pid(), "State").starts_with('S'));
+    let sleeps = || process_status(third.pid(), "voluntary_ctxt_switches");
+    let before = sleeps();
+    holder.finish();
+    let first = first.started();
+    assert_eq!(states(&site), "first:running second:waiting third:waiting");
+    assert_eq!(sleeps(), before);
+    first.finish();
+    second.started().finish();
+    third.started().finish();
+}
+
+#[test]
+fn a_waiter_with_few_descriptors_still_gets_its_turn() {
+    let site = Site::new();
+    site.write("job.json", r#"{"memory": "30M"}"#);
+    let holders: Vec<Step> = (0..30)
+        .map(|number| Step::running(&site, &format!("h{number}"), "--allocation job.json --mem=1M"))
+        .collect();
+    let mut steprun = site.shell("ulimit -Sn 24; exec steprun --allocation job.json --mem=1M \"$@\"");
+    steprun.arg("sh");
+    let waiter = Step::spawn(&site, "waiter", steprun).queued();
+    let mut holders = holders.into_iter().rev();
+    holders.next().unwrap().finish();
+    waiter.started().finish();
+    holders.for_each(Step::finish);
+}

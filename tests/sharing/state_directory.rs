@@ -1,0 +1,275 @@
+//! Where the ledger is, and what may be found there.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::time::{Duration, SystemTime};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::stat::Mode;
+use nix::unistd::{geteuid, mkfifo};
+
+use crate::background::{Step, listed, states, step_files};
+use crate::support::{Run, Site};
+
+/// With a state directory that is shared, as an installed one is.
+pub fn shared_site(gpus: usize) -> Site {
+    let site = Site::new().with_gpus(gpus);
+    fs::create_dir(site.path("state")).unwrap();
+    fs::set_permissions(site.path("state"), Permissions::from_mode(0o1777)).unwrap();
+    site
+}
+
+/// A file that counts as a live record for as long as it is open.
+fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
+    let path = site.write(&format!("state/{name}"), contents);
+    let file = File::options().write(true).open(path).unwrap();
+    let l_type = libc::F_WRLCK as i16;
+    let whole = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(&file, FcntlArg::F_OFD_SETLK(&whole)).unwrap();
+    file
+}
+
+fn history(name: &str) -> String {
+    format!("state/user-{}/{name}", geteuid())
+}
+
+#[test]
+fn a_configured_directory_is_made_or_is_an_error() {
+    let site = Site::new().set("state_dir", "'/proc/steprun/state'");
+    site.steprun("echo").run().is_refused(&["/proc/steprun/state", "state_dir"]);
+    let deep = format!("{:?}", site.path("a/b/state"));
+    let site = site.set("state_dir", &deep);
+    site.shell("umask 077; steprun -c1 true").run().succeeds();
+    assert!(site.path("a/b/state").is_dir());
+    let file = format!("{:?}", site.write("file", ""));
+    site.set("state_dir", &file).steprun("echo").run().is_refused(&["Not a directory"]);
+}
+
+#[test]
+fn a_directory_where_anyone_could_free_a_hold_is_not_taken_quietly() {
+    let site = shared_site(0);
+    fs::set_permissions(site.path("state"), Permissions::from_mode(0o777)).unwrap();
+    site.steprun("true").run().says(&["chmod +t"]).exits(if geteuid().is_root() { 125 } else { 0 });
+}
+
+#[test]
+fn garbled_records_stop_no_one() {
+    let site = shared_site(1);
+    let holder = Step::running(&site, "holder", "--gres=gpu:1");
+    let real = step_files(&site).into_iter().find(|name| name.ends_with(".holds")).unwrap();
+    let record = site.read(&format!("state/{real}"));
+    holder.finish();
+
+    let deep = "[".repeat(100_000);
+    let garbage: [&[u8]; 6] = [
+        b"",
+        b"\xff\xfe\0",
+        br#"{"version": 1}"#,
+        deep.as_bytes(),
+        &record.as_bytes()[..record.len() / 2],
+        record.as_bytes(),
+    ];
+    let mut alive = Vec::new();
+    for kind in ["holds", "waits", "runs"] {
+        let name = |number: usize| format!("node,9{number},1,1.{kind}");
+        let path = |number| site.path("state").join(name(number));
+        alive.extend(garbage.iter().enumerate().map(|(at, bytes)| locked(&site, &name(at), bytes)));
+        alive.push(locked(&site, &name(10), ""));
+        alive.last().unwrap().set_len(1 << 40).unwrap();
+        mkfifo(&path(11), Mode::S_IRWXU).unwrap();
+        symlink("/dev/zero", path(12)).unwrap();
+        symlink(path(13), path(13)).unwrap();
+        fs::create_dir(path(14)).unwrap();
+    }
+    site.steprun("-I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["0"]);
+    assert!(listed(&site).is_empty());
+}
+
+#[test]
+fn a_second_name_for_a_record_neither_frees_nor_doubles_its_hold() {
+    let site = shared_site(1);
+    let holder = Step::running(&site, "holder", "--gres=gpu:1");
+    let real = step_files(&site).into_iter().find(|name| name.ends_with(".holds")).unwrap();
+    for alias in ["node,5,1,1.holds".into(), real.replace(",1.", ",01.")] {
+        fs::hard_link(site.path("state").join(&real), site.path("state").join(alias)).unwrap();
+    }
+    assert_eq!(states(&site), "holder:running");
+    site.steprun("-I --gres=gpu:1 true").run().is_refused(&["(held by step 0)"]);
+    holder.finish();
+}
+
+#[test]
+fn a_waiter_gets_its_turn_though_the_holders_bell_is_gone() {
+    let site = shared_site(1);
+    let holder = Step::running(&site, "holder", "--gres=gpu:1");
+    let bell = step_files(&site).into_iter().find(|name| name.ends_with(".bell")).unwrap();
+    fs::remove_file(site.path("state").join(bell)).unwrap();
+    let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1");
+    holder.finish();
+    waiter.started().finish();
+}
+
+#[test]
+fn nothing_is_written_through_a_planted_link_or_fifo() {
+    let plants: [fn(&Site, &str); 3] = [
+        |site, name| symlink(site.path("victims/file"), site.path(name)).unwrap(),
+        |site, name| fs::hard_link(site.path("victims/file"), site.path(name)).unwrap(),
+        |site, name| mkfifo(&site.path(name), Mode::all()).unwrap(),
+    ];
+    for plant in plants {
+        let site = shared_site(1);
+        fs::create_dir(site.path("victims")).unwrap();
+        site.write("victims/file", "precious");
+        plant(&site, "state/node,steps.count");
+        symlink(site.path("victims"), site.path(&format!("state/user-{}", geteuid()))).unwrap();
+        for id in ["0", "1"] {
+            site.steprun("--gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&[id]);
+        }
+        assert_eq!(site.read("victims/file"), "precious");
+        assert_eq!(fs::read_dir(site.path("victims")).unwrap().count(), 1);
+        assert_eq!(site.stepctl("usage --json").run().json()["total"]["steps"], 2);
+    }
+}
+
+#[test]
+fn a_locked_or_reset_counter_stops_no_one_and_repeats_no_live_id() {
+    let site = shared_site(0);
+    let first = Step::running(&site, "first", "");
+    let counter = locked(&site, "node,steps.count", "");
+    counter.lock().unwrap();
+    let directory = File::open(site.path("state")).unwrap();
+    directory.lock().unwrap();
+    site.steprun("-c1 printenv STEPRUN_STEP_ID").run().prints(&["1"]);
+    counter.set_len(1 << 41).unwrap();
+    site.steprun("-c1 printenv STEPRUN_STEP_ID").run().prints(&["1"]);
+    assert_eq!(first.id(), "0");
+    first.finish();
+}
+
+#[test]
+fn a_file_size_limit_of_nothing_does_not_kill_the_launcher() {
+    let site = Site::new();
+    site.shell("ulimit -f 0; steprun echo ran").run().prints(&["ran"]).says(&["not recorded"]);
+    site.shell("ulimit -f 0; steprun -c1 echo ran").run().is_refused(&["ulimit -f"]);
+}
+
+#[test]
+fn the_files_of_long_finished_jobs_are_removed() {
+    let site = Site::new();
+    let flags = |job: &str| {
+        site.write(&format!("{job}.json"), format!(r#"{{"job": "{job}"}}"#));
+        format!("--allocation {job}.json")
+    };
+    for job in ["old", "recent", "long"] {
+        site.steprun(&flags(job)).arg("true").run().succeeds();
+    }
+    let long = Step::running(&site, "long", &flags("long"));
+    let last_month = SystemTime::now() - Duration::from_secs(30 * 24 * 3600);
+    for entry in fs::read_dir(site.path(&history(""))).unwrap().map(Result::unwrap) {
+        if !entry.file_name().to_str().unwrap().contains("recent") {
+            File::open(entry.path()).unwrap().set_modified(last_month).unwrap();
+        }
+    }
+    site.steprun(&flags("new")).arg("true").run().succeeds();
+    for (job, steps) in [("old", 0), ("recent", 1), ("long", 1), ("new", 1)] {
+        let usage = site.stepctl(&format!("usage --json --job {job}")).run().json();
+        assert_eq!(usage["total"]["steps"], steps, "{job}");
+    }
+    long.finish();
+}
+
+#[test]
+fn a_usage_log_does_not_grow_without_end() {
+    let site = Site::new();
+    let fill = || {
+        let log = File::options().append(true).open(site.path(&history("node,usage"))).unwrap();
+        std::io::Write::write_all(&mut &log, &vec![b'\n'; 16 << 20]).unwrap();
+    };
+    site.steprun("-J first true").run().succeeds();
+    fill();
+    site.steprun("-J second true").run().succeeds();
+    assert!(site.read(&history("node,usage.older")).contains("first"));
+    fill();
+    site.steprun("-J third true").run().succeeds();
+    // The padding has done its work, and would only make reading slow.
+    site.write(&history("node,usage.older"), site.read(&history("node,usage.older")).trim_end());
+    let usage = site.stepctl("usage --json").run().says(&["oldest records were dropped"]).json();
+    assert_eq!((&usage["complete"], &usage["total"]["steps"]), (&false.into(), &2.into()));
+}
+
+/// These mount, in the mount namespace that comes with `isolated`.
+mod root {
+    use std::path::Path;
+
+    use super::*;
+    use crate::support::{NOBODY, isolated};
+
+    /// With no `state_dir`, and with a `/run` and a `/dev/shm` that are the test's own.
+    fn bare_site() -> Site {
+        let site = Site::new().with_gpus(1);
+        let config = site.read("config.toml");
+        let kept: Vec<&str> = config.lines().filter(|line| !line.contains("state_dir")).collect();
+        site.write("config.toml", kept.join("\n"));
+        site.shell("mount -t tmpfs run /run && mount -t tmpfs shm /dev/shm").run().succeeds();
+        site
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn one_user_needs_no_set_up_whatever_tmpdir_says() {
+        isolated(|| {
+            let site = bare_site();
+            let holder = Step::running(&site, "holder", "--gres=gpu:1");
+            let mut elsewhere = site.steprun("-I --gres=gpu:1 true");
+            elsewhere.envs(["TMPDIR", "XDG_RUNTIME_DIR", "HOME"].map(|name| (name, site.path(""))));
+            elsewhere.run().is_refused(&["held by step 0"]);
+            assert!(!Path::new("/run/steprun").exists());
+            assert!(site.stepctl("check").run().stdout.contains("single-user"));
+            holder.finish();
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn the_installed_directory_is_used_when_it_is_there() {
+        isolated(|| {
+            let site = bare_site();
+            site.shell("install -d -m 1777 /run/steprun").run().succeeds();
+            let listing = site.steprun("--gres=gpu:1 ls /run/steprun /dev/shm").run().succeeds();
+            assert!(listing.stdout.starts_with("/dev/shm:\n\n"), "{listing:?}");
+            assert!(listing.stdout.contains(".holds"), "{listing:?}");
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_directory_or_link_that_another_user_made_in_our_name_is_not_used() {
+        isolated(|| {
+            let site = bare_site();
+            for plant in ["mkdir /dev/shm/steprun-0", "ln -s /run /dev/shm/steprun-0"] {
+                let script = format!("rm -rf /dev/shm/*; {plant}; chown -h {NOBODY} /dev/shm/*");
+                site.shell(&script).run().succeeds();
+                site.steprun("--gres=gpu:1 echo").run().is_refused(&["uid 65534", "state_dir"]);
+                site.steprun("ls /dev/shm/steprun-0/").run().prints(&[]).says(&["not recorded"]);
+            }
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_full_or_read_only_directory_stops_only_steps_that_would_hold() {
+        isolated(|| {
+            for (spoil, cause) in [
+                ("cat /dev/zero > /run/steprun/ballast; true", "No space left"),
+                ("mount -o remount,ro /run/steprun", "Read-only"),
+            ] {
+                let site = bare_site();
+                let mount = "mkdir /run/steprun && mount -t tmpfs -o size=64k state /run/steprun";
+                site.shell(&format!("{mount} && steprun true && {spoil}")).run().succeeds();
+                site.steprun("--gres=gpu:1 echo").run().is_refused(&["/run/steprun", cause]);
+                site.steprun("echo ran").run().prints(&["ran"]).says(&[cause, "not recorded"]);
+                site.shell("ls /run/steprun | grep -E 'holds|runs|bell'").run().exits(1);
+            }
+        });
+    }
+}

@@ -1,0 +1,96 @@
+//! Several users on a machine with no manager.
+
+mod root {
+    use std::os::unix::process::CommandExt;
+    use std::process::Command;
+
+    use crate::background::{Step, listed, states, step_files};
+    use crate::state_directory::shared_site;
+    use crate::support::{Run, Site, isolated};
+
+    const ALICE: u32 = 61001;
+    const BOB: u32 = 61002;
+
+    fn lab(gpus: usize) -> Site {
+        let site = shared_site(gpus);
+        site.install_programs();
+        site
+    }
+
+    /// A shell command of this user's, who is careful with their umask. More words may follow.
+    fn by(site: &Site, uid: u32, script: &str) -> Command {
+        let mut command = site.shell(&format!("umask 077; {script} \"$@\""));
+        let path = format!("{}:/usr/bin:/bin", site.path("bin").display());
+        command.arg("sh").env("PATH", path).uid(uid).gid(uid);
+        command
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn two_users_share_the_node() {
+        let site = lab(2);
+        let step = |uid, name| Step::spawn(&site, name, by(&site, uid, "exec steprun --gres=gpu:1"));
+        let alices = step(ALICE, "alices").started();
+        let inheriting = by(&site, BOB, "steprun printenv STEPRUN_GPUS").run();
+        inheriting.prints(&["1"]).says(&["other user"]);
+        let bobs = step(BOB, "bobs").started();
+        assert_eq!([alices.id(), alices.gpus(), bobs.id(), bobs.gpus()], ["0", "0", "2", "1"]);
+
+        let next = step(BOB, "next").queued();
+        let seen = by(&site, ALICE, "stepctl steps --json").run().json();
+        assert_eq!([0, 1, 2].map(|at| seen["steps"][at]["uid"].clone()), [ALICE, BOB, BOB]);
+        alices.finish();
+        let next = next.started();
+        assert_eq!(next.gpus(), "0");
+        [bobs, next].into_iter().for_each(Step::finish);
+        assert_eq!(by(&site, ALICE, "stepctl usage --json").run().json()["total"]["steps"], 4);
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn no_user_can_free_spoil_or_signal_anothers_step() {
+        isolated(|| {
+            let site = lab(1);
+            let alices = Step::spawn(&site, "alices", by(&site, ALICE, "exec steprun --gres=gpu:1"));
+            let alices = alices.started();
+            let vandalism = "for file in state/* state/*/*; do
+                chmod 666 $file; true > $file; mv $file state/moved; rm -rf $file; done; true";
+            by(&site, BOB, vandalism).run().succeeds();
+            by(&site, BOB, "stepctl signal 0").run().is_refused(&["step 0", "not permitted"]);
+            by(&site, BOB, "stepctl signal alices").run().is_refused(&["no step"]);
+            by(&site, BOB, "steprun -I --gres=gpu:1 true").run().is_refused(&["held by step 0"]);
+            site.stepctl("signal 0").run().succeeds();
+            assert_eq!(alices.status(), Some(143));
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_managers_job_is_not_held_up_by_another_user_who_claims_to_be_in_it() {
+        let site = lab(0);
+        let cpus = steprun::sys::affinity::get().unwrap().len();
+        let job = format!("SLURM_JOB_ID=7 SLURM_CPUS_ON_NODE={cpus} exec steprun -I -c{cpus}");
+        let bobs = Step::spawn(&site, "bobs", by(&site, BOB, &job)).started();
+        by(&site, ALICE, &job).arg("true").run().succeeds();
+        by(&site, BOB, &job).arg("true").run().is_refused(&["held by step 0"]);
+        bobs.finish();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_step_that_root_runs_for_a_user_is_that_users() {
+        let site = lab(1).set("confine.required", "false");
+        let user = format!(r#"{{"uid": {ALICE}, "gid": {ALICE}, "groups": []}}"#);
+        site.write("job.json", format!(r#"{{"user": {user}}}"#));
+        let mut steprun = site.steprun("--allocation job.json --gres=gpu:1 -D");
+        steprun.arg(site.path(""));
+        let managed = Step::spawn(&site, "managed", steprun).started();
+        assert_eq!(listed(&site)[0]["uid"], ALICE);
+        let bobs = Step::spawn(&site, "bobs", by(&site, BOB, "exec steprun --gres=gpu:1")).queued();
+        managed.finish();
+        bobs.started().finish();
+        let usage = by(&site, ALICE, "stepctl usage --json").run().json();
+        assert_eq!([0, 1].map(|at| usage["steps"][at]["uid"].clone()), [ALICE, BOB]);
+        assert_eq!((states(&site), step_files(&site)), (String::new(), Vec::new()));
+    }
+}
