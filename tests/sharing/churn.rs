@@ -128,7 +128,11 @@ impl Churn<'_> {
         let (shape, tasks) = [("-n1", 1), ("-n1 -l", 1), ("-n2 -O -l", 2)][rng.usize(..3)];
         let mut command = (self.steprun)();
         command.args(request.split(' ').chain(shape.split(' '))).args(["sh", "-c", TASK]);
-        command.envs([("HOLDS", holds), ("DESCRIPTORS", descriptors), ("LINES", &LINES.to_string())]);
+        command.envs([
+            ("HOLDS", holds),
+            ("DESCRIPTORS", descriptors),
+            ("LINES", &LINES.to_string()),
+        ]);
         let ballast = self.site.path(&format!("state/ballast{seed}"));
         match fate {
             Fate::ReadOnlyDirectory => drop(command.env("STEPRUN_CONFIG", "read-only.toml")),
@@ -156,8 +160,11 @@ impl Churn<'_> {
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
         let is_rightly_refused = had_no_ledger && status.code() == Some(125) && lines == 0;
         let mut faults = faults.lock().unwrap();
-        if errors.contains("panicked") || is_left_alone && !status.success() && !is_rightly_refused {
-            faults.wrong_endings.push(format!("{seed} {fate:?} {request} {shape}: {status} {errors}"));
+        if errors.contains("panicked") || is_left_alone && !status.success() && !is_rightly_refused
+        {
+            faults
+                .wrong_endings
+                .push(format!("{seed} {fate:?} {request} {shape}: {status} {errors}"));
         } else if is_left_alone && status.success() {
             faults.lost_lines += (tasks * LINES).abs_diff(lines);
         }

@@ -66,7 +66,9 @@ fn a_request_that_can_never_fit_fails_at_once_and_takes_no_id() {
     let site = Site::new().with_gpus(2);
     let holder = Step::running(&site, "holder", "--gres=gpu:2");
     site.steprun("--gres=gpu:3 true").run().is_refused(&["3"]);
-    site.steprun(&format!("--gres=gpu:1 -c{} true", all_cpus().len() + 1)).run().is_refused(&["CPU"]);
+    site.steprun(&format!("--gres=gpu:1 -c{} true", all_cpus().len() + 1))
+        .run()
+        .is_refused(&["CPU"]);
     site.steprun("printenv STEPRUN_STEP_ID").run().prints(&["1"]);
     holder.finish();
 }
@@ -135,7 +137,9 @@ fn each_job_has_its_own_holds_and_ids() {
     site.write("a.json", r#"{"job": "a,1 é"}"#);
     site.write("b.json", r#"{"job": "b"}"#);
     let holder = Step::running(&site, "holder", "--allocation a.json --gres=gpu:1");
-    site.steprun("--allocation b.json -I --gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&["0"]);
+    site.steprun("--allocation b.json -I --gres=gpu:1 printenv STEPRUN_STEP_ID")
+        .run()
+        .prints(&["0"]);
     site.steprun("--allocation a.json -I --gres=gpu:1 true").run().is_refused(&["GPU 0"]);
     site.steprun("--allocation a.json -Q printenv STEPRUN_STEP_ID").run().prints(&["1"]);
     holder.finish();
@@ -151,9 +155,12 @@ fn steps_started_together_get_every_id_once() {
 #[test]
 fn a_nested_step_does_not_wait_for_its_parent() {
     let site = Site::new().with_gpus(2);
-    let inner = "steprun -I --gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_STEP_ID STEPRUN_GPUS";
+    let inner =
+        "steprun -I --gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_STEP_ID STEPRUN_GPUS";
     let holder = Step::running(&site, "holder", "--gres=gpu:1");
-    site.script("--gres=gpu:1", &format!("{inner}; {inner}")).run().prints(&["1.0.0", "1", "1.1.0", "1"]);
+    site.script("--gres=gpu:1", &format!("{inner}; {inner}"))
+        .run()
+        .prints(&["1.0.0", "1", "1.1.0", "1"]);
     holder.finish();
 }
 

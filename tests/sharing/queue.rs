@@ -110,7 +110,9 @@ fn a_release_does_not_wake_the_back_of_the_queue() {
     let [first, second, third] =
         ["first", "second", "third"].map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
     let is_polling = || process_status(third.pid(), "SigBlk") != "0000000000000000";
-    eventually("it sleeps", || is_polling() && process_status(third.pid(), "State").starts_with('S'));
+    eventually("it sleeps", || {
+        is_polling() && process_status(third.pid(), "State").starts_with('S')
+    });
     let sleeps = || process_status(third.pid(), "voluntary_ctxt_switches");
     let before = sleeps();
     holder.finish();
@@ -129,7 +131,8 @@ fn a_waiter_with_few_descriptors_still_gets_its_turn() {
     let holders: Vec<Step> = (0..30)
         .map(|number| Step::running(&site, &format!("h{number}"), "--allocation job.json --mem=1M"))
         .collect();
-    let mut steprun = site.shell("ulimit -Sn 24; exec steprun --allocation job.json --mem=1M \"$@\"");
+    let mut steprun =
+        site.shell("ulimit -Sn 24; exec steprun --allocation job.json --mem=1M \"$@\"");
     steprun.arg("sh");
     let waiter = Step::spawn(&site, "waiter", steprun).queued();
     let mut holders = holders.into_iter().rev();

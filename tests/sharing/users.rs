@@ -29,7 +29,8 @@ mod root {
     #[ignore = "needs root"]
     fn two_users_share_the_node() {
         let site = lab(2);
-        let step = |uid, name| Step::spawn(&site, name, by(&site, uid, "exec steprun --gres=gpu:1"));
+        let step =
+            |uid, name| Step::spawn(&site, name, by(&site, uid, "exec steprun --gres=gpu:1"));
         let alices = step(ALICE, "alices").started();
         let inheriting = by(&site, BOB, "steprun printenv STEPRUN_GPUS").run();
         inheriting.prints(&["1"]).says(&["other user"]);
@@ -51,7 +52,8 @@ mod root {
     fn no_user_can_free_spoil_or_signal_anothers_step() {
         isolated(|| {
             let site = lab(1);
-            let alices = Step::spawn(&site, "alices", by(&site, ALICE, "exec steprun --gres=gpu:1"));
+            let alices =
+                Step::spawn(&site, "alices", by(&site, ALICE, "exec steprun --gres=gpu:1"));
             let alices = alices.started();
             let vandalism = "for file in state/* state/*/*; do
                 chmod 666 $file; true > $file; mv $file state/moved; rm -rf $file; done; true";
