@@ -167,8 +167,11 @@ fn a_nested_step_does_not_wait_for_its_parent() {
 #[test]
 fn nested_steps_queue_against_each_other() {
     let site = Site::new().with_gpus(1);
-    let script = "steprun --gres=gpu:1 steprun -I --gres=gpu:1 sh -c '
-        STEPRUN_STEP_ID=0 steprun -I --gres=gpu:1 echo a sibling of its grandparent'";
+    let script = "mkfifo started over
+        steprun --gres=gpu:1 sh -c 'echo > started; exec cat over' &
+        read -r _ < started
+        steprun -I --gres=gpu:1 echo; status=$?
+        true > over; wait; exit $status";
     site.script("--gres=gpu:1", script).run().is_refused(&["held by step 0.0"]);
 }
 

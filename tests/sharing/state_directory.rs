@@ -246,7 +246,8 @@ mod root {
     fn a_directory_or_link_that_another_user_made_in_our_name_is_not_used() {
         isolated(|| {
             let site = bare_site();
-            for plant in ["mkdir /dev/shm/steprun-0", "ln -s /run /dev/shm/steprun-0"] {
+            fs::create_dir("/run/roots").unwrap();
+            for plant in ["mkdir /dev/shm/steprun-0", "ln -s /run/roots /dev/shm/steprun-0"] {
                 let script = format!("rm -rf /dev/shm/*; {plant}; chown -h {NOBODY} /dev/shm/*");
                 site.shell(&script).run().succeeds();
                 site.steprun("--gres=gpu:1 echo").run().is_refused(&["uid 65534", "state_dir"]);
