@@ -11,6 +11,8 @@ mod hosts;
 mod kernel;
 mod managers;
 mod reconcile;
+#[cfg(test)]
+mod tests;
 mod user;
 mod variables;
 
@@ -106,10 +108,16 @@ struct Context<'a> {
 impl Allocation {
     /// From the first of: the file, the task that started us, the innermost manager, and all that
     /// this process may use.
-    pub fn find(node: &Node, mut file: Option<AllocationFile>, truth: Truth) -> Result<Self> {
-        let variables = &if truth == Truth::Described { Variables::NONE } else { Variables::OURS };
-        let kernel = &Kernel::ask(node, truth)?;
-        let context = Context { node, kernel, variables };
+    pub fn find(node: &Node, file: Option<AllocationFile>, truth: Truth) -> Result<Self> {
+        let variables = &match truth {
+            Truth::Described => Variables::Given(Vec::new()),
+            Truth::Process | Truth::Cpuset => Variables::Ours,
+        };
+        Self::find_in(Context { node, kernel: &Kernel::ask(node, truth)?, variables }, file, truth)
+    }
+
+    fn find_in(context: Context, mut file: Option<AllocationFile>, truth: Truth) -> Result<Self> {
+        let Context { node, kernel, variables } = context;
         let jobs = managers::jobs_around(variables);
         let surroundings = enclosing_step::surroundings_of(kernel, &jobs);
         let user = file.as_mut().and_then(|file| file.user.take());

@@ -1,5 +1,6 @@
 //! Reading the environment, with errors that name the variable.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs::File;
 use std::str::FromStr;
@@ -10,17 +11,22 @@ use super::grant::Fact;
 use crate::input::text_of;
 use crate::message::Refusal;
 
-pub struct Variables {
-    lookup: fn(&str) -> Option<std::ffi::OsString>,
+pub enum Variables {
+    Ours,
+    Given(Vec<(String, String)>),
 }
 
 impl Variables {
-    pub const OURS: Self = Self { lookup: |name| std::env::var_os(name) };
-    pub const NONE: Self = Self { lookup: |_| None };
+    fn lookup(&self, name: &str) -> Option<OsString> {
+        match self {
+            Self::Ours => std::env::var_os(name),
+            Self::Given(pairs) => pairs.iter().rfind(|it| it.0 == name).map(|it| (&it.1).into()),
+        }
+    }
 
     /// The value, even if it is empty.
     pub fn raw(&self, name: &str) -> Option<String> {
-        (self.lookup)(name).map(|value| value.to_string_lossy().into_owned())
+        self.lookup(name).map(|value| value.to_string_lossy().into_owned())
     }
 
     /// The value; an empty variable counts as unset.
@@ -34,7 +40,7 @@ impl Variables {
 
     /// The text of the file that the variable names.
     pub fn file(&self, name: &str) -> anyhow::Result<Option<Fact<String>>> {
-        let Some(path) = (self.lookup)(name).filter(|path| !path.is_empty()) else {
+        let Some(path) = self.lookup(name).filter(|path| !path.is_empty()) else {
             return Ok(None);
         };
         let text = File::open(&path).map_err(Into::into).and_then(text_of);

@@ -1,0 +1,75 @@
+//! Containers and Kubernetes pods.
+
+use serde_json::json;
+
+use crate::slurm::BATCH;
+use crate::support::Run;
+use crate::{WithVariables, four_gpus, host, job, visible};
+
+const POD: &str = "KUBERNETES_SERVICE_HOST=cluster";
+
+#[test]
+fn a_pod_is_a_job_with_the_devices_that_it_can_open() {
+    for setting in ["all", "void", "/var/run/nvidia-container-devices", "4,5,6,7"] {
+        let pod = job(&four_gpus(), &format!("{POD};NVIDIA_VISIBLE_DEVICES={setting}"));
+        assert_eq!(
+            [&pod["manager"], &pod["job"], &pod["gpus"]],
+            [&json!("kubernetes"), &json!(host()), &json!([0, 1, 2, 3])]
+        );
+    }
+}
+
+#[test]
+fn a_privileged_container_keeps_to_the_gpus_that_it_was_given() {
+    let site = four_gpus();
+    assert_eq!(visible(&site, "", "container=podman;NVIDIA_VISIBLE_DEVICES=1,2"), ["[1,2]"]);
+    assert_eq!(visible(&site, "", &format!("{POD};NVIDIA_VISIBLE_DEVICES=none")), ["[]"]);
+}
+
+#[test]
+fn a_managers_job_outranks_the_pod_that_its_node_is() {
+    assert_eq!(job(&four_gpus(), &format!("{POD};{BATCH}"))["manager"], "slurm");
+}
+
+/// `set_up` moves its shell under a quota of 2.5 CPUs and a limit of 256M.
+fn limits_are_the_allocation(set_up: &str) {
+    let site = four_gpus().set("cpu.unit", "'thread'");
+    let within =
+        |command: &str| site.shell(&format!("set -e; {set_up}; {command}")).with(POD).run();
+    let pod = within("stepctl job --json").json();
+    assert_eq!(
+        [&pod["cpus"], &pod["cpu_count"], &pod["memory"]],
+        [&json!("0-15"), &json!(3), &json!("256M")]
+    );
+    within("steprun nproc").prints(&["3"]).says(&["gives 3 CPUs but no set"]);
+    within("steprun --mem=300M echo ran").is_refused(&["256M"]);
+}
+
+mod guest {
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_pods_quota_and_memory_limit_are_its_allocation() {
+        super::limits_are_the_allocation(
+            "pod=/sys/fs/cgroup/pod; mkdir -p $pod/app; echo 250000 100000 > $pod/cpu.max
+             echo 256M > $pod/memory.max; echo $$ > $pod/app/cgroup.procs",
+        );
+        for cgroup in ["/sys/fs/cgroup/pod/app", "/sys/fs/cgroup/pod"] {
+            std::fs::remove_dir(cgroup).unwrap();
+        }
+    }
+}
+
+mod guest_v1 {
+    #[test]
+    #[ignore = "needs the guest, with cgroup v1"]
+    fn a_pods_quota_and_memory_limit_are_its_allocation() {
+        super::limits_are_the_allocation(
+            "cpu=/sys/fs/cgroup/cpu/pod memory=/sys/fs/cgroup/memory/pod; mkdir -p $cpu $memory
+             echo 250000 > $cpu/cpu.cfs_quota_us; echo 256M > $memory/memory.limit_in_bytes
+             echo $$ > $cpu/tasks; echo $$ > $memory/tasks",
+        );
+        for cgroup in ["/sys/fs/cgroup/cpu/pod", "/sys/fs/cgroup/memory/pod"] {
+            std::fs::remove_dir(cgroup).unwrap();
+        }
+    }
+}
