@@ -124,7 +124,7 @@ fn uuids_and_their_short_forms_name_gpus() {
 #[test]
 fn a_login_adopted_into_a_job_has_what_its_filter_leaves() {
     assert_eq!(gpus(&find(&node(), "0-1", &[1], "SLURM_JOB_ID=7").unwrap()), [1]);
-    assert_eq!(gpus(&find(&node(), "0-1", ALL, "SLURM_JOB_ID=7").unwrap()), []);
+    assert!(find(&node(), "0-1", ALL, "SLURM_JOB_ID=7").unwrap().gpus.is_empty());
 }
 
 #[test]

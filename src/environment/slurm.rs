@@ -69,7 +69,7 @@ fn add_resources(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, ran
     ]);
 
     // An inner srun dies if these disagree.
-    let cpus = job.states_cpus_per_task.then(|| task.cpus.len());
+    let cpus = plan.cpus_per_task.or(job.states_cpus_per_task.then(|| task.cpus.len()));
     let gpus = Some(task.gpus.len()).filter(|count| job.states_gpus_per_task && *count > 0);
     let tres = [cpus.map(|it| format!("cpu={it}")), gpus.map(|it| format!("gres/gpu={it}"))];
     let tres = comma_separated(tres.into_iter().flatten());

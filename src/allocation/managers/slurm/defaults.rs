@@ -10,11 +10,10 @@ use crate::message::{Notice, Refusal};
 /// Slurm 22.05 and 23.02 have users export the first by hand, so it outranks the second.
 pub const CPUS_PER_TASK: [&str; 2] = ["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"];
 
-/// Those that hold just what the flag takes.
-const PLAIN: [(&str, &str); 9] = [
+/// Those that hold just what the flag takes. `SLURM_GPUS_PER_NODE` and its kin are not among them:
+/// they say how the job came by its GPUs, which are already the allocation.
+const PLAIN: [(&str, &str); 7] = [
     ("cpus-per-gpu", "SLURM_CPUS_PER_GPU"),
-    ("gpus-per-node", "SLURM_GPUS_PER_NODE"),
-    ("gpus-per-socket", "SLURM_GPUS_PER_SOCKET"),
     ("gres-flags", "SLURM_GRES_FLAGS"),
     ("ntasks-per-core", "SLURM_NTASKS_PER_CORE"),
     ("ntasks-per-gpu", "SLURM_NTASKS_PER_GPU"),
