@@ -42,9 +42,14 @@ mod root {
     fn the_next_step_removes_what_a_killed_launcher_left() {
         isolated(|| {
             let (job, site) = (Job::new(), confined_site(2));
-            // A step that holds nothing has no keeper to clean up for it.
-            let step = format!("{STEP} --overlap sh -c 'kill -9 $PPID'");
-            job.batch(&site, &step).run().exits(128 + 9);
+            let script = format!(r#"exec {STEP} sh -c "echo $$ \$PPID; exec cat""#);
+            let step = Running::start(&mut job.batch(&site, &script));
+            // Either would clean up after the other.
+            let (launcher, keeper) = step.first_line.split_once(' ').unwrap();
+            site.shell(&format!("kill -STOP {launcher}; kill -9 {keeper} {launcher}"))
+                .run()
+                .succeeds();
+            drop(step);
             job.wait_until_empty();
             assert!(!job.children().is_empty());
 

@@ -1,13 +1,15 @@
 //! Users with no rights, users with a delegated cgroup, and root on a user's behalf.
 
+use serde_json::json;
+
 use crate::job::{Job, as_nobody, confined_site, guest_site};
 use crate::support::{NOBODY, Run, Site};
 
 /// `steprun` as root for the user, in a job with the first GPU.
 fn for_user(site: &Site) -> &'static str {
-    let user =
-        format!(r#"{{"uid": {NOBODY}, "gid": {NOBODY}, "env": {{"PATH": "/usr/bin:/bin"}}}}"#);
-    site.write("job.json", format!(r#"{{"gpus": [0], "user": {user}}}"#));
+    let env = json!({"PATH": "/usr/bin:/bin"});
+    let user = json!({"uid": NOBODY, "gid": NOBODY, "cwd": site.path("."), "env": env});
+    site.write("job.json", json!({"gpus": [0], "user": user}).to_string());
     "steprun --allocation job.json"
 }
 
