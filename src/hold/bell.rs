@@ -7,14 +7,14 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifoat;
@@ -66,16 +66,16 @@ pub struct Sleeper {
 }
 
 impl Sleeper {
-    /// Returns when one of `records` may have ended, or at the deadline. On Ctrl-Z it calls
-    /// `before_stopping`, stops, and returns when it is continued.
+    /// Returns when one of `records` may have ended, or at the deadline. Ctrl-Z, Ctrl-C and
+    /// their like have their usual effect, but only after a call of `step_aside`.
     pub fn sleep(
         &mut self,
         directory: &Directory,
         records: &[&Name],
         deadline: Option<Instant>,
-        before_stopping: impl FnOnce(),
+        step_aside: impl FnOnce(),
     ) -> io::Result<()> {
-        let suspension = Suspension::hold_back()?;
+        let interruptions = Interruptions::hold_back()?;
         self.unreliable.retain(|name| records.contains(&name));
         let is_first_doubt = self.unreliable.is_empty();
         let mut bells = Vec::new();
@@ -92,7 +92,8 @@ impl Sleeper {
         let nap = if records.is_empty() { Some(LONGEST_NAP) } else { nap };
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
 
-        let sources = bells.iter().map(|(_, bell)| bell.as_fd()).chain(suspension.source());
+        let sources =
+            bells.iter().map(|(_, bell)| bell.as_fd()).chain([interruptions.source.as_fd()]);
         let mut polled: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match ppoll(&mut polled, nap.into_iter().chain(left).min().map(Into::into), None) {
             Ok(_) | Err(Errno::EINTR) => {}
@@ -102,33 +103,33 @@ impl Sleeper {
         // A bell rings once. One whose record lives on must not keep us spinning.
         let rung = bells.iter().zip(&polled).filter(|(_, fd)| is_ready(fd));
         self.unreliable.extend(rung.map(|((name, _), _)| (*name).clone()));
-        if polled[bells.len()..].iter().any(is_ready) {
-            before_stopping();
+        if polled.last().is_some_and(is_ready) {
+            step_aside();
         }
         Ok(())
     }
 }
 
-/// Keeps SIGTSTP pending, and visible, until it is dropped.
-struct Suspension(Option<SignalFd>);
+/// Keeps the signals that would stop or end a waiter pending, and visible, until it is dropped.
+struct Interruptions {
+    source: SignalFd,
+    mask_before: SigSet,
+}
 
-impl Suspension {
+impl Interruptions {
     fn hold_back() -> io::Result<Self> {
-        let signal = SigSet::from(Signal::SIGTSTP);
-        let source = SignalFd::with_flags(&signal, SfdFlags::SFD_CLOEXEC)?;
-        let before = signal.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        Ok(Self((!before.contains(Signal::SIGTSTP)).then_some(source)))
-    }
-
-    fn source(&self) -> Option<BorrowedFd<'_>> {
-        self.0.as_ref().map(AsFd::as_fd)
+        let mask_before = SigSet::thread_get_mask()?;
+        let signals = [Signal::SIGTSTP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
+        let signals: SigSet =
+            signals.into_iter().filter(|&one| !mask_before.contains(one)).collect();
+        let source = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+        signals.thread_block()?;
+        Ok(Self { source, mask_before })
     }
 }
 
-impl Drop for Suspension {
+impl Drop for Interruptions {
     fn drop(&mut self) {
-        if self.0.is_some() {
-            let _ = SigSet::from(Signal::SIGTSTP).thread_unblock();
-        }
+        let _ = self.mask_before.thread_set_mask();
     }
 }

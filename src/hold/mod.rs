@@ -13,6 +13,8 @@ mod observe;
 mod queue;
 mod record;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod ticket;
 mod usage;
 
@@ -58,12 +60,6 @@ pub struct Applicant {
     pub uid: u32,
     /// How long it will wait; `None` is for ever.
     pub patience: Option<Duration>,
-}
-
-impl Applicant {
-    fn short_name(&self) -> String {
-        self.name.chars().take(MAX_NAME_CHARS).collect()
-    }
 }
 
 impl Ledger {
@@ -161,6 +157,11 @@ impl Ledger {
 
 pub fn seconds_since_1970() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
+
+/// Cuts a name as it is written, and again as it is read, since the writer may be anyone.
+fn shortened(name: &str) -> String {
+    name.chars().take(MAX_NAME_CHARS).collect()
 }
 
 /// Sorts `9` before `10`, and `3.0` after `3`.

@@ -55,8 +55,9 @@ impl Scope {
     }
 }
 
-fn is_id(text: &str) -> bool {
-    text.split('.').all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
+pub fn is_id(text: &str) -> bool {
+    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    text.len() <= 2 * MAX_PARENT_BYTES && text.split('.').all(is_number)
 }
 
 fn job_key(job: Option<&str>) -> String {

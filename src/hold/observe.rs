@@ -106,7 +106,7 @@ impl JobLedger {
             steps.pop_if(|last| last.record.is_same_step(&name) && last.uid == record.uid);
             steps.push(StepView {
                 id: name.step.clone(),
-                name: record.name,
+                name: super::shortened(&record.name),
                 uid: record.uid,
                 is_waiting: name.kind == Kind::Waits,
                 since: record.since,

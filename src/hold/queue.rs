@@ -13,7 +13,7 @@ use super::directory::Directory;
 use super::name::{self, Kind, Name, Scope};
 use super::record::{self, Posted, Record, Share};
 use super::survey::{self, GpuNames, Rival, Survey, describe, describe_obstacles, of_kind};
-use super::{Applicant, seconds_since_1970};
+use super::{Applicant, seconds_since_1970, shortened};
 use crate::message::{Notice, Refusal, Voice};
 use crate::node::Node;
 use crate::plan::{Held, NoPlan, Plan, Resources};
@@ -171,7 +171,7 @@ impl<'a> Entrant<'a> {
     fn record(&self) -> Record {
         Record {
             version: record::VERSION,
-            name: self.applicant.short_name(),
+            name: shortened(&self.applicant.name),
             uid: self.applicant.uid,
             since: seconds_since_1970(),
             ..Record::default()

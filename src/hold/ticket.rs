@@ -12,7 +12,7 @@ use super::directory::Directory;
 use super::history::History;
 use super::record::Posted;
 use super::usage::{self, GpuUsage, Measured, Usage};
-use super::{Applicant, counter, seconds_since_1970};
+use super::{Applicant, counter, seconds_since_1970, shortened};
 use crate::plan::Plan;
 
 /// Its hold lasts while any fork of this value is alive, or until one is dropped. A second drop,
@@ -37,7 +37,7 @@ struct Entry {
 
 impl Ticket {
     pub(super) fn unrecorded(step_id: String, applicant: &Applicant) -> Self {
-        let (name, uid) = (applicant.short_name(), applicant.uid);
+        let (name, uid) = (shortened(&applicant.name), applicant.uid);
         let (started, waited) = (seconds_since_1970(), Duration::ZERO);
         Self { step_id, name, uid, started, waited, entry: None }
     }

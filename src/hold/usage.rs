@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::directory::{Directory, may_grow_to};
 use super::history::History;
-use super::name::Scope;
+use super::name::{Scope, is_id};
+use crate::limits::MAX_GPUS;
 use crate::node::NodeIndex;
 use crate::units::Bytes;
 
@@ -136,7 +137,10 @@ pub fn read(state: &Directory, scope: &Scope, user: u32) -> io::Result<UsageLog>
 
 impl Usage {
     pub fn parse(line: &[u8]) -> Option<Self> {
-        serde_json::from_slice(line).ok().filter(|usage: &Self| usage.version == VERSION)
+        let usage: Self = serde_json::from_slice(line).ok()?;
+        let is_sound =
+            usage.version == VERSION && is_id(&usage.step) && usage.gpus.len() <= MAX_GPUS;
+        is_sound.then(|| Self { name: super::shortened(&usage.name), ..usage })
     }
 
     /// Whether a task of another step started it, so that the other's figures include its own.

@@ -95,7 +95,7 @@ impl Churn<'_> {
             self.watch(&ended);
         });
         let ran = ran.into_inner();
-        println!("{} steps, of which {ran} were seen to run", self.steps);
+        println!("\n{} steps, of which {ran} were seen to run", self.steps);
         assert!(ran >= self.steps / 3, "too few steps ran to show anything: {faults:#?}");
         self.count_leaks(faults.into_inner().unwrap())
     }

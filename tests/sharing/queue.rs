@@ -2,8 +2,14 @@
 
 use nix::sys::signal::Signal;
 
-use crate::background::{Step, is_stopped, process_status, states};
+use crate::background::{Step, is_stopped, process_status, states, step_files};
 use crate::support::{Run, Site, eventually, isolated};
+
+/// A waiter blocks signals only around its sleep.
+fn is_asleep(waiter: &Step) -> bool {
+    let status = |key| process_status(waiter.pid(), key);
+    status("SigBlk") != "0000000000000000" && status("State").starts_with('S')
+}
 
 #[test]
 fn steps_start_in_order_of_arrival() {
@@ -78,6 +84,20 @@ fn a_killed_waiter_leaves_the_queue() {
 }
 
 #[test]
+fn an_interrupted_waiter_dies_of_the_signal_and_leaves_no_file() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        let before = step_files(&site).len();
+        let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1");
+        eventually("it sleeps", || is_asleep(&waiter));
+        waiter.signal(Signal::SIGTERM);
+        assert_eq!((waiter.status(), step_files(&site).len()), (None, before));
+        holder.finish();
+    });
+}
+
+#[test]
 fn a_suspended_waiter_lets_others_pass_and_keeps_its_place() {
     use std::os::unix::process::CommandExt;
     isolated(|| {
@@ -89,6 +109,7 @@ fn a_suspended_waiter_lets_others_pass_and_keeps_its_place() {
         let suspended = Step::spawn(&site, "suspended", steprun).queued();
         let second = Step::waiting(&site, "second", "--gres=gpu:1");
         let third = Step::waiting(&site, "third", "--gres=gpu:1");
+        eventually("it sleeps", || is_asleep(&suspended));
         suspended.signal(Signal::SIGTSTP);
         eventually("it stops", || is_stopped(suspended.pid()));
         holder.finish();
@@ -109,10 +130,7 @@ fn a_release_does_not_wake_the_back_of_the_queue() {
     let holder = Step::running(&site, "holder", "--gres=gpu:1");
     let [first, second, third] =
         ["first", "second", "third"].map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
-    let is_polling = || process_status(third.pid(), "SigBlk") != "0000000000000000";
-    eventually("it sleeps", || {
-        is_polling() && process_status(third.pid(), "State").starts_with('S')
-    });
+    eventually("it sleeps", || is_asleep(&third));
     let sleeps = || process_status(third.pid(), "voluntary_ctxt_switches");
     let before = sleeps();
     holder.finish();

@@ -27,6 +27,10 @@ pub fn isolated(body: impl FnOnce()) {
         .unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && said.contains(" 1 passed"), "{said}");
+    // What the test itself printed, without the inner harness's lines.
+    let is_harness =
+        |line: &&str| line.is_empty() || line.starts_with("test ") || line.starts_with("running ");
+    said.lines().filter(|line| !is_harness(line)).for_each(|line| println!("{line}"));
 }
 
 fn unshare() -> Command {
