@@ -109,8 +109,8 @@ pub(super) fn not_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 }
 
 fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {
-    match u64::deserialize(deserializer)? {
-        1 => Ok(()),
+    match serde_json::Value::deserialize(deserializer)? {
+        version if version == 1 => Ok(()),
         other => Err(de::Error::custom(format!("this steprun reads version 1, not {other}"))),
     }
 }

@@ -52,7 +52,8 @@ impl Grant {
             let is_the_open_set = |gpus: &Vec<_>| kernel.gpus.iter().all(|gpu| gpus.contains(gpu));
             let readings = [by_index.ok(), by_device_file(node, &ids)];
             readings.into_iter().flatten().find(is_the_open_set).unwrap_or_else(|| {
-                if !all_open {
+                // Under a filter for each task, Slurm 24.11 gives them all the first one's numbers.
+                if !all_open && !self.within_task {
                     self.notices.push(Notice::warning(format!(
                         "{source} gives {}, but this process can open {}; using what it can open",
                         spell_ids(&ids),

@@ -69,6 +69,13 @@ fn a_filter_that_no_numbering_explains_is_obeyed_with_a_warning() {
 }
 
 #[test]
+fn a_task_of_srun_has_the_gpu_that_it_can_open_whatever_its_variable_says() {
+    let variables = "SLURM_STEP_ID=0;SLURM_STEP_GPUS=2;SLURM_GPUS_ON_NODE=2;CUDA_VISIBLE_DEVICES=0";
+    let job = slurm(&node(), &[3], variables).unwrap();
+    assert_eq!((gpus(&job), said(&job)), (vec![3], String::new()));
+}
+
+#[test]
 fn a_gpu_that_cannot_be_opened_is_refused_not_dropped() {
     let error = slurm(&node(), &[2], "SLURM_JOB_GPUS=2,3").unwrap_err().to_string();
     assert!(error.contains("SLURM_JOB_GPUS gives GPUs 2-3, but this process can open GPU 2"));

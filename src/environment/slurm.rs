@@ -47,7 +47,7 @@ fn add_ranks(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, rank: u
         ("SLURM_TASKS_PER_NODE", per_node.clone()),
         ("SLURM_STEP_TASKS_PER_NODE", per_node),
     ]);
-    if job.states_tasks_per_node {
+    if job.stated.contains(&"SLURM_NTASKS_PER_NODE") {
         variables.push(set("SLURM_NTASKS_PER_NODE", here));
     }
     if world.nodes == 1 {
@@ -68,15 +68,23 @@ fn add_resources(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, ran
         ("SLURM_STEP_GPUS", (!task.gpus.is_empty()).then_some(gpu_ids)),
     ]);
 
-    // An inner srun dies if these disagree.
-    let cpus = plan.cpus_per_task.or(job.states_cpus_per_task.then(|| task.cpus.len()));
-    let gpus = Some(task.gpus.len()).filter(|count| job.states_gpus_per_task && *count > 0);
-    let tres = [cpus.map(|it| format!("cpu={it}")), gpus.map(|it| format!("gres/gpu={it}"))];
+    // An inner srun dies if these disagree. One that srun would not add is only kept up to date.
+    let is_stated = |name| job.stated.contains(&name);
+    let has_count = is_stated("SLURM_CPUS_PER_TASK") || is_stated("SRUN_CPUS_PER_TASK");
+    let cpus = plan.cpus_per_task.or(has_count.then(|| task.cpus.len()));
+    let gpus = Some(task.gpus.len()).filter(|count| *count > 0);
+    let tres = [
+        cpus.map(|count| format!("cpu={count}")),
+        gpus.filter(|_| job.tres_has_gpus).map(|count| format!("gres/gpu={count}")),
+    ];
     let tres = comma_separated(tres.into_iter().flatten());
+    let updated = |name, count: Option<usize>| {
+        (name, count.filter(|_| is_stated(name)).map(|it| it.to_string()))
+    };
     variables.extend([
         ("SLURM_CPUS_PER_TASK", cpus.map(|count| count.to_string())),
-        ("SRUN_CPUS_PER_TASK", cpus.map(|count| count.to_string())),
-        ("SLURM_GPUS_PER_TASK", gpus.map(|count| count.to_string())),
         ("SLURM_TRES_PER_TASK", (!tres.is_empty()).then_some(tres)),
+        updated("SRUN_CPUS_PER_TASK", cpus),
+        updated("SLURM_GPUS_PER_TASK", gpus),
     ]);
 }

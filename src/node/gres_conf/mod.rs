@@ -1,6 +1,6 @@
 //! A site's `gres.conf`, turned into `[[gpu]]` entries.
 
-mod brackets;
+pub mod brackets;
 
 use std::cmp::Reverse;
 

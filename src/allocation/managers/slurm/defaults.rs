@@ -8,7 +8,7 @@ use crate::allocation::variables::{Variables, number, positive};
 use crate::message::{Notice, Refusal};
 
 /// Slurm 22.05 and 23.02 have users export the first by hand, so it outranks the second.
-pub const CPUS_PER_TASK: [&str; 2] = ["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"];
+const CPUS_PER_TASK: [&str; 2] = ["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"];
 
 /// Those that hold just what the flag takes. `SLURM_GPUS_PER_NODE` and its kin are not among them:
 /// they say how the job came by its GPUs, which are already the allocation.

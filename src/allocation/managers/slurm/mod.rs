@@ -4,7 +4,7 @@ mod defaults;
 mod lists;
 mod place;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
 use self::place::Place;
 use crate::allocation::Context;
@@ -13,9 +13,13 @@ use crate::allocation::hosts::{not_a_node_of_the_job, without_domain};
 use crate::allocation::variables::{Variables, number, numbers, positive};
 use crate::message::{Refusal, counted};
 use crate::node::NodeIndex;
+use crate::node::gres_conf::brackets;
 use crate::units::Bytes;
 
 pub const NAME: &str = "slurm";
+
+const SHAPE: [&str; 4] =
+    ["SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK"];
 
 /// What it takes to give tasks the variables that `srun` would.
 #[derive(Clone, Debug, Default)]
@@ -25,10 +29,10 @@ pub struct SlurmJob {
     pub within_step: bool,
     /// Slurm's number for each of the job's GPUs.
     pub gpu_ids: Vec<(NodeIndex, usize)>,
-    /// Whether the job's variables state these, and would go stale.
-    pub states_tasks_per_node: bool,
-    pub states_cpus_per_task: bool,
-    pub states_gpus_per_task: bool,
+    /// Those of `SHAPE` that are set, and would go stale in a task.
+    pub stated: Vec<&'static str>,
+    /// `SLURM_TRES_PER_TASK` has GPUs.
+    pub tres_has_gpus: bool,
 }
 
 /// The task's process id tells a task of `srun` from the script that started it.
@@ -64,17 +68,15 @@ fn node_name(Context { kernel, variables, .. }: Context) -> String {
     variables.get("SLURMD_NODENAME").unwrap_or_else(|| kernel.host.clone())
 }
 
-fn check_host(context: Context, place: Place) -> Result<(), Refusal> {
+fn check_host(context: Context, place: Place) -> Result<()> {
     let variables = context.variables;
     let step_nodes = (place == Place::Step).then_some("SLURM_STEP_NODELIST");
     let mut lists = step_nodes.into_iter().chain(["SLURM_JOB_NODELIST", "SLURM_NODELIST"]);
     let Some(list) = lists.find_map(|name| variables.text(name)) else { return Ok(()) };
     let name = node_name(context);
     let started_by_slurm = ["SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_JOB_GPUS"];
-    let refusal = if ![&name, without_domain(&name)]
-        .iter()
-        .any(|it| lists::has_host(&list.value, it))
-    {
+    let has = |name| brackets::contains(&list.value, name).context(list.source.clone());
+    let refusal = if !(has(&name)? || has(without_domain(&name))?) {
         not_a_node_of_the_job(&name, &list.source, &list.value)
     } else if !started_by_slurm.iter().any(|name| variables.has(name)) {
         Refusal::new("this shell is outside its Slurm job, so the job's CPUs and GPUs are unknown")
@@ -82,7 +84,9 @@ fn check_host(context: Context, place: Place) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    Err(refusal.remedy("go into the job first, with `srun --pty bash`, or run `srun steprun ...`"))
+    Err(refusal
+        .remedy("go into the job first, with `srun --pty bash`, or run `srun steprun ...`")
+        .into())
 }
 
 /// A step inherits `SLURM_JOB_GPUS` even if it has none of them, and a job that a step submitted
@@ -157,11 +161,8 @@ impl SlurmJob {
             gpu_ids: pairs
                 .map(|(gpus, ids)| gpus.value.iter().copied().zip(ids.value).collect())
                 .unwrap_or_default(),
-            states_tasks_per_node: variables.has("SLURM_NTASKS_PER_NODE"),
-            states_cpus_per_task: lists::cpus_in_tres(&per_task).is_some()
-                || defaults::CPUS_PER_TASK.iter().any(|name| variables.has(name)),
-            states_gpus_per_task: lists::gpus_in_tres(&per_task).is_some()
-                || variables.has("SLURM_GPUS_PER_TASK"),
+            stated: SHAPE.into_iter().filter(|name| variables.has(name)).collect(),
+            tres_has_gpus: lists::gpus_in_tres(&per_task).is_some(),
         }
     }
 }
