@@ -51,7 +51,7 @@ pub fn grid(frames: &[Frame]) -> String {
             (_, "") => " ".repeat(labels + 6),
             (_, label) => format!("CPU {label:labels$}  "),
         };
-        let gap = if gpus == 0 { "" } else { "   " };
+        let gap = if gpus == 0 { "" } else { " │ " };
         format!("{label}{:cells$}{gap}{:gpus$}", line.cells, line.gpu)
     };
     let titles = frames.iter().map(|frame| width(&frame.title) + 2);

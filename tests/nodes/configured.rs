@@ -1,0 +1,70 @@
+//! GPUs from `[[gpu]]` entries.
+
+use serde_json::json;
+
+use crate::column;
+use crate::support::{Run, Site};
+
+#[test]
+fn entries_replace_discovery_in_their_own_order() {
+    let site = Site::new()
+        .with_gpu("file = '/dev/full'\ntype = 'b'\nvendor = 'AMD'")
+        .with_gpu("file = '/dev/zero'");
+    let node = site.stepctl("node --json").run().json();
+    assert_eq!(node["gpus"][0]["devices"], json!([{"file": "/dev/full", "major": 1, "minor": 7}]));
+    assert_eq!(column(&node, "vendor"), json!(["amd", "nvidia"]));
+    assert_eq!(column(&node, "type"), json!(["b", null]));
+}
+
+#[test]
+fn an_entry_that_is_not_a_gpu_of_its_own_is_refused() {
+    for (entry, cause) in [
+        ("file = '/dev/no-such-gpu'", "/dev/no-such-gpu: No such file"),
+        ("file = '/dev'", "not a character device"),
+        ("file = '/dev/../dev/zero'", "the same device as /dev/zero"),
+        ("file = '/dev/full'\ncpus = '8191'", "near CPU 8191"),
+        ("file = '/dev/full'\nvendor = 'arm'", "arm"),
+    ] {
+        Site::new().with_gpus(1).with_gpu(entry).stepctl("node").run().is_refused(&[cause]);
+    }
+}
+
+mod root {
+    use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+
+    use crate::machine::Machine;
+    use crate::support::{Run, isolated};
+
+    #[test]
+    #[ignore = "needs root, to make device files"]
+    fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
+        isolated(|| {
+            let machine = Machine::new(1, 1, 1);
+            let list = |minors: &[u32]| {
+                let entries: String = minors
+                    .iter()
+                    .map(|it| format!("[[gpu]]\nfile = '/dev/nvidia{it}'\n"))
+                    .collect();
+                machine.site.write(
+                    "config.toml",
+                    format!("confine.devices = 'none'\nconfine.cpus = false\n{entries}"),
+                );
+            };
+            for (bus, minor) in [(1, 2), (2, 1), (3, 0)] {
+                machine.nvidia(bus, minor, &format!("GPU-{bus}"), "0");
+            }
+            // These are only looked at, never opened.
+            for minor in [0, 1, 2, 255] {
+                let file = machine.path(&format!("dev/nvidia{minor}"));
+                let _ = std::fs::remove_file(&file);
+                mknod(&file, SFlag::S_IFCHR, Mode::S_IRWXU, makedev(195, minor)).unwrap();
+            }
+            // The GPU on bus 1 is left out, and CUDA still calls it 0.
+            list(&[0, 1]);
+            let plan = machine.live("steprun --dry-run --json").run().json();
+            assert_eq!(plan["tasks"][0]["env"]["CUDA_VISIBLE_DEVICES"], "2,1");
+            list(&[255]);
+            machine.live("stepctl node").run().is_refused(&["not the file of a GPU"]);
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! `--topology` as JSON and as hwloc's XML.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{Run, Site, project};
+use crate::{column, node_at, node_of};
+
+pub const EXPORT: &str = include_str!("export.xml");
+
+#[test]
+fn the_examples_read_back_as_they_are_written() {
+    for name in ["lab", "smt", "32-cpus", "frontier"] {
+        let path = project(&format!("examples/{name}.json"));
+        let written: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        assert_eq!(node_at(&path).json(), written);
+    }
+}
+
+#[test]
+fn this_machine_reads_back_and_has_the_cpus_that_we_may_use() {
+    let node = Site::new().stepctl("node --json").run().json();
+    assert_eq!(node_of(node.to_string()).json(), node);
+    let cpus = steprun::node::Node::parse(&node.to_string()).unwrap().cpus();
+    assert!(steprun::sys::affinity::get().unwrap().is_subset(&cpus));
+}
+
+#[test]
+fn only_cores_are_required_and_the_rest_is_put_in_order() {
+    let node =
+        node_of(r#"{"cores": ["8191", "3,1"], "gpus": [{"pci": "3B:00.0", "links": [1]}, {}]}"#)
+            .json();
+    assert_eq!(node["cores"], json!(["1,3", "8191"]));
+    assert_eq!(column(&node, "vendor"), json!(["nvidia", "nvidia"]));
+    assert_eq!(column(&node, "pci"), json!(["0000:3b:00.0", null]));
+    assert_eq!(column(&node, "links"), json!([[1], [0]]));
+}
+
+#[test]
+fn a_contradictory_description_is_refused_with_the_cause() {
+    for (rest, cause) in [
+        (r#""version": 2, "new": 1"#, "version 2"),
+        (r#""gpu": []"#, "unknown field `gpu`"),
+        (r#""gpus": [{"kind": "v100"}]"#, "unknown field `kind`"),
+        (r#""gpus": [{"vendor": "arm"}]"#, "unknown variant `arm`"),
+        (r#""gpus": [{"cpus": "0-5"}]"#, "GPU 0: it is near CPU 4-5"),
+        (r#""gpus": [{"pci": "4"}]"#, "not a PCI address"),
+        (r#""gpus": [{"pci": "04:00.0"}, {"pci": "0000:04:00.0"}]"#, "GPUs 0 and 1 are both"),
+        (r#""gpus": [{"uuid": "GPU-1,0"}]"#, "use only letters"),
+        (r#""gpus": [{"links": [1]}]"#, "linked to GPU 1"),
+        (r#""sockets": ["0-2", "2-3"]"#, "\"sockets\" lists CPU 2 twice"),
+        (r#""l3": ["0-4"]"#, "CPU 4, which is in no core"),
+        (r#""l3": [""]"#, "has no CPUs"),
+        (
+            r#""numa": [{"id": 0, "cpus": "0"}, {"id": 0, "cpus": "1"}]"#,
+            "NUMA node 0 is listed twice",
+        ),
+        (r#""memory": 1000"#, "no unit"),
+    ] {
+        node_of(format!(r#"{{"cores": ["0-1", "2-3"], {rest}}}"#)).is_refused(&[cause]);
+    }
+    node_of("{}").is_refused(&["no cores"]);
+    node_of(r#"{"cores": ["8192"]}"#).is_refused(&["limit of 8192", "line 1"]);
+    node_of("").is_refused(&["empty"]);
+    node_of("Machine (31GB total)").is_refused(&["neither JSON nor XML", "lstopo --of xml"]);
+}
+
+#[test]
+fn an_export_gives_cards_and_tiles_but_no_bmc_switch_or_memory_only_node() {
+    let node = node_of(EXPORT).json();
+    assert_eq!((&node["name"], &node["memory"]), (&json!("made-up"), &json!("3G")));
+    assert_eq!(node["cores"], json!(["0,64", "1,65"]));
+    assert_eq!(node["numa"], json!([{"id": 1, "cpus": "0,64"}, {"id": 2, "cpus": "1,65"}]));
+    assert_eq!(column(&node, "type"), json!(["t4", "max1550", "max1550"]));
+    assert_eq!(column(&node, "part"), json!([null, {"tile": 0}, {"tile": 1}]));
+    assert_eq!(column(&node, "cpus"), json!(["1,65", "0,64", "0,64"]));
+}
+
+#[test]
+fn a_version_1_export_leaves_out_offline_cpus() {
+    let node = node_of(
+        r#"<topology><object type="Socket" cpuset="0x7"><object type="Cache" depth="3" cpuset="0x7">
+             <object type="Core" cpuset="0x3"><object type="PU" cpuset="0x1" online_cpuset="0x1"/>
+               <object type="PU" cpuset="0x2" online_cpuset="0x0"/></object>
+             <object type="PU" cpuset="0x4"/></object></object></topology>"#,
+    )
+    .json();
+    assert_eq!(node["cores"], json!(["0", "2"]));
+    assert_eq!((&node["sockets"], &node["l3"]), (&json!(["0,2"]), &json!(["0,2"])));
+}

@@ -1,0 +1,166 @@
+//! The real programs on a machine whose drivers are stand-ins: made-up files, and nvml.c.
+
+use serde_json::json;
+
+use crate::column;
+use crate::machine::{Machine, information_of};
+use crate::support::{Run, isolated};
+
+const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
+const SHOW: &str = "printenv CUDA_VISIBLE_DEVICES";
+
+/// The four GPUs of nvml.c, with minors in the reverse of PCI order.
+fn on_nvidia(test: impl FnOnce(&Machine)) {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        (1..=4).for_each(|bus| machine.nvidia(bus, 4 - u32::from(bus), UNKNOWN_UUID, "0-8191"));
+        machine.install_nvml();
+        test(&machine);
+    });
+}
+
+#[test]
+fn a_plain_launch_does_not_start_nvml() {
+    on_nvidia(|machine| {
+        machine.live(&format!("steprun {SHOW}")).run().prints(&["0,1,2,3"]);
+        machine.live(&format!("steprun --gres=gpu:1 {SHOW}")).run().prints(&["0"]);
+        machine.live(&format!("steprun --gres=gpu:4 {SHOW}")).run().prints(&["0,1,2,3"]);
+        machine.live(&format!("steprun --gres=none {SHOW}")).run().prints(&[""]);
+        assert_eq!(machine.nvml_starts(), 0);
+    });
+}
+
+#[test]
+fn nvml_gives_the_uuids_and_links_that_procfs_lacks() {
+    on_nvidia(|machine| {
+        let node = machine.live("stepctl node --json").run().json();
+        assert_eq!(column(&node, "uuid"), json!(["GPU-10", "GPU-20", "GPU-30", "GPU-40"]));
+        assert_eq!(column(&node, "links"), json!([[2], [3], [0], [1]]));
+        assert_eq!(machine.nvml_starts(), 1);
+        let node = machine.live("NVML_SWITCHED=1 NVML_DENIED=2 stepctl node --json").run().json();
+        assert_eq!(column(&node, "uuid"), json!(["GPU-10", null, "GPU-30", "GPU-40"]));
+        assert_eq!(column(&node, "links"), json!([[2, 3], null, [0, 3], [0, 2]]));
+    });
+}
+
+#[test]
+fn a_step_that_takes_some_gpus_gets_linked_ones() {
+    on_nvidia(|machine| {
+        machine.live(&format!("steprun --gres=gpu:2 {SHOW}")).run().prints(&["0,2"]);
+        let without =
+            machine.live(&format!("NVML_FAULT=mismatch steprun --gres=gpu:2 {SHOW}")).run();
+        without.prints(&["0,1"]).says(&["warning: going on without the links"]);
+    });
+}
+
+#[test]
+fn uuids_are_written_and_read_and_nvml_stays_out_of_the_launcher() {
+    on_nvidia(|machine| {
+        machine
+            .live(&format!("steprun --gpu-ids=uuid --gres=gpu:1 {SHOW}"))
+            .run()
+            .prints(&["GPU-10"]);
+        machine.live(&format!("CUDA_VISIBLE_DEVICES=GPU-3 steprun {SHOW}")).run().prints(&["2"]);
+        let look = "steprun --gpu-ids=uuid sh -c 'grep -c libc /proc/$PPID/maps >&2; grep -c nvidia-ml /proc/$PPID/maps; true'";
+        machine.live(look).run().prints(&["0"]);
+        assert_eq!(machine.nvml_starts(), 3);
+    });
+}
+
+#[test]
+fn mig_instances_are_typed_gpus_named_by_uuid() {
+    on_nvidia(|machine| {
+        machine.mig(3, 1, 12);
+        machine.mig(3, 5, 48);
+        let node = machine.live("NVML_MIG=1 stepctl node --json").run().json();
+        assert_eq!(column(&node, "type"), json!(["3g.20gb", "2g.10gb", "a100", "a100", "a100"]));
+        let devices = json!([
+            {"file": "/dev/nvidia3", "major": 195, "minor": 3},
+            {"file": "/dev/nvidia-caps/nvidia-cap48", "major": 511, "minor": 48},
+            {"file": "/dev/nvidia-caps/nvidia-cap49", "major": 511, "minor": 49},
+        ]);
+        assert_eq!(node["gpus"][1]["devices"], devices);
+        machine
+            .live(&format!("NVML_MIG=1 steprun --gres=gpu:2g.10gb:1 {SHOW}"))
+            .run()
+            .prints(&["MIG-1-5"]);
+        machine
+            .live(&format!("NVML_MIG=1 steprun --gres=gpu:a100:1 {SHOW}"))
+            .run()
+            .prints(&["GPU-20"]);
+        machine.live("NVML_FAULT=mismatch steprun true").run().is_refused(&["MIG instances"]);
+    });
+}
+
+#[test]
+fn a_broken_or_hung_nvml_is_a_clear_refusal_where_it_is_needed() {
+    on_nvidia(|machine| {
+        let needing =
+            |setting: &str| machine.live(&format!("{setting} steprun --gpu-ids=uuid {SHOW}")).run();
+        needing("NVML_FAULT=mismatch").is_refused(&["NVML is needed", "different versions"]);
+        needing("NVML_FAULT=crash").is_refused(&["crashed"]);
+        needing("NVML_FAULT=lost").is_refused(&["its GPU 1", "fallen off the bus"]);
+        needing("NVML_FAULT=hang STEPRUN_DRIVER_TIMEOUT=3").is_refused(&["did not answer in 3 s"]);
+        needing("STEPRUN_DRIVER_TIMEOUT=soon").is_refused(&["not a number of seconds"]);
+        for pid in machine.site.read("nvml.log").lines() {
+            assert!(!std::path::Path::new("/proc").join(pid).exists(), "{pid} was left behind");
+        }
+        machine
+            .live("NVML_FAULT=crash stepctl node")
+            .run()
+            .succeeds()
+            .says(&["warning", "crashed"]);
+        machine.site.write("libnvidia-ml.so.1", "not a library");
+        needing("").is_refused(&["libnvidia-ml.so.1 cannot be loaded"]);
+    });
+}
+
+#[test]
+fn a_driver_whose_procfs_hangs_or_says_nothing_is_refused() {
+    on_nvidia(|machine| {
+        machine.write(&information_of(2), "");
+        machine
+            .live("steprun true")
+            .run()
+            .is_refused(&["lists GPU 0000:02:00.0 but does not describe"]);
+        machine.remove(&information_of(2));
+        nix::unistd::mkfifo(&machine.path(&information_of(2)), nix::sys::stat::Mode::S_IRWXU)
+            .unwrap();
+        machine.live("STEPRUN_DRIVER_TIMEOUT=1 steprun true").run().is_refused(&["may be hung"]);
+    });
+}
+
+#[test]
+fn a_container_has_only_the_gpus_whose_files_it_was_given() {
+    on_nvidia(|machine| {
+        ["dev/nvidia3", "dev/nvidia1"].iter().for_each(|file| machine.remove(file));
+        machine.live(&format!("steprun {SHOW} STEPRUN_GPUS")).run().prints(&["0,1", "1,3"]);
+    });
+}
+
+#[test]
+fn a_launch_warns_of_gpus_that_have_no_driver() {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        machine.pci(1, 0x0302, "10de:20b0", "", "0");
+        machine
+            .live("steprun true")
+            .run()
+            .succeeds()
+            .says(&["1 NVIDIA GPU", "no driver is loaded"]);
+        machine.live("steprun --gres=gpu:1 true").run().is_refused(&["no driver is loaded"]);
+    });
+}
+
+#[test]
+fn amd_and_intel_tasks_get_their_runtimes_indices() {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        machine.amd(1, 9, 128, "0");
+        machine.amd(2, 8, 129, "0");
+        machine.drm(10, "8086:56c0", "i915", 130, "0");
+        let show = "printenv ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK";
+        machine.live(&format!("steprun --gres=gpu:gfx90a:1 {show}")).run().prints(&["1", "10000"]);
+        machine.live(&format!("steprun --gres=gpu:flex170:1 {show}")).run().prints(&["", "0"]);
+    });
+}

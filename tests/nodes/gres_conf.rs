@@ -1,0 +1,83 @@
+//! `stepctl node --gres-conf`.
+
+use serde_json::{Value, json};
+
+use crate::column;
+use crate::support::{Outcome, Run, Site};
+
+const EXAMPLE: &str = include_str!("../../examples/gres.conf");
+/// The kernel's numbers alternate between the sockets.
+const NODE: &str = r#"{"name": "lab.example.org", "cores": ["0,4", "1,5", "2,6", "3,7"],
+    "sockets": ["0,2,4,6", "1,3,5,7"]}"#;
+
+fn convert(conf: &str, flags: &str) -> Outcome {
+    let site = Site::new();
+    site.write("gres.conf", conf);
+    site.write("node.json", NODE);
+    site.stepctl(&format!("node --topology node.json --gres-conf gres.conf {flags}")).run()
+}
+
+fn entries(conf: &str) -> Value {
+    json!({"gpus": convert(conf, "--json").json()["gpu"]})
+}
+
+#[test]
+fn ranges_are_expanded_and_logical_cores_become_the_kernels_cpus() {
+    let found = entries(EXAMPLE);
+    assert_eq!(
+        column(&found, "file"),
+        json!(["/dev/nvidia0", "/dev/nvidia1", "/dev/nvidia2", "/dev/nvidia3"])
+    );
+    assert_eq!(column(&found, "cpus"), json!(["0,2,4,6", "0,2,4,6", "1,3,5,7", "1,3,5,7"]));
+    assert_eq!(found["gpus"][0]["type"], "v100");
+}
+
+#[test]
+fn the_output_is_a_config_that_steprun_reads() {
+    let site = Site::new();
+    let toml =
+        convert("Name=gpu Type=a File=/dev/zero,/dev/full Flags=amd_gpu_env", "").succeeds().stdout;
+    site.write("config.toml", toml);
+    let node = site.stepctl("node --json").run().json();
+    assert_eq!(column(&node, "vendor"), json!(["amd", "amd"]));
+    assert_eq!(node["gpus"][1]["devices"][0]["file"], "/dev/full");
+}
+
+#[test]
+fn it_is_read_as_sites_write_it() {
+    let conf = "# GPUs\r\n\r\nNAME = GPU\ttype=\"a100\" \\\r\n  file=/dev/nvidia0 Count=1 CPUs=1 # first\r\n\
+        Name=gpu Type=1g.5gb MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[12-13]\n\
+        Name=gpu MultipleFiles=/dev/dri/renderD128,/dev/dri/card0\n\
+        Name=shard File=/dev/nvidia0 Count=8\n";
+    let found = entries(conf);
+    assert_eq!(
+        column(&found, "file"),
+        json!(["/dev/nvidia0", "/dev/nvidia-caps/nvidia-cap13", "/dev/dri/renderD128"])
+    );
+    assert_eq!(column(&found, "type"), json!(["a100", "1g.5gb", null]));
+    assert_eq!(found["gpus"][0]["cpus"], "2,6");
+}
+
+#[test]
+fn a_node_that_autodetects_needs_no_entries_and_an_unknown_one_is_refused() {
+    assert!(convert(EXAMPLE, "--node-name big07").succeeds().stdout.starts_with("# No entries"));
+    convert(EXAMPLE, "--node-name big7").is_refused(&["no line gives big7", "--node-name"]);
+}
+
+#[test]
+fn a_line_that_cannot_be_obeyed_is_refused_by_number() {
+    for (line, cause) in [
+        ("Name=gpu Fiel=/dev/nvidia0", "\"Fiel\" is not a key"),
+        ("Name=gpu /dev/nvidia0", "not KEY=VALUE"),
+        ("Name=gpu Type= File=/dev/nvidia0", "Type has no value"),
+        ("Name=gpu File=/dev/nvidia[0-3] Count=2", "Count is 2, but File names 4"),
+        ("Name=gpu File=/dev/nvidia[0-4000000000]", "more than 1024"),
+        ("Name=gpu File=/dev/nvidia[0-3", "has no ]"),
+        ("Name=gpu File=/dev/nvidia[0,0]", "listed twice"),
+        ("Name=gpu File=/dev/nvidia0 Cores=0-7", "no core 4"),
+        ("Name=gpu File=/dev/dri/card1", "renderD"),
+        ("Include /etc/slurm/more.conf", "not followed"),
+    ] {
+        convert(&format!("# GPUs\n{line}\n"), "").is_refused(&["gres.conf: line 2", cause]);
+    }
+}

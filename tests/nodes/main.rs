@@ -1,0 +1,34 @@
+//! The node: descriptions, discovery, drivers, visibility variables and the picture.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod configured;
+mod descriptions;
+mod drivers;
+mod gres_conf;
+mod hostile;
+mod machine;
+mod picture;
+mod recorded;
+mod trees;
+mod visibility;
+
+use std::path::Path;
+
+use serde_json::Value;
+use support::{Outcome, Run, Site};
+
+fn node_at(path: &Path) -> Outcome {
+    Site::new().stepctl("node --json --topology").arg(path).run()
+}
+
+fn node_of(description: impl AsRef<[u8]>) -> Outcome {
+    let site = Site::new();
+    node_at(&site.write("node", description))
+}
+
+/// `key` of each GPU.
+fn column(node: &Value, key: &str) -> Value {
+    node["gpus"].as_array().unwrap().iter().map(|gpu| gpu[key].clone()).collect()
+}

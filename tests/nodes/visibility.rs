@@ -1,0 +1,163 @@
+//! The variables that show GPUs to each vendor's runtime, written and read.
+
+use steprun::config::GpuIds;
+use steprun::node::visibility::{inherited, variables};
+use steprun::node::{Node, NodeIndex};
+
+use crate::support::Rng;
+
+const NVIDIA: &str =
+    r#"{"uuid": "GPU-aa"}, {"uuid": "GPU-ab"}, {"uuid": "GPU-b"}, {"uuid": "GPU-c"}"#;
+/// KFD's order is the reverse of the PCI order.
+const AMD: &str = r#"{"vendor": "amd", "order": 5}, {"vendor": "amd", "order": 4, "uuid": "GPU-b"},
+    {"vendor": "amd", "order": 3}, {"vendor": "amd", "order": 2}"#;
+const INTEL: &str = r#"{"vendor": "intel", "pci": "18:00.0", "part": {"tile": 0}},
+    {"vendor": "intel", "pci": "18:00.0", "part": {"tile": 1}},
+    {"vendor": "intel", "pci": "42:00.0", "part": {"tile": 0}},
+    {"vendor": "intel", "pci": "42:00.0", "part": {"tile": 1}}"#;
+const MIXED: &str = r#"{}, {"vendor": "amd"}, {}, {"vendor": "intel"}"#;
+const ALL: [usize; 4] = [0, 1, 2, 3];
+
+fn node(gpus: &str) -> Node {
+    Node::parse(&format!(r#"{{"cores": ["0"], "gpus": [{gpus}]}}"#)).unwrap()
+}
+
+fn indices(numbers: &[usize]) -> Vec<NodeIndex> {
+    numbers.iter().copied().map(NodeIndex).collect()
+}
+
+/// What is set, as `NAME=VALUE` words.
+fn set(node: &Node, openable: &[usize], visible: &[usize], ids: GpuIds) -> String {
+    match variables(node, &indices(openable), &indices(visible), ids) {
+        Ok(all) => {
+            let word = |(name, value): (_, Option<String>)| Some(format!("{name}={}", value?));
+            all.into_iter().filter_map(word).collect::<Vec<_>>().join(" ")
+        }
+        Err(refusal) => refusal.to_string(),
+    }
+}
+
+fn read(node: &Node, openable: &[usize], words: &str) -> Option<Vec<usize>> {
+    let variable = |name: &str| {
+        words
+            .split(' ')
+            .find_map(|word| Some(word.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    };
+    let (gpus, _) = inherited(node, &indices(openable), &variable).unwrap()?;
+    Some(gpus.iter().map(|gpu| gpu.0).collect())
+}
+
+#[test]
+fn indices_count_what_can_be_opened_in_the_vendors_order() {
+    for (gpus, openable, visible, expected) in [
+        (NVIDIA, &ALL[..], &[3, 1][..], "CUDA_VISIBLE_DEVICES=3,1 CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        (NVIDIA, &[1, 3], &[3], "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        (NVIDIA, &ALL, &[], "CUDA_VISIBLE_DEVICES= CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        (NVIDIA, &[1], &[3], "GPU 3 cannot be opened by this process"),
+        (AMD, &ALL, &[0, 2], "ROCR_VISIBLE_DEVICES=3,1 HIP_VISIBLE_DEVICES=0,1"),
+        (AMD, &[0, 2], &[0], "ROCR_VISIBLE_DEVICES=1 HIP_VISIBLE_DEVICES=0"),
+        (AMD, &ALL, &[], "ROCR_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES="),
+        (INTEL, &ALL, &[2], "ZE_AFFINITY_MASK=2 ZE_FLAT_DEVICE_HIERARCHY=FLAT"),
+        (INTEL, &[3], &[3], "ZE_AFFINITY_MASK=1 ZE_FLAT_DEVICE_HIERARCHY=FLAT"),
+        (INTEL, &ALL, &[], "ZE_AFFINITY_MASK=10000 ZE_FLAT_DEVICE_HIERARCHY=FLAT"),
+        (
+            MIXED,
+            &ALL,
+            &[2],
+            "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID ROCR_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= ZE_AFFINITY_MASK=10000",
+        ),
+        ("", &[], &[], ""),
+    ] {
+        assert_eq!(set(&node(gpus), openable, visible, GpuIds::Index), expected);
+    }
+}
+
+#[test]
+fn other_vendors_variables_are_removed() {
+    let removed = |gpus| -> Vec<&str> {
+        let all = variables(&node(gpus), &indices(&ALL), &[], GpuIds::Index).unwrap();
+        all.into_iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name).collect()
+    };
+    assert_eq!(
+        removed(NVIDIA),
+        ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"]
+    );
+    assert_eq!(removed(AMD), ["CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"]);
+}
+
+#[test]
+fn uuids_are_used_where_they_exist_and_refused_elsewhere() {
+    let by_uuid = |gpus, visible| set(&node(gpus), &ALL, visible, GpuIds::Uuid);
+    assert!(by_uuid(NVIDIA, &[2, 0]).starts_with("CUDA_VISIBLE_DEVICES=GPU-b,GPU-aa "));
+    assert_eq!(by_uuid(AMD, &[1]), "ROCR_VISIBLE_DEVICES=GPU-b HIP_VISIBLE_DEVICES=0");
+    assert!(by_uuid(AMD, &[0]).starts_with("GPU 0 has no known UUID"));
+    assert!(by_uuid(INTEL, &[0]).starts_with("ZE_AFFINITY_MASK does not take UUIDs"));
+}
+
+#[test]
+fn a_gpu_that_is_not_listed_is_still_counted() {
+    let node = Node::parse(
+        r#"{"cores": ["0"], "gpus": [{"pci": "05:00.0"}], "unlisted": [{"pci": "01:00.0"}]}"#,
+    )
+    .unwrap();
+    assert!(set(&node, &[0], &[0], GpuIds::Index).starts_with("CUDA_VISIBLE_DEVICES=1 "));
+    assert_eq!(read(&node, &[0], "CUDA_VISIBLE_DEVICES=0"), Some(vec![]));
+}
+
+#[test]
+fn inherited_lists_are_read_as_each_runtime_reads_them() {
+    for (gpus, words, expected) in [
+        (NVIDIA, "ROCR_VISIBLE_DEVICES=0", None),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=3,1", Some(&[1, 3][..])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=", Some(&[])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=NoDevFiles", Some(&[])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=0,2,-1,1", Some(&[0, 2])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=1gpu2,10000,0", Some(&[1])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=1,1", Some(&[])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=GPU-c,GPU-ab,GPU-a,0", Some(&[1, 3])),
+        (AMD, "ROCR_VISIBLE_DEVICES=0,GPU-b,0,1", Some(&[1, 3])),
+        (AMD, "ROCR_VISIBLE_DEVICES=2,3 HIP_VISIBLE_DEVICES=1", Some(&[0])),
+        (
+            AMD,
+            "ROCR_VISIBLE_DEVICES=2,3 CUDA_VISIBLE_DEVICES=2,3 GPU_DEVICE_ORDINAL=2,3",
+            Some(&[0, 1]),
+        ),
+        (AMD, "CUDA_VISIBLE_DEVICES=0", Some(&[3])),
+        (INTEL, "ZE_AFFINITY_MASK=", None),
+        (INTEL, "ZE_AFFINITY_MASK=9,1", Some(&[1])),
+        (INTEL, "ZE_AFFINITY_MASK=1,0.1 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", Some(&[1, 2, 3])),
+        (MIXED, "CUDA_VISIBLE_DEVICES=1", Some(&[1, 2, 3])),
+    ] {
+        assert_eq!(read(&node(gpus), &ALL, words).as_deref(), expected, "{words}");
+    }
+    assert_eq!(read(&node(NVIDIA), &[2, 3], "CUDA_VISIBLE_DEVICES=1"), Some(vec![3]));
+}
+
+#[test]
+fn an_index_among_unlike_gpus_is_refused_unless_the_order_is_stated() {
+    let node = node(r#"{"model": "T4"}, {"model": "A100"}"#);
+    let variable = |name: &str| (name == "CUDA_VISIBLE_DEVICES").then(|| "0".to_owned());
+    let refusal = inherited(&node, &indices(&[0, 1]), &variable).unwrap_err().to_string();
+    assert!(refusal.contains("export CUDA_DEVICE_ORDER=PCI_BUS_ID"), "{refusal}");
+    assert_eq!(
+        read(&node, &[0, 1], "CUDA_VISIBLE_DEVICES=0 CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        Some(vec![0])
+    );
+    assert_eq!(read(&node, &[0, 1], "CUDA_VISIBLE_DEVICES=1,0"), Some(vec![0, 1]));
+}
+
+#[test]
+fn what_a_task_is_given_reads_back_as_its_gpus() {
+    let mut rng = Rng::with_seed(3);
+    for gpus in [NVIDIA, AMD, INTEL, MIXED] {
+        let node = node(gpus);
+        for _ in 0..200 {
+            let openable: Vec<usize> = ALL.into_iter().filter(|_| rng.u8(..4) > 0).collect();
+            let ascending: Vec<usize> = openable.iter().copied().filter(|_| rng.bool()).collect();
+            let mut visible = ascending.clone();
+            rng.shuffle(&mut visible);
+            let words = set(&node, &openable, &visible, GpuIds::Index);
+            assert_eq!(read(&node, &openable, &words), Some(ascending), "{words} in {openable:?}");
+        }
+    }
+}
