@@ -25,13 +25,18 @@ impl Node {
     /// Fills in [`Gpu::links`]. They only choose among equals, so a step can go on without them:
     /// a failure comes back as a warning.
     pub fn learn_links(&mut self) -> Option<Notice> {
-        if !self.live {
+        if !self.may_learn_links() {
             return None;
         }
         let learnt =
             self.learn_nvlinks().and_then(|()| discover::amd::link(&Tree::live(), &mut self.gpus));
         let cause = format!("{:#}", learnt.err()?).replace('\n', "; ");
         Some(Notice::warning(format!("going on without the links between GPUs: {cause}")))
+    }
+
+    /// Whether there is a driver to ask.
+    pub fn may_learn_links(&self) -> bool {
+        self.live && self.gpus.iter().any(|gpu| gpu.pci.is_some() && gpu.vendor != Vendor::Intel)
     }
 
     fn learn_nvlinks(&mut self) -> Result<()> {

@@ -4,21 +4,23 @@
 //! open. In a child, none of that reaches the launcher or its tasks.
 
 use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpid, getppid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::sys::detached;
+use crate::sys::{descriptor, process};
 
 const TIMEOUT_VARIABLE: &str = "STEPRUN_DRIVER_TIMEOUT";
 /// Without persistence mode, each of a node's GPUs can take three seconds to start.
@@ -49,7 +51,7 @@ pub fn ask<T: Serialize + DeserializeOwned>(
     }
 }
 
-pub fn send(pipe: &mut File, message: &impl Serialize) -> io::Result<()> {
+pub fn send(pipe: &mut PipeWriter, message: &impl Serialize) -> io::Result<()> {
     pipe.write_all((serde_json::to_string(message)? + "\n").as_bytes())
 }
 
@@ -61,9 +63,24 @@ pub struct Errand {
 }
 
 impl Errand {
-    pub fn start(work: impl FnOnce(File)) -> io::Result<Self> {
-        let (child, pipe) = detached::spawn(work)?;
-        Ok(Self { child, pipe, received: Vec::new() })
+    /// The child has no descriptor of ours, so if it hangs, it keeps no lock and no pipe open.
+    pub fn start(work: impl FnOnce(PipeWriter)) -> io::Result<Self> {
+        let ((pipe, writer), parent) = (io::pipe()?, getpid());
+        if let Some(child) = process::fork()? {
+            return Ok(Self { child, pipe, received: Vec::new() });
+        }
+        descriptor::run_with_only(vec![writer.as_raw_fd()], || {
+            // These take the standard streams' numbers, to which a library may write.
+            let _streams = [(); 3].map(|()| File::options().write(true).open("/dev/null"));
+            if set_pdeathsig(Signal::SIGKILL).is_ok() && getppid() == parent {
+                let _ = catch_unwind(AssertUnwindSafe(|| work(writer)));
+            }
+            0
+        })
+    }
+
+    pub fn child(&self) -> Pid {
+        self.child
     }
 
     /// The next message, or `None` if there is none in time. It is an error if the child has ended.

@@ -1,9 +1,10 @@
 //! How much a step's GPUs are used. The figures are each GPU's as a whole, whoever uses it.
 
-use std::fs::File;
+use std::io::PipeWriter;
 use std::thread;
 use std::time::Duration;
 
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::discover::pci::DEVICES;
@@ -71,6 +72,11 @@ impl GpuMeter {
         }
     }
 
+    /// The child, whose memory is not the step's.
+    pub fn sampler(&self) -> Option<Pid> {
+        self.sampler.as_ref().map(Errand::child)
+    }
+
     /// Takes the last samples and ends the child, which a supervisor would take for a stray.
     pub fn stop(&mut self) {
         self.pending = None;
@@ -95,7 +101,7 @@ fn is_amd_card(gpu: &Gpu) -> bool {
     gpu.vendor == Vendor::Amd && gpu.pci.is_some() && gpu.part.is_none()
 }
 
-fn keep_sampling(gpus: &[Gpu], mut pipe: File) {
+fn keep_sampling(gpus: &[Gpu], mut pipe: PipeWriter) {
     let is_nvidia = |gpu: &Gpu| gpu.vendor == Vendor::Nvidia;
     let nvml = gpus.iter().any(is_nvidia).then(nvml::start).and_then(Result::ok);
     let handle = |gpu: &Gpu| {

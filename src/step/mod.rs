@@ -1,6 +1,7 @@
 //! One step from its inputs to its exit status: the stages, in order.
 #![forbid(unsafe_code)]
 
+mod details;
 mod options;
 mod processes;
 mod tasks;
@@ -44,13 +45,15 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
     let voice = options.voice();
     let targets = Targets::parse(&options.task)?;
     let config = load_config(options, file.as_ref().and_then(|file| file.user.as_ref()))?;
-    let (node, truth) = match &options.inputs.topology {
+    let (mut node, truth) = match &options.inputs.topology {
         Some(path) => (Node::load(path)?, Truth::Described),
         None => (Node::discover(config.gpus.as_deref())?, Truth::Process),
     };
+    voice.say_all(&node.notices);
     let allocation = Allocation::find(&node, file, truth)?;
     voice.say_all(&allocation.notices);
     let request = Request::new(&options.placement, &allocation.inherited)?;
+    details::learn(&mut node, &allocation, &config, &request, voice)?;
 
     let inputs = |enforceable| Inputs {
         node: &node,
@@ -150,7 +153,10 @@ fn show(options: &Options, inputs: Inputs<'_>, held: &Held) -> Result<u8> {
     };
     let text = match options.step.json {
         true => serde_json::to_string_pretty(&report::plan::json(inputs.allocation, &plan))? + "\n",
-        false => report::plan::table(&plan),
+        false => {
+            let picture = report::picture::draw(inputs.node, Some((inputs.allocation, &plan)));
+            format!("{picture}\n{}", report::plan::table(&plan))
+        }
     };
     io::stdout().write_all(text.as_bytes())?;
     voice.say_all(&plan.notices);

@@ -87,6 +87,7 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     let wants_report = step.options.step.report || step.config.report;
     supervisor.meter = wants_report.then(|| GpuMeter::start(step.node, &step.plan.gpus));
     let outcome = watch(&mut supervisor, &released, policy, |rank| programs.of(rank));
+    supervisor.meter.iter_mut().for_each(GpuMeter::stop);
     let undelivered = supervisor.finish_relays(policy)?;
     let outcome = outcome?;
     let status = undelivered.filter(|_| outcome.cause.is_none()).unwrap_or(outcome.status());

@@ -6,9 +6,10 @@ use nix::unistd::{Pid, SysconfVar, getpid, sysconf};
 
 use crate::units::Bytes;
 
-/// The resident memory of all our descendants. A page that several share counts for each.
-pub fn of_descendants() -> Bytes {
+/// The resident memory of our descendants, but for `helper`. A page that several share counts for each.
+pub fn of_descendants(helper: Option<Pid>) -> Bytes {
     let (mut pages, mut unvisited) = (0, children_of(getpid()));
+    unvisited.retain(|&child| Some(child) != helper);
     while let Some(pid) = unvisited.pop() {
         let sizes = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
         pages += sizes.split(' ').nth(1).and_then(|resident| resident.parse().ok()).unwrap_or(0);

@@ -106,7 +106,8 @@ impl Supervisor<'_> {
             self.keep_deadlines(&mut wave, to_end);
             if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
                 meter.sample();
-                self.peak_resident = self.peak_resident.max(resident::of_descendants());
+                self.peak_resident =
+                    self.peak_resident.max(resident::of_descendants(meter.sampler()));
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
             }
         }

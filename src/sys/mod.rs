@@ -4,7 +4,6 @@
 pub mod affinity;
 pub mod bpf;
 pub mod descriptor;
-pub mod detached;
 pub mod gpu_runtime;
 pub mod memory_policy;
 pub mod nvml;

@@ -99,7 +99,7 @@ fn a_broken_or_hung_nvml_is_a_clear_refusal_where_it_is_needed() {
             |setting: &str| machine.live(&format!("{setting} steprun --gpu-ids=uuid {SHOW}")).run();
         needing("NVML_FAULT=mismatch").is_refused(&["NVML is needed", "different versions"]);
         needing("NVML_FAULT=crash").is_refused(&["crashed"]);
-        needing("NVML_FAULT=lost").is_refused(&["its GPU 1", "fallen off the bus"]);
+        needing("NVML_FAULT=lost").is_refused(&["its GPU 1", "fell off the bus"]);
         needing("NVML_FAULT=hang STEPRUN_DRIVER_TIMEOUT=3").is_refused(&["did not answer in 3 s"]);
         needing("STEPRUN_DRIVER_TIMEOUT=soon").is_refused(&["not a number of seconds"]);
         for pid in machine.site.read("nvml.log").lines() {
@@ -162,5 +162,44 @@ fn amd_and_intel_tasks_get_their_runtimes_indices() {
         let show = "printenv ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK";
         machine.live(&format!("steprun --gres=gpu:gfx90a:1 {show}")).run().prints(&["1", "10000"]);
         machine.live(&format!("steprun --gres=gpu:flex170:1 {show}")).run().prints(&["", "0"]);
+    });
+}
+
+/// Runs a step that lasts until the sampler has read `count` GPUs, and returns its report.
+fn report(machine: &Machine, setting: &str, count: usize) -> String {
+    machine.site.write("samples", "");
+    let wait = format!("until [ $(wc -l <samples) -ge {count} ]; do sleep 0.05; done");
+    let step = format!("{setting} NVML_SAMPLES=$PWD/samples steprun --report sh -c '{wait}'");
+    machine.live(&step).run().succeeds().stderr
+}
+
+#[test]
+fn the_report_has_each_gpus_use_and_peak_or_says_that_it_is_unknown() {
+    on_nvidia(|machine| {
+        machine.mig(3, 1, 12);
+        let amd = machine.amd(1, 9, 128, "0");
+        machine.write(&format!("{amd}/gpu_busy_percent"), "55");
+        machine.write(&format!("{amd}/mem_info_vram_used"), "2147483648");
+        machine.drm(10, "8086:56c0", "i915", 129, "0");
+        // Into the third round, so that two have been sent.
+        let report = report(machine, "NVML_MIG=1", 9);
+        for line in [
+            "GPU 0   busy unknown, peak memory 3G",
+            "GPU 2   busy 60%, peak memory 3G",
+            "GPU 4   busy 55%, peak memory 2G",
+            "GPU 5   busy unknown, peak memory unknown",
+        ] {
+            assert!(report.contains(line), "no {line:?} in {report}");
+        }
+    });
+}
+
+#[test]
+fn a_driver_that_hangs_during_a_step_does_not_hang_the_step() {
+    on_nvidia(|machine| {
+        let report = report(machine, "NVML_FAULT=hang-sampling", 1);
+        assert!(report.contains("GPU 0   busy unknown, peak memory unknown"), "{report}");
+        let sampler = machine.site.read("samples");
+        assert!(!std::path::Path::new("/proc").join(sampler.trim()).exists());
     });
 }

@@ -86,7 +86,8 @@ fn any_node_fits_100_columns_and_shows_every_cpu_and_gpu() {
             draw(&site, &node.to_string(), Some(&format!("-n{cores} --gpu-bind=closest")));
         let boxes: Vec<&str> =
             planned.lines().filter(|line| line.starts_with(['┌', '│', '└'])).collect();
-        assert!(boxes.iter().all(|line| line.chars().count() <= 100), "{planned}");
+        let mut drawn = planned.lines().take_while(|line| !line.is_empty());
+        assert!(drawn.all(|line| line.chars().count() <= 100), "{planned}");
         assert_eq!(boxes.concat().matches("GPU ").count(), gpus.len(), "{planned}");
     }
 }

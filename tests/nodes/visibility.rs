@@ -66,6 +66,12 @@ fn indices_count_what_can_be_opened_in_the_vendors_order() {
             &[2],
             "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID ROCR_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= ZE_AFFINITY_MASK=10000",
         ),
+        (
+            INTEL,
+            &ALL,
+            &[1, 0],
+            "ZE_AFFINITY_MASK cannot put GPUs in the order of the tasks\nbind the tasks to GPUs in ascending order, or use --gpu-visible=task",
+        ),
         ("", &[], &[], ""),
     ] {
         assert_eq!(set(&node(gpus), openable, visible, GpuIds::Index), expected);
@@ -155,7 +161,9 @@ fn what_a_task_is_given_reads_back_as_its_gpus() {
             let openable: Vec<usize> = ALL.into_iter().filter(|_| rng.u8(..4) > 0).collect();
             let ascending: Vec<usize> = openable.iter().copied().filter(|_| rng.bool()).collect();
             let mut visible = ascending.clone();
-            rng.shuffle(&mut visible);
+            if gpus != INTEL {
+                rng.shuffle(&mut visible);
+            }
             let words = set(&node, &openable, &visible, GpuIds::Index);
             assert_eq!(read(&node, &openable, &words), Some(ascending), "{words} in {openable:?}");
         }

@@ -23,6 +23,7 @@ pub struct Options {
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let node = self.topology.node(&self.common.config()?)?;
+        VOICE.say_all(&node.notices);
         let allocation = self.allocation.allocation(&node, self.topology.truth())?;
         VOICE.say_all(&allocation.notices);
         if self.common.json {

@@ -57,6 +57,10 @@ pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Res
         }
         (node.gpus, node.unlisted, node.notices) = (found.gpus, found.integrated, found.notices);
     }
+    // Beside MIG instances, whole GPUs too can only be named by UUID.
+    if node.gpus.iter().any(Gpu::is_mig) {
+        node.learn_uuids()?;
+    }
     if tree.live {
         node.unlisted.retain(access::opener());
     } else {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::events::{BytesStart, Event};
-use quick_xml::{Reader, XmlVersion};
+use quick_xml::{Error, Reader, XmlVersion};
 
 /// Real exports are under 30 deep, with under 20 attributes and 20 KB in a tag.
 const MAX_DEPTH: usize = 128;
@@ -74,8 +74,8 @@ fn read_to_end(
             Ok(Event::Text(text)) => visit(Step::Text(&text), &open)?,
             Ok(Event::Eof) if has_root && open.is_empty() => return Ok(()),
             Ok(Event::Eof) => bail!("the file is cut short\ncopy or export it again"),
-            Err(error) if reader.get_ref().is_empty() => {
-                bail!("the file is cut short: {error}\ncopy or export it again")
+            Err(Error::Syntax(error)) => {
+                bail!("the file is cut short or damaged: {error}\ncopy or export it again")
             }
             Err(error) => bail!(error),
             Ok(_) => {}

@@ -30,6 +30,8 @@ struct Runtime {
     /// Its value for no GPU.
     none: &'static str,
     takes_uuids: bool,
+    /// Whether it numbers the visible GPUs in the list's order, and not in its own.
+    follows_the_list: bool,
     /// What else must be set for the list to mean what we mean, given the node and the list's length.
     companion: fn(&Node, usize) -> Option<(&'static str, String)>,
     read: inherited::Reader,
@@ -41,6 +43,7 @@ const RUNTIMES: [Runtime; 3] = [
         list: CUDA,
         none: "",
         takes_uuids: true,
+        follows_the_list: true,
         companion: |_, _| Some((CUDA_ORDER, BY_PCI_ADDRESS.into())),
         read: inherited::as_cuda,
     },
@@ -49,6 +52,7 @@ const RUNTIMES: [Runtime; 3] = [
         list: ROCR,
         none: "",
         takes_uuids: true,
+        follows_the_list: true,
         companion: |_, count| {
             Some((HIP, (0..count).map(|index| index.to_string()).collect::<Vec<_>>().join(",")))
         },
@@ -60,6 +64,7 @@ const RUNTIMES: [Runtime; 3] = [
         // An empty mask means all.
         none: "10000",
         takes_uuids: false,
+        follows_the_list: false,
         companion: |node, _| node.gpus.iter().any(Gpu::is_tile).then(|| (HIERARCHY, "FLAT".into())),
         read: inherited::as_level_zero,
     },
@@ -114,6 +119,13 @@ pub fn variables(
             Some(place) => Ok(place.to_string()),
         };
         let ours = visible.iter().filter(|&&index| node[index].vendor == runtime.vendor);
+        if !runtime.follows_the_list && !ours.clone().is_sorted() {
+            return Err(Refusal::new(format!(
+                "{} cannot put GPUs in the order of the tasks",
+                runtime.list
+            ))
+            .remedy("bind the tasks to GPUs in ascending order, or use --gpu-visible=task"));
+        }
         let names = ours.map(name).collect::<Result<Vec<_>, _>>()?;
         let list = if names.is_empty() { runtime.none.into() } else { names.join(",") };
         variables.push((runtime.list, Some(list)));

@@ -11,7 +11,7 @@ const SHARED: &str = "*";
 const IDLE: &str = "·";
 const OUTSIDE: &str = "x";
 /// Borders, gaps and the longest label.
-const MOST_BESIDE_CELLS_AND_GPUS: usize = 24;
+const MOST_BESIDE_CELLS_AND_GPUS: usize = 27;
 
 pub struct Marks<'a> {
     node: &'a Node,
@@ -99,14 +99,11 @@ impl<'a> Marks<'a> {
     /// Only what appears in the picture.
     pub fn legend(&self) -> Vec<&'static str> {
         if !self.shows_tasks() {
-            return vec!["a column is a core, a number a CPU"];
+            return vec!["columns are cores, numbers are CPUs"];
         }
         let keys = [(SHARED, "* shared"), (IDLE, "· idle"), (OUTSIDE, "x not the job's")];
         let used = keys.into_iter().filter(|(mark, _)| self.cpus.iter().any(|it| it == mark));
-        ["a column is a core, a number the task on a CPU"]
-            .into_iter()
-            .chain(used.map(|it| it.1))
-            .collect()
+        ["columns are cores, numbers are tasks"].into_iter().chain(used.map(|it| it.1)).collect()
     }
 }
 

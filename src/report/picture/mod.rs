@@ -31,10 +31,10 @@ pub fn draw(node: &Node, step: Option<(&Allocation, &Plan)>) -> String {
     if !homeless.is_empty() {
         let line = |&gpu: &NodeIndex| Line { gpu: marks.gpu(gpu), ..Line::default() };
         let lines = homeless.iter().map(line).collect();
-        frames.push(Frame { title: "no nearer to any".into(), lines });
+        frames.push(Frame { title: "near no CPU in particular".into(), lines });
     }
     let mut legend = marks.legend();
-    legend.extend(has_caches.then_some("╌ parts L3 caches"));
+    legend.extend(has_caches.then_some("╌ between L3 caches"));
     format!("{}\n{}{}\n", clipped(&summary(node), WIDTH), boxes::grid(&frames), legend.join("   "))
 }
 

@@ -43,7 +43,8 @@ impl Options {
             return Ok(0);
         }
         let config = self.common.config()?;
-        let node = Node::discover(config.gpus.as_deref())?;
+        let node = Node::survey(config.gpus.as_deref())?;
+        super::VOICE.say_all(&node.notices);
         let host = Host::probe(&config.confine);
 
         let mut survey = Survey::new(&config, &node, &host);
