@@ -125,6 +125,21 @@ pub enum MemoryPolicy {
 }
 
 pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
+    let outcome = attempt(inputs, held);
+    // The GPUs that happen to be free may suit the request less well than those of an idle job.
+    if matches!(outcome, Err(NoPlan::Refused(_)))
+        && !(held.all.is_empty() && held.awaited.is_empty())
+    {
+        let idle = Held { by_other_users: held.by_other_users.clone(), ..Held::default() };
+        let hold = attempt(inputs, &idle)?.hold;
+        if !hold.is_empty() {
+            return Err(NoPlan::Busy(hold));
+        }
+    }
+    outcome
+}
+
+fn attempt(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
     let mut findings = Findings::default();
     let context = Context::new(inputs, held, &mut findings).map_err(NoPlan::Refused)?;
     let plan = solve(&context, &mut findings).map_err(NoPlan::Refused)?;
@@ -143,7 +158,7 @@ fn solve(context: &Context, findings: &mut Findings) -> Result<Plan, Refusal> {
     let mut task_gpus = gpus::for_tasks(context, &shape, &step_gpus, findings)?;
     let mut cpus = cpus::place(context, &shape, &step_gpus, &task_gpus, findings)?;
     gpus::pair_with_cpus(context, &shape, &step_gpus, &mut task_gpus, &mut cpus);
-    cpus::check_enforced_binding(context, &cpus, &task_gpus, findings)?;
+    cpus::check_enforced_binding(context, &cpus, &task_gpus)?;
     cpus::widen(context, &mut cpus);
 
     let held_gpus = if shape.holds_gpus { step_gpus.clone() } else { Vec::new() };

@@ -140,7 +140,6 @@ pub fn check_enforced_binding(
     context: &Context,
     placement: &Placement,
     task_gpus: &[Vec<NodeIndex>],
-    findings: &mut Findings,
 ) -> Result<(), Refusal> {
     let Some(flags) =
         context.request.gres_flags.as_ref().filter(|flags| flags.value.enforce_binding)
@@ -150,10 +149,6 @@ pub fn check_enforced_binding(
     for (rank, (cpus, gpus)) in placement.tasks.iter().zip(task_gpus).enumerate() {
         let reach = context.reach_of_all(gpus);
         if !reach.is_known() || cpus.is_subset(reach.sockets()) {
-            continue;
-        }
-        if !placement.hold.is_empty() && context.taken_cpus().intersects(reach.sockets()) {
-            findings.short.cpus |= &(reach.sockets() & &context.allocation.cpus);
             continue;
         }
         let far = named("CPU", (cpus - reach.sockets()).iter());

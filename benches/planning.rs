@@ -1,0 +1,95 @@
+//! How long planning takes on a node of 4,096 CPUs and 64 GPUs: `cargo bench --bench planning`.
+//!
+//! It fails if 4,096 tasks take over 50 ms, or over fifteen times as long as a tenth as many.
+
+use std::hint::black_box;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use steprun::allocation::Allocation;
+use steprun::config::Config;
+use steprun::node::{Gpu, Node, Numa};
+use steprun::plan::{Enforceable, Held, Inputs, plan};
+use steprun::request::{PlacementFlags, Request};
+use steprun::units::CpuSet;
+
+const CPUS: usize = 4_096;
+const GPUS: usize = 64;
+const LONGEST: Duration = Duration::from_millis(50);
+const STEEPEST: f64 = 15.0;
+
+#[derive(Parser)]
+struct Line {
+    #[command(flatten)]
+    flags: PlacementFlags,
+}
+
+fn main() -> ExitCode {
+    let node = node();
+    let backwards: Vec<String> = (0..GPUS).rev().map(|gpu| gpu.to_string()).collect();
+    let mut met = true;
+    println!("{:<44}{:>12}{:>13}{:>7}", "flags", "409 tasks", "4,096 tasks", "ratio");
+    for flags in [
+        "--gres=none",
+        "--gres=gpu:64",
+        "--gpu-bind=closest",
+        "--gpu-bind=single:64",
+        &format!("--gpu-bind=map_gpu:{}", backwards.join(",")),
+        "--gpu-bind=single:64 -m block:cyclic",
+        "--gpu-bind=closest --cpu-bind=rank_ldom",
+        "--cpu-bind=none --mem-bind=local",
+    ] {
+        let [few, many] =
+            [CPUS / 10, CPUS].map(|tasks| median_time(&node, &format!("-n{tasks} {flags}")));
+        let ratio = many.as_secs_f64() / few.as_secs_f64();
+        println!("{flags:<44.42}{few:>12.1?}{many:>13.1?}{ratio:>7.1}");
+        met &= many < LONGEST && ratio <= STEEPEST;
+    }
+    if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// 8 sockets, 32 NUMA nodes and 256 caches, of cores with 2 threads. Two GPUs are near each NUMA
+/// node, in the opposite order.
+fn node() -> Node {
+    let split = |count: usize| -> Vec<CpuSet> {
+        let cores = CPUS / 2 / count;
+        let domain =
+            |index| (index * cores..(index + 1) * cores).flat_map(|core| [core, core + CPUS / 2]);
+        (0..count).map(|index| domain(index).collect()).collect()
+    };
+    let numa = split(GPUS / 2);
+    let gpu = |index: usize| Gpu { cpus: numa[(GPUS - 1 - index) / 2].clone(), ..Gpu::default() };
+    Node {
+        cores: split(CPUS / 2),
+        sockets: split(8),
+        l3: split(256),
+        gpus: (0..GPUS).map(gpu).collect(),
+        numa: numa.into_iter().enumerate().map(|(id, cpus)| Numa { id, cpus }).collect(),
+        ..Node::default()
+    }
+}
+
+fn median_time(node: &Node, flags: &str) -> Duration {
+    let line = Line::parse_from(["steprun"].into_iter().chain(flags.split(' ')));
+    let gpus: Vec<_> = node.gpu_indices().collect();
+    let inputs = Inputs {
+        node,
+        allocation: &Allocation {
+            cpus: node.cpus(),
+            openable_gpus: gpus.clone(),
+            gpus,
+            ..Allocation::default()
+        },
+        config: &Config::default(),
+        request: &Request::new(&line.flags, &[]).unwrap(),
+        enforceable: &Enforceable::nothing("this is a benchmark"),
+    };
+    let mut times = [(); 21].map(|()| {
+        let start = Instant::now();
+        black_box(plan(inputs, &Held::default()).unwrap());
+        start.elapsed()
+    });
+    times.sort_unstable();
+    times[times.len() / 2]
+}

@@ -1,0 +1,73 @@
+//! Malformed and absurd values are refused by name.
+
+use crate::job::Job;
+use crate::support::{Run, Site};
+
+#[test]
+fn a_malformed_value_is_refused_with_its_flag_and_the_cause() {
+    let job = Job::on("lab");
+    for (flag, cause) in [
+        ("--ntasks=0", "at least 1"),
+        ("--ntasks=-1", "not a number"),
+        ("--ntasks=1.5", "not a number"),
+        ("--ntasks=", "not a number"),
+        ("--cpus-per-task=0", "at least 1"),
+        ("--nodes=1-4", "range"),
+        ("--gres=nic:1", "not a resource"),
+        ("--gres=gpu:-1", "not a number"),
+        ("--gres=gpu:", "not a type"),
+        ("--gres=gpu::2", "not a type"),
+        ("--gres=gpu:v100:two", "not a number"),
+        ("--gres=gpu:1,gpu:v100:1", "twice"),
+        ("--gpus=v100", "not a number"),
+        ("--tres-per-task=license/ansys=1", "not a resource"),
+        ("--tres-bind=gres/nic:closest", "only GPUs"),
+        ("--gpu-bind=", "empty"),
+        ("--gpu-bind=nearest", "closest"),
+        ("--gpu-bind=single", "single:N"),
+        ("--gpu-bind=single:0", "at least 1"),
+        ("--gpu-bind=closest,none", "one of"),
+        ("--gres-flags=one-task-per-sharing", "--ntasks-per-gpu"),
+        ("--gres-flags=enforce-binding,disable-binding", "contradict"),
+        ("--cpu-bind=boards", "sockets"),
+        ("--cpu-bind=map_cpu:0-3", "not a number"),
+        ("--hint=fast", "nomultithread"),
+        ("--distribution=arbitrary", "host file"),
+        ("--distribution=fcyclic", "NODES"),
+        ("--distribution=block:block:block:block", "NODES"),
+        ("--mem=lots", "16G"),
+        ("--mem-bind=sort", "local"),
+    ] {
+        job.refuses(flag, &[flag, cause]);
+    }
+}
+
+#[test]
+fn absurd_counts_are_refused_in_little_memory() {
+    let site = Site::new().with_gpus(2);
+    for flags in [
+        "-O -n4000000000",
+        "-O -n65537",
+        "-n99999999999999999999999",
+        "-O -c4000000000",
+        "--gres=gpu:4000000000",
+        "--ntasks-per-gpu=65536 -O",
+        "--gpu-bind=map_gpu:0*4000000000",
+        "--gpu-bind=map_gpu:0*4000000000 --bad-binding=warn",
+        "--gpu-bind=per_task:4000000000",
+        "--cpu-bind=mask_cpu:1*4000000000",
+    ] {
+        site.shell(&format!("ulimit -v 200000; set -f; exec steprun {flags} echo ran"))
+            .run()
+            .is_refused(&["limit"]);
+    }
+    site.shell("ulimit -v 200000; exec steprun -n65536 --gpus-per-task=1024 echo ran")
+        .run()
+        .is_refused(&["GPUs"]);
+}
+
+#[test]
+fn a_long_list_of_faults_is_cut_short() {
+    let outcome = Job::on("lab").run(&format!("--gpu-bind=map_gpu:{}", ["9"; 20_000].join(",")));
+    assert!(outcome.is_refused(&["more"]).stderr.len() < 8_000);
+}

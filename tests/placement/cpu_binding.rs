@@ -1,0 +1,84 @@
+//! `--cpu-bind`, `--distribution` and the limits on tasks in a socket or core.
+
+use crate::job::Job;
+
+#[test]
+fn a_task_is_bound_to_the_kind_of_domain_that_is_named() {
+    let job = Job::on("lab");
+    for (binding, cpus) in [
+        ("none", "0-7 / 0-7"),
+        ("threads", "0 / 4"),
+        ("cores", "0,4 / 1,5"),
+        ("sockets", "0-1,4-5 / 2-3,6-7"),
+        ("socket", "0-1,4-5 / 2-3,6-7"),
+        ("ldoms", "0-1,4-5 / 2-3,6-7"),
+        ("rank_ldom", "0-1,4-5 / 2-3,6-7"),
+        ("map_cpu:7,0x2", "7 / 2"),
+        ("mask_cpu:10,0x3", "4 / 0-1"),
+        ("quiet,map_cpu:1*2", "1 / 1"),
+        ("map_ldom:1,0", "2-3,6-7 / 0-1,4-5"),
+        ("mask_ldom:3,1", "0-7 / 0-1,4-5"),
+    ] {
+        assert_eq!(job.cpus(&format!("-n2 --cpu-bind={binding}")), cpus, "{binding}");
+    }
+}
+
+#[test]
+fn a_domain_is_cut_to_the_step() {
+    let job = Job::on("lab");
+    assert_eq!(job.cpus("-n2 -c2 --cpu-bind=none"), "0-1,4-5 / 0-1,4-5");
+    assert_eq!(job.cpus("-n2 --cpu-bind=cores --hint=nomultithread"), "0 / 1");
+    assert_eq!(job.given(r#"{"cpus": "1-3"}"#).cpus("-n2 --cpu-bind=sockets"), "1 / 2-3");
+}
+
+#[test]
+fn a_cpu_outside_the_step_is_refused_with_a_list_that_works() {
+    let job = Job::on("lab").given(r#"{"cpus": "2-5"}"#);
+    job.refuses(
+        "-n3 --cpu-bind=map_cpu:0,2,9",
+        &["entry 1 (task 0): CPU 0", "CPU 9", "map_cpu:3,2,4 would do"],
+    );
+    assert_eq!(job.cpus("-n3 --cpu-bind=map_cpu:3,2,4"), "3 / 2 / 4");
+    job.refuses("--cpu-bind=mask_cpu:0", &["the mask is zero"]);
+    job.refuses("--cpu-bind=map_ldom:2", &["NUMA node 2 is not in this step", "NUMA nodes 0-1"]);
+}
+
+#[test]
+fn a_spare_entry_is_only_a_warning() {
+    let (job, flags) = (Job::on("lab"), "--cpu-bind=map_cpu:1,99999999999,3");
+    job.tells(flags, &["warning", "entry 2: there is no task for it"]);
+    assert_eq!(job.cpus(flags), "1");
+}
+
+#[test]
+fn a_distribution_deals_cpus_in_sruns_orders() {
+    let job = Job::on("smt");
+    for (flags, cpus) in [
+        ("-n4 -c1 -m block:block", "0 / 8 / 1 / 9"),
+        ("-n4 -c1 -m block:cyclic", "0 / 4 / 1 / 5"),
+        ("-n4 -c1 -m *:*", "0 / 4 / 1 / 5"),
+        ("-n4 -c1 -m block:cyclic:block", "0 / 4 / 8 / 12"),
+        ("-n3 -c1 -m block:block:cyclic,NoPack", "0 / 1 / 2"),
+        ("-n2 -c2 -m block:fcyclic", "0,4 / 1,5"),
+        ("-n2 -c2 -m block:block:fcyclic", "0-1 / 2-3"),
+        ("-n3 -c4 -m cyclic:cyclic", "0-1,8-9 / 4-5,12-13 / 2-3,10-11"),
+        ("-n4 -m block:cyclic", "0-1,8-9 / 4-5,12-13 / 2-3,10-11 / 6-7,14-15"),
+        ("-n2 -c1 -m block:cyclic --cpu-bind=cores", "0,8 / 4,12"),
+        ("-n2 -c2 -m cyclic", "0,8 / 1,9"),
+        ("-n2 -c2 -m plane=2", "0,8 / 1,9"),
+    ] {
+        assert_eq!(job.cpus(flags), cpus, "{flags}");
+    }
+}
+
+#[test]
+fn tasks_in_a_socket_or_core_can_be_limited() {
+    let job = Job::on("smt");
+    assert_eq!(job.cpus("-n4 -c2 --ntasks-per-socket=2"), "0,8 / 1,9 / 4,12 / 5,13");
+    assert_eq!(job.cpus("--ntasks-per-socket=1"), "0-3,8-11");
+    job.refuses("-n3 --ntasks-per-socket=1", &["--ntasks-per-socket=1"]);
+    assert_eq!(job.cpus("-n2 -c1 --ntasks-per-core=1 --cpu-unit=thread"), "0,8 / 1,9");
+    assert_eq!(job.cpus("-n3 --ntasks-per-core=2"), "0 / 8 / 1");
+    job.refuses("-n9 --ntasks-per-core=1", &["too few cores"]);
+    assert_eq!(job.cpus("--ntasks-per-node=2"), "0-3,8-11 / 4-7,12-15");
+}

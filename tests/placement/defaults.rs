@@ -1,0 +1,50 @@
+//! What the job says about its steps is a default: it asks for nothing, and gives way to flags.
+
+use crate::job::Job;
+
+const SHAPED: &str = r#"{"tasks": 4, "cpus_per_task": 2, "gpus_per_task": 1}"#;
+
+#[test]
+fn a_bare_step_has_the_jobs_shape() {
+    let job = Job::on("lab").given(SHAPED);
+    assert_eq!(job.cpus(""), "0,4 / 1,5 / 2,6 / 3,7");
+    assert_eq!(job.gpus(""), "0 / 1 / 2 / 3");
+}
+
+#[test]
+fn flags_override_the_jobs_shape_without_conflict() {
+    let job = Job::on("lab").given(SHAPED);
+    assert_eq!(job.gpus("-n1 --gres=gpu:2"), "0,1");
+    assert_eq!(job.gpus("--gres=gpu:1"), "0 / 0 / 0 / 0");
+    assert_eq!(job.gpus("--gres=gpu:4"), "0 / 1 / 2 / 3");
+    assert_eq!(job.gpus("--gres=none"), " /  /  / ");
+    assert_eq!(job.gpus("-n4 --ntasks-per-gpu=2"), "0 / 0 / 2 / 2");
+    assert_eq!(job.gpus("--gpu-bind=map_gpu:1"), "1 / 1 / 1 / 1");
+    assert_eq!(job.cpus("-n1 --gres=gpu:1 --cpus-per-gpu=4"), "0-1,4-5");
+}
+
+#[test]
+fn defaults_do_not_get_a_step_past_the_inheritance_mode() {
+    let job = Job::on("lab").given(r#"{"gpus_per_task": 1, "gpu_bind": "map_gpu:0"}"#);
+    assert_eq!(job.gpus("--gres-inherit=none"), "");
+    job.refuses("--gres-inherit=require", &["must say which GPUs"]);
+}
+
+#[test]
+fn the_jobs_binding_is_checked_and_named_as_the_jobs() {
+    let job = Job::on("lab").given(r#"{"tasks": 2, "gpu_bind": "map_gpu:1,7"}"#);
+    job.refuses("", &["gpu_bind", "GPU 7 is out of range", "override it with --gpu-bind"]);
+    assert_eq!(job.gpus("-n1"), "1");
+    assert_eq!(job.gpus("--gpu-bind=per_task:2"), "0,1 / 2,3");
+
+    let job = job.given(r#"{"gpu_bind": "nearest"}"#);
+    job.refuses("", &["gpu_bind", "nearest"]);
+    assert_eq!(job.gpus("--gpu-bind=none"), "0,1,2,3");
+}
+
+#[test]
+fn a_default_that_does_not_fit_names_its_source() {
+    let job = Job::on("lab").given(SHAPED);
+    job.refuses("-n5 --gres=none", &["10 CPUs", "cpus_per_task"]);
+    job.refuses("-n5 -c1", &["5 GPUs", "gpus_per_task"]);
+}

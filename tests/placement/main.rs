@@ -1,0 +1,17 @@
+//! Who gets which CPUs, GPUs and memory, as `steprun --dry-run` shows it on described nodes.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bad_input;
+mod cases;
+mod cpu_binding;
+mod cpu_counts;
+mod defaults;
+mod field;
+mod gpu_binding;
+mod gpu_counts;
+mod job;
+mod memory;
+mod recorded;
+mod warnings;

@@ -1,0 +1,173 @@
+//! What holds of every plan.
+
+use steprun::config::{CpuUnit, DeviceScope, Visible};
+use steprun::node::NodeIndex;
+use steprun::plan::{Enforceable, Held, NoPlan, Plan};
+use steprun::units::CpuSet;
+
+use crate::case::Case;
+use crate::random;
+
+/// Checks each random case that has a plan and that `applies`, and that there are many.
+fn for_plans(applies: impl Fn(&Case) -> bool, check: impl Fn(&Case, &Plan)) {
+    let mut checked = 0;
+    for mut rng in random::seeds(3_000) {
+        let case = random::case(&mut rng);
+        if !applies(&case) {
+            continue;
+        }
+        match case.plan(&Held::default()) {
+            Ok(plan) => check(&case, &plan),
+            Err(NoPlan::Refused(_)) => continue,
+            Err(busy) => panic!("{busy:?} in an idle job: {case:?}"),
+        }
+        checked += 1;
+    }
+    assert!(checked >= 20, "only {checked} plans");
+}
+
+fn number(case: &Case, flag: &str) -> Option<usize> {
+    case.flags.split(' ').find_map(|word| word.strip_prefix(flag)?.strip_prefix('=')?.parse().ok())
+}
+
+/// Whether a flag or a default has this name.
+fn says(case: &Case, flag: &str) -> bool {
+    case.has(&format!("--{flag}"))
+        || case.allocation.inherited.iter().any(|default| default.flag == flag)
+}
+
+fn is_within(some: &[NodeIndex], all: &[NodeIndex]) -> bool {
+    some.is_sorted_by(|one, next| one < next) && some.iter().all(|gpu| all.contains(gpu))
+}
+
+#[test]
+fn a_plan_is_whole_and_within_the_allocation() {
+    for_plans(
+        |_| true,
+        |case, plan| {
+            let job = &case.allocation;
+            assert!(plan.cpus.is_subset(&job.cpus) && is_within(&plan.gpus, &job.gpus), "{case:?}");
+            assert!(
+                plan.hold.cpus.is_subset(&job.cpus) && is_within(&plan.hold.gpus, &plan.gpus),
+                "{case:?}"
+            );
+            assert!(plan.hold.cpus.is_empty() || plan.cpus.is_subset(&plan.hold.cpus), "{case:?}");
+            assert!(plan.cpus.len() <= job.cpu_count.unwrap_or(usize::MAX), "{case:?}");
+            assert!(!plan.tasks.is_empty(), "{case:?}");
+            assert!(
+                number(case, "--ntasks").is_none_or(|tasks| tasks == plan.tasks.len()),
+                "{case:?}"
+            );
+            for task in &plan.tasks {
+                assert!(!task.cpus.is_empty() && task.cpus.is_subset(&plan.cpus), "{case:?}");
+                assert!(is_within(&task.gpus, &plan.gpus), "{case:?}");
+                assert_eq!(task.gpus.is_empty(), plan.gpus.is_empty(), "{case:?}");
+            }
+        },
+    );
+}
+
+#[test]
+fn the_same_input_gives_the_same_plan() {
+    for_plans(|_| true, |case, plan| assert_eq!(&case.when_idle(), plan));
+}
+
+#[test]
+fn tasks_have_their_count_of_cpus_to_themselves_unless_overcommitted_or_bound() {
+    for_plans(
+        |case| !case.has("--overcommit") && !says(case, "cpu-bind"),
+        |case, plan| {
+            let sizes = || plan.tasks.iter().map(|task| task.cpus.len());
+            let all: CpuSet = plan.tasks.iter().map(|task| &task.cpus).collect();
+            assert_eq!(all.len(), sizes().sum::<usize>(), "{case:?}");
+            let Some(count) = number(case, "--cpus-per-task") else { return };
+            let is_exact =
+                case.config.cpu.unit == CpuUnit::Thread && !says(case, "ntasks-per-core");
+            let widest =
+                if is_exact { 1 } else { case.node.cores.iter().map(CpuSet::len).max().unwrap() };
+            assert!(sizes().all(|size| (count..count + widest).contains(&size)), "{case:?}");
+        },
+    );
+}
+
+#[test]
+fn limits_on_threads_and_sockets_are_kept() {
+    for_plans(
+        |case| case.has("--threads-per-core") && !says(case, "cpu-bind"),
+        |case, plan| {
+            let used: CpuSet = plan.tasks.iter().map(|task| &task.cpus).collect();
+            let most = number(case, "--threads-per-core").unwrap();
+            assert!(case.node.cores.iter().all(|core| (core & &used).len() <= most), "{case:?}");
+        },
+    );
+    for_plans(
+        |case| case.has("--ntasks-per-socket") && !case.has("--overcommit"),
+        |case, plan| {
+            let here =
+                |socket| plan.tasks.iter().filter(|task| task.cpus.intersects(socket)).count();
+            let most = number(case, "--ntasks-per-socket").unwrap();
+            assert!(
+                says(case, "cpu-bind")
+                    || case.node.sockets.iter().all(|socket| here(socket) <= most),
+                "{case:?}"
+            );
+        },
+    );
+}
+
+#[test]
+fn gpus_for_each_task_are_its_own() {
+    for_plans(
+        |case| number(case, "--gpus-per-task").is_some() && !says(case, "gpu-bind"),
+        |case, plan| {
+            let each = number(case, "--gpus-per-task").unwrap();
+            let all: CpuSet =
+                plan.tasks.iter().flat_map(|task| &task.gpus).map(|gpu| gpu.0).collect();
+            assert!(plan.tasks.iter().all(|task| task.gpus.len() == each), "{case:?}");
+            assert_eq!(all.len(), each * plan.tasks.len(), "{case:?}");
+        },
+    );
+}
+
+/// Reads the variable as CUDA would, among the devices that the confinement leaves open.
+#[test]
+fn a_task_is_shown_exactly_its_gpus() {
+    for_plans(
+        |case| !case.node.gpus.is_empty(),
+        |case, plan| {
+            for task in &plan.tasks {
+                let open = match plan.confinement.devices {
+                    DeviceScope::Task => &task.gpus,
+                    DeviceScope::Step => &plan.gpus,
+                    DeviceScope::None => &case.allocation.openable_gpus,
+                };
+                let (_, list) =
+                    task.env.iter().find(|(name, _)| *name == "CUDA_VISIBLE_DEVICES").unwrap();
+                let indices = list.as_ref().unwrap().split_terminator(',');
+                let mut shown: Vec<NodeIndex> =
+                    indices.map(|index| open[index.parse::<usize>().unwrap()]).collect();
+                shown.sort_unstable();
+                let expected =
+                    if case.config.gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
+                assert_eq!(&shown, expected, "{case:?}");
+            }
+        },
+    );
+}
+
+#[test]
+fn only_what_has_something_to_keep_out_is_confined() {
+    let whole = Case::example("lab", "-n2").when_idle().confinement;
+    assert_eq!((whole.cpus, whole.devices, whole.memory), (false, DeviceScope::None, None));
+    let mut case = Case::example("lab", "-c2 --gres=gpu:1 --mem=1G");
+    let part = case.when_idle().confinement;
+    assert_eq!((part.cpus, part.devices, part.memory.is_some()), (true, DeviceScope::Step, true));
+
+    let nothing = Enforceable::nothing("no right");
+    assert_eq!(case.plan_where(&nothing, &Held::default()).unwrap().confinement, whole);
+    case.config.confine.required = true;
+    let Err(NoPlan::Refused(refusal)) = case.plan_where(&nothing, &Held::default()) else {
+        panic!()
+    };
+    assert_eq!(refusal.details.len(), 3, "{refusal}");
+}

@@ -1,0 +1,7 @@
+//! The planner's invariants, over seeded random nodes, jobs and requests.
+
+mod case;
+mod invariants;
+mod locality;
+mod random;
+mod side_by_side;

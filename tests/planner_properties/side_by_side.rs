@@ -1,0 +1,112 @@
+//! Plans beside what other steps hold.
+
+use steprun::config::CpuUnit;
+use steprun::node::NodeIndex;
+use steprun::plan::{Held, NoPlan, Plan, Resources};
+use steprun::units::Bytes;
+
+use crate::case::{Case, take};
+use crate::random;
+
+#[test]
+fn steps_never_hold_the_same_thing_and_wait_only_for_what_can_come() {
+    let (mut beside, mut waited) = (0, 0);
+    for mut rng in random::seeds(1_000) {
+        let (job, mut held) = (random::case(&mut rng), Held::default());
+        for _ in 0..6 {
+            let case = job.with(&random::flags(&mut rng));
+            let idle = case.plan(&Held::default());
+            match case.plan(&held) {
+                Ok(plan) => {
+                    assert!(!plan.hold.cpus.intersects(&held.all.cpus), "{case:?} {held:?}");
+                    assert!(
+                        plan.hold.gpus.iter().all(|gpu| !held.all.gpus.contains(gpu)),
+                        "{case:?} {held:?}"
+                    );
+                    assert!(!case.has("--overlap") || plan.hold.is_empty(), "{case:?}");
+                    beside += usize::from(!plan.hold.is_empty() && !held.all.is_empty());
+                    take(&mut held, &plan);
+                    assert!(Some(held.all.memory) <= case.node.memory, "{case:?} {held:?}");
+                    assert!(
+                        held.all.cpus.len() <= job.allocation.cpu_count.unwrap_or(usize::MAX),
+                        "{case:?}"
+                    );
+                }
+                Err(NoPlan::Busy(wanted)) => {
+                    assert!(!wanted.is_empty() && !held.all.is_empty(), "{case:?}");
+                    assert!(idle.is_ok_and(|plan| !plan.hold.is_empty()), "{case:?} {held:?}");
+                    waited += 1;
+                }
+                Err(NoPlan::Refused(_)) => assert!(idle.is_err(), "{case:?} {held:?}"),
+            }
+        }
+    }
+    assert!(beside > 100 && waited > 100, "{beside} {waited}");
+}
+
+/// Starts such steps until one has to wait.
+fn fill(case: &Case, held: &mut Held) -> Vec<Plan> {
+    let next = || match case.plan(held) {
+        Ok(plan) => Some(plan).inspect(|plan| take(held, plan)),
+        Err(NoPlan::Busy(_)) => None,
+        Err(refused) => panic!("{refused:?}"),
+    };
+    std::iter::from_fn(next).take(100).collect()
+}
+
+#[test]
+fn one_cpu_steps_fill_the_cores_or_the_threads() {
+    let mut case = Case::example("smt", "-c1");
+    assert_eq!(fill(&case, &mut Held::default()).len(), 8);
+    case.config.cpu.unit = CpuUnit::Thread;
+    assert_eq!(fill(&case, &mut Held::default()).len(), 16);
+    assert_eq!(fill(&case.with("-c1 --hint=nomultithread"), &mut Held::default()).len(), 8);
+}
+
+#[test]
+fn each_step_gets_a_free_gpu_and_the_cpus_beside_it() {
+    let case = Case::example("frontier", "--gres=gpu:1 -c16");
+    let plans = fill(&case, &mut Held::default());
+    assert_eq!(plans.len(), 8);
+    assert!(plans.iter().all(|plan| plan.cpus == case.node[plan.gpus[0]].cpus));
+}
+
+#[test]
+fn gpu_steps_start_beside_all_the_cpu_work_that_fits_or_waits() {
+    let mut case = Case::example("32-cpus", "--gres=none -c28 --mem=200000M");
+    case.config.cpu.unit = CpuUnit::Thread;
+    case.config.cpu.reserve_per_gpu = 1;
+    case.config.memory.reserve_per_gpu = Bytes::mebibytes(12_500);
+    let mut held = Held::default();
+    assert_eq!(fill(&case, &mut held).len(), 1);
+    let Err(NoPlan::Busy(awaited)) = case.plan(&held) else { panic!() };
+    held.awaited = awaited;
+    let plans = fill(&case.with("--gres=gpu:1 -c1 --mem=12500M"), &mut held);
+    assert_eq!(plans.len(), 4);
+    assert!(plans.iter().all(|plan| plan.cpus.is_subset(&case.node[plan.gpus[0]].cpus)));
+}
+
+#[test]
+fn a_waiter_claims_only_the_kind_of_gpu_that_it_can_use() {
+    let (case, mut held) = (Case::example("smt", "--gres=gpu:gp100:1"), Held::default());
+    fill(&case, &mut held);
+    let gpus = vec![NodeIndex(6), NodeIndex(7)];
+    assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { gpus, ..Resources::default() })));
+}
+
+#[test]
+fn a_step_that_inherits_never_waits() {
+    let (mut case, mut held) = (Case::example("lab", "-c4 --gres=gpu:1"), Held::default());
+    take(&mut held, &case.when_idle());
+    case.flags.clear();
+    let says = |plan: &Plan, phrase| plan.notices.iter().any(|notice| notice.text.contains(phrase));
+    let plan = case.plan(&held).unwrap();
+    assert_eq!((plan.cpus.len(), plan.gpus.len(), plan.hold.is_empty()), (8, 4, true));
+    assert!(says(&plan, "GPU 0, held by another step"));
+
+    case.allocation.manager = None;
+    held.by_other_users = held.all.clone();
+    let plan = case.plan(&held).unwrap();
+    assert_eq!((plan.cpus.to_string().as_str(), plan.gpus.len()), ("2-3,6-7", 3));
+    assert!(says(&plan, "leaving out GPU 0") && says(&plan, "leaving out CPUs 0-1,4-5"));
+}
