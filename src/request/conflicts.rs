@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{CpuBind, Given, PlacementFlags, Request, asked};
+use super::{Given, GpuBind, Order, OverNodes, PlacementFlags, Request, asked, value};
 use crate::message::Refusal;
 
 pub fn contradiction(one: impl Display, other: impl Display) -> Refusal {
@@ -23,13 +23,7 @@ pub fn settle(request: &mut Request, flags: &PlacementFlags) -> Result<(), Refus
     either(&mut request.gpus_per_node, &mut request.gpus_per_socket)?;
     either(&mut request.gpus, &mut request.gpus_per_socket)?;
 
-    let names_cpus = |binding: &Given<CpuBind>| binding.value.names_cpus();
-    if request.cpu_bind.as_ref().is_some_and(names_cpus) {
-        let dealt = request.distribution.as_ref().filter(|order| order.value.sockets.is_some());
-        if dealt.is_some_and(|order| order.asked) {
-            keep_if_asked(&mut request.cpu_bind);
-        }
-    }
+    settle_distribution(request);
 
     if let (Some(per_core), Some(threads)) =
         (asked(&request.tasks_per_core), asked(&request.threads_per_core))
@@ -56,6 +50,17 @@ fn drop_job_totals(request: &mut Request) {
         || asked(&request.gpus_per_task).is_some()
         || asked(&request.tasks_per_gpu).is_some();
     request.gpus_per_node.take_if(|gpus| !gpus.asked && (overridden || gpus.value.total() > 0));
+}
+
+/// As in srun, a flag that names only the order over nodes leaves sockets at their default, cyclic.
+fn settle_distribution(request: &mut Request) {
+    let has_gpu_list = matches!(value(&request.gpu_bind), Some(GpuBind::List(_)));
+    let Some(order) = request.distribution.as_mut().filter(|order| order.asked) else { return };
+    if order.value.sockets.is_some() {
+        request.cpu_bind.take_if(|binding| !binding.asked && binding.value.names_cpus());
+    } else if !has_gpu_list && !matches!(order.value.over_nodes, OverNodes::Plane(_)) {
+        order.value.sockets = Some(Order::Cyclic);
+    }
 }
 
 fn keep_if_asked<T>(given: &mut Option<Given<T>>) {

@@ -39,7 +39,7 @@ fn a_user_who_chose_to_inherit_nothing_is_not_told_so() {
 fn a_job_overrides_the_sites_mode_unless_it_is_locked() {
     print_gpus(&site("none"), "", Some("all")).prints(&["0", "0"]);
     let locked = site("none").set("locked", "['gres.inherit']");
-    print_gpus(&locked, "", Some("all")).is_refused(&["locked", "config.toml"]);
+    print_gpus(&locked, "", Some("all")).is_refused(&["locks it", "config.toml"]);
 }
 
 #[test]

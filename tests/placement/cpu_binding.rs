@@ -64,7 +64,9 @@ fn a_distribution_deals_cpus_in_sruns_orders() {
         ("-n3 -c4 -m cyclic:cyclic", "0-1,8-9 / 4-5,12-13 / 2-3,10-11"),
         ("-n4 -m block:cyclic", "0-1,8-9 / 4-5,12-13 / 2-3,10-11 / 6-7,14-15"),
         ("-n2 -c1 -m block:cyclic --cpu-bind=cores", "0,8 / 4,12"),
-        ("-n2 -c2 -m cyclic", "0,8 / 1,9"),
+        ("-n2 -c2 -m cyclic", "0,8 / 4,12"),
+        ("-n2 -c2 -m cyclic --gpu-bind=map_gpu:1,0", "0,8 / 1,9"),
+        ("-n2 -m block:cyclic --cpu-bind=map_cpu:3,2", "3 / 2"),
         ("-n2 -c2 -m plane=2", "0,8 / 1,9"),
     ] {
         assert_eq!(job.cpus(flags), cpus, "{flags}");

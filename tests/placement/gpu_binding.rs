@@ -81,6 +81,7 @@ fn gpus_follow_cpus_that_the_user_fixed() {
     assert_eq!(job.gpus("-n2 --gpu-bind=closest --cpu-bind=map_cpu:2,0"), "2,3 / 0,1");
     assert_eq!(job.gpus("-n4 --gpu-bind=single:2 -m block:cyclic"), "0 / 2 / 0 / 2");
     assert_eq!(job.gpus("-n2 --gpus-per-task=1 --cpu-bind=map_cpu:3,2"), "2 / 3");
+    assert_eq!(job.gpus("-n2 -c1 --gpus-per-task=1 -m block:cyclic"), "0 / 2");
 }
 
 #[test]

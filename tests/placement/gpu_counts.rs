@@ -83,7 +83,6 @@ fn flags_that_contradict_each_other_are_both_named() {
         ("--ntasks=4", "--ntasks-per-node=2"),
         ("--mem=1G", "--mem-per-cpu=1G"),
         ("--exclusive", "--overlap"),
-        ("--cpu-bind=map_cpu:0", "--distribution=block:cyclic"),
     ] {
         job.refuses(&format!("{one} {other}"), &[one, other, "contradict"]);
     }

@@ -109,6 +109,9 @@ impl Candidate {
 
 /// One CPU to stand for each free core or thread, and how many of those each of `groups` needs.
 fn cpu_need(context: &Context, shape: &Shape, groups: usize) -> (CpuSet, usize) {
+    if let Some(cpus) = &shape.fixed_cpus {
+        return (cpus.clone(), (cpus.len() / groups.max(1)).max(1));
+    }
     let mut free = context.allocation.cpus.clone();
     if shape.holds_cpus {
         free -= &context.taken_cpus();
