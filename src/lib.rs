@@ -22,6 +22,7 @@ pub mod confine;
 pub mod environment;
 pub mod hold;
 pub mod launch;
+pub mod outer;
 pub mod pmi;
 pub mod relay;
 pub mod report;

@@ -30,7 +30,7 @@ pub struct PolicyFlags {
     bad_binding: Option<BadBinding>,
     /// Whether a task sees its own GPUs or all the step's
     #[arg(long, value_name = "SCOPE")]
-    gpu_visible: Option<Visible>,
+    pub gpu_visible: Option<Visible>,
     /// How CUDA_VISIBLE_DEVICES and its kin name GPUs
     #[arg(long, value_name = "KIND")]
     gpu_ids: Option<GpuIds>,

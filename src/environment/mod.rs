@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod slurm;
+mod torch;
 
 use std::fmt::{Display, Write};
 
@@ -18,12 +19,6 @@ pub struct World {
     /// The global rank of this node's first task.
     pub first_rank: usize,
     pub tasks: usize,
-}
-
-impl World {
-    pub fn alone(tasks: usize) -> Self {
-        Self { nodes: 1, node_rank: 0, first_rank: 0, tasks }
-    }
 }
 
 #[derive(Clone, Copy)]

@@ -81,6 +81,10 @@ impl Pattern {
         self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't', .. }))
     }
 
+    pub fn is_per_node(&self) -> bool {
+        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't' | 'n' | 'N', .. }))
+    }
+
     pub fn expand(&self, names: &Names<'_>, rank: usize) -> PathBuf {
         let mut path = Vec::new();
         for piece in &self.0 {

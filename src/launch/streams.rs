@@ -40,6 +40,10 @@ impl Targets {
         })
     }
 
+    pub fn shares_a_file_between_nodes(&self) -> bool {
+        self.outputs.iter().any(|it| matches!(it, Target::File(name) if !name.is_per_node()))
+    }
+
     pub fn ensure_ranks_exist(&self, tasks: usize) -> Result<()> {
         for (flag, target) in ["--input", "--output", "--error"].iter().zip([
             &self.input,

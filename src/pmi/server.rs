@@ -51,6 +51,15 @@ impl Server {
         Ok(theirs.into())
     }
 
+    /// What tells the task of `socket`, its end, which it must keep under the same number.
+    pub fn variables(&self, rank: usize, socket: &OwnedFd) -> [(&'static str, String); 3] {
+        [
+            ("PMI_FD", socket.as_raw_fd().to_string()),
+            ("PMI_RANK", rank.to_string()),
+            ("PMI_SIZE", self.connections.len().to_string()),
+        ]
+    }
+
     /// Answers a bounded number of requests, without blocking; the descriptor stays readable
     /// while there are more. Only the first abort is returned.
     pub fn serve(&mut self) -> Result<(), Abort> {

@@ -2,8 +2,12 @@
 #![forbid(unsafe_code)]
 
 mod details;
+mod mpi;
+mod nodes;
 mod options;
+mod per_rank;
 mod processes;
+mod srun;
 mod tasks;
 mod waves;
 
@@ -13,14 +17,17 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use nix::unistd::getuid;
 
+use self::mpi::{Mpi, Peers};
+use self::nodes::Span;
 use crate::allocation::{Allocation, AllocationFile, Truth, User};
-use crate::config::Config;
+use crate::config::{Config, Visible};
 use crate::confine::Host;
 use crate::environment::World;
 use crate::hold::{Applicant, Ledger, Ticket};
 use crate::launch::streams::Targets;
 use crate::message::{Notice, Refusal, Voice};
 use crate::node::Node;
+use crate::outer::{self, Meeting, Spread};
 use crate::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan};
 use crate::report::{self, status::StatusStream};
 use crate::request::Request;
@@ -35,6 +42,7 @@ struct Step<'a> {
     allocation: &'a Allocation,
     plan: Plan,
     world: World,
+    peers: Peers,
     status: &'a StatusStream,
     voice: Voice,
     ticket: Ticket,
@@ -43,17 +51,29 @@ struct Step<'a> {
 /// Returns the exit status. A step's keeper returns from this too, as a process of its own.
 pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStream) -> Result<u8> {
     let voice = options.voice();
+    let spread = Spread::received()?;
+    // From here on, a refusal reaches the step's other nodes.
+    let meeting = if spread.is_some() { Meeting::join()? } else { None };
     let targets = Targets::parse(&options.task)?;
     let config = load_config(options, file.as_ref().and_then(|file| file.user.as_ref()))?;
     let (mut node, truth) = match &options.inputs.topology {
         Some(path) => (Node::load(path)?, Truth::Described),
+        None if options.parallel.per_rank => {
+            (Node::discover(config.gpus.as_deref())?, outer::truth())
+        }
         None => (Node::discover(config.gpus.as_deref())?, Truth::Process),
     };
-    voice.say_all(&node.notices);
     let allocation = Allocation::find(&node, file, truth)?;
-    voice.say_all(&allocation.notices);
-    let request = Request::new(&options.placement, &allocation.inherited)?;
+    if !options.parallel.per_rank {
+        voice.say_all(node.notices.iter().chain(&allocation.notices));
+    }
+    let inherited = spread.as_ref().map(Spread::inherited);
+    let request =
+        Request::new(&options.placement, inherited.as_ref().unwrap_or(&allocation.inherited))?;
     details::learn(&mut node, &allocation, &config, &request, voice)?;
+    if options.parallel.per_rank {
+        return per_rank::run(options, &config, &node, &allocation, request);
+    }
 
     let inputs = |enforceable| Inputs {
         node: &node,
@@ -62,10 +82,13 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
         request: &request,
         enforceable,
     };
+    let nothing;
     if truth == Truth::Described {
+        nothing = Enforceable::nothing("the node is only described");
+        let span = Span::settle(options, inputs(&nothing), None)?;
         return show(
             options,
-            inputs(&Enforceable::nothing("the node is only described")),
+            Inputs { request: &span.request, ..inputs(&nothing) },
             &Held::default(),
         );
     }
@@ -73,7 +96,8 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
     if let Some(user) = &allocation.user {
         host = host.closed_to(user.uid);
     }
-    let inputs = inputs(&host.enforceable);
+    let span = Span::settle(options, inputs(&host.enforceable), spread)?;
+    let inputs = Inputs { request: &span.request, ..inputs(&host.enforceable) };
     let state_dir = config.state_dir.as_deref();
     if options.is_dry_run() {
         return show(options, inputs, &Ledger::peek(state_dir, &allocation, &node)?);
@@ -87,16 +111,31 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
     };
     let ledger = Ledger::open(state_dir, &allocation)?;
     let (ticket, plan) = ledger.admit(&node, &applicant, voice, |held| plan::plan(inputs, held))?;
-    voice.say_all(&plan.notices);
+    voice.say_all(plan.notices.iter().chain(&span.sharing(&plan)));
     if options.step.verbose > 0 {
         report::plan::table(&plan).lines().for_each(|line| voice.say(&Notice::detail(line)));
     }
     status.plan(&ticket.step_id, &allocation, &plan);
 
-    let world = World::alone(plan.tasks.len());
+    let world = span.world(&plan);
+    let peers =
+        Peers::gather(options.parallel.mpi, span.outer, span.nodes, plan.tasks.len(), meeting)?;
+    peers.ensure_outputs_safe(options, &targets, span.nodes)?;
     let (config, node, allocation) = (&config, &node, &allocation);
     processes::run(
-        Step { options, targets, config, node, allocation, plan, world, status, voice, ticket },
+        Step {
+            options,
+            targets,
+            config,
+            node,
+            allocation,
+            plan,
+            world,
+            peers,
+            status,
+            voice,
+            ticket,
+        },
         &host,
     )
 }
@@ -110,6 +149,9 @@ fn load_config(options: &Options, user: Option<&User>) -> Result<Config> {
     };
     if let Some(user) = user {
         config.apply_variables(|name| user.env.get(name).map(Into::into))?;
+    }
+    if options.parallel.mpi == Mpi::Torch && options.policy.gpu_visible.is_none() {
+        config.apply_flag("gres.visible", "--mpi=torch", Some(Visible::Step))?;
     }
     config.apply_flags(&options.policy)?;
     config.confine.required &= options.inputs.topology.is_none();
@@ -135,20 +177,26 @@ fn ensure_can_launch(options: &Options, allocation: &Allocation) -> Result<()> {
     Ok(())
 }
 
+/// The plan for a job in which no step holds anything.
+fn idle_plan(inputs: Inputs<'_>) -> Result<Plan, Refusal> {
+    plan::plan(inputs, &Held::default()).map_err(|no_plan| match no_plan {
+        NoPlan::Refused(refusal) => refusal,
+        NoPlan::Busy(_) => Refusal::new("the step does not fit even an idle job"),
+    })
+}
+
 /// `--dry-run`.
 fn show(options: &Options, inputs: Inputs<'_>, held: &Held) -> Result<u8> {
     let voice = options.voice();
     let plan = match plan::plan(inputs, held) {
         Ok(plan) => plan,
         Err(NoPlan::Refused(refusal)) => bail!(refusal),
-        Err(NoPlan::Busy(_)) if *held == Held::default() => {
-            bail!("the step does not fit even an idle job")
-        }
         Err(NoPlan::Busy(_)) => {
+            let plan = idle_plan(inputs)?;
             voice.say(&Notice::note(
                 "this step would wait for others; this is its plan for an idle job",
             ));
-            return show(options, inputs, &Held::default());
+            plan
         }
     };
     let text = match options.step.json {

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 
+use super::mpi::ParallelFlags;
 use crate::config::PolicyFlags;
 use crate::launch::TaskFlags;
 use crate::message::{Level, Voice};
@@ -20,6 +21,8 @@ pub struct Options {
     pub task: TaskFlags,
     #[command(flatten)]
     pub ending: EndingFlags,
+    #[command(flatten)]
+    pub parallel: ParallelFlags,
     #[command(flatten)]
     pub step: StepFlags,
     #[command(flatten)]

@@ -57,6 +57,7 @@ fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8
 
     let launcher = getpid();
     if let Some(keeper) = process::fork().context("cannot make the step's keeper")? {
+        step.peers.leave_to_keeper();
         let status = keeper::attend(keeper, signals, terminal)?;
         descendants.spare_all();
         return Ok(status);

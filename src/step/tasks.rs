@@ -11,9 +11,10 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use nix::unistd::{Pid, getpid, setpgid};
 
-use super::Step;
 use super::processes::Post;
 use super::waves::{Programs, Waves};
+use super::{Options, Step, mpi};
+use crate::allocation::User;
 use crate::hold::{Measured, MeasuredGpu};
 use crate::launch::child::Heritage;
 use crate::launch::export::Environment;
@@ -34,7 +35,7 @@ use crate::{relay, report};
 
 pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     let (flags, tasks) = (&step.options.task, step.plan.tasks.len());
-    let mut environment = enter_surroundings(step)?;
+    let mut environment = enter_surroundings(step.options, step.allocation.user.as_ref())?;
     let programs = Programs::find(step, &environment)?;
     let find_hook =
         |name: &OsString| Program::find(std::slice::from_ref(name), environment.get("PATH"));
@@ -48,12 +49,15 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     let name = step.options.step_name();
     let mut streams =
         Streams::new(flags, &step.targets, names(step, &name, &environment), post.terminal, tasks)?;
+    let mut pmi = mpi::server(step.options, tasks)?;
     let heritage = Heritage {
         parent: getpid(),
         signal_mask: post.signals.original_mask,
         open_files: OpenFileLimit::make_room(
             tasks,
-            streams.descriptors_per_task() + usize::from(prolog.is_some()),
+            streams.descriptors_per_task()
+                + usize::from(prolog.is_some())
+                + usize::from(pmi.is_some()),
         )?,
         controlling_terminal: controlling_terminal(),
     };
@@ -75,12 +79,13 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
         }
     }
 
-    let mut gate = waves.fork_tasks(&programs, &mut streams, &prolog_outputs)?;
+    let mut gate = waves.fork_tasks(&programs, &mut streams, &prolog_outputs, pmi.as_mut())?;
+    supervisor.pmi = pmi;
     let first = gate.gather()?[0];
     start_relays(step, post, &mut streams, &mut supervisor)?;
     // With no keeper to do it, the kernel ends the task's children if we are killed.
     let _tripwire = post.launcher.is_none().then(|| Tripwire::for_group(first)).transpose()?;
-    streams.files.commit()?;
+    step.peers.together(|| streams.files.commit())?;
     drop((streams, prolog_outputs));
     let released = gate.open()?;
 
@@ -88,6 +93,7 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     supervisor.meter = wants_report.then(|| GpuMeter::start(step.node, &step.plan.gpus));
     let outcome = watch(&mut supervisor, &released, policy, |rank| programs.of(rank));
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
+    supervisor.pmi = None;
     let undelivered = supervisor.finish_relays(policy)?;
     let outcome = outcome?;
     let status = undelivered.filter(|_| outcome.cause.is_none()).unwrap_or(outcome.status());
@@ -112,8 +118,7 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
 }
 
 /// Changes to the tasks' directory, and returns the environment that they start from.
-fn enter_surroundings(step: &Step<'_>) -> Result<Environment> {
-    let user = step.allocation.user.as_ref();
+pub fn enter_surroundings(options: &Options, user: Option<&User>) -> Result<Environment> {
     let mut environment = match user {
         Some(user) => {
             Environment::from_pairs(user.env.iter().map(|(name, value)| (name, Some(value))))?
@@ -122,11 +127,10 @@ fn enter_surroundings(step: &Step<'_>) -> Result<Environment> {
             Environment::from_pairs(std::env::vars_os().map(|(name, value)| (name, Some(value))))?
         }
     };
-    if step.options.inputs.allocation.as_deref() == Some(Path::new("-")) {
+    if options.inputs.allocation.as_deref() == Some(Path::new("-")) {
         nix::unistd::dup2_stdin(null()?)?;
     }
-    for directory in
-        user.and_then(|user| user.cwd.as_ref()).into_iter().chain(&step.options.task.chdir)
+    for directory in user.and_then(|user| user.cwd.as_ref()).into_iter().chain(&options.task.chdir)
     {
         std::env::set_current_dir(directory)
             .with_context(|| format!("cannot work in {}", directory.display()))?;
@@ -164,6 +168,7 @@ fn supervisor<'a>(step: &'a Step<'_>, post: Post<'a>) -> Supervisor<'a> {
         gatherer: None,
         feeder: None,
         pty: None,
+        pmi: None,
         meter: None,
         peak_resident: Bytes(0),
         asked_to_end: false,

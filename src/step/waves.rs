@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
@@ -19,7 +20,7 @@ use crate::launch::program::Program;
 use crate::launch::prolog;
 use crate::launch::streams::{Stdio, Streams, copy_of, null};
 use crate::limits::MAX_FILE_BYTES;
-use crate::{environment, plan};
+use crate::{environment, plan, pmi};
 
 /// What all the waves of a step start from.
 pub struct Waves<'a> {
@@ -94,13 +95,21 @@ impl<'a> Waves<'a> {
         programs: &Programs,
         streams: &mut Streams<'_>,
         prologs: &[Rc<File>],
+        mut pmi: Option<&mut pmi::Server>,
     ) -> Result<Gate<'a>> {
         let mut gate = Gate::new(self.heritage)?;
         for (rank, task) in self.step.plan.tasks.iter().enumerate() {
             let global_rank = self.step.world.first_rank + rank;
+            let socket = pmi.as_mut().map(|server| server.connect(rank)).transpose()?;
             let mut child = self.child(rank, streams.for_task(global_rank)?);
             child.on_terminal = self.post.terminal.is_some() && global_rank == 0;
             let mut variables = self.variables(rank)?;
+            if let Some((server, socket)) = pmi.as_ref().zip(socket.as_ref()) {
+                child.passed = Some(socket.as_fd());
+                for (name, value) in server.variables(rank, socket) {
+                    variables.set(name.as_ref(), Some(value.as_ref()))?;
+                }
+            }
             if let Some(output) = prologs.get(rank) {
                 obey_prolog(output, task, &mut variables, child.stdio[1].as_deref())?;
             }
@@ -121,9 +130,11 @@ impl<'a> Waves<'a> {
     }
 
     fn variables(&self, rank: usize) -> Result<Environment> {
-        let Step { node, allocation, plan, world, ticket, .. } = self.step;
+        let Step { node, allocation, plan, world, ticket, peers, .. } = self.step;
         let step = environment::Step { node, allocation, plan, world, step_id: &ticket.step_id };
-        Environment::from_pairs(step.variables(rank))
+        Environment::from_pairs(
+            step.variables(rank).into_iter().chain(peers.variables(&step, rank)),
+        )
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -18,6 +19,7 @@ use crate::launch::gate::Released;
 use crate::message::{Notice, counted, ranges};
 use crate::node::meter::GpuMeter;
 use crate::plan::Plan;
+use crate::pmi;
 use crate::sys::process::{self, End, Reaped};
 use crate::sys::terminal::copy_window_size;
 use crate::units::Bytes;
@@ -37,6 +39,7 @@ pub struct Supervisor<'a> {
     pub gatherer: Option<Pid>,
     pub feeder: Option<Pid>,
     pub pty: Option<File>,
+    pub pmi: Option<pmi::Server>,
     /// With this we wake each second to sample, and without it never.
     pub meter: Option<GpuMeter>,
     /// The best figure that can be had without a cgroup.
@@ -98,10 +101,13 @@ impl Supervisor<'_> {
             let to_end =
                 [time_limit, wave.wait_until].map(|at| at.filter(|_| wave.cause.is_none()));
             let next = to_end.into_iter().chain([wave.kill_at, sample_at]).flatten().min();
-            match self.signals.wait(None, next)? {
+            match self.signals.wait(self.pmi.as_ref().map(AsFd::as_fd), next)? {
                 Some(libc::SIGCHLD) => self.reap(&mut wave),
                 Some(signal) => self.pass_on(signal, &wave),
                 None => {}
+            }
+            if let Some(Err(abort)) = self.pmi.as_mut().map(pmi::Server::serve) {
+                self.abort(&mut wave, &abort);
             }
             self.keep_deadlines(&mut wave, to_end);
             if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
@@ -164,9 +170,25 @@ impl Supervisor<'_> {
         while let Ok(Some(reaped)) = process::reap_any() {
             if let Some(rank) = wave.running.remove(&reaped.pid) {
                 self.note_end(wave, rank, &reaped);
+                self.tell_pmi(wave, rank);
             } else if self.is_failed_relay(&reaped) {
                 wave.end(Cause::OutputFailed);
             }
+        }
+    }
+
+    fn tell_pmi(&mut self, wave: &mut Wave<'_>, rank: usize) {
+        let ended = self.pmi.as_mut().zip(wave.ends[rank]);
+        if let Some(Err(abort)) = ended.map(|(server, task)| server.task_ended(rank, task.status()))
+        {
+            self.abort(wave, &abort);
+        }
+    }
+
+    fn abort(&mut self, wave: &mut Wave<'_>, abort: &pmi::Abort) {
+        if wave.cause.is_none() {
+            self.messages.say(Notice::warning(format!("{abort}: ending the step")));
+            wave.end(Cause::Aborted(abort.status));
         }
     }
 

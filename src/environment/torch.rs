@@ -1,0 +1,40 @@
+//! What `torchrun` gives its workers, for `--mpi=torch`.
+
+use super::{Step, set};
+use crate::node::visibility::Variable;
+
+impl Step<'_> {
+    /// `address` and `port` are where rank 0 will listen.
+    pub fn torch_variables(&self, rank: usize, address: &str, port: u16) -> Vec<Variable> {
+        let (world, task) = (self.world, &self.plan.tasks[rank]);
+        let mut variables = vec![
+            set("RANK", world.first_rank + rank),
+            set("WORLD_SIZE", world.tasks),
+            set("LOCAL_RANK", rank),
+            set("LOCAL_WORLD_SIZE", self.plan.tasks.len()),
+            set("GROUP_RANK", world.node_rank),
+            set("GROUP_WORLD_SIZE", world.nodes),
+            set("ROLE_NAME", "default"),
+            set("ROLE_RANK", world.first_rank + rank),
+            set("ROLE_WORLD_SIZE", world.tasks),
+            set("MASTER_ADDR", address),
+            set("MASTER_PORT", port),
+            // Lightning and others take this one to mean that the workers are already started.
+            set("TORCHELASTIC_RUN_ID", format!("steprun-{port}")),
+            set("TORCHELASTIC_RESTART_COUNT", 0),
+            set("TORCHELASTIC_MAX_RESTARTS", 0),
+            set("TORCHELASTIC_USE_AGENT_STORE", "False"),
+        ];
+        // torchrun's one thread is for workers that share their CPUs, which ours need not.
+        let sharing = self.plan.tasks.iter().filter(|other| other.cpus == task.cpus).count();
+        let defaults = [
+            set("OMP_NUM_THREADS", (task.cpus.len() / sharing).max(1)),
+            set("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+        ];
+        let is_chosen = |name| {
+            std::env::var_os(name).is_some() || task.env.iter().any(|(planned, _)| *planned == name)
+        };
+        variables.extend(defaults.into_iter().filter(|(name, _)| !is_chosen(*name)));
+        variables
+    }
+}

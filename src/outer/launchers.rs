@@ -1,0 +1,158 @@
+//! The launchers that may start steprun, and the variables by which each numbers its copies.
+
+use super::{Outer, number, variable};
+use crate::allocation::Truth;
+use crate::message::Refusal;
+
+pub struct Launcher {
+    pub name: &'static str,
+    /// Whether it started this process.
+    pub(super) is_here: fn() -> bool,
+    /// Of each list of variables, the first that is set counts.
+    pub(super) rank: &'static [&'static str],
+    pub(super) size: &'static [&'static str],
+    pub(super) local_rank: &'static [&'static str],
+    pub(super) local_size: &'static [&'static str],
+    /// Works out what it has no variable for.
+    pub(super) complete: fn(&mut Outer) -> Result<(), Refusal>,
+    /// Together, these tell one launch from another.
+    pub(super) identity: &'static [&'static str],
+    /// Where the job's CPUs are to be read under it.
+    pub truth: fn() -> Truth,
+    /// The command that starts one copy on each node, with all of the job's CPUs there.
+    pub once_per_node: &'static str,
+    /// How to stop it from dividing a node among its ranks.
+    pub keep_cpus_whole: &'static str,
+    pub keep_gpus_whole: Option<&'static str>,
+}
+
+/// Innermost first: an MPI launcher starts its daemons through the manager's, whose variables
+/// then describe the daemons.
+pub static LAUNCHERS: [Launcher; 6] = [
+    Launcher {
+        name: "Open MPI",
+        is_here: || variable("OMPI_COMM_WORLD_RANK").is_some(),
+        rank: &["OMPI_COMM_WORLD_RANK"],
+        size: &["OMPI_COMM_WORLD_SIZE"],
+        local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
+        local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
+        complete: |_| Ok(()),
+        identity: &["PMIX_NAMESPACE"],
+        truth: || Truth::Cpuset,
+        once_per_node: "mpirun --map-by ppr:1:node --bind-to none",
+        keep_cpus_whole: "give mpirun --bind-to none",
+        keep_gpus_whole: None,
+    },
+    // Ahead of MPICH, whose variables PALS's users export for oneCCL.
+    Launcher {
+        name: "PALS",
+        is_here: || variable("PALS_RANKID").is_some(),
+        rank: &["PALS_RANKID"],
+        size: &["PMI_SIZE"],
+        local_rank: &["PALS_LOCAL_RANKID"],
+        local_size: &["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"],
+        complete: |_| Ok(()),
+        identity: &["PALS_APID"],
+        truth: || Truth::Cpuset,
+        once_per_node: "mpiexec --ppn 1 --cpu-bind none",
+        keep_cpus_whole: "give mpiexec --cpu-bind none",
+        keep_gpus_whole: Some("drop mpiexec's --gpu-bind"),
+    },
+    Launcher {
+        name: "MPICH",
+        is_here: || variable("MPI_LOCALRANKID").is_some(),
+        rank: &["PMI_RANK", "PMI_ID"],
+        size: &["PMI_SIZE"],
+        local_rank: &["MPI_LOCALRANKID"],
+        local_size: &["MPI_LOCALNRANKS"],
+        complete: |_| Ok(()),
+        identity: &[],
+        truth: || Truth::Cpuset,
+        once_per_node: "mpiexec -ppn 1 -bind-to none",
+        keep_cpus_whole: "give mpiexec -bind-to none",
+        keep_gpus_whole: Some("drop mpiexec's -gpus-per-proc"),
+    },
+    Launcher {
+        name: "Flux",
+        is_here: || variable("FLUX_TASK_RANK").is_some(),
+        rank: &["FLUX_TASK_RANK"],
+        size: &["FLUX_JOB_SIZE"],
+        local_rank: &["FLUX_TASK_LOCAL_ID"],
+        local_size: &[],
+        complete: share_flux_tasks_evenly,
+        identity: &["FLUX_URI", "FLUX_JOB_ID"],
+        // Flux makes no cpuset: the affinity that it gives every task is the job.
+        truth: || Truth::Process,
+        once_per_node: "flux run --tasks-per-node=1",
+        keep_cpus_whole: "drop -o cpu-affinity=per-task",
+        keep_gpus_whole: Some("drop -o gpu-affinity=per-task"),
+    },
+    Launcher {
+        name: SRUN,
+        is_here: is_task_of_srun,
+        rank: &["SLURM_PROCID"],
+        size: &["SLURM_STEP_NUM_TASKS"],
+        local_rank: &["SLURM_LOCALID"],
+        local_size: &[],
+        complete: count_slurm_tasks,
+        identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        truth: truth_under_srun,
+        once_per_node: "srun -N NODES -n NODES --ntasks-per-node=1 --whole --cpu-bind=none",
+        keep_cpus_whole: "give srun --cpu-bind=none",
+        keep_gpus_whole: Some(
+            "give srun --gpus-per-node in place of --gpus-per-task and --gpu-bind, and unset SLURM_TRES_PER_TASK and SLURM_TRES_BIND",
+        ),
+    },
+    Launcher {
+        name: "pbsdsh",
+        // The job's script is task 1. PBS Pro writes the others' numbers in hex.
+        is_here: || variable("PBS_TASKNUM").is_some_and(|task| task.trim_start_matches('0') != "1"),
+        rank: &["PBS_NODENUM"],
+        size: &["PBS_NUM_NODES"],
+        local_rank: &[],
+        local_size: &[],
+        complete: |_| Ok(()),
+        identity: &["PBS_JOBID"],
+        truth: || Truth::Process,
+        once_per_node: "pbsdsh -u (under PBS Pro, pbsdsh -n for each node)",
+        keep_cpus_whole: "use mpiexec",
+        keep_gpus_whole: None,
+    },
+];
+
+/// How a job of this manager starts one steprun on each of its nodes.
+pub fn once_per_node(manager: &str) -> &'static str {
+    let name = if manager == "flux" { "Flux" } else { "Open MPI" };
+    LAUNCHERS.iter().find(|launcher| launcher.name == name).map_or("", |it| it.once_per_node)
+}
+
+pub const SRUN: &str = "srun";
+
+/// The shell of `srun --pty` has a task's variables, but launches steps as a batch script does.
+fn is_task_of_srun() -> bool {
+    // The variable alone is also in the tasks of an srun that such a shell runs.
+    let is_shell =
+        || variable("SLURM_PTY_PORT").is_some() && std::fs::File::open("/dev/tty").is_ok();
+    variable("SLURM_STEP_NUM_TASKS").is_some() && !is_shell()
+}
+
+/// Tasks that all have one mask have the step's CPUs, even at a site that makes no cpuset.
+fn truth_under_srun() -> Truth {
+    let masks = variable("SLURM_CPU_BIND_LIST").unwrap_or_default();
+    let first = masks.split(',').next();
+    if masks.split(',').all(|mask| Some(mask) == first) { Truth::Process } else { Truth::Cpuset }
+}
+
+fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {
+    if let Some(node) = number(&["SLURM_NODEID"])? {
+        outer.local_size = super::counts_by_node("SLURM_STEP_TASKS_PER_NODE")?.get(node).copied();
+    }
+    Ok(())
+}
+
+/// If that guess is too low, the ranks past it are refused; if too high, a share goes unused.
+fn share_flux_tasks_evenly(outer: &mut Outer) -> Result<(), Refusal> {
+    let nodes = number(&["FLUX_JOB_NNODES"])?.filter(|&nodes| nodes > 0);
+    outer.local_size = outer.size.zip(nodes).map(|(size, nodes)| size.div_ceil(nodes));
+    Ok(())
+}

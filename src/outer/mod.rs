@@ -1,0 +1,123 @@
+//! The launcher around steprun, which is the only way that a step reaches another node.
+#![forbid(unsafe_code)]
+
+mod launchers;
+mod master;
+mod meeting;
+mod spread;
+
+pub use launchers::{Launcher, SRUN, once_per_node};
+pub use master::{Master, claim};
+pub use meeting::{Meeting, PMI_VARIABLES};
+pub use spread::{Spread, deal};
+
+use self::launchers::LAUNCHERS;
+use crate::allocation::{Allocation, Truth};
+use crate::limits::MAX_TASKS;
+use crate::message::Refusal;
+
+/// Names, in a task's environment, the launcher that started the task's steprun.
+pub const OUTER_VARIABLE: &str = "STEPRUN_OUTER";
+
+/// This process, as one of the copies that an outer launcher started.
+#[derive(Clone, Copy)]
+pub struct Outer {
+    pub launcher: &'static Launcher,
+    pub rank: usize,
+    /// These are `None` where the launcher does not say.
+    pub size: Option<usize>,
+    pub local_rank: Option<usize>,
+    pub local_size: Option<usize>,
+}
+
+impl Outer {
+    /// Within a task, only a launcher that the task ran counts: not one around the task's own
+    /// step, and not the Slurm variables that steprun itself sets.
+    pub fn find(allocation: &Allocation) -> Result<Option<Self>, Refusal> {
+        let within_task = allocation.parent_step.is_some();
+        let spent = variable(OUTER_VARIABLE).filter(|_| within_task);
+        let under_srun =
+            !within_task && allocation.slurm.as_ref().is_some_and(|job| job.within_step);
+        let unspent =
+            LAUNCHERS.iter().take_while(|launcher| spent.as_deref() != Some(launcher.name));
+        let mut candidates = unspent.filter(|launcher| launcher.name != SRUN || under_srun);
+        let Some(launcher) = candidates.find(|launcher| (launcher.is_here)()) else {
+            return Ok(None);
+        };
+        let Some(rank) = number(launcher.rank)? else { return Ok(None) };
+        let mut outer = Self {
+            launcher,
+            rank,
+            size: number(launcher.size)?,
+            local_rank: number(launcher.local_rank)?,
+            local_size: number(launcher.local_size)?,
+        };
+        (launcher.complete)(&mut outer)?;
+        outer.check()?;
+        Ok(Some(outer))
+    }
+
+    fn check(&self) -> Result<(), Refusal> {
+        let fault = match (self.size, self.local_rank) {
+            (Some(size), _) if self.rank >= size => format!("rank {} of {size}", self.rank),
+            (_, Some(local)) if local > self.rank => {
+                format!("rank {} and local rank {local}", self.rank)
+            }
+            _ => return Ok(()),
+        };
+        let Launcher { name, rank, size, local_rank, .. } = self.launcher;
+        Err(Refusal::new(format!("{name}'s variables make this process {fault}"))
+            .remedy(format!("do not change {}", [*rank, size, local_rank].concat().join(", "))))
+    }
+
+    /// How many copies this node is known to have.
+    pub fn copies_here(&self) -> usize {
+        self.local_size.unwrap_or(1).max(self.local_rank.unwrap_or(0) + 1)
+    }
+
+    /// The same for every copy of this launch, and for no other. `None` if the launcher has none.
+    pub fn identity(&self) -> Option<Vec<String>> {
+        let parts: Option<Vec<_>> = self.launcher.identity.iter().map(|it| variable(it)).collect();
+        parts.filter(|parts| !parts.is_empty())
+    }
+}
+
+/// Where `--per-rank` reads the job's CPUs.
+pub fn truth() -> Truth {
+    let launcher = LAUNCHERS.iter().find(|launcher| (launcher.is_here)());
+    launcher.map_or(Truth::Process, |launcher| (launcher.truth)())
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
+}
+
+/// The first of these variables that is set.
+pub fn number(names: &[&str]) -> Result<Option<usize>, Refusal> {
+    let Some((name, text)) = names.iter().find_map(|name| Some((name, variable(name)?))) else {
+        return Ok(None);
+    };
+    let number = text.parse::<u32>().map_err(|_| unusable(name, &text, "a whole number"))?;
+    Ok(Some(number as usize))
+}
+
+/// One of Slurm's lists, such as `2(x3),1`, written out. Empty if it is not set.
+pub fn counts_by_node(name: &str) -> Result<Vec<usize>, Refusal> {
+    let Some(text) = variable(name) else { return Ok(Vec::new()) };
+    let mut counts = Vec::new();
+    for run in text.split(',') {
+        let (count, nodes) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
+        match (count.parse::<u32>(), nodes.parse::<usize>()) {
+            (Ok(count), Ok(nodes)) if nodes <= MAX_TASKS - counts.len() => {
+                counts.resize(counts.len() + nodes, count as usize);
+            }
+            _ => return Err(unusable(name, &text, "a list of counts such as 2(x3),1")),
+        }
+    }
+    Ok(counts)
+}
+
+fn unusable(name: &str, text: &str, expected: &str) -> Refusal {
+    Refusal::new(format!("{name}={text} is not {expected}")).remedy("correct it, or unset it")
+}

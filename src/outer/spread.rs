@@ -1,0 +1,73 @@
+//! How many of a step's tasks each node runs, and how the copies that `srun` starts are told.
+
+use serde::{Deserialize, Serialize};
+
+use super::{unusable, variable};
+use crate::allocation::InheritedFlag;
+use crate::message::Refusal;
+
+const VERSION: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+pub struct Spread {
+    version: u32,
+    /// By node.
+    pub tasks: Vec<usize>,
+    /// The job's defaults, which a task of `srun` cannot tell from that step's own shape.
+    inherited: Vec<(String, String, String)>,
+}
+
+impl Spread {
+    pub const VARIABLE: &str = "STEPRUN_SPREAD";
+
+    pub fn new(tasks: Vec<usize>, inherited: &[InheritedFlag]) -> Self {
+        let words = |it: &InheritedFlag| (it.flag.into(), it.value.clone(), it.source.clone());
+        Self { version: VERSION, tasks, inherited: inherited.iter().map(words).collect() }
+    }
+
+    /// What the steprun that called `srun` left for this copy.
+    pub fn received() -> Result<Option<Self>, Refusal> {
+        let Some(text) = variable(Self::VARIABLE) else { return Ok(None) };
+        let spread = serde_json::from_str::<Self>(&text).ok().filter(|spread| {
+            let is_sane = |tasks: &usize| (1..=crate::limits::MAX_TASKS).contains(tasks);
+            spread.version == VERSION && spread.tasks.iter().all(is_sane)
+        });
+        spread
+            .map(Some)
+            .ok_or_else(|| unusable(Self::VARIABLE, &text, "from this version of steprun"))
+    }
+
+    pub fn inherited(&self) -> Vec<InheritedFlag> {
+        let flags = self.inherited.iter().cloned();
+        flags
+            .map(|(flag, value, source)| InheritedFlag { flag: flag.leak(), value, source })
+            .collect()
+    }
+}
+
+/// Deals `tasks` to the nodes in turn, passing over a node that is full until all are.
+pub fn deal(tasks: usize, room: &[usize]) -> Vec<usize> {
+    let mut dealt = vec![0; room.len()];
+    let mut open: Vec<usize> = (0..room.len()).collect();
+    let mut left = tasks;
+    while left > 0 && !open.is_empty() {
+        open.iter().take(left).for_each(|&node| dealt[node] += 1);
+        left = left.saturating_sub(open.len());
+        open.retain(|&node| dealt[node] < room[node]);
+    }
+    (0..room.len()).cycle().take(left).for_each(|node| dealt[node] += 1);
+    dealt
+}
+
+#[cfg(test)]
+mod tests {
+    use super::deal;
+
+    #[test]
+    fn deals_evenly_within_each_nodes_room() {
+        assert_eq!(deal(7, &[9, 9, 9]), [3, 2, 2]);
+        assert_eq!(deal(16, &[4, 12]), [4, 12]);
+        assert_eq!(deal(2, &[8, 0]), [1, 1]);
+        assert_eq!(deal(7, &[1, 2]), [3, 4]);
+    }
+}

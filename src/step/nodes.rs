@@ -1,0 +1,258 @@
+//! Which nodes a step runs on, and which of its tasks are this node's.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Result, bail, ensure};
+
+use super::mpi::Mpi;
+use super::{Options, idle_plan, srun};
+use crate::allocation::{Allocation, Truth};
+use crate::environment::World;
+use crate::limits::MAX_TASKS;
+use crate::message::{Notice, Refusal, Voice, counted};
+use crate::outer::{self, Outer, Spread};
+use crate::plan::{Inputs, Plan};
+use crate::request::{OverNodes, Request, asked};
+use crate::sys::affinity;
+
+pub struct Span {
+    /// This node's part.
+    pub request: Request,
+    pub outer: Option<Outer>,
+    pub nodes: usize,
+    node_rank: usize,
+    /// Each node's tasks. Empty if all have as many as this one's plan comes to.
+    tasks: Vec<usize>,
+    /// Shows a second copy on this node that it is not the first.
+    _claim: Option<OwnedFd>,
+}
+
+impl Span {
+    /// Does not return if the step is `srun`'s to start.
+    pub fn settle(options: &Options, inputs: Inputs<'_>, spread: Option<Spread>) -> Result<Self> {
+        let is_described = options.inputs.topology.is_some();
+        let may_have_outer = !is_described && inputs.allocation.user.is_none();
+        let outer = if may_have_outer { Outer::find(inputs.allocation)? } else { None };
+        let request = inputs.request.clone();
+        let mut span =
+            Self { request, outer, nodes: 1, node_rank: 0, tasks: Vec::new(), _claim: None };
+        if let Some(spread) = spread {
+            span.join(spread)?;
+        } else if span.request.nodes() == Some(1) {
+            return Ok(span);
+        } else if let Some(outer) = span.outer {
+            span.stand_among_copies(outer, inputs, options.voice())?;
+        } else {
+            span.nodes = wanted_nodes(inputs, is_described)?;
+            if span.nodes > 1 {
+                span.reach_out(options, inputs)?;
+            }
+        }
+        if span.nodes > 1 {
+            ensure_fit_for_nodes(options, &span.request)?;
+        }
+        Ok(span)
+    }
+
+    pub fn world(&self, plan: &Plan) -> World {
+        let Self { nodes, node_rank, .. } = *self;
+        let before = |node: usize| match self.tasks.get(..node) {
+            Some(earlier) if !self.tasks.is_empty() => earlier.iter().sum(),
+            _ => node * plan.tasks.len(),
+        };
+        World { nodes, node_rank, first_rank: before(node_rank), tasks: before(nodes) }
+    }
+
+    /// Copies that say `-N1` are steps of their own, which only holds keep apart.
+    pub fn sharing(&self, plan: &Plan) -> Option<Notice> {
+        let outer = self.outer.filter(|outer| outer.copies_here() > 1 && !self.request.overlap)?;
+        let is_apart = !plan.hold.cpus.is_empty() && plan.hold.gpus == plan.gpus;
+        (!is_apart).then(|| {
+            Notice::warning(format!(
+                "{} started {} copies on this node, which may all get the same CPUs or GPUs; \
+                 ask for this step's own with -c and --gres, or add --overlap",
+                outer.launcher.name,
+                outer.copies_here()
+            ))
+        })
+    }
+
+    /// We are one of the copies that a steprun had `srun` start.
+    fn join(&mut self, spread: Spread) -> Result<()> {
+        let nodes = spread.tasks.len();
+        let Some(outer) = self.outer.filter(|outer| outer.size == Some(nodes)) else {
+            let cause = format!("{} is set, but srun did not start this copy", Spread::VARIABLE);
+            bail!(Refusal::new(cause).remedy("unset it"));
+        };
+        (self.nodes, self.node_rank) = (nodes, outer.rank);
+        self.share(spread.tasks)
+    }
+
+    /// The user's own launcher started us, once on each node.
+    fn stand_among_copies(&mut self, outer: Outer, inputs: Inputs<'_>, voice: Voice) -> Result<()> {
+        let (name, asked_nodes) = (outer.launcher.name, self.request.nodes());
+        let crowded = |copies: String| {
+            Refusal::new(format!("{name} started {copies} of steprun on this node"))
+                .detail("each would plan the whole node, and they would use the same CPUs and GPUs")
+                .detail("to bind each of them as one rank, add --per-rank")
+                .detail("to run each as a step of its own, add -N1")
+                .remedy(format!("for one copy on each node, use {}", outer.launcher.once_per_node))
+        };
+        ensure!(outer.copies_here() == 1, crowded(format!("{} copies", outer.copies_here())));
+        if outer.local_rank.is_none() {
+            let claim = outer::claim(&format!("{:?} node {}", outer.identity(), outer.rank));
+            self._claim = Some(claim.map_err(|_| crowded("more than one copy".into()))?);
+            self.nodes = asked_nodes.or(outer.size).unwrap_or(inputs.allocation.nodes.max(1));
+        } else {
+            self.nodes = outer.size.or(asked_nodes).unwrap_or(0);
+        }
+        ensure!(
+            outer.rank < self.nodes,
+            Refusal::new(format!("{name} does not say how many nodes it started steprun on"))
+                .remedy("give their number with -N, and each one's tasks with --ntasks-per-node")
+        );
+        if let Some(wanted) = asked_nodes.filter(|&wanted| wanted != self.nodes) {
+            let cause = format!(
+                "--nodes={wanted}, but {name} started steprun on {}",
+                counted(self.nodes, "node")
+            );
+            bail!(
+                Refusal::new(cause)
+                    .remedy(format!("drop -N, or have {name} start {wanted} copies"))
+            );
+        }
+        self.node_rank = outer.rank;
+        if (outer.launcher.truth)() == Truth::Cpuset && affinity::get()? != affinity::cpuset()? {
+            voice.say(&Notice::note(format!(
+                "{name} pinned steprun to CPUs {}; for all of the job's, use {}",
+                inputs.allocation.cpus, outer.launcher.once_per_node
+            )));
+        }
+        if self.nodes > 1 {
+            // One node's copy may see the job's defaults where another's does not.
+            self.request.tasks.take_if(|tasks| !tasks.asked);
+            self.request.tasks_per_node.take_if(|tasks| !tasks.asked);
+        }
+        if asked_nodes.is_some() {
+            let tasks =
+                count_tasks(Inputs { request: &self.request, ..inputs }, self.nodes, false)?;
+            self.share(tasks)?;
+        }
+        Ok(())
+    }
+
+    /// Checks this node's part, and has `srun` start every part.
+    fn reach_out(&mut self, options: &Options, inputs: Inputs<'_>) -> Result<()> {
+        let allocation = inputs.allocation;
+        let is_described = options.inputs.topology.is_some();
+        let is_slurm = allocation.manager == Some("slurm");
+        if !is_slurm && !is_described {
+            let manager = allocation.manager.unwrap_or_default();
+            let cause = format!(
+                "this job has {} nodes, and steprun starts tasks only on this one",
+                allocation.nodes
+            );
+            bail!(Refusal::new(cause).detail("for a step on this node, add -N1").remedy(format!(
+                "for every node, use {} steprun -n TASKS_PER_NODE ...",
+                outer::once_per_node(manager)
+            )));
+        }
+        let tasks = count_tasks(inputs, self.nodes, is_slurm)?;
+        let here = if is_slurm { outer::number(&["SLURM_NODEID"])? } else { None };
+        self.node_rank = here.filter(|&node| node < self.nodes).unwrap_or(0);
+        self.share(tasks)?;
+        ensure_fit_for_nodes(options, &self.request)?;
+        idle_plan(Inputs { request: &self.request, ..inputs })?;
+        let shares: Vec<String> = self.tasks.iter().map(ToString::to_string).collect();
+        options.voice().say(&Notice::detail(format!("tasks on each node: {}", shares.join(","))));
+        if is_slurm {
+            srun::call(options, &self.request, allocation, &self.tasks)?;
+        }
+        Ok(())
+    }
+
+    fn share(&mut self, tasks: Vec<usize>) -> Result<()> {
+        self.request.narrow_to_node(tasks[self.node_rank], self.nodes)?;
+        self.tasks = tasks;
+        Ok(())
+    }
+}
+
+/// As for `srun`: `-N`, or else as many of the job's nodes as there are tasks for.
+fn wanted_nodes(inputs: Inputs<'_>, is_described: bool) -> Result<usize, Refusal> {
+    let Inputs { request, allocation, .. } = inputs;
+    let had = allocation.nodes.max(1);
+    match request.nodes() {
+        Some(wanted) if wanted > had && !is_described => Err(too_many_nodes(wanted, allocation)),
+        Some(wanted) => Ok(wanted),
+        None => Ok(asked(&request.tasks).map_or(had, |tasks| had.min(tasks.value))),
+    }
+}
+
+fn too_many_nodes(wanted: usize, allocation: &Allocation) -> Refusal {
+    let has = match (&allocation.parent_step, &allocation.job) {
+        (Some(_), _) => "a step inside a task has only that task's node".into(),
+        (None, Some(job)) => format!("job {job} has {}", counted(allocation.nodes.max(1), "node")),
+        (None, None) => "outside a job there is only this node".into(),
+    };
+    Refusal::new(format!("--nodes={wanted}, but {has}"))
+        .remedy("lower -N, or run this in a job of that many nodes")
+}
+
+/// Each node's tasks, where the flags describe the whole step.
+fn count_tasks(inputs: Inputs<'_>, nodes: usize, in_slurm_job: bool) -> Result<Vec<usize>> {
+    let request = inputs.request;
+    let layout = if in_slurm_job { srun::job_layout()? } else { Vec::new() };
+    let per_node = asked(&request.tasks_per_node);
+    let fits_job = layout.len() == nodes && per_node.is_none();
+    if let Some(tasks) = asked(&request.tasks) {
+        ensure!(
+            tasks.value >= nodes,
+            Refusal::new(format!("{tasks} leaves some of {nodes} nodes without a task"))
+                .remedy("lower -N, or raise -n")
+        );
+        if let Some(most) = per_node.filter(|most| most.value * nodes < tasks.value) {
+            bail!(
+                Refusal::new(format!("{tasks} is more than {most} on {nodes} nodes"))
+                    .remedy("drop one of them")
+            );
+        }
+        if fits_job
+            && tasks.value == layout.iter().sum::<usize>()
+            && asked(&request.cpus_per_task).is_none()
+        {
+            return Ok(layout);
+        }
+        return Ok(outer::deal(tasks.value, &srun::room(request, inputs.allocation, nodes)?));
+    }
+    let mut of_one_node = request.clone();
+    of_one_node.narrow_to_node(1, nodes)?;
+    of_one_node.tasks = request.tasks.clone();
+    let here = idle_plan(Inputs { request: &of_one_node, ..inputs })?.tasks.len();
+    let is_the_jobs = fits_job && request.tasks.as_ref().is_some_and(|tasks| tasks.value == here);
+    ensure!(
+        here * nodes <= MAX_TASKS,
+        "{here} tasks on each of {nodes} nodes is past the limit of {MAX_TASKS}"
+    );
+    Ok(if is_the_jobs { layout } else { vec![here; nodes] })
+}
+
+fn ensure_fit_for_nodes(options: &Options, request: &Request) -> Result<(), Refusal> {
+    let order = request.distribution.as_ref();
+    let order = order.filter(|it| it.value.over_nodes != OverNodes::Block || it.value.pack);
+    let (cause, remedy) = if options.parallel.mpi == Mpi::Pmi2 {
+        ("--mpi=pmi2 serves one node".into(), "`srun --mpi=pmi2 steprun --per-rank`, or mpiexec")
+    } else if let Some(order) = order {
+        (
+            format!("steprun numbers tasks node by node, and cannot obey {order}"),
+            "`srun -m ... steprun --per-rank`",
+        )
+    } else if options.task.pty {
+        ("--pty needs a step on one node".into(), "`srun --pty`")
+    } else if options.inputs.status_fd.is_some() {
+        ("--status-fd needs a step on one node".into(), "the exit status")
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(cause).remedy(format!("add -N1, or for several nodes use {remedy}")))
+}

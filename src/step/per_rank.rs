@@ -1,0 +1,220 @@
+//! `--per-rank`: every rank on a node makes the same plan, takes its own part, and execs.
+
+use std::ffi::CString;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::signal::SigSet;
+
+use super::mpi::{Mpi, Peers};
+use super::{Options, ensure_can_launch, idle_plan, show, tasks};
+use crate::allocation::{Allocation, Truth};
+use crate::config::Config;
+use crate::environment::{self, World};
+use crate::launch::child;
+use crate::launch::export::Environment;
+use crate::launch::program::Program;
+use crate::message::{Notice, Refusal, counted};
+use crate::node::Node;
+use crate::outer::{self, Outer, SRUN};
+use crate::plan::{Enforceable, Held, Inputs, Plan};
+use crate::report;
+use crate::request::{Request, asked};
+use crate::sys::process;
+
+/// Returns only from a dry run, or with an error.
+pub fn run(
+    options: &Options,
+    config: &Config,
+    node: &Node,
+    allocation: &Allocation,
+    mut request: Request,
+) -> Result<u8> {
+    ensure_needs_no_supervisor(options, allocation)?;
+    request.overlap = true;
+    let outer = if options.inputs.topology.is_some() { None } else { Outer::find(allocation)? };
+    let local_rank = outer.and_then(|outer| outer.local_rank);
+    if let Some(outer) = outer.as_ref().filter(|_| local_rank.is_some()) {
+        request.narrow_to_node(ranks_here(outer, &request)?, 1)?;
+        ensure_node_is_whole(outer, allocation)?;
+    }
+    let enforceable = &Enforceable::nothing("--per-rank makes no cgroup");
+    let inputs = Inputs { node, allocation, config, request: &request, enforceable };
+    let speaks = local_rank.unwrap_or(0) == 0;
+    if speaks {
+        options.voice().say_all(node.notices.iter().chain(&allocation.notices));
+    }
+    if options.is_dry_run() {
+        return if speaks { show(options, inputs, &Held::default()) } else { Ok(0) };
+    }
+
+    let Some((outer, rank)) = outer.zip(local_rank) else {
+        bail!(
+            Refusal::new("--per-rank needs a local rank from the launcher that started steprun")
+                .remedy(
+                    "run it under mpirun, mpiexec, srun or flux run; or drop --per-rank, and use -n"
+                )
+        );
+    };
+    ensure_can_launch(options, allocation)?;
+    let plan = idle_plan(inputs).map_err(|refusal| with_outer_flags(refusal, &outer, inputs))?;
+    if speaks {
+        options.voice().say_all(&plan.notices);
+        let table =
+            (options.step.verbose > 0).then(|| report::plan::table(&plan)).unwrap_or_default();
+        table.lines().for_each(|line| options.voice().say(&Notice::detail(line)));
+    }
+    become_task(options, inputs, &plan, outer, rank)
+}
+
+fn become_task(
+    options: &Options,
+    inputs: Inputs<'_>,
+    plan: &Plan,
+    outer: Outer,
+    rank: usize,
+) -> Result<u8> {
+    let mut inherited = tasks::enter_surroundings(options, None)?;
+    let program = Program::find(&options.command, inherited.get("PATH"))?;
+    if let Some(list) = &options.task.export {
+        inherited.export(list, &plan.tasks[rank].env)?;
+    }
+    let world = world(&outer, inputs.request, plan.tasks.len(), rank)?;
+    let peers = Peers::gather(options.parallel.mpi, Some(outer), world.tasks, 1, None)?;
+    let step_id = outer::number(&["SLURM_STEP_ID"])?.filter(|_| outer.launcher.name == SRUN);
+    let step_id = &step_id.unwrap_or(0).to_string();
+    // Slurm's variables stay the launcher's, whose MPI library reads them.
+    let allocation = &Allocation { slurm: None, ..inputs.allocation.clone() };
+    let step = environment::Step { node: inputs.node, allocation, plan, world: &world, step_id };
+    let changes =
+        Environment::from_pairs([step.variables(rank), peers.variables(&step, rank)].concat())?;
+
+    child::place(&plan.tasks[rank]).map_err(|(stage, errno)| {
+        anyhow!("rank {} cannot {}: {errno}", outer.rank, stage.action())
+    })?;
+    peers.together(|| Ok(()))?;
+    child::restore_signals(&SigSet::thread_get_mask()?);
+    let arguments = program.arguments.iter().map(CString::as_c_str).collect();
+    let errno = process::exec(&program.path, &arguments, &inherited.with(&changes).collect());
+    Err(program.rejected(errno).into())
+}
+
+/// No launcher names the node, so `nodes` and `node_rank` take the ranks to be in equal blocks.
+fn world(outer: &Outer, request: &Request, here: usize, rank: usize) -> Result<World> {
+    let tasks = outer.size.or(request.nodes().map(|nodes| nodes * here)).with_context(|| {
+        let cause = format!("{} does not say how many ranks there are in all", outer.launcher.name);
+        Refusal::new(cause).remedy("give the number of nodes with -N")
+    })?;
+    let first_rank = outer.rank - rank;
+    Ok(World { nodes: tasks.div_ceil(here), node_rank: first_rank / here, first_rank, tasks })
+}
+
+fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
+    let name = outer.launcher.name;
+    let stated = asked(&request.tasks_per_node).map(|tasks| tasks.value);
+    let ranks = stated.or(outer.local_size).unwrap_or(0);
+    let needed = outer.local_rank.unwrap_or(0) + 1;
+    ensure!(
+        (needed..=crate::limits::MAX_TASKS).contains(&ranks),
+        Refusal::new(format!(
+            "this is local rank {}, on a node taken to have {}",
+            needed - 1,
+            counted(ranks, "rank")
+        ))
+        .remedy(format!(
+            "give steprun --ntasks-per-node, as the most ranks that {name} puts on a node"
+        ))
+    );
+    if let Some(tasks) =
+        asked(&request.tasks).filter(|it| it.value != ranks && Some(it.value) != outer.size)
+    {
+        let cause = format!("{tasks}, but {name} started {} on this node", counted(ranks, "rank"));
+        bail!(Refusal::new(cause).remedy(format!("with --per-rank, give -n to {name} alone")));
+    }
+    if let Some(gpus) = request.gpus.as_ref().filter(|_| outer.size != outer.local_size) {
+        let cause = format!("{gpus} counts over all nodes, and --per-rank plans each by itself");
+        bail!(Refusal::new(cause).remedy("use --gpus-per-node or --gpus-per-task"));
+    }
+    Ok(ranks)
+}
+
+/// Ranks that saw different parts of the node would make plans that do not fit together.
+fn ensure_node_is_whole(outer: &Outer, allocation: &Allocation) -> Result<()> {
+    if outer.launcher.name != SRUN || outer.copies_here() == 1 {
+        return Ok(());
+    }
+    let (ours, steps) =
+        (allocation.gpus.len(), outer::number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0));
+    ensure!(
+        ours >= steps,
+        Refusal::new(format!(
+            "srun has already split the GPUs: this rank has {ours} of the node's {steps}"
+        ))
+        .remedy(outer.launcher.keep_gpus_whole.unwrap_or_default())
+    );
+    ensure!(
+        allocation.cpu_count.is_none() || (outer.launcher.truth)() != Truth::Cpuset,
+        Refusal::new("srun has already split the CPUs, and no cpuset tells which are the job's")
+            .remedy(outer.launcher.keep_cpus_whole)
+    );
+    Ok(())
+}
+
+/// The plan may have failed because the launcher left this rank a part of the node.
+fn with_outer_flags(refusal: Refusal, outer: &Outer, inputs: Inputs<'_>) -> Refusal {
+    let Inputs { allocation, node, .. } = inputs;
+    let (launcher, ranks) = (outer.launcher, outer.copies_here());
+    let could_be_split = |ours: usize, all: usize| ranks > 1 && ours > 0 && ours * ranks <= all;
+    let advice = [
+        (
+            "GPUs",
+            launcher
+                .keep_gpus_whole
+                .filter(|_| could_be_split(allocation.gpus.len(), node.gpus.len())),
+        ),
+        (
+            "CPUs",
+            Some(launcher.keep_cpus_whole)
+                .filter(|_| could_be_split(allocation.cpus.len(), node.cpus().len())),
+        ),
+    ];
+    advice.into_iter().fold(refusal, |refusal, (kind, flag)| match flag {
+        Some(flag) => {
+            refusal.detail(format!("if {} has already split the {kind}: {flag}", launcher.name))
+        }
+        None => refusal,
+    })
+}
+
+fn ensure_needs_no_supervisor(options: &Options, allocation: &Allocation) -> Result<(), Refusal> {
+    let Options { task, ending, step, inputs, parallel, placement, .. } = options;
+    let has_switch = |name| placement.switches().any(|given| given == name);
+    let flags = [
+        ("--label", task.label),
+        ("--output", task.output.is_some()),
+        ("--error", task.error.is_some()),
+        ("--input", task.input.is_some()),
+        ("--open-mode", task.open_mode.is_some()),
+        ("--unbuffered", task.unbuffered),
+        ("--pty", task.pty),
+        ("--multi-prog", task.multi_prog),
+        ("--task-prolog", task.task_prolog.is_some()),
+        ("--task-epilog", task.task_epilog.is_some()),
+        ("--time", ending.time.is_some()),
+        ("--kill-on-bad-exit", ending.kill_on_bad_exit.is_some()),
+        ("--wait", ending.wait.is_some()),
+        ("--grace", ending.grace.is_some()),
+        ("--report", step.report),
+        ("--immediate", step.immediate.is_some()),
+        ("--exclusive", has_switch("exclusive")),
+        ("--status-fd", inputs.status_fd.is_some()),
+        ("--mpi=pmi2", parallel.mpi == Mpi::Pmi2),
+        ("the allocation's user", allocation.user.is_some()),
+    ];
+    let given: Vec<&str> =
+        flags.iter().filter(|(_, given)| *given).map(|(flag, _)| *flag).collect();
+    if given.is_empty() {
+        return Ok(());
+    }
+    let cause = format!("--per-rank leaves no steprun running to see to {}", given.join(", "));
+    Err(Refusal::new(cause).remedy("leave that to the outer launcher, or drop --per-rank"))
+}

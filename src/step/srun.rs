@@ -1,0 +1,100 @@
+//! A step on several nodes of a Slurm job: `srun` starts one steprun on each, with our own words.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::Options;
+use crate::allocation::Allocation;
+use crate::message::{Notice, Refusal};
+use crate::outer::{self, Spread};
+use crate::request::{Request, asked, value};
+
+/// `srun` would apply these to the copies: leave them a part of a node, or label lines twice.
+const NOT_FOR_SRUN: &str = "\
+    SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_CORE SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_NODE \
+    SLURM_NTASKS_PER_SOCKET SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_CPUS_PER_GPU \
+    SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_SOCKET SLURM_GPUS_PER_TASK SLURM_GPU_BIND \
+    SLURM_GRES SLURM_STEP_GRES SLURM_GRES_FLAGS SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_CPU_BIND \
+    SLURM_MEM_BIND SLURM_HINT SLURM_DISTRIBUTION SLURM_DIST_PLANESIZE SLURM_OVERCOMMIT SLURM_EXACT \
+    SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR";
+
+/// The job's own count of tasks on each of its nodes, if it states one.
+pub fn job_layout() -> Result<Vec<usize>, Refusal> {
+    let layout = outer::counts_by_node("SLURM_TASKS_PER_NODE")?;
+    let is_stated = outer::number(&["SLURM_NTASKS"])? == Some(layout.iter().sum());
+    Ok(if is_stated && !layout.contains(&0) { layout } else { Vec::new() })
+}
+
+/// How many tasks each of `nodes` nodes has CPUs for, as far as that is known here.
+pub fn room(
+    request: &Request,
+    allocation: &Allocation,
+    nodes: usize,
+) -> Result<Vec<usize>, Refusal> {
+    let cpus = match allocation.slurm.is_some() && nodes == allocation.nodes {
+        true => outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?,
+        false => Vec::new(),
+    };
+    let each = value(&request.cpus_per_task).copied().unwrap_or(1);
+    let most = asked(&request.tasks_per_node).map_or(usize::MAX, |most| most.value);
+    Ok((0..nodes).map(|node| cpus.get(node).map_or(most, |cpus| most.min(cpus / each))).collect())
+}
+
+/// Replaces this process, or under `--dry-run` says with what.
+pub fn call(
+    options: &Options,
+    request: &Request,
+    allocation: &Allocation,
+    tasks: &[usize],
+) -> Result<()> {
+    let nodes = tasks.len();
+    let mut flags = vec![format!("--nodes={nodes}"), format!("--ntasks={nodes}")];
+    // The copies meet through PMI, so that a refusal on one node starts nothing on any.
+    let fixed = ["--ntasks-per-node=1", "--whole", "--cpu-bind=none", "--mpi=pmi2", "--export=ALL"];
+    flags.extend(fixed.map(String::from));
+    flags.push(format!("--job-name={}", options.step_name()));
+    let Options { ending, step, task, .. } = options;
+    let chosen = [
+        all_gpus(allocation, nodes)?,
+        request.overlap.then(|| "--overlap".into()),
+        task.unbuffered.then(|| "--unbuffered".into()),
+        step.quiet.then(|| "--quiet".into()),
+        step.immediate.map(|seconds| format!("--immediate={}", seconds.max(1))),
+        ending.kill_on_bad_exit.map(|choice| format!("--kill-on-bad-exit={choice}")),
+        ending.wait.map(|seconds| format!("--wait={seconds}")),
+    ];
+    flags.extend(chosen.into_iter().flatten());
+    options
+        .voice()
+        .say(&Notice::detail(format!("on every node: srun {} steprun ...", flags.join(" "))));
+    if options.is_dry_run() {
+        return Ok(());
+    }
+
+    let mut srun = Command::new("srun");
+    srun.args(flags).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+    NOT_FOR_SRUN.split_whitespace().fold(&mut srun, Command::env_remove);
+    let spread = Spread::new(tasks.into(), &allocation.inherited);
+    let error = srun.env(Spread::VARIABLE, serde_json::to_string(&spread)?).exec();
+    Err(error).context("cannot run srun, which takes a step to the job's other nodes")
+}
+
+/// A step that names no GPUs is given the job's request for them. That is all of them, unless the
+/// request counts by task or over more nodes than the step has.
+fn all_gpus(allocation: &Allocation, nodes: usize) -> Result<Option<String>, Refusal> {
+    let inherited = |flag| allocation.inherited.iter().find(|default| default.flag == flag);
+    let by_task = inherited("gpus-per-task").or(inherited("ntasks-per-gpu")).is_some();
+    let (gpus, layout) = (allocation.gpus.len(), job_layout()?);
+    if gpus == 0 || (!by_task && nodes == allocation.nodes) {
+        return Ok(None);
+    }
+    let here = layout.get(outer::number(&["SLURM_NODEID"])?.unwrap_or(0));
+    Ok(Some(match here {
+        Some(here) if nodes == allocation.nodes && layout.iter().any(|tasks| tasks != here) => {
+            format!("--gpus={}", gpus * layout.iter().sum::<usize>() / here)
+        }
+        _ => format!("--gres=gpu:{gpus}"),
+    }))
+}

@@ -1,0 +1,102 @@
+//! Real MPI libraries and launchers, which `install-mpi.sh` installs. All talk stays on this node.
+
+use std::process::Command;
+
+use crate::support::{Run, Site, isolated, project};
+
+const SUMS: [&str; 3] =
+    ["rank 0 of 3: sum 6, GPU 2", "rank 1 of 3: sum 6, GPU 0", "rank 2 of 3: sum 6, GPU 1"];
+const BINDING: &str = "-O --gpu-bind=map_gpu:2,0,1";
+const MPICH: &str = "mpirun.mpich -hosts localhost";
+const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe \
+    --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo";
+
+/// A site with `./app` in it.
+fn site_with(compiler: &str, source: &str, libraries: &[&str]) -> Site {
+    let site = Site::new().with_gpus(3);
+    let source = project("tests/parallel/programs").join(source);
+    site.command(compiler).args(["-o", "app"]).arg(source).args(libraries).run().succeeds();
+    site
+}
+
+fn line(site: &Site, script: &str) -> Command {
+    let mut command = site.shell(script);
+    command.env("UCX_TLS", "self,posix").env("HOME", site.path("")).env("TMPDIR", site.path(""));
+    command
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn mpich_started_by_steprun_reduces_and_can_run_twice_in_a_task() {
+    isolated(|| {
+        let site = site_with("mpicc.mpich", "allreduce.c", &[]);
+        line(&site, &format!("steprun --mpi=pmi2 -n3 {BINDING} ./app")).run().prints(&SUMS);
+        let twice = format!("steprun --mpi=pmi2 -n3 {BINDING} sh -c './app && ./app'");
+        line(&site, &twice).run().prints(&SUMS.repeat(2));
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn mpi_abort_ends_the_step_with_its_code() {
+    isolated(|| {
+        let site = site_with("mpicc.mpich", "allreduce.c", &[]);
+        let outcome = line(&site, "steprun --mpi=pmi2 -O -n3 ./app abort").run();
+        assert_eq!(outcome.exits(42).says(&["task 2 aborted with code 42"]).stdout, "");
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn a_rank_that_deserts_an_all_reduce_ends_the_step() {
+    isolated(|| {
+        let site = site_with("mpicc.mpich", "allreduce.c", &[]);
+        let outcome = line(&site, "steprun --mpi=pmi2 -O -n3 ./app desert").run();
+        outcome.exits(1).says(&["task 2 ended without calling MPI_Finalize"]);
+    });
+}
+
+#[test]
+#[ignore = "needs Slurm's libpmi2"]
+fn slurms_pmi2_client_exchanges_and_aborts() {
+    isolated(|| {
+        let site = site_with("cc", "pmi2.c", &["-lpmi2"]);
+        site.steprun("--mpi=pmi2 -O -n2 ./app").run().prints(&[
+            "rank 0 of 2: sum 3, (vector,(0,1,2)), a b=c, port7",
+            "rank 1 of 2: sum 3, (vector,(0,1,2)), a b=c, port7",
+        ]);
+        let outcome = site.steprun("--mpi=pmi2 -O -n2 ./app no;luck").run();
+        outcome.exits(1).says(&["task 1 aborted with code 1: no;luck"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH and Open MPI"]
+fn ranks_wrapped_under_their_own_launcher_reduce_on_the_gpus_named() {
+    isolated(|| {
+        for (compiler, launcher) in [("mpicc.mpich", MPICH), ("mpicc.openmpi", OPEN_MPI)] {
+            let site = site_with(compiler, "allreduce.c", &[]);
+            let wrapped = format!("{launcher} -n 3 steprun --per-rank {BINDING} ./app");
+            line(&site, &wrapped).run().prints(&SUMS);
+            let crowded = line(&site, &format!("{launcher} -n 3 steprun ./app")).run();
+            assert!(!crowded.exits(125).says(&["3 copies", "--per-rank"]).stdout.contains("sum"));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn copies_under_hydra_get_global_ranks_and_one_master() {
+    isolated(|| {
+        // To Hydra these are two nodes; it forks both here.
+        let launcher =
+            "mpirun.mpich -launcher fork -iface lo -hosts 127.0.0.1,127.0.0.2 -ppn 1 -n 2";
+        let report = "echo $MASTER_PORT $RANK/$WORLD_SIZE $GROUP_RANK";
+        let site = Site::new();
+        let step = format!("{launcher} steprun --mpi=torch -O -n2 sh -c '{report}'");
+        let outcome = line(&site, &step).run();
+        let port = outcome.stdout.split(' ').next().unwrap().to_owned();
+        let expected = ["0/4 0", "1/4 0", "2/4 1", "3/4 1"].map(|rest| format!("{port} {rest}"));
+        outcome.prints(&expected.each_ref().map(String::as_str));
+    });
+}

@@ -1,0 +1,81 @@
+//! `--per-rank`, under launchers whose variables are written out here.
+
+use crate::support::{Run, Site};
+use crate::{open_mpi, srun, under};
+
+const REPORT: &str = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_LOCAL_RANK $CUDA_VISIBLE_DEVICES";
+
+#[test]
+fn each_launchers_local_rank_picks_its_part_of_the_nodes_plan() {
+    let site = Site::new().with_gpus(4);
+    for launcher in [
+        &open_mpi(5, 8, 1, 4),
+        &(srun(5, 1, [4, 4]) + " SLURM_STEP_GPUS=0,1,2,3 SLURM_GPUS_ON_NODE=4"),
+        "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4",
+        "PALS_RANKID=5 PMI_SIZE=8 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4",
+        "FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=2 FLUX_TASK_LOCAL_ID=1",
+    ] {
+        let flags = "--per-rank -O --gpu-bind=map_gpu:3,2,1,0";
+        under(launcher, site.script(flags, REPORT)).run().prints(&["5/8 1 2"]);
+    }
+}
+
+#[test]
+fn it_becomes_the_program_and_leaves_no_hold() {
+    let site = Site::new().with_gpus(1);
+    let script = "echo $$; exec steprun --per-rank -c1 --gres=gpu:1 sh -c 'echo $$; exit 3'";
+    let outcome = under(&open_mpi(0, 1, 0, 1), site.shell(script)).run().exits(3);
+    assert!(matches!(outcome.sorted_lines()[..], [before, after] if before == after));
+    assert!(!site.path("state").exists());
+}
+
+#[test]
+fn it_plans_from_the_cpuset_and_not_from_the_launchers_pin() {
+    let cpuset = steprun::sys::affinity::cpuset().unwrap();
+    let pin = cpuset.iter().next().unwrap();
+    let script =
+        format!("taskset -c {pin} steprun --per-rank grep Cpus_allowed_list /proc/self/status");
+    let outcome = under(&open_mpi(0, 1, 0, 1), Site::new().shell(&script)).run();
+    outcome.prints(&[&format!("Cpus_allowed_list:\t{cpuset}")]);
+}
+
+#[test]
+fn the_program_gets_its_directory_its_exports_and_the_usual_signals() {
+    let script = "echo $PWD $A $OMPI_COMM_WORLD_RANK; yes | head -1";
+    let step = Site::new();
+    let outcome =
+        under(&open_mpi(0, 1, 0, 1), step.script("--per-rank -D / --export=ALL,A=b", script)).run();
+    assert_eq!(outcome.prints(&["/ b 0", "y"]).stderr, "");
+    under(&open_mpi(0, 1, 0, 1), step.steprun("--per-rank no-such-program")).run().exits(127);
+}
+
+#[test]
+fn gpus_that_the_launcher_split_are_refused_with_its_flag() {
+    let site = Site::new().with_gpus(4);
+    let slurm = srun(4, 0, [4, 4]) + " SLURM_STEP_GPUS=2 SLURM_GPUS_ON_NODE=4";
+    under(&slurm, site.steprun("--per-rank -O true"))
+        .run()
+        .is_refused(&["1 of the node's 4", "--gpus-per-node"]);
+    let hydra = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 CUDA_VISIBLE_DEVICES=1";
+    under(hydra, site.steprun("--per-rank -O --gpus-per-task=1 true"))
+        .run()
+        .is_refused(&["-gpus-per-proc"]);
+}
+
+#[test]
+fn what_it_cannot_do_is_refused() {
+    let site = Site::new().with_gpus(2);
+    for (flags, phrase) in [
+        ("-l -t1", "--label, --time"),
+        ("--mpi=pmi2", "--mpi=pmi2"),
+        ("-n3", "give -n to Open MPI"),
+        ("-G2", "--gpus-per-node"),
+        ("--ntasks-per-node=1", "local rank 1"),
+        ("-O --gpu-bind=map_gpu:2,0", "out of range"),
+    ] {
+        under(&open_mpi(1, 4, 1, 2), site.steprun(&format!("--per-rank {flags} true")))
+            .run()
+            .is_refused(&[phrase]);
+    }
+    site.steprun("--per-rank true").run().is_refused(&["needs a local rank"]);
+}

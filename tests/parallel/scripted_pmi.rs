@@ -1,0 +1,69 @@
+//! `--mpi=pmi2` with shell scripts for clients, and copies that meet through it.
+
+use crate::support::{Outcome, Run, Site, isolated};
+
+const ASK: &str = r#"ask() { echo "$1" >&"$PMI_FD"; read -r reply <&"$PMI_FD"; }"#;
+
+fn step(site: &Site, flags: &str, script: &str) -> Outcome {
+    site.steprun(&format!("--mpi=pmi2 -O {flags} bash -c")).arg(format!("{ASK}\n{script}")).run()
+}
+
+#[test]
+fn a_hundred_tasks_read_their_neighbours_keys() {
+    let script = r#"ask "cmd=put key=k$PMI_RANK value=$PMI_RANK"; ask cmd=barrier_in
+        next=$(((PMI_RANK + 1) % PMI_SIZE)); ask "cmd=get key=k$next"; echo "${reply##*=}""#;
+    let ranks: Vec<String> = (0..100).map(|rank| rank.to_string()).collect();
+    isolated(|| {
+        step(&Site::new(), "-n100", script)
+            .prints(&ranks.iter().map(String::as_str).collect::<Vec<_>>());
+    });
+}
+
+#[test]
+fn a_task_that_never_joins_ends_the_step_with_its_status() {
+    isolated(|| {
+        let script = "[ $PMI_RANK = 1 ] && exit 7; ask cmd=barrier_in";
+        step(&Site::new(), "-n2", script).exits(7).says(&["task 1 ended while other tasks wait"]);
+    });
+}
+
+#[test]
+fn a_flood_ends_the_step() {
+    isolated(|| {
+        let flood = r#"yes cmd=get_appnum >&"$PMI_FD""#;
+        step(&Site::new(), "-n2", flood).exits(1).says(&["without reading the replies"]);
+    });
+}
+
+/// Has each task of a step stand for a node, as a copy of steprun under MPICH's launcher.
+const AS_A_NODE: &str = "unset STEPRUN_STEP_ID; export MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
+
+#[test]
+fn copies_agree_on_a_master_through_the_launchers_socket_and_hide_it() {
+    isolated(|| {
+        let script = format!(
+            "{AS_A_NODE}; steprun --mpi=torch -O -n2 sh -c 'echo $MASTER_ADDR:$MASTER_PORT $PMI_FD'"
+        );
+        let outcome = step(&Site::new(), "-n3", &script).succeeds();
+        let lines = outcome.sorted_lines();
+        assert!(lines.len() == 6 && lines[0] == lines[5] && !lines[0].contains(' '), "{lines:?}");
+    });
+}
+
+#[test]
+fn a_late_refusal_on_one_node_starts_nothing_on_any() {
+    isolated(|| {
+        let site = Site::new();
+        site.shell("mkdir node0 node1; echo kept > node0/log").run().succeeds();
+        let script = format!("{AS_A_NODE}; steprun --mpi=torch -O -n2 -o node%n/log touch ran");
+        step(&site, "-n3", &script).is_refused(&["node2/log", "starts nowhere"]);
+        assert!(!site.path("ran").exists() && !site.path("node1/log").exists());
+        assert_eq!(site.read("node0/log"), "kept\n");
+    });
+}
+
+#[test]
+fn pmix_is_refused_with_what_to_do_instead() {
+    Site::new().steprun("--mpi=pmix_v4 true").run().is_refused(&["mpirun steprun --per-rank"]);
+    Site::new().steprun("--mpi=other true").run().is_refused(&["none, pmi2 and torch"]);
+}

@@ -1,0 +1,69 @@
+//! The variables of `--mpi=torch`. `slow` runs the frameworks themselves.
+
+use std::collections::BTreeSet;
+use std::net::TcpListener;
+
+use crate::support::{Run, Site, eventually, isolated};
+use crate::{open_mpi, srun, under};
+
+const MASTER: &str = "echo $MASTER_ADDR:$MASTER_PORT";
+
+#[test]
+fn local_rank_i_finds_its_own_gpu_at_index_i() {
+    let site = Site::new().with_gpus(2);
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $CUDA_VISIBLE_DEVICES";
+    let step = |more| {
+        site.script(&format!("--mpi=torch -O -n2 --gpu-bind=map_gpu:1,0 {more}"), script).run()
+    };
+    step("").prints(&["0/2 0/2 1,0", "1/2 1/2 1,0"]);
+    step("--gpu-visible=task").prints(&["0/2 0/2 1", "1/2 1/2 0"]);
+}
+
+#[test]
+fn steps_side_by_side_have_ports_of_their_own_that_a_server_can_take() {
+    isolated(|| {
+        let site = Site::new();
+        let script = "echo $MASTER_PORT >> ports; until [ -e done ]; do sleep 0.02; done";
+        let start = |_| site.script("--mpi=torch", script).env("MASTER_PORT", "29500").spawn();
+        let steps: Vec<_> = (0..4).map(start).collect();
+        eventually("all four run", || site.read("ports").lines().count() == 4);
+        let ports: BTreeSet<u16> =
+            site.read("ports").lines().map(|it| it.parse().unwrap()).collect();
+        assert_eq!(ports.len(), 4);
+        for port in ports {
+            let given =
+                format!("{} MASTER_ADDR=localhost MASTER_PORT={port}", open_mpi(0, 2, 0, 1));
+            under(&given, site.steprun("--mpi=torch true")).run().is_refused(&["cannot have port"]);
+            TcpListener::bind(("127.0.0.1", port)).unwrap();
+        }
+        site.write("done", "");
+        steps.into_iter().for_each(|step| assert!(step.unwrap().wait().unwrap().success()));
+    });
+}
+
+#[test]
+fn copies_under_srun_work_out_one_master_and_each_step_another() {
+    let site = Site::new();
+    let master = |more: &str| {
+        let variables = format!("{} {more}", srun(1, 0, [1, 1]));
+        under(&variables, site.script("--mpi=torch", MASTER)).run().succeeds().stdout
+    };
+    assert!(master("").starts_with("n1:"));
+    assert_eq!(master(""), master("SLURM_PROCID=0 SLURM_NODEID=0 SLURMD_NODENAME=n1"));
+    assert_ne!(master(""), master("SLURM_STEP_ID=4"));
+    assert_eq!(master("MASTER_ADDR=n1-ib MASTER_PORT=1234"), "n1-ib:1234\n");
+}
+
+#[test]
+fn a_master_that_cannot_be_known_is_asked_for() {
+    let step = |more: &str| {
+        under(
+            &format!("{} {more}", open_mpi(1, 2, 0, 1)),
+            Site::new().script("--mpi=torch", MASTER),
+        )
+        .run()
+    };
+    step("").is_refused(&["export MASTER_ADDR"]);
+    step("MASTER_ADDR=n1").is_refused(&["export MASTER_PORT"]);
+    step("MASTER_ADDR=n1 MASTER_PORT=70000").is_refused(&["MASTER_PORT=70000"]);
+}
