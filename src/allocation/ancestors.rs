@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use crate::units::CpuSet;
+
 pub struct Process {
     id: u32,
     parent: u32,
@@ -21,6 +23,11 @@ impl Process {
         let (program, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
         let parent = rest.split_whitespace().nth(1)?.parse().ok()?;
         Some(Self { id, parent, program: program.to_owned() })
+    }
+
+    pub fn affinity(&self) -> Option<CpuSet> {
+        let status = lossy_text(&format!("/proc/{}/status", self.id))?;
+        status.lines().rev().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
     }
 
     /// What `ps` shows.

@@ -1,5 +1,7 @@
 //! From a manager's names for GPUs to node indices: where a wrong guess is another job's GPU.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context as _, Result, anyhow};
 
 use super::Context;
@@ -35,7 +37,8 @@ impl Grant {
         let Context { node, kernel, variables } = context;
         let Fact { value: mut ids, source } = ids;
         let as_exported = ids.clone();
-        ids.dedup();
+        let mut seen = BTreeSet::new();
+        ids.retain(|id| seen.insert(*id));
         let from_zero: Vec<usize> = (0..ids.len()).collect();
         let holds = |variable: &str, list: &[usize]| {
             variables.get(variable).is_some_and(|value| numbers(&value).is_ok_and(|it| it == list))
@@ -45,23 +48,27 @@ impl Grant {
         let renumbering =
             SELECTORS.into_iter().find(|it| ids != from_zero && holds(it, &from_zero));
 
-        let by_index = in_runtime_order(node, &ids);
+        let by_index = in_runtime_order(context, &ids);
+        let is_the_open_set = |gpus: &Vec<_>| {
+            gpus.len() == kernel.gpus.len() && kernel.gpus.iter().all(|gpu| gpus.contains(gpu))
+        };
         let all_open = kernel.gpus.len() == node.gpus.len();
-        let gpus = if kernel.gpus.len() == ids.len() && (!all_open || renumbering.is_some()) {
-            // A device filter, or a container that shows no others, has made the choice for us.
-            let is_the_open_set = |gpus: &Vec<_>| kernel.gpus.iter().all(|gpu| gpus.contains(gpu));
-            let readings = [by_index.ok(), by_device_file(node, &ids)];
-            readings.into_iter().flatten().find(is_the_open_set).unwrap_or_else(|| {
-                // Under a filter for each task, Slurm 24.11 gives them all the first one's numbers.
-                if !all_open && !self.within_task {
-                    self.notices.push(Notice::warning(format!(
-                        "{source} gives {}, but this process can open {}; using what it can open",
-                        spell_ids(&ids),
-                        spell_gpus(&kernel.gpus)
-                    )));
-                }
-                kernel.gpus.clone()
-            })
+        let readings = [by_index.as_ref().ok().cloned(), by_device_file(node, &ids)];
+        let gpus = if let Some(gpus) = readings.into_iter().flatten().find(is_the_open_set) {
+            gpus
+        } else if kernel.gpus.len() == ids.len()
+            && (renumbering.is_some() || self.within_task && !all_open)
+        {
+            // The manager counts from 0, so it has hidden the others, by a filter or a container.
+            // With a filter for each task, Slurm 24.11 gives them all the first one's numbers.
+            if !all_open && !self.within_task {
+                self.notices.push(Notice::warning(format!(
+                    "{source} gives {}, but this process can open {}; using what it can open",
+                    spell_ids(&ids),
+                    spell_gpus(&kernel.gpus)
+                )));
+            }
+            kernel.gpus.clone()
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
             if let Some(variable) = renumbering {
@@ -78,7 +85,7 @@ impl Grant {
         Ok(())
     }
 
-    /// For a manager that speaks only through the visibility variables or a device filter.
+    /// For a manager that speaks only through the visibility variables.
     /// Returns whether it has spoken; if not, the job has no GPU.
     pub fn give_visible_gpus(&mut self, context: Context) -> Result<bool> {
         let Context { node, kernel, variables } = context;
@@ -89,17 +96,10 @@ impl Grant {
         };
         let visible = visibility::inherited(node, &kernel.gpus, &in_pci_order)?;
         self.spend(|_| true);
-        match visible {
-            Some((gpus, variable)) => self.gpus = Some(Fact::new(gpus, variable)),
-            None if kernel.gpus.len() < node.gpus.len() => {
-                self.gpus = Some(Fact::new(kernel.gpus.clone(), kernel.gpus_source));
-            }
-            None => {
-                self.give_no_gpus("no visibility variable or device filter gives it any");
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let has_spoken = visible.is_some();
+        let (gpus, source) = visible.unwrap_or((Vec::new(), "no visibility variable is set"));
+        self.gpus = Some(Fact::new(gpus, source));
+        Ok(has_spoken)
     }
 
     /// The same, where silence may only mean that the site hands out whole nodes.
@@ -135,14 +135,21 @@ fn runtime_variable(node: &Node) -> Option<&'static str> {
 
 /// Other jobs hand these numbers straight to the vendor's runtime, so we must read them as it
 /// does. For NVIDIA that is taken to be PCI order, which is the node's.
-fn in_runtime_order(node: &Node, ids: &[usize]) -> Result<Vec<NodeIndex>> {
+fn in_runtime_order(
+    Context { node, variables, .. }: Context,
+    ids: &[usize],
+) -> Result<Vec<NodeIndex>> {
     let all: Vec<_> = node.gpu_indices().collect();
     let read = |id: usize| {
         let by_place = gpu_at(node, id).map_err(|fault| anyhow!(fault))?;
         if node[by_place].vendor == Vendor::Nvidia {
             return Ok(vec![by_place]);
         }
-        let only = |name: &str| (Some(name) == runtime_variable(node)).then(|| id.to_string());
+        let only = |name: &str| match name {
+            _ if Some(name) == runtime_variable(node) => Some(id.to_string()),
+            _ if SELECTORS.contains(&name) => None,
+            setting => variables.raw(setting),
+        };
         Ok(visibility::inherited(node, &all, &only)?.map_or(vec![by_place], |(gpus, _)| gpus))
     };
     Ok(ids.iter().copied().map(read).collect::<Result<Vec<_>>>()?.concat())

@@ -131,7 +131,15 @@ impl Allocation {
             (Some(file), Some(step), _) => step.narrow(file.grant(node)?)?,
             (Some(file), None, _) => file.grant(node)?,
             (None, Some(step), _) => step.grant(manager.map(|manager| manager.name)),
-            (None, None, Some(manager)) => manager.grant(context)?,
+            (None, None, Some(manager)) => {
+                let mut grant = manager.grant(context)?;
+                if truth == Truth::Cpuset && grant.cpus.is_none() {
+                    let is_narrower =
+                        |cpus: &CpuSet| cpus.is_subset(&kernel.cpus) && *cpus != kernel.cpus;
+                    grant.cpus = manager.bound_cpus(&grant).filter(|it| is_narrower(&it.value));
+                }
+                grant
+            }
             (None, None, None) if truth == Truth::Described => Grant::default(),
             (None, None, None) => managers::container::read(context)?,
         };

@@ -62,10 +62,20 @@ fn tasks_get_slurms_own_numbers_back() {
 }
 
 #[test]
-fn a_filter_that_no_numbering_explains_is_obeyed_with_a_warning() {
-    let job = slurm(&node(), &[0, 3], "SLURM_JOB_GPUS=0,1").unwrap();
+fn a_filter_that_no_numbering_explains_is_obeyed_only_if_the_manager_counts_within_it() {
+    let job = slurm(&node(), &[0, 3], "SLURM_JOB_GPUS=1,3;CUDA_VISIBLE_DEVICES=0,1").unwrap();
     assert_eq!(gpus(&job), [0, 3]);
-    assert!(said(&job).contains("gives GPUs 0-1, but this process can open GPUs 0,3"));
+    assert!(said(&job).contains("gives GPUs 1,3, but this process can open GPUs 0,3"));
+}
+
+#[test]
+fn a_broken_gpu_does_not_hand_a_job_its_neighbours() {
+    let working = &[1, 2, 3];
+    let error = slurm(&node(), working, "SLURM_JOB_GPUS=0,1,2;CUDA_VISIBLE_DEVICES=0,1,2");
+    assert!(error.unwrap_err().to_string().contains("can open GPUs 1-3"));
+    for job in ["SLURM_JOB_ID=1;SLURM_CPUS_ON_NODE=1", "LSB_JOBID=1", "PBS_JOBID=1"] {
+        assert!(find(&node(), "0-15", working, job).unwrap().gpus.is_empty(), "{job}");
+    }
 }
 
 #[test]

@@ -107,6 +107,18 @@ fn a_managers_binding_pins_the_tasks() {
 }
 
 #[test]
+fn a_wrapped_rank_stays_within_a_job_that_is_bound_by_affinity_alone() {
+    let (site, cpu) = (site(), our_cpus().iter().last().unwrap());
+    let rank = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_LOCAL_RANK=0 \
+        OMPI_COMM_WORLD_LOCAL_SIZE=1 steprun --per-rank printenv STEPRUN_CPUS; exit";
+    site.write("job.sh", rank);
+    let script = format!(
+        "ln -s /bin/sh condor_starter; ./condor_starter -c 'taskset -c {cpu} sh job.sh; exit'"
+    );
+    site.shell(&script).with(HTCONDOR).run().prints(&[&cpu.to_string()]);
+}
+
+#[test]
 fn host_lists_give_the_nodes_and_this_ones_slots() {
     let (site, host) = (site(), host());
     let slots = "gives 5000 CPUs";

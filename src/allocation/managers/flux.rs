@@ -8,6 +8,8 @@ use crate::allocation::grant::{Fact, Grant};
 use crate::allocation::variables::{Variables, positive};
 use crate::message::Refusal;
 
+pub const NAME: &str = "flux";
+
 /// The system's own instance, which is no one's job.
 const SYSTEM_INSTANCE: &str = "local:///run/flux/local";
 

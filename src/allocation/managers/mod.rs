@@ -11,15 +11,16 @@ mod torque;
 
 use anyhow::Result;
 
-use super::grant::Grant;
+use super::grant::{Fact, Grant};
 use super::variables::Variables;
 use super::{Context, ancestors};
+use crate::units::CpuSet;
 
 /// Where the process tree does not say which of two is the inner one, the earlier row is: Flux
 /// and HTCondor's pilots run inside other managers, and Slurm can imitate PBS's variables.
 static MANAGERS: [Manager; 7] = [
     Manager {
-        name: "flux",
+        name: flux::NAME,
         daemons: &["flux-shell", "flux-broker"],
         mark: flux::mark,
         read: flux::read,
@@ -60,6 +61,20 @@ pub struct Job {
 impl Manager {
     pub fn grant(&self, context: Context) -> Result<Grant> {
         Ok(Grant { manager: Some(self.name), ..(self.read)(context)? })
+    }
+
+    /// Where the manager binds by affinity alone, the cpuset is more than the job's, and an outer
+    /// launcher has replaced our affinity. The first process of the job still has it.
+    pub fn bound_cpus(&self, grant: &Grant) -> Option<Fact<CpuSet>> {
+        let line: Vec<_> = ancestors::ours().collect();
+        let daemon = line.iter().position(|process| self.runs_as(&process.program))?;
+        let first = match self.name {
+            // Its shell binds itself to the job's cores, and then each task to some of them.
+            flux::NAME => &line[daemon],
+            _ if grant.within_task => return None,
+            _ => &line[daemon.checked_sub(1)?],
+        };
+        Some(Fact::new(first.affinity()?, format!("the affinity of the job's {}", first.program)))
     }
 
     /// Some daemons add a suffix: `flux-broker-0`.

@@ -118,7 +118,7 @@ fn give_gpus(grant: &mut Grant, context: Context, place: Place) -> Result<()> {
     if count == 0 && !is_adopted {
         grant.give_no_gpus(format!("{} is not set", names[names.len() - 1]));
     } else if !grant.give_visible_gpus(context)? {
-        if count != kernel.gpus.len() {
+        if count > 0 && count != kernel.gpus.len() {
             return Err(Refusal::new(format!(
                 "SLURM_GPUS_ON_NODE gives {}, but nothing says which of {}",
                 counted(count, "GPU"),
@@ -127,7 +127,7 @@ fn give_gpus(grant: &mut Grant, context: Context, place: Place) -> Result<()> {
             .remedy("give each GPU a File= in gres.conf, and keep SLURM_JOB_GPUS set")
             .into());
         }
-        grant.gpus = Some(Fact::new(kernel.gpus.clone(), "SLURM_GPUS_ON_NODE"));
+        grant.gpus = Some(Fact::new(kernel.gpus.clone(), kernel.gpus_source));
     }
     Ok(())
 }
