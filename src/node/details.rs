@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::tree::Tree;
-use super::{Gpu, Node, NodeIndex, Vendor, discover, nvml};
+use super::{Gpu, Node, NodeIndex, Part, Vendor, discover, nvml};
 use crate::message::{Notice, Refusal};
 
 impl Node {
@@ -15,7 +15,18 @@ impl Node {
         Ok(())
     }
 
-    pub(super) fn uuid_of<'a>(&self, gpu: &'a Gpu) -> Result<Option<&'a str>, Refusal> {
+    /// A MIG instance also answers to its card's UUID, and to the name that drivers before R470 gave it.
+    pub(super) fn uuids_of(&self, gpu: &Gpu) -> Result<Vec<String>, Refusal> {
+        let mut uuids = Vec::from_iter(self.uuid_of(gpu)?.map(str::to_owned));
+        if let Some(Part::Mig { gi, ci }) = gpu.part
+            && let Some(card) = self.uuid_of(&Gpu { pci: gpu.pci.clone(), ..Gpu::default() })?
+        {
+            uuids.extend([card.to_owned(), format!("MIG-{card}/{gi}/{ci}")]);
+        }
+        Ok(uuids)
+    }
+
+    fn uuid_of<'a>(&self, gpu: &'a Gpu) -> Result<Option<&'a str>, Refusal> {
         if gpu.uuid.is_some() || !self.nvml_knows(gpu) {
             return Ok(gpu.uuid.as_deref());
         }

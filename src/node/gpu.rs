@@ -69,8 +69,11 @@ impl fmt::Display for Part {
 #[serde(rename_all = "lowercase")]
 pub enum Vendor {
     #[default]
+    #[serde(alias = "NVIDIA")]
     Nvidia,
+    #[serde(alias = "AMD")]
     Amd,
+    #[serde(alias = "Intel")]
     Intel,
 }
 

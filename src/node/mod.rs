@@ -98,8 +98,8 @@ impl Node {
         match text.trim_start().chars().next() {
             Some('{') => json::read(text)?.checked(),
             Some('<') => hwloc::read(text)?.checked(),
-            Some(_) => bail!(
-                "it is neither JSON nor XML\nwrite one with `stepctl node --json` or `lstopo --of xml`"
+            Some(first) => bail!(
+                "it starts with {first:?}, so it is neither JSON nor XML\nwrite one with `stepctl node --json` or `lstopo --of xml`"
             ),
             None => bail!("it is empty\nwrite one with `stepctl node --json` or `lstopo --of xml`"),
         }

@@ -24,7 +24,7 @@ impl Node {
         }
     }
 
-    /// Every GPU that `name` could mean. A card's address means each of its parts.
+    /// Every GPU that `name` could mean. A card's address or UUID means each of its parts.
     pub(super) fn gpus_named(&self, name: &str) -> Result<Vec<NodeIndex>, Refusal> {
         let name = name.trim().to_ascii_lowercase();
         let (card, part) = name.split_once('/').unwrap_or((&name, ""));
@@ -36,18 +36,16 @@ impl Node {
             return Ok(self.gpu_indices().filter(is_named).collect());
         }
         let mut uuids = Vec::new();
-        for gpu in &self.gpus {
-            uuids.push(self.uuid_of(gpu)?.map(str::to_ascii_lowercase));
+        for index in self.gpu_indices() {
+            let known = self.uuids_of(&self[index])?;
+            uuids.extend(known.into_iter().map(|uuid| (index, uuid.to_ascii_lowercase())));
         }
-        let matching = |test: &dyn Fn(&str) -> bool| -> Vec<NodeIndex> {
-            self.gpu_indices().filter(|gpu| uuids[gpu.0].as_deref().is_some_and(test)).collect()
-        };
-        let exact = matching(&|uuid| uuid == name);
-        Ok(if exact.is_empty() && !name.is_empty() {
-            matching(&|uuid| uuid.starts_with(&name))
-        } else {
-            exact
-        })
+        let is_whole = uuids.iter().any(|(_, uuid)| *uuid == name);
+        uuids.retain(|(_, uuid)| {
+            *uuid == name || !is_whole && !name.is_empty() && uuid.starts_with(&name)
+        });
+        uuids.dedup_by_key(|(index, _)| *index);
+        Ok(uuids.into_iter().map(|(index, _)| index).collect())
     }
 
     /// A name that every process on this machine agrees on. The PCI address comes first because

@@ -40,15 +40,13 @@ mod root {
     fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
         isolated(|| {
             let machine = Machine::new(1, 1, 1);
+            let policy = machine.site.read("config.toml");
             let list = |minors: &[u32]| {
                 let entries: String = minors
                     .iter()
                     .map(|it| format!("[[gpu]]\nfile = '/dev/nvidia{it}'\n"))
                     .collect();
-                machine.site.write(
-                    "config.toml",
-                    format!("confine.devices = 'none'\nconfine.cpus = false\n{entries}"),
-                );
+                machine.site.write("config.toml", format!("{policy}{entries}"));
             };
             for (bus, minor) in [(1, 2), (2, 1), (3, 0)] {
                 machine.nvidia(bus, minor, &format!("GPU-{bus}"), "0");

@@ -8,6 +8,7 @@ mod descriptions;
 mod drivers;
 mod gres_conf;
 mod hostile;
+mod kernel;
 mod machine;
 mod picture;
 mod recorded;

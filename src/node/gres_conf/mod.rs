@@ -61,8 +61,8 @@ pub fn entries(text: &str, name: &str, node: &Node) -> Result<Vec<GpuEntry>> {
 
 /// Without comments, joined where they end in a backslash, each with the number of its first line.
 fn logical_lines(text: &str) -> impl Iterator<Item = (usize, String)> {
-    let mut lines =
-        (1..).zip(text.lines().map(|line| line.split('#').next().unwrap_or(line).trim()));
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    let mut lines = (1..).zip(lines.map(|line| line.split('#').next().unwrap_or(line).trim()));
     std::iter::from_fn(move || {
         let (number, mut line) = lines.next().map(|(number, line)| (number, line.to_owned()))?;
         while line.ends_with('\\') {
@@ -113,7 +113,11 @@ impl<'a> Line<'a> {
                 Some(quoted) => quoted.split_once('"').context("a quote is not closed")?,
                 None => after.split_once(char::is_whitespace).unwrap_or((after, "")),
             };
-            ensure!(!value.is_empty() && !value.contains('='), "{} has no value", spelled.trim());
+            ensure!(
+                !value.is_empty() && !value.contains('='),
+                "{} has no value of its own: it is followed by {value:?}",
+                spelled.trim()
+            );
             line.0.push((key, value));
         }
         Ok(line)

@@ -43,7 +43,13 @@ fn by_uuid(node: &Node, counted: &[Counted<'_>], entry: &str) -> Result<Option<u
         None => it.gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(entry)),
     };
     let mut places = (0..counted.len()).filter(|&place| is_named(&counted[place]));
-    Ok(places.next().filter(|_| places.next().is_none()))
+    // CUDA takes a card in MIG mode to mean its first instance.
+    let is_same_card = |first: usize, other: usize| {
+        entry.starts_with("GPU-")
+            && counted[first].gpu.is_mig()
+            && counted[first].gpu.pci == counted[other].gpu.pci
+    };
+    Ok(places.next().filter(|&first| places.all(|other| is_same_card(first, other))))
 }
 
 /// An invalid entry ends the list, and a repeated one voids it.
