@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::sys::descriptor::set_blocking;
+use crate::sys::descriptor::{is_passed_on, set_blocking};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OpenMode {
@@ -86,6 +86,12 @@ pub fn open_input(path: &Path) -> Result<File> {
 
 /// Never waits for the other end of a named pipe: no signal could interrupt that here.
 fn open(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    let number = ["/dev/fd", "/proc/self/fd"]
+        .iter()
+        .find_map(|list| path.strip_prefix(list).ok()?.to_str()?.parse().ok());
+    if number.is_some_and(|number| !is_passed_on(number)) {
+        return Err(io::Error::other("no such descriptor was passed to the step"));
+    }
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     set_blocking(&file, true)?;
     Ok(file)

@@ -114,8 +114,8 @@ impl<'a> Gate<'a> {
     /// Returns when every child is set up, or one has failed to be.
     pub fn gather(&mut self) -> Result<&[Pid]> {
         self.arrivals.1 = None;
-        let arrived = io::copy(&mut Read::by_ref(&mut self.arrivals.0), &mut io::sink())?;
-        if arrived == self.waiting.len() as u64 {
+        let expected = self.waiting.len() as u64;
+        if io::copy(&mut (&self.arrivals.0).take(expected), &mut io::sink())? == expected {
             return Ok(&self.waiting);
         }
         let Failure { rank, stage, errno } = next_failure(&self.failures.0).context(

@@ -7,7 +7,6 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
@@ -241,7 +240,7 @@ fn choose_input(named: Option<File>, readers: usize) -> Result<Input> {
 }
 
 fn reopen(file: &File, offset: u64) -> Result<File> {
-    let mut copy = open_input(Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd())))?;
+    let mut copy = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
     copy.seek(SeekFrom::Start(offset))?;
     Ok(copy)
 }

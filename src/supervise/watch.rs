@@ -240,7 +240,11 @@ impl Supervisor<'_> {
         };
         let mut text = format!("{} {}{gpus} {task}", wave.policy.noun, self.first_rank + rank);
         if wave.cause.is_some() && !wave.running.is_empty() {
-            text += &format!(": ending the other {}", wave.still_running());
+            let others = match wave.running.len() {
+                1 => wave.policy.noun.to_owned(),
+                _ => wave.still_running(),
+            };
+            text += &format!(": ending the other {others}");
         }
         self.messages.say(Notice::note(text));
     }

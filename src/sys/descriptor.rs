@@ -20,6 +20,12 @@ pub fn claim(number: RawFd) -> nix::Result<File> {
     Ok(unsafe { File::from_raw_fd(copy) })
 }
 
+/// Whether `number` is open, and the user's: all of our own close on exec.
+pub fn is_passed_on(number: RawFd) -> bool {
+    // SAFETY: reading the flag touches no memory.
+    unsafe { libc::fcntl(number, libc::F_GETFD) == 0 }
+}
+
 pub fn close_on_exec(number: RawFd) {
     // SAFETY: setting the flag touches no memory, and leaves the descriptor open for its owner.
     unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) };

@@ -3,6 +3,7 @@
 
 mod isolation;
 mod outcome;
+mod processes;
 mod site;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 pub use fastrand::Rng;
 pub use isolation::isolated;
 pub use outcome::{Outcome, Run};
+pub use processes::{other_processes, processes};
 pub use site::{NOBODY, Site};
 
 /// A path in the project.

@@ -1,0 +1,122 @@
+//! The layered config, and what it says of a file that is wrong.
+
+use crate::support::{Outcome, Run, Site, project};
+
+fn with(config: impl AsRef<[u8]>, flags: &str) -> Outcome {
+    let site = Site::new();
+    site.write("mine.toml", config);
+    let lab = project("examples/lab.json");
+    site.steprun(&format!("--config mine.toml --json {flags}")).arg("--topology").arg(lab).run()
+}
+
+fn gpus(outcome: Outcome) -> usize {
+    outcome.json()["step"]["gpus"].as_array().unwrap().len()
+}
+
+#[test]
+fn a_malformed_file_is_refused_with_the_line_and_the_cause() {
+    let faults: &[(&str, &[&str])] = &[
+        ("[gres]\ninherit = all", &["line 2", "quoted"]),
+        ("\n[gres]\ninherit = 'some'", &["line 3", "gres.inherit", "`some`", "`require`"]),
+        ("[gres]\ninherits = 'all'", &["line 2", "unknown key gres.inherits", "bad_binding"]),
+        ("[gres]\nstate_dir = '/tmp'", &["line 2", "above the first table"]),
+        ("gres = 'all'", &["line 1", "[gres]"]),
+        ("[cpu]\nthreads_per_core = 0", &["line 2", "1 or more"]),
+        ("[cpu]\nreserve_per_gpu = -1", &["line 2", "whole number"]),
+        ("[memory]\nper_cpu = 7100", &["line 2", "7100M"]),
+        ("state_dir = 'state'", &["line 1", "absolute"]),
+        ("locked = ['gres.inherits']", &["line 1", "gres.inherits"]),
+        ("locked = 'gres.inherit'", &["line 1", "a list"]),
+        ("[[gpu]]\nfile = '/dev/null'\n[[gpu]]\nfiel = '/dev/zero'", &["line 4", "fiel"]),
+        ("[[gpu]]\nfile = '/dev/null'\ncpus = '3-1'", &["line 3", "backwards"]),
+        ("report = true\nreport = false", &["line 2", "duplicate"]),
+    ];
+    for (config, phrases) in faults {
+        with(config, "").is_refused(&["mine.toml"]).says(phrases);
+    }
+    with(b"# caf\xe9", "").is_refused(&["mine.toml", "UTF-8"]);
+    with(format!("x = {}", "[".repeat(100_000)), "").is_refused(&["line 1"]);
+}
+
+#[test]
+fn a_missing_or_endless_file_is_refused() {
+    Site::new().steprun("--config gone.toml true").run().is_refused(&["gone.toml", "No such file"]);
+    Site::new().steprun("--config /dev/zero true").run().is_refused(&["64 MiB"]);
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_the_same() {
+    let text = "\u{feff}[gres]\r\ninherit = \"none\"\r\n";
+    assert_eq!(gpus(with(text, "")), 0);
+    assert_eq!(
+        gpus(with(text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>(), "")),
+        0
+    );
+}
+
+#[test]
+fn a_flag_wins_over_a_variable_and_that_over_the_file() {
+    let site = Site::new().with_gpus(2).set("gres.inherit", "'require'");
+    let with_variable = |flags| site.steprun(flags).env("STEPRUN_GRES_INHERIT", "none").run();
+    assert_eq!(gpus(with_variable("--dry-run --json")), 0);
+    assert_eq!(gpus(with_variable("--dry-run --json --gres-inherit=all")), 2);
+    site.steprun("true")
+        .env("STEPRUN_GRES_INHERIT", "yes")
+        .run()
+        .is_refused(&["STEPRUN_GRES_INHERIT", "`yes`"]);
+}
+
+#[test]
+fn a_locked_key_or_table_cannot_be_changed_but_may_be_repeated() {
+    for locked in ["gres.inherit", "gres"] {
+        let config = format!("locked = ['{locked}']\ngres.inherit = 'none'");
+        with(&config, "--gres-inherit=all").is_refused(&["--gres-inherit", "mine.toml locks"]);
+        assert_eq!(gpus(with(&config, "--gres-inherit=none")), 0);
+    }
+}
+
+#[test]
+fn the_example_config_states_the_defaults_and_names_every_key() {
+    let example = std::fs::read_to_string(project("examples/config.toml")).unwrap();
+    assert_eq!(with(&example, "").json(), with("", "").json());
+    let uncommented = example
+        .lines()
+        .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
+    let uncommented = uncommented.collect::<Vec<_>>().join("\n");
+    with(&uncommented, "").succeeds();
+    let manual = std::fs::read_to_string(project("man/steprun.toml.5")).unwrap();
+    for key in steprun::config::KEYS {
+        let last = key.name.rsplit('.').next().unwrap();
+        assert!(
+            uncommented.contains(&format!("\n{last} = "))
+                || uncommented.contains(&format!("[[{last}]]")),
+            "{}",
+            key.name
+        );
+        assert!(manual.contains(key.name), "{}", key.name);
+    }
+}
+
+mod root {
+    use super::*;
+
+    /// With the site's file in an `/etc` that only this command sees.
+    fn on_site(site: &Site, config: &str, flags: &str) -> Outcome {
+        site.write("site.toml", config);
+        let script = format!(
+            "mount -t tmpfs none /etc && install -D site.toml /etc/steprun/config.toml && exec steprun {flags}"
+        );
+        site.command("unshare").args(["--mount", "sh", "-c", &script]).run()
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn the_sites_file_comes_first_and_its_locks_bind_the_users_file() {
+        let site = Site::new().with_gpus(2);
+        assert_eq!(gpus(on_site(&site, "gres.inherit = 'none'", "--dry-run --json")), 0);
+        let site = site.set("gres.inherit", "'all'").set("locked", "[]");
+        assert_eq!(gpus(on_site(&site, "gres.inherit = 'none'", "--dry-run --json")), 2);
+        on_site(&site, "locked = ['gres.inherit']\ngres.inherit = 'none'", "true")
+            .is_refused(&["/etc/steprun/config.toml locks"]);
+    }
+}

@@ -1,0 +1,78 @@
+//! What a task inherits, and what it must not.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::support::{Run, Site};
+
+/// Every way that the launcher can stand between the user and a task.
+const SHAPES: [&str; 4] = ["", "-O -n2", "--gres=gpu:1 -l", "-O -n2 -u -o /dev/stdout"];
+
+#[test]
+fn no_descriptor_or_signal_state_of_ours_reaches_a_task() {
+    let site = Site::new().with_gpus(1);
+    for probe in ["ls -1 /proc/self/fd", "grep -E ^Sig(Blk|Ign|Pnd) /proc/self/status"] {
+        let plain = site.command("env").args(probe.split(' ')).run();
+        for shape in SHAPES {
+            let step = site.steprun(&format!("{shape} {probe}")).run().succeeds();
+            let mut seen: Vec<&str> =
+                step.stdout.lines().map(|line| line.trim_start_matches("0: ")).collect();
+            seen.sort_unstable();
+            seen.dedup();
+            assert_eq!(seen, plain.sorted_lines(), "{shape}");
+        }
+    }
+}
+
+#[test]
+fn the_users_own_descriptors_and_ignored_signals_do_reach_it() {
+    let site = Site::new();
+    site.write("note", "passed\n");
+    site.shell("steprun sh -c 'cat <&7' 7<note").run().prints(&["passed"]);
+    site.shell("trap '' HUP; steprun sh -c 'kill -HUP $$; echo alive'").run().prints(&["alive"]);
+    site.command("bash").args(["-c", "trap '' CHLD; exec steprun sh -c 'exit 7'"]).run().exits(7);
+}
+
+#[test]
+fn arguments_and_variables_are_passed_byte_for_byte() {
+    let odd = OsStr::from_bytes(b"a b\xff$(x)'");
+    let site = Site::new();
+    let output = site
+        .script("", r#"printf %s/%s/%s "$0" "$1" "$ODD""#)
+        .arg(odd)
+        .arg("-K1")
+        .env("ODD", odd)
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, [odd.as_bytes(), b"/-K1/", odd.as_bytes()].concat());
+}
+
+#[test]
+fn export_keeps_and_sets_what_it_lists() {
+    let site = Site::new().with_gpus(1);
+    let show = |list: &str| {
+        let script = "echo $A/$B/$C/$STEPRUN_RANK/$CUDA_VISIBLE_DEVICES";
+        site.script(&format!("--export={list}"), script).env("A", "a").env("B", "b").run()
+    };
+    show("ALL").prints(&["a/b//0/0"]);
+    show("NONE").prints(&["///0/0"]);
+    show("A,C=c").prints(&["a//c/0/0"]);
+    show("ALL,B=x=y,C='1,2'").prints(&["a/x=y/1,2/0/0"]);
+    show("NONE,A").is_refused(&["NONE"]);
+    show("ALL,=x").is_refused(&["not the name"]);
+    show("ALL,CUDA_VISIBLE_DEVICES=3").is_refused(&["CUDA_VISIBLE_DEVICES", "--gpu-bind"]);
+}
+
+#[test]
+fn chdir_moves_the_task_its_command_and_its_files() {
+    let site = Site::new();
+    site.shell(
+        "mkdir work; printf '#!/bin/sh\\npwd -P; printenv PWD' >work/here; chmod +x work/here",
+    )
+    .run()
+    .succeeds();
+    site.steprun("-D work -o out ./here").run().succeeds();
+    let work = site.path("work").canonicalize().unwrap();
+    assert_eq!(site.read("work/out"), format!("{0}\n{0}\n", work.display()));
+    site.steprun("-D gone true").run().is_refused(&["cannot work in gone"]);
+}

@@ -1,0 +1,117 @@
+//! A failure at any stage of a launch starts no task and leaves nothing.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use crate::support::{NOBODY, Outcome, Run, Site, isolated, other_processes};
+
+/// A step that holds a GPU, has output files, and whose tasks would leave a mark.
+const STEP: &str = "-O -n3 --gres=gpu:1 -l -o out.%t";
+
+fn site() -> Site {
+    let site = Site::new().with_gpus(1);
+    site.write("out.0", "from before");
+    site
+}
+
+#[track_caller]
+fn leaves_nothing(site: &Site, command: &mut Command) -> Outcome {
+    let outcome = command.run();
+    assert!(!site.path("ran").exists() && !site.path("out.1").exists(), "{outcome:?}");
+    assert_eq!(site.read("out.0"), "from before");
+    assert_eq!(other_processes(), [] as [String; 0]);
+    site.steprun("-I --gres=gpu:1 true").run().succeeds();
+    outcome
+}
+
+#[test]
+fn when_the_last_output_file_cannot_be_opened() {
+    isolated(|| {
+        let site = site();
+        std::fs::create_dir(site.path("out.2")).unwrap();
+        leaves_nothing(&site, &mut site.steprun(&format!("{STEP} touch ran")))
+            .is_refused(&["out.2", "directory"]);
+    });
+}
+
+#[test]
+fn when_the_command_is_missing_or_not_executable() {
+    isolated(|| {
+        let site = site();
+        site.write("plain", "");
+        let run = |command| leaves_nothing(&site, &mut site.steprun(&format!("{STEP} {command}")));
+        run("no-such-program").exits(127).says(&["no-such-program", "PATH"]);
+        run("./gone").exits(127).says(&["no such file"]);
+        run("./plain").exits(126).says(&["executable"]);
+        run("/tmp").exits(126).says(&["directory"]);
+    });
+}
+
+#[test]
+fn when_exec_fails_for_one_task_the_others_are_ended() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        site.shell("printf '#!/bin/sh\\r\\n' >dos; echo words >text; chmod +x dos text")
+            .run()
+            .succeeds();
+        for (program, cause) in [("dos", "line endings"), ("text", "#!/bin/sh")] {
+            site.write("programs", format!("0 sleep 1000\n1 ./{program}"));
+            site.steprun("-I -O -n2 --gres=gpu:1 --multi-prog programs")
+                .run()
+                .exits(126)
+                .says(&[program, cause]);
+            assert_eq!(other_processes(), [] as [String; 0]);
+        }
+    });
+}
+
+#[test]
+fn when_the_hard_limit_on_open_files_is_too_low() {
+    isolated(|| {
+        let site = site();
+        let mut step =
+            site.shell("ulimit -n 256; exec steprun -O -n1000 --gres=gpu:1 -l touch ran");
+        leaves_nothing(&site, &mut step).is_refused(&["1000 tasks", "256", "ulimit -Hn"]);
+    });
+}
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn when_a_fork_fails() {
+        isolated(|| {
+            // A uid of its own, since the limit counts all of a user's processes.
+            let uid = NOBODY - 4321;
+            // The keeper, each of three tasks, and the relay, in turn.
+            for limit in 1..=5 {
+                let site = site();
+                std::os::unix::fs::chown(site.path("out.0"), Some(uid), None).unwrap();
+                site.shell("mkdir -m 1777 state").run().succeeds();
+                let mut step = site.command("prlimit");
+                step.arg(format!("--nproc={limit}")).arg(site.install_programs().join("steprun"));
+                step.args(STEP.split(' '))
+                    .args(["/bin/touch", "ran"])
+                    .uid(uid)
+                    .gid(uid)
+                    .env("PATH", "/usr/bin");
+                leaves_nothing(&site, &mut step).is_refused(&["cannot make"]);
+            }
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root, and strace to make the call fail"]
+    fn when_the_affinity_cannot_be_set() {
+        isolated(|| {
+            let site = site();
+            let fail = "strace -f -o /dev/null -e inject=sched_setaffinity:error=EINVAL";
+            leaves_nothing(
+                &site,
+                &mut site.shell(&format!("exec {fail} steprun {STEP} touch ran")),
+            )
+            .is_refused(&["pinned"]);
+        });
+    }
+}

@@ -1,0 +1,61 @@
+//! `-o`, `-e` and `--open-mode`.
+
+use crate::support::{Run, Site};
+
+const BOTH: &str = "echo out$STEPRUN_RANK; echo err$STEPRUN_RANK >&2";
+
+#[test]
+fn a_pattern_gives_each_task_its_own_files() {
+    let site = Site::new();
+    site.write("job.json", r#"{"job": "4711"}"#);
+    site.script("--allocation job.json -O -n2 -J a/b -o %x-%J-%3t.%n%% -e %6j-%s-%t.err", BOTH)
+        .run()
+        .prints(&[]);
+    assert_eq!(site.read("a_b-4711.0-001.0%"), "out1\n");
+    assert_eq!(site.read("004711-0-0.err"), "err0\n");
+}
+
+#[test]
+fn errors_follow_the_output_and_tasks_share_a_file_without_loss() {
+    let site = Site::new();
+    for (flags, expected) in
+        [("", "err0 err1 out0 out1"), ("-l", "0: err0 0: out0 1: err1 1: out1")]
+    {
+        site.script(&format!("-O -n2 -o log {flags}"), BOTH).run().prints(&[]);
+        assert_eq!(site.shell("sort log | xargs").run().stdout.trim(), expected);
+    }
+}
+
+#[test]
+fn a_file_is_emptied_unless_the_mode_is_append() {
+    let site = Site::new();
+    site.write("log", "a much longer line\n");
+    site.steprun("-o log echo one").run().succeeds();
+    site.steprun("-o log --open-mode=append echo two").run().succeeds();
+    assert_eq!(site.read("log"), "one\ntwo\n");
+}
+
+#[test]
+fn a_rank_or_none_chooses_whose_output_is_shown() {
+    let site = Site::new();
+    assert_eq!(site.script("-O -n3 -o 1 -e none", BOTH).run().prints(&["out1"]).stderr, "");
+    assert_eq!(site.script("-O -n3 -l -o none -e 2", BOTH).run().prints(&[]).stderr, "2: err2\n");
+    site.steprun("-O -n3 -o 3 true").run().is_refused(&["no rank 3", "./3"]);
+}
+
+#[test]
+fn a_backslash_turns_fields_off_and_an_unknown_field_is_refused() {
+    let site = Site::new();
+    site.steprun(r"-o \%t echo hi").run().succeeds();
+    assert_eq!(site.read("%t"), "hi\n");
+    site.steprun("-o out.%q true").run().is_refused(&["%q", "%%"]);
+    site.steprun("-e out% true").run().is_refused(&["--error"]);
+    site.steprun("-o logs/out true").run().is_refused(&["logs/out", "make its directory"]);
+    site.shell("mkfifo fifo; steprun -o fifo true").run().is_refused(&["start its reader"]);
+}
+
+#[test]
+fn unbuffered_output_is_a_terminal_that_changes_no_byte() {
+    let outcome = Site::new().script("-u", r"test -t 1 && printf 'a\nb\r\003'").run();
+    assert_eq!(outcome.succeeds().stdout, "a\nb\r\u{3}");
+}

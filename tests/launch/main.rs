@@ -1,0 +1,14 @@
+//! Starting real tasks: what they get, what is refused, and that a refusal leaves nothing.
+
+mod binding;
+mod config;
+mod environment;
+mod failures;
+mod files;
+mod flags;
+mod hooks;
+mod input;
+mod labels;
+mod multi_prog;
+#[path = "../support/mod.rs"]
+mod support;

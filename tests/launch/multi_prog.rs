@@ -1,0 +1,39 @@
+//! `--multi-prog`.
+
+use crate::support::{Outcome, Run, Site};
+
+fn run(file: &str, extra: &str) -> Outcome {
+    let site = Site::new();
+    site.write("programs", file);
+    site.steprun(&format!("-l -O -n4 --multi-prog programs {extra}")).run()
+}
+
+#[test]
+fn each_rank_runs_its_line() {
+    let file = "# who does what\n\n3,1  echo task %t is \\\n  offset %o\n0 printf '[%s]' '%t a' b\\ c $HOME # note\n* echo rest %o\n";
+    let expected = [
+        "0: [%t a][b c][$HOME][x]",
+        "1: task 1 is offset 1 x",
+        "2: rest 0 x",
+        "3: task 3 is offset 0 x",
+    ];
+    run(file, "x").prints(&expected);
+    run(&format!("\u{feff}{}", file.replace('\n', "\r\n")), "x").prints(&expected);
+}
+
+#[test]
+fn a_wrong_file_starts_nothing() {
+    let faults: &[(&str, &[&str])] = &[
+        ("0-1 echo a", &["no program for rank 2-3"]),
+        ("0-3 echo a\n2 echo b", &["line 2", "rank 2 already"]),
+        ("0-4000000000 echo a", &["line 1", "no rank 4"]),
+        ("0, 1 echo a", &["line 1", "no spaces"]),
+        ("* echo a\n0 echo b", &["line 2", "last"]),
+        ("\n0-3", &["line 2", "no program"]),
+        ("* echo 'a", &["never closed"]),
+    ];
+    for (file, phrases) in faults {
+        run(file, "").is_refused(phrases);
+    }
+    assert_eq!(run("0-2 echo a\n3 no-such-program", "").exits(127).stdout, "");
+}

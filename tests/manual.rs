@@ -1,0 +1,118 @@
+//! The manual says what the programs do: its examples run, and its man pages match the flags.
+
+mod support;
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+
+use clap::{Command, CommandFactory};
+use clap_mangen::Man;
+use support::{NOBODY, Run, Site, is_root, isolated, project};
+
+/// In a man page, what follows this line is not generated.
+const BY_HAND: &str = ".\\\" The sections from here on are written by hand.\n";
+
+fn generated(mut command: Command) -> String {
+    command = command.disable_help_subcommand(true);
+    command.build();
+    let mut page = Vec::new();
+    let man =
+        Man::new(command.clone()).manual("steprun manual").source("steprun").date("2026-12-25");
+    for section in [Man::render_title, Man::render_name_section] {
+        section(&man, &mut page).unwrap();
+    }
+    let usage = command.render_usage().to_string();
+    page.extend(format!(".SH SYNOPSIS\n{}\n", usage.trim_start_matches("Usage: ")).bytes());
+    man.render_options_section(&mut page).unwrap();
+    for subcommand in command.get_subcommands() {
+        let mut options = Vec::new();
+        Man::new(subcommand.clone()).render_options_section(&mut options).unwrap();
+        let (name, about) = (subcommand.get_name(), subcommand.get_about().unwrap());
+        let heading = format!(".SH \"STEPCTL {}\"\n{about}.\n", name.to_uppercase());
+        page.extend(String::from_utf8(options).unwrap().replace(".SH OPTIONS\n", &heading).bytes());
+    }
+    // Each part comes with the same definition of the apostrophe.
+    let page = String::from_utf8(page).unwrap();
+    let preamble: String = page.split_inclusive('\n').take(2).collect();
+    preamble.clone() + &page.replace(&preamble, "")
+}
+
+#[test]
+fn the_man_pages_match_the_flags() {
+    let programs = [steprun::cli::steprun::command(), steprun::cli::stepctl::Stepctl::command()];
+    for command in programs {
+        let path = project(&format!("man/{}.1", command.get_name()));
+        let page = fs::read_to_string(&path).unwrap();
+        let expected = generated(command) + BY_HAND + page.split_once(BY_HAND).unwrap().1;
+        if std::env::var_os("UPDATE_MAN").is_some() {
+            fs::write(&path, expected).unwrap();
+        } else {
+            assert!(
+                page == expected,
+                "{} has drifted: run UPDATE_MAN=1 cargo test --test manual",
+                path.display()
+            );
+        }
+    }
+}
+
+/// Each command of a page's `console` blocks, and the lines shown after it.
+fn examples(page: &str) -> Vec<(String, Vec<&str>)> {
+    let mut examples: Vec<(String, Vec<&str>)> = Vec::new();
+    for line in page
+        .split("```console\n")
+        .skip(1)
+        .flat_map(|rest| rest.split("```").next().unwrap().lines())
+    {
+        match (line.strip_prefix("$ "), examples.last_mut()) {
+            (Some(command), _) => examples.push((command.into(), Vec::new())),
+            (None, Some((command, _))) if command.ends_with('\\') => {
+                *command += &format!("\n{line}")
+            }
+            (None, last) => last.unwrap().1.push(line),
+        }
+    }
+    examples
+}
+
+/// `...` stands for any lines.
+fn matches(shown: &[&str], printed: &[&str]) -> bool {
+    match shown {
+        [] => printed.is_empty(),
+        ["...", rest @ ..] => (0..=printed.len()).any(|skipped| matches(rest, &printed[skipped..])),
+        [line, rest @ ..] => {
+            printed.first().map(|first| first.trim_end()) == Some(line.trim_end())
+                && matches(rest, &printed[1..])
+        }
+    }
+}
+
+#[test]
+fn the_examples_print_what_the_pages_show() {
+    isolated(|| {
+        let pages = fs::read_dir(project("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let (mut count, mut wrong) = (0, String::new());
+        for path in pages.chain([project("README.md")]) {
+            let site = Site::new();
+            site.write("config.toml", format!("state_dir = {:?}\ngpu = []", site.path("state")));
+            let programs = site.install_programs();
+            site.command("cp").arg("-r").arg(project("examples")).arg(".").run().succeeds();
+            for (command, shown) in examples(&fs::read_to_string(&path).unwrap()) {
+                let mut shell = site.shell(&format!(
+                    "exec 2>&1; {}",
+                    command.replace("cargo run -q --", "steprun")
+                ));
+                shell.env("PATH", format!("{}:/usr/bin:/bin", programs.display()));
+                if is_root() {
+                    shell.uid(NOBODY).gid(NOBODY);
+                }
+                let printed = shell.run().stdout;
+                if !matches(&shown, &printed.lines().collect::<Vec<_>>()) {
+                    wrong += &format!("\n{}:\n$ {command}\n{printed}", path.display());
+                }
+                count += 1;
+            }
+        }
+        assert!(count > 0 && wrong.is_empty(), "these print something else:{wrong}");
+    });
+}

@@ -1,0 +1,274 @@
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::{NOBODY, Outcome, Run, Site, isolated, other_processes, project};
+
+const SECRET: &str = "only root may read this";
+
+/// Two GPUs, a secret, and a directory that only root may enter.
+fn site() -> Site {
+    let site = Site::confined().with_device_files(2);
+    let script = format!(
+        "umask 077; echo '0 echo {SECRET}' >secret; mkdir -p vault/open; chmod 777 vault/open"
+    );
+    site.shell(&script).run().succeeds();
+    site.shell(&format!("printf '#!/bin/sh\\necho print {SECRET}' >tool; chmod 700 tool"))
+        .run()
+        .succeeds();
+    site
+}
+
+/// The manager's call, for a user whose job has GPU 0. `user` is laid over the usual keys.
+fn call(site: &Site, flags: &str, user: Value) -> Command {
+    let mut all = json!({"uid": NOBODY, "gid": NOBODY, "cwd": site.path(""), "env": {"PATH": "/usr/bin:/bin"}});
+    all.as_object_mut().unwrap().extend(user.as_object().unwrap().clone());
+    site.write("job.json", json!({"job": "7", "gpus": [0], "user": all}).to_string());
+    site.shell(&format!("exec steprun --allocation - {flags} <job.json"))
+}
+
+fn as_user(site: &Site, args: &str) -> Outcome {
+    call(site, "", json!({"args": args.split(' ').collect::<Vec<_>>()})).run()
+}
+
+fn script(site: &Site, flags: &str, script: &str) -> Outcome {
+    call(site, flags, json!({"args": ["sh", "-c", script]})).run()
+}
+
+fn events(site: &Site) -> Vec<Value> {
+    site.read("status").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_task_has_the_users_identity_and_no_capability() {
+    let site = site();
+    let probe = "grep -E '^(Uid|Gid|Groups|CapInh|CapPrm|CapEff|CapAmb)' /proc/self/status | xargs";
+    call(&site, "", json!({"groups": [100, 200], "args": ["sh", "-c", probe]}));
+    // Even from a manager that has arranged for capabilities to survive a change of uid.
+    let manager =
+        "setpriv --groups 0 --inh-caps +chown --ambient-caps +chown --securebits +no_setuid_fixup";
+    let (ids, none) = ("65534 65534 65534 65534", "0000000000000000");
+    site.shell(&format!("{manager} steprun --allocation job.json")).run().prints(&[&format!(
+        "Uid: {ids} Gid: {ids} Groups: 100 200 CapInh: {none} CapPrm: {none} CapEff: {none} CapAmb: {none}"
+    )]);
+    script(&site, "", "id -G").prints(&["65534"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_and_its_group_are_refused_as_the_user() {
+    let site = site();
+    for user in [
+        json!({"uid": 0}),
+        json!({"uid": -1}),
+        json!({"uid": u32::MAX}),
+        json!({"gid": 0}),
+        json!({"groups": [0]}),
+    ] {
+        call(&site, "echo ran", user).run().is_refused(&["error"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_environment_directory_and_limits_are_the_users_and_not_the_managers() {
+    let site = site();
+    let user = json!({"cwd": "/usr", "umask": "027", "limits": {"nofile": [100, 200]}, "env": {"MINE": "yes"},
+        "args": ["sh", "-c", "echo $MINE/$MANAGERS $(pwd) $(umask) $(ulimit -Sn) $(ulimit -Hn) $(ls /proc/self/fd)"]});
+    call(&site, "7<secret --status-fd=8 8>status", user)
+        .env("MANAGERS", "token")
+        .run()
+        .prints(&["yes/ /usr 0027 100 200 0 1 2 3"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_flag_reads_a_file_that_only_root_may() {
+    let site = site();
+    let attempts = [
+        ("-i secret cat", "denied"),
+        ("-D vault/open pwd", "denied"),
+        ("--multi-prog secret", "denied"),
+        ("--task-prolog ./tool true", "denied"),
+        ("--task-epilog ./tool true", "denied"),
+        ("./tool", "denied"),
+        ("-i /proc/self/environ cat", "denied"),
+        ("--config secret true", "manager's"),
+        ("--topo=secret true", "manager's"),
+        ("--topology secret", "manager's"),
+        ("--allocation secret true", "manager's"),
+    ];
+    for (args, cause) in attempts {
+        let outcome = as_user(&site, args).says(&[cause]);
+        assert!(
+            outcome.status > Some(124) && !format!("{outcome:?}").contains(SECRET),
+            "{outcome:?}"
+        );
+    }
+    call(&site, "pwd", json!({"cwd": site.path("vault/open")})).run().is_refused(&["denied"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_flag_writes_a_file_that_only_root_may() {
+    let site = site();
+    script(&site, "", "ln -s secret link").succeeds();
+    let before = site.read("secret");
+    for args in ["-o secret", "-e link", "-l -o secret", "-o vault/open/new"] {
+        as_user(&site, &format!("{args} echo overwritten")).is_refused(&["denied"]);
+    }
+    for descriptor in 3..24 {
+        let args =
+            json!({"args": ["-o", format!("/proc/self/fd/{descriptor}"), "echo", "overwritten"]});
+        call(&site, "7>>secret --status-fd=8 8>status", args)
+            .run()
+            .is_refused(&["no such descriptor"]);
+        assert!(!site.read("status").contains("overwritten"));
+    }
+    assert_eq!(site.read("secret"), before);
+    as_user(&site, "-o mine true").succeeds();
+    assert_eq!(site.path("mine").metadata().unwrap().uid(), NOBODY);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_users_environment_steers_nothing_that_root_does() {
+    let site = site();
+    site.write(
+        "mine.toml",
+        format!("state_dir = {:?}\nconfine.devices = 'none'", site.path("vault/state")),
+    );
+    let env = json!({"STEPRUN_CONFIG": site.path("mine.toml"), "TMPDIR": site.path("vault/open"),
+        "CUDA_VISIBLE_DEVICES": "0,1", "SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": "0,1", "STEPRUN_GPUS": "0,1"});
+    call(&site, "", json!({"env": env, "args": ["sh", "-c", "echo $STEPRUN_GPUS; : <gpu1"]}))
+        .run()
+        .says(&["not permitted"]);
+    site.shell("find vault -mindepth 1").run().prints(&["vault/open"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_user_cannot_loosen_the_confinement_or_the_managers_flags() {
+    let site = site();
+    as_user(&site, "--confine-devices=none true").is_refused(&["--confine-devices", "manager's"]);
+    as_user(&site, "--status-fd=1 true").is_refused(&["manager's"]);
+    as_user(&site, "--per-rank true").is_refused(&["--per-rank"]);
+    as_user(&site, "--gres=gpu:2 true").is_refused(&["gpu"]);
+    as_user(&site, "-i gpu1 true").is_refused(&["not permitted"]);
+    call(&site, "-t 5", json!({"args": ["-t", "0", "true"]}))
+        .run()
+        .is_refused(&["--time", "manager's"]);
+    call(&site, "-- echo ran", json!({"args": ["id"]})).run().is_refused(&["the command"]);
+    call(&site, "-l -- echo ran", json!({"args": ["-O", "-n2"]}))
+        .run()
+        .prints(&["0: ran", "1: ran"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_user_may_set_the_inheritance_mode_unless_it_is_locked() {
+    let user = || json!({"env": {"STEPRUN_GRES_INHERIT": "none"}, "args": ["printenv", "CUDA_VISIBLE_DEVICES"]});
+    call(&site(), "", user()).run().prints(&[""]);
+    call(&site().set("locked", "['gres']"), "", user()).run().is_refused(&["locks"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_trusts_no_config_that_another_could_have_changed() {
+    let tampering = [
+        "cp config.toml used; chown nobody used",
+        "cp config.toml used; chmod 666 used",
+        "ln -s config.toml used; chown -h nobody used",
+        "mkdir theirs; cp config.toml theirs; chown nobody theirs; ln -s theirs/config.toml used",
+    ];
+    for change in tampering {
+        let site = site();
+        site.shell(change).run().succeeds();
+        call(&site, "--config used echo ran", json!({})).run().is_refused(&["does not trust"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_task_cannot_reach_into_the_keeper_and_killing_it_ends_the_step() {
+    isolated(|| {
+        let site = site();
+        script(&site, "", "cat /proc/$PPID/environ || ls /proc/$PPID/fd/")
+            .exits(2)
+            .says(&["denied"]);
+        script(&site, "--status-fd=3 3>status", "setsid sleep 1000 & kill -KILL $PPID; wait")
+            .is_refused(&["keeper"]);
+        assert_eq!(other_processes(), [] as [String; 0]);
+        assert_eq!(events(&site).last().unwrap()["status"], 125);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_status_stream_has_the_plan_each_tasks_end_and_any_error() {
+    isolated(|| {
+        let site = site();
+        script(&site, "-Q -O -n2 --status-fd=3 3>status", "[ $STEPRUN_RANK = 0 ] || kill -TERM $$")
+            .exits(143);
+        let seen = events(&site);
+        assert_eq!(seen[0]["plan"]["tasks"][1]["gpus"], json!([0]));
+        let task = |rank, status, signal: Value| {
+            json!({"version": 1, "event": "task", "rank": rank, "status": status, "signal": signal,
+                   "ended_by_steprun": false, "out_of_memory": false})
+        };
+        assert_eq!(
+            seen[1..],
+            [
+                task(0, 0, Value::Null),
+                task(1, 143, 15.into()),
+                json!({"version": 1, "event": "end", "status": 143})
+            ]
+        );
+
+        call(&site, "--status-fd=3 3>status", json!({"args": ["gone"]})).run().exits(127);
+        let kinds: Vec<Value> = events(&site).iter().map(|event| event["event"].clone()).collect();
+        assert_eq!(kinds, ["plan", "error", "end"]);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn it_refuses_to_run_setuid_or_to_name_a_user_without_root() {
+    let site = site();
+    let program = site.install_programs().join("steprun");
+    call(&site, "", json!({}));
+    site.command(&program)
+        .args(["--allocation", "job.json", "true"])
+        .uid(NOBODY - 1)
+        .run()
+        .is_refused(&["only root"]);
+    // As a setuid program starts, whether or not this file system honours the bit.
+    site.command("setpriv")
+        .args(["--ruid", "65534"])
+        .arg(&program)
+        .arg("true")
+        .run()
+        .is_refused(&["setuid"]);
+}
+
+#[test]
+#[ignore = "needs root, and jq for the example"]
+fn the_example_hook_runs_a_users_step() {
+    let site = site();
+    let mut hook = site.command(project("examples/manager-hook"));
+    hook.args([
+        "4711",
+        "nobody",
+        "1",
+        "/tmp",
+        "-l",
+        "sh",
+        "-c",
+        "echo $(id -un) $STEPRUN_JOB_ID $STEPRUN_GPUS '$(id)'; exit 3",
+    ]);
+    let outcome = hook.run().exits(3).says(&["job 4711: task 0 ended with status 3"]);
+    assert_eq!(outcome.stdout, "0: nobody 4711 1 $(id)\n");
+}

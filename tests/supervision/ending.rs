@@ -1,0 +1,128 @@
+//! Exit statuses, and the ways that steprun ends a step.
+
+use std::process::Stdio;
+
+use crate::nothing_is_left;
+use crate::support::{Run, Site, isolated};
+
+/// Task 0 waits until task 1 is ready, and then runs `first`.
+fn pair(site: &Site, flags: &str, first: &str, second_prepares: &str) -> crate::support::Outcome {
+    let script = format!(
+        "if [ $STEPRUN_RANK = 0 ]; then until [ -e ready ]; do sleep 0.02; done; rm ready; {first}; \
+         else {second_prepares}; sleep 1000 & touch ready; wait; fi"
+    );
+    let outcome = site.script(&format!("-O -n2 {flags}"), &script).run();
+    nothing_is_left();
+    outcome
+}
+
+#[test]
+fn the_status_is_the_highest_of_the_tasks() {
+    isolated(|| {
+        let site = Site::new();
+        site.script("-O -n3", "exit $((STEPRUN_RANK % 2 * 5 + 1))").run().exits(6);
+        site.script("-O -n2", "[ $STEPRUN_RANK = 0 ] || kill -SEGV $$")
+            .run()
+            .exits(139)
+            .says(&["task 1", "SIGSEGV"]);
+        site.script("", "kill -40 $$").run().exits(168).says(&["signal 40"]);
+    });
+}
+
+#[test]
+fn the_first_task_to_fail_is_named_with_its_gpu_and_cause() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let script =
+            "[ $STEPRUN_RANK = 1 ] && exit 3; until [ -s log ]; do sleep 0.02; done; exit 4";
+        site.shell(&format!("steprun -l -O -n2 --gpus-per-task=1 sh -c '{script}' 2>log"))
+            .run()
+            .exits(4);
+        assert_eq!(site.read("log"), "steprun: task 1 (GPU 1) exited with status 3\n");
+    });
+}
+
+#[test]
+fn kill_on_bad_exit_ends_the_rest_and_leaves_them_out_of_the_status() {
+    isolated(|| {
+        pair(&Site::new(), "-K", "exit 3", "trap 'echo told; exit 99' TERM")
+            .exits(3)
+            .says(&["task 0", "ending"]);
+    });
+}
+
+#[test]
+fn wait_ends_the_rest_after_the_first() {
+    isolated(|| {
+        pair(&Site::new(), "-W1", "exit 0", ":").exits(0).says(&["--wait", "1 task"]);
+    });
+}
+
+#[test]
+fn a_task_that_ignores_term_is_killed_after_the_grace_period() {
+    isolated(|| {
+        pair(&Site::new(), "-K --grace=1", "exit 3", "trap '' TERM").exits(3).says(&["--grace"]);
+    });
+}
+
+#[test]
+fn a_stopped_task_that_is_out_of_time_is_continued_and_told() {
+    isolated(|| {
+        let outcome = Site::new()
+            .script(
+                "-t 0:2 --grace=1000",
+                "trap 'echo told; exit' TERM; kill -STOP $$; sleep 1000 & wait",
+            )
+            .run();
+        assert_eq!(outcome.exits(124).says(&["--time"]).stdout, "told\n");
+        nothing_is_left();
+    });
+}
+
+#[test]
+fn the_time_limit_holds_while_nobody_reads_the_output() {
+    isolated(|| {
+        let site = Site::new();
+        let mut step = site
+            .steprun("-l -t 0:1 --grace=1 yes")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        assert_eq!(step.wait().unwrap().code(), Some(124));
+        nothing_is_left();
+    });
+}
+
+#[test]
+fn daemonised_grandchildren_end_with_the_step() {
+    isolated(|| {
+        for flags in ["", "-l", "-O -n3 --gres=gpu:1"] {
+            let script = "setsid -f sh -c 'setsid sleep 1000 & touch up; sleep 1000'; until [ -e up ]; do sleep 0.02; done";
+            Site::new().with_gpus(1).script(flags, script).run().succeeds();
+            nothing_is_left();
+        }
+    });
+}
+
+#[test]
+fn a_child_that_the_shell_left_us_is_not_the_steps_to_end() {
+    isolated(|| {
+        let script = "exec steprun echo kept > >(cat >/dev/null; sleep 0.3; echo survived >&2)";
+        Site::new().command("bash").args(["-c", script]).run().succeeds().says(&["survived"]);
+    });
+}
+
+#[test]
+fn a_service_stays_up_as_a_background_step() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let script = "steprun --overlap -J service sh -c 'trap \"echo stopped; exit\" TERM; echo $$ >pid; sleep 1000 & wait' &
+            service=$!
+            until [ -s pid ]; do sleep 0.02; done
+            steprun --gres=gpu:1 sh -c 'kill -0 $(cat pid) && echo served'
+            kill $service; wait";
+        site.shell(script).run().prints(&["served", "stopped"]);
+        nothing_is_left();
+    });
+}

@@ -1,0 +1,103 @@
+//! Signals sent to the launcher.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Stdio};
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+
+use crate::support::{Outcome, Run, Site, eventually, isolated, other_processes, processes};
+use crate::{nothing_is_left, until_stopped, until_there_are};
+
+/// Without a keeper, and with one.
+const SHAPES: [(&str, usize); 2] = [("", 1), ("-l -O -n2 --gres=gpu:1", 2)];
+
+/// Returns once each task has a `sleep` under it.
+fn start(site: &Site, (flags, tasks): (&str, usize), script: &str) -> (Child, Pid) {
+    let step = site
+        .script(flags, script)
+        .process_group(0)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    until_there_are(tasks, "sleep");
+    let launcher = Pid::from_raw(step.id() as i32);
+    (step, launcher)
+}
+
+fn finish(step: Child) -> Outcome {
+    step.wait_with_output().unwrap().into()
+}
+
+#[test]
+fn a_signal_reaches_each_tasks_whole_group() {
+    isolated(|| {
+        for shape in SHAPES {
+            for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2] {
+                let site = Site::new().with_gpus(1);
+                let (step, launcher) = start(
+                    &site,
+                    shape,
+                    "trap : TERM HUP USR1 USR2; sleep 1000; exit $(($? - 100))",
+                );
+                kill(launcher, signal).unwrap();
+                finish(step).exits(28 + signal as i32);
+                nothing_is_left();
+            }
+        }
+    });
+}
+
+#[test]
+fn a_task_that_dies_of_a_passed_signal_gives_its_status_quietly() {
+    isolated(|| {
+        let site = Site::new();
+        let (step, launcher) = start(&site, ("-O -n2", 2), "exec sleep 1000");
+        kill(launcher, Signal::SIGTERM).unwrap();
+        assert_eq!(finish(step).exits(143).stderr, "");
+    });
+}
+
+#[test]
+fn killing_the_launchers_whole_job_ends_the_tasks_and_their_children() {
+    isolated(|| {
+        for shape in SHAPES {
+            let site = Site::new().with_gpus(1);
+            let (mut step, launcher) = start(&site, shape, "trap '' TERM HUP; sleep 1000; :");
+            killpg(launcher, Signal::SIGKILL).unwrap();
+            step.wait().unwrap();
+            eventually("all have ended", || other_processes().is_empty());
+        }
+    });
+}
+
+#[test]
+fn killing_the_keeper_ends_even_daemons_and_says_so() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let (step, _) = start(&site, ("--gres=gpu:1", 1), "setsid sleep 1000; :");
+        let keeper = processes().into_iter().find(|process| process.name == "stepkeeper").unwrap();
+        kill(keeper.pid, Signal::SIGKILL).unwrap();
+        finish(step).is_refused(&["keeper", "SIGKILL"]);
+        nothing_is_left();
+        site.steprun("-I --gres=gpu:1 true").run().succeeds();
+    });
+}
+
+#[test]
+fn stopping_the_launcher_stops_the_tasks_until_it_is_continued() {
+    isolated(|| {
+        for shape in SHAPES {
+            let site = Site::new().with_gpus(1);
+            let (step, launcher) = start(&site, shape, "sleep 1000; :");
+            for (signal, stopped) in [(Signal::SIGTSTP, true), (Signal::SIGCONT, false)] {
+                kill(launcher, signal).unwrap();
+                until_stopped("sleep", stopped);
+                until_stopped("steprun", stopped);
+            }
+            kill(launcher, Signal::SIGTERM).unwrap();
+            finish(step).exits(143);
+        }
+    });
+}

@@ -1,0 +1,144 @@
+//! Ctrl-C, Ctrl-Z and `--pty`, typed at an interactive shell on a real terminal.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::Child;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::pty::openpty;
+
+use crate::support::{Run, Site, eventually, isolated, processes};
+use crate::{until_stopped, until_there_are};
+
+const PROMPT: &str = "ready> ";
+
+struct Session {
+    site: Site,
+    keyboard: File,
+    line: File,
+    screen: String,
+    shell: Child,
+}
+
+impl Session {
+    fn open() -> Self {
+        let (site, pty) = (Site::new().with_gpus(1), openpty(None, None).unwrap());
+        let (keyboard, line) = (File::from(pty.master), File::from(pty.slave));
+        let stream = || line.try_clone().unwrap();
+        let mut shell = site.command("setsid");
+        shell.args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("PS1", PROMPT);
+        let shell = shell.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
+        fcntl(&keyboard, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
+        let mut session = Self { site, keyboard, line, screen: String::new(), shell };
+        session.sees(PROMPT);
+        session
+    }
+
+    fn types(&mut self, keys: &str) -> &mut Self {
+        self.keyboard.write_all(keys.as_bytes()).unwrap();
+        self
+    }
+
+    /// Waits for `text`, and forgets all up to its end.
+    #[track_caller]
+    fn sees(&mut self, text: &str) -> &mut Self {
+        eventually(&format!("the screen shows {text:?}"), || {
+            let mut new = Vec::new();
+            let _ = self.keyboard.read_to_end(&mut new);
+            print!("{}", String::from_utf8_lossy(&new));
+            self.screen += &String::from_utf8_lossy(&new);
+            self.screen.contains(text)
+        });
+        self.screen = self.screen.split_once(text).unwrap().1.to_owned();
+        self
+    }
+
+    fn stty(&self, settings: &str) -> String {
+        self.site
+            .shell(&format!("stty {settings}"))
+            .stdin(self.line.try_clone().unwrap())
+            .run()
+            .succeeds()
+            .stdout
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.shell.kill().unwrap();
+        self.shell.wait().unwrap();
+    }
+}
+
+#[test]
+fn ctrl_c_ends_the_tasks_and_the_shells_loop() {
+    isolated(|| {
+        let mut session = Session::open();
+        for (flags, tasks) in [("", 1), ("-l -O -n2", 2)] {
+            session
+                .types(&format!("bash -c 'for i in 1 2; do steprun {flags} sleep 1000; done'\n"));
+            until_there_are(tasks, "sleep");
+            session
+                .types("\x03")
+                .sees(PROMPT)
+                .types("echo status $?\n")
+                .sees("status 130")
+                .sees(PROMPT);
+            assert_eq!(processes().len(), 1);
+        }
+    });
+}
+
+#[test]
+fn after_ctrl_z_the_shell_has_the_keyboard_and_after_fg_the_tasks_do() {
+    isolated(|| {
+        let mut session = Session::open();
+        for (flags, tasks) in [("", 1), ("-O -n2", 2)] {
+            session.types(&format!("steprun {flags} sed -u s/a/b/\n"));
+            until_there_are(tasks, "sed");
+            session.types("a1\n").sees("b1").types("\x1a").sees("Stopped").sees(PROMPT);
+            until_stopped("sed", true);
+            session.types("bg\n").sees(PROMPT);
+            until_stopped("sed", false);
+            session.types("echo $((6 * 7))\n").sees("42").sees(PROMPT);
+            session
+                .types("fg\n")
+                .sees("s/a/b/")
+                .types("a2\n")
+                .sees("b2")
+                .types("\x04")
+                .sees(PROMPT);
+        }
+    });
+}
+
+#[test]
+fn a_task_that_wants_the_terminal_fails_and_does_not_hang() {
+    isolated(|| {
+        Session::open().types("steprun cat /dev/tty\n").sees("No such device").sees(PROMPT);
+    });
+}
+
+#[test]
+fn pty_gives_a_whole_terminal_and_puts_ours_back() {
+    isolated(|| {
+        let mut session = Session::open();
+        session.stty("rows 30 cols 90");
+        let usual = session.stty("-g");
+        session
+            .types("PS1='in''side> ' steprun --pty --gres=gpu:1 bash --norc --noediting\n")
+            .sees("inside> ");
+        assert_ne!(session.stty("-g"), usual);
+        session.types("stty size; echo gpu $CUDA_VISIBLE_DEVICES\n").sees("30 90").sees("gpu 0");
+        session.stty("rows 40");
+        session.types("until stty size | grep ^4; do :; done\n").sees("40 90").sees("inside> ");
+
+        session.types("sleep 1000\n");
+        until_there_are(1, "sleep");
+        session.types("\x1a").sees("Stopped").sees("inside> ").types("fg\n");
+        until_stopped("sleep", false);
+        session.types("\x03").sees("inside> ").types("exit 5\n").sees(PROMPT);
+        session.types("echo status $?\n").sees("status 5");
+        assert_eq!(session.stty("-g"), usual);
+    });
+}
