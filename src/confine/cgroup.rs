@@ -26,7 +26,8 @@ pub enum Version {
     V2,
 }
 
-/// Dropping it kills what is still in it, and removes it with all that is beneath it.
+/// Dropping it kills what is still in it, removes it with all that is beneath it, and sweeps up
+/// beside it.
 pub struct Cgroup {
     path: PathBuf,
     directory: File,
@@ -54,7 +55,7 @@ impl Cgroup {
     /// Makes a cgroup beneath this one, which is removed with it.
     pub fn subdivide(&self, name: &str) -> Result<PathBuf> {
         let path = self.path.join(name);
-        fs::create_dir(&path)
+        files::make(&path)
             .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
             .with_context(|| format!("cannot make a cgroup in {}", self.path.display()))?;
         Ok(path)
@@ -94,7 +95,9 @@ impl Drop for Cgroup {
         for attempt in 0..14 {
             match remove_tree(&self.path) {
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => self.kill(),
-                _ => return,
+                // It is gone, because a fork of ours came first, or it is not ours to remove.
+                Err(_) => return,
+                Ok(()) => return sweep(&self.path.with_file_name(""), self.version),
             }
             sleep(Duration::from_micros(50 << attempt));
         }
@@ -126,7 +129,7 @@ pub fn is_ours(path: &Path) -> bool {
 }
 
 /// Removes the empty cgroups that killed launchers left in `parent`. Ends no process.
-pub fn sweep(parent: &Path, version: Version) {
+fn sweep(parent: &Path, version: Version) {
     for child in files::children(parent).iter().filter(|child| is_ours(child)) {
         if let Ok(directory) = File::open(child)
             && directory.try_lock().is_ok()

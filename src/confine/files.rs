@@ -1,8 +1,8 @@
 //! Reading and writing the kernel's small control files, in as few system calls as will do.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -23,6 +23,11 @@ pub fn read(cgroup: &Path, name: &str) -> io::Result<String> {
 pub fn field(cgroup: &Path, name: &str, key: &str) -> Option<u64> {
     let text = read(cgroup, name).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+/// Whatever the umask, no other user can add to it.
+pub fn make(cgroup: &Path) -> io::Result<()> {
+    DirBuilder::new().mode(0o755).create(cgroup)
 }
 
 pub fn open(cgroup: &Path) -> Result<File> {

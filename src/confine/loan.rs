@@ -51,7 +51,7 @@ impl Loan {
             .with_context(|| format!("cannot read {}", path.display()))?;
         let is_off = |controller: &&&str| !enabled.split_whitespace().any(|on| on == **controller);
         for controller in controllers.iter().filter(is_off) {
-            match fs::create_dir(self.parent.join(format!("{MARKER}{controller}"))) {
+            match files::make(&self.parent.join(format!("{MARKER}{controller}"))) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 made => made.with_context(|| {
                     format!("cannot make a cgroup in {}", self.parent.display())
@@ -104,7 +104,6 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        cgroup::sweep(&self.parent, Version::V2);
         self.disable();
         let Some(aside) = self.aside.take() else { return };
         // These are the launcher and its forks.

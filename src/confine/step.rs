@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::cgroup::{self, Cgroup, Version};
+use super::cgroup::{Cgroup, Version};
 use super::filter::{self, Denied};
 use super::unified::UnifiedStep;
 use super::{Counters, Entrance, Home, Host, UnifiedEntrance, attach, files, legacy};
@@ -14,6 +14,7 @@ use crate::config::DeviceScope;
 use crate::message::Refusal;
 use crate::node::Node;
 use crate::plan::Plan;
+use crate::sys::bpf;
 
 /// The cgroups of one step. Dropping it kills what is left in them and removes them, and is
 /// harmless if a fork already has.
@@ -76,7 +77,7 @@ impl StepCgroups {
     /// A step that leaves our cgroup takes that cgroup's filters along, where we have the right.
     fn filter_step(&self, denied: &Denied, left_behind: Option<&Path>) -> Result<()> {
         let carried = match left_behind {
-            Some(own) if crate::sys::bpf::is_permitted() => attach::in_force(own)?,
+            Some(own) if bpf::is_permitted() => attach::in_force(own)?,
             _ => Vec::new(),
         };
         match (&self.legacy_devices, &self.unified) {
@@ -151,18 +152,6 @@ impl StepCgroups {
 
     fn unified_path(&self) -> Option<&Path> {
         self.unified.as_ref().map(|step| step.cgroup.path())
-    }
-}
-
-impl Drop for StepCgroups {
-    fn drop(&mut self) {
-        self.entrances.clear();
-        let legacy = [&mut self.legacy_cpuset, &mut self.legacy_memory, &mut self.legacy_devices];
-        for step in legacy.into_iter().filter_map(Option::take) {
-            let parent = step.path().with_file_name("");
-            drop(step);
-            cgroup::sweep(&parent, Version::V1);
-        }
     }
 }
 

@@ -110,7 +110,22 @@ mod guest {
 
     use super::*;
 
+    const FULL: u32 = 7;
     const RANDOM: u32 = 8;
+
+    /// What the next test guards against.
+    #[test]
+    #[ignore = "needs root and cgroup v2"]
+    fn a_filter_attached_carelessly_lifts_the_managers() {
+        let (job, site) = (Job::new(), confined_site(0));
+        job.deny(RANDOM, Descendants::Replace);
+        let step = job.v2().join("step");
+        std::fs::create_dir(&step).unwrap();
+        crate::job::attach_filter(&step, FULL, Descendants::Add);
+        let script =
+            format!("echo 0 >{}/cgroup.procs; sh opens /dev/random /dev/full", step.display());
+        site.shell(&script).run().prints(&["open EPERM"]);
+    }
 
     #[test]
     #[ignore = "needs root and cgroup v2"]

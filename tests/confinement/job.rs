@@ -113,9 +113,7 @@ impl Job {
 
     /// The manager's own filter, which denies one of the kernel's memory devices.
     pub fn deny(&self, minor: u32, descendants: Descendants) {
-        let program = filter::program(&[DeviceNumber { major: 1, minor }].into());
-        let (cgroup, program) = (File::open(self.v2()).unwrap(), bpf::load_device_filter(&program));
-        bpf::attach_device_filter(cgroup.as_fd(), program.unwrap().as_fd(), descendants).unwrap();
+        attach_filter(self.v2(), minor, descendants);
     }
 
     /// Gives the job's v2 cgroup to the user, as systemd does.
@@ -163,6 +161,12 @@ impl Drop for Job {
             }
         }
     }
+}
+
+pub fn attach_filter(cgroup: &Path, minor: u32, descendants: Descendants) {
+    let program = filter::program(&[DeviceNumber { major: 1, minor }].into());
+    let (cgroup, program) = (File::open(cgroup).unwrap(), bpf::load_device_filter(&program));
+    bpf::attach_device_filter(cgroup.as_fd(), program.unwrap().as_fd(), descendants).unwrap();
 }
 
 fn children(cgroup: &Path) -> Vec<PathBuf> {

@@ -40,8 +40,10 @@ fn check_with_stand_in_driver(variables: &str) -> Outcome {
         site.write(&format!("dev/nvidia{gpu}"), "");
     }
     site.write("dev/null", "");
+    let hide_real_gpus = "for real in class/drm class/kfd bus/pci/devices; do \
+                          test ! -d /sys/$real || mount -t tmpfs none /sys/$real; done";
     let script = format!(
-        "mount --bind driver /proc/driver && mount --bind /dev/null dev/null && mount --rbind dev /dev \
+        "{hide_real_gpus}; mount --bind driver /proc/driver && mount --bind /dev/null dev/null && mount --rbind dev /dev \
          && LD_LIBRARY_PATH=$PWD {variables} stepctl check --live"
     );
     site.command("unshare").args(["--map-root-user", "--mount", "sh", "-c", &script]).run()

@@ -14,4 +14,5 @@ mod devices;
 mod live;
 mod memory;
 mod parents;
+mod slurm;
 mod users;

@@ -46,6 +46,19 @@ mod root {
     }
 
     #[test]
+    #[ignore = "needs root"]
+    fn whatever_roots_umask_a_user_reads_its_cgroups_and_cannot_add_to_them() {
+        let (job, site) = (Job::new(), confined_site(2));
+        let cgroups: Vec<String> = job.directories().map(|it| it.display().to_string()).collect();
+        let find = format!("find {} -type d -writable", cgroups.join(" "));
+        site.write("look", format!("{find} && echo looked"));
+        let step = format!("{} -c1 --confine-devices=task sh look", for_user(&site));
+        for umask in ["000", "077"] {
+            job.batch(&site, &format!("umask {umask}; {step}")).run().prints(&["looked"]);
+        }
+    }
+
+    #[test]
     #[ignore = "needs root and 2 CPUs"]
     fn a_users_task_cannot_leave_or_loosen_its_cgroups() {
         let (job, site) = (Job::new(), confined_site(2));
