@@ -32,7 +32,7 @@ pub fn probe(cgroup: &Path) -> Result<(), Refusal> {
             "the device filter of {} allows no other beneath it",
             ancestor.display()
         ))
-        .remedy("have its owner attach it with BPF_F_ALLOW_MULTI")),
+        .remedy("start steprun outside that cgroup: under Slurm, in the batch script")),
         _ => Ok(()),
     }
 }

@@ -2,15 +2,16 @@
 
 mod guest_slurm {
     use crate::job::guest_site;
-    use crate::running::Running;
     use crate::support::{Run, Site, eventually};
 
-    const JOB: &str = "srun --quiet -n1 -c4 --mem=200M --gres=gpu:v100:2";
+    const JOB: &str = "--quiet -n1 -c4 --mem=200M --gres=gpu:v100:2";
+    const STEP: &str = "steprun -n1 -c1 --gres=gpu:1";
 
     /// The node's other two GPUs are left out, so that only Slurm's filter denies them.
     fn site() -> Site {
         let site = guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'");
-        site.set("confine.required", "true")
+        site.write("task", r#"test "$(sh widest)" = $STEPRUN_CPUS && sh opens /dev/gpu[0-3]"#);
+        site
     }
 
     fn wait_until_slurm_has_cleaned_up(site: &Site) {
@@ -22,25 +23,35 @@ mod guest_slurm {
 
     #[test]
     #[ignore = "needs the guest with Slurm"]
-    fn a_step_narrows_the_job_and_keeps_slurms_filter() {
+    fn in_a_batch_script_a_step_narrows_the_job_and_keeps_slurms_filter() {
+        let site = site().set("confine.required", "true");
+        let script = format!("{STEP} sh task; sh opens /dev/gpu[0-3]");
+        let job =
+            site.shell(&format!("sbatch {JOB} --wait -o out --wrap '{script}'; cat out")).run();
+        job.prints(&["open EPERM EPERM EPERM", "open open EPERM EPERM"]);
+        wait_until_slurm_has_cleaned_up(&site);
+    }
+
+    #[test]
+    #[ignore = "needs the guest with Slurm"]
+    fn under_srun_slurms_filter_allows_no_other() {
         let site = site();
-        site.write("task", r#"test "$(sh widest)" = $STEPRUN_CPUS && sh opens /dev/gpu[0-3]"#);
-        let step = "steprun -n1 -c1 --gres=gpu:1 sh task";
-        let script = format!("{JOB} sh -c '{step}; sh opens /dev/gpu[0-3]; exec {step} '");
-        let narrowed = "open EPERM EPERM EPERM";
-        site.shell(&script).run().prints(&[narrowed, "open open EPERM EPERM", narrowed]);
+        let job = site.shell(&format!("srun {JOB} {STEP} -v sh task")).run();
+        job.prints(&["open open EPERM EPERM"]).says(&["advisory", "allows no other beneath it"]);
         wait_until_slurm_has_cleaned_up(&site);
     }
 
     #[test]
     #[ignore = "needs the guest with Slurm"]
     fn slurm_still_ends_the_tasks_and_removes_the_cgroups() {
-        let site = site();
-        site.write("task", "setsid sleep 999 & echo $SLURM_JOB_ID; exec sleep 999");
-        for step in ["steprun -n1 -c1 sh task; exit", "exec steprun -n1 -c1 --mem=50M sh task"] {
-            let job = Running::start(&mut site.shell(&format!("{JOB} sh -c '{step}'")));
-            site.shell(&format!("scancel --signal=KILL {}", job.first_line)).run().succeeds();
-            drop(job);
+        let site = site().set("confine.required", "true");
+        for step in [format!("{STEP} sh daemon; exit"), format!("exec {STEP} --mem=50M sh daemon")]
+        {
+            site.write("daemon", "setsid sleep 999 & echo $SLURM_JOB_ID >job; exec sleep 999");
+            site.write("job", "");
+            site.shell(&format!("sbatch {JOB} --wrap '{step}'")).run().succeeds();
+            eventually("the step runs", || site.read("job").ends_with('\n'));
+            site.shell("scancel --full --signal=KILL $(cat job)").run().succeeds();
             wait_until_slurm_has_cleaned_up(&site);
         }
     }
