@@ -2,6 +2,9 @@
 //!
 //! A cgroup that holds processes cannot hand down the memory controller, and can hand down cpuset
 //! only to threaded cgroups. Our own always holds us.
+//!
+//! Threaded cgroups have a second merit: their processes stay in the parent's `cgroup.procs`, which
+//! is where Slurm looks for what to kill.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +14,7 @@ use anyhow::Result;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use cgroups_rs::fs::memory::MemController;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-use nix::unistd::getpid;
+use nix::unistd::{geteuid, getpid};
 
 use super::cgroup::{self, Cgroup, Version};
 use super::files;
@@ -34,17 +37,22 @@ pub struct Parent {
 enum Occupants {
     /// It has none, or it is the root, which the rule exempts.
     NoneThatCount,
-    /// We can step aside into a cgroup beneath it.
+    /// It is delegated to us alone, so we can step aside into a cgroup beneath it.
     OnlyUs,
-    /// It can be the root of a threaded subtree, or is in one.
-    Others,
+    /// They stay. It can be the root of a threaded subtree, or is in one.
+    Fixed,
     /// It has processes in ordinary cgroups beneath it too, which rules out threaded ones.
-    OthersAndBeneath,
+    FixedAndBeneath,
 }
 
 impl Parent {
     pub fn own(own: &OwnCgroups) -> Result<Self, Refusal> {
-        Ok(Self::at(own.writable_directory(Hierarchy::Unified)?, None))
+        let path = own.writable_directory(Hierarchy::Unified)?;
+        // A user's own tree, a container and a systemd unit are killed with all that is beneath.
+        let is_delegated = !geteuid().is_root()
+            || own.path(Hierarchy::Unified) == Some(Path::new("/"))
+            || path.extension().is_some_and(|kind| kind == "scope" || kind == "service");
+        Ok(Self::at(path, is_delegated, None))
     }
 
     /// The directory that `confine.cgroup_parent` names.
@@ -65,12 +73,12 @@ impl Parent {
             return Err(unusable("is outside the delegated tree that steprun runs in"));
         }
         let left_behind = (own != path).then_some(own);
-        Ok(Self::at(path, left_behind))
+        Ok(Self::at(path, true, left_behind))
     }
 
-    fn at(path: PathBuf, left_behind: Option<PathBuf>) -> Self {
+    fn at(path: PathBuf, is_delegated: bool, left_behind: Option<PathBuf>) -> Self {
         let controllers = files::read(&path, "cgroup.controllers").unwrap_or_default();
-        Self { occupants: occupants(&path), path, left_behind, controllers }
+        Self { occupants: occupants(&path, is_delegated), path, left_behind, controllers }
     }
 
     fn has(&self, controller: &str) -> bool {
@@ -95,22 +103,22 @@ impl Parent {
                 .remedy(format!("delegate it, as systemd's Delegate={controller} does")));
         }
         match (self.occupants, controller) {
-            (Occupants::NoneThatCount | Occupants::OnlyUs, _) | (Occupants::Others, "cpuset") => {
+            (Occupants::NoneThatCount | Occupants::OnlyUs, _) | (Occupants::Fixed, "cpuset") => {
                 Ok(())
             }
             _ => Err(Refusal::new(format!(
-                "{path} holds other processes, so it cannot hand down the {controller} controller"
+                "{path} holds processes, so it cannot hand down the {controller} controller"
             ))
-            .remedy("start steprun alone in a cgroup, or set confine.cgroup_parent")),
+            .remedy("start steprun alone in a delegated cgroup, or set confine.cgroup_parent")),
         }
     }
 }
 
-fn occupants(cgroup: &Path) -> Occupants {
+fn occupants(cgroup: &Path, is_delegated: bool) -> Occupants {
     match files::read(cgroup, "cgroup.type").as_deref() {
         Err(_) => return Occupants::NoneThatCount,
         Ok("domain") => {}
-        Ok(_) => return Occupants::Others,
+        Ok(_) => return Occupants::Fixed,
     }
     let is_busy_domain = |child: &PathBuf| {
         files::field(child, "cgroup.events", "populated") == Some(1)
@@ -118,9 +126,9 @@ fn occupants(cgroup: &Path) -> Occupants {
     };
     match files::read(cgroup, "cgroup.procs").as_deref() {
         Ok("") => Occupants::NoneThatCount,
-        Ok(list) if list == getpid().to_string() => Occupants::OnlyUs,
-        _ if files::children(cgroup).iter().any(is_busy_domain) => Occupants::OthersAndBeneath,
-        _ => Occupants::Others,
+        Ok(list) if is_delegated && list == getpid().to_string() => Occupants::OnlyUs,
+        _ if files::children(cgroup).iter().any(is_busy_domain) => Occupants::FixedAndBeneath,
+        _ => Occupants::Fixed,
     }
 }
 
@@ -139,9 +147,8 @@ impl UnifiedStep {
         let mut loan = Loan::on(&parent.path);
         let cgroup = Cgroup::create(&parent.path, Version::V2)?;
         let is_threaded = match parent.occupants {
-            Occupants::NoneThatCount | Occupants::OthersAndBeneath => false,
-            // Even with no cpuset of its own: an ordinary cgroup would deny other steps theirs.
-            Occupants::Others => parent.has("cpuset") || is_in_threaded_subtree(&parent.path),
+            Occupants::NoneThatCount | Occupants::FixedAndBeneath => false,
+            Occupants::Fixed => true,
             Occupants::OnlyUs => memory.is_none() && cpus.is_some() && is_only_child(&cgroup),
         };
         if is_threaded {
@@ -178,10 +185,6 @@ impl UnifiedStep {
         }
         Ok(part)
     }
-}
-
-fn is_in_threaded_subtree(cgroup: &Path) -> bool {
-    files::read(cgroup, "cgroup.type").is_ok_and(|kind| kind != "domain")
 }
 
 fn is_only_child(cgroup: &Cgroup) -> bool {

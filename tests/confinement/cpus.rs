@@ -118,7 +118,7 @@ mod guest {
         let enter = format!("echo 0 >{}/cgroup.procs; echo; cat", theirs.display());
         let _theirs = Running::start(&mut site.shell(&enter));
         let outcome = job.batch(&site, "steprun -v -c2 sh widest").run().prints(&["0-15"]);
-        outcome.says(&["holds other processes", "confine.cgroup_parent"]);
+        outcome.says(&["holds processes", "confine.cgroup_parent"]);
         assert_eq!(job.children(), [theirs]);
     }
 }

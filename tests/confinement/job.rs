@@ -64,9 +64,14 @@ pub struct Job {
 }
 
 impl Job {
+    /// Named as a systemd unit is.
     pub fn new() -> Self {
+        Self::with_suffix(".scope")
+    }
+
+    pub fn with_suffix(suffix: &str) -> Self {
         assert!(is_root(), "this test needs root");
-        let name = format!("test-{:x}", fastrand::u64(..));
+        let name = format!("test-{:x}{suffix}", fastrand::u64(..));
         let mut job = Self { cgroups: Vec::new() };
         for controller in
             ["cpuset", "devices", ""].into_iter().chain(is_guest().then_some("memory"))

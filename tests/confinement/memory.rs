@@ -55,9 +55,19 @@ mod guest {
     fn beside_other_processes_the_limit_is_reported_as_advisory() {
         let (job, site) = (Job::new(), guest_site());
         let step = format!("steprun --mem=32M {}", eat("64M"));
-        job.batch(&site, &step).run().succeeds().says(&["warning", "holds other processes"]);
+        job.batch(&site, &step).run().succeeds().says(&["warning", "holds processes"]);
         let site = site.set("confine.required", "true");
-        job.batch(&site, &step).run().is_refused(&["holds other processes"]);
+        job.batch(&site, &step).run().is_refused(&["holds processes"]);
+        job.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn in_a_managers_own_cgroup_no_process_leaves_its_list() {
+        let (job, site) = (Job::with_suffix("-task"), guest_site());
+        let listed = format!("grep -x $$ {}/cgroup.procs >/dev/null", job.v2().display());
+        let step = format!("exec steprun -c1 --mem=32M sh -c '{listed}'");
+        job.batch(&site, &step).run().succeeds().says(&["warning", "delegated cgroup"]);
         job.assert_as_found();
     }
 

@@ -1,8 +1,10 @@
 //! Root's steps in the cgroups of real Slurm jobs, on cgroup v2 with `ConstrainDevices`.
 
 mod guest_slurm {
+    use std::fs;
+
     use crate::job::guest_site;
-    use crate::support::{Run, Site, eventually};
+    use crate::support::{Run, Site, eventually, project};
 
     const JOB: &str = "--quiet -n1 -c4 --mem=200M --gres=gpu:v100:2";
     const STEP: &str = "steprun -n1 -c1 --gres=gpu:1";
@@ -43,8 +45,10 @@ mod guest_slurm {
 
     #[test]
     #[ignore = "needs the guest with Slurm"]
-    fn slurm_still_ends_the_tasks_and_removes_the_cgroups() {
-        let site = site().set("confine.required", "true");
+    fn scancel_ends_every_task_and_the_manuals_epilog_removes_the_cgroups() {
+        let manual = fs::read_to_string(project("docs/confinement.md")).unwrap();
+        let epilog = manual.lines().find(|line| line.contains("SLURM_JOB_ID")).unwrap();
+        let site = site();
         for step in [format!("{STEP} sh daemon; exit"), format!("exec {STEP} --mem=50M sh daemon")]
         {
             site.write("daemon", "setsid sleep 999 & echo $SLURM_JOB_ID >job; exec sleep 999");
@@ -52,6 +56,10 @@ mod guest_slurm {
             site.shell(&format!("sbatch {JOB} --wrap '{step}'")).run().succeeds();
             eventually("the step runs", || site.read("job").ends_with('\n'));
             site.shell("scancel --full --signal=KILL $(cat job)").run().succeeds();
+            eventually("the job ends", || site.shell("squeue --noheader").run().stdout.is_empty());
+            site.shell("pgrep -f '^(sleep 999|steprun)'").run().exits(1);
+
+            site.shell(epilog).env("SLURM_JOB_ID", site.read("job").trim()).run().succeeds();
             wait_until_slurm_has_cleaned_up(&site);
         }
     }
