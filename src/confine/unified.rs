@@ -48,8 +48,9 @@ enum Occupants {
 impl Parent {
     pub fn own(own: &OwnCgroups) -> Result<Self, Refusal> {
         let path = own.writable_directory(Hierarchy::Unified)?;
-        // A user's own tree, a container and a systemd unit are killed with all that is beneath.
+        // A user's tree, a step, a container and a systemd unit are killed with all beneath them.
         let is_delegated = !geteuid().is_root()
+            || cgroup::is_ours(&path)
             || own.path(Hierarchy::Unified) == Some(Path::new("/"))
             || path.extension().is_some_and(|kind| kind == "scope" || kind == "service");
         Ok(Self::at(path, is_delegated, None))
