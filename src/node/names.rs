@@ -133,7 +133,8 @@ mod tests {
                 {"pci": "05:00.0", "part": {"tile": 0}}, {"pci": "05:00.0", "part": {"tile": 1}}]}"#,
         )
         .unwrap();
-        let found = |name| node.find_gpu(name).map(|gpu| gpu.0).map_err(|error| error.to_string());
+        let found =
+            |name: &str| node.find_gpu(name).map(|gpu| gpu.0).map_err(|error| error.to_string());
         assert_eq!(found("GPU-AB12"), Ok(0));
         assert_eq!(found("GPU-ab1"), Ok(1));
         assert_eq!(found("00000000:04:00.0"), Ok(0));
