@@ -1,0 +1,40 @@
+//! steprun beside its peers, in the same run. `benches/run` installs them and runs this.
+//!
+//! With arguments, it runs only the parts that they name.
+
+mod compare;
+mod footprint;
+mod neighbour;
+mod peers;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+const PARTS: [(&str, fn()); 7] = [
+    ("one", peers::one_task),
+    ("confined", peers::one_confined_task),
+    ("many", peers::many_tasks),
+    ("output", peers::output),
+    ("memory", footprint::memory),
+    ("idle", footprint::wake_ups),
+    ("neighbour", neighbour::beside_a_flood),
+];
+
+fn main() {
+    let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["bare-loop", count] => peers::bare_loop(count.parse().unwrap()),
+        ["spin"] => neighbour::spin(),
+        ["flood"] => neighbour::flood(),
+        ["guest"] => peers::in_the_guest(),
+        ["in-job"] => peers::in_a_job(),
+        ref chosen => PARTS
+            .iter()
+            .filter(|(name, _)| chosen.is_empty() || chosen.contains(name))
+            .for_each(|(_, part)| part()),
+    }
+}
+
+/// This program, as a task or a peer.
+fn ourselves() -> String {
+    std::env::current_exe().unwrap().display().to_string()
+}

@@ -1,0 +1,172 @@
+//! How long a launch takes, against other ways to do the same.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::compare::compare;
+use crate::ourselves;
+use crate::support::{Run, Site};
+
+/// By its path, so that no one's search of `PATH` is timed.
+const TRUE: &str = "/usr/bin/true";
+const CONFINED: &str = "-c1 --gres=gpu:1";
+
+fn command(site: &Site, line: &str) -> Command {
+    let mut words = line.split_whitespace();
+    let mut command = site.command(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+fn taskset(site: &Site) -> Command {
+    command(site, &format!("/usr/bin/taskset -c 0 {TRUE}"))
+}
+
+/// As a user runs it: no config, the node discovered, and the default ledger.
+fn plain(site: &Site, words: &str) -> Command {
+    let mut step = site.steprun(words);
+    step.env_remove("STEPRUN_CONFIG");
+    step
+}
+
+/// Two stand-in GPUs, and a ledger in memory, as `/run/steprun` is.
+pub fn confined_site() -> (Site, tempfile::TempDir) {
+    let ledger = tempfile::tempdir_in("/dev/shm").unwrap();
+    let site =
+        Site::confined().with_device_files(2).set("state_dir", &format!("{:?}", ledger.path()));
+    let enforced =
+        site.steprun(&format!("{CONFINED} --dry-run --json")).run().json()["enforced"].clone();
+    assert!(enforced["cpus"] == true && enforced["devices"] == "step", "{enforced}");
+    (site, ledger)
+}
+
+pub fn one_task() {
+    let site = Site::new();
+    let ours = &mut plain(&site, TRUE);
+    compare("one task / taskset", "1.5", 2000, ours, &mut taskset(&site));
+    let peers = [
+        ("hwloc-bind", "-", "/usr/bin/hwloc-bind pu:0 --"),
+        ("MPICH's mpirun", "-", "/usr/bin/mpirun.mpich -hosts localhost -iface lo -n 1"),
+        (
+            "Open MPI's mpirun",
+            "0.05",
+            "/usr/bin/mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo -n 1",
+        ),
+    ];
+    for (name, target, line) in peers {
+        compare(
+            &format!("one task / {name}"),
+            target,
+            30,
+            ours,
+            &mut command(&site, &format!("{line} {TRUE}")),
+        );
+    }
+}
+
+pub fn one_confined_task() {
+    let (site, _ledger) = confined_site();
+    compare(
+        "one confined task / taskset",
+        "3",
+        500,
+        &mut site.steprun(&format!("{CONFINED} {TRUE}")),
+        &mut taskset(&site),
+    );
+}
+
+pub fn many_tasks() {
+    let site = Site::new();
+    let step = |count| plain(&site, &format!("-O -n{count} {TRUE}"));
+    compare(
+        "256 tasks / bare loop",
+        "1.25",
+        40,
+        &mut step(256),
+        &mut command(&site, &format!("{} bare-loop 256", ourselves())),
+    );
+    compare("2,560 tasks / 256 tasks", "12", 9, &mut step(2560), &mut step(256));
+}
+
+/// The limit: `posix_spawn` each, then wait for each.
+pub fn bare_loop(count: usize) {
+    let mut task = Command::new(TRUE);
+    let children: Vec<_> = (0..count).map(|_| task.spawn().unwrap()).collect();
+    children.into_iter().for_each(|mut child| assert!(child.wait().unwrap().success()));
+}
+
+pub fn output() {
+    let site = Site::new();
+    site.write("lines", format!("{}\n", "x".repeat(79)).repeat(250_000));
+    let cat = format!("/usr/bin/cat {}", "lines ".repeat(20));
+    compare(
+        "400 MB, labelled / cat",
+        "2",
+        15,
+        &mut plain(&site, &format!("-l {cat}")),
+        &mut command(&site, &cat),
+    );
+    compare(
+        "400 MB, unlabelled / cat",
+        "1",
+        15,
+        &mut plain(&site, &cat),
+        &mut command(&site, &cat),
+    );
+}
+
+/// The peers that need a machine of their own.
+pub fn in_the_guest() {
+    let (site, _ledger) = confined_site();
+    let ours = &mut site.steprun(&format!("{CONFINED} {TRUE}"));
+    compare("one confined task / taskset", "3", 50, ours, &mut taskset(&site));
+    // As little of a container as gives a cpuset and a device filter.
+    let container = json!({
+        "ociVersion": "1.0.0", "root": {"path": "root"},
+        "process": {"args": [TRUE], "cwd": "/", "user": {"uid": 0, "gid": 0}},
+        "mounts": [{"destination": "/proc", "type": "proc"}, {"destination": "/dev", "type": "tmpfs"},
+                   {"destination": "/usr", "source": "/usr", "options": ["rbind"]}],
+        "linux": {"namespaces": [{"type": "mount"}],
+                  "resources": {"cpu": {"cpus": "0"}, "devices": [{"allow": false, "access": "rwm"}]}}});
+    site.write("config.json", container.to_string());
+    site.shell("mkdir root && ln -s usr/lib usr/lib64 root").run().succeeds();
+    compare(
+        "one confined task / crun run",
+        "1",
+        30,
+        ours,
+        &mut command(&site, "/usr/bin/crun run --no-pivot bench"),
+    );
+
+    let script = format!("{} in-job", ourselves());
+    let mut job = site.command("sbatch");
+    job.env_remove("STEPRUN_CONFIG").args([
+        "--wait",
+        "-n1",
+        "--gres=gpu:1",
+        "-o",
+        "job",
+        "--wrap",
+        &script,
+    ]);
+    let outcome = job.run();
+    print!("{}", site.read("job"));
+    outcome.succeeds();
+}
+
+/// Both start one step of a job that is already running.
+pub fn in_a_job() {
+    let step = |launcher| {
+        let mut step = Command::new(launcher);
+        step.args(["-n1", TRUE]).stdin(std::process::Stdio::null());
+        step
+    };
+    compare(
+        "one step / srun",
+        "0.05",
+        15,
+        &mut step(env!("CARGO_BIN_EXE_steprun")),
+        &mut step("/usr/bin/srun"),
+    );
+}
