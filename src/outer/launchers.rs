@@ -51,7 +51,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         size: &["PMI_SIZE"],
         local_rank: &["PALS_LOCAL_RANKID"],
         local_size: &["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"],
-        complete: |_| Ok(()),
+        complete: |outer| number(&["PALS_NODEID"]).map(|node| outer.node_rank = node),
         identity: &["PALS_APID"],
         truth: || Truth::Cpuset,
         once_per_node: "mpiexec --ppn 1 --cpu-bind none",
@@ -144,9 +144,9 @@ fn truth_under_srun() -> Truth {
 }
 
 fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {
-    if let Some(node) = number(&["SLURM_NODEID"])? {
-        outer.local_size = super::counts_by_node("SLURM_STEP_TASKS_PER_NODE")?.get(node).copied();
-    }
+    outer.node_rank = number(&["SLURM_NODEID"])?;
+    let tasks = super::counts_by_node("SLURM_STEP_TASKS_PER_NODE")?;
+    outer.local_size = outer.node_rank.and_then(|node| tasks.get(node).copied());
     Ok(())
 }
 

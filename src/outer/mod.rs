@@ -12,7 +12,7 @@ pub use meeting::{Meeting, PMI_VARIABLES};
 pub use spread::{Spread, deal};
 
 use self::launchers::LAUNCHERS;
-use crate::allocation::{Allocation, Truth};
+use crate::allocation::{Allocation, PerNode, Truth};
 use crate::limits::MAX_TASKS;
 use crate::message::Refusal;
 
@@ -28,6 +28,7 @@ pub struct Outer {
     pub size: Option<usize>,
     pub local_rank: Option<usize>,
     pub local_size: Option<usize>,
+    pub node_rank: Option<usize>,
 }
 
 impl Outer {
@@ -51,6 +52,7 @@ impl Outer {
             size: number(launcher.size)?,
             local_rank: number(launcher.local_rank)?,
             local_size: number(launcher.local_size)?,
+            node_rank: None,
         };
         (launcher.complete)(&mut outer)?;
         outer.check()?;
@@ -105,17 +107,10 @@ pub fn number(names: &[&str]) -> Result<Option<usize>, Refusal> {
 /// One of Slurm's lists, such as `2(x3),1`, written out. Empty if it is not set.
 pub fn counts_by_node(name: &str) -> Result<Vec<usize>, Refusal> {
     let Some(text) = variable(name) else { return Ok(Vec::new()) };
-    let mut counts = Vec::new();
-    for run in text.split(',') {
-        let (count, nodes) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
-        match (count.parse::<u32>(), nodes.parse::<usize>()) {
-            (Ok(count), Ok(nodes)) if nodes <= MAX_TASKS - counts.len() => {
-                counts.resize(counts.len() + nodes, count as usize);
-            }
-            _ => return Err(unusable(name, &text, "a list of counts such as 2(x3),1")),
-        }
-    }
-    Ok(counts)
+    let counts =
+        PerNode::parse(&text).map(|counts| counts.each().take(MAX_TASKS + 1).collect::<Vec<_>>());
+    (counts.ok().filter(|counts| counts.len() <= MAX_TASKS))
+        .ok_or_else(|| unusable(name, &text, "a list of counts such as 2(x3),1"))
 }
 
 fn unusable(name: &str, text: &str, expected: &str) -> Refusal {

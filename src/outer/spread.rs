@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{unusable, variable};
-use crate::allocation::InheritedFlag;
+use crate::allocation::{Allocation, InheritedFlag};
 use crate::message::Refusal;
 
 const VERSION: u32 = 1;
@@ -37,11 +37,17 @@ impl Spread {
             .ok_or_else(|| unusable(Self::VARIABLE, &text, "from this version of steprun"))
     }
 
-    pub fn inherited(&self) -> Vec<InheritedFlag> {
-        let flags = self.inherited.iter().cloned();
-        flags
-            .map(|(flag, value, source)| InheritedFlag { flag: flag.leak(), value, source })
-            .collect()
+    /// Makes a copy's allocation give the defaults that the job's script had.
+    pub fn restore_defaults(&self, allocation: &mut Allocation) {
+        let restore = |(flag, value, source): (String, _, _)| InheritedFlag {
+            flag: flag.leak(),
+            value,
+            source,
+        };
+        allocation.inherited = self.inherited.iter().cloned().map(restore).collect();
+        if let Some(job) = &mut allocation.slurm {
+            job.stated.extend(self.inherited.iter().map(|(.., source)| &*source.clone().leak()));
+        }
     }
 }
 

@@ -23,8 +23,7 @@ pub struct Exchange {
 
 #[derive(Clone, Default)]
 struct Task {
-    /// How many programs it has initialised: a script may run one after another.
-    programs: usize,
+    initialized: bool,
     finalized: bool,
     waiting: bool,
     ended: bool,
@@ -64,7 +63,7 @@ impl Exchange {
         self.tasks[rank].ended = true;
         self.first_ended.get_or_insert((rank, status));
         // The others may be waiting for it inside the MPI library, where we cannot see them.
-        let unfinished = self.tasks[rank].programs > 0 && !self.tasks[rank].finalized;
+        let unfinished = self.tasks[rank].initialized && !self.tasks[rank].finalized;
         if unfinished && self.tasks.iter().any(|task| !task.ended && !task.finalized) {
             let reason = "ended without calling MPI_Finalize".into();
             return Err(Abort { rank, status: status.max(1), reason });
@@ -87,12 +86,11 @@ impl Exchange {
         let command = request.text("cmd").ok_or("a message with no command")?;
         let field = |key| request.get(key).ok_or_else(|| format!("{command} with no {key}"));
         let size = self.tasks.len().to_string();
-        let node = Space::Node(self.tasks[rank].programs);
         let ok = reply(&request, Ok(()));
         let failure = |why| reply(&request, Err(why));
         Ok(Some(match command {
             "init" => {
-                self.tasks[rank].programs += 1;
+                self.tasks[rank].initialized = true;
                 self.tasks[rank].finalized = false;
                 match field("pmi_version")? {
                     b"1" => ok.with("pmi_version", "1").with("pmi_subversion", "1"),
@@ -140,13 +138,13 @@ impl Exchange {
                 return Ok(None);
             }
             "info-putnodeattr" => {
-                self.store.put(node, field("key")?, field("value")?)?;
+                self.store.put(Space::Node, field("key")?, field("value")?)?;
                 self.wake_watchers();
                 ok
             }
             "info-getnodeattr" => {
                 let waits = request.get("wait").is_some_and(|it| it.eq_ignore_ascii_case(b"true"));
-                match self.store.get(node, field("key")?) {
+                match self.store.get(Space::Node, field("key")?) {
                     None if waits => {
                         self.begin_waiting(rank)?;
                         self.watchers.push((rank, request));
@@ -190,7 +188,7 @@ impl Exchange {
         self.watchers.retain(|(rank, request)| {
             let task = &mut self.tasks[*rank];
             let key = request.get("key").unwrap_or_default();
-            if let Some(value) = self.store.get(Space::Node(task.programs), key) {
+            if let Some(value) = self.store.get(Space::Node, key) {
                 self.outbox.push((*rank, found(request, Some(value))));
                 task.waiting = false;
             }

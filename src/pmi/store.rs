@@ -10,9 +10,8 @@ const ENTRY_BYTES: usize = 192;
 pub enum Space {
     /// The key-value space, and the job's attributes.
     Job,
-    /// The node attributes of the tasks' nth program. Clients wait for these with no barrier, so
-    /// those of an earlier program must not answer.
-    Node(usize),
+    /// PMI-2's node attributes.
+    Node,
     /// `MPI_Publish_name`.
     Names,
 }

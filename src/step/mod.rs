@@ -63,13 +63,12 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
         }
         None => (Node::discover(config.gpus.as_deref())?, Truth::Process),
     };
-    let allocation = Allocation::find(&node, file, truth)?;
+    let mut allocation = Allocation::find(&node, file, truth)?;
+    spread.iter().for_each(|spread| spread.restore_defaults(&mut allocation));
     if !options.parallel.per_rank {
         voice.say_all(node.notices.iter().chain(&allocation.notices));
     }
-    let inherited = spread.as_ref().map(Spread::inherited);
-    let request =
-        Request::new(&options.placement, inherited.as_ref().unwrap_or(&allocation.inherited))?;
+    let request = Request::new(&options.placement, &allocation.inherited)?;
     details::learn(&mut node, &allocation, &config, &request, voice)?;
     if options.parallel.per_rank {
         return per_rank::run(options, &config, &node, &allocation, request);

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::Options;
@@ -67,16 +67,18 @@ impl Peers {
     ) -> Result<Self> {
         let among = outer.as_ref().filter(|_| copies > 1);
         if mpi == Mpi::Torch && among.is_some() && meeting.is_none() && !Master::is_given() {
-            meeting = Meeting::join()?;
+            meeting = Meeting::join().map_err(|error| {
+                Refusal::new(format!("{error:#}"))
+                    .remedy("it serves one step; for another, export MASTER_ADDR and MASTER_PORT")
+            })?;
         }
         let master = match (mpi, among, &mut meeting) {
             (Mpi::Torch, None, _) => Some(Master::on_this_node()?),
             (Mpi::Torch, Some(outer), Some(meeting)) => Some(Master::agreed(outer, meeting)?),
             (Mpi::Torch, Some(outer), None) => Some(Master::derived(outer)?),
             // The long wait, for other steps' holds, is best done while signals can end it.
-            (_, _, meeting) => {
-                meeting.as_mut().map(|it| it.agree(None)).transpose().map(|_| None)?
-            }
+            (_, _, Some(meeting)) => meeting.agree(None).map(|_| None)?,
+            (_, _, None) => None,
         };
         let hides_pmi = meeting.is_some() || mpi == Mpi::Pmi2 || (outer.is_some() && tasks > 1);
         Ok(Self { outer, master, meeting: meeting.into(), hides_pmi })
@@ -138,7 +140,7 @@ pub fn server(options: &Options, tasks: usize) -> Result<Option<pmi::Server>> {
         return Ok(None);
     }
     // A process id alone repeats between containers that share /dev/shm.
-    let Ok(now) = std::time::UNIX_EPOCH.elapsed() else { bail!("the clock is before 1970") };
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     let name = format!("steprun-{}-{}", std::process::id(), now.subsec_nanos());
     pmi::Server::new(&name, tasks).map(Some)
 }

@@ -102,7 +102,8 @@ impl Span {
         if outer.local_rank.is_none() {
             let claim = outer::claim(&format!("{:?} node {}", outer.identity(), outer.rank));
             self._claim = Some(claim.map_err(|_| crowded("more than one copy".into()))?);
-            self.nodes = asked_nodes.or(outer.size).unwrap_or(inputs.allocation.nodes.max(1));
+            let of_job = inputs.allocation.sources.nodes.as_ref().map(|_| inputs.allocation.nodes);
+            self.nodes = asked_nodes.or(outer.size).or(of_job).unwrap_or(0);
         } else {
             self.nodes = outer.size.or(asked_nodes).unwrap_or(0);
         }
@@ -145,7 +146,7 @@ impl Span {
     fn reach_out(&mut self, options: &Options, inputs: Inputs<'_>) -> Result<()> {
         let allocation = inputs.allocation;
         let is_described = options.inputs.topology.is_some();
-        let is_slurm = allocation.manager == Some("slurm");
+        let is_slurm = allocation.manager == Some("slurm") && allocation.user.is_none();
         if !is_slurm && !is_described {
             let manager = allocation.manager.unwrap_or_default();
             let cause = format!(

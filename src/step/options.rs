@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 
-use super::mpi::ParallelFlags;
+use super::mpi::{Mpi, ParallelFlags};
 use crate::config::PolicyFlags;
 use crate::launch::TaskFlags;
 use crate::message::{Level, Voice};
@@ -82,6 +82,15 @@ pub struct InputFlags {
 impl Options {
     pub fn is_dry_run(&self) -> bool {
         self.step.dry_run || self.inputs.topology.is_some()
+    }
+
+    /// As under torchrun, a failure ends the step: the others would wait in a collective.
+    pub fn ending(&self) -> EndingFlags {
+        let implied = (self.parallel.mpi == Mpi::Torch).then_some(1);
+        EndingFlags {
+            kill_on_bad_exit: self.ending.kill_on_bad_exit.or(implied),
+            ..self.ending.clone()
+        }
     }
 
     pub fn voice(&self) -> Voice {

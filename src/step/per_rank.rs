@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 
 use super::mpi::{Mpi, Peers};
@@ -59,8 +59,9 @@ pub fn run(
     let plan = idle_plan(inputs).map_err(|refusal| with_outer_flags(refusal, &outer, inputs))?;
     if speaks {
         options.voice().say_all(&plan.notices);
-        let table =
-            (options.step.verbose > 0).then(|| report::plan::table(&plan)).unwrap_or_default();
+    }
+    if speaks && options.step.verbose > 0 {
+        let table = report::plan::table(&plan);
         table.lines().for_each(|line| options.voice().say(&Notice::detail(line)));
     }
     become_task(options, inputs, &plan, outer, rank)
@@ -78,15 +79,28 @@ fn become_task(
     if let Some(list) = &options.task.export {
         inherited.export(list, &plan.tasks[rank].env)?;
     }
-    let world = world(&outer, inputs.request, plan.tasks.len(), rank)?;
+    let here = plan.tasks.len();
+    let size = outer.size.or(inputs.request.nodes().map(|nodes| nodes * here));
+    ensure!(
+        size.is_some() || options.parallel.mpi != Mpi::Torch,
+        Refusal::new(format!(
+            "{} does not say how many ranks there are, for WORLD_SIZE",
+            outer.launcher.name
+        ))
+        .remedy("give the number of nodes with -N")
+    );
+    let world = world(&outer, size.unwrap_or(here), here, rank);
     let peers = Peers::gather(options.parallel.mpi, Some(outer), world.tasks, 1, None)?;
     let step_id = outer::number(&["SLURM_STEP_ID"])?.filter(|_| outer.launcher.name == SRUN);
     let step_id = &step_id.unwrap_or(0).to_string();
     // Slurm's variables stay the launcher's, whose MPI library reads them.
     let allocation = &Allocation { slurm: None, ..inputs.allocation.clone() };
     let step = environment::Step { node: inputs.node, allocation, plan, world: &world, step_id };
-    let changes =
+    let mut changes =
         Environment::from_pairs([step.variables(rank), peers.variables(&step, rank)].concat())?;
+    if size.is_none() {
+        changes.set("STEPRUN_NTASKS".as_ref(), None)?;
+    }
 
     child::place(&plan.tasks[rank]).map_err(|(stage, errno)| {
         anyhow!("rank {} cannot {}: {errno}", outer.rank, stage.action())
@@ -98,14 +112,11 @@ fn become_task(
     Err(program.rejected(errno).into())
 }
 
-/// No launcher names the node, so `nodes` and `node_rank` take the ranks to be in equal blocks.
-fn world(outer: &Outer, request: &Request, here: usize, rank: usize) -> Result<World> {
-    let tasks = outer.size.or(request.nodes().map(|nodes| nodes * here)).with_context(|| {
-        let cause = format!("{} does not say how many ranks there are in all", outer.launcher.name);
-        Refusal::new(cause).remedy("give the number of nodes with -N")
-    })?;
+/// Where the launcher does not number its nodes, the ranks are taken to be in equal blocks.
+fn world(outer: &Outer, tasks: usize, here: usize, rank: usize) -> World {
     let first_rank = outer.rank - rank;
-    Ok(World { nodes: tasks.div_ceil(here), node_rank: first_rank / here, first_rank, tasks })
+    let node_rank = outer.node_rank.unwrap_or(first_rank / here);
+    World { nodes: tasks.div_ceil(here).max(node_rank + 1), node_rank, first_rank, tasks }
 }
 
 fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {

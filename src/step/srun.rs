@@ -55,7 +55,7 @@ pub fn call(
     let fixed = ["--ntasks-per-node=1", "--whole", "--cpu-bind=none", "--mpi=pmi2", "--export=ALL"];
     flags.extend(fixed.map(String::from));
     flags.push(format!("--job-name={}", options.step_name()));
-    let Options { ending, step, task, .. } = options;
+    let (ending, step, task) = (options.ending(), &options.step, &options.task);
     let chosen = [
         all_gpus(allocation, nodes)?,
         request.overlap.then(|| "--overlap".into()),

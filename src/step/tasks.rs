@@ -63,7 +63,7 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     };
     let waves = Waves { step, post, heritage: &heritage, environment: &environment };
     let mut supervisor = supervisor(step, post);
-    let policy = step.options.ending.policy();
+    let policy = step.options.ending().policy();
 
     let mut prolog_outputs = Vec::new();
     if let Some(program) = &prolog {

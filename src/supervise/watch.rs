@@ -187,7 +187,7 @@ impl Supervisor<'_> {
 
     fn abort(&mut self, wave: &mut Wave<'_>, abort: &pmi::Abort) {
         if wave.cause.is_none() {
-            self.messages.say(Notice::warning(format!("{abort}: ending the step")));
+            self.messages.say(Notice::warning(format!("ending the step: {abort}")));
             wave.end(Cause::Aborted(abort.status));
         }
     }

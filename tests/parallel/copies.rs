@@ -32,6 +32,9 @@ fn with_a_node_count_the_flags_describe_the_whole_step() {
 fn a_launcher_that_keeps_its_size_to_itself_needs_a_node_count() {
     let pals = "PALS_RANKID=1 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1";
     under(pals, Site::new().script("-n1", RANKS)).run().is_refused(&["how many nodes", "-N"]);
+    under("PBS_TASKNUM=00000002 PBS_NODENUM=0", Site::new().steprun("true"))
+        .run()
+        .is_refused(&["how many nodes"]);
     under(pals, Site::new().script("-N3", RANKS)).run().prints(&["1/3 0"]);
 }
 

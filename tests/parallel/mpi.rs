@@ -27,12 +27,10 @@ fn line(site: &Site, script: &str) -> Command {
 
 #[test]
 #[ignore = "needs MPICH"]
-fn mpich_started_by_steprun_reduces_and_can_run_twice_in_a_task() {
+fn mpich_started_by_steprun_reduces() {
     isolated(|| {
         let site = site_with("mpicc.mpich", "allreduce.c", &[]);
         line(&site, &format!("steprun --mpi=pmi2 -n3 {BINDING} ./app")).run().prints(&SUMS);
-        let twice = format!("steprun --mpi=pmi2 -n3 {BINDING} sh -c './app && ./app'");
-        line(&site, &twice).run().prints(&SUMS.repeat(2));
     });
 }
 

@@ -79,3 +79,14 @@ fn what_it_cannot_do_is_refused() {
     }
     site.steprun("--per-rank true").run().is_refused(&["needs a local rank"]);
 }
+
+#[test]
+fn a_size_that_the_launcher_keeps_to_itself_is_not_guessed() {
+    let site = Site::new();
+    let pals = "PALS_RANKID=1 PALS_NODEID=1 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=9";
+    let script = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $GROUP_RANK";
+    let rank = |flags| under(pals, site.script(&format!("--per-rank -O {flags}"), script)).run();
+    rank("").prints(&["1/"]);
+    rank("--mpi=torch").is_refused(&["WORLD_SIZE", "-N"]);
+    rank("--mpi=torch -N2").prints(&["1/4 1"]);
+}

@@ -65,15 +65,13 @@ fn a_barrier_opens_only_when_all_are_in_it_whichever_version_they_speak() {
 }
 
 #[test]
-fn a_node_attribute_of_an_earlier_program_does_not_answer_a_later_one() {
+fn a_wait_for_a_node_attribute_ends_when_that_one_is_put() {
     let mut step = Step::new(2);
-    step.ask(0, INIT);
-    step.ask(0, &pmi2("cmd=info-putnodeattr;key=k;value=old;"));
-    step.ask(1, &INIT.repeat(2));
     assert_eq!(step.ask(1, &pmi2("cmd=info-getnodeattr;key=k;wait=TRUE;")), "");
-    step.ask(0, INIT);
-    step.ask(0, &pmi2("cmd=info-putnodeattr;key=k;value=new;"));
-    assert!(step.received(1).ends_with("value=new;"));
+    step.ask(0, &pmi2("cmd=info-putnodeattr;key=other;value=a;"));
+    assert_eq!(step.received(1), "");
+    step.ask(0, &pmi2("cmd=info-putnodeattr;key=k;value=b;"));
+    assert!(step.received(1).ends_with("found=TRUE;value=b;"));
 }
 
 #[test]

@@ -64,12 +64,12 @@ fn tasks_are_shared_out_as_the_job_and_the_flags_say() {
 #[test]
 fn a_copy_takes_its_share_and_the_jobs_defaults() {
     let site = site().with_gpus(2);
-    let job = "SLURM_JOB_GPUS=0,1 SLURM_GPU_BIND=map_gpu:1,0";
+    let job = "SLURM_JOB_GPUS=0,1 SLURM_GPU_BIND=map_gpu:1,0 SLURM_CPUS_PER_TASK=1";
     in_job(&site, job, "-O -n4 true").run().succeeds();
-    let script = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_GPUS $STEPRUN_SPREAD";
+    let script = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_GPUS ${SLURM_CPUS_PER_TASK:+set} $STEPRUN_SPREAD";
     let mut copy =
         under(&(srun(1, 0, [1, 1]) + " SLURM_STEP_GPUS=0,1"), site.script("-O -n4", script));
-    copy.env("STEPRUN_SPREAD", site.read("spread")).run().prints(&["2/4 1", "3/4 0"]);
+    copy.env("STEPRUN_SPREAD", site.read("spread")).run().prints(&["2/4 1 set", "3/4 0 set"]);
 }
 
 #[test]

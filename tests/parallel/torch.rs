@@ -67,3 +67,16 @@ fn a_master_that_cannot_be_known_is_asked_for() {
     step("MASTER_ADDR=n1").is_refused(&["export MASTER_PORT"]);
     step("MASTER_ADDR=n1 MASTER_PORT=70000").is_refused(&["MASTER_PORT=70000"]);
 }
+
+#[test]
+fn a_failure_ends_the_step_unless_told_not_to() {
+    isolated(|| {
+        let site = Site::new();
+        site.script("--mpi=torch -O -n2", "[ $RANK = 1 ] && exit 3; exec sleep 1000")
+            .run()
+            .exits(3);
+        let outlives = "if [ $RANK = 1 ]; then echo $$ > pid; exit 3; fi; \
+            until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.02; done; sleep 0.2; echo on";
+        assert_eq!(site.script("--mpi=torch -K0 -O -n2", outlives).run().exits(3).stdout, "on\n");
+    });
+}

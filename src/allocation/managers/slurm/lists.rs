@@ -22,6 +22,10 @@ impl PerNode {
         })
     }
 
+    pub fn each(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().flat_map(|&(count, nodes)| std::iter::repeat_n(count, nodes))
+    }
+
     pub fn total(&self) -> usize {
         self.0.iter().fold(0, |total, (count, nodes)| total.saturating_add(count * nodes))
     }

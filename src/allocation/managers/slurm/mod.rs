@@ -6,6 +6,7 @@ mod place;
 
 use anyhow::{Context as _, Result};
 
+pub use self::lists::PerNode;
 use self::place::Place;
 use crate::allocation::Context;
 use crate::allocation::grant::{Fact, Grant, spell_gpus};
