@@ -14,6 +14,7 @@ pub mod meter;
 mod names;
 mod nvml;
 mod pci_ids;
+mod places;
 mod tree;
 pub mod visibility;
 
@@ -24,6 +25,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 pub use gpu::{Device, Gpu, NodeIndex, Part, Vendor};
+pub use places::Places;
 
 use crate::config::GpuEntry;
 use crate::input::read_text;

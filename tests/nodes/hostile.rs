@@ -4,6 +4,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use nix::sys::stat::Mode;
+use serde_json::json;
 use steprun::node::Node;
 
 use crate::descriptions::EXPORT;
@@ -126,4 +127,15 @@ fn a_tree_of_traps_is_refused() {
     with(&|path| nix::unistd::mkfifo(path, Mode::S_IRWXU).unwrap()).is_refused(&[&siblings]);
     with(&|path| std::fs::write(path, "0-1").unwrap()).is_refused(&["CPU 0 twice"]);
     with(&|path| std::fs::write(path, "0-4000000000").unwrap()).is_refused(&["past the limit"]);
+}
+
+#[test]
+fn the_largest_node_is_drawn_within_the_limits() {
+    let cpus: Vec<String> = (0..8192).map(|cpu| cpu.to_string()).collect();
+    let numa: Vec<_> = (0..8192).map(|id| json!({"id": id, "cpus": cpus[id]})).collect();
+    let gpus: Vec<_> = cpus[7168..].iter().map(|cpu| json!({"cpus": cpu})).collect();
+    let node = json!({"cores": cpus, "sockets": cpus, "l3": cpus, "numa": numa, "gpus": gpus});
+    let site = Site::new();
+    let picture = limited(&site.write("node", node.to_string())).succeeds().stdout;
+    assert!(picture.contains("8191 │ GPU 1023"));
 }

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::Node;
+use super::{Node, Places};
 use crate::config::GpuEntry;
 use crate::limits::MAX_GPUS;
 use crate::units::CpuSet;
@@ -75,17 +75,16 @@ fn logical_lines(text: &str) -> impl Iterator<Item = (usize, String)> {
 
 /// Slurm numbers cores as hwloc does: socket by socket, and within one by NUMA node and cache.
 fn logical_cores(node: &Node) -> Vec<&CpuSet> {
-    let mut groups: Vec<&CpuSet> = node
-        .sockets
-        .iter()
-        .chain(&node.l3)
-        .chain(node.numa.iter().map(|numa| &numa.cpus))
-        .collect();
-    groups.sort_by_key(|group| Reverse(group.len()));
+    let numa = node.numa.iter().map(|numa| &numa.cpus).collect();
+    let levels: [Vec<&CpuSet>; 3] = [node.sockets.iter().collect(), numa, node.l3.iter().collect()];
+    let levels = levels.map(|groups| (Places::of(groups.iter().copied()), groups));
     let mut cores: Vec<&CpuSet> = node.cores.iter().collect();
-    cores.sort_by_cached_key(|core| {
-        let around = groups.iter().filter(|group| core.is_subset(group));
-        around.chain([core]).map(|group| group.first()).collect::<Vec<_>>()
+    cores.sort_by_cached_key(|&core| {
+        let around =
+            levels.iter().filter_map(|(places, groups)| Some(groups[places.first_of(core)?]));
+        let mut around: Vec<&CpuSet> = around.chain([core]).collect();
+        around.sort_by_key(|group| Reverse(group.len()));
+        around.into_iter().map(CpuSet::first).collect::<Vec<_>>()
     });
     cores
 }

@@ -8,7 +8,7 @@ pub use gpu_table::gpu_table;
 
 use crate::allocation::Allocation;
 use crate::message::{counted, printable};
-use crate::node::{Node, NodeIndex};
+use crate::node::{Node, NodeIndex, Numa, Places};
 use crate::plan::Plan;
 use crate::units::CpuSet;
 use boxes::{Frame, Line, WIDTH, clipped, width};
@@ -65,35 +65,38 @@ struct Group<'a> {
 }
 
 /// The NUMA nodes or, where there are none, the sockets.
-fn regions(node: &Node) -> Vec<Region<'_>> {
-    let mut areas: Vec<(String, &CpuSet)> = Vec::new();
-    for numa in &node.numa {
-        let socket = node.sockets.iter().position(|socket| numa.cpus.is_subset(socket));
-        let socket = socket.filter(|_| node.sockets.len() > 1).map(|it| format!(", socket {it}"));
-        areas.push((format!("NUMA {}{}", numa.id, socket.unwrap_or_default()), &numa.cpus));
-    }
-    if areas.is_empty() {
-        areas.extend(
-            node.sockets.iter().enumerate().map(|(id, cpus)| (format!("socket {id}"), cpus)),
-        );
-    }
-    let all = node.cpus();
-    areas.push((if areas.is_empty() { "cores" } else { "other cores" }.into(), &all));
-    let mut left: Vec<&CpuSet> = node.cores.iter().collect();
-    let mut regions = Vec::new();
-    for (title, cpus) in areas {
-        let cores: Vec<_> = left.extract_if(.., |core| core.intersects(cpus)).collect();
-        regions.extend((!cores.is_empty()).then(|| Region { title, groups: groups(node, cores) }));
-    }
-    regions
+fn regions<'a>(node: &'a Node) -> Vec<Region<'a>> {
+    let (sockets, caches) = (Places::of(&node.sockets), Places::of(&node.l3));
+    let numa = Places::of(node.numa.iter().map(|numa| &numa.cpus));
+    let areas = if node.numa.is_empty() { &sockets } else { &numa };
+    let title = |area: Option<usize>| match area {
+        None if node.numa.is_empty() && node.sockets.is_empty() => "cores".into(),
+        None => "other cores".into(),
+        Some(socket) if node.numa.is_empty() => format!("socket {socket}"),
+        Some(area) => {
+            let Numa { id, cpus } = &node.numa[area];
+            let is_telling =
+                |&it: &usize| node.sockets.len() > 1 && cpus.is_subset(&node.sockets[it]);
+            let socket = sockets.first_of(cpus).filter(is_telling);
+            format!("NUMA {id}{}", socket.map(|it| format!(", socket {it}")).unwrap_or_default())
+        }
+    };
+    let region = |cores: Vec<&'a CpuSet>| Region {
+        title: title(areas.first_of(cores[0])),
+        groups: groups(cores, &caches),
+    };
+    parted(node.cores.iter().collect(), areas).into_iter().map(region).collect()
 }
 
-fn groups<'a>(node: &Node, cores: Vec<&'a CpuSet>) -> Vec<Group<'a>> {
-    let (mut left, cpus): (_, CpuSet) = (cores.clone(), cores.iter().copied().collect());
-    let caches = node.l3.iter().filter(|cache| cache.intersects(&cpus));
-    let mut parts: Vec<Vec<_>> =
-        caches.map(|cache| left.extract_if(.., |core| core.intersects(cache)).collect()).collect();
-    parts.push(left);
+/// `cores` by their place, with those that have none last.
+fn parted<'a>(mut cores: Vec<&'a CpuSet>, places: &Places) -> Vec<Vec<&'a CpuSet>> {
+    let place = |core: &CpuSet| places.first_of(core).unwrap_or(usize::MAX);
+    cores.sort_by_cached_key(|core| place(core));
+    cores.chunk_by(|a, b| place(a) == place(b)).map(<[_]>::to_vec).collect()
+}
+
+fn groups<'a>(cores: Vec<&'a CpuSet>, caches: &Places) -> Vec<Group<'a>> {
+    let mut parts = parted(cores.clone(), caches);
     if parts.iter().all(|part| part.len() < LEAST_CORES_IN_A_DRAWN_CACHE) {
         parts = vec![cores];
     }
@@ -102,18 +105,19 @@ fn groups<'a>(node: &Node, cores: Vec<&'a CpuSet>) -> Vec<Group<'a>> {
         cores,
         gpus: Vec::new(),
     };
-    parts.into_iter().filter(|part| !part.is_empty()).map(group).collect()
+    parts.into_iter().map(group).collect()
 }
 
-/// Puts each GPU beside the first cores that it is near, and returns those with no such place.
+/// Puts each GPU beside the first core that it is near, and returns those with no such place.
 fn place_gpus(node: &Node, regions: &mut [Region<'_>]) -> Vec<NodeIndex> {
     let (all, is_alone) = (node.cpus(), regions.len() == 1);
+    let mut groups: Vec<_> = regions.iter_mut().flat_map(|region| &mut region.groups).collect();
+    let places = Places::of(groups.iter().map(|group| &group.cpus));
     let mut homeless = Vec::new();
     for index in node.gpu_indices() {
         let near = if node[index].cpus.is_empty() { &all } else { &node[index].cpus };
-        let mut groups = regions.iter_mut().flat_map(|region| &mut region.groups);
-        match groups.find(|group| group.cpus.intersects(near)) {
-            Some(group) if is_alone || *near != all => group.gpus.push(index),
+        match places.first_of(near) {
+            Some(group) if is_alone || *near != all => groups[group].gpus.push(index),
             _ => homeless.push(index),
         }
     }
