@@ -47,13 +47,10 @@ fn report_bindings(context: &Context, plan: &Plan, findings: &mut Findings) {
 }
 
 fn far_tasks(context: &Context, plan: &Plan) -> Option<String> {
-    let is_far_from = |task: &Task, gpu: NodeIndex| {
-        let reach = context.reach(gpu);
-        !reach.is_known() || reach.distance_to(&task.cpus) > SAME_NUMA
-    };
     let is_far = |task: &Task| {
-        task.gpus.iter().all(|&gpu| is_far_from(task, gpu) && context.reach(gpu).is_known())
-            && !task.gpus.is_empty()
+        let mut reaches = task.gpus.iter().map(|&gpu| context.reach(gpu));
+        !task.gpus.is_empty()
+            && reaches.all(|reach| reach.is_known() && reach.distance_to(&task.cpus) > SAME_NUMA)
     };
     let mut far = plan.tasks.iter().enumerate().filter(|(_, task)| is_far(task));
     let (rank, task) = far.next()?;
@@ -89,7 +86,7 @@ fn idle_gpus(context: &Context, plan: &Plan) -> Option<String> {
     })
 }
 
-/// Two tasks that have one core and the same one, while a core of the step has none.
+/// Two tasks in one core, while a core that the step could have has none.
 fn shared_core(context: &Context, plan: &Plan, usable: &CpuSet) -> Option<String> {
     let topology = &context.topology;
     if matches!(
@@ -114,9 +111,8 @@ fn shared_core(context: &Context, plan: &Plan, usable: &CpuSet) -> Option<String
     } else {
         &(&context.allocation.cpus - &context.taken_cpus())
     };
-    let is_idle = |(core, owner): &(&super::topology::Core, &Option<usize>)| {
-        owner.is_none() && core.among(job).next().is_some()
-    };
-    let idle = topology.cores.iter().zip(&owners).filter(is_idle).count();
-    (idle > 0).then(|| format!("tasks {first} and {second} share a core while other cores idle; --cpu-bind=cores gives each its own"))
+    let mut cores = topology.cores.iter().zip(&owners);
+    let any_idle = cores.any(|(core, owner)| owner.is_none() && core.among(job).next().is_some());
+    let remedy = "--cpu-bind=cores gives each its own";
+    any_idle.then(|| format!("tasks {first} and {second} share a core while others idle; {remedy}"))
 }

@@ -69,9 +69,8 @@ pub fn for_step(
         return Ok(StepMemory { limit: Some(amount), hold: Bytes(0) });
     }
     let held = context.held;
-    let is_idle = |gpu: &&NodeIndex| {
-        !held.all.gpus.contains(gpu) && !(shape.holds_gpus && gpus.contains(gpu))
-    };
+    let is_idle =
+        |gpu: &&NodeIndex| !(held.all.gpus.contains(gpu) || shape.holds_gpus && gpus.contains(gpu));
     let wanted = amount.0.saturating_add(held.all.memory.0).saturating_add(held.awaited.memory.0);
     let room = without(job_gpus.iter().filter(is_idle).count());
     if amount > own_reserve && room.is_some_and(|room| wanted > room.0) {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod binding;
 mod confinement;
 mod context;
 mod cpus;

@@ -1,15 +1,17 @@
 //! The step in numbers: how many tasks, GPUs and CPUs, and which of them it asks for or inherits.
 
+use super::binding::{self, Binding};
 use super::context::{Context, Findings, named_gpus};
 use crate::config::{Inherit, Origin};
 use crate::limits::MAX_TASKS;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
-use crate::request::{Given, GpuBind, GpuCounts, asked, contradiction, value};
+use crate::request::{Given, GpuCounts, asked, contradiction, value};
 use crate::units::CpuSet;
 
 pub struct Shape {
     pub tasks: usize,
+    pub tasks_per_socket: Option<usize>,
     pub gpus: StepGpus,
     pub holds_gpus: bool,
     /// `None` gives each task all the step's GPUs.
@@ -35,15 +37,6 @@ pub struct GpuAsk {
     pub times: usize,
     /// One for each time, or none.
     pub sockets: Vec<CpuSet>,
-}
-
-/// [`GpuBind`], with what the other flags imply.
-#[derive(Clone)]
-pub enum Binding {
-    Closest,
-    Single(usize),
-    PerTask(GpuCounts),
-    List(crate::request::List),
 }
 
 impl StepGpus {
@@ -73,8 +66,9 @@ impl Shape {
         let asks_cpus = request.exact || cpus_per_task.as_ref().is_some_and(|cpus| cpus.asked);
         Ok(Self {
             tasks,
+            tasks_per_socket: socket_limit(context, tasks, &cpus_per_task, findings),
             holds_gpus: asks_gpus && !request.overlap,
-            binding: binding(context, tasks, &gpus)?,
+            binding: binding::of(context, tasks, &gpus)?,
             gpus,
             cpus_per_task,
             asks_cpus,
@@ -194,59 +188,6 @@ fn reconciled(
     Ok(StepGpus::Asked(if says_more { by_task } else { total }))
 }
 
-fn binding(
-    context: &Context,
-    tasks: usize,
-    gpus: &StepGpus,
-) -> Result<Option<Given<Binding>>, Refusal> {
-    let request = context.request;
-    if gpus.count() == 0 {
-        return match asked(&request.gpu_bind).filter(|flag| flag.value != GpuBind::None) {
-            Some(flag) => Err(Refusal::new(format!(
-                "{flag} binds GPUs, and this step has no GPUs"
-            ))
-            .remedy(match context.allocation.gpus.len() {
-                0 => format!("{} has none: drop the flag", context.owner()),
-                count => format!("ask for them, as with --gres=gpu:{count}, or drop the flag"),
-            })),
-            None => Ok(None),
-        };
-    }
-    // The job's count for each task gives way to a flag that asks for another number in all.
-    let stands = |asked: bool, total: usize| {
-        asked || matches!(gpus, StepGpus::Inherited(_)) || total == gpus.count()
-    };
-    let per_task = request.gpus_per_task.as_ref().filter(|each| each.value.total() > 0);
-    let per_task = per_task
-        .filter(|each| stands(each.asked, each.value.total() * tasks))
-        .map(|each| each.with(Binding::PerTask(each.value.clone())));
-    let per_gpu = (request.tasks_per_gpu.as_ref())
-        .filter(|each| stands(each.asked, tasks.div_ceil(each.value)))
-        .map(|each| each.with(Binding::Single(each.value)));
-    let implied = per_task.or(per_gpu);
-
-    let Some(explicit) = &request.gpu_bind else { return Ok(implied) };
-    let overridden = !explicit.asked && asked(&implied).is_some();
-    let binding = match &explicit.value {
-        // The job's own per_task is only its --gpus-per-task again.
-        GpuBind::PerTask(each) if overridden || !stands(explicit.asked, each * tasks) => {
-            return Ok(implied);
-        }
-        GpuBind::None | GpuBind::Single(_) if overridden => return Ok(implied),
-        GpuBind::None => return Ok(None),
-        // Counted GPUs are already the closest, and stay each task's own.
-        GpuBind::Closest if implied.is_some() => return Ok(implied),
-        GpuBind::Closest => Binding::Closest,
-        GpuBind::Single(each) => Binding::Single(*each),
-        GpuBind::PerTask(each) => match value(&implied) {
-            Some(Binding::PerTask(typed)) if typed.total() == *each => return Ok(implied),
-            _ => Binding::PerTask(GpuCounts::any(*each)),
-        },
-        GpuBind::List(list) => Binding::List(list.clone()),
-    };
-    Ok(Some(explicit.with(binding)))
-}
-
 fn cpus_per_task(
     context: &Context,
     tasks: usize,
@@ -264,4 +205,23 @@ fn cpus_per_task(
         return Err(Refusal::new(cause).remedy("raise it, or add --overcommit"));
     }
     Ok((gpus > 0).then(|| each.with((total / tasks).max(1))))
+}
+
+/// The job's own limit lapses where it cannot be kept: a manager may call a NUMA node a socket.
+fn socket_limit(
+    context: &Context,
+    tasks: usize,
+    cpus_per_task: &Option<Given<usize>>,
+    findings: &mut Findings,
+) -> Option<usize> {
+    let limit = context.request.tasks_per_socket.as_ref()?;
+    let each = value(cpus_per_task).copied().unwrap_or(1);
+    let seats =
+        |socket: &CpuSet| ((socket & &context.allocation.cpus).len() / each).min(limit.value);
+    if !limit.asked && context.topology.sockets().iter().map(seats).sum::<usize>() < tasks {
+        findings
+            .say(Notice::note(format!("{limit} lapses: this step does not fit the sockets so")));
+        return None;
+    }
+    Some(limit.value)
 }

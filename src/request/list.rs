@@ -4,6 +4,8 @@ use super::words::is_decimal;
 use crate::limits::MAX_TASKS;
 use crate::units::CpuSet;
 
+const MAX_LIST_BYTES: usize = 1 << 20;
+
 /// A malformed entry is kept, so that it is reported together with those that do not fit the step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct List {
@@ -33,8 +35,8 @@ pub struct Entry {
 
 impl List {
     pub fn parse(text: &str, notation: Notation) -> Result<Self, String> {
-        if text.split(',').count() > MAX_TASKS {
-            return Err(format!("the limit is {MAX_TASKS} entries"));
+        if text.len() > MAX_LIST_BYTES || text.split(',').count() > MAX_TASKS {
+            return Err(format!("the limit is {MAX_TASKS} entries in {MAX_LIST_BYTES} bytes"));
         }
         let mut next_task = 0;
         let entry = |text: &str| {

@@ -43,6 +43,14 @@ impl<T> Given<T> {
     }
 }
 
+impl<'a> Given<&'a str> {
+    fn text(name: &str, value: &'a str, asked: bool) -> Self {
+        const QUOTED_CHARS: usize = 256;
+        let cut = if value.chars().nth(QUOTED_CHARS).is_some() { "..." } else { "" };
+        Self { value, asked, spelling: format!("{name}={value:.QUOTED_CHARS$}{cut}") }
+    }
+}
+
 impl<T> fmt::Display for Given<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.spelling)
@@ -116,13 +124,11 @@ impl Request {
         for InheritedFlag { flag, value, source } in inherited {
             // A default that a flag replaces is not read, so that a bad one can be got round.
             if flags.given().all(|(name, _)| name != *flag) {
-                let spelling = format!("{source}={value}");
-                request.read(flag, &Given { value: value.as_str(), asked: false, spelling })?;
+                request.read(flag, &Given::text(source, value, false))?;
             }
         }
         for (flag, value) in flags.given() {
-            request
-                .read(flag, &Given { value, asked: true, spelling: format!("--{flag}={value}") })?;
+            request.read(flag, &Given::text(&format!("--{flag}"), value, true))?;
         }
         for flag in flags.switches() {
             request

@@ -70,4 +70,9 @@ fn absurd_counts_are_refused_in_little_memory() {
 fn a_long_list_of_faults_is_cut_short() {
     let outcome = Job::on("lab").run(&format!("--gpu-bind=map_gpu:{}", ["9"; 20_000].join(",")));
     assert!(outcome.is_refused(&["more"]).stderr.len() < 8_000);
+    let list = ["9"; 20_000].join(",");
+    let text = Job::on("lab").text(&format!("--bad-binding=warn --gpu-bind=map_gpu:{list}"));
+    assert!(text.contains("19968 more faults") && text.len() < 20_000);
+    let job = Job::on("lab").given(&format!(r#"{{"gpu_bind": "mask:{}"}}"#, "f".repeat(2 << 20)));
+    job.refuses("", &["limit"]);
 }

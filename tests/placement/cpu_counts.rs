@@ -38,6 +38,7 @@ fn sockets_with_interleaved_numbers_are_kept_together() {
 fn cores_of_different_widths_give_each_task_its_count() {
     let job = Job::described(r#"{"cores": ["0-1", "2-3", "4", "5", "6", "7"]}"#);
     assert_eq!(job.cpus("-n4 -c2"), "0-1 / 2-3 / 4-5 / 6-7");
+    assert_eq!(job.cpus("-n2"), "0-3 / 4-7");
     assert_eq!(job.cpus("-n6 -c1"), "0-1 / 2-3 / 4 / 5 / 6 / 7");
 }
 

@@ -48,3 +48,11 @@ fn a_default_that_does_not_fit_names_its_source() {
     job.refuses("-n5 --gres=none", &["10 CPUs", "cpus_per_task"]);
     job.refuses("-n5 -c1", &["5 GPUs", "gpus_per_task"]);
 }
+
+#[test]
+fn the_jobs_list_stands_beside_a_flag_only_where_they_agree() {
+    let job = Job::on("lab").given(r#"{"tasks": 4, "gpu_bind": "map_gpu:3,2,1,0"}"#);
+    assert_eq!(job.gpus("--gpus-per-task=1"), "3 / 2 / 1 / 0");
+    assert_eq!(job.gpus("-n2 --gpus-per-task=2"), "0,1 / 2,3");
+    assert_eq!(job.gpus("-n3 --gpus-per-task=1"), "0 / 1 / 2");
+}

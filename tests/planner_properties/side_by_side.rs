@@ -110,3 +110,18 @@ fn a_step_that_inherits_never_waits() {
     assert_eq!((plan.cpus.to_string().as_str(), plan.gpus.len()), ("2-3,6-7", 3));
     assert!(says(&plan, "leaving out GPU 0") && says(&plan, "leaving out CPUs 0-1,4-5"));
 }
+
+#[test]
+fn jobs_with_a_count_of_cpus_take_turns_over_the_node() {
+    let cpus = |job: &str, flags: &str, count: usize| {
+        let mut case = Case::example("smt", flags);
+        (case.allocation.job, case.allocation.cpu_count) = (Some(job.into()), Some(count));
+        case.when_idle().cpus.to_string()
+    };
+    let elements = ["40.0", "40.1", "40.2", "40.3", "40.4"].map(|job| cpus(job, "--gres=none", 4));
+    assert_eq!(elements, ["0-1,8-9", "2-3,10-11", "4-5,12-13", "6-7,14-15", "0-1,8-9"]);
+    assert_eq!(cpus("3", "--gres=gpu:v100:1", 4), "6-7,14-15");
+    assert_eq!(cpus("0", "-n2", 7), "0-1,8-9");
+    assert_eq!(cpus("0", "-n3 -c1", 3), "0-1,8");
+    assert_eq!(cpus("0", "", 1), "0");
+}

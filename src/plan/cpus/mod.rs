@@ -99,7 +99,7 @@ fn lay_out(
 ) -> Option<Layout> {
     let request = context.request;
     let slots = slots::cut(&context.topology, cpus, share.size, share.seats)?;
-    let most = value(&request.tasks_per_socket).copied().filter(|_| share.seats == shape.tasks);
+    let most = shape.tasks_per_socket.filter(|_| share.seats == shape.tasks);
     let dealt = |level, domains, cores: Option<Order>| {
         let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
         let seats = dealing.deal(&slots, share.seats)?;

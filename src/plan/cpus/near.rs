@@ -53,11 +53,20 @@ pub fn place(
     let mut solved: BTreeMap<Vec<usize>, Vec<CpuSet>> = BTreeMap::new();
     for round in ranks.chunks(seats) {
         let members = round.iter().map(|&rank| group_of[rank]).collect();
-        let placed =
-            solved.entry(members).or_insert_with_key(|members| solve(slots, &stretches, members));
+        let placed = solved
+            .entry(members)
+            .or_insert_with_key(|members| solve(slots, &stretches, members, turn(context)));
         round.iter().zip(placed).for_each(|(&rank, cpus)| tasks[rank].clone_from(cpus));
     }
     tasks
+}
+
+/// Jobs that have a count of CPUs and no set cannot see each other. So that they do not all start
+/// at the first CPU, consecutive jobs and array elements take turns by the numbers in their ids.
+fn turn(context: &Context) -> usize {
+    let id = context.allocation.job.as_deref().filter(|_| context.allocation.cpu_count.is_some());
+    let numbers = id.unwrap_or_default().split(|c: char| !c.is_ascii_digit());
+    numbers.filter_map(|digits| digits.parse().ok()).fold(0, usize::wrapping_add)
 }
 
 /// The distinct wishes, and which each task has.
@@ -97,7 +106,7 @@ fn stretches(slots: &[Slot], wishes: &[Wish]) -> Vec<Stretch> {
 }
 
 /// Disjoint CPUs for tasks of these groups.
-fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize]) -> Vec<CpuSet> {
+fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize], turn: usize) -> Vec<CpuSet> {
     let mut members = vec![Vec::new(); stretches[0].distances.len()];
     group_of.iter().enumerate().for_each(|(task, &group)| members[group].push(task));
     let demands: Vec<usize> = members.iter().map(|tasks| tasks.len() * slots.per_task).collect();
@@ -127,7 +136,9 @@ fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize]) -> Vec<CpuSet
 
     let mut tasks = vec![CpuSet::new(); group_of.len()];
     for (stretch, pieces) in stretches.iter().zip(pieces).filter(|(_, pieces)| !pieces.is_empty()) {
-        let slots = &slots.all[stretch.slots.clone()];
+        let needed: usize = pieces.iter().map(|&(_, size)| size).sum();
+        let skipped = turn % (stretch.slots.len() / needed) * needed;
+        let slots = &slots.all[stretch.slots.clone()][skipped..];
         for (&(task, size), start) in pieces.iter().zip(starts(slots, &pieces)) {
             let cpus = slots[start..start + size].iter().flat_map(|slot| &slot.cpus);
             cpus.for_each(|&cpu| tasks[task].insert(cpu));

@@ -36,27 +36,25 @@ impl Share {
             return Ok(Self { size: Size::Threads(each), seats: threads / each });
         }
 
+        let in_threads = each
+            .unwrap_or_else(|| even_share(context, shape, &pool.usable).clamp(1, budget / tasks));
         let widths = context.topology.cores.iter().map(|core| core.among(&pool.usable).count());
         let widest = widths.max().unwrap_or(1);
-        let fits = |size: &Size| {
-            let most = match *size {
-                Size::Cores(cores) => cores * widest,
-                Size::CoresFor(each) | Size::Threads(each) => each.next_multiple_of(widest),
-            };
-            most > 0
-                && most * tasks <= budget
-                && slots::cut(&context.topology, &pool.usable, *size, tasks).is_some()
+        let fits = |size: Size, most_threads: usize| {
+            let is_cut = || slots::cut(&context.topology, &pool.usable, size, tasks).is_some();
+            (most_threads * tasks <= budget && is_cut()).then_some(size)
         };
-        let in_cores = match each {
-            Some(each) => Size::CoresFor(each),
-            None => {
-                let cores = context.topology.first_threads(&pool.usable, 1);
-                Size::Cores(even_share(context, &cores, tasks).min(budget / tasks / widest))
-            }
+        // Equal cores suit a limit on each socket, where equal threads may straddle them.
+        let may_round_up = each.is_some() || shape.tasks_per_socket.is_none();
+        let rounded_up = || fits(Size::CoresFor(in_threads), in_threads.next_multiple_of(widest));
+        let rounded_down = || {
+            let cores = context.topology.first_threads(&pool.usable, 1);
+            let cores = even_share(context, shape, &cores).min(budget / tasks / widest);
+            fits(Size::Cores(cores), cores * widest).filter(|_| each.is_none())
         };
-        let in_threads = each
-            .unwrap_or_else(|| even_share(context, &pool.usable, tasks).clamp(1, budget / tasks));
-        let size = Some(in_cores).filter(|_| wants_cores(context, each.is_some())).filter(fits);
+        let size = wants_cores(context, each.is_some())
+            .then(|| rounded_up().filter(|_| may_round_up).or_else(rounded_down))
+            .flatten();
 
         if let (None, Some(limit)) = (size, &request.tasks_per_core)
             && limit.value == 1
@@ -69,7 +67,7 @@ impl Share {
             );
             return Err(pool.explain(Refusal::new(cause)).remedy("run fewer tasks, or drop it"));
         }
-        if let (Some(Size::CoresFor(each)), None) = (size, &request.cpu_bind)
+        if let (Some(_), Some(each), None) = (size, each, &request.cpu_bind)
             && !each.is_multiple_of(widest)
         {
             findings.say(Notice::detail(format!(
@@ -109,15 +107,15 @@ fn wants_cores(context: &Context, is_counted: bool) -> bool {
 }
 
 /// How many of `units` each task can have, with all equal.
-fn even_share(context: &Context, units: &CpuSet, tasks: usize) -> usize {
-    let share = units.len() / tasks;
-    let Some(&most) = value(&context.request.tasks_per_socket) else { return share };
+fn even_share(context: &Context, shape: &Shape, units: &CpuSet) -> usize {
+    let share = units.len() / shape.tasks;
+    let Some(most) = shape.tasks_per_socket else { return share };
     let sockets =
         context.topology.cores.chunk_by(|one, next| one.address[SOCKET] == next.address[SOCKET]);
     let sizes: Vec<usize> =
         sockets.map(|cores| cores.iter().flat_map(|core| core.among(units)).count()).collect();
     let seats = |share: usize| sizes.iter().map(|size| (size / share).min(most)).sum::<usize>();
-    (1..=share).rev().find(|&share| seats(share) >= tasks).unwrap_or(0)
+    (1..=share).rev().find(|&share| seats(share) >= shape.tasks).unwrap_or(0)
 }
 
 fn too_few(context: &Context, shape: &Shape, pool: &Pool, threads: usize) -> Refusal {

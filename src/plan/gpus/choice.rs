@@ -7,7 +7,7 @@ use crate::config::CpuUnit;
 use crate::node::NodeIndex;
 use crate::plan::context::Context;
 use crate::plan::shape::Shape;
-use crate::plan::topology::NEAREST;
+use crate::plan::topology::{Distance, NEAREST};
 use crate::request::GpuCounts;
 use crate::units::CpuSet;
 
@@ -37,8 +37,8 @@ impl<'a> Want<'a> {
     }
 }
 
-/// One of `candidates` for each want, in their order. Each `together` of them serve the same CPUs:
-/// the first is picked for the free CPUs near it, and the others for being near the first.
+/// One of the ascending `candidates` for each want. Each `together` wants serve the same CPUs: the
+/// first is picked for the free CPUs near it, and the others for being near the first.
 pub fn choose(
     context: &Context,
     shape: &Shape,
@@ -55,29 +55,38 @@ pub fn choose(
     let mut unclaimed = free;
     let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wants.len());
     for (place, want) in wants.iter().enumerate() {
-        let mates = &chosen[place - place % together..];
+        let first = chosen.get(place - place % together).copied();
+        if first.is_none() {
+            options.iter_mut().for_each(|option| option.links_to_mates = 0);
+        }
         let merit = |option: &Candidate| {
-            let (reach, links) = (context.reach(option.gpu), &context.node[option.gpu].links);
-            let linked = |gpus: &[NodeIndex]| links.iter().filter(|to| gpus.contains(to)).count();
-            let (room, to_mates) = match mates.first() {
+            let (room, to_first) = match first {
                 None => (option.room.min(need), NEAREST),
                 // With all the job's CPUs, a step is as near to one GPU as to another.
                 Some(_) if shape.cpus_per_task.is_none() && together == wants.len() => (0, NEAREST),
-                Some(&first) => (0, reach.distance_to(context.reach(first).nearest())),
+                Some(first) => {
+                    (0, context.reach(option.gpu).distance_to(context.reach(first).nearest()))
+                }
             };
             let can_link = option.links.min(wants.len() - 1);
-            let rank = (linked(mates), Reverse(to_mates), linked(&chosen), can_link);
-            (room, Reverse(option.distance), rank, Reverse(option.gpu))
+            let ties = (option.links_to_mates, Reverse(to_first), option.links_to_chosen, can_link);
+            (room, Reverse(option.distance), ties, Reverse(option.gpu))
         };
         let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
-        let gpu = options.swap_remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
-        if mates.is_empty() {
+        let gpu = options.remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
+        if first.is_none() {
             let claimed: CpuSet =
                 (context.reach(gpu).nearest() & &unclaimed).iter().take(need).collect();
             unclaimed -= &claimed;
             for option in &mut options {
                 let nearest = context.reach(option.gpu).nearest();
                 option.room -= claimed.iter().filter(|&cpu| nearest.contains(cpu)).count();
+            }
+        }
+        for to in &context.node[gpu].links {
+            if let Ok(at) = options.binary_search_by_key(to, |option| option.gpu) {
+                options[at].links_to_mates += 1;
+                options[at].links_to_chosen += 1;
             }
         }
         chosen.push(gpu);
@@ -88,11 +97,13 @@ pub fn choose(
 struct Candidate {
     gpu: NodeIndex,
     /// From the nearest free CPU.
-    distance: u8,
+    distance: Distance,
     /// How many of its nearest CPUs no GPU picked so far has claimed.
     room: usize,
-    /// To other candidates.
+    /// To other candidates; to those picked; and to those picked for the same CPUs.
     links: usize,
+    links_to_chosen: usize,
+    links_to_mates: usize,
 }
 
 impl Candidate {
@@ -102,7 +113,13 @@ impl Candidate {
             gpu,
             distance: reach.distance_to(free),
             room: (reach.nearest() & free).len(),
-            links: context.node[gpu].links.iter().filter(|to| candidates.contains(to)).count(),
+            links: context.node[gpu]
+                .links
+                .iter()
+                .filter(|to| candidates.binary_search(to).is_ok())
+                .count(),
+            links_to_chosen: 0,
+            links_to_mates: 0,
         }
     }
 }

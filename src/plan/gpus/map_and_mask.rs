@@ -8,6 +8,8 @@ use crate::plan::lists::{self, Fault, FaultKind};
 use crate::request::{Given, List, StepIndex, asked};
 use crate::units::CpuSet;
 
+const MAX_WARNINGS: usize = 32;
+
 pub fn apply(
     context: &Context,
     binding: &Given<&List>,
@@ -30,13 +32,17 @@ pub fn apply(
         let remedy = remedy(binding, tasks, step.len(), &faults);
         return Err(lists::refusal(binding, &size, faults).remedy(remedy));
     }
-    for fault in faults {
+    for fault in faults.iter().take(MAX_WARNINGS) {
         let outcome = match fault.kind {
             FaultKind::Stray if lists::is_map(list) => "using the first GPU",
             FaultKind::Stray => "using the rest of the mask, or else the first GPU",
             _ => "ignoring it",
         };
         findings.say(Notice::warning(format!("{binding}: {}; {outcome}", fault.text)));
+    }
+    if faults.len() > MAX_WARNINGS {
+        let more = counted(faults.len() - MAX_WARNINGS, "more fault");
+        findings.say(Notice::warning(format!("{binding}: and {more}")));
     }
     let lot = |members: &[usize]| {
         let gpus: Vec<_> = members.iter().filter_map(|&index| at(step, StepIndex(index))).collect();

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use super::choice::{Want, choose};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
+use crate::plan::binding::Binding;
 use crate::plan::context::{Context, Findings, named_gpus};
-use crate::plan::shape::{Binding, GpuAsk, Shape, StepGpus};
-use crate::request::{Given, value};
+use crate::plan::shape::{GpuAsk, Shape, StepGpus};
+use crate::request::{Given, asked, value};
 
 /// Ascending.
 pub fn for_step(
@@ -28,7 +29,7 @@ fn inherited(
     findings: &mut Findings,
 ) -> Result<Vec<NodeIndex>, Refusal> {
     let (theirs, ours) = split_off_other_users(context, gpus);
-    if let (true, Some(binding)) = (ours.is_empty(), crate::request::asked(&shape.binding)) {
+    if let (true, Some(binding)) = (ours.is_empty(), asked(&shape.binding)) {
         return Err(Refusal::new(format!("{binding} binds GPUs, and other users hold them all"))
             .remedy("ask for GPUs with --gres, and the step waits for them"));
     }

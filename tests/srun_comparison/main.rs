@@ -1,0 +1,87 @@
+//! The same command lines through steprun and through Slurm's srun.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use serde_json::Value;
+use support::{Run, Site, project};
+
+struct Line {
+    flags: &'static str,
+    steprun: &'static str,
+    srun: &'static str,
+    difference: Option<&'static str>,
+}
+
+fn lines() -> Vec<Line> {
+    let rows = include_str!("lines.txt").lines().filter(|row| !row.starts_with('#'));
+    let line = |row: &'static str| match row.split(" | ").collect::<Vec<_>>()[..] {
+        [flags, both] => Line { flags, steprun: both, srun: both, difference: None },
+        [flags, steprun, srun, name] => Line { flags, steprun, srun, difference: Some(name) },
+        _ => panic!("malformed: {row}"),
+    };
+    rows.map(line).collect()
+}
+
+#[test]
+fn the_plan_for_the_guests_layout_is_what_ran_there() {
+    let site = Site::new();
+    for Line { flags, steprun, .. } in lines() {
+        let mut step = site.steprun(&format!("--json {flags} --topology"));
+        let outcome = step.arg(project("tests/srun_comparison/node.json")).run();
+        if steprun == "refused" {
+            outcome.is_refused(&[]);
+            continue;
+        }
+        let place = |task: &Value| {
+            let gpus = task["gpus"].to_string();
+            format!("{}@{}", task["cpus"].as_str().unwrap(), gpus.trim_matches(['[', ']']))
+        };
+        let places: Vec<String> =
+            outcome.json()["tasks"].as_array().unwrap().iter().map(place).collect();
+        assert_eq!(places.join(" "), steprun, "{flags}");
+    }
+}
+
+#[test]
+fn every_difference_is_in_the_manual() {
+    let manual = std::fs::read_to_string(project("docs/from-srun.md")).unwrap();
+    for name in lines().iter().filter_map(|line| line.difference) {
+        assert!(manual.contains(&format!("\n| {name} |")), "{name}");
+    }
+}
+
+mod guest_slurm {
+    mod slow {
+        use crate::support::{Run, Site, project};
+
+        #[test]
+        #[ignore = "needs Slurm in the guest, and some minutes"]
+        fn both_launchers_place_each_line_as_the_table_says() {
+            let (site, lines) = (Site::new(), crate::lines());
+            site.write(
+                "lines",
+                lines.iter().map(|line| format!("{}\n", line.flags)).collect::<String>(),
+            );
+            let mut job = site.command("sbatch");
+            job.env_remove("STEPRUN_CONFIG")
+                .args("--wait --exclusive --gres=gpu:4 --mem=1000 -o out -e errors".split(' '))
+                .arg(project("tests/srun_comparison/batch.sh"))
+                .arg("lines")
+                .arg(project("tests/srun_comparison/task.sh"));
+            job.run().succeeds();
+
+            let (results, errors) = (site.read("out"), site.read("errors"));
+            assert_eq!(results.lines().count(), lines.len(), "{errors}");
+            for (line, result) in lines.iter().zip(results.lines()) {
+                let (srun, steprun) = result.split_once('|').unwrap();
+                assert_eq!(
+                    (srun.trim(), steprun.trim()),
+                    (line.srun, line.steprun),
+                    "{}\n{errors}",
+                    line.flags
+                );
+            }
+        }
+    }
+}
