@@ -1,6 +1,8 @@
 //! One input to the planner.
 
-use clap::Parser;
+use std::cell::RefCell;
+
+use clap::{Args, Command, FromArgMatches};
 use steprun::allocation::Allocation;
 use steprun::config::Config;
 use steprun::node::Node;
@@ -15,11 +17,13 @@ pub struct Case {
     pub flags: String,
 }
 
-#[derive(Parser)]
-#[command(args_override_self = true)]
-struct Line {
-    #[command(flatten)]
-    flags: PlacementFlags,
+fn parse(flags: &str) -> PlacementFlags {
+    thread_local! {
+        static PARSER: RefCell<Command> = RefCell::new(PlacementFlags::augment_args(Command::new("steprun")));
+    }
+    let words = ["steprun"].into_iter().chain(flags.split_whitespace());
+    let matches = PARSER.with_borrow_mut(|parser| parser.try_get_matches_from_mut(words));
+    PlacementFlags::from_arg_matches(&matches.unwrap()).unwrap()
 }
 
 impl Case {
@@ -54,9 +58,8 @@ impl Case {
     }
 
     pub fn plan_where(&self, enforceable: &Enforceable, held: &Held) -> Result<Plan, NoPlan> {
-        let line = Line::parse_from(["steprun"].into_iter().chain(self.flags.split_whitespace()));
-        let request =
-            &Request::new(&line.flags, &self.allocation.inherited).map_err(NoPlan::Refused)?;
+        let request = &Request::new(&parse(&self.flags), &self.allocation.inherited)
+            .map_err(NoPlan::Refused)?;
         let Self { node, allocation, config, .. } = self;
         plan::plan(Inputs { node, allocation, config, request, enforceable }, held)
     }

@@ -1,5 +1,7 @@
 //! What holds of every plan.
 
+use std::sync::LazyLock;
+
 use steprun::config::{CpuUnit, DeviceScope, Visible};
 use steprun::node::NodeIndex;
 use steprun::plan::{Enforceable, Held, NoPlan, Plan};
@@ -8,22 +10,21 @@ use steprun::units::CpuSet;
 use crate::case::Case;
 use crate::random;
 
-/// Checks each random case that has a plan and that `applies`, and that there are many.
+/// The random cases that have a plan.
+static PLANS: LazyLock<Vec<(Case, Plan)>> = LazyLock::new(|| {
+    let planned = |case: Case| match case.plan(&Held::default()) {
+        Ok(plan) => Some((case, plan)),
+        Err(NoPlan::Refused(_)) => None,
+        Err(busy) => panic!("{busy:?} in an idle job: {case:?}"),
+    };
+    random::seeds(3_000).map(|mut rng| random::case(&mut rng)).filter_map(planned).collect()
+});
+
+/// Checks each plan whose case `applies`, and that there are many.
 fn for_plans(applies: impl Fn(&Case) -> bool, check: impl Fn(&Case, &Plan)) {
-    let mut checked = 0;
-    for mut rng in random::seeds(3_000) {
-        let case = random::case(&mut rng);
-        if !applies(&case) {
-            continue;
-        }
-        match case.plan(&Held::default()) {
-            Ok(plan) => check(&case, &plan),
-            Err(NoPlan::Refused(_)) => continue,
-            Err(busy) => panic!("{busy:?} in an idle job: {case:?}"),
-        }
-        checked += 1;
-    }
-    assert!(checked >= 20, "only {checked} plans");
+    let plans: Vec<_> = PLANS.iter().filter(|(case, _)| applies(case)).collect();
+    assert!(plans.len() >= 20, "only {} plans", plans.len());
+    plans.into_iter().for_each(|(case, plan)| check(case, plan));
 }
 
 fn number(case: &Case, flag: &str) -> Option<usize> {
