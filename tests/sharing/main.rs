@@ -14,5 +14,6 @@ mod queue;
 mod signals;
 mod state_directory;
 mod stress;
+mod sweep;
 mod usage;
 mod users;
