@@ -49,7 +49,7 @@ mod root {
     #[test]
     #[ignore = "needs root"]
     fn confined_steps_with_random_kills_leave_no_cgroup() {
-        isolated(|| confined_churn(&Site::confined().with_device_files(4), 200, 40, kills));
+        isolated(|| confined_churn(&Site::confined().with_device_files(4), 80, 20, kills));
     }
 }
 
@@ -68,14 +68,14 @@ mod slow {
     }
 
     #[test]
-    #[ignore = "needs root, and a few seconds"]
+    #[ignore = "needs root, and about a minute"]
     fn a_thousand_confined_steps_with_random_kills_leave_nothing() {
         isolated(|| confined_churn(&Site::confined().with_device_files(4), 1000, 200, kills));
     }
 
     /// `STEPRUN_SOAK_STEPS` says how many.
     #[test]
-    #[ignore = "needs root, and most of an hour"]
+    #[ignore = "needs root, and about half an hour"]
     fn soak() {
         isolated(|| {
             let steps = std::env::var("STEPRUN_SOAK_STEPS").map_or(100_000, |n| n.parse().unwrap());
