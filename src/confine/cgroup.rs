@@ -56,7 +56,6 @@ impl Cgroup {
     pub fn subdivide(&self, name: &str) -> Result<PathBuf> {
         let path = self.path.join(name);
         files::make(&path)
-            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
             .with_context(|| format!("cannot make a cgroup in {}", self.path.display()))?;
         Ok(path)
     }

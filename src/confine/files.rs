@@ -1,8 +1,8 @@
 //! Reading and writing the kernel's small control files, in as few system calls as will do.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -25,9 +25,10 @@ pub fn field(cgroup: &Path, name: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
-/// Whatever the umask, no other user can add to it.
+/// Whatever the umask, other users can read it and cannot add to it.
 pub fn make(cgroup: &Path) -> io::Result<()> {
-    DirBuilder::new().mode(0o755).create(cgroup)
+    DirBuilder::new().mode(0o755).create(cgroup)?;
+    fs::set_permissions(cgroup, Permissions::from_mode(0o755))
 }
 
 pub fn open(cgroup: &Path) -> Result<File> {
