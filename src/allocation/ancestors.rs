@@ -10,9 +10,10 @@ pub struct Process {
     pub program: String,
 }
 
-/// Nearest first.
+/// Nearest first. A fuzzer has none, wherever it runs.
 pub fn ours() -> impl Iterator<Item = Process> {
-    let parent = Process::with_id(std::os::unix::process::parent_id());
+    let parent = std::os::unix::process::parent_id();
+    let parent = if cfg!(fuzzing) { None } else { Process::with_id(parent) };
     std::iter::successors(parent, |process| Process::with_id(process.parent))
 }
 

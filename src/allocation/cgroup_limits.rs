@@ -20,7 +20,7 @@ pub struct Cgroups {
 impl Cgroups {
     /// Ours, and all above them.
     pub fn ours() -> Self {
-        Self { memberships: fs::read_to_string("/proc/self/cgroup").unwrap_or_default() }
+        Self { memberships: text_in("/proc/self/cgroup".as_ref()).unwrap_or_default() }
     }
 
     /// Only the top of what is mounted, which in a container is the container's own cgroup.
@@ -75,5 +75,10 @@ impl Cgroups {
 
 /// `None` for a missing file, and for `max` and `-1`, which set no limit.
 fn numbers_in(file: &Path) -> Option<Vec<u64>> {
-    fs::read_to_string(file).ok()?.split_whitespace().map(|word| word.parse().ok()).collect()
+    text_in(file)?.split_whitespace().map(|word| word.parse().ok()).collect()
+}
+
+/// A fuzzer's finding must not depend on the machine that it was made on.
+fn text_in(file: &Path) -> Option<String> {
+    if cfg!(fuzzing) { None } else { fs::read_to_string(file).ok() }
 }

@@ -116,6 +116,21 @@ impl Allocation {
         Self::find_in(Context { node, kernel: &Kernel::ask(node, truth)?, variables }, file, truth)
     }
 
+    /// The same, for a made-up process on a described node.
+    #[cfg(fuzzing)]
+    pub fn supposing(
+        node: &Node,
+        host: &str,
+        affinity: &CpuSet,
+        openable: &[NodeIndex],
+        variables: Vec<(String, String)>,
+    ) -> Result<Self> {
+        let (host, cpus, gpus) = (host.into(), affinity.clone(), openable.into());
+        let kernel = &Kernel { host, cpus, gpus, ..Kernel::ask(node, Truth::Described)? };
+        let variables = &Variables::Given(variables);
+        Self::find_in(Context { node, kernel, variables }, None, Truth::Process)
+    }
+
     fn find_in(context: Context, mut file: Option<AllocationFile>, truth: Truth) -> Result<Self> {
         let Context { node, kernel, variables } = context;
         let jobs = managers::jobs_around(variables);

@@ -27,6 +27,7 @@ use anyhow::Result;
 use nix::unistd::geteuid;
 
 use self::directory::{Choice, Directory, unusable};
+pub use self::name::Name;
 use self::name::Scope;
 pub use self::observe::{JobLedger, Location, StepView};
 use self::queue::{Entrant, Failure, Planner};

@@ -10,7 +10,9 @@ mod wire;
 use std::fmt;
 
 pub use client::Client;
+pub use exchange::Exchange;
 pub use server::Server;
+pub use wire::Message;
 
 /// Why the step must end now.
 #[derive(Clone, Debug, PartialEq, Eq)]

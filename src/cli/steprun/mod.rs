@@ -15,7 +15,7 @@ use crate::message::{Level, Refusal, Voice};
 use crate::report::status::StatusStream;
 use crate::step::{self, Options};
 use crate::sys::privilege;
-pub use spelling::command;
+pub use spelling::{command, parse};
 
 pub fn main() -> u8 {
     let (launcher, mut status) = (getpid(), StatusStream::default());

@@ -24,6 +24,7 @@ pub fn command() -> Command {
 pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
     let mut command = command();
     let parsed = command.try_get_matches_from_mut(words);
+    #[cfg(not(fuzzing))]
     std::mem::forget(command);
     let error = match parsed {
         Ok(matches) => return Ok(matches),

@@ -1,0 +1,167 @@
+//! What holds of every plan, whichever target led to it.
+
+use std::sync::LazyLock;
+
+use clap::{Args, Command, FromArgMatches};
+use steprun::allocation::Allocation;
+use steprun::config::{Config, DeviceScope, GpuIds, Visible};
+use steprun::node::{Gpu, Node, NodeIndex, visibility};
+use steprun::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan, Task};
+use steprun::report::{self, picture};
+use steprun::request::{PlacementFlags, Request, asked, value};
+use steprun::units::CpuSet;
+
+use crate::support::assert_printable;
+
+/// Plans for more tasks are checked, but not made twice or printed: that would only slow the search.
+const MOST_TASKS_PRINTED: usize = 256;
+
+pub struct Case<'a> {
+    pub node: &'a Node,
+    pub allocation: Allocation,
+    pub config: Config,
+    pub enforceable: Enforceable,
+}
+
+pub fn flags(line: &str) -> PlacementFlags {
+    static COMMAND: LazyLock<std::sync::Mutex<Command>> = LazyLock::new(|| {
+        let command = Command::new("steprun").no_binary_name(true).args_override_self(true);
+        PlacementFlags::augment_args(command).into()
+    });
+    let matches = COMMAND.lock().unwrap().try_get_matches_from_mut(line.split_whitespace());
+    PlacementFlags::from_arg_matches(&matches.unwrap()).unwrap()
+}
+
+impl<'a> Case<'a> {
+    /// A manager's job that has the whole node, on a host that can enforce everything.
+    pub fn whole(node: &'a Node) -> Self {
+        let allocation = Allocation {
+            manager: Some("file"),
+            cpus: node.cpus(),
+            gpus: node.gpu_indices().collect(),
+            openable_gpus: node.gpu_indices().collect(),
+            ..Allocation::default()
+        };
+        let enforceable = Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) };
+        Self { node, allocation, config: Config::default(), enforceable }
+    }
+
+    pub fn try_usual_steps(&self) {
+        static USUAL: LazyLock<[PlacementFlags; 2]> =
+            LazyLock::new(|| ["", "-n2 -c1 --gpus-per-task=1 --mem-bind=local"].map(flags));
+        USUAL.iter().for_each(|flags| drop(self.check(flags, &Held::default())));
+    }
+
+    /// The plan, if there is one.
+    pub fn check(&self, flags: &PlacementFlags, held: &Held) -> Option<Plan> {
+        let Self { node, allocation, config, enforceable } = self;
+        let request = &Request::new(flags, &allocation.inherited).ok()?;
+        let inputs = Inputs { node, allocation, config, request, enforceable };
+        let idle = Held { by_other_users: held.by_other_users.clone(), ..Held::default() };
+        let plan = match plan::plan(inputs, held) {
+            Ok(plan) => plan,
+            Err(NoPlan::Refused(refusal)) => {
+                assert_printable(&refusal.to_string());
+                assert!(*held == idle || plan::plan(inputs, &idle).is_err(), "it fits an idle job");
+                return None;
+            }
+            Err(NoPlan::Busy(wanted)) => {
+                assert!(!wanted.is_empty() && *held != Held::default(), "it waits for nothing");
+                let later = plan::plan(inputs, &Held::default());
+                assert!(later.is_ok_and(|plan| !plan.hold.is_empty()), "it waits in vain");
+                return None;
+            }
+        };
+        self.check_bounds(&plan, held);
+        check_request(request, &plan);
+        if plan.tasks.len() <= MOST_TASKS_PRINTED {
+            assert_eq!(plan::plan(inputs, held).as_ref(), Ok(&plan));
+            for task in [&plan.tasks[0], &plan.tasks[plan.tasks.len() - 1]] {
+                self.check_visibility(&plan, task);
+            }
+            check_picture(&picture::draw(node, Some((allocation, &plan))));
+            assert_printable(&report::plan::table(&plan));
+            assert_eq!(
+                report::plan::json(allocation, &plan)["step"]["cpus"],
+                plan.cpus.to_string()
+            );
+        }
+        Some(plan)
+    }
+
+    /// Nothing is outside the job, or another step's.
+    fn check_bounds(&self, plan: &Plan, held: &Held) {
+        let (job, hold) = (&self.allocation, &plan.hold);
+        assert!(plan.cpus.is_subset(&job.cpus) && is_within(&plan.gpus, &job.gpus));
+        assert!(hold.cpus.is_subset(&job.cpus) && is_within(&hold.gpus, &plan.gpus));
+        assert!(hold.cpus.is_empty() || plan.cpus.is_subset(&hold.cpus));
+        assert!(plan.cpus.len() <= job.cpu_count.unwrap_or(usize::MAX));
+        for others in [&held.all, &held.awaited] {
+            assert!(!hold.cpus.intersects(&others.cpus));
+            assert!(hold.gpus.iter().all(|gpu| !others.gpus.contains(gpu)));
+        }
+        if let Some(memory) = job.memory.or(self.node.memory).filter(|_| hold.memory.0 > 0) {
+            assert!(hold.memory.0 <= memory.0 - held.all.memory.0);
+        }
+        if job.manager.is_none() {
+            assert!(!plan.cpus.intersects(&held.by_other_users.cpus));
+            assert!(plan.gpus.iter().all(|gpu| !held.by_other_users.gpus.contains(gpu)));
+        }
+        for task in &plan.tasks {
+            assert!(!task.cpus.is_empty() && task.cpus.is_subset(&plan.cpus));
+            assert!(is_within(&task.gpus, &plan.gpus));
+            assert_eq!(task.gpus.is_empty(), plan.gpus.is_empty());
+        }
+    }
+
+    /// Its variables, read as the runtimes read them behind the device filter, show just its GPUs.
+    fn check_visibility(&self, plan: &Plan, task: &Task) {
+        let gres = &self.config.gres;
+        // A description may give a GPU a UUID that no runtime would.
+        let by_uuid = gres.ids == GpuIds::Uuid || self.node.gpus.iter().any(Gpu::is_mig);
+        let own = if gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
+        let open = match plan.confinement.devices {
+            DeviceScope::Task => own,
+            DeviceScope::Step => &plan.gpus,
+            DeviceScope::None => &self.allocation.openable_gpus,
+        };
+        let variable = |name: &str| task.env.iter().find(|it| it.0 == name)?.1.clone();
+        if !by_uuid && !self.node.gpus.is_empty() {
+            let (shown, _) = visibility::inherited(self.node, open, &variable).unwrap().unwrap();
+            assert_eq!(&shown, own, "{:?}", task.env);
+        }
+    }
+}
+
+fn check_request(request: &Request, plan: &Plan) {
+    let tasks = &plan.tasks;
+    assert!(!tasks.is_empty() && asked(&request.tasks).is_none_or(|it| it.value == tasks.len()));
+    assert!(!request.overlap || plan.hold.is_empty());
+    if !request.overcommit && request.cpu_bind.is_none() {
+        let all: CpuSet = tasks.iter().map(|task| &task.cpus).collect();
+        assert_eq!(
+            all.len(),
+            tasks.iter().map(|task| task.cpus.len()).sum::<usize>(),
+            "CPUs are shared"
+        );
+        let least = asked(&request.cpus_per_task).map_or(1, |each| each.value);
+        assert!(tasks.iter().all(|task| task.cpus.len() >= least));
+    }
+    if let (Some(each), None) = (asked(&request.gpus_per_task), value(&request.gpu_bind)) {
+        let each: usize = each.value.0.iter().map(|of_type| of_type.count).sum();
+        let all: CpuSet = tasks.iter().flat_map(|task| &task.gpus).map(|gpu| gpu.0).collect();
+        assert!(tasks.iter().all(|task| task.gpus.len() == each));
+        assert_eq!(all.len(), each * tasks.len(), "GPUs are shared");
+    }
+}
+
+#[track_caller]
+pub fn check_picture(picture: &str) {
+    assert_printable(picture);
+    assert!(picture.lines().all(|line| line.chars().count() <= 100), "{picture}");
+}
+
+/// Also ascending, with none twice.
+pub fn is_within(some: &[NodeIndex], all: &[NodeIndex]) -> bool {
+    some.is_sorted_by(|one, next| one < next) && some.iter().all(|gpu| all.contains(gpu))
+}

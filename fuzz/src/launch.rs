@@ -1,0 +1,88 @@
+//! `--export`, a prolog's output, `--multi-prog` files and file name patterns.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use steprun::launch::export::Environment;
+use steprun::launch::multi_prog::MultiProg;
+use steprun::launch::pattern::{Names, Target};
+use steprun::launch::prolog;
+use steprun::node::visibility::Variable;
+
+use crate::support::assert_printable;
+
+fn planned() -> [Variable; 2] {
+    [("CUDA_VISIBLE_DEVICES", Some("1".into())), ("HIP_VISIBLE_DEVICES", None)]
+}
+
+fn inherited() -> Environment {
+    let pairs = [("A", "1"), ("B", "2"), ("SLURM_JOB_ID", "7"), ("HIP_VISIBLE_DEVICES", "0")];
+    Environment::from_pairs(pairs.map(|(name, value)| (name, Some(value)))).unwrap()
+}
+
+/// Every name is there once, and the plan's variables are as it set them.
+fn check_environment(base: &Environment, changes: &Environment) {
+    let mut names = HashSet::new();
+    for entry in base.with(changes).map(|entry| entry.to_bytes()) {
+        let name = entry.split(|&byte| byte == b'=').next().unwrap();
+        assert!(!name.is_empty() && name != entry && names.insert(name), "{entry:?}");
+    }
+    assert!(base.with(changes).any(|entry| entry == c"CUDA_VISIBLE_DEVICES=1"));
+    assert!(!names.contains(&b"HIP_VISIBLE_DEVICES"[..]));
+}
+
+pub fn export(input: &[u8]) {
+    let mut environment = inherited();
+    if environment.export(OsStr::from_bytes(input), &planned()).is_ok() {
+        check_environment(&environment, &Environment::from_pairs(planned()).unwrap());
+        assert!(environment.get("SLURM_JOB_ID").is_some());
+        let mentions = |byte| input.contains(&byte);
+        assert!(environment.get("A").is_none() || mentions(b'A') || mentions(b'a'));
+    }
+}
+
+pub fn prolog(input: &[u8]) {
+    let mut changes = Environment::from_pairs(planned()).unwrap();
+    if let Ok(printed) = prolog::obey(input, &mut changes, &planned()) {
+        check_environment(&inherited(), &changes);
+        assert!(printed.len() <= input.len().min(4096));
+    }
+}
+
+pub fn multi_prog(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    for tasks in [1, 4] {
+        let file = match MultiProg::parse("file", &text, tasks) {
+            Ok(file) => file,
+            Err(refusal) => {
+                assert_printable(&refusal.to_string());
+                continue;
+            }
+        };
+        // Written out again with every character escaped, a command is the same command.
+        let command = file.command(tasks - 1);
+        let escaped = |word: &OsStr| -> String {
+            let escape = |c| if c == '\'' { "\\'".into() } else { format!("'{c}'") };
+            word.to_str().unwrap().chars().map(escape).chain(["'' ".into()]).collect()
+        };
+        let line: String = command.iter().map(|word| escaped(word)).collect();
+        assert!(!command.is_empty());
+        assert_eq!(MultiProg::parse("file", &format!("0 {line}"), 1).unwrap().command(0), command);
+    }
+}
+
+pub fn pattern(input: &[u8]) {
+    let pattern = match Target::parse("--output", Some(OsStr::from_bytes(input))) {
+        Ok(Target::File(pattern)) => pattern,
+        Ok(_) => return,
+        Err(refusal) => return assert_printable(&refusal.to_string()),
+    };
+    let names =
+        Names { job: "7", step: "0.1", name: "a/b", node_rank: 2, array: Some(("6", "11")) };
+    let [first, second] = [1, 10].map(|rank| pattern.expand(&names, rank).into_os_string());
+    assert_eq!(first != second, pattern.is_per_task());
+    assert!(!first.is_empty());
+    let slashes = |name: &[u8]| name.iter().filter(|&&byte| byte == b'/').count();
+    assert_eq!(slashes(first.as_bytes()), slashes(input));
+}

@@ -1,0 +1,34 @@
+//! What any user can put in the state directory: file names, records and usage lines.
+
+use steprun::hold::{Name, Record, Usage, UsageLog};
+use steprun::report::job_usage::JobUsage;
+use steprun::report::usage;
+
+use crate::support::assert_printable;
+
+/// A record has one name only.
+pub fn name(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Some(name) = Name::parse(&text) {
+        assert_eq!(name.to_string(), text);
+        assert!(name.parent().is_none_or(|parent| name.step.starts_with(&format!("{parent}."))));
+    }
+}
+
+pub fn record(input: &[u8]) {
+    if let Some(record) = Record::parse(input) {
+        assert_eq!(Record::parse(&serde_json::to_vec(&record).unwrap()), Some(record));
+    }
+}
+
+pub fn usage_line(input: &[u8]) {
+    let Some(step) = Usage::parse(input) else { return };
+    let again = Usage::parse(&serde_json::to_vec(&step).unwrap()).unwrap();
+    assert_eq!((&again.step, &again.name, again.cpus), (&step.step, &step.name, step.cpus));
+    assert_printable(&usage::text(&step));
+    let log = UsageLog { steps: vec![step, again], ..UsageLog::default() };
+    let job = JobUsage::new(Some("7"), &log);
+    assert_printable(&job.text());
+    let total = &serde_json::to_value(&job).unwrap()["total"];
+    assert!(total["seconds"].is_number() && total["cpu_seconds_had"].is_number(), "{total}");
+}

@@ -1,0 +1,83 @@
+//! One libFuzzer program for all targets. `fuzz/run` builds and drives it.
+#![no_main]
+
+mod dice;
+mod invariants;
+mod jobs;
+mod launch;
+mod ledger;
+mod nodes;
+mod planner;
+mod pmi;
+mod support;
+mod values;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+/// Each has a file of its name in `seeds`.
+const TARGETS: &[(&str, fn(&[u8]))] = &[
+    ("allocation", jobs::allocation_file),
+    ("brackets", nodes::bracket_list),
+    ("command-line", planner::command_line),
+    ("config", planner::config),
+    ("cpus", values::cpus),
+    ("export", launch::export),
+    ("gres-conf", nodes::gres_conf),
+    ("hwloc", nodes::description),
+    ("ledger-name", ledger::name),
+    ("ledger-record", ledger::record),
+    ("managers", jobs::managers),
+    ("memory", values::memory),
+    ("multi-prog", launch::multi_prog),
+    ("node-json", nodes::description),
+    ("pattern", launch::pattern),
+    ("planner", planner::steps_side_by_side),
+    ("pmi", pmi::conversation),
+    ("prolog", launch::prolog),
+    ("time", values::time),
+    ("usage-line", ledger::usage_line),
+    ("visibility", jobs::visibility),
+];
+
+/// CPU time, which a busy machine does not inflate. This build is some ten times slower than a release.
+const SLOWEST: Duration = Duration::from_secs(3);
+
+/// The most that the kernel takes in one argument or variable.
+const STRETCHED_BYTES: usize = 128 << 10;
+
+static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| {
+    let name = std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET names the target");
+    TARGETS.iter().find(|(known, _)| *known == name).expect("FUZZ_TARGET is a target").1
+});
+static STRETCHES: LazyLock<bool> =
+    LazyLock::new(|| std::env::var("FUZZ_MODE").is_ok_and(|mode| mode == "stretched"));
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let start = cpu_time();
+    if *STRETCHES {
+        TARGET(&stretched(input));
+    } else {
+        TARGET(input);
+    }
+    let spent = cpu_time() - start;
+    assert!(spent < SLOWEST, "one input took {spent:?}");
+});
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap().into()
+}
+
+/// `input` with a short piece repeated many times. Small inputs never show quadratic work.
+fn stretched(input: &[u8]) -> Vec<u8> {
+    let mut hasher = DefaultHasher::new();
+    input.hash(&mut hasher);
+    let choice = hasher.finish() as usize;
+    let (head, rest) = input.split_at(choice % input.len().max(1));
+    let longest = 1 << ((choice >> 24) % 6);
+    let piece = &rest[..rest.len().min(1 + (choice >> 32) % longest)];
+    [head, &piece.repeat(STRETCHED_BYTES / piece.len().max(1)), rest].concat()
+}

@@ -1,0 +1,45 @@
+//! Descriptions of nodes: JSON, hwloc's XML, and `gres.conf` with its bracketed lists.
+
+use std::collections::HashSet;
+
+use steprun::limits::MAX_GPUS;
+use steprun::node::Node;
+use steprun::node::gres_conf::{self, brackets};
+use steprun::report::picture;
+
+use crate::invariants::{Case, check_picture};
+use crate::support::{NODES, assert_printable};
+
+pub fn description(input: &[u8]) {
+    let Ok(node) = Node::parse(&String::from_utf8_lossy(input)) else { return };
+    assert_eq!(Node::parse(&serde_json::to_string(&node).unwrap()).unwrap(), node);
+    // The ledger would take two GPUs of one name for one.
+    let names: HashSet<String> = node.gpu_indices().map(|gpu| node.gpu_identity(gpu)).collect();
+    assert_eq!(names.len(), node.gpus.len(), "{names:?}");
+    check_picture(&picture::draw(&node, None));
+    assert_printable(&picture::gpu_table(&node));
+    Case::whole(&node).try_usual_steps();
+}
+
+pub fn gres_conf(input: &[u8]) {
+    let node = &NODES[0];
+    let Ok(entries) = gres_conf::entries(&String::from_utf8_lossy(input), "n1", node) else {
+        return;
+    };
+    let files: HashSet<_> = entries.iter().map(|entry| &entry.file).collect();
+    assert!(files.len() == entries.len() && files.len() <= MAX_GPUS);
+    assert!(files.iter().all(|file| file.is_absolute()));
+    assert!(entries.iter().flat_map(|entry| &entry.cpus).all(|cpus| cpus.is_subset(&node.cpus())));
+}
+
+/// A list contains just what it expands to.
+pub fn bracket_list(input: &[u8]) {
+    let list = String::from_utf8_lossy(input);
+    let has_n1 = brackets::contains(&list, "n1");
+    let Ok(names) = brackets::expand(&list, 64) else { return };
+    assert!(names.len() <= 64);
+    assert_eq!(has_n1.unwrap(), names.iter().any(|name| name == "n1"));
+    for name in [names.first(), names.last()].into_iter().flatten() {
+        assert!(brackets::contains(&list, name).unwrap(), "{list} lacks {name}");
+    }
+}
