@@ -79,6 +79,8 @@ impl<'a> Case<'a> {
             for task in [&plan.tasks[0], &plan.tasks[plan.tasks.len() - 1]] {
                 self.check_visibility(&plan, task);
             }
+        }
+        if plan.tasks.len() <= MOST_TASKS_PRINTED && *held == Held::default() {
             check_picture(&picture::draw(node, Some((allocation, &plan))));
             assert_printable(&report::plan::table(&plan));
             assert_eq!(
