@@ -2,6 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 
+/// Longer than any host's name or device's path.
+const MAX_NAME_BYTES: usize = 255;
+const MAX_DIGITS: usize = 10;
+
 /// The names in `list`, of which there may be at most `limit`.
 pub fn expand(list: &str, limit: usize) -> Result<Vec<String>> {
     let mut names = Vec::new();
@@ -13,11 +17,19 @@ pub fn expand(list: &str, limit: usize) -> Result<Vec<String>> {
             let numbers: Vec<String> = ranges.iter().flat_map(Range::spelled).collect();
             let longer = |head| numbers.iter().map(move |number| format!("{head}{before}{number}"));
             (heads, rest) = (heads.iter().flat_map(longer).collect(), after);
+            ensure_short(&heads, "")?;
         }
+        ensure_short(&heads, rest)?;
         names.extend(heads.into_iter().map(|head| head + rest));
         ensure!(names.len() <= limit, "it lists more than {limit}");
     }
     Ok(names)
+}
+
+fn ensure_short(heads: &[String], tail: &str) -> Result<()> {
+    let are_short = heads.iter().all(|head| head.len() + tail.len() <= MAX_NAME_BYTES);
+    ensure!(are_short, "a name in it is longer than {MAX_NAME_BYTES} bytes");
+    Ok(())
 }
 
 /// Whether `list` has `name`. A cluster's list is long, so it is not expanded.
@@ -25,17 +37,19 @@ pub fn contains(list: &str, name: &str) -> Result<bool> {
     patterns(list).try_fold(false, |found, pattern| Ok(matches(pattern, name)? || found))
 }
 
+/// Digits may follow a bracket, as in `n[1-2]0`, so each place where its number may end is kept.
 fn matches(mut pattern: &str, name: &str) -> Result<bool> {
-    let mut rest = Some(name);
+    let mut rests = Vec::from_iter((name.len() <= MAX_NAME_BYTES).then_some(name));
     while let Some(Bracket { before, ranges, after }) = Bracket::first_in(pattern)? {
-        rest = rest.and_then(|rest| {
-            let rest = rest.strip_prefix(before)?;
-            let (digits, rest) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
-            ranges.iter().any(|range| range.has(digits)).then_some(rest)
-        });
+        rests = (rests.iter().filter_map(|rest| rest.strip_prefix(before)))
+            .flat_map(|rest| (1..=MAX_DIGITS).filter_map(|digits| rest.split_at_checked(digits)))
+            .filter_map(|(digits, rest)| ranges.iter().any(|it| it.has(digits)).then_some(rest))
+            .collect();
+        rests.sort_unstable();
+        rests.dedup();
         pattern = after;
     }
-    Ok(rest == Some(pattern))
+    Ok(rests.contains(&pattern))
 }
 
 /// Splits at the commas that are outside brackets.
@@ -84,7 +98,7 @@ impl Range {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let range =
             Self { first: first.parse().ok()?, last: last.parse().ok()?, digits: first.len() };
-        (range.first <= range.last).then_some(range)
+        (range.first <= range.last && range.digits <= MAX_DIGITS).then_some(range)
     }
 
     fn len(&self) -> usize {
@@ -118,6 +132,22 @@ mod tests {
         for other in ["r1n8", "r1n03", "r3n08", "r1n", "r1n08x", "bigger", ""] {
             assert!(!contains(list, other).unwrap(), "{other}");
         }
+    }
+
+    #[test]
+    fn digits_may_follow_a_bracket() {
+        let list = "n[1-2]0,r[9-10][01-02]";
+        assert_eq!(expand(list, 9).unwrap(), ["n10", "n20", "r901", "r902", "r1001", "r1002"]);
+        assert!(expand(list, 9).unwrap().iter().all(|name| contains(list, name).unwrap()));
+        assert!(["n1", "n30", "r91", "r1003"].iter().all(|name| !contains(list, name).unwrap()));
+    }
+
+    #[test]
+    fn overlong_numbers_and_names_are_refused() {
+        let wide = format!("n[{}1]", "0".repeat(70_000));
+        assert!(expand(&wide, 9).is_err() && contains(&wide, "n1").is_err());
+        let long = format!("/[0-1023]{}", "[1]".repeat(5_000));
+        assert!(expand(&long, 1024).unwrap_err().to_string().contains("longer than 255"));
     }
 
     #[test]
