@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::program::c_string;
 use crate::message::Refusal;
@@ -34,6 +34,8 @@ impl Environment {
     }
 
     pub fn set(&mut self, name: &OsStr, value: Option<&OsStr>) -> Result<()> {
+        // Only an inherited name may start with it.
+        ensure!(!name.as_bytes().starts_with(b"="), "{name:?} is not the name of a variable");
         self.entries.retain(|entry| name_of(entry) != name.as_bytes());
         self.entries.push(entry(name, value)?);
         Ok(())

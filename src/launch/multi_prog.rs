@@ -79,8 +79,9 @@ fn assign(list: &str, line: usize, by_rank: &mut [Option<(usize, usize)>]) -> Re
             .ok()
             .zip(last.parse().ok())
             .filter(|(first, last)| first <= last);
-        let (first, last) = ranks
-            .ok_or(format!("\"{list}\" is not a list of ranks such as 0,2-5, with no spaces"))?;
+        let (first, last) = ranks.ok_or_else(|| {
+            format!("\"{list}\" is not a list of ranks such as 0,2-5, with no spaces")
+        })?;
         for rank in first..=last {
             let slot = by_rank.get_mut(rank).ok_or_else(|| {
                 format!("there is no rank {rank} in a step of {}; set -n", counted(tasks, "task"))

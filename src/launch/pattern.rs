@@ -46,7 +46,7 @@ enum Piece {
 
 impl Pattern {
     pub fn parse(text: &[u8]) -> Result<Self, String> {
-        if text.is_empty() {
+        if text.iter().all(|&byte| byte == b'\\') {
             return Err("the file name is empty".into());
         }
         // As with srun, a backslash anywhere turns the fields off.

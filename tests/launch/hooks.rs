@@ -46,3 +46,11 @@ fn epilogs_run_after_failed_tasks_and_leave_the_status_alone() {
         .says(&["task epilog"]);
     assert_eq!(site.read("seen"), "done\ndone\n");
 }
+
+#[test]
+fn a_prolog_cannot_unset_what_is_no_name() {
+    with_hook("echo unset =A")
+        .steprun("--task-prolog=./hook echo ran")
+        .run()
+        .is_refused(&["\"=A\" is not the name of a variable"]);
+}

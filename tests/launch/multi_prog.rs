@@ -1,5 +1,8 @@
 //! `--multi-prog`.
 
+use steprun::launch::multi_prog::MultiProg;
+use steprun::limits::MAX_TASKS;
+
 use crate::support::{Outcome, Run, Site};
 
 fn run(file: &str, extra: &str) -> Outcome {
@@ -36,4 +39,11 @@ fn a_wrong_file_starts_nothing() {
         run(file, "").is_refused(phrases);
     }
     assert_eq!(run("0-2 echo a\n3 no-such-program", "").exits(127).stdout, "");
+}
+
+#[test]
+fn a_line_may_list_each_of_the_most_ranks() {
+    let ranks: Vec<String> = (0..MAX_TASKS).rev().map(|rank| rank.to_string()).collect();
+    let file = MultiProg::parse("file", &(ranks.join(",") + " echo %o"), MAX_TASKS).unwrap();
+    assert_eq!(file.command(0), ["echo", "65535"]);
 }
