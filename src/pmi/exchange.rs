@@ -7,6 +7,9 @@ use super::wire::{Message, Version};
 const MAX_NAME_BYTES: usize = 256;
 const MAX_VALUE_BYTES: usize = 1024;
 
+/// The error for a value that came by PMI-2, and that PMI-1 has no way to spell.
+const NEEDS_PMI2: &str = "value_needs_pmi2";
+
 pub struct Exchange {
     name: String,
     tasks: Vec<Task>,
@@ -168,7 +171,10 @@ impl Exchange {
             "lookup_name" | "name-lookup" => {
                 match self.store.get(Space::Names, field("service").or(field("name"))?) {
                     None => failure("not_published"),
-                    Some(port) if request.version == Version::One => ok.with("port", port),
+                    Some(port) if request.version == Version::One => {
+                        let is_a_word = !port.iter().any(|byte| b" \n".contains(byte));
+                        if is_a_word { ok.with("port", port) } else { failure(NEEDS_PMI2) }
+                    }
                     // MPICH's client reads the first, and Slurm's the second.
                     Some(port) => ok.with("port", port).with("value", port),
                 }
@@ -224,6 +230,7 @@ fn reply(request: &Message, outcome: Result<(), &str>) -> Message {
 fn found(request: &Message, value: Option<&[u8]>) -> Message {
     let ok = reply(request, Ok(()));
     match (value, request.version) {
+        (Some(value), Version::One) if value.contains(&b'\n') => reply(request, Err(NEEDS_PMI2)),
         (Some(value), Version::One) => ok.with("value", value),
         (Some(value), Version::Two) => ok.with("found", "TRUE").with("value", value),
         (None, Version::One) => reply(request, Err("key_not_found")),

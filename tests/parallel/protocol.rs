@@ -65,6 +65,17 @@ fn a_barrier_opens_only_when_all_are_in_it_whichever_version_they_speak() {
 }
 
 #[test]
+fn a_value_with_a_line_break_is_not_sent_as_two_replies() {
+    let mut step = Step::new(2);
+    step.ask(0, &pmi2("cmd=kvs-put;key=k;value=a\nb;"));
+    step.ask(0, &pmi2("cmd=name-publish;name=s;port=a\nb;"));
+    assert!(step.ask(0, &pmi2("cmd=kvs-get;key=k;")).ends_with("value=a\nb;"));
+    assert_eq!(step.ask(1, "cmd=get key=k\n"), "cmd=get_result rc=-1 msg=value_needs_pmi2\n");
+    let reply = step.ask(1, "cmd=lookup_name service=s\n");
+    assert_eq!(reply, "cmd=lookup_result rc=-1 msg=value_needs_pmi2\n");
+}
+
+#[test]
 fn a_wait_for_a_node_attribute_ends_when_that_one_is_put() {
     let mut step = Step::new(2);
     assert_eq!(step.ask(1, &pmi2("cmd=info-getnodeattr;key=k;wait=TRUE;")), "");
