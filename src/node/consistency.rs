@@ -33,7 +33,19 @@ impl Node {
             bail!("NUMA node {} is past the limit of {MAX_CPUS}", numa.id);
         }
         self.check_gpus(&cpus)?;
+        self.check_identities()?;
         Ok(self)
+    }
+
+    /// The ledger would take two GPUs of one identity for one.
+    fn check_identities(&self) -> Result<()> {
+        let mut owners = HashMap::new();
+        for index in self.gpu_indices() {
+            if let Some(first) = owners.insert(self.gpu_identity(index), index) {
+                bail!("GPUs {first} and {index} are both {}", self.gpu_identity(index));
+            }
+        }
+        Ok(())
     }
 
     fn check_gpus(&mut self, cpus: &CpuSet) -> Result<()> {

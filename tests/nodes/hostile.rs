@@ -53,6 +53,14 @@ fn foreign_and_absurd_xml_is_refused() {
 }
 
 #[test]
+fn two_gpus_that_the_ledger_could_not_tell_apart_are_refused() {
+    let gpu = |file| json!({"devices": [{"file": file, "major": 1, "minor": 3}]});
+    let node = json!({"cores": ["0"], "gpus": [gpu("/dev/a"), gpu("/dev/b")]});
+    refused(&node.to_string(), "GPUs 0 and 1 are both char-1:3");
+    refused(r#"{"cores": ["0"], "gpus": [{"uuid": "1"}, {}]}"#, "GPUs 0 and 1 are both 1");
+}
+
+#[test]
 fn entities_are_never_expanded() {
     let laughs: String =
         (1..40).map(|it| format!("<!ENTITY e{it} \"&e{0};&e{0};\">", it - 1)).collect();
