@@ -111,3 +111,11 @@ fn what_is_read_from_a_mangled_file_or_name_is_written_back_the_same() {
     }
     assert!(readable.iter().all(|count| (100..2900).contains(count)), "{readable:?}");
 }
+
+#[test]
+fn a_usage_line_with_an_impossible_time_is_unreadable() {
+    for (seconds, is_read) in [(0.0, true), (3e7, true), (-1.0, false), (1e308, false)] {
+        let line = Usage { version: 1, step: "0".into(), seconds, ..Usage::default() };
+        assert_eq!(Usage::parse(&serde_json::to_vec(&line).unwrap()).is_some(), is_read);
+    }
+}

@@ -17,6 +17,9 @@ use crate::units::Bytes;
 
 pub const VERSION: u32 = 1;
 
+/// Past any real step's. One line, which any user can write, must not make the job's sums infinite.
+const MAX_FIGURE: f64 = 1e15;
+
 /// A log this long becomes the older of two, and the one before it is lost.
 const ROTATE_AT_BYTES: u64 = 16 << 20;
 const NEWER: &str = "usage";
@@ -138,8 +141,12 @@ pub fn read(state: &Directory, scope: &Scope, user: u32) -> io::Result<UsageLog>
 impl Usage {
     pub fn parse(line: &[u8]) -> Option<Self> {
         let usage: Self = serde_json::from_slice(line).ok()?;
-        let is_sound =
-            usage.version == VERSION && is_id(&usage.step) && usage.gpus.len() <= MAX_GPUS;
+        let times = [Some(usage.waited_seconds), Some(usage.seconds), usage.cpu_seconds];
+        let mut figures = times.into_iter().chain(usage.gpus.iter().map(|gpu| gpu.busy)).flatten();
+        let is_sound = usage.version == VERSION
+            && is_id(&usage.step)
+            && usage.gpus.len() <= MAX_GPUS
+            && figures.all(|figure| (0.0..MAX_FIGURE).contains(&figure));
         is_sound.then(|| Self { name: super::shortened(&usage.name), ..usage })
     }
 
