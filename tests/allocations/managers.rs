@@ -150,6 +150,12 @@ fn a_host_that_is_not_the_jobs_is_refused() {
 }
 
 #[test]
+fn an_amount_of_a_grid_engine_consumable_is_not_a_gpus_id() {
+    let variables = format!("{GRID_ENGINE};SGE_HGR_gpu=1.000000;CUDA_VISIBLE_DEVICES=3");
+    assert_eq!(job(&site(), &variables)["gpus"], json!([3]));
+}
+
+#[test]
 fn each_element_of_an_array_is_a_job() {
     assert_eq!(job(&site(), &format!("{LSF};LSB_JOBINDEX=7"))["job"], "83[7]");
     assert_eq!(job(&site(), &format!("{GRID_ENGINE};SGE_TASK_ID=7"))["job"], "84.7");

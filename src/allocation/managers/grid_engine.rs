@@ -9,15 +9,8 @@ use crate::allocation::hosts::Share;
 use crate::allocation::variables::{Variables, number, positive};
 
 /// Each site names its own resource map; the last is what the usual prolog exports.
-const GPU_LISTS: [&str; 7] = [
-    "SGE_HGR_gpu",
-    "SGE_HGR_GPU",
-    "SGE_HGR_gpus",
-    "SGE_HGR_ngpus",
-    "SGE_HGR_gpu_card",
-    "SGE_HGR_cuda",
-    "SGE_GPU",
-];
+const GPU_LISTS: [&str; 6] =
+    ["SGE_HGR_gpu", "SGE_HGR_GPU", "SGE_HGR_gpus", "SGE_HGR_gpu_card", "SGE_HGR_cuda", "SGE_GPU"];
 
 pub fn mark(variables: &Variables) -> Option<String> {
     job(variables).map(|job| job.value)
@@ -58,7 +51,9 @@ pub fn read(context: Context) -> Result<Grant> {
         memory: Cgroups::ours().memory(),
         ..Grant::default()
     };
-    match GPU_LISTS.into_iter().find_map(|name| variables.text(name)) {
+    // A plain consumable of the same name has its amount there, such as 2.000000, and no ids.
+    let mut lists = GPU_LISTS.into_iter().filter_map(|name| variables.text(name));
+    match lists.find(|list| !list.value.contains('.') || list.value.parse::<f64>().is_err()) {
         Some(list) => grant.give_named_gpus(context, list)?,
         None => grant.give_visible_gpus_or_say(context, "Grid Engine")?,
     }
