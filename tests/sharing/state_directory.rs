@@ -251,7 +251,8 @@ mod root {
                 let script = format!("rm -rf /dev/shm/*; {plant}; chown -h {NOBODY} /dev/shm/*");
                 site.shell(&script).run().succeeds();
                 site.steprun("--gres=gpu:1 echo").run().is_refused(&["uid 65534", "state_dir"]);
-                site.steprun("ls /dev/shm/steprun-0/").run().prints(&[]).says(&["not recorded"]);
+                let written = "find /dev/shm/steprun-0 /run/roots -mindepth 1";
+                site.steprun(written).run().prints(&[]).says(&["not recorded"]);
             }
         });
     }
