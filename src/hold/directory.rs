@@ -9,7 +9,7 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::stat::{Mode, mkdirat};
+use nix::sys::stat::{Mode, mkdirat, umask};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
 use crate::message::Refusal;
@@ -68,18 +68,13 @@ pub fn existing(configured: Option<&Path>) -> Result<Option<Directory>, Refusal>
 }
 
 pub fn create(choice: Choice, path: PathBuf) -> io::Result<Directory> {
-    path.parent()
-        .map_or(Ok(()), |up| fs::DirBuilder::new().recursive(true).mode(0o755).create(up))?;
     let mode = if choice.is_made_shared() { 0o1777 } else { 0o700 };
-    let is_new = match fs::DirBuilder::new().mode(mode).create(&path) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-        made => made.is_ok(),
-    };
-    let mut directory = Directory::open(path)?;
-    if is_new {
-        directory.set_mode(mode)?;
-    }
-    Ok(directory)
+    let make = |path, mode| fs::DirBuilder::new().recursive(true).mode(mode).create(path);
+    // Not by chmod afterwards: a step that came in between would take it for single-user.
+    let users_mask = umask(Mode::empty());
+    let made = path.parent().map_or(Ok(()), |up| make(up, 0o755)).and_then(|()| make(&path, mode));
+    umask(users_mask);
+    made.and_then(|()| Directory::open(path))
 }
 
 pub fn unusable(path: &Path, error: &io::Error) -> Refusal {

@@ -39,8 +39,8 @@ fn a_configured_directory_is_made_or_is_an_error() {
     site.steprun("echo").run().is_refused(&["/proc/steprun/state", "state_dir"]);
     let deep = format!("{:?}", site.path("a/b/state"));
     let site = site.set("state_dir", &deep);
-    site.shell("umask 077; steprun -c1 true").run().succeeds();
-    assert!(site.path("a/b/state").is_dir());
+    let modes = site.shell("umask 027; steprun -c1 sh -c umask; stat -c %a a/b a/b/state").run();
+    modes.prints(&["0027", "755", if geteuid().is_root() { "1777" } else { "700" }]);
     let file = format!("{:?}", site.write("file", ""));
     site.set("state_dir", &file).steprun("echo").run().is_refused(&["Not a directory"]);
 }
