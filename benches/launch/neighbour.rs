@@ -76,7 +76,7 @@ pub fn flood() {
     sched_setaffinity(Pid::from_raw(0), &all).unwrap();
     let cpus = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).unwrap().unwrap();
     for _ in 0..cpus as usize * THREADS_PER_CPU {
-        std::thread::spawn(|| (0u64..).for_each(|step| _ = black_box(step)));
+        std::thread::spawn(|| (0..u64::MAX).for_each(|step| _ = black_box(step)));
     }
     println!("flooding");
     input.next();

@@ -45,6 +45,13 @@ pub fn one_task() {
     let site = Site::new();
     let ours = &mut plain(&site, TRUE);
     compare("one task / taskset", "1.5", 2000, ours, &mut taskset(&site));
+    compare(
+        "one task, with a flag to parse / taskset",
+        "1.5",
+        2000,
+        &mut plain(&site, &format!("-n1 {TRUE}")),
+        &mut taskset(&site),
+    );
     let peers = [
         ("hwloc-bind", "-", "/usr/bin/hwloc-bind pu:0 --"),
         ("MPICH's mpirun", "-", "/usr/bin/mpirun.mpich -hosts localhost -iface lo -n 1"),

@@ -1,8 +1,9 @@
 //! All that a task's process does between fork and exec. Nothing here allocates.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -11,9 +12,11 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getppid, setpgid, setsid};
 
 use super::open_files::OpenFileLimit;
+use super::program::Program;
 use super::streams::Stdio;
 use crate::confine::Entrance;
 use crate::plan::{MemoryPolicy, Task};
+use crate::sys::process::StringArray;
 use crate::sys::{affinity, memory_policy, process, terminal};
 
 /// What is the same for all of a step's tasks.
@@ -32,7 +35,7 @@ pub struct Child<'a> {
     /// Its standard input is to be its controlling terminal.
     pub on_terminal: bool,
     /// One more descriptor of ours that it keeps, under the same number.
-    pub passed: Option<BorrowedFd<'a>>,
+    pub passed: Option<OwnedFd>,
 }
 
 /// Where a task's start went wrong.
@@ -103,8 +106,29 @@ impl Child<'_> {
         errors.map_or(Ok(()), dup2_stderr)?;
         input.filter(|_| self.on_terminal).map_or(Ok(()), terminal::attach)?;
         self.passed
+            .as_ref()
             .map_or(Ok(0), |passed| fcntl(passed, FcntlArg::F_SETFD(FdFlag::empty())))
             .map(drop)
+    }
+}
+
+/// A program with all that `execve` needs, gathered before the fork.
+pub struct Image<'a> {
+    path: &'a CStr,
+    arguments: StringArray<'a>,
+    environment: StringArray<'a>,
+}
+
+impl<'a> Image<'a> {
+    pub fn new(program: &'a Program, environment: impl Iterator<Item = &'a CStr>) -> Self {
+        let arguments = program.arguments.iter().map(AsRef::as_ref).collect();
+        Self { path: &program.path, arguments, environment: environment.collect() }
+    }
+
+    /// Returns only if it fails.
+    pub fn exec(&self, heritage: &Heritage) -> (Stage, Errno) {
+        restore_signals(&heritage.signal_mask);
+        (Stage::Exec, process::exec(self.path, &self.arguments, &self.environment))
     }
 }
 

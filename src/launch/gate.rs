@@ -1,24 +1,24 @@
 //! The gate at which forked tasks wait until all of them are set up.
 
-use std::cell::Cell;
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::{Pid, pipe2};
 
-use super::child::{Child, Heritage, Stage, restore_signals};
+use super::child::{Child, Heritage, Image, Stage};
 use super::program::Program;
+use super::released::{Failure, Released, no_process};
 use super::streams::pipe;
 use crate::exit;
 use crate::message::Refusal;
-use crate::sys::process::{self, StringArray};
+use crate::sys::process;
 
 /// Dropping a gate that was never opened kills those who wait at it.
 pub struct Gate<'a> {
@@ -29,21 +29,6 @@ pub struct Gate<'a> {
     failures: (File, File),
     open: EventFd,
     fork_into_cgroups: bool,
-}
-
-/// A child's last word. Its rank is local.
-#[derive(Clone, Copy)]
-pub struct Failure {
-    pub rank: usize,
-    pub stage: Stage,
-    pub errno: Errno,
-}
-
-/// Tasks that have been let through, in the order of their ranks.
-pub struct Released {
-    pub pids: Vec<Pid>,
-    failures: File,
-    first_failure: Cell<Option<Failure>>,
 }
 
 impl<'a> Gate<'a> {
@@ -64,31 +49,18 @@ impl<'a> Gate<'a> {
     pub fn fork<'e>(
         &mut self,
         child: &Child<'_>,
-        program: &Program,
+        program: &'e Program,
         environment: impl Iterator<Item = &'e CStr>,
     ) -> Result<()> {
-        let arguments: StringArray<'_> = program.arguments.iter().map(AsRef::as_ref).collect();
-        let environment: StringArray<'_> = environment.collect();
+        let image = Image::new(program, environment);
         let rank = self.waiting.len();
-        let forked = self.fork_for(child).map_err(|errno| {
-            Refusal::new(format!("cannot make a process for task {rank}: {}", errno.desc()))
-                .remedy("run fewer tasks, or raise the limit on processes (ulimit -u, pids.max)")
-        })?;
-        if let Some(pid) = forked {
+        if let Some(pid) = self.fork_for(child).map_err(|errno| no_process(rank, errno))? {
             self.waiting.push(pid);
             return Ok(());
         }
-        let born_inside = self.fork_into_cgroups;
-        let (stage, errno) = child
-            .set_up(self.heritage, born_inside)
-            .and_then(|()| self.wait())
-            .err()
-            .unwrap_or_else(|| {
-                restore_signals(&self.heritage.signal_mask);
-                (Stage::Exec, process::exec(&program.path, &arguments, &environment))
-            });
-        let [a, b, c, d] = (rank as u32).to_ne_bytes();
-        let _ = self.failures.1.write(&[a, b, c, d, stage as u8, errno as u8]);
+        let ready = child.set_up(self.heritage, self.fork_into_cgroups).and_then(|()| self.wait());
+        let (stage, errno) = ready.err().unwrap_or_else(|| image.exec(self.heritage));
+        Failure { rank, stage, errno }.send(&self.failures.1);
         process::exit_now(exit::CANNOT_RUN)
     }
 
@@ -112,26 +84,21 @@ impl<'a> Gate<'a> {
     }
 
     /// Returns when every child is set up, or one has failed to be.
-    pub fn gather(&mut self) -> Result<&[Pid]> {
+    pub fn gather(&mut self) -> Result<()> {
         self.arrivals.1 = None;
         let expected = self.waiting.len() as u64;
         if io::copy(&mut (&self.arrivals.0).take(expected), &mut io::sink())? == expected {
-            return Ok(&self.waiting);
+            return Ok(());
         }
-        let Failure { rank, stage, errno } = next_failure(&self.failures.0).context(
-            "a task was killed while it was being set up\nif there is a memory limit, raise it",
-        )?;
-        bail!("task {rank} could not {}: {}", stage.action(), errno.desc())
+        let killed = Refusal::new("a task was killed while it was being set up")
+            .remedy("if there is a memory limit, raise it");
+        Err(Failure::receive(&self.failures.0).map_or(killed, Failure::refusal).into())
     }
 
     pub fn open(mut self) -> Result<Released> {
         let failures = self.failures.0.try_clone()?;
         self.open.write(1).map_err(|errno| anyhow!("cannot release the tasks: {errno}"))?;
-        Ok(Released {
-            pids: std::mem::take(&mut self.waiting),
-            failures,
-            first_failure: Cell::new(None),
-        })
+        Ok(Released::together(std::mem::take(&mut self.waiting), failures))
     }
 }
 
@@ -140,23 +107,4 @@ impl Drop for Gate<'_> {
         self.waiting.iter().for_each(|&child| process::signal(child, libc::SIGKILL));
         self.waiting.iter().for_each(|&child| drop(process::reap(child)));
     }
-}
-
-impl Released {
-    /// The first task whose exec has failed, if any has by now.
-    pub fn failure(&self) -> Option<Failure> {
-        self.first_failure.update(|first| first.or_else(|| next_failure(&self.failures)));
-        self.first_failure.get()
-    }
-}
-
-fn next_failure(mut pipe: &File) -> Option<Failure> {
-    let mut record = [0; 6];
-    pipe.read_exact(&mut record).ok()?;
-    let [a, b, c, d, stage, errno] = record;
-    Some(Failure {
-        rank: u32::from_ne_bytes([a, b, c, d]) as usize,
-        stage: *Stage::ALL.get(usize::from(stage))?,
-        errno: Errno::from_raw(errno.into()),
-    })
 }

@@ -1,6 +1,7 @@
 //! Starting the tasks: all are forked and set up, and only then is any released.
 #![forbid(unsafe_code)]
 
+pub mod alone;
 pub mod child;
 pub mod export;
 pub mod files;
@@ -11,6 +12,7 @@ pub mod open_files;
 pub mod pattern;
 pub mod program;
 pub mod prolog;
+pub mod released;
 pub mod streams;
 
 use std::ffi::OsString;

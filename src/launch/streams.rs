@@ -128,6 +128,13 @@ impl<'a> Streams<'a> {
         usize::from(relayed) * outputs + usize::from(matches!(self.input, Input::Fed(_)))
     }
 
+    /// Whether tasks can run as soon as they have theirs: no relay to start, no file to empty.
+    pub fn are_direct(&self) -> bool {
+        let TaskFlags { label, unbuffered, pty, .. } = *self.flags;
+        let has_file = self.targets.outputs.iter().any(|target| matches!(target, Target::File(_)));
+        !(label || unbuffered || pty || has_file || matches!(self.input, Input::Fed(_)))
+    }
+
     pub fn for_task(&mut self, rank: usize) -> Result<Stdio> {
         match self.terminal {
             Some(terminal) if rank == 0 => self.on_terminal(terminal),

@@ -1,6 +1,7 @@
 //! One step from its inputs to its exit status: the stages, in order.
 #![forbid(unsafe_code)]
 
+mod account;
 mod details;
 mod mpi;
 mod nodes;
@@ -8,6 +9,7 @@ mod options;
 mod per_rank;
 mod processes;
 mod srun;
+mod start;
 mod tasks;
 mod waves;
 
@@ -20,7 +22,7 @@ use nix::unistd::getuid;
 use self::mpi::{Mpi, Peers};
 use self::nodes::Span;
 use crate::allocation::{Allocation, AllocationFile, Truth, User};
-use crate::config::{Config, Visible};
+use crate::config::{Config, Confine, DeviceScope, Visible};
 use crate::confine::Host;
 use crate::environment::World;
 use crate::hold::{Applicant, Ledger, Ticket};
@@ -91,10 +93,7 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
             &Held::default(),
         );
     }
-    let mut host = Host::probe(&config.confine);
-    if let Some(user) = &allocation.user {
-        host = host.closed_to(user.uid);
-    }
+    let host = probe(&config, &node, &allocation);
     let span = Span::settle(options, inputs(&host.enforceable), spread)?;
     let inputs = Inputs { request: &span.request, ..inputs(&host.enforceable) };
     let state_dir = config.state_dir.as_deref();
@@ -155,6 +154,15 @@ fn load_config(options: &Options, user: Option<&User>) -> Result<Config> {
     config.apply_flags(&options.policy)?;
     config.confine.required &= options.inputs.topology.is_none();
     Ok(config)
+}
+
+fn probe(config: &Config, node: &Node, allocation: &Allocation) -> Host {
+    let devices = if node.gpus.is_empty() { DeviceScope::None } else { config.confine.devices };
+    let host = Host::probe(&Confine { devices, ..config.confine.clone() });
+    match &allocation.user {
+        Some(user) => host.closed_to(user.uid),
+        None => host,
+    }
 }
 
 fn ensure_can_launch(options: &Options, allocation: &Allocation) -> Result<()> {

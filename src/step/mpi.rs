@@ -14,7 +14,7 @@ use crate::node::visibility::Variable;
 use crate::outer::{Master, Meeting, OUTER_VARIABLE, Outer, PMI_VARIABLES, Spread};
 use crate::pmi;
 
-#[derive(clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Parallel programs")]
 pub struct ParallelFlags {
     /// Let the tasks find each other: pmi2 for MPICH and its kin, torch as torchrun does, or none
@@ -26,8 +26,9 @@ pub struct ParallelFlags {
     pub per_rank: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Mpi {
+    #[default]
     None,
     Pmi2,
     Torch,
@@ -92,7 +93,7 @@ impl Peers {
         nodes: usize,
     ) -> Result<()> {
         let is_safe = nodes == 1
-            || self.meeting.borrow().is_some()
+            || self.meets_others()
             || options.task.open_mode == Some(OpenMode::Append)
             || !targets.shares_a_file_between_nodes();
         ensure!(
@@ -101,6 +102,10 @@ impl Peers {
                 .remedy("put %n or %t in its name, or add --open-mode=append")
         );
         Ok(())
+    }
+
+    pub fn meets_others(&self) -> bool {
+        self.meeting.borrow().is_some()
     }
 
     /// Runs `commit` once every node is ready to, and returns once every node has.

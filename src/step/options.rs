@@ -12,7 +12,7 @@ use crate::request::PlacementFlags;
 use crate::supervise::EndingFlags;
 
 /// Run one step of a job: each task pinned, confined and on the GPU it named, or none at all
-#[derive(clap::Parser)]
+#[derive(Debug, Default, clap::Parser)]
 #[command(name = "steprun", version, args_override_self = true, infer_long_args = true)]
 pub struct Options {
     #[command(flatten)]
@@ -35,7 +35,7 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-#[derive(clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Looking and waiting")]
 pub struct StepFlags {
     /// Print the plan, and start nothing
@@ -62,7 +62,7 @@ pub struct StepFlags {
     pub immediate: Option<u32>,
 }
 
-#[derive(clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Inputs, and calls by a manager")]
 pub struct InputFlags {
     /// Plan for a described node: JSON, hwloc XML, or a recorded /sys and /proc tree

@@ -2,36 +2,32 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Write};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
-use nix::unistd::{Pid, getpid, setpgid};
+use nix::unistd::getpid;
 
+use super::account::account;
 use super::processes::Post;
+use super::start::start_tasks;
 use super::waves::{Programs, Waves};
 use super::{Options, Step, mpi};
 use crate::allocation::User;
-use crate::hold::{Measured, MeasuredGpu};
 use crate::launch::child::Heritage;
 use crate::launch::export::Environment;
-use crate::launch::gate::Released;
 use crate::launch::open_files::OpenFileLimit;
 use crate::launch::pattern::Names;
 use crate::launch::program::Program;
-use crate::launch::streams::{Streams, copy_of, null, pipe};
-use crate::message::Notice;
+use crate::launch::released::Released;
+use crate::launch::streams::{Streams, null};
 use crate::node::meter::GpuMeter;
 use crate::supervise::Policy;
 use crate::supervise::messages::Messages;
 use crate::supervise::outcome::Outcome;
 use crate::supervise::watch::Supervisor;
-use crate::sys::descriptor::{Tripwire, set_blocking};
+use crate::sys::descriptor::Tripwire;
 use crate::units::Bytes;
-use crate::{relay, report};
 
 pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     let (flags, tasks) = (&step.options.task, step.plan.tasks.len());
@@ -47,9 +43,9 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
 
     step.targets.ensure_ranks_exist(step.world.tasks)?;
     let name = step.options.step_name();
-    let mut streams =
+    let streams =
         Streams::new(flags, &step.targets, names(step, &name, &environment), post.terminal, tasks)?;
-    let mut pmi = mpi::server(step.options, tasks)?;
+    let pmi = mpi::server(step.options, tasks)?;
     let heritage = Heritage {
         parent: getpid(),
         signal_mask: post.signals.original_mask,
@@ -79,15 +75,11 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
         }
     }
 
-    let mut gate = waves.fork_tasks(&programs, &mut streams, &prolog_outputs, pmi.as_mut())?;
     supervisor.pmi = pmi;
-    let first = gate.gather()?[0];
-    start_relays(step, post, &mut streams, &mut supervisor)?;
+    let released = start_tasks(&waves, &programs, streams, prolog_outputs, &mut supervisor)?;
     // With no keeper to do it, the kernel ends the task's children if we are killed.
-    let _tripwire = post.launcher.is_none().then(|| Tripwire::for_group(first)).transpose()?;
-    step.peers.together(|| streams.files.commit())?;
-    drop((streams, prolog_outputs));
-    let released = gate.open()?;
+    let _tripwire =
+        post.launcher.is_none().then(|| Tripwire::for_group(released.pids[0])).transpose()?;
 
     let wants_report = step.options.step.report || step.config.report;
     supervisor.meter = wants_report.then(|| GpuMeter::start(step.node, &step.plan.gpus));
@@ -175,37 +167,6 @@ fn supervisor<'a>(step: &'a Step<'_>, post: Post<'a>) -> Supervisor<'a> {
     }
 }
 
-fn start_relays(
-    step: &Step<'_>,
-    post: Post<'_>,
-    streams: &mut Streams<'_>,
-    supervisor: &mut Supervisor<'_>,
-) -> Result<()> {
-    const NO_PROCESS: &str = "cannot make a process to relay input and output";
-    if !streams.gatherer.is_empty() {
-        let (reader, writer) = pipe()?;
-        set_blocking(&writer, false)?;
-        let gatherer = &mut streams.gatherer;
-        gatherer.add(reader, Some(String::new()), &copy_of(io::stderr())?, "standard error")?;
-        supervisor.gatherer = Some(
-            relay::spawn(step.voice, gatherer.descriptors(), || gatherer.run())
-                .context(NO_PROCESS)?,
-        );
-        supervisor.messages.relay = Some(writer);
-    }
-    if let Some(mut feeder) = streams.take_feeder() {
-        let descriptors = feeder.descriptors();
-        let feed = || {
-            // Only the shell's foreground job may read the terminal.
-            let _ = setpgid(Pid::from_raw(0), post.launcher_group);
-            feeder.run(step.voice)
-        };
-        supervisor.feeder = Some(relay::spawn(step.voice, descriptors, feed).context(NO_PROCESS)?);
-    }
-    supervisor.pty = streams.pty.take();
-    Ok(())
-}
-
 fn watch<'p>(
     supervisor: &mut Supervisor<'_>,
     released: &Released,
@@ -217,46 +178,4 @@ fn watch<'p>(
         Some(failure) => Err(program_of(failure.rank).rejected(failure.errno).into()),
         None => Ok(outcome),
     }
-}
-
-/// Records what the step used, and says so where that is due.
-fn account(
-    step: &Step<'_>,
-    mut supervisor: Supervisor<'_>,
-    status: u8,
-    wants_report: bool,
-) -> Result<()> {
-    let counters = supervisor.cgroups.map(|cgroups| cgroups.counters()).unwrap_or_default();
-    let reaped = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-    let reaped_time = Duration::from_micros(
-        (reaped.user_time() + reaped.system_time()).num_microseconds() as u64,
-    );
-    let readings = supervisor.meter.take().map(|meter| meter.readings()).unwrap_or_default();
-    let measured = Measured {
-        wall_time: supervisor.started.elapsed(),
-        cpu_time: counters.cpu_time.or(Some(reaped_time)),
-        peak_memory: counters.peak_memory.or(Some(supervisor.peak_resident)),
-        oom_kills: counters.oom_kills,
-        status,
-        gpus: readings
-            .iter()
-            .map(|gpu| MeasuredGpu { busy: gpu.busy, peak_memory: gpu.peak_memory })
-            .collect(),
-    };
-    drop(supervisor);
-    if counters.oom_kills > Some(0) {
-        let figure = |bytes: Option<Bytes>| bytes.map_or("unknown".into(), Bytes::rounded);
-        let (limit, peak) = (figure(step.plan.confinement.memory), figure(counters.peak_memory));
-        step.voice.say(&Notice::warning(format!(
-            "the step ran out of memory, and the kernel killed part of it: limit {limit}, peak {peak}; ask for more with --mem"
-        )));
-    }
-    let usage = step.ticket.usage(&step.plan, &measured);
-    if let Err(error) = step.ticket.record_usage(&usage) {
-        step.voice.say(&Notice::warning(format!("{error:#}")));
-    }
-    if wants_report {
-        let _ = io::stderr().write_all(report::usage::text(&usage).as_bytes());
-    }
-    Ok(())
 }

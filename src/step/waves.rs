@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::AsFd;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
@@ -11,13 +10,15 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::Step;
 use super::processes::Post;
+use crate::confine::Entrance;
 use crate::input::read_text;
 use crate::launch::child::{Child, Heritage};
 use crate::launch::export::Environment;
-use crate::launch::gate::{Gate, Released};
+use crate::launch::gate::Gate;
 use crate::launch::multi_prog::MultiProg;
 use crate::launch::program::Program;
 use crate::launch::prolog;
+use crate::launch::released::Released;
 use crate::launch::streams::{Stdio, Streams, copy_of, null};
 use crate::limits::MAX_FILE_BYTES;
 use crate::{environment, plan, pmi};
@@ -73,10 +74,8 @@ impl<'a> Waves<'a> {
 
     /// Their output joins our errors, and not the tasks' results.
     pub fn start_epilogs(&self, program: &Program) -> Result<Released> {
-        self.start_hooks(
-            program,
-            &vec![Rc::new(copy_of(io::stderr())?); self.step.plan.tasks.len()],
-        )
+        let errors = Rc::new(copy_of(io::stderr())?);
+        self.start_hooks(program, &vec![errors; self.step.plan.tasks.len()])
     }
 
     fn start_hooks(&self, program: &Program, outputs: &[Rc<File>]) -> Result<Released> {
@@ -89,44 +88,37 @@ impl<'a> Waves<'a> {
         gate.open()
     }
 
-    /// Leaves them waiting at the gate.
-    pub fn fork_tasks(
+    /// What a task's process needs, and the variables that it gets on top of the environment.
+    pub fn prepare(
         &self,
-        programs: &Programs,
+        rank: usize,
         streams: &mut Streams<'_>,
-        prologs: &[Rc<File>],
-        mut pmi: Option<&mut pmi::Server>,
-    ) -> Result<Gate<'a>> {
-        let mut gate = Gate::new(self.heritage)?;
-        for (rank, task) in self.step.plan.tasks.iter().enumerate() {
-            let global_rank = self.step.world.first_rank + rank;
-            let socket = pmi.as_mut().map(|server| server.connect(rank)).transpose()?;
-            let mut child = self.child(rank, streams.for_task(global_rank)?);
-            child.on_terminal = self.post.terminal.is_some() && global_rank == 0;
-            let mut variables = self.variables(rank)?;
-            if let Some((server, socket)) = pmi.as_ref().zip(socket.as_ref()) {
-                child.passed = Some(socket.as_fd());
-                for (name, value) in server.variables(rank, socket) {
-                    variables.set(name.as_ref(), Some(value.as_ref()))?;
-                }
+        prolog: Option<&Rc<File>>,
+        pmi: Option<&mut pmi::Server>,
+    ) -> Result<(Child<'a>, Environment)> {
+        let global_rank = self.step.world.first_rank + rank;
+        let mut child = self.child(rank, streams.for_task(global_rank)?);
+        child.on_terminal = self.post.terminal.is_some() && global_rank == 0;
+        let mut variables = self.variables(rank)?;
+        if let Some(server) = pmi {
+            let socket = child.passed.insert(server.connect(rank)?);
+            for (name, value) in server.variables(rank, socket) {
+                variables.set(name.as_ref(), Some(value.as_ref()))?;
             }
-            if let Some(output) = prologs.get(rank) {
-                obey_prolog(output, task, &mut variables, child.stdio[1].as_deref())?;
-            }
-            gate.fork(&child, programs.of(rank), self.environment.with(&variables))?;
         }
-        Ok(gate)
+        if let Some(output) = prolog {
+            obey_prolog(output, child.task, &mut variables, child.stdio[1].as_deref())?;
+        }
+        Ok((child, variables))
+    }
+
+    pub fn entrance(&self, rank: usize) -> Option<&'a Entrance> {
+        self.post.cgroups.map(|cgroups| cgroups.task_entrance(rank))
     }
 
     fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
-        let entrance = self.post.cgroups.map(|cgroups| cgroups.task_entrance(rank));
-        Child {
-            task: &self.step.plan.tasks[rank],
-            entrance,
-            stdio,
-            on_terminal: false,
-            passed: None,
-        }
+        let (task, entrance) = (&self.step.plan.tasks[rank], self.entrance(rank));
+        Child { task, entrance, stdio, on_terminal: false, passed: None }
     }
 
     fn variables(&self, rank: usize) -> Result<Environment> {

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use time_limit::TimeLimit;
 
 /// The flags that say when a step is ended.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Ending the step")]
 pub struct EndingFlags {
     /// End the step after this long: minutes, MM:SS, HH:MM:SS or D-HH[:MM[:SS]]

@@ -15,7 +15,7 @@ use super::signals::{self, Signals};
 use super::{Policy, resident};
 use crate::confine::StepCgroups;
 use crate::exit;
-use crate::launch::gate::Released;
+use crate::launch::released::Released;
 use crate::message::{Notice, counted, ranges};
 use crate::node::meter::GpuMeter;
 use crate::plan::Plan;

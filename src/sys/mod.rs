@@ -11,3 +11,8 @@ pub mod privilege;
 pub mod process;
 pub mod process_handle;
 pub mod terminal;
+
+// The unwinder, linked in. Loading it as libgcc_s costs a twentieth of a launch.
+#[cfg(target_env = "gnu")]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+unsafe extern "C" {}

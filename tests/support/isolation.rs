@@ -15,7 +15,7 @@ pub fn isolated(body: impl FnOnce()) {
         let skip = format!("skipped {test}: needs `unshare` and the right to make a PID namespace");
         assert!(std::env::var_os("STEPRUN_TEST_NO_SKIP").is_none(), "{skip}");
         // Past the harness, which hides what a passing test prints.
-        return writeln!(std::io::stderr(), "{skip}").unwrap();
+        return std::io::stderr().write_all((skip + "\n").as_bytes()).unwrap();
     }
     // The shell is the namespace's init, and reaps orphans.
     let output = unshare()

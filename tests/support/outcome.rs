@@ -53,6 +53,7 @@ impl Outcome {
 
     /// Status 125, no task's output, and a message with each of `phrases`.
     #[track_caller]
+    #[allow(clippy::wrong_self_convention, reason = "assertions chain")]
     pub fn is_refused(self, phrases: &[&str]) -> Self {
         assert_eq!(self.stdout, "", "{self:#?}");
         self.exits(125).says(phrases)

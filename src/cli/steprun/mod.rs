@@ -7,13 +7,12 @@ mod spelling;
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use clap::FromArgMatches;
 use nix::unistd::getpid;
 
 use crate::allocation::AllocationFile;
 use crate::message::{Level, Refusal, Voice};
 use crate::report::status::StatusStream;
-use crate::step::{self, Options};
+use crate::step;
 use crate::sys::privilege;
 pub use spelling::{command, parse};
 
@@ -35,15 +34,11 @@ fn run(status: &mut StatusStream) -> Result<u8> {
             .remedy("install it with mode 755; a manager that needs privilege calls it as root")
     );
     let words: Vec<OsString> = std::env::args_os().collect();
-    let matches = spelling::parse(&words)?;
-    let mut options = Options::from_arg_matches(&matches)?;
+    let mut options = spelling::options(&words)?;
     *status = StatusStream::claim(options.inputs.status_fd)?;
     let file = options.inputs.allocation.as_deref().map(AllocationFile::read).transpose()?;
     if let Some(user) = file.as_ref().and_then(|file| file.user.as_ref()) {
-        options = on_behalf::merge(&words, &matches, &options.command, &user.args)?;
+        options = on_behalf::merge(&words, &options.command, &user.args)?;
     }
-    let exit_status = step::run(&options, file, status);
-    // The kernel frees these faster than we would.
-    std::mem::forget(matches);
-    exit_status
+    step::run(&options, file, status)
 }

@@ -18,19 +18,15 @@ const ALSO_OPEN: [&str; 7] =
     ["gres_inherit", "bad_binding", "gpu_visible", "gpu_ids", "cpu_unit", "mpi", "command"];
 
 /// The manager's command line with the user's flags added. They may not overrule it.
-pub fn merge(
-    words: &[OsString],
-    managers: &ArgMatches,
-    command: &[OsString],
-    args: &[String],
-) -> Result<Options> {
+pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Result<Options> {
     let args: Vec<OsString> = args.iter().map(Into::into).collect();
+    let managers = spelling::parse(words)?;
     let users = spelling::parse(&[&words[..1], &args].concat()).context("user.args")?;
     for flag in spelling::command().get_arguments() {
         let id = flag.get_id().as_str();
         let given =
             |matches: &ArgMatches| matches.value_source(id) == Some(ValueSource::CommandLine);
-        if given(&users) && (given(managers) || !is_open_to_users(id)) {
+        if given(&users) && (given(&managers) || !is_open_to_users(id)) {
             let name = flag.get_long().map_or("the command".into(), |long| format!("--{long}"));
             bail!(
                 Refusal::new(format!("user.args: {name} is the manager's to set"))

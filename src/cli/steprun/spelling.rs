@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Arg, ArgMatches, Command, CommandFactory};
+use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 
 use super::lacking;
 use crate::step::Options;
@@ -21,12 +21,16 @@ pub fn command() -> Command {
     Options::command().mut_args(with_old_spelling).arg(threads)
 }
 
+pub fn options(words: &[OsString]) -> Result<Options> {
+    // Setting clap up is a tenth of a launch, and a line that starts with its command has no flags.
+    if words.get(1).is_some_and(|first| !first.as_encoded_bytes().starts_with(b"-")) {
+        return Ok(Options { command: words[1..].to_vec(), ..Options::default() });
+    }
+    Ok(Options::from_arg_matches_mut(&mut parse(words)?)?)
+}
+
 pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
-    let mut command = command();
-    let parsed = command.try_get_matches_from_mut(words);
-    #[cfg(not(fuzzing))]
-    std::mem::forget(command);
-    let error = match parsed {
+    let error = match command().try_get_matches_from(words) {
         Ok(matches) => return Ok(matches),
         Err(error) => error,
     };
@@ -36,7 +40,7 @@ pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
     if let Some(respelled) = with_equals_sign(words, &unknown) {
         return parse(&respelled);
     }
-    Err(lacking::refusal(&unknown, &self::command()).map_or(error.into(), Into::into))
+    Err(lacking::refusal(&unknown, &command()).map_or(error.into(), Into::into))
 }
 
 /// `-K1` and `-I60` have an optional value with nothing before it, which clap takes for the flags
@@ -52,4 +56,17 @@ fn with_equals_sign(words: &[OsString], unknown: &str) -> Option<Vec<OsString>> 
             respelled
         })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_with_no_flags_reads_the_same_without_clap() {
+        let read = |line: &str| {
+            format!("{:?}", options(&line.split(' ').map(Into::into).collect::<Vec<_>>()).unwrap())
+        };
+        assert_eq!(read("steprun app -n2 -- x"), read("steprun -- app -n2 -- x"));
+    }
 }
