@@ -14,7 +14,8 @@ fn no_descriptor_or_signal_state_of_ours_reaches_a_task() {
     for probe in ["ls -1 /proc/self/fd", "grep -E ^Sig(Blk|Ign|Pnd) /proc/self/status"] {
         let plain = site.command("env").args(probe.split(' ')).run();
         for shape in SHAPES {
-            let step = site.steprun(&format!("{shape} {probe}")).run().succeeds();
+            let line = format!("steprun {shape} {probe}");
+            let step = site.command("env").args(line.split_whitespace()).run().succeeds();
             let mut seen: Vec<&str> =
                 step.stdout.lines().map(|line| line.trim_start_matches("0: ")).collect();
             seen.sort_unstable();
