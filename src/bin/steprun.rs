@@ -1,5 +1,3 @@
-#![forbid(unsafe_code)]
+#![no_main]
 
-fn main() -> std::process::ExitCode {
-    steprun::cli::steprun::main().into()
-}
+steprun::entry!(steprun::cli::steprun::main);

@@ -4,6 +4,7 @@
 pub mod affinity;
 pub mod bpf;
 pub mod descriptor;
+pub mod entry;
 pub mod gpu_runtime;
 pub mod memory_policy;
 pub mod nvml;

@@ -77,3 +77,11 @@ fn chdir_moves_the_task_its_command_and_its_files() {
     assert_eq!(site.read("work/out"), format!("{0}\n{0}\n", work.display()));
     site.steprun("-D gone true").run().is_refused(&["cannot work in gone"]);
 }
+
+#[test]
+fn a_closed_standard_stream_is_not_taken_by_a_file_of_ours() {
+    let site = Site::new().with_gpus(1);
+    site.write("task", "streams=$(readlink /proc/$$/fd/[012]); echo $streams >seen");
+    site.shell("steprun --gres=gpu:1 sh task <&- >&- 2>&-").run().succeeds();
+    assert_eq!(site.read("seen"), "/dev/null /dev/null /dev/null\n");
+}
