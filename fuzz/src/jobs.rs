@@ -8,6 +8,8 @@ use steprun::node::{Node, NodeIndex};
 use crate::invariants::{Case, is_within};
 use crate::support::{NODES, file_with};
 
+type Variables = Vec<(String, String)>;
+
 /// Whatever their values, these name the input's own file, so that no other is opened.
 const FILE_VARIABLES: [&str; 5] =
     ["PBS_NODEFILE", "PBS_GPUFILE", "PE_HOSTFILE", "_CONDOR_MACHINE_AD", "_CONDOR_JOB_AD"];
@@ -25,7 +27,7 @@ pub fn allocation_file(input: &[u8]) {
 }
 
 /// Two bytes choose the node and the GPUs that can be opened. Lines of `NAME=value` follow.
-fn setting(input: &[u8]) -> Option<(&'static Node, Vec<NodeIndex>, Vec<(String, String)>)> {
+fn setting(input: &[u8]) -> Option<(&'static Node, Vec<NodeIndex>, Variables)> {
     let (&[node, closed], rest) = input.split_first_chunk()?;
     let node = &NODES[usize::from(node & 0xf) % NODES.len()];
     let openable = node.gpu_indices().filter(|gpu| closed >> gpu.0 & 1 == 0).collect();

@@ -18,8 +18,10 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+type Target = fn(&[u8]);
+
 /// Each has a file of its name in `seeds`.
-const TARGETS: &[(&str, fn(&[u8]))] = &[
+const TARGETS: &[(&str, Target)] = &[
     ("allocation", jobs::allocation_file),
     ("brackets", nodes::bracket_list),
     ("command-line", planner::command_line),
@@ -43,13 +45,13 @@ const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("visibility", jobs::visibility),
 ];
 
-/// CPU time, which a busy machine does not inflate. This build is some ten times slower than a release.
+/// CPU time, which a busy machine does not inflate.
 const SLOWEST: Duration = Duration::from_secs(3);
 
 /// The most that the kernel takes in one argument or variable.
 const STRETCHED_BYTES: usize = 128 << 10;
 
-static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| {
+static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET names the target");
     TARGETS.iter().find(|(known, _)| *known == name).expect("FUZZ_TARGET is a target").1
 });
