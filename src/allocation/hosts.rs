@@ -1,12 +1,15 @@
 //! A job's hosts and their slots, as host files and variables list them.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use anyhow::Result;
 
 use super::Context;
 use super::grant::Fact;
 use crate::message::Refusal;
+
+const MPI_RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID"];
 
 pub struct Share {
     pub nodes: Fact<usize>,
@@ -36,9 +39,22 @@ impl Share {
 
     /// From the file that a variable names, with a line for each slot.
     pub fn in_node_file(context: Context, variable: &str) -> Result<Option<Self>> {
-        let Some(file) = context.variables.file(variable)? else { return Ok(None) };
+        let Some(file) = host_file(context, variable)? else { return Ok(None) };
         let slots = file.value.split_whitespace().map(|host| (host, 1));
         Ok(Some(Self::among(context, slots, &file.source)?))
+    }
+}
+
+/// The text of the file that `variable` names. It may be on the job's first node alone, from where
+/// an MPI launcher copies the variable to the others.
+pub fn host_file(
+    Context { variables, .. }: Context,
+    variable: &str,
+) -> Result<Option<Fact<String>>> {
+    let is_a_rank = || MPI_RANKS.iter().any(|name| variables.has(name));
+    match variables.get(variable) {
+        Some(path) if is_a_rank() && !Path::new(&path).exists() => Ok(None),
+        _ => variables.file(variable),
     }
 }
 

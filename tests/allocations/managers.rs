@@ -223,3 +223,25 @@ fn a_missing_or_garbled_file_is_refused_by_its_variable() {
         site.steprun("echo ran").with(&variables).run().is_refused(&phrases);
     }
 }
+
+#[test]
+fn a_rank_on_another_node_does_without_the_first_nodes_files() {
+    let elsewhere = "PMI_RANK=4;PBS_NODEFILE=gone;PBS_GPUFILE=gone;PE_HOSTFILE=gone";
+    let pbs = "PALS_RANKID=4;PBS_NODEFILE=gone";
+    for variables in [
+        format!("{PBS};{pbs}"),
+        format!("{TORQUE};{elsewhere}"),
+        format!("{GRID_ENGINE};{elsewhere}"),
+    ] {
+        let job = job(&site(), &format!("{variables};CUDA_VISIBLE_DEVICES=3"));
+        assert_eq!(job["gpus"], json!([3]), "{variables}");
+    }
+}
+
+#[test]
+fn a_flux_instance_in_a_job_without_gpus_has_none() {
+    let (site, instance) = (site(), "FLUX_URI=local:///tmp/flux-Xy12/local-0");
+    assert_eq!(job(&site, &format!("{instance};{PBS}"))["gpus"], json!([]));
+    let script = "ln -s /bin/sh slurmstepd; ./slurmstepd -c 'stepctl job --json; exit'";
+    assert_eq!(site.shell(script).with(instance).run().json()["gpus"], json!([]));
+}

@@ -50,8 +50,9 @@ pub fn read(context: Context) -> Result<Grant> {
         within_task: is_task,
         ..Grant::default()
     };
-    // An instance that `flux start` made by hand has all that its process has.
-    if is_task || variables.has("FLUX_ENCLOSING_ID") {
+    // An instance that `flux start` made by hand, in no one's job, has all that its process has.
+    if is_task || variables.has("FLUX_ENCLOSING_ID") || super::is_in_job_other_than(NAME, variables)
+    {
         grant.give_visible_gpus_or_say(context, "Flux")?;
     }
     Ok(grant)

@@ -5,7 +5,7 @@ use anyhow::{Context as _, Result};
 use crate::allocation::Context;
 use crate::allocation::cgroup_limits::Cgroups;
 use crate::allocation::grant::{Fact, Grant};
-use crate::allocation::hosts::Share;
+use crate::allocation::hosts::{Share, host_file};
 use crate::allocation::variables::{Variables, number, positive};
 
 /// Each site names its own resource map; the last is what the usual prolog exports.
@@ -31,7 +31,7 @@ fn job(variables: &Variables) -> Option<Fact<String>> {
 
 pub fn read(context: Context) -> Result<Grant> {
     let variables = context.variables;
-    let (nodes, cpu_count) = match variables.file("PE_HOSTFILE")? {
+    let (nodes, cpu_count) = match host_file(context, "PE_HOSTFILE")? {
         Some(Fact { value: text, source }) => {
             let lines = text.lines().filter(|line| !line.trim().is_empty());
             let slots = lines.map(host_and_slots).collect::<Result<Vec<_>>>()?;

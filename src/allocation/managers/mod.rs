@@ -89,6 +89,14 @@ pub fn jobs_around(variables: &Variables) -> Vec<Job> {
     MANAGERS.iter().filter_map(job).collect()
 }
 
+/// Whether a job of another manager is around us. Flux removes Slurm's variables, so the process
+/// tree counts too.
+fn is_in_job_other_than(name: &str, variables: &Variables) -> bool {
+    let others = || MANAGERS.iter().filter(|manager| manager.name != name);
+    others().any(|manager| (manager.mark)(variables).is_some())
+        || ancestors::ours().any(|process| others().any(|it| it.runs_as(&process.program)))
+}
+
 /// Variables cannot say who is inside whom, since a submit command copies them into the new job.
 pub fn innermost(jobs: &[Job]) -> Option<&'static Manager> {
     let managers = || jobs.iter().map(|job| job.manager);

@@ -19,7 +19,9 @@ pub fn mark(variables: &Variables) -> Option<String> {
 pub fn read(context: Context) -> Result<Grant> {
     let variables = context.variables;
     // Only the job's first node has the two files.
-    let (nodes, cpu_count) = match Share::in_node_file(context, "PBS_NODEFILE")? {
+    let share = Share::in_node_file(context, "PBS_NODEFILE")?;
+    let gpu_file = variables.get("PBS_GPUFILE").filter(|_| share.is_some());
+    let (nodes, cpu_count) = match share {
         Some(share) => (Some(share.nodes), Some(share.slots_here)),
         None => {
             (variables.read("PBS_NUM_NODES", positive)?, variables.read("PBS_NUM_PPN", positive)?)
@@ -27,7 +29,7 @@ pub fn read(context: Context) -> Result<Grant> {
     };
     let (job, memory) = (variables.text("PBS_JOBID"), Cgroups::ours().memory());
     let mut grant = Grant { job, nodes, cpu_count, memory, ..Grant::default() };
-    match variables.get("PBS_GPUFILE") {
+    match gpu_file {
         // The variable is set for every job, and the file is written only for those with GPUs.
         Some(path) if !Path::new(&path).exists() => grant.give_no_gpus("PBS_GPUFILE names no file"),
         Some(_) => grant.give_numbered_gpus(context, gpus_in_file(context)?)?,
