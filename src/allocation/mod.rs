@@ -1,7 +1,7 @@
 //! What the job was given on this node, and by whom.
 #![forbid(unsafe_code)]
 
-mod ancestors;
+pub mod ancestors;
 mod cgroup_limits;
 mod enclosing_step;
 mod file;

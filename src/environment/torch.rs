@@ -6,8 +6,8 @@ use crate::node::visibility::Variable;
 impl Step<'_> {
     /// `address` and `port` are where rank 0 will listen.
     pub fn torch_variables(&self, rank: usize, address: &str, port: u16) -> Vec<Variable> {
-        let (world, task) = (self.world, &self.plan.tasks[rank]);
-        let mut variables = vec![
+        let world = self.world;
+        vec![
             set("RANK", world.first_rank + rank),
             set("WORLD_SIZE", world.tasks),
             set("LOCAL_RANK", rank),
@@ -24,17 +24,18 @@ impl Step<'_> {
             set("TORCHELASTIC_RESTART_COUNT", 0),
             set("TORCHELASTIC_MAX_RESTARTS", 0),
             set("TORCHELASTIC_USE_AGENT_STORE", "False"),
-        ];
+        ]
+    }
+
+    /// Those that yield to the user's own values.
+    pub fn torch_defaults(&self, rank: usize) -> impl Iterator<Item = Variable> {
+        let task = &self.plan.tasks[rank];
         // torchrun's one thread is for workers that share their CPUs, which ours need not.
         let sharing = self.plan.tasks.iter().filter(|other| other.cpus == task.cpus).count();
         let defaults = [
             set("OMP_NUM_THREADS", (task.cpus.len() / sharing).max(1)),
             set("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         ];
-        let is_chosen = |name| {
-            std::env::var_os(name).is_some() || task.env.iter().any(|(planned, _)| *planned == name)
-        };
-        variables.extend(defaults.into_iter().filter(|(name, _)| !is_chosen(*name)));
-        variables
+        defaults.into_iter().filter(|(name, _)| task.env.iter().all(|(planned, _)| planned != name))
     }
 }

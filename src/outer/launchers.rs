@@ -2,12 +2,19 @@
 
 use super::{Outer, number, variable};
 use crate::allocation::Truth;
+use crate::allocation::ancestors::{self, Process};
 use crate::message::Refusal;
 
 pub struct Launcher {
     pub name: &'static str,
-    /// Whether it started this process.
+    /// Whether this process has the variables of one that it started.
     pub(super) is_here: fn() -> bool,
+    /// How the names of its copies' parents begin.
+    daemons: &'static [&'static str],
+    /// If it starts jobs too, with a copy of the submitter's environment: what marks one.
+    job: Option<&'static str>,
+    /// The options of its daemon that give each rank GPUs of its own.
+    gpu_options: &'static [&'static str],
     /// Of each list of variables, the first that is set counts.
     pub(super) rank: &'static [&'static str],
     pub(super) size: &'static [&'static str],
@@ -26,12 +33,15 @@ pub struct Launcher {
     pub keep_gpus_whole: Option<&'static str>,
 }
 
-/// Innermost first: an MPI launcher starts its daemons through the manager's, whose variables
-/// then describe the daemons.
+/// Where the process tree does not say which of two is the inner one, the earlier row is: an MPI
+/// launcher starts its daemons through the manager's, whose variables then describe the daemons.
 pub static LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "Open MPI",
         is_here: || variable("OMPI_COMM_WORLD_RANK").is_some(),
+        daemons: &["mpirun", "mpiexec", "orte", "prte"],
+        job: None,
+        gpu_options: &[],
         rank: &["OMPI_COMM_WORLD_RANK"],
         size: &["OMPI_COMM_WORLD_SIZE"],
         local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
@@ -47,6 +57,9 @@ pub static LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "PALS",
         is_here: || variable("PALS_RANKID").is_some(),
+        daemons: &["pals"],
+        job: None,
+        gpu_options: &[],
         rank: &["PALS_RANKID"],
         size: &["PMI_SIZE"],
         local_rank: &["PALS_LOCAL_RANKID"],
@@ -61,6 +74,9 @@ pub static LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "MPICH",
         is_here: || variable("MPI_LOCALRANKID").is_some(),
+        daemons: &["hydra", "pmi_proxy"],
+        job: None,
+        gpu_options: &["--gpus-per-proc", "--gpu-subdevs-per-proc"],
         rank: &["PMI_RANK", "PMI_ID"],
         size: &["PMI_SIZE"],
         local_rank: &["MPI_LOCALRANKID"],
@@ -75,14 +91,16 @@ pub static LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "Flux",
         is_here: || variable("FLUX_TASK_RANK").is_some(),
+        daemons: &["flux-shell", "flux-broker"],
+        job: Some("FLUX_URI"),
+        gpu_options: &[],
         rank: &["FLUX_TASK_RANK"],
         size: &["FLUX_JOB_SIZE"],
         local_rank: &["FLUX_TASK_LOCAL_ID"],
         local_size: &[],
         complete: share_flux_tasks_evenly,
         identity: &["FLUX_URI", "FLUX_JOB_ID"],
-        // Flux makes no cpuset: the affinity that it gives every task is the job.
-        truth: || Truth::Process,
+        truth: truth_under_flux,
         once_per_node: "flux run --tasks-per-node=1",
         keep_cpus_whole: "drop -o cpu-affinity=per-task",
         keep_gpus_whole: Some("drop -o gpu-affinity=per-task"),
@@ -90,6 +108,9 @@ pub static LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: SRUN,
         is_here: is_task_of_srun,
+        daemons: &["slurmstepd"],
+        job: Some("SLURM_JOB_ID"),
+        gpu_options: &[],
         rank: &["SLURM_PROCID"],
         size: &["SLURM_STEP_NUM_TASKS"],
         local_rank: &["SLURM_LOCALID"],
@@ -107,6 +128,9 @@ pub static LAUNCHERS: [Launcher; 6] = [
         name: "pbsdsh",
         // The job's script is task 1. PBS Pro writes the others' numbers in hex.
         is_here: || variable("PBS_TASKNUM").is_some_and(|task| task.trim_start_matches('0') != "1"),
+        daemons: &["pbs_mom"],
+        job: Some("PBS_JOBID"),
+        gpu_options: &[],
         rank: &["PBS_NODENUM"],
         size: &["PBS_NUM_NODES"],
         local_rank: &[],
@@ -119,6 +143,40 @@ pub static LAUNCHERS: [Launcher; 6] = [
         keep_gpus_whole: None,
     },
 ];
+
+impl Launcher {
+    fn runs_as(&self, process: &Process) -> bool {
+        self.daemons.iter().any(|name| process.program.starts_with(name))
+    }
+
+    pub fn daemon(&self) -> Option<Process> {
+        ancestors::ours().find(|process| self.runs_as(process))
+    }
+
+    /// The option by which it has given this rank only some of the node's GPUs, if that shows.
+    pub fn gpu_split(&self) -> Option<&'static str> {
+        let title = self.gpu_options.first().and_then(|_| self.daemon()?.title())?;
+        let value = |option: &str| title.split('\0').skip_while(|word| *word != option).nth(1);
+        let is_given = |&option: &&str| value(option).is_some_and(|it| it.parse::<u32>().is_ok());
+        self.gpu_options.iter().copied().find(is_given)
+    }
+}
+
+/// Which of the `eligible` launchers started us. Variables alone cannot say: after
+/// `mpiexec flux start`, every task of `flux run` has MPICH's local rank 0.
+pub(super) fn innermost(eligible: impl Fn(&Launcher) -> bool) -> Option<&'static Launcher> {
+    let has_started_us = |launcher: &&Launcher| eligible(launcher) && (launcher.is_here)();
+    let first = LAUNCHERS.iter().find(has_started_us)?;
+    let is_around = |it: &&Launcher| (it.is_here)() || it.job.and_then(variable).is_some();
+    let around: Vec<_> = LAUNCHERS.iter().filter(is_around).collect();
+    let nearest = || {
+        ancestors::ours().find_map(|process| around.iter().copied().find(|it| it.runs_as(&process)))
+    };
+    match (around.len() > 1).then(nearest).flatten() {
+        Some(launcher) => Some(launcher).filter(has_started_us),
+        None => Some(first),
+    }
+}
 
 /// How a job of this manager starts one steprun on each of its nodes.
 pub fn once_per_node(manager: &str) -> &'static str {
@@ -136,6 +194,12 @@ fn is_task_of_srun() -> bool {
     variable("SLURM_STEP_NUM_TASKS").is_some() && !is_shell()
 }
 
+/// Flux makes no cpuset. Its shell's affinity is the job; where that is hidden, ours must do.
+fn truth_under_flux() -> Truth {
+    let sees_shell = ancestors::ours().any(|process| process.program == "flux-shell");
+    if sees_shell { Truth::Cpuset } else { Truth::Process }
+}
+
 /// Tasks that all have one mask have the step's CPUs, even at a site that makes no cpuset.
 fn truth_under_srun() -> Truth {
     let masks = variable("SLURM_CPU_BIND_LIST").unwrap_or_default();
@@ -145,6 +209,7 @@ fn truth_under_srun() -> Truth {
 
 fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {
     outer.node_rank = number(&["SLURM_NODEID"])?;
+    outer.nodes = number(&["SLURM_STEP_NUM_NODES"])?;
     let tasks = super::counts_by_node("SLURM_STEP_TASKS_PER_NODE")?;
     outer.local_size = outer.node_rank.and_then(|node| tasks.get(node).copied());
     Ok(())
@@ -152,7 +217,7 @@ fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {
 
 /// If that guess is too low, the ranks past it are refused; if too high, a share goes unused.
 fn share_flux_tasks_evenly(outer: &mut Outer) -> Result<(), Refusal> {
-    let nodes = number(&["FLUX_JOB_NNODES"])?.filter(|&nodes| nodes > 0);
-    outer.local_size = outer.size.zip(nodes).map(|(size, nodes)| size.div_ceil(nodes));
+    outer.nodes = number(&["FLUX_JOB_NNODES"])?.filter(|&nodes| nodes > 0);
+    outer.local_size = outer.size.zip(outer.nodes).map(|(size, nodes)| size.div_ceil(nodes));
     Ok(())
 }

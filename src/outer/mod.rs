@@ -29,6 +29,7 @@ pub struct Outer {
     pub local_rank: Option<usize>,
     pub local_size: Option<usize>,
     pub node_rank: Option<usize>,
+    pub nodes: Option<usize>,
 }
 
 impl Outer {
@@ -39,12 +40,11 @@ impl Outer {
         let spent = variable(OUTER_VARIABLE).filter(|_| within_task);
         let under_srun =
             !within_task && allocation.slurm.as_ref().is_some_and(|job| job.within_step);
-        let unspent =
-            LAUNCHERS.iter().take_while(|launcher| spent.as_deref() != Some(launcher.name));
-        let mut candidates = unspent.filter(|launcher| launcher.name != SRUN || under_srun);
-        let Some(launcher) = candidates.find(|launcher| (launcher.is_here)()) else {
-            return Ok(None);
+        let unspent = || LAUNCHERS.iter().take_while(|it| spent.as_deref() != Some(it.name));
+        let eligible = |launcher: &Launcher| {
+            unspent().any(|it| it.name == launcher.name) && (launcher.name != SRUN || under_srun)
         };
+        let Some(launcher) = launchers::innermost(eligible) else { return Ok(None) };
         let Some(rank) = number(launcher.rank)? else { return Ok(None) };
         let mut outer = Self {
             launcher,
@@ -53,6 +53,7 @@ impl Outer {
             local_rank: number(launcher.local_rank)?,
             local_size: number(launcher.local_size)?,
             node_rank: None,
+            nodes: None,
         };
         (launcher.complete)(&mut outer)?;
         outer.check()?;
@@ -77,6 +78,12 @@ impl Outer {
         self.local_size.unwrap_or(1).max(self.local_rank.unwrap_or(0) + 1)
     }
 
+    /// The variables by which a parallel program finds this launcher.
+    pub fn lifelines(&self) -> impl Iterator<Item = &'static str> {
+        let names = self.launcher.rank.iter().copied().chain(["PMI_FD", "PMIX_RANK"]);
+        names.filter(|name| variable(name).is_some())
+    }
+
     /// The same for every copy of this launch, and for no other. `None` if the launcher has none.
     pub fn identity(&self) -> Option<Vec<String>> {
         let parts: Option<Vec<_>> = self.launcher.identity.iter().map(|it| variable(it)).collect();
@@ -86,8 +93,7 @@ impl Outer {
 
 /// Where `--per-rank` reads the job's CPUs.
 pub fn truth() -> Truth {
-    let launcher = LAUNCHERS.iter().find(|launcher| (launcher.is_here)());
-    launcher.map_or(Truth::Process, |launcher| (launcher.truth)())
+    launchers::innermost(|_| true).map_or(Truth::Process, |launcher| (launcher.truth)())
 }
 
 pub fn variable(name: &str) -> Option<String> {

@@ -12,7 +12,7 @@ use crate::units::CpuSet;
 
 pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
     let gres = &context.config.gres;
-    let for_all = (gres.visible == Visible::Step).then(|| in_task_order(context, plan));
+    let for_all = (gres.visible == Visible::Step).then(|| plan.gpus_in_task_order());
     let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
     for Task { cpus, gpus, env, .. } in &mut plan.tasks {
         let visible = for_all.as_deref().unwrap_or(gpus);
@@ -33,11 +33,13 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The step's GPUs as the tasks first name them, and then those that no task has.
-fn in_task_order(context: &Context, plan: &Plan) -> Vec<NodeIndex> {
-    let mut listed = vec![false; context.node.gpus.len()];
-    let gpus = plan.tasks.iter().flat_map(|task| &task.gpus).chain(&plan.gpus);
-    gpus.copied().filter(|gpu| !std::mem::replace(&mut listed[gpu.0], true)).collect()
+impl Plan {
+    /// The step's GPUs as the tasks first name them, and then those that no task has.
+    pub fn gpus_in_task_order(&self) -> Vec<NodeIndex> {
+        let mut listed = vec![false; self.gpus.iter().max().map_or(0, |gpu| gpu.0 + 1)];
+        let gpus = self.tasks.iter().flat_map(|task| &task.gpus).chain(&self.gpus);
+        gpus.copied().filter(|gpu| !std::mem::replace(&mut listed[gpu.0], true)).collect()
+    }
 }
 
 /// One thread and one place for each CPU, with a core's threads side by side.

@@ -109,7 +109,8 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
     };
     let ledger = Ledger::open(state_dir, &allocation)?;
     let (ticket, plan) = ledger.admit(&node, &applicant, voice, |held| plan::plan(inputs, held))?;
-    voice.say_all(plan.notices.iter().chain(&span.sharing(&plan)));
+    let astray = mpi::devices_astray(options, &config, &plan);
+    voice.say_all(plan.notices.iter().chain(&span.sharing(&plan)).chain(&astray));
     if options.step.verbose > 0 {
         report::plan::table(&plan).lines().for_each(|line| voice.say(&Notice::detail(line)));
     }
@@ -214,6 +215,6 @@ fn show(options: &Options, inputs: Inputs<'_>, held: &Held) -> Result<u8> {
         }
     };
     io::stdout().write_all(text.as_bytes())?;
-    voice.say_all(&plan.notices);
+    voice.say_all(plan.notices.iter().chain(&mpi::devices_astray(options, inputs.config, &plan)));
     Ok(0)
 }

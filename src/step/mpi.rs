@@ -6,12 +6,15 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::Options;
+use crate::config::{Config, Visible};
 use crate::environment;
+use crate::launch::export::Environment;
 use crate::launch::files::OpenMode;
 use crate::launch::streams::Targets;
-use crate::message::Refusal;
+use crate::message::{Notice, Refusal};
 use crate::node::visibility::Variable;
 use crate::outer::{Master, Meeting, OUTER_VARIABLE, Outer, PMI_VARIABLES, Spread};
+use crate::plan::Plan;
 use crate::pmi;
 
 #[derive(Debug, Default, clap::Args)]
@@ -122,8 +125,13 @@ impl Peers {
         std::mem::forget(self.meeting.take());
     }
 
-    /// On top of those that every task gets.
-    pub fn variables(&self, step: &environment::Step<'_>, rank: usize) -> Vec<Variable> {
+    /// On top of those that every task gets. `inherited` is what the task starts from.
+    pub fn variables(
+        &self,
+        step: &environment::Step<'_>,
+        rank: usize,
+        inherited: &Environment,
+    ) -> Vec<Variable> {
         let mut variables = Vec::new();
         if let Some(outer) = &self.outer {
             variables.push((OUTER_VARIABLE, Some(outer.launcher.name.into())));
@@ -134,9 +142,24 @@ impl Peers {
         }
         if let Some(master) = &self.master {
             variables.extend(step.torch_variables(rank, &master.address, master.port));
+            let defaults = step.torch_defaults(rank);
+            variables.extend(defaults.filter(|(name, _)| inherited.get(name).is_none()));
         }
         variables
     }
+}
+
+/// PyTorch programs open device `LOCAL_RANK`, which is a task's own only if each has one GPU.
+pub fn devices_astray(options: &Options, config: &Config, plan: &Plan) -> Option<Notice> {
+    if options.parallel.mpi != Mpi::Torch || config.gres.visible != Visible::Step {
+        return None;
+    }
+    let mut pairs = plan.tasks.iter().zip(plan.gpus_in_task_order()).enumerate();
+    let (rank, (_, gpu)) = pairs.find(|(_, (task, gpu))| !task.gpus.contains(gpu))?;
+    Some(Notice::warning(format!(
+        "for local rank {rank}, device LOCAL_RANK is GPU {gpu}, which is not that task's; \
+         give each task one GPU of its own, or add --gpu-visible=task and open device 0"
+    )))
 }
 
 /// The server for `--mpi=pmi2`.

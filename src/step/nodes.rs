@@ -123,7 +123,12 @@ impl Span {
             );
         }
         self.node_rank = outer.rank;
-        if (outer.launcher.truth)() == Truth::Cpuset && affinity::get()? != affinity::cpuset()? {
+        let cpus = affinity::get()?;
+        // A manager may bind the whole job by affinity, the launcher's daemon included.
+        if (outer.launcher.truth)() == Truth::Cpuset
+            && cpus != affinity::cpuset()?
+            && outer.launcher.daemon().and_then(|daemon| daemon.affinity()) != Some(cpus)
+        {
             voice.say(&Notice::note(format!(
                 "{name} pinned steprun to CPUs {}; for all of the job's, use {}",
                 inputs.allocation.cpus, outer.launcher.once_per_node

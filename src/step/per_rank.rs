@@ -5,7 +5,7 @@ use std::ffi::CString;
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 
-use super::mpi::{Mpi, Peers};
+use super::mpi::{self, Mpi, Peers};
 use super::{Options, ensure_can_launch, idle_plan, show, tasks};
 use crate::allocation::{Allocation, Truth};
 use crate::config::Config;
@@ -58,7 +58,8 @@ pub fn run(
     ensure_can_launch(options, allocation)?;
     let plan = idle_plan(inputs).map_err(|refusal| with_outer_flags(refusal, &outer, inputs))?;
     if speaks {
-        options.voice().say_all(&plan.notices);
+        let astray = mpi::devices_astray(options, config, &plan);
+        options.voice().say_all(plan.notices.iter().chain(&astray));
     }
     if speaks && options.step.verbose > 0 {
         let table = report::plan::table(&plan);
@@ -79,6 +80,11 @@ fn become_task(
     if let Some(list) = &options.task.export {
         inherited.export(list, &plan.tasks[rank].env)?;
     }
+    if let Some(lost) = outer.lifelines().find(|name| inherited.get(name).is_none()) {
+        let cause =
+            format!("--export drops {lost}, so each rank would run as a program of its own");
+        bail!(Refusal::new(cause).remedy("with --per-rank, begin the list with ALL"));
+    }
     let here = plan.tasks.len();
     let size = outer.size.or(inputs.request.nodes().map(|nodes| nodes * here));
     ensure!(
@@ -96,10 +102,19 @@ fn become_task(
     // Slurm's variables stay the launcher's, whose MPI library reads them.
     let allocation = &Allocation { slurm: None, ..inputs.allocation.clone() };
     let step = environment::Step { node: inputs.node, allocation, plan, world: &world, step_id };
-    let mut changes =
-        Environment::from_pairs([step.variables(rank), peers.variables(&step, rank)].concat())?;
-    if size.is_none() {
-        changes.set("STEPRUN_NTASKS".as_ref(), None)?;
+    let variables = [step.variables(rank), peers.variables(&step, rank, &inherited)];
+    let mut changes = Environment::from_pairs(variables.concat())?;
+    let is_torch = options.parallel.mpi == Mpi::Torch;
+    let is_even = world.tasks.is_multiple_of(here);
+    let is_in_blocks = is_even && world.first_rank.is_multiple_of(here);
+    for (name, is_unknown) in [
+        ("STEPRUN_NTASKS", size.is_none()),
+        ("GROUP_RANK", is_torch && outer.node_rank.is_none() && !is_in_blocks),
+        ("GROUP_WORLD_SIZE", is_torch && outer.nodes.is_none() && !is_even),
+    ] {
+        if is_unknown {
+            changes.set(name.as_ref(), None)?;
+        }
     }
 
     child::place(&plan.tasks[rank]).map_err(|(stage, errno)| {
@@ -116,7 +131,8 @@ fn become_task(
 fn world(outer: &Outer, tasks: usize, here: usize, rank: usize) -> World {
     let first_rank = outer.rank - rank;
     let node_rank = outer.node_rank.unwrap_or(first_rank / here);
-    World { nodes: tasks.div_ceil(here).max(node_rank + 1), node_rank, first_rank, tasks }
+    let nodes = outer.nodes.unwrap_or(tasks.div_ceil(here).max(node_rank + 1));
+    World { nodes, node_rank, first_rank, tasks }
 }
 
 fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
@@ -150,7 +166,15 @@ fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
 
 /// Ranks that saw different parts of the node would make plans that do not fit together.
 fn ensure_node_is_whole(outer: &Outer, allocation: &Allocation) -> Result<()> {
-    if outer.launcher.name != SRUN || outer.copies_here() == 1 {
+    if outer.copies_here() == 1 {
+        return Ok(());
+    }
+    let launcher = outer.launcher;
+    if let Some(option) = launcher.gpu_split() {
+        let cause = format!("{} has already split the GPUs, by {option}", launcher.name);
+        bail!(Refusal::new(cause).remedy(launcher.keep_gpus_whole.unwrap_or_default()));
+    }
+    if launcher.name != SRUN {
         return Ok(());
     }
     let (ours, steps) =

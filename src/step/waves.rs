@@ -124,9 +124,11 @@ impl<'a> Waves<'a> {
     fn variables(&self, rank: usize) -> Result<Environment> {
         let Step { node, allocation, plan, world, ticket, peers, .. } = self.step;
         let step = environment::Step { node, allocation, plan, world, step_id: &ticket.step_id };
-        Environment::from_pairs(
-            step.variables(rank).into_iter().chain(peers.variables(&step, rank)),
-        )
+        Environment::from_pairs(step.variables(rank).into_iter().chain(peers.variables(
+            &step,
+            rank,
+            self.environment,
+        )))
     }
 }
 

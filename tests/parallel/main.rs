@@ -21,6 +21,17 @@ fn under(variables: &str, mut command: Command) -> Command {
     command
 }
 
+/// Runs `script` beneath shells that stand in for these daemons, the outermost first.
+fn beneath(site: &support::Site, daemons: &[&str], script: &str) -> Command {
+    site.write("level0", script);
+    for (level, daemon) in daemons.iter().rev().enumerate() {
+        let (name, options) = daemon.split_once(' ').unwrap_or((daemon, ""));
+        let start = format!("ln -sf /bin/sh {name}; ./{name} -c 'sh level{level}; exit' {options}");
+        site.write(&format!("level{}", level + 1), start);
+    }
+    site.shell(&format!("sh level{}", daemons.len()))
+}
+
 fn open_mpi(rank: usize, size: usize, local_rank: usize, local_size: usize) -> String {
     format!(
         "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE={size} \

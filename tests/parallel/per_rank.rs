@@ -1,7 +1,7 @@
 //! `--per-rank`, under launchers whose variables are written out here.
 
 use crate::support::{Run, Site};
-use crate::{open_mpi, srun, under};
+use crate::{beneath, open_mpi, srun, under};
 
 const REPORT: &str = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_LOCAL_RANK $CUDA_VISIBLE_DEVICES";
 
@@ -89,4 +89,71 @@ fn a_size_that_the_launcher_keeps_to_itself_is_not_guessed() {
     rank("").prints(&["1/"]);
     rank("--mpi=torch").is_refused(&["WORLD_SIZE", "-N"]);
     rank("--mpi=torch -N2").prints(&["1/4 1"]);
+}
+
+const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
+
+#[test]
+fn the_nearest_launcher_counts_whatever_variables_were_copied_into_its_job() {
+    let site = Site::new().with_gpus(2);
+    let rank = "steprun --per-rank -O --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES";
+    let flux = "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=1";
+    let slurm = srun(3, 1, [2, 2]) + " SLURM_STEP_GPUS=0,1 SLURM_GPUS_ON_NODE=2";
+    let (mpich, ompi) = ("PMI_RANK=1 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1", open_mpi(0, 1, 0, 1));
+    for (daemons, variables) in [
+        (["hydra_pmi_proxy", "flux-shell"], format!("{mpich} {flux}")),
+        (["mpirun", "flux-shell"], format!("{ompi} {flux}")),
+        (["mpirun", "hydra_pmi_proxy"], format!("{ompi} {HYDRA}")),
+        (["slurmd", "slurmstepd"], format!("{ompi} {slurm}")),
+        (["slurmstepd", "orted"], format!("{slurm} SLURM_LOCALID=0 {}", open_mpi(1, 2, 1, 2))),
+    ] {
+        under(&variables, beneath(&site, &daemons, rank)).run().prints(&["1"]);
+    }
+    let instance = format!("{} FLUX_URI=local:///tmp/flux-a/local-0", open_mpi(0, 2, 0, 1));
+    let script = "steprun printenv STEPRUN_NTASKS";
+    under(&instance, beneath(&site, &["mpirun", "flux-broker-0"], script)).run().prints(&["1"]);
+}
+
+#[test]
+fn a_split_by_mpich_is_refused_even_where_the_plan_would_fit() {
+    let site = Site::new().with_gpus(4);
+    let rank = |option: &str| {
+        let script = "steprun --per-rank -O --gpu-bind=map_gpu:1,0 printenv CUDA_VISIBLE_DEVICES";
+        let command = beneath(&site, &[&format!("hydra_pmi_proxy {option}")], script);
+        under(&format!("{HYDRA} CUDA_VISIBLE_DEVICES=2,3"), command).run()
+    };
+    rank("--gpus-per-proc 2").is_refused(&["already split", "drop mpiexec's -gpus-per-proc"]);
+    rank("--gpus-per-proc -2 --gpu-subdevs-per-proc 2").is_refused(&["already split"]);
+    rank("--gpus-per-proc -2 --gpu-subdevs-per-proc -2").prints(&["2"]);
+}
+
+#[test]
+fn under_flux_it_plans_from_the_shells_cpus_and_not_from_the_tasks() {
+    let (site, cpus) = (Site::new(), steprun::sys::affinity::get().unwrap());
+    let flux =
+        "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
+    let pin = cpus.first().unwrap();
+    let script = format!("taskset -c {pin} steprun --per-rank printenv STEPRUN_CPUS");
+    under(flux, beneath(&site, &["flux-shell"], &script)).run().prints(&[&cpus.to_string()]);
+    under(flux, site.shell(&script)).run().prints(&[&pin.to_string()]);
+}
+
+#[test]
+fn an_export_that_cuts_the_rank_off_from_its_launcher_is_refused() {
+    under(HYDRA, Site::new().steprun("--per-rank -O --export=NONE true"))
+        .run()
+        .is_refused(&["--export drops PMI_RANK", "ALL"]);
+}
+
+#[test]
+fn nodes_are_not_numbered_by_a_guess_that_is_plainly_wrong() {
+    let site = Site::new();
+    let group = |launcher: String| {
+        let script = site.script("--per-rank -O --mpi=torch", "echo $GROUP_RANK/$GROUP_WORLD_SIZE");
+        under(&format!("{launcher} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
+    };
+    group(open_mpi(5, 8, 1, 4)).prints(&["1/2"]);
+    group(open_mpi(1, 8, 0, 4)).prints(&["/2"]);
+    group(open_mpi(4, 7, 0, 3)).prints(&["/"]);
+    group(srun(6, 0, [6, 2])).prints(&["1/2"]);
 }

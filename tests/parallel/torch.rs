@@ -80,3 +80,25 @@ fn a_failure_ends_the_step_unless_told_not_to() {
         assert_eq!(site.script("--mpi=torch -K0 -O -n2", outlives).run().exits(3).stdout, "on\n");
     });
 }
+
+#[test]
+fn a_local_rank_that_would_open_another_tasks_gpu_is_warned_of() {
+    let site = Site::new().with_gpus(4);
+    let step = |flags| site.steprun(&format!("--mpi=torch -O {flags} true")).run().succeeds();
+    step("-n3 --gpu-bind=map_gpu:0,0,1").says(&["local rank 1", "is GPU 1", "--gpu-visible=task"]);
+    step("-n2 --gpus-per-task=2").says(&["local rank 1", "is GPU 1"]);
+    for flags in ["-n4", "-n2 --gpus-per-task=1", "-n2 --gpus-per-task=2 --gpu-visible=task"] {
+        assert_eq!(step(flags).stderr, "");
+    }
+}
+
+#[test]
+fn the_users_own_thread_count_wins_however_it_is_given() {
+    let site = Site::new();
+    let threads = |flags| site.steprun(&format!("--mpi=torch {flags} printenv OMP_NUM_THREADS"));
+    threads("--export=ALL,OMP_NUM_THREADS=77").run().prints(&["77"]);
+    under("OMP_NUM_THREADS=77", threads("")).run().prints(&["77"]);
+    under("OMP_NUM_THREADS=77", threads("-c1 --cpu-unit=thread --export=PATH"))
+        .run()
+        .prints(&["1"]);
+}
