@@ -13,13 +13,3 @@ fail() {
     echo "$0: $*" >&2
     exit 1
 }
-
-# install_debian_packages NAME...
-install_debian_packages() {
-    local as_root=()
-    command -v apt-get >/dev/null || fail "this needs Debian or Ubuntu, such as a rust:bookworm container"
-    [ "$(dpkg-query --show --showformat '${Status}\n' "$@" 2>/dev/null | grep -c 'ok installed')" = $# ] && return
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get -qq update
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "$@"
-}
