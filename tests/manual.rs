@@ -116,3 +116,12 @@ fn the_examples_print_what_the_pages_show() {
         assert!(count > 0 && wrong.is_empty(), "these print something else:{wrong}");
     });
 }
+
+#[test]
+fn the_man_page_names_every_variable_of_ours() {
+    let page = fs::read_to_string(project("man/steprun.1")).unwrap();
+    let mut grep = std::process::Command::new("grep");
+    let names = grep.args(["-rhoE", "STEPRUN_[A-Z_]+"]).arg(project("src")).run().succeeds().stdout;
+    let missing: Vec<_> = names.lines().filter(|name| !page.contains(name)).collect();
+    assert!(missing.is_empty(), "man/steprun.1 lacks {missing:?}");
+}
