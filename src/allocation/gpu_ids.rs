@@ -7,9 +7,12 @@ use anyhow::{Context as _, Result, anyhow};
 use super::Context;
 use super::grant::{Fact, Grant, gpu_at, spell_gpus};
 use super::variables::numbers;
-use crate::message::Notice;
+use crate::message::{Notice, counted};
 use crate::node::visibility::SELECTORS;
 use crate::node::{Node, NodeIndex, Vendor, visibility};
+
+/// What managers put in a visibility variable to say that there is none.
+const NO_GPU: [&str; 3] = ["-1", "10000", "NoDevFiles"];
 
 impl Grant {
     pub fn give_no_gpus(&mut self, why: impl Into<String>) {
@@ -98,6 +101,15 @@ impl Grant {
         self.spend(|_| true);
         let has_spoken = visible.is_some();
         let (gpus, source) = visible.unwrap_or((Vec::new(), "no visibility variable is set"));
+        let list = variables.get(source).unwrap_or_default();
+        if words(&list).iter().filter(|word| !NO_GPU.contains(word)).count() > gpus.len() {
+            self.notices.push(Notice::warning(format!(
+                "{source}={list} lists more than this process finds among the {} it can open; \
+                 using {}",
+                counted(kernel.gpus.len(), "GPU"),
+                spell_gpus(&gpus)
+            )));
+        }
         self.gpus = Some(Fact::new(gpus, source));
         Ok(has_spoken)
     }

@@ -245,3 +245,17 @@ fn a_flux_instance_in_a_job_without_gpus_has_none() {
     let script = "ln -s /bin/sh slurmstepd; ./slurmstepd -c 'stepctl job --json; exit'";
     assert_eq!(site.shell(script).with(instance).run().json()["gpus"], json!([]));
 }
+
+#[test]
+fn a_managers_gpu_that_is_not_there_is_warned_of() {
+    let site = site();
+    let step = |list| {
+        let variables = format!("{FLUX};CUDA_VISIBLE_DEVICES={list}");
+        site.steprun("printenv STEPRUN_GPUS").with(&variables).run()
+    };
+    step("1,7").prints(&["1"]).says(&["CUDA_VISIBLE_DEVICES=1,7", "4 GPUs", "using GPU 1"]);
+    step("7").succeeds().says(&["using no GPU"]);
+    for list in ["-1", "", "3,1"] {
+        assert_eq!(step(list).succeeds().stderr, "");
+    }
+}
