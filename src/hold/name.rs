@@ -7,6 +7,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::allocation::Allocation;
 use crate::message::Refusal;
+use crate::units::stable_hash;
 
 /// With these, a name stays under the 255 bytes that file systems allow.
 const MAX_JOB_BYTES: usize = 64;
@@ -71,10 +72,8 @@ fn job_key(job: Option<&str>) -> String {
         }
     }
     if key.len() > MAX_JOB_BYTES {
-        // FNV-1a: unlike the standard library's hash, it is the same in every build.
-        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         key.truncate(MAX_JOB_BYTES - 17);
-        key += &format!("~{:016x}", job.bytes().fold(0xcbf2_9ce4_8422_2325, step));
+        key += &format!("~{:016x}", stable_hash(job));
     }
     key
 }

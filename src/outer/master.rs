@@ -13,6 +13,7 @@ use nix::sys::socket::{
 use super::meeting::host_name;
 use super::{Meeting, Outer, SRUN, unusable, variable};
 use crate::message::Refusal;
+use crate::units::stable_hash;
 
 /// Below the kernel's own range and torchrun's 29400 and 29500.
 const DERIVED_PORTS: Range<u64> = 15_000..29_000;
@@ -88,7 +89,7 @@ impl Master {
 /// Takes a name that only one process on this node can have, until the descriptor closes.
 pub fn claim(name: &str) -> nix::Result<OwnedFd> {
     let holder = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    let address = UnixAddr::new_abstract(format!("steprun/{:x}", hash(name)).as_bytes())?;
+    let address = UnixAddr::new_abstract(format!("steprun/{:x}", stable_hash(name)).as_bytes())?;
     bind(holder.as_raw_fd(), &address).map(|()| holder)
 }
 
@@ -128,15 +129,9 @@ fn first_of(list: &str) -> String {
 /// A last part that is a number is added as it is, so that a job's steps never share a port.
 fn port_for(identity: &[String]) -> u16 {
     let step = identity.last().and_then(|last| last.parse::<u32>().ok());
-    let job = hash(&identity[..identity.len() - usize::from(step.is_some())].join(" "));
+    let job = stable_hash(&identity[..identity.len() - usize::from(step.is_some())].join(" "));
     let count = DERIVED_PORTS.end - DERIVED_PORTS.start;
     (DERIVED_PORTS.start + (job % count + u64::from(step.unwrap_or(0))) % count) as u16
-}
-
-/// FNV-1a. The standard library's hash may differ between two nodes' builds.
-fn hash(text: &str) -> u64 {
-    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
 #[cfg(test)]
