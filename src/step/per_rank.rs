@@ -59,7 +59,9 @@ pub fn run(
     let plan = idle_plan(inputs).map_err(|refusal| with_outer_flags(refusal, &outer, inputs))?;
     if speaks {
         let astray = mpi::devices_astray(options, config, &plan);
-        options.voice().say_all(plan.notices.iter().chain(&astray));
+        options
+            .voice()
+            .say_all(plan.notices.iter().chain(&astray).chain(&lost_default(&outer, inputs)));
     }
     if speaks && options.step.verbose > 0 {
         let table = report::plan::table(&plan);
@@ -192,6 +194,24 @@ fn ensure_node_is_whole(outer: &Outer, allocation: &Allocation) -> Result<()> {
             .remedy(outer.launcher.keep_cpus_whole)
     );
     Ok(())
+}
+
+/// In a Slurm job, mpirun's daemons are tasks of `srun`, and so inherit none of the job's shape.
+fn lost_default(outer: &Outer, Inputs { allocation, request, .. }: Inputs<'_>) -> Option<Notice> {
+    let in_step = allocation.slurm.as_ref().is_some_and(|job| job.within_step);
+    let by_task = outer::variable("SLURM_GPUS_PER_TASK").is_some()
+        || outer::variable("SLURM_TRES_PER_TASK").is_some_and(|list| list.contains("gpu"));
+    let binds = request.gpus_per_task.is_some()
+        || request.tasks_per_gpu.is_some()
+        || request.gpu_bind.is_some();
+    (in_step && by_task && !binds && outer.copies_here() > 1).then(|| {
+        Notice::warning(format!(
+            "Slurm applied the job's --gpus-per-task to {}'s daemon, so this node's ranks all have \
+             {}; ask for the job with --gpus-per-node, and give --gpus-per-task to steprun",
+            outer.launcher.name,
+            counted(allocation.gpus.len(), "GPU")
+        ))
+    })
 }
 
 /// The plan may have failed because the launcher left this rank a part of the node.

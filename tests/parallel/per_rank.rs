@@ -157,3 +157,14 @@ fn nodes_are_not_numbered_by_a_guess_that_is_plainly_wrong() {
     group(open_mpi(4, 7, 0, 3)).prints(&["/"]);
     group(srun(6, 0, [6, 2])).prints(&["1/2"]);
 }
+
+#[test]
+fn a_jobs_gpus_per_task_that_went_to_mpiruns_daemon_is_warned_of() {
+    let site = Site::new().with_gpus(4);
+    let daemon = srun(1, 0, [1, 1]) + " SLURM_STEP_GPUS=2 SLURM_TRES_PER_TASK=gres/gpu=1";
+    let variables = format!("{daemon} {}", open_mpi(2, 4, 0, 2));
+    let rank =
+        |flags| under(&variables, site.steprun(&format!("--per-rank -O {flags} true"))).run();
+    rank("").succeeds().says(&["Open MPI's daemon", "all have 1 GPU", "--gpus-per-node"]);
+    assert_eq!(rank("--gpu-bind=none").succeeds().stderr, "");
+}
