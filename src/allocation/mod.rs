@@ -22,7 +22,7 @@ use self::enclosing_step::EnclosingStep;
 pub use self::file::AllocationFile;
 use self::grant::{Fact, Grant};
 use self::kernel::Kernel;
-pub use self::managers::slurm::{PerNode, SlurmJob};
+pub use self::managers::slurm::{ImpliedFlag, PerNode, SlurmJob};
 pub use self::user::User;
 use self::variables::Variables;
 use crate::message::Notice;

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 
 use super::mpi::{Mpi, ParallelFlags};
+use crate::allocation::ImpliedFlag;
 use crate::config::PolicyFlags;
 use crate::launch::TaskFlags;
 use crate::message::{Level, Voice};
@@ -33,6 +34,9 @@ pub struct Options {
     #[arg(trailing_var_arg = true, value_name = "COMMAND", help_heading = "Arguments")]
     #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+    /// Those of the flags above that were not typed.
+    #[arg(skip)]
+    pub implied: Vec<ImpliedFlag>,
 }
 
 #[derive(Debug, Default, clap::Args)]

@@ -74,7 +74,12 @@ pub fn call(
     }
 
     let mut srun = Command::new("srun");
-    srun.args(flags).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+    srun.args(flags).arg(std::env::current_exe()?);
+    // These are for the copies to obey, and not for srun.
+    for flag in &options.implied {
+        srun.arg(&flag.word).env_remove(flag.variable);
+    }
+    srun.args(std::env::args_os().skip(1));
     NOT_FOR_SRUN.split_whitespace().fold(&mut srun, Command::env_remove);
     let spread = Spread::new(tasks.into(), &allocation.inherited);
     let error = srun.env(Spread::VARIABLE, serde_json::to_string(&spread)?).exec();

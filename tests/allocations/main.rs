@@ -8,6 +8,7 @@ mod file;
 mod managers;
 mod nested;
 mod slurm;
+mod slurm_task_flags;
 mod slurm_tasks;
 
 use std::process::Command;

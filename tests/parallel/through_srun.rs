@@ -33,7 +33,10 @@ fn srun_gets_one_copy_for_each_node_and_the_users_words_unchanged() {
     let called = step.args(words).run().succeeds().stdout;
     let called: Vec<&str> = called.lines().collect();
     let ours = called.iter().position(|word| word.ends_with("/steprun")).unwrap();
-    assert_eq!(called[ours + 1..], [&["-N2", "-n4", "-O", "-K", "-l"], &words[..]].concat());
+    assert_eq!(
+        called[ours + 1..],
+        [&["--label", "-N2", "-n4", "-O", "-K", "-l"], &words[..]].concat()
+    );
     for flag in ["--nodes=2", "--ntasks=2", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1"] {
         assert!(called[..ours].contains(&flag), "{called:?}");
     }

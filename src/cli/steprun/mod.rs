@@ -1,5 +1,6 @@
 //! `steprun`: from the command line to a step.
 
+mod implied;
 mod lacking;
 mod on_behalf;
 mod spelling;
@@ -39,6 +40,8 @@ fn run(status: &mut StatusStream) -> Result<u8> {
     let file = options.inputs.allocation.as_deref().map(AllocationFile::read).transpose()?;
     if let Some(user) = file.as_ref().and_then(|file| file.user.as_ref()) {
         options = on_behalf::merge(&words, &options.command, &user.args)?;
+    } else {
+        options = implied::add(&words, options)?;
     }
     step::run(&options, file, status)
 }

@@ -3,11 +3,13 @@
 mod defaults;
 mod lists;
 mod place;
+mod task_flags;
 
 use anyhow::{Context as _, Result};
 
 pub use self::lists::PerNode;
 use self::place::Place;
+pub use self::task_flags::ImpliedFlag;
 use crate::allocation::Context;
 use crate::allocation::grant::{Fact, Grant, spell_gpus};
 use crate::allocation::hosts::{not_a_node_of_the_job, without_domain};
