@@ -98,13 +98,15 @@ impl Ledger {
         Ok(survey.everything().map_err(|error| unusable(&directory.path, &error))?)
     }
 
-    /// Waits until `plan` fits beside the other steps, and takes what it holds.
+    /// Waits until `plan` fits beside the other steps, and takes what it holds. An error from
+    /// `before_waiting` spares it the wait.
     pub fn admit(
         self,
         node: &Node,
         applicant: &Applicant,
         voice: Voice,
         plan: impl Fn(&Held) -> Result<Plan, NoPlan>,
+        before_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<(Ticket, Plan)> {
         voice.say_all(&self.warning);
         let arrived = Instant::now();
@@ -114,11 +116,15 @@ impl Ledger {
                 return self.run_unrecorded(trouble.clone(), node, applicant, voice, &plan);
             }
         };
-        match Entrant::new(directory, &self.scope, node, applicant).enter(voice, &plan) {
+        match Entrant::new(directory, &self.scope, node, applicant).enter(
+            voice,
+            &plan,
+            before_waiting,
+        ) {
             Ok((record, plan)) => {
                 Ok((Ticket::new(directory, record, applicant, arrived.elapsed()), plan))
             }
-            Err(Failure::Refused(refusal)) => Err(refusal.into()),
+            Err(Failure::Refused(error)) => Err(error),
             Err(Failure::Ledger(error)) => {
                 let trouble = unusable(&directory.path, &error);
                 self.run_unrecorded(trouble, node, applicant, voice, &plan)

@@ -25,7 +25,7 @@ const SWEEP_EVERY: u64 = 32;
 const MAX_SPOILT_NAMES: usize = 16;
 
 pub enum Failure {
-    Refused(Refusal),
+    Refused(anyhow::Error),
     Ledger(io::Error),
 }
 
@@ -64,7 +64,12 @@ impl<'a> Entrant<'a> {
         Self { directory, survey, node, applicant, arrival, name: None, place: None, awaited }
     }
 
-    pub fn enter(mut self, voice: Voice, planner: Planner) -> Result<(Posted, Plan), Failure> {
+    pub fn enter(
+        mut self,
+        voice: Voice,
+        planner: Planner,
+        before_waiting: &dyn Fn() -> anyhow::Result<()>,
+    ) -> Result<(Posted, Plan), Failure> {
         let deadline = self.applicant.patience.and_then(|time| Instant::now().checked_add(time));
         let mut sleeper = Sleeper::default();
         let mut collisions = 0;
@@ -84,7 +89,7 @@ impl<'a> Entrant<'a> {
                 outcome = planner(&held);
             }
             match outcome {
-                Err(NoPlan::Refused(refusal)) => return Err(Failure::Refused(refusal)),
+                Err(NoPlan::Refused(refusal)) => return Err(Failure::Refused(refusal.into())),
                 Ok(plan) => {
                     let claim = self.post_running(Kind::Holds, &plan, &names)?;
                     if let Some(plan) = self.confirm(plan, &held, &waiters, planner)? {
@@ -97,11 +102,14 @@ impl<'a> Entrant<'a> {
                 Err(NoPlan::Busy(wanted)) => {
                     let obstacles = || describe_obstacles(&wanted, &holders, &waiters);
                     if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                        return Err(Failure::Refused(self.out_of_patience(&wanted, &obstacles())));
+                        return Err(Failure::Refused(
+                            self.out_of_patience(&wanted, &obstacles()).into(),
+                        ));
                     }
                     let is_news = self.awaited.is_empty();
                     let id = self.queue_for(&wanted, &names)?;
                     if is_news {
+                        before_waiting().map_err(Failure::Refused)?;
                         let (what, why) = (describe(&wanted), obstacles());
                         voice
                             .say(&Notice::note(format!("step {id} is waiting for {what} ({why})")));

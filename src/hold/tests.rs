@@ -41,7 +41,10 @@ fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
         meanwhile();
         plan(inputs, held)
     };
-    Ledger::open(Some(state), allocation).unwrap().admit(node, &applicant, voice, planner).unwrap()
+    Ledger::open(Some(state), allocation)
+        .unwrap()
+        .admit(node, &applicant, voice, planner, &|| Ok(()))
+        .unwrap()
 }
 
 #[test]

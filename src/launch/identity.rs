@@ -1,6 +1,7 @@
 //! Becoming the user, for good, when a manager has called us as root.
 
 use std::ffi::CString;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::prctl;
@@ -9,7 +10,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid};
 
 use crate::allocation::User;
-use crate::sys::{descriptor, privilege};
+use crate::sys::{descriptor, privilege, process};
 
 const LIMITS: [(&str, Resource); 16] = [
     ("as", Resource::RLIMIT_AS),
@@ -38,7 +39,10 @@ pub fn become_user(user: &User) -> Result<()> {
     // Nothing of the manager's is left within reach: its terminal, directory or descriptors.
     unistd::setsid().context("cannot leave the manager's session")?;
     unistd::chdir("/")?;
-    descriptor::open_numbers()?.into_iter().for_each(descriptor::close_on_exec);
+    descriptor::close_passed_on()?;
+    give_up_shelter_from_oom().context("cannot reset oom_score_adj")?;
+    let inherited = (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE);
+    inherited.filter(|&signal| process::is_ignored(signal)).for_each(process::default_action);
 
     // While we may still raise them.
     for (name, &(soft, hard)) in &user.limits {
@@ -62,6 +66,12 @@ pub fn become_user(user: &User) -> Result<()> {
         || unistd::setgroups(&groups).is_ok();
     ensure!(!regained && unistd::getuid() == uid, "privilege could be regained after dropping it");
     Ok(())
+}
+
+/// Managers hide from the OOM killer. A task that did would hang at its limit, or cost others their lives.
+fn give_up_shelter_from_oom() -> io::Result<()> {
+    const SETTING: &str = "/proc/self/oom_score_adj";
+    if fs::read(SETTING)?.starts_with(b"-") { fs::write(SETTING, "0") } else { Ok(()) }
 }
 
 fn groups_of(user: &User) -> Result<Vec<Gid>> {

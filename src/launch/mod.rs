@@ -14,6 +14,7 @@ pub mod program;
 pub mod prolog;
 pub mod released;
 pub mod streams;
+pub mod targets;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -85,6 +85,14 @@ impl Pattern {
         self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't' | 'n' | 'N', .. }))
     }
 
+    /// The directory that the name starts with, as far as no field is in it.
+    pub fn fixed_directory(&self) -> Option<PathBuf> {
+        let byte = |piece: &Piece| if let Piece::Byte(byte) = *piece { Some(byte) } else { None };
+        let mut path: Vec<u8> = self.0.iter().map_while(byte).collect();
+        path.truncate(memchr::memrchr(b'/', &path)? + 1);
+        Some(OsString::from_vec(path).into())
+    }
+
     pub fn expand(&self, names: &Names<'_>, rank: usize) -> PathBuf {
         let mut path = Vec::new();
         for piece in &self.0 {

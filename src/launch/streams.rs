@@ -9,61 +9,18 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::TaskFlags;
 use super::files::{OutputFiles, open_input};
 use super::pattern::{Names, Target};
-use crate::message::{Refusal, counted};
+use super::targets::Targets;
 use crate::relay::input::Feeder;
 use crate::relay::output::Gatherer;
 use crate::relay::terminal::{Pty, RawMode};
 
 /// Standard input, output and error. `None` leaves a task with ours.
 pub type Stdio = [Option<Rc<File>>; 3];
-
-/// `-i`, `-o` and `-e`, parsed.
-pub struct Targets {
-    input: Target,
-    outputs: [Target; 2],
-}
-
-impl Targets {
-    pub fn parse(flags: &TaskFlags) -> Result<Self, Refusal> {
-        Ok(Self {
-            input: Target::parse("--input", flags.input.as_deref())?,
-            outputs: [
-                Target::parse("--output", flags.output.as_deref())?,
-                Target::parse("--error", flags.error.as_deref().or(flags.output.as_deref()))?,
-            ],
-        })
-    }
-
-    pub fn shares_a_file_between_nodes(&self) -> bool {
-        self.outputs.iter().any(|it| matches!(it, Target::File(name) if !name.is_per_node()))
-    }
-
-    pub fn ensure_ranks_exist(&self, tasks: usize) -> Result<()> {
-        for (flag, target) in ["--input", "--output", "--error"].iter().zip([
-            &self.input,
-            &self.outputs[0],
-            &self.outputs[1],
-        ]) {
-            if let Target::Only(rank) = *target
-                && rank >= tasks
-            {
-                let cause = format!(
-                    "{flag}={rank}: there is no rank {rank} in a step of {}",
-                    counted(tasks, "task")
-                );
-                bail!(
-                    Refusal::new(cause).remedy(format!("for a file of that name, write ./{rank}"))
-                );
-            }
-        }
-        Ok(())
-    }
-}
 
 /// How the tasks that get a common input come by it.
 enum Input {

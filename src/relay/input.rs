@@ -28,13 +28,16 @@ struct Reader {
 
 pub struct Feeder {
     source: Option<File>,
+    /// Asked at the start: one that has hung up no longer says so.
+    is_terminal: bool,
     readers: Vec<Reader>,
     window: VecDeque<u8>,
 }
 
 impl Feeder {
     pub fn new(source: File) -> Self {
-        Self { source: Some(source), readers: Vec::new(), window: VecDeque::new() }
+        let is_terminal = source.is_terminal();
+        Self { source: Some(source), is_terminal, readers: Vec::new(), window: VecDeque::new() }
     }
 
     pub fn add(&mut self, rank: usize, pipe: File) -> io::Result<()> {
@@ -82,7 +85,7 @@ impl Feeder {
             Ok(count) => self.window.extend(&chunk[..count]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             // With SIGTTIN blocked, that is what a job in the background is told.
-            Err(error) if error.raw_os_error() == Some(libc::EIO) && source.is_terminal() => {
+            Err(error) if error.raw_os_error() == Some(libc::EIO) && self.is_terminal => {
                 std::thread::sleep(BACKGROUND_PAUSE);
             }
             Err(error) => return Err(error),

@@ -1,5 +1,6 @@
 //! Pseudo-terminals for tasks, and the raw mode that `--pty` needs of the user's own.
 
+use std::cell::Cell;
 use std::fs::{File, OpenOptions};
 use std::io::{self, stdin};
 use std::os::fd::OwnedFd;
@@ -47,23 +48,27 @@ impl Pty {
 /// The terminal on standard input. Dropping this puts its mode back.
 pub struct RawMode {
     usual: Termios,
+    is_entered: Cell<bool>,
 }
 
 impl RawMode {
     /// Remembers the mode, and changes nothing yet.
     pub fn prepare() -> nix::Result<Self> {
-        Ok(Self { usual: tcgetattr(stdin())? })
+        Ok(Self { usual: tcgetattr(stdin())?, is_entered: Cell::new(false) })
     }
 
     /// Does nothing while the terminal is another job's.
     pub fn enter(&self) {
         if !tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
             let _ = tcsetattr(stdin(), SetArg::TCSANOW, &raw(self.usual.clone()));
+            self.is_entered.set(true);
         }
     }
 
     pub fn leave(&self) {
-        let _ = tcsetattr(stdin(), SetArg::TCSANOW, &self.usual);
+        if self.is_entered.take() {
+            let _ = tcsetattr(stdin(), SetArg::TCSANOW, &self.usual);
+        }
     }
 }
 

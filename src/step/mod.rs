@@ -2,12 +2,14 @@
 #![forbid(unsafe_code)]
 
 mod account;
+mod commands;
 mod details;
 mod mpi;
 mod nodes;
 mod options;
 mod per_rank;
 mod processes;
+mod rehearsal;
 mod srun;
 mod start;
 mod tasks;
@@ -26,7 +28,7 @@ use crate::config::{Config, Confine, DeviceScope, Visible};
 use crate::confine::Host;
 use crate::environment::World;
 use crate::hold::{Applicant, Ledger, Ticket};
-use crate::launch::streams::Targets;
+use crate::launch::targets::Targets;
 use crate::message::{Notice, Refusal, Voice};
 use crate::node::Node;
 use crate::outer::{self, Meeting, Spread};
@@ -108,7 +110,15 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
         patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
     };
     let ledger = Ledger::open(state_dir, &allocation)?;
-    let (ticket, plan) = ledger.admit(&node, &applicant, voice, |held| plan::plan(inputs, held))?;
+    let before_waiting = || match allocation.user {
+        Some(_) => Ok(()),
+        None => {
+            let plan = idle_plan(inputs)?;
+            rehearsal::rehearse(options, &targets, &plan, &span.world(&plan))
+        }
+    };
+    let planner = |held: &Held| plan::plan(inputs, held);
+    let (ticket, plan) = ledger.admit(&node, &applicant, voice, planner, &before_waiting)?;
     let astray = mpi::devices_astray(options, &config, &plan);
     voice.say_all(plan.notices.iter().chain(&span.sharing(&plan)).chain(&astray));
     if options.step.verbose > 0 {

@@ -10,7 +10,7 @@ use crate::config::{Config, Visible};
 use crate::environment;
 use crate::launch::export::Environment;
 use crate::launch::files::OpenMode;
-use crate::launch::streams::Targets;
+use crate::launch::targets::Targets;
 use crate::message::{Notice, Refusal};
 use crate::node::visibility::Variable;
 use crate::outer::{Master, Meeting, OUTER_VARIABLE, Outer, PMI_VARIABLES, Spread};

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 
 use super::mpi::{self, Mpi, Peers};
-use super::{Options, ensure_can_launch, idle_plan, show, tasks};
+use super::{Options, commands, ensure_can_launch, idle_plan, show};
 use crate::allocation::{Allocation, Truth};
 use crate::config::Config;
 use crate::environment::{self, World};
@@ -77,7 +77,7 @@ fn become_task(
     outer: Outer,
     rank: usize,
 ) -> Result<u8> {
-    let mut inherited = tasks::enter_surroundings(options, None)?;
+    let mut inherited = commands::enter_surroundings(options, None)?;
     let program = Program::find(&options.command, inherited.get("PATH"))?;
     if let Some(list) = &options.task.export {
         inherited.export(list, &plan.tasks[rank].env)?;

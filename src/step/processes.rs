@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use nix::unistd::{Pid, getpgrp, getpid};
 
-use super::{Step, tasks};
+use super::{Options, Step, tasks};
 use crate::confine::{Host, StepCgroups};
 use crate::exit;
 use crate::launch::{child, identity};
@@ -38,11 +38,8 @@ pub fn run(step: Step<'_>, host: &Host) -> Result<u8> {
 /// Values are dropped from the bottom up: processes end, then cgroups go, and the hold goes last.
 fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8> {
     let cgroups = StepCgroups::create(host, step.node, &step.plan)?;
-    let mut descendants = Descendants::adopt()?;
-    let terminal = step.options.task.pty.then(RawMode::prepare).transpose().map_err(|_| {
-        Refusal::new("--pty needs a terminal on standard input")
-            .remedy("for unbuffered output alone, use -u")
-    })?;
+    let mut descendants = Descendants::adopt(signals, step.voice)?;
+    let terminal = terminal(step.options)?;
     let terminal = terminal.as_ref().inspect(|terminal| terminal.enter());
     let post = Post {
         signals,
@@ -63,7 +60,7 @@ fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8
         return Ok(status);
     }
 
-    descendants = Descendants::adopt()?;
+    descendants = Descendants::adopt(signals, step.voice)?;
     let outcome = settle_in(&step, post, launcher)
         .and_then(|()| tasks::run(&step, Post { launcher: Some(launcher), ..post }));
     drop(descendants);
@@ -72,6 +69,13 @@ fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8
         std::mem::forget(cgroups);
     }
     outcome
+}
+
+pub fn terminal(options: &Options) -> Result<Option<RawMode>, Refusal> {
+    options.task.pty.then(RawMode::prepare).transpose().map_err(|_| {
+        Refusal::new("--pty needs a terminal on standard input")
+            .remedy("for unbuffered output alone, use -u")
+    })
 }
 
 /// A lone task that holds nothing can do without one, which saves a fork.

@@ -1,13 +1,14 @@
 //! From no task to all of them running, with their relays.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use nix::unistd::{Pid, setpgid};
 
-use super::waves::{Programs, Waves};
+use super::commands::Commands;
+use super::waves::{Waves, obey_prolog};
 use crate::launch::alone;
 use crate::launch::gate::Gate;
 use crate::launch::released::Released;
@@ -16,35 +17,57 @@ use crate::relay;
 use crate::supervise::watch::Supervisor;
 use crate::sys::descriptor::set_blocking;
 
+pub enum Start {
+    Released(Released),
+    /// By this signal, which came while the tasks were being set up.
+    CalledOff(i32),
+}
+
 pub fn start_tasks(
     waves: &Waves<'_>,
-    programs: &Programs,
+    commands: &Commands,
     mut streams: Streams<'_>,
     prologs: Vec<Rc<File>>,
     supervisor: &mut Supervisor<'_>,
-) -> Result<Released> {
-    let Waves { step, heritage, environment, .. } = *waves;
-    let has_company =
-        step.plan.tasks.len() > 1 || step.peers.meets_others() || !streams.are_direct();
-    let mut prepare =
-        |rank| waves.prepare(rank, &mut streams, prologs.get(rank), supervisor.pmi.as_mut());
-
+) -> Result<Start> {
+    let Waves { step, heritage, environment, post } = *waves;
+    let is_alone = step.plan.tasks.len() == 1
+        && prologs.is_empty()
+        && !step.peers.meets_others()
+        && streams.are_direct();
     // Only a fork can start in a v2 cgroup, and moving into one costs more than the fork.
-    if !has_company && waves.entrance(0).is_none_or(|entrance| entrance.unified.is_none()) {
-        let (child, variables) = prepare(0)?;
-        return alone::start(heritage, &child, programs.of(0), environment.with(&variables));
+    if is_alone && waves.entrance(0).is_none_or(|entrance| entrance.unified.is_none()) {
+        let (child, variables) = waves.prepare(0, &mut streams, supervisor.pmi.as_mut())?;
+        return alone::start(heritage, &child, commands.of(0), environment.with(&variables))
+            .map(Start::Released);
     }
+
     let mut gate = Gate::new(heritage)?;
+    let (mut prologs, mut to_print) = (prologs.into_iter(), Vec::new());
     for rank in 0..step.plan.tasks.len() {
-        let (child, variables) = prepare(rank)?;
-        gate.fork(&child, programs.of(rank), environment.with(&variables))?;
+        let (child, mut variables) = waves.prepare(rank, &mut streams, supervisor.pmi.as_mut())?;
+        if let Some(output) = prologs.next() {
+            to_print.push((obey_prolog(&output, &child, &mut variables)?, child.stdio[1].clone()));
+        }
+        gate.fork(&child, commands.of(rank), environment.with(&variables))?;
     }
     gate.gather()?;
+    if let Some(signal) = post.signals.request_to_end()? {
+        return Ok(Start::CalledOff(signal));
+    }
     start_relays(waves, &mut streams, supervisor)
         .context("cannot make a process to relay input and output")?;
     step.peers.together(|| streams.files.commit())?;
+    // Only now, since the files have just been emptied.
+    for (text, output) in to_print {
+        match output.as_deref() {
+            Some(mut file) => file.write_all(&text),
+            None => copy_of(io::stdout())?.write_all(&text),
+        }
+        .context("cannot write what the task prolog prints")?;
+    }
     drop(streams);
-    gate.open()
+    gate.open().map(Start::Released)
 }
 
 fn start_relays(

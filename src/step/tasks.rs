@@ -1,134 +1,128 @@
 //! The tasks' whole life, as the user: prologs, launch, supervision, epilogs and the report.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
-use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use nix::sys::signal::SigSet;
 use nix::unistd::getpid;
 
 use super::account::account;
+use super::commands::Commands;
 use super::processes::Post;
-use super::start::start_tasks;
-use super::waves::{Programs, Waves};
-use super::{Options, Step, mpi};
-use crate::allocation::User;
+use super::start::{Start, start_tasks};
+use super::waves::Waves;
+use super::{Step, mpi};
+use crate::exit;
 use crate::launch::child::Heritage;
 use crate::launch::export::Environment;
 use crate::launch::open_files::OpenFileLimit;
 use crate::launch::pattern::Names;
 use crate::launch::program::Program;
 use crate::launch::released::Released;
-use crate::launch::streams::{Streams, null};
+use crate::launch::streams::Streams;
+use crate::message::Notice;
 use crate::node::meter::GpuMeter;
 use crate::supervise::Policy;
 use crate::supervise::messages::Messages;
-use crate::supervise::outcome::Outcome;
+use crate::supervise::outcome::Cause;
 use crate::supervise::watch::Supervisor;
 use crate::sys::descriptor::Tripwire;
 use crate::units::Bytes;
 
 pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     let (flags, tasks) = (&step.options.task, step.plan.tasks.len());
-    let mut environment = enter_surroundings(step.options, step.allocation.user.as_ref())?;
-    let programs = Programs::find(step, &environment)?;
-    let find_hook =
-        |name: &OsString| Program::find(std::slice::from_ref(name), environment.get("PATH"));
-    let prolog = flags.task_prolog.as_ref().map(find_hook).transpose()?;
-    let epilog = flags.task_epilog.as_ref().map(find_hook).transpose()?;
-    if let Some(list) = &flags.export {
-        environment.export(list, &step.plan.tasks[0].env)?;
-    }
-
+    let user = step.allocation.user.as_ref();
+    let commands = Commands::find(step.options, user, &step.plan, &step.world)?;
+    let environment = &commands.environment;
     step.targets.ensure_ranks_exist(step.world.tasks)?;
     let name = step.options.step_name();
     let streams =
-        Streams::new(flags, &step.targets, names(step, &name, &environment), post.terminal, tasks)?;
+        Streams::new(flags, &step.targets, names(step, &name, environment), post.terminal, tasks)?;
     let pmi = mpi::server(step.options, tasks)?;
     let heritage = Heritage {
         parent: getpid(),
-        signal_mask: post.signals.original_mask,
+        signal_mask: user.map_or(post.signals.original_mask, |_| SigSet::empty()),
         open_files: OpenFileLimit::make_room(
             tasks,
             streams.descriptors_per_task()
-                + usize::from(prolog.is_some())
+                + usize::from(commands.prolog.is_some())
                 + usize::from(pmi.is_some()),
         )?,
         controlling_terminal: controlling_terminal(),
     };
-    let waves = Waves { step, post, heritage: &heritage, environment: &environment };
+    let waves = Waves { step, post, heritage: &heritage, environment };
     let mut supervisor = supervisor(step, post);
     let policy = step.options.ending().policy();
 
     let mut prolog_outputs = Vec::new();
-    if let Some(program) = &prolog {
+    if let Some(program) = &commands.prolog {
         let released;
         (released, prolog_outputs) = waves.start_prologs(program)?;
         let policy =
             Policy { noun: "task prolog", end_on_failure: true, wait_after_first: None, ..policy };
-        let outcome = watch(&mut supervisor, &released, policy, |_| program)?;
-        if outcome.status() == crate::exit::OUT_OF_TIME || supervisor.asked_to_end {
-            return Ok(outcome.status().max(1));
+        let outcome = supervisor.watch(&released, policy)?;
+        ensure_ran(&released, |_| program)?;
+        if let Some(signal) = supervisor.asked_to_end {
+            return Ok(exit::for_signal(signal));
+        } else if matches!(outcome.cause, Some(Cause::OutOfTime | Cause::LauncherKilled)) {
+            return Ok(outcome.status());
         } else if outcome.status() != 0 {
             bail!("a task prolog failed, so no task was started");
         }
     }
 
     supervisor.pmi = pmi;
-    let released = start_tasks(&waves, &programs, streams, prolog_outputs, &mut supervisor)?;
+    let released = match start_tasks(&waves, &commands, streams, prolog_outputs, &mut supervisor)? {
+        Start::Released(released) => released,
+        Start::CalledOff(signal) => return Ok(exit::for_signal(signal)),
+    };
     // With no keeper to do it, the kernel ends the task's children if we are killed.
     let _tripwire =
         post.launcher.is_none().then(|| Tripwire::for_group(released.pids[0])).transpose()?;
 
     let wants_report = step.options.step.report || step.config.report;
     supervisor.meter = wants_report.then(|| GpuMeter::start(step.node, &step.plan.gpus));
-    let outcome = watch(&mut supervisor, &released, policy, |rank| programs.of(rank));
+    let outcome = supervisor.watch(&released, policy)?;
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
     supervisor.pmi = None;
     let undelivered = supervisor.finish_relays(policy)?;
-    let outcome = outcome?;
-    let status = undelivered.filter(|_| outcome.cause.is_none()).unwrap_or(outcome.status());
+    let is_tasks_doing = matches!(outcome.cause, None | Some(Cause::TaskEnded));
+    let status = undelivered.filter(|_| is_tasks_doing).unwrap_or(outcome.status());
+    let result = ensure_ran(&released, |rank| commands.of(rank)).map(|()| status);
     step.status.tasks(&outcome, step.world.first_rank);
 
-    if let Some(program) = epilog.as_ref().filter(|_| !supervisor.is_orphaned()) {
-        // Even a step that is out of time has the grace period for them.
-        let time_limit =
-            policy.time_limit.map(|limit| limit.max(supervisor.started.elapsed() + policy.grace));
-        let policy = Policy {
-            noun: "task epilog",
-            time_limit,
-            end_on_failure: false,
-            wait_after_first: None,
-            ..policy
-        };
-        watch(&mut supervisor, &waves.start_epilogs(program)?, policy, |_| program)?;
+    if let Some(program) = commands.epilog.as_ref().filter(|_| !supervisor.is_orphaned())
+        && let Err(error) = run_epilogs(&waves, program, &mut supervisor, policy)
+    {
+        let text = format!("the task epilog did not run: {error:#}").replace('\n', "; ");
+        supervisor.messages.say(Notice::warning(text));
     }
     post.terminal.inspect(|terminal| terminal.leave());
+    let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
     account(step, supervisor, status, wants_report)?;
-    Ok(status)
+    result
 }
 
-/// Changes to the tasks' directory, and returns the environment that they start from.
-pub fn enter_surroundings(options: &Options, user: Option<&User>) -> Result<Environment> {
-    let mut environment = match user {
-        Some(user) => {
-            Environment::from_pairs(user.env.iter().map(|(name, value)| (name, Some(value))))?
-        }
-        None => {
-            Environment::from_pairs(std::env::vars_os().map(|(name, value)| (name, Some(value))))?
-        }
+fn run_epilogs(
+    waves: &Waves<'_>,
+    program: &Program,
+    supervisor: &mut Supervisor<'_>,
+    tasks: Policy,
+) -> Result<()> {
+    // Even a step that is out of time has the grace period for them.
+    let least = supervisor.started.elapsed() + tasks.grace;
+    let policy = Policy {
+        noun: "task epilog",
+        time_limit: tasks.time_limit.map(|limit| limit.max(least)),
+        end_on_failure: false,
+        wait_after_first: None,
+        ..tasks
     };
-    if options.inputs.allocation.as_deref() == Some(Path::new("-")) {
-        nix::unistd::dup2_stdin(null()?)?;
-    }
-    for directory in user.and_then(|user| user.cwd.as_ref()).into_iter().chain(&options.task.chdir)
-    {
-        std::env::set_current_dir(directory)
-            .with_context(|| format!("cannot work in {}", directory.display()))?;
-        environment.set("PWD".as_ref(), Some(std::env::current_dir()?.as_os_str()))?;
-    }
-    Ok(environment)
+    let released = waves.start_epilogs(program)?;
+    supervisor.watch(&released, policy)?;
+    ensure_ran(&released, |_| program)
 }
 
 fn names<'a>(step: &'a Step<'_>, name: &'a str, environment: &'a Environment) -> Names<'a> {
@@ -163,19 +157,15 @@ fn supervisor<'a>(step: &'a Step<'_>, post: Post<'a>) -> Supervisor<'a> {
         pmi: None,
         meter: None,
         peak_resident: Bytes(0),
-        asked_to_end: false,
+        cpu_time: Duration::ZERO,
+        asked_to_end: None,
+        give_up_at: None,
     }
 }
 
-fn watch<'p>(
-    supervisor: &mut Supervisor<'_>,
-    released: &Released,
-    policy: Policy,
-    program_of: impl Fn(usize) -> &'p Program,
-) -> Result<Outcome> {
-    let outcome = supervisor.watch(released, policy)?;
+fn ensure_ran<'p>(released: &Released, program_of: impl Fn(usize) -> &'p Program) -> Result<()> {
     match released.failure() {
         Some(failure) => Err(program_of(failure.rank).rejected(failure.errno).into()),
-        None => Ok(outcome),
+        None => Ok(()),
     }
 }

@@ -1,27 +1,25 @@
 //! Forking one process for each task: the tasks themselves, or their prologs or epilogs.
 
-use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Seek};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::Step;
 use super::processes::Post;
+use crate::config::DeviceScope;
 use crate::confine::Entrance;
-use crate::input::read_text;
 use crate::launch::child::{Child, Heritage};
 use crate::launch::export::Environment;
 use crate::launch::gate::Gate;
-use crate::launch::multi_prog::MultiProg;
 use crate::launch::program::Program;
 use crate::launch::prolog;
 use crate::launch::released::Released;
 use crate::launch::streams::{Stdio, Streams, copy_of, null};
 use crate::limits::MAX_FILE_BYTES;
-use crate::{environment, plan, pmi};
+use crate::{environment, pmi};
 
 /// What all the waves of a step start from.
 pub struct Waves<'a> {
@@ -29,34 +27,6 @@ pub struct Waves<'a> {
     pub post: Post<'a>,
     pub heritage: &'a Heritage,
     pub environment: &'a Environment,
-}
-
-/// One program for all tasks, or one for each.
-pub struct Programs(Vec<Program>);
-
-impl Programs {
-    pub fn find(step: &Step<'_>, environment: &Environment) -> Result<Self> {
-        let find = |words: &[OsString]| Program::find(words, environment.get("PATH"));
-        let command = step.options.command.as_slice();
-        let Some((file, extra)) = command.split_first().filter(|_| step.options.task.multi_prog)
-        else {
-            return Ok(Self(vec![find(command)?]));
-        };
-        let table = MultiProg::parse(
-            &file.to_string_lossy(),
-            &read_text(file.as_ref())?,
-            step.world.tasks,
-        )?;
-        let ranks = (step.world.first_rank..).take(step.plan.tasks.len());
-        ranks
-            .map(|rank| find(&[&table.command(rank), extra].concat()))
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-
-    pub fn of(&self, rank: usize) -> &Program {
-        self.0.get(rank).unwrap_or(&self.0[0])
-    }
 }
 
 impl<'a> Waves<'a> {
@@ -93,7 +63,6 @@ impl<'a> Waves<'a> {
         &self,
         rank: usize,
         streams: &mut Streams<'_>,
-        prolog: Option<&Rc<File>>,
         pmi: Option<&mut pmi::Server>,
     ) -> Result<(Child<'a>, Environment)> {
         let global_rank = self.step.world.first_rank + rank;
@@ -106,14 +75,15 @@ impl<'a> Waves<'a> {
                 variables.set(name.as_ref(), Some(value.as_ref()))?;
             }
         }
-        if let Some(output) = prolog {
-            obey_prolog(output, child.task, &mut variables, child.stdio[1].as_deref())?;
-        }
         Ok((child, variables))
     }
 
     pub fn entrance(&self, rank: usize) -> Option<&'a Entrance> {
-        self.post.cgroups.map(|cgroups| cgroups.task_entrance(rank))
+        // A keeper that has become the user is in the step's cgroups already. Before Linux 5.16
+        // it could not enter them again.
+        let is_inside = self.step.allocation.user.is_some()
+            && self.step.plan.confinement.devices != DeviceScope::Task;
+        self.post.cgroups.filter(|_| !is_inside).map(|cgroups| cgroups.task_entrance(rank))
     }
 
     fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
@@ -132,12 +102,12 @@ impl<'a> Waves<'a> {
     }
 }
 
-fn obey_prolog(
+/// Returns what the prolog prints.
+pub fn obey_prolog(
     mut output: &File,
-    task: &plan::Task,
+    child: &Child<'_>,
     variables: &mut Environment,
-    stdout: Option<&File>,
-) -> Result<()> {
+) -> Result<Vec<u8>> {
     if output.metadata()?.len() > MAX_FILE_BYTES {
         bail!(
             "the task prolog wrote more than {} MiB\nsend its other output elsewhere",
@@ -147,10 +117,5 @@ fn obey_prolog(
     let mut text = Vec::new();
     output.rewind()?;
     output.read_to_end(&mut text)?;
-    let printed = prolog::obey(&text, variables, &task.env)?;
-    match stdout {
-        Some(mut stdout) => stdout.write_all(&printed),
-        None => copy_of(io::stdout())?.write_all(&printed),
-    }
-    .context("cannot write what the task prolog prints")
+    prolog::obey(&text, variables, &child.task.env)
 }

@@ -8,19 +8,19 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::message::{Notice, Voice};
 
-/// What could not be said at once is said when this is dropped.
+/// What could not be said at once is kept for the step's end.
 pub struct Messages {
     voice: Voice,
     /// A pipe to the output relay, if there is one. Closing it tells the relay to finish.
     pub relay: Option<File>,
     /// The terminal is raw, and a task's.
     pub held_back: bool,
-    deferred: Vec<Notice>,
+    deferred: String,
 }
 
 impl Messages {
     pub fn new(voice: Voice) -> Self {
-        Self { voice, relay: None, held_back: false, deferred: Vec::new() }
+        Self { voice, relay: None, held_back: false, deferred: String::new() }
     }
 
     pub fn say(&mut self, notice: Notice) {
@@ -28,20 +28,27 @@ impl Messages {
         let said = match &mut self.relay {
             _ if self.held_back => false,
             Some(relay) => relay.write_all(line.as_bytes()).is_ok(),
-            None => has_room(io::stderr()) && io::stderr().write_all(line.as_bytes()).is_ok(),
+            None => stderr_has_room() && io::stderr().write_all(line.as_bytes()).is_ok(),
         };
         if !said {
-            self.deferred.push(notice);
+            self.deferred += &line;
         }
+    }
+
+    pub fn take_deferred(&mut self) -> String {
+        std::mem::take(&mut self.deferred)
     }
 }
 
 impl Drop for Messages {
     fn drop(&mut self) {
-        self.voice.say_all(&self.deferred);
+        if !self.deferred.is_empty() && stderr_has_room() {
+            let _ = io::stderr().write_all(self.deferred.as_bytes());
+        }
     }
 }
 
-fn has_room(stream: impl AsFd) -> bool {
-    poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
+/// For `PIPE_BUF` bytes, if it is a pipe.
+pub fn stderr_has_room() -> bool {
+    poll(&mut [PollFd::new(io::stderr().as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
 }

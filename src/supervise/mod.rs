@@ -1,6 +1,7 @@
 //! Seeing the tasks to their end: signals, time limits, and nothing left behind.
 #![forbid(unsafe_code)]
 
+mod delivery;
 pub mod descendants;
 pub mod keeper;
 pub mod messages;
@@ -9,6 +10,7 @@ pub mod resident;
 pub mod signals;
 mod time_limit;
 pub mod watch;
+mod wave;
 
 use std::time::Duration;
 

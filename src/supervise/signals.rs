@@ -1,7 +1,7 @@
 //! Signals as events. No handler is ever installed: they are blocked, and read from a descriptor.
 
 use std::cell::Cell;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::Instant;
 
 use nix::errno::Errno;
@@ -31,15 +31,14 @@ impl Signals {
         Ok(Self { descriptor, original_mask, interrupted_from_terminal: Cell::new(false) })
     }
 
-    /// Sleeps until a signal comes, `other` can be read or `deadline` passes.
+    /// Sleeps until a signal comes, `other` is ready or `deadline` passes.
     pub fn wait(
         &self,
-        other: Option<BorrowedFd<'_>>,
+        other: Option<PollFd<'_>>,
         deadline: Option<Instant>,
     ) -> nix::Result<Option<i32>> {
-        let descriptors = [self.descriptor.as_fd()].into_iter().chain(other);
-        let mut waits: Vec<_> =
-            descriptors.map(|each| PollFd::new(each, PollFlags::POLLIN)).collect();
+        let ours = PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN);
+        let mut waits: Vec<_> = [ours].into_iter().chain(other).collect();
         let left =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
         match ppoll(&mut waits, left, None) {
@@ -52,6 +51,16 @@ impl Signals {
             self.interrupted_from_terminal.set(true);
         }
         Ok(Some(number).filter(|number| !OURS_ALONE.contains(number)))
+    }
+
+    /// A signal that has already come and asks the step to end. If none has, all are left unread.
+    pub fn request_to_end(&self) -> nix::Result<Option<i32>> {
+        while process::pending_signals().iter().any(|signal| asks_to_end(signal as i32)) {
+            if let Some(signal) = self.wait(None, None)?.filter(|&signal| asks_to_end(signal)) {
+                return Ok(Some(signal));
+            }
+        }
+        Ok(None)
     }
 
     /// A shell breaks out of a loop on Ctrl-C only if the command itself dies of it.
@@ -68,9 +77,10 @@ pub fn suspend() {
     let _ = raise(Signal::SIGSTOP);
 }
 
-/// Whether the sender wants the step to end.
+/// Whether the sender wants the step to end, and the user has not ruled that out, as with `nohup`.
 pub fn asks_to_end(signal: i32) -> bool {
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&signal)
+        && !process::is_ignored(signal)
 }
 
 pub fn name(signal: i32) -> String {

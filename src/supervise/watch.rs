@@ -1,22 +1,23 @@
 //! The supervisor's event loop.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::poll::{PollFd, PollFlags};
 use nix::unistd::{Pid, getppid};
 
 use super::messages::Messages;
 use super::outcome::{Cause, Outcome, TaskEnd};
 use super::signals::{self, Signals};
+use super::wave::Wave;
 use super::{Policy, resident};
 use crate::confine::StepCgroups;
 use crate::exit;
 use crate::launch::released::Released;
-use crate::message::{Notice, counted, ranges};
+use crate::message::{Notice, ranges};
 use crate::node::meter::GpuMeter;
 use crate::plan::Plan;
 use crate::pmi;
@@ -42,66 +43,27 @@ pub struct Supervisor<'a> {
     pub pmi: Option<pmi::Server>,
     /// With this we wake each second to sample, and without it never.
     pub meter: Option<GpuMeter>,
-    /// The best figure that can be had without a cgroup.
+    /// The best figures that can be had without a cgroup.
     pub peak_resident: Bytes,
-    /// We passed on a signal that asks the step to end.
-    pub asked_to_end: bool,
-}
-
-/// One set of processes, from their release to the end of the last.
-struct Wave<'a> {
-    policy: Policy,
-    released: &'a Released,
-    running: HashMap<Pid, usize>,
-    ends: Vec<Option<TaskEnd>>,
-    cause: Option<Cause>,
-    wait_until: Option<Instant>,
-    kill_at: Option<Instant>,
-    named_a_failure: bool,
-    summed_peaks: u64,
-}
-
-impl Wave<'_> {
-    fn signal(&self, signal: i32) {
-        self.running.keys().for_each(|&task| process::signal_group(task, signal));
-    }
-
-    /// A stopped task is continued first, so that it can act on `SIGTERM`.
-    fn end(&mut self, cause: Cause) {
-        if self.cause.is_none() {
-            self.cause = Some(cause);
-            self.kill_at = Some(Instant::now() + self.policy.grace);
-            self.signal(libc::SIGCONT);
-            self.signal(libc::SIGTERM);
-        }
-    }
-
-    fn still_running(&self) -> String {
-        counted(self.running.len(), self.policy.noun)
-    }
+    pub cpu_time: Duration,
+    /// The signal by which the step was asked to end.
+    pub asked_to_end: Option<i32>,
+    /// When we stop waiting for someone to read what is left to deliver.
+    pub give_up_at: Option<Instant>,
 }
 
 impl Supervisor<'_> {
     /// Returns when every released process has ended.
     pub fn watch(&mut self, released: &Released, policy: Policy) -> Result<Outcome> {
-        let mut wave = Wave {
-            policy,
-            released,
-            running: released.pids.iter().copied().zip(0..).collect(),
-            ends: vec![None; released.pids.len()],
-            cause: None,
-            wait_until: None,
-            kill_at: None,
-            named_a_failure: false,
-            summed_peaks: 0,
-        };
+        let mut wave = Wave::new(released, policy);
         let mut sample_at = self.meter.as_ref().map(|_| Instant::now());
-        while !wave.running.is_empty() {
+        while wave.goes_on() {
             let time_limit = policy.time_limit.map(|limit| self.started + limit);
             let to_end =
                 [time_limit, wave.wait_until].map(|at| at.filter(|_| wave.cause.is_none()));
             let next = to_end.into_iter().chain([wave.kill_at, sample_at]).flatten().min();
-            match self.signals.wait(self.pmi.as_ref().map(AsFd::as_fd), next)? {
+            let pmi = self.pmi.as_ref().map(|pmi| PollFd::new(pmi.as_fd(), PollFlags::POLLIN));
+            match self.signals.wait(pmi, next)? {
                 Some(libc::SIGCHLD) => self.reap(&mut wave),
                 Some(signal) => self.pass_on(signal, &wave),
                 None => {}
@@ -118,7 +80,7 @@ impl Supervisor<'_> {
             }
         }
         self.peak_resident = self.peak_resident.max(Bytes(wave.summed_peaks));
-        Ok(Outcome { tasks: wave.ends.into_iter().flatten().collect(), cause: wave.cause })
+        Ok(wave.outcome())
     }
 
     fn keep_deadlines(
@@ -126,21 +88,20 @@ impl Supervisor<'_> {
         wave: &mut Wave<'_>,
         [time_limit, wait_until]: [Option<Instant>; 2],
     ) {
-        if wave.running.is_empty() {
+        if !wave.goes_on() {
             return;
         }
-        let warning = if is_due(time_limit) {
+        let warning = if is_due(time_limit) && wave.cause.is_none() {
             wave.end(Cause::OutOfTime);
             format!("the step is out of time (--time): ending {}", wave.still_running())
-        } else if is_due(wait_until) {
+        } else if is_due(wait_until) && wave.cause.is_none() {
             wave.end(Cause::TaskEnded);
             format!(
                 "the wait after the first task's end is over (--wait): ending {}",
                 wave.still_running()
             )
         } else if is_due(wave.kill_at) {
-            wave.kill_at = None;
-            wave.signal(libc::SIGKILL);
+            wave.kill();
             format!("killing {} that outlasted SIGTERM (--grace)", wave.still_running())
         } else {
             return;
@@ -154,7 +115,7 @@ impl Supervisor<'_> {
             _ => wave.signal(signal),
         }
         if signals::asks_to_end(signal) {
-            self.asked_to_end = true;
+            self.asked_to_end = Some(signal);
             wave.signal(libc::SIGCONT);
         } else if signal == libc::SIGTSTP && self.launcher.is_none() {
             signals::suspend();
@@ -164,15 +125,22 @@ impl Supervisor<'_> {
     fn reap(&mut self, wave: &mut Wave<'_>) {
         // A keeper is told of its launcher's death by the same signal.
         if self.is_orphaned() {
-            wave.signal(libc::SIGKILL);
+            wave.kill();
             wave.cause = Some(Cause::LauncherKilled);
         }
         while let Ok(Some(reaped)) = process::reap_any() {
+            if ![self.gatherer, self.feeder].contains(&Some(reaped.pid)) {
+                self.cpu_time += reaped.cpu_time;
+            }
             if let Some(rank) = wave.running.remove(&reaped.pid) {
                 self.note_end(wave, rank, &reaped);
                 self.tell_pmi(wave, rank);
             } else if self.is_failed_relay(&reaped) {
+                // With -K, a task that met the relay's closed pipe may have come first.
                 wave.end(Cause::OutputFailed);
+                if wave.cause == Some(Cause::TaskEnded) {
+                    wave.cause = Some(Cause::OutputFailed);
+                }
             }
         }
     }
@@ -192,7 +160,7 @@ impl Supervisor<'_> {
         }
     }
 
-    fn is_failed_relay(&mut self, reaped: &Reaped) -> bool {
+    pub(super) fn is_failed_relay(&mut self, reaped: &Reaped) -> bool {
         let relay = [&mut self.gatherer, &mut self.feeder]
             .into_iter()
             .find(|relay| **relay == Some(reaped.pid));
@@ -227,7 +195,7 @@ impl Supervisor<'_> {
         if wave.policy.end_on_failure {
             wave.end(Cause::TaskEnded);
         }
-        let expected = self.asked_to_end || task.end == End::Killed(libc::SIGPIPE);
+        let expected = self.asked_to_end.is_some() || task.end == End::Killed(libc::SIGPIPE);
         if !expected && !std::mem::replace(&mut wave.named_a_failure, true) {
             self.name_failure(wave, rank, task);
         }
@@ -249,44 +217,11 @@ impl Supervisor<'_> {
         self.messages.say(Notice::note(text));
     }
 
-    /// Lets the relay deliver what it has. Returns the step's status if that does not succeed.
-    pub fn finish_relays(&mut self, policy: Policy) -> Result<Option<u8>> {
-        if let Some(feeder) = self.feeder.take() {
-            process::signal(feeder, libc::SIGKILL);
-            process::reap(feeder)?;
-        }
-        self.messages.relay = None;
-        let Some(gatherer) = self.gatherer else { return Ok(None) };
-        let soon = Instant::now() + policy.grace;
-        let time_limit = policy.time_limit.map(|limit| soon.max(self.started + limit));
-        let deadline = if self.asked_to_end { Some(soon) } else { time_limit };
-        let status = loop {
-            if let Some(reaped) = process::reap_if_ended(gatherer)? {
-                return Ok(self.is_failed_relay(&reaped).then_some(exit::REFUSED));
-            } else if self.is_orphaned() || is_due(deadline) {
-                break if is_due(time_limit) { exit::OUT_OF_TIME } else { exit::REFUSED };
-            }
-            match self.signals.wait(None, deadline)? {
-                Some(signal) if signals::asks_to_end(signal) => break exit::for_signal(signal),
-                Some(libc::SIGTSTP) if self.launcher.is_none() => signals::suspend(),
-                _ => {}
-            }
-        };
-        process::signal(gatherer, libc::SIGKILL);
-        process::reap(gatherer)?;
-        self.gatherer = None;
-        if !self.is_orphaned() {
-            self.messages
-                .say(Notice::warning("some of the tasks' output was never read, and is lost"));
-        }
-        Ok(Some(status))
-    }
-
     pub fn is_orphaned(&self) -> bool {
         self.launcher.is_some_and(|launcher| getppid() != launcher)
     }
 }
 
-fn is_due(deadline: Option<Instant>) -> bool {
+pub(super) fn is_due(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| deadline <= Instant::now())
 }

@@ -70,6 +70,15 @@ pub fn open_numbers() -> io::Result<Vec<RawFd>> {
     Ok(numbers.filter(|&number| number > libc::STDERR_FILENO).collect())
 }
 
+/// Closes all that we were handed and have not claimed, past the standard streams.
+pub fn close_passed_on() -> io::Result<()> {
+    for number in open_numbers()?.into_iter().filter(|&number| is_passed_on(number)) {
+        // SAFETY: no value owns it, since all that we open or claim closes on exec.
+        unsafe { libc::close(number) };
+    }
+    Ok(())
+}
+
 /// In a forked child: closes all but the standard streams and `kept`, runs `body` and exits.
 /// Otherwise the child's copy of a pipe would hide the moment when its true owner closes it.
 pub fn run_with_only(mut kept: Vec<RawFd>, body: impl FnOnce() -> u8) -> ! {

@@ -3,9 +3,11 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
 use std::{mem, ptr};
 
 use nix::errno::Errno;
+use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, Pid};
 
 /// Returns the child's id in the parent, and `None` in the child.
@@ -73,6 +75,8 @@ pub struct Reaped {
     pub end: End,
     /// Of the largest process among it and the descendants that it waited for.
     pub peak_resident_bytes: u64,
+    /// Its own and theirs.
+    pub cpu_time: Duration,
 }
 
 /// Reaps any child that has ended. `ECHILD` says that there are no children at all.
@@ -101,7 +105,9 @@ fn wait(pid: i32, flags: i32) -> nix::Result<Option<Reaped>> {
         End::Exited(libc::WEXITSTATUS(status) as u8)
     };
     let peak_resident_bytes = usage.ru_maxrss as u64 * 1024;
-    Ok((pid != 0).then_some(Reaped { pid: Pid::from_raw(pid), end, peak_resident_bytes }))
+    let span = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    let cpu_time = span(usage.ru_utime) + span(usage.ru_stime);
+    Ok((pid != 0).then_some(Reaped { pid: Pid::from_raw(pid), end, peak_resident_bytes, cpu_time }))
 }
 
 /// Signals a child that has not been reaped, so that its id cannot be another's by now.
@@ -110,9 +116,14 @@ pub fn signal(child: Pid, signal: i32) {
     unsafe { libc::kill(child.as_raw(), signal) };
 }
 
+/// Signals a process group that such a child is in.
+pub fn signal_members(group: Pid, number: i32) {
+    signal(Pid::from_raw(-group.as_raw()), number);
+}
+
 /// Signals the process group that such a child leads, and the child itself if it has left.
 pub fn signal_group(leader: Pid, number: i32) {
-    signal(Pid::from_raw(-leader.as_raw()), number);
+    signal_members(leader, number);
     if nix::unistd::getpgid(Some(leader)) != Ok(leader) {
         signal(leader, number);
     }
@@ -122,6 +133,24 @@ pub fn signal_group(leader: Pid, number: i32) {
 pub fn default_action(signal: i32) {
     // SAFETY: no handler is installed, so no code of ours will run in a signal's context.
     unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: `sigaction` is integers and an optional function, for all of which zero is a value.
+    let mut action: libc::sigaction = unsafe { mem::zeroed() };
+    // SAFETY: with no new action, the call only writes the present one to `action`.
+    unsafe { libc::sigaction(signal, ptr::null(), &mut action) };
+    action.sa_sigaction == libc::SIG_IGN
+}
+
+/// The blocked signals that have come and not been read.
+pub fn pending_signals() -> SigSet {
+    let mut pending = *SigSet::empty().as_ref();
+    // SAFETY: `pending` is an initialised set, before the call and after it.
+    unsafe {
+        libc::sigpending(&mut pending);
+        SigSet::from_sigset_t_unchecked(pending)
+    }
 }
 
 /// Runs `body` in a child that borrows our memory, and returns once that child has replaced itself

@@ -54,3 +54,23 @@ fn a_prolog_cannot_unset_what_is_no_name() {
         .run()
         .is_refused(&["\"=A\" is not the name of a variable"]);
 }
+
+#[test]
+fn what_a_prolog_prints_outlasts_the_emptying_of_the_file() {
+    let site = with_hook("echo print hello");
+    site.write("log", "old\n");
+    site.steprun("-o log --task-prolog=./hook echo ran").run().succeeds();
+    assert_eq!(site.read("log"), "hello\nran\n");
+}
+
+#[test]
+fn a_prologs_own_status_124_is_a_failure_like_any_other() {
+    with_hook("exit 124").steprun("--task-prolog=./hook echo ran").run().is_refused(&["prolog"]);
+}
+
+#[test]
+fn an_epilog_that_cannot_run_leaves_the_status_alone() {
+    let site = Site::new();
+    site.shell("echo '#!/gone' >hook; chmod +x hook").run().succeeds();
+    site.steprun("--task-epilog=./hook true").run().succeeds().says(&["epilog", "interpreter"]);
+}

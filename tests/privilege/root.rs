@@ -272,3 +272,34 @@ fn the_example_hook_runs_a_users_step() {
     let outcome = hook.run().exits(3).says(&["job 4711: task 0 ended with status 3"]);
     assert_eq!(outcome.stdout, "0: nobody 4711 1 $(id)\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_managers_descriptors_lead_nowhere() {
+    let site = site();
+    let mut step = call(&site, "9<vault/open", json!({"args": ["-D", "/proc/self/fd/9", "pwd"]}));
+    step.run().is_refused(&["cannot work in"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_task_has_neither_the_managers_signal_state_nor_its_shelter_from_oom() {
+    let site = site();
+    let probe = [
+        "grep",
+        "-hE",
+        "^Sig(Blk|Ign)|^-?[0-9]+$",
+        "/proc/self/status",
+        "/proc/self/oom_score_adj",
+    ];
+    call(&site, "", json!({"args": probe}));
+    // Not every root may lower the score.
+    let manager =
+        "echo -500 >/proc/$$/oom_score_adj; exec env --ignore-signal=HUP --block-signal=TERM";
+    let outcome = site.shell(&format!("{manager} steprun --allocation job.json")).run().succeeds();
+    let seen: Vec<&str> =
+        outcome.stdout.lines().map(|line| line.rsplit('\t').next().unwrap()).collect();
+    // The C library keeps two signals past these for itself.
+    assert!(seen[..2].iter().all(|mask| mask.ends_with("0000000")), "{outcome:?}");
+    assert!(!seen[2].starts_with('-'), "{outcome:?}");
+}

@@ -158,3 +158,32 @@ fn a_waiter_with_few_descriptors_still_gets_its_turn() {
     waiter.started().finish();
     holders.for_each(Step::finish);
 }
+
+#[test]
+fn a_mistake_is_reported_before_the_wait_and_not_after() {
+    let site = Site::new().with_gpus(1);
+    let _holder = Step::running(&site, "holder", "--gres=gpu:1");
+    site.write("table", "0 no-such-program\n");
+    for (words, status, cause) in [
+        ("no-such-program", 127, "PATH"),
+        ("--multi-prog table", 127, "PATH"),
+        ("--task-epilog=./gone true", 127, "gone"),
+        ("-D gone true", 125, "cannot work in gone"),
+        ("-o logs/%t true", 125, "logs/"),
+        ("-i 3 true", 125, "no rank 3"),
+        ("--pty true", 125, "terminal"),
+    ] {
+        let outcome = site.steprun(&format!("-I100 --gres=gpu:1 {words}")).run();
+        assert!(!outcome.exits(status).says(&[cause]).stderr.contains("waiting"));
+    }
+}
+
+#[test]
+fn a_step_that_has_waited_changes_directory_once() {
+    let site = Site::new().with_gpus(1);
+    let holder = Step::running(&site, "holder", "--gres=gpu:1");
+    std::fs::create_dir(site.path("work")).unwrap();
+    let _waiter = Step::waiting(&site, "waiter", "--gres=gpu:1 -D work");
+    drop(holder);
+    crate::support::eventually("it starts", || site.path("work/waiter.started").exists());
+}

@@ -79,3 +79,19 @@ fn a_line_cut_short_spoils_no_other_and_is_owned_up_to() {
     let usage = site.stepctl("usage --json").run().says(&["1 unreadable record"]).json();
     assert_eq!((&usage["total"]["steps"], &usage["complete"]), (&json!(2), &json!(false)));
 }
+
+#[test]
+fn cpu_time_leaves_out_what_the_shell_ran_before_it_became_steprun() {
+    let site = Site::new();
+    let script = "sh -c 'ulimit -t 1; while :; do :; done'; exec steprun true";
+    site.shell(script).run().succeeds();
+    let usage = site.stepctl("usage --json").run().json();
+    assert!(usage["steps"][0]["cpu_seconds"].as_f64().unwrap() < 0.9, "{usage}");
+}
+
+#[test]
+fn a_step_whose_program_cannot_run_is_recorded() {
+    let site = Site::new();
+    site.shell("echo '#!/gone' >task; chmod +x task; steprun ./task").run().exits(126);
+    assert_eq!(site.stepctl("usage --json").run().json()["steps"][0]["status"], 126);
+}

@@ -71,7 +71,7 @@ fn a_stopped_task_that_is_out_of_time_is_continued_and_told() {
         let outcome = Site::new()
             .script(
                 "-t 0:2 --grace=1000",
-                "trap 'echo told; exit' TERM; kill -STOP $$; sleep 1000 & wait",
+                "trap 'echo told; exit' TERM; kill -STOP $$; while :; do sleep 0.1; done",
             )
             .run();
         assert_eq!(outcome.exits(124).says(&["--time"]).stdout, "told\n");
@@ -125,4 +125,55 @@ fn a_service_stays_up_as_a_background_step() {
         site.shell(script).run().prints(&["served", "stopped"]);
         nothing_is_left();
     });
+}
+
+#[test]
+fn the_grace_period_is_for_the_program_under_a_wrapper_too() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("app", "trap \"$1\" TERM; touch ready; while :; do sleep 0.1; done");
+        let step = |flags: &str, on_term: &str| {
+            let wrapper = format!(
+                "[ $STEPRUN_RANK = 1 ] && sh app '{on_term}'; until rm ready 2>&-; do sleep 0.02; done; exit 3"
+            );
+            site.script(&format!("-O -n2 -K {flags}"), &wrapper).run().exits(3)
+        };
+        assert_eq!(step("--grace=1000", "sleep 0.5; echo saved; exit").stdout, "saved\n");
+        step("--grace=1", "").says(&["--grace"]);
+        nothing_is_left();
+    });
+}
+
+#[test]
+fn the_time_limit_holds_while_nobody_reads_our_own_messages() {
+    isolated(|| {
+        let site = Site::new();
+        for flags in ["-l", "--report"] {
+            let mut step = site.shell(&format!("exec steprun {flags} -t 0:1 --grace=1 yes 2>&1"));
+            assert_eq!(
+                step.stdout(Stdio::piped()).spawn().unwrap().wait().unwrap().code(),
+                Some(124)
+            );
+            nothing_is_left();
+        }
+    });
+}
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_containers_init_and_a_process_that_joined_it_both_end() {
+        isolated(|| {
+            // The init cannot be reaped until the other is, and both become the keeper's children.
+            let script = "unshare -pf sleep 1000 & a=$!
+                until init=$(pgrep -P $a -x sleep); do sleep 0.02; done
+                nsenter -p -t $init sleep 1000 & b=$!
+                until pgrep -P $b -x sleep; do sleep 0.02; done
+                kill -KILL $a $b; wait";
+            Site::new().with_gpus(1).script("--gres=gpu:1", script).run().succeeds();
+            nothing_is_left();
+        });
+    }
 }

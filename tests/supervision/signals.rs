@@ -101,3 +101,31 @@ fn stopping_the_launcher_stops_the_tasks_until_it_is_continued() {
         }
     });
 }
+
+#[test]
+fn a_signal_during_set_up_starts_no_task_and_spares_the_files() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("log", "old");
+        let script = "mkfifo table; steprun -o log --multi-prog table &
+            { kill $!; echo 0 touch ran; } >table; wait $!";
+        site.shell(script).run().exits(143);
+        assert_eq!((site.read("log").as_str(), site.path("ran").exists()), ("old", false));
+    });
+}
+
+#[test]
+fn a_signal_during_a_prolog_starts_no_task_unless_it_is_ignored() {
+    isolated(|| {
+        let site = Site::new();
+        // USR1 is passed on after HUP, so by then the keeper has seen both.
+        site.write(
+            "body",
+            "#!/bin/sh\ntrap : HUP; trap 'exit 0' USR1; kill -HUP $PPID; kill -USR1 $PPID; while :; do sleep 0.1 & wait; done",
+        );
+        site.shell("install body hook").run().succeeds();
+        let step = "steprun --task-prolog=./hook echo ran";
+        assert_eq!(site.shell(step).run().exits(129).stdout, "");
+        site.shell(&format!("nohup {step}")).run().prints(&["ran"]);
+    });
+}
