@@ -7,12 +7,12 @@ use anyhow::{Context as _, Result, anyhow};
 use super::Context;
 use super::grant::{Fact, Grant, gpu_at, spell_gpus};
 use super::variables::numbers;
-use crate::message::{Notice, counted};
+use crate::message::{Notice, Refusal, counted};
 use crate::node::visibility::SELECTORS;
 use crate::node::{Node, NodeIndex, Vendor, visibility};
 
 /// What managers put in a visibility variable to say that there is none.
-const NO_GPU: [&str; 3] = ["-1", "10000", "NoDevFiles"];
+const NO_GPU: [&str; 4] = ["-1", "10000", "NoDevFiles", "none"];
 
 impl Grant {
     pub fn give_no_gpus(&mut self, why: impl Into<String>) {
@@ -74,7 +74,8 @@ impl Grant {
             kernel.gpus.clone()
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
-            if let Some(variable) = renumbering {
+            // Within a filter around a whole step, counting from 0 can be right.
+            if let Some(variable) = renumbering.filter(|_| !context.is_shown_just(&gpus)) {
                 self.notices.push(Notice::warning(format!(
                     "{variable} counts from 0, but {source} gives {} and this process can open {}; \
                      using the job's",
@@ -91,25 +92,11 @@ impl Grant {
     /// For a manager that speaks only through the visibility variables.
     /// Returns whether it has spoken; if not, the job has no GPU.
     pub fn give_visible_gpus(&mut self, context: Context) -> Result<bool> {
-        let Context { node, kernel, variables } = context;
-        // Managers count as nvidia-smi does, whatever order CUDA would choose.
-        let in_pci_order = |name: &str| match name {
-            "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
-            _ => variables.raw(name),
-        };
-        let visible = visibility::inherited(node, &kernel.gpus, &in_pci_order)?;
+        let visible = context.visible_to_a_manager()?;
         self.spend(|_| true);
         let has_spoken = visible.is_some();
         let (gpus, source) = visible.unwrap_or((Vec::new(), "no visibility variable is set"));
-        let list = variables.get(source).unwrap_or_default();
-        if words(&list).iter().filter(|word| !NO_GPU.contains(word)).count() > gpus.len() {
-            self.notices.push(Notice::warning(format!(
-                "{source}={list} lists more than this process finds among the {} it can open; \
-                 using {}",
-                counted(kernel.gpus.len(), "GPU"),
-                spell_gpus(&gpus)
-            )));
-        }
+        self.notices.extend(context.lost_entries(source, &gpus));
         self.gpus = Some(Fact::new(gpus, source));
         Ok(has_spoken)
     }
@@ -130,6 +117,43 @@ impl Grant {
     /// Managers copy one list into every vendor's variable, where it may be misread.
     fn spend(&mut self, is_spent: impl Fn(&str) -> bool) {
         self.spent_variables.extend(SELECTORS.into_iter().filter(|variable| is_spent(variable)));
+    }
+}
+
+impl Context<'_> {
+    /// Managers count as nvidia-smi does, whatever order CUDA would choose.
+    fn visible_to_a_manager(self) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
+        let in_pci_order = |name: &str| match name {
+            "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
+            _ => self.variables.raw(name),
+        };
+        visibility::inherited(self.node, &self.kernel.gpus, &in_pci_order)
+    }
+
+    /// Runtimes pass over what they cannot read without a word, and GPUs go missing.
+    pub(super) fn lost_entries(self, variable: &str, shown: &[NodeIndex]) -> Option<Notice> {
+        let list = self.variables.get(variable)?;
+        let mut entries = words(&list);
+        entries.retain(|entry| !NO_GPU.contains(entry));
+        let is_one_gpu = |entry: &&str| {
+            entry.starts_with(['G', 'M']) || entry.chars().all(|c| c.is_ascii_digit() || c == '.')
+        };
+        let fault = if !entries.iter().all(is_one_gpu) {
+            "has an entry that is neither an index nor a UUID".to_owned()
+        } else if entries.len() > shown.len() {
+            let open = counted(self.kernel.gpus.len(), "GPU");
+            format!("lists more than this process finds among the {open} it can open")
+        } else {
+            return None;
+        };
+        Some(Notice::warning(format!("{variable}={list} {fault}; using {}", spell_gpus(shown))))
+    }
+
+    /// Whether the visibility variables, as a manager would write them, name exactly `gpus`.
+    pub(super) fn is_shown_just(self, gpus: &[NodeIndex]) -> bool {
+        self.visible_to_a_manager().ok().flatten().is_some_and(|(shown, _)| {
+            shown.len() == gpus.len() && gpus.iter().all(|gpu| shown.contains(gpu))
+        })
     }
 }
 
@@ -167,11 +191,13 @@ fn in_runtime_order(
     Ok(ids.iter().copied().map(read).collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// The reading of a site that lists its GPUs as `/dev/nvidia[0-3]`.
+/// The reading of a site that lists its GPUs as `/dev/nvidia[0-3]`. A card's tiles share a file.
 fn by_device_file(node: &Node, ids: &[usize]) -> Option<Vec<NodeIndex>> {
+    let minor = |gpu: &NodeIndex| node[*gpu].devices.first().map(|device| device.minor);
     let mut order: Vec<_> = node.gpu_indices().collect();
-    order.sort_by_key(|&gpu| node[gpu].devices.first().map(|device| device.minor));
-    ids.iter().map(|&id| order.get(id).copied()).collect()
+    order.sort_by_key(minor);
+    let files: Vec<_> = order.chunk_by(|a, b| node[*a].is_tile() && minor(a) == minor(b)).collect();
+    Some(ids.iter().map(|&id| files.get(id).copied()).collect::<Option<Vec<_>>>()?.concat())
 }
 
 fn spell_ids(ids: &[usize]) -> String {

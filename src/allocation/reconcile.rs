@@ -125,9 +125,11 @@ fn settle_gpus(
 fn narrow_to_visible(
     allocation: &mut Allocation,
     grant: &Grant,
-    Context { node, kernel, variables }: Context,
+    context: Context,
 ) -> Result<(), Refusal> {
-    if allocation.gpus.is_empty() {
+    let Context { node, kernel, variables } = context;
+    if allocation.gpus.is_empty() || grant.gpus.is_some() && context.is_shown_just(&allocation.gpus)
+    {
         return Ok(());
     }
     let unspent =
@@ -153,6 +155,7 @@ fn narrow_to_visible(
         }
     }
     if left != *granted {
+        allocation.notices.extend(context.lost_entries(variable, &visible));
         allocation.sources.gpus = format!("{source}, narrowed by {variable}");
         allocation.gpus = left;
     }

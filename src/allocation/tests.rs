@@ -1,7 +1,7 @@
 //! Jobs on nodes that the test machine is not: with SMT, device filters, UUIDs and AMD's order.
 
 use super::*;
-use crate::node::{Device, Gpu, Vendor};
+use crate::node::{Device, Gpu, Part, Vendor};
 
 /// 8 cores whose threads are n and n+8, and 4 GPUs whose minor numbers are 2, 3, 0, 1.
 fn node() -> Node {
@@ -167,4 +167,80 @@ fn a_set_is_narrowed_to_the_affinity_and_never_widened() {
     assert!(said(&job).contains("SGE_BINDING gives CPUs 2-5, but the affinity has CPUs 0-3"));
     let error = find(&node(), "0-3", ALL, &binding("4 5")).unwrap_err().to_string();
     assert!(error.contains("SGE_BINDING gives CPUs 4-5, but the affinity has CPUs 0-3"));
+}
+
+#[test]
+fn a_list_that_agrees_with_the_manager_is_taken_in_silence_on_a_node_of_mixed_gpus() {
+    let mut node = node();
+    node.gpus[3].model = Some("a faster one".into());
+    // Under allow-task-sharing, the filter is around the step and the list counts within it.
+    for (gpu, within) in [(2, 0), (3, 1)] {
+        let task = format!("SLURM_STEP_ID=0;SLURM_STEP_GPUS={gpu};CUDA_VISIBLE_DEVICES={within}");
+        let job = slurm(&node, &[2, 3], &task).unwrap();
+        assert_eq!((gpus(&job), said(&job)), (vec![gpu], String::new()));
+    }
+    let error = slurm(&node, ALL, "SLURM_JOB_GPUS=2,3;CUDA_VISIBLE_DEVICES=3").unwrap_err();
+    assert!(error.to_string().contains("does not say which"), "the user's own list");
+}
+
+#[test]
+fn slurm_counts_whole_cards_before_mig_instances() {
+    let mut node = node();
+    for gi in 0..2 {
+        let instance = &mut node.gpus[gi as usize];
+        (instance.pci, instance.part) =
+            (Some("0000:00:00.0".into()), Some(Part::Mig { gi, ci: 0 }));
+        instance.uuid = Some(format!("MIG-{gi}abcdef0"));
+    }
+    for (open, ids, list, expected) in [
+        (ALL, "0", "0", &[2][..]),
+        (ALL, "1", "1", &[3]),
+        (&[2], "0", "0", &[2]),
+        (&[3], "1", "0", &[3]),
+        (ALL, "3", "MIG-1abcdef0", &[1]),
+        (ALL, "1,2", "1,MIG-0abcdef0", &[0, 3]),
+        (&[0, 3], "1,2", "0,MIG-0abcdef0", &[0, 3]),
+    ] {
+        let job = slurm(&node, open, &format!("SLURM_JOB_GPUS={ids};CUDA_VISIBLE_DEVICES={list}"));
+        let job = job.unwrap();
+        assert_eq!((&gpus(&job)[..], &*said(&job)), (expected, ""), "{ids} and {list}");
+    }
+    let error = slurm(&node, ALL, "SLURM_JOB_GPUS=2").unwrap_err().to_string();
+    assert!(error.contains("a MIG instance, but CUDA_VISIBLE_DEVICES does not say which"));
+}
+
+#[test]
+fn a_card_that_a_filter_leaves_open_comes_with_all_its_tiles() {
+    let mut node = node();
+    for (index, gpu) in node.gpus.iter_mut().enumerate() {
+        (gpu.vendor, gpu.part) = (Vendor::Intel, Some(Part::Tile(index % 2)));
+        (gpu.pci, gpu.devices[0].minor) =
+            (Some(format!("0000:0{}:00.0", index / 2)), index as u32 / 2);
+    }
+    for (card, tiles) in [(0, [0, 1]), (1, [2, 3])] {
+        let job = slurm(&node, &tiles, &format!("SLURM_JOB_GPUS={card};ZE_AFFINITY_MASK=0"));
+        assert_eq!(gpus(&job.unwrap()), tiles);
+    }
+}
+
+#[test]
+fn gpus_that_a_bad_entry_takes_away_do_not_go_in_silence() {
+    let with = |list| find(&node(), "0-15", ALL, &format!("CUDA_VISIBLE_DEVICES={list}")).unwrap();
+    for (list, left) in [
+        ("7", "no GPU"),
+        ("0-3", "GPU 0"),
+        ("1 2", "GPU 1"),
+        ("1,1", "no GPU"),
+        ("2,GPU-ff", "GPU 2"),
+    ] {
+        assert!(said(&with(list)).ends_with(&format!("; using {left}")), "{list}");
+    }
+    for list in ["", "-1", "NoDevFiles", "3,1", "0, 2,", "GPU-2abc"] {
+        assert_eq!(said(&with(list)), "", "{list}");
+    }
+}
+
+#[test]
+fn slurm_gres_is_not_ignored_in_silence() {
+    assert!(said(&slurm(&node(), ALL, "SLURM_GRES=none").unwrap()).contains("pass --gres=none"));
 }

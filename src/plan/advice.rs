@@ -5,7 +5,7 @@ use super::topology::SAME_NUMA;
 use super::{MemoryPolicy, Plan, Task};
 use crate::message::Notice;
 use crate::node::NodeIndex;
-use crate::request::{CpuBind, Domain, value};
+use crate::request::{CpuBind, Domain, GpuBind, value};
 use crate::units::CpuSet;
 
 pub fn give(context: &Context, plan: &Plan, usable: &CpuSet, findings: &mut Findings) {
@@ -56,6 +56,7 @@ fn far_tasks(context: &Context, plan: &Plan) -> Option<String> {
     let (rank, task) = far.next()?;
     let others = match far.count() {
         0 => String::new(),
+        1 => ", as is one more".to_owned(),
         more => format!(", as are {more} more from theirs"),
     };
     let request = context.request;
@@ -77,13 +78,18 @@ fn idle_gpus(context: &Context, plan: &Plan) -> Option<String> {
     let mut used = vec![false; context.node.gpus.len()];
     plan.tasks.iter().flat_map(|task| &task.gpus).for_each(|gpu| used[gpu.0] = true);
     let idle: Vec<NodeIndex> = plan.gpus.iter().copied().filter(|gpu| !used[gpu.0]).collect();
-    let better = match plan.gpus.len() / plan.tasks.len() {
-        0 => "--gpu-bind=closest".to_owned(),
-        each => format!("--gpus-per-task={each}"),
+    let (request, gpus, tasks) = (context.request, plan.gpus.len(), plan.tasks.len());
+    let is_dealt_already = request.gpus_per_task.is_some()
+        || matches!(value(&request.gpu_bind), Some(GpuBind::Closest));
+    let better = if gpus.is_multiple_of(tasks) {
+        let alone = if request.gpu_bind.is_some() { ", with no --gpu-bind," } else { "" };
+        format!("--gpus-per-task={}{alone} would use them all", gpus / tasks)
+    } else if is_dealt_already {
+        format!("--gres=gpu:{} would be enough", gpus - idle.len())
+    } else {
+        "--gpu-bind=closest would use them all".to_owned()
     };
-    (!idle.is_empty()).then(|| {
-        format!("no task has {}; {better} would spread the tasks over the GPUs", named_gpus(&idle))
-    })
+    (!idle.is_empty()).then(|| format!("no task has {}; {better}", named_gpus(&idle)))
 }
 
 /// Two tasks in one core, while a core that the step could have has none.
@@ -111,8 +117,13 @@ fn shared_core(context: &Context, plan: &Plan, usable: &CpuSet) -> Option<String
     } else {
         &(&context.allocation.cpus - &context.taken_cpus())
     };
-    let mut cores = topology.cores.iter().zip(&owners);
-    let any_idle = cores.any(|(core, owner)| owner.is_none() && core.among(job).next().is_some());
-    let remedy = "--cpu-bind=cores gives each its own";
+    let cores =
+        topology.cores.iter().zip(&owners).filter(|(core, _)| core.among(job).next().is_some());
+    let any_idle = cores.clone().any(|(_, owner)| owner.is_none());
+    let remedy = match cores.count() {
+        cores if cores < plan.tasks.len() => format!("-n{cores} gives each its own"),
+        _ if context.request.tasks_per_core.is_some() => "drop --ntasks-per-core".to_owned(),
+        _ => "--cpu-bind=cores gives each its own".to_owned(),
+    };
     any_idle.then(|| format!("tasks {first} and {second} share a core while others idle; {remedy}"))
 }

@@ -8,6 +8,7 @@ use crate::config::{DeviceScope, Visible};
 use crate::message::Refusal;
 use crate::node::NodeIndex;
 use crate::node::visibility::{self, Variable};
+use crate::request::asked;
 use crate::units::CpuSet;
 
 pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
@@ -26,11 +27,20 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
                 .insert(visible, visibility::variables(context.node, openable, visible, gres.ids)?);
         }
         env.clone_from(&known[visible]);
+        if context.node.gpus.is_empty() {
+            env.extend(visibility::hidden(context.node, asks_for_no_gpu(context)));
+        }
         if context.request.omp {
             env.extend(openmp(context, cpus));
         }
     }
     Ok(())
+}
+
+fn asks_for_no_gpu(context: &Context) -> bool {
+    let request = context.request;
+    let counts = [&request.gpus, &request.gpus_per_node, &request.gpus_per_task];
+    counts.into_iter().filter_map(asked).any(|counts| counts.value.total() == 0)
 }
 
 impl Plan {

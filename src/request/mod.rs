@@ -47,7 +47,12 @@ impl<'a> Given<&'a str> {
     fn text(name: &str, value: &'a str, asked: bool) -> Self {
         const QUOTED_CHARS: usize = 256;
         let cut = if value.chars().nth(QUOTED_CHARS).is_some() { "..." } else { "" };
-        Self { value, asked, spelling: format!("{name}={value:.QUOTED_CHARS$}{cut}") }
+        // A key of a file is named in several words.
+        let spelling = match name.contains(' ') {
+            true => format!("{value:.QUOTED_CHARS$}{cut} ({name})"),
+            false => format!("{name}={value:.QUOTED_CHARS$}{cut}"),
+        };
+        Self { value, asked, spelling }
     }
 }
 

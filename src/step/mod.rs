@@ -67,6 +67,9 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
         }
         None => (Node::discover(config.gpus.as_deref())?, Truth::Process),
     };
+    if truth == Truth::Described && config.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty()) {
+        voice.say(&Notice::note("the config's [[gpu]] entries do not apply to a described node"));
+    }
     let mut allocation = Allocation::find(&node, file, truth)?;
     spread.iter().for_each(|spread| spread.restore_defaults(&mut allocation));
     if !options.parallel.per_rank {

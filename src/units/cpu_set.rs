@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub, SubAssign};
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::limits::MAX_CPUS;
 use crate::message::ranges;
@@ -12,8 +12,8 @@ use crate::message::ranges;
 const WORD_BITS: usize = u64::BITS as usize;
 
 /// A bitmap with no trailing zero word, so that equal sets compare equal.
-#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(into = "String")]
 pub struct CpuSet {
     words: Vec<u64>,
 }
@@ -193,10 +193,21 @@ impl FromStr for CpuSet {
     }
 }
 
-impl TryFrom<String> for CpuSet {
-    type Error = String;
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+impl<'de> Deserialize<'de> for CpuSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Text;
+        impl de::Visitor<'_> for Text {
+            type Value = CpuSet;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a set of CPUs in quotes, such as \"0-3,8\"")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<CpuSet, E> {
+                text.parse().map_err(E::custom)
+            }
+        }
+        deserializer.deserialize_str(Text)
     }
 }
 

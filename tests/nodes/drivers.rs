@@ -137,6 +137,15 @@ fn a_driver_whose_procfs_hangs_or_says_nothing_is_refused() {
 }
 
 #[test]
+fn a_config_with_no_gpus_hides_the_real_ones_without_asking_their_driver() {
+    on_nvidia(|machine| {
+        machine.write(&information_of(2), "");
+        machine.site.write("config.toml", machine.site.read("config.toml") + "gpu = []\n");
+        machine.live(&format!("CUDA_VISIBLE_DEVICES=1 steprun {SHOW}")).run().prints(&[""]);
+    });
+}
+
+#[test]
 fn a_container_has_only_the_gpus_whose_files_it_was_given() {
     on_nvidia(|machine| {
         ["dev/nvidia3", "dev/nvidia1"].iter().for_each(|file| machine.remove(file));

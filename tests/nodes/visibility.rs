@@ -1,10 +1,11 @@
 //! The variables that show GPUs to each vendor's runtime, written and read.
 
+use serde_json::json;
 use steprun::config::GpuIds;
 use steprun::node::visibility::{inherited, variables};
 use steprun::node::{Node, NodeIndex};
 
-use crate::support::Rng;
+use crate::support::{Rng, Run, Site};
 
 const NVIDIA: &str =
     r#"{"uuid": "GPU-aa"}, {"uuid": "GPU-ab"}, {"uuid": "GPU-b"}, {"uuid": "GPU-c"}"#;
@@ -167,5 +168,36 @@ fn what_a_task_is_given_reads_back_as_its_gpus() {
             let words = set(&node, &openable, &visible, GpuIds::Index);
             assert_eq!(read(&node, &openable, &words), Some(ascending), "{words} in {openable:?}");
         }
+    }
+}
+
+#[test]
+fn beside_mig_instances_an_inherited_index_counts_cards() {
+    let instance = |gi| {
+        format!(
+            r#"{{"pci": "04:00.0", "part": {{"mig": {{"gi": {gi}, "ci": 0}}}}, "model": "A100 MIG {gi}g"}}"#
+        )
+    };
+    let card = r#"{"pci": "05:00.0", "model": "A100"}"#;
+    let node = node(&format!("{}, {}, {card}", instance(1), instance(2)));
+    for (list, expected) in [("0", &[0][..]), ("1", &[2]), ("2", &[])] {
+        let words = format!("CUDA_VISIBLE_DEVICES={list}");
+        assert_eq!(read(&node, &[0, 1, 2], &words).as_deref(), Some(expected), "{list}");
+    }
+}
+
+#[test]
+fn a_node_that_offers_no_gpu_hides_those_that_it_may_have() {
+    let site = Site::new();
+    let environment = |unlisted: &str, flags: &str| {
+        site.write("node.json", format!(r#"{{"cores": ["0"], "unlisted": [{unlisted}]}}"#));
+        let plan = site.steprun(&format!("--topology node.json --json {flags}")).run().json();
+        plan["tasks"][0]["env"].clone()
+    };
+    assert_eq!(environment("", ""), json!({}));
+    assert_eq!(environment("{}", ""), json!({"CUDA_VISIBLE_DEVICES": ""}));
+    let all = json!({"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": "", "ZE_AFFINITY_MASK": "10000"});
+    for flags in ["--gres=none", "--gres=gpu:0", "--gpus=0"] {
+        assert_eq!(environment("", flags), all, "{flags}");
     }
 }

@@ -76,3 +76,12 @@ fn a_long_list_of_faults_is_cut_short() {
     let job = Job::on("lab").given(&format!(r#"{{"gpu_bind": "mask:{}"}}"#, "f".repeat(2 << 20)));
     job.refuses("", &["limit"]);
 }
+
+#[test]
+fn a_bad_value_in_the_allocation_is_named_with_its_key_or_its_form() {
+    let job = Job::on("lab");
+    job.site.write("job.json", r#"{"gpu_bind": "map_gpu:9"}"#);
+    job.refuses("", &["map_gpu:9 (\"gpu_bind\" in job.json) does not fit"]);
+    job.site.write("job.json", r#"{"cpus": [0, 1]}"#);
+    job.refuses("", &["a set of CPUs in quotes, such as \"0-3,8\""]);
+}

@@ -23,6 +23,36 @@ fn two_tasks_on_one_core_while_others_idle() {
 }
 
 #[test]
+fn the_better_flag_is_one_that_helps() {
+    for (poor, advice, better) in [
+        ("-n5", "-n4 gives", "-n4"),
+        ("-n2 --ntasks-per-core=2", "drop --ntasks-per-core", "-n2"),
+        ("-n3 --gpu-bind=single:1", "--gpu-bind=closest", "-n3 --gpu-bind=closest"),
+        (
+            "-n3 --gpus-per-task=1 --gres=gpu:4",
+            "--gres=gpu:3",
+            "-n3 --gpus-per-task=1 --gres=gpu:3",
+        ),
+        ("-n2 --gpus-per-task=2 --gpu-bind=single:1", "no --gpu-bind", "-n2 --gpus-per-task=2"),
+    ] {
+        Job::on("lab").tells(poor, &[advice]);
+        assert!(!Job::on("lab").text(better).contains("warning"), "{better}");
+    }
+}
+
+#[test]
+fn enforce_binding_takes_gpus_with_enough_cpus_beside_them() {
+    Job::on("lab").tells("-n2 -c4 --gres=gpu:2 --gres-flags=enforce-binding", &["GPUs 0,2"]);
+}
+
+#[test]
+fn gpu_entries_are_said_not_to_apply_to_a_described_node() {
+    let site = Site::new().with_gpus(1);
+    site.write("node.json", r#"{"cores": ["0"]}"#);
+    site.steprun("--topology node.json").run().succeeds().says(&["[[gpu]] entries do not apply"]);
+}
+
+#[test]
 fn good_plans_get_none() {
     for flags in ["", "-n4 --gpus-per-task=1", "-n8", "-n2 --cpu-bind=none", "-n3 -c1 --gres=none"]
     {

@@ -11,7 +11,7 @@ pub mod pci;
 use anyhow::{Context, Result};
 
 use super::tree::{Tree, field};
-use super::{Gpu, Node, access};
+use super::{Gpu, Node, Vendor, access};
 use crate::config::GpuEntry;
 use crate::message::Notice;
 use crate::units::{Bytes, CpuSet};
@@ -46,7 +46,9 @@ pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Res
     (node.name, node.memory) = if tree.live { live_facts()? } else { recorded_facts(tree)? };
     node.live = tree.live;
     let online = node.cpus();
-    if let Some(entries) = configured {
+    if configured.is_some_and(<[_]>::is_empty) {
+        node.unlisted = one_for_each_driver(tree);
+    } else if let Some(entries) = configured {
         (node.gpus, node.unlisted) = configured::gpus(entries, || {
             drivers(tree, &online).map(|found| [found.gpus, found.integrated].concat())
         })?;
@@ -80,6 +82,18 @@ fn drivers(tree: &Tree, online: &CpuSet) -> Result<Found> {
         card.iter_mut().for_each(|gpu| gpu.cpus = near.clone());
     }
     Ok(found)
+}
+
+/// Under `gpu = []` no driver is asked, as it may be hung, but its GPUs must still be hidden.
+fn one_for_each_driver(tree: &Tree) -> Vec<Gpu> {
+    let signs = [
+        (Vendor::Nvidia, "proc/driver/nvidia"),
+        (Vendor::Amd, "sys/class/kfd"),
+        (Vendor::Intel, "sys/bus/pci/drivers/i915"),
+        (Vendor::Intel, "sys/bus/pci/drivers/xe"),
+    ];
+    let loaded = signs.into_iter().filter(|(_, path)| tree.has(path));
+    loaded.map(|(vendor, _)| Gpu { vendor, ..Gpu::default() }).collect()
 }
 
 fn live_facts() -> Result<(Option<String>, Option<Bytes>)> {

@@ -59,6 +59,12 @@ pub(super) fn as_cuda<'a>(
     variable: Environment<'_>,
 ) -> Narrowed<'a> {
     let Some(list) = variable(CUDA) else { return Ok(None) };
+    // An index counts cards, and means the first instance of one in MIG mode.
+    let starts_a_card = |&place: &usize| {
+        let gpu = counted[place].gpu;
+        place == 0 || !gpu.is_mig() || gpu.pci != counted[place - 1].gpu.pci
+    };
+    let cards: Vec<usize> = (0..counted.len()).filter(starts_a_card).collect();
     let (mut places, mut has_index) = (Vec::new(), false);
     for entry in list.split(',').map(str::trim) {
         let place = if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
@@ -67,7 +73,7 @@ pub(super) fn as_cuda<'a>(
             // As strtoul does, it stops at the first character that is not a digit.
             let digits = entry.strip_prefix('+').unwrap_or(entry);
             let digits = digits.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
-            let place = digits.parse().ok().filter(|&place: &usize| place < counted.len());
+            let place = digits.parse().ok().and_then(|card: usize| cards.get(card).copied());
             has_index |= place.is_some();
             place
         };
@@ -78,9 +84,10 @@ pub(super) fn as_cuda<'a>(
         }
     }
     // Left to itself, CUDA puts the fastest first, and only it knows which that is.
-    let is_mixed = counted.windows(2).any(|pair| pair[0].gpu.model != pair[1].gpu.model);
+    let model = |place: usize| counted[place].gpu.model.as_deref()?.split(" MIG ").next();
+    let is_mixed = cards.windows(2).any(|pair| model(pair[0]) != model(pair[1]));
     let is_in_bus_order = variable(CUDA_ORDER).is_some_and(|order| order == BY_PCI_ADDRESS);
-    if has_index && is_mixed && !is_in_bus_order && places.len() < counted.len() {
+    if has_index && is_mixed && !is_in_bus_order && places.len() < cards.len() {
         return Err(Refusal::new(format!("{CUDA}={list} does not say which GPUs it means"))
             .detail(
                 "this node's GPUs differ, and CUDA may count them in another order than nvidia-smi",

@@ -99,8 +99,17 @@ fn counted<'a>(node: &'a Node, openable: &[NodeIndex], vendor: Vendor) -> Vec<Co
     all
 }
 
+/// For a node on which no step can have a GPU: hides those that it leaves unlisted and, with
+/// `every_vendor`, any that discovery cannot see, as under WSL.
+pub fn hidden(node: &Node, every_vendor: bool) -> Vec<Variable> {
+    let is_at_risk = |runtime: &&Runtime| {
+        every_vendor || node.unlisted.iter().any(|gpu| gpu.vendor == runtime.vendor)
+    };
+    RUNTIMES.iter().filter(is_at_risk).map(|it| (it.list, Some(it.none.into()))).collect()
+}
+
 /// What shows exactly `visible`, in that order, to a process that can open `openable`.
-/// On a node with no GPUs there is nothing to show or hide.
+/// A node with no GPUs has no vendor whose variables these would be: see [`hidden`].
 pub fn variables(
     node: &Node,
     openable: &[NodeIndex],

@@ -66,10 +66,13 @@ fn chosen(
         return Err(too_few(context, ask, count));
     }
     let wants = Want::each_of(&ask.value.counts, ask.value.times, &ask.value.sockets);
+    let keeps_to_sockets = value(&context.request.gres_flags).is_some_and(|it| it.enforce_binding);
     let together = match value(&shape.binding) {
         Some(Binding::PerTask(each)) => each.total(),
         Some(Binding::Closest | Binding::Single(_)) => count.div_ceil(shape.tasks),
         Some(Binding::List(_)) if shape.cpus_per_task.is_some() => count.div_ceil(shape.tasks),
+        // The step will have no CPUs but those beside its GPUs.
+        None if shape.cpus_per_task.is_some() && keeps_to_sockets => count.div_ceil(shape.tasks),
         Some(Binding::List(_)) | None => count,
     };
     let among = |candidates: &[NodeIndex]| {

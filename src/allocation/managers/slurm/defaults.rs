@@ -43,6 +43,9 @@ pub fn add(grant: &mut Grant, variables: &Variables, place: Place) -> Result<(),
             ("distribution", distribution(variables)),
         ]);
         defaults.extend(PLAIN.map(|(flag, name)| (flag, variables.text(name))));
+        grant.notices.extend(variables.get("SLURM_GRES").map(|gres| {
+            Notice::note(format!("SLURM_GRES is not read, as only flags ask: pass --gres={gres}"))
+        }));
     }
     let given = defaults.into_iter().filter_map(|(flag, it)| Some(InheritedFlag::new(flag, it?)));
     grant.inherited.extend(given);

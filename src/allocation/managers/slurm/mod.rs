@@ -2,6 +2,7 @@
 
 mod defaults;
 mod lists;
+mod mig;
 mod place;
 mod task_flags;
 
@@ -15,8 +16,8 @@ use crate::allocation::grant::{Fact, Grant, spell_gpus};
 use crate::allocation::hosts::{not_a_node_of_the_job, without_domain};
 use crate::allocation::variables::{Variables, number, numbers, positive};
 use crate::message::{Refusal, counted};
-use crate::node::NodeIndex;
 use crate::node::gres_conf::brackets;
+use crate::node::{Gpu, NodeIndex};
 use crate::units::Bytes;
 
 pub const NAME: &str = "slurm";
@@ -106,12 +107,9 @@ fn give_gpus(grant: &mut Grant, context: Context, place: Place) -> Result<()> {
     let Context { kernel, variables, .. } = context;
     let names = gpu_variables(place);
     if let Some(ids) = variables.read_first(names.iter().copied(), numbers)? {
-        // Slurm's numbers for MIG instances follow no order that we know, but it gives UUIDs too.
-        let are_instances =
-            |list: &Fact<String>| list.value.split(',').all(|it| it.starts_with("MIG-"));
-        return match variables.text("CUDA_VISIBLE_DEVICES").filter(are_instances) {
-            Some(instances) => grant.give_named_gpus(context, instances),
-            None => grant.give_numbered_gpus(context, ids),
+        return match context.node.gpus.iter().any(Gpu::is_mig) {
+            true => mig::give_gpus(grant, context, ids),
+            false => grant.give_numbered_gpus(context, ids),
         };
     }
     let count = variables.read("SLURM_GPUS_ON_NODE", number)?.map_or(0, |count| count.value);
