@@ -61,7 +61,7 @@ fn a_malformed_file_is_refused_with_the_place_and_the_cause() {
         (r#"{"cpus": "0", "cpus": "1"}"#, "duplicate field `cpus`"),
         (r#"{"version": 2}"#, "reads version 1, not 2"),
         (r#"{"cpus": "3-1"}"#, "runs backwards"),
-        (r#"{"cpus": 4}"#, "expected a string"),
+        (r#"{"cpus": 4}"#, "a set of CPUs in quotes"),
         (r#"{"cpus": ""}"#, "no CPU"),
         (r#"{"cpus": "6-9"}"#, "gives CPUs 6-9, but this node has CPUs 0-7"),
         (r#"{"cpus": null}"#, "null"),

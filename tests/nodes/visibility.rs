@@ -58,14 +58,29 @@ fn indices_count_what_can_be_opened_in_the_vendors_order() {
         (AMD, &ALL, &[0, 2], "ROCR_VISIBLE_DEVICES=3,1 HIP_VISIBLE_DEVICES=0,1"),
         (AMD, &[0, 2], &[0], "ROCR_VISIBLE_DEVICES=1 HIP_VISIBLE_DEVICES=0"),
         (AMD, &ALL, &[], "ROCR_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES="),
-        (INTEL, &ALL, &[2], "ZE_AFFINITY_MASK=2 ZE_FLAT_DEVICE_HIERARCHY=FLAT"),
-        (INTEL, &[3], &[3], "ZE_AFFINITY_MASK=1 ZE_FLAT_DEVICE_HIERARCHY=FLAT"),
-        (INTEL, &ALL, &[], "ZE_AFFINITY_MASK=10000 ZE_FLAT_DEVICE_HIERARCHY=FLAT"),
+        (
+            INTEL,
+            &ALL,
+            &[2],
+            "ZE_AFFINITY_MASK=2 ZE_FLAT_DEVICE_HIERARCHY=FLAT ZE_ENABLE_PCI_ID_DEVICE_ORDER=1",
+        ),
+        (
+            INTEL,
+            &[3],
+            &[3],
+            "ZE_AFFINITY_MASK=1 ZE_FLAT_DEVICE_HIERARCHY=FLAT ZE_ENABLE_PCI_ID_DEVICE_ORDER=1",
+        ),
+        (
+            INTEL,
+            &ALL,
+            &[],
+            "ZE_AFFINITY_MASK=10000 ZE_FLAT_DEVICE_HIERARCHY=FLAT ZE_ENABLE_PCI_ID_DEVICE_ORDER=1",
+        ),
         (
             MIXED,
             &ALL,
             &[2],
-            "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID ROCR_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= ZE_AFFINITY_MASK=10000",
+            "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID ROCR_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= ZE_AFFINITY_MASK=10000 ZE_ENABLE_PCI_ID_DEVICE_ORDER=1",
         ),
         (
             INTEL,

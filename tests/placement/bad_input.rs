@@ -79,9 +79,8 @@ fn a_long_list_of_faults_is_cut_short() {
 
 #[test]
 fn a_bad_value_in_the_allocation_is_named_with_its_key_or_its_form() {
-    let job = Job::on("lab");
-    job.site.write("job.json", r#"{"gpu_bind": "map_gpu:9"}"#);
+    let job = Job::on("lab").given(r#"{"gpu_bind": "map_gpu:9"}"#);
     job.refuses("", &["map_gpu:9 (\"gpu_bind\" in job.json) does not fit"]);
-    job.site.write("job.json", r#"{"cpus": [0, 1]}"#);
+    let job = job.given(r#"{"cpus": [0, 1]}"#);
     job.refuses("", &["a set of CPUs in quotes, such as \"0-3,8\""]);
 }

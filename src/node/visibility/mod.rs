@@ -18,6 +18,7 @@ const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
 const OPENCL: &str = "GPU_DEVICE_ORDINAL";
 const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
+const LEVEL_ZERO_ORDER: &str = "ZE_ENABLE_PCI_ID_DEVICE_ORDER";
 const HIERARCHY: &str = "ZE_FLAT_DEVICE_HIERARCHY";
 
 /// Every variable that selects GPUs. Those that a task is not given are removed.
@@ -33,7 +34,7 @@ struct Runtime {
     /// Whether it numbers the visible GPUs in the list's order, and not in its own.
     follows_the_list: bool,
     /// What else must be set for the list to mean what we mean, given the node and the list's length.
-    companion: fn(&Node, usize) -> Option<(&'static str, String)>,
+    companions: fn(&Node, usize) -> Vec<(&'static str, String)>,
     read: inherited::Reader,
 }
 
@@ -44,7 +45,7 @@ const RUNTIMES: [Runtime; 3] = [
         none: "",
         takes_uuids: true,
         follows_the_list: true,
-        companion: |_, _| Some((CUDA_ORDER, BY_PCI_ADDRESS.into())),
+        companions: |_, _| vec![(CUDA_ORDER, BY_PCI_ADDRESS.into())],
         read: inherited::as_cuda,
     },
     Runtime {
@@ -53,8 +54,8 @@ const RUNTIMES: [Runtime; 3] = [
         none: "",
         takes_uuids: true,
         follows_the_list: true,
-        companion: |_, count| {
-            Some((HIP, (0..count).map(|index| index.to_string()).collect::<Vec<_>>().join(",")))
+        companions: |_, count| {
+            vec![(HIP, (0..count).map(|index| index.to_string()).collect::<Vec<_>>().join(","))]
         },
         read: inherited::as_rocm,
     },
@@ -65,7 +66,10 @@ const RUNTIMES: [Runtime; 3] = [
         none: "10000",
         takes_uuids: false,
         follows_the_list: false,
-        companion: |node, _| node.gpus.iter().any(Gpu::is_tile).then(|| (HIERARCHY, "FLAT".into())),
+        companions: |node, _| {
+            let flat = node.gpus.iter().any(Gpu::is_tile).then(|| (HIERARCHY, "FLAT".into()));
+            flat.into_iter().chain([(LEVEL_ZERO_ORDER, "1".into())]).collect()
+        },
         read: inherited::as_level_zero,
     },
 ];
@@ -138,7 +142,9 @@ pub fn variables(
         let names = ours.map(name).collect::<Result<Vec<_>, _>>()?;
         let list = if names.is_empty() { runtime.none.into() } else { names.join(",") };
         variables.push((runtime.list, Some(list)));
-        variables.extend((runtime.companion)(node, names.len()).map(|(name, it)| (name, Some(it))));
+        variables.extend(
+            (runtime.companions)(node, names.len()).into_iter().map(|(name, it)| (name, Some(it))),
+        );
     }
     for selector in SELECTORS {
         if !node.gpus.is_empty() && variables.iter().all(|(name, _)| *name != selector) {
