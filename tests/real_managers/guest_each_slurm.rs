@@ -72,14 +72,14 @@ fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
     alice.run("steprun --gpus=2 probe").is_refused(&["--gpus=2"]);
     bob.run("steprun --gpu-bind=map_gpu:1 probe").is_refused(&["out of range"]);
     alice.run("steprun taskset -c 0-15 probe").prints(&["0@guest cpus=2-3 gpus=1"]);
-    // A script that always names device 0: its own only where Slurm hides the others.
-    let hard_coded = alice.run("CUDA_VISIBLE_DEVICES=0 steprun probe");
+    // A script that always names device 0, which is the neighbour's unless Slurm hides it.
+    let hard_coded =
+        alice.run("CUDA_VISIBLE_DEVICES=0 steprun probe").prints(&["0@guest cpus=2-3 gpus=1"]);
     if constrains_devices() {
-        hard_coded.prints(&["0@guest cpus=2-3 gpus=1"]);
         alice.run("steprun probe devices").prints(&["1"]);
         alice.run("SLURM_JOB_GPUS=0 steprun probe").is_refused(&["SLURM_JOB_GPUS"]);
     } else {
-        hard_coded.is_refused(&["CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS"]);
+        hard_coded.says(&["warning", "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS"]);
     }
 
     for (job, step) in [(&bob, bobs), (&alice, alices)] {
@@ -148,16 +148,16 @@ fn scancel_ends_every_task() {
     }
 }
 
-/// Slurm kills what is left of a job as soon as its script ends.
+/// Of a batch script's processes, Slurm sends SIGTERM only to the script's own.
 #[test]
 #[ignore = "needs a guest with Slurm"]
-fn a_script_that_outlives_sigterm_lets_its_step_end_in_order() {
+fn a_script_that_execs_steprun_gives_its_tasks_notice_of_scancel() {
     let site = Site::new();
     site.write(
         "task",
         "trap 'trap \"\" TERM; sleep 2; echo saved; exit' TERM\necho ready\nwhile :; do sleep 1; done",
     );
-    site.write("script", "#!/bin/bash\ntrap : TERM\nsteprun -c2 --gpus-per-task=1 sh task\n");
+    site.write("script", "#!/bin/bash\nexec steprun -c2 --gpus-per-task=1 sh task\n");
     let mut submit = site.shell(&format!("sbatch --parsable -o out {SECOND_SOCKET} script"));
     let id = submit.env_remove("STEPRUN_CONFIG").run().succeeds().stdout.trim().to_owned();
     let cgroups =
