@@ -2,18 +2,23 @@
 
 use crate::slurm::{SLURM, constrains_devices, neighbour};
 
+/// With no device filter, the node's other jobs use what CUDA makes of Slurm's numbers, and not
+/// the files that Slurm means. Only the same reading keeps a step off their GPUs.
 #[test]
 #[ignore = "needs a guest with Slurm"]
-fn tasks_get_the_devices_that_slurm_gave_the_job() {
+fn tasks_get_the_devices_that_the_job_would_use_without_steprun() {
     let (bob, alice) = (neighbour(), SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2"));
     alice.run("printenv SLURM_JOB_GPUS").prints(&["2,3"]);
-    alice.run("probe devices").prints(&[if constrains_devices() { "3,2" } else { "3,2,1,0" }]);
+    let (bobs, first, second) = if constrains_devices() { (0, 3, 2) } else { (3, 1, 0) };
+    bob.run("probe").prints(&[&format!("job@guest cpus=0-1 gpus={bobs}")]);
+    alice.run("probe").prints(&[&format!("job@guest cpus=8-11 gpus={first},{second}")]);
 
-    bob.run("steprun probe").prints(&["0@guest cpus=0-1 gpus=0"]);
-    alice.run("steprun -n1 probe").prints(&["0@guest cpus=8-9 gpus=3,2"]);
+    bob.run("steprun probe").prints(&[&format!("0@guest cpus=0-1 gpus={bobs}")]);
+    alice.run("steprun -n1 probe").prints(&[&format!("0@guest cpus=8-9 gpus={first},{second}")]);
     for ids in ["index", "uuid"] {
-        alice
-            .run(&format!("steprun --gpus-per-task=1 --gpu-ids={ids} probe"))
-            .prints(&["0@guest cpus=8-9 gpus=3", "1@guest cpus=10-11 gpus=2"]);
+        alice.run(&format!("steprun --gpus-per-task=1 --gpu-ids={ids} probe")).prints(&[
+            &format!("0@guest cpus=8-9 gpus={first}"),
+            &format!("1@guest cpus=10-11 gpus={second}"),
+        ]);
     }
 }
