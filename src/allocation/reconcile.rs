@@ -3,7 +3,7 @@
 use super::grant::{Fact, Grant, spell_cpus, spell_gpus};
 use super::{Allocation, Context};
 use crate::message::{Notice, Refusal, counted};
-use crate::node::{NodeIndex, visibility};
+use crate::node::{Gpu, NodeIndex, visibility};
 
 const MAX_JOB_ID_BYTES: usize = 200;
 
@@ -103,8 +103,18 @@ fn settle_cpu_count(allocation: &mut Allocation, grant: &Grant, Context { node, 
 fn settle_gpus(
     allocation: &mut Allocation,
     grant: &Grant,
-    Context { kernel, .. }: Context,
+    Context { node, kernel, .. }: Context,
 ) -> Result<(), Refusal> {
+    // Unlike a filter or a container, a file's mode is seldom anyone's way to hand GPUs out.
+    if grant.gpus.is_none()
+        && kernel.gpus.is_empty()
+        && let Some(file) = node.gpus.iter().find_map(Gpu::forbidden_file)
+    {
+        allocation.notices.push(Notice::warning(format!(
+            "this user can open none of the node's GPUs; join the group that owns {}",
+            file.display()
+        )));
+    }
     allocation.openable_gpus = kernel.gpus.clone();
     let all = || Fact::new(kernel.gpus.clone(), kernel.gpus_source);
     let Fact { value: mut gpus, source } = grant.gpus.clone().unwrap_or_else(all);

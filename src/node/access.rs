@@ -1,6 +1,7 @@
 //! Which GPUs this process can open, found without opening any: that would initialise them.
 
 use std::cell::LazyCell;
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
@@ -13,6 +14,14 @@ impl Node {
     pub fn openable_gpus(&self) -> Vec<NodeIndex> {
         let can_open = opener();
         self.gpu_indices().filter(|&index| can_open(&self[index])).collect()
+    }
+}
+
+impl Gpu {
+    /// A file of its whose mode keeps this user out. A cgroup's denial is another error.
+    pub fn forbidden_file(&self) -> Option<&Path> {
+        let mut files = self.devices.iter().map(|device| device.file.as_path());
+        files.find(|file| access(*file, AccessFlags::R_OK) == Err(Errno::EACCES))
     }
 }
 

@@ -33,7 +33,21 @@ mod root {
     use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
     use crate::machine::Machine;
-    use crate::support::{Run, isolated};
+    use crate::support::{Run, Site, isolated};
+
+    #[test]
+    #[ignore = "needs root, to make device files and become another user"]
+    fn gpus_whose_files_the_user_may_not_open_do_not_vanish_in_silence() {
+        let site = Site::new().with_device_files(1);
+        site.install_programs();
+        let job = |mode: &str| {
+            let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
+            let script = format!("chmod 755 .; chmod {mode} gpu0; {nobody} bin/stepctl job");
+            site.shell(&script).run().succeeds()
+        };
+        job("660").says(&["can open none of the node's GPUs", "gpu0"]);
+        assert_eq!(job("666").stderr, "");
+    }
 
     #[test]
     #[ignore = "needs root, to make device files"]
