@@ -4,9 +4,11 @@
 
 use std::hint::black_box;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::Parser;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use steprun::allocation::Allocation;
 use steprun::config::Config;
 use steprun::node::{Gpu, Node, Numa};
@@ -86,10 +88,16 @@ fn median_time(node: &Node, flags: &str) -> Duration {
         enforceable: &Enforceable::nothing("this is a benchmark"),
     };
     let mut times = [(); 21].map(|()| {
-        let start = Instant::now();
+        let start = cpu_time();
         black_box(plan(inputs, &Held::default()).unwrap());
-        start.elapsed()
+        cpu_time() - start
     });
     times.sort_unstable();
     times[times.len() / 2]
+}
+
+/// Planning never waits, so this is its time on an idle machine, whatever else runs on this one.
+fn cpu_time() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
+    Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)
 }

@@ -84,3 +84,48 @@ fn tasks_in_a_socket_or_core_can_be_limited() {
     job.refuses("-n9 --ntasks-per-core=1", &["too few cores"]);
     assert_eq!(job.cpus("--ntasks-per-node=2"), "0-3,8-11 / 4-7,12-15");
 }
+
+#[test]
+fn a_limit_on_each_socket_shapes_the_share_and_yields_to_locality_where_it_holds() {
+    let job = Job::on("smt");
+    assert_eq!(job.cpus("-n2 --ntasks-per-socket=1"), "0-3,8-11 / 4-7,12-15");
+    assert_eq!(
+        job.cpus("-n3 --ntasks-per-socket=2 --cpu-unit=thread"),
+        "0-1,8-9 / 2-3,10-11 / 4-5,12-13"
+    );
+    assert_eq!(job.cpus("-n2 -c2 --ntasks-per-socket=1 --gpu-bind=map_gpu:7,0"), "4,12 / 0,8");
+    assert_eq!(job.cpus("-n2 -c2 --ntasks-per-socket=1 -m block:fcyclic"), "0-1 / 4-5");
+    job.refuses("-c10 --ntasks-per-socket=1", &["cannot fit"]);
+    assert_eq!(
+        Job::on("lab").cpus("-n9 -O --ntasks-per-socket=1 --gres=none").split(" / ").count(),
+        9
+    );
+}
+
+#[test]
+fn a_domain_binding_follows_each_tasks_own_gpu() {
+    for domain in ["sockets", "ldoms"] {
+        let flags = format!("-n2 --gpu-bind=map_gpu:3,2 --cpu-bind={domain}");
+        assert_eq!(Job::on("lab").cpus(&flags), "2-3,6-7 / 2-3,6-7");
+    }
+}
+
+#[test]
+fn ldoms_are_numa_nodes_or_else_sockets() {
+    let flags = "-n2 --cpu-bind=ldoms --hint=nomultithread";
+    assert_eq!(Job::on("frontier").cpus(flags), "0-15 / 16-31");
+    let job = Job::described(r#"{"cores": ["0", "1", "2", "3"], "sockets": ["0-1", "2-3"]}"#);
+    assert_eq!(job.cpus("-n2 --cpu-bind=map_ldom:1,0"), "2-3 / 0-1");
+    assert_eq!(job.given(r#"{"cpus": "2-3"}"#).cpus("-n2 --cpu-bind=rank_ldom"), "2-3 / 2-3");
+    assert_eq!(Job::described(r#"{"cores": ["0", "1"]}"#).cpus("--cpu-bind=sockets"), "0-1");
+}
+
+#[test]
+fn a_corrected_list_keeps_its_repeats_and_drops_its_spares() {
+    let job = Job::on("lab").given(r#"{"cpus": "2-5"}"#);
+    job.refuses("-n3 --cpu-bind=map_cpu:2,7*5,4", &["map_cpu:2,3*2 would do"]);
+    job.refuses("-n2 --cpu-bind=mask_cpu:3,3", &["mask_cpu:c,30 would do"]);
+    job.refuses("-n2 --cpu-bind=mask_cpu:3c,1", &["mask_cpu:3c,4 would do"]);
+    job.tells("--cpu-bind=map_cpu:2,3,4", &["nor for those after it"]);
+    assert!(!job.text("--cpu-bind=map_cpu:2,3").contains("nor for"));
+}

@@ -112,3 +112,38 @@ fn openmp_is_told_only_on_request() {
     assert_eq!(job.variable("-n2 --omp", "OMP_NUM_THREADS"), "4 / 4");
     assert_eq!(job.variable("-n2 --omp", "OMP_PLACES"), "{0},{4},{1},{5} / {2},{6},{3},{7}");
 }
+
+#[test]
+fn a_step_holds_whole_cores_unless_threads_are_handed_out_singly() {
+    let holds =
+        |flags: &str| Job::on("lab").plan(flags)["hold"]["cpus"].as_str().unwrap().to_owned();
+    assert_eq!(holds("-c1 --cpu-bind=threads"), "0,4");
+    assert_eq!(holds("-c1 --cpu-unit=thread"), "0");
+    assert_eq!(holds("-c1 --cpu-unit=thread --hint=nomultithread"), "0,4");
+    assert_eq!(holds("-c1 --overlap"), "");
+    assert_eq!(holds("--gres=gpu:1"), "");
+}
+
+#[test]
+fn whole_cores_are_rounded_down_when_rounding_up_would_not_fit() {
+    assert_eq!(Job::on("smt").cpus("-n3"), "0-1,8-9 / 2-3,10-11 / 4-5,12-13");
+}
+
+#[test]
+fn a_refusal_says_what_was_left_out_and_nothing_else() {
+    let refusal = Job::on("lab").run("-c9").is_refused(&["and the job has 8\n"]);
+    assert_eq!(refusal.stderr.lines().count(), 2);
+    Job::on("lab")
+        .refuses("-n3 --hint=memory_bound", &["has 2 for it, of 8", "one core of each socket"]);
+    Job::on("lab").refuses("-n3 --gres=gpu:1 --cpus-per-gpu=2", &["gives 2 CPUs to 3 tasks"]);
+    assert_eq!(Job::on("lab").cpus("-n2 --gres=gpu:1 --cpus-per-gpu=2 --cpu-unit=thread"), "0 / 4");
+}
+
+#[test]
+fn repeating_a_locked_value_is_no_change() {
+    let job =
+        Job::on("lab").set("cpu.threads_per_core", "1").set("locked", "['cpu.threads_per_core']");
+    assert_eq!(job.cpus("-c2 --hint=nomultithread"), "0-1");
+    assert_eq!(job.given(r#"{"threads_per_core": 2}"#).cpus("-c2"), "0-1");
+    assert_eq!(Job::on("lab").cpus("-c2 --threads-per-core=2"), "0,4");
+}

@@ -114,3 +114,33 @@ fn verbose_reports_each_tasks_binding() {
     );
     job.tells("--cpu-bind=map_cpu:5,v", &["cpu-bind: task 0: CPU 5, mask 0x20"]);
 }
+
+#[test]
+fn the_remedy_suits_the_list() {
+    let job = Job::on("lab");
+    job.refuses("--gpu-bind=mask_gpu:0x10", &["use masks from 0x1 to 0xf"]);
+    job.refuses("--gpu-bind=map_gpu:0,1,2,3", &["or drop --gpu-bind"]);
+    job.refuses("--gpu-bind=map_gpu:1,2,4", &["all 2, use --gpu-bind=mask_gpu:0x6\n"]);
+    job.refuses("--gpu-bind=map_gpu:4,1", &["one for each task\n"]);
+    job.refuses("-n2 --gpu-bind=map_gpu:0,1,2", &["one for each task\n"]);
+    job.tells(
+        "--bad-binding=warn --gpu-bind=map_gpu:4,1",
+        &["; using the first GPU", "ignoring it"],
+    );
+    job.tells("--bad-binding=warn --gpu-bind=mask_gpu:0x11", &["the rest of the mask"]);
+}
+
+#[test]
+fn gpus_that_no_task_has_are_listed_last() {
+    let flags = "--gpu-bind=map_gpu:2 --gpu-visible=step";
+    assert_eq!(Job::on("lab").variable(flags, "CUDA_VISIBLE_DEVICES"), "2,0,1,3");
+}
+
+#[test]
+fn tasks_on_fixed_cpus_take_the_nearest_gpus_that_are_left() {
+    let job = Job::on("lab");
+    assert_eq!(job.gpus("-n4 --gpu-bind=per_task:1 --cpu-bind=map_cpu:0,1,4,2"), "0 / 1 / 2 / 3");
+    assert_eq!(job.gpus("-n2 --gpu-bind=per_task:2 --cpu-bind=mask_cpu:0xd,0x7"), "2,3 / 0,1");
+    assert_eq!(job.gpus("-n8 --gpu-bind=single:1 -m block:block"), "0 / 0 / 1 / 1 / 2 / 2 / 3 / 3");
+    assert_eq!(job.gpus("-n3 --gpu-bind=closest --cpu-bind=mask_cpu:0xff,1,2"), "2,3 / 0 / 1");
+}

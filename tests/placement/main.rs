@@ -10,6 +10,7 @@ mod cpu_counts;
 mod defaults;
 mod field;
 mod gpu_binding;
+mod gpu_choice;
 mod gpu_counts;
 mod job;
 mod memory;

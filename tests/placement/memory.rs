@@ -57,3 +57,35 @@ fn memory_is_bound_to_the_numa_nodes_that_are_named() {
     }
     job.refuses("--mem-bind=map_mem:2", &["NUMA node 2 is not on this node"]);
 }
+
+#[test]
+fn a_step_holds_what_it_asks_for_and_the_reserve_of_its_gpus() {
+    let job = Job::on("lab").given(r#"{"memory": "16G"}"#).set("memory.reserve_per_gpu", "'1G'");
+    for (flags, held) in [
+        ("", "0"),
+        ("--mem=0", "0"),
+        ("--mem=12G", "12G"),
+        ("--mem=16G --overlap", "0"),
+        ("--gres=gpu:2", "2G"),
+        ("--gres=gpu:2 --mem=1G", "2G"),
+        ("--gres=gpu:2 --mem=14G", "14G"),
+    ] {
+        assert_eq!(job.plan(flags)["hold"]["memory"], held, "{flags}");
+    }
+    job.refuses("--mem=13G", &["1G for each of 4 GPUs"]);
+    job.given(r#"{"memory": "4G"}"#).tells("", &["lapses"]);
+}
+
+#[test]
+fn all_of_a_node_is_no_limit_and_a_default_is_never_more() {
+    limits(&Job::on("lab"), "--mem=0", "none");
+    limits(
+        &Job::on("lab").set("memory.reserve_per_gpu", "'5000M'"),
+        "--gres=none --mem=0",
+        "100000M",
+    );
+    let job = Job::on("lab").set("memory.per_cpu", "'20000M'").set("memory.per_gpu", "'1G'");
+    limits(&job, "", "120000M");
+    limits(&job, "--gres=none -c2", "40000M");
+    assert!(!Job::on("lab").text("").contains("lapses"));
+}

@@ -66,3 +66,37 @@ fn a_launch_hears_of_them_only_when_verbose() {
     assert_eq!(site.steprun("--gpu-bind=map_gpu:0 true").run().succeeds().stderr, "");
     site.steprun("-v --gpu-bind=map_gpu:0 true").run().succeeds().says(&["no task has GPU 1"]);
 }
+
+#[test]
+fn the_advice_for_a_far_task_names_its_cause() {
+    let job = Job::on("lab");
+    job.tells("-n2 --gpu-bind=map:3 -m block:block -c1", &["as are 1 more", "drop --distribution"]);
+    job.tells("-n4 --gpu-bind=map:0,1", &["task 2", "a smaller -c"]);
+    job.tells("--gpu-bind=map:3 --cpu-bind=map_cpu:0", &["drop --cpu-bind"]);
+    job.given(r#"{"cpus": "0-1"}"#).tells("--gpu-bind=map:3", &["the job has no CPU near it"]);
+    let beside = "--gpu-bind=map:5 --cpu-bind=map_cpu:0";
+    assert!(!Job::on("frontier").text(beside).contains("is far"));
+    assert!(!Job::described(r#"{"cores": ["0"], "gpus": [{}]}"#).text("").contains("is far"));
+}
+
+#[test]
+fn a_holding_step_is_told_of_the_jobs_idle_cores() {
+    Job::on("lab").tells("-n2 -c1 --cpu-unit=thread", &["tasks 0 and 1 share a core"]);
+    assert!(!Job::on("lab").text("-n2 -c1 --cpu-bind=none").contains("share a core"));
+}
+
+#[test]
+fn only_what_is_asked_for_is_reported() {
+    let text = Job::on("lab").text("-n4 --gpu-bind=single:1 --mem-bind=local");
+    assert!(!text.contains("-bind:") && !text.contains("wraps"), "{text}");
+}
+
+#[test]
+fn a_flag_that_cannot_be_enforced_gets_a_warning() {
+    let job = Job::on("lab");
+    job.tells("--confine-devices=step", &["warning: --confine-devices is not enforced"]);
+    assert!(!job.text("--confine-devices=none").contains("warning"));
+    job.tells("", &["the cpuset is advisory: confine.cpus turns it off"]);
+    job.given(r#"{"cpus": "0"}"#).set("confine.cpus", "true").tells("", &["only described"]);
+    Job::described(r#"{"cores": ["0"]}"#).tells("--mem-bind=local", &["in no NUMA node"]);
+}

@@ -172,3 +172,19 @@ fn only_what_has_something_to_keep_out_is_confined() {
     };
     assert_eq!(refusal.details.len(), 3, "{refusal}");
 }
+
+#[test]
+fn a_filter_for_each_task_is_made_only_where_tasks_differ_and_may_not_share() {
+    let mut case = Case::example("lab", "");
+    case.config.confine.devices = DeviceScope::Task;
+    let scope = |case: &Case, flags| {
+        case.with(flags).plan(&Held::default()).map(|plan| plan.confinement.devices).ok()
+    };
+    let sharing = "-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing";
+    assert_eq!(scope(&case, "-n4 --gpus-per-task=1"), Some(DeviceScope::Task));
+    assert_eq!(scope(&case, "-n2 --gres=gpu:2"), Some(DeviceScope::Step));
+    assert_eq!(scope(&case, "-n2"), Some(DeviceScope::None));
+    assert_eq!(scope(&case, sharing), Some(DeviceScope::Step));
+    case.config.locks.push(("confine.devices", "site.toml".into()));
+    assert_eq!(scope(&case, sharing), None);
+}

@@ -1,6 +1,7 @@
 //! Plans beside what other steps hold.
 
-use steprun::config::CpuUnit;
+use steprun::allocation::InheritedFlag;
+use steprun::config::{CpuUnit, Inherit};
 use steprun::node::NodeIndex;
 use steprun::plan::{Held, NoPlan, Plan, Resources};
 use steprun::units::Bytes;
@@ -124,4 +125,78 @@ fn jobs_with_a_count_of_cpus_take_turns_over_the_node() {
     assert_eq!(cpus("0", "-n2", 7), "0-1,8-9");
     assert_eq!(cpus("0", "-n3 -c1", 3), "0-1,8");
     assert_eq!(cpus("0", "", 1), "0");
+}
+
+#[test]
+fn memory_is_waited_for_and_no_one_takes_what_an_earlier_step_awaits() {
+    let (case, mut held) = (Case::example("lab", "--mem=60000M"), Held::default());
+    assert_eq!(fill(&case, &mut held).len(), 2);
+    let memory = Bytes::mebibytes(60_000);
+    assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { memory, ..Resources::default() })));
+
+    let awaited = Resources { cpus: "0,4".parse().unwrap(), gpus: vec![NodeIndex(0)], memory };
+    let mut held = Held { awaited, ..Held::default() };
+    let plan = case.with("--gres=gpu:1 -c2").plan(&held).unwrap();
+    assert_eq!((plan.cpus.to_string(), plan.gpus), ("1,5".into(), vec![NodeIndex(1)]));
+    assert_eq!(fill(&case, &mut held).len(), 1);
+}
+
+#[test]
+fn a_step_takes_the_gpu_that_has_free_cpus_beside_it() {
+    let (case, mut held) = (Case::example("lab", "--gres=none -c4"), Held::default());
+    take(&mut held, &case.when_idle());
+    assert_eq!(case.with("--gres=gpu:1 -c2").plan(&held).unwrap().gpus, [NodeIndex(2)]);
+    assert_eq!(case.with("--gres=gpu:1").plan(&held).unwrap().gpus, [NodeIndex(0)]);
+    let Err(NoPlan::Busy(wanted)) = case.with("-c1 --cpu-bind=map_cpu:1").plan(&held) else {
+        panic!()
+    };
+    assert_eq!(wanted.cpus.to_string(), "1,5");
+}
+
+#[test]
+fn overlap_shares_with_ones_own_steps_but_not_with_other_users() {
+    let (mut case, mut held) = (Case::example("lab", "--gres=gpu:4"), Held::default());
+    take(&mut held, &case.when_idle());
+    case.allocation.manager = None;
+    assert_eq!(case.with("--gres=gpu:1 --overlap").plan(&held).unwrap().gpus, [NodeIndex(0)]);
+    assert!(
+        case.with("--overlap")
+            .plan(&held)
+            .unwrap()
+            .notices
+            .iter()
+            .all(|note| !note.text.contains("held"))
+    );
+    held.by_other_users = held.all.clone();
+    for flags in ["--gres=gpu:1 --overlap", "--gpu-bind=closest"] {
+        let Err(NoPlan::Refused(refusal)) = case.with(flags).plan(&held) else { panic!("{flags}") };
+        assert!(refusal.cause.contains("other users"), "{refusal}");
+    }
+    assert!(matches!(case.plan(&held), Err(NoPlan::Busy(_))));
+}
+
+#[test]
+fn a_nested_step_is_one_task_with_all_that_its_parent_has() {
+    let mut case = Case::example("lab", "");
+    case.allocation.parent_step = Some("0".into());
+    case.allocation.inherited =
+        vec![InheritedFlag { flag: "ntasks", value: "4".into(), source: "N".into() }];
+    case.config.gres.inherit = Inherit::Require;
+    (case.config.cpu.unit, case.config.cpu.reserve_per_gpu) = (CpuUnit::Thread, 1);
+    case.config.memory.reserve_per_gpu = Bytes::mebibytes(1);
+    let plan = case.when_idle();
+    assert_eq!((plan.tasks.len(), plan.gpus.len()), (1, 4));
+    let plan = case.with("--gres=none").when_idle();
+    assert_eq!((plan.cpus.len(), plan.memory), (8, None));
+}
+
+#[test]
+fn the_jobs_limit_on_each_socket_lapses_where_it_cannot_be_kept() {
+    let default =
+        |flag, value: &str| InheritedFlag { flag, value: value.into(), source: flag.into() };
+    let mut case = Case::example("smt", "-c2");
+    case.allocation.inherited = vec![default("ntasks", "2"), default("ntasks-per-socket", "1")];
+    assert_eq!(case.when_idle().cpus.to_string(), "0,4,8,12");
+    case.allocation.inherited[0] = default("ntasks", "3");
+    assert!(case.when_idle().notices.iter().any(|note| note.text.contains("lapses")));
 }

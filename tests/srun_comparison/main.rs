@@ -73,15 +73,14 @@ mod guest_slurm {
 
             let (results, errors) = (site.read("out"), site.read("errors"));
             assert_eq!(results.lines().count(), lines.len(), "{errors}");
-            for (line, result) in lines.iter().zip(results.lines()) {
+            let surprise = |(line, result): (&crate::Line, &str)| {
                 let (srun, steprun) = result.split_once('|').unwrap();
-                assert_eq!(
-                    (srun.trim(), steprun.trim()),
-                    (line.srun, line.steprun),
-                    "{}\n{errors}",
-                    line.flags
-                );
-            }
+                let is_expected = (srun.trim(), steprun.trim()) == (line.srun, line.steprun);
+                (!is_expected).then(|| format!("{} | {steprun}| {srun}", line.flags))
+            };
+            let surprises: Vec<String> =
+                lines.iter().zip(results.lines()).filter_map(surprise).collect();
+            assert!(surprises.is_empty(), "{errors}\n{}", surprises.join("\n"));
         }
     }
 }

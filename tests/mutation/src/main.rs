@@ -118,6 +118,8 @@ fn passes(program: &str) -> bool {
 fn cargo(subcommand: &str) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.arg(subcommand).env_remove("CARGO_TARGET_DIR");
+    // Clap's checks of itself are most of the time that each short run of the program takes.
+    cargo.arg("--config=profile.dev.package.clap_builder.debug-assertions=false");
     cargo
 }
 

@@ -1,0 +1,72 @@
+//! Which GPUs a step takes when it has a choice.
+
+use crate::job::Job;
+
+/// Two sockets of four cores, with these GPUs.
+fn node(gpus: &str) -> Job {
+    let cores = r#"["0", "1", "2", "3", "4", "5", "6", "7"]"#;
+    let gpus = gpus.replace("LEFT", r#""cpus": "0-3""#).replace("RIGHT", r#""cpus": "4-7""#);
+    Job::described(&format!(r#"{{"cores": {cores}, "sockets": ["0-3", "4-7"], "gpus": [{gpus}]}}"#))
+}
+
+#[test]
+fn gpus_for_the_same_cpus_come_from_one_socket() {
+    let job = node("{LEFT}, {RIGHT}, {LEFT}, {RIGHT}");
+    assert_eq!(job.gpus("--gres=gpu:2"), "0,1");
+    assert_eq!(job.gpus("--gres=gpu:2 -c2"), "0,2");
+    assert_eq!(job.gpus("-n2 --gpus-per-task=2"), "0,2 / 1,3");
+    assert_eq!(job.gpus("-n2 --gpu-bind=closest"), "0,2 / 1,3");
+    assert_eq!(job.gpus("-n8 --gpu-bind=single:2"), "0 / 0 / 2 / 2 / 1 / 1 / 3 / 3");
+}
+
+#[test]
+fn a_gpu_is_passed_over_when_the_cpus_beside_it_are_spoken_for() {
+    let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}");
+    assert_eq!(job.gpus("-n2 -c2 --gpus-per-task=1"), "0 / 1");
+    assert_eq!(job.gpus("-n2 -c3 --gpus-per-task=1"), "0 / 2");
+    assert_eq!(job.gpus("-n2 --exact --gpus-per-task=1"), "0 / 1");
+    assert_eq!(job.gpus("-n2 --gres=gpu:2 --gpu-bind=closest"), "0 / 2");
+    assert_eq!(job.gpus("-n2 -c3 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 2");
+    assert_eq!(job.gpus("-n2 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 1");
+    assert_eq!(job.gpus("-n2 --gres=gpu:2 --cpu-bind=map_cpu:5,6"), "2,3 / 2,3");
+}
+
+#[test]
+fn links_count_within_a_task_and_then_within_the_step() {
+    let job = node(r#"{"links": [2]}, {"links": [3]}, {"links": [0]}, {"links": [1]}"#);
+    assert_eq!(job.gpus("-n2 --gpus-per-task=1"), "0 / 2");
+    assert_eq!(job.gpus("-n2 --gpus-per-task=2"), "0,2 / 1,3");
+}
+
+#[test]
+fn a_type_counts_whichever_flag_names_it() {
+    let job = Job::on("smt");
+    assert_eq!(job.gpus("--gres=gpu:gp100:2 --gpus=2"), "6,7");
+    assert_eq!(job.gpus("--gres=gpu:2 --gpus=gp100:2"), "6,7");
+    assert_eq!(job.gpus("--gres=gpu:2 --gpus-per-task=gp100:1"), "6 / 7");
+    assert_eq!(job.gpus("--gres=gpu:gp100:2 --gpus-per-task=1"), "6 / 7");
+    assert_eq!(job.gpus("--gpus-per-socket=titanv:1 --gpus-per-task=1"), "2 / 4");
+    assert_eq!(
+        job.gpus("-n2 --gpus-per-task=gtx1080ti:1,titanv:1 --gpu-bind=per_task:2"),
+        "0,2 / 1,3"
+    );
+    job.refuses("--gres=gpu:gp100:2 --gpus-per-task=v100:1", &["too few of that type"]);
+    job.refuses("--gpus-per-socket=gp100:1", &["on 2 sockets"]);
+}
+
+#[test]
+fn only_the_jobs_sockets_count() {
+    let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}").given(r#"{"cpus": "4-7"}"#);
+    assert_eq!(job.gpus("--gpus-per-socket=1"), "2");
+}
+
+#[test]
+fn a_step_may_have_more_gpus_than_its_tasks_unless_the_total_is_stated() {
+    let job = Job::on("lab");
+    assert_eq!(job.gpus("-n1 --gres=gpu:3 --gpus-per-task=2"), "0,1");
+    job.refuses("-n2 --gres=gpu:3 --gpus-per-task=2", &["would have 4 GPUs, not 3"]);
+    job.refuses("-n2 --gres=gpu:3 --ntasks-per-gpu=2", &["would have 1 GPU, not 3"]);
+    job.refuses("--gres=gpu:1 --gpus-per-task=0", &["contradict"]);
+    job.refuses("-n3 --ntasks-per-gpu=2", &["does not divide"]);
+    job.given(r#"{"gpus": []}"#).refuses("-n3 --ntasks-per-gpu=2", &["has no GPUs"]);
+}
