@@ -2,12 +2,13 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
+use std::os::fd::RawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::sys::descriptor::{is_passed_on, set_blocking};
+use crate::sys::descriptor::{duplicate, is_passed_on, is_writable, set_blocking};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OpenMode {
@@ -33,6 +34,13 @@ impl OutputFiles {
 
     /// Always for appending, so that tasks and steps that share a file never write over each other.
     pub fn open(&mut self, path: &Path) -> Result<File> {
+        // Opening /dev/stdout anew would empty the job's log, or write over it.
+        let passed = descriptor_named(path).filter(|&number| is_passed_on(number));
+        if let Some(stream) =
+            passed.map(duplicate).transpose()?.filter(|stream| is_writable(stream))
+        {
+            return Ok(stream);
+        }
         let opened = match open(OpenOptions::new().append(true).create_new(true), path) {
             Ok(file) => {
                 self.created.push(path.into());
@@ -86,13 +94,17 @@ pub fn open_input(path: &Path) -> Result<File> {
 
 /// Never waits for the other end of a named pipe: no signal could interrupt that here.
 fn open(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
-    let number = ["/dev/fd", "/proc/self/fd"]
-        .iter()
-        .find_map(|list| path.strip_prefix(list).ok()?.to_str()?.parse().ok());
-    if number.is_some_and(|number| !is_passed_on(number)) {
+    if descriptor_named(path).is_some_and(|number| !is_passed_on(number)) {
         return Err(io::Error::other("no such descriptor was passed to the step"));
     }
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     set_blocking(&file, true)?;
     Ok(file)
+}
+
+fn descriptor_named(path: &Path) -> Option<RawFd> {
+    let streams = (0..).zip(["/dev/stdin", "/dev/stdout", "/dev/stderr"]);
+    let stream = streams.filter(|(_, name)| path == Path::new(name)).map(|(number, _)| number);
+    let listed = |list| path.strip_prefix(list).ok()?.to_str()?.parse().ok();
+    stream.chain(["/dev/fd", "/proc/self/fd"].into_iter().filter_map(listed)).next()
 }

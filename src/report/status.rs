@@ -5,7 +5,6 @@ use std::io::Write;
 use std::os::fd::RawFd;
 
 use anyhow::{Context, Result, ensure};
-use nix::fcntl::{FcntlArg, fcntl};
 use serde_json::{Value, json};
 
 use crate::allocation::Allocation;
@@ -27,7 +26,7 @@ impl StatusStream {
             )
         };
         let file = descriptor::claim(number).ok().with_context(remedy)?;
-        ensure!(fcntl(&file, FcntlArg::F_GETFL)? & libc::O_ACCMODE != libc::O_RDONLY, remedy());
+        ensure!(descriptor::is_writable(&file), remedy());
         Ok(Self(Some(file)))
     }
 

@@ -11,13 +11,23 @@ use nix::unistd::Pid;
 /// A private copy of the inherited descriptor `number`, which tasks will not inherit unless it
 /// is a standard stream.
 pub fn claim(number: RawFd) -> nix::Result<File> {
-    // SAFETY: duplicating touches no memory, and fails on a number that is not open.
-    let copy = Errno::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })?;
+    let copy = duplicate(number)?;
     if number > libc::STDERR_FILENO {
         close_on_exec(number);
     }
+    Ok(copy)
+}
+
+pub fn duplicate(number: RawFd) -> nix::Result<File> {
+    // SAFETY: duplicating touches no memory, and fails on a number that is not open.
+    let copy = Errno::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })?;
     // SAFETY: the kernel has just made `copy`, so nothing else owns it.
     Ok(unsafe { File::from_raw_fd(copy) })
+}
+
+pub fn is_writable(descriptor: impl AsFd) -> bool {
+    fcntl(descriptor, FcntlArg::F_GETFL)
+        .is_ok_and(|flags| flags & libc::O_ACCMODE != libc::O_RDONLY)
 }
 
 /// Whether `number` is open, and the user's: all of our own close on exec.

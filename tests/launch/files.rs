@@ -60,3 +60,14 @@ fn unbuffered_output_is_a_terminal_that_changes_no_byte() {
     let outcome = Site::new().script("-u", r"test -t 1 && printf 'a\nb\r\003'").run();
     assert_eq!(outcome.succeeds().stdout, "a\nb\r\u{3}");
 }
+
+#[test]
+fn naming_one_of_our_own_streams_does_not_empty_the_log_behind_it() {
+    let site = Site::new();
+    for flags in ["-e /dev/stdout", "-o /dev/stderr", "-o /dev/fd/5"] {
+        let script =
+            format!("exec >log 2>&1 5>&1; echo a; steprun {flags} sh -c 'echo b >&2'; echo c");
+        site.shell(&script).run().succeeds();
+        assert_eq!(site.read("log"), "a\nb\nc\n", "{flags}");
+    }
+}
