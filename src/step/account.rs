@@ -39,5 +39,6 @@ pub fn account(
     if let Err(error) = step.ticket.record_usage(&usage) {
         supervisor.messages.say(Notice::warning(format!("{error:#}")));
     }
-    supervisor.say_last(&wants_report.then(|| report::usage::text(&usage)).unwrap_or_default())
+    let report = if wants_report { report::usage::text(&usage) } else { String::new() };
+    supervisor.say_last(&report)
 }
