@@ -70,6 +70,7 @@ fn single_and_per_task_count() {
     let job = Job::on("lab");
     assert_eq!(job.gpus("-n8 --gpu-bind=single:2"), "0 / 0 / 1 / 1 / 2 / 2 / 3 / 3");
     assert_eq!(job.gpus("-n2 --gpu-bind=per_task:2"), "0,1 / 2,3");
+    assert_eq!(job.gpus("-n8 --gpu-bind=single:1"), "0 / 1 / 0 / 1 / 2 / 3 / 2 / 3");
     job.tells("-n8 --gpu-bind=single:1", &["wraps around"]);
     job.refuses("-n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks", "GPUs 0-3"]);
 }

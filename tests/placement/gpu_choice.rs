@@ -29,6 +29,7 @@ fn a_gpu_is_passed_over_when_the_cpus_beside_it_are_spoken_for() {
     assert_eq!(job.gpus("-n2 -c3 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 2");
     assert_eq!(job.gpus("-n2 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 1");
     assert_eq!(job.gpus("-n2 --gres=gpu:2 --cpu-bind=map_cpu:5,6"), "2,3 / 2,3");
+    assert_eq!(job.gpus("-n3 --gpus-per-task=1 --cpu-bind=map_cpu:4,5,0"), "2 / 3 / 0");
 }
 
 #[test]
