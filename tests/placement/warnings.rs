@@ -70,7 +70,10 @@ fn a_launch_hears_of_them_only_when_verbose() {
 #[test]
 fn the_advice_for_a_far_task_names_its_cause() {
     let job = Job::on("lab");
-    job.tells("-n2 --gpu-bind=map:3 -m block:block -c1", &["as are 1 more", "drop --distribution"]);
+    job.tells(
+        "-n2 --gpu-bind=map:3 -m block:block -c1",
+        &["as is one more", "drop --distribution"],
+    );
     job.tells("-n4 --gpu-bind=map:0,1", &["task 2", "a smaller -c"]);
     job.tells("--gpu-bind=map:3 --cpu-bind=map_cpu:0", &["drop --cpu-bind"]);
     job.given(r#"{"cpus": "0-1"}"#).tells("--gpu-bind=map:3", &["the job has no CPU near it"]);
