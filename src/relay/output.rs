@@ -22,6 +22,8 @@ const UNFINISHED_BYTES: usize = 4 << 20;
 /// How long such a line may only trickle before others get their turn. Waiting for its end could
 /// deadlock: its task may be waiting for one of them.
 const LONG_LINE_PATIENCE: Duration = Duration::from_secs(1);
+/// Less than this at a time is a trickle. A pseudo-terminal gives at most 4,095 bytes.
+const STREAMING_BYTES: usize = 2 << 10;
 /// The most that a pipe holds, unless root has said otherwise.
 const FULLEST_PIPE_BYTES: usize = 1 << 20;
 
@@ -110,15 +112,20 @@ impl Gatherer {
     }
 
     fn pull_to_end_of_line(&mut self, index: usize, ready: &Epoll) -> Result<()> {
-        let mut deadline = None;
+        let (mut deadline, mut pulled_since_end) = (None, 0);
         loop {
             let pulled = self.pull(index, ready)?;
             let source = &self.sources[index];
-            let in_long_line = self.sinks[source.sink].open_line == Some(index) && !self.unbuffered;
+            let in_long_line = self.sinks[source.sink].open_line == Some(index);
             let Some(reader) = source.reader.as_ref().filter(|_| in_long_line) else {
                 return Ok(());
             };
-            if pulled >= libc::PIPE_BUF {
+            // Once the tasks have ended, only a process that they left can keep a line going.
+            pulled_since_end += if self.has_ended() { pulled } else { 0 };
+            if pulled_since_end > FULLEST_PIPE_BYTES {
+                return Ok(());
+            }
+            if pulled >= STREAMING_BYTES {
                 deadline = Some(Instant::now() + LONG_LINE_PATIENCE);
             }
             let left = deadline
@@ -128,6 +135,13 @@ impl Gatherer {
                 return Ok(());
             }
         }
+    }
+
+    /// Whether the last source has been closed, though it may not have been read to its end.
+    fn has_ended(&self) -> bool {
+        self.sources.last().and_then(|last| last.reader.as_ref()).is_none_or(|last| {
+            poll(&mut [PollFd::new(last.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
+        })
     }
 
     /// Reads once, passes on what is ready, and returns how much it read.
