@@ -147,3 +147,10 @@ fn repeating_a_locked_value_is_no_change() {
     assert_eq!(job.given(r#"{"threads_per_core": 2}"#).cpus("-c2"), "0-1");
     assert_eq!(Job::on("lab").cpus("-c2 --threads-per-core=2"), "0,4");
 }
+
+#[test]
+fn threads_fill_one_core_before_the_next_but_a_cores_worth_is_one_core() {
+    let job = Job::described(r#"{"cores": ["0-3", "4-7"]}"#).set("cpu.unit", "'thread'");
+    assert_eq!(job.cpus("-n2 -c3"), "0-2 / 3-5");
+    assert_eq!(job.given(r#"{"cpus": "1-7"}"#).cpus("-c4"), "4-7");
+}

@@ -24,7 +24,7 @@ fn lines() -> Vec<Line> {
 }
 
 #[test]
-fn the_plan_for_the_guests_layout_is_what_ran_there() {
+fn the_plan_for_each_line_is_what_ran_beside_srun() {
     let site = Site::new();
     for Line { flags, steprun, .. } in lines() {
         let mut step = site.steprun(&format!("--json {flags} --topology"));
