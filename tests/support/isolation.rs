@@ -39,5 +39,7 @@ fn unshare() -> Command {
         command.args(["--user", "--map-current-user"]);
     }
     command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
+    // A shell's `&` and `nohup` leave signals ignored that these tests send.
+    command.args(["env", "--default-signal"]);
     command
 }
