@@ -123,8 +123,10 @@ pub fn signal_members(group: Pid, number: i32) {
 
 /// Signals the process group that such a child leads, and the child itself if it has left.
 pub fn signal_group(leader: Pid, number: i32) {
+    // Asked first: a daemon that calls `setsid` between the two would be missed by both.
+    let leads = nix::unistd::getpgid(Some(leader)) == Ok(leader);
     signal_members(leader, number);
-    if nix::unistd::getpgid(Some(leader)) != Ok(leader) {
+    if !leads {
         signal(leader, number);
     }
 }

@@ -13,12 +13,17 @@ mod guest_slurm {
     fn site() -> Site {
         let site = guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'");
         site.write("task", r#"test "$(sh widest)" = $STEPRUN_CPUS && sh opens /dev/gpu[0-3]"#);
+        // Other tests in this guest cancel root's jobs, and run no epilog.
+        site.write("before", job_cgroups(&site));
         site
     }
 
+    fn job_cgroups(site: &Site) -> String {
+        site.shell("find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*' | sort").run().stdout
+    }
+
     fn wait_until_slurm_has_cleaned_up(site: &Site) {
-        let left = "find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*'";
-        eventually("the job's cgroups are gone", || site.shell(left).run().stdout.is_empty());
+        eventually("the job's cgroups are gone", || job_cgroups(site) == site.read("before"));
         let state = || site.shell("sinfo --noheader --format=%T").run().stdout;
         eventually("the node is idle", || state() == "idle\n");
     }
