@@ -56,3 +56,18 @@ fn the_jobs_list_stands_beside_a_flag_only_where_they_agree() {
     assert_eq!(job.gpus("-n2 --gpus-per-task=2"), "0,1 / 2,3");
     assert_eq!(job.gpus("-n3 --gpus-per-task=1"), "0 / 1 / 2");
 }
+
+#[test]
+fn the_jobs_per_task_binding_lapses_in_a_step_with_too_few_gpus_for_it() {
+    let job = Job::on("lab").given(r#"{"gpu_bind": "per_task:2"}"#);
+    assert_eq!(job.gpus("-n2 --gres=gpu:2"), Job::on("lab").gpus("-n2 --gres=gpu:2"));
+}
+
+#[test]
+fn one_entry_that_does_not_suit_a_flag_sets_the_jobs_whole_list_aside() {
+    let flags = "-n2 --gpus-per-task=1";
+    for list in ["map_gpu:1,3", "mask_gpu:0x2,0x3"] {
+        let job = Job::on("lab").given(&format!(r#"{{"gpu_bind": "{list}"}}"#));
+        assert_eq!(job.gpus(flags), Job::on("lab").gpus(flags), "{list}");
+    }
+}

@@ -87,3 +87,10 @@ fn flags_that_contradict_each_other_are_both_named() {
         job.refuses(&format!("{one} {other}"), &[one, other, "contradict"]);
     }
 }
+
+#[test]
+fn on_a_node_with_no_known_gpu_only_asking_for_none_hides_them() {
+    let job = Job::described(r#"{"cores": ["0"]}"#);
+    assert_eq!(job.variable("--gpus=0", "CUDA_VISIBLE_DEVICES"), "");
+    assert_eq!(job.variable("", "CUDA_VISIBLE_DEVICES"), "unset");
+}

@@ -103,3 +103,8 @@ fn a_flag_that_cannot_be_enforced_gets_a_warning() {
     job.given(r#"{"cpus": "0"}"#).set("confine.cpus", "true").tells("", &["only described"]);
     Job::described(r#"{"cores": ["0"]}"#).tells("--mem-bind=local", &["in no NUMA node"]);
 }
+
+#[test]
+fn with_exactly_a_core_for_each_task_the_advice_is_to_bind_and_not_to_run_fewer() {
+    Job::on("lab").tells("-n4 -c1 --cpu-unit=thread", &["--cpu-bind=cores gives each its own"]);
+}
