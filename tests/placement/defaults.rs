@@ -65,8 +65,10 @@ fn the_jobs_per_task_binding_lapses_in_a_step_with_too_few_gpus_for_it() {
 
 #[test]
 fn one_entry_that_does_not_suit_a_flag_sets_the_jobs_whole_list_aside() {
-    let flags = "-n2 --gpus-per-task=1";
-    for list in ["map_gpu:1,3", "mask_gpu:0x2,0x3"] {
+    let (one_each, two) = ("-n2 --gpus-per-task=1", "-n1 --gpus-per-task=2");
+    for (list, flags) in
+        [("map_gpu:1,3", one_each), ("mask_gpu:0x2,0x3", one_each), ("mask_gpu:0x5", two)]
+    {
         let job = Job::on("lab").given(&format!(r#"{{"gpu_bind": "{list}"}}"#));
         assert_eq!(job.gpus(flags), Job::on("lab").gpus(flags), "{list}");
     }
