@@ -103,7 +103,8 @@ impl Exchange {
             "fullinit" => (ok.with("pmi-version", "2").with("pmi-subversion", "0"))
                 .with("rank", rank.to_string())
                 .with("size", size)
-                .with("appnum", "0"),
+                .with("appnum", "0")
+                .with("pmiverbose", "FALSE"),
             "finalize" => {
                 self.tasks[rank].finalized = true;
                 ok

@@ -48,6 +48,14 @@ fn pmi2(body: &str) -> String {
 }
 
 #[test]
+fn fullinit_has_every_field_that_mpichs_client_demands() {
+    let reply = Step::new(2).ask(1, &pmi2("cmd=fullinit;pmirank=1;"));
+    for field in [";rank=1;", ";size=2;", ";appnum=0;", ";pmiverbose=FALSE;"] {
+        assert!(reply.contains(field), "{reply}");
+    }
+}
+
+#[test]
 fn a_barrier_opens_only_when_all_are_in_it_whichever_version_they_speak() {
     let mut step = Step::new(2);
     step.ask(0, "cmd=put kvsname=test key=k value=a b;c\n");
