@@ -10,6 +10,8 @@ pub struct Runtime {
     pub name: &'static str,
     libraries: &'static [&'static str],
     init: &'static str,
+    /// What that returns to a process that has no GPU.
+    no_gpu: &'static [c_int],
     count: &'static str,
     device: &'static str,
     /// The best first.
@@ -21,6 +23,7 @@ pub const CUDA: Runtime = Runtime {
     name: "CUDA",
     libraries: &["libcuda.so.1"],
     init: "cuInit",
+    no_gpu: &[NO_DEVICE],
     count: "cuDeviceGetCount",
     device: "cuDeviceGet",
     // Only the newer call tells MIG instances apart.
@@ -30,8 +33,17 @@ pub const CUDA: Runtime = Runtime {
 
 pub const HIP: Runtime = Runtime {
     name: "HIP",
-    libraries: &["libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"],
+    // The name without a version may come only with the development package.
+    libraries: &[
+        "libamdhip64.so",
+        "/opt/rocm/lib/libamdhip64.so",
+        "libamdhip64.so.7",
+        "libamdhip64.so.6",
+        "libamdhip64.so.5",
+    ],
     init: "hipInit",
+    // ROCm 5 gives the second when it can open none.
+    no_gpu: &[NO_DEVICE, INVALID_DEVICE],
     count: "hipGetDeviceCount",
     device: "hipDeviceGet",
     uuid: &[],
@@ -40,6 +52,7 @@ pub const HIP: Runtime = Runtime {
 
 const SUCCESS: c_int = 0;
 const NO_DEVICE: c_int = 100;
+const INVALID_DEVICE: c_int = 101;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShownGpu {
@@ -68,7 +81,7 @@ impl Runtime {
             (init, count) = (symbol(library, self.init)?, symbol(library, self.count)?);
             let mut gpus = 0;
             match init(0) {
-                NO_DEVICE => return Ok(Vec::new()),
+                status if self.no_gpu.contains(&status) => return Ok(Vec::new()),
                 status => check(self.init, status)?,
             }
             match count(&raw mut gpus) {
