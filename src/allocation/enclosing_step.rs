@@ -1,12 +1,12 @@
 //! A step that a task of another step starts has that task's CPUs and GPUs as its allocation.
 
 use super::Context;
-use super::grant::{Fact, Grant, gpu_at, spell_gpus};
+use super::grant::{Fact, Grant, gpu_at};
 use super::kernel::Kernel;
 use super::managers::Job;
 use super::variables::numbers;
 use crate::message::Refusal;
-use crate::node::NodeIndex;
+use crate::node::{NodeIndex, spell_gpus};
 use crate::units::{Bytes, CpuSet};
 
 pub struct EnclosingStep {

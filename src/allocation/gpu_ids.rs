@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::{Context as _, Result, anyhow};
 
 use super::Context;
-use super::grant::{Fact, Grant, gpu_at, spell_gpus};
+use super::grant::{Fact, Grant, gpu_at};
 use super::variables::numbers;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::visibility::SELECTORS;
-use crate::node::{Node, NodeIndex, Vendor, visibility};
+use crate::node::{Node, NodeIndex, Vendor, spell_gpus, visibility};
 
 /// What managers put in a visibility variable to say that there is none.
 const NO_GPU: [&str; 4] = ["-1", "10000", "NoDevFiles", "none"];
@@ -162,11 +162,7 @@ fn words(list: &str) -> Vec<&str> {
 }
 
 fn runtime_variable(node: &Node) -> Option<&'static str> {
-    node.gpus.first().map(|gpu| match gpu.vendor {
-        Vendor::Nvidia => "CUDA_VISIBLE_DEVICES",
-        Vendor::Amd => "ROCR_VISIBLE_DEVICES",
-        Vendor::Intel => "ZE_AFFINITY_MASK",
-    })
+    visibility::list_variable(node.gpus.first()?.vendor)
 }
 
 /// Other jobs hand these numbers straight to the vendor's runtime, so we must read them as it

@@ -1,8 +1,8 @@
 //! What a file or a manager says that the job has, before the kernel is asked.
 
 use super::InheritedFlag;
-use crate::message::{Notice, ranges};
-use crate::node::{Node, NodeIndex};
+use crate::message::Notice;
+use crate::node::{Node, NodeIndex, spell_gpus};
 use crate::units::{Bytes, CpuSet};
 
 /// A value, and the variable, key or file that gave it.
@@ -49,17 +49,6 @@ pub fn gpu_at(node: &Node, index: usize) -> Result<NodeIndex, String> {
     }
     let all: Vec<_> = node.gpu_indices().collect();
     Err(format!("there is no GPU {index}: this node has {}", spell_gpus(&all)))
-}
-
-/// `no GPU`, `GPU 2`, `GPUs 0-1,3`.
-pub fn spell_gpus(gpus: &[NodeIndex]) -> String {
-    let mut indices: Vec<_> = gpus.iter().map(|gpu| gpu.0).collect();
-    indices.sort_unstable();
-    match indices.len() {
-        0 => "no GPU".into(),
-        1 => format!("GPU {}", indices[0]),
-        _ => format!("GPUs {}", ranges(indices)),
-    }
 }
 
 pub fn spell_cpus(cpus: &CpuSet) -> String {

@@ -1,9 +1,9 @@
 //! Checks a grant against the kernel and the inherited visibility variables. It only narrows.
 
-use super::grant::{Fact, Grant, spell_cpus, spell_gpus};
+use super::grant::{Fact, Grant, spell_cpus};
 use super::{Allocation, Context};
 use crate::message::{Notice, Refusal, counted};
-use crate::node::{Gpu, NodeIndex, visibility};
+use crate::node::{Gpu, NodeIndex, spell_gpus, visibility};
 
 const MAX_JOB_ID_BYTES: usize = 200;
 

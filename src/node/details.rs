@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::tree::Tree;
-use super::{Gpu, Node, NodeIndex, Part, Vendor, discover, nvml};
+use super::{Gpu, Node, NodeIndex, Part, Vendor, discover, nvml, spell_gpus};
 use crate::message::{Notice, Refusal};
 
 impl Node {
@@ -43,6 +43,22 @@ impl Node {
             self.learn_nvlinks().and_then(|()| discover::amd::link(&Tree::live(), &mut self.gpus));
         let cause = format!("{:#}", learnt.err()?).replace('\n', "; ");
         Some(Notice::warning(format!("going on without the links between GPUs: {cause}")))
+    }
+
+    /// A warning for cards in MIG mode that have no instance, which procfs shows as whole GPUs.
+    pub(super) fn unusable_cards(&self) -> Option<Notice> {
+        let is_unusable = |gpu: &Gpu| {
+            let facts = || nvml::facts_of(gpu, "learn the MIG mode").ok().flatten();
+            self.nvml_knows(gpu) && !gpu.is_mig() && facts().is_some_and(|it| it.is_in_mig_mode)
+        };
+        let cards: Vec<_> = self.gpu_indices().filter(|&card| is_unusable(&self[card])).collect();
+        (!cards.is_empty()).then(|| {
+            Notice::warning(format!(
+                "MIG is on with no instance on {}, which CUDA cannot use, and may not count; \
+                 make instances or turn MIG off, and until then set gres.ids = \"uuid\"",
+                spell_gpus(&cards)
+            ))
+        })
     }
 
     /// Whether there is a driver to ask.

@@ -132,6 +132,12 @@ impl Gpu {
         matches!(self.part, Some(Part::Tile(_)))
     }
 
+    /// Intel's integrated graphics is always device 2 of bus 0.
+    pub(super) fn is_intel_integrated(&self) -> bool {
+        self.vendor == Vendor::Intel
+            && self.pci.as_ref().is_some_and(|pci| pci.starts_with("0000:00:02."))
+    }
+
     /// Sorts in PCI order. A domain may have more than four digits.
     pub(super) fn bus_order(&self) -> (usize, Option<&str>, Option<Part>) {
         (self.pci.as_ref().map_or(usize::MAX, String::len), self.pci.as_deref(), self.part)

@@ -25,6 +25,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 pub use gpu::{Device, Gpu, NodeIndex, Part, Vendor};
+pub use names::spell_gpus;
 pub use places::Places;
 
 use crate::config::GpuEntry;
@@ -81,7 +82,7 @@ impl Node {
             Ok(()) => node.learn_links(),
             Err(refusal) => Some(Notice::warning(refusal.to_string().replace('\n', "; "))),
         };
-        node.notices.extend(failure);
+        node.notices.extend(failure.into_iter().chain(node.unusable_cards()));
         Ok(node)
     }
 

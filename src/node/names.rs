@@ -1,5 +1,7 @@
 //! The names that people and managers give GPUs: UUIDs, PCI addresses and types.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail};
 
 use super::{Node, NodeIndex};
@@ -15,11 +17,8 @@ impl Node {
                     .remedy("`stepctl node --json` lists each GPU's UUID and PCI address")
             ),
             ref several => bail!(
-                Refusal::new(format!(
-                    "\"{name}\" could be any of GPUs {}",
-                    ranges(several.iter().map(|gpu| gpu.0))
-                ))
-                .remedy("name one by its whole UUID or its index")
+                Refusal::new(format!("\"{name}\" could be any of {}", spell_gpus(several)))
+                    .remedy("name one by its whole UUID or its index")
             ),
         }
     }
@@ -41,9 +40,12 @@ impl Node {
             uuids.extend(known.into_iter().map(|uuid| (index, uuid.to_ascii_lowercase())));
         }
         let is_whole = uuids.iter().any(|(_, uuid)| *uuid == name);
-        uuids.retain(|(_, uuid)| {
-            *uuid == name || !is_whole && !name.is_empty() && uuid.starts_with(&name)
-        });
+        // In `MIG-GPU-UUID/GI/CI`, it is the UUID that can be cut short.
+        let is_abbreviated = |uuid: &str| {
+            let its_part = uuid.split_once('/').map_or("", |(_, part)| part);
+            !card.is_empty() && uuid.starts_with(card) && (part.is_empty() || part == its_part)
+        };
+        uuids.retain(|(_, uuid)| *uuid == name || !is_whole && is_abbreviated(uuid));
         uuids.dedup_by_key(|(index, _)| *index);
         Ok(uuids.into_iter().map(|(index, _)| index).collect())
     }
@@ -54,6 +56,16 @@ impl Node {
         let gpu = &self[index];
         let device = || gpu.devices.last().map(|it| format!("char-{}:{}", it.major, it.minor));
         gpu.address().or_else(device).or_else(|| gpu.uuid.clone()).unwrap_or(index.to_string())
+    }
+}
+
+/// `no GPU`, `GPU 2`, `GPUs 0-1,3`.
+pub fn spell_gpus(gpus: &[NodeIndex]) -> String {
+    let indices: BTreeSet<usize> = gpus.iter().map(|gpu| gpu.0).collect();
+    match indices.len() {
+        0 => "no GPU".into(),
+        1 => format!("GPU {}", ranges(indices)),
+        _ => format!("GPUs {}", ranges(indices)),
     }
 }
 

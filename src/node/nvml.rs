@@ -26,6 +26,7 @@ pub struct Facts {
     pub name: String,
     /// The addresses of the GPUs and switches at the far ends of its NVLinks.
     pub peers: Vec<String>,
+    pub is_in_mig_mode: bool,
 }
 
 /// `purpose` completes "NVML is needed to".
@@ -97,9 +98,11 @@ fn survey() -> Result<Vec<Facts>> {
 
 fn describe(card: Device<'_>) -> Result<Vec<Facts>, NvmlError> {
     let pci = pci_address(&card.pci_info()?.bus_id).unwrap_or_default();
+    let is_in_mig_mode = card.mig_mode().is_ok_and(|mode| mode.current != 0);
     let describe = |(part, device): (Option<Part>, Device<'_>)| {
         let peers = if part.is_none() { peers(&device) } else { Vec::new() };
-        Ok(Facts { pci: pci.clone(), part, uuid: device.uuid()?, name: device.name()?, peers })
+        let (uuid, name) = (device.uuid()?, device.name()?);
+        Ok(Facts { pci: pci.clone(), part, uuid, name, peers, is_in_mig_mode })
     };
     with_instances(card)?.into_iter().map(describe).collect()
 }

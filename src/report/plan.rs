@@ -52,7 +52,7 @@ pub fn table(plan: &Plan) -> String {
             rank.to_string(),
             task.cpus.to_string(),
             numa,
-            gpu_list(&task.gpus),
+            indices(&task.gpus),
             set.collect::<Vec<_>>().join(" "),
         ]
     };
@@ -64,7 +64,7 @@ fn summary(plan: &Plan) -> String {
     let mut text = format!("{} on CPUs {}", counted(plan.tasks.len(), "task"), plan.cpus);
     text += &match plan.gpus.as_slice() {
         [] => ", no GPU".to_owned(),
-        gpus => format!(", GPUs {}", gpu_list(gpus)),
+        gpus => format!(", GPUs {}", indices(gpus)),
     };
     text.extend(plan.memory.map(|memory| format!(", {memory} of memory")));
     let enforced = [
@@ -80,7 +80,7 @@ fn summary(plan: &Plan) -> String {
     text + "\n"
 }
 
-fn gpu_list(gpus: &[NodeIndex]) -> String {
+fn indices(gpus: &[NodeIndex]) -> String {
     or_none(ranges(gpus.iter().map(|gpu| gpu.0)))
 }
 

@@ -88,13 +88,27 @@ fn mig_instances_are_typed_gpus_named_by_uuid() {
             .live(&format!("NVML_MIG=1 steprun --gres=gpu:a100:1 {SHOW}"))
             .run()
             .prints(&["GPU-20"]);
-        for (given, seen) in
-            [("MIG-1-5", "MIG-1-5"), ("MIG-GPU-10/5/0", "MIG-1-5"), ("GPU-10", "MIG-1-1")]
-        {
+        for (given, seen) in [
+            ("MIG-1-5", "MIG-1-5"),
+            ("MIG-GPU-10/5/0", "MIG-1-5"),
+            ("MIG-GPU-1/5/0", "MIG-1-5"),
+            ("GPU-10", "MIG-1-1"),
+        ] {
             let step = format!("NVML_MIG=1 CUDA_VISIBLE_DEVICES={given} steprun {SHOW}");
             machine.live(&step).run().prints(&[seen]);
         }
         machine.live("NVML_FAULT=mismatch steprun true").run().is_refused(&["MIG instances"]);
+    });
+}
+
+#[test]
+fn a_card_in_mig_mode_with_no_instance_is_warned_of() {
+    on_nvidia(|machine| {
+        let warnings = |setting| machine.live(&format!("{setting} stepctl node")).run().succeeds();
+        warnings("NVML_MIG=1").says(&["MIG is on with no instance on GPU 0"]);
+        assert_eq!(warnings("").stderr, "");
+        machine.mig(3, 1, 12);
+        assert_eq!(warnings("NVML_MIG=1").stderr, "");
     });
 }
 

@@ -75,6 +75,10 @@ int nvmlDeviceGetName(Device *device, char *name, unsigned size) {
     return SUCCESS;
 }
 
+int nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {
+    return *current = *pending = getenv("NVML_MIG") && device->bus == 1, SUCCESS;
+}
+
 int nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) { return *count = 7, SUCCESS; }
 
 /* The slots that are in use need not be the first, nor in the order of the instances' ids. */

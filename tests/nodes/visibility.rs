@@ -5,6 +5,7 @@ use steprun::config::GpuIds;
 use steprun::node::visibility::{inherited, variables};
 use steprun::node::{Node, NodeIndex};
 
+use crate::machine::Machine;
 use crate::support::{Rng, Run, Site};
 
 const NVIDIA: &str =
@@ -137,6 +138,12 @@ fn inherited_lists_are_read_as_each_runtime_reads_them() {
         (NVIDIA, "CUDA_VISIBLE_DEVICES=1gpu2,10000,0", Some(&[1])),
         (NVIDIA, "CUDA_VISIBLE_DEVICES=1,1", Some(&[])),
         (NVIDIA, "CUDA_VISIBLE_DEVICES=GPU-c,GPU-ab,GPU-a,0", Some(&[1, 3])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=2,+3,-0", Some(&[0, 2, 3])),
+        (NVIDIA, "CUDA_VISIBLE_DEVICES=GPU-b,GPU-aa,GPU-b", Some(&[])),
+        (AMD, "ROCR_VISIBLE_DEVICES=0x3,gpu-B,00", Some(&[0, 1, 3])),
+        (AMD, "ROCR_VISIBLE_DEVICES=GPU-", Some(&[])),
+        (AMD, "HIP_VISIBLE_DEVICES=0,0,GPU-b,03,2", Some(&[1, 3])),
+        (AMD, "HIP_VISIBLE_DEVICES=", Some(&[])),
         (AMD, "ROCR_VISIBLE_DEVICES=0,GPU-b,0,1", Some(&[1, 3])),
         (AMD, "ROCR_VISIBLE_DEVICES=2,3 HIP_VISIBLE_DEVICES=1", Some(&[0])),
         (
@@ -148,6 +155,9 @@ fn inherited_lists_are_read_as_each_runtime_reads_them() {
         (INTEL, "ZE_AFFINITY_MASK=", None),
         (INTEL, "ZE_AFFINITY_MASK=9,1", Some(&[1])),
         (INTEL, "ZE_AFFINITY_MASK=1,0.1 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", Some(&[1, 2, 3])),
+        (INTEL, "ZE_AFFINITY_MASK=1.0,0x3", Some(&[3])),
+        (MIXED, "ZE_AFFINITY_MASK=0.0", Some(&ALL)),
+        (MIXED, "ZE_AFFINITY_MASK=0.0 ZE_FLAT_DEVICE_HIERARCHY=FLAT", Some(&[0, 1, 2])),
         (MIXED, "CUDA_VISIBLE_DEVICES=1", Some(&[1, 2, 3])),
     ] {
         assert_eq!(read(&node(gpus), &ALL, words).as_deref(), expected, "{words}");
@@ -187,18 +197,50 @@ fn what_a_task_is_given_reads_back_as_its_gpus() {
 }
 
 #[test]
-fn beside_mig_instances_an_inherited_index_counts_cards() {
-    let instance = |gi| {
-        format!(
-            r#"{{"pci": "04:00.0", "part": {{"mig": {{"gi": {gi}, "ci": 0}}}}, "model": "A100 MIG {gi}g"}}"#
-        )
+fn beside_mig_instances_an_index_counts_cards_unless_their_order_is_in_doubt() {
+    let beside_a_card_at = |pci: &str| {
+        let instance =
+            |gi| format!(r#"{{"pci": "04:00.0", "part": {{"mig": {{"gi": {gi}, "ci": 0}}}}}}"#);
+        node(&format!(r#"{}, {}, {{"pci": "{pci}"}}"#, instance(1), instance(2)))
     };
-    let card = r#"{"pci": "05:00.0", "model": "A100"}"#;
-    let node = node(&format!("{}, {}, {card}", instance(1), instance(2)));
-    for (list, expected) in [("0", &[0][..]), ("1", &[2]), ("2", &[])] {
+    let (card_first, card_last) = (beside_a_card_at("03:00.0"), beside_a_card_at("05:00.0"));
+    for (node, list, expected) in [
+        (&card_first, "0", &[2][..]),
+        (&card_first, "1", &[0]),
+        (&card_first, "2", &[]),
+        (&card_last, "0,1", &[0, 2]),
+    ] {
         let words = format!("CUDA_VISIBLE_DEVICES={list}");
-        assert_eq!(read(&node, &[0, 1, 2], &words).as_deref(), Some(expected), "{list}");
+        assert_eq!(read(node, &[0, 1, 2], &words).as_deref(), Some(expected), "{list}");
     }
+    let variable = |name: &str| (name == "CUDA_VISIBLE_DEVICES").then(|| "1".to_owned());
+    let refusal = inherited(&card_last, &indices(&[0, 1, 2]), &variable).unwrap_err().to_string();
+    assert!(refusal.contains("MIG mode") && refusal.contains("UUID"), "{refusal}");
+}
+
+#[test]
+fn a_space_ends_hips_list_and_not_rocrs() {
+    let left = |set: &str| {
+        let variable = |name: &str| (name == set).then(|| "0, 1".to_owned());
+        inherited(&node(AMD), &indices(&ALL), &variable).unwrap().unwrap().0
+    };
+    assert_eq!(left("HIP_VISIBLE_DEVICES"), indices(&[3]));
+    assert_eq!(left("ROCR_VISIBLE_DEVICES"), indices(&[2, 3]));
+}
+
+#[test]
+fn intels_integrated_graphics_does_not_take_a_cards_index() {
+    let machine = Machine::new(1, 2, 1);
+    machine.drm(3, "8086:56a0", "i915", 129, "0");
+    machine.drm(4, "8086:56a0", "i915", 130, "0");
+    let uevent = "DRIVER=i915\nPCI_ID=8086:A780\nPCI_SLOT_NAME=0000:00:02.0";
+    machine.write("sys/class/drm/renderD128/device/uevent", uevent);
+    let node = Node::parse(&machine.recorded().json().to_string()).unwrap();
+    let written = set(&node, &[0, 1], &[0], GpuIds::Index);
+    assert_eq!(written, "ZE_AFFINITY_MASK=0 ZE_ENABLE_PCI_ID_DEVICE_ORDER=0");
+    assert_eq!(read(&node, &[0, 1], &written), Some(vec![0]));
+    let strictly_by_bus = "ZE_AFFINITY_MASK=1 ZE_ENABLE_PCI_ID_DEVICE_ORDER=1";
+    assert_eq!(read(&node, &[0, 1], strictly_by_bus), Some(vec![0]));
 }
 
 #[test]

@@ -12,11 +12,8 @@ pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
     if tree.live && !tree.has("sys/bus/pci/drivers/i915") && !tree.has("sys/bus/pci/drivers/xe") {
         return Ok(());
     }
-    for node in drm::render_nodes(tree)? {
-        // Integrated graphics is on bus 0. Level Zero counts it after the cards.
-        if node.ids.0 != INTEL || node.address.starts_with("0000:00:02.") {
-            continue;
-        }
+    let mut integrated = Vec::new();
+    for node in drm::render_nodes(tree)?.into_iter().filter(|node| node.ids.0 == INTEL) {
         let card = Gpu {
             vendor: Vendor::Intel,
             pci: Some(node.address.clone()),
@@ -24,10 +21,18 @@ pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
             ..Gpu::default()
         }
         .with_model(intel_model(node.ids.1));
+        if card.is_intel_integrated() {
+            integrated.push(card);
+            continue;
+        }
         match tiles(tree, &node)? {
             0 | 1 => found.gpus.push(card),
             count => found.gpus.extend((0..count).map(|tile| card.part(Part::Tile(tile)))),
         }
+    }
+    // It bears only on how Level Zero counts the cards.
+    if found.gpus.iter().any(|gpu| gpu.vendor == Vendor::Intel) {
+        found.integrated.extend(integrated);
     }
     Ok(())
 }

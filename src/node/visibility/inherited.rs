@@ -1,11 +1,13 @@
 //! Visibility variables that steprun itself was given, read as each runtime reads them.
 
+use std::collections::BTreeSet;
+
 use super::{
-    BY_PCI_ADDRESS, CUDA, CUDA_ORDER, Counted, HIERARCHY, HIP, LEVEL_ZERO, OPENCL, ROCR, counted,
-    runtimes_of,
+    BY_PCI_ADDRESS, CUDA, CUDA_ORDER, Counted, HIERARCHY, HIP, LEVEL_ZERO, LEVEL_ZERO_ORDER,
+    OPENCL, ROCR, counted, runtimes_of,
 };
 use crate::message::Refusal;
-use crate::node::{Node, NodeIndex, Vendor};
+use crate::node::{Gpu, Node, NodeIndex, Vendor};
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 type Narrowed<'a> = Result<Option<(Vec<Counted<'a>>, &'static str)>, Refusal>;
@@ -35,24 +37,26 @@ pub fn inherited(
     Ok(source.map(|name| (left, name)))
 }
 
-/// The place in `counted` of the one GPU whose UUID starts with `entry`.
-fn by_uuid(node: &Node, counted: &[Counted<'_>], entry: &str) -> Result<Option<usize>, Refusal> {
+/// The places in `counted` of the GPUs whose UUIDs start with `entry`.
+fn by_uuid(node: &Node, counted: &[Counted<'_>], entry: &str) -> Result<Vec<usize>, Refusal> {
     let named = node.gpus_named(entry)?;
     let is_named = |it: &Counted<'_>| match it.index {
         Some(index) => named.contains(&index),
         None => it.gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(entry)),
     };
-    let mut places = (0..counted.len()).filter(|&place| is_named(&counted[place]));
-    // CUDA takes a card in MIG mode to mean its first instance.
-    let is_same_card = |first: usize, other: usize| {
-        entry.starts_with("GPU-")
-            && counted[first].gpu.is_mig()
-            && counted[first].gpu.pci == counted[other].gpu.pci
-    };
-    Ok(places.next().filter(|&first| places.all(|other| is_same_card(first, other))))
+    Ok((0..counted.len()).filter(|&place| is_named(&counted[place])).collect())
 }
 
-/// An invalid entry ends the list, and a repeated one voids it.
+/// A number as C writes it, where `010` is 8.
+fn c_number(entry: &str) -> Option<usize> {
+    let entry = entry.trim().to_ascii_lowercase();
+    let (digits, radix) = match entry.strip_prefix("0x") {
+        Some(digits) => (digits, 16),
+        None => (entry.as_str(), if entry.starts_with('0') { 8 } else { 10 }),
+    };
+    usize::from_str_radix(digits, radix).ok()
+}
+
 pub(super) fn as_cuda<'a>(
     node: &Node,
     counted: &[Counted<'a>],
@@ -65,30 +69,23 @@ pub(super) fn as_cuda<'a>(
         place == 0 || !gpu.is_mig() || gpu.pci != counted[place - 1].gpu.pci
     };
     let cards: Vec<usize> = (0..counted.len()).filter(starts_a_card).collect();
-    let (mut places, mut has_index) = (Vec::new(), false);
-    for entry in list.split(',').map(str::trim) {
-        let place = if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
-            by_uuid(node, counted, entry)?
-        } else {
-            // As strtoul does, it stops at the first character that is not a digit.
-            let digits = entry.strip_prefix('+').unwrap_or(entry);
-            let digits = digits.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
-            let place = digits.parse().ok().and_then(|card: usize| cards.get(card).copied());
-            has_index |= place.is_some();
-            place
-        };
-        match place {
-            None => break,
-            Some(place) if places.contains(&place) => return Ok(Some((Vec::new(), CUDA))),
-            Some(place) => places.push(place),
-        }
+    let (places, has_index) = cuda_places(node, counted, &cards, &list)?;
+    let unclear = || Refusal::new(format!("{CUDA}={list} does not say which GPUs it means"));
+
+    // NVIDIA does not say where CUDA counts a card in MIG mode. Some who tried found it last.
+    let mut mig_last = cards.clone();
+    mig_last.sort_by_key(|&place| counted[place].gpu.is_mig());
+    if mig_last != cards && cuda_places(node, counted, &mig_last, &list)?.0 != places {
+        return Err(unclear()
+            .detail("CUDA may count the cards in MIG mode after the others, unlike nvidia-smi")
+            .remedy("name them by the UUIDs that `nvidia-smi -L` shows"));
     }
     // Left to itself, CUDA puts the fastest first, and only it knows which that is.
     let model = |place: usize| counted[place].gpu.model.as_deref()?.split(" MIG ").next();
     let is_mixed = cards.windows(2).any(|pair| model(pair[0]) != model(pair[1]));
     let is_in_bus_order = variable(CUDA_ORDER).is_some_and(|order| order == BY_PCI_ADDRESS);
     if has_index && is_mixed && !is_in_bus_order && places.len() < cards.len() {
-        return Err(Refusal::new(format!("{CUDA}={list} does not say which GPUs it means"))
+        return Err(unclear()
             .detail(
                 "this node's GPUs differ, and CUDA may count them in another order than nvidia-smi",
             )
@@ -97,7 +94,44 @@ pub(super) fn as_cuda<'a>(
     Ok(Some((places.into_iter().map(|place| counted[place]).collect(), CUDA)))
 }
 
-/// ROCr filters first, and HIP or OpenCL again within what is left.
+/// What `list` names if its indices count `cards`, and whether it uses any. An invalid entry ends
+/// the list, and a repeated one voids it.
+fn cuda_places(
+    node: &Node,
+    counted: &[Counted<'_>],
+    cards: &[usize],
+    list: &str,
+) -> Result<(BTreeSet<usize>, bool), Refusal> {
+    let (mut places, mut has_index) = (BTreeSet::new(), false);
+    for entry in list.split(',').map(str::trim) {
+        let place = if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
+            let named = by_uuid(node, counted, entry)?;
+            let is_one_mig_card = |first: &Gpu| {
+                let is_on_it = |&other: &usize| counted[other].gpu.pci == first.pci;
+                entry.starts_with("GPU-") && first.is_mig() && named.iter().all(is_on_it)
+            };
+            named
+                .first()
+                .copied()
+                .filter(|&it| named.len() == 1 || is_one_mig_card(counted[it].gpu))
+        } else {
+            // As strtoul does, it stops at the first character that is not a digit.
+            let sign = usize::from(entry.starts_with(['+', '-']));
+            let digits = entry[sign..].bytes().take_while(u8::is_ascii_digit).count();
+            let index = entry[..sign + digits].parse::<isize>().ok();
+            let place = index.and_then(|index| cards.get(usize::try_from(index).ok()?).copied());
+            has_index |= place.is_some();
+            place
+        };
+        let Some(place) = place else { break };
+        if !places.insert(place) {
+            return Ok((BTreeSet::new(), false));
+        }
+    }
+    Ok((places, has_index))
+}
+
+/// ROCr filters first, and HIP or OpenCL again within what is left. An invalid entry ends a list.
 pub(super) fn as_rocm<'a>(
     node: &Node,
     counted: &[Counted<'a>],
@@ -111,14 +145,10 @@ pub(super) fn as_rocm<'a>(
     let inner = inner.filter(|(_, list)| outer.as_ref().is_none_or(|(_, same)| same != list));
     let (mut left, mut source) = (counted.to_vec(), None);
     for (name, list) in outer.into_iter().chain(inner) {
+        let read = if name == ROCR { rocr_entry } else { hip_entry };
         let mut places = Vec::new();
-        for entry in list.split(',').map(str::trim) {
-            let place = match entry.parse::<usize>() {
-                Ok(place) => (place < left.len()).then_some(place),
-                Err(_) if entry.starts_with("GPU-") => by_uuid(node, &left, entry)?,
-                Err(_) => None,
-            };
-            match place {
+        for entry in list.split(',') {
+            match read(node, &left, entry)?.filter(|&place| place < left.len()) {
                 Some(place) if !places.contains(&place) => places.push(place),
                 Some(_) if name != ROCR => {}
                 _ => break,
@@ -132,7 +162,25 @@ pub(super) fn as_rocm<'a>(
     Ok(source.map(|name| (left, name)))
 }
 
-/// Entries count tiles, or under another hierarchy are `CARD` or `CARD.TILE`. One that names
+/// Case and spaces do not matter, and the start of a UUID must be of one GPU alone.
+fn rocr_entry(node: &Node, counted: &[Counted<'_>], entry: &str) -> Result<Option<usize>, Refusal> {
+    let entry = entry.trim().to_ascii_lowercase();
+    let Some(digits) = entry.strip_prefix("gpu-").filter(|digits| !digits.is_empty()) else {
+        return Ok(c_number(&entry));
+    };
+    let named = by_uuid(node, counted, &format!("GPU-{digits}"))?;
+    Ok(named.first().copied().filter(|_| named.len() == 1))
+}
+
+/// A number has no space, sign or leading zero, and the start of a UUID means the first to have it.
+fn hip_entry(node: &Node, counted: &[Counted<'_>], entry: &str) -> Result<Option<usize>, Refusal> {
+    if entry.starts_with("GPU-") {
+        return Ok(by_uuid(node, counted, entry)?.first().copied());
+    }
+    Ok(entry.parse().ok().filter(|place: &usize| place.to_string() == entry))
+}
+
+/// Entries count tiles, or under the composite hierarchy are `CARD` or `CARD.TILE`. One that names
 /// nothing is skipped.
 pub(super) fn as_level_zero<'a>(
     _: &Node,
@@ -143,14 +191,21 @@ pub(super) fn as_level_zero<'a>(
     else {
         return Ok(None);
     };
-    let by_card = variable(HIERARCHY).is_some_and(|it| it == "COMPOSITE");
+    let mut counted = counted.to_vec();
+    if variable(LEVEL_ZERO_ORDER).and_then(|it| c_number(&it)).is_some_and(|it| it != 0) {
+        counted.sort_by_key(|it| it.gpu.bus_order());
+    }
+    let by_card = match variable(HIERARCHY).as_deref() {
+        Some("COMPOSITE") => true,
+        Some("FLAT" | "COMBINED") => false,
+        _ => !counted.iter().any(|it| it.gpu.is_tile()),
+    };
     let devices: Vec<&[Counted<'a>]> =
         counted.chunk_by(|a, b| by_card && a.gpu.is_tile() && a.gpu.pci == b.gpu.pci).collect();
-    let named = |entry: &str| match entry.trim().split_once('.') {
-        None => devices.get(entry.trim().parse::<usize>().ok()?).copied(),
+    let named = |entry: &str| match entry.split_once('.') {
+        None => devices.get(c_number(entry)?).copied(),
         Some((card, tile)) if by_card => {
-            let tiles = devices.get(card.parse::<usize>().ok()?)?;
-            tiles.get(tile.parse::<usize>().ok()?).map(std::slice::from_ref)
+            devices.get(c_number(card)?)?.get(c_number(tile)?).map(std::slice::from_ref)
         }
         Some(_) => None,
     };

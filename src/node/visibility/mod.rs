@@ -68,7 +68,9 @@ const RUNTIMES: [Runtime; 3] = [
         follows_the_list: false,
         companions: |node, _| {
             let flat = node.gpus.iter().any(Gpu::is_tile).then(|| (HIERARCHY, "FLAT".into()));
-            flat.into_iter().chain([(LEVEL_ZERO_ORDER, "1".into())]).collect()
+            // Strict PCI order would count integrated graphics first, if the runtime supports it.
+            let is_strict = !node.gpus.iter().chain(&node.unlisted).any(Gpu::is_intel_integrated);
+            flat.into_iter().chain([(LEVEL_ZERO_ORDER, u8::from(is_strict).to_string())]).collect()
         },
         read: inherited::as_level_zero,
     },
@@ -99,8 +101,15 @@ fn counted<'a>(node: &'a Node, openable: &[NodeIndex], vendor: Vendor) -> Vec<Co
         .map(|index| Counted { index: Some(index), gpu: &node[index] });
     let unlisted = node.unlisted.iter().map(|gpu| Counted { index: None, gpu });
     let mut all: Vec<_> = listed.chain(unlisted).filter(|it| it.gpu.vendor == vendor).collect();
-    all.sort_by_key(|it| (it.gpu.order.unwrap_or(usize::MAX), it.gpu.bus_order()));
+    all.sort_by_key(|Counted { gpu, .. }| {
+        (gpu.order.unwrap_or(usize::MAX), gpu.is_intel_integrated(), gpu.bus_order())
+    });
     all
+}
+
+/// The variable that lists a vendor's visible GPUs.
+pub fn list_variable(vendor: Vendor) -> Option<&'static str> {
+    RUNTIMES.iter().find(|runtime| runtime.vendor == vendor).map(|runtime| runtime.list)
 }
 
 /// For a node on which no step can have a GPU: hides those that it leaves unlisted and, with
@@ -123,7 +132,7 @@ pub fn variables(
     let mut variables: Vec<Variable> = Vec::new();
     for runtime in runtimes_of(node) {
         let counted = counted(node, openable, runtime.vendor);
-        // CUDA gives MIG instances no index, and beside them it does not count whole GPUs.
+        // A MIG instance has no index, and beside one a whole GPU's index is in doubt.
         let has_mig = counted.iter().any(|it| it.gpu.is_mig());
         let name = |&index: &NodeIndex| match counted.iter().position(|it| it.index == Some(index))
         {

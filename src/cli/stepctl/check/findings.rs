@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::witness::{RUNTIMES, Testimony};
-use crate::message::ranges;
-use crate::node::{Gpu, Node, NodeIndex, Vendor};
+use crate::node::{Gpu, Node, NodeIndex, Vendor, spell_gpus, visibility};
 use crate::plan::Enforceable;
 use crate::sys::gpu_runtime::{ShownGpu, Unanswered};
 use crate::units::CpuSet;
@@ -98,7 +97,7 @@ impl Expected<'_> {
                 |error| format!("{}: {}", file.display(), io::Error::from_raw_os_error(error));
             let is_own = self.openable.iter().any(|&gpu| has(gpu, file));
             let others = self.node.gpu_indices().filter(|&gpu| !is_own && has(gpu, file));
-            let others: Vec<usize> = others.map(|gpu| gpu.0).collect();
+            let others: Vec<NodeIndex> = others.collect();
             match error {
                 None => open.extend(others),
                 Some(error) if others.is_empty() => {
@@ -112,22 +111,20 @@ impl Expected<'_> {
             }
         }
         if !self.openable.is_empty() && findings.iter().all(|it| it.verdict != Verdict::Failed) {
-            let own = self.openable.iter().map(|gpu| gpu.0).collect();
-            findings.push(Verdict::Ok.about(format!("opens {}", gpu_list(own))));
+            findings.push(Verdict::Ok.about(format!("opens {}", spell_gpus(self.openable))));
         }
         if !denied.is_empty() {
-            findings.push(Verdict::Ok.about(format!("is denied {}", gpu_list(denied))));
+            findings.push(Verdict::Ok.about(format!("is denied {}", spell_gpus(&denied))));
         }
         if !open.is_empty() {
-            let text = format!("can open {} too", gpu_list(open));
+            let text = format!("can open {} too", spell_gpus(&open));
             findings.push(Verdict::of_escape(&self.enforceable.devices).about(text));
         }
         findings
     }
 
     fn runtime(&self, vendor: Vendor, testimony: &Testimony) -> Finding {
-        let Some((_, runtime, variable)) = RUNTIMES.iter().find(|(other, ..)| *other == vendor)
-        else {
+        let Some((_, runtime)) = RUNTIMES.iter().find(|(other, _)| *other == vendor) else {
             return Verdict::Unchecked.about(format!("{}'s runtime was not asked", vendor.name()));
         };
         let name = runtime.name;
@@ -144,7 +141,10 @@ impl Expected<'_> {
                 return Verdict::Unchecked.about(format!("{name}'s library was not found"));
             }
             Some(Err(Unanswered::Failed(why))) => return Finding::failed(format!("{name}: {why}")),
-            None => return Finding::failed(format!("{variable} is not set")),
+            None => {
+                let variable = visibility::list_variable(vendor).unwrap_or_default();
+                return Finding::failed(format!("{variable} is not set"));
+            }
         };
         let sees = format!("{name} sees {}", names(shown.iter().map(shown_name)));
         if shown.len() == wanted.len() && wanted.iter().zip(shown).all(|(a, b)| is_same(a, b)) {
@@ -178,10 +178,4 @@ fn dashed(uuid: &[u8; 16]) -> String {
 fn names(gpus: impl Iterator<Item = String>) -> String {
     let names: Vec<String> = gpus.collect();
     if names.is_empty() { "no GPU".into() } else { names.join(", ") }
-}
-
-fn gpu_list(mut gpus: Vec<usize>) -> String {
-    gpus.sort_unstable();
-    gpus.dedup();
-    format!("GPU{} {}", if gpus.len() == 1 { "" } else { "s" }, ranges(gpus))
 }

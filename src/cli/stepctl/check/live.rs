@@ -12,8 +12,8 @@ use super::findings::{Expected, Finding};
 use super::witness::Testimony;
 use crate::allocation::Allocation;
 use crate::config::{Config, DeviceScope, Visible};
-use crate::message::{counted, ranges};
-use crate::node::{Node, NodeIndex};
+use crate::message::counted;
+use crate::node::{Node, NodeIndex, Vendor, spell_gpus};
 use crate::plan::Enforceable;
 use crate::units::CpuSet;
 
@@ -66,11 +66,11 @@ impl Trial<'_> {
         let mut cards: Vec<NodeIndex> = job.gpus.iter().rev().filter(whole).copied().collect();
         let vendor = cards.first().map(|&gpu| self.node[gpu].vendor);
         cards.retain(|&gpu| Some(self.node[gpu].vendor) == vendor);
-        if cards.len() > 1 {
-            let (tasks, gpus) =
-                (counted(cards.len(), "task"), ranges(cards.iter().rev().map(|gpu| gpu.0)));
-            experiments
-                .push(on_one_cpu(format!("{tasks} mapped backwards onto GPUs {gpus}"), cards));
+        // Intel's runtime cannot show a step's GPUs backwards.
+        let is_refused = vendor == Some(Vendor::Intel) && self.config.gres.visible == Visible::Step;
+        if cards.len() > 1 && !is_refused {
+            let (tasks, gpus) = (counted(cards.len(), "task"), spell_gpus(&cards));
+            experiments.push(on_one_cpu(format!("{tasks} mapped backwards onto {gpus}"), cards));
         }
         experiments
     }

@@ -9,14 +9,13 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_CPUS;
-use crate::node::Vendor;
+use crate::node::{Vendor, visibility};
 use crate::sys::affinity;
 use crate::sys::gpu_runtime::{CUDA, HIP, Runtime, ShownGpu, Unanswered};
 use crate::units::CpuSet;
 
-/// The runtimes that can be asked, each with the variable that is set when the node has its GPUs.
-pub const RUNTIMES: [(Vendor, &Runtime, &str); 2] =
-    [(Vendor::Nvidia, &CUDA, "CUDA_VISIBLE_DEVICES"), (Vendor::Amd, &HIP, "ROCR_VISIBLE_DEVICES")];
+/// The runtimes that can be asked.
+pub const RUNTIMES: [(Vendor, &Runtime); 2] = [(Vendor::Nvidia, &CUDA), (Vendor::Amd, &HIP)];
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Testimony {
@@ -38,8 +37,9 @@ impl Testimony {
         let widest_cpus = affinity::get()?;
 
         // The runtimes come first, because NVIDIA's makes device files that are missing.
-        let present = RUNTIMES.iter().filter(|(_, _, variable)| env::var_os(variable).is_some());
-        let answers = present.map(|(vendor, runtime, _)| (*vendor, runtime.shown_gpus())).collect();
+        let is_present = |vendor| visibility::list_variable(vendor).and_then(env::var_os).is_some();
+        let present = RUNTIMES.iter().filter(|(vendor, _)| is_present(*vendor));
+        let answers = present.map(|(vendor, runtime)| (*vendor, runtime.shown_gpus())).collect();
         let open = |file| File::options().read(true).custom_flags(libc::O_NOCTTY).open(file);
         let errors = files.iter().map(|file| open(file).err()?.raw_os_error()).collect();
         Ok(Self { rank, cpus, widest_cpus, errors, answers })
