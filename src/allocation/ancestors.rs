@@ -1,4 +1,4 @@
-//! The processes above this one, as far as `/proc` shows them.
+//! The processes above this one, and their children, as far as `/proc` shows them.
 
 use std::fs;
 
@@ -29,6 +29,17 @@ impl Process {
     pub fn affinity(&self) -> Option<CpuSet> {
         let status = lossy_text(&format!("/proc/{}/status", self.id))?;
         status.lines().rev().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
+    }
+
+    pub fn children(&self) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.filter_map(Self::with_id).filter(|process| process.parent == self.id)
+    }
+
+    /// The variables that it started with, each ended by a NUL.
+    pub fn environment(&self) -> Option<String> {
+        lossy_text(&format!("/proc/{}/environ", self.id))
     }
 
     /// What `ps` shows.

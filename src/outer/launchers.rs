@@ -1,6 +1,6 @@
 //! The launchers that may start steprun, and the variables by which each numbers its copies.
 
-use super::{Outer, number, variable};
+use super::{Outer, number, split, variable};
 use crate::allocation::Truth;
 use crate::allocation::ancestors::{self, Process};
 use crate::message::Refusal;
@@ -13,8 +13,7 @@ pub struct Launcher {
     daemons: &'static [&'static str],
     /// If it starts jobs too, with a copy of the submitter's environment: what marks one.
     job: Option<&'static str>,
-    /// The options of its daemon that give each rank GPUs of its own.
-    gpu_options: &'static [&'static str],
+    pub(super) check_gpus: split::GpuCheck,
     /// Of each list of variables, the first that is set counts.
     pub(super) rank: &'static [&'static str],
     pub(super) size: &'static [&'static str],
@@ -41,7 +40,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         is_here: || variable("OMPI_COMM_WORLD_RANK").is_some(),
         daemons: &["mpirun", "mpiexec", "orte", "prte"],
         job: None,
-        gpu_options: &[],
+        check_gpus: |_, _| Ok(()),
         rank: &["OMPI_COMM_WORLD_RANK"],
         size: &["OMPI_COMM_WORLD_SIZE"],
         local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
@@ -59,7 +58,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         is_here: || variable("PALS_RANKID").is_some(),
         daemons: &["pals"],
         job: None,
-        gpu_options: &[],
+        check_gpus: split::unless_narrowed,
         rank: &["PALS_RANKID"],
         size: &["PMI_SIZE"],
         local_rank: &["PALS_LOCAL_RANKID"],
@@ -76,7 +75,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         is_here: || variable("MPI_LOCALRANKID").is_some(),
         daemons: &["hydra", "pmi_proxy"],
         job: None,
-        gpu_options: &["--gpus-per-proc", "--gpu-subdevs-per-proc"],
+        check_gpus: split::by_mpich,
         rank: &["PMI_RANK", "PMI_ID"],
         size: &["PMI_SIZE"],
         local_rank: &["MPI_LOCALRANKID"],
@@ -93,7 +92,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         is_here: || variable("FLUX_TASK_RANK").is_some(),
         daemons: &["flux-shell", "flux-broker"],
         job: Some("FLUX_URI"),
-        gpu_options: &[],
+        check_gpus: split::by_flux,
         rank: &["FLUX_TASK_RANK"],
         size: &["FLUX_JOB_SIZE"],
         local_rank: &["FLUX_TASK_LOCAL_ID"],
@@ -103,14 +102,14 @@ pub static LAUNCHERS: [Launcher; 6] = [
         truth: truth_under_flux,
         once_per_node: "flux run --tasks-per-node=1",
         keep_cpus_whole: "drop -o cpu-affinity=per-task",
-        keep_gpus_whole: Some("drop -o gpu-affinity=per-task"),
+        keep_gpus_whole: Some("drop -o gpu-affinity=per-task or =map"),
     },
     Launcher {
         name: SRUN,
         is_here: is_task_of_srun,
         daemons: &["slurmstepd"],
         job: Some("SLURM_JOB_ID"),
-        gpu_options: &[],
+        check_gpus: split::by_srun,
         rank: &["SLURM_PROCID"],
         size: &["SLURM_STEP_NUM_TASKS"],
         local_rank: &["SLURM_LOCALID"],
@@ -130,7 +129,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         is_here: || variable("PBS_TASKNUM").is_some_and(|task| task.trim_start_matches('0') != "1"),
         daemons: &["pbs_mom"],
         job: Some("PBS_JOBID"),
-        gpu_options: &[],
+        check_gpus: |_, _| Ok(()),
         rank: &["PBS_NODENUM"],
         size: &["PBS_NUM_NODES"],
         local_rank: &[],
@@ -145,20 +144,12 @@ pub static LAUNCHERS: [Launcher; 6] = [
 ];
 
 impl Launcher {
-    fn runs_as(&self, process: &Process) -> bool {
+    pub(super) fn runs_as(&self, process: &Process) -> bool {
         self.daemons.iter().any(|name| process.program.starts_with(name))
     }
 
     pub fn daemon(&self) -> Option<Process> {
         ancestors::ours().find(|process| self.runs_as(process))
-    }
-
-    /// The option by which it has given this rank only some of the node's GPUs, if that shows.
-    pub fn gpu_split(&self) -> Option<&'static str> {
-        let title = self.gpu_options.first().and_then(|_| self.daemon()?.title())?;
-        let value = |option: &str| title.split('\0').skip_while(|word| *word != option).nth(1);
-        let is_given = |&option: &&str| value(option).is_some_and(|it| it.parse::<u32>().is_ok());
-        self.gpu_options.iter().copied().find(is_given)
     }
 }
 

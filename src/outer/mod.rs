@@ -2,11 +2,14 @@
 #![forbid(unsafe_code)]
 
 mod launchers;
+mod layout;
 mod master;
 mod meeting;
+mod split;
 mod spread;
 
 pub use launchers::{Launcher, SRUN, once_per_node};
+pub use layout::NodeRank;
 pub use master::{Master, claim};
 pub use meeting::{Meeting, PMI_VARIABLES};
 pub use spread::{Spread, deal};

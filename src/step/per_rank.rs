@@ -7,7 +7,7 @@ use nix::sys::signal::SigSet;
 
 use super::mpi::{self, Mpi, Peers};
 use super::{Options, commands, ensure_can_launch, idle_plan, show};
-use crate::allocation::{Allocation, Truth};
+use crate::allocation::Allocation;
 use crate::config::Config;
 use crate::environment::{self, World};
 use crate::launch::child;
@@ -15,7 +15,7 @@ use crate::launch::export::Environment;
 use crate::launch::program::Program;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::Node;
-use crate::outer::{self, Outer, SRUN};
+use crate::outer::{self, NodeRank, Outer, SRUN};
 use crate::plan::{Enforceable, Held, Inputs, Plan};
 use crate::report;
 use crate::request::{Request, asked};
@@ -35,7 +35,7 @@ pub fn run(
     let local_rank = outer.and_then(|outer| outer.local_rank);
     if let Some(outer) = outer.as_ref().filter(|_| local_rank.is_some()) {
         request.narrow_to_node(ranks_here(outer, &request)?, 1)?;
-        ensure_node_is_whole(outer, allocation)?;
+        outer.ensure_node_is_whole(allocation)?;
     }
     let enforceable = &Enforceable::nothing("--per-rank makes no cgroup");
     let inputs = Inputs { node, allocation, config, request: &request, enforceable };
@@ -56,7 +56,7 @@ pub fn run(
         );
     };
     ensure_can_launch(options, allocation)?;
-    let plan = idle_plan(inputs).map_err(|refusal| with_outer_flags(refusal, &outer, inputs))?;
+    let plan = idle_plan(inputs).map_err(|refusal| outer.with_advice(refusal, node, allocation))?;
     if speaks {
         let astray = mpi::devices_astray(options, config, &plan);
         options
@@ -89,15 +89,25 @@ fn become_task(
     }
     let here = plan.tasks.len();
     let size = outer.size.or(inputs.request.nodes().map(|nodes| nodes * here));
+    let is_torch = options.parallel.mpi == Mpi::Torch;
     ensure!(
-        size.is_some() || options.parallel.mpi != Mpi::Torch,
+        size.is_some() || !is_torch,
         Refusal::new(format!(
             "{} does not say how many ranks there are, for WORLD_SIZE",
             outer.launcher.name
         ))
         .remedy("give the number of nodes with -N")
     );
-    let world = world(&outer, size.unwrap_or(here), here, rank);
+    let tasks = size.unwrap_or(here);
+    let nodes = outer.nodes.or(tasks.is_multiple_of(here).then_some(tasks / here));
+    let even_nodes = nodes.filter(|nodes| is_torch && nodes * here == tasks);
+    let node_rank = outer.node_rank.or_else(|| node_rank(options, &outer, even_nodes?, here));
+    let world = World {
+        nodes: nodes.unwrap_or(1),
+        node_rank: node_rank.unwrap_or(0),
+        first_rank: outer.rank - rank,
+        tasks,
+    };
     let peers = Peers::gather(options.parallel.mpi, Some(outer), world.tasks, 1, None)?;
     let step_id = outer::number(&["SLURM_STEP_ID"])?.filter(|_| outer.launcher.name == SRUN);
     let step_id = &step_id.unwrap_or(0).to_string();
@@ -106,13 +116,10 @@ fn become_task(
     let step = environment::Step { node: inputs.node, allocation, plan, world: &world, step_id };
     let variables = [step.variables(rank), peers.variables(&step, rank, &inherited)];
     let mut changes = Environment::from_pairs(variables.concat())?;
-    let is_torch = options.parallel.mpi == Mpi::Torch;
-    let is_even = world.tasks.is_multiple_of(here);
-    let is_in_blocks = is_even && world.first_rank.is_multiple_of(here);
     for (name, is_unknown) in [
         ("STEPRUN_NTASKS", size.is_none()),
-        ("GROUP_RANK", is_torch && outer.node_rank.is_none() && !is_in_blocks),
-        ("GROUP_WORLD_SIZE", is_torch && outer.nodes.is_none() && !is_even),
+        ("GROUP_RANK", is_torch && node_rank.is_none()),
+        ("GROUP_WORLD_SIZE", is_torch && nodes.is_none()),
     ] {
         if is_unknown {
             changes.set(name.as_ref(), None)?;
@@ -129,12 +136,19 @@ fn become_task(
     Err(program.rejected(errno).into())
 }
 
-/// Where the launcher does not number its nodes, the ranks are taken to be in equal blocks.
-fn world(outer: &Outer, tasks: usize, here: usize, rank: usize) -> World {
-    let first_rank = outer.rank - rank;
-    let node_rank = outer.node_rank.unwrap_or(first_rank / here);
-    let nodes = outer.nodes.unwrap_or(tasks.div_ceil(here).max(node_rank + 1));
-    World { nodes, node_rank, first_rank, tasks }
+fn node_rank(options: &Options, outer: &Outer, nodes: usize, here: usize) -> Option<usize> {
+    match outer.infer_node_rank(nodes, here) {
+        NodeRank::Known(node) => Some(node),
+        NodeRank::Likely(node) => {
+            options.voice().say(&Notice::warning(format!(
+                "rank {} cannot see its node's other ranks in /proc, so its GROUP_RANK={node} is \
+                 right only if {} numbers ranks in blocks",
+                outer.rank, outer.launcher.name
+            )));
+            Some(node)
+        }
+        NodeRank::Unknown => None,
+    }
 }
 
 fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
@@ -166,36 +180,6 @@ fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
     Ok(ranks)
 }
 
-/// Ranks that saw different parts of the node would make plans that do not fit together.
-fn ensure_node_is_whole(outer: &Outer, allocation: &Allocation) -> Result<()> {
-    if outer.copies_here() == 1 {
-        return Ok(());
-    }
-    let launcher = outer.launcher;
-    if let Some(option) = launcher.gpu_split() {
-        let cause = format!("{} has already split the GPUs, by {option}", launcher.name);
-        bail!(Refusal::new(cause).remedy(launcher.keep_gpus_whole.unwrap_or_default()));
-    }
-    if launcher.name != SRUN {
-        return Ok(());
-    }
-    let (ours, steps) =
-        (allocation.gpus.len(), outer::number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0));
-    ensure!(
-        ours >= steps,
-        Refusal::new(format!(
-            "srun has already split the GPUs: this rank has {ours} of the node's {steps}"
-        ))
-        .remedy(outer.launcher.keep_gpus_whole.unwrap_or_default())
-    );
-    ensure!(
-        allocation.cpu_count.is_none() || (outer.launcher.truth)() != Truth::Cpuset,
-        Refusal::new("srun has already split the CPUs, and no cpuset tells which are the job's")
-            .remedy(outer.launcher.keep_cpus_whole)
-    );
-    Ok(())
-}
-
 /// In a Slurm job, mpirun's daemons are tasks of `srun`, and so inherit none of the job's shape.
 fn lost_default(outer: &Outer, Inputs { allocation, request, .. }: Inputs<'_>) -> Option<Notice> {
     let in_step = allocation.slurm.as_ref().is_some_and(|job| job.within_step);
@@ -211,32 +195,6 @@ fn lost_default(outer: &Outer, Inputs { allocation, request, .. }: Inputs<'_>) -
             outer.launcher.name,
             counted(allocation.gpus.len(), "GPU")
         ))
-    })
-}
-
-/// The plan may have failed because the launcher left this rank a part of the node.
-fn with_outer_flags(refusal: Refusal, outer: &Outer, inputs: Inputs<'_>) -> Refusal {
-    let Inputs { allocation, node, .. } = inputs;
-    let (launcher, ranks) = (outer.launcher, outer.copies_here());
-    let could_be_split = |ours: usize, all: usize| ranks > 1 && ours > 0 && ours * ranks <= all;
-    let advice = [
-        (
-            "GPUs",
-            launcher
-                .keep_gpus_whole
-                .filter(|_| could_be_split(allocation.gpus.len(), node.gpus.len())),
-        ),
-        (
-            "CPUs",
-            Some(launcher.keep_cpus_whole)
-                .filter(|_| could_be_split(allocation.cpus.len(), node.cpus().len())),
-        ),
-    ];
-    advice.into_iter().fold(refusal, |refusal, (kind, flag)| match flag {
-        Some(flag) => {
-            refusal.detail(format!("if {} has already split the {kind}: {flag}", launcher.name))
-        }
-        None => refusal,
     })
 }
 

@@ -1,6 +1,6 @@
 //! `--per-rank`, under launchers whose variables are written out here.
 
-use crate::support::{Run, Site};
+use crate::support::{Run, Site, isolated};
 use crate::{beneath, open_mpi, srun, under};
 
 const REPORT: &str = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_LOCAL_RANK $CUDA_VISIBLE_DEVICES";
@@ -153,9 +153,63 @@ fn nodes_are_not_numbered_by_a_guess_that_is_plainly_wrong() {
         under(&format!("{launcher} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
     };
     group(open_mpi(5, 8, 1, 4)).prints(&["1/2"]);
-    group(open_mpi(1, 8, 0, 4)).prints(&["/2"]);
+    group(open_mpi(1, 8, 0, 4)).prints(&["1/2"]);
+    group(open_mpi(3, 8, 0, 4)).prints(&["/2"]);
+    group(open_mpi(2, 8, 0, 2))
+        .prints(&["1/4"])
+        .says(&["only if Open MPI numbers ranks in blocks"]);
     group(open_mpi(4, 7, 0, 3)).prints(&["/"]);
     group(srun(6, 0, [6, 2])).prints(&["1/2"]);
+}
+
+#[test]
+fn a_sibling_tells_a_cyclic_layout_from_blocks() {
+    isolated(|| {
+        let site = Site::new();
+        for (sibling, node) in [(3, "1"), (6, "2")] {
+            let ranks = format!(
+                "{} sleep 1000 & {} steprun --per-rank -O --mpi=torch printenv GROUP_RANK; kill $!",
+                open_mpi(sibling, 8, 1, 2),
+                open_mpi(2, 8, 0, 2)
+            );
+            let daemon = site.shell(&format!("ln -sf /bin/sh orted; ./orted -c '{ranks}'"));
+            let outcome = under("MASTER_ADDR=n1 MASTER_PORT=9", daemon).run();
+            assert_eq!(outcome.prints(&[node]).stderr, "");
+        }
+    });
+}
+
+#[test]
+fn flux_is_asked_whether_a_rank_has_all_the_jobs_gpus() {
+    let site = Site::new().with_gpus(4);
+    let kinds = r#"{"rank": "0,2", "children": {"gpu": "0-3"}}, {"rank": "9000-9001", "children": {"gpu": "2-3"}}"#;
+    site.write("R", format!(r#"{{"execution": {{"R_lite": [{kinds}]}}}}"#));
+    let answers = "case $* in 'job info f1 R') cat R;; 'getattr rank') echo ${BROKER?};; esac";
+    site.write("answers", format!("#!/bin/sh\n{answers}"));
+    site.shell("install answers flux").run().succeeds();
+    let rank = |more: &str| {
+        let task = "FLUX_JOB_ID=f1 FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=1";
+        let script =
+            "PATH=$PWD:$PATH steprun --per-rank -O --gpus-per-task=1 printenv STEPRUN_GPUS";
+        under(&format!("{task} {more}"), site.shell(script)).run()
+    };
+    rank("CUDA_VISIBLE_DEVICES=2,3 BROKER=9001").prints(&["3"]);
+    rank("CUDA_VISIBLE_DEVICES=2,3 BROKER=2").is_refused(&["2 of the node's 4", "gpu-affinity"]);
+    rank("CUDA_VISIBLE_DEVICES=2,3").is_refused(&["may have already split"]);
+    rank("CUDA_VISIBLE_DEVICES=0,1,2,3").prints(&["1"]);
+}
+
+#[test]
+fn under_pals_a_part_of_the_gpus_must_be_stated_to_be_the_jobs() {
+    let site = Site::new().with_gpus(4);
+    site.write("job.json", r#"{"gpus": [2, 3]}"#);
+    let rank = |flags: &str| {
+        let pals = "PALS_RANKID=1 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 CUDA_VISIBLE_DEVICES=2,3";
+        let flags = format!("--per-rank -O --gpus-per-task=1 {flags} printenv STEPRUN_GPUS");
+        under(pals, site.steprun(&flags)).run()
+    };
+    rank("").is_refused(&["2 of the node's 4", "--allocation", "drop mpiexec's --gpu-bind"]);
+    rank("--allocation job.json").prints(&["3"]);
 }
 
 #[test]

@@ -1,0 +1,98 @@
+//! Which node a rank is on, under a launcher that does not number its nodes.
+//!
+//! Such a launcher deals ranks to its nodes in turn, some number at a time: a node's whole share
+//! (block), one (cyclic), or a number between. Each rank that we know of rules some numbers out.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{Launcher, Outer};
+use crate::allocation::ancestors::Process;
+
+/// How long the launcher may take to start the node's other ranks.
+const PATIENCE: Duration = Duration::from_secs(2);
+const LOOK_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeRank {
+    Known(usize),
+    /// Several deals fit what can be seen. This is by the one in the largest blocks.
+    Likely(usize),
+    /// No even deal fits.
+    Unknown,
+}
+
+/// A process's rank and local rank.
+type Ranks = (usize, usize);
+
+impl Outer {
+    /// Among `nodes` that have `here` ranks each.
+    pub fn infer_node_rank(&self, nodes: usize, here: usize) -> NodeRank {
+        let own = (self.rank, self.local_rank.unwrap_or(0));
+        let mut found = node_of(&[own], nodes, here);
+        let is_open = |found| matches!(found, NodeRank::Likely(_));
+        let Some(daemon) = is_open(found).then(|| self.launcher.daemon()).flatten() else {
+            return found;
+        };
+        let deadline = Instant::now() + PATIENCE;
+        while is_open(found) && Instant::now() < deadline {
+            thread::sleep(LOOK_INTERVAL);
+            let siblings = daemon.children().filter_map(|child| self.launcher.ranks_of(&child));
+            found = node_of(&siblings.chain([own]).collect::<Vec<_>>(), nodes, here);
+        }
+        found
+    }
+}
+
+impl Launcher {
+    /// Until it has exec'd, a child has its daemon's variables, which may be an outer launch's.
+    fn ranks_of(&self, process: &Process) -> Option<Ranks> {
+        let environment = process.environment().filter(|_| !self.runs_as(process))?;
+        let value = |name: &&str| {
+            environment.split('\0').find_map(|it| it.strip_prefix(name)?.strip_prefix('='))
+        };
+        let number = |names: &[&str]| names.iter().find_map(value)?.parse().ok();
+        number(self.rank).zip(number(self.local_rank))
+    }
+}
+
+/// The node that all of `seen` are on.
+fn node_of(seen: &[Ranks], nodes: usize, here: usize) -> NodeRank {
+    let dealt = |at_a_time: usize| {
+        let node = seen.first()?.0 / at_a_time % nodes;
+        let rank_of =
+            |local: usize| (local / at_a_time * nodes + node) * at_a_time + local % at_a_time;
+        seen.iter().all(|&(rank, local)| local < here && rank_of(local) == rank).then_some(node)
+    };
+    let mut fitting = (1..=here).rev().filter(|&size| here.is_multiple_of(size)).filter_map(dealt);
+    match fitting.next() {
+        None => NodeRank::Unknown,
+        Some(node) if fitting.all(|other| other == node) => NodeRank::Known(node),
+        Some(node) => NodeRank::Likely(node),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_deal_gives_a_wrong_node_and_a_nodes_ranks_settle_it() {
+        for (nodes, here) in (1..=9).flat_map(|nodes| (1..=8usize).map(move |here| (nodes, here))) {
+            for at_a_time in (1..=here).filter(|&size| here.is_multiple_of(size)) {
+                let mut on_node: Vec<Vec<Ranks>> = vec![Vec::new(); nodes];
+                for rank in 0..nodes * here {
+                    let ranks = &mut on_node[rank / at_a_time % nodes];
+                    ranks.push((rank, ranks.len()));
+                }
+                for (node, ranks) in on_node.iter().enumerate() {
+                    assert_eq!(node_of(ranks, nodes, here), NodeRank::Known(node));
+                    for alone in ranks.chunks(1).map(|one| node_of(one, nodes, here)) {
+                        let is_open = matches!(alone, NodeRank::Likely(_));
+                        assert!(is_open || alone == NodeRank::Known(node));
+                    }
+                }
+            }
+        }
+    }
+}
