@@ -1,5 +1,7 @@
 //! Checks a grant against the kernel and the inherited visibility variables. It only narrows.
 
+use anyhow::Result;
+
 use super::grant::{Fact, Grant, spell_cpus};
 use super::{Allocation, Context};
 use crate::message::{Notice, Refusal, counted};
@@ -7,13 +9,13 @@ use crate::node::{Gpu, NodeIndex, spell_gpus, visibility};
 
 const MAX_JOB_ID_BYTES: usize = 200;
 
-pub fn with_kernel(grant: Grant, context: Context) -> Result<Allocation, Refusal> {
+pub fn with_kernel(grant: Grant, context: Context) -> Result<Allocation> {
     let mut allocation = Allocation::default();
     if let Some(job) = &grant.job {
         check_job_id(job)?;
     }
     settle_cpus(&mut allocation, &grant, context)?;
-    settle_cpu_count(&mut allocation, &grant, context);
+    settle_cpu_count(&mut allocation, &grant, context)?;
     settle_gpus(&mut allocation, &grant, context)?;
     narrow_to_visible(&mut allocation, &grant, context)?;
     settle_memory(&mut allocation, &grant, context);
@@ -78,8 +80,12 @@ fn settle_cpus(
     Ok(())
 }
 
-fn settle_cpu_count(allocation: &mut Allocation, grant: &Grant, Context { node, .. }: Context) {
-    let Some(Fact { value: count, source }) = &grant.cpu_count else { return };
+fn settle_cpu_count(
+    allocation: &mut Allocation,
+    grant: &Grant,
+    Context { node, .. }: Context,
+) -> Result<()> {
+    let Some(Fact { value: count, source }) = &grant.cpu_count else { return Ok(()) };
     let cpus = &allocation.cpus;
     let gives = format!("{source} gives {}", counted(*count, "CPU"));
     if *count > cpus.len() && !grant.within_task {
@@ -88,9 +94,8 @@ fn settle_cpu_count(allocation: &mut Allocation, grant: &Grant, Context { node, 
     }
     // Sites often count a core as one CPU, and bind the job to all of its threads.
     let is_bound = grant.cpus.is_some() || *cpus != node.cpus();
-    let cores = node.cores.iter().filter(|core| core.intersects(cpus)).count();
-    if *count >= cpus.len() || is_bound && *count >= cores {
-        return;
+    if *count >= cpus.len() || is_bound && *count >= node.count_cores(cpus)? {
+        return Ok(());
     }
     allocation.notices.push(Notice::note(format!(
         "{gives} but no set: keeping to {count} of {}, which are not this job's alone",
@@ -98,6 +103,7 @@ fn settle_cpu_count(allocation: &mut Allocation, grant: &Grant, Context { node, 
     )));
     allocation.cpu_count = Some(*count);
     allocation.sources.cpu_count = Some(source.clone());
+    Ok(())
 }
 
 fn settle_gpus(

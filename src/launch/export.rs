@@ -86,7 +86,7 @@ pub fn ensure_not_planned(who: &str, name: &OsStr, planned: &[Variable]) -> Resu
 }
 
 pub fn assignment(text: &[u8]) -> Option<(&OsStr, &OsStr)> {
-    let at = memchr::memchr(b'=', text)?;
+    let at = equals_sign(text)?;
     Some((OsStr::from_bytes(&text[..at]), OsStr::from_bytes(&text[at + 1..])))
 }
 
@@ -105,7 +105,12 @@ fn entry(name: &OsStr, value: Option<&OsStr>) -> Result<CString> {
 
 fn name_of(entry: &CStr) -> &[u8] {
     let bytes = entry.to_bytes();
-    &bytes[..memchr::memchr(b'=', bytes).unwrap_or(bytes.len())]
+    &bytes[..equals_sign(bytes).unwrap_or(bytes.len())]
+}
+
+/// Not by `memchr`, whose first call runs `cpuid`: in a virtual machine, a fiftieth of a launch.
+fn equals_sign(text: &[u8]) -> Option<usize> {
+    text.iter().position(|&byte| byte == b'=')
 }
 
 /// Splits at commas. A value that starts with a quote runs to its twin, commas and all.

@@ -12,6 +12,13 @@ use crate::units::CpuSet;
 impl Node {
     /// The node in its canonical order, or what is contradictory in it.
     pub(super) fn checked(mut self) -> Result<Self> {
+        self.check_layout()?;
+        self.check_gpus(&self.cpus())?;
+        self.check_identities()?;
+        Ok(self)
+    }
+
+    pub(super) fn check_layout(&mut self) -> Result<()> {
         ensure!(
             !self.cores.is_empty(),
             "it has no cores\nlist each core's CPUs, as in \"cores\": [\"0,2\", \"1,3\"]"
@@ -32,9 +39,7 @@ impl Node {
         if let Some(numa) = self.numa.last().filter(|numa| numa.id >= MAX_CPUS) {
             bail!("NUMA node {} is past the limit of {MAX_CPUS}", numa.id);
         }
-        self.check_gpus(&cpus)?;
-        self.check_identities()?;
-        Ok(self)
+        Ok(())
     }
 
     /// The ledger would take two GPUs of one identity for one.

@@ -1,12 +1,30 @@
 //! Facts that cost too much to gather on every launch, and are fetched when a step needs them.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::tree::Tree;
 use super::{Gpu, Node, NodeIndex, Part, Vendor, discover, nvml, spell_gpus};
 use crate::message::{Notice, Refusal};
+use crate::units::CpuSet;
 
 impl Node {
+    /// Fills in an outline. CPUs that share no core with those `wanted` still stand as cores.
+    pub fn learn_layout(&mut self, wanted: &CpuSet) -> Result<()> {
+        if self.is_outline {
+            discover::cpus::fill_in(&Tree::live(), self, wanted)?;
+            self.check_layout().context("sysfs")?;
+        }
+        Ok(())
+    }
+
+    /// How many cores have one of `cpus`, even in an outline.
+    pub fn count_cores(&self, cpus: &CpuSet) -> Result<usize> {
+        if self.is_outline {
+            return discover::cpus::count_cores(&Tree::live(), cpus);
+        }
+        Ok(self.cores.iter().filter(|core| core.intersects(cpus)).count())
+    }
+
     /// Fills in the UUIDs that NVIDIA's procfs leaves out until a GPU has been initialised.
     pub fn learn_uuids(&mut self) -> Result<(), Refusal> {
         for index in self.gpu_indices() {

@@ -45,6 +45,8 @@ pub struct Node {
     pub sockets: Vec<CpuSet>,
     pub l3: Vec<CpuSet>,
     pub numa: Vec<Numa>,
+    /// The four above are still to be read, and until then each CPU stands as a core.
+    pub is_outline: bool,
     pub gpus: Vec<Gpu>,
     /// GPUs that no step is given, but that tasks can open, so that their runtimes count them:
     /// integrated graphics, and those that the `[[gpu]]` entries leave out.
@@ -73,6 +75,11 @@ impl Node {
     /// This machine. `configured` GPUs replace the discovered ones.
     pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self> {
         discover::node(&Tree::live(), configured, Effort::Launch)
+    }
+
+    /// The same, less what [`Node::learn_layout`] adds: on a large node that is most of a launch.
+    pub fn outline(configured: Option<&[GpuEntry]>) -> Result<Self> {
+        discover::node(&Tree::live(), configured, Effort::Outline)
     }
 
     /// This machine, with all that its drivers can tell, however long they take.

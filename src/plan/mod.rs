@@ -7,6 +7,7 @@ mod confinement;
 mod context;
 mod cpus;
 mod gpus;
+mod layout;
 mod lists;
 mod mem_bind;
 mod memory;
@@ -16,6 +17,7 @@ mod transport;
 mod variables;
 
 use self::context::{Context, Findings};
+pub use self::layout::layout_needed;
 use self::shape::Shape;
 use crate::allocation::Allocation;
 use crate::config::{Config, DeviceScope};

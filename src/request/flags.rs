@@ -69,7 +69,7 @@ pub struct PlacementFlags {
     #[arg(long, value_name = "HINT", help_heading = CPUS)]
     hint: Option<String>,
     /// [verbose,] none, threads, cores, sockets, ldoms, rank_ldom, {map,mask}_{cpu,ldom}:LIST
-    #[arg(long, value_name = "BINDING", help_heading = CPUS)]
+    #[arg(long, alias = "cpu_bind", value_name = "BINDING", help_heading = CPUS)]
     cpu_bind: Option<String>,
     /// Deal CPUs over NODES[:SOCKETS[:CORES]], each block, cyclic or fcyclic
     #[arg(short = 'm', long, value_name = "ORDER", help_heading = CPUS)]
@@ -91,7 +91,7 @@ pub struct PlacementFlags {
     #[arg(long, value_name = "SIZE", help_heading = MEMORY)]
     mem_per_gpu: Option<String>,
     /// [verbose,][prefer,] local, rank, map_mem:LIST, mask_mem:LIST or none
-    #[arg(long, value_name = "BINDING", help_heading = MEMORY)]
+    #[arg(long, alias = "mem_bind", value_name = "BINDING", help_heading = MEMORY)]
     mem_bind: Option<String>,
 
     /// Hold nothing, and wait for nothing

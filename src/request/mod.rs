@@ -148,6 +148,19 @@ impl Request {
         value(&self.nodes).copied()
     }
 
+    /// Whether it says nothing of CPUs or GPUs. Every field is named, so that a new one is judged.
+    pub fn is_for_one_plain_task(&self) -> bool {
+        let is_one = |count: &Option<Given<usize>>| value(count).is_none_or(|&count| count == 1);
+        matches!(self, Self {
+            nodes, tasks, tasks_per_node, tasks_per_socket: None, tasks_per_core: None,
+            tasks_per_gpu: None, gpus: None, gpus_per_node: None, gpus_per_socket: None,
+            gpus_per_task: None, gpu_bind: None, gres_flags: None, cpus_per_task: None,
+            cpus_per_gpu: None, threads_per_core: None, one_core_per_socket: false, cpu_bind: None,
+            distribution: None, overcommit: _, omp: false, memory: _, mem_bind: None, overlap: _,
+            exact: false, verbose: _,
+        } if [nodes, tasks, tasks_per_node].into_iter().all(is_one))
+    }
+
     /// Makes this the request of one of `nodes` nodes, which runs `tasks` of the step's tasks.
     pub fn narrow_to_node(&mut self, tasks: usize, nodes: usize) -> Result<(), Refusal> {
         let spelling = format!("{} on this node", counted(tasks, "task"));

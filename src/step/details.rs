@@ -1,30 +1,35 @@
-//! The facts about GPUs that are slow to get, fetched only for a step whose plan turns on them.
+//! The facts that are slow to get, fetched only for a step whose plan turns on them.
 
-use crate::allocation::Allocation;
-use crate::config::{Config, GpuIds};
+use anyhow::Result;
+
+use super::Options;
+use super::facts::Facts;
+use crate::config::GpuIds;
 use crate::message::{Refusal, Voice};
-use crate::node::Node;
-use crate::plan::{self, Enforceable, Held, Inputs};
-use crate::request::Request;
+use crate::plan::{self, Enforceable, Held};
 
-pub fn learn(
-    node: &mut Node,
-    allocation: &Allocation,
-    config: &Config,
-    request: &Request,
-    voice: Voice,
-) -> Result<(), Refusal> {
-    if config.gres.ids == GpuIds::Uuid && !allocation.gpus.is_empty() {
-        node.learn_uuids()?;
+pub fn learn_layout(facts: &mut Facts, options: &Options, may_have_more_tasks: bool) -> Result<()> {
+    let Facts { config, node, allocation, request } = facts;
+    let wanted = match plan::layout_needed(node, allocation, config, request) {
+        _ if options.shows_plan() => node.cpus(),
+        Some(needed) => needed,
+        None if may_have_more_tasks => allocation.cpus.clone(),
+        None => return Ok(()),
+    };
+    node.learn_layout(&wanted)
+}
+
+pub fn learn_of_gpus(facts: &mut Facts, voice: Voice) -> Result<(), Refusal> {
+    if facts.config.gres.ids == GpuIds::Uuid && !facts.allocation.gpus.is_empty() {
+        facts.node.learn_uuids()?;
     }
     // Links choose among GPUs, so they matter to a step that takes several, but not all.
-    let several = 2..allocation.gpus.len();
-    if !several.is_empty() && node.may_learn_links() {
-        let enforceable = &Enforceable::nothing("");
-        let inputs = Inputs { node, allocation, config, request, enforceable };
-        if plan::plan(inputs, &Held::default()).is_ok_and(|plan| several.contains(&plan.gpus.len()))
-        {
-            voice.say_all(&node.learn_links());
+    let several = 2..facts.allocation.gpus.len();
+    if !several.is_empty() && facts.node.may_learn_links() {
+        let count = plan::plan(facts.inputs(&Enforceable::nothing("")), &Held::default())
+            .map(|plan| plan.gpus.len());
+        if count.is_ok_and(|count| several.contains(&count)) {
+            voice.say_all(&facts.node.learn_links());
         }
     }
     Ok(())

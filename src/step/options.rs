@@ -88,6 +88,11 @@ impl Options {
         self.step.dry_run || self.inputs.topology.is_some()
     }
 
+    /// Whether someone will see the whole plan, with its reasons.
+    pub fn shows_plan(&self) -> bool {
+        self.is_dry_run() || self.step.verbose > 0 || self.inputs.status_fd.is_some()
+    }
+
     /// As under torchrun, a failure ends the step: the others would wait in a collective.
     pub fn ending(&self) -> EndingFlags {
         let implied = (self.parallel.mpi == Mpi::Torch).then_some(1);

@@ -26,7 +26,8 @@ pub struct Post<'a> {
     pub launcher_group: Pid,
 }
 
-pub fn run(step: Step<'_>, host: &Host) -> Result<u8> {
+/// There is no `host` only if the plan confines nothing.
+pub fn run(step: Step<'_>, host: Option<&Host>) -> Result<u8> {
     let signals = Signals::block()?;
     let status = run_and_clean_up(step, host, &signals)?;
     if status == exit::for_signal(libc::SIGINT) {
@@ -36,8 +37,8 @@ pub fn run(step: Step<'_>, host: &Host) -> Result<u8> {
 }
 
 /// Values are dropped from the bottom up: processes end, then cgroups go, and the hold goes last.
-fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8> {
-    let cgroups = StepCgroups::create(host, step.node, &step.plan)?;
+fn run_and_clean_up(step: Step<'_>, host: Option<&Host>, signals: &Signals) -> Result<u8> {
+    let cgroups = host.map_or(Ok(None), |host| StepCgroups::create(host, step.node, &step.plan))?;
     let mut descendants = Descendants::adopt(signals, step.voice)?;
     let terminal = terminal(step.options)?;
     let terminal = terminal.as_ref().inspect(|terminal| terminal.enter());

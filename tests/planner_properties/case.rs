@@ -57,9 +57,12 @@ impl Case {
         self.plan_where(&Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) }, held)
     }
 
+    pub fn request(&self) -> Result<Request, NoPlan> {
+        Request::new(&parse(&self.flags), &self.allocation.inherited).map_err(NoPlan::Refused)
+    }
+
     pub fn plan_where(&self, enforceable: &Enforceable, held: &Held) -> Result<Plan, NoPlan> {
-        let request = &Request::new(&parse(&self.flags), &self.allocation.inherited)
-            .map_err(NoPlan::Refused)?;
+        let request = &self.request()?;
         let Self { node, allocation, config, .. } = self;
         plan::plan(Inputs { node, allocation, config, request, enforceable }, held)
     }

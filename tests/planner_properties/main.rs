@@ -3,5 +3,6 @@
 mod case;
 mod invariants;
 mod locality;
+mod partial_layout;
 mod random;
 mod side_by_side;

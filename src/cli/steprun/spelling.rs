@@ -10,15 +10,10 @@ use super::lacking;
 use crate::step::Options;
 
 pub fn command() -> Command {
-    let with_old_spelling = |flag: Arg| match flag.get_long() {
-        Some("cpu-bind") => flag.alias("cpu_bind"),
-        Some("mem-bind") => flag.alias("mem_bind"),
-        _ => flag,
-    };
     // srun's --threads would otherwise be taken as short for --threads-per-core.
     let threads =
         Arg::new("threads").long("threads").hide(true).value_parser(lacking::refuse_threads);
-    Options::command().mut_args(with_old_spelling).arg(threads)
+    Options::command().arg(threads)
 }
 
 pub fn options(words: &[OsString]) -> Result<Options> {

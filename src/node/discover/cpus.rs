@@ -7,6 +7,7 @@ use crate::node::{Node, Numa};
 use crate::units::CpuSet;
 
 const CPUS: &str = "sys/devices/system/cpu";
+const ONLINE: &str = "sys/devices/system/cpu/online";
 const NUMA_NODES: &str = "sys/devices/system/node";
 
 const CORE: [&str; 2] = ["thread_siblings_list", "thread_siblings"];
@@ -14,30 +15,48 @@ const SOCKET: [&str; 2] = ["core_siblings_list", "core_siblings"];
 const CACHE: [&str; 2] = ["shared_cpu_list", "shared_cpu_map"];
 const NUMA: [&str; 2] = ["cpulist", "cpumap"];
 
-pub fn layout(root: &Tree) -> Result<Node> {
-    let tree = root.directory(CPUS)?.with_context(|| {
+/// The online CPUs, each standing as a core.
+pub fn outline(root: &Tree) -> Result<Node> {
+    let online = root.cpu_list(ONLINE)?.with_context(|| {
         let remedy =
             if root.live { "mount sysfs" } else { "name the directory that holds sys and proc" };
-        format!("{}\n{remedy}", root.missing(CPUS))
+        format!("{}\n{remedy}", root.missing(if root.has(CPUS) { ONLINE } else { CPUS }))
     })?;
-    let online = tree.cpu_list("online")?.with_context(|| tree.missing("online"))?;
-    let first = online.first().with_context(|| tree.path_of("online lists no CPU"))?;
-    Ok(Node {
-        cores: cores(&tree, &online, first)?,
-        sockets: groups(&online, |cpu| siblings(&tree, cpu, SOCKET).map(Some))?,
-        l3: l3(&tree, &online, first)?,
-        numa: numa(root, &online)?,
-        ..Node::default()
-    })
+    ensure!(!online.is_empty(), "{} lists no CPU", root.path_of(ONLINE));
+    Ok(Node { cores: singly(&online).collect(), is_outline: true, ..Node::default() })
 }
 
-/// Asks for the group of each CPU that is not yet in one.
+/// Reads the sockets and NUMA nodes, and the cores and caches of the CPUs that are `wanted`.
+pub fn fill_in(root: &Tree, node: &mut Node, wanted: &CpuSet) -> Result<()> {
+    let tree = root.directory(CPUS)?.with_context(|| root.missing(CPUS))?;
+    let online = node.cpus();
+    node.cores = cores(&tree, &online, wanted)?;
+    node.cores.extend(singly(&(&online - &node.cpus())));
+    node.sockets = groups(&online, &online, |cpu| siblings(&tree, cpu, SOCKET).map(Some))?;
+    node.l3 = l3(&tree, &online, wanted)?;
+    node.numa = numa(root, &online)?;
+    node.is_outline = false;
+    Ok(())
+}
+
+/// How many cores have one of `cpus`.
+pub fn count_cores(root: &Tree, cpus: &CpuSet) -> Result<usize> {
+    let tree = root.directory(CPUS)?.with_context(|| root.missing(CPUS))?;
+    Ok(cores(&tree, cpus, cpus)?.len())
+}
+
+fn singly(cpus: &CpuSet) -> impl Iterator<Item = CpuSet> {
+    cpus.iter().map(|cpu| CpuSet::from_iter([cpu]))
+}
+
+/// Asks for the group of each CPU that is `wanted` and not yet in one.
 fn groups(
     online: &CpuSet,
+    wanted: &CpuSet,
     mut group_of: impl FnMut(usize) -> Result<Option<CpuSet>>,
 ) -> Result<Vec<CpuSet>> {
     let (mut groups, mut seen) = (Vec::new(), CpuSet::new());
-    for cpu in online.iter() {
+    for cpu in wanted.iter() {
         if !seen.contains(cpu)
             && let Some(group) = group_of(cpu)?
         {
@@ -56,24 +75,26 @@ fn siblings(tree: &Tree, cpu: usize, files: [&str; 2]) -> Result<CpuSet> {
     Ok(group)
 }
 
-fn cores(tree: &Tree, online: &CpuSet, first: usize) -> Result<Vec<CpuSet>> {
+fn cores(tree: &Tree, online: &CpuSet, wanted: &CpuSet) -> Result<Vec<CpuSet>> {
+    let Some(first) = wanted.first() else { return Ok(Vec::new()) };
     let first_core = siblings(tree, first, CORE)?;
     // A kernel whose scheduler was built without SMT says 0 too, hence the look at one core.
     let single_threaded = first_core.len() == 1
-        && online.len() > 2
+        && wanted.len() > 2
         && tree.text("smt/active")?.is_some_and(|active| active == "0");
-    groups(online, |cpu| match cpu {
+    groups(online, wanted, |cpu| match cpu {
         _ if cpu == first => Ok(Some(first_core.clone())),
         _ if single_threaded => Ok(Some(CpuSet::from_iter([cpu]))),
         _ => siblings(tree, cpu, CORE).map(Some),
     })
 }
 
-fn l3(tree: &Tree, online: &CpuSet, first: usize) -> Result<Vec<CpuSet>> {
+fn l3(tree: &Tree, online: &CpuSet, wanted: &CpuSet) -> Result<Vec<CpuSet>> {
+    let Some(first) = online.first() else { return Ok(Vec::new()) };
     // It follows L1d, L1i and L2, unless L1 is unified or L2 is split.
     for index in [3, 2, 4] {
         if tree.text(&format!("cpu{first}/cache/index{index}/level"))?.is_some_and(|it| it == "3") {
-            return groups(online, |cpu| {
+            return groups(online, wanted, |cpu| {
                 let group = tree.cpus(&format!("cpu{cpu}/cache/index{index}"), CACHE)?;
                 // The low-power cores of a hybrid CPU have caches, but no L3.
                 let caches = format!("cpu{cpu}/cache");

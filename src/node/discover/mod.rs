@@ -2,7 +2,7 @@
 
 pub mod amd;
 mod configured;
-mod cpus;
+pub mod cpus;
 mod drm;
 mod intel;
 mod nvidia;
@@ -36,16 +36,21 @@ impl Found {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
+    /// As `Launch`, but the CPUs are only listed.
+    Outline,
     /// The PCI bus is searched for GPUs without a driver only if the drivers have none.
     Launch,
     Survey,
 }
 
 pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Result<Node> {
-    let mut node = cpus::layout(tree)?;
+    let mut node = cpus::outline(tree)?;
     (node.name, node.memory) = if tree.live { live_facts()? } else { recorded_facts(tree)? };
     node.live = tree.live;
     let online = node.cpus();
+    if effort != Effort::Outline {
+        cpus::fill_in(tree, &mut node, &online)?;
+    }
     if configured.is_some_and(<[_]>::is_empty) {
         node.unlisted = one_for_each_driver(tree);
     } else if let Some(entries) = configured {

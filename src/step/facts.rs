@@ -1,0 +1,77 @@
+//! All that a step is planned from: the site's config, the node, the job and the request.
+
+use anyhow::Result;
+use nix::unistd::getuid;
+
+use super::mpi::Mpi;
+use super::{Options, details};
+use crate::allocation::{Allocation, AllocationFile, Truth, User};
+use crate::config::{Config, Visible};
+use crate::message::Notice;
+use crate::node::Node;
+use crate::outer::{self, Spread};
+use crate::plan::{Enforceable, Inputs};
+use crate::request::Request;
+
+pub struct Facts {
+    pub config: Config,
+    pub node: Node,
+    pub allocation: Allocation,
+    pub request: Request,
+}
+
+impl Facts {
+    pub fn gather(
+        options: &Options,
+        file: Option<AllocationFile>,
+        spread: Option<&Spread>,
+    ) -> Result<Self> {
+        let voice = options.voice();
+        let config = load_config(options, file.as_ref().and_then(|file| file.user.as_ref()))?;
+        let gpus = config.gpus.as_deref();
+        let (node, truth) = match &options.inputs.topology {
+            Some(path) => (Node::load(path)?, Truth::Described),
+            None if options.parallel.per_rank => (Node::outline(gpus)?, outer::truth()),
+            None => (Node::outline(gpus)?, Truth::Process),
+        };
+        if truth == Truth::Described && gpus.is_some_and(|gpus| !gpus.is_empty()) {
+            voice.say(&Notice::note(
+                "the config's [[gpu]] entries do not apply to a described node",
+            ));
+        }
+        let mut allocation = Allocation::find(&node, file, truth)?;
+        spread.inspect(|spread| spread.restore_defaults(&mut allocation));
+        if !options.parallel.per_rank {
+            voice.say_all(node.notices.iter().chain(&allocation.notices));
+        }
+        let request = Request::new(&options.placement, &allocation.inherited)?;
+        let mut facts = Self { config, node, allocation, request };
+        // An outer launcher's count of tasks is yet to be put in the request.
+        details::learn_layout(&mut facts, options, options.parallel.per_rank || spread.is_some())?;
+        details::learn_of_gpus(&mut facts, voice)?;
+        Ok(facts)
+    }
+
+    pub fn inputs<'a>(&'a self, enforceable: &'a Enforceable) -> Inputs<'a> {
+        let Self { config, node, allocation, request } = self;
+        Inputs { node, allocation, config, request, enforceable }
+    }
+}
+
+fn load_config(options: &Options, user: Option<&User>) -> Result<Config> {
+    let file = options.inputs.config.as_deref();
+    let mut config = match user {
+        _ if options.inputs.topology.is_some() => Config::load_alone(file)?,
+        Some(_) if getuid().is_root() => Config::load_as_root(file)?,
+        _ => Config::load(file)?,
+    };
+    if let Some(user) = user {
+        config.apply_variables(|name| user.env.get(name).map(Into::into))?;
+    }
+    if options.parallel.mpi == Mpi::Torch && options.policy.gpu_visible.is_none() {
+        config.apply_flag("gres.visible", "--mpi=torch", Some(Visible::Step))?;
+    }
+    config.apply_flags(&options.policy)?;
+    config.confine.required &= options.inputs.topology.is_none();
+    Ok(config)
+}
