@@ -19,9 +19,13 @@ pub fn layout_needed(
         && allocation.cpu_count.is_none()
         && config.cpu.threads_per_core.is_none()
         && config.cpu.reserve_per_gpu == 0;
-    match request.threads_per_core {
+    if takes_the_job_as_it_is {
+        return None;
+    } else if request.threads_per_core.is_some() {
         // It is checked against the node's widest core.
-        Some(_) => Some(node.cpus()),
-        None => (!takes_the_job_as_it_is).then(|| allocation.cpus.clone()),
+        return Some(node.cpus());
     }
+    // Several GPUs are put in the order of the CPUs beside them, the job's or not.
+    let to_order = allocation.gpus.iter().filter(|_| allocation.gpus.len() > 1);
+    Some(to_order.map(|&gpu| &node[gpu].cpus).chain([&allocation.cpus]).collect())
 }

@@ -13,7 +13,7 @@ pub fn learn_layout(facts: &mut Facts, options: &Options, may_have_more_tasks: b
     let wanted = match plan::layout_needed(node, allocation, config, request) {
         _ if options.shows_plan() => node.cpus(),
         Some(needed) => needed,
-        None if may_have_more_tasks => allocation.cpus.clone(),
+        None if may_have_more_tasks => node.cpus(),
         None => return Ok(()),
     };
     node.learn_layout(&wanted)
