@@ -9,6 +9,7 @@ mod drivers;
 mod gres_conf;
 mod hostile;
 mod kernel;
+mod large;
 mod machine;
 mod picture;
 mod recorded;

@@ -62,3 +62,14 @@ fn the_layout_that_a_launch_reads_gives_the_same_plan_as_the_whole() {
     }
     assert!(with_none > 50 && with_part > 50, "{with_none} {with_part}");
 }
+
+#[test]
+fn the_cpus_that_order_a_jobs_gpus_are_read_though_they_are_not_its_own() {
+    let node = r#"{"version": 1, "cores": ["0", "1", "2", "3", "4", "5"], "l3": ["0-1", "2-3", "4-5"],
+        "gpus": [{"cpus": "2-3"}, {"cpus": "4-5"}]}"#;
+    let mut case = Case::new(Node::parse(node).unwrap(), "-O -n4 --ntasks-per-gpu=2");
+    case.allocation.cpus = "2-3".parse().unwrap();
+    let request = case.request().unwrap();
+    let wanted = plan::layout_needed(&case.node, &case.allocation, &case.config, &request);
+    assert_eq!(wanted, "2-5".parse().ok());
+}
