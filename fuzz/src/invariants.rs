@@ -2,15 +2,15 @@
 
 use std::sync::LazyLock;
 
-use clap::{Args, Command, FromArgMatches};
 use steprun::allocation::Allocation;
 use steprun::config::{Config, DeviceScope, GpuIds, Visible};
-use steprun::node::{Gpu, Node, NodeIndex, visibility};
+use steprun::node::{Gpu, Node, visibility};
 use steprun::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan, Task};
 use steprun::report::{self, picture};
 use steprun::request::{PlacementFlags, Request, asked, value};
 use steprun::units::CpuSet;
 
+use crate::common::{ANYTHING, check_bounds, flags, whole_job};
 use crate::support::assert_printable;
 
 /// Plans for more tasks are checked, but not made twice or printed: that would only slow the search.
@@ -23,27 +23,10 @@ pub struct Case<'a> {
     pub enforceable: Enforceable,
 }
 
-pub fn flags(line: &str) -> PlacementFlags {
-    static COMMAND: LazyLock<std::sync::Mutex<Command>> = LazyLock::new(|| {
-        let command = Command::new("steprun").no_binary_name(true).args_override_self(true);
-        PlacementFlags::augment_args(command).into()
-    });
-    let matches = COMMAND.lock().unwrap().try_get_matches_from_mut(line.split_whitespace());
-    PlacementFlags::from_arg_matches(&matches.unwrap()).unwrap()
-}
-
 impl<'a> Case<'a> {
     /// A manager's job that has the whole node, on a host that can enforce everything.
     pub fn whole(node: &'a Node) -> Self {
-        let allocation = Allocation {
-            manager: Some("file"),
-            cpus: node.cpus(),
-            gpus: node.gpu_indices().collect(),
-            openable_gpus: node.gpu_indices().collect(),
-            ..Allocation::default()
-        };
-        let enforceable = Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) };
-        Self { node, allocation, config: Config::default(), enforceable }
+        Self { node, allocation: whole_job(node), config: Config::default(), enforceable: ANYTHING }
     }
 
     pub fn try_usual_steps(&self) {
@@ -72,7 +55,7 @@ impl<'a> Case<'a> {
                 return None;
             }
         };
-        self.check_bounds(&plan, held);
+        check_bounds(node, allocation, &plan, held);
         check_request(request, &plan);
         if plan.tasks.len() <= MOST_TASKS_PRINTED {
             assert_eq!(plan::plan(inputs, held).as_ref(), Ok(&plan));
@@ -89,31 +72,6 @@ impl<'a> Case<'a> {
             );
         }
         Some(plan)
-    }
-
-    /// Nothing is outside the job, or another step's.
-    fn check_bounds(&self, plan: &Plan, held: &Held) {
-        let (job, hold) = (&self.allocation, &plan.hold);
-        assert!(plan.cpus.is_subset(&job.cpus) && is_within(&plan.gpus, &job.gpus));
-        assert!(hold.cpus.is_subset(&job.cpus) && is_within(&hold.gpus, &plan.gpus));
-        assert!(hold.cpus.is_empty() || plan.cpus.is_subset(&hold.cpus));
-        assert!(plan.cpus.len() <= job.cpu_count.unwrap_or(usize::MAX));
-        for others in [&held.all, &held.awaited] {
-            assert!(!hold.cpus.intersects(&others.cpus));
-            assert!(hold.gpus.iter().all(|gpu| !others.gpus.contains(gpu)));
-        }
-        if let Some(memory) = job.memory.or(self.node.memory).filter(|_| hold.memory.0 > 0) {
-            assert!(hold.memory.0 <= memory.0 - held.all.memory.0);
-        }
-        if job.manager.is_none() {
-            assert!(!plan.cpus.intersects(&held.by_other_users.cpus));
-            assert!(plan.gpus.iter().all(|gpu| !held.by_other_users.gpus.contains(gpu)));
-        }
-        for task in &plan.tasks {
-            assert!(!task.cpus.is_empty() && task.cpus.is_subset(&plan.cpus));
-            assert!(is_within(&task.gpus, &plan.gpus));
-            assert_eq!(task.gpus.is_empty(), plan.gpus.is_empty());
-        }
     }
 
     /// Its variables, read as the runtimes read them behind the device filter, show just its GPUs.
@@ -161,9 +119,4 @@ fn check_request(request: &Request, plan: &Plan) {
 pub fn check_picture(picture: &str) {
     assert_printable(picture);
     assert!(picture.lines().all(|line| line.chars().count() <= 100), "{picture}");
-}
-
-/// Also ascending, with none twice.
-pub fn is_within(some: &[NodeIndex], all: &[NodeIndex]) -> bool {
-    some.is_sorted_by(|one, next| one < next) && some.iter().all(|gpu| all.contains(gpu))
 }

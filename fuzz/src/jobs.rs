@@ -5,7 +5,8 @@ use steprun::config::GpuIds;
 use steprun::node::visibility;
 use steprun::node::{Node, NodeIndex};
 
-use crate::invariants::{Case, is_within};
+use crate::common::is_within;
+use crate::invariants::Case;
 use crate::support::{NODES, file_with};
 
 type Variables = Vec<(String, String)>;

@@ -1,6 +1,8 @@
 //! One libFuzzer program for all targets. `fuzz/run` builds and drives it.
 #![no_main]
 
+#[path = "../../tests/planner_properties/common.rs"]
+mod common;
 mod dice;
 mod invariants;
 mod jobs;

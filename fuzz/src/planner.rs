@@ -7,12 +7,13 @@ use clap::FromArgMatches;
 use steprun::allocation::InheritedFlag;
 use steprun::config::{BadBinding, Config, CpuUnit, DeviceScope, Inherit, Visible};
 use steprun::node::{Gpu, Node, NodeIndex, Numa, Vendor};
-use steprun::plan::{Enforceable, Held, Resources};
+use steprun::plan::{Enforceable, Held};
 use steprun::step::Options;
 use steprun::units::{Bytes, CpuSet};
 
+use crate::common::{add, flags};
 use crate::dice::Dice;
-use crate::invariants::{Case, flags};
+use crate::invariants::Case;
 use crate::support::{NODES, file_with};
 
 /// Each flag's values. A `#` stands for a number.
@@ -102,13 +103,6 @@ pub fn steps_side_by_side(input: &[u8]) {
             break;
         }
     }
-}
-
-fn add(sum: &mut Resources, more: &Resources) {
-    sum.cpus |= &more.cpus;
-    sum.gpus.extend(&more.gpus);
-    sum.gpus.sort_unstable();
-    sum.memory.0 += more.memory.0;
 }
 
 fn flag(dice: &mut Dice) -> (&'static str, String) {

@@ -1,7 +1,8 @@
 //! What is said of a finished plan: `verbose` bindings, and warnings about a legal but poor one.
 
-use super::context::{Context, Findings, named, named_gpus};
+use super::context::{Context, Findings};
 use super::topology::SAME_NUMA;
+use super::words::{named, named_gpus};
 use super::{MemoryPolicy, Plan, Task};
 use crate::message::Notice;
 use crate::node::NodeIndex;
@@ -60,10 +61,9 @@ fn far_tasks(context: &Context, plan: &Plan) -> Option<String> {
         more => format!(", as are {more} more from theirs"),
     };
     let request = context.request;
-    let is_dealt = value(&request.distribution).is_some_and(|order| order.sockets.is_some());
-    let better = if value(&request.cpu_bind).is_some_and(CpuBind::names_cpus) {
+    let better = if request.names_cpus() {
         "drop --cpu-bind, or use --gpu-bind=closest"
-    } else if is_dealt {
+    } else if request.deals_cpus() {
         "drop --distribution, or use --gpu-bind=closest"
     } else if context.reach_of_all(&task.gpus).distance_to(&context.allocation.cpus) > SAME_NUMA {
         "the job has no CPU near it; --gpu-bind=closest uses nearer GPUs"

@@ -1,6 +1,7 @@
 //! What the kernel will be asked to enforce, and what stays advisory.
 
 use super::context::{Context, Findings};
+use super::words::locked;
 use super::{Confinement, Task};
 use crate::config::{DeviceScope, Origin, Visible};
 use crate::message::{Notice, Refusal};
@@ -31,8 +32,9 @@ pub fn decide(
     findings: &mut Findings,
 ) -> Result<Confinement, Refusal> {
     let (policy, possible) = (&context.config.confine, context.enforceable);
-    let scope = device_scope(context, tasks.iter().any(|task| task.gpus.len() < gpus.len()))?;
     let by_flag = matches!(context.config.origin(DEVICES), Some(Origin::Flag(_)));
+    let tasks_differ = tasks.iter().any(|task| task.gpus.len() < gpus.len());
+    let scope = device_scope(context, by_flag, tasks_differ)?;
     let cpuset = Part {
         name: "the cpuset".into(),
         key: "confine.cpus",
@@ -99,23 +101,22 @@ impl Part<'_> {
     }
 }
 
-fn device_scope(context: &Context, tasks_differ: bool) -> Result<DeviceScope, Refusal> {
+fn device_scope(
+    context: &Context,
+    by_flag: bool,
+    tasks_differ: bool,
+) -> Result<DeviceScope, Refusal> {
     let config = context.config;
     if config.confine.devices != DeviceScope::Task {
         return Ok(config.confine.devices);
     }
-    let by_flag = matches!(config.origin(DEVICES), Some(Origin::Flag(_)));
     let setting = if by_flag { "--confine-devices=task" } else { "confine.devices = \"task\"" };
     match (
         context.request.gres_flags.as_ref().filter(|flags| flags.value.task_sharing),
         config.locked_by(DEVICES),
     ) {
         _ if !tasks_differ => Ok(DeviceScope::Step),
-        (Some(flags), Some(file)) => Err(Refusal::new(format!(
-            "{flags} would change {DEVICES}, which is locked by {}",
-            file.display()
-        ))
-        .remedy("drop the flag, or ask the site's admin")),
+        (Some(flags), Some(file)) => Err(locked(flags, DEVICES, file)),
         (Some(flags), None) if by_flag && flags.asked => Err(contradiction(flags, setting)),
         (Some(_), None) if !by_flag => Ok(DeviceScope::Step),
         _ if config.gres.visible == Visible::Step => {

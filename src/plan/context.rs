@@ -1,20 +1,18 @@
 //! What every stage of the planner reads, and what the stages find on the way.
 
+use std::ops::Deref;
+
 use super::topology::{Reach, Topology};
-use super::{Enforceable, Held, Inputs, Resources};
-use crate::allocation::Allocation;
-use crate::config::Config;
-use crate::message::{Notice, Refusal, ranges};
-use crate::node::{Node, NodeIndex};
-use crate::request::{Request, asked};
+use super::words::locked;
+use super::{Held, Inputs, Resources};
+use crate::message::{Notice, Refusal};
+use crate::node::NodeIndex;
+use crate::request::asked;
 use crate::units::CpuSet;
 
+/// The [`Inputs`], whose fields it lends, and what follows from them.
 pub struct Context<'a> {
-    pub node: &'a Node,
-    pub allocation: &'a Allocation,
-    pub config: &'a Config,
-    pub request: &'a Request,
-    pub enforceable: &'a Enforceable,
+    inputs: Inputs<'a>,
     pub held: &'a Held,
     pub topology: Topology<'a>,
     /// `usize::MAX` is every thread.
@@ -38,23 +36,26 @@ impl Findings {
     }
 }
 
+impl<'a> Deref for Context<'a> {
+    type Target = Inputs<'a>;
+
+    fn deref(&self) -> &Inputs<'a> {
+        &self.inputs
+    }
+}
+
 impl<'a> Context<'a> {
     pub fn new(
         inputs: Inputs<'a>,
         held: &'a Held,
         findings: &mut Findings,
     ) -> Result<Self, Refusal> {
-        let Inputs { node, allocation, config, request, enforceable } = inputs;
-        let topology = Topology::of(node);
+        let topology = Topology::of(inputs.node);
         let mut context = Self {
-            node,
-            allocation,
-            config,
-            request,
-            enforceable,
+            inputs,
             held,
             threads_per_core: threads_per_core(inputs)?,
-            reaches: node.gpus.iter().map(|gpu| topology.reach(&gpu.cpus)).collect(),
+            reaches: inputs.node.gpus.iter().map(|gpu| topology.reach(&gpu.cpus)).collect(),
             reserves: Vec::new(),
             topology,
         };
@@ -84,6 +85,11 @@ impl<'a> Context<'a> {
         &self.held.all.cpus | &self.held.awaited.cpus
     }
 
+    /// How many CPUs the job's steps may use at once.
+    pub fn cpu_budget(&self) -> usize {
+        self.allocation.cpu_count.unwrap_or(usize::MAX)
+    }
+
     pub fn is_nested(&self) -> bool {
         self.allocation.parent_step.is_some()
     }
@@ -103,8 +109,7 @@ fn threads_per_core(inputs: Inputs) -> Result<usize, Refusal> {
         if let Some(file) = config.locked_by(KEY)
             && flag.value.min(widest) != configured.min(widest)
         {
-            let cause = format!("{flag} would change {KEY}, which is locked by {}", file.display());
-            return Err(Refusal::new(cause).remedy("drop the flag, or ask the site's admin"));
+            return Err(locked(flag, KEY, file));
         }
         if flag.value > widest && flag.value != usize::MAX {
             let cause = format!("{flag}: no core of this node has that many threads");
@@ -113,18 +118,4 @@ fn threads_per_core(inputs: Inputs) -> Result<usize, Refusal> {
     }
     let given = request.threads_per_core.as_ref().filter(|_| config.locked_by(KEY).is_none());
     Ok(given.map_or(configured, |given| given.value))
-}
-
-/// `GPU 2`, `GPUs 0-3`, `no GPU`.
-pub fn named(noun: &str, numbers: impl IntoIterator<Item = usize>) -> String {
-    let numbers: Vec<usize> = numbers.into_iter().collect();
-    match numbers.len() {
-        0 => format!("no {noun}"),
-        1 => format!("{noun} {}", numbers[0]),
-        _ => format!("{noun}s {}", ranges(numbers)),
-    }
-}
-
-pub fn named_gpus(gpus: &[NodeIndex]) -> String {
-    named("GPU", gpus.iter().map(|gpu| gpu.0))
 }

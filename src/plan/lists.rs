@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use super::context::{Findings, named};
+use super::context::Findings;
+use super::words::named;
 use crate::message::{Notice, Refusal, counted};
 use crate::request::{List, Notation};
 

@@ -2,22 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use super::context::{Context, Findings, named};
+use super::context::{Context, Findings};
+use super::words::named;
 use super::{MemoryPolicy, Task, lists};
 use crate::message::{Notice, Refusal, counted};
 use crate::request::MemNodes;
 
-pub fn apply(
-    context: &Context,
-    tasks: &mut [Task],
-    findings: &mut Findings,
-) -> Result<(), Refusal> {
+pub fn find_numa(context: &Context, tasks: &mut [Task]) {
     let mut known = BTreeMap::new();
     for Task { cpus, numa, .. } in tasks.iter_mut() {
         numa.clone_from(
             known.entry(cpus.words()).or_insert_with(|| context.topology.numa_ids(cpus)),
         );
     }
+}
+
+pub fn apply(
+    context: &Context,
+    tasks: &mut [Task],
+    findings: &mut Findings,
+) -> Result<(), Refusal> {
     let Some(binding) = &context.request.mem_bind else { return Ok(()) };
     let ids: Vec<usize> = context.node.numa.iter().map(|numa| numa.id).collect();
     let nodes: Vec<Vec<usize>> = match &binding.value.nodes {

@@ -85,6 +85,10 @@ impl<'a> Topology<'a> {
         ids
     }
 
+    pub fn cores_by_socket(&self) -> impl Iterator<Item = &[Core]> {
+        self.cores.chunk_by(|one, next| one.address[SOCKET] == next.address[SOCKET])
+    }
+
     /// A node that lists no sockets is one socket.
     pub fn sockets(&self) -> Vec<CpuSet> {
         if self.node.sockets.is_empty() {

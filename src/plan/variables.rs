@@ -43,15 +43,6 @@ fn asks_for_no_gpu(context: &Context) -> bool {
     counts.into_iter().filter_map(asked).any(|counts| counts.value.total() == 0)
 }
 
-impl Plan {
-    /// The step's GPUs as the tasks first name them, and then those that no task has.
-    pub fn gpus_in_task_order(&self) -> Vec<NodeIndex> {
-        let mut listed = vec![false; self.gpus.iter().max().map_or(0, |gpu| gpu.0 + 1)];
-        let gpus = self.tasks.iter().flat_map(|task| &task.gpus).chain(&self.gpus);
-        gpus.copied().filter(|gpu| !std::mem::replace(&mut listed[gpu.0], true)).collect()
-    }
-}
-
 /// One thread and one place for each CPU, with a core's threads side by side.
 fn openmp(context: &Context, cpus: &CpuSet) -> [Variable; 2] {
     let mut cpus: Vec<usize> = cpus.iter().collect();

@@ -5,6 +5,7 @@ mod conflicts;
 mod cpu_bind;
 mod distribution;
 mod flags;
+mod given;
 mod gpu_bind;
 mod gpu_counts;
 mod list;
@@ -12,12 +13,11 @@ mod mem_bind;
 mod read;
 mod words;
 
-use std::fmt;
-
 pub use conflicts::contradiction;
 pub use cpu_bind::{CpuBind, Domain};
 pub use distribution::{Distribution, Order, OverNodes};
 pub use flags::PlacementFlags;
+pub use given::{Given, asked, value};
 pub use gpu_bind::{GpuBind, GresFlags, StepIndex};
 pub use gpu_counts::{GpuCount, GpuCounts};
 pub use list::{Entry, List, Notation};
@@ -26,51 +26,6 @@ pub use mem_bind::{MemBind, MemNodes};
 use crate::allocation::InheritedFlag;
 use crate::message::{Refusal, counted};
 use crate::units::Bytes;
-
-/// A value and where it came from. It prints as the user wrote it: `--ntasks=4`, `SLURM_NTASKS=4`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Given<T> {
-    pub value: T,
-    /// By a flag on the command line. Otherwise it is the job's default.
-    pub asked: bool,
-    spelling: String,
-}
-
-impl<T> Given<T> {
-    /// Another value from the same source.
-    pub fn with<U>(&self, value: U) -> Given<U> {
-        Given { value, asked: self.asked, spelling: self.spelling.clone() }
-    }
-}
-
-impl<'a> Given<&'a str> {
-    fn text(name: &str, value: &'a str, asked: bool) -> Self {
-        const QUOTED_CHARS: usize = 256;
-        let cut = if value.chars().nth(QUOTED_CHARS).is_some() { "..." } else { "" };
-        // A key of a file is named in several words.
-        let spelling = match name.contains(' ') {
-            true => format!("{value:.QUOTED_CHARS$}{cut} ({name})"),
-            false => format!("{name}={value:.QUOTED_CHARS$}{cut}"),
-        };
-        Self { value, asked, spelling }
-    }
-}
-
-impl<T> fmt::Display for Given<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.spelling)
-    }
-}
-
-/// The value, if a flag gave it.
-pub fn asked<T>(given: &Option<Given<T>>) -> Option<&Given<T>> {
-    given.as_ref().filter(|given| given.asked)
-}
-
-/// The value, whoever gave it.
-pub fn value<T>(given: &Option<Given<T>>) -> Option<&T> {
-    given.as_ref().map(|given| &given.value)
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -136,8 +91,7 @@ impl Request {
             request.read(flag, &Given::text(&format!("--{flag}"), value, true))?;
         }
         for flag in flags.switches() {
-            request
-                .read(flag, &Given { value: "1", asked: true, spelling: format!("--{flag}") })?;
+            request.read(flag, &Given::switch(flag))?;
         }
         conflicts::settle(&mut request, flags)?;
         Ok(request)
@@ -159,6 +113,21 @@ impl Request {
             distribution: None, overcommit: _, omp: false, memory: _, mem_bind: None, overlap: _,
             exact: false, verbose: _,
         } if [nodes, tasks, tasks_per_node].into_iter().all(is_one))
+    }
+
+    /// Whether `--cpu-bind` leaves no choice of CPUs.
+    pub fn names_cpus(&self) -> bool {
+        value(&self.cpu_bind).is_some_and(CpuBind::names_cpus)
+    }
+
+    /// Whether `--distribution` dictates the order of the CPUs.
+    pub fn deals_cpus(&self) -> bool {
+        value(&self.distribution).is_some_and(|order| order.sockets.is_some())
+    }
+
+    /// `--gres-flags`, if it has `enforce-binding`.
+    pub fn enforced_binding(&self) -> Option<&Given<GresFlags>> {
+        self.gres_flags.as_ref().filter(|flags| flags.value.enforce_binding)
     }
 
     /// Makes this the request of one of `nodes` nodes, which runs `tasks` of the step's tasks.

@@ -6,7 +6,7 @@ use super::Options;
 use super::facts::Facts;
 use crate::config::GpuIds;
 use crate::message::{Refusal, Voice};
-use crate::plan::{self, Enforceable, Held};
+use crate::plan::{self, Enforceable};
 
 pub fn learn_layout(facts: &mut Facts, options: &Options, may_have_more_tasks: bool) -> Result<()> {
     let Facts { config, node, allocation, request } = facts;
@@ -26,8 +26,7 @@ pub fn learn_of_gpus(facts: &mut Facts, voice: Voice) -> Result<(), Refusal> {
     // Links choose among GPUs, so they matter to a step that takes several, but not all.
     let several = 2..facts.allocation.gpus.len();
     if !several.is_empty() && facts.node.may_learn_links() {
-        let count = plan::plan(facts.inputs(&Enforceable::nothing("")), &Held::default())
-            .map(|plan| plan.gpus.len());
+        let count = plan::gpu_count(facts.inputs(&Enforceable::nothing("")));
         if count.is_ok_and(|count| several.contains(&count)) {
             voice.say_all(&facts.node.learn_links());
         }

@@ -1,13 +1,14 @@
 //! One input to the planner.
 
-use std::cell::RefCell;
+use std::panic::catch_unwind;
 
-use clap::{Args, Command, FromArgMatches};
 use steprun::allocation::Allocation;
 use steprun::config::Config;
 use steprun::node::Node;
 use steprun::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan};
-use steprun::request::{PlacementFlags, Request};
+use steprun::request::Request;
+
+use crate::common::{self, ANYTHING, flags, whole_job};
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -17,26 +18,10 @@ pub struct Case {
     pub flags: String,
 }
 
-fn parse(flags: &str) -> PlacementFlags {
-    thread_local! {
-        static PARSER: RefCell<Command> = RefCell::new(PlacementFlags::augment_args(Command::new("steprun")));
-    }
-    let words = ["steprun"].into_iter().chain(flags.split_whitespace());
-    let matches = PARSER.with_borrow_mut(|parser| parser.try_get_matches_from_mut(words));
-    PlacementFlags::from_arg_matches(&matches.unwrap()).unwrap()
-}
-
 impl Case {
     /// A manager's job that has the whole node.
     pub fn new(node: Node, flags: &str) -> Self {
-        let allocation = Allocation {
-            manager: Some("file"),
-            cpus: node.cpus(),
-            gpus: node.gpu_indices().collect(),
-            openable_gpus: node.gpu_indices().collect(),
-            ..Allocation::default()
-        };
-        Self { node, allocation, config: Config::default(), flags: flags.into() }
+        Self { allocation: whole_job(&node), node, config: Config::default(), flags: flags.into() }
     }
 
     pub fn example(name: &str, flags: &str) -> Self {
@@ -54,11 +39,11 @@ impl Case {
 
     /// On a host that can enforce everything.
     pub fn plan(&self, held: &Held) -> Result<Plan, NoPlan> {
-        self.plan_where(&Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) }, held)
+        self.plan_where(&ANYTHING, held)
     }
 
     pub fn request(&self) -> Result<Request, NoPlan> {
-        Request::new(&parse(&self.flags), &self.allocation.inherited).map_err(NoPlan::Refused)
+        Request::new(&flags(&self.flags), &self.allocation.inherited).map_err(NoPlan::Refused)
     }
 
     pub fn plan_where(&self, enforceable: &Enforceable, held: &Held) -> Result<Plan, NoPlan> {
@@ -67,16 +52,14 @@ impl Case {
         plan::plan(Inputs { node, allocation, config, request, enforceable }, held)
     }
 
+    /// Nothing is outside the job, or another step's.
+    pub fn check_bounds(&self, plan: &Plan, held: &Held) {
+        let check = || common::check_bounds(&self.node, &self.allocation, plan, held);
+        assert!(catch_unwind(check).is_ok(), "{self:?} {held:?}");
+    }
+
     #[track_caller]
     pub fn when_idle(&self) -> Plan {
         self.plan(&Held::default()).unwrap()
     }
-}
-
-/// Adds what `plan` holds.
-pub fn take(held: &mut Held, plan: &Plan) {
-    held.all.cpus |= &plan.hold.cpus;
-    held.all.gpus.extend(&plan.hold.gpus);
-    held.all.gpus.sort_unstable();
-    held.all.memory.0 += plan.hold.memory.0;
 }

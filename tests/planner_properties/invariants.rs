@@ -37,33 +37,17 @@ fn says(case: &Case, flag: &str) -> bool {
         || case.allocation.inherited.iter().any(|default| default.flag == flag)
 }
 
-fn is_within(some: &[NodeIndex], all: &[NodeIndex]) -> bool {
-    some.is_sorted_by(|one, next| one < next) && some.iter().all(|gpu| all.contains(gpu))
-}
-
 #[test]
 fn a_plan_is_whole_and_within_the_allocation() {
     for_plans(
         |_| true,
         |case, plan| {
-            let job = &case.allocation;
-            assert!(plan.cpus.is_subset(&job.cpus) && is_within(&plan.gpus, &job.gpus), "{case:?}");
-            assert!(
-                plan.hold.cpus.is_subset(&job.cpus) && is_within(&plan.hold.gpus, &plan.gpus),
-                "{case:?}"
-            );
-            assert!(plan.hold.cpus.is_empty() || plan.cpus.is_subset(&plan.hold.cpus), "{case:?}");
-            assert!(plan.cpus.len() <= job.cpu_count.unwrap_or(usize::MAX), "{case:?}");
+            case.check_bounds(plan, &Held::default());
             assert!(!plan.tasks.is_empty(), "{case:?}");
             assert!(
                 number(case, "--ntasks").is_none_or(|tasks| tasks == plan.tasks.len()),
                 "{case:?}"
             );
-            for task in &plan.tasks {
-                assert!(!task.cpus.is_empty() && task.cpus.is_subset(&plan.cpus), "{case:?}");
-                assert!(is_within(&task.gpus, &plan.gpus), "{case:?}");
-                assert_eq!(task.gpus.is_empty(), plan.gpus.is_empty(), "{case:?}");
-            }
         },
     );
 }

@@ -1,6 +1,7 @@
 //! The planner's invariants, over seeded random nodes, jobs and requests.
 
 mod case;
+mod common;
 mod invariants;
 mod locality;
 mod partial_layout;

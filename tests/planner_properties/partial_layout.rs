@@ -5,7 +5,8 @@ use steprun::node::Node;
 use steprun::plan::{self, Held, NoPlan, Plan};
 use steprun::units::CpuSet;
 
-use crate::case::{Case, take};
+use crate::case::Case;
+use crate::common::add;
 use crate::random;
 
 /// What discovery leaves of `node`.
@@ -44,7 +45,7 @@ fn the_layout_that_a_launch_reads_gives_the_same_plan_as_the_whole() {
         }
         let mut held = Held::default();
         if let Ok(other) = case.with(&random::flags(&mut rng)).plan(&held) {
-            take(&mut held, &other);
+            add(&mut held.all, &other.hold);
             held.by_other_users = held.all.clone();
             case.allocation.manager.take_if(|_| rng.bool());
         }

@@ -6,7 +6,8 @@ use steprun::node::NodeIndex;
 use steprun::plan::{Held, NoPlan, Plan, Resources};
 use steprun::units::Bytes;
 
-use crate::case::{Case, take};
+use crate::case::Case;
+use crate::common::add;
 use crate::random;
 
 #[test]
@@ -19,14 +20,10 @@ fn steps_never_hold_the_same_thing_and_wait_only_for_what_can_come() {
             let idle = case.plan(&Held::default());
             match case.plan(&held) {
                 Ok(plan) => {
-                    assert!(!plan.hold.cpus.intersects(&held.all.cpus), "{case:?} {held:?}");
-                    assert!(
-                        plan.hold.gpus.iter().all(|gpu| !held.all.gpus.contains(gpu)),
-                        "{case:?} {held:?}"
-                    );
+                    case.check_bounds(&plan, &held);
                     assert!(!case.has("--overlap") || plan.hold.is_empty(), "{case:?}");
                     beside += usize::from(!plan.hold.is_empty() && !held.all.is_empty());
-                    take(&mut held, &plan);
+                    add(&mut held.all, &plan.hold);
                     assert!(Some(held.all.memory) <= case.node.memory, "{case:?} {held:?}");
                     assert!(
                         held.all.cpus.len() <= job.allocation.cpu_count.unwrap_or(usize::MAX),
@@ -48,7 +45,7 @@ fn steps_never_hold_the_same_thing_and_wait_only_for_what_can_come() {
 /// Starts such steps until one has to wait.
 fn fill(case: &Case, held: &mut Held) -> Vec<Plan> {
     let next = || match case.plan(held) {
-        Ok(plan) => Some(plan).inspect(|plan| take(held, plan)),
+        Ok(plan) => Some(plan).inspect(|plan| add(&mut held.all, &plan.hold)),
         Err(NoPlan::Busy(_)) => None,
         Err(refused) => panic!("{refused:?}"),
     };
@@ -98,7 +95,7 @@ fn a_waiter_claims_only_the_kind_of_gpu_that_it_can_use() {
 #[test]
 fn a_step_that_inherits_never_waits() {
     let (mut case, mut held) = (Case::example("lab", "-c4 --gres=gpu:1"), Held::default());
-    take(&mut held, &case.when_idle());
+    add(&mut held.all, &case.when_idle().hold);
     case.flags.clear();
     let says = |plan: &Plan, phrase| plan.notices.iter().any(|notice| notice.text.contains(phrase));
     let plan = case.plan(&held).unwrap();
@@ -144,7 +141,7 @@ fn memory_is_waited_for_and_no_one_takes_what_an_earlier_step_awaits() {
 #[test]
 fn a_step_takes_the_gpu_that_has_free_cpus_beside_it() {
     let (case, mut held) = (Case::example("lab", "--gres=none -c4"), Held::default());
-    take(&mut held, &case.when_idle());
+    add(&mut held.all, &case.when_idle().hold);
     assert_eq!(case.with("--gres=gpu:1 -c2").plan(&held).unwrap().gpus, [NodeIndex(2)]);
     assert_eq!(case.with("--gres=gpu:1").plan(&held).unwrap().gpus, [NodeIndex(0)]);
     let Err(NoPlan::Busy(wanted)) = case.with("-c1 --cpu-bind=map_cpu:1").plan(&held) else {
@@ -156,7 +153,7 @@ fn a_step_takes_the_gpu_that_has_free_cpus_beside_it() {
 #[test]
 fn overlap_shares_with_ones_own_steps_but_not_with_other_users() {
     let (mut case, mut held) = (Case::example("lab", "--gres=gpu:4"), Held::default());
-    take(&mut held, &case.when_idle());
+    add(&mut held.all, &case.when_idle().hold);
     case.allocation.manager = None;
     assert_eq!(case.with("--gres=gpu:1 --overlap").plan(&held).unwrap().gpus, [NodeIndex(0)]);
     assert!(

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::slots::{Slot, Slots};
+use super::slots::{self, Slot, Slots};
 use crate::plan::topology::CORE;
 use crate::request::Order;
 use crate::units::CpuSet;
@@ -25,13 +25,9 @@ struct Domain<'a> {
 
 impl Dealing {
     pub fn deal(&self, slots: &Slots, tasks: usize) -> Option<Vec<CpuSet>> {
-        let same = |level: usize| {
-            move |one: &Slot, next: &Slot| one.address[..=level] == next.address[..=level]
-        };
-        let domains = slots.all.chunk_by(same(self.level));
-        let mut domains: VecDeque<Domain> = domains
+        let mut domains: VecDeque<Domain> = slots::domains(&slots.all, self.level)
             .map(|slots| Domain {
-                cores: slots.chunk_by(same(CORE)).collect(),
+                cores: slots::domains(slots, CORE).collect(),
                 slots: slots.len(),
                 tasks: 0,
             })

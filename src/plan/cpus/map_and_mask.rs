@@ -2,8 +2,9 @@
 
 use super::pool::Pool;
 use crate::message::{Refusal, counted};
-use crate::plan::context::{Context, Findings, named};
+use crate::plan::context::{Context, Findings};
 use crate::plan::lists;
+use crate::plan::words::named;
 use crate::request::{CpuBind, Given, List};
 use crate::units::CpuSet;
 

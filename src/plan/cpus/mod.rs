@@ -1,5 +1,7 @@
 //! Which CPUs each task gets: first how many, then which.
 
+mod align;
+mod arrange;
 mod deal;
 mod map_and_mask;
 mod near;
@@ -12,15 +14,16 @@ use std::collections::BTreeMap;
 
 pub use reserve::reserves;
 
-use self::deal::Dealing;
+use self::arrange::{crowded_sockets, lay_out};
 use self::pool::Pool;
 use self::share::Share;
-use super::context::{Context, Findings, named, named_gpus};
+use super::context::{Context, Findings};
 use super::shape::Shape;
-use super::topology::{NUMA, SOCKET, widened};
-use crate::message::{Refusal, counted};
+use super::topology::widened;
+use super::words::{named, named_gpus};
+use crate::message::Refusal;
 use crate::node::NodeIndex;
-use crate::request::{CpuBind, Domain, Order, value};
+use crate::request::{CpuBind, Domain, value};
 use crate::units::CpuSet;
 
 pub struct Placement {
@@ -32,9 +35,6 @@ pub struct Placement {
     /// Whether each task was placed beside its GPUs. If not, its GPUs may yet follow it.
     pub follows_gpus: bool,
 }
-
-/// The CPUs of each task, and whether they follow its GPUs.
-type Layout = (Vec<CpuSet>, bool);
 
 pub fn place(
     context: &Context,
@@ -60,13 +60,13 @@ pub fn place(
 
     let used: CpuSet = tasks.iter().collect();
     let hold = if shape.holds_cpus { pool.footprint(context, &used) } else { CpuSet::new() };
-    let budget = context.allocation.cpu_count.unwrap_or(usize::MAX);
+    let budget = context.cpu_budget();
     let others = (&context.held.all.cpus & &context.allocation.cpus).len();
     if used.len() > budget {
         return Err(pool.explain(Refusal::new(format!("the binding names {} CPUs", used.len()))));
     }
     if !hold.is_empty() && (!hold.is_subset(&free) || others + hold.len() > budget) {
-        let is_fixed = value(&context.request.cpu_bind).is_some_and(CpuBind::names_cpus);
+        let is_fixed = context.request.names_cpus();
         findings.short.cpus = if is_fixed { hold.clone() } else { pool.allowed.clone() };
     }
     let (step, usable) = if shape.asks_cpus || context.allocation.cpu_count.is_some() {
@@ -89,73 +89,13 @@ pub fn fixed(context: &Context, shape: &Shape) -> Option<CpuSet> {
     (!trial.follows_gpus).then(|| trial.tasks.iter().collect())
 }
 
-/// `None` if the tasks do not fit in `cpus`.
-fn lay_out(
-    context: &Context,
-    shape: &Shape,
-    share: &Share,
-    task_gpus: &[Vec<NodeIndex>],
-    cpus: &CpuSet,
-) -> Option<Layout> {
-    let request = context.request;
-    let slots = slots::cut(&context.topology, cpus, share.size, share.seats)?;
-    let most = shape.tasks_per_socket.filter(|_| share.seats == shape.tasks);
-    let dealt = |level, domains, cores: Option<Order>| {
-        let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
-        let seats = dealing.deal(&slots, share.seats)?;
-        Some((seats.into_iter().cycle().take(shape.tasks).collect(), false))
-    };
-    if let Some(order) = value(&request.distribution)
-        && let Some(sockets) = order.sockets
-    {
-        return dealt(SOCKET, sockets, order.cores);
-    }
-    let has_own_gpus = shape.binding.is_some();
-    match value(&request.cpu_bind) {
-        Some(CpuBind::To(Domain::Socket)) if !has_own_gpus => {
-            return dealt(SOCKET, Order::Cyclic, None);
-        }
-        Some(CpuBind::To(Domain::Ldom)) if !has_own_gpus => {
-            return dealt(NUMA, Order::Cyclic, None);
-        }
-        _ => {}
-    }
-    let tasks = near::place(context, &slots, task_gpus, share.seats);
-    match most {
-        Some(most) if !keeps_to_sockets(context, &tasks, most) => dealt(SOCKET, Order::Block, None),
-        _ => Some((tasks, true)),
-    }
-}
-
-/// Whether each task is on one socket, and no socket has more than `most`.
-fn keeps_to_sockets(context: &Context, tasks: &[CpuSet], most: usize) -> bool {
-    context.topology.sockets().iter().all(|socket| {
-        let here: Vec<&CpuSet> = tasks.iter().filter(|cpus| cpus.intersects(socket)).collect();
-        here.len() <= most && here.iter().all(|cpus| cpus.is_subset(socket))
-    })
-}
-
-/// The share fits the job's CPUs, so only a limit on each socket can leave no layout.
-fn crowded_sockets(context: &Context, shape: &Shape) -> Refusal {
-    let limit = context.request.tasks_per_socket.as_ref().map(|limit| format!(" with {limit}"));
-    let tasks = counted(shape.tasks, "task");
-    Refusal::new(format!(
-        "{tasks} cannot fit {}'s sockets{}",
-        context.owner(),
-        limit.unwrap_or_default()
-    ))
-    .remedy("run fewer tasks, give each fewer CPUs, or raise --ntasks-per-socket")
-}
-
 /// `--gres-flags=enforce-binding`: no task has a CPU off the sockets of its GPUs.
 pub fn check_enforced_binding(
     context: &Context,
     placement: &Placement,
     task_gpus: &[Vec<NodeIndex>],
 ) -> Result<(), Refusal> {
-    let Some(flags) =
-        context.request.gres_flags.as_ref().filter(|flags| flags.value.enforce_binding)
-    else {
+    let Some(flags) = context.request.enforced_binding() else {
         return Ok(());
     };
     for (rank, (cpus, gpus)) in placement.tasks.iter().zip(task_gpus).enumerate() {

@@ -7,10 +7,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::align;
 use super::slots::{Slot, Slots};
 use crate::node::NodeIndex;
 use crate::plan::context::Context;
-use crate::plan::topology::{CORE, Distance, Reach, cost};
+use crate::plan::topology::{Distance, Reach, cost};
 use crate::plan::transport::{self, Cost};
 use crate::units::CpuSet;
 
@@ -139,56 +140,10 @@ fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize], turn: usize) 
         let needed: usize = pieces.iter().map(|&(_, size)| size).sum();
         let skipped = turn % (stretch.slots.len() / needed) * needed;
         let slots = &slots.all[stretch.slots.clone()][skipped..];
-        for (&(task, size), start) in pieces.iter().zip(starts(slots, &pieces)) {
+        for (&(task, size), start) in pieces.iter().zip(align::starts(slots, &pieces)) {
             let cpus = slots[start..start + size].iter().flat_map(|slot| &slot.cpus);
             cpus.for_each(|&cpu| tasks[task].insert(cpu));
         }
     }
     tasks
-}
-
-/// Where each piece begins. Spare slots are skipped to keep pieces from straddling a boundary, of
-/// the smallest kind of domain that there is room for.
-fn starts(slots: &[Slot], pieces: &[(usize, usize)]) -> Vec<usize> {
-    let levels: Vec<Domains> = (0..=CORE).map(|level| Domains::of(slots, level)).collect();
-    let aligned_to = |levels: &[Domains]| {
-        let mut at = 0;
-        let start = |&(_, size): &(usize, usize)| {
-            if let Some(domains) = levels.iter().rev().find(|domains| domains.suit(size)) {
-                while *domains.ends.get(at)? < at + size {
-                    at = domains.ends[at];
-                }
-            }
-            at += size;
-            (at <= slots.len()).then_some(at - size)
-        };
-        pieces.iter().map(start).collect::<Option<Vec<usize>>>()
-    };
-    let mut attempts = (0..=levels.len()).rev();
-    attempts.find_map(|depth| aligned_to(&levels[..depth])).expect("the pieces fit end to end")
-}
-
-/// The sockets, NUMA nodes, caches or cores that some slots fall into.
-struct Domains {
-    level: usize,
-    /// For each slot, where its domain ends.
-    ends: Vec<usize>,
-    longest: usize,
-}
-
-impl Domains {
-    fn of(slots: &[Slot], level: usize) -> Self {
-        let mut domains = Self { level, ends: Vec::with_capacity(slots.len()), longest: 0 };
-        for run in slots.chunk_by(|one, next| one.address[..=level] == next.address[..=level]) {
-            let end = domains.ends.len() + run.len();
-            domains.ends.resize(end, end);
-            domains.longest = domains.longest.max(run.len());
-        }
-        domains
-    }
-
-    /// One core is filled before the next, so only a piece of just its size looks for a whole one.
-    fn suit(&self, size: usize) -> bool {
-        if self.level == CORE { size == self.longest } else { size <= self.longest }
-    }
 }

@@ -3,9 +3,10 @@
 use crate::config::CpuUnit;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
-use crate::plan::context::{Context, Findings, named};
+use crate::plan::context::{Context, Findings};
 use crate::plan::shape::Shape;
-use crate::plan::topology::{Core, SOCKET};
+use crate::plan::topology::Core;
+use crate::plan::words::named;
 use crate::request::value;
 use crate::units::CpuSet;
 
@@ -39,7 +40,7 @@ impl Pool {
         {
             findings.say(Notice::note(format!("leaving out {cpus}, held by other users")));
         }
-        if value(&request.gres_flags).is_some_and(|flags| flags.enforce_binding) {
+        if request.enforced_binding().is_some() {
             let reach = context.reach_of_all(gpus);
             if reach.is_known() {
                 pool.leave_out(
@@ -79,11 +80,9 @@ impl Pool {
             self.reasons.push(format!("the step uses {} of each core", counted(limit, "thread")));
         }
         if request.one_core_per_socket {
-            let sockets =
-                topology.cores.chunk_by(|one, next| one.address[SOCKET] == next.address[SOCKET]);
             let first_of =
                 |cores: &[Core]| cores.iter().find_map(|core| core.among(&usable).next());
-            usable = sockets.filter_map(first_of).collect();
+            usable = topology.cores_by_socket().filter_map(first_of).collect();
             self.reasons.push("memory_bound uses one core of each socket".into());
         }
         usable

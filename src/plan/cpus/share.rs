@@ -7,7 +7,6 @@ use crate::config::CpuUnit;
 use crate::message::{Notice, Refusal, counted};
 use crate::plan::context::{Context, Findings};
 use crate::plan::shape::Shape;
-use crate::plan::topology::SOCKET;
 use crate::request::{CpuBind, Domain, value};
 use crate::units::CpuSet;
 
@@ -25,7 +24,7 @@ impl Share {
         findings: &mut Findings,
     ) -> Result<Self, Refusal> {
         let (request, tasks) = (context.request, shape.tasks);
-        let budget = context.allocation.cpu_count.unwrap_or(usize::MAX);
+        let budget = context.cpu_budget();
         let threads = pool.usable.len().min(budget);
         let each = counted_cpus(context, shape);
         if threads < tasks * each.unwrap_or(1) {
@@ -97,12 +96,11 @@ fn counted_cpus(context: &Context, shape: &Shape) -> Option<usize> {
 
 fn wants_cores(context: &Context, is_counted: bool) -> bool {
     let request = context.request;
-    let is_dealt = value(&request.distribution).is_some_and(|order| order.sockets.is_some());
     match (value(&request.tasks_per_core), value(&request.cpu_bind)) {
         (Some(1), _) => true,
         (Some(_), _) | (_, Some(CpuBind::To(Domain::Thread))) => false,
         (_, Some(CpuBind::To(Domain::Core))) => true,
-        _ => context.config.cpu.unit == CpuUnit::Core && !(is_dealt && is_counted),
+        _ => context.config.cpu.unit == CpuUnit::Core && !(request.deals_cpus() && is_counted),
     }
 }
 
@@ -110,8 +108,7 @@ fn wants_cores(context: &Context, is_counted: bool) -> bool {
 fn even_share(context: &Context, shape: &Shape, units: &CpuSet) -> usize {
     let share = units.len() / shape.tasks;
     let Some(most) = shape.tasks_per_socket else { return share };
-    let sockets =
-        context.topology.cores.chunk_by(|one, next| one.address[SOCKET] == next.address[SOCKET]);
+    let sockets = context.topology.cores_by_socket();
     let sizes: Vec<usize> =
         sockets.map(|cores| cores.iter().flat_map(|core| core.among(units)).count()).collect();
     let seats = |share: usize| sizes.iter().map(|size| (size / share).min(most)).sum::<usize>();

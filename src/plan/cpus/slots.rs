@@ -46,8 +46,9 @@ pub fn cut(topology: &Topology, cpus: &CpuSet, size: Size, tasks: usize) -> Opti
             match (counts().min()?, counts().max()?) {
                 (least, most) if least == most => (all, most),
                 _ => {
-                    let apart = joined(&all, threads, true);
-                    (if apart.len() >= tasks { apart } else { joined(&all, threads, false) }, 1)
+                    let within = |numa| joined(numa, threads);
+                    let apart: Vec<Slot> = domains(&all, NUMA).flat_map(within).collect();
+                    (if apart.len() >= tasks { apart } else { joined(&all, threads) }, 1)
                 }
             }
         }
@@ -55,20 +56,19 @@ pub fn cut(topology: &Topology, cpus: &CpuSet, size: Size, tasks: usize) -> Opti
     (per_task > 0 && all.len() >= per_task * tasks).then_some(Slots { all, per_task })
 }
 
+/// The runs of slots that share a socket, a NUMA node, a cache or a core.
+pub fn domains(slots: &[Slot], level: usize) -> impl Iterator<Item = &[Slot]> {
+    slots.chunk_by(move |one, next| one.address[..=level] == next.address[..=level])
+}
+
 /// Where cores differ in width, tasks need different numbers of them: each slot is then the run of
 /// cores that one task needs.
-fn joined(cores: &[Slot], threads: usize, within_numa: bool) -> Vec<Slot> {
-    let mut slots = Vec::new();
-    for domain in
-        cores.chunk_by(|one, next| !within_numa || one.address[..=NUMA] == next.address[..=NUMA])
-    {
-        let mut open: Option<Slot> = None;
-        for core in domain {
-            open.get_or_insert(Slot { cpus: Vec::new(), address: core.address })
-                .cpus
-                .extend(&core.cpus);
-            slots.extend(open.take_if(|slot| slot.cpus.len() >= threads));
-        }
+fn joined(cores: &[Slot], threads: usize) -> Vec<Slot> {
+    let (mut slots, mut open) = (Vec::new(), None);
+    for core in cores {
+        let slot = open.get_or_insert(Slot { cpus: Vec::new(), address: core.address });
+        slot.cpus.extend(&core.cpus);
+        slots.extend(open.take_if(|slot| slot.cpus.len() >= threads));
     }
     slots
 }

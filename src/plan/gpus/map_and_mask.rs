@@ -3,8 +3,9 @@
 use crate::config::BadBinding;
 use crate::message::{Notice, Refusal, counted, ranges};
 use crate::node::NodeIndex;
-use crate::plan::context::{Context, Findings, named};
+use crate::plan::context::{Context, Findings};
 use crate::plan::lists::{self, Fault, FaultKind};
+use crate::plan::words::named;
 use crate::request::{Given, List, StepIndex, asked};
 use crate::units::CpuSet;
 

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::choice::{Want, choose};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
-use crate::plan::binding::Binding;
-use crate::plan::context::{Context, Findings, named_gpus};
-use crate::plan::shape::{GpuAsk, Shape, StepGpus};
+use crate::plan::context::{Context, Findings};
+use crate::plan::shape::{Binding, GpuAsk, Shape, StepGpus};
+use crate::plan::words::named_gpus;
 use crate::request::{Given, asked, value};
 
 /// Ascending.
@@ -66,7 +66,7 @@ fn chosen(
         return Err(too_few(context, ask, count));
     }
     let wants = Want::each_of(&ask.value.counts, ask.value.times, &ask.value.sockets);
-    let keeps_to_sockets = value(&context.request.gres_flags).is_some_and(|it| it.enforce_binding);
+    let keeps_to_sockets = context.request.enforced_binding().is_some();
     let together = match value(&shape.binding) {
         Some(Binding::PerTask(each)) => each.total(),
         Some(Binding::Closest | Binding::Single(_)) => count.div_ceil(shape.tasks),

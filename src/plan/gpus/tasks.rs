@@ -7,11 +7,11 @@ use super::choice::{Want, choose};
 use super::{follow, map_and_mask};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
-use crate::plan::binding::Binding;
-use crate::plan::context::{Context, Findings, named_gpus};
+use crate::plan::context::{Context, Findings};
 use crate::plan::cpus::Placement;
-use crate::plan::shape::Shape;
+use crate::plan::shape::{Binding, Shape};
 use crate::plan::topology::NEAREST;
+use crate::plan::words::named_gpus;
 use crate::request::{GpuCounts, value};
 
 type Lots = Vec<Vec<NodeIndex>>;

@@ -1,9 +1,9 @@
 //! Which GPU binding applies, of those that flags and the job name or imply.
 
-use super::context::Context;
-use super::lists;
-use super::shape::StepGpus;
+use super::gpu_count::StepGpus;
 use crate::message::Refusal;
+use crate::plan::context::Context;
+use crate::plan::lists;
 use crate::request::{Given, GpuBind, GpuCounts, List, asked, value};
 
 /// [`GpuBind`], with what the other flags imply.
