@@ -14,21 +14,23 @@ const SWAPS: &str = "+ -,- +,* +,/ *,% /,+= -=,-= +=,< <=,<= <,> >=,>= >,== !=,!
 pub struct Mutant {
     pub id: usize,
     pub line: usize,
-    pub change: String,
+    /// Its file, and the change amid its code: `plan/memory.rs: amount [> -> >=] most`.
+    pub name: String,
     /// The expression that is replaced, and what by.
     span: Range<usize>,
     replacement: String,
 }
 
 /// Numbered from `first_id`, with outer expressions before those in them.
-pub fn find(source: &str, first_id: usize) -> Vec<Mutant> {
-    let mut finder = Finder { source, first_id, found: Vec::new() };
+pub fn find(file: &str, source: &str, first_id: usize) -> Vec<Mutant> {
+    let mut finder = Finder { file, source, first_id, found: Vec::new() };
     finder.visit_file(&syn::parse_file(source).unwrap());
     finder.found.sort_by_key(|mutant| (mutant.span.start, usize::MAX - mutant.span.end));
     finder.found
 }
 
 struct Finder<'a> {
+    file: &'a str,
     source: &'a str,
     first_id: usize,
     found: Vec<Mutant>,
@@ -37,11 +39,14 @@ struct Finder<'a> {
 impl Finder<'_> {
     fn replace(&mut self, whole: &Expr, part: &dyn Spanned, new: &str) {
         let (span, at) = (whole.span().byte_range(), part.span().byte_range());
-        let old: Vec<&str> = self.source[at.clone()].split_whitespace().collect();
+        let [before, old, after] = [span.start..at.start, at.clone(), at.end..span.end]
+            .map(|range| self.source[range].split_whitespace().collect::<Vec<_>>().join(" "));
+        let before = &before[before.len().saturating_sub(32)..];
+        let change = format!("{before} [{old:.72} -> {new}] {after:.32}");
         self.found.push(Mutant {
             id: self.first_id + self.found.len(),
             line: part.span().start().line,
-            change: format!("`{:.60}` -> `{new}`", old.join(" ")),
+            name: format!("{}: {}", self.file, change.trim()),
             replacement: [&self.source[span.start..at.start], new, &self.source[at.end..span.end]]
                 .concat(),
             span,
