@@ -7,9 +7,7 @@ use steprun::node::{Node, NodeIndex};
 
 use crate::common::is_within;
 use crate::invariants::Case;
-use crate::support::{NODES, file_with};
-
-type Variables = Vec<(String, String)>;
+use crate::support::{NODES, Variables, file_with, variables_in};
 
 /// Whatever their values, these name the input's own file, so that no other is opened.
 const FILE_VARIABLES: [&str; 5] =
@@ -32,9 +30,7 @@ fn setting(input: &[u8]) -> Option<(&'static Node, Vec<NodeIndex>, Variables)> {
     let (&[node, closed], rest) = input.split_first_chunk()?;
     let node = &NODES[usize::from(node & 0xf) % NODES.len()];
     let openable = node.gpu_indices().filter(|gpu| closed >> gpu.0 & 1 == 0).collect();
-    let text = String::from_utf8_lossy(rest);
-    let pairs = text.lines().filter_map(|line| line.split_once('=')).take(64);
-    Some((node, openable, pairs.map(|(name, value)| (name.into(), value.into())).collect()))
+    Some((node, openable, variables_in(rest)))
 }
 
 /// After a `|` comes the text of the files that the variables name.
@@ -52,7 +48,7 @@ pub fn managers(input: &[u8]) {
     }
 }
 
-fn check(node: &Node, allocation: Allocation) {
+pub fn check(node: &Node, allocation: Allocation) {
     assert!(!allocation.cpus.is_empty() && allocation.cpus.is_subset(&node.cpus()));
     assert!(is_within(&allocation.gpus, &allocation.openable_gpus));
     assert!(allocation.cpu_count.is_none_or(|count| (1..=allocation.cpus.len()).contains(&count)));

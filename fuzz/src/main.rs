@@ -6,9 +6,11 @@ mod common;
 mod dice;
 mod invariants;
 mod jobs;
+mod kernel;
 mod launch;
 mod ledger;
 mod nodes;
+mod outer;
 mod planner;
 mod pmi;
 mod support;
@@ -26,16 +28,19 @@ type Target = fn(&[u8]);
 const TARGETS: &[(&str, Target)] = &[
     ("allocation", jobs::allocation_file),
     ("brackets", nodes::bracket_list),
+    ("cgroup-limits", kernel::cgroup_limits),
     ("command-line", planner::command_line),
     ("config", planner::config),
     ("cpus", values::cpus),
     ("export", launch::export),
     ("gres-conf", nodes::gres_conf),
     ("hwloc", nodes::description),
+    ("launchers", outer::launchers),
     ("ledger-name", ledger::name),
     ("ledger-record", ledger::record),
     ("managers", jobs::managers),
     ("memory", values::memory),
+    ("mounts", kernel::mounts),
     ("multi-prog", launch::multi_prog),
     ("node-json", nodes::description),
     ("pattern", launch::pattern),
@@ -43,6 +48,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("pmi", pmi::conversation),
     ("prolog", launch::prolog),
     ("time", values::time),
+    ("tree", kernel::tree),
     ("usage-line", ledger::usage_line),
     ("visibility", jobs::visibility),
 ];

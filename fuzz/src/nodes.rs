@@ -11,14 +11,18 @@ use crate::invariants::{Case, check_picture};
 use crate::support::{NODES, assert_printable};
 
 pub fn description(input: &[u8]) {
-    let Ok(node) = Node::parse(&String::from_utf8_lossy(input)) else { return };
-    assert_eq!(Node::parse(&serde_json::to_string(&node).unwrap()).unwrap(), node);
+    Node::parse(&String::from_utf8_lossy(input)).iter().for_each(check);
+}
+
+pub fn check(node: &Node) {
+    let read_back = Node::parse(&serde_json::to_string(node).unwrap()).unwrap();
+    assert_eq!(read_back, Node { notices: Vec::new(), ..node.clone() });
     // The ledger would take two GPUs of one name for one.
     let names: HashSet<String> = node.gpu_indices().map(|gpu| node.gpu_identity(gpu)).collect();
     assert_eq!(names.len(), node.gpus.len(), "{names:?}");
-    check_picture(&picture::draw(&node, None));
-    assert_printable(&picture::gpu_table(&node));
-    Case::whole(&node).try_usual_steps();
+    check_picture(&picture::draw(node, None));
+    assert_printable(&picture::gpu_table(node));
+    Case::whole(node).try_usual_steps();
 }
 
 pub fn gres_conf(input: &[u8]) {

@@ -1,5 +1,6 @@
 //! What several targets need.
 
+use std::ffi::{CString, c_char};
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
@@ -43,6 +44,32 @@ pub fn file_with(contents: &[u8]) -> String {
     FILE.write_all_at(contents, 0).unwrap();
     FILE.set_len(contents.len() as u64).unwrap();
     format!("/proc/self/fd/{}", FILE.as_raw_fd())
+}
+
+pub type Variables = Vec<(String, String)>;
+
+/// Lines of `NAME=value`.
+pub fn variables_in(input: &[u8]) -> Variables {
+    let text = String::from_utf8_lossy(input);
+    let pairs = text.lines().filter_map(|line| line.split_once('=')).take(64);
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// Runs `work` with no other variables. `setenv` would never free them.
+pub fn with_environment(variables: &Variables, work: impl FnOnce()) {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    let entry = |(name, value): &(String, String)| CString::new(format!("{name}={value}")).ok();
+    let entries: Vec<CString> = variables.iter().filter_map(entry).collect();
+    let list: Vec<_> = entries.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect();
+    // SAFETY: no other thread reads the environment, the list outlives its use, and a panic aborts.
+    unsafe {
+        let own = environ;
+        environ = list.as_ptr();
+        work();
+        environ = own;
+    }
 }
 
 /// Input must not reach a terminal as control characters.

@@ -78,7 +78,12 @@ fn numbers_in(file: &Path) -> Option<Vec<u64>> {
     text_in(file)?.split_whitespace().map(|word| word.parse().ok()).collect()
 }
 
-/// A fuzzer's finding must not depend on the machine that it was made on.
+/// A fuzzer's finding must not depend on the machine that it was made on, so it gives each
+/// file as a variable.
 fn text_in(file: &Path) -> Option<String> {
-    if cfg!(fuzzing) { None } else { fs::read_to_string(file).ok() }
+    if cfg!(fuzzing) {
+        std::env::var(file.file_name()?).ok()
+    } else {
+        fs::read_to_string(file).ok()
+    }
 }

@@ -38,6 +38,12 @@ impl OwnCgroups {
         Self { memberships, in_first_namespace: OnceCell::new(), mounts: OnceCell::new() }
     }
 
+    #[cfg(fuzzing)]
+    pub fn supposing(memberships: &[u8], mountinfo: &[u8]) -> Self {
+        let (memberships, mounts) = (memberships.into(), mountinfo.to_vec().into());
+        Self { memberships, in_first_namespace: OnceCell::new(), mounts }
+    }
+
     /// Each hierarchy's controllers, and our path from its root.
     fn memberships(&self) -> impl Iterator<Item = (&[u8], &Path)> {
         self.memberships.split(|&byte| byte == b'\n').filter_map(|line| {

@@ -18,6 +18,8 @@ use std::os::fd::OwnedFd;
 
 pub use counters::Counters;
 pub use host::{Home, Host};
+#[cfg(fuzzing)]
+pub use locate::{Hierarchy, OwnCgroups};
 pub use step::StepCgroups;
 
 /// The way into a cgroup, opened before the fork so that a child only has to write.

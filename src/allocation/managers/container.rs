@@ -20,7 +20,9 @@ pub fn read(context: Context) -> Result<Grant> {
     let mut grant = Grant {
         job: is_pod.then(|| Fact::new(kernel.host.clone(), "the pod's host name")),
         // A quota may exceed the CPUs that there are, and is then no limit.
-        cpu_count: cgroups.cpu_count().filter(|count| count.value < kernel.cpus.len()),
+        cpu_count: cgroups
+            .cpu_count()
+            .filter(|count| (1..kernel.cpus.len()).contains(&count.value)),
         memory: cgroups.memory(),
         ..Grant::default()
     };

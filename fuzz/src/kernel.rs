@@ -1,0 +1,77 @@
+//! What the kernel writes: cgroups' limits, the mount table, and trees of sysfs and procfs.
+
+use std::fs;
+use std::path::{Component, Path};
+
+use steprun::allocation::Allocation;
+use steprun::confine::{Hierarchy, OwnCgroups};
+use steprun::node::Node;
+
+use crate::support::{NODES, with_environment};
+use crate::{jobs, nodes};
+
+/// Files are parted by `|`, and each starts with its name and a `=`.
+fn files_in(input: &[u8]) -> Vec<(String, String)> {
+    let text = String::from_utf8_lossy(input);
+    let files = text.split('|').filter_map(|file| file.trim_start().split_once('=')).take(64);
+    files.map(|(name, text)| (name.into(), text.into())).collect()
+}
+
+/// In a pod. A fuzzing build reads each file from the variable of its name.
+pub fn cgroup_limits(input: &[u8]) {
+    let (node, pod) = (&NODES[0], vec![("KUBERNETES_SERVICE_HOST".into(), "x".into())]);
+    with_environment(&files_in(input), || {
+        jobs::check(node, Allocation::supposing(node, "n1", &node.cpus(), &[], pod).unwrap());
+    });
+}
+
+/// `/proc/self/cgroup`, a `|`, and `/proc/self/mountinfo`.
+pub fn mounts(input: &[u8]) {
+    let mut files = input.splitn(2, |&byte| byte == b'|');
+    let (memberships, mounts) = (files.next().unwrap(), files.next().unwrap_or_default());
+    let topmost = b"\n1 1 0:1 / /top rw - cgroup2 none rw\n";
+    let given = OwnCgroups::supposing(memberships, mounts);
+    for hierarchy in [Hierarchy::Unified, Hierarchy::Legacy("cpuset")] {
+        assert!(given.mounted_directory(hierarchy).is_err() || given.path(hierarchy).is_some());
+    }
+    // Whatever was mounted before it, the last mount of the whole hierarchy shows our cgroup.
+    let covered = OwnCgroups::supposing(memberships, &[mounts, topmost].concat());
+    if let Some(path) = covered.path(Hierarchy::Unified).and_then(|it| it.strip_prefix("/").ok())
+        && descends(path)
+    {
+        assert_eq!(
+            covered.mounted_directory(Hierarchy::Unified).unwrap(),
+            Path::new("/top").join(path)
+        );
+    }
+}
+
+/// A recorded node, in a temporary directory. Capitals stand for the long paths.
+pub fn tree(input: &[u8]) {
+    let root = std::env::temp_dir().join(format!("steprun-fuzz-{}", std::process::id()));
+    fs::create_dir(&root).unwrap();
+    for (name, text) in files_in(input) {
+        let path =
+            DIRECTORIES.iter().fold(name, |name, (short, long)| name.replacen(short, long, 1));
+        if path.len() < 200 && descends(path.as_ref()) {
+            let path = root.join(path);
+            let _ = fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text));
+        }
+    }
+    let node = Node::load(&root);
+    fs::remove_dir_all(&root).unwrap();
+    node.iter().for_each(nodes::check);
+}
+
+const DIRECTORIES: [(&str, &str); 6] = [
+    ("CPU", "sys/devices/system/cpu"),
+    ("NUMA", "sys/devices/system/node"),
+    ("PCI", "sys/bus/pci/devices"),
+    ("DRM", "sys/class/drm"),
+    ("KFD", "sys/class/kfd/kfd/topology/nodes"),
+    ("NVIDIA", "proc/driver/nvidia"),
+];
+
+fn descends(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_)))
+}

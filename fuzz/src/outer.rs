@@ -1,0 +1,52 @@
+//! The variables of the launchers that start steprun.
+
+use steprun::allocation::Allocation;
+use steprun::limits::MAX_TASKS;
+use steprun::outer::{self, Master, NodeRank, Outer, Spread};
+
+use crate::support::{NODES, variables_in, with_environment};
+
+/// Lines of `NAME=value`.
+pub fn launchers(input: &[u8]) {
+    let variables = variables_in(input);
+    // With no visibility variable among these, nothing asks Flux.
+    let is_of_the_job = |name: &str| name.starts_with("SLURM") || name.starts_with("STEPRUN");
+    let of_job = variables.iter().filter(|(name, _)| is_of_the_job(name)).cloned().collect();
+    let node = &NODES[0];
+    let gpus: Vec<_> = node.gpu_indices().collect();
+    let job = Allocation::supposing(node, "n1", &node.cpus(), &gpus, of_job).unwrap_or_default();
+    with_environment(&variables, || {
+        if let Ok(Some(spread)) = Spread::received() {
+            assert!(spread.tasks.iter().all(|tasks| (1..=MAX_TASKS).contains(tasks)));
+        }
+        if let Ok(room) = outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")
+            && !room.is_empty()
+        {
+            assert_eq!(outer::deal(1000, &room).iter().sum::<usize>(), 1000);
+        }
+        if let Ok(Some(outer)) = Outer::find(&job) {
+            check(&outer, &job);
+        }
+    });
+}
+
+fn check(outer: &Outer, job: &Allocation) {
+    assert!(outer.size.is_none_or(|size| outer.rank < size));
+    assert!(
+        outer.local_rank.is_none_or(|local| local <= outer.rank && local < outer.copies_here())
+    );
+    let _ = outer.ensure_node_is_whole(job);
+    let here = outer.copies_here();
+    if let Some(nodes) =
+        outer.size.map(|size| size / here).filter(|it| *it > 0 && here <= MAX_TASKS)
+        && let NodeRank::Known(node) | NodeRank::Likely(node) = outer.infer_node_rank(nodes, here)
+    {
+        assert!(node < nodes && outer.rank < nodes * here);
+    }
+    // Rank 0 would bind the port.
+    if outer.rank > 0
+        && let Ok(master) = Master::derived(outer)
+    {
+        assert!(master.port > 0 && !master.address.is_empty());
+    }
+}
