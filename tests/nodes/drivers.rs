@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::column;
 use crate::machine::{Machine, information_of};
-use crate::support::{Run, isolated};
+use crate::support::{Run, Site, isolated};
 
 const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
 const SHOW: &str = "printenv CUDA_VISIBLE_DEVICES";
@@ -231,4 +231,14 @@ fn a_driver_that_hangs_during_a_step_does_not_hang_the_step() {
         let sampler = machine.site.read("samples");
         assert!(!std::path::Path::new("/proc").join(sampler.trim()).exists());
     });
+}
+
+#[test]
+fn rocm_5_with_no_gpu_to_open_testifies_to_none() {
+    let site = Site::new();
+    site.write("hip.c", "int hipInit() { return 101; } int hipGetDeviceCount() { return 101; }");
+    site.shell("cc -shared -fPIC -o libamdhip64.so.5 hip.c").run().succeeds();
+    let task = "LD_LIBRARY_PATH=$PWD STEPRUN_LOCAL_RANK=0 ROCR_VISIBLE_DEVICES=";
+    let testimony = site.shell(&format!("{task} stepctl check --witness")).run().json();
+    assert_eq!(testimony["answers"], json!([["amd", {"Ok": []}]]));
 }
