@@ -81,3 +81,20 @@ fn mistakes_signal_nothing() {
         waiter.started().finish();
     });
 }
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root and strace"]
+    fn a_step_is_signalled_on_a_kernel_without_pidfds() {
+        isolated(|| {
+            let site = Site::new();
+            let step = Step::running(&site, "old", "");
+            let without = "strace -o calls -e inject=pidfd_open:error=ENOSYS";
+            site.shell(&format!("{without} stepctl signal old")).run().succeeds();
+            assert!(site.read("calls").contains("INJECTED"));
+            assert_eq!(step.status(), Some(143));
+        });
+    }
+}

@@ -176,4 +176,21 @@ mod root {
             nothing_is_left();
         });
     }
+
+    /// `strace` holds us after each `kill`, so that the daemon leaves its group at the worst moment.
+    #[test]
+    #[ignore = "needs root and strace"]
+    fn a_daemon_that_calls_setsid_while_it_is_being_killed_is_ended() {
+        isolated(|| {
+            let site = Site::new();
+            site.write(
+                "task",
+                "(until grep -q SIGKILL calls; do :; done; exec setsid sleep 1000) &",
+            );
+            let slowly = "strace -o calls -e trace=kill,getpgid -e inject=kill:delay_exit=500000";
+            site.shell(&format!("{slowly} steprun sh task")).run().succeeds();
+            assert!(site.read("calls").contains("DELAYED"));
+            nothing_is_left();
+        });
+    }
 }
