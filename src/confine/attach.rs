@@ -18,7 +18,8 @@ use crate::sys::bpf::{self, Descendants, Instruction, ProgramId};
 /// Whether the kernel will let a filter be attached beneath `cgroup`.
 pub fn probe(cgroup: &Path) -> Result<(), Refusal> {
     let in_force = in_force(cgroup).map_err(|error| {
-        Refusal::new(format!("{error:#}")).remedy("use a kernel with CONFIG_CGROUP_BPF")
+        Refusal::new(format!("{error:#}"))
+            .remedy("it takes CAP_NET_ADMIN, and a kernel with CONFIG_CGROUP_BPF")
     })?;
     if in_force.is_empty() {
         return Ok(());

@@ -11,7 +11,10 @@ use crate::units::Bytes;
 pub struct Counters {
     pub cpu_time: Option<Duration>,
     pub peak_memory: Option<Bytes>,
+    /// At any limit: the step's, its job's or the node's.
     pub oom_kills: Option<u64>,
+    /// Only asked after such a kill.
+    pub met_own_limit: bool,
 }
 
 impl Counters {
@@ -23,10 +26,18 @@ impl Counters {
         let microseconds =
             unified.and_then(|cgroup| files::field(cgroup, "cpu.stat", "usage_usec"));
         let peak = memory.and_then(|cgroup| files::read(cgroup, peak).ok()?.parse().ok());
+        let oom_kills = memory.and_then(|cgroup| files::field(cgroup, events, "oom_kill"));
+        let met_limit = |cgroup| match legacy_memory {
+            Some(_) => ["memory.failcnt", "memory.memsw.failcnt"]
+                .iter()
+                .any(|name| files::read(cgroup, name).is_ok_and(|count| count != "0")),
+            None => files::field(cgroup, events, "oom") > Some(0),
+        };
         Self {
             cpu_time: microseconds.map(Duration::from_micros),
             peak_memory: peak.map(Bytes),
-            oom_kills: memory.and_then(|cgroup| files::field(cgroup, events, "oom_kill")),
+            oom_kills,
+            met_own_limit: oom_kills > Some(0) && memory.is_some_and(met_limit),
         }
     }
 }

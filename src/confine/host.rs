@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::unistd::geteuid;
 
 use super::locate::{Hierarchy, OwnCgroups};
@@ -34,9 +35,12 @@ impl Home {
         let is_open = |file: PathBuf| {
             fs::metadata(file).is_ok_and(|file| file.uid() == uid || file.mode() & 0o022 != 0)
         };
-        let has_door = |cgroup: &&Path| {
-            ["cgroup.procs", "tasks"].iter().any(|list| is_open(cgroup.join(list)))
+        let doors: &[&str] = match self {
+            // On v1, whoever can make a cgroup can move into it.
+            Self::Legacy(_) => &["cgroup.procs", "tasks", "."],
+            Self::Unified(_) => &["cgroup.procs"],
         };
+        let has_door = |cgroup: &&Path| doors.iter().any(|name| is_open(cgroup.join(name)));
         // Above the hierarchy's root, anyone may have made files of these names.
         let device = |path: &Path| fs::metadata(path).map(|directory| directory.dev()).ok();
         let hierarchy = device(self.path());
@@ -122,9 +126,12 @@ fn device_home(
         return Err(Refusal::new("only root may filter devices")
             .remedy("have the manager call steprun as root"));
     }
-    if !bpf::is_permitted() {
-        return Err(Refusal::new("filtering devices takes CAP_SYS_ADMIN on the host")
-            .remedy("grant it, or have the container's runtime filter them"));
+    // Cgroup v1 needs no BPF, but the same right, which `capget` misreports in a user namespace.
+    if bpf::try_call() == Err(Errno::EPERM) {
+        return Err(Refusal::new(
+            "filtering devices takes CAP_SYS_ADMIN on the host, and the bpf call",
+        )
+        .remedy("allow both, or have the container's runtime filter them"));
     }
     let unified = || {
         let parent = parent()?;

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use cgroups_rs::fs::cpuset::CpuSetController;
 use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
 use cgroups_rs::fs::memory::MemController;
 
@@ -15,15 +14,19 @@ use crate::units::{Bytes, CpuSet};
 /// What `devices.list` shows when all is allowed that is not denied.
 pub const DENY_LIST: &str = "a *:* rwm";
 
+/// Not by cgroups-rs, which does not know the bare names that `mount -t cpuset` gives the files.
 pub fn set_cpus(parent: &Path, cgroup: &Path, cpus: &CpuSet) -> Result<()> {
+    let prefix = if parent.join("cpuset.cpus").exists() { "cpuset." } else { "" };
+    let [balance, mems, effective_mems, cpus_file] =
+        ["sched_load_balance", "mems", "effective_mems", "cpus"]
+            .map(|name| format!("{prefix}{name}"));
     // Beneath a balanced cpuset this flag changes nothing, except that while it is set the kernel
     // rebuilds its scheduling domains when the cpuset is filled, and again when it is removed.
-    if read(parent, "cpuset.sched_load_balance")? == "1" {
-        files::write(cgroup, "cpuset.sched_load_balance", "0")?;
+    if read(parent, &balance)? == "1" {
+        files::write(cgroup, &balance, "0")?;
     }
-    let cpuset = CpuSetController::new(cgroup.into(), parent.into(), false);
-    cpuset.set_mems(&read(parent, "cpuset.effective_mems")?)?;
-    Ok(cpuset.set_cpus(&cpus.to_string())?)
+    files::write(cgroup, &mems, &read(parent, &effective_mems)?)?;
+    files::write(cgroup, &cpus_file, &cpus.to_string())
 }
 
 pub fn set_memory(parent: &Path, cgroup: &Path, limit: Bytes) -> Result<()> {
@@ -37,6 +40,10 @@ pub fn set_memory(parent: &Path, cgroup: &Path, limit: Bytes) -> Result<()> {
     let limit = i64::try_from(limit.0).unwrap_or(i64::MAX);
     let memory = MemController::new(cgroup.into(), parent.into(), false);
     memory.set_limit(limit)?;
+    // This is inherited, and would leave a task hanging at our limit, which no manager watches.
+    if files::field(cgroup, "memory.oom_control", "oom_kill_disable") == Some(1) {
+        files::write(cgroup, "memory.oom_control", "0")?;
+    }
     if cgroup.join("memory.memsw.limit_in_bytes").exists() {
         Ok(memory.set_memswap_limit(limit)?)
     } else {

@@ -11,7 +11,7 @@ use super::filter::{self, Denied};
 use super::unified::UnifiedStep;
 use super::{Counters, Entrance, Home, Host, UnifiedEntrance, attach, files, legacy};
 use crate::config::DeviceScope;
-use crate::message::Refusal;
+use crate::message::{Notice, Refusal};
 use crate::node::Node;
 use crate::plan::Plan;
 use crate::sys::bpf;
@@ -59,7 +59,8 @@ impl StepCgroups {
         });
         if let Some(parent) = configured.as_ref().or(cpus).or(memory).or(devices_v2) {
             let (cpus, memory) = (cpus.and(Some(&plan.cpus)), memory.and(wanted.memory));
-            step.unified = Some(UnifiedStep::create(parent, cpus, memory)?);
+            let others_get_cpusets = matches!(host.cpus, Ok(Home::Unified(_)));
+            step.unified = Some(UnifiedStep::create(parent, cpus, memory, others_get_cpusets)?);
         }
 
         let left_behind = configured.and_then(|parent| parent.left_behind);
@@ -77,7 +78,7 @@ impl StepCgroups {
     /// A step that leaves our cgroup takes that cgroup's filters along, where we have the right.
     fn filter_step(&self, denied: &Denied, left_behind: Option<&Path>) -> Result<()> {
         let carried = match left_behind {
-            Some(own) if bpf::is_permitted() => attach::in_force(own)?,
+            Some(own) if bpf::try_call().is_ok() => attach::in_force(own)?,
             _ => Vec::new(),
         };
         match (&self.legacy_devices, &self.unified) {
@@ -144,6 +145,14 @@ impl StepCgroups {
         let unified = self.unified.as_ref().map(|step| &step.cgroup);
         let legacy = [&self.legacy_cpuset, &self.legacy_memory, &self.legacy_devices];
         unified.into_iter().chain(legacy.into_iter().flatten()).for_each(Cgroup::kill);
+    }
+
+    pub fn warning(&self) -> Option<Notice> {
+        self.unified.as_ref().filter(|step| step.may_swap).map(|_| {
+            Notice::warning(
+                "swap extends the memory limit, as the kernel does not count it; boot with swapaccount=1",
+            )
+        })
     }
 
     pub fn counters(&self) -> Counters {

@@ -14,6 +14,7 @@ use anyhow::Result;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use cgroups_rs::fs::memory::MemController;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use nix::sys::sysinfo::sysinfo;
 use nix::unistd::{geteuid, getpid};
 
 use super::cgroup::{self, Cgroup, Version};
@@ -135,13 +136,21 @@ fn occupants(cgroup: &Path, is_delegated: bool) -> Occupants {
 
 pub struct UnifiedStep {
     pub cgroup: Cgroup,
+    /// It has a memory limit, on a host that has swap and does not count it.
+    pub may_swap: bool,
     is_threaded: bool,
     /// After `cgroup`, so that it is dropped after it.
     _loan: Loan,
 }
 
 impl UnifiedStep {
-    pub fn create(parent: &Parent, cpus: Option<&CpuSet>, memory: Option<Bytes>) -> Result<Self> {
+    /// `others_get_cpusets` says that a later step may make one in the same parent.
+    pub fn create(
+        parent: &Parent,
+        cpus: Option<&CpuSet>,
+        memory: Option<Bytes>,
+        others_get_cpusets: bool,
+    ) -> Result<Self> {
         if let (Some(cpus), Some(_)) = (cpus, &parent.left_behind) {
             parent.ensure_has(cpus)?;
         }
@@ -155,7 +164,10 @@ impl UnifiedStep {
         if is_threaded {
             files::write(cgroup.path(), "cgroup.type", "threaded")?;
         }
-        let controllers = [cpus.map(|_| "cpuset"), memory.map(|_| "memory")];
+        // Turned on later, it would unpin our tasks on kernels as recent as 6.1.
+        let has_cpuset =
+            cpus.is_some() || (others_get_cpusets && parent.occupants != Occupants::OnlyUs);
+        let controllers = [has_cpuset.then_some("cpuset"), memory.map(|_| "memory")];
         let controllers: Vec<&str> = controllers.into_iter().flatten().collect();
         if !controllers.is_empty() {
             if parent.occupants == Occupants::OnlyUs && !is_threaded {
@@ -168,14 +180,17 @@ impl UnifiedStep {
         if let Some(cpus) = cpus {
             CpuSetController::new(path(), path(), true).set_cpus(&cpus.to_string())?;
         }
+        let mut may_swap = false;
         if let Some(limit) = memory {
             let memory = MemController::new(path(), path(), true);
             memory.set_limit(i64::try_from(limit.0).unwrap_or(i64::MAX))?;
             if path().join("memory.swap.max").exists() {
                 memory.set_memswap_limit(0)?;
+            } else {
+                may_swap = sysinfo()?.swap_total() > 0;
             }
         }
-        Ok(Self { cgroup, is_threaded, _loan: loan })
+        Ok(Self { cgroup, may_swap, is_threaded, _loan: loan })
     }
 
     /// A cgroup beneath the step's, for some of its tasks.

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::unistd::{Pid, pipe2};
+use nix::unistd::{Pid, pipe2, read, write};
 
 use super::child::{Child, Heritage, Image, Stage};
 use super::program::Program;
@@ -67,7 +67,8 @@ impl<'a> Gate<'a> {
     fn fork_for(&mut self, child: &Child<'_>) -> nix::Result<Option<Pid>> {
         let unified = child.entrance.and_then(|entrance| entrance.unified.as_ref());
         if let Some(unified) = unified.filter(|_| self.fork_into_cgroups) {
-            match process::fork_into_cgroup(unified.directory.as_fd()) {
+            let clone = || process::fork_into_cgroup(unified.directory.as_fd());
+            match if self.waiting.is_empty() { surviving(clone) } else { clone() } {
                 // An old kernel, a seccomp filter, or a right that only the opened file has.
                 Err(_) => self.fork_into_cgroups = false,
                 forked => return forked,
@@ -100,6 +101,22 @@ impl<'a> Gate<'a> {
         self.open.write(1).map_err(|errno| anyhow!("cannot release the tasks: {errno}"))?;
         Ok(Released::together(std::mem::take(&mut self.waiting), failures))
     }
+}
+
+/// Some kernels, 6.1.170 among them, kill each child of `CLONE_INTO_CGROUP` at birth if
+/// `cgroup.kill` was ever written in its parent's cgroup. This makes that an error.
+fn surviving(fork: impl FnOnce() -> nix::Result<Option<Pid>>) -> nix::Result<Option<Pid>> {
+    let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
+    let Some(child) = fork()? else {
+        let _ = write(writer, &[0]);
+        return Ok(None);
+    };
+    drop(writer);
+    if read(reader, &mut [0]) == Ok(0) {
+        process::reap(child)?;
+        return Err(Errno::ECHILD);
+    }
+    Ok(Some(child))
 }
 
 impl Drop for Gate<'_> {

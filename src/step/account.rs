@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::Step;
+use crate::confine::Counters;
 use crate::hold::{Measured, MeasuredGpu};
 use crate::message::Notice;
 use crate::report;
@@ -28,12 +29,8 @@ pub fn account(
             .map(|gpu| MeasuredGpu { busy: gpu.busy, peak_memory: gpu.peak_memory })
             .collect(),
     };
-    if counters.oom_kills > Some(0) {
-        let figure = |bytes: Option<Bytes>| bytes.map_or("unknown".into(), Bytes::rounded);
-        let (limit, peak) = (figure(step.plan.confinement.memory), figure(counters.peak_memory));
-        supervisor.messages.say(Notice::warning(format!(
-            "the step ran out of memory, and the kernel killed part of it: limit {limit}, peak {peak}; ask for more with --mem"
-        )));
+    if let Some(warning) = memory_warning(step.plan.confinement.memory, &counters) {
+        supervisor.messages.say(Notice::warning(warning));
     }
     let usage = step.ticket.usage(&step.plan, &measured);
     if let Err(error) = step.ticket.record_usage(&usage) {
@@ -41,4 +38,24 @@ pub fn account(
     }
     let report = if wants_report { report::usage::text(&usage) } else { String::new() };
     supervisor.say_last(&report)
+}
+
+fn memory_warning(limit: Option<Bytes>, counters: &Counters) -> Option<String> {
+    let figure = |bytes: Option<Bytes>| bytes.map_or("unknown".into(), Bytes::rounded);
+    let peak = || figure(counters.peak_memory);
+    match counters.oom_kills {
+        Some(0) => None,
+        Some(_) if counters.met_own_limit => Some(format!(
+            "the step ran out of memory, and the kernel killed part of it: limit {}, peak {}; ask for more with --mem",
+            figure(limit),
+            peak()
+        )),
+        Some(_) => Some(format!(
+            "the job or the node ran out of memory, and the kernel killed part of the step, whose peak was {}; give the job more, or run less beside it",
+            peak()
+        )),
+        None => limit.map(|_| {
+            "the memory limit was lifted while the step ran; under systemd, give the unit Delegate=yes".into()
+        }),
+    }
 }

@@ -8,7 +8,7 @@ use nix::unistd::getuid;
 use super::enforcement::Enforcement;
 use super::facts::Facts;
 use super::nodes::Span;
-use super::{Options, idle_plan, mpi, rehearsal};
+use super::{Options, idle_plan, memory_nodes, mpi, rehearsal};
 use crate::allocation::Allocation;
 use crate::hold::{Applicant, Ledger, Ticket};
 use crate::launch::targets::Targets;
@@ -35,11 +35,13 @@ pub fn admit(
         Some(_) => Ok(()),
         None => {
             let plan = idle_plan(Inputs { request: &span.request, ..enforcement.inputs() })?;
+            memory_nodes::check(&span.request, &plan)?;
             rehearsal::rehearse(options, targets, &plan, &span.world(&plan))
         }
     };
     let ledger = Ledger::open(config.state_dir.as_deref(), allocation)?;
     let (ticket, plan) = ledger.admit(node, &applicant, voice, planner, &before_waiting)?;
+    voice.say_all(&memory_nodes::check(&span.request, &plan)?);
 
     let astray = mpi::devices_astray(options, config, &plan);
     voice.say_all(plan.notices.iter().chain(&span.sharing(&plan)).chain(&astray));

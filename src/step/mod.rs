@@ -8,6 +8,7 @@ mod details;
 mod dry_run;
 mod enforcement;
 mod facts;
+mod memory_nodes;
 mod mpi;
 mod nodes;
 mod options;

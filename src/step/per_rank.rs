@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 
 use super::mpi::{self, Mpi, Peers};
-use super::{Options, commands, ensure_can_launch, idle_plan, show};
+use super::{Options, commands, ensure_can_launch, idle_plan, memory_nodes, show};
 use crate::allocation::Allocation;
 use crate::config::Config;
 use crate::environment::{self, World};
@@ -57,7 +57,9 @@ pub fn run(
     };
     ensure_can_launch(options, allocation)?;
     let plan = idle_plan(inputs).map_err(|refusal| outer.with_advice(refusal, node, allocation))?;
+    let lost_nodes = memory_nodes::check(&request, &plan)?;
     if speaks {
+        options.voice().say_all(&lost_nodes);
         let astray = mpi::devices_astray(options, config, &plan);
         options
             .voice()

@@ -39,6 +39,7 @@ pub fn run(step: Step<'_>, host: Option<&Host>) -> Result<u8> {
 /// Values are dropped from the bottom up: processes end, then cgroups go, and the hold goes last.
 fn run_and_clean_up(step: Step<'_>, host: Option<&Host>, signals: &Signals) -> Result<u8> {
     let cgroups = host.map_or(Ok(None), |host| StepCgroups::create(host, step.node, &step.plan))?;
+    step.voice.say_all(&cgroups.as_ref().and_then(StepCgroups::warning));
     let mut descendants = Descendants::adopt(signals, step.voice)?;
     let terminal = terminal(step.options)?;
     let terminal = terminal.as_ref().inspect(|terminal| terminal.enter());

@@ -53,10 +53,13 @@ unsafe fn bpf<T>(command: i32, attributes: &mut T) -> nix::Result<RawFd> {
     Errno::result(result).map(|value| value as RawFd)
 }
 
-/// Whether the kernel grants us `CAP_SYS_ADMIN`, which root in a container may lack.
-pub fn is_permitted() -> bool {
+/// `EPERM` without `CAP_SYS_ADMIN`, which root in a container may lack, and `ENOSYS` without BPF.
+pub fn try_call() -> nix::Result<()> {
     // SAFETY: the three fields are `start_id`, `next_id` and `open_flags`; none is an address.
-    unsafe { bpf(PROG_GET_NEXT_ID, &mut [0u32; 3]) != Err(Errno::EPERM) }
+    match unsafe { bpf(PROG_GET_NEXT_ID, &mut [0u32; 3]) } {
+        Err(errno @ (Errno::EPERM | Errno::ENOSYS)) => Err(errno),
+        _ => Ok(()),
+    }
 }
 
 pub fn load_device_filter(program: &[Instruction]) -> nix::Result<OwnedFd> {

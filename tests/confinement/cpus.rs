@@ -122,3 +122,24 @@ mod guest {
         assert_eq!(job.children(), [theirs]);
     }
 }
+
+mod guest_v1 {
+    use super::*;
+
+    /// As Torque mounts it. A hierarchy takes new options only once its last cgroup has gone.
+    #[test]
+    #[ignore = "needs the guest"]
+    fn the_cpuset_holds_where_its_files_have_bare_names() {
+        let remount = |how: &str| {
+            format!(
+                "for try in $(seq 60); do umount $at; sleep 1; mount {how} none $at && [ -e $at/$file ] && break; done"
+            )
+        };
+        let script = format!(
+            "at=/sys/fs/cgroup/cpuset; file=cpus; {}; ls $at/cpus; steprun -c2 sh widest; file=cpuset.cpus; {}",
+            remount("-t cpuset"),
+            remount("-t cgroup -o cpuset")
+        );
+        guest_site().shell(&script).run().prints(&["/sys/fs/cgroup/cpuset/cpus", "0-1"]);
+    }
+}

@@ -13,6 +13,7 @@ mod cpus;
 mod devices;
 mod live;
 mod memory;
+mod old_kernels;
 mod parents;
 mod slurm;
 mod users;

@@ -1,5 +1,8 @@
 //! The memory limit, and what is reported when it kills.
 
+use std::fs;
+use std::path::Path;
+
 use crate::job::{Job, guest_site};
 use crate::support::{Outcome, Run, Site};
 
@@ -24,8 +27,61 @@ fn another_kill_is_not_blamed_on_memory(job: &Job, site: &Site) {
     assert!(!outcome.stderr.contains("memory"), "{outcome:#?}");
 }
 
+/// `limit` is the file of the job's own limit.
+fn the_jobs_limit_is_not_taken_for_the_steps(job: &Job, limit: &Path) {
+    fs::write(limit, "40M").unwrap();
+    let step = format!("exec steprun --mem=500M {}", eat("64M"));
+    let outcome = job.batch(&guest_site(), &step).run().exits(128 + 9);
+    assert!(!outcome.says(&["the job or the node ran out"]).stderr.contains("--mem"));
+}
+
+fn swap_does_not_extend_the_limit(job: &Job) {
+    let swap = "truncate -s 200M /dev/shm/swap && device=$(losetup --find --show /dev/shm/swap) && \
+                mkswap -q $device && swapon $device";
+    let site = guest_site();
+    site.shell(swap).run().succeeds();
+    let outcome = job.batch(&site, &format!("exec steprun --mem=32M {}", eat("64M"))).run();
+    site.shell("swapoff /dev/loop0 && losetup -D && rm /dev/shm/swap").run().succeeds();
+    assert_killed_at_32m(outcome);
+}
+
 mod guest {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_kill_at_the_jobs_limit_is_told_apart() {
+        let job = Job::new();
+        the_jobs_limit_is_not_taken_for_the_steps(&job, &job.v2().join("memory.max"));
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn the_limit_holds_beside_swap() {
+        swap_does_not_extend_the_limit(&Job::new());
+    }
+
+    /// As systemd does to a unit that is not delegated, when one of its properties is set.
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_limit_that_another_lifts_is_reported() {
+        let job = Job::new();
+        let lift = format!("echo -memory >{}/cgroup.subtree_control", job.v2().display());
+        let step = format!("exec steprun --mem=32M sh -c '{lift}'");
+        job.batch(&guest_site(), &step).run().succeeds().says(&["lifted", "Delegate=yes"]);
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn memory_is_bound_only_to_nodes_that_the_job_may_use() {
+        let (job, site) = (Job::new(), guest_site());
+        fs::write(job.v2().join("cpuset.mems"), "0").unwrap();
+        let step = |flags| job.batch(&site, &format!("steprun {flags} echo started")).run();
+        step("--mem-bind=mask_mem:0x3").is_refused(&["no memory from NUMA node 1, only from 0"]);
+        step("-n2 --mem-bind=local").is_refused(&["no memory from NUMA node 1"]);
+        step("--mem-bind=local").prints(&["started"]).says(&["warning", "NUMA node 1"]);
+        assert_eq!(step("--mem-bind=map_mem:0").prints(&["started"]).stderr, "");
+    }
 
     #[test]
     #[ignore = "needs the guest"]
@@ -81,6 +137,30 @@ mod guest {
 
 mod guest_v1 {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_kill_at_the_jobs_limit_is_told_apart() {
+        let job = Job::new();
+        the_jobs_limit_is_not_taken_for_the_steps(
+            &job,
+            &job.v1("memory").join("memory.limit_in_bytes"),
+        );
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn the_limit_holds_beside_swap() {
+        swap_does_not_extend_the_limit(&Job::new());
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_task_does_not_hang_at_its_limit_in_a_job_that_turned_the_killer_off() {
+        let job = Job::new();
+        fs::write(job.v1("memory").join("memory.oom_control"), "1").unwrap();
+        the_limit_holds(&job, &guest_site(), "steprun -t2 --grace=0");
+    }
 
     #[test]
     #[ignore = "needs the guest"]

@@ -136,3 +136,17 @@ mod guest {
         job.assert_as_found();
     }
 }
+
+mod guest_v1 {
+    use super::*;
+
+    /// HTCondor gives its jobs' users such a directory.
+    #[test]
+    #[ignore = "needs the guest"]
+    fn root_does_not_confine_a_user_who_can_make_a_cgroup_above_the_step() {
+        let (job, site) = (Job::new(), guest_site().with_device_files(2));
+        std::os::unix::fs::chown(job.v1("devices"), Some(NOBODY), None).unwrap();
+        let step = format!("{} echo started", for_user(&site));
+        job.batch(&site, &step).run().is_refused(&["the device filter", "could move"]);
+    }
+}
