@@ -83,6 +83,8 @@ impl Job {
                 fs::write(own.join(&name).join(file), fs::read(own.join(file)).unwrap()).unwrap();
             }
         }
+        // As systemd sets it. Since Linux 5.11 it is always on.
+        job.find("memory").inspect(|it| fs::write(it.join("memory.use_hierarchy"), "1").unwrap());
         job
     }
 

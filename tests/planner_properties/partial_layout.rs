@@ -40,7 +40,7 @@ fn the_layout_that_a_launch_reads_gives_the_same_plan_as_the_whole() {
         // A small job, whose GPUs are near CPUs that it does not have.
         if rng.bool() {
             let cpus = Vec::from_iter(case.allocation.cpus.iter());
-            case.allocation.cpus = rng.choose_multiple(cpus.into_iter(), 4).into_iter().collect();
+            case.allocation.cpus = rng.choose_multiple(cpus, 4).into_iter().collect();
             case.allocation.cpu_count = None;
         }
         let mut held = Held::default();
