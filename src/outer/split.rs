@@ -8,27 +8,28 @@ use serde_json::Value;
 use super::{Launcher, Outer, SRUN, number, variable};
 use crate::allocation::{Allocation, Truth};
 use crate::limits::MAX_GPUS;
-use crate::message::Refusal;
+use crate::message::{Notice, Refusal};
 use crate::node::Node;
 use crate::node::gres_conf::brackets;
 use crate::node::visibility::SELECTORS;
 
-/// Fails if this rank has, or may have, only some of the job's GPUs on this node.
-pub(super) type GpuCheck = fn(&Launcher, &Allocation) -> Result<(), Refusal>;
+/// A refusal if this rank has only some of the job's GPUs on this node, and a warning if it may.
+type Verdict = Result<Option<Notice>, Refusal>;
+pub(super) type GpuCheck = fn(&Launcher, &Allocation) -> Verdict;
 
 impl Outer {
-    pub fn ensure_node_is_whole(&self, allocation: &Allocation) -> Result<(), Refusal> {
+    pub fn ensure_node_is_whole(&self, allocation: &Allocation) -> Verdict {
         if self.copies_here() == 1 {
-            return Ok(());
+            return Ok(None);
         }
         let launcher = self.launcher;
-        (launcher.check_gpus)(launcher, allocation)?;
+        let doubt = (launcher.check_gpus)(launcher, allocation)?;
         let has_only_a_count = launcher.name == SRUN && allocation.cpu_count.is_some();
         if has_only_a_count && (launcher.truth)() == Truth::Cpuset {
             let cause = "srun has already split the CPUs, and no cpuset tells which are the job's";
             return Err(Refusal::new(cause).remedy(launcher.keep_cpus_whole));
         }
-        Ok(())
+        Ok(doubt)
     }
 
     /// For a plan that failed, perhaps because of a split that does not show.
@@ -48,23 +49,23 @@ impl Outer {
     }
 }
 
-pub(super) fn by_srun(srun: &Launcher, allocation: &Allocation) -> Result<(), Refusal> {
+pub(super) fn by_srun(srun: &Launcher, allocation: &Allocation) -> Verdict {
     ensure_has_all(srun, allocation, number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0))
 }
 
 /// The options show in its daemon's title, with a negative number if they were not given.
-pub(super) fn by_mpich(mpich: &Launcher, _: &Allocation) -> Result<(), Refusal> {
+pub(super) fn by_mpich(mpich: &Launcher, _: &Allocation) -> Verdict {
     let title = mpich.daemon().and_then(|daemon| daemon.title()).unwrap_or_default();
     let value = |option: &str| title.split('\0').skip_while(|word| *word != option).nth(1);
     let is_given = |&option: &&str| value(option).is_some_and(|it| it.parse::<u32>().is_ok());
     match ["--gpus-per-proc", "--gpu-subdevs-per-proc"].into_iter().find(is_given) {
         Some(option) => Err(split(mpich, &format!(", by {option}"))),
-        None => Ok(()),
+        None => Ok(None),
     }
 }
 
 /// Only its broker knows the job's GPUs, so it is asked only if ours could be a part of them.
-pub(super) fn by_flux(flux: &Launcher, allocation: &Allocation) -> Result<(), Refusal> {
+pub(super) fn by_flux(flux: &Launcher, allocation: &Allocation) -> Verdict {
     match narrowing_variable(allocation).and_then(|_| gpus_of_flux_job()) {
         Some(all) => ensure_has_all(flux, allocation, all),
         None => unless_narrowed(flux, allocation),
@@ -72,13 +73,15 @@ pub(super) fn by_flux(flux: &Launcher, allocation: &Allocation) -> Result<(), Re
 }
 
 /// For a launcher whose split looks just like a job's or a user's own list.
-pub(super) fn unless_narrowed(launcher: &Launcher, allocation: &Allocation) -> Result<(), Refusal> {
-    let Some(variable) = narrowing_variable(allocation) else { return Ok(()) };
+pub(super) fn unless_narrowed(launcher: &Launcher, allocation: &Allocation) -> Verdict {
+    let Some(variable) = narrowing_variable(allocation) else { return Ok(None) };
     let (ours, open) = (allocation.gpus.len(), allocation.openable_gpus.len());
-    Err(Refusal::new(format!("{} may have already split the GPUs", launcher.name))
-        .detail(format!("{variable} leaves this rank {ours} of the node's {open}"))
-        .detail("if every rank has these, and they are the job's, list them in --allocation")
-        .remedy(launcher.keep_gpus_whole.unwrap_or_default()))
+    Ok(Some(Notice::warning(format!(
+        "{} may have already split the GPUs, as {variable} leaves this rank {ours} of the node's {open}; \
+         if so, {}, and if not, list them in --allocation",
+        launcher.name,
+        launcher.keep_gpus_whole.unwrap_or_default()
+    ))))
 }
 
 fn narrowing_variable(allocation: &Allocation) -> Option<&'static str> {
@@ -86,9 +89,9 @@ fn narrowing_variable(allocation: &Allocation) -> Option<&'static str> {
     SELECTORS.into_iter().find(|name| has_some && allocation.sources.gpus.ends_with(name))
 }
 
-fn ensure_has_all(launcher: &Launcher, allocation: &Allocation, all: usize) -> Result<(), Refusal> {
+fn ensure_has_all(launcher: &Launcher, allocation: &Allocation, all: usize) -> Verdict {
     match allocation.gpus.len() {
-        ours if ours >= all => Ok(()),
+        ours if ours >= all => Ok(None),
         ours => Err(split(launcher, &format!(": this rank has {ours} of the node's {all}"))),
     }
 }

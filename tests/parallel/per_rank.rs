@@ -195,12 +195,12 @@ fn flux_is_asked_whether_a_rank_has_all_the_jobs_gpus() {
     };
     rank("CUDA_VISIBLE_DEVICES=2,3 BROKER=9001").prints(&["3"]);
     rank("CUDA_VISIBLE_DEVICES=2,3 BROKER=2").is_refused(&["2 of the node's 4", "gpu-affinity"]);
-    rank("CUDA_VISIBLE_DEVICES=2,3").is_refused(&["may have already split"]);
+    rank("CUDA_VISIBLE_DEVICES=2,3").prints(&["3"]).says(&["warning", "may have already split"]);
     rank("CUDA_VISIBLE_DEVICES=0,1,2,3").prints(&["1"]);
 }
 
 #[test]
-fn under_pals_a_part_of_the_gpus_must_be_stated_to_be_the_jobs() {
+fn under_pals_a_part_of_the_gpus_is_warned_of_unless_it_is_stated_to_be_the_jobs() {
     let site = Site::new().with_gpus(4);
     site.write("job.json", r#"{"gpus": [2, 3]}"#);
     let rank = |flags: &str| {
@@ -208,8 +208,12 @@ fn under_pals_a_part_of_the_gpus_must_be_stated_to_be_the_jobs() {
         let flags = format!("--per-rank -O --gpus-per-task=1 {flags} printenv STEPRUN_GPUS");
         under(pals, site.steprun(&flags)).run()
     };
-    rank("").is_refused(&["2 of the node's 4", "--allocation", "drop mpiexec's --gpu-bind"]);
-    rank("--allocation job.json").prints(&["3"]);
+    rank("").prints(&["3"]).says(&[
+        "2 of the node's 4",
+        "--allocation",
+        "drop mpiexec's --gpu-bind",
+    ]);
+    assert_eq!(rank("--allocation job.json").prints(&["3"]).stderr, "");
 }
 
 #[test]
