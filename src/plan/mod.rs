@@ -61,8 +61,7 @@ fn attempt(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
 /// A stage that finds too little free records the shortage and goes on as in an idle job, so that
 /// a step never waits for one thing only to be refused for another.
 fn solve(context: &Context, findings: &mut Findings) -> Result<Plan, Refusal> {
-    let mut shape = Shape::of(context, findings)?;
-    shape.fixed_cpus = cpus::fixed(context, &shape);
+    let shape = Shape::of(context, findings)?;
     let step_gpus = gpus::for_step(context, &shape, findings)?;
     let mut task_gpus = gpus::for_tasks(context, &shape, &step_gpus, findings)?;
     let mut cpus = cpus::place(context, &shape, &step_gpus, &task_gpus, findings)?;

@@ -71,3 +71,18 @@ fn a_step_may_have_more_gpus_than_its_tasks_unless_the_total_is_stated() {
     job.refuses("-n3 --ntasks-per-gpu=2", &["does not divide"]);
     job.given(r#"{"gpus": []}"#).refuses("-n3 --ntasks-per-gpu=2", &["has no GPUs"]);
 }
+
+#[test]
+fn tasks_that_a_limit_spreads_over_sockets_get_gpus_on_each() {
+    let job = node("{LEFT}, {LEFT}, {LEFT}, {RIGHT}, {RIGHT}, {RIGHT}");
+    for (flags, cpus, gpus) in [
+        ("-n2 --ntasks-per-socket=1 --gpus-per-task=1", "0 / 4", "0 / 3"),
+        ("-n2 --ntasks-per-socket=1 --gres=gpu:2 --gpu-bind=closest", "0 / 4", "0 / 3"),
+        ("-n2 --ntasks-per-socket=1 --gpu-bind=per_task:1", "0 / 4", "0 / 3"),
+        ("-n4 --ntasks-per-socket=2 --gpus-per-task=1", "0 / 1 / 4 / 5", "0 / 1 / 3 / 4"),
+        ("-n4 --ntasks-per-socket=2 --ntasks-per-gpu=2", "0 / 1 / 4 / 5", "0 / 0 / 3 / 3"),
+    ] {
+        let flags = format!("-c1 {flags}");
+        assert_eq!([job.cpus(&flags), job.gpus(&flags)], [cpus, gpus], "{flags}");
+    }
+}

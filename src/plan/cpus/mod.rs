@@ -77,14 +77,13 @@ pub fn place(
     Ok(Placement { tasks, step, usable, hold, follows_gpus })
 }
 
-/// The CPUs that `--cpu-bind` or `--distribution` dictate, so that GPUs can be picked beside them.
+/// The CPUs that flags dictate whichever GPUs the step gets, so that those can be picked beside them.
 pub fn fixed(context: &Context, shape: &Shape) -> Option<CpuSet> {
-    let (request, job_gpus) = (context.request, &context.allocation.gpus);
-    let has_choice = (1..job_gpus.len()).contains(&shape.gpus.count());
-    if !has_choice || (request.cpu_bind.is_none() && request.distribution.is_none()) {
+    let request = context.request;
+    if request.cpu_bind.is_none() && !request.deals_cpus() && shape.tasks_per_socket.is_none() {
         return None;
     }
-    let no_gpus = vec![Vec::new(); shape.tasks];
+    let (job_gpus, no_gpus) = (&context.allocation.gpus, vec![Vec::new(); shape.tasks]);
     let trial = place(context, shape, job_gpus, &no_gpus, &mut Findings::default()).ok()?;
     (!trial.follows_gpus).then(|| trial.tasks.iter().collect())
 }

@@ -42,14 +42,15 @@ impl<'a> Want<'a> {
 pub fn choose(
     context: &Context,
     shape: &Shape,
+    fixed_cpus: Option<&CpuSet>,
     candidates: &[NodeIndex],
     wants: &[Want],
     together: usize,
 ) -> Option<Vec<NodeIndex>> {
-    if wants.len() > candidates.len() {
-        return None;
-    }
-    let (free, need) = cpu_need(context, shape, wants.len().div_ceil(together.max(1)));
+    let (free, needed) =
+        fixed_cpus.map_or_else(|| cpu_need(context, shape), |cpus| (cpus.clone(), cpus.len()));
+    let groups = wants.len().div_ceil(together.max(1));
+    let need = (needed / groups.max(1)).max(1);
     let mut options: Vec<Candidate> =
         candidates.iter().map(|&gpu| Candidate::new(context, gpu, candidates, &free)).collect();
     let mut unclaimed = free;
@@ -124,11 +125,8 @@ impl Candidate {
     }
 }
 
-/// One CPU to stand for each free core or thread, and how many of those each of `groups` needs.
-fn cpu_need(context: &Context, shape: &Shape, groups: usize) -> (CpuSet, usize) {
-    if let Some(cpus) = &shape.fixed_cpus {
-        return (cpus.clone(), (cpus.len() / groups.max(1)).max(1));
-    }
+/// One CPU to stand for each free core or thread, and how many of those the step needs.
+fn cpu_need(context: &Context, shape: &Shape) -> (CpuSet, usize) {
     let mut free = context.allocation.cpus.clone();
     if shape.holds_cpus {
         free -= &context.taken_cpus();
@@ -144,5 +142,5 @@ fn cpu_need(context: &Context, shape: &Shape, groups: usize) -> (CpuSet, usize) 
         None if shape.asks_cpus => shape.tasks,
         None => units.len(),
     };
-    (units, (total / groups.max(1)).max(1))
+    (units, total)
 }

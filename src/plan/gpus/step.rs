@@ -6,6 +6,7 @@ use super::choice::{Want, choose};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
 use crate::plan::context::{Context, Findings};
+use crate::plan::cpus;
 use crate::plan::shape::{Binding, GpuAsk, Shape, StepGpus};
 use crate::plan::words::named_gpus;
 use crate::request::{Given, asked, value};
@@ -75,8 +76,10 @@ fn chosen(
         None if shape.cpus_per_task.is_some() && keeps_to_sockets => count.div_ceil(shape.tasks),
         Some(Binding::List(_)) | None => count,
     };
+    let has_choice = (1..job.len()).contains(&count);
+    let fixed_cpus = has_choice.then(|| cpus::fixed(context, shape)).flatten();
     let among = |candidates: &[NodeIndex]| {
-        let mut gpus = choose(context, shape, candidates, &wants, together)?;
+        let mut gpus = choose(context, shape, fixed_cpus.as_ref(), candidates, &wants, together)?;
         gpus.sort_unstable();
         Some(gpus)
     };

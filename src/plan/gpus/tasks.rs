@@ -75,7 +75,8 @@ fn lots_of(
     if each.total() * count > step.len() {
         return None;
     }
-    let gpus = choose(context, shape, step, &Want::each_of(each, count, &[]), each.total())?;
+    let wants = Want::each_of(each, count, &[]);
+    let gpus = choose(context, shape, None, step, &wants, each.total())?;
     let mut lots: Lots = gpus.chunks(each.total()).map(sorted).collect();
     lots.sort_by_cached_key(|lot| {
         (context.topology.position(context.reach_of_all(lot).nearest()), lot[0])

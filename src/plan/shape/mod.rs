@@ -24,8 +24,6 @@ pub struct Shape {
     /// Whether the step is its tasks' CPUs alone, and not all the job's.
     pub asks_cpus: bool,
     pub holds_cpus: bool,
-    /// The tasks' CPUs, where they are the same whichever GPUs the step gets.
-    pub fixed_cpus: Option<CpuSet>,
 }
 
 impl Shape {
@@ -53,7 +51,6 @@ impl Shape {
             cpus_per_task,
             asks_cpus,
             holds_cpus: asks_cpus && !request.overlap,
-            fixed_cpus: None,
         })
     }
 }
