@@ -9,10 +9,10 @@ use crate::node::NodeIndex;
 use crate::request::{CpuBind, Domain, GpuBind, value};
 use crate::units::CpuSet;
 
-pub fn give(context: &Context, plan: &Plan, usable: &CpuSet, findings: &mut Findings) {
+pub fn give(context: &Context, plan: &Plan, eligible: &CpuSet, findings: &mut Findings) {
     report_bindings(context, plan, findings);
     let warnings =
-        [far_tasks(context, plan), idle_gpus(context, plan), shared_core(context, plan, usable)];
+        [far_tasks(context, plan), idle_gpus(context, plan), shared_core(context, plan, eligible)];
     // For those who look first: a launch that does as it was told is not nagged.
     for warning in warnings.into_iter().flatten() {
         findings.say(Notice::detail(format!("warning: {warning}")));
@@ -93,7 +93,7 @@ fn idle_gpus(context: &Context, plan: &Plan) -> Option<String> {
 }
 
 /// Two tasks in one core, while a core that the step could have has none.
-fn shared_core(context: &Context, plan: &Plan, usable: &CpuSet) -> Option<String> {
+fn shared_core(context: &Context, plan: &Plan, eligible: &CpuSet) -> Option<String> {
     let topology = &context.topology;
     if matches!(
         value(&context.request.cpu_bind),
@@ -112,13 +112,11 @@ fn shared_core(context: &Context, plan: &Plan, usable: &CpuSet) -> Option<String
         }
     }
     let (first, second) = shared?;
-    let job = if plan.hold.cpus.is_empty() {
-        usable
-    } else {
-        &(&context.allocation.cpus - &context.taken_cpus())
-    };
-    let cores =
-        topology.cores.iter().zip(&owners).filter(|(core, _)| core.among(job).next().is_some());
+    let cores = topology
+        .cores
+        .iter()
+        .zip(&owners)
+        .filter(|(core, _)| core.among(eligible).next().is_some());
     let any_idle = cores.clone().any(|(_, owner)| owner.is_none());
     let remedy = match cores.count() {
         cores if cores < plan.tasks.len() => format!("-n{cores} gives each its own"),

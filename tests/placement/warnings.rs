@@ -108,3 +108,12 @@ fn a_flag_that_cannot_be_enforced_gets_a_warning() {
 fn with_exactly_a_core_for_each_task_the_advice_is_to_bind_and_not_to_run_fewer() {
     Job::on("lab").tells("-n4 -c1 --cpu-unit=thread", &["--cpu-bind=cores gives each its own"]);
 }
+
+#[test]
+fn cores_that_the_step_cannot_have_are_not_called_idle() {
+    let job = Job::on("32-cpus").set("cpu.reserve_per_gpu", "1");
+    for flags in ["--gres=none -n24", "--gres=none -n24 -c1"] {
+        assert!(!job.text(flags).contains("share a core"), "{flags}");
+    }
+    job.tells("--gres=none -n14 -c1", &["-n12 gives each its own"]);
+}

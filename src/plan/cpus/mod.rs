@@ -31,6 +31,8 @@ pub struct Placement {
     pub step: CpuSet,
     /// The step's CPUs, less the threads that it leaves idle.
     pub usable: CpuSet,
+    /// The threads that its tasks could have been given instead.
+    pub eligible: CpuSet,
     pub hold: CpuSet,
     /// Whether each task was placed beside its GPUs. If not, its GPUs may yet follow it.
     pub follows_gpus: bool,
@@ -46,6 +48,7 @@ pub fn place(
     let pool = Pool::of(context, shape, step_gpus, findings);
     let share = Share::of(context, shape, &pool, findings)?;
     let free = pool.free(context, shape);
+    let usable_now = &pool.usable & &free;
     let (tasks, follows_gpus) = match &context.request.cpu_bind {
         Some(binding) if binding.value.names_cpus() => {
             (map_and_mask::apply(context, binding, shape.tasks, &pool, findings)?, false)
@@ -53,7 +56,7 @@ pub fn place(
         _ => {
             let among = |cpus: &CpuSet| lay_out(context, shape, &share, task_gpus, cpus);
             let when_idle = || (free != pool.allowed).then(|| among(&pool.usable))?;
-            let layout = among(&(&pool.usable & &free)).or_else(when_idle);
+            let layout = among(&usable_now).or_else(when_idle);
             layout.ok_or_else(|| crowded_sockets(context, shape))?
         }
     };
@@ -74,7 +77,8 @@ pub fn place(
     } else {
         (pool.allowed, pool.usable)
     };
-    Ok(Placement { tasks, step, usable, hold, follows_gpus })
+    let eligible = if shape.holds_cpus { usable_now } else { usable.clone() };
+    Ok(Placement { tasks, step, usable, eligible, hold, follows_gpus })
 }
 
 /// The CPUs that flags dictate whichever GPUs the step gets, so that those can be picked beside them.
