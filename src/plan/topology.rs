@@ -31,7 +31,7 @@ impl<'a> Topology<'a> {
         let table = |domains: &mut dyn Iterator<Item = (usize, &CpuSet)>| {
             let mut table = vec![None; size];
             for (name, domain) in domains {
-                domain.iter().filter(|&cpu| cpu < size).for_each(|cpu| table[cpu] = Some(name));
+                domain.iter().for_each(|cpu| table[cpu] = Some(name));
             }
             table
         };

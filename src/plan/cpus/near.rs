@@ -42,7 +42,7 @@ pub fn place(
     let (wishes, group_of) = groups(context, task_gpus);
     let stretches = stretches(&slots.all, &wishes);
     let mut ranks: Vec<usize> = (0..task_gpus.len()).collect();
-    if wishes.len() > 1 && seats < ranks.len() {
+    if wishes.len() > 1 {
         // Every round gets its part of every group.
         ranks.sort_by_key(|&rank| group_of[rank]);
         let rounds = ranks.len().div_ceil(seats);

@@ -39,20 +39,19 @@ impl Share {
             .unwrap_or_else(|| even_share(context, shape, &pool.usable).clamp(1, budget / tasks));
         let widths = context.topology.cores.iter().map(|core| core.among(&pool.usable).count());
         let widest = widths.max().unwrap_or(1);
-        let fits = |size: Size, most_threads: usize| {
-            let is_cut = || slots::cut(&context.topology, &pool.usable, size, tasks).is_some();
-            (most_threads * tasks <= budget && is_cut()).then_some(size)
-        };
+        let fits = |size| slots::cut(&context.topology, &pool.usable, size, tasks).map(|_| size);
         // Equal cores suit a limit on each socket, where equal threads may straddle them.
         let may_round_up = each.is_some() || shape.tasks_per_socket.is_none();
-        let rounded_up = || fits(Size::CoresFor(in_threads), in_threads.next_multiple_of(widest));
+        let is_in_budget = in_threads.next_multiple_of(widest) * tasks <= budget;
+        let rounded_up =
+            || fits(Size::CoresFor(in_threads)).filter(|_| may_round_up && is_in_budget);
         let rounded_down = || {
             let cores = context.topology.first_threads(&pool.usable, 1);
             let cores = even_share(context, shape, &cores).min(budget / tasks / widest);
-            fits(Size::Cores(cores), cores * widest).filter(|_| each.is_none())
+            fits(Size::Cores(cores)).filter(|_| each.is_none())
         };
         let size = wants_cores(context, each.is_some())
-            .then(|| rounded_up().filter(|_| may_round_up).or_else(rounded_down))
+            .then(|| rounded_up().or_else(rounded_down))
             .flatten();
 
         if let (None, Some(limit)) = (size, &request.tasks_per_core)

@@ -73,7 +73,6 @@ pub fn closest(context: &Context, step: &[NodeIndex], tasks: &[CpuSet]) -> Vec<V
             lots[rank].push(step[at]);
         }
     }
-    lots.iter_mut().for_each(|lot| lot.sort_unstable());
     lots
 }
 
