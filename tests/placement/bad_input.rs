@@ -64,6 +64,9 @@ fn absurd_counts_are_refused_in_little_memory() {
     site.shell("ulimit -v 200000; exec steprun -n65536 --gpus-per-task=1024 echo ran")
         .run()
         .is_refused(&["GPUs"]);
+    site.shell("ulimit -v 200000; exec steprun -n65536 --gpu-bind=per_task:1024 echo ran")
+        .run()
+        .is_refused(&["GPUs"]);
 }
 
 #[test]
@@ -73,6 +76,9 @@ fn a_long_list_of_faults_is_cut_short() {
     let list = ["9"; 20_000].join(",");
     let text = Job::on("lab").text(&format!("--bad-binding=warn --gpu-bind=map_gpu:{list}"));
     assert!(text.contains("19968 more faults") && text.len() < 20_000);
+    let list = ["9"; 32].join(",");
+    let text = Job::on("lab").text(&format!("--bad-binding=warn --gpu-bind=map_gpu:{list}"));
+    assert!(text.contains("entry 32") && !text.contains("more fault"));
     let job = Job::on("lab").given(&format!(r#"{{"gpu_bind": "mask:{}"}}"#, "f".repeat(2 << 20)));
     job.refuses("", &["limit"]);
 }

@@ -129,3 +129,43 @@ fn a_corrected_list_keeps_its_repeats_and_drops_its_spares() {
     job.tells("--cpu-bind=map_cpu:2,3,4", &["nor for those after it"]);
     assert!(!job.text("--cpu-bind=map_cpu:2,3").contains("nor for"));
 }
+
+#[test]
+fn a_correction_is_the_next_cpu_that_the_step_has() {
+    let job = Job::on("lab").given(r#"{"cpus": "2-5"}"#);
+    job.refuses("--cpu-bind=map_cpu:0,2", &["map_cpu:3 would do"]);
+    Job::on("lab").refuses("--cpu-bind=mask_cpu:0", &["mask_cpu:1 would do"]);
+}
+
+#[test]
+fn a_cyclic_order_passes_over_a_socket_that_has_no_room_for_the_task() {
+    let job = Job::on("smt").given(r#"{"cpus": "0,8,4-7,12-15"}"#);
+    assert_eq!(job.cpus("-n2 -c4 -m block:cyclic"), "4-5,12-13 / 6-7,14-15");
+    assert_eq!(job.cpus("-n2 -c4 -m block:block"), "0,4,8,12 / 5-6,13-14");
+}
+
+#[test]
+fn under_a_limit_on_each_socket_a_task_may_fill_one_but_not_straddle_two() {
+    let job = Job::on("smt").set("cpu.unit", "'thread'");
+    assert_eq!(job.cpus("-n2 -c8 --ntasks-per-socket=1 -m block:block"), "0-3,8-11 / 4-7,12-15");
+    job.refuses("-n3 -c5 --ntasks-per-socket=2", &["cannot fit"]);
+}
+
+#[test]
+fn a_limit_on_tasks_changes_nothing_that_keeps_to_it() {
+    let job = Job::on("smt");
+    assert_eq!(job.cpus("-n2 --ntasks-per-core=1"), job.cpus("-n2"));
+    assert_eq!(job.cpus("-n2 --ntasks-per-node=2"), job.cpus("-n2"));
+}
+
+#[test]
+fn a_wide_core_takes_no_more_tasks_than_its_limit() {
+    let job = Job::described(r#"{"cores": ["0-3", "4-7"]}"#);
+    assert_eq!(job.cpus("-n3 --ntasks-per-core=2"), "0 / 1 / 4");
+}
+
+#[test]
+fn rank_ldom_is_refused_where_the_job_is_in_no_numa_node() {
+    let job = Job::described(r#"{"cores": ["0", "1"], "numa": [{"id": 0, "cpus": "0"}]}"#);
+    job.given(r#"{"cpus": "1"}"#).refuses("--cpu-bind=rank_ldom", &["is in a NUMA node"]);
+}

@@ -73,3 +73,24 @@ fn one_entry_that_does_not_suit_a_flag_sets_the_jobs_whole_list_aside() {
         assert_eq!(job.gpus(flags), Job::on("lab").gpus(flags), "{list}");
     }
 }
+
+#[test]
+fn a_step_is_told_when_it_uses_only_part_of_the_jobs_list() {
+    let job = Job::on("lab").given(r#"{"tasks": 2, "gpu_bind": "map_gpu:1,0"}"#);
+    job.tells("-n1", &["as far as 1 task"]);
+    assert!(!job.text("-n2").contains("as far as"));
+}
+
+#[test]
+fn the_jobs_per_task_binding_stands_where_the_gpus_asked_for_add_up_to_it() {
+    let job = Job::on("lab").given(r#"{"gpu_bind": "per_task:1"}"#);
+    assert_eq!(job.gpus("-n2 -c1 --gres=gpu:2"), "0 / 1");
+}
+
+#[test]
+fn a_count_for_each_task_overrides_the_jobs_binding() {
+    for binding in ["none", "single:2", "per_task:2"] {
+        let job = Job::on("lab").given(&format!(r#"{{"gpu_bind": "{binding}"}}"#));
+        assert_eq!(job.gpus("-n2 -c1 --gpus-per-task=1"), "0 / 1", "{binding}");
+    }
+}

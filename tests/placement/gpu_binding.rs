@@ -42,7 +42,9 @@ fn every_fault_in_a_list_is_reported_at_once() {
 fn warn_mode_forgives_only_what_slurm_gives_a_meaning() {
     let job = Job::on("lab").set("gres.bad_binding", "'warn'");
     assert_eq!(job.gpus("-n2 --gpu-bind=mask_gpu:0,0x12"), "0 / 1");
-    for list in ["map_gpu:0,,1", "map_gpu:0*0", "map_gpu:x", "mask_gpu:10", "map_gpu:"] {
+    for list in
+        ["map_gpu:0,,1", "map_gpu:9,x", "map_gpu:0*0", "map_gpu:x", "mask_gpu:10", "map_gpu:"]
+    {
         job.refuses(&format!("-n4 --gpu-bind={list}"), &["entry"]);
     }
     job.refuses("--gres=none --gpu-bind=map_gpu:0", &["no GPUs"]);
@@ -72,7 +74,8 @@ fn single_and_per_task_count() {
     assert_eq!(job.gpus("-n2 --gpu-bind=per_task:2"), "0,1 / 2,3");
     assert_eq!(job.gpus("-n8 --gpu-bind=single:1"), "0 / 1 / 0 / 1 / 2 / 3 / 2 / 3");
     job.tells("-n8 --gpu-bind=single:1", &["wraps around"]);
-    job.refuses("-n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks", "GPUs 0-3"]);
+    assert!(!job.text("-n8 --gpu-bind=single:2").contains("wraps"));
+    job.refuses("-n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks", "has GPUs 0-3\n"]);
 }
 
 #[test]
@@ -144,4 +147,10 @@ fn tasks_on_fixed_cpus_take_the_nearest_gpus_that_are_left() {
     assert_eq!(job.gpus("-n2 --gpu-bind=per_task:2 --cpu-bind=mask_cpu:0xd,0x7"), "2,3 / 0,1");
     assert_eq!(job.gpus("-n8 --gpu-bind=single:1 -m block:block"), "0 / 0 / 1 / 1 / 2 / 2 / 3 / 3");
     assert_eq!(job.gpus("-n3 --gpu-bind=closest --cpu-bind=mask_cpu:0xff,1,2"), "2,3 / 0 / 1");
+}
+
+#[test]
+fn closest_leaves_a_task_its_own_gpu_even_if_that_is_far() {
+    let job = Job::on("lab").given(r#"{"cpus": "0-1,4-5"}"#);
+    assert_eq!(job.gpus("-n4 --gpus-per-task=1 --gpu-bind=closest"), "0 / 1 / 2 / 3");
 }

@@ -86,3 +86,41 @@ fn tasks_that_a_limit_spreads_over_sockets_get_gpus_on_each() {
         assert_eq!([job.cpus(&flags), job.gpus(&flags)], [cpus, gpus], "{flags}");
     }
 }
+
+#[test]
+fn a_tasks_gpus_are_linked_to_each_other_before_those_of_another_task() {
+    // A chain, 5-3-1-0-2-4, has one way to make three linked pairs.
+    let job = node(r#"{"links": [1, 2]}, {"links": [3]}, {"links": [4]}, {"links": [5]}, {}, {}"#);
+    assert_eq!(job.gpus("-n3 --gpus-per-task=2"), "0,1 / 2,4 / 3,5");
+}
+
+#[test]
+fn equally_near_gpus_ascend_with_rank_whatever_their_links() {
+    let job = node(r#"{"links": [2]}, {"links": [3]}, {}, {}"#);
+    assert_eq!(job.gpus("-n4 --gpus-per-task=1"), "0 / 1 / 2 / 3");
+    assert_eq!(job.gpus("-n2 --gpu-bind=closest"), "0,1 / 2,3");
+}
+
+#[test]
+fn each_mask_of_cpus_gets_a_gpu_beside_it() {
+    let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}");
+    assert_eq!(job.gpus("-n2 --gpus-per-task=1 --cpu-bind=mask_cpu:3,30"), "0 / 2");
+}
+
+#[test]
+fn tasks_that_share_their_gpus_take_the_lowest() {
+    let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}");
+    assert_eq!(job.gpus("-n2 -c3 --gres=gpu:2"), "0,1 / 0,1");
+}
+
+#[test]
+fn closest_uses_both_sockets_where_the_gpus_alternate_between_them() {
+    let job = node("{LEFT}, {RIGHT}, {LEFT}, {RIGHT}");
+    assert_eq!(job.cpus("-n2 -c2 --gpu-bind=closest"), "0-1 / 4-5");
+    assert_eq!(job.gpus("-n2 -c2 --gpu-bind=closest"), "0,2 / 1,3");
+}
+
+#[test]
+fn a_gpu_of_unknown_type_is_not_of_the_type_asked_for() {
+    node("{}").refuses("--gres=gpu:v100:1", &["too few of that type", "1 untyped"]);
+}

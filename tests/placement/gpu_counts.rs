@@ -25,6 +25,7 @@ fn more_than_the_job_has_is_refused() {
     let job = Job::on("lab").given(r#"{"gpus": [1, 3]}"#);
     job.refuses("--gres=gpu:3", &["needs 3 GPUs", "the job has 2", "GPUs 1,3"]);
     job.refuses("-n3 --gpus-per-task=1", &["--gpus-per-task=1 needs 3 GPUs"]);
+    job.refuses("--gpus=a100:2", &["too few of that type"]);
     job.refuses("--gpus=a100:1", &["too few of that type", "2 v100"]);
     job.given(r#"{"gpus": []}"#).refuses("--gres=gpu", &["the job has no GPUs"]);
 }
@@ -93,4 +94,12 @@ fn on_a_node_with_no_known_gpu_only_asking_for_none_hides_them() {
     let job = Job::described(r#"{"cores": ["0"]}"#);
     assert_eq!(job.variable("--gpus=0", "CUDA_VISIBLE_DEVICES"), "");
     assert_eq!(job.variable("", "CUDA_VISIBLE_DEVICES"), "unset");
+}
+
+#[test]
+fn a_count_by_task_asks_for_gpus_and_a_job_with_none_need_not_ask() {
+    let job = Job::on("lab").set("gres.inherit", "'require'");
+    assert_eq!(job.gpus("--gpus-per-task=1"), "0");
+    assert_eq!(job.gpus("--ntasks-per-gpu=1"), "0 / 1 / 2 / 3");
+    assert_eq!(job.given(r#"{"gpus": []}"#).gpus(""), "");
 }

@@ -89,3 +89,24 @@ fn all_of_a_node_is_no_limit_and_a_default_is_never_more() {
     limits(&job, "--gres=none -c2", "40000M");
     assert!(!Job::on("lab").text("").contains("lapses"));
 }
+
+#[test]
+fn a_default_of_zero_is_no_limit() {
+    limits(&Job::on("lab").set("memory.per_cpu", "'0'"), "", "none");
+}
+
+#[test]
+fn where_the_nodes_memory_is_not_known_any_amount_fits_and_the_reserve_lapses() {
+    let job =
+        Job::described(r#"{"cores": ["0"], "gpus": [{}]}"#).set("memory.reserve_per_gpu", "'1G'");
+    limits(&job, "--mem=900G", "900G");
+    job.tells("", &["memory.reserve_per_gpu lapses", "not known"]);
+}
+
+#[test]
+fn local_memory_is_that_of_each_numa_node_that_the_task_is_in() {
+    Job::on("lab").tells("--mem-bind=v,local", &["task 0: NUMA nodes 0-1\n"]);
+    assert_eq!(Job::on("lab").plan("")["tasks"][0]["numa"].to_string(), "[0,1]");
+    let job = Job::described(r#"{"cores": ["0", "1"], "numa": [{"id": 0, "cpus": "0"}]}"#);
+    job.tells("-n2 --mem-bind=v,local", &["task 0: NUMA node 0", "task 1: any", "in no NUMA node"]);
+}

@@ -117,3 +117,10 @@ fn cores_that_the_step_cannot_have_are_not_called_idle() {
     }
     job.tells("--gres=none -n14 -c1", &["-n12 gives each its own"]);
 }
+
+#[test]
+fn a_cpu_in_the_gpus_numa_node_is_near_enough_to_advise_a_smaller_count() {
+    let job = Job::on("frontier").given(r#"{"cpus": "8-9,16-17"}"#);
+    job.tells("-n2 -c2 --gpu-bind=map:4", &["task 1 on CPUs 16-17 is far", "a smaller -c"]);
+    assert!(!job.text("-n2 -c1 --gpu-bind=map:4").contains("is far"));
+}

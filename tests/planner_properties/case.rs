@@ -2,7 +2,7 @@
 
 use std::panic::catch_unwind;
 
-use steprun::allocation::Allocation;
+use steprun::allocation::{Allocation, InheritedFlag};
 use steprun::config::Config;
 use steprun::node::Node;
 use steprun::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan};
@@ -31,6 +31,23 @@ impl Case {
 
     pub fn with(&self, flags: &str) -> Self {
         Self { flags: flags.into(), ..self.clone() }
+    }
+
+    /// With these defaults of the job's, as flags and values.
+    pub fn inheriting(mut self, defaults: &[(&'static str, &str)]) -> Self {
+        let default = |&(flag, value): &(&'static str, &str)| InheritedFlag {
+            flag,
+            value: value.into(),
+            source: flag.into(),
+        };
+        self.allocation.inherited = defaults.iter().map(default).collect();
+        self
+    }
+
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        let Err(NoPlan::Refused(refusal)) = self.plan(&Held::default()) else { panic!("{self:?}") };
+        refusal.to_string()
     }
 
     pub fn has(&self, flag: &str) -> bool {
@@ -62,4 +79,8 @@ impl Case {
     pub fn when_idle(&self) -> Plan {
         self.plan(&Held::default()).unwrap()
     }
+}
+
+pub fn says(plan: &Plan, phrase: &str) -> bool {
+    plan.notices.iter().any(|notice| notice.text.contains(phrase))
 }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use steprun::config::{CpuUnit, DeviceScope, Visible};
 use steprun::node::NodeIndex;
-use steprun::plan::{Enforceable, Held, NoPlan, Plan};
+use steprun::plan::{Held, NoPlan, Plan};
 use steprun::units::CpuSet;
 
 use crate::case::Case;
@@ -138,37 +138,4 @@ fn a_task_is_shown_exactly_its_gpus() {
             }
         },
     );
-}
-
-#[test]
-fn only_what_has_something_to_keep_out_is_confined() {
-    let whole = Case::example("lab", "-n2").when_idle().confinement;
-    assert_eq!((whole.cpus, whole.devices, whole.memory), (false, DeviceScope::None, None));
-    let mut case = Case::example("lab", "-c2 --gres=gpu:1 --mem=1G");
-    let part = case.when_idle().confinement;
-    assert_eq!((part.cpus, part.devices, part.memory.is_some()), (true, DeviceScope::Step, true));
-
-    let nothing = Enforceable::nothing("no right");
-    assert_eq!(case.plan_where(&nothing, &Held::default()).unwrap().confinement, whole);
-    case.config.confine.required = true;
-    let Err(NoPlan::Refused(refusal)) = case.plan_where(&nothing, &Held::default()) else {
-        panic!()
-    };
-    assert_eq!(refusal.details.len(), 3, "{refusal}");
-}
-
-#[test]
-fn a_filter_for_each_task_is_made_only_where_tasks_differ_and_may_not_share() {
-    let mut case = Case::example("lab", "");
-    case.config.confine.devices = DeviceScope::Task;
-    let scope = |case: &Case, flags| {
-        case.with(flags).plan(&Held::default()).map(|plan| plan.confinement.devices).ok()
-    };
-    let sharing = "-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing";
-    assert_eq!(scope(&case, "-n4 --gpus-per-task=1"), Some(DeviceScope::Task));
-    assert_eq!(scope(&case, "-n2 --gres=gpu:2"), Some(DeviceScope::Step));
-    assert_eq!(scope(&case, "-n2"), Some(DeviceScope::None));
-    assert_eq!(scope(&case, sharing), Some(DeviceScope::Step));
-    case.config.locks.push(("confine.devices", "site.toml".into()));
-    assert_eq!(scope(&case, sharing), None);
 }

@@ -2,7 +2,9 @@
 
 mod case;
 mod common;
+mod confinement;
 mod invariants;
+mod kinds_of_job;
 mod locality;
 mod partial_layout;
 mod random;

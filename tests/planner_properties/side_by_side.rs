@@ -1,13 +1,12 @@
 //! Plans beside what other steps hold.
 
-use steprun::allocation::InheritedFlag;
-use steprun::config::{CpuUnit, Inherit};
+use steprun::config::CpuUnit;
 use steprun::node::NodeIndex;
 use steprun::plan::{Held, NoPlan, Plan, Resources};
 use steprun::units::Bytes;
 
-use crate::case::Case;
-use crate::common::add;
+use crate::case::{Case, says};
+use crate::common::{add, is_within};
 use crate::random;
 
 #[test]
@@ -97,7 +96,6 @@ fn a_step_that_inherits_never_waits() {
     let (mut case, mut held) = (Case::example("lab", "-c4 --gres=gpu:1"), Held::default());
     add(&mut held.all, &case.when_idle().hold);
     case.flags.clear();
-    let says = |plan: &Plan, phrase| plan.notices.iter().any(|notice| notice.text.contains(phrase));
     let plan = case.plan(&held).unwrap();
     assert_eq!((plan.cpus.len(), plan.gpus.len(), plan.hold.is_empty()), (8, 4, true));
     assert!(says(&plan, "GPU 0, held by another step"));
@@ -107,21 +105,6 @@ fn a_step_that_inherits_never_waits() {
     let plan = case.plan(&held).unwrap();
     assert_eq!((plan.cpus.to_string().as_str(), plan.gpus.len()), ("2-3,6-7", 3));
     assert!(says(&plan, "leaving out GPU 0") && says(&plan, "leaving out CPUs 0-1,4-5"));
-}
-
-#[test]
-fn jobs_with_a_count_of_cpus_take_turns_over_the_node() {
-    let cpus = |job: &str, flags: &str, count: usize| {
-        let mut case = Case::example("smt", flags);
-        (case.allocation.job, case.allocation.cpu_count) = (Some(job.into()), Some(count));
-        case.when_idle().cpus.to_string()
-    };
-    let elements = ["40.0", "40.1", "40.2", "40.3", "40.4"].map(|job| cpus(job, "--gres=none", 4));
-    assert_eq!(elements, ["0-1,8-9", "2-3,10-11", "4-5,12-13", "6-7,14-15", "0-1,8-9"]);
-    assert_eq!(cpus("3", "--gres=gpu:v100:1", 4), "6-7,14-15");
-    assert_eq!(cpus("0", "-n2", 7), "0-1,8-9");
-    assert_eq!(cpus("0", "-n3 -c1", 3), "0-1,8");
-    assert_eq!(cpus("0", "", 1), "0");
 }
 
 #[test]
@@ -173,27 +156,21 @@ fn overlap_shares_with_ones_own_steps_but_not_with_other_users() {
 }
 
 #[test]
-fn a_nested_step_is_one_task_with_all_that_its_parent_has() {
-    let mut case = Case::example("lab", "");
-    case.allocation.parent_step = Some("0".into());
-    case.allocation.inherited =
-        vec![InheritedFlag { flag: "ntasks", value: "4".into(), source: "N".into() }];
-    case.config.gres.inherit = Inherit::Require;
-    (case.config.cpu.unit, case.config.cpu.reserve_per_gpu) = (CpuUnit::Thread, 1);
-    case.config.memory.reserve_per_gpu = Bytes::mebibytes(1);
-    let plan = case.when_idle();
-    assert_eq!((plan.tasks.len(), plan.gpus.len()), (1, 4));
-    let plan = case.with("--gres=none").when_idle();
-    assert_eq!((plan.cpus.len(), plan.memory), (8, None));
+fn a_waiter_claims_all_the_cpus_that_it_could_use() {
+    let (case, mut held) = (Case::example("lab", "-c2"), Held::default());
+    fill(&case, &mut held);
+    let cpus = case.node.cpus();
+    assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { cpus, ..Resources::default() })));
 }
 
 #[test]
-fn the_jobs_limit_on_each_socket_lapses_where_it_cannot_be_kept() {
-    let default =
-        |flag, value: &str| InheritedFlag { flag, value: value.into(), source: flag.into() };
-    let mut case = Case::example("smt", "-c2");
-    case.allocation.inherited = vec![default("ntasks", "2"), default("ntasks-per-socket", "1")];
-    assert_eq!(case.when_idle().cpus.to_string(), "0,4,8,12");
-    case.allocation.inherited[0] = default("ntasks", "3");
-    assert!(case.when_idle().notices.iter().any(|note| note.text.contains("lapses")));
+fn a_step_that_no_free_gpu_suits_waits_for_one_that_does() {
+    let mut case = Case::example("lab", "--gres=gpu:1 --gres-flags=enforce-binding");
+    case.allocation.cpus = "0-1,4-5".parse().unwrap();
+    let near = Resources { gpus: vec![NodeIndex(0), NodeIndex(1)], ..Resources::default() };
+    let held = Held { all: near.clone(), ..Held::default() };
+    for held in [held, Held { awaited: near.clone(), ..Held::default() }] {
+        let Err(NoPlan::Busy(wanted)) = case.plan(&held) else { panic!("{held:?}") };
+        assert!(!wanted.is_empty() && is_within(&wanted.gpus, &near.gpus), "{wanted:?}");
+    }
 }
