@@ -32,7 +32,7 @@ fn number(case: &Case, flag: &str) -> Option<usize> {
 }
 
 /// Whether a flag or a default has this name.
-fn says(case: &Case, flag: &str) -> bool {
+fn is_given(case: &Case, flag: &str) -> bool {
     case.has(&format!("--{flag}"))
         || case.allocation.inherited.iter().any(|default| default.flag == flag)
 }
@@ -60,14 +60,14 @@ fn the_same_input_gives_the_same_plan() {
 #[test]
 fn tasks_have_their_count_of_cpus_to_themselves_unless_overcommitted_or_bound() {
     for_plans(
-        |case| !case.has("--overcommit") && !says(case, "cpu-bind"),
+        |case| !case.has("--overcommit") && !is_given(case, "cpu-bind"),
         |case, plan| {
             let sizes = || plan.tasks.iter().map(|task| task.cpus.len());
             let all: CpuSet = plan.tasks.iter().map(|task| &task.cpus).collect();
             assert_eq!(all.len(), sizes().sum::<usize>(), "{case:?}");
             let Some(count) = number(case, "--cpus-per-task") else { return };
             let is_exact =
-                case.config.cpu.unit == CpuUnit::Thread && !says(case, "ntasks-per-core");
+                case.config.cpu.unit == CpuUnit::Thread && !is_given(case, "ntasks-per-core");
             let widest =
                 if is_exact { 1 } else { case.node.cores.iter().map(CpuSet::len).max().unwrap() };
             assert!(sizes().all(|size| (count..count + widest).contains(&size)), "{case:?}");
@@ -78,7 +78,7 @@ fn tasks_have_their_count_of_cpus_to_themselves_unless_overcommitted_or_bound() 
 #[test]
 fn limits_on_threads_and_sockets_are_kept() {
     for_plans(
-        |case| case.has("--threads-per-core") && !says(case, "cpu-bind"),
+        |case| case.has("--threads-per-core") && !is_given(case, "cpu-bind"),
         |case, plan| {
             let used: CpuSet = plan.tasks.iter().map(|task| &task.cpus).collect();
             let most = number(case, "--threads-per-core").unwrap();
@@ -92,7 +92,7 @@ fn limits_on_threads_and_sockets_are_kept() {
                 |socket| plan.tasks.iter().filter(|task| task.cpus.intersects(socket)).count();
             let most = number(case, "--ntasks-per-socket").unwrap();
             assert!(
-                says(case, "cpu-bind")
+                is_given(case, "cpu-bind")
                     || case.node.sockets.iter().all(|socket| here(socket) <= most),
                 "{case:?}"
             );
@@ -103,7 +103,7 @@ fn limits_on_threads_and_sockets_are_kept() {
 #[test]
 fn gpus_for_each_task_are_its_own() {
     for_plans(
-        |case| number(case, "--gpus-per-task").is_some() && !says(case, "gpu-bind"),
+        |case| number(case, "--gpus-per-task").is_some() && !is_given(case, "gpu-bind"),
         |case, plan| {
             let each = number(case, "--gpus-per-task").unwrap();
             let all: CpuSet =
