@@ -33,16 +33,15 @@ pub fn run(
     request.overlap = true;
     let outer = if options.inputs.topology.is_some() { None } else { Outer::find(allocation)? };
     let local_rank = outer.and_then(|outer| outer.local_rank);
-    let mut doubt = None;
     if let Some(outer) = outer.as_ref().filter(|_| local_rank.is_some()) {
         request.narrow_to_node(ranks_here(outer, &request)?, 1)?;
-        doubt = outer.ensure_node_is_whole(allocation)?;
+        options.voice().say_all(&outer.ensure_node_is_whole(allocation)?);
     }
     let enforceable = &Enforceable::nothing("--per-rank makes no cgroup");
     let inputs = Inputs { node, allocation, config, request: &request, enforceable };
     let speaks = local_rank.unwrap_or(0) == 0;
     if speaks {
-        options.voice().say_all(node.notices.iter().chain(&allocation.notices).chain(&doubt));
+        options.voice().say_all(node.notices.iter().chain(&allocation.notices));
     }
     if options.is_dry_run() {
         return if speaks { show(options, inputs, &Held::default()) } else { Ok(0) };
