@@ -58,7 +58,7 @@ pub fn project_with_mutants() -> (Vec<Mutant>, Vec<String>) {
 fn copy_project() {
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")).unwrap();
     let copy = "mkdir -p target/mutation
-        set -- Cargo.toml Cargo.lock benches examples packaging src tests
+        set -- Cargo.toml Cargo.lock benches examples link packaging src tests
         (cd target/mutation && rm -rf \"$@\")
         tar -c --exclude=target \"$@\" | tar -xm -C target/mutation";
     assert!(Command::new("sh").args(["-ec", copy]).status().unwrap().success());
