@@ -1,7 +1,7 @@
 //! A launch reads only part of the node's layout, and must carry out the plan of a dry run.
 
 use steprun::message::Level;
-use steprun::node::Node;
+use steprun::node::{Node, NodeIndex};
 use steprun::plan::{self, Held, NoPlan, Plan};
 use steprun::units::CpuSet;
 
@@ -73,4 +73,20 @@ fn the_cpus_that_order_a_jobs_gpus_are_read_though_they_are_not_its_own() {
     let request = case.request().unwrap();
     let wanted = plan::layout_needed(&case.node, &case.allocation, &case.config, &request);
     assert_eq!(wanted, "2-5".parse().ok());
+}
+
+#[test]
+fn no_more_is_read_than_the_request_turns_on() {
+    let needed = |flags| {
+        let mut case = Case::example("lab", flags);
+        let job = &mut case.allocation;
+        (job.nodes, job.cpus, job.gpus) = (1, "0,4".parse().unwrap(), vec![NodeIndex(3)]);
+        let request = case.request().unwrap();
+        plan::layout_needed(&case.node, &case.allocation, &case.config, &request)
+    };
+    assert_eq!(needed(""), None);
+    // One GPU has no order to be put in.
+    assert_eq!(needed("-n2"), "0,4".parse().ok());
+    // The node's widest core may be outside the job.
+    assert_eq!(needed("--threads-per-core=2"), "0-7".parse().ok());
 }
