@@ -26,7 +26,7 @@ fn main() {
         ["spin"] => neighbour::spin(),
         ["flood"] => neighbour::flood(),
         ["guest"] => peers::in_the_guest(),
-        ["in-job"] => peers::in_a_job(),
+        ["in-job", steprun] => peers::in_a_job(steprun),
         ref chosen => PARTS
             .iter()
             .filter(|(name, _)| chosen.is_empty() || chosen.contains(name))

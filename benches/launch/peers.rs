@@ -23,9 +23,18 @@ fn taskset(site: &Site) -> Command {
     command(site, &format!("/usr/bin/taskset -c 0 {TRUE}"))
 }
 
+/// Installed, as its peers are. In the guest, the build directory is a slow shared one.
+fn installed(site: &Site, words: &str) -> Command {
+    let program = site.path("bin/steprun");
+    if !program.exists() {
+        site.install_programs();
+    }
+    command(site, &format!("{} {words}", program.display()))
+}
+
 /// As a user runs it: no config, the node discovered, and the default ledger.
 fn plain(site: &Site, words: &str) -> Command {
-    let mut step = site.steprun(words);
+    let mut step = installed(site, words);
     step.env_remove("STEPRUN_CONFIG");
     step
 }
@@ -50,6 +59,20 @@ pub fn one_task() {
         "1.5",
         2000,
         &mut plain(&site, &format!("-n1 {TRUE}")),
+        &mut taskset(&site),
+    );
+    compare(
+        "for scale, true alone / taskset",
+        "-",
+        2000,
+        &mut command(&site, TRUE),
+        &mut taskset(&site),
+    );
+    compare(
+        "for scale, time true / taskset",
+        "-",
+        2000,
+        &mut command(&site, &format!("/usr/bin/time -o /dev/null {TRUE}")),
         &mut taskset(&site),
     );
     let peers = [
@@ -78,7 +101,7 @@ pub fn one_confined_task() {
         "one confined task / taskset",
         "3",
         500,
-        &mut site.steprun(&format!("{CONFINED} {TRUE}")),
+        &mut installed(&site, &format!("{CONFINED} {TRUE}")),
         &mut taskset(&site),
     );
 }
@@ -126,7 +149,7 @@ pub fn output() {
 /// The peers that need a machine of their own.
 pub fn in_the_guest() {
     let (site, _ledger) = confined_site();
-    let ours = &mut site.steprun(&format!("{CONFINED} {TRUE}"));
+    let ours = &mut installed(&site, &format!("{CONFINED} {TRUE}"));
     compare("one confined task / taskset", "3", 50, ours, &mut taskset(&site));
     // As little of a container as gives a cpuset and a device filter.
     let container = json!({
@@ -146,7 +169,7 @@ pub fn in_the_guest() {
         &mut command(&site, "/usr/bin/crun run --no-pivot bench"),
     );
 
-    let script = format!("{} in-job", ourselves());
+    let script = format!("{} in-job {}", ourselves(), site.path("bin/steprun").display());
     let mut job = site.command("sbatch");
     job.env_remove("STEPRUN_CONFIG").args([
         "--wait",
@@ -163,17 +186,11 @@ pub fn in_the_guest() {
 }
 
 /// Both start one step of a job that is already running.
-pub fn in_a_job() {
+pub fn in_a_job(steprun: &str) {
     let step = |launcher| {
         let mut step = Command::new(launcher);
         step.args(["-n1", TRUE]).stdin(std::process::Stdio::null());
         step
     };
-    compare(
-        "one step / srun",
-        "0.05",
-        15,
-        &mut step(env!("CARGO_BIN_EXE_steprun")),
-        &mut step("/usr/bin/srun"),
-    );
+    compare("one step / srun", "0.05", 15, &mut step(steprun), &mut step("/usr/bin/srun"));
 }
