@@ -11,6 +11,7 @@ mod churn;
 mod endings;
 mod holds;
 mod queue;
+mod released;
 mod signals;
 mod state_directory;
 mod stress;

@@ -20,7 +20,7 @@ pub fn shared_site(gpus: usize) -> Site {
 }
 
 /// A file that counts as a live record for as long as it is open.
-fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
+pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
     let path = site.write(&format!("state/{name}"), contents);
     let file = File::options().write(true).open(path).unwrap();
     let l_type = libc::F_WRLCK as i16;
