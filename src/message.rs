@@ -4,6 +4,8 @@
 use std::fmt;
 use std::io::{self, Write};
 
+use nix::unistd::User;
+
 /// How many details a refusal prints, and how long a line of it may be.
 const MAX_DETAILS: usize = 32;
 const MAX_LINE_CHARS: usize = 2_000;
@@ -140,6 +142,11 @@ fn shortened(line: &str) -> String {
     let kept = MAX_LINE_CHARS / 2;
     let (head, tail) = (line.chars().take(kept), line.chars().skip(length - kept));
     head.chain(" ... ".chars()).chain(tail).collect()
+}
+
+/// Its number, if it has no name.
+pub fn user_name(uid: u32) -> String {
+    User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
 /// `1 task`, `4 tasks`.

@@ -14,7 +14,7 @@ pub struct Counters {
     /// At any limit: the step's, its job's or the node's.
     pub oom_kills: Option<u64>,
     /// Only asked after such a kill.
-    pub met_own_limit: bool,
+    pub met_own_limit: Option<bool>,
 }
 
 impl Counters {
@@ -37,7 +37,7 @@ impl Counters {
             cpu_time: microseconds.map(Duration::from_micros),
             peak_memory: peak.map(Bytes),
             oom_kills,
-            met_own_limit: oom_kills > Some(0) && memory.is_some_and(met_limit),
+            met_own_limit: memory.filter(|_| oom_kills > Some(0)).map(met_limit),
         }
     }
 }

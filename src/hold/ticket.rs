@@ -81,6 +81,7 @@ impl Ticket {
             held_memory: plan.hold.memory.0 > 0,
             peak_memory_bytes: measured.peak_memory.map(|bytes| bytes.0),
             oom_kills: measured.oom_kills,
+            met_memory_limit: measured.met_memory_limit,
             gpus: gpus.collect(),
         }
     }

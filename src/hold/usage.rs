@@ -33,6 +33,7 @@ pub struct Measured {
     pub cpu_time: Option<Duration>,
     pub peak_memory: Option<Bytes>,
     pub oom_kills: Option<u64>,
+    pub met_memory_limit: Option<bool>,
     pub status: u8,
     /// In the order of the plan's GPUs. Those past its end were not measured.
     pub gpus: Vec<MeasuredGpu>,
@@ -66,6 +67,8 @@ pub struct Usage {
     pub held_memory: bool,
     pub peak_memory_bytes: Option<u64>,
     pub oom_kills: Option<u64>,
+    /// After such a kill: whether it was the step's own limit that was met.
+    pub met_memory_limit: Option<bool>,
     pub gpus: Vec<GpuUsage>,
 }
 

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use crate::message::Refusal;
+use crate::message::{Refusal, user_name};
 
 /// `srun` pads to no more than this.
 const MAX_WIDTH: usize = 10;
@@ -136,13 +136,7 @@ impl Names<'_> {
                 let host = nix::unistd::gethostname().unwrap_or_default();
                 host.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
             }
-            _ => {
-                let uid = nix::unistd::getuid();
-                nix::unistd::User::from_uid(uid)
-                    .ok()
-                    .flatten()
-                    .map_or(uid.to_string(), |user| user.name)
-            }
+            _ => user_name(nix::unistd::getuid().as_raw()),
         }
     }
 }

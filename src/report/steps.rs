@@ -1,11 +1,11 @@
 //! `stepctl steps`: who holds and who waits for what.
 
-use nix::unistd::{Uid, User};
 use serde_json::{Value, json};
 
 use super::columns::columns;
 use super::usage::time;
 use crate::hold::{StepView, describe, seconds_since_1970};
+use crate::message::user_name;
 use crate::plan::Resources;
 
 pub fn text(steps: &[StepView]) -> String {
@@ -53,8 +53,4 @@ pub fn json(job: Option<&str>, steps: &[StepView]) -> Value {
 
 fn state(step: &StepView) -> &'static str {
     if step.is_waiting { "waiting" } else { "running" }
-}
-
-fn user_name(uid: u32) -> String {
-    User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }

@@ -54,7 +54,8 @@ pub fn share(used: f64, had: f64) -> Option<f64> {
 
 pub fn advice(usage: &Usage) -> Option<String> {
     if usage.oom_kills.is_some_and(|kills| kills > 0) {
-        let limit = Bytes(usage.memory_limit_bytes?);
+        let limit =
+            Bytes(usage.memory_limit_bytes.filter(|_| usage.met_memory_limit != Some(false))?);
         return Some(format!(
             "{} was not enough: try --mem={}",
             limit.rounded(),

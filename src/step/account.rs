@@ -23,6 +23,7 @@ pub fn account(
         cpu_time: counters.cpu_time.or(Some(supervisor.cpu_time)),
         peak_memory: counters.peak_memory.or(Some(supervisor.peak_resident)),
         oom_kills: counters.oom_kills,
+        met_memory_limit: counters.met_own_limit,
         status,
         gpus: readings
             .iter()
@@ -45,7 +46,7 @@ fn memory_warning(limit: Option<Bytes>, counters: &Counters) -> Option<String> {
     let peak = || figure(counters.peak_memory);
     match counters.oom_kills {
         Some(0) => None,
-        Some(_) if counters.met_own_limit => Some(format!(
+        Some(_) if counters.met_own_limit == Some(true) => Some(format!(
             "the step ran out of memory, and the kernel killed part of it: limit {}, peak {}; ask for more with --mem",
             figure(limit),
             peak()

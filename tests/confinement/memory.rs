@@ -30,7 +30,7 @@ fn another_kill_is_not_blamed_on_memory(job: &Job, site: &Site) {
 /// `limit` is the file of the job's own limit.
 fn the_jobs_limit_is_not_taken_for_the_steps(job: &Job, limit: &Path) {
     fs::write(limit, "40M").unwrap();
-    let step = format!("exec steprun --mem=500M {}", eat("64M"));
+    let step = format!("exec steprun --report --mem=500M {}", eat("64M"));
     let outcome = job.batch(&guest_site(), &step).run().exits(128 + 9);
     assert!(!outcome.says(&["the job or the node ran out"]).stderr.contains("--mem"));
 }

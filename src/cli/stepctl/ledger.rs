@@ -29,7 +29,7 @@ impl JobFlags {
     pub fn find(&self) -> Result<Job> {
         let config = self.common.config()?;
         let state_dir = config.state_dir.as_deref();
-        let node = Node::discover(config.gpus.as_deref())?;
+        let node = Node::outline(config.gpus.as_deref())?;
         if let Some(id) = &self.job {
             return Ok(Job {
                 id: Some(id.clone()),
