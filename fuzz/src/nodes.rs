@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use steprun::limits::MAX_GPUS;
 use steprun::node::Node;
-use steprun::node::gres_conf::{self, brackets};
+use steprun::node::gres_conf;
+use steprun::units::brackets;
 use steprun::report::picture;
 
 use crate::invariants::{Case, check_picture};

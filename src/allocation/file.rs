@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::grant::{Fact, Grant, gpu_at};
 use super::{InheritedFlag, User};
 use crate::input::read_text;
-use crate::limits::{MAX_CPUS, MAX_GPUS, MAX_TASKS};
+use crate::limits::{MAX_CPUS, MAX_GPUS, MAX_TASKS, bounded_list};
 use crate::node::{Node, NodeIndex};
 use crate::units::{Bytes, CpuSet};
 
@@ -115,30 +115,11 @@ fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Er
     }
 }
 
-/// Stops at the limit, not at the end of a list of millions.
 fn gpu_list<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Vec<NumberOrName>>, D::Error> {
-    struct List;
-    impl<'de> de::Visitor<'de> for List {
-        type Value = Vec<NumberOrName>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a list of node indices, UUIDs or PCI addresses, such as [0, 1]")
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-            let mut names = Vec::new();
-            while let Some(name) = list.next_element()? {
-                if names.len() == MAX_GPUS {
-                    return Err(de::Error::custom(format!("the limit is {MAX_GPUS} GPUs")));
-                }
-                names.push(name);
-            }
-            Ok(names)
-        }
-    }
-    deserializer.deserialize_seq(List).map(Some)
+    let expected = "a list of node indices, UUIDs or PCI addresses, such as [0, 1]";
+    bounded_list(deserializer, MAX_GPUS, expected).map(Some)
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -140,6 +140,8 @@ impl Context<'_> {
         };
         let fault = if !entries.iter().all(is_one_gpu) {
             "has an entry that is neither an index nor a UUID".to_owned()
+        } else if BTreeSet::from_iter(&entries).len() < entries.len() {
+            "repeats an entry".to_owned()
         } else if entries.len() > shown.len() {
             let open = counted(self.kernel.gpus.len(), "GPU");
             format!("lists more than this process finds among the {open} it can open")

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::Context;
 use super::grant::Fact;
 use crate::message::Refusal;
+use crate::units::without_domain;
 
 const MPI_RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID"];
 
@@ -68,10 +69,6 @@ pub fn this_host(context: Context) -> impl Fn(&str) -> bool {
         let mut ours = names.iter().flatten().map(|name| without_domain(name));
         ours.any(|name| name.eq_ignore_ascii_case(listed) || Some(name) == plain)
     }
-}
-
-pub fn without_domain(host: &str) -> &str {
-    host.split_once('.').map_or(host, |(name, _)| name)
 }
 
 pub fn not_a_node_of_the_job(host: &str, source: &str, listed: &str) -> Refusal {

@@ -1,7 +1,6 @@
 //! What the job was given on this node, and by whom.
 #![forbid(unsafe_code)]
 
-pub mod ancestors;
 mod cgroup_limits;
 mod enclosing_step;
 mod file;
@@ -10,6 +9,7 @@ mod grant;
 mod hosts;
 mod kernel;
 mod managers;
+pub mod processes;
 mod reconcile;
 #[cfg(test)]
 mod tests;

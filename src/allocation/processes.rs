@@ -11,7 +11,7 @@ pub struct Process {
 }
 
 /// Nearest first. A fuzzer has none, wherever it runs.
-pub fn ours() -> impl Iterator<Item = Process> {
+pub fn ancestors() -> impl Iterator<Item = Process> {
     let parent = std::os::unix::process::parent_id();
     let parent = if cfg!(fuzzing) { None } else { Process::with_id(parent) };
     std::iter::successors(parent, |process| Process::with_id(process.parent))

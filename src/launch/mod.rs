@@ -55,10 +55,10 @@ pub struct TaskFlags {
     /// Take the command for a file that gives each rank its own program
     #[arg(long)]
     pub multi_prog: bool,
-    /// Run this for each task, in its place, before any task starts
+    /// Run this for each task, on its CPUs and GPUs, before any task starts
     #[arg(long, value_name = "PROGRAM")]
     pub task_prolog: Option<OsString>,
-    /// Run this for each task, in its place, after all tasks have ended
+    /// Run this for each task, on its CPUs and GPUs, after all tasks have ended
     #[arg(long, value_name = "PROGRAM")]
     pub task_epilog: Option<OsString>,
 }

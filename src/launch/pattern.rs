@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use crate::message::{Refusal, user_name};
+use crate::units::without_domain;
 
 /// `srun` pads to no more than this.
 const MAX_WIDTH: usize = 10;
@@ -134,7 +135,7 @@ impl Names<'_> {
             'x' => self.name.to_owned(),
             'N' => {
                 let host = nix::unistd::gethostname().unwrap_or_default();
-                host.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+                without_domain(&host.to_string_lossy()).to_owned()
             }
             _ => user_name(nix::unistd::getuid().as_raw()),
         }

@@ -8,7 +8,7 @@ use crate::message::{Notice, Refusal};
 use crate::units::CpuSet;
 
 impl Node {
-    /// Fills in an outline. CPUs that share no core with those `wanted` still stand as cores.
+    /// Fills in an outline, once. CPUs that share no core with those `wanted` still stand as cores.
     pub fn learn_layout(&mut self, wanted: &CpuSet) -> Result<()> {
         if self.is_outline {
             discover::cpus::fill_in(&Tree::live(), self, wanted)?;

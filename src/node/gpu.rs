@@ -6,8 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::json::at_most;
-use crate::limits::MAX_GPUS;
+use crate::limits::{MAX_GPUS, at_most};
 use crate::units::CpuSet;
 
 /// What a step can be given: a card, a MIG instance, a partition or a tile.

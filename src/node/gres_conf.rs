@@ -1,7 +1,5 @@
 //! A site's `gres.conf`, turned into `[[gpu]]` entries.
 
-pub mod brackets;
-
 use std::cmp::Reverse;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::{Node, Places};
 use crate::config::GpuEntry;
 use crate::limits::MAX_GPUS;
-use crate::units::CpuSet;
+use crate::units::{CpuSet, brackets, without_domain};
 
 const MAX_LINE_BYTES: usize = 16 << 10;
 const KEYS: [&str; 13] = [
@@ -128,7 +126,7 @@ impl<'a> Line<'a> {
 
     fn is_for(&self, host: &str) -> Result<bool> {
         let Some(list) = self.get("nodename") else { return Ok(true) };
-        let short = host.split('.').next().unwrap_or(host);
+        let short = without_domain(host);
         Ok(brackets::contains(list, host).context("NodeName")? || brackets::contains(list, short)?)
     }
 

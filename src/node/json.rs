@@ -1,13 +1,10 @@
 //! The node as `stepctl node --json` prints it and `--topology` reads it.
 
-use std::fmt;
-use std::marker::PhantomData;
-
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Gpu, Node, Numa};
-use crate::limits::{MAX_CPUS, MAX_GPUS};
+use crate::limits::{MAX_CPUS, MAX_GPUS, at_most};
 use crate::units::{Bytes, CpuSet};
 
 const VERSION: u32 = 1;
@@ -45,35 +42,6 @@ pub fn read(text: &str) -> Result<Node> {
     let Description { version: _, name, memory, cores, sockets, l3, numa, gpus, unlisted } =
         serde_json::from_str(text)?;
     Ok(Node { name, memory, cores, sockets, l3, numa, gpus, unlisted, ..Node::default() })
-}
-
-/// Stops a list at its limit: three bytes of the file can be a thousand in memory.
-pub fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const LIMIT: usize>(
-    deserializer: D,
-) -> Result<Vec<T>, D::Error> {
-    struct List<T>(usize, PhantomData<T>);
-    impl<'de, T: Deserialize<'de>> de::Visitor<'de> for List<T> {
-        type Value = Vec<T>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a list")
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, mut entries: A) -> Result<Vec<T>, A::Error> {
-            let mut list = Vec::new();
-            while let Some(entry) = entries.next_element()? {
-                if list.len() == self.0 {
-                    return Err(de::Error::custom(format!(
-                        "a list is past the limit of {} entries",
-                        self.0
-                    )));
-                }
-                list.push(entry);
-            }
-            Ok(list)
-        }
-    }
-    deserializer.deserialize_seq(List(LIMIT, PhantomData))
 }
 
 impl Serialize for Node {

@@ -2,7 +2,7 @@
 
 use super::{Outer, number, split, variable};
 use crate::allocation::Truth;
-use crate::allocation::ancestors::{self, Process};
+use crate::allocation::processes::{self, Process};
 use crate::message::Refusal;
 
 pub struct Launcher {
@@ -92,7 +92,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         is_here: || variable("FLUX_TASK_RANK").is_some(),
         daemons: &["flux-shell", "flux-broker"],
         job: Some("FLUX_URI"),
-        check_gpus: split::by_flux,
+        check_gpus: split::unless_narrowed,
         rank: &["FLUX_TASK_RANK"],
         size: &["FLUX_JOB_SIZE"],
         local_rank: &["FLUX_TASK_LOCAL_ID"],
@@ -149,7 +149,7 @@ impl Launcher {
     }
 
     pub fn daemon(&self) -> Option<Process> {
-        ancestors::ours().find(|process| self.runs_as(process))
+        processes::ancestors().find(|process| self.runs_as(process))
     }
 }
 
@@ -161,7 +161,8 @@ pub(super) fn innermost(eligible: impl Fn(&Launcher) -> bool) -> Option<&'static
     let is_around = |it: &&Launcher| (it.is_here)() || it.job.and_then(variable).is_some();
     let around: Vec<_> = LAUNCHERS.iter().filter(is_around).collect();
     let nearest = || {
-        ancestors::ours().find_map(|process| around.iter().copied().find(|it| it.runs_as(&process)))
+        processes::ancestors()
+            .find_map(|process| around.iter().copied().find(|it| it.runs_as(&process)))
     };
     match (around.len() > 1).then(nearest).flatten() {
         Some(launcher) => Some(launcher).filter(has_started_us),
@@ -187,7 +188,7 @@ fn is_task_of_srun() -> bool {
 
 /// Flux makes no cpuset. Its shell's affinity is the job; where that is hidden, ours must do.
 fn truth_under_flux() -> Truth {
-    let sees_shell = ancestors::ours().any(|process| process.program == "flux-shell");
+    let sees_shell = processes::ancestors().any(|process| process.program == "flux-shell");
     if sees_shell { Truth::Cpuset } else { Truth::Process }
 }
 

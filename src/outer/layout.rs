@@ -3,11 +3,12 @@
 //! Such a launcher deals ranks to its nodes in turn, some number at a time: a node's whole share
 //! (block), one (cyclic), or a number between. Each rank that we know of rules some numbers out.
 
+use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Launcher, Outer};
-use crate::allocation::ancestors::Process;
+use crate::allocation::processes::Process;
 
 /// How long the launcher may take to start the node's other ranks.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -16,7 +17,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeRank {
     Known(usize),
-    /// Several deals fit what can be seen. This is by the one in the largest blocks.
+    /// Too few ranks can be seen to be sure. This is by the deal in the largest blocks that fits.
     Likely(usize),
     /// No even deal fits.
     Unknown,
@@ -65,9 +66,11 @@ fn node_of(seen: &[Ranks], nodes: usize, here: usize) -> NodeRank {
         seen.iter().all(|&(rank, local)| local < here && rank_of(local) == rank).then_some(node)
     };
     let mut fitting = (1..=here).rev().filter(|&size| here.is_multiple_of(size)).filter_map(dealt);
+    // Part of an uneven node can look like a cyclic deal, and the rest of it like another.
+    let is_credible = dealt(here).is_some() || BTreeSet::from_iter(seen).len() == here;
     match fitting.next() {
         None => NodeRank::Unknown,
-        Some(node) if fitting.all(|other| other == node) => NodeRank::Known(node),
+        Some(node) if is_credible && fitting.all(|other| other == node) => NodeRank::Known(node),
         Some(node) => NodeRank::Likely(node),
     }
 }
@@ -75,6 +78,15 @@ fn node_of(seen: &[Ranks], nodes: usize, here: usize) -> NodeRank {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_ranks_of_an_uneven_node_are_not_sure_of_different_nodes() {
+        let middle_of_2_4_2 = [(2, 0), (3, 1), (4, 2), (5, 3)];
+        assert_eq!(node_of(&middle_of_2_4_2, 2, 4), NodeRank::Unknown);
+        for some in middle_of_2_4_2.chunks(1).chain(middle_of_2_4_2.chunks(2)) {
+            assert!(matches!(node_of(some, 2, 4), NodeRank::Likely(_)), "{some:?}");
+        }
+    }
 
     #[test]
     fn no_deal_gives_a_wrong_node_and_a_nodes_ranks_settle_it() {

@@ -1,16 +1,10 @@
 //! Whether the launcher has already divided the node. Ranks that saw different parts of it would
 //! make plans that do not fit together.
 
-use std::process::Command;
-
-use serde_json::Value;
-
-use super::{Launcher, Outer, SRUN, number, variable};
+use super::{Launcher, Outer, SRUN, number};
 use crate::allocation::{Allocation, Truth};
-use crate::limits::MAX_GPUS;
 use crate::message::{Notice, Refusal};
 use crate::node::Node;
-use crate::node::gres_conf::brackets;
 use crate::node::visibility::SELECTORS;
 
 /// A refusal if this rank has only some of the job's GPUs on this node, and a warning if it may.
@@ -50,7 +44,10 @@ impl Outer {
 }
 
 pub(super) fn by_srun(srun: &Launcher, allocation: &Allocation) -> Verdict {
-    ensure_has_all(srun, allocation, number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0))
+    match (allocation.gpus.len(), number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0)) {
+        (ours, all) if ours >= all => Ok(None),
+        (ours, all) => Err(split(srun, &format!(": this rank has {ours} of the node's {all}"))),
+    }
 }
 
 /// The options show in its daemon's title, with a negative number if they were not given.
@@ -61,14 +58,6 @@ pub(super) fn by_mpich(mpich: &Launcher, _: &Allocation) -> Verdict {
     match ["--gpus-per-proc", "--gpu-subdevs-per-proc"].into_iter().find(is_given) {
         Some(option) => Err(split(mpich, &format!(", by {option}"))),
         None => Ok(None),
-    }
-}
-
-/// Only its broker knows the job's GPUs, so it is asked only if ours could be a part of them.
-pub(super) fn by_flux(flux: &Launcher, allocation: &Allocation) -> Verdict {
-    match narrowing_variable(allocation).and_then(|_| gpus_of_flux_job()) {
-        Some(all) => ensure_has_all(flux, allocation, all),
-        None => unless_narrowed(flux, allocation),
     }
 }
 
@@ -89,35 +78,7 @@ fn narrowing_variable(allocation: &Allocation) -> Option<&'static str> {
     SELECTORS.into_iter().find(|name| has_some && allocation.sources.gpus.ends_with(name))
 }
 
-fn ensure_has_all(launcher: &Launcher, allocation: &Allocation, all: usize) -> Verdict {
-    match allocation.gpus.len() {
-        ours if ours >= all => Ok(None),
-        ours => Err(split(launcher, &format!(": this rank has {ours} of the node's {all}"))),
-    }
-}
-
 fn split(launcher: &Launcher, how: &str) -> Refusal {
     Refusal::new(format!("{} has already split the GPUs{how}", launcher.name))
         .remedy(launcher.keep_gpus_whole.unwrap_or_default())
-}
-
-/// How many it has on this node. Its resource set lists nodes by the ranks of their brokers.
-fn gpus_of_flux_job() -> Option<usize> {
-    let ask = |words: &[&str]| {
-        let output = Command::new("flux").args(words).output().ok()?;
-        String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
-    };
-    let resources = ask(&["job", "info", &variable("FLUX_JOB_ID")?, "R"])?;
-    let resources: Value = serde_json::from_str(&resources).ok()?;
-    let ids = |set: &Value| Some(format!("[{}]", set.as_str()?.trim_matches(['[', ']'])));
-    let here = match resources["execution"]["R_lite"].as_array()?.as_slice() {
-        [alike] => alike,
-        kinds => {
-            let broker = ask(&["getattr", "rank"])?;
-            let has_us = |ranks: String| brackets::contains(&ranks, broker.trim()).unwrap_or(false);
-            kinds.iter().find(|kind| ids(&kind["rank"]).is_some_and(has_us))?
-        }
-    };
-    let Some(gpus) = ids(&here["children"]["gpu"]) else { return Some(0) };
-    Some(brackets::expand(&gpus, MAX_GPUS).ok()?.len())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::facts::Facts;
 use super::nodes::Span;
-use super::{Options, enforcement, idle_plan, mpi};
+use super::{Options, enforcement, idle_plan, memory_nodes, mpi};
 use crate::hold::Ledger;
 use crate::message::Notice;
 use crate::outer::Spread;
@@ -39,6 +39,9 @@ pub fn show(options: &Options, inputs: Inputs<'_>, held: &Held) -> Result<u8> {
             plan
         }
     };
+    if inputs.node.live {
+        voice.say_all(&memory_nodes::check(inputs.request, &plan)?);
+    }
     let text = match options.step.json {
         true => serde_json::to_string_pretty(&report::plan::json(inputs.allocation, &plan))? + "\n",
         false => {

@@ -17,6 +17,7 @@ mod processes;
 mod rehearsal;
 mod srun;
 mod start;
+mod task_counts;
 mod tasks;
 mod waves;
 

@@ -5,10 +5,10 @@ use std::os::fd::OwnedFd;
 use anyhow::{Result, bail, ensure};
 
 use super::mpi::Mpi;
+use super::task_counts::count_tasks;
 use super::{Options, idle_plan, srun};
 use crate::allocation::{Allocation, Truth};
 use crate::environment::World;
-use crate::limits::MAX_TASKS;
 use crate::message::{Notice, Refusal, Voice, counted};
 use crate::outer::{self, Outer, Spread};
 use crate::plan::{Inputs, Plan};
@@ -203,44 +203,6 @@ fn too_many_nodes(wanted: usize, allocation: &Allocation) -> Refusal {
     };
     Refusal::new(format!("--nodes={wanted}, but {has}"))
         .remedy("lower -N, or run this in a job of that many nodes")
-}
-
-/// Each node's tasks, where the flags describe the whole step.
-fn count_tasks(inputs: Inputs<'_>, nodes: usize, in_slurm_job: bool) -> Result<Vec<usize>> {
-    let request = inputs.request;
-    let layout = if in_slurm_job { srun::job_layout()? } else { Vec::new() };
-    let per_node = asked(&request.tasks_per_node);
-    let fits_job = layout.len() == nodes && per_node.is_none();
-    if let Some(tasks) = asked(&request.tasks) {
-        ensure!(
-            tasks.value >= nodes,
-            Refusal::new(format!("{tasks} leaves some of {nodes} nodes without a task"))
-                .remedy("lower -N, or raise -n")
-        );
-        if let Some(most) = per_node.filter(|most| most.value * nodes < tasks.value) {
-            bail!(
-                Refusal::new(format!("{tasks} is more than {most} on {nodes} nodes"))
-                    .remedy("drop one of them")
-            );
-        }
-        if fits_job
-            && tasks.value == layout.iter().sum::<usize>()
-            && asked(&request.cpus_per_task).is_none()
-        {
-            return Ok(layout);
-        }
-        return Ok(outer::deal(tasks.value, &srun::room(request, inputs.allocation, nodes)?));
-    }
-    let mut of_one_node = request.clone();
-    of_one_node.narrow_to_node(1, nodes)?;
-    of_one_node.tasks = request.tasks.clone();
-    let here = idle_plan(Inputs { request: &of_one_node, ..inputs })?.tasks.len();
-    let is_the_jobs = fits_job && request.tasks.as_ref().is_some_and(|tasks| tasks.value == here);
-    ensure!(
-        here * nodes <= MAX_TASKS,
-        "{here} tasks on each of {nodes} nodes is past the limit of {MAX_TASKS}"
-    );
-    Ok(if is_the_jobs { layout } else { vec![here; nodes] })
 }
 
 fn ensure_fit_for_nodes(options: &Options, request: &Request) -> Result<(), Refusal> {

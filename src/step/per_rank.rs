@@ -33,9 +33,10 @@ pub fn run(
     request.overlap = true;
     let outer = if options.inputs.topology.is_some() { None } else { Outer::find(allocation)? };
     let local_rank = outer.and_then(|outer| outer.local_rank);
+    let mut may_be_split = None;
     if let Some(outer) = outer.as_ref().filter(|_| local_rank.is_some()) {
         request.narrow_to_node(ranks_here(outer, &request)?, 1)?;
-        options.voice().say_all(&outer.ensure_node_is_whole(allocation)?);
+        may_be_split = outer.ensure_node_is_whole(allocation)?;
     }
     let enforceable = &Enforceable::nothing("--per-rank makes no cgroup");
     let inputs = Inputs { node, allocation, config, request: &request, enforceable };
@@ -59,7 +60,8 @@ pub fn run(
     let plan = idle_plan(inputs).map_err(|refusal| outer.with_advice(refusal, node, allocation))?;
     let lost_nodes = memory_nodes::check(&request, &plan)?;
     if speaks {
-        options.voice().say_all(&lost_nodes);
+        let is_divided = plan.tasks.iter().any(|task| task.gpus != plan.gpus);
+        options.voice().say_all(lost_nodes.iter().chain(&may_be_split.filter(|_| is_divided)));
         let astray = mpi::devices_astray(options, config, &plan);
         options
             .voice()
@@ -143,8 +145,8 @@ fn node_rank(options: &Options, outer: &Outer, nodes: usize, here: usize) -> Opt
         NodeRank::Known(node) => Some(node),
         NodeRank::Likely(node) => {
             options.voice().say(&Notice::warning(format!(
-                "rank {} cannot see its node's other ranks in /proc, so its GROUP_RANK={node} is \
-                 right only if {} numbers ranks in blocks",
+                "rank {} cannot see all its node's ranks in /proc, so its GROUP_RANK={node} is \
+                 right only if {} deals every node {here}, in the largest blocks that fit",
                 outer.rank, outer.launcher.name
             )));
             Some(node)

@@ -6,10 +6,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::Options;
+use super::task_counts::job_layout;
 use crate::allocation::Allocation;
 use crate::message::{Notice, Refusal};
 use crate::outer::{self, Spread};
-use crate::request::{Request, asked, value};
+use crate::request::Request;
 
 /// `srun` would apply these to the copies: leave them a part of a node, or label lines twice.
 const NOT_FOR_SRUN: &str = "\
@@ -19,28 +20,6 @@ const NOT_FOR_SRUN: &str = "\
     SLURM_GRES SLURM_STEP_GRES SLURM_GRES_FLAGS SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_CPU_BIND \
     SLURM_MEM_BIND SLURM_HINT SLURM_DISTRIBUTION SLURM_DIST_PLANESIZE SLURM_OVERCOMMIT SLURM_EXACT \
     SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR";
-
-/// The job's own count of tasks on each of its nodes, if it states one.
-pub fn job_layout() -> Result<Vec<usize>, Refusal> {
-    let layout = outer::counts_by_node("SLURM_TASKS_PER_NODE")?;
-    let is_stated = outer::number(&["SLURM_NTASKS"])? == Some(layout.iter().sum());
-    Ok(if is_stated && !layout.contains(&0) { layout } else { Vec::new() })
-}
-
-/// How many tasks each of `nodes` nodes has CPUs for, as far as that is known here.
-pub fn room(
-    request: &Request,
-    allocation: &Allocation,
-    nodes: usize,
-) -> Result<Vec<usize>, Refusal> {
-    let cpus = match allocation.slurm.is_some() && nodes == allocation.nodes {
-        true => outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?,
-        false => Vec::new(),
-    };
-    let each = value(&request.cpus_per_task).copied().unwrap_or(1);
-    let most = asked(&request.tasks_per_node).map_or(usize::MAX, |most| most.value);
-    Ok((0..nodes).map(|node| cpus.get(node).map_or(most, |cpus| most.min(cpus / each))).collect())
-}
 
 /// Replaces this process, or under `--dry-run` says with what.
 pub fn call(

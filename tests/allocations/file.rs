@@ -87,7 +87,7 @@ fn a_malformed_file_is_refused_with_the_place_and_the_cause() {
 #[test]
 fn an_endless_or_bottomless_file_is_refused() {
     let zeros = vec!["0"; 100_000].join(",");
-    described(format!("{{\"gpus\": [{zeros}]}}")).is_refused(&["the limit is 1024 GPUs"]);
+    described(format!("{{\"gpus\": [{zeros}]}}")).is_refused(&["past the limit of 1024 entries"]);
     described(format!("{{\"job\": {}", "[".repeat(100_000))).is_refused(&["job.json"]);
     Site::new().stepctl("job --allocation /dev/zero").run().is_refused(&["64 MiB"]);
 }

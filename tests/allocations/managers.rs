@@ -254,6 +254,7 @@ fn a_managers_gpu_that_is_not_there_is_warned_of() {
         site.steprun("printenv STEPRUN_GPUS").with(&variables).run()
     };
     step("1,7").prints(&["1"]).says(&["CUDA_VISIBLE_DEVICES=1,7", "4 GPUs", "using GPU 1"]);
+    step("1,1").prints(&[""]).says(&["CUDA_VISIBLE_DEVICES=1,1 repeats an entry"]);
     step("7").succeeds().says(&["using no GPU"]);
     for list in ["-1", "", "3,1"] {
         assert_eq!(step(list).succeeds().stderr, "");

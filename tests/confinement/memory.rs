@@ -78,6 +78,7 @@ mod guest {
         fs::write(job.v2().join("cpuset.mems"), "0").unwrap();
         let step = |flags| job.batch(&site, &format!("steprun {flags} echo started")).run();
         step("--mem-bind=mask_mem:0x3").is_refused(&["no memory from NUMA node 1, only from 0"]);
+        step("--dry-run --mem-bind=map_mem:1").is_refused(&["no memory from NUMA node 1"]);
         step("-n2 --mem-bind=local").is_refused(&["no memory from NUMA node 1"]);
         step("--mem-bind=local").prints(&["started"]).says(&["warning", "NUMA node 1"]);
         assert_eq!(step("--mem-bind=map_mem:0").prints(&["started"]).stderr, "");

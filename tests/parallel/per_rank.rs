@@ -157,7 +157,7 @@ fn nodes_are_not_numbered_by_a_guess_that_is_plainly_wrong() {
     group(open_mpi(3, 8, 0, 4)).prints(&["/2"]);
     group(open_mpi(2, 8, 0, 2))
         .prints(&["1/4"])
-        .says(&["only if Open MPI numbers ranks in blocks"]);
+        .says(&["only if Open MPI deals every node 2, in the largest blocks"]);
     group(open_mpi(4, 7, 0, 3)).prints(&["/"]);
     group(srun(6, 0, [6, 2])).prints(&["1/2"]);
 }
@@ -180,40 +180,27 @@ fn a_sibling_tells_a_cyclic_layout_from_blocks() {
 }
 
 #[test]
-fn flux_is_asked_whether_a_rank_has_all_the_jobs_gpus() {
-    let site = Site::new().with_gpus(4);
-    let kinds = r#"{"rank": "0,2", "children": {"gpu": "0-3"}}, {"rank": "9000-9001", "children": {"gpu": "2-3"}}"#;
-    site.write("R", format!(r#"{{"execution": {{"R_lite": [{kinds}]}}}}"#));
-    let answers = "case $* in 'job info f1 R') cat R;; 'getattr rank') echo ${BROKER?};; esac";
-    site.write("answers", format!("#!/bin/sh\n{answers}"));
-    site.shell("install answers flux").run().succeeds();
-    let rank = |more: &str| {
-        let task = "FLUX_JOB_ID=f1 FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=1";
-        let script =
-            "PATH=$PWD:$PATH steprun --per-rank -O --gpus-per-task=1 printenv STEPRUN_GPUS";
-        under(&format!("{task} {more}"), site.shell(script)).run()
-    };
-    rank("CUDA_VISIBLE_DEVICES=2,3 BROKER=9001").prints(&["3"]);
-    rank("CUDA_VISIBLE_DEVICES=2,3 BROKER=2").is_refused(&["2 of the node's 4", "gpu-affinity"]);
-    rank("CUDA_VISIBLE_DEVICES=2,3").prints(&["3"]).says(&["warning", "may have already split"]);
-    rank("CUDA_VISIBLE_DEVICES=0,1,2,3").prints(&["1"]);
-}
-
-#[test]
-fn under_pals_a_part_of_the_gpus_is_warned_of_unless_it_is_stated_to_be_the_jobs() {
+fn dividing_what_flux_or_pals_may_have_split_is_warned_of() {
     let site = Site::new().with_gpus(4);
     site.write("job.json", r#"{"gpus": [2, 3]}"#);
-    let rank = |flags: &str| {
-        let pals = "PALS_RANKID=1 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 CUDA_VISIBLE_DEVICES=2,3";
-        let flags = format!("--per-rank -O --gpus-per-task=1 {flags} printenv STEPRUN_GPUS");
-        under(pals, site.steprun(&flags)).run()
-    };
-    rank("").prints(&["3"]).says(&[
-        "2 of the node's 4",
-        "--allocation",
-        "drop mpiexec's --gpu-bind",
-    ]);
-    assert_eq!(rank("--allocation job.json").prints(&["3"]).stderr, "");
+    let flux =
+        "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
+    let pals = "PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2";
+    for (launcher, flag) in [(flux, "gpu-affinity"), (pals, "--gpu-bind")] {
+        let rank = |list: &str, flags: &str| {
+            let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
+            under(&format!("{launcher} CUDA_VISIBLE_DEVICES={list}"), step).run()
+        };
+        let each = "--gpus-per-task=1";
+        rank("2,3", each).prints(&["2"]).says(&["2 of the node's 4", "--allocation", flag]);
+        for (outcome, gpus) in [
+            (rank("2,3", &format!("{each} --allocation job.json")), "2"),
+            (rank("2,3", ""), "2,3"),
+            (rank("0,1,2,3", each), "0"),
+        ] {
+            assert_eq!(outcome.prints(&[gpus]).stderr, "");
+        }
+    }
 }
 
 #[test]

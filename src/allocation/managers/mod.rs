@@ -13,7 +13,7 @@ use anyhow::Result;
 
 use super::grant::{Fact, Grant};
 use super::variables::Variables;
-use super::{Context, ancestors};
+use super::{Context, processes};
 use crate::units::CpuSet;
 
 /// Where the process tree does not say which of two is the inner one, the earlier row is: Flux
@@ -66,7 +66,7 @@ impl Manager {
     /// Where the manager binds by affinity alone, the cpuset is more than the job's, and an outer
     /// launcher has replaced our affinity. The first process of the job still has it.
     pub fn bound_cpus(&self, grant: &Grant) -> Option<Fact<CpuSet>> {
-        let line: Vec<_> = ancestors::ours().collect();
+        let line: Vec<_> = processes::ancestors().collect();
         let daemon = line.iter().position(|process| self.runs_as(&process.program))?;
         let first = match self.name {
             // Its shell binds itself to the job's cores, and then each task to some of them.
@@ -94,13 +94,15 @@ pub fn jobs_around(variables: &Variables) -> Vec<Job> {
 fn is_in_job_other_than(name: &str, variables: &Variables) -> bool {
     let others = || MANAGERS.iter().filter(|manager| manager.name != name);
     others().any(|manager| (manager.mark)(variables).is_some())
-        || ancestors::ours().any(|process| others().any(|it| it.runs_as(&process.program)))
+        || processes::ancestors().any(|process| others().any(|it| it.runs_as(&process.program)))
 }
 
 /// Variables cannot say who is inside whom, since a submit command copies them into the new job.
 pub fn innermost(jobs: &[Job]) -> Option<&'static Manager> {
     let managers = || jobs.iter().map(|job| job.manager);
-    let nearest_ancestor =
-        || ancestors::ours().find_map(|process| managers().find(|it| it.runs_as(&process.program)));
+    let nearest_ancestor = || {
+        processes::ancestors()
+            .find_map(|process| managers().find(|it| it.runs_as(&process.program)))
+    };
     (jobs.len() > 1).then(nearest_ancestor).flatten().or(managers().next())
 }

@@ -13,12 +13,12 @@ use self::place::Place;
 pub use self::task_flags::ImpliedFlag;
 use crate::allocation::Context;
 use crate::allocation::grant::{Fact, Grant};
-use crate::allocation::hosts::{not_a_node_of_the_job, without_domain};
+use crate::allocation::hosts::not_a_node_of_the_job;
 use crate::allocation::variables::{Variables, number, numbers, positive};
 use crate::message::{Refusal, counted};
-use crate::node::gres_conf::brackets;
 use crate::node::{Gpu, NodeIndex, spell_gpus};
 use crate::units::Bytes;
+use crate::units::{brackets, without_domain};
 
 pub const NAME: &str = "slurm";
 

@@ -1,8 +1,8 @@
 //! Whether this process is a task of `srun`. Its variables alone cannot say: `sbatch` copies a
 //! task's `SLURM_STEP_*` into the job that it submits.
 
-use crate::allocation::ancestors;
 use crate::allocation::cgroup_limits::Cgroups;
+use crate::allocation::processes;
 use crate::allocation::variables::Variables;
 
 /// Ids from here up are those of the batch, extern and interactive steps.
@@ -39,6 +39,6 @@ fn step_by_cgroup(job: &str) -> Option<String> {
 
 /// `slurmstepd: [12.batch]`
 fn step_by_daemon(job: &str) -> Option<String> {
-    let title = ancestors::ours().find(|process| process.program == "slurmstepd")?.title()?;
+    let title = processes::ancestors().find(|process| process.program == "slurmstepd")?.title()?;
     Some(title.split_once(&format!("[{job}."))?.1.split([']', ' ', '+']).next()?.to_owned())
 }

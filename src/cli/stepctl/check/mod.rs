@@ -13,6 +13,7 @@ use anyhow::Result;
 use super::{AllocationFlag, Common, print_json};
 use crate::allocation::Truth;
 use crate::confine::Host;
+use crate::message::Notice;
 use crate::node::Node;
 use live::Trial;
 use survey::Survey;
@@ -54,6 +55,8 @@ impl Options {
             let enforceable = &host.enforceable;
             let trial = Trial { config: &config, config_file, node: &node, enforceable };
             survey.live = Some(trial.run(&allocation)?);
+        } else if self.allocation.allocation.is_some() {
+            super::VOICE.say(&Notice::note("--allocation is read only with --live"));
         }
         if self.common.json {
             print_json(out, &survey)?;
