@@ -9,10 +9,19 @@ use crate::node::NodeIndex;
 use crate::request::{CpuBind, Domain, GpuBind, value};
 use crate::units::CpuSet;
 
-pub fn give(context: &Context, plan: &Plan, eligible: &CpuSet, findings: &mut Findings) {
+pub fn give(
+    context: &Context,
+    plan: &Plan,
+    eligible: &CpuSet,
+    follows_gpus: bool,
+    findings: &mut Findings,
+) {
     report_bindings(context, plan, findings);
-    let warnings =
-        [far_tasks(context, plan), idle_gpus(context, plan), shared_core(context, plan, eligible)];
+    let warnings = [
+        far_tasks(context, plan, follows_gpus),
+        idle_gpus(context, plan),
+        shared_core(context, plan, eligible),
+    ];
     // For those who look first: a launch that does as it was told is not nagged.
     for warning in warnings.into_iter().flatten() {
         findings.say(Notice::detail(format!("warning: {warning}")));
@@ -47,7 +56,7 @@ fn report_bindings(context: &Context, plan: &Plan, findings: &mut Findings) {
     }
 }
 
-fn far_tasks(context: &Context, plan: &Plan) -> Option<String> {
+fn far_tasks(context: &Context, plan: &Plan, follows_gpus: bool) -> Option<String> {
     let is_far = |task: &Task| {
         let mut reaches = task.gpus.iter().map(|&gpu| context.reach(gpu));
         !task.gpus.is_empty()
@@ -67,8 +76,12 @@ fn far_tasks(context: &Context, plan: &Plan) -> Option<String> {
         "drop --distribution, or use --gpu-bind=closest"
     } else if context.reach_of_all(&task.gpus).distance_to(&context.allocation.cpus) > SAME_NUMA {
         "the job has no CPU near it; --gpu-bind=closest uses nearer GPUs"
-    } else {
+    } else if follows_gpus {
         "a smaller -c may leave near CPUs for all"
+    } else if request.tasks_per_socket.is_some() {
+        "drop --ntasks-per-socket, or use --gpu-bind=closest"
+    } else {
+        "drop --cpu-bind, or use --gpu-bind=closest"
     };
     let (cpus, gpus) = (named("CPU", task.cpus.iter()), named_gpus(&task.gpus));
     Some(format!("task {rank} on {cpus} is far from its {gpus}{others}; {better}"))

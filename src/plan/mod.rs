@@ -96,6 +96,6 @@ fn solve(context: &Context, findings: &mut Findings) -> Result<Plan, Refusal> {
         notices: Vec::new(),
     };
     variables::set(context, &mut plan)?;
-    advice::give(context, &plan, &cpus.eligible, findings);
+    advice::give(context, &plan, &cpus.eligible, cpus.follows_gpus, findings);
     Ok(plan)
 }

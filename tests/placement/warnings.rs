@@ -124,3 +124,14 @@ fn a_cpu_in_the_gpus_numa_node_is_near_enough_to_advise_a_smaller_count() {
     job.tells("-n2 -c2 --gpu-bind=map:4", &["task 1 on CPUs 16-17 is far", "a smaller -c"]);
     assert!(!job.text("-n2 -c1 --gpu-bind=map:4").contains("is far"));
 }
+
+#[test]
+fn a_task_that_a_flag_sends_to_another_socket_is_advised_to_drop_it_or_bind() {
+    let (job, step) = (Job::on("lab"), "-n2 -c2 --gres=gpu:2");
+    assert!(!job.text(step).contains("warning"));
+    for (flag, value) in [("--ntasks-per-socket", "1"), ("--cpu-bind", "sockets")] {
+        let flags = format!("{step} {flag}={value}");
+        job.tells(&flags, &[&format!("drop {flag}, or use --gpu-bind=closest")]);
+        assert!(!job.text(&format!("{flags} --gpu-bind=closest")).contains("warning"), "{flag}");
+    }
+}
