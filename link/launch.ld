@@ -59,7 +59,7 @@ SECTIONS { .text.launch : {
 .text.*_RNvNvNtNtNtNtCs*3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper
 .text.*_RNvXs1_NtCs*5alloc7raw_vecINtB5_6RawVechENtNtNtCs*4core3ops4drop4Drop4dropCs*5gimli
 .text.*_RNvXs1i_NtCs*4core3fmtReNtB6_7Display3fmtCs*14rustc_demangle
-.text.*_RNvXs2_NtNtCs*3std4hash6randomNtB5_13DefaultHasherNtNtCs*4core4hash6Hasher5write.803
+.text.*_RNvXs2_NtNtCs*3std4hash6randomNtB5_13DefaultHasherNtNtCs*4core4hash6Hasher5write.802
 .text.*_RNvXs2_NtNtCs*4core3str5lossyNtB5_10Utf8ChunksNtNtNtNtB9_4iter6traits8iterator8Iterator4next
 .text.*_RNvXs4_NtCs*3std3envNtB5_10SplitPathsNtNtNtNtCs*4core4iter6traits8iterator8Iterator4next
 .text.*_RNvXs4_NtCs*5alloc6stringNtB5_6StringNtNtCs*4core5clone5Clone5clone
@@ -565,7 +565,9 @@ SECTIONS { .text.launch : {
 .text.*_ZN4core3ptr129drop_in_place$LT$$u5b$$LP$alloc..vec..Vec$LT$u8$GT$$C$core..option..Option$LT$alloc..rc..Rc$LT$std..fs..File$GT$$GT$$RP$$u5d$$GT$17h*
 .text.*_ZN4core3ptr133drop_in_place$LT$core..array..iter..IntoIter$LT$$LP$$RF$str$C$core..option..Option$LT$alloc..string..String$GT$$RP$$C$2_usize$GT$$GT$17h*
 .text.*_ZN4core3ptr133drop_in_place$LT$core..cell..lazy..State$LT$steprun..confine..locate..OwnCgroups$C$steprun..confine..locate..OwnCgroups..read$GT$$GT$17h*
+.text.*_ZN4core3ptr147drop_in_place$LT$$u5b$$LP$steprun..launch..child..Child$C$$RF$steprun..launch..program..Program$C$steprun..launch..export..Environment$RP$$u5d$$GT$17h*
 .text.*_ZN4core3ptr150drop_in_place$LT$core..result..Result$LT$core..option..Option$LT$steprun..allocation..grant..Fact$LT$usize$GT$$GT$$C$steprun..message..Refusal$GT$$GT$17h*
+.text.*_ZN4core3ptr160drop_in_place$LT$alloc..vec..Vec$LT$$LP$steprun..launch..child..Child$C$$RF$steprun..launch..program..Program$C$steprun..launch..export..Environment$RP$$GT$$GT$17h*
 .text.*_ZN4core3ptr161drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$core..array..iter..IntoIter$LT$core..option..Option$LT$alloc..string..String$GT$$C$2_usize$GT$$GT$$GT$17h*
 .text.*_ZN4core3ptr173drop_in_place$LT$core..result..Result$LT$core..option..Option$LT$steprun..allocation..grant..Fact$LT$alloc..vec..Vec$LT$usize$GT$$GT$$GT$$C$steprun..message..Refusal$GT$$GT$17h*
 .text.*_ZN4core3ptr192drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$core..array..iter..IntoIter$LT$core..option..Option$LT$alloc..vec..Vec$LT$steprun..node..gpu..NodeIndex$GT$$GT$$C$2_usize$GT$$GT$$GT$17h*
@@ -584,6 +586,7 @@ SECTIONS { .text.launch : {
 .text.*_ZN4core3ptr63drop_in_place$LT$alloc..vec..Vec$LT$steprun..node..Numa$GT$$GT$17h*
 .text.*_ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$steprun..config..GpuEntry$GT$$GT$17h*
 .text.*_ZN4core3ptr70drop_in_place$LT$alloc..vec..Vec$LT$steprun..confine..Entrance$GT$$GT$17h*
+.text.*_ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$steprun..launch..child..Image$GT$$GT$17h*
 .text.*_ZN4core3ptr87drop_in_place$LT$core..option..Option$LT$steprun..confine..unified..UnifiedStep$GT$$GT$17h*
 .text.*_ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$toml..de..parser..document..TableHeader$GT$$GT$17h*
 .text.*_ZN4core3ptr98drop_in_place$LT$steprun..request..given..Given$LT$steprun..plan..shape..gpu_count..GpuAsk$GT$$GT$17h*
@@ -636,6 +639,7 @@ SECTIONS { .text.launch : {
 .text.*_ZN7steprun10allocation9variables9Variables5parse17h*
 .text.*_ZN7steprun3sys3bpf3bpf17h*
 .text.*_ZN7steprun3sys7process4fork17h*
+.text.*_ZN7steprun3sys7process9fork_bare17h*
 .text.*_ZN7steprun4hold4bell4Bell4hang17h*
 .text.*_ZN7steprun4hold4name4Name12is_same_step17h*
 .text.*_ZN7steprun4hold4name5is_id17h*

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -72,6 +73,11 @@ impl Stage {
 }
 
 impl Child<'_> {
+    /// Whether we keep a descriptor open for it alone until it is forked.
+    pub fn has_own_descriptors(&self) -> bool {
+        self.passed.is_some() || self.stdio.iter().flatten().any(|file| Rc::strong_count(file) == 1)
+    }
+
     /// `born_inside` says that the fork has already put it in its v2 cgroup.
     pub fn set_up(&self, heritage: &Heritage, born_inside: bool) -> Result<(), (Stage, Errno)> {
         let at = |stage| move |errno| (stage, errno);

@@ -1,6 +1,5 @@
 //! The gate at which forked tasks wait until all of them are set up.
 
-use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -13,7 +12,6 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::{Pid, pipe2, read, write};
 
 use super::child::{Child, Heritage, Image, Stage};
-use super::program::Program;
 use super::released::{Failure, Released, no_process};
 use super::streams::pipe;
 use crate::exit;
@@ -28,7 +26,8 @@ pub struct Gate<'a> {
     arrivals: (File, Option<File>),
     failures: (File, File),
     open: EventFd,
-    fork_into_cgroups: bool,
+    /// Until a bare fork has failed.
+    forks_bare: bool,
 }
 
 impl<'a> Gate<'a> {
@@ -41,24 +40,18 @@ impl<'a> Gate<'a> {
             arrivals: (reader, Some(writer)),
             failures: (failures.0.into(), failures.1.into()),
             open: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
-            fork_into_cgroups: true,
+            forks_bare: true,
         })
     }
 
-    /// Forks the next rank's process.
-    pub fn fork<'e>(
-        &mut self,
-        child: &Child<'_>,
-        program: &'e Program,
-        environment: impl Iterator<Item = &'e CStr>,
-    ) -> Result<()> {
-        let image = Image::new(program, environment);
+    /// Forks the next rank's process. Allocates little: after a fork, each page that we write is copied.
+    pub fn fork(&mut self, child: &Child<'_>, image: &Image<'_>) -> Result<()> {
         let rank = self.waiting.len();
         if let Some(pid) = self.fork_for(child).map_err(|errno| no_process(rank, errno))? {
             self.waiting.push(pid);
             return Ok(());
         }
-        let ready = child.set_up(self.heritage, self.fork_into_cgroups).and_then(|()| self.wait());
+        let ready = child.set_up(self.heritage, self.forks_bare).and_then(|()| self.wait());
         let (stage, errno) = ready.err().unwrap_or_else(|| image.exec(self.heritage));
         Failure { rank, stage, errno }.send(&self.failures.1);
         process::exit_now(exit::CANNOT_RUN)
@@ -66,11 +59,12 @@ impl<'a> Gate<'a> {
 
     fn fork_for(&mut self, child: &Child<'_>) -> nix::Result<Option<Pid>> {
         let unified = child.entrance.and_then(|entrance| entrance.unified.as_ref());
-        if let Some(unified) = unified.filter(|_| self.fork_into_cgroups) {
-            let clone = || process::fork_into_cgroup(unified.directory.as_fd());
-            match if self.waiting.is_empty() { surviving(clone) } else { clone() } {
+        if self.forks_bare {
+            let fork = || process::fork_bare(unified.map(|unified| unified.directory.as_fd()));
+            let is_first_in_cgroup = unified.is_some() && self.waiting.is_empty();
+            match if is_first_in_cgroup { surviving(fork) } else { fork() } {
                 // An old kernel, a seccomp filter, or a right that only the opened file has.
-                Err(_) => self.fork_into_cgroups = false,
+                Err(_) => self.forks_bare = false,
                 forked => return forked,
             }
         }

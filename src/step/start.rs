@@ -10,12 +10,16 @@ use nix::unistd::{Pid, setpgid};
 use super::commands::Commands;
 use super::waves::{Waves, obey_prolog};
 use crate::launch::alone;
+use crate::launch::child::Image;
 use crate::launch::gate::Gate;
 use crate::launch::released::Released;
 use crate::launch::streams::{Streams, copy_of, pipe};
 use crate::relay;
 use crate::supervise::watch::Supervisor;
 use crate::sys::descriptor::set_blocking;
+
+/// After a fork, each page that we write is copied. So this many tasks are prepared, and then forked.
+const BATCH: usize = 32;
 
 pub enum Start {
     Released(Released),
@@ -44,12 +48,25 @@ pub fn start_tasks(
 
     let mut gate = Gate::new(heritage)?;
     let (mut prologs, mut to_print) = (prologs.into_iter(), Vec::new());
-    for rank in 0..step.plan.tasks.len() {
+    let (tasks, mut batch) = (step.plan.tasks.len(), Vec::new());
+    for rank in 0..tasks {
         let (child, mut variables) = waves.prepare(rank, &mut streams, supervisor.pmi.as_mut())?;
         if let Some(output) = prologs.next() {
             to_print.push((obey_prolog(&output, &child, &mut variables)?, child.stdio[1].clone()));
         }
-        gate.fork(&child, commands.of(rank), environment.with(&variables))?;
+        let cannot_wait = child.has_own_descriptors() || rank + 1 == tasks;
+        batch.push((child, commands.of(rank), variables));
+        if cannot_wait || batch.len() == BATCH {
+            let images: Vec<Image<'_>> = (batch.iter())
+                .map(|(_, program, variables)| Image::new(program, environment.with(variables)))
+                .collect();
+            batch
+                .iter()
+                .zip(&images)
+                .try_for_each(|((child, ..), image)| gate.fork(child, image))?;
+            drop(images);
+            batch.clear();
+        }
     }
     gate.gather()?;
     if let Some(signal) = post.signals.request_to_end()? {

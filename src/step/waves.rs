@@ -11,7 +11,7 @@ use super::Step;
 use super::processes::Post;
 use crate::config::DeviceScope;
 use crate::confine::Entrance;
-use crate::launch::child::{Child, Heritage};
+use crate::launch::child::{Child, Heritage, Image};
 use crate::launch::export::Environment;
 use crate::launch::gate::Gate;
 use crate::launch::program::Program;
@@ -52,7 +52,7 @@ impl<'a> Waves<'a> {
         let (mut gate, input) = (Gate::new(self.heritage)?, Rc::new(null()?));
         for (rank, output) in outputs.iter().enumerate() {
             let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
-            gate.fork(&child, program, self.environment.with(&self.variables(rank)?))?;
+            gate.fork(&child, &Image::new(program, self.environment.with(&self.variables(rank)?)))?;
         }
         gate.gather()?;
         gate.open()

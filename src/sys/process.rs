@@ -19,16 +19,17 @@ pub fn fork() -> nix::Result<Option<Pid>> {
     })
 }
 
-/// As [`fork`], but the child starts in the cgroup v2 `directory`, which spares the kernel a
-/// migration and its wait of milliseconds. Needs Linux 5.7. The C library is not told of this
-/// child, so it may only make system calls.
-pub fn fork_into_cgroup(directory: BorrowedFd<'_>) -> nix::Result<Option<Pid>> {
+/// As [`fork`], but the C library is not told, so the child may only make system calls. Needs Linux
+/// 5.3. Since 5.7 the child can start in a v2 cgroup, which spares a migration of milliseconds.
+pub fn fork_bare(into: Option<BorrowedFd<'_>>) -> nix::Result<Option<Pid>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     // `struct clone_args` is eleven 64-bit words on every architecture.
     let mut arguments = [0u64; 11];
     let [flags, _, _, _, exit_signal, .., cgroup] = &mut arguments;
-    (*flags, *exit_signal) = (CLONE_INTO_CGROUP, libc::SIGCHLD as u64);
-    *cgroup = directory.as_raw_fd() as u64;
+    *exit_signal = libc::SIGCHLD as u64;
+    if let Some(directory) = into {
+        (*flags, *cgroup) = (CLONE_INTO_CGROUP, directory.as_raw_fd() as u64);
+    }
     // SAFETY: the kernel only reads `arguments`. Without CLONE_VM the child gets its own copy of
     // our memory and carries on from here, as after `fork`.
     let child = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
