@@ -2,10 +2,26 @@
 
 use std::io::Read;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Prints the ratio of our time to theirs: the median of the rounds, and the quartiles.
 pub fn compare(what: &str, target: &str, rounds: usize, ours: &mut Command, theirs: &mut Command) {
+    compare_with_pauses(Duration::ZERO, what, target, rounds, ours, theirs);
+}
+
+/// For a peer whose daemon is still tidying up when it returns, which would slow the next run.
+pub fn compare_with_pauses(
+    pause: Duration,
+    what: &str,
+    target: &str,
+    rounds: usize,
+    ours: &mut Command,
+    theirs: &mut Command,
+) {
+    let seconds = |command: &mut Command| {
+        std::thread::sleep(pause);
+        seconds(command)
+    };
     let mut pair = |round: usize| match round % 2 {
         0 => (seconds(ours), seconds(theirs)),
         _ => {

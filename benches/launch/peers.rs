@@ -1,10 +1,11 @@
 //! How long a launch takes, against other ways to do the same.
 
 use std::process::Command;
+use std::time::Duration;
 
 use serde_json::json;
 
-use crate::compare::compare;
+use crate::compare::{compare, compare_with_pauses};
 use crate::ourselves;
 use crate::support::{Run, Site};
 
@@ -187,10 +188,13 @@ pub fn in_the_guest() {
 
 /// Both start one step of a job that is already running.
 pub fn in_a_job(steprun: &str) {
-    let step = |launcher| {
+    let step = |launcher: &str, flag: &str| {
         let mut step = Command::new(launcher);
-        step.args(["-n1", TRUE]).stdin(std::process::Stdio::null());
+        step.args([flag, TRUE]).stdin(std::process::Stdio::null());
         step
     };
-    compare("one step / srun", "0.05", 15, &mut step(steprun), &mut step("/usr/bin/srun"));
+    let (pause, srun) = (Duration::from_secs(1), &mut step("/usr/bin/srun", "-n1"));
+    compare_with_pauses(pause, "one step / srun", "0.05", 25, &mut step(steprun, "-n1"), srun);
+    let time = &mut step("/usr/bin/time", "-o/dev/null");
+    compare_with_pauses(pause, "for scale, time true / srun", "-", 15, time, srun);
 }
