@@ -127,7 +127,10 @@ pub fn widened<'a>(cpus: &'a CpuSet, domains: impl IntoIterator<Item = &'a CpuSe
 
 /// Widening rings of CPUs around some GPUs: their nearest, then the same L3, NUMA node and socket.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reach([CpuSet; 4]);
+pub struct Reach(Rings<CpuSet>);
+
+/// One for each ring, the innermost first.
+pub type Rings<T> = [T; 4];
 
 /// How many rings lie between a CPU and a GPU.
 pub type Distance = u8;
@@ -136,6 +139,10 @@ pub const SAME_NUMA: Distance = 2;
 pub const REMOTE: Distance = 4;
 
 impl Reach {
+    pub fn rings(&self) -> &Rings<CpuSet> {
+        &self.0
+    }
+
     pub fn nearest(&self) -> &CpuSet {
         &self.0[0]
     }

@@ -33,6 +33,26 @@ fn a_gpu_is_passed_over_when_the_cpus_beside_it_are_spoken_for() {
 }
 
 #[test]
+fn tasks_too_large_for_their_gpus_caches_take_gpus_of_different_numa_nodes() {
+    let job = Job::on("frontier");
+    for flags in ["-c32 --gpus-per-task=1", "--gpus-per-task=1", "--gpu-bind=single:1"] {
+        assert_eq!(job.gpus(&format!("-n4 {flags}")), "4 / 2 / 6 / 0", "{flags}");
+    }
+    assert_eq!(job.cpus("-n2 -c32 --gpus-per-task=1"), "16-31,80-95 / 48-63,112-127");
+    // Tasks that fit their caches still get a linked pair.
+    assert_eq!(job.gpus("-n2 -c16 --gpus-per-task=1"), "0 / 1");
+}
+
+#[test]
+fn tasks_too_large_for_their_gpus_numa_nodes_take_gpus_of_different_sockets() {
+    let job = Job::described(
+        r#"{"cores": ["0", "1", "2", "3"], "sockets": ["0-1", "2-3"],
+            "gpus": [{"cpus": "0"}, {"cpus": "1"}, {"cpus": "2"}, {"cpus": "3"}]}"#,
+    );
+    assert_eq!(job.cpus("-n2 -c2 --gpus-per-task=1"), "0-1 / 2-3");
+}
+
+#[test]
 fn links_count_within_a_task_and_then_within_the_step() {
     let job = node(r#"{"links": [2]}, {"links": [3]}, {"links": [0]}, {"links": [1]}"#);
     assert_eq!(job.gpus("-n2 --gpus-per-task=1"), "0 / 2");

@@ -7,7 +7,7 @@ use crate::config::CpuUnit;
 use crate::node::NodeIndex;
 use crate::plan::context::Context;
 use crate::plan::shape::Shape;
-use crate::plan::topology::{Distance, NEAREST};
+use crate::plan::topology::{Distance, NEAREST, Rings};
 use crate::request::GpuCounts;
 use crate::units::CpuSet;
 
@@ -53,7 +53,7 @@ pub fn choose(
     let need = (needed / groups.max(1)).max(1);
     let mut options: Vec<Candidate> =
         candidates.iter().map(|&gpu| Candidate::new(context, gpu, candidates, &free)).collect();
-    let mut unclaimed = free;
+    let mut unclaimed: Rings<CpuSet> = std::array::from_fn(|_| free.clone());
     let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wants.len());
     for (place, want) in wants.iter().enumerate() {
         let first = chosen.get(place - place % together).copied();
@@ -62,11 +62,13 @@ pub fn choose(
         }
         let merit = |option: &Candidate| {
             let (room, to_first) = match first {
-                None => (option.room.min(need), NEAREST),
+                None => (option.room.map(|room| room.min(need)), NEAREST),
                 // With all the job's CPUs, a step is as near to one GPU as to another.
-                Some(_) if shape.cpus_per_task.is_none() && together == wants.len() => (0, NEAREST),
+                Some(_) if shape.cpus_per_task.is_none() && together == wants.len() => {
+                    (NO_ROOM, NEAREST)
+                }
                 Some(first) => {
-                    (0, context.reach(option.gpu).distance_to(context.reach(first).nearest()))
+                    (NO_ROOM, context.reach(option.gpu).distance_to(context.reach(first).nearest()))
                 }
             };
             let can_link = option.links.min(wants.len() - 1);
@@ -76,13 +78,7 @@ pub fn choose(
         let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
         let gpu = options.remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
         if first.is_none() {
-            let claimed: CpuSet =
-                (context.reach(gpu).nearest() & &unclaimed).iter().take(need).collect();
-            unclaimed -= &claimed;
-            for option in &mut options {
-                let nearest = context.reach(option.gpu).nearest();
-                option.room -= claimed.iter().filter(|&cpu| nearest.contains(cpu)).count();
-            }
+            claim(context, gpu, need, &mut unclaimed, &mut options);
         }
         for to in &context.node[gpu].links {
             if let Ok(at) = options.binary_search_by_key(to, |option| option.gpu) {
@@ -95,12 +91,33 @@ pub fn choose(
     Some(chosen)
 }
 
+/// Takes `need` CPUs from each ring around `gpu`: tasks too large for their GPUs' nearest CPUs
+/// still compete for a NUMA node or a socket.
+fn claim(
+    context: &Context,
+    gpu: NodeIndex,
+    need: usize,
+    unclaimed: &mut Rings<CpuSet>,
+    options: &mut [Candidate],
+) {
+    for (ring, unclaimed) in unclaimed.iter_mut().enumerate() {
+        let around = |gpu| &context.reach(gpu).rings()[ring];
+        let claimed: CpuSet = (around(gpu) & &*unclaimed).iter().take(need).collect();
+        *unclaimed -= &claimed;
+        for option in options.iter_mut() {
+            option.room[ring] -= (around(option.gpu) & &claimed).len();
+        }
+    }
+}
+
+const NO_ROOM: Rings<usize> = [0; 4];
+
 struct Candidate {
     gpu: NodeIndex,
     /// From the nearest free CPU.
     distance: Distance,
-    /// How many of its nearest CPUs no GPU picked so far has claimed.
-    room: usize,
+    /// How many CPUs around it no GPU picked so far has claimed.
+    room: Rings<usize>,
     /// To other candidates; to those picked; and to those picked for the same CPUs.
     links: usize,
     links_to_chosen: usize,
@@ -113,7 +130,7 @@ impl Candidate {
         Self {
             gpu,
             distance: reach.distance_to(free),
-            room: (reach.nearest() & free).len(),
+            room: reach.rings().each_ref().map(|ring| (ring & free).len()),
             links: context.node[gpu]
                 .links
                 .iter()
