@@ -42,6 +42,11 @@ impl EnclosingStep {
         })?;
         let gpus = variables.read("STEPRUN_GPUS", |list| {
             numbers(list)?.into_iter().map(|index| gpu_at(node, index)).collect()
+        });
+        let gpus = gpus.map_err(|refusal| {
+            refusal.remedy(
+                "give this step the outer one's --config, or export STEPRUN_CONFIG for both",
+            )
         })?;
         Ok(Some(Self {
             id,

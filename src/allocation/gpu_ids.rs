@@ -151,6 +151,16 @@ impl Context<'_> {
         Some(Notice::warning(format!("{variable}={list} {fault}; using {}", spell_gpus(shown))))
     }
 
+    /// To a runtime, `3,1` makes GPU 3 the first. To us it is a set.
+    pub(super) fn lost_order(self, variable: &str) -> Option<Notice> {
+        let list = self.variables.get(variable)?;
+        (!numbers(&list).ok()?.is_sorted()).then(|| {
+            Notice::note(format!(
+                "the order of {variable}={list} is not kept; give tasks their GPUs with --gpu-bind=map_gpu"
+            ))
+        })
+    }
+
     /// Whether the visibility variables, as a manager would write them, name exactly `gpus`.
     pub(super) fn is_shown_just(self, gpus: &[NodeIndex]) -> bool {
         self.visible_to_a_manager().ok().flatten().is_some_and(|(shown, _)| {

@@ -170,6 +170,9 @@ fn narrow_to_visible(
                 .push(Notice::warning(format!("{both}; using {}", spell_gpus(&left))));
         }
     }
+    if left.len() > 1 && !grant.within_task {
+        allocation.notices.extend(context.lost_order(variable));
+    }
     if left != *granted {
         allocation.notices.extend(context.lost_entries(variable, &visible));
         allocation.sources.gpus = format!("{source}, narrowed by {variable}");

@@ -18,6 +18,14 @@ fn a_nested_step_has_its_tasks_gpus_and_one_task() {
 }
 
 #[test]
+fn a_nested_step_that_lacks_the_outer_ones_config_is_told_to_pass_it() {
+    let site = four_gpus();
+    site.write("none.toml", "gpu = []");
+    let inner = "steprun --config none.toml echo ran";
+    site.script("--gres=gpu:1", inner).run().is_refused(&["STEPRUN_GPUS", "outer one's --config"]);
+}
+
+#[test]
 fn a_task_with_no_gpu_has_none_to_hand_on() {
     let inner = "unset CUDA_VISIBLE_DEVICES; steprun --gres=gpu:1 echo ran";
     four_gpus().script("--gres=none", inner).run().is_refused(&["GPU"]);
