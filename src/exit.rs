@@ -39,6 +39,9 @@ impl fmt::Display for NotRunnable {
         write!(f, "cannot run {name}: ")?;
         f.write_str(match self {
             Self::NotFound(_) if name.contains('/') => "there is no such file",
+            Self::NotFound(_) if name.parse::<u32>().is_ok() => {
+                "it is not in PATH\nif it is the value of -I or -K, join them, as in -I30 or --immediate=30"
+            }
             Self::NotFound(_) => "it is not in PATH\nfor a file in this directory, put ./ first",
             Self::Rejected(_, Errno::EACCES) => "permission denied\nsee that it is executable",
             Self::Rejected(_, Errno::EISDIR) => "it is a directory",

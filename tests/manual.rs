@@ -10,9 +10,14 @@ use clap_mangen::Man;
 use support::{NOBODY, Run, Site, is_root, isolated, project};
 
 /// In a man page, what follows this line is not generated.
-const BY_HAND: &str = ".\\\" The sections from here on are written by hand.\n";
+const BY_HAND: &str = ".\\\" DESCRIPTION, and the sections from here on, are written by hand.\n";
 
-fn generated(mut command: Command) -> String {
+fn description(page: &str) -> &str {
+    let Some(start) = page.find(".SH DESCRIPTION\n") else { return "" };
+    &page[start..=start + page[start..].find("\n.SH ").unwrap()]
+}
+
+fn generated(mut command: Command, description: &str) -> String {
     command = command.disable_help_subcommand(true);
     command.build();
     let mut page = Vec::new();
@@ -21,14 +26,16 @@ fn generated(mut command: Command) -> String {
     for section in [Man::render_title, Man::render_name_section] {
         section(&man, &mut page).unwrap();
     }
-    let usage = command.render_usage().to_string();
-    page.extend(format!(".SH SYNOPSIS\n{}\n", usage.trim_start_matches("Usage: ")).bytes());
+    let usage =
+        |command: &Command| command.clone().render_usage().to_string().replace("Usage: ", "");
+    page.extend(format!(".SH SYNOPSIS\n{}\n{description}", usage(&command)).bytes());
     man.render_options_section(&mut page).unwrap();
     for subcommand in command.get_subcommands() {
         let mut options = Vec::new();
         Man::new(subcommand.clone()).render_options_section(&mut options).unwrap();
         let (name, about) = (subcommand.get_name(), subcommand.get_about().unwrap());
-        let heading = format!(".SH \"STEPCTL {}\"\n{about}.\n", name.to_uppercase());
+        let (title, usage) = (name.to_uppercase(), usage(subcommand));
+        let heading = format!(".SH \"STEPCTL {title}\"\n{usage}\n.PP\n{about}.\n");
         page.extend(String::from_utf8(options).unwrap().replace(".SH OPTIONS\n", &heading).bytes());
     }
     // Each part comes with the same definition of the apostrophe.
@@ -43,7 +50,8 @@ fn the_man_pages_match_the_flags() {
     for command in programs {
         let path = project(&format!("man/{}.1", command.get_name()));
         let page = fs::read_to_string(&path).unwrap();
-        let expected = generated(command) + BY_HAND + page.split_once(BY_HAND).unwrap().1;
+        let expected =
+            generated(command, description(&page)) + BY_HAND + page.split_once(BY_HAND).unwrap().1;
         if std::env::var_os("UPDATE_MAN").is_some() {
             fs::write(&path, expected).unwrap();
         } else {

@@ -20,9 +20,7 @@ struct Source<'a> {
 
 pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<()> {
     let source = Source { path, text, origin };
-    let mut table = DeTable::parse(text)
-        .map_err(|error| source.fault(error.span().unwrap_or_default(), error.message()))?
-        .into_inner();
+    let mut table = DeTable::parse(text).map_err(|error| source.syntax_fault(&error))?.into_inner();
     let locked = table.remove("locked");
     source.apply_table(config, "", table)?;
     locked.map_or(Ok(()), |names| source.lock(config, names))
@@ -72,6 +70,17 @@ impl Source<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The parser takes a bare `none` or `task` for a misspelt `nan` or `true`.
+    fn syntax_fault(&self, error: &toml::de::Error) -> anyhow::Error {
+        let cause = match error.message() {
+            cause if cause.starts_with("invalid float") || cause.starts_with("invalid boolean") => {
+                "a value must be quoted, unless it is a number, true or false"
+            }
+            cause => cause,
+        };
+        self.fault(error.span().unwrap_or_default(), cause)
     }
 
     fn fault(&self, place: Range<usize>, cause: &str) -> anyhow::Error {

@@ -91,6 +91,9 @@ impl Part<'_> {
             (Some(why), Some(flag)) => {
                 Notice::warning(format!("{flag} is not enforced, only advisory: {why}"))
             }
+            (Some(_), None) if !self.turned_on => {
+                Notice::detail(format!("{name} is off, by {}", self.key))
+            }
             (Some(why), None) => Notice::detail(format!("{name} is advisory: {why}")),
             (None, _) if self.needed => Notice::detail(format!("{name} is enforced")),
             (None, _) => {

@@ -43,7 +43,7 @@ pub struct PlacementFlags {
     /// Take N GPUs on each of the job's sockets
     #[arg(long, value_name = "[TYPE:]N", help_heading = GPUS)]
     gpus_per_socket: Option<String>,
-    /// Give each task N GPUs of its own, and the CPUs beside them
+    /// Give each task N GPUs of its own, with its CPUs as near as can be
     #[arg(long, value_name = "[TYPE:]N", help_heading = GPUS)]
     gpus_per_task: Option<String>,
     /// [verbose,] closest, single:N, per_task:N, map_gpu:LIST, mask_gpu:LIST or none

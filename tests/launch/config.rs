@@ -17,6 +17,9 @@ fn gpus(outcome: Outcome) -> usize {
 fn a_malformed_file_is_refused_with_the_line_and_the_cause() {
     let faults: &[(&str, &[&str])] = &[
         ("[gres]\ninherit = all", &["line 2", "quoted"]),
+        ("gres.inherit = none", &["line 1", "quoted"]),
+        ("cpu.unit = thread", &["line 1", "quoted"]),
+        ("memory.per_cpu = 16G", &["line 1", "quoted"]),
         ("\n[gres]\ninherit = 'some'", &["line 3", "gres.inherit", "`some`", "`require`"]),
         ("[gres]\ninherits = 'all'", &["line 2", "unknown key gres.inherits", "bad_binding"]),
         ("[gres]\nstate_dir = '/tmp'", &["line 2", "above the first table"]),

@@ -12,6 +12,7 @@ fn malformed_flags_are_refused_by_name() {
         ("-K2 true", &["--kill-on-bad-exit"]),
         ("--gres-inherit=some true", &["some", "require"]),
         ("--gpu=1 true", &["--gpus", "--gpu-bind"]),
+        ("--gpu_bind=none true", &["write --gpu-bind"]),
         ("--pty -l true", &["--pty", "--label"]),
         ("--pty true", &["terminal"]),
         ("--json true", &["--dry-run"]),
@@ -19,7 +20,16 @@ fn malformed_flags_are_refused_by_name() {
         ("-n1", &["no command"]),
     ];
     for (words, phrases) in faults {
-        site.steprun(words).run().is_refused(phrases);
+        let said = site.steprun(words).run().is_refused(phrases).stderr;
+        assert!(!said.contains("Usage:") && !said.contains("'-- "), "{said}");
+    }
+    site.stepctl("").run().is_refused(&["requires a subcommand", "node, job"]);
+}
+
+#[test]
+fn an_optional_value_that_became_the_command_is_pointed_out() {
+    for flags in ["-I 30", "--immediate 30", "-K 1"] {
+        Site::new().steprun(&format!("{flags} true")).run().says(&["cannot run", "as in -I30"]);
     }
 }
 
@@ -30,7 +40,7 @@ fn a_flag_of_sruns_that_we_lack_is_refused_with_what_to_do() {
     site.steprun("--partit=gpu true").run().is_refused(&["srun's --partition"]);
     site.steprun("--nodelist=n1 true")
         .run()
-        .is_refused(&["srun --ntasks-per-node=1 --nodelist steprun"]);
+        .is_refused(&["srun --ntasks-per-node=1 --nodelist ... steprun"]);
     site.steprun("--threads=2 true").run().is_refused(&["srun's --threads"]);
 }
 

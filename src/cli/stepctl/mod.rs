@@ -23,7 +23,7 @@ const VOICE: Voice = Voice { program: "stepctl", level: Level::Note };
 
 /// Look at this node, the current job and its steps
 #[derive(Parser)]
-#[command(name = "stepctl", version)]
+#[command(name = "stepctl", version, arg_required_else_help = false)]
 pub struct Stepctl {
     #[command(subcommand)]
     command: Command,

@@ -18,7 +18,7 @@ const LACKING: &[(&str, &str)] = &[
     (
         "-w --nodelist -F --nodefile -x --exclude -r --relative --het-group -k --no-kill --jobid \
          -Z --no-allocate --external-launcher",
-        "let srun choose the nodes: srun --ntasks-per-node=1 FLAG steprun ...",
+        "let srun choose the nodes: srun --ntasks-per-node=1 FLAG ... steprun ...",
     ),
     ("--test-only", "use --dry-run"),
     ("--whole", "leave it out: a step that asks for no CPUs runs on all the job's"),
@@ -38,7 +38,7 @@ const LACKING: &[(&str, &str)] = &[
     ("--usage", "use --help"),
 ];
 
-/// For a `flag` that clap does not know: an abbreviation of several of ours, or one of srun's.
+/// For a `flag` that clap does not know: one of ours that is misspelt or too short, or one of srun's.
 pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
     let flag = flag.split('=').next()?;
     let lacking = || {
@@ -58,7 +58,12 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
         ours.get_arguments().filter(|each| !each.is_hide_set()).filter_map(|each| each.get_long());
     let meanings: Vec<String> =
         longs.filter(|long| long.starts_with(start)).map(|long| format!("--{long}")).collect();
-    if meanings.is_empty() {
+    let dashed = start.replace('_', "-");
+    if dashed != start && ours.get_arguments().any(|each| each.get_long() == Some(&dashed)) {
+        return Some(
+            Refusal::new(format!("there is no {flag}")).remedy(format!("write --{dashed}")),
+        );
+    } else if meanings.is_empty() {
         return lacking().find(|(name, _)| name.starts_with(flag)).map(refuse);
     }
     Some(

@@ -25,10 +25,13 @@ pub fn options(words: &[OsString]) -> Result<Options> {
 }
 
 pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
-    let error = match command().try_get_matches_from(words) {
+    let mut error = match command().try_get_matches_from(words) {
         Ok(matches) => return Ok(matches),
         Err(error) => error,
     };
+    // The first can list every flag, and the second advises running a mistyped flag as the command.
+    error.remove(ContextKind::Usage);
+    error.remove(ContextKind::Suggested);
     let unknown =
         error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
     let Some(unknown) = unknown.map(ToString::to_string) else { return Err(error.into()) };
