@@ -101,6 +101,9 @@ fn a_flag_that_cannot_be_enforced_gets_a_warning() {
     job.tells("--confine-devices=step", &["warning: --confine-devices is not enforced"]);
     assert!(!job.text("--confine-devices=none").contains("warning"));
     job.tells("", &["the cpuset is off, by confine.cpus"]);
+    Job::on("lab")
+        .set("confine.memory", "false")
+        .tells("--mem=1G", &["confine.memory turns it off"]);
     job.given(r#"{"cpus": "0"}"#).set("confine.cpus", "true").tells("", &["only described"]);
     Job::described(r#"{"cores": ["0"]}"#).tells("--mem-bind=local", &["in no NUMA node"]);
 }
