@@ -62,6 +62,21 @@ fn cuda_is_asked_which_gpu_each_task_sees() {
 }
 
 #[test]
+fn intel_gpus_are_mapped_backwards_only_where_the_runtime_can_show_that() {
+    let intel = |site: Site, file| site.with_gpu(&format!("file = '{file}'\nvendor = 'intel'"));
+    let site = ["/dev/zero", "/dev/full"].into_iter().fold(Site::new(), intel);
+    let maps_backwards =
+        |site: &Site| site.stepctl("check --live").run().succeeds().stdout.contains("backwards");
+    assert!(maps_backwards(&site));
+    assert!(!maps_backwards(&site.set("gres.visible", "'step'")));
+}
+
+#[test]
+fn an_allocation_without_live_is_not_ignored_in_silence() {
+    Site::new().stepctl("check --allocation job.json").run().says(&["read only with --live"]);
+}
+
+#[test]
 fn a_task_on_the_wrong_gpu_fails_the_check() {
     isolated(|| {
         let wrong =
