@@ -170,6 +170,20 @@ fn a_set_is_narrowed_to_the_affinity_and_never_widened() {
 }
 
 #[test]
+fn cluster_scheduler_gives_its_binding_as_a_bitmap_and_has_its_own_resource_map() {
+    let with = |variable: &str| {
+        find(&node(), "0-15", ALL, &format!("JOB_ID=1;SGE_JOB_SPOOL_DIR=/s;NSLOTS=2;{variable}"))
+    };
+    let bound = with("SGE_BINDING_CPUSET=0x00000c0c").unwrap();
+    assert_eq!((&*bound.cpus.to_string(), bound.cpu_count), ("2-3,10-11", None));
+    let unbound = with("SGE_BINDING_CPUSET=0x0").unwrap();
+    assert_eq!((&*unbound.cpus.to_string(), unbound.cpu_count), ("0-15", Some(2)));
+    let error = with("SGE_BINDING_CPUSET=0x00000001,,0x0").unwrap_err().to_string();
+    assert!(error.contains("SGE_BINDING_CPUSET gives CPU 64"), "{error}");
+    assert_eq!(gpus(&with("SGE_HGR_NVIDIA_GPUS=1 3").unwrap()), [1, 3]);
+}
+
+#[test]
 fn a_list_that_agrees_with_the_manager_is_taken_in_silence_on_a_node_of_mixed_gpus() {
     let mut node = node();
     node.gpus[3].model = Some("a faster one".into());
@@ -200,13 +214,18 @@ fn slurm_counts_whole_cards_before_mig_instances() {
         (ALL, "3", "MIG-1abcdef0", &[1]),
         (ALL, "1,2", "1,MIG-0abcdef0", &[0, 3]),
         (&[0, 3], "1,2", "0,MIG-0abcdef0", &[0, 3]),
+        (ALL, "1", "GPU-3abcdef0", &[3]),
+        (ALL, "1,2", "GPU-3abcdef0,MIG-0abcdef0", &[0, 3]),
     ] {
         let job = slurm(&node, open, &format!("SLURM_JOB_GPUS={ids};CUDA_VISIBLE_DEVICES={list}"));
         let job = job.unwrap();
         assert_eq!((&gpus(&job)[..], &*said(&job)), (expected, ""), "{ids} and {list}");
     }
-    let error = slurm(&node, ALL, "SLURM_JOB_GPUS=2").unwrap_err().to_string();
-    assert!(error.contains("a MIG instance, but CUDA_VISIBLE_DEVICES does not say which"));
+    let with_anothers_card = "SLURM_JOB_GPUS=1,2;CUDA_VISIBLE_DEVICES=GPU-2abcdef0,MIG-0abcdef0";
+    for variables in ["SLURM_JOB_GPUS=2", with_anothers_card] {
+        let error = slurm(&node, ALL, variables).unwrap_err().to_string();
+        assert!(error.contains("a MIG instance, but CUDA_VISIBLE_DEVICES does not say which"));
+    }
 }
 
 #[test]

@@ -25,6 +25,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 pub use gpu::{Device, Gpu, NodeIndex, Part, Vendor};
+pub use hwloc::bitmap as hwloc_bitmap;
 pub use names::spell_gpus;
 pub use places::Places;
 

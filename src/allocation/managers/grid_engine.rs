@@ -1,4 +1,4 @@
-//! Grid Engine, in its Sun, Son of, Univa and Altair lines.
+//! Grid Engine, in its Sun, Son of, Univa, Altair and Cluster Scheduler lines.
 
 use anyhow::{Context as _, Result};
 
@@ -7,10 +7,20 @@ use crate::allocation::cgroup_limits::Cgroups;
 use crate::allocation::grant::{Fact, Grant};
 use crate::allocation::hosts::{Share, host_file};
 use crate::allocation::variables::{Variables, number, positive};
+use crate::message::Refusal;
+use crate::node::hwloc_bitmap;
+use crate::units::CpuSet;
 
 /// Each site names its own resource map; the last is what the usual prolog exports.
-const GPU_LISTS: [&str; 6] =
-    ["SGE_HGR_gpu", "SGE_HGR_GPU", "SGE_HGR_gpus", "SGE_HGR_gpu_card", "SGE_HGR_cuda", "SGE_GPU"];
+const GPU_LISTS: [&str; 7] = [
+    "SGE_HGR_gpu",
+    "SGE_HGR_GPU",
+    "SGE_HGR_gpus",
+    "SGE_HGR_gpu_card",
+    "SGE_HGR_cuda",
+    "SGE_HGR_NVIDIA_GPUS",
+    "SGE_GPU",
+];
 
 pub fn mark(variables: &Variables) -> Option<String> {
     job(variables).map(|job| job.value)
@@ -40,9 +50,7 @@ pub fn read(context: Context) -> Result<Grant> {
         }
         None => (variables.read("NHOSTS", positive)?, variables.read("NSLOTS", positive)?),
     };
-    let cpus = variables.read("SGE_BINDING", |list| {
-        list.split_whitespace().collect::<Vec<_>>().join(",").parse()
-    })?;
+    let cpus = binding(variables)?;
     let mut grant = Grant {
         job: job(variables),
         nodes,
@@ -58,6 +66,15 @@ pub fn read(context: Context) -> Result<Grant> {
         None => grant.give_visible_gpus_or_say(context, "Grid Engine")?,
     }
     Ok(grant)
+}
+
+/// Cluster Scheduler sets only the second, to `0x0` for a job that has no binding.
+fn binding(variables: &Variables) -> Result<Option<Fact<CpuSet>>, Refusal> {
+    let spaced = |list: &str| list.split_whitespace().collect::<Vec<_>>().join(",").parse();
+    if let Some(cpus) = variables.read("SGE_BINDING", spaced)? {
+        return Ok(Some(cpus));
+    }
+    Ok(variables.read("SGE_BINDING_CPUSET", hwloc_bitmap)?.filter(|cpus| !cpus.value.is_empty()))
 }
 
 /// `host slots queue binding`.

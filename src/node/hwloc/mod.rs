@@ -120,7 +120,7 @@ fn cpus_of(object: &Element) -> Result<CpuSet> {
 }
 
 /// 32-bit words, most significant first, of which a zero may be left empty: `0x1,,0xff`.
-fn bitmap(text: &str) -> Result<CpuSet> {
+pub fn bitmap(text: &str) -> Result<CpuSet> {
     let mut words = Vec::new();
     for (place, half) in text.rsplit(',').enumerate() {
         let bits = match half {

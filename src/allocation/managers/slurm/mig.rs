@@ -18,8 +18,12 @@ pub fn give_gpus(grant: &mut Grant, context: Context, ids: Fact<Vec<usize>>) -> 
     if names.iter().all(|name| name.starts_with("MIG-")) {
         return grant.give_named_gpus(context, Fact::new(list, CUDA));
     }
-    let is_slurms = |(place, (name, id)): (usize, (&&str, &usize))| {
-        name.starts_with("MIG-") || name.parse().is_ok_and(|it: usize| it == place || it == *id)
+    let cards: Vec<_> = node.gpu_indices().filter(|&gpu| !node[gpu].is_mig()).collect();
+    let is_slurms = |(place, (name, id)): (usize, (&&str, &usize))| match name.parse::<usize>() {
+        Ok(number) => number == place || number == *id,
+        Err(_) if name.starts_with("MIG-") => true,
+        // With `Flags=env_uuid`, a whole card goes by its UUID too.
+        Err(_) => node.find_gpu(name).is_ok_and(|card| cards.get(*id) == Some(&card)),
     };
     let names = Some(&names).filter(|names| {
         names.len() == ids.value.len() && names.iter().zip(&ids.value).enumerate().all(is_slurms)
@@ -29,7 +33,6 @@ pub fn give_gpus(grant: &mut Grant, context: Context, ids: Fact<Vec<usize>>) -> 
         grant.spent_variables.extend(SELECTORS.into_iter().filter(is_copy));
     }
 
-    let cards: Vec<_> = node.gpu_indices().filter(|&gpu| !node[gpu].is_mig()).collect();
     let read = |(place, id): (usize, &usize)| match (names.map(|it| it[place]), cards.get(*id)) {
         (Some(name), _) if name.starts_with("MIG-") => node.find_gpu(name).context(CUDA),
         (_, Some(&card)) => Ok(card),
