@@ -45,7 +45,9 @@ impl<'a> Case<'a> {
             Ok(plan) => plan,
             Err(NoPlan::Refused(refusal)) => {
                 assert_printable(&refusal.to_string());
-                assert!(*held == idle || plan::plan(inputs, &idle).is_err(), "it fits an idle job");
+                let fits = |held: &Held| plan::plan(inputs, held).is_ok();
+                let could_wait = *held != idle && fits(&idle) && fits(&Held::default());
+                assert!(!could_wait, "it fits an idle job");
                 return None;
             }
             Err(NoPlan::Busy(wanted)) => {

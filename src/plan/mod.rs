@@ -27,6 +27,15 @@ use self::shape::Shape;
 use crate::message::Refusal;
 
 pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
+    let outcome = plan_or_wait(inputs, held);
+    // When other users leave, a step inherits more, and its memory by CPU or GPU may not fit.
+    if matches!(outcome, Err(NoPlan::Busy(_))) && !held.by_other_users.is_empty() {
+        attempt(inputs, &Held::default())?;
+    }
+    outcome
+}
+
+fn plan_or_wait(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
     let outcome = attempt(inputs, held);
     // The GPUs that happen to be free may suit the request less well than those of an idle job.
     if matches!(outcome, Err(NoPlan::Refused(_)))

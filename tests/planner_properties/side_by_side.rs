@@ -174,3 +174,17 @@ fn a_step_that_no_free_gpu_suits_waits_for_one_that_does() {
         assert!(!wanted.is_empty() && is_within(&wanted.gpus, &near.gpus), "{wanted:?}");
     }
 }
+
+#[test]
+fn a_step_does_not_wait_for_other_users_whose_end_would_have_it_refused() {
+    let (mut case, mut held) = (Case::example("lab", "--gres=gpu:4 -c4"), Held::default());
+    case.allocation.manager = None;
+    add(&mut held.all, &case.when_idle().hold);
+    held.by_other_users = held.all.clone();
+    // It inherits 4 CPUs now, and would inherit 8 when its turn came.
+    let greedy = case.with("--gres=gpu:1 --mem-per-cpu=20000M");
+    let Err(NoPlan::Refused(refusal)) = greedy.plan(&held) else { panic!("it waits") };
+    assert_eq!(refusal.to_string(), greedy.refusal());
+    let modest = case.with("--gres=gpu:1 --mem-per-cpu=10000M");
+    assert!(matches!(modest.plan(&held), Err(NoPlan::Busy(_))));
+}
