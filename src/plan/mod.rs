@@ -28,8 +28,8 @@ use crate::message::Refusal;
 
 pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
     let outcome = plan_or_wait(inputs, held);
-    // When other users leave, a step inherits more, and its memory by CPU or GPU may not fit.
-    if matches!(outcome, Err(NoPlan::Busy(_))) && !held.by_other_users.is_empty() {
+    // When the others have ended, a step may inherit more or pick other GPUs, and be refused.
+    if matches!(outcome, Err(NoPlan::Busy(_))) {
         attempt(inputs, &Held::default())?;
     }
     outcome

@@ -1,7 +1,7 @@
 //! Plans beside what other steps hold.
 
-use steprun::config::CpuUnit;
-use steprun::node::NodeIndex;
+use steprun::config::{CpuUnit, Visible};
+use steprun::node::{NodeIndex, Vendor};
 use steprun::plan::{Held, NoPlan, Plan, Resources};
 use steprun::units::Bytes;
 
@@ -187,4 +187,17 @@ fn a_step_does_not_wait_for_other_users_whose_end_would_have_it_refused() {
     assert_eq!(refusal.to_string(), greedy.refusal());
     let modest = case.with("--gres=gpu:1 --mem-per-cpu=10000M");
     assert!(matches!(modest.plan(&held), Err(NoPlan::Busy(_))));
+}
+
+#[test]
+fn a_step_does_not_wait_for_cpus_that_would_lead_it_to_a_refused_gpu_order() {
+    let (mut case, mut held) = (Case::example("lab", "--gres=none -c4"), Held::default());
+    case.node.gpus.iter_mut().for_each(|gpu| gpu.vendor = Vendor::Intel);
+    case.config.gres.visible = Visible::Step;
+    case.allocation.cpus = "2-3,6-7".parse().unwrap();
+    add(&mut held.all, &case.when_idle().hold);
+    // With no CPU free, GPU 0 is as near as any. With them free, GPU 2 comes first.
+    let case = case.with("-n1 -c2 --gres=gpu:4 --gpus-per-task=1");
+    let Err(NoPlan::Refused(refusal)) = case.plan(&held) else { panic!("it waits") };
+    assert!(refusal.cause.contains("ZE_AFFINITY_MASK"), "{refusal}");
 }
