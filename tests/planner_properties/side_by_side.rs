@@ -156,6 +156,14 @@ fn overlap_shares_with_ones_own_steps_but_not_with_other_users() {
 }
 
 #[test]
+fn an_overlapping_step_gets_the_same_cpus_whatever_ones_own_steps_hold() {
+    let (case, mut held) = (Case::example("lab", "-c2"), Held::default());
+    add(&mut held.all, &case.when_idle().hold);
+    assert_eq!(held.all.cpus.to_string(), "0,4");
+    assert_eq!(case.with("-c2 --overlap").plan(&held).unwrap().cpus, held.all.cpus);
+}
+
+#[test]
 fn a_waiter_claims_all_the_cpus_that_it_could_use() {
     let (case, mut held) = (Case::example("lab", "-c2"), Held::default());
     fill(&case, &mut held);
