@@ -36,9 +36,12 @@ mod root {
 }
 
 mod guest {
-    use std::fs;
+    use std::{fs, thread};
+
+    use nix::fcntl::{FcntlArg, fcntl};
 
     use super::*;
+    use crate::support::eventually;
 
     #[test]
     #[ignore = "needs the guest"]
@@ -85,6 +88,33 @@ mod guest {
             format!("for i in 1 2 3 4; do for j in 1 2 3 4 5; do {step}; done & done; wait");
         job.batch(&site, &script).run().prints(&["kept"; 20]);
         job.assert_as_found();
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn a_step_waits_for_a_controller_that_another_is_turning_on() {
+        let (job, site) = (Job::new(), guest_site());
+        // Each makes the turning on take longer.
+        for idle in 0..500 {
+            fs::create_dir(job.v2().join(idle.to_string())).unwrap();
+        }
+        // This stops the step between making its cgroup and looking at the controllers.
+        let control = job.v2().join("cgroup.subtree_control");
+        let lock = fs::File::options().write(true).open(&control).unwrap();
+        let l_type = libc::F_WRLCK as i16;
+        let whole = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        fcntl(&lock, FcntlArg::F_OFD_SETLK(&whole)).unwrap();
+
+        let says = |file, word| fs::read_to_string(job.v2().join(file)).unwrap().contains(word);
+        let mut step = job.batch(&site, "steprun -c2 sh widest");
+        thread::scope(|scope| {
+            let step = scope.spawn(|| step.run());
+            eventually("the step has its cgroup", || says("cgroup.type", "threaded"));
+            scope.spawn(|| fs::write(&control, "+cpuset").unwrap());
+            eventually("the controller is listed", || says("cgroup.subtree_control", "cpuset"));
+            drop(lock);
+            step.join().unwrap().prints(&["0-1"]);
+        });
     }
 
     #[test]
