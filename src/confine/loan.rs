@@ -21,6 +21,16 @@ const CONTROL: &str = "cgroup.subtree_control";
 /// An empty cgroup of this name and a controller's says that a step turned that controller on.
 const MARKER: &str = "steprun.enabled.";
 
+#[derive(Clone, Copy)]
+pub struct Controller {
+    name: &'static str,
+    /// One of those that it gives to a cgroup.
+    file: &'static str,
+}
+
+pub const CPUSET: Controller = Controller { name: "cpuset", file: "cpuset.cpus" };
+pub const MEMORY: Controller = Controller { name: "memory", file: "memory.max" };
+
 pub struct Loan {
     parent: PathBuf,
     /// Where we stand so that the parent holds no process.
@@ -38,8 +48,8 @@ impl Loan {
         files::write(aside.path(), "cgroup.procs", "0")
     }
 
-    /// Has the parent hand down `controllers`. The step's cgroup must be there already.
-    pub fn enable(&self, controllers: &[&str]) -> Result<()> {
+    /// Has the parent hand down `controllers`, and returns when `step` has their files.
+    pub fn enable(&self, step: &Cgroup, controllers: &[Controller]) -> Result<()> {
         let path = self.parent.join(CONTROL);
         let mut enabled = String::new();
         let _locked = File::open(&path)
@@ -49,17 +59,26 @@ impl Loan {
                 Ok(control)
             })
             .with_context(|| format!("cannot read {}", path.display()))?;
-        let is_off = |controller: &&&str| !enabled.split_whitespace().any(|on| on == **controller);
-        for controller in controllers.iter().filter(is_off) {
-            match files::make(&self.parent.join(format!("{MARKER}{controller}"))) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                made => made.with_context(|| {
-                    format!("cannot make a cgroup in {}", self.parent.display())
-                })?,
+        for Controller { name, file } in controllers {
+            let is_off = !enabled.split_whitespace().any(|on| on == *name);
+            if is_off {
+                self.mark(name)?;
             }
-            files::write(&self.parent, CONTROL, &format!("+{controller}"))?;
+            // The kernel lists a controller before it has made the files. A second write waits.
+            if is_off || !step.path().join(file).exists() {
+                files::write(&self.parent, CONTROL, &format!("+{name}"))?;
+            }
         }
         Ok(())
+    }
+
+    fn mark(&self, controller: &str) -> Result<()> {
+        match files::make(&self.parent.join(format!("{MARKER}{controller}"))) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            made => {
+                made.with_context(|| format!("cannot make a cgroup in {}", self.parent.display()))
+            }
+        }
     }
 
     /// The cgroups in the parent, if any is a marker and none is a step's.

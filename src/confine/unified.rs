@@ -19,7 +19,7 @@ use nix::unistd::{geteuid, getpid};
 
 use super::cgroup::{self, Cgroup, Version};
 use super::files;
-use super::loan::Loan;
+use super::loan::{CPUSET, Loan, MEMORY};
 use super::locate::{self, Hierarchy, OwnCgroups};
 use crate::message::Refusal;
 use crate::units::{Bytes, CpuSet};
@@ -167,13 +167,13 @@ impl UnifiedStep {
         // Turned on later, it would unpin our tasks on kernels as recent as 6.1.
         let has_cpuset =
             cpus.is_some() || (others_get_cpusets && parent.occupants != Occupants::OnlyUs);
-        let controllers = [has_cpuset.then_some("cpuset"), memory.map(|_| "memory")];
-        let controllers: Vec<&str> = controllers.into_iter().flatten().collect();
+        let controllers = [has_cpuset.then_some(CPUSET), memory.map(|_| MEMORY)];
+        let controllers: Vec<_> = controllers.into_iter().flatten().collect();
         if !controllers.is_empty() {
             if parent.occupants == Occupants::OnlyUs && !is_threaded {
                 loan.step_aside()?;
             }
-            loan.enable(&controllers)?;
+            loan.enable(&cgroup, &controllers)?;
         }
 
         let path = || cgroup.path().to_owned();

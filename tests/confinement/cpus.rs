@@ -38,10 +38,8 @@ mod root {
 mod guest {
     use std::{fs, thread};
 
-    use nix::fcntl::{FcntlArg, fcntl};
-
     use super::*;
-    use crate::support::eventually;
+    use crate::support::{eventually, write_locked};
 
     #[test]
     #[ignore = "needs the guest"]
@@ -100,10 +98,7 @@ mod guest {
         }
         // This stops the step between making its cgroup and looking at the controllers.
         let control = job.v2().join("cgroup.subtree_control");
-        let lock = fs::File::options().write(true).open(&control).unwrap();
-        let l_type = libc::F_WRLCK as i16;
-        let whole = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        fcntl(&lock, FcntlArg::F_OFD_SETLK(&whole)).unwrap();
+        let lock = write_locked(&control);
 
         let says = |file, word| fs::read_to_string(job.v2().join(file)).unwrap().contains(word);
         let mut step = job.batch(&site, "steprun -c2 sh widest");

@@ -4,12 +4,11 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, SystemTime};
 
-use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::stat::Mode;
 use nix::unistd::{geteuid, mkfifo};
 
 use crate::background::{Step, listed, states, step_files};
-use crate::support::{Run, Site};
+use crate::support::{Run, Site, write_locked};
 
 /// With a state directory that is shared, as an installed one is.
 pub fn shared_site(gpus: usize) -> Site {
@@ -21,12 +20,7 @@ pub fn shared_site(gpus: usize) -> Site {
 
 /// A file that counts as a live record for as long as it is open.
 pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
-    let path = site.write(&format!("state/{name}"), contents);
-    let file = File::options().write(true).open(path).unwrap();
-    let l_type = libc::F_WRLCK as i16;
-    let whole = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-    fcntl(&file, FcntlArg::F_OFD_SETLK(&whole)).unwrap();
-    file
+    write_locked(&site.write(&format!("state/{name}"), contents))
 }
 
 fn history(name: &str) -> String {

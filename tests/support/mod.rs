@@ -6,8 +6,11 @@ mod outcome;
 mod processes;
 mod site;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, fcntl};
 
 pub use fastrand::Rng;
 pub use isolation::isolated;
@@ -29,6 +32,15 @@ pub fn shared(path: &str) -> PathBuf {
 
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
+}
+
+/// Holds the kind of lock that steprun takes, until it is dropped.
+pub fn write_locked(path: &Path) -> File {
+    let file = File::options().write(true).open(path).unwrap();
+    let l_type = libc::F_WRLCK as i16;
+    let whole = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(&file, FcntlArg::F_OFD_SETLK(&whole)).unwrap();
+    file
 }
 
 /// Waits for `condition`. The limit is only there to end a test that has failed.
