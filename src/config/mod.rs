@@ -55,6 +55,8 @@ pub struct Gres {
     pub bad_binding: BadBinding,
     pub visible: Visible,
     pub ids: GpuIds,
+    pub amd_variables: AmdVariables,
+    pub outside_jobs: OutsideJobs,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -63,6 +65,8 @@ pub struct Cpu {
     /// `None` uses every thread.
     pub threads_per_core: Option<usize>,
     pub reserve_per_gpu: usize,
+    /// Whether each L3 cache counts as a socket, as under Slurm's `l3cache_as_socket`.
+    pub l3_as_socket: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -129,6 +133,14 @@ choice! {
 choice! {
     /// How the visibility variables name GPUs.
     GpuIds { Index, Uuid }
+}
+choice! {
+    /// Which of `ROCR_VISIBLE_DEVICES` and `HIP_VISIBLE_DEVICES` name a task's AMD GPUs.
+    AmdVariables { Both, Rocr, Hip }
+}
+choice! {
+    /// Whether a step in no job may have GPUs that a manager's node daemon hands out.
+    OutsideJobs { Refuse, Allow }
 }
 choice! {
     /// What a task's share of CPUs is rounded up to.

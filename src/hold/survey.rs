@@ -78,6 +78,7 @@ impl Survey<'_> {
             all: total(holders.iter()),
             by_other_users: total(holders.iter().filter(|holder| holder.uid != self.user)),
             awaited: total(waiters.iter()),
+            pinned: Vec::new(),
         }
     }
 }

@@ -53,4 +53,6 @@ pub struct Held {
     pub by_other_users: Resources,
     /// What earlier steps wait for. A step that holds may take none of it.
     pub awaited: Resources,
+    /// For each running step on the node, of any job, all the CPUs that its tasks are pinned to.
+    pub pinned: Vec<CpuSet>,
 }
