@@ -9,7 +9,6 @@ use serde::{Deserialize, Deserializer, de};
 pub const MAX_TASKS: usize = 65_536;
 pub const MAX_CPUS: usize = 8_192;
 pub const MAX_GPUS: usize = 1_024;
-pub const MAX_FILE_BYTES: u64 = 64 << 20;
 
 /// Stops a list at its limit: three bytes of the file can be a thousand in memory.
 pub fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const LIMIT: usize>(

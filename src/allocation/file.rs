@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::grant::{Fact, Grant, gpu_at};
 use super::{InheritedFlag, User};
-use crate::input::read_text;
+use crate::input::{FileKind, read_text};
 use crate::limits::{MAX_CPUS, MAX_GPUS, MAX_TASKS, bounded_list};
 use crate::node::{Node, NodeIndex};
 use crate::units::{Bytes, CpuSet};
@@ -43,7 +43,7 @@ impl AllocationFile {
             Some("-") => "standard input".into(),
             _ => path.display().to_string(),
         };
-        let text = read_text(path)?;
+        let text = read_text(path, FileKind::ALLOCATION)?;
         let file = Self::parse(&text).with_context(|| format!("bad allocation in {name}"))?;
         Ok(Self { name, ..file })
     }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::Context;
 
 use super::grant::Fact;
-use crate::input::text_of;
+use crate::input::{FileKind, text_of};
 use crate::message::Refusal;
 
 pub enum Variables {
@@ -43,7 +43,9 @@ impl Variables {
         let Some(path) = self.lookup(name).filter(|path| !path.is_empty()) else {
             return Ok(None);
         };
-        let text = File::open(&path).map_err(Into::into).and_then(text_of);
+        let text = File::open(&path)
+            .map_err(Into::into)
+            .and_then(|file| text_of(file, FileKind::FROM_MANAGER));
         let text = text.with_context(|| format!("cannot read {name}, {}", path.display()))?;
         Ok(Some(Fact::new(text, name)))
     }

@@ -10,6 +10,7 @@ use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 use super::keys::{self, KEYS};
 use super::{Config, Origin};
+use crate::input::{FileKind, check_utf8, read_text};
 use crate::message::printable;
 
 struct Source<'a> {
@@ -18,15 +19,31 @@ struct Source<'a> {
     origin: Origin,
 }
 
+pub fn read(config: &mut Config, path: &Path, origin: Origin) -> Result<()> {
+    apply(config, path, &read_text(path, FileKind::CONFIG)?, origin)
+}
+
 pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<()> {
     let source = Source { path, text, origin };
     let mut table = DeTable::parse(text).map_err(|error| source.syntax_fault(&error))?.into_inner();
+    table.values().try_for_each(|value| source.check_strings(value))?;
     let locked = table.remove("locked");
     source.apply_table(config, "", table)?;
     locked.map_or(Ok(()), |names| source.lock(config, names))
 }
 
 impl Source<'_> {
+    fn check_strings(&self, value: &Spanned<DeValue<'_>>) -> Result<()> {
+        match value.get_ref() {
+            DeValue::String(text) => {
+                check_utf8(text).map_err(|cause| self.fault(value.span(), cause))
+            }
+            DeValue::Array(list) => list.iter().try_for_each(|value| self.check_strings(value)),
+            DeValue::Table(table) => table.values().try_for_each(|value| self.check_strings(value)),
+            _ => Ok(()),
+        }
+    }
+
     fn apply_table(&self, config: &mut Config, prefix: &str, table: DeTable<'_>) -> Result<()> {
         for (name, value) in table {
             let (place, name) = (name.span(), format!("{prefix}{name}"));

@@ -13,7 +13,6 @@ use toml::de::DeValue;
 
 use super::keys::{self, KEYS, Key};
 use super::{BadBinding, Config, CpuUnit, DeviceScope, GpuIds, Inherit, Origin, Visible, file};
-use crate::input::read_text;
 use crate::message::Refusal;
 
 const SITE_FILE: &str = "/etc/steprun/config.toml";
@@ -74,7 +73,7 @@ impl Config {
         // A file that cannot be looked at may hold locks, so that is an error, not an absence.
         if site.try_exists().with_context(|| format!("cannot read {SITE_FILE}"))? {
             vet(site)?;
-            file::apply(self, site, &read_text(site)?, Origin::SiteFile(site.into()))?;
+            file::read(self, site, Origin::SiteFile(site.into()))?;
         }
         self.apply_chosen_file(file, vet)
     }
@@ -89,7 +88,7 @@ impl Config {
             return Ok(());
         };
         vet(&path)?;
-        file::apply(self, &path, &read_text(&path)?, Origin::UserFile(path.clone()))
+        file::read(self, &path, Origin::UserFile(path.clone()))
     }
 
     pub fn apply_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {

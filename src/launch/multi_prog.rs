@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use crate::input::check_utf8;
 use crate::message::{Refusal, counted, ranges};
 
 pub struct MultiProg {
@@ -131,5 +132,6 @@ fn split_words(line: &str) -> Result<Vec<Word>, String> {
         return Err(format!("a {open} is never closed"));
     }
     words.extend(word);
+    check_utf8(&words.iter().flatten().map(|(c, _)| c).collect::<String>())?;
     Ok(words)
 }

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::{Node, Places};
 use crate::config::GpuEntry;
+use crate::input::check_utf8;
 use crate::limits::MAX_GPUS;
 use crate::units::{CpuSet, brackets, without_domain};
 
@@ -93,6 +94,7 @@ struct Line<'a>(Vec<(String, &'a str)>);
 impl<'a> Line<'a> {
     fn parse(mut rest: &'a str) -> Result<Self> {
         ensure!(rest.len() <= MAX_LINE_BYTES, "it is longer than {MAX_LINE_BYTES} bytes");
+        check_utf8(rest).map_err(Error::msg)?;
         let mut line = Self(Vec::new());
         while let Some(word) = rest.split_whitespace().next() {
             ensure!(

@@ -30,7 +30,7 @@ pub use names::spell_gpus;
 pub use places::Places;
 
 use crate::config::GpuEntry;
-use crate::input::read_text;
+use crate::input::{FileKind, read_text};
 use crate::message::Notice;
 use crate::units::{Bytes, CpuSet};
 use discover::Effort;
@@ -99,7 +99,7 @@ impl Node {
         let node = if path.is_dir() {
             Tree::recorded(path).and_then(|tree| discover::node(&tree, None, Effort::Survey))
         } else {
-            Self::parse(&read_text(path)?)
+            Self::parse(&read_text(path, FileKind::TOPOLOGY)?)
         };
         node.with_context(|| format!("topology {}", path.display()))
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::Options;
 use crate::allocation::User;
 use crate::environment::World;
-use crate::input::read_text;
+use crate::input::{FileKind, read_text};
 use crate::launch::export::Environment;
 use crate::launch::multi_prog::MultiProg;
 use crate::launch::program::Program;
@@ -36,7 +36,7 @@ impl Commands {
         let programs = match options.command.split_first().filter(|_| options.task.multi_prog) {
             None => vec![find(&options.command)?],
             Some((file, extra)) => {
-                let text = read_text(file.as_ref())?;
+                let text = read_text(file.as_ref(), FileKind::MULTI_PROG)?;
                 let table = MultiProg::parse(&file.to_string_lossy(), &text, world.tasks)?;
                 let ranks = (world.first_rank..).take(plan.tasks.len());
                 let commands = ranks.map(|rank| [&table.command(rank), extra].concat());

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::rc::Rc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::Step;
 use super::processes::Post;
 use crate::config::DeviceScope;
 use crate::confine::Entrance;
+use crate::input::FileKind;
 use crate::launch::child::{Child, Heritage, Image};
 use crate::launch::export::Environment;
 use crate::launch::gate::Gate;
@@ -18,7 +19,6 @@ use crate::launch::program::Program;
 use crate::launch::prolog;
 use crate::launch::released::Released;
 use crate::launch::streams::{Stdio, Streams, copy_of, null};
-use crate::limits::MAX_FILE_BYTES;
 use crate::{environment, pmi};
 
 /// What all the waves of a step start from.
@@ -108,12 +108,10 @@ pub fn obey_prolog(
     child: &Child<'_>,
     variables: &mut Environment,
 ) -> Result<Vec<u8>> {
-    if output.metadata()?.len() > MAX_FILE_BYTES {
-        bail!(
-            "the task prolog wrote more than {} MiB\nsend its other output elsewhere",
-            MAX_FILE_BYTES >> 20
-        );
-    }
+    let size = FileKind::PROLOG_OUTPUT.check_size(output.metadata()?.len());
+    size.map_err(|cause| {
+        anyhow!("the task prolog wrote too much: {cause}\nsend its other output elsewhere")
+    })?;
     let mut text = Vec::new();
     output.rewind()?;
     output.read_to_end(&mut text)?;

@@ -89,7 +89,10 @@ fn an_endless_or_bottomless_file_is_refused() {
     let zeros = vec!["0"; 100_000].join(",");
     described(format!("{{\"gpus\": [{zeros}]}}")).is_refused(&["past the limit of 1024 entries"]);
     described(format!("{{\"job\": {}", "[".repeat(100_000))).is_refused(&["job.json"]);
-    Site::new().stepctl("job --allocation /dev/zero").run().is_refused(&["64 MiB"]);
+    Site::new()
+        .stepctl("job --allocation /dev/zero")
+        .run()
+        .is_refused(&["8 MiB for an allocation"]);
 }
 
 #[test]

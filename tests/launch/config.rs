@@ -37,14 +37,55 @@ fn a_malformed_file_is_refused_with_the_line_and_the_cause() {
     for (config, phrases) in faults {
         with(config, "").is_refused(&["mine.toml"]).says(phrases);
     }
-    with(b"# caf\xe9", "").is_refused(&["mine.toml", "UTF-8"]);
     with(format!("x = {}", "[".repeat(100_000)), "").is_refused(&["line 1"]);
 }
 
 #[test]
 fn a_missing_or_endless_file_is_refused() {
     Site::new().steprun("--config gone.toml true").run().is_refused(&["gone.toml", "No such file"]);
-    Site::new().steprun("--config /dev/zero true").run().is_refused(&["64 MiB"]);
+    Site::new().steprun("--config /dev/zero true").run().is_refused(&["1 MiB for a config"]);
+}
+
+#[test]
+fn a_huge_config_is_refused_within_a_limit_on_memory() {
+    let site = Site::new();
+    let list = |bytes: usize| format!("locked = [{}]", "1,".repeat(bytes / 2));
+    for (bytes, phrase) in [(60_000_000, "1 MiB for a config"), (1_000_000, "a list of keys")] {
+        site.write("huge.toml", list(bytes));
+        let limited = "ulimit -v 1000000; exec steprun --config huge.toml true";
+        site.shell(limited).run().is_refused(&["huge.toml", phrase]);
+    }
+}
+
+#[test]
+fn a_latin_1_byte_passes_in_a_comment_and_is_refused_with_its_line_in_a_value() {
+    let site = Site::new();
+    let node = "stepctl node --topology file";
+    let export =
+        |name: &str| format!("<topology>\n{name}<object type='PU' cpuset='0x1'/></topology>");
+    for (command, in_comment, in_value) in [
+        (
+            "steprun --config file true",
+            "# \u{e9}\ngpu = [] # \u{e9}",
+            "#\nstate_dir = '/tmp/#\u{e9}'",
+        ),
+        ("steprun --multi-prog file", "# \u{e9}\n0 true # \u{e9}", "#\n0 echo ' #\u{e9}'"),
+        (
+            "stepctl node --gres-conf file",
+            "# \u{e9}\nName=gpu File=/dev/null #\u{e9}",
+            "#\nName=gpu File=/\u{e9}",
+        ),
+        (node, &export("<!-- \u{e9} -->"), &export("<info name='HostName' value='\u{e9}'/>")),
+        (node, "{\"cores\": [\"0\"]}", "{\"cores\": [\"0\"],\n\"name\": \"\u{e9}\"}"),
+        ("steprun --allocation file true", "{}", "{\n\"job\": \"\u{e9}\"}"),
+    ] {
+        let run = |text: &str| {
+            site.write("file", text.chars().map(|c| c as u8).collect::<Vec<_>>());
+            site.shell(command).run()
+        };
+        run(in_comment).succeeds();
+        run(in_value).is_refused(&["line 2", "not UTF-8"]);
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::{Common, TopologyFlag, VOICE, print_json};
 use crate::config::GpuEntry;
-use crate::input::read_text;
+use crate::input::{FileKind, read_text};
 use crate::node::{Node, gres_conf};
 use crate::report::picture;
 
@@ -45,7 +45,7 @@ impl Options {
     fn print_entries(&self, out: &mut dyn Write, path: &Path, node: &Node) -> Result<()> {
         let name =
             self.node_name.as_ref().or(node.name.as_ref()).map_or("this node", String::as_str);
-        let entries = gres_conf::entries(&read_text(path)?, name, node)
+        let entries = gres_conf::entries(&read_text(path, FileKind::GRES_CONF)?, name, node)
             .with_context(|| path.display().to_string())?;
         if self.common.json {
             return print_json(out, &serde_json::json!({"version": 1, "gpu": entries}));

@@ -4,6 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Error, Reader, XmlVersion};
 
+use crate::input::check_utf8;
+
 /// Real exports are under 30 deep, with under 20 attributes and 20 KB in a tag.
 const MAX_DEPTH: usize = 128;
 const MAX_ATTRIBUTES: usize = 64;
@@ -26,6 +28,7 @@ impl Element {
 
     fn of(tag: &BytesStart<'_>) -> Result<Self> {
         ensure!(tag.len() <= MAX_TAG_BYTES, "a tag is longer than {MAX_TAG_BYTES} bytes");
+        check_utf8(tag).map_err(anyhow::Error::msg)?;
         let mut attributes = Vec::new();
         for attribute in tag.attributes() {
             let attribute = attribute?;
