@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::job::{Job, confined_site};
-use crate::support::{Outcome, Run, Site, isolated, project};
+use crate::support::{Outcome, Run, Site, StandInDriver, isolated};
 
 #[track_caller]
 fn assert_shows(outcome: &Outcome, lines: &[&str]) {
@@ -18,35 +18,12 @@ fn assert_shows(outcome: &Outcome, lines: &[&str]) {
 }
 
 fn uuid(gpu: usize) -> String {
-    let byte = |byte: usize| {
-        format!("{}{gpu}{byte:x}", if [4, 6, 8, 10].contains(&byte) { "-" } else { "" })
-    };
-    (0..16).map(byte).collect()
+    StandInDriver::uuid(gpu)
 }
 
-/// Three NVIDIA GPUs whose minor numbers run against PCI order, seen only in a mount namespace.
-fn check_with_stand_in_driver(variables: &str) -> Outcome {
-    let site = Site::new();
-    site.write("config.toml", site.read("config.toml").replace("gpu = []", ""));
-    let compile = ["-shared", "-fPIC", "-o", "libcuda.so.1"];
-    site.command("cc").args(compile).arg(project("tests/confinement/cuda.c")).run().succeeds();
-    fs::create_dir(site.path("dev")).unwrap();
-    for gpu in 0..3 {
-        let directory = format!("driver/nvidia/gpus/0000:0{}:00.0", gpu + 1);
-        fs::create_dir_all(site.path(&directory)).unwrap();
-        let facts =
-            format!("Model: Tesla T4\nGPU UUID: GPU-{}\nDevice Minor: {}\n", uuid(gpu), 2 - gpu);
-        site.write(&format!("{directory}/information"), facts);
-        site.write(&format!("dev/nvidia{gpu}"), "");
-    }
-    site.write("dev/null", "");
-    let hide_real_gpus = "for real in class/drm class/kfd bus/pci/devices; do \
-                          test ! -d /sys/$real || mount -t tmpfs none /sys/$real; done";
-    let script = format!(
-        "{hide_real_gpus}; mount --bind driver /proc/driver && mount --bind /dev/null dev/null && mount --rbind dev /dev \
-         && LD_LIBRARY_PATH=$PWD {variables} stepctl check --live"
-    );
-    site.command("unshare").args(["--map-root-user", "--mount", "sh", "-c", &script]).run()
+fn check_with_stand_in_driver(fault: &str) -> Outcome {
+    let site = Site::new().discovering_gpus();
+    StandInDriver { gpus: 3, fault, real_devices: false }.shell(&site, "stepctl check --live").run()
 }
 
 #[test]
@@ -81,8 +58,8 @@ fn a_task_on_the_wrong_gpu_fails_the_check() {
     isolated(|| {
         let wrong =
             format!("CUDA sees {} at 0000:03:00.0, and should see GPU-{}", uuid(2), uuid(0));
-        assert_shows(&check_with_stand_in_driver("BACKWARDS=1").exits(1), &[&wrong]);
-        let broken = check_with_stand_in_driver("BROKEN=1").exits(1);
+        assert_shows(&check_with_stand_in_driver("backwards").exits(1), &[&wrong]);
+        let broken = check_with_stand_in_driver("no-start").exits(1);
         assert_shows(&broken, &["FAILED     CUDA: cuInit returns 999"]);
     });
 }
@@ -127,20 +104,5 @@ mod root {
         site.write("wrapper", "#!/bin/sh\nexec bin/real --confine-devices=none \"$@\"\n");
         let script = "install wrapper bin/steprun && bin/stepctl check --live";
         assert_shows(&job.batch(&site, script).run().exits(1), &["FAILED     can open GPU 1 too"]);
-    }
-}
-
-mod gpu {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs an NVIDIA or AMD GPU"]
-    fn the_real_runtime_sees_each_tasks_own_gpu() {
-        let site = if crate::support::is_root() { Site::confined() } else { Site::new() };
-        site.write("config.toml", site.read("config.toml").replace("gpu = []", ""));
-        assert_shows(
-            &site.stepctl("check --live").run().succeeds(),
-            &["a step on GPU", " at 0000"],
-        );
     }
 }

@@ -1,6 +1,5 @@
 //! Tests that signal and kill run in a PID namespace of their own.
 
-use std::io::Write;
 use std::process::Command;
 
 const INSIDE: &str = "STEPRUN_TEST_ISOLATED";
@@ -12,10 +11,9 @@ pub fn isolated(body: impl FnOnce()) {
     }
     let test = std::thread::current().name().expect("tests run on named threads").to_owned();
     if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
-        let skip = format!("skipped {test}: needs `unshare` and the right to make a PID namespace");
-        assert!(std::env::var_os("STEPRUN_TEST_NO_SKIP").is_none(), "{skip}");
-        // Past the harness, which hides what a passing test prints.
-        return std::io::stderr().write_all((skip + "\n").as_bytes()).unwrap();
+        return super::skip(&format!(
+            "{test}: needs `unshare` and the right to make a PID namespace"
+        ));
     }
     // The shell is the namespace's init, and reaps orphans.
     let output = unshare()

@@ -1,17 +1,20 @@
 //! What the tests of the real programs share.
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
+mod driver;
 mod isolation;
 mod outcome;
 mod processes;
 mod site;
 
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
+pub use driver::StandInDriver;
 pub use fastrand::Rng;
 pub use isolation::isolated;
 pub use outcome::{Outcome, Run};
@@ -28,6 +31,20 @@ pub fn shared(path: &str) -> PathBuf {
     let path = project("../shared").join(path);
     assert!(path.exists(), "this test needs {}", path.display());
     path
+}
+
+/// Where `steprun` and `stepctl` are. Tests that were copied to another machine are told.
+pub fn programs() -> PathBuf {
+    let built = || Path::new(env!("CARGO_BIN_EXE_steprun")).parent().unwrap().into();
+    std::env::var_os("STEPRUN_TEST_PROGRAMS").map_or_else(built, PathBuf::from)
+}
+
+/// Says that `what` is not tested, or fails where nothing may be skipped.
+#[track_caller]
+pub fn skip(what: &str) {
+    assert!(std::env::var_os("STEPRUN_TEST_NO_SKIP").is_none(), "cannot test {what}");
+    // Past the harness, which hides what a passing test prints.
+    writeln!(std::io::stderr(), "skipped {what}").unwrap();
 }
 
 pub fn is_root() -> bool {

@@ -3,11 +3,13 @@
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use tempfile::TempDir;
+
+use super::programs;
 
 pub const NOBODY: u32 = 65534;
 
@@ -18,7 +20,8 @@ pub struct Site {
     directory: TempDir,
     /// Dotted keys and their TOML values.
     keys: Vec<(String, String)>,
-    gpus: Vec<String>,
+    /// The bodies of the `[[gpu]]` tables. `None` has the GPUs discovered.
+    gpus: Option<Vec<String>>,
 }
 
 impl Site {
@@ -26,7 +29,7 @@ impl Site {
     pub fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         fs::set_permissions(directory.path(), Permissions::from_mode(0o1777)).unwrap();
-        let site = Self { directory, keys: Vec::new(), gpus: Vec::new() };
+        let site = Self { directory, keys: Vec::new(), gpus: Some(Vec::new()) };
         let state = format!("{:?}", site.path("state"));
         site.set("state_dir", &state)
             .set("confine.devices", "'none'")
@@ -47,9 +50,15 @@ impl Site {
         self.saved()
     }
 
+    /// With the machine's own GPUs, and the path to their libraries.
+    pub fn discovering_gpus(mut self) -> Self {
+        self.gpus = None;
+        self.saved()
+    }
+
     /// Adds a `[[gpu]]` table with this body.
     pub fn with_gpu(mut self, body: &str) -> Self {
-        self.gpus.push(body.into());
+        self.gpus.get_or_insert_default().push(body.into());
         self.saved()
     }
 
@@ -73,8 +82,12 @@ impl Site {
     fn saved(self) -> Self {
         let keys: String =
             self.keys.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-        let gpus: String = self.gpus.iter().map(|body| format!("[[gpu]]\n{body}\n")).collect();
-        self.write("config.toml", keys + if gpus.is_empty() { "gpu = []\n" } else { &gpus });
+        let gpus = match self.gpus.as_deref() {
+            None => String::new(),
+            Some([]) => "gpu = []\n".into(),
+            Some(bodies) => bodies.iter().map(|body| format!("[[gpu]]\n{body}\n")).collect(),
+        };
+        self.write("config.toml", keys + &gpus);
         self
     }
 
@@ -94,7 +107,7 @@ impl Site {
 
     /// `steprun` with `words`, split at spaces.
     pub fn steprun(&self, words: &str) -> Command {
-        let mut command = self.command(env!("CARGO_BIN_EXE_steprun"));
+        let mut command = self.command(programs().join("steprun"));
         command.args(words.split_whitespace());
         command
     }
@@ -107,7 +120,7 @@ impl Site {
     }
 
     pub fn stepctl(&self, words: &str) -> Command {
-        let mut command = self.command(env!("CARGO_BIN_EXE_stepctl"));
+        let mut command = self.command(programs().join("stepctl"));
         command.args(words.split_whitespace());
         command
     }
@@ -120,11 +133,13 @@ impl Site {
 
     /// Any program, in this site, with an environment that has no job in it.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let programs = Path::new(env!("CARGO_BIN_EXE_steprun")).parent().unwrap();
+        let driver_libraries = std::env::var_os("LD_LIBRARY_PATH").filter(|_| self.gpus.is_none());
+        let driver_libraries = driver_libraries.map(|path| ("LD_LIBRARY_PATH", path));
         let mut command = Command::new(program);
         command
             .env_clear()
-            .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+            .env("PATH", format!("{}:{}", programs().display(), std::env::var("PATH").unwrap()))
+            .envs(driver_libraries)
             .env("STEPRUN_CONFIG", self.path("config.toml"))
             .current_dir(self.directory.path())
             .stdin(Stdio::null());
@@ -133,7 +148,7 @@ impl Site {
 
     /// Copies the programs to where any user can run them, and returns that directory.
     pub fn install_programs(&self) -> PathBuf {
-        let programs = [env!("CARGO_BIN_EXE_steprun"), env!("CARGO_BIN_EXE_stepctl")];
+        let programs = ["steprun", "stepctl"].map(|name| programs().join(name));
         // By another process: a file that we had open for writing could be busy in a fork of ours.
         let mut install = self.command("install");
         assert!(install.args(["-D", "-t", "bin"]).args(programs).status().unwrap().success());

@@ -1,0 +1,56 @@
+//! A copy of what the kernel and the driver say of this machine, laid out as `--topology` reads it.
+
+use std::fmt::Debug;
+use std::fs;
+use std::path::Path;
+
+use crate::cards::{Card, NVML, nvml_cards};
+use crate::support::{Run, Site};
+
+const FILES: &str = "
+    /proc/devices /proc/meminfo /proc/bus/pci/devices /proc/self/cgroup /proc/self/mounts
+    /proc/sys/kernel/hostname /proc/sys/kernel/osrelease $(find /proc/driver/nvidia -type f)
+    $cpu/online $cpu/smt/active $cpu/cpu*/topology/*_siblings*
+    $cpu/cpu*/cache/index*/level $cpu/cpu*/cache/index*/shared_cpu_*
+    $node/online $node/has_* $node/node*/cpulist $node/node*/cpumap $node/node*/meminfo
+    $pci/class $pci/vendor $pci/device $pci/uevent $pci/local_cpu* $pci/numa_node";
+
+pub fn copy_kernel_files(site: &Site, root: &Path) {
+    let list = format!(
+        "cpu=/sys/devices/system/cpu node=/sys/devices/system/node pci='/sys/bus/pci/devices/*'
+         printf '%s\\n' {}",
+        FILES.replace('\n', " ")
+    );
+    for path in site.shell(&list).run().succeeds().stdout.lines() {
+        // Some are not on every machine, and some can only be written.
+        let Ok(contents) = fs::read(path) else { continue };
+        let copy = root.join(&path[1..]);
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::write(copy, contents).unwrap();
+    }
+    let devices = site.shell("LC_ALL=C ls -lnR /dev/nvidia* /dev/dxg /dev/dri").run();
+    fs::write(root.join("devices.txt"), devices.stdout).unwrap();
+}
+
+/// Each call's answer, or its error.
+pub fn nvml_answers() -> String {
+    let describe = |Card { uuid, device, .. }: &Card| {
+        let link = |number| device.link_wrapper_for(number);
+        let links = (0..20).map(|it| (link(it).is_active(), link(it).remote_pci_info()));
+        let answers: [(&str, &dyn Debug); 10] = [
+            ("name", &device.name()),
+            ("PCI", &device.pci_info()),
+            ("minor", &device.minor_number()),
+            ("persistence mode", &device.is_in_persistent_mode()),
+            ("compute mode", &device.compute_mode()),
+            ("MIG mode", &device.mig_mode()),
+            ("MIG slots", &device.mig_device_count()),
+            ("memory", &device.memory_info()),
+            ("utilization", &device.utilization_rates()),
+            ("NVLinks", &links.collect::<Vec<_>>()),
+        ];
+        format!("{uuid}\n{}", answers.map(|(what, it)| format!("  {what}: {it:?}\n")).concat())
+    };
+    let cards: String = nvml_cards().iter().map(describe).collect();
+    format!("driver: {:?}\nGPUs: {:?}\n{cards}", NVML.sys_driver_version(), NVML.device_count())
+}

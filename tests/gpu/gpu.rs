@@ -1,0 +1,247 @@
+//! Each task is the probe, which prints the UUIDs of the cards that it could use.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::capture;
+use crate::cards::{CARDS, Card, uuids};
+use crate::support::{NOBODY, Outcome, Run, Site, eventually, skip};
+
+/// A site whose GPUs are discovered, with this `confine.devices`.
+fn site(scope: &str) -> Site {
+    Site::new().discovering_gpus().set("confine.devices", &format!("'{scope}'"))
+}
+
+/// Why no device filter can be made, if none can.
+fn lack_of_filter() -> Option<Value> {
+    let found = site("step").stepctl("check --json").run().json()["confinement"]["devices"].take();
+    (found["state"] != "enforced").then_some(found)
+}
+
+/// Without the device filter, and where it can be made, with it around the step and each task.
+fn each_site(test: impl Fn(&Site)) {
+    let scopes = if lack_of_filter().is_some() { &["none"][..] } else { &["none", "step", "task"] };
+    for scope in scopes {
+        println!("with confine.devices = {scope}");
+        test(&site(scope));
+    }
+}
+
+fn in_job_of(site: &Site, card: &Card, words: &str) -> Outcome {
+    site.write("job.json", json!({"gpus": [card.uuid]}).to_string());
+    site.steprun(&format!("--allocation job.json {words}")).run()
+}
+
+/// A task for each card. No task is right by merely taking the first GPU, or its rank's.
+fn mapped_backwards(site: &Site, words: &str) -> Outcome {
+    let count = CARDS.len();
+    let map: Vec<String> = (0..count).rev().map(|gpu| gpu.to_string()).collect();
+    let flags = format!("-l -O -n{count} --gres=gpu:{count} --gpu-bind=map_gpu:{}", map.join(","));
+    site.steprun(&format!("{flags} {words}")).run()
+}
+
+#[track_caller]
+fn assert_ranks_see(outcome: Outcome, each: impl Iterator<Item = String>) {
+    let outcome = outcome.succeeds();
+    let mut seen: Vec<&str> = outcome.stdout.lines().map(str::trim_start).collect();
+    seen.sort_by_key(|line| line.split(':').next().unwrap().parse::<usize>().ok());
+    let expected: Vec<_> = each.enumerate().map(|(rank, it)| format!("{rank}: {it}")).collect();
+    assert_eq!(seen, expected, "{outcome:#?}");
+}
+
+fn backwards() -> impl Iterator<Item = String> {
+    CARDS.iter().rev().map(|card| card.uuid.clone())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_saved_capture_describes_this_machine() {
+    let (site, archive) = (site("none"), std::env::var_os("STEPRUN_TEST_CAPTURE"));
+    // In two parts: the first shows procfs before NVML wakes the GPUs, and is kept if NVML fails.
+    let archive = archive.map_or(site.path("capture.tar.gz"), Into::into);
+    let save = || site.command("tar").arg("-czf").arg(&archive).arg("capture").run().succeeds();
+    capture::copy_kernel_files(&site, &site.path("capture"));
+    save();
+    site.write("capture/nvml.txt", capture::nvml_answers());
+    site.shell("{ stepctl node --json; stepctl check; } >capture/stepctl.txt 2>&1").run();
+    save();
+
+    site.shell("rm -r capture && tar -xzf \"$0\"").arg(&archive).run().succeeds();
+    let live = site.stepctl("node --json").run().json();
+    let recorded = site.stepctl("node --json --topology capture").run().json();
+    for key in ["name", "cores", "sockets", "l3", "numa"] {
+        assert_eq!(recorded[key], live[key], "{key}");
+    }
+    // gVisor and WSL2 have GPUs that only NVML lists.
+    for Card { uuid, pci, .. } in &*CARDS {
+        let is_in_procfs = std::fs::exists(format!("/proc/driver/nvidia/gpus/{pci}")).unwrap();
+        assert_eq!(gpu_at(&recorded, pci).is_some(), is_in_procfs, "{pci} in {recorded}");
+        assert!(site.read("capture/nvml.txt").contains(uuid));
+    }
+}
+
+fn gpu_at<'a>(node: &'a Value, pci: &str) -> Option<&'a Value> {
+    node["gpus"].as_array().unwrap().iter().find(|gpu| gpu["pci"] == pci)
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn discovery_agrees_with_nvml() {
+    let node = site("none").stepctl("node --json").run().json();
+    for Card { uuid, pci, device } in &*CARDS {
+        let gpu = gpu_at(&node, pci).unwrap_or_else(|| panic!("no {pci} in {node}"));
+        assert_eq!(gpu["uuid"], *uuid);
+        assert_eq!(gpu["model"], device.name().unwrap());
+        assert_eq!(gpu["devices"][0]["minor"], json!(device.minor_number().ok()));
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn each_task_sees_its_own_card() {
+    each_site(|site| {
+        site.steprun("probe").run().prints(&[&uuids(&*CARDS)]);
+        for card in &*CARDS {
+            in_job_of(site, card, "--gres=gpu:1 probe").prints(&[&card.uuid]);
+        }
+        assert_ranks_see(mapped_backwards(site, "probe"), backwards());
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_task_sees_the_steps_cards_in_the_order_of_the_ranks() {
+    let all = CARDS.iter().map(|_| uuids(CARDS.iter().rev()));
+    assert_ranks_see(mapped_backwards(&site("none"), "--gpu-visible=step probe"), all);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_step_with_no_gpu_sees_none() {
+    each_site(|site| {
+        for flags in ["--gres=none", "--gres-inherit=none", "--gres=none --gpu-ids=uuid"] {
+            in_job_of(site, &CARDS[0], &format!("{flags} probe")).prints(&["none"]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn uuids_name_the_same_cards() {
+    each_site(|site| {
+        for task in ["printenv CUDA_VISIBLE_DEVICES", "probe"] {
+            let words = format!("--gpu-ids=uuid {task}");
+            assert_ranks_see(mapped_backwards(site, &words), backwards());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn an_inherited_list_means_what_it_means_to_cuda() {
+    let (last, reversed) = (CARDS.len() - 1, uuids(CARDS.iter().rev()));
+    let (index, uuid) = (last.to_string(), &CARDS[last].uuid);
+    let cut_short = format!("{last},-1,0");
+    let with_list = |mut command: Command, list: &str| {
+        command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env("CUDA_VISIBLE_DEVICES", list).run()
+    };
+    let lists = [&index, uuid, &uuid[..12], &reversed, &cut_short, "", "-1"];
+    let alone = lists.map(|list| with_list(site("none").command("probe"), list).succeeds().stdout);
+    assert_eq!(alone[1].trim(), uuid);
+    each_site(|site| {
+        for (list, alone) in lists.iter().zip(&alone) {
+            println!("with CUDA_VISIBLE_DEVICES={list}");
+            with_list(site.steprun("probe"), list).prints(&[alone.trim()]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_nested_step_sees_its_tasks_card() {
+    each_site(|site| {
+        assert_ranks_see(mapped_backwards(site, "steprun --gres=gpu:1 probe"), backwards());
+        let last = CARDS.last().unwrap();
+        in_job_of(site, last, "--gres=gpu:1 steprun probe").prints(&[&last.uuid]);
+        in_job_of(site, last, "--gres=gpu:1 steprun --gres=none probe").prints(&["none"]);
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_held_card_goes_to_no_other_step_until_it_is_free() {
+    let site = site("none");
+    let start = || {
+        let mut step = site.script("--gres=gpu:1", "probe && read -r line");
+        step.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let card_of = |step: &mut Child| {
+        BufReader::new(step.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
+    };
+    let end = |mut step: Child| {
+        writeln!(step.stdin.take().unwrap()).unwrap();
+        assert!(step.wait().unwrap().success());
+    };
+    let mut holders: Vec<Child> = CARDS.iter().map(|_| start()).collect();
+    let mut held: Vec<String> = holders.iter_mut().map(card_of).collect();
+    let freed = held.last().unwrap().clone();
+    held.sort_by_key(|uuid| CARDS.iter().position(|card| card.uuid == *uuid));
+    assert_eq!(held.join(","), uuids(&*CARDS));
+
+    site.steprun("-I --gres=gpu:1 probe").run().is_refused(&["held"]);
+    let mut waiter = start();
+    eventually("a step waits", || site.stepctl("steps").run().stdout.contains("waiting"));
+    end(holders.pop().unwrap());
+    assert_eq!(card_of(&mut waiter), freed);
+    holders.into_iter().chain([waiter]).for_each(end);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_filter_hides_other_cards_from_a_task_that_drops_its_variable() {
+    const ESCAPE: &str = "env -u CUDA_VISIBLE_DEVICES probe";
+    let last = CARDS.last().unwrap();
+    in_job_of(&site("none"), last, &format!("--gres=none {ESCAPE}")).prints(&[&uuids(&*CARDS)]);
+    if let Some(why) = lack_of_filter() {
+        return skip(&format!("the device filter, here and in the other tests: {why}"));
+    }
+    in_job_of(&site("step"), last, &format!("--gres=none {ESCAPE}")).prints(&["none"]);
+    in_job_of(&site("step"), last, &format!("--gres=gpu:1 {ESCAPE}")).prints(&[&last.uuid]);
+    assert_ranks_see(mapped_backwards(&site("task"), ESCAPE), backwards());
+
+    let site = site("step");
+    site.shell("install \"$(command -v probe)\" probe").run().succeeds();
+    let libraries = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    let user = json!({"uid": NOBODY, "gid": NOBODY, "cwd": site.path(""), "env": {"LD_LIBRARY_PATH": libraries}});
+    site.write("job.json", json!({"gpus": [last.uuid], "user": user}).to_string());
+    for (flag, seen) in [("--gres=gpu:1", last.uuid.as_str()), ("--gres=none", "none")] {
+        let task = "/usr/bin/env -u CUDA_VISIBLE_DEVICES ./probe";
+        site.steprun(&format!("--allocation job.json {flag} {task}")).run().prints(&[seen]);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_report_has_the_memory_that_the_task_used() {
+    let (site, last) = (site("none"), CARDS.last().unwrap());
+    let before = last.device.memory_info().unwrap().used;
+    let outcome = in_job_of(&site, last, "--report --gres=gpu:1 probe 5").prints(&[&last.uuid]);
+    let line = outcome.stderr.lines().find(|line| line.starts_with("  GPU "));
+    assert!(line.is_some_and(|line| !line.contains("unknown")), "{outcome:#?}");
+    let usage = site.stepctl("usage --json --allocation job.json").run().json();
+    let peak = usage["steps"][0]["gpus"][0]["peak_memory_bytes"].as_u64().unwrap();
+    // The probe's 1 GiB, and its context.
+    assert!((1 << 30..4 << 30).contains(&peak.saturating_sub(before)), "{before} before {usage}");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_live_check_passes_and_names_each_card() {
+    let outcome = site("step").stepctl("check --live").run().succeeds();
+    for card in &*CARDS {
+        let sees = format!("ok         CUDA sees {} at {}", &card.uuid[4..], card.pci);
+        assert!(outcome.stdout.contains(&sees), "no {sees:?} in {outcome:#?}");
+    }
+}

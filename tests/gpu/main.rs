@@ -1,0 +1,9 @@
+//! The real programs on real NVIDIA GPUs. `tests/gpu/build` packs these tests for such a machine.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod capture;
+mod cards;
+mod gpu;
+mod stand_in;

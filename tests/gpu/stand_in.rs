@@ -1,0 +1,102 @@
+//! The tests of `gpu.rs` pass on a sound stand-in for the driver, and fail on one with a fault.
+
+use crate::support::{Outcome, Run, Site, StandInDriver, isolated, project};
+
+/// Lays the programs out as `tests/gpu/build` does, and runs `setup` and then those tests.
+fn run_tests(driver: &StandInDriver<'_>, setup: &str, filter: &str) -> Outcome {
+    let site = Site::new();
+    site.install_programs();
+    let pack = "cc -Wall -Werror -o bin/probe \"$0/probe.c\" -ldl; cp \"$0/run\" bin; ln -s \"$1\" bin/tests";
+    let paths = [project("tests/gpu"), std::env::current_exe().unwrap()];
+    site.shell(pack).args(paths).run().succeeds();
+    let as_user = if driver.real_devices { "" } else { "unshare --map-user=1000 --map-group=1000" };
+    let outcome = driver.shell(&site, &format!("{setup}\n{as_user} bin/run . {filter}")).run();
+    assert!(site.path("capture.tar.gz").exists(), "{outcome:#?}");
+    outcome
+}
+
+fn stand_in(gpus: usize, fault: &str) -> StandInDriver<'_> {
+    StandInDriver { gpus, fault, real_devices: false }
+}
+
+#[track_caller]
+fn assert_passes(outcome: &Outcome) {
+    let has_run = outcome.stdout.contains("gpu::each_task_sees_its_own_card ... ok");
+    assert!(outcome.status == Some(0) && has_run, "{}{}", outcome.stdout, outcome.stderr);
+}
+
+/// Each test whose name starts with one of `names` fails.
+#[track_caller]
+fn assert_caught(driver: &StandInDriver<'_>, setup: &str, names: &[&str]) {
+    let outcome = run_tests(driver, setup, &names.join(" ")).exits(1);
+    for name in names {
+        let has_failed =
+            |line: &str| line.starts_with(&format!("test gpu::{name}")) && line.ends_with("FAILED");
+        assert!(outcome.stdout.lines().any(has_failed), "{name}:\n{}", outcome.stdout);
+    }
+}
+
+/// Puts `flags` before those of every step.
+fn launcher_that_adds(flags: &str) -> String {
+    format!(
+        "mv bin/steprun bin/real; printf '#!/bin/sh\\nexec real {flags} \"$@\"' >bin/steprun; chmod +x bin/steprun"
+    )
+}
+
+#[test]
+fn they_pass_with_one_gpu_and_with_several_and_say_what_they_skip() {
+    isolated(|| {
+        for gpus in [1, 3] {
+            let outcome = run_tests(&stand_in(gpus, ""), "", "");
+            assert_passes(&outcome);
+            outcome.says(&["skipped the device filter"]);
+        }
+    });
+}
+
+#[test]
+fn all_fail_without_a_gpu_or_a_working_runtime() {
+    isolated(|| {
+        for (driver, setup, cause) in [
+            (stand_in(0, ""), "", "NVML shows none"),
+            (stand_in(1, ""), ": >libcuda.so.1", "libcuda.so.1"),
+            (stand_in(1, ""), ": >libnvidia-ml.so.1", "need NVIDIA's driver"),
+            (stand_in(1, "no-start"), "", "cuInit: error 999"),
+            (stand_in(1, "bad-memory"), "", "does not hold what was written"),
+        ] {
+            let said = run_tests(&driver, setup, "").exits(1).stdout;
+            assert!(said.contains(cause) && !said.contains("... ok"), "{said}");
+        }
+    });
+}
+
+#[test]
+fn each_fails_on_the_fault_that_it_looks_for() {
+    isolated(|| {
+        let on_wrong_card = ["each_task", "a_task_sees", "a_nested", "the_live_check"];
+        assert_caught(&stand_in(2, "backwards"), "", &on_wrong_card);
+        assert_caught(&stand_in(1, "ignores-list"), "", &["a_step_with_no_gpu"]);
+        assert_caught(&stand_in(2, "ignores-list"), "", &["uuids", "an_inherited", "a_held"]);
+        assert_caught(&stand_in(1, "wrong-minor"), "", &["discovery"]);
+        assert_caught(&stand_in(1, "idle"), "", &["the_report"]);
+        assert_caught(&stand_in(1, ""), &launcher_that_adds("--overlap"), &["a_held"]);
+    });
+}
+
+mod root {
+    mod compiler {
+        use super::super::*;
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn they_pass_under_the_device_filter_and_fail_if_it_stops_nothing() {
+            isolated(|| {
+                let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
+                // The live check opens the devices, and no driver is behind these.
+                let others = "gpu:: --skip=the_live_check";
+                assert_passes(&run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others));
+                assert_caught(&driver(1, "opens-all"), "", &["the_filter"]);
+            });
+        }
+    }
+}
