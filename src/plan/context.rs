@@ -5,6 +5,7 @@ use std::ops::Deref;
 use super::topology::{Reach, Topology};
 use super::words::locked;
 use super::{Held, Inputs, Resources};
+use crate::config::CpuUnit;
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
 use crate::request::asked;
@@ -21,6 +22,8 @@ pub struct Context<'a> {
     reaches: Vec<Reach>,
     /// By node index: the CPUs that are set aside for each GPU.
     reserves: Vec<CpuSet>,
+    /// By CPU number: how many running steps are pinned to it.
+    pins: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -57,6 +60,7 @@ impl<'a> Context<'a> {
             threads_per_core: threads_per_core(inputs)?,
             reaches: inputs.node.gpus.iter().map(|gpu| topology.reach(&gpu.cpus)).collect(),
             reserves: Vec::new(),
+            pins: count_pins(&held.pinned),
             topology,
         };
         context.reserves = super::cpus::reserves(&context, findings);
@@ -73,6 +77,21 @@ impl<'a> Context<'a> {
 
     pub fn reserved_for(&self, gpus: &[NodeIndex]) -> CpuSet {
         gpus.iter().filter_map(|gpu| self.reserves.get(gpu.0)).collect()
+    }
+
+    /// The sockets that `enforce-binding` keeps the users of `gpus` on, if it applies.
+    pub fn enforced_sockets(&self, gpus: &[NodeIndex]) -> Option<CpuSet> {
+        self.request.enforced_binding()?;
+        Some(self.reach_of_all(gpus).sockets().clone()).filter(|cpus| !cpus.is_empty())
+    }
+
+    /// Orders CPUs by how much other steps use them: 0 is idle, 1 an idle thread of a core in use.
+    pub fn load(&self, cpu: usize) -> usize {
+        let pins = |cpu: usize| self.pins.get(cpu).copied().unwrap_or(0);
+        let core = self.topology.cores.get(self.topology.core_of(cpu));
+        let is_core_used = self.config.cpu.unit == CpuUnit::Core
+            && core.is_some_and(|core| core.threads.iter().any(|&thread| pins(thread) > 0));
+        2 * pins(cpu) + usize::from(is_core_used)
     }
 
     /// What a step stays off even when it holds nothing. Under a manager, all of the job is its.
@@ -98,6 +117,12 @@ impl<'a> Context<'a> {
     pub fn owner(&self) -> &'static str {
         if self.is_nested() { "the parent task" } else { "the job" }
     }
+}
+
+fn count_pins(steps: &[CpuSet]) -> Vec<usize> {
+    let mut pins = vec![0; steps.iter().map(|cpus| cpus.words().len() * 64).max().unwrap_or(0)];
+    steps.iter().flat_map(CpuSet::iter).for_each(|cpu| pins[cpu] += 1);
+    pins
 }
 
 fn threads_per_core(inputs: Inputs) -> Result<usize, Refusal> {

@@ -36,7 +36,11 @@ pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
 }
 
 fn plan_or_wait(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
-    let outcome = attempt(inputs, held);
+    let mut outcome = attempt(inputs, held);
+    // Keeping off other steps' CPUs is a preference: no step waits or is refused for it.
+    if outcome.is_err() && !held.pinned.is_empty() {
+        outcome = attempt(inputs, &Held { pinned: Vec::new(), ..held.clone() });
+    }
     // The GPUs that happen to be free may suit the request less well than those of an idle job.
     if matches!(outcome, Err(NoPlan::Refused(_)))
         && !(held.all.is_empty() && held.awaited.is_empty())

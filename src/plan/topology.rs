@@ -181,3 +181,6 @@ pub fn cost(distance: Distance) -> Cost {
     const BITS_PER_RING: u8 = 14;
     (0..distance).map(|ring| 1 << (42 + BITS_PER_RING * (REMOTE - ring))).sum()
 }
+
+/// More than the `cost` of all a node's CPUs together.
+pub const ANY_DISTANCE: Cost = 1 << 112;

@@ -58,6 +58,9 @@ pub struct Request {
     pub memory: Option<Given<Memory>>,
     pub mem_bind: Option<Given<MemBind>>,
 
+    /// `--mpi=torch`: the program opens the GPU that its local rank numbers.
+    pub opens_gpu_by_rank: bool,
+
     pub overlap: bool,
     pub exact: bool,
     pub verbose: Verbose,
@@ -111,7 +114,7 @@ impl Request {
             gpus_per_task: None, gpu_bind: None, gres_flags: None, cpus_per_task: None,
             cpus_per_gpu: None, threads_per_core: None, one_core_per_socket: false, cpu_bind: None,
             distribution: None, overcommit: _, omp: false, memory: _, mem_bind: None, overlap: _,
-            exact: false, verbose: _,
+            exact: false, opens_gpu_by_rank: false, verbose: _,
         } if [nodes, tasks, tasks_per_node].into_iter().all(is_one))
     }
 

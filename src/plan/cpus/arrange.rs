@@ -1,8 +1,9 @@
 //! Which way the tasks are laid over the CPUs: dealt in an order that a flag names, or near their GPUs.
 
 use super::deal::Dealing;
+use super::near;
 use super::share::Share;
-use super::{near, slots};
+use super::slots::{self, Slots};
 use crate::message::{Refusal, counted};
 use crate::node::NodeIndex;
 use crate::plan::context::Context;
@@ -22,34 +23,68 @@ pub fn lay_out(
     task_gpus: &[Vec<NodeIndex>],
     cpus: &CpuSet,
 ) -> Option<Layout> {
-    let request = context.request;
-    let slots = slots::cut(&context.topology, cpus, share.size, share.seats)?;
-    let most = shape.tasks_per_socket.filter(|_| share.seats == shape.tasks);
-    let dealt = |level, domains, cores: Option<Order>| {
-        let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
-        let seats = dealing.deal(&slots, share.seats)?;
-        Some((seats.into_iter().cycle().take(shape.tasks).collect(), false))
+    let mut slots = slots::cut(&context.topology, cpus, share.size, share.seats)?;
+    for slot in &mut slots.all {
+        slot.load = slot.cpus.iter().map(|&cpu| context.load(cpu)).max().unwrap_or(0);
+    }
+    let among = |slots: &Slots| arrange(context, shape, share.seats, task_gpus, slots);
+    let is_loaded = slots.all.iter().any(|slot| slot.load > 0);
+    let is_dealt = dealing_order(context, shape).is_some();
+    let quietest = is_loaded.then(|| among(&slots.least_loaded(share.seats, is_dealt))).flatten();
+    let is_allowed = |(tasks, follows_gpus): &Layout| {
+        !follows_gpus || off_socket(context, tasks, task_gpus).is_none()
     };
+    quietest.filter(is_allowed).or_else(|| among(&slots))
+}
+
+/// The level of the domains that flags deal CPUs over, and the orders over domains and cores.
+fn dealing_order(context: &Context, shape: &Shape) -> Option<(usize, Order, Option<Order>)> {
+    let request = context.request;
     if let Some(order) = value(&request.distribution)
         && let Some(sockets) = order.sockets
     {
-        return dealt(SOCKET, sockets, order.cores);
+        return Some((SOCKET, sockets, order.cores));
     }
-    let has_own_gpus = shape.binding.is_some();
-    match value(&request.cpu_bind) {
-        Some(CpuBind::To(Domain::Socket)) if !has_own_gpus => {
-            return dealt(SOCKET, Order::Cyclic, None);
-        }
-        Some(CpuBind::To(Domain::Ldom)) if !has_own_gpus => {
-            return dealt(NUMA, Order::Cyclic, None);
-        }
-        _ => {}
+    match value(&request.cpu_bind).filter(|_| shape.binding.is_none()) {
+        Some(CpuBind::To(Domain::Socket)) => Some((SOCKET, Order::Cyclic, None)),
+        Some(CpuBind::To(Domain::Ldom)) => Some((NUMA, Order::Cyclic, None)),
+        _ => None,
     }
-    let tasks = near::place(context, &slots, task_gpus, share.seats);
+}
+
+fn arrange(
+    context: &Context,
+    shape: &Shape,
+    seats: usize,
+    task_gpus: &[Vec<NodeIndex>],
+    slots: &Slots,
+) -> Option<Layout> {
+    let most = shape.tasks_per_socket.filter(|_| seats == shape.tasks);
+    let dealt = |level, domains, cores: Option<Order>| {
+        let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
+        Some((dealing.deal(slots, seats)?.into_iter().cycle().take(shape.tasks).collect(), false))
+    };
+    if let Some((level, domains, cores)) = dealing_order(context, shape) {
+        return dealt(level, domains, cores);
+    }
+    let tasks =
+        near::place(context, slots, task_gpus, seats, |gpus| context.enforced_sockets(gpus));
     match most {
         Some(most) if !keeps_to_sockets(context, &tasks, most) => dealt(SOCKET, Order::Block, None),
         _ => Some((tasks, true)),
     }
+}
+
+/// The first task that breaks `enforce-binding`, and its CPUs that do.
+pub fn off_socket(
+    context: &Context,
+    tasks: &[CpuSet],
+    task_gpus: &[Vec<NodeIndex>],
+) -> Option<(usize, CpuSet)> {
+    tasks.iter().zip(task_gpus).enumerate().find_map(|(rank, (cpus, gpus))| {
+        let off = cpus - &context.enforced_sockets(gpus)?;
+        (!off.is_empty()).then_some((rank, off))
+    })
 }
 
 /// Whether each task is on one socket, and no socket has more than `most`.

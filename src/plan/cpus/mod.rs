@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 pub use reserve::reserves;
 
-use self::arrange::{crowded_sockets, lay_out};
+use self::arrange::{crowded_sockets, lay_out, off_socket};
 use self::pool::Pool;
 use self::share::Share;
 use super::context::{Context, Findings};
@@ -98,20 +98,14 @@ pub fn check_enforced_binding(
     placement: &Placement,
     task_gpus: &[Vec<NodeIndex>],
 ) -> Result<(), Refusal> {
-    let Some(flags) = context.request.enforced_binding() else {
+    let off = off_socket(context, &placement.tasks, task_gpus);
+    let Some((flags, (rank, cpus))) = context.request.enforced_binding().zip(off) else {
         return Ok(());
     };
-    for (rank, (cpus, gpus)) in placement.tasks.iter().zip(task_gpus).enumerate() {
-        let reach = context.reach_of_all(gpus);
-        if !reach.is_known() || cpus.is_subset(reach.sockets()) {
-            continue;
-        }
-        let far = named("CPU", (cpus - reach.sockets()).iter());
-        return Err(Refusal::new(format!("{flags} cannot be met"))
-            .detail(format!("task {rank} would have {far}, off the socket of {}", named_gpus(gpus)))
-            .remedy("give each task fewer CPUs, or use --gres-flags=disable-binding"));
-    }
-    Ok(())
+    let (cpus, gpus) = (named("CPU", cpus.iter()), named_gpus(&task_gpus[rank]));
+    Err(Refusal::new(format!("{flags} cannot be met"))
+        .detail(format!("task {rank} would have {cpus}, off the socket of {gpus}"))
+        .remedy("give each task fewer CPUs, or use --gres-flags=disable-binding"))
 }
 
 /// Widens each task to the domains that `--cpu-bind` names, within the step.

@@ -11,7 +11,7 @@ use super::align;
 use super::slots::{Slot, Slots};
 use crate::node::NodeIndex;
 use crate::plan::context::Context;
-use crate::plan::topology::{Distance, Reach, cost};
+use crate::plan::topology::{ANY_DISTANCE, Reach, cost};
 use crate::plan::transport::{self, Cost};
 use crate::units::CpuSet;
 
@@ -20,26 +20,38 @@ use crate::units::CpuSet;
 struct Wish {
     reserved: CpuSet,
     reach: Reach,
+    enforced: Option<CpuSet>,
 }
 
 impl Wish {
-    /// The reserve is one more ring, inside the nearest.
-    fn distance(&self, slot: &Slot) -> Distance {
-        let of = |&cpu: &usize| {
+    /// Leaving the enforced CPUs outweighs any load, and load outweighs any distance.
+    fn cost(&self, slot: &Slot) -> Cost {
+        const MAX_LOAD: usize = 1023;
+        // The reserve is one more ring, inside the nearest.
+        let distance = |&cpu: &usize| {
             if self.reserved.contains(cpu) { 0 } else { 1 + self.reach.distance(cpu) }
         };
-        slot.cpus.iter().map(of).min().unwrap_or_default()
+        let is_off = |cpus: &CpuSet| slot.cpus.iter().any(|&cpu| !cpus.contains(cpu));
+        let load = if self.enforced.as_ref().is_some_and(is_off) { MAX_LOAD + 1 } else { 0 }
+            + slot.load.min(MAX_LOAD);
+        load as Cost * ANY_DISTANCE + cost(slot.cpus.iter().map(distance).min().unwrap_or(0))
     }
 }
 
-/// The CPUs of each task. Tasks past `seats` share the CPUs again, in rounds.
+/// The CPUs of each task. Tasks past `seats` share the CPUs again, in rounds. `enforced` gives the
+/// CPUs that a task with some GPUs must keep to.
 pub fn place(
     context: &Context,
     slots: &Slots,
     task_gpus: &[Vec<NodeIndex>],
     seats: usize,
+    enforced: impl Fn(&[NodeIndex]) -> Option<CpuSet>,
 ) -> Vec<CpuSet> {
-    let (wishes, group_of) = groups(context, task_gpus);
+    let (wishes, group_of) = groups(task_gpus, |gpus| Wish {
+        reserved: context.reserved_for(gpus),
+        reach: context.reach_of_all(gpus),
+        enforced: enforced(gpus),
+    });
     let stretches = stretches(&slots.all, &wishes);
     let mut ranks: Vec<usize> = (0..task_gpus.len()).collect();
     if wishes.len() > 1 {
@@ -62,8 +74,8 @@ pub fn place(
     tasks
 }
 
-/// Jobs that have a count of CPUs and no set cannot see each other. So that they do not all start
-/// at the first CPU, consecutive jobs and array elements take turns by the numbers in their ids.
+/// Jobs that have a count of CPUs and no set may not share a ledger, as in containers. So that they
+/// do not all start at the first CPU, consecutive jobs take turns by the numbers in their ids.
 fn turn(context: &Context) -> usize {
     let id = context.allocation.job.as_deref().filter(|_| context.allocation.cpu_count.is_some());
     let numbers = id.unwrap_or_default().split(|c: char| !c.is_ascii_digit());
@@ -71,14 +83,16 @@ fn turn(context: &Context) -> usize {
 }
 
 /// The distinct wishes, and which each task has.
-fn groups(context: &Context, task_gpus: &[Vec<NodeIndex>]) -> (Vec<Wish>, Vec<usize>) {
+fn groups(
+    task_gpus: &[Vec<NodeIndex>],
+    wish_for: impl Fn(&[NodeIndex]) -> Wish,
+) -> (Vec<Wish>, Vec<usize>) {
     let mut wishes: Vec<Wish> = Vec::new();
     let mut known: BTreeMap<&[NodeIndex], usize> = BTreeMap::new();
     let mut group_of = Vec::with_capacity(task_gpus.len());
     for gpus in task_gpus {
         group_of.push(*known.entry(gpus).or_insert_with(|| {
-            let wish =
-                Wish { reserved: context.reserved_for(gpus), reach: context.reach_of_all(gpus) };
+            let wish = wish_for(gpus);
             wishes.iter().position(|other| *other == wish).unwrap_or_else(|| {
                 wishes.push(wish);
                 wishes.len() - 1
@@ -90,17 +104,17 @@ fn groups(context: &Context, task_gpus: &[Vec<NodeIndex>]) -> (Vec<Wish>, Vec<us
 
 struct Stretch {
     slots: Range<usize>,
-    /// From each group.
-    distances: Vec<Distance>,
+    /// Of one slot, to each group.
+    costs: Vec<Cost>,
 }
 
 fn stretches(slots: &[Slot], wishes: &[Wish]) -> Vec<Stretch> {
     let mut stretches: Vec<Stretch> = Vec::new();
     for (at, slot) in slots.iter().enumerate() {
-        let distances: Vec<Distance> = wishes.iter().map(|wish| wish.distance(slot)).collect();
+        let costs: Vec<Cost> = wishes.iter().map(|wish| wish.cost(slot)).collect();
         match stretches.last_mut() {
-            Some(last) if last.distances == distances => last.slots.end += 1,
-            _ => stretches.push(Stretch { slots: at..at + 1, distances }),
+            Some(last) if last.costs == costs => last.slots.end += 1,
+            _ => stretches.push(Stretch { slots: at..at + 1, costs }),
         }
     }
     stretches
@@ -108,15 +122,15 @@ fn stretches(slots: &[Slot], wishes: &[Wish]) -> Vec<Stretch> {
 
 /// Disjoint CPUs for tasks of these groups.
 fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize], turn: usize) -> Vec<CpuSet> {
-    let mut members = vec![Vec::new(); stretches[0].distances.len()];
+    let mut members = vec![Vec::new(); stretches[0].costs.len()];
     group_of.iter().enumerate().for_each(|(task, &group)| members[group].push(task));
     let demands: Vec<usize> = members.iter().map(|tasks| tasks.len() * slots.per_task).collect();
     let supplies: Vec<usize> = stretches.iter().map(|stretch| stretch.slots.len()).collect();
     // Among equally near stretches, those beside a group's best keep it in one piece.
-    let best = |group: usize| (0..stretches.len()).min_by_key(|&at| stretches[at].distances[group]);
+    let best = |group: usize| (0..stretches.len()).min_by_key(|&at| stretches[at].costs[group]);
     let homes: Vec<usize> = (0..members.len()).filter_map(best).collect();
     let shares = transport::solve(&demands, &supplies, |group, at| {
-        cost(stretches[at].distances[group]) + at.abs_diff(homes[group]).pow(2) as Cost
+        stretches[at].costs[group] + at.abs_diff(homes[group]).pow(2) as Cost
     });
 
     // For each stretch, the tasks that have slots in it and how many.

@@ -26,7 +26,7 @@ impl Pool {
         gpus: &[NodeIndex],
         findings: &mut Findings,
     ) -> Self {
-        let (job, request) = (&context.allocation.cpus, context.request);
+        let job = &context.allocation.cpus;
         let mut pool = Self { allowed: job.clone(), usable: CpuSet::new(), reasons: Vec::new() };
 
         let entitled = if shape.holds_cpus && !shape.holds_gpus { &[] } else { gpus };
@@ -40,14 +40,8 @@ impl Pool {
         {
             findings.say(Notice::note(format!("leaving out {cpus}, held by other users")));
         }
-        if request.enforced_binding().is_some() {
-            let reach = context.reach_of_all(gpus);
-            if reach.is_known() {
-                pool.leave_out(
-                    &(job - reach.sockets()),
-                    "off the GPUs' sockets, under enforce-binding",
-                );
-            }
+        if let Some(sockets) = context.enforced_sockets(gpus) {
+            pool.leave_out(&(job - &sockets), "off the GPUs' sockets, under enforce-binding");
         }
         pool.usable = pool.usable_threads(context, shape);
         if let Some(count) = context.allocation.cpu_count {

@@ -21,7 +21,7 @@ pub fn reserves(context: &Context, findings: &mut Findings) -> Vec<CpuSet> {
     };
     let lots: Vec<_> = gpus.iter().map(|&gpu| vec![gpu]).collect();
     let placed = slots::cut(&context.topology, job, size, gpus.len())
-        .map(|slots| near::place(context, &slots, &lots, gpus.len()));
+        .map(|slots| near::place(context, &slots, &lots, gpus.len(), |_| None));
     let total = context.allocation.cpu_count.unwrap_or(job.len());
     let Some(placed) = placed.filter(|sets| sets.iter().map(CpuSet::len).sum::<usize>() < total)
     else {

@@ -12,10 +12,13 @@ pub enum Size {
     CoresFor(usize),
 }
 
+#[derive(Clone)]
 pub struct Slot {
     /// Not empty.
     pub cpus: Vec<usize>,
     pub address: Address,
+    /// How much other steps use it. It is 0 as cut.
+    pub load: usize,
 }
 
 /// In the topology's order.
@@ -24,19 +27,39 @@ pub struct Slots {
     pub per_task: usize,
 }
 
+impl Slots {
+    /// The least loaded slots that are enough for `tasks`. All that are as loaded as the last are
+    /// kept, unless `is_exact` and some are less so.
+    pub fn least_loaded(&self, tasks: usize, is_exact: bool) -> Self {
+        let mut order: Vec<usize> = (0..self.all.len()).collect();
+        order.sort_by_key(|&at| self.all[at].load);
+        let needed = tasks * self.per_task;
+        let [least, most] = [0, needed - 1].map(|place| self.all[order[place]].load);
+        order.retain(|&at| self.all[at].load <= most);
+        if is_exact && least < most {
+            order.truncate(needed);
+        }
+        order.sort_unstable();
+        Self { all: order.iter().map(|&at| self.all[at].clone()).collect(), ..*self }
+    }
+}
+
 /// `None` if `cpus` are too few for `tasks` of this size.
 pub fn cut(topology: &Topology, cpus: &CpuSet, size: Size, tasks: usize) -> Option<Slots> {
     let cores = || {
         let cores = topology.cores.iter();
-        let slots =
-            cores.map(|core| Slot { cpus: core.among(cpus).collect(), address: core.address });
+        let slots = cores.map(|core| Slot {
+            cpus: core.among(cpus).collect(),
+            address: core.address,
+            load: 0,
+        });
         slots.filter(|slot| !slot.cpus.is_empty())
     };
     let (all, per_task): (Vec<Slot>, usize) = match size {
         Size::Cores(count) => (cores().collect(), count),
         Size::Threads(count) => {
-            let threads = |Slot { cpus, address }| {
-                cpus.into_iter().map(move |cpu| Slot { cpus: vec![cpu], address })
+            let threads = |Slot { cpus, address, load }| {
+                cpus.into_iter().map(move |cpu| Slot { cpus: vec![cpu], address, load })
             };
             (cores().flat_map(threads).collect(), count)
         }
@@ -66,7 +89,7 @@ pub fn domains(slots: &[Slot], level: usize) -> impl Iterator<Item = &[Slot]> {
 fn joined(cores: &[Slot], threads: usize) -> Vec<Slot> {
     let (mut slots, mut open) = (Vec::new(), None);
     for core in cores {
-        let slot = open.get_or_insert(Slot { cpus: Vec::new(), address: core.address });
+        let slot = open.get_or_insert(Slot { cpus: Vec::new(), ..*core });
         slot.cpus.extend(&core.cpus);
         slots.extend(open.take_if(|slot| slot.cpus.len() >= threads));
     }

@@ -142,7 +142,8 @@ impl Candidate {
     }
 }
 
-/// One CPU to stand for each free core or thread, and how many of those the step needs.
+/// One CPU to stand for each free core or thread, and how many of those the step needs. Those
+/// that other steps are pinned to count only if the idle ones are too few.
 fn cpu_need(context: &Context, shape: &Shape) -> (CpuSet, usize) {
     let mut free = context.allocation.cpus.clone();
     if shape.holds_cpus {
@@ -159,5 +160,6 @@ fn cpu_need(context: &Context, shape: &Shape) -> (CpuSet, usize) {
         None if shape.asks_cpus => shape.tasks,
         None => units.len(),
     };
-    (units, total)
+    let idle: CpuSet = units.iter().filter(|&cpu| context.load(cpu) == 0).collect();
+    (if idle.len() >= total { idle } else { units }, total)
 }
