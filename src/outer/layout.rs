@@ -7,8 +7,10 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Launcher, Outer};
+use super::{Launcher, Outer, number, value_in};
+use crate::allocation::Allocation;
 use crate::allocation::processes::Process;
+use crate::message::{Refusal, counted};
 
 /// How long the launcher may take to start the node's other ranks.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -27,6 +29,52 @@ pub enum NodeRank {
 type Ranks = (usize, usize);
 
 impl Outer {
+    /// `GROUP_RANK` and `GROUP_WORLD_SIZE`, for one of `size` ranks of which this node has `here`.
+    ///
+    /// One node cannot see that the others differ from it. But where all know the number of nodes,
+    /// or compare their guesses at it (`is_compared`), some rank refuses an uneven layout.
+    pub fn node_among_nodes(
+        &self,
+        job: &Allocation,
+        stated_nodes: Option<usize>,
+        (here, size): (usize, usize),
+        is_compared: bool,
+    ) -> Result<(usize, usize), Refusal> {
+        let stated_nodes = self.nodes.or(stated_nodes);
+        let exported = || Ok(number(&["GROUP_RANK"])?.zip(number(&["GROUP_WORLD_SIZE"])?));
+        if let Some(known) = self.node_rank.zip(stated_nodes) {
+            return Ok(known);
+        } else if here == size {
+            return Ok((0, 1));
+        } else if let Some(given) = exported()?.filter(|_| job.parent_step.is_none()) {
+            return Ok(given);
+        }
+        let name = self.launcher.name;
+        let unknown = |why: String| {
+            Refusal::new(format!("--mpi=torch cannot number the nodes: {why}"))
+                .remedy("or export GROUP_RANK and GROUP_WORLD_SIZE to each rank")
+        };
+        let of_job = Some(job.nodes).filter(|nodes| nodes * here == size);
+        let Some(nodes) = stated_nodes.or(of_job).or(is_compared.then_some(size / here)) else {
+            let why = format!("{name} does not say how many there are");
+            return Err(unknown(why).detail("give their number with -N"));
+        };
+        if nodes * here != size {
+            let why =
+                format!("this one has {here} of {}, and others differ", counted(size, "rank"));
+            return Err(unknown(why).detail("give every node the same number of ranks"));
+        }
+        match self.node_rank.map_or_else(|| self.infer_node_rank(nodes, here), NodeRank::Known) {
+            NodeRank::Known(node) => Ok((node, nodes)),
+            NodeRank::Likely(_) => {
+                let why = format!("rank {} cannot see its node's other ranks in /proc", self.rank);
+                Err(unknown(why).detail(format!("run steprun in the PID namespace of {name}")))
+            }
+            NodeRank::Unknown => Err(unknown(format!("{name} did not deal the ranks evenly"))
+                .detail("deal them to the nodes in blocks, or in turn")),
+        }
+    }
+
     /// Among `nodes` that have `here` ranks each.
     pub fn infer_node_rank(&self, nodes: usize, here: usize) -> NodeRank {
         let own = (self.rank, self.local_rank.unwrap_or(0));
@@ -49,9 +97,7 @@ impl Launcher {
     /// Until it has exec'd, a child has its daemon's variables, which may be an outer launch's.
     fn ranks_of(&self, process: &Process) -> Option<Ranks> {
         let environment = process.environment().filter(|_| !self.runs_as(process))?;
-        let value = |name: &&str| {
-            environment.split('\0').find_map(|it| it.strip_prefix(name)?.strip_prefix('='))
-        };
+        let value = |name: &&str| value_in(&environment, name);
         let number = |names: &[&str]| names.iter().find_map(value)?.parse().ok();
         number(self.rank).zip(number(self.local_rank))
     }

@@ -104,6 +104,11 @@ pub fn variable(name: &str) -> Option<String> {
     Some(value.to_string_lossy().into_owned())
 }
 
+/// A variable's value in another process's `environment`.
+fn value_in<'a>(environment: &'a str, name: &str) -> Option<&'a str> {
+    environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+}
+
 /// The first of these variables that is set.
 pub fn number(names: &[&str]) -> Result<Option<usize>, Refusal> {
     let Some((name, text)) = names.iter().find_map(|name| Some((name, variable(name)?))) else {

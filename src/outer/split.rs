@@ -1,15 +1,16 @@
 //! Whether the launcher has already divided the node. Ranks that saw different parts of it would
 //! make plans that do not fit together.
 
-use super::{Launcher, Outer, SRUN, number};
+use super::{Launcher, Outer, SRUN, number, value_in, variable};
 use crate::allocation::{Allocation, Truth};
-use crate::message::{Notice, Refusal};
+use crate::message::Refusal;
 use crate::node::Node;
 use crate::node::visibility::SELECTORS;
 
-/// A refusal if this rank has only some of the job's GPUs on this node, and a warning if it may.
-type Verdict = Result<Option<Notice>, Refusal>;
-pub(super) type GpuCheck = fn(&Launcher, &Allocation) -> Verdict;
+/// An error if this rank has only some of the job's GPUs on this node. If it may have, the
+/// refusal for a plan that divides them.
+type Verdict = Result<Option<Refusal>, Refusal>;
+pub(super) type GpuCheck = fn(&Outer, &Allocation) -> Verdict;
 
 impl Outer {
     pub fn ensure_node_is_whole(&self, allocation: &Allocation) -> Verdict {
@@ -17,7 +18,7 @@ impl Outer {
             return Ok(None);
         }
         let launcher = self.launcher;
-        let doubt = (launcher.check_gpus)(launcher, allocation)?;
+        let doubt = (launcher.check_gpus)(self, allocation)?;
         let has_only_a_count = launcher.name == SRUN && allocation.cpu_count.is_some();
         if has_only_a_count && (launcher.truth)() == Truth::Cpuset {
             let cause = "srun has already split the CPUs, and no cpuset tells which are the job's";
@@ -43,7 +44,7 @@ impl Outer {
     }
 }
 
-pub(super) fn by_srun(srun: &Launcher, allocation: &Allocation) -> Verdict {
+pub(super) fn by_srun(srun: &Outer, allocation: &Allocation) -> Verdict {
     match (allocation.gpus.len(), number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0)) {
         (ours, all) if ours >= all => Ok(None),
         (ours, all) => Err(split(srun, &format!(": this rank has {ours} of the node's {all}"))),
@@ -51,26 +52,40 @@ pub(super) fn by_srun(srun: &Launcher, allocation: &Allocation) -> Verdict {
 }
 
 /// The options show in its daemon's title, with a negative number if they were not given.
-pub(super) fn by_mpich(mpich: &Launcher, _: &Allocation) -> Verdict {
-    let title = mpich.daemon().and_then(|daemon| daemon.title()).unwrap_or_default();
+pub(super) fn by_mpich(mpich: &Outer, allocation: &Allocation) -> Verdict {
+    let title = mpich.launcher.daemon().and_then(|daemon| daemon.title()).unwrap_or_default();
     let value = |option: &str| title.split('\0').skip_while(|word| *word != option).nth(1);
     let is_given = |&option: &&str| value(option).is_some_and(|it| it.parse::<u32>().is_ok());
     match ["--gpus-per-proc", "--gpu-subdevs-per-proc"].into_iter().find(is_given) {
         Some(option) => Err(split(mpich, &format!(", by {option}"))),
-        None => Ok(None),
+        None => by_variable(mpich, allocation),
     }
 }
 
-/// For a launcher whose split looks just like a job's or a user's own list.
-pub(super) fn unless_narrowed(launcher: &Launcher, allocation: &Allocation) -> Verdict {
-    let Some(variable) = narrowing_variable(allocation) else { return Ok(None) };
+/// Flux itself sets the variable, to the job's GPUs or to each rank's own. The node may have too
+/// few for the second.
+pub(super) fn by_flux(flux: &Outer, allocation: &Allocation) -> Verdict {
+    let may_be_own = allocation.gpus.len() * flux.copies_here() <= allocation.openable_gpus.len();
+    if may_be_own { by_variable(flux, allocation) } else { Ok(None) }
+}
+
+/// A list in a visibility variable is every rank's if the launcher's daemon has it too.
+pub(super) fn by_variable(outer: &Outer, allocation: &Allocation) -> Verdict {
+    let Some(name) = narrowing_variable(allocation) else { return Ok(None) };
+    let of_daemon = outer.launcher.daemon().and_then(|daemon| daemon.environment());
+    if of_daemon.is_some_and(|all| value_in(&all, name) == variable(name).as_deref()) {
+        return Ok(None);
+    }
     let (ours, open) = (allocation.gpus.len(), allocation.openable_gpus.len());
-    Ok(Some(Notice::warning(format!(
-        "{} may have already split the GPUs, as {variable} leaves this rank {ours} of the node's {open}; \
-         if so, {}, and if not, list them in --allocation",
-        launcher.name,
-        launcher.keep_gpus_whole.unwrap_or_default()
-    ))))
+    let Launcher { name: launcher, keep_gpus_whole, .. } = outer.launcher;
+    let undo = keep_gpus_whole.map(|undo| format!("{undo}, and ")).unwrap_or_default();
+    let cause = format!("{launcher} or a script may have already split the GPUs");
+    Ok(Some(
+        Refusal::new(cause)
+            .detail(format!("{name} leaves this rank {ours} of the node's {open}"))
+            .detail(format!("if each rank has its own, {undo}let steprun alone set {name}"))
+            .remedy("if all ranks have the same, list them in --allocation"),
+    ))
 }
 
 fn narrowing_variable(allocation: &Allocation) -> Option<&'static str> {
@@ -78,7 +93,7 @@ fn narrowing_variable(allocation: &Allocation) -> Option<&'static str> {
     SELECTORS.into_iter().find(|name| has_some && allocation.sources.gpus.ends_with(name))
 }
 
-fn split(launcher: &Launcher, how: &str) -> Refusal {
+fn split(Outer { launcher, .. }: &Outer, how: &str) -> Refusal {
     Refusal::new(format!("{} has already split the GPUs{how}", launcher.name))
         .remedy(launcher.keep_gpus_whole.unwrap_or_default())
 }

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 
 use super::Options;
 use crate::config::{Config, Visible};
-use crate::environment;
+use crate::environment::{self, World};
 use crate::launch::export::Environment;
 use crate::launch::files::OpenMode;
 use crate::launch::targets::Targets;
@@ -86,6 +86,22 @@ impl Peers {
         };
         let hides_pmi = meeting.is_some() || mpi == Mpi::Pmi2 || (outer.is_some() && tasks > 1);
         Ok(Self { outer, master, meeting: meeting.into(), hides_pmi })
+    }
+
+    /// Each copy of a PyTorch step takes the other nodes to be like its own. Those that meet check.
+    pub fn ensure_one_world(&self, world: &World) -> Result<()> {
+        let mut meeting = self.meeting.borrow_mut();
+        let Some(meeting) = meeting.as_mut().filter(|_| self.master.is_some()) else {
+            return Ok(());
+        };
+        let ours = format!("{}/{}", world.tasks, world.nodes);
+        let is_first = self.outer.is_some_and(|outer| outer.rank == 0);
+        ensure!(
+            meeting.agree(is_first.then_some(&ours))?.is_some_and(|first| first == ours),
+            Refusal::new("this node and the first have different numbers of tasks")
+                .remedy("give every node the same number, or start the step with srun")
+        );
+        Ok(())
     }
 
     /// Copies that never meet cannot know when the others have emptied a file that they share.

@@ -15,7 +15,7 @@ use crate::launch::export::Environment;
 use crate::launch::program::Program;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::Node;
-use crate::outer::{self, NodeRank, Outer, SRUN};
+use crate::outer::{self, Outer, SRUN};
 use crate::plan::{Enforceable, Held, Inputs, Plan};
 use crate::report;
 use crate::request::{Request, asked};
@@ -58,10 +58,14 @@ pub fn run(
     };
     ensure_can_launch(options, allocation)?;
     let plan = idle_plan(inputs).map_err(|refusal| outer.with_advice(refusal, node, allocation))?;
+    if let Some(refusal) = may_be_split
+        && plan.tasks.iter().any(|task| task.gpus != plan.gpus)
+    {
+        bail!(refusal);
+    }
     let lost_nodes = memory_nodes::check(&request, &plan)?;
     if speaks {
-        let is_divided = plan.tasks.iter().any(|task| task.gpus != plan.gpus);
-        options.voice().say_all(lost_nodes.iter().chain(&may_be_split.filter(|_| is_divided)));
+        options.voice().say_all(&lost_nodes);
         let astray = mpi::devices_astray(options, config, &plan);
         options
             .voice()
@@ -103,16 +107,16 @@ fn become_task(
         .remedy("give the number of nodes with -N")
     );
     let tasks = size.unwrap_or(here);
-    let nodes = outer.nodes.or(tasks.is_multiple_of(here).then_some(tasks / here));
-    let even_nodes = nodes.filter(|nodes| is_torch && nodes * here == tasks);
-    let node_rank = outer.node_rank.or_else(|| node_rank(options, &outer, even_nodes?, here));
-    let world = World {
-        nodes: nodes.unwrap_or(1),
-        node_rank: node_rank.unwrap_or(0),
-        first_rank: outer.rank - rank,
-        tasks,
+    // Met first, so that a refusal from here on reaches the other ranks.
+    let peers = Peers::gather(options.parallel.mpi, Some(outer), tasks, 1, None)?;
+    let (node_rank, nodes) = if is_torch {
+        let stated = inputs.request.nodes();
+        outer.node_among_nodes(inputs.allocation, stated, (here, tasks), peers.meets_others())?
+    } else {
+        (outer.node_rank.unwrap_or(0), outer.nodes.unwrap_or(1))
     };
-    let peers = Peers::gather(options.parallel.mpi, Some(outer), world.tasks, 1, None)?;
+    let world = World { nodes, node_rank, first_rank: outer.rank - rank, tasks };
+    peers.ensure_one_world(&world)?;
     let step_id = outer::number(&["SLURM_STEP_ID"])?.filter(|_| outer.launcher.name == SRUN);
     let step_id = &step_id.unwrap_or(0).to_string();
     // Slurm's variables stay the launcher's, whose MPI library reads them.
@@ -120,14 +124,8 @@ fn become_task(
     let step = environment::Step { node: inputs.node, allocation, plan, world: &world, step_id };
     let variables = [step.variables(rank), peers.variables(&step, rank, &inherited)];
     let mut changes = Environment::from_pairs(variables.concat())?;
-    for (name, is_unknown) in [
-        ("STEPRUN_NTASKS", size.is_none()),
-        ("GROUP_RANK", is_torch && node_rank.is_none()),
-        ("GROUP_WORLD_SIZE", is_torch && nodes.is_none()),
-    ] {
-        if is_unknown {
-            changes.set(name.as_ref(), None)?;
-        }
+    if size.is_none() {
+        changes.set("STEPRUN_NTASKS".as_ref(), None)?;
     }
 
     child::place(&plan.tasks[rank]).map_err(|(stage, errno)| {
@@ -138,21 +136,6 @@ fn become_task(
     let arguments = program.arguments.iter().map(CString::as_c_str).collect();
     let errno = process::exec(&program.path, &arguments, &inherited.with(&changes).collect());
     Err(program.rejected(errno).into())
-}
-
-fn node_rank(options: &Options, outer: &Outer, nodes: usize, here: usize) -> Option<usize> {
-    match outer.infer_node_rank(nodes, here) {
-        NodeRank::Known(node) => Some(node),
-        NodeRank::Likely(node) => {
-            options.voice().say(&Notice::warning(format!(
-                "rank {} cannot see all its node's ranks in /proc, so its GROUP_RANK={node} is \
-                 right only if {} deals every node {here}, in the largest blocks that fit",
-                outer.rank, outer.launcher.name
-            )));
-            Some(node)
-        }
-        NodeRank::Unknown => None,
-    }
 }
 
 fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {

@@ -146,20 +146,23 @@ fn an_export_that_cuts_the_rank_off_from_its_launcher_is_refused() {
 }
 
 #[test]
-fn nodes_are_not_numbered_by_a_guess_that_is_plainly_wrong() {
+fn a_nodes_number_is_right_or_refused() {
     let site = Site::new();
-    let group = |launcher: String| {
+    let group = |launcher: String, more: &str| {
         let script = site.script("--per-rank -O --mpi=torch", "echo $GROUP_RANK/$GROUP_WORLD_SIZE");
-        under(&format!("{launcher} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
+        under(&format!("{launcher} {more} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
     };
-    group(open_mpi(5, 8, 1, 4)).prints(&["1/2"]);
-    group(open_mpi(1, 8, 0, 4)).prints(&["1/2"]);
-    group(open_mpi(3, 8, 0, 4)).prints(&["/2"]);
-    group(open_mpi(2, 8, 0, 2))
-        .prints(&["1/4"])
-        .says(&["only if Open MPI deals every node 2, in the largest blocks"]);
-    group(open_mpi(4, 7, 0, 3)).prints(&["/"]);
-    group(srun(6, 0, [6, 2])).prints(&["1/2"]);
+    let nodes = |count: usize| format!("OMPI_MCA_orte_num_nodes={count}");
+    // The last of three nodes with 4, 2 and 2 ranks looks like the last of four with 2.
+    group(open_mpi(6, 8, 0, 2), &nodes(3)).is_refused(&["has 2 of 8 ranks", "export GROUP_RANK"]);
+    group(open_mpi(6, 8, 0, 2), "").is_refused(&["how many there are", "-N"]);
+    group(open_mpi(6, 8, 0, 2), "GROUP_RANK=2 GROUP_WORLD_SIZE=3").prints(&["2/3"]);
+    group(open_mpi(6, 8, 0, 2), &nodes(4)).prints(&["3/4"]);
+    group(open_mpi(5, 8, 1, 4), &nodes(2)).prints(&["1/2"]);
+    group(open_mpi(1, 2, 1, 2), "").prints(&["0/1"]);
+    group(open_mpi(3, 8, 0, 4), &nodes(2)).is_refused(&["did not deal the ranks evenly"]);
+    group(open_mpi(2, 8, 0, 2), &nodes(4)).is_refused(&["cannot see its node's other ranks"]);
+    group(srun(6, 0, [6, 2]), "").prints(&["1/2"]);
 }
 
 #[test]
@@ -168,7 +171,7 @@ fn a_sibling_tells_a_cyclic_layout_from_blocks() {
         let site = Site::new();
         for (sibling, node) in [(3, "1"), (6, "2")] {
             let ranks = format!(
-                "{} sleep 1000 & {} steprun --per-rank -O --mpi=torch printenv GROUP_RANK; kill $!",
+                "{} sleep 1000 & {} steprun --per-rank -N4 -O --mpi=torch printenv GROUP_RANK; kill $!",
                 open_mpi(sibling, 8, 1, 2),
                 open_mpi(2, 8, 0, 2)
             );
@@ -180,27 +183,40 @@ fn a_sibling_tells_a_cyclic_layout_from_blocks() {
 }
 
 #[test]
-fn dividing_what_flux_or_pals_may_have_split_is_warned_of() {
+fn gpus_that_may_be_this_ranks_own_are_not_divided_again() {
     let site = Site::new().with_gpus(4);
     site.write("job.json", r#"{"gpus": [2, 3]}"#);
     let flux =
         "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
     let pals = "PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2";
-    for (launcher, flag) in [(flux, "gpu-affinity"), (pals, "--gpu-bind")] {
-        let rank = |list: &str, flags: &str| {
-            let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
-            under(&format!("{launcher} CUDA_VISIBLE_DEVICES={list}"), step).run()
-        };
-        let each = "--gpus-per-task=1";
-        rank("2,3", each).prints(&["2"]).says(&["2 of the node's 4", "--allocation", flag]);
-        for (outcome, gpus) in [
-            (rank("2,3", &format!("{each} --allocation job.json")), "2"),
-            (rank("2,3", ""), "2,3"),
-            (rank("0,1,2,3", each), "0"),
-        ] {
-            assert_eq!(outcome.prints(&[gpus]).stderr, "");
-        }
+    let rank = |launcher: &str, list: &str, flags: &str| {
+        let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
+        under(&format!("{launcher} CUDA_VISIBLE_DEVICES={list}"), step).run()
+    };
+    let each = "--gpus-per-task=1";
+    for (launcher, undo) in
+        [(flux, "gpu-affinity"), (pals, "--gpu-bind"), (&open_mpi(0, 2, 0, 2), "steprun alone")]
+    {
+        rank(launcher, "2,3", each).is_refused(&["2 of the node's 4", "--allocation", undo]);
+        rank(launcher, "2,3", &format!("{each} --allocation job.json")).prints(&["2"]);
+        rank(launcher, "2,3", "").prints(&["2,3"]);
+        rank(launcher, "0,1,2,3", each).prints(&["0"]);
     }
+    // The node has not three for each of two ranks.
+    rank(flux, "1,2,3", each).prints(&["1"]);
+}
+
+#[test]
+fn a_list_that_the_launcher_was_started_with_is_divided_and_one_from_a_script_is_not() {
+    let site = Site::new().with_gpus(4);
+    let rank = |before: &str| {
+        let script =
+            format!("{before} steprun --per-rank -O --gpus-per-task=1 printenv STEPRUN_GPUS");
+        let variables = format!("{} CUDA_VISIBLE_DEVICES=1,2,3", open_mpi(1, 2, 1, 2));
+        under(&variables, beneath(&site, &["mpirun"], &script)).run()
+    };
+    rank("").prints(&["2"]);
+    rank("CUDA_VISIBLE_DEVICES=2,3").is_refused(&["may have already split the GPUs"]);
 }
 
 #[test]

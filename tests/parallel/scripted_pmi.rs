@@ -51,6 +51,17 @@ fn copies_agree_on_a_master_through_the_launchers_socket_and_hide_it() {
 }
 
 #[test]
+fn ranks_that_meet_find_that_their_nodes_differ() {
+    isolated(|| {
+        // Nodes of 2, 1 and 1 ranks, each of which fits an even layout.
+        let script = "unset STEPRUN_STEP_ID
+            export MPI_LOCALRANKID=$((PMI_RANK == 1)) MPI_LOCALNRANKS=$((PMI_RANK < 2 ? 2 : 1))
+            steprun --per-rank --mpi=torch -O printenv GROUP_RANK";
+        step(&Site::new(), "-n4", script).is_refused(&["different numbers of tasks"]);
+    });
+}
+
+#[test]
 fn a_late_refusal_on_one_node_starts_nothing_on_any() {
     isolated(|| {
         let site = Site::new();
