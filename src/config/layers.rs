@@ -93,7 +93,9 @@ impl Config {
 
     pub fn apply_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {
         for (key, name) in KEYS.iter().filter_map(|key| Some((key, key.variable?))) {
-            if let Some(value) = variable(name).filter(|value| !value.is_empty()) {
+            // A manager's variables are applied first, and its user's do not replace them.
+            let is_set = self.origin(key.name) == Some(&Origin::Variable(name));
+            if let Some(value) = variable(name).filter(|value| !value.is_empty() && !is_set) {
                 self.set_word(key, &value.to_string_lossy(), Origin::Variable(name))?;
             }
         }

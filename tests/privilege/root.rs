@@ -61,14 +61,14 @@ fn the_task_has_the_users_identity_and_no_capability() {
 #[ignore = "needs root"]
 fn root_and_its_group_are_refused_as_the_user() {
     let site = site();
-    for user in [
-        json!({"uid": 0}),
-        json!({"uid": -1}),
-        json!({"uid": u32::MAX}),
-        json!({"gid": 0}),
-        json!({"groups": [0]}),
+    for (user, cause) in [
+        (json!({"uid": 0}), "user.uid: 0 is root"),
+        (json!({"uid": -1}), "user.uid: -1 is not an id"),
+        (json!({"uid": u32::MAX}), "user.uid: 4294967295 is not an id"),
+        (json!({"gid": 0}), "user.gid: 0 is root"),
+        (json!({"groups": [0]}), "user.groups: 0 is root"),
     ] {
-        call(&site, "echo ran", user).run().is_refused(&["error"]);
+        call(&site, "echo ran", user).run().is_refused(&[cause]);
     }
 }
 
@@ -156,7 +156,7 @@ fn the_user_cannot_loosen_the_confinement_or_the_managers_flags() {
     as_user(&site, "--confine-devices=none true").is_refused(&["--confine-devices", "manager's"]);
     as_user(&site, "--status-fd=1 true").is_refused(&["manager's"]);
     as_user(&site, "--per-rank true").is_refused(&["--per-rank"]);
-    as_user(&site, "--gres=gpu:2 true").is_refused(&["gpu"]);
+    as_user(&site, "--gres=gpu:2 true").is_refused(&["2 GPUs", "the job has 1"]);
     as_user(&site, "-i gpu1 true").is_refused(&["not permitted"]);
     call(&site, "-t 5", json!({"args": ["-t", "0", "true"]}))
         .run()
@@ -165,6 +165,78 @@ fn the_user_cannot_loosen_the_confinement_or_the_managers_flags() {
     call(&site, "-l -- echo ran", json!({"args": ["-O", "-n2"]}))
         .run()
         .prints(&["0: ran", "1: ran"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_user_cannot_take_a_held_gpu_or_outlive_the_managers_time_limit() {
+    let site = site();
+    let args = |args: &str| json!({"args": args.split(' ').collect::<Vec<_>>()});
+    call(&site, "--gres=gpu:1", args("--overlap echo ran"))
+        .run()
+        .is_refused(&["--overlap could loosen the manager's --gres"]);
+    call(&site, "--time=0:01", args("--grace=4000000000 echo ran"))
+        .run()
+        .is_refused(&["--grace could loosen the manager's --time"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_flag_gets_the_user_more_than_the_managers_line_gives() {
+    let site = site();
+    let run = |managers: &str, users: &str| {
+        let flags = format!("--topology {} {managers}", project("examples/lab.json").display());
+        let args: Vec<&str> = users.split(' ').collect();
+        site.write(
+            "job.json",
+            json!({"user": {"uid": NOBODY, "gid": NOBODY, "args": args}}).to_string(),
+        );
+        site.steprun(&format!("--allocation job.json {flags}")).run()
+    };
+    for (managers, users, loosened) in [
+        ("--gres=gpu:1", "-G4", "--gres"),
+        ("--gres=none", "--tres-per-task=gres/gpu=1", "--gres"),
+        ("--gpus-per-task=1", "-n4", "--gpus-per-task"),
+        ("-c2", "-n4", "--cpus-per-task"),
+        ("-c2", "--gres=gpu:4", "--cpus-per-task"),
+        ("-c2", "--mpi=Torch", "--cpus-per-task"),
+        ("-n1 -c2", "--cpu-bind=sockets", "--cpus-per-task"),
+        ("-n1 -c2", "--hint=nomultithread", "--cpus-per-task"),
+        ("-n1", "--ntasks-per-node=4", "--ntasks"),
+        ("--cpus-per-gpu=1", "-G4", "--cpus-per-gpu"),
+        ("--mem=1G", "--mem-per-cpu=9G", "--mem"),
+        ("--mem-per-cpu=1G", "-c8", "--mem-per-cpu"),
+        ("--mem=1G", "--overl", "--mem"),
+        ("--exact", "--overlap", "--exact"),
+        ("-n2 --gpus-per-task=1", "--gpu-bind=none", "--gpus-per-task"),
+        ("--gpu-bind=closest", "--tres-bind=gres/gpu:none", "--gpu-bind"),
+        ("--gpu-bind=map_gpu:7", "--bad-binding=warn", "--gpu-bind"),
+        ("--confine-devices=task", "--gpu-visible=step", "--confine-devices"),
+        ("-K", "--grace=31", "--kill-on-bad-exit"),
+        ("--mpi=torch", "-K0", "--mpi=torch"),
+        ("-v", "-Q", "--verbose"),
+    ] {
+        run(managers, users).is_refused(&[&format!("could loosen the manager's {loosened}\n")]);
+    }
+    for (managers, users) in [
+        ("--gres=gpu:2 --mem=1G -t5", "-n2 -c2 --gpu-bind=closest --grace=5 -K -l --mpi=pmi2"),
+        ("-n2 -c2", "--gpus-per-task=1 --mem=1G"),
+        ("-t5", "--overlap --gres=gpu:1"),
+        ("--gres=gpu:1", "--grace=600"),
+    ] {
+        run(managers, users).succeeds();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_managers_inheritance_variable_outranks_the_users_variable_and_flag() {
+    let site = site();
+    let run = |user| call(&site, "", user).env("STEPRUN_GRES_INHERIT", "none").run();
+    let show = ["printenv", "CUDA_VISIBLE_DEVICES"];
+    run(json!({"env": {"STEPRUN_GRES_INHERIT": "all"}, "args": show})).prints(&[""]);
+    run(json!({"args": ["--gres-inherit=all", "true"]}))
+        .is_refused(&["--gres-inherit is the manager's to set"]);
 }
 
 #[test]
