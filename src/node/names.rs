@@ -91,9 +91,18 @@ pub fn type_of_model(model: &str) -> Option<String> {
     const EDITIONS: [&str; 5] = ["ti", "super", "ada", "xt", "xtx"];
     // The PCI database puts the chip first: `GV100GL [Tesla V100 SXM2 16GB]`.
     let product = model.rsplit('[').next()?.to_ascii_lowercase();
-    let mut words = product
-        .split(|c: char| !c.is_ascii_alphanumeric())
-        .filter(|word| !word.is_empty() && !BRANDS.contains(word));
+    let words = product.split(|c: char| !c.is_ascii_alphanumeric());
+    let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
+    // ROCm SMI can cut a name's start: `deon Instinct MI50`.
+    let is_brand = |(place, word): &(usize, &str)| {
+        BRANDS.iter().any(|brand| brand == word || *place == 0 && brand.ends_with(word))
+    };
+    // What comes before the number's own brand is another product's: `Pro VII/Instinct MI50`.
+    let numbered = words.iter().position(|word| word.contains(|c: char| c.is_ascii_digit()));
+    let words = words.into_iter().enumerate();
+    let brand = words.clone().take(numbered.unwrap_or(0)).rfind(is_brand);
+    let words = words.skip(brand.map_or(0, |(place, _)| place)).filter(|word| !is_brand(word));
+    let mut words = words.map(|(_, word)| word);
     let mut kind = String::new();
     for word in words.by_ref() {
         kind += word;
@@ -121,6 +130,9 @@ mod tests {
             ("Quadro GP100", "gp100"),
             ("NVIDIA RTX 6000 Ada Generation", "rtx6000ada"),
             ("AMD INSTINCT MI200 (MCM) OAM LC MBA HPE C2", "mi200"),
+            ("stinct MI100", "mi100"),
+            ("deon RX 7900 XTX", "rx7900xtx"),
+            ("Vega 20 [Radeon Pro VII/Radeon Instinct MI50 32GB]", "mi50"),
             ("Intel(R) Data Center GPU Max 1550", "max1550"),
         ] {
             assert_eq!(type_of_model(model).as_deref(), Some(kind), "{model}");

@@ -71,6 +71,21 @@ mod shared {
 
     #[test]
     #[ignore = "needs ../shared"]
+    fn exports_whose_uuids_are_zeros_give_their_cards_and_partitions() {
+        for (name, kind, each) in
+            [("ipa20", "h100", 1), ("tuo.SPX", "mi300a", 1), ("tuo.CPX", "mi300a", 6)]
+        {
+            let node = node_at(&shared(&format!("topologies/flux/{name}.xml"))).json();
+            let gpus = node["gpus"].as_array().unwrap();
+            let cards = gpus.chunk_by(|a, b| a["pci"] == b["pci"]);
+            assert_eq!(cards.map(<[_]>::len).collect::<Vec<_>>(), [each; 4], "{name}");
+            assert!(gpus.iter().all(|gpu| gpu["type"] == kind && gpu["uuid"].is_null()), "{node}");
+            assert_eq!(node_of(node.to_string()).json(), node, "{name} does not read back");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs ../shared"]
     fn the_frontier_example_has_the_layout_of_its_recorded_twin() {
         let tioga = node_at(&shared("topologies/hwloc-xml/eas-tioga.xml")).json();
         let example = node_at(&crate::support::project("examples/frontier.json")).json();

@@ -27,11 +27,34 @@ pub struct Gpus {
     values: usize,
 }
 
+#[derive(Default)]
 struct Card {
+    /// The OpenCL platform whose devices are in `places`. Another may list the card again.
+    platform: Option<String>,
     gpu: Gpu,
     /// As the file spells it.
     bus_id: String,
     tiles: usize,
+    /// AMD: the UUID of each ROCm SMI device, and the place of each OpenCL device in ROCm's order.
+    /// A card has one of each for each partition.
+    uuids: Vec<Option<String>>,
+    places: Vec<Option<usize>>,
+}
+
+impl Card {
+    fn gpus(self) -> Vec<Gpu> {
+        if self.tiles > 1 {
+            return (0..self.tiles).map(|tile| self.gpu.part(Part::Tile(tile))).collect();
+        }
+        let count = self.uuids.len().max(self.places.len()).max(1);
+        let partition = |number: usize| Gpu {
+            part: (count > 1).then_some(Part::Partition(number)),
+            uuid: self.uuids.get(number).cloned().unwrap_or(self.gpu.uuid.clone()),
+            order: self.places.get(number).copied().flatten(),
+            ..self.gpu.clone()
+        };
+        (0..count).map(partition).collect()
+    }
 }
 
 impl Gpus {
@@ -61,7 +84,7 @@ impl Gpus {
         let above = open.iter().rev().find(|object| object.get("cpuset").is_some());
         let cpus = above.map(cpus_of).transpose()?.unwrap_or_default();
         let gpu = Gpu { vendor, pci: Some(pci), cpus, ..Gpu::default() };
-        self.cards.push(Card { gpu, bus_id, tiles: 0 });
+        self.cards.push(Card { gpu, bus_id, ..Card::default() });
         Ok(())
     }
 
@@ -75,9 +98,18 @@ impl Gpus {
         let name = device.get("name").unwrap_or_default();
         // `ze0.1` is a tile. `opencl0d3` is the fourth in ROCm's order.
         card.tiles += usize::from(name.starts_with("ze") && name.contains('.'));
-        if card.gpu.vendor == Vendor::Amd && name.starts_with("opencl") {
-            card.gpu.order = name.rsplit('d').next().and_then(|place| place.parse().ok());
+        if card.gpu.vendor == Vendor::Amd {
+            if name.starts_with("rsmi") {
+                card.uuids.push(None);
+            } else if let Some((platform, place)) =
+                name.strip_prefix("opencl").and_then(|it| it.split_once('d'))
+                && card.platform.get_or_insert_with(|| platform.into()) == platform
+            {
+                card.places.push(place.parse().ok());
+            }
         }
+        let parts = card.tiles.max(card.uuids.len()).max(card.places.len());
+        ensure!(parts <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
         if let Some(id) = device.get("gp_index").and_then(|id| id.parse().ok()) {
             self.card_of.insert(id, self.cards.len() - 1);
         }
@@ -86,17 +118,22 @@ impl Gpus {
     }
 
     fn info(&mut self, info: &Element, open: &[Element]) {
-        let Some((Card { gpu, .. }, value)) = self.enclosing_card(open).zip(info.get("value"))
+        let Some((Card { gpu, uuids, .. }, value)) =
+            self.enclosing_card(open).zip(info.get("value"))
         else {
             return;
         };
+        // A driver that has no id for a GPU gives zeros.
+        let is_id = !value.trim_start_matches("GPU").trim_matches(['0', '-']).is_empty();
         match info.get("name").unwrap_or_default() {
             // A runtime's name for the model comes later than the PCI database's, and is better.
             "PCIDevice" | "GPUModel" | "LevelZeroModel" if !value.is_empty() => {
                 *gpu = std::mem::take(gpu).with_model(Some(value));
             }
-            "NVIDIAUUID" => gpu.uuid = Some(value.into()),
-            "AMDUUID" if value != "0" => gpu.uuid = Some(format!("GPU-{value:0>16}")),
+            "NVIDIAUUID" if is_id => gpu.uuid = Some(value.into()),
+            "AMDUUID" if is_id => {
+                *uuids.last_mut().unwrap_or(&mut gpu.uuid) = Some(format!("GPU-{value:0>16}"));
+            }
             _ => {}
         }
     }
@@ -115,8 +152,9 @@ impl Gpus {
             } else if part.name == "u64values" {
                 let size = self.rows.len();
                 ensure!(self.values < size * size, "a matrix has more values than its size");
-                let ends = self.rows[self.values / size].zip(self.rows[self.values % size]);
-                self.links.extend(ends.filter(|(from, to)| from != to && word != "0"));
+                let (from, to) = (self.values / size, self.values % size);
+                let ends = self.rows[from].zip(self.rows[to]);
+                self.links.extend(ends.filter(|_| from != to && word != "0"));
                 self.values += 1;
             }
         }
@@ -126,20 +164,24 @@ impl Gpus {
     /// In PCI order.
     pub fn finish(self, online: &CpuSet) -> Result<Vec<Gpu>> {
         let mut gpus: Vec<(usize, Gpu)> = Vec::new();
-        for (place, Card { mut gpu, tiles, .. }) in self.cards.into_iter().enumerate() {
-            ensure!(gpus.len() + tiles <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
-            gpu.cpus = &gpu.cpus & online;
-            match tiles {
-                0 | 1 => gpus.push((place, gpu)),
-                _ => gpus.extend((0..tiles).map(|tile| (place, gpu.part(Part::Tile(tile))))),
-            }
+        for (place, mut card) in self.cards.into_iter().enumerate() {
+            card.gpu.cpus = &card.gpu.cpus & online;
+            gpus.extend(card.gpus().into_iter().map(|gpu| (place, gpu)));
+            ensure!(gpus.len() <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
+        }
+        // Partitions can have their card's UUID, and an export that was made public one for all.
+        let uuids: Vec<String> = gpus.iter().filter_map(|(_, gpu)| gpu.uuid.clone()).collect();
+        for (_, gpu) in &mut gpus {
+            gpu.uuid.take_if(|uuid| uuids.iter().filter(|other| *other == uuid).count() > 1);
         }
         gpus.sort_by(|a, b| a.1.bus_order().cmp(&b.1.bus_order()));
         let cards: Vec<usize> = gpus.iter().map(|(card, _)| *card).collect();
-        let linked = |(card, gpu): (usize, Gpu)| {
-            let peers = (0..cards.len()).filter(|&peer| self.links.contains(&(card, cards[peer])));
+        let linked = |(index, (card, gpu)): (usize, (usize, Gpu))| {
+            let is_peer =
+                |&peer: &usize| peer != index && self.links.contains(&(card, cards[peer]));
+            let peers = (0..cards.len()).filter(is_peer);
             Gpu { links: peers.map(NodeIndex).collect(), ..gpu }
         };
-        Ok(gpus.into_iter().map(linked).collect())
+        Ok(gpus.into_iter().enumerate().map(linked).collect())
     }
 }
