@@ -8,6 +8,7 @@ use super::{Node, Places};
 use crate::config::GpuEntry;
 use crate::input::check_utf8;
 use crate::limits::MAX_GPUS;
+use crate::message::{Refusal, ranges};
 use crate::units::{CpuSet, brackets, without_domain};
 
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -33,13 +34,17 @@ const VENDOR_FLAGS: [(&str, &str); 3] =
 /// leaves them to `AutoDetect`.
 pub fn entries(text: &str, name: &str, node: &Node) -> Result<Vec<GpuEntry>> {
     let cores = logical_cores(node);
-    let (mut entries, mut detects) = (Vec::<GpuEntry>::new(), false);
+    let mut entries = Vec::<GpuEntry>::new();
+    let (mut global_detection, mut local_detection) = (None, None);
     for (number, text) in logical_lines(text) {
         let mut read = || {
             let line = Line::parse(&text)?;
             if line.is_for(name)? {
-                detects =
-                    line.get("autodetect").map_or(detects, |it| !it.eq_ignore_ascii_case("off"));
+                if let Some(value) = line.get("autodetect") {
+                    let is_global = line.0.len() == 1;
+                    *if is_global { &mut global_detection } else { &mut local_detection } =
+                        Some(value.to_ascii_lowercase());
+                }
                 for entry in line.gpus(&cores)? {
                     let is_new = entries.iter().all(|other| other.file != entry.file);
                     ensure!(is_new, "{} is listed twice", entry.file.display());
@@ -51,11 +56,31 @@ pub fn entries(text: &str, name: &str, node: &Node) -> Result<Vec<GpuEntry>> {
         };
         read().with_context(|| format!("line {number}"))?;
     }
+    let detection = local_detection.or(global_detection).filter(|it| it != "off");
     ensure!(
-        detects || !entries.is_empty(),
+        detection.is_some() || !entries.is_empty(),
         "no line gives {name} a GPU with a File\nfor another node's GPUs, use --node-name"
     );
+    if let Some(detection) = detection {
+        sort_as_detected(&mut entries, &detection, node);
+    }
     Ok(entries)
+}
+
+/// With `AutoDetect`, Slurm numbers GPUs by file, and then by their place in the vendor's library,
+/// which is PCI order. Its `nvidia` mode uses no library.
+fn sort_as_detected(entries: &mut [GpuEntry], detection: &str, node: &Node) {
+    entries.sort_by_cached_key(|entry| {
+        let file = entry.file.to_string_lossy();
+        let stem = file.trim_end_matches(|c: char| c.is_ascii_digit());
+        (stem.to_owned(), file.len(), entry.file.clone())
+    });
+    let place = |entry: &GpuEntry| {
+        node.gpus.iter().position(|gpu| gpu.devices.iter().any(|it| it.file == entry.file))
+    };
+    if detection != "nvidia" {
+        entries.sort_by_cached_key(|entry| place(entry).unwrap_or(usize::MAX));
+    }
 }
 
 /// Without comments, joined where they end in a backslash, each with the number of its first line.
@@ -144,8 +169,9 @@ impl<'a> Line<'a> {
                 files.len()
             );
         }
-        let listed = self.get("cores").or(self.get("cpus"));
-        let cpus = listed.map(|list| cpus_of(list, cores).context("Cores")).transpose()?;
+        let key = if self.get("cores").is_some() { "Cores" } else { "CPUs" };
+        let listed = self.get(&key.to_ascii_lowercase());
+        let cpus = listed.map(|list| cpus_of(list, cores).context(key)).transpose()?;
         let flags = self.get("flags").unwrap_or_default().to_ascii_lowercase();
         let vendors: Vec<_> =
             VENDOR_FLAGS.iter().filter(|(flag, _)| flags.contains(flag)).collect();
@@ -185,13 +211,18 @@ impl<'a> Line<'a> {
 fn cpus_of(list: &str, cores: &[&CpuSet]) -> Result<CpuSet> {
     let numbers: CpuSet =
         list.trim_matches(['[', ']']).parse().map_err(|cause: String| anyhow!(cause))?;
-    let core = |number: usize| {
-        cores.get(number).copied().with_context(|| {
-            format!(
-                "there is no core {number} among this node's {}\nrun this on that node, or give its --topology",
-                cores.len()
-            )
-        })
+    let Some(past) = numbers.iter().find(|&number| number >= cores.len()) else {
+        return Ok(numbers.iter().map(|number| cores[number]).collect());
     };
-    numbers.iter().map(core).collect()
+    let cause = format!("there is no core {past} among this node's {}", cores.len());
+    let remedy = if numbers.is_subset(&cores.iter().copied().collect()) {
+        let theirs = (0..cores.len()).filter(|&core| cores[core].intersects(&numbers));
+        format!(
+            "Slurm counts cores here, not threads: for the kernel's CPUs {numbers}, write Cores={}",
+            ranges(theirs)
+        )
+    } else {
+        "run this on that node, or give its --topology".into()
+    };
+    bail!(Refusal::new(cause).remedy(remedy))
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::column;
+use crate::machine::Machine;
 use crate::support::{Outcome, Run, Site};
 
 const EXAMPLE: &str = include_str!("../../examples/gres.conf");
@@ -62,6 +63,41 @@ fn it_is_read_as_sites_write_it() {
 fn a_node_that_autodetects_needs_no_entries_and_an_unknown_one_is_refused() {
     assert!(convert(EXAMPLE, "--node-name big07").succeeds().stdout.starts_with("# No entries"));
     convert(EXAMPLE, "--node-name big7").is_refused(&["no line gives big7", "--node-name"]);
+}
+
+#[test]
+fn with_autodetect_the_entries_are_in_slurms_order_and_not_the_files() {
+    let lines = "Name=gpu File=/dev/nvidia[0,10,2]\nName=gpu File=/dev/nvidia1\n";
+    let files = |minors: [u32; 4]| json!(minors.map(|minor| format!("/dev/nvidia{minor}")));
+    for (detection, minors) in [
+        ("AutoDetect=nvml", [0, 1, 2, 10]),
+        ("NodeName=lab AutoDetect=nvml\nAutoDetect=off", [0, 1, 2, 10]),
+        ("NodeName=lab AutoDetect=off\nAutoDetect=nvml", [0, 10, 2, 1]),
+        ("NodeName=other AutoDetect=nvml", [0, 10, 2, 1]),
+    ] {
+        let found = entries(&format!("{detection}\n{lines}"));
+        assert_eq!(column(&found, "file"), files(minors), "{detection}");
+    }
+
+    let machine = Machine::new(1, 2, 1);
+    for (bus, minor) in [(1, 2), (2, 10), (3, 0), (4, 1)] {
+        machine.nvidia(bus, minor, &format!("GPU-{bus}"), "0-1");
+    }
+    for (detection, minors) in [("nvml", [2, 10, 0, 1]), ("nvidia", [0, 1, 2, 10])] {
+        machine.site.write("gres.conf", format!("AutoDetect={detection}\n{lines}"));
+        let found = machine.live("stepctl node --json --gres-conf gres.conf").run().json();
+        assert_eq!(column(&json!({"gpus": found["gpu"]}), "file"), files(minors), "{detection}");
+    }
+}
+
+#[test]
+fn thread_numbers_are_refused_with_the_cores_to_write() {
+    convert("Name=gpu File=/dev/nvidia0 CPUs=1,3,5,7", "").is_refused(&[
+        "CPUs: there is no core 5",
+        "not threads",
+        "write Cores=2-3",
+    ]);
+    convert("Name=gpu File=/dev/nvidia0 CPUs=0-15", "").is_refused(&["give its --topology"]);
 }
 
 #[test]

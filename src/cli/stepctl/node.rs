@@ -30,7 +30,7 @@ impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let node = match &self.topology.topology {
             Some(path) => Node::load(path)?,
-            None if self.gres_conf.is_some() => Node::discover(Some(&[]))?,
+            None if self.gres_conf.is_some() => Node::discover(None)?,
             None => Node::survey(self.common.config()?.gpus.as_deref())?,
         };
         VOICE.say_all(&node.notices);
