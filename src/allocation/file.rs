@@ -49,10 +49,11 @@ impl AllocationFile {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
+        ensure!(!text.trim().is_empty(), "it is empty; for the whole node, write {{}}");
         // Serde would take `[]` for an allocation with no keys, which is the whole node.
         ensure!(
             text.trim_start().starts_with('{'),
-            "it is not a JSON object; write as in {{\"cpus\": \"0-3\", \"gpus\": [0, 1]}}"
+            "it is not a JSON object: it must start with {{, as in {{\"cpus\": \"0-3\", \"gpus\": [0, 1]}}"
         );
         let file: Self = serde_json::from_str(text)?;
         ensure!(file.memory != Some(Bytes(0)), "\"memory\" is 0; leave it out to set no limit");

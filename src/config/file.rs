@@ -91,18 +91,29 @@ impl Source<'_> {
 
     /// The parser takes a bare `none` or `task` for a misspelt `nan` or `true`.
     fn syntax_fault(&self, error: &toml::de::Error) -> anyhow::Error {
+        let place = error.span().unwrap_or_default();
+        // Text that was pasted from a page has quotes and spaces that only look like TOML's.
+        let line = self.text.lines().nth(self.line_at(&place) - 1).unwrap_or_default();
+        if let Some(c) = line.chars().take_while(|&c| c != '#').find(|c| "\u{a0}‘’“”".contains(*c))
+        {
+            return self
+                .fault(place, &format!("{c:?} is not a plain space or quote; type it again"));
+        }
         let cause = match error.message() {
             cause if cause.starts_with("invalid float") || cause.starts_with("invalid boolean") => {
                 "a value must be quoted, unless it is a number, true or false"
             }
             cause => cause,
         };
-        self.fault(error.span().unwrap_or_default(), cause)
+        self.fault(place, cause)
     }
 
     fn fault(&self, place: Range<usize>, cause: &str) -> anyhow::Error {
-        let line = self.text.bytes().take(place.start).filter(|&byte| byte == b'\n').count() + 1;
-        anyhow!("{}, line {line}: {}", self.path.display(), printable(cause))
+        anyhow!("{}, line {}: {}", self.path.display(), self.line_at(&place), printable(cause))
+    }
+
+    fn line_at(&self, place: &Range<usize>) -> usize {
+        self.text.bytes().take(place.start).filter(|&byte| byte == b'\n').count() + 1
     }
 }
 

@@ -88,11 +88,18 @@ impl<'de> Deserialize<'de> for Bytes {
 
             // A bare number might be bytes or mebibytes, and a wrong guess is a factor of a million.
             fn visit_u64<E: de::Error>(self, count: u64) -> Result<Bytes, E> {
-                Err(E::custom(format!("{count} has no unit; write it as in \"{count}M\"")))
+                // As mebibytes 2^26 is 64T, and as bytes 64M: few jobs have more or less.
+                let (unit, amount) = match count {
+                    ..0x400_0000 => ("mebibytes", format!("{count}M")),
+                    _ => ("bytes", Bytes(count).to_string()),
+                };
+                Err(E::custom(format!("{count} has no unit; for {unit}, write \"{amount}\"")))
             }
 
             fn visit_i64<E: de::Error>(self, count: i64) -> Result<Bytes, E> {
-                self.visit_u64(count.unsigned_abs())
+                let negative =
+                    |_| E::invalid_value(de::Unexpected::Signed(count), &"an amount above 0");
+                self.visit_u64(count.try_into().map_err(negative)?)
             }
         }
         deserializer.deserialize_any(Amount)

@@ -52,7 +52,7 @@ fn a_file_saved_on_windows_reads_the_same() {
 #[test]
 fn a_malformed_file_is_refused_with_the_place_and_the_cause() {
     for (text, cause) in [
-        ("", "not a JSON object"),
+        ("", "it is empty"),
         ("[]", "not a JSON object"),
         ("{\n\"gpu\": [0]}", "unknown field `gpu`"),
         ("{\n\"gpu\": [0]}", "line 2"),

@@ -32,6 +32,8 @@ fn a_malformed_file_is_refused_with_the_line_and_the_cause() {
         ("locked = 'gres.inherit'", &["line 1", "a list"]),
         ("[[gpu]]\nfile = '/dev/null'\n[[gpu]]\nfiel = '/dev/zero'", &["line 4", "fiel"]),
         ("[[gpu]]\nfile = '/dev/null'\ncpus = '3-1'", &["line 3", "backwards"]),
+        ("report\u{a0}= true", &["line 1", "'\\u{a0}' is not a plain space"]),
+        ("\ngres.inherit = “none”", &["line 2", "'“' is not a plain space or quote"]),
         ("report = true\nreport = false", &["line 2", "duplicate"]),
     ];
     for (config, phrases) in faults {

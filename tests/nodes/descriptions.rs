@@ -89,3 +89,57 @@ fn a_version_1_export_leaves_out_offline_cpus() {
     assert_eq!(node["cores"], json!(["0", "2"]));
     assert_eq!((&node["sockets"], &node["l3"]), (&json!(["0,2"]), &json!(["0,2"])));
 }
+
+/// An export with an AMD card for each of `cards`, whose devices have these names and `info`s.
+fn amd_export(cards: &[&[(&str, &str, &str)]]) -> String {
+    let device = |(name, key, value): &(&str, &str, &str)| {
+        format!("<object type='OSDev' name='{name}'><info name='{key}' value='{value}'/></object>")
+    };
+    let card = |(bus, devices): (usize, &&[_])| {
+        let devices: String = devices.iter().map(device).collect();
+        format!(
+            "<object type='PCIDev' pci_busid='0{bus}:00.0' pci_type='0380 [1002:66a1]'>{devices}</object>"
+        )
+    };
+    let cards: String = cards.iter().enumerate().map(card).collect();
+    format!("<topology><object type='PU' cpuset='0x1'/>{cards}</topology>")
+}
+
+#[test]
+fn an_export_gives_partitions_and_only_the_uuids_that_tell_gpus_apart() {
+    let node = node_of(amd_export(&[
+        &[("rsmi0", "AMDUUID", "a"), ("rsmi1", "AMDUUID", "b")],
+        &[("rsmi2", "AMDUUID", "c"), ("rsmi3", "AMDUUID", "c")],
+        &[("rsmi4", "AMDUUID", "0000000000000000"), ("opencl0d4", "", ""), ("opencl1d4", "", "")],
+        &[("opencl0d5", "", ""), ("opencl0d6", "", "")],
+    ]))
+    .json();
+    let (first, second) = (json!({"partition": 0}), json!({"partition": 1}));
+    assert_eq!(column(&node, "part"), json!([first, second, first, second, null, first, second]));
+    assert_eq!(column(&node, "order"), json!([null, null, null, null, 4, 5, 6]));
+    let uuids =
+        json!(["GPU-000000000000000a", "GPU-000000000000000b", null, null, null, null, null]);
+    assert_eq!(column(&node, "uuid"), uuids);
+}
+
+#[test]
+fn a_model_whose_name_is_cut_keeps_its_type() {
+    let site = Site::new();
+    site.write("node.xml", amd_export(&[&[("rsmi0", "GPUModel", "deon Instinct MI50")]]));
+    let plan = site.steprun("--topology node.xml --json --gres=gpu:mi50:1").run().json();
+    assert_eq!(plan["step"]["gpus"], json!([0]));
+}
+
+#[test]
+fn memory_with_no_unit_is_refused_with_the_amount_that_it_likely_means() {
+    let site = Site::new();
+    for (number, advice) in
+        [("17179869184", "for bytes, write \"16G\""), ("16000", "\"16000M\""), ("-1", "above 0")]
+    {
+        node_of(format!(r#"{{"cores": ["0"], "memory": {number}}}"#)).is_refused(&[advice]);
+        site.write("job.json", format!(r#"{{"memory": {number}}}"#));
+        site.steprun("--allocation job.json true").run().is_refused(&[advice]);
+        site.write("mine.toml", format!("memory.per_cpu = {number}"));
+        site.steprun("--config mine.toml true").run().is_refused(&[advice]);
+    }
+}
