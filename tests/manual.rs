@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
-use support::{NOBODY, Run, Site, is_root, isolated, project};
+use support::{NOBODY, Outcome, Run, Site, is_root, isolated, project};
 
 /// In a man page, what follows this line is not generated.
 const BY_HAND: &str = ".\\\" DESCRIPTION, and the sections from here on, are written by hand.\n";
@@ -83,16 +83,36 @@ fn examples(page: &str) -> Vec<(String, Vec<&str>)> {
     examples
 }
 
-/// `...` stands for any lines.
+/// `...` stands for any lines, or at the end of a line for the rest of it.
 fn matches(shown: &[&str], printed: &[&str]) -> bool {
     match shown {
         [] => printed.is_empty(),
         ["...", rest @ ..] => (0..=printed.len()).any(|skipped| matches(rest, &printed[skipped..])),
         [line, rest @ ..] => {
-            printed.first().map(|first| first.trim_end()) == Some(line.trim_end())
-                && matches(rest, &printed[1..])
+            let is_same = |first: &&str| match line.strip_suffix("...") {
+                Some(start) => first.starts_with(start),
+                None => first.trim_end() == line.trim_end(),
+            };
+            printed.first().is_some_and(is_same) && matches(rest, &printed[1..])
         }
     }
+}
+
+/// An example succeeds, unless it shows a refusal. It may not leave out all that it prints.
+fn is_as_shown(shown: &[&str], status: Option<i32>, printed: &str) -> bool {
+    let is_refusal = shown.iter().any(|line| line.contains(": error: "));
+    (shown.is_empty() || shown.iter().any(|line| *line != "..."))
+        && status == Some(if is_refusal { 125 } else { 0 })
+        && matches(shown, &printed.lines().collect::<Vec<_>>())
+}
+
+#[test]
+fn an_example_that_fails_or_shows_nothing_does_not_pass() {
+    assert!(is_as_shown(&["a ...", "..."], Some(0), "a b\nc"));
+    assert!(!is_as_shown(&["a ...", "..."], Some(1), "a b\nc"));
+    assert!(!is_as_shown(&["b ...", "..."], Some(0), "a b\nc"));
+    assert!(!is_as_shown(&["..."], Some(0), "a"));
+    assert!(!is_as_shown(&["steprun: error: a"], Some(0), "steprun: error: a"));
 }
 
 #[test]
@@ -114,9 +134,9 @@ fn the_examples_print_what_the_pages_show() {
                 if is_root() {
                     shell.uid(NOBODY).gid(NOBODY);
                 }
-                let printed = shell.run().stdout;
-                if !matches(&shown, &printed.lines().collect::<Vec<_>>()) {
-                    wrong += &format!("\n{}:\n$ {command}\n{printed}", path.display());
+                let Outcome { status, stdout, .. } = shell.run();
+                if !is_as_shown(&shown, status, &stdout) {
+                    wrong += &format!("\n{}:\n$ {command}\n{stdout}{status:?}\n", path.display());
                 }
                 count += 1;
             }

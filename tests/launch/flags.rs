@@ -67,10 +67,14 @@ fn sruns_spellings_are_accepted() {
 #[test]
 fn huge_counts_are_refused_in_little_memory() {
     let site = Site::new().with_gpus(1);
-    for flags in ["-n 4000000000", "-O -n 65537", "--gpu-bind=map_gpu:0*4000000000"] {
+    for (flags, cause) in [
+        ("-n 4000000000", "--ntasks=4000000000"),
+        ("-O -n 65537", "--ntasks=65537"),
+        ("--gpu-bind=map_gpu:0*4000000000", "--gpu-bind=map_gpu:0*4000000000"),
+    ] {
         site.shell(&format!("ulimit -v 65536; set -f; steprun {flags} true"))
             .run()
-            .is_refused(&["error"]);
+            .is_refused(&[cause, "65536"]);
     }
 }
 
@@ -78,7 +82,7 @@ fn huge_counts_are_refused_in_little_memory() {
 fn users_text_cannot_drive_the_terminal() {
     let site = Site::new();
     for words in ["\u{1b}[2Jx", "--\u{1b}[2J true", "-D \u{1b}[2J true", "-o \u{1b}[2J/x true"] {
-        let outcome = site.steprun(words).run().says(&["error"]);
+        let outcome = site.steprun(words).run().says(&["error", "[2J"]);
         assert!(!outcome.stderr.contains('\u{1b}'), "{outcome:?}");
     }
 }

@@ -30,6 +30,14 @@ impl From<Output> for Outcome {
     }
 }
 
+/// Whether `phrase` has more than one character, and more than a word that most messages have.
+fn is_telling(phrase: &str) -> bool {
+    const COMMON: [&str; 11] =
+        ["", "steprun", "stepctl", "error", "warning", "gpu", "cpu", "node", "job", "step", "task"];
+    let is_common = |word: &str| COMMON.contains(&word.to_lowercase().trim_end_matches('s'));
+    phrase.len() > 1 && !phrase.split([' ', ':']).all(is_common)
+}
+
 impl Outcome {
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
@@ -45,6 +53,7 @@ impl Outcome {
     /// Standard error has each of `phrases`.
     #[track_caller]
     pub fn says(self, phrases: &[&str]) -> Self {
+        assert!(phrases.iter().any(|it| is_telling(it)), "{phrases:?} would fit most messages");
         for phrase in phrases {
             assert!(self.stderr.contains(phrase), "no {phrase:?} in {self:#?}");
         }
@@ -56,6 +65,7 @@ impl Outcome {
     #[allow(clippy::wrong_self_convention, reason = "assertions chain")]
     pub fn is_refused(self, phrases: &[&str]) -> Self {
         assert_eq!(self.stdout, "", "{self:#?}");
+        assert!(self.stderr.contains(": error: "), "{self:#?}");
         self.exits(125).says(phrases)
     }
 
