@@ -8,7 +8,7 @@
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -21,24 +21,27 @@ use nix::unistd::mkfifoat;
 
 use super::directory::Directory;
 use super::name::{Kind, Name};
+use super::state::Entry;
 
 /// Leaves room under the usual limit of 1,024 descriptors.
 const MAX_BELLS: usize = 900;
 
 /// How soon a waiter looks again at a record whose bell it cannot rely on. That is nearly always
-/// one whose step is half way through exiting.
+/// one whose step is half way through exiting, and otherwise one that was killed or removed.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_secs(1);
+pub const LONGEST_NAP: Duration = Duration::from_secs(1);
 
 pub struct Bell(File);
 
 impl Bell {
-    pub fn hang(directory: &Directory, record: &Name) -> io::Result<Self> {
+    /// Among several users' steps, any of them may ring a waiter's bell, for `ring_for`.
+    pub fn hang(directory: &Directory, record: &Name, is_communal: bool) -> io::Result<Self> {
+        let mode = if is_communal && record.kind == Kind::Waits { 0o666 } else { 0o644 };
         let name = record.with_kind(Kind::Bell).to_string();
         mkfifoat(directory.handle(), name.as_str(), Mode::S_IRUSR | Mode::S_IWUSR)?;
         let opened = directory.open_entry(&name, OFlag::O_RDWR);
         opened
-            .and_then(|fifo| fifo.set_permissions(Permissions::from_mode(0o644)).map(|()| fifo))
+            .and_then(|fifo| fifo.set_permissions(Permissions::from_mode(mode)).map(|()| fifo))
             .map(Self)
             .inspect_err(|_| directory.remove(&name))
     }
@@ -47,62 +50,69 @@ impl Bell {
     pub fn ring(&self) {
         let _ = (&self.0).write(&[0; 512]);
     }
+
+    pub fn is_silent(&self) -> bool {
+        (&self.0).read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
 }
 
-/// `None` if the bell is gone or has rung already.
-fn listen(directory: &Directory, record: &Name) -> Option<File> {
-    let name = record.with_kind(Kind::Bell).to_string();
-    let mut fifo = directory.open_entry(&name, OFlag::O_RDONLY).ok()?;
-    let is_silent = fifo.metadata().ok()?.file_type().is_fifo()
-        && fifo.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-    is_silent.then_some(fifo)
+fn open(Entry { name, directory }: &Entry, access: OFlag) -> Option<Bell> {
+    let fifo = directory.open_entry(&name.with_kind(Kind::Bell).to_string(), access).ok()?;
+    let metadata = fifo.metadata().ok()?;
+    (metadata.file_type().is_fifo() && metadata.nlink() == 1).then_some(Bell(fifo))
+}
+
+/// Wakes those that sleep behind a waiter that is stopped, and so cannot.
+pub fn ring_for(waiter: &Entry) {
+    open(waiter, OFlag::O_RDWR).iter().for_each(Bell::ring);
 }
 
 #[derive(Default)]
 pub struct Sleeper {
     /// The records whose bells have let us down, and for how long we last slept on that account.
     unreliable: Vec<Name>,
-    nap: Duration,
+    nap: Option<Duration>,
 }
 
 impl Sleeper {
-    /// Returns when one of `records` may have ended, or at the deadline. Ctrl-Z, Ctrl-C and
-    /// their like have their usual effect, but only after a call of `step_aside`.
+    /// Returns when one of `records` may have ended, or at the deadline. `None` is a step with no
+    /// bell. Ctrl-Z, Ctrl-C and their like have their usual effect, but only after `step_aside`.
     pub fn sleep(
         &mut self,
-        directory: &Directory,
-        records: &[&Name],
+        records: &[Option<&Entry>],
         deadline: Option<Instant>,
         step_aside: impl FnOnce(),
     ) -> io::Result<()> {
         let interruptions = Interruptions::hold_back()?;
-        self.unreliable.retain(|name| records.contains(&name));
-        let is_first_doubt = self.unreliable.is_empty();
+        self.unreliable.retain(|name| records.iter().flatten().any(|it| it.name == *name));
         let mut bells = Vec::new();
-        for &name in records {
-            if !self.unreliable.contains(name) {
-                match (bells.len() < MAX_BELLS).then(|| listen(directory, name)).flatten() {
-                    Some(bell) => bells.push((name, bell)),
-                    None => self.unreliable.push(name.clone()),
+        for entry in records.iter().flatten() {
+            if !self.unreliable.contains(&entry.name) {
+                let bell = (bells.len() < MAX_BELLS).then(|| open(entry, OFlag::O_RDONLY));
+                match bell.flatten().filter(Bell::is_silent) {
+                    Some(Bell(fifo)) => bells.push((&entry.name, fifo)),
+                    None => self.unreliable.push(entry.name.clone()),
                 }
             }
         }
-        self.nap = if is_first_doubt { SHORTEST_NAP } else { LONGEST_NAP.min(self.nap * 2) };
-        let nap = (!self.unreliable.is_empty()).then_some(self.nap);
-        let nap = if records.is_empty() { Some(LONGEST_NAP) } else { nap };
+        let longer = self.nap.map_or(SHORTEST_NAP, |nap| LONGEST_NAP.min(nap * 2));
+        self.nap = (bells.len() < records.len().max(1)).then_some(longer);
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
 
         let sources =
             bells.iter().map(|(_, bell)| bell.as_fd()).chain([interruptions.source.as_fd()]);
         let mut polled: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        match ppoll(&mut polled, nap.into_iter().chain(left).min().map(Into::into), None) {
+        match ppoll(&mut polled, self.nap.into_iter().chain(left).min().map(Into::into), None) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
         }
         let is_ready = |fd: &PollFd| fd.any().unwrap_or(true);
         // A bell rings once. One whose record lives on must not keep us spinning.
         let rung = bells.iter().zip(&polled).filter(|(_, fd)| is_ready(fd));
-        self.unreliable.extend(rung.map(|((name, _), _)| (*name).clone()));
+        for ((name, _), _) in rung {
+            self.unreliable.push((*name).clone());
+            self.nap = None;
+        }
         if polled.last().is_some_and(is_ready) {
             step_aside();
         }

@@ -10,7 +10,8 @@ use nix::sys::stat::fstatat;
 use nix::unistd::geteuid;
 
 use super::directory::Directory;
-use super::{seconds_since_1970, survey};
+use super::name::Name;
+use super::seconds_since_1970;
 
 const PREFIX: &str = "user-";
 const MODE: u32 = 0o755;
@@ -47,7 +48,7 @@ impl<'a> History<'a> {
                 }
                 opened => opened,
             };
-            if let Some(mut folder) = folder.ok().filter(Directory::is_ours) {
+            if let Some(folder) = folder.ok().filter(Directory::is_ours) {
                 if folder.metadata.mode() & 0o777 != MODE {
                     folder.set_mode(MODE)?;
                 }
@@ -68,9 +69,9 @@ impl<'a> History<'a> {
     }
 
     /// Every user's that we can open.
-    pub fn all(state: &Directory) -> io::Result<impl Iterator<Item = Directory>> {
+    pub fn all(state: &Directory) -> io::Result<Vec<Directory>> {
         let names = state.names()?.into_iter().filter(|name| name.starts_with(PREFIX));
-        Ok(names.filter_map(|name| state.subdirectory(&name).ok()))
+        Ok(names.filter_map(|name| state.subdirectory(&name).ok()).collect())
     }
 
     pub fn append_to(&self, name: &str) -> io::Result<File> {
@@ -102,7 +103,9 @@ impl<'a> History<'a> {
     }
 
     fn prune(&self, now: i64) -> io::Result<()> {
-        let (names, steps) = (self.folder.names()?, survey::list(self.state)?);
+        let names = self.folder.names()?;
+        let steps: Vec<_> =
+            self.state.names()?.iter().filter_map(|name| Name::parse(name)).collect();
         let mut jobs: BTreeMap<&str, (i64, Vec<&str>)> = BTreeMap::new();
         for name in &names {
             let Some((job, rest)) = name.split_once(',') else { continue };

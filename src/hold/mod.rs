@@ -1,17 +1,25 @@
 //! The ledger: what the steps of a job hold and wait for, with no daemon.
 //!
-//! It is a directory with a `record` for each step, alive while the kernel holds that step's lock
-//! on it. `queue` is how a step gets in, and `bell` is how it sleeps until it can.
+//! It is a directory with a `record` for each step. `queue` is how a step gets in, and `bell` is
+//! how it sleeps until it can. A hold also stands without its record, by `locked_claim`, and without
+//! its launcher, by `mark`; `survey` puts the three together.
 #![forbid(unsafe_code)]
 
 mod bell;
 mod counter;
 mod directory;
 mod history;
+mod locked_claim;
+mod locks;
+mod mark;
 mod name;
+mod nesting;
 mod observe;
+mod obstacles;
 mod queue;
 mod record;
+mod roster;
+mod state;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -19,21 +27,22 @@ mod ticket;
 mod usage;
 
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use nix::unistd::geteuid;
 
-use self::directory::{Choice, Directory, unusable};
 pub use self::name::Name;
-use self::name::Scope;
+use self::name::{Kind, Scope};
+use self::nesting::Lineage;
 pub use self::observe::{JobLedger, Location, StepView};
-use self::queue::{Entrant, Failure, Planner};
+pub use self::obstacles::{describe, describe_wait};
+use self::queue::{Admission, Failure, Planner};
 pub use self::record::Record;
-pub use self::survey::describe;
-use self::survey::{GpuNames, Survey};
+use self::state::{Choice, State};
+use self::survey::Survey;
 pub use self::ticket::Ticket;
 pub use self::usage::{GpuUsage, Measured, MeasuredGpu, Usage, UsageLog};
 use crate::allocation::Allocation;
@@ -46,11 +55,15 @@ const MAX_NAME_CHARS: usize = 64;
 /// A step that the ledger cannot number takes this plus its process id.
 const FIRST_UNRECORDED_ID: u64 = 1_000_000_000;
 
-pub struct Ledger {
-    /// An error here stops only a step that would hold something.
-    directory: Result<Rc<Directory>, Refusal>,
-    warning: Option<Notice>,
+/// How often a step begins again because its directory was removed as it wrote there.
+const MAX_RESTARTS: usize = 16;
+
+pub struct Ledger<'a> {
+    state_dir: Option<&'a Path>,
+    node: &'a Node,
+    allocation: &'a Allocation,
     scope: Scope,
+    lineage: Lineage,
 }
 
 /// A step that wants to run.
@@ -61,92 +74,104 @@ pub struct Applicant {
     pub uid: u32,
     /// How long it will wait; `None` is for ever.
     pub patience: Option<Duration>,
+    /// Applicants that name the same launch are the ranks of one step, and share one hold.
+    pub launch: Option<String>,
 }
 
-impl Ledger {
-    pub fn open(state_dir: Option<&Path>, allocation: &Allocation) -> Result<Self> {
-        let scope = Scope::of(allocation)?;
-        let (choice, path, mut directory) = directory::locate(state_dir);
-        if directory.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-            directory = directory::create(choice, path.clone());
-        }
-        let mut warning = None;
-        if let Some(weakness) = directory.as_ref().ok().and_then(Directory::weakness) {
-            match choice {
-                _ if geteuid().is_root() => directory = Err(io::Error::other(weakness)),
-                Choice::Own => directory = Err(io::Error::other(weakness)),
-                // Only root can make it, though in a user namespace it seems to be nobody's.
-                Choice::Installed => {}
-                Choice::Configured => {
-                    let text = format!("the state directory {} is unsafe", path.display());
-                    warning = Some(Notice::warning(format!("{text}: {weakness}")));
-                }
-            }
-        }
-        match directory.map(Rc::new).map_err(|error| unusable(&path, &error)) {
-            Err(refusal) if choice == Choice::Configured => Err(refusal.into()),
-            directory => Ok(Self { directory, warning, scope }),
-        }
+impl<'a> Ledger<'a> {
+    pub fn new(
+        state_dir: Option<&'a Path>,
+        node: &'a Node,
+        allocation: &'a Allocation,
+    ) -> Result<Self> {
+        let (scope, lineage) = (Scope::of(allocation)?, Lineage::of(node, allocation));
+        Ok(Self { state_dir, node, allocation, scope, lineage })
     }
 
     /// What is held now, for a plan that will not be carried out. Creates nothing.
-    pub fn peek(state_dir: Option<&Path>, allocation: &Allocation, node: &Node) -> Result<Held> {
-        let Some(directory) = &directory::existing(state_dir)? else { return Ok(Held::default()) };
+    pub fn peek(
+        state_dir: Option<&'a Path>,
+        allocation: &'a Allocation,
+        node: &'a Node,
+    ) -> Result<Held> {
         let user = allocation.user.as_ref().map_or(geteuid().as_raw(), |user| user.uid);
-        let scope = &Scope::of(allocation)?;
-        let survey = Survey { directory, scope, gpus: GpuNames::new(node), user };
-        Ok(survey.everything().map_err(|error| unusable(&directory.path, &error))?)
+        Ok(Self::new(state_dir, node, allocation)?.held_now(user)?)
     }
 
     /// Waits until `plan` fits beside the other steps, and takes what it holds. An error from
     /// `before_waiting` spares it the wait.
     pub fn admit(
-        self,
-        node: &Node,
+        &self,
         applicant: &Applicant,
         voice: Voice,
         plan: impl Fn(&Held) -> Result<Plan, NoPlan>,
         before_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<(Ticket, Plan)> {
-        voice.say_all(&self.warning);
-        let arrived = Instant::now();
-        let directory = match &self.directory {
-            Ok(directory) => directory,
-            Err(trouble) => {
-                return self.run_unrecorded(trouble.clone(), node, applicant, voice, &plan);
+        let mut admission = Admission::new(self, applicant, voice, &plan, before_waiting);
+        let (mut restarts, mut warning) = (0, None);
+        let trouble = loop {
+            // Anew after each sleep, since the directory may have been removed or installed.
+            let state = match State::create(self.state_dir) {
+                Ok(state) => Rc::new(state),
+                Err(refusal) if self.state_dir.is_some() => return Err(refusal.into()),
+                Err(trouble) => break trouble,
+            };
+            match state.weakness() {
+                Some(weakness) if geteuid().is_root() => {
+                    let refusal = state.unusable(&io::Error::other(weakness));
+                    anyhow::ensure!(state.choice != Choice::Configured, refusal);
+                    break refusal;
+                }
+                Some(weakness) if warning.is_none() => {
+                    let path = state.path.display();
+                    let text = format!("the state directory {path} is unsafe: {weakness}");
+                    voice.say(warning.insert(Notice::warning(text)));
+                }
+                _ => {}
+            }
+            match admission.try_to_enter(&state) {
+                Ok(Some(admitted)) => return Ok(admitted),
+                Ok(None) => restarts = 0,
+                Err(Failure::Refused(error)) => return Err(error),
+                Err(Failure::Ledger(error))
+                    if error.kind() == ErrorKind::NotFound && restarts < MAX_RESTARTS =>
+                {
+                    restarts += 1
+                }
+                Err(Failure::Ledger(error)) => break state.unusable(&error),
             }
         };
-        match Entrant::new(directory, &self.scope, node, applicant).enter(
-            voice,
-            &plan,
-            before_waiting,
-        ) {
-            Ok((record, plan)) => {
-                Ok((Ticket::new(directory, record, applicant, arrived.elapsed()), plan))
-            }
-            Err(Failure::Refused(error)) => Err(error),
-            Err(Failure::Ledger(error)) => {
-                let trouble = unusable(&directory.path, &error);
-                self.run_unrecorded(trouble, node, applicant, voice, &plan)
-            }
-        }
+        drop(admission);
+        self.run_unrecorded(trouble, applicant, voice, &plan)
+    }
+
+    fn survey<'s>(&'s self, state: &'s State, user: u32, ours: Option<&'s Name>) -> Survey<'s> {
+        Survey { state, scope: &self.scope, node: self.node, user, ours }
+    }
+
+    /// What a step that arrived now would find.
+    fn held_now(&self, user: u32) -> Result<Held, Refusal> {
+        let state = State::find(self.state_dir)?;
+        let survey = self.survey(&state, user, None);
+        let held = survey.list().and_then(|listing| {
+            let waiters = survey.read(&listing, |name| name.kind == Kind::Waits)?;
+            let rivals = self.rivals(&listing.holders, user);
+            let pinned = survey.pins(listing.entries.iter())?;
+            Ok(Held { pinned, ..rivals.held(&rivals.ahead(&waiters)) })
+        });
+        held.map_err(|error| state.unusable(&error))
     }
 
     /// A full or read-only ledger need not stop a step that holds nothing.
     fn run_unrecorded(
         &self,
         trouble: Refusal,
-        node: &Node,
         applicant: &Applicant,
         voice: Voice,
         planner: Planner,
     ) -> Result<(Ticket, Plan)> {
-        let held = match &self.directory {
-            Ok(directory) => {
-                let gpus = GpuNames::new(node);
-                let survey = Survey { directory, scope: &self.scope, gpus, user: applicant.uid };
-                survey.everything().map_err(|_| trouble.clone())?
-            }
+        let held = match State::find(self.state_dir) {
+            Ok(_) => self.held_now(applicant.uid)?,
             Err(_) => Held::default(),
         };
         match planner(&held) {
@@ -154,12 +179,17 @@ impl Ledger {
                 let id = self.scope.step_id(FIRST_UNRECORDED_ID + u64::from(std::process::id()));
                 voice
                     .say(&Notice::warning(format!("{}; step {id} is not recorded", trouble.cause)));
-                Ok((Ticket::unrecorded(id, applicant), plan))
+                Ok((Ticket::unrecorded(id, applicant, self.lineage.clone()), plan))
             }
             Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
             _ => Err(trouble.detail("a step cannot hold anything without a record there").into()),
         }
     }
+}
+
+/// The directory that this user's records go in, made if it is not there.
+pub fn state_directory(configured: Option<&Path>) -> Option<PathBuf> {
+    State::create(configured).ok().map(|state| state.path)
 }
 
 pub fn seconds_since_1970() -> u64 {

@@ -16,13 +16,13 @@ const MAX_PARENT_BYTES: usize = 100;
 /// The key of the one job that a node with no manager is.
 pub const WHOLE_NODE: &str = "node";
 
-/// The steps that queue against each other: those of one job, and of one parent in it.
+/// The steps that queue against each other, which are those of one job, and our place among them.
 #[derive(Clone)]
 pub struct Scope {
     pub job: String,
     pub parent: Option<String>,
     /// Whether other users' steps count. A manager's job is one user's, whatever others claim.
-    is_communal: bool,
+    pub is_communal: bool,
 }
 
 impl Scope {
@@ -34,17 +34,13 @@ impl Scope {
                 .remedy("nest fewer steps, or unset STEPRUN_STEP_ID outside a step"));
         }
         let is_communal =
-            parent.is_none() && (allocation.job.is_none() || allocation.manager == Some("file"));
+            allocation.job.is_none() || matches!(allocation.manager, None | Some("file"));
         Ok(Self { job: job_key(allocation.job.as_deref()), parent, is_communal })
     }
 
     /// Every step of a job, whoever's it is.
     pub fn whole_job(job: &str) -> Self {
         Self { job: job_key(Some(job)), parent: None, is_communal: true }
-    }
-
-    pub fn contains(&self, name: &Name) -> bool {
-        name.job == self.job && name.parent() == self.parent.as_deref()
     }
 
     pub fn counts_owner(&self, owner: u32, user: u32) -> bool {

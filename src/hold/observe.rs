@@ -1,6 +1,6 @@
 //! The ledger as `stepctl` sees it, from outside the queue.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -8,10 +8,12 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use nix::unistd::{AccessFlags, Pid, eaccess, geteuid};
 
-use super::directory::{self, Directory, unusable};
+use super::mark::{self, MarkedProcess};
 use super::name::{Kind, Name, Scope};
-use super::record::Live;
-use super::survey::{self, GpuNames};
+use super::obstacles;
+use super::record::Found;
+use super::state::State;
+use super::survey::{Condition, OtherStep, Survey};
 use super::usage::{self, UsageLog};
 use crate::allocation::Allocation;
 use crate::node::Node;
@@ -30,22 +32,22 @@ pub struct Location {
 impl Location {
     /// Creates nothing.
     pub fn find(state_dir: Option<&Path>) -> Self {
-        let (choice, path, directory) = directory::locate(state_dir);
-        let unwritable = |path: &Path| {
-            let denied = eaccess(path, AccessFlags::W_OK | AccessFlags::X_OK).err();
-            denied.map(|error| format!("cannot write {}: {}", path.display(), error.desc()))
-        };
-        let (is_shared, problem) = match directory {
-            Ok(directory) => {
-                (directory.is_shared(), directory.weakness().or_else(|| unwritable(&path)))
+        let state = match State::find(state_dir) {
+            Ok(state) => state,
+            Err(refusal) => {
+                let path = state_dir.unwrap_or(Path::new(super::state::INSTALLED)).into();
+                return Self { path, is_shared: false, problem: Some(refusal.cause) };
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let nearest = path.ancestors().find(|above| above.exists());
-                (choice.is_made_shared(), unwritable(nearest.unwrap_or(Path::new("."))))
-            }
-            Err(error) => (false, Some(error.to_string())),
         };
-        Self { path, is_shared, problem }
+        let nearest = state.path.ancestors().find(|above| above.exists()).unwrap_or(Path::new("."));
+        let denied = eaccess(nearest, AccessFlags::W_OK | AccessFlags::X_OK).err();
+        let unwritable =
+            denied.map(|error| format!("cannot write {}: {}", nearest.display(), error.desc()));
+        Self {
+            is_shared: state.is_shared(),
+            problem: state.weakness().or(unwritable),
+            path: state.path,
+        }
     }
 }
 
@@ -55,21 +57,26 @@ pub struct StepView {
     pub name: String,
     pub uid: u32,
     pub is_waiting: bool,
-    /// When it began to wait or to run, in seconds since 1970.
-    pub since: u64,
+    /// `running`, `waiting`, `stopped` (as it waited) or `orphaned` (its launcher was killed).
+    pub state: &'static str,
+    /// What is amiss with it, and what to do.
+    pub trouble: Option<String>,
+    /// When it began to wait or to run, in seconds since 1970. Lost with its record.
+    pub since: Option<u64>,
     pub tasks: usize,
-    /// What it holds, or waits for.
-    pub claim: Resources,
-    /// What it runs on, held or not.
+    /// What it holds, or waits for. `None` if that cannot be told.
+    pub claim: Option<Resources>,
+    /// What it runs on, held or not. For a waiter, what it would hold in an idle job.
     pub uses: Resources,
     pub launcher: Option<Pid>,
-    record: Name,
+    record: Option<Name>,
+    /// Those to signal, where there is no locked record to name a launcher.
+    processes: Vec<MarkedProcess>,
 }
 
 /// One job's part of the ledger, nested steps included.
 pub struct JobLedger {
-    /// `None` if no step has made it yet.
-    directory: Option<Directory>,
+    state: State,
     scope: Scope,
 }
 
@@ -84,49 +91,43 @@ impl JobLedger {
     }
 
     fn open(state_dir: Option<&Path>, scope: Scope) -> Result<Self> {
-        Ok(Self { directory: directory::existing(state_dir)?, scope })
+        Ok(Self { state: State::find(state_dir)?, scope })
     }
 
     /// In order of arrival.
     pub fn steps(&self, node: &Node) -> Result<Vec<StepView>> {
-        let Some(directory) = &self.directory else { return Ok(Vec::new()) };
-        Ok(self.read_steps(directory, node).map_err(|error| unusable(&directory.path, &error))?)
+        Ok(self.read_steps(node).map_err(|error| self.state.unusable(&error))?)
     }
 
-    fn read_steps(&self, directory: &Directory, node: &Node) -> io::Result<Vec<StepView>> {
-        let mut names = survey::list(directory)?;
-        names.retain(|name| name.job == self.scope.job && name.kind != Kind::Bell);
-        names.sort();
-        let (gpus, mut steps) = (GpuNames::new(node), Vec::<StepView>::new());
-        for name in names {
-            let Some(live) = Live::open(directory, &name)? else { continue };
-            let counts = self.scope.counts_owner(live.owner, geteuid().as_raw());
-            let Some(record) = live.read(&name)?.filter(|_| counts) else { continue };
+    fn read_steps(&self, node: &Node) -> io::Result<Vec<StepView>> {
+        let (state, scope) = (&self.state, &self.scope);
+        let survey = Survey { state, scope, node, user: geteuid().as_raw(), ours: None };
+        let mut listing = survey.list()?;
+        let mut others = survey.read(&listing, |name| name.kind != Kind::Holds)?;
+        others.append(&mut listing.holders);
+        others.sort_by(|one, other| one.name().cmp(&other.name()));
+        let mut steps = Vec::<StepView>::new();
+        for step in others {
             // A step has two records for a moment, as it changes state.
-            steps.pop_if(|last| last.record.is_same_step(&name) && last.uid == record.uid);
-            steps.push(StepView {
-                id: name.step.clone(),
-                name: super::shortened(&record.name),
-                uid: record.uid,
-                is_waiting: name.kind == Kind::Waits,
-                since: record.since,
-                tasks: record.tasks,
-                claim: gpus.resolve(record.claim),
-                uses: gpus.resolve(record.uses),
-                launcher: live.launcher(),
-                record: name,
+            steps.pop_if(|last| {
+                let names = last.record.as_ref().zip(step.name());
+                names.is_some_and(|(last, name)| last.is_same_step(name))
+                    && last.uid == step.record.uid
             });
+            steps.push(view(step, &listing.identities));
         }
         Ok(steps)
     }
 
-    /// Signals the step's launcher, which passes it on to the tasks.
+    /// Signals the step's launcher, which passes it on to the tasks, or else what is left of it.
     pub fn signal(&self, step: &StepView, signal: Signal) -> Result<()> {
-        let directory = self.directory.as_ref().context("it has ended")?;
+        if !step.processes.is_empty() {
+            return step.processes.iter().try_for_each(|process| signal_marked(process, signal));
+        }
         // It may have stopped waiting since it was listed.
-        let mut names = survey::list(directory)?;
-        names.retain(|name| name.is_same_step(&step.record) && name.kind != Kind::Bell);
-        let mut records = names.iter().filter_map(|name| Live::open(directory, name).ok()?);
+        let mut entries = self.state.entries()?;
+        entries.retain(|entry| step.record.as_ref().is_some_and(|it| it.is_same_step(&entry.name)));
+        let mut records = entries.iter().filter_map(|entry| Found::open(entry).ok()?);
         let live = records.find(|live| live.owner == step.uid || live.owner == 0);
         let live = live.context("it has ended")?;
         let Some(pid) = live.launcher() else {
@@ -146,8 +147,50 @@ impl JobLedger {
     }
 
     pub fn usage(&self) -> Result<UsageLog> {
-        let Some(directory) = &self.directory else { return Ok(UsageLog::default()) };
-        let log = usage::read(directory, &self.scope, geteuid().as_raw());
-        Ok(log.map_err(|error| unusable(&directory.path, &error))?)
+        let log = usage::read(&self.state, &self.scope, geteuid().as_raw());
+        Ok(log.map_err(|error| self.state.unusable(&error))?)
+    }
+}
+
+fn view(step: OtherStep, identities: &[String]) -> StepView {
+    let state = match step.condition {
+        Condition::Stopped => "stopped",
+        Condition::Orphaned => "orphaned",
+        Condition::Sound if step.is_waiting() => "waiting",
+        Condition::Sound => "running",
+    };
+    let is_signalled = |process: &&MarkedProcess| match step.condition {
+        // Root must not be led to signal a process that the record's owner could not.
+        Condition::Orphaned => process.uid == step.record.uid,
+        // The launcher is the first process with the mark.
+        _ => !step.processes.iter().any(|other| other.pid == process.parent),
+    };
+    let processes: Vec<_> = step.processes.iter().filter(is_signalled).copied().collect();
+    let first = processes.first().filter(|_| step.condition == Condition::Sound);
+    StepView {
+        name: super::shortened(&step.record.name),
+        uid: step.record.uid,
+        is_waiting: step.is_waiting(),
+        state,
+        trouble: obstacles::trouble(&step),
+        since: Some(step.record.since).filter(|&since| since > 0),
+        tasks: step.record.tasks,
+        uses: step.record.uses.resolve(identities),
+        launcher: step.launcher.or(first.map(|process| process.pid)),
+        record: step.name().cloned(),
+        processes,
+        claim: (!step.is_claim_unknown).then_some(step.claim),
+        id: step.id,
+    }
+}
+
+fn signal_marked(process: &MarkedProcess, signal: Signal) -> Result<()> {
+    // Checked once the handle is open, so that it is not to a later process with that id.
+    let is_same = |now: Option<MarkedProcess>| now.is_some_and(|now| now.mark == process.mark);
+    match ProcessHandle::open(process.pid) {
+        Ok(handle) if mark::marked_process(process.pid).is_ok_and(is_same) => {
+            Ok(handle.signal(signal).map_err(io::Error::from)?)
+        }
+        _ => Ok(()),
     }
 }

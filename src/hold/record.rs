@@ -1,18 +1,21 @@
-//! A step's record: a file that never changes, and that counts while its writer's lock lasts.
+//! A step's record: a file that never changes, and that its launcher and keeper keep locked.
 
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::rc::Rc;
 
-use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::bell::Bell;
 use super::directory::{Directory, may_grow_to};
+use super::locks;
+use super::mark::Mark;
 use super::name::{Kind, Name};
+use super::state::Entry;
 use crate::node::{Node, NodeIndex};
 use crate::plan::Resources;
 use crate::units::{Bytes, CpuSet};
@@ -23,8 +26,12 @@ pub const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 256 << 10;
 
 /// The byte whose lock all forks of the writer share, and the one that only the launcher locks.
-const LIFE: i64 = 0;
-const LAUNCHER: i64 = 1;
+const LIFE: Range<u64> = 0..1;
+const LAUNCHER: Range<u64> = 1..2;
+
+/// A record is made with the first mode, and given the second once it is written.
+const DRAFT_MODE: u32 = 0o600;
+const MODE: u32 = 0o644;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -36,9 +43,27 @@ pub struct Record {
     /// When it began to wait or to run, in seconds since 1970.
     pub since: u64,
     pub tasks: usize,
-    /// What it holds or waits for, and what it runs on.
+    /// What it holds or waits for, and what it runs on. A waiter `uses` what it would hold alone.
     pub claim: Share,
     pub uses: Share,
+    /// The CPUs of its tasks, unless those are all the job's.
+    #[serde(default)]
+    pub pinned: CpuSet,
+    /// What a holder's processes carry, and the PID namespace where they can be found by it.
+    pub mark: Option<Mark>,
+    pub pid_namespace: Option<u64>,
+    /// The holders that it runs inside, outermost first.
+    #[serde(default)]
+    pub ancestors: Vec<Mark>,
+    pub joint: Option<Joint>,
+}
+
+/// What the ranks of one `--per-rank` launch on a node have in common, as they hold one claim.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Joint {
+    pub launch: String,
+    /// The fields of the `Held` that the first rank planned with, for the others to do the same.
+    pub planned_with: [Share; 3],
 }
 
 /// [`Resources`] in words that mean the same to every process on the node.
@@ -57,6 +82,16 @@ impl Share {
 
     pub fn of(node: &Node, resources: &Resources) -> Self {
         Self::new(node, &resources.cpus, &resources.gpus, resources.memory)
+    }
+
+    /// `identities` has that of each of the node's GPUs. One that is not among them is left out.
+    pub fn resolve(&self, identities: &[String]) -> Resources {
+        let gpus = (0..identities.len()).filter(|&gpu| self.gpus.contains(&identities[gpu]));
+        Resources {
+            cpus: self.cpus.clone(),
+            gpus: gpus.map(NodeIndex).collect(),
+            memory: self.memory,
+        }
     }
 }
 
@@ -77,7 +112,12 @@ pub struct Posted {
 
 impl Posted {
     /// Fails with `AlreadyExists` if the name is spoilt, and another should be tried.
-    pub fn new(directory: &Rc<Directory>, name: Name, mut record: Record) -> io::Result<Self> {
+    pub fn new(
+        directory: &Rc<Directory>,
+        name: Name,
+        mut record: Record,
+        is_communal: bool,
+    ) -> io::Result<Self> {
         record.file = name.to_string();
         let text = serde_json::to_string(&record)? + "\n";
         if text.len() as u64 > MAX_BYTES {
@@ -89,84 +129,86 @@ impl Posted {
         let mut posted = Self { name, directory: directory.clone(), file, bell: None };
 
         // Until it is locked, a reader may take it for dead and remove it.
-        if !try_lock(&posted.file, libc::F_WRLCK)? || posted.file.metadata()?.nlink() == 0 {
+        if !locks::try_set(&posted.file, LIFE, libc::F_WRLCK)? || posted.is_removed() {
             return Err(ErrorKind::AlreadyExists.into());
         }
         if posted.name.kind != Kind::Runs {
-            posted.bell = Some(Bell::hang(directory, &posted.name)?);
+            posted.bell = Some(Bell::hang(directory, &posted.name, is_communal)?);
         }
-        fcntl(&posted.file, FcntlArg::F_SETLK(&byte(LAUNCHER, libc::F_WRLCK)))?;
+        fcntl(&posted.file, FcntlArg::F_SETLK(&locks::flock(LAUNCHER, libc::F_WRLCK)))?;
         posted.file.write_all(text.as_bytes())?;
-        posted.file.set_permissions(Permissions::from_mode(0o644))?;
+        posted.file.set_permissions(Permissions::from_mode(MODE))?;
         Ok(posted)
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| file.nlink() == 0)
+    }
+
+    /// Whether others can still find it, and sleep on its bell.
+    pub fn is_intact(&self) -> bool {
+        !self.is_removed() && self.bell.as_ref().is_none_or(Bell::is_silent)
     }
 }
 
 impl Drop for Posted {
+    /// Removed first: a record that is there and unlocked is that of a step that was killed.
     fn drop(&mut self) {
-        // Unlocking works even in a fork that has lost the right to remove the files.
-        let _ = try_lock(&self.file, libc::F_UNLCK);
-        if let Some(bell) = &self.bell {
-            self.directory.remove(&self.name.with_kind(Kind::Bell).to_string());
-            bell.ring();
-        }
-        self.directory.remove(&self.name.to_string());
+        remove(&self.directory, &self.name);
+        let _ = locks::try_set(&self.file, LIFE, libc::F_UNLCK);
+        self.bell.iter().for_each(Bell::ring);
     }
 }
 
-/// Another process's record, found alive.
-pub struct Live {
-    pub owner: u32,
-    file: File,
-    size: u64,
+pub fn remove(directory: &Directory, name: &Name) {
+    if name.kind != Kind::Runs {
+        directory.remove(&name.with_kind(Kind::Bell).to_string());
+    }
+    directory.remove(&name.to_string());
 }
 
-impl Live {
+/// Another process's record.
+pub struct Found {
+    pub owner: u32,
+    /// Whether its launcher or its keeper lives.
+    pub is_locked: bool,
+    /// `None` if it is garbled, or of another version.
+    pub record: Option<Record>,
+    file: File,
+}
+
+impl Found {
     /// Never for a record of our own: closing it would drop the launcher's lock. Removes a dead
-    /// record, if we may.
-    pub fn open(directory: &Directory, name: &Name) -> io::Result<Option<Self>> {
+    /// record that held nothing, if we may.
+    pub fn open(Entry { name, directory }: &Entry) -> io::Result<Option<Self>> {
         let text = name.to_string();
         let Some((file, metadata)) = directory.read_entry(&text)? else { return Ok(None) };
         // Only a write lock stops this, and only the file's owner can have one.
-        if !try_lock(&file, libc::F_RDLCK)? {
-            return Ok(Some(Self { owner: metadata.uid(), file, size: metadata.len() }));
-        }
-        directory.remove(&name.with_kind(Kind::Bell).to_string());
-        directory.remove(&text);
-        Ok(None)
-    }
-
-    pub fn read(&self, name: &Name) -> io::Result<Option<Record>> {
-        if self.size > MAX_BYTES {
+        let is_locked = !locks::try_set(&file, LIFE, libc::F_RDLCK)?;
+        let mut bytes = Vec::with_capacity(metadata.len().min(MAX_BYTES) as usize);
+        (&file).take(metadata.len().min(MAX_BYTES)).read_to_end(&mut bytes)?;
+        let record = Record::parse(&bytes);
+        let is_draft = record.is_none() && metadata.mode() & 0o777 == DRAFT_MODE;
+        let is_alias = record.as_ref().is_some_and(|record| record.file != text);
+        if !is_locked && (name.kind != Kind::Holds || is_draft || is_alias) {
+            remove(directory, name);
             return Ok(None);
         }
-        let mut bytes = Vec::with_capacity(self.size as usize);
-        (&self.file).take(self.size).read_to_end(&mut bytes)?;
-        let record = Record::parse(&bytes).filter(|record| record.file == name.to_string());
+        if is_draft || is_alias || !is_locked && file.metadata()?.nlink() == 0 {
+            return Ok(None);
+        }
         // Only root may speak for another user.
-        let uid = |record: &Record| if self.owner == 0 { record.uid } else { self.owner };
-        Ok(record.map(|record| Record { uid: uid(&record), ..record }))
+        let owner = metadata.uid();
+        let record = record.map(|it| Record { uid: if owner == 0 { it.uid } else { owner }, ..it });
+        Ok(Some(Self { owner, is_locked, record, file }))
     }
 
     /// The launcher, by the kernel's word and not the file's. `None` if it has died, or is in a
     /// PID namespace that we cannot see into.
     pub fn launcher(&self) -> Option<Pid> {
-        let mut lock = byte(LAUNCHER, libc::F_RDLCK);
+        let mut lock = locks::flock(LAUNCHER, libc::F_RDLCK);
         fcntl(&self.file, FcntlArg::F_GETLK(&mut lock)).ok()?;
         (i32::from(lock.l_type) == libc::F_WRLCK && lock.l_pid > 0)
             .then(|| Pid::from_raw(lock.l_pid))
     }
-}
-
-fn try_lock(file: &File, kind: i32) -> io::Result<bool> {
-    match fcntl(file, FcntlArg::F_OFD_SETLK(&byte(LIFE, kind))) {
-        Ok(_) => Ok(true),
-        Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn byte(offset: i64, kind: i32) -> libc::flock {
-    let (l_type, l_whence) = (kind as i16, libc::SEEK_SET as i16);
-    libc::flock { l_type, l_whence, l_start: offset, l_len: 1, l_pid: 0 }
 }

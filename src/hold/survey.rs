@@ -1,172 +1,312 @@
-//! Reading the other steps' records, and what they come to.
+//! Finding the job's other steps. A hold stands while any of three things shows that it may be in
+//! use: a locked record, a locked claim, or a process with its mark.
 
-use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::io;
+use std::path::PathBuf;
 
-use super::directory::Directory;
+use nix::unistd::{Pid, geteuid};
+
+use super::bell;
+use super::locked_claim::{self, Window};
+use super::mark::{self, Mark, MarkedProcess};
 use super::name::{Kind, Name, Scope};
-use super::record::{Live, Share};
-use crate::message::{counted, ranges};
-use crate::node::{Node, NodeIndex};
-use crate::plan::{Held, Resources};
-use crate::units::Bytes;
+use super::record::{self, Found, Record};
+use super::roster::Roster;
+use super::state::{Entry, State};
+use crate::node::Node;
+use crate::plan::Resources;
+use crate::units::{Bytes, CpuSet};
+
+/// Stands for an id or a name that was lost with a record.
+const UNKNOWN: &str = "?";
 
 /// Another step, and what it holds or waits for.
-pub struct Rival {
-    pub name: Name,
-    pub uid: u32,
+pub struct OtherStep {
+    pub id: String,
+    /// `None` if its record has been removed.
+    pub entry: Option<Entry>,
+    /// Of its record, which is root's where root runs the step for a user.
+    pub owner: Option<u32>,
+    pub mark: Mark,
+    /// All but `uid` is blank if the record has been removed, or cannot be read.
+    pub record: Record,
     pub claim: Resources,
+    /// Whether `claim` is the whole node only because what it holds cannot be told.
+    pub is_claim_unknown: bool,
+    pub condition: Condition,
+    pub launcher: Option<Pid>,
+    /// Looked for only if its record is removed or unlocked.
+    pub processes: Vec<MarkedProcess>,
 }
 
-/// Turns the GPU names in records into this process's node indices.
-pub struct GpuNames<'a> {
-    node: &'a Node,
-    indices: OnceCell<BTreeMap<String, NodeIndex>>,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Condition {
+    Sound,
+    /// A waiter that a signal has stopped.
+    Stopped,
+    /// Its launcher and keeper are dead. Some of its `processes` live, or they cannot be seen.
+    Orphaned,
 }
 
-impl<'a> GpuNames<'a> {
-    pub fn new(node: &'a Node) -> Self {
-        Self { node, indices: OnceCell::new() }
+impl OtherStep {
+    pub fn is_waiting(&self) -> bool {
+        self.name().is_some_and(|name| name.kind == Kind::Waits)
     }
 
-    /// Leaves out a GPU that is not on the node as we see it.
-    pub fn resolve(&self, share: Share) -> Resources {
-        let all =
-            || self.node.gpu_indices().map(|gpu| (self.node.gpu_identity(gpu), gpu)).collect();
-        let index = |name| self.indices.get_or_init(all).get(name).copied();
-        let mut gpus: Vec<NodeIndex> = share.gpus.iter().filter_map(index).collect();
-        gpus.sort_unstable();
-        gpus.dedup();
-        Resources { cpus: share.cpus, gpus, memory: share.memory }
+    pub fn name(&self) -> Option<&Name> {
+        self.entry.as_ref().map(|entry| &entry.name)
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        self.entry.as_ref().map(|entry| entry.directory.path.join(entry.name.to_string()))
+    }
+
+    /// The record whose bell rings when it ends, if there is one.
+    pub fn bell(&self) -> Option<&Entry> {
+        self.entry.as_ref().filter(|_| self.condition != Condition::Orphaned)
     }
 }
 
 pub struct Survey<'a> {
-    pub directory: &'a Directory,
+    pub state: &'a State,
     pub scope: &'a Scope,
-    pub gpus: GpuNames<'a>,
+    pub node: &'a Node,
     pub user: u32,
+    /// Our last record. All of our step's are left out.
+    pub ours: Option<&'a Name>,
+}
+
+/// One reading of the ledger.
+pub struct Listing {
+    /// The records of every job, in order of arrival.
+    pub entries: Vec<Entry>,
+    /// Our job's.
+    pub holders: Vec<OtherStep>,
+    /// `Node::gpu_identity` of each GPU.
+    pub identities: Vec<String>,
+    pub roster: Roster,
+}
+
+impl Listing {
+    pub fn has(&self, entry: &Entry) -> bool {
+        self.entries.binary_search_by(|ours| ours.name.cmp(&entry.name)).is_ok()
+    }
 }
 
 impl Survey<'_> {
-    /// The live steps of our scope among `names`, in order of arrival.
-    pub fn rivals<'n>(&self, names: impl Iterator<Item = &'n Name>) -> io::Result<Vec<Rival>> {
-        let mut rivals = Vec::new();
-        for name in names.filter(|name| self.scope.contains(name)) {
-            let Some(live) = Live::open(self.directory, name)? else { continue };
-            if self.scope.counts_owner(live.owner, self.user)
-                && let Some(record) = live.read(name)?
-            {
-                let claim = self.gpus.resolve(record.claim);
-                rivals.push(Rival { name: name.clone(), uid: record.uid, claim });
+    pub fn list(&self) -> io::Result<Listing> {
+        // In the reverse of the order in which a step posts them, and so of that in which it takes
+        // them back. A mark that has no record, and is still there afterwards, has then lost it.
+        let roster = Roster::open(self.state);
+        let listed = match roster.marks() {
+            Some(marks) => marks,
+            None => self.search_for_marks(&roster)?,
+        };
+        let locked = self.locked_marks();
+        let mut entries = self.state.entries()?;
+        entries.retain(|entry| !self.ours.is_some_and(|ours| ours.is_same_step(&entry.name)));
+        let identities = self.node.gpu_indices().map(|gpu| self.node.gpu_identity(gpu)).collect();
+        let mut listing = Listing { entries, holders: Vec::new(), identities, roster };
+        let mut holders = self.read(&listing, |name| name.kind == Kind::Holds)?;
+
+        let ours = self.ours.map(|name| Mark::of(&self.state.key, name));
+        let unrecorded = |marks: &[Mark], holders: &[OtherStep]| -> BTreeSet<Mark> {
+            let known: BTreeSet<Mark> = holders.iter().map(|it| it.mark).chain(ours).collect();
+            let of_job = marks.iter().filter(|it| it.is_of_job(&self.state.key, &self.scope.job));
+            of_job.filter(|mark| !known.contains(mark)).copied().collect()
+        };
+        holders
+            .extend(unrecorded(&locked, &holders).into_iter().filter_map(|it| self.by_locks(it)));
+        for mark in unrecorded(&listed, &holders) {
+            if listing.roster.marks().is_none_or(|marks| marks.contains(&mark)) {
+                holders.push(self.unknown(mark, Condition::Orphaned));
             }
         }
-        rivals.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(rivals)
+
+        if holders.iter().any(|holder| holder.bell().is_none()) {
+            let processes = mark::marked_processes()?;
+            holders.retain_mut(|holder| self.is_in_use(holder, &processes));
+            let in_use = processes.iter().map(|it| it.mark).chain(holders.iter().map(|it| it.mark));
+            let in_use: BTreeSet<Mark> = in_use.chain(locked).chain(ours).collect();
+            listed
+                .iter()
+                .filter(|it| !in_use.contains(it))
+                .for_each(|&it| listing.roster.remove(it));
+        }
+        // A step whose outer holder has gone keeps what it runs on, which was that holder's.
+        let marks: BTreeSet<Mark> = holders.iter().map(|holder| holder.mark).collect();
+        for holder in &mut holders {
+            if !holder.record.ancestors.iter().all(|mark| marks.contains(mark)) {
+                holder.claim.gpus = holder.record.uses.resolve(&listing.identities).gpus;
+            }
+        }
+        listing.holders = holders;
+        Ok(listing)
     }
 
-    /// What a step that arrived now would find.
-    pub fn everything(&self) -> io::Result<Held> {
-        let names = list(self.directory)?;
-        let holders = self.rivals(of_kind(&names, Kind::Holds))?;
-        Ok(self.held(&holders, &self.rivals(of_kind(&names, Kind::Waits))?))
+    /// The steps of our job among the entries with such a name. One that holds nothing is left
+    /// out if its record cannot be read.
+    pub fn read(
+        &self,
+        listing: &Listing,
+        is_wanted: impl Fn(&Name) -> bool,
+    ) -> io::Result<Vec<OtherStep>> {
+        let mut steps = Vec::new();
+        for entry in &listing.entries {
+            if entry.name.job == self.scope.job && is_wanted(&entry.name) {
+                steps.extend(self.open(entry, listing)?.filter(|step| self.counts(step.owner)));
+            }
+        }
+        Ok(steps)
     }
 
-    pub fn held(&self, holders: &[Rival], waiters: &[Rival]) -> Held {
-        Held {
-            all: total(holders.iter()),
-            by_other_users: total(holders.iter().filter(|holder| holder.uid != self.user)),
-            awaited: total(waiters.iter()),
-            pinned: Vec::new(),
+    /// The CPUs that the tasks of each running step, of any job, are pinned to.
+    pub fn pins<'l>(&self, entries: impl Iterator<Item = &'l Entry>) -> io::Result<Vec<CpuSet>> {
+        let mut pins = Vec::new();
+        for entry in entries.filter(|entry| entry.name.kind != Kind::Waits) {
+            let record = Found::open(entry)?.filter(|it| it.is_locked).and_then(|it| it.record);
+            pins.extend(record.map(|record| record.pinned).filter(|cpus| !cpus.is_empty()));
+        }
+        Ok(pins)
+    }
+
+    /// Removes what killed steps have left, in any job.
+    pub fn sweep(&self, listing: &Listing) -> io::Result<()> {
+        let us = geteuid();
+        let mut orphans = Vec::new();
+        for entry in &listing.entries {
+            if entry.name.kind != Kind::Holds || entry.name.job != self.scope.job {
+                orphans.extend(self.open(entry, listing)?.filter(|step| {
+                    step.bell().is_none() && (us.is_root() || step.owner == Some(us.as_raw()))
+                }));
+            }
+        }
+        if !orphans.is_empty() {
+            let processes = mark::marked_processes()?;
+            for mut orphan in orphans {
+                if !self.is_in_use(&mut orphan, &processes) {
+                    listing.roster.remove(orphan.mark);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the steps that sleep behind a stopped waiter see that they may pass it.
+    pub fn wake_those_behind_stopped(state: &State, job: &str) -> io::Result<()> {
+        for entry in state.entries()? {
+            if entry.name.kind == Kind::Waits
+                && entry.name.job == job
+                && Found::open(&entry)?.and_then(|it| it.launcher()).is_some_and(mark::is_stopped)
+            {
+                bell::ring_for(&entry);
+            }
+        }
+        Ok(())
+    }
+
+    fn counts(&self, owner: Option<u32>) -> bool {
+        owner.map_or(self.scope.is_communal, |owner| self.scope.counts_owner(owner, self.user))
+    }
+
+    fn locked_marks(&self) -> Vec<Mark> {
+        let directories = self.state.lock_directories.iter();
+        directories.flat_map(|directory| locked_claim::marks(directory.handle())).collect()
+    }
+
+    /// Locks first: a step has those before any of its processes has its mark.
+    fn search_for_marks(&self, roster: &Roster) -> io::Result<Vec<Mark>> {
+        let mut marks = self.locked_marks();
+        marks.extend(mark::marked_processes()?.iter().map(|process| process.mark));
+        marks.extend(
+            self.ours.filter(|it| it.kind == Kind::Holds).map(|it| Mark::of(&self.state.key, it)),
+        );
+        roster.complete(&marks);
+        Ok(roster.marks().unwrap_or(marks))
+    }
+
+    fn open(&self, entry: &Entry, listing: &Listing) -> io::Result<Option<OtherStep>> {
+        let Some(found) = Found::open(entry)? else { return Ok(None) };
+        let launcher = found.launcher();
+        let condition = match entry.name.kind {
+            _ if !found.is_locked => Condition::Orphaned,
+            Kind::Waits if launcher.is_some_and(mark::is_stopped) => Condition::Stopped,
+            _ => Condition::Sound,
+        };
+        if condition == Condition::Stopped {
+            bell::ring_for(entry);
+        }
+        let mark = found.record.as_ref().and_then(|record| record.mark);
+        let mut step = OtherStep {
+            id: entry.name.step.clone(),
+            entry: Some(entry.clone()),
+            owner: Some(found.owner),
+            launcher,
+            ..self.unknown(mark.unwrap_or(Mark::of(&self.state.key, &entry.name)), condition)
+        };
+        match found.record {
+            Some(record) => {
+                step.claim = record.claim.resolve(&listing.identities);
+                (step.record, step.is_claim_unknown) = (record, false);
+            }
+            None if entry.name.kind == Kind::Holds => step.record.uid = found.owner,
+            None => return Ok(None),
+        }
+        Ok(Some(step))
+    }
+
+    fn by_locks(&self, mark: Mark) -> Option<OtherStep> {
+        let mut directories = self.state.lock_directories.iter();
+        let (claim, number) =
+            directories.find_map(|it| Window::of(it.handle(), mark).read(self.node))?;
+        let id = number.map_or(UNKNOWN.into(), |number| number.to_string());
+        Some(OtherStep {
+            id,
+            claim,
+            is_claim_unknown: false,
+            ..self.unknown(mark, Condition::Sound)
+        })
+    }
+
+    fn unknown(&self, mark: Mark, condition: Condition) -> OtherStep {
+        let gpus = self.node.gpu_indices().collect();
+        OtherStep {
+            id: UNKNOWN.into(),
+            entry: None,
+            owner: None,
+            mark,
+            record: Record { name: UNKNOWN.into(), uid: u32::MAX, ..Record::default() },
+            claim: Resources { cpus: self.node.cpus(), gpus, memory: Bytes(u64::MAX) },
+            is_claim_unknown: true,
+            condition,
+            launcher: None,
+            processes: Vec::new(),
         }
     }
-}
 
-pub fn list(directory: &Directory) -> io::Result<Vec<Name>> {
-    Ok(directory.names()?.iter().filter_map(|name| Name::parse(name)).collect())
-}
-
-pub fn of_kind(names: &[Name], kind: Kind) -> impl Iterator<Item = &Name> {
-    names.iter().filter(move |name| name.kind == kind)
-}
-
-/// Removes what killed steps have left, in any job. Opening a dead record does that.
-pub fn sweep<'n>(directory: &Directory, names: impl Iterator<Item = &'n Name>) {
-    for name in names.filter(|name| name.kind != Kind::Bell) {
-        let _ = Live::open(directory, name);
+    /// Gives the holder its processes, and removes the record of one that is found to have ended.
+    /// `processes` must have been read after the record was.
+    fn is_in_use(&self, holder: &mut OtherStep, processes: &[MarkedProcess]) -> bool {
+        if holder.bell().is_some() {
+            return true;
+        }
+        holder.processes = processes.iter().filter(|it| it.mark == holder.mark).copied().collect();
+        let Some(Entry { name, directory }) = &holder.entry else {
+            // Anyone can take locks or a mark, so only a process's owner says whose they are.
+            holder.processes.retain(|process| self.counts(Some(process.uid)));
+            holder.owner = holder.processes.iter().map(|process| process.uid).max();
+            holder.record.uid = holder.owner.unwrap_or(u32::MAX);
+            return self.counts(holder.owner)
+                && (holder.owner.is_some() || holder.condition != Condition::Orphaned);
+        };
+        let Record { mark, pid_namespace, uid, .. } = holder.record;
+        let is_visible =
+            mark.is_none() || pid_namespace.is_some_and(|it| mark::are_visible(uid, it));
+        let has_ended = is_visible && holder.processes.is_empty();
+        if has_ended {
+            record::remove(directory, name);
+        }
+        !has_ended
     }
-}
-
-fn total<'r>(rivals: impl Iterator<Item = &'r Rival>) -> Resources {
-    let mut total = Resources::default();
-    for Rival { claim, .. } in rivals {
-        total.cpus |= &claim.cpus;
-        total.gpus.extend(&claim.gpus);
-        total.memory = Bytes(total.memory.0.saturating_add(claim.memory.0));
-    }
-    total.gpus.sort_unstable();
-    total.gpus.dedup();
-    total
-}
-
-/// All that either waits for.
-pub fn either(one: &Resources, other: &Resources) -> Resources {
-    let mut gpus = [&one.gpus[..], &other.gpus].concat();
-    gpus.sort_unstable();
-    gpus.dedup();
-    Resources { cpus: &one.cpus | &other.cpus, gpus, memory: one.memory.max(other.memory) }
-}
-
-impl Rival {
-    pub fn touches(&self, wanted: &Resources) -> bool {
-        self.claim.cpus.intersects(&wanted.cpus)
-            || wanted.gpus.iter().any(|gpu| self.has(gpu))
-            || self.competes_for_memory(wanted)
-    }
-
-    /// Whether it claims the whole of some kind of resource in `wanted`.
-    pub fn covers(&self, wanted: &Resources) -> bool {
-        (!wanted.cpus.is_empty() && wanted.cpus.is_subset(&self.claim.cpus))
-            || (!wanted.gpus.is_empty() && wanted.gpus.iter().all(|gpu| self.has(gpu)))
-            || self.competes_for_memory(wanted)
-    }
-
-    fn has(&self, gpu: &NodeIndex) -> bool {
-        self.claim.gpus.binary_search(gpu).is_ok()
-    }
-
-    fn competes_for_memory(&self, wanted: &Resources) -> bool {
-        self.claim.memory.0 > 0 && wanted.memory.0 > 0
-    }
-}
-
-/// `GPUs 0-1, CPU 4, 2G of memory`.
-pub fn describe(resources: &Resources) -> String {
-    let Resources { cpus, gpus, memory } = resources;
-    let plural = |count: usize| if count == 1 { "" } else { "s" };
-    let indices = ranges(gpus.iter().map(|gpu| gpu.0));
-    let parts = [
-        (!gpus.is_empty()).then(|| format!("GPU{} {indices}", plural(gpus.len()))),
-        (!cpus.is_empty()).then(|| format!("CPU{} {cpus}", plural(cpus.len()))),
-        (memory.0 > 0).then(|| format!("{} of memory", memory.rounded())),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
-/// `held by steps 0, 1; 3 steps waiting ahead`.
-pub fn describe_obstacles(wanted: &Resources, holders: &[Rival], waiters: &[Rival]) -> String {
-    const MAX_NAMED: usize = 8;
-    let holding = holders.iter().filter(|holder| holder.touches(wanted));
-    let ids: Vec<&str> = holding.map(|holder| holder.name.step.as_str()).collect();
-    let ahead = waiters.iter().filter(|waiter| waiter.touches(wanted)).count();
-    let held = match ids.len() {
-        0 => None,
-        1 => Some(format!("held by step {}", ids[0])),
-        2..=MAX_NAMED => Some(format!("held by steps {}", ids.join(", "))),
-        count => Some(format!("held by {count} steps")),
-    };
-    let queued = (ahead > 0).then(|| format!("{} waiting ahead", counted(ahead, "step")));
-    let parts: Vec<String> = held.into_iter().chain(queued).collect();
-    if parts.is_empty() { "held by other steps".into() } else { parts.join("; ") }
 }

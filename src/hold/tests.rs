@@ -35,15 +35,16 @@ fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
     };
     let (config, enforceable) = (&Config::default(), &Enforceable::nothing("a test"));
     let inputs = Inputs { node, allocation, config, request, enforceable };
-    let applicant = Applicant { name: "test".into(), uid: geteuid().as_raw(), patience: None };
+    let applicant =
+        Applicant { name: "test".into(), uid: geteuid().as_raw(), patience: None, launch: None };
     let voice = Voice { program: "test", level: Level::Warning };
     let planner = |held: &Held| {
         meanwhile();
         plan(inputs, held)
     };
-    Ledger::open(Some(state), allocation)
+    Ledger::new(Some(state), node, allocation)
         .unwrap()
-        .admit(node, &applicant, voice, planner, &|| Ok(()))
+        .admit(&applicant, voice, planner, &|| Ok(()))
         .unwrap()
 }
 
@@ -85,7 +86,7 @@ fn what_is_read_from_a_mangled_file_or_name_is_written_back_the_same() {
     let state = tempfile::tempdir().unwrap();
     let (ticket, plan) = admit(state.path(), "--gres=gpu:2 -c1 --mem=30M", || {});
     let usage = serde_json::to_string(&ticket.usage(&plan, &Measured::default())).unwrap();
-    let names = directory::existing(Some(state.path())).unwrap().unwrap().names().unwrap();
+    let names = directory::Directory::open(state.path().into()).unwrap().names().unwrap();
     let name = names.into_iter().find(|name| name.ends_with(".holds")).unwrap();
     let record = std::fs::read_to_string(state.path().join(&name)).unwrap();
 

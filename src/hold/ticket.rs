@@ -8,12 +8,18 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 
-use super::directory::Directory;
 use super::history::History;
+use super::locked_claim::Window;
+use super::mark::Mark;
+use super::nesting::Lineage;
 use super::record::Posted;
+use super::roster::Roster;
+use super::state::{Choice, State};
+use super::survey::Survey;
 use super::usage::{self, GpuUsage, Measured, Usage};
 use super::{Applicant, counter, seconds_since_1970, shortened};
-use crate::plan::Plan;
+use crate::node::Node;
+use crate::plan::{Plan, Resources};
 
 /// Its hold lasts while any fork of this value is alive, or until one is dropped. A second drop,
 /// in another fork, is harmless.
@@ -24,35 +30,98 @@ pub struct Ticket {
     uid: u32,
     started: u64,
     waited: Duration,
+    /// What a step that our tasks start needs to know.
+    lineage: Lineage,
     /// `None` for a step that holds nothing and runs without the ledger.
     entry: Option<Entry>,
 }
 
 struct Entry {
-    directory: Rc<Directory>,
-    record: Posted,
+    running: Running,
     /// Opened ahead where we may lose the right to open it.
     log: Option<io::Result<File>>,
+    /// Dropped last, once the hold has been given back.
+    release: Release,
+}
+
+/// The record of a step that runs, and the two other signs of its hold if it has one.
+pub struct Running {
+    state: Rc<State>,
+    hold: Option<(Mark, Roster)>,
+    pub record: Posted,
+}
+
+impl Running {
+    pub fn without_hold(state: &Rc<State>, record: Posted) -> Self {
+        Self { state: state.clone(), hold: None, record }
+    }
+
+    pub fn holding(state: &Rc<State>, record: Posted, node: &Node, claim: &Resources) -> Self {
+        let mark = Mark::of(&state.key, &record.name);
+        window(state, mark).inspect(|window| window.write(node, claim, &record.name.step));
+        let roster = Roster::open(state);
+        roster.add(mark);
+        Self { state: state.clone(), hold: Some((mark, roster)), record }
+    }
+}
+
+fn window(state: &State, mark: Mark) -> Option<Window<'_>> {
+    state.lock_directories.first().map(|directory| Window::of(directory.handle(), mark))
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some((mark, roster)) = &self.hold {
+            roster.remove(*mark);
+            window(&self.state, *mark).inspect(|window| window.erase());
+        }
+    }
+}
+
+/// The job whose waiters a step's end concerns, if it held anything.
+struct Release(Option<(Rc<State>, String)>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if let Some((state, job)) = &self.0 {
+            let _ = Survey::wake_those_behind_stopped(state, job);
+        }
+    }
 }
 
 impl Ticket {
-    pub(super) fn unrecorded(step_id: String, applicant: &Applicant) -> Self {
+    pub(super) fn unrecorded(step_id: String, applicant: &Applicant, lineage: Lineage) -> Self {
         let (name, uid) = (shortened(&applicant.name), applicant.uid);
         let (started, waited) = (seconds_since_1970(), Duration::ZERO);
-        Self { step_id, name, uid, started, waited, entry: None }
+        Self { step_id, name, uid, started, waited, lineage, entry: None }
     }
 
     pub(super) fn new(
-        directory: &Rc<Directory>,
-        record: Posted,
+        running: Running,
         applicant: &Applicant,
+        mut lineage: Lineage,
         waited: Duration,
     ) -> Self {
+        let Running { state, hold, record } = &running;
         let is_for_another = applicant.uid != geteuid().as_raw();
-        let log = is_for_another.then(|| usage::open_log(directory, &record.name.job));
-        let unrecorded = Self::unrecorded(record.name.step.clone(), applicant);
-        let entry = Some(Entry { directory: directory.clone(), record, log });
-        Self { waited, entry, ..unrecorded }
+        let log = is_for_another.then(|| usage::open_log(state, &record.name.job));
+        lineage.holders.extend(hold.as_ref().map(|(mark, _)| *mark));
+        let unrecorded = Self::unrecorded(record.name.step.clone(), applicant, lineage);
+        let release = Release(hold.as_ref().map(|_| (state.clone(), record.name.job.clone())));
+        Self { waited, entry: Some(Entry { running, log, release }), ..unrecorded }
+    }
+
+    /// Ties the hold to this process and all that it starts. If a hard limit forbids that, the
+    /// record says so, and a hold that is not given back stands.
+    pub fn mark_processes(&self) {
+        if let Some(Entry { running: Running { hold: Some((mark, _)), .. }, .. }) = &self.entry {
+            let _ = mark.apply();
+        }
+    }
+
+    /// The tasks' `STEPRUN_CONTEXT`.
+    pub fn context(&self, surroundings: &str) -> String {
+        format!("{surroundings}{}", self.lineage)
     }
 
     /// What the step had against what it used, for the report and the log.
@@ -88,22 +157,32 @@ impl Ticket {
 
     /// Appends to the job's log. A failure deserves a warning, and changes no exit status.
     pub fn record_usage(&self, usage: &Usage) -> Result<()> {
-        let Some(Entry { directory, record, log }) = &self.entry else { return Ok(()) };
+        let Some(Entry { running, log, .. }) = &self.entry else { return Ok(()) };
+        let Running { state, record, .. } = running;
+        let append =
+            |state: &State| usage::append(&usage::open_log(state, &record.name.job)?, usage);
         let appended = match log {
             Some(Ok(log)) => usage::append(log, usage),
             Some(Err(error)) => Err(io::Error::other(error.to_string())),
-            None => usage::open_log(directory, &record.name.job)
-                .and_then(|log| usage::append(&log, usage)),
+            // The directory itself may have gone with the record.
+            None if record.is_removed() => {
+                let configured = Some(&*state.path).filter(|_| state.choice == Choice::Configured);
+                append(&State::create(configured)?)
+            }
+            None => append(state),
         };
-        appended.with_context(|| {
-            format!("cannot record the step's usage in {}", directory.path.display())
-        })
+        appended
+            .with_context(|| format!("cannot record the step's usage in {}", state.path.display()))
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let name = &self.record.name;
-        History::forget(&self.directory, &counter::file_name(&name.job, Some(&name.step)));
+        let Running { state, record, .. } = &self.running;
+        if let Ok(home) = state.home() {
+            History::forget(home, &counter::file_name(&record.name.job, Some(&record.name.step)));
+        }
+        // Of the launcher and the keeper, only the one that ends the hold need wake anyone.
+        self.release.0.take_if(|_| record.is_removed());
     }
 }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use nix::fcntl::renameat;
 use serde::{Deserialize, Serialize};
 
-use super::directory::{Directory, may_grow_to};
+use super::directory::may_grow_to;
 use super::history::History;
 use super::name::{Scope, is_id};
+use super::state::State;
 use crate::limits::MAX_GPUS;
 use crate::node::NodeIndex;
 use crate::units::Bytes;
@@ -89,8 +90,8 @@ pub struct UsageLog {
     pub is_trimmed: bool,
 }
 
-pub fn open_log(state: &Directory, job: &str) -> io::Result<File> {
-    let history = History::own(state)?;
+pub fn open_log(state: &State, job: &str) -> io::Result<File> {
+    let history = History::own(state.home()?)?;
     let (newer, older) = (format!("{job},{NEWER}"), format!("{job},{OLDER}"));
     let log = history.append_to(&newer)?;
     // The lock is never waited for. It keeps two steps from both rotating the same log.
@@ -114,9 +115,11 @@ pub fn append(mut log: &File, usage: &Usage) -> io::Result<()> {
     log.write_all(line.as_bytes())
 }
 
-pub fn read(state: &Directory, scope: &Scope, user: u32) -> io::Result<UsageLog> {
+pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
     let mut found = UsageLog::default();
-    for folder in History::all(state)? {
+    let folders: io::Result<Vec<_>> =
+        state.directories()?.iter().map(|it| History::all(it)).collect();
+    for folder in folders?.into_iter().flatten() {
         let owner = folder.metadata.uid();
         if !scope.counts_owner(owner, user) {
             continue;

@@ -4,24 +4,26 @@ use serde_json::{Value, json};
 
 use super::columns::columns;
 use super::usage::time;
-use crate::hold::{StepView, describe, seconds_since_1970};
+use crate::hold::{StepView, describe, describe_wait, seconds_since_1970};
 use crate::message::user_name;
 use crate::plan::Resources;
 
 pub fn text(steps: &[StepView]) -> String {
     let now = seconds_since_1970();
     let row = |step: &StepView| {
-        let claim = describe(&step.claim);
         [
             step.id.clone(),
             step.name.clone(),
-            user_name(step.uid),
-            state(step).into(),
-            time(now.saturating_sub(step.since) as f64),
-            match (step.is_waiting, step.claim.is_empty()) {
-                (true, _) => format!("waits for {claim}"),
-                (false, false) => format!("holds {claim}"),
-                (false, true) => format!("shares {}", describe(&step.uses)),
+            if step.uid == u32::MAX { "?".into() } else { user_name(step.uid) },
+            step.state.into(),
+            step.since.map_or("?".into(), |since| time(now.saturating_sub(since) as f64)),
+            match &step.claim {
+                None => "may hold anything".into(),
+                Some(claim) if step.is_waiting => {
+                    format!("waits for {}", describe_wait(claim, &step.uses))
+                }
+                Some(claim) if claim.is_empty() => format!("shares {}", describe(&step.uses)),
+                Some(claim) => format!("holds {}", describe(claim)),
             },
         ]
     };
@@ -39,18 +41,14 @@ pub fn json(job: Option<&str>, steps: &[StepView]) -> Value {
             "id": step.id,
             "name": step.name,
             "uid": step.uid,
-            "state": state(step),
+            "state": step.state,
             "since": step.since,
             "pid": step.launcher.map(|pid| pid.as_raw()),
             "tasks": running.then_some(step.tasks),
             "uses": running.then(|| resources(&step.uses)),
-            "holds": running.then(|| resources(&step.claim)),
-            "waits_for": waiting.then(|| resources(&step.claim)),
+            "holds": step.claim.as_ref().filter(|_| running).map(resources),
+            "waits_for": step.claim.as_ref().filter(|_| waiting).map(resources),
         })
     };
     json!({"version": 1, "job": job, "steps": steps.iter().map(step).collect::<Vec<_>>()})
-}
-
-fn state(step: &StepView) -> &'static str {
-    if step.is_waiting { "waiting" } else { "running" }
 }

@@ -29,6 +29,7 @@ pub fn admit(
         name: options.step_name(),
         uid: allocation.user.as_ref().map_or(getuid().as_raw(), |user| user.uid),
         patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
+        launch: None,
     };
     let planner = |held: &Held| enforcement.plan(&span.request, held);
     let before_waiting = || match allocation.user {
@@ -39,8 +40,9 @@ pub fn admit(
             rehearsal::rehearse(options, targets, &plan, &span.world(&plan))
         }
     };
-    let ledger = Ledger::open(config.state_dir.as_deref(), allocation)?;
-    let (ticket, plan) = ledger.admit(node, &applicant, voice, planner, &before_waiting)?;
+    let ledger = Ledger::new(config.state_dir.as_deref(), node, allocation)?;
+    let (ticket, plan) = ledger.admit(&applicant, voice, planner, &before_waiting)?;
+    ticket.mark_processes();
     voice.say_all(&memory_nodes::check(&span.request, &plan)?);
 
     let astray = mpi::devices_astray(options, config, &plan);

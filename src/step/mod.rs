@@ -79,6 +79,8 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
     let peers =
         Peers::gather(options.parallel.mpi, span.outer, span.nodes, plan.tasks.len(), meeting)?;
     peers.ensure_outputs_safe(options, &targets, span.nodes)?;
+    let surroundings = ticket.context(&allocation.surroundings);
+    let allocation = &Allocation { surroundings, ..allocation.clone() };
     let step = Step {
         options,
         targets,

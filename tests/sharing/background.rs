@@ -125,7 +125,10 @@ pub fn states(site: &Site) -> String {
 pub fn step_files(site: &Site) -> Vec<String> {
     let entries = fs::read_dir(site.path("state")).unwrap();
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    names.filter(|name| !name.starts_with("user-") && !name.ends_with(".count")).collect()
+    let is_kept = |name: &String| {
+        name.starts_with("user-") || name.ends_with(".count") || name.ends_with(".roster")
+    };
+    names.filter(|name| !is_kept(name)).collect()
 }
 
 /// A line of `/proc/PID/status`, or nothing if there is no such process.

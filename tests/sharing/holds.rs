@@ -17,7 +17,7 @@ fn steps_that_ask_get_gpus_of_their_own_and_the_next_waits() {
     let second = Step::running(&site, "second", "--gres=gpu:1");
     assert_eq!((first.gpus(), second.gpus()), ("0".into(), "1".into()));
     let third = Step::waiting(&site, "third", "--gres=gpu:1");
-    assert_eq!(third.errors(), "steprun: step 2 is waiting for GPUs 0-1 (held by steps 0, 1)\n");
+    assert_eq!(third.errors(), "steprun: step 2 is waiting for 1 of GPUs 0-1 (held by steps 0, 1)\n");
     second.finish();
     let third = third.started();
     assert_eq!(third.gpus(), "1");
@@ -31,7 +31,7 @@ fn cpus_are_held_and_waited_for() {
     let site = Site::new();
     let holder = Step::running(&site, "holder", &format!("-c{}", all_cpus().len()));
     let waiter = Step::waiting(&site, "waiter", "-c1");
-    assert!(waiter.errors().contains("waiting for CPU"), "{}", waiter.errors());
+    assert!(waiter.errors().contains(&format!("{} (held by step 0)", all_cpus())), "{}", waiter.errors());
     holder.finish();
     waiter.started().finish();
 }
@@ -153,26 +153,19 @@ fn steps_started_together_get_every_id_once() {
 }
 
 #[test]
-fn a_nested_step_does_not_wait_for_its_parent() {
-    let site = Site::new().with_gpus(2);
-    let inner =
-        "steprun -I --gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_STEP_ID STEPRUN_GPUS";
-    let holder = Step::running(&site, "holder", "--gres=gpu:1");
-    site.script("--gres=gpu:1", &format!("{inner}; {inner}"))
-        .run()
-        .prints(&["1.0.0", "1", "1.1.0", "1"]);
-    holder.finish();
-}
-
-#[test]
-fn nested_steps_queue_against_each_other() {
-    let site = Site::new().with_gpus(1);
-    let script = "mkfifo started over
-        steprun --gres=gpu:1 sh -c 'echo > started; exec cat over' &
-        read -r _ < started
-        steprun -I --gres=gpu:1 echo; status=$?
-        true > over; wait; exit $status";
-    site.script("--gres=gpu:1", script).run().is_refused(&["held by step 0.0"]);
+fn a_waiter_is_told_how_much_it_waits_for_and_who_holds_each_kind() {
+    let site = Site::new().with_gpus(2).set("cpu.unit", "'thread'");
+    let cpus = all_cpus();
+    let has_gpus = Step::running(&site, "has_gpus", "--gres=gpu:2");
+    let has_cpus = Step::running(&site, "has_cpus", &format!("--gres=none -c{}", cpus.len()));
+    let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1 -c1");
+    let one_cpu = if cpus.len() == 1 { format!("CPU {cpus}") } else { format!("1 of CPUs {cpus}") };
+    let awaited = format!("1 of GPUs 0-1 (held by step 0) and {one_cpu} (held by step 1)");
+    assert_eq!(waiter.errors(), format!("steprun: step 2 is waiting for {awaited}\n"));
+    let table = site.stepctl("steps").run().stdout;
+    assert!(table.contains(&format!("waits for 1 of GPUs 0-1, {one_cpu}\n")), "{table}");
+    [has_gpus, has_cpus].into_iter().for_each(Step::finish);
+    waiter.started().finish();
 }
 
 #[test]

@@ -125,6 +125,58 @@ fn a_suspended_waiter_lets_others_pass_and_keeps_its_place() {
 }
 
 #[test]
+fn others_pass_stopped_waiters_which_keep_their_places() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        let [first, second, third, fourth] =
+            ["first", "second", "third", "fourth"].map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
+        eventually("it sleeps", || is_asleep(&fourth));
+        for waiter in [&first, &second] {
+            waiter.signal(Signal::SIGSTOP);
+            eventually("it stops", || is_stopped(waiter.pid()));
+        }
+        holder.finish();
+        let third = third.started();
+        assert_eq!(states(&site), "first:stopped second:stopped third:running fourth:waiting");
+        [&first, &second].iter().for_each(|waiter| waiter.signal(Signal::SIGCONT));
+        third.finish();
+        [first, second, fourth].into_iter().for_each(|waiter| waiter.started().finish());
+    });
+}
+
+#[test]
+fn what_is_kept_free_for_a_waiter_goes_to_others_once_it_is_stopped() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        let big = Step::waiting(&site, "big", "--gres=gpu:2");
+        let small = Step::waiting(&site, "small", "--gres=gpu:1");
+        big.signal(Signal::SIGSTOP);
+        small.started().finish();
+        big.signal(Signal::SIGCONT);
+        holder.finish();
+        big.started().finish();
+    });
+}
+
+#[test]
+fn a_waiter_starts_when_its_memory_fits_beside_what_those_ahead_wait_for() {
+    let site = Site::new().with_gpus(4);
+    site.write("job.json", r#"{"memory": "24G"}"#);
+    let flags = |flags| format!("--allocation job.json {flags}");
+    let has_gpus = Step::running(&site, "has_gpus", &flags("--gres=gpu:4"));
+    let has_memory = Step::running(&site, "has_memory", &flags("--mem=20G"));
+    let both = Step::waiting(&site, "both", &flags("--gres=gpu:1 --mem=5G"));
+    let small = Step::waiting(&site, "small", &flags("--mem=5G"));
+    eventually("it sleeps", || is_asleep(&small));
+    has_memory.finish();
+    small.started().finish();
+    has_gpus.finish();
+    both.started().finish();
+}
+
+#[test]
 fn a_release_does_not_wake_the_back_of_the_queue() {
     let site = Site::new().with_gpus(1);
     let holder = Step::running(&site, "holder", "--gres=gpu:1");

@@ -23,6 +23,17 @@ pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
     write_locked(&site.write(&format!("state/{name}"), contents))
 }
 
+/// With no `state_dir`, and with a `/run` and a `/dev/shm` that are the test's own. Only as root,
+/// in the mount namespace that comes with `isolated`.
+pub fn bare_site(gpus: usize) -> Site {
+    let site = Site::new().with_gpus(gpus);
+    let config = site.read("config.toml");
+    let kept: Vec<&str> = config.lines().filter(|line| !line.contains("state_dir")).collect();
+    site.write("config.toml", kept.join("\n"));
+    site.shell("mount -t tmpfs run /run && mount -t tmpfs shm /dev/shm").run().succeeds();
+    site
+}
+
 fn history(name: &str) -> String {
     format!("state/user-{}/{name}", geteuid())
 }
@@ -40,41 +51,55 @@ fn a_configured_directory_is_made_or_is_an_error() {
 }
 
 #[test]
-fn a_directory_where_anyone_could_free_a_hold_is_not_taken_quietly() {
+fn a_directory_where_anyone_could_remove_a_record_is_not_taken_quietly() {
     let site = shared_site(0);
     fs::set_permissions(site.path("state"), Permissions::from_mode(0o777)).unwrap();
     site.steprun("true").run().says(&["chmod +t"]).exits(if geteuid().is_root() { 125 } else { 0 });
 }
 
-#[test]
-fn garbled_records_stop_no_one() {
-    let site = shared_site(1);
-    let holder = Step::running(&site, "holder", "--gres=gpu:1");
-    let real = step_files(&site).into_iter().find(|name| name.ends_with(".holds")).unwrap();
-    let record = site.read(&format!("state/{real}"));
-    holder.finish();
+/// The text of a holder's record, and what it might be turned into.
+fn spoilt_records(site: &Site) -> Vec<Vec<u8>> {
+    let record = site.script("--gres=gpu:1", "cat state/*.holds").run().succeeds().stdout;
+    let later = record.replace(r#""version":1"#, r#""version":2"#);
+    let texts = ["", r#"{"version": 1}"#, &"[".repeat(100_000), &record[..record.len() / 2], &later];
+    texts.into_iter().map(Into::into).chain([b"\xff\xfe\0".into()]).collect()
+}
 
-    let deep = "[".repeat(100_000);
-    let garbage: [&[u8]; 6] = [
-        b"",
-        b"\xff\xfe\0",
-        br#"{"version": 1}"#,
-        deep.as_bytes(),
-        &record.as_bytes()[..record.len() / 2],
-        record.as_bytes(),
-    ];
-    let mut alive = Vec::new();
+#[test]
+fn a_live_hold_that_cannot_be_read_keeps_everyone_out_and_is_named() {
+    let site = shared_site(2);
+    for text in spoilt_records(&site) {
+        let record = locked(&site, "node,90,1,1.holds", text);
+        record.set_permissions(Permissions::from_mode(0o644)).unwrap();
+        let refused = site.steprun("-I --gres=gpu:1 true").run();
+        refused.is_refused(&["held by step 90", "state/node,90,1,1.holds", "later version"]);
+        site.stepctl("steps").run().succeeds().says(&["node,90,1,1.holds"]);
+        site.steprun("true").run().succeeds();
+    }
+    let record = locked(&site, "node,90,1,1.holds", "");
+    record.set_len(1 << 40).unwrap();
+    record.set_permissions(Permissions::from_mode(0o644)).unwrap();
+    let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1");
+    drop(record);
+    waiter.started().finish();
+    assert_eq!(step_files(&site), [""; 0]);
+}
+
+#[test]
+fn garbage_that_is_no_live_hold_stops_no_one() {
+    let site = shared_site(1);
+    let (garbage, mut alive) = (spoilt_records(&site), Vec::new());
     for kind in ["holds", "waits", "runs"] {
         let name = |number: usize| format!("node,9{number},1,1.{kind}");
         let path = |number| site.path("state").join(name(number));
-        alive.extend(garbage.iter().enumerate().map(|(at, bytes)| locked(&site, &name(at), bytes)));
-        alive.push(locked(&site, &name(10), ""));
-        alive.last().unwrap().set_len(1 << 40).unwrap();
+        let files = garbage.iter().enumerate().map(|(at, bytes)| locked(&site, &name(at), bytes));
+        alive.extend(files.filter(|_| kind != "holds"));
         mkfifo(&path(11), Mode::S_IRWXU).unwrap();
         symlink("/dev/zero", path(12)).unwrap();
         symlink(path(13), path(13)).unwrap();
         fs::create_dir(path(14)).unwrap();
     }
+    site.write("state/holds.roster", &garbage[2]);
     site.steprun("-I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["0"]);
     assert!(listed(&site).is_empty());
 }
@@ -115,6 +140,7 @@ fn nothing_is_written_through_a_planted_link_or_fifo() {
         fs::create_dir(site.path("victims")).unwrap();
         site.write("victims/file", "precious");
         plant(&site, "state/node,steps.count");
+        plant(&site, "state/holds.roster");
         symlink(site.path("victims"), site.path(&format!("state/user-{}", geteuid()))).unwrap();
         for id in ["0", "1"] {
             site.steprun("--gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&[id]);
@@ -198,27 +224,17 @@ mod root {
     use super::*;
     use crate::support::{NOBODY, isolated};
 
-    /// With no `state_dir`, and with a `/run` and a `/dev/shm` that are the test's own.
-    fn bare_site() -> Site {
-        let site = Site::new().with_gpus(1);
-        let config = site.read("config.toml");
-        let kept: Vec<&str> = config.lines().filter(|line| !line.contains("state_dir")).collect();
-        site.write("config.toml", kept.join("\n"));
-        site.shell("mount -t tmpfs run /run && mount -t tmpfs shm /dev/shm").run().succeeds();
-        site
-    }
-
     #[test]
     #[ignore = "needs root"]
     fn one_user_needs_no_set_up_whatever_tmpdir_says() {
         isolated(|| {
-            let site = bare_site();
+            let site = bare_site(1);
             let holder = Step::running(&site, "holder", "--gres=gpu:1");
             let mut elsewhere = site.steprun("-I --gres=gpu:1 true");
             elsewhere.envs(["TMPDIR", "XDG_RUNTIME_DIR", "HOME"].map(|name| (name, site.path(""))));
             elsewhere.run().is_refused(&["held by step 0"]);
             assert!(!Path::new("/run/steprun").exists());
-            assert!(site.stepctl("check").run().stdout.contains("single-user"));
+            assert!(site.stepctl("check").run().stdout.contains("shared"));
             holder.finish();
         });
     }
@@ -227,7 +243,7 @@ mod root {
     #[ignore = "needs root"]
     fn the_installed_directory_is_used_when_it_is_there() {
         isolated(|| {
-            let site = bare_site();
+            let site = bare_site(1);
             site.shell("install -d -m 1777 /run/steprun").run().succeeds();
             let listing = site.steprun("--gres=gpu:1 ls /run/steprun /dev/shm").run().succeeds();
             assert!(listing.stdout.starts_with("/dev/shm:\n\n"), "{listing:?}");
@@ -237,16 +253,33 @@ mod root {
 
     #[test]
     #[ignore = "needs root"]
+    fn steps_from_before_and_after_an_installation_exclude_each_other() {
+        isolated(|| {
+            let site = bare_site(1);
+            let holder = Step::running(&site, "holder", "--gres=gpu:1");
+            let before = Step::waiting(&site, "before", "--gres=gpu:1");
+            site.shell("install -d -m 1777 /run/steprun").run().succeeds();
+            let after = Step::waiting(&site, "after", "--gres=gpu:1");
+            holder.finish();
+            let before = before.started();
+            assert_eq!(states(&site), "before:running after:waiting");
+            before.finish();
+            after.started().finish();
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
     fn a_directory_or_link_that_another_user_made_in_our_name_is_not_used() {
         isolated(|| {
-            let site = bare_site();
+            let site = bare_site(1);
             fs::create_dir("/run/roots").unwrap();
             for plant in ["mkdir /dev/shm/steprun-0", "ln -s /run/roots /dev/shm/steprun-0"] {
                 let script = format!("rm -rf /dev/shm/*; {plant}; chown -h {NOBODY} /dev/shm/*");
                 site.shell(&script).run().succeeds();
-                site.steprun("--gres=gpu:1 echo").run().is_refused(&["uid 65534", "state_dir"]);
-                let written = "find /dev/shm/steprun-0 /run/roots -mindepth 1";
-                site.steprun(written).run().prints(&[]).says(&["not recorded"]);
+                let written = "--gres=gpu:1 find /dev/shm/steprun-0 /run/roots -mindepth 1";
+                site.steprun(written).run().prints(&[]);
+                assert!(Path::new("/dev/shm/steprun-0.1").is_dir());
             }
         });
     }
@@ -259,7 +292,7 @@ mod root {
                 ("cat /dev/zero > /run/steprun/ballast; true", "No space left"),
                 ("mount -o remount,ro /run/steprun", "Read-only"),
             ] {
-                let site = bare_site();
+                let site = bare_site(1);
                 let mount = "mkdir /run/steprun && mount -t tmpfs -o size=64k state /run/steprun";
                 site.shell(&format!("{mount} && steprun true && {spoil}")).run().succeeds();
                 site.steprun("--gres=gpu:1 echo").run().is_refused(&["/run/steprun", cause]);

@@ -1,15 +1,29 @@
 //! Several users on a machine with no manager.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use crate::support::Site;
+
+    pub const ALICE: u32 = 61001;
+    pub const BOB: u32 = 61002;
+
+    /// A shell command of this user's, who is careful with their umask. More words may follow.
+    pub fn by(site: &Site, uid: u32, script: &str) -> Command {
+        let mut command = site.shell(&format!("umask 077; {script} \"$@\""));
+        let path = format!("{}:/usr/bin:/bin", site.path("bin").display());
+        command.arg("sh").env("PATH", path).uid(uid).gid(uid);
+        command
+    }
+
 mod root {
-    use std::os::unix::process::CommandExt;
-    use std::process::Command;
+    use nix::sys::signal::{Signal, kill};
 
+    use super::*;
     use crate::background::{Step, listed, states, step_files};
-    use crate::state_directory::shared_site;
-    use crate::support::{Run, Site, isolated};
-
-    const ALICE: u32 = 61001;
-    const BOB: u32 = 61002;
+    use crate::orphans::orphan;
+    use crate::state_directory::{bare_site, shared_site};
+    use crate::support::{Run, isolated};
 
     fn lab(gpus: usize) -> Site {
         let site = shared_site(gpus);
@@ -17,18 +31,74 @@ mod root {
         site
     }
 
-    /// A shell command of this user's, who is careful with their umask. More words may follow.
-    fn by(site: &Site, uid: u32, script: &str) -> Command {
-        let mut command = site.shell(&format!("umask 077; {script} \"$@\""));
-        let path = format!("{}:/usr/bin:/bin", site.path("bin").display());
-        command.arg("sh").env("PATH", path).uid(uid).gid(uid);
-        command
+    #[test]
+    #[ignore = "needs root"]
+    fn two_users_share_the_node() {
+        share(lab(2));
     }
 
     #[test]
     #[ignore = "needs root"]
-    fn two_users_share_the_node() {
-        let site = lab(2);
+    fn two_users_share_the_node_with_nothing_installed() {
+        isolated(|| share(bare_lab(2)));
+    }
+
+    fn bare_lab(gpus: usize) -> Site {
+        let site = bare_site(gpus);
+        site.install_programs();
+        site
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_hold_stands_when_its_users_files_are_removed_at_logout() {
+        isolated(|| {
+            let site = bare_lab(2);
+            let alices = Step::spawn(&site, "alices", by(&site, ALICE, "exec steprun --gres=gpu:1")).started();
+            site.shell(&format!("find /dev/shm -user {ALICE} -delete; mount -o remount,hidepid=2 /proc")).run().succeeds();
+            by(&site, BOB, "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
+            by(&site, BOB, "steprun -I --gres=gpu:2 true").run().is_refused(&["held by step 0"]);
+            alices.finish();
+            by(&site, BOB, "steprun -I --gres=gpu:2 true").run().succeeds();
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn another_users_killed_step_holds_until_its_last_process_is_seen_to_end() {
+        isolated(|| {
+            let site = bare_lab(1);
+            let daemon = orphan(&site, by(&site, ALICE, "exec steprun --gres=gpu:1"));
+            let bobs = |flags| by(&site, BOB, &format!("steprun {flags} --gres=gpu:1 true")).run();
+            bobs("-I").is_refused(&[&format!("end: {daemon}")]);
+            site.shell("mount -o remount,hidepid=2 /proc").run().succeeds();
+            bobs("-I").is_refused(&["cannot be seen from here"]);
+            site.shell("mount -o remount,hidepid=0 /proc").run().succeeds();
+            kill(daemon, Signal::SIGKILL).unwrap();
+            bobs("").succeeds();
+        });
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_step_in_a_user_namespace_queues_with_the_rest() {
+        isolated(|| {
+            for set_up in ["true", "install -d -m 1777 /run/steprun"] {
+                let site = bare_lab(1);
+                site.shell(set_up).run().succeeds();
+                let roots = Step::running(&site, "roots", "--gres=gpu:1");
+                let contained = by(&site, ALICE, "exec unshare -Ur steprun --gres=gpu:1");
+                let contained = Step::spawn(&site, "contained", contained).queued();
+                roots.finish();
+                let contained = contained.started();
+                assert_eq!(listed(&site)[0]["uid"], ALICE);
+                by(&site, BOB, "steprun -I --gres=gpu:1 true").run().is_refused(&["held by step 1"]);
+                contained.finish();
+            }
+        });
+    }
+
+    fn share(site: Site) {
         let step =
             |uid, name| Step::spawn(&site, name, by(&site, uid, "exec steprun --gres=gpu:1"));
         let alices = step(ALICE, "alices").started();

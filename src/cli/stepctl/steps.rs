@@ -5,7 +5,8 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::ledger::JobFlags;
-use super::print_json;
+use super::{VOICE, print_json};
+use crate::message::Notice;
 use crate::report::steps;
 
 /// Show which steps hold what, and which wait
@@ -23,6 +24,9 @@ impl Options {
             print_json(out, &steps::json(job.id.as_deref(), &steps))?;
         } else {
             out.write_all(steps::text(&steps).as_bytes())?;
+        }
+        for trouble in steps.into_iter().filter_map(|step| step.trouble) {
+            VOICE.say(&Notice::note(trouble));
         }
         Ok(0)
     }

@@ -1,0 +1,67 @@
+//! Steps that do not hold their CPUs are still not pinned onto each other while others idle.
+
+use steprun::units::CpuSet;
+
+use crate::background::Step;
+use crate::support::Site;
+
+/// Starts a step with each set of variables, all at once. Returns their GPUs and CPUs.
+fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSet)> {
+    let spawn = |(number, variables): (usize, &String)| {
+        let mut steprun = site.steprun(flags);
+        steprun.envs(variables.split(' ').filter_map(|pair| pair.split_once('=')));
+        Step::spawn(site, &format!("step{number}"), steprun)
+    };
+    let steps: Vec<Step> = jobs.iter().enumerate().map(spawn).collect();
+    let steps: Vec<Step> = steps.into_iter().map(Step::started).collect();
+    let given: Vec<(String, CpuSet)> = steps.iter().map(|it| (it.gpus(), it.cpus().parse().unwrap())).collect();
+    steps.into_iter().for_each(Step::finish);
+    let together: CpuSet = given.iter().map(|(_, cpus)| cpus).collect();
+    assert_eq!(together.len(), given.iter().map(|(_, cpus)| cpus.len()).sum::<usize>(), "{given:?}");
+    given
+}
+
+/// Up to four, so that each step can have one of its own.
+fn cores() -> usize {
+    let node = steprun::node::Node::discover(Some(&[])).unwrap();
+    let ours = steprun::sys::affinity::get().unwrap();
+    node.cores.iter().filter(|core| core.is_subset(&ours)).count().clamp(1, 4)
+}
+
+#[test]
+fn steps_that_are_bound_to_a_core_each_get_another() {
+    let site = Site::new().with_gpus(4);
+    side_by_side(&site, "--gres=gpu:1 --cpu-bind=cores", &vec![String::new(); cores()]);
+}
+
+#[test]
+fn jobs_that_have_only_a_count_of_cpus_are_kept_apart() {
+    let cpus = steprun::sys::affinity::get().unwrap().len();
+    // Ids that leave the same remainder by any number of cores.
+    let job = |number| format!("SLURM_JOB_ID={} SLURM_CPUS_ON_NODE=1", (number + 1) * cpus);
+    side_by_side(&Site::new(), "", &(0..cores()).map(job).collect::<Vec<_>>());
+}
+
+mod guest {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn steps_that_have_their_cpu_count_from_the_job_each_get_cpus_beside_their_gpu() {
+        let near = ["0-3", "0-3", "8-11", "8-11"];
+        let site = near.iter().enumerate().fold(Site::new(), |site, (gpu, cpus)| {
+            site.with_gpu(&format!("file = '/dev/gpu{gpu}'\ncpus = '{cpus}'"))
+        });
+        nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &{
+            let mut cpus = nix::sched::CpuSet::new();
+            (0..4).chain(8..12).for_each(|cpu| cpus.set(cpu).unwrap());
+            cpus
+        })
+        .unwrap();
+        let job = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_CPUS_PER_TASK=2 SLURM_CPUS_ON_NODE=8 SLURM_JOB_GPUS=0,1,2,3";
+        for (gpu, cpus) in side_by_side(&site, "--gres=gpu:1", &vec![job.into(); 4]) {
+            let beside: CpuSet = near[gpu.parse::<usize>().unwrap()].parse().unwrap();
+            assert!(cpus.len() == 2 && cpus.is_subset(&beside), "GPU {gpu}, CPUs {cpus}");
+        }
+    }
+}
