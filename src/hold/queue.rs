@@ -210,7 +210,12 @@ impl<'a> Admission<'a> {
             let posted = self.post(state, listing, Kind::Holds, &record)?;
             // Locks name no ancestors, so those of a nested step cover the GPUs that it inherits.
             let gpus = if record.ancestors.is_empty() { &plan.hold.gpus } else { &plan.gpus };
-            Running::holding(state, posted, node, &Resources { gpus: gpus.clone(), ..plan.hold.clone() })
+            Running::holding(
+                state,
+                posted,
+                node,
+                &Resources { gpus: gpus.clone(), ..plan.hold.clone() },
+            )
         };
         if self.collides(state, listing, &record, &plan, held)? || running.record.is_removed() {
             drop(running);

@@ -15,7 +15,7 @@ use super::locks;
 use super::mark::{self, Mark};
 use super::state::State;
 
-const NAME: &str = "holds.roster";
+const NAME: &str = "marks.roster";
 
 /// The file is a row of these. The first is `COMPLETE` once a search has filled the rest in.
 const SLOT_BYTES: usize = 8;

@@ -17,7 +17,10 @@ fn steps_that_ask_get_gpus_of_their_own_and_the_next_waits() {
     let second = Step::running(&site, "second", "--gres=gpu:1");
     assert_eq!((first.gpus(), second.gpus()), ("0".into(), "1".into()));
     let third = Step::waiting(&site, "third", "--gres=gpu:1");
-    assert_eq!(third.errors(), "steprun: step 2 is waiting for 1 of GPUs 0-1 (held by steps 0, 1)\n");
+    assert_eq!(
+        third.errors(),
+        "steprun: step 2 is waiting for 1 of GPUs 0-1 (held by steps 0, 1)\n"
+    );
     second.finish();
     let third = third.started();
     assert_eq!(third.gpus(), "1");
@@ -31,7 +34,11 @@ fn cpus_are_held_and_waited_for() {
     let site = Site::new();
     let holder = Step::running(&site, "holder", &format!("-c{}", all_cpus().len()));
     let waiter = Step::waiting(&site, "waiter", "-c1");
-    assert!(waiter.errors().contains(&format!("{} (held by step 0)", all_cpus())), "{}", waiter.errors());
+    assert!(
+        waiter.errors().contains(&format!("{} (held by step 0)", all_cpus())),
+        "{}",
+        waiter.errors()
+    );
     holder.finish();
     waiter.started().finish();
 }

@@ -59,7 +59,8 @@ fn a_nested_step_queues_with_everyone_for_what_no_ancestor_holds() {
 fn memory_counts_once_and_against_whoever_holds_it() {
     let site = two_kinds_of_resource();
     site.write("go", "");
-    let in_holder = inside(&site, "first", "--allocation job.json --mem=50M", "--mem=40M").started();
+    let in_holder =
+        inside(&site, "first", "--allocation job.json --mem=50M", "--mem=40M").started();
     let in_job = inside(&site, "second", "--allocation job.json", "--mem=30M").started();
     site.steprun("--allocation job.json -I --mem=20M true").run().succeeds();
     site.steprun("--allocation job.json -I --mem=21M true").run().is_refused(&["21M of memory"]);

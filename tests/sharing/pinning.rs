@@ -14,10 +14,15 @@ fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSe
     };
     let steps: Vec<Step> = jobs.iter().enumerate().map(spawn).collect();
     let steps: Vec<Step> = steps.into_iter().map(Step::started).collect();
-    let given: Vec<(String, CpuSet)> = steps.iter().map(|it| (it.gpus(), it.cpus().parse().unwrap())).collect();
+    let given: Vec<(String, CpuSet)> =
+        steps.iter().map(|it| (it.gpus(), it.cpus().parse().unwrap())).collect();
     steps.into_iter().for_each(Step::finish);
     let together: CpuSet = given.iter().map(|(_, cpus)| cpus).collect();
-    assert_eq!(together.len(), given.iter().map(|(_, cpus)| cpus.len()).sum::<usize>(), "{given:?}");
+    assert_eq!(
+        together.len(),
+        given.iter().map(|(_, cpus)| cpus.len()).sum::<usize>(),
+        "{given:?}"
+    );
     given
 }
 

@@ -129,8 +129,8 @@ fn others_pass_stopped_waiters_which_keep_their_places() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let holder = Step::running(&site, "holder", "--gres=gpu:1");
-        let [first, second, third, fourth] =
-            ["first", "second", "third", "fourth"].map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
+        let [first, second, third, fourth] = ["first", "second", "third", "fourth"]
+            .map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
         eventually("it sleeps", || is_asleep(&fourth));
         for waiter in [&first, &second] {
             waiter.signal(Signal::SIGSTOP);

@@ -61,7 +61,8 @@ fn a_directory_where_anyone_could_remove_a_record_is_not_taken_quietly() {
 fn spoilt_records(site: &Site) -> Vec<Vec<u8>> {
     let record = site.script("--gres=gpu:1", "cat state/*.holds").run().succeeds().stdout;
     let later = record.replace(r#""version":1"#, r#""version":2"#);
-    let texts = ["", r#"{"version": 1}"#, &"[".repeat(100_000), &record[..record.len() / 2], &later];
+    let texts =
+        ["", r#"{"version": 1}"#, &"[".repeat(100_000), &record[..record.len() / 2], &later];
     texts.into_iter().map(Into::into).chain([b"\xff\xfe\0".into()]).collect()
 }
 
@@ -99,7 +100,7 @@ fn garbage_that_is_no_live_hold_stops_no_one() {
         symlink(path(13), path(13)).unwrap();
         fs::create_dir(path(14)).unwrap();
     }
-    site.write("state/holds.roster", &garbage[2]);
+    site.write("state/marks.roster", &garbage[2]);
     site.steprun("-I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["0"]);
     assert!(listed(&site).is_empty());
 }
@@ -140,7 +141,7 @@ fn nothing_is_written_through_a_planted_link_or_fifo() {
         fs::create_dir(site.path("victims")).unwrap();
         site.write("victims/file", "precious");
         plant(&site, "state/node,steps.count");
-        plant(&site, "state/holds.roster");
+        plant(&site, "state/marks.roster");
         symlink(site.path("victims"), site.path(&format!("state/user-{}", geteuid()))).unwrap();
         for id in ["0", "1"] {
             site.steprun("--gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&[id]);

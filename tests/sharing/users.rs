@@ -5,16 +5,16 @@ use std::process::Command;
 
 use crate::support::Site;
 
-    pub const ALICE: u32 = 61001;
-    pub const BOB: u32 = 61002;
+pub const ALICE: u32 = 61001;
+pub const BOB: u32 = 61002;
 
-    /// A shell command of this user's, who is careful with their umask. More words may follow.
-    pub fn by(site: &Site, uid: u32, script: &str) -> Command {
-        let mut command = site.shell(&format!("umask 077; {script} \"$@\""));
-        let path = format!("{}:/usr/bin:/bin", site.path("bin").display());
-        command.arg("sh").env("PATH", path).uid(uid).gid(uid);
-        command
-    }
+/// A shell command of this user's, who is careful with their umask. More words may follow.
+pub fn by(site: &Site, uid: u32, script: &str) -> Command {
+    let mut command = site.shell(&format!("umask 077; {script} \"$@\""));
+    let path = format!("{}:/usr/bin:/bin", site.path("bin").display());
+    command.arg("sh").env("PATH", path).uid(uid).gid(uid);
+    command
+}
 
 mod root {
     use nix::sys::signal::{Signal, kill};
@@ -54,8 +54,14 @@ mod root {
     fn a_hold_stands_when_its_users_files_are_removed_at_logout() {
         isolated(|| {
             let site = bare_lab(2);
-            let alices = Step::spawn(&site, "alices", by(&site, ALICE, "exec steprun --gres=gpu:1")).started();
-            site.shell(&format!("find /dev/shm -user {ALICE} -delete; mount -o remount,hidepid=2 /proc")).run().succeeds();
+            let alices =
+                Step::spawn(&site, "alices", by(&site, ALICE, "exec steprun --gres=gpu:1"))
+                    .started();
+            site.shell(&format!(
+                "find /dev/shm -user {ALICE} -delete; mount -o remount,hidepid=2 /proc"
+            ))
+            .run()
+            .succeeds();
             by(&site, BOB, "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
             by(&site, BOB, "steprun -I --gres=gpu:2 true").run().is_refused(&["held by step 0"]);
             alices.finish();
@@ -92,7 +98,9 @@ mod root {
                 roots.finish();
                 let contained = contained.started();
                 assert_eq!(listed(&site)[0]["uid"], ALICE);
-                by(&site, BOB, "steprun -I --gres=gpu:1 true").run().is_refused(&["held by step 1"]);
+                by(&site, BOB, "steprun -I --gres=gpu:1 true")
+                    .run()
+                    .is_refused(&["held by step 1"]);
                 contained.finish();
             }
         });
