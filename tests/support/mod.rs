@@ -44,7 +44,7 @@ pub fn programs() -> PathBuf {
 pub fn skip(what: &str) {
     assert!(std::env::var_os("STEPRUN_TEST_NO_SKIP").is_none(), "cannot test {what}");
     // Past the harness, which hides what a passing test prints.
-    writeln!(std::io::stderr(), "skipped {what}").unwrap();
+    std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 
 pub fn is_root() -> bool {
