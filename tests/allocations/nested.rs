@@ -28,7 +28,7 @@ fn a_nested_step_that_lacks_the_outer_ones_config_is_told_to_pass_it() {
 #[test]
 fn a_task_with_no_gpu_has_none_to_hand_on() {
     let inner = "unset CUDA_VISIBLE_DEVICES; steprun --gres=gpu:1 echo ran";
-    four_gpus().script("--gres=none", inner).run().is_refused(&["GPU"]);
+    four_gpus().script("--gres=none", inner).run().is_refused(&["has no GPUs"]);
 }
 
 #[test]

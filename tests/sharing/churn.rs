@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,7 +13,8 @@ use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::background::{listed, process_status, step_files};
+use crate::background::{listed, process_status};
+use crate::orphans::kill_up_to;
 use crate::support::{Rng, Run, Site};
 
 const LINES: usize = 200;
@@ -36,7 +38,7 @@ const TASK: &str = r#"
     fi
     line=0
     while [ $line -lt "$LINES" ]; do echo "line $line"; line=$((line + 1)); done
-    [ "$STEPRUN_RANK" != 0 ] || { echo "ready $$ $PPID"; read -r _; }
+    [ "$STEPRUN_RANK" != 0 ] || { echo "ready $$ $PPID ${!:-0}"; read -r _; }
     exit 0"#;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,10 +47,14 @@ pub enum Fate {
     /// These two come at any moment: while the launcher starts, waits, launches or ends.
     Signalled(Signal),
     Paused,
-    /// These three come once the task runs.
+    /// These five come once the task runs.
     LauncherKilled,
     KeeperKilled,
     TaskKilled,
+    /// Every launcher and keeper at once. The task's daemon lives on for a while.
+    AllKilled,
+    /// With `AllKilled` too, before or after, in some cases.
+    DirectoryEmptied,
     ClosedPipe,
     /// These two need the mounts that the soak makes.
     FullDirectory,
@@ -62,15 +68,17 @@ pub struct Faults {
     leaked_processes: Vec<String>,
     leaked_descriptors: usize,
     leaked_holds: usize,
-    leaked_files: Vec<String>,
+    leaked_files: String,
     /// Steps that should have succeeded and did not, or that panicked.
     wrong_endings: Vec<String>,
 }
 
 pub struct Churn<'a> {
     pub site: &'a Site,
-    /// Makes a `steprun` command with no arguments yet.
-    pub steprun: &'a (dyn Fn() -> Command + Sync),
+    /// Makes a `steprun` command with no arguments yet, for any of the users.
+    pub steprun: &'a (dyn Fn(&mut Rng) -> Command + Sync),
+    /// The directory that has the ledger's files, or each user's directory of them.
+    pub state: &'a Path,
     pub steps: usize,
     pub at_once: usize,
     pub fate: fn(&mut Rng) -> Fate,
@@ -80,6 +88,8 @@ impl Churn<'_> {
     /// Only inside `isolated`.
     pub fn run(&self) -> Faults {
         let baseline = self.site.shell("set -- /proc/$$/fd/*; printf $#").run().stdout;
+        let locks = "touch lock0 lock1 lock2 lock3 double-bookings extra-descriptors; chmod 666 lock? d*s e*s";
+        self.site.shell(locks).run().succeeds();
         let (next, ended, ran) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicUsize::new(0));
         let faults = Mutex::new(Faults::default());
         let work = || {
@@ -126,7 +136,10 @@ impl Churn<'_> {
             _ => ("--gres=gpu:1", "yes"),
         };
         let (shape, tasks) = [("-n1", 1), ("-n1 -l", 1), ("-n2 -O -l", 2)][rng.usize(..3)];
-        let mut command = (self.steprun)();
+        let mut command = (self.steprun)(rng);
+        // An outer step that holds nothing, and one that holds what the inner one shares out.
+        let outer = ["--grace=0", "--gres=gpu:2"].get(rng.usize(..8));
+        command.args(outer.iter().flat_map(|flag| [flag, "steprun"]));
         command.args(request.split(' ').chain(shape.split(' '))).args(["sh", "-c", TASK]);
         command.envs([
             ("HOLDS", holds),
@@ -148,7 +161,7 @@ impl Churn<'_> {
             sleep(Duration::from_millis(rng.u64(..20)));
             let _ = fs::remove_file(&ballast);
         }
-        let (lines, has_run) = meet(fate, &mut launcher, rng);
+        let (lines, has_run) = self.meet(fate, &mut launcher, rng);
         let mut errors = String::new();
         launcher.stderr.take().unwrap().read_to_string(&mut errors).unwrap();
         let status = launcher.wait().unwrap();
@@ -157,14 +170,17 @@ impl Churn<'_> {
             fate,
             Fate::Finishes | Fate::Paused | Fate::FullDirectory | Fate::ReadOnlyDirectory
         );
+        // An outer step that holds nothing is left only the GPUs that no other user holds.
+        let had_too_few = outer.is_some() && errors.contains("the parent task has");
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
-        let is_rightly_refused = had_no_ledger && status.code() == Some(125) && lines == 0;
+        let is_rightly_refused =
+            (had_no_ledger || had_too_few) && status.code() == Some(125) && lines == 0;
         let mut faults = faults.lock().unwrap();
         if errors.contains("panicked") || is_left_alone && !status.success() && !is_rightly_refused
         {
             faults
                 .wrong_endings
-                .push(format!("{seed} {fate:?} {request} {shape}: {status} {errors}"));
+                .push(format!("{seed} {fate:?} {outer:?} {request} {shape}: {status} {errors}"));
         } else if is_left_alone && status.success() {
             faults.lost_lines += (tasks * LINES).abs_diff(lines);
         }
@@ -183,50 +199,93 @@ impl Churn<'_> {
             leaked_processes: other_processes(),
             // A killed step cannot remove its own dead record. The next reader does, as here.
             leaked_holds: listed(self.site).len(),
-            leaked_files: step_files(self.site),
+            leaked_files: self
+                .site
+                .command("find")
+                .arg(self.state)
+                .args(["-name", "*,*,*,*"])
+                .run()
+                .succeeds()
+                .stdout,
             ..faults
         }
     }
 }
 
-/// Returns how many whole lines came, and whether the task was seen to run.
-fn meet(fate: Fate, launcher: &mut Child, rng: &mut Rng) -> (usize, bool) {
-    let pid = Pid::from_raw(launcher.id() as i32);
-    let (mut input, output) = (launcher.stdin.take(), launcher.stdout.take().unwrap());
-    if !matches!(fate, Fate::LauncherKilled | Fate::KeeperKilled | Fate::TaskKilled) {
-        input = None;
-    }
-    let mut at_any_moment = |signal| {
-        let longest = 1 << rng.u8(8..19);
-        sleep(Duration::from_micros(rng.u64(..longest)));
-        kill(pid, signal).unwrap();
-    };
-    match fate {
-        Fate::Signalled(signal) => at_any_moment(signal),
-        Fate::Paused => [SIGSTOP, SIGCONT].into_iter().for_each(at_any_moment),
-        Fate::ClosedPipe => return (0, false),
-        _ => {}
-    }
-    let (mut lines, mut has_run) = (0, false);
-    for line in BufReader::new(output).lines().map(Result::unwrap) {
-        let unlabelled = line.strip_prefix("0: ").or(line.strip_prefix("1: ")).unwrap_or(&line);
-        match unlabelled.split(' ').collect::<Vec<_>>()[..] {
-            ["line", number] if number.parse::<usize>().is_ok() => lines += 1,
-            ["ready", task, parent] => {
-                has_run = true;
-                let victim = match fate {
-                    Fate::LauncherKilled => pid,
-                    Fate::KeeperKilled => Pid::from_raw(parent.parse().unwrap()),
-                    Fate::TaskKilled => Pid::from_raw(task.parse().unwrap()),
-                    _ => continue,
-                };
-                kill(victim, SIGKILL).unwrap();
-            }
+impl Churn<'_> {
+    /// Returns how many whole lines came, and whether the task was seen to run.
+    fn meet(&self, fate: Fate, launcher: &mut Child, rng: &mut Rng) -> (usize, bool) {
+        let pid = Pid::from_raw(launcher.id() as i32);
+        let (mut input, output) = (launcher.stdin.take(), launcher.stdout.take().unwrap());
+        let waits_for_task = matches!(
+            fate,
+            Fate::LauncherKilled
+                | Fate::KeeperKilled
+                | Fate::TaskKilled
+                | Fate::AllKilled
+                | Fate::DirectoryEmptied
+        );
+        input.take_if(|_| !waits_for_task);
+        let mut at_any_moment = |signal| {
+            pause(rng);
+            kill(pid, signal).unwrap();
+        };
+        match fate {
+            Fate::Signalled(signal) => at_any_moment(signal),
+            Fate::Paused => [SIGSTOP, SIGCONT].into_iter().for_each(at_any_moment),
+            Fate::ClosedPipe => return (0, false),
             _ => {}
         }
+        let (mut lines, mut has_run) = (0, false);
+        for line in BufReader::new(output).lines().map(Result::unwrap) {
+            let unlabelled = line.strip_prefix("0: ").or(line.strip_prefix("1: ")).unwrap_or(&line);
+            match unlabelled.split(' ').collect::<Vec<_>>()[..] {
+                ["line", number] if number.parse::<usize>().is_ok() => lines += 1,
+                ["ready", task, keeper, daemon] => {
+                    has_run = true;
+                    let [task, keeper, daemon] =
+                        [task, keeper, daemon].map(|id| Pid::from_raw(id.parse().unwrap()));
+                    match fate {
+                        Fate::LauncherKilled => kill(pid, SIGKILL).unwrap(),
+                        Fate::KeeperKilled => kill(keeper, SIGKILL).unwrap(),
+                        Fate::TaskKilled => kill(task, SIGKILL).unwrap(),
+                        Fate::AllKilled | Fate::DirectoryEmptied => {
+                            self.destroy(fate, [pid, keeper, daemon], rng);
+                            input = None;
+                        }
+                        _ => {}
+                    }
+                }
+                _ => {}
+            }
+        }
+        drop(input);
+        (lines, has_run)
     }
-    drop(input);
-    (lines, has_run)
+
+    /// The pauses give other steps the time to take the GPU, if they wrongly can.
+    fn destroy(&self, fate: Fate, [launcher, keeper, daemon]: [Pid; 3], rng: &mut Rng) {
+        const KILL: bool = true;
+        let orders: [&[bool]; 4] = [&[KILL], &[!KILL], &[!KILL, KILL], &[KILL, !KILL]];
+        let blows = orders[if fate == Fate::AllKilled { 0 } else { rng.usize(1..4) }];
+        for &blow in blows {
+            if blow == KILL {
+                kill_up_to(keeper, launcher);
+            } else {
+                // It fails where a step makes a file in a directory that is about to go.
+                self.site.command("find").arg(self.state).args(["-mindepth", "1", "-delete"]).run();
+            }
+            pause(rng);
+        }
+        if blows.contains(&KILL) && daemon.as_raw() != 0 {
+            kill(daemon, SIGKILL).unwrap();
+        }
+    }
+}
+
+fn pause(rng: &mut Rng) {
+    let longest = 1 << rng.u8(8..19);
+    sleep(Duration::from_micros(rng.u64(..longest)));
 }
 
 /// All in the PID namespace but its init and the test.

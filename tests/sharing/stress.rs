@@ -4,7 +4,9 @@ use nix::sys::signal::Signal::*;
 
 use crate::churn::{Churn, Fate, Faults};
 use crate::job::Job;
+use crate::state_directory::bare_site;
 use crate::support::{Rng, Run, Site, isolated};
+use crate::users::{ALICE, BOB, by};
 
 fn kills(rng: &mut Rng) -> Fate {
     match rng.u8(..10) {
@@ -14,6 +16,24 @@ fn kills(rng: &mut Rng) -> Fate {
         3 => Fate::TaskKilled,
         _ => Fate::Finishes,
     }
+}
+
+fn kills_and_losses(rng: &mut Rng) -> Fate {
+    match rng.u8(..50) {
+        0..2 => Fate::AllKilled,
+        2 => Fate::DirectoryEmptied,
+        _ => kills(rng),
+    }
+}
+
+/// Two users, on a machine where nothing is installed. Only inside `isolated`.
+fn unconfined_lab_churn(steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate) {
+    let site = &bare_site(4);
+    site.install_programs();
+    let steprun = &|rng: &mut Rng| by(site, [ALICE, BOB][rng.usize(..2)], "exec steprun");
+    let faults = Churn { site, steprun, state: "/dev/shm".as_ref(), steps, at_once, fate }.run();
+    println!("{faults:#?}");
+    assert_eq!(faults, Faults::default());
 }
 
 /// Runs the steps with cgroups, inside a job's, and counts those that are left too.
@@ -26,7 +46,9 @@ fn confined_churn(site: &Site, steps: usize, at_once: usize, fate: fn(&mut Rng) 
     };
     let listing = || steprun().args(["--gres=gpu:1", "cat", "/proc/self/cgroup"]).run().succeeds();
     assert!(listing().stdout.contains("/steprun-"), "steps get no cgroups here");
-    let faults = Churn { site, steprun: &steprun, steps, at_once, fate }.run();
+    let faults =
+        Churn { site, steprun: &|_| steprun(), state: &site.path("state"), steps, at_once, fate }
+            .run();
     // As with records, the next step removes the empty cgroup of one that was killed outright.
     listing();
     println!("{faults:#?}\nleaked cgroups: {:?}", job.children());
@@ -37,8 +59,15 @@ fn confined_churn(site: &Site, steps: usize, at_once: usize, fate: fn(&mut Rng) 
 fn a_thousand_steps_with_random_kills_never_share_a_gpu() {
     isolated(|| {
         let site = &Site::new().with_gpus(4);
-        let steprun = &|| site.steprun("");
-        let churn = Churn { site, steprun, steps: 1000, at_once: 200, fate: kills };
+        let steprun = &|_: &mut Rng| site.steprun("");
+        let churn = Churn {
+            site,
+            steprun,
+            state: &site.path("state"),
+            steps: 1000,
+            at_once: 200,
+            fate: kills_and_losses,
+        };
         assert_eq!(churn.run(), Faults::default());
     });
 }
@@ -51,20 +80,36 @@ mod root {
     fn confined_steps_with_random_kills_leave_no_cgroup() {
         isolated(|| confined_churn(&Site::confined().with_device_files(4), 80, 20, kills));
     }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn two_users_with_nothing_installed_never_share_a_gpu() {
+        isolated(|| unconfined_lab_churn(100, 16, kills_and_losses));
+    }
 }
 
 mod slow {
     use super::*;
 
-    fn everything(rng: &mut Rng) -> Fate {
+    fn signals_too(rng: &mut Rng) -> Fate {
         match rng.u8(..100) {
             0..10 => Fate::Signalled([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGQUIT][rng.usize(..5)]),
             10..15 => Fate::ClosedPipe,
             15..17 => Fate::Paused,
-            17..19 => Fate::ReadOnlyDirectory,
-            19 => Fate::FullDirectory,
-            _ => kills(rng),
+            _ => kills_and_losses(rng),
         }
+    }
+
+    fn everything(rng: &mut Rng) -> Fate {
+        match rng.u8(..100) {
+            0..2 => Fate::ReadOnlyDirectory,
+            2 => Fate::FullDirectory,
+            _ => signals_too(rng),
+        }
+    }
+
+    fn soak_steps() -> usize {
+        std::env::var("STEPRUN_SOAK_STEPS").map_or(20_000, |steps| steps.parse().unwrap())
     }
 
     #[test]
@@ -73,12 +118,17 @@ mod slow {
         isolated(|| confined_churn(&Site::confined().with_device_files(4), 1000, 200, kills));
     }
 
-    /// `STEPRUN_SOAK_STEPS` says how many.
     #[test]
-    #[ignore = "needs root, and about half an hour"]
-    fn soak() {
+    #[ignore = "needs root, and about ten minutes"]
+    fn soak_of_two_users_with_nothing_installed() {
+        isolated(|| unconfined_lab_churn(soak_steps(), 32, signals_too));
+    }
+
+    #[test]
+    #[ignore = "needs root, and about ten minutes"]
+    fn soak_of_confined_steps() {
         isolated(|| {
-            let steps = std::env::var("STEPRUN_SOAK_STEPS").map_or(100_000, |n| n.parse().unwrap());
+            let steps = soak_steps();
             let site = Site::confined().with_device_files(4);
             // In the mount namespace that comes with `isolated`. The usage log needs the room.
             let set_up = format!(
