@@ -138,9 +138,15 @@ impl Churn<'_> {
         let (shape, tasks) = [("-n1", 1), ("-n1 -l", 1), ("-n2 -O -l", 2)][rng.usize(..3)];
         let mut command = (self.steprun)(rng);
         // An outer step that holds nothing, and one that holds what the inner one shares out.
-        let outer = ["--grace=0", "--gres=gpu:2"].get(rng.usize(..8));
+        let outer = ["-n1", "--gres=gpu:2"].get(rng.usize(..8));
         command.args(outer.iter().flat_map(|flag| [flag, "steprun"]));
-        command.args(request.split(' ').chain(shape.split(' '))).args(["sh", "-c", TASK]);
+        // With no grace, the task's daemon is not waited for.
+        command.args(request.split(' ').chain(shape.split(' '))).args([
+            "--grace=0",
+            "sh",
+            "-c",
+            TASK,
+        ]);
         command.envs([
             ("HOLDS", holds),
             ("DESCRIPTORS", descriptors),
