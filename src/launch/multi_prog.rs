@@ -6,13 +6,20 @@ use crate::input::check_utf8;
 use crate::message::{Refusal, counted, ranges};
 
 pub struct MultiProg {
-    lines: Vec<Vec<Word>>,
+    lines: Vec<Vec<Piece>>,
     /// For each rank: its line, and its place among that line's ranks.
     by_rank: Vec<(usize, usize)>,
 }
 
-/// Characters, and whether each was quoted.
-type Word = Vec<(char, bool)>;
+#[derive(Clone, Copy, PartialEq)]
+enum Piece {
+    Char(char),
+    /// `%t`
+    Rank,
+    /// `%o`
+    Offset,
+    EndOfWord,
+}
 
 impl MultiProg {
     /// Each of the `tasks` ranks must have exactly one line.
@@ -20,10 +27,12 @@ impl MultiProg {
         let mut lines = Vec::new();
         let mut by_rank = vec![None; tasks];
         let mut closed = false;
-        for (number, line) in joined_lines(text) {
+        let mut unread = (1..).zip(text.lines().map(str::trim_ascii_end));
+        while let Some((number, line)) = unread.next() {
             let fault = |cause: String| Refusal::new(format!("{file}, line {number}: {cause}"));
-            let words = split_words(&line).map_err(fault)?;
-            let Some((ranks, command)) = words.split_first() else { continue };
+            let words = split_words(line, unread.by_ref().map(|(_, next)| next)).map_err(fault)?;
+            let Some(end) = words.iter().position(|&it| it == Piece::EndOfWord) else { continue };
+            let (ranks, command) = (filled(&words[..end], "%t", "%o"), &words[end + 1..]);
             if command.is_empty() {
                 return Err(fault("there is no program".into())
                     .remedy("write the ranks, then the program: 0-3 ./worker"));
@@ -33,7 +42,6 @@ impl MultiProg {
                     fault("it follows the line for *".into()).remedy("put the line for * last")
                 );
             }
-            let ranks: String = ranks.iter().map(|(c, _)| c).collect();
             closed = ranks == "*";
             assign(&ranks, lines.len(), &mut by_rank).map_err(fault)?;
             lines.push(command.to_vec());
@@ -49,20 +57,9 @@ impl MultiProg {
     /// The command of `rank`, with `%t` and `%o` filled in.
     pub fn command(&self, rank: usize) -> Vec<OsString> {
         let (line, offset) = self.by_rank[rank];
-        let fill = |word: &Word| {
-            let (mut text, mut rest) = (String::new(), word.as_slice());
-            while let Some(&(first, _)) = rest.first() {
-                let (piece, used) = match rest {
-                    [('%', false), ('t', false), ..] => (rank.to_string(), 2),
-                    [('%', false), ('o', false), ..] => (offset.to_string(), 2),
-                    _ => (first.to_string(), 1),
-                };
-                text += &piece;
-                rest = &rest[used..];
-            }
-            OsString::from(text)
-        };
-        self.lines[line].iter().map(fill).collect()
+        let (rank, offset) = (rank.to_string(), offset.to_string());
+        let words = self.lines[line].split_inclusive(|&piece| piece == Piece::EndOfWord);
+        words.map(|word| filled(word, &rank, &offset).into()).collect()
     }
 }
 
@@ -96,42 +93,60 @@ fn assign(list: &str, line: usize, by_rank: &mut [Option<(usize, usize)>]) -> Re
     Ok(())
 }
 
-/// Lines with their numbers. One that ends in a backslash goes on in the next.
-fn joined_lines(text: &str) -> impl Iterator<Item = (usize, String)> {
-    let mut lines = (1..).zip(text.lines().map(str::trim_end));
-    std::iter::from_fn(move || {
-        let (number, mut line) = lines.find(|(_, line)| !line.trim_start().starts_with('#'))?;
-        let mut joined = String::new();
-        while (line.len() - line.trim_end_matches('\\').len()) % 2 == 1 {
-            joined += &line[..line.len() - 1];
-            line = lines.next().map_or("", |(_, next)| next);
-        }
-        Some((number, joined + line))
-    })
-}
-
-/// Splits at blanks, minding quotes and backslashes. Nothing is expanded.
-fn split_words(line: &str) -> Result<Vec<Word>, String> {
-    const MAX_LINE_BYTES: usize = 1 << 20;
-    if line.len() > MAX_LINE_BYTES {
-        return Err("it is longer than 1 MiB".into());
-    }
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<Word>, None);
-    let mut chars = line.chars();
+/// Splits at blanks as a shell does, and expands nothing. A backslash at the end continues `line`
+/// with the next of `more`.
+fn split_words<'a>(
+    line: &'a str,
+    mut more: impl Iterator<Item = &'a str>,
+) -> Result<Vec<Piece>, String> {
+    const MAX_PIECES: usize = 1 << 20;
+    let (mut pieces, mut in_word, mut quote) = (Vec::new(), false, None);
+    let mut chars = line.chars().peekable();
     while let Some(c) = chars.next() {
-        match (c, quote) {
-            (_, Some(open)) if c == open => quote = None,
-            ('\\', None) => word.get_or_insert_default().extend(chars.next().map(|c| (c, true))),
-            ('\'' | '"', None) => (quote, word) = (Some(c), word.or(Some(Word::new()))),
-            ('#', None) if word.is_none() => break,
-            (_, None) if c.is_whitespace() => words.extend(word.take()),
-            _ => word.get_or_insert_default().push((c, quote == Some('\''))),
+        let piece = match (c, quote, chars.peek().copied()) {
+            ('\\', _, None) => {
+                chars = more.next().unwrap_or_default().chars().peekable();
+                continue;
+            }
+            ('#', None, _) if !in_word => break,
+            (' ' | '\t', None, _) => {
+                pieces.extend(std::mem::take(&mut in_word).then_some(Piece::EndOfWord));
+                continue;
+            }
+            ('\'' | '"', _, _) if quote.is_none_or(|open| open == c) => {
+                quote = quote.xor(Some(c));
+                None
+            }
+            ('\\', None, _) | ('\\', Some('"'), Some('"' | '\\' | '$' | '`')) => {
+                chars.next().map(Piece::Char)
+            }
+            ('%', None | Some('"'), Some('t')) => chars.next().and(Some(Piece::Rank)),
+            ('%', None | Some('"'), Some('o')) => chars.next().and(Some(Piece::Offset)),
+            _ => Some(Piece::Char(c)),
+        };
+        in_word = true;
+        pieces.extend(piece);
+        if pieces.len() > MAX_PIECES {
+            return Err("it is longer than 1 MiB".into());
         }
     }
     if let Some(open) = quote {
         return Err(format!("a {open} is never closed"));
     }
-    words.extend(word);
-    check_utf8(&words.iter().flatten().map(|(c, _)| c).collect::<String>())?;
-    Ok(words)
+    pieces.extend(in_word.then_some(Piece::EndOfWord));
+    check_utf8(&filled(&pieces, "", ""))?;
+    Ok(pieces)
+}
+
+fn filled(pieces: &[Piece], rank: &str, offset: &str) -> String {
+    let mut text = String::new();
+    for piece in pieces {
+        match *piece {
+            Piece::Char(c) => text.push(c),
+            Piece::Rank => text += rank,
+            Piece::Offset => text += offset,
+            Piece::EndOfWord => {}
+        }
+    }
+    text
 }

@@ -25,6 +25,31 @@ fn each_rank_runs_its_line() {
 }
 
 #[test]
+fn words_are_split_and_unquoted_as_the_shell_does() {
+    let site = Site::new();
+    for words in [
+        r#""{\"lr\":1}" "cost \$5" "\`" "a\\b" "a\nb" "it's" 'say "\$"' \"\'"#,
+        r#"'' "" a""b a#b \# "a\\" '\' \\"#,
+        "a\u{a0}b\tc\u{3000}d",
+        "\"one \\\ntwo\" thr\\\nee # a comment does not go on \\",
+    ] {
+        let command = format!("printf [%s] {words}\n");
+        site.write("programs", format!("0 {command}1 true"));
+        let expected = site.shell(&command).run().succeeds().stdout;
+        assert_eq!(site.steprun("-O -n2 --multi-prog programs").run().succeeds().stdout, expected);
+    }
+}
+
+#[test]
+fn a_latin_1_byte_passes_in_a_comment_and_is_refused_by_line_in_a_command() {
+    let site = Site::new();
+    site.write("programs", b"# caf\xe9\n0 echo ran # \xe9\n");
+    site.steprun("--multi-prog programs").run().prints(&["ran"]);
+    site.write("programs", b"\n0 echo caf\xe9\n");
+    site.steprun("--multi-prog programs").run().is_refused(&["line 2", "UTF-8"]);
+}
+
+#[test]
 fn a_wrong_file_starts_nothing() {
     let faults: &[(&str, &[&str])] = &[
         ("0-1 echo a", &["no program for rank 2-3"]),
