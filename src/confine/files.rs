@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, DirEntryExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -55,4 +55,14 @@ pub fn children(cgroup: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
     let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     directories.map(|entry| entry.path()).collect()
+}
+
+/// As [`children`], but `None` if one may be missing: when a cgroup is removed just as it is being
+/// listed, the kernel can skip the next entry.
+pub fn all_children(cgroup: &Path) -> Option<Vec<PathBuf>> {
+    let mut entries = fs::read_dir(cgroup).ok()?.collect::<io::Result<Vec<_>>>().ok()?;
+    entries.retain(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let is_still_there =
+        |entry: &fs::DirEntry| entry.metadata().is_ok_and(|now| now.ino() == entry.ino());
+    entries.iter().all(is_still_there).then(|| entries.iter().map(fs::DirEntry::path).collect())
 }

@@ -81,9 +81,8 @@ impl Loan {
         }
     }
 
-    /// The cgroups in the parent, if any is a marker and none is a step's.
-    fn children_if_last_out(&self) -> Option<Vec<PathBuf>> {
-        let mut children = files::children(&self.parent);
+    /// The parent's `children`, if any is a marker and none is a step's.
+    fn if_last_out(&self, mut children: Vec<PathBuf>) -> Option<Vec<PathBuf>> {
         children.retain(|child| self.aside.as_ref().is_none_or(|aside| aside.path() != child));
         let is_owed = children.iter().any(|child| marked_controller(child).is_some());
         (is_owed && !children.iter().any(|child| cgroup::is_ours(child))).then_some(children)
@@ -92,13 +91,16 @@ impl Loan {
     fn disable(&self) {
         // Without waiting on the lock: any user who can read the file can hold it.
         for _ in 0..50 {
-            if self.children_if_last_out().is_none() {
+            if self.if_last_out(files::children(&self.parent)).is_none() {
                 return;
             }
             let Ok(control) = files::open_for_writing(&self.parent, CONTROL) else { return };
-            if fcntl(&control, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK))).is_ok() {
-                return self.disable_marked(&self.children_if_last_out().unwrap_or_default());
+            if fcntl(&control, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK))).is_ok()
+                && let Some(children) = files::all_children(&self.parent)
+            {
+                return self.disable_marked(&self.if_last_out(children).unwrap_or_default());
             }
+            drop(control);
             sleep(Duration::from_millis(1));
         }
     }
