@@ -140,7 +140,7 @@ fn sweep(parent: &Path, version: Version) {
 }
 
 /// The threads in `cgroup` and beneath it.
-fn members(cgroup: &Path, version: Version) -> Vec<Pid> {
+pub fn members(cgroup: &Path, version: Version) -> Vec<Pid> {
     let list = match version {
         Version::V1 => "tasks",
         Version::V2 => "cgroup.threads",
@@ -150,7 +150,7 @@ fn members(cgroup: &Path, version: Version) -> Vec<Pid> {
     own.chain(files::children(cgroup).iter().flat_map(|child| members(child, version))).collect()
 }
 
-fn remove_tree(cgroup: &Path) -> io::Result<()> {
+pub fn remove_tree(cgroup: &Path) -> io::Result<()> {
     match fs::remove_dir(cgroup) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
             for child in files::children(cgroup) {

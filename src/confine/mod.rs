@@ -10,6 +10,7 @@ mod host;
 mod legacy;
 mod loan;
 mod locate;
+mod slurm_cleaner;
 mod step;
 mod unified;
 

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 
 use super::cgroup::{Cgroup, Version};
 use super::filter::{self, Denied};
+use super::slurm_cleaner::SlurmCleaner;
 use super::unified::UnifiedStep;
 use super::{Counters, Entrance, Home, Host, UnifiedEntrance, attach, files, legacy};
 use crate::config::DeviceScope;
@@ -27,6 +28,8 @@ pub struct StepCgroups {
     legacy_memory: Option<Cgroup>,
     legacy_devices: Option<Cgroup>,
     unified: Option<UnifiedStep>,
+    /// Last, so that it is dropped when the cgroups are gone.
+    _cleaner: Option<SlurmCleaner>,
 }
 
 impl StepCgroups {
@@ -41,7 +44,8 @@ impl StepCgroups {
             return Ok(None);
         }
 
-        let mut step = Self::default();
+        let homes = [cpus, memory, devices].into_iter().flatten().map(Home::path);
+        let mut step = Self { _cleaner: SlurmCleaner::start(homes)?, ..Self::default() };
         if let Some(Home::Legacy(parent)) = cpus {
             let cgroup = step.legacy_cpuset.insert(Cgroup::create(parent, Version::V1)?);
             legacy::set_cpus(parent, cgroup.path(), &plan.cpus).context("cannot confine CPUs")?;

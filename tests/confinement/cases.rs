@@ -27,7 +27,7 @@ mod guest {
     /// Fills the node with `count` steps of `-c1`, and sees that one more has to wait.
     fn fill(site: &Site, count: usize) -> Vec<CpuSet> {
         let steps: Vec<Running> = (0..count).map(|_| start(site, "-c1")).collect();
-        site.steprun("--immediate -c1 echo started").run().is_refused(&["CPU"]);
+        site.steprun("--immediate -c1 echo started").run().is_refused(&["held by"]);
         let each: Vec<CpuSet> = steps.iter().map(cpus).collect();
         assert_eq!(each.iter().collect::<CpuSet>().to_string(), "0-15");
         each

@@ -1,10 +1,8 @@
 //! Root's steps in the cgroups of real Slurm jobs, on cgroup v2 with `ConstrainDevices`.
 
 mod guest_slurm {
-    use std::fs;
-
     use crate::job::guest_site;
-    use crate::support::{Run, Site, eventually, project};
+    use crate::support::{Run, Site, eventually};
 
     const JOB: &str = "--quiet -n1 -c4 --mem=200M --gres=gpu:v100:2";
     const STEP: &str = "steprun -n1 -c1 --gres=gpu:1";
@@ -13,8 +11,6 @@ mod guest_slurm {
     fn site() -> Site {
         let site = guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'");
         site.write("task", r#"test "$(sh widest)" = $STEPRUN_CPUS && sh opens /dev/gpu[0-3]"#);
-        // Other tests in this guest cancel root's jobs, and run no epilog.
-        site.write("before", job_cgroups(&site));
         site
     }
 
@@ -23,7 +19,7 @@ mod guest_slurm {
     }
 
     fn wait_until_slurm_has_cleaned_up(site: &Site) {
-        eventually("the job's cgroups are gone", || job_cgroups(site) == site.read("before"));
+        eventually("the job's cgroups are gone", || job_cgroups(site).is_empty());
         let state = || site.shell("sinfo --noheader --format=%T").run().stdout;
         eventually("the node is idle", || state() == "idle\n");
     }
@@ -46,26 +42,5 @@ mod guest_slurm {
         let job = site.shell(&format!("srun {JOB} {STEP} -v sh task")).run();
         job.prints(&["open open EPERM EPERM"]).says(&["advisory", "allows no other beneath it"]);
         wait_until_slurm_has_cleaned_up(&site);
-    }
-
-    #[test]
-    #[ignore = "needs the guest with Slurm"]
-    fn scancel_ends_every_task_and_the_manuals_epilog_removes_the_cgroups() {
-        let manual = fs::read_to_string(project("docs/confinement.md")).unwrap();
-        let epilog = manual.lines().find(|line| line.contains("SLURM_JOB_ID")).unwrap();
-        let site = site();
-        for step in [format!("{STEP} sh daemon; exit"), format!("exec {STEP} --mem=50M sh daemon")]
-        {
-            site.write("daemon", "setsid sleep 999 & echo $SLURM_JOB_ID >job; exec sleep 999");
-            site.write("job", "");
-            site.shell(&format!("sbatch {JOB} --wrap '{step}'")).run().succeeds();
-            eventually("the step runs", || site.read("job").ends_with('\n'));
-            site.shell("scancel --full --signal=KILL $(cat job)").run().succeeds();
-            eventually("the job ends", || site.shell("squeue --noheader").run().stdout.is_empty());
-            site.shell("pgrep -f '^(sleep 999|steprun)'").run().exits(1);
-
-            site.shell(epilog).env("SLURM_JOB_ID", site.read("job").trim()).run().succeeds();
-            wait_until_slurm_has_cleaned_up(&site);
-        }
     }
 }
