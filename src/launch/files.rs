@@ -92,7 +92,7 @@ pub fn open_input(path: &Path) -> Result<File> {
     file.with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Never waits for the other end of a named pipe: no signal could interrupt that here.
+/// Never waits for the other end of a named pipe, which may be waiting for the tasks.
 fn open(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     if descriptor_named(path).is_some_and(|number| !is_passed_on(number)) {
         return Err(io::Error::other("no such descriptor was passed to the step"));

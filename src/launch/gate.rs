@@ -93,7 +93,7 @@ impl<'a> Gate<'a> {
     pub fn open(mut self) -> Result<Released> {
         let failures = self.failures.0.try_clone()?;
         self.open.write(1).map_err(|errno| anyhow!("cannot release the tasks: {errno}"))?;
-        Ok(Released::together(std::mem::take(&mut self.waiting), failures))
+        Ok(Released::new(std::mem::take(&mut self.waiting), failures))
     }
 }
 

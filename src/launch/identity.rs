@@ -49,8 +49,11 @@ pub fn become_user(user: &User) -> Result<()> {
         let known = LIMITS.iter().find(|(known, _)| known == name);
         let (_, resource) =
             known.with_context(|| format!("user.limits: there is no limit {name}"))?;
-        setrlimit(*resource, soft, hard)
-            .with_context(|| format!("cannot set user.limits.{name}"))?;
+        // Linux does not enforce this one, and the ledger marks a step's processes with it.
+        if *resource != Resource::RLIMIT_LOCKS {
+            setrlimit(*resource, soft, hard)
+                .with_context(|| format!("cannot set user.limits.{name}"))?;
+        }
     }
     umask(Mode::from_bits_truncate(user.umask.unwrap_or(0o022)));
 

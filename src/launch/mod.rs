@@ -1,7 +1,6 @@
 //! Starting the tasks: all are forked and set up, and only then is any released.
 #![forbid(unsafe_code)]
 
-pub mod alone;
 pub mod child;
 pub mod export;
 pub mod files;

@@ -1,6 +1,7 @@
 //! The values of `-o`, `-e` and `-i`: who is connected, or a file name with `%` fields.
 
 use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
@@ -107,6 +108,12 @@ impl Pattern {
         }
         OsString::from_vec(path).into()
     }
+}
+
+/// `%j` where there is no job. Step ids alone repeat after a reboot, and between the users and the
+/// machines that write to one directory.
+pub fn unique_job(step: &str) -> String {
+    format!("{step}-{:010x}", RandomState::new().hash_one(step) >> 24)
 }
 
 /// What the fields stand for.

@@ -54,23 +54,18 @@ pub fn no_process(rank: usize, errno: Errno) -> Refusal {
 pub struct Released {
     /// In the order of their ranks.
     pub pids: Vec<Pid>,
-    failures: Option<File>,
+    failures: File,
     first_failure: Cell<Option<Failure>>,
 }
 
 impl Released {
-    pub fn together(pids: Vec<Pid>, failures: File) -> Self {
-        Self { pids, failures: Some(failures), first_failure: Cell::new(None) }
-    }
-
-    pub fn alone(pid: Pid, failure: Option<Failure>) -> Self {
-        Self { pids: vec![pid], failures: None, first_failure: Cell::new(failure) }
+    pub fn new(pids: Vec<Pid>, failures: File) -> Self {
+        Self { pids, failures, first_failure: Cell::new(None) }
     }
 
     /// The first task whose exec has failed, if any has by now.
     pub fn failure(&self) -> Option<Failure> {
-        self.first_failure
-            .update(|first| first.or_else(|| Failure::receive(self.failures.as_ref()?)));
+        self.first_failure.update(|first| first.or_else(|| Failure::receive(&self.failures)));
         self.first_failure.get()
     }
 }

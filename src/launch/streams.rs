@@ -28,7 +28,8 @@ enum Input {
     Shared(Option<Rc<File>>),
     /// Each opens the file anew, and starts at this offset.
     Reopened(File, u64),
-    Fed(Feeder),
+    /// By the last of the feeders.
+    Fed,
 }
 
 pub struct Streams<'a> {
@@ -37,6 +38,7 @@ pub struct Streams<'a> {
     names: Names<'a>,
     terminal: Option<&'a RawMode>,
     input: Input,
+    pub feeders: Vec<Feeder>,
     /// The output files that all tasks share, once opened.
     shared: [Option<Rc<File>>; 2],
     null: Option<Rc<File>>,
@@ -52,14 +54,17 @@ impl<'a> Streams<'a> {
         targets: &'a Targets,
         names: Names<'a>,
         terminal: Option<&'a RawMode>,
+        first_rank: usize,
         tasks: usize,
     ) -> Result<Self> {
+        let mut feeders = Vec::new();
         let input = match &targets.input {
-            Target::All => choose_input(None, tasks)?,
-            Target::Only(_) => choose_input(None, 1)?,
+            Target::All => choose_input(None, tasks, &mut feeders)?,
+            Target::Only(_) => choose_input(None, 1, &mut feeders)?,
             Target::File(pattern) if !pattern.is_per_task() => {
-                choose_input(Some(open_input(&pattern.expand(&names, 0))?), tasks)?
+                choose_input(Some(open_input(&pattern.expand(&names, 0))?), tasks, &mut feeders)?
             }
+            Target::File(pattern) if !pattern.expand(&names, first_rank).is_file() => Input::Fed,
             Target::File(_) | Target::Nobody => Input::Shared(None),
         };
         Ok(Self {
@@ -68,6 +73,7 @@ impl<'a> Streams<'a> {
             names,
             terminal,
             input,
+            feeders,
             shared: [None, None],
             null: None,
             files: OutputFiles::new(flags.open_mode.unwrap_or_default()),
@@ -82,14 +88,8 @@ impl<'a> Streams<'a> {
         let own_file =
             |target: &&Target| matches!(target, Target::File(pattern) if pattern.is_per_task());
         let outputs = 2 + self.targets.outputs.iter().filter(own_file).count();
-        usize::from(relayed) * outputs + usize::from(matches!(self.input, Input::Fed(_)))
-    }
-
-    /// Whether tasks can run as soon as they have theirs: no relay to start, no file to empty.
-    pub fn are_direct(&self) -> bool {
-        let TaskFlags { label, unbuffered, pty, .. } = *self.flags;
-        let has_file = self.targets.outputs.iter().any(|target| matches!(target, Target::File(_)));
-        !(label || unbuffered || pty || has_file || matches!(self.input, Input::Fed(_)))
+        let inputs = 1 + usize::from(own_file(&&self.targets.input));
+        usize::from(relayed) * outputs + usize::from(matches!(self.input, Input::Fed)) * inputs
     }
 
     pub fn for_task(&mut self, rank: usize) -> Result<Stdio> {
@@ -100,17 +100,10 @@ impl<'a> Streams<'a> {
         }
     }
 
-    pub fn take_feeder(&mut self) -> Option<Feeder> {
-        match std::mem::replace(&mut self.input, Input::Shared(None)) {
-            Input::Fed(feeder) => Some(feeder),
-            Input::Shared(_) | Input::Reopened(..) => None,
-        }
-    }
-
     fn on_terminal(&mut self, terminal: &RawMode) -> Result<Stdio> {
         let Pty { ours, theirs } = Pty::like(terminal).context("cannot make a pseudo-terminal")?;
-        if let Input::Fed(feeder) = &mut self.input {
-            feeder.add(0, ours.try_clone()?)?;
+        if let Some(feeder) = self.feeders.last_mut() {
+            feeder.add_terminal(ours.try_clone()?)?;
         }
         self.gatherer.add(ours.try_clone()?, None, &copy_of(io::stdout())?, "standard output")?;
         self.pty = Some(ours);
@@ -119,17 +112,21 @@ impl<'a> Streams<'a> {
     }
 
     fn input(&mut self, rank: usize) -> Result<Option<Rc<File>>> {
-        let file = match (&self.targets.input, &mut self.input) {
-            (Target::Nobody, _) => return self.null(),
-            (&Target::Only(chosen), _) if chosen != rank => return self.null(),
-            (Target::File(pattern), _) if pattern.is_per_task() => {
-                open_input(&pattern.expand(&self.names, rank))?
+        match &self.targets.input {
+            Target::Nobody => return self.null(),
+            &Target::Only(chosen) if chosen != rank => return self.null(),
+            Target::File(pattern) if pattern.is_per_task() => {
+                let file = open_input(&pattern.expand(&self.names, rank))?;
+                self.input = choose_input(Some(file), 1, &mut self.feeders)?;
             }
-            (_, Input::Shared(file)) => return Ok(file.clone()),
-            (_, Input::Reopened(file, offset)) => reopen(file, *offset)?,
-            (_, Input::Fed(feeder)) => {
+            _ => {}
+        }
+        let file = match &mut self.input {
+            Input::Shared(file) => return Ok(file.clone()),
+            Input::Reopened(file, offset) => reopen(file, *offset)?,
+            Input::Fed => {
                 let (reader, writer) = pipe()?;
-                feeder.add(rank, writer)?;
+                self.feeders.last_mut().context("the input has no relay")?.add(rank, writer)?;
                 reader
             }
         };
@@ -186,7 +183,7 @@ impl<'a> Streams<'a> {
 }
 
 /// `named` is the file of `-i`, if there is one.
-fn choose_input(named: Option<File>, readers: usize) -> Result<Input> {
+fn choose_input(named: Option<File>, readers: usize, feeders: &mut Vec<Feeder>) -> Result<Input> {
     // Tasks are not in the terminal's foreground group, so even a single one cannot read it.
     if named.is_none() && readers == 1 && !io::stdin().is_terminal() {
         return Ok(Input::Shared(None));
@@ -200,7 +197,8 @@ fn choose_input(named: Option<File>, readers: usize) -> Result<Input> {
         let offset = source.stream_position()?;
         return Ok(Input::Reopened(source, offset));
     }
-    Ok(Input::Fed(Feeder::new(source)))
+    feeders.push(Feeder::new(source)?);
+    Ok(Input::Fed)
 }
 
 fn reopen(file: &File, offset: u64) -> Result<File> {

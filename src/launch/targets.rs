@@ -23,6 +23,10 @@ impl Targets {
         })
     }
 
+    pub fn has_files(&self) -> bool {
+        self.outputs.iter().chain([&self.input]).any(|it| matches!(it, Target::File(_)))
+    }
+
     pub fn shares_a_file_between_nodes(&self) -> bool {
         self.outputs.iter().any(|it| matches!(it, Target::File(name) if !name.is_per_node()))
     }

@@ -6,6 +6,7 @@
 pub mod input;
 pub mod output;
 mod sink;
+mod source;
 pub mod terminal;
 
 use std::os::fd::RawFd;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -66,7 +66,7 @@ impl Gatherer {
         let found = to.metadata()?;
         let sink = *self.sink_of_file.entry((found.dev(), found.ino())).or_insert(self.sinks.len());
         if sink == self.sinks.len() {
-            self.sinks.push(Sink::new(to.try_clone()?, name.into(), found.file_type().is_fifo()));
+            self.sinks.push(Sink::new(to.try_clone()?, name.into(), found.file_type()));
         }
         set_blocking(&reader, false)?;
         let label = label.map(String::into_bytes);
@@ -194,7 +194,8 @@ impl Gatherer {
     fn flush(&mut self, sink: usize, ready: &Epoll) -> Result<()> {
         let written = self.sinks[sink].write(&self.out);
         self.out.clear();
-        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        let closed = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
+        if written.as_ref().is_err_and(|error| closed.contains(&error.kind())) {
             // The tasks then meet a closed pipe, just as they would without us.
             let tasks = self.sources.len() - 1;
             let cut_off = self.sources[..tasks].iter_mut().filter(|source| source.sink == sink);

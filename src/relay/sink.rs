@@ -1,8 +1,9 @@
 //! One place that relayed output goes, and whose line is open in it.
 
-use std::fs::File;
+use std::fs::{File, FileType};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 
 use memchr::{memchr_iter, memrchr};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -10,14 +11,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub struct Sink {
     pub file: File,
     pub name: String,
-    is_pipe: bool,
+    kind: FileType,
     /// The source whose line has been begun and not ended.
     pub open_line: Option<usize>,
 }
 
 impl Sink {
-    pub fn new(file: File, name: String, is_pipe: bool) -> Self {
-        Self { file, name, is_pipe, open_line: None }
+    pub fn new(file: File, name: String, kind: FileType) -> Self {
+        Self { file, name, kind, open_line: None }
     }
 
     /// Appends `bytes` from `source` to `out`, with `label` before each line. Another source's
@@ -50,6 +51,12 @@ impl Sink {
                         PollTimeout::NONE,
                     )?;
                 }
+                // The terminal has hung up. Tasks that write to it themselves outlive that too.
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EIO) && self.kind.is_char_device() =>
+                {
+                    break;
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -58,7 +65,7 @@ impl Sink {
 
     /// A pipe keeps only `PIPE_BUF` bytes together, and other steps may be writing to it too.
     fn safe_length(&self, bytes: &[u8]) -> usize {
-        let atomic = bytes.get(..libc::PIPE_BUF).filter(|_| self.is_pipe);
+        let atomic = bytes.get(..libc::PIPE_BUF).filter(|_| self.kind.is_fifo());
         atomic.and_then(|head| memrchr(b'\n', head)).map_or(bytes.len(), |newline| newline + 1)
     }
 }

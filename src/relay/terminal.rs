@@ -2,16 +2,18 @@
 
 use std::cell::Cell;
 use std::fs::{File, OpenOptions};
-use std::io::{self, stdin};
+use std::io::{self, Read, stdin};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use nix::fcntl::OFlag;
 use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
-use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use nix::sys::termios::{
+    LocalFlags, SetArg, SpecialCharacterIndices, Termios, cfmakeraw, tcgetattr, tcsetattr,
+};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
-use crate::sys::terminal::copy_window_size;
+use crate::sys::terminal::{copy_window_size, push_input};
 
 pub struct Pty {
     pub ours: File,
@@ -76,6 +78,27 @@ impl Drop for RawMode {
     fn drop(&mut self) {
         self.leave();
     }
+}
+
+/// Puts lines that we have read back at the head of `terminal`'s input, for the shell.
+pub fn unread(mut terminal: &File, mut typed: Vec<u8>) -> io::Result<()> {
+    if tcgetpgrp(terminal)? != getpgrp() {
+        return Err(io::ErrorKind::ResourceBusy.into());
+    }
+    let usual = tcgetattr(terminal)?;
+    let mut silent = usual.clone();
+    silent.local_flags.remove(LocalFlags::ECHO | LocalFlags::ECHONL);
+    // Input can only be appended, so a half-typed line must come out first.
+    let mut unbuffered = silent.clone();
+    unbuffered.local_flags.remove(LocalFlags::ICANON);
+    unbuffered.control_chars[SpecialCharacterIndices::VMIN as usize] = 0;
+    unbuffered.control_chars[SpecialCharacterIndices::VTIME as usize] = 0;
+    tcsetattr(terminal, SetArg::TCSANOW, &unbuffered)?;
+    let _ = terminal.read_to_end(&mut typed);
+    let pushed = tcsetattr(terminal, SetArg::TCSANOW, &silent)
+        .and_then(|()| typed.iter().try_for_each(|&byte| push_input(terminal, byte)));
+    tcsetattr(terminal, SetArg::TCSANOW, &usual)?;
+    Ok(pushed?)
 }
 
 fn raw(mut mode: Termios) -> Termios {

@@ -7,21 +7,21 @@ use super::{Options, Step, tasks};
 use crate::confine::{Host, StepCgroups};
 use crate::exit;
 use crate::launch::{child, identity};
-use crate::message::Refusal;
+use crate::message::{Notice, Refusal};
 use crate::relay::terminal::RawMode;
 use crate::supervise::descendants::Descendants;
-use crate::supervise::keeper;
+use crate::supervise::keeper::{self, KeeperEnd};
+use crate::supervise::messages::Messages;
 use crate::supervise::signals::Signals;
 use crate::sys::process;
 
-/// Where the process that supervises the tasks stands.
+/// What the keeper has from the launcher.
 #[derive(Clone, Copy)]
 pub struct Post<'a> {
     pub signals: &'a Signals,
     pub cgroups: Option<&'a StepCgroups>,
     pub terminal: Option<&'a RawMode>,
-    /// The launcher, if this process is its keeper.
-    pub launcher: Option<Pid>,
+    pub launcher: Pid,
     /// The job that the user's shell knows.
     pub launcher_group: Pid,
 }
@@ -40,31 +40,44 @@ pub fn run(step: Step<'_>, host: Option<&Host>) -> Result<u8> {
 fn run_and_clean_up(step: Step<'_>, host: Option<&Host>, signals: &Signals) -> Result<u8> {
     let cgroups = host.map_or(Ok(None), |host| StepCgroups::create(host, step.node, &step.plan))?;
     step.voice.say_all(&cgroups.as_ref().and_then(StepCgroups::warning));
-    let mut descendants = Descendants::adopt(signals, step.voice)?;
+    let mut descendants = Descendants::adopt(signals, step.messages())?;
     let terminal = terminal(step.options)?;
     let terminal = terminal.as_ref().inspect(|terminal| terminal.enter());
     let post = Post {
         signals,
         cgroups: cgroups.as_ref(),
         terminal,
-        launcher: None,
+        launcher: getpid(),
         launcher_group: getpgrp(),
     };
-    if !needs_keeper(&step) && cgroups.is_none() && !descendants.has_strangers() {
-        return tasks::run(&step, post);
+    // The keeper could release the tasks before we had passed this on.
+    if let Some(signal) = signals.request_to_end()? {
+        return Ok(exit::for_signal(signal));
     }
 
-    let launcher = getpid();
     if let Some(keeper) = process::fork().context("cannot make the step's keeper")? {
         step.peers.leave_to_keeper();
-        let status = keeper::attend(keeper, signals, terminal)?;
-        descendants.spare_all();
-        return Ok(status);
+        let out_of_time = |text: &str| {
+            step.messages().say(Notice::warning(format!("out of time (--time){text}")));
+            exit::OUT_OF_TIME
+        };
+        return Ok(
+            match keeper::attend(keeper, signals, terminal, step.options.ending().policy())? {
+                KeeperEnd::Exited(status) => {
+                    descendants.spare_all();
+                    status
+                }
+                KeeperEnd::Cancelled(Some(signal)) => exit::for_signal(signal),
+                KeeperEnd::Cancelled(None) => {
+                    out_of_time(" while waiting for a file: no task started")
+                }
+                KeeperEnd::Overdue => out_of_time(", and its keeper has not ended it: killing it"),
+            },
+        );
     }
 
-    descendants = Descendants::adopt(signals, step.voice)?;
-    let outcome = settle_in(&step, post, launcher)
-        .and_then(|()| tasks::run(&step, Post { launcher: Some(launcher), ..post }));
+    descendants = Descendants::adopt(signals, step.messages())?;
+    let outcome = settle_in(&step, post).and_then(|()| tasks::run(&step, post));
     drop(descendants);
     if step.allocation.user.is_some() {
         // We are inside them, and no longer root. The launcher removes them.
@@ -80,25 +93,23 @@ pub fn terminal(options: &Options) -> Result<Option<RawMode>, Refusal> {
     })
 }
 
-/// A lone task that holds nothing can do without one, which saves a fork.
-fn needs_keeper(step: &Step<'_>) -> bool {
-    let flags = &step.options.task;
-    step.plan.tasks.len() > 1
-        || !step.plan.hold.is_empty()
-        || step.allocation.user.is_some()
-        || flags.pty
-        || flags.task_prolog.is_some()
-        || flags.task_epilog.is_some()
+impl Step<'_> {
+    /// Its lines name the step, since steps side by side share a terminal or a log.
+    pub fn messages(&self) -> Messages {
+        let (id, name) = (&self.ticket.step_id, self.options.step_name());
+        Messages::new(self.voice, format!("step {id} ({name})"))
+    }
 }
 
-fn settle_in(step: &Step<'_>, post: Post<'_>, launcher: Pid) -> Result<()> {
+fn settle_in(step: &Step<'_>, post: Post<'_>) -> Result<()> {
     if let Some(user) = &step.allocation.user {
         // From inside, so that `-i /dev/nvidia3` is no way past the device filter.
         if let Some(cgroups) = post.cgroups {
             child::enter(&cgroups.step_entrance()?, false)
                 .map_err(|errno| anyhow!("cannot enter the step's cgroup: {errno}"))?;
         }
-        identity::become_user(user)?;
+        // It may ask a directory server for the user's groups.
+        keeper::cancellable(post.launcher, || identity::become_user(user))?;
     }
-    keeper::take_post(launcher)
+    keeper::take_post(post.launcher)
 }

@@ -17,6 +17,8 @@ use crate::plan::Plan;
 pub fn rehearse(options: &Options, targets: &Targets, plan: &Plan, world: &World) -> Result<()> {
     targets.ensure_ranks_exist(world.tasks)?;
     processes::terminal(options)?;
+    let time_limit = options.ending().policy().time_limit;
+    options.ending.signal.map(|signal| signal.schedule(time_limit)).transpose()?;
 
     let Ok(here) = open(".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else {
         return Ok(());

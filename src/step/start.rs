@@ -7,24 +7,27 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use nix::unistd::{Pid, setpgid};
 
+use super::Step;
 use super::commands::Commands;
+use super::processes::Post;
 use super::waves::{Waves, obey_prolog};
-use crate::launch::alone;
 use crate::launch::child::Image;
 use crate::launch::gate::Gate;
 use crate::launch::released::Released;
 use crate::launch::streams::{Streams, copy_of, pipe};
-use crate::relay;
+use crate::message::Notice;
+use crate::supervise::keeper::cancellable;
 use crate::supervise::watch::Supervisor;
 use crate::sys::descriptor::set_blocking;
+use crate::{exit, relay};
 
 /// After a fork, each page that we write is copied. So this many tasks are prepared, and then forked.
 const BATCH: usize = 32;
 
 pub enum Start {
     Released(Released),
-    /// By this signal, which came while the tasks were being set up.
-    CalledOff(i32),
+    /// The step was ended while the tasks were being set up, and has this status.
+    CalledOff(u8),
 }
 
 pub fn start_tasks(
@@ -35,22 +38,12 @@ pub fn start_tasks(
     supervisor: &mut Supervisor<'_>,
 ) -> Result<Start> {
     let Waves { step, heritage, environment, post } = *waves;
-    let is_alone = step.plan.tasks.len() == 1
-        && prologs.is_empty()
-        && !step.peers.meets_others()
-        && streams.are_direct();
-    // Only a fork can start in a v2 cgroup, and moving into one costs more than the fork.
-    if is_alone && waves.entrance(0).is_none_or(|entrance| entrance.unified.is_none()) {
-        let (child, variables) = waves.prepare(0, &mut streams, supervisor.pmi.as_mut())?;
-        return alone::start(heritage, &child, commands.of(0), environment.with(&variables))
-            .map(Start::Released);
-    }
-
     let mut gate = Gate::new(heritage)?;
     let (mut prologs, mut to_print) = (prologs.into_iter(), Vec::new());
     let (tasks, mut batch) = (step.plan.tasks.len(), Vec::new());
     for rank in 0..tasks {
-        let (child, mut variables) = waves.prepare(rank, &mut streams, supervisor.pmi.as_mut())?;
+        let (child, mut variables) =
+            with_files(step, post, || waves.prepare(rank, &mut streams, supervisor.pmi.as_mut()))?;
         if let Some(output) = prologs.next() {
             to_print.push((obey_prolog(&output, &child, &mut variables)?, child.stdio[1].clone()));
         }
@@ -66,25 +59,54 @@ pub fn start_tasks(
                 .try_for_each(|((child, ..), image)| gate.fork(child, image))?;
             drop(images);
             batch.clear();
+            if rank + 1 == tasks {
+                gate.gather()?;
+            }
+            if let Some(status) = called_off(step, supervisor)? {
+                return Ok(Start::CalledOff(status));
+            }
         }
-    }
-    gate.gather()?;
-    if let Some(signal) = post.signals.request_to_end()? {
-        return Ok(Start::CalledOff(signal));
     }
     start_relays(waves, &mut streams, supervisor)
         .context("cannot make a process to relay input and output")?;
-    step.peers.together(|| streams.files.commit())?;
-    // Only now, since the files have just been emptied.
-    for (text, output) in to_print {
-        match output.as_deref() {
-            Some(mut file) => file.write_all(&text),
-            None => copy_of(io::stdout())?.write_all(&text),
-        }
-        .context("cannot write what the task prolog prints")?;
+    cancellable(post.launcher, || {
+        step.peers.together(|| streams.files.commit())?;
+        // Only now, since the files have just been emptied.
+        to_print.into_iter().try_for_each(|(text, output)| {
+            match output.as_deref() {
+                Some(mut file) => file.write_all(&text),
+                None => copy_of(io::stdout())?.write_all(&text),
+            }
+            .context("cannot write what the task prolog prints")
+        })
+    })?;
+    // The other nodes may have kept us waiting.
+    if let Some(status) = called_off(step, supervisor)? {
+        return Ok(Start::CalledOff(status));
     }
     drop(streams);
     gate.open().map(Start::Released)
+}
+
+/// Runs `work`, which opens the files of `-i`, `-o` and `-e` if there are any.
+pub fn with_files<T>(
+    step: &Step<'_>,
+    post: Post<'_>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    if step.targets.has_files() { cancellable(post.launcher, work) } else { work() }
+}
+
+/// The step's status, if no task may start any more.
+fn called_off(step: &Step<'_>, supervisor: &mut Supervisor<'_>) -> Result<Option<u8>> {
+    let time_limit = step.options.ending().policy().time_limit;
+    if time_limit.is_some_and(|limit| supervisor.started.elapsed() >= limit) {
+        supervisor.messages.relay = None;
+        supervisor.messages.say(Notice::warning("out of time (--time) before any task started"));
+        return Ok(Some(exit::OUT_OF_TIME));
+    }
+    let killed = supervisor.is_orphaned().then_some(libc::SIGKILL);
+    Ok(supervisor.signals.request_to_end()?.or(killed).map(exit::for_signal))
 }
 
 fn start_relays(
@@ -101,14 +123,14 @@ fn start_relays(
         supervisor.gatherer = Some(relay::spawn(voice, gatherer.descriptors(), || gatherer.run())?);
         supervisor.messages.relay = Some(writer);
     }
-    if let Some(mut feeder) = streams.take_feeder() {
+    for mut feeder in std::mem::take(&mut streams.feeders) {
         let descriptors = feeder.descriptors();
         let feed = || {
             // Only the shell's foreground job may read the terminal.
             let _ = setpgid(Pid::from_raw(0), waves.post.launcher_group);
             feeder.run(voice)
         };
-        supervisor.feeder = Some(relay::spawn(voice, descriptors, feed)?);
+        supervisor.feeders.push(relay::spawn(voice, descriptors, feed)?);
     }
     supervisor.pty = streams.pty.take();
     Ok(())

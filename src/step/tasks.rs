@@ -11,35 +11,40 @@ use nix::unistd::getpid;
 use super::account::account;
 use super::commands::Commands;
 use super::processes::Post;
-use super::start::{Start, start_tasks};
+use super::start::{Start, start_tasks, with_files};
 use super::waves::Waves;
 use super::{Step, mpi};
 use crate::exit;
 use crate::launch::child::Heritage;
 use crate::launch::export::Environment;
 use crate::launch::open_files::OpenFileLimit;
-use crate::launch::pattern::Names;
+use crate::launch::pattern::{Names, unique_job};
 use crate::launch::program::Program;
 use crate::launch::released::Released;
 use crate::launch::streams::Streams;
 use crate::message::Notice;
 use crate::node::meter::GpuMeter;
-use crate::supervise::Policy;
-use crate::supervise::messages::Messages;
+use crate::supervise::keeper::cancellable;
 use crate::supervise::outcome::Cause;
 use crate::supervise::watch::Supervisor;
-use crate::sys::descriptor::Tripwire;
+use crate::supervise::{Policy, descendants};
 use crate::units::Bytes;
 
 pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
     let (flags, tasks) = (&step.options.task, step.plan.tasks.len());
-    let user = step.allocation.user.as_ref();
-    let commands = Commands::find(step.options, user, &step.plan, &step.world)?;
+    let (user, name) = (step.allocation.user.as_ref(), step.options.step_name());
+    let (mut supervisor, policy) = (supervisor(step, post), step.options.ending().policy());
+    let advance_signal = step.options.ending.signal;
+    let advance_signal = advance_signal.map(|it| it.schedule(policy.time_limit)).transpose()?;
+    let commands =
+        cancellable(post.launcher, || Commands::find(step.options, user, &step.plan, &step.world))?;
     let environment = &commands.environment;
     step.targets.ensure_ranks_exist(step.world.tasks)?;
-    let name = step.options.step_name();
-    let streams =
-        Streams::new(flags, &step.targets, names(step, &name, environment), post.terminal, tasks)?;
+    let job = step.allocation.job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id));
+    let names = names(step, &job, &name, environment);
+    let streams = with_files(step, post, || {
+        Streams::new(flags, &step.targets, names, post.terminal, step.world.first_rank, tasks)
+    })?;
     let pmi = mpi::server(step.options, tasks)?;
     let heritage = Heritage {
         parent: getpid(),
@@ -53,15 +58,18 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
         controlling_terminal: controlling_terminal(),
     };
     let waves = Waves { step, post, heritage: &heritage, environment };
-    let mut supervisor = supervisor(step, post);
-    let policy = step.options.ending().policy();
 
     let mut prolog_outputs = Vec::new();
     if let Some(program) = &commands.prolog {
         let released;
         (released, prolog_outputs) = waves.start_prologs(program)?;
-        let policy =
-            Policy { noun: "task prolog", end_on_failure: true, wait_after_first: None, ..policy };
+        let policy = Policy {
+            noun: "task prolog",
+            end_on_failure: true,
+            wait_after_first: None,
+            ends_leftovers: false,
+            ..policy
+        };
         let outcome = supervisor.watch(&released, policy)?;
         ensure_ran(&released, |_| program)?;
         if let Some(signal) = supervisor.asked_to_end {
@@ -70,23 +78,23 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
             return Ok(outcome.status());
         } else if outcome.status() != 0 {
             bail!("a task prolog failed, so no task was started");
+        } else if commands.epilog.is_some() {
+            supervisor.spared = descendants::children();
         }
     }
 
-    supervisor.pmi = pmi;
+    (supervisor.pmi, supervisor.advance_signal) = (pmi, advance_signal);
     let released = match start_tasks(&waves, &commands, streams, prolog_outputs, &mut supervisor)? {
         Start::Released(released) => released,
-        Start::CalledOff(signal) => return Ok(exit::for_signal(signal)),
+        Start::CalledOff(status) => return Ok(status),
     };
-    // With no keeper to do it, the kernel ends the task's children if we are killed.
-    let _tripwire =
-        post.launcher.is_none().then(|| Tripwire::for_group(released.pids[0])).transpose()?;
 
     let wants_report = step.options.step.report || step.config.report;
     supervisor.meter = wants_report.then(|| GpuMeter::start(step.node, &step.plan.gpus));
     let outcome = supervisor.watch(&released, policy)?;
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
-    supervisor.pmi = None;
+    (supervisor.pmi, supervisor.advance_signal) = (None, None);
+    supervisor.spared.clear();
     let undelivered = supervisor.finish_relays(policy)?;
     let is_tasks_doing = matches!(outcome.cause, None | Some(Cause::TaskEnded));
     let status = undelivered.filter(|_| is_tasks_doing).unwrap_or(outcome.status());
@@ -125,10 +133,15 @@ fn run_epilogs(
     ensure_ran(&released, |_| program)
 }
 
-fn names<'a>(step: &'a Step<'_>, name: &'a str, environment: &'a Environment) -> Names<'a> {
+fn names<'a>(
+    step: &'a Step<'_>,
+    job: &'a str,
+    name: &'a str,
+    environment: &'a Environment,
+) -> Names<'a> {
     let variable = |name| environment.get(name).and_then(OsStr::to_str);
     Names {
-        job: step.allocation.job.as_deref().unwrap_or("0"),
+        job,
         step: &step.ticket.step_id,
         name,
         node_rank: step.world.node_rank,
@@ -141,7 +154,7 @@ fn controlling_terminal() -> Option<File> {
 }
 
 fn supervisor<'a>(step: &'a Step<'_>, post: Post<'a>) -> Supervisor<'a> {
-    let mut messages = Messages::new(step.voice);
+    let mut messages = step.messages();
     messages.held_back = post.terminal.is_some();
     Supervisor {
         plan: &step.plan,
@@ -152,7 +165,9 @@ fn supervisor<'a>(step: &'a Step<'_>, post: Post<'a>) -> Supervisor<'a> {
         started: Instant::now(),
         messages,
         gatherer: None,
-        feeder: None,
+        feeders: Vec::new(),
+        spared: Vec::new(),
+        advance_signal: None,
         pty: None,
         pmi: None,
         meter: None,

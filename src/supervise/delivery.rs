@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags};
@@ -14,13 +14,13 @@ use crate::exit;
 use crate::message::Notice;
 use crate::sys::process;
 
+/// A feeder ends once no process has its pipes, unless a task has handed one outside the step.
+const FEEDER_PATIENCE: Duration = Duration::from_secs(1);
+
 impl Supervisor<'_> {
     /// Lets the relay deliver what it has. Returns the step's status if that does not succeed.
     pub fn finish_relays(&mut self, policy: Policy) -> Result<Option<u8>> {
-        if let Some(feeder) = self.feeder.take() {
-            process::signal(feeder, libc::SIGKILL);
-            process::reap(feeder)?;
-        }
+        self.finish_feeders()?;
         self.messages.relay = None;
         let soon = Instant::now() + policy.grace;
         let time_limit = policy.time_limit.map(|limit| soon.max(self.started + limit));
@@ -41,6 +41,21 @@ impl Supervisor<'_> {
                 .say(Notice::warning("some of the tasks' output was never read, and is lost"));
         }
         Ok(Some(self.asked_to_end.map_or(exit::OUT_OF_TIME, exit::for_signal)))
+    }
+
+    /// Lets each leave its source at the first byte that no task has read.
+    fn finish_feeders(&mut self) -> Result<()> {
+        self.give_up_at = Some(Instant::now() + FEEDER_PATIENCE);
+        for feeder in std::mem::take(&mut self.feeders) {
+            while process::reap_if_ended(feeder)?.is_none() {
+                if !self.wait_for_reader(None)? {
+                    process::signal(feeder, libc::SIGKILL);
+                    process::reap(feeder)?;
+                    break;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Writes the messages that had to wait, and then `report`, to standard error.
@@ -67,7 +82,6 @@ impl Supervisor<'_> {
             Some(signal) if signals::asks_to_end(signal) => {
                 (self.asked_to_end, self.give_up_at) = (Some(signal), Some(Instant::now()));
             }
-            Some(libc::SIGTSTP) if self.launcher.is_none() => signals::suspend(),
             _ => {}
         }
         Ok(true)

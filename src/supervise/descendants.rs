@@ -1,6 +1,7 @@
 //! Makes sure that nothing a step started outlives it, however it daemonised.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -10,29 +11,25 @@ use nix::unistd::Pid;
 
 use super::messages::Messages;
 use super::signals::Signals;
-use crate::message::{Notice, Voice};
+use crate::message::Notice;
 use crate::sys::process;
 
-/// Orphans come to us with no signal, so we look for them this often while one is slow to die.
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+/// Orphans come to us with no signal, so we look for them this often.
+pub(super) const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const SLOW_TO_DIE: Duration = Duration::from_secs(30);
 
 /// While this lives, orphaned descendants become our children. Dropping it ends them all.
 pub struct Descendants<'a> {
     signals: &'a Signals,
-    voice: Voice,
+    messages: Messages,
     /// Children of the shell that became us by exec, such as the `tee` of `> >(tee log)`.
     strangers: Vec<Pid>,
 }
 
 impl<'a> Descendants<'a> {
-    pub fn adopt(signals: &'a Signals, voice: Voice) -> nix::Result<Self> {
+    pub fn adopt(signals: &'a Signals, messages: Messages) -> nix::Result<Self> {
         prctl::set_child_subreaper(true)?;
-        Ok(Self { signals, voice, strangers: children() })
-    }
-
-    pub fn has_strangers(&self) -> bool {
-        !self.strangers.is_empty()
+        Ok(Self { signals, messages, strangers: children() })
     }
 
     /// For when the step is known to have left nothing: what we have adopted is not its.
@@ -57,7 +54,7 @@ impl Drop for Descendants<'_> {
             generation.retain(|&child| matches!(process::reap_if_ended(child), Ok(None)));
             let Some(dying) = generation.first() else { continue };
             if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
-                Messages::new(self.voice).say(Notice::warning(format!(
+                self.messages.say(Notice::warning(format!(
                     "process {dying} has outlived SIGKILL, and the step waits for it: it is another user's, or stuck in a driver"
                 )));
             }
@@ -72,12 +69,37 @@ pub fn is_ours(id: Id<'_>) -> bool {
     waitid(id, peek) != Err(Errno::ECHILD)
 }
 
-fn children() -> Vec<Pid> {
+/// Ours that we have not reaped.
+pub fn children() -> Vec<Pid> {
     if !is_ours(Id::All) {
         return Vec::new();
     }
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids =
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
-    pids.filter(|&pid| is_ours(Id::Pid(pid))).collect()
+    // A kernel without CONFIG_PROC_CHILDREN has no such list.
+    let candidates = listed_in("/proc/thread-self/children".as_ref()).unwrap_or_else(|| {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.map(Pid::from_raw).collect()
+    });
+    candidates.into_iter().filter(|&pid| is_ours(Id::Pid(pid))).collect()
+}
+
+/// `processes` and all that are beneath them.
+pub fn with_descendants(mut processes: Vec<Pid>) -> impl Iterator<Item = Pid> {
+    std::iter::from_fn(move || {
+        let pid = processes.pop()?;
+        let lists = threads(pid).filter_map(|thread| listed_in(&thread.join("children")));
+        processes.extend(lists.flatten());
+        Some(pid)
+    })
+}
+
+/// The directories of its threads in `/proc`.
+pub fn threads(pid: Pid) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path())
+}
+
+fn listed_in(file: &Path) -> Option<Vec<Pid>> {
+    let list = fs::read_to_string(file).ok()?;
+    Some(list.split_whitespace().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect())
 }

@@ -3,14 +3,29 @@
 //! Each of the two outlives a `SIGKILL` of the other, ends the tasks, and only then lets go of
 //! the hold and the cgroups. Meanwhile the launcher only passes signals on.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail, ensure};
 use nix::sys::prctl;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid, getsid, setpgid};
 
-use super::signals::{self, Signals};
+use super::Policy;
+use super::signals::{self, CANCEL, Signals};
+use super::watch::is_due;
 use crate::relay::terminal::RawMode;
 use crate::sys::process::{self, End};
+
+/// How long the keeper has to act on a signal or the time limit before it is sent `CANCEL`.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub enum KeeperEnd {
+    Exited(u8),
+    /// It was blocked in [`cancellable`] when this signal came, or else the time limit.
+    Cancelled(Option<i32>),
+    /// It had not ended long after the time limit, as when a task stops it, and was killed.
+    Overdue,
+}
 
 /// In the keeper. Comes after any change of user, which would undo it.
 pub fn take_post(launcher: Pid) -> Result<()> {
@@ -24,14 +39,48 @@ pub fn take_post(launcher: Pid) -> Result<()> {
     Ok(())
 }
 
-/// In the launcher. Returns the keeper's exit status.
-pub fn attend(keeper: Pid, signals: &Signals, terminal: Option<&RawMode>) -> Result<u8> {
+/// In the keeper: runs `work`, which can block on a named pipe or a file server. Only a fatal signal
+/// ends a wait for the latter, so meanwhile `CANCEL` or the launcher's death kills the keeper.
+pub fn cancellable<T>(launcher: Pid, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    ensure!(getppid() == launcher, "the launcher was killed");
+    SigSet::from(CANCEL).thread_unblock()?;
+    let result = work();
+    SigSet::from(CANCEL).thread_block()?;
+    prctl::set_pdeathsig(Signal::SIGCHLD)?;
+    result
+}
+
+/// In the launcher. Returns when the keeper has ended.
+pub fn attend(
+    keeper: Pid,
+    signals: &Signals,
+    terminal: Option<&RawMode>,
+    policy: Policy,
+) -> Result<KeeperEnd> {
+    let mut out_of_time_at = policy.time_limit.map(|limit| Instant::now() + limit + PATIENCE);
+    let (mut asked_to_end, mut cancel_at, mut kill_at) = (None, None, None);
     loop {
-        match signals.wait(None, None)? {
+        if out_of_time_at.take_if(|at| is_due(Some(*at))).is_some() {
+            cancel_at = Some(Instant::now());
+            // The tasks, their output, the epilogs and their end each get a grace period.
+            kill_at = Some(Instant::now() + 4 * (policy.grace + PATIENCE));
+        }
+        if cancel_at.take_if(|at| is_due(Some(*at))).is_some() {
+            process::signal(keeper, CANCEL as i32);
+        } else if is_due(kill_at) {
+            process::signal(keeper, libc::SIGKILL);
+            return Ok(KeeperEnd::Overdue);
+        }
+        let next = [out_of_time_at, cancel_at, kill_at].into_iter().flatten().min();
+        match signals.wait(None, next)? {
             None => {}
             Some(libc::SIGCHLD) => match process::reap_if_ended(keeper)?.map(|reaped| reaped.end) {
                 None => {}
-                Some(End::Exited(status)) => return Ok(status),
+                Some(End::Exited(status)) => return Ok(KeeperEnd::Exited(status)),
+                Some(End::Killed(signal)) if signal == CANCEL as i32 => {
+                    return Ok(KeeperEnd::Cancelled(asked_to_end));
+                }
                 Some(End::Killed(signal)) => {
                     bail!(
                         "the step's keeper was killed by {}, so its tasks were ended",
@@ -45,7 +94,13 @@ pub fn attend(keeper: Pid, signals: &Signals, terminal: Option<&RawMode>) -> Res
                 signals::suspend();
                 terminal.inspect(|terminal| terminal.enter());
             }
-            Some(signal) => process::signal(keeper, signal),
+            Some(signal) => {
+                process::signal(keeper, signal);
+                if signals::asks_to_end(signal) {
+                    cancel_at.get_or_insert(Instant::now() + PATIENCE);
+                    asked_to_end = Some(signal);
+                }
+            }
         }
     }
 }

@@ -11,6 +11,8 @@ use crate::message::{Notice, Voice};
 /// What could not be said at once is kept for the step's end.
 pub struct Messages {
     voice: Voice,
+    /// What each line starts with.
+    subject: String,
     /// A pipe to the output relay, if there is one. Closing it tells the relay to finish.
     pub relay: Option<File>,
     /// The terminal is raw, and a task's.
@@ -19,11 +21,12 @@ pub struct Messages {
 }
 
 impl Messages {
-    pub fn new(voice: Voice) -> Self {
-        Self { voice, relay: None, held_back: false, deferred: String::new() }
+    pub fn new(voice: Voice, subject: String) -> Self {
+        Self { voice, subject, relay: None, held_back: false, deferred: String::new() }
     }
 
     pub fn say(&mut self, notice: Notice) {
+        let notice = Notice { text: format!("{}: {}", self.subject, notice.text), ..notice };
         let Some(line) = self.voice.line(&notice) else { return };
         let said = match &mut self.relay {
             _ if self.held_back => false,

@@ -1,9 +1,11 @@
 //! Seeing the tasks to their end: signals, time limits, and nothing left behind.
 #![forbid(unsafe_code)]
 
+mod advance_signal;
 mod delivery;
 pub mod descendants;
 pub mod keeper;
+mod leftovers;
 pub mod messages;
 pub mod outcome;
 pub mod resident;
@@ -14,6 +16,7 @@ mod wave;
 
 use std::time::Duration;
 
+pub use advance_signal::AdvanceSignal;
 pub use time_limit::TimeLimit;
 
 /// The flags that say when a step is ended.
@@ -23,6 +26,9 @@ pub struct EndingFlags {
     /// End the step after this long: minutes, MM:SS, HH:MM:SS or D-HH[:MM[:SS]]
     #[arg(short, long, value_name = "TIME")]
     pub time: Option<TimeLimit>,
+    /// Send the tasks SIG this long before --time or the Slurm job runs out [default: 60]
+    #[arg(long, value_name = "SIG[@SECONDS]")]
+    pub signal: Option<AdvanceSignal>,
     /// End the step as soon as a task fails
     #[arg(short = 'K', long, value_name = "0|1", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "1", value_parser = clap::value_parser!(u8).range(0..=1))]
@@ -45,6 +51,8 @@ pub struct Policy {
     pub end_on_failure: bool,
     pub wait_after_first: Option<Duration>,
     pub grace: Duration,
+    /// Whether what its members leave running is ended with them.
+    pub ends_leftovers: bool,
 }
 
 impl EndingFlags {
@@ -57,6 +65,7 @@ impl EndingFlags {
             end_on_failure: self.kill_on_bad_exit == Some(1),
             wait_after_first: self.wait.filter(|&count| count > 0).map(seconds),
             grace: seconds(self.grace.unwrap_or(DEFAULT_GRACE_SECONDS)),
+            ends_leftovers: true,
         }
     }
 }

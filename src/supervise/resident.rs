@@ -2,26 +2,17 @@
 
 use std::fs;
 
-use nix::unistd::{Pid, SysconfVar, getpid, sysconf};
+use nix::unistd::{Pid, SysconfVar, sysconf};
 
+use super::descendants::{children, with_descendants};
 use crate::units::Bytes;
 
 /// The resident memory of our descendants, but for `helper`. A page that several share counts for each.
 pub fn of_descendants(helper: Option<Pid>) -> Bytes {
-    let (mut pages, mut unvisited) = (0, children_of(getpid()));
-    unvisited.retain(|&child| Some(child) != helper);
-    while let Some(pid) = unvisited.pop() {
-        let sizes = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
-        pages += sizes.split(' ').nth(1).and_then(|resident| resident.parse().ok()).unwrap_or(0);
-        unvisited.extend(children_of(pid));
-    }
-    Bytes(pages * sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(0) as u64)
-}
-
-fn children_of(pid: Pid) -> Vec<Pid> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: String = threads
-        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
-        .collect();
-    lists.split_whitespace().filter_map(|child| child.parse().ok()).map(Pid::from_raw).collect()
+    let ours = children().into_iter().filter(|&child| Some(child) != helper).collect();
+    let pages = with_descendants(ours).filter_map(|pid| {
+        let sizes = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+        sizes.split(' ').nth(1)?.parse::<u64>().ok()
+    });
+    Bytes(pages.sum::<u64>() * sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(0) as u64)
 }

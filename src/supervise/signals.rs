@@ -11,8 +11,12 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::sys::process;
 
+/// From the launcher to a keeper that may be blocked. Linux never sends it, and it dumps no core.
+pub const CANCEL: Signal = Signal::SIGSTKFLT;
+
 /// These are about our own reading and writing, so they mean nothing to a task.
-const OURS_ALONE: [i32; 4] = [libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTIN, libc::SIGTTOU];
+const OURS_ALONE: [i32; 5] =
+    [libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTIN, libc::SIGTTOU, CANCEL as i32];
 
 pub struct Signals {
     descriptor: SignalFd,
@@ -86,4 +90,11 @@ pub fn asks_to_end(signal: i32) -> bool {
 pub fn name(signal: i32) -> String {
     Signal::try_from(signal)
         .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
+}
+
+/// A name, with or without `SIG`, or a number.
+pub fn parse(text: &str) -> Option<Signal> {
+    let upper = text.to_ascii_uppercase();
+    let by_name = || format!("SIG{}", upper.strip_prefix("SIG").unwrap_or(&upper)).parse();
+    text.parse::<i32>().map_or_else(|_| by_name(), Signal::try_from).ok()
 }

@@ -32,13 +32,16 @@ pub struct Supervisor<'a> {
     pub first_rank: usize,
     pub cgroups: Option<&'a StepCgroups>,
     pub signals: &'a Signals,
-    /// The launcher, if we are its keeper.
-    pub launcher: Option<Pid>,
+    pub launcher: Pid,
     pub started: Instant,
     pub messages: Messages,
     /// The relays, until they are reaped.
     pub gatherer: Option<Pid>,
-    pub feeder: Option<Pid>,
+    pub feeders: Vec<Pid>,
+    /// What the prologs left running, which is kept for the epilogs.
+    pub spared: Vec<Pid>,
+    /// `--signal`, until it is sent.
+    pub advance_signal: Option<(i32, Instant)>,
     pub pty: Option<File>,
     pub pmi: Option<pmi::Server>,
     /// With this we wake each second to sample, and without it never.
@@ -61,7 +64,9 @@ impl Supervisor<'_> {
             let time_limit = policy.time_limit.map(|limit| self.started + limit);
             let to_end =
                 [time_limit, wave.wait_until].map(|at| at.filter(|_| wave.cause.is_none()));
-            let next = to_end.into_iter().chain([wave.kill_at, sample_at]).flatten().min();
+            let signal_at = self.advance_signal.map(|(_, at)| at);
+            let next =
+                to_end.into_iter().chain([wave.kill_at, sample_at, signal_at]).flatten().min();
             let pmi = self.pmi.as_ref().map(|pmi| PollFd::new(pmi.as_fd(), PollFlags::POLLIN));
             match self.signals.wait(pmi, next)? {
                 Some(libc::SIGCHLD) => self.reap(&mut wave),
@@ -71,6 +76,9 @@ impl Supervisor<'_> {
             if let Some(Err(abort)) = self.pmi.as_mut().map(pmi::Server::serve) {
                 self.abort(&mut wave, &abort);
             }
+            if let Some((signal, _)) = self.advance_signal.take_if(|_| is_due(signal_at)) {
+                wave.signal(signal);
+            }
             self.keep_deadlines(&mut wave, to_end);
             if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
                 meter.sample();
@@ -78,6 +86,9 @@ impl Supervisor<'_> {
                     self.peak_resident.max(resident::of_descendants(meter.sampler()));
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
             }
+        }
+        if policy.ends_leftovers {
+            self.end_leftovers(&mut wave)?;
         }
         self.peak_resident = self.peak_resident.max(Bytes(wave.summed_peaks));
         Ok(wave.outcome())
@@ -93,7 +104,7 @@ impl Supervisor<'_> {
         }
         let warning = if is_due(time_limit) && wave.cause.is_none() {
             wave.end(Cause::OutOfTime);
-            format!("the step is out of time (--time): ending {}", wave.still_running())
+            format!("out of time (--time): ending {}", wave.still_running())
         } else if is_due(wait_until) && wave.cause.is_none() {
             wave.end(Cause::TaskEnded);
             format!(
@@ -117,19 +128,17 @@ impl Supervisor<'_> {
         if signals::asks_to_end(signal) {
             self.asked_to_end = Some(signal);
             wave.signal(libc::SIGCONT);
-        } else if signal == libc::SIGTSTP && self.launcher.is_none() {
-            signals::suspend();
         }
     }
 
-    fn reap(&mut self, wave: &mut Wave<'_>) {
-        // A keeper is told of its launcher's death by the same signal.
+    pub(super) fn reap(&mut self, wave: &mut Wave<'_>) {
+        // We are told of the launcher's death by the same signal.
         if self.is_orphaned() {
             wave.kill();
             wave.cause = Some(Cause::LauncherKilled);
         }
         while let Ok(Some(reaped)) = process::reap_any() {
-            if ![self.gatherer, self.feeder].contains(&Some(reaped.pid)) {
+            if !self.is_relay(reaped.pid) {
                 self.cpu_time += reaped.cpu_time;
             }
             if let Some(rank) = wave.running.remove(&reaped.pid) {
@@ -160,11 +169,14 @@ impl Supervisor<'_> {
         }
     }
 
+    pub(super) fn is_relay(&self, child: Pid) -> bool {
+        self.gatherer == Some(child) || self.feeders.contains(&child)
+    }
+
     pub(super) fn is_failed_relay(&mut self, reaped: &Reaped) -> bool {
-        let relay = [&mut self.gatherer, &mut self.feeder]
-            .into_iter()
-            .find(|relay| **relay == Some(reaped.pid));
-        let was_relay = relay.and_then(Option::take).is_some();
+        let was_relay = self.is_relay(reaped.pid);
+        self.gatherer.take_if(|gatherer| *gatherer == reaped.pid);
+        self.feeders.retain(|&feeder| feeder != reaped.pid);
         if let (true, End::Killed(signal)) = (was_relay, reaped.end) {
             self.messages.relay = None;
             let killer = signals::name(signal);
@@ -218,7 +230,7 @@ impl Supervisor<'_> {
     }
 
     pub fn is_orphaned(&self) -> bool {
-        self.launcher.is_some_and(|launcher| getppid() != launcher)
+        getppid() != self.launcher
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::unistd::Pid;
 
 /// A private copy of the inherited descriptor `number`, which tasks will not inherit unless it
 /// is a standard stream.
@@ -47,30 +46,20 @@ pub fn set_blocking(descriptor: impl AsFd, blocking: bool) -> nix::Result<()> {
     fcntl(&descriptor, FcntlArg::F_SETFL(flags)).map(drop)
 }
 
-/// Has the kernel send `SIGKILL` to a process group when this value is dropped or its process
-/// dies. It is a pipe that signals when either end closes.
-pub struct Tripwire {
-    _ends: [OwnedFd; 2],
+/// Copies up to `limit` bytes from the head of one pipe to another, and leaves them in the first.
+pub fn tee(from: impl AsFd, to: impl AsFd, limit: usize) -> nix::Result<usize> {
+    let (from, to) = (from.as_fd().as_raw_fd(), to.as_fd().as_raw_fd());
+    // SAFETY: the call takes no pointers.
+    Errno::result(unsafe { libc::tee(from, to, limit, libc::SPLICE_F_NONBLOCK) })
+        .map(|count| count as usize)
 }
 
-impl Tripwire {
-    pub fn for_group(leader: Pid) -> io::Result<Self> {
-        const F_SETSIG: i32 = 10;
-        let (reader, writer) = io::pipe()?;
-        let ends = [OwnedFd::from(reader), OwnedFd::from(writer)];
-        let settings = [
-            (libc::F_SETOWN, -leader.as_raw()),
-            (F_SETSIG, libc::SIGKILL),
-            (libc::F_SETFL, libc::O_ASYNC),
-        ];
-        for end in &ends {
-            for (command, value) in settings {
-                // SAFETY: each of these commands takes an integer, and `end` is open.
-                Errno::result(unsafe { libc::fcntl(end.as_raw_fd(), command, value) })?;
-            }
-        }
-        Ok(Self { _ends: ends })
-    }
+/// How many bytes are in the pipe of which this is either end.
+pub fn queued_bytes(pipe: impl AsFd) -> nix::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: FIONREAD writes one `int`.
+    Errno::result(unsafe { libc::ioctl(pipe.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) })?;
+    Ok(count as usize)
 }
 
 /// The numbers of this process's descriptors, past the standard streams.

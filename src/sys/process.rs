@@ -1,6 +1,6 @@
 //! Making, replacing, signalling and reaping processes.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
@@ -154,21 +154,4 @@ pub fn pending_signals() -> SigSet {
         libc::sigpending(&mut pending);
         SigSet::from_sigset_t_unchecked(pending)
     }
-}
-
-/// Runs `body` in a child that borrows our memory, and returns once that child has replaced itself
-/// or ended. It costs far less than a fork. `body` may only make system calls, and every signal
-/// must be blocked.
-pub fn spawn(mut body: &mut dyn FnMut() -> u8) -> nix::Result<Pid> {
-    extern "C" fn enter(body: *mut c_void) -> i32 {
-        // SAFETY: this is the pointer to `body` made below, and its owner sleeps while we use it.
-        exit_now(unsafe { (*body.cast::<&mut dyn FnMut() -> u8>())() })
-    }
-    let mut stack = Vec::<u128>::with_capacity(4096);
-    let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the child has an aligned stack of its own, of 64 KiB. CLONE_VFORK suspends us until
-    // it no longer uses that stack, `body` or any other of our memory.
-    let child = unsafe { libc::clone(enter, top.cast(), flags, (&raw mut body).cast()) };
-    Errno::result(child).map(Pid::from_raw)
 }

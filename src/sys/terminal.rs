@@ -17,6 +17,13 @@ pub fn attach(terminal: impl AsFd) -> nix::Result<()> {
         .map(drop)
 }
 
+/// Appends `byte` to the input of our controlling terminal. Since Linux 6.2 a host can forbid it.
+pub fn push_input(terminal: impl AsFd, byte: u8) -> nix::Result<()> {
+    // SAFETY: TIOCSTI reads one byte.
+    Errno::result(unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCSTI, &byte) })
+        .map(drop)
+}
+
 pub fn copy_window_size(from: impl AsFd, to: impl AsFd) -> nix::Result<()> {
     let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: TIOCGWINSZ writes one `winsize`.

@@ -75,6 +75,20 @@ fn when_the_hard_limit_on_open_files_is_too_low() {
     });
 }
 
+#[test]
+fn a_flag_for_slurms_jobs_is_sent_to_sbatch_only_where_there_is_one() {
+    let site = Site::new();
+    let refused = |flag: &str| {
+        site.steprun(&format!("{flag} x true")).env("PATH", site.path("")).run().is_refused(&[flag])
+    };
+    for flag in ["--partition", "--nodelist", "--bcast"] {
+        let said = refused(flag).says(&["leave it out"]).stderr;
+        assert!(!["sbatch", "srun -", "sbcast"].iter().any(|it| said.contains(it)), "{said}");
+    }
+    site.shell("install /dev/null sbatch").run().succeeds();
+    refused("--partition").says(&["give it to sbatch"]);
+}
+
 mod root {
     use super::*;
 

@@ -71,3 +71,20 @@ fn naming_one_of_our_own_streams_does_not_empty_the_log_behind_it() {
         assert_eq!(site.read("log"), "a\nb\nc\n", "{flags}");
     }
 }
+
+#[test]
+fn with_no_manager_no_step_empties_anothers_file() {
+    for pattern in ["run-%j", "%x-%j", "%A_%a", "%J"] {
+        let site = Site::new();
+        // Step ids start again with the state directory, as after a reboot or on another machine.
+        let script = format!(
+            "mkdir out; for boot in 1 2; do rm -rf state
+               for i in 1 2 3; do steprun -o out/{pattern} echo $boot$i & done; wait
+             done; cat out/*"
+        );
+        site.shell(&script).run().prints(&["11", "12", "13", "21", "22", "23"]);
+    }
+    let site = Site::new();
+    site.script("-O -n2 -o %j.out -e %j.err%t", BOTH).run().succeeds();
+    site.shell("set -- 0-*.out; cat ${1%.out}.*").run().prints(&["out0", "out1", "err0", "err1"]);
+}

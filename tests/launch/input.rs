@@ -1,5 +1,10 @@
 //! Standard input.
 
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
 use crate::support::{Run, Site};
 
 #[test]
@@ -64,4 +69,37 @@ fn an_allocation_on_standard_input_is_not_the_tasks_to_read() {
     site.shell("steprun --allocation - readlink /proc/self/fd/0 <job.json")
         .run()
         .prints(&["/dev/null"]);
+}
+
+#[test]
+fn input_that_no_task_reads_is_left_for_the_next_command() {
+    let site = Site::new().with_gpus(2);
+    site.shell("seq 5 | while read f; do steprun -O -n2 --gres=gpu:2 sleep .1; echo $f; done")
+        .run()
+        .prints(&["1", "2", "3", "4", "5"]);
+    // The shell's `read` and `head -c` take no more than they use.
+    let reads_a_line = "[ $STEPRUN_RANK = 0 ] || { read f; echo task $f; }";
+    site.shell(&format!("seq 3 | {{ steprun -O -n2 sh -c '{reads_a_line}'; cat; }}"))
+        .run()
+        .prints(&["task 1", "2", "3"]);
+    site.shell("head -c 300000 /dev/zero | { steprun -O -n2 -o none head -c 200001; wc -c; }")
+        .run()
+        .prints(&["99999"]);
+
+    let (mut writer, mut socket) = UnixStream::pair().unwrap();
+    writer.write_all(b"1\n2\n").and_then(|()| writer.shutdown(Shutdown::Write)).unwrap();
+    let input = OwnedFd::from(socket.try_clone().unwrap());
+    site.script("-O -n2", reads_a_line).stdin(input).run().prints(&["task 1"]);
+    let mut rest = String::new();
+    socket.read_to_string(&mut rest).unwrap();
+    assert_eq!(rest, "2\n");
+}
+
+#[test]
+fn each_tasks_named_pipe_may_get_its_writer_later_and_in_any_order() {
+    let script = "mkfifo in0 in2; echo b >in1
+        { until [ -e up0 -a -e up2 ]; do sleep 0.02; done; sleep 0.2
+          timeout 20 sh -c 'echo c >in2; echo a >in0'; } >/dev/null 2>&1 &
+        steprun -l -O -n3 -i in%t sh -c 'touch up$STEPRUN_RANK; cat'";
+    Site::new().shell(script).run().prints(&["0: a", "1: b", "2: c"]);
 }

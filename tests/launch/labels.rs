@@ -109,7 +109,7 @@ fn a_thousand_tasks_run_under_the_usual_limit_and_still_see_it() {
 fn an_endless_line_from_a_process_left_behind_does_not_keep_the_step_going() {
     crate::support::isolated(|| {
         let task = "{ head -c 500000 /dev/zero; touch begun; cat /dev/zero; } & until [ -e begun ]; do sleep 0.02; done";
-        let step = format!("timeout 100 steprun -l sh -c '{task}' >/dev/null");
+        let step = format!("timeout 100 steprun -l --grace=1 sh -c '{task}' >/dev/null");
         Site::new().shell(&step).run().succeeds();
     });
 }

@@ -32,7 +32,7 @@ fn steps_divide_the_jobs_cpus_and_gpus() {
     job.run("steprun --gpu-bind=map_gpu:2,3 probe").is_refused(&["out of range"]);
     job.run("steprun --gres=gpu:3 probe").is_refused(&["--gres=gpu:3"]);
     job.run("steprun --gres=gpu:v100:1 probe").is_refused(&["v100"]);
-    job.run("steprun -n3 probe").is_refused(&["CPUs"]);
+    job.run("steprun -n3 probe").is_refused(&["the step needs", "CPUs", "and the job has"]);
     job.run("steprun -n1 --cpu-bind=map_cpu:0 probe").is_refused(&["CPU 0"]);
 }
 
@@ -56,7 +56,7 @@ fn a_job_that_was_given_no_gpu_has_none() {
     job.run("probe devices").prints(&[if constrains_devices() { "" } else { "0,1,2,3" }]);
     job.run("steprun probe").prints(&["0@guest cpus=0-1 gpus="]);
     job.run("CUDA_VISIBLE_DEVICES=0 steprun probe").prints(&["0@guest cpus=0-1 gpus="]);
-    job.run("steprun --gres=gpu:1 probe").is_refused(&["GPU"]);
+    job.run("steprun --gres=gpu:1 probe").is_refused(&["the job has no GPUs"]);
 }
 
 #[test]
@@ -148,25 +148,74 @@ fn scancel_ends_every_task() {
     }
 }
 
-/// Of a batch script's processes, Slurm sends SIGTERM only to the script's own.
-#[test]
-#[ignore = "needs a guest with Slurm"]
-fn a_script_that_execs_steprun_gives_its_tasks_notice_of_scancel() {
-    let site = Site::new();
+/// Submits `script`, in which each of `tasks` tasks runs `sh task`, and returns the job's id.
+fn submit_and_start(site: &Site, options: &str, script: &str, tasks: usize) -> String {
     site.write(
         "task",
-        "trap 'trap \"\" TERM; sleep 2; echo saved; exit' TERM\necho ready\nwhile :; do sleep 1; done",
+        "trap 'trap \"\" TERM USR1; sleep 2; echo >>saves; exit 0' TERM USR1\n\
+         echo ready\nwhile :; do sleep 1; done",
     );
-    site.write("script", "#!/bin/bash\nexec steprun -c2 --gpus-per-task=1 sh task\n");
-    let mut submit = site.shell(&format!("sbatch --parsable -o out {SECOND_SOCKET} script"));
+    site.write("script", format!("#!/bin/bash\n{script}\n"));
+    site.write("out", "");
+    site.write("saves", "");
+    let mut submit = site.shell(&format!("sbatch --parsable -o out {options} script"));
     let id = submit.env_remove("STEPRUN_CONFIG").run().succeeds().stdout.trim().to_owned();
-    let cgroups =
-        |name: &str| site.shell(&format!("find /sys/fs/cgroup -name '{name}'")).run().stdout;
-    eventually("the tasks start", || site.read("out").matches("ready").count() == 2);
-    assert_ne!(cgroups(&format!("job_{id}")), "");
+    eventually("the tasks start", || site.read("out").matches("ready").count() == tasks);
+    id
+}
 
-    site.shell(&format!("scancel {id}")).run().succeeds();
+/// Waits for the job's end, and returns how many of its tasks saved their work.
+fn saved_by_the_end(site: &Site) -> usize {
     eventually("the job ends", || site.shell("squeue --noheader").run().stdout.is_empty());
-    assert_eq!(site.read("out").matches("saved").count(), 2, "{}", site.read("out"));
-    assert_eq!(cgroups(&format!("job_{id}")), "");
+    site.read("saves").len()
+}
+
+/// Slurm signals only a script's own process, and kills the rest as soon as that has ended.
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn each_of_the_manuals_scripts_gives_its_tasks_notice_of_scancel() {
+    let (site, step) = (Site::new(), "steprun -n2 -c2 --gpus-per-task=1 sh task");
+    let trapping = format!("trap 'kill $(jobs -p); wait' TERM\n{step} & wait");
+    let through_srun = format!("srun -n1 -c4 {step}");
+    for (script, flags) in [
+        (&format!("exec {step}"), ""),
+        (&format!("exec {step}"), "--batch -s USR1"),
+        (&trapping, ""),
+        (&format!("trap : USR1\n{step}"), "--full -s USR1"),
+        (&through_srun, ""),
+        (&through_srun, "-s USR1"),
+    ] {
+        let id = submit_and_start(&site, SECOND_SOCKET, script, 2);
+        site.shell(&format!("scancel {flags} {id}")).run().succeeds();
+        assert_eq!(saved_by_the_end(&site), 2, "{script}, {flags}: {}", site.read("out"));
+    }
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn signal_reaches_the_tasks_of_a_plain_script_before_the_jobs_time_is_up() {
+    let site = Site::new();
+    let script = "steprun --signal=USR1@585 sh task; echo status $?";
+    submit_and_start(&site, &format!("-t 10 {SECOND_SOCKET}"), script, 2);
+    assert_eq!(saved_by_the_end(&site), 2, "{}", site.read("out"));
+    assert!(site.read("out").contains("status 0"), "{}", site.read("out"));
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn scancel_of_roots_job_leaves_no_cgroup_and_no_process() {
+    let (site, step) = (Site::new(), "steprun -n1 -c1 --gres=gpu:1 sh task");
+    let cgroups =
+        || site.shell("find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*'").run().stdout;
+    for (script, tasks) in
+        [(format!("{step} & {step} & wait"), 2), (format!("srun -n1 bash -c '{step}; exit'"), 1)]
+    {
+        let id = submit_and_start(&site, SECOND_SOCKET, &script, tasks);
+        assert!(cgroups().contains("steprun-"));
+        site.shell(&format!("scancel {id}")).run().succeeds();
+        assert_eq!(saved_by_the_end(&site), 0, "{script}");
+        eventually("our processes end", || site.shell("pgrep ^step").run().stdout.is_empty());
+        assert_eq!(cgroups(), "", "{script}");
+        site.shell("sinfo --noheader --format=%T").run().prints(&["idle"]);
+    }
 }

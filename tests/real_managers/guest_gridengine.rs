@@ -19,7 +19,7 @@ fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
         .prints(&["0@guest cpus=10-11 gpus=1", "1@guest cpus=12-13 gpus=2"]);
     alice.run("steprun -n1 printenv STEPRUN_JOB_ID").prints(&[&alice.id]);
     alice.run("steprun -n1 --gres=gpu:3 probe").is_refused(&["--gres=gpu:3"]);
-    alice.run("steprun -n1 -c5 probe").is_refused(&["CPUs"]);
+    alice.run("steprun -n1 -c5 probe").is_refused(&["the step needs", "CPUs", "and the job has"]);
     bob.run("touch leave");
     bobs.wait().succeeds();
 }
@@ -41,8 +41,8 @@ fn an_unbound_job_keeps_to_its_slots_and_has_no_gpu() {
     job.run("probe").prints(&["job@guest cpus=0-15 gpus=0,1,2,3"]);
     job.run("steprun -n1 nproc").prints(&["4"]).says(&["not this job's alone"]);
     job.run("steprun -n1 printenv CUDA_VISIBLE_DEVICES").prints(&[""]);
-    job.run("steprun -n1 -c5 probe").is_refused(&["CPUs"]);
-    job.run("steprun -n1 --gres=gpu:1 probe").is_refused(&["GPU"]);
+    job.run("steprun -n1 -c5 probe").is_refused(&["the step needs", "CPUs", "and the job has"]);
+    job.run("steprun -n1 --gres=gpu:1 probe").is_refused(&["the job has no GPUs"]);
 }
 
 #[test]

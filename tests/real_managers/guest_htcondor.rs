@@ -23,7 +23,7 @@ fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
         .prints(&["0@guest cpus=2-3 gpus=2", "1@guest cpus=4-5 gpus=1"]);
     alice.run("steprun printenv STEPRUN_JOB_ID").prints(&[&format!("{}.0", alice.id)]);
     alice.run("steprun --gres=gpu:3 probe").is_refused(&["--gres=gpu:3"]);
-    alice.run("steprun -c5 probe").is_refused(&["CPUs"]);
+    alice.run("steprun -c5 probe").is_refused(&["the step needs", "CPUs", "and the job has"]);
     bob.run("touch leave");
     bobs.wait().succeeds();
 }
@@ -34,7 +34,7 @@ fn a_job_that_was_given_no_gpu_has_none() {
     let job = HTCONDOR.job("alice", "request_cpus=2");
     job.run("probe devices").prints(&["3,2,1,0"]);
     job.run("steprun probe").prints(&["0@guest cpus=0-1 gpus="]);
-    job.run("steprun --gres=gpu:1 probe").is_refused(&["GPU"]);
+    job.run("steprun --gres=gpu:1 probe").is_refused(&["the job has no GPUs"]);
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn an_srun_line_works_with_one_word_changed() {
     job.run("steprun -N2 -n2 --gres=none probe")
         .prints(&["0@guest cpus=8-9 gpus=", "1@second cpus=0-1 gpus="]);
 
-    job.run("steprun -N3 probe").is_refused(&["node"]);
+    job.run("steprun -N3 probe").is_refused(&["--nodes=3"]);
     job.run("steprun -N2 -n4 --gpu-bind=map_gpu:0,2 probe").is_refused(&["out of range"]);
 }
 

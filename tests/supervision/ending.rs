@@ -30,7 +30,7 @@ fn the_status_is_the_highest_of_the_tasks() {
 }
 
 #[test]
-fn the_first_task_to_fail_is_named_with_its_gpu_and_cause() {
+fn the_first_task_to_fail_is_named_with_its_step_gpu_and_cause() {
     isolated(|| {
         let site = Site::new().with_gpus(2);
         let script =
@@ -38,7 +38,7 @@ fn the_first_task_to_fail_is_named_with_its_gpu_and_cause() {
         site.shell(&format!("steprun -l -O -n2 --gpus-per-task=1 sh -c '{script}' 2>log"))
             .run()
             .exits(4);
-        assert_eq!(site.read("log"), "steprun: task 1 (GPU 1) exited with status 3\n");
+        assert_eq!(site.read("log"), "steprun: step 0 (sh): task 1 (GPU 1) exited with status 3\n");
     });
 }
 
@@ -80,6 +80,37 @@ fn a_stopped_task_that_is_out_of_time_is_continued_and_told() {
 }
 
 #[test]
+fn the_time_limit_holds_against_a_task_that_stops_its_keeper() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("task", "kill -STOP $PPID; sleep 1000");
+        site.shell("timeout -s KILL 60 steprun -t 0:1 --grace=0 sh task 2>log >&2")
+            .run()
+            .exits(124);
+        assert!(site.read("log").contains("its keeper has not ended it"));
+        nothing_is_left();
+    });
+}
+
+#[test]
+fn signal_warns_the_tasks_before_the_steps_or_the_slurm_jobs_time_is_up() {
+    isolated(|| {
+        let site = Site::new();
+        let task = "trap 'echo saved; exit 0' USR2; sleep 1000 & wait";
+        site.script("-O -n2 -t 10:03 --signal=USR2@600", task).run().prints(&["saved", "saved"]);
+        site.write("task", task);
+        site.shell("SLURM_JOB_END_TIME=$(($(date +%s) + 64)) steprun -t 60 --signal=12 sh task")
+            .run()
+            .prints(&["saved"]);
+        let refused = |flags, phrase| site.script(flags, "echo ran").run().is_refused(&[phrase]);
+        refused("--signal=USR2", "give --time");
+        refused("-t 1 --signal=USR2@120", "60 seconds are left");
+        refused("-t 9 --signal=B:USR2", "leave them out");
+        refused("-t 9 --signal=USR2@soon", "USR1@120");
+    });
+}
+
+#[test]
 fn the_time_limit_holds_while_nobody_reads_the_output() {
     isolated(|| {
         let site = Site::new();
@@ -99,7 +130,8 @@ fn daemonised_grandchildren_end_with_the_step() {
     isolated(|| {
         for flags in ["", "-l", "-O -n3 --gres=gpu:1"] {
             let script = "setsid -f sh -c 'setsid sleep 1000 & touch up; sleep 1000'; until [ -e up ]; do sleep 0.02; done";
-            Site::new().with_gpus(1).script(flags, script).run().succeeds();
+            let flags = format!("--grace=1 {flags}");
+            Site::new().with_gpus(1).script(&flags, script).run().succeeds();
             nothing_is_left();
         }
     });
@@ -172,7 +204,7 @@ mod root {
                 nsenter -p -t $init sleep 1000 & b=$!
                 until pgrep -P $b -x sleep; do sleep 0.02; done
                 kill -KILL $a $b; wait";
-            Site::new().with_gpus(1).script("--gres=gpu:1", script).run().succeeds();
+            Site::new().with_gpus(1).script("--gres=gpu:1 --grace=0", script).run().succeeds();
             nothing_is_left();
         });
     }
@@ -187,8 +219,9 @@ mod root {
                 "task",
                 "(until grep -q SIGKILL calls; do :; done; exec setsid sleep 1000) &",
             );
-            let slowly = "strace -o calls -e trace=kill,getpgid -e inject=kill:delay_exit=500000";
-            site.shell(&format!("{slowly} steprun sh task")).run().succeeds();
+            let slowly =
+                "strace -f -o calls -e trace=kill,getpgid -e inject=kill:delay_exit=500000";
+            site.shell(&format!("{slowly} steprun --grace=0 sh task")).run().succeeds();
             assert!(site.read("calls").contains("DELAYED"));
             nothing_is_left();
         });

@@ -1,6 +1,8 @@
 //! Seeing tasks to their end. Every test here has a PID namespace of its own.
 
 mod ending;
+mod leftovers;
+mod set_up;
 mod signals;
 #[path = "../support/mod.rs"]
 mod support;

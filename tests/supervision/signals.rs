@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use crate::support::{Outcome, Run, Site, eventually, isolated, other_processes, processes};
 use crate::{nothing_is_left, until_stopped, until_there_are};
 
-/// Without a keeper, and with one.
+/// The plainest step, and one with a hold and a relay.
 const SHAPES: [(&str, usize); 2] = [("", 1), ("-l -O -n2 --gres=gpu:1", 2)];
 
 /// Returns once each task has a `sleep` under it.
@@ -60,11 +60,12 @@ fn a_task_that_dies_of_a_passed_signal_gives_its_status_quietly() {
 }
 
 #[test]
-fn killing_the_launchers_whole_job_ends_the_tasks_and_their_children() {
+fn killing_the_launchers_whole_job_ends_the_tasks_and_their_daemons() {
     isolated(|| {
         for shape in SHAPES {
             let site = Site::new().with_gpus(1);
-            let (mut step, launcher) = start(&site, shape, "trap '' TERM HUP; sleep 1000; :");
+            let (mut step, launcher) =
+                start(&site, shape, "trap '' TERM HUP; setsid sleep 1000; :");
             killpg(launcher, Signal::SIGKILL).unwrap();
             step.wait().unwrap();
             eventually("all have ended", || other_processes().is_empty());
@@ -99,18 +100,6 @@ fn stopping_the_launcher_stops_the_tasks_until_it_is_continued() {
             kill(launcher, Signal::SIGTERM).unwrap();
             finish(step).exits(143);
         }
-    });
-}
-
-#[test]
-fn a_signal_during_set_up_starts_no_task_and_spares_the_files() {
-    isolated(|| {
-        let site = Site::new();
-        site.write("log", "old");
-        let script = "mkfifo table; steprun -o log --multi-prog table &
-            { kill $!; echo 0 touch ran; } >table; wait $!";
-        site.shell(script).run().exits(143);
-        assert_eq!((site.read("log").as_str(), site.path("ran").exists()), ("old", false));
     });
 }
 

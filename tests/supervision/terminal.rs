@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Child;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::pty::openpty;
 
 use crate::support::{Run, Site, eventually, isolated, processes};
@@ -116,6 +116,56 @@ fn after_ctrl_z_the_shell_has_the_keyboard_and_after_fg_the_tasks_do() {
 fn a_task_that_wants_the_terminal_fails_and_does_not_hang() {
     isolated(|| {
         Session::open().types("steprun cat /dev/tty\n").sees("No such device").sees(PROMPT);
+    });
+}
+
+#[test]
+fn a_labelled_step_in_the_background_outlives_its_terminal() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        site.write(
+            "train",
+            "touch up; until [ -e gone ]; do sleep 0.02; done; seq 99999; sleep 1; touch done",
+        );
+        for flags in ["-l", "-u"] {
+            let pty = openpty(None, None).unwrap();
+            fcntl(&pty.master, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).unwrap();
+            let stream = || pty.slave.try_clone().unwrap();
+            let mut step = site.steprun(&format!("{flags} --gres=gpu:1 sh train"));
+            let mut step = step.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
+            eventually("it runs", || site.path("up").exists());
+            drop(pty);
+            site.write("gone", "");
+            assert_eq!(step.wait().unwrap().code(), Some(0));
+            site.shell("rm up gone done").run().succeeds();
+        }
+    });
+}
+
+/// Types a line and a half at a step that reads only the line before them.
+fn type_ahead(flags: &str) -> Session {
+    let mut session = Session::open();
+    session
+        .site
+        .write("task", "touch up; read line; echo got $line; until [ -e go ]; do sleep 0.02; done");
+    session.types(&format!("steprun {flags} sh task\n"));
+    eventually("it runs", || session.site.path("up").exists());
+    session.types("one\necho $((6 * 7))\necho $((7 *").sees("got one");
+    session.site.write("go", "");
+    session
+}
+
+#[test]
+fn keys_that_no_task_reads_reach_the_shell_or_are_reported() {
+    isolated(|| {
+        let setting = std::fs::read_to_string("/proc/sys/dev/tty/legacy_tiocsti");
+        let is_forbidden = setting.is_ok_and(|it| it == "0\n") && !crate::support::is_root();
+        for flags in ["", "-O -n2"] {
+            match is_forbidden {
+                true => type_ahead(flags).sees("takes no input back"),
+                false => type_ahead(flags).sees("42\r").types(" 8))\n").sees("56\r"),
+            };
+        }
     });
 }
 

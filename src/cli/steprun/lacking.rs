@@ -1,7 +1,10 @@
 //! The flags of `srun` that we do not have, and what to do instead.
 
+use std::env::var_os;
+
 use clap::Command;
 
+use crate::launch::program::Program;
 use crate::message::Refusal;
 
 /// Flags, separated by spaces, and their remedy.
@@ -11,7 +14,7 @@ const LACKING: &[(&str, &str)] = &[
          --contiguous --cores-per-socket -S --core-spec --deadline --delay-boot -d --dependency --extra \
          -B --extra-node-info -H --hold -L --licenses --mail-type --mail-user --mcs-label --mincpus \
          --network --nice -s --oversubscribe -p --partition --power --prefer --priority -q --qos --reboot \
-         --reservation --resv-ports --segment --signal --sockets-per-node --spread-job --stepmgr --switches \
+         --reservation --resv-ports --segment --sockets-per-node --spread-job --stepmgr --switches \
          --thread-spec --time-min --tmp --use-min-nodes --wckey --x11 --cpu-freq --gpu-freq",
         "it shapes the job, not a step: give it to sbatch or salloc",
     ),
@@ -47,6 +50,11 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
             .flat_map(|(flags, remedy)| flags.split_whitespace().map(move |name| (name, *remedy)))
     };
     let refuse = |(name, remedy): (&str, &str)| {
+        let needs_slurm = ["sbatch", "srun -", "sbcast"].iter().any(|word| remedy.contains(word));
+        let remedy = match needs_slurm && !has_slurm() {
+            true => "leave it out: it is for a Slurm cluster, and this machine is in none",
+            false => remedy,
+        };
         Refusal::new(format!("steprun does not have srun's {name}"))
             .remedy(remedy.replace("FLAG", name))
     };
@@ -70,6 +78,11 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
         Refusal::new(format!("{flag} is too short to tell"))
             .remedy(format!("write {}", meanings.join(" or "))),
     )
+}
+
+fn has_slurm() -> bool {
+    var_os("SLURM_JOB_ID").is_some()
+        || Program::find(&["sbatch".into()], var_os("PATH").as_deref()).is_ok()
 }
 
 pub fn refuse_threads(_: &str) -> Result<String, &'static str> {

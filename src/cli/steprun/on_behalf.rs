@@ -62,7 +62,7 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (&["grace"], &[&["time", "wait", "kill-on-bad-exit", TORCH]]),
     (&["multi-prog", "dry-run"], &[&[COMMAND]]),
     (&["verbose", "quiet"], &[&["verbose", "quiet"]]),
-    (&["time", "wait", "immediate", "gres-inherit", "gpu-ids", "mem-bind", "omp"], &[]),
+    (&["time", "wait", "signal", "immediate", "gres-inherit", "gpu-ids", "mem-bind", "omp"], &[]),
     (&["label", "output", "error", "input", "open-mode", "unbuffered", "pty"], &[]),
     (&["export", "chdir", "task-prolog", "task-epilog", "mpi", COMMAND], &[]),
     (&["json", "report", "job-name"], &[]),

@@ -1,0 +1,129 @@
+//! What the tasks leave running gets time to end by itself, then `SIGTERM`, then `SIGKILL`.
+//!
+//! The `gzip` of `> >(gzip >out.gz)` is still writing when its task has ended.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::unistd::{Pid, getpgid, getpgrp};
+
+use super::descendants::{LOOK_INTERVAL, children, threads, with_descendants};
+use super::signals;
+use super::watch::{Supervisor, is_due};
+use super::wave::Wave;
+use crate::message::Notice;
+use crate::node::meter::GpuMeter;
+use crate::sys::process;
+
+/// Processes that have all slept for this long are taken for daemons.
+const IDLE_LIMIT: Duration = Duration::from_secs(5);
+
+impl Supervisor<'_> {
+    pub(super) fn end_leftovers(&mut self, wave: &mut Wave<'_>) -> Result<()> {
+        self.let_leftovers_finish(wave)?;
+        // In a step that we have ended, they share the tasks' grace period.
+        let kill_at = match wave.cause {
+            None => Some(Instant::now() + wave.policy.grace),
+            Some(_) => wave.kill_at,
+        };
+        let mut left = self.leftovers(wave);
+        if left.is_empty() || kill_at.is_none() {
+            return Ok(());
+        }
+        let noun = wave.policy.noun;
+        let what = |left: &[Pid]| format!("what the {noun}s left running ({})", names(left));
+        self.messages.say(Notice::warning(format!("ending {}", what(&left))));
+        let mut told = HashSet::new();
+        while !left.is_empty() {
+            for group in self.groups_of(&left).into_iter().filter(|&group| told.insert(group)) {
+                process::signal_members(group, libc::SIGCONT);
+                process::signal_members(group, libc::SIGTERM);
+            }
+            if is_due(kill_at) {
+                let text = format!("killing {}, which outlasted SIGTERM (--grace)", what(&left));
+                self.messages.say(Notice::warning(text));
+                left.iter().for_each(|&child| process::signal_group(child, libc::SIGKILL));
+                break;
+            }
+            self.sleep_beside(&left, kill_at)?;
+            left = self.leftovers(wave);
+        }
+        Ok(())
+    }
+
+    /// Returns when they have ended or gone idle, their time is up, or a signal asks for the end.
+    fn let_leftovers_finish(&mut self, wave: &mut Wave<'_>) -> Result<()> {
+        let time_limit = wave.policy.time_limit.map(|limit| self.started + limit);
+        let latest = time_limit.into_iter().fold(Instant::now() + wave.policy.grace, Instant::min);
+        let mut last_seen_working = Instant::now();
+        loop {
+            let left = self.leftovers(wave);
+            if with_descendants(left.clone()).any(is_working) {
+                last_seen_working = Instant::now();
+            }
+            let until = Some(latest.min(last_seen_working + IDLE_LIMIT));
+            if left.is_empty()
+                || wave.cause.is_some()
+                || is_due(until)
+                || self.sleep_beside(&left, until)?
+            {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Our children that the wave left. None if the launcher was killed: they get no time then.
+    fn leftovers(&mut self, wave: &mut Wave<'_>) -> Vec<Pid> {
+        let mut left = children();
+        if !left.is_empty() {
+            self.reap(wave);
+            left = children();
+        }
+        let sampler = self.meter.as_ref().and_then(GpuMeter::sampler);
+        let is_left = |child: &Pid| {
+            !self.is_relay(*child) && Some(*child) != sampler && !self.spared.contains(child)
+        };
+        left.retain(|child| is_left(child) && !self.is_orphaned());
+        left
+    }
+
+    /// Passes a signal on, and returns true if it asks for the step's end instead.
+    fn sleep_beside(&mut self, left: &[Pid], until: Option<Instant>) -> Result<bool> {
+        let until = until.into_iter().fold(Instant::now() + LOOK_INTERVAL, Instant::min);
+        match self.signals.wait(None, Some(until))? {
+            None | Some(libc::SIGCHLD) => {}
+            Some(signal) if signals::asks_to_end(signal) => {
+                self.asked_to_end = Some(signal);
+                return Ok(true);
+            }
+            Some(signal) => {
+                let groups = self.groups_of(left);
+                groups.into_iter().for_each(|group| process::signal_members(group, signal));
+            }
+        }
+        Ok(false)
+    }
+
+    /// A group's id cannot become another's while a child of ours is in it.
+    fn groups_of(&self, children: &[Pid]) -> BTreeSet<Pid> {
+        let ours = [Some(getpgrp()), getpgid(Some(self.launcher)).ok()];
+        let groups = children.iter().filter_map(|&child| getpgid(Some(child)).ok());
+        groups.filter(|&group| !ours.contains(&Some(group))).collect()
+    }
+}
+
+/// Whether a thread of it is running, or waiting for a disk.
+fn is_working(pid: Pid) -> bool {
+    threads(pid).filter_map(|thread| fs::read(thread.join("stat")).ok()).any(|stat| {
+        let state = memchr::memrchr(b')', &stat).and_then(|end_of_name| stat.get(end_of_name + 2));
+        matches!(state, Some(b'R' | b'D'))
+    })
+}
+
+fn names(children: &[Pid]) -> String {
+    let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).ok();
+    let names: BTreeSet<String> = with_descendants(children.to_vec()).filter_map(name).collect();
+    names.iter().take(8).map(|name| name.trim_end()).collect::<Vec<_>>().join(", ")
+}

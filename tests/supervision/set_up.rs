@@ -1,0 +1,82 @@
+//! A step that is ended before its tasks start, even while it waits for a file.
+
+use std::process::{Child, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::{Outcome, Run, Site, eventually, isolated, other_processes};
+use crate::until_there_are;
+
+/// A step that holds the GPU, and waits for a writer of its table who never comes.
+fn blocked(site: &Site, flags: &str) -> Child {
+    site.shell("rm -f table; mkfifo table").run().succeeds();
+    let mut step = site.steprun(&format!("-J stuck --gres=gpu:1 {flags} --multi-prog table"));
+    step.stderr(Stdio::piped()).spawn().unwrap()
+}
+
+#[track_caller]
+fn ends_and_frees_the_gpu(site: &Site, step: Child) -> Outcome {
+    eventually("all have ended", || other_processes().is_empty());
+    site.steprun("-I --gres=gpu:1 true").run().succeeds();
+    step.wait_with_output().unwrap().into()
+}
+
+#[test]
+fn the_time_limit_ends_a_wait_for_a_file() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        ends_and_frees_the_gpu(&site, blocked(&site, "-t 0:01")).exits(124).says(&["--time"]);
+    });
+}
+
+#[test]
+fn a_signal_ends_a_wait_for_a_file() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        for (signal, status) in [("TERM", Some(143)), ("KILL", None)] {
+            let step = blocked(&site, "");
+            until_there_are(1, "stepkeeper");
+            site.stepctl(&format!("signal -s {signal} stuck")).run().succeeds();
+            assert_eq!(ends_and_frees_the_gpu(&site, step).status, status);
+        }
+    });
+}
+
+#[test]
+fn a_signal_ends_a_wait_to_write_what_a_prolog_prints() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        site.write("body", "#!/bin/sh\necho print $(seq 900); touch ran");
+        let script = "install body hook; mkfifo full; exec 3<>full
+            dd if=/dev/zero of=full oflag=nonblock 2>/dev/null
+            exec steprun --gres=gpu:1 -o full --task-prolog=./hook true";
+        let step = site.shell(script).spawn().unwrap();
+        eventually("the prolog has run", || site.path("ran").exists());
+        until_there_are(2, "stepkeeper");
+        kill(Pid::from_raw(step.id() as i32), Signal::SIGTERM).unwrap();
+        ends_and_frees_the_gpu(&site, step).exits(143);
+    });
+}
+
+#[test]
+fn a_signal_during_set_up_starts_no_task_and_spares_the_files() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("log", "old");
+        for flags in ["", "-o log"] {
+            // The table is written once the signal is pending in the process that reads it. The task
+            // would inherit it blocked, and so leave its mark even if it were then signalled.
+            let script = format!(
+                "rm -f table; mkfifo table
+                 env --block-signal=TERM steprun {flags} --multi-prog table & step=$!
+                 ( kill $step
+                   while status=/proc/$(pgrep -n ^step)/status; grep -sq 'ShdPnd:.0*$' $status; do :; done
+                   echo 0 touch ran ) >table
+                 wait $step"
+            );
+            site.shell(&script).run().exits(143);
+            assert_eq!((site.read("log").as_str(), site.path("ran").exists()), ("old", false));
+        }
+    });
+}
