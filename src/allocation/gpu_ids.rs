@@ -9,7 +9,7 @@ use super::grant::{Fact, Grant, gpu_at};
 use super::variables::numbers;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::visibility::SELECTORS;
-use crate::node::{Node, NodeIndex, Vendor, spell_gpus, visibility};
+use crate::node::{Gpu, Node, NodeIndex, Vendor, spell_gpus, visibility};
 
 /// What managers put in a visibility variable to say that there is none.
 const NO_GPU: [&str; 4] = ["-1", "10000", "NoDevFiles", "none"];
@@ -75,7 +75,8 @@ impl Grant {
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
             // Within a filter around a whole step, counting from 0 can be right.
-            if let Some(variable) = renumbering.filter(|_| !context.is_shown_just(&gpus)) {
+            if let Some(variable) = renumbering.filter(|_| context.shown_order_of(&gpus).is_none())
+            {
                 self.notices.push(Notice::warning(format!(
                     "{variable} counts from 0, but {source} gives {} and this process can open {}; \
                      using the job's",
@@ -127,7 +128,7 @@ impl Context<'_> {
             "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
             _ => self.variables.raw(name),
         };
-        visibility::inherited(self.node, &self.kernel.gpus, &in_pci_order)
+        visibility::inherited_in_order(self.node, &self.kernel.gpus, &in_pci_order)
     }
 
     /// Runtimes pass over what they cannot read without a word, and GPUs go missing.
@@ -151,21 +152,11 @@ impl Context<'_> {
         Some(Notice::warning(format!("{variable}={list} {fault}; using {}", spell_gpus(shown))))
     }
 
-    /// To a runtime, `3,1` makes GPU 3 the first. To us it is a set.
-    pub(super) fn lost_order(self, variable: &str) -> Option<Notice> {
-        let list = self.variables.get(variable)?;
-        (!numbers(&list).ok()?.is_sorted()).then(|| {
-            Notice::note(format!(
-                "the order of {variable}={list} is not kept; give tasks their GPUs with --gpu-bind=map_gpu"
-            ))
-        })
-    }
-
-    /// Whether the visibility variables, as a manager would write them, name exactly `gpus`.
-    pub(super) fn is_shown_just(self, gpus: &[NodeIndex]) -> bool {
-        self.visible_to_a_manager().ok().flatten().is_some_and(|(shown, _)| {
-            shown.len() == gpus.len() && gpus.iter().all(|gpu| shown.contains(gpu))
-        })
+    /// The order in which the visibility variables list `gpus`, if as a manager would write them
+    /// they name exactly those.
+    pub(super) fn shown_order_of(self, gpus: &[NodeIndex]) -> Option<Vec<NodeIndex>> {
+        let (shown, _) = self.visible_to_a_manager().ok()??;
+        (shown.len() == gpus.len() && gpus.iter().all(|gpu| shown.contains(gpu))).then_some(shown)
     }
 }
 
@@ -185,6 +176,9 @@ fn in_runtime_order(
 ) -> Result<Vec<NodeIndex>> {
     let all: Vec<_> = node.gpu_indices().collect();
     let read = |id: usize| {
+        if has_hidden_gpus(node) {
+            return among_hidden_gpus(node, id);
+        }
         let by_place = gpu_at(node, id).map_err(|fault| anyhow!(fault))?;
         if node[by_place].vendor == Vendor::Nvidia {
             return Ok(vec![by_place]);
@@ -199,9 +193,30 @@ fn in_runtime_order(
     Ok(ids.iter().copied().map(read).collect::<Result<Vec<_>>>()?.concat())
 }
 
+fn has_hidden_gpus(node: &Node) -> bool {
+    node.unlisted.iter().any(Gpu::is_hidden)
+}
+
+/// The manager also counts the GPUs that a container's procfs hides.
+fn among_hidden_gpus(node: &Node, id: usize) -> Result<Vec<NodeIndex>> {
+    let only = |name: &str| match name {
+        "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
+        _ => (Some(name) == visibility::list_variable(Vendor::Nvidia)).then(|| id.to_string()),
+    };
+    let named = visibility::inherited(node, &Vec::from_iter(node.gpu_indices()), &only);
+    let gpus = named.ok().flatten().map(|(gpus, _)| gpus).filter(|gpus| !gpus.is_empty());
+    gpus.with_context(|| {
+        format!("GPU {id} cannot be shown to be one that this container was given")
+    })
+}
+
 /// The reading of a site that lists its GPUs as `/dev/nvidia[0-3]`. A card's tiles share a file.
 fn by_device_file(node: &Node, ids: &[usize]) -> Option<Vec<NodeIndex>> {
     let minor = |gpu: &NodeIndex| node[*gpu].devices.first().map(|device| device.minor);
+    if has_hidden_gpus(node) {
+        let with_minor = |&id: &usize| node.gpu_indices().find(|it| minor(it) == Some(id as u32));
+        return ids.iter().map(with_minor).collect();
+    }
     let mut order: Vec<_> = node.gpu_indices().collect();
     order.sort_by_key(minor);
     let files: Vec<_> = order.chunk_by(|a, b| node[*a].is_tile() && minor(a) == minor(b)).collect();

@@ -9,6 +9,7 @@ mod grant;
 mod hosts;
 mod kernel;
 mod managers;
+pub mod node_daemon;
 pub mod processes;
 mod reconcile;
 #[cfg(test)]
@@ -40,6 +41,10 @@ pub struct Allocation {
     pub cpu_count: Option<usize>,
     /// Ascending.
     pub gpus: Vec<NodeIndex>,
+    /// A file, a manager or a variable names the GPUs, which are not just all that can be opened.
+    pub names_gpus: bool,
+    /// The order in which an inherited visibility variable lists them, if one does.
+    pub gpu_order: Vec<NodeIndex>,
     /// Every GPU that this process can open, the job's or not. Visibility indices count in it.
     pub openable_gpus: Vec<NodeIndex>,
     pub memory: Option<Bytes>,
@@ -116,7 +121,14 @@ impl Allocation {
         Self::find_in(Context { node, kernel: &Kernel::ask(node, truth)?, variables }, file, truth)
     }
 
-    /// The same, for a made-up process on a described node.
+    /// `gpus` in [`Self::gpu_order`]. Without one, they stay as they are.
+    pub fn in_listed_order(&self, gpus: &[NodeIndex]) -> Vec<NodeIndex> {
+        let mut gpus = gpus.to_vec();
+        gpus.sort_by_cached_key(|gpu| self.gpu_order.iter().position(|listed| listed == gpu));
+        gpus
+    }
+
+    /// As [`Self::find`], for a made-up process on a described node.
     #[cfg(fuzzing)]
     pub fn supposing(
         node: &Node,

@@ -18,7 +18,7 @@ pub fn ancestors() -> impl Iterator<Item = Process> {
 }
 
 impl Process {
-    fn with_id(id: u32) -> Option<Self> {
+    pub fn with_id(id: u32) -> Option<Self> {
         // "12 (a name) S 11 ...", where the name may itself hold parentheses.
         let stat = lossy_text(&format!("/proc/{id}/stat"))?;
         let (program, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
@@ -26,9 +26,36 @@ impl Process {
         Some(Self { id, parent, program: program.to_owned() })
     }
 
+    /// Some daemons add a suffix: `flux-broker-0`.
+    pub fn runs(&self, program: &str) -> bool {
+        self.program
+            .strip_prefix(program)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    }
+
     pub fn affinity(&self) -> Option<CpuSet> {
+        self.status("Cpus_allowed_list:")?.parse().ok()
+    }
+
+    pub fn real_uid(&self) -> Option<u32> {
+        self.status("Uid:")?.split_whitespace().next()?.parse().ok()
+    }
+
+    /// The capabilities that it could ever have, as a mask.
+    pub fn capability_bound(&self) -> Option<u64> {
+        u64::from_str_radix(&self.status("CapBnd:")?, 16).ok()
+    }
+
+    /// From the last line with that key: the process's own name comes first, and could imitate it.
+    fn status(&self, key: &str) -> Option<String> {
         let status = lossy_text(&format!("/proc/{}/status", self.id))?;
-        status.lines().rev().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
+        Some(status.lines().rev().find_map(|line| line.strip_prefix(key))?.trim().to_owned())
+    }
+
+    /// The children of its first thread, without a search of `/proc`.
+    pub fn listed_children(&self) -> Vec<Self> {
+        let ids = lossy_text(&format!("/proc/{0}/task/{0}/children", self.id)).unwrap_or_default();
+        ids.split_whitespace().filter_map(|id| Self::with_id(id.parse().ok()?)).collect()
     }
 
     pub fn children(&self) -> impl Iterator<Item = Self> {

@@ -122,12 +122,14 @@ fn settle_gpus(
         )));
     }
     allocation.openable_gpus = kernel.gpus.clone();
+    allocation.names_gpus = grant.gpus.is_some();
     let all = || Fact::new(kernel.gpus.clone(), kernel.gpus_source);
     let Fact { value: mut gpus, source } = grant.gpus.clone().unwrap_or_else(all);
     gpus.sort_unstable();
     gpus.dedup();
-    // Dropping one would shift the indices of a --gpu-bind list on to other GPUs.
-    if gpus.iter().any(|gpu| !kernel.gpus.contains(gpu)) {
+    // Dropping one would shift the indices of a --gpu-bind list on to other GPUs. One that has
+    // a fault is refused later, and only to the steps that need it.
+    if gpus.iter().any(|&gpu| !kernel.gpus.contains(&gpu) && node[gpu].fault.is_none()) {
         let (granted, open) = (spell_gpus(&gpus), spell_gpus(&kernel.gpus));
         return Err(Refusal::new(format!(
             "{source} gives {granted}, but this process can open {open}"
@@ -144,13 +146,18 @@ fn narrow_to_visible(
     context: Context,
 ) -> Result<(), Refusal> {
     let Context { node, kernel, variables } = context;
-    if allocation.gpus.is_empty() || grant.gpus.is_some() && context.is_shown_just(&allocation.gpus)
+    if allocation.gpus.is_empty() {
+        return Ok(());
+    }
+    if let Some(order) = grant.gpus.as_ref().and_then(|_| context.shown_order_of(&allocation.gpus))
     {
+        allocation.gpu_order = order;
         return Ok(());
     }
     let unspent =
         |name: &str| variables.raw(name).filter(|_| !grant.spent_variables.contains(&name));
-    let Some((visible, variable)) = visibility::inherited(node, &kernel.gpus, &unspent)? else {
+    let Some((visible, variable)) = visibility::inherited_in_order(node, &kernel.gpus, &unspent)?
+    else {
         return Ok(());
     };
     let (granted, source) = (&allocation.gpus, &allocation.sources.gpus);
@@ -170,14 +177,12 @@ fn narrow_to_visible(
                 .push(Notice::warning(format!("{both}; using {}", spell_gpus(&left))));
         }
     }
-    if left.len() > 1 && !grant.within_task {
-        allocation.notices.extend(context.lost_order(variable));
-    }
     if left != *granted {
         allocation.notices.extend(context.lost_entries(variable, &visible));
         allocation.sources.gpus = format!("{source}, narrowed by {variable}");
         allocation.gpus = left;
     }
+    (allocation.names_gpus, allocation.gpu_order) = (true, visible);
     Ok(())
 }
 

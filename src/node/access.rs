@@ -18,10 +18,11 @@ impl Node {
 }
 
 impl Gpu {
-    /// A file of its whose mode keeps this user out. A cgroup's denial is another error.
+    /// Its card's file, if the mode keeps this user out. A cgroup's denial is another error.
     pub fn forbidden_file(&self) -> Option<&Path> {
-        let mut files = self.devices.iter().map(|device| device.file.as_path());
-        files.find(|file| access(*file, AccessFlags::R_OK) == Err(Errno::EACCES))
+        let mut files = self.devices.iter().take(1).map(|device| device.file.as_path());
+        files
+            .find(|file| access(*file, AccessFlags::R_OK | AccessFlags::W_OK) == Err(Errno::EACCES))
     }
 }
 
@@ -43,7 +44,7 @@ pub fn opener() -> impl Fn(&Gpu) -> bool {
     }
 }
 
-fn dev_is_the_hosts() -> bool {
+pub fn dev_is_the_hosts() -> bool {
     let mounts = Tree::live().records("proc/self/mounts").ok().flatten().unwrap_or_default();
     let topmost = mounts.lines().rev().find_map(|line| line.split_once(" /dev "));
     topmost.is_none_or(|(_, rest)| rest.starts_with("devtmpfs "))

@@ -1,9 +1,11 @@
 //! Facts that cost too much to gather on every launch, and are fetched when a step needs them.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 
 use super::tree::Tree;
-use super::{Gpu, Node, NodeIndex, Part, Vendor, discover, nvml, spell_gpus};
+use super::{Gpu, Node, NodeIndex, Part, Vendor, discover, nvml, one_line};
 use crate::message::{Notice, Refusal};
 use crate::units::CpuSet;
 
@@ -26,29 +28,64 @@ impl Node {
     }
 
     /// Fills in the UUIDs that NVIDIA's procfs leaves out until a GPU has been initialised.
-    pub fn learn_uuids(&mut self) -> Result<(), Refusal> {
-        for index in self.gpu_indices() {
-            self.gpus[index.0].uuid = self.uuid_of(&self[index])?.map(str::to_owned);
+    pub fn learn_uuids(&mut self, gpus: &[NodeIndex]) -> Result<(), Refusal> {
+        if gpus.iter().any(|&gpu| self[gpu].uuid.is_none() && self.nvml_knows(&self[gpu])) {
+            self.learn_from_nvml("learn the GPUs' UUIDs")?;
         }
         Ok(())
     }
 
-    /// A MIG instance also answers to its card's UUID, and to the name that drivers before R470 gave it.
-    pub(super) fn uuids_of(&self, gpu: &Gpu) -> Result<Vec<String>, Refusal> {
-        let mut uuids = Vec::from_iter(self.uuid_of(gpu)?.map(str::to_owned));
-        if let Some(Part::Mig { gi, ci }) = gpu.part
-            && let Some(card) = self.uuid_of(&Gpu { pci: gpu.pci.clone(), ..Gpu::default() })?
-        {
-            uuids.extend([card.to_owned(), format!("MIG-{card}/{gi}/{ci}")]);
+    /// Finds the cards in MIG mode that have no instance, which procfs shows as whole GPUs.
+    pub fn learn_mig_modes(&mut self) -> Option<Notice> {
+        const BRANDS_WITHOUT_MIG: [&str; 4] = ["GeForce", "Quadro", "Tesla", "TITAN"];
+        let may_have_mig = |gpu: &Gpu| {
+            let model = gpu.model.as_deref().unwrap_or_default();
+            self.nvml_knows(gpu) && !BRANDS_WITHOUT_MIG.iter().any(|brand| model.contains(brand))
+        };
+        if !(self.gpus.iter().any(may_have_mig) && discover::nvidia::driver_has_mig()) {
+            return None;
         }
-        Ok(uuids)
+        let refusal = self.learn_from_nvml("learn which cards are in MIG mode").err()?;
+        Some(Notice::detail(one_line(refusal)))
     }
 
-    fn uuid_of<'a>(&self, gpu: &'a Gpu) -> Result<Option<&'a str>, Refusal> {
-        if gpu.uuid.is_some() || !self.nvml_knows(gpu) {
-            return Ok(gpu.uuid.as_deref());
+    /// Fills in UUIDs, MIG profiles and faults. `purpose` completes "NVML is needed to".
+    pub(super) fn learn_from_nvml(&mut self, purpose: &str) -> Result<(), Refusal> {
+        for index in self.gpu_indices() {
+            let answer = self.nvml_answer(&self[index], purpose)?.cloned();
+            answer.inspect(|answer| self.gpus[index.0].learn(answer));
         }
-        Ok(nvml::facts_of(gpu, "learn the GPUs' UUIDs")?.map(|facts| facts.uuid.as_str()))
+        Ok(())
+    }
+
+    fn nvml_answer(&self, gpu: &Gpu, purpose: &str) -> Result<Option<&nvml::Answer>, Refusal> {
+        let Some(address) = gpu.pci.as_ref().filter(|_| self.nvml_knows(gpu)) else {
+            return Ok(None);
+        };
+        let addresses = || {
+            let open = self.openable_gpus().into_iter().map(|index| &self[index]);
+            let cards = open.filter(|gpu| self.nvml_knows(gpu)).filter_map(|gpu| gpu.pci.clone());
+            Vec::from_iter(cards.collect::<BTreeSet<_>>())
+        };
+        let answers = self.nvml.about(addresses).map_err(|cause| {
+            let refusal = Refusal::new(format!("NVML is needed to {purpose}"));
+            cause.lines().fold(refusal, Refusal::detail)
+        })?;
+        Ok(answers.get(address))
+    }
+
+    /// A MIG instance also answers to its card's UUID, and to the name that drivers before R470 gave it.
+    pub(super) fn uuids_of(&self, gpu: &Gpu) -> Result<Vec<String>, Refusal> {
+        let mut uuids = Vec::from_iter(gpu.uuid.clone());
+        if (uuids.is_empty() || gpu.is_mig())
+            && let Some(Ok(card)) = self.nvml_answer(gpu, "learn the GPUs' UUIDs")?
+        {
+            uuids.push(card.uuid.clone());
+            if let Some(Part::Mig { gi, ci }) = gpu.part {
+                uuids.push(format!("MIG-{}/{gi}/{ci}", card.uuid));
+            }
+        }
+        Ok(uuids)
     }
 
     /// Fills in [`Gpu::links`]. They only choose among equals, so a step can go on without them:
@@ -59,24 +96,8 @@ impl Node {
         }
         let learnt =
             self.learn_nvlinks().and_then(|()| discover::amd::link(&Tree::live(), &mut self.gpus));
-        let cause = format!("{:#}", learnt.err()?).replace('\n', "; ");
+        let cause = one_line(format!("{:#}", learnt.err()?));
         Some(Notice::warning(format!("going on without the links between GPUs: {cause}")))
-    }
-
-    /// A warning for cards in MIG mode that have no instance, which procfs shows as whole GPUs.
-    pub(super) fn unusable_cards(&self) -> Option<Notice> {
-        let is_unusable = |gpu: &Gpu| {
-            let facts = || nvml::facts_of(gpu, "learn the MIG mode").ok().flatten();
-            self.nvml_knows(gpu) && !gpu.is_mig() && facts().is_some_and(|it| it.is_in_mig_mode)
-        };
-        let cards: Vec<_> = self.gpu_indices().filter(|&card| is_unusable(&self[card])).collect();
-        (!cards.is_empty()).then(|| {
-            Notice::warning(format!(
-                "MIG is on with no instance on {}, which CUDA cannot use, and may not count; \
-                 make instances or turn MIG off, and until then set gres.ids = \"uuid\"",
-                spell_gpus(&cards)
-            ))
-        })
     }
 
     /// Whether there is a driver to ask.
@@ -85,6 +106,7 @@ impl Node {
     }
 
     fn learn_nvlinks(&mut self) -> Result<()> {
+        const PURPOSE: &str = "find NVLinks";
         let cards: Vec<NodeIndex> = self
             .gpu_indices()
             .filter(|&it| self.nvml_knows(&self[it]) && !self[it].is_mig())
@@ -92,16 +114,18 @@ impl Node {
         if cards.len() < 2 {
             return Ok(());
         }
+        self.learn_from_nvml(PURPOSE)?;
         let mut peers = Vec::new();
-        for &card in &cards {
-            let facts = nvml::facts_of(&self[card], "find NVLinks")?;
-            peers.push((card, facts.map_or(&[][..], |facts| &facts.peers)));
+        for card in cards {
+            if let Some(Ok(answer)) = self.nvml_answer(&self[card], PURPOSE)? {
+                peers.push((card, answer.peers.clone()));
+            }
         }
         let is_gpu =
             |address: &String| self.gpus.iter().any(|gpu| gpu.pci.as_ref() == Some(address));
-        let links_of = |&(card, ours): &(NodeIndex, &[String])| -> Vec<NodeIndex> {
-            let is_linked = |&&(other, theirs): &&(NodeIndex, &[String])| {
-                let is_direct = self[other].pci.as_ref().is_some_and(|pci| ours.contains(pci));
+        let links_of = |(card, ours): &(NodeIndex, Vec<String>)| -> Vec<NodeIndex> {
+            let is_linked = |(other, theirs): &&(NodeIndex, Vec<String>)| {
+                let is_direct = self[*other].pci.as_ref().is_some_and(|pci| ours.contains(pci));
                 let shares_a_switch =
                     ours.iter().any(|peer| theirs.contains(peer) && !is_gpu(peer));
                 other != card && (is_direct || shares_a_switch)
@@ -109,11 +133,32 @@ impl Node {
             peers.iter().filter(is_linked).map(|&(other, _)| other).collect()
         };
         let links: Vec<_> = peers.iter().map(links_of).collect();
-        cards.into_iter().zip(links).for_each(|(card, links)| self.gpus[card.0].links = links);
+        peers.iter().zip(links).for_each(|((card, _), links)| self.gpus[card.0].links = links);
         Ok(())
     }
 
-    pub(super) fn nvml_knows(&self, gpu: &Gpu) -> bool {
-        self.live && gpu.vendor == Vendor::Nvidia && gpu.pci.is_some()
+    /// Whether NVML can be asked about it. A faulty card could hang the asking.
+    pub fn nvml_knows(&self, gpu: &Gpu) -> bool {
+        self.live && gpu.vendor == Vendor::Nvidia && gpu.pci.is_some() && gpu.fault.is_none()
+    }
+}
+
+impl Gpu {
+    pub(super) fn learn(&mut self, answer: &nvml::Answer) {
+        match (answer, self.part) {
+            (Err(fault), _) => self.fault = Some(fault.clone()),
+            (Ok(card), None) => {
+                self.uuid.get_or_insert_with(|| card.uuid.clone());
+                self.fault = (card.is_in_mig_mode == Some(true)).then(|| Self::NO_INSTANCE.into());
+            }
+            (Ok(card), Some(part)) => {
+                let Some(instance) = card.instances.iter().find(|it| it.part == part) else {
+                    return;
+                };
+                self.kind = instance.name.rsplit_once(" MIG ").map(|(_, profile)| profile.into());
+                self.model = Some(instance.name.clone());
+                self.uuid = Some(instance.uuid.clone());
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_pdeathsig;
@@ -20,35 +20,56 @@ use nix::unistd::{Pid, getpid, getppid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::limits::MAX_GPUS;
 use crate::sys::{descriptor, process};
 
 const TIMEOUT_VARIABLE: &str = "STEPRUN_DRIVER_TIMEOUT";
 /// Without persistence mode, each of a node's GPUs can take three seconds to start.
 const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
 
-/// The result of `work`, or an error once `driver` has taken too long.
-pub fn ask<T: Serialize + DeserializeOwned>(
-    driver: &str,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
+/// The answer for each of the driver's GPUs, or why there is none. `start` opens the driver and
+/// counts them. A GPU that hangs or crashes the child is passed over, and a new child goes on.
+/// `patience` shortens the wait for each GPU.
+pub fn ask_each<Driver, T: Serialize + DeserializeOwned>(
+    patience: Option<Duration>,
+    start: impl Fn() -> Result<(Driver, usize)>,
+    ask: impl Fn(&Driver, usize) -> Result<T>,
+) -> Result<Vec<Result<T, String>>> {
+    let timeout = timeout()?;
+    let mut answers = Vec::new();
+    loop {
+        let work = |mut pipe: PipeWriter| {
+            let text = |error: &anyhow::Error| format!("{error:#}");
+            let started = start();
+            let _ = send(&mut pipe, &started.as_ref().map(|(_, count)| count).map_err(text));
+            let Ok((driver, count)) = started else { return };
+            for place in answers.len()..count {
+                let _ = send(&mut pipe, &ask(&driver, place).as_ref().map_err(text));
+            }
+        };
+        let mut errand = Errand::start(work).context("cannot start a process to ask the driver")?;
+        let count: usize = errand.answer(timeout).flatten().map_err(anyhow::Error::msg)?;
+        ensure!(count <= MAX_GPUS, "the driver counts more than {MAX_GPUS} GPUs");
+        let mut is_stuck = false;
+        while answers.len() < count && !is_stuck {
+            let answer = errand.answer(patience.unwrap_or(timeout).min(timeout));
+            is_stuck = answer.is_err();
+            answers.push(answer.flatten());
+        }
+        if answers.len() >= count {
+            return Ok(answers);
+        }
+    }
+}
+
+fn timeout() -> Result<Duration> {
     let seconds = match env::var(TIMEOUT_VARIABLE) {
         Err(_) => DEFAULT_TIMEOUT_SECONDS,
         Ok(text) => text.parse().ok().filter(|&seconds| seconds > 0).with_context(|| {
             format!("{TIMEOUT_VARIABLE}={text} is not a number of seconds from 1 to {}", u16::MAX)
         })?,
     };
-    let mut errand = Errand::start(|mut pipe| {
-        let _ = send(&mut pipe, &work().map_err(|error| format!("{error:#}")));
-    })
-    .with_context(|| format!("cannot start a process to ask {driver}"))?;
-    match errand.receive::<Result<T, String>>(Duration::from_secs(seconds.into())) {
-        Ok(Some(answer)) => answer.map_err(|message| anyhow!(message)),
-        Ok(None) => bail!(
-            "{driver} did not answer in {seconds} s, and may be hung\n\
-             see `nvidia-smi` and `dmesg`; if it is only slow, raise {TIMEOUT_VARIABLE}"
-        ),
-        Err(_) => bail!("{driver} crashed the process that asked it\nsee `nvidia-smi` and `dmesg`"),
-    }
+    Ok(Duration::from_secs(seconds.into()))
 }
 
 pub fn send(pipe: &mut PipeWriter, message: &impl Serialize) -> io::Result<()> {
@@ -81,6 +102,18 @@ impl Errand {
 
     pub fn child(&self) -> Pid {
         self.child
+    }
+
+    /// The next message, or why the child will send no more.
+    fn answer<T: DeserializeOwned>(&mut self, patience: Duration) -> Result<T, String> {
+        let answer = self.receive(patience).map_err(|_| "the driver crashed when it was asked")?;
+        answer.ok_or_else(|| {
+            format!(
+                "the driver did not answer in {} s, and may be hung; \
+                 if it is only slow, raise {TIMEOUT_VARIABLE}",
+                patience.as_secs()
+            )
+        })
     }
 
     /// The next message, or `None` if there is none in time. It is an error if the child has ended.

@@ -40,6 +40,9 @@ pub struct Gpu {
     /// The driver would not describe it, because our cgroup denies it.
     #[serde(skip_serializing_if = "Not::not")]
     pub denied: bool,
+    /// Why no step can use it. It keeps its node index, since managers go on counting it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
 }
 
 /// Which part of its card a GPU is.
@@ -117,6 +120,9 @@ impl fmt::Display for NodeIndex {
 }
 
 impl Gpu {
+    pub(super) const NO_INSTANCE: &str = "it is in MIG mode, and has no instance";
+    pub(super) const HIDDEN: &str = "this container's /proc/driver/nvidia does not list it";
+
     /// The PCI address, and which part of the card: `0000:3a:00.0/tile1`.
     pub fn address(&self) -> Option<String> {
         let pci = self.pci.as_ref()?;
@@ -125,6 +131,11 @@ impl Gpu {
 
     pub fn is_mig(&self) -> bool {
         matches!(self.part, Some(Part::Mig { .. }))
+    }
+
+    /// Whether its device file is there, but it is not this container's.
+    pub fn is_hidden(&self) -> bool {
+        self.fault.as_deref() == Some(Self::HIDDEN)
     }
 
     pub fn is_tile(&self) -> bool {

@@ -13,11 +13,13 @@ mod json;
 pub mod meter;
 mod names;
 mod nvml;
+mod nvml_cache;
 mod pci_ids;
 mod places;
 mod tree;
 pub mod visibility;
 
+use std::collections::BTreeMap;
 use std::ops::Index;
 use std::path::Path;
 
@@ -46,14 +48,19 @@ pub struct Node {
     pub sockets: Vec<CpuSet>,
     pub l3: Vec<CpuSet>,
     pub numa: Vec<Numa>,
-    /// The four above are still to be read, and until then each CPU stands as a core.
+    /// NUMA nodes that have no CPU: a GPU's memory, CXL or HBM.
+    pub memory_only_numa: Vec<usize>,
+    /// The five above are still to be read, and until then each CPU stands as a core.
     pub is_outline: bool,
     pub gpus: Vec<Gpu>,
     /// GPUs that no step is given, but that tasks can open, so that their runtimes count them:
-    /// integrated graphics, and those that the `[[gpu]]` entries leave out.
+    /// integrated graphics, other containers' GPUs, and those that the `[[gpu]]` entries leave out.
     pub unlisted: Vec<Gpu>,
     /// Whether this is the machine that we run on, whose drivers can be asked for more.
     pub live: bool,
+    /// Some GPU has a fault only because an outline does not wait long for its driver.
+    pub has_late_gpus: bool,
+    pub nvml: nvml::Answers,
     /// GPUs that are there but cannot be used, and why.
     pub notices: Vec<Notice>,
 }
@@ -86,11 +93,12 @@ impl Node {
     /// This machine, with all that its drivers can tell, however long they take.
     pub fn survey(configured: Option<&[GpuEntry]>) -> Result<Self> {
         let mut node = discover::node(&Tree::live(), configured, Effort::Survey)?;
-        let failure = match node.learn_uuids() {
+        let failure = match node.learn_from_nvml("check the GPUs") {
             Ok(()) => node.learn_links(),
-            Err(refusal) => Some(Notice::warning(refusal.to_string().replace('\n', "; "))),
+            Err(refusal) => Some(Notice::warning(one_line(refusal))),
         };
-        node.notices.extend(failure.into_iter().chain(node.unusable_cards()));
+        let faults = node.faults_of(node.gpu_indices()).into_iter().map(Notice::warning);
+        node.notices.extend(failure.into_iter().chain(faults));
         Ok(node)
     }
 
@@ -120,7 +128,22 @@ impl Node {
         self.cores.iter().collect()
     }
 
+    /// A line for those of `gpus` that have each fault.
+    pub fn faults_of(&self, gpus: impl IntoIterator<Item = NodeIndex>) -> Vec<String> {
+        let mut by_fault: BTreeMap<&str, Vec<NodeIndex>> = BTreeMap::new();
+        for gpu in gpus {
+            self[gpu].fault.iter().for_each(|fault| by_fault.entry(fault).or_default().push(gpu));
+        }
+        let line =
+            |(fault, gpus): (_, Vec<_>)| format!("{} cannot be used: {fault}", spell_gpus(&gpus));
+        by_fault.into_iter().map(line).collect()
+    }
+
     pub fn gpu_indices(&self) -> impl Iterator<Item = NodeIndex> + use<> {
         (0..self.gpus.len()).map(NodeIndex)
     }
+}
+
+fn one_line(text: impl ToString) -> String {
+    text.to_string().replace('\n', "; ")
 }

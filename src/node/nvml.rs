@@ -1,6 +1,8 @@
-//! What only NVML knows of NVIDIA's GPUs. Starting it can take seconds, so it is asked only when
+//! What only NVML knows of NVIDIA's cards. Starting it can take seconds, so it is asked only when
 //! the answer is needed, at most once, and from a child process.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
@@ -9,39 +11,92 @@ use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
 use super::names::pci_address;
-use super::{Gpu, Part, errand};
-use crate::message::Refusal;
+use super::{Part, errand, nvml_cache};
 use crate::sys::nvml::instance_ids;
 
 /// More than any GPU has; NVML refuses the first number past a GPU's last.
 const MAX_LINKS: u32 = 64;
 
-/// A card or a MIG instance. NVML shows only those that this process can open.
-#[derive(Serialize, Deserialize)]
-pub struct Facts {
-    pci: String,
-    part: Option<Part>,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    pub pci: Option<String>,
+    /// WSL2 has none.
+    pub minor: Option<u32>,
     pub uuid: String,
-    /// For a MIG instance, it ends in the profile: `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
     pub name: String,
     /// The addresses of the GPUs and switches at the far ends of its NVLinks.
     pub peers: Vec<String>,
-    pub is_in_mig_mode: bool,
+    /// `None` if it has no such mode.
+    pub is_in_mig_mode: Option<bool>,
+    /// Those that this process can open.
+    pub instances: Vec<Instance>,
+    pub is_persistent: bool,
 }
 
-/// `purpose` completes "NVML is needed to".
-pub fn facts_of(gpu: &Gpu, purpose: &str) -> Result<Option<&'static Facts>, Refusal> {
-    static ANSWER: OnceLock<Result<Vec<Facts>, String>> = OnceLock::new();
-    let ask = || errand::ask("NVIDIA's driver", survey).map_err(|error| format!("{error:#}"));
-    match ANSWER.get_or_init(ask) {
-        Ok(all) => {
-            Ok(all.iter().find(|it| Some(&it.pci) == gpu.pci.as_ref() && it.part == gpu.part))
-        }
-        Err(cause) => {
-            let refusal = Refusal::new(format!("NVML is needed to {purpose}"));
-            Err(cause.lines().fold(refusal, Refusal::detail))
-        }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub part: Part,
+    pub uuid: String,
+    /// It ends in the profile: `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
+    pub name: String,
+}
+
+/// A card, or what is wrong with it.
+pub type Answer = Result<Card, String>;
+
+/// NVML's answers, by PCI address.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Answers {
+    /// Where they are kept for later launches.
+    pub cache_directory: Option<PathBuf>,
+    known: OnceLock<Result<BTreeMap<String, Answer>, String>>,
+}
+
+impl Answers {
+    /// Only the first call asks. The error is why NVML answers for no card.
+    pub(super) fn about(
+        &self,
+        addresses: impl FnOnce() -> Vec<String>,
+    ) -> Result<&BTreeMap<String, Answer>, &String> {
+        let ask = || self.ask(addresses()).map_err(|error| format!("{error:#}"));
+        self.known.get_or_init(ask).as_ref()
     }
+
+    fn ask(&self, mut addresses: Vec<String>) -> Result<BTreeMap<String, Answer>> {
+        let directory = self.cache_directory.as_deref();
+        let mut known = directory.and_then(nvml_cache::read).unwrap_or_default();
+        addresses.retain(|address| !known.contains_key(address));
+        if addresses.is_empty() {
+            return Ok(known);
+        }
+        // By address, so that no other card is initialised, and a lost one is known by its own.
+        let answers = errand::ask_each(
+            None,
+            || Ok((start()?, addresses.len())),
+            |nvml, place| describe(nvml.device_by_pci_bus_id(addresses[place].as_str())),
+        )?;
+        let answers = addresses.into_iter().zip(answers);
+        let learnt = answers.filter_map(|(address, answer)| Some((address, answer.transpose()?)));
+        let learnt: Vec<(String, Answer)> = learnt.collect();
+        let has_news = learnt.iter().any(|(_, answer)| nvml_cache::keeps(answer));
+        known.extend(learnt);
+        if let Some(directory) = directory.filter(|_| has_news) {
+            nvml_cache::write(directory, &known);
+        }
+        Ok(known)
+    }
+}
+
+/// Every card that this process can open, in NVML's order.
+pub fn all_cards() -> Result<Vec<Answer>> {
+    let start_and_count = || {
+        let nvml = start()?;
+        let count = nvml.device_count().context("it cannot count the GPUs")?;
+        Ok((nvml, count as usize))
+    };
+    let at = |nvml: &Nvml, index: usize| describe(nvml.device_by_index(index as u32));
+    let answers = errand::ask_each(None, start_and_count, at)?;
+    Ok(answers.into_iter().filter_map(Result::transpose).collect())
 }
 
 pub fn start() -> Result<Nvml> {
@@ -81,30 +136,31 @@ fn with_instances(card: Device<'_>) -> Result<Vec<(Option<Part>, Device<'_>)>, N
     Ok(devices)
 }
 
-fn survey() -> Result<Vec<Facts>> {
-    let nvml = start()?;
-    let mut all = Vec::new();
-    for index in 0..nvml.device_count().context("it cannot count the GPUs")? {
-        match nvml.device_by_index(index).and_then(describe) {
-            Ok(facts) => all.extend(facts),
-            Err(NvmlError::NoPermission) => {}
-            Err(error) => {
-                return Err(anyhow!("its GPU {index}: {error}\nsee `nvidia-smi` and `dmesg`"));
-            }
-        }
+/// `None` if NVML keeps the card from this process.
+fn describe(handle: Result<Device<'_>, NvmlError>) -> Result<Option<Card>> {
+    match handle.and_then(card) {
+        Ok(card) => Ok(Some(card)),
+        Err(NvmlError::NoPermission | NvmlError::InvalidArg) => Ok(None),
+        Err(error) => Err(anyhow!("NVML says: {error}")),
     }
-    Ok(all)
 }
 
-fn describe(card: Device<'_>) -> Result<Vec<Facts>, NvmlError> {
-    let pci = pci_address(&card.pci_info()?.bus_id).unwrap_or_default();
-    let is_in_mig_mode = card.mig_mode().is_ok_and(|mode| mode.current != 0);
-    let describe = |(part, device): (Option<Part>, Device<'_>)| {
-        let peers = if part.is_none() { peers(&device) } else { Vec::new() };
-        let (uuid, name) = (device.uuid()?, device.name()?);
-        Ok(Facts { pci: pci.clone(), part, uuid, name, peers, is_in_mig_mode })
+fn card(device: Device<'_>) -> Result<Card, NvmlError> {
+    let mut card = Card {
+        pci: device.pci_info().ok().and_then(|pci| pci_address(&pci.bus_id)),
+        minor: device.minor_number().ok(),
+        uuid: device.uuid()?,
+        name: device.name()?,
+        peers: peers(&device),
+        is_in_mig_mode: device.mig_mode().ok().map(|mode| mode.current != 0),
+        instances: Vec::new(),
+        is_persistent: device.is_in_persistent_mode().unwrap_or(false),
     };
-    with_instances(card)?.into_iter().map(describe).collect()
+    for (part, device) in with_instances(device)? {
+        let Some(part) = part else { continue };
+        card.instances.push(Instance { part, uuid: device.uuid()?, name: device.name()? });
+    }
+    Ok(card)
 }
 
 fn peers(card: &Device<'_>) -> Vec<String> {

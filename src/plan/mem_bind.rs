@@ -1,6 +1,6 @@
 //! Each task's NUMA nodes, and the memory policy that `--mem-bind` makes of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::context::{Context, Findings};
 use super::words::named;
@@ -23,7 +23,8 @@ pub fn apply(
     findings: &mut Findings,
 ) -> Result<(), Refusal> {
     let Some(binding) = &context.request.mem_bind else { return Ok(()) };
-    let ids: Vec<usize> = context.node.numa.iter().map(|numa| numa.id).collect();
+    let with_cpus = context.node.numa.iter().map(|numa| numa.id);
+    let ids: BTreeSet<usize> = with_cpus.chain(context.node.memory_only_numa.clone()).collect();
     let nodes: Vec<Vec<usize>> = match &binding.value.nodes {
         MemNodes::Local => tasks.iter().map(|task| task.numa.clone()).collect(),
         MemNodes::Rank => {

@@ -14,6 +14,9 @@ use crate::units::CpuSet;
 pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
     let gres = &context.config.gres;
     let for_all = (gres.visible == Visible::Step).then(|| plan.gpus_in_task_order());
+    // Where tasks are bound to some of the GPUs that they all see, the binding gives the order.
+    let follows_tasks =
+        for_all.is_some() && plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
     let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
     for Task { cpus, gpus, env, .. } in &mut plan.tasks {
         let visible = for_all.as_deref().unwrap_or(gpus);
@@ -23,8 +26,13 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
                 DeviceScope::Step => &plan.gpus,
                 DeviceScope::None => &context.allocation.openable_gpus,
             };
-            known
-                .insert(visible, visibility::variables(context.node, openable, visible, gres.ids)?);
+            let ordered = match follows_tasks {
+                true => visible.to_vec(),
+                false => context.allocation.in_listed_order(visible),
+            };
+            let mut variables = visibility::variables(context.node, openable, &ordered, gres.ids)?;
+            visibility::choose_amd(&mut variables, gres.amd_variables);
+            known.insert(visible, variables);
         }
         env.clone_from(&known[visible]);
         if context.node.gpus.is_empty() {

@@ -1,11 +1,15 @@
 //! The facts that are slow to get, fetched only for a step whose plan turns on them.
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use super::Options;
 use super::facts::Facts;
-use crate::config::GpuIds;
-use crate::message::{Refusal, Voice};
+use crate::allocation::{Allocation, node_daemon};
+use crate::config::{GpuIds, OutsideJobs};
+use crate::message::{Notice, Refusal};
+use crate::node::{Gpu, Node, Vendor, visibility};
 use crate::plan::{self, Enforceable};
 
 pub fn learn_layout(facts: &mut Facts, options: &Options, may_have_more_tasks: bool) -> Result<()> {
@@ -19,17 +23,77 @@ pub fn learn_layout(facts: &mut Facts, options: &Options, may_have_more_tasks: b
     node.learn_layout(&wanted)
 }
 
-pub fn learn_of_gpus(facts: &mut Facts, voice: Voice) -> Result<(), Refusal> {
-    if facts.config.gres.ids == GpuIds::Uuid && !facts.allocation.gpus.is_empty() {
-        facts.node.learn_uuids()?;
+/// How many GPUs the step would take. `None` until an outer launcher's count of tasks is known, or
+/// for a step that the planner will refuse.
+fn gpu_count(facts: &Facts) -> Option<usize> {
+    plan::gpu_count(facts.inputs(&Enforceable::nothing(""))).ok()
+}
+
+/// Whether the step needs more GPUs than those of the job that have no fault.
+pub fn needs_faulty_gpus(facts: &Facts) -> bool {
+    let sound = facts.allocation.gpus.iter().filter(|&&gpu| facts.node[gpu].fault.is_none());
+    gpu_count(facts).is_none_or(|count| count > sound.count())
+}
+
+/// Leaves the job only GPUs that the step can use, with all that it takes to choose and name them.
+pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal> {
+    let count = if facts.allocation.gpus.is_empty() { Some(0) } else { gpu_count(facts) };
+    if count == Some(0) {
+        return Ok(());
     }
+    let Facts { config, node, allocation, .. } = facts;
+    if config.gres.outside_jobs == OutsideJobs::Refuse
+        && let Some(daemon) = node_daemon::around(allocation, node)
+    {
+        return Err(Refusal::new(format!(
+            "{daemon} gives this node's GPUs to jobs, and this step is in none"
+        ))
+        .detail("if no job uses them, gres.outside_jobs = \"allow\" in the config says so")
+        .remedy("start the step in a job, or add --gres=none"));
+    }
+    allocation.notices.extend(node.learn_mig_modes());
     // Links choose among GPUs, so they matter to a step that takes several, but not all.
-    let several = 2..facts.allocation.gpus.len();
-    if !several.is_empty() && facts.node.may_learn_links() {
-        let count = plan::gpu_count(facts.inputs(&Enforceable::nothing("")));
-        if count.is_ok_and(|count| several.contains(&count)) {
-            voice.say_all(&facts.node.learn_links());
-        }
+    if count.is_some_and(|count| (2..allocation.gpus.len()).contains(&count)) {
+        allocation.notices.extend(node.learn_links());
     }
-    Ok(())
+    if config.origin("gres.ids").is_none() && may_be_mps_client(node, allocation, options) {
+        config.gres.ids = GpuIds::Uuid;
+    }
+    if config.gres.ids == GpuIds::Uuid || visibility::may_need_uuids(node) {
+        node.learn_uuids(&allocation.gpus)?;
+    }
+    leave_out_faulty_gpus(facts, count)
+}
+
+/// An MPS client's indices count its daemon's GPUs, and not those that it can open.
+fn may_be_mps_client(node: &Node, allocation: &Allocation, options: &Options) -> bool {
+    const VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+    const DEFAULT_SOCKET: &str = "/tmp/nvidia-mps/control";
+    let has_uuid = |gpu: &Gpu| gpu.uuid.is_some() || node.nvml_knows(gpu);
+    let mut gpus = allocation.gpus.iter().map(|&gpu| &node[gpu]).filter(|gpu| gpu.fault.is_none());
+    let is_set = match &allocation.user {
+        Some(user) => user.env.contains_key(VARIABLE),
+        None => std::env::var_os(VARIABLE).is_some(),
+    };
+    let is_exported = options.task.export.iter().any(|it| it.to_string_lossy().contains(VARIABLE));
+    gpus.all(|gpu| gpu.vendor == Vendor::Nvidia && has_uuid(gpu))
+        && (is_set || is_exported || Path::new(DEFAULT_SOCKET).exists())
+}
+
+/// A step that counts its GPUs chooses among the sound ones. One that takes a job's as they come
+/// is refused: with fewer, its tasks and its `--gpu-bind` list would land on other GPUs.
+fn leave_out_faulty_gpus(facts: &mut Facts, count: Option<usize>) -> Result<(), Refusal> {
+    let faults = facts.node.faults_of(facts.allocation.gpus.iter().copied());
+    let Some((first, others)) = faults.split_first() else { return Ok(()) };
+    facts.allocation.gpus.retain(|&gpu| facts.node[gpu].fault.is_none());
+    let left = facts.allocation.gpus.len();
+    if left > 0 && (!facts.allocation.names_gpus || gpu_count(facts) == count) {
+        facts.allocation.notices.extend(faults.into_iter().map(Notice::note));
+        return Ok(());
+    }
+    let refusal = others.iter().fold(Refusal::new(first), Refusal::detail);
+    Err(refusal.remedy(match left {
+        0 => "put that right, or do without GPUs: --gres=none".into(),
+        _ => format!("put that right, or ask for the rest: --gres=gpu:{left}"),
+    }))
 }

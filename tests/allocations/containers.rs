@@ -10,7 +10,7 @@ const POD: &str = "KUBERNETES_SERVICE_HOST=cluster";
 
 #[test]
 fn a_pod_is_a_job_with_the_devices_that_it_can_open() {
-    for setting in ["all", "void", "/var/run/nvidia-container-devices", "4,5,6,7"] {
+    for setting in ["all", "nvidia.com/gpu=all", "4,5,6,7"] {
         let pod = job(&four_gpus(), &format!("{POD};NVIDIA_VISIBLE_DEVICES={setting}"));
         assert_eq!(
             [&pod["manager"], &pod["job"], &pod["gpus"]],

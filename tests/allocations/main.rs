@@ -7,6 +7,7 @@ mod containers;
 mod file;
 mod managers;
 mod nested;
+mod outside_jobs;
 mod slurm;
 mod slurm_task_flags;
 mod slurm_tasks;

@@ -51,7 +51,7 @@ fn under_each_manager_tasks_get_the_jobs_id_and_gpus_and_no_slurm_variable() {
         let script = "echo $STEPRUN_JOB_ID $CUDA_VISIBLE_DEVICES $(env | grep -c ^SLURM_)";
         let outcome = site.script("-O -n2 --gpus-per-task=1", script).with(&variables).run();
         outcome.prints(&[&format!("{id} 1 0"), &format!("{id} 2 0")]);
-        site.steprun("--gres=gpu:3 echo ran").with(&variables).run().is_refused(&["GPU"]);
+        site.steprun("--gres=gpu:3 echo ran").with(&variables).run().is_refused(&["needs 3 GPUs"]);
     }
 }
 
@@ -90,7 +90,7 @@ fn a_count_of_cpus_is_kept_to_and_said_to_be_shared() {
         }
         let outcome = site.steprun("nproc").with(variables).run();
         outcome.prints(&["1"]).says(&["gives 1 CPU but no set", "not this job's alone"]);
-        site.steprun("-c2 echo ran").with(variables).run().is_refused(&["CPU"]);
+        site.steprun("-c2 echo ran").with(variables).run().is_refused(&["needs 2 CPUs"]);
     }
 }
 

@@ -45,7 +45,7 @@ fn a_step_sees_its_jobs_gpus_and_a_job_with_none_has_none() {
     assert_eq!(visible(&site, "", &format!("{BATCH};{TWO_GPUS};SLURM_NTASKS=2")), ["[1,3]"; 2]);
     assert_eq!(visible(&site, "", BATCH), ["[]"]);
     assert_eq!(visible(&site, "", &format!("{BATCH};CUDA_VISIBLE_DEVICES=0")), ["[]"]);
-    site.steprun("--gres=gpu:1 echo ran").with(BATCH).run().is_refused(&["GPU"]);
+    site.steprun("--gres=gpu:1 echo ran").with(BATCH).run().is_refused(&["the job has no GPUs"]);
 }
 
 #[test]

@@ -6,11 +6,11 @@ use crate::column;
 use crate::machine::{Machine, information_of};
 use crate::support::{Run, Site, isolated};
 
-const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
-const SHOW: &str = "printenv CUDA_VISIBLE_DEVICES";
+pub const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
+pub const SHOW: &str = "printenv CUDA_VISIBLE_DEVICES";
 
 /// The four GPUs of nvml.c, with minors in the reverse of PCI order.
-fn on_nvidia(test: impl FnOnce(&Machine)) {
+pub fn on_nvidia(test: impl FnOnce(&Machine)) {
     isolated(|| {
         let machine = Machine::new(1, 1, 1);
         (1..=4).for_each(|bus| machine.nvidia(bus, 4 - u32::from(bus), UNKNOWN_UUID, "0-8191"));
@@ -46,10 +46,10 @@ fn nvml_gives_the_uuids_and_links_that_procfs_lacks() {
 #[test]
 fn a_step_that_takes_some_gpus_gets_linked_ones() {
     on_nvidia(|machine| {
-        machine.live(&format!("steprun --gres=gpu:2 {SHOW}")).run().prints(&["0,2"]);
         let without =
             machine.live(&format!("NVML_FAULT=mismatch steprun --gres=gpu:2 {SHOW}")).run();
         without.prints(&["0,1"]).says(&["warning: going on without the links"]);
+        machine.live(&format!("steprun --gres=gpu:2 {SHOW}")).run().prints(&["0,2"]);
     });
 }
 
@@ -63,7 +63,7 @@ fn uuids_are_written_and_read_and_nvml_stays_out_of_the_launcher() {
         machine.live(&format!("CUDA_VISIBLE_DEVICES=GPU-3 steprun {SHOW}")).run().prints(&["2"]);
         let look = "steprun --gpu-ids=uuid sh -c 'grep -c libc /proc/$PPID/maps >&2; grep -c nvidia-ml /proc/$PPID/maps; true'";
         machine.live(look).run().prints(&["0"]);
-        assert_eq!(machine.nvml_starts(), 3);
+        assert_eq!(machine.nvml_starts(), 1);
     });
 }
 
@@ -97,18 +97,91 @@ fn mig_instances_are_typed_gpus_named_by_uuid() {
             let step = format!("NVML_MIG=1 CUDA_VISIBLE_DEVICES={given} steprun {SHOW}");
             machine.live(&step).run().prints(&[seen]);
         }
-        machine.live("NVML_FAULT=mismatch steprun true").run().is_refused(&["MIG instances"]);
+        machine.live("NVML_FAULT=mismatch steprun true").run().is_refused(&["NVML is needed"]);
+        machine.live("NVML_FAULT=mismatch steprun --gres=none true").run().succeeds();
     });
 }
 
 #[test]
-fn a_card_in_mig_mode_with_no_instance_is_warned_of() {
+fn links_are_asked_for_once_in_a_boot() {
     on_nvidia(|machine| {
-        let warnings = |setting| machine.live(&format!("{setting} stepctl node")).run().succeeds();
-        warnings("NVML_MIG=1").says(&["MIG is on with no instance on GPU 0"]);
-        assert_eq!(warnings("").stderr, "");
-        machine.mig(3, 1, 12);
-        assert_eq!(warnings("NVML_MIG=1").stderr, "");
+        let step = format!("steprun --gres=gpu:2 {SHOW}");
+        (0..3).for_each(|_| drop(machine.live(&step).run().prints(&["0,2"])));
+        assert_eq!(machine.nvml_starts(), 1);
+        machine.site.write("boot", "another boot");
+        let rebooted =
+            format!("mount --no-mtab --bind boot /proc/sys/kernel/random/boot_id; {step}");
+        machine.live(&rebooted).run().prints(&["0,2"]);
+        assert_eq!(machine.nvml_starts(), 2);
+    });
+}
+
+/// Plants false answers where the step looks for its own, and has `disown` change the file.
+fn planted_answers_are_believed(machine: &Machine, disown: &str) -> bool {
+    let step = format!("steprun --gpu-ids=uuid --gres=gpu:1 {SHOW}");
+    let plant = format!("sed -i s/GPU-10/GPU-false/ state/.nvml-0; cd state; {disown}; cd ..");
+    machine.live(&format!("{step} >/dev/null; {plant}; {step}")).run().succeeds().stdout
+        != "GPU-10\n"
+}
+
+#[test]
+fn kept_answers_that_another_user_could_have_written_are_not_believed() {
+    on_nvidia(|machine| {
+        for disown in ["chmod 666 .nvml-0", "ln .nvml-0 .a", "mv .nvml-0 .b; ln -s .b .nvml-0"] {
+            assert!(!planted_answers_are_believed(machine, disown), "{disown}");
+        }
+        assert!(planted_answers_are_believed(machine, "true"));
+    });
+}
+
+mod root {
+    mod compiler {
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn root_does_not_believe_the_answers_that_a_user_left() {
+            crate::drivers::on_nvidia(|machine| {
+                assert!(!crate::drivers::planted_answers_are_believed(
+                    machine,
+                    "chown 1000 .nvml-0"
+                ));
+            });
+        }
+    }
+}
+
+#[test]
+fn mps_clients_are_given_uuids() {
+    on_nvidia(|machine| {
+        let seen = |before: &str, flags: &str| {
+            machine.live(&format!("{before} steprun --gres=gpu:1 {flags} {SHOW}")).run()
+        };
+        seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "").prints(&["GPU-10"]);
+        seen("", "--export=ALL,CUDA_MPS_PIPE_DIRECTORY=pipes").prints(&["GPU-10"]);
+        seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "--gpu-ids=index").prints(&["0"]);
+        // The working directory stays reachable when a new /tmp covers it.
+        let daemon = "mount --no-mtab -t tmpfs tmp /tmp; mkdir /tmp/nvidia-mps; \
+            touch /tmp/nvidia-mps/control; STEPRUN_CONFIG=config.toml LD_LIBRARY_PATH=/proc/self/cwd";
+        seen(daemon, "").prints(&["GPU-10"]);
+    });
+}
+
+#[test]
+fn with_no_procfs_nvml_finds_the_gpus() {
+    isolated(|| {
+        for (device, setting) in [("dev/dxg", "NVML_WSL=1"), ("dev/nvidiactl", "")] {
+            let machine = Machine::new(1, 1, 1);
+            machine.write(device, "");
+            machine.install_nvml();
+            let step = |fault: &str, count: usize| {
+                let step =
+                    format!("{setting} NVML_FAULT={fault} steprun --gres=gpu:{count} {SHOW}");
+                machine.live(&step).run()
+            };
+            step("", 4).prints(&["0,1,2,3"]);
+            step("lost", 3).prints(&["GPU-10,GPU-30,GPU-40"]);
+            step("mismatch", 1).is_refused(&[&format!("/{device} is there"), "different versions"]);
+            step("mismatch", 0).prints(&[""]);
+        }
     });
 }
 
@@ -119,7 +192,6 @@ fn a_broken_or_hung_nvml_is_a_clear_refusal_where_it_is_needed() {
             |setting: &str| machine.live(&format!("{setting} steprun --gpu-ids=uuid {SHOW}")).run();
         needing("NVML_FAULT=mismatch").is_refused(&["NVML is needed", "different versions"]);
         needing("NVML_FAULT=crash").is_refused(&["crashed"]);
-        needing("NVML_FAULT=lost").is_refused(&["its GPU 1", "fell off the bus"]);
         needing("NVML_FAULT=hang STEPRUN_DRIVER_TIMEOUT=3").is_refused(&["did not answer in 3 s"]);
         needing("STEPRUN_DRIVER_TIMEOUT=soon").is_refused(&["not a number of seconds"]);
         for pid in machine.site.read("nvml.log").lines() {
@@ -132,21 +204,6 @@ fn a_broken_or_hung_nvml_is_a_clear_refusal_where_it_is_needed() {
             .says(&["warning", "crashed"]);
         machine.site.write("libnvidia-ml.so.1", "not a library");
         needing("").is_refused(&["libnvidia-ml.so.1 cannot be loaded"]);
-    });
-}
-
-#[test]
-fn a_driver_whose_procfs_hangs_or_says_nothing_is_refused() {
-    on_nvidia(|machine| {
-        machine.write(&information_of(2), "");
-        machine
-            .live("steprun true")
-            .run()
-            .is_refused(&["lists GPU 0000:02:00.0 but does not describe"]);
-        machine.remove(&information_of(2));
-        nix::unistd::mkfifo(&machine.path(&information_of(2)), nix::sys::stat::Mode::S_IRWXU)
-            .unwrap();
-        machine.live("STEPRUN_DRIVER_TIMEOUT=1 steprun true").run().is_refused(&["may be hung"]);
     });
 }
 

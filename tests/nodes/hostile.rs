@@ -76,7 +76,7 @@ fn json_that_would_fill_memory_is_refused() {
     refused(&format!("{{\"cores\": [{}\"0\"]}}", "\"8191\",".repeat(1 << 19)), "limit of 8192");
     refused(&format!("{{\"gpus\": [{}{{}}]}}", "{},".repeat(1 << 20)), "limit of 1024");
     refused(&format!("{{\"cores\": {}", "[".repeat(1 << 20)), "line 1");
-    limited(Path::new("/dev/zero")).is_refused(&["larger than the limit"]);
+    limited(Path::new("/dev/zero")).is_refused(&["32 MiB for a topology"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A made-up machine: the files that its kernel and drivers would have under /sys, /proc and /dev.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -126,6 +127,7 @@ impl Machine {
             u32::from(bus) << 8 | partition
         );
         self.write(&format!("{KFD}/{number}/properties"), &properties);
+        self.write("dev/kfd", "");
     }
 
     pub fn amd(&self, number: u32, bus: u8, render: u32, near: &str) -> String {
@@ -157,6 +159,21 @@ impl Machine {
             .env("LD_LIBRARY_PATH", self.site.path(""))
             .env("NVML_LOG", self.site.path("nvml.log"));
         command
+    }
+
+    /// The same, where files' modes hold even for root.
+    pub fn live_without_privilege(&self, script: &str) -> Command {
+        self.site.write("unprivileged", script);
+        self.live("setpriv --bounding-set=-all --inh-caps=-all sh unprivileged")
+    }
+
+    pub fn set_mode(&self, path: &str, mode: u32) {
+        fs::set_permissions(self.path(path), fs::Permissions::from_mode(mode)).unwrap();
+    }
+
+    /// Adds a line to the config.
+    pub fn configure(&self, line: &str) {
+        self.site.write("config.toml", format!("{line}\n{}", self.site.read("config.toml")));
     }
 
     /// Builds the stand-in for NVML, which `live` puts on the library path.

@@ -3,14 +3,18 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod amd;
 mod configured;
+mod containers;
 mod descriptions;
 mod drivers;
+mod faults;
 mod gres_conf;
 mod hostile;
 mod kernel;
 mod large;
 mod machine;
+mod memory;
 mod picture;
 mod recorded;
 mod trees;

@@ -2,9 +2,11 @@
  *
  * It has four GPUs, on buses 1 to 4. The first and third are joined by NVLink, as are the second
  * and fourth. The environment changes that:
- *   NVML_FAULT     hang, crash, mismatch or lost (the second GPU), or hang-sampling
+ *   NVML_FAULT     hang, crash, mismatch or hang-sampling; lost or stuck (the second GPU)
  *   NVML_SWITCHED  every link goes to a switch
- *   NVML_MIG       the first GPU has the instances 1 and 5
+ *   NVML_MIG       the first GPU is in MIG mode, with the instances 1 and 5 unless this is "empty"
+ *   NVML_PERSISTENT  the GPUs are in persistence mode
+ *   NVML_WSL       they have no minor numbers
  *   NVML_DENIED    the bus of a GPU that the caller may not open
  * Each start adds a line to NVML_LOG, and each sample one to NVML_SAMPLES. */
 #include <stdio.h>
@@ -53,6 +55,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 4, SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) {
     if (index >= 4) return INVALID_ARGUMENT;
     if (index == 1 && has_fault("lost")) return GPU_IS_LOST;
+    while (index == 1 && has_fault("stuck")) pause();
     if (getenv("NVML_DENIED") && atoi(getenv("NVML_DENIED")) == (int)index + 1) return NO_PERMISSION;
     return *device = &cards[index], SUCCESS;
 }
@@ -63,6 +66,12 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Device **device) {
 }
 
 int nvmlDeviceGetPciInfo_v3(Device *device, PciInfo *pci) { return at_bus(device->bus, pci); }
+
+int nvmlDeviceGetMinorNumber(Device *device, unsigned *minor) {
+    return getenv("NVML_WSL") ? NOT_SUPPORTED : (*minor = 4 - device->bus, SUCCESS);
+}
+
+int nvmlDeviceGetPersistenceMode(Device *device, unsigned *mode) { return *mode = !!getenv("NVML_PERSISTENT"), SUCCESS; }
 
 int nvmlDeviceGetUUID(Device *device, char *uuid, unsigned size) {
     snprintf(uuid, size, device->gi ? "MIG-%u-%u" : "GPU-%u%u", device->bus, device->gi);
@@ -84,6 +93,7 @@ int nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) { return *co
 /* The slots that are in use need not be the first, nor in the order of the instances' ids. */
 int nvmlDeviceGetMigDeviceHandleByIndex(Device *card, unsigned slot, Device **device) {
     if (!getenv("NVML_MIG") || card->bus != 1 || (slot != 1 && slot != 3)) return NOT_FOUND;
+    if (!strcmp(getenv("NVML_MIG"), "empty")) return NOT_FOUND;
     return *device = &instances[slot == 1], SUCCESS;
 }
 

@@ -258,3 +258,19 @@ fn a_node_that_offers_no_gpu_hides_those_that_it_may_have() {
         assert_eq!(environment("", flags), all, "{flags}");
     }
 }
+
+#[test]
+fn a_task_keeps_the_order_of_an_inherited_list() {
+    let site = Site::new().with_gpus(4);
+    let seen = |given: &str, step: &str| {
+        site.shell(&format!("{given} steprun {step} printenv CUDA_VISIBLE_DEVICES")).run()
+    };
+    let list = "CUDA_VISIBLE_DEVICES=2,0";
+    assert_eq!(seen(list, "").prints(&["2,0"]).stderr, "");
+    seen(list, "--gres=gpu:2 steprun").prints(&["2,0"]);
+    seen(list, "-O -n2 --gpu-visible=step").prints(&["2,0", "2,0"]);
+    seen(list, "-O -n2 --gpu-visible=step --gpu-bind=map_gpu:0,1").prints(&["0,2", "0,2"]);
+    for job in ["SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS=0,2", "LSB_JOBID=1"] {
+        seen(&format!("{job} {list}"), "").prints(&["2,0"]);
+    }
+}

@@ -12,6 +12,7 @@ mod torque;
 use anyhow::Result;
 
 use super::grant::{Fact, Grant};
+use super::processes::Process;
 use super::variables::Variables;
 use super::{Context, processes};
 use crate::units::CpuSet;
@@ -67,7 +68,7 @@ impl Manager {
     /// launcher has replaced our affinity. The first process of the job still has it.
     pub fn bound_cpus(&self, grant: &Grant) -> Option<Fact<CpuSet>> {
         let line: Vec<_> = processes::ancestors().collect();
-        let daemon = line.iter().position(|process| self.runs_as(&process.program))?;
+        let daemon = line.iter().position(|process| self.runs_as(process))?;
         let first = match self.name {
             // Its shell binds itself to the job's cores, and then each task to some of them.
             flux::NAME => &line[daemon],
@@ -77,10 +78,8 @@ impl Manager {
         Some(Fact::new(first.affinity()?, format!("the affinity of the job's {}", first.program)))
     }
 
-    /// Some daemons add a suffix: `flux-broker-0`.
-    fn runs_as(&self, program: &str) -> bool {
-        let mut rests = self.daemons.iter().filter_map(|daemon| program.strip_prefix(daemon));
-        rests.any(|rest| rest.is_empty() || rest.starts_with('-'))
+    fn runs_as(&self, process: &Process) -> bool {
+        self.daemons.iter().any(|daemon| process.runs(daemon))
     }
 }
 
@@ -94,15 +93,13 @@ pub fn jobs_around(variables: &Variables) -> Vec<Job> {
 fn is_in_job_other_than(name: &str, variables: &Variables) -> bool {
     let others = || MANAGERS.iter().filter(|manager| manager.name != name);
     others().any(|manager| (manager.mark)(variables).is_some())
-        || processes::ancestors().any(|process| others().any(|it| it.runs_as(&process.program)))
+        || processes::ancestors().any(|process| others().any(|it| it.runs_as(&process)))
 }
 
 /// Variables cannot say who is inside whom, since a submit command copies them into the new job.
 pub fn innermost(jobs: &[Job]) -> Option<&'static Manager> {
     let managers = || jobs.iter().map(|job| job.manager);
-    let nearest_ancestor = || {
-        processes::ancestors()
-            .find_map(|process| managers().find(|it| it.runs_as(&process.program)))
-    };
+    let nearest_ancestor =
+        || processes::ancestors().find_map(|process| managers().find(|it| it.runs_as(&process)));
     (jobs.len() > 1).then(nearest_ancestor).flatten().or(managers().next())
 }

@@ -3,6 +3,7 @@
 use std::io;
 
 use anyhow::{Context, Result, ensure};
+use nix::unistd::{AccessFlags, access};
 
 use super::pci::{DEVICES, bus_address};
 use super::{Found, drm};
@@ -12,39 +13,56 @@ use crate::node::tree::{Tree, field};
 use crate::node::{Gpu, NodeIndex, Part, Vendor};
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
+const KFD_DEVICE: &str = "/dev/kfd";
 const AMD: u32 = 0x1002;
 const XGMI_LINK: u64 = 11;
 /// KFD's weight for one hop over XGMI.
 const DIRECT_WEIGHT: u64 = 15;
 
+/// One of KFD's GPUs, and its PCI device id.
+type Entry = (Gpu, u32);
+
 pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
-    // One for each of KFD's GPUs, in its order, with the PCI device id. `None` is denied to us.
-    let mut nodes: Vec<Option<(Gpu, u32)>> = Vec::new();
+    // KFD's number for each of its GPUs, ascending. It does not describe those denied to us.
+    let (mut numbers, mut gpus) = (Vec::new(), Vec::new());
     for number in tree.numbered(NODES, "")? {
         let path = format!("{NODES}/{number}/properties");
         match unless_denied(tree.required(&path))? {
-            None => nodes.push(None),
-            Some(text) if property(&text, "simd_count") == Some(0) => {}
-            Some(text) => nodes
-                .push(Some(described(tree, number, &text).with_context(|| tree.path_of(&path))?)),
+            None => {}
+            Some(text) if property(&text, "simd_count") == Some(0) => continue,
+            Some(text) => {
+                gpus.push(described(tree, number, &text).with_context(|| tree.path_of(&path))?);
+            }
         }
-        ensure!(nodes.len() <= MAX_GPUS, "KFD lists more than {MAX_GPUS} GPUs");
+        numbers.push(number as usize);
+        ensure!(numbers.len() <= MAX_GPUS, "KFD lists more than {MAX_GPUS} GPUs");
     }
-    let mut gpus = if nodes.iter().any(Option::is_none) {
-        with_denied(tree, nodes)?
-    } else {
-        numbered_partitions(nodes.into_iter().flatten().collect())
+    let mut gpus = match gpus.len() < numbers.len() {
+        true => with_denied(tree, gpus, &numbers)?,
+        false => numbered_partitions(gpus),
     };
+    let fault = if tree.live && !gpus.is_empty() { why_rocm_cannot_start(&gpus) } else { None };
     // Some drivers give every partition its card's id.
     let uuids: Vec<_> = gpus.iter().filter_map(|(gpu, _)| gpu.uuid.clone()).collect();
     for (gpu, _) in &mut gpus {
         gpu.uuid.take_if(|uuid| uuids.iter().filter(|other| *other == uuid).count() > 1);
+        gpu.fault.clone_from(&fault);
     }
     for (gpu, device_id) in gpus {
         let is_discrete = gpu_vendor(AMD, device_id).is_some();
-        if is_discrete { &mut found.gpus } else { &mut found.integrated }.push(gpu);
+        if is_discrete { &mut found.gpus } else { &mut found.unlisted }.push(gpu);
     }
     Ok(())
+}
+
+/// ROCr passes over a render node that is missing or that a cgroup denies, but not one whose mode
+/// keeps it out.
+fn why_rocm_cannot_start(gpus: &[Entry]) -> Option<String> {
+    if let Err(errno) = access(KFD_DEVICE, AccessFlags::R_OK | AccessFlags::W_OK) {
+        return Some(format!("ROCm needs {KFD_DEVICE}: {}", errno.desc()));
+    }
+    let file = gpus.iter().find_map(|(gpu, _)| gpu.forbidden_file())?;
+    Some(format!("ROCm does not start while the mode of {} keeps this user out", file.display()))
 }
 
 fn unless_denied<T>(result: Result<T>) -> Result<Option<T>> {
@@ -59,7 +77,7 @@ fn property(text: &str, name: &str) -> Option<u64> {
     field(text, &format!("{name} "))?.parse().ok()
 }
 
-fn described(tree: &Tree, number: u32, text: &str) -> Result<(Gpu, u32)> {
+fn described(tree: &Tree, number: u32, text: &str) -> Result<Entry> {
     let required = |name| {
         let value = property(text, name).and_then(|value| u32::try_from(value).ok());
         value.with_context(|| format!("it has no {name}"))
@@ -67,11 +85,13 @@ fn described(tree: &Tree, number: u32, text: &str) -> Result<(Gpu, u32)> {
     let (domain, location) = (property(text, "domain").unwrap_or(0), required("location_id")?);
     let mut address = format!("{domain:04x}:{}", bus_address(location));
     // A partition's number is written over the PCI function.
-    if location & 7 != 0 && !tree.has(&format!("{DEVICES}/{address}/drm")) {
+    let is_partition = location & 7 != 0 && !tree.has(&format!("{DEVICES}/{address}/drm"));
+    if is_partition {
         address = format!("{domain:04x}:{}", bus_address(location & !7));
     }
     let mut gpu = card(tree, address, required("drm_render_minor")?);
     gpu.order = Some(number as usize);
+    gpu.part = is_partition.then_some(Part::Partition(location as usize & 7));
     gpu.uuid = property(text, "unique_id").filter(|&id| id != 0).map(|id| format!("GPU-{id:016x}"));
     let target = property(text, "gfx_target_version").filter(|&version| version != 0);
     let target = target.map(|it| format!("gfx{}{:x}{:x}", it / 10_000, it / 100 % 100, it % 100));
@@ -88,7 +108,7 @@ fn card(tree: &Tree, address: String, render_minor: u32) -> Gpu {
 }
 
 /// KFD lists the partitions of a card together.
-fn numbered_partitions(mut gpus: Vec<(Gpu, u32)>) -> Vec<(Gpu, u32)> {
+fn numbered_partitions(mut gpus: Vec<Entry>) -> Vec<Entry> {
     for card in gpus.chunk_by_mut(|a, b| a.0.pci == b.0.pci).filter(|card| card.len() > 1) {
         for (number, (gpu, _)) in card.iter_mut().enumerate() {
             gpu.part = Some(Part::Partition(number));
@@ -99,35 +119,59 @@ fn numbered_partitions(mut gpus: Vec<(Gpu, u32)>) -> Vec<(Gpu, u32)> {
 
 /// KFD will not describe a GPU that our cgroup denies. DRM still lists its card, so that every
 /// job on the node gives each GPU the same node index.
-fn with_denied(tree: &Tree, nodes: Vec<Option<(Gpu, u32)>>) -> Result<Vec<(Gpu, u32)>> {
+fn with_denied(tree: &Tree, mut described: Vec<Entry>, numbers: &[usize]) -> Result<Vec<Entry>> {
     let mut cards = drm::render_nodes(tree)?;
     cards.retain(|card| card.driver == "amdgpu");
-    let per_card = nodes.len().div_ceil(cards.len().max(1));
-    ensure!(
-        per_card * cards.len() == nodes.len() || per_card == 1,
-        "KFD lists {} GPUs on {} cards, and our cgroup hides which is on which\n\
-         partition every card alike",
-        nodes.len(),
-        cards.len()
-    );
-    let part = |place: usize| (per_card > 1).then_some(Part::Partition(place % per_card));
     let mut gpus = Vec::new();
-    for (place, node) in nodes.into_iter().enumerate() {
-        gpus.extend(node.map(|(gpu, id)| (Gpu { part: part(place), ..gpu }, id)));
-    }
-    for node in cards {
-        for place in 0..per_card {
-            let is_this =
-                |gpu: &Gpu| gpu.pci.as_ref() == Some(&node.address) && gpu.part == part(place);
-            if !gpus.iter().any(|(gpu, _)| is_this(gpu)) {
+    for (node, count) in cards.iter().zip(partition_counts(tree, &cards, numbers.len())?) {
+        for place in 0..count {
+            let part = (count > 1).then_some(Part::Partition(place));
+            let is_this = |(gpu, _): &mut Entry| {
+                gpu.pci.as_ref() == Some(&node.address)
+                    && gpu.part.unwrap_or(Part::Partition(0)) == Part::Partition(place)
+            };
+            let (gpu, id) = described.extract_if(.., is_this).next().unwrap_or_else(|| {
                 let mut gpu = card(tree, node.address.clone(), node.minor);
                 // The card's render node is its first partition's.
                 gpu.devices.retain(|_| place == 0);
-                gpus.push((Gpu { part: part(place), denied: true, ..gpu }, node.ids.1));
-            }
+                (Gpu { denied: true, ..gpu }, node.ids.1)
+            });
+            gpus.push((Gpu { part, ..gpu }, id));
         }
     }
+    gpus.extend(described);
+    // Both KFD and DRM number the cards as they are probed.
+    let agrees = |((gpu, _), &number): (&Entry, &usize)| gpu.order.is_none_or(|it| it == number);
+    if gpus.len() == numbers.len() && gpus.iter().zip(numbers).all(agrees) {
+        gpus.iter_mut().zip(numbers).for_each(|((gpu, _), &number)| gpu.order = Some(number));
+    }
     Ok(gpus)
+}
+
+/// How many of KFD's `total` GPUs are on each card.
+fn partition_counts(tree: &Tree, cards: &[drm::RenderNode], total: usize) -> Result<Vec<usize>> {
+    let mode = |card: &drm::RenderNode| {
+        tree.text(&format!("{}/current_compute_partition", card.directory())).ok().flatten()
+    };
+    let modes: Vec<Option<String>> = cards.iter().map(mode).collect();
+    // CPX has a partition for each die, of which models differ in number.
+    let count = |mode: &Option<String>| match mode.as_deref() {
+        None => modes.iter().any(Option::is_some).then_some(1),
+        Some(mode) => {
+            ["SPX", "DPX", "TPX", "QPX"].iter().position(|it| *it == mode).map(|it| it + 1)
+        }
+    };
+    let counts: Vec<Option<usize>> = modes.iter().map(count).collect();
+    let left = total.saturating_sub(counts.iter().flatten().sum());
+    let uncounted = counts.iter().filter(|count| count.is_none()).count();
+    let each = left.div_ceil(uncounted.max(1)).max(1);
+    ensure!(
+        each * uncounted == left || each == 1,
+        "KFD lists {total} GPUs on {} cards, and our cgroup hides which is on which\n\
+         partition every card alike",
+        cards.len()
+    );
+    Ok(counts.into_iter().map(|count| count.unwrap_or(each)).collect())
 }
 
 /// Fills in the direct XGMI links of `gpus`, which are in their final order.

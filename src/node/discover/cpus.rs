@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::node::tree::Tree;
+use crate::node::tree::{Tree, field};
 use crate::node::{Node, Numa};
-use crate::units::CpuSet;
+use crate::units::{Bytes, CpuSet};
 
 const CPUS: &str = "sys/devices/system/cpu";
 const ONLINE: &str = "sys/devices/system/cpu/online";
@@ -34,7 +34,7 @@ pub fn fill_in(root: &Tree, node: &mut Node, wanted: &CpuSet) -> Result<()> {
     node.cores.extend(singly(&(&online - &node.cpus())));
     node.sockets = groups(&online, &online, |cpu| siblings(&tree, cpu, SOCKET).map(Some))?;
     node.l3 = l3(&tree, &online, wanted)?;
-    node.numa = numa(root, &online)?;
+    (node.numa, node.memory_only_numa) = numa(root, &online)?;
     node.is_outline = false;
     Ok(())
 }
@@ -106,8 +106,20 @@ fn l3(tree: &Tree, online: &CpuSet, wanted: &CpuSet) -> Result<Vec<CpuSet>> {
     Ok(Vec::new())
 }
 
-/// The nodes that have CPUs. A kernel without NUMA has none.
-fn numa(root: &Tree, online: &CpuSet) -> Result<Vec<Numa>> {
+/// The memory of the NUMA nodes that have no CPU.
+pub fn memory_without_cpus(root: &Tree, online: &CpuSet) -> Result<Bytes> {
+    let mut kibibytes = 0u64;
+    for id in numa(root, online)?.1 {
+        let text = root.text(&format!("{NUMA_NODES}/node{id}/meminfo"))?.unwrap_or_default();
+        let total = field(&text, &format!("Node {id} MemTotal:"));
+        let total = total.and_then(|total| total.strip_suffix(" kB")?.parse().ok());
+        kibibytes = kibibytes.saturating_add(total.unwrap_or(0));
+    }
+    Ok(Bytes::mebibytes(kibibytes >> 10))
+}
+
+/// The nodes that have CPUs, and the ids of the others. A kernel without NUMA has neither.
+fn numa(root: &Tree, online: &CpuSet) -> Result<(Vec<Numa>, Vec<usize>)> {
     let ids = match root.cpu_list(&format!("{NUMA_NODES}/online"))? {
         Some(ids) => ids.iter().collect(),
         None => {
@@ -115,7 +127,7 @@ fn numa(root: &Tree, online: &CpuSet) -> Result<Vec<Numa>> {
         }
     };
     let (mut nodes, mut unplaced) = (Vec::new(), online.clone());
-    for id in ids {
+    for &id in &ids {
         // Those that remain hold only memory, and a GPU's can be dozens.
         if unplaced.is_empty() {
             break;
@@ -130,5 +142,6 @@ fn numa(root: &Tree, online: &CpuSet) -> Result<Vec<Numa>> {
             nodes.push(Numa { id, cpus });
         }
     }
-    Ok(nodes)
+    let others = ids.into_iter().filter(|&id| nodes.iter().all(|numa| numa.id != id)).collect();
+    Ok((nodes, others))
 }

@@ -32,7 +32,7 @@ pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
     }
     // It bears only on how Level Zero counts the cards.
     if found.gpus.iter().any(|gpu| gpu.vendor == Vendor::Intel) {
-        found.integrated.extend(integrated);
+        found.unlisted.extend(integrated);
     }
     Ok(())
 }

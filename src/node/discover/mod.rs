@@ -5,13 +5,14 @@ mod configured;
 pub mod cpus;
 mod drm;
 mod intel;
-mod nvidia;
+pub mod nvidia;
+mod nvidia_without_procfs;
 pub mod pci;
 
 use anyhow::{Context, Result};
 
 use super::tree::{Tree, field};
-use super::{Gpu, Node, Vendor, access};
+use super::{Gpu, Node, Vendor, access, one_line};
 use crate::config::GpuEntry;
 use crate::message::Notice;
 use crate::units::{Bytes, CpuSet};
@@ -20,10 +21,13 @@ use crate::units::{Bytes, CpuSet};
 #[derive(Default)]
 struct Found {
     gpus: Vec<Gpu>,
-    /// Integrated graphics that a compute runtime counts.
-    integrated: Vec<Gpu>,
+    /// Integrated graphics and other containers' GPUs, which a compute runtime counts.
+    unlisted: Vec<Gpu>,
     /// PCI addresses that a driver knows, even if it offers no GPU there.
     accounted_for: Vec<String>,
+    /// The GPUs' memory is online as NUMA nodes, as on Grace Hopper.
+    has_gpu_numa_nodes: bool,
+    has_late_gpus: bool,
     notices: Vec<Notice>,
 }
 
@@ -36,7 +40,7 @@ impl Found {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// As `Launch`, but the CPUs are only listed.
+    /// As `Launch`, but the CPUs are only listed, and a slow GPU is not waited for.
     Outline,
     /// The PCI bus is searched for GPUs without a driver only if the drivers have none.
     Launch,
@@ -51,23 +55,28 @@ pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Res
     if effort != Effort::Outline {
         cpus::fill_in(tree, &mut node, &online)?;
     }
+    let mut found = Found::default();
     if configured.is_some_and(<[_]>::is_empty) {
         node.unlisted = one_for_each_driver(tree);
     } else if let Some(entries) = configured {
         (node.gpus, node.unlisted) = configured::gpus(entries, || {
-            drivers(tree, &online).map(|found| [found.gpus, found.integrated].concat())
+            found = drivers(tree, &online, effort)?;
+            Ok([&found.gpus[..], &found.unlisted].concat())
         })?;
     } else {
-        let mut found = drivers(tree, &online)?;
+        found = drivers(tree, &online, effort)?;
         if found.gpus.is_empty() || effort == Effort::Survey {
             found.notices.extend(pci::stranded(tree, |address| found.accounts_for(address))?);
         }
-        (node.gpus, node.unlisted, node.notices) = (found.gpus, found.integrated, found.notices);
+        (node.gpus, node.unlisted, node.notices) = (found.gpus, found.unlisted, found.notices);
     }
-    // Beside MIG instances, whole GPUs too can only be named by UUID.
-    if node.gpus.iter().any(Gpu::is_mig) {
-        node.learn_uuids()?;
+    node.has_late_gpus = found.has_late_gpus;
+    if found.has_gpu_numa_nodes {
+        let of_gpus = cpus::memory_without_cpus(tree, &online)?;
+        node.memory =
+            node.memory.map(|all| Bytes::mebibytes(all.0.saturating_sub(of_gpus.0) >> 20));
     }
+    name_instances(&mut node);
     if tree.live {
         node.unlisted.retain(access::opener());
     } else {
@@ -76,11 +85,22 @@ pub fn node(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Res
     node.checked().context(if configured.is_some() { "the [[gpu]] entries" } else { "sysfs" })
 }
 
-fn drivers(tree: &Tree, online: &CpuSet) -> Result<Found> {
-    let mut found = Found::default();
-    for find in [nvidia::find, amd::find, intel::find] {
-        find(tree, &mut found)?;
+/// Without its UUID, a MIG instance cannot be given to CUDA.
+fn name_instances(node: &mut Node) {
+    if node.gpus.iter().any(Gpu::is_mig)
+        && let Err(refusal) = node.learn_from_nvml("name MIG instances")
+    {
+        for instance in node.gpus.iter_mut().filter(|gpu| gpu.is_mig()) {
+            instance.fault.get_or_insert_with(|| one_line(&refusal));
+        }
     }
+}
+
+fn drivers(tree: &Tree, online: &CpuSet, effort: Effort) -> Result<Found> {
+    let mut found = Found::default();
+    nvidia::find(tree, effort, &mut found)?;
+    amd::find(tree, &mut found)?;
+    intel::find(tree, &mut found)?;
     found.gpus.sort_by(|a, b| a.bus_order().cmp(&b.bus_order()));
     for card in found.gpus.chunk_by_mut(|a, b| a.pci == b.pci) {
         let near = &pci::near_cpus(tree, card[0].pci.as_deref().unwrap_or_default())? & online;

@@ -1,71 +1,145 @@
 //! NVIDIA's GPUs, from the driver's procfs. Each MIG instance of a card that has any is a GPU.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::time::Duration;
 
-use super::Found;
+use anyhow::{Context, Result, ensure};
+
+use super::{Effort, Found, pci};
 use crate::limits::MAX_GPUS;
-use crate::message::{Notice, Refusal};
+use crate::message::Notice;
 use crate::node::tree::{Tree, field};
-use crate::node::{Device, Gpu, Part, errand, nvml};
+use crate::node::{Device, Gpu, Part, access, errand};
 
 const GPUS: &str = "proc/driver/nvidia/gpus";
 const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
+/// Those above are the driver's control devices.
+const MAX_CARD_MINOR: u32 = 247;
+/// How long an outline waits for a card. A step that turns out to need it reads the node again.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
+pub fn driver_has_mig() -> bool {
+    Tree::live().has(CAPABILITIES)
+}
+
+pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()> {
     let mut addresses = tree.list(GPUS)?;
     if addresses.is_empty() {
+        super::nvidia_without_procfs::find(tree, found);
         return Ok(());
     }
     addresses.sort();
-    let read_all = || -> Result<Vec<_>> {
-        addresses.iter().map(|it| tree.text(&format!("{GPUS}/{it}/information"))).collect()
-    };
-    // These files wake the GPU and take the driver's lock.
-    let texts = if tree.live { errand::ask("NVIDIA's driver", read_all) } else { read_all() }?;
+    found.has_gpu_numa_nodes = tree.has(&format!("{GPUS}/{}/numa_status", addresses[0]));
+    let texts = read_information(tree, &addresses, effort)?;
+    found.has_late_gpus = effort == Effort::Outline && texts.iter().any(Result::is_err);
+    let mut spare_minors = if tree.live { tree.numbered("dev", "nvidia")? } else { Vec::new() };
+    spare_minors.retain(|&minor| minor <= MAX_CARD_MINOR);
+    let mut cards = Vec::new();
     for (address, text) in addresses.into_iter().zip(texts) {
-        let text = text.unwrap_or_default();
-        let is_yes = |key| field(&text, key) == Some("Yes");
-        let minor = field(&text, "Device Minor:").and_then(|minor| minor.parse().ok());
-        let silence = || format!("NVIDIA's driver lists GPU {address} but does not describe it");
-        match minor {
-            _ if is_yes("GPU Excluded:") || is_yes("Blacklisted:") => {
-                found
-                    .notices
-                    .push(Notice::detail(format!("NVIDIA's driver excludes GPU {address}")));
-            }
-            Some(minor) => {
-                let card = card(&address, minor, &text);
-                let instances = instances(tree, &card, minor)?;
-                found.gpus.extend(if instances.is_empty() { vec![card] } else { instances });
-            }
-            // If CUDA counted it and we did not, every later index would be wrong.
-            None if tree.live => bail!(Refusal::new(silence()).remedy(
-                "see `nvidia-smi` and `dmesg`; to run without GPUs, set `gpu = []` in the config"
-            )),
-            None => found.notices.push(Notice::warning(silence() + ", so it is left out")),
+        let information = text.as_deref().unwrap_or_default();
+        let is_yes = |key| field(information, key) == Some("Yes");
+        let minor = field(information, "Device Minor:").and_then(|minor| minor.parse().ok());
+        spare_minors.retain(|&spare| Some(spare) != minor);
+        found.accounted_for.push(address.clone());
+        if is_yes("GPU Excluded:") || is_yes("Blacklisted:") {
+            found.notices.push(Notice::detail(format!("NVIDIA's driver excludes GPU {address}")));
+        } else if let Some(minor) = minor {
+            cards.push(card(address, minor, information));
+        } else if tree.live {
+            let fault = text.err().unwrap_or("NVIDIA's driver does not describe it".into());
+            cards.push(Gpu { pci: Some(address), fault: Some(fault), ..Gpu::default() });
+        } else {
+            found.notices.push(Notice::warning(format!(
+                "NVIDIA's driver lists GPU {address} but does not describe it, so it is left out"
+            )));
         }
-        found.accounted_for.push(address);
+    }
+    account_for_files(tree, spare_minors, &mut cards, found)?;
+    for card in cards {
+        found.gpus.extend(parts(tree, card)?);
     }
     Ok(())
 }
 
-fn card(address: &str, minor: u32, information: &str) -> Gpu {
-    let file = format!("/dev/nvidia{minor}").into();
-    let is_known = |text: &&str| !text.contains('?') && !["", "Unknown"].contains(text);
-    Gpu {
-        pci: Some(address.into()),
-        uuid: field(information, "GPU UUID:").filter(is_known).map(str::to_owned),
-        devices: vec![Device { file, major: Device::NVIDIA_MAJOR, minor }],
-        ..Gpu::default()
+/// These files can wake a card and wait for the driver's lock.
+fn read_information(
+    tree: &Tree,
+    addresses: &[String],
+    effort: Effort,
+) -> Result<Vec<Result<String, String>>> {
+    let read = |_: &(), place: usize| {
+        Ok(tree.text(&format!("{GPUS}/{}/information", addresses[place]))?.unwrap_or_default())
+    };
+    if !tree.live {
+        return (0..addresses.len()).map(|place| read(&(), place).map(Ok)).collect();
     }
-    .with_model(field(information, "Model:").filter(is_known))
+    let patience = (effort == Effort::Outline).then_some(BRIEF_PATIENCE);
+    errand::ask_each(patience, || Ok(((), addresses.len())), read)
 }
 
-fn instances(tree: &Tree, card: &Gpu, minor: u32) -> Result<Vec<Gpu>> {
+fn card(address: String, minor: u32, information: &str) -> Gpu {
+    let (uuid, model) = (field(information, "GPU UUID:"), field(information, "Model:"));
+    // Either alone is a sound card: one not yet initialised, or one newer than the driver.
+    let is_lost = model == Some("Unknown") && uuid.is_some_and(|uuid| uuid.contains('?'));
+    let is_known = |text: &&str| !text.contains('?') && !["", "Unknown"].contains(text);
+    Gpu {
+        pci: Some(address),
+        uuid: uuid.filter(is_known).map(str::to_owned),
+        devices: vec![device(minor)],
+        fault: is_lost.then(|| "its driver knows neither its model nor its UUID".into()),
+        ..Gpu::default()
+    }
+    .with_model(model.filter(is_known))
+}
+
+pub(super) fn device(minor: u32) -> Device {
+    Device { file: format!("/dev/nvidia{minor}").into(), major: Device::NVIDIA_MAJOR, minor }
+}
+
+/// A `/dev/nvidiaN` that no card claims is an undescribed card's, or that of a card which a
+/// container's procfs hides and CUDA still counts. No step is given either kind, so it does not
+/// matter which file is whose.
+fn account_for_files(
+    tree: &Tree,
+    minors: Vec<u32>,
+    cards: &mut [Gpu],
+    found: &mut Found,
+) -> Result<()> {
+    let undescribed: Vec<&mut Gpu> = cards.iter_mut().filter(|it| it.devices.is_empty()).collect();
+    if undescribed.len() == minors.len() {
+        undescribed.into_iter().zip(minors).for_each(|(card, it)| card.devices.push(device(it)));
+        return Ok(());
+    }
+    let hidden = |minor| Gpu {
+        devices: vec![device(minor)],
+        fault: Some(Gpu::HIDDEN.into()),
+        ..Gpu::default()
+    };
+    let mut hidden: Vec<Gpu> = minors.into_iter().map(hidden).collect();
+    if hidden.is_empty() {
+        return Ok(());
+    }
+    let mut on_bus = pci::gpus(tree, |address| !found.accounts_for(address))?;
+    on_bus.retain(|gpu| gpu.driver.as_deref() == Some("nvidia"));
+    // A host keeps the file of a card that has since gone to another driver.
+    if on_bus.is_empty() && access::dev_is_the_hosts() {
+        return Ok(());
+    }
+    // If some are denied, the bus does not say which of its cards CUDA counts.
+    if on_bus.len() == hidden.len() && hidden.iter().all(access::opener()) {
+        hidden.iter_mut().zip(&on_bus).for_each(|(gpu, it)| gpu.pci = Some(it.address.clone()));
+    }
+    found.accounted_for.extend(on_bus.into_iter().map(|gpu| gpu.address));
+    found.unlisted.extend(hidden);
+    Ok(())
+}
+
+/// The card's MIG instances, or else the card.
+fn parts(tree: &Tree, mut card: Gpu) -> Result<Vec<Gpu>> {
+    let Some(minor) = card.devices.first().map(|it| it.minor) else { return Ok(vec![card]) };
     let directory = format!("{CAPABILITIES}/gpu{minor}/mig");
     let gpu_instances = tree.numbered(&directory, "gi")?;
     if gpu_instances.is_empty() {
-        return Ok(Vec::new());
+        return Ok(vec![card]);
     }
     let major = capability_major(tree)?;
     let capability = |directory: &str| -> Result<Device> {
@@ -83,16 +157,13 @@ fn instances(tree: &Tree, card: &Gpu, minor: u32) -> Result<Vec<Gpu>> {
             instance
                 .devices
                 .extend([capability(&directory)?, capability(&format!("{directory}/ci{ci}"))?]);
-            if tree.live
-                && let Some(facts) = nvml::facts_of(&instance, "name this node's MIG instances")?
-            {
-                instance.kind = facts.name.rsplit_once(" MIG ").map(|(_, profile)| profile.into());
-                instance.model = Some(facts.name.clone());
-                instance.uuid = Some(facts.uuid.clone());
-            }
             instances.push(instance);
             ensure!(instances.len() <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
         }
+    }
+    if instances.is_empty() {
+        card.fault.get_or_insert(Gpu::NO_INSTANCE.into());
+        instances.push(card);
     }
     Ok(instances)
 }

@@ -16,19 +16,33 @@ pub fn near_cpus(tree: &Tree, address: &str) -> Result<CpuSet> {
     Ok(near.unwrap_or_default())
 }
 
+pub struct BusGpu {
+    pub vendor: Vendor,
+    pub driver: Option<String>,
+    pub address: String,
+}
+
 /// A warning for the GPUs on the bus that no compute driver accounts for.
 pub fn stranded(tree: &Tree, is_known: impl Fn(&str) -> bool) -> Result<Vec<Notice>> {
+    let mut gpus = gpus(tree, |address| !is_known(address))?;
+    // These two keep a device for a virtual machine.
+    gpus.retain(|gpu| !matches!(gpu.driver.as_deref(), Some("vfio-pci" | "pci-stub")));
+    Ok(gpus.chunk_by(|a, b| (a.vendor, &a.driver) == (b.vendor, &b.driver)).map(warning).collect())
+}
+
+/// The GPUs at the addresses that are wanted, in order.
+pub fn gpus(tree: &Tree, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<BusGpu>> {
     let suspects = suspects(tree)?;
     if suspects.as_ref().is_some_and(Vec::is_empty) {
         return Ok(Vec::new());
     }
     let mut addresses = tree.list(DEVICES)?;
     addresses.retain(|address| {
-        !is_known(address)
+        is_wanted(address)
             && suspects.as_ref().is_none_or(|all| all.iter().any(|it| address.ends_with(it)))
     });
     addresses.sort();
-    let mut stranded = Vec::new();
+    let mut gpus = Vec::new();
     for address in addresses {
         let read = |file: &str| tree.text(&format!("{DEVICES}/{address}/{file}"));
         let id = |file: &str| read(file).map(|text| text.as_deref().and_then(hex).unwrap_or(0));
@@ -37,13 +51,10 @@ pub fn stranded(tree: &Tree, is_known: impl Fn(&str) -> bool) -> Result<Vec<Noti
         {
             let driver =
                 read("uevent")?.and_then(|text| field(&text, "DRIVER=").map(str::to_owned));
-            // These two keep a device for a virtual machine.
-            if !matches!(driver.as_deref(), Some("vfio-pci" | "pci-stub")) {
-                stranded.push((vendor, driver, address));
-            }
+            gpus.push(BusGpu { vendor, driver, address });
         }
     }
-    Ok(stranded.chunk_by(|a, b| (a.0, &a.1) == (b.0, &b.1)).map(warning).collect())
+    Ok(gpus)
 }
 
 /// The `BUS:SLOT.FUNCTION` of each device with a GPU's ids, from one file in place of hundreds.
@@ -62,8 +73,8 @@ pub fn bus_address(packed: u32) -> String {
     format!("{:02x}:{:02x}.{}", packed >> 8 & 0xff, packed >> 3 & 0x1f, packed & 7)
 }
 
-fn warning(alike: &[(Vendor, Option<String>, String)]) -> Notice {
-    let (vendor, driver, first) = &alike[0];
+fn warning(alike: &[BusGpu]) -> Notice {
+    let BusGpu { vendor, driver, address: first } = &alike[0];
     let gpus = counted(alike.len(), &format!("{} GPU", vendor.name()));
     let more = if alike.len() > 1 { ", ..." } else { "" };
     let cause = match driver {

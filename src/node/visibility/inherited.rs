@@ -22,18 +22,29 @@ pub fn inherited(
     openable: &[NodeIndex],
     variable: Environment<'_>,
 ) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
+    let mut left = inherited_in_order(node, openable, variable)?;
+    left.iter_mut().for_each(|(gpus, _)| gpus.sort_unstable());
+    Ok(left)
+}
+
+/// The same, with each vendor's GPUs in the order in which its runtime would number them.
+pub fn inherited_in_order(
+    node: &Node,
+    openable: &[NodeIndex],
+    variable: Environment<'_>,
+) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
     let (mut left, mut source) = (openable.to_vec(), None);
     for runtime in runtimes_of(node) {
         let counted = counted(node, openable, runtime.vendor);
         if let Some((kept, name)) = (runtime.read)(node, &counted, variable)? {
-            left.retain(|&index| {
-                node[index].vendor != runtime.vendor
-                    || kept.iter().any(|it| it.index == Some(index))
-            });
+            let place = |index: &NodeIndex| kept.iter().position(|it| it.index == Some(*index));
+            left.retain(|index| node[*index].vendor != runtime.vendor || place(index).is_some());
+            if runtime.follows_the_list {
+                left.sort_by_cached_key(place);
+            }
             source = source.or(Some(name));
         }
     }
-    left.sort_unstable();
     Ok(source.map(|name| (left, name)))
 }
 
@@ -72,17 +83,24 @@ pub(super) fn as_cuda<'a>(
     let (places, has_index) = cuda_places(node, counted, &cards, &list)?;
     let unclear = || Refusal::new(format!("{CUDA}={list} does not say which GPUs it means"));
 
+    if has_index && counted.iter().any(|it| it.gpu.is_hidden() && it.gpu.pci.is_none()) {
+        return Err(unclear()
+            .detail("CUDA also counts GPUs that this container's /proc/driver/nvidia does not list")
+            .remedy("unset it, or name them by UUID"));
+    }
     // NVIDIA does not say where CUDA counts a card in MIG mode. Some who tried found it last.
     let mut mig_last = cards.clone();
     mig_last.sort_by_key(|&place| counted[place].gpu.is_mig());
-    if mig_last != cards && cuda_places(node, counted, &mig_last, &list)?.0 != places {
+    let set = |places: &[usize]| BTreeSet::from_iter(places.iter().copied());
+    if mig_last != cards && set(&cuda_places(node, counted, &mig_last, &list)?.0) != set(&places) {
         return Err(unclear()
             .detail("CUDA may count the cards in MIG mode after the others, unlike nvidia-smi")
             .remedy("name them by the UUIDs that `nvidia-smi -L` shows"));
     }
     // Left to itself, CUDA puts the fastest first, and only it knows which that is.
-    let model = |place: usize| counted[place].gpu.model.as_deref()?.split(" MIG ").next();
-    let is_mixed = cards.windows(2).any(|pair| model(pair[0]) != model(pair[1]));
+    let sound = cards.iter().map(|&place| counted[place].gpu).filter(|gpu| gpu.fault.is_none());
+    let models = sound.map(|gpu| gpu.model.as_deref()?.split(" MIG ").next());
+    let is_mixed = models.collect::<BTreeSet<_>>().len() > 1;
     let is_in_bus_order = variable(CUDA_ORDER).is_some_and(|order| order == BY_PCI_ADDRESS);
     if has_index && is_mixed && !is_in_bus_order && places.len() < cards.len() {
         return Err(unclear()
@@ -101,8 +119,8 @@ fn cuda_places(
     counted: &[Counted<'_>],
     cards: &[usize],
     list: &str,
-) -> Result<(BTreeSet<usize>, bool), Refusal> {
-    let (mut places, mut has_index) = (BTreeSet::new(), false);
+) -> Result<(Vec<usize>, bool), Refusal> {
+    let (mut places, mut has_index) = (Vec::new(), false);
     for entry in list.split(',').map(str::trim) {
         let place = if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
             let named = by_uuid(node, counted, entry)?;
@@ -124,9 +142,10 @@ fn cuda_places(
             place
         };
         let Some(place) = place else { break };
-        if !places.insert(place) {
-            return Ok((BTreeSet::new(), false));
+        if places.contains(&place) {
+            return Ok((Vec::new(), false));
         }
+        places.push(place);
     }
     Ok((places, has_index))
 }

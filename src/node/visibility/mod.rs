@@ -2,10 +2,10 @@
 
 mod inherited;
 
-pub use inherited::inherited;
+pub use inherited::{inherited, inherited_in_order};
 
 use super::{Gpu, Node, NodeIndex, Vendor};
-use crate::config::GpuIds;
+use crate::config::{AmdVariables, GpuIds};
 use crate::message::Refusal;
 
 /// A variable to set or, with no value, to remove.
@@ -95,9 +95,11 @@ fn counted<'a>(node: &'a Node, openable: &[NodeIndex], vendor: Vendor) -> Vec<Co
     let shares_a_card = |gpu: &Gpu| {
         gpu.is_tile() && gpu.pci.is_some() && openable.iter().any(|&open| node[open].pci == gpu.pci)
     };
+    // Nor can it deny a card whose driver would not tell its file.
+    let has_unknown_file = |gpu: &Gpu| gpu.fault.is_some() && gpu.devices.is_empty();
     let listed = node
         .gpu_indices()
-        .filter(|&index| is_open[index.0] || shares_a_card(&node[index]))
+        .filter(|&it| is_open[it.0] || shares_a_card(&node[it]) || has_unknown_file(&node[it]))
         .map(|index| Counted { index: Some(index), gpu: &node[index] });
     let unlisted = node.unlisted.iter().map(|gpu| Counted { index: None, gpu });
     let mut all: Vec<_> = listed.chain(unlisted).filter(|it| it.gpu.vendor == vendor).collect();
@@ -113,7 +115,7 @@ pub fn list_variable(vendor: Vendor) -> Option<&'static str> {
 }
 
 /// For a node on which no step can have a GPU: hides those that it leaves unlisted and, with
-/// `every_vendor`, any that discovery cannot see, as under WSL.
+/// `every_vendor`, any that discovery cannot see.
 pub fn hidden(node: &Node, every_vendor: bool) -> Vec<Variable> {
     let is_at_risk = |runtime: &&Runtime| {
         every_vendor || node.unlisted.iter().any(|gpu| gpu.vendor == runtime.vendor)
@@ -132,12 +134,11 @@ pub fn variables(
     let mut variables: Vec<Variable> = Vec::new();
     for runtime in runtimes_of(node) {
         let counted = counted(node, openable, runtime.vendor);
-        // A MIG instance has no index, and beside one a whole GPU's index is in doubt.
-        let has_mig = counted.iter().any(|it| it.gpu.is_mig());
+        let doubt = counted.iter().find_map(|it| doubt_from(node, it.gpu, counted.len()));
         let name = |&index: &NodeIndex| match counted.iter().position(|it| it.index == Some(index))
         {
             None => Err(Refusal::new(format!("GPU {index} cannot be opened by this process"))),
-            Some(_) if has_mig || ids == GpuIds::Uuid => uuid(node, index, runtime, has_mig),
+            Some(_) if doubt.is_some() || ids == GpuIds::Uuid => uuid(node, index, runtime, doubt),
             Some(place) => Ok(place.to_string()),
         };
         let ours = visible.iter().filter(|&&index| node[index].vendor == runtime.vendor);
@@ -163,11 +164,49 @@ pub fn variables(
     Ok(variables)
 }
 
+/// Whether a task on this node may have to be given UUIDs, whatever `gres.ids` says.
+pub fn may_need_uuids(node: &Node) -> bool {
+    node.gpus
+        .iter()
+        .chain(&node.unlisted)
+        .any(|gpu| doubt_from(node, gpu, node.gpus.len()).is_some())
+}
+
+/// Why no index can be proved among `count` GPUs of which this is one.
+fn doubt_from(node: &Node, gpu: &Gpu, count: usize) -> Option<&'static str> {
+    let is_unplaced = node.live && gpu.pci.is_none() && gpu.uuid.is_some() && count > 1;
+    if gpu.is_mig() {
+        Some("with MIG on, CUDA takes nothing else")
+    } else if gpu.fault.is_some() {
+        Some("its index depends on whether the runtime counts a GPU that cannot be used")
+    } else {
+        is_unplaced.then_some("the order of the GPUs is unknown")
+    }
+}
+
+/// Leaves the list of AMD GPUs in the one variable that the site chose.
+pub fn choose_amd(variables: &mut [Variable], choice: AmdVariables) {
+    let value = |name| variables.iter().find(|it| it.0 == name).and_then(|it| it.1.clone());
+    let (rocr, hip) = match choice {
+        AmdVariables::Hip => (None, value(ROCR)),
+        // With no variable of its own, HIP would obey the one that is meant for CUDA.
+        AmdVariables::Rocr if value(CUDA).is_none() => (value(ROCR), None),
+        AmdVariables::Rocr | AmdVariables::Both => return,
+    };
+    for (name, value) in variables {
+        match *name {
+            ROCR => value.clone_from(&rocr),
+            HIP => value.clone_from(&hip),
+            _ => {}
+        }
+    }
+}
+
 fn uuid(
     node: &Node,
     index: NodeIndex,
     runtime: &Runtime,
-    has_mig: bool,
+    doubt: Option<&str>,
 ) -> Result<String, Refusal> {
     let remedy = "use --gpu-ids=index";
     match &node[index].uuid {
@@ -175,9 +214,9 @@ fn uuid(
             Err(Refusal::new(format!("{} does not take UUIDs", runtime.list)).remedy(remedy))
         }
         Some(uuid) => Ok(uuid.clone()),
-        None if has_mig => Err(Refusal::new(format!(
-            "GPU {index} has no known UUID, and with MIG on, CUDA takes nothing else"
-        ))),
-        None => Err(Refusal::new(format!("GPU {index} has no known UUID")).remedy(remedy)),
+        None => Err(match doubt {
+            Some(doubt) => Refusal::new(format!("GPU {index} has no known UUID, and {doubt}")),
+            None => Refusal::new(format!("GPU {index} has no known UUID")).remedy(remedy),
+        }),
     }
 }

@@ -1,0 +1,95 @@
+//! A login on a node whose GPUs a manager hands out.
+
+use crate::four_gpus;
+use crate::support::{Outcome, Run, Site, is_root, isolated};
+
+/// `daemon NAME` starts a process of that name as init's child, and `under PARENT NAME` as its
+/// grandchild.
+const FUNCTIONS: &str = r#"
+    runs() { until grep -qsx $1 /proc/[0-9]*/comm; do sleep 0.01; done; }
+    daemon() { ln -s /bin/sleep $1; (./$1 600 & echo $! >pid); runs $1; }
+    under() { ln -s /bin/sh $1; ln -s /bin/sleep $2; (./$1 -c "./$2 600; :" &); runs $2; }
+"#;
+
+/// Runs `script` as the init of a machine whose /run and /etc are empty.
+fn on_node(site: &Site, script: &str) -> Outcome {
+    let mut command = site.command("unshare");
+    if !is_root() {
+        command.args(["--user", "--map-root-user"]);
+    }
+    let empty = "set -e; mount -n -t tmpfs run /run; mount -n -t tmpfs etc /etc; \
+        mount -n -t tmpfs spool /var/spool; cd $(mktemp -dp .)";
+    command.args(["--pid", "--fork", "--mount-proc", "sh", "-c"]);
+    command.arg(format!("{empty}; {FUNCTIONS} {script}; exit $?")).run()
+}
+
+const SLURM: &str = "mkdir /etc/slurm; daemon slurmd";
+
+#[test]
+fn a_step_outside_any_job_gets_no_gpu_of_a_managers_node() {
+    isolated(|| {
+        for (set_up, daemon) in [
+            (SLURM, "slurmd"),
+            ("daemon slurmd; cp pid /run/slurmd.pid", "slurmd"),
+            (
+                "mkdir -p /run/systemd/units; ln -s 1 /run/systemd/units/invocation:slurmd.service",
+                "slurmd",
+            ),
+            ("touch /etc/pbs.conf; daemon pbs_mom", "pbs_mom"),
+            ("export LSF_ENVDIR=/lsf; under lim sbatchd", "sbatchd"),
+            ("export SGE_ROOT=/sge; daemon sge_execd", "sge_execd"),
+            ("mkdir /etc/condor; under condor_master condor_startd", "condor_startd"),
+            ("mkdir /run/flux; daemon flux-broker-3", "flux-broker"),
+        ] {
+            for flags in ["--gres=gpu:1", ""] {
+                on_node(&four_gpus(), &format!("{set_up}; steprun {flags} echo ran")).is_refused(
+                    &[&format!("{daemon} gives this node's GPUs"), "gres.outside_jobs"],
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_managers_node_runs_the_steps_that_take_no_jobs_gpu() {
+    isolated(|| {
+        let runs = |site: Site, step: &str| {
+            on_node(&site, &format!("{SLURM}; {step} echo ran")).prints(&["ran"]);
+        };
+        runs(four_gpus(), "steprun --gres=none");
+        runs(four_gpus(), "CUDA_VISIBLE_DEVICES= steprun");
+        runs(four_gpus(), "SLURM_JOB_ID=1 SLURM_JOB_GPUS=1 steprun --gres=gpu:1 steprun");
+        runs(four_gpus(), "echo '{\"gpus\": [1]}' >job; steprun --allocation job steprun");
+        runs(four_gpus().set("gres.inherit", "'none'"), "steprun");
+        runs(four_gpus().set("gres.outside_jobs", "'allow'"), "steprun --gres=gpu:1");
+        runs(Site::new(), "steprun");
+    });
+}
+
+#[test]
+fn a_client_or_a_stale_pid_file_is_no_daemon() {
+    isolated(|| {
+        for set_up in [
+            "mkdir /etc/slurm; daemon slurmctld",
+            "mkdir /etc/condor; under condor_master condor_schedd",
+            "echo 4000 >/run/slurmd.pid",
+            "daemon other; cp pid /run/slurmd.pid",
+        ] {
+            on_node(&four_gpus(), &format!("{set_up}; steprun --gres=gpu:1 echo ran"))
+                .prints(&["ran"]);
+        }
+    });
+}
+
+/// `tests/guest/run` starts its command in no job.
+mod guest_slurm {
+    use crate::support::{Run, Site};
+
+    #[test]
+    #[ignore = "needs the guest, with Slurm"]
+    fn a_real_slurmd_keeps_its_gpus_from_a_login() {
+        let step = |flags| Site::new().steprun(flags).env_remove("STEPRUN_CONFIG").run();
+        step("--gres=gpu:1 echo ran").is_refused(&["slurmd gives this node's GPUs"]);
+        step("--gres=none echo ran").prints(&["ran"]);
+    }
+}

@@ -1,0 +1,89 @@
+//! What ROCm needs of a node, and which of its variables a task gets.
+
+use serde_json::json;
+
+use crate::column;
+use crate::machine::{KFD, Machine};
+use crate::support::{Run, isolated};
+
+const SHOW: &str = "sh -c 'echo ${ROCR_VISIBLE_DEVICES-unset} ${HIP_VISIBLE_DEVICES-unset}'";
+
+fn on_two_cards(test: impl FnOnce(&Machine)) {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        machine.amd(1, 9, 128, "0-8191");
+        machine.amd(2, 8, 129, "0-8191");
+        test(&machine);
+    });
+}
+
+#[test]
+fn a_step_in_which_rocm_could_not_start_is_refused_by_the_files_name() {
+    on_two_cards(|machine| {
+        let step = |flags| machine.live_without_privilege(&format!("steprun {flags} true")).run();
+        let is_refused_for = |file| {
+            step("").is_refused(&[file, "--gres=none"]);
+            step("--gres=gpu:1").is_refused(&[file]);
+            step("--gres=none").succeeds();
+        };
+        machine.set_mode("dev/dri/renderD128", 0o000);
+        is_refused_for("/dev/dri/renderD128");
+        machine.remove("dev/dri/renderD128");
+        step("--gres=gpu:1").succeeds();
+        machine.set_mode("dev/kfd", 0o000);
+        is_refused_for("/dev/kfd");
+        machine.remove("dev/kfd");
+        is_refused_for("/dev/kfd");
+    });
+}
+
+#[test]
+fn the_config_chooses_which_variable_names_the_gpus() {
+    on_two_cards(|machine| {
+        let config = machine.site.read("config.toml");
+        for (choice, seen) in [("both", "1 0"), ("rocr", "1 unset"), ("hip", "unset 1")] {
+            machine.site.write("config.toml", &config);
+            machine.configure(&format!("gres.amd_variables = '{choice}'"));
+            let inherited = "ROCR_VISIBLE_DEVICES=0,1 HIP_VISIBLE_DEVICES=0,1";
+            for steps in ["steprun --gres=gpu:1", "steprun --gres=gpu:1 steprun"] {
+                machine.live(&format!("{inherited} {steps} {SHOW}")).run().prints(&[seen]);
+            }
+        }
+    });
+}
+
+#[test]
+fn cards_in_different_partition_modes_work_under_a_device_cgroup() {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        // KFD's nodes 1 to 6 are the first card's partitions, 7 the second card, 8 and 9 the third's.
+        let cards = [(1, 0x26, 128, "CPX", 6), (7, 0x05, 136, "SPX", 1), (8, 0x45, 144, "DPX", 2)];
+        for (first, bus, render, mode, count) in cards {
+            let directory = machine.amd(first, bus, render, "0-8191");
+            machine.write(&format!("{directory}/current_compute_partition"), mode);
+            for part in 1..count {
+                machine.kfd(first + part, bus, part, 0x7408, render + part);
+                machine.write(&format!("dev/dri/renderD{}", render + part), "");
+            }
+        }
+        let whole = machine.live("stepctl node --json").run().json();
+        for (own, index) in [(4, "4"), (7, "0"), (8, "7")] {
+            // File modes stand in for the cgroup, which KFD obeys.
+            for node in 1..=9 {
+                machine.set_mode(
+                    &format!("{KFD}/{node}/properties"),
+                    if node == own { 0o444 } else { 0 },
+                );
+            }
+            let node = machine.live_without_privilege("stepctl node --json").run().json();
+            for key in ["pci", "part", "order"] {
+                assert_eq!(column(&node, key), column(&whole, key), "{key}");
+            }
+            let job = format!("SLURM_JOB_ID=1 SLURM_JOB_GPUS={} ROCR_VISIBLE_DEVICES=0", own - 1);
+            let step = format!("{job} steprun printenv STEPRUN_GPUS ROCR_VISIBLE_DEVICES");
+            let outcome = machine.live_without_privilege(&step).run().prints(&[index, "0"]);
+            assert_eq!(outcome.stderr, "");
+        }
+        assert_eq!(column(&whole, "part")[0], json!(null));
+    });
+}

@@ -1,0 +1,142 @@
+//! A GPU that cannot be used affects only the steps that need it.
+
+use std::time::{Duration, SystemTime};
+
+use nix::sys::stat::Mode;
+use serde_json::json;
+
+use crate::column;
+use crate::drivers::{SHOW, UNKNOWN_UUID, on_nvidia};
+use crate::machine::{Machine, information_of};
+use crate::support::{Outcome, Run};
+
+fn seen(machine: &Machine, setting: &str, flags: &str) -> Outcome {
+    machine.live(&format!("{setting} steprun {flags} {SHOW}")).run()
+}
+
+fn in_job_of(gpus: &str) -> String {
+    format!("SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS={gpus} CUDA_VISIBLE_DEVICES={gpus}")
+}
+
+/// With `setting`, GPU 0 has a fault that `cause` describes.
+fn only_steps_that_need_gpu_0_are_affected(machine: &Machine, setting: &str, cause: &str) {
+    let said = ["GPU 0 cannot be used", cause];
+    let in_job = |gpus, flags| seen(machine, &format!("{setting} {}", in_job_of(gpus)), flags);
+    seen(machine, setting, "--gres=gpu:1").prints(&["GPU-20"]).says(&said);
+    seen(machine, setting, "").prints(&["GPU-20,GPU-30,GPU-40"]).says(&said);
+    seen(machine, setting, "--gres=gpu:4").is_refused(&said);
+    in_job("0", "--gres=gpu:1").is_refused(&said);
+    in_job("0,1", "").is_refused(&said).says(&["--gres=gpu:1"]);
+    in_job("0,1", "--gres=gpu:1").prints(&["GPU-20"]);
+    in_job("0", "--gres=none").prints(&[""]);
+    assert!(!in_job("2", "").prints(&["GPU-30"]).stderr.contains("GPU 0"));
+    let node = machine.live(&format!("{setting} stepctl node --json")).run().says(&said).json();
+    assert_eq!(column(&node, "pci")[0], "0000:01:00.0");
+}
+
+#[test]
+fn a_gpu_that_fell_off_the_bus_is_given_to_no_step() {
+    on_nvidia(|machine| {
+        let lost = format!("Model: \t Unknown\nGPU UUID: \t {UNKNOWN_UUID}\nDevice Minor: \t 3");
+        machine.write(&information_of(1), &lost);
+        only_steps_that_need_gpu_0_are_affected(machine, "", "neither its model nor its UUID");
+    });
+}
+
+#[test]
+fn a_gpu_that_procfs_does_not_describe_is_given_to_no_step() {
+    on_nvidia(|machine| {
+        machine.write(&information_of(1), "");
+        only_steps_that_need_gpu_0_are_affected(machine, "", "does not describe it");
+        let node = machine.live("stepctl node --json").run().json();
+        assert_eq!(node["gpus"][0]["devices"][0]["minor"], 3, "a filter can still deny it");
+    });
+}
+
+#[test]
+fn a_gpu_whose_procfs_hangs_is_given_to_no_step() {
+    on_nvidia(|machine| {
+        machine.remove(&information_of(1));
+        nix::unistd::mkfifo(&machine.path(&information_of(1)), Mode::S_IRWXU).unwrap();
+        // These would outlast any test if they waited.
+        let patient = "STEPRUN_DRIVER_TIMEOUT=65535 timeout 60";
+        seen(machine, patient, "--gres=none").prints(&[""]);
+        seen(machine, patient, "--gres=gpu:1").prints(&["GPU-20"]);
+        let job = format!("STEPRUN_DRIVER_TIMEOUT=2 {}", in_job_of("0"));
+        seen(machine, &job, "").is_refused(&["GPU 0 cannot be used", "did not answer in 2 s"]);
+    });
+}
+
+#[test]
+fn a_step_that_needs_a_slow_gpu_waits_for_it() {
+    on_nvidia(|machine| {
+        let path = machine.path(&information_of(1));
+        std::fs::rename(&path, machine.site.path("information")).unwrap();
+        nix::unistd::mkfifo(&path, Mode::S_IRWXU).unwrap();
+        // The first reader gets nothing, and the file is in order once that one has given up.
+        let slow = format!(
+            "(exec 3>{0}; mv information {0}; sleep 600) >/dev/null 2>&1 &",
+            path.display()
+        );
+        seen(machine, &slow, "").prints(&["0,1,2,3"]);
+    });
+}
+
+#[test]
+fn a_gpu_that_nvml_has_lost_does_not_spoil_its_other_answers() {
+    on_nvidia(|machine| {
+        for (fault, cause) in [("lost", "fell off the bus"), ("stuck", "may be hung")] {
+            let setting = format!("NVML_FAULT={fault} STEPRUN_DRIVER_TIMEOUT=3");
+            let pair = seen(machine, &setting, "--gres=gpu:2");
+            pair.prints(&["GPU-10,GPU-30"]).says(&["GPU 1 cannot be used", cause]);
+        }
+        let node = machine.live("NVML_FAULT=lost stepctl node --json").run().json();
+        assert_eq!(column(&node, "uuid"), json!(["GPU-10", null, "GPU-30", "GPU-40"]));
+        seen(machine, "", "--gpu-ids=uuid").prints(&["GPU-10,GPU-20,GPU-30,GPU-40"]);
+    });
+}
+
+#[test]
+fn a_card_in_mig_mode_with_no_instance_is_given_to_no_step() {
+    on_nvidia(|machine| {
+        machine.write("proc/driver/nvidia/capabilities/mig/config", "DeviceFileMinor: 1");
+        only_steps_that_need_gpu_0_are_affected(machine, "NVML_MIG=empty", "MIG mode");
+        seen(machine, "", "--gres=gpu:1").prints(&["0"]);
+        let starts = machine.nvml_starts();
+        seen(machine, "", "--gres=gpu:1").prints(&["0"]);
+        assert_eq!(machine.nvml_starts(), starts);
+    });
+}
+
+#[test]
+fn mig_mode_that_is_turned_on_later_is_found() {
+    on_nvidia(|machine| {
+        machine.write("proc/driver/nvidia/capabilities/mig/config", "DeviceFileMinor: 1");
+        seen(machine, "NVML_PERSISTENT=1", "--gres=gpu:1").prints(&["0"]);
+        let answers = std::fs::File::open(machine.site.path("state/.nvml-0")).unwrap();
+        answers.set_modified(SystemTime::now() - Duration::from_secs(120)).unwrap();
+        seen(machine, "NVML_MIG=empty", "--gres=gpu:1").prints(&["GPU-20"]);
+    });
+}
+
+#[test]
+fn a_gpu_instance_with_no_compute_instance_is_not_a_whole_card() {
+    on_nvidia(|machine| {
+        machine.mig(3, 1, 12);
+        machine.remove("proc/driver/nvidia/capabilities/gpu3/mig/gi1/ci0");
+        seen(machine, "", "--gres=gpu:1").prints(&["GPU-20"]).says(&["has no instance"]);
+    });
+}
+
+#[test]
+fn a_hold_stands_whatever_becomes_of_the_other_gpus() {
+    on_nvidia(|machine| {
+        let sick = machine.path(&information_of(1));
+        let second = format!(
+            ": >{}; env -u STEPRUN_STEP_ID -u CUDA_VISIBLE_DEVICES steprun --gres=gpu:1 {SHOW}",
+            sick.display()
+        );
+        let first = format!("CUDA_VISIBLE_DEVICES=1 steprun --gres=gpu:1 sh -c '{second}'");
+        machine.live(&first).run().prints(&["GPU-30"]);
+    });
+}
