@@ -10,7 +10,8 @@ impl Step<'_> {
         vec![
             set("RANK", world.first_rank + rank),
             set("WORLD_SIZE", world.tasks),
-            set("LOCAL_RANK", rank),
+            // Programs open this device, so ranks that share a GPU share the number.
+            set("LOCAL_RANK", self.plan.tasks[rank].device.unwrap_or(rank)),
             set("LOCAL_WORLD_SIZE", self.plan.tasks.len()),
             set("GROUP_RANK", world.node_rank),
             set("GROUP_WORLD_SIZE", world.nodes),

@@ -45,9 +45,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         size: &["OMPI_COMM_WORLD_SIZE"],
         local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
         local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
-        complete: |outer| {
-            number(&["OMPI_MCA_orte_num_nodes", "OMPI_MCA_num_nodes"]).map(|it| outer.nodes = it)
-        },
+        complete: |outer| number(&["OMPI_MCA_orte_num_nodes"]).map(|it| outer.nodes = it),
         identity: &["PMIX_NAMESPACE"],
         truth: || Truth::Cpuset,
         once_per_node: "mpirun --map-by ppr:1:node --bind-to none",

@@ -2,7 +2,7 @@
 
 use super::context::{Context, Findings};
 use super::words::locked;
-use super::{Confinement, Task};
+use super::{Confinement, Enforceable, Task};
 use crate::config::{DeviceScope, Origin, Visible};
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
@@ -87,6 +87,9 @@ impl Part<'_> {
             _ if !self.turned_on => Some(format!("{} turns it off", self.key)),
             possible => possible.clone().err(),
         };
+        if obstacle.as_deref() == Some(Enforceable::NO_HOST) {
+            return false;
+        }
         findings.say(match (&obstacle, &self.flag) {
             (Some(why), Some(flag)) => {
                 Notice::warning(format!("{flag} is not enforced, only advisory: {why}"))

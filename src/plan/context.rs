@@ -26,7 +26,7 @@ pub struct Context<'a> {
     pins: Vec<usize>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Findings {
     pub notices: Vec<Notice>,
     /// What the step has to wait for.
@@ -53,7 +53,7 @@ impl<'a> Context<'a> {
         held: &'a Held,
         findings: &mut Findings,
     ) -> Result<Self, Refusal> {
-        let topology = Topology::of(inputs.node);
+        let topology = Topology::of(inputs.node, inputs.config.cpu.l3_as_socket);
         let mut context = Self {
             inputs,
             held,
@@ -79,10 +79,14 @@ impl<'a> Context<'a> {
         gpus.iter().filter_map(|gpu| self.reserves.get(gpu.0)).collect()
     }
 
+    pub fn sockets_of(&self, gpus: &[NodeIndex]) -> CpuSet {
+        gpus.iter().map(|&gpu| self.topology.sockets_in(self.reach(gpu))).collect()
+    }
+
     /// The sockets that `enforce-binding` keeps the users of `gpus` on, if it applies.
     pub fn enforced_sockets(&self, gpus: &[NodeIndex]) -> Option<CpuSet> {
         self.request.enforced_binding()?;
-        Some(self.reach_of_all(gpus).sockets().clone()).filter(|cpus| !cpus.is_empty())
+        Some(self.sockets_of(gpus)).filter(|cpus| !cpus.is_empty())
     }
 
     /// Orders CPUs by how much other steps use them: 0 is idle, 1 an idle thread of a core in use.

@@ -24,6 +24,9 @@ pub struct Enforceable {
 }
 
 impl Enforceable {
+    /// The reason for a described node. It is true of every plan there, so none mentions it.
+    pub const NO_HOST: &str = "the node is only described";
+
     pub fn nothing(reason: &str) -> Self {
         let no = || Err(reason.to_owned());
         Self { cpus: no(), devices: no(), memory: no() }

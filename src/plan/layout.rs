@@ -21,8 +21,8 @@ pub fn layout_needed(
         && config.cpu.reserve_per_gpu == 0;
     if takes_the_job_as_it_is {
         return None;
-    } else if request.threads_per_core.is_some() {
-        // It is checked against the node's widest core.
+    } else if request.threads_per_core.is_some() || config.cpu.l3_as_socket {
+        // The first is checked against the node's widest core, and the second numbers its caches.
         return Some(node.cpus());
     }
     // Several GPUs are put in the order of the CPUs beside them, the job's or not.

@@ -53,6 +53,8 @@ pub struct Confinement {
 pub struct Task {
     pub cpus: CpuSet,
     pub gpus: Vec<NodeIndex>,
+    /// Under `--mpi=torch`, where its one GPU is among those that it sees.
+    pub device: Option<usize>,
     /// The NUMA nodes of its CPUs.
     pub numa: Vec<usize>,
     pub memory_policy: Option<MemoryPolicy>,

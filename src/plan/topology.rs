@@ -8,6 +8,8 @@ use crate::units::CpuSet;
 pub struct Topology<'a> {
     node: &'a Node,
     pub cores: Vec<Core>,
+    /// The level that flags call a socket: the caches', under `cpu.l3_as_socket`.
+    pub socket_level: usize,
     /// By CPU number: its place in `cores`.
     core_of: Vec<usize>,
     /// By CPU number: its place in the node's `numa`.
@@ -21,12 +23,13 @@ pub struct Core {
 
 /// A core's socket, NUMA node, L3 cache and the core itself, each named by its first CPU.
 pub type Address = [usize; 4];
-pub const SOCKET: usize = 0;
+const SOCKET: usize = 0;
 pub const NUMA: usize = 1;
+const L3: usize = 2;
 pub const CORE: usize = 3;
 
 impl<'a> Topology<'a> {
-    pub fn of(node: &'a Node) -> Self {
+    pub fn of(node: &'a Node, l3_as_socket: bool) -> Self {
         let size = node.cores.iter().map(|core| core.words().len() * 64).max().unwrap_or(0);
         let table = |domains: &mut dyn Iterator<Item = (usize, &CpuSet)>| {
             let mut table = vec![None; size];
@@ -53,7 +56,8 @@ impl<'a> Topology<'a> {
             core.threads.iter().for_each(|&cpu| core_of[cpu] = place);
         }
         let numa_of = table(&mut node.numa.iter().map(|numa| &numa.cpus).enumerate());
-        Self { node, cores, core_of, numa_of }
+        let socket_level = if l3_as_socket && !node.l3.is_empty() { L3 } else { SOCKET };
+        Self { node, cores, socket_level, core_of, numa_of }
     }
 
     /// The place in `cores` of this CPU's core.
@@ -86,16 +90,19 @@ impl<'a> Topology<'a> {
     }
 
     pub fn cores_by_socket(&self) -> impl Iterator<Item = &[Core]> {
-        self.cores.chunk_by(|one, next| one.address[SOCKET] == next.address[SOCKET])
+        let level = self.socket_level;
+        self.cores.chunk_by(move |one, next| one.address[..=level] == next.address[..=level])
     }
 
     /// A node that lists no sockets is one socket.
     pub fn sockets(&self) -> Vec<CpuSet> {
-        if self.node.sockets.is_empty() {
-            vec![self.node.cpus()]
-        } else {
-            self.node.sockets.clone()
-        }
+        let cpus = |cores: &[Core]| cores.iter().flat_map(|core| &core.threads).copied().collect();
+        self.cores_by_socket().map(cpus).collect()
+    }
+
+    /// The sockets that some GPUs are on.
+    pub fn sockets_in<'r>(&self, Reach([_, l3, _, sockets]): &'r Reach) -> &'r CpuSet {
+        if self.socket_level == L3 { l3 } else { sockets }
     }
 
     /// srun's "locality domains", by id: the NUMA nodes, or the sockets where there are none.
@@ -145,10 +152,6 @@ impl Reach {
 
     pub fn nearest(&self) -> &CpuSet {
         &self.0[0]
-    }
-
-    pub fn sockets(&self) -> &CpuSet {
-        &self.0[3]
     }
 
     pub fn is_known(&self) -> bool {

@@ -35,6 +35,9 @@ impl GpuCounts {
     }
 
     fn add(&mut self, kind: Option<&str>, count: &str) -> Result<(), String> {
+        if is_fraction(count) {
+            return Err("a step takes whole GPUs; to share one, ask for 1 with --overlap".into());
+        }
         let count = number(count, "GPUs", MAX_GPUS)?;
         if let Some(kind) = kind.filter(|kind| kind.is_empty() || kind.contains(':')) {
             return Err(format!("\"{kind}\" is not a type of GPU"));
@@ -63,9 +66,15 @@ impl GpuCounts {
             None if is_decimal(last.trim_start_matches('-').trim_end_matches(['k', 'K'])) => {
                 self.add(None, last)
             }
+            None if is_fraction(last) => self.add(None, last),
             None => self.add(Some(last), "1"),
         }
     }
+}
+
+/// `0.5`, `1/2` or `50%`.
+fn is_fraction(text: &str) -> bool {
+    !is_decimal(text) && is_decimal(&text.replacen(['.', '/', '%'], "", 1))
 }
 
 /// What follows the name, if `entry` is about GPUs.

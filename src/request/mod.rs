@@ -133,6 +133,16 @@ impl Request {
         self.gres_flags.as_ref().filter(|flags| flags.value.enforce_binding)
     }
 
+    /// Drops the job's counts of tasks, and the one that inherited GPUs imply: another node's copy
+    /// may come to a different number.
+    pub fn count_tasks_by_flags(&mut self) {
+        self.tasks.take_if(|tasks| !tasks.asked);
+        self.tasks_per_node.take_if(|tasks| !tasks.asked);
+        if self.opens_gpu_by_rank && self.tasks_per_gpu.is_none() {
+            self.tasks.get_or_insert(Given { value: 1, asked: false, spelling: "one task".into() });
+        }
+    }
+
     /// Makes this the request of one of `nodes` nodes, which runs `tasks` of the step's tasks.
     pub fn narrow_to_node(&mut self, tasks: usize, nodes: usize) -> Result<(), Refusal> {
         let spelling = format!("{} on this node", counted(tasks, "task"));

@@ -16,7 +16,7 @@ use crate::report;
 pub fn run(options: &Options, facts: &Facts, spread: Option<Spread>) -> Result<u8> {
     let Facts { config, node, allocation, .. } = facts;
     let (enforceable, spread, held) = if options.inputs.topology.is_some() {
-        (Enforceable::nothing("the node is only described"), None, Held::default())
+        (Enforceable::nothing(Enforceable::NO_HOST), None, Held::default())
     } else {
         let held = Ledger::peek(config.state_dir.as_deref(), allocation, node)?;
         (enforcement::probe(facts).enforceable, spread, held)

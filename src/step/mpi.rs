@@ -14,7 +14,7 @@ use crate::launch::targets::Targets;
 use crate::message::{Notice, Refusal};
 use crate::node::visibility::Variable;
 use crate::outer::{Master, Meeting, OUTER_VARIABLE, Outer, PMI_VARIABLES, Spread};
-use crate::plan::Plan;
+use crate::plan::{Plan, Task};
 use crate::pmi;
 
 #[derive(Debug, Default, clap::Args)]
@@ -165,17 +165,27 @@ impl Peers {
     }
 }
 
-/// PyTorch programs open device `LOCAL_RANK`, which is a task's own only if each has one GPU.
+/// PyTorch programs open device `LOCAL_RANK`, which may not be one of a task's several GPUs.
 pub fn devices_astray(options: &Options, config: &Config, plan: &Plan) -> Option<Notice> {
     if options.parallel.mpi != Mpi::Torch || config.gres.visible != Visible::Step {
         return None;
     }
-    let mut pairs = plan.tasks.iter().zip(plan.gpus_in_task_order()).enumerate();
-    let (rank, (_, gpu)) = pairs.find(|(_, (task, gpu))| !task.gpus.contains(gpu))?;
-    Some(Notice::warning(format!(
-        "for local rank {rank}, device LOCAL_RANK is GPU {gpu}, which is not that task's; \
-         give each task one GPU of its own, or add --gpu-visible=task and open device 0"
-    )))
+    let seen = plan.gpus_in_task_order();
+    let is_astray = |(rank, task): &(usize, &Task)| {
+        let is_own = seen.get(*rank).is_some_and(|gpu| task.gpus.contains(gpu));
+        !task.gpus.is_empty() && task.device.is_none() && !is_own
+    };
+    let (rank, _) = plan.tasks.iter().enumerate().find(is_astray)?;
+    Some(Notice::warning(match seen.get(rank) {
+        Some(gpu) => format!(
+            "for local rank {rank}, device LOCAL_RANK is GPU {gpu}, which is not that task's; \
+             give each task one GPU, or add --gpu-visible=task and open devices from 0"
+        ),
+        None => format!(
+            "for local rank {rank}, there is no device LOCAL_RANK; \
+             share the GPUs with --ntasks-per-gpu, or take none with --gres=none"
+        ),
+    }))
 }
 
 /// The server for `--mpi=pmi2`.

@@ -135,9 +135,7 @@ impl Span {
             )));
         }
         if self.nodes > 1 {
-            // One node's copy may see the job's defaults where another's does not.
-            self.request.tasks.take_if(|tasks| !tasks.asked);
-            self.request.tasks_per_node.take_if(|tasks| !tasks.asked);
+            self.request.count_tasks_by_flags();
         }
         if asked_nodes.is_some() {
             let tasks =

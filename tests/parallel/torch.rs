@@ -81,12 +81,41 @@ fn a_failure_ends_the_step_unless_told_not_to() {
     });
 }
 
+/// Each rank, and the GPU that it gets by opening device `LOCAL_RANK`.
+const OPENED: &str = "echo $RANK:$(echo $CUDA_VISIBLE_DEVICES, | cut -d, -f$((LOCAL_RANK + 1)))";
+
 #[test]
-fn a_local_rank_that_would_open_another_tasks_gpu_is_warned_of() {
+fn ranks_that_share_gpus_each_open_their_own() {
+    let site = Site::new().with_gpus(4);
+    for (flags, opened) in [
+        ("--gres=gpu:2 --ntasks-per-gpu=2", ["0:0", "1:0", "2:1", "3:1"]),
+        ("--gres=gpu:2", ["0:0", "1:0", "2:1", "3:1"]),
+        ("--gpu-bind=map_gpu:3,3,1,3", ["0:3", "1:3", "2:1", "3:3"]),
+    ] {
+        site.script(&format!("--mpi=torch -O -n4 {flags}"), OPENED).run().prints(&opened);
+    }
+}
+
+#[test]
+fn with_no_count_of_tasks_there_is_a_rank_for_each_gpu() {
+    let site = Site::new().with_gpus(4);
+    site.write("job.json", r#"{"tasks": 1}"#);
+    let step = |flags: &str| site.script(&format!("--mpi=torch -O {flags}"), OPENED).run();
+    for flags in ["-G4", "", "-G4 --allocation job.json"] {
+        step(flags).prints(&["0:0", "1:1", "2:2", "3:3"]);
+    }
+    step("--gres=gpu:2").prints(&["0:0", "1:1"]);
+    step("-G4 -n1").prints(&["0:0"]);
+    step("--allocation job.json").prints(&["0:0"]);
+    step("--gres=none").prints(&["0:"]);
+}
+
+#[test]
+fn a_local_rank_that_is_not_one_of_its_tasks_devices_is_warned_of() {
     let site = Site::new().with_gpus(4);
     let step = |flags| site.steprun(&format!("--mpi=torch -O {flags} true")).run().succeeds();
-    step("-n3 --gpu-bind=map_gpu:0,0,1").says(&["local rank 1", "is GPU 1", "--gpu-visible=task"]);
-    step("-n2 --gpus-per-task=2").says(&["local rank 1", "is GPU 1"]);
+    step("-n2 --gpus-per-task=2").says(&["local rank 1", "is GPU 1", "--gpu-visible=task"]);
+    step("-n5").says(&["local rank 4", "no device", "--ntasks-per-gpu"]);
     for flags in ["-n4", "-n2 --gpus-per-task=1", "-n2 --gpus-per-task=2 --gpu-visible=task"] {
         assert_eq!(step(flags).stderr, "");
     }

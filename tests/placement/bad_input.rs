@@ -63,10 +63,10 @@ fn absurd_counts_are_refused_in_little_memory() {
     }
     site.shell("ulimit -v 200000; exec steprun -n65536 --gpus-per-task=1024 echo ran")
         .run()
-        .is_refused(&["GPUs"]);
+        .is_refused(&["needs 67108864 GPUs"]);
     site.shell("ulimit -v 200000; exec steprun -n65536 --gpu-bind=per_task:1024 echo ran")
         .run()
-        .is_refused(&["GPUs"]);
+        .is_refused(&["needs 67108864 GPUs"]);
 }
 
 #[test]
@@ -89,4 +89,11 @@ fn a_bad_value_in_the_allocation_is_named_with_its_key_or_its_form() {
     job.refuses("", &["map_gpu:9 (\"gpu_bind\" in job.json) does not fit"]);
     let job = job.given(r#"{"cpus": [0, 1]}"#);
     job.refuses("", &["a set of CPUs in quotes, such as \"0-3,8\""]);
+}
+
+#[test]
+fn a_part_of_a_gpu_is_not_taken_for_a_type() {
+    for flag in ["--gres=gpu:0.5", "--gres=gpu:v100:.25", "--gres=gpu:1/2", "--gpus-per-task=0.5"] {
+        Job::on("lab").refuses(flag, &["takes whole GPUs"]);
+    }
 }

@@ -67,7 +67,7 @@ fn each_task_runs_on_the_gpu_that_the_map_names() {
 #[test]
 fn a_wrong_map_starts_nothing() {
     assert_eq!(
-        bind("error", "map_gpu:3,2,1,4,3").is_refused(&[]).stderr,
+        bind("error", "map_gpu:3,2,1,4,3").is_refused(&["does not fit"]).stderr,
         "steprun: error: --gpu-bind=map_gpu:3,2,1,4,3 does not fit this step (4 tasks, GPUs 0-3)
   entry 4 (task 3): GPU 4 is out of range
   entry 5: there is no task for it

@@ -169,3 +169,11 @@ fn rank_ldom_is_refused_where_the_job_is_in_no_numa_node() {
     let job = Job::described(r#"{"cores": ["0", "1"], "numa": [{"id": 0, "cpus": "0"}]}"#);
     job.given(r#"{"cpus": "1"}"#).refuses("--cpu-bind=rank_ldom", &["is in a NUMA node"]);
 }
+
+#[test]
+fn tasks_bound_to_too_few_cores_share_no_cpu_unless_overcommitted() {
+    let (job, flags) = (Job::on("smt"), "-n3 -c5 --cpu-bind=cores");
+    assert_eq!(job.cpus(flags), "0-2,8-9 / 3-4,10-12 / 5-7,13-14");
+    job.tells(flags, &["too few cores"]);
+    assert_eq!(job.cpus(&format!("{flags} -O")), "0-2,8-10 / 2-4,10-12 / 5-7,13-14");
+}

@@ -94,3 +94,13 @@ fn a_count_for_each_task_overrides_the_jobs_binding() {
         assert_eq!(job.gpus("-n2 -c1 --gpus-per-task=1"), "0 / 1", "{binding}");
     }
 }
+
+#[test]
+fn exact_asks_for_the_jobs_gpus_for_each_task_unless_a_flag_counts_them() {
+    let held = |job: &str, flags| Job::on("lab").given(job).plan(flags)["hold"]["gpus"].to_string();
+    assert_eq!(held(SHAPED, "-n2 --exact"), "[0,1]");
+    assert_eq!(held(SHAPED, "-n1 --exact --gres=gpu:3"), "[0,1,2]");
+    assert_eq!(held(SHAPED, "-n1 --exact --gres=none"), "[]");
+    assert_eq!(held("{}", "-n1 --exact"), "[]");
+    assert_eq!(held(r#"{"gpus_per_task": 1, "gpu_bind": "map_gpu:3,2,1,0"}"#, "--exact"), "[0]");
+}

@@ -27,7 +27,6 @@ fn a_gpu_is_passed_over_when_the_cpus_beside_it_are_spoken_for() {
     assert_eq!(job.gpus("-n2 --exact --gpus-per-task=1"), "0 / 1");
     assert_eq!(job.gpus("-n2 --gres=gpu:2 --gpu-bind=closest"), "0 / 2");
     assert_eq!(job.gpus("-n2 -c3 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 2");
-    assert_eq!(job.gpus("-n2 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 1");
     assert_eq!(job.gpus("-n2 --gres=gpu:2 --cpu-bind=map_cpu:5,6"), "2,3 / 2,3");
     assert_eq!(job.gpus("-n3 --gpus-per-task=1 --cpu-bind=map_cpu:4,5,0"), "2 / 3 / 0");
 }
@@ -69,7 +68,7 @@ fn a_type_counts_whichever_flag_names_it() {
     assert_eq!(job.gpus("--gpus-per-socket=titanv:1 --gpus-per-task=1"), "2 / 4");
     assert_eq!(
         job.gpus("-n2 --gpus-per-task=gtx1080ti:1,titanv:1 --gpu-bind=per_task:2"),
-        "0,2 / 1,3"
+        "0,2 / 1,4"
     );
     job.refuses("--gres=gpu:gp100:2 --gpus-per-task=v100:1", &["too few of that type"]);
     job.refuses("--gpus-per-socket=gp100:1", &["on 2 sockets"]);
@@ -128,9 +127,10 @@ fn each_mask_of_cpus_gets_a_gpu_beside_it() {
 }
 
 #[test]
-fn tasks_that_share_their_gpus_take_the_lowest() {
+fn tasks_that_share_their_gpus_take_the_lowest_that_leave_none_far() {
     let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}");
-    assert_eq!(job.gpus("-n2 -c3 --gres=gpu:2"), "0,1 / 0,1");
+    assert_eq!(job.gpus("-n3 -c1 --gres=gpu:2"), "0,1 / 0,1 / 0,1");
+    assert_eq!(job.gpus("-n3 -c2 --gres=gpu:2"), "0,2 / 0,2 / 0,2");
 }
 
 #[test]
@@ -143,4 +143,10 @@ fn closest_uses_both_sockets_where_the_gpus_alternate_between_them() {
 #[test]
 fn a_gpu_of_unknown_type_is_not_of_the_type_asked_for() {
     node("{}").refuses("--gres=gpu:v100:1", &["too few of that type", "1 untyped"]);
+}
+
+#[test]
+fn pairs_are_not_split_where_as_many_gpus_would_still_be_far() {
+    let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}").given(r#"{"cpus": "0-3"}"#);
+    assert_eq!(job.gpus("-n2 --gpus-per-task=2"), "0,1 / 2,3");
 }

@@ -45,7 +45,7 @@ fn counts_by_task_and_by_gpu_give_each_other() {
 
 #[test]
 fn each_task_gets_its_own_mix_of_types() {
-    assert_eq!(Job::on("smt").gpus("-n2 --gpus-per-task=gtx1080ti:1,titanv:1"), "0,2 / 1,3");
+    assert_eq!(Job::on("smt").gpus("-n2 --gpus-per-task=gtx1080ti:1,titanv:1"), "0,2 / 1,4");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod support;
 
 mod bad_input;
+mod beside_others;
 mod cases;
 mod cpu_binding;
 mod cpu_choice;
@@ -14,6 +15,7 @@ mod gpu_binding;
 mod gpu_choice;
 mod gpu_counts;
 mod gpu_following;
+mod gpus_with_cpus;
 mod job;
 mod memory;
 mod recorded;

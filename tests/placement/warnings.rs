@@ -61,10 +61,27 @@ fn good_plans_get_none() {
 }
 
 #[test]
-fn a_launch_hears_of_them_only_when_verbose() {
+fn a_launch_hears_of_them_unless_it_is_quiet() {
     let site = Site::new().with_gpus(2);
-    assert_eq!(site.steprun("--gpu-bind=map_gpu:0 true").run().succeeds().stderr, "");
-    site.steprun("-v --gpu-bind=map_gpu:0 true").run().succeeds().says(&["no task has GPU 1"]);
+    let launch = |flags| site.steprun(&format!("{flags} true")).run().succeeds();
+    launch("--gres=gpu:2 --gpu-bind=map_gpu:0").says(&["warning: no task has GPU 1"]);
+    assert_eq!(launch("-Q --gres=gpu:2 --gpu-bind=map_gpu:0").stderr, "");
+}
+
+#[test]
+fn a_launch_is_not_told_of_gpus_that_it_merely_inherits() {
+    let site = Site::new().with_gpus(2);
+    site.write("job.json", r#"{"gpus_per_task": 1}"#);
+    let launch =
+        |flags| site.steprun(&format!("--allocation job.json {flags} true")).run().succeeds();
+    assert_eq!(launch("").stderr, "");
+    launch("-v").says(&["no task has GPU 1"]);
+}
+
+#[test]
+fn a_described_node_is_not_said_to_be_unconfined() {
+    let job = Job::on("lab").set("confine.cpus", "true").set("confine.memory", "true");
+    assert_eq!(job.run("-c2 --gres=gpu:1 --mem=1G --confine-devices=step").succeeds().stderr, "");
 }
 
 #[test]
@@ -96,15 +113,12 @@ fn only_what_is_asked_for_is_reported() {
 }
 
 #[test]
-fn a_flag_that_cannot_be_enforced_gets_a_warning() {
+fn what_is_turned_off_or_has_no_effect_is_named() {
     let job = Job::on("lab");
-    job.tells("--confine-devices=step", &["warning: --confine-devices is not enforced"]);
-    assert!(!job.text("--confine-devices=none").contains("warning"));
     job.tells("", &["the cpuset is off, by confine.cpus"]);
     Job::on("lab")
         .set("confine.memory", "false")
         .tells("--mem=1G", &["confine.memory turns it off"]);
-    job.given(r#"{"cpus": "0"}"#).set("confine.cpus", "true").tells("", &["only described"]);
     Job::described(r#"{"cores": ["0"]}"#).tells("--mem-bind=local", &["in no NUMA node"]);
 }
 
@@ -130,12 +144,11 @@ fn a_cpu_in_the_gpus_numa_node_is_near_enough_to_advise_a_smaller_count() {
 }
 
 #[test]
-fn a_task_that_a_flag_sends_to_another_socket_is_advised_to_drop_it_or_bind() {
-    let (job, step) = (Job::on("lab"), "-n2 -c2 --gres=gpu:2");
+fn a_task_that_a_flag_sends_to_another_socket_is_advised_to_drop_it() {
+    let (job, step) = (Job::on("lab").given(r#"{"gpus": [0, 1]}"#), "-n2 -c2");
     assert!(!job.text(step).contains("warning"));
     for (flag, value) in [("--ntasks-per-socket", "1"), ("--cpu-bind", "sockets")] {
         let flags = format!("{step} {flag}={value}");
-        job.tells(&flags, &[&format!("drop {flag}, or use --gpu-bind=closest")]);
-        assert!(!job.text(&format!("{flags} --gpu-bind=closest")).contains("warning"), "{flag}");
+        job.tells(&flags, &[&format!("drop {flag}")]);
     }
 }

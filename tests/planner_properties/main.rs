@@ -3,6 +3,7 @@
 mod case;
 mod common;
 mod confinement;
+mod gpu_choice;
 mod invariants;
 mod kinds_of_job;
 mod locality;

@@ -198,14 +198,22 @@ fn a_step_does_not_wait_for_other_users_whose_end_would_have_it_refused() {
 }
 
 #[test]
-fn a_step_does_not_wait_for_cpus_that_would_lead_it_to_a_refused_gpu_order() {
-    let (mut case, mut held) = (Case::example("lab", "--gres=none -c4"), Held::default());
+fn a_step_passes_over_a_nearer_gpu_that_its_runtime_cannot_list_first() {
+    let mut case = Case::example("lab", "-n1 -c2 --gres=gpu:4 --gpus-per-task=1");
     case.node.gpus.iter_mut().for_each(|gpu| gpu.vendor = Vendor::Intel);
-    case.config.gres.visible = Visible::Step;
     case.allocation.cpus = "2-3,6-7".parse().unwrap();
+    assert_eq!(case.when_idle().tasks[0].gpus, [NodeIndex(2)]);
+    case.config.gres.visible = Visible::Step;
+    assert_eq!(case.when_idle().tasks[0].gpus, [NodeIndex(0)]);
+}
+
+#[test]
+fn a_step_that_holds_a_gpu_waits_for_cpus_while_other_users_hold_them_all() {
+    let (mut case, mut held) = (Case::example("lab", "--gres=none -c8"), Held::default());
+    case.allocation.manager = None;
     add(&mut held.all, &case.when_idle().hold);
-    // With no CPU free, GPU 0 is as near as any. With them free, GPU 2 comes first.
-    let case = case.with("-n1 -c2 --gres=gpu:4 --gpus-per-task=1");
-    let Err(NoPlan::Refused(refusal)) = case.plan(&held) else { panic!("it waits") };
-    assert!(refusal.cause.contains("ZE_AFFINITY_MASK"), "{refusal}");
+    held.by_other_users = held.all.clone();
+    assert_eq!(case.with("-G1").plan(&held), Err(NoPlan::Busy(held.all.clone())));
+    let Err(NoPlan::Refused(refusal)) = case.with("").plan(&held) else { panic!("it waits") };
+    assert!(refusal.cause.contains("other users hold 8 of 8"), "{refusal}");
 }

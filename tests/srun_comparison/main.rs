@@ -13,6 +13,23 @@ struct Line {
     difference: Option<&'static str>,
 }
 
+/// Words of each line that steprun refuses, and of its message.
+const REFUSALS: [(&str, &str); 13] = [
+    ("-n17", "needs 17 CPUs for 17 tasks"),
+    ("-c17", "needs 17 CPUs (1 task"),
+    ("gpu:5", "needs 5 GPUs, and the job has 4"),
+    ("a100:3", "too few of that type"),
+    ("-n3 -c2 --gpu-bind=per_task:2", "needs 6 GPUs for 3 tasks"),
+    ("map_gpu:3,2,1,4,3", "GPU 4 is out of range"),
+    ("mask_gpu:2,0xFF", "GPUs 4-7 are out of range"),
+    ("mask_gpu:10", "reads differently in hex and in decimal"),
+    ("map_cpu:16", "CPU 16 is not in this step"),
+    ("mask_cpu:1ffff", "CPU 16 is not in this step"),
+    ("map_ldom:2", "NUMA node 2 is not in this step"),
+    ("-c9 --threads-per-core=1", "1 thread of each core"),
+    ("-c2 --cpus-per-gpu=2", "contradict each other"),
+];
+
 fn lines() -> Vec<Line> {
     let rows = include_str!("lines.txt").lines().filter(|row| !row.starts_with('#'));
     let line = |row: &'static str| match row.split(" | ").collect::<Vec<_>>()[..] {
@@ -30,7 +47,8 @@ fn the_plan_for_each_line_is_what_ran_beside_srun() {
         let mut step = site.steprun(&format!("--json {flags} --topology"));
         let outcome = step.arg(project("tests/srun_comparison/node.json")).run();
         if steprun == "refused" {
-            outcome.is_refused(&[]);
+            let cause = REFUSALS.iter().find(|(words, _)| flags.contains(words));
+            outcome.is_refused(&[cause.unwrap_or_else(|| panic!("no cause for {flags}")).1]);
             continue;
         }
         let place = |task: &Value| {

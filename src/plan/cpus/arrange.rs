@@ -8,12 +8,12 @@ use crate::message::{Refusal, counted};
 use crate::node::NodeIndex;
 use crate::plan::context::Context;
 use crate::plan::shape::Shape;
-use crate::plan::topology::{NUMA, SOCKET};
+use crate::plan::topology::NUMA;
 use crate::request::{CpuBind, Domain, Order, value};
 use crate::units::CpuSet;
 
 /// The CPUs of each task, and whether they follow its GPUs.
-type Layout = (Vec<CpuSet>, bool);
+pub type Layout = (Vec<CpuSet>, bool);
 
 /// `None` if the tasks do not fit in `cpus`.
 pub fn lay_out(
@@ -39,14 +39,14 @@ pub fn lay_out(
 
 /// The level of the domains that flags deal CPUs over, and the orders over domains and cores.
 fn dealing_order(context: &Context, shape: &Shape) -> Option<(usize, Order, Option<Order>)> {
-    let request = context.request;
+    let (request, socket) = (context.request, context.topology.socket_level);
     if let Some(order) = value(&request.distribution)
         && let Some(sockets) = order.sockets
     {
-        return Some((SOCKET, sockets, order.cores));
+        return Some((socket, sockets, order.cores));
     }
     match value(&request.cpu_bind).filter(|_| shape.binding.is_none()) {
-        Some(CpuBind::To(Domain::Socket)) => Some((SOCKET, Order::Cyclic, None)),
+        Some(CpuBind::To(Domain::Socket)) => Some((socket, Order::Cyclic, None)),
         Some(CpuBind::To(Domain::Ldom)) => Some((NUMA, Order::Cyclic, None)),
         _ => None,
     }
@@ -70,7 +70,9 @@ fn arrange(
     let tasks =
         near::place(context, slots, task_gpus, seats, |gpus| context.enforced_sockets(gpus));
     match most {
-        Some(most) if !keeps_to_sockets(context, &tasks, most) => dealt(SOCKET, Order::Block, None),
+        Some(most) if !keeps_to_sockets(context, &tasks, most) => {
+            dealt(context.topology.socket_level, Order::Block, None)
+        }
         _ => Some((tasks, true)),
     }
 }

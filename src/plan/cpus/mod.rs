@@ -8,20 +8,21 @@ mod near;
 mod pool;
 mod reserve;
 mod share;
+mod shrink;
 mod slots;
 
 use std::collections::BTreeMap;
 
 pub use reserve::reserves;
 
-use self::arrange::{crowded_sockets, lay_out, off_socket};
+use self::arrange::{crowded_sockets, off_socket};
 use self::pool::Pool;
 use self::share::Share;
 use super::context::{Context, Findings};
 use super::shape::Shape;
 use super::topology::widened;
 use super::words::{named, named_gpus};
-use crate::message::Refusal;
+use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
 use crate::request::{CpuBind, Domain, value};
 use crate::units::CpuSet;
@@ -36,6 +37,7 @@ pub struct Placement {
     pub hold: CpuSet,
     /// Whether each task was placed beside its GPUs. If not, its GPUs may yet follow it.
     pub follows_gpus: bool,
+    pub is_overcommitted: bool,
 }
 
 pub fn place(
@@ -54,7 +56,9 @@ pub fn place(
             (map_and_mask::apply(context, binding, shape.tasks, &pool, findings)?, false)
         }
         _ => {
-            let among = |cpus: &CpuSet| lay_out(context, shape, &share, task_gpus, cpus);
+            let among = |cpus: &CpuSet| {
+                shrink::lay_out_beside(context, shape, &share, step_gpus, task_gpus, cpus)
+            };
             let when_idle = || (free != pool.allowed).then(|| among(&pool.usable))?;
             let layout = among(&usable_now).or_else(when_idle);
             layout.ok_or_else(|| crowded_sockets(context, shape))?
@@ -78,7 +82,15 @@ pub fn place(
         (pool.allowed, pool.usable)
     };
     let eligible = if shape.holds_cpus { usable_now } else { usable.clone() };
-    Ok(Placement { tasks, step, usable, eligible, hold, follows_gpus })
+    Ok(Placement {
+        tasks,
+        step,
+        usable,
+        eligible,
+        hold,
+        follows_gpus,
+        is_overcommitted: share.seats < shape.tasks,
+    })
 }
 
 /// The CPUs that flags dictate whichever GPUs the step gets, so that those can be picked beside them.
@@ -109,9 +121,14 @@ pub fn check_enforced_binding(
 }
 
 /// Widens each task to the domains that `--cpu-bind` names, within the step.
-pub fn widen(context: &Context, placement: &mut Placement) {
-    let topology = &context.topology;
-    let domains = match value(&context.request.cpu_bind) {
+pub fn widen(context: &Context, placement: &mut Placement, findings: &mut Findings) {
+    let (request, topology) = (context.request, &context.topology);
+    let may_share =
+        request.overcommit || value(&request.tasks_per_core).is_some_and(|&most| most > 1);
+    let domains = match value(&request.cpu_bind) {
+        Some(CpuBind::To(Domain::Core)) if !may_share => {
+            return widen_to_own_cores(context, placement, findings);
+        }
         Some(CpuBind::To(Domain::Core)) => Vec::new(),
         Some(CpuBind::To(Domain::Ldom)) => {
             topology.ldoms().into_iter().map(|(_, cpus)| cpus).collect()
@@ -126,5 +143,22 @@ pub fn widen(context: &Context, placement: &mut Placement) {
             .entry(cpus.words().to_vec())
             .or_insert_with(|| &widened(&topology.whole_cores(cpus), &domains) & &placement.usable);
         cpus.clone_from(wide);
+    }
+}
+
+/// Where cores are too few for each task to have whole ones, a task gets no thread of another's.
+fn widen_to_own_cores(context: &Context, placement: &mut Placement, findings: &mut Findings) {
+    let mut unclaimed = &placement.usable - &placement.tasks.iter().collect();
+    let mut is_whole = true;
+    for cpus in &mut placement.tasks {
+        let cores = &context.topology.whole_cores(cpus) & &placement.usable;
+        *cpus |= &(&cores & &unclaimed);
+        unclaimed -= &cores;
+        is_whole &= *cpus == cores;
+    }
+    if !is_whole {
+        findings.say(Notice::note(
+            "there are too few cores for each task to have whole ones, so some have part of one",
+        ));
     }
 }

@@ -15,6 +15,8 @@ pub struct Pool {
     pub allowed: CpuSet,
     /// The threads of `allowed` that tasks are given unless a list names others.
     pub usable: CpuSet,
+    /// How many were left out because other users hold them.
+    pub of_other_users: usize,
     /// What was left out, for a refusal.
     reasons: Vec<String>,
 }
@@ -27,7 +29,12 @@ impl Pool {
         findings: &mut Findings,
     ) -> Self {
         let job = &context.allocation.cpus;
-        let mut pool = Self { allowed: job.clone(), usable: CpuSet::new(), reasons: Vec::new() };
+        let mut pool = Self {
+            allowed: job.clone(),
+            usable: CpuSet::new(),
+            of_other_users: 0,
+            reasons: Vec::new(),
+        };
 
         let entitled = if shape.holds_cpus && !shape.holds_gpus { &[] } else { gpus };
         let reserved =
@@ -35,9 +42,9 @@ impl Pool {
         pool.leave_out(&reserved, "kept for steps that ask for their GPUs, by cpu.reserve_per_gpu");
 
         if let Some(theirs) = context.other_users().filter(|_| !shape.holds_cpus)
-            && let Some(cpus) =
-                pool.leave_out(&theirs.cpus, "held by other users; with -c, the step waits")
+            && let Some(cpus) = pool.leave_out(&theirs.cpus, "held by other users")
         {
+            pool.of_other_users = (job & &theirs.cpus).len();
             findings.say(Notice::note(format!("leaving out {cpus}, held by other users")));
         }
         if let Some(sockets) = context.enforced_sockets(gpus) {

@@ -77,6 +77,31 @@ impl Share {
     }
 }
 
+/// The shares below `share`, the largest first, if no count fixes it.
+pub fn smaller(context: &Context, shape: &Shape, share: &Share) -> Vec<Share> {
+    let widest = context
+        .topology
+        .cores
+        .iter()
+        .filter(|core| core.among(&context.allocation.cpus).next().is_some())
+        .map(|core| core.threads.len())
+        .max();
+    let parts_of_a_core =
+        if context.request.tasks_per_core.is_some() { 0 } else { widest.unwrap_or(0) };
+    let below = |count: usize, size: fn(usize) -> Size| (1..count).rev().map(size);
+    let sizes: Vec<Size> = match share.size {
+        _ if counted_cpus(context, shape).is_some() => Vec::new(),
+        Size::Threads(count) => below(count, Size::Threads).collect(),
+        Size::Cores(count) => {
+            below(count, Size::Cores).chain(below(parts_of_a_core, Size::Threads)).collect()
+        }
+        Size::CoresFor(count) => {
+            below(count, Size::CoresFor).chain(below(parts_of_a_core, Size::Threads)).collect()
+        }
+    };
+    sizes.into_iter().map(|size| Share { size, ..*share }).collect()
+}
+
 /// The threads for each task, where they are not an even share. As under srun, it is one by default
 /// wherever tasks are bound to a kind of domain.
 fn counted_cpus(context: &Context, shape: &Shape) -> Option<usize> {
@@ -121,6 +146,13 @@ fn too_few(context: &Context, shape: &Shape, pool: &Pool, threads: usize) -> Ref
         None => format!("{} for {tasks}", counted(shape.tasks, "CPU")),
     };
     let job = context.allocation.cpus.len();
+    if pool.of_other_users > 0 {
+        let cause =
+            format!("the step needs {need}, and other users hold {} of {job}", pool.of_other_users);
+        return pool
+            .explain(Refusal::new(cause))
+            .remedy("ask for CPUs with -c, and the step waits for them");
+    }
     let has = if threads == job {
         format!("has {job}")
     } else {

@@ -1,4 +1,4 @@
-//! Picks some GPUs out of more: near free CPUs, linked to each other, and then the lowest.
+//! The first choice: picks some GPUs out of more, near free CPUs, linked to each other, and then the lowest.
 
 use std::cmp::Reverse;
 
@@ -12,7 +12,7 @@ use crate::request::GpuCounts;
 use crate::units::CpuSet;
 
 /// One GPU to be picked.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Want<'a> {
     kind: Option<&'a str>,
     socket: Option<&'a CpuSet>,

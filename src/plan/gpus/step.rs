@@ -1,8 +1,11 @@
 //! The step's GPUs: those that it inherits, or as many free ones as it asks for.
 
 use std::collections::BTreeMap;
+use std::iter::once;
 
 use super::choice::{Want, choose};
+use super::every_choice::every_choice;
+use super::sorted;
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
 use crate::plan::context::{Context, Findings};
@@ -11,14 +14,17 @@ use crate::plan::shape::{Binding, GpuAsk, Shape, StepGpus};
 use crate::plan::words::named_gpus;
 use crate::request::{Given, asked, value};
 
-/// Ascending.
-pub fn for_step(
-    context: &Context,
-    shape: &Shape,
+type Choices<'a> = Box<dyn Iterator<Item = Vec<NodeIndex>> + 'a>;
+
+/// The sets of GPUs that the step could have, each ascending, the likeliest first. There is one
+/// at least.
+pub fn for_step<'a>(
+    context: &'a Context,
+    shape: &'a Shape,
     findings: &mut Findings,
-) -> Result<Vec<NodeIndex>, Refusal> {
+) -> Result<Choices<'a>, Refusal> {
     match &shape.gpus {
-        StepGpus::Inherited(gpus) => inherited(context, shape, gpus, findings),
+        StepGpus::Inherited(gpus) => Ok(Box::new(once(inherited(context, shape, gpus, findings)?))),
         StepGpus::Asked(ask) => chosen(context, shape, ask, findings),
     }
 }
@@ -56,12 +62,12 @@ fn split_off_other_users(
     gpus.iter().partition(|gpu| context.other_users().is_some_and(|held| held.gpus.contains(gpu)))
 }
 
-fn chosen(
-    context: &Context,
-    shape: &Shape,
-    ask: &Given<GpuAsk>,
+fn chosen<'a>(
+    context: &'a Context,
+    shape: &'a Shape,
+    ask: &'a Given<GpuAsk>,
     findings: &mut Findings,
-) -> Result<Vec<NodeIndex>, Refusal> {
+) -> Result<Choices<'a>, Refusal> {
     let (job, count) = (&context.allocation.gpus, shape.gpus.count());
     if count > job.len() {
         return Err(too_few(context, ask, count));
@@ -70,18 +76,20 @@ fn chosen(
     let keeps_to_sockets = context.request.enforced_binding().is_some();
     let together = match value(&shape.binding) {
         Some(Binding::PerTask(each)) => each.total(),
-        Some(Binding::Closest | Binding::Single(_)) => count.div_ceil(shape.tasks),
-        Some(Binding::List(_)) if shape.cpus_per_task.is_some() => count.div_ceil(shape.tasks),
+        Some(_) => count.div_ceil(shape.tasks),
+        None if count == shape.tasks => 1,
         // The step will have no CPUs but those beside its GPUs.
         None if shape.cpus_per_task.is_some() && keeps_to_sockets => count.div_ceil(shape.tasks),
-        Some(Binding::List(_)) | None => count,
+        None => count,
     };
     let has_choice = (1..job.len()).contains(&count);
     let fixed_cpus = has_choice.then(|| cpus::fixed(context, shape)).flatten();
-    let among = |candidates: &[NodeIndex]| {
-        let mut gpus = choose(context, shape, fixed_cpus.as_ref(), candidates, &wants, together)?;
-        gpus.sort_unstable();
-        Some(gpus)
+    let among = |candidates: &[NodeIndex]| -> Option<Choices<'a>> {
+        let mut all = every_choice(context, candidates.to_vec(), wants.clone(), count);
+        let first = choose(context, shape, fixed_cpus.as_ref(), candidates, &wants, together);
+        let first = sorted(&first.or_else(|| all.next())?);
+        let others = all.map(|gpus| sorted(&gpus));
+        Some(Box::new(once(first.clone()).chain(others.filter(move |gpus| *gpus != first))))
     };
 
     let mut free = split_off_other_users(context, job).1;

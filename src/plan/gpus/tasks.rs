@@ -3,8 +3,12 @@
 //! A list fixes them. Under the other bindings the GPUs are first split into one lot for each
 //! task, the CPUs are placed beside the lots, and ranks are then given in the order of the CPUs.
 
+use std::iter::once;
+use std::sync::LazyLock;
+
 use super::choice::{Want, choose};
-use super::{follow, map_and_mask};
+use super::every_choice::every_choice;
+use super::{follow, map_and_mask, sorted};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
 use crate::plan::context::{Context, Findings};
@@ -13,46 +17,77 @@ use crate::plan::shape::{Binding, Shape};
 use crate::plan::topology::NEAREST;
 use crate::plan::words::named_gpus;
 use crate::request::{GpuCounts, value};
+use crate::units::CpuSet;
 
-type Lots = Vec<Vec<NodeIndex>>;
+pub type Lots = Vec<Vec<NodeIndex>>;
 
+static ONE_GPU: LazyLock<GpuCounts> = LazyLock::new(|| GpuCounts::any(1));
+
+/// The ways to cut `step` into the lots that a binding counts, the likeliest first, each in the
+/// order of its lots' CPUs. If it counts none, or they cannot be cut, there is one way, with none.
+pub fn splits<'a>(
+    context: &'a Context,
+    shape: &'a Shape,
+    step: &[NodeIndex],
+) -> Box<dyn Iterator<Item = Lots> + 'a> {
+    let (each, count) = match value(&shape.binding) {
+        Some(Binding::PerTask(each)) => (each, shape.tasks),
+        Some(Binding::Single(each)) => (&*ONE_GPU, shape.tasks.div_ceil(*each).min(step.len())),
+        _ => (&*ONE_GPU, 0),
+    };
+    if !(1..=step.len()).contains(&(each.total() * count)) {
+        return Box::new(once(Lots::new()));
+    }
+    let in_order = move |gpus: Vec<NodeIndex>| {
+        let mut lots: Lots = gpus.chunks(each.total()).map(sorted).collect();
+        lots.sort_by_cached_key(|lot| {
+            (context.topology.position(context.reach_of_all(lot).nearest()), lot[0])
+        });
+        lots
+    };
+    let wants = Want::each_of(each, count, &[]);
+    let first = choose(context, shape, None, step, &wants, each.total());
+    let first = first.map(in_order).unwrap_or_default();
+    let others = every_choice(context, step.to_vec(), wants, each.total()).map(in_order);
+    Box::new(once(first.clone()).chain(others.filter(move |lots| *lots != first)))
+}
+
+/// Each task's GPUs, given one of the `splits`.
 pub fn for_tasks(
     context: &Context,
     shape: &Shape,
     step: &[NodeIndex],
+    lots: Lots,
     findings: &mut Findings,
 ) -> Result<Lots, Refusal> {
     let tasks = shape.tasks;
     let Some(binding) = shape.binding.as_ref().filter(|_| !step.is_empty()) else {
         return Ok(vec![step.to_vec(); tasks]);
     };
-    let lots = |each: &GpuCounts, count: usize| {
-        lots_of(context, shape, step, each, count).ok_or_else(|| {
-            let need =
-                format!("{} for {}", counted(each.total() * count, "GPU"), counted(tasks, "task"));
-            let of_type =
-                if each.total() * count > step.len() { "" } else { ", too few of that type" };
-            Refusal::new(format!(
-                "{binding} needs {need}, and this step has {}{of_type}",
-                named_gpus(step)
-            ))
-            .remedy("run fewer tasks, or let them share GPUs with --ntasks-per-gpu")
-        })
-    };
     match &binding.value {
         Binding::List(list) => {
             map_and_mask::apply(context, &binding.with(list), tasks, step, findings)
         }
-        Binding::PerTask(each) => lots(each, tasks),
+        Binding::PerTask(each) if lots.is_empty() => {
+            let needed = each.total() * tasks;
+            let of_type = if needed > step.len() { "" } else { ", too few of that type" };
+            Err(Refusal::new(format!(
+                "{binding} needs {} for {}, and this step has {}{of_type}",
+                counted(needed, "GPU"),
+                counted(tasks, "task"),
+                named_gpus(step)
+            ))
+            .remedy("run fewer tasks, or let them share GPUs with --ntasks-per-gpu"))
+        }
+        Binding::PerTask(_) => Ok(lots),
         Binding::Single(each) => {
-            let used = lots(&GpuCounts::any(1), tasks.div_ceil(*each).min(step.len()))?;
             if tasks > each * step.len() {
                 let gpus = counted(step.len(), "GPU");
                 findings.say(Notice::note(format!(
                     "{binding} wraps around: {tasks} tasks share {gpus}"
                 )));
             }
-            Ok((0..tasks).map(|task| used[task / each % used.len()].clone()).collect())
+            Ok((0..tasks).map(|task| lots[task / each % lots.len()].clone()).collect())
         }
         Binding::Closest => {
             let mut gpus = step.to_vec();
@@ -64,30 +99,18 @@ pub fn for_tasks(
     }
 }
 
-/// `count` disjoint lots of `each`, in the order of their CPUs.
-fn lots_of(
+/// Whether no task has a GPU that is farther from it than another of the step's.
+pub fn are_closest(
     context: &Context,
-    shape: &Shape,
     step: &[NodeIndex],
-    each: &GpuCounts,
-    count: usize,
-) -> Option<Lots> {
-    if each.total() * count > step.len() {
-        return None;
-    }
-    let wants = Want::each_of(each, count, &[]);
-    let gpus = choose(context, shape, None, step, &wants, each.total())?;
-    let mut lots: Lots = gpus.chunks(each.total()).map(sorted).collect();
-    lots.sort_by_cached_key(|lot| {
-        (context.topology.position(context.reach_of_all(lot).nearest()), lot[0])
-    });
-    Some(lots)
-}
-
-fn sorted(gpus: &[NodeIndex]) -> Vec<NodeIndex> {
-    let mut gpus = gpus.to_vec();
-    gpus.sort_unstable();
-    gpus
+    tasks: &[CpuSet],
+    lots: &[Vec<NodeIndex>],
+) -> bool {
+    tasks.iter().zip(lots).all(|(cpus, lot)| {
+        let distance = |gpu: &NodeIndex| context.reach(*gpu).distance_to(cpus);
+        let worst = lot.iter().map(distance).max();
+        worst == Some(NEAREST) || worst == step.iter().map(distance).min()
+    })
 }
 
 /// Settles which rank has which lot, now that the CPUs are known.
@@ -99,20 +122,15 @@ pub fn pair_with_cpus(
     cpus: &mut Placement,
 ) {
     let Some(binding) = value(&shape.binding).filter(|_| !step.is_empty()) else { return };
-    if cpus.follows_gpus && !matches!(binding, Binding::List(_)) {
+    // Tasks that share CPUs take them in rounds, and keep the order of their lots.
+    if cpus.follows_gpus && !cpus.is_overcommitted && !matches!(binding, Binding::List(_)) {
         let mut pairs: Vec<_> = std::iter::zip(cpus.tasks.drain(..), lots.drain(..)).collect();
         pairs.sort_by_cached_key(|(cpus, _)| context.topology.position(cpus));
         (cpus.tasks, *lots) = pairs.into_iter().unzip();
     }
-    let has_its_closest = |(cpus, lot): (_, &Vec<NodeIndex>)| {
-        let distance = |gpu: &NodeIndex| context.reach(*gpu).distance_to(cpus);
-        let worst = lot.iter().map(distance).max();
-        worst == Some(NEAREST) || worst == step.iter().map(distance).min()
-    };
     match binding {
         Binding::List(_) => {}
-        Binding::Closest
-            if cpus.follows_gpus && cpus.tasks.iter().zip(&*lots).all(has_its_closest) => {}
+        Binding::Closest if cpus.follows_gpus && are_closest(context, step, &cpus.tasks, lots) => {}
         Binding::Closest => *lots = follow::closest(context, step, &cpus.tasks),
         _ if cpus.follows_gpus => {}
         Binding::PerTask(each) => *lots = follow::counted(context, step, &cpus.tasks, each, 1),

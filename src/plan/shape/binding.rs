@@ -20,6 +20,7 @@ pub fn of(
     context: &Context,
     tasks: usize,
     gpus: &StepGpus,
+    by_exact: bool,
 ) -> Result<Option<Given<Binding>>, Refusal> {
     let request = context.request;
     if gpus.count() == 0 {
@@ -64,7 +65,10 @@ pub fn of(
             Some(Binding::PerTask(typed)) if typed.total() == *each => return Ok(implied),
             _ => Binding::PerTask(GpuCounts::any(*each)),
         },
-        GpuBind::List(list) if overridden && !agrees(list, &implied, gpus.count()) => {
+        GpuBind::List(list)
+            if (overridden || by_exact && !explicit.asked)
+                && !agrees(list, &implied, gpus.count()) =>
+        {
             return Ok(implied);
         }
         GpuBind::List(list) => Binding::List(list.clone()),

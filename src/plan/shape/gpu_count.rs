@@ -5,7 +5,7 @@ use crate::message::{Notice, Refusal, counted};
 use crate::node::NodeIndex;
 use crate::plan::context::{Context, Findings};
 use crate::plan::words::named_gpus;
-use crate::request::{Given, GpuCounts, asked, contradiction};
+use crate::request::{Given, GpuCounts, contradiction};
 use crate::units::CpuSet;
 
 pub enum StepGpus {
@@ -90,17 +90,23 @@ pub fn inherited(context: &Context, findings: &mut Findings) -> Result<Vec<NodeI
     }
 }
 
-/// The step's GPUs, once the flags that count them by task have had their say.
+/// The step's GPUs, once the flags that count them by task have had their say. With
+/// `by_exact`, the job's counts by task stand for flags.
 pub fn reconciled(
     context: &Context,
     known: Option<StepGpus>,
     tasks: usize,
+    by_exact: bool,
 ) -> Result<StepGpus, Refusal> {
     let request = context.request;
-    let by_task = match (asked(&request.gpus_per_task), asked(&request.tasks_per_gpu)) {
+    let per_task = request.gpus_per_task.as_ref().filter(|each| each.asked || by_exact);
+    let per_gpu = request.tasks_per_gpu.as_ref().filter(|each| each.asked || by_exact);
+    let by_task = match (per_task, per_gpu) {
         (Some(each), _) => each.with(repeated(each.value.clone(), tasks)),
         (None, Some(each))
-            if !tasks.is_multiple_of(each.value) && !context.allocation.gpus.is_empty() =>
+            if each.asked
+                && !tasks.is_multiple_of(each.value)
+                && !context.allocation.gpus.is_empty() =>
         {
             return Err(Refusal::new(format!("{each} does not divide {}", counted(tasks, "task")))
                 .remedy(format!("make --ntasks a multiple of {}", each.value)));

@@ -9,7 +9,7 @@ pub use gpu_count::{GpuAsk, StepGpus};
 use super::context::{Context, Findings};
 use crate::limits::MAX_TASKS;
 use crate::message::{Notice, Refusal, counted};
-use crate::request::{Given, asked, contradiction, value};
+use crate::request::{Given, GpuBind, asked, contradiction, value};
 use crate::units::CpuSet;
 
 pub struct Shape {
@@ -30,23 +30,30 @@ impl Shape {
     pub fn of(context: &Context, findings: &mut Findings) -> Result<Self, Refusal> {
         let request = context.request;
         let total = gpu_count::total(context)?;
-        let asks_gpus = total.is_some()
+        let by_flag = total.is_some()
             || asked(&request.gpus_per_task).is_some()
             || asked(&request.tasks_per_gpu).is_some();
+        // --exact asks for what the job gives each task.
+        let by_exact = request.exact
+            && !by_flag
+            && !context.allocation.gpus.is_empty()
+            && (value(&request.gpus_per_task).is_some_and(|each| each.total() > 0)
+                || request.tasks_per_gpu.is_some());
+        let asks_gpus = by_flag || by_exact;
         let known = match total {
             Some(total) => Some(StepGpus::Asked(total)),
             None if asks_gpus => None,
             None => Some(StepGpus::Inherited(gpu_count::inherited(context, findings)?)),
         };
         let tasks = task_count(context, known.as_ref())?;
-        let gpus = gpu_count::reconciled(context, known, tasks)?;
+        let gpus = gpu_count::reconciled(context, known, tasks, by_exact)?;
         let cpus_per_task = cpus_per_task(context, tasks, gpus.count())?;
         let asks_cpus = request.exact || cpus_per_task.as_ref().is_some_and(|cpus| cpus.asked);
         Ok(Self {
             tasks,
             tasks_per_socket: socket_limit(context, tasks, &cpus_per_task, findings),
             holds_gpus: asks_gpus && !request.overlap,
-            binding: binding::of(context, tasks, &gpus)?,
+            binding: binding::of(context, tasks, &gpus, by_exact)?,
             gpus,
             cpus_per_task,
             asks_cpus,
@@ -74,12 +81,32 @@ fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refus
     let by_gpus = with_gpus_each.as_ref();
     let by_job = tasks.as_ref().or(per_node.as_ref()).or(on_each_gpu.as_ref());
     let by_job = by_job.filter(|_| !context.is_nested());
-    match by_flag.or(by_gpus).or(by_job) {
+    let ranks = gpus.and_then(|gpus| one_rank_for_each(context, gpus));
+    let by_ranks = match (gpus, ranks) {
+        (Some(StepGpus::Asked(ask)), Some(ranks)) => on_each_gpu.clone().or(Some(ask.with(ranks))),
+        _ => None,
+    };
+    match by_flag.or(by_gpus).or(by_ranks.as_ref()).or(by_job) {
         Some(tasks) if tasks.value > MAX_TASKS => {
             Err(Refusal::new(format!("{tasks} is past the limit of {MAX_TASKS} tasks")))
         }
-        tasks => Ok(tasks.map_or(1, |tasks| tasks.value)),
+        tasks => Ok(tasks.map(|tasks| tasks.value).or(ranks).unwrap_or(1)),
     }
+}
+
+/// How many ranks of a PyTorch program the GPUs are for, unless a binding counts otherwise.
+fn one_rank_for_each(context: &Context, gpus: &StepGpus) -> Option<usize> {
+    let request = context.request;
+    let is_plain =
+        matches!(value(&request.gpu_bind), None | Some(GpuBind::None | GpuBind::Closest));
+    let count = match (gpus, context.other_users()) {
+        (StepGpus::Inherited(all), Some(theirs)) => {
+            all.iter().filter(|gpu| !theirs.gpus.contains(gpu)).count()
+        }
+        _ => gpus.count(),
+    };
+    let each = value(&request.gpus_per_task).map_or(1, |each| each.total().max(1));
+    (request.opens_gpu_by_rank && is_plain && count > 0).then_some((count / each).max(1))
 }
 
 fn cpus_per_task(
