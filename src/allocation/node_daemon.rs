@@ -28,7 +28,7 @@ const DAEMONS: [Daemon; 6] = [
         parent: None,
         units: &["slurmd"],
         pid_files: &["/run/slurmd.pid", "/run/slurm/slurmd.pid"],
-        signs: &["/etc/slurm", "/etc/slurm-llnl", "/var/spool/slurmd", "SLURM_CONF"],
+        signs: &["/etc/slurm", "/etc/slurm-llnl", "/run/slurm", "/var/spool/slurmd", "SLURM_CONF"],
     },
     Daemon {
         program: "pbs_mom",

@@ -81,15 +81,33 @@ fn a_client_or_a_stale_pid_file_is_no_daemon() {
     });
 }
 
-/// `tests/guest/run` starts its command in no job.
-mod guest_slurm {
-    use crate::support::{Run, Site};
+/// A guest's command starts in no job, and its own config lists the manager's GPUs.
+fn keeps_its_gpus_from_a_login(daemon: &str) {
+    let step = |flags| Site::new().steprun(flags).env_remove("STEPRUN_CONFIG").run();
+    step("--gres=gpu:1 echo ran").is_refused(&[&format!("{daemon} gives this node's GPUs")]);
+    step("--gres=none echo ran").prints(&["ran"]);
+}
 
+mod guest_slurm {
     #[test]
     #[ignore = "needs the guest, with Slurm"]
-    fn a_real_slurmd_keeps_its_gpus_from_a_login() {
-        let step = |flags| Site::new().steprun(flags).env_remove("STEPRUN_CONFIG").run();
-        step("--gres=gpu:1 echo ran").is_refused(&["slurmd gives this node's GPUs"]);
-        step("--gres=none echo ran").prints(&["ran"]);
+    fn the_real_daemon_keeps_its_gpus_from_a_login() {
+        super::keeps_its_gpus_from_a_login("slurmd");
+    }
+}
+
+mod guest_gridengine {
+    #[test]
+    #[ignore = "needs the guest, with Grid Engine"]
+    fn the_real_daemon_keeps_its_gpus_from_a_login() {
+        super::keeps_its_gpus_from_a_login("sge_execd");
+    }
+}
+
+mod guest_htcondor {
+    #[test]
+    #[ignore = "needs the guest, with HTCondor"]
+    fn the_real_daemon_keeps_its_gpus_from_a_login() {
+        super::keeps_its_gpus_from_a_login("condor_startd");
     }
 }
