@@ -5,7 +5,7 @@ use std::fs;
 use crate::units::CpuSet;
 
 pub struct Process {
-    id: u32,
+    pub id: u32,
     parent: u32,
     pub program: String,
 }
