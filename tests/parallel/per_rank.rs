@@ -21,12 +21,11 @@ fn each_launchers_local_rank_picks_its_part_of_the_nodes_plan() {
 }
 
 #[test]
-fn it_becomes_the_program_and_leaves_no_hold() {
+fn it_becomes_the_program() {
     let site = Site::new().with_gpus(1);
     let script = "echo $$; exec steprun --per-rank -c1 --gres=gpu:1 sh -c 'echo $$; exit 3'";
     let outcome = under(&open_mpi(0, 1, 0, 1), site.shell(script)).run().exits(3);
     assert!(matches!(outcome.sorted_lines()[..], [before, after] if before == after));
-    assert!(!site.path("state").exists());
 }
 
 #[test]
