@@ -25,3 +25,31 @@ fn exact_holds_the_gpus_that_the_job_gives_each_task() {
         site.shell("cat gpus").run().prints(&["0", "1"]);
     }
 }
+
+mod root {
+    use std::os::unix::process::CommandExt;
+
+    use super::*;
+    use crate::support::NOBODY;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_step_that_asks_for_a_gpu_waits_while_another_user_holds_every_cpu() {
+        let site = Site::new().with_gpus(1);
+        site.shell("install -d -m 1777 state").run().succeeds();
+        let cpus = steprun::sys::affinity::get().unwrap().len();
+        let mut holder = site.command(site.install_programs().join("steprun"));
+        holder.args(["--gres=none", &format!("-c{cpus}"), "sh", "-c"]).uid(NOBODY).gid(NOBODY);
+        let script = "touch started; until [ -e done ]; do sleep 0.02; done";
+        let mut holder = holder.arg(script).spawn().unwrap();
+        eventually("the CPUs are held", || site.path("started").exists());
+
+        let [plain, impatient] = ["true", "-I -G1 true"].map(|words| site.steprun(words).run());
+        let mut waiter = site.shell("exec steprun -G1 true 2> said").spawn().unwrap();
+        eventually("the step speaks", || !site.read("said").is_empty());
+        site.write("done", "");
+        assert!(holder.wait().unwrap().success() && waiter.wait().unwrap().success());
+        plain.is_refused(&[&format!("other users hold {cpus} of {cpus}")]);
+        impatient.is_refused(&["held by"]);
+    }
+}
