@@ -25,6 +25,8 @@ struct Description {
     l3: Vec<CpuSet>,
     #[serde(deserialize_with = "at_most::<_, _, MAX_CPUS>")]
     numa: Vec<Numa>,
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_CPUS>")]
+    memory_only_numa: Vec<usize>,
     #[serde(deserialize_with = "at_most::<_, _, MAX_GPUS>")]
     gpus: Vec<Gpu>,
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_GPUS>")]
@@ -39,16 +41,54 @@ pub fn read(text: &str) -> Result<Node> {
     }
     let version = serde_json::from_str::<Versioned>(text)?.version.unwrap_or(VERSION);
     ensure!(version == VERSION, "it has version {version}, and this steprun reads {VERSION}");
-    let Description { version: _, name, memory, cores, sockets, l3, numa, gpus, unlisted } =
-        serde_json::from_str(text)?;
-    Ok(Node { name, memory, cores, sockets, l3, numa, gpus, unlisted, ..Node::default() })
+    let Description {
+        version: _,
+        name,
+        memory,
+        cores,
+        sockets,
+        l3,
+        numa,
+        memory_only_numa,
+        gpus,
+        unlisted,
+    } = serde_json::from_str(text)?;
+    for id in &memory_only_numa {
+        ensure!(*id < MAX_CPUS, "NUMA node {id} is past the limit of {MAX_CPUS}");
+        ensure!(numa.iter().all(|other| other.id != *id), "NUMA node {id} is listed twice");
+    }
+    Ok(Node {
+        name,
+        memory,
+        cores,
+        sockets,
+        l3,
+        numa,
+        memory_only_numa,
+        gpus,
+        unlisted,
+        ..Node::default()
+    })
 }
 
 impl Serialize for Node {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Node { name, memory, cores, sockets, l3, numa, gpus, unlisted, .. } = self.clone();
+        let Node {
+            name, memory, cores, sockets, l3, numa, memory_only_numa, gpus, unlisted, ..
+        } = self.clone();
         let version = Some(VERSION);
-        Description { version, name, memory, cores, sockets, l3, numa, gpus, unlisted }
-            .serialize(serializer)
+        Description {
+            version,
+            name,
+            memory,
+            cores,
+            sockets,
+            l3,
+            numa,
+            memory_only_numa,
+            gpus,
+            unlisted,
+        }
+        .serialize(serializer)
     }
 }

@@ -56,6 +56,8 @@ fn a_contradictory_description_is_refused_with_the_cause() {
             r#""numa": [{"id": 0, "cpus": "0"}, {"id": 0, "cpus": "1"}]"#,
             "NUMA node 0 is listed twice",
         ),
+        (r#""numa": [{"id": 0, "cpus": "0"}], "memory_only_numa": [0]"#, "0 is listed twice"),
+        (r#""memory_only_numa": [8192]"#, "past the limit"),
         (r#""memory": 1000"#, "no unit"),
     ] {
         node_of(format!(r#"{{"cores": ["0-1", "2-3"], {rest}}}"#)).is_refused(&[cause]);
@@ -67,7 +69,7 @@ fn a_contradictory_description_is_refused_with_the_cause() {
 }
 
 #[test]
-fn an_export_gives_cards_and_tiles_but_no_bmc_switch_or_memory_only_node() {
+fn an_export_gives_cards_and_tiles_but_no_bmc_or_switch() {
     let node = node_of(EXPORT).json();
     assert_eq!((&node["name"], &node["memory"]), (&json!("made-up"), &json!("3G")));
     assert_eq!(node["cores"], json!(["0,64", "1,65"]));
@@ -75,6 +77,18 @@ fn an_export_gives_cards_and_tiles_but_no_bmc_switch_or_memory_only_node() {
     assert_eq!(column(&node, "type"), json!(["t4", "max1550", "max1550"]));
     assert_eq!(column(&node, "part"), json!([null, {"tile": 0}, {"tile": 1}]));
     assert_eq!(column(&node, "cpus"), json!(["1,65", "0,64", "0,64"]));
+}
+
+#[test]
+fn a_numa_node_with_only_memory_can_be_bound_to_in_an_export_and_in_its_json() {
+    let (site, node) = (Site::new(), node_of(EXPORT).json());
+    assert_eq!(node["memory_only_numa"], json!([0, 9]));
+    for description in [EXPORT.to_owned(), node.to_string()] {
+        site.write("node", description);
+        let plan =
+            site.steprun("--topology node --json --gres=none --mem-bind=map_mem:9").run().json();
+        assert_eq!(plan["tasks"][0]["memory_policy"], json!({"bind": [9]}));
+    }
 }
 
 #[test]

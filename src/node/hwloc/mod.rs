@@ -3,6 +3,8 @@
 mod gpus;
 mod xml;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Node, Numa};
@@ -38,6 +40,7 @@ struct Export {
     node: Node,
     threads: CpuSet,
     gpus: Gpus,
+    numa_ids: BTreeSet<usize>,
 }
 
 impl Export {
@@ -78,12 +81,13 @@ impl Export {
     }
 
     fn numa_node(&mut self, object: &Element) -> Result<()> {
+        let id = object.get("os_index").and_then(|id| id.parse().ok());
+        let id = id.context("a NUMANode has no os_index")?;
+        ensure!(id < MAX_CPUS, "NUMA node {id} is past the limit of {MAX_CPUS}");
+        ensure!(self.numa_ids.insert(id), "NUMA node {id} is listed twice");
         if object.get("subtype") == Some("GPUMemory") {
             return Ok(());
         }
-        ensure!(self.node.numa.len() < MAX_CPUS, "it has more than {MAX_CPUS} NUMA nodes");
-        let id = object.get("os_index").and_then(|id| id.parse().ok());
-        let id = id.context("a NUMANode has no os_index")?;
         self.node.numa.push(Numa { id, cpus: cpus_of(object)? });
         if let Some(bytes) = object.get("local_memory").and_then(|it| it.parse::<u64>().ok()) {
             let total = self.node.memory.get_or_insert_default();
@@ -93,7 +97,7 @@ impl Export {
     }
 
     fn node(self) -> Result<Node> {
-        let Self { mut node, threads, gpus } = self;
+        let Self { mut node, threads, gpus, mut numa_ids } = self;
         ensure!(!threads.is_empty(), "it has no CPUs (objects of type PU)");
         for sets in [&mut node.cores, &mut node.sockets, &mut node.l3] {
             sets.iter_mut().for_each(|set| *set = &*set & &threads);
@@ -109,6 +113,10 @@ impl Export {
             unplaced -= &numa.cpus;
             !numa.cpus.is_empty()
         });
+        for numa in &node.numa {
+            numa_ids.remove(&numa.id);
+        }
+        node.memory_only_numa = Vec::from_iter(numa_ids);
         node.memory = node.memory.map(|total| Bytes::mebibytes(total.0 >> 20));
         node.gpus = gpus.finish(&threads)?;
         Ok(node)
