@@ -178,7 +178,7 @@ fn with_no_manager_the_job_is_what_the_process_may_use() {
 #[test]
 fn an_inherited_visibility_variable_narrows_and_never_widens() {
     let site = four_gpus();
-    assert_eq!(visible(&site, "", "CUDA_VISIBLE_DEVICES=3,1"), ["[1,3]"]);
+    assert_eq!(visible(&site, "", "CUDA_VISIBLE_DEVICES=3,1"), ["[3,1]"]);
     assert_eq!(visible(&site, "", "CUDA_VISIBLE_DEVICES=2,-1,0"), ["[2]"]);
     assert_eq!(visible(&site, "", "CUDA_VISIBLE_DEVICES="), ["[]"]);
     site.write("job.json", r#"{"gpus": [0, 1]}"#);

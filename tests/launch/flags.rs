@@ -36,9 +36,10 @@ fn an_optional_value_that_became_the_command_is_pointed_out() {
 #[test]
 fn a_flag_of_sruns_that_we_lack_is_refused_with_what_to_do() {
     let site = Site::new();
-    site.steprun("-p gpu true").run().is_refused(&["srun's -p"]);
+    site.steprun("-p gpu true").run().is_refused(&["srun's -p", "leave it out"]);
     site.steprun("--partit=gpu true").run().is_refused(&["srun's --partition"]);
     site.steprun("--nodelist=n1 true")
+        .env("SLURM_JOB_ID", "1")
         .run()
         .is_refused(&["srun --ntasks-per-node=1 --nodelist ... steprun"]);
     site.steprun("--threads=2 true").run().is_refused(&["srun's --threads"]);

@@ -280,6 +280,19 @@ fn the_task_cannot_reach_into_the_keeper_and_killing_it_ends_the_step() {
 
 #[test]
 #[ignore = "needs root"]
+fn stopping_the_keeper_does_not_put_off_the_managers_time_limit() {
+    isolated(|| {
+        let (site, task) = (site(), ["sh", "-c", "kill -STOP $PPID; exec sleep 1000"]);
+        call(&site, "", json!({"args": task}));
+        let manager = "timeout -s KILL 60 steprun --allocation job.json --time=0:01 --grace=0";
+        site.shell(&format!("{manager} >log 2>&1")).run().exits(124);
+        assert!(site.read("log").contains("out of time"));
+        assert_eq!(other_processes(), [] as [String; 0]);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_status_stream_has_the_plan_each_tasks_end_and_any_error() {
     isolated(|| {
         let site = site();
