@@ -49,7 +49,7 @@ const DAEMONS: [Daemon; 6] = [
         parent: None,
         units: &["gridengine-exec"],
         pid_files: &[],
-        signs: &["/etc/gridengine", "SGE_ROOT"],
+        signs: &["/var/lib/gridengine", "/opt/sge", "SGE_ROOT"],
     },
     Daemon {
         program: "condor_startd",
