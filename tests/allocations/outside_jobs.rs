@@ -94,6 +94,14 @@ mod guest_slurm {
     fn the_real_daemon_keeps_its_gpus_from_a_login() {
         super::keeps_its_gpus_from_a_login("slurmd");
     }
+
+    #[test]
+    #[ignore = "needs the guest, with Slurm"]
+    fn a_process_that_is_confined_to_a_jobs_gpus_needs_none_of_its_variables() {
+        use crate::support::{Run, Site};
+        let step = "srun --gres=gpu:1 env -i $(command -v steprun) /usr/bin/printenv STEPRUN_GPUS";
+        Site::new().shell(step).run().prints(&["0"]);
+    }
 }
 
 mod guest_gridengine {
