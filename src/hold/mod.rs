@@ -145,12 +145,17 @@ impl<'a> Ledger<'a> {
         self.run_unrecorded(trouble, applicant, voice, &plan)
     }
 
+    /// `STEPRUN_CONTEXT`, for the tasks of a step that has no ticket.
+    pub fn context(&self) -> String {
+        format!("{}{}", self.allocation.surroundings, self.lineage)
+    }
+
     fn survey<'s>(&'s self, state: &'s State, user: u32, ours: Option<&'s Name>) -> Survey<'s> {
         Survey { state, scope: &self.scope, node: self.node, user, ours }
     }
 
     /// What a step that arrived now would find.
-    fn held_now(&self, user: u32) -> Result<Held, Refusal> {
+    pub fn held_now(&self, user: u32) -> Result<Held, Refusal> {
         let state = State::find(self.state_dir)?;
         let survey = self.survey(&state, user, None);
         let held = survey.list().and_then(|listing| {

@@ -1,12 +1,11 @@
 //! Which of the job's other steps are in a step's way. It queues with all of them, but shares out
 //! what the steps that it runs inside hold, and so cannot wait for those.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
 use super::Ledger;
 use super::mark::Mark;
-use super::obstacles::{total, touch};
+use super::obstacles::{once_per_launch, total, touch};
 use super::survey::{Condition, OtherStep};
 use crate::allocation::Allocation;
 use crate::node::Node;
@@ -66,7 +65,13 @@ impl<'a> Ledger<'a> {
             self.lineage.holders.contains(&step.mark)
                 || has_no_mark && step.record.uid == user && begins_our_id
         };
-        let (mut ancestors, holders): (Vec<_>, _) = holders.into_iter().partition(is_ancestor);
+        let (mut ancestors, mut holders): (Vec<_>, Vec<_>) =
+            holders.into_iter().partition(is_ancestor);
+        // The other ranks of a launch that we are inside have the same hold.
+        let launches: Vec<_> = ancestors.iter().filter_map(|step| step.launch()).collect();
+        ancestors.extend(
+            holders.extract_if(.., |it| it.launch().is_some_and(|it| launches.contains(&it))),
+        );
         ancestors.sort_by_key(|step| self.lineage.holders.iter().position(|it| *it == step.mark));
         Rivals { ledger: self, user, ancestors, holders }
     }
@@ -102,7 +107,7 @@ impl<'a> Rivals<'a> {
                 holder.claim.gpus.iter().filter(|it| !ours.contains(it)).copied().collect();
         }
         let all = total(self.holders.iter().map(|holder| &holder.claim));
-        let awaited = total(waiters.iter().map(|waiter| &waiter.claim));
+        let awaited = total(once_per_launch(waiters.iter().copied()).map(|waiter| &waiter.claim));
         Held {
             all: Resources { memory: self.memory_gone(&self.holders), ..all },
             by_other_users,
@@ -128,11 +133,7 @@ impl<'a> Rivals<'a> {
                     && !pools.iter().any(|pool| is_within(pool) && is_inside(step, pool))
         };
         let sum = |is_counted: &dyn Fn(&OtherStep) -> bool| {
-            // The ranks of one launch each have a record of the same hold.
-            let mut launches = BTreeSet::new();
-            let counted = steps.iter().filter(|step| is_counted(step));
-            let once = counted
-                .filter(|it| it.record.joint.as_ref().is_none_or(|it| launches.insert(&it.launch)));
+            let once = once_per_launch(steps.iter().copied().filter(|step| is_counted(step)));
             once.fold(0, |sum: u64, step| sum.saturating_add(step.claim.memory.0))
         };
         let size =

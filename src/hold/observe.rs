@@ -107,7 +107,7 @@ impl JobLedger {
         others.append(&mut listing.holders);
         others.sort_by(|one, other| one.name().cmp(&other.name()));
         let mut steps = Vec::<StepView>::new();
-        for step in others {
+        for step in with_ranks_joined(others)? {
             // A step has two records for a moment, as it changes state.
             steps.pop_if(|last| {
                 let names = last.record.as_ref().zip(step.name());
@@ -152,6 +152,31 @@ impl JobLedger {
     }
 }
 
+/// One step for each launch, with the processes of all its ranks, which have no launcher.
+fn with_ranks_joined(all: Vec<OtherStep>) -> io::Result<Vec<OtherStep>> {
+    let has_ranks = all.iter().any(|step| step.launch().is_some());
+    let processes = if has_ranks { mark::marked_processes()? } else { Vec::new() };
+    let mut steps = Vec::<OtherStep>::new();
+    for mut step in all {
+        if let Some(launch) = step.launch().filter(|_| !step.is_waiting()) {
+            let own =
+                processes.iter().filter(|it| it.mark == step.mark && it.uid == launch.1).copied();
+            match steps
+                .iter_mut()
+                .find(|first| first.launch() == Some(launch) && !first.is_waiting())
+            {
+                Some(first) => {
+                    first.processes.extend(own);
+                    continue;
+                }
+                None => step.processes = own.collect(),
+            }
+        }
+        steps.push(step);
+    }
+    Ok(steps)
+}
+
 fn view(step: OtherStep, identities: &[String]) -> StepView {
     let state = match step.condition {
         Condition::Stopped => "stopped",
@@ -162,7 +187,7 @@ fn view(step: OtherStep, identities: &[String]) -> StepView {
     let is_signalled = |process: &&MarkedProcess| match step.condition {
         // Root must not be led to signal a process that the record's owner could not.
         Condition::Orphaned => process.uid == step.record.uid,
-        // The launcher is the first process with the mark.
+        // A launcher, or a rank, is the first process with its mark.
         _ => !step.processes.iter().any(|other| other.pid == process.parent),
     };
     let processes: Vec<_> = step.processes.iter().filter(is_signalled).copied().collect();

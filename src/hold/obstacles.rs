@@ -1,5 +1,7 @@
 //! What claims come to together, and the words for what a step waits for.
 
+use std::collections::BTreeSet;
+
 use super::survey::{Condition, OtherStep};
 use crate::message::{counted, printable, ranges};
 use crate::plan::Resources;
@@ -17,6 +19,14 @@ pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
     total.gpus.sort_unstable();
     total.gpus.dedup();
     total
+}
+
+/// Leaves out all but the first rank of each launch, since they have one hold between them.
+pub fn once_per_launch<'s>(
+    steps: impl Iterator<Item = &'s OtherStep>,
+) -> impl Iterator<Item = &'s OtherStep> {
+    let mut launches = BTreeSet::new();
+    steps.filter(move |step| step.launch().is_none_or(|launch| launches.insert(launch)))
 }
 
 /// Whether they have a CPU or a GPU in common.
@@ -60,22 +70,25 @@ fn parts(wanted: &Resources, needed: &Resources) -> impl Iterator<Item = (String
 }
 
 /// `1 of GPUs 0-1 (held by steps 0, 1; 3 steps waiting ahead) and 2G of memory (held by step 2)`.
-pub fn explain(
+pub fn explain<'s>(
     wanted: &Resources,
     needed: &Resources,
-    holders: &[&OtherStep],
-    waiters: &[&OtherStep],
+    holders: &[&'s OtherStep],
+    waiters: &[&'s OtherStep],
 ) -> String {
     let explained = parts(wanted, needed).map(|(words, part)| {
-        let holding: Vec<_> = holders.iter().filter(|it| touch(&it.claim, &part)).collect();
-        let ids: Vec<&str> = holding.iter().map(|holder| holder.id.as_str()).collect();
+        let in_the_way = |steps: &[&'s OtherStep]| {
+            once_per_launch(steps.iter().copied().filter(|it| touch(&it.claim, &part)))
+                .collect::<Vec<_>>()
+        };
+        let ids: Vec<&str> = in_the_way(holders).iter().map(|holder| holder.id.as_str()).collect();
         let held = match ids.len() {
             0 => None,
             1 => Some(format!("held by step {}", ids[0])),
             2..=MAX_NAMED => Some(format!("held by steps {}", ids.join(", "))),
             count => Some(format!("held by {count} steps")),
         };
-        let ahead = waiters.iter().filter(|waiter| touch(&waiter.claim, &part)).count();
+        let ahead = in_the_way(waiters).len();
         let queued = (ahead > 0).then(|| format!("{} waiting ahead", counted(ahead, "step")));
         let reasons: Vec<String> = held.into_iter().chain(queued).collect();
         let reasons =

@@ -127,9 +127,7 @@ impl<'a> Admission<'a> {
             held = rivals.held(&ahead);
             outcome = (self.planner)(&held);
         }
-        if outcome.as_ref().is_ok_and(|plan| !self.pinned(plan).is_empty())
-            && self.applicant.launch.is_none()
-        {
+        if outcome.as_ref().is_ok_and(|plan| !self.pinned(plan).is_empty()) {
             held.pinned = survey.pins(listing.entries.iter())?;
             if !held.pinned.is_empty() {
                 outcome = (self.planner)(&held);
@@ -163,12 +161,8 @@ impl<'a> Admission<'a> {
     }
 
     fn joint_with<'s>(&self, step: &'s OtherStep) -> Option<&'s Joint> {
-        let is_ours = |joint: &&Joint| Some(&joint.launch) == self.applicant.launch.as_ref();
-        step.record
-            .joint
-            .as_ref()
-            .filter(is_ours)
-            .filter(|_| step.owner == Some(self.applicant.uid))
+        let ours = self.applicant.launch.as_deref().map(|launch| (launch, self.applicant.uid));
+        step.record.joint.as_ref().filter(|_| step.launch() == ours)
     }
 
     /// Makes the plan that another rank of our launch has made.
@@ -180,7 +174,7 @@ impl<'a> Admission<'a> {
     ) -> Result<Option<(Ticket, Plan)>, Failure> {
         let [all, by_other_users, awaited] =
             joint.planned_with.each_ref().map(|it| it.resolve(&listing.identities));
-        let held = Held { all, by_other_users, awaited, pinned: Vec::new() };
+        let held = Held { all, by_other_users, awaited, pinned: joint.planned_pins.clone() };
         match (self.planner)(&held) {
             Ok(plan) => self.claim(state, listing, plan, &held),
             Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
@@ -345,6 +339,7 @@ impl<'a> Admission<'a> {
         let joint = |launch| Joint {
             launch,
             planned_with: [&held.all, &held.by_other_users, &held.awaited].map(share),
+            planned_pins: held.pinned.clone(),
         };
         Record {
             version: record::VERSION,

@@ -64,6 +64,7 @@ pub struct Joint {
     pub launch: String,
     /// The fields of the `Held` that the first rank planned with, for the others to do the same.
     pub planned_with: [Share; 3],
+    pub planned_pins: Vec<CpuSet>,
 }
 
 /// [`Resources`] in words that mean the same to every process on the node.

@@ -58,6 +58,11 @@ impl OtherStep {
         self.entry.as_ref().map(|entry| &entry.name)
     }
 
+    /// The launch that it is a rank of, and whose it is.
+    pub fn launch(&self) -> Option<(&str, u32)> {
+        self.record.joint.as_ref().map(|joint| joint.launch.as_str()).zip(self.owner)
+    }
+
     pub fn path(&self) -> Option<PathBuf> {
         self.entry.as_ref().map(|entry| entry.directory.path.join(entry.name.to_string()))
     }

@@ -10,7 +10,7 @@ use nix::unistd::geteuid;
 
 use super::history::History;
 use super::locked_claim::Window;
-use super::mark::Mark;
+use super::mark::{self, Mark};
 use super::nesting::Lineage;
 use super::record::Posted;
 use super::roster::Roster;
@@ -117,6 +117,14 @@ impl Ticket {
         if let Some(Entry { running: Running { hold: Some((mark, _)), .. }, .. }) = &self.entry {
             let _ = mark.apply();
         }
+    }
+
+    /// Whether a process has the step's mark. True if that cannot be told.
+    pub fn has_own_processes(&self) -> bool {
+        let Some(Entry { running: Running { hold: Some((mark, _)), .. }, .. }) = &self.entry else {
+            return false;
+        };
+        mark::marked_processes().map_or(true, |all| all.iter().any(|process| process.mark == *mark))
     }
 
     /// The tasks' `STEPRUN_CONTEXT`.

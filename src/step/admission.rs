@@ -25,12 +25,7 @@ pub fn admit(
 ) -> Result<(Ticket, Plan)> {
     let (Facts { config, node, allocation, .. }, voice) = (facts, options.voice());
     ensure_can_launch(options, allocation)?;
-    let applicant = Applicant {
-        name: options.step_name(),
-        uid: allocation.user.as_ref().map_or(getuid().as_raw(), |user| user.uid),
-        patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
-        launch: None,
-    };
+    let applicant = applicant(options, allocation);
     let planner = |held: &Held| enforcement.plan(&span.request, held);
     let before_waiting = || match allocation.user {
         Some(_) => Ok(()),
@@ -51,6 +46,15 @@ pub fn admit(
         report::plan::table(&plan).lines().for_each(|line| voice.say(&Notice::detail(line)));
     }
     Ok((ticket, plan))
+}
+
+pub fn applicant(options: &Options, allocation: &Allocation) -> Applicant {
+    Applicant {
+        name: options.step_name(),
+        uid: allocation.user.as_ref().map_or(getuid().as_raw(), |user| user.uid),
+        patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
+        launch: None,
+    }
 }
 
 pub fn ensure_can_launch(options: &Options, allocation: &Allocation) -> Result<()> {

@@ -14,6 +14,7 @@ mod nodes;
 mod options;
 mod per_rank;
 mod processes;
+mod rank_keeper;
 mod rehearsal;
 mod srun;
 mod start;
@@ -99,7 +100,12 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
 
 /// The plan for a job in which no step holds anything.
 fn idle_plan(inputs: Inputs<'_>) -> Result<Plan, Refusal> {
-    plan::plan(inputs, &Held::default()).map_err(|no_plan| match no_plan {
+    settled(plan::plan(inputs, &Held::default()))
+}
+
+/// The outcome for a step that has nothing to wait for.
+fn settled(outcome: Result<Plan, NoPlan>) -> Result<Plan, Refusal> {
+    outcome.map_err(|no_plan| match no_plan {
         NoPlan::Refused(refusal) => refusal,
         NoPlan::Busy(_) => Refusal::new("the step does not fit even an idle job"),
     })

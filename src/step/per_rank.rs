@@ -5,21 +5,26 @@ use std::ffi::CString;
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 
+use super::admission::applicant;
 use super::mpi::{self, Mpi, Peers};
-use super::{Options, commands, ensure_can_launch, idle_plan, memory_nodes, show};
+use super::{
+    Options, commands, ensure_can_launch, idle_plan, memory_nodes, rank_keeper, settled, show,
+};
 use crate::allocation::Allocation;
 use crate::config::Config;
 use crate::environment::{self, World};
+use crate::hold::{Applicant, Ledger};
 use crate::launch::child;
 use crate::launch::export::Environment;
 use crate::launch::program::Program;
-use crate::message::{Notice, Refusal, counted};
+use crate::message::{Level, Notice, Refusal, Voice, counted};
 use crate::node::Node;
 use crate::outer::{self, Outer, SRUN};
-use crate::plan::{Enforceable, Held, Inputs, Plan};
+use crate::plan::{self, Enforceable, Held, Inputs, Plan};
 use crate::report;
 use crate::request::{Request, asked};
 use crate::sys::process;
+use crate::units::stable_hash;
 
 /// Returns only from a dry run, or with an error.
 pub fn run(
@@ -30,7 +35,6 @@ pub fn run(
     mut request: Request,
 ) -> Result<u8> {
     ensure_needs_no_supervisor(options, allocation)?;
-    request.overlap = true;
     let outer = if options.inputs.topology.is_some() { None } else { Outer::find(allocation)? };
     let local_rank = outer.and_then(|outer| outer.local_rank);
     let mut may_be_split = None;
@@ -45,7 +49,11 @@ pub fn run(
         options.voice().say_all(node.notices.iter().chain(&allocation.notices));
     }
     if options.is_dry_run() {
-        return if speaks { show(options, inputs, &Held::default()) } else { Ok(0) };
+        let held = match options.inputs.topology {
+            Some(_) => Held::default(),
+            None => Ledger::peek(config.state_dir.as_deref(), allocation, node)?,
+        };
+        return if speaks { show(options, inputs, &held) } else { Ok(0) };
     }
 
     let Some((outer, rank)) = outer.zip(local_rank) else {
@@ -63,6 +71,7 @@ pub fn run(
     {
         bail!(refusal);
     }
+    let (plan, surroundings) = plan_beside_others(options, inputs, &outer, &plan, speaks)?;
     let lost_nodes = memory_nodes::check(&request, &plan)?;
     if speaks {
         options.voice().say_all(&lost_nodes);
@@ -75,7 +84,44 @@ pub fn run(
         let table = report::plan::table(&plan);
         table.lines().for_each(|line| options.voice().say(&Notice::detail(line)));
     }
-    become_task(options, inputs, &plan, outer, rank)
+    let allocation = &Allocation { surroundings, ..allocation.clone() };
+    become_task(options, Inputs { allocation, ..inputs }, &plan, outer, rank)
+}
+
+/// Takes the hold that the plan for an idle job has, if any. Also returns `STEPRUN_CONTEXT`.
+fn plan_beside_others(
+    options: &Options,
+    inputs: Inputs<'_>,
+    outer: &Outer,
+    idle: &Plan,
+    speaks: bool,
+) -> Result<(Plan, String)> {
+    let Inputs { node, allocation, config, .. } = inputs;
+    let ledger = Ledger::new(config.state_dir.as_deref(), node, allocation)?;
+    let applicant =
+        Applicant { launch: Some(launch_name(outer)), ..applicant(options, allocation) };
+    let planner = |held: &Held| plan::plan(inputs, held);
+    if idle.hold.is_empty() {
+        // With no record to share, the ranks must plan from as little as can change between them.
+        let by_other_users = ledger.held_now(applicant.uid).unwrap_or_default().by_other_users;
+        let plan = settled(planner(&Held { by_other_users, ..Held::default() }))?;
+        return Ok((plan, ledger.context()));
+    }
+    let voice =
+        if speaks { options.voice() } else { Voice { level: Level::Warning, ..options.voice() } };
+    let (ticket, plan) = ledger.admit(&applicant, voice, planner, &|| Ok(()))?;
+    let context = ticket.context(&allocation.surroundings);
+    rank_keeper::start(ticket)?;
+    Ok((plan, context))
+}
+
+/// The same for all the ranks of this launch on this node, and for no other's.
+fn launch_name(outer: &Outer) -> String {
+    let identity = outer.identity();
+    let daemon = outer.launcher.daemon().map(|daemon| daemon.id);
+    let process = daemon.or(identity.is_none().then(std::os::unix::process::parent_id));
+    let namespace = process.and_then(|_| std::fs::read_link("/proc/self/ns/pid").ok());
+    format!("{:016x}", stable_hash(&format!("{identity:?} {process:?} {namespace:?}")))
 }
 
 fn become_task(
@@ -186,8 +232,7 @@ fn lost_default(outer: &Outer, Inputs { allocation, request, .. }: Inputs<'_>) -
 }
 
 fn ensure_needs_no_supervisor(options: &Options, allocation: &Allocation) -> Result<(), Refusal> {
-    let Options { task, ending, step, inputs, parallel, placement, .. } = options;
-    let has_switch = |name| placement.switches().any(|given| given == name);
+    let Options { task, ending, step, inputs, parallel, .. } = options;
     let flags = [
         ("--label", task.label),
         ("--output", task.output.is_some()),
@@ -204,8 +249,6 @@ fn ensure_needs_no_supervisor(options: &Options, allocation: &Allocation) -> Res
         ("--wait", ending.wait.is_some()),
         ("--grace", ending.grace.is_some()),
         ("--report", step.report),
-        ("--immediate", step.immediate.is_some()),
-        ("--exclusive", has_switch("exclusive")),
         ("--status-fd", inputs.status_fd.is_some()),
         ("--mpi=pmi2", parallel.mpi == Mpi::Pmi2),
         ("the allocation's user", allocation.user.is_some()),

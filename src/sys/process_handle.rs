@@ -1,8 +1,10 @@
 //! A reference to a process that cannot come to mean a later one with the same id.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -20,6 +22,22 @@ impl ProcessHandle {
             Ok(fd) => Ok(Self::Descriptor(unsafe { OwnedFd::from_raw_fd(fd as i32) })),
             Err(Errno::ENOSYS | Errno::EPERM) => Ok(Self::Id(pid)),
             Err(error) => Err(error),
+        }
+    }
+
+    /// For a process that is not our child.
+    pub fn wait_for_end(&self) {
+        match self {
+            Self::Descriptor(fd) => {
+                let end =
+                    || poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+                while end() == Err(Errno::EINTR) {}
+            }
+            Self::Id(pid) => {
+                while kill(*pid, None) != Err(Errno::ESRCH) {
+                    std::thread::sleep(Duration::from_millis(250));
+                }
+            }
         }
     }
 

@@ -12,6 +12,7 @@ mod endings;
 mod holds;
 mod nested;
 mod orphans;
+mod per_rank;
 mod pinning;
 mod queue;
 mod released;

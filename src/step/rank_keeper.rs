@@ -1,0 +1,51 @@
+//! The process that keeps the hold of a `--per-rank` step, whose launcher becomes the task.
+
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::prctl;
+use nix::unistd::{chdir, dup2_stderr, dup2_stdin, dup2_stdout, getpid, setsid};
+
+use crate::hold::Ticket;
+use crate::sys::process::{self, End};
+use crate::sys::{descriptor, process_handle::ProcessHandle};
+
+/// Leaves the ticket with a keeper, which gives it back when this process and all that it starts
+/// have ended.
+pub fn start(ticket: Ticket) -> Result<()> {
+    let rank = ProcessHandle::open(getpid())?;
+    // By two forks, so that the program has no child that it did not start.
+    let Some(middle) = process::fork().context("cannot make the rank's keeper")? else {
+        match detach().and_then(|()| Ok(process::fork()?)) {
+            Ok(None) => keep(ticket, &rank),
+            forked => process::exit_now(forked.is_err().into()),
+        }
+    };
+    let end = process::reap(middle).ok().flatten().map(|reaped| reaped.end);
+    // There is no status if the launcher left SIGCHLD ignored.
+    ensure!(matches!(end, None | Some(End::Exited(0))), "cannot make the rank's keeper");
+    ticket.mark_processes();
+    std::mem::forget(ticket);
+    Ok(())
+}
+
+/// The outer launcher waits until the rank's streams and sockets are closed, and signals its group.
+fn detach() -> Result<()> {
+    setsid()?;
+    chdir("/")?;
+    prctl::set_name(c"stepkeeper")?;
+    descriptor::close_passed_on()?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    Ok(dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?)
+}
+
+fn keep(ticket: Ticket, rank: &ProcessHandle) -> ! {
+    rank.wait_for_end();
+    // What the rank leaves running is not our child, so nothing tells us when it ends.
+    while ticket.has_own_processes() {
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    drop(ticket);
+    process::exit_now(0)
+}
