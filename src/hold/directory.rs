@@ -56,11 +56,6 @@ impl Directory {
         Ok(Self { path: self.path.join(name), metadata: handle.metadata()?, handle })
     }
 
-    /// `None` as for `read_entry`.
-    pub fn subdirectory_if_open(&self, name: &str) -> io::Result<Option<Self>> {
-        unless_absent(self.subdirectory(name))
-    }
-
     pub fn make_subdirectory(&self, name: &str) -> io::Result<()> {
         Ok(mkdirat(&self.handle, name, Mode::S_IRWXU)?)
     }

@@ -24,6 +24,9 @@ const USER_MODE: u32 = 0o755;
 /// How many names a user tries for their directory, where others have taken the first.
 const MAX_NAMES: usize = 64;
 
+/// Any user can make more, and must not use up our descriptors with them.
+const MAX_DIRECTORIES: usize = 256;
+
 /// How the directory that we write came to be the one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Choice {
@@ -39,7 +42,7 @@ pub struct State {
     home: Option<Rc<Directory>>,
     /// Has each user's directory. `None` with a `state_dir`.
     base: Option<Rc<Directory>>,
-    /// Bear the locks of `locked_claim`. Ours go on the first.
+    /// Each bears the locks of `locked_claim`. A container may share one and not the other.
     pub lock_directories: Vec<Rc<Directory>>,
     /// Tells this ledger's marks from those of another on the machine.
     pub key: String,
@@ -87,14 +90,9 @@ impl State {
             state.lock_directories.extend(state.base.clone());
         } else {
             let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-            // The parent outlasts a removal of the whole directory, but may be another file system.
+            // The parent outlasts a removal of the whole directory.
             let parent = real.parent().and_then(|parent| open_if_there(parent).ok()?);
-            let device = state.home.as_ref().map(|home| home.metadata.dev());
-            if let Some(parent) =
-                parent.filter(|it| device.is_none_or(|dev| dev == it.metadata.dev()))
-            {
-                state.lock_directories = vec![parent];
-            }
+            state.lock_directories.extend(parent);
             state.key = real.to_string_lossy().into();
         }
         if let (Choice::Installed, None, Some(base)) = (state.choice, &state.home, &state.base) {
@@ -143,24 +141,33 @@ impl State {
         self.home.as_ref().filter(|_| self.choice != Choice::PerUser)?.weakness()
     }
 
-    pub fn directories(&self) -> io::Result<Vec<Rc<Directory>>> {
-        let mut directories: Vec<_> = self.home.iter().cloned().collect();
-        let Some(base) = &self.base else { return Ok(directories) };
-        for name in base.names()?.iter().filter(|name| is_user_directory(name)) {
-            if base.path.join(name) != self.path || self.home.is_none() {
-                directories.extend(base.subdirectory_if_open(name)?.map(Rc::new));
-            }
-        }
-        Ok(directories)
+    /// Ours first. Another user's that cannot be opened is left out: their holds have locks too.
+    pub fn directories(&self) -> io::Result<impl Iterator<Item = Rc<Directory>>> {
+        let names = self.base.as_ref().map_or(Ok(Vec::new()), |base| base.names())?;
+        let others = names.into_iter().filter(|name| is_user_directory(name)).filter_map(|name| {
+            let base = self.base.as_ref()?;
+            let is_home = self.home.is_some() && base.path.join(&name) == self.path;
+            (!is_home).then(|| base.subdirectory(&name).ok().map(Rc::new))?
+        });
+        Ok(self.home.iter().cloned().chain(others))
     }
 
     /// Every record, of every job, in order of arrival.
     pub fn entries(&self) -> io::Result<Vec<Entry>> {
-        let mut entries = Vec::new();
+        let (mut entries, mut kept_open) = (Vec::new(), 0);
         for directory in self.directories()? {
-            let names = directory.names()?.into_iter().filter_map(|name| Name::parse(&name));
+            let names = match directory.names() {
+                Err(_) if directory.path != self.path => continue,
+                names => names?,
+            };
+            let names = names.into_iter().filter_map(|name| Name::parse(&name));
             let records = names.filter(|name| name.kind != name::Kind::Bell);
+            let before = entries.len();
             entries.extend(records.map(|name| Entry { name, directory: directory.clone() }));
+            kept_open += usize::from(entries.len() > before);
+            if kept_open == MAX_DIRECTORIES {
+                break;
+            }
         }
         entries.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(entries)

@@ -299,7 +299,9 @@ impl Survey<'_> {
         holder.processes = processes.iter().filter(|it| it.mark == holder.mark).copied().collect();
         let Some(Entry { name, directory }) = &holder.entry else {
             // Anyone can take locks or a mark, so only a process's owner says whose they are.
-            holder.processes.retain(|process| self.counts(Some(process.uid)));
+            // That it is root says nothing: anyone can start a setuid program.
+            let counts_anyone = self.scope.is_communal || self.user == 0;
+            holder.processes.retain(|process| counts_anyone || process.uid == self.user);
             holder.owner = holder.processes.iter().map(|process| process.uid).max();
             holder.record.uid = holder.owner.unwrap_or(u32::MAX);
             return self.counts(holder.owner)

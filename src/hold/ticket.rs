@@ -58,22 +58,22 @@ impl Running {
 
     pub fn holding(state: &Rc<State>, record: Posted, node: &Node, claim: &Resources) -> Self {
         let mark = Mark::of(&state.key, &record.name);
-        window(state, mark).inspect(|window| window.write(node, claim, &record.name.step));
+        windows(state, mark).for_each(|window| window.write(node, claim, &record.name.step));
         let roster = Roster::open(state);
         roster.add(mark);
         Self { state: state.clone(), hold: Some((mark, roster)), record }
     }
 }
 
-fn window(state: &State, mark: Mark) -> Option<Window<'_>> {
-    state.lock_directories.first().map(|directory| Window::of(directory.handle(), mark))
+fn windows(state: &State, mark: Mark) -> impl Iterator<Item = Window<'_>> {
+    state.lock_directories.iter().map(move |directory| Window::of(directory.handle(), mark))
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         if let Some((mark, roster)) = &self.hold {
             roster.remove(*mark);
-            window(&self.state, *mark).inspect(|window| window.erase());
+            windows(&self.state, *mark).for_each(|window| window.erase());
         }
     }
 }

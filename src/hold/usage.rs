@@ -117,9 +117,7 @@ pub fn append(mut log: &File, usage: &Usage) -> io::Result<()> {
 
 pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
     let mut found = UsageLog::default();
-    let folders: io::Result<Vec<_>> =
-        state.directories()?.iter().map(|it| History::all(it)).collect();
-    for folder in folders?.into_iter().flatten() {
+    for folder in state.directories()?.flat_map(|it| History::all(&it).unwrap_or_default()) {
         let owner = folder.metadata.uid();
         if !scope.counts_owner(owner, user) {
             continue;

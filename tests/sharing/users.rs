@@ -153,6 +153,9 @@ mod root {
         let bobs = Step::spawn(&site, "bobs", by(&site, BOB, &job)).started();
         by(&site, ALICE, &job).arg("true").run().succeeds();
         by(&site, BOB, &job).arg("true").run().is_refused(&["held by step 0"]);
+        site.shell("rm state/*.holds").run().succeeds();
+        by(&site, ALICE, &job).arg("true").run().succeeds();
+        by(&site, BOB, &job).arg("true").run().is_refused(&["held by step 0"]);
         bobs.finish();
     }
 
