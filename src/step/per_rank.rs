@@ -248,6 +248,7 @@ fn ensure_needs_no_supervisor(options: &Options, allocation: &Allocation) -> Res
         ("--kill-on-bad-exit", ending.kill_on_bad_exit.is_some()),
         ("--wait", ending.wait.is_some()),
         ("--grace", ending.grace.is_some()),
+        ("--signal", ending.signal.is_some()),
         ("--report", step.report),
         ("--status-fd", inputs.status_fd.is_some()),
         ("--mpi=pmi2", parallel.mpi == Mpi::Pmi2),
