@@ -161,7 +161,7 @@ impl<'a> Ledger<'a> {
         let held = survey.list().and_then(|listing| {
             let waiters = survey.read(&listing, |name| name.kind == Kind::Waits)?;
             let rivals = self.rivals(&listing.holders, user);
-            let pinned = survey.pins(listing.entries.iter())?;
+            let pinned = survey::pins(&listing.entries)?;
             Ok(Held { pinned, ..rivals.held(&rivals.ahead(&waiters)) })
         });
         held.map_err(|error| state.unusable(&error))

@@ -166,16 +166,6 @@ impl Survey<'_> {
         Ok(steps)
     }
 
-    /// The CPUs that the tasks of each running step, of any job, are pinned to.
-    pub fn pins<'l>(&self, entries: impl Iterator<Item = &'l Entry>) -> io::Result<Vec<CpuSet>> {
-        let mut pins = Vec::new();
-        for entry in entries.filter(|entry| entry.name.kind != Kind::Waits) {
-            let record = Found::open(entry)?.filter(|it| it.is_locked).and_then(|it| it.record);
-            pins.extend(record.map(|record| record.pinned).filter(|cpus| !cpus.is_empty()));
-        }
-        Ok(pins)
-    }
-
     /// Removes what killed steps have left, in any job.
     pub fn sweep(&self, listing: &Listing) -> io::Result<()> {
         let us = geteuid();
@@ -193,19 +183,6 @@ impl Survey<'_> {
                 if !self.is_in_use(&mut orphan, &processes) {
                     listing.roster.remove(orphan.mark);
                 }
-            }
-        }
-        Ok(())
-    }
-
-    /// Lets the steps that sleep behind a stopped waiter see that they may pass it.
-    pub fn wake_those_behind_stopped(state: &State, job: &str) -> io::Result<()> {
-        for entry in state.entries()? {
-            if entry.name.kind == Kind::Waits
-                && entry.name.job == job
-                && Found::open(&entry)?.and_then(|it| it.launcher()).is_some_and(mark::is_stopped)
-            {
-                bell::ring_for(&entry);
             }
         }
         Ok(())
@@ -316,4 +293,27 @@ impl Survey<'_> {
         }
         !has_ended
     }
+}
+
+/// The CPUs that the tasks of each running step among `entries` are pinned to.
+pub fn pins<'e>(entries: impl IntoIterator<Item = &'e Entry>) -> io::Result<Vec<CpuSet>> {
+    let mut pins = Vec::new();
+    for entry in entries.into_iter().filter(|entry| entry.name.kind != Kind::Waits) {
+        let record = Found::open(entry)?.filter(|it| it.is_locked).and_then(|it| it.record);
+        pins.extend(record.map(|record| record.pinned).filter(|cpus| !cpus.is_empty()));
+    }
+    Ok(pins)
+}
+
+/// Lets the steps that sleep behind a stopped waiter see that they may pass it.
+pub fn wake_those_behind_stopped(state: &State, job: &str) -> io::Result<()> {
+    for entry in state.entries()? {
+        if entry.name.kind == Kind::Waits
+            && entry.name.job == job
+            && Found::open(&entry)?.and_then(|it| it.launcher()).is_some_and(mark::is_stopped)
+        {
+            bell::ring_for(&entry);
+        }
+    }
+    Ok(())
 }

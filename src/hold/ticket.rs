@@ -15,7 +15,7 @@ use super::nesting::Lineage;
 use super::record::Posted;
 use super::roster::Roster;
 use super::state::{Choice, State};
-use super::survey::Survey;
+use super::survey;
 use super::usage::{self, GpuUsage, Measured, Usage};
 use super::{Applicant, counter, seconds_since_1970, shortened};
 use crate::node::Node;
@@ -84,7 +84,7 @@ struct Release(Option<(Rc<State>, String)>);
 impl Drop for Release {
     fn drop(&mut self) {
         if let Some((state, job)) = &self.0 {
-            let _ = Survey::wake_those_behind_stopped(state, job);
+            let _ = survey::wake_those_behind_stopped(state, job);
         }
     }
 }

@@ -79,6 +79,7 @@ pub fn run(options: &Options, file: Option<AllocationFile>, status: &StatusStrea
     let (world, voice) = (span.world(&plan), options.voice());
     let peers =
         Peers::gather(options.parallel.mpi, span.outer, span.nodes, plan.tasks.len(), meeting)?;
+    peers.ensure_one_world(&world)?;
     peers.ensure_outputs_safe(options, &targets, span.nodes)?;
     let surroundings = ticket.context(&allocation.surroundings);
     let allocation = &Allocation { surroundings, ..allocation.clone() };

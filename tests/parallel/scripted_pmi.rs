@@ -78,3 +78,11 @@ fn pmix_is_refused_with_what_to_do_instead() {
     Site::new().steprun("--mpi=pmix_v4 true").run().is_refused(&["mpirun steprun --per-rank"]);
     Site::new().steprun("--mpi=other true").run().is_refused(&["none, pmi2 and torch"]);
 }
+
+#[test]
+fn copies_with_different_numbers_of_tasks_are_refused() {
+    isolated(|| {
+        let script = format!("{AS_A_NODE}; steprun --mpi=torch -O -n$((PMI_RANK + 1)) echo ran");
+        step(&Site::new(), "-n2", &script).is_refused(&["different numbers of tasks"]);
+    });
+}

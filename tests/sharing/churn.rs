@@ -176,8 +176,9 @@ impl Churn<'_> {
             fate,
             Fate::Finishes | Fate::Paused | Fate::FullDirectory | Fate::ReadOnlyDirectory
         );
-        // An outer step that holds nothing is left only the GPUs that no other user holds.
-        let had_too_few = outer.is_some() && errors.contains("the parent task has");
+        // A step that holds nothing is left only the GPUs that no other user holds.
+        let had_too_few =
+            (outer == Some(&"-n1") || holds == "no") && errors.contains("held by other users");
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
         let is_rightly_refused =
             (had_no_ledger || had_too_few) && status.code() == Some(125) && lines == 0;

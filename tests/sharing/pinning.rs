@@ -47,6 +47,19 @@ fn jobs_that_have_only_a_count_of_cpus_are_kept_apart() {
     side_by_side(&Site::new(), "", &(0..cores()).map(job).collect::<Vec<_>>());
 }
 
+#[test]
+fn the_steps_of_such_a_job_stay_within_its_count_together() {
+    let site = Site::new().set("cpu.unit", "'thread'");
+    let spawn = |name| {
+        let mut steprun = site.steprun("");
+        steprun.envs([("SLURM_JOB_ID", "7"), ("SLURM_CPUS_ON_NODE", "1")]);
+        Step::spawn(&site, name, steprun)
+    };
+    let steps = ["a", "b", "c"].map(spawn).map(Step::started);
+    assert_eq!(steps.each_ref().map(Step::cpus), [(); 3].map(|()| steps[0].cpus()));
+    steps.into_iter().for_each(Step::finish);
+}
+
 mod guest {
     use super::*;
 

@@ -76,6 +76,7 @@ fn a_live_hold_that_cannot_be_read_keeps_everyone_out_and_is_named() {
         refused.is_refused(&["held by step 90", "state/node,90,1,1.holds", "later version"]);
         site.stepctl("steps").run().succeeds().says(&["node,90,1,1.holds"]);
         site.steprun("true").run().succeeds();
+        fs::remove_file(site.path("state/node,90,1,1.holds")).unwrap();
     }
     let record = locked(&site, "node,90,1,1.holds", "");
     record.set_len(1 << 40).unwrap();
@@ -93,8 +94,10 @@ fn garbage_that_is_no_live_hold_stops_no_one() {
     for kind in ["holds", "waits", "runs"] {
         let name = |number: usize| format!("node,9{number},1,1.{kind}");
         let path = |number| site.path("state").join(name(number));
-        let files = garbage.iter().enumerate().map(|(at, bytes)| locked(&site, &name(at), bytes));
-        alive.extend(files.filter(|_| kind != "holds"));
+        for (at, bytes) in garbage.iter().enumerate() {
+            fs::write(path(at), bytes).unwrap();
+            alive.extend((kind != "holds").then(|| write_locked(&path(at))));
+        }
         mkfifo(&path(11), Mode::S_IRWXU).unwrap();
         symlink("/dev/zero", path(12)).unwrap();
         symlink(path(13), path(13)).unwrap();

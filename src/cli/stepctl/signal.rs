@@ -11,6 +11,7 @@ use super::ledger::JobFlags;
 use super::print_json;
 use crate::hold::{JobLedger, StepView};
 use crate::message::Refusal;
+use crate::supervise::signals;
 
 /// Any other would end a waiting step by accident, or do nothing.
 const FOR_WAITERS: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM, SIGCONT, SIGTSTP];
@@ -85,8 +86,5 @@ fn named<'a>(word: &str, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Ref
 }
 
 fn parse_signal(text: &str) -> Result<Signal, String> {
-    let upper = text.to_ascii_uppercase();
-    let by_name = || format!("SIG{}", upper.strip_prefix("SIG").unwrap_or(&upper)).parse();
-    let signal = text.parse::<i32>().map_or_else(|_| by_name(), Signal::try_from);
-    signal.map_err(|_| "write a signal's name or number, such as USR1 or 10".into())
+    signals::parse(text).ok_or("write a signal's name or number, such as USR1 or 10".into())
 }
