@@ -17,6 +17,8 @@ use crate::sys::descriptor::{queued_bytes, set_blocking};
 const CHUNK_BYTES: usize = 64 << 10;
 /// How far the fastest reader may get ahead of the slowest.
 const WINDOW_BYTES: usize = 8 << 20;
+/// When tasks have read this much, speed counts for more than leaving the source at the exact byte.
+const BULK_BYTES: usize = 1 << 20;
 const STALL_WARNING_MILLISECONDS: u16 = 5_000;
 /// How soon to look again at a terminal whose input is another job's for now.
 const BACKGROUND_PAUSE_MILLISECONDS: u16 = 200;
@@ -54,7 +56,7 @@ impl Feeder {
 
     pub fn add(&mut self, rank: usize, pipe: File) -> io::Result<()> {
         // A pipe of one page has room only when it is empty, which tells us that the task has read.
-        let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(1));
+        resize(&pipe, 1);
         set_blocking(&pipe, false)?;
         self.readers.push(Reader { rank, pipe, served: 0, is_terminal: false });
         Ok(())
@@ -74,7 +76,7 @@ impl Feeder {
     /// Returns when every task has had all the input, or has closed its end.
     pub fn run(&mut self, voice: Voice) -> Result<()> {
         let mut chunk = vec![0; CHUNK_BYTES];
-        let mut warned = false;
+        let (mut warned, mut total_read) = (false, 0);
         while !self.readers.is_empty() {
             let filled = self.window.len();
             let is_wanted = !self.has_ended
@@ -93,6 +95,10 @@ impl Feeder {
             }
             let has_input = events.get(self.readers.len()).is_some_and(|it| !it.is_empty());
             let newly_read = self.serve(&events);
+            if total_read < BULK_BYTES && total_read + newly_read >= BULK_BYTES {
+                self.readers.iter().for_each(|reader| resize(&reader.pipe, CHUNK_BYTES));
+            }
+            total_read += newly_read;
             let consumed = self.source.consume(&mut chunk[..newly_read.min(CHUNK_BYTES)]);
             consumed
                 .and_then(|()| if has_input { self.fill(&mut chunk) } else { Ok(()) })
@@ -185,4 +191,9 @@ impl Feeder {
             )));
         }
     }
+}
+
+/// The kernel rounds up to whole pages. If it refuses, the pipe still works.
+fn resize(pipe: &File, bytes: usize) {
+    let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(bytes as i32));
 }
