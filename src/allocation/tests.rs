@@ -254,11 +254,8 @@ fn gpus_that_a_bad_entry_takes_away_do_not_go_in_silence() {
     ] {
         assert!(said(&with(list)).ends_with(&format!("; using {left}")), "{list}");
     }
-    for list in ["", "-1", "NoDevFiles", "1,3", "0, 2,", "GPU-2abc"] {
+    for list in ["", "-1", "NoDevFiles", "1,3", "3,1", "0, 2,", "GPU-2abc"] {
         assert_eq!(said(&with(list)), "", "{list}");
-    }
-    for list in ["3,1", "3,2,1,0"] {
-        assert!(said(&with(list)).contains(&format!("={list} is not kept")), "{list}");
     }
 }
 

@@ -97,7 +97,7 @@ pub struct PlacementFlags {
     /// Hold nothing, and wait for nothing
     #[arg(long, help_heading = SHARING)]
     overlap: bool,
-    /// Hold the job's CPUs per task, or else one for each
+    /// Hold the job's CPUs and GPUs per task, or else one CPU for each
     #[arg(long, help_heading = SHARING)]
     exact: bool,
     /// The same as --exact
