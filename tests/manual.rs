@@ -153,3 +153,9 @@ fn the_man_page_names_every_variable_of_ours() {
     let missing: Vec<_> = names.lines().filter(|name| !page.contains(name)).collect();
     assert!(missing.is_empty(), "man/steprun.1 lacks {missing:?}");
 }
+
+#[test]
+#[should_panic(expected = "would fit most messages")]
+fn a_refusal_is_not_checked_by_a_word_that_any_has() {
+    Site::new().steprun("-n0 true").run().is_refused(&["error"]);
+}

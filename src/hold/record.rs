@@ -28,6 +28,10 @@ const MAX_BYTES: u64 = 256 << 10;
 /// The byte whose lock all forks of the writer share, and the one that only the launcher locks.
 const LIFE: Range<u64> = 0..1;
 const LAUNCHER: Range<u64> = 1..2;
+/// The byte whose lock the tasks inherit. `su` resets a process's mark, and keeps its descriptors.
+const TASKS: Range<u64> = 2..3;
+/// Out of the way of the numbers that scripts choose.
+const FIRST_TASKS_DESCRIPTOR: i32 = 100;
 
 /// A record is made with the first mode, and given the second once it is written.
 const DRAFT_MODE: u32 = 0o600;
@@ -142,6 +146,15 @@ impl Posted {
         Ok(posted)
     }
 
+    pub fn pass_to_descendants(&self) -> io::Result<()> {
+        // Never closed: that would drop the launcher's lock.
+        let file = Box::leak(Box::new(
+            self.directory.open_entry(&self.name.to_string(), OFlag::O_RDONLY)?,
+        ));
+        locks::try_set(file, TASKS, libc::F_RDLCK)?;
+        Ok(fcntl(file, FcntlArg::F_DUPFD(FIRST_TASKS_DESCRIPTOR)).map(drop)?)
+    }
+
     pub fn is_removed(&self) -> bool {
         self.file.metadata().is_ok_and(|file| file.nlink() == 0)
     }
@@ -202,6 +215,10 @@ impl Found {
         let owner = metadata.uid();
         let record = record.map(|it| Record { uid: if owner == 0 { it.uid } else { owner }, ..it });
         Ok(Some(Self { owner, is_locked, record, file }))
+    }
+
+    pub fn is_open_in_a_task(&self) -> bool {
+        locks::find(&self.file, TASKS).is_some()
     }
 
     /// The launcher, by the kernel's word and not the file's. `None` if it has died, or is in a

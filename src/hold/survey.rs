@@ -274,7 +274,7 @@ impl Survey<'_> {
             return true;
         }
         holder.processes = processes.iter().filter(|it| it.mark == holder.mark).copied().collect();
-        let Some(Entry { name, directory }) = &holder.entry else {
+        let Some(entry @ Entry { name, directory }) = &holder.entry else {
             // Anyone can take locks or a mark, so only a process's owner says whose they are.
             // That it is root says nothing: anyone can start a setuid program.
             let counts_anyone = self.scope.is_communal || self.user == 0;
@@ -287,7 +287,8 @@ impl Survey<'_> {
         let Record { mark, pid_namespace, uid, .. } = holder.record;
         let is_visible =
             mark.is_none() || pid_namespace.is_some_and(|it| mark::are_visible(uid, it));
-        let has_ended = is_visible && holder.processes.is_empty();
+        let is_open = || Found::open(entry).ok().flatten().is_some_and(|it| it.is_open_in_a_task());
+        let has_ended = is_visible && holder.processes.is_empty() && !is_open();
         if has_ended {
             record::remove(directory, name);
         }

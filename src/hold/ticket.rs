@@ -72,7 +72,9 @@ fn windows(state: &State, mark: Mark) -> impl Iterator<Item = Window<'_>> {
 impl Drop for Running {
     fn drop(&mut self) {
         if let Some((mark, roster)) = &self.hold {
-            roster.remove(*mark);
+            // If the directory was emptied, another step has listed our mark in a new roster.
+            let renewed = self.record.is_removed().then(|| Roster::open(&self.state));
+            renewed.as_ref().unwrap_or(roster).remove(*mark);
             windows(&self.state, *mark).for_each(|window| window.erase());
         }
     }
@@ -114,8 +116,10 @@ impl Ticket {
     /// Ties the hold to this process and all that it starts. If a hard limit forbids that, the
     /// record says so, and a hold that is not given back stands.
     pub fn mark_processes(&self) {
-        if let Some(Entry { running: Running { hold: Some((mark, _)), .. }, .. }) = &self.entry {
-            let _ = mark.apply();
+        if let Some(Entry { running: Running { hold: Some((mark, _)), record, .. }, .. }) =
+            &self.entry
+        {
+            let _ = (mark.apply(), record.pass_to_descendants());
         }
     }
 

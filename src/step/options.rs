@@ -51,7 +51,7 @@ pub struct StepFlags {
     /// Print the plan and what is enforced, then run
     #[arg(short, long, action = clap::ArgAction::Count, overrides_with = "quiet")]
     pub verbose: u8,
-    /// Print only errors and warnings
+    /// Print no notes, and no warnings about a legal but poor plan
     #[arg(short = 'Q', long, overrides_with = "verbose")]
     pub quiet: bool,
     /// At the end, print what the step held and what it used

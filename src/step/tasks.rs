@@ -40,7 +40,11 @@ pub fn run(step: &Step<'_>, post: Post<'_>) -> Result<u8> {
         cancellable(post.launcher, || Commands::find(step.options, user, &step.plan, &step.world))?;
     let environment = &commands.environment;
     step.targets.ensure_ranks_exist(step.world.tasks)?;
-    let job = step.allocation.job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id));
+    let job = match (&step.allocation.job, step.allocation.manager) {
+        // A pod outlasts many runs of a script, and its name can come again.
+        (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(&step.ticket.step_id)),
+        (job, _) => job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id)),
+    };
     let names = names(step, &job, &name, environment);
     let streams = with_files(step, post, || {
         Streams::new(flags, &step.targets, names, post.terminal, step.world.first_rank, tasks)

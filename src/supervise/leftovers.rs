@@ -57,11 +57,12 @@ impl Supervisor<'_> {
     fn let_leftovers_finish(&mut self, wave: &mut Wave<'_>) -> Result<()> {
         let time_limit = wave.policy.time_limit.map(|limit| self.started + limit);
         let latest = time_limit.into_iter().fold(Instant::now() + wave.policy.grace, Instant::min);
-        let mut last_seen_working = Instant::now();
+        let (mut last_seen_working, mut last_activity) = (Instant::now(), None);
         loop {
             let left = self.leftovers(wave);
-            if with_descendants(left.clone()).any(is_working) {
-                last_seen_working = Instant::now();
+            let activity = activity(&left);
+            if activity.is_none() || activity != last_activity {
+                (last_seen_working, last_activity) = (Instant::now(), activity);
             }
             let until = Some(latest.min(last_seen_working + IDLE_LIMIT));
             if left.is_empty()
@@ -114,12 +115,21 @@ impl Supervisor<'_> {
     }
 }
 
-/// Whether a thread of it is running, or waiting for a disk.
-fn is_working(pid: Pid) -> bool {
-    threads(pid).filter_map(|thread| fs::read(thread.join("stat")).ok()).any(|stat| {
-        let state = memchr::memrchr(b')', &stat).and_then(|end_of_name| stat.get(end_of_name + 2));
-        matches!(state, Some(b'R' | b'D'))
-    })
+/// Each thread's counts of context switches, which change whenever it wakes. `None` if a thread is
+/// running, or waiting for a disk.
+fn activity(children: &[Pid]) -> Option<String> {
+    let threads = with_descendants(children.to_vec()).flat_map(threads);
+    let mut counts = String::new();
+    for status in threads.filter_map(|thread| fs::read(thread.join("status")).ok()) {
+        for line in String::from_utf8_lossy(&status).lines() {
+            if line.starts_with("State:\tR") || line.starts_with("State:\tD") {
+                return None;
+            } else if line.starts_with("Pid:") || line.contains("ctxt_switches:") {
+                counts += line;
+            }
+        }
+    }
+    Some(counts)
 }
 
 fn names(children: &[Pid]) -> String {

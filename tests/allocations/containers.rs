@@ -27,6 +27,13 @@ fn a_privileged_container_keeps_to_the_gpus_that_it_was_given() {
 }
 
 #[test]
+fn a_pods_steps_do_not_empty_each_others_output() {
+    let site = four_gpus();
+    let runs = "for i in 1 2 3; do steprun -o run-%j.out echo $i; done; cat run-$(uname -n)-*.out";
+    site.shell(runs).with(POD).run().prints(&["1", "2", "3"]);
+}
+
+#[test]
 fn a_managers_job_outranks_the_pod_that_its_node_is() {
     assert_eq!(job(&four_gpus(), &format!("{POD};{BATCH}"))["manager"], "slurm");
 }

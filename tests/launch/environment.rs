@@ -20,6 +20,8 @@ fn no_descriptor_or_signal_state_of_ours_reaches_a_task() {
                 step.stdout.lines().map(|line| line.trim_start_matches("0: ")).collect();
             seen.sort_unstable();
             seen.dedup();
+            // The one by which a hold outlasts a launcher and a keeper that are killed.
+            seen.retain(|&line| line != "100" || !shape.contains("--gres"));
             assert_eq!(seen, plain.sorted_lines(), "{shape}");
         }
     }

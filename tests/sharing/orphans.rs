@@ -9,7 +9,8 @@ use crate::background::{Step, listed, process_status, states, step_files};
 use crate::support::{Run, Site, eventually, isolated};
 
 /// Leaves behind a process that has none of its task's descriptors, variables, group or session.
-const DAEMON: &str = "env -i setsid sh -c 'echo $$ > daemon; exec sleep 600' <&- >&- 2>&- &
+const DAEMON: &str =
+    "env -i setsid bash -c 'echo $$ >daemon; exec sleep 600 100<&- 101<&-' <&- >&- 2>&- &
     until [ -s daemon ]; do sleep 0.01; done; exec \"$@\"";
 
 /// Starts a step with `steprun`, kills all its launchers and keepers at once, and returns the
@@ -48,6 +49,25 @@ fn a_gpu_is_not_handed_out_while_a_process_of_a_killed_step_lives() {
         site.stepctl("signal 0").run().succeeds();
         waiter.started().finish();
         assert_eq!(step_files(&site), [""; 0]);
+    });
+}
+
+#[test]
+fn nor_while_one_lives_whose_limits_were_reset_as_by_su() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let script =
+            "shift 3; ulimit -x unlimited; sleep 600 <&- >&- 2>&- & echo $! >daemon; exec \"$@\"";
+        let mut steprun = site.steprun("--gres=gpu:1");
+        steprun.args(["bash", "-c", script, "bash"]);
+        let step = Step::spawn(&site, "killed", steprun).started();
+        kill_up_to(step.keeper(), step.pid());
+        let task = step.task();
+        step.status();
+        eventually("its task ends", || !process_status(task, "State").starts_with(['R', 'S']));
+        site.steprun("-I --gres=gpu:1 true").run().is_refused(&["step 0 was killed"]);
+        kill(Pid::from_raw(site.read("daemon").trim().parse().unwrap()), Signal::SIGKILL).unwrap();
+        site.steprun("--gres=gpu:1 true").run().succeeds();
     });
 }
 

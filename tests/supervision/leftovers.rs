@@ -29,13 +29,15 @@ fn one_that_works_has_the_grace_period_and_one_that_sleeps_does_not() {
         let works = "{ while ((SECONDS < 7)); do :; done; echo finished; } &";
         let sleeps = "setsid sh -c 'trap \"echo told; exit\" TERM; sleep 1000 & wait' &";
         site.write("works", works);
+        site.write("naps", "seq 14 > >(while read line; do sleep 0.5; done; echo finished)");
+        let mut napper = site.steprun("-o naps.log bash naps").spawn().unwrap();
         let mut worker = site.steprun("-o log bash works").spawn().unwrap();
         site.script("--grace=1000", sleeps)
             .run()
             .prints(&["told"])
             .says(&["left running (sh, sleep)"]);
-        assert!(worker.wait().unwrap().success());
-        assert_eq!(site.read("log"), "finished\n");
+        assert!(worker.wait().unwrap().success() && napper.wait().unwrap().success());
+        assert_eq!([site.read("log"), site.read("naps.log")], ["finished\n"; 2]);
         nothing_is_left();
     });
 }

@@ -48,8 +48,10 @@ impl Admission<'_> {
         }
         let watched = self.worth_watching(obstacles).into_iter().chain(obstacles.first_rank);
         let bells: Vec<_> = watched.map(OtherStep::bell).collect();
-        // Nothing tells us if the waiters for whom something is kept free are stopped.
-        let soon = obstacles.fits_what_is_free.then(|| Instant::now() + LONGEST_NAP);
+        // Nothing tells us if the waiters for whom something is kept free are stopped, or if another
+        // rank of our launch has taken the hold since we looked.
+        let polls = obstacles.fits_what_is_free || self.applicant.launch.is_some();
+        let soon = polls.then(|| Instant::now() + LONGEST_NAP);
         let deadline = self.deadline().into_iter().chain(soon).min();
         // A suspended step lets others pass, and has its old place when it continues.
         Ok(self.sleeper.sleep(&bells, deadline, || self.place = None)?)
