@@ -9,12 +9,11 @@ use std::time::Duration;
 use clap::Parser;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use steprun::allocation::Allocation;
-use steprun::config::Config;
-use steprun::node::{Gpu, Node, Numa};
-use steprun::plan::{Enforceable, Held, Inputs, plan};
-use steprun::request::{PlacementFlags, Request};
-use steprun::units::CpuSet;
+use steprun::options::PlacementFlags;
+use steprun_plan::node::{Gpu, Node, Numa};
+use steprun_plan::policy::Policy;
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Allocation, Enforceable, Held, Inputs, plan};
 
 const CPUS: usize = 4_096;
 const GPUS: usize = 64;
@@ -83,8 +82,8 @@ fn median_time(node: &Node, flags: &str) -> Duration {
             gpus,
             ..Allocation::default()
         },
-        config: &Config::default(),
-        request: &Request::new(&line.flags, &[]).unwrap(),
+        policy: &Policy::default(),
+        request: &line.flags.request(&[]).unwrap(),
         enforceable: &Enforceable::nothing("this is a benchmark"),
     };
     let mut times = [(); 21].map(|()| {

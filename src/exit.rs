@@ -1,12 +1,10 @@
 //! The exit statuses that are steprun's own, not a task's.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::path::PathBuf;
 
 use nix::errno::Errno;
-
-use crate::message::printable;
+use steprun_plan::message::{Refusal, RefusalKind, printable};
 
 pub const OUT_OF_TIME: u8 = 124;
 pub const REFUSED: u8 = 125;
@@ -23,6 +21,24 @@ pub fn for_error(error: &anyhow::Error) -> u8 {
         Some(NotRunnable::Rejected(..)) => CANNOT_RUN,
         None => REFUSED,
     }
+}
+
+/// Turns a stage's error into a refusal of this kind, unless it is a refusal already.
+pub fn refused(kind: RefusalKind) -> impl Fn(anyhow::Error) -> anyhow::Error {
+    move |error| {
+        let kind = error.downcast_ref::<Refusal>().map_or(kind, |refusal| refusal.kind);
+        let text = format!("{error:#}");
+        let mut lines = text.lines();
+        let refusal = Refusal::new(kind, lines.next().unwrap_or_default());
+        let remedy = lines.next_back().map(Into::into);
+        lines.fold(Refusal { remedy, ..refusal }, Refusal::detail).into()
+    }
+}
+
+pub fn kind_of(error: &anyhow::Error) -> RefusalKind {
+    let other =
+        if error.is::<clap::Error>() { RefusalKind::BadFlag } else { RefusalKind::CannotStart };
+    error.downcast_ref::<Refusal>().map_or(other, |refusal| refusal.kind)
 }
 
 /// The one failure that is not status 125.

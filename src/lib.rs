@@ -1,32 +1,27 @@
-//! The inside of the `steprun` and `stepctl` programs.
+//! The inside of the `steprun` and `stepctl` programs. `docs/architecture.md` is the map.
 //!
 //! The programs are the interface. The modules are public only for this package's own tests,
-//! benchmarks and fuzzers, and change without notice. `docs/architecture.md` is the map.
+//! benchmarks and fuzzers, and change without notice.
 #![doc(hidden)]
 
-pub mod exit;
-pub mod input;
-pub mod limits;
-pub mod message;
-pub mod sys;
-pub mod units;
-
-pub mod allocation;
+pub mod admit;
+pub mod cli;
+pub mod commands;
 pub mod config;
-pub mod node;
-pub mod request;
-
-pub mod plan;
-
 pub mod confine;
 pub mod environment;
-pub mod hold;
+pub mod exit;
+pub mod facts;
 pub mod launch;
+pub mod logger;
+pub mod options;
 pub mod outer;
+pub mod parallel;
+pub mod per_rank;
 pub mod pmi;
 pub mod relay;
 pub mod report;
-pub mod supervise;
-
-pub mod cli;
+pub mod run;
 pub mod step;
+pub mod supervise;
+pub mod user;

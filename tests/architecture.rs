@@ -2,20 +2,25 @@
 
 mod support;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use support::project;
 
-/// The modules of the page's first table, from the top.
-fn stages() -> Vec<String> {
+type Name = Vec<String>;
+
+/// The names in the first column of the page's table whose heading is `heading`, and their rows.
+fn table(heading: &str) -> Vec<(String, String)> {
     let page = fs::read_to_string(project("docs/architecture.md")).unwrap();
-    let rows = page
-        .lines()
-        .skip_while(|line| !line.starts_with("| `"))
-        .take_while(|line| line.starts_with('|'));
-    let first_cells = rows.map(|row| row.split('|').nth(1).unwrap());
-    first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).map(String::from).collect()
+    let rows = page.lines().skip_while(|line| !line.starts_with(&format!("| {heading} |")));
+    let rows =
+        rows.take_while(|line| line.starts_with('|')).map(|row| row[1..].split_once('|').unwrap());
+    let names = |cell: &str| Vec::from_iter(cell.split('`').skip(1).step_by(2).map(String::from));
+    let table = rows.flat_map(|(cell, rest)| names(cell).into_iter().map(|it| (it, rest.into())));
+    let table: Vec<_> = table.collect();
+    assert!(!table.is_empty(), "the page has no table of {heading}s");
+    table
 }
 
 fn files(path: &Path) -> Vec<PathBuf> {
@@ -25,100 +30,136 @@ fn files(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// Each source file of the library, by its path in `src`, less its comments and unit tests.
-fn sources() -> Vec<(String, String)> {
+/// Each module of the library in `directory`, and its code less comments and unit tests.
+fn modules(directory: &str) -> Vec<(Name, String)> {
     let read = |path: PathBuf| {
         let text = fs::read_to_string(&path).unwrap();
         let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
         let code: Vec<&str> = code.filter(|line| !line.trim_start().starts_with("//")).collect();
-        (path.strip_prefix(project("src")).unwrap().to_str().unwrap().to_owned(), code.join("\n"))
+        let name = path.strip_prefix(project(directory)).unwrap().with_extension("");
+        let name = name.to_str().unwrap().split('/').filter(|part| !["mod", "lib"].contains(part));
+        (Name::from_iter(name.map(String::from)), code.join("\n"))
     };
-    let is_stage = |path: &str| !path.starts_with("bin/") && path != "lib.rs";
-    let all = files(&project("src")).into_iter().map(read);
-    all.filter(|(path, _)| is_stage(path) && !path.ends_with("/tests.rs")).collect()
+    let all = files(&project(directory)).into_iter().map(read);
+    all.filter(|(name, _)| !name.iter().any(|part| part == "bin" || part == "tests")).collect()
 }
 
-fn first_name(path: &str) -> &str {
-    path.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap()
-}
-
-/// The first name of each path in `rest`, which is one path or a list of them in braces.
-fn first_names(rest: &str) -> Vec<&str> {
-    let Some(list) = rest.strip_prefix('{') else { return vec![first_name(rest)] };
-    let (mut starts, mut depth) = (vec![list], 0);
-    for (place, c) in list.char_indices() {
-        match c {
-            '}' if depth == 0 => break,
-            '}' => depth -= 1,
-            '{' => depth += 1,
-            ',' if depth == 0 => starts.push(&list[place + 1..]),
-            _ => {}
+/// The paths that `text` starts with: one, or as many as its braces list.
+fn paths(text: &mut &str, mut path: Name) -> Vec<Name> {
+    *text = text.trim_start();
+    if let Some(rest) = text.strip_prefix('{') {
+        let mut all = Vec::new();
+        *text = rest;
+        loop {
+            all.extend(paths(text, path.clone()));
+            let (_, rest) = text.split_at(text.find([',', '}']).unwrap());
+            *text = &rest[1..];
+            if rest.starts_with('}') {
+                return all;
+            }
         }
     }
-    starts.into_iter().filter(|it| !it.trim_start().starts_with('}')).map(first_name).collect()
+    let end = text.find(|c: char| !c.is_alphanumeric() && !"_*".contains(c)).unwrap_or(text.len());
+    match &text[..end] {
+        "" => return Vec::new(),
+        "super" => drop(path.pop()),
+        part => path.push(part.into()),
+    }
+    *text = &text[end..];
+    let Some(rest) = text.strip_prefix("::") else { return vec![path] };
+    *text = rest;
+    paths(text, path)
 }
 
-/// What the file at `path` imports and may not. A name that is no stage is among them.
-fn forbidden_imports<'a>(path: &str, code: &'a str) -> Vec<&'a str> {
-    let stages = stages();
-    let place = |module: &str| stages.iter().position(|stage| stage == module);
-    let ours = place(first_name(path)).unwrap_or_else(|| panic!("the page does not list {path}"));
-    let after = |prefix: &str| -> Vec<&'a str> {
-        code.match_indices(prefix)
-            .flat_map(|(at, _)| first_names(&code[at + prefix.len()..]))
-            .collect()
+/// What `code`, of the module `here`, names through `crate::` and `super::`.
+fn imports(here: &[String], code: &str) -> Vec<Name> {
+    let of_crate = code.match_indices("crate::").map(|(at, _)| (at + "crate::".len(), Vec::new()));
+    let of_parent = code.match_indices("super::").map(|(at, _)| (at, here.to_vec()));
+    let of_parent = of_parent.filter(|(at, _)| !code[..*at].ends_with("::"));
+    of_crate.chain(of_parent).flat_map(|(at, start)| paths(&mut &code[at..], start)).collect()
+}
+
+/// The modules that reach themselves through their siblings' imports.
+fn in_a_cycle(modules: &[(Name, String)]) -> Vec<String> {
+    let mut edges: BTreeMap<Name, BTreeSet<Name>> = BTreeMap::new();
+    for (here, code) in modules {
+        for there in imports(here, code) {
+            let shared = here.iter().zip(&there).take_while(|(a, b)| a == b).count();
+            if shared < here.len().min(there.len()) {
+                edges.entry(here[..=shared].into()).or_default().insert(there[..=shared].into());
+            }
+        }
+    }
+    let reaches_itself = |start: &&Name| {
+        let (mut seen, mut open) = (BTreeSet::new(), vec![*start]);
+        while let Some(next) = open.pop() {
+            open.extend(edges.get(next).into_iter().flatten().filter(|it| seen.insert(*it)));
+        }
+        seen.contains(start)
     };
-    let depth = path.trim_end_matches("/mod.rs").split('/').count();
-    let mut used = [after("crate::"), after(&"super::".repeat(depth)), after("crate as ")].concat();
-    let is_planner = first_name(path) == "plan";
-    used.retain(|name| {
-        place(name).is_none_or(|theirs| theirs > ours)
-            || is_planner && ["sys", "input"].contains(name)
-    });
-    if is_planner {
-        let does_io =
-            |name: &&str| ["env", "fs", "io", "net", "os", "process", "time"].contains(name);
-        used.extend(after("std::").into_iter().filter(does_io));
-        used.extend([after("nix::"), after("libc::")].concat());
-    }
-    used
+    edges.keys().filter(reaches_itself).map(|name| name.join("::")).collect()
 }
 
 #[test]
-fn imports_point_one_way_and_the_planner_makes_no_system_call() {
-    for (path, code) in sources() {
-        assert_eq!(forbidden_imports(&path, &code), [""; 0], "{path} imports these");
+fn each_crate_uses_only_those_that_the_page_allows() {
+    let table = table("crate");
+    assert_eq!(table.len(), fs::read_dir(project("crates")).unwrap().count());
+    for (name, row) in table {
+        let manifest = format!("crates/{}/Cargo.toml", name.strip_prefix("steprun-").unwrap());
+        let manifest = fs::read_to_string(project(&manifest)).unwrap();
+        let used = manifest
+            .lines()
+            .filter_map(|line| line.strip_prefix("steprun-")?.split([' ', '.']).next());
+        let allowed = row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2);
+        assert_eq!(BTreeSet::from_iter(used), BTreeSet::from_iter(allowed), "{name}");
+        assert!(!manifest.contains("cgroups-rs") && !manifest.contains("clap"), "{name}");
     }
 }
 
 #[test]
-fn a_forbidden_import_is_found_however_it_is_written() {
-    for (path, code, found) in [
-        ("node/gpu.rs", "use crate::{sys::{a, b}, units, config::Config,\n};", &[][..]),
-        ("node/gpu.rs", "use super::plan; use crate::hold::Ledger;", &["hold"]),
-        ("node/gpu.rs", "use crate::{\n    sys::{a, b},\n    plan::Plan,\n};", &["plan"]),
-        ("node/gpu.rs", "super::super::step::run()", &["step"]),
-        ("node/mod.rs", "use super::cli;", &["cli"]),
-        (
-            "node/mod.rs",
-            "use crate::*; use crate::new_stage; use crate as root;",
-            &["", "new_stage", "root"],
-        ),
-        (
-            "plan/mod.rs",
-            "use crate::sys::affinity; use std::{fmt, fs}; nix::unistd::getpid()",
-            &["sys", "fs", "unistd"],
-        ),
-    ] {
-        assert_eq!(forbidden_imports(path, code), found, "{code}");
+fn the_programs_modules_import_only_from_those_above_them() {
+    let stages = table("module");
+    let place = |name: &Name| stages.iter().position(|(stage, _)| *stage == name[0]);
+    for (here, code) in modules("src").iter().filter(|(name, _)| !name.is_empty()) {
+        let ours = place(here).unwrap_or_else(|| panic!("the page does not list {here:?}"));
+        for there in imports(here, code) {
+            assert!(
+                place(&there).is_some_and(|theirs| theirs <= ours),
+                "{here:?} imports {there:?}"
+            );
+        }
     }
 }
 
 #[test]
-fn every_module_but_sys_forbids_unsafe_code() {
-    for module in stages().iter().filter(|module| *module != "sys") {
-        let roots = [format!("src/{module}.rs"), format!("src/{module}/mod.rs")];
-        let root = roots.iter().find_map(|root| fs::read_to_string(project(root)).ok()).unwrap();
-        assert!(root.lines().any(|line| line == "#![forbid(unsafe_code)]"), "{module}");
+fn no_modules_import_each_other() {
+    let crates =
+        table("crate").into_iter().map(|(it, _)| it.replace("steprun-", "crates/") + "/src");
+    for directory in crates.chain(["src".into()]) {
+        assert_eq!(in_a_cycle(&modules(&directory)), [""; 0], "{directory}");
+    }
+}
+
+#[test]
+fn a_cycle_is_found_however_it_is_written() {
+    let module =
+        |name: &str, code: &str| (name.split('/').map(String::from).collect(), code.into());
+    let ring = [
+        module("a/x", "use super::{y::{One, Two}, z};"),
+        module("a/y/inner", "super::super::w::run()"),
+        module("a/w", "use crate::{\n    b::*,\n    a::x::Three as Four,\n};"),
+    ];
+    assert_eq!(in_a_cycle(&ring), ["a::w", "a::x", "a::y"]);
+    assert_eq!(in_a_cycle(&ring[1..]), [""; 0]);
+}
+
+#[test]
+fn the_planner_does_no_io() {
+    for (name, code) in modules("crates/plan/src") {
+        let used = code.split("std::").skip(1).flat_map(|mut rest| paths(&mut rest, Vec::new()));
+        for path in used {
+            let io = ["env", "fs", "io", "net", "os", "process", "thread", "time"];
+            assert!(!io.contains(&path[0].as_str()), "{name:?} uses {path:?}");
+        }
     }
 }

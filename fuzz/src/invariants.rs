@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
-use steprun::allocation::Allocation;
-use steprun::config::{Config, DeviceScope, GpuIds, Visible};
-use steprun::node::{Gpu, Node, visibility};
-use steprun::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan, Task};
+use steprun::config::Config;
+use steprun::options::PlacementFlags;
 use steprun::report::{self, picture};
-use steprun::request::{PlacementFlags, Request, asked, value};
-use steprun::units::CpuSet;
+use steprun_plan::node::{Gpu, Node, visibility};
+use steprun_plan::policy::{DeviceScope, GpuIds, Visible};
+use steprun_plan::request::{Request, asked, value};
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Allocation, Enforceable, Held, Inputs, NoPlan, Plan, Task, planner};
 
 use crate::common::{ANYTHING, check_bounds, flags, whole_job};
 use crate::support::assert_printable;
@@ -41,18 +42,18 @@ impl<'a> Case<'a> {
         let request = &Request::new(flags, &allocation.inherited).ok()?;
         let inputs = Inputs { node, allocation, config, request, enforceable };
         let idle = Held { by_other_users: held.by_other_users.clone(), ..Held::default() };
-        let plan = match plan::plan(inputs, held) {
+        let plan = match steprun_plan::plan(inputs, held) {
             Ok(plan) => plan,
             Err(NoPlan::Refused(refusal)) => {
                 assert_printable(&refusal.to_string());
-                let fits = |held: &Held| plan::plan(inputs, held).is_ok();
+                let fits = |held: &Held| steprun_plan::plan(inputs, held).is_ok();
                 let could_wait = *held != idle && fits(&idle) && fits(&Held::default());
                 assert!(!could_wait, "it fits an idle job");
                 return None;
             }
             Err(NoPlan::Busy(wanted)) => {
                 assert!(!wanted.is_empty() && *held != Held::default(), "it waits for nothing");
-                let later = plan::plan(inputs, &Held::default());
+                let later = steprun_plan::plan(inputs, &Held::default());
                 assert!(later.is_ok_and(|plan| !plan.hold.is_empty()), "it waits in vain");
                 return None;
             }
@@ -60,7 +61,7 @@ impl<'a> Case<'a> {
         check_bounds(node, allocation, &plan, held);
         check_request(request, &plan);
         if plan.tasks.len() <= MOST_TASKS_PRINTED {
-            assert_eq!(plan::plan(inputs, held).as_ref(), Ok(&plan));
+            assert_eq!(steprun_plan::plan(inputs, held).as_ref(), Ok(&plan));
             for task in [&plan.tasks[0], &plan.tasks[plan.tasks.len() - 1]] {
                 self.check_visibility(&plan, task);
             }

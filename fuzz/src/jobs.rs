@@ -1,9 +1,8 @@
 //! Where an allocation comes from: its file, managers' variables and the visibility variables.
 
-use steprun::allocation::{Allocation, AllocationFile, Truth};
-use steprun::config::GpuIds;
-use steprun::node::visibility;
-use steprun::node::{Node, NodeIndex};
+use steprun_discover::job::{Allocation, AllocationFile, CpuSource};
+use steprun_plan::node::{Node, NodeIndex, visibility};
+use steprun_plan::policy::GpuIds;
 
 use crate::common::is_within;
 use crate::invariants::Case;
@@ -20,7 +19,7 @@ pub fn allocation_file(input: &[u8]) {
         assert!(ids.into_iter().all(|id| id != 0 && id != u32::MAX));
         assert!(user.limits.values().all(|(soft, hard)| soft <= hard));
     }
-    if let Ok(allocation) = Allocation::find(&NODES[0], Some(file), Truth::Described) {
+    if let Ok(allocation) = Allocation::find(&NODES[0], Some(file), CpuSource::Described) {
         check(&NODES[0], allocation);
     }
 }

@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Component, Path};
 
-use steprun::allocation::Allocation;
 use steprun::confine::{Hierarchy, OwnCgroups};
-use steprun::node::Node;
+use steprun_discover::machine::Machine;
+use steprun_plan::Allocation;
+use steprun_plan::node::Node;
 
 use crate::support::{NODES, with_environment};
 use crate::{jobs, nodes};
@@ -58,7 +59,7 @@ pub fn tree(input: &[u8]) {
             let _ = fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text));
         }
     }
-    let node = Node::load(&root);
+    let node = Machine::load(&root);
     fs::remove_dir_all(&root).unwrap();
     node.iter().for_each(nodes::check);
 }

@@ -4,11 +4,10 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use steprun::launch::export::Environment;
+use steprun::launch::export::{self, Environment};
 use steprun::launch::multi_prog::MultiProg;
-use steprun::launch::pattern::{Names, Target};
-use steprun::launch::prolog;
-use steprun::node::visibility::Variable;
+use steprun::launch::targets::{Names, Target};
+use steprun_plan::node::visibility::Variable;
 
 use crate::support::assert_printable;
 
@@ -44,7 +43,7 @@ pub fn export(input: &[u8]) {
 
 pub fn prolog(input: &[u8]) {
     let mut changes = Environment::from_pairs(planned()).unwrap();
-    if let Ok(printed) = prolog::obey(input, &mut changes, &planned()) {
+    if let Ok(printed) = export::obey(input, &mut changes, &planned()) {
         check_environment(&inherited(), &changes);
         assert!(printed.len() <= input.len().min(4096));
     }

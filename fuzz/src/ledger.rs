@@ -1,8 +1,8 @@
 //! What any user can put in the state directory: file names, records and usage lines.
 
-use steprun::hold::{Name, Record, Usage, UsageLog};
 use steprun::report::job_usage::JobUsage;
 use steprun::report::usage;
+use steprun_ledger::{Name, Record, Usage, UsageLog};
 
 use crate::support::assert_printable;
 

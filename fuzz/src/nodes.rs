@@ -2,21 +2,21 @@
 
 use std::collections::HashSet;
 
-use steprun::limits::MAX_GPUS;
-use steprun::node::Node;
-use steprun::node::gres_conf;
-use steprun::units::brackets;
 use steprun::report::picture;
+use steprun_discover::brackets;
+use steprun_discover::machine::{Machine, gres_conf};
+use steprun_plan::limits::MAX_GPUS;
+use steprun_plan::node::Node;
 
 use crate::invariants::{Case, check_picture};
 use crate::support::{NODES, assert_printable};
 
 pub fn description(input: &[u8]) {
-    Node::parse(&String::from_utf8_lossy(input)).iter().for_each(check);
+    Machine::parse(&String::from_utf8_lossy(input)).iter().for_each(check);
 }
 
 pub fn check(node: &Node) {
-    let read_back = Node::parse(&serde_json::to_string(node).unwrap()).unwrap();
+    let read_back = Machine::parse(&serde_json::to_string(node).unwrap()).unwrap();
     assert_eq!(read_back, Node { notices: Vec::new(), ..node.clone() });
     // The ledger would take two GPUs of one name for one.
     let names: HashSet<String> = node.gpu_indices().map(|gpu| node.gpu_identity(gpu)).collect();

@@ -1,8 +1,8 @@
 //! The variables of the launchers that start steprun.
 
-use steprun::allocation::Allocation;
-use steprun::limits::MAX_TASKS;
-use steprun::outer::{self, Master, NodeRank, Outer, Spread};
+use steprun::outer::{self, Master, NodeRank, Outer, SrunHandoff};
+use steprun_plan::Allocation;
+use steprun_plan::limits::MAX_TASKS;
 
 use crate::support::{NODES, variables_in, with_environment};
 
@@ -16,7 +16,7 @@ pub fn launchers(input: &[u8]) {
     let gpus: Vec<_> = node.gpu_indices().collect();
     let job = Allocation::supposing(node, "n1", &node.cpus(), &gpus, of_job).unwrap_or_default();
     with_environment(&variables, || {
-        if let Ok(Some(spread)) = Spread::received() {
+        if let Ok(Some(spread)) = SrunHandoff::received() {
             assert!(spread.tasks.iter().all(|tasks| (1..=MAX_TASKS).contains(tasks)));
         }
         if let Ok(room) = outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")

@@ -4,12 +4,11 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use clap::FromArgMatches;
-use steprun::allocation::InheritedFlag;
-use steprun::config::{BadBinding, Config, CpuUnit, DeviceScope, Inherit, Visible};
-use steprun::node::{Gpu, Node, NodeIndex, Numa, Vendor};
-use steprun::plan::{Enforceable, Held};
-use steprun::step::Options;
-use steprun::units::{Bytes, CpuSet};
+use steprun::options::Options;
+use steprun_plan::node::{Gpu, Node, NodeIndex, Numa, Vendor};
+use steprun_plan::policy::{BadBinding, CpuUnit, DeviceScope, Inherit, Policy, Visible};
+use steprun_plan::units::{Bytes, CpuSet};
+use steprun_plan::{Enforceable, Held, InheritedFlag};
 
 use crate::common::{add, flags};
 use crate::dice::Dice;
@@ -57,19 +56,19 @@ pub fn command_line(input: &[u8]) {
     let options = Options::from_arg_matches(&matches).unwrap();
     assert!(words.ends_with(&options.command), "the command was changed: {:?}", options.command);
     let mut case = Case::whole(&NODES[0]);
-    case.config.apply_flags(&options.policy).unwrap();
+    case.policy.apply_flags(&options.policy).unwrap();
     case.check(&options.placement, &Held::default());
 }
 
-pub fn config(input: &[u8]) {
-    let Ok(config) = Config::load_alone(Some(file_with(input).as_ref())) else { return };
-    let paths = [&config.state_dir, &config.confine.cgroup_parent];
+pub fn policy(input: &[u8]) {
+    let Ok(policy) = Policy::load_alone(Some(file_with(input).as_ref())) else { return };
+    let paths = [&policy.state_dir, &policy.confine.cgroup_parent];
     assert!(paths.into_iter().flatten().all(|path| path.is_absolute()));
-    let mut changed = config.clone();
-    let other = if config.gres.inherit == Inherit::All { "none" } else { "all" };
+    let mut changed = policy.clone();
+    let other = if policy.gres.inherit == Inherit::All { "none" } else { "all" };
     let refused = changed.apply_variables(|_| Some(other.into())).is_err();
-    assert_eq!(refused, config.locked_by("gres.inherit").is_some());
-    Case { config, ..Case::whole(&NODES[0]) }.try_usual_steps();
+    assert_eq!(refused, policy.locked_by("gres.inherit").is_some());
+    Case { policy, ..Case::whole(&NODES[0]) }.try_usual_steps();
 }
 
 /// A node, a job and a policy, and then steps that each meet what the earlier ones hold.
@@ -86,7 +85,7 @@ pub fn steps_side_by_side(input: &[u8]) {
         line +=
             dice.pick(&["", "", "", "--overcommit", "--exact", "--overlap", "--omp", "-O --exact"]);
         if std::env::var_os("FUZZ_SHOW").is_some() {
-            let Case { allocation, config, .. } = &case;
+            let Case { allocation, policy, .. } = &case;
             let node = serde_json::to_string(&node).unwrap();
             eprintln!("{node}\n{allocation:?}\n{config:?}\n{held:?}\n{line}\n");
         }
@@ -142,7 +141,7 @@ fn node(dice: &mut Dice) -> Node {
 
 fn job<'a>(dice: &mut Dice, node: &'a Node) -> Case<'a> {
     let mut case = Case::whole(node);
-    let Case { allocation, config, enforceable, .. } = &mut case;
+    let Case { allocation, policy, enforceable, .. } = &mut case;
     if dice.one_in(2) {
         allocation.cpus = dice.some(node.cpus().iter());
         allocation.cpus.insert(0);
@@ -157,20 +156,20 @@ fn job<'a>(dice: &mut Dice, node: &'a Node) -> Case<'a> {
     }
     for _ in 0..dice.below(3) {
         let (flag, value) = flag(dice);
-        allocation.inherited.push(InheritedFlag { flag, value, source: "JOB".into() });
+        inherited.push(InheritedFlag { flag, value, source: "JOB".into() });
     }
-    config.cpu.unit = dice.pick(&[CpuUnit::Core, CpuUnit::Thread]);
-    config.confine.devices = dice.pick(&[DeviceScope::Step, DeviceScope::Task, DeviceScope::None]);
+    policy.cpu.unit = dice.pick(&[CpuUnit::Core, CpuUnit::Thread]);
+    policy.confine.devices = dice.pick(&[DeviceScope::Step, DeviceScope::Task, DeviceScope::None]);
     for _ in 0..dice.below(4) {
         match dice.below(9) {
-            0 => config.cpu.reserve_per_gpu = 1 + dice.below(3),
-            1 => config.cpu.threads_per_core = Some(1),
-            2 => config.memory.reserve_per_gpu = Bytes::mebibytes(8),
-            3 => config.memory.per_cpu = Some(Bytes::mebibytes(3)),
-            4 => config.memory.per_gpu = Some(Bytes::mebibytes(20)),
-            5 => config.gres.inherit = dice.pick(&[Inherit::None, Inherit::Require]),
-            6 => config.gres.visible = Visible::Step,
-            7 => config.gres.bad_binding = BadBinding::Warn,
+            0 => policy.cpu.reserve_per_gpu = 1 + dice.below(3),
+            1 => policy.cpu.threads_per_core = Some(1),
+            2 => policy.memory.reserve_per_gpu = Bytes::mebibytes(8),
+            3 => policy.memory.per_cpu = Some(Bytes::mebibytes(3)),
+            4 => policy.memory.per_gpu = Some(Bytes::mebibytes(20)),
+            5 => policy.gres.inherit = dice.pick(&[Inherit::None, Inherit::Require]),
+            6 => policy.gres.visible = Visible::Step,
+            7 => policy.gres.bad_binding = BadBinding::Warn,
             _ => *enforceable = Enforceable::nothing("no right"),
         }
     }

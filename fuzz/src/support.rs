@@ -7,7 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use steprun::node::Node;
+use steprun_discover::machine::Machine;
+use steprun_plan::node::Node;
 
 /// Two sockets with SMT, and GPUs of each vendor and kind.
 pub static NODES: LazyLock<[Node; 5]> = LazyLock::new(|| {
@@ -17,7 +18,7 @@ pub static NODES: LazyLock<[Node; 5]> = LazyLock::new(|| {
                 "sockets": ["0-1,4-5", "2-3,6-7"], "gpus": [{gpus}],
                 "numa": [{{"id": 0, "cpus": "0-1,4-5"}}, {{"id": 1, "cpus": "2-3,6-7"}}]}}"#
         );
-        Node::parse(&text).unwrap()
+        Machine::parse(&text).unwrap()
     };
     [
         r#"{"pci": "04:00.0", "type": "v100", "uuid": "GPU-a0", "cpus": "0-1,4-5"},

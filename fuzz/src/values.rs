@@ -1,8 +1,8 @@
 //! CPU lists and masks, amounts of memory and time limits, each against a plain model.
 
-use steprun::limits::MAX_CPUS;
 use steprun::supervise::TimeLimit;
-use steprun::units::{Bytes, CpuSet};
+use steprun_plan::limits::MAX_CPUS;
+use steprun_plan::units::{Bytes, CpuSet};
 
 pub fn cpus(input: &[u8]) {
     let text = String::from_utf8_lossy(input);

@@ -1,3 +1,3 @@
-#![no_main]
-
-steprun::entry!(steprun::cli::steprun::main);
+fn main() -> std::process::ExitCode {
+    steprun::cli::steprun::main().into()
+}

@@ -1,5 +1,4 @@
 //! The two programs' command lines.
-#![forbid(unsafe_code)]
 
 pub mod stepctl;
 pub mod steprun;
@@ -9,10 +8,10 @@ use std::io::{self, ErrorKind};
 use anyhow::{Result, anyhow};
 
 use crate::exit;
-use crate::message::Voice;
+use crate::logger::Logger;
 
 /// Runs a program's body, and turns an error into its message and exit status.
-fn conclude(voice: Voice, body: impl FnOnce() -> Result<u8>) -> u8 {
+fn conclude(logger: Logger, body: impl FnOnce() -> Result<u8>) -> u8 {
     let error = match body() {
         Ok(status) => return status,
         Err(error) => error,
@@ -23,9 +22,9 @@ fn conclude(voice: Voice, body: impl FnOnce() -> Result<u8>) -> u8 {
             return 0;
         }
         let text = usage.to_string().replace("\n\n", "\n").replace("\n  ", "\n");
-        voice.error(&anyhow!("{}", text.trim_start_matches("error: ")));
+        logger.error(&anyhow!("{}", text.trim_start_matches("error: ")));
     } else if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != ErrorKind::BrokenPipe) {
-        voice.error(&error);
+        logger.error(&error);
     }
     exit::for_error(&error)
 }

@@ -5,13 +5,14 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use serde::Deserialize;
+use steprun_discover::input::{FileKind, check_utf8, read_text};
+use steprun_plan::message::printable;
+use steprun_plan::policy::Origin;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 
+use super::Config;
 use super::keys::{self, KEYS};
-use super::{Config, Origin};
-use crate::input::{FileKind, check_utf8, read_text};
-use crate::message::printable;
 
 struct Source<'a> {
     path: &'a Path,

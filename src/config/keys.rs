@@ -50,7 +50,7 @@ pub const KEYS: &[Key] = &[
     key!("confine.cpus", None, confine.cpus, plain),
     key!("confine.memory", None, confine.memory, plain),
     key!("confine.required", None, confine.required, plain),
-    key!("confine.cgroup_parent", None, confine.cgroup_parent, absolute_path),
+    key!("confine.cgroup_parent", None, cgroup_parent, absolute_path),
     key!("gpu", None, gpus, plain),
 ];
 
@@ -73,7 +73,7 @@ fn positive(value: ValueDeserializer<'_>) -> Result<Option<usize>, Error> {
 }
 
 fn cpu_count(value: ValueDeserializer<'_>) -> Result<usize, Error> {
-    const MOST: usize = crate::limits::MAX_CPUS;
+    const MOST: usize = steprun_plan::limits::MAX_CPUS;
     let count = usize::deserialize(value).ok().filter(|&count| count <= MOST);
     count.ok_or_else(|| Error::custom(format!("write a whole number up to {MOST}, with no quotes")))
 }

@@ -1,19 +1,18 @@
 //! The order in which the config's layers are laid, and what `locked` stops.
 
 use std::ffi::OsString;
-use std::fmt;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use clap::ValueEnum;
+use steprun_plan::message::Refusal;
+use steprun_plan::policy::Origin;
 use toml::Spanned;
 use toml::de::DeValue;
 
 use super::keys::{self, KEYS, Key};
-use super::{BadBinding, Config, CpuUnit, DeviceScope, GpuIds, Inherit, Origin, Visible, file};
-use crate::message::Refusal;
+use super::{Config, file};
 
 const SITE_FILE: &str = "/etc/steprun/config.toml";
 
@@ -22,23 +21,23 @@ const SITE_FILE: &str = "/etc/steprun/config.toml";
 #[command(next_help_heading = "Site policy (see steprun.toml(5))")]
 pub struct PolicyFlags {
     /// What a step that asks for no GPUs gets of its job's [env: STEPRUN_GRES_INHERIT]
-    #[arg(long, value_name = "MODE")]
-    gres_inherit: Option<Inherit>,
+    #[arg(long, value_name = "MODE", value_parser = ["all", "none", "require"])]
+    gres_inherit: Option<String>,
     /// What a --gpu-bind list that does not fit the step leads to
-    #[arg(long, value_name = "ACTION")]
-    bad_binding: Option<BadBinding>,
+    #[arg(long, value_name = "ACTION", value_parser = ["error", "warn"])]
+    bad_binding: Option<String>,
     /// Whether a task sees its own GPUs or all the step's
-    #[arg(long, value_name = "SCOPE")]
-    pub gpu_visible: Option<Visible>,
+    #[arg(long, value_name = "SCOPE", value_parser = ["task", "step"])]
+    pub gpu_visible: Option<String>,
     /// How CUDA_VISIBLE_DEVICES and its kin name GPUs
-    #[arg(long, value_name = "KIND")]
-    gpu_ids: Option<GpuIds>,
+    #[arg(long, value_name = "KIND", value_parser = ["index", "uuid"])]
+    gpu_ids: Option<String>,
     /// What a task's share of CPUs is rounded up to
-    #[arg(long, value_name = "UNIT")]
-    cpu_unit: Option<CpuUnit>,
+    #[arg(long, value_name = "UNIT", value_parser = ["core", "thread"])]
+    cpu_unit: Option<String>,
     /// What the device filter surrounds
-    #[arg(long, value_name = "SCOPE")]
-    confine_devices: Option<DeviceScope>,
+    #[arg(long, value_name = "SCOPE", value_parser = ["step", "task", "none"])]
+    confine_devices: Option<String>,
 }
 
 impl Config {
@@ -103,12 +102,12 @@ impl Config {
     }
 
     pub fn apply_flags(&mut self, flags: &PolicyFlags) -> Result<()> {
-        self.apply_flag("gres.inherit", "--gres-inherit", flags.gres_inherit)?;
-        self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding)?;
-        self.apply_flag("gres.visible", "--gpu-visible", flags.gpu_visible)?;
-        self.apply_flag("gres.ids", "--gpu-ids", flags.gpu_ids)?;
-        self.apply_flag("cpu.unit", "--cpu-unit", flags.cpu_unit)?;
-        self.apply_flag("confine.devices", "--confine-devices", flags.confine_devices)
+        self.apply_flag("gres.inherit", "--gres-inherit", flags.gres_inherit.as_deref())?;
+        self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding.as_deref())?;
+        self.apply_flag("gres.visible", "--gpu-visible", flags.gpu_visible.as_deref())?;
+        self.apply_flag("gres.ids", "--gpu-ids", flags.gpu_ids.as_deref())?;
+        self.apply_flag("cpu.unit", "--cpu-unit", flags.cpu_unit.as_deref())?;
+        self.apply_flag("confine.devices", "--confine-devices", flags.confine_devices.as_deref())
     }
 
     /// Sets the key `name` as `flag` asks, unless it is locked.
@@ -116,17 +115,18 @@ impl Config {
         &mut self,
         name: &str,
         flag: &'static str,
-        value: Option<impl ValueEnum>,
+        value: Option<&str>,
     ) -> Result<()> {
-        let Some(value) = value.and_then(|value| value.to_possible_value()) else { return Ok(()) };
+        let Some(value) = value else { return Ok(()) };
         let key = keys::named(name).with_context(|| format!("there is no config key {name}"))?;
-        self.set_word(key, value.get_name(), Origin::Flag(flag))
+        self.set_word(key, value, Origin::Flag(flag))
     }
 
     fn set_word(&mut self, key: &Key, word: &str, origin: Origin) -> Result<()> {
         let value = Spanned::new(0..0, DeValue::String(word.into()));
-        let changed = (key.set)(self, value.into())
-            .map_err(|error| anyhow!(Refusal::new(format!("{origin}: {}", error.message()))))?;
+        let changed = (key.set)(self, value.into()).map_err(|error| {
+            anyhow!(Refusal::bad_config(format!("{origin}: {}", error.message())))
+        })?;
         self.note(key, changed, origin)
     }
 
@@ -134,19 +134,10 @@ impl Config {
     pub(super) fn note(&mut self, key: &Key, changed: bool, origin: Origin) -> Result<()> {
         if let Some(file) = self.locked_by(key.name).filter(|_| changed) {
             let cause = format!("{origin} cannot change {}: {} locks it", key.name, file.display());
-            bail!(Refusal::new(cause).remedy("leave it out, or ask that file's owner"));
+            bail!(Refusal::locked(cause).remedy("leave it out, or ask that file's owner"));
         }
         self.origins.push((key.name, origin));
         Ok(())
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::SiteFile(path) | Self::UserFile(path) => path.display().fmt(f),
-            Self::Variable(name) | Self::Flag(name) => f.write_str(name),
-        }
     }
 }
 
@@ -160,9 +151,12 @@ fn ensure_only_root_can_change(file: &Path) -> Result<()> {
         let writable = found.mode() & 0o022 != 0 && !found.is_symlink() && !sticky_directory;
         if found.uid() != 0 || writable {
             bail!(
-                Refusal::new(format!("root does not trust the config file {}", file.display()))
-                    .detail(format!("someone other than root can change {}", part.display()))
-                    .remedy("give it to root, and take away others' right to write it")
+                Refusal::bad_config(format!(
+                    "root does not trust the config file {}",
+                    file.display()
+                ))
+                .detail(format!("someone other than root can change {}", part.display()))
+                .remedy("give it to root, and take away others' right to write it")
             );
         }
     }

@@ -1,12 +1,15 @@
 //! What the kernel counted for a step. Any user may read it.
 
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
-use super::files;
-use crate::units::Bytes;
+use cgroups_rs::fs::flat_keyed_to_hashmap;
+use cgroups_rs::fs::memory::MemController;
+use steprun_cgroup::CgroupPaths;
+use steprun_plan::units::Bytes;
 
-/// What the kernel counted; `None` where it did not.
+/// `None` where it did not count.
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
     pub cpu_time: Option<Duration>,
@@ -18,26 +21,30 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub(super) fn read(unified: Option<&Path>, legacy_memory: Option<&Path>) -> Self {
-        let (memory, peak, events) = match legacy_memory {
-            Some(_) => (legacy_memory, "memory.max_usage_in_bytes", "memory.oom_control"),
-            None => (unified, "memory.peak", "memory.events"),
+    pub(super) fn read(step: &CgroupPaths) -> Self {
+        let microseconds = step.v2.as_ref().and_then(|it| field(it, "cpu.stat", "usage_usec"));
+        let cpu_time = microseconds.map(Duration::from_micros);
+        let is_v2 = step.v1_memory.is_none();
+        let events = if is_v2 { "memory.events" } else { "memory.oom_control" };
+        let counted = |cgroup| Some((cgroup, field(cgroup, events, "oom_kill")?));
+        let Some((cgroup, kills)) =
+            step.v1_memory.as_deref().or(step.v2.as_deref()).and_then(counted)
+        else {
+            return Self { cpu_time, ..Self::default() };
         };
-        let microseconds =
-            unified.and_then(|cgroup| files::field(cgroup, "cpu.stat", "usage_usec"));
-        let peak = memory.and_then(|cgroup| files::read(cgroup, peak).ok()?.parse().ok());
-        let oom_kills = memory.and_then(|cgroup| files::field(cgroup, events, "oom_kill"));
-        let met_limit = |cgroup| match legacy_memory {
-            Some(_) => ["memory.failcnt", "memory.memsw.failcnt"]
-                .iter()
-                .any(|name| files::read(cgroup, name).is_ok_and(|count| count != "0")),
-            None => files::field(cgroup, events, "oom") > Some(0),
-        };
-        Self {
-            cpu_time: microseconds.map(Duration::from_micros),
-            peak_memory: peak.map(Bytes),
-            oom_kills,
-            met_own_limit: memory.filter(|_| oom_kills > Some(0)).map(met_limit),
-        }
+        let memory = MemController::new(cgroup.into(), cgroup.into(), is_v2);
+        let stat = memory.memory_stat();
+        let met_own_limit = (kills > 0).then(|| match is_v2 {
+            true => field(cgroup, events, "oom") > Some(0),
+            false => stat.fail_cnt + memory.memswap().fail_cnt > 0,
+        });
+        // It gives 0 for a file that this kernel lacks.
+        let peak_memory = Some(Bytes(stat.max_usage_in_bytes)).filter(|peak| peak.0 > 0);
+        Self { cpu_time, peak_memory, oom_kills: Some(kills), met_own_limit }
     }
+}
+
+fn field(cgroup: &Path, name: &str, key: &str) -> Option<u64> {
+    let fields = flat_keyed_to_hashmap(File::open(cgroup.join(name)).ok()?).ok()?;
+    fields.get(key).map(|&value| value as u64)
 }

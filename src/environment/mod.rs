@@ -1,15 +1,14 @@
 //! The variables that each task gets on top of the user's own.
-#![forbid(unsafe_code)]
 
 mod slurm;
 mod torch;
 
 use std::fmt::{Display, Write};
 
-use crate::allocation::Allocation;
-use crate::node::Node;
-use crate::node::visibility::Variable;
-use crate::plan::Plan;
+use steprun_discover::job::Job;
+use steprun_plan::Plan;
+use steprun_plan::node::Node;
+use steprun_plan::node::visibility::Variable;
 
 /// Where this node's tasks stand in a step that spans several nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,15 +21,17 @@ pub struct World {
 }
 
 #[derive(Clone, Copy)]
-pub struct Step<'a> {
+pub struct StepVariables<'a> {
     pub node: &'a Node,
-    pub allocation: &'a Allocation,
+    pub allocation: &'a Job,
     pub plan: &'a Plan,
     pub world: &'a World,
     pub step_id: &'a str,
+    /// The ledger's words of `STEPRUN_CONTEXT`.
+    pub lineage: &'a str,
 }
 
-impl Step<'_> {
+impl StepVariables<'_> {
     /// All that differs from the inherited environment for the task of this local rank.
     pub fn variables(&self, rank: usize) -> Vec<Variable> {
         let task = &self.plan.tasks[rank];
@@ -44,7 +45,7 @@ impl Step<'_> {
             set("STEPRUN_CPUS", &task.cpus),
             set("STEPRUN_GPUS", comma_separated(&task.gpus)),
             ("STEPRUN_MEMORY", memory.map(|memory| memory.to_string())),
-            set("STEPRUN_CONTEXT", &self.allocation.surroundings),
+            set("STEPRUN_CONTEXT", self.allocation.surroundings.clone() + self.lineage),
         ];
         if let Some(job) = &self.allocation.slurm {
             slurm::add(&mut variables, self, job, rank);

@@ -1,8 +1,9 @@
 //! The variables that `srun` gives its tasks, for the programs that find their rank in them.
 
-use super::{Step, comma_separated, set};
-use crate::allocation::SlurmJob;
-use crate::node::visibility::Variable;
+use steprun_discover::job::SlurmJob;
+use steprun_plan::node::visibility::Variable;
+
+use super::{StepVariables, comma_separated, set};
 
 /// Every task gets the whole list, so its cost grows with the square of their number.
 const MAX_LISTED_TASKS: usize = 256;
@@ -20,14 +21,14 @@ const STALE: [&str; 9] = [
     "SLURM_MEM_BIND_VERBOSE",
 ];
 
-pub fn add(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, rank: usize) {
+pub fn add(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob, rank: usize) {
     add_ranks(variables, step, job, rank);
     add_resources(variables, step, job, rank);
     variables.extend(STALE.map(|name| (name, None)));
 }
 
-fn add_ranks(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, rank: usize) {
-    let Step { world, plan, step_id, .. } = *step;
+fn add_ranks(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob, rank: usize) {
+    let StepVariables { world, plan, step_id, .. } = *step;
     let here = plan.tasks.len();
     let per_node = match world.nodes {
         1 => Some(here.to_string()),
@@ -58,7 +59,7 @@ fn add_ranks(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, rank: u
     }
 }
 
-fn add_resources(variables: &mut Vec<Variable>, step: &Step, job: &SlurmJob, rank: usize) {
+fn add_resources(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob, rank: usize) {
     let (plan, task) = (step.plan, &step.plan.tasks[rank]);
     let slurm_id = |gpu| job.gpu_ids.iter().find(|(ours, _)| *ours == gpu).map_or(gpu.0, |it| it.1);
     let gpu_ids = comma_separated(task.gpus.iter().copied().map(slurm_id));

@@ -1,9 +1,10 @@
 //! What `torchrun` gives its workers, for `--mpi=torch`.
 
-use super::{Step, set};
-use crate::node::visibility::Variable;
+use steprun_plan::node::visibility::Variable;
 
-impl Step<'_> {
+use super::{StepVariables, set};
+
+impl StepVariables<'_> {
     /// `address` and `port` are where rank 0 will listen.
     pub fn torch_variables(&self, rank: usize, address: &str, port: u16) -> Vec<Variable> {
         let world = self.world;

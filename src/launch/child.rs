@@ -2,26 +2,27 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
+use anyhow::{Result, bail};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getppid, setpgid, setsid};
+use steprun_plan::message::{Refusal, counted};
+use steprun_plan::{MemoryPolicy, Task};
+use steprun_sys::process::{self, StringArray};
+use steprun_sys::{placement, terminal};
 
-use super::open_files::OpenFileLimit;
 use super::program::Program;
 use super::streams::Stdio;
-use crate::confine::Entrance;
-use crate::plan::{MemoryPolicy, Task};
-use crate::sys::process::StringArray;
-use crate::sys::{affinity, memory_policy, process, terminal};
+use crate::confine::CgroupFds;
 
 /// What is the same for all of a step's tasks.
-pub struct Heritage {
+pub struct ChildDefaults {
     pub parent: Pid,
     /// The signal mask that we were started with.
     pub signal_mask: SigSet,
@@ -31,7 +32,7 @@ pub struct Heritage {
 
 pub struct Child<'a> {
     pub task: &'a Task,
-    pub entrance: Option<&'a Entrance>,
+    pub cgroup_fds: Option<&'a CgroupFds>,
     pub stdio: Stdio,
     /// Its standard input is to be its controlling terminal.
     pub on_terminal: bool,
@@ -79,21 +80,25 @@ impl Child<'_> {
     }
 
     /// `born_inside` says that the fork has already put it in its v2 cgroup.
-    pub fn set_up(&self, heritage: &Heritage, born_inside: bool) -> Result<(), (Stage, Errno)> {
+    pub fn set_up(
+        &self,
+        defaults: &ChildDefaults,
+        born_inside: bool,
+    ) -> Result<(), (Stage, Errno)> {
         let at = |stage| move |errno| (stage, errno);
-        self.leave_our_group(heritage).map_err(at(Stage::Process))?;
+        self.leave_our_group(defaults).map_err(at(Stage::Process))?;
         // Before the affinity, which entering a cpuset resets.
-        self.entrance
-            .map_or(Ok(()), |entrance| enter(entrance, born_inside))
+        self.cgroup_fds
+            .map_or(Ok(()), |cgroup_fds| cgroup_fds.enter(born_inside))
             .map_err(at(Stage::Cgroup))?;
         place(self.task)?;
         self.connect_streams().map_err(at(Stage::Streams))?;
-        heritage.open_files.map_or(Ok(()), OpenFileLimit::restore).map_err(at(Stage::Process))
+        defaults.open_files.map_or(Ok(()), OpenFileLimit::restore).map_err(at(Stage::Process))
     }
 
-    fn leave_our_group(&self, heritage: &Heritage) -> nix::Result<()> {
+    fn leave_our_group(&self, defaults: &ChildDefaults) -> nix::Result<()> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        if getppid() != heritage.parent {
+        if getppid() != defaults.parent {
             return Err(Errno::ESRCH);
         }
         if self.on_terminal {
@@ -101,7 +106,7 @@ impl Child<'_> {
         }
         // In the background of a terminal, a task that prompts for a password would stop unseen.
         // Without one it fails, and says so. If the terminal has hung up, it is gone already.
-        let _ = heritage.controlling_terminal.as_ref().map(terminal::detach);
+        let _ = defaults.controlling_terminal.as_ref().map(terminal::detach);
         setpgid(Pid::from_raw(0), Pid::from_raw(0))
     }
 
@@ -132,25 +137,18 @@ impl<'a> Image<'a> {
     }
 
     /// Returns only if it fails.
-    pub fn exec(&self, heritage: &Heritage) -> (Stage, Errno) {
-        restore_signals(&heritage.signal_mask);
+    pub fn exec(&self, defaults: &ChildDefaults) -> (Stage, Errno) {
+        restore_signals(&defaults.signal_mask);
         (Stage::Exec, process::exec(self.path, &self.arguments, &self.environment))
     }
 }
 
-/// Moves this process into cgroups.
-pub fn enter(entrance: &Entrance, born_inside: bool) -> nix::Result<()> {
-    let unified = entrance.unified.iter().filter(|_| !born_inside).map(|unified| &unified.procs);
-    let mut files = entrance.legacy.iter().chain(unified);
-    files.try_for_each(|mut file| file.write_all(b"0").map_err(|_| Errno::last()))
-}
-
 /// Gives this process the task's CPUs and memory policy.
 pub fn place(task: &Task) -> Result<(), (Stage, Errno)> {
-    affinity::set(&task.cpus).map_err(|errno| (Stage::Affinity, errno))?;
+    placement::set_affinity(task.cpus.words()).map_err(|errno| (Stage::Affinity, errno))?;
     match &task.memory_policy {
-        Some(MemoryPolicy::Bind(nodes)) => memory_policy::bind(nodes),
-        Some(MemoryPolicy::Prefer(node)) => memory_policy::prefer(*node),
+        Some(MemoryPolicy::Bind(nodes)) => placement::bind_memory(nodes),
+        Some(MemoryPolicy::Prefer(node)) => placement::prefer_memory(*node),
         None => Ok(()),
     }
     .map_err(|errno| (Stage::MemoryPolicy, errno))
@@ -160,4 +158,40 @@ pub fn place(task: &Task) -> Result<(), (Stage, Errno)> {
 pub fn restore_signals(mask: &SigSet) {
     process::default_action(libc::SIGPIPE);
     let _ = mask.thread_set_mask();
+}
+
+/// For the ledger, cgroups, signals and whatever we inherited.
+const SPARE: u64 = 48;
+
+#[derive(Clone, Copy)]
+pub struct OpenFileLimit {
+    soft: u64,
+    hard: u64,
+}
+
+impl OpenFileLimit {
+    /// Returns the limit as it was, if it had to be raised.
+    pub fn make_room(tasks: usize, per_task: usize) -> Result<Option<Self>> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let needed = (tasks * per_task) as u64 + SPARE;
+        if needed > hard {
+            let cause = format!(
+                "{} need {needed} open files, and the hard limit is {hard}",
+                counted(tasks, "task")
+            );
+            bail!(Refusal::cannot_start(cause).remedy(
+                "raise it (ulimit -Hn), or use -o out.%t and --input=none in place of -l and -u"
+            ));
+        }
+        if needed * 2 <= soft {
+            return Ok(None);
+        }
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+        Ok(Some(Self { soft, hard }))
+    }
+
+    /// Allocates nothing.
+    pub fn restore(self) -> nix::Result<()> {
+        setrlimit(Resource::RLIMIT_NOFILE, self.soft, self.hard)
+    }
 }

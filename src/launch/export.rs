@@ -4,10 +4,10 @@ use std::ffi::{CStr, CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, bail, ensure};
+use steprun_plan::message::Refusal;
+use steprun_plan::node::visibility::Variable;
 
 use super::program::c_string;
-use crate::message::Refusal;
-use crate::node::visibility::Variable;
 
 /// What describes the job is passed on whatever `--export` says, as by `srun`.
 const ALWAYS_KEPT: [&str; 2] = ["SLURM_", "STEPRUN_"];
@@ -47,7 +47,7 @@ impl Environment {
         let has = |word: &str| items.iter().any(|item| item.eq_ignore_ascii_case(word.as_bytes()));
         if has("NONE") && items.len() > 1 {
             bail!(
-                Refusal::new("--export=NONE cannot be combined with anything")
+                Refusal::bad_flag("--export=NONE cannot be combined with anything")
                     .remedy("list only the variables to pass on")
             );
         }
@@ -79,14 +79,15 @@ pub fn ensure_not_planned(who: &str, name: &OsStr, planned: &[Variable]) -> Resu
     if planned.iter().any(|(ours, _)| name == *ours) {
         let cause = format!("{who} changes {}, which steprun sets from the plan", name.display());
         bail!(
-            Refusal::new(cause).remedy("leave it out, and choose GPUs with --gres and --gpu-bind")
+            Refusal::bad_flag(cause)
+                .remedy("leave it out, and choose GPUs with --gres and --gpu-bind")
         );
     }
     Ok(())
 }
 
 pub fn assignment(text: &[u8]) -> Option<(&OsStr, &OsStr)> {
-    let at = equals_sign(text)?;
+    let at = memchr::memchr(b'=', text)?;
     Some((OsStr::from_bytes(&text[..at]), OsStr::from_bytes(&text[at + 1..])))
 }
 
@@ -105,12 +106,7 @@ fn entry(name: &OsStr, value: Option<&OsStr>) -> Result<CString> {
 
 fn name_of(entry: &CStr) -> &[u8] {
     let bytes = entry.to_bytes();
-    &bytes[..equals_sign(bytes).unwrap_or(bytes.len())]
-}
-
-/// Not by `memchr`, whose first call runs `cpuid`: in a virtual machine, a fiftieth of a launch.
-fn equals_sign(text: &[u8]) -> Option<usize> {
-    text.iter().position(|&byte| byte == b'=')
+    &bytes[..memchr::memchr(b'=', bytes).unwrap_or(bytes.len())]
 }
 
 /// Splits at commas. A value that starts with a quote runs to its twin, commas and all.
@@ -127,4 +123,34 @@ fn split_outside_quotes(list: &[u8]) -> Vec<Vec<u8>> {
     }
     items.push(item);
     items
+}
+
+/// It is written before anything reads the task's pipe, so it must fit in the smallest.
+const MAX_PRINTED_BYTES: usize = libc::PIPE_BUF;
+
+/// Makes the `export NAME=value` and `unset NAME` changes, and returns the `print` lines.
+pub fn obey_prolog(
+    output: &[u8],
+    changes: &mut Environment,
+    planned: &[Variable],
+) -> Result<Vec<u8>> {
+    let mut printed = Vec::new();
+    for line in output.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_start) {
+        if let Some(text) = line.strip_prefix(b"print ") {
+            printed.extend(text.iter().chain(b"\n"));
+        } else if let Some(name) = line.strip_prefix(b"unset ") {
+            let name = OsStr::from_bytes(name.trim_ascii());
+            ensure_not_planned("the task prolog", name, planned)?;
+            changes.set(name, None)?;
+        } else if let Some((name, value)) = line.strip_prefix(b"export ").and_then(assignment) {
+            let name = OsStr::from_bytes(name.as_bytes().trim_ascii());
+            ensure_not_planned("the task prolog", name, planned)?;
+            changes.set(name, Some(value))?;
+        }
+    }
+    ensure!(
+        printed.len() <= MAX_PRINTED_BYTES,
+        "the task prolog prints more than {MAX_PRINTED_BYTES} bytes\nwrite the rest to standard error"
+    );
+    Ok(printed)
 }

@@ -7,8 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-
-use crate::sys::descriptor::{duplicate, is_passed_on, is_writable, set_blocking};
+use steprun_sys::descriptor::{duplicate, is_passed_on, is_writable, set_blocking};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OpenMode {

@@ -1,5 +1,6 @@
 //! The gate at which forked tasks wait until all of them are set up.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -10,17 +11,16 @@ use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::{Pid, pipe2, read, write};
+use steprun_plan::message::Refusal;
+use steprun_sys::process;
 
-use super::child::{Child, Heritage, Image, Stage};
-use super::released::{Failure, Released, no_process};
+use super::child::{Child, ChildDefaults, Image, Stage};
 use super::streams::pipe;
 use crate::exit;
-use crate::message::Refusal;
-use crate::sys::process;
 
 /// Dropping a gate that was never opened kills those who wait at it.
 pub struct Gate<'a> {
-    heritage: &'a Heritage,
+    defaults: &'a ChildDefaults,
     waiting: Vec<Pid>,
     /// Each child writes a byte to this when it is set up, and closes it.
     arrivals: (File, Option<File>),
@@ -31,11 +31,11 @@ pub struct Gate<'a> {
 }
 
 impl<'a> Gate<'a> {
-    pub fn new(heritage: &'a Heritage) -> Result<Self> {
+    pub fn new(defaults: &'a ChildDefaults) -> Result<Self> {
         let (reader, writer) = pipe()?;
         let failures = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         Ok(Self {
-            heritage,
+            defaults,
             waiting: Vec::new(),
             arrivals: (reader, Some(writer)),
             failures: (failures.0.into(), failures.1.into()),
@@ -51,16 +51,19 @@ impl<'a> Gate<'a> {
             self.waiting.push(pid);
             return Ok(());
         }
-        let ready = child.set_up(self.heritage, self.forks_bare).and_then(|()| self.wait());
-        let (stage, errno) = ready.err().unwrap_or_else(|| image.exec(self.heritage));
+        let ready = child.set_up(self.defaults, self.forks_bare).and_then(|()| self.wait());
+        let (stage, errno) = ready.err().unwrap_or_else(|| image.exec(self.defaults));
         Failure { rank, stage, errno }.send(&self.failures.1);
         process::exit_now(exit::CANNOT_RUN)
     }
 
+    #[expect(unsafe_code)]
     fn fork_for(&mut self, child: &Child<'_>) -> nix::Result<Option<Pid>> {
-        let unified = child.entrance.and_then(|entrance| entrance.unified.as_ref());
+        let unified = child.cgroup_fds.and_then(|cgroup_fds| cgroup_fds.v2.as_ref());
         if self.forks_bare {
-            let fork = || process::fork_bare(unified.map(|unified| unified.directory.as_fd()));
+            // SAFETY: the child goes on in `Gate::fork`, which only makes system calls and never returns.
+            let fork =
+                || unsafe { process::fork_bare(unified.map(|(directory, _)| directory.as_fd())) };
             let is_first_in_cgroup = unified.is_some() && self.waiting.is_empty();
             match if is_first_in_cgroup { surviving(fork) } else { fork() } {
                 // An old kernel, a seccomp filter, or a right that only the opened file has.
@@ -68,7 +71,8 @@ impl<'a> Gate<'a> {
                 forked => return forked,
             }
         }
-        process::fork()
+        // SAFETY: the keeper has one thread.
+        unsafe { steprun_sys::fork::fork() }
     }
 
     /// In the child.
@@ -85,7 +89,7 @@ impl<'a> Gate<'a> {
         if io::copy(&mut (&self.arrivals.0).take(expected), &mut io::sink())? == expected {
             return Ok(());
         }
-        let killed = Refusal::new("a task was killed while it was being set up")
+        let killed = Refusal::cannot_start("a task was killed while it was being set up")
             .remedy("if there is a memory limit, raise it");
         Err(Failure::receive(&self.failures.0).map_or(killed, Failure::refusal).into())
     }
@@ -117,5 +121,65 @@ impl Drop for Gate<'_> {
     fn drop(&mut self) {
         self.waiting.iter().for_each(|&child| process::signal(child, libc::SIGKILL));
         self.waiting.iter().for_each(|&child| drop(process::reap(child)));
+    }
+}
+
+/// A child's last word. Its rank is local.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub rank: usize,
+    pub stage: Stage,
+    pub errno: Errno,
+}
+
+impl Failure {
+    /// Allocates nothing.
+    pub fn send(self, mut pipe: &File) {
+        let [a, b, c, d] = (self.rank as u32).to_ne_bytes();
+        let _ = pipe.write(&[a, b, c, d, self.stage as u8, self.errno as u8]);
+    }
+
+    pub fn receive(mut pipe: &File) -> Option<Self> {
+        let mut record = [0; 6];
+        pipe.read_exact(&mut record).ok()?;
+        let [a, b, c, d, stage, errno] = record;
+        Some(Self {
+            rank: u32::from_ne_bytes([a, b, c, d]) as usize,
+            stage: *Stage::ALL.get(usize::from(stage))?,
+            errno: Errno::from_raw(errno.into()),
+        })
+    }
+
+    pub fn refusal(self) -> Refusal {
+        Refusal::cannot_start(format!(
+            "task {} could not {}: {}",
+            self.rank,
+            self.stage.action(),
+            self.errno.desc()
+        ))
+    }
+}
+
+pub fn no_process(rank: usize, errno: Errno) -> Refusal {
+    Refusal::cannot_start(format!("cannot make a process for task {rank}: {}", errno.desc()))
+        .remedy("run fewer tasks, or raise the limit on processes (ulimit -u, pids.max)")
+}
+
+pub struct Released {
+    /// In the order of their ranks.
+    pub pids: Vec<Pid>,
+    failures: File,
+    first_failure: Cell<Option<Failure>>,
+}
+
+impl Released {
+    pub fn new(pids: Vec<Pid>, failures: File) -> Self {
+        Self { pids, failures, first_failure: Cell::new(None) }
+    }
+
+    /// The first task whose exec has failed, if any has by now.
+    pub fn failure(&self) -> Option<Failure> {
+        self.first_failure.update(|first| first.or_else(|| Failure::receive(&self.failures)));
+        self.first_failure.get()
     }
 }

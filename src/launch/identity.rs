@@ -8,9 +8,9 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid};
+use steprun_sys::{descriptor, privilege, process};
 
-use crate::allocation::User;
-use crate::sys::{descriptor, privilege, process};
+use crate::user::User;
 
 const LIMITS: [(&str, Resource); 16] = [
     ("as", Resource::RLIMIT_AS),
@@ -39,7 +39,9 @@ pub fn become_user(user: &User) -> Result<()> {
     // Nothing of the manager's is left within reach: its terminal, directory or descriptors.
     unistd::setsid().context("cannot leave the manager's session")?;
     unistd::chdir("/")?;
-    descriptor::close_passed_on()?;
+    // SAFETY: no value owns those, since all that we open or claim closes on exec.
+    #[expect(unsafe_code)]
+    unsafe { steprun_sys::fork::close_where(descriptor::is_passed_on) }?;
     give_up_shelter_from_oom().context("cannot reset oom_score_adj")?;
     let inherited = (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE);
     inherited.filter(|&signal| process::is_ignored(signal)).for_each(process::default_action);

@@ -1,5 +1,4 @@
 //! Starting the tasks: all are forked and set up, and only then is any released.
-#![forbid(unsafe_code)]
 
 pub mod child;
 pub mod export;
@@ -7,18 +6,14 @@ pub mod files;
 pub mod gate;
 pub mod identity;
 pub mod multi_prog;
-pub mod open_files;
-pub mod pattern;
 pub mod program;
-pub mod prolog;
-pub mod released;
 pub mod streams;
 pub mod targets;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use files::OpenMode;
+use self::files::OpenMode;
 
 /// The flags that say what the tasks run, and where their input and output go.
 #[derive(Clone, Debug, Default, clap::Args)]

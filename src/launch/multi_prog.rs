@@ -2,8 +2,8 @@
 
 use std::ffi::OsString;
 
-use crate::input::check_utf8;
-use crate::message::{Refusal, counted, ranges};
+use steprun_discover::input::check_utf8;
+use steprun_plan::message::{Refusal, counted, ranges};
 
 pub struct MultiProg {
     lines: Vec<Vec<Piece>>,
@@ -29,7 +29,8 @@ impl MultiProg {
         let mut closed = false;
         let mut unread = (1..).zip(text.lines().map(str::trim_ascii_end));
         while let Some((number, line)) = unread.next() {
-            let fault = |cause: String| Refusal::new(format!("{file}, line {number}: {cause}"));
+            let fault =
+                |cause: String| Refusal::cannot_start(format!("{file}, line {number}: {cause}"));
             let words = split_words(line, unread.by_ref().map(|(_, next)| next)).map_err(fault)?;
             let Some(end) = words.iter().position(|&it| it == Piece::EndOfWord) else { continue };
             let (ranks, command) = (filled(&words[..end], "%t", "%o"), &words[end + 1..]);
@@ -48,7 +49,7 @@ impl MultiProg {
         }
         let missing = ranges((0..tasks).filter(|&rank| by_rank[rank].is_none()));
         if !missing.is_empty() {
-            return Err(Refusal::new(format!("{file} has no program for rank {missing}"))
+            return Err(Refusal::cannot_start(format!("{file} has no program for rank {missing}"))
                 .remedy("add a line for each, or a last line that starts with *"));
         }
         Ok(Self { lines, by_rank: by_rank.into_iter().flatten().collect() })

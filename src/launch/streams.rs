@@ -13,8 +13,7 @@ use anyhow::{Context, Result};
 
 use super::TaskFlags;
 use super::files::{OutputFiles, open_input};
-use super::pattern::{Names, Target};
-use super::targets::Targets;
+use super::targets::{Names, Target, Targets};
 use crate::relay::input::Feeder;
 use crate::relay::output::Gatherer;
 use crate::relay::terminal::{Pty, RawMode};

@@ -1,10 +1,16 @@
 //! Where a step's input comes from and its output goes, as the flags say.
 
+use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
+use steprun_discover::brackets::without_domain;
+use steprun_plan::message::{Refusal, counted};
 
 use super::TaskFlags;
-use super::pattern::Target;
-use crate::message::{Refusal, counted};
+use crate::logger::user_name;
 
 /// `-i`, `-o` and `-e`, parsed.
 pub struct Targets {
@@ -37,7 +43,7 @@ impl Targets {
                 && let Some(missing) = pattern.fixed_directory().filter(|path| !path.is_dir())
             {
                 let cause = format!("cannot write in {}", missing.display());
-                bail!(Refusal::new(cause).remedy("make that directory first"));
+                bail!(Refusal::bad_flag(cause).remedy("make that directory first"));
             }
         }
         Ok(())
@@ -57,10 +63,152 @@ impl Targets {
                     counted(tasks, "task")
                 );
                 bail!(
-                    Refusal::new(cause).remedy(format!("for a file of that name, write ./{rank}"))
+                    Refusal::bad_flag(cause)
+                        .remedy(format!("for a file of that name, write ./{rank}"))
                 );
             }
         }
         Ok(())
+    }
+}
+
+/// `srun` pads to no more than this.
+const MAX_WIDTH: usize = 10;
+const LETTERS: &str = "AabJjNnstux";
+
+pub enum Target {
+    /// Every task shares our own stream.
+    All,
+    Nobody,
+    /// The task of this global rank has our stream.
+    Only(usize),
+    File(Pattern),
+}
+
+impl Target {
+    pub fn parse(flag: &str, value: Option<&OsStr>) -> Result<Self, Refusal> {
+        let Some(value) = value else { return Ok(Self::All) };
+        let rank =
+            value.to_str().filter(|text| !text.starts_with('+')).and_then(|text| text.parse().ok());
+        Ok(match rank {
+            Some(rank) => Self::Only(rank),
+            None if value.eq_ignore_ascii_case("all") => Self::All,
+            None if value.eq_ignore_ascii_case("none") => Self::Nobody,
+            None => Self::File(Pattern::parse(value.as_bytes()).map_err(|cause| {
+                Refusal::bad_flag(format!("{flag}={}: {cause}", value.display())).remedy(
+                    "the fields are %A %a %b %J %j %N %n %s %t %u %x; write %% for a percent sign",
+                )
+            })?),
+        })
+    }
+}
+
+pub struct Pattern(Vec<Piece>);
+
+enum Piece {
+    Byte(u8),
+    Field { letter: char, width: usize },
+}
+
+impl Pattern {
+    pub fn parse(text: &[u8]) -> Result<Self, String> {
+        if text.iter().all(|&byte| byte == b'\\') {
+            return Err("the file name is empty".into());
+        }
+        // As with srun, a backslash anywhere turns the fields off.
+        if text.contains(&b'\\') {
+            return Ok(Self(
+                text.iter().copied().filter(|&byte| byte != b'\\').map(Piece::Byte).collect(),
+            ));
+        }
+        let mut pieces = Vec::new();
+        let mut bytes = text.iter().copied().peekable();
+        while let Some(byte) = bytes.next() {
+            if byte != b'%' || bytes.next_if_eq(&b'%').is_some() {
+                pieces.push(Piece::Byte(byte));
+                continue;
+            }
+            let mut width = 0;
+            while let Some(digit) = bytes.next_if(u8::is_ascii_digit) {
+                width = (width * 10 + usize::from(digit - b'0')).min(MAX_WIDTH);
+            }
+            match bytes.next().map(char::from) {
+                Some(letter) if LETTERS.contains(letter) => {
+                    pieces.push(Piece::Field { letter, width })
+                }
+                Some(letter) => return Err(format!("%{letter} is not a field")),
+                None => return Err("it ends in the middle of a field".into()),
+            }
+        }
+        Ok(Self(pieces))
+    }
+
+    pub fn is_per_task(&self) -> bool {
+        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't', .. }))
+    }
+
+    pub fn is_per_node(&self) -> bool {
+        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't' | 'n' | 'N', .. }))
+    }
+
+    /// The directory that the name starts with, as far as no field is in it.
+    pub fn fixed_directory(&self) -> Option<PathBuf> {
+        let byte = |piece: &Piece| if let Piece::Byte(byte) = *piece { Some(byte) } else { None };
+        let mut path: Vec<u8> = self.0.iter().map_while(byte).collect();
+        path.truncate(memchr::memrchr(b'/', &path)? + 1);
+        Some(OsString::from_vec(path).into())
+    }
+
+    pub fn expand(&self, names: &Names<'_>, rank: usize) -> PathBuf {
+        let mut path = Vec::new();
+        for piece in &self.0 {
+            match *piece {
+                Piece::Byte(byte) => path.push(byte),
+                // A field fills part of one name; it never leads into another directory.
+                Piece::Field { letter, width } => {
+                    path.extend(names.field(letter, width, rank).replace('/', "_").bytes())
+                }
+            }
+        }
+        OsString::from_vec(path).into()
+    }
+}
+
+/// `%j` where there is no job. Step ids alone repeat after a reboot, and between the users and the
+/// machines that write to one directory.
+pub fn unique_job(step: &str) -> String {
+    format!("{step}-{:010x}", RandomState::new().hash_one(step) >> 24)
+}
+
+/// What the fields stand for.
+pub struct Names<'a> {
+    pub job: &'a str,
+    pub step: &'a str,
+    pub name: &'a str,
+    pub node_rank: usize,
+    /// The job's id and our index, in a job array.
+    pub array: Option<(&'a str, &'a str)>,
+}
+
+impl Names<'_> {
+    fn field(&self, letter: char, width: usize, rank: usize) -> String {
+        let (array_job, array_index) = self.array.unwrap_or((self.job, "0"));
+        let padded = |number: &dyn std::fmt::Display| format!("{number:0>width$}");
+        match letter {
+            'A' => padded(&array_job),
+            'a' => padded(&array_index),
+            'b' => padded(&array_index.chars().last().unwrap_or('0')),
+            'J' => format!("{}.{}", padded(&self.job), self.step),
+            'j' => padded(&self.job),
+            'n' => padded(&self.node_rank),
+            's' => padded(&self.step),
+            't' => padded(&rank),
+            'x' => self.name.to_owned(),
+            'N' => {
+                let host = nix::unistd::gethostname().unwrap_or_default();
+                without_domain(&host.to_string_lossy()).to_owned()
+            }
+            _ => user_name(nix::unistd::getuid().as_raw()),
+        }
     }
 }

@@ -1,9 +1,10 @@
 //! The launchers that may start steprun, and the variables by which each numbers its copies.
 
+use steprun_discover::job::CpuSource;
+use steprun_discover::job::processes::{self, Process};
+use steprun_plan::message::Refusal;
+
 use super::{Outer, number, split, variable};
-use crate::allocation::Truth;
-use crate::allocation::processes::{self, Process};
-use crate::message::Refusal;
 
 pub struct Launcher {
     pub name: &'static str,
@@ -24,7 +25,7 @@ pub struct Launcher {
     /// Together, these tell one launch from another.
     pub(super) identity: &'static [&'static str],
     /// Where the job's CPUs are to be read under it.
-    pub truth: fn() -> Truth,
+    pub cpu_source: fn() -> CpuSource,
     /// The command that starts one copy on each node, with all of the job's CPUs there.
     pub once_per_node: &'static str,
     /// How to stop it from dividing a node among its ranks.
@@ -47,7 +48,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
         complete: |outer| number(&["OMPI_MCA_orte_num_nodes"]).map(|it| outer.nodes = it),
         identity: &["PMIX_NAMESPACE"],
-        truth: || Truth::Cpuset,
+        cpu_source: || CpuSource::Cpuset,
         once_per_node: "mpirun --map-by ppr:1:node --bind-to none",
         keep_cpus_whole: "give mpirun --bind-to none",
         keep_gpus_whole: None,
@@ -65,7 +66,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"],
         complete: |outer| number(&["PALS_NODEID"]).map(|node| outer.node_rank = node),
         identity: &["PALS_APID"],
-        truth: || Truth::Cpuset,
+        cpu_source: || CpuSource::Cpuset,
         once_per_node: "mpiexec --ppn 1 --cpu-bind none",
         keep_cpus_whole: "give mpiexec --cpu-bind none",
         keep_gpus_whole: Some("drop mpiexec's --gpu-bind"),
@@ -82,7 +83,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &["MPI_LOCALNRANKS"],
         complete: |_| Ok(()),
         identity: &[],
-        truth: || Truth::Cpuset,
+        cpu_source: || CpuSource::Cpuset,
         once_per_node: "mpiexec -ppn 1 -bind-to none",
         keep_cpus_whole: "give mpiexec -bind-to none",
         keep_gpus_whole: Some("drop mpiexec's -gpus-per-proc"),
@@ -99,7 +100,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &[],
         complete: share_flux_tasks_evenly,
         identity: &["FLUX_URI", "FLUX_JOB_ID"],
-        truth: truth_under_flux,
+        cpu_source: truth_under_flux,
         once_per_node: "flux run --tasks-per-node=1",
         keep_cpus_whole: "drop -o cpu-affinity=per-task",
         keep_gpus_whole: Some("drop -o gpu-affinity=per-task or =map"),
@@ -116,7 +117,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &[],
         complete: count_slurm_tasks,
         identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-        truth: truth_under_srun,
+        cpu_source: truth_under_srun,
         once_per_node: "srun -N NODES -n NODES --ntasks-per-node=1 --whole --cpu-bind=none",
         keep_cpus_whole: "give srun --cpu-bind=none",
         keep_gpus_whole: Some(
@@ -136,7 +137,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &[],
         complete: |_| Ok(()),
         identity: &["PBS_JOBID"],
-        truth: || Truth::Process,
+        cpu_source: || CpuSource::Process,
         once_per_node: "pbsdsh -u (under PBS Pro, pbsdsh -n for each node)",
         keep_cpus_whole: "use mpiexec",
         keep_gpus_whole: None,
@@ -187,16 +188,20 @@ fn is_task_of_srun() -> bool {
 }
 
 /// Flux makes no cpuset. Its shell's affinity is the job; where that is hidden, ours must do.
-fn truth_under_flux() -> Truth {
+fn truth_under_flux() -> CpuSource {
     let sees_shell = processes::ancestors().any(|process| process.program == "flux-shell");
-    if sees_shell { Truth::Cpuset } else { Truth::Process }
+    if sees_shell { CpuSource::Cpuset } else { CpuSource::Process }
 }
 
 /// Tasks that all have one mask have the step's CPUs, even at a site that makes no cpuset.
-fn truth_under_srun() -> Truth {
+fn truth_under_srun() -> CpuSource {
     let masks = variable("SLURM_CPU_BIND_LIST").unwrap_or_default();
     let first = masks.split(',').next();
-    if masks.split(',').all(|mask| Some(mask) == first) { Truth::Process } else { Truth::Cpuset }
+    if masks.split(',').all(|mask| Some(mask) == first) {
+        CpuSource::Process
+    } else {
+        CpuSource::Cpuset
+    }
 }
 
 fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {

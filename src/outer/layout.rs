@@ -7,10 +7,11 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use steprun_discover::job::Job;
+use steprun_discover::job::processes::Process;
+use steprun_plan::message::{Refusal, counted};
+
 use super::{Launcher, Outer, number, value_in};
-use crate::allocation::Allocation;
-use crate::allocation::processes::Process;
-use crate::message::{Refusal, counted};
 
 /// How long the launcher may take to start the node's other ranks.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -35,7 +36,7 @@ impl Outer {
     /// or compare their guesses at it (`is_compared`), some rank refuses an uneven layout.
     pub fn node_among_nodes(
         &self,
-        job: &Allocation,
+        job: &Job,
         stated_nodes: Option<usize>,
         (here, size): (usize, usize),
         is_compared: bool,
@@ -51,7 +52,7 @@ impl Outer {
         }
         let name = self.launcher.name;
         let unknown = |why: String| {
-            Refusal::new(format!("--mpi=torch cannot number the nodes: {why}"))
+            Refusal::bad_launcher(format!("--mpi=torch cannot number the nodes: {why}"))
                 .remedy("or export GROUP_RANK and GROUP_WORLD_SIZE to each rank")
         };
         let of_job = Some(job.nodes).filter(|nodes| nodes * here == size);

@@ -9,11 +9,11 @@ use nix::sys::socket::sockopt::ReuseAddr;
 use nix::sys::socket::{
     AddressFamily, SockFlag, SockType, SockaddrIn, UnixAddr, bind, getsockname, setsockopt, socket,
 };
+use steprun_ledger::stable_hash;
+use steprun_plan::message::Refusal;
 
-use super::meeting::host_name;
-use super::{Meeting, Outer, SRUN, unusable, variable};
-use crate::message::Refusal;
-use crate::units::stable_hash;
+use super::barrier::host_name;
+use super::{NodeBarrier, Outer, SRUN, unusable, variable};
 
 /// Below the kernel's own range and torchrun's 29400 and 29500.
 const DERIVED_PORTS: Range<u64> = 15_000..29_000;
@@ -37,14 +37,14 @@ impl Master {
     }
 
     /// Rank 0 takes a free port, and tells the others.
-    pub fn agreed(outer: &Outer, meeting: &mut Meeting) -> Result<Self> {
+    pub fn agreed(outer: &Outer, barrier: &mut NodeBarrier) -> Result<Self> {
         if outer.rank == 0 {
             let address = variable("MASTER_ADDR").unwrap_or_else(|| own_address(outer));
             let master = Self::reserve(address, given_port()?.unwrap_or(0))?;
-            meeting.agree(Some(&format!("{}:{}", master.address, master.port)))?;
+            barrier.agree(Some(&format!("{}:{}", master.address, master.port)))?;
             return Ok(master);
         }
-        let word = meeting.agree(None)?.unwrap_or_default();
+        let word = barrier.agree(None)?.unwrap_or_default();
         let (address, port) =
             word.rsplit_once(':').context("rank 0 was not run with --mpi=torch")?;
         Ok(Self { address: address.into(), port: port.parse()?, _reservation: Vec::new() })
@@ -54,7 +54,7 @@ impl Master {
     pub fn derived(outer: &Outer) -> Result<Self> {
         let unknown = |name: &str, example: &str| {
             let launcher = outer.launcher.name;
-            Refusal::new(format!("--mpi=torch cannot learn {name} from {launcher}"))
+            Refusal::bad_launcher(format!("--mpi=torch cannot learn {name} from {launcher}"))
                 .remedy(format!("have {launcher} export {name} to every node, as {example}"))
         };
         let address = (variable("MASTER_ADDR").or_else(|| first_host(outer)))
@@ -79,8 +79,11 @@ impl Master {
             Ok((port, vec![holder, claim(&format!("port {port}"))?]))
         };
         let (port, _reservation) = reserved().map_err(|error| {
-            Refusal::new(format!("cannot have port {port} for MASTER_PORT: {}", error.desc()))
-                .remedy("export another MASTER_PORT; if you set this one, unset it instead")
+            Refusal::bad_launcher(format!(
+                "cannot have port {port} for MASTER_PORT: {}",
+                error.desc()
+            ))
+            .remedy("export another MASTER_PORT; if you set this one, unset it instead")
         })?;
         Ok(Self { address, port, _reservation })
     }

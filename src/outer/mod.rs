@@ -1,23 +1,22 @@
 //! The launcher around steprun, which is the only way that a step reaches another node.
-#![forbid(unsafe_code)]
 
+mod barrier;
+mod handoff;
 mod launchers;
 mod layout;
 mod master;
-mod meeting;
 mod split;
-mod spread;
 
-pub use launchers::{Launcher, SRUN, once_per_node};
-pub use layout::NodeRank;
-pub use master::{Master, claim};
-pub use meeting::{Meeting, PMI_VARIABLES};
-pub use spread::{Spread, deal};
+use steprun_discover::job::{CpuSource, Job, PerNode};
+use steprun_plan::limits::MAX_TASKS;
+use steprun_plan::message::Refusal;
 
+pub use self::barrier::{NodeBarrier, PMI_VARIABLES};
+pub use self::handoff::{SrunHandoff, deal};
 use self::launchers::LAUNCHERS;
-use crate::allocation::{Allocation, PerNode, Truth};
-use crate::limits::MAX_TASKS;
-use crate::message::Refusal;
+pub use self::launchers::{Launcher, SRUN, once_per_node};
+pub use self::layout::NodeRank;
+pub use self::master::{Master, claim};
 
 /// Names, in a task's environment, the launcher that started the task's steprun.
 pub const OUTER_VARIABLE: &str = "STEPRUN_OUTER";
@@ -38,7 +37,7 @@ pub struct Outer {
 impl Outer {
     /// Within a task, only a launcher that the task ran counts: not one around the task's own
     /// step, and not the Slurm variables that steprun itself sets.
-    pub fn find(allocation: &Allocation) -> Result<Option<Self>, Refusal> {
+    pub fn find(allocation: &Job) -> Result<Option<Self>, Refusal> {
         let within_task = allocation.parent_step.is_some();
         let spent = variable(OUTER_VARIABLE).filter(|_| within_task);
         let under_srun =
@@ -72,7 +71,7 @@ impl Outer {
             _ => return Ok(()),
         };
         let Launcher { name, rank, size, local_rank, .. } = self.launcher;
-        Err(Refusal::new(format!("{name}'s variables make this process {fault}"))
+        Err(Refusal::bad_launcher(format!("{name}'s variables make this process {fault}"))
             .remedy(format!("do not change {}", [*rank, size, local_rank].concat().join(", "))))
     }
 
@@ -82,7 +81,7 @@ impl Outer {
     }
 
     /// The variables by which a parallel program finds this launcher.
-    pub fn lifelines(&self) -> impl Iterator<Item = &'static str> {
+    pub fn contact_variables(&self) -> impl Iterator<Item = &'static str> {
         let names = self.launcher.rank.iter().copied().chain(["PMI_FD", "PMIX_RANK"]);
         names.filter(|name| variable(name).is_some())
     }
@@ -95,8 +94,8 @@ impl Outer {
 }
 
 /// Where `--per-rank` reads the job's CPUs.
-pub fn truth() -> Truth {
-    launchers::innermost(|_| true).map_or(Truth::Process, |launcher| (launcher.truth)())
+pub fn cpu_source() -> CpuSource {
+    launchers::innermost(|_| true).map_or(CpuSource::Process, |launcher| (launcher.cpu_source)())
 }
 
 pub fn variable(name: &str) -> Option<String> {
@@ -128,5 +127,6 @@ pub fn counts_by_node(name: &str) -> Result<Vec<usize>, Refusal> {
 }
 
 fn unusable(name: &str, text: &str, expected: &str) -> Refusal {
-    Refusal::new(format!("{name}={text} is not {expected}")).remedy("correct it, or unset it")
+    Refusal::bad_launcher(format!("{name}={text} is not {expected}"))
+        .remedy("correct it, or unset it")
 }

@@ -1,5 +1,4 @@
 //! PMI-1 and PMI-2, by which the tasks of an MPICH program find each other on one node.
-#![forbid(unsafe_code)]
 
 mod client;
 mod exchange;
@@ -9,10 +8,10 @@ mod wire;
 
 use std::fmt;
 
-pub use client::Client;
-pub use exchange::Exchange;
-pub use server::Server;
-pub use wire::Message;
+pub use self::client::Client;
+pub use self::exchange::Exchange;
+pub use self::server::Server;
+pub use self::wire::Message;
 
 /// Why the step must end now.
 #[derive(Clone, Debug, PartialEq, Eq)]

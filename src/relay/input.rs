@@ -8,11 +8,12 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use steprun_plan::message::Notice;
+use steprun_sys::descriptor::{queued_bytes, set_blocking};
 
 use super::source::Source;
 use super::terminal;
-use crate::message::{Notice, Voice};
-use crate::sys::descriptor::{queued_bytes, set_blocking};
+use crate::logger::Logger;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// How far the fastest reader may get ahead of the slowest.
@@ -74,7 +75,7 @@ impl Feeder {
     }
 
     /// Returns when every task has had all the input, or has closed its end.
-    pub fn run(&mut self, voice: Voice) -> Result<()> {
+    pub fn run(&mut self, logger: Logger) -> Result<()> {
         let mut chunk = vec![0; CHUNK_BYTES];
         let (mut warned, mut total_read) = (false, 0);
         while !self.readers.is_empty() {
@@ -90,7 +91,7 @@ impl Feeder {
             };
             let events = self.wait(is_wanted && !stalled && !is_paused, limit)?;
             if stalled && events.iter().all(PollFlags::is_empty) {
-                self.warn_of_stall(voice);
+                self.warn_of_stall(logger);
                 warned = true;
             }
             let has_input = events.get(self.readers.len()).is_some_and(|it| !it.is_empty());
@@ -106,7 +107,7 @@ impl Feeder {
             let filled = self.window.len();
             self.readers.retain(|reader| !self.has_ended || reader.served < filled);
         }
-        self.give_back_typed_lines(voice);
+        self.give_back_typed_lines(logger);
         Ok(())
     }
 
@@ -170,22 +171,22 @@ impl Feeder {
         std::mem::replace(&mut self.unread, unread) - unread
     }
 
-    fn give_back_typed_lines(&self, voice: Voice) {
+    fn give_back_typed_lines(&self, logger: Logger) {
         let typed: Vec<u8> =
             self.window.range(self.window.len() - self.unread..).copied().collect();
         if self.source.is_terminal()
             && !typed.trim_ascii().is_empty()
             && terminal::unread(&self.source.file, typed).is_err()
         {
-            voice.say(&Notice::note(
+            logger.say(&Notice::note(
                 "no task read what was typed, and this terminal takes no input back; --input=none leaves it for the shell",
             ));
         }
     }
 
-    fn warn_of_stall(&self, voice: Voice) {
+    fn warn_of_stall(&self, logger: Logger) {
         if let Some(slowest) = self.readers.iter().min_by_key(|reader| reader.served) {
-            voice.say(&Notice::warning(format!(
+            logger.say(&Notice::warning(format!(
                 "task {} is not reading its input, and the others wait for it; if only task 0 reads, use --input=0",
                 slowest.rank
             )));

@@ -12,9 +12,9 @@ use memchr::memrchr;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use steprun_sys::descriptor::set_blocking;
 
 use super::sink::Sink;
-use crate::sys::descriptor::set_blocking;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// For all unfinished lines together. A line that outgrows its share is passed on in pieces.

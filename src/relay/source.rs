@@ -7,8 +7,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv};
-
-use crate::sys::descriptor::tee;
+use steprun_sys::descriptor::tee;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {

@@ -12,8 +12,7 @@ use nix::sys::termios::{
     LocalFlags, SetArg, SpecialCharacterIndices, Termios, cfmakeraw, tcgetattr, tcsetattr,
 };
 use nix::unistd::{getpgrp, tcgetpgrp};
-
-use crate::sys::terminal::{copy_window_size, push_input};
+use steprun_sys::terminal::{copy_window_size, push_input};
 
 pub struct Pty {
     pub ours: File,

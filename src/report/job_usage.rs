@@ -1,11 +1,11 @@
 //! `stepctl usage`: the sums over a job's finished steps.
 
 use serde::Serialize;
+use steprun_ledger::{Usage, UsageLog};
+use steprun_plan::message::{counted, printable};
 
-use super::columns::columns;
+use super::columns;
 use super::usage::{UNKNOWN, advice, cpu_efficiency, percent, share, size, time};
-use crate::hold::{Usage, UsageLog};
-use crate::message::{counted, printable};
 
 /// The text lists only the latest steps, to stay fit for a mail.
 const MAX_ROWS: usize = 50;
@@ -142,8 +142,8 @@ fn row(step: &Usage) -> [String; 8] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::hold::GpuUsage;
-    use crate::node::NodeIndex;
+    use steprun_ledger::GpuUsage;
+    use steprun_plan::node::NodeIndex;
 
     #[test]
     fn sums_leave_out_what_is_unknown_and_what_is_nested() {

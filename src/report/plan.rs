@@ -1,13 +1,12 @@
 //! A plan as `--dry-run` prints it: a table, or JSON.
 
 use serde_json::{Map, Value, json};
+use steprun_plan::message::{counted, ranges};
+use steprun_plan::node::NodeIndex;
+use steprun_plan::policy::DeviceScope;
+use steprun_plan::{Allocation, MemoryPolicy, Plan, Task};
 
-use super::columns::columns;
-use crate::allocation::Allocation;
-use crate::config::DeviceScope;
-use crate::message::{counted, ranges};
-use crate::node::NodeIndex;
-use crate::plan::{MemoryPolicy, Plan, Task};
+use super::columns;
 
 pub fn json(allocation: &Allocation, plan: &Plan) -> Value {
     let task = |(rank, task): (usize, &Task)| {

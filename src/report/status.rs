@@ -6,12 +6,11 @@ use std::os::fd::RawFd;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use steprun_plan::{Allocation, Plan};
+use steprun_sys::descriptor;
+use steprun_sys::process::End;
 
-use crate::allocation::Allocation;
-use crate::plan::Plan;
-use crate::supervise::outcome::Outcome;
-use crate::sys::descriptor;
-use crate::sys::process::End;
+use crate::supervise::tasks::Outcome;
 
 /// Does nothing if there is no descriptor, or once its reader has gone.
 #[derive(Default)]
@@ -45,7 +44,10 @@ impl StatusStream {
     }
 
     pub fn error(&self, error: &anyhow::Error) {
-        self.send("error", || json!({"message": format!("{error:#}")}));
+        self.send(
+            "error",
+            || json!({"kind": crate::exit::kind_of(error), "message": format!("{error:#}")}),
+        );
     }
 
     pub fn end(&self, status: u8) {

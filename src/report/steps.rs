@@ -1,12 +1,12 @@
 //! `stepctl steps`: who holds and who waits for what.
 
 use serde_json::{Value, json};
+use steprun_ledger::{StepView, describe, describe_wait, seconds_since_1970};
+use steprun_plan::Resources;
 
-use super::columns::columns;
+use super::columns;
 use super::usage::time;
-use crate::hold::{StepView, describe, describe_wait, seconds_since_1970};
-use crate::message::user_name;
-use crate::plan::Resources;
+use crate::logger::user_name;
 
 pub fn text(steps: &[StepView]) -> String {
     let now = seconds_since_1970();

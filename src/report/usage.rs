@@ -1,8 +1,8 @@
 //! `--report`: what a step had against what it used, and one line of advice if they are far apart.
 
-use crate::hold::Usage;
-use crate::message::{counted, printable, ranges};
-use crate::units::Bytes;
+use steprun_ledger::Usage;
+use steprun_plan::message::{counted, printable, ranges};
+use steprun_plan::units::Bytes;
 
 pub const UNKNOWN: &str = "unknown";
 
@@ -121,8 +121,8 @@ pub fn time(seconds: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::hold::GpuUsage;
-    use crate::node::NodeIndex;
+    use steprun_ledger::GpuUsage;
+    use steprun_plan::node::NodeIndex;
 
     fn frugal() -> Usage {
         Usage {

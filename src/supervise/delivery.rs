@@ -6,20 +6,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags};
+use steprun_plan::message::Notice;
+use steprun_sys::process;
 
 use super::messages::stderr_has_room;
 use super::watch::{Supervisor, is_due};
-use super::{Policy, signals};
+use super::{EndPolicy, signals};
 use crate::exit;
-use crate::message::Notice;
-use crate::sys::process;
 
 /// A feeder ends once no process has its pipes, unless a task has handed one outside the step.
 const FEEDER_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Supervisor<'_> {
     /// Lets the relay deliver what it has. Returns the step's status if that does not succeed.
-    pub fn finish_relays(&mut self, policy: Policy) -> Result<Option<u8>> {
+    pub fn finish_relays(&mut self, policy: EndPolicy) -> Result<Option<u8>> {
         self.finish_feeders()?;
         self.messages.relay = None;
         let soon = Instant::now() + policy.grace;

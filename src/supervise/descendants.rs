@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, SysconfVar, sysconf};
+use steprun_plan::message::Notice;
+use steprun_plan::units::Bytes;
+use steprun_sys::process;
 
 use super::messages::Messages;
 use super::signals::Signals;
-use crate::message::Notice;
-use crate::sys::process;
 
 /// Orphans come to us with no signal, so we look for them this often.
 pub(super) const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,18 +24,18 @@ pub struct Descendants<'a> {
     signals: &'a Signals,
     messages: Messages,
     /// Children of the shell that became us by exec, such as the `tee` of `> >(tee log)`.
-    strangers: Vec<Pid>,
+    inherited: Vec<Pid>,
 }
 
 impl<'a> Descendants<'a> {
     pub fn adopt(signals: &'a Signals, messages: Messages) -> nix::Result<Self> {
         prctl::set_child_subreaper(true)?;
-        Ok(Self { signals, messages, strangers: children() })
+        Ok(Self { signals, messages, inherited: children() })
     }
 
     /// For when the step is known to have left nothing: what we have adopted is not its.
     pub fn spare_all(&mut self) {
-        self.strangers = children();
+        self.inherited = children();
     }
 }
 
@@ -46,7 +47,7 @@ impl Drop for Descendants<'_> {
         let mut warn_at = Some(Instant::now() + SLOW_TO_DIE);
         loop {
             let mut generation = children();
-            generation.retain(|child| !self.strangers.contains(child));
+            generation.retain(|child| !self.inherited.contains(child));
             if generation.is_empty() {
                 return;
             }
@@ -102,4 +103,14 @@ pub fn threads(pid: Pid) -> impl Iterator<Item = PathBuf> {
 fn listed_in(file: &Path) -> Option<Vec<Pid>> {
     let list = fs::read_to_string(file).ok()?;
     Some(list.split_whitespace().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect())
+}
+
+/// The resident memory of our descendants, but for `helper`. A page that several share counts for each.
+pub fn resident_memory(helper: Option<Pid>) -> Bytes {
+    let ours = children().into_iter().filter(|&child| Some(child) != helper).collect();
+    let pages = with_descendants(ours).filter_map(|pid| {
+        let sizes = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+        sizes.split(' ').nth(1)?.parse::<u64>().ok()
+    });
+    Bytes(pages.sum::<u64>() * sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(0) as u64)
 }

@@ -9,12 +9,12 @@ use anyhow::{Result, bail, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid, getsid, setpgid};
+use steprun_sys::process::{self, End};
 
-use super::Policy;
+use super::EndPolicy;
 use super::signals::{self, CANCEL, Signals};
 use super::watch::is_due;
 use crate::relay::terminal::RawMode;
-use crate::sys::process::{self, End};
 
 /// How long the keeper has to act on a signal or the time limit before it is sent `CANCEL`.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ pub enum KeeperEnd {
 }
 
 /// In the keeper. Comes after any change of user, which would undo it.
-pub fn take_post(launcher: Pid) -> Result<()> {
+pub fn become_keeper(launcher: Pid) -> Result<()> {
     // Out of reach of `kill -9 %1` and `pkill -9 steprun`, which would take both of us.
     if getsid(None)? != getpid() {
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
@@ -52,11 +52,11 @@ pub fn cancellable<T>(launcher: Pid, work: impl FnOnce() -> Result<T>) -> Result
 }
 
 /// In the launcher. Returns when the keeper has ended.
-pub fn attend(
+pub fn forward_signals(
     keeper: Pid,
     signals: &Signals,
     terminal: Option<&RawMode>,
-    policy: Policy,
+    policy: EndPolicy,
 ) -> Result<KeeperEnd> {
     let mut out_of_time_at = policy.time_limit.map(|limit| Instant::now() + limit + PATIENCE);
     let (mut asked_to_end, mut cancel_at, mut kill_at) = (None, None, None);

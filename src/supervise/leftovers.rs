@@ -8,31 +8,31 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::{Pid, getpgid, getpgrp};
+use steprun_discover::machine::meter::GpuMeter;
+use steprun_plan::message::Notice;
+use steprun_sys::process;
 
 use super::descendants::{LOOK_INTERVAL, children, threads, with_descendants};
 use super::signals;
+use super::tasks::RunningTasks;
 use super::watch::{Supervisor, is_due};
-use super::wave::Wave;
-use crate::message::Notice;
-use crate::node::meter::GpuMeter;
-use crate::sys::process;
 
 /// Processes that have all slept for this long are taken for daemons.
 const IDLE_LIMIT: Duration = Duration::from_secs(5);
 
 impl Supervisor<'_> {
-    pub(super) fn end_leftovers(&mut self, wave: &mut Wave<'_>) -> Result<()> {
-        self.let_leftovers_finish(wave)?;
+    pub(super) fn end_leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
+        self.let_leftovers_finish(tasks)?;
         // In a step that we have ended, they share the tasks' grace period.
-        let kill_at = match wave.cause {
-            None => Some(Instant::now() + wave.policy.grace),
-            Some(_) => wave.kill_at,
+        let kill_at = match tasks.cause {
+            None => Some(Instant::now() + tasks.policy.grace),
+            Some(_) => tasks.kill_at,
         };
-        let mut left = self.leftovers(wave);
+        let mut left = self.leftovers(tasks);
         if left.is_empty() || kill_at.is_none() {
             return Ok(());
         }
-        let noun = wave.policy.noun;
+        let noun = tasks.policy.noun;
         let what = |left: &[Pid]| format!("what the {noun}s left running ({})", names(left));
         self.messages.say(Notice::warning(format!("ending {}", what(&left))));
         let mut told = HashSet::new();
@@ -48,25 +48,25 @@ impl Supervisor<'_> {
                 break;
             }
             self.sleep_beside(&left, kill_at)?;
-            left = self.leftovers(wave);
+            left = self.leftovers(tasks);
         }
         Ok(())
     }
 
     /// Returns when they have ended or gone idle, their time is up, or a signal asks for the end.
-    fn let_leftovers_finish(&mut self, wave: &mut Wave<'_>) -> Result<()> {
-        let time_limit = wave.policy.time_limit.map(|limit| self.started + limit);
-        let latest = time_limit.into_iter().fold(Instant::now() + wave.policy.grace, Instant::min);
+    fn let_leftovers_finish(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
+        let time_limit = tasks.policy.time_limit.map(|limit| self.started + limit);
+        let latest = time_limit.into_iter().fold(Instant::now() + tasks.policy.grace, Instant::min);
         let (mut last_seen_working, mut last_activity) = (Instant::now(), None);
         loop {
-            let left = self.leftovers(wave);
+            let left = self.leftovers(tasks);
             let activity = activity(&left);
             if activity.is_none() || activity != last_activity {
                 (last_seen_working, last_activity) = (Instant::now(), activity);
             }
             let until = Some(latest.min(last_seen_working + IDLE_LIMIT));
             if left.is_empty()
-                || wave.cause.is_some()
+                || tasks.cause.is_some()
                 || is_due(until)
                 || self.sleep_beside(&left, until)?
             {
@@ -76,10 +76,10 @@ impl Supervisor<'_> {
     }
 
     /// Our children that the wave left. None if the launcher was killed: they get no time then.
-    fn leftovers(&mut self, wave: &mut Wave<'_>) -> Vec<Pid> {
+    fn leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Vec<Pid> {
         let mut left = children();
         if !left.is_empty() {
-            self.reap(wave);
+            self.reap(tasks);
             left = children();
         }
         let sampler = self.meter.as_ref().and_then(GpuMeter::sampler);

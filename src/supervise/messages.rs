@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use steprun_plan::message::Notice;
 
-use crate::message::{Notice, Voice};
+use crate::logger::Logger;
 
 /// What could not be said at once is kept for the step's end.
 pub struct Messages {
-    voice: Voice,
+    logger: Logger,
     /// What each line starts with.
     subject: String,
     /// A pipe to the output relay, if there is one. Closing it tells the relay to finish.
@@ -21,13 +22,13 @@ pub struct Messages {
 }
 
 impl Messages {
-    pub fn new(voice: Voice, subject: String) -> Self {
-        Self { voice, subject, relay: None, held_back: false, deferred: String::new() }
+    pub fn new(logger: Logger, subject: String) -> Self {
+        Self { logger, subject, relay: None, held_back: false, deferred: String::new() }
     }
 
     pub fn say(&mut self, notice: Notice) {
         let notice = Notice { text: format!("{}: {}", self.subject, notice.text), ..notice };
-        let Some(line) = self.voice.line(&notice) else { return };
+        let Some(line) = self.logger.line(&notice) else { return };
         let said = match &mut self.relay {
             _ if self.held_back => false,
             Some(relay) => relay.write_all(line.as_bytes()).is_ok(),

@@ -1,23 +1,18 @@
 //! Seeing the tasks to their end: signals, time limits, and nothing left behind.
-#![forbid(unsafe_code)]
 
-mod advance_signal;
 mod delivery;
 pub mod descendants;
 pub mod keeper;
 mod leftovers;
 pub mod messages;
-pub mod outcome;
-pub mod resident;
 pub mod signals;
+pub mod tasks;
 mod time_limit;
 pub mod watch;
-mod wave;
 
 use std::time::Duration;
 
-pub use advance_signal::AdvanceSignal;
-pub use time_limit::TimeLimit;
+pub use self::time_limit::{AdvanceSignal, TimeLimit};
 
 /// The flags that say when a step is ended.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -43,7 +38,7 @@ pub struct EndingFlags {
 
 /// When one wave of processes is ended: the tasks, their prologs or their epilogs.
 #[derive(Clone, Copy, Debug)]
-pub struct Policy {
+pub struct EndPolicy {
     /// What its members are called in messages.
     pub noun: &'static str,
     /// Counted from the step's start.
@@ -56,10 +51,10 @@ pub struct Policy {
 }
 
 impl EndingFlags {
-    pub fn policy(&self) -> Policy {
+    pub fn policy(&self) -> EndPolicy {
         const DEFAULT_GRACE_SECONDS: u32 = 30;
         let seconds = |count: u32| Duration::from_secs(count.into());
-        Policy {
+        EndPolicy {
             noun: "task",
             time_limit: self.time.and_then(|limit| limit.0),
             end_on_failure: self.kill_on_bad_exit == Some(1),

@@ -8,8 +8,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-
-use crate::sys::process;
+use steprun_sys::process;
 
 /// From the launcher to a keeper that may be blocked. Linux never sends it, and it dumps no core.
 pub const CANCEL: Signal = Signal::SIGSTKFLT;

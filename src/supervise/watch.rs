@@ -8,29 +8,27 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags};
 use nix::unistd::{Pid, getppid};
+use steprun_discover::machine::meter::GpuMeter;
+use steprun_plan::Plan;
+use steprun_plan::message::{Notice, ranges};
+use steprun_plan::units::Bytes;
+use steprun_sys::process::{self, End, Reaped};
+use steprun_sys::terminal::copy_window_size;
 
 use super::messages::Messages;
-use super::outcome::{Cause, Outcome, TaskEnd};
 use super::signals::{self, Signals};
-use super::wave::Wave;
-use super::{Policy, resident};
-use crate::confine::StepCgroups;
-use crate::exit;
-use crate::launch::released::Released;
-use crate::message::{Notice, ranges};
-use crate::node::meter::GpuMeter;
-use crate::plan::Plan;
-use crate::pmi;
-use crate::sys::process::{self, End, Reaped};
-use crate::sys::terminal::copy_window_size;
-use crate::units::Bytes;
+use super::tasks::{Cause, Outcome, RunningTasks, TaskEnd};
+use super::{EndPolicy, descendants};
+use crate::confine::Confined;
+use crate::launch::gate::Released;
+use crate::{exit, pmi};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Supervisor<'a> {
     pub plan: &'a Plan,
     pub first_rank: usize,
-    pub cgroups: Option<&'a StepCgroups>,
+    pub cgroups: &'a Confined,
     pub signals: &'a Signals,
     pub launcher: Pid,
     pub started: Instant,
@@ -57,115 +55,115 @@ pub struct Supervisor<'a> {
 
 impl Supervisor<'_> {
     /// Returns when every released process has ended.
-    pub fn watch(&mut self, released: &Released, policy: Policy) -> Result<Outcome> {
-        let mut wave = Wave::new(released, policy);
+    pub fn watch(&mut self, released: &Released, policy: EndPolicy) -> Result<Outcome> {
+        let mut tasks = RunningTasks::new(released, policy);
         let mut sample_at = self.meter.as_ref().map(|_| Instant::now());
-        while wave.goes_on() {
+        while tasks.goes_on() {
             let time_limit = policy.time_limit.map(|limit| self.started + limit);
             let to_end =
-                [time_limit, wave.wait_until].map(|at| at.filter(|_| wave.cause.is_none()));
+                [time_limit, tasks.wait_until].map(|at| at.filter(|_| tasks.cause.is_none()));
             let signal_at = self.advance_signal.map(|(_, at)| at);
             let next =
-                to_end.into_iter().chain([wave.kill_at, sample_at, signal_at]).flatten().min();
+                to_end.into_iter().chain([tasks.kill_at, sample_at, signal_at]).flatten().min();
             let pmi = self.pmi.as_ref().map(|pmi| PollFd::new(pmi.as_fd(), PollFlags::POLLIN));
             match self.signals.wait(pmi, next)? {
-                Some(libc::SIGCHLD) => self.reap(&mut wave),
-                Some(signal) => self.pass_on(signal, &wave),
+                Some(libc::SIGCHLD) => self.reap(&mut tasks),
+                Some(signal) => self.pass_on(signal, &tasks),
                 None => {}
             }
             if let Some(Err(abort)) = self.pmi.as_mut().map(pmi::Server::serve) {
-                self.abort(&mut wave, &abort);
+                self.abort(&mut tasks, &abort);
             }
             if let Some((signal, _)) = self.advance_signal.take_if(|_| is_due(signal_at)) {
-                wave.signal(signal);
+                tasks.signal(signal);
             }
-            self.keep_deadlines(&mut wave, to_end);
+            self.keep_deadlines(&mut tasks, to_end);
             if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
                 meter.sample();
                 self.peak_resident =
-                    self.peak_resident.max(resident::of_descendants(meter.sampler()));
+                    self.peak_resident.max(descendants::resident_memory(meter.sampler()));
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
             }
         }
         if policy.ends_leftovers {
-            self.end_leftovers(&mut wave)?;
+            self.end_leftovers(&mut tasks)?;
         }
-        self.peak_resident = self.peak_resident.max(Bytes(wave.summed_peaks));
-        Ok(wave.outcome())
+        self.peak_resident = self.peak_resident.max(Bytes(tasks.summed_peaks));
+        Ok(tasks.outcome())
     }
 
     fn keep_deadlines(
         &mut self,
-        wave: &mut Wave<'_>,
+        tasks: &mut RunningTasks<'_>,
         [time_limit, wait_until]: [Option<Instant>; 2],
     ) {
-        if !wave.goes_on() {
+        if !tasks.goes_on() {
             return;
         }
-        let warning = if is_due(time_limit) && wave.cause.is_none() {
-            wave.end(Cause::OutOfTime);
-            format!("out of time (--time): ending {}", wave.still_running())
-        } else if is_due(wait_until) && wave.cause.is_none() {
-            wave.end(Cause::TaskEnded);
+        let warning = if is_due(time_limit) && tasks.cause.is_none() {
+            tasks.end(Cause::OutOfTime);
+            format!("out of time (--time): ending {}", tasks.still_running())
+        } else if is_due(wait_until) && tasks.cause.is_none() {
+            tasks.end(Cause::TaskEnded);
             format!(
                 "the wait after the first task's end is over (--wait): ending {}",
-                wave.still_running()
+                tasks.still_running()
             )
-        } else if is_due(wave.kill_at) {
-            wave.kill();
-            format!("killing {} that outlasted SIGTERM (--grace)", wave.still_running())
+        } else if is_due(tasks.kill_at) {
+            tasks.kill();
+            format!("killing {} that outlasted SIGTERM (--grace)", tasks.still_running())
         } else {
             return;
         };
         self.messages.say(Notice::warning(warning));
     }
 
-    fn pass_on(&mut self, signal: i32, wave: &Wave<'_>) {
+    fn pass_on(&mut self, signal: i32, tasks: &RunningTasks<'_>) {
         match &self.pty {
             Some(pty) if signal == libc::SIGWINCH => drop(copy_window_size(io::stdin(), pty)),
-            _ => wave.signal(signal),
+            _ => tasks.signal(signal),
         }
         if signals::asks_to_end(signal) {
             self.asked_to_end = Some(signal);
-            wave.signal(libc::SIGCONT);
+            tasks.signal(libc::SIGCONT);
         }
     }
 
-    pub(super) fn reap(&mut self, wave: &mut Wave<'_>) {
+    pub(super) fn reap(&mut self, tasks: &mut RunningTasks<'_>) {
         // We are told of the launcher's death by the same signal.
         if self.is_orphaned() {
-            wave.kill();
-            wave.cause = Some(Cause::LauncherKilled);
+            tasks.kill();
+            tasks.cause = Some(Cause::LauncherKilled);
         }
         while let Ok(Some(reaped)) = process::reap_any() {
             if !self.is_relay(reaped.pid) {
                 self.cpu_time += reaped.cpu_time;
             }
-            if let Some(rank) = wave.running.remove(&reaped.pid) {
-                self.note_end(wave, rank, &reaped);
-                self.tell_pmi(wave, rank);
+            if let Some(rank) = tasks.running.remove(&reaped.pid) {
+                self.note_end(tasks, rank, &reaped);
+                self.tell_pmi(tasks, rank);
             } else if self.is_failed_relay(&reaped) {
                 // With -K, a task that met the relay's closed pipe may have come first.
-                wave.end(Cause::OutputFailed);
-                if wave.cause == Some(Cause::TaskEnded) {
-                    wave.cause = Some(Cause::OutputFailed);
+                tasks.end(Cause::OutputFailed);
+                if tasks.cause == Some(Cause::TaskEnded) {
+                    tasks.cause = Some(Cause::OutputFailed);
                 }
             }
         }
     }
 
-    fn tell_pmi(&mut self, wave: &mut Wave<'_>, rank: usize) {
-        let ended = self.pmi.as_mut().zip(wave.ends[rank]);
+    fn tell_pmi(&mut self, tasks: &mut RunningTasks<'_>, rank: usize) {
+        let ended = self.pmi.as_mut().zip(tasks.ends[rank]);
         if let Some(Err(abort)) = ended.map(|(server, task)| server.task_ended(rank, task.status()))
         {
-            self.abort(wave, &abort);
+            self.abort(tasks, &abort);
         }
     }
 
-    fn abort(&mut self, wave: &mut Wave<'_>, abort: &pmi::Abort) {
-        if wave.cause.is_none() {
+    fn abort(&mut self, tasks: &mut RunningTasks<'_>, abort: &pmi::Abort) {
+        if tasks.cause.is_none() {
             self.messages.say(Notice::warning(format!("ending the step: {abort}")));
-            wave.end(Cause::Aborted(abort.status));
+            tasks.end(Cause::Aborted(abort.status));
         }
     }
 
@@ -187,42 +185,42 @@ impl Supervisor<'_> {
         was_relay && reaped.end != End::Exited(0)
     }
 
-    fn note_end(&mut self, wave: &mut Wave<'_>, rank: usize, reaped: &Reaped) {
+    fn note_end(&mut self, tasks: &mut RunningTasks<'_>, rank: usize, reaped: &Reaped) {
         let mut task =
-            TaskEnd { end: reaped.end, by_us: wave.cause.is_some(), out_of_memory: false };
+            TaskEnd { end: reaped.end, by_us: tasks.cause.is_some(), out_of_memory: false };
         // A shell passes the killing of its child on as a status.
         task.out_of_memory = task.status() == exit::for_signal(libc::SIGKILL)
             && !task.by_us
-            && self.cgroups.is_some_and(|cgroups| cgroups.counters().oom_kills > Some(0));
-        wave.ends[rank] = Some(task);
-        wave.summed_peaks += reaped.peak_resident_bytes;
-        wave.wait_until =
-            wave.wait_until.or(wave.policy.wait_after_first.map(|wait| Instant::now() + wait));
+            && self.cgroups.counters().oom_kills > Some(0);
+        tasks.ends[rank] = Some(task);
+        tasks.summed_peaks += reaped.peak_resident_bytes;
+        tasks.wait_until =
+            tasks.wait_until.or(tasks.policy.wait_after_first.map(|wait| Instant::now() + wait));
         if task.status() == 0 || task.by_us {
             return;
         }
-        if wave.released.failure().is_some() {
-            return wave.end(Cause::TaskEnded);
+        if tasks.released.failure().is_some() {
+            return tasks.end(Cause::TaskEnded);
         }
-        if wave.policy.end_on_failure {
-            wave.end(Cause::TaskEnded);
+        if tasks.policy.end_on_failure {
+            tasks.end(Cause::TaskEnded);
         }
         let expected = self.asked_to_end.is_some() || task.end == End::Killed(libc::SIGPIPE);
-        if !expected && !std::mem::replace(&mut wave.named_a_failure, true) {
-            self.name_failure(wave, rank, task);
+        if !expected && !std::mem::replace(&mut tasks.named_a_failure, true) {
+            self.name_failure(tasks, rank, task);
         }
     }
 
-    fn name_failure(&mut self, wave: &Wave<'_>, rank: usize, task: TaskEnd) {
+    fn name_failure(&mut self, tasks: &RunningTasks<'_>, rank: usize, task: TaskEnd) {
         let gpus = match ranges(self.plan.tasks[rank].gpus.iter().map(|gpu| gpu.0)) {
             none if none.is_empty() => none,
             list => format!(" (GPU {list})"),
         };
-        let mut text = format!("{} {}{gpus} {task}", wave.policy.noun, self.first_rank + rank);
-        if wave.cause.is_some() && !wave.running.is_empty() {
-            let others = match wave.running.len() {
-                1 => wave.policy.noun.to_owned(),
-                _ => wave.still_running(),
+        let mut text = format!("{} {}{gpus} {task}", tasks.policy.noun, self.first_rank + rank);
+        if tasks.cause.is_some() && !tasks.running.is_empty() {
+            let others = match tasks.running.len() {
+                1 => tasks.policy.noun.to_owned(),
+                _ => tasks.still_running(),
             };
             text += &format!(": ending the other {others}");
         }

@@ -15,7 +15,7 @@ mod slurm_tasks;
 use std::process::Command;
 
 use serde_json::Value;
-use steprun::units::CpuSet;
+use steprun_plan::units::CpuSet;
 use support::{Run, Site};
 
 trait WithVariables {
@@ -35,7 +35,7 @@ fn host() -> String {
 }
 
 fn our_cpus() -> CpuSet {
-    steprun::sys::affinity::get().unwrap()
+    steprun_discover::job::affinity().unwrap()
 }
 
 fn first_cpu() -> usize {

@@ -1,7 +1,7 @@
 //! The managers other than Slurm, from variables and files as their docs and source describe them.
 
 use serde_json::{Value, json};
-use steprun::node::Node;
+use steprun_discover::machine::Machine;
 
 use crate::slurm::BATCH;
 use crate::support::{Run, Site};
@@ -79,7 +79,7 @@ fn under_each_manager_a_job_that_was_given_no_gpu_has_none() {
 #[test]
 fn a_count_of_cpus_is_kept_to_and_said_to_be_shared() {
     let site = site().set("cpu.unit", "'thread'");
-    let (node, ours) = (Node::discover(Some(&[])).unwrap(), our_cpus());
+    let (node, ours) = (Machine::discover(Some(&[])).unwrap(), our_cpus());
     // A test that is itself bound to one core has a set, as far as anyone can tell.
     let is_one_core = node.cores.iter().any(|core| ours.is_subset(core));
     let has_a_set = ours.len() == 1 || is_one_core && ours != node.cpus();

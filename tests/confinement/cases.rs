@@ -1,6 +1,6 @@
 //! Users' reports that need a node with SMT and many CPUs.
 
-use steprun::units::CpuSet;
+use steprun_plan::units::CpuSet;
 
 use crate::job::guest_site;
 use crate::running::Running;

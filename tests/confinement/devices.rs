@@ -1,5 +1,7 @@
 //! The device filter. The stand-in GPUs have the numbers of devices that open for anyone.
 
+use steprun_sys::bpf::Descendants;
+
 use crate::job::{Job, confined_site};
 use crate::support::{Run, Site};
 
@@ -106,7 +108,6 @@ mod root {
 }
 
 mod guest {
-    use steprun::sys::bpf::Descendants;
 
     use super::*;
 

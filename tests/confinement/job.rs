@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use steprun::confine::filter::{self, DeviceNumber};
-use steprun::sys::bpf::{self, Descendants};
+use steprun_cgroup::filter;
+use steprun_sys::bpf::{self, Descendants};
 
 use crate::support::{NOBODY, Site, eventually, is_root};
 
@@ -171,7 +171,7 @@ impl Drop for Job {
 }
 
 pub fn attach_filter(cgroup: &Path, minor: u32, descendants: Descendants) {
-    let program = filter::program(&[DeviceNumber { major: 1, minor }].into());
+    let program = filter::program(&[(1, minor)].into());
     let (cgroup, program) = (File::open(cgroup).unwrap(), bpf::load_device_filter(&program));
     bpf::attach_device_filter(cgroup.as_fd(), program.unwrap().as_fd(), descendants).unwrap();
 }

@@ -1,7 +1,7 @@
 //! `--multi-prog`.
 
 use steprun::launch::multi_prog::MultiProg;
-use steprun::limits::MAX_TASKS;
+use steprun_plan::limits::MAX_TASKS;
 
 use crate::support::{Outcome, Run, Site};
 

@@ -22,8 +22,8 @@ fn the_examples_read_back_as_they_are_written() {
 fn this_machine_reads_back_and_has_the_cpus_that_we_may_use() {
     let node = Site::new().stepctl("node --json").run().json();
     assert_eq!(node_of(node.to_string()).json(), node);
-    let cpus = steprun::node::Node::parse(&node.to_string()).unwrap().cpus();
-    assert!(steprun::sys::affinity::get().unwrap().is_subset(&cpus));
+    let cpus = steprun_discover::machine::Machine::parse(&node.to_string()).unwrap().cpus();
+    assert!(steprun_discover::job::affinity().unwrap().is_subset(&cpus));
 }
 
 #[test]

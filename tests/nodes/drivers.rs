@@ -296,6 +296,6 @@ fn rocm_5_with_no_gpu_to_open_testifies_to_none() {
     site.write("hip.c", "int hipInit() { return 101; } int hipGetDeviceCount() { return 101; }");
     site.shell("cc -shared -fPIC -o libamdhip64.so.5 hip.c").run().succeeds();
     let task = "LD_LIBRARY_PATH=$PWD STEPRUN_LOCAL_RANK=0 ROCR_VISIBLE_DEVICES=";
-    let testimony = site.shell(&format!("{task} stepctl check --witness")).run().json();
-    assert_eq!(testimony["answers"], json!([["amd", {"Ok": []}]]));
+    let probed = site.shell(&format!("{task} stepctl check --probe-task")).run().json();
+    assert_eq!(probed["answers"], json!([["amd", {"Ok": []}]]));
 }

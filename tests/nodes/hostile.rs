@@ -5,7 +5,6 @@ use std::path::Path;
 
 use nix::sys::stat::Mode;
 use serde_json::json;
-use steprun::node::Node;
 
 use crate::descriptions::EXPORT;
 use crate::machine::{CPUS, Machine, NUMA};
@@ -26,7 +25,10 @@ fn refused(text: &str, cause: &str) {
 fn an_export_cut_anywhere_is_refused() {
     let whole = EXPORT.trim_end();
     for length in 0..whole.len() {
-        assert!(Node::parse(&whole[..length]).is_err(), "cut at {length}");
+        assert!(
+            steprun_discover::machine::Machine::parse(&whole[..length]).is_err(),
+            "cut at {length}"
+        );
     }
     for length in [60, 700, 777, whole.len() - 3] {
         refused(&whole[..length], "cut short");
@@ -90,9 +92,17 @@ fn damage_to_a_description_never_panics() {
                 let at = rng.usize(..bytes.len());
                 bytes[at] = bytes[rng.usize(..bytes.len())];
             }
-            if let Ok(node) = Node::parse(str::from_utf8(&bytes).unwrap()) {
+            if let Ok(node) =
+                steprun_discover::machine::Machine::parse(str::from_utf8(&bytes).unwrap())
+            {
                 accepted += 1;
-                assert_eq!(Node::parse(&serde_json::to_string(&node).unwrap()).unwrap(), node);
+                assert_eq!(
+                    steprun_discover::machine::Machine::parse(
+                        &serde_json::to_string(&node.node).unwrap()
+                    )
+                    .unwrap(),
+                    node
+                );
                 assert!(steprun::report::picture::draw(&node, None).contains('┌'));
             }
         }

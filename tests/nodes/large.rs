@@ -1,29 +1,6 @@
-//! A launch on a large node reads only the files that its plan turns on.
+//! A launch in part of a large node.
 
-use crate::machine::{CPUS, Machine};
-use crate::support::{Run, Site, isolated};
-
-/// What it does not read can be missing.
-#[test]
-fn a_launch_reads_only_the_cores_of_its_job() {
-    isolated(|| {
-        let ours = steprun::sys::affinity::get().unwrap().first().unwrap();
-        let cores = (ours + 1).next_multiple_of(128);
-        let machine = Machine::new(2, cores / 2, 2);
-        let core_of = |cpu| format!("{CPUS}/cpu{cpu}/topology/thread_siblings_list");
-        (0..2 * cores).filter(|&cpu| cpu != ours).for_each(|cpu| machine.remove(&core_of(cpu)));
-        let step = |words: &str| {
-            let mount = "mount --no-mtab --rbind root/sys/devices/system /sys/devices/system";
-            machine.live(&format!("{mount}; taskset -c {ours} steprun {words}")).run()
-        };
-        step("-c1 printenv STEPRUN_CPUS").prints(&[&ours.to_string()]);
-        step("-c1 --dry-run").is_refused(&["thread_siblings_list is missing"]);
-
-        machine.remove(&core_of(ours));
-        step("printenv STEPRUN_CPUS").prints(&[&ours.to_string()]);
-        step("-c1 true").is_refused(&["thread_siblings_list is missing"]);
-    });
-}
+use crate::support::{Run, Site};
 
 mod guest {
     use super::*;

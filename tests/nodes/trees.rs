@@ -30,13 +30,6 @@ fn more_than_1024_cpus_are_found_from_one_file_for_each_core() {
 }
 
 #[test]
-fn without_smt_no_file_is_read_for_each_core() {
-    let machine = Machine::new(1, 4, 1);
-    (1..4).for_each(|cpu| machine.remove(&format!("{CPUS}/cpu{cpu}")));
-    assert_eq!(machine.recorded().json()["cores"], json!(["0", "1", "2", "3"]));
-}
-
-#[test]
 fn offline_cpus_memory_only_nodes_and_cores_without_l3_are_left_out() {
     let machine = Machine::new(2, 2, 2);
     machine.write(&format!("{CPUS}/online"), "1-6");

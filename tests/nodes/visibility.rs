@@ -1,9 +1,10 @@
 //! The variables that show GPUs to each vendor's runtime, written and read.
 
 use serde_json::json;
-use steprun::config::GpuIds;
-use steprun::node::visibility::{inherited, variables};
-use steprun::node::{Node, NodeIndex};
+use steprun_discover::machine::inherited::inherited;
+use steprun_plan::node::visibility::variables;
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::policy::GpuIds;
 
 use crate::machine::Machine;
 use crate::support::{Rng, Run, Site};
@@ -20,8 +21,9 @@ const INTEL: &str = r#"{"vendor": "intel", "pci": "18:00.0", "part": {"tile": 0}
 const MIXED: &str = r#"{}, {"vendor": "amd"}, {}, {"vendor": "intel"}"#;
 const ALL: [usize; 4] = [0, 1, 2, 3];
 
-fn node(gpus: &str) -> Node {
-    Node::parse(&format!(r#"{{"cores": ["0"], "gpus": [{gpus}]}}"#)).unwrap()
+fn node(gpus: &str) -> steprun_discover::machine::Machine {
+    steprun_discover::machine::Machine::parse(&format!(r#"{{"cores": ["0"], "gpus": [{gpus}]}}"#))
+        .unwrap()
 }
 
 fn indices(numbers: &[usize]) -> Vec<NodeIndex> {
@@ -45,7 +47,7 @@ fn read(node: &Node, openable: &[usize], words: &str) -> Option<Vec<usize>> {
             .split(' ')
             .find_map(|word| Some(word.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     };
-    let (gpus, _) = inherited(node, &indices(openable), &variable).unwrap()?;
+    let (gpus, _) = inherited(&node.clone().into(), &indices(openable), &variable).unwrap()?;
     Some(gpus.iter().map(|gpu| gpu.0).collect())
 }
 
@@ -119,7 +121,7 @@ fn uuids_are_used_where_they_exist_and_refused_elsewhere() {
 
 #[test]
 fn a_gpu_that_is_not_listed_is_still_counted() {
-    let node = Node::parse(
+    let node = steprun_discover::machine::Machine::parse(
         r#"{"cores": ["0"], "gpus": [{"pci": "05:00.0"}], "unlisted": [{"pci": "01:00.0"}]}"#,
     )
     .unwrap();
@@ -235,7 +237,8 @@ fn intels_integrated_graphics_does_not_take_a_cards_index() {
     machine.drm(4, "8086:56a0", "i915", 130, "0");
     let uevent = "DRIVER=i915\nPCI_ID=8086:A780\nPCI_SLOT_NAME=0000:00:02.0";
     machine.write("sys/class/drm/renderD128/device/uevent", uevent);
-    let node = Node::parse(&machine.recorded().json().to_string()).unwrap();
+    let node =
+        steprun_discover::machine::Machine::parse(&machine.recorded().json().to_string()).unwrap();
     let written = set(&node, &[0, 1], &[0], GpuIds::Index);
     assert_eq!(written, "ZE_AFFINITY_MASK=0 ZE_ENABLE_PCI_ID_DEVICE_ORDER=0");
     assert_eq!(read(&node, &[0, 1], &written), Some(vec![0]));

@@ -30,7 +30,7 @@ fn it_becomes_the_program() {
 
 #[test]
 fn it_plans_from_the_cpuset_and_not_from_the_launchers_pin() {
-    let cpuset = steprun::sys::affinity::cpuset().unwrap();
+    let cpuset = steprun_discover::job::cpuset().unwrap();
     let pin = cpuset.iter().next().unwrap();
     let script =
         format!("taskset -c {pin} steprun --per-rank grep Cpus_allowed_list /proc/self/status");
@@ -128,7 +128,7 @@ fn a_split_by_mpich_is_refused_even_where_the_plan_would_fit() {
 
 #[test]
 fn under_flux_it_plans_from_the_shells_cpus_and_not_from_the_tasks() {
-    let (site, cpus) = (Site::new(), steprun::sys::affinity::get().unwrap());
+    let (site, cpus) = (Site::new(), steprun_discover::job::affinity().unwrap());
     let flux =
         "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
     let pin = cpus.first().unwrap();

@@ -37,7 +37,7 @@ mod root {
     fn a_step_that_asks_for_a_gpu_waits_while_another_user_holds_every_cpu() {
         let site = Site::new().with_gpus(1);
         site.shell("install -d -m 1777 state").run().succeeds();
-        let cpus = steprun::sys::affinity::get().unwrap().len();
+        let cpus = steprun_discover::job::affinity().unwrap().len();
         let mut holder = site.command(site.install_programs().join("steprun"));
         holder.args(["--gres=none", &format!("-c{cpus}"), "sh", "-c"]).uid(NOBODY).gid(NOBODY);
         let script = "touch started; until [ -e done ]; do sleep 0.02; done";

@@ -1,8 +1,8 @@
 //! Real machines, as their owners recorded them.
 
 mod shared {
-    use steprun::node::Node;
-    use steprun::units::CpuSet;
+
+    use steprun_plan::units::CpuSet;
 
     use crate::job::Job;
     use crate::support::shared;
@@ -20,7 +20,7 @@ mod shared {
         ];
         for name in names {
             let path = shared(&format!("topologies/hwloc-xml/{name}.xml"));
-            let node = Node::load(&path).unwrap();
+            let node = steprun_discover::machine::Machine::load(&path).unwrap();
             let (job, flags) = (Job::at(path), format!("-n{} --gpus-per-task=1", node.gpus.len()));
             let cpus: Vec<CpuSet> =
                 job.cpus(&flags).split(" / ").map(|cpus| cpus.parse().unwrap()).collect();

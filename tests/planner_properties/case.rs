@@ -2,11 +2,11 @@
 
 use std::panic::catch_unwind;
 
-use steprun::allocation::{Allocation, InheritedFlag};
-use steprun::config::Config;
-use steprun::node::Node;
-use steprun::plan::{self, Enforceable, Held, Inputs, NoPlan, Plan};
-use steprun::request::Request;
+use steprun_discover::machine::Machine;
+use steprun_plan::node::Node;
+use steprun_plan::policy::Policy;
+use steprun_plan::request::Request;
+use steprun_plan::{Allocation, Enforceable, Held, InheritedFlag, Inputs, NoPlan, Plan};
 
 use crate::common::{self, ANYTHING, flags, whole_job};
 
@@ -14,19 +14,26 @@ use crate::common::{self, ANYTHING, flags, whole_job};
 pub struct Case {
     pub node: Node,
     pub allocation: Allocation,
-    pub config: Config,
+    pub policy: Policy,
     pub flags: String,
+    pub inherited: Vec<InheritedFlag>,
 }
 
 impl Case {
     /// A manager's job that has the whole node.
     pub fn new(node: Node, flags: &str) -> Self {
-        Self { allocation: whole_job(&node), node, config: Config::default(), flags: flags.into() }
+        Self {
+            allocation: whole_job(&node),
+            node,
+            policy: Policy::default(),
+            flags: flags.into(),
+            inherited: Vec::new(),
+        }
     }
 
     pub fn example(name: &str, flags: &str) -> Self {
         let path = format!("{}/examples/{name}.json", env!("CARGO_MANIFEST_DIR"));
-        Self::new(Node::load(path.as_ref()).unwrap(), flags)
+        Self::new(Machine::load(path.as_ref()).unwrap().node, flags)
     }
 
     pub fn with(&self, flags: &str) -> Self {
@@ -40,7 +47,7 @@ impl Case {
             value: value.into(),
             source: flag.into(),
         };
-        self.allocation.inherited = defaults.iter().map(default).collect();
+        self.inherited = defaults.iter().map(default).collect();
         self
     }
 
@@ -60,13 +67,13 @@ impl Case {
     }
 
     pub fn request(&self) -> Result<Request, NoPlan> {
-        Request::new(&flags(&self.flags), &self.allocation.inherited).map_err(NoPlan::Refused)
+        flags(&self.flags).request(&self.inherited).map_err(NoPlan::Refused)
     }
 
     pub fn plan_where(&self, enforceable: &Enforceable, held: &Held) -> Result<Plan, NoPlan> {
         let request = &self.request()?;
-        let Self { node, allocation, config, .. } = self;
-        plan::plan(Inputs { node, allocation, config, request, enforceable }, held)
+        let Self { node, allocation, policy, .. } = self;
+        steprun_plan::plan(Inputs { node, allocation, policy, request, enforceable }, held)
     }
 
     /// Nothing is outside the job, or another step's.

@@ -3,10 +3,9 @@
 use std::cell::RefCell;
 
 use clap::{Args, Command, FromArgMatches};
-use steprun::allocation::Allocation;
-use steprun::node::{Node, NodeIndex};
-use steprun::plan::{Enforceable, Held, Plan, Resources};
-use steprun::request::PlacementFlags;
+use steprun::options::PlacementFlags;
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::{Allocation, Enforceable, Held, Plan, Resources};
 
 pub const ANYTHING: Enforceable = Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) };
 

@@ -1,7 +1,7 @@
 //! What a plan asks the kernel to enforce.
 
-use steprun::config::DeviceScope;
-use steprun::plan::{Enforceable, Held, NoPlan};
+use steprun_plan::policy::DeviceScope;
+use steprun_plan::{Enforceable, Held, NoPlan};
 
 use crate::case::{Case, says};
 
@@ -15,7 +15,7 @@ fn only_what_has_something_to_keep_out_is_confined() {
 
     let nothing = Enforceable::nothing("no right");
     assert_eq!(case.plan_where(&nothing, &Held::default()).unwrap().confinement, whole);
-    case.config.confine.required = true;
+    case.policy.confine.required = true;
     let Err(NoPlan::Refused(refusal)) = case.plan_where(&nothing, &Held::default()) else {
         panic!()
     };
@@ -25,7 +25,7 @@ fn only_what_has_something_to_keep_out_is_confined() {
 #[test]
 fn a_filter_for_each_task_is_made_only_where_tasks_differ_and_may_not_share() {
     let mut case = Case::example("lab", "");
-    case.config.confine.devices = DeviceScope::Task;
+    case.policy.confine.devices = DeviceScope::Task;
     let scope = |case: &Case, flags| {
         case.with(flags).plan(&Held::default()).map(|plan| plan.confinement.devices).ok()
     };
@@ -35,7 +35,7 @@ fn a_filter_for_each_task_is_made_only_where_tasks_differ_and_may_not_share() {
     assert_eq!(scope(&case, "-n2 --gres=gpu:2"), Some(DeviceScope::Step));
     assert_eq!(scope(&case, "-n2"), Some(DeviceScope::None));
     assert_eq!(scope(&case, sharing), Some(DeviceScope::Step));
-    case.config.locks.push(("confine.devices", "site.toml".into()));
+    case.policy.locks.push(("confine.devices", "site.toml".into()));
     assert_eq!(scope(&case, sharing), None);
 }
 

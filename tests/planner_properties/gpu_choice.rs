@@ -1,10 +1,10 @@
 //! The choice of GPUs against brute force, on small nodes.
 
 use fastrand::Rng;
-use steprun::config::CpuUnit;
-use steprun::node::{Node, NodeIndex};
-use steprun::plan::{Held, NoPlan, Plan, Task};
-use steprun::units::CpuSet;
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::policy::CpuUnit;
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Held, NoPlan, Plan, Task};
 
 use crate::case::Case;
 use crate::random;
@@ -71,7 +71,7 @@ fn an_enforced_binding_is_refused_or_waits_only_if_no_gpus_have_room_beside_them
         let flags =
             format!("-n{tasks} -c{cpus} --gpus-per-task={each} --gres-flags=enforce-binding");
         let mut case = job(&mut rng, &flags);
-        case.config.cpu.unit = CpuUnit::Thread;
+        case.policy.cpu.unit = CpuUnit::Thread;
         case.allocation.gpus.retain(|&gpu| !case.node[gpu].cpus.is_empty());
         let (job, mut held) = (&case.allocation, Held::default());
         held.all.cpus = job.cpus.iter().filter(|_| rng.u8(..5) == 0).collect();

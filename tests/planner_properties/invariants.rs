@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use steprun::config::{CpuUnit, DeviceScope, Visible};
-use steprun::node::NodeIndex;
-use steprun::plan::{Held, NoPlan, Plan};
-use steprun::units::CpuSet;
+use steprun_plan::node::NodeIndex;
+use steprun_plan::policy::{CpuUnit, DeviceScope, Visible};
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Held, NoPlan, Plan};
 
 use crate::case::Case;
 use crate::random;
@@ -33,8 +33,7 @@ fn number(case: &Case, flag: &str) -> Option<usize> {
 
 /// Whether a flag or a default has this name.
 fn is_given(case: &Case, flag: &str) -> bool {
-    case.has(&format!("--{flag}"))
-        || case.allocation.inherited.iter().any(|default| default.flag == flag)
+    case.has(&format!("--{flag}")) || case.inherited.iter().any(|default| default.flag == flag)
 }
 
 #[test]
@@ -67,7 +66,7 @@ fn tasks_have_their_count_of_cpus_to_themselves_unless_overcommitted_or_bound() 
             assert_eq!(all.len(), sizes().sum::<usize>(), "{case:?}");
             let Some(count) = number(case, "--cpus-per-task") else { return };
             let is_exact =
-                case.config.cpu.unit == CpuUnit::Thread && !is_given(case, "ntasks-per-core");
+                case.policy.cpu.unit == CpuUnit::Thread && !is_given(case, "ntasks-per-core");
             let widest =
                 if is_exact { 1 } else { case.node.cores.iter().map(CpuSet::len).max().unwrap() };
             assert!(sizes().all(|size| (count..count + widest).contains(&size)), "{case:?}");
@@ -133,7 +132,7 @@ fn a_task_is_shown_exactly_its_gpus() {
                     indices.map(|index| open[index.parse::<usize>().unwrap()]).collect();
                 shown.sort_unstable();
                 let expected =
-                    if case.config.gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
+                    if case.policy.gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
                 assert_eq!(&shown, expected, "{case:?}");
             }
         },

@@ -1,7 +1,7 @@
 //! Jobs that an allocation file cannot describe: a parent task, a count of CPUs, a manager's defaults.
 
-use steprun::config::{CpuUnit, Inherit};
-use steprun::units::Bytes;
+use steprun_plan::policy::{CpuUnit, Inherit};
+use steprun_plan::units::Bytes;
 
 use crate::case::{Case, says};
 
@@ -9,9 +9,9 @@ use crate::case::{Case, says};
 fn a_nested_step_is_one_task_with_all_that_its_parent_has() {
     let mut case = Case::example("lab", "").inheriting(&[("ntasks", "4")]);
     case.allocation.parent_step = Some("0".into());
-    case.config.gres.inherit = Inherit::Require;
-    (case.config.cpu.unit, case.config.cpu.reserve_per_gpu) = (CpuUnit::Thread, 1);
-    case.config.memory.reserve_per_gpu = Bytes::mebibytes(1);
+    case.policy.gres.inherit = Inherit::Require;
+    (case.policy.cpu.unit, case.policy.cpu.reserve_per_gpu) = (CpuUnit::Thread, 1);
+    case.policy.memory.reserve_per_gpu = Bytes::mebibytes(1);
     let plan = case.when_idle();
     assert_eq!((plan.tasks.len(), plan.gpus.len()), (1, 4));
     let plan = case.with("--gres=none").when_idle();

@@ -1,9 +1,9 @@
 //! The planner's locality against brute force, on small nodes.
 
-use steprun::config::CpuUnit;
-use steprun::node::{Node, NodeIndex};
-use steprun::plan::Plan;
-use steprun::units::CpuSet;
+use steprun_plan::Plan;
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::policy::CpuUnit;
+use steprun_plan::units::CpuSet;
 
 use crate::case::Case;
 use crate::random;
@@ -89,7 +89,7 @@ fn no_choice_of_gpus_and_layout_has_more_cpus_nearest_their_gpu() {
         let (node, tasks, cores) = small(&mut rng);
         let cpus = cores * node.cores[0].len();
         let mut case = Case::new(node, &format!("-n{tasks} -c{cpus} --gpus-per-task=1"));
-        case.config.cpu.unit = if rng.bool() { CpuUnit::Core } else { CpuUnit::Thread };
+        case.policy.cpu.unit = if rng.bool() { CpuUnit::Core } else { CpuUnit::Thread };
         let node = &case.node;
         let choices =
             (0_usize..1 << node.gpus.len()).filter(|choice| choice.count_ones() as usize == tasks);

@@ -7,7 +7,6 @@ mod gpu_choice;
 mod invariants;
 mod kinds_of_job;
 mod locality;
-mod partial_layout;
 mod pinned;
 mod random;
 mod side_by_side;

@@ -1,7 +1,7 @@
 //! Plans beside steps that are pinned to CPUs, whether or not they hold them.
 
-use steprun::plan::{Held, Plan};
-use steprun::units::CpuSet;
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Held, Plan};
 
 use crate::case::Case;
 use crate::common::add;

@@ -1,10 +1,10 @@
 //! Random nodes, jobs, policies and command lines.
 
 use fastrand::Rng;
-use steprun::allocation::InheritedFlag;
-use steprun::config::{BadBinding, CpuUnit, DeviceScope, Inherit, Visible};
-use steprun::node::{Gpu, Node, NodeIndex, Numa};
-use steprun::units::{Bytes, CpuSet};
+use steprun_plan::InheritedFlag;
+use steprun_plan::node::{Gpu, Node, NodeIndex, Numa};
+use steprun_plan::policy::{BadBinding, CpuUnit, DeviceScope, Inherit, Visible};
+use steprun_plan::units::{Bytes, CpuSet};
 
 use crate::case::Case;
 
@@ -45,7 +45,7 @@ pub fn case(rng: &mut Rng) -> Case {
     let widths = *rng.choice(&[&[1][..], &[2], &[2], &[4], &[1, 2]]).unwrap();
     let (cores, gpus) = (rng.usize(1..=16), rng.usize(0..=6));
     let mut case = Case::new(node(rng, cores, widths, gpus), &flags(rng));
-    let Case { node, allocation, config, .. } = &mut case;
+    let Case { node, allocation, policy, inherited, .. } = &mut case;
     match rng.u8(..12) {
         0 => node.sockets.clear(),
         1 => node.numa.clear(),
@@ -60,16 +60,16 @@ pub fn case(rng: &mut Rng) -> Case {
     }
     allocation.cpu_count = (rng.u8(..10) == 0).then(|| rng.usize(1..=allocation.cpus.len()));
     let defaults = values(rng, 14).into_iter();
-    allocation.inherited =
+    *inherited =
         defaults.map(|(flag, value)| InheritedFlag { flag, value, source: "JOB".into() }).collect();
 
-    config.cpu.unit = if rng.bool() { CpuUnit::Core } else { CpuUnit::Thread };
-    config.cpu.reserve_per_gpu = usize::from(rng.u8(..5) == 0) * rng.usize(1..=2);
-    config.memory.reserve_per_gpu = Bytes::mebibytes(u64::from(rng.u8(..5) == 0) * 8);
-    config.gres.inherit = if rng.u8(..8) == 0 { Inherit::None } else { Inherit::All };
-    config.gres.visible = if rng.u8(..6) == 0 { Visible::Step } else { Visible::Task };
-    config.gres.bad_binding = if rng.u8(..4) == 0 { BadBinding::Warn } else { BadBinding::Error };
-    config.confine.devices =
+    policy.cpu.unit = if rng.bool() { CpuUnit::Core } else { CpuUnit::Thread };
+    policy.cpu.reserve_per_gpu = usize::from(rng.u8(..5) == 0) * rng.usize(1..=2);
+    policy.memory.reserve_per_gpu = Bytes::mebibytes(u64::from(rng.u8(..5) == 0) * 8);
+    policy.gres.inherit = if rng.u8(..8) == 0 { Inherit::None } else { Inherit::All };
+    policy.gres.visible = if rng.u8(..6) == 0 { Visible::Step } else { Visible::Task };
+    policy.gres.bad_binding = if rng.u8(..4) == 0 { BadBinding::Warn } else { BadBinding::Error };
+    policy.confine.devices =
         *rng.choice(&[DeviceScope::Step, DeviceScope::Task, DeviceScope::None]).unwrap();
     case
 }

@@ -1,9 +1,9 @@
 //! Plans beside what other steps hold.
 
-use steprun::config::{CpuUnit, Visible};
-use steprun::node::{NodeIndex, Vendor};
-use steprun::plan::{Held, NoPlan, Plan, Resources};
-use steprun::units::Bytes;
+use steprun_plan::node::{NodeIndex, Vendor};
+use steprun_plan::policy::{CpuUnit, Visible};
+use steprun_plan::units::Bytes;
+use steprun_plan::{Held, NoPlan, Plan, Resources};
 
 use crate::case::{Case, says};
 use crate::common::{add, is_within};
@@ -55,7 +55,7 @@ fn fill(case: &Case, held: &mut Held) -> Vec<Plan> {
 fn one_cpu_steps_fill_the_cores_or_the_threads() {
     let mut case = Case::example("smt", "-c1");
     assert_eq!(fill(&case, &mut Held::default()).len(), 8);
-    case.config.cpu.unit = CpuUnit::Thread;
+    case.policy.cpu.unit = CpuUnit::Thread;
     assert_eq!(fill(&case, &mut Held::default()).len(), 16);
     assert_eq!(fill(&case.with("-c1 --hint=nomultithread"), &mut Held::default()).len(), 8);
 }
@@ -71,9 +71,9 @@ fn each_step_gets_a_free_gpu_and_the_cpus_beside_it() {
 #[test]
 fn gpu_steps_start_beside_all_the_cpu_work_that_fits_or_waits() {
     let mut case = Case::example("32-cpus", "--gres=none -c28 --mem=200000M");
-    case.config.cpu.unit = CpuUnit::Thread;
-    case.config.cpu.reserve_per_gpu = 1;
-    case.config.memory.reserve_per_gpu = Bytes::mebibytes(12_500);
+    case.policy.cpu.unit = CpuUnit::Thread;
+    case.policy.cpu.reserve_per_gpu = 1;
+    case.policy.memory.reserve_per_gpu = Bytes::mebibytes(12_500);
     let mut held = Held::default();
     assert_eq!(fill(&case, &mut held).len(), 1);
     let Err(NoPlan::Busy(awaited)) = case.plan(&held) else { panic!() };
@@ -203,7 +203,7 @@ fn a_step_passes_over_a_nearer_gpu_that_its_runtime_cannot_list_first() {
     case.node.gpus.iter_mut().for_each(|gpu| gpu.vendor = Vendor::Intel);
     case.allocation.cpus = "2-3,6-7".parse().unwrap();
     assert_eq!(case.when_idle().tasks[0].gpus, [NodeIndex(2)]);
-    case.config.gres.visible = Visible::Step;
+    case.policy.gres.visible = Visible::Step;
     assert_eq!(case.when_idle().tasks[0].gpus, [NodeIndex(0)]);
 }
 

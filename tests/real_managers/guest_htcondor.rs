@@ -17,7 +17,7 @@ fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
 
     let bobs = bob.start(&format!("steprun --gres=gpu:1 {PROBE_AND_STAY}"));
     assert_eq!(bobs.lines(1), ["0@guest cpus=0-1 gpus=0"]);
-    alice.run("steprun probe").prints(&["0@guest cpus=2-5 gpus=2,1"]);
+    alice.run("steprun probe").prints(&["0@guest cpus=2-5 gpus=1,2"]);
     alice
         .run("steprun -n2 --gpus-per-task=1 probe")
         .prints(&["0@guest cpus=2-3 gpus=2", "1@guest cpus=4-5 gpus=1"]);

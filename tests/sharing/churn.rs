@@ -5,7 +5,8 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
@@ -26,6 +27,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// those locks. So a lock is refused if any process of the GPU's last holder is still alive.
 const TASK: &str = r#"
     set -- /proc/$$/fd/*
+    # Each holding step around a task passes it one.
+    for number in 100 101; do [ ! -e /proc/$$/fd/$number ] || shift; done
     [ $# = "$DESCRIPTORS" ] || echo "$*" >> extra-descriptors
     if [ "$HOLDS$STEPRUN_RANK" = yes0 ]; then
         exec 8>> "lock${STEPRUN_GPUS%%[,-]*}"

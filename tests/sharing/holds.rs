@@ -1,13 +1,13 @@
 //! What a step holds, and whom that keeps out.
 
 use serde_json::json;
-use steprun::units::CpuSet;
+use steprun_plan::units::CpuSet;
 
 use crate::background::{Step, listed, step_files};
 use crate::support::{Run, Site};
 
 fn all_cpus() -> CpuSet {
-    steprun::sys::affinity::get().unwrap()
+    steprun_discover::job::affinity().unwrap()
 }
 
 #[test]

@@ -119,7 +119,8 @@ fn a_hold_stands_and_its_waiter_runs_when_the_state_directory_is_emptied() {
         site.steprun(&flags("-I --gres=gpu:2 true")).run().is_refused(&["held by step 1"]);
 
         let waiter = Step::waiting(&site, "waiter", &flags("--gres=gpu:2"));
-        site.shell("rm -r state").run().succeeds();
+        // The waiter may write its record again in the middle of it.
+        site.shell("until rm -r state; do :; done").run().succeeds();
         holder.finish();
         waiter.started().finish();
         assert_eq!(site.stepctl("usage --json").run().json()["total"]["steps"], 2);

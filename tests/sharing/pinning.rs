@@ -1,6 +1,7 @@
 //! Steps that do not hold their CPUs are still not pinned onto each other while others idle.
 
-use steprun::units::CpuSet;
+use steprun_discover::machine::Machine;
+use steprun_plan::units::CpuSet;
 
 use crate::background::Step;
 use crate::support::Site;
@@ -28,8 +29,8 @@ fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSe
 
 /// Up to four, so that each step can have one of its own.
 fn cores() -> usize {
-    let node = steprun::node::Node::discover(Some(&[])).unwrap();
-    let ours = steprun::sys::affinity::get().unwrap();
+    let node = Machine::discover(Some(&[])).unwrap();
+    let ours = steprun_discover::job::affinity().unwrap();
     node.cores.iter().filter(|core| core.is_subset(&ours)).count().clamp(1, 4)
 }
 
@@ -41,7 +42,7 @@ fn steps_that_are_bound_to_a_core_each_get_another() {
 
 #[test]
 fn jobs_that_have_only_a_count_of_cpus_are_kept_apart() {
-    let cpus = steprun::sys::affinity::get().unwrap().len();
+    let cpus = steprun_discover::job::affinity().unwrap().len();
     // Ids that leave the same remainder by any number of cores.
     let job = |number| format!("SLURM_JOB_ID={} SLURM_CPUS_ON_NODE=1", (number + 1) * cpus);
     side_by_side(&Site::new(), "", &(0..cores()).map(job).collect::<Vec<_>>());

@@ -39,7 +39,7 @@ fn a_step_inside_one_of_the_first_release_shares_out_its_hold() {
     let record = RECORD_1.replace(r#""uid":0"#, &format!(r#""uid":{}"#, geteuid()));
     let _running = locked(&site, "node,0,13889545126904,1.holds", record);
     let mut nested = site.steprun("-I --gres=gpu:1 printenv STEPRUN_STEP_ID STEPRUN_GPUS");
-    let cpus = steprun::sys::affinity::get().unwrap().to_string();
+    let cpus = steprun_discover::job::affinity().unwrap().to_string();
     nested.envs([("STEPRUN_STEP_ID", "0"), ("STEPRUN_GPUS", "0"), ("STEPRUN_CPUS", &cpus)]);
     nested.run().prints(&["0.0", "0"]);
 }

@@ -1,7 +1,7 @@
 //! The manual's loop of one-GPU steps, on a machine with cores and sockets enough for it.
 
 mod guest {
-    use steprun::units::CpuSet;
+    use steprun_plan::units::CpuSet;
 
     use crate::background::{listed, step_files};
     use crate::support::{Run, Site, eventually};

@@ -148,7 +148,7 @@ mod root {
     #[ignore = "needs root"]
     fn a_managers_job_is_not_held_up_by_another_user_who_claims_to_be_in_it() {
         let site = lab(0);
-        let cpus = steprun::sys::affinity::get().unwrap().len();
+        let cpus = steprun_discover::job::affinity().unwrap().len();
         let job = format!("SLURM_JOB_ID=7 SLURM_CPUS_ON_NODE={cpus} exec steprun -I -c{cpus}");
         let bobs = Step::spawn(&site, "bobs", by(&site, BOB, &job)).started();
         by(&site, ALICE, &job).arg("true").run().succeeds();

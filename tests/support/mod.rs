@@ -12,11 +12,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use nix::fcntl::{FcntlArg, fcntl};
-
 pub use driver::StandInDriver;
 pub use fastrand::Rng;
 pub use isolation::isolated;
+use nix::fcntl::{FcntlArg, fcntl};
 pub use outcome::{Outcome, Run};
 pub use processes::{other_processes, processes};
 pub use site::{NOBODY, Site};

@@ -4,10 +4,11 @@ use std::io::Write;
 
 use anyhow::Result;
 use serde_json::json;
+use steprun_discover::job::Job;
+use steprun_plan::message::{printable, ranges};
 
-use super::{AllocationFlag, Common, TopologyFlag, VOICE, print_json};
-use crate::allocation::Allocation;
-use crate::message::{printable, ranges};
+use super::{AllocationFlag, Common, LOGGER, TopologyFlag, print_json};
+use crate::user::User;
 
 /// Show the job's allocation, and where each fact came from
 #[derive(clap::Args)]
@@ -23,19 +24,19 @@ pub struct Options {
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let node = self.topology.node(&self.common.config()?)?;
-        VOICE.say_all(&node.notices);
-        let allocation = self.allocation.allocation(&node, self.topology.truth())?;
-        VOICE.say_all(&allocation.notices);
+        LOGGER.say_all(&node.notices);
+        let (allocation, user) = self.allocation.allocation(&node, self.topology.cpu_source())?;
+        LOGGER.say_all(&allocation.notices);
         if self.common.json {
-            print_json(out, &as_json(&allocation))?;
+            print_json(out, &as_json(&allocation, user))?;
         } else {
-            print_table(out, &rows(&allocation))?;
+            print_table(out, &rows(&allocation, user))?;
         }
         Ok(0)
     }
 }
 
-fn as_json(allocation: &Allocation) -> serde_json::Value {
+fn as_json(allocation: &Job, user: Option<User>) -> serde_json::Value {
     let defaults: serde_json::Map<_, _> = (allocation.inherited.iter())
         .map(|it| (it.flag.to_owned(), json!({"value": it.value, "source": it.source})))
         .collect();
@@ -49,7 +50,7 @@ fn as_json(allocation: &Allocation) -> serde_json::Value {
         "cpu_count": allocation.cpu_count,
         "gpus": allocation.gpus,
         "memory": allocation.memory,
-        "user": allocation.user.as_ref().map(|user| json!({"uid": user.uid, "gid": user.gid})),
+        "user": user.map(|user| json!({"uid": user.uid, "gid": user.gid})),
         "defaults": defaults,
         "sources": allocation.sources,
         "notices": allocation.notices.iter().map(|notice| &notice.text).collect::<Vec<_>>(),
@@ -57,7 +58,7 @@ fn as_json(allocation: &Allocation) -> serde_json::Value {
 }
 
 /// A fact's name, its value and its source.
-fn rows(allocation: &Allocation) -> Vec<[String; 3]> {
+fn rows(allocation: &Job, user: Option<User>) -> Vec<[String; 3]> {
     let sources = &allocation.sources;
     let mut rows = Vec::new();
     let mut add = |name: &str, value: Option<String>, source: Option<&str>| {
@@ -65,7 +66,7 @@ fn rows(allocation: &Allocation) -> Vec<[String; 3]> {
     };
     let gpus = ranges(allocation.gpus.iter().map(|gpu| gpu.0));
     let count = allocation.cpu_count.map(|count| format!("{count} at once"));
-    let user = allocation.user.as_ref().map(|user| format!("uid {}, gid {}", user.uid, user.gid));
+    let user = user.map(|user| format!("uid {}, gid {}", user.uid, user.gid));
     add("manager", Some(allocation.manager.unwrap_or("none").into()), None);
     add("job", allocation.job.clone(), sources.job.as_deref());
     add("inside step", allocation.parent_step.clone(), Some("STEPRUN_STEP_ID"));

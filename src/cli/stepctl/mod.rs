@@ -2,7 +2,6 @@
 
 mod check;
 mod job;
-mod ledger;
 mod node;
 mod signal;
 mod steps;
@@ -13,13 +12,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
+use steprun_discover::job::{CpuSource, Job};
+use steprun_discover::machine::Machine;
+use steprun_ledger::JobLedger;
+use steprun_plan::message::Level;
 
-use crate::allocation::{Allocation, AllocationFile, Truth};
 use crate::config::Config;
-use crate::message::{Level, Voice};
-use crate::node::Node;
+use crate::facts::read_allocation;
+use crate::logger::Logger;
+use crate::user::User;
 
-const VOICE: Voice = Voice { program: "stepctl", level: Level::Note };
+const LOGGER: Logger = Logger { program: "stepctl", level: Level::Note };
 
 /// Look at this node, the current job and its steps
 #[derive(Parser)]
@@ -78,15 +81,15 @@ struct TopologyFlag {
 }
 
 impl TopologyFlag {
-    fn node(&self, config: &Config) -> Result<Node> {
+    fn node(&self, config: &Config) -> Result<Machine> {
         match &self.topology {
-            Some(path) => Node::load(path),
-            None => Node::discover(config.gpus.as_deref()),
+            Some(path) => Machine::load(path),
+            None => Machine::discover(config.gpus.as_deref()),
         }
     }
 
-    fn truth(&self) -> Truth {
-        if self.topology.is_some() { Truth::Described } else { Truth::Process }
+    fn cpu_source(&self) -> CpuSource {
+        if self.topology.is_some() { CpuSource::Described } else { CpuSource::Process }
     }
 }
 
@@ -98,9 +101,9 @@ struct AllocationFlag {
 }
 
 impl AllocationFlag {
-    fn allocation(&self, node: &Node, truth: Truth) -> Result<Allocation> {
-        let file = self.allocation.as_deref().map(AllocationFile::read).transpose()?;
-        Allocation::find(node, file, truth)
+    fn allocation(&self, node: &Machine, cpu_source: CpuSource) -> Result<(Job, Option<User>)> {
+        let (file, user) = read_allocation(self.allocation.as_deref())?;
+        Ok((Job::find(node, file, cpu_source)?, user))
     }
 }
 
@@ -109,10 +112,46 @@ fn print_json(out: &mut dyn Write, value: &impl serde::Serialize) -> Result<()> 
 }
 
 pub fn main() -> u8 {
-    super::conclude(VOICE, || {
+    super::conclude(LOGGER, || {
         let mut out = BufWriter::new(io::stdout().lock());
         let status = Stepctl::try_parse()?.run(&mut out)?;
         out.flush()?;
         Ok(status)
     })
+}
+
+#[derive(clap::Args)]
+pub struct JobFlags {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    allocation: AllocationFlag,
+    /// Look at the job with this id, from outside it or after it has ended
+    #[arg(long, value_name = "ID", conflicts_with = "allocation")]
+    job: Option<String>,
+}
+
+pub struct JobSteps {
+    /// `None` when the whole node is the job.
+    pub id: Option<String>,
+    pub node: Machine,
+    pub ledger: JobLedger,
+}
+
+impl JobFlags {
+    pub fn find(&self) -> Result<JobSteps> {
+        let config = self.common.config()?;
+        let state_dir = config.state_dir.as_deref();
+        let node = Machine::discover_quickly(config.gpus.as_deref())?;
+        if let Some(id) = &self.job {
+            return Ok(JobSteps {
+                id: Some(id.clone()),
+                node,
+                ledger: JobLedger::by_id(state_dir, id)?,
+            });
+        }
+        let (allocation, _) = self.allocation.allocation(&node, CpuSource::Process)?;
+        let ledger = JobLedger::of(state_dir, &allocation)?;
+        Ok(JobSteps { id: allocation.job.clone(), node, ledger })
+    }
 }

@@ -4,11 +4,11 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use steprun_discover::input::{FileKind, read_text};
+use steprun_discover::machine::{GpuEntry, Machine, gres_conf};
+use steprun_plan::node::Node;
 
-use super::{Common, TopologyFlag, VOICE, print_json};
-use crate::config::GpuEntry;
-use crate::input::{FileKind, read_text};
-use crate::node::{Node, gres_conf};
+use super::{Common, LOGGER, TopologyFlag, print_json};
 use crate::report::picture;
 
 /// Show the node's CPUs, NUMA nodes and GPUs
@@ -29,14 +29,14 @@ pub struct Options {
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let node = match &self.topology.topology {
-            Some(path) => Node::load(path)?,
-            None if self.gres_conf.is_some() => Node::discover(None)?,
-            None => Node::survey(self.common.config()?.gpus.as_deref())?,
+            Some(path) => Machine::load(path)?,
+            None if self.gres_conf.is_some() => Machine::discover(None)?,
+            None => Machine::survey(self.common.config()?.gpus.as_deref())?,
         };
-        VOICE.say_all(&node.notices);
+        LOGGER.say_all(&node.notices);
         match &self.gres_conf {
             Some(path) => self.print_entries(out, path, &node)?,
-            None if self.common.json => print_json(out, &node)?,
+            None if self.common.json => print_json(out, &node.node)?,
             None => write!(out, "{}{}", picture::draw(&node, None), picture::gpu_table(&node))?,
         }
         Ok(0)

@@ -6,11 +6,10 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::Signal::{self, *};
 use nix::unistd::geteuid;
 use serde_json::json;
+use steprun_ledger::{JobLedger, StepView};
+use steprun_plan::message::Refusal;
 
-use super::ledger::JobFlags;
-use super::print_json;
-use crate::hold::{JobLedger, StepView};
-use crate::message::Refusal;
+use super::{JobFlags, print_json};
 use crate::supervise::signals;
 
 /// Any other would end a waiting step by accident, or do nothing.
@@ -41,7 +40,8 @@ impl Options {
         chosen.sort_by_key(|step| (!step.is_waiting, std::ptr::from_ref(*step)));
         chosen.dedup_by_key(|step| std::ptr::from_ref(*step));
 
-        let mut failure = Refusal::new(format!("could not send {} to every step", self.signal));
+        let mut failure =
+            Refusal::bad_flag(format!("could not send {} to every step", self.signal));
         for step in &chosen {
             if let Err(error) = self.send(&job.ledger, step) {
                 failure = failure.detail(format!("step {}: {error:#}", step.id));
@@ -75,7 +75,7 @@ fn named<'a>(word: &str, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Ref
     let mut matches = readings.into_iter().map(|is_meant| steps.iter().filter(is_meant).collect());
     matches.find(|found: &Vec<_>| !found.is_empty()).ok_or_else(|| {
         let is_a_signal = word.parse::<u64>().is_err() && parse_signal(word).is_ok();
-        Refusal::new(format!("no step \"{word}\" is running or waiting in this job")).remedy(
+        Refusal::bad_flag(format!("no step \"{word}\" is running or waiting in this job")).remedy(
             if is_a_signal {
                 format!("to send that signal, write --signal={word}")
             } else {

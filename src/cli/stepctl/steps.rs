@@ -3,10 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
+use steprun_plan::message::Notice;
 
-use super::ledger::JobFlags;
-use super::{VOICE, print_json};
-use crate::message::Notice;
+use super::{JobFlags, LOGGER, print_json};
 use crate::report::steps;
 
 /// Show which steps hold what, and which wait
@@ -26,7 +25,7 @@ impl Options {
             out.write_all(steps::text(&steps).as_bytes())?;
         }
         for trouble in steps.into_iter().filter_map(|step| step.trouble) {
-            VOICE.say(&Notice::note(trouble));
+            LOGGER.say(&Notice::note(trouble));
         }
         Ok(0)
     }

@@ -3,10 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
+use steprun_plan::message::{Notice, counted};
 
-use super::ledger::JobFlags;
-use super::{VOICE, print_json};
-use crate::message::{Notice, counted};
+use super::{JobFlags, LOGGER, print_json};
 use crate::report::job_usage::JobUsage;
 
 /// Sum up what the job's steps held and used
@@ -22,10 +21,10 @@ impl Options {
         let log = job.ledger.usage()?;
         if log.unreadable > 0 {
             let records = counted(log.unreadable, "unreadable record");
-            VOICE.say(&Notice::warning(format!("left out {records}")));
+            LOGGER.say(&Notice::warning(format!("left out {records}")));
         }
         if log.is_trimmed {
-            VOICE.say(&Notice::warning("the job's oldest records were dropped to save space"));
+            LOGGER.say(&Notice::warning("the job's oldest records were dropped to save space"));
         }
         let usage = JobUsage::new(job.id.as_deref(), &log);
         if self.flags.common.json {

@@ -3,9 +3,9 @@
 use std::env::var_os;
 
 use clap::Command;
+use steprun_plan::message::Refusal;
 
 use crate::launch::program::Program;
-use crate::message::Refusal;
 
 /// Flags, separated by spaces, and their remedy.
 const LACKING: &[(&str, &str)] = &[
@@ -55,7 +55,7 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
             true => "leave it out: it is for a Slurm cluster, and this machine is in none",
             false => remedy,
         };
-        Refusal::new(format!("steprun does not have srun's {name}"))
+        Refusal::bad_flag(format!("steprun does not have srun's {name}"))
             .remedy(remedy.replace("FLAG", name))
     };
     if let Some(found) = lacking().find(|(name, _)| *name == flag) {
@@ -69,13 +69,13 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
     let dashed = start.replace('_', "-");
     if dashed != start && ours.get_arguments().any(|each| each.get_long() == Some(&dashed)) {
         return Some(
-            Refusal::new(format!("there is no {flag}")).remedy(format!("write --{dashed}")),
+            Refusal::bad_flag(format!("there is no {flag}")).remedy(format!("write --{dashed}")),
         );
     } else if meanings.is_empty() {
         return lacking().find(|(name, _)| name.starts_with(flag)).map(refuse);
     }
     Some(
-        Refusal::new(format!("{flag} is too short to tell"))
+        Refusal::bad_flag(format!("{flag} is too short to tell"))
             .remedy(format!("write {}", meanings.join(" or "))),
     )
 }

@@ -1,6 +1,5 @@
 //! `steprun`: from the command line to a step.
 
-mod implied;
 mod lacking;
 mod on_behalf;
 mod spelling;
@@ -9,17 +8,17 @@ use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
 use nix::unistd::getpid;
+use steprun_plan::message::{Level, Refusal};
+use steprun_sys::privilege;
 
-use crate::allocation::AllocationFile;
-use crate::message::{Level, Refusal, Voice};
+pub use self::spelling::{command, parse};
+use crate::logger::Logger;
 use crate::report::status::StatusStream;
-use crate::step;
-use crate::sys::privilege;
-pub use spelling::{command, parse};
+use crate::{facts, step};
 
 pub fn main() -> u8 {
     let (launcher, mut status) = (getpid(), StatusStream::default());
-    let exit_status = super::conclude(Voice { program: "steprun", level: Level::Note }, || {
+    let exit_status = super::conclude(Logger { program: "steprun", level: Level::Note }, || {
         run(&mut status).inspect_err(|error| status.error(error))
     });
     if getpid() == launcher {
@@ -31,17 +30,16 @@ pub fn main() -> u8 {
 fn run(status: &mut StatusStream) -> Result<u8> {
     ensure!(
         !privilege::was_raised_by_exec(),
-        Refusal::new("steprun does not run setuid, setgid or with file capabilities")
+        Refusal::bad_flag("steprun does not run setuid, setgid or with file capabilities")
             .remedy("install it with mode 755; a manager that needs privilege calls it as root")
     );
     let words: Vec<OsString> = std::env::args_os().collect();
     let mut options = spelling::options(&words)?;
     *status = StatusStream::claim(options.inputs.status_fd)?;
-    let file = options.inputs.allocation.as_deref().map(AllocationFile::read).transpose()?;
-    if let Some(user) = file.as_ref().and_then(|file| file.user.as_ref()) {
-        options = on_behalf::merge(&words, &options.command, &user.args)?;
-    } else {
-        options = implied::add(&words, options)?;
-    }
-    step::run(&options, file, status)
+    let (file, user) = facts::read_allocation(options.inputs.allocation.as_deref())?;
+    options = match &user {
+        Some(user) => on_behalf::merge(&words, &options.command, &user.args)?,
+        None => spelling::with_implied(&words, options)?,
+    };
+    step::run(&options, file, user, status)
 }

@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use anyhow::{Context, Result, bail};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
+use steprun_plan::message::Refusal;
 
 use super::spelling;
-use crate::message::Refusal;
-use crate::step::Options;
+use crate::options::Options;
 
 /// Long names. `COMMAND` and `TORCH` stand for a command and for `--mpi=torch`.
 type Flags = &'static [&'static str];
@@ -90,7 +90,8 @@ fn check(manager: &ArgMatches, user: &ArgMatches) -> Result<()> {
     let has = |flag: &str| managers.iter().any(|given| given == flag);
     let grace = |matches| Options::from_arg_matches(matches).map(|it| it.ending.policy().grace);
     let is_grace_longer = grace(user)? > grace(manager)?;
-    let refuse = |cause| bail!(Refusal::new(format!("user.args: {cause}")).remedy("leave it out"));
+    let refuse =
+        |cause| bail!(Refusal::bad_flag(format!("user.args: {cause}")).remedy("leave it out"));
     for flag in given(user) {
         let rows = USERS_FLAGS.iter().filter(|(flags, _)| flags.contains(&flag.as_str()));
         if has(&flag) || rows.clone().next().is_none() {

@@ -2,12 +2,13 @@
 
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
+use steprun_discover::job::ImpliedFlag;
 
 use super::lacking;
-use crate::step::Options;
+use crate::options::Options;
 
 pub fn command() -> Command {
     // srun's --threads would otherwise be taken as short for --threads-per-core.
@@ -17,10 +18,6 @@ pub fn command() -> Command {
 }
 
 pub fn options(words: &[OsString]) -> Result<Options> {
-    // Setting clap up is a tenth of a launch, and a line that starts with its command has no flags.
-    if words.get(1).is_some_and(|first| !first.as_encoded_bytes().starts_with(b"-")) {
-        return Ok(Options { command: words[1..].to_vec(), ..Options::default() });
-    }
     Ok(Options::from_arg_matches_mut(&mut parse(words)?)?)
 }
 
@@ -56,15 +53,27 @@ fn with_equals_sign(words: &[OsString], unknown: &str) -> Option<Vec<OsString>> 
     })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_line_with_no_flags_reads_the_same_without_clap() {
-        let read = |line: &str| {
-            format!("{:?}", options(&line.split(' ').map(Into::into).collect::<Vec<_>>()).unwrap())
-        };
-        assert_eq!(read("steprun app -n2 -- x"), read("steprun -- app -n2 -- x"));
+/// `typed` is what `words` say by themselves.
+pub fn with_implied(words: &[OsString], typed: Options) -> Result<Options> {
+    let implied = if typed.parallel.per_rank { Vec::new() } else { ImpliedFlag::all() };
+    let mut fitting = Vec::new();
+    for flag in implied {
+        let alone = options(&[words[0].clone(), flag.word.clone()]).map_err(|error| {
+            let cause = error.to_string();
+            let cause = cause.lines().next().unwrap_or_default().trim_start_matches("error: ");
+            anyhow!("{}: {cause}\ncorrect or unset that variable", flag.variable)
+        })?;
+        let task = &alone.task;
+        let redirects = task.label
+            || task.input.as_ref().or(task.output.as_ref()).or(task.error.as_ref()).is_some();
+        if !(typed.task.pty && redirects) {
+            fitting.push(flag);
+        }
     }
+    if fitting.is_empty() {
+        return Ok(typed);
+    }
+    let mut all = words.to_vec();
+    all.splice(1..1, fitting.iter().map(|flag| flag.word.clone()));
+    Ok(Options { implied: fitting, ..options(&all)? })
 }

@@ -1,8 +1,9 @@
 //! The list of GPUs beneath a node's picture.
 
+use steprun_plan::message::{printable, ranges};
+use steprun_plan::node::{Node, NodeIndex};
+
 use super::boxes::{WIDTH, clipped, width};
-use crate::message::{printable, ranges};
-use crate::node::{Node, NodeIndex};
 
 const HEADINGS: [&str; 7] = ["GPU", "VENDOR", "TYPE", "PCI", "NEAR CPUS", "LINKED TO", "DEVICE"];
 const WIDEST_CELL: usize = 30;

@@ -1,11 +1,11 @@
 //! What the picture says of each CPU and GPU.
 
+use steprun_plan::message::ranges;
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Allocation, Plan};
+
 use super::boxes::{WIDTH, clipped, width};
-use crate::allocation::Allocation;
-use crate::message::ranges;
-use crate::node::{Node, NodeIndex};
-use crate::plan::Plan;
-use crate::units::CpuSet;
 
 const SHARED: &str = "*";
 const IDLE: &str = "·";

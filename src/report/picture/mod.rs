@@ -4,15 +4,15 @@ mod boxes;
 mod gpu_table;
 mod marks;
 
-pub use gpu_table::gpu_table;
+use steprun_discover::machine::Places;
+use steprun_plan::message::{counted, printable};
+use steprun_plan::node::{Node, NodeIndex, Numa};
+use steprun_plan::units::CpuSet;
+use steprun_plan::{Allocation, Plan};
 
-use crate::allocation::Allocation;
-use crate::message::{counted, printable};
-use crate::node::{Node, NodeIndex, Numa, Places};
-use crate::plan::Plan;
-use crate::units::CpuSet;
-use boxes::{Frame, Line, WIDTH, clipped, width};
-use marks::Marks;
+use self::boxes::{Frame, Line, WIDTH, clipped, width};
+pub use self::gpu_table::gpu_table;
+use self::marks::Marks;
 
 /// Smaller caches are not drawn: POWER has one for every core or two.
 const LEAST_CORES_IN_A_DRAWN_CACHE: usize = 4;

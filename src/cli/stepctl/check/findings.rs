@@ -4,12 +4,12 @@ use std::io;
 use std::path::PathBuf;
 
 use serde::Serialize;
+use steprun_discover::gpu_runtime::{ShownGpu, Unanswered};
+use steprun_plan::Enforceable;
+use steprun_plan::node::{Gpu, Node, NodeIndex, Vendor, named_gpus, visibility};
+use steprun_plan::units::CpuSet;
 
-use super::witness::{RUNTIMES, Testimony};
-use crate::node::{Gpu, Node, NodeIndex, Vendor, spell_gpus, visibility};
-use crate::plan::Enforceable;
-use crate::sys::gpu_runtime::{ShownGpu, Unanswered};
-use crate::units::CpuSet;
+use super::probe_task::{ProbeResult, RUNTIMES};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -63,19 +63,19 @@ pub struct Expected<'a> {
 
 impl Expected<'_> {
     /// `files` are those that the task tried to open.
-    pub fn judge(&self, files: &[PathBuf], testimony: &Testimony) -> Vec<Finding> {
-        let tried: Vec<_> = files.iter().zip(testimony.errors.iter().copied()).collect();
-        let mut findings = vec![self.cpus(testimony)];
+    pub fn judge(&self, files: &[PathBuf], result: &ProbeResult) -> Vec<Finding> {
+        let tried: Vec<_> = files.iter().zip(result.errors.iter().copied()).collect();
+        let mut findings = vec![self.cpus(result)];
         findings.extend(self.devices(&tried));
         for vendor in Vendor::ALL {
             if self.node.gpus.iter().any(|gpu| gpu.vendor == vendor) {
-                findings.push(self.runtime(vendor, testimony));
+                findings.push(self.runtime(vendor, result));
             }
         }
         findings
     }
 
-    fn cpus(&self, Testimony { cpus, widest_cpus, .. }: &Testimony) -> Finding {
+    fn cpus(&self, ProbeResult { cpus, widest_cpus, .. }: &ProbeResult) -> Finding {
         if cpus != self.cpus {
             Finding::failed(format!("starts on CPUs {cpus}, not {}", self.cpus))
         } else if widest_cpus != cpus {
@@ -111,19 +111,19 @@ impl Expected<'_> {
             }
         }
         if !self.openable.is_empty() && findings.iter().all(|it| it.verdict != Verdict::Failed) {
-            findings.push(Verdict::Ok.about(format!("opens {}", spell_gpus(self.openable))));
+            findings.push(Verdict::Ok.about(format!("opens {}", named_gpus(self.openable))));
         }
         if !denied.is_empty() {
-            findings.push(Verdict::Ok.about(format!("is denied {}", spell_gpus(&denied))));
+            findings.push(Verdict::Ok.about(format!("is denied {}", named_gpus(&denied))));
         }
         if !open.is_empty() {
-            let text = format!("can open {} too", spell_gpus(&open));
+            let text = format!("can open {} too", named_gpus(&open));
             findings.push(Verdict::of_escape(&self.enforceable.devices).about(text));
         }
         findings
     }
 
-    fn runtime(&self, vendor: Vendor, testimony: &Testimony) -> Finding {
+    fn runtime(&self, vendor: Vendor, result: &ProbeResult) -> Finding {
         let Some((_, runtime)) = RUNTIMES.iter().find(|(other, _)| *other == vendor) else {
             return Verdict::Unchecked.about(format!("{}'s runtime was not asked", vendor.name()));
         };
@@ -134,7 +134,7 @@ impl Expected<'_> {
         if !self.node.gpus.iter().any(is_real) || !wanted.iter().all(|gpu| is_real(gpu)) {
             return Verdict::Unchecked.about(format!("{name} does not know the [[gpu]] files"));
         }
-        let answer = testimony.answers.iter().find(|(other, _)| *other == vendor);
+        let answer = result.answers.iter().find(|(other, _)| *other == vendor);
         let shown = match answer.map(|(_, answer)| answer) {
             Some(Ok(shown)) => shown,
             Some(Err(Unanswered::NotInstalled)) => {

@@ -7,15 +7,16 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::json;
+use steprun_discover::job::Job;
+use steprun_plan::Enforceable;
+use steprun_plan::message::counted;
+use steprun_plan::node::{Node, NodeIndex, Vendor, named_gpus};
+use steprun_plan::policy::{DeviceScope, Visible};
+use steprun_plan::units::CpuSet;
 
 use super::findings::{Expected, Finding};
-use super::witness::Testimony;
-use crate::allocation::Allocation;
-use crate::config::{Config, DeviceScope, Visible};
-use crate::message::counted;
-use crate::node::{Node, NodeIndex, Vendor, spell_gpus};
-use crate::plan::Enforceable;
-use crate::units::CpuSet;
+use super::probe_task::ProbeResult;
+use crate::config::Config;
 
 /// Long enough to start a GPU that has no persistence mode; it ends a driver that hangs.
 const TIME_LIMIT: &str = "--time=2";
@@ -42,7 +43,7 @@ struct Experiment {
 }
 
 impl Trial<'_> {
-    pub fn run(&self, job: &Allocation) -> Result<Vec<LiveStep>> {
+    pub fn run(&self, job: &Job) -> Result<Vec<LiveStep>> {
         let stepctl = std::env::current_exe().context("cannot find this program's own file")?;
         let experiments = self.experiments(job).into_iter();
         experiments
@@ -53,7 +54,7 @@ impl Trial<'_> {
             .collect()
     }
 
-    fn experiments(&self, job: &Allocation) -> Vec<Experiment> {
+    fn experiments(&self, job: &Job) -> Vec<Experiment> {
         // One CPU leaves the most to break out to.
         let cpus: CpuSet = job.cpus.iter().take(1).collect();
         let on_one_cpu = |title, gpus| Experiment { title, cpus: cpus.clone(), gpus };
@@ -69,7 +70,7 @@ impl Trial<'_> {
         // Intel's runtime cannot show a step's GPUs backwards.
         let is_refused = vendor == Some(Vendor::Intel) && self.config.gres.visible == Visible::Step;
         if cards.len() > 1 && !is_refused {
-            let (tasks, gpus) = (counted(cards.len(), "task"), spell_gpus(&cards));
+            let (tasks, gpus) = (counted(cards.len(), "task"), named_gpus(&cards));
             experiments.push(on_one_cpu(format!("{tasks} mapped backwards onto {gpus}"), cards));
         }
         experiments
@@ -88,7 +89,7 @@ impl Trial<'_> {
             .args([format!("--ntasks={tasks}"), format!("--gres=gpu:{gpus}")])
             .args((gpus > 1).then(|| format!("--gpu-bind=map_gpu:{}", map.join(","))))
             .arg(stepctl)
-            .args(["check", "--witness"])
+            .args(["check", "--probe-task"])
             .args(&files)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -100,11 +101,11 @@ impl Trial<'_> {
         let _ = child.stdin.take().map(|mut input| write!(input, "{allocation}"));
         let output = child.wait_with_output()?;
 
-        let mut testimonies: Vec<Testimony> = String::from_utf8_lossy(&output.stdout)
+        let mut testimonies: Vec<ProbeResult> = String::from_utf8_lossy(&output.stdout)
             .lines()
             .filter_map(|line| serde_json::from_str(line.split_once(": ")?.1).ok())
             .collect();
-        testimonies.sort_by_key(|testimony| testimony.rank);
+        testimonies.sort_by_key(|result| result.rank);
         if !output.status.success() || !testimonies.iter().map(|it| it.rank).eq(0..tasks) {
             let said = String::from_utf8_lossy(&output.stderr);
             let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -113,10 +114,10 @@ impl Trial<'_> {
                 output.status
             ))]);
         }
-        let judge = |testimony: &Testimony| {
-            let mut findings = self.expected(experiment, testimony.rank).judge(&files, testimony);
+        let judge = |result: &ProbeResult| {
+            let mut findings = self.expected(experiment, result.rank).judge(&files, result);
             for finding in findings.iter_mut().filter(|_| tasks > 1) {
-                finding.text = format!("task {}: {}", testimony.rank, finding.text);
+                finding.text = format!("task {}: {}", result.rank, finding.text);
             }
             findings
         };

@@ -2,22 +2,22 @@
 
 mod findings;
 mod live;
+mod probe_task;
 mod survey;
-mod witness;
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use steprun_discover::job::CpuSource;
+use steprun_discover::machine::Machine;
+use steprun_plan::message::Notice;
 
+use self::live::Trial;
+use self::probe_task::ProbeResult;
+use self::survey::Survey;
 use super::{AllocationFlag, Common, print_json};
-use crate::allocation::Truth;
-use crate::confine::Host;
-use crate::message::Notice;
-use crate::node::Node;
-use live::Trial;
-use survey::Survey;
-use witness::Testimony;
+use crate::confine;
 
 /// The exit status when the config is valid, but steps would be refused or are not as promised.
 const FAILED: u8 = 1;
@@ -34,29 +34,29 @@ pub struct Options {
     live: bool,
     /// Be a task of --live: try to open these files, and say what happened
     #[arg(long, hide = true, num_args = 0.., exclusive = true)]
-    witness: Option<Vec<PathBuf>>,
+    probe_task: Option<Vec<PathBuf>>,
 }
 
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
-        if let Some(files) = &self.witness {
-            writeln!(out, "{}", serde_json::to_string(&Testimony::gather(files)?)?)?;
+        if let Some(files) = &self.probe_task {
+            writeln!(out, "{}", serde_json::to_string(&ProbeResult::gather(files)?)?)?;
             return Ok(0);
         }
         let config = self.common.config()?;
-        let node = Node::survey(config.gpus.as_deref())?;
-        super::VOICE.say_all(&node.notices);
-        let host = Host::probe(&config.confine);
+        let node = Machine::survey(config.gpus.as_deref())?;
+        super::LOGGER.say_all(&node.notices);
+        let host = confine::probe(&config);
 
         let mut survey = Survey::new(&config, &node, &host);
         if self.live {
-            let allocation = self.allocation.allocation(&node, Truth::Process)?;
+            let (allocation, _) = self.allocation.allocation(&node, CpuSource::Process)?;
             let config_file = self.common.config.as_deref();
-            let enforceable = &host.enforceable;
+            let enforceable = &confine::enforceable(&host);
             let trial = Trial { config: &config, config_file, node: &node, enforceable };
             survey.live = Some(trial.run(&allocation)?);
         } else if self.allocation.allocation.is_some() {
-            super::VOICE.say(&Notice::note("--allocation is read only with --live"));
+            super::LOGGER.say(&Notice::note("--allocation is read only with --live"));
         }
         if self.common.json {
             print_json(out, &survey)?;

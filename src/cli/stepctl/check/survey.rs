@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
+use steprun_cgroup::{Host, Obstacle, ParentCgroup};
+use steprun_ledger::Location;
+use steprun_plan::message::printable;
+use steprun_plan::node::Node;
+use steprun_plan::policy::{DeviceScope, Origin};
 
 use super::findings::Verdict;
 use super::live::LiveStep;
-use crate::config::{Config, DeviceScope, Origin};
-use crate::confine::{Home, Host};
-use crate::hold::Location;
-use crate::message::{Refusal, printable};
-use crate::node::Node;
+use crate::config::Config;
 
 #[derive(Serialize)]
 pub struct Survey {
@@ -35,14 +36,14 @@ struct ConfigSummary {
 
 #[derive(Serialize)]
 struct Confinement {
-    cpus: Part,
-    devices: Part,
-    memory: Part,
+    cpus: State,
+    devices: State,
+    memory: State,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "state", rename_all = "lowercase")]
-enum Part {
+enum State {
     Enforced { cgroup_version: u8, parent: String },
     Advisory { reason: String, remedy: Option<String> },
     Off,
@@ -57,15 +58,17 @@ struct LedgerSummary {
     to_share: String,
 }
 
-impl Part {
-    fn new(is_on: bool, home: &Result<Home, Refusal>) -> Self {
-        match home {
+impl State {
+    fn new(is_on: bool, parent: &Result<ParentCgroup, Obstacle>) -> Self {
+        match parent {
             _ if !is_on => Self::Off,
-            Ok(home) => Self::Enforced {
-                cgroup_version: if matches!(home, Home::Legacy(_)) { 1 } else { 2 },
-                parent: home.path().display().to_string(),
+            Ok(parent) => Self::Enforced {
+                cgroup_version: if matches!(parent, ParentCgroup::V1(_)) { 1 } else { 2 },
+                parent: parent.path().display().to_string(),
             },
-            Err(why) => Self::Advisory { reason: why.cause.clone(), remedy: why.remedy.clone() },
+            Err(why) => {
+                Self::Advisory { reason: why.cause.clone(), remedy: Some(why.remedy.clone()) }
+            }
         }
     }
 
@@ -92,12 +95,12 @@ impl Survey {
     pub fn new(config: &Config, node: &Node, host: &Host) -> Self {
         let policy = &config.confine;
         let confinement = Confinement {
-            cpus: Part::new(policy.cpus, &host.cpus),
-            devices: Part::new(policy.devices != DeviceScope::None, &host.devices),
-            memory: Part::new(policy.memory, &host.memory),
+            cpus: State::new(policy.cpus, &host.cpus),
+            devices: State::new(policy.devices != DeviceScope::None, &host.devices),
+            memory: State::new(policy.memory, &host.memory),
         };
         let mut problems = Vec::new();
-        if let Some(Err(unusable)) = &host.configured_parent {
+        if let Some(Err(unusable)) = &host.named_parent {
             problems.push(unusable.cause.clone());
         }
         let limits_memory = config.memory.per_cpu.or(config.memory.per_gpu).is_some();
@@ -106,7 +109,7 @@ impl Survey {
             ("devices", &confinement.devices, !node.gpus.is_empty()),
             ("memory", &confinement.memory, limits_memory),
         ] {
-            if policy.required && is_used && matches!(part, Part::Advisory { .. }) {
+            if policy.required && is_used && matches!(part, State::Advisory { .. }) {
                 problems.push(format!("confine.required is set, and {name} cannot be enforced"));
             }
         }

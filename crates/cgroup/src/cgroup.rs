@@ -1,0 +1,168 @@
+//! One cgroup of ours, from its making to its removal.
+//!
+//! Its directory is locked for as long as a launcher or keeper has it, so one that can be locked
+//! was left by a launcher that was killed.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, getpid};
+
+use crate::files;
+
+const PREFIX: &str = "steprun-";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V1,
+    V2,
+}
+
+/// Dropping it kills what is still in it, removes it with all that is beneath it, and sweeps up
+/// beside it.
+pub struct Cgroup {
+    path: PathBuf,
+    directory: File,
+    version: Version,
+}
+
+impl Cgroup {
+    pub fn create(parent: &Path, version: Version) -> Result<Self> {
+        loop {
+            // A process id alone repeats across PID namespaces.
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            let path = parent.join(format!("{PREFIX}{}-{:x}", getpid(), now.as_nanos() as u32));
+            let made = make_locked(&path)
+                .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
+            if let Some(directory) = made {
+                return Ok(Self { path, directory, version });
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Makes a cgroup beneath this one, which is removed with it.
+    pub fn subdivide(&self, name: &str) -> Result<PathBuf> {
+        let path = self.path.join(name);
+        files::make(&path)
+            .with_context(|| format!("cannot make a cgroup in {}", self.path.display()))?;
+        Ok(path)
+    }
+
+    /// Kills every process in it and beneath it but the caller, and waits until none is left that
+    /// the caller may kill.
+    pub fn kill(&self) {
+        let ourselves = getpid();
+        let mut pause = Duration::from_micros(100);
+        loop {
+            let members = members(&self.path, self.version);
+            if self.version == Version::V2 && !members.is_empty() && !members.contains(&ourselves) {
+                // No fork outruns this, but it needs Linux 5.14 and a cgroup that is not threaded.
+                let _ = files::write(&self.path, "cgroup.kill", "1");
+            }
+            // A thread in another PID namespace is listed as 0.
+            let others = members.into_iter().filter(|&id| id != ourselves && id.as_raw() > 0);
+            if others.filter(|&id| kill(id, Signal::SIGKILL) != Err(Errno::EPERM)).count() == 0 {
+                return;
+            }
+            sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+    }
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        // A dead process leaves its cgroup a moment after it leaves the list of members.
+        for attempt in 0..14 {
+            match remove_tree(&self.path) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => self.kill(),
+                // It is gone, because a fork of ours came first, or it is not ours to remove.
+                Err(_) => return,
+                Ok(()) => return sweep(&self.path.with_file_name(""), self.version),
+            }
+            sleep(Duration::from_micros(50 << attempt));
+        }
+    }
+}
+
+/// `None` if the name is taken, or another launcher's sweep came before the lock.
+fn make_locked(path: &Path) -> io::Result<Option<File>> {
+    // Closed to other users until it is locked, so that they cannot lock it first.
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+        made => made?,
+    }
+    let locked = File::open(path).and_then(|directory| {
+        directory.try_lock()?;
+        fs::set_permissions(path, Permissions::from_mode(0o755))?;
+        Ok(directory)
+    });
+    locked.map(Some).or_else(|error| {
+        let _ = fs::remove_dir(path);
+        let swept = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::WouldBlock);
+        if swept { Ok(None) } else { Err(error) }
+    })
+}
+
+/// Whether steprun made the cgroup at `path`.
+pub fn is_ours(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+}
+
+/// Whether `path` is such a cgroup, or beneath one.
+pub fn is_in_ours(path: &Path) -> bool {
+    path.ancestors().any(is_ours)
+}
+
+/// Removes the empty cgroups that killed launchers left in `parent`. Ends no process.
+fn sweep(parent: &Path, version: Version) {
+    for child in files::children(parent).iter().filter(|child| is_ours(child)) {
+        if let Ok(directory) = File::open(child)
+            && directory.try_lock().is_ok()
+            && members(child, version).is_empty()
+        {
+            let _ = remove_tree(child);
+        }
+    }
+}
+
+/// The threads in `cgroup` and beneath it.
+pub fn members(cgroup: &Path, version: Version) -> Vec<Pid> {
+    let list = match version {
+        Version::V1 => "tasks",
+        Version::V2 => "cgroup.threads",
+    };
+    let list = files::read(cgroup, list).unwrap_or_default();
+    let own = list.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw);
+    own.chain(files::children(cgroup).iter().flat_map(|child| members(child, version))).collect()
+}
+
+pub fn remove_tree(cgroup: &Path) -> io::Result<()> {
+    match fs::remove_dir(cgroup) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+            for child in files::children(cgroup) {
+                let _ = remove_tree(&child);
+            }
+            fs::remove_dir(cgroup)
+        }
+        result => result,
+    }
+}

@@ -1,0 +1,94 @@
+//! A step that a task of another step starts has that task's CPUs and GPUs as its allocation.
+
+use steprun_plan::message::Refusal;
+use steprun_plan::node::{NodeIndex, named_gpus};
+use steprun_plan::units::{Bytes, CpuSet};
+
+use super::Context;
+use super::grant::{Fact, Grant, gpu_at};
+use super::kernel::Kernel;
+use super::managers::Job;
+use super::variables::numbers;
+
+pub struct EnclosingStep {
+    id: String,
+    job: Option<Fact<String>>,
+    cpus: Fact<CpuSet>,
+    gpus: Fact<Vec<NodeIndex>>,
+    memory: Option<Fact<Bytes>>,
+}
+
+/// The value of `STEPRUN_CONTEXT`: one word for the host, and one for each job around us.
+pub fn surroundings_of(kernel: &Kernel, jobs: &[Job]) -> String {
+    let marks = jobs.iter().map(|job| format!(" {}={}", job.manager.name, job.mark));
+    marks.fold(format!("host={}", kernel.host), |words, mark| words + &mark)
+}
+
+impl EnclosingStep {
+    pub fn find(
+        Context { node, kernel, variables }: Context,
+        surroundings: &str,
+    ) -> Result<Option<Self>, Refusal> {
+        let Some(id) = variables.get("STEPRUN_STEP_ID") else { return Ok(None) };
+        // `sbatch` and `qsub -V` copy a task's variables into a new job, where they mean nothing.
+        // A job that is gone from the surroundings was only left out by --export.
+        let recorded =
+            variables.get("STEPRUN_CONTEXT").unwrap_or_else(|| surroundings_of(kernel, &[]));
+        if surroundings.split(' ').any(|word| !recorded.split(' ').any(|known| known == word)) {
+            return Ok(None);
+        }
+        let cpus = variables.parse("STEPRUN_CPUS")?.ok_or_else(|| {
+            Refusal::bad_job(format!("this is a task of step {id}, but STEPRUN_CPUS is not set"))
+                .remedy("keep a task's STEPRUN_* variables for the steps that it starts")
+        })?;
+        let gpus = variables.read("STEPRUN_GPUS", |list| {
+            numbers(list)?.into_iter().map(|index| gpu_at(node, index)).collect()
+        });
+        let gpus = gpus.map_err(|refusal| {
+            refusal.remedy(
+                "give this step the outer one's --config, or export STEPRUN_CONFIG for both",
+            )
+        })?;
+        Ok(Some(Self {
+            id,
+            job: variables.text("STEPRUN_JOB_ID"),
+            cpus,
+            gpus: gpus.unwrap_or_else(|| Fact::new(Vec::new(), "STEPRUN_GPUS")),
+            memory: variables.parse("STEPRUN_MEMORY")?,
+        }))
+    }
+
+    pub fn grant(self, manager: Option<&'static str>) -> Grant {
+        Grant {
+            manager,
+            job: self.job,
+            cpus: Some(self.cpus),
+            gpus: Some(self.gpus),
+            memory: self.memory,
+            within_task: true,
+            parent_step: Some(self.id),
+            ..Grant::default()
+        }
+    }
+
+    /// A file cannot take a step out of its task: it would wait for what its own parent holds.
+    pub fn narrow(self, file: Grant) -> Result<Grant, Refusal> {
+        if let Some(Fact { value: gpus, source }) = &file.gpus
+            && gpus.iter().any(|gpu| !self.gpus.value.contains(gpu))
+        {
+            let (granted, ours) = (named_gpus(gpus), named_gpus(&self.gpus.value));
+            return Err(Refusal::bad_job(format!(
+                "{source} gives {granted}, but the task that started this step has {ours}"
+            )));
+        }
+        Ok(Grant {
+            job: self.job,
+            within_task: file.cpus.is_none(),
+            cpus: file.cpus.or(Some(self.cpus)),
+            gpus: file.gpus.or(Some(self.gpus)),
+            memory: file.memory.into_iter().chain(self.memory).min_by_key(|memory| memory.value),
+            parent_step: Some(self.id),
+            ..file
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! The `--allocation` file.
+
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer, de};
+use steprun_plan::InheritedFlag;
+use steprun_plan::limits::{MAX_CPUS, MAX_GPUS, MAX_TASKS, bounded_list};
+use steprun_plan::node::NodeIndex;
+use steprun_plan::units::{Bytes, CpuSet};
+
+use super::grant::{Fact, Grant, gpu_at};
+use crate::machine::Machine;
+
+/// A parsed `--allocation` file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AllocationFile {
+    #[serde(skip)]
+    name: String,
+    #[serde(rename = "version", deserialize_with = "known_version")]
+    _version: (),
+    job: Option<NumberOrName>,
+    #[serde(deserialize_with = "not_null")]
+    cpus: Option<CpuSet>,
+    #[serde(deserialize_with = "gpu_list")]
+    gpus: Option<Vec<NumberOrName>>,
+    memory: Option<Bytes>,
+    tasks: Option<Count<1, MAX_TASKS>>,
+    cpus_per_task: Option<Count<1, MAX_CPUS>>,
+    threads_per_core: Option<Count<1, MAX_CPUS>>,
+    gpus_per_task: Option<Count<0, MAX_GPUS>>,
+    gpu_bind: Option<String>,
+    /// Its keys are read by whoever becomes that user.
+    #[serde(deserialize_with = "not_null")]
+    pub user: Option<de::IgnoredAny>,
+}
+
+impl AllocationFile {
+    /// `name` says where `text` came from.
+    pub fn named(name: String, text: &str) -> Result<Self> {
+        Ok(Self { name, ..Self::parse(text)? })
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        ensure!(!text.trim().is_empty(), "it is empty; for the whole node, write {{}}");
+        // Serde would take `[]` for an allocation with no keys, which is the whole node.
+        ensure!(
+            text.trim_start().starts_with('{'),
+            "it is not a JSON object: it must start with {{, as in {{\"cpus\": \"0-3\", \"gpus\": [0, 1]}}"
+        );
+        let file: Self = serde_json::from_str(text)?;
+        ensure!(file.memory != Some(Bytes(0)), "\"memory\" is 0; leave it out to set no limit");
+        Ok(file)
+    }
+
+    pub(super) fn grant(self, node: &Machine) -> Result<Grant> {
+        let source = |key: &str| format!("\"{key}\" in {}", self.name);
+        let gpus = self.gpus.map(|names| resolve(node, &names)).transpose();
+        let defaults = [
+            ("ntasks", "tasks", self.tasks.map(Count::text)),
+            ("cpus-per-task", "cpus_per_task", self.cpus_per_task.map(Count::text)),
+            ("threads-per-core", "threads_per_core", self.threads_per_core.map(Count::text)),
+            ("gpus-per-task", "gpus_per_task", self.gpus_per_task.map(Count::text)),
+            ("gpu-bind", "gpu_bind", self.gpu_bind),
+        ];
+        let inherited = defaults.into_iter().filter_map(|(flag, key, value)| {
+            Some(InheritedFlag { flag, value: value?, source: source(key) })
+        });
+        Ok(Grant {
+            manager: Some("file"),
+            job: self.job.map(|job| Fact::new(job.to_string(), source("job"))),
+            cpus: self.cpus.map(|cpus| Fact::new(cpus, source("cpus"))),
+            gpus: gpus.with_context(|| source("gpus"))?.map(|gpus| Fact::new(gpus, source("gpus"))),
+            memory: self.memory.map(|memory| Fact::new(memory, source("memory"))),
+            inherited: inherited.collect(),
+            ..Grant::default()
+        })
+    }
+}
+
+fn resolve(node: &Machine, names: &[NumberOrName]) -> Result<Vec<NodeIndex>> {
+    let mut gpus = Vec::new();
+    for name in names {
+        let gpu = match name {
+            NumberOrName::Number(index) => gpu_at(node, *index as usize).map_err(|e| anyhow!(e))?,
+            NumberOrName::Name(name) => {
+                let is_number = name.parse::<u16>().is_ok();
+                ensure!(!is_number, "write the node index {name} without quotes");
+                node.find_gpu(name)?
+            }
+        };
+        ensure!(!gpus.contains(&gpu), "GPU {gpu} is listed twice");
+        gpus.push(gpu);
+    }
+    Ok(gpus)
+}
+
+/// Some encoders write `null` for an empty list, and here an absent key means "everything".
+fn not_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {
+    match serde_json::Value::deserialize(deserializer)? {
+        version if version == 1 => Ok(()),
+        other => Err(de::Error::custom(format!("this steprun reads version 1, not {other}"))),
+    }
+}
+
+fn gpu_list<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<NumberOrName>>, D::Error> {
+    let expected = "a list of node indices, UUIDs or PCI addresses, such as [0, 1]";
+    bounded_list(deserializer, MAX_GPUS, expected).map(Some)
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a whole number or a string")]
+enum NumberOrName {
+    Number(u64),
+    Name(String),
+}
+
+impl fmt::Display for NumberOrName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Name(name) => name.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "serde_json::Number")]
+struct Count<const LEAST: usize, const MOST: usize>(usize);
+
+impl<const LEAST: usize, const MOST: usize> Count<LEAST, MOST> {
+    fn text(self) -> String {
+        self.0.to_string()
+    }
+}
+
+impl<const LEAST: usize, const MOST: usize> TryFrom<serde_json::Number> for Count<LEAST, MOST> {
+    type Error = String;
+
+    fn try_from(number: serde_json::Number) -> Result<Self, String> {
+        let count = number.as_u64().map(|count| count as usize);
+        let count = count.filter(|count| (LEAST..=MOST).contains(count));
+        count.map(Self).ok_or_else(|| format!("{number} is not a count from {LEAST} to {MOST}"))
+    }
+}

@@ -1,0 +1,78 @@
+//! The lists in Slurm's variables: counts for each node, and trackable resources.
+
+use crate::job::variables::{number, positive};
+
+/// `2(x3),1`: a count for each of the job's nodes.
+pub struct PerNode(Vec<(usize, usize)>);
+
+impl PerNode {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let run = |run: &str| match run.strip_suffix(')').and_then(|run| run.split_once("(x")) {
+            Some((count, nodes)) => Ok((number(count)?, positive(nodes)?)),
+            None => Ok((number(run)?, 1)),
+        };
+        text.split(',').map(run).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn on(&self, node: usize) -> Option<usize> {
+        let mut passed = 0;
+        self.0.iter().find_map(|&(count, nodes)| {
+            passed += nodes;
+            (node < passed).then_some(count)
+        })
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().flat_map(|&(count, nodes)| std::iter::repeat_n(count, nodes))
+    }
+
+    pub fn total(&self) -> usize {
+        self.0.iter().fold(0, |total, (count, nodes)| total.saturating_add(count * nodes))
+    }
+}
+
+/// The `2` of `cpu=2,gres/gpu=1`, or of the older `cpu:2`.
+pub fn cpus_in_tres(list: &str) -> Option<String> {
+    let count =
+        list.split(',').find_map(|entry| entry.strip_prefix("cpu")?.strip_prefix(['=', ':']));
+    count.map(str::to_owned)
+}
+
+/// `gres/gpu:a100=1`, or the older `gres:gpu:a100:1`, as `--gpus-per-task` has it: `a100:1`.
+pub fn gpus_in_tres(list: &str) -> Option<String> {
+    let gpus: Vec<_> =
+        list.split(',').filter_map(after_gpu).map(|it| it.replace('=', ":")).collect();
+    (!gpus.is_empty()).then(|| gpus.join(","))
+}
+
+/// The `closest` of `gres/gpu:closest+gres/nic:none`.
+pub fn gpu_binding_in_tres(list: &str) -> Option<String> {
+    list.split('+').find_map(after_gpu).map(str::to_owned)
+}
+
+fn after_gpu(entry: &str) -> Option<&str> {
+    let name = entry.strip_prefix("gres/").or(entry.strip_prefix("gres:")).unwrap_or(entry);
+    name.strip_prefix("gpu")?.strip_prefix(['=', ':'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_count_for_each_node() {
+        let counts = PerNode::parse("2(x3),1").unwrap();
+        assert_eq!([0, 2, 3, 4].map(|node| counts.on(node)), [Some(2), Some(2), Some(1), None]);
+        assert_eq!(counts.total(), 7);
+        assert!(["2(x3", "2(x0)", "2,,1", "-1"].iter().all(|bad| PerNode::parse(bad).is_err()));
+    }
+
+    #[test]
+    fn reads_both_spellings_of_tres() {
+        for list in ["cpu=2,gres/gpu:a100=1,license/x=1", "gres:gpu:a100:1,cpu:2"] {
+            assert_eq!(cpus_in_tres(list).as_deref(), Some("2"));
+            assert_eq!(gpus_in_tres(list).as_deref(), Some("a100:1"));
+        }
+        assert_eq!(gpus_in_tres("gres/gpumem=4"), None);
+    }
+}

@@ -1,0 +1,74 @@
+//! The names that people and managers give GPUs: UUIDs, PCI addresses and types.
+
+use anyhow::{Result, bail};
+use steprun_plan::message::Refusal;
+use steprun_plan::node::{NodeIndex, named_gpus, pci_address};
+
+use super::Machine;
+
+impl Machine {
+    /// The GPU with this UUID, unique UUID prefix or PCI address.
+    pub fn find_gpu(&self, name: &str) -> Result<NodeIndex> {
+        match self.gpus_named(name)?[..] {
+            [gpu] => Ok(gpu),
+            [] => bail!(
+                Refusal::bad_job(format!("this node has no GPU \"{name}\""))
+                    .remedy("`stepctl node --json` lists each GPU's UUID and PCI address")
+            ),
+            ref several => bail!(
+                Refusal::bad_job(format!("\"{name}\" could be any of {}", named_gpus(several)))
+                    .remedy("name one by its whole UUID or its index")
+            ),
+        }
+    }
+
+    /// Every GPU that `name` could mean. A card's address or UUID means each of its parts.
+    pub(super) fn gpus_named(&self, name: &str) -> Result<Vec<NodeIndex>, Refusal> {
+        let name = name.trim().to_ascii_lowercase();
+        let (card, part) = name.split_once('/').unwrap_or((&name, ""));
+        if let Some(card) = pci_address(card) {
+            let is_named = |&index: &NodeIndex| {
+                self[index].pci.as_ref() == Some(&card)
+                    && (part.is_empty() || self[index].part.is_some_and(|p| p.to_string() == part))
+            };
+            return Ok(self.gpu_indices().filter(is_named).collect());
+        }
+        let mut uuids = Vec::new();
+        for index in self.gpu_indices() {
+            let known = self.uuids_of(&self[index])?;
+            uuids.extend(known.into_iter().map(|uuid| (index, uuid.to_ascii_lowercase())));
+        }
+        let is_whole = uuids.iter().any(|(_, uuid)| *uuid == name);
+        // In `MIG-GPU-UUID/GI/CI`, it is the UUID that can be cut short.
+        let is_abbreviated = |uuid: &str| {
+            let its_part = uuid.split_once('/').map_or("", |(_, part)| part);
+            !card.is_empty() && uuid.starts_with(card) && (part.is_empty() || part == its_part)
+        };
+        uuids.retain(|(_, uuid)| *uuid == name || !is_whole && is_abbreviated(uuid));
+        uuids.dedup_by_key(|(index, _)| *index);
+        Ok(uuids.into_iter().map(|(index, _)| index).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_is_found_by_a_name_that_fits_it_alone() {
+        let node = Machine::parse(
+            r#"{"cores": ["0"], "gpus": [{"uuid": "GPU-ab12", "pci": "04:00.0"}, {"uuid": "GPU-ab1"},
+                {"pci": "05:00.0", "part": {"tile": 0}}, {"pci": "05:00.0", "part": {"tile": 1}}]}"#,
+        )
+        .unwrap();
+        let found =
+            |name: &str| node.find_gpu(name).map(|gpu| gpu.0).map_err(|error| error.to_string());
+        assert_eq!(found("GPU-AB12"), Ok(0));
+        assert_eq!(found("GPU-ab1"), Ok(1));
+        assert_eq!(found("00000000:04:00.0"), Ok(0));
+        assert_eq!(found(&node.gpu_identity(NodeIndex(3))), Ok(3));
+        assert!(found("GPU-a").unwrap_err().contains("any of GPUs 0-1"));
+        assert!(found("05:00.0").unwrap_err().contains("any of GPUs 2-3"));
+        assert!(found("").unwrap_err().contains("no GPU"));
+    }
+}

@@ -1,0 +1,208 @@
+//! Taking a hold, or waiting for one, with no lock that a stopped process could sit on.
+
+mod claim;
+mod wait;
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+use std::time::Instant;
+
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::{Held, NoPlan, Plan, Resources};
+
+use self::wait::Obstacles;
+use crate::counter::next_number;
+use crate::mark::Mark;
+use crate::name::{self, Kind, Name};
+use crate::record::{self, Claim, Joint, Posted, Record};
+use crate::state::State;
+use crate::survey::{Listing, OtherStep};
+use crate::ticket::Ticket;
+use crate::wake_fifo::Sleeper;
+use crate::{HoldRequest, Ledger, seconds_since_1970, shortened};
+
+/// A directory of more records than this is swept only by every so many steps.
+const FEW_RECORDS: usize = 8;
+const SWEEP_EVERY: u64 = 32;
+
+const MAX_SPOILT_NAMES: usize = 16;
+
+pub enum Failure {
+    Refused(anyhow::Error),
+    Ledger(io::Error),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Ledger(error)
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal.into())
+    }
+}
+
+pub type Planner<'a> = &'a dyn Fn(&Held) -> Result<Plan, NoPlan>;
+
+/// One step on its way in.
+pub struct Admission<'a> {
+    ledger: &'a Ledger<'a>,
+    request: &'a HoldRequest,
+    say: &'a dyn Fn(&Notice),
+    planner: Planner<'a>,
+    before_waiting: &'a dyn Fn() -> anyhow::Result<()>,
+    arrived: Instant,
+    arrival: u64,
+    /// The name of our last record. A step gets its id only once it is known not to be refused.
+    name: Option<Name>,
+    /// Our place in the queue. What we wait for only grows: if it could shrink, later steps could
+    /// take the CPUs while we wait for a GPU and the GPU while we wait for CPUs, for ever.
+    place: Option<Posted>,
+    awaited: Resources,
+    sleeper: Sleeper,
+    collisions: u32,
+    /// The holders whose trouble we have told of.
+    told_of: BTreeSet<Mark>,
+}
+
+impl<'a> Admission<'a> {
+    pub fn new(
+        ledger: &'a Ledger<'a>,
+        request: &'a HoldRequest,
+        say: &'a dyn Fn(&Notice),
+        planner: Planner<'a>,
+        before_waiting: &'a dyn Fn() -> anyhow::Result<()>,
+    ) -> Self {
+        Self {
+            ledger,
+            request,
+            say,
+            planner,
+            before_waiting,
+            arrived: Instant::now(),
+            arrival: name::now(),
+            name: None,
+            place: None,
+            awaited: Resources::default(),
+            sleeper: Sleeper::default(),
+            collisions: 0,
+            told_of: BTreeSet::new(),
+        }
+    }
+
+    /// `None` after a sleep or a collision, when it is time to try again.
+    pub fn try_to_enter(&mut self, state: &Rc<State>) -> Result<Option<(Ticket, Plan)>, Failure> {
+        let ours = self.name.clone();
+        let survey = self.ledger.survey(state, self.request.uid, ours.as_ref());
+        let listing = survey.list()?;
+        if let Some(joint) = listing.holders.iter().find_map(|holder| self.joint_with(holder)) {
+            return self.join(state, &listing, joint);
+        }
+        let others = self.ledger.others(&listing.holders, self.request.uid);
+        let mut held = others.held(&[]);
+        let mut outcome = (self.planner)(&held);
+        let fits_what_is_free = outcome.is_ok();
+
+        let mut waiters = Vec::new();
+        if !outcome.as_ref().is_ok_and(|plan| plan.hold.is_empty()) {
+            let is_earlier =
+                |name: &Name| ours.as_ref().map_or(name.arrival < self.arrival, |ours| name < ours);
+            waiters = survey.read(&listing, |name| name.kind == Kind::Waits && is_earlier(name))?;
+        }
+        let (our_ranks, waiters): (Vec<_>, Vec<_>) =
+            waiters.iter().partition(|it| self.joint_with(it).is_some());
+        // The ranks of one launch all have the place of the first.
+        let first_rank = our_ranks.first().and_then(|rank| rank.name());
+        let ahead = others.ahead(
+            waiters.into_iter().filter(|it| first_rank.is_none_or(|first| it.name() < Some(first))),
+        );
+        if !ahead.is_empty() {
+            held = others.held(&ahead);
+            outcome = (self.planner)(&held);
+        }
+        match outcome {
+            Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
+            Ok(plan) => {
+                let plan = self.pin_apart(&listing, plan, &mut held)?;
+                self.claim(state, &listing, plan, &held)
+            }
+            Err(NoPlan::Busy(wanted)) => {
+                let first_rank = our_ranks.first().copied();
+                let obstacles = Obstacles { wanted, others, ahead, first_rank, fits_what_is_free };
+                self.wait(&survey, &listing, &obstacles)?;
+                Ok(None)
+            }
+        }
+    }
+
+    fn joint_with<'s>(&self, step: &'s OtherStep) -> Option<&'s Joint> {
+        let ours = self.request.launch.as_deref().map(|launch| (launch, self.request.uid));
+        step.record.joint.as_ref().filter(|_| step.launch() == ours)
+    }
+
+    fn record(&self, held: &Held) -> Record {
+        let claim = |resources| Claim::of(self.ledger.node, resources);
+        let joint = |launch| Joint {
+            launch,
+            planned_with: [&held.all, &held.by_other_users, &held.awaited].map(claim),
+            planned_pins: held.pinned.clone(),
+        };
+        Record {
+            version: record::VERSION,
+            name: shortened(&self.request.name),
+            uid: self.request.uid,
+            since: seconds_since_1970(),
+            ancestors: self.ledger.lineage.holders.clone(),
+            joint: self.request.launch.clone().map(joint),
+            ..Record::default()
+        }
+    }
+
+    fn post(
+        &mut self,
+        state: &State,
+        listing: &Listing,
+        kind: Kind,
+        record: &Record,
+    ) -> io::Result<Posted> {
+        let mut name = match self.name.take() {
+            Some(name) => name.with_kind(kind),
+            None => self.first_name(state, listing, kind)?,
+        };
+        for _ in 0..MAX_SPOILT_NAMES {
+            name.serial = name.serial.wrapping_add(1);
+            self.name = Some(name.clone());
+            let mark = (kind == Kind::Holds).then(|| Mark::of(&state.key, &name));
+            let record = Record { mark, ..record.clone() };
+            match Posted::new(state.home()?, name.clone(), record, self.ledger.scope.is_communal) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                posted => return posted,
+            }
+        }
+        Err(io::Error::other("another process keeps taking our records' names"))
+    }
+
+    fn first_name(&self, state: &State, listing: &Listing, kind: Kind) -> io::Result<Name> {
+        let scope = &self.ledger.scope;
+        // An id is in use only if the counter has been removed or tampered with.
+        let names =
+            listing.entries.iter().map(|entry| &entry.name).filter(|name| name.job == scope.job);
+        let in_use: BTreeSet<&String> =
+            names.map(|name| &name.step).chain(listing.holders.iter().map(|it| &it.id)).collect();
+        let mut number = next_number(state, scope)?;
+        for _ in &in_use {
+            if !in_use.contains(&scope.step_id(number)) {
+                break;
+            }
+            number = next_number(state, scope)?;
+        }
+        if listing.entries.len() <= FEW_RECORDS || number % SWEEP_EVERY == 0 {
+            let _ = self.ledger.survey(state, self.request.uid, None).sweep(listing);
+        }
+        let (job, step) = (scope.job.clone(), scope.step_id(number));
+        Ok(Name { arrival: self.arrival, job, step, serial: 0, kind })
+    }
+}

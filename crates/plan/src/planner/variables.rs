@@ -1,0 +1,60 @@
+//! The variables that follow from the plan: which GPUs a task sees, and OpenMP's.
+
+use std::collections::BTreeMap;
+
+use super::context::Context;
+use crate::message::Refusal;
+use crate::node::NodeIndex;
+use crate::node::visibility::{self, Variable};
+use crate::policy::{DeviceScope, Visible};
+use crate::request::asked;
+use crate::units::CpuSet;
+use crate::{Plan, Task};
+
+pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
+    let gres = &context.policy.gres;
+    let for_all = (gres.visible == Visible::Step).then(|| plan.gpus_in_task_order());
+    // Where tasks are bound to some of the GPUs that they all see, the binding gives the order.
+    let follows_tasks =
+        for_all.is_some() && plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
+    let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
+    for Task { cpus, gpus, env, .. } in &mut plan.tasks {
+        let visible = for_all.as_deref().unwrap_or(gpus);
+        if !known.contains_key(visible) {
+            let openable = match plan.confinement.devices {
+                DeviceScope::Task => visible,
+                DeviceScope::Step => &plan.gpus,
+                DeviceScope::None => &context.allocation.openable_gpus,
+            };
+            let ordered = match follows_tasks {
+                true => visible.to_vec(),
+                false => context.allocation.in_listed_order(visible),
+            };
+            let mut variables = visibility::variables(context.node, openable, &ordered, gres.ids)?;
+            visibility::choose_amd(&mut variables, gres.amd_variables);
+            known.insert(visible, variables);
+        }
+        env.clone_from(&known[visible]);
+        if context.node.gpus.is_empty() {
+            env.extend(visibility::hidden(context.node, asks_for_no_gpu(context)));
+        }
+        if context.request.omp {
+            env.extend(openmp(context, cpus));
+        }
+    }
+    Ok(())
+}
+
+fn asks_for_no_gpu(context: &Context) -> bool {
+    let request = context.request;
+    let counts = [&request.gpus, &request.gpus_per_node, &request.gpus_per_task];
+    counts.into_iter().filter_map(asked).any(|counts| counts.value.total() == 0)
+}
+
+/// One thread and one place for each CPU, with a core's threads side by side.
+fn openmp(context: &Context, cpus: &CpuSet) -> [Variable; 2] {
+    let mut cpus: Vec<usize> = cpus.iter().collect();
+    cpus.sort_by_key(|&cpu| context.topology.core_of(cpu));
+    let places: Vec<String> = cpus.iter().map(|cpu| format!("{{{cpu}}}")).collect();
+    [("OMP_NUM_THREADS", Some(cpus.len().to_string())), ("OMP_PLACES", Some(places.join(",")))]
+}

@@ -1,0 +1,14 @@
+//! The system calls of steprun that no safe wrapper covers.
+#![allow(unsafe_code)]
+
+pub mod bpf;
+#[cfg(feature = "launch")]
+pub mod descriptor;
+pub mod fork;
+#[cfg(feature = "launch")]
+pub mod placement;
+pub mod privilege;
+#[cfg(feature = "launch")]
+pub mod process;
+#[cfg(feature = "launch")]
+pub mod terminal;

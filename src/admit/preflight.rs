@@ -1,0 +1,82 @@
+//! The mistakes that a step looks for before it waits, so that they do not stop it hours later.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+use nix::unistd::fchdir;
+use steprun_plan::message::{Notice, Refusal, ranges};
+use steprun_plan::request::{MemNodes, Request};
+use steprun_plan::{MemoryPolicy, Plan};
+use steprun_sys::placement;
+
+use crate::commands::{Commands, enter_surroundings};
+use crate::environment::World;
+use crate::launch::targets::Targets;
+use crate::options::Options;
+use crate::relay::terminal::RawMode;
+
+/// Makes and changes nothing. It looks at what the user named, so it is not for root on their behalf.
+pub fn preflight(options: &Options, targets: &Targets, plan: &Plan, world: &World) -> Result<()> {
+    targets.ensure_ranks_exist(world.tasks)?;
+    terminal(options)?;
+    let time_limit = options.ending().policy().time_limit;
+    options.ending.signal.map(|signal| signal.schedule(time_limit)).transpose()?;
+
+    let Ok(here) = open(".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else {
+        return Ok(());
+    };
+    let found = match can_be_read_twice(options) {
+        true => Commands::find(options, None, plan, world).map(drop),
+        false => enter_surroundings(options, None).map(drop),
+    };
+    let found = found.and_then(|()| targets.ensure_directories_exist());
+    fchdir(here)?;
+    found
+}
+
+/// A `--multi-prog` file may be a pipe.
+fn can_be_read_twice(options: &Options) -> bool {
+    let Some(table) = options.command.first().filter(|_| options.task.multi_prog) else {
+        return true;
+    };
+    let path = options.task.chdir.as_deref().unwrap_or(Path::new("")).join(table);
+    table != "-" && (path.is_file() || !path.exists())
+}
+
+/// Nodes that the user named must all be usable. Of those beside a task's CPUs, some will do.
+pub fn check_memory_nodes(request: &Request, plan: &Plan) -> Result<Option<Notice>, Refusal> {
+    let Some(binding) = &request.mem_bind else { return Ok(None) };
+    // If we may not ask, a task may not bind either, and says so.
+    let Ok(allowed) = placement::allowed_memory_nodes() else { return Ok(None) };
+    let (mut lost, mut must_refuse) = (BTreeSet::new(), false);
+    for policy in plan.tasks.iter().filter_map(|task| task.memory_policy.as_ref()) {
+        let nodes = match policy {
+            MemoryPolicy::Bind(nodes) => nodes,
+            MemoryPolicy::Prefer(node) => std::slice::from_ref(node),
+        };
+        lost.extend(nodes.iter().filter(|node| !allowed.contains(node)));
+        must_refuse |= !nodes.iter().any(|node| allowed.contains(node));
+    }
+    if lost.is_empty() {
+        return Ok(None);
+    }
+    let cause = format!(
+        "{binding}: the job can take no memory from NUMA node {}, only from {}",
+        ranges(lost),
+        ranges(allowed)
+    );
+    if must_refuse || matches!(binding.value.nodes, MemNodes::List(_)) {
+        return Err(Refusal::bad_cpu_binding(cause).remedy("name only those, or drop --mem-bind"));
+    }
+    Ok(Some(Notice::warning(cause)))
+}
+
+pub fn terminal(options: &Options) -> Result<Option<RawMode>, Refusal> {
+    options.task.pty.then(RawMode::prepare).transpose().map_err(|_| {
+        Refusal::bad_flag("--pty needs a terminal on standard input")
+            .remedy("for unbuffered output alone, use -u")
+    })
+}

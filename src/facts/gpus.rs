@@ -1,0 +1,95 @@
+//! The facts that are slow to get, fetched only for a step whose plan turns on them.
+
+use std::path::Path;
+
+use anyhow::Result;
+use steprun_discover::job::{Job, node_daemon};
+use steprun_discover::machine::Machine;
+use steprun_plan::Enforceable;
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::node::{Gpu, Vendor, visibility};
+use steprun_plan::policy::{GpuIds, OutsideJobs};
+
+use super::Facts;
+use crate::options::Options;
+use crate::user::User;
+
+/// How many GPUs the step would take. `None` until an outer launcher's count of tasks is known, or
+/// for a step that the planner will refuse.
+fn gpu_count(facts: &Facts) -> Option<usize> {
+    steprun_plan::gpu_count(facts.inputs(&facts.request, &Enforceable::nothing(""))).ok()
+}
+
+/// Whether the step needs more GPUs than those of the job that have no fault.
+pub fn needs_faulty_gpus(facts: &Facts) -> bool {
+    let sound = facts.allocation.gpus.iter().filter(|&&gpu| facts.node[gpu].fault.is_none());
+    gpu_count(facts).is_none_or(|count| count > sound.count())
+}
+
+/// Leaves the job only GPUs that the step can use, with all that it takes to choose and name them.
+pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal> {
+    let count = if facts.allocation.gpus.is_empty() { Some(0) } else { gpu_count(facts) };
+    if count == Some(0) {
+        return Ok(());
+    }
+    let Facts { config, node, allocation, user, .. } = facts;
+    if config.gres.outside_jobs == OutsideJobs::Refuse
+        && let Some(daemon) = node_daemon::around(allocation, node)
+    {
+        return Err(Refusal::bad_job(format!(
+            "{daemon} gives this node's GPUs to jobs, and this step is in none"
+        ))
+        .detail("if no job uses them, gres.outside_jobs = \"allow\" in the config says so")
+        .remedy("start the step in a job, or add --gres=none"));
+    }
+    allocation.notices.extend(node.learn_mig_modes());
+    // Links choose among GPUs, so they matter to a step that takes several, but not all.
+    if count.is_some_and(|count| (2..allocation.gpus.len()).contains(&count)) {
+        allocation.notices.extend(node.learn_links());
+    }
+    if config.origin("gres.ids").is_none() && may_be_mps_client(node, allocation, user, options) {
+        config.gres.ids = GpuIds::Uuid;
+    }
+    if config.gres.ids == GpuIds::Uuid || visibility::may_need_uuids(node) {
+        node.learn_uuids(&allocation.gpus)?;
+    }
+    leave_out_faulty_gpus(facts, count)
+}
+
+/// An MPS client's indices count its daemon's GPUs, and not those that it can open.
+fn may_be_mps_client(
+    node: &Machine,
+    allocation: &Job,
+    user: &Option<User>,
+    options: &Options,
+) -> bool {
+    const VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+    const DEFAULT_SOCKET: &str = "/tmp/nvidia-mps/control";
+    let has_uuid = |gpu: &Gpu| gpu.uuid.is_some() || node.nvml_knows(gpu);
+    let mut gpus = allocation.gpus.iter().map(|&gpu| &node[gpu]).filter(|gpu| gpu.fault.is_none());
+    let is_set = match user {
+        Some(user) => user.env.contains_key(VARIABLE),
+        None => std::env::var_os(VARIABLE).is_some(),
+    };
+    let is_exported = options.task.export.iter().any(|it| it.to_string_lossy().contains(VARIABLE));
+    gpus.all(|gpu| gpu.vendor == Vendor::Nvidia && has_uuid(gpu))
+        && (is_set || is_exported || Path::new(DEFAULT_SOCKET).exists())
+}
+
+/// A step that counts its GPUs chooses among the sound ones. One that takes a job's as they come
+/// is refused: with fewer, its tasks and its `--gpu-bind` list would land on other GPUs.
+fn leave_out_faulty_gpus(facts: &mut Facts, count: Option<usize>) -> Result<(), Refusal> {
+    let faults = facts.node.faults_of(facts.allocation.gpus.iter().copied());
+    let Some((first, others)) = faults.split_first() else { return Ok(()) };
+    facts.allocation.gpus.retain(|&gpu| facts.node[gpu].fault.is_none());
+    let left = facts.allocation.gpus.len();
+    if left > 0 && (!facts.allocation.names_gpus || gpu_count(facts) == count) {
+        facts.allocation.notices.extend(faults.into_iter().map(Notice::note));
+        return Ok(());
+    }
+    let refusal = others.iter().fold(Refusal::bad_node(first), Refusal::detail);
+    Err(refusal.remedy(match left {
+        0 => "put that right, or do without GPUs: --gres=none".into(),
+        _ => format!("put that right, or ask for the rest: --gres=gpu:{left}"),
+    }))
+}

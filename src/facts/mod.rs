@@ -1,0 +1,124 @@
+//! All that a step is planned from: the site's config, the node, the job and the request.
+
+mod gpus;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::unistd::getuid;
+use steprun_discover::input::{FileKind, read_text};
+use steprun_discover::job::{AllocationFile, CpuSource, Job};
+use steprun_discover::machine::Machine;
+use steprun_plan::message::{Notice, RefusalKind};
+use steprun_plan::request::Request;
+use steprun_plan::{Enforceable, Inputs};
+
+use crate::config::Config;
+use crate::exit::refused;
+use crate::options::{Mpi, Options};
+use crate::outer::{self, SrunHandoff};
+use crate::user::User;
+
+/// The file of `--allocation`, and its `user`.
+pub fn read_allocation(path: Option<&Path>) -> Result<(Option<AllocationFile>, Option<User>)> {
+    let Some(path) = path else { return Ok((None, None)) };
+    let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
+    let text = read_text(path, FileKind::ALLOCATION).map_err(refused(RefusalKind::BadJob))?;
+    let file = AllocationFile::named(name.clone(), &text);
+    let both = file.and_then(|file| Ok((Some(file), User::in_allocation(&text)?)));
+    both.with_context(|| format!("bad allocation in {name}")).map_err(refused(RefusalKind::BadJob))
+}
+
+pub struct Facts {
+    pub config: Config,
+    pub node: Machine,
+    pub allocation: Job,
+    pub request: Request,
+    /// Whom a manager has called us for.
+    pub user: Option<User>,
+}
+
+impl Facts {
+    pub fn gather(
+        options: &Options,
+        file: Option<AllocationFile>,
+        user: Option<User>,
+        handoff: Option<&SrunHandoff>,
+    ) -> Result<Self> {
+        let (logger, bad_node) = (options.logger(), refused(RefusalKind::BadNode));
+        let config =
+            load_config(options, user.as_ref()).map_err(refused(RefusalKind::BadConfig))?;
+        let gpus = config.gpus.as_deref();
+        let (node, cpu_source) = match &options.inputs.topology {
+            Some(path) => (Machine::load(path), CpuSource::Described),
+            None if options.parallel.per_rank => {
+                (Machine::discover_quickly(gpus), outer::cpu_source())
+            }
+            None => (Machine::discover_quickly(gpus), CpuSource::Process),
+        };
+        let node = node.map_err(&bad_node)?;
+        if cpu_source == CpuSource::Described && gpus.is_some_and(|gpus| !gpus.is_empty()) {
+            logger.say(&Notice::note(
+                "the config's [[gpu]] entries do not apply to a described node",
+            ));
+        }
+        let on = |mut node: Machine| {
+            if node.gpus.iter().any(|gpu| node.nvml_knows(gpu)) {
+                node.nvml.cache_directory =
+                    steprun_ledger::state_directory(config.state_dir.as_deref());
+            }
+            let found = Job::find(&node, file.clone(), cpu_source);
+            let mut allocation = found.map_err(refused(RefusalKind::BadJob))?;
+            handoff.inspect(|handoff| handoff.restore_defaults(&mut allocation));
+            let mut request = options.placement.request(&allocation.inherited)?;
+            request.opens_gpu_by_rank = options.parallel.mpi == Mpi::Torch;
+            anyhow::Ok(Self {
+                config: config.clone(),
+                node,
+                allocation,
+                request,
+                user: user.clone(),
+            })
+        };
+        let has_late_gpus = node.has_late_gpus;
+        let mut facts = on(node);
+        // Only a step that cannot do without a slow GPU waits for it.
+        if has_late_gpus && facts.as_ref().ok().is_none_or(gpus::needs_faulty_gpus) {
+            facts = on(Machine::discover(gpus).map_err(bad_node)?);
+        }
+        let mut facts = facts?;
+        let outcome = gpus::learn_of_gpus(&mut facts, options);
+        if !options.parallel.per_rank {
+            logger.say_all(facts.node.notices.iter().chain(&facts.allocation.notices));
+        }
+        Ok(outcome.map(|()| facts)?)
+    }
+
+    /// `request` is this node's part of [`Self::request`].
+    pub fn inputs<'a>(&'a self, request: &'a Request, enforceable: &'a Enforceable) -> Inputs<'a> {
+        let Self { config, node, allocation, .. } = self;
+        Inputs { node, allocation, policy: config, request, enforceable }
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.user.as_ref().map_or(getuid().as_raw(), |user| user.uid)
+    }
+}
+
+fn load_config(options: &Options, user: Option<&User>) -> Result<Config> {
+    let file = options.inputs.config.as_deref();
+    let mut config = match user {
+        _ if options.inputs.topology.is_some() => Config::load_alone(file)?,
+        Some(_) if getuid().is_root() => Config::load_as_root(file)?,
+        _ => Config::load(file)?,
+    };
+    if let Some(user) = user {
+        config.apply_variables(|name| user.env.get(name).map(Into::into))?;
+    }
+    if options.parallel.mpi == Mpi::Torch && options.policy.gpu_visible.is_none() {
+        config.apply_flag("gres.visible", "--mpi=torch", Some("step"))?;
+    }
+    config.apply_flags(&options.policy)?;
+    config.confine.required &= options.inputs.topology.is_none();
+    Ok(config)
+}

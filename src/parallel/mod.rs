@@ -1,0 +1,173 @@
+//! How the tasks of a parallel program find each other: `--mpi`.
+
+pub mod nodes;
+mod srun;
+mod task_counts;
+
+use std::cell::RefCell;
+
+use anyhow::{Result, ensure};
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::node::visibility::Variable;
+use steprun_plan::policy::Visible;
+use steprun_plan::{Plan, Task};
+
+use crate::config::Config;
+use crate::environment::{self, World};
+use crate::launch::export::Environment;
+use crate::launch::files::OpenMode;
+use crate::launch::targets::Targets;
+use crate::options::{Mpi, Options};
+use crate::outer::{Master, NodeBarrier, OUTER_VARIABLE, Outer, PMI_VARIABLES, SrunHandoff};
+use crate::pmi;
+
+/// What ties this process's tasks to the rest of their program.
+pub struct Peers {
+    outer: Option<Outer>,
+    master: Option<Master>,
+    /// Open until the tasks are released.
+    barrier: RefCell<Option<NodeBarrier>>,
+    /// The launcher's PMI socket is used up, or is one rank's where we have several.
+    hides_pmi: bool,
+}
+
+impl Peers {
+    /// `copies` counts the stepruns of this step, and `tasks` those that this one starts.
+    pub fn gather(
+        mpi: Mpi,
+        outer: Option<Outer>,
+        copies: usize,
+        tasks: usize,
+        mut barrier: Option<NodeBarrier>,
+    ) -> Result<Self> {
+        let among = outer.as_ref().filter(|_| copies > 1);
+        if mpi == Mpi::Torch && among.is_some() && barrier.is_none() && !Master::is_given() {
+            barrier = NodeBarrier::join().map_err(|error| {
+                Refusal::bad_launcher(format!("{error:#}"))
+                    .remedy("it serves one step; for another, export MASTER_ADDR and MASTER_PORT")
+            })?;
+        }
+        let master = match (mpi, among, &mut barrier) {
+            (Mpi::Torch, None, _) => Some(Master::on_this_node()?),
+            (Mpi::Torch, Some(outer), Some(barrier)) => Some(Master::agreed(outer, barrier)?),
+            (Mpi::Torch, Some(outer), None) => Some(Master::derived(outer)?),
+            // The long wait, for other steps' holds, is best done while signals can end it.
+            (_, _, Some(barrier)) => barrier.agree(None).map(|_| None)?,
+            (_, _, None) => None,
+        };
+        let hides_pmi = barrier.is_some() || mpi == Mpi::Pmi2 || (outer.is_some() && tasks > 1);
+        Ok(Self { outer, master, barrier: barrier.into(), hides_pmi })
+    }
+
+    /// Each copy of a PyTorch step takes the other nodes to be like its own. Those that meet check.
+    pub fn ensure_one_world(&self, world: &World) -> Result<()> {
+        let mut barrier = self.barrier.borrow_mut();
+        let Some(barrier) = barrier.as_mut().filter(|_| self.master.is_some()) else {
+            return Ok(());
+        };
+        let ours = format!("{}/{}", world.tasks, world.nodes);
+        let is_first = self.outer.is_some_and(|outer| outer.rank == 0);
+        ensure!(
+            barrier.agree(is_first.then_some(&ours))?.is_some_and(|first| first == ours),
+            Refusal::bad_launcher("this node and the first have different numbers of tasks")
+                .remedy("give every node the same number, or start the step with srun")
+        );
+        Ok(())
+    }
+
+    /// Copies that never meet cannot know when the others have emptied a file that they share.
+    pub fn ensure_outputs_safe(
+        &self,
+        options: &Options,
+        targets: &Targets,
+        nodes: usize,
+    ) -> Result<()> {
+        let is_safe = nodes == 1
+            || self.meets_others()
+            || options.task.open_mode == Some(OpenMode::Append)
+            || !targets.shares_a_file_between_nodes();
+        ensure!(
+            is_safe,
+            Refusal::bad_launcher(
+                "each node would empty the output file that the others are writing"
+            )
+            .remedy("put %n or %t in its name, or add --open-mode=append")
+        );
+        Ok(())
+    }
+
+    pub fn meets_others(&self) -> bool {
+        self.barrier.borrow().is_some()
+    }
+
+    /// Runs `commit` once every node is ready to, and returns once every node has.
+    pub fn together(&self, commit: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(mut barrier) = self.barrier.take() else { return commit() };
+        barrier.agree(None)?;
+        commit()?;
+        barrier.agree(None)?;
+        barrier.close()
+    }
+
+    /// After a fork, in the process that does not start the tasks.
+    pub fn leave_to_keeper(&self) {
+        std::mem::forget(self.barrier.take());
+    }
+
+    /// On top of those that every task gets. `inherited` is what the task starts from.
+    pub fn variables(
+        &self,
+        step: &environment::StepVariables<'_>,
+        rank: usize,
+        inherited: &Environment,
+    ) -> Vec<Variable> {
+        let mut variables = Vec::new();
+        if let Some(outer) = &self.outer {
+            variables.push((OUTER_VARIABLE, Some(outer.launcher.name.into())));
+            variables.push((SrunHandoff::VARIABLE, None));
+        }
+        if self.hides_pmi {
+            variables.extend(PMI_VARIABLES.map(|name| (name, None)));
+        }
+        if let Some(master) = &self.master {
+            variables.extend(step.torch_variables(rank, &master.address, master.port));
+            let defaults = step.torch_defaults(rank);
+            variables.extend(defaults.filter(|(name, _)| inherited.get(name).is_none()));
+        }
+        variables
+    }
+}
+
+/// PyTorch programs open device `LOCAL_RANK`, which may not be one of a task's several GPUs.
+pub fn local_rank_warning(options: &Options, config: &Config, plan: &Plan) -> Option<Notice> {
+    if options.parallel.mpi != Mpi::Torch || config.gres.visible != Visible::Step {
+        return None;
+    }
+    let seen = plan.gpus_in_task_order();
+    let is_wrong = |(rank, task): &(usize, &Task)| {
+        let is_own = seen.get(*rank).is_some_and(|gpu| task.gpus.contains(gpu));
+        !task.gpus.is_empty() && task.device.is_none() && !is_own
+    };
+    let (rank, _) = plan.tasks.iter().enumerate().find(is_wrong)?;
+    Some(Notice::warning(match seen.get(rank) {
+        Some(gpu) => format!(
+            "for local rank {rank}, device LOCAL_RANK is GPU {gpu}, which is not that task's; \
+             give each task one GPU, or add --gpu-visible=task and open devices from 0"
+        ),
+        None => format!(
+            "for local rank {rank}, there is no device LOCAL_RANK; \
+             share the GPUs with --ntasks-per-gpu, or take none with --gres=none"
+        ),
+    }))
+}
+
+/// The server for `--mpi=pmi2`.
+pub fn server(options: &Options, tasks: usize) -> Result<Option<pmi::Server>> {
+    if options.parallel.mpi != Mpi::Pmi2 {
+        return Ok(None);
+    }
+    // A process id alone repeats between containers that share /dev/shm.
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let name = format!("steprun-{}-{}", std::process::id(), now.subsec_nanos());
+    pmi::Server::new(&name, tasks).map(Some)
+}

@@ -1,0 +1,229 @@
+//! Which nodes a step runs on, and which of its tasks are this node's.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Result, bail, ensure};
+use steprun_discover::job::{CpuSource, Job, affinity, cpuset};
+use steprun_plan::Plan;
+use steprun_plan::message::{Notice, Refusal, counted};
+use steprun_plan::request::{OverNodes, Request, asked};
+
+use super::srun;
+use super::task_counts::{count_tasks, idle_tasks};
+use crate::environment::World;
+use crate::facts::Facts;
+use crate::logger::Logger;
+use crate::options::{Mpi, Options};
+use crate::outer::{self, Outer, SrunHandoff};
+
+pub struct NodeLayout {
+    /// This node's part.
+    pub request: Request,
+    pub outer: Option<Outer>,
+    pub nodes: usize,
+    node_rank: usize,
+    /// Each node's tasks. Empty if all have as many as this one's plan comes to.
+    tasks: Vec<usize>,
+    /// Shows a second copy on this node that it is not the first.
+    _claim: Option<OwnedFd>,
+}
+
+impl NodeLayout {
+    /// Does not return if the step is `srun`'s to start.
+    pub fn settle(options: &Options, facts: &Facts, handoff: Option<SrunHandoff>) -> Result<Self> {
+        let is_described = options.inputs.topology.is_some();
+        let may_have_outer = !is_described && facts.user.is_none();
+        let outer = if may_have_outer { Outer::find(&facts.allocation)? } else { None };
+        let request = facts.request.clone();
+        let mut layout =
+            Self { request, outer, nodes: 1, node_rank: 0, tasks: Vec::new(), _claim: None };
+        if let Some(handoff) = handoff {
+            layout.join(handoff)?;
+        } else if layout.request.nodes() == Some(1) {
+            return Ok(layout);
+        } else if let Some(outer) = layout.outer {
+            layout.join_outer_launch(outer, facts, options.logger())?;
+        } else {
+            layout.nodes = wanted_nodes(facts, is_described)?;
+            if layout.nodes > 1 {
+                layout.hand_to_srun(options, facts)?;
+            }
+        }
+        if layout.nodes > 1 {
+            ensure_fit_for_nodes(options, &layout.request)?;
+        }
+        Ok(layout)
+    }
+
+    pub fn world(&self, plan: &Plan) -> World {
+        let Self { nodes, node_rank, .. } = *self;
+        let before = |node: usize| match self.tasks.get(..node) {
+            Some(earlier) if !self.tasks.is_empty() => earlier.iter().sum(),
+            _ => node * plan.tasks.len(),
+        };
+        World { nodes, node_rank, first_rank: before(node_rank), tasks: before(nodes) }
+    }
+
+    /// Copies that say `-N1` are steps of their own, which only holds keep apart.
+    pub fn sharing(&self, plan: &Plan) -> Option<Notice> {
+        let outer = self.outer.filter(|outer| outer.copies_here() > 1 && !self.request.overlap)?;
+        let is_apart = !plan.hold.cpus.is_empty() && plan.hold.gpus == plan.gpus;
+        (!is_apart).then(|| {
+            Notice::warning(format!(
+                "{} started {} copies on this node, which may all get the same CPUs or GPUs; \
+                 ask for this step's own with -c and --gres, or add --overlap",
+                outer.launcher.name,
+                outer.copies_here()
+            ))
+        })
+    }
+
+    /// We are one of the copies that a steprun had `srun` start.
+    fn join(&mut self, handoff: SrunHandoff) -> Result<()> {
+        let nodes = handoff.tasks.len();
+        let Some(outer) = self.outer.filter(|outer| outer.size == Some(nodes)) else {
+            let cause =
+                format!("{} is set, but srun did not start this copy", SrunHandoff::VARIABLE);
+            bail!(Refusal::bad_launcher(cause).remedy("unset it"));
+        };
+        (self.nodes, self.node_rank) = (nodes, outer.rank);
+        self.share(handoff.tasks)
+    }
+
+    /// The user's own launcher started us, once on each node.
+    fn join_outer_launch(&mut self, outer: Outer, facts: &Facts, logger: Logger) -> Result<()> {
+        let (name, asked_nodes) = (outer.launcher.name, self.request.nodes());
+        let crowded = |copies: String| {
+            Refusal::bad_launcher(format!("{name} started {copies} of steprun on this node"))
+                .detail("each would plan the whole node, and they would use the same CPUs and GPUs")
+                .detail("to bind each of them as one rank, add --per-rank")
+                .detail("to run each as a step of its own, add -N1")
+                .remedy(format!("for one copy on each node, use {}", outer.launcher.once_per_node))
+        };
+        ensure!(outer.copies_here() == 1, crowded(format!("{} copies", outer.copies_here())));
+        if outer.local_rank.is_none() {
+            let claim = outer::claim(&format!("{:?} node {}", outer.identity(), outer.rank));
+            self._claim = Some(claim.map_err(|_| crowded("more than one copy".into()))?);
+            let of_job = facts.allocation.sources.nodes.as_ref().map(|_| facts.allocation.nodes);
+            self.nodes = asked_nodes.or(outer.size).or(of_job).unwrap_or(0);
+        } else {
+            self.nodes = outer.size.or(asked_nodes).unwrap_or(0);
+        }
+        ensure!(
+            outer.rank < self.nodes,
+            Refusal::bad_launcher(format!(
+                "{name} does not say how many nodes it started steprun on"
+            ))
+            .remedy("give their number with -N, and each one's tasks with --ntasks-per-node")
+        );
+        if let Some(wanted) = asked_nodes.filter(|&wanted| wanted != self.nodes) {
+            let cause = format!(
+                "--nodes={wanted}, but {name} started steprun on {}",
+                counted(self.nodes, "node")
+            );
+            bail!(
+                Refusal::bad_launcher(cause)
+                    .remedy(format!("drop -N, or have {name} start {wanted} copies"))
+            );
+        }
+        self.node_rank = outer.rank;
+        let cpus = affinity()?;
+        // A manager may bind the whole job by affinity, the launcher's daemon included.
+        if (outer.launcher.cpu_source)() == CpuSource::Cpuset
+            && cpus != cpuset()?
+            && outer.launcher.daemon().and_then(|daemon| daemon.affinity()) != Some(cpus)
+        {
+            logger.say(&Notice::note(format!(
+                "{name} pinned steprun to CPUs {}; for all of the job's, use {}",
+                facts.allocation.cpus, outer.launcher.once_per_node
+            )));
+        }
+        if self.nodes > 1 {
+            self.request.count_tasks_by_flags();
+        }
+        if asked_nodes.is_some() {
+            let tasks = count_tasks(facts, &self.request, self.nodes, false)?;
+            self.share(tasks)?;
+        }
+        Ok(())
+    }
+
+    /// Checks this node's part, and has `srun` start every part.
+    fn hand_to_srun(&mut self, options: &Options, facts: &Facts) -> Result<()> {
+        let allocation = &facts.allocation;
+        let is_described = options.inputs.topology.is_some();
+        let is_slurm = allocation.manager == Some("slurm") && facts.user.is_none();
+        if !is_slurm && !is_described {
+            let manager = allocation.manager.unwrap_or_default();
+            let cause = format!(
+                "this job has {} nodes, and steprun starts tasks only on this one",
+                allocation.nodes
+            );
+            bail!(Refusal::bad_launcher(cause).detail("for a step on this node, add -N1").remedy(
+                format!(
+                    "for every node, use {} steprun -n TASKS_PER_NODE ...",
+                    outer::once_per_node(manager)
+                )
+            ));
+        }
+        let tasks = count_tasks(facts, &facts.request, self.nodes, is_slurm)?;
+        let here = if is_slurm { outer::number(&["SLURM_NODEID"])? } else { None };
+        self.node_rank = here.filter(|&node| node < self.nodes).unwrap_or(0);
+        self.share(tasks)?;
+        ensure_fit_for_nodes(options, &self.request)?;
+        idle_tasks(facts, &self.request)?;
+        let shares: Vec<String> = self.tasks.iter().map(ToString::to_string).collect();
+        options.logger().say(&Notice::detail(format!("tasks on each node: {}", shares.join(","))));
+        if is_slurm {
+            srun::call(options, &self.request, allocation, &self.tasks)?;
+        }
+        Ok(())
+    }
+
+    fn share(&mut self, tasks: Vec<usize>) -> Result<()> {
+        self.request.narrow_to_node(tasks[self.node_rank], self.nodes)?;
+        self.tasks = tasks;
+        Ok(())
+    }
+}
+
+/// As for `srun`: `-N`, or else as many of the job's nodes as there are tasks for.
+fn wanted_nodes(facts: &Facts, is_described: bool) -> Result<usize, Refusal> {
+    let Facts { request, allocation, .. } = facts;
+    let had = allocation.nodes.max(1);
+    match request.nodes() {
+        Some(wanted) if wanted > had && !is_described => Err(too_many_nodes(wanted, allocation)),
+        Some(wanted) => Ok(wanted),
+        None => Ok(asked(&request.tasks).map_or(had, |tasks| had.min(tasks.value))),
+    }
+}
+
+fn too_many_nodes(wanted: usize, allocation: &Job) -> Refusal {
+    let has = match (&allocation.parent_step, &allocation.job) {
+        (Some(_), _) => "a step inside a task has only that task's node".into(),
+        (None, Some(job)) => format!("job {job} has {}", counted(allocation.nodes.max(1), "node")),
+        (None, None) => "outside a job there is only this node".into(),
+    };
+    Refusal::bad_launcher(format!("--nodes={wanted}, but {has}"))
+        .remedy("lower -N, or run this in a job of that many nodes")
+}
+
+fn ensure_fit_for_nodes(options: &Options, request: &Request) -> Result<(), Refusal> {
+    let order = request.distribution.as_ref();
+    let order = order.filter(|it| it.value.over_nodes != OverNodes::Block || it.value.pack);
+    let (cause, remedy) = if options.parallel.mpi == Mpi::Pmi2 {
+        ("--mpi=pmi2 serves one node".into(), "`srun --mpi=pmi2 steprun --per-rank`, or mpiexec")
+    } else if let Some(order) = order {
+        (
+            format!("steprun numbers tasks node by node, and cannot obey {order}"),
+            "`srun -m ... steprun --per-rank`",
+        )
+    } else if options.task.pty {
+        ("--pty needs a step on one node".into(), "`srun --pty`")
+    } else if options.inputs.status_fd.is_some() {
+        ("--status-fd needs a step on one node".into(), "the exit status")
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::bad_launcher(cause).remedy(format!("add -N1, or for several nodes use {remedy}")))
+}

@@ -1,0 +1,79 @@
+//! A step on several nodes of a Slurm job: `srun` starts one steprun on each, with our own words.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use steprun_discover::job::Job;
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::request::Request;
+
+use super::task_counts::job_layout;
+use crate::options::Options;
+use crate::outer::{self, SrunHandoff};
+
+/// `srun` would apply these to the copies: leave them a part of a node, or label lines twice.
+const NOT_FOR_SRUN: &str = "\
+    SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_CORE SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_NODE \
+    SLURM_NTASKS_PER_SOCKET SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_CPUS_PER_GPU \
+    SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_SOCKET SLURM_GPUS_PER_TASK SLURM_GPU_BIND \
+    SLURM_GRES SLURM_STEP_GRES SLURM_GRES_FLAGS SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_CPU_BIND \
+    SLURM_MEM_BIND SLURM_HINT SLURM_DISTRIBUTION SLURM_DIST_PLANESIZE SLURM_OVERCOMMIT SLURM_EXACT \
+    SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR";
+
+/// Replaces this process, or under `--dry-run` says with what.
+pub fn call(options: &Options, request: &Request, allocation: &Job, tasks: &[usize]) -> Result<()> {
+    let nodes = tasks.len();
+    let mut flags = vec![format!("--nodes={nodes}"), format!("--ntasks={nodes}")];
+    // The copies meet through PMI, so that a refusal on one node starts nothing on any.
+    let fixed = ["--ntasks-per-node=1", "--whole", "--cpu-bind=none", "--mpi=pmi2", "--export=ALL"];
+    flags.extend(fixed.map(String::from));
+    flags.push(format!("--job-name={}", options.step_name()));
+    let (ending, step, task) = (options.ending(), &options.step, &options.task);
+    let chosen = [
+        all_gpus(allocation, nodes)?,
+        request.overlap.then(|| "--overlap".into()),
+        task.unbuffered.then(|| "--unbuffered".into()),
+        step.quiet.then(|| "--quiet".into()),
+        step.immediate.map(|seconds| format!("--immediate={}", seconds.max(1))),
+        ending.kill_on_bad_exit.map(|choice| format!("--kill-on-bad-exit={choice}")),
+        ending.wait.map(|seconds| format!("--wait={seconds}")),
+    ];
+    flags.extend(chosen.into_iter().flatten());
+    options
+        .logger()
+        .say(&Notice::detail(format!("on every node: srun {} steprun ...", flags.join(" "))));
+    if options.is_dry_run() {
+        return Ok(());
+    }
+
+    let mut srun = Command::new("srun");
+    srun.args(flags).arg(std::env::current_exe()?);
+    // These are for the copies to obey, and not for srun.
+    for flag in &options.implied {
+        srun.arg(&flag.word).env_remove(flag.variable);
+    }
+    srun.args(std::env::args_os().skip(1));
+    NOT_FOR_SRUN.split_whitespace().fold(&mut srun, Command::env_remove);
+    let handoff = SrunHandoff::new(tasks.into(), &allocation.inherited);
+    let error = srun.env(SrunHandoff::VARIABLE, serde_json::to_string(&handoff)?).exec();
+    Err(error).context("cannot run srun, which takes a step to the job's other nodes")
+}
+
+/// A step that names no GPUs is given the job's request for them. That is all of them, unless the
+/// request counts by task or over more nodes than the step has.
+fn all_gpus(allocation: &Job, nodes: usize) -> Result<Option<String>, Refusal> {
+    let inherited = |flag| allocation.inherited.iter().find(|default| default.flag == flag);
+    let by_task = inherited("gpus-per-task").or(inherited("ntasks-per-gpu")).is_some();
+    let (gpus, layout) = (allocation.gpus.len(), job_layout()?);
+    if gpus == 0 || (!by_task && nodes == allocation.nodes) {
+        return Ok(None);
+    }
+    let here = layout.get(outer::number(&["SLURM_NODEID"])?.unwrap_or(0));
+    Ok(Some(match here {
+        Some(here) if nodes == allocation.nodes && layout.iter().any(|tasks| tasks != here) => {
+            format!("--gpus={}", gpus * layout.iter().sum::<usize>() / here)
+        }
+        _ => format!("--gres=gpu:{gpus}"),
+    }))
+}

@@ -1,0 +1,146 @@
+//! Running an admitted step: which of our processes does what, and who cleans up after which.
+
+mod account;
+mod spawner;
+mod start;
+mod tasks;
+
+use anyhow::{Context, Result, anyhow};
+use nix::unistd::{Pid, getpgrp, getpid};
+use steprun_cgroup::Host;
+use steprun_ledger::Ticket;
+use steprun_plan::Plan;
+use steprun_plan::message::{Notice, RefusalKind};
+use steprun_sys::fork::fork;
+
+use crate::admit::preflight::terminal;
+use crate::confine::Confined;
+use crate::environment::World;
+use crate::exit;
+use crate::facts::Facts;
+use crate::launch::identity;
+use crate::launch::targets::Targets;
+use crate::options::Options;
+use crate::parallel::Peers;
+use crate::relay::terminal::RawMode;
+use crate::report::status::StatusStream;
+use crate::supervise::descendants::Descendants;
+use crate::supervise::keeper::{self, KeeperEnd};
+use crate::supervise::messages::Messages;
+use crate::supervise::signals::Signals;
+
+/// A step that has its plan, and holds what it needs.
+pub struct Step<'a> {
+    pub options: &'a Options,
+    pub targets: &'a Targets,
+    pub facts: &'a Facts,
+    pub plan: Plan,
+    pub world: World,
+    pub peers: Peers,
+    pub status: &'a StatusStream,
+    pub ticket: Ticket,
+}
+
+/// What the keeper has from the launcher.
+#[derive(Clone, Copy)]
+pub struct SupervisorContext<'a> {
+    pub signals: &'a Signals,
+    pub cgroups: &'a Confined,
+    pub terminal: Option<&'a RawMode>,
+    pub launcher: Pid,
+    /// The job that the user's shell knows.
+    pub launcher_group: Pid,
+}
+
+pub fn run(step: Step<'_>, host: &Host) -> Result<u8> {
+    let signals = Signals::block()?;
+    let status = run_and_clean_up(step, host, &signals)?;
+    if status == exit::for_signal(libc::SIGINT) {
+        signals.die_if_interrupted();
+    }
+    Ok(status)
+}
+
+/// Values are dropped from the bottom up: processes end, then cgroups go, and the hold goes last.
+fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8> {
+    let cgroups = Confined::create(host, &step.facts.node, &step.plan)
+        .map_err(exit::refused(RefusalKind::Unconfined))?;
+    if cgroups.cgroups.may_swap() {
+        step.options.logger().say(&Notice::warning(
+            "swap extends the memory limit, as the kernel does not count it; boot with swapaccount=1",
+        ));
+    }
+    let mut descendants = Descendants::adopt(signals, step.messages())?;
+    let terminal = terminal(step.options)?;
+    let terminal = terminal.as_ref().inspect(|terminal| terminal.enter());
+    let context = SupervisorContext {
+        signals,
+        cgroups: &cgroups,
+        terminal,
+        launcher: getpid(),
+        launcher_group: getpgrp(),
+    };
+    // The keeper could release the tasks before we had passed this on.
+    if let Some(signal) = signals.request_to_end()? {
+        return Ok(exit::for_signal(signal));
+    }
+
+    // SAFETY: the launcher has one thread.
+    #[expect(unsafe_code)]
+    if let Some(keeper) = unsafe { fork() }.context("cannot make the step's keeper")? {
+        step.peers.leave_to_keeper();
+        let out_of_time = |text: &str| {
+            step.messages().say(Notice::warning(format!("out of time (--time){text}")));
+            exit::OUT_OF_TIME
+        };
+        return Ok(
+            match keeper::forward_signals(
+                keeper,
+                signals,
+                terminal,
+                step.options.ending().policy(),
+            )? {
+                KeeperEnd::Exited(status) => {
+                    descendants.spare_all();
+                    status
+                }
+                KeeperEnd::Cancelled(Some(signal)) => exit::for_signal(signal),
+                KeeperEnd::Cancelled(None) => {
+                    out_of_time(" while waiting for a file: no task started")
+                }
+                KeeperEnd::Overdue => out_of_time(", and its keeper has not ended it: killing it"),
+            },
+        );
+    }
+
+    descendants = Descendants::adopt(signals, step.messages())?;
+    let outcome = set_up_keeper(&step, context).and_then(|()| tasks::run(&step, context));
+    drop(descendants);
+    if step.facts.user.is_some() {
+        // We are inside them, and no longer root. The launcher removes them.
+        std::mem::forget(cgroups);
+    }
+    outcome
+}
+
+impl Step<'_> {
+    /// Its lines name the step, since steps side by side share a terminal or a log.
+    pub fn messages(&self) -> Messages {
+        let (id, name) = (&self.ticket.step_id, self.options.step_name());
+        Messages::new(self.options.logger(), format!("step {id} ({name})"))
+    }
+}
+
+fn set_up_keeper(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<()> {
+    if let Some(user) = &step.facts.user {
+        // From inside, so that `-i /dev/nvidia3` is no way past the device filter.
+        context
+            .cgroups
+            .step_fds
+            .enter(false)
+            .map_err(|errno| anyhow!("cannot enter the step's cgroup: {errno}"))?;
+        // It may ask a directory server for the user's groups.
+        keeper::cancellable(context.launcher, || identity::become_user(user))?;
+    }
+    keeper::become_keeper(context.launcher)
+}

@@ -1,0 +1,119 @@
+//! Forking one process for each task: the tasks themselves, or their prologs or epilogs.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use steprun_discover::input::FileKind;
+use steprun_plan::policy::DeviceScope;
+
+use super::{Step, SupervisorContext};
+use crate::confine::CgroupFds;
+use crate::facts::Facts;
+use crate::launch::child::{Child, ChildDefaults, Image};
+use crate::launch::export::{self, Environment};
+use crate::launch::gate::{Gate, Released};
+use crate::launch::program::Program;
+use crate::launch::streams::{Stdio, Streams, copy_of, null};
+use crate::{environment, pmi};
+
+/// What all the waves of a step start from.
+pub struct Spawner<'a> {
+    pub step: &'a Step<'a>,
+    pub context: SupervisorContext<'a>,
+    pub defaults: &'a ChildDefaults,
+    pub environment: &'a Environment,
+}
+
+impl<'a> Spawner<'a> {
+    /// Returns them running, with the files that their standard output goes to.
+    pub fn start_prologs(&self, program: &Program) -> Result<(Released, Vec<Rc<File>>)> {
+        let outputs = self
+            .step
+            .plan
+            .tasks
+            .iter()
+            .map(|_| Ok(Rc::new(memfd_create("prolog", MFdFlags::MFD_CLOEXEC)?.into())));
+        let outputs = outputs.collect::<Result<Vec<Rc<File>>>>()?;
+        Ok((self.start_hooks(program, &outputs)?, outputs))
+    }
+
+    /// Their output joins our errors, and not the tasks' results.
+    pub fn start_epilogs(&self, program: &Program) -> Result<Released> {
+        let errors = Rc::new(copy_of(io::stderr())?);
+        self.start_hooks(program, &vec![errors; self.step.plan.tasks.len()])
+    }
+
+    fn start_hooks(&self, program: &Program, outputs: &[Rc<File>]) -> Result<Released> {
+        let (mut gate, input) = (Gate::new(self.defaults)?, Rc::new(null()?));
+        for (rank, output) in outputs.iter().enumerate() {
+            let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
+            gate.fork(&child, &Image::new(program, self.environment.with(&self.variables(rank)?)))?;
+        }
+        gate.gather()?;
+        gate.open()
+    }
+
+    /// What a task's process needs, and the variables that it gets on top of the environment.
+    pub fn prepare(
+        &self,
+        rank: usize,
+        streams: &mut Streams<'_>,
+        pmi: Option<&mut pmi::Server>,
+    ) -> Result<(Child<'a>, Environment)> {
+        let global_rank = self.step.world.first_rank + rank;
+        let mut child = self.child(rank, streams.for_task(global_rank)?);
+        child.on_terminal = self.context.terminal.is_some() && global_rank == 0;
+        let mut variables = self.variables(rank)?;
+        if let Some(server) = pmi {
+            let socket = child.passed.insert(server.connect(rank)?);
+            for (name, value) in server.variables(rank, socket) {
+                variables.set(name.as_ref(), Some(value.as_ref()))?;
+            }
+        }
+        Ok((child, variables))
+    }
+
+    pub fn cgroup_fds(&self, rank: usize) -> Option<&'a CgroupFds> {
+        // A keeper that has become the user is in the step's cgroups already. Before Linux 5.16
+        // it could not enter them again.
+        let is_inside = self.step.facts.user.is_some()
+            && self.step.plan.confinement.devices != DeviceScope::Task;
+        (!is_inside).then(|| self.context.cgroups.task_fds(rank))
+    }
+
+    fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
+        let (task, cgroup_fds) = (&self.step.plan.tasks[rank], self.cgroup_fds(rank));
+        Child { task, cgroup_fds, stdio, on_terminal: false, passed: None }
+    }
+
+    fn variables(&self, rank: usize) -> Result<Environment> {
+        let Step { facts: Facts { node, allocation, .. }, plan, world, ticket, peers, .. } =
+            self.step;
+        let (step_id, lineage) = (&ticket.step_id, &ticket.lineage());
+        let step = environment::StepVariables { node, allocation, plan, world, step_id, lineage };
+        Environment::from_pairs(step.variables(rank).into_iter().chain(peers.variables(
+            &step,
+            rank,
+            self.environment,
+        )))
+    }
+}
+
+/// Returns what the prolog prints.
+pub fn obey_prolog(
+    mut output: &File,
+    child: &Child<'_>,
+    variables: &mut Environment,
+) -> Result<Vec<u8>> {
+    let size = FileKind::PROLOG_OUTPUT.check_size(output.metadata()?.len());
+    size.map_err(|cause| {
+        anyhow!("the task prolog wrote too much: {cause}\nsend its other output elsewhere")
+    })?;
+    let mut text = Vec::new();
+    output.rewind()?;
+    output.read_to_end(&mut text)?;
+    export::obey_prolog(&text, variables, &child.task.env)
+}

@@ -1,0 +1,190 @@
+//! The tasks' whole life, as the user: prologs, launch, supervision, epilogs and the report.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use nix::sys::signal::SigSet;
+use nix::unistd::getpid;
+use steprun_discover::machine::meter::GpuMeter;
+use steprun_plan::message::Notice;
+use steprun_plan::units::Bytes;
+
+use super::account::account;
+use super::spawner::Spawner;
+use super::start::{Start, start_tasks, with_files};
+use super::{Step, SupervisorContext};
+use crate::commands::Commands;
+use crate::launch::child::{ChildDefaults, OpenFileLimit};
+use crate::launch::export::Environment;
+use crate::launch::gate::Released;
+use crate::launch::program::Program;
+use crate::launch::streams::Streams;
+use crate::launch::targets::{Names, unique_job};
+use crate::supervise::keeper::cancellable;
+use crate::supervise::tasks::Cause;
+use crate::supervise::watch::Supervisor;
+use crate::supervise::{EndPolicy, descendants};
+use crate::{exit, parallel};
+
+pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
+    let (flags, tasks) = (&step.options.task, step.plan.tasks.len());
+    let (user, name) = (step.facts.user.as_ref(), step.options.step_name());
+    let (mut supervisor, policy) = (supervisor(step, context), step.options.ending().policy());
+    let advance_signal = step.options.ending.signal;
+    let advance_signal = advance_signal.map(|it| it.schedule(policy.time_limit)).transpose()?;
+    let commands = cancellable(context.launcher, || {
+        Commands::find(step.options, user, &step.plan, &step.world)
+    })?;
+    let environment = &commands.environment;
+    step.targets.ensure_ranks_exist(step.world.tasks)?;
+    let job = match (&step.facts.allocation.job, step.facts.allocation.manager) {
+        // A pod outlasts many runs of a script, and its name can come again.
+        (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(&step.ticket.step_id)),
+        (job, _) => job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id)),
+    };
+    let names = names(step, &job, &name, environment);
+    let streams = with_files(step, context, || {
+        Streams::new(flags, step.targets, names, context.terminal, step.world.first_rank, tasks)
+    })?;
+    let pmi = parallel::server(step.options, tasks)?;
+    let defaults = ChildDefaults {
+        parent: getpid(),
+        signal_mask: user.map_or(context.signals.original_mask, |_| SigSet::empty()),
+        open_files: OpenFileLimit::make_room(
+            tasks,
+            streams.descriptors_per_task()
+                + usize::from(commands.prolog.is_some())
+                + usize::from(pmi.is_some()),
+        )?,
+        controlling_terminal: controlling_terminal(),
+    };
+    let spawner = Spawner { step, context, defaults: &defaults, environment };
+
+    let mut prolog_outputs = Vec::new();
+    if let Some(program) = &commands.prolog {
+        let released;
+        (released, prolog_outputs) = spawner.start_prologs(program)?;
+        let policy = EndPolicy {
+            noun: "task prolog",
+            end_on_failure: true,
+            wait_after_first: None,
+            ends_leftovers: false,
+            ..policy
+        };
+        let outcome = supervisor.watch(&released, policy)?;
+        ensure_ran(&released, |_| program)?;
+        if let Some(signal) = supervisor.asked_to_end {
+            return Ok(exit::for_signal(signal));
+        } else if matches!(outcome.cause, Some(Cause::OutOfTime | Cause::LauncherKilled)) {
+            return Ok(outcome.status());
+        } else if outcome.status() != 0 {
+            bail!("a task prolog failed, so no task was started");
+        } else if commands.epilog.is_some() {
+            supervisor.spared = descendants::children();
+        }
+    }
+
+    (supervisor.pmi, supervisor.advance_signal) = (pmi, advance_signal);
+    let released = match start_tasks(&spawner, &commands, streams, prolog_outputs, &mut supervisor)?
+    {
+        Start::Released(released) => released,
+        Start::CalledOff(status) => return Ok(status),
+    };
+
+    let wants_report = step.options.step.report || step.facts.config.report;
+    supervisor.meter = wants_report.then(|| GpuMeter::start(&step.facts.node, &step.plan.gpus));
+    let outcome = supervisor.watch(&released, policy)?;
+    supervisor.meter.iter_mut().for_each(GpuMeter::stop);
+    (supervisor.pmi, supervisor.advance_signal) = (None, None);
+    supervisor.spared.clear();
+    let undelivered = supervisor.finish_relays(policy)?;
+    let is_tasks_doing = matches!(outcome.cause, None | Some(Cause::TaskEnded));
+    let status = undelivered.filter(|_| is_tasks_doing).unwrap_or(outcome.status());
+    let result = ensure_ran(&released, |rank| commands.of(rank)).map(|()| status);
+    step.status.tasks(&outcome, step.world.first_rank);
+
+    if let Some(program) = commands.epilog.as_ref().filter(|_| !supervisor.is_orphaned())
+        && let Err(error) = run_epilogs(&spawner, program, &mut supervisor, policy)
+    {
+        let text = format!("the task epilog did not run: {error:#}").replace('\n', "; ");
+        supervisor.messages.say(Notice::warning(text));
+    }
+    context.terminal.inspect(|terminal| terminal.leave());
+    let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
+    account(step, supervisor, status, wants_report)?;
+    result
+}
+
+fn run_epilogs(
+    spawner: &Spawner<'_>,
+    program: &Program,
+    supervisor: &mut Supervisor<'_>,
+    tasks: EndPolicy,
+) -> Result<()> {
+    // Even a step that is out of time has the grace period for them.
+    let least = supervisor.started.elapsed() + tasks.grace;
+    let policy = EndPolicy {
+        noun: "task epilog",
+        time_limit: tasks.time_limit.map(|limit| limit.max(least)),
+        end_on_failure: false,
+        wait_after_first: None,
+        ..tasks
+    };
+    let released = spawner.start_epilogs(program)?;
+    supervisor.watch(&released, policy)?;
+    ensure_ran(&released, |_| program)
+}
+
+fn names<'a>(
+    step: &'a Step<'_>,
+    job: &'a str,
+    name: &'a str,
+    environment: &'a Environment,
+) -> Names<'a> {
+    let variable = |name| environment.get(name).and_then(OsStr::to_str);
+    Names {
+        job,
+        step: &step.ticket.step_id,
+        name,
+        node_rank: step.world.node_rank,
+        array: variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID")),
+    }
+}
+
+fn controlling_terminal() -> Option<File> {
+    File::open("/dev/tty").ok()
+}
+
+fn supervisor<'a>(step: &'a Step<'_>, context: SupervisorContext<'a>) -> Supervisor<'a> {
+    let mut messages = step.messages();
+    messages.held_back = context.terminal.is_some();
+    Supervisor {
+        plan: &step.plan,
+        first_rank: step.world.first_rank,
+        cgroups: context.cgroups,
+        signals: context.signals,
+        launcher: context.launcher,
+        started: Instant::now(),
+        messages,
+        gatherer: None,
+        feeders: Vec::new(),
+        spared: Vec::new(),
+        advance_signal: None,
+        pty: None,
+        pmi: None,
+        meter: None,
+        peak_resident: Bytes(0),
+        cpu_time: Duration::ZERO,
+        asked_to_end: None,
+        give_up_at: None,
+    }
+}
+
+fn ensure_ran<'p>(released: &Released, program_of: impl Fn(usize) -> &'p Program) -> Result<()> {
+    match released.failure() {
+        Some(failure) => Err(program_of(failure.rank).rejected(failure.errno).into()),
+        None => Ok(()),
+    }
+}
