@@ -15,7 +15,7 @@ Requires(post): coreutils
 %description
 steprun starts the tasks of a job step, each on exactly the CPUs and GPUs
 that the request and the site's policy give it, or starts nothing and says
-why. It takes srun's flags, needs no daemon, and runs inside Slurm, PBS, LSF,
+why. It takes srun's flags, and runs inside Slurm, PBS, LSF,
 Grid Engine, HTCondor, Flux or a container, or with no resource manager.
 
 %install
@@ -23,11 +23,28 @@ cp -a %{staged}/. %{buildroot}
 
 %post
 systemd-tmpfiles --create steprun.conf 2>/dev/null || install -d -m 1777 /run/steprun
+# Only a first installation enables the socket, so that an upgrade keeps a site's choice.
+if [ ! -e /var/lib/steprun/helper-enabled-once ] && systemctl --no-reload enable steprun-helper.socket; then
+    install -D -m 644 /dev/null /var/lib/steprun/helper-enabled-once
+fi
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload
+    ! systemctl --quiet is-enabled steprun-helper.socket || systemctl start steprun-helper.socket
+    systemctl try-restart steprun-helper.service
+fi || :
+
+%preun
+if [ "$1" = 0 ]; then
+    systemctl disable --now steprun-helper.socket steprun-helper.service
+    rm -rf /var/lib/steprun
+fi || :
 
 %files
 %dir /etc/steprun
 %config(noreplace) /etc/steprun/config.toml
 /usr/bin/*
+/usr/lib/systemd/system/steprun-helper.*
+/usr/lib/systemd/system/user@.service.d/steprun.conf
 /usr/lib/tmpfiles.d/steprun.conf
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*

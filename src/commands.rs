@@ -70,6 +70,9 @@ pub fn enter_surroundings(options: &Options, user: Option<&User>) -> Result<Envi
     if options.inputs.allocation.as_deref() == Some(Path::new("-")) {
         nix::unistd::dup2_stdin(null()?)?;
     }
+    if user.is_some() {
+        std::env::set_current_dir("/")?;
+    }
     for directory in user.and_then(|user| user.cwd.as_ref()).into_iter().chain(&options.task.chdir)
     {
         std::env::set_current_dir(directory)

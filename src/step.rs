@@ -2,32 +2,41 @@
 
 use anyhow::Result;
 use steprun_discover::job::AllocationFile;
+use steprun_helper::call::FromRoot;
 use steprun_plan::Enforceable;
 
 use crate::admit::{admit, dry_run};
+use crate::confine::Confiner;
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
 use crate::options::Options;
 use crate::outer::{NodeBarrier, SrunHandoff};
 use crate::parallel::Peers;
 use crate::parallel::nodes::NodeLayout;
+use crate::per_rank;
 use crate::report::status::StatusStream;
 use crate::run::{self, Step};
 use crate::user::User;
-use crate::{confine, per_rank};
 
 /// Returns the exit status. A step's keeper returns from this too, as a process of its own.
 pub fn run(
     options: &Options,
     file: Option<AllocationFile>,
     user: Option<User>,
+    from_root: Option<FromRoot>,
     status: &StatusStream,
 ) -> Result<u8> {
     let handoff = SrunHandoff::received()?;
     // From here on, a refusal reaches the step's other nodes.
     let barrier = if handoff.is_some() { NodeBarrier::join()? } else { None };
     let targets = &Targets::parse(&options.task)?;
-    let facts = &Facts::gather(options, file, user, handoff.as_ref())?;
+    let facts = &Facts::gather(
+        options,
+        file,
+        user,
+        from_root.as_ref().map(|it| &it.configs),
+        handoff.as_ref(),
+    )?;
     if options.parallel.per_rank {
         return per_rank::run(options, facts);
     }
@@ -36,20 +45,23 @@ pub fn run(
         let nothing = Enforceable::nothing(Enforceable::NO_HOST);
         return dry_run::show(options, facts, facts.inputs(&layout.request, &nothing));
     }
-    let mut host = confine::probe(&facts.config);
-    if let Some(user) = &facts.user {
-        host = host.closed_to(user.uid);
-    }
-    let enforceable = &confine::enforceable(&host);
+    let (channel, waiting) = from_root.map(|it| (it.channel, it.waiting)).unzip();
+    let confiner = Confiner::find(&facts.config, &facts.node, channel)?;
+    options.logger().say_all(&confiner.warning);
     if options.is_dry_run() {
-        return dry_run::show(options, facts, facts.inputs(&layout.request, enforceable));
+        return dry_run::show(
+            options,
+            facts,
+            facts.inputs(&layout.request, &confiner.enforceable()),
+        );
     }
 
-    let (ticket, plan) = admit(options, facts, enforceable, &layout, targets)?;
+    let (ticket, plan) = admit(options, facts, &confiner, &layout, targets)?;
     status.plan(&ticket.step_id, &facts.allocation, &plan);
     let (world, mpi) = (layout.world(&plan), options.parallel.mpi);
     let peers = Peers::gather(mpi, layout.outer, layout.nodes, plan.tasks.len(), barrier)?;
     peers.ensure_one_world(&world)?;
     peers.ensure_outputs_safe(options, targets, layout.nodes)?;
-    run::run(Step { options, targets, facts, plan, world, peers, status, ticket }, &host)
+    drop(waiting);
+    run::run(Step { options, targets, facts, plan, world, peers, status, ticket }, &confiner)
 }

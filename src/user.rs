@@ -1,45 +1,20 @@
-//! `user` in the allocation file: whom a root process runs the step for.
+//! `user` in the allocation file: whom a manager calls steprun for.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use steprun_helper::{Identity, LIMITS};
 
 const MAX_GROUPS: usize = 65_536;
 
-/// The names that `prlimit` uses.
-const LIMITS: [&str; 16] = [
-    "as",
-    "core",
-    "cpu",
-    "data",
-    "fsize",
-    "locks",
-    "memlock",
-    "msgqueue",
-    "nice",
-    "nofile",
-    "nproc",
-    "rss",
-    "rtprio",
-    "rttime",
-    "sigpending",
-    "stack",
-];
-
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Written")]
 pub struct User {
-    pub uid: u32,
-    pub gid: u32,
-    /// `None` looks the supplementary groups up.
-    pub groups: Option<Vec<u32>>,
+    pub identity: Identity,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub cwd: Option<PathBuf>,
-    pub umask: Option<u32>,
-    /// Soft and hard limits, by names such as `nofile`. `u64::MAX` is unlimited.
-    pub limits: BTreeMap<String, (u64, u64)>,
 }
 
 #[derive(Deserialize)]
@@ -84,16 +59,14 @@ impl TryFrom<Written> for User {
             return Err(format!("user.cwd: \"{cwd}\" is not an absolute path"));
         }
         let ids = |groups: Vec<i64>| groups.into_iter().map(|gid| id("groups", gid)).collect();
-        Ok(Self {
+        let identity = Identity {
             uid: id("uid", uid)?,
             gid: id("gid", gid)?,
             groups: groups.map(ids).transpose()?,
-            args,
-            env,
-            cwd: cwd.map(PathBuf::from),
-            umask: umask.map(octal_umask).transpose()?,
+            umask: umask.map_or(Ok(0o022), octal_umask)?,
             limits: limits.into_iter().map(soft_and_hard).collect::<Result<_, _>>()?,
-        })
+        };
+        Ok(Self { identity, args, env, cwd: cwd.map(PathBuf::from) })
     }
 }
 
@@ -117,8 +90,11 @@ fn octal_umask(written: NumberOrName) -> Result<u32, String> {
 }
 
 fn soft_and_hard((name, limit): (String, Limit)) -> Result<(String, (u64, u64)), String> {
-    if !LIMITS.contains(&name.as_str()) {
-        return Err(format!("user.limits: \"{name}\" is not one of {}", LIMITS.join(", ")));
+    if !LIMITS.map(|(name, _)| name).contains(&name.as_str()) {
+        return Err(format!(
+            "user.limits: \"{name}\" is not one of {}",
+            LIMITS.map(|(name, _)| name).join(", ")
+        ));
     }
     let amount = |written: &NumberOrName| match written {
         NumberOrName::Number(amount) => Ok(*amount),

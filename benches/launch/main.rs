@@ -4,14 +4,19 @@
 
 mod compare;
 mod footprint;
+#[path = "../../tests/nodes/machine.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod machine;
 mod neighbour;
 mod peers;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 9] = [
     ("one", peers::one_task),
+    ("large", peers::on_a_large_node),
     ("confined", peers::one_confined_task),
+    ("helper", peers::through_the_helper),
     ("many", peers::many_tasks),
     ("output", peers::output),
     ("memory", footprint::memory),
@@ -26,6 +31,8 @@ fn main() {
         ["spin"] => neighbour::spin(),
         ["flood"] => neighbour::flood(),
         ["guest"] => peers::in_the_guest(),
+        ["systemd"] => peers::in_a_guest_with_systemd(),
+        ["in-large-node"] => peers::in_a_large_node(),
         ["in-job", steprun] => peers::in_a_job(steprun),
         ref chosen => PARTS
             .iter()

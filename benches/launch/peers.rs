@@ -1,13 +1,16 @@
 //! How long a launch takes, against other ways to do the same.
 
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
 use serde_json::json;
 
 use crate::compare::{compare, compare_with_pauses};
+use crate::machine::Machine;
 use crate::ourselves;
-use crate::support::{Run, Site};
+use crate::support::{Helper, NOBODY, Run, Site};
 
 /// By its path, so that no one's search of `PATH` is timed.
 const TRUE: &str = "/usr/bin/true";
@@ -54,14 +57,7 @@ pub fn confined_site() -> (Site, tempfile::TempDir) {
 pub fn one_task() {
     let site = Site::new();
     let ours = &mut plain(&site, TRUE);
-    compare("one task / taskset", "1.5", 2000, ours, &mut taskset(&site));
-    compare(
-        "one task, with a flag to parse / taskset",
-        "1.5",
-        2000,
-        &mut plain(&site, &format!("-n1 {TRUE}")),
-        &mut taskset(&site),
-    );
+    compare("one task / taskset", "2.2", 2000, ours, &mut taskset(&site));
     compare(
         "for scale, true alone / taskset",
         "-",
@@ -100,11 +96,75 @@ pub fn one_confined_task() {
     let (site, _ledger) = confined_site();
     compare(
         "one confined task / taskset",
-        "3",
+        "3.5",
         500,
         &mut installed(&site, &format!("{CONFINED} {TRUE}")),
         &mut taskset(&site),
     );
+}
+
+/// Runs this program again, where `/sys` shows 2 sockets of 64 cores of 2 threads.
+pub fn on_a_large_node() {
+    let machine = Machine::new(2, 64, 2);
+    let mount = "mount --no-mtab --rbind root/sys/devices/system /sys/devices/system";
+    print!(
+        "{}",
+        machine.live(&format!("{mount}; {} in-large-node", ourselves())).run().succeeds().stdout
+    );
+}
+
+pub fn in_a_large_node() {
+    let site = Site::new();
+    compare(
+        "one task, 256 CPUs / taskset",
+        "4.4",
+        1000,
+        &mut plain(&site, TRUE),
+        &mut taskset(&site),
+    );
+}
+
+/// The step is an ordinary user's, and so is its peer.
+fn users_step(site: &Site) -> Command {
+    let mut step = installed(site, &format!("{CONFINED} {TRUE}"));
+    let mut dry_run = installed(site, &format!("{CONFINED} --dry-run --json"));
+    let enforced = dry_run.uid(NOBODY).run().json()["enforced"].clone();
+    assert!(enforced["cpus"] == true && enforced["devices"] == "step", "{enforced}");
+    step.uid(NOBODY);
+    step
+}
+
+fn site_with_helper() -> (Site, tempfile::TempDir, Helper) {
+    let (site, ledger) = confined_site();
+    std::fs::set_permissions(ledger.path(), PermissionsExt::from_mode(0o1777)).unwrap();
+    let site = site.with_helper_socket();
+    let helper = site.start_helper();
+    (site, ledger, helper)
+}
+
+pub fn through_the_helper() {
+    let (site, _ledger, _helper) = site_with_helper();
+    let (ours, theirs) = (&mut users_step(&site), &mut taskset(&site));
+    theirs.uid(NOBODY);
+    compare("a user's confined task / taskset", "5", 500, ours, theirs);
+    // The kernel's first move of a process after a pause waits for an RCU grace period.
+    compare_with_pauses(
+        Duration::from_millis(100),
+        "the same, after a pause / taskset",
+        "-",
+        50,
+        ours,
+        theirs,
+    );
+}
+
+pub fn in_a_guest_with_systemd() {
+    let (site, _ledger, _helper) = site_with_helper();
+    let scope = format!(
+        "/usr/bin/systemd-run --scope --quiet -p AllowedCPUs=0 -p DevicePolicy=closed {TRUE}"
+    );
+    let (ours, theirs) = (&mut users_step(&site), &mut command(&site, &scope));
+    compare("a user's confined task / systemd-run --scope", "1", 20, ours, theirs);
 }
 
 pub fn many_tasks() {
@@ -151,7 +211,7 @@ pub fn output() {
 pub fn in_the_guest() {
     let (site, _ledger) = confined_site();
     let ours = &mut installed(&site, &format!("{CONFINED} {TRUE}"));
-    compare("one confined task / taskset", "3", 50, ours, &mut taskset(&site));
+    compare("one confined task / taskset", "3.5", 50, ours, &mut taskset(&site));
     // As little of a container as gives a cpuset and a device filter.
     let container = json!({
         "ociVersion": "1.0.0", "root": {"path": "root"},

@@ -2,14 +2,15 @@
 
 use std::sync::LazyLock;
 
-use steprun::config::Config;
 use steprun::options::PlacementFlags;
 use steprun::report::{self, picture};
-use steprun_plan::node::{Gpu, Node, visibility};
-use steprun_plan::policy::{DeviceScope, GpuIds, Visible};
+use steprun_discover::machine::Machine;
+use steprun_discover::machine::inherited::inherited;
+use steprun_plan::node::{Gpu, Node};
+use steprun_plan::policy::{DeviceScope, GpuIds, Policy, Visible};
 use steprun_plan::request::{Request, asked, value};
 use steprun_plan::units::CpuSet;
-use steprun_plan::{Allocation, Enforceable, Held, Inputs, NoPlan, Plan, Task, planner};
+use steprun_plan::{Allocation, Enforceable, Held, InheritedFlag, Inputs, NoPlan, Plan, Task};
 
 use crate::common::{ANYTHING, check_bounds, flags, whole_job};
 use crate::support::assert_printable;
@@ -20,14 +21,16 @@ const MOST_TASKS_PRINTED: usize = 256;
 pub struct Case<'a> {
     pub node: &'a Node,
     pub allocation: Allocation,
-    pub config: Config,
+    pub inherited: Vec<InheritedFlag>,
+    pub policy: Policy,
     pub enforceable: Enforceable,
 }
 
 impl<'a> Case<'a> {
     /// A manager's job that has the whole node, on a host that can enforce everything.
     pub fn whole(node: &'a Node) -> Self {
-        Self { node, allocation: whole_job(node), config: Config::default(), enforceable: ANYTHING }
+        let (inherited, policy) = Default::default();
+        Self { node, allocation: whole_job(node), inherited, policy, enforceable: ANYTHING }
     }
 
     pub fn try_usual_steps(&self) {
@@ -38,9 +41,9 @@ impl<'a> Case<'a> {
 
     /// The plan, if there is one.
     pub fn check(&self, flags: &PlacementFlags, held: &Held) -> Option<Plan> {
-        let Self { node, allocation, config, enforceable } = self;
-        let request = &Request::new(flags, &allocation.inherited).ok()?;
-        let inputs = Inputs { node, allocation, config, request, enforceable };
+        let Self { node, allocation, inherited, policy, enforceable } = self;
+        let request = &flags.request(inherited).ok()?;
+        let inputs = Inputs { node, allocation, policy, request, enforceable };
         let idle = Held { by_other_users: held.by_other_users.clone(), ..Held::default() };
         let plan = match steprun_plan::plan(inputs, held) {
             Ok(plan) => plan,
@@ -79,7 +82,7 @@ impl<'a> Case<'a> {
 
     /// Its variables, read as the runtimes read them behind the device filter, show just its GPUs.
     fn check_visibility(&self, plan: &Plan, task: &Task) {
-        let gres = &self.config.gres;
+        let gres = &self.policy.gres;
         // A description may give a GPU a UUID that no runtime would.
         let by_uuid = gres.ids == GpuIds::Uuid || self.node.gpus.iter().any(Gpu::is_mig);
         let own = if gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
@@ -90,7 +93,8 @@ impl<'a> Case<'a> {
         };
         let variable = |name: &str| task.env.iter().find(|it| it.0 == name)?.1.clone();
         if !by_uuid && !self.node.gpus.is_empty() {
-            let (shown, _) = visibility::inherited(self.node, open, &variable).unwrap().unwrap();
+            let machine = Machine { node: self.node.clone(), ..Machine::default() };
+            let (shown, _) = inherited(&machine, open, &variable).unwrap().unwrap();
             assert_eq!(&shown, own, "{:?}", task.env);
         }
     }

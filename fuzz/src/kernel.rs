@@ -3,10 +3,9 @@
 use std::fs;
 use std::path::{Component, Path};
 
-use steprun::confine::{Hierarchy, OwnCgroups};
+use steprun_cgroup::{Hierarchy, Membership};
+use steprun_discover::job::Job;
 use steprun_discover::machine::Machine;
-use steprun_plan::Allocation;
-use steprun_plan::node::Node;
 
 use crate::support::{NODES, with_environment};
 use crate::{jobs, nodes};
@@ -22,7 +21,7 @@ fn files_in(input: &[u8]) -> Vec<(String, String)> {
 pub fn cgroup_limits(input: &[u8]) {
     let (node, pod) = (&NODES[0], vec![("KUBERNETES_SERVICE_HOST".into(), "x".into())]);
     with_environment(&files_in(input), || {
-        jobs::check(node, Allocation::supposing(node, "n1", &node.cpus(), &[], pod).unwrap());
+        jobs::check(node, Job::supposing(node, "n1", &node.cpus(), &[], pod).unwrap());
     });
 }
 
@@ -31,20 +30,17 @@ pub fn mounts(input: &[u8]) {
     let mut files = input.splitn(2, |&byte| byte == b'|');
     let (memberships, mounts) = (files.next().unwrap(), files.next().unwrap_or_default());
     let topmost = b"\n1 1 0:1 / /top rw - cgroup2 none rw\n";
-    let given = OwnCgroups::supposing(memberships, mounts);
-    for hierarchy in [Hierarchy::Unified, Hierarchy::Legacy("cpuset")] {
-        assert!(given.mounted_directory(hierarchy).is_err() || given.path(hierarchy).is_some());
+    let supposing = |lines: &[u8], mounts: Vec<u8>| Membership {
+        lines: lines.into(),
+        mounts: mounts.into(),
+        movable: Vec::new(),
+    };
+    for hierarchy in Hierarchy::ALL {
+        let _ = supposing(memberships, mounts.into()).directory(hierarchy);
     }
     // Whatever was mounted before it, the last mount of the whole hierarchy shows our cgroup.
-    let covered = OwnCgroups::supposing(memberships, &[mounts, topmost].concat());
-    if let Some(path) = covered.path(Hierarchy::Unified).and_then(|it| it.strip_prefix("/").ok())
-        && descends(path)
-    {
-        assert_eq!(
-            covered.mounted_directory(Hierarchy::Unified).unwrap(),
-            Path::new("/top").join(path)
-        );
-    }
+    let covered = supposing(b"0::/job/a", [mounts, topmost].concat());
+    assert_eq!(covered.directory(Hierarchy::V2).unwrap(), Path::new("/top/job/a"));
 }
 
 /// A recorded node, in a temporary directory. Capitals stand for the long paths.
@@ -61,7 +57,7 @@ pub fn tree(input: &[u8]) {
     }
     let node = Machine::load(&root);
     fs::remove_dir_all(&root).unwrap();
-    node.iter().for_each(nodes::check);
+    node.iter().for_each(|it| nodes::check(it));
 }
 
 const DIRECTORIES: [(&str, &str); 6] = [

@@ -4,6 +4,7 @@
 #[path = "../../tests/planner_properties/common.rs"]
 mod common;
 mod dice;
+mod helper;
 mod invariants;
 mod jobs;
 mod kernel;
@@ -34,6 +35,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("cpus", values::cpus),
     ("export", launch::export),
     ("gres-conf", nodes::gres_conf),
+    ("helper", helper::request),
     ("hwloc", nodes::description),
     ("launchers", outer::launchers),
     ("ledger-name", ledger::name),

@@ -12,12 +12,12 @@ use crate::invariants::{Case, check_picture};
 use crate::support::{NODES, assert_printable};
 
 pub fn description(input: &[u8]) {
-    Machine::parse(&String::from_utf8_lossy(input)).iter().for_each(check);
+    Machine::parse(&String::from_utf8_lossy(input)).iter().for_each(|it| check(it));
 }
 
 pub fn check(node: &Node) {
     let read_back = Machine::parse(&serde_json::to_string(node).unwrap()).unwrap();
-    assert_eq!(read_back, Node { notices: Vec::new(), ..node.clone() });
+    assert_eq!(&*read_back, node);
     // The ledger would take two GPUs of one name for one.
     let names: HashSet<String> = node.gpu_indices().map(|gpu| node.gpu_identity(gpu)).collect();
     assert_eq!(names.len(), node.gpus.len(), "{names:?}");

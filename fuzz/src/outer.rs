@@ -1,7 +1,7 @@
 //! The variables of the launchers that start steprun.
 
 use steprun::outer::{self, Master, NodeRank, Outer, SrunHandoff};
-use steprun_plan::Allocation;
+use steprun_discover::job::Job;
 use steprun_plan::limits::MAX_TASKS;
 
 use crate::support::{NODES, variables_in, with_environment};
@@ -14,7 +14,7 @@ pub fn launchers(input: &[u8]) {
     let of_job = variables.iter().filter(|(name, _)| is_of_the_job(name)).cloned().collect();
     let node = &NODES[0];
     let gpus: Vec<_> = node.gpu_indices().collect();
-    let job = Allocation::supposing(node, "n1", &node.cpus(), &gpus, of_job).unwrap_or_default();
+    let job = Job::supposing(node, "n1", &node.cpus(), &gpus, of_job).unwrap_or_default();
     with_environment(&variables, || {
         if let Ok(Some(spread)) = SrunHandoff::received() {
             assert!(spread.tasks.iter().all(|tasks| (1..=MAX_TASKS).contains(tasks)));
@@ -30,7 +30,7 @@ pub fn launchers(input: &[u8]) {
     });
 }
 
-fn check(outer: &Outer, job: &Allocation) {
+fn check(outer: &Outer, job: &Job) {
     assert!(outer.size.is_none_or(|size| outer.rank < size));
     assert!(
         outer.local_rank.is_none_or(|local| local <= outer.rank && local < outer.copies_here())

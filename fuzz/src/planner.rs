@@ -4,16 +4,17 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use clap::FromArgMatches;
+use steprun::config::Config;
 use steprun::options::Options;
 use steprun_plan::node::{Gpu, Node, NodeIndex, Numa, Vendor};
-use steprun_plan::policy::{BadBinding, CpuUnit, DeviceScope, Inherit, Policy, Visible};
+use steprun_plan::policy::{BadBinding, CpuUnit, DeviceScope, Inherit, Visible};
 use steprun_plan::units::{Bytes, CpuSet};
 use steprun_plan::{Enforceable, Held, InheritedFlag};
 
 use crate::common::{add, flags};
 use crate::dice::Dice;
 use crate::invariants::Case;
-use crate::support::{NODES, file_with};
+use crate::support::NODES;
 
 /// Each flag's values. A `#` stands for a number.
 const FLAGS: [(&str, &str); 23] = [
@@ -55,20 +56,23 @@ pub fn command_line(input: &[u8]) {
     let Ok(matches) = steprun::cli::steprun::parse(&words) else { return };
     let options = Options::from_arg_matches(&matches).unwrap();
     assert!(words.ends_with(&options.command), "the command was changed: {:?}", options.command);
-    let mut case = Case::whole(&NODES[0]);
-    case.policy.apply_flags(&options.policy).unwrap();
-    case.check(&options.placement, &Held::default());
+    let mut config = Config::default();
+    config.apply_flags(&options.policy).unwrap();
+    Case { policy: config.policy, ..Case::whole(&NODES[0]) }
+        .check(&options.placement, &Held::default());
 }
 
-pub fn policy(input: &[u8]) {
-    let Ok(policy) = Policy::load_alone(Some(file_with(input).as_ref())) else { return };
-    let paths = [&policy.state_dir, &policy.confine.cgroup_parent];
+pub fn config(input: &[u8]) {
+    let mut config = Config::default();
+    if config.apply_file("file".as_ref(), &String::from_utf8_lossy(input)).is_err() {
+        return;
+    }
+    let paths = [&config.state_dir, &config.cgroup_parent, &config.helper.0];
     assert!(paths.into_iter().flatten().all(|path| path.is_absolute()));
-    let mut changed = policy.clone();
-    let other = if policy.gres.inherit == Inherit::All { "none" } else { "all" };
-    let refused = changed.apply_variables(|_| Some(other.into())).is_err();
-    assert_eq!(refused, policy.locked_by("gres.inherit").is_some());
-    Case { policy, ..Case::whole(&NODES[0]) }.try_usual_steps();
+    let other = if config.gres.inherit == Inherit::All { "none" } else { "all" };
+    let refused = config.clone().apply_variables(|_| Some(other.into())).is_err();
+    assert_eq!(refused, config.locked_by("gres.inherit").is_some());
+    Case { policy: config.policy, ..Case::whole(&NODES[0]) }.try_usual_steps();
 }
 
 /// A node, a job and a policy, and then steps that each meet what the earlier ones hold.
@@ -85,9 +89,9 @@ pub fn steps_side_by_side(input: &[u8]) {
         line +=
             dice.pick(&["", "", "", "--overcommit", "--exact", "--overlap", "--omp", "-O --exact"]);
         if std::env::var_os("FUZZ_SHOW").is_some() {
-            let Case { allocation, policy, .. } = &case;
+            let Case { allocation, inherited, policy, .. } = &case;
             let node = serde_json::to_string(&node).unwrap();
-            eprintln!("{node}\n{allocation:?}\n{config:?}\n{held:?}\n{line}\n");
+            eprintln!("{node}\n{allocation:?}\n{inherited:?}\n{policy:?}\n{held:?}\n{line}\n");
         }
         let Some(plan) = case.check(&flags(&line), &held) else { continue };
         match dice.below(6) {
@@ -141,7 +145,7 @@ fn node(dice: &mut Dice) -> Node {
 
 fn job<'a>(dice: &mut Dice, node: &'a Node) -> Case<'a> {
     let mut case = Case::whole(node);
-    let Case { allocation, policy, enforceable, .. } = &mut case;
+    let Case { allocation, inherited, policy, enforceable, .. } = &mut case;
     if dice.one_in(2) {
         allocation.cpus = dice.some(node.cpus().iter());
         allocation.cpus.insert(0);

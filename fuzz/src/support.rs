@@ -8,10 +8,9 @@ use std::sync::LazyLock;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use steprun_discover::machine::Machine;
-use steprun_plan::node::Node;
 
 /// Two sockets with SMT, and GPUs of each vendor and kind.
-pub static NODES: LazyLock<[Node; 5]> = LazyLock::new(|| {
+pub static NODES: LazyLock<[Machine; 5]> = LazyLock::new(|| {
     let with = |gpus: &str| {
         let text = format!(
             r#"{{"memory": "64G", "cores": ["0,4", "1,5", "2,6", "3,7"],

@@ -6,12 +6,12 @@ pub mod preflight;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use nix::unistd::getuid;
 use steprun_ledger::{HoldRequest, Ledger, Ticket};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::request::Request;
-use steprun_plan::{Enforceable, Plan, Planner};
+use steprun_plan::{Plan, Planner};
 
+use crate::confine::Confiner;
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
 use crate::options::Options;
@@ -21,22 +21,22 @@ use crate::{parallel, report};
 pub fn admit(
     options: &Options,
     facts: &Facts,
-    enforceable: &Enforceable,
+    confiner: &Confiner,
     layout: &NodeLayout,
     targets: &Targets,
 ) -> Result<(Ticket, Plan)> {
-    ensure_can_launch(options, facts)?;
+    ensure_can_launch(options)?;
+    let enforceable = &confiner.enforceable();
     let planner = Planner::new(facts.inputs(&layout.request, enforceable))?;
-    let before_waiting = || match facts.user {
-        Some(_) => Ok(()),
-        None => {
-            preflight::check_memory_nodes(&layout.request, planner.idle())?;
-            preflight::preflight(options, targets, planner.idle(), &layout.world(planner.idle()))
-        }
+    let before_waiting = || {
+        confiner.disconnect();
+        let (plan, user) = (planner.idle(), facts.user.as_ref());
+        preflight::check_memory_nodes(&layout.request, plan)?;
+        preflight::preflight(options, user, targets, plan, &layout.world(plan))
     };
     let (say, plan) = (|notice: &_| options.logger().say(notice), |held: &_| planner.beside(held));
     let (ticket, plan) =
-        ledger(facts)?.admit(&hold_request(options, facts), &say, plan, &before_waiting)?;
+        ledger(facts)?.admit(&hold_request(options), &say, plan, &before_waiting)?;
     ticket.mark_processes();
     announce(options, facts, &layout.request, &plan, layout.sharing(&plan))?;
     Ok((ticket, plan))
@@ -64,16 +64,15 @@ pub fn announce(
     Ok(())
 }
 
-pub fn hold_request(options: &Options, facts: &Facts) -> HoldRequest {
+pub fn hold_request(options: &Options) -> HoldRequest {
     HoldRequest {
         name: options.step_name(),
-        uid: facts.uid(),
         patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
         launch: None,
     }
 }
 
-pub fn ensure_can_launch(options: &Options, facts: &Facts) -> Result<()> {
+pub fn ensure_can_launch(options: &Options) -> Result<()> {
     ensure!(
         !options.step.json,
         Refusal::bad_flag("--json prints the plan of a dry run")
@@ -83,11 +82,6 @@ pub fn ensure_can_launch(options: &Options, facts: &Facts) -> Result<()> {
         !options.command.is_empty(),
         Refusal::bad_flag("there is no command to run")
             .remedy("name one, or see the plan with --dry-run")
-    );
-    ensure!(
-        facts.user.is_none() || getuid().is_root(),
-        Refusal::bad_flag("the allocation names a user, and only root can run as another")
-            .remedy("leave \"user\" out")
     );
     Ok(())
 }

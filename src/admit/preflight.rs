@@ -1,7 +1,7 @@
 //! The mistakes that a step looks for before it waits, so that they do not stop it hours later.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use nix::fcntl::{OFlag, open};
@@ -17,9 +17,16 @@ use crate::environment::World;
 use crate::launch::targets::Targets;
 use crate::options::Options;
 use crate::relay::terminal::RawMode;
+use crate::user::User;
 
-/// Makes and changes nothing. It looks at what the user named, so it is not for root on their behalf.
-pub fn preflight(options: &Options, targets: &Targets, plan: &Plan, world: &World) -> Result<()> {
+/// Makes and changes nothing.
+pub fn preflight(
+    options: &Options,
+    user: Option<&User>,
+    targets: &Targets,
+    plan: &Plan,
+    world: &World,
+) -> Result<()> {
     targets.ensure_ranks_exist(world.tasks)?;
     terminal(options)?;
     let time_limit = options.ending().policy().time_limit;
@@ -28,9 +35,9 @@ pub fn preflight(options: &Options, targets: &Targets, plan: &Plan, world: &Worl
     let Ok(here) = open(".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else {
         return Ok(());
     };
-    let found = match can_be_read_twice(options) {
-        true => Commands::find(options, None, plan, world).map(drop),
-        false => enter_surroundings(options, None).map(drop),
+    let found = match can_be_read_twice(options, user) {
+        true => Commands::find(options, user, plan, world).map(drop),
+        false => enter_surroundings(options, user).map(drop),
     };
     let found = found.and_then(|()| targets.ensure_directories_exist());
     fchdir(here)?;
@@ -38,11 +45,12 @@ pub fn preflight(options: &Options, targets: &Targets, plan: &Plan, world: &Worl
 }
 
 /// A `--multi-prog` file may be a pipe.
-fn can_be_read_twice(options: &Options) -> bool {
+fn can_be_read_twice(options: &Options, user: Option<&User>) -> bool {
     let Some(table) = options.command.first().filter(|_| options.task.multi_prog) else {
         return true;
     };
-    let path = options.task.chdir.as_deref().unwrap_or(Path::new("")).join(table);
+    let directories = user.and_then(|it| it.cwd.as_ref()).into_iter().chain(&options.task.chdir);
+    let path = PathBuf::from_iter(directories).join(table);
     table != "-" && (path.is_file() || !path.exists())
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use serde::Deserialize;
-use steprun_discover::input::{FileKind, check_utf8, read_text};
+use steprun_discover::input::check_utf8;
 use steprun_plan::message::printable;
 use steprun_plan::policy::Origin;
 use toml::Spanned;
@@ -18,10 +18,6 @@ struct Source<'a> {
     path: &'a Path,
     text: &'a str,
     origin: Origin,
-}
-
-pub fn read(config: &mut Config, path: &Path, origin: Origin) -> Result<()> {
-    apply(config, path, &read_text(path, FileKind::CONFIG)?, origin)
 }
 
 pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<()> {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::Error as _;
 use toml::de::{Error, ValueDeserializer};
 
-use super::Config;
+use super::{Config, HelperSocket};
 
 pub struct Key {
     pub name: &'static str,
@@ -51,6 +51,7 @@ pub const KEYS: &[Key] = &[
     key!("confine.memory", None, confine.memory, plain),
     key!("confine.required", None, confine.required, plain),
     key!("confine.cgroup_parent", None, cgroup_parent, absolute_path),
+    key!("confine.helper", None, helper, helper_socket),
     key!("gpu", None, gpus, plain),
 ];
 
@@ -82,4 +83,19 @@ fn cpu_count(value: ValueDeserializer<'_>) -> Result<usize, Error> {
 fn absolute_path(value: ValueDeserializer<'_>) -> Result<Option<PathBuf>, Error> {
     let path = PathBuf::deserialize(value)?;
     if path.is_absolute() { Ok(Some(path)) } else { Err(Error::custom("write an absolute path")) }
+}
+
+fn helper_socket(value: ValueDeserializer<'_>) -> Result<HelperSocket, Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "write the absolute path of the helper's socket, or false")]
+    enum Written {
+        Switch(bool),
+        Path(PathBuf),
+    }
+    match Written::deserialize(value)? {
+        Written::Switch(true) => Ok(HelperSocket::default()),
+        Written::Switch(false) => Ok(HelperSocket(None)),
+        Written::Path(path) if path.is_absolute() => Ok(HelperSocket(Some(path))),
+        Written::Path(_) => Err(Error::custom("write an absolute path")),
+    }
 }

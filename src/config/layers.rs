@@ -1,11 +1,11 @@
 //! The order in which the config's layers are laid, and what `locked` stops.
 
 use std::ffi::OsString;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use steprun_discover::input::{FileKind, read_text, text_of};
+use steprun_helper::call::Configs;
 use steprun_plan::message::Refusal;
 use steprun_plan::policy::Origin;
 use toml::Spanned;
@@ -41,53 +41,44 @@ pub struct PolicyFlags {
 }
 
 impl Config {
-    /// The site's file, then `file` or `STEPRUN_CONFIG`, then the environment.
-    pub fn load(file: Option<&Path>) -> Result<Self> {
+    /// The site's file, then `file` or `STEPRUN_CONFIG`. A node that is only described has no site.
+    pub fn files(file: Option<&Path>, is_described: bool) -> Vec<PathBuf> {
+        // A file that cannot be looked at may hold locks, so that is an error, not an absence.
+        let has_site = !is_described && Path::new(SITE_FILE).try_exists().unwrap_or(true);
+        let named = std::env::var_os("STEPRUN_CONFIG").filter(|path| !path.is_empty());
+        let chosen = file.map(PathBuf::from).or(named.map(PathBuf::from));
+        has_site.then(|| SITE_FILE.into()).into_iter().chain(chosen).collect()
+    }
+
+    /// Those files, and then the environment.
+    pub fn load(file: Option<&Path>, is_described: bool) -> Result<Self> {
         let mut config = Self::default();
-        config.apply_files(file, |_| Ok(()))?;
+        for path in Self::files(file, is_described) {
+            config.apply_file(&path, &read_text(&path, FileKind::CONFIG)?)?;
+        }
         config.apply_variables(|name| std::env::var_os(name))?;
         Ok(config)
     }
 
-    /// The same for root on a user's behalf: only root's files count, and confinement is required
-    /// unless one of them says otherwise.
-    pub fn load_as_root(file: Option<&Path>) -> Result<Self> {
+    /// The same from the files that root has read for a user. Confinement is then required unless
+    /// one of them says otherwise.
+    pub fn load_from_root(files: &Configs) -> Result<Self> {
         let mut config = Self::default();
         config.confine.required = true;
-        config.apply_files(file, ensure_only_root_can_change)?;
-        config.apply_variables(|name| std::env::var_os(name))?;
-        Ok(config)
-    }
-
-    /// With nothing of this machine's, for a node that is only described.
-    pub fn load_alone(file: Option<&Path>) -> Result<Self> {
-        let mut config = Self::default();
-        config.apply_chosen_file(file, |_| Ok(()))?;
-        config.apply_variables(|name| std::env::var_os(name))?;
-        Ok(config)
-    }
-
-    fn apply_files(&mut self, file: Option<&Path>, vet: fn(&Path) -> Result<()>) -> Result<()> {
-        let site = Path::new(SITE_FILE);
-        // A file that cannot be looked at may hold locks, so that is an error, not an absence.
-        if site.try_exists().with_context(|| format!("cannot read {SITE_FILE}"))? {
-            vet(site)?;
-            file::read(self, site, Origin::SiteFile(site.into()))?;
+        for (path, bytes) in files {
+            let text = text_of(&bytes[..], FileKind::CONFIG);
+            config.apply_file(
+                path,
+                &text.with_context(|| format!("cannot read {}", path.display()))?,
+            )?;
         }
-        self.apply_chosen_file(file, vet)
+        config.apply_variables(|name| std::env::var_os(name))?;
+        Ok(config)
     }
 
-    fn apply_chosen_file(
-        &mut self,
-        file: Option<&Path>,
-        vet: fn(&Path) -> Result<()>,
-    ) -> Result<()> {
-        let named = || std::env::var_os("STEPRUN_CONFIG").filter(|path| !path.is_empty());
-        let Some(path) = file.map(PathBuf::from).or_else(|| named().map(PathBuf::from)) else {
-            return Ok(());
-        };
-        vet(&path)?;
-        file::read(self, &path, Origin::UserFile(path.clone()))
+    pub fn apply_file(&mut self, path: &Path, text: &str) -> Result<()> {
+        let origin = if path == SITE_FILE { Origin::SiteFile } else { Origin::UserFile };
+        file::apply(self, path, text, origin(path.into()))
     }
 
     pub fn apply_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {
@@ -139,26 +130,4 @@ impl Config {
         self.origins.push((key.name, origin));
         Ok(())
     }
-}
-
-/// Whoever can replace a directory or link on the way to a file can replace the file.
-fn ensure_only_root_can_change(file: &Path) -> Result<()> {
-    let unreadable = || format!("cannot read {}", file.display());
-    let (given, real) = (path::absolute(file)?, file.canonicalize().with_context(unreadable)?);
-    for part in given.ancestors().chain(real.ancestors()) {
-        let found = fs::symlink_metadata(part).with_context(unreadable)?;
-        let sticky_directory = found.is_dir() && found.mode() & libc::S_ISVTX != 0;
-        let writable = found.mode() & 0o022 != 0 && !found.is_symlink() && !sticky_directory;
-        if found.uid() != 0 || writable {
-            bail!(
-                Refusal::bad_config(format!(
-                    "root does not trust the config file {}",
-                    file.display()
-                ))
-                .detail(format!("someone other than root can change {}", part.display()))
-                .remedy("give it to root, and take away others' right to write it")
-            );
-        }
-    }
-    Ok(())
 }

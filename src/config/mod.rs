@@ -24,6 +24,17 @@ pub struct Config {
     pub gpus: Option<Vec<GpuEntry>>,
     /// A delegated cgroup v2 directory to make steps in, instead of our own cgroup.
     pub cgroup_parent: Option<PathBuf>,
+    pub helper: HelperSocket,
+}
+
+/// `None` if the helper is not to be used.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HelperSocket(pub Option<PathBuf>);
+
+impl Default for HelperSocket {
+    fn default() -> Self {
+        Self(Some("/run/steprun-helper.sock".into()))
+    }
 }
 
 impl Deref for Config {

@@ -1,92 +1,184 @@
-//! The plan's confinement as a [`CgroupSpec`], and the tasks' way into the cgroups made from it.
+//! Who makes a step's cgroups, this process or root's helper, and how its tasks get into them.
 
 mod counters;
+mod helper;
+mod spec;
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
+use nix::unistd::geteuid;
 use steprun_cgroup::{
-    CgroupPaths, CgroupSpec, Denied, Host, IdSet, Membership, Obstacle, StepCgroups, Wanted, files,
+    CgroupPaths, CgroupSpec, Host, Membership, Obstacle, Offer, SlurmStep, StepCgroups, Wanted,
+    files,
 };
-use steprun_plan::node::{Node, NodeIndex};
+use steprun_helper::protocol::{Channel, Reply, Request};
+use steprun_helper::start_private_session;
+use steprun_plan::message::Notice;
+use steprun_plan::node::Node;
 use steprun_plan::policy::DeviceScope;
 use steprun_plan::{Enforceable, Plan};
 
 pub use self::counters::Counters;
+use self::helper::{Helper, ask};
 use crate::config::Config;
 
-/// Changes nothing, and looks only for the parts that the config turns on.
-pub fn probe(config: &Config) -> Host {
-    let policy = &config.confine;
-    let devices = policy.devices != DeviceScope::None;
-    let wanted = Wanted { cpus: policy.cpus, devices, memory: policy.memory };
-    Host::probe(&Membership::ours(), wanted, config.cgroup_parent.as_deref())
+pub struct Confiner {
+    pub offer: Offer,
+    pub maker: Maker,
+    /// Why the helper is not used, though it is there.
+    pub warning: Option<Notice>,
 }
 
-pub fn enforceable(host: &Host) -> Enforceable {
-    let explain = |Obstacle { cause, remedy }: &Obstacle| format!("{cause}; {remedy}");
-    let parts = [&host.cpus, &host.devices, &host.memory];
-    let [cpus, devices, memory] = parts.map(|part| part.as_ref().map(drop).map_err(explain));
-    Enforceable { cpus, devices, memory }
+pub enum Maker {
+    Ourselves(Host),
+    Helper(Helper),
 }
 
-/// The devices of the node's other GPUs, except those that one of `own` needs too.
-fn denied(node: &Node, own: &[NodeIndex]) -> Denied {
-    let numbers = |gpu: NodeIndex| node[gpu].devices.iter().map(|device| device.numbers());
-    let needed: Denied = own.iter().copied().flat_map(numbers).collect();
-    node.gpu_indices().flat_map(numbers).filter(|number| !needed.contains(number)).collect()
-}
+impl Confiner {
+    /// Changes nothing. `from_root` is the session of a manager's call.
+    pub fn find(config: &Config, node: &Node, from_root: Option<Channel>) -> Result<Self> {
+        let (policy, named) = (&config.confine, config.cgroup_parent.as_deref());
+        let devices = policy.devices != DeviceScope::None;
+        let wanted = Wanted { cpus: policy.cpus, devices, memory: policy.memory };
+        let probe = Request::Probe { wanted, devices: spec::denied(node, &[]) };
+        let by_helper =
+            |(helper, offer)| Self { offer, maker: Maker::Helper(helper), warning: None };
+        let own = Membership::ours();
+        // Slurm kills all that is in a job at once, so a process outside it must remove our cgroups.
+        let is_in_slurm = || geteuid().is_root() && SlurmStep::around(&own).is_some();
+        let start = || start_private_session(0, named.map(Into::into));
+        if let Some(channel) = from_root.map(Ok).or_else(|| is_in_slurm().then(start)) {
+            return Helper::over(channel?, probe)
+                .map(by_helper)
+                .context("root cannot confine the step");
+        }
 
-/// Also gives each task's place in `task_filters`, if there are any.
-fn spec(node: &Node, plan: &Plan) -> (CgroupSpec, Vec<usize>) {
-    let wanted = &plan.confinement;
-    let mut spec = CgroupSpec {
-        cpus: wanted.cpus.then(|| IdSet(plan.cpus.iter().map(|cpu| cpu as u32).collect())),
-        memory_bytes: wanted.memory.map(|limit| limit.0),
-        ..CgroupSpec::default()
-    };
-    if wanted.devices != DeviceScope::None {
-        spec.denied = denied(node, &plan.gpus);
+        let host = Host::probe(&own, wanted, named);
+        let (offer, mut warning) = (host.offer(), None);
+        let parts =
+            [(policy.cpus, &offer.cpus), (devices, &offer.devices), (policy.memory, &offer.memory)];
+        let lacks_one = parts.iter().any(|(is_on, part)| *is_on && part.is_err());
+        if let Some(socket) = config.helper.0.as_ref().filter(|_| lacks_one && named.is_none()) {
+            match Helper::at(socket, probe) {
+                Ok(Some(helper)) => return Ok(by_helper(helper)),
+                Ok(None) => {}
+                Err(error) => {
+                    let text =
+                        format!("going on without the helper at {}: {error:#}", socket.display());
+                    warning = Some(Notice::warning(text));
+                }
+            }
+        }
+        Ok(Self { offer, maker: Maker::Ourselves(host), warning })
     }
-    let mut filter_of_rank = Vec::new();
-    for task in plan.tasks.iter().filter(|_| wanted.devices == DeviceScope::Task) {
-        let (filters, denied) = (&mut spec.task_filters, denied(node, &task.gpus));
-        let known = filters.iter().position(|other| *other == denied);
-        filter_of_rank.push(known.unwrap_or(filters.len()));
-        filters.extend(known.is_none().then_some(denied));
+
+    pub fn enforceable(&self) -> Enforceable {
+        let explain = |Obstacle { cause, remedy }: &Obstacle| format!("{cause}; {remedy}");
+        let parts = [&self.offer.cpus, &self.offer.devices, &self.offer.memory];
+        let [cpus, devices, memory] = parts.map(|part| part.as_ref().map(drop).map_err(explain));
+        Enforceable { cpus, devices, memory }
     }
-    (spec, filter_of_rank)
+
+    pub fn disconnect(&self) {
+        if let Maker::Helper(helper) = &self.maker {
+            helper.disconnect();
+        }
+    }
+
+    pub fn create(&self, node: &Node, plan: &Plan) -> Result<Confined> {
+        let (spec, filter_of_rank) = spec::spec(node, plan);
+        let (step, may_swap, entry) = match &self.maker {
+            Maker::Ourselves(host) => {
+                let cgroups = StepCgroups::create(host, &spec)?;
+                let fds = cgroups.leaves.iter().map(CgroupFds::open).collect::<Result<_>>()?;
+                (cgroups.step.clone(), cgroups.may_swap, Entry::Tasks { fds, _cgroups: cgroups })
+            }
+            Maker::Helper(helper) if spec == CgroupSpec::default() && helper.disconnect() => {
+                (CgroupPaths::default(), false, Entry::None)
+            }
+            Maker::Helper(helper) => {
+                match helper.create(spec).context("the helper cannot confine the step")? {
+                    (channel, Reply::Created { step, may_swap }) => {
+                        (step, may_swap, Entry::Keeper { channel, leaf: Cell::new(None) })
+                    }
+                    _ => bail!("the helper gave a wrong answer"),
+                }
+            }
+        };
+        Ok(Confined { may_swap, step, filter_of_rank, entry })
+    }
 }
 
 /// A step's cgroups. Dropping it removes them.
 pub struct Confined {
-    pub step_fds: CgroupFds,
-    filter_fds: Vec<CgroupFds>,
+    /// Swap extends the memory limit, because the kernel does not count it.
+    pub may_swap: bool,
+    step: CgroupPaths,
     filter_of_rank: Vec<usize>,
-    pub cgroups: StepCgroups,
+    entry: Entry,
+}
+
+/// How the tasks get in. The numbers are those of `StepCgroups::leaves`.
+enum Entry {
+    None,
+    /// Each enters by itself.
+    Tasks {
+        fds: Vec<CgroupFds>,
+        _cgroups: StepCgroups,
+    },
+    /// Root moves only the process that asks, so the keeper goes first and they are forked inside.
+    Keeper {
+        channel: Channel,
+        leaf: Cell<Option<usize>>,
+    },
 }
 
 impl Confined {
-    pub fn create(host: &Host, node: &Node, plan: &Plan) -> Result<Self> {
-        let (spec, filter_of_rank) = spec(node, plan);
-        let cgroups = StepCgroups::create(host, &spec)?;
-        let filter_fds = cgroups.tasks.iter().map(CgroupFds::open).collect::<Result<_>>()?;
-        Ok(Self { step_fds: CgroupFds::open(&cgroups.step)?, filter_fds, filter_of_rank, cgroups })
+    fn leaf_of(&self, rank: Option<usize>) -> usize {
+        rank.and_then(|rank| self.filter_of_rank.get(rank).copied()).unwrap_or(0)
     }
 
-    pub fn task_fds(&self, rank: usize) -> &CgroupFds {
-        self.filter_of_rank.get(rank).map_or(&self.step_fds, |&filter| &self.filter_fds[filter])
+    pub fn task_fds(&self, rank: usize) -> Option<&CgroupFds> {
+        let Entry::Tasks { fds, .. } = &self.entry else { return None };
+        Some(&fds[self.leaf_of(Some(rank))])
+    }
+
+    /// In the keeper, where tasks cannot enter by themselves: goes to a rank's cgroups, or the step's.
+    pub fn move_keeper(&self, rank: Option<usize>) -> Result<()> {
+        let wanted = self.leaf_of(rank);
+        if let Entry::Keeper { channel, leaf } = &self.entry
+            && leaf.replace(Some(wanted)) != Some(wanted)
+        {
+            ask(channel, &Request::Enter(wanted)).context("the helper cannot confine the step")?;
+        }
+        Ok(())
+    }
+
+    /// In the keeper, at its end. If it is inside the cgroups, they cannot go yet.
+    pub fn leave_to_launcher(self) {
+        if matches!(self.entry, Entry::Keeper { .. }) {
+            std::mem::forget(self);
+        }
     }
 
     pub fn counters(&self) -> Counters {
-        Counters::read(&self.cgroups.step)
+        Counters::read(&self.step)
+    }
+}
+
+impl Drop for Confined {
+    fn drop(&mut self) {
+        if let Entry::Keeper { channel, .. } = &self.entry {
+            channel.finish();
+        }
     }
 }
 
 /// The way into cgroups, opened before the fork so that a child only has to write.
-#[derive(Default)]
 pub struct CgroupFds {
     /// Each `tasks` file. Moving one thread needs no wait for an RCU grace period; moving a process does.
     v1: Vec<File>,
@@ -108,24 +200,5 @@ impl CgroupFds {
             .iter()
             .chain(v2)
             .try_for_each(|mut it| it.write_all(b"0").map_err(|_| Errno::last()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use steprun_plan::node::{Device, Gpu};
-
-    use super::*;
-
-    #[test]
-    fn a_device_shared_with_an_own_gpu_is_not_denied() {
-        let gpu = |numbers: &[(u32, u32)]| {
-            let device = |&(major, minor)| Device { file: "".into(), major, minor };
-            Gpu { devices: numbers.iter().map(device).collect(), ..Gpu::default() }
-        };
-        let gpus = vec![gpu(&[(195, 0), (236, 12)]), gpu(&[(195, 0), (236, 21)]), gpu(&[(195, 1)])];
-        let node = &Node { gpus, ..Node::default() };
-        assert_eq!(denied(node, &[NodeIndex(0)]), [(195, 1), (236, 21)].into());
-        assert_eq!(denied(node, &[]), [(195, 0), (195, 1), (236, 12), (236, 21)].into());
     }
 }

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::unistd::getuid;
-use steprun_discover::input::{FileKind, read_text};
+use steprun_discover::input::{FileKind, read_text, text_of};
 use steprun_discover::job::{AllocationFile, CpuSource, Job};
 use steprun_discover::machine::Machine;
+use steprun_helper::call::Configs;
 use steprun_plan::message::{Notice, RefusalKind};
 use steprun_plan::request::Request;
 use steprun_plan::{Enforceable, Inputs};
@@ -19,14 +20,25 @@ use crate::options::{Mpi, Options};
 use crate::outer::{self, SrunHandoff};
 use crate::user::User;
 
-/// The file of `--allocation`, and its `user`.
-pub fn read_allocation(path: Option<&Path>) -> Result<(Option<AllocationFile>, Option<User>)> {
+/// The file of `--allocation`, and its `user`. `read` is its bytes, if root has read them.
+pub fn read_allocation(
+    path: Option<&Path>,
+    read: Option<&[u8]>,
+) -> Result<(Option<AllocationFile>, Option<User>)> {
     let Some(path) = path else { return Ok((None, None)) };
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
-    let text = read_text(path, FileKind::ALLOCATION).map_err(refused(RefusalKind::BadJob))?;
-    let file = AllocationFile::named(name.clone(), &text);
-    let both = file.and_then(|file| Ok((Some(file), User::in_allocation(&text)?)));
-    both.with_context(|| format!("bad allocation in {name}")).map_err(refused(RefusalKind::BadJob))
+    let text = match read {
+        Some(bytes) => {
+            text_of(bytes, FileKind::ALLOCATION).with_context(|| format!("cannot read {name}"))
+        }
+        None => read_text(path, FileKind::ALLOCATION),
+    };
+    let parse = |text: String| {
+        let file = AllocationFile::named(name.clone(), &text);
+        let both = file.and_then(|file| Ok((Some(file), User::in_allocation(&text)?)));
+        both.with_context(|| format!("bad allocation in {name}"))
+    };
+    text.and_then(parse).map_err(refused(RefusalKind::BadJob))
 }
 
 pub struct Facts {
@@ -43,11 +55,12 @@ impl Facts {
         options: &Options,
         file: Option<AllocationFile>,
         user: Option<User>,
+        from_root: Option<&Configs>,
         handoff: Option<&SrunHandoff>,
     ) -> Result<Self> {
         let (logger, bad_node) = (options.logger(), refused(RefusalKind::BadNode));
-        let config =
-            load_config(options, user.as_ref()).map_err(refused(RefusalKind::BadConfig))?;
+        let config = load_config(options, user.as_ref(), from_root)
+            .map_err(refused(RefusalKind::BadConfig))?;
         let gpus = config.gpus.as_deref();
         let (node, cpu_source) = match &options.inputs.topology {
             Some(path) => (Machine::load(path), CpuSource::Described),
@@ -101,16 +114,19 @@ impl Facts {
     }
 
     pub fn uid(&self) -> u32 {
-        self.user.as_ref().map_or(getuid().as_raw(), |user| user.uid)
+        self.user.as_ref().map_or(getuid().as_raw(), |user| user.identity.uid)
     }
 }
 
-fn load_config(options: &Options, user: Option<&User>) -> Result<Config> {
+fn load_config(
+    options: &Options,
+    user: Option<&User>,
+    from_root: Option<&Configs>,
+) -> Result<Config> {
     let file = options.inputs.config.as_deref();
-    let mut config = match user {
-        _ if options.inputs.topology.is_some() => Config::load_alone(file)?,
-        Some(_) if getuid().is_root() => Config::load_as_root(file)?,
-        _ => Config::load(file)?,
+    let mut config = match from_root {
+        Some(files) => Config::load_from_root(files)?,
+        None => Config::load(file, options.inputs.topology.is_some())?,
     };
     if let Some(user) = user {
         config.apply_variables(|name| user.env.get(name).map(Into::into))?;

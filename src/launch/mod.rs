@@ -4,7 +4,6 @@ pub mod child;
 pub mod export;
 pub mod files;
 pub mod gate;
-pub mod identity;
 pub mod multi_prog;
 pub mod program;
 pub mod streams;

@@ -57,7 +57,7 @@ pub fn run(options: &Options, facts: &Facts) -> Result<u8> {
             )
         );
     };
-    ensure_can_launch(options, facts)?;
+    ensure_can_launch(options)?;
     let planner = Planner::new(inputs).map_err(|it| outer.with_advice(it, node, allocation))?;
     let plan = planner.idle();
     if let Some(refusal) = may_be_split
@@ -82,10 +82,10 @@ fn plan_beside_others(
     speaks: bool,
 ) -> Result<(Plan, String)> {
     let ledger = ledger(facts)?;
-    let request = HoldRequest { launch: Some(launch_name(outer)), ..hold_request(options, facts) };
+    let request = HoldRequest { launch: Some(launch_name(outer)), ..hold_request(options) };
     if planner.idle().hold.is_empty() {
         // With no record to share, the ranks must plan from as little as can change between them.
-        let by_other_users = ledger.held_now(request.uid).unwrap_or_default().by_other_users;
+        let by_other_users = ledger.held_now(facts.uid()).unwrap_or_default().by_other_users;
         return match planner.beside(&Held { by_other_users, ..Held::default() }) {
             Ok(plan) => Ok((plan, ledger.lineage())),
             Err(NoPlan::Refused(refusal)) => bail!(refusal),

@@ -8,6 +8,7 @@ use steprun_plan::units::Bytes;
 use super::Step;
 use crate::confine::Counters;
 use crate::report;
+use crate::supervise::messages::Messages;
 use crate::supervise::watch::Supervisor;
 
 pub fn account(
@@ -30,9 +31,7 @@ pub fn account(
             .map(|gpu| MeasuredGpu { busy: gpu.busy, peak_memory: gpu.peak_memory })
             .collect(),
     };
-    if let Some(warning) = memory_warning(step.plan.confinement.memory, &counters) {
-        supervisor.messages.say(Notice::warning(warning));
-    }
+    warn_of_memory(step, &counters, &mut supervisor.messages);
     let usage = step.ticket.usage(&step.plan, &measured);
     if let Err(error) = step.ticket.record_usage(&usage) {
         supervisor.messages.say(Notice::warning(format!("{error:#}")));
@@ -41,22 +40,16 @@ pub fn account(
     supervisor.say_last(&report)
 }
 
-fn memory_warning(limit: Option<Bytes>, counters: &Counters) -> Option<String> {
-    let figure = |bytes: Option<Bytes>| bytes.map_or("unknown".into(), Bytes::rounded);
-    let peak = || figure(counters.peak_memory);
-    match counters.oom_kills {
-        Some(0) => None,
-        Some(_) if counters.met_own_limit == Some(true) => Some(format!(
-            "the step ran out of memory, and the kernel killed part of it: limit {}, peak {}; ask for more with --mem",
-            figure(limit),
-            peak()
-        )),
-        Some(_) => Some(format!(
-            "the job or the node ran out of memory, and the kernel killed part of the step, whose peak was {}; give the job more, or run less beside it",
-            peak()
-        )),
-        None => limit.map(|_| {
-            "the memory limit was lifted while the step ran; under systemd, give the unit Delegate=yes".into()
-        }),
-    }
+pub fn warn_of_memory(step: &Step<'_>, counters: &Counters, messages: &mut Messages) {
+    let figures = [step.plan.confinement.memory, counters.peak_memory];
+    let [limit, peak] = figures.map(|bytes| bytes.map_or("unknown".into(), Bytes::rounded));
+    messages.say(Notice::warning(match counters.met_own_limit {
+        None => return,
+        Some(true) => format!(
+            "the step ran out of memory, and the kernel killed part of it: limit {limit}, peak {peak}; ask for more with --mem"
+        ),
+        Some(false) => format!(
+            "the job or the node ran out of memory, and the kernel killed part of the step, whose peak was {peak}; give the job more, or run less beside it"
+        ),
+    }));
 }

@@ -5,20 +5,18 @@ mod spawner;
 mod start;
 mod tasks;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use nix::unistd::{Pid, getpgrp, getpid};
-use steprun_cgroup::Host;
 use steprun_ledger::Ticket;
 use steprun_plan::Plan;
 use steprun_plan::message::{Notice, RefusalKind};
 use steprun_sys::fork::fork;
 
 use crate::admit::preflight::terminal;
-use crate::confine::Confined;
+use crate::confine::{Confined, Confiner};
 use crate::environment::World;
 use crate::exit;
 use crate::facts::Facts;
-use crate::launch::identity;
 use crate::launch::targets::Targets;
 use crate::options::Options;
 use crate::parallel::Peers;
@@ -52,9 +50,9 @@ pub struct SupervisorContext<'a> {
     pub launcher_group: Pid,
 }
 
-pub fn run(step: Step<'_>, host: &Host) -> Result<u8> {
+pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
     let signals = Signals::block()?;
-    let status = run_and_clean_up(step, host, &signals)?;
+    let status = run_and_clean_up(step, confiner, &signals)?;
     if status == exit::for_signal(libc::SIGINT) {
         signals.die_if_interrupted();
     }
@@ -62,10 +60,11 @@ pub fn run(step: Step<'_>, host: &Host) -> Result<u8> {
 }
 
 /// Values are dropped from the bottom up: processes end, then cgroups go, and the hold goes last.
-fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8> {
-    let cgroups = Confined::create(host, &step.facts.node, &step.plan)
+fn run_and_clean_up(step: Step<'_>, confiner: &Confiner, signals: &Signals) -> Result<u8> {
+    let cgroups = confiner
+        .create(&step.facts.node, &step.plan)
         .map_err(exit::refused(RefusalKind::Unconfined))?;
-    if cgroups.cgroups.may_swap() {
+    if cgroups.may_swap {
         step.options.logger().say(&Notice::warning(
             "swap extends the memory limit, as the kernel does not count it; boot with swapaccount=1",
         ));
@@ -89,17 +88,16 @@ fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8
     #[expect(unsafe_code)]
     if let Some(keeper) = unsafe { fork() }.context("cannot make the step's keeper")? {
         step.peers.leave_to_keeper();
+        let end =
+            keeper::forward_signals(keeper, signals, terminal, step.options.ending().policy());
         let out_of_time = |text: &str| {
             step.messages().say(Notice::warning(format!("out of time (--time){text}")));
             exit::OUT_OF_TIME
         };
         return Ok(
-            match keeper::forward_signals(
-                keeper,
-                signals,
-                terminal,
-                step.options.ending().policy(),
-            )? {
+            match end.inspect_err(|_| {
+                account::warn_of_memory(&step, &cgroups.counters(), &mut step.messages())
+            })? {
                 KeeperEnd::Exited(status) => {
                     descendants.spare_all();
                     status
@@ -114,12 +112,9 @@ fn run_and_clean_up(step: Step<'_>, host: &Host, signals: &Signals) -> Result<u8
     }
 
     descendants = Descendants::adopt(signals, step.messages())?;
-    let outcome = set_up_keeper(&step, context).and_then(|()| tasks::run(&step, context));
+    let outcome = set_up_keeper(context).and_then(|()| tasks::run(&step, context));
     drop(descendants);
-    if step.facts.user.is_some() {
-        // We are inside them, and no longer root. The launcher removes them.
-        std::mem::forget(cgroups);
-    }
+    cgroups.leave_to_launcher();
     outcome
 }
 
@@ -131,16 +126,8 @@ impl Step<'_> {
     }
 }
 
-fn set_up_keeper(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<()> {
-    if let Some(user) = &step.facts.user {
-        // From inside, so that `-i /dev/nvidia3` is no way past the device filter.
-        context
-            .cgroups
-            .step_fds
-            .enter(false)
-            .map_err(|errno| anyhow!("cannot enter the step's cgroup: {errno}"))?;
-        // It may ask a directory server for the user's groups.
-        keeper::cancellable(context.launcher, || identity::become_user(user))?;
-    }
-    keeper::become_keeper(context.launcher)
+fn set_up_keeper(context: SupervisorContext<'_>) -> Result<()> {
+    keeper::become_keeper(context.launcher)?;
+    // Before it opens the tasks' files, so that `-i /dev/nvidia3` is no way past the device filter.
+    context.cgroups.move_keeper(None).map_err(exit::refused(RefusalKind::Unconfined))
 }

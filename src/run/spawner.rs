@@ -7,10 +7,8 @@ use std::rc::Rc;
 use anyhow::{Result, anyhow};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use steprun_discover::input::FileKind;
-use steprun_plan::policy::DeviceScope;
 
 use super::{Step, SupervisorContext};
-use crate::confine::CgroupFds;
 use crate::facts::Facts;
 use crate::launch::child::{Child, ChildDefaults, Image};
 use crate::launch::export::{self, Environment};
@@ -50,9 +48,14 @@ impl<'a> Spawner<'a> {
         let (mut gate, input) = (Gate::new(self.defaults)?, Rc::new(null()?));
         for (rank, output) in outputs.iter().enumerate() {
             let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
-            gate.fork(&child, &Image::new(program, self.environment.with(&self.variables(rank)?)))?;
+            self.fork(
+                &mut gate,
+                rank,
+                &child,
+                &Image::new(program, self.environment.with(&self.variables(rank)?)),
+            )?;
         }
-        gate.gather()?;
+        self.gather(&mut gate)?;
         gate.open()
     }
 
@@ -76,16 +79,26 @@ impl<'a> Spawner<'a> {
         Ok((child, variables))
     }
 
-    pub fn cgroup_fds(&self, rank: usize) -> Option<&'a CgroupFds> {
-        // A keeper that has become the user is in the step's cgroups already. Before Linux 5.16
-        // it could not enter them again.
-        let is_inside = self.step.facts.user.is_some()
-            && self.step.plan.confinement.devices != DeviceScope::Task;
-        (!is_inside).then(|| self.context.cgroups.task_fds(rank))
+    /// Forks the process of this local rank, in its cgroups.
+    pub fn fork(
+        &self,
+        gate: &mut Gate<'_>,
+        rank: usize,
+        child: &Child<'_>,
+        image: &Image<'_>,
+    ) -> Result<()> {
+        self.context.cgroups.move_keeper(Some(rank))?;
+        gate.fork(child, image)
+    }
+
+    /// After the last fork: returns when every process is set up.
+    pub fn gather(&self, gate: &mut Gate<'_>) -> Result<()> {
+        self.context.cgroups.move_keeper(None)?;
+        gate.gather()
     }
 
     fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
-        let (task, cgroup_fds) = (&self.step.plan.tasks[rank], self.cgroup_fds(rank));
+        let (task, cgroup_fds) = (&self.step.plan.tasks[rank], self.context.cgroups.task_fds(rank));
         Child { task, cgroup_fds, stdio, on_terminal: false, passed: None }
     }
 

@@ -52,14 +52,15 @@ pub fn start_tasks(
             let images: Vec<Image<'_>> = (batch.iter())
                 .map(|(_, program, variables)| Image::new(program, environment.with(variables)))
                 .collect();
-            batch
-                .iter()
-                .zip(&images)
-                .try_for_each(|((child, ..), image)| gate.fork(child, image))?;
+            for (forked, ((child, ..), image)) in
+                (rank + 1 - batch.len()..).zip(batch.iter().zip(&images))
+            {
+                spawner.fork(&mut gate, forked, child, image)?;
+            }
             drop(images);
             batch.clear();
             if rank + 1 == tasks {
-                gate.gather()?;
+                spawner.gather(&mut gate)?;
             }
             if let Some(status) = called_off(step, supervisor)? {
                 return Ok(Start::CalledOff(status));

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use nix::sys::signal::SigSet;
 use nix::unistd::getpid;
 use steprun_discover::machine::meter::GpuMeter;
 use steprun_plan::message::Notice;
@@ -51,7 +50,7 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let pmi = parallel::server(step.options, tasks)?;
     let defaults = ChildDefaults {
         parent: getpid(),
-        signal_mask: user.map_or(context.signals.original_mask, |_| SigSet::empty()),
+        signal_mask: context.signals.original_mask,
         open_files: OpenFileLimit::make_room(
             tasks,
             streams.descriptors_per_task()

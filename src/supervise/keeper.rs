@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, getpid, getppid, getsid, setpgid};
+use nix::unistd::{Pid, getppid, setpgid};
 use steprun_sys::process::{self, End};
 
 use super::EndPolicy;
@@ -27,12 +27,10 @@ pub enum KeeperEnd {
     Overdue,
 }
 
-/// In the keeper. Comes after any change of user, which would undo it.
+/// In the keeper.
 pub fn become_keeper(launcher: Pid) -> Result<()> {
     // Out of reach of `kill -9 %1` and `pkill -9 steprun`, which would take both of us.
-    if getsid(None)? != getpid() {
-        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
-    }
+    setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     prctl::set_name(c"stepkeeper")?;
     prctl::set_pdeathsig(Signal::SIGCHLD)?;
     ensure!(getppid() == launcher, "the launcher was killed");
@@ -51,6 +49,12 @@ pub fn cancellable<T>(launcher: Pid, work: impl FnOnce() -> Result<T>) -> Result
     result
 }
 
+/// How long after the time limit the keeper is killed. The tasks, their output, the epilogs and
+/// their end each get a grace period.
+pub fn overdue_after(policy: EndPolicy) -> Duration {
+    PATIENCE + 4 * (policy.grace + PATIENCE)
+}
+
 /// In the launcher. Returns when the keeper has ended.
 pub fn forward_signals(
     keeper: Pid,
@@ -63,8 +67,7 @@ pub fn forward_signals(
     loop {
         if out_of_time_at.take_if(|at| is_due(Some(*at))).is_some() {
             cancel_at = Some(Instant::now());
-            // The tasks, their output, the epilogs and their end each get a grace period.
-            kill_at = Some(Instant::now() + 4 * (policy.grace + PATIENCE));
+            kill_at = Some(Instant::now() + overdue_after(policy) - PATIENCE);
         }
         if cancel_at.take_if(|at| is_due(Some(*at))).is_some() {
             process::signal(keeper, CANCEL as i32);

@@ -56,8 +56,7 @@ mod root {
         for (part, controller) in [("cpus", "cpuset"), ("devices", "devices")] {
             let (version, parent) =
                 job.find(controller).map_or_else(|| (2, job.v2()), |v1| (1, v1));
-            let expected =
-                json!({"state": "enforced", "cgroup_version": version, "parent": parent});
+            let expected = json!({"state": "enforced", "by": "steprun", "cgroup_version": version, "parent": parent});
             assert_eq!(found["confinement"][part], expected);
         }
         assert_eq!(found["ledger"]["shared"], true);
@@ -72,7 +71,7 @@ mod root {
         let check = format!("{} bin/stepctl check", as_nobody());
         let text = job.batch(&site, &check).run().succeeds().stdout;
         assert!(text.contains("devices  advisory     only root may filter devices"), "{text}");
-        assert!(text.contains("to enforce it, have the manager call steprun as root"), "{text}");
+        assert!(text.contains("to enforce it, start steprun-helper"), "{text}");
 
         let site = site.set("confine.required", "true");
         assert!(job.batch(&site, &check).run().exits(1).stdout.contains("REFUSED"));

@@ -64,11 +64,13 @@ mod guest {
     /// As systemd does to a unit that is not delegated, when one of its properties is set.
     #[test]
     #[ignore = "needs the guest"]
-    fn a_limit_that_another_lifts_is_reported() {
+    fn turning_the_controller_off_above_does_not_lift_the_limit() {
         let job = Job::new();
         let lift = format!("echo -memory >{}/cgroup.subtree_control", job.v2().display());
-        let step = format!("exec steprun --mem=32M sh -c '{lift}'");
-        job.batch(&guest_site(), &step).run().succeeds().says(&["lifted", "Delegate=yes"]);
+        let step = format!(
+            "exec steprun --mem=32M sh -c '{lift}; exec dd if=/dev/zero of=/dev/null bs=100M count=1'"
+        );
+        job.batch(&guest_site(), &step).run().exits(137).says(&["limit 32M"]);
     }
 
     #[test]

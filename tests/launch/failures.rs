@@ -129,3 +129,26 @@ mod root {
         });
     }
 }
+
+#[test]
+fn a_program_can_tell_refusals_apart_by_their_kind() {
+    let site = site();
+    site.write("wrong.toml", "gres = 1");
+    site.write("locked.toml", "locked = ['gres.inherit']");
+    site.write("job.json", "{");
+    for (flags, kind) in [
+        ("--mem=1M --mem-per-cpu=1M", "bad_flag"),
+        ("--config=wrong.toml", "bad_config"),
+        ("--config=locked.toml --gres-inherit=none", "locked"),
+        ("--topology=job.json", "bad_node"),
+        ("--allocation=job.json", "bad_job"),
+        ("--gres-inherit=require", "gpus_unstated"),
+        ("--gpu-bind=map_gpu:1", "bad_gpu_binding"),
+        ("--cpu-bind=map_cpu:8000", "bad_cpu_binding"),
+        ("--gres=gpu:2", "no_fit"),
+        ("-o missing/out", "cannot_start"),
+    ] {
+        site.shell(&format!("steprun --status-fd=3 {flags} true 3>status")).run().exits(125);
+        assert!(site.read("status").contains(&format!(r#""kind":"{kind}""#)), "{flags}");
+    }
+}

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::support::{Outcome, Site, is_root, project};
+use crate::support::{Outcome, Run, Site, is_root, project};
 
 pub const CPUS: &str = "sys/devices/system/cpu";
 pub const NUMA: &str = "sys/devices/system/node";
@@ -137,7 +137,7 @@ impl Machine {
 
     /// `stepctl node --json` on the machine as a recording.
     pub fn recorded(&self) -> Outcome {
-        crate::node_at(&self.path(""))
+        Site::new().stepctl("node --json --topology").arg(self.path("")).run()
     }
 
     /// Runs `script` in a mount namespace of its own, where the GPUs are this machine's and the

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{NOBODY, Outcome, Run, Site, isolated, other_processes, project};
+use crate::support::{NOBODY, Outcome, Run, Site, eventually, isolated, other_processes, project};
 
 const SECRET: &str = "only root may read this";
 
@@ -289,6 +289,61 @@ fn stopping_the_keeper_does_not_put_off_the_managers_time_limit() {
         assert!(site.read("log").contains("out of time"));
         assert_eq!(other_processes(), [] as [String; 0]);
     });
+}
+
+/// Sets `$launcher` in a task.
+const FIND_LAUNCHER: &str = "read _ _ _ launcher _ </proc/$PPID/stat";
+
+#[test]
+#[ignore = "needs root"]
+fn nor_does_stopping_the_launcher_too() {
+    isolated(|| {
+        let (site, task) =
+            (site(), format!("{FIND_LAUNCHER}; kill -STOP $PPID $launcher; exec sleep 1000"));
+        call(&site, "", json!({"args": ["sh", "-c", task]}));
+        let manager = "timeout -s KILL 60 steprun --allocation job.json --time=0:01 --grace=0";
+        site.shell(&format!("{manager} --status-fd=3 3>status >log 2>&1")).run().exits(124);
+        assert!(site.read("log").contains("out of time"));
+        assert_eq!(events(&site).last().unwrap()["status"], 124);
+        eventually("nothing is left", || other_processes().is_empty());
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn killing_the_launcher_and_the_keeper_ends_an_unconfined_step_too() {
+    isolated(|| {
+        let site = site().set("confine.cpus", "false").set("confine.devices", "'none'");
+        let task = "setsid sleep 1000 & kill -STOP $PPID; kill -KILL $launcher $PPID; wait";
+        script(&site, "", &format!("{FIND_LAUNCHER}; {task}")).is_refused(&["launcher was killed"]);
+        eventually("nothing is left", || other_processes().is_empty());
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn planning_is_not_done_as_root_and_roots_own_files_still_count() {
+    let site = site();
+    let state = site.path("made/by/root");
+    let site = site.set("state_dir", &format!("{state:?}")).set("gres.inherit", "'none'");
+    let task =
+        format!("{FIND_LAUNCHER}; grep ^Uid /proc/$launcher/status | xargs; echo /$STEPRUN_GPUS/");
+    call(&site, "", json!({"args": ["sh", "-c", task]}));
+    site.shell("mkdir made; chmod 600 config.toml job.json; steprun --allocation job.json")
+        .run()
+        .prints(&["Uid: 65534 65534 65534 65534", "//"]);
+    assert!(state.join(format!("user-{NOBODY}")).exists());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_managers_signal_reaches_the_tasks() {
+    let site = site();
+    let task = "trap 'exit 7' TERM; touch ready; while sleep 0.1; do :; done; exit 7";
+    let mut step = call(&site, "", json!({"args": ["sh", "-c", task]})).spawn().unwrap();
+    eventually("the task starts", || site.path("ready").exists());
+    site.shell(&format!("kill {}", step.id())).run().succeeds();
+    assert_eq!(step.wait().unwrap().code(), Some(7));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
 mod driver;
+mod helper;
 mod isolation;
 mod outcome;
 mod processes;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use driver::StandInDriver;
 pub use fastrand::Rng;
+pub use helper::Helper;
 pub use isolation::isolated;
 use nix::fcntl::{FcntlArg, fcntl};
 pub use outcome::{Outcome, Run};

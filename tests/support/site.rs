@@ -35,6 +35,7 @@ impl Site {
             .set("confine.devices", "'none'")
             .set("confine.cpus", "false")
             .set("confine.memory", "false")
+            .set("confine.helper", "false")
     }
 
     /// With a cpuset and a device filter. Only guests turn `confine.memory` on.

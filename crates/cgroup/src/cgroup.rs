@@ -1,11 +1,10 @@
 //! One cgroup of ours, from its making to its removal.
 //!
-//! Its directory is locked for as long as a launcher or keeper has it, so one that can be locked
-//! was left by a launcher that was killed.
+//! Its directory is locked for as long as its maker or a fork of that lives, so one that can be
+//! locked was left by a process that was killed.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
@@ -20,55 +19,46 @@ use crate::files;
 
 const PREFIX: &str = "steprun-";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Version {
-    V1,
-    V2,
-}
-
 /// Dropping it kills what is still in it, removes it with all that is beneath it, and sweeps up
 /// beside it.
 pub struct Cgroup {
-    path: PathBuf,
-    directory: File,
-    version: Version,
+    pub path: PathBuf,
+    pub directory: File,
 }
 
 impl Cgroup {
-    pub fn create(parent: &Path, version: Version) -> Result<Self> {
+    pub fn create(parent: &Path, label: &str) -> Result<Self> {
         loop {
             // A process id alone repeats across PID namespaces.
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            let path = parent.join(format!("{PREFIX}{}-{:x}", getpid(), now.as_nanos() as u32));
+            let path =
+                parent.join(format!("{PREFIX}{}-{:x}{label}", getpid(), now.as_nanos() as u32));
             let made = make_locked(&path)
                 .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
             if let Some(directory) = made {
-                return Ok(Self { path, directory, version });
+                return Ok(Self { path, directory });
             }
         }
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// Takes over one that no process has locked.
+    pub fn adopt(path: PathBuf) -> Option<Self> {
+        Some(Self { directory: lock(&path)?, path })
     }
 
-    /// Makes a cgroup beneath this one, which is removed with it.
-    pub fn subdivide(&self, name: &str) -> Result<PathBuf> {
-        let path = self.path.join(name);
-        files::make(&path)
-            .with_context(|| format!("cannot make a cgroup in {}", self.path.display()))?;
-        Ok(path)
+    pub fn is_empty(&self) -> bool {
+        members(&self.path).is_empty()
     }
 
     /// Kills every process in it and beneath it but the caller, and waits until none is left that
     /// the caller may kill.
-    pub fn kill(&self) {
+    fn kill(&self) {
         let ourselves = getpid();
         let mut pause = Duration::from_micros(100);
         loop {
-            let members = members(&self.path, self.version);
-            if self.version == Version::V2 && !members.is_empty() && !members.contains(&ourselves) {
-                // No fork outruns this, but it needs Linux 5.14 and a cgroup that is not threaded.
+            let members = members(&self.path);
+            if !members.is_empty() && !members.contains(&ourselves) {
+                // No fork outruns this, but it needs v2, Linux 5.14 and a cgroup that is not threaded.
                 let _ = files::write(&self.path, "cgroup.kill", "1");
             }
             // A thread in another PID namespace is listed as 0.
@@ -82,12 +72,6 @@ impl Cgroup {
     }
 }
 
-impl AsFd for Cgroup {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.directory.as_fd()
-    }
-}
-
 impl Drop for Cgroup {
     fn drop(&mut self) {
         // A dead process leaves its cgroup a moment after it leaves the list of members.
@@ -96,7 +80,7 @@ impl Drop for Cgroup {
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => self.kill(),
                 // It is gone, because a fork of ours came first, or it is not ours to remove.
                 Err(_) => return,
-                Ok(()) => return sweep(&self.path.with_file_name(""), self.version),
+                Ok(()) => return sweep(&self.path.with_file_name("")),
             }
             sleep(Duration::from_micros(50 << attempt));
         }
@@ -124,7 +108,7 @@ fn make_locked(path: &Path) -> io::Result<Option<File>> {
 
 /// Whether steprun made the cgroup at `path`.
 pub fn is_ours(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+    files::name(path).starts_with(PREFIX)
 }
 
 /// Whether `path` is such a cgroup, or beneath one.
@@ -133,26 +117,26 @@ pub fn is_in_ours(path: &Path) -> bool {
 }
 
 /// Removes the empty cgroups that killed launchers left in `parent`. Ends no process.
-fn sweep(parent: &Path, version: Version) {
-    for child in files::children(parent).iter().filter(|child| is_ours(child)) {
-        if let Ok(directory) = File::open(child)
-            && directory.try_lock().is_ok()
-            && members(child, version).is_empty()
-        {
-            let _ = remove_tree(child);
+fn sweep(parent: &Path) {
+    for child in files::children(parent) {
+        if let Some(_locked) = lock(&child).filter(|_| members(&child).is_empty()) {
+            let _ = remove_tree(&child);
         }
     }
 }
 
+/// `None` unless `cgroup` is ours, and no process has it locked.
+fn lock(cgroup: &Path) -> Option<File> {
+    is_ours(cgroup).then(|| File::open(cgroup).ok())?.filter(|it| it.try_lock().is_ok())
+}
+
 /// The threads in `cgroup` and beneath it.
-pub fn members(cgroup: &Path, version: Version) -> Vec<Pid> {
-    let list = match version {
-        Version::V1 => "tasks",
-        Version::V2 => "cgroup.threads",
-    };
-    let list = files::read(cgroup, list).unwrap_or_default();
+pub fn members(cgroup: &Path) -> Vec<Pid> {
+    let list = files::read(cgroup, "cgroup.threads")
+        .or_else(|_| files::read(cgroup, "tasks"))
+        .unwrap_or_default();
     let own = list.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw);
-    own.chain(files::children(cgroup).iter().flat_map(|child| members(child, version))).collect()
+    own.chain(files::children(cgroup).iter().flat_map(|child| members(child))).collect()
 }
 
 pub fn remove_tree(cgroup: &Path) -> io::Result<()> {

@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::unistd::Pid;
 
-use crate::cgroup::{self, Cgroup, Version};
+use crate::cgroup::{self, Cgroup};
 use crate::files;
 
 const CONTROL: &str = "cgroup.subtree_control";
@@ -33,7 +34,7 @@ pub const MEMORY: Controller = Controller { name: "memory", file: "memory.max" }
 
 pub struct EnabledControllers {
     parent: PathBuf,
-    /// Where we stand so that the parent holds no process.
+    /// Where the launcher stands so that the parent holds no process.
     aside: Option<Cgroup>,
 }
 
@@ -42,13 +43,13 @@ impl EnabledControllers {
         Self { parent: parent.into(), aside: None }
     }
 
-    /// Moves this process, the parent's only one, into a cgroup beneath it.
-    pub fn step_aside(&mut self) -> Result<()> {
-        let aside = self.aside.insert(Cgroup::create(&self.parent, Version::V2)?);
-        files::write(aside.path(), "cgroup.procs", "0")
+    /// Moves `processes`, which are all that the parent has, into a cgroup beneath it.
+    pub fn step_aside(&mut self, processes: &[Pid]) -> Result<()> {
+        let aside = &self.aside.insert(Cgroup::create(&self.parent, "")?).path;
+        processes.iter().try_for_each(|it| files::write(aside, "cgroup.procs", &it.to_string()))
     }
 
-    /// Has the parent hand down `controllers`, and returns when `step` has their files.
+    /// Has the parent hand down `controllers`, and `step` in turn. Processes go in its children.
     pub fn enable(&self, step: &Cgroup, controllers: &[Controller]) -> Result<()> {
         let path = self.parent.join(CONTROL);
         let mut enabled = String::new();
@@ -61,29 +62,23 @@ impl EnabledControllers {
             .with_context(|| format!("cannot read {}", path.display()))?;
         for Controller { name, file } in controllers {
             let is_off = !enabled.split_whitespace().any(|on| on == *name);
-            if is_off {
-                self.mark(name)?;
+            if is_off && let Err(error) = files::make(&self.parent, &format!("{MARKER}{name}")) {
+                let is_marked = error.kind() == ErrorKind::AlreadyExists;
+                ensure!(is_marked, "cannot mark {}: {error}", path.display());
             }
             // The kernel lists a controller before it has made the files. A second write waits.
-            if is_off || !step.path().join(file).exists() {
+            if is_off || !step.path.join(file).exists() {
                 files::write(&self.parent, CONTROL, &format!("+{name}"))?;
             }
+            // The kernel then refuses to turn it off above, as systemd would at a reload.
+            files::write(&step.path, CONTROL, &format!("+{name}"))?;
         }
         Ok(())
     }
 
-    fn mark(&self, controller: &str) -> Result<()> {
-        match files::make(&self.parent.join(format!("{MARKER}{controller}"))) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            made => {
-                made.with_context(|| format!("cannot make a cgroup in {}", self.parent.display()))
-            }
-        }
-    }
-
     /// The parent's `children`, if any is a marker and none is a step's.
     fn if_last_out(&self, mut children: Vec<PathBuf>) -> Option<Vec<PathBuf>> {
-        children.retain(|child| self.aside.as_ref().is_none_or(|aside| aside.path() != child));
+        children.retain(|child| self.aside.as_ref().is_none_or(|aside| aside.path != *child));
         let is_owed = children.iter().any(|child| marked_controller(child).is_some());
         (is_owed && !children.iter().any(|child| cgroup::is_ours(child))).then_some(children)
     }
@@ -128,7 +123,7 @@ impl Drop for EnabledControllers {
         self.disable();
         let Some(aside) = self.aside.take() else { return };
         // These are the launcher and its forks.
-        let standing = files::read(aside.path(), "cgroup.procs").unwrap_or_default();
+        let standing = files::read(&aside.path, "cgroup.procs").unwrap_or_default();
         let stranded = standing.lines().filter(|process| {
             files::write(&self.parent, "cgroup.procs", process)
                 .is_err_and(|error| !is_no_such_process(&error))

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(1024);
-    // `take` hides the file's size, which is wrong here and costs two calls to ask for.
-    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
-    Ok(bytes)
+/// The kernel gives such files no size, and makes their text anew for each small read.
+pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(2048);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// The text of a cgroup's file, without the last newline.
@@ -21,16 +20,21 @@ pub fn read(cgroup: &Path, name: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(bytes.trim_ascii_end()).into_owned())
 }
 
+pub fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// The number beside `key` in a file of `key value` lines.
 pub fn field(cgroup: &Path, name: &str, key: &str) -> Option<u64> {
     let text = read(cgroup, name).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
-/// Whatever the umask, other users can read it and cannot add to it.
-pub fn make(cgroup: &Path) -> io::Result<()> {
-    DirBuilder::new().mode(0o755).create(cgroup)?;
-    fs::set_permissions(cgroup, Permissions::from_mode(0o755))
+/// Whatever the umask, other users can read the new cgroup and cannot add to it.
+pub fn make(parent: &Path, name: &str) -> io::Result<PathBuf> {
+    let cgroup = parent.join(name);
+    DirBuilder::new().mode(0o755).create(&cgroup)?;
+    fs::set_permissions(&cgroup, Permissions::from_mode(0o755)).map(|()| cgroup)
 }
 
 pub fn open(cgroup: &Path) -> Result<File> {

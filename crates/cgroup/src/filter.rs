@@ -118,10 +118,8 @@ pub(crate) fn deny(cgroup: BorrowedFd<'_>, denied: &Denied, carried: &[ProgramId
         attached.with_context(|| format!("cannot keep device filter {id} in force"))?;
     }
     let now = in_force()?;
-    ensure!(
-        kept.iter().all(|id| now.contains(id)),
-        "the step's device filter would displace one that is already in force"
-    );
+    let keeps_all = kept.iter().all(|id| now.contains(id));
+    ensure!(keeps_all, "the step's device filter would displace one that is already in force");
     Ok(())
 }
 

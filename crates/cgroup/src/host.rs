@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use steprun_sys::bpf;
 
 use crate::v2::Parent;
-use crate::{Hierarchy, Membership, Obstacle, cgroup, files, filter, obstacle, v1};
+use crate::{Hierarchy, Membership, Obstacle, beside, cgroup, files, filter, obstacle, v1};
 
 /// The cgroup in which one part of the confinement is made.
 #[derive(Clone)]
@@ -55,6 +55,20 @@ pub struct Wanted {
     pub memory: bool,
 }
 
+/// What a [`Host`] says to another process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub cpus: Result<Place, Obstacle>,
+    pub devices: Result<Place, Obstacle>,
+    pub memory: Result<Place, Obstacle>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    pub cgroup_version: u8,
+    pub parent: String,
+}
+
 /// Where each part of a process's confinement can be made.
 pub struct Host {
     pub cpus: Result<ParentCgroup, Obstacle>,
@@ -84,6 +98,31 @@ impl Host {
         }
     }
 
+    /// Also a memory limit beside the process's cgroup, for a maker that will outlast that one.
+    pub fn or_beside(mut self, own: &Membership) -> Self {
+        if self.memory.is_err()
+            && self.named_parent.is_none()
+            && let Some(parent) = beside::parent(own)
+        {
+            self.memory = parent.map(ParentCgroup::V2);
+        }
+        self
+    }
+
+    pub fn is_beside(&self) -> bool {
+        matches!(&self.memory, Ok(ParentCgroup::V2(parent)) if parent.beside.is_some())
+    }
+
+    pub fn offer(&self) -> Offer {
+        let place = |it: ParentCgroup| Place {
+            cgroup_version: if matches!(it, ParentCgroup::V1(_)) { 1 } else { 2 },
+            parent: it.path().display().to_string(),
+        };
+        let parts = [&self.cpus, &self.devices, &self.memory];
+        let [cpus, devices, memory] = parts.map(|part| part.clone().map(place));
+        Offer { cpus, devices, memory }
+    }
+
     /// Only the parts that this user could not move a process out of.
     pub fn closed_to(self, uid: u32) -> Self {
         let parts = [self.cpus, self.devices, self.memory];
@@ -100,7 +139,7 @@ fn device_parent(
     parent: impl FnOnce() -> Result<Parent, Obstacle>,
 ) -> Result<ParentCgroup, Obstacle> {
     if !geteuid().is_root() {
-        return obstacle("only root may filter devices", "have the manager call steprun as root");
+        return obstacle("only root may filter devices", "start steprun-helper");
     }
     // Cgroup v1 needs no BPF, but the same right, which `capget` misreports in a user namespace.
     if bpf::try_call() == Err(Errno::EPERM) {

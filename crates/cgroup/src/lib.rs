@@ -2,6 +2,7 @@
 //!
 //! [`Host::probe`] finds what a process's own cgroups allow, and [`StepCgroups::create`] makes them.
 
+mod beside;
 mod cgroup;
 mod controllers;
 pub mod files;
@@ -18,11 +19,14 @@ mod v2;
 
 use std::fmt;
 
-pub use host::{Host, ParentCgroup, Wanted};
-pub use locate::{Hierarchy, Membership};
 use serde::{Deserialize, Serialize};
-pub use spec::{CgroupSpec, Denied, DeviceNumber, IdSet};
-pub use step::{CgroupPaths, StepCgroups};
+
+pub use self::beside::Orphan;
+pub use self::host::{Host, Offer, Place, Wanted};
+pub use self::locate::{Hierarchy, Membership};
+pub use self::slurm::SlurmStep;
+pub use self::spec::{CgroupSpec, Denied, DeviceNumber, IdSet};
+pub use self::step::{CgroupPaths, StepCgroups};
 
 /// Why a part of the confinement cannot be had.
 #[derive(Clone, Debug, Serialize, Deserialize)]

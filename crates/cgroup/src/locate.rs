@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
+use nix::unistd::{AccessFlags, Pid, access, getpid};
 
 use crate::{Obstacle, files, obstacle};
 
@@ -17,18 +17,26 @@ pub enum Hierarchy {
     V2,
 }
 
+impl Hierarchy {
+    /// Those in which we make cgroups.
+    pub const ALL: [Self; 4] =
+        [Self::V1("cpuset"), Self::V1("memory"), Self::V1("devices"), Self::V2];
+}
+
 /// The cgroups that a process is in.
 pub struct Membership {
     /// Its `/proc/PID/cgroup`.
     pub lines: Vec<u8>,
     /// Our own `/proc/self/mountinfo`.
     pub mounts: OnceCell<Vec<u8>>,
+    /// The processes that we may move into a child of their cgroup, if it holds no others.
+    pub movable: Vec<Pid>,
 }
 
 impl Membership {
     pub fn ours() -> Self {
-        let lines = files::read_bytes("/proc/self/cgroup".as_ref()).unwrap_or_default();
-        Self { lines, mounts: OnceCell::new() }
+        let lines = files::read_bytes("/proc/self/cgroup").unwrap_or_default();
+        Self { lines, mounts: OnceCell::new(), movable: vec![getpid()] }
     }
 
     /// The hierarchy's controllers, and the path from its root, if this host has it.
@@ -44,8 +52,12 @@ impl Membership {
         })
     }
 
+    pub fn is_root(&self, hierarchy: Hierarchy) -> bool {
+        self.find(hierarchy).is_some_and(|(_, path)| path == Path::new("/"))
+    }
+
     pub fn directory(&self, hierarchy: Hierarchy) -> Result<PathBuf, Obstacle> {
-        let read = || files::read_bytes("/proc/self/mountinfo".as_ref()).unwrap_or_default();
+        let read = || files::read_bytes("/proc/self/mountinfo").unwrap_or_default();
         let mounted = |(_, path)| find_mounted(self.mounts.get_or_init(read), hierarchy, path);
         if let Some(directory) = self.find(hierarchy).and_then(mounted) {
             return Ok(directory);
@@ -74,10 +86,7 @@ impl Membership {
             }
             Err(_) => {
                 let cause = format!("this user may not make cgroups in {}", directory.display());
-                obstacle(
-                    cause,
-                    "have the manager call steprun as root, or run it in a delegated cgroup",
-                )
+                obstacle(cause, "start steprun-helper, or run steprun in a delegated cgroup")
             }
         }
     }

@@ -24,33 +24,8 @@ pub struct CgroupSpec {
 /// A character device's major and minor numbers.
 pub type DeviceNumber = (u32, u32);
 pub type Denied = BTreeSet<DeviceNumber>;
-
 /// CPUs or NUMA nodes, in the kernel's numbers.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct IdSet(pub BTreeSet<u32>);
-
-impl IdSet {
-    /// The list to write for `asked`, which must lie within `own`: the `kind`, `cpus` or `mems`, of
-    /// `cgroup`. On v2 the kernel would accept a set outside that, and apply another.
-    pub(crate) fn within(
-        asked: &Option<Self>,
-        own: String,
-        kind: &str,
-        cgroup: &Path,
-    ) -> Result<String> {
-        let Some(Self(asked)) = asked else { return Ok(own) };
-        let range = |entry: &str| {
-            let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
-            Some(first.parse().ok()?..=last.parse::<u32>().ok()?.min(MAX_IDS))
-        };
-        let had: BTreeSet<u32> = own.split(',').filter_map(range).flatten().collect();
-        if let Some(id) = asked.difference(&had).next() {
-            let noun = if kind == "cpus" { "CPU" } else { "memory node" };
-            bail!("the step asks for {noun} {id}, and {} has only {own}", cgroup.display());
-        }
-        Ok(asked.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
-    }
-}
+pub type IdSet = BTreeSet<u32>;
 
 impl CgroupSpec {
     /// Every device that it denies to any task.
@@ -64,7 +39,7 @@ impl CgroupSpec {
 
     /// Refuses what the kernel would read as something else.
     pub fn check(&self) -> Result<()> {
-        for IdSet(ids) in self.cpus.iter().chain(&self.memory_nodes) {
+        for ids in self.cpus.iter().chain(&self.memory_nodes) {
             let is_sound = ids.last().is_some_and(|&last| last < MAX_IDS);
             ensure!(is_sound, "a set of CPUs or memory nodes is empty, or goes past {MAX_IDS}");
         }
@@ -73,4 +48,25 @@ impl CgroupSpec {
         }
         Ok(())
     }
+}
+
+/// The list to write for `asked`, which must lie within `own`: the `kind`, `cpus` or `mems`, of
+/// `cgroup`. On v2 the kernel would accept a set outside that, and apply another.
+pub fn list_within(
+    asked: &Option<IdSet>,
+    own: String,
+    kind: &str,
+    cgroup: &Path,
+) -> Result<String> {
+    let Some(asked) = asked else { return Ok(own) };
+    let range = |entry: &str| {
+        let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
+        Some(first.parse().ok()?..=last.parse::<u32>().ok()?.min(MAX_IDS))
+    };
+    let had: IdSet = own.split(',').filter_map(range).flatten().collect();
+    if let Some(id) = asked.difference(&had).next() {
+        let noun = if kind == "cpus" { "CPU" } else { "memory node" };
+        bail!("the step asks for {noun} {id}, and {} has only {own}", cgroup.display());
+    }
+    Ok(asked.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
 }

@@ -4,13 +4,14 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nix::sys::sysinfo::sysinfo;
 use serde::{Deserialize, Serialize};
 use steprun_sys::bpf;
 
-use crate::cgroup::{Cgroup, Version};
-use crate::slurm::SlurmCleaner;
+use crate::cgroup::Cgroup;
+use crate::host::ParentCgroup;
 use crate::v2::V2Step;
-use crate::{CgroupSpec, Host, Obstacle, ParentCgroup, files, filter, v1};
+use crate::{CgroupSpec, Host, Obstacle, beside, files, filter, v1};
 
 /// One cgroup in each hierarchy that the step uses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,13 +31,14 @@ impl CgroupPaths {
 /// Dropping it kills what is left in them and removes them, and is harmless if a fork already has.
 #[derive(Default)]
 pub struct StepCgroups {
+    /// Those that have the limits and the counters.
     pub step: CgroupPaths,
-    /// Where a task goes, for each of the spec's `task_filters`.
-    pub tasks: Vec<CgroupPaths>,
+    /// Where a process goes, and then the same for each of the spec's `task_filters`.
+    pub leaves: Vec<CgroupPaths>,
+    /// Swap extends the memory limit, because the kernel does not count it.
+    pub may_swap: bool,
     v1: Vec<Cgroup>,
     v2: Option<V2Step>,
-    /// Last, so that it is dropped when the cgroups are gone.
-    _cleaner: Option<SlurmCleaner>,
 }
 
 impl StepCgroups {
@@ -47,8 +49,7 @@ impl StepCgroups {
         let memory = parent_if(spec.memory_bytes.is_some(), &host.memory)?;
         let devices = parent_if(spec.devices().next().is_some(), &host.devices)?;
 
-        let parents = [cpus, memory, devices].into_iter().flatten().map(ParentCgroup::path);
-        let mut made = Self { _cleaner: SlurmCleaner::start(parents)?, ..Self::default() };
+        let mut made = Self::default();
         // What is left of it once the v1 hierarchies have their parts.
         let mut rest = spec.clone();
         if let Some(ParentCgroup::V1(parent)) = cpus {
@@ -72,36 +73,43 @@ impl StepCgroups {
         if let Some(parent) = named.as_ref().or(on_v2) {
             let others_get_cpusets = matches!(host.cpus, Ok(ParentCgroup::V2(_)));
             let cgroup = &made.v2.insert(V2Step::create(parent, &rest, others_get_cpusets)?).cgroup;
-            made.step.v2 = Some(cgroup.path().into());
+            made.step.v2 = Some(cgroup.path.clone());
+            let is_counted = || cgroup.path.join("memory.swap.max").exists();
+            made.may_swap =
+                rest.memory_bytes.is_some() && !is_counted() && sysinfo()?.swap_total() > 0;
             // A step that leaves a cgroup takes that cgroup's filters along, where we have the right.
             let left = parent.left_behind.as_deref().filter(|_| bpf::try_call().is_ok());
             let carried = left.map(filter::in_force).transpose()?.unwrap_or_default();
             if !(rest.denied.is_empty() && carried.is_empty()) {
-                filter::deny(cgroup.as_fd(), &rest.denied, &carried)?;
+                filter::deny(cgroup.directory.as_fd(), &rest.denied, &carried)?;
             }
         }
+        let v2 = made.v2.as_ref().map(|step| step.leaf.clone());
+        made.leaves.push(CgroupPaths { v2, ..made.step.clone() });
         for (number, denied) in spec.task_filters.iter().enumerate() {
-            let (name, mut paths) = (format!("filter-{number}"), made.step.clone());
-            if let Some(cgroup) = made.v1.last().filter(|_| paths.v1_devices.is_some()) {
-                v1::deny(paths.v1_devices.insert(cgroup.subdivide(&name)?), denied)?;
+            let (name, mut paths) = (format!("filter-{number}"), made.leaves[0].clone());
+            if let Some(cgroup) = &mut paths.v1_devices {
+                *cgroup = files::make(cgroup, &name).context("cannot make a cgroup")?;
+                v1::deny(cgroup, denied)?;
             } else if let Some(step) = &made.v2 {
                 let cgroup = files::open(paths.v2.insert(step.subdivide(&name)?))?;
                 filter::deny(cgroup.as_fd(), denied, &[])?;
             }
-            made.tasks.push(paths);
+            made.leaves.push(paths);
         }
         Ok(made)
     }
 
-    /// Whether swap extends the memory limit, because the kernel does not count it.
-    pub fn may_swap(&self) -> bool {
-        self.v2.as_ref().is_some_and(|step| step.may_swap)
+    /// Whether they have a process, and the step has not lost the cgroup that it was made beside.
+    pub fn is_in_use(&self) -> bool {
+        let mut all = self.v1.iter().chain(self.v2.iter().map(|step| &step.cgroup));
+        all.any(|it| !it.is_empty()) && !self.step.v2.as_deref().is_some_and(beside::is_abandoned)
     }
 }
 
 fn add_v1(cgroups: &mut Vec<Cgroup>, parent: &Path) -> Result<PathBuf> {
-    let cgroup = Cgroup::create(parent, Version::V1)?;
-    let path = cgroup.path().into();
+    let cgroup = Cgroup::create(parent, "")?;
+    let path = cgroup.path.clone();
     cgroups.push(cgroup);
     Ok(path)
 }

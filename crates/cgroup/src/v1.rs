@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::files::{self, read, write};
-use crate::{CgroupSpec, Denied, IdSet, obstacle};
+use crate::spec::list_within;
+use crate::{CgroupSpec, Denied, obstacle};
 
 /// What `devices.list` shows when all is allowed that is not denied.
 pub const DENY_LIST: &str = "a *:* rwm";
@@ -21,7 +22,7 @@ pub fn set_cpuset(parent: &Path, cgroup: &Path, spec: &CgroupSpec) -> Result<()>
     }
     for (name, asked) in [("mems", &spec.memory_nodes), ("cpus", &spec.cpus)] {
         let own = read(parent, &format!("{prefix}effective_{name}"))?;
-        write(cgroup, &format!("{prefix}{name}"), &IdSet::within(asked, own, name, parent)?)?;
+        write(cgroup, &format!("{prefix}{name}"), &list_within(asked, own, name, parent)?)?;
     }
     Ok(())
 }

@@ -10,14 +10,15 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-use nix::sys::sysinfo::sysinfo;
-use nix::unistd::{geteuid, getpid};
 
-use crate::cgroup::{self, Cgroup, Version};
+use nix::unistd::Pid;
+
+use crate::cgroup::{self, Cgroup};
 use crate::controllers::{CPUSET, EnabledControllers, MEMORY};
-use crate::{CgroupSpec, Hierarchy, IdSet, Membership, Obstacle, files, locate, obstacle};
+use crate::spec::list_within;
+use crate::{CgroupSpec, Hierarchy, Membership, Obstacle, files, locate, obstacle};
 
 /// The cgroup in which we may make the step's.
 #[derive(Clone)]
@@ -25,15 +26,17 @@ pub struct Parent {
     pub path: PathBuf,
     /// The process's own cgroup, if the step is not beneath that.
     pub left_behind: Option<PathBuf>,
+    /// The end of the step's name, if it is a sibling of `left_behind` and must keep to its limits.
+    pub beside: Option<String>,
     occupants: Occupants,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum Occupants {
     /// It has none, or it is the root, which the rule exempts.
     NoneThatCount,
-    /// It is delegated to us alone, so we can step aside into a cgroup beneath it.
-    OnlyUs,
+    /// It is delegated, and has only these of ours, which can move into a cgroup beneath it.
+    OnlyUs(Vec<Pid>),
     /// They stay. It can be the root of a threaded subtree, or is in one.
     Fixed,
     /// It has processes in ordinary cgroups beneath it too, which rules out threaded ones.
@@ -44,11 +47,15 @@ impl Parent {
     pub(crate) fn own(own: &Membership) -> Result<Self, Obstacle> {
         let path = own.writable_directory(Hierarchy::V2)?;
         // A user's tree, a step, a container and a systemd unit are killed with all beneath them.
-        let is_delegated = !geteuid().is_root()
+        let is_delegated = fs::metadata(&path).is_ok_and(|it| it.uid() != 0)
             || cgroup::is_in_ours(&path)
-            || own.find(Hierarchy::V2).is_some_and(|(_, path)| path == Path::new("/"))
+            || own.is_root(Hierarchy::V2)
             || path.extension().is_some_and(|kind| kind == "scope" || kind == "service");
-        Ok(Self { occupants: occupants(&path, is_delegated), path, left_behind: None })
+        Ok(Self::at(path, None, if is_delegated { &own.movable } else { &[] }))
+    }
+
+    pub(crate) fn at(path: PathBuf, left_behind: Option<PathBuf>, movable: &[Pid]) -> Self {
+        Self { occupants: occupants(&path, movable), path, left_behind, beside: None }
     }
 
     pub(crate) fn named(own: &Membership, path: &Path) -> Result<Self, Obstacle> {
@@ -65,14 +72,14 @@ impl Parent {
         } else if locate::writable(&path).is_err() {
             return unusable("is not this user's to write");
         }
-        let own = own.directory(Hierarchy::V2)?;
+        let (movable, own) = (&own.movable, own.directory(Hierarchy::V2)?);
         // Moving a process takes the right to the nearest cgroup above both ends of the move.
         let common = own.ancestors().find(|ancestor| path.starts_with(ancestor));
         if common.is_some_and(|common| locate::writable(common) == Err(nix::Error::EACCES)) {
             return unusable("is outside the delegated tree that steprun runs in");
         }
         let left_behind = (own != path).then_some(own);
-        Ok(Self { occupants: occupants(&path, true), path, left_behind })
+        Ok(Self::at(path, left_behind, movable))
     }
 
     /// Itself, if a cgroup made here can have `controller`.
@@ -80,26 +87,21 @@ impl Parent {
         let (path, has) = (self.path.display(), files::read(&self.path, "cgroup.controllers"));
         if !has.unwrap_or_default().split(' ').any(|other| other == controller) {
             let cause = format!("{path} was not given the {controller} controller");
-            return obstacle(
-                cause,
-                format!("delegate it, as systemd's Delegate={controller} does"),
-            );
+            let remedy = format!("delegate it, as systemd's Delegate={controller} does");
+            return obstacle(cause, remedy);
         }
-        match (self.occupants, controller) {
-            (Occupants::NoneThatCount | Occupants::OnlyUs, _) | (Occupants::Fixed, "cpuset") => {
-                Ok(self)
-            }
-            _ => obstacle(
-                format!(
-                    "{path} holds processes, so it cannot hand down the {controller} controller"
-                ),
-                "start steprun alone in a delegated cgroup, or set confine.cgroup_parent",
-            ),
+        match self.occupants {
+            Occupants::NoneThatCount | Occupants::OnlyUs(_) => return Ok(self),
+            Occupants::Fixed if controller == "cpuset" => return Ok(self),
+            Occupants::Fixed | Occupants::FixedAndBeneath => {}
         }
+        let cause =
+            format!("{path} holds processes, so it cannot hand down the {controller} controller");
+        obstacle(cause, "start steprun alone in a delegated cgroup, or set confine.cgroup_parent")
     }
 }
 
-fn occupants(cgroup: &Path, is_delegated: bool) -> Occupants {
+fn occupants(cgroup: &Path, movable: &[Pid]) -> Occupants {
     match files::read(cgroup, "cgroup.type").as_deref() {
         Err(_) => return Occupants::NoneThatCount,
         Ok("domain") => {}
@@ -109,9 +111,10 @@ fn occupants(cgroup: &Path, is_delegated: bool) -> Occupants {
         files::field(child, "cgroup.events", "populated") == Some(1)
             && files::read(child, "cgroup.type").is_ok_and(|kind| kind != "threaded")
     };
+    let is_movable = |id: &str| movable.iter().any(|pid| pid.to_string() == id);
     match files::read(cgroup, "cgroup.procs").as_deref() {
         Ok("") => Occupants::NoneThatCount,
-        Ok(list) if is_delegated && list == getpid().to_string() => Occupants::OnlyUs,
+        Ok(list) if list.lines().all(is_movable) => Occupants::OnlyUs(movable.into()),
         _ if files::children(cgroup).iter().any(is_busy_domain) => Occupants::FixedAndBeneath,
         _ => Occupants::Fixed,
     }
@@ -119,8 +122,8 @@ fn occupants(cgroup: &Path, is_delegated: bool) -> Occupants {
 
 pub struct V2Step {
     pub cgroup: Cgroup,
-    /// It has a memory limit, on a host that has swap and does not count it.
-    pub may_swap: bool,
+    /// Where its processes go: a child, if it hands controllers down.
+    pub leaf: PathBuf,
     is_threaded: bool,
     /// After `cgroup`, so that it is dropped after it.
     _enabled: EnabledControllers,
@@ -131,49 +134,54 @@ impl V2Step {
     /// may make one in the same parent.
     pub fn create(parent: &Parent, spec: &CgroupSpec, others_get_cpusets: bool) -> Result<Self> {
         let (mut enabled, memory) = (EnabledControllers::on(&parent.path), spec.memory_bytes);
-        let cgroup = Cgroup::create(&parent.path, Version::V2)?;
-        let path = cgroup.path();
+        let origin = parent.left_behind.as_deref().filter(|_| parent.beside.is_some());
+        let cgroup = Cgroup::create(&parent.path, parent.beside.as_deref().unwrap_or_default())?;
+        let path = &cgroup.path;
         let is_only_child = || fs::metadata(&parent.path).is_ok_and(|parent| parent.nlink() == 3);
-        let is_threaded = match parent.occupants {
-            Occupants::NoneThatCount | Occupants::FixedAndBeneath => false,
-            Occupants::Fixed => true,
-            Occupants::OnlyUs => memory.is_none() && spec.has_cpuset() && is_only_child(),
+        let (is_threaded, to_move) = match &parent.occupants {
+            Occupants::NoneThatCount | Occupants::FixedAndBeneath => (false, None),
+            Occupants::Fixed => (true, None),
+            Occupants::OnlyUs(ours) => {
+                (memory.is_none() && spec.has_cpuset() && is_only_child(), Some(ours))
+            }
         };
         if is_threaded {
             files::write(path, "cgroup.type", "threaded")?;
         }
+        let copies_cpuset = origin.is_some_and(|it| it.join("cpuset.cpus").exists());
         // Turned on later, it would unpin our tasks on kernels as recent as 6.1.
         let has_cpuset =
-            spec.has_cpuset() || (others_get_cpusets && parent.occupants != Occupants::OnlyUs);
+            spec.has_cpuset() || copies_cpuset || (others_get_cpusets && to_move.is_none());
         let controllers = [has_cpuset.then_some(CPUSET), memory.map(|_| MEMORY)];
         let controllers: Vec<_> = controllers.into_iter().flatten().collect();
         if !controllers.is_empty() {
-            if parent.occupants == Occupants::OnlyUs && !is_threaded {
-                enabled.step_aside()?;
-            }
+            to_move.filter(|_| !is_threaded).map(|ours| enabled.step_aside(ours)).transpose()?;
             enabled.enable(&cgroup, &controllers)?;
         }
+        let around = origin.unwrap_or(&parent.path);
         for (name, asked) in [("cpus", &spec.cpus), ("mems", &spec.memory_nodes)] {
-            if asked.is_some() {
-                let own = files::read(&parent.path, &format!("cpuset.{name}.effective"))?;
-                let list = IdSet::within(asked, own, name, &parent.path)?;
+            if asked.is_some() || copies_cpuset {
+                let own = files::read(around, &format!("cpuset.{name}.effective"))?;
+                let list = list_within(asked, own, name, around)?;
                 files::write(path, &format!("cpuset.{name}"), &list)?;
             }
         }
-        let mut may_swap = false;
         if let Some(limit) = memory {
             files::write(path, "memory.max", &limit.to_string())?;
-            match path.join("memory.swap.max").exists() {
-                true => files::write(path, "memory.swap.max", "0")?,
-                false => may_swap = sysinfo()?.swap_total() > 0,
+            if path.join("memory.swap.max").exists() {
+                files::write(path, "memory.swap.max", "0")?;
             }
         }
-        Ok(Self { cgroup, may_swap, is_threaded, _enabled: enabled })
+        let mut step = Self { leaf: path.into(), cgroup, is_threaded, _enabled: enabled };
+        if !controllers.is_empty() {
+            step.leaf = step.subdivide("all")?;
+        }
+        Ok(step)
     }
 
     /// A cgroup beneath the step's, for some of its tasks.
     pub fn subdivide(&self, name: &str) -> Result<PathBuf> {
-        let part = self.cgroup.subdivide(name)?;
+        let part = files::make(&self.cgroup.path, name).context("cannot make a cgroup")?;
         if self.is_threaded {
             files::write(&part, "cgroup.type", "threaded")?;
         }

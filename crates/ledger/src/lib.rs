@@ -69,8 +69,6 @@ pub struct Ledger<'a> {
 pub struct HoldRequest {
     /// `-J`, or else the command's name.
     pub name: String,
-    /// Whose step it is, which is not our uid when a manager calls us as root.
-    pub uid: u32,
     /// How long it will wait; `None` is for ever.
     pub patience: Option<Duration>,
     /// Applicants that name the same launch are the ranks of one step, and share one hold.
@@ -165,7 +163,7 @@ impl<'a> Ledger<'a> {
         planner: Planner,
     ) -> Result<(Ticket, Plan)> {
         let held = match State::find(self.state_dir) {
-            Ok(_) => self.held_now(request.uid)?,
+            Ok(_) => self.held_now(geteuid().as_raw())?,
             Err(_) => Held::default(),
         };
         match planner(&held) {

@@ -228,7 +228,7 @@ impl Found {
         if is_draft || is_alias || !is_locked && file.metadata()?.nlink() == 0 {
             return Ok(None);
         }
-        // Only root may speak for another user.
+        // Only root may speak for another user, as the first release did in a call by a manager.
         let owner = metadata.uid();
         let record = record.map(|it| Record { uid: if owner == 0 { it.uid } else { owner }, ..it });
         Ok(Some(Self { owner, is_locked, record, file }))

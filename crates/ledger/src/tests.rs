@@ -31,8 +31,7 @@ fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
     };
     let (policy, enforceable) = (&Default::default(), &Enforceable::nothing("a test"));
     let inputs = Inputs { node, allocation, policy, request, enforceable };
-    let request =
-        HoldRequest { name: "test".into(), uid: geteuid().as_raw(), patience: None, launch: None };
+    let request = HoldRequest { name: "test".into(), patience: None, launch: None };
     let say = &|_: &Notice| ();
     let planner = |held: &Held| {
         meanwhile();
@@ -118,4 +117,12 @@ fn a_usage_line_with_an_impossible_time_is_unreadable() {
         let line = Usage { version: 1, step: "0".into(), seconds, ..Usage::default() };
         assert_eq!(Usage::parse(&serde_json::to_vec(&line).unwrap()).is_some(), is_read);
     }
+}
+
+#[test]
+fn a_claim_on_any_amount_of_a_device_keeps_out_a_step_that_needs_it_whole() {
+    let claim = r#"{"cpus": "", "gpus": ["c", {"device": "a", "memory": "1G"}], "memory": "0"}"#;
+    let claim: record::Claim = serde_json::from_str(claim).unwrap();
+    let held = claim.resolve(&["a", "b", "c"].map(String::from));
+    assert_eq!(Vec::from_iter(held.gpus.iter().map(|gpu| gpu.0)), [0, 2]);
 }

@@ -1,7 +1,5 @@
 //! A step's place in the ledger, from when it is let in until it ends.
 
-use std::fs::File;
-use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -37,8 +35,6 @@ pub struct Ticket {
 
 struct Entry {
     running: Running,
-    /// Opened ahead where we may lose the right to open it.
-    log: Option<io::Result<File>>,
     /// Dropped last, once the hold has been given back.
     release: Release,
 }
@@ -92,7 +88,7 @@ impl Drop for Release {
 
 impl Ticket {
     pub(super) fn unrecorded(step_id: String, request: &HoldRequest, lineage: Lineage) -> Self {
-        let (name, uid) = (shortened(&request.name), request.uid);
+        let (name, uid) = (shortened(&request.name), geteuid().as_raw());
         let (started, waited) = (seconds_since_1970(), Duration::ZERO);
         Self { step_id, name, uid, started, waited, lineage, entry: None }
     }
@@ -104,12 +100,10 @@ impl Ticket {
         waited: Duration,
     ) -> Self {
         let Running { state, hold, record } = &running;
-        let is_for_another = request.uid != geteuid().as_raw();
-        let log = is_for_another.then(|| usage::open_log(state, &record.name.job));
         lineage.holders.extend(hold.as_ref().map(|(mark, _)| *mark));
         let unrecorded = Self::unrecorded(record.name.step.clone(), request, lineage);
         let release = Release(hold.as_ref().map(|_| (state.clone(), record.name.job.clone())));
-        Self { waited, entry: Some(Entry { running, log, release }), ..unrecorded }
+        Self { waited, entry: Some(Entry { running, release }), ..unrecorded }
     }
 
     /// Ties the hold to this process and all that it starts. If a hard limit forbids that, the
@@ -168,20 +162,14 @@ impl Ticket {
 
     /// Appends to the job's log. A failure deserves a warning, and changes no exit status.
     pub fn record_usage(&self, usage: &Usage) -> Result<()> {
-        let Some(Entry { running, log, .. }) = &self.entry else { return Ok(()) };
+        let Some(Entry { running, .. }) = &self.entry else { return Ok(()) };
         let Running { state, record, .. } = running;
         let append =
             |state: &State| usage::append(&usage::open_log(state, &record.name.job)?, usage);
-        let appended = match log {
-            Some(Ok(log)) => usage::append(log, usage),
-            Some(Err(error)) => Err(io::Error::other(error.to_string())),
-            // The directory itself may have gone with the record.
-            None if record.is_removed() => {
-                let configured = Some(&*state.path).filter(|_| state.choice == Choice::Configured);
-                append(&State::create(configured)?)
-            }
-            None => append(state),
-        };
+        // The directory itself may have gone with the record.
+        let configured = Some(&*state.path).filter(|_| state.choice == Choice::Configured);
+        let appended =
+            if record.is_removed() { append(&State::create(configured)?) } else { append(state) };
         appended
             .with_context(|| format!("cannot record the step's usage in {}", state.path.display()))
     }

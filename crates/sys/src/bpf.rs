@@ -103,18 +103,28 @@ pub fn attach_device_filter(
 
 /// Every filter that runs for a process in `cgroup`, wherever it is attached.
 pub fn effective_device_filters(cgroup: BorrowedFd<'_>) -> nix::Result<Vec<ProgramId>> {
-    query(cgroup, QUERY_EFFECTIVE).map(|(ids, _)| ids)
+    query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, QUERY_EFFECTIVE).map(|(ids, _)| ids)
 }
 
 /// How the filters of `cgroup` itself are attached, if it has any.
 pub fn attachment(cgroup: BorrowedFd<'_>) -> nix::Result<Option<Descendants>> {
-    let (ids, flags) = query(cgroup, 0)?;
+    let (ids, flags) = query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, 0)?;
     let mut kinds = [Descendants::Add, Descendants::Replace].into_iter();
     let kind = kinds.find(|&kind| flags & kind as u32 != 0).unwrap_or(Descendants::Refused);
     Ok((!ids.is_empty()).then_some(kind))
 }
 
-fn query(cgroup: BorrowedFd<'_>, query_flags: u32) -> nix::Result<(Vec<ProgramId>, u32)> {
+/// Whether `cgroup` itself has a program that is no device filter, such as a firewall.
+pub fn has_other_programs(cgroup: BorrowedFd<'_>) -> bool {
+    let mut others = (0..64).filter(|&kind| kind != ATTACH_TYPE_CGROUP_DEVICE);
+    others.any(|kind| query(cgroup, kind, 0).is_ok_and(|(ids, _)| !ids.is_empty()))
+}
+
+fn query(
+    cgroup: BorrowedFd<'_>,
+    attach_type: u32,
+    query_flags: u32,
+) -> nix::Result<(Vec<ProgramId>, u32)> {
     #[repr(C)]
     struct Query {
         cgroup: u32,
@@ -129,7 +139,7 @@ fn query(cgroup: BorrowedFd<'_>, query_flags: u32) -> nix::Result<(Vec<ProgramId
     let mut ids = [0; MAX_FILTERS];
     let mut query = Query {
         cgroup: cgroup.as_raw_fd() as u32,
-        attach_type: ATTACH_TYPE_CGROUP_DEVICE,
+        attach_type,
         query_flags,
         attach_flags: 0,
         ids: ids.as_mut_ptr() as u64,

@@ -1,10 +1,12 @@
 //! Descriptors that we were handed by number, and ones with a job beyond reading and writing.
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+pub use crate::fork::duplicate;
 
 /// A private copy of the inherited descriptor `number`, which tasks will not inherit unless it
 /// is a standard stream.
@@ -14,13 +16,6 @@ pub fn claim(number: RawFd) -> nix::Result<File> {
         close_on_exec(number);
     }
     Ok(copy)
-}
-
-pub fn duplicate(number: RawFd) -> nix::Result<File> {
-    // SAFETY: duplicating touches no memory, and fails on a number that is not open.
-    let copy = Errno::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })?;
-    // SAFETY: the kernel has just made `copy`, so nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(copy) })
 }
 
 pub fn is_writable(descriptor: impl AsFd) -> bool {

@@ -1,8 +1,10 @@
 //! Making a process, and what a new one does first.
 
-use std::os::fd::RawFd;
-use std::{fs, io};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{FromRawFd, RawFd};
 
+use nix::errno::Errno;
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout};
 
 /// Returns the child's id in the parent, and `None` in the child.
@@ -66,6 +68,23 @@ pub fn default_action(signal: i32) {
 
 /// Puts `/dev/null` in place of the standard streams, so that no reader waits for this process.
 pub fn silence() -> io::Result<()> {
-    let null = fs::File::options().read(true).write(true).open("/dev/null")?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
     Ok(dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?)
+}
+
+/// A copy of the inherited descriptor `number`, which closes on exec.
+pub fn duplicate(number: RawFd) -> nix::Result<File> {
+    // SAFETY: duplicating touches no memory, and fails on a number that is not open.
+    let copy = Errno::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })?;
+    // SAFETY: the kernel has just made `copy`, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(copy) })
+}
+
+/// Empties the effective, permitted and inheritable sets, and with them the ambient one.
+pub fn drop_capabilities() -> nix::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let mut version_and_pid = [VERSION_3, 0];
+    let sets = [[0u32; 3]; 2];
+    // SAFETY: version 3 takes a header of two words and two triples of words, as given.
+    Errno::result(unsafe { libc::syscall(libc::SYS_capset, &mut version_and_pid, &sets) }).map(drop)
 }

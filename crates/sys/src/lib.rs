@@ -7,7 +7,6 @@ pub mod descriptor;
 pub mod fork;
 #[cfg(feature = "launch")]
 pub mod placement;
-pub mod privilege;
 #[cfg(feature = "launch")]
 pub mod process;
 #[cfg(feature = "launch")]

@@ -180,3 +180,14 @@ impl ProcessHandle {
         Errno::result(sent).map(drop)
     }
 }
+
+/// Whether exec raised our privilege: setuid, setgid or file capabilities.
+pub fn was_raised_by_exec() -> bool {
+    // SAFETY: `getauxval` only reads the process's own start-up vector.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+// The unwinder, linked in. Loading it as libgcc_s costs a twentieth of a launch.
+#[cfg(target_env = "gnu")]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+unsafe extern "C" {}

@@ -50,7 +50,7 @@ fn as_json(allocation: &Job, user: Option<User>) -> serde_json::Value {
         "cpu_count": allocation.cpu_count,
         "gpus": allocation.gpus,
         "memory": allocation.memory,
-        "user": user.map(|user| json!({"uid": user.uid, "gid": user.gid})),
+        "user": user.map(|user| json!({"uid": user.identity.uid, "gid": user.identity.gid})),
         "defaults": defaults,
         "sources": allocation.sources,
         "notices": allocation.notices.iter().map(|notice| &notice.text).collect::<Vec<_>>(),
@@ -66,7 +66,7 @@ fn rows(allocation: &Job, user: Option<User>) -> Vec<[String; 3]> {
     };
     let gpus = ranges(allocation.gpus.iter().map(|gpu| gpu.0));
     let count = allocation.cpu_count.map(|count| format!("{count} at once"));
-    let user = user.map(|user| format!("uid {}, gid {}", user.uid, user.gid));
+    let user = user.map(|user| format!("uid {}, gid {}", user.identity.uid, user.identity.gid));
     add("manager", Some(allocation.manager.unwrap_or("none").into()), None);
     add("job", allocation.job.clone(), sources.job.as_deref());
     add("inside step", allocation.parent_step.clone(), Some("STEPRUN_STEP_ID"));

@@ -69,7 +69,7 @@ struct Common {
 
 impl Common {
     fn config(&self) -> Result<Config> {
-        Config::load(self.config.as_deref())
+        Config::load(self.config.as_deref(), false)
     }
 }
 
@@ -102,7 +102,7 @@ struct AllocationFlag {
 
 impl AllocationFlag {
     fn allocation(&self, node: &Machine, cpu_source: CpuSource) -> Result<(Job, Option<User>)> {
-        let (file, user) = read_allocation(self.allocation.as_deref())?;
+        let (file, user) = read_allocation(self.allocation.as_deref(), None)?;
         Ok((Job::find(node, file, cpu_source)?, user))
     }
 }

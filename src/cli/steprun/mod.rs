@@ -1,5 +1,6 @@
 //! `steprun`: from the command line to a step.
 
+mod for_root;
 mod lacking;
 mod on_behalf;
 mod spelling;
@@ -8,18 +9,25 @@ use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
 use nix::unistd::getpid;
-use steprun_plan::message::{Level, Refusal};
-use steprun_sys::privilege;
+use steprun_helper::call::{self, FromRoot};
+use steprun_plan::message::{Level, Refusal, RefusalKind};
+use steprun_sys::process;
 
 pub use self::spelling::{command, parse};
+use crate::exit::refused;
 use crate::logger::Logger;
 use crate::report::status::StatusStream;
 use crate::{facts, step};
 
 pub fn main() -> u8 {
+    // Before all else: if a manager has called us as root for a user, what follows runs as that user.
+    let (allocation, from_root) = match process::was_raised_by_exec() {
+        true => (None, Ok(None)),
+        false => call::take(for_root::parse_line, for_root::parse_files),
+    };
     let (launcher, mut status) = (getpid(), StatusStream::default());
     let exit_status = super::conclude(Logger { program: "steprun", level: Level::Note }, || {
-        run(&mut status).inspect_err(|error| status.error(error))
+        run(allocation, from_root, &mut status).inspect_err(|error| status.error(error))
     });
     if getpid() == launcher {
         status.end(exit_status);
@@ -27,19 +35,30 @@ pub fn main() -> u8 {
     exit_status
 }
 
-fn run(status: &mut StatusStream) -> Result<u8> {
+fn run(
+    allocation: Option<Vec<u8>>,
+    from_root: Result<Option<FromRoot>>,
+    status: &mut StatusStream,
+) -> Result<u8> {
     ensure!(
-        !privilege::was_raised_by_exec(),
-        Refusal::bad_flag("steprun does not run setuid, setgid or with file capabilities")
+        !process::was_raised_by_exec(),
+        Refusal::cannot_start("steprun does not run setuid, setgid or with file capabilities")
             .remedy("install it with mode 755; a manager that needs privilege calls it as root")
     );
     let words: Vec<OsString> = std::env::args_os().collect();
     let mut options = spelling::options(&words)?;
     *status = StatusStream::claim(options.inputs.status_fd)?;
-    let (file, user) = facts::read_allocation(options.inputs.allocation.as_deref())?;
+    let (file, user) =
+        facts::read_allocation(options.inputs.allocation.as_deref(), allocation.as_deref())?;
+    let from_root = from_root.map_err(refused(RefusalKind::BadConfig))?;
     options = match &user {
         Some(user) => on_behalf::merge(&words, &options.command, &user.args)?,
         None => spelling::with_implied(&words, options)?,
     };
-    step::run(&options, file, user, status)
+    ensure!(
+        user.is_none() || from_root.is_some() || options.is_dry_run(),
+        Refusal::bad_job("the allocation names a user, and only root can run as another")
+            .remedy("leave \"user\" out")
+    );
+    step::run(&options, file, user, from_root, status)
 }

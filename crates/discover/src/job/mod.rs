@@ -118,7 +118,7 @@ impl Job {
         node: &Machine,
         host: &str,
         affinity: &CpuSet,
-        openable: &[NodeIndex],
+        openable: &[steprun_plan::node::NodeIndex],
         variables: Vec<(String, String)>,
     ) -> Result<Self> {
         let (host, cpus, gpus) = (host.into(), affinity.clone(), openable.into());

@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use nix::unistd::geteuid;
 use steprun_plan::message::Refusal;
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Held, NoPlan, Plan, Resources};
@@ -93,7 +94,7 @@ impl Admission<'_> {
         if plan.hold.is_empty() && !minds_pins {
             return Ok(false);
         }
-        let listing = self.ledger.survey(state, self.request.uid, self.name.as_ref()).list()?;
+        let listing = self.ledger.survey(state, geteuid().as_raw(), self.name.as_ref()).list()?;
         if minds_pins && self.pins_collide(&record.pinned, before, &listing)? {
             return Ok(true);
         }
@@ -104,7 +105,7 @@ impl Admission<'_> {
         } else if our_ranks.iter().any(|rank| rank.record.claim != record.claim) {
             return Err(ranks_differ().into());
         }
-        let held = self.ledger.others(others, self.request.uid).held(&[]);
+        let held = self.ledger.others(others, geteuid().as_raw()).held(&[]);
         // Memory, and a count of CPUs, are amounts that only the planner can weigh.
         Ok(!plan.hold.is_empty()
             && held.all != planned_for.all

@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::time::Instant;
 
+use nix::unistd::geteuid;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::{Held, NoPlan, Plan, Resources};
 
@@ -96,12 +97,12 @@ impl<'a> Admission<'a> {
     /// `None` after a sleep or a collision, when it is time to try again.
     pub fn try_to_enter(&mut self, state: &Rc<State>) -> Result<Option<(Ticket, Plan)>, Failure> {
         let ours = self.name.clone();
-        let survey = self.ledger.survey(state, self.request.uid, ours.as_ref());
+        let survey = self.ledger.survey(state, geteuid().as_raw(), ours.as_ref());
         let listing = survey.list()?;
         if let Some(joint) = listing.holders.iter().find_map(|holder| self.joint_with(holder)) {
             return self.join(state, &listing, joint);
         }
-        let others = self.ledger.others(&listing.holders, self.request.uid);
+        let others = self.ledger.others(&listing.holders, geteuid().as_raw());
         let mut held = others.held(&[]);
         let mut outcome = (self.planner)(&held);
         let fits_what_is_free = outcome.is_ok();
@@ -139,7 +140,7 @@ impl<'a> Admission<'a> {
     }
 
     fn joint_with<'s>(&self, step: &'s OtherStep) -> Option<&'s Joint> {
-        let ours = self.request.launch.as_deref().map(|launch| (launch, self.request.uid));
+        let ours = self.request.launch.as_deref().map(|launch| (launch, geteuid().as_raw()));
         step.record.joint.as_ref().filter(|_| step.launch() == ours)
     }
 
@@ -153,7 +154,7 @@ impl<'a> Admission<'a> {
         Record {
             version: record::VERSION,
             name: shortened(&self.request.name),
-            uid: self.request.uid,
+            uid: geteuid().as_raw(),
             since: seconds_since_1970(),
             ancestors: self.ledger.lineage.holders.clone(),
             joint: self.request.launch.clone().map(joint),
@@ -200,7 +201,7 @@ impl<'a> Admission<'a> {
             number = next_number(state, scope)?;
         }
         if listing.entries.len() <= FEW_RECORDS || number % SWEEP_EVERY == 0 {
-            let _ = self.ledger.survey(state, self.request.uid, None).sweep(listing);
+            let _ = self.ledger.survey(state, geteuid().as_raw(), None).sweep(listing);
         }
         let (job, step) = (scope.job.clone(), scope.step_id(number));
         Ok(Name { arrival: self.arrival, job, step, serial: 0, kind })

@@ -17,7 +17,7 @@ use self::live::Trial;
 use self::probe_task::ProbeResult;
 use self::survey::Survey;
 use super::{AllocationFlag, Common, print_json};
-use crate::confine;
+use crate::confine::Confiner;
 
 /// The exit status when the config is valid, but steps would be refused or are not as promised.
 const FAILED: u8 = 1;
@@ -46,13 +46,14 @@ impl Options {
         let config = self.common.config()?;
         let node = Machine::survey(config.gpus.as_deref())?;
         super::LOGGER.say_all(&node.notices);
-        let host = confine::probe(&config);
+        let confiner = Confiner::find(&config, &node, None)?;
+        super::LOGGER.say_all(&confiner.warning);
 
-        let mut survey = Survey::new(&config, &node, &host);
+        let mut survey = Survey::new(&config, &node, &confiner);
         if self.live {
             let (allocation, _) = self.allocation.allocation(&node, CpuSource::Process)?;
             let config_file = self.common.config.as_deref();
-            let enforceable = &confine::enforceable(&host);
+            let enforceable = &confiner.enforceable();
             let trial = Trial { config: &config, config_file, node: &node, enforceable };
             survey.live = Some(trial.run(&allocation)?);
         } else if self.allocation.allocation.is_some() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
-use steprun_cgroup::{Host, Obstacle, ParentCgroup};
+use steprun_cgroup::{Obstacle, Place};
 use steprun_ledger::Location;
 use steprun_plan::message::printable;
 use steprun_plan::node::Node;
@@ -13,6 +13,7 @@ use steprun_plan::policy::{DeviceScope, Origin};
 use super::findings::Verdict;
 use super::live::LiveStep;
 use crate::config::Config;
+use crate::confine::{Confiner, Maker};
 
 #[derive(Serialize)]
 pub struct Survey {
@@ -44,8 +45,8 @@ struct Confinement {
 #[derive(Serialize)]
 #[serde(tag = "state", rename_all = "lowercase")]
 enum State {
-    Enforced { cgroup_version: u8, parent: String },
-    Advisory { reason: String, remedy: Option<String> },
+    Enforced { cgroup_version: u8, parent: String, by: &'static str },
+    Advisory { reason: String, remedy: String },
     Off,
 }
 
@@ -59,32 +60,25 @@ struct LedgerSummary {
 }
 
 impl State {
-    fn new(is_on: bool, parent: &Result<ParentCgroup, Obstacle>) -> Self {
-        match parent {
+    fn new(is_on: bool, place: &Result<Place, Obstacle>, by: &'static str) -> Self {
+        match place.clone() {
             _ if !is_on => Self::Off,
-            Ok(parent) => Self::Enforced {
-                cgroup_version: if matches!(parent, ParentCgroup::V1(_)) { 1 } else { 2 },
-                parent: parent.path().display().to_string(),
-            },
-            Err(why) => {
-                Self::Advisory { reason: why.cause.clone(), remedy: Some(why.remedy.clone()) }
-            }
+            Ok(Place { cgroup_version, parent }) => Self::Enforced { cgroup_version, parent, by },
+            Err(why) => Self::Advisory { reason: why.cause, remedy: why.remedy },
         }
     }
 
     fn print(&self, out: &mut dyn Write, name: &str) -> io::Result<()> {
         match self {
-            Self::Enforced { cgroup_version, parent } => row(
+            Self::Enforced { cgroup_version, parent, by } => row(
                 out,
                 name,
                 "enforced",
-                &format!("by cgroup v{cgroup_version}, beneath {parent}"),
+                &format!("by {by}, in cgroup v{cgroup_version} beneath {parent}"),
             ),
             Self::Advisory { reason, remedy } => {
                 row(out, name, "advisory", reason)?;
-                remedy
-                    .iter()
-                    .try_for_each(|remedy| row(out, "", "", &format!("to enforce it, {remedy}")))
+                row(out, "", "", &format!("to enforce it, {remedy}"))
             }
             Self::Off => row(out, name, "off", &format!("by confine.{name}")),
         }
@@ -92,15 +86,19 @@ impl State {
 }
 
 impl Survey {
-    pub fn new(config: &Config, node: &Node, host: &Host) -> Self {
-        let policy = &config.confine;
+    pub fn new(config: &Config, node: &Node, confiner: &Confiner) -> Self {
+        let (policy, offer) = (&config.confine, &confiner.offer);
+        let by =
+            if matches!(confiner.maker, Maker::Helper(_)) { "steprun-helper" } else { "steprun" };
         let confinement = Confinement {
-            cpus: State::new(policy.cpus, &host.cpus),
-            devices: State::new(policy.devices != DeviceScope::None, &host.devices),
-            memory: State::new(policy.memory, &host.memory),
+            cpus: State::new(policy.cpus, &offer.cpus, by),
+            devices: State::new(policy.devices != DeviceScope::None, &offer.devices, by),
+            memory: State::new(policy.memory, &offer.memory, by),
         };
         let mut problems = Vec::new();
-        if let Some(Err(unusable)) = &host.named_parent {
+        if let Maker::Ourselves(host) = &confiner.maker
+            && let Some(Err(unusable)) = &host.named_parent
+        {
             problems.push(unusable.cause.clone());
         }
         let limits_memory = config.memory.per_cpu.or(config.memory.per_gpu).is_some();
