@@ -24,6 +24,8 @@ impl StatusStream {
                 "--status-fd={number} is not open for writing\nopen it, as with {number}>status.json"
             )
         };
+        // One of our own may have the number.
+        ensure!(descriptor::is_passed_on(number), remedy());
         let file = descriptor::claim(number).ok().with_context(remedy)?;
         ensure!(descriptor::is_writable(&file), remedy());
         Ok(Self(Some(file)))

@@ -17,7 +17,7 @@ use crate::launch::program::Program;
 use crate::launch::streams::{Stdio, Streams, copy_of, null};
 use crate::{environment, pmi};
 
-/// What all the waves of a step start from.
+/// What a step's prologs, tasks and epilogs all start from.
 pub struct Spawner<'a> {
     pub step: &'a Step<'a>,
     pub context: SupervisorContext<'a>,

@@ -105,9 +105,9 @@ fn listed_in(file: &Path) -> Option<Vec<Pid>> {
     Some(list.split_whitespace().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect())
 }
 
-/// The resident memory of our descendants, but for `helper`. A page that several share counts for each.
-pub fn resident_memory(helper: Option<Pid>) -> Bytes {
-    let ours = children().into_iter().filter(|&child| Some(child) != helper).collect();
+/// The resident memory of our descendants, but for `left_out`. A page that several share counts for each.
+pub fn resident_memory(left_out: Option<Pid>) -> Bytes {
+    let ours = children().into_iter().filter(|&child| Some(child) != left_out).collect();
     let pages = with_descendants(ours).filter_map(|pid| {
         let sizes = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
         sizes.split(' ').nth(1)?.parse::<u64>().ok()

@@ -75,7 +75,7 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Our children that the wave left. None if the launcher was killed: they get no time then.
+    /// Our children that the tasks or hooks left. None if the launcher was killed: they get no time then.
     fn leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Vec<Pid> {
         let mut left = children();
         if !left.is_empty() {

@@ -36,7 +36,7 @@ pub struct EndingFlags {
     pub grace: Option<u32>,
 }
 
-/// When one wave of processes is ended: the tasks, their prologs or their epilogs.
+/// When one set of processes is ended: the tasks, their prologs or their epilogs.
 #[derive(Clone, Copy, Debug)]
 pub struct EndPolicy {
     /// What its members are called in messages.

@@ -64,6 +64,14 @@ fn in_a_login_shell() {
 
 #[test]
 #[ignore = "needs a guest with systemd"]
+fn stopping_the_service_leaves_no_process_of_it() {
+    let _installed = site();
+    shell("cd /; runuser -u alice -- steprun -c2 --gres=gpu:1 true; systemctl stop steprun-helper");
+    eventually("it ends", || shell("pgrep steprun-helper || :").stdout.is_empty());
+}
+
+#[test]
+#[ignore = "needs a guest with systemd"]
 fn in_a_service() {
     let service = format!(
         "systemd-run --unit=step --wait --collect --uid=alice --same-dir sh -c 'exec {STEP}'"

@@ -130,6 +130,8 @@ mod root {
                 ] {
                     Client::probed(&site, false).is_refused(json!({"create": spec}), cause);
                 }
+                let probed = Client::probed(&site, false);
+                in_a_child(|| probed.is_refused(json!({"create": {}}), "another process"));
                 Client::connect(&site).is_refused(json!({"create": {}}), "out of order");
                 Client::probed(&site, false).is_refused(json!({"enter": 0}), "out of order");
                 let client = Client::probed(&site, false);

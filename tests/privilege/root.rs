@@ -155,6 +155,9 @@ fn the_user_cannot_loosen_the_confinement_or_the_managers_flags() {
     let site = site();
     as_user(&site, "--confine-devices=none true").is_refused(&["--confine-devices", "manager's"]);
     as_user(&site, "--status-fd=1 true").is_refused(&["manager's"]);
+    for unopened in ["--status-fd=3", "--status-fd=5"] {
+        call(&site, unopened, json!({"args": ["true"]})).run().is_refused(&["is not open"]);
+    }
     as_user(&site, "--per-rank true").is_refused(&["--per-rank"]);
     as_user(&site, "--gres=gpu:2 true").is_refused(&["2 GPUs", "the job has 1"]);
     as_user(&site, "-i gpu1 true").is_refused(&["not permitted"]);

@@ -106,9 +106,11 @@ fn make_locked(path: &Path) -> io::Result<Option<File>> {
     })
 }
 
-/// Whether steprun made the cgroup at `path`.
+/// Whether steprun made the cgroup at `path`, and not systemd for a unit such as the helper's.
 pub fn is_ours(path: &Path) -> bool {
-    files::name(path).starts_with(PREFIX)
+    let name = files::name(path);
+    let process = name.strip_prefix(PREFIX).and_then(|rest| rest.split_once('-'));
+    process.is_some_and(|(id, _)| id.parse::<u32>().is_ok())
 }
 
 /// Whether `path` is such a cgroup, or beneath one.

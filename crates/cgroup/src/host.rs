@@ -109,10 +109,6 @@ impl Host {
         self
     }
 
-    pub fn is_beside(&self) -> bool {
-        matches!(&self.memory, Ok(ParentCgroup::V2(parent)) if parent.beside.is_some())
-    }
-
     pub fn offer(&self) -> Offer {
         let place = |it: ParentCgroup| Place {
             cgroup_version: if matches!(it, ParentCgroup::V1(_)) { 1 } else { 2 },

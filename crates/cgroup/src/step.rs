@@ -37,6 +37,8 @@ pub struct StepCgroups {
     pub leaves: Vec<CgroupPaths>,
     /// Swap extends the memory limit, because the kernel does not count it.
     pub may_swap: bool,
+    /// They must be killed when the caller's cgroup is emptied.
+    pub is_beside: bool,
     v1: Vec<Cgroup>,
     v2: Option<V2Step>,
 }
@@ -73,7 +75,7 @@ impl StepCgroups {
         if let Some(parent) = named.as_ref().or(on_v2) {
             let others_get_cpusets = matches!(host.cpus, Ok(ParentCgroup::V2(_)));
             let cgroup = &made.v2.insert(V2Step::create(parent, &rest, others_get_cpusets)?).cgroup;
-            made.step.v2 = Some(cgroup.path.clone());
+            (made.step.v2, made.is_beside) = (Some(cgroup.path.clone()), parent.beside.is_some());
             let is_counted = || cgroup.path.join("memory.swap.max").exists();
             made.may_swap =
                 rest.memory_bytes.is_some() && !is_counted() && sysinfo()?.swap_total() > 0;

@@ -98,9 +98,10 @@ impl Session<'_> {
         let is_timeout =
             |it: &Error| matches!(it.downcast_ref(), Some(Errno::EAGAIN | Errno::EINTR));
         loop {
-            let is_beside = self.host.as_ref().is_some_and(Host::is_beside);
             let patience = match self.terms {
-                _ if self.has_entered && is_beside => POLL_INTERVAL,
+                _ if self.has_entered && self.cgroups.as_ref().is_some_and(|it| it.is_beside) => {
+                    POLL_INTERVAL
+                }
                 Terms::Public(_) => PATIENCE,
                 Terms::Private(_) => Duration::ZERO,
             };
@@ -148,6 +149,8 @@ impl Session<'_> {
                 return Ok(Reply::Offer(self.host.insert(host).offer()));
             }
             (Request::Create(spec), Some(host), None) => {
+                // It may move the process that probed, whose id could be another's by now.
+                ensure!(self.own.movable[0] == pid, "another process made the first request");
                 let filters = spec.task_filters.len();
                 ensure!(
                     filters <= MAX_TASK_FILTERS,

@@ -26,7 +26,7 @@ pub struct OtherStep {
     pub id: String,
     /// `None` if its record has been removed.
     pub entry: Option<Entry>,
-    /// Of its record, which is root's where root runs the step for a user.
+    /// Of its record. Root's may be for another user's step.
     pub owner: Option<u32>,
     pub mark: Mark,
     /// All but `uid` is blank if the record has been removed, or cannot be read.

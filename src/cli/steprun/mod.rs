@@ -8,7 +8,7 @@ mod spelling;
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use nix::unistd::getpid;
+use nix::unistd::{geteuid, getpid};
 use steprun_helper::call::{self, FromRoot};
 use steprun_plan::message::{Level, Refusal, RefusalKind};
 use steprun_sys::process;
@@ -51,6 +51,11 @@ fn run(
     let (file, user) =
         facts::read_allocation(options.inputs.allocation.as_deref(), allocation.as_deref())?;
     let from_root = from_root.map_err(refused(RefusalKind::BadConfig))?;
+    ensure!(
+        user.is_none() || from_root.is_some() || !geteuid().is_root(),
+        Refusal::cannot_start("root cannot make the unprivileged process that reads a user's step")
+            .remedy("see that it may fork, and become uid 65534")
+    );
     options = match &user {
         Some(user) => on_behalf::merge(&words, &options.command, &user.args)?,
         None => spelling::with_implied(&words, options)?,

@@ -1,4 +1,4 @@
-//! A user's own flags, which reach a root steprun in the allocation's `user.args`.
+//! A user's own flags, which a manager's call has in the allocation's `user.args`.
 
 use std::ffi::OsString;
 
