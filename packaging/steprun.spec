@@ -18,6 +18,14 @@ that the request and the site's policy give it, or starts nothing and says
 why. It takes srun's flags, and runs inside Slurm, PBS, LSF,
 Grid Engine, HTCondor, Flux or a container, or with no resource manager.
 
+%package slurm
+Summary: Strict GPU bindings and inheritance for Slurm's srun
+Requires: steprun = %{version}-%{release}
+
+%description slurm
+With this plugin in plugstack.conf, srun refuses a GPU binding that does not
+fit its step, and obeys the GPU inheritance mode of steprun's config.
+
 %install
 cp -a %{staged}/. %{buildroot}
 
@@ -52,3 +60,6 @@ fi || :
 %doc /usr/share/doc/steprun
 %doc /usr/share/man/*/*
 %license /usr/share/licenses/steprun
+
+%files slurm
+/usr/lib64/slurm/steprun.so

@@ -1,4 +1,4 @@
-//! The inside of the `steprun` and `stepctl` programs. `docs/architecture.md` is the map.
+//! The inside of steprun's programs. `docs/architecture.md` is the map.
 //!
 //! The programs are the interface. The modules are public only for this package's own tests,
 //! benchmarks and fuzzers, and change without notice.
@@ -22,6 +22,8 @@ pub mod pmi;
 pub mod relay;
 pub mod report;
 pub mod run;
+pub mod slurm_hooks;
+pub mod starter;
 pub mod step;
 pub mod supervise;
 pub mod user;

@@ -30,7 +30,7 @@ fn generated(mut command: Command, description: &str) -> String {
         |command: &Command| command.clone().render_usage().to_string().replace("Usage: ", "");
     page.extend(format!(".SH SYNOPSIS\n{}\n{description}", usage(&command)).bytes());
     man.render_options_section(&mut page).unwrap();
-    for subcommand in command.get_subcommands() {
+    for subcommand in command.get_subcommands().filter(|it| !it.is_hide_set()) {
         let mut options = Vec::new();
         Man::new(subcommand.clone()).render_options_section(&mut options).unwrap();
         let (name, about) = (subcommand.get_name(), subcommand.get_about().unwrap());

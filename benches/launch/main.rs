@@ -33,7 +33,7 @@ fn main() {
         ["guest"] => peers::in_the_guest(),
         ["systemd"] => peers::in_a_guest_with_systemd(),
         ["in-large-node"] => peers::in_a_large_node(),
-        ["in-job", steprun] => peers::in_a_job(steprun),
+        ["in-job", bin] => peers::in_a_job(bin),
         ref chosen => PARTS
             .iter()
             .filter(|(name, _)| chosen.is_empty() || chosen.contains(name))

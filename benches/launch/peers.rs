@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::compare::{compare, compare_with_pauses};
 use crate::machine::Machine;
 use crate::ourselves;
-use crate::support::{Helper, NOBODY, Run, Site};
+use crate::support::{Helper, NOBODY, Run, Site, programs};
 
 /// By its path, so that no one's search of `PATH` is timed.
 const TRUE: &str = "/usr/bin/true";
@@ -230,12 +230,14 @@ pub fn in_the_guest() {
         &mut command(&site, "/usr/bin/crun run --no-pivot bench"),
     );
 
-    let script = format!("{} in-job {}", ourselves(), site.path("bin/steprun").display());
+    let plugin = programs().join("libsteprun_spank.so");
+    site.command("cp").arg(plugin).arg("bin/steprun.so").run().succeeds();
+    let script = format!("{} in-job {}", ourselves(), site.path("bin").display());
     let mut job = site.command("sbatch");
     job.env_remove("STEPRUN_CONFIG").args([
         "--wait",
-        "-n1",
-        "--gres=gpu:1",
+        "-n2",
+        "--gres=gpu:v100:2",
         "-o",
         "job",
         "--wrap",
@@ -247,7 +249,8 @@ pub fn in_the_guest() {
 }
 
 /// Both start one step of a job that is already running.
-pub fn in_a_job(steprun: &str) {
+pub fn in_a_job(bin: &str) {
+    let steprun = &format!("{bin}/steprun");
     let step = |launcher: &str, flag: &str| {
         let mut step = Command::new(launcher);
         step.args([flag, TRUE]).stdin(std::process::Stdio::null());
@@ -257,4 +260,17 @@ pub fn in_a_job(steprun: &str) {
     compare_with_pauses(pause, "one step / srun", "0.05", 25, &mut step(steprun, "-n1"), srun);
     let time = &mut step("/usr/bin/time", "-o/dev/null");
     compare_with_pauses(pause, "for scale, time true / srun", "-", 15, time, srun);
+
+    // Both `srun` and `slurmstepd` read the file at each step.
+    let with_plugins = |line: &str, flags: &str| {
+        let script = format!("echo {line} >/etc/slurm/plugstack.conf; exec srun {flags} {TRUE}");
+        let mut step = Command::new("sh");
+        step.args(["-c", &script]).stdin(std::process::Stdio::null());
+        step
+    };
+    let line = &format!("required {bin}/steprun.so stepctl={bin}/stepctl");
+    for (name, flags) in [("srun", "-n1"), ("srun with a list", "-n2 --gpu-bind=map_gpu:1,0")] {
+        let (ours, theirs) = (&mut with_plugins(line, flags), &mut with_plugins("", flags));
+        compare_with_pauses(pause, &format!("{name}, plugin / none"), "1.1", 20, ours, theirs);
+    }
 }

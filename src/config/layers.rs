@@ -16,6 +16,11 @@ use super::{Config, file};
 
 const SITE_FILE: &str = "/etc/steprun/config.toml";
 
+/// A file that cannot be looked at may hold locks, so that is an error, not an absence.
+fn site_file() -> Option<PathBuf> {
+    Path::new(SITE_FILE).try_exists().unwrap_or(true).then(|| SITE_FILE.into())
+}
+
 /// The flags that set config keys.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Site policy (see steprun.toml(5))")]
@@ -43,20 +48,28 @@ pub struct PolicyFlags {
 impl Config {
     /// The site's file, then `file` or `STEPRUN_CONFIG`. A node that is only described has no site.
     pub fn files(file: Option<&Path>, is_described: bool) -> Vec<PathBuf> {
-        // A file that cannot be looked at may hold locks, so that is an error, not an absence.
-        let has_site = !is_described && Path::new(SITE_FILE).try_exists().unwrap_or(true);
         let named = std::env::var_os("STEPRUN_CONFIG").filter(|path| !path.is_empty());
         let chosen = file.map(PathBuf::from).or(named.map(PathBuf::from));
-        has_site.then(|| SITE_FILE.into()).into_iter().chain(chosen).collect()
+        site_file().filter(|_| !is_described).into_iter().chain(chosen).collect()
     }
 
     /// Those files, and then the environment.
     pub fn load(file: Option<&Path>, is_described: bool) -> Result<Self> {
+        let mut config = Self::read(Self::files(file, is_described))?;
+        config.apply_variables(|name| std::env::var_os(name))?;
+        Ok(config)
+    }
+
+    /// Only the site's file, for what a job's environment must not change.
+    pub fn load_for_site() -> Result<Self> {
+        Self::read(site_file())
+    }
+
+    fn read(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let mut config = Self::default();
-        for path in Self::files(file, is_described) {
+        for path in files {
             config.apply_file(&path, &read_text(&path, FileKind::CONFIG)?)?;
         }
-        config.apply_variables(|name| std::env::var_os(name))?;
         Ok(config)
     }
 

@@ -25,6 +25,8 @@ pub struct Config {
     /// A delegated cgroup v2 directory to make steps in, instead of our own cgroup.
     pub cgroup_parent: Option<PathBuf>,
     pub helper: HelperSocket,
+    /// Whether the Slurm plugin puts tasks on the CPUs beside their GPUs.
+    pub slurm_place: bool,
 }
 
 /// `None` if the helper is not to be used.

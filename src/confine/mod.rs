@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::unistd::geteuid;
 use steprun_cgroup::{
     CgroupPaths, CgroupSpec, Host, Membership, Obstacle, Offer, SlurmStep, StepCgroups, Wanted,
-    files,
+    files, obstacle,
 };
 use steprun_helper::protocol::{Channel, Reply, Request};
 use steprun_helper::start_private_session;
@@ -24,6 +24,7 @@ use steprun_plan::{Enforceable, Plan};
 
 pub use self::counters::Counters;
 use self::helper::{Helper, ask};
+pub use self::spec::denied;
 use crate::config::Config;
 
 pub struct Confiner {
@@ -34,46 +35,67 @@ pub struct Confiner {
 }
 
 pub enum Maker {
-    Ourselves(Host),
+    Ourselves(Box<Host>),
     Helper(Helper),
+}
+
+fn wanted(config: &Config) -> Wanted {
+    let policy = &config.confine;
+    let devices = policy.devices != DeviceScope::None;
+    Wanted { cpus: policy.cpus, devices, memory: policy.memory }
+}
+
+fn probe(config: &Config, node: &Node) -> Request {
+    Request::Probe { wanted: wanted(config), devices: denied(node, &[]) }
 }
 
 impl Confiner {
     /// Changes nothing. `from_root` is the session of a manager's call.
     pub fn find(config: &Config, node: &Node, from_root: Option<Channel>) -> Result<Self> {
-        let (policy, named) = (&config.confine, config.cgroup_parent.as_deref());
-        let devices = policy.devices != DeviceScope::None;
-        let wanted = Wanted { cpus: policy.cpus, devices, memory: policy.memory };
-        let probe = Request::Probe { wanted, devices: spec::denied(node, &[]) };
-        let by_helper =
-            |(helper, offer)| Self { offer, maker: Maker::Helper(helper), warning: None };
+        let (wanted, named) = (wanted(config), config.cgroup_parent.as_deref());
         let own = Membership::ours();
         // Slurm kills all that is in a job at once, so a process outside it must remove our cgroups.
         let is_in_slurm = || geteuid().is_root() && SlurmStep::around(&own).is_some();
         let start = || start_private_session(0, named.map(Into::into));
         if let Some(channel) = from_root.map(Ok).or_else(|| is_in_slurm().then(start)) {
-            return Helper::over(channel?, probe)
-                .map(by_helper)
-                .context("root cannot confine the step");
+            let session = Helper::over(channel?, probe(config, node));
+            return session.map(Self::by_helper).context("root cannot confine the step");
         }
 
         let host = Host::probe(&own, wanted, named);
-        let (offer, mut warning) = (host.offer(), None);
-        let parts =
-            [(policy.cpus, &offer.cpus), (devices, &offer.devices), (policy.memory, &offer.memory)];
+        let Offer { cpus, devices, memory } = host.offer();
+        let parts = [(wanted.cpus, cpus), (wanted.devices, devices), (wanted.memory, memory)];
         let lacks_one = parts.iter().any(|(is_on, part)| *is_on && part.is_err());
-        if let Some(socket) = config.helper.0.as_ref().filter(|_| lacks_one && named.is_none()) {
-            match Helper::at(socket, probe) {
-                Ok(Some(helper)) => return Ok(by_helper(helper)),
-                Ok(None) => {}
-                Err(error) => {
-                    let text =
-                        format!("going on without the helper at {}: {error:#}", socket.display());
-                    warning = Some(Notice::warning(text));
-                }
+        let ourselves = Self::by_ourselves(host);
+        Ok(if lacks_one && named.is_none() { ourselves.or_helper(config, node) } else { ourselves })
+    }
+
+    /// For a process that will become its task, and so cannot remove any cgroup afterwards.
+    pub fn for_this_process(config: &Config, node: &Node) -> Self {
+        let none = || obstacle("only the helper confines a whole job", "start steprun-helper");
+        let host = Host { cpus: none(), devices: none(), memory: none(), named_parent: None };
+        Self::by_ourselves(host).or_helper(config, node)
+    }
+
+    fn by_ourselves(host: Host) -> Self {
+        Self { offer: host.offer(), maker: Maker::Ourselves(host.into()), warning: None }
+    }
+
+    fn by_helper((helper, offer): (Helper, Offer)) -> Self {
+        Self { offer, maker: Maker::Helper(helper), warning: None }
+    }
+
+    /// The helper instead, if it answers.
+    fn or_helper(self, config: &Config, node: &Node) -> Self {
+        let Some(socket) = &config.helper.0 else { return self };
+        match Helper::at(socket, probe(config, node)) {
+            Ok(helper) => helper.map_or(self, Self::by_helper),
+            Err(error) => {
+                let text =
+                    format!("going on without the helper at {}: {error:#}", socket.display());
+                Self { warning: Some(Notice::warning(text)), ..self }
             }
         }
-        Ok(Self { offer, maker: Maker::Ourselves(host), warning })
     }
 
     pub fn enforceable(&self) -> Enforceable {
@@ -95,7 +117,11 @@ impl Confiner {
             Maker::Ourselves(host) => {
                 let cgroups = StepCgroups::create(host, &spec)?;
                 let fds = cgroups.leaves.iter().map(CgroupFds::open).collect::<Result<_>>()?;
-                (cgroups.step.clone(), cgroups.may_swap, Entry::Tasks { fds, _cgroups: cgroups })
+                (
+                    cgroups.step.clone(),
+                    cgroups.may_swap,
+                    Entry::Tasks { fds, _cgroups: cgroups.into() },
+                )
             }
             Maker::Helper(helper) if spec == CgroupSpec::default() && helper.disconnect() => {
                 (CgroupPaths::default(), false, Entry::None)
@@ -128,7 +154,7 @@ enum Entry {
     /// Each enters by itself.
     Tasks {
         fds: Vec<CgroupFds>,
-        _cgroups: StepCgroups,
+        _cgroups: Box<StepCgroups>,
     },
     /// Root moves only the process that asks, so the keeper goes first and they are forked inside.
     Keeper {

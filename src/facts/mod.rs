@@ -107,6 +107,14 @@ impl Facts {
         Ok(outcome.map(|()| facts)?)
     }
 
+    /// For a caller that has found the node and the job itself.
+    pub fn new(options: &Options, config: Config, node: Machine, allocation: Job) -> Result<Self> {
+        let request = options.placement.request(&[])?;
+        let mut facts = Self { config, node, allocation, request, user: None };
+        gpus::learn_of_gpus(&mut facts, options)?;
+        Ok(facts)
+    }
+
     /// `request` is this node's part of [`Self::request`].
     pub fn inputs<'a>(&'a self, request: &'a Request, enforceable: &'a Enforceable) -> Inputs<'a> {
         let Self { config, node, allocation, .. } = self;

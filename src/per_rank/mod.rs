@@ -1,6 +1,6 @@
 //! `--per-rank`: every rank on a node makes the same plan, takes its own part, and execs.
 
-mod keeper;
+pub mod keeper;
 
 use std::ffi::CString;
 

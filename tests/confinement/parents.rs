@@ -55,7 +55,7 @@ mod guest {
         let tree = Job::new();
         fs::write(tree.v2().join("cpuset.cpus"), "1-15").unwrap();
         let site = tree.on_v2(guest_site());
-        site.steprun("-c2 echo started").run().is_refused(&["CPUs 0-1", "1-15"]);
+        site.steprun("-c2 echo started").run().is_refused(&["asks for CPU 0", "1-15"]);
         tree.assert_as_found();
     }
 }

@@ -64,7 +64,7 @@ impl EnabledControllers {
             let is_off = !enabled.split_whitespace().any(|on| on == *name);
             if is_off && let Err(error) = files::make(&self.parent, &format!("{MARKER}{name}")) {
                 let is_marked = error.kind() == ErrorKind::AlreadyExists;
-                ensure!(is_marked, "cannot mark {}: {error}", path.display());
+                ensure!(is_marked, "cannot make a cgroup in {}: {error}", self.parent.display());
             }
             // The kernel lists a controller before it has made the files. A second write waits.
             if is_off || !step.path.join(file).exists() {

@@ -5,3 +5,4 @@ pub mod gpu_runtime;
 pub mod input;
 pub mod job;
 pub mod machine;
+pub mod slurm_conf;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
@@ -33,7 +34,7 @@ fn run() -> Result<()> {
     let (mut path, mut added, mut words) = (None, Denied::new(), std::env::args_os().skip(1));
     while let Some(flag) = words.next() {
         match (flag.to_str(), words.next()) {
-            (Some("--help"), _) => return Ok(println!("{USAGE}")),
+            (Some("--help"), _) => return Ok(writeln!(io::stdout(), "{USAGE}")?),
             (Some("--listen"), Some(socket)) => path = Some(socket),
             (Some("--device"), Some(file)) => {
                 let device = fs::metadata(&file).ok().filter(|it| it.file_type().is_char_device());

@@ -57,14 +57,17 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice::<Packet<T>>(bytes)?.body.context("a message has no body")
 }
 
+pub fn encode(body: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(&Packet { version: VERSION, body: Some(body) })?)
+}
+
 pub struct Channel(pub OwnedFd);
 
 impl Channel {
     /// Never waits: a peer that does not read is an error.
     pub fn send(&self, body: &impl Serialize) -> Result<()> {
-        let bytes = serde_json::to_vec(&Packet { version: VERSION, body: Some(body) })?;
-        socket::send(self.0.as_raw_fd(), &bytes, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
-        Ok(())
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        Ok(socket::send(self.0.as_raw_fd(), encode(body)?.as_bytes(), flags).map(drop)?)
     }
 
     /// A message and, by the kernel's word, its sender. `None` if the peer has closed the channel.

@@ -38,4 +38,4 @@ pub mod units;
 
 pub use inputs::{Allocation, Enforceable, Held, InheritedFlag, Inputs, Resources};
 pub use outcome::{Confinement, MemoryPolicy, NoPlan, Plan, Task};
-pub use planner::{Planner, gpu_count, plan};
+pub use planner::{Planner, check_gpu_binding, gpu_count, plan};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::message::Refusal;
+use crate::message::{Notice, Refusal};
 use crate::units::Bytes;
 
 /// The default is that of a site with no config.
@@ -126,6 +126,21 @@ impl fmt::Display for Origin {
             Self::SiteFile(path) | Self::UserFile(path) => path.display().fmt(f),
             Self::Variable(name) | Self::Flag(name) => f.write_str(name),
         }
+    }
+}
+
+impl Refusal {
+    /// Under [`Inherit::Require`]. `how` says how to ask for the job's GPUs.
+    pub fn must_state_gpus(how: &str) -> Self {
+        let cause = "the step must say which GPUs it wants, as gres.inherit is \"require\"";
+        Self::gpus_unstated(cause).remedy(format!("{how}, and --gres=none takes none"))
+    }
+}
+
+impl Notice {
+    /// Under [`Inherit::None`]. `how` says how to ask for the job's GPUs.
+    pub fn inherits_no_gpu(how: &str) -> Self {
+        Self::note(format!("this step has no GPU, as gres.inherit is \"none\"; {how}"))
     }
 }
 

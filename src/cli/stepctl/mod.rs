@@ -7,6 +7,7 @@ mod signal;
 mod steps;
 mod usage;
 
+use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
@@ -20,6 +21,7 @@ use steprun_plan::message::Level;
 use crate::config::Config;
 use crate::facts::read_allocation;
 use crate::logger::Logger;
+use crate::slurm_hooks;
 use crate::user::User;
 
 const LOGGER: Logger = Logger { program: "stepctl", level: Level::Note };
@@ -40,6 +42,11 @@ enum Command {
     Steps(steps::Options),
     Signal(signal::Options),
     Usage(usage::Options),
+    /// Answer the Slurm plugin
+    #[command(hide = true)]
+    SlurmHook {
+        words: Vec<OsString>,
+    },
 }
 
 impl Stepctl {
@@ -52,6 +59,12 @@ impl Stepctl {
             Command::Steps(options) => options.run(out),
             Command::Signal(options) => options.run(out),
             Command::Usage(options) => options.run(out),
+            Command::SlurmHook { words } => {
+                slurm_hooks::run(&Vec::from_iter(
+                    words.iter().map(|it| it.to_string_lossy().into()),
+                ));
+                Ok(0)
+            }
         }
     }
 }

@@ -27,7 +27,10 @@ pub use self::file::AllocationFile;
 use self::grant::Grant;
 use self::kernel::Kernel;
 pub use self::kernel::{affinity, cpuset};
-pub use self::managers::slurm::{ImpliedFlag, PerNode, SlurmJob};
+pub use self::managers::grid_engine::GPU_RESOURCES as GRID_ENGINE_GPUS;
+pub use self::managers::slurm::{
+    ImpliedFlag, PerNode, SlurmJob, gpu_binding_in_tres, gpus_in_tres,
+};
 use self::variables::Variables;
 use crate::machine::Machine;
 

@@ -15,6 +15,7 @@ mod transport;
 mod variables;
 
 use self::context::{Context, Findings};
+pub use self::gpus::check_gpu_binding;
 use self::shape::Shape;
 use crate::message::Refusal;
 use crate::node::NodeIndex;

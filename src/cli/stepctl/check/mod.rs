@@ -1,6 +1,7 @@
 //! `stepctl check`: is the config valid, what will the kernel enforce, and does it really.
 
 mod findings;
+mod hooks;
 mod live;
 mod probe_task;
 mod survey;

@@ -11,6 +11,7 @@ use steprun_plan::node::Node;
 use steprun_plan::policy::{DeviceScope, Origin};
 
 use super::findings::Verdict;
+use super::hooks::{self, Hook};
 use super::live::LiveStep;
 use crate::config::Config;
 use crate::confine::{Confiner, Maker};
@@ -21,6 +22,7 @@ pub struct Survey {
     config: ConfigSummary,
     confinement: Confinement,
     ledger: LedgerSummary,
+    hooks: Vec<Hook>,
     /// Why steps would be refused here.
     problems: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -121,6 +123,7 @@ impl Survey {
             config: ConfigSummary::new(config),
             confinement,
             ledger,
+            hooks: hooks::find(),
             problems,
             live: None,
         }
@@ -128,7 +131,9 @@ impl Survey {
 
     pub fn passes(&self) -> bool {
         let mut findings = self.live.iter().flatten().flat_map(|step| &step.findings);
-        self.problems.is_empty() && findings.all(|finding| finding.verdict != Verdict::Failed)
+        self.problems.is_empty()
+            && self.hooks.iter().all(|hook| hook.state != hooks::State::Wrong)
+            && findings.all(|finding| finding.verdict != Verdict::Failed)
     }
 
     pub fn print(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -141,6 +146,9 @@ impl Survey {
         self.confinement.devices.print(out, "devices")?;
         self.confinement.memory.print(out, "memory")?;
         self.ledger.print(out)?;
+        for Hook { manager, state, text } in &self.hooks {
+            row(out, "hook", state.word(), &format!("{manager}: {text}"))?;
+        }
         for problem in &self.problems {
             row(out, "steps", "REFUSED", problem)?;
         }

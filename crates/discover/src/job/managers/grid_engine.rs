@@ -11,16 +11,8 @@ use crate::job::hosts::{HostSlots, host_file};
 use crate::job::variables::{Variables, number, positive};
 use crate::machine::hwloc_bitmap;
 
-/// Each site names its own resource map; the last is what the usual prolog exports.
-const GPU_LISTS: [&str; 7] = [
-    "SGE_HGR_gpu",
-    "SGE_HGR_GPU",
-    "SGE_HGR_gpus",
-    "SGE_HGR_gpu_card",
-    "SGE_HGR_cuda",
-    "SGE_HGR_NVIDIA_GPUS",
-    "SGE_GPU",
-];
+/// Each site names its own resource.
+pub const GPU_RESOURCES: [&str; 6] = ["gpu", "GPU", "gpus", "gpu_card", "cuda", "NVIDIA_GPUS"];
 
 pub fn mark(variables: &Variables) -> Option<String> {
     job(variables).map(|job| job.value)
@@ -59,8 +51,11 @@ pub fn read(context: Context) -> Result<Grant> {
         memory: Cgroups::ours().memory(),
         ..Grant::default()
     };
+    // The last is what the usual prolog exports.
+    let names = GPU_RESOURCES.map(|name| format!("SGE_HGR_{name}"));
+    let names = names.iter().map(String::as_str).chain(["SGE_GPU"]);
     // A plain consumable of the same name has its amount there, such as 2.000000, and no ids.
-    let mut lists = GPU_LISTS.into_iter().filter_map(|name| variables.text(name));
+    let mut lists = names.filter_map(|name| variables.text(name));
     match lists.find(|list| !list.value.contains('.') || list.value.parse::<f64>().is_err()) {
         Some(list) => grant.give_named_gpus(context, list)?,
         None => grant.give_visible_gpus_or_say(context, "Grid Engine")?,

@@ -2,7 +2,7 @@
 
 pub mod container;
 mod flux;
-mod grid_engine;
+pub mod grid_engine;
 mod htcondor;
 mod lsf;
 mod pbs;

@@ -28,11 +28,7 @@ pub fn apply(
     let tolerated = context.policy.gres.bad_binding == BadBinding::Warn
         && faults.iter().all(|fault| fault.kind != FaultKind::Malformed);
     if !faults.is_empty() && !tolerated {
-        let size = format!("{}, {}", counted(tasks, "task"), named("GPU", 0..step.len()));
-        let remedy = remedy(binding, tasks, step.len(), &faults);
-        return Err(
-            lists::refusal(RefusalKind::BadGpuBinding, binding, &size, faults).remedy(remedy)
-        );
+        return Err(refusal(binding, tasks, &Vec::from_iter(0..step.len()), faults));
     }
     for fault in faults.iter().take(MAX_WARNINGS) {
         let outcome = match fault.kind {
@@ -51,6 +47,21 @@ pub fn apply(
         if gpus.is_empty() { vec![step[0]] } else { gpus }
     };
     Ok(list.spread(&lists::members(list).map(lot).collect::<Vec<_>>(), tasks))
+}
+
+/// `gpus` are the numbers that the list knows the step's GPUs by, ascending.
+pub fn refusal(
+    binding: &Given<&List>,
+    tasks: usize,
+    gpus: &[usize],
+    faults: Vec<Fault>,
+) -> Refusal {
+    let size = format!("{}, {}", counted(tasks, "task"), named("GPU", gpus.iter().copied()));
+    let remedy = match gpus.iter().copied().eq(0..gpus.len()) {
+        true => remedy(binding, tasks, gpus.len(), &faults),
+        false => "here a list has the node's own numbers: use those, or --gpus-per-task".into(),
+    };
+    lists::refusal(RefusalKind::BadGpuBinding, binding, &size, faults).remedy(remedy)
 }
 
 fn at(step: &[NodeIndex], index: StepIndex) -> Option<NodeIndex> {

@@ -1,5 +1,6 @@
 //! Which GPUs the step gets, and which of those each task gets.
 
+mod check;
 mod choice;
 mod every_choice;
 mod follow;
@@ -7,6 +8,7 @@ mod map_and_mask;
 mod step;
 mod tasks;
 
+pub use self::check::check_gpu_binding;
 pub use self::step::for_step;
 pub use self::tasks::{Lots, devices, for_tasks, opened_by_rank, pair_with_cpus, splits};
 use crate::node::{Gpu, NodeIndex};

@@ -70,13 +70,7 @@ pub fn for_tasks(
         Binding::PerTask(each) if lots.is_empty() => {
             let needed = each.total() * tasks;
             let of_type = if needed > step.len() { "" } else { ", too few of that type" };
-            Err(Refusal::bad_gpu_binding(format!(
-                "{binding} needs {} for {}, and this step has {}{of_type}",
-                counted(needed, "GPU"),
-                counted(tasks, "task"),
-                named_gpus(step)
-            ))
-            .remedy("run fewer tasks, or let them share GPUs with --ntasks-per-gpu"))
+            Err(super::check::too_few(binding, needed, tasks, &(named_gpus(step) + of_type)))
         }
         Binding::PerTask(_) => Ok(lots),
         Binding::Single(each) => {

@@ -77,16 +77,11 @@ pub fn inherited(context: &Context, findings: &mut Findings) -> Result<Vec<NodeI
         Inherit::All => Ok(job.clone()),
         Inherit::None => {
             if !chosen {
-                let note = format!("this step has no GPU, as gres.inherit is \"none\"; {}", how());
-                findings.say(Notice::note(note));
+                findings.say(Notice::inherits_no_gpu(&how()));
             }
             Ok(Vec::new())
         }
-        Inherit::Require => {
-            let cause = "the step must say which GPUs it wants, as gres.inherit is \"require\"";
-            Err(Refusal::gpus_unstated(cause)
-                .remedy(format!("{}, and --gres=none takes none", how())))
-        }
+        Inherit::Require => Err(Refusal::must_state_gpus(&how())),
     }
 }
 

@@ -11,7 +11,7 @@ use steprun_plan::node::{Gpu, NodeIndex, named_gpus};
 use steprun_plan::units::Bytes;
 
 pub use self::defaults::ImpliedFlag;
-pub use self::lists::PerNode;
+pub use self::lists::{PerNode, gpu_binding_in_tres, gpus_in_tres};
 use self::place::Place;
 use crate::brackets::{self, without_domain};
 use crate::job::Context;

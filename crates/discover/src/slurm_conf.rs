@@ -1,0 +1,65 @@
+//! The few things that we read of Slurm's own config files.
+
+use std::path::{Path, PathBuf};
+
+use crate::input::{FileKind, read_text};
+
+/// Where packages, a build from source and a configless `slurmd` keep them.
+const DIRECTORIES: [&str; 4] =
+    ["/etc/slurm", "/run/slurm/conf", "/usr/local/etc", "/etc/slurm-llnl"];
+
+/// How deep `include` lines are followed.
+const MAX_DEPTH: usize = 8;
+
+/// `slurm.conf`, if this host has one.
+pub fn find() -> Option<PathBuf> {
+    let usual = DIRECTORIES.map(|directory| Path::new(directory).join("slurm.conf"));
+    std::env::var_os("SLURM_CONF")
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(usual)
+        .find(|it| it.is_file())
+}
+
+/// Whether a task can open only its step's GPUs. False if that cannot be told.
+pub fn constrains_devices() -> bool {
+    let Some(main) = find() else { return false };
+    let is_yes = |text: String| ["yes", "true", "up", "1"].contains(&&*text.to_lowercase());
+    value(&main, "TaskPlugin").is_some_and(|plugins| plugins.contains("cgroup"))
+        && value(&main.with_file_name("cgroup.conf"), "ConstrainDevices").is_some_and(is_yes)
+}
+
+/// The list of plugins that goes with `slurm.conf`.
+pub fn plugstack(main: &Path) -> PathBuf {
+    main.with_file_name(value(main, "PlugStackConfig").unwrap_or("plugstack.conf".into()))
+}
+
+/// The last that `file` gives `key`.
+pub fn value(file: &Path, key: &str) -> Option<String> {
+    let lines = lines(file);
+    let mut pairs = lines.iter().filter_map(|line| line.split_once('='));
+    let (_, value) = pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(key))?;
+    Some(value.split_whitespace().next()?.trim_matches('"').into())
+}
+
+/// Without comments, and with those of the files that it includes. None of a file that is missing.
+pub fn lines(file: &Path) -> Vec<String> {
+    included(file, MAX_DEPTH)
+}
+
+fn included(file: &Path, depth: usize) -> Vec<String> {
+    let text = read_text(file, FileKind::FROM_MANAGER).unwrap_or_default();
+    let mut lines = Vec::new();
+    for line in text.lines().map(|line| line.split('#').next().unwrap_or_default().trim()) {
+        match line.split_once(char::is_whitespace) {
+            Some((word, pattern)) if word.eq_ignore_ascii_case("include") && depth > 0 => {
+                let pattern = file.with_file_name(pattern.trim());
+                let files = glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten();
+                lines.extend(files.flat_map(|file| included(&file, depth - 1)));
+            }
+            _ if line.is_empty() => {}
+            _ => lines.push(line.to_owned()),
+        }
+    }
+    lines
+}

@@ -1,0 +1,208 @@
+//! Plain `srun` on one node, with `ConstrainDevices` on or off. `steprun` is typed nowhere.
+
+use std::process::Command;
+
+use crate::job::Job;
+use crate::slurm::{SLURM, constrains_devices};
+use crate::support::{Outcome, Run, Site, project};
+use crate::{assert_no_cgroup_is_left, assert_no_step_is_left, places, shell, task, with_plugin};
+
+#[track_caller]
+fn gpus(job: &Job, flags: &str) -> String {
+    places(job.run(&format!("srun {flags} {}", task())), false)
+}
+
+/// An `srun` that makes its own job.
+fn lone(flags: &str) -> Outcome {
+    let line = format!("runuser -u alice -- srun --chdir=/ {flags} {}", task());
+    Command::new("sh").args(["-c", &line]).run()
+}
+
+#[track_caller]
+fn is_refused(job: &Job, line: &str, phrases: &[&str]) {
+    job.run(&format!("{line} echo started")).is_refused(phrases);
+    assert_no_step_is_left(job);
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_step_inherits_as_the_site_says_and_its_job_may_override_that() {
+    with_plugin("");
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:v100:1");
+    assert_eq!(gpus(&job, ""), "0 / 0");
+    assert_eq!(gpus(&job, "--gres-inherit=none"), " / ");
+
+    with_plugin("gres.inherit = 'none'");
+    let said = job.run(&format!("srun {}", task())).says(&["--gres=gpu:1 takes the job's"]);
+    assert_eq!(places(said, false), " / ");
+    assert_eq!(gpus(&job, "--gres=gpu:1"), "0 / 0");
+    let overridden = format!("STEPRUN_GRES_INHERIT=all srun --export=NONE {}", task());
+    assert_eq!(places(job.run(&overridden), false), "0 / 0");
+
+    with_plugin("gres.inherit = 'require'");
+    is_refused(&job, "srun", &["must say which GPUs", "--gres=gpu:1 takes"]);
+    assert_eq!(gpus(&job, "-G1"), "0 / 0");
+
+    with_plugin("gres.inherit = 'none'\nlocked = ['gres.inherit']");
+    is_refused(&job, "STEPRUN_GRES_INHERIT=all srun", &["/etc/steprun/config.toml locks it"]);
+    is_refused(&job, "srun --gres-inherit=all", &["--gres-inherit cannot change"]);
+
+    with_plugin("gres.inherit = 7");
+    job.run("srun echo started").is_refused(&["/etc/steprun/config.toml"]);
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_step_with_no_gpu_can_open_none() {
+    with_plugin("");
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:v100:1");
+    for flags in ["--gres=gpu:0", "--gres=none", "--gres-inherit=none"] {
+        let said = job.run(&format!("srun {flags} probe devices")).prints(&["", ""]);
+        assert_eq!(said.stderr, "");
+    }
+    assert_no_step_is_left(&job);
+    drop(job);
+    assert_no_cgroup_is_left();
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn the_jobs_counts_of_gpus_are_not_the_steps_asking() {
+    with_plugin("gres.inherit = 'none'");
+    let job = SLURM.job("alice", "-n2 -c2 --gpus-per-task=v100:1");
+    assert_eq!(gpus(&job, ""), " / ");
+    assert_eq!(gpus(&job, "--gpus-per-task=v100:1"), "0 / 1");
+    assert_eq!(gpus(&job, "--exact"), "0 / 1");
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_lone_srun_has_the_same_rules() {
+    with_plugin("gres.inherit = 'require'");
+    assert_eq!(places(lone("-n1"), false), "");
+    assert_eq!(places(lone("-n1 --gres=gpu:v100:2"), false), "0,1");
+    lone("-n1 --exclusive").is_refused(&["must say which GPUs"]);
+    lone("--gres=gpu:2 -n2 --gpu-bind=map_gpu:0,5").is_refused(&["GPU 5 is out of range"]);
+    with_plugin("gres.inherit = 'none'");
+    assert_eq!(places(lone("-n1 --exclusive"), false), "");
+    assert_eq!(shell("sinfo --noheader --states=drain,down --format=%N").stdout.trim(), "");
+}
+
+const MAP: &str = "map_gpu:3,2,1,4,3";
+const MASK: &str = "mask_gpu:2,0xFF,0x1c0,0xB0,3";
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_wrong_binding_starts_nothing_wherever_it_comes_from() {
+    with_plugin("");
+    let job = SLURM.job("alice", "-n4 -c2 --gres=gpu:4");
+    assert_eq!(gpus(&job, "-n4 --gres=gpu:4 --gpu-bind=map_gpu:3,2,1,0"), "3 / 2 / 1 / 0");
+    let faults = &["entry 4 (task 3): GPU 4 is out of range", "entry 5: there is no task for it"];
+    is_refused(&job, &format!("srun -l -n4 --gres=gpu:4 --gpu-bind={MAP}"), faults);
+    is_refused(&job, &format!("srun --tres-bind=gres/gpu:{MAP}"), faults);
+    is_refused(&job, &format!("SLURM_TRES_BIND=gres/gpu:{MAP} srun"), faults);
+    let faults = &["entry 2 (task 1)", "entry 3 (task 2)", "entry 4 (task 3)", "entry 5:"];
+    is_refused(&job, &format!("srun -n4 --gres=gpu:4 --gpu-bind={MASK}"), faults);
+    let all_four = "srun -n1 --gres=gpu:4 --gpu-bind=map_gpu:0,1,2,3";
+    is_refused(&job, all_four, &["to give one task all 4"]);
+    is_refused(&job, "srun -n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks"]);
+    // Only the node knows how many tasks these are.
+    let by_gpus = "srun --gpus=2 --ntasks-per-gpu=2 -n4 --export=NONE";
+    is_refused(&job, &format!("{by_gpus} --tres-bind=gres/gpu:map:0,7"), &["GPU 7 is out"]);
+
+    // Slurm by itself would read `c` as 0, and bind no lone task.
+    assert_eq!(gpus(&job, "-n2 --gpu-bind=mask_gpu:c,3"), "2,3 / 0,1");
+    assert_eq!(gpus(&job, "-n1 --gpu-bind=map_gpu:2"), "2");
+    drop(job);
+
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:v100:2 --gpu-bind=map_gpu:0,5");
+    is_refused(&job, "srun", &["GPU 5 is out of range"]);
+    assert_eq!(gpus(&job, "-n1"), "0,1");
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_list_has_the_numbers_that_this_slurm_reads_it_by() {
+    with_plugin("");
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2");
+    let (right, wrong) = if constrains_devices() { ("1,0", "3,2") } else { ("3,2", "1,0") };
+    assert_eq!(gpus(&job, &format!("--gpu-bind=map_gpu:{right}")), "3 / 2");
+    is_refused(&job, &format!("srun --gpu-bind=map_gpu:{wrong}"), &["is out of range"]);
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_site_that_only_warns_keeps_slurms_result_and_can_count_in_its_log() {
+    with_plugin("gres.bad_binding = 'warn'");
+    let job = SLURM.job("alice", "-n4 -c2 --gres=gpu:4");
+    let step = job.run(&format!("srun --gpu-bind={MAP} {}", task()));
+    assert_eq!(places(step.says(&["GPU 4 is out of range", "entry 5:"]), false), "3 / 2 / 1 / 0");
+    let count = format!("grep -c 'would refuse step {}.0' /var/log/slurm/guest.log", job.id);
+    shell(&count).prints(&["1"]);
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn with_place_each_task_is_beside_its_gpu_unless_the_step_binds_cpus() {
+    with_plugin("");
+    let job = SLURM.job("alice", "--exclusive --gres=gpu:4");
+    let placed = |flags: &str| places(job.run(&format!("srun {flags} {}", task())), true);
+    let backwards = "-n4 -c4 --gpu-bind=map_gpu:3,2,1,0";
+    assert_eq!(placed(backwards), "0-3@3 / 8-11@2 / 4-7@1 / 12-15@0");
+    with_plugin("slurm.place = true");
+    assert_eq!(placed(backwards), "8-11@3 / 12-15@2 / 0-3@1 / 4-7@0");
+    assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1"), "8-15@2 / 0-7@1");
+    assert_eq!(placed("-n4 -c4 --gpus-per-task=1"), "0-3@0 / 8-11@2 / 4-7@1 / 12-15@3");
+    assert_eq!(placed(&format!("{backwards} -m block:block")), "0-3@3 / 4-7@2 / 8-11@1 / 12-15@0");
+    assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=map_cpu:0,9"), "0@2 / 9@1");
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn arrays_terminals_and_several_programs_work() {
+    with_plugin("gres.inherit = 'require'\nslurm.place = true");
+    let (site, bind) = (Site::new(), "-n2 --gres=gpu:v100:2 --gpu-bind=map_gpu:1,0");
+    let as_alice =
+        |line: &str| shell(&format!("cd {:?}; runuser -u alice -- {line}", site.path("")));
+    let step = format!("srun {bind} {}", task());
+    as_alice(&format!("sbatch --wait --array=1-2 -o %a -n2 --gres=gpu:v100:2 --wrap '{step}'"));
+    assert_eq!(places(site.shell("cat 1 2").run(), false), "1 / 1 / 0 / 0");
+
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:v100:2");
+    job.run(&format!("echo '0 {0}\\n1 {0}' | sed 's/\\\\n/\\n/' >table", task())).succeeds();
+    assert_eq!(places(job.run(&format!("srun {bind} --multi-prog table")), false), "1 / 0");
+    let pty = format!("srun --pty -n1 --gres=gpu:v100:2 --gpu-bind=map_gpu:1 {}", task());
+    let shown = job.run(&format!("script -qec '{pty}' /dev/null")).succeeds().stdout;
+    assert!(shown.trim().ends_with("@1"), "{shown}");
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn check_finds_the_plugin() {
+    with_plugin("");
+    assert!(
+        shell("stepctl check").stdout.contains("installed    slurm: /etc/slurm/plugstack.conf")
+    );
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a guest with Slurm, and some minutes"]
+    fn every_correct_line_of_the_comparison_keeps_slurms_result() {
+        with_plugin("");
+        let job = SLURM.job("alice", "--exclusive --gres=gpu:4 --mem=1000");
+        let rows = std::fs::read_to_string(project("tests/srun_comparison/lines.txt")).unwrap();
+        for row in rows.lines().filter(|row| !row.starts_with('#')) {
+            let columns: Vec<&str> = row.split(" | ").collect();
+            let (flags, slurms) = (columns[0], *columns.get(2).unwrap_or(&columns[1]));
+            let step = job.run(&format!("srun --immediate=120 {flags} {} | sort -n", task()));
+            let tasks = step.stdout.lines().filter_map(|line| Some(line.split_once(' ')?.1));
+            let is_wrong =
+                slurms == "refused" || columns[1] == "refused" && flags.contains("gpu-bind");
+            let expected = if is_wrong { "" } else { slurms };
+            assert_eq!(Vec::from_iter(tasks).join(" "), expected, "{flags}: {}", step.stderr);
+        }
+    }
+}
