@@ -6,13 +6,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use steprun_discover::input::{FileKind, read_text};
 use steprun_plan::Plan;
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::units::Bytes;
 
 use crate::environment::World;
 use crate::launch::export::Environment;
 use crate::launch::multi_prog::MultiProg;
 use crate::launch::program::Program;
 use crate::launch::streams::null;
-use crate::options::Options;
+use crate::options::{Item, Options};
 use crate::user::User;
 
 pub struct Commands {
@@ -49,7 +51,35 @@ impl Commands {
         if let Some(list) = &options.task.export {
             environment.export(list, &plan.tasks[0].env)?;
         }
+        for (name, value) in options.item.iter().flat_map(Item::variables) {
+            environment.set(name.as_ref(), Some(&value))?;
+        }
         Ok(Self { environment, programs, prolog, epilog })
+    }
+
+    /// JAX and TensorFlow take most of a GPU's memory as they start, unless they are told not to.
+    pub fn keep_within_parts(&mut self, node: &Node, plan: &Plan) -> Result<()> {
+        /// What CUDA takes for a process, outside the framework's pool.
+        const CONTEXT: Bytes = Bytes::mebibytes(768);
+        let share = |(gpu, part): (&NodeIndex, &Bytes)| {
+            let each =
+                part.0 / plan.tasks.iter().filter(|it| it.gpus.contains(gpu)).count().max(1) as u64;
+            Some(each.saturating_sub(CONTEXT.0).max(each / 2) as f64 / node[*gpu].memory?.0 as f64)
+        };
+        let Some(share) = plan.hold.parts.iter().filter_map(share).reduce(f64::min) else {
+            return Ok(());
+        };
+        let has = |name| self.environment.get(name).is_some();
+        let mut defaults = vec![("TF_FORCE_GPU_ALLOW_GROWTH", "true".to_owned())];
+        // JAX fails if its old name is set too. Releases that know only that one at least grow on demand.
+        if !has("XLA_PYTHON_CLIENT_MEM_FRACTION") && !has("XLA_CLIENT_MEM_FRACTION") {
+            defaults.push(("XLA_CLIENT_MEM_FRACTION", format!("{:.4}", share.max(0.0001))));
+            defaults.push(("XLA_PYTHON_CLIENT_PREALLOCATE", "false".into()));
+        }
+        defaults.retain(|(name, _)| !has(name));
+        defaults
+            .iter()
+            .try_for_each(|(name, value)| self.environment.set(name.as_ref(), Some(value.as_ref())))
     }
 
     pub fn of(&self, rank: usize) -> &Program {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use nix::errno::Errno;
 use steprun_plan::message::{Refusal, RefusalKind, printable};
+use steprun_sys::process::End;
 
 pub const OUT_OF_TIME: u8 = 124;
 pub const REFUSED: u8 = 125;
@@ -13,6 +14,13 @@ pub const NOT_FOUND: u8 = 127;
 
 pub fn for_signal(signal: i32) -> u8 {
     128 + signal as u8
+}
+
+pub fn for_end(end: End) -> u8 {
+    match end {
+        End::Exited(status) => status,
+        End::Killed(signal) => for_signal(signal),
+    }
 }
 
 pub fn for_error(error: &anyhow::Error) -> u8 {

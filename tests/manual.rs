@@ -131,6 +131,7 @@ fn the_examples_print_what_the_pages_show() {
                     command.replace("cargo run -q --", "steprun")
                 ));
                 shell.env("PATH", format!("{}:/usr/bin:/bin", programs.display()));
+                shell.env("XDG_STATE_HOME", site.path("home"));
                 if is_root() {
                     shell.uid(NOBODY).gid(NOBODY);
                 }

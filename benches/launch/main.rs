@@ -11,14 +11,16 @@ mod neighbour;
 mod peers;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod sweep;
 
-const PARTS: [(&str, fn()); 9] = [
+const PARTS: [(&str, fn()); 10] = [
     ("one", peers::one_task),
     ("large", peers::on_a_large_node),
     ("confined", peers::one_confined_task),
     ("helper", peers::through_the_helper),
     ("many", peers::many_tasks),
     ("output", peers::output),
+    ("sweep", sweep::against_other_queues),
     ("memory", footprint::memory),
     ("idle", footprint::wake_ups),
     ("neighbour", neighbour::beside_a_flood),

@@ -3,18 +3,22 @@
 pub mod dry_run;
 pub mod preflight;
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use steprun_ledger::{HoldRequest, Ledger, Ticket};
-use steprun_plan::message::{Notice, Refusal};
+use steprun_ledger::{Calls, HoldRequest, Ledger, Outsider, Ticket};
+use steprun_plan::message::{Level, Notice, Refusal};
+use steprun_plan::node::NodeIndex;
+use steprun_plan::policy::Outsiders;
 use steprun_plan::request::Request;
 use steprun_plan::{Plan, Planner};
 
 use crate::confine::Confiner;
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
-use crate::options::Options;
+use crate::logger::Logger;
+use crate::options::{News, Options, Start};
 use crate::parallel::nodes::NodeLayout;
 use crate::{parallel, report};
 
@@ -28,18 +32,67 @@ pub fn admit(
     ensure_can_launch(options)?;
     let enforceable = &confiner.enforceable();
     let planner = Planner::new(facts.inputs(&layout.request, enforceable))?;
-    let before_waiting = || {
-        confiner.disconnect();
+    let look_for_mistakes = || {
         let (plan, user) = (planner.idle(), facts.user.as_ref());
         preflight::check_memory_nodes(&layout.request, plan)?;
         preflight::preflight(options, user, targets, plan, &layout.world(plan))
     };
-    let (say, plan) = (|notice: &_| options.logger().say(notice), |held: &_| planner.beside(held));
+    let is_first = options.item.as_ref().map(|item| item.is_first);
+    if is_first.unwrap_or(options.sweep.detach) {
+        look_for_mistakes()?;
+    }
+    let tell = |step: &str, start| {
+        options.listener.tell(&News { job: facts.allocation.job.clone(), step: step.into(), start })
+    };
+    let before_waiting = |id: &str| {
+        confiner.disconnect();
+        look_for_mistakes().inspect(|()| tell(id, None))
+    };
+    // A sweep's later items wait as a matter of course.
+    let is_quiet = is_first == Some(false);
+    let logger = if is_quiet {
+        Logger { level: Level::Warning, ..options.logger() }
+    } else {
+        options.logger()
+    };
+    let (say, outsiders) = (&|notice: &_| logger.say(notice), &outsiders(facts, logger));
+    let calls = Calls { say, before_waiting: &before_waiting, outsiders };
     let (ticket, plan) =
-        ledger(facts)?.admit(&hold_request(options), &say, plan, &before_waiting)?;
+        ledger(facts)?.admit(&hold_request(options), calls, |it| planner.beside(it))?;
     ticket.mark_processes();
-    announce(options, facts, &layout.request, &plan, layout.sharing(&plan))?;
+    tell(
+        &ticket.step_id,
+        Some(Start::Here { holds: !plan.hold.is_empty(), tasks: plan.tasks.len() }),
+    );
+    if is_quiet && options.step.verbose == 0 {
+        preflight::check_memory_nodes(&layout.request, &plan)?;
+    } else {
+        announce(options, facts, &layout.request, &plan, layout.sharing(&plan))?;
+    }
     Ok((ticket, plan))
+}
+
+/// For [`Calls`]. Under a manager, a job's GPUs are its own. A driver that fails is not asked again.
+pub fn outsiders(facts: &Facts, logger: Logger) -> impl Fn(&[NodeIndex]) -> Vec<Outsider> {
+    let is_shared = matches!(facts.allocation.manager, None | Some("container"));
+    let asks = Cell::new(is_shared && facts.config.gres.outsiders == Outsiders::Avoid);
+    move |gpus| {
+        let answers = if asks.get() { facts.node.activity(gpus) } else { Vec::new() };
+        let mut found = Vec::new();
+        for (&gpu, answer) in gpus.iter().zip(answers) {
+            match answer {
+                Ok(activity) => found.extend(crate::outsiders::in_the_way(gpu, &activity)),
+                Err(cause) if asks.replace(false) => {
+                    let cause = cause.replace('\n', "; ");
+                    logger.say(&Notice::warning(format!(
+                        "cannot see who else uses GPU {gpu}: {cause}"
+                    )));
+                }
+                Err(_) => {}
+            }
+        }
+        found
+    }
 }
 
 pub fn ledger(facts: &Facts) -> Result<Ledger<'_>> {
@@ -69,6 +122,9 @@ pub fn hold_request(options: &Options) -> HoldRequest {
         name: options.step_name(),
         patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
         launch: None,
+        time_limit: options.ending().policy().time_limit,
+        sweep: options.item.as_ref().and_then(|item| item.sweep.clone()),
+        gives_way: options.item.as_ref().is_some_and(|item| !item.is_first),
     }
 }
 

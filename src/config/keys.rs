@@ -39,6 +39,7 @@ pub const KEYS: &[Key] = &[
     key!("gres.ids", None, gres.ids, plain),
     key!("gres.amd_variables", None, gres.amd_variables, plain),
     key!("gres.outside_jobs", None, gres.outside_jobs, plain),
+    key!("gres.outsiders", None, gres.outsiders, plain),
     key!("cpu.unit", None, cpu.unit, plain),
     key!("cpu.threads_per_core", None, cpu.threads_per_core, positive),
     key!("cpu.reserve_per_gpu", None, cpu.reserve_per_gpu, cpu_count),

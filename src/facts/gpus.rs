@@ -32,7 +32,7 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
     if count == Some(0) {
         return Ok(());
     }
-    let Facts { config, node, allocation, user, .. } = facts;
+    let Facts { config, node, allocation, user, request } = facts;
     if config.gres.outside_jobs == OutsideJobs::Refuse
         && let Some(daemon) = node_daemon::around(allocation, node)
     {
@@ -43,6 +43,11 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
         .remedy("start the step in a job, or add --gres=none"));
     }
     allocation.notices.extend(node.learn_mig_modes());
+    if request.gpu_part.is_some() {
+        let mut gpus = allocation.gpus.clone();
+        gpus.retain(|gpu| request.gpu_list.as_ref().is_none_or(|list| list.value.contains(gpu)));
+        node.learn_sizes(&gpus);
+    }
     // Links choose among GPUs, so they matter to a step that takes several, but not all.
     if count.is_some_and(|count| (2..allocation.gpus.len()).contains(&count)) {
         allocation.notices.extend(node.learn_links());

@@ -21,18 +21,13 @@ pub enum OpenMode {
 /// Until it is committed, dropping this removes the files that it made.
 #[derive(Default)]
 pub struct OutputFiles {
-    mode: OpenMode,
     created: Vec<PathBuf>,
     to_empty: Vec<PathBuf>,
 }
 
 impl OutputFiles {
-    pub fn new(mode: OpenMode) -> Self {
-        Self { mode, created: Vec::new(), to_empty: Vec::new() }
-    }
-
     /// Always for appending, so that tasks and steps that share a file never write over each other.
-    pub fn open(&mut self, path: &Path) -> Result<File> {
+    pub fn open(&mut self, path: &Path, mode: OpenMode) -> Result<File> {
         // Opening /dev/stdout anew would empty the job's log, or write over it.
         let passed = descriptor_named(path).filter(|&number| is_passed_on(number));
         if let Some(stream) =
@@ -59,7 +54,7 @@ impl OutputFiles {
             anyhow!("cannot write to {}: {error}{remedy}", path.display())
         })?;
         let found = file.metadata()?;
-        if self.mode == OpenMode::Truncate && found.is_file() && found.len() > 0 {
+        if mode == OpenMode::Truncate && found.is_file() && found.len() > 0 {
             self.to_empty.push(path.into());
         }
         Ok(file)

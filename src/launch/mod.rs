@@ -54,4 +54,7 @@ pub struct TaskFlags {
     /// Run this for each task, on its CPUs and GPUs, after all tasks have ended
     #[arg(long, value_name = "PROGRAM")]
     pub task_epilog: Option<OsString>,
+    /// Of a sweep, whose other items may write to the same files.
+    #[arg(skip)]
+    pub is_item: bool,
 }

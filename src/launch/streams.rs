@@ -12,7 +12,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 
 use super::TaskFlags;
-use super::files::{OutputFiles, open_input};
+use super::files::{OpenMode, OutputFiles, open_input};
 use super::targets::{Names, Target, Targets};
 use crate::relay::input::Feeder;
 use crate::relay::output::Gatherer;
@@ -75,7 +75,7 @@ impl<'a> Streams<'a> {
             feeders,
             shared: [None, None],
             null: None,
-            files: OutputFiles::new(flags.open_mode.unwrap_or_default()),
+            files: OutputFiles::default(),
             gatherer: Gatherer::new(flags.unbuffered || flags.pty),
             pty: None,
         })
@@ -143,7 +143,11 @@ impl<'a> Streams<'a> {
             Target::File(pattern) => {
                 let path = pattern.expand(&self.names, rank);
                 if self.shared[stream].is_none() || pattern.is_per_task() {
-                    self.shared[stream] = Some(Rc::new(self.files.open(&path)?));
+                    let mode = match self.flags.is_item && !pattern.is_per_item() {
+                        true => OpenMode::Append,
+                        false => self.flags.open_mode.unwrap_or_default(),
+                    };
+                    self.shared[stream] = Some(Rc::new(self.files.open(&path, mode)?));
                 }
                 (self.shared[stream].clone(), path.display().to_string())
             }

@@ -151,6 +151,10 @@ impl Pattern {
         self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't' | 'n' | 'N', .. }))
     }
 
+    pub fn is_per_item(&self) -> bool {
+        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 'a' | 's' | 'J', .. }))
+    }
+
     /// The directory that the name starts with, as far as no field is in it.
     pub fn fixed_directory(&self) -> Option<PathBuf> {
         let byte = |piece: &Piece| if let Piece::Byte(byte) = *piece { Some(byte) } else { None };

@@ -1,6 +1,7 @@
 //! The command line of `steprun`. Each stage declares its own flags; this gathers them.
 
 mod placement;
+mod sweep;
 
 use std::ffi::OsString;
 use std::os::fd::RawFd;
@@ -11,8 +12,10 @@ use steprun_discover::job::ImpliedFlag;
 use steprun_plan::message::Level;
 
 pub use self::placement::PlacementFlags;
+pub use self::sweep::{Item, Listener, News, Start, SweepFlags};
 use crate::config::PolicyFlags;
 use crate::launch::TaskFlags;
+use crate::launch::files::OpenMode;
 use crate::logger::Logger;
 use crate::supervise::EndingFlags;
 
@@ -31,6 +34,8 @@ pub struct Options {
     #[command(flatten)]
     pub step: StepFlags,
     #[command(flatten)]
+    pub sweep: SweepFlags,
+    #[command(flatten)]
     pub policy: PolicyFlags,
     #[command(flatten)]
     pub inputs: InputFlags,
@@ -41,6 +46,10 @@ pub struct Options {
     /// Those of the flags above that were not typed.
     #[arg(skip)]
     pub implied: Vec<ImpliedFlag>,
+    #[arg(skip)]
+    pub item: Option<Item>,
+    #[arg(skip)]
+    pub listener: Listener,
 }
 
 #[derive(Debug, Default, clap::Args)]
@@ -108,6 +117,15 @@ impl Options {
             _ => Level::Note,
         };
         Logger { program: "steprun", level }
+    }
+
+    /// Makes these the options of one item of their sweep.
+    pub fn take_item(&mut self, item: Item) {
+        self.step.job_name = Some(self.step_name());
+        self.command = self.command.iter().map(|word| item.fill(word)).collect();
+        self.task.open_mode = self.task.open_mode.or(item.is_repeat.then_some(OpenMode::Append));
+        self.task.is_item = true;
+        self.item = Some(item);
     }
 
     pub fn step_name(&self) -> String {

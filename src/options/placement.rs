@@ -35,7 +35,7 @@ pub struct PlacementFlags {
     #[arg(long, value_name = "LIST", help_heading = TASKS)]
     tres_per_task: Option<String>,
 
-    /// Take gpu[:TYPE][:N] of the job's GPUs on each node, or none
+    /// Take gpu[:TYPE][:N] of the job's GPUs on each node, a part such as gpu:0.25, or none
     #[arg(long, value_name = "LIST", help_heading = GPUS)]
     gres: Option<String>,
     /// Take N of the job's GPUs in all
@@ -50,6 +50,12 @@ pub struct PlacementFlags {
     /// Give each task N GPUs of its own, with its CPUs as near as can be
     #[arg(long, value_name = "[TYPE:]N", help_heading = GPUS)]
     gpus_per_task: Option<String>,
+    /// Hold only this much of each GPU's memory; alone, of one GPU
+    #[arg(long, value_name = "SIZE", help_heading = GPUS)]
+    gpu_memory: Option<String>,
+    /// Take the GPUs with these node indices, or choose only among them
+    #[arg(long, value_name = "LIST", help_heading = GPUS)]
+    gpu_list: Option<String>,
     /// [verbose,] closest, single:N, per_task:N, map_gpu:LIST, mask_gpu:LIST or none
     #[arg(long, value_name = "BINDING", help_heading = GPUS)]
     gpu_bind: Option<String>,
@@ -123,6 +129,8 @@ impl PlacementFlags {
             ("gpus-per-node", &self.gpus_per_node),
             ("gpus-per-socket", &self.gpus_per_socket),
             ("gpus-per-task", &self.gpus_per_task),
+            ("gpu-memory", &self.gpu_memory),
+            ("gpu-list", &self.gpu_list),
             ("gpu-bind", &self.gpu_bind),
             ("tres-bind", &self.tres_bind),
             ("gres-flags", &self.gres_flags),

@@ -1,7 +1,7 @@
 //! The launchers that may start steprun, and the variables by which each numbers its copies.
 
 use steprun_discover::job::CpuSource;
-use steprun_discover::job::processes::{self, Process};
+use steprun_discover::processes::{self, Process};
 use steprun_plan::message::Refusal;
 
 use super::{Outer, number, split, variable};

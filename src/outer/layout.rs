@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use steprun_discover::job::Job;
-use steprun_discover::job::processes::Process;
+use steprun_discover::processes::Process;
 use steprun_plan::message::{Refusal, counted};
 
 use super::{Launcher, Outer, number, value_in};

@@ -3,13 +3,13 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use steprun_discover::job::Job;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::request::Request;
 
 use super::task_counts::job_layout;
-use crate::options::Options;
+use crate::options::{Item, News, Options, Start};
 use crate::outer::{self, SrunHandoff};
 
 /// `srun` would apply these to the copies: leave them a part of a node, or label lines twice.
@@ -47,7 +47,13 @@ pub fn call(options: &Options, request: &Request, allocation: &Job, tasks: &[usi
         return Ok(());
     }
 
+    ensure!(
+        !options.sweep.detach || options.item.is_some(),
+        Refusal::bad_flag("--async is for a step on one node").remedy("add -N1, or use & and wait")
+    );
+    options.listener.tell(&News { job: None, step: String::new(), start: Some(Start::BySrun) });
     let mut srun = Command::new("srun");
+    srun.envs(options.item.iter().flat_map(Item::variables));
     srun.args(flags).arg(std::env::current_exe()?);
     // These are for the copies to obey, and not for srun.
     for flag in &options.implied {

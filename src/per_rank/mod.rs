@@ -7,7 +7,7 @@ use std::ffi::CString;
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 use steprun_discover::job::Job;
-use steprun_ledger::{HoldRequest, stable_hash};
+use steprun_ledger::{Calls, HoldRequest, stable_hash};
 use steprun_plan::message::{Level, Notice, Refusal, counted};
 use steprun_plan::request::{Request, asked};
 use steprun_plan::{Enforceable, Held, NoPlan, Plan, Planner};
@@ -94,7 +94,8 @@ fn plan_beside_others(
     }
     let level = if speaks { options.logger().level } else { Level::Warning };
     let say = |notice: &_| Logger { level, ..options.logger() }.say(notice);
-    let (ticket, plan) = ledger.admit(&request, &say, |held| planner.beside(held), &|| Ok(()))?;
+    let (ticket, plan) =
+        ledger.admit(&request, Calls::saying(&say), |held| planner.beside(held))?;
     let lineage = ticket.lineage();
     keeper::start(ticket)?;
     Ok((plan, lineage))
@@ -241,6 +242,7 @@ fn ensure_needs_no_supervisor(options: &Options, facts: &Facts) -> Result<(), Re
         ("--grace", ending.grace.is_some()),
         ("--signal", ending.signal.is_some()),
         ("--report", step.report),
+        ("a part of a GPU", facts.request.gpu_part.is_some()),
         ("--status-fd", inputs.status_fd.is_some()),
         ("--mpi=pmi2", parallel.mpi == Mpi::Pmi2),
         ("the allocation's user", facts.user.is_some()),

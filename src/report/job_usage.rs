@@ -6,6 +6,7 @@ use steprun_plan::message::{counted, printable};
 
 use super::columns;
 use super::usage::{UNKNOWN, advice, cpu_efficiency, percent, share, size, time};
+use crate::logger::user_name;
 
 /// The text lists only the latest steps, to stay fit for a mail.
 const MAX_ROWS: usize = 50;
@@ -120,22 +121,27 @@ impl<'a> JobUsage<'a> {
             0 => String::new(),
             _ => format!("\nThe last {MAX_ROWS} steps; --json has them all:"),
         });
-        let header = ["STEP", "NAME", "STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE"];
+        let header = [
+            "STEP", "NAME", "USER", "STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE",
+            "COMMAND",
+        ];
         lines.join("\n") + "\n" + &columns(header, self.steps[left_out..].iter().map(row))
     }
 }
 
-fn row(step: &Usage) -> [String; 8] {
+fn row(step: &Usage) -> [String; 10] {
     let gpus = step.gpus.iter().map(|gpu| format!("{}:{}", gpu.index, percent(gpu.busy)));
     [
         step.step.clone(),
         step.name.clone(),
+        user_name(step.uid),
         step.status.to_string(),
         time(step.seconds),
         step.cpus.to_string(),
         percent(cpu_efficiency(step)),
         size(step.peak_memory_bytes),
         if step.gpus.is_empty() { "-".into() } else { gpus.collect::<Vec<_>>().join(" ") },
+        step.command.as_ref().map_or("-".into(), |command| format!("{command:.60}")),
     ]
 }
 
@@ -152,7 +158,7 @@ mod tests {
             seconds,
             cpus: 4,
             cpu_seconds,
-            gpus: vec![GpuUsage { index: NodeIndex(0), busy, peak_memory_bytes: None }],
+            gpus: vec![GpuUsage { index: NodeIndex(0), busy, ..GpuUsage::default() }],
             ..Usage::default()
         };
         let total = Total::of(&[

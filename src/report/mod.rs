@@ -1,5 +1,6 @@
 //! What the programs print for people and for other programs.
 
+pub mod gpus;
 pub mod job_usage;
 pub mod picture;
 pub mod plan;
@@ -7,7 +8,24 @@ pub mod status;
 pub mod steps;
 pub mod usage;
 
+use std::ffi::OsString;
+
 use steprun_plan::message::printable;
+
+/// As a shell would take them. A byte that is not UTF-8 is written as `\xff`.
+pub fn shell_words(words: &[OsString]) -> String {
+    let quoted = |word: &OsString| {
+        let chunks = word.as_encoded_bytes().utf8_chunks();
+        let text: String =
+            chunks.map(|it| format!("{}{}", it.valid(), it.invalid().escape_ascii())).collect();
+        let is_plain = |it: char| it.is_alphanumeric() || "%+,-./:=@_{}".contains(it);
+        match !text.is_empty() && text.chars().all(is_plain) {
+            true => text,
+            false => format!("'{}'", text.replace('\'', r"'\''")),
+        }
+    };
+    Vec::from_iter(words.iter().map(quoted)).join(" ")
+}
 
 /// Left-aligned columns, two spaces apart. No cell can break a line or drive a terminal.
 pub fn columns<const N: usize>(

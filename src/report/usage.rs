@@ -1,6 +1,6 @@
 //! `--report`: what a step had against what it used, and one line of advice if they are far apart.
 
-use steprun_ledger::Usage;
+use steprun_ledger::{GpuUsage, Usage};
 use steprun_plan::message::{counted, printable, ranges};
 use steprun_plan::units::Bytes;
 
@@ -38,7 +38,9 @@ pub fn text(usage: &Usage) -> String {
 
     for gpu in &usage.gpus {
         let (busy, peak) = (percent(gpu.busy), size(gpu.peak_memory_bytes));
-        row(&format!("GPU {}", gpu.index), format!("busy {busy}, peak memory {peak}"));
+        let part =
+            gpu.part_bytes.map(|part| format!("had {}, ", size(Some(part)))).unwrap_or_default();
+        row(&format!("GPU {}", gpu.index), format!("{part}busy {busy}, peak memory {peak}"));
     }
     advice(usage).into_iter().for_each(|advice| row("advice", advice));
     text
@@ -62,11 +64,27 @@ pub fn advice(usage: &Usage) -> Option<String> {
             tidy(limit.times(2))
         ));
     }
+    let peak = usage.gpus.iter().filter_map(|gpu| gpu.peak_memory_bytes).max();
+    let part = usage.gpus.iter().filter_map(|gpu| gpu.part_bytes).min();
+    if usage
+        .gpus
+        .iter()
+        .any(|gpu| gpu.part_bytes.is_some() && gpu.peak_memory_bytes > gpu.part_bytes)
+    {
+        return Some(format!(
+            "{} was not enough: try --gpu-memory={}",
+            size(part),
+            with_room(Bytes(peak?))
+        ));
+    }
     // A step that failed may not have got as far as its real work.
     if usage.status != 0 {
         return None;
     }
-    gpu_advice(usage).or_else(|| memory_advice(usage)).or_else(|| cpu_advice(usage))
+    gpu_advice(usage)
+        .or_else(|| part_advice(usage))
+        .or_else(|| memory_advice(usage))
+        .or_else(|| cpu_advice(usage))
 }
 
 fn gpu_advice(usage: &Usage) -> Option<String> {
@@ -77,9 +95,30 @@ fn gpu_advice(usage: &Usage) -> Option<String> {
         .then(|| format!("had {had}, left {} idle: try --gres=gpu:{used}", ranges(idle)))
 }
 
+/// A GPU that is busy most of the time has nothing to share, whatever memory is free.
+fn part_advice(usage: &Usage) -> Option<String> {
+    let had = |gpu: &GpuUsage| gpu.part_bytes.or(gpu.whole_bytes.filter(|_| gpu.busy < Some(0.5)));
+    let had = usage.gpus.iter().map(had).collect::<Option<Vec<_>>>()?.into_iter().min()?;
+    let peaks = usage.gpus.iter().map(|gpu| gpu.peak_memory_bytes).collect::<Option<Vec<_>>>()?;
+    let peak = Bytes(peaks.into_iter().max().filter(|&peak| peak > 0)?);
+    let enough = with_room(peak);
+    (usage.seconds >= TELLING_SECONDS && enough.times(2).0 <= had).then(|| {
+        format!(
+            "had {} of GPU memory, used {}: try --gpu-memory={enough}",
+            size(Some(had)),
+            peak.rounded()
+        )
+    })
+}
+
+/// A quarter more.
+fn with_room(peak: Bytes) -> Bytes {
+    tidy(Bytes(peak.0.saturating_add(peak.0 / 4)))
+}
+
 fn memory_advice(usage: &Usage) -> Option<String> {
     let (limit, peak) = (Bytes(usage.memory_limit_bytes?), Bytes(usage.peak_memory_bytes?));
-    let enough = tidy(Bytes(peak.0.saturating_add(peak.0 / 4)));
+    let enough = with_room(peak);
     let had = if usage.held_memory { "asked for" } else { "had" };
     (peak.0 as f64 <= limit.0 as f64 * LITTLE && enough.times(2) <= limit)
         .then(|| format!("{had} {}, used {}: try --mem={enough}", limit.rounded(), peak.rounded()))
@@ -121,7 +160,6 @@ pub fn time(seconds: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use steprun_ledger::GpuUsage;
     use steprun_plan::node::NodeIndex;
 
     fn frugal() -> Usage {
@@ -142,7 +180,12 @@ mod tests {
     }
 
     fn gpu(index: usize, busy: Option<f64>) -> GpuUsage {
-        GpuUsage { index: NodeIndex(index), busy, peak_memory_bytes: busy.map(|_| 30 << 30) }
+        GpuUsage {
+            index: NodeIndex(index),
+            busy,
+            peak_memory_bytes: busy.map(|_| 30 << 30),
+            ..GpuUsage::default()
+        }
     }
 
     #[test]

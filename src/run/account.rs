@@ -26,9 +26,10 @@ pub fn account(
         oom_kills: counters.oom_kills,
         met_memory_limit: counters.met_own_limit,
         status,
+        command: report::shell_words(&step.options.command),
         gpus: readings
             .iter()
-            .map(|gpu| MeasuredGpu { busy: gpu.busy, peak_memory: gpu.peak_memory })
+            .map(|gpu| MeasuredGpu { busy: gpu.busy, peak_memory: gpu.peak_memory, size: gpu.size })
             .collect(),
     };
     warn_of_memory(step, &counters, &mut supervisor.messages);

@@ -34,7 +34,9 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let advance_signal = step.options.ending.signal;
     let advance_signal = advance_signal.map(|it| it.schedule(policy.time_limit)).transpose()?;
     let commands = cancellable(context.launcher, || {
-        Commands::find(step.options, user, &step.plan, &step.world)
+        let mut commands = Commands::find(step.options, user, &step.plan, &step.world)?;
+        commands.keep_within_parts(&step.facts.node, &step.plan)?;
+        Ok(commands)
     })?;
     let environment = &commands.environment;
     step.targets.ensure_ranks_exist(step.world.tasks)?;
@@ -43,7 +45,10 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
         (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(&step.ticket.step_id)),
         (job, _) => job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id)),
     };
-    let names = names(step, &job, &name, environment);
+    let mut names = names(step, &job, &name, environment);
+    let index = step.options.item.as_ref().map(|item| item.index.to_string());
+    names.array =
+        index.as_deref().map(|index| (names.array.map_or(&*job, |it| it.0), index)).or(names.array);
     let streams = with_files(step, context, || {
         Streams::new(flags, step.targets, names, context.terminal, step.world.first_rank, tasks)
     })?;
@@ -93,7 +98,9 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     };
 
     let wants_report = step.options.step.report || step.facts.config.report;
-    supervisor.meter = wants_report.then(|| GpuMeter::start(&step.facts.node, &step.plan.gpus));
+    let has_parts = !step.plan.hold.parts.is_empty();
+    supervisor.meter = (wants_report || has_parts)
+        .then(|| GpuMeter::start(&step.facts.node, &step.plan.gpus, has_parts));
     let outcome = supervisor.watch(&released, policy)?;
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
     (supervisor.pmi, supervisor.advance_signal) = (None, None);
@@ -101,6 +108,9 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let undelivered = supervisor.finish_relays(policy)?;
     let is_tasks_doing = matches!(outcome.cause, None | Some(Cause::TaskEnded));
     let status = undelivered.filter(|_| is_tasks_doing).unwrap_or(outcome.status());
+    // An item that saves its work and exits with 0 when it is cancelled is not done.
+    let cancelled = supervisor.asked_to_end.filter(|_| status == 0 && step.options.item.is_some());
+    let status = cancelled.map_or(status, exit::for_signal);
     let result = ensure_ran(&released, |rank| commands.of(rank)).map(|()| status);
     step.status.tasks(&outcome, step.world.first_rank);
 

@@ -11,7 +11,7 @@ use super::flags::Flags;
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     /// As `--gpu-bind` takes it.
-    text: String,
+    pub text: String,
     /// `gpu-bind` or `tres-bind`.
     flag: String,
     /// Otherwise a variable has it, such as the one that `#SBATCH` sets.
@@ -75,8 +75,8 @@ impl Binding {
             match number.trim_start_matches('0') {
                 digits if digits.is_empty() || digits.starts_with(['x', 'X']) => entry.to_owned(),
                 // As a mask, it reads two ways, and Slurm's is kept.
-                digits if digits.bytes().all(|it| it.is_ascii_digit()) => {
-                    format!("{digits}{repeat}")
+                digits if !prefix.is_empty() && digits.bytes().all(|it| it.is_ascii_digit()) => {
+                    entry.to_owned()
                 }
                 digits => format!("{prefix}{digits}{repeat}"),
             }

@@ -48,7 +48,11 @@ impl Flags<'_> {
     /// Whether the step says which GPUs it wants, even if that is none.
     pub fn states_gpus(&self) -> bool {
         let is_exact = self.typed("exact").or(self.typed("exclusive")).is_some();
-        GPU_COUNTS.into_iter().any(|name| self.own(name).is_some())
+        let is_of_gpus = |name, value: &str| {
+            let words = ["gpu", "shard", "mps", "none"];
+            name != "gres" || words.iter().any(|word| value.to_lowercase().contains(word))
+        };
+        GPU_COUNTS.into_iter().any(|name| self.own(name).is_some_and(|it| is_of_gpus(name, it)))
             || self.own("tres-per-task").and_then(gpus_in_tres).is_some()
             || is_exact && (self.counts_gpus_by_task() || self.get("ntasks-per-gpu").is_some())
     }

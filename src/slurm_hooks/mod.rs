@@ -25,7 +25,6 @@ const LOGGER: Logger = Logger { program: "steprun", level: Level::Note };
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Part {
-    het_group: Option<String>,
     binding: Option<Binding>,
     /// `gres.inherit` is "require", so the step is refused if it has any GPU.
     must_have_no_gpu: bool,

@@ -27,12 +27,11 @@ pub fn run(words: &[String]) -> Result<()> {
     config.apply_flag("gres.inherit", "--gres-inherit", flags.typed("gres-inherit"))?;
     let mode = if flags.states_gpus() { Inherit::All } else { config.gres.inherit };
     let has_no_gpu = flags.asks_for_no_gpu() || mode == Inherit::None;
-    let mut part = Part {
+    let part = Part {
         binding: Binding::of(flags, config.gres.bad_binding == BadBinding::Warn),
         must_have_no_gpu: inherit(flags, &config, mode)?,
         deny_gpus: has_no_gpu && config.confine.devices != DeviceScope::None,
         placement: (config.slurm_place && !has_no_gpu).then(|| placement(flags)).flatten(),
-        het_group: None,
     };
     if let Some(binding) = &part.binding {
         if !binding.only_warns {
@@ -41,9 +40,10 @@ pub fn run(words: &[String]) -> Result<()> {
         let respelled = flags.get("tres-bind").and_then(|all| binding.respelled(all));
         respelled.inspect(|all| order("option", format_args!("tres-bind={all}")));
     }
-    if part != Part::default() {
-        part.het_group = flags.get("het-group").map(Into::into);
-        let mut parts = parts()?;
+    let mut parts = parts()?;
+    if part != Part::default() || !parts.is_empty() {
+        let earlier = flags.get("part").and_then(|count| count.parse().ok()).unwrap_or(0);
+        parts.resize_with(earlier, Part::default);
         parts.push(part);
         order("for-tasks", serde_json::to_string(&parts)?);
     }
@@ -66,6 +66,8 @@ fn inherit(flags: &Flags, config: &Config, mode: Inherit) -> Result<bool> {
     match (mode, flags.gpus_of_job()) {
         (Inherit::All, _) | (_, Some(0)) => {}
         (Inherit::Require, None) => return Ok(true),
+        // `--gres=none` would take the step's other resources away.
+        _ if flags.get("gres").is_some() => return Ok(true),
         (Inherit::Require, Some(count)) => bail!(Refusal::must_state_gpus(&how(count))),
         (Inherit::None, count) => {
             order("option", "gres=none");

@@ -2,8 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use steprun_cgroup::{CgroupSpec, Wanted};
-use steprun_discover::brackets;
-use steprun_discover::job::PerNode;
+use steprun_discover::job::{PerNode, gpu_binding_in_tres};
 use steprun_discover::machine::Machine;
 use steprun_helper::protocol::{self, Request};
 use steprun_plan::message::{Notice, Refusal};
@@ -27,7 +26,7 @@ struct Task {
 pub fn run(rank: &str, tasks: &str, gpus: &str) -> Result<bool> {
     let gpus = gpus.split(',').filter_map(|id| id.parse().ok()).collect();
     let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, gpus };
-    let Some(part) = parts()?.into_iter().find(is_on_this_node) else { return Ok(true) };
+    let Some(part) = own_part(parts()?) else { return Ok(true) };
     match task.check(&part) {
         Ok(()) => {}
         Err(refusal) if task.rank == 0 => {
@@ -58,15 +57,25 @@ pub fn run(rank: &str, tasks: &str, gpus: &str) -> Result<bool> {
     Ok(true)
 }
 
-fn is_on_this_node(part: &Part) -> bool {
-    let Some(group) = &part.het_group else { return true };
-    let nodes =
-        ["STEP", "JOB"].map(|of| variable(&format!("SLURM_{of}_NODELIST_HET_GROUP_{group}")));
-    match (nodes.into_iter().flatten().next(), variable("SLURMD_NODENAME")) {
-        (Some(nodes), Some(here)) => brackets::contains(&nodes, &here).unwrap_or(false),
-        // It is the step's only part.
-        _ => true,
-    }
+/// Slurm tells a task nothing of its part in a heterogeneous step but its binding. Where several
+/// parts may be this node's, only what they agree on is done.
+fn own_part(parts: Vec<Part>) -> Option<Part> {
+    let ours = variable("SLURMD_TRES_BIND").and_then(|all| gpu_binding_in_tres(&all));
+    let is_ours = |part: &Part| {
+        let binding = part.binding.as_ref();
+        binding.map(|it| it.text.clone()) == ours
+            || binding.and_then(|it| it.respelled(&format!("gpu:{}", it.text)))
+                == Some(format!("gpu:{}", ours.as_deref().unwrap_or_default()))
+    };
+    let (is_only, has_ours) = (parts.len() == 1, parts.iter().any(is_ours));
+    let may_be_ours =
+        |part: &Part| is_only || if has_ours { is_ours(part) } else { part.binding.is_none() };
+    parts.into_iter().filter(may_be_ours).reduce(|one, other| Part {
+        binding: one.binding,
+        must_have_no_gpu: one.must_have_no_gpu && other.must_have_no_gpu,
+        deny_gpus: one.deny_gpus || other.deny_gpus,
+        placement: one.placement.filter(|flags| Some(flags) == other.placement.as_ref()),
+    })
 }
 
 impl Task {

@@ -1,6 +1,7 @@
 //! `steprun-starter`: a manager's job starter. It confines its own process, and becomes the job.
 
 mod grid_engine;
+mod htcondor;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -9,9 +10,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Parser;
+use nix::errno::Errno;
 use steprun_discover::job::{CpuSource, Job};
 use steprun_discover::machine::Machine;
-use steprun_ledger::{HoldRequest, stable_hash};
+use steprun_ledger::{Calls, HoldRequest, stable_hash};
 use steprun_plan::message::{Level, Notice, Refusal, RefusalKind};
 use steprun_plan::node::visibility::SELECTORS;
 use steprun_plan::policy::{Confine, Cpu, CpuUnit, DeviceScope, Gres, Inherit, Policy};
@@ -19,12 +21,13 @@ use steprun_plan::{Allocation, Plan, Planner};
 
 use crate::config::Config;
 use crate::confine::Confiner;
+use crate::exit::{self, NotRunnable};
 use crate::facts::Facts;
 use crate::launch::child;
 use crate::logger::Logger;
 use crate::options::Options;
 use crate::outer::{number, variable};
-use crate::{admit, exit, per_rank};
+use crate::{admit, per_rank};
 
 const LOGGER: Logger = Logger { program: "steprun-starter", level: Level::Warning };
 
@@ -34,14 +37,20 @@ const GPU_COUNT: &str = "STEPRUN_STARTER_GPUS";
 
 /// How long a job waits for GPUs that the manager has counted as free.
 const PATIENCE_SECONDS: u32 = 60;
+/// And for CPUs: long enough for the hold of a job that has just ended to go.
+const HANDOVER_SECONDS: u32 = 2;
 
 /// Returns only if the job has not started.
 pub fn main() -> u8 {
     let Err(error) = start(std::env::args_os().skip(1).collect());
     LOGGER.error(&error);
+    // That is the job's own failure, and to start it again would not help.
+    if error.is::<NotRunnable>() {
+        return exit::for_error(&error);
+    }
     let text = format!("steprun-starter: {error:#}").replace('\n', "; ");
     if let Some(file) = std::env::var_os("_CONDOR_WRAPPER_ERROR_FILE") {
-        let _ = std::fs::write(file, text + "\n");
+        let _ = htcondor::report(file.as_ref(), &text);
     } else if grid_engine::is_starting() {
         return grid_engine::ERROR_STATE;
     } else if let Some(job) = variable("FLUX_JOB_ID") {
@@ -58,7 +67,9 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
     let node = Machine::discover(config.gpus.as_deref())?;
     let hooks_count = number(&[GPU_COUNT])?.filter(|_| variable("PBS_JOBID").is_some());
     let is_grid_engines = grid_engine::only_counts_gpus() && !node.gpus.is_empty();
-    if is_grid_engines || hooks_count.is_some() {
+    let lsf_gave_none = variable("LSB_EFFECTIVE_RSRCREQ")
+        .is_some_and(|request| variable("LSB_JOBID").is_some() && !request.contains("ngpus"));
+    if is_grid_engines || hooks_count.is_some() || lsf_gave_none {
         forget_named_gpus();
     }
     let job = Job::find(&node, None, CpuSource::Process)?;
@@ -81,6 +92,10 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
     let job = Job { allocation, names_gpus: gpu_count.is_none(), ..Job::default() };
     let confiner = Confiner::for_this_process(&config, &node);
     LOGGER.say_all(&confiner.warning);
+    let wants_filter = !node.gpus.is_empty() && config.confine.devices != DeviceScope::None;
+    if let (Err(cause), true) = (confiner.enforceable().devices, wants_filter) {
+        LOGGER.say(&Notice::warning(format!("this job can open every GPU: {cause}")));
+    }
     // The keeper of the hold must not share the connection.
     confiner.disconnect();
     let take = |cpus, patience| {
@@ -92,12 +107,14 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
         cpu_count.is_some()
             && matches!(exit::kind_of(error), RefusalKind::Busy | RefusalKind::NoFit)
     };
-    let (facts, plan) =
-        match take(cpu_count, if cpu_count.is_some() { 0 } else { PATIENCE_SECONDS }) {
-            // A site may give out more slots than it has CPUs, and its jobs then share them.
-            Err(error) if has_no_cpus(&error) => take(None, PATIENCE_SECONDS),
-            outcome => outcome,
-        }?;
+    let (facts, plan) = match take(
+        cpu_count,
+        if cpu_count.is_some() { HANDOVER_SECONDS } else { PATIENCE_SECONDS },
+    ) {
+        // A site may give out more slots than it has CPUs, and its jobs then share them.
+        Err(error) if has_no_cpus(&error) => take(None, PATIENCE_SECONDS),
+        outcome => outcome,
+    }?;
 
     let cgroups = confiner.create(&facts.node, &plan)?;
     cgroups.move_keeper(None)?;
@@ -112,7 +129,10 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
         };
     }
     let error = command.env_remove(CPU_COUNT).env_remove(GPU_COUNT).exec();
-    Err(error).with_context(|| format!("cannot run {}", command.get_program().display()))
+    Err(match Errno::from_raw(error.raw_os_error().unwrap_or(libc::EINVAL)) {
+        Errno::ENOENT => NotRunnable::NotFound(command.get_program().into()).into(),
+        errno => NotRunnable::Rejected(command.get_program().into(), errno).into(),
+    })
 }
 
 fn plain(words: &[OsString]) -> Option<Command> {
@@ -136,10 +156,10 @@ fn job_config(site: Config) -> Config {
     Config { policy, ..site }
 }
 
-/// Where the manager only counts, a list of GPUs has come with the job from where it was submitted.
+/// Where the manager names no GPUs, a list of GPUs has come with the job from where it was submitted.
 #[expect(unsafe_code)]
 fn forget_named_gpus() {
-    for name in SELECTORS.into_iter().chain(["SGE_GPU"]) {
+    for name in SELECTORS.into_iter().chain(["SGE_GPU", "CUDA_VISIBLE_DEVICES_ORIG"]) {
         // SAFETY: this process has one thread.
         unsafe { std::env::remove_var(name) };
     }
@@ -163,7 +183,8 @@ fn hold(options: &Options, facts: &Facts, confiner: &Confiner, job: &str) -> Res
     let launch = Some(format!("{:016x}", stable_hash(job)));
     let request = HoldRequest { launch, ..admit::hold_request(options) };
     let say = |notice: &Notice| LOGGER.say(notice);
-    let (ticket, plan) = ledger.admit(&request, &say, |held| planner.beside(held), &|| Ok(()))?;
+    let (ticket, plan) =
+        ledger.admit(&request, Calls::saying(&say), |held| planner.beside(held))?;
     per_rank::keeper::start(ticket)?;
     Ok(plan)
 }

@@ -96,10 +96,7 @@ pub struct TaskEnd {
 
 impl TaskEnd {
     pub fn status(&self) -> u8 {
-        match self.end {
-            End::Exited(status) => status,
-            End::Killed(signal) => exit::for_signal(signal),
-        }
+        exit::for_end(self.end)
     }
 }
 

@@ -83,6 +83,7 @@ impl Supervisor<'_> {
                 self.peak_resident =
                     self.peak_resident.max(descendants::resident_memory(meter.sampler()));
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
+                self.end_if_past_its_part(&mut tasks);
             }
         }
         if policy.ends_leftovers {
@@ -90,6 +91,21 @@ impl Supervisor<'_> {
         }
         self.peak_resident = self.peak_resident.max(Bytes(tasks.summed_peaks));
         Ok(tasks.outcome())
+    }
+
+    /// No kernel limits a part of a GPU, and the steps beside it would fail for the memory that it took.
+    fn end_if_past_its_part(&mut self, tasks: &mut RunningTasks<'_>) {
+        let readings = self.meter.as_ref().map(GpuMeter::readings).unwrap_or_default();
+        let overrun = self.plan.gpus.iter().zip(readings).find_map(|(gpu, reading)| {
+            let (&part, used) = (self.plan.hold.parts.get(gpu)?, reading.peak_memory?);
+            (used > part).then_some((gpu, part.rounded(), used.rounded()))
+        });
+        if let Some((gpu, part, used)) = overrun.filter(|_| tasks.cause.is_none()) {
+            self.messages.say(Notice::warning(format!(
+                "ending the step: it uses {used} on GPU {gpu}, and its part is {part}; ask for more with --gpu-memory"
+            )));
+            tasks.end(Cause::Aborted(exit::for_signal(libc::SIGKILL)));
+        }
     }
 
     fn keep_deadlines(

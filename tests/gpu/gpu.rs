@@ -226,6 +226,7 @@ fn the_filter_hides_other_cards_from_a_task_that_drops_its_variable() {
 #[ignore = "needs an NVIDIA GPU"]
 fn the_report_has_the_memory_that_the_task_used() {
     let (site, last) = (site("none"), CARDS.last().unwrap());
+    // Where NVML has another PID namespace's ids, the figure is the whole card's.
     let before = last.device.memory_info().unwrap().used;
     let outcome = in_job_of(&site, last, "--report --gres=gpu:1 probe 5").prints(&[&last.uuid]);
     let line = outcome.stderr.lines().find(|line| line.starts_with("  GPU "));
@@ -233,7 +234,39 @@ fn the_report_has_the_memory_that_the_task_used() {
     let usage = site.stepctl("usage --json --allocation job.json").run().json();
     let peak = usage["steps"][0]["gpus"][0]["peak_memory_bytes"].as_u64().unwrap();
     // The probe's 1 GiB, and its context.
-    assert!((1 << 30..4 << 30).contains(&peak.saturating_sub(before)), "{before} before {usage}");
+    assert!((1 << 30..(4 << 30) + before).contains(&peak), "{before} before {usage}");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_step_waits_for_an_outsider_and_a_part_fits_beside_it() {
+    let site = site("none");
+    let mut by_hand = site.command("probe");
+    let mut by_hand =
+        by_hand.arg("120").env("CUDA_VISIBLE_DEVICES", &CARDS[0].uuid).spawn().unwrap();
+    let gpus = || site.stepctl("gpus --json").run().json()["gpus"].take();
+    let is_there = |gpu: &Value| gpu["uuid"] == *CARDS[0].uuid && gpu["state"] == "outsider";
+    let index = || {
+        gpus().as_array().unwrap().iter().find(|it| is_there(it)).map(|it| it["index"].to_string())
+    };
+    eventually("it is seen", || index().is_some());
+    let list = format!("--gpu-list={}", index().unwrap());
+    site.steprun(&format!("-I {list} probe")).run().is_refused(&["used outside steprun"]);
+    site.steprun(&format!("-I {list} --gpu-memory=3G probe")).run().prints(&[&CARDS[0].uuid]);
+    let mut waiter = site.steprun(&format!("{list} probe")).stdout(Stdio::null()).spawn().unwrap();
+    eventually("a step waits", || site.stepctl("steps").run().stdout.contains("waiting"));
+    by_hand.kill().and(by_hand.wait()).unwrap();
+    assert!(waiter.wait().unwrap().success());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn parts_share_a_card_and_a_step_past_its_part_is_ended() {
+    let site = site("none");
+    let both = "touch at{}; probe 3; until [ -e at1 -a -e at2 ]; do sleep 0.1; done";
+    let said = site.script("--array=1-2 -t1 --gpu-memory=3G", both).run().succeeds();
+    assert!(matches!(said.sorted_lines()[..], [one, other] if one == other), "{said:?}");
+    site.steprun("--gpu-memory=512M probe 20").run().exits(137).says(&["its part is 512M"]);
 }
 
 #[test]

@@ -81,10 +81,13 @@ fn a_lone_srun_has_the_same_rules() {
     with_plugin("gres.inherit = 'require'");
     assert_eq!(places(lone("-n1"), false), "");
     assert_eq!(places(lone("-n1 --gres=gpu:v100:2"), false), "0,1");
-    lone("-n1 --exclusive").is_refused(&["must say which GPUs"]);
     lone("--gres=gpu:2 -n2 --gpu-bind=map_gpu:0,5").is_refused(&["GPU 5 is out of range"]);
+    // From outside its job, only the node knows that the step would have a GPU.
+    let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1");
+    let joining = format!("--jobid={}", job.id);
+    lone(&joining).is_refused(&["must say which GPUs"]);
     with_plugin("gres.inherit = 'none'");
-    assert_eq!(places(lone("-n1 --exclusive"), false), "");
+    assert_eq!(places(lone(&joining), false), "");
     assert_eq!(shell("sinfo --noheader --states=drain,down --format=%N").stdout.trim(), "");
 }
 
@@ -106,9 +109,8 @@ fn a_wrong_binding_starts_nothing_wherever_it_comes_from() {
     let all_four = "srun -n1 --gres=gpu:4 --gpu-bind=map_gpu:0,1,2,3";
     is_refused(&job, all_four, &["to give one task all 4"]);
     is_refused(&job, "srun -n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks"]);
-    // Only the node knows how many tasks these are.
-    let by_gpus = "srun --gpus=2 --ntasks-per-gpu=2 -n4 --export=NONE";
-    is_refused(&job, &format!("{by_gpus} --tres-bind=gres/gpu:map:0,7"), &["GPU 7 is out"]);
+    // Only the node knows how many GPUs this step has.
+    lone(&format!("--jobid={} -n2 --gpu-bind=map_gpu:0,7", job.id)).is_refused(&["GPU 7 is out"]);
 
     // Slurm by itself would read `c` as 0, and bind no lone task.
     assert_eq!(gpus(&job, "-n2 --gpu-bind=mask_gpu:c,3"), "2,3 / 0,1");

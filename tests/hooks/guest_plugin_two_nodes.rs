@@ -7,7 +7,7 @@ use crate::{assert_no_step_is_left, places, task, with_plugin};
 #[ignore = "needs a guest with two Slurm nodes"]
 fn a_binding_that_is_wrong_on_one_node_ends_the_step_on_both() {
     with_plugin("");
-    let job = SLURM.job("alice", "-N2 -n4 -c2 --gpus=3");
+    let job = SLURM.job("alice", "-N2 --ntasks-per-node=2 -c2 --gpus=3");
     let step = job.run("srun --gpu-bind=map_gpu:0,1 sh -c 'hostname; exec sleep 1000'");
     assert_ne!(step.status, Some(0));
     let step = step.says(&["GPU 1 is out of range"]);

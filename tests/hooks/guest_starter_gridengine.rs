@@ -52,11 +52,8 @@ fn a_job_has_its_shell_words_and_status_and_a_failed_start_is_the_error_state() 
         (said.stdout, site.read("out"))
     };
     site.write("script", "shopt login_shell | xargs; printf '[%s]' \"$@\"; exit 7");
-    let (said, out) = qsub("-sync y script 'a b' -n || :");
-    assert!(
-        said.contains("exit code 7") && out.ends_with("login_shell on\n[a b][-n]"),
-        "{said}{out}"
-    );
+    let (said, out) = qsub("-sync y script 'a b' -n || echo status $?");
+    assert!(said.contains("status 7") && out.ends_with("login_shell on\n[a b][-n]"), "{said}{out}");
     assert!(qsub("-sync y -b y 'echo $((2 + 3));' echo six").1.ends_with("5\nsix\n"));
     let qrsh = "runuser -u alice -- qrsh -now n -l gpu=1 -v QRSH_WRAPPER=/usr/bin/steprun-starter";
     shell(&format!("cd /; {qrsh} 'true </dev/gpu0 && echo own; cat /dev/gpu1 2>&- || echo no'"))

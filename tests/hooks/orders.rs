@@ -27,8 +27,10 @@ fn each_way_to_ask_for_gpus_counts_but_the_jobs_own_variables_do_not() {
         let last = if goes { "@go\n" } else { "@refuse\n" };
         assert_eq!(in_srun(&site, options).stdout, last, "{options}");
     }
-    let other_job = in_srun(&site, "--jobid=8").stdout;
-    assert!(other_job.contains(r#""must_have_no_gpu":true"#) && other_job.ends_with("@go\n"));
+    for only_the_node_can_tell in ["--jobid=8", "jobid=7 gpus=2 --gres=gres/nic:1"] {
+        let said = in_srun(&site, only_the_node_can_tell).stdout;
+        assert!(said.contains(r#""must_have_no_gpu":true"#) && said.ends_with("@go\n"));
+    }
 }
 
 #[test]

@@ -23,14 +23,14 @@ fn each_manager_hears_of_a_failure_in_its_own_way() {
     let site = Site::new();
     site.write("ad", "Cpus = 1\nName = \"slot1\"");
     let condor = "_CONDOR_MACHINE_AD=ad _CONDOR_WRAPPER_ERROR_FILE=failed";
-    site.shell(&format!("{condor} steprun-starter ./gone")).run().exits(125);
-    assert!(site.read("failed").starts_with("steprun-starter: cannot run ./gone"));
-    site.shell("JOB_ID=1 SGE_JOB_SPOOL_DIR=. steprun-starter ./gone").run().exits(100);
+    site.shell(&format!("{condor} steprun-starter ./gone")).run().exits(127);
+    assert!(!site.path("failed").exists());
+    site.shell(&format!("{condor} steprun-starter")).run().exits(125);
+    assert!(site.read("failed").starts_with("steprun-starter: there is no command"));
+    site.shell("JOB_ID=1 SGE_JOB_SPOOL_DIR=. steprun-starter").run().exits(100);
     site.write("flux", "#!/bin/sh\necho \"$@\" >raised");
-    site.shell("chmod +x flux; PATH=.:$PATH FLUX_JOB_ID=f1 steprun-starter ./gone")
-        .run()
-        .exits(125);
-    assert!(site.read("raised").starts_with("job raise --type=exec f1 steprun-starter: cannot"));
+    site.shell("chmod +x flux; PATH=.:$PATH FLUX_JOB_ID=f1 steprun-starter").run().exits(125);
+    assert!(site.read("raised").starts_with("job raise --type=exec f1 steprun-starter: there is"));
 }
 
 mod root {
@@ -100,7 +100,7 @@ mod root {
                  start 7001 $job JOB_ID=3 SGE_HGR_gpu=gpu2 steprun-starter sh opens
                  mkfifo -m 666 over; last=$(($(nproc) + 1))
                  for id in $(seq $last); do
-                     start 7001 LSB_JOBID=$id LSB_DJOB_NUMPROC=1 steprun-starter sh -c 'nproc; exec >&-; cat <&3' 3<over &
+                     start 7001 LSB_JOBID=$id LSB_DJOB_NUMPROC=1 steprun-starter sh -c 'nproc; exec >&-; read -r _ <&3' 3<over &
                  done | { exec 4>over; head -n $last; } | sort -n | uniq | sed \"s/^$(nproc)$/all/\"",
             )
             .prints(&["0,1", "0", "2:0", "1", "all"]);

@@ -15,12 +15,14 @@ pub fn on_nvidia(test: impl FnOnce(&Machine)) {
         let machine = Machine::new(1, 1, 1);
         (1..=4).for_each(|bus| machine.nvidia(bus, 4 - u32::from(bus), UNKNOWN_UUID, "0-8191"));
         machine.install_nvml();
+        // So that the tests can count the other starts of NVML.
+        machine.configure("gres.outsiders = 'ignore'");
         test(&machine);
     });
 }
 
 #[test]
-fn a_plain_launch_does_not_start_nvml() {
+fn a_launch_that_ignores_outsiders_does_not_start_nvml() {
     on_nvidia(|machine| {
         machine.live(&format!("steprun {SHOW}")).run().prints(&["0,1,2,3"]);
         machine.live(&format!("steprun --gres=gpu:1 {SHOW}")).run().prints(&["0"]);
@@ -36,7 +38,7 @@ fn nvml_gives_the_uuids_and_links_that_procfs_lacks() {
         let node = machine.live("stepctl node --json").run().json();
         assert_eq!(column(&node, "uuid"), json!(["GPU-10", "GPU-20", "GPU-30", "GPU-40"]));
         assert_eq!(column(&node, "links"), json!([[2], [3], [0], [1]]));
-        assert_eq!(machine.nvml_starts(), 1);
+        assert_eq!(machine.nvml_starts(), 2, "once for all of those, and once for the sizes");
         let node = machine.live("NVML_SWITCHED=1 NVML_DENIED=2 stepctl node --json").run().json();
         assert_eq!(column(&node, "uuid"), json!(["GPU-10", null, "GPU-30", "GPU-40"]));
         assert_eq!(column(&node, "links"), json!([[2, 3], null, [0, 3], [0, 2]]));

@@ -93,7 +93,8 @@ fn a_bad_value_in_the_allocation_is_named_with_its_key_or_its_form() {
 
 #[test]
 fn a_part_of_a_gpu_is_not_taken_for_a_type() {
-    for flag in ["--gres=gpu:0.5", "--gres=gpu:v100:.25", "--gres=gpu:1/2", "--gpus-per-task=0.5"] {
-        Job::on("lab").refuses(flag, &["takes whole GPUs"]);
+    for flag in ["--gres=gpu:0.5", "--gres=gpu:v100:.25", "--gres=gpu:1/2"] {
+        Job::on("lab").refuses(flag, &["needs the size of GPUs 0-3"]);
     }
+    Job::on("lab").refuses("--gpus-per-task=0.5", &["write --gres=gpu:0.25 alone"]);
 }

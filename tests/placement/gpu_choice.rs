@@ -150,3 +150,8 @@ fn pairs_are_not_split_where_as_many_gpus_would_still_be_far() {
     let job = node("{LEFT}, {LEFT}, {RIGHT}, {RIGHT}").given(r#"{"cpus": "0-3"}"#);
     assert_eq!(job.gpus("-n2 --gpus-per-task=2"), "0,1 / 2,3");
 }
+
+#[test]
+fn gpus_for_the_same_cpus_are_taken_from_one_socket_if_it_has_enough() {
+    assert_eq!(node("{LEFT}, {RIGHT}, {RIGHT}").gpus("-c2 --gres=gpu:2"), "1,2");
+}

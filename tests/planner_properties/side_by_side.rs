@@ -114,7 +114,12 @@ fn memory_is_waited_for_and_no_one_takes_what_an_earlier_step_awaits() {
     let memory = Bytes::mebibytes(60_000);
     assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { memory, ..Resources::default() })));
 
-    let awaited = Resources { cpus: "0,4".parse().unwrap(), gpus: vec![NodeIndex(0)], memory };
+    let awaited = Resources {
+        cpus: "0,4".parse().unwrap(),
+        gpus: vec![NodeIndex(0)],
+        memory,
+        ..Resources::default()
+    };
     let mut held = Held { awaited, ..Held::default() };
     let plan = case.with("--gres=gpu:1 -c2").plan(&held).unwrap();
     assert_eq!((plan.cpus.to_string(), plan.gpus), ("1,5".into(), vec![NodeIndex(1)]));

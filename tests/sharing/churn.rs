@@ -24,7 +24,8 @@ const LINES: usize = 200;
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 
 /// The first task of a holding step locks a file for each of its GPUs, and leaves a daemon with
-/// those locks. So a lock is refused if any process of the GPU's last holder is still alive.
+/// those locks. So a lock is refused if any process of the GPU's last holder is still alive. One with
+/// half a GPU shares that lock, and takes one of the GPU's two others.
 const TASK: &str = r#"
     set -- /proc/$$/fd/*
     # Each holding step around a task passes it one.
@@ -37,6 +38,13 @@ const TASK: &str = r#"
             exec 9>> "lock${STEPRUN_GPUS##*[,-]}"
             flock -n 9; [ $? != 1 ] || echo "$STEPRUN_STEP_ID" >> double-bookings
         esac
+        setsid sleep 3600 > /dev/null 2>&1 &
+    fi
+    if [ "$HOLDS$STEPRUN_RANK" = half0 ]; then
+        exec 8>> "lock$STEPRUN_GPUS" 9>> "lock${STEPRUN_GPUS}a"
+        flock -sn 8; [ $? != 1 ] || echo "$STEPRUN_STEP_ID" >> double-bookings
+        flock -n 9 || { exec 9>> "lock${STEPRUN_GPUS}b"; flock -n 9; }
+        [ $? != 1 ] || echo "$STEPRUN_STEP_ID" >> double-bookings
         setsid sleep 3600 > /dev/null 2>&1 &
     fi
     line=0
@@ -91,7 +99,8 @@ impl Churn<'_> {
     /// Only inside `isolated`.
     pub fn run(&self) -> Faults {
         let baseline = self.site.shell("set -- /proc/$$/fd/*; printf $#").run().stdout;
-        let locks = "touch lock0 lock1 lock2 lock3 double-bookings extra-descriptors; chmod 666 lock? d*s e*s";
+        let locks = "for n in 0 1 2 3; do touch lock$n lock${n}a lock${n}b; done
+            touch double-bookings extra-descriptors; chmod 666 lock* d*s e*s";
         self.site.shell(locks).run().succeeds();
         let (next, ended, ran) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicUsize::new(0));
         let faults = Mutex::new(Faults::default());
@@ -136,6 +145,7 @@ impl Churn<'_> {
             0 => ("--gres=none", "no"),
             1 => ("--gres=gpu:1 --overlap", "no"),
             2 => ("--gres=gpu:2", "yes"),
+            3..8 => ("--gres=gpu:0.5", "half"),
             _ => ("--gres=gpu:1", "yes"),
         };
         let (shape, tasks) = [("-n1", 1), ("-n1 -l", 1), ("-n2 -O -l", 2)][rng.usize(..3)];
@@ -143,6 +153,11 @@ impl Churn<'_> {
         // An outer step that holds nothing, and one that holds what the inner one shares out.
         let outer = ["-n1", "--gres=gpu:2"].get(rng.usize(..8));
         command.args(outer.iter().flat_map(|flag| [flag, "steprun"]));
+        // A sweep's items read no input, so they wait for no other fate.
+        let may_sweep = matches!(fate, Fate::Finishes | Fate::Signalled(_) | Fate::Paused);
+        let items =
+            if may_sweep && outer.is_none() && holds != "no" && rng.u8(..6) == 0 { 3 } else { 1 };
+        command.args((items > 1).then(|| format!("--array=1-{items}")));
         // With no grace, the task's daemon is not waited for.
         command.args(request.split(' ').chain(shape.split(' '))).args([
             "--grace=0",
@@ -192,7 +207,7 @@ impl Churn<'_> {
                 .wrong_endings
                 .push(format!("{seed} {fate:?} {outer:?} {request} {shape}: {status} {errors}"));
         } else if is_left_alone && status.success() {
-            faults.lost_lines += (tasks * LINES).abs_diff(lines);
+            faults.lost_lines += (items * tasks * LINES).abs_diff(lines);
         }
         has_run
     }

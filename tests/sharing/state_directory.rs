@@ -26,7 +26,7 @@ pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
 /// With no `state_dir`, and with a `/run` and a `/dev/shm` that are the test's own. Only as root,
 /// in the mount namespace that comes with `isolated`.
 pub fn bare_site(gpus: usize) -> Site {
-    let site = Site::new().with_gpus(gpus);
+    let site = Site::new().with_gpus(gpus).of_16g_each();
     let config = site.read("config.toml");
     let kept: Vec<&str> = config.lines().filter(|line| !line.contains("state_dir")).collect();
     site.write("config.toml", kept.join("\n"));

@@ -58,7 +58,7 @@ fn confined_churn(site: &Site, steps: usize, at_once: usize, fate: fn(&mut Rng) 
 #[test]
 fn a_thousand_steps_with_random_kills_never_share_a_gpu() {
     isolated(|| {
-        let site = &Site::new().with_gpus(4);
+        let site = &Site::new().with_gpus(4).of_16g_each();
         let steprun = &|_: &mut Rng| site.steprun("");
         let churn = Churn {
             site,
@@ -78,7 +78,9 @@ mod root {
     #[test]
     #[ignore = "needs root"]
     fn confined_steps_with_random_kills_leave_no_cgroup() {
-        isolated(|| confined_churn(&Site::confined().with_device_files(4), 80, 20, kills));
+        isolated(|| {
+            confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 80, 20, kills)
+        });
     }
 
     #[test]
@@ -115,7 +117,9 @@ mod slow {
     #[test]
     #[ignore = "needs root, and about a minute"]
     fn a_thousand_confined_steps_with_random_kills_leave_nothing() {
-        isolated(|| confined_churn(&Site::confined().with_device_files(4), 1000, 200, kills));
+        isolated(|| {
+            confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 1000, 200, kills)
+        });
     }
 
     #[test]
@@ -129,7 +133,7 @@ mod slow {
     fn soak_of_confined_steps() {
         isolated(|| {
             let steps = soak_steps();
-            let site = Site::confined().with_device_files(4);
+            let site = Site::confined().with_device_files(4).of_16g_each();
             // In the mount namespace that comes with `isolated`. The usage log needs the room.
             let set_up = format!(
                 "mkdir state view && mount -t tmpfs -o size={}k state state &&

@@ -1,11 +1,15 @@
 /* A stand-in for both libcuda and libnvidia-ml, on a node of GPUS cards whose GPU n is
  * /dev/nvidia(GPUS - 1 - n) at bus n + 1. FAULT names what is wrong with it, if anything. */
+#include <errno.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS, INVALID = 2, NO_PERMISSION = 4, NO_DEVICE = 100, UNKNOWN = 999 };
+enum { SUCCESS, INVALID = 2, NO_PERMISSION = 4, TOO_SMALL = 7, NO_DEVICE = 100, UNKNOWN = 999 };
 
 static int has_fault(const char *name) { return !strcmp(FAULT, name); }
 
@@ -21,11 +25,26 @@ static void spell_uuid(char *text, int gpu) {
         text += sprintf(text, byte >= 4 && byte <= 10 && byte % 2 == 0 ? "-%x%x" : "%x%x", gpu, byte);
 }
 
-/* CUDA leaves the memory in use here, for NVML in another process. */
-static FILE *usage_file(int gpu, const char *mode) {
-    char file[32];
-    snprintf(file, sizeof file, "/dev/shm/used%d", gpu);
-    return fopen(file, mode);
+/* A process that computes on GPU n has the file /dev/shm/useN.PID, with its bytes in decimal. CUDA
+ * writes it, or a test does. NVML makes /dev/shm/askedN, and hangs while there is /dev/shm/hang. */
+typedef struct { unsigned pid; unsigned long long bytes; unsigned gi, ci; } Process;
+enum { MAX_PROCESSES = 64 };
+
+static unsigned list_processes(int gpu, Process *all) {
+    char pattern[32];
+    glob_t files;
+    unsigned found = 0;
+    snprintf(pattern, sizeof pattern, "/dev/shm/use%d.*", gpu);
+    if (has_fault("idle") || glob(pattern, 0, NULL, &files)) return 0;
+    for (char **name = files.gl_pathv; *name && found < MAX_PROCESSES; name++) {
+        Process process = {.pid = atoi(strchr(*name, '.') + 1)};
+        FILE *file = fopen(*name, "r");
+        int lives = kill(process.pid, 0) == 0 || errno == EPERM;
+        if (file && fscanf(file, "%llu", &process.bytes) == 1 && process.bytes && lives) all[found++] = process;
+        if (file) fclose(file);
+    }
+    globfree(&files);
+    return found;
 }
 
 static int shown[GPUS + 1], count, current;
@@ -70,8 +89,10 @@ int cuDeviceGetPCIBusId(char *address, int size, int device) {
 }
 
 static int use_memory(size_t bytes) {
-    FILE *file = usage_file(current, "w");
-    if (file) fwrite(&bytes, sizeof bytes, 1, file), fclose(file);
+    char name[48];
+    snprintf(name, sizeof name, "/dev/shm/use%d.%d", current, getpid());
+    FILE *file = fopen(name, "w");
+    if (file) fprintf(file, "%zu", bytes), fclose(file);
     return SUCCESS;
 }
 
@@ -118,7 +139,19 @@ int nvmlDeviceGetMigMode(long bus, unsigned *now, unsigned *pending) { return *n
 int nvmlDeviceGetUtilizationRates(long bus, unsigned rates[2]) { return rates[0] = rates[1] = 50, SUCCESS; }
 
 int nvmlDeviceGetMemoryInfo_v2(long bus, Memory *memory) {
-    FILE *file = has_fault("idle") ? NULL : usage_file(bus - 1, "r");
-    if (file) fread(&memory->used, sizeof memory->used, 1, file), fclose(file);
+    Process all[MAX_PROCESSES];
+    memory->total = 16ull << 30;
+    for (unsigned left = list_processes(bus - 1, all); left--;) memory->used += all[left].bytes;
     return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long bus, unsigned *room, Process *list) {
+    char name[32];
+    Process all[MAX_PROCESSES];
+    snprintf(name, sizeof name, "/dev/shm/asked%ld", bus - 1);
+    close(open(name, O_CREAT | O_RDONLY, 0644));
+    while (access("/dev/shm/hang", F_OK) == 0) pause();
+    unsigned found = list_processes(bus - 1, all), fits = found <= *room;
+    if (fits && found) memcpy(list, all, found * sizeof *all);
+    return *room = found, fits ? SUCCESS : TOO_SMALL;
 }

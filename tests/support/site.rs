@@ -80,6 +80,12 @@ impl Site {
         })
     }
 
+    /// Gives each GPU so far a size, so that it can be shared.
+    pub fn of_16g_each(mut self) -> Self {
+        self.gpus.iter_mut().flatten().for_each(|gpu| gpu.push_str("\nmemory = '16G'"));
+        self.saved()
+    }
+
     fn saved(self) -> Self {
         let keys: String =
             self.keys.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();

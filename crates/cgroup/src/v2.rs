@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-
 use nix::unistd::Pid;
 
 use crate::cgroup::{self, Cgroup};

@@ -5,4 +5,5 @@ pub mod gpu_runtime;
 pub mod input;
 pub mod job;
 pub mod machine;
+pub mod processes;
 pub mod slurm_conf;

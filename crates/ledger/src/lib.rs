@@ -34,22 +34,23 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use nix::unistd::geteuid;
 use steprun_plan::message::{Notice, Refusal};
-use steprun_plan::node::Node;
+use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Held, NoPlan, Plan};
 
 pub use self::name::Name;
 use self::name::{Kind, Scope};
 use self::nesting::Lineage;
 pub use self::observe::{JobLedger, Location, StepView};
-pub use self::obstacles::{describe, describe_wait};
+pub use self::obstacles::{Outsider, describe, describe_wait, total};
 use self::queue::{Admission, Failure, Planner};
-pub use self::record::Record;
+pub use self::record::{Record, SweepProgress};
 use self::state::{Choice, State};
 use self::survey::Survey;
 pub use self::ticket::Ticket;
 pub use self::usage::{GpuUsage, Measured, MeasuredGpu, Usage, UsageLog};
 
 const MAX_NAME_CHARS: usize = 64;
+const MAX_COMMAND_CHARS: usize = 200;
 
 /// A step that the ledger cannot number takes this plus its process id.
 const FIRST_UNRECORDED_ID: u64 = 1_000_000_000;
@@ -66,6 +67,7 @@ pub struct Ledger<'a> {
 }
 
 /// A step that wants to run.
+#[derive(Clone, Default)]
 pub struct HoldRequest {
     /// `-J`, or else the command's name.
     pub name: String,
@@ -73,6 +75,28 @@ pub struct HoldRequest {
     pub patience: Option<Duration>,
     /// Applicants that name the same launch are the ranks of one step, and share one hold.
     pub launch: Option<String>,
+    pub time_limit: Option<Duration>,
+    /// The id of the sweep that it is an item of.
+    pub sweep: Option<String>,
+    /// It is not the sweep's first, and lets other steps take a turn.
+    pub gives_way: bool,
+}
+
+/// What the ledger needs of the program around it.
+#[derive(Clone, Copy)]
+pub struct Calls<'a> {
+    pub say: &'a dyn Fn(&Notice),
+    /// With the step's id, once it is queued. An error spares it the wait.
+    pub before_waiting: &'a dyn Fn(&str) -> Result<()>,
+    /// Those on these GPUs.
+    pub outsiders: &'a dyn Fn(&[NodeIndex]) -> Vec<Outsider>,
+}
+
+impl<'a> Calls<'a> {
+    /// With nothing to do before a wait, and no outsiders.
+    pub fn saying(say: &'a dyn Fn(&Notice)) -> Self {
+        Self { say, before_waiting: &|_| Ok(()), outsiders: &|_| Vec::new() }
+    }
 }
 
 impl<'a> Ledger<'a> {
@@ -85,16 +109,14 @@ impl<'a> Ledger<'a> {
         Ok(Self { state_dir, node, allocation, scope, lineage })
     }
 
-    /// Waits until `plan` fits beside the other steps, and takes what it holds. An error from
-    /// `before_waiting` spares it the wait.
+    /// Waits until `plan` fits beside the other steps, and takes what it holds.
     pub fn admit(
         &self,
         request: &HoldRequest,
-        say: &dyn Fn(&Notice),
+        calls: Calls,
         plan: impl Fn(&Held) -> Result<Plan, NoPlan>,
-        before_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<(Ticket, Plan)> {
-        let mut admission = Admission::new(self, request, say, &plan, before_waiting);
+        let (mut admission, say) = (Admission::new(self, request, calls, &plan), calls.say);
         let (mut restarts, mut warning) = (0, None);
         let trouble = loop {
             // Anew after each sleep, since the directory may have been removed or installed.
@@ -183,6 +205,11 @@ pub fn state_directory(configured: Option<&Path>) -> Option<PathBuf> {
     State::create(configured).ok().map(|state| state.path)
 }
 
+/// Whether the process is of a step that holds something, even one whose launcher has gone.
+pub fn is_of_a_holder(pid: u32) -> bool {
+    mark::marked_process(nix::unistd::Pid::from_raw(pid as i32)).is_ok_and(|it| it.is_some())
+}
+
 pub fn seconds_since_1970() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
@@ -190,6 +217,10 @@ pub fn seconds_since_1970() -> u64 {
 /// Cuts a name as it is written, and again as it is read, since the writer may be anyone.
 fn shortened(name: &str) -> String {
     name.chars().take(MAX_NAME_CHARS).collect()
+}
+
+fn shortened_command(command: &str) -> String {
+    command.chars().take(MAX_COMMAND_CHARS).collect()
 }
 
 /// Sorts `9` before `10`, and `3.0` after `3`.

@@ -109,7 +109,8 @@ impl<'a> Window<'a> {
         let memory = Bytes(number(MEBIBYTES).unwrap_or(0) << 20);
         let step = number(STEP_NUMBER);
         // Last, so that a claim that was erased as we read it is not taken for a smaller one.
-        find(0..1 << WINDOW_BITS).map(|_| (Resources { cpus, gpus, memory }, step))
+        find(0..1 << WINDOW_BITS)
+            .map(|_| (Resources { cpus, gpus, memory, ..Resources::default() }, step))
     }
 
     fn at(&self, bytes: Range<u64>) -> Range<u64> {

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use steprun_plan::node::Node;
+use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::units::Bytes;
 use steprun_plan::{Allocation, Held, Resources};
 
@@ -96,17 +96,34 @@ impl<'a> OtherSteps<'a> {
         waiters.into_iter().filter(is_ahead).collect()
     }
 
+    /// The GPUs that the steps around this one hold.
+    pub fn held_around(&self) -> Vec<NodeIndex> {
+        total(self.ancestors.iter().map(|holder| &holder.claim)).gpus
+    }
+
     pub fn held(&self, waiters: &[&OtherStep]) -> Held {
         let others = self.holders.iter().filter(|holder| holder.record.uid != self.user);
         // An unknown claim must not leave a step that holds nothing without a CPU to run on.
         let (unknown, known): (Vec<&OtherStep>, _) = others.partition(|it| it.is_claim_unknown);
         let mut by_other_users = total(known.iter().map(|holder| &holder.claim));
         if let Some(holder) = unknown.first() {
-            let ours = total(self.ancestors.iter().map(|holder| &holder.claim)).gpus;
+            let ours = self.held_around();
             by_other_users.gpus =
                 holder.claim.gpus.iter().filter(|it| !ours.contains(it)).copied().collect();
         }
-        let all = total(self.holders.iter().map(|holder| &holder.claim));
+        let mut all = total(self.holders.iter().map(|holder| &holder.claim));
+        // Where a step around us has a part, the GPU's other parts are beside that, and not in our way.
+        let around = self.ancestors.iter().rfind(|holder| !holder.claim.parts.is_empty());
+        if let Some(around) = around {
+            let inside = self.holders.iter().filter(|holder| is_inside(holder, around));
+            let inside = total(inside.map(|holder| &holder.claim));
+            let is_ours = |gpu: &NodeIndex| around.claim.parts.contains_key(gpu);
+            for others in [&mut all, &mut by_other_users] {
+                others.gpus.retain(|gpu| !is_ours(gpu));
+                others.parts.retain(|gpu, _| !is_ours(gpu));
+            }
+            all = Resources { memory: all.memory, ..total([&all, &inside]) };
+        }
         let awaited = total(once_per_launch(waiters.iter().copied()).map(|waiter| &waiter.claim));
         Held {
             all: Resources { memory: self.memory_gone(&self.holders), ..all },

@@ -14,7 +14,7 @@ use steprun_sys::process::ProcessHandle;
 use crate::mark::{self, MarkedProcess};
 use crate::name::{Kind, Name, Scope};
 use crate::obstacles;
-use crate::record::Found;
+use crate::record::{Found, SweepProgress};
 use crate::state::State;
 use crate::survey::{Condition, OtherStep, Survey};
 use crate::usage::{self, UsageLog};
@@ -68,6 +68,12 @@ pub struct StepView {
     /// What it runs on, held or not. For a waiter, what it would hold in an idle job.
     pub uses: Resources,
     pub launcher: Option<Pid>,
+    /// In seconds.
+    pub time_limit: Option<u64>,
+    /// The id of the sweep that it is an item of.
+    pub sweep: Option<String>,
+    /// If it is a sweep.
+    pub progress: Option<SweepProgress>,
     record: Option<Name>,
     /// Those to signal, where there is no locked record to name a launcher.
     processes: Vec<MarkedProcess>,
@@ -199,6 +205,9 @@ fn view(step: OtherStep, identities: &[String]) -> StepView {
         trouble: obstacles::trouble(&step),
         since: Some(step.record.since).filter(|&since| since > 0),
         tasks: step.record.tasks,
+        time_limit: step.record.time_limit,
+        sweep: step.record.sweep.clone(),
+        progress: step.record.progress.clone(),
         uses: step.record.uses.resolve(identities),
         launcher: step.launcher.or(first.map(|process| process.pid)),
         record: step.name().cloned(),

@@ -10,15 +10,30 @@ use crate::survey::{Condition, OtherStep};
 
 const MAX_NAMED: usize = 8;
 
+/// A process that computes on a GPU and is in no step.
+#[derive(Clone, Debug)]
+pub struct Outsider {
+    pub gpu: steprun_plan::node::NodeIndex,
+    pub memory: Bytes,
+    /// `ada's python, process 4242`.
+    pub text: String,
+}
+
 pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
-    let mut total = Resources::default();
+    let (mut total, mut whole) = (Resources::default(), Vec::new());
     for claim in claims {
+        whole.extend(claim.gpus.iter().filter(|gpu| !claim.parts.contains_key(gpu)));
+        for (gpu, part) in &claim.parts {
+            let sum = total.parts.entry(*gpu).or_default();
+            sum.0 = sum.0.saturating_add(part.0);
+        }
         total.cpus |= &claim.cpus;
         total.gpus.extend(&claim.gpus);
         total.memory = Bytes(total.memory.0.saturating_add(claim.memory.0));
     }
     total.gpus.sort_unstable();
     total.gpus.dedup();
+    total.parts.retain(|gpu, _| !whole.contains(gpu));
     total
 }
 
@@ -40,7 +55,7 @@ pub fn touch(one: &Resources, other: &Resources) -> bool {
     overlap(one, other) || one.memory.0 > 0 && other.memory.0 > 0
 }
 
-/// `GPUs 0-1, CPU 4, 2G of memory`.
+/// `GPUs 0-1, CPU 4, 2G of memory`, or `20G on GPU 0`.
 pub fn describe(resources: &Resources) -> String {
     describe_wait(resources, resources)
 }
@@ -52,7 +67,8 @@ pub fn describe_wait(wanted: &Resources, needed: &Resources) -> String {
 
 /// Each kind of resource in `wanted`, in words and by itself.
 fn parts(wanted: &Resources, needed: &Resources) -> impl Iterator<Item = (String, Resources)> {
-    let Resources { cpus, gpus, memory } = wanted.clone();
+    let Resources { cpus, gpus, memory, .. } = wanted.clone();
+    let part = needed.parts.values().max().map(|part| format!("{} on ", part.rounded()));
     let some_of = |noun, needed: usize, count: usize, list: String| match count {
         1 => format!("{noun} {list}"),
         _ if (1..count).contains(&needed) => format!("{needed} of {noun}s {list}"),
@@ -60,7 +76,10 @@ fn parts(wanted: &Resources, needed: &Resources) -> impl Iterator<Item = (String
     };
     let (none, indices) = (Resources::default, ranges(gpus.iter().map(|gpu| gpu.0)));
     let parts = [
-        (some_of("GPU", needed.gpus.len(), gpus.len(), indices), Resources { gpus, ..none() }),
+        (
+            part.unwrap_or_default() + &some_of("GPU", needed.gpus.len(), gpus.len(), indices),
+            Resources { gpus, ..none() },
+        ),
         (
             some_of("CPU", needed.cpus.len(), cpus.len(), cpus.to_string()),
             Resources { cpus, ..none() },
@@ -76,6 +95,7 @@ pub fn explain<'s>(
     needed: &Resources,
     holders: &[&'s OtherStep],
     waiters: &[&'s OtherStep],
+    outsiders: &[Outsider],
 ) -> String {
     let explained = parts(wanted, needed).map(|(words, part)| {
         let in_the_way = |steps: &[&'s OtherStep]| {
@@ -91,7 +111,10 @@ pub fn explain<'s>(
         };
         let ahead = in_the_way(waiters).len();
         let queued = (ahead > 0).then(|| format!("{} waiting ahead", counted(ahead, "step")));
-        let reasons: Vec<String> = held.into_iter().chain(queued).collect();
+        let outside = outsiders.iter().filter(|it| part.gpus.contains(&it.gpu)).take(MAX_NAMED);
+        let outside =
+            outside.map(|it| format!("GPU {} is used outside steprun by {}", it.gpu, it.text));
+        let reasons: Vec<String> = held.into_iter().chain(outside).chain(queued).collect();
         let reasons =
             if reasons.is_empty() { "held by other steps".into() } else { reasons.join("; ") };
         format!("{words} ({reasons})")

@@ -60,6 +60,25 @@ pub struct Record {
     #[serde(default)]
     pub ancestors: Vec<Mark>,
     pub joint: Option<Joint>,
+    /// `--time`, in seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_limit: Option<u64>,
+    /// In an item's record, its sweep's id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<String>,
+    /// In a sweep's own record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<SweepProgress>,
+}
+
+/// How far a sweep has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SweepProgress {
+    pub items: usize,
+    /// Of those, how many have succeeded, how many of these before a `--resume`, and how many have failed.
+    pub done: usize,
+    pub done_before: usize,
+    pub failed: usize,
 }
 
 /// What the ranks of one `--per-rank` launch on a node have in common, as they hold one claim.
@@ -101,19 +120,26 @@ impl Claim {
     }
 
     pub fn of(node: &Node, resources: &Resources) -> Self {
-        Self::new(node, &resources.cpus, &resources.gpus, resources.memory)
+        let claim = |&gpu: &NodeIndex| match (node.gpu_identity(gpu), resources.parts.get(&gpu)) {
+            (device, Some(&memory)) => DeviceClaim::Part { device, memory },
+            (device, None) => DeviceClaim::Whole(device),
+        };
+        let gpus = resources.gpus.iter().map(claim).collect();
+        Self { cpus: resources.cpus.clone(), gpus, memory: resources.memory }
     }
 
-    /// `identities` has that of each of the node's GPUs. One that is not among them is left out, and
-    /// any amount of one keeps out a step that needs it whole.
+    /// `identities` has that of each of the node's GPUs. One that is not among them is left out.
     pub fn resolve(&self, identities: &[String]) -> Resources {
-        let is_claimed = |&gpu: &usize| self.gpus.iter().any(|it| it.device() == identities[gpu]);
-        let gpus = (0..identities.len()).filter(is_claimed);
-        Resources {
-            cpus: self.cpus.clone(),
-            gpus: gpus.map(NodeIndex).collect(),
-            memory: self.memory,
+        let mut resources =
+            Resources { cpus: self.cpus.clone(), memory: self.memory, ..Resources::default() };
+        for (gpu, identity) in identities.iter().enumerate() {
+            let Some(claim) = self.gpus.iter().find(|it| it.device() == identity) else { continue };
+            resources.gpus.push(NodeIndex(gpu));
+            if let DeviceClaim::Part { memory, .. } = claim {
+                resources.parts.insert(NodeIndex(gpu), *memory);
+            }
         }
+        resources
     }
 }
 
@@ -128,6 +154,7 @@ impl Record {
 pub struct Posted {
     pub name: Name,
     directory: Rc<Directory>,
+    record: Record,
     file: File,
     fifo: Option<WakeFifo>,
 }
@@ -148,7 +175,7 @@ impl Posted {
         may_grow_to(text.len() as u64)?;
         let new = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL;
         let file = directory.open_entry(&record.file, new)?;
-        let mut posted = Self { name, directory: directory.clone(), file, fifo: None };
+        let mut posted = Self { name, directory: directory.clone(), record, file, fifo: None };
 
         // Until it is locked, a reader may take it for dead and remove it.
         if !locks::try_set(&posted.file, LIFE, libc::F_WRLCK)? || posted.is_removed() {
@@ -161,6 +188,14 @@ impl Posted {
         posted.file.write_all(text.as_bytes())?;
         posted.file.set_permissions(Permissions::from_mode(MODE))?;
         Ok(posted)
+    }
+
+    /// In place, since counts only grow and nothing is decided by them.
+    pub fn show(&self, progress: &SweepProgress) -> io::Result<()> {
+        let record = Record { progress: Some(progress.clone()), ..self.record.clone() };
+        let text = serde_json::to_string(&record)? + "\n";
+        may_grow_to(text.len() as u64)?;
+        std::os::unix::fs::FileExt::write_all_at(&self.file, text.as_bytes(), 0)
     }
 
     pub fn pass_to_descendants(&self) -> io::Result<()> {

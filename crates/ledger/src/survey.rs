@@ -67,7 +67,7 @@ impl OtherStep {
         self.entry.as_ref().map(|entry| entry.directory.path.join(entry.name.to_string()))
     }
 
-    /// The record whose FIFO rings when it ends, if there is one.
+    /// The record whose FIFO is hung up when it ends, if there is one.
     pub fn fifo(&self) -> Option<&Entry> {
         self.entry.as_ref().filter(|_| self.condition != Condition::Orphaned)
     }
@@ -259,7 +259,12 @@ impl Survey<'_> {
             owner: None,
             mark,
             record: Record { name: UNKNOWN.into(), uid: u32::MAX, ..Record::default() },
-            claim: Resources { cpus: self.node.cpus(), gpus, memory: Bytes(u64::MAX) },
+            claim: Resources {
+                cpus: self.node.cpus(),
+                gpus,
+                memory: Bytes(u64::MAX),
+                ..Resources::default()
+            },
             is_claim_unknown: true,
             condition,
             launcher: None,

@@ -31,7 +31,7 @@ fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
     };
     let (policy, enforceable) = (&Default::default(), &Enforceable::nothing("a test"));
     let inputs = Inputs { node, allocation, policy, request, enforceable };
-    let request = HoldRequest { name: "test".into(), patience: None, launch: None };
+    let request = HoldRequest { name: "test".into(), ..HoldRequest::default() };
     let say = &|_: &Notice| ();
     let planner = |held: &Held| {
         meanwhile();
@@ -39,7 +39,7 @@ fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
     };
     Ledger::new(Some(state), node, allocation)
         .unwrap()
-        .admit(&request, say, planner, &|| Ok(()))
+        .admit(&request, Calls::saying(say), planner)
         .unwrap()
 }
 

@@ -12,7 +12,7 @@ use crate::history::History;
 use crate::locked_claim::Window;
 use crate::mark::{self, Mark};
 use crate::nesting::Lineage;
-use crate::record::Posted;
+use crate::record::{Posted, SweepProgress};
 use crate::roster::Roster;
 use crate::state::{Choice, State};
 use crate::usage::{self, GpuUsage, Measured, Usage};
@@ -116,6 +116,11 @@ impl Ticket {
         }
     }
 
+    /// For `stepctl steps`.
+    pub fn show(&self, progress: &SweepProgress) {
+        let _ = self.entry.as_ref().map(|entry| entry.running.record.show(progress));
+    }
+
     /// Whether a process has the step's mark. True if that cannot be told.
     pub fn has_own_processes(&self) -> bool {
         let Some(Entry { running: Running { hold: Some((mark, _)), .. }, .. }) = &self.entry else {
@@ -136,12 +141,22 @@ impl Ticket {
         let gpus = plan.gpus.iter().enumerate().map(|(place, &index)| {
             let gpu = measured.gpus.get(place).copied().unwrap_or_default();
             let peak_memory_bytes = gpu.peak_memory.map(|bytes| bytes.0);
-            GpuUsage { index, busy: gpu.busy.map(thousandths), peak_memory_bytes }
+            let part_bytes = plan.hold.parts.get(&index).map(|bytes| bytes.0);
+            let is_whole = part_bytes.is_none() && plan.hold.gpus.contains(&index);
+            let whole_bytes = gpu.size.filter(|_| is_whole).map(|bytes| bytes.0);
+            GpuUsage {
+                index,
+                busy: gpu.busy.map(thousandths),
+                peak_memory_bytes,
+                part_bytes,
+                whole_bytes,
+            }
         });
         Usage {
             version: usage::VERSION,
             step: self.step_id.clone(),
             name: self.name.clone(),
+            command: Some(crate::shortened_command(&measured.command)),
             uid: self.uid,
             started: self.started,
             waited_seconds: seconds(self.waited),

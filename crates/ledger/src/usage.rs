@@ -36,6 +36,7 @@ pub struct Measured {
     pub oom_kills: Option<u64>,
     pub met_memory_limit: Option<bool>,
     pub status: u8,
+    pub command: String,
     /// In the order of the plan's GPUs. Those past its end were not measured.
     pub gpus: Vec<MeasuredGpu>,
 }
@@ -45,6 +46,7 @@ pub struct MeasuredGpu {
     /// The mean, from 0 to 1.
     pub busy: Option<f64>,
     pub peak_memory: Option<Bytes>,
+    pub size: Option<Bytes>,
 }
 
 /// One line of the log, and one step of `stepctl usage --json`.
@@ -53,6 +55,9 @@ pub struct Usage {
     pub version: u32,
     pub step: String,
     pub name: String,
+    /// As a shell would take it, cut short if it is long.
+    #[serde(default)]
+    pub command: Option<String>,
     pub uid: u32,
     /// Seconds since 1970.
     pub started: u64,
@@ -73,11 +78,16 @@ pub struct Usage {
     pub gpus: Vec<GpuUsage>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuUsage {
     pub index: NodeIndex,
     pub busy: Option<f64>,
     pub peak_memory_bytes: Option<u64>,
+    /// What the step held of it, if only a part, and its size if the step held it whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub whole_bytes: Option<u64>,
 }
 
 /// A job's finished steps, in the order they started.
@@ -151,7 +161,8 @@ impl Usage {
             && is_id(&usage.step)
             && usage.gpus.len() <= MAX_GPUS
             && figures.all(|figure| (0.0..MAX_FIGURE).contains(&figure));
-        is_sound.then(|| Self { name: crate::shortened(&usage.name), ..usage })
+        let command = usage.command.as_deref().map(crate::shortened_command);
+        is_sound.then(|| Self { name: crate::shortened(&usage.name), command, ..usage })
     }
 
     /// Whether a task of another step started it, so that the other's figures include its own.

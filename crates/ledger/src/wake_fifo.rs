@@ -34,7 +34,7 @@ pub const LONGEST_DELAY: Duration = Duration::from_secs(1);
 pub struct WakeFifo(File);
 
 impl WakeFifo {
-    /// Among several users' steps, any of them may ring a waiter's FIFO, for `wake_for`.
+    /// Among several users' steps, any of them may write to a waiter's FIFO, for `wake_for`.
     pub fn create(directory: &Directory, record: &Name, is_communal: bool) -> io::Result<Self> {
         let mode = if is_communal && record.kind == Kind::Waits { 0o666 } else { 0o644 };
         let name = record.with_kind(Kind::WakeFifo).to_string();
@@ -107,7 +107,7 @@ impl Sleeper {
             Err(error) => return Err(error.into()),
         }
         let is_ready = |fd: &PollFd| fd.any().unwrap_or(true);
-        // A FIFO rings once. One whose record lives on must not keep us spinning.
+        // A FIFO wakes us once. One whose record lives on must not keep us spinning.
         let woken = fifos.iter().zip(&polled).filter(|(_, fd)| is_ready(fd));
         for ((name, _), _) in woken {
             self.unreliable.push((*name).clone());

@@ -1,5 +1,7 @@
 //! What the planner is given.
 
+use std::collections::BTreeMap;
+
 use crate::node::{Node, NodeIndex};
 use crate::policy::Policy;
 use crate::request::Request;
@@ -40,6 +42,8 @@ pub struct Resources {
     pub cpus: CpuSet,
     /// Ascending.
     pub gpus: Vec<NodeIndex>,
+    /// Those of `gpus` of whose memory it has only so much.
+    pub parts: BTreeMap<NodeIndex, Bytes>,
     pub memory: Bytes,
 }
 

@@ -18,7 +18,7 @@ pub enum NoPlan {
 }
 
 /// What a launcher is to carry out.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     /// The step's CPUs (its cpuset) and GPUs, ascending.
     pub cpus: CpuSet,
@@ -44,7 +44,7 @@ impl Plan {
 }
 
 /// What will be enforced: wanted by the policy, possible here, and with something to keep out.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Confinement {
     pub cpus: bool,
     pub devices: DeviceScope,

@@ -51,6 +51,7 @@ pub struct Gres {
     pub ids: GpuIds,
     pub amd_variables: AmdVariables,
     pub outside_jobs: OutsideJobs,
+    pub outsiders: Outsiders,
 }
 
 /// The `cpu.` keys.
@@ -114,6 +115,8 @@ choices! {
     AmdVariables { Both, Rocr, Hip }
     /// Whether a step in no job may have GPUs that a manager's node daemon hands out.
     OutsideJobs { Refuse, Allow }
+    /// What a step does about a GPU that a process outside steprun computes on.
+    Outsiders { Avoid, Ignore }
     /// What a task's share of CPUs is rounded up to.
     CpuUnit { Core, Thread }
     /// What the device filter surrounds.

@@ -12,6 +12,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, sockopt};
@@ -26,6 +27,8 @@ const REFUSED: c_int = 125;
 
 /// In `srun`: the value of `--gres-inherit`.
 static INHERIT: Mutex<Option<OsString>> = Mutex::new(None);
+/// In `srun`: how many parts of a heterogeneous step have come before this one.
+static PARTS: AtomicUsize = AtomicUsize::new(0);
 /// In `slurmstepd`: the GPUs of the whole step, and a file in memory that its tasks share.
 static STEP: Mutex<Option<(OsString, Option<OwnedFd>)>> = Mutex::new(None);
 
@@ -71,6 +74,7 @@ extern "C" fn slurm_spank_init_post_opt(
     let say = |line: &str| program::to_stderr(line);
     let outcome = SrunOptions::find().and_then(|options| {
         let inherit = INHERIT.lock().unwrap().take();
+        stepctl.arg(format!("part={}", PARTS.fetch_add(1, Ordering::Relaxed)));
         stepctl.args(options.words());
         stepctl.args(inherit.map(|mode| joined("--gres-inherit=", &mode)));
         program::obey(stepctl.stdin(Stdio::null()), &say, |verb, text| {

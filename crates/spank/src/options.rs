@@ -7,7 +7,7 @@ use crate::slurm::{self, symbol};
 
 /// All that bear on a step's GPUs and CPUs.
 const NAMES: &str = "cpu-bind cpus-per-task distribution exact exclusive external-launcher \
-    gpu-bind gpus gpus-per-node gpus-per-socket gpus-per-task gres het-group hint interactive \
+    gpu-bind gpus gpus-per-node gpus-per-socket gpus-per-task gres hint interactive \
     jobid mem-bind nodes ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket \
     ntasks-per-tres overcommit quiet threads-per-core tres-bind tres-per-task";
 

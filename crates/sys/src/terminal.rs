@@ -24,10 +24,15 @@ pub fn push_input(terminal: impl AsFd, byte: u8) -> nix::Result<()> {
         .map(drop)
 }
 
-pub fn copy_window_size(from: impl AsFd, to: impl AsFd) -> nix::Result<()> {
+pub fn window_size(from: impl AsFd) -> nix::Result<libc::winsize> {
     let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: TIOCGWINSZ writes one `winsize`.
     Errno::result(unsafe { libc::ioctl(from.as_fd().as_raw_fd(), libc::TIOCGWINSZ, &mut size) })?;
+    Ok(size)
+}
+
+pub fn copy_window_size(from: impl AsFd, to: impl AsFd) -> nix::Result<()> {
+    let size = window_size(from)?;
     // SAFETY: TIOCSWINSZ reads one `winsize`.
     Errno::result(unsafe { libc::ioctl(to.as_fd().as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
 }

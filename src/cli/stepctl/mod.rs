@@ -1,6 +1,9 @@
 //! `stepctl`: looks at the node, the job and its steps. One file for each subcommand.
 
+mod cancel;
 mod check;
+mod detached;
+mod gpus;
 mod job;
 mod node;
 mod signal;
@@ -17,6 +20,7 @@ use steprun_discover::job::{CpuSource, Job};
 use steprun_discover::machine::Machine;
 use steprun_ledger::JobLedger;
 use steprun_plan::message::Level;
+use steprun_plan::node::NodeIndex;
 
 use crate::config::Config;
 use crate::facts::read_allocation;
@@ -40,7 +44,11 @@ enum Command {
     Job(job::Options),
     Check(check::Options),
     Steps(steps::Options),
+    Gpus(gpus::Options),
     Signal(signal::Options),
+    Cancel(cancel::Options),
+    Wait(detached::Wait),
+    Logs(detached::Logs),
     Usage(usage::Options),
     /// Answer the Slurm plugin
     #[command(hide = true)]
@@ -57,7 +65,12 @@ impl Stepctl {
             Command::Job(options) => options.run(out),
             Command::Check(options) => options.run(out),
             Command::Steps(options) => options.run(out),
+            Command::Gpus(options) => options.run(out),
             Command::Signal(options) => options.run(out),
+            Command::Cancel(options) => options.run(out),
+            Command::Wait(options) => options.run(out),
+            Command::Logs(options) => options.run(out),
+
             Command::Usage(options) => options.run(out),
             Command::SlurmHook { words } => {
                 slurm_hooks::run(&Vec::from_iter(
@@ -148,6 +161,8 @@ pub struct JobSteps {
     /// `None` when the whole node is the job.
     pub id: Option<String>,
     pub node: Machine,
+    /// The job's, or from outside it the node's.
+    pub gpus: Vec<NodeIndex>,
     pub ledger: JobLedger,
 }
 
@@ -159,12 +174,13 @@ impl JobFlags {
         if let Some(id) = &self.job {
             return Ok(JobSteps {
                 id: Some(id.clone()),
+                gpus: node.gpu_indices().collect(),
                 node,
                 ledger: JobLedger::by_id(state_dir, id)?,
             });
         }
         let (allocation, _) = self.allocation.allocation(&node, CpuSource::Process)?;
         let ledger = JobLedger::of(state_dir, &allocation)?;
-        Ok(JobSteps { id: allocation.job.clone(), node, ledger })
+        Ok(JobSteps { id: allocation.job.clone(), gpus: allocation.gpus.clone(), node, ledger })
     }
 }

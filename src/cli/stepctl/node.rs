@@ -31,7 +31,11 @@ impl Options {
         let node = match &self.topology.topology {
             Some(path) => Machine::load(path)?,
             None if self.gres_conf.is_some() => Machine::discover(None)?,
-            None => Machine::survey(self.common.config()?.gpus.as_deref())?,
+            None => {
+                let mut node = Machine::survey(self.common.config()?.gpus.as_deref())?;
+                node.learn_sizes(&Vec::from_iter(node.gpu_indices().filter(|_| self.common.json)));
+                node
+            }
         };
         LOGGER.say_all(&node.notices);
         match &self.gres_conf {

@@ -32,14 +32,7 @@ impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let job = self.flags.find()?;
         let steps = job.ledger.steps(&job.node)?;
-        let mut chosen = Vec::new();
-        for word in &self.steps {
-            chosen.extend(named(word, &steps)?);
-        }
-        // Waiters first, or ending a holder would start one of them.
-        chosen.sort_by_key(|step| (!step.is_waiting, std::ptr::from_ref(*step)));
-        chosen.dedup_by_key(|step| std::ptr::from_ref(*step));
-
+        let chosen = chosen(&self.steps, &steps)?;
         let mut failure =
             Refusal::bad_flag(format!("could not send {} to every step", self.signal));
         for step in &chosen {
@@ -64,6 +57,20 @@ impl Options {
         );
         ledger.signal(step, signal)
     }
+}
+
+/// The steps that `words` name. A sweep stands for its items, and passes signals on to them.
+pub fn chosen<'a>(words: &[String], steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Refusal> {
+    let mut chosen = Vec::new();
+    for word in words {
+        chosen.extend(named(word, steps)?);
+    }
+    let ids = Vec::from_iter(chosen.iter().map(|step| &step.id));
+    chosen.retain(|step| step.sweep.as_ref().is_none_or(|sweep| !ids.contains(&sweep)));
+    // Waiters first, or ending a holder would start one of them.
+    chosen.sort_by_key(|step| (!step.is_waiting, std::ptr::from_ref(*step)));
+    chosen.dedup_by_key(|step| std::ptr::from_ref(*step));
+    Ok(chosen)
 }
 
 fn named<'a>(word: &str, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Refusal> {

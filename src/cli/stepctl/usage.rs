@@ -13,12 +13,26 @@ use crate::report::job_usage::JobUsage;
 pub struct Options {
     #[command(flatten)]
     flags: JobFlags,
+    /// Only this user's steps, by name or uid
+    #[arg(long, value_name = "USER", value_parser = parse_user)]
+    user: Option<u32>,
+    /// Only the steps with this name
+    #[arg(long, value_name = "NAME")]
+    name: Option<String>,
+    /// Only the steps that failed
+    #[arg(long)]
+    failed: bool,
 }
 
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let job = self.flags.find()?;
-        let log = job.ledger.usage()?;
+        let mut log = job.ledger.usage()?;
+        log.steps.retain(|step| {
+            self.user.is_none_or(|uid| uid == step.uid)
+                && self.name.as_ref().is_none_or(|name| *name == step.name)
+                && (!self.failed || step.status != 0)
+        });
         if log.unreadable > 0 {
             let records = counted(log.unreadable, "unreadable record");
             LOGGER.say(&Notice::warning(format!("left out {records}")));
@@ -34,4 +48,9 @@ impl Options {
         }
         Ok(0)
     }
+}
+
+fn parse_user(text: &str) -> Result<u32, &'static str> {
+    let named = nix::unistd::User::from_name(text).ok().flatten().map(|user| user.uid.as_raw());
+    named.or(text.parse().ok()).ok_or("there is no such user")
 }

@@ -65,5 +65,5 @@ fn run(
         Refusal::bad_job("the allocation names a user, and only root can run as another")
             .remedy("leave \"user\" out")
     );
-    step::run(&options, file, user, from_root, status)
+    step::run(&mut options, file, user, from_root, status)
 }

@@ -28,6 +28,8 @@ const TASKS: Flags = &[
 const GPUS: Flags = &[
     "gres",
     "gpus",
+    "gpu-memory",
+    "gpu-list",
     "gpus-per-node",
     "gpus-per-socket",
     "gpus-per-task",

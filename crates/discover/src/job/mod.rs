@@ -9,7 +9,6 @@ mod hosts;
 mod kernel;
 mod managers;
 pub mod node_daemon;
-pub mod processes;
 mod reconcile;
 #[cfg(test)]
 mod tests;

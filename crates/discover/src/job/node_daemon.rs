@@ -8,8 +8,8 @@ use std::path::Path;
 
 use super::Job;
 use super::cgroup_limits::Cgroups;
-use super::processes::Process;
 use crate::machine::Machine;
+use crate::processes::Process;
 
 struct Daemon {
     program: &'static str,

@@ -27,13 +27,13 @@ const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
 
 /// The answer for each of the driver's GPUs, or why there is none. `start` opens the driver and
 /// counts them. A GPU that hangs or crashes the child is passed over, and a new child goes on.
-/// `patience` shortens the wait for each GPU.
+/// `patience` shortens each wait.
 pub fn ask_each<Driver, T: Serialize + DeserializeOwned>(
     patience: Option<Duration>,
     start: impl Fn() -> Result<(Driver, usize)>,
     ask: impl Fn(&Driver, usize) -> Result<T>,
 ) -> Result<Vec<Result<T, String>>> {
-    let timeout = timeout()?;
+    let timeout = timeout()?.min(patience.unwrap_or(Duration::MAX));
     let mut answers = Vec::new();
     loop {
         let work = |mut pipe: PipeWriter| {
@@ -51,7 +51,7 @@ pub fn ask_each<Driver, T: Serialize + DeserializeOwned>(
         ensure!(count <= MAX_GPUS, "the driver counts more than {MAX_GPUS} GPUs");
         let mut is_stuck = false;
         while answers.len() < count && !is_stuck {
-            let answer = child.answer(patience.unwrap_or(timeout).min(timeout));
+            let answer = child.answer(timeout);
             is_stuck = answer.is_err();
             answers.push(answer.flatten());
         }

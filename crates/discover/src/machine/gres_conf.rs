@@ -180,6 +180,7 @@ impl<'a> Line<'a> {
             file: file.into(),
             kind: self.get("type").map(str::to_owned),
             cpus: cpus.clone(),
+            memory: None,
             vendor: if let [(_, vendor)] = vendors[..] { Some((*vendor).into()) } else { None },
         };
         Ok(files.into_iter().map(entry).collect())

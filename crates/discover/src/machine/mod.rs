@@ -1,6 +1,7 @@
 //! The machine: its CPUs, memory and GPUs, discovered or read from a description.
 
 mod access;
+pub mod activity;
 mod details;
 mod driver_process;
 pub mod gres_conf;
@@ -22,7 +23,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use steprun_plan::message::Notice;
 use steprun_plan::node::Node;
-use steprun_plan::units::CpuSet;
+use steprun_plan::units::{Bytes, CpuSet};
 
 pub use self::access::forbidden_file;
 pub use self::hwloc::bitmap as hwloc_bitmap;
@@ -127,6 +128,7 @@ pub struct GpuEntry {
     pub kind: Option<String>,
     pub cpus: Option<CpuSet>,
     pub vendor: Option<String>,
+    pub memory: Option<Bytes>,
 }
 
 /// Which of a node's sockets, caches or NUMA nodes each CPU is in.

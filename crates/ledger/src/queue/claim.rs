@@ -10,7 +10,7 @@ use steprun_plan::message::Refusal;
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Held, NoPlan, Plan, Resources};
 
-use super::{Admission, Failure};
+use super::{Admission, Failure, Outsiders};
 use crate::mark;
 use crate::name::{self, Kind};
 use crate::obstacles::overlap;
@@ -137,6 +137,7 @@ impl Admission<'_> {
         listing: &Listing,
         plan: Plan,
         held: &mut Held,
+        outsiders: &mut Outsiders,
     ) -> io::Result<Plan> {
         if !self.pinned(&plan).is_empty() {
             held.pinned = pins(&listing.entries)?;
@@ -144,14 +145,14 @@ impl Admission<'_> {
         if held.pinned.is_empty() {
             return Ok(plan);
         }
-        let plan = (self.planner)(held).unwrap_or(plan);
+        let plan = self.plan_around(outsiders, held).unwrap_or(plan);
         let Some(in_use) = self.past_the_jobs_count(&self.pinned(&plan), listing)? else {
             return Ok(plan);
         };
         // The CPUs that the job is not on yet then count as busier than any that it is on.
         let rest = &self.ledger.allocation.cpus - &in_use;
         held.pinned.extend(vec![rest; held.pinned.len() + 1]);
-        Ok((self.planner)(held).unwrap_or(plan))
+        Ok(self.plan_around(outsiders, held).unwrap_or(plan))
     }
 
     /// Whether steps that were not there `before` have made ours a poor choice of CPUs.

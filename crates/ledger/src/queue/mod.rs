@@ -1,6 +1,7 @@
 //! Taking a hold, or waiting for one, with no lock that a stopped process could sit on.
 
 mod claim;
+mod outsiders;
 mod wait;
 
 use std::collections::BTreeSet;
@@ -9,19 +10,21 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use nix::unistd::geteuid;
-use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::message::Refusal;
 use steprun_plan::{Held, NoPlan, Plan, Resources};
 
+use self::outsiders::Outsiders;
 use self::wait::Obstacles;
 use crate::counter::next_number;
 use crate::mark::Mark;
 use crate::name::{self, Kind, Name};
+use crate::obstacles::touch;
 use crate::record::{self, Claim, Joint, Posted, Record};
 use crate::state::State;
-use crate::survey::{Listing, OtherStep};
+use crate::survey::{Condition, Listing, OtherStep, Survey};
 use crate::ticket::Ticket;
 use crate::wake_fifo::Sleeper;
-use crate::{HoldRequest, Ledger, seconds_since_1970, shortened};
+use crate::{Calls, HoldRequest, Ledger, seconds_since_1970, shortened};
 
 /// A directory of more records than this is swept only by every so many steps.
 const FEW_RECORDS: usize = 8;
@@ -52,9 +55,8 @@ pub type Planner<'a> = &'a dyn Fn(&Held) -> Result<Plan, NoPlan>;
 pub struct Admission<'a> {
     ledger: &'a Ledger<'a>,
     request: &'a HoldRequest,
-    say: &'a dyn Fn(&Notice),
+    calls: Calls<'a>,
     planner: Planner<'a>,
-    before_waiting: &'a dyn Fn() -> anyhow::Result<()>,
     arrived: Instant,
     arrival: u64,
     /// The name of our last record. A step gets its id only once it is known not to be refused.
@@ -65,24 +67,25 @@ pub struct Admission<'a> {
     awaited: Resources,
     sleeper: Sleeper,
     collisions: u32,
+    must_give_way: bool,
     /// The holders whose trouble we have told of.
     told_of: BTreeSet<Mark>,
+    told_of_outsiders: bool,
 }
 
 impl<'a> Admission<'a> {
     pub fn new(
         ledger: &'a Ledger<'a>,
         request: &'a HoldRequest,
-        say: &'a dyn Fn(&Notice),
+        calls: Calls<'a>,
         planner: Planner<'a>,
-        before_waiting: &'a dyn Fn() -> anyhow::Result<()>,
     ) -> Self {
         Self {
             ledger,
             request,
-            say,
+            calls,
             planner,
-            before_waiting,
+            must_give_way: request.sweep.is_some() && request.gives_way,
             arrived: Instant::now(),
             arrival: name::now(),
             name: None,
@@ -91,6 +94,7 @@ impl<'a> Admission<'a> {
             sleeper: Sleeper::default(),
             collisions: 0,
             told_of: BTreeSet::new(),
+            told_of_outsiders: false,
         }
     }
 
@@ -124,19 +128,43 @@ impl<'a> Admission<'a> {
             held = others.held(&ahead);
             outcome = (self.planner)(&held);
         }
+        let mut outsiders = Outsiders::except_on(others.held_around());
+        if outcome.as_ref().is_ok_and(|plan| !plan.hold.gpus.is_empty()) {
+            outcome = self.plan_around(&mut outsiders, &held);
+        }
         match outcome {
             Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
+            Ok(plan) if self.gives_way(&survey, &listing, &plan)? => Ok(None),
             Ok(plan) => {
-                let plan = self.pin_apart(&listing, plan, &mut held)?;
+                let plan = self.pin_apart(&listing, plan, &mut held, &mut outsiders)?;
                 self.claim(state, &listing, plan, &held)
             }
             Err(NoPlan::Busy(wanted)) => {
                 let first_rank = our_ranks.first().copied();
-                let obstacles = Obstacles { wanted, others, ahead, first_rank, fits_what_is_free };
+                let outsiders = outsiders.found;
+                let obstacles =
+                    Obstacles { wanted, others, ahead, outsiders, first_rank, fits_what_is_free };
                 self.wait(&survey, &listing, &obstacles)?;
                 Ok(None)
             }
         }
+    }
+
+    /// When its turn comes, a sweep's item goes once to the back of the queue, if a later step could
+    /// use what it would take. Otherwise that step would wait for one more item than is fair.
+    fn gives_way(&mut self, survey: &Survey, listing: &Listing, plan: &Plan) -> io::Result<bool> {
+        if !self.must_give_way || plan.hold.is_empty() {
+            return Ok(false);
+        }
+        let later =
+            survey.read(listing, |it| it.kind == Kind::Waits && it.arrival > self.arrival)?;
+        if !later.iter().any(|it| it.condition == Condition::Sound && touch(&it.claim, &plan.hold))
+        {
+            return Ok(false);
+        }
+        (self.must_give_way, self.place, self.arrival) = (false, None, name::now());
+        self.name.iter_mut().for_each(|name| name.arrival = self.arrival);
+        Ok(true)
     }
 
     fn joint_with<'s>(&self, step: &'s OtherStep) -> Option<&'s Joint> {
@@ -157,6 +185,8 @@ impl<'a> Admission<'a> {
             uid: geteuid().as_raw(),
             since: seconds_since_1970(),
             ancestors: self.ledger.lineage.holders.clone(),
+            time_limit: self.request.time_limit.map(|limit| limit.as_secs()),
+            sweep: self.request.sweep.clone(),
             joint: self.request.launch.clone().map(joint),
             ..Record::default()
         }

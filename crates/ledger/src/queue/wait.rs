@@ -8,7 +8,7 @@ use steprun_plan::{Held, NoPlan, Resources};
 use super::{Admission, Failure};
 use crate::name::Kind;
 use crate::nesting::OtherSteps;
-use crate::obstacles::{self, total, touch};
+use crate::obstacles::{self, Outsider, total, touch};
 use crate::record::{Claim, Posted, Record};
 use crate::state::State;
 use crate::survey::{Listing, OtherStep, Survey};
@@ -19,9 +19,10 @@ pub struct Obstacles<'s> {
     pub wanted: Resources,
     pub others: OtherSteps<'s>,
     pub ahead: Vec<&'s OtherStep>,
+    pub outsiders: Vec<Outsider>,
     /// The rank of our launch that is first in the queue, whose turn is ours.
     pub first_rank: Option<&'s OtherStep>,
-    /// Whether only the waiters ahead keep it out.
+    /// Whether only the waiters ahead, or outsiders, keep it out.
     pub fits_what_is_free: bool,
 }
 
@@ -49,8 +50,8 @@ impl Admission<'_> {
         }
         let watched = self.worth_watching(obstacles).into_iter().chain(obstacles.first_rank);
         let fifos: Vec<_> = watched.map(OtherStep::fifo).collect();
-        // Nothing tells us if the waiters for whom something is kept free are stopped, or if another
-        // rank of our launch has taken the hold since we looked.
+        // Nothing tells us if the waiters for whom something is kept free are stopped, if an outsider
+        // has ended, or if another rank of our launch has taken the hold since we looked.
         let polls = obstacles.fits_what_is_free || self.request.launch.is_some();
         let soon = polls.then(|| Instant::now() + LONGEST_DELAY);
         let deadline = self.deadline().into_iter().chain(soon).min();
@@ -64,10 +65,11 @@ impl Admission<'_> {
         listing: &Listing,
         obstacles: &Obstacles,
     ) -> Result<(), Failure> {
-        let Obstacles { wanted, others, ahead, .. } = obstacles;
+        let Obstacles { wanted, others, ahead, outsiders, .. } = obstacles;
         let needed = || (self.planner)(&Held::default()).map(|plan| plan.hold).unwrap_or_default();
-        let explain =
-            |needed: &Resources| obstacles::explain(wanted, needed, &others.holders, ahead);
+        let explain = |needed: &Resources| {
+            obstacles::explain(wanted, needed, &others.holders, ahead, outsiders)
+        };
         let in_the_way = others.holders.iter().filter(|holder| touch(&holder.claim, wanted));
         let troubles =
             in_the_way.filter_map(|holder| Some((holder.mark, obstacles::trouble(holder)?)));
@@ -84,12 +86,22 @@ impl Admission<'_> {
             let place = self.post(state, listing, Kind::Waits, &record)?;
             let id = &self.place.insert(place).name.step;
             if std::mem::replace(&mut self.awaited, awaited).is_empty() {
-                (self.before_waiting)().map_err(Failure::Refused)?;
-                (self.say)(&Notice::note(format!("step {id} is waiting for {}", explain(&needed))));
+                (self.calls.before_waiting)(id).map_err(Failure::Refused)?;
+                self.told_of_outsiders = !outsiders.is_empty();
+                (self.calls.say)(&Notice::note(format!(
+                    "step {id} is waiting for {}",
+                    explain(&needed)
+                )));
             }
         }
+        if !outsiders.is_empty() && !std::mem::replace(&mut self.told_of_outsiders, true) {
+            (self.calls.say)(&Notice::note(format!(
+                "it is now waiting for {}",
+                explain(&needed())
+            )));
+        }
         for (_, text) in troubles.filter(|(mark, _)| self.told_of.insert(*mark)) {
-            (self.say)(&Notice::note(text));
+            (self.calls.say)(&Notice::note(text));
         }
         Ok(())
     }

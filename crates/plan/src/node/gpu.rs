@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_GPUS, at_most};
-use crate::units::CpuSet;
+use crate::units::{Bytes, CpuSet};
 
 /// What a step can be given: a card, a MIG instance, a partition or a tile.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,9 @@ pub struct Gpu {
     /// Its vendor's runtime counts GPUs in ascending `order`, then by PCI address, then as listed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<usize>,
+    /// Its size, which steps can hold parts of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Bytes>,
     /// What a process must open to use it. Parts of one card share some of these.
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, 16>")]
     pub devices: Vec<Device>,
@@ -111,7 +114,9 @@ impl Device {
 }
 
 /// A GPU's place in [`Node::gpus`](super::Node::gpus). Not its minor number, nor its place in a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct NodeIndex(pub usize);
 
 impl fmt::Display for NodeIndex {

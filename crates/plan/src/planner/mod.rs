@@ -125,7 +125,12 @@ fn solve(
         cpus: cpus.step,
         gpus: step_gpus,
         memory: memory.limit,
-        hold: Resources { cpus: cpus.hold, gpus: held_gpus, memory: memory.hold },
+        hold: Resources {
+            cpus: cpus.hold,
+            parts: gpus::part::amounts(context, &held_gpus),
+            gpus: held_gpus,
+            memory: memory.hold,
+        },
         confinement,
         cpus_per_task: shape.cpus_per_task.as_ref().map(|each| each.value),
         tasks,

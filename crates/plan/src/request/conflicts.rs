@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Given, GpuBind, Order, OverNodes, Request, asked, value};
+use super::{Given, GpuBind, GpuCounts, Order, OverNodes, Request, asked, value};
 use crate::message::Refusal;
 
 /// The refusal of two flags that cannot both be obeyed.
@@ -12,6 +12,7 @@ pub fn contradiction(one: impl Display, other: impl Display) -> Refusal {
 
 pub fn settle(request: &mut Request, flags: &[(&str, Option<&str>)]) -> Result<(), Refusal> {
     drop_job_totals(request);
+    imply_gpus(request)?;
     if asked(&request.tasks).is_some() {
         // They describe how the job's own number of tasks was laid out.
         keep_if_asked(&mut request.tasks_per_node);
@@ -40,6 +41,27 @@ pub fn settle(request: &mut Request, flags: &[(&str, Option<&str>)]) -> Result<(
         request.overlap = false;
     }
     Ok(())
+}
+
+/// A part is of one GPU, and a list is of all that it names, unless a flag counts GPUs.
+fn imply_gpus(request: &mut Request) -> Result<(), Refusal> {
+    let by_list = request.gpu_list.as_ref().map(|it| it.with(GpuCounts::any(it.value.len())));
+    let by_part = request.gpu_part.as_ref().map(|it| it.with(GpuCounts::any(1)));
+    let Some(implied) = by_list.or(by_part) else { return Ok(()) };
+    let counts =
+        [&request.gpus, &request.gpus_per_node, &request.gpus_per_socket, &request.gpus_per_task];
+    let counted = counts.into_iter().find_map(asked).cloned();
+    match counted {
+        Some(none) if none.value.total() == 0 => return Err(contradiction(implied, none)),
+        None if asked(&request.tasks_per_gpu).is_none() || asked(&request.tasks).is_none() => {
+            request.gpus_per_node = Some(implied);
+        }
+        _ => {}
+    }
+    match request.gpu_part.as_ref().filter(|_| request.overlap) {
+        Some(part) => Err(contradiction(part, "--overlap")),
+        None => Ok(()),
+    }
 }
 
 /// What the job asked its manager for is already in the allocation. Only "no GPUs" says more.

@@ -1,5 +1,6 @@
 //! How many GPUs, of which types: `--gres`, the `--gpus` flags and `--tres-per-task`.
 
+use super::gpu_part::{GpuPart, fraction};
 use super::words::{count, is_decimal, number};
 use crate::limits::{MAX_CPUS, MAX_GPUS};
 
@@ -36,8 +37,10 @@ impl GpuCounts {
     }
 
     fn add(&mut self, kind: Option<&str>, count: &str) -> Result<(), String> {
-        if is_fraction(count) {
-            return Err("a step takes whole GPUs; to share one, ask for 1 with --overlap".into());
+        if fraction(count).is_some() {
+            return Err(
+                "for part of a GPU, write --gres=gpu:0.25 alone, or --gpu-memory=20G".into()
+            );
         }
         let count = number(count, "GPUs", MAX_GPUS)?;
         if let Some(kind) = kind.filter(|kind| kind.is_empty() || kind.contains(':')) {
@@ -67,15 +70,10 @@ impl GpuCounts {
             None if is_decimal(last.trim_start_matches('-').trim_end_matches(['k', 'K'])) => {
                 self.add(None, last)
             }
-            None if is_fraction(last) => self.add(None, last),
+            None if fraction(last).is_some() => self.add(None, last),
             None => self.add(Some(last), "1"),
         }
     }
-}
-
-/// `0.5`, `1/2` or `50%`.
-fn is_fraction(text: &str) -> bool {
-    !is_decimal(text) && is_decimal(&text.replacen(['.', '/', '%'], "", 1))
 }
 
 /// What follows the name, if `entry` is about GPUs.
@@ -84,8 +82,16 @@ fn after_gpu(entry: &str) -> Option<&str> {
     name.strip_prefix("gpu").filter(|rest| rest.is_empty() || rest.starts_with([':', '=']))
 }
 
-/// `none`, or `gpu[:TYPE][:N],...`
-pub fn gres(text: &str) -> Result<GpuCounts, String> {
+/// `none`, `gpu[:TYPE][:N],...`, or `gpu[:TYPE]:FRACTION`, which is a part of one GPU.
+pub fn gres(text: &str) -> Result<(GpuCounts, Option<GpuPart>), String> {
+    let split = text.rsplit_once(':').filter(|_| !text.contains(','));
+    match split.and_then(|(name, last)| Some((name, fraction(last)?))) {
+        Some((name, part)) => Ok((whole(&format!("{name}:1"))?, Some(part?))),
+        None => Ok((whole(text)?, None)),
+    }
+}
+
+fn whole(text: &str) -> Result<GpuCounts, String> {
     let mut counts = GpuCounts::default();
     if text.eq_ignore_ascii_case("none") {
         return Ok(counts);

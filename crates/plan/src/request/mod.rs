@@ -5,6 +5,7 @@ mod cpu_bind;
 mod distribution;
 mod gpu_bind;
 mod gpu_counts;
+mod gpu_part;
 mod list;
 mod mem_bind;
 mod read;
@@ -17,10 +18,12 @@ pub use self::cpu_bind::{CpuBind, Domain};
 pub use self::distribution::{Distribution, Order, OverNodes};
 pub use self::gpu_bind::{GpuBind, GresFlags, StepIndex};
 pub use self::gpu_counts::{GpuCount, GpuCounts};
+pub use self::gpu_part::GpuPart;
 pub use self::list::{Entry, List, Notation};
 pub use self::mem_bind::{MemBind, MemNodes};
 use crate::InheritedFlag;
 use crate::message::{Refusal, counted};
+use crate::node::NodeIndex;
 use crate::units::Bytes;
 
 /// Each field is the flag of about that name, or the job's default for it.
@@ -39,6 +42,10 @@ pub struct Request {
     pub gpus_per_node: Option<Given<GpuCounts>>,
     pub gpus_per_socket: Option<Given<GpuCounts>>,
     pub gpus_per_task: Option<Given<GpuCounts>>,
+    /// `--gpu-memory`, or a fraction in `--gres`.
+    pub gpu_part: Option<Given<GpuPart>>,
+    /// Ascending.
+    pub gpu_list: Option<Given<Vec<NodeIndex>>>,
     pub gpu_bind: Option<Given<GpuBind>>,
     pub gres_flags: Option<Given<GresFlags>>,
 

@@ -3,7 +3,7 @@
 use super::conflicts::contradiction;
 use super::gpu_counts::{self, GpuCounts};
 use super::words::{count, node_count};
-use super::{Given, Memory, Request, cpu_bind, gpu_bind, mem_bind};
+use super::{Given, Memory, Request, cpu_bind, gpu_bind, gpu_part, mem_bind};
 use crate::limits::{MAX_CPUS, MAX_TASKS};
 use crate::message::Refusal;
 
@@ -27,7 +27,13 @@ impl Request {
                 put(&mut self.gpus_per_task, text, tres.gpus)?;
             }
 
-            "gres" => set(&mut self.gpus_per_node, text, gpu_counts::gres)?,
+            "gres" => {
+                let (counts, part) = parsed(text, gpu_counts::gres)?;
+                put(&mut self.gpus_per_node, text, Some(counts))?;
+                put(&mut self.gpu_part, text, part)?;
+            }
+            "gpu-memory" => set(&mut self.gpu_part, text, gpu_part::memory)?,
+            "gpu-list" => set(&mut self.gpu_list, text, gpu_part::list)?,
             "gpus" => set(&mut self.gpus, text, GpuCounts::parse)?,
             "gpus-per-node" => set(&mut self.gpus_per_node, text, GpuCounts::parse)?,
             "gpus-per-socket" => set(&mut self.gpus_per_socket, text, GpuCounts::parse)?,

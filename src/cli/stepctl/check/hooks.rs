@@ -42,7 +42,8 @@ const MANAGERS: [Manager; 5] = [
     Manager {
         name: "lsf",
         program: "bqueues",
-        script: "queues=$(bqueues -l) && { echo \"$queues\" | grep ^JOB_STARTER || echo; }",
+        script: "queues=$(bqueues -l) && echo \"$queues\" |
+            awk '/^QUEUE:/ && seen++ { print \"\" } /^JOB_STARTER/ { printf \"%s\", $0 } END { print \"\" }'",
         expected: "steprun-starter",
         remedy: "give each queue JOB_STARTER = /usr/bin/steprun-starter",
     },

@@ -10,7 +10,7 @@ use steprun_plan::node::{Gpu, Vendor};
 use crate::job::Context;
 use crate::job::cgroup_limits::Cgroups;
 use crate::job::grant::{Fact, Grant};
-use crate::job::processes::Process;
+use crate::processes::Process;
 
 /// With the device plugin's `volume-mounts` strategy, this directory has a file for each GPU.
 const MOUNTED_LIST: &str = "/var/run/nvidia-container-devices";

@@ -14,8 +14,8 @@ use steprun_plan::units::CpuSet;
 
 use super::Context;
 use super::grant::{Fact, Grant};
-use super::processes::{self, Process};
 use super::variables::Variables;
+use crate::processes::{self, Process};
 
 /// Where the process tree does not say which of two is the inner one, the earlier row is: Flux
 /// and HTCondor's pilots run inside other managers, and Slurm can imitate PBS's variables.

@@ -44,7 +44,7 @@ pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()>
         if is_yes("GPU Excluded:") || is_yes("Blacklisted:") {
             found.notices.push(Notice::detail(format!("NVIDIA's driver excludes GPU {address}")));
         } else if let Some(minor) = minor {
-            cards.push(card(address, minor, information));
+            cards.push(card(address, device(tree.live, minor), information));
         } else if tree.live {
             let fault = text.err().unwrap_or("NVIDIA's driver does not describe it".into());
             cards.push(Gpu { pci: Some(address), fault: Some(fault), ..Gpu::default() });
@@ -77,7 +77,7 @@ fn read_information(
     driver_process::ask_each(patience, || Ok(((), addresses.len())), read)
 }
 
-fn card(address: String, minor: u32, information: &str) -> Gpu {
+fn card(address: String, device: Device, information: &str) -> Gpu {
     let (uuid, model) = (field(information, "GPU UUID:"), field(information, "Model:"));
     // Either alone is a sound card: one not yet initialised, or one newer than the driver.
     let is_lost = model == Some("Unknown") && uuid.is_some_and(|uuid| uuid.contains('?'));
@@ -85,15 +85,20 @@ fn card(address: String, minor: u32, information: &str) -> Gpu {
     Gpu {
         pci: Some(address),
         uuid: uuid.filter(is_known).map(str::to_owned),
-        devices: vec![device(minor)],
+        devices: vec![device],
         fault: is_lost.then(|| "its driver knows neither its model nor its UUID".into()),
         ..Gpu::default()
     }
     .with_model(model.filter(is_known))
 }
 
-fn device(minor: u32) -> Device {
-    Device { file: format!("/dev/nvidia{minor}").into(), major: Device::NVIDIA_MAJOR, minor }
+/// The filter must have the number of the file that tasks open, which may not have been made yet.
+fn device(is_live: bool, minor: u32) -> Device {
+    let file = std::path::PathBuf::from(format!("/dev/nvidia{minor}"));
+    let found = is_live.then(|| nix::sys::stat::stat(&file).ok()).flatten();
+    let number = found.filter(|it| it.st_mode & libc::S_IFMT == libc::S_IFCHR).map(|it| it.st_rdev);
+    let number = number.filter(|&number| libc::minor(number) == minor);
+    Device { file, major: number.map_or(Device::NVIDIA_MAJOR, |it| libc::major(it)), minor }
 }
 
 /// A `/dev/nvidiaN` that no card claims is an undescribed card's, or that of a card which a
@@ -107,11 +112,14 @@ fn account_for_files(
 ) -> Result<()> {
     let undescribed: Vec<&mut Gpu> = cards.iter_mut().filter(|it| it.devices.is_empty()).collect();
     if undescribed.len() == minors.len() {
-        undescribed.into_iter().zip(minors).for_each(|(card, it)| card.devices.push(device(it)));
+        undescribed
+            .into_iter()
+            .zip(minors)
+            .for_each(|(card, it)| card.devices.push(device(tree.live, it)));
         return Ok(());
     }
     let hidden = |minor| Gpu {
-        devices: vec![device(minor)],
+        devices: vec![device(tree.live, minor)],
         fault: Some(Gpu::HIDDEN.into()),
         ..Gpu::default()
     };
@@ -196,7 +204,8 @@ fn find_by_nvml(tree: &Tree, found: &mut Found) {
 fn gpus_of(answer: &nvml::Answer) -> Vec<Gpu> {
     let mut gpus = vec![Gpu::default()];
     if let Ok(card) = answer {
-        let device = card.minor.map(device).filter(|device| device.file.exists());
+        let device =
+            card.minor.map(|minor| device(true, minor)).filter(|device| device.file.exists());
         let whole =
             Gpu { pci: card.pci.clone(), devices: Vec::from_iter(device), ..Gpu::default() }
                 .with_model(Some(&card.name));

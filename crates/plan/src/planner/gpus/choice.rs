@@ -53,6 +53,13 @@ pub fn choose(
     let need = (needed / groups.max(1)).max(1);
     let mut options: Vec<Candidate> =
         candidates.iter().map(|&gpu| Candidate::new(context, gpu, candidates, &free)).collect();
+    if shape.cpus_per_task.is_some() && together > 1 {
+        for option in &mut options {
+            let nearest = context.reach(option.gpu).nearest();
+            let beside = candidates.iter().filter(|&&gpu| context.reach(gpu).nearest() == nearest);
+            option.neighbours = beside.take(together).count();
+        }
+    }
     let mut unclaimed: Rings<CpuSet> = std::array::from_fn(|_| free.clone());
     let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wants.len());
     for (place, want) in wants.iter().enumerate() {
@@ -73,7 +80,7 @@ pub fn choose(
             };
             let can_link = option.links.min(wants.len() - 1);
             let ties = (option.links_to_mates, Reverse(to_first), option.links_to_chosen, can_link);
-            (room, Reverse(option.distance), ties, Reverse(option.gpu))
+            (room, Reverse(option.distance), ties, option.neighbours, Reverse(option.gpu))
         };
         let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
         let gpu = options.remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
@@ -122,6 +129,8 @@ struct Candidate {
     links: usize,
     links_to_chosen: usize,
     links_to_mates: usize,
+    /// The candidates beside the same CPUs, as far as one task could use them.
+    neighbours: usize,
 }
 
 impl Candidate {
@@ -138,6 +147,7 @@ impl Candidate {
                 .count(),
             links_to_chosen: 0,
             links_to_mates: 0,
+            neighbours: 0,
         }
     }
 }

@@ -5,6 +5,7 @@ mod choice;
 mod every_choice;
 mod follow;
 mod map_and_mask;
+pub mod part;
 mod step;
 mod tasks;
 

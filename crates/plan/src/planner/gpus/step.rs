@@ -5,7 +5,7 @@ use std::iter::once;
 
 use super::choice::{Want, choose};
 use super::every_choice::every_choice;
-use super::sorted;
+use super::{part, sorted};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
@@ -69,10 +69,11 @@ fn chosen<'a>(
     ask: &'a Given<GpuAsk>,
     findings: &mut Findings,
 ) -> Result<Choices<'a>, Refusal> {
-    let (job, count) = (&context.allocation.gpus, shape.gpus.count());
-    if count > job.len() {
+    let count = shape.gpus.count();
+    if count > context.allocation.gpus.len() && context.request.gpu_list.is_none() {
         return Err(too_few(context, ask, count));
     }
+    let job = &eligible(context, ask, count)?;
     let wants = Want::each_of(&ask.value.counts, ask.value.times, &ask.value.sockets);
     let keeps_to_sockets = context.request.enforced_binding().is_some();
     let together = match value(&shape.binding) {
@@ -93,13 +94,19 @@ fn chosen<'a>(
         Some(Box::new(once(first.clone()).chain(others.filter(move |gpus| *gpus != first))))
     };
 
-    let mut free = split_off_other_users(context, job).1;
+    let (held, is_part) = (context.held, context.request.gpu_part.is_some());
+    let mut free = if is_part { job.clone() } else { split_off_other_users(context, job).1 };
     if shape.holds_gpus {
-        let held = context.held;
-        free.retain(|gpu| !held.all.gpus.contains(gpu) && !held.awaited.gpus.contains(gpu));
+        let has_room = |gpu: NodeIndex| match is_part {
+            true => part::room_left(context, gpu).is_some(),
+            false => !held.all.gpus.contains(&gpu),
+        };
+        free.retain(|&gpu| has_room(gpu) && !held.awaited.gpus.contains(&gpu));
     }
+    let packed =
+        is_part.then(|| part::fullest_first(context, &free).iter().find_map(|it| among(it)));
     if let Some(gpus) = among(&free) {
-        return Ok(gpus);
+        return Ok(Box::new(packed.flatten().into_iter().flatten().chain(gpus)));
     }
     let when_idle = among(job).ok_or_else(|| too_few(context, ask, count))?;
     if !shape.holds_gpus {
@@ -112,6 +119,32 @@ fn chosen<'a>(
     let of_use = |gpu: &NodeIndex| wants.iter().any(|want| want.is_met_by(context, *gpu));
     findings.short.gpus = job.iter().copied().filter(of_use).collect();
     Ok(when_idle)
+}
+
+/// The job's GPUs that `--gpu-list` and the size of a part leave to choose from.
+fn eligible(
+    context: &Context,
+    ask: &Given<GpuAsk>,
+    count: usize,
+) -> Result<Vec<NodeIndex>, Refusal> {
+    let (job, request) = (&context.allocation.gpus, context.request);
+    if let Some(list) = &request.gpu_list
+        && let Some(stray) = list.value.iter().find(|gpu| !job.contains(gpu))
+    {
+        let cause =
+            format!("{list} names GPU {stray}, and {} has {}", context.owner(), named_gpus(job));
+        return Err(Refusal::no_fit(cause).remedy("`stepctl gpus` shows them"));
+    }
+    let gpus = part::large_enough(context, value(&request.gpu_list).unwrap_or(job).clone())?;
+    if count > gpus.len() {
+        let cause = format!(
+            "{ask} needs {}, and only {} would do",
+            counted(count, "GPU"),
+            named_gpus(&gpus)
+        );
+        return Err(Refusal::no_fit(cause).remedy("ask for fewer, for others, or for less of each"));
+    }
+    Ok(gpus)
 }
 
 fn too_few(context: &Context, ask: &Given<GpuAsk>, count: usize) -> Refusal {

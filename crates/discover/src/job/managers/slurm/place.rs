@@ -2,8 +2,8 @@
 //! task's `SLURM_STEP_*` into the job that it submits.
 
 use crate::job::cgroup_limits::Cgroups;
-use crate::job::processes;
 use crate::job::variables::Variables;
+use crate::processes;
 
 /// Ids from here up are those of the batch, extern and interactive steps.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;

@@ -14,7 +14,7 @@ pub struct Process {
 pub fn ancestors() -> impl Iterator<Item = Process> {
     let parent = std::os::unix::process::parent_id();
     let parent = if cfg!(fuzzing) { None } else { Process::with_id(parent) };
-    std::iter::successors(parent, |process| Process::with_id(process.parent))
+    parent.into_iter().flat_map(Process::line)
 }
 
 impl Process {
@@ -24,6 +24,11 @@ impl Process {
         let (program, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
         let parent = rest.split_whitespace().nth(1)?.parse().ok()?;
         Some(Self { id, parent, program: program.to_owned() })
+    }
+
+    /// Itself, and then its ancestors.
+    pub fn line(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |process| Self::with_id(process.parent))
     }
 
     /// Some daemons add a suffix: `flux-broker-0`.

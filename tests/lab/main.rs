@@ -1,0 +1,48 @@
+//! A lab's machine: outsiders, parts of a GPU, sweeps and detached steps.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod detached;
+mod joblog;
+mod outsiders;
+mod parts;
+mod sweeps;
+mod walk;
+
+use support::{Outcome, Run, Site, StandInDriver};
+
+/// For the scripts of `on_gpus`. `use GPU GIB` makes the shell that calls it compute on a GPU.
+const FUNCTIONS: &str = r#"
+    as() { uid=$1; shift; setpriv --reuid $uid --regid $uid --clear-groups "$@"; }
+    ada() { as 7001 "$@"; }
+    bob() { as 7002 "$@"; }
+    use() { echo $(($2 << 30)) >/dev/shm/use$1.$$; }
+    until_true() {
+        for _ in $(seq 6000); do ! eval "$1" || return 0; sleep 0.02; done
+        echo "never true: $1" >&2; exit 1
+    }
+    until_exists() { until_true "[ -e $1 ]"; }
+    until_waiting() { until_true "[ \$(stepctl steps | grep -c waiting) = $1 ]"; }
+"#;
+
+/// Runs `script` as root, on a stand-in for NVIDIA's driver whose GPUs have 16G each. `./task NAME
+/// [GIB]` computes on its GPU, writes that GPU's index to NAME, and stays until there is NAME.end.
+/// Only inside `isolated`.
+fn on_gpus(gpus: usize, script: &str) -> Outcome {
+    let site = Site::new().discovering_gpus();
+    site.install_programs();
+    site.write("functions", FUNCTIONS);
+    let task =
+        "use $STEPRUN_GPUS ${2:-1}; echo $STEPRUN_GPUS >$1.new; mv $1.new $1; until_exists $1.end";
+    site.write("task", format!("#!/bin/sh\n. ./functions; {task}"));
+    let set_up = "install -d -m 1777 state; chmod 755 task; PATH=$PWD/bin:$PATH; . ./functions";
+    let driver = StandInDriver { gpus, fault: "", real_devices: true };
+    driver.shell(&site, &format!("{set_up}\n{script}")).run()
+}
+
+/// The lines of output, in their order.
+#[track_caller]
+fn lines(outcome: Outcome) -> Vec<String> {
+    outcome.succeeds().stdout.lines().map(Into::into).collect()
+}

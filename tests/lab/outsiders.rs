@@ -1,0 +1,63 @@
+//! Programs that someone has started on a GPU by hand.
+
+mod root {
+    mod compiler {
+        use crate::support::isolated;
+        use crate::{lines, on_gpus};
+
+        const BY_HAND: &str = "bob env STEPRUN_GPUS=0 ./task bobs 9 & until_exists bobs";
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn a_step_takes_another_gpu_or_waits_and_names_who_is_there() {
+            isolated(|| {
+                let said = on_gpus(
+                    3,
+                    &format!(
+                        "{BY_HAND}; rm -f /dev/shm/asked?
+                         ada steprun --gres=gpu:1 printenv STEPRUN_GPUS; ls /dev/shm | grep asked
+                         ada steprun --gpu-list=0 printenv STEPRUN_GPUS & until_waiting 1
+                         ada stepctl gpus | grep -c 'outsider.*9G/16G.*50%.*7002.s task, process'
+                         ada stepctl gpus --json | grep -c '\"uid\": 7002'
+                         touch bobs.end; wait"
+                    ),
+                );
+                let said = said.says(&["GPU 0 is used outside steprun by 7002's task, process"]);
+                assert_eq!(lines(said), ["1", "asked0", "asked1", "1", "1", "0"]);
+            });
+        }
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn steps_our_own_parents_and_a_managers_jobs_are_no_outsiders_and_a_site_can_ignore_all() {
+            isolated(|| {
+                let step = "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS";
+                let script = format!(
+                    "bob steprun ./task inheritor & until_exists inheritor; ada {step}
+                     ada sh -c '. ./functions; use 0 1; {step}; :'
+                     {BY_HAND}; ada {step} || echo $?
+                     echo {{}} >job; ada steprun --allocation job -I --gres=gpu:1 echo job
+                     sed -i '1i gres.outsiders = \"ignore\"' config.toml; ada {step}
+                     touch bobs.end inheritor.end; wait"
+                );
+                assert_eq!(lines(on_gpus(1, &script)), ["0", "0", "125", "job", "0"]);
+            });
+        }
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn a_step_behind_steps_asks_no_driver_and_one_that_hangs_does_not_hang_the_queue() {
+            isolated(|| {
+                let script = "bob steprun --gres=gpu:1 ./task held & until_exists held
+                    rm /dev/shm/asked0; export STEPRUN_DRIVER_TIMEOUT=3
+                    ada steprun --gres=gpu:1 echo started & until_waiting 1
+                    switches() { grep ^voluntary /proc/$(pgrep -n -x steprun)/status; }
+                    until_true 'before=$(switches); sleep 2.5; [ \"$(switches)\" = \"$before\" ]'
+                    ls /dev/shm | grep -c asked || :
+                    touch /dev/shm/hang held.end; wait";
+                let said = on_gpus(1, script).says(&["cannot see who else uses GPU 0"]);
+                assert_eq!(lines(said), ["0", "started"]);
+            });
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! `--array` and `--each-line`.
+
+use crate::lines;
+use crate::support::{Run, Site, isolated};
+
+#[test]
+fn an_array_is_read_as_sbatch_reads_it() {
+    let site = Site::new();
+    for (array, items) in [("3", "3"), ("0-2,1,9", "0 1 2 9"), ("[4-12:4]%0", "4 8 12")] {
+        let said = site.script(&format!("--array={array}"), "echo $STEPRUN_ITEM").run().succeeds();
+        let mut numbers: Vec<u32> = said.stdout.lines().map(|it| it.parse().unwrap()).collect();
+        numbers.sort_unstable();
+        assert_eq!(Vec::from_iter(numbers.iter().map(u32::to_string)).join(" "), items);
+        assert_eq!(said.stderr, "");
+    }
+    for (flags, cause) in [
+        ("--array=1-4000000000", "the limit is 1000000 items"),
+        ("--array=1-99999999999999999999", "is not a number up to"),
+        ("--array=5-1", "has no index"),
+        ("--array=1-5:0", "has no index"),
+        ("--array=1,,2", "is not a number"),
+        ("--array=%2", "it has no index"),
+        ("--each-line=gone", "cannot read gone"),
+        ("--retries=1", "--array"),
+        ("--array=1 --resume", "--joblog"),
+        ("--array=1-9 --gres=gpu:1", "has no GPUs"),
+    ] {
+        let said = site.steprun(&format!("{flags} touch started")).run().is_refused(&[cause]);
+        assert_eq!(said.stderr.matches("error:").count(), 1, "{said:?}");
+    }
+    assert!(!site.path("started").exists());
+    let said = site.steprun("--array=1-9 ./gone {}").run().exits(127);
+    assert_eq!(said.stderr.matches("cannot run").count(), 1, "{said:?}");
+}
+
+#[test]
+fn a_line_reaches_the_command_as_one_unchanged_word() {
+    let site = Site::new();
+    let items: [&[u8]; 5] = [b" a  b ", b"'q\" $(touch x) `id`", b"caf\xe9\t{}", b"-n", b"#1"];
+    site.write("list", [b"\xef\xbb\xbf", &items.join(&b"\r\n\n \r\n"[..])[..]].concat());
+    let save = r#"printf '%s|%s|%s' "$1" "$STEPRUN_ITEM" $#"#;
+    let mut sweep = site.script("--each-line=list -o out.%a", save);
+    sweep.args(["sh", "<{}>"]).run().succeeds();
+    for (item, number) in items.iter().zip((1..).step_by(3)) {
+        let expected = [b"<", *item, b">|", *item, b"|1"].concat();
+        assert_eq!(std::fs::read(site.path(&format!("out.{number}"))).unwrap(), expected);
+    }
+    assert!(!site.path("x").exists());
+
+    let utf_16 = "\u{feff}é\r\nb".encode_utf16().flat_map(u16::to_le_bytes);
+    site.write("list", Vec::from_iter(utf_16));
+    site.shell("steprun --each-line=- sh -c 'cat; echo {}' <list").run().prints(&["é", "b"]);
+    site.steprun("--each-line=list --array=2 echo {}").run().prints(&["b"]);
+    site.write("list", "a\nb\0c\n");
+    site.steprun("--each-line=list echo {}").run().is_refused(&["line 2 of list has a NUL"]);
+}
+
+#[test]
+fn no_item_empties_the_file_of_another() {
+    let site = Site::new();
+    site.steprun("--array=1-5%1 -o each echo {}").run().succeeds();
+    assert_eq!(site.read("each"), "1\n2\n3\n4\n5\n");
+}
+
+#[test]
+fn the_end_names_what_failed_after_its_retries_and_has_the_highest_status() {
+    let site = Site::new();
+    let item =
+        "echo >>tries{}; case {} in 2) [ $(wc -l <tries2) = 2 ] ;; 3) exit 9 ;; 4|6) exit 5; esac";
+    site.script("--array=1-6%2 --retries=2", item)
+        .run()
+        .exits(9)
+        .says(&["3 of 6 items done; items 3-4,6 failed", "give --array=3-4,6%2"]);
+    assert_eq!([1, 2, 3].map(|item| site.read(&format!("tries{item}")).len()), [1, 2, 3]);
+
+    site.write("list", "true\n\nfalse\n./gone");
+    let said = site.steprun("--each-line=list {}").run().exits(127);
+    said.says(&["lines 3-4 failed", "line 3: false", "give --array=3-4"]);
+}
+
+#[test]
+fn items_run_side_by_side_as_far_as_their_holds_and_the_limit_allow() {
+    let site = Site::new().with_gpus(3);
+    let meet = |count| {
+        format!("touch at{{}}; until [ $(ls at? | wc -l) -ge {count} ]; do sleep 0.01; done")
+    };
+    let alone = "mkdir gpu$STEPRUN_GPUS && sleep 0.01 && rmdir gpu$STEPRUN_GPUS";
+    site.script("--array=1-9 -t1 --gres=gpu:1", &format!("{}; {alone}", meet(3))).run().succeeds();
+    site.script("--array=1-9%1 --gres=gpu:1", "mkdir one && sleep 0.01 && rmdir one")
+        .run()
+        .succeeds();
+    // In a manager's job, with the placement flags.
+    let job = "LSB_JOBID=5 LSB_DJOB_NUMPROC=1 CUDA_VISIBLE_DEVICES=1,2";
+    let flags = "--array=1-2%1 -O -l -n2 --gres=gpu:2 --gpu-bind=map_gpu:1,0 -o %A_%a";
+    let line = format!("{job} steprun {flags} printenv STEPRUN_GPUS && sort 5_2");
+    site.shell(&line).run().prints(&["0: 2", "1: 1"]);
+}
+
+#[test]
+fn on_a_terminal_it_has_a_bar_and_ctrl_c_ends_it_cleanly() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        site.write(
+            "item",
+            "case $1 in 1) ;; 2) exit 1 ;; *) trap 'exit 0' INT; sleep 99 & wait; esac; :",
+        );
+        let sweep = "stty rows 24 cols 99; exec steprun --array=1-9 --gres=gpu:1 --grace=0 --joblog=log sh item {}";
+        let typist = "until grep -qs '1 of 9 done, 1 failed, 2 running, .* left' shown; do sleep 0.1; done
+            stepctl steps >steps; sleep 0.5; printf '\\003'; until grep -qs resume shown; do sleep 0.1; done";
+        site.shell(&format!("({typist}) | TERM=xterm timeout 100 script -qefc '{sweep}' shown"))
+            .run()
+            .exits(130);
+        let (shown, steps) = (site.read("shown"), site.read("steps"));
+        let end = shown.rsplit("\x1b[r").next().unwrap();
+        assert!(
+            end.contains("1 of 9 items done; item 2 failed") && !end.contains("running"),
+            "{shown:?}"
+        );
+        assert!(
+            steps.lines().count() == 2
+                && steps.contains("1 of 9 done, 1 failed, 2 running; holds GPUs 0-1"),
+            "{steps}"
+        );
+        assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 2);
+        assert_eq!(lines(site.stepctl("steps").run()).len(), 1);
+    });
+}
+
+mod root {
+    mod compiler {
+        use crate::support::isolated;
+        use crate::{lines, on_gpus};
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn beside_a_sweep_of_64_another_users_step_starts_when_the_next_item_ends() {
+            isolated(|| {
+                for gpus in [1, 4] {
+                    let script = format!(
+                        "ada steprun -J many --array=1-64 --gres=gpu:1 ./task item{{}} & until_exists item{gpus}
+                         until_true 'stepctl steps --json | grep -q waiting'
+                         bob steprun --gres=gpu:1 ./task bobs & until_waiting 1
+                         touch item1.end; until_exists bobs; ls item* | grep -vc end
+                         touch bobs.end; until_exists item{next}
+                         bob stepctl cancel 0 || echo $?; ada stepctl cancel many; stepctl steps | wc -l",
+                        next = gpus + 1
+                    );
+                    let said = on_gpus(gpus, &script).says(&["step 0 is 7001's"]);
+                    assert_eq!(lines(said), [&gpus.to_string(), "125", "1"]);
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn a_cancelled_item_is_not_done_and_the_last_items_show_the_progress() {
+    isolated(|| {
+        let site = Site::new().with_gpus(3);
+        site.write("item", "case $1 in 1) ;; 2) exit 1 ;; *) trap 'exit 0' TERM; echo $STEPRUN_STEP_ID >id; sleep 99 & wait; esac");
+        let script = "steprun -Q --array=1-3 --gres=gpu:1 --grace=0 sh item {} &
+            timeout 100 sh -c 'until [ -s id ] && stepctl steps | grep -q \"1 of 3 done, 1 failed\"; do sleep 0.1; done'
+            echo $?; stepctl cancel $(cat id); wait $!";
+        assert_eq!(site.shell(script).run().exits(143).says(&["items 2-3 failed"]).stdout, "0\n");
+    });
+}
+
+#[test]
+fn an_items_own_file_keeps_each_try_of_this_sweep_and_no_earlier_one() {
+    let site = Site::new();
+    site.write("out1", "old\n");
+    site.script("--array=1 --retries=1 -o out%a -e errors", "echo try; false").run().exits(1);
+    assert_eq!(site.read("out1"), "try\ntry\n");
+    site.steprun("--array=1 -o out{} true").run().is_refused(&["write %a for its number"]);
+}
