@@ -15,7 +15,9 @@ def count_here(job: Any, resource: str) -> int:
     host = pbs.get_local_nodename().split(".")[0]
     chunks = job.exec_vnode.chunks
     here = (it for it in chunks if it.vnode_name.split("[")[0].split(".")[0] == host)
-    return sum(int(it.chunk_resources[resource] or 0) for it in here if resource in it.chunk_resources.keys())
+    # PBS gives no dict, and documents only keys().
+    granted = (it.chunk_resources for it in here)
+    return sum(int(it[name] or 0) for it in granted for name in list(it.keys()) if name == resource)
 
 
 event = pbs.event()

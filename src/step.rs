@@ -11,7 +11,7 @@ use crate::confine::Confiner;
 use crate::detach::{self, Side};
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
-use crate::options::{Item, Options};
+use crate::options::{Item, Mpi, Options};
 use crate::outer::{NodeBarrier, SrunHandoff};
 use crate::parallel::Peers;
 use crate::parallel::nodes::NodeLayout;
@@ -98,10 +98,15 @@ fn launch(
 
     let (ticket, plan) = admit(options, facts, &confiner, &layout, targets)?;
     status.plan(&ticket.step_id, &facts.allocation, &plan);
-    let (world, mpi) = (layout.world(&plan), options.parallel.mpi);
+    let (world, mpi) = (layout.world(&plan), options.parallel.mpi.or(facts.config.mpi));
+    // An item is a program of its own, even in a task of an MPI step.
+    let is_alone = options.item.is_some() && world.tasks == 1 && mpi == Mpi::Auto;
+    let mpi = if is_alone { Mpi::None } else { mpi };
     let peers = Peers::gather(mpi, layout.outer, layout.nodes, plan.tasks.len(), barrier)?;
     peers.ensure_one_world(&world)?;
     peers.ensure_outputs_safe(options, targets, layout.nodes)?;
     drop(waiting);
-    run::run(Step { options, targets, facts, plan, world, peers, status, ticket }, &confiner)
+    let tasks_by_node = layout.tasks_by_node(&plan);
+    let step = Step { options, targets, facts, plan, world, tasks_by_node, peers, status, ticket };
+    run::run(step, &confiner)
 }

@@ -13,11 +13,12 @@ mod peers;
 mod support;
 mod sweep;
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 11] = [
     ("one", peers::one_task),
     ("large", peers::on_a_large_node),
     ("confined", peers::one_confined_task),
     ("helper", peers::through_the_helper),
+    ("mpi", peers::mpi_programs),
     ("many", peers::many_tasks),
     ("output", peers::output),
     ("sweep", sweep::against_other_queues),

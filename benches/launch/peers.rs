@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::compare::{compare, compare_with_pauses};
 use crate::machine::Machine;
 use crate::ourselves;
-use crate::support::{Helper, NOBODY, Run, Site, programs};
+use crate::support::{Helper, NOBODY, Run, Site, programs, project};
 
 /// By its path, so that no one's search of `PATH` is timed.
 const TRUE: &str = "/usr/bin/true";
@@ -165,6 +165,24 @@ pub fn in_a_guest_with_systemd() {
     );
     let (ours, theirs) = (&mut users_step(&site), &mut command(&site, &scope));
     compare("a user's confined task / systemd-run --scope", "1", 20, ours, theirs);
+}
+
+/// Through `MPI_Init`, an all-reduce and `MPI_Finalize`.
+pub fn mpi_programs() {
+    let site = Site::new();
+    for (mpi, flags) in [
+        ("mpich", "-hosts localhost -iface lo"),
+        ("openmpi", "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo"),
+    ] {
+        let program = project("target/mpi").join(mpi).display().to_string();
+        let ours = &mut plain(&site, &format!("-Q -O --cpu-bind=none -n4 {program}"));
+        let theirs = &mut command(&site, &format!("/usr/bin/mpirun.{mpi} {flags} -n 4 {program}"));
+        for command in [&mut *ours, &mut *theirs] {
+            command.env("UCX_TLS", "self,posix").env("OMPI_MCA_pml", "ob1");
+            command.env("OMPI_MCA_btl", "self,vader").env("OMPI_MCA_mpi_yield_when_idle", "1");
+        }
+        compare(&format!("4 ranks / {mpi}'s mpirun"), "1", 40, ours, theirs);
+    }
 }
 
 pub fn many_tasks() {

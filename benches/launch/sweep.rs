@@ -5,11 +5,10 @@ use std::process::Command;
 use crate::compare::compare;
 use crate::support::{Run, Site};
 
-const PARALLEL: &str = "seq 1000 | parallel --will-cite -j4 --joblog theirs /usr/bin/true";
+const PARALLEL: &str =
+    "seq 1000 | HOME=$PWD parallel --will-cite -j4 --joblog theirs /usr/bin/true";
 const SPOOLER: &str = "export TS_SOCKET=$PWD/socket; tsp -S 4
     for item in $(seq 1000); do tsp -n /usr/bin/true $item; done; tsp -w; tsp -K";
-const HYPERQUEUE: &str =
-    "hq job submit --wait --array=1-1000 --stdout=none --stderr=none /usr/bin/true 2>&1";
 
 /// With a ledger in memory, as `/run/steprun` is.
 fn installed(site: Site) -> (Site, tempfile::TempDir) {
@@ -31,7 +30,6 @@ pub fn against_other_queues() {
     let confined = &mut ours(&confined, "", 1000);
     compare("the same, confined / GNU parallel", "-", 3, confined, parallel);
     compare("sweep of 1,000 / task-spooler", "-", 3, sweep, &mut site.shell(SPOOLER));
-    against_hyperqueue(&site, sweep);
 
     compare("sweep of 10,000 / 1,000", "11", 3, &mut ours(&site, "", 10_000), sweep);
     for items in [1000, 10_000] {
@@ -39,22 +37,4 @@ pub fn against_other_queues() {
         let megabytes = peak.trim().parse::<f64>().unwrap() * 1024.0 / 1e6;
         println!("{:<46} {megabytes:.1} MB at the largest's peak", format!("sweep of {items}"));
     }
-}
-
-/// Its server and worker are running before the timing begins.
-fn against_hyperqueue(site: &Site, sweep: &mut Command) {
-    if Command::new("hq").arg("--version").output().is_err() {
-        return println!("skipped: HyperQueue (no hq on PATH; conda-forge has it)");
-    }
-    let hq = |script: &str| {
-        let mut shell = site.shell(script);
-        shell.env("HQ_SERVER_DIR", site.path("hq")).env("PATH", std::env::var_os("PATH").unwrap());
-        shell
-    };
-    hq("hq server start --host=localhost >/dev/null 2>&1 & hq server wait
-        hq worker start --cpus=4 >/dev/null 2>&1 & hq worker wait 1")
-    .run()
-    .succeeds();
-    compare("sweep of 1,000 / HyperQueue", "-", 3, sweep, &mut hq(HYPERQUEUE));
-    hq("hq server stop").run().succeeds();
 }

@@ -1,12 +1,12 @@
 //! What three tasks send to the PMI server.
 
-use steprun::pmi::{Exchange, Message};
+use steprun::pmi::{Exchange, Message, Ranks};
 
 const TASKS: usize = 3;
 
 /// A `|` passes the word to the next task, and a `!` from a task is its end.
 pub fn conversation(input: &[u8]) {
-    let mut exchange = Exchange::new("kvs", TASKS);
+    let mut exchange = Exchange::new(Ranks { name: "kvs".into(), by_node: vec![TASKS], node: 0 });
     let mut unread: [Vec<u8>; TASKS] = Default::default();
     let (mut unanswered, mut ended) = ([0usize; TASKS], [false; TASKS]);
     for (rank, sent) in (0..TASKS).cycle().zip(input.split(|&byte| byte == b'|')) {

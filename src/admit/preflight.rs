@@ -39,7 +39,7 @@ pub fn preflight(
         true => Commands::find(options, user, plan, world).map(drop),
         false => enter_surroundings(options, user).map(drop),
     };
-    let found = found.and_then(|()| targets.ensure_directories_exist());
+    let found = found.and_then(|()| targets.ensure_directories_can_exist());
     fchdir(here)?;
     found
 }

@@ -53,6 +53,7 @@ pub const KEYS: &[Key] = &[
     key!("confine.required", None, confine.required, plain),
     key!("confine.cgroup_parent", None, cgroup_parent, absolute_path),
     key!("confine.helper", None, helper, helper_socket),
+    key!("mpi.default", None, mpi, plain),
     key!("slurm.place", None, slurm_place, plain),
     key!("gpu", None, gpus, plain),
 ];

@@ -27,6 +27,7 @@ pub struct Config {
     pub helper: HelperSocket,
     /// Whether the Slurm plugin puts tasks on the CPUs beside their GPUs.
     pub slurm_place: bool,
+    pub mpi: DefaultMpi,
 }
 
 /// `None` if the helper is not to be used.
@@ -51,4 +52,15 @@ impl DerefMut for Config {
     fn deref_mut(&mut self) -> &mut Policy {
         &mut self.policy
     }
+}
+
+/// What a step with no `--mpi` is offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DefaultMpi {
+    #[default]
+    Auto,
+    None,
+    Pmi2,
+    Pmix,
 }

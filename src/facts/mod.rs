@@ -85,6 +85,9 @@ impl Facts {
             handoff.inspect(|handoff| handoff.restore_defaults(&mut allocation));
             let mut request = options.placement.request(&allocation.inherited)?;
             request.opens_gpu_by_rank = options.parallel.mpi == Mpi::Torch;
+            if request.nic_bind.is_some() {
+                node.learn_nics().map_err(refused(RefusalKind::BadNode))?;
+            }
             anyhow::Ok(Self {
                 config: config.clone(),
                 node,

@@ -18,10 +18,11 @@ pub enum OpenMode {
     Truncate,
 }
 
-/// Until it is committed, dropping this removes the files that it made.
+/// Until it is committed, dropping this removes the files and directories that it made.
 #[derive(Default)]
 pub struct OutputFiles {
     created: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     to_empty: Vec<PathBuf>,
 }
 
@@ -35,6 +36,12 @@ impl OutputFiles {
         {
             return Ok(stream);
         }
+        let missing =
+            path.ancestors().skip(1).take_while(|it| *it != Path::new("") && !it.exists());
+        for directory in Vec::from_iter(missing).into_iter().rev() {
+            // If this fails, so does the opening, unless another step has just made it.
+            self.directories.extend(fs::create_dir(directory).ok().map(|()| directory.into()));
+        }
         let opened = match open(OpenOptions::new().append(true).create_new(true), path) {
             Ok(file) => {
                 self.created.push(path.into());
@@ -47,7 +54,7 @@ impl OutputFiles {
         };
         let file = opened.map_err(|error| {
             let remedy = match error.raw_os_error() {
-                Some(libc::ENOENT) => "\nmake its directory first",
+                Some(libc::ENOENT) => "\nits directory cannot be made",
                 Some(libc::ENXIO) => "\nif it is a named pipe, start its reader first",
                 _ => "",
             };
@@ -67,6 +74,7 @@ impl OutputFiles {
                 .with_context(|| format!("cannot empty {}", path.display()))?;
         }
         self.created.clear();
+        self.directories.clear();
         Ok(())
     }
 }
@@ -75,6 +83,9 @@ impl Drop for OutputFiles {
     fn drop(&mut self) {
         for path in &self.created {
             let _ = fs::remove_file(path);
+        }
+        for directory in self.directories.iter().rev() {
+            let _ = fs::remove_dir(directory);
         }
     }
 }

@@ -6,6 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
+use nix::unistd::{AccessFlags, access};
 use steprun_discover::brackets::without_domain;
 use steprun_plan::message::{Refusal, counted};
 
@@ -37,13 +38,17 @@ impl Targets {
         self.outputs.iter().any(|it| matches!(it, Target::File(name) if !name.is_per_node()))
     }
 
-    pub fn ensure_directories_exist(&self) -> Result<()> {
+    /// Missing ones are made when the step starts.
+    pub fn ensure_directories_can_exist(&self) -> Result<()> {
         for target in &self.outputs {
             if let Target::File(pattern) = target
-                && let Some(missing) = pattern.fixed_directory().filter(|path| !path.is_dir())
+                && let Some(directory) = pattern.fixed_directory().filter(|path| !path.is_dir())
+                && let Some(above) =
+                    directory.ancestors().find(|path| path.components().as_path().exists())
+                && !(above.is_dir() && access(above, AccessFlags::W_OK).is_ok())
             {
-                let cause = format!("cannot write in {}", missing.display());
-                bail!(Refusal::bad_flag(cause).remedy("make that directory first"));
+                let cause = format!("cannot make the directory {}", directory.display());
+                bail!(Refusal::bad_flag(cause).remedy("name a place that you may write in"));
             }
         }
         Ok(())

@@ -13,10 +13,11 @@ use steprun_plan::message::Level;
 
 pub use self::placement::PlacementFlags;
 pub use self::sweep::{Item, Listener, News, Start, SweepFlags};
-use crate::config::PolicyFlags;
+use crate::config::{DefaultMpi, PolicyFlags};
 use crate::launch::TaskFlags;
 use crate::launch::files::OpenMode;
 use crate::logger::Logger;
+use crate::outer::variable;
 use crate::supervise::EndingFlags;
 
 /// Run one step of a job: each task pinned, confined and on the GPU it named, or none at all
@@ -120,12 +121,21 @@ impl Options {
     }
 
     /// Makes these the options of one item of their sweep.
-    pub fn take_item(&mut self, item: Item) {
+    pub fn take_item(&mut self, mut item: Item) {
+        item.is_named = self.step.job_name.is_some();
         self.step.job_name = Some(self.step_name());
         self.command = self.command.iter().map(|word| item.fill(word)).collect();
         self.task.open_mode = self.task.open_mode.or(item.is_repeat.then_some(OpenMode::Append));
         self.task.is_item = true;
         self.item = Some(item);
+    }
+
+    /// For `%x`.
+    pub fn job_name(&self) -> String {
+        let of_job = variable("SLURM_JOB_ID").and(variable("SLURM_JOB_NAME"));
+        let is_typed =
+            self.step.job_name.is_some() && self.item.as_ref().is_none_or(|it| it.is_named);
+        of_job.filter(|_| !is_typed).unwrap_or_else(|| self.step_name())
     }
 
     pub fn step_name(&self) -> String {
@@ -138,10 +148,19 @@ impl Options {
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Parallel programs")]
 pub struct ParallelFlags {
-    /// Let the tasks find each other: pmi2 for MPICH and its kin, torch as torchrun does, or none
-    #[arg(long, value_name = "TYPE", default_value = "none", hide_default_value = true)]
+    /// What the tasks find each other by: pmi2, pmix, torch or none [default: what their MPI speaks]
+    #[arg(long, value_name = "TYPE", default_value = "auto", hide_default_value = true)]
     #[arg(value_parser = Mpi::parse)]
     pub mpi: Mpi,
+    /// Run on these of the job's nodes
+    #[arg(short = 'w', long, value_name = "NODES")]
+    pub nodelist: Option<String>,
+    /// Run on none of these nodes
+    #[arg(short = 'x', long, value_name = "NODES")]
+    pub exclude: Option<String>,
+    /// Refuse to run unless this is the job that steprun is in
+    #[arg(long, value_name = "ID")]
+    pub jobid: Option<String>,
     /// Under mpirun or srun: bind the one rank that this wraps, and become its program
     #[arg(long)]
     pub per_rank: bool,
@@ -150,20 +169,30 @@ pub struct ParallelFlags {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Mpi {
     #[default]
+    Auto,
     None,
     Pmi2,
+    #[value(aliases = ["pmix_v2", "pmix_v3", "pmix_v4", "pmix_v5", "pmix_v6"])]
+    Pmix,
     Torch,
 }
 
 impl Mpi {
     fn parse(text: &str) -> Result<Self, &'static str> {
-        Self::from_str(text, true).map_err(|_| {
-            if text.starts_with("pmix") || text == "cray_shasta" {
-                "steprun does not serve that\nlet the MPI's own launcher do it: \
-                 `mpirun steprun --per-rank ...` or `srun --mpi=TYPE steprun --per-rank ...`"
-            } else {
-                "the types are none, pmi2 and torch"
+        Self::from_str(text, true).map_err(|_| match text {
+            "cray_shasta" => {
+                "steprun does not serve that\nlet srun do it: `srun --mpi=cray_shasta steprun --per-rank ...`"
             }
+            _ => "the types are pmi2, pmix, torch and none",
         })
+    }
+
+    pub fn or(self, default: DefaultMpi) -> Self {
+        match (self, default) {
+            (Self::Auto, DefaultMpi::None) => Self::None,
+            (Self::Auto, DefaultMpi::Pmi2) => Self::Pmi2,
+            (Self::Auto, DefaultMpi::Pmix) => Self::Pmix,
+            _ => self,
+        }
     }
 }

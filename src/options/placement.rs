@@ -59,7 +59,13 @@ pub struct PlacementFlags {
     /// [verbose,] closest, single:N, per_task:N, map_gpu:LIST, mask_gpu:LIST or none
     #[arg(long, value_name = "BINDING", help_heading = GPUS)]
     gpu_bind: Option<String>,
-    /// The same as --gpu-bind, written gres/gpu:BINDING
+    /// closest, to name for each task the network cards nearest its GPUs, or none
+    #[arg(long, value_name = "BINDING", help_heading = GPUS)]
+    nic_bind: Option<String>,
+    /// g for --gpu-bind=closest and n for --nic-bind=closest, where the node has such devices
+    #[arg(long, value_name = "LETTERS", help_heading = GPUS)]
+    accel_bind: Option<String>,
+    /// The same as --gpu-bind and --nic-bind, written gres/gpu:BINDING+gres/nic:BINDING
     #[arg(long, value_name = "BINDING", help_heading = GPUS)]
     tres_bind: Option<String>,
     /// enforce-binding, disable-binding or allow-task-sharing
@@ -116,7 +122,29 @@ pub struct PlacementFlags {
 }
 
 impl PlacementFlags {
+    pub fn says_how_to_share(&self) -> bool {
+        self.overlap || self.exact || self.exclusive
+    }
+
     pub fn request(&self, inherited: &[InheritedFlag]) -> Result<Request, Refusal> {
+        let mut inherited = inherited.to_vec();
+        let letters = self.accel_bind.as_deref().unwrap_or_default();
+        for letter in letters.chars().filter(|letter| !"v,".contains(*letter)) {
+            let flag = match letter {
+                'g' => "gpu-bind",
+                'n' => "nic-bind",
+                _ => {
+                    return Err(Refusal::bad_flag(format!(
+                        "--accel-bind={letters}: write g, n or both"
+                    )));
+                }
+            };
+            inherited.push(InheritedFlag {
+                flag,
+                value: "closest".into(),
+                source: "--accel-bind".into(),
+            });
+        }
         let flags = [
             ("ntasks", &self.ntasks),
             ("nodes", &self.nodes),
@@ -133,6 +161,7 @@ impl PlacementFlags {
             ("gpu-list", &self.gpu_list),
             ("gpu-bind", &self.gpu_bind),
             ("tres-bind", &self.tres_bind),
+            ("nic-bind", &self.nic_bind),
             ("gres-flags", &self.gres_flags),
             ("cpus-per-task", &self.cpus_per_task),
             ("cpus-per-gpu", &self.cpus_per_gpu),
@@ -155,6 +184,6 @@ impl PlacementFlags {
         ];
         let flags = flags.into_iter().filter_map(|(name, it)| Some((name, Some(it.as_deref()?))));
         let switches = switches.into_iter().filter_map(|(name, it)| it.then_some((name, None)));
-        Request::new(&flags.chain(switches).collect::<Vec<_>>(), inherited)
+        Request::new(&flags.chain(switches).collect::<Vec<_>>(), &inherited)
     }
 }

@@ -48,6 +48,8 @@ pub struct Item {
     pub text: OsString,
     /// Its sweep's id. `None` on the nodes that `srun` has taken the item to.
     pub sweep: Option<String>,
+    /// By `-J`.
+    pub is_named: bool,
     /// It may have run before, and left output.
     pub is_repeat: bool,
     /// What there is to say of the plan is said for the first alone.

@@ -9,8 +9,12 @@ use super::number;
 use crate::pmi;
 
 /// What tells a program of a PMI server. Tasks must not inherit one that is used up.
-pub const PMI_VARIABLES: [&str; 6] =
-    ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID", "PMI_PORT", "PMI_ID"];
+pub fn pmi_variables() -> impl Iterator<Item = &'static str> {
+    "PMI_FD PMI_RANK PMI_SIZE PMI_JOBID PMI_PORT PMI_ID PMIX_NAMESPACE PMIX_RANK PMIX_VERSION \
+     PMIX_SERVER_URI PMIX_SERVER_URI2 PMIX_SERVER_URI21 PMIX_SERVER_URI3 PMIX_SERVER_URI4 \
+     PMIX_SERVER_URI41 PMIX_SERVER_URI5 PMIX_SERVER_URI51"
+        .split(' ')
+}
 
 const REFUSED: &str = "steprun-refused";
 const UNREACHABLE: &str = "cannot reach the step's other nodes through the launcher's PMI_FD";
@@ -52,6 +56,11 @@ impl NodeBarrier {
         }
         self.client = Some(client);
         Ok(word)
+    }
+
+    /// For the tasks' MPI library to reach the other nodes by.
+    pub fn into_client(mut self) -> Option<pmi::Client> {
+        self.client.take()
     }
 
     pub fn close(mut self) -> Result<()> {

@@ -11,7 +11,7 @@ use steprun_discover::job::{CpuSource, Job, PerNode};
 use steprun_plan::limits::MAX_TASKS;
 use steprun_plan::message::Refusal;
 
-pub use self::barrier::{NodeBarrier, PMI_VARIABLES};
+pub use self::barrier::{NodeBarrier, pmi_variables};
 pub use self::handoff::{SrunHandoff, deal};
 use self::launchers::LAUNCHERS;
 pub use self::launchers::{Launcher, SRUN, once_per_node};

@@ -1,5 +1,6 @@
 //! How the tasks of a parallel program find each other: `--mpi`.
 
+mod hosts;
 pub mod nodes;
 mod srun;
 mod task_counts;
@@ -18,7 +19,9 @@ use crate::launch::export::Environment;
 use crate::launch::files::OpenMode;
 use crate::launch::targets::Targets;
 use crate::options::{Mpi, Options};
-use crate::outer::{Master, NodeBarrier, OUTER_VARIABLE, Outer, PMI_VARIABLES, SrunHandoff};
+use crate::outer::{
+    Master, NodeBarrier, OUTER_VARIABLE, Outer, SrunHandoff, pmi_variables, variable,
+};
 use crate::pmi;
 
 /// What ties this process's tasks to the rest of their program.
@@ -29,6 +32,8 @@ pub struct Peers {
     barrier: RefCell<Option<NodeBarrier>>,
     /// The launcher's PMI socket is used up, or is one rank's where we have several.
     hides_pmi: bool,
+    /// The kind of PMI that the tasks get from us.
+    serves: Option<Mpi>,
 }
 
 impl Peers {
@@ -55,8 +60,33 @@ impl Peers {
             (_, _, Some(barrier)) => barrier.agree(None).map(|_| None)?,
             (_, _, None) => None,
         };
-        let hides_pmi = barrier.is_some() || mpi == Mpi::Pmi2 || (outer.is_some() && tasks > 1);
-        Ok(Self { outer, master, barrier: barrier.into(), hides_pmi })
+        let is_ours_to_serve = tasks > 1 || barrier.is_some() && copies > 1;
+        let serves = matches!(mpi, Mpi::Pmi2 | Mpi::Pmix) || mpi != Mpi::None && is_ours_to_serve;
+        let is_in_a_world = variable("PMIX_NAMESPACE").is_some_and(|it| it.starts_with("steprun-"));
+        let hides_pmi =
+            serves || barrier.is_some() || is_ours_to_serve || mpi == Mpi::None && is_in_a_world;
+        Ok(Self {
+            outer,
+            master,
+            barrier: barrier.into(),
+            hides_pmi,
+            serves: serves.then_some(mpi),
+        })
+    }
+
+    /// Whether each task gets a socket for PMI, and not a port.
+    pub fn passes_sockets(&self) -> bool {
+        self.serves == Some(Mpi::Pmi2)
+    }
+
+    /// `tasks` are those of each node.
+    pub fn server(&self, tasks: &[usize], node: usize) -> Result<Option<pmi::Server>> {
+        // A process id alone repeats between containers that share /dev/shm.
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
+        let of_launch = self.outer.filter(|_| tasks.len() > 1).and_then(|outer| outer.identity());
+        let id = of_launch.map_or(format!("{}-{now}", std::process::id()), |parts| parts.join("-"));
+        let ranks = pmi::Ranks { name: format!("steprun-{id}"), by_node: tasks.into(), node };
+        self.serves.map(|_| pmi::Server::new(ranks, self.passes_sockets())).transpose()
     }
 
     /// Each copy of a PyTorch step takes the other nodes to be like its own. Those that meet check.
@@ -101,12 +131,20 @@ impl Peers {
     }
 
     /// Runs `commit` once every node is ready to, and returns once every node has.
-    pub fn together(&self, commit: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn together(
+        &self,
+        server: Option<&mut pmi::Server>,
+        commit: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let Some(mut barrier) = self.barrier.take() else { return commit() };
         barrier.agree(None)?;
         commit()?;
         barrier.agree(None)?;
-        barrier.close()
+        match server {
+            Some(server) => server.launcher = barrier.into_client(),
+            None => barrier.close()?,
+        }
+        Ok(())
     }
 
     /// After a fork, in the process that does not start the tasks.
@@ -127,7 +165,8 @@ impl Peers {
             variables.push((SrunHandoff::VARIABLE, None));
         }
         if self.hides_pmi {
-            variables.extend(PMI_VARIABLES.map(|name| (name, None)));
+            let stale = pmi_variables().filter(|name| inherited.get(name).is_some());
+            variables.extend(stale.map(|name| (name, None)));
         }
         if let Some(master) = &self.master {
             variables.extend(step.torch_variables(rank, &master.address, master.port));
@@ -159,15 +198,4 @@ pub fn local_rank_warning(options: &Options, config: &Config, plan: &Plan) -> Op
              share the GPUs with --ntasks-per-gpu, or take none with --gres=none"
         ),
     }))
-}
-
-/// The server for `--mpi=pmi2`.
-pub fn server(options: &Options, tasks: usize) -> Result<Option<pmi::Server>> {
-    if options.parallel.mpi != Mpi::Pmi2 {
-        return Ok(None);
-    }
-    // A process id alone repeats between containers that share /dev/shm.
-    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let name = format!("steprun-{}-{}", std::process::id(), now.subsec_nanos());
-    pmi::Server::new(&name, tasks).map(Some)
 }

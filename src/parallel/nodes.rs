@@ -8,12 +8,13 @@ use steprun_plan::Plan;
 use steprun_plan::message::{Notice, Refusal, counted};
 use steprun_plan::request::{OverNodes, Request, asked};
 
+use super::hosts::Hosts;
 use super::srun;
-use super::task_counts::{count_tasks, idle_tasks};
+use super::task_counts::{count_tasks, idle_plan};
 use crate::environment::World;
 use crate::facts::Facts;
 use crate::logger::Logger;
-use crate::options::{Mpi, Options};
+use crate::options::Options;
 use crate::outer::{self, Outer, SrunHandoff};
 
 pub struct NodeLayout {
@@ -39,20 +40,40 @@ impl NodeLayout {
             Self { request, outer, nodes: 1, node_rank: 0, tasks: Vec::new(), _claim: None };
         if let Some(handoff) = handoff {
             layout.join(handoff)?;
-        } else if layout.request.nodes() == Some(1) {
-            return Ok(layout);
-        } else if let Some(outer) = layout.outer {
-            layout.join_outer_launch(outer, facts, options.logger())?;
         } else {
-            layout.nodes = wanted_nodes(facts, is_described)?;
-            if layout.nodes > 1 {
-                layout.hand_to_srun(options, facts)?;
+            let hosts = Hosts::chosen(options, facts)?;
+            match layout.outer {
+                Some(outer) if !hosts.has_ours => {
+                    let name = outer.launcher.name;
+                    let cause =
+                        format!("{name} started steprun on a node that -w or -x leaves out");
+                    bail!(
+                        Refusal::bad_launcher(cause)
+                            .remedy(format!("have {name} choose the nodes"))
+                    );
+                }
+                Some(_) if layout.request.nodes() == Some(1) => {}
+                Some(outer) => layout.join_outer_launch(outer, facts, options.logger())?,
+                None => layout.choose_nodes(options, facts, &hosts)?,
             }
         }
         if layout.nodes > 1 {
-            ensure_fit_for_nodes(options, &layout.request)?;
+            ensure_fit_for_nodes(options, &layout.request, layout.nodes)?;
         }
         Ok(layout)
+    }
+
+    fn choose_nodes(&mut self, options: &Options, facts: &Facts, hosts: &Hosts) -> Result<()> {
+        self.nodes = wanted_nodes(facts, hosts, options.inputs.topology.is_some())?;
+        let may_go_anywhere = hosts.count > 1 && srun::may_size(options, facts);
+        if self.nodes > 1 || !hosts.has_ours || may_go_anywhere {
+            self.hand_to_srun(options, facts, hosts)?;
+        }
+        Ok(())
+    }
+
+    pub fn tasks_by_node(&self, plan: &Plan) -> Vec<usize> {
+        if self.tasks.is_empty() { vec![plan.tasks.len(); self.nodes] } else { self.tasks.clone() }
     }
 
     pub fn world(&self, plan: &Plan) -> World {
@@ -149,7 +170,7 @@ impl NodeLayout {
     }
 
     /// Checks this node's part, and has `srun` start every part.
-    fn hand_to_srun(&mut self, options: &Options, facts: &Facts) -> Result<()> {
+    fn hand_to_srun(&mut self, options: &Options, facts: &Facts, hosts: &Hosts) -> Result<()> {
         let allocation = &facts.allocation;
         let is_described = options.inputs.topology.is_some();
         let is_slurm = allocation.manager == Some("slurm") && facts.user.is_none();
@@ -170,12 +191,21 @@ impl NodeLayout {
         let here = if is_slurm { outer::number(&["SLURM_NODEID"])? } else { None };
         self.node_rank = here.filter(|&node| node < self.nodes).unwrap_or(0);
         self.share(tasks)?;
-        ensure_fit_for_nodes(options, &self.request)?;
-        idle_tasks(facts, &self.request)?;
+        if self.nodes > 1 || !hosts.has_ours {
+            ensure_fit_for_nodes(options, &self.request, self.nodes)?;
+        }
+        idle_plan(facts, &self.request)?;
+        let mut fullest = facts.request.clone();
+        fullest.narrow_to_node(self.tasks.iter().copied().max().unwrap_or(1), self.nodes)?;
+        let size = srun::size(options, facts, &fullest);
+        if self.nodes == 1 && hosts.has_ours && size.is_none() {
+            (self.request, self.tasks) = (facts.request.clone(), Vec::new());
+            return Ok(());
+        }
         let shares: Vec<String> = self.tasks.iter().map(ToString::to_string).collect();
         options.logger().say(&Notice::detail(format!("tasks on each node: {}", shares.join(","))));
         if is_slurm {
-            srun::call(options, &self.request, allocation, &self.tasks)?;
+            srun::call(options, &self.request, allocation, &self.tasks, size, hosts)?;
         }
         Ok(())
     }
@@ -188,13 +218,18 @@ impl NodeLayout {
 }
 
 /// As for `srun`: `-N`, or else as many of the job's nodes as there are tasks for.
-fn wanted_nodes(facts: &Facts, is_described: bool) -> Result<usize, Refusal> {
+fn wanted_nodes(facts: &Facts, hosts: &Hosts, is_described: bool) -> Result<usize, Refusal> {
     let Facts { request, allocation, .. } = facts;
     let had = allocation.nodes.max(1);
     match request.nodes() {
         Some(wanted) if wanted > had && !is_described => Err(too_many_nodes(wanted, allocation)),
+        Some(wanted) if wanted > hosts.count && !is_described => {
+            let cause =
+                format!("--nodes={wanted}, but -w and -x leave {}", counted(hosts.count, "node"));
+            Err(Refusal::bad_launcher(cause).remedy("drop -N, or name other nodes"))
+        }
         Some(wanted) => Ok(wanted),
-        None => Ok(asked(&request.tasks).map_or(had, |tasks| had.min(tasks.value))),
+        None => Ok(asked(&request.tasks).map_or(hosts.count, |tasks| hosts.count.min(tasks.value))),
     }
 }
 
@@ -208,22 +243,22 @@ fn too_many_nodes(wanted: usize, allocation: &Job) -> Refusal {
         .remedy("lower -N, or run this in a job of that many nodes")
 }
 
-fn ensure_fit_for_nodes(options: &Options, request: &Request) -> Result<(), Refusal> {
+fn ensure_fit_for_nodes(options: &Options, request: &Request, nodes: usize) -> Result<(), Refusal> {
     let order = request.distribution.as_ref();
     let order = order.filter(|it| it.value.over_nodes != OverNodes::Block || it.value.pack);
-    let (cause, remedy) = if options.parallel.mpi == Mpi::Pmi2 {
-        ("--mpi=pmi2 serves one node".into(), "`srun --mpi=pmi2 steprun --per-rank`, or mpiexec")
-    } else if let Some(order) = order {
+    let order = order.filter(|_| nodes > 1);
+    let (cause, remedy) = if let Some(order) = order {
         (
             format!("steprun numbers tasks node by node, and cannot obey {order}"),
             "`srun -m ... steprun --per-rank`",
         )
     } else if options.task.pty {
-        ("--pty needs a step on one node".into(), "`srun --pty`")
+        ("--pty needs a step on this node alone".into(), "`srun --pty`")
     } else if options.inputs.status_fd.is_some() {
-        ("--status-fd needs a step on one node".into(), "the exit status")
+        ("--status-fd needs a step on this node alone".into(), "the exit status")
     } else {
         return Ok(());
     };
-    Err(Refusal::bad_launcher(cause).remedy(format!("add -N1, or for several nodes use {remedy}")))
+    Err(Refusal::bad_launcher(cause)
+        .remedy(format!("give -N1 and no -w, or for other nodes use {remedy}")))
 }

@@ -5,7 +5,7 @@ use steprun_discover::job::Job;
 use steprun_plan::limits::MAX_TASKS;
 use steprun_plan::message::Refusal;
 use steprun_plan::request::{Request, asked, value};
-use steprun_plan::{Enforceable, Planner};
+use steprun_plan::{Enforceable, Plan, Planner};
 
 use crate::facts::Facts;
 use crate::outer;
@@ -43,7 +43,7 @@ pub fn count_tasks(
     let mut of_one_node = request.clone();
     of_one_node.narrow_to_node(1, nodes)?;
     of_one_node.tasks = request.tasks.clone();
-    let here = idle_tasks(facts, &of_one_node)?;
+    let here = idle_plan(facts, &of_one_node)?.tasks.len();
     let is_the_jobs = fits_job && request.tasks.as_ref().is_some_and(|tasks| tasks.value == here);
     ensure!(
         here * nodes <= MAX_TASKS,
@@ -70,8 +70,8 @@ fn room(request: &Request, allocation: &Job, nodes: usize) -> Result<Vec<usize>,
     Ok((0..nodes).map(|node| cpus.get(node).map_or(most, |cpus| most.min(cpus / each))).collect())
 }
 
-/// How many tasks `request` comes to on this node, if it fits. Each copy sees to its own confinement.
-pub fn idle_tasks(facts: &Facts, request: &Request) -> Result<usize, Refusal> {
+/// What `request` comes to on this node, if it fits. Each copy sees to its own confinement.
+pub fn idle_plan(facts: &Facts, request: &Request) -> Result<Plan, Refusal> {
     let anything = Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) };
-    Ok(Planner::new(facts.inputs(request, &anything))?.idle().tasks.len())
+    Ok(Planner::new(facts.inputs(request, &anything))?.idle().clone())
 }

@@ -166,7 +166,7 @@ fn become_task(
     child::place(&plan.tasks[rank]).map_err(|(stage, errno)| {
         anyhow!("rank {} cannot {}: {errno}", outer.rank, stage.action())
     })?;
-    peers.together(|| Ok(()))?;
+    peers.together(None, || Ok(()))?;
     child::restore_signals(&SigSet::thread_get_mask()?);
     let arguments = program.arguments.iter().map(CString::as_c_str).collect();
     let errno = process::exec(&program.path, &arguments, &inherited.with(&changes).collect());
@@ -245,6 +245,7 @@ fn ensure_needs_no_supervisor(options: &Options, facts: &Facts) -> Result<(), Re
         ("a part of a GPU", facts.request.gpu_part.is_some()),
         ("--status-fd", inputs.status_fd.is_some()),
         ("--mpi=pmi2", parallel.mpi == Mpi::Pmi2),
+        ("--mpi=pmix", parallel.mpi == Mpi::Pmix),
         ("the allocation's user", facts.user.is_some()),
     ];
     let given: Vec<&str> =

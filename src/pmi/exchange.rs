@@ -1,8 +1,8 @@
 //! What each PMI request means, and when a step can no longer finish. No I/O.
 
-use super::Abort;
 use super::store::{Space, Store};
 use super::wire::{Message, Version};
+use super::{Abort, Ranks};
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_VALUE_BYTES: usize = 1024;
@@ -11,7 +11,7 @@ const MAX_VALUE_BYTES: usize = 1024;
 const NEEDS_PMI2: &str = "value_needs_pmi2";
 
 pub struct Exchange {
-    name: String,
+    ranks: Ranks,
     tasks: Vec<Task>,
     store: Store,
     /// The ranks in the barrier, each with the reply that lets it out.
@@ -20,11 +20,18 @@ pub struct Exchange {
     watchers: Vec<(usize, Message)>,
     /// The first rank to end, and its exit status. No barrier can complete after that.
     first_ended: Option<(usize, u8)>,
+    /// The same, of those that never called. PMIx has its barriers where we cannot see them.
+    first_stranger: Option<(usize, u8)>,
+    has_pmix_client: bool,
+    /// What has been put since the last barrier, as messages for the other nodes.
+    news: Vec<u8>,
+    /// That, once every task here is in the barrier. [`Self::hear`] then takes the others'.
+    pub to_share: Option<Vec<u8>>,
     /// Replies to send, and to whom.
     pub outbox: Vec<(usize, Message)>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Default)]
 struct Task {
     initialized: bool,
     finalized: bool,
@@ -33,10 +40,14 @@ struct Task {
 }
 
 impl Exchange {
-    pub fn new(name: &str, tasks: usize) -> Self {
+    pub fn new(ranks: Ranks) -> Self {
         Self {
-            name: name.into(),
-            tasks: vec![Task::default(); tasks],
+            tasks: vec![Task::default(); ranks.here()],
+            ranks,
+            first_stranger: None,
+            has_pmix_client: false,
+            news: Vec::new(),
+            to_share: None,
             store: Store::default(),
             barrier: Vec::new(),
             watchers: Vec::new(),
@@ -62,46 +73,81 @@ impl Exchange {
         }
     }
 
+    /// What a child of the server reports: other nodes' keys, or what a task has said through PMIx.
+    pub(super) fn hear(&mut self, news: &Message) -> Result<(), Abort> {
+        let failed = |why: &str| Abort::of_ours(anyhow::anyhow!("{why}"));
+        let rank = news.text("rank").and_then(|rank| rank.parse().ok());
+        match (news.text("cmd"), rank.filter(|&rank: &usize| rank < self.tasks.len())) {
+            (Some("put"), _) => {
+                let [key, value] = ["key", "value"].map(|name| news.get(name).unwrap_or_default());
+                self.store
+                    .put(Space::Job, key, value)
+                    .map_err(|it| failed(&format!("it has {it}")))?;
+            }
+            (Some("gathered"), _) => self.open_barrier(),
+            (Some("connected"), Some(rank)) => {
+                if self.tasks[rank].initialized && !self.tasks[rank].finalized {
+                    return Err(Abort::two_programs(rank));
+                }
+                self.tasks[rank] = Task { initialized: true, finalized: false, ..self.tasks[rank] };
+                self.has_pmix_client = true;
+            }
+            (Some("finalized"), Some(rank)) => self.tasks[rank].finalized = true,
+            (Some("abort"), Some(rank)) => return Err(requested_abort(rank, news)),
+            _ => return Err(failed(news.text("why").unwrap_or_default())),
+        }
+        self.check_progress()
+    }
+
+    fn open_barrier(&mut self) {
+        self.tasks.iter_mut().for_each(|task| task.waiting = false);
+        self.outbox.append(&mut self.barrier);
+    }
+
     pub fn task_ended(&mut self, rank: usize, status: u8) -> Result<(), Abort> {
         self.tasks[rank].ended = true;
         self.first_ended.get_or_insert((rank, status));
+        if !self.tasks[rank].initialized {
+            self.first_stranger.get_or_insert((rank, status));
+        }
         // The others may be waiting for it inside the MPI library, where we cannot see them.
         let unfinished = self.tasks[rank].initialized && !self.tasks[rank].finalized;
-        if unfinished && self.tasks.iter().any(|task| !task.ended && !task.finalized) {
+        let others_go_on = self.tasks.iter().any(|task| !task.ended && !task.finalized);
+        if unfinished && (others_go_on || self.ranks.has_other_nodes()) {
             let reason = "ended without calling MPI_Finalize".into();
-            return Err(Abort { rank, status: status.max(1), reason });
+            return Err(Abort { rank: Some(rank), status: status.max(1), reason });
         }
         self.check_progress()
     }
 
     fn check_progress(&self) -> Result<(), Abort> {
-        let Some((rank, status)) = self.first_ended else { return Ok(()) };
         let nobody_can_put = || self.tasks.iter().all(|task| task.ended || task.waiting);
-        if self.barrier.is_empty() && (self.watchers.is_empty() || !nobody_can_put()) {
+        let some_wait = !self.barrier.is_empty() || !self.watchers.is_empty() && nobody_can_put();
+        let stranger = self.first_stranger.filter(|_| self.has_pmix_client);
+        let Some((rank, status)) = self.first_ended.filter(|_| some_wait).or(stranger) else {
             return Ok(());
-        }
+        };
         let reason = "ended while other tasks wait for it".into();
-        Err(Abort { rank, status: status.max(1), reason })
+        Err(Abort { rank: Some(rank), status: status.max(1), reason })
     }
 
     /// `None` if the reply must wait for other tasks. An error says what the task sent.
     fn answer(&mut self, rank: usize, request: Message) -> Result<Option<Message>, String> {
         let command = request.text("cmd").ok_or("a message with no command")?;
         let field = |key| request.get(key).ok_or_else(|| format!("{command} with no {key}"));
-        let size = self.tasks.len().to_string();
+        let size = self.ranks.total().to_string();
         let ok = reply(&request, Ok(()));
         let failure = |why| reply(&request, Err(why));
+        if matches!(command, "init" | "fullinit") {
+            self.tasks[rank] = Task { initialized: true, finalized: false, ..self.tasks[rank] };
+        }
         Ok(Some(match command {
-            "init" => {
-                self.tasks[rank].initialized = true;
-                self.tasks[rank].finalized = false;
-                match field("pmi_version")? {
-                    b"1" => ok.with("pmi_version", "1").with("pmi_subversion", "1"),
-                    _ => ok.with("pmi_version", "2").with("pmi_subversion", "0"),
-                }
-            }
+            "init" => match field("pmi_version")? {
+                b"1" => ok.with("pmi_version", "1").with("pmi_subversion", "1"),
+                _ => ok.with("pmi_version", "2").with("pmi_subversion", "0"),
+            },
             "fullinit" => (ok.with("pmi-version", "2").with("pmi-subversion", "0"))
-                .with("rank", rank.to_string())
+                .with("rank", (self.ranks.first() + rank).to_string())
                 .with("size", size)
                 .with("appnum", "0")
                 .with("pmiverbose", "FALSE"),
@@ -115,14 +161,19 @@ impl Exchange {
                 .with("vallen_max", MAX_VALUE_BYTES.to_string()),
             "get_appnum" => ok.with("appnum", "0"),
             "get_universe_size" => ok.with("size", size),
-            "get_my_kvsname" => ok.with("kvsname", &self.name),
-            "job-getid" => ok.with("jobid", &self.name),
+            "get_my_kvsname" => ok.with("kvsname", &self.ranks.name),
+            "job-getid" => ok.with("jobid", &self.ranks.name),
             "put" | "kvs-put" => {
-                self.store.put(Space::Job, field("key")?, field("value")?)?;
+                let (key, value) = (field("key")?, field("value")?);
+                self.store.put(Space::Job, key, value)?;
+                if self.ranks.has_other_nodes() {
+                    let put = Message::new(Version::Two, "put").with("key", key);
+                    self.news.extend(put.with("value", value).encode());
+                }
                 ok
             }
             "get" | "kvs-get" | "info-getjobattr" => {
-                let mapping = format!("(vector,(0,1,{size}))");
+                let mapping = self.ranks.mapping();
                 found(
                     &request,
                     match field("key")? {
@@ -136,8 +187,10 @@ impl Exchange {
                 self.begin_waiting(rank)?;
                 self.barrier.push((rank, ok));
                 if self.barrier.len() == self.tasks.len() {
-                    self.tasks.iter_mut().for_each(|task| task.waiting = false);
-                    self.outbox.append(&mut self.barrier);
+                    match self.ranks.has_other_nodes() {
+                        true => self.to_share = Some(std::mem::take(&mut self.news)),
+                        false => self.open_barrier(),
+                    }
                 }
                 return Ok(None);
             }
@@ -247,5 +300,5 @@ fn requested_abort(rank: usize, request: &Message) -> Abort {
     if let Some(text) = ["message", "msg", "error_msg"].iter().find_map(|key| request.get(key)) {
         reason = format!("{reason}: {:.500}", String::from_utf8_lossy(text).replace("\\ ", " "));
     }
-    Abort { rank, status, reason }
+    Abort { rank: Some(rank), status, reason }
 }

@@ -1,7 +1,10 @@
-//! PMI-1 and PMI-2, by which the tasks of an MPICH program find each other on one node.
+//! How the tasks of an MPI program find each other: PMI-1 and PMI-2 for MPICH, PMIx for Open MPI.
 
 mod client;
 mod exchange;
+mod pmix;
+mod port;
+mod ranks;
 mod server;
 mod store;
 mod wire;
@@ -10,13 +13,15 @@ use std::fmt;
 
 pub use self::client::Client;
 pub use self::exchange::Exchange;
+pub use self::ranks::Ranks;
 pub use self::server::Server;
 pub use self::wire::Message;
 
 /// Why the step must end now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Abort {
-    pub rank: usize,
+    /// `None` if no one task is the cause.
+    pub rank: Option<usize>,
     /// The step's exit status.
     pub status: u8,
     /// What the task did, to follow "task N".
@@ -25,7 +30,15 @@ pub struct Abort {
 
 impl Abort {
     fn failure(rank: usize, reason: &str) -> Self {
-        Self { rank, status: 1, reason: reason.into() }
+        Self { rank: Some(rank), status: 1, reason: reason.into() }
+    }
+
+    fn two_programs(rank: usize) -> Self {
+        Self::failure(rank, "started two MPI programs at once; to run each alone, give --mpi=none")
+    }
+
+    fn of_ours(error: anyhow::Error) -> Self {
+        Self { rank: None, status: crate::exit::REFUSED, reason: format!("{error:#}") }
     }
 
     fn garbled(rank: usize, sent: &str) -> Self {
@@ -35,6 +48,7 @@ impl Abort {
 
 impl fmt::Display for Abort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "task {} {}", self.rank, self.reason)
+        self.rank.map_or(Ok(()), |rank| write!(f, "task {rank} "))?;
+        f.write_str(&self.reason)
     }
 }

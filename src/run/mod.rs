@@ -34,6 +34,7 @@ pub struct Step<'a> {
     pub facts: &'a Facts,
     pub plan: Plan,
     pub world: World,
+    pub tasks_by_node: Vec<usize>,
     pub peers: Peers,
     pub status: &'a StatusStream,
     pub ticket: Ticket,

@@ -71,9 +71,10 @@ impl<'a> Spawner<'a> {
         child.on_terminal = self.context.terminal.is_some() && global_rank == 0;
         let mut variables = self.variables(rank)?;
         if let Some(server) = pmi {
-            let socket = child.passed.insert(server.connect(rank)?);
-            for (name, value) in server.variables(rank, socket) {
-                variables.set(name.as_ref(), Some(value.as_ref()))?;
+            child.passed =
+                self.step.peers.passes_sockets().then(|| server.connect(rank)).transpose()?;
+            for (name, value) in server.variables(rank, child.passed.as_ref()) {
+                variables.set(name.as_ref(), value.as_ref().map(AsRef::as_ref))?;
             }
         }
         Ok((child, variables))

@@ -70,7 +70,7 @@ pub fn start_tasks(
     start_relays(spawner, &mut streams, supervisor)
         .context("cannot make a process to relay input and output")?;
     cancellable(context.launcher, || {
-        step.peers.together(|| streams.files.commit())?;
+        step.peers.together(supervisor.pmi.as_mut(), || streams.files.commit())?;
         // Only now, since the files have just been emptied.
         to_print.into_iter().try_for_each(|(text, output)| {
             match output.as_deref() {

@@ -15,21 +15,22 @@ use super::spawner::Spawner;
 use super::start::{Start, start_tasks, with_files};
 use super::{Step, SupervisorContext};
 use crate::commands::Commands;
+use crate::exit;
 use crate::launch::child::{ChildDefaults, OpenFileLimit};
 use crate::launch::export::Environment;
 use crate::launch::gate::Released;
 use crate::launch::program::Program;
 use crate::launch::streams::Streams;
 use crate::launch::targets::{Names, unique_job};
+use crate::outer::{SrunHandoff, variable};
 use crate::supervise::keeper::cancellable;
 use crate::supervise::tasks::Cause;
 use crate::supervise::watch::Supervisor;
 use crate::supervise::{EndPolicy, descendants};
-use crate::{exit, parallel};
 
 pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let (flags, tasks) = (&step.options.task, step.plan.tasks.len());
-    let (user, name) = (step.facts.user.as_ref(), step.options.step_name());
+    let user = step.facts.user.as_ref();
     let (mut supervisor, policy) = (supervisor(step, context), step.options.ending().policy());
     let advance_signal = step.options.ending.signal;
     let advance_signal = advance_signal.map(|it| it.schedule(policy.time_limit)).transpose()?;
@@ -45,14 +46,19 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
         (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(&step.ticket.step_id)),
         (job, _) => job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id)),
     };
+    let name = step.options.job_name();
     let mut names = names(step, &job, &name, environment);
+    // Each node counts its own steps, so two could have one id, and one file.
+    let of_srun = variable("SLURM_STEP_ID").filter(|_| variable(SrunHandoff::VARIABLE).is_some());
+    let of_srun = of_srun.map(|id| format!("srun{id}"));
+    names.step = of_srun.as_deref().unwrap_or(names.step);
     let index = step.options.item.as_ref().map(|item| item.index.to_string());
     names.array =
         index.as_deref().map(|index| (names.array.map_or(&*job, |it| it.0), index)).or(names.array);
     let streams = with_files(step, context, || {
         Streams::new(flags, step.targets, names, context.terminal, step.world.first_rank, tasks)
     })?;
-    let pmi = parallel::server(step.options, tasks)?;
+    let pmi = step.peers.server(&step.tasks_by_node, step.world.node_rank)?;
     let defaults = ChildDefaults {
         parent: getpid(),
         signal_mask: context.signals.original_mask,
@@ -60,7 +66,7 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
             tasks,
             streams.descriptors_per_task()
                 + usize::from(commands.prolog.is_some())
-                + usize::from(pmi.is_some()),
+                + usize::from(step.peers.passes_sockets()),
         )?,
         controlling_terminal: controlling_terminal(),
     };
@@ -103,7 +109,10 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
         .then(|| GpuMeter::start(&step.facts.node, &step.plan.gpus, has_parts));
     let outcome = supervisor.watch(&released, policy)?;
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
-    (supervisor.pmi, supervisor.advance_signal) = (None, None);
+    let srun = supervisor.pmi.take().and_then(|mut server| server.launcher.take());
+    let is_aborted =
+        matches!(outcome.cause, Some(Cause::Aborted(_))) && supervisor.asked_to_end.is_none();
+    supervisor.advance_signal = None;
     supervisor.spared.clear();
     let undelivered = supervisor.finish_relays(policy)?;
     let is_tasks_doing = matches!(outcome.cause, None | Some(Cause::TaskEnded));
@@ -123,6 +132,11 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     context.terminal.inspect(|terminal| terminal.leave());
     let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
     account(step, supervisor, status, wants_report)?;
+    match srun {
+        // The other nodes' tasks would wait for ours for ever.
+        Some(srun) if is_aborted && step.world.nodes > 1 => srun.abort(),
+        srun => drop(srun.map(crate::pmi::Client::finalize)),
+    }
     result
 }
 

@@ -84,7 +84,9 @@ impl Supervisor<'_> {
         }
         let sampler = self.meter.as_ref().and_then(GpuMeter::sampler);
         let is_left = |child: &Pid| {
-            !self.is_relay(*child) && Some(*child) != sampler && !self.spared.contains(child)
+            let serves_mpi = self.pmi.as_ref().is_some_and(|pmi| pmi.children.contains(child));
+            let is_ours = self.is_relay(*child) || Some(*child) == sampler || serves_mpi;
+            !is_ours && !self.spared.contains(child)
         };
         left.retain(|child| is_left(child) && !self.is_orphaned());
         left

@@ -152,6 +152,7 @@ impl Supervisor<'_> {
             tasks.cause = Some(Cause::LauncherKilled);
         }
         while let Ok(Some(reaped)) = process::reap_any() {
+            self.pmi.iter_mut().for_each(|pmi| pmi.children.retain(|&it| it != reaped.pid));
             if !self.is_relay(reaped.pid) {
                 self.cpu_time += reaped.cpu_time;
             }

@@ -15,11 +15,13 @@ const MAX_ITEMS: usize = 1_000_000;
 /// The kernel takes 128 KiB in one word or variable.
 const MAX_LINE_BYTES: usize = 127 << 10;
 
+type Span = (u32, u32);
+
 pub struct Items {
     /// Ascending: an array's indices, or the numbers of lines, from 1.
     pub indices: Vec<u32>,
     /// A list's text, and where each of its lines begins and ends.
-    lines: Option<(Vec<u8>, Vec<(u32, u32)>)>,
+    lines: Option<(Vec<u8>, Vec<Span>)>,
     /// `%N`.
     pub most_at_once: Option<usize>,
 }
@@ -108,7 +110,7 @@ pub fn array(text: &str) -> Result<(Option<Vec<u32>>, Option<usize>), Refusal> {
 }
 
 /// Where each line is, without its ending.
-fn lines(text: &[u8], path: &Path) -> Result<Vec<(u32, u32)>> {
+fn lines(text: &[u8], path: &Path) -> Result<Vec<Span>> {
     let (ending, name) = (if text.contains(&b'\n') { b'\n' } else { b'\r' }, path.display());
     let (mut spans, mut start) = (Vec::new(), 0);
     for whole in text.split_inclusive(|&byte| byte == ending) {

@@ -186,6 +186,7 @@ impl Sweep<'_> {
                 sweep: Some(self.ticket.step_id.clone()),
                 is_repeat: attempt.number > 1 || self.options.sweep.resume,
                 is_first: !self.has_news,
+                ..Item::default()
             };
             self.options.listener = Listener::new(writer);
             self.options.take_item(item);

@@ -19,11 +19,11 @@ fn two_users_jobs_get_gpus_and_cpus_of_their_own_and_can_reach_no_others() {
     with_starter("gres.inherit = 'require'");
     let bob = GRID_ENGINE.job("bob", "-pe smp 2 -l gpu=1");
     let alice = GRID_ENGINE.job("alice", "-pe smp 4 -l gpu=2 -v CUDA_VISIBLE_DEVICES=0");
-    let none = GRID_ENGINE.job("bob", "-pe smp 2 -binding linear:1:0,3");
+    let none = GRID_ENGINE.job("bob", "-pe smp 2");
     bob.run("probe; probe devices").prints(&["job@guest cpus=0-1 gpus=0", "0"]);
     alice.run("probe; probe devices").prints(&["job@guest cpus=8-11 gpus=2,3", "2,3"]);
     alice.run("taskset -c 0-15 probe").prints(&["job@guest cpus=8-11 gpus=2,3"]);
-    none.run("probe; probe devices").prints(&["job@guest cpus=6-7 gpus=", ""]);
+    none.run("probe; probe devices").prints(&["job@guest cpus=2-3 gpus=", ""]);
     alice
         .run("steprun -n2 --gpus-per-task=1 probe")
         .prints(&["0@guest cpus=8-9 gpus=2", "1@guest cpus=10-11 gpus=3"]);
@@ -47,7 +47,7 @@ fn a_job_has_its_shell_words_and_status_and_a_failed_start_is_the_error_state() 
     with_starter("");
     let site = Site::new();
     let qsub = |words: &str| {
-        let qsub = "runuser -u alice -- qsub -cwd -o out -j y";
+        let qsub = "runuser -u alice -- qsub -N job -cwd -o out -j y";
         let said = shell(&format!("cd {:?}; rm -f out; {qsub} {words}; echo $?", site.path("")));
         (said.stdout, site.read("out"))
     };

@@ -81,7 +81,7 @@ fn a_flag_for_slurms_jobs_is_sent_to_sbatch_only_where_there_is_one() {
     let refused = |flag: &str| {
         site.steprun(&format!("{flag} x true")).env("PATH", site.path("")).run().is_refused(&[flag])
     };
-    for flag in ["--partition", "--nodelist", "--bcast"] {
+    for flag in ["--partition", "--relative", "--bcast"] {
         let said = refused(flag).says(&["leave it out"]).stderr;
         assert!(!["sbatch", "srun -", "sbcast"].iter().any(|it| said.contains(it)), "{said}");
     }
@@ -146,7 +146,7 @@ fn a_program_can_tell_refusals_apart_by_their_kind() {
         ("--gpu-bind=map_gpu:1", "bad_gpu_binding"),
         ("--cpu-bind=map_cpu:8000", "bad_cpu_binding"),
         ("--gres=gpu:2", "no_fit"),
-        ("-o missing/out", "cannot_start"),
+        ("-o job.json/out", "cannot_start"),
     ] {
         site.shell(&format!("steprun --status-fd=3 {flags} true 3>status")).run().exits(125);
         assert!(site.read("status").contains(&format!(r#""kind":"{kind}""#)), "{flags}");

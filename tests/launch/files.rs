@@ -51,7 +51,7 @@ fn a_backslash_turns_fields_off_and_an_unknown_field_is_refused() {
     site.steprun("-o out.%q true").run().is_refused(&["%q", "%%"]);
     site.steprun(r"-o \ true").run().is_refused(&["--output", "the file name is empty"]);
     site.steprun("-e out% true").run().is_refused(&["--error"]);
-    site.steprun("-o logs/out true").run().is_refused(&["logs/out", "make its directory"]);
+    site.steprun("-o /proc/logs/out true").run().is_refused(&["logs/out", "cannot be made"]);
     site.shell("mkfifo fifo; steprun -o fifo true").run().is_refused(&["start its reader"]);
 }
 

@@ -38,10 +38,10 @@ fn a_flag_of_sruns_that_we_lack_is_refused_with_what_to_do() {
     let site = Site::new();
     site.steprun("-p gpu true").run().is_refused(&["srun's -p", "leave it out"]);
     site.steprun("--partit=gpu true").run().is_refused(&["srun's --partition"]);
-    site.steprun("--nodelist=n1 true")
+    site.steprun("--relative=1 true")
         .env("SLURM_JOB_ID", "1")
         .run()
-        .is_refused(&["srun --ntasks-per-node=1 --nodelist ... steprun"]);
+        .is_refused(&["srun --ntasks-per-node=1 --relative ... steprun"]);
     site.steprun("--threads=2 true").run().is_refused(&["srun's --threads"]);
 }
 
@@ -82,7 +82,8 @@ fn huge_counts_are_refused_in_little_memory() {
 #[test]
 fn users_text_cannot_drive_the_terminal() {
     let site = Site::new();
-    for words in ["\u{1b}[2Jx", "--\u{1b}[2J true", "-D \u{1b}[2J true", "-o \u{1b}[2J/x true"] {
+    for words in ["\u{1b}[2Jx", "--\u{1b}[2J true", "-D \u{1b}[2J true", "-o /proc/\u{1b}[2J true"]
+    {
         let outcome = site.steprun(words).run().says(&["error", "[2J"]);
         assert!(!outcome.stderr.contains('\u{1b}'), "{outcome:?}");
     }

@@ -10,5 +10,6 @@ mod hooks;
 mod input;
 mod labels;
 mod multi_prog;
+mod srun_manual;
 #[path = "../support/mod.rs"]
 mod support;

@@ -301,3 +301,25 @@ fn rocm_5_with_no_gpu_to_open_testifies_to_none() {
     let probed = site.shell(&format!("{task} stepctl check --probe-task")).run().json();
     assert_eq!(probed["answers"], json!([["amd", {"Ok": []}]]));
 }
+
+#[test]
+fn an_outsider_on_an_amd_gpu_is_found_through_sysfs() {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        for gpu in [1, 2] {
+            let card = machine.amd(gpu, gpu as u8, 127 + gpu, "0-8191");
+            machine.write(&format!("{card}/mem_info_vram_total"), "17179869184");
+            machine.write(
+                &format!("sys/class/kfd/kfd/topology/nodes/{gpu}/gpu_id"),
+                &format!("{gpu}00"),
+            );
+        }
+        machine.write("sys/class/kfd/kfd/proc/4000000/vram_100", "10737418240");
+        machine.write("sys/class/kfd/kfd/proc/4000000/vram_200", "0");
+        let step = |flags| machine.live(&format!("steprun -I {flags} printenv STEPRUN_GPUS")).run();
+        step("--gres=gpu:1").prints(&["1"]);
+        step("--gpu-memory=6G").prints(&["0"]);
+        step("--gpu-memory=7G").prints(&["1"]);
+        step("--gres=gpu:2").is_refused(&["process 4000000"]);
+    });
+}

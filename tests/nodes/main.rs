@@ -15,6 +15,7 @@ mod kernel;
 mod large;
 mod machine;
 mod memory;
+mod nics;
 mod picture;
 mod recorded;
 mod trees;

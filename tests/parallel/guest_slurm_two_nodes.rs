@@ -2,13 +2,17 @@
 
 use std::process::Command;
 
-use crate::support::{Outcome, Run};
+use crate::support::{Outcome, Run, project};
 
 /// Runs `script` as a batch job. `$SHOW` prints a task's rank, node, GPUs and number of CPUs.
 fn job(flags: &str, script: &str) -> Outcome {
+    sbatch(&format!("-N2 {flags}"), script)
+}
+
+fn sbatch(flags: &str, script: &str) -> Outcome {
     let directory = tempfile::tempdir_in("/tmp").unwrap();
     let mut sbatch = Command::new("sbatch");
-    sbatch.args(["--wait", "-N2", "-o", "out", "-e", "err"]).args(flags.split_whitespace());
+    sbatch.args(["--wait", "-o", "out", "-e", "err"]).args(flags.split_whitespace());
     sbatch.args(["--wrap", script]).current_dir(&directory);
     let show = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $(hostname) gpu=$STEPRUN_GPUS cpus=$(nproc)";
     let submitted = sbatch.env("SHOW", show).run();
@@ -55,8 +59,120 @@ fn ranks_of_srun_are_bound_each_to_its_own_gpu() {
     ]);
 }
 
+#[test]
+#[ignore = "needs two Slurm nodes"]
+fn each_item_of_a_sweep_has_both_nodes() {
+    let script =
+        "steprun -Q --array=1-2 sh -c 'echo {} $(hostname); [ $STEPRUN_ITEM = 1 ]'; echo status $?";
+    let outcome = job("--ntasks-per-node=1", script).says(&["item 2 failed"]);
+    outcome.prints(&["1 guest", "1 second", "2 guest", "2 second", "status 1"]);
+}
+
+/// Four ranks of `program` print their sum, on one node and then on two.
+fn reduces_on_one_node_and_on_two(program: &str) {
+    let step = format!("-n4 {program} | cut -d, -f1 | sort");
+    let script = format!("export {NETWORK}; steprun -N1 {step}; steprun -N2 {step}");
+    let sums = String::from_iter((0..4).map(|rank| format!("rank {rank} of 4: sum 10\n")));
+    let outcome = job("--ntasks-per-node=4", &script).succeeds();
+    assert_eq!(outcome.stdout, sums.repeat(2), "{program}: {}", outcome.stderr);
+}
+
+/// The nodes share a kernel, so the libraries must not take them for one.
+const NETWORK: &str = "UCX_TLS=self,tcp FI_PROVIDER=tcp OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp";
+
+#[test]
+#[ignore = "needs two Slurm nodes, and what install-mpi.sh builds"]
+fn mpich_and_open_mpi_are_one_world_with_no_flag_and_an_abort_ends_it() {
+    for mpi in ["mpich", "openmpi"] {
+        let program = project("target/mpi").join(mpi).display().to_string();
+        reduces_on_one_node_and_on_two(&program);
+        let outcome = job("--ntasks-per-node=1", &format!("{NETWORK} steprun {program} abort"));
+        let outcome = outcome.says(&["task 1 aborted with code 42"]);
+        assert!(outcome.status != Some(0) && !outcome.stdout.contains("sum"), "{outcome:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs two Slurm nodes"]
+fn exact_steps_that_fit_together_run_together_on_all_the_jobs_nodes() {
+    // Each task stays until all four have started.
+    let together = |steps: &str, flags: &str| {
+        let task = "echo $(hostname) gpu=$STEPRUN_GPUS | tee -a met; \
+            until [ $(wc -l <met) = 4 ]; do sleep 1; done";
+        let step =
+            format!("steprun -Q -t 1:30 {flags} --exact --gres=gpu:1 -o %J.%n sh -c '{task}'");
+        let script =
+            format!("for step in {steps}; do {step} || echo failed & done; wait; cat *.srun*");
+        job("--ntasks-per-node=2 -c2 --gres=gpu:v100:2", &script).prints(&[
+            "guest gpu=0",
+            "guest gpu=1",
+            "second gpu=0",
+            "second gpu=1",
+        ]);
+    };
+    together("1 2 3 4", "-N1 -n1");
+    together("1 2", "-N2 -n2");
+}
+
+#[test]
+#[ignore = "needs two Slurm nodes, and what install-mpi.sh builds"]
+fn the_walk_for_a_job_goes_as_its_page_says() {
+    let page = include_str!("../../docs/job.md");
+    let scripts = page.split("```bash\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let run = |script: &str| {
+        let flags = script.lines().find_map(|line| line.strip_prefix("#SBATCH ")).unwrap();
+        let app = project("target/mpi/mpich");
+        let set_up = format!("set -e; export {NETWORK}; ln -s {app:?} app; ln -s /bin/echo train");
+        sbatch(flags, &format!("{set_up}\n{script}\n[ ! -d logs ] || cat logs/*")).succeeds()
+    };
+    let [first, second] = &Vec::from_iter(scripts.map(run))[..] else { panic!("not two scripts") };
+    assert!(
+        first.stdout.contains("task 1") && first.stdout.matches(": sum 10").count() == 4,
+        "{first:?}"
+    );
+    assert!(first.stderr.contains("efficiency"), "{first:?}");
+    assert_eq!(second.stdout, "1\n2\n3\n4\n5\n6\n7\n8\n");
+}
+
 mod slow {
-    use super::job;
+    use super::*;
+
+    #[test]
+    #[ignore = "needs two Slurm nodes, and what install-mpi4py.sh installs"]
+    fn mpi4py_is_one_world_on_each_library() {
+        for mpi in ["mpich4", "openmpi4", "openmpi5"] {
+            let python = project("target/mpi").join(mpi).join("bin/python");
+            let program = project("tests/parallel/programs/mpi4py_sum.py");
+            reduces_on_one_node_and_on_two(&format!("{} {}", python.display(), program.display()));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs two Slurm nodes, and some minutes"]
+    fn nine_in_ten_published_lines_do_what_they_mean_and_the_rest_are_told_what_to_do() {
+        let (mut ran, mut all, mut wrong) = (0, 0, String::new());
+        for row in include_str!("published_lines.txt").lines().filter(|row| !row.starts_with('#')) {
+            let columns = Vec::from_iter(row.split('|').map(str::trim));
+            let [count, of_job, of_step, meant] = columns[..] else { panic!("{row}") };
+            let steprun = env!("CARGO_BIN_EXE_steprun");
+            let task = "/bin/sh -c 'read h </proc/sys/kernel/hostname; IFS=,; set -- $STEPRUN_GPUS; echo $h $#'";
+            let outcome = sbatch(of_job, &format!("{steprun} {of_step} {task}"));
+            let on = |node| outcome.stdout.lines().filter(|line| line.starts_with(node)).count();
+            let mut gpus =
+                Vec::from_iter(outcome.stdout.lines().filter_map(|it| it.split(' ').nth(1)));
+            gpus.dedup();
+            let did =
+                format!("{},{} x{}", on("guest"), on("second"), gpus.join("/")).replace(",0 ", " ");
+            let count: usize = count.parse().unwrap();
+            all += count;
+            match meant.strip_prefix("refused: ") {
+                Some(words) if outcome.status == Some(125) && outcome.stderr.contains(words) => {}
+                None if outcome.status == Some(0) && did == meant => ran += count,
+                _ => wrong += &format!("{row}\n  did {did}: {}\n", outcome.stderr),
+            }
+        }
+        assert!(wrong.is_empty() && ran * 10 >= all * 9, "{ran} of {all} ran\n{wrong}");
+    }
 
     #[test]
     #[ignore = "needs two Slurm nodes"]

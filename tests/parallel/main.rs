@@ -7,6 +7,7 @@ mod copies;
 mod guest_slurm_two_nodes;
 mod mpi;
 mod per_rank;
+mod ports;
 mod protocol;
 mod scripted_pmi;
 mod slow;

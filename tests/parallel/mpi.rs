@@ -22,35 +22,51 @@ fn site_with(compiler: &str, source: &str, libraries: &[&str]) -> Site {
 fn line(site: &Site, script: &str) -> Command {
     let mut command = site.shell(script);
     command.env("UCX_TLS", "self,posix").env("HOME", site.path("")).env("TMPDIR", site.path(""));
+    command.env("OMPI_MCA_pml", "ob1").env("OMPI_MCA_btl", "self,vader");
     command
 }
 
-#[test]
-#[ignore = "needs MPICH"]
-fn mpich_started_by_steprun_reduces() {
+/// Each way for each library to be started by steprun.
+fn with_each_mpi(test: impl Fn(&Site, &str)) {
     isolated(|| {
-        let site = site_with("mpicc.mpich", "allreduce.c", &[]);
-        line(&site, &format!("steprun --mpi=pmi2 -n3 {BINDING} ./app")).run().prints(&SUMS);
+        Site::new().shell("mount -t tmpfs shm /dev/shm").run().succeeds();
+        for (compiler, flag) in [("mpicc.mpich", "--mpi=pmi2"), ("mpicc.openmpi", "--mpi=pmix")] {
+            let site = site_with(compiler, "allreduce.c", &[]);
+            test(&site, "steprun -n3");
+            test(&site, &format!("steprun -n3 {flag}"));
+            assert_eq!(site.shell("ls /dev/shm").run().stdout, "");
+        }
     });
 }
 
 #[test]
-#[ignore = "needs MPICH"]
+#[ignore = "needs MPICH and Open MPI"]
+fn programs_started_by_steprun_reduce() {
+    with_each_mpi(|site, steprun| {
+        line(site, &format!("PMIX_MCA_gds=ds21 {steprun} {BINDING} ./app")).run().prints(&SUMS);
+        let as_torch = format!("{steprun} -Q --mpi=torch --gpu-visible=task {BINDING} ./app");
+        line(site, &as_torch).run().prints(&SUMS);
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH and Open MPI"]
 fn mpi_abort_ends_the_step_with_its_code() {
-    isolated(|| {
-        let site = site_with("mpicc.mpich", "allreduce.c", &[]);
-        let outcome = line(&site, "steprun --mpi=pmi2 -O -n3 ./app abort").run();
+    with_each_mpi(|site, steprun| {
+        let outcome = line(site, &format!("{steprun} -O ./app abort")).run();
         assert_eq!(outcome.exits(42).says(&["task 2 aborted with code 42"]).stdout, "");
     });
 }
 
 #[test]
-#[ignore = "needs MPICH"]
-fn a_rank_that_deserts_an_all_reduce_ends_the_step() {
-    isolated(|| {
-        let site = site_with("mpicc.mpich", "allreduce.c", &[]);
-        let outcome = line(&site, "steprun --mpi=pmi2 -O -n3 ./app desert").run();
+#[ignore = "needs MPICH and Open MPI"]
+fn a_rank_that_deserts_an_all_reduce_or_never_joins_it_ends_the_step() {
+    with_each_mpi(|site, steprun| {
+        let outcome = line(site, &format!("{steprun} -O ./app desert")).run();
         outcome.exits(1).says(&["task 2 ended without calling MPI_Finalize"]);
+        let outcome =
+            line(site, &format!("{steprun} -O sh -c '[ $STEPRUN_RANK = 1 ] || ./app'")).run();
+        outcome.exits(1).says(&["task 1 ended while other tasks wait"]);
     });
 }
 

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use steprun::pmi::{Abort, Server};
+use steprun::pmi::{Abort, Ranks, Server};
 
 use crate::support::Rng;
 
@@ -16,7 +16,9 @@ struct Step {
 
 impl Step {
     fn new(tasks: usize) -> Self {
-        let mut server = Server::new("test", tasks).unwrap();
+        let mut server =
+            Server::new(Ranks { name: "test".into(), by_node: vec![tasks], node: 0 }, true)
+                .unwrap();
         let tasks: Vec<UnixStream> =
             (0..tasks).map(|rank| server.connect(rank).unwrap().into()).collect();
         tasks.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
@@ -99,12 +101,12 @@ fn waiting_for_a_task_that_ended_aborts_in_either_order() {
         let mut step = Step::new(2);
         step.send(0, &wait).unwrap();
         let abort = step.server.task_ended(1, 0).unwrap_err();
-        assert_eq!((abort.rank, abort.status), (1, 1));
+        assert_eq!((abort.rank, abort.status), (Some(1), 1));
 
         let mut step = Step::new(2);
         step.server.task_ended(1, 139).unwrap();
         let abort = step.send(0, &wait).unwrap_err();
-        assert_eq!((abort.rank, abort.status), (1, 139));
+        assert_eq!((abort.rank, abort.status), (Some(1), 139));
     }
 }
 
@@ -145,7 +147,7 @@ fn a_broken_client_ends_the_step_with_the_cause() {
         ("cmd=get_appnum\n".repeat(1_000_000), "without reading the replies"),
     ] {
         let abort = Step::new(2).send(1, sent).unwrap_err();
-        assert!(abort.rank == 1 && abort.reason.contains(cause), "{abort:?}");
+        assert!(abort.rank == Some(1) && abort.reason.contains(cause), "{abort:?}");
     }
 }
 

@@ -65,7 +65,7 @@ fn ranks_that_meet_find_that_their_nodes_differ() {
 fn a_late_refusal_on_one_node_starts_nothing_on_any() {
     isolated(|| {
         let site = Site::new();
-        site.shell("mkdir node0 node1; echo kept > node0/log").run().succeeds();
+        site.shell("mkdir node0 node1; echo kept > node0/log; touch node2").run().succeeds();
         let script = format!("{AS_A_NODE}; steprun --mpi=torch -O -n2 -o node%n/log touch ran");
         step(&site, "-n3", &script).is_refused(&["node2/log", "starts nowhere"]);
         assert!(!site.path("ran").exists() && !site.path("node1/log").exists());
@@ -74,9 +74,9 @@ fn a_late_refusal_on_one_node_starts_nothing_on_any() {
 }
 
 #[test]
-fn pmix_is_refused_with_what_to_do_instead() {
-    Site::new().steprun("--mpi=pmix_v4 true").run().is_refused(&["mpirun steprun --per-rank"]);
-    Site::new().steprun("--mpi=other true").run().is_refused(&["none, pmi2 and torch"]);
+fn a_type_that_is_not_served_is_refused_with_what_to_do_instead() {
+    Site::new().steprun("--mpi=cray_shasta true").run().is_refused(&["steprun --per-rank"]);
+    Site::new().steprun("--mpi=other true").run().is_refused(&["pmi2, pmix, torch and none"]);
 }
 
 #[test]

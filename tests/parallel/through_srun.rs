@@ -84,6 +84,22 @@ fn a_step_of_one_node_or_one_task_runs_here() {
 }
 
 #[test]
+fn srun_chooses_among_the_nodes_that_are_left_for_a_step_that_is_exact_or_not_for_this_node() {
+    let site = site().with_gpus(2);
+    let called = |flags| {
+        in_job(&site, "SLURM_JOB_GPUS=0,1", flags).args(["echo", "here"]).run().succeeds().stdout
+    };
+    assert!(called("-N2 -w n2").contains("--nodelist=n2\n--whole\n"));
+    assert!(called("-n1 -w n2").contains("--exclude=n1\n--whole\n"));
+    assert!(called("-N1 -n1 --exact --gres=gpu:1").contains("--gres=gpu:1\n--mem=0\n"));
+    for stays in
+        ["-x n2", "-n1 --exact --gres=gpu:1 -w n1", "-n1 --exact", "-n1 --exact --gpu-list=1"]
+    {
+        assert_eq!(called(stays), "here\n", "{stays}");
+    }
+}
+
+#[test]
 fn a_bad_request_never_reaches_srun() {
     let site = site().with_gpus(2);
     for (flags, phrase) in [
@@ -93,7 +109,9 @@ fn a_bad_request_never_reaches_srun() {
         ("-n4 -O --gpu-bind=map_gpu:0,2", "out of range"),
         ("-n2 -G3", "does not divide"),
         ("-n4 -O -m cyclic", "--per-rank"),
-        ("-n2 --mpi=pmi2", "serves one node"),
+        ("-N2 -x n2", "leave 1 node"),
+        ("-x ./nodes", "reads no file of nodes"),
+        ("-w n[1-2] -x n2", "both name n2"),
         ("-n2 --pty", "-N1"),
     ] {
         in_job(&site, "SLURM_JOB_GPUS=0,1", flags).arg("true").run().is_refused(&[phrase]);

@@ -21,7 +21,7 @@ fn a_malformed_value_is_refused_with_its_flag_and_the_cause() {
         ("--gres=gpu:1,gpu:v100:1", "twice"),
         ("--gpus=v100", "not a number"),
         ("--tres-per-task=license/ansys=1", "not a resource"),
-        ("--tres-bind=gres/nic:closest", "only GPUs"),
+        ("--tres-bind=gres/fpga:closest", "only GPUs"),
         ("--gpu-bind=", "empty"),
         ("--gpu-bind=nearest", "closest"),
         ("--gpu-bind=single", "single:N"),

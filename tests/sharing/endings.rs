@@ -82,7 +82,7 @@ fn a_stopped_holder_keeps_its_hold_and_is_in_nobody_elses_way() {
 fn a_step_that_fails_to_start_frees_its_hold() {
     let site = Site::new().with_gpus(1);
     site.steprun("--gres=gpu:1 ./missing").run().exits(127);
-    site.steprun("--gres=gpu:1 -o missing/out true").run().exits(125);
+    site.steprun("--gres=gpu:1 -o config.toml/out true").run().exits(125);
     assert_eq!(step_files(&site), [""; 0]);
     site.steprun("-I --gres=gpu:1 true").run().succeeds();
 }

@@ -221,7 +221,7 @@ fn a_mistake_is_reported_before_the_wait_and_not_after() {
         ("--multi-prog table", 127, "PATH"),
         ("--task-epilog=./gone true", 127, "gone"),
         ("-D gone true", 125, "cannot work in gone"),
-        ("-o logs/%t true", 125, "logs/"),
+        ("-o config.toml/logs/%t true", 125, "logs/"),
         ("-i 3 true", 125, "no rank 3"),
         ("--pty true", 125, "terminal"),
     ] {

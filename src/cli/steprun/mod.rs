@@ -48,6 +48,7 @@ fn run(
     let words: Vec<OsString> = std::env::args_os().collect();
     let mut options = spelling::options(&words)?;
     *status = StatusStream::claim(options.inputs.status_fd)?;
+    spelling::ensure_one_part(&words, &options.command)?;
     let (file, user) =
         facts::read_allocation(options.inputs.allocation.as_deref(), allocation.as_deref())?;
     let from_root = from_root.map_err(refused(RefusalKind::BadConfig))?;

@@ -39,7 +39,8 @@ const GPUS: Flags = &[
 const CPUS: Flags =
     &["cpus-per-task", "cpus-per-gpu", "tres-per-task", "threads-per-core", "hint", "cpu-unit"];
 const MEMORY: Flags = &["mem", "mem-per-cpu", "mem-per-gpu"];
-const GPU_BINDING: Flags = &["gpu-bind", "tres-bind", "gres-flags", "gpu-visible", "bad-binding"];
+const GPU_BINDING: Flags =
+    &["gpu-bind", "tres-bind", "gres-flags", "gpu-visible", "bad-binding", "accel-bind"];
 const CPU_BINDING: Flags = &["cpu-bind", "distribution", "overcommit"];
 const EXACT: Flags = &["exact", "exclusive"];
 /// Amounts that grow with the step. Any count of tasks, GPUs or CPUs can imply a larger step.
@@ -67,7 +68,7 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (&["time", "wait", "signal", "immediate", "gres-inherit", "gpu-ids", "mem-bind", "omp"], &[]),
     (&["label", "output", "error", "input", "open-mode", "unbuffered", "pty"], &[]),
     (&["export", "chdir", "task-prolog", "task-epilog", "mpi", COMMAND], &[]),
-    (&["json", "report", "job-name"], &[]),
+    (&["json", "report", "job-name", "nic-bind"], &[]),
 ];
 
 /// The manager's command line with the user's flags added.

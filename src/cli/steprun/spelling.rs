@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 use steprun_discover::job::ImpliedFlag;
+use steprun_plan::message::Refusal;
 
 use super::lacking;
 use crate::options::Options;
+use crate::outer::variable;
 
 pub fn command() -> Command {
     // srun's --threads would otherwise be taken as short for --threads-per-core.
@@ -22,7 +24,12 @@ pub fn options(words: &[OsString]) -> Result<Options> {
 }
 
 pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
-    let mut error = match command().try_get_matches_from(words) {
+    parse_with(words, &[])
+}
+
+/// `ignored` are the flags of `srun` that have been met so far and mean nothing here.
+fn parse_with(words: &[OsString], ignored: &[Arg]) -> Result<ArgMatches> {
+    let mut error = match command().args(ignored).try_get_matches_from(words) {
         Ok(matches) => return Ok(matches),
         Err(error) => error,
     };
@@ -33,9 +40,33 @@ pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
         error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
     let Some(unknown) = unknown.map(ToString::to_string) else { return Err(error.into()) };
     if let Some(respelled) = with_equals_sign(words, &unknown) {
-        return parse(&respelled);
+        return parse_with(&respelled, ignored);
     }
-    Err(lacking::refusal(&unknown, &command()).map_or(error.into(), Into::into))
+    let is_new = |flag: &Arg| ignored.iter().all(|known| known.get_id() != flag.get_id());
+    if let Some(flag) = lacking::ignored(&unknown, &command()).filter(is_new) {
+        return parse_with(words, &[ignored, &[flag]].concat());
+    }
+    let is_near_one_of_ours = error.get(ContextKind::SuggestedArg).is_some();
+    let of_site = || lacking::of_site(&unknown, &words[1..], is_near_one_of_ours);
+    Err(lacking::refusal(&unknown, &command()).or_else(of_site).map_or(error.into(), Into::into))
+}
+
+/// To `srun`, a lone colon begins another part of the step. `tr : x` must stay possible.
+pub fn ensure_one_part(words: &[OsString], command: &[OsString]) -> Result<()> {
+    let is_after_dashes = words[..words.len() - command.len()].last().is_some_and(|it| it == "--");
+    let is_count = |word: &OsString| {
+        let word = word.to_string_lossy();
+        ["-n", "-N", "--ntasks", "--nodes", "--het-group"].iter().any(|it| word.starts_with(it))
+    };
+    let is_in_job = variable("SLURM_JOB_ID").is_some();
+    let begins_part = |pair: &[OsString]| pair[0] == ":" && (is_in_job || is_count(&pair[1]));
+    ensure!(
+        is_after_dashes || !command.windows(2).any(begins_part),
+        Refusal::bad_flag("a lone colon begins another part of a step, and steprun runs one part")
+            .detail("for several programs in one step, use --multi-prog, or srun")
+            .remedy("to pass the colon to the command, put -- before that")
+    );
+    Ok(())
 }
 
 /// `-K1` and `-I60` have an optional value with nothing before it, which clap takes for the flags
@@ -66,7 +97,9 @@ pub fn with_implied(words: &[OsString], typed: Options) -> Result<Options> {
         let task = &alone.task;
         let redirects = task.label
             || task.input.as_ref().or(task.output.as_ref()).or(task.error.as_ref()).is_some();
-        if !(typed.task.pty && redirects) {
+        let is_outranked =
+            alone.placement.says_how_to_share() && typed.placement.says_how_to_share();
+        if !(typed.task.pty && redirects || is_outranked) {
             fitting.push(flag);
         }
     }

@@ -6,7 +6,7 @@ mod marks;
 
 use steprun_discover::machine::Places;
 use steprun_plan::message::{counted, printable};
-use steprun_plan::node::{Node, NodeIndex, Numa};
+use steprun_plan::node::{Nic, Node, NodeIndex, Numa, named_gpus};
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, Plan};
 
@@ -33,9 +33,32 @@ pub fn draw(node: &Node, step: Option<(&Allocation, &Plan)>) -> String {
         let lines = homeless.iter().map(line).collect();
         frames.push(Frame { title: "near no CPU in particular".into(), lines });
     }
+    let lines = network_lines(node);
+    frames.extend((!lines.is_empty()).then(|| Frame { title: "network cards".into(), lines }));
     let mut legend = marks.legend();
     legend.extend(has_caches.then_some("╌ between L3 caches"));
     format!("{}\n{}{}\n", clipped(&summary(node), WIDTH), boxes::grid(&frames), legend.join("   "))
+}
+
+/// Each set of cards, and the GPUs that it is nearest to.
+fn network_lines(node: &Node) -> Vec<Line> {
+    let mut sets: Vec<(Vec<&Nic>, Vec<NodeIndex>)> = Vec::new();
+    for gpu in node.gpu_indices().filter(|_| !node.nics.is_empty()) {
+        let nics = node.nics_near(gpu);
+        match sets.iter_mut().find(|(known, _)| *known == nics) {
+            Some((_, gpus)) => gpus.push(gpu),
+            None => sets.push((nics, vec![gpu])),
+        }
+    }
+    let is_spare = |nic: &&Nic| !sets.iter().any(|(nics, _)| nics.contains(nic));
+    let spare = Vec::from_iter(node.nics.iter().filter(is_spare));
+    sets.extend((!spare.is_empty()).then(|| (spare, Vec::new())));
+    let line = |(nics, gpus): (Vec<&Nic>, Vec<NodeIndex>)| {
+        let names = Vec::from_iter(nics.iter().map(|nic| &*nic.name)).join(" ");
+        let text = format!("{}: {}", clipped(&named_gpus(&gpus), 14), clipped(&names, 28));
+        Line { gpu: text, ..Line::default() }
+    };
+    sets.into_iter().map(line).collect()
 }
 
 fn summary(node: &Node) -> String {

@@ -9,6 +9,7 @@ mod hwloc;
 pub mod inherited;
 pub mod meter;
 mod names;
+mod nics;
 mod nvml;
 mod nvml_cache;
 mod pci;
@@ -77,6 +78,14 @@ impl Machine {
         let faults = node.faults_of(node.gpu_indices()).into_iter().map(Notice::warning);
         node.notices.extend(failure.into_iter().chain(faults));
         Ok(node)
+    }
+
+    /// A launch reads them only if it binds them.
+    pub fn learn_nics(&mut self) -> Result<()> {
+        if self.live {
+            self.node.nics = nics::in_sysfs(&Tree::live(), &self.node)?;
+        }
+        Ok(())
     }
 
     /// What `--topology` names: JSON, hwloc XML or a recorded tree.

@@ -46,6 +46,11 @@ impl Tree {
         Ok(fd.map(|fd| Self { fd: Some(fd), path: self.path_of(path) + "/", live: self.live }))
     }
 
+    /// Where a symbolic link points, as it is written.
+    pub fn link(&self, path: &str) -> Option<String> {
+        self.at(path, |fd, path| nix::fcntl::readlinkat(fd, path)).ok()?.into_string().ok()
+    }
+
     pub fn has(&self, path: &str) -> bool {
         self.at(path, |fd, path| faccessat(fd, path, AccessFlags::F_OK, AtFlags::empty())).is_ok()
     }

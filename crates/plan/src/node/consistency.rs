@@ -15,6 +15,20 @@ impl Node {
         self.check_layout()?;
         self.check_gpus(&self.cpus())?;
         self.check_identities()?;
+        for nic in &self.nics {
+            let is_plain = |sign: char| sign.is_ascii_alphanumeric() || "_-.".contains(sign);
+            ensure!(
+                !nic.name.is_empty() && nic.name.chars().all(is_plain),
+                "{:?} is not the name of a network card, such as mlx5_0",
+                nic.name
+            );
+            let stray = nic.gpus.iter().find(|gpu| gpu.0 >= self.gpus.len());
+            ensure!(
+                stray.is_none(),
+                "network card {} is beside a GPU that is not listed",
+                nic.name
+            );
+        }
         Ok(self)
     }
 

@@ -3,6 +3,7 @@
 mod consistency;
 mod gpu;
 mod names;
+mod nic;
 pub mod visibility;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::gpu::{Device, Gpu, NodeIndex, Part, Vendor};
 pub use self::names::{pci_address, type_of_model};
+pub use self::nic::Nic;
 use crate::limits::{MAX_CPUS, MAX_GPUS, at_most};
 use crate::message::named;
 use crate::units::{Bytes, CpuSet};
@@ -50,6 +52,9 @@ pub struct Node {
     /// integrated graphics, other containers' GPUs, and those that the `[[gpu]]` entries leave out.
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_GPUS>")]
     pub unlisted: Vec<Gpu>,
+    /// The fast network cards, by name.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_GPUS>")]
+    pub nics: Vec<Nic>,
     /// Whether tasks will run on it, as they will not on a mere description.
     #[serde(skip)]
     pub live: bool,

@@ -1,4 +1,4 @@
-//! The variables that follow from the plan: which GPUs a task sees, and OpenMP's.
+//! The variables that follow from the plan: which GPUs and network cards a task uses, and OpenMP's.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +17,13 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
     // Where tasks are bound to some of the GPUs that they all see, the binding gives the order.
     let follows_tasks =
         for_all.is_some() && plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
+    let binds_nics = context.request.nic_bind.as_ref().filter(|binding| binding.value);
+    if let Some(binding) = binds_nics.filter(|it| it.asked && context.node.nics.is_empty()) {
+        let cause = format!("{binding}, and this node has no RDMA or Slingshot card that is up");
+        return Err(
+            Refusal::no_fit(cause).remedy("leave it out; `stepctl node` shows what was found")
+        );
+    }
     let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
     for Task { cpus, gpus, env, .. } in &mut plan.tasks {
         let visible = for_all.as_deref().unwrap_or(gpus);
@@ -37,6 +44,9 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
         env.clone_from(&known[visible]);
         if context.node.gpus.is_empty() {
             env.extend(visibility::hidden(context.node, asks_for_no_gpu(context)));
+        }
+        if binds_nics.is_some() {
+            env.extend(context.node.nic_variables(gpus, cpus));
         }
         if context.request.omp {
             env.extend(openmp(context, cpus));

@@ -4,6 +4,9 @@ use super::list::{List, Notation};
 use super::words::{Binding, count};
 use crate::limits::{MAX_GPUS, MAX_TASKS};
 
+/// How the network cards' part of `--tres-bind` begins.
+pub const NICS: &str = "gres/nic:";
+
 /// `--gpu-bind`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GpuBind {
@@ -59,9 +62,9 @@ pub fn parse_tres(text: &str, asked: bool) -> Result<(Option<GpuBind>, bool), St
         match ["gres/gpu:", "gres:gpu:", "gpu:"].iter().find_map(|name| part.strip_prefix(name)) {
             Some(_) if found.is_some() => return Err("it binds GPUs twice".into()),
             Some(binding) => found = Some(parse(binding)?),
-            None if asked => {
+            None if asked && !part.starts_with(NICS) => {
                 return Err(format!(
-                    "only GPUs can be bound, not \"{part}\"; write gres/gpu:BINDING"
+                    "only GPUs and network cards can be bound, not \"{part}\"; write gres/gpu:BINDING"
                 ));
             }
             None => {}

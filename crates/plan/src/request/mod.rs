@@ -47,6 +47,8 @@ pub struct Request {
     /// Ascending.
     pub gpu_list: Option<Given<Vec<NodeIndex>>>,
     pub gpu_bind: Option<Given<GpuBind>>,
+    /// True for `closest`.
+    pub nic_bind: Option<Given<bool>>,
     pub gres_flags: Option<Given<GresFlags>>,
 
     pub cpus_per_task: Option<Given<usize>>,

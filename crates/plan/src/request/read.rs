@@ -45,7 +45,15 @@ impl Request {
                 })?;
                 self.verbose.gpus |= verbose;
                 put(&mut self.gpu_bind, text, binding)?;
+                let of_nics = text.value.split('+').find_map(|it| it.strip_prefix(gpu_bind::NICS));
+                if let Some(binding) = of_nics.filter(|_| flag == "tres-bind") {
+                    self.read("nic-bind", &text.with(binding))?;
+                }
             }
+            "nic-bind" => set(&mut self.nic_bind, text, |word| match word {
+                "closest" | "none" => Ok(word == "closest"),
+                _ => Err("write closest or none".into()),
+            })?,
             "gres-flags" => set(&mut self.gres_flags, text, gpu_bind::parse_flags)?,
 
             "cpus-per-task" => set(&mut self.cpus_per_task, text, cpus)?,

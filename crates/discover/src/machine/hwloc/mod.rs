@@ -1,6 +1,7 @@
 //! hwloc's XML export, in format versions 1, 2 and 3.
 
 mod gpus;
+mod nics;
 mod xml;
 
 use std::collections::BTreeSet;
@@ -11,6 +12,7 @@ use steprun_plan::node::{Node, Numa};
 use steprun_plan::units::{Bytes, CpuSet};
 
 use self::gpus::Gpus;
+use self::nics::Nics;
 use self::xml::{Element, Item};
 
 pub fn read(text: &str) -> Result<Node> {
@@ -40,6 +42,7 @@ struct Export {
     node: Node,
     threads: CpuSet,
     gpus: Gpus,
+    nics: Nics,
     numa_ids: BTreeSet<usize>,
 }
 
@@ -52,6 +55,7 @@ impl Export {
             }
             _ => {}
         }
+        self.nics.enter(element, open)?;
         self.gpus.enter(element, open)
     }
 
@@ -97,7 +101,7 @@ impl Export {
     }
 
     fn node(self) -> Result<Node> {
-        let Self { mut node, threads, gpus, mut numa_ids } = self;
+        let Self { mut node, threads, gpus, nics, mut numa_ids } = self;
         ensure!(!threads.is_empty(), "it has no CPUs (objects of type PU)");
         for sets in [&mut node.cores, &mut node.sockets, &mut node.l3] {
             sets.iter_mut().for_each(|set| *set = &*set & &threads);
@@ -119,6 +123,7 @@ impl Export {
         node.memory_only_numa = Vec::from_iter(numa_ids);
         node.memory = node.memory.map(|total| Bytes::mebibytes(total.0 >> 20));
         node.gpus = gpus.finish(&threads)?;
+        node.nics = nics.finish(&node);
         Ok(node)
     }
 }

@@ -75,6 +75,9 @@ pub fn machine(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> 
     } else {
         amd::link(tree, &mut node.gpus)?;
     }
+    if effort == Effort::Survey {
+        node.nics = super::nics::in_sysfs(tree, &node)?;
+    }
     let mut machine = Machine { notices, has_late_gpus: found.has_late_gpus, ..node.into() };
     name_instances(&mut machine);
     let source = if configured.is_some() { "the [[gpu]] entries" } else { "sysfs" };

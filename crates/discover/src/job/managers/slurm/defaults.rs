@@ -25,6 +25,10 @@ const PLAIN: [(&str, &str); 7] = [
     ("threads-per-core", "SLURM_THREADS_PER_CORE"),
 ];
 
+/// Those that would change what `srun` does with a step, and that we have no flag for.
+const UNREAD: &str = "SLURM_BCAST SLURM_CPU_FREQ_REQ SLURM_GPU_FREQ SLURM_EPILOG SLURM_PROLOG \
+    SLURM_PROFILE SLURM_RESV_PORTS SLURM_STEP_GRES SRUN_CONTAINER SRUN_CONTAINER_ID";
+
 pub fn add(grant: &mut Grant, variables: &Variables, place: Place) -> Result<(), Refusal> {
     let cpu_bind = unless_reported(variables, "SLURM_CPU_BIND");
     let mut defaults = vec![
@@ -49,6 +53,9 @@ pub fn add(grant: &mut Grant, variables: &Variables, place: Place) -> Result<(),
         grant.notices.extend(variables.get("SLURM_GRES").map(|gres| {
             Notice::note(format!("SLURM_GRES is not read, as only flags ask: pass --gres={gres}"))
         }));
+        for name in UNREAD.split_whitespace().filter(|name| variables.get(name).is_some()) {
+            grant.notices.push(Notice::note(format!("{name} is not read: only srun obeys it")));
+        }
     }
     let given = defaults.into_iter().filter_map(|(flag, it)| Some(it?.as_default(flag)));
     grant.inherited.extend(given);
@@ -143,7 +150,15 @@ fn part_of(
     Some(Fact::new(part(&variables.get(name)?)?, name))
 }
 
-const VALUES: [(&str, &str); 9] = [
+/// Of two for one flag, the later wins.
+const VALUES: [(&str, &str); 16] = [
+    ("SLURM_EXPORT_ENV", "--export"),
+    ("SRUN_EXPORT_ENV", "--export"),
+    ("SLURM_REMOTE_CWD", "--chdir"),
+    ("SLURM_WORKING_DIR", "--chdir"),
+    ("SLURM_IMMEDIATE", "--immediate"),
+    ("SLURM_MPI_TYPE", "--mpi"),
+    ("SLURM_SIGNAL", "--signal"),
     ("SLURM_KILL_BAD_EXIT", "--kill-on-bad-exit"),
     ("SLURM_OPEN_MODE", "--open-mode"),
     ("SLURM_TASK_EPILOG", "--task-epilog"),
@@ -154,8 +169,13 @@ const VALUES: [(&str, &str); 9] = [
     ("SRUN_INPUT", "--input"),
     ("SRUN_OUTPUT", "--output"),
 ];
-const SWITCHES: [(&str, &str); 2] =
-    [("SLURM_LABELIO", "--label"), ("SLURM_UNBUFFEREDIO", "--unbuffered")];
+const SWITCHES: [(&str, &str); 5] = [
+    ("SLURM_LABELIO", "--label"),
+    ("SLURM_UNBUFFEREDIO", "--unbuffered"),
+    ("SLURM_EXACT", "--exact"),
+    ("SLURM_EXCLUSIVE", "--exclusive"),
+    ("SLURM_OVERLAP", "--overlap"),
+];
 
 /// A variable, and the word of a command line that it stands for.
 #[derive(Debug)]
@@ -171,7 +191,9 @@ impl ImpliedFlag {
             return Vec::new();
         }
         let values = VALUES.into_iter().filter_map(|(variable, flag)| {
-            let value = var_os(variable).filter(|value| !value.is_empty())?;
+            // Cray's sites set the type for every job, whether or not it uses MPI.
+            let is_crays = |value: &OsString| flag == "--mpi" && value == "cray_shasta";
+            let value = var_os(variable).filter(|value| !value.is_empty() && !is_crays(value))?;
             Some(Self { variable, word: [OsStr::new(flag), &value].join(OsStr::new("=")) })
         });
         let switches = SWITCHES.into_iter().filter(|(variable, _)| is_on(variable));

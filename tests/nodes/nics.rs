@@ -1,0 +1,75 @@
+//! Network cards: finding them, and `--nic-bind`.
+
+use crate::machine::Machine;
+use crate::support::{Run, Site, project};
+
+/// `variable` of each task.
+fn named(site: &Site, flags: &str, variable: &str) -> Vec<String> {
+    let plan = site.steprun(&format!("--json {flags}")).run().json();
+    let of_task = |task: &serde_json::Value| task["env"][variable].as_str().unwrap_or("-").into();
+    plan["tasks"].as_array().unwrap().iter().map(of_task).collect()
+}
+
+#[test]
+fn a_task_gets_all_the_cards_that_are_up_and_nearest_to_its_gpu() {
+    let (machine, site) = (Machine::new(2, 2, 1), Site::new());
+    for (bus, cpus) in [(1, "0-1"), (2, "0-1"), (3, "2-3")] {
+        machine.nvidia(bus, u32::from(bus), &format!("GPU-{bus}"), cpus);
+    }
+    let mut script = format!("cd {:?}/sys; mkdir -p class/infiniband", machine.path(""));
+    let switch = "devices/pci0000:80/0000:80:01.0";
+    let gpu = "bus/pci/devices/0000:02:00.0";
+    script += &format!(
+        "; mkdir -p {switch}; mv {gpu} {switch}; ln -s ../../../{switch}/0000:02:00.0 {gpu}"
+    );
+    for (name, place, cpus, state) in [
+        ("mlx5_0", "devices/pci0000:70/0000:71:00.0", "0-1", "4: ACTIVE"),
+        ("mlx5_1", &format!("{switch}/0000:81:00.0"), "0-1", "4: ACTIVE"),
+        ("mlx5_2", &format!("{switch}/0000:81:00.1"), "0-1", "1: DOWN"),
+        ("mlx5_3", "devices/pci0000:90/0000:91:00.0", "2-3", "4: ACTIVE"),
+    ] {
+        script += &format!(
+            "; mkdir -p {place}/infiniband/{name}/ports/1; echo {cpus} >{place}/local_cpulist
+             echo {state} >{place}/infiniband/{name}/ports/1/state
+             ln -s ../../{place}/infiniband/{name} class/infiniband; ln -s ../../../{place} bus/pci/devices"
+        );
+    }
+    site.shell(&format!("set -e; {script}")).run().succeeds();
+    let step = format!("--topology {} -n3 --gpus-per-task=1", machine.path("").display());
+    for flag in ["--nic-bind=closest", "--tres-bind=gres/nic:closest", "--accel-bind=n"] {
+        let cards = named(&site, &format!("{step} {flag}"), "UCX_NET_DEVICES");
+        assert_eq!(cards, ["mlx5_0:1,mlx5_1:1", "mlx5_1:1", "mlx5_3:1"]);
+    }
+    assert_eq!(named(&site, &step, "UCX_NET_DEVICES"), ["-"; 3]);
+    assert!(site.steprun(&step).run().stdout.contains("GPU 0: mlx5_0 mlx5_1"));
+}
+
+#[test]
+fn a_node_with_no_card_or_with_a_bad_one_is_refused() {
+    let (site, lab) = (Site::new(), project("examples/lab.json"));
+    let step = site.steprun(&format!("--topology {} --nic-bind=closest", lab.display())).run();
+    step.is_refused(&["no RDMA or Slingshot card"]);
+    site.write("node", r#"{"cores": ["0"], "nics": [{"name": "a,b"}]}"#);
+    site.steprun("--topology node").run().is_refused(&["not the name of a network card"]);
+}
+
+mod shared {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs ../shared"]
+    fn exports_have_their_cards() {
+        let step = |file: &str| {
+            let file = project("../shared/topologies/flux").join(file);
+            format!(
+                "--topology {} -n4 --gpu-bind=map_gpu:0,1,2,3 --nic-bind=closest",
+                file.display()
+            )
+        };
+        // The first GPU is at 0000:4e:00.0, and the third has no card on its switch.
+        let cards = named(&Site::new(), &step("ipa20.xml"), "UCX_NET_DEVICES");
+        assert_eq!(cards, ["mlx5_0:1,mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "mlx5_3:1"]);
+        let cards = named(&Site::new(), &step("tuo.SPX.xml"), "FI_CXI_DEVICE_NAME");
+        assert_eq!(cards, ["cxi0", "cxi1", "cxi2", "cxi3"]);
+    }
+}
