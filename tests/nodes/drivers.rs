@@ -160,8 +160,9 @@ fn mps_clients_are_given_uuids() {
         seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "").prints(&["GPU-10"]);
         seen("", "--export=ALL,CUDA_MPS_PIPE_DIRECTORY=pipes").prints(&["GPU-10"]);
         seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "--gpu-ids=index").prints(&["0"]);
-        // The working directory stays reachable when a new /tmp covers it.
-        let daemon = "mount --no-mtab -t tmpfs tmp /tmp; mkdir /tmp/nvidia-mps; \
+        // The working directory stays reachable when a new /tmp covers it. The checkout may not.
+        machine.site.install_programs();
+        let daemon = "PATH=bin:$PATH; mount --no-mtab -t tmpfs tmp /tmp; mkdir /tmp/nvidia-mps; \
             touch /tmp/nvidia-mps/control; STEPRUN_CONFIG=config.toml LD_LIBRARY_PATH=/proc/self/cwd";
         seen(daemon, "").prints(&["GPU-10"]);
     });
