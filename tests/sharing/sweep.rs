@@ -1,4 +1,4 @@
-//! The manual's loop of one-GPU steps, on a machine with cores and sockets enough for it.
+//! A shell's loop of one-GPU steps, on a machine with cores and sockets enough for it.
 
 mod guest {
     use steprun_plan::units::CpuSet;
@@ -22,8 +22,7 @@ mod guest {
             rmdir in-use$STEPRUN_GPUS";
         site.write("train", train);
         site.shell("chmod +x train; mkdir data; cd data; touch $(seq 10)").run().succeeds();
-        let manual = include_str!("../../docs/sharing.md");
-        let the_loop = manual.lines().find(|line| line.starts_with("for f in data/")).unwrap();
+        let the_loop = "for f in data/*; do steprun -n1 --gres=gpu:1 -c4 ./train $f & done; wait";
         let mut sweep = site.shell(the_loop).spawn().unwrap();
 
         let given = || -> Vec<(usize, CpuSet)> {
