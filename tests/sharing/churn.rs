@@ -198,8 +198,12 @@ impl Churn<'_> {
         let had_too_few =
             (outer == Some(&"-n1") || holds == "no") && errors.contains("held by other users");
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
-        let is_rightly_refused =
-            (had_no_ledger || had_too_few) && status.code() == Some(125) && lines == 0;
+        // A sweep can be refused after some items. It has the output of those that it calls done.
+        let done =
+            (1..items).find(|done| errors.contains(&format!("{done} of {items} items done")));
+        let is_rightly_refused = (had_no_ledger || had_too_few)
+            && status.code() == Some(125)
+            && lines == done.unwrap_or(0) * tasks * LINES;
         let mut faults = faults.lock().unwrap();
         if errors.contains("panicked") || is_left_alone && !status.success() && !is_rightly_refused
         {
