@@ -55,8 +55,9 @@ const TARGETS: &[(&str, Target)] = &[
     ("visibility", jobs::visibility),
 ];
 
-/// CPU time, which a busy machine does not inflate.
-const SLOWEST: Duration = Duration::from_secs(3);
+/// CPU time. Instrumented code is some 25 times slower, so linear work on a stretched input can
+/// take seconds. Quadratic work takes minutes.
+const SLOWEST: Duration = Duration::from_secs(10);
 
 /// The most that the kernel takes in one argument or variable.
 const STRETCHED_BYTES: usize = 128 << 10;

@@ -120,6 +120,16 @@ fn uuids_are_used_where_they_exist_and_refused_elsewhere() {
 }
 
 #[test]
+fn a_uuid_that_a_runtime_could_read_as_an_index_is_refused() {
+    for vendor in ["nvidia", "amd"] {
+        let node = node(&format!(r#"{{"vendor": "{vendor}", "uuid": "1a2b3c4d"}}"#));
+        let by = |ids| set(&node, &[0], &[0], ids);
+        assert!(by(GpuIds::Uuid).starts_with("GPU 0 has the UUID 1a2b3c4d, which"), "{vendor}");
+        assert!(by(GpuIds::Index).contains("_VISIBLE_DEVICES=0 "), "{vendor}");
+    }
+}
+
+#[test]
 fn a_gpu_that_is_not_listed_is_still_counted() {
     let node = steprun_discover::machine::Machine::parse(
         r#"{"cores": ["0"], "gpus": [{"pci": "05:00.0"}], "unlisted": [{"pci": "01:00.0"}]}"#,

@@ -207,7 +207,13 @@ fn uuid(
         _ if !runtime.takes_uuids => {
             Err(Refusal::bad_node(format!("{} does not take UUIDs", runtime.list)).remedy(remedy))
         }
-        Some(uuid) => Ok(uuid.clone()),
+        Some(uuid) if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") => Ok(uuid.clone()),
+        // A runtime would read its first digits as an index.
+        Some(uuid) => Err(Refusal::bad_node(format!(
+            "GPU {index} has the UUID {uuid}, which {} does not take",
+            runtime.list
+        ))
+        .remedy("in a node file, give it whole, with its GPU- or MIG-")),
         None => Err(match doubt {
             Some(doubt) => Refusal::bad_node(format!("GPU {index} has no known UUID, and {doubt}")),
             None => Refusal::bad_node(format!("GPU {index} has no known UUID")).remedy(remedy),
