@@ -199,7 +199,8 @@ mod slow {
         for row in rows.lines().filter(|row| !row.starts_with('#')) {
             let columns: Vec<&str> = row.split(" | ").collect();
             let (flags, slurms) = (columns[0], *columns.get(2).unwrap_or(&columns[1]));
-            let step = job.run(&format!("srun --immediate=120 {flags} {} | sort -n", task()));
+            // With or without the plugin, srun waits for more CPUs than the job has.
+            let step = job.run(&format!("srun --immediate=30 {flags} {} | sort -n", task()));
             let tasks = step.stdout.lines().filter_map(|line| Some(line.split_once(' ')?.1));
             let is_wrong =
                 slurms == "refused" || columns[1] == "refused" && flags.contains("gpu-bind");
