@@ -86,9 +86,11 @@ mod slow {
             .run()
             .succeeds();
         let site = Site::new().with_gpus(1);
+        // That release has no such key.
+        site.shell("grep -v ^confine.helper config.toml > old.toml").run().succeeds();
         let old = |words: &str| {
             let mut steprun = site.command(project("target/released/target/debug/steprun"));
-            steprun.args(words.split(' '));
+            steprun.args(words.split(' ')).env("STEPRUN_CONFIG", site.path("old.toml"));
             steprun
         };
         old("-J ended true").run().succeeds();
