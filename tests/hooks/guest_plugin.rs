@@ -202,8 +202,11 @@ mod slow {
             // With or without the plugin, srun waits for more CPUs than the job has.
             let step = job.run(&format!("srun --immediate=30 {flags} {} | sort -n", task()));
             let tasks = step.stdout.lines().filter_map(|line| Some(line.split_once(' ')?.1));
-            let is_wrong =
-                slurms == "refused" || columns[1] == "refused" && flags.contains("gpu-bind");
+            // With open devices, Slurm reads a list by the node's numbers, and finds fault itself.
+            let is_outside = !constrains_devices() && step.stderr.contains("does not specify any");
+            let is_wrong = slurms == "refused"
+                || columns[1] == "refused" && flags.contains("gpu-bind")
+                || is_outside;
             let expected = if is_wrong { "" } else { slurms };
             assert_eq!(Vec::from_iter(tasks).join(" "), expected, "{flags}: {}", step.stderr);
         }
