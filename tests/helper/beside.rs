@@ -5,6 +5,8 @@ mod guest {
     use std::path::PathBuf;
     use std::process::Command;
 
+    use nix::sys::signal::{SIGKILL, kill};
+    use nix::unistd::Pid;
     use serde_json::json;
     use steprun_sys::bpf::Descendants;
 
@@ -108,7 +110,10 @@ mod guest {
             login.site.write("task", "setsid sleep 1000 & kill -STOP $PPID; echo; wait");
             let step = Running::start(&mut login.shell("bin/steprun --mem=30M setsid sh task"));
             assert_eq!(login.steps(), 1);
-            fs::write(login.session.join("cgroup.kill"), "1").unwrap();
+            // One by one, since `cgroup.kill` came with Linux 5.14.
+            for id in fs::read_to_string(login.session.join("cgroup.procs")).unwrap().lines() {
+                let _ = kill(Pid::from_raw(id.parse().unwrap()), SIGKILL);
+            }
             drop(step);
             eventually("all is gone", || {
                 other_processes() == ["steprun-helper"] && login.steps() == 0
