@@ -108,6 +108,16 @@ fn a_step_that_inherits_never_waits() {
 }
 
 #[test]
+fn a_step_that_holds_cpus_waits_for_just_the_gpus_that_it_would_inherit_from_other_users() {
+    let mut case = Case::example("lab", "-c2 --gpu-bind=map_gpu:3");
+    case.allocation.manager = None;
+    let gpus = Resources { gpus: vec![NodeIndex(2), NodeIndex(3)], ..Resources::default() };
+    let all = Resources { cpus: "0,4".parse().unwrap(), ..gpus.clone() };
+    let held = Held { by_other_users: all.clone(), all, ..Held::default() };
+    assert_eq!(case.plan(&held), Err(NoPlan::Busy(gpus)));
+}
+
+#[test]
 fn memory_is_waited_for_and_no_one_takes_what_an_earlier_step_awaits() {
     let (case, mut held) = (Case::example("lab", "--mem=60000M"), Held::default());
     assert_eq!(fill(&case, &mut held).len(), 2);
