@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::{
     BY_PCI_ADDRESS, CUDA, CUDA_ORDER, Counted, HIERARCHY, HIP, LEVEL_ZERO, LEVEL_ZERO_ORDER,
-    OPENCL, ROCR, counted, runtimes_of,
+    OPENCL, ROCR, counted, is_uuid, runtimes_of,
 };
 use steprun_plan::node::{Gpu, NodeIndex, Vendor};
 
@@ -124,7 +124,7 @@ fn cuda_places(
 ) -> Result<(Vec<usize>, bool), Refusal> {
     let (mut places, mut has_index) = (Vec::new(), false);
     for entry in list.split(',').map(str::trim) {
-        let place = if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
+        let place = if is_uuid(entry) {
             let named = by_uuid(node, counted, entry)?;
             let is_one_mig_card = |first: &Gpu| {
                 let is_on_it = |&other: &usize| counted[other].gpu.pci == first.pci;

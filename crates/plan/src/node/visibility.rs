@@ -103,6 +103,11 @@ pub fn counted<'a>(node: &'a Node, openable: &[NodeIndex], vendor: Vendor) -> Ve
     all
 }
 
+/// Whether a runtime reads this entry of its list as a UUID, and not as an index.
+pub fn is_uuid(entry: &str) -> bool {
+    entry.starts_with("GPU-") || entry.starts_with("MIG-")
+}
+
 /// The variable that lists a vendor's visible GPUs.
 pub fn list_variable(vendor: Vendor) -> Option<&'static str> {
     RUNTIMES.iter().find(|runtime| runtime.vendor == vendor).map(|runtime| runtime.list)
@@ -207,7 +212,7 @@ fn uuid(
         _ if !runtime.takes_uuids => {
             Err(Refusal::bad_node(format!("{} does not take UUIDs", runtime.list)).remedy(remedy))
         }
-        Some(uuid) if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") => Ok(uuid.clone()),
+        Some(uuid) if is_uuid(uuid) => Ok(uuid.clone()),
         // A runtime would read its first digits as an index.
         Some(uuid) => Err(Refusal::bad_node(format!(
             "GPU {index} has the UUID {uuid}, which {} does not take",

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use steprun_plan::message::Notice;
+use steprun_plan::node::visibility::is_uuid;
 use steprun_plan::node::{Gpu, Vendor};
 
 use crate::job::Context;
@@ -80,7 +81,7 @@ fn mounted_entries() -> Vec<String> {
 }
 
 fn is_uuid_or_index(name: &str) -> bool {
-    name.starts_with("GPU-") || name.starts_with("MIG-") || name.parse::<u16>().is_ok()
+    is_uuid(name) || name.parse::<u16>().is_ok()
 }
 
 /// A privileged container may have every capability. Others are seldom allowed these two together.
