@@ -129,7 +129,7 @@ impl<'a> OtherSteps<'a> {
             all: Resources { memory: self.memory_gone(&self.holders), ..all },
             by_other_users,
             awaited,
-            pinned: Vec::new(),
+            ..Held::default()
         }
     }
 

@@ -64,6 +64,19 @@ pub struct Held {
     pub awaited: Resources,
     /// For each running step on the node, of any job, all the CPUs that its tasks are pinned to.
     pub pinned: Vec<CpuSet>,
+    /// Free GPUs that the step should take only if no other will do, each with the reason. A step
+    /// never waits, and is never refused, on this account.
+    pub take_last: BTreeMap<NodeIndex, TakeLast>,
+}
+
+/// Why a step would rather not have a GPU that is free. The later variant is the stronger reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TakeLast {
+    /// Some program has a little of the GPU's memory, too little to count as use. An idle GPU goes
+    /// first, unless it is smaller or would make the step's GPUs unalike.
+    BarelyUsed,
+    /// An earlier try of the same work failed on the GPU. Any other GPU goes first.
+    FailedBefore,
 }
 
 /// What a job has on the node.

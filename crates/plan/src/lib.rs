@@ -36,6 +36,6 @@ pub mod policy;
 pub mod request;
 pub mod units;
 
-pub use inputs::{Allocation, Enforceable, Held, InheritedFlag, Inputs, Resources};
+pub use inputs::{Allocation, Enforceable, Held, InheritedFlag, Inputs, Resources, TakeLast};
 pub use outcome::{Confinement, MemoryPolicy, NoPlan, Plan, Task};
 pub use planner::{Planner, check_gpu_binding, gpu_count, plan};

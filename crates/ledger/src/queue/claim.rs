@@ -32,7 +32,8 @@ impl Admission<'_> {
     ) -> Result<Option<(Ticket, Plan)>, Failure> {
         let [all, by_other_users, awaited] =
             joint.planned_with.each_ref().map(|it| it.resolve(&listing.identities));
-        let held = Held { all, by_other_users, awaited, pinned: joint.planned_pins.clone() };
+        let pinned = joint.planned_pins.clone();
+        let held = Held { all, by_other_users, awaited, pinned, ..Held::default() };
         match (self.planner)(&held) {
             Ok(plan) => self.claim(state, listing, plan, &held),
             Err(NoPlan::Refused(refusal)) => Err(refusal.into()),

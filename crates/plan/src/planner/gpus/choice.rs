@@ -80,7 +80,15 @@ pub fn choose(
             };
             let can_link = option.links.min(wants.len() - 1);
             let ties = (option.links_to_mates, Reverse(to_first), option.links_to_chosen, can_link);
-            (room, Reverse(option.distance), ties, option.neighbours, Reverse(option.gpu))
+            let take_last = Reverse(context.held.take_last.get(&option.gpu));
+            (
+                take_last,
+                room,
+                Reverse(option.distance),
+                ties,
+                option.neighbours,
+                Reverse(option.gpu),
+            )
         };
         let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
         let gpu = options.remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
