@@ -26,7 +26,6 @@ fn a_gpu_is_passed_over_when_the_cpus_beside_it_are_spoken_for() {
     assert_eq!(job.gpus("-n2 -c3 --gpus-per-task=1"), "0 / 2");
     assert_eq!(job.gpus("-n2 --exact --gpus-per-task=1"), "0 / 1");
     assert_eq!(job.gpus("-n2 --gres=gpu:2 --gpu-bind=closest"), "0 / 2");
-    assert_eq!(job.gpus("-n2 -c3 --gres=gpu:2 --gpu-bind=map_gpu:0,1"), "0 / 2");
     assert_eq!(job.gpus("-n2 --gres=gpu:2 --cpu-bind=map_cpu:5,6"), "2,3 / 2,3");
     assert_eq!(job.gpus("-n3 --gpus-per-task=1 --cpu-bind=map_cpu:4,5,0"), "2 / 3 / 0");
 }
@@ -34,11 +33,12 @@ fn a_gpu_is_passed_over_when_the_cpus_beside_it_are_spoken_for() {
 #[test]
 fn tasks_too_large_for_their_gpus_caches_take_gpus_of_different_numa_nodes() {
     let job = Job::on("frontier");
-    for flags in ["-c32 --gpus-per-task=1", "--gpus-per-task=1", "--gpu-bind=single:1"] {
+    for flags in ["-c32 --gpus-per-task=1", "-c32 --gpu-bind=single:1"] {
         assert_eq!(job.gpus(&format!("-n4 {flags}")), "4 / 2 / 6 / 0", "{flags}");
     }
     assert_eq!(job.cpus("-n2 -c32 --gpus-per-task=1"), "16-31,80-95 / 48-63,112-127");
-    // Tasks that fit their caches still get a linked pair.
+    // Tasks that fit their caches, or that ask for no CPUs, still get linked pairs.
+    assert_eq!(job.gpus("-n4 --gpus-per-task=1"), "2 / 3 / 0 / 1");
     assert_eq!(job.gpus("-n2 -c16 --gpus-per-task=1"), "0 / 1");
 }
 

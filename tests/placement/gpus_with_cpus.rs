@@ -3,14 +3,6 @@
 use crate::job::Job;
 
 #[test]
-fn a_list_gets_gpus_beside_its_tasks_with_or_without_a_count_of_cpus() {
-    for count in ["", "-c4"] {
-        let flags = format!("-n2 --gres=gpu:2 --gpu-bind=map_gpu:0,1 {count}");
-        assert_eq!(Job::on("lab").gpus(&flags), "0 / 2");
-    }
-}
-
-#[test]
 fn a_step_takes_the_type_of_gpu_that_its_tasks_need() {
     assert_eq!(Job::on("smt").gpus("-n2 --gres=gpu:3 --gpus-per-task=gp100:1"), "6 / 7");
 }

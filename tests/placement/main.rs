@@ -15,6 +15,7 @@ mod gpu_binding;
 mod gpu_choice;
 mod gpu_counts;
 mod gpu_following;
+mod gpu_ranking;
 mod gpus_with_cpus;
 mod job;
 mod memory;

@@ -99,6 +99,33 @@ fn far_tasks(node: &Node, plan: &Plan) -> usize {
     plan.tasks.iter().filter(is_far).count()
 }
 
+/// Whether `gpus` are of one type, and how many links they have among them.
+fn likeness_and_links(node: &Node, gpus: &[NodeIndex]) -> (bool, usize) {
+    let are_alike = gpus.iter().all(|&gpu| node[gpu].kind == node[gpus[0]].kind);
+    let peers = gpus.iter().flat_map(|&gpu| &node[gpu].links);
+    (are_alike, peers.filter(|peer| gpus.contains(peer)).count())
+}
+
+/// The same for the step's GPUs, and then for those that its tasks have. `None` if it is refused.
+fn merit_of_gpus(case: &Case) -> Option<[(bool, usize); 2]> {
+    let plan = case.plan(&Held::default()).ok()?;
+    let mut in_use = plan.gpus.clone();
+    in_use.retain(|gpu| plan.tasks.iter().any(|task| task.gpus.contains(gpu)));
+    Some([plan.gpus, in_use].map(|gpus| likeness_and_links(&case.node, &gpus)))
+}
+
+#[test]
+fn with_no_flag_for_cpus_no_other_gpus_are_more_alike_or_better_linked() {
+    for mut rng in random::seeds(1_000) {
+        let count = rng.usize(2..=3);
+        let flags = rng.choice(["", "-n2", "--gpus-per-task=1"]).unwrap();
+        let case = job(&mut rng, &format!("-O --gres=gpu:{count} {flags}"));
+        let choices = subsets(&case.allocation.gpus, count);
+        let best = choices.iter().map(|gpus| likeness_and_links(&case.node, gpus)).max();
+        assert_eq!(Some(likeness_and_links(&case.node, &case.when_idle().gpus)), best, "{case:?}");
+    }
+}
+
 /// A job that has just the GPUs that the step asks for leaves the planner no choice.
 #[test]
 fn no_other_gpus_would_be_accepted_or_leave_fewer_tasks_far() {
@@ -117,13 +144,18 @@ fn no_other_gpus_would_be_accepted_or_leave_fewer_tasks_far() {
             case.plan(&Held::default()).map_or(usize::MAX, |plan| far_tasks(&case.node, &plan))
         };
         let ours = far(&case);
-        // Under `closest`, a GPU in use outweighs a task beside it.
-        if ours == 0 || (ours < usize::MAX && case.has("closest")) {
+        // Under `closest`, a GPU in use outweighs a task beside it. A map's GPUs ignore the CPUs.
+        if ours == 0 || (ours < usize::MAX && (case.has("closest") || case.has("map_gpu"))) {
             continue;
         }
+        let our_merit = merit_of_gpus(&case);
         for gpus in subsets(&case.allocation.gpus, gpus) {
             let mut forced = case.clone();
             forced.allocation.gpus = gpus;
+            // GPUs that are alike or linked may come before near ones.
+            if merit_of_gpus(&forced).is_some_and(|merit| Some(merit) < our_merit) {
+                continue;
+            }
             assert!(ours <= far(&forced), "{} {forced:?}", case.flags);
             compared += 1;
         }

@@ -86,7 +86,9 @@ fn no_layout_is_nearer_to_the_gpus_that_masks_name() {
 #[test]
 fn no_choice_of_gpus_and_layout_has_more_cpus_nearest_their_gpu() {
     for mut rng in random::seeds(400) {
-        let (node, tasks, cores) = small(&mut rng);
+        let (mut node, tasks, cores) = small(&mut rng);
+        // Alike GPUs would come before near ones.
+        node.gpus.iter_mut().for_each(|gpu| gpu.kind = None);
         let cpus = cores * node.cores[0].len();
         let mut case = Case::new(node, &format!("-n{tasks} -c{cpus} --gpus-per-task=1"));
         case.policy.cpu.unit = if rng.bool() { CpuUnit::Core } else { CpuUnit::Thread };

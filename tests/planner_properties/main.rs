@@ -10,3 +10,4 @@ mod locality;
 mod pinned;
 mod random;
 mod side_by_side;
+mod take_last;

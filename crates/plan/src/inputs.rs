@@ -92,6 +92,11 @@ pub struct Allocation {
     pub cpu_count: Option<usize>,
     /// Ascending.
     pub gpus: Vec<NodeIndex>,
+    /// A file, a manager or a variable names the GPUs, which are not just all that can be opened.
+    pub names_gpus: bool,
+    /// The manager's own type for each GPU, where that is known, such as `a100l` in Slurm's
+    /// `gres.conf`. A request may name it in place of the GPU's type in the node.
+    pub gpu_types: BTreeMap<NodeIndex, String>,
     /// The order in which an inherited visibility variable lists them, if one does.
     pub gpu_order: Vec<NodeIndex>,
     /// Every GPU that its tasks can open, the job's or not. Visibility indices count in it.

@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use super::gpus::ranking::size_classes;
 use super::topology::{Reach, Topology};
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
@@ -19,6 +20,8 @@ pub struct Context<'a> {
     pub threads_per_core: usize,
     /// By node index.
     reaches: Vec<Reach>,
+    /// By node index. See [`size_classes`].
+    size_classes: Vec<usize>,
     /// By node index: the CPUs that are set aside for each GPU.
     pub reserves: Vec<CpuSet>,
     /// By CPU number: how many running steps are pinned to it.
@@ -54,6 +57,7 @@ impl<'a> Context<'a> {
             held,
             threads_per_core: threads_per_core(inputs)?,
             reaches: inputs.node.gpus.iter().map(|gpu| topology.reach(&gpu.cpus)).collect(),
+            size_classes: size_classes(inputs.node),
             reserves: Vec::new(),
             pins: count_pins(&held.pinned),
             topology,
@@ -62,6 +66,18 @@ impl<'a> Context<'a> {
 
     pub fn reach(&self, gpu: NodeIndex) -> &Reach {
         &self.reaches[gpu.0]
+    }
+
+    pub fn size_class(&self, gpu: NodeIndex) -> usize {
+        self.size_classes[gpu.0]
+    }
+
+    /// Whether `gpu` is of the type that a count names, by our name for it or by the manager's.
+    /// `None` is any type.
+    pub fn is_of_type(&self, gpu: NodeIndex, kind: Option<&str>) -> bool {
+        let Some(kind) = kind else { return true };
+        let names = [self.node[gpu].kind.as_ref(), self.allocation.gpu_types.get(&gpu)];
+        names.into_iter().flatten().any(|name| name.eq_ignore_ascii_case(kind))
     }
 
     pub fn reach_of_all(&self, gpus: &[NodeIndex]) -> Reach {

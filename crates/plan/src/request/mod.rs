@@ -109,6 +109,13 @@ impl Request {
         Ok(request)
     }
 
+    /// Returns each type of GPU that a flag, or the job's default for one, names.
+    pub fn gpu_types(&self) -> impl Iterator<Item = &str> {
+        let flags = [&self.gpus, &self.gpus_per_node, &self.gpus_per_socket, &self.gpus_per_task];
+        let counts = flags.into_iter().flatten().flat_map(|flag| &flag.value.0);
+        counts.filter_map(|count| count.kind.as_deref())
+    }
+
     /// `-N`. The planner places one node's tasks and does not look at it.
     pub fn nodes(&self) -> Option<usize> {
         value(&self.nodes).copied()

@@ -1,5 +1,7 @@
 //! Which way the tasks are laid over the CPUs: dealt in an order that a flag names, or near their GPUs.
 
+use std::collections::BTreeSet;
+
 use super::deal::Dealing;
 use super::near;
 use super::share::{self, CpuShare};
@@ -7,7 +9,7 @@ use super::slots::{self, Slots};
 use crate::message::{Refusal, counted};
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
-use crate::planner::shape::{Binding, Shape};
+use crate::planner::shape::{Binding, Shape, StepGpus};
 use crate::planner::topology::{NEAREST, NUMA};
 use crate::request::{CpuBind, Domain, Order, value};
 use crate::units::CpuSet;
@@ -109,8 +111,9 @@ pub fn crowded_sockets(context: &Context, shape: &Shape) -> Refusal {
     .remedy("run fewer tasks, give each fewer CPUs, or raise --ntasks-per-socket")
 }
 
-/// `lay_out`, with the largest share that meets `enforce-binding`, or that leaves `closest` no
-/// task to move to another GPU. For the second, the share is at most halved.
+/// `lay_out`, with the largest share that meets `enforce-binding`, that leaves `closest` no task to
+/// move to another GPU, or that fits beside GPUs which were chosen for their links.
+/// For the last two, the share is at most halved.
 pub fn lay_out_beside(
     context: &Context,
     shape: &Shape,
@@ -123,6 +126,9 @@ pub fn lay_out_beside(
     let least = match value(&shape.binding).filter(|_| follows_gpus) {
         Some(_) if off_socket(context, &tasks, lots).is_some() => 1,
         Some(Binding::Closest) if !are_closest(context, step_gpus, &tasks, lots) => {
+            tasks[0].len().div_ceil(2)
+        }
+        _ if follows_gpus && is_crowded_off_linked_gpus(context, shape, &tasks, lots) => {
             tasks[0].len().div_ceil(2)
         }
         _ => return Some((tasks, follows_gpus)),
@@ -140,6 +146,26 @@ pub fn lay_out_beside(
     let largest = shares.get(shares.partition_point(|share| on_sockets(share).is_none()));
     let smaller = largest.and_then(on_sockets).filter(|(tasks, _)| tasks[0].len() >= least);
     smaller.or(Some((tasks, follows_gpus)))
+}
+
+/// Whether the step has picked linked GPUs out of more, and the tasks' shares of the job's CPUs are
+/// so large that one of those tasks has no CPU on the socket of its GPUs.
+fn is_crowded_off_linked_gpus(
+    context: &Context,
+    shape: &Shape,
+    tasks: &[CpuSet],
+    lots: &[Vec<NodeIndex>],
+) -> bool {
+    let leaves_some = shape.gpus.count() < context.allocation.gpus.len();
+    if !leaves_some || shape.has_gpu_list() || matches!(shape.gpus, StepGpus::Inherited(_)) {
+        return false;
+    }
+    let in_use: BTreeSet<NodeIndex> = lots.iter().flatten().copied().collect();
+    tasks.iter().zip(lots).any(|(cpus, lot)| {
+        let sockets = context.sockets_of(lot);
+        let mut peers = lot.iter().flat_map(|&gpu| &context.node[gpu].links);
+        !sockets.is_empty() && !sockets.intersects(cpus) && peers.any(|peer| in_use.contains(peer))
+    })
 }
 
 /// Whether no task has a GPU that is farther from it than another of the step's.

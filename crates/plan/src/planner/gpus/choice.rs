@@ -1,8 +1,8 @@
-//! The first choice: picks some GPUs out of more, near free CPUs, linked to each other, and then the lowest.
+//! The first choice: picks some GPUs out of more, one at a time, each time the one of most merit.
 
 use std::cmp::Reverse;
 
-use super::is_of_kind;
+use super::ranking::{Drawbacks, links_come_before_cpus};
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::shape::Shape;
@@ -33,12 +33,37 @@ impl<'a> Want<'a> {
     pub fn is_met_by(&self, context: &Context, gpu: NodeIndex) -> bool {
         let reach = context.reach(gpu);
         let is_on = |socket: &CpuSet| !reach.is_known() || reach.nearest().intersects(socket);
-        is_of_kind(&context.node[gpu], self.kind) && self.socket.is_none_or(is_on)
+        context.is_of_type(gpu, self.kind) && self.socket.is_none_or(is_on)
     }
 }
 
-/// One of the ascending `candidates` for each want. Each `together` wants serve the same CPUs: the
-/// first is picked for the free CPUs near it, and the others for being near the first.
+/// What speaks for a GPU as the next pick, the weightiest first. The greatest is the best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Merit {
+    drawbacks: Reverse<Drawbacks>,
+    /// Left at its default unless links come before CPUs.
+    links_before_cpus: Links,
+    /// How many of the CPUs that its task needs are free in each ring around it.
+    room: Rings<usize>,
+    distance_to_free_cpus: Reverse<Distance>,
+    links_to_mates: usize,
+    distance_to_first_mate: Reverse<Distance>,
+    links: Links,
+    neighbours: usize,
+    index: Reverse<NodeIndex>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Links {
+    to_mates: usize,
+    to_chosen: usize,
+    /// To other candidates that could be picked later.
+    onward: usize,
+}
+
+/// One of the ascending `candidates` for each want. Each `together` wants serve the same CPUs, and
+/// their GPUs are "mates": the first is picked for the free CPUs near it, and the others for being
+/// near the first.
 pub fn choose(
     context: &Context,
     shape: &Shape,
@@ -51,10 +76,21 @@ pub fn choose(
         fixed_cpus.map_or_else(|| cpu_need(context, shape), |cpus| (cpus.clone(), cpus.len()));
     let groups = wants.len().div_ceil(together.max(1));
     let need = (needed / groups.max(1)).max(1);
+    // If every candidate will be picked, all that is left to decide is which of them are mates.
+    let leaves_some = wants.len() < candidates.len();
+    let links_first = leaves_some && links_come_before_cpus(context, shape);
+    // A GPU map or mask must name the same GPUs however many CPUs the tasks have, as under srun.
+    let minds_room = !shape.has_gpu_list();
+    // With all the job's CPUs, a step is as near to one GPU as to another.
+    let has_all_cpus = shape.cpus_per_task.is_none() && together == wants.len();
+
     let mut options: Vec<Candidate> =
-        candidates.iter().map(|&gpu| Candidate::new(context, gpu, candidates, &free)).collect();
-    if shape.cpus_per_task.is_some() && together > 1 {
-        for option in &mut options {
+        candidates.iter().map(|&gpu| Candidate::new(context, gpu, &free)).collect();
+    for option in &mut options {
+        if leaves_some {
+            option.drawbacks = Drawbacks::of(context, option.gpu);
+        }
+        if minds_room && shape.cpus_per_task.is_some() && together > 1 {
             let nearest = context.reach(option.gpu).nearest();
             let beside = candidates.iter().filter(|&&gpu| context.reach(gpu).nearest() == nearest);
             option.neighbours = beside.take(together).count();
@@ -63,36 +99,42 @@ pub fn choose(
     let mut unclaimed: Rings<CpuSet> = std::array::from_fn(|_| free.clone());
     let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wants.len());
     for (place, want) in wants.iter().enumerate() {
-        let first = chosen.get(place - place % together).copied();
-        if first.is_none() {
+        let first_mate = chosen.get(place - place % together).copied();
+        if first_mate.is_none() {
             options.iter_mut().for_each(|option| option.links_to_mates = 0);
         }
         let merit = |option: &Candidate| {
-            let (room, to_first) = match first {
-                None => (option.room.map(|room| room.min(need)), NEAREST),
-                // With all the job's CPUs, a step is as near to one GPU as to another.
-                Some(_) if shape.cpus_per_task.is_none() && together == wants.len() => {
-                    (NO_ROOM, NEAREST)
-                }
-                Some(first) => {
-                    (NO_ROOM, context.reach(option.gpu).distance_to(context.reach(first).nearest()))
-                }
+            let later_picks = wants.len() - place - 1;
+            let links = Links {
+                to_mates: option.links_to_mates,
+                to_chosen: option.links_to_chosen,
+                onward: onward_links(context, option, &options).take(later_picks).count(),
             };
-            let can_link = option.links.min(wants.len() - 1);
-            let ties = (option.links_to_mates, Reverse(to_first), option.links_to_chosen, can_link);
-            let take_last = Reverse(context.held.take_last.get(&option.gpu));
-            (
-                take_last,
+            let mut room = NO_ROOM;
+            let mut distance_to_first_mate = NEAREST;
+            match first_mate {
+                None if minds_room => room = option.room.map(|room| room.min(need)),
+                Some(mate) if minds_room && !has_all_cpus => {
+                    let mates_cpus = context.reach(mate).nearest();
+                    distance_to_first_mate = context.reach(option.gpu).distance_to(mates_cpus);
+                }
+                _ => {}
+            }
+            Merit {
+                drawbacks: Reverse(option.drawbacks),
+                links_before_cpus: if links_first { links } else { Links::default() },
                 room,
-                Reverse(option.distance),
-                ties,
-                option.neighbours,
-                Reverse(option.gpu),
-            )
+                distance_to_free_cpus: Reverse(option.distance),
+                links_to_mates: links.to_mates,
+                distance_to_first_mate: Reverse(distance_to_first_mate),
+                links,
+                neighbours: option.neighbours,
+                index: Reverse(option.gpu),
+            }
         };
         let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
         let gpu = options.remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
-        if first.is_none() {
+        if first_mate.is_none() {
             claim(context, gpu, need, &mut unclaimed, &mut options);
         }
         for to in &context.node[gpu].links {
@@ -104,6 +146,20 @@ pub fn choose(
         chosen.push(gpu);
     }
     Some(chosen)
+}
+
+/// Returns the candidates that `option` is linked to and that would be as good a pick as it is. In
+/// a mesh, counting these leads to GPUs that are all linked to each other, and not to a mere ring.
+fn onward_links<'a>(
+    context: &'a Context,
+    option: &'a Candidate,
+    options: &'a [Candidate],
+) -> impl Iterator<Item = &'a Candidate> {
+    let peers = context.node[option.gpu].links.iter();
+    let places = peers.filter_map(|peer| options.binary_search_by_key(peer, |it| it.gpu).ok());
+    places.map(|at| &options[at]).filter(|peer| {
+        peer.drawbacks <= option.drawbacks && peer.links_to_chosen >= option.links_to_chosen
+    })
 }
 
 /// Takes `need` CPUs from each ring around `gpu`: tasks too large for their GPUs' nearest CPUs
@@ -129,12 +185,12 @@ const NO_ROOM: Rings<usize> = [0; 4];
 
 struct Candidate {
     gpu: NodeIndex,
+    drawbacks: Drawbacks,
     /// From the nearest free CPU.
     distance: Distance,
     /// How many CPUs around it no GPU picked so far has claimed.
     room: Rings<usize>,
-    /// To other candidates; to those picked; and to those picked for the same CPUs.
-    links: usize,
+    /// Its links to the GPUs picked so far, and to those of them picked for the same CPUs.
     links_to_chosen: usize,
     links_to_mates: usize,
     /// The candidates beside the same CPUs, as far as one task could use them.
@@ -142,17 +198,13 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn new(context: &Context, gpu: NodeIndex, candidates: &[NodeIndex], free: &CpuSet) -> Self {
+    fn new(context: &Context, gpu: NodeIndex, free: &CpuSet) -> Self {
         let reach = context.reach(gpu);
         Self {
             gpu,
+            drawbacks: Drawbacks::default(),
             distance: reach.distance_to(free),
             room: reach.rings().each_ref().map(|ring| (ring & free).len()),
-            links: context.node[gpu]
-                .links
-                .iter()
-                .filter(|to| candidates.binary_search(to).is_ok())
-                .count(),
             links_to_chosen: 0,
             links_to_mates: 0,
             neighbours: 0,

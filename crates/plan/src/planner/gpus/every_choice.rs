@@ -1,6 +1,7 @@
 //! Lists every way to pick some GPUs out of more, but for those that differ only by equal GPUs.
 
 use super::choice::Want;
+use super::ranking::Drawbacks;
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::topology::SAME_NUMA;
@@ -62,11 +63,17 @@ fn next_picks(
     next
 }
 
-/// Whether a plan with one fits, and has a far task, just when the plan with the other does.
+/// Whether neither GPU is preferred to the other, and a plan with one fits, or has a far task, just
+/// when the plan with the other does.
 fn are_equal(context: &Context, one: NodeIndex, other: NodeIndex) -> bool {
     let traits = |index: NodeIndex| {
         let (gpu, numa) = (&context.node[index], &context.reach(index).rings()[SAME_NUMA as usize]);
-        (&gpu.kind, gpu.vendor, numa, context.sockets_of(&[index]), context.reserved_for(&[index]))
+        let types = (&gpu.kind, context.allocation.gpu_types.get(&index), gpu.vendor);
+        let cpus = (numa, context.sockets_of(&[index]), context.reserved_for(&[index]));
+        (types, Drawbacks::of(context, index), cpus)
     };
-    traits(one) == traits(other)
+    let links_to_third = |index: NodeIndex| {
+        context.node[index].links.iter().filter(move |&&peer| peer != one && peer != other)
+    };
+    traits(one) == traits(other) && links_to_third(one).eq(links_to_third(other))
 }

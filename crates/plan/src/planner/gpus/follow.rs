@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::is_of_kind;
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::topology::{Reach, cost};
@@ -20,7 +19,7 @@ pub fn counted(
 ) -> Vec<Vec<NodeIndex>> {
     let mut lots = vec![Vec::new(); tasks.len()];
     for of_type in &each.0 {
-        let suits = |gpu: &NodeIndex| is_of_kind(&context.node[*gpu], of_type.kind.as_deref());
+        let suits = |gpu: &NodeIndex| context.is_of_type(*gpu, of_type.kind.as_deref());
         let gpus: Vec<NodeIndex> = step.iter().copied().filter(suits).collect();
         let groups = alike(context, &gpus, tasks, |reach, cpus| {
             cpus.iter().map(|&cpu| cost(reach.distance(cpu))).sum::<Cost>() / cpus.len() as Cost

@@ -6,18 +6,15 @@ mod every_choice;
 mod follow;
 mod map_and_mask;
 pub mod part;
+pub mod ranking;
+pub mod small_cards;
 mod step;
 mod tasks;
 
 pub use self::check::check_gpu_binding;
 pub use self::step::for_step;
 pub use self::tasks::{Lots, devices, for_tasks, opened_by_rank, pair_with_cpus, splits};
-use crate::node::{Gpu, NodeIndex};
-
-/// Whether `gpu` is of the type that a count names.
-fn is_of_kind(gpu: &Gpu, kind: Option<&str>) -> bool {
-    kind.is_none_or(|kind| gpu.kind.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(kind)))
-}
+use crate::node::NodeIndex;
 
 fn sorted(gpus: &[NodeIndex]) -> Vec<NodeIndex> {
     let mut gpus = gpus.to_vec();

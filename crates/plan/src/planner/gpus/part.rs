@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::ranking::Drawbacks;
 use crate::message::Refusal;
 use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::Context;
@@ -47,7 +48,11 @@ pub fn room_left(context: &Context, gpu: NodeIndex) -> Option<u64> {
 
 /// Ever larger sets of `free`, to choose from in turn: the fullest first, so that whole cards stay free.
 pub fn fullest_first(context: &Context, free: &[NodeIndex]) -> Vec<Vec<NodeIndex>> {
-    let rank = |&gpu: &NodeIndex| (!context.held.all.gpus.contains(&gpu), room_left(context, gpu));
+    let rank = |&gpu: &NodeIndex| {
+        let drawbacks = Drawbacks::of(context, gpu);
+        let is_whole = !context.held.all.gpus.contains(&gpu);
+        (drawbacks.failed_before, is_whole, drawbacks.barely_used, room_left(context, gpu))
+    };
     let mut ranks: Vec<_> = free.iter().map(rank).collect();
     ranks.sort_unstable();
     ranks.dedup();

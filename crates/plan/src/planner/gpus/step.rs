@@ -5,13 +5,15 @@ use std::iter::once;
 
 use super::choice::{Want, choose};
 use super::every_choice::every_choice;
-use super::{part, sorted};
+use super::ranking::{Rank, shortlists};
+use super::{part, small_cards, sorted};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
 use crate::planner::cpus;
 use crate::planner::shape::{Binding, GpuAsk, Shape, StepGpus};
 use crate::request::{Given, asked, value};
+use crate::units::CpuSet;
 
 type Choices<'a> = Box<dyn Iterator<Item = Vec<NodeIndex>> + 'a>;
 
@@ -87,11 +89,7 @@ fn chosen<'a>(
     let has_choice = (1..job.len()).contains(&count);
     let fixed_cpus = has_choice.then(|| cpus::fixed(context, shape)).flatten();
     let among = |candidates: &[NodeIndex]| -> Option<Choices<'a>> {
-        let mut all = every_choice(context, candidates.to_vec(), wants.clone(), count);
-        let first = choose(context, shape, fixed_cpus.as_ref(), candidates, &wants, together);
-        let first = sorted(&first.or_else(|| all.next())?);
-        let others = all.map(|gpus| sorted(&gpus));
-        Some(Box::new(once(first.clone()).chain(others.filter(move |gpus| *gpus != first))))
+        choices_among(context, shape, fixed_cpus.as_ref(), candidates, &wants, together)
     };
 
     let (held, is_part) = (context.held, context.request.gpu_part.is_some());
@@ -121,6 +119,31 @@ fn chosen<'a>(
     Ok(when_idle)
 }
 
+/// The ways to meet `wants` from `candidates`, the best first. `None` if there is no way.
+fn choices_among<'a>(
+    context: &'a Context,
+    shape: &Shape,
+    fixed_cpus: Option<&CpuSet>,
+    candidates: &[NodeIndex],
+    wants: &[Want<'a>],
+    together: usize,
+) -> Option<Choices<'a>> {
+    let mut first_choices = Vec::new();
+    for shortlist in &shortlists(context, shape, candidates, wants.len()) {
+        let picked = choose(context, shape, fixed_cpus, shortlist, wants, together);
+        first_choices.extend(picked.as_deref().map(sorted));
+    }
+    first_choices.sort_by_cached_key(|gpus| Rank::of(context, shape, gpus));
+    first_choices.dedup();
+
+    let all = every_choice(context, candidates.to_vec(), wants.to_vec(), wants.len());
+    let tried = first_choices.clone();
+    let others = all.map(|gpus| sorted(&gpus)).filter(move |gpus| !tried.contains(gpus));
+    let mut choices = first_choices.into_iter().chain(others).peekable();
+    choices.peek()?;
+    Some(Box::new(choices))
+}
+
 /// The job's GPUs that `--gpu-list` and the size of a part leave to choose from.
 fn eligible(
     context: &Context,
@@ -135,7 +158,10 @@ fn eligible(
             format!("{list} names GPU {stray}, and {} has {}", context.owner(), named_gpus(job));
         return Err(Refusal::no_fit(cause).remedy("`stepctl gpus` shows them"));
     }
-    let gpus = part::large_enough(context, value(&request.gpu_list).unwrap_or(job).clone())?;
+    small_cards::ensure_enough_others(context, ask, count)?;
+    let listed = value(&request.gpu_list).cloned();
+    let gpus = listed.unwrap_or_else(|| small_cards::countable(context));
+    let gpus = part::large_enough(context, gpus)?;
     if count > gpus.len() {
         let cause = format!(
             "{ask} needs {}, and only {} would do",
@@ -157,21 +183,29 @@ fn too_few(context: &Context, ask: &Given<GpuAsk>, count: usize) -> Refusal {
         };
         return Refusal::no_fit(format!("{needs}, and {owner} has no GPUs")).remedy(remedy);
     }
-    let mut by_kind: BTreeMap<&str, Vec<NodeIndex>> = BTreeMap::new();
+    let mut by_kind: BTreeMap<String, Vec<NodeIndex>> = BTreeMap::new();
     for &gpu in job {
-        by_kind
-            .entry(context.node[gpu].kind.as_deref().unwrap_or("untyped"))
-            .or_default()
-            .push(gpu);
+        by_kind.entry(type_names(context, gpu)).or_default().push(gpu);
     }
     let cause = match ask.value.sockets.len() {
         _ if count > job.len() => format!("{needs}, and {owner} has {}", job.len()),
         0 => format!("{needs}, and {owner} has too few of that type"),
         sockets => format!("{needs} on {}, and one has too few", counted(sockets, "socket")),
     };
-    let line = |(kind, gpus): (&str, Vec<NodeIndex>)| {
+    let line = |(kind, gpus): (String, Vec<NodeIndex>)| {
         format!("it has {} {kind}: {}", gpus.len(), named_gpus(&gpus))
     };
     let refusal = by_kind.into_iter().map(line).fold(Refusal::no_fit(cause), Refusal::detail);
     refusal.remedy("ask for no more than that")
+}
+
+/// Our name for the type of `gpu`, and the manager's if that differs, for a message.
+fn type_names(context: &Context, gpu: NodeIndex) -> String {
+    match (&context.node[gpu].kind, context.allocation.gpu_types.get(&gpu)) {
+        (Some(ours), Some(theirs)) if !ours.eq_ignore_ascii_case(theirs) => {
+            format!("{theirs} (or {ours})")
+        }
+        (Some(name), _) | (None, Some(name)) => name.clone(),
+        (None, None) => "untyped".into(),
+    }
 }

@@ -16,7 +16,7 @@ use crate::planner::context::{Context, Findings};
 use crate::planner::cpus::{Placement, are_closest};
 use crate::planner::shape::{Binding, Shape, StepGpus};
 use crate::policy::Visible;
-use crate::request::{GpuCounts, value};
+use crate::request::{GpuBind, GpuCounts, value};
 
 pub type Lots = Vec<Vec<NodeIndex>>;
 
@@ -100,6 +100,9 @@ pub fn pair_with_cpus(
     lots: &mut Lots,
     cpus: &mut Placement,
 ) {
+    if program_picks_its_gpu(context, shape) && cpus.follows_gpus && !cpus.is_overcommitted {
+        cpus.tasks.sort_by_cached_key(|cpus| context.topology.position(cpus));
+    }
     let Some(binding) = value(&shape.binding).filter(|_| !step.is_empty()) else { return };
     // Tasks that share CPUs take them in rounds, and keep the order of their lots.
     if cpus.follows_gpus && !cpus.is_overcommitted && !matches!(binding, Binding::List(_)) {
@@ -122,8 +125,20 @@ pub fn pair_with_cpus(
 
 /// With no binding, the GPU that each task is taken to open, and is placed beside.
 pub fn opened_by_rank(context: &Context, shape: &Shape, step: &[NodeIndex]) -> Option<Lots> {
-    let seen = context.allocation.in_listed_order(step);
+    let mut seen = context.allocation.in_listed_order(step);
+    if program_picks_its_gpu(context, shape) {
+        seen.sort_by_cached_key(|&gpu| context.topology.position(context.reach(gpu).nearest()));
+    }
     (0..shape.tasks).map(|rank| Some(vec![seen[device_of(context, shape, step, rank)?]])).collect()
+}
+
+/// `--gpu-bind=none` leaves the choice of a GPU to the program, or to a site's script around it.
+/// Such a script counts on cores that ascend with rank, whatever the order of the GPUs.
+fn program_picks_its_gpu(context: &Context, shape: &Shape) -> bool {
+    let request = context.request;
+    value(&request.gpu_bind) == Some(&GpuBind::None)
+        && shape.binding.is_none()
+        && !request.opens_gpu_by_rank
 }
 
 fn device_of(context: &Context, shape: &Shape, step: &[NodeIndex], rank: usize) -> Option<usize> {

@@ -3,6 +3,7 @@
 use crate::message::{Notice, Refusal, counted};
 use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
+use crate::planner::gpus::small_cards;
 use crate::policy::{Inherit, Origin};
 use crate::request::{Given, GpuCounts, contradiction};
 use crate::units::CpuSet;
@@ -70,11 +71,13 @@ pub fn inherited(context: &Context, findings: &mut Findings) -> Result<Vec<NodeI
     let chosen = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
     let mode =
         if context.is_nested() && !chosen { Inherit::All } else { context.policy.gres.inherit };
-    let how =
-        || format!("--gres=gpu:{} takes {}'s {}", job.len(), context.owner(), named_gpus(job));
+    let how = || {
+        let gpus = small_cards::countable(context);
+        format!("--gres=gpu:{} takes {}'s {}", gpus.len(), context.owner(), named_gpus(&gpus))
+    };
     match mode {
         _ if job.is_empty() => Ok(Vec::new()),
-        Inherit::All => Ok(job.clone()),
+        Inherit::All => Ok(small_cards::inheritable(context, findings)),
         Inherit::None => {
             if !chosen {
                 findings.say(Notice::inherits_no_gpu(&how()));

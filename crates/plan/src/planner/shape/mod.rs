@@ -6,6 +6,7 @@ mod gpu_count;
 pub use self::binding::Binding;
 pub use self::gpu_count::{GpuAsk, StepGpus};
 use super::context::{Context, Findings};
+use super::gpus::small_cards;
 use crate::limits::MAX_TASKS;
 use crate::message::{Notice, Refusal, counted};
 use crate::request::{Given, GpuBind, asked, contradiction, value};
@@ -59,6 +60,11 @@ impl Shape {
             holds_cpus: asks_cpus && !request.overlap,
         })
     }
+
+    /// Whether `map_gpu` or `mask_gpu` gives the tasks their GPUs.
+    pub fn has_gpu_list(&self) -> bool {
+        matches!(value(&self.binding), Some(Binding::List(_)))
+    }
 }
 
 fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refusal> {
@@ -68,7 +74,7 @@ fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refus
     {
         return Err(contradiction(tasks, most));
     }
-    let gpu_count = gpus.map_or(context.allocation.gpus.len(), StepGpus::count);
+    let gpu_count = gpus.map_or_else(|| small_cards::countable(context).len(), StepGpus::count);
     let on_each_gpu = request.tasks_per_gpu.as_ref().filter(|_| gpu_count > 0);
     let on_each_gpu = on_each_gpu.map(|each| each.with(each.value * gpu_count));
     let with_gpus_each = asked(&request.gpus_per_task)
