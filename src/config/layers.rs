@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use steprun_discover::input::{FileKind, read_text, text_of};
+use steprun_discover::slurm_conf;
 use steprun_helper::call::Configs;
 use steprun_plan::message::Refusal;
 use steprun_plan::policy::Origin;
@@ -15,11 +16,6 @@ use super::keys::{self, KEYS, Key};
 use super::{Config, file};
 
 const SITE_FILE: &str = "/etc/steprun/config.toml";
-
-/// A file that cannot be looked at may hold locks, so that is an error, not an absence.
-fn site_file() -> Option<PathBuf> {
-    Path::new(SITE_FILE).try_exists().unwrap_or(true).then(|| SITE_FILE.into())
-}
 
 /// The flags that set config keys.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -46,23 +42,40 @@ pub struct PolicyFlags {
 }
 
 impl Config {
+    /// A file that cannot be looked at may hold locks, so that is an error, not an absence.
+    pub fn site_file() -> Option<PathBuf> {
+        Path::new(SITE_FILE).try_exists().unwrap_or(true).then(|| SITE_FILE.into())
+    }
+
     /// The site's file, then `file` or `STEPRUN_CONFIG`. A node that is only described has no site.
     pub fn files(file: Option<&Path>, is_described: bool) -> Vec<PathBuf> {
         let named = std::env::var_os("STEPRUN_CONFIG").filter(|path| !path.is_empty());
         let chosen = file.map(PathBuf::from).or(named.map(PathBuf::from));
-        site_file().filter(|_| !is_described).into_iter().chain(chosen).collect()
+        Self::site_file().filter(|_| !is_described).into_iter().chain(chosen).collect()
     }
 
     /// Those files, and then the environment.
     pub fn load(file: Option<&Path>, is_described: bool) -> Result<Self> {
         let mut config = Self::read(Self::files(file, is_described))?;
         config.apply_variables(|name| std::env::var_os(name))?;
+        if !is_described && let Ok(node) = std::env::var("SLURMD_NODENAME") {
+            config.count_sockets_as_slurm_does(&node);
+        }
         Ok(config)
+    }
+
+    /// In a Slurm job, a socket is what `slurm.conf` says, unless a config file has a word on it.
+    fn count_sockets_as_slurm_does(&mut self, node: &str) {
+        if self.origin("cpu.l3_as_socket").is_some() {
+            return;
+        }
+        let parameters = slurm_conf::slurmd_parameters(node);
+        self.cpu.l3_as_socket = parameters.iter().any(|it| it == "l3cache_as_socket");
     }
 
     /// Only the site's file, for what a job's environment must not change.
     pub fn load_for_site() -> Result<Self> {
-        Self::read(site_file())
+        Self::read(Self::site_file())
     }
 
     fn read(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {

@@ -23,6 +23,8 @@ pub struct GpuView<'a> {
     /// The steps that run on it and do not hold it.
     pub sharers: Vec<&'a StepView>,
     pub outsiders: Vec<OutsideProcess>,
+    /// The resource manager that may have given the GPU to a job, which this ledger would not show.
+    pub manager: Option<&'a str>,
 }
 
 impl GpuView<'_> {
@@ -49,6 +51,7 @@ impl GpuView<'_> {
     fn state(&self) -> &'static str {
         match &self.holders[..] {
             _ if self.fault().is_some() => "fault",
+            [] if self.manager.is_some() => "managed",
             [] if !self.outsiders.is_empty() => "outsider",
             [] if self.is_computed_on() && !self.sharers.is_empty() => "shared",
             [] => "free",
@@ -111,11 +114,16 @@ pub fn text(gpus: &[GpuView], waiting: usize) -> String {
         rows.extend(users.map(|user| ["", "", "", "", "", &user].map(String::from)));
     }
     let free = gpus.iter().filter(|gpu| gpu.state() == "free").count();
-    let total = format!(
-        "{free} of {} free, {} waiting",
-        counted(gpus.len(), "GPU"),
-        counted(waiting, "step")
-    );
+    let total = match gpus.iter().find_map(|gpu| gpu.manager) {
+        Some(manager) => {
+            format!("{manager} gives the managed GPUs to jobs; ask it which are in use")
+        }
+        None => format!(
+            "{free} of {} free, {} waiting",
+            counted(gpus.len(), "GPU"),
+            counted(waiting, "step")
+        ),
+    };
     columns(["GPU", "TYPE", "STATE", "MEMORY", "LOAD", "USED BY"], rows) + &total + "\n"
 }
 

@@ -34,6 +34,15 @@ impl Binding {
         (!is_implied).then(|| Self { text, flag: flag.into(), is_typed, has_own_tasks, only_warns })
     }
 
+    /// For a step whose options were not read: the list that the node has been told to apply, if
+    /// any. It may have been written for the job's tasks, so only an entry in use can be wrong.
+    pub fn of_unchecked_step(text: String, only_warns: bool) -> Option<Self> {
+        let flag = "tres-bind".into();
+        let binding = Self { text, flag, is_typed: false, has_own_tasks: true, only_warns };
+        let given = binding.parse().ok()??;
+        matches!(given.value, GpuBind::List(_)).then_some(binding)
+    }
+
     pub fn parse(&self) -> Result<Option<Given<GpuBind>>, Refusal> {
         let (flag, source, value) = match self.flag.as_str() {
             "gpu-bind" => ("gpu-bind", "SLURM_GPU_BIND", self.text.clone()),

@@ -5,20 +5,23 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::{self, CpuSource, Job};
 use steprun_discover::machine::Machine;
+use steprun_plan::message::Notice;
 use steprun_plan::node::{Gpu, Node};
 use steprun_plan::policy::{Cpu, CpuUnit, Policy};
 use steprun_plan::request::Request;
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, Enforceable, Inputs, Planner};
 
+use super::{LOGGER, order};
 use crate::config::Config;
-use crate::outer;
+use crate::outer::{self, variable};
 
 const SHARED: &str = "/proc/self/fd/0";
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -31,7 +34,53 @@ struct Given {
     gpus: Vec<(String, CpuSet)>,
 }
 
-pub fn cpus_of(rank: usize, tasks: usize, flags: &[(String, String)]) -> Result<CpuSet> {
+/// Orders this task's move, if there are `flags` to place the step by. With `prints_cpus`, the task
+/// prints its CPUs whether or not it has moved.
+pub fn place(rank: usize, tasks: usize, flags: Option<&[(String, String)]>, prints_cpus: bool) {
+    let is_verbose =
+        prints_cpus || variable("SLURM_CPU_BIND_VERBOSE").is_some_and(|it| it == "verbose");
+    let verbosity = if is_verbose { "verbose" } else { "quiet" };
+    match flags.map(|flags| cpus_of_tasks(rank, tasks, flags)) {
+        Some(Ok(all)) => {
+            let words = Vec::from_iter(all[rank].words().iter().map(u64::to_string));
+            order("cpus", words.join(" "));
+            export_masks(&all, verbosity);
+            if is_verbose {
+                print_mask(rank, &all[rank]);
+            }
+            return;
+        }
+        Some(Err(error)) if rank == 0 => {
+            let cause = format!("{error:#}");
+            let cause = cause.lines().next().unwrap_or_default();
+            LOGGER.say(&Notice::warning(format!("the tasks keep Slurm's CPUs: {cause}")));
+        }
+        Some(Err(_)) | None => {}
+    }
+    if prints_cpus && let Ok(cpus) = job::affinity() {
+        print_mask(rank, &cpus);
+    }
+}
+
+/// Replaces the variables in which Slurm has described its own binding of the node's tasks.
+fn export_masks(all: &[CpuSet], verbosity: &str) {
+    let masks = Vec::from_iter(all.iter().map(|cpus| format!("0x{}", cpus.to_mask()))).join(",");
+    order("variable", format_args!("SLURM_CPU_BIND={verbosity},mask_cpu:{masks}"));
+    order("variable", format_args!("SLURM_CPU_BIND_LIST={masks}"));
+    order("variable", "SLURM_CPU_BIND_TYPE=mask_cpu:");
+    order("variable", format_args!("SLURM_CPU_BIND_VERBOSE={verbosity}"));
+}
+
+/// Prints the line of `--cpu-bind=verbose` in Slurm's form, which users' scripts parse.
+fn print_mask(local_rank: usize, cpus: &CpuSet) {
+    let node = variable("SLURMD_NODENAME").unwrap_or_default();
+    let rank = variable("SLURM_PROCID").unwrap_or_default();
+    let task = format!("task {rank:>2} {local_rank:>2} [{}]", parent_id());
+    order("print", format_args!("cpu-bind=MASK - {node}, {task}: mask 0x{} set", cpus.to_mask()));
+}
+
+/// The CPUs of each of this node's tasks, in the order of their ranks.
+fn cpus_of_tasks(rank: usize, tasks: usize, flags: &[(String, String)]) -> Result<Vec<CpuSet>> {
     let found = look_around();
     // The others wait for a line even from a task that has failed.
     let own = found.as_ref().map(|(_, _, given)| given).map_err(|error| format!("{error:#}"));
@@ -59,7 +108,9 @@ pub fn cpus_of(rank: usize, tasks: usize, flags: &[(String, String)]) -> Result<
         let cpu = Cpu { unit, reserve_per_gpu: 0, ..config.cpu.clone() };
         let policy = &Policy { cpu, ..Policy::default() };
         let planner = Planner::new(Inputs { node, allocation, policy, request, enforceable });
-        planner.map(|planner| planner.idle().tasks[rank].cpus.clone())
+        planner.map(|planner| {
+            Vec::from_iter(planner.idle().tasks.iter().map(|task| task.cpus.clone()))
+        })
     };
     // Slurm has already fitted these tasks in, perhaps by splitting cores.
     Ok(plan(config.cpu.unit).or_else(|_| plan(CpuUnit::Thread))?)

@@ -5,15 +5,15 @@ use std::os::unix::process::parent_id;
 use anyhow::{Result, bail};
 use steprun_discover::slurm_conf;
 use steprun_plan::limits::MAX_GPUS;
-use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::message::{Notice, Refusal, RefusalKind};
 use steprun_plan::policy::{BadBinding, DeviceScope, Inherit, Origin};
 use steprun_plan::request::GpuBind;
 
 use super::binding::Binding;
 use super::flags::Flags;
-use super::{LOGGER, Part, order, parts};
+use super::{LOGGER, Part, filter, order, parts, report_fault};
 use crate::config::Config;
-use crate::outer::{SrunHandoff, variable};
+use crate::exit::refused;
 
 /// What MPI launchers start on each node. The ranks have only what these inherit.
 const DAEMONS: [&str; 5] = ["hydra_bstrap_proxy", "hydra_pmi_proxy", "orted", "pmi_proxy", "prted"];
@@ -23,16 +23,22 @@ pub fn run(words: &[String]) -> Result<()> {
     if flags.get("interactive").is_some() || starts_a_launchers_daemons(flags) {
         return Ok(());
     }
-    let mut config = Config::load(None, false)?;
+    let mut config = load_config()?;
     config.apply_flag("gres.inherit", "--gres-inherit", flags.typed("gres-inherit"))?;
     let mode = if flags.states_gpus() { Inherit::All } else { config.gres.inherit };
     let has_no_gpu = flags.asks_for_no_gpu() || mode == Inherit::None;
-    let part = Part {
+    let filters_gpus = config.confine.devices != DeviceScope::None;
+    let mut part = Part {
         binding: Binding::of(flags, config.gres.bad_binding == BadBinding::Warn),
         must_have_no_gpu: inherit(flags, &config, mode)?,
-        deny_gpus: has_no_gpu && config.confine.devices != DeviceScope::None,
-        placement: (config.slurm_place && !has_no_gpu).then(|| placement(flags)).flatten(),
+        deny_gpus: filters_gpus && has_no_gpu,
+        deny_other_gpus: filters_gpus && filter::is_left_to_us(),
+        ..Part::default()
     };
+    if config.slurm_place && !has_no_gpu {
+        part.placement = placement(flags);
+        part.prints_cpus = part.placement.is_some() && take_over_verbose(flags);
+    }
     if let Some(binding) = &part.binding {
         if !binding.only_warns {
             check(binding, flags, has_no_gpu)?;
@@ -50,13 +56,28 @@ pub fn run(words: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// steprun's own call for a step of several nodes is one too: its copies apply the mode.
+/// A fault in the user's own config or variables refuses the step. With a fault in the site's, the
+/// step's binding is still checked, and nothing is done that the site may have turned off.
+fn load_config() -> Result<Config> {
+    let error = match Config::load(None, false) {
+        Ok(config) => return Ok(config),
+        Err(error) => error,
+    };
+    let Err(site_error) = Config::load_for_site() else {
+        return Err(refused(RefusalKind::BadConfig)(error));
+    };
+    report_fault(&site_error);
+    let mut config = Config::default();
+    config.apply_variables(|name| std::env::var_os(name))?;
+    config.confine.devices = DeviceScope::None;
+    Ok(config)
+}
+
 fn starts_a_launchers_daemons(flags: &Flags) -> bool {
     let line = std::fs::read(format!("/proc/{}/cmdline", parent_id())).unwrap_or_default();
     let mut names =
         line.split(|&byte| byte == 0).filter_map(|it| it.rsplit(|&it| it == b'/').next());
     flags.get("external-launcher").is_some()
-        || variable(SrunHandoff::VARIABLE).is_some()
         || names.any(|name| DAEMONS.iter().any(|daemon| daemon.as_bytes() == name))
 }
 
@@ -102,14 +123,35 @@ fn check(binding: &Binding, flags: &Flags, has_no_gpu: bool) -> Result<(), Refus
     })
 }
 
-/// `None` if the step gives a binding of CPUs.
+/// Slurm records these options together with `--cpu-bind`, so resetting that flag would undo them.
+const SHAPE_OPTIONS: [&str; 4] =
+    ["hint", "ntasks-per-core", "ntasks-per-socket", "threads-per-core"];
+
+/// The flags to place the step by. `None` if the step gives a binding of CPUs.
 fn placement(flags: &Flags) -> Option<Vec<(String, String)>> {
-    let only_reports = |binding: &str| matches!(binding, "verbose" | "quiet" | "v" | "q");
-    let binds = flags.get("cpu-bind").is_some_and(|it| !only_reports(it))
+    let binds = flags.get("cpu-bind").is_some_and(|it| !is_verbose(it) && !is_quiet(it))
         || flags.typed("distribution").is_some_and(|order| order.contains(':'))
         || flags.get("mem-bind").or(flags.get("overcommit")).is_some();
-    let kept =
-        ["cpus-per-task", "hint", "ntasks-per-core", "ntasks-per-socket", "threads-per-core"];
-    let given = kept.into_iter().filter_map(|name| Some((name.into(), flags.get(name)?.into())));
+    let kept = ["cpus-per-task"].into_iter().chain(SHAPE_OPTIONS);
+    let given = kept.filter_map(|name| Some((name.into(), flags.get(name)?.into())));
     (!binds).then(|| given.collect())
+}
+
+fn is_verbose(cpu_bind: &str) -> bool {
+    matches!(cpu_bind.to_lowercase().as_str(), "verbose" | "v")
+}
+
+fn is_quiet(cpu_bind: &str) -> bool {
+    matches!(cpu_bind.to_lowercase().as_str(), "quiet" | "q")
+}
+
+/// Under `--cpu-bind=verbose` Slurm prints each task's mask before we move the task. This takes the
+/// flag from Slurm where that changes nothing else, and returns whether it has.
+fn take_over_verbose(flags: &Flags) -> bool {
+    let has_shape = SHAPE_OPTIONS.iter().any(|name| flags.get(name).is_some());
+    if has_shape || !flags.get("cpu-bind").is_some_and(is_verbose) {
+        return false;
+    }
+    order("reset-option", "cpu-bind");
+    true
 }

@@ -1,19 +1,19 @@
 //! In each task, before its program: what only the node can tell. All its tasks come to one verdict.
 
-use anyhow::{Result, anyhow};
-use steprun_cgroup::{CgroupSpec, Wanted};
+use anyhow::Result;
 use steprun_discover::job::{PerNode, gpu_binding_in_tres};
-use steprun_discover::machine::Machine;
-use steprun_helper::protocol::{self, Request};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::visibility::{HIP, SELECTORS};
+use steprun_plan::policy::BadBinding;
 use steprun_plan::request::GpuBind;
 
 use super::binding::Binding;
-use super::{LOGGER, Part, order, parts, placement};
+use super::{LOGGER, Part, filter, order, parts, placement};
 use crate::config::Config;
-use crate::confine;
 use crate::outer::variable;
+
+/// The GPU variables that we have changed, and their new values.
+type Changed = Vec<(&'static str, String)>;
 
 /// This task's place, and Slurm's numbers for the step's GPUs on this node.
 struct Task {
@@ -22,45 +22,37 @@ struct Task {
     gpus: Vec<usize>,
 }
 
-/// Returns whether the task may start.
-pub fn run(rank: &str, tasks: &str, gpus: &str) -> Result<bool> {
+pub fn run(rank: &str, tasks: &str, gpus: &str) -> Result<()> {
     let gpus = gpus.split(',').filter_map(|id| id.parse().ok()).collect();
     let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, gpus };
-    let Some(part) = own_part(parts()?) else { return Ok(true) };
-    match task.check(&part) {
-        Ok(()) => {}
-        Err(refusal) if task.rank == 0 => {
-            LOGGER.error(&anyhow!(on_this_node(refusal)));
-            if has_other_nodes() {
-                order("end-step", step_id());
-            }
-            return Ok(false);
-        }
-        Err(_) => return Ok(false),
+    let Some(mut part) = own_part(parts()?) else { return Ok(()) };
+    if part.is_unchecked {
+        let config = Config::load_for_site().unwrap_or_default();
+        let only_warns = config.gres.bad_binding == BadBinding::Warn;
+        part.binding = slurms_binding().and_then(|it| Binding::of_unchecked_step(it, only_warns));
     }
-    if part.deny_gpus && task.gpus.is_empty() {
-        deny_gpus()?;
+    let changed = task.check(&part).map_err(on_this_node)?;
+    for (name, list) in &changed {
+        order("variable", format_args!("{name}={list}"));
     }
-    if let Some(flags) = part.placement.filter(|_| !task.gpus.is_empty()) {
-        match placement::cpus_of(task.rank, task.tasks, &flags) {
-            Ok(cpus) => {
-                order("cpus", Vec::from_iter(cpus.words().iter().map(u64::to_string)).join(" "))
-            }
-            Err(error) if task.rank == 0 => {
-                let cause = format!("{error:#}");
-                let cause = cause.lines().next().unwrap_or_default();
-                LOGGER.say(&Notice::warning(format!("the tasks keep Slurm's CPUs: {cause}")));
-            }
-            Err(_) => {}
-        }
+    let flags = if task.gpus.is_empty() { None } else { part.placement.as_deref() };
+    placement::place(task.rank, task.tasks, flags, part.prints_cpus);
+    if part.deny_other_gpus || part.deny_gpus && task.gpus.is_empty() {
+        filter::order_renumbering(&task.gpus, &changed);
+        filter::order_filter(&task.gpus)?;
     }
-    Ok(true)
+    Ok(())
+}
+
+/// The GPU binding that Slurm applies on this node.
+fn slurms_binding() -> Option<String> {
+    gpu_binding_in_tres(&variable("SLURMD_TRES_BIND")?)
 }
 
 /// Slurm tells a task nothing of its part in a heterogeneous step but its binding. Where several
 /// parts may be this node's, only what they agree on is done.
 fn own_part(parts: Vec<Part>) -> Option<Part> {
-    let ours = variable("SLURMD_TRES_BIND").and_then(|all| gpu_binding_in_tres(&all));
+    let ours = slurms_binding();
     let is_ours = |part: &Part| {
         let binding = part.binding.as_ref();
         binding.map(|it| it.text.clone()) == ours
@@ -74,27 +66,32 @@ fn own_part(parts: Vec<Part>) -> Option<Part> {
         binding: one.binding,
         must_have_no_gpu: one.must_have_no_gpu && other.must_have_no_gpu,
         deny_gpus: one.deny_gpus || other.deny_gpus,
+        deny_other_gpus: one.deny_other_gpus || other.deny_other_gpus,
+        prints_cpus: one.prints_cpus || other.prints_cpus,
+        is_unchecked: one.is_unchecked || other.is_unchecked,
         placement: one.placement.filter(|flags| Some(flags) == other.placement.as_ref()),
     })
 }
 
 impl Task {
-    fn check(&self, part: &Part) -> Result<(), Refusal> {
+    fn check(&self, part: &Part) -> Result<Changed, Refusal> {
         if part.must_have_no_gpu && !self.gpus.is_empty() {
             let how = format!("--gres=gpu:{} takes the job's", self.gpus.len());
             return Err(Refusal::must_state_gpus(&how));
         }
-        let Some(binding) = &part.binding else { return Ok(()) };
+        let Some(binding) = &part.binding else { return Ok(Vec::new()) };
         let counts = variable("SLURM_STEP_TASKS_PER_NODE").and_then(|it| PerNode::parse(&it).ok());
         let has_most_tasks = counts.is_some_and(|it| it.each().all(|tasks| tasks <= self.tasks));
         let numbers = self.numbers();
         match binding.check(self.tasks, &numbers, has_most_tasks) {
             Err(refusal) if binding.only_warns => self.warn(&refusal),
             Err(refusal) => return Err(refusal),
-            Ok(()) if self.tasks == 1 && binding.is_typed => bind_lone_task(binding, &numbers)?,
+            Ok(()) if self.tasks == 1 && binding.is_typed => {
+                return bind_lone_task(binding, &numbers);
+            }
             Ok(()) => {}
         }
-        Ok(())
+        Ok(Vec::new())
     }
 
     /// What a list calls the GPUs: their places in the step under `ConstrainDevices`, and else the
@@ -116,19 +113,20 @@ impl Task {
 }
 
 /// Slurm ignores the binding of a node's only task, which would then use the step's first GPU.
-fn bind_lone_task(binding: &Binding, numbers: &[usize]) -> Result<(), Refusal> {
+fn bind_lone_task(binding: &Binding, numbers: &[usize]) -> Result<Changed, Refusal> {
+    let mut changed = Vec::new();
     let Some(GpuBind::List(list)) = binding.parse()?.map(|given| given.value) else {
-        return Ok(());
+        return Ok(changed);
     };
     let own = list.entries[0].members.as_deref().unwrap_or_default();
     for name in SELECTORS {
         let all = variable(name).unwrap_or_default();
         if all.split(',').count() == numbers.len() && !all.is_empty() && name != HIP {
             let kept = all.split(',').zip(numbers).filter(|(_, number)| own.contains(number));
-            order("variable", format!("{name}={}", Vec::from_iter(kept.map(|it| it.0)).join(",")));
+            changed.push((name, Vec::from_iter(kept.map(|(entry, _)| entry)).join(",")));
         }
     }
-    Ok(())
+    Ok(changed)
 }
 
 fn step_id() -> String {
@@ -144,27 +142,4 @@ fn on_this_node(refusal: Refusal) -> Refusal {
         Some(node) => Refusal { cause: format!("on {node}, {}", refusal.cause), ..refusal },
         None => refusal,
     }
-}
-
-/// Without `ConstrainDevices`, Slurm leaves every GPU open. The task asks the helper for a filter.
-fn deny_gpus() -> Result<()> {
-    let config = Config::load(None, false)?;
-    let node = Machine::discover_quickly(config.gpus.as_deref())?;
-    if node.openable_gpus().is_empty() {
-        return Ok(());
-    }
-    if let Some(socket) = &config.helper.0 {
-        let denied = confine::denied(&node, &[]);
-        let wanted = Wanted { cpus: false, devices: true, memory: false };
-        let probe = Request::Probe { wanted, devices: denied.clone() };
-        let create = Request::Create(CgroupSpec { denied, ..CgroupSpec::default() });
-        order("helper", socket.display());
-        for request in [probe, create, Request::Enter(0)] {
-            order("request", protocol::encode(&request)?);
-        }
-    }
-    if config.confine.required {
-        order("require-helper", "confine.required is set, and the helper has not denied the GPUs");
-    }
-    Ok(())
 }

@@ -69,9 +69,15 @@ mod root {
         let (job, site) = (Job::new(), confined_site(2));
         site.install_programs();
         let check = format!("{} bin/stepctl check", as_nobody());
-        let text = job.batch(&site, &check).run().succeeds().stdout;
+        let text = job.batch(&site, &check).run().exits(1).stdout;
+        assert!(text.contains("sets confine.devices, which cannot be enforced"), "{text}");
         assert!(text.contains("devices  advisory     only root may filter devices"), "{text}");
         assert!(text.contains("to enforce it, start steprun-helper"), "{text}");
+
+        let lines = site.read("config.toml");
+        let by_default = Vec::from_iter(lines.lines().filter(|line| !line.starts_with("confine.")));
+        site.write("config.toml", format!("confine.helper = false\n{}", by_default.join("\n")));
+        assert!(job.batch(&site, &check).run().succeeds().stdout.contains("devices  advisory"));
 
         let site = site.set("confine.required", "true");
         assert!(job.batch(&site, &check).run().exits(1).stdout.contains("REFUSED"));

@@ -16,7 +16,8 @@ fn site(scope: &str) -> Site {
 
 /// Why no device filter can be made, if none can.
 fn lack_of_filter() -> Option<Value> {
-    let found = site("step").stepctl("check --json").run().json()["confinement"]["devices"].take();
+    let found = site("step").stepctl("check --json").run().stdout;
+    let found = serde_json::from_str::<Value>(&found).unwrap()["confinement"]["devices"].take();
     (found["state"] != "enforced").then_some(found)
 }
 
@@ -272,7 +273,8 @@ fn parts_share_a_card_and_a_step_past_its_part_is_ended() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_live_check_passes_and_names_each_card() {
-    let outcome = site("step").stepctl("check --live").run().succeeds();
+    let scope = if lack_of_filter().is_some() { "none" } else { "step" };
+    let outcome = site(scope).stepctl("check --live").run().succeeds();
     for card in &*CARDS {
         let sees = format!("ok         CUDA sees {} at {}", &card.uuid[4..], card.pci);
         assert!(outcome.stdout.contains(&sees), "no {sees:?} in {outcome:#?}");

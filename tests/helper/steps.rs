@@ -81,9 +81,9 @@ mod root {
     #[ignore = "needs root"]
     fn check_says_what_is_enforced_and_by_whom() {
         let (site, job) = (site(), Job::new());
-        let parts =
-            || as_user(&job, &site, "stepctl check --json").run().json()["confinement"].clone();
-        assert_eq!(parts()["devices"]["state"], "advisory");
+        let check = || as_user(&job, &site, "stepctl check --json").run();
+        let parts = || check().json()["confinement"].clone();
+        assert!(check().exits(1).stdout.contains(r#""state": "advisory""#));
         let _helper = site.start_helper();
         assert_eq!([&parts()["cpus"]["by"], &parts()["devices"]["by"]], ["steprun-helper"; 2]);
         let shown = as_user(&job, &site, "stepctl check --live").run().succeeds().stdout;

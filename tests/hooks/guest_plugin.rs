@@ -46,9 +46,6 @@ fn a_step_inherits_as_the_site_says_and_its_job_may_override_that() {
     with_plugin("gres.inherit = 'none'\nlocked = ['gres.inherit']");
     is_refused(&job, "STEPRUN_GRES_INHERIT=all srun", &["/etc/steprun/config.toml locks it"]);
     is_refused(&job, "srun --gres-inherit=all", &["--gres-inherit cannot change"]);
-
-    with_plugin("gres.inherit = 7");
-    job.run("srun echo started").is_refused(&["/etc/steprun/config.toml"]);
 }
 
 #[test]
@@ -63,6 +60,75 @@ fn a_step_with_no_gpu_can_open_none() {
     assert_no_step_is_left(&job);
     drop(job);
     assert_no_cgroup_is_left();
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_step_opens_only_its_own_gpus_and_its_variables_name_them() {
+    with_plugin("");
+    let job = SLURM.job("alice", "-n1");
+    job.run("srun probe devices").prints(&[""]);
+    drop(job);
+
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2");
+    let escape = "sh -c 'echo $(probe devices) $CUDA_VISIBLE_DEVICES $ROCR_VISIBLE_DEVICES'";
+    job.run(&format!("srun -n1 --gres=gpu:1 {escape}")).prints(&["2 0 0"]);
+    job.run(&format!("srun {escape}")).prints(&["2,3 0,1 0,1"; 2]);
+    assert_eq!(gpus(&job, "--gpus-per-task=1"), "2 / 3");
+    let nested = job.run(&format!("srun --gpus-per-task=1 steprun -N1 -n1 {}", task()));
+    assert_eq!(nested.stderr, "");
+    let mut seen =
+        Vec::from_iter(nested.stdout.lines().map(|line| line.split_once('@').unwrap().1));
+    seen.sort_unstable();
+    assert_eq!(seen, ["2", "3"]);
+
+    let outside = shell("stepctl gpus").stdout;
+    assert!(outside.contains("managed") && !outside.contains("free"), "{outside}");
+    let inside = job.run("stepctl gpus").succeeds().stdout;
+    assert!(inside.contains("2 of 2 GPUs free"), "{inside}");
+    drop(job);
+    assert_no_cgroup_is_left();
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_dead_helper_stops_a_step_only_if_confinement_is_required() {
+    let site = Site::new();
+    let socket = site.path("dead.sock");
+    drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
+    with_plugin(&format!("confine.helper = {socket:?}"));
+    let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2");
+    let step = job.run(&format!("srun {}", task()));
+    // Slurm's own filter needs no helper.
+    let warnings = if constrains_devices() { 0 } else { 1 };
+    assert_eq!(step.stderr.matches("warning: on guest, the helper at").count(), warnings);
+    assert_eq!(places(step, false), "2,3 / 2,3");
+    if !constrains_devices() {
+        with_plugin(&format!("confine.helper = {socket:?}\nconfine.required = true"));
+        job.run("srun echo started").is_refused(&["confine.required is set, and the helper at"]);
+    }
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_job_can_say_what_its_steps_inherit() {
+    with_plugin("");
+    let site = Site::new();
+    let steps = format!("srun {0}; /usr/bin/steprun {0}; srun --gres-inherit=all {0}", task());
+    site.write("script", format!("#!/bin/sh\n#SBATCH --gres-inherit=none\n{steps}\n"));
+    let as_alice = format!("cd {:?}; runuser -u alice --", site.path(""));
+    shell(&format!("{as_alice} sbatch --wait --export=NONE -o out -n1 --gres=gpu:v100:1 script"));
+    let gpus_in = |text: &str| {
+        Vec::from_iter(text.lines().filter_map(|it| Some(it.split_once('@')?.1.to_owned())))
+    };
+    assert_eq!(gpus_in(&site.read("out")), ["", "", "0"], "{}", site.read("out"));
+    let salloc =
+        format!("{as_alice} salloc --gres-inherit=none -n1 --gres=gpu:v100:1 srun {}", task());
+    assert_eq!(gpus_in(&shell(&salloc).stdout), [""]);
+    let misspelt = format!("{as_alice} sbatch --gres-inherit=non script");
+    let said =
+        Command::new("sh").args(["-c", &misspelt]).run().says(&["takes all, none or require"]);
+    assert_ne!(said.status, Some(0));
 }
 
 #[test]
@@ -157,6 +223,18 @@ fn with_place_each_task_is_beside_its_gpu_unless_the_step_binds_cpus() {
     assert_eq!(placed("-n4 -c4 --gpus-per-task=1"), "0-3@0 / 8-11@2 / 4-7@1 / 12-15@3");
     assert_eq!(placed(&format!("{backwards} -m block:block")), "0-3@3 / 4-7@2 / 8-11@1 / 12-15@0");
     assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=map_cpu:0,9"), "0@2 / 9@1");
+    assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=none"), "0-15@2 / 0-15@1");
+
+    let step = job.run(&format!("srun {backwards} --cpu-bind=verbose printenv SLURM_CPU_BIND"));
+    let step = step.prints(&["verbose,mask_cpu:0xf00,0xf000,0xf,0xf0"; 4]);
+    let mut printed = Vec::from_iter(step.stderr.lines());
+    printed.sort_unstable();
+    assert_eq!(printed.len(), 4, "{step:#?}");
+    for (rank, mask) in ["0xf00", "0xf000", "0xf", "0xf0"].into_iter().enumerate() {
+        let start = format!("cpu-bind=MASK - guest, task  {rank}  {rank} [");
+        assert!(printed[rank].starts_with(&start), "{step:#?}");
+        assert!(printed[rank].ends_with(&format!("]: mask {mask} set")), "{step:#?}");
+    }
 }
 
 #[test]
@@ -185,6 +263,31 @@ fn check_finds_the_plugin() {
     assert!(
         shell("stepctl check").stdout.contains("installed    slurm: /etc/slurm/plugstack.conf")
     );
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn in_a_job_a_socket_is_what_slurm_conf_says() {
+    let site = Site::new();
+    // Each four CPUs share an L3 cache, and each eight a socket.
+    let caches = "for cpu in $(seq 0 15); do
+        echo $((cpu / 4 * 4))-$((cpu / 4 * 4 + 3)) >list$cpu
+        mount --bind list$cpu /sys/devices/system/cpu/cpu$cpu/cache/index3/shared_cpu_list; done";
+    let step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURMD_NODENAME=n2 SLURM_CPUS_ON_NODE=16 SLURM_CONF=$file \
+        steprun -n1 --cpu-bind=sockets grep Cpus_allowed_list /proc/self/status";
+    let cases = [
+        ("", "0-7"),
+        ("SlurmdParameters=config_overrides,L3cache_as_socket", "0-3"),
+        ("NodeName=n[1-2] Parameters=l3cache_as_socket", "0-3"),
+        ("NodeName=n1 Parameters=l3cache_as_socket\nNodeName=n2", "0-7"),
+    ];
+    for (number, (text, _)) in cases.iter().enumerate() {
+        site.write(&format!("{number}.conf"), text);
+    }
+    let script = format!("{caches}\nfor file in ?.conf; do {step}; done");
+    let said = site.command("unshare").args(["--mount", "sh", "-ec", &script]).run().succeeds();
+    let cpus = Vec::from_iter(said.stdout.lines().filter_map(|line| line.split('\t').nth(1)));
+    assert_eq!(cpus, cases.map(|(_, cpus)| cpus));
 }
 
 mod slow {

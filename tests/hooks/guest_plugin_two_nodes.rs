@@ -1,7 +1,7 @@
 //! Plain `srun`, and MPI's launchers, on the nodes `guest` and `second`.
 
 use crate::slurm::SLURM;
-use crate::{assert_no_step_is_left, places, task, with_plugin};
+use crate::{assert_no_step_is_left, places, task, with_plugin, with_plugin_line};
 
 #[test]
 #[ignore = "needs a guest with two Slurm nodes"]
@@ -63,4 +63,25 @@ fn launchers_keep_their_gpus_under_every_mode() {
             assert_eq!(ranks.succeeds().sorted_lines(), ["guest 0", "second 0"], "{launcher}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs a guest with two Slurm nodes"]
+fn a_fault_on_one_node_is_named_and_under_refuse_ends_the_step_on_both() {
+    let script = "#!/bin/sh\n[ $(hostname) != second ] || exit 1\nexec /usr/bin/stepctl \"$@\"\n";
+    std::fs::write("/usr/local/bin/flaky", script).unwrap();
+    crate::shell("chmod 755 /usr/local/bin/flaky");
+    let line = "required steprun.so stepctl=/usr/local/bin/flaky";
+    with_plugin_line(line, "");
+    let job = SLURM.job("alice", "-N2 --ntasks-per-node=2 -c2 --gres=gpu:v100:2");
+    let srun = "srun --gpu-bind=map_gpu:0,1";
+    let step = job.run(&format!("{srun} hostname")).prints(&["guest", "guest", "second", "second"]);
+    assert_eq!(step.stderr.matches("steprun: warning: ").count(), 1, "{step:#?}");
+    step.says(&["on second, /usr/local/bin/flaky ended without an answer"]);
+
+    with_plugin_line(&format!("{line} on_error=refuse"), "");
+    let step = job.run(&format!("{srun} sh -c 'hostname; exec sleep 1000'"));
+    let step = step.says(&["steprun: error: on second, /usr/local/bin/flaky ended"]);
+    assert!(step.status != Some(0) && !step.stdout.contains("second"), "{step:#?}");
+    assert_no_step_is_left(&job);
 }

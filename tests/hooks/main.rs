@@ -12,6 +12,7 @@ mod slurm;
 
 mod check;
 mod guest_plugin;
+mod guest_plugin_faults;
 mod guest_plugin_two_nodes;
 mod guest_starter_gridengine;
 mod guest_starter_htcondor;
@@ -49,7 +50,12 @@ fn install(hook: &str, keys: &str) {
 }
 
 fn with_plugin(keys: &str) {
-    install("echo required steprun.so >/etc/slurm/plugstack.conf", keys);
+    with_plugin_line("required steprun.so", keys);
+}
+
+fn with_plugin_line(line: &str, keys: &str) {
+    install("", keys);
+    fs::write("/etc/slurm/plugstack.conf", format!("{line}\n")).unwrap();
 }
 
 /// A task that prints `RANK CPUS@GPUS`.

@@ -25,7 +25,11 @@ fn each_way_to_ask_for_gpus_counts_but_the_jobs_own_variables_do_not() {
         ("jobid=7 --external-launcher=set", true),
     ] {
         let last = if goes { "@go\n" } else { "@refuse\n" };
-        assert_eq!(in_srun(&site, options).stdout, last, "{options}");
+        assert_eq!(
+            in_srun(&site, options).stdout.split_inclusive('\n').next_back(),
+            Some(last),
+            "{options}"
+        );
     }
     for only_the_node_can_tell in ["--jobid=8", "jobid=7 gpus=2 --gres=gres/nic:1"] {
         let said = in_srun(&site, only_the_node_can_tell).stdout;
@@ -68,6 +72,36 @@ fn a_list_that_slurm_would_misread_is_spelled_as_it_reads_it() {
 #[test]
 fn a_users_text_cannot_become_an_order() {
     let said = in_srun(&Site::new(), "'--tres-bind=gres/gpu:x\n@go\n'");
-    assert_eq!(said.stdout, "@refuse\n");
+    let orders = Vec::from_iter(said.stdout.lines().map(|line| line.split(' ').next().unwrap()));
+    assert_eq!(orders, ["@refusal", "@refuse"]);
     assert!(!said.stderr.lines().any(|line| line.starts_with('@')), "{said:?}");
+}
+
+#[test]
+fn a_users_own_broken_config_is_no_fault_of_the_sites() {
+    let said = in_srun(&Site::new().set("gres.inherits", "'all'"), "jobid=7").stdout;
+    assert!(said.starts_with("@refusal bad_config ") && said.ends_with("@refuse\n"), "{said}");
+}
+
+#[test]
+fn a_plugin_of_another_version_is_a_fault_and_stops_no_step() {
+    let said = Site::new().stepctl("slurm-hook -- epilog").run().succeeds().stdout;
+    assert!(said.starts_with("@fault steprun.so and stepctl do not match"), "{said}");
+    assert!(said.ends_with("@go\n"), "{said}");
+}
+
+#[test]
+fn other_gpus_are_denied_only_where_slurm_hands_gpus_out_and_leaves_them_open() {
+    for (slurm_conf, scope, denies) in [
+        ("GresTypes=shard,gpu", "'step'", true),
+        ("GresTypes=gpu", "'none'", false),
+        ("GresTypes=gpu\nTaskPlugin=task/cgroup", "'step'", false),
+        ("GresTypes=nic", "'step'", false),
+    ] {
+        let site = Site::new().set("confine.devices", scope);
+        site.write("slurm.conf", slurm_conf);
+        site.write("cgroup.conf", "ConstrainDevices=yes");
+        let said = site.stepctl("slurm-hook -- srun").env("SLURM_CONF", "slurm.conf").run().stdout;
+        assert_eq!(said.contains(r#""deny_other_gpus":true"#), denies, "{slurm_conf}: {said}");
+    }
 }

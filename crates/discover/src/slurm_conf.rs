@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::brackets;
 use crate::input::{FileKind, read_text};
 
 /// Where packages, a build from source and a configless `slurmd` keep them.
@@ -29,6 +30,37 @@ pub fn constrains_devices() -> bool {
         && value(&main.with_file_name("cgroup.conf"), "ConstrainDevices").is_some_and(is_yes)
 }
 
+/// Whether `GresTypes` has GPUs. False if that cannot be told.
+pub fn hands_out_gpus() -> bool {
+    let types = find().and_then(|main| value(&main, "GresTypes")).unwrap_or_default();
+    types.split(',').any(|name| name.eq_ignore_ascii_case("gpu"))
+}
+
+/// The words of `SlurmdParameters`, and of `Parameters` on the line of the node `name`, in lower case.
+pub fn slurmd_parameters(name: &str) -> Vec<String> {
+    let Some(main) = find() else { return Vec::new() };
+    let lines = lines(&main);
+    let mut of_node = None;
+    let mut by_default = None;
+    for line in &lines {
+        let Some(nodes) = field(line, "NodeName") else { continue };
+        if nodes.eq_ignore_ascii_case("DEFAULT") {
+            by_default = field(line, "Parameters").or(by_default);
+        } else if brackets::contains(nodes, name).unwrap_or(false) {
+            of_node = field(line, "Parameters").or(by_default);
+        }
+    }
+    let of_cluster = last_value(&lines, "SlurmdParameters");
+    let lists = of_cluster.as_deref().into_iter().chain(of_node);
+    lists.flat_map(|list| list.split(',')).map(str::to_lowercase).collect()
+}
+
+/// The value of `key` in a line of several `Key=value` words.
+fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    let mut pairs = line.split_whitespace().filter_map(|word| word.split_once('='));
+    pairs.find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.trim_matches('"'))
+}
+
 /// The list of plugins that goes with `slurm.conf`.
 pub fn plugstack(main: &Path) -> PathBuf {
     main.with_file_name(value(main, "PlugStackConfig").unwrap_or("plugstack.conf".into()))
@@ -36,7 +68,10 @@ pub fn plugstack(main: &Path) -> PathBuf {
 
 /// The last that `file` gives `key`.
 pub fn value(file: &Path, key: &str) -> Option<String> {
-    let lines = lines(file);
+    last_value(&lines(file), key)
+}
+
+fn last_value(lines: &[String], key: &str) -> Option<String> {
     let mut pairs = lines.iter().filter_map(|line| line.split_once('='));
     let (_, value) = pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(key))?;
     Some(value.split_whitespace().next()?.trim_matches('"').into())

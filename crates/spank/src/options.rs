@@ -1,7 +1,7 @@
 //! `srun`'s parsed options. No public call gives them, so these are looked up by name, and nothing
 //! is assumed of how they are stored.
 
-use std::ffi::{CStr, OsString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsString, c_char, c_int, c_void};
 
 use crate::slurm::{self, symbol};
 
@@ -20,11 +20,13 @@ pub struct SrunOptions {
     is_by_flag: unsafe extern "C" fn(Options, c_int) -> bool,
     get: unsafe extern "C" fn(Options, *const c_char) -> *const c_char,
     set: unsafe extern "C" fn(Options, *const c_char, *const c_char, bool) -> c_int,
+    reset: unsafe extern "C" fn(Options, *const c_char) -> bool,
 }
 
 impl SrunOptions {
+    /// Call this only under a release that the plugin knows.
     pub fn find() -> Result<Self, String> {
-        // SAFETY: each has its field's type in the releases that the plugin is loaded by.
+        // SAFETY: each has its field's type in the releases that the plugin knows.
         unsafe {
             Ok(Self {
                 parsed: symbol(c"opt")?,
@@ -33,6 +35,7 @@ impl SrunOptions {
                 is_by_flag: symbol(c"slurm_option_set_by_cli")?,
                 get: symbol(c"slurm_option_get")?,
                 set: symbol(c"slurm_option_set")?,
+                reset: symbol(c"slurm_option_reset")?,
             })
         }
     }
@@ -51,13 +54,41 @@ impl SrunOptions {
                     && ((self.is_set)(self.parsed, option.name) || name == "tres-bind")
                 {
                     let dashes = if (self.is_by_flag)(self.parsed, option.val) { "--" } else { "" };
-                    let value = slurm::text((self.get)(self.parsed, option.name));
-                    words.extend(value.map(|it| crate::joined(&format!("{dashes}{name}="), &it)));
+                    let mut value = slurm::text((self.get)(self.parsed, option.name));
+                    if name == "cpu-bind" {
+                        // Slurm keeps no text of `none` or `rank_ldom`.
+                        value.get_or_insert_default();
+                    }
+                    if let Some(value) = value {
+                        words.push(OsString::from_iter([format!("{dashes}{name}=").into(), value]));
+                    }
                 }
                 next = next.add(1);
             }
         }
         words
+    }
+
+    /// The id of the job that the step is for. `None` if `srun` is to make a job.
+    pub fn job(&self) -> Option<OsString> {
+        let name = c"jobid".as_ptr();
+        // SAFETY: the name is a string, and so is the result.
+        unsafe {
+            if !(self.is_set)(self.parsed, name) {
+                return None;
+            }
+            slurm::text((self.get)(self.parsed, name))
+        }
+    }
+
+    /// Makes `srun` go on as if the option had not been given.
+    pub fn reset(&self, name: &str) -> Result<(), String> {
+        let c_name = CString::new(name).unwrap_or_default();
+        // SAFETY: the name is a string.
+        if unsafe { (self.reset)(self.parsed, c_name.as_ptr()) } {
+            return Ok(());
+        }
+        Err(format!("srun has no option --{name}"))
     }
 
     /// `text` is `NAME=value`.

@@ -1,54 +1,80 @@
 //! Running `stepctl`. Its lines are orders, which start with `@`, or else messages for the user.
 
-use std::ffi::{OsStr, OsString};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::report::{Refused, Reporter};
+use crate::settings::Settings;
+
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: usize = 16 << 20;
 
-/// `settings` are the words after our name in plugstack.conf.
-pub fn stepctl(settings: &[OsString], hook: &str) -> Command {
-    let named = settings.iter().find_map(|word| word.as_bytes().strip_prefix(b"stepctl="));
-    let mut command = Command::new(named.map_or("/usr/bin/stepctl".as_ref(), OsStr::from_bytes));
+pub fn stepctl(settings: &Settings, hook: &str) -> Command {
+    let mut command = Command::new(&settings.stepctl);
     command.args(["slurm-hook", "--", hook]);
     command
 }
 
-/// Whether the step may go on. Its last order says so, since its exit status may be lost to us.
-pub fn obey(
-    command: &mut Command,
-    say: &dyn Fn(&str),
-    mut order: impl FnMut(&str, &str) -> Result<(), String>,
-) -> Result<bool, String> {
-    let program = command.get_program().display().to_string();
-    let output = output(command).map_err(|error| format!("cannot run {program}: {error}"))?;
-    for line in String::from_utf8_lossy(&output).lines() {
-        match line.strip_prefix('@').map(|line| line.split_once(' ').unwrap_or((line, ""))) {
-            None => say(line),
-            Some(("go", _)) => return Ok(true),
-            Some(("refuse", _)) => return Ok(false),
-            Some((verb, text)) => order(verb, text)?,
+/// All that `stepctl` has printed. The last line says whether the step may go on, since Slurm may
+/// take the exit status from us.
+pub struct Answer(String);
+
+impl Answer {
+    pub fn of(command: &mut Command) -> Result<Self, String> {
+        let program = command.get_program().display().to_string();
+        let output = output(command).map_err(|error| format!("cannot run {program}: {error}"))?;
+        let text = String::from_utf8_lossy(&output).replace('\0', " ");
+        match text.lines().last() {
+            Some("@go" | "@refuse") => Ok(Self(text)),
+            Some(line) => Err(format!("{program} ended without an answer, after {line:?}")),
+            None => Err(format!("{program} ended without an answer")),
         }
     }
-    Err(format!("{program} ended without an answer"))
+
+    /// Shows the messages, and has `carry_out` do each order that depends on the hook. An order
+    /// that fails is a fault in the set-up. The orders after it are dropped, as they may rest on it.
+    pub fn follow(
+        &self,
+        reporter: &Reporter,
+        mut carry_out: impl FnMut(&str, &str) -> Result<(), String>,
+    ) -> Result<(), Refused> {
+        let mut lines = self.0.lines();
+        while let Some(line) = lines.next() {
+            let Some(order) = line.strip_prefix('@') else {
+                (reporter.say)(line);
+                continue;
+            };
+            match order.split_once(' ').unwrap_or((order, "")) {
+                ("go", _) => break,
+                ("refuse", _) => return Err(Refused),
+                ("fault", cause) => reporter.fault(cause)?,
+                // The lines that follow are the refusal as the user reads it.
+                ("refusal", text) => {
+                    let (kind, cause) = text.split_once(' ').unwrap_or((text, ""));
+                    let message = Vec::from_iter(lines.take_while(|line| *line != "@refuse"));
+                    return Err(reporter.refuse_with(&message, kind, cause));
+                }
+                (verb, text) => {
+                    if let Err(cause) = carry_out(verb, text) {
+                        return reporter.fault(&cause);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
-pub fn unknown(verb: &str) -> String {
+pub fn unknown_order(verb: &str) -> String {
     format!("steprun.so does not know the order {verb:?}; install it and stepctl in one version")
 }
 
-pub fn to_stderr(line: &str) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
-}
-
-/// Its standard output and error, up to its last order.
+/// The command's standard output and error, up to its last order.
 fn output(command: &mut Command) -> io::Result<Vec<u8>> {
     let (mut reader, writer) = io::pipe()?;
     let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;

@@ -1,39 +1,7 @@
 //! Slurm's public interface for plugins, as `spank(8)` describes it.
 
-use std::ffi::{CStr, CString, OsString, c_char, c_int, c_long, c_void};
+use std::ffi::{CStr, CString, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::atomic::{AtomicU32, Ordering};
-
-/// The number of each release's library interface, and the release.
-const RELEASES: [(c_long, u32, u32); 6] =
-    [(40, 23, 11), (41, 24, 5), (42, 24, 11), (43, 25, 5), (44, 25, 11), (45, 26, 5)];
-
-#[unsafe(export_name = "plugin_name")]
-static NAME: [u8; 8] = *b"steprun\0";
-#[unsafe(export_name = "plugin_type")]
-static KIND: [u8; 6] = *b"spank\0";
-#[unsafe(export_name = "spank_plugin_version")]
-static OWN_VERSION: u32 = 1;
-/// Slurm loads a plugin only if this is its own release. So that one file serves several, it is set
-/// as the file is loaded.
-#[unsafe(export_name = "plugin_version")]
-static RELEASE: AtomicU32 = AtomicU32::new(0);
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = state_release;
-
-extern "C" fn state_release() {
-    // SAFETY: it has this signature in every release.
-    let version = unsafe { symbol::<extern "C" fn() -> c_long>(c"slurm_api_version") };
-    let Ok(interface) = version.map(|version| version() >> 16) else { return };
-    match RELEASES.iter().find(|(known, ..)| *known == interface) {
-        Some((_, year, month)) => RELEASE.store(year << 16 | month << 8, Ordering::Relaxed),
-        None => crate::program::to_stderr(
-            "steprun: error: steprun.so serves Slurm 23.11 to 26.05, and this is another release",
-        ),
-    }
-}
 
 /// # Safety
 /// `T` must be the type of a pointer to what has that name.
@@ -86,6 +54,8 @@ pub enum Place {
     Srun,
     /// `slurmstepd`, or a task that it has forked.
     Node,
+    /// `sbatch` or `salloc`.
+    Submitter,
     Other,
 }
 
@@ -93,6 +63,7 @@ pub fn place() -> Place {
     match spank_context() {
         1 => Place::Srun,
         2 => Place::Node,
+        3 => Place::Submitter,
         _ => Place::Other,
     }
 }
@@ -174,14 +145,22 @@ impl Handle {
         unsafe { spank_unsetenv(self, name.as_ptr()) };
     }
 
+    /// Whether the step is one of `srun`'s, and not a batch script or its like.
+    pub fn is_ordinary_step(self) -> bool {
+        self.number(STEP_ID).is_some_and(|step| step < FIRST_SPECIAL_STEP)
+    }
+
     /// `None` unless this is a task of an ordinary step.
     pub fn local_rank_and_tasks(self) -> Option<(u32, u32)> {
-        let number = |item| {
-            let mut number = 0u32;
-            // SAFETY: these items have 32 bits.
-            (unsafe { spank_get_item(self, item, &raw mut number) } == 0).then_some(number)
-        };
-        number(STEP_ID).filter(|&step| step < FIRST_SPECIAL_STEP)?;
-        number(LOCAL_RANK).zip(number(LOCAL_TASKS))
+        if !self.is_ordinary_step() {
+            return None;
+        }
+        self.number(LOCAL_RANK).zip(self.number(LOCAL_TASKS))
+    }
+
+    fn number(self, item: c_int) -> Option<u32> {
+        let mut number = 0u32;
+        // SAFETY: the items that this is called for have 32 bits.
+        (unsafe { spank_get_item(self, item, &raw mut number) } == 0).then_some(number)
     }
 }

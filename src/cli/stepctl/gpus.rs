@@ -4,7 +4,10 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
+use steprun_discover::job::{CpuSource, node_daemon};
 use steprun_ledger::StepView;
+use steprun_plan::node::NodeIndex;
+use steprun_plan::policy::OutsideJobs;
 
 use super::{JobFlags, JobSteps};
 use crate::outsiders;
@@ -24,9 +27,10 @@ pub struct Options {
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let job = self.flags.find()?;
+        let managed = ManagedGpus::find(&self.flags, &job)?;
         loop {
             let steps = job.ledger.steps(&job.node)?;
-            let views = views(&job, &steps);
+            let views = views(&job, &steps, &managed);
             let wants_gpus = |step: &&StepView| step.is_waiting && !step.uses.gpus.is_empty();
             let waiting = steps.iter().filter(wants_gpus).count();
             match (self.flags.common.json, self.watch) {
@@ -44,7 +48,32 @@ impl Options {
     }
 }
 
-fn views<'a>(job: &'a JobSteps, steps: &'a [StepView]) -> Vec<GpuView<'a>> {
+/// The GPUs that a resource manager hands out, apart from those of the caller's own job.
+struct ManagedGpus {
+    manager: Option<&'static str>,
+    own: Vec<NodeIndex>,
+}
+
+impl ManagedGpus {
+    fn find(flags: &JobFlags, job: &JobSteps) -> Result<Self> {
+        // A file says which GPUs are the caller's, and standard input can be read only once.
+        let is_from_file = flags.allocation.allocation.is_some();
+        if is_from_file || flags.common.config()?.gres.outside_jobs == OutsideJobs::Allow {
+            return Ok(Self { manager: None, own: Vec::new() });
+        }
+        let (allocation, _) = flags.allocation.allocation(&job.node, CpuSource::Process)?;
+        Ok(match node_daemon::around(&allocation, &job.node) {
+            Some(daemon) => Self { manager: Some(daemon), own: Vec::new() },
+            None => Self { manager: allocation.manager, own: allocation.gpus.clone() },
+        })
+    }
+
+    fn manager_of(&self, gpu: NodeIndex) -> Option<&'static str> {
+        if self.own.contains(&gpu) { None } else { self.manager }
+    }
+}
+
+fn views<'a>(job: &'a JobSteps, steps: &'a [StepView], managed: &ManagedGpus) -> Vec<GpuView<'a>> {
     let view = |(&index, activity): (_, Result<_, String>)| {
         let running = || steps.iter().filter(|step| !step.is_waiting);
         let holds =
@@ -57,6 +86,7 @@ fn views<'a>(job: &'a JobSteps, steps: &'a [StepView]) -> Vec<GpuView<'a>> {
             sharers: running().filter(shares).collect(),
             outsiders: activity.as_ref().map(outsiders::among).unwrap_or_default(),
             activity,
+            manager: managed.manager_of(index),
         }
     };
     job.gpus.iter().zip(job.node.activity(&job.gpus)).map(view).collect()

@@ -9,7 +9,7 @@ use steprun_plan::node::{Gpu, NodeIndex, Vendor, named_gpus};
 
 use super::Context;
 use super::grant::{Fact, Grant, gpu_at};
-use super::variables::numbers;
+use super::variables::{Variables, numbers};
 use crate::machine::Machine;
 use crate::machine::inherited::{inherited, inherited_in_order};
 
@@ -53,7 +53,7 @@ impl Grant {
         let renumbering =
             SELECTORS.into_iter().find(|it| ids != from_zero && holds(it, &from_zero));
 
-        let by_index = in_runtime_order(context, &ids);
+        let by_index = in_runtime_order(node, variables, &ids);
         let is_the_open_set = |gpus: &Vec<_>| {
             gpus.len() == kernel.gpus.len() && kernel.gpus.iter().all(|gpu| gpus.contains(gpu))
         };
@@ -170,10 +170,16 @@ fn runtime_variable(node: &Machine) -> Option<&'static str> {
     visibility::list_variable(node.gpus.first()?.vendor)
 }
 
+/// The GPUs that a manager means by these node-wide numbers, where it leaves all GPUs open.
+pub fn numbered_gpus(node: &Machine, ids: &[usize]) -> Result<Vec<NodeIndex>> {
+    in_runtime_order(node, &Variables::Ours, ids)
+}
+
 /// Other jobs hand these numbers straight to the vendor's runtime, so we must read them as it
 /// does. For NVIDIA that is taken to be PCI order, which is the node's.
 fn in_runtime_order(
-    Context { node, variables, .. }: Context,
+    node: &Machine,
+    variables: &Variables,
     ids: &[usize],
 ) -> Result<Vec<NodeIndex>> {
     let all: Vec<_> = node.gpu_indices().collect();

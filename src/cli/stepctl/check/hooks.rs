@@ -1,17 +1,10 @@
 //! Whether each resource manager on this host calls steprun for its jobs.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
-use steprun_discover::slurm_conf;
-
-const PLUGIN: &str = "steprun.so";
-
-/// Where Slurm's usual builds look for a plugin. `*` is Debian's name for the architecture.
-const PLUGIN_DIRECTORIES: [&str; 4] =
-    ["/usr/lib64/slurm", "/usr/local/lib/slurm", "/usr/lib/*/slurm-wlm", "/usr/lib/*/slurm"];
 
 /// A manager that takes a starter.
 struct Manager {
@@ -92,56 +85,20 @@ impl State {
     }
 }
 
-pub fn find() -> Vec<Hook> {
-    let slurm = slurm_conf::find().map(|main| ("slurm", plugin(&main)));
+/// The hooks of the managers that take a starter.
+pub fn find_starters() -> Vec<Hook> {
     let others = MANAGERS.iter().filter(|it| is_on_path(it.program)).map(|it| (it.name, it.ask()));
     let hook = |(manager, (state, text))| Hook { manager, state, text };
-    slurm.into_iter().chain(others).map(hook).collect()
+    others.map(hook).collect()
 }
 
-fn can_run(path: &Path) -> bool {
+pub fn can_run(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
 fn is_on_path(program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).any(|directory| can_run(&directory.join(program)))
-}
-
-fn plugin(main: &Path) -> (State, String) {
-    let stack = slurm_conf::plugstack(main);
-    let (lines, file) = (slurm_conf::lines(&stack), stack.display());
-    let lines = Vec::from_iter(lines.iter().map(|line| Vec::from_iter(line.split_whitespace())));
-    let position =
-        |part| lines.iter().position(|words| words.iter().take(2).any(|it| it.contains(part)));
-    let Some(at) = position("steprun") else {
-        return (State::Missing, format!("add `required {PLUGIN}` to {file}"));
-    };
-    let fault = match lines[at][..] {
-        ["required", path, ref settings @ ..] => {
-            let named = settings.iter().find_map(|word| word.strip_prefix("stepctl="));
-            let stepctl = named.unwrap_or("/usr/bin/stepctl");
-            if !places(main, path).iter().any(|it| it.is_file()) {
-                format!("names {path}, which Slurm cannot find; install steprun-slurm")
-            } else if !can_run(stepctl.as_ref()) {
-                format!("needs {stepctl}; install it, or add stepctl=PATH to the line")
-            } else if position("pyxis").is_some_and(|containers| containers < at) {
-                "has pyxis first, whose containers lack stepctl; move steprun's line up".into()
-            } else {
-                return (State::Installed, file.to_string());
-            }
-        }
-        _ => format!("must say `required {PLUGIN}`, or Slurm may go on without it"),
-    };
-    (State::Wrong, format!("{file} {fault}"))
-}
-
-/// Where Slurm would look for the plugin `name`.
-fn places(main: &Path, name: &str) -> Vec<PathBuf> {
-    let architecture = format!("{}-linux-gnu", std::env::consts::ARCH);
-    let usual = || PLUGIN_DIRECTORIES.join(":").replace('*', &architecture);
-    let directories = slurm_conf::value(main, "PluginDir").unwrap_or_else(usual);
-    directories.split(':').map(|directory| Path::new(directory).join(name)).collect()
 }
 
 impl Manager {

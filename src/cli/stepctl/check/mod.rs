@@ -1,8 +1,11 @@
 //! `stepctl check`: is the config valid, what will the kernel enforce, and does it really.
 
 mod findings;
+mod health;
 mod hooks;
 mod live;
+mod plain_srun;
+mod plugin;
 mod probe_task;
 mod survey;
 
@@ -20,7 +23,7 @@ use self::survey::Survey;
 use super::{AllocationFlag, Common, print_json};
 use crate::confine::Confiner;
 
-/// The exit status when the config is valid, but steps would be refused or are not as promised.
+/// The exit status when the config is valid, but something that it or the site has set up does not work.
 const FAILED: u8 = 1;
 
 /// Check the config, and show what can be enforced here
@@ -48,7 +51,6 @@ impl Options {
         let node = Machine::survey(config.gpus.as_deref())?;
         super::LOGGER.say_all(&node.notices);
         let confiner = Confiner::find(&config, &node, None)?;
-        super::LOGGER.say_all(&confiner.warning);
 
         let mut survey = Survey::new(&config, &node, &confiner);
         if self.live {

@@ -11,8 +11,11 @@ use steprun_plan::node::Node;
 use steprun_plan::policy::{DeviceScope, Origin};
 
 use super::findings::Verdict;
+use super::health;
 use super::hooks::{self, Hook};
 use super::live::LiveStep;
+use super::plain_srun::{self, UnboundKey};
+use super::plugin;
 use crate::config::Config;
 use crate::confine::{Confiner, Maker};
 
@@ -25,6 +28,10 @@ pub struct Survey {
     hooks: Vec<Hook>,
     /// Why steps would be refused here.
     problems: Vec<String>,
+    /// What is installed or configured, and does not work.
+    faults: Vec<String>,
+    /// On a host with Slurm, the configured keys that plain `srun` does not obey.
+    unbound_in_srun: Vec<UnboundKey>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub live: Option<Vec<LiveStep>>,
 }
@@ -118,13 +125,18 @@ impl Survey {
         let directory = path.display().to_string();
         let to_share = if config.state_dir.is_some() { &directory } else { "/run/steprun" }.into();
         let ledger = LedgerSummary { directory, shared: is_shared, to_share };
+        let plugin = plugin::find();
+        let has_slurm = plugin.is_some();
+        let hooks = plugin.into_iter().chain(hooks::find_starters()).collect();
         Self {
             version: 1,
             config: ConfigSummary::new(config),
             confinement,
             ledger,
-            hooks: hooks::find(),
+            hooks,
             problems,
+            faults: health::faults(config, node, confiner),
+            unbound_in_srun: if has_slurm { plain_srun::unbound_keys(config) } else { Vec::new() },
             live: None,
         }
     }
@@ -132,6 +144,7 @@ impl Survey {
     pub fn passes(&self) -> bool {
         let mut findings = self.live.iter().flatten().flat_map(|step| &step.findings);
         self.problems.is_empty()
+            && self.faults.is_empty()
             && self.hooks.iter().all(|hook| hook.state != hooks::State::Wrong)
             && findings.all(|finding| finding.verdict != Verdict::Failed)
     }
@@ -148,6 +161,12 @@ impl Survey {
         self.ledger.print(out)?;
         for Hook { manager, state, text } in &self.hooks {
             row(out, "hook", state.word(), &format!("{manager}: {text}"))?;
+        }
+        for key in &self.unbound_in_srun {
+            row(out, "srun", "not bound", &key.text())?;
+        }
+        for fault in &self.faults {
+            row(out, "node", "BROKEN", fault)?;
         }
         for problem in &self.problems {
             row(out, "steps", "REFUSED", problem)?;

@@ -1,0 +1,98 @@
+//! Telling the user and syslog of refusals, and of faults in the site's set-up.
+
+use std::ffi::{CString, OsString, c_int};
+use std::io::{self, Write};
+
+use nix::unistd::{User, gethostname, getuid};
+
+use crate::settings::OnError;
+
+/// The kind that syslog is given for a fault in the site's set-up.
+const SITE_FAULT: &str = "site_fault";
+const MAX_SYSLOG_CHARS: usize = 900;
+
+/// The step must not start. The user and syslog have been told why.
+pub struct Refused;
+
+impl Refused {
+    pub const STATUS: c_int = 125;
+}
+
+pub struct Reporter<'a> {
+    pub on_error: OnError,
+    /// `None` for an `srun` that would make its own job.
+    pub job: Option<OsString>,
+    /// Shows the user a line.
+    pub say: fn(&str),
+    /// Whether this process reports. A node's tasks meet the same faults and refusals, so only
+    /// one of them does.
+    pub prints_warnings: &'a dyn Fn() -> bool,
+    pub prints_refusal: &'a dyn Fn() -> bool,
+}
+
+impl Reporter<'_> {
+    /// Reports a fault in the site's set-up. The step goes on, unless the site has said otherwise.
+    pub fn fault(&self, cause: &str) -> Result<(), Refused> {
+        if self.on_error == OnError::Refuse {
+            return Err(self.refuse(SITE_FAULT, cause));
+        }
+        if (self.prints_warnings)() {
+            (self.say)(&format!("steprun: warning: on {}, {cause}", host()));
+            (self.say)(
+                "  the step goes on without some of the site's rules; tell the site's admin",
+            );
+            self.syslog("allowed", SITE_FAULT, cause);
+        }
+        Ok(())
+    }
+
+    /// Refuses the step for a cause that lies with this host, and not with the user.
+    pub fn refuse(&self, kind: &str, cause: &str) -> Refused {
+        let message = [
+            &format!("steprun: error: on {}, {cause}", host()),
+            "  the site refuses steps until that is mended; tell the site's admin",
+        ];
+        self.refuse_with(&message, kind, cause)
+    }
+
+    /// Shows the user `message`, and gives syslog `kind` and `cause`.
+    pub fn refuse_with(&self, message: &[&str], kind: &str, cause: &str) -> Refused {
+        if (self.prints_refusal)() {
+            for line in message {
+                (self.say)(line);
+            }
+            self.syslog("refused", kind, cause);
+        }
+        Refused
+    }
+
+    fn syslog(&self, verdict: &str, kind: &str, cause: &str) {
+        let job = self.job.clone().unwrap_or("none".into());
+        let line = format!("{verdict} job={} user={} kind={kind}: {cause}", job.display(), user());
+        let line: String =
+            line.replace(char::is_control, " ").chars().take(MAX_SYSLOG_CHARS).collect();
+        let line = CString::new(line).unwrap_or_default();
+        // SAFETY: the name is static, and the format takes one string. Slurm opens the log anew
+        // for each of its own messages.
+        unsafe {
+            libc::openlog(c"steprun".as_ptr(), libc::LOG_PID, libc::LOG_USER);
+            libc::syslog(libc::LOG_WARNING, c"%s".as_ptr(), line.as_ptr());
+            libc::closelog();
+        }
+    }
+}
+
+pub fn to_stderr(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+fn host() -> String {
+    gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn user() -> String {
+    match User::from_uid(getuid()) {
+        Ok(Some(user)) => user.name,
+        _ => getuid().to_string(),
+    }
+}
