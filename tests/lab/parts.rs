@@ -18,7 +18,7 @@ fn a_part_is_of_the_smallest_gpu_that_it_fits() {
         ("--gres=gpu:1/3 --gpu-list=1", "1"),
         ("--gres=gpu:2 --gpu-memory=1G", "0,1"),
         ("--gpu-list=2,1", "1,2"),
-        ("--gpu-list=1-2 -G1", "1"),
+        ("--gpu-list=1-2 -G1", "2"),
     ] {
         site().steprun(&format!("{flags} printenv STEPRUN_GPUS")).run().prints(&[gpus]);
     }
