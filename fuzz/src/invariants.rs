@@ -88,7 +88,7 @@ impl<'a> Case<'a> {
         let own = if gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
         let open = match plan.confinement.devices {
             DeviceScope::Task => own,
-            DeviceScope::Step => &plan.gpus,
+            DeviceScope::Step => &plan.unfiltered_gpus(),
             DeviceScope::None => &self.allocation.openable_gpus,
         };
         let variable = |name: &str| task.env.iter().find(|it| it.0 == name)?.1.clone();

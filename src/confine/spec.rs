@@ -21,7 +21,7 @@ pub fn spec(node: &Node, plan: &Plan) -> (CgroupSpec, Vec<usize>) {
         ..CgroupSpec::default()
     };
     if wanted.devices != DeviceScope::None {
-        spec.denied = denied(node, &plan.gpus);
+        spec.denied = denied(node, &plan.unfiltered_gpus());
     }
     let mut filter_of_rank = Vec::new();
     for task in plan.tasks.iter().filter(|_| wanted.devices == DeviceScope::Task) {

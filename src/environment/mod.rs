@@ -36,6 +36,13 @@ impl StepVariables<'_> {
     pub fn variables(&self, rank: usize) -> Vec<Variable> {
         let task = &self.plan.tasks[rank];
         let memory = self.plan.memory.or(self.allocation.memory);
+        let mut context = self.allocation.surroundings.clone() + self.lineage;
+        // A task that is bound to some of the step's GPUs passes on only those.
+        if task.gpus.len() == self.plan.gpus.len() {
+            for gpu in &self.plan.left_out_gpus {
+                let _ = write!(context, " left_out={gpu}");
+            }
+        }
         let mut variables = vec![
             set("STEPRUN_RANK", self.world.first_rank + rank),
             set("STEPRUN_LOCAL_RANK", rank),
@@ -45,7 +52,7 @@ impl StepVariables<'_> {
             set("STEPRUN_CPUS", &task.cpus),
             set("STEPRUN_GPUS", comma_separated(&task.gpus)),
             ("STEPRUN_MEMORY", memory.map(|memory| memory.to_string())),
-            set("STEPRUN_CONTEXT", self.allocation.surroundings.clone() + self.lineage),
+            set("STEPRUN_CONTEXT", context),
         ];
         if let Some(job) = &self.allocation.slurm {
             slurm::add(&mut variables, self, job, rank);

@@ -4,6 +4,7 @@
 mod support;
 
 mod detached;
+mod inheriting;
 mod joblog;
 mod outsiders;
 mod parts;

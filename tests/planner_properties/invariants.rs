@@ -122,7 +122,7 @@ fn a_task_is_shown_exactly_its_gpus() {
             for task in &plan.tasks {
                 let open = match plan.confinement.devices {
                     DeviceScope::Task => &task.gpus,
-                    DeviceScope::Step => &plan.gpus,
+                    DeviceScope::Step => &plan.unfiltered_gpus(),
                     DeviceScope::None => &case.allocation.openable_gpus,
                 };
                 let (_, list) =

@@ -23,6 +23,9 @@ pub struct Plan {
     /// The step's CPUs (its cpuset) and GPUs, ascending.
     pub cpus: CpuSet,
     pub gpus: Vec<NodeIndex>,
+    /// Other users' GPUs that a step which inherits every GPU leaves out of its variables. No device
+    /// filter keeps it from them, so that the steps inside it can queue for them.
+    pub left_out_gpus: Vec<NodeIndex>,
     /// The step's memory limit, enforced or not.
     pub memory: Option<Bytes>,
     pub hold: Resources,
@@ -35,6 +38,13 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The GPUs that a device filter around the whole step leaves open, ascending.
+    pub fn unfiltered_gpus(&self) -> Vec<NodeIndex> {
+        let mut gpus = [&self.gpus[..], &self.left_out_gpus].concat();
+        gpus.sort_unstable();
+        gpus
+    }
+
     /// The step's GPUs as the tasks first name them, and then those that no task has.
     pub fn gpus_in_task_order(&self) -> Vec<NodeIndex> {
         let mut listed = vec![false; self.gpus.iter().max().map_or(0, |gpu| gpu.0 + 1)];

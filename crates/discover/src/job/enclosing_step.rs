@@ -1,6 +1,7 @@
 //! A step that a task of another step starts has that task's CPUs and GPUs as its allocation.
 
 use steprun_plan::message::Refusal;
+use steprun_plan::node::visibility::SELECTORS;
 use steprun_plan::node::{NodeIndex, named_gpus};
 use steprun_plan::units::{Bytes, CpuSet};
 
@@ -9,12 +10,15 @@ use super::grant::{Fact, Grant, gpu_at};
 use super::kernel::Kernel;
 use super::managers::Job;
 use super::variables::numbers;
+use crate::machine::inherited::inherited;
 
 pub struct EnclosingStep {
     id: String,
     job: Option<Fact<String>>,
     cpus: Fact<CpuSet>,
     gpus: Fact<Vec<NodeIndex>>,
+    /// Whether `gpus` has more than the task's variables show, so that those must not narrow it.
+    is_widened: bool,
     memory: Option<Fact<Bytes>>,
 }
 
@@ -22,6 +26,27 @@ pub struct EnclosingStep {
 pub fn surroundings_of(kernel: &Kernel, jobs: &[Job]) -> String {
     let marks = jobs.iter().map(|job| format!(" {}={}", job.manager.name, job.mark));
     marks.fold(format!("host={}", kernel.host), |words, mark| words + &mark)
+}
+
+/// Returns the GPUs that the enclosing step left out of its variables only because other users held
+/// them. There are none if the task has since chosen GPUs itself, by changing those variables.
+fn left_out_gpus(
+    Context { node, kernel, variables }: Context,
+    recorded: &str,
+    task_gpus: &[NodeIndex],
+) -> Result<Vec<NodeIndex>, Refusal> {
+    let indices =
+        recorded.split(' ').filter_map(|word| word.strip_prefix("left_out=")?.parse().ok());
+    let left_out: Vec<NodeIndex> =
+        indices.map(NodeIndex).filter(|gpu| kernel.gpus.contains(gpu)).collect();
+    if left_out.is_empty() {
+        return Ok(left_out);
+    }
+    let is_unchanged =
+        inherited(node, &kernel.gpus, &|name| variables.raw(name))?.is_none_or(|(shown, _)| {
+            shown.len() == task_gpus.len() && shown.iter().all(|gpu| task_gpus.contains(gpu))
+        });
+    Ok(if is_unchanged { left_out } else { Vec::new() })
 }
 
 impl EnclosingStep {
@@ -49,11 +74,15 @@ impl EnclosingStep {
                 "give this step the outer one's --config, or export STEPRUN_CONFIG for both",
             )
         })?;
+        let mut gpus = gpus.unwrap_or_else(|| Fact::new(Vec::new(), "STEPRUN_GPUS"));
+        let left_out = left_out_gpus(Context { node, kernel, variables }, &recorded, &gpus.value)?;
+        gpus.value.extend(&left_out);
         Ok(Some(Self {
             id,
             job: variables.text("STEPRUN_JOB_ID"),
             cpus,
-            gpus: gpus.unwrap_or_else(|| Fact::new(Vec::new(), "STEPRUN_GPUS")),
+            gpus,
+            is_widened: !left_out.is_empty(),
             memory: variables.parse("STEPRUN_MEMORY")?,
         }))
     }
@@ -66,13 +95,17 @@ impl EnclosingStep {
             gpus: Some(self.gpus),
             memory: self.memory,
             within_task: true,
+            spent_variables: if self.is_widened { SELECTORS.into() } else { Vec::new() },
             parent_step: Some(self.id),
             ..Grant::default()
         }
     }
 
     /// A file cannot take a step out of its task: it would wait for what its own parent holds.
-    pub fn narrow(self, file: Grant) -> Result<Grant, Refusal> {
+    pub fn narrow(self, mut file: Grant) -> Result<Grant, Refusal> {
+        if self.is_widened {
+            file.spent_variables.extend(SELECTORS);
+        }
         if let Some(Fact { value: gpus, source }) = &file.gpus
             && gpus.iter().any(|gpu| !self.gpus.value.contains(gpu))
         {

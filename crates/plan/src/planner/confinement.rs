@@ -1,6 +1,7 @@
 //! What the kernel will be asked to enforce, and what stays advisory.
 
 use super::context::{Context, Findings};
+use super::shape::{Shape, StepGpus};
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
 use crate::policy::{DeviceScope, Origin, Visible, locked};
@@ -22,10 +23,24 @@ struct Mechanism<'a> {
     flag: Option<String>,
 }
 
+/// Returns [`Plan::left_out_gpus`](crate::Plan::left_out_gpus). A step has none if its user asked
+/// for a filter by flag, or if each of its tasks is to be filtered.
+pub fn left_out_gpus(context: &Context, shape: &Shape, step_gpus: &[NodeIndex]) -> Vec<NodeIndex> {
+    let StepGpus::Inherited(inherited) = &shape.gpus else { return Vec::new() };
+    let scope = context.policy.confine.devices;
+    let by_flag = matches!(context.policy.origin(DEVICES), Some(Origin::Flag(_)));
+    let is_bound = shape.binding.is_some() && scope == DeviceScope::Task;
+    if is_bound || by_flag && scope != DeviceScope::None {
+        return Vec::new();
+    }
+    inherited.iter().copied().filter(|gpu| !step_gpus.contains(gpu)).collect()
+}
+
 pub fn decide(
     context: &Context,
     cpus: &CpuSet,
     gpus: &[NodeIndex],
+    left_out_gpus: &[NodeIndex],
     tasks: &[Task],
     memory: Option<Bytes>,
     findings: &mut Findings,
@@ -46,7 +61,8 @@ pub fn decide(
         name: "the device filter".into(),
         key: DEVICES,
         turned_on: scope != DeviceScope::None,
-        needed: scope == DeviceScope::Task || gpus.len() < context.node.gpus.len(),
+        needed: scope == DeviceScope::Task
+            || gpus.len() + left_out_gpus.len() < context.node.gpus.len(),
         possible: &possible.devices,
         flag: (by_flag && scope != DeviceScope::None).then(|| "--confine-devices".into()),
     });

@@ -119,11 +119,20 @@ fn solve(
     mem_bind::find_numa(context, &mut tasks);
     mem_bind::apply(context, &mut tasks, findings)?;
 
-    let confinement =
-        confinement::decide(context, &cpus.step, &step_gpus, &tasks, memory.limit, findings)?;
+    let left_out_gpus = confinement::left_out_gpus(context, shape, &step_gpus);
+    let confinement = confinement::decide(
+        context,
+        &cpus.step,
+        &step_gpus,
+        &left_out_gpus,
+        &tasks,
+        memory.limit,
+        findings,
+    )?;
     let mut plan = Plan {
         cpus: cpus.step,
         gpus: step_gpus,
+        left_out_gpus,
         memory: memory.limit,
         hold: Resources {
             cpus: cpus.hold,

@@ -24,13 +24,14 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
             Refusal::no_fit(cause).remedy("leave it out; `stepctl node` shows what was found")
         );
     }
+    let unfiltered = plan.unfiltered_gpus();
     let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
     for Task { cpus, gpus, env, .. } in &mut plan.tasks {
         let visible = for_all.as_deref().unwrap_or(gpus);
         if !known.contains_key(visible) {
             let openable = match plan.confinement.devices {
                 DeviceScope::Task => visible,
-                DeviceScope::Step => &plan.gpus,
+                DeviceScope::Step => &unfiltered,
                 DeviceScope::None => &context.allocation.openable_gpus,
             };
             let ordered = match follows_tasks {
