@@ -71,6 +71,7 @@ impl Config {
         }
         let parameters = slurm_conf::slurmd_parameters(node);
         self.cpu.l3_as_socket = parameters.iter().any(|it| it == "l3cache_as_socket");
+        self.cpu.numa_as_socket = parameters.iter().any(|it| it == "numa_node_as_socket");
     }
 
     /// Only the site's file, for what a job's environment must not change.

@@ -75,7 +75,7 @@ fn a_step_opens_only_its_own_gpus_and_its_variables_name_them() {
     job.run(&format!("srun -n1 --gres=gpu:1 {escape}")).prints(&["2 0 0"]);
     job.run(&format!("srun {escape}")).prints(&["2,3 0,1 0,1"; 2]);
     assert_eq!(gpus(&job, "--gpus-per-task=1"), "2 / 3");
-    let nested = job.run(&format!("srun --gpus-per-task=1 steprun -N1 -n1 {}", task()));
+    let nested = job.run(&format!("srun --gpus-per-task=1 steprun -N1 -n1 --overlap {}", task()));
     assert_eq!(nested.stderr, "");
     let mut seen =
         Vec::from_iter(nested.stdout.lines().map(|line| line.split_once('@').unwrap().1));
@@ -269,23 +269,27 @@ fn check_finds_the_plugin() {
 #[ignore = "needs a guest with Slurm"]
 fn in_a_job_a_socket_is_what_slurm_conf_says() {
     let site = Site::new();
-    // Each four CPUs share an L3 cache, and each eight a socket.
+    // Each four CPUs share an L3 cache, each eight a NUMA node, and all a socket.
     let caches = "for cpu in $(seq 0 15); do
         echo $((cpu / 4 * 4))-$((cpu / 4 * 4 + 3)) >list$cpu
-        mount --bind list$cpu /sys/devices/system/cpu/cpu$cpu/cache/index3/shared_cpu_list; done";
+        mount --bind list$cpu /sys/devices/system/cpu/cpu$cpu/cache/index3/shared_cpu_list
+        echo 0-15 >all
+        for file in /sys/devices/system/cpu/cpu$cpu/topology/{package_cpus,core_siblings}_list; do
+            mount --bind all $file; done; done";
     let step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURMD_NODENAME=n2 SLURM_CPUS_ON_NODE=16 SLURM_CONF=$file \
         steprun -n1 --cpu-bind=sockets grep Cpus_allowed_list /proc/self/status";
     let cases = [
-        ("", "0-7"),
+        ("", "0-15"),
+        ("SlurmdParameters=numa_node_as_socket", "0-7"),
         ("SlurmdParameters=config_overrides,L3cache_as_socket", "0-3"),
         ("NodeName=n[1-2] Parameters=l3cache_as_socket", "0-3"),
-        ("NodeName=n1 Parameters=l3cache_as_socket\nNodeName=n2", "0-7"),
+        ("NodeName=n1 Parameters=l3cache_as_socket\nNodeName=n2", "0-15"),
     ];
     for (number, (text, _)) in cases.iter().enumerate() {
         site.write(&format!("{number}.conf"), text);
     }
     let script = format!("{caches}\nfor file in ?.conf; do {step}; done");
-    let said = site.command("unshare").args(["--mount", "sh", "-ec", &script]).run().succeeds();
+    let said = site.command("unshare").args(["--mount", "bash", "-ec", &script]).run().succeeds();
     let cpus = Vec::from_iter(said.stdout.lines().filter_map(|line| line.split('\t').nth(1)));
     assert_eq!(cpus, cases.map(|(_, cpus)| cpus));
 }

@@ -63,6 +63,9 @@ pub struct Cpu {
     pub reserve_per_gpu: usize,
     /// Whether each L3 cache counts as a socket, as under Slurm's `l3cache_as_socket`.
     pub l3_as_socket: bool,
+    /// Whether each NUMA node counts as a socket, as under Slurm's `numa_node_as_socket`. No config
+    /// key sets it, and `l3_as_socket` comes first.
+    pub numa_as_socket: bool,
 }
 
 /// The `memory.` keys.

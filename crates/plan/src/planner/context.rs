@@ -51,7 +51,7 @@ impl<'a> Deref for Context<'a> {
 
 impl<'a> Context<'a> {
     pub fn new(inputs: Inputs<'a>, held: &'a Held) -> Result<Self, Refusal> {
-        let topology = Topology::of(inputs.node, inputs.policy.cpu.l3_as_socket);
+        let topology = Topology::of(inputs.node, &inputs.policy.cpu);
         Ok(Self {
             inputs,
             held,

@@ -3,6 +3,7 @@
 
 use super::transport::Cost;
 use crate::node::Node;
+use crate::policy::Cpu;
 use crate::units::CpuSet;
 
 pub struct Topology<'a> {
@@ -29,7 +30,7 @@ const L3: usize = 2;
 pub const CORE: usize = 3;
 
 impl<'a> Topology<'a> {
-    pub fn of(node: &'a Node, l3_as_socket: bool) -> Self {
+    pub fn of(node: &'a Node, policy: &Cpu) -> Self {
         let size = node.cores.iter().map(|core| core.words().len() * 64).max().unwrap_or(0);
         let table = |domains: &mut dyn Iterator<Item = (usize, &CpuSet)>| {
             let mut table = vec![None; size];
@@ -56,7 +57,13 @@ impl<'a> Topology<'a> {
             core.threads.iter().for_each(|&cpu| core_of[cpu] = place);
         }
         let numa_of = table(&mut node.numa.iter().map(|numa| &numa.cpus).enumerate());
-        let socket_level = if l3_as_socket && !node.l3.is_empty() { L3 } else { SOCKET };
+        let socket_level = if policy.l3_as_socket && !node.l3.is_empty() {
+            L3
+        } else if policy.numa_as_socket && !node.numa.is_empty() {
+            NUMA
+        } else {
+            SOCKET
+        };
         Self { node, cores, socket_level, core_of, numa_of }
     }
 
