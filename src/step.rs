@@ -58,6 +58,7 @@ pub fn run(
         from_root.as_ref().map(|it| &it.configs),
         handoff.as_ref(),
     )?;
+    detach::prepare(options, facts)?;
     if options.parallel.per_rank {
         return per_rank::run(options, facts);
     }

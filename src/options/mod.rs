@@ -1,5 +1,6 @@
 //! The command line of `steprun`. Each stage declares its own flags; this gathers them.
 
+mod go_ahead;
 mod placement;
 mod sweep;
 
@@ -11,6 +12,7 @@ use clap::ValueEnum;
 use steprun_discover::job::ImpliedFlag;
 use steprun_plan::message::Level;
 
+pub use self::go_ahead::GoAhead;
 pub use self::placement::PlacementFlags;
 pub use self::sweep::{Item, Listener, News, Start, SweepFlags};
 use crate::config::{DefaultMpi, PolicyFlags};

@@ -7,6 +7,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use steprun_sys::fork;
+
+use super::GoAhead;
+use crate::exit;
 
 /// These need the terminal, a descriptor or the process that steprun was started with.
 const ATTACHED: [&str; 3] = ["pty", "per_rank", "status_fd"];
@@ -102,19 +106,34 @@ pub enum Start {
 
 /// A sweep, or the `--async` that is waiting to print an id.
 #[derive(Debug, Default)]
-pub struct Listener(RefCell<Option<PipeWriter>>);
+pub struct Listener {
+    pipe: RefCell<Option<PipeWriter>>,
+    /// Set in a detached step, and in the items of a detached sweep.
+    go_ahead: Option<GoAhead>,
+}
 
 impl Listener {
-    pub fn new(pipe: PipeWriter) -> Self {
-        Self(Some(pipe).into())
+    pub fn for_caller(pipe: PipeWriter, go_ahead: GoAhead) -> Self {
+        Self { pipe: Some(pipe).into(), go_ahead: Some(go_ahead) }
     }
 
-    /// A start is the last news.
+    /// In a fork: sends later news to `pipe`.
+    pub fn redirect(&mut self, pipe: PipeWriter) {
+        self.pipe = Some(pipe).into();
+    }
+
+    /// A start is the last news. Under `--async` this returns once the step's id has been printed,
+    /// and ends the process if the caller was interrupted before that.
     pub fn tell(&self, news: &News) {
-        let mut pipe = self.0.borrow_mut();
+        let mut pipe = self.pipe.borrow_mut();
         if let Some((pipe, line)) = pipe.as_mut().zip(serde_json::to_string(news).ok()) {
             let _ = pipe.write_all((line + "\n").as_bytes());
         }
-        pipe.take_if(|_| news.start.is_some());
+        if news.start.is_some() {
+            *pipe = None;
+        }
+        if self.go_ahead.as_ref().is_some_and(|go_ahead| !go_ahead.wait()) {
+            fork::exit_now(exit::for_signal(libc::SIGINT));
+        }
     }
 }

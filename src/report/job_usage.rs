@@ -1,11 +1,13 @@
 //! `stepctl usage`: the sums over a job's finished steps.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 use steprun_ledger::{Usage, UsageLog};
 use steprun_plan::message::{counted, printable};
 
 use super::columns;
-use super::usage::{UNKNOWN, advice, cpu_efficiency, percent, share, size, time};
+use super::usage::{UNKNOWN, advice, cpu_efficiency, ending, percent, share, size, time};
 use crate::logger::user_name;
 
 /// The text lists only the latest steps, to stay fit for a mail.
@@ -22,7 +24,7 @@ pub struct JobUsage<'a> {
 }
 
 /// A figure counts the steps where it was measured, and is `None` if that is none of them. Nested
-/// steps are left out, since their parents' figures include them.
+/// steps are left out, since their parents' figures include them, but for what only they held.
 #[derive(Debug, PartialEq, Serialize)]
 struct Total {
     steps: usize,
@@ -30,9 +32,11 @@ struct Total {
     seconds: f64,
     waited_seconds: f64,
     cpu_seconds_had: f64,
+    cpu_seconds_held: f64,
     cpu_seconds: Option<f64>,
     cpu_efficiency: Option<f64>,
     gpu_seconds_had: f64,
+    gpu_seconds_held: f64,
     gpu_busy: Option<f64>,
     /// The largest of any one step, or of any one GPU.
     memory_limit_bytes: Option<u64>,
@@ -42,8 +46,8 @@ struct Total {
 }
 
 impl Total {
-    fn of(steps: &[Usage]) -> Self {
-        let steps = || steps.iter().filter(|step| !step.is_nested());
+    fn of(all: &[Usage]) -> Self {
+        let steps = || all.iter().filter(|step| !step.is_nested());
         let gpus = || steps().flat_map(|step| step.gpus.iter().map(|gpu| (step.seconds, gpu)));
         let cpus_had = |step: &Usage| step.seconds * step.cpus as f64;
         let cpu =
@@ -51,13 +55,15 @@ impl Total {
         let gpu = used_and_had(gpus().filter_map(|(time, gpu)| Some((gpu.busy? * time, time))));
         Self {
             steps: steps().count(),
-            failed_steps: steps().filter(|step| step.status != 0).count(),
+            failed_steps: steps().filter(|step| step.has_failed()).count(),
             seconds: sum(steps().map(|step| step.seconds)),
             waited_seconds: sum(steps().map(|step| step.waited_seconds)),
             cpu_seconds_had: sum(steps().map(cpus_had)),
+            cpu_seconds_held: sum(outermost(all, |step| step.held_cpus).map(cpus_had)),
             cpu_seconds: cpu.map(|(used, _)| sum([used])),
             cpu_efficiency: cpu.and_then(|(used, had)| share(used, had)),
-            gpu_seconds_had: sum(gpus().map(|(seconds, _)| seconds)),
+            gpu_seconds_had: sum(steps().map(gpu_seconds)),
+            gpu_seconds_held: sum(outermost(all, Usage::holds_gpus).map(gpu_seconds)),
             gpu_busy: gpu.and_then(|(used, had)| share(used, had)),
             memory_limit_bytes: steps().filter_map(|step| step.memory_limit_bytes).max(),
             peak_memory_bytes: steps().filter_map(|step| step.peak_memory_bytes).max(),
@@ -65,6 +71,21 @@ impl Total {
             oom_kills: steps().filter_map(|step| step.oom_kills).reduce(u64::saturating_add),
         }
     }
+}
+
+/// A part of a GPU counts as its share of the card.
+fn gpu_seconds(step: &Usage) -> f64 {
+    step.gpus.iter().map(|gpu| step.seconds * gpu.share()).sum()
+}
+
+/// The steps for which `holds` is true, but for those that ran inside another such step.
+fn outermost(steps: &[Usage], holds: fn(&Usage) -> bool) -> impl Iterator<Item = &Usage> {
+    let holders: HashSet<(u32, &str)> =
+        steps.iter().filter(|step| holds(step)).map(|step| (step.uid, &*step.step)).collect();
+    steps.iter().filter(move |step| {
+        let mut ancestors = step.step.match_indices('.').map(|(end, _)| &step.step[..end]);
+        holds(step) && !ancestors.any(|id| holders.contains(&(step.uid, id)))
+    })
 }
 
 /// To the thousandth, like the records.
@@ -96,7 +117,8 @@ impl<'a> JobUsage<'a> {
                 time(total.waited_seconds)
             ),
             format!(
-                "  CPUs    had {}, efficiency {}, CPU time {}",
+                "  CPUs    held {}, had {}, efficiency {}, CPU time {}",
+                time(total.cpu_seconds_held),
                 time(total.cpu_seconds_had),
                 percent(total.cpu_efficiency),
                 total.cpu_seconds.map_or(UNKNOWN.into(), time)
@@ -108,9 +130,13 @@ impl<'a> JobUsage<'a> {
             ),
         ];
         if self.steps.iter().any(|step| !step.gpus.is_empty()) {
-            let (had, busy) = (time(total.gpu_seconds_had), percent(total.gpu_busy));
-            let peak = size(total.gpu_peak_memory_bytes);
-            lines.push(format!("  GPUs    had {had}, busy {busy}, highest peak memory {peak}"));
+            lines.push(format!(
+                "  GPUs    held {}, had {}, busy {}, highest peak memory {}",
+                time(total.gpu_seconds_held),
+                time(total.gpu_seconds_had),
+                percent(total.gpu_busy),
+                size(total.gpu_peak_memory_bytes)
+            ));
         }
         let advised = self.steps.iter().filter_map(|step| Some((step, advice(step)?)));
         if let Some((step, advice)) = advised.max_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds)) {
@@ -135,7 +161,10 @@ fn row(step: &Usage) -> [String; 10] {
         step.step.clone(),
         step.name.clone(),
         user_name(step.uid),
-        step.status.to_string(),
+        match step.ended_by {
+            Some(cause) => format!("{} ({})", step.status, ending(cause)),
+            None => step.status.to_string(),
+        },
         time(step.seconds),
         step.cpus.to_string(),
         percent(cpu_efficiency(step)),
@@ -173,9 +202,11 @@ mod tests {
             seconds: 100.0,
             waited_seconds: 0.0,
             cpu_seconds_had: 400.0,
+            cpu_seconds_held: 0.0,
             cpu_seconds: Some(40.0),
             cpu_efficiency: Some(0.25),
             gpu_seconds_had: 100.0,
+            gpu_seconds_held: 0.0,
             gpu_busy: Some(0.25),
             memory_limit_bytes: None,
             peak_memory_bytes: None,

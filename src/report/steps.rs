@@ -95,7 +95,9 @@ pub fn sweep_text(progress: &SweepProgress, running: usize, seconds: u64) -> Str
 
 pub fn text(steps: &[StepView]) -> String {
     let cells = |row: &Row| {
-        let (step, is_stalled) = (row.step, !row.items.is_empty() && row.running().count() == 0);
+        let step = row.step;
+        let is_stalled =
+            step.state == "running" && !row.items.is_empty() && row.running().count() == 0;
         [
             step.id.clone(),
             step.name.clone(),

@@ -1,6 +1,6 @@
 //! `--report`: what a step had against what it used, and one line of advice if they are far apart.
 
-use steprun_ledger::{GpuUsage, Usage};
+use steprun_ledger::{EndedBy, GpuUsage, Usage};
 use steprun_plan::message::{counted, printable, ranges};
 use steprun_plan::units::Bytes;
 
@@ -18,8 +18,9 @@ const IDLE: f64 = 0.01;
 /// Whole lines, for standard error.
 pub fn text(usage: &Usage) -> String {
     let Usage { step, name, status, .. } = usage;
+    let cause = usage.ended_by.map_or(String::new(), |cause| format!(" ({})", ending(cause)));
     let mut text =
-        format!("steprun: step {step} ({}) ended with status {status}\n", printable(name));
+        format!("steprun: step {step} ({}) ended with status {status}{cause}\n", printable(name));
     let mut row = |label: &str, value: String| text += &format!("  {label:<7} {value}\n");
 
     let waited = (usage.waited_seconds >= 0.1).then(|| time(usage.waited_seconds));
@@ -44,6 +45,17 @@ pub fn text(usage: &Usage) -> String {
     }
     advice(usage).into_iter().for_each(|advice| row("advice", advice));
     text
+}
+
+pub fn ending(cause: EndedBy) -> &'static str {
+    match cause {
+        EndedBy::Cancel => "cancelled",
+        EndedBy::TimeLimit => "out of time",
+        EndedBy::JobTimeLimit => "job out of time",
+        EndedBy::Manager => "cancelled by the manager",
+        EndedBy::Kill => "killed",
+        EndedBy::Signal => "signalled",
+    }
 }
 
 pub fn cpu_efficiency(usage: &Usage) -> Option<f64> {
@@ -78,7 +90,7 @@ pub fn advice(usage: &Usage) -> Option<String> {
         ));
     }
     // A step that failed may not have got as far as its real work.
-    if usage.status != 0 {
+    if usage.has_failed() {
         return None;
     }
     gpu_advice(usage)

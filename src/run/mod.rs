@@ -53,6 +53,7 @@ pub struct SupervisorContext<'a> {
 
 pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
     let signals = Signals::block()?;
+    signals.name_canceller(step.messages(), step.options.sweep.detach);
     let status = run_and_clean_up(step, confiner, &signals)?;
     if status == exit::for_signal(libc::SIGINT) {
         signals.die_if_interrupted();

@@ -10,7 +10,7 @@ use steprun_discover::machine::meter::GpuMeter;
 use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 
-use super::account::account;
+use super::account::{self, account};
 use super::spawner::Spawner;
 use super::start::{Start, start_tasks, with_files};
 use super::{Step, SupervisorContext};
@@ -96,6 +96,7 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
         }
     }
 
+    account::keep_interim_record(step, &mut supervisor);
     (supervisor.pmi, supervisor.advance_signal) = (pmi, advance_signal);
     let released = match start_tasks(&spawner, &commands, streams, prolog_outputs, &mut supervisor)?
     {
@@ -117,9 +118,13 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let undelivered = supervisor.finish_relays(policy)?;
     let is_tasks_doing = matches!(outcome.cause, None | Some(Cause::TaskEnded));
     let status = undelivered.filter(|_| is_tasks_doing).unwrap_or(outcome.status());
-    // An item that saves its work and exits with 0 when it is cancelled is not done.
-    let cancelled = supervisor.asked_to_end.filter(|_| status == 0 && step.options.item.is_some());
-    let status = cancelled.map_or(status, exit::for_signal);
+    // A step that saves its work and exits with 0 when it is cancelled is not done.
+    let status = match supervisor.asked_to_end {
+        Some(signal) if status == 0 && account::is_cancelled(step, &supervisor) => {
+            exit::for_signal(signal)
+        }
+        _ => status,
+    };
     let result = ensure_ran(&released, |rank| commands.of(rank)).map(|()| status);
     step.status.tasks(&outcome, step.world.first_rank);
 
@@ -131,7 +136,7 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     }
     context.terminal.inspect(|terminal| terminal.leave());
     let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
-    account(step, supervisor, status, wants_report)?;
+    account(step, supervisor, (status, outcome.cause), wants_report)?;
     match srun {
         // The other nodes' tasks would wait for ours for ever.
         Some(srun) if is_aborted && step.world.nodes > 1 => srun.abort(),
@@ -198,6 +203,7 @@ fn supervisor<'a>(step: &'a Step<'_>, context: SupervisorContext<'a>) -> Supervi
         pty: None,
         pmi: None,
         meter: None,
+        interim: None,
         peak_resident: Bytes(0),
         cpu_time: Duration::ZERO,
         asked_to_end: None,

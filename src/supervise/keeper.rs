@@ -98,7 +98,7 @@ pub fn forward_signals(
                 terminal.inspect(|terminal| terminal.enter());
             }
             Some(signal) => {
-                process::signal(keeper, signal);
+                signals.forward(keeper, signal);
                 if signals::asks_to_end(signal) {
                     cancel_at.get_or_insert(Instant::now() + PATIENCE);
                     asked_to_end = Some(signal);

@@ -2,6 +2,7 @@
 
 mod delivery;
 pub mod descendants;
+pub mod interim;
 pub mod keeper;
 mod leftovers;
 pub mod messages;

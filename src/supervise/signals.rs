@@ -1,6 +1,6 @@
 //! Signals as events. No handler is ever installed: they are blocked, and read from a descriptor.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
@@ -8,7 +8,12 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getpid};
+use steprun_plan::message::Notice;
 use steprun_sys::process;
+use steprun_sys::sender::{self, Origin, Sender};
+
+use super::messages::Messages;
 
 /// From the launcher to a keeper that may be blocked. Linux never sends it, and it dumps no core.
 pub const CANCEL: Signal = Signal::SIGSTKFLT;
@@ -21,6 +26,17 @@ pub struct Signals {
     descriptor: SignalFd,
     pub original_mask: SigSet,
     interrupted_from_terminal: Cell<bool>,
+    /// Where the latest request to end came from. A cancellation is never forgotten.
+    end_origin: Cell<Option<Origin>>,
+    announcer: RefCell<Option<Announcer>>,
+}
+
+/// Says who has cancelled a step.
+struct Announcer {
+    /// The process that does so. Its forks get the same signals, and stay silent.
+    process: Pid,
+    messages: Messages,
+    is_detached: bool,
 }
 
 impl Signals {
@@ -31,7 +47,52 @@ impl Signals {
         process::default_action(libc::SIGCHLD);
         let descriptor =
             SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { descriptor, original_mask, interrupted_from_terminal: Cell::new(false) })
+        Ok(Self {
+            descriptor,
+            original_mask,
+            interrupted_from_terminal: Cell::new(false),
+            end_origin: Cell::new(None),
+            announcer: RefCell::new(None),
+        })
+    }
+
+    /// Has this process say who cancels it, when that happens. For a detached step, any request
+    /// to end is a cancellation.
+    pub fn name_canceller(&self, messages: Messages, is_detached: bool) {
+        self.announcer.replace(Some(Announcer { process: getpid(), messages, is_detached }));
+    }
+
+    /// Where the request to end came from, if there has been one.
+    pub fn end_origin(&self) -> Option<Origin> {
+        self.end_origin.get()
+    }
+
+    /// Whether `stepctl cancel` has asked the step to end.
+    pub fn was_cancelled(&self) -> bool {
+        self.end_origin() == Some(Origin::Cancellation)
+    }
+
+    /// Sends a signal that we have read on to a child, with its origin if it is a request to end.
+    pub fn forward(&self, child: Pid, signal: i32) {
+        match self.end_origin() {
+            Some(origin) if asks_to_end(signal) => drop(sender::send(child, signal, origin)),
+            _ => process::signal(child, signal),
+        }
+    }
+
+    fn note_request_to_end(&self, sender: Sender) {
+        if !self.was_cancelled() {
+            self.end_origin.set(Some(sender.origin));
+        }
+        let mut slot = self.announcer.borrow_mut();
+        if let Some(announcer) = slot.as_mut()
+            && announcer.process == getpid()
+            && sender.is_outside_process()
+            && (announcer.is_detached || sender.origin == Origin::Cancellation)
+        {
+            announcer.messages.say(Notice::warning(format!("cancelled by {sender}")));
+            *slot = None;
+        }
     }
 
     /// Sleeps until a signal comes, `other` is ready or `deadline` passes.
@@ -52,6 +113,9 @@ impl Signals {
         let number = received.ssi_signo as i32;
         if number == libc::SIGINT && received.ssi_code == libc::SI_KERNEL {
             self.interrupted_from_terminal.set(true);
+        }
+        if asks_to_end(number) {
+            self.note_request_to_end(Sender::of(&received));
         }
         Ok(Some(number).filter(|number| !OURS_ALONE.contains(number)))
     }

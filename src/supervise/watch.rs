@@ -15,6 +15,7 @@ use steprun_plan::units::Bytes;
 use steprun_sys::process::{self, End, Reaped};
 use steprun_sys::terminal::copy_window_size;
 
+use super::interim::Interim;
 use super::messages::Messages;
 use super::signals::{self, Signals};
 use super::tasks::{Cause, Outcome, RunningTasks, TaskEnd};
@@ -44,6 +45,8 @@ pub struct Supervisor<'a> {
     pub pmi: Option<pmi::Server>,
     /// With this we wake each second to sample, and without it never.
     pub meter: Option<GpuMeter>,
+    /// Kept up to date only in a manager's job.
+    pub interim: Option<Interim<'a>>,
     /// The best figures that can be had without a cgroup.
     pub peak_resident: Bytes,
     pub cpu_time: Duration,
@@ -63,8 +66,9 @@ impl Supervisor<'_> {
             let to_end =
                 [time_limit, tasks.wait_until].map(|at| at.filter(|_| tasks.cause.is_none()));
             let signal_at = self.advance_signal.map(|(_, at)| at);
-            let next =
-                to_end.into_iter().chain([tasks.kill_at, sample_at, signal_at]).flatten().min();
+            let record_at = self.interim.as_ref().map(|interim| interim.due);
+            let others = [tasks.kill_at, sample_at, signal_at, record_at];
+            let next = to_end.into_iter().chain(others).flatten().min();
             let pmi = self.pmi.as_ref().map(|pmi| PollFd::new(pmi.as_fd(), PollFlags::POLLIN));
             match self.signals.wait(pmi, next)? {
                 Some(libc::SIGCHLD) => self.reap(&mut tasks),
@@ -84,6 +88,9 @@ impl Supervisor<'_> {
                     self.peak_resident.max(descendants::resident_memory(meter.sampler()));
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
                 self.end_if_past_its_part(&mut tasks);
+            }
+            if is_due(record_at) {
+                self.update_interim_record();
             }
         }
         if policy.ends_leftovers {
@@ -142,6 +149,7 @@ impl Supervisor<'_> {
         if signals::asks_to_end(signal) {
             self.asked_to_end = Some(signal);
             tasks.signal(libc::SIGCONT);
+            self.update_interim_record();
         }
     }
 

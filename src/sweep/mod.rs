@@ -26,7 +26,8 @@ use self::joblog::{End, JobLog};
 use self::progress::Bar;
 use crate::facts::Facts;
 use crate::launch::streams::null;
-use crate::options::{Item, Listener, News, Options, Start};
+use crate::options::{Item, News, Options, Start};
+use crate::supervise::messages::Messages;
 use crate::supervise::signals::{self, Signals};
 use crate::{admit, exit};
 
@@ -95,6 +96,8 @@ pub fn run(
 
     let (signals, mut bar, began) =
         (&Signals::block()?, Bar::new(options.step.quiet), Instant::now());
+    let subject = format!("sweep {} ({})", ticket.step_id, options.step_name());
+    signals.name_canceller(Messages::new(logger, subject), options.sweep.detach);
     let done_before = done.iter().filter(|&&it| it).count();
     let progress = SweepProgress { items: done.len(), done: done_before, done_before, failed: 0 };
     let mut sweep = Sweep {
@@ -188,7 +191,7 @@ impl Sweep<'_> {
                 is_first: !self.has_news,
                 ..Item::default()
             };
-            self.options.listener = Listener::new(writer);
+            self.options.listener.redirect(writer);
             self.options.take_item(item);
             let is_ready = self.become_item(sweep).is_ok();
             // Nothing of the sweep's may be dropped here.

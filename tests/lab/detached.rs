@@ -39,19 +39,190 @@ fn a_bad_request_is_refused_at_once_and_leaves_nothing() {
 }
 
 #[test]
-fn cancel_ends_a_step_that_waits_or_ignores_it_and_an_old_step_of_that_id_is_kept() {
+fn cancel_ends_a_step_that_waits_or_ignores_it_and_earlier_steps_are_kept() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let script = "stubborn() { steprun --async --gres=gpu:1 sh -c 'trap \"\" TERM; touch up; sleep 99'; }
             stubborn; stubborn; until [ -e up ]; do sleep 0.02; done
             stepctl cancel 1; stepctl wait 1; echo $?
             stepctl cancel --grace=0 0; stepctl wait 0; echo $?; stepctl steps | wc -l
-            rm -r state; steprun --async true; stepctl wait 0; echo $?; ls .local/*/*/* | wc -l";
-        assert_eq!(lines(run(&site, script)), ["0", "1", "143", "137", "1", "0", "0", "3"]);
+            rm -r state; steprun --async true; stepctl wait 2; echo $?; ls .local/*/*/* | wc -l";
+        assert_eq!(lines(run(&site, script)), ["0", "1", "143", "137", "1", "2", "0", "3"]);
+    });
+}
+
+/// A task that saves its work and exits with 0 when it is told to end.
+const SAVER: &str = "trap 'echo saved; exit 0' TERM; touch up; while :; do sleep 0.02; done";
+
+fn own_name() -> String {
+    let uid = nix::unistd::getuid();
+    nix::unistd::User::from_uid(uid).unwrap().map_or(format!("uid {uid}"), |user| user.name)
+}
+
+#[test]
+fn a_cancelled_step_has_failed_even_if_it_exits_with_0_and_says_who_cancelled_it() {
+    isolated(|| {
+        for verb in ["cancel", "signal"] {
+            let site = Site::new();
+            site.write("task", SAVER);
+            let script = format!(
+                "steprun -Q --async sh task >/dev/null; until [ -e up ]; do sleep 0.02; done
+                stepctl {verb} 0; stepctl wait 0"
+            );
+            run(&site, &script).exits(143);
+            let output = run(&site, "stepctl logs 0").succeeds().stdout;
+            let cancelled = format!("step 0 (sh): cancelled by {}", own_name());
+            assert_eq!(output.matches(&cancelled).count(), 1, "{output}");
+            assert!(output.contains("saved"), "{output}");
+            let step = &run(&site, "stepctl usage --failed --json").json()["steps"][0];
+            assert_eq!((&step["status"], &step["ended_by"]), (&143.into(), &"cancel".into()));
+        }
+    });
+}
+
+#[test]
+fn stepctl_cancel_fails_an_attached_step_too_but_a_plain_signal_does_not() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("task", SAVER);
+        let end_by = |command: &str| {
+            let start = "rm -f up; steprun sh task & until [ -e up ]; do sleep 0.02; done";
+            run(&site, &format!("{start}; {command}; wait $!"))
+        };
+        end_by("stepctl cancel sh").exits(143).says(&["cancelled by", "(stepctl cancel)"]);
+        end_by("stepctl signal sh").prints(&["saved"]);
+    });
+}
+
+#[test]
+fn a_cancelled_waiter_or_sweep_says_who_cancelled_it() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        site.write("task", SAVER);
+        let script = "steprun -Q --async --array=1-2%1 --gres=gpu:1 sh task
+            until [ -e up ]; do sleep 0.02; done
+            waiter=$(steprun -Q --async --gres=gpu:1 true)
+            pid=$(stepctl steps --json | sed -n 's/.*\"pid\": \\([0-9]*\\).*/\\1/p' | tail -1)
+            until ls -l /proc/$pid/fd | grep -q signalfd; do sleep 0.02; done
+            stepctl cancel $waiter 0; stepctl wait $waiter 0; echo $?
+            stepctl logs $waiter | grep -c 'cancelled by .* while it waited'
+            stepctl logs 0 | grep -c 'cancelled by'";
+        assert_eq!(lines(run(&site, script)), ["0", "143", "1", "1"]);
+    });
+}
+
+#[test]
+fn a_step_cannot_detach_from_one_that_would_kill_it() {
+    let site = Site::new();
+    for flags in ["", "--array=1-2"] {
+        let script = format!("steprun -Q steprun --async {flags} touch ran");
+        run(&site, &script).is_refused(&["--async cannot detach from step", "& and wait"]);
+    }
+    run(&site, "find . -name ran; find .local -mindepth 4").prints(&[]);
+}
+
+#[test]
+fn a_detached_step_gets_its_input_from_a_pipe_or_a_file() {
+    let site = Site::new();
+    let script = "echo filed >input
+        echo piped | steprun -Q --async cat; steprun -Q --async cat <input
+        stepctl wait 0 1; stepctl logs 0; stepctl logs 1";
+    assert_eq!(lines(run(&site, script)), ["0", "1", "piped", "filed"]);
+}
+
+#[test]
+fn nothing_runs_if_the_caller_is_interrupted_before_it_prints_the_id() {
+    isolated(|| {
+        for flags in ["", "--array=1-2"] {
+            let site = Site::new();
+            // The launcher waits for its config, which comes through a named pipe.
+            let script = format!(
+                "mkfifo late.toml
+                env --default-signal=INT steprun --async --config late.toml {flags} touch ran &
+                exec 3>late.toml; kill -INT $!; wait $!; echo $?
+                cat config.toml >&3; exec 3>&-
+                while pgrep -x steprun >/dev/null; do sleep 0.02; done
+                find . -name ran; find .local -mindepth 4; stepctl steps | wc -l"
+            );
+            assert_eq!(lines(run(&site, &script)), ["130", "1"]);
+        }
+    });
+}
+
+#[test]
+fn nothing_runs_if_the_id_cannot_be_printed() {
+    isolated(|| {
+        let site = Site::new();
+        run(&site, "steprun --async touch ran >/dev/full").is_refused(&["was not started"]);
+        let script = "while pgrep -x steprun >/dev/null; do sleep 0.02; done; find . -name ran";
+        run(&site, script).prints(&[]);
+    });
+}
+
+#[test]
+fn ids_go_on_after_the_ledger_is_lost() {
+    let site = Site::new();
+    let script = "steprun -o run-%s.out echo first; rm -r state
+        steprun -o run-%s.out echo second; rm -r state
+        id=$(steprun -Q --async echo third); stepctl wait $id; rm -r state
+        stepctl wait $(steprun -Q --async echo fourth); cat run-*.out; stepctl logs $id";
+    assert_eq!(lines(run(&site, script)), ["first", "second", "third"]);
+}
+
+#[test]
+fn a_folder_of_an_earlier_release_opens_and_is_not_hidden_by_a_new_step() {
+    let site = Site::new();
+    site.write("job.json", r#"{"job": "7"}"#);
+    for (folder, flags) in [("4", ""), ("job-7-4", "--allocation job.json")] {
+        let script = format!(
+            "old=.local/state/steprun/$(uname -n)/{folder}; mkdir -p $old
+            echo kept >$old/output; echo 3 >$old/status
+            steprun -Q --async {flags} true; stepctl wait {flags} 5
+            stepctl logs {flags} 4; stepctl wait {flags} 4; echo $?"
+        );
+        assert_eq!(lines(run(&site, &script)), ["5", "kept", "3"]);
+    }
+}
+
+#[test]
+fn a_waiting_detached_step_or_sweep_can_be_stopped_and_is_shown_so() {
+    isolated(|| {
+        for flags in ["", "--array=1"] {
+            let site = Site::new().with_gpus(1);
+            let script = format!(
+                "steprun -Q --async --gres=gpu:1 sh -c 'until [ -e go ]; do sleep 0.02; done'
+                steprun -Q --async -J held-back {flags} --gres=gpu:1 touch ran
+                stepctl signal -s STOP 1
+                timeout 60 sh -c 'until stepctl steps | grep -q \"held-back.* stopped\"; do sleep 0.02; done' ||
+                    exit
+                touch go; stepctl wait 0; steprun -Q --gres=gpu:1 echo passed; find . -name ran
+                stepctl signal -s CONT 1; stepctl wait 1; find . -name ran"
+            );
+            assert_eq!(lines(run(&site, &script)), ["0", "1", "passed", "./ran"]);
+        }
     });
 }
 
 mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_full_home_loses_no_status_and_is_named() {
+        isolated(|| {
+            let site = Site::new();
+            let fill =
+                "mkdir .local; mount -t tmpfs -o size=16k home .local; cat /dev/zero >.local/big";
+            run(&site, fill).says(&["No space left"]);
+            for status in [0, 7] {
+                let script = format!("stepctl wait $(steprun --async sh -c 'exit {status}')");
+                run(&site, &script).exits(status).says(&["is lost until there is room"]);
+            }
+            run(&site, "steprun --async ./gone").exits(127).says(&["no room for the reason"]);
+            run(&site, "umount --lazy .local").succeeds();
+        });
+    }
+
     mod compiler {
         use crate::support::isolated;
         use crate::{lines, on_gpus};

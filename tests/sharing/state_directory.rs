@@ -23,14 +23,15 @@ pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
     write_locked(&site.write(&format!("state/{name}"), contents))
 }
 
-/// With no `state_dir`, and with a `/run` and a `/dev/shm` that are the test's own. Only as root,
-/// in the mount namespace that comes with `isolated`.
+/// With no `state_dir`, and with a `/run`, a `/dev/shm` and a `/var/tmp` that are the test's own.
+/// Only as root, in the mount namespace that comes with `isolated`.
 pub fn bare_site(gpus: usize) -> Site {
     let site = Site::new().with_gpus(gpus).of_16g_each();
     let config = site.read("config.toml");
     let kept: Vec<&str> = config.lines().filter(|line| !line.contains("state_dir")).collect();
     site.write("config.toml", kept.join("\n"));
-    site.shell("mount -t tmpfs run /run && mount -t tmpfs shm /dev/shm").run().succeeds();
+    let mounts = "for place in /run /dev/shm /var/tmp; do mount -t tmpfs own $place || exit; done";
+    site.shell(mounts).run().succeeds();
     site
 }
 

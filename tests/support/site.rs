@@ -24,6 +24,14 @@ pub struct Site {
     gpus: Option<Vec<String>>,
 }
 
+/// Removes the one file that steprun keeps for this site outside its directory.
+impl Drop for Site {
+    fn drop(&mut self) {
+        let ledger = steprun_ledger::stable_hash(&self.path("state").to_string_lossy());
+        let _ = fs::remove_file(format!("/var/tmp/steprun-ids-{ledger:016x}"));
+    }
+}
+
 impl Site {
     /// No GPUs and no cgroups, whoever runs the test and wherever.
     pub fn new() -> Self {

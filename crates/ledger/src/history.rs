@@ -12,6 +12,7 @@ use nix::unistd::geteuid;
 use crate::directory::Directory;
 use crate::name::Name;
 use crate::seconds_since_1970;
+use crate::usage_log::is_private_log;
 
 const PREFIX: &str = "user-";
 const MODE: u32 = 0o755;
@@ -25,6 +26,13 @@ const KEPT_JOBS: usize = 1000;
 
 const PRUNED_STAMP: &str = "pruned";
 const PRUNE_EVERY_SECONDS: i64 = 600;
+
+/// Who may read a file in the folder. Root always may.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readers {
+    Owner,
+    Everyone,
+}
 
 /// A folder that only its owner can write, so that the names in it can be trusted.
 pub struct History<'a> {
@@ -74,17 +82,37 @@ impl<'a> History<'a> {
         Ok(names.filter_map(|name| state.subdirectory(&name).ok()).collect())
     }
 
-    pub fn append_to(&self, name: &str) -> io::Result<File> {
+    pub fn append_to(&self, name: &str, readers: Readers) -> io::Result<File> {
         let append = OFlag::O_WRONLY | OFlag::O_APPEND;
         match self.folder.open_entry(name, append) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.prune_if_due();
                 let file = self.folder.open_entry(name, append | OFlag::O_CREAT)?;
-                file.set_permissions(Permissions::from_mode(0o644))?;
+                if readers == Readers::Everyone {
+                    file.set_permissions(Permissions::from_mode(0o644))?;
+                }
                 Ok(file)
             }
             opened => opened,
         }
+    }
+
+    /// A new file that only we can read.
+    pub fn create(&self, name: &str) -> io::Result<File> {
+        self.folder.open_entry(name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)
+    }
+
+    /// Closes to other users every log that has commands in it.
+    pub fn close_private_logs(&self) -> io::Result<()> {
+        for name in self.folder.names()? {
+            if is_private_log(&name)
+                && let Some((log, metadata)) = self.folder.read_entry(&name)?
+                && metadata.mode() & 0o077 != 0
+            {
+                log.set_permissions(Permissions::from_mode(0o600))?;
+            }
+        }
+        Ok(())
     }
 
     fn modified(&self, name: &str) -> Option<i64> {
@@ -99,6 +127,7 @@ impl<'a> History<'a> {
             self.folder.remove(PRUNED_STAMP);
             let _ = self.folder.open_entry(PRUNED_STAMP, OFlag::O_WRONLY | OFlag::O_CREAT);
             let _ = self.prune(now);
+            let _ = self.close_private_logs();
         }
     }
 

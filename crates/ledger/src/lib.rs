@@ -24,6 +24,8 @@ mod survey;
 mod tests;
 mod ticket;
 mod usage;
+mod usage_log;
+mod used_ids;
 mod wake_fifo;
 
 use std::io::{self, ErrorKind};
@@ -47,7 +49,8 @@ pub use self::record::{Record, SweepProgress};
 use self::state::{Choice, State};
 use self::survey::Survey;
 pub use self::ticket::Ticket;
-pub use self::usage::{GpuUsage, Measured, MeasuredGpu, Usage, UsageLog};
+pub use self::usage::{EndedBy, GpuUsage, Measured, MeasuredGpu, Usage};
+pub use self::usage_log::{InterimRecord, UsageLog};
 
 const MAX_NAME_CHARS: usize = 64;
 const MAX_COMMAND_CHARS: usize = 200;
@@ -152,6 +155,16 @@ impl<'a> Ledger<'a> {
         };
         drop(admission);
         self.run_unrecorded(trouble, request, say, &plan)
+    }
+
+    /// Keeps later steps from getting any of these ids, which files outside the ledger still bear.
+    /// A ledger that cannot be written is left for [`Self::admit`] to report.
+    pub fn avoid_ids(&self, ids: impl IntoIterator<Item = u64>) {
+        if let Some(highest) = ids.into_iter().filter(|&id| id < FIRST_UNRECORDED_ID).max()
+            && let Ok(state) = State::create(self.state_dir)
+        {
+            let _ = counter::skip_past(&state, &self.scope, highest);
+        }
     }
 
     /// The ledger's words of `STEPRUN_CONTEXT`, for the tasks of a step that has no ticket.

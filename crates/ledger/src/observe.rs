@@ -10,6 +10,7 @@ use nix::unistd::{AccessFlags, Pid, eaccess, geteuid};
 use steprun_plan::node::Node;
 use steprun_plan::{Allocation, Resources};
 use steprun_sys::process::ProcessHandle;
+use steprun_sys::sender::Origin;
 
 use crate::mark::{self, MarkedProcess};
 use crate::name::{Kind, Name, Scope};
@@ -17,7 +18,7 @@ use crate::obstacles;
 use crate::record::{Found, SweepProgress};
 use crate::state::State;
 use crate::survey::{Condition, OtherStep, Survey};
-use crate::usage::{self, UsageLog};
+use crate::usage_log::{self, UsageLog};
 
 /// Where the ledger is, and whom it serves.
 pub struct Location {
@@ -56,7 +57,7 @@ pub struct StepView {
     pub name: String,
     pub uid: u32,
     pub is_waiting: bool,
-    /// `running`, `waiting`, `stopped` (as it waited) or `orphaned` (its launcher was killed).
+    /// `running`, `waiting`, `stopped` or `orphaned` (its launcher was killed).
     pub state: &'static str,
     /// What is amiss with it, and what to do.
     pub trouble: Option<String>,
@@ -126,6 +127,16 @@ impl JobLedger {
 
     /// Signals the step's launcher, which passes it on to the tasks, or else what is left of it.
     pub fn signal(&self, step: &StepView, signal: Signal) -> Result<()> {
+        self.send(step, signal, None)
+    }
+
+    /// Asks the step to end, in such a way that it knows that it has been cancelled.
+    pub fn cancel(&self, step: &StepView) -> Result<()> {
+        self.send(step, Signal::SIGTERM, Some(Origin::Cancellation))?;
+        self.signal(step, Signal::SIGCONT)
+    }
+
+    fn send(&self, step: &StepView, signal: Signal, origin: Option<Origin>) -> Result<()> {
         if !step.processes.is_empty() {
             return step.processes.iter().try_for_each(|process| signal_marked(process, signal));
         }
@@ -148,11 +159,15 @@ impl JobLedger {
             is_trusted || std::fs::metadata(format!("/proc/{pid}")).is_ok_and(is_owners),
             "process {pid} is not its owner's"
         );
-        Ok(launcher.signal(signal).map_err(io::Error::from)?)
+        let sent = match origin {
+            Some(origin) => launcher.signal_from(origin, signal),
+            None => launcher.signal(signal),
+        };
+        Ok(sent.map_err(io::Error::from)?)
     }
 
     pub fn usage(&self) -> Result<UsageLog> {
-        let log = usage::read(&self.state, &self.scope, geteuid().as_raw());
+        let log = usage_log::read(&self.state, &self.scope, geteuid().as_raw());
         Ok(log.map_err(|error| self.state.unusable(&error))?)
     }
 }
@@ -187,6 +202,7 @@ fn view(step: OtherStep, identities: &[String]) -> StepView {
         Condition::Stopped => "stopped",
         Condition::Orphaned => "orphaned",
         Condition::Sound if step.is_waiting() => "waiting",
+        Condition::Sound if step.launcher.is_some_and(mark::is_stopped) => "stopped",
         Condition::Sound => "running",
     };
     let is_signalled = |process: &&MarkedProcess| match step.condition {

@@ -180,18 +180,28 @@ impl State {
             Some(base) => (base, format!("{USER_PREFIX}{name}")),
             None => (self.home()?, name.into()),
         };
-        // Never with O_CREAT, which fs.protected_regular refuses on another user's file.
-        let file = match directory.open_entry(&name, flags) {
-            Err(error) if error.kind() == ErrorKind::NotFound && self.may_create => {
-                create_communal(directory, &name).and_then(|()| directory.open_entry(&name, flags))
-            }
-            opened => opened,
-        }?;
-        // Were it a hard link, it would be to a file that anyone could have written anyway.
-        let metadata = file.metadata()?;
-        let is_open_to_all = metadata.is_file() && metadata.mode() & 0o777 == 0o666;
-        if is_open_to_all { Ok(file) } else { Err(ErrorKind::InvalidData.into()) }
+        open_communal_in(directory, &name, flags, self.may_create)
     }
+}
+
+/// Opens a file in `directory` that all users can write.
+pub fn open_communal_in(
+    directory: &Directory,
+    name: &str,
+    flags: OFlag,
+    may_create: bool,
+) -> io::Result<File> {
+    // Never with O_CREAT, which fs.protected_regular refuses on another user's file.
+    let file = match directory.open_entry(name, flags) {
+        Err(error) if error.kind() == ErrorKind::NotFound && may_create => {
+            create_communal(directory, name).and_then(|()| directory.open_entry(name, flags))
+        }
+        opened => opened,
+    }?;
+    // Were it a hard link, it would be to a file that anyone could have written anyway.
+    let metadata = file.metadata()?;
+    let is_open_to_all = metadata.is_file() && metadata.mode() & 0o777 == 0o666;
+    if is_open_to_all { Ok(file) } else { Err(ErrorKind::InvalidData.into()) }
 }
 
 /// Under another name first, so that no step finds it before its mode is set.

@@ -16,6 +16,7 @@ use crate::record::{Posted, SweepProgress};
 use crate::roster::Roster;
 use crate::state::{Choice, State};
 use crate::usage::{self, GpuUsage, Measured, Usage};
+use crate::usage_log::{self, InterimRecord};
 use crate::{HoldRequest, counter, seconds_since_1970, shortened, survey};
 
 /// Its hold lasts while any fork of this value is alive, or until one is dropped. A second drop,
@@ -135,7 +136,7 @@ impl Ticket {
     }
 
     /// What the step had against what it used, for the report and the log.
-    pub fn usage(&self, plan: &Plan, measured: &Measured) -> Usage {
+    pub fn usage(&self, node: &Node, plan: &Plan, measured: &Measured) -> Usage {
         let thousandths = |figure: f64| (figure * 1000.0).round() / 1000.0;
         let seconds = |time: Duration| thousandths(time.as_secs_f64());
         let gpus = plan.gpus.iter().enumerate().map(|(place, &index)| {
@@ -144,12 +145,17 @@ impl Ticket {
             let part_bytes = plan.hold.parts.get(&index).map(|bytes| bytes.0);
             let is_whole = part_bytes.is_none() && plan.hold.gpus.contains(&index);
             let whole_bytes = gpu.size.filter(|_| is_whole).map(|bytes| bytes.0);
+            let part_share = match (part_bytes, node[index].memory) {
+                (Some(part), Some(size)) if size.0 > 0 => Some(part as f64 / size.0 as f64),
+                _ => None,
+            };
             GpuUsage {
                 index,
                 busy: gpu.busy.map(thousandths),
                 peak_memory_bytes,
                 part_bytes,
                 whole_bytes,
+                part_share: part_share.map(thousandths),
             }
         });
         Usage {
@@ -162,6 +168,7 @@ impl Ticket {
             waited_seconds: seconds(self.waited),
             seconds: seconds(measured.wall_time),
             status: measured.status,
+            ended_by: measured.ended_by,
             tasks: plan.tasks.len(),
             cpus: plan.cpus.len(),
             held_cpus: !plan.hold.cpus.is_empty(),
@@ -171,16 +178,22 @@ impl Ticket {
             peak_memory_bytes: measured.peak_memory.map(|bytes| bytes.0),
             oom_kills: measured.oom_kills,
             met_memory_limit: measured.met_memory_limit,
+            held_gpus: Some(!plan.hold.gpus.is_empty()),
             gpus: gpus.collect(),
         }
+    }
+
+    /// A place for what the step has used so far. `None` if the ledger has no room for it.
+    pub fn interim_record(&self) -> Option<InterimRecord> {
+        let Running { state, record, .. } = &self.entry.as_ref()?.running;
+        InterimRecord::create(state, &record.name.job, &self.step_id, self.started).ok()
     }
 
     /// Appends to the job's log. A failure deserves a warning, and changes no exit status.
     pub fn record_usage(&self, usage: &Usage) -> Result<()> {
         let Some(Entry { running, .. }) = &self.entry else { return Ok(()) };
         let Running { state, record, .. } = running;
-        let append =
-            |state: &State| usage::append(&usage::open_log(state, &record.name.job)?, usage);
+        let append = |state: &State| usage_log::append(state, &record.name.job, usage);
         // The directory itself may have gone with the record.
         let configured = Some(&*state.path).filter(|_| state.choice == Choice::Configured);
         let appended =

@@ -1,31 +1,37 @@
-//! What a step had and used, and the log that keeps a line of it for each step.
+//! What a step had and used.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use nix::fcntl::renameat;
 use serde::{Deserialize, Serialize};
 use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 
-use crate::directory::may_grow_to;
-use crate::history::History;
-use crate::name::{Scope, is_id};
-use crate::state::State;
+use crate::name::is_id;
 
 pub const VERSION: u32 = 1;
 
 /// Past any real step's. One line, which any user can write, must not make the job's sums infinite.
 const MAX_FIGURE: f64 = 1e15;
 
-/// A log this long becomes the older of two, and the one before it is lost.
-const ROTATE_AT_BYTES: u64 = 16 << 20;
-const NEWER: &str = "usage";
-const OLDER: &str = "usage.older";
-const LOSS_MARK: &str = "usage.lost";
+/// What ended a step whose tasks did not end by themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EndedBy {
+    /// `stepctl cancel`, or any request to end a detached step or a sweep's item.
+    Cancel,
+    /// The step's own `--time`.
+    TimeLimit,
+    /// The job's manager, once the job's time had run out.
+    JobTimeLimit,
+    /// The job's manager, for another reason, such as `scancel`, a requeue or preemption.
+    Manager,
+    /// `SIGKILL`, with no warning.
+    Kill,
+    /// Any other signal that asks a step to end. A later release's reasons are read as this.
+    #[serde(other)]
+    Signal,
+}
 
 /// What the supervisor saw. `None` is a figure that it could not measure.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +42,7 @@ pub struct Measured {
     pub oom_kills: Option<u64>,
     pub met_memory_limit: Option<bool>,
     pub status: u8,
+    pub ended_by: Option<EndedBy>,
     pub command: String,
     /// In the order of the plan's GPUs. Those past its end were not measured.
     pub gpus: Vec<MeasuredGpu>,
@@ -55,7 +62,7 @@ pub struct Usage {
     pub version: u32,
     pub step: String,
     pub name: String,
-    /// As a shell would take it, cut short if it is long.
+    /// As a shell would take it, cut short if it is long. Only the owner and root can read it.
     #[serde(default)]
     pub command: Option<String>,
     pub uid: u32,
@@ -64,6 +71,8 @@ pub struct Usage {
     pub waited_seconds: f64,
     pub seconds: f64,
     pub status: u8,
+    #[serde(default)]
+    pub ended_by: Option<EndedBy>,
     pub tasks: usize,
     pub cpus: usize,
     /// Whether it asked for its CPUs, or only inherited them.
@@ -75,6 +84,9 @@ pub struct Usage {
     pub oom_kills: Option<u64>,
     /// After such a kill: whether it was the step's own limit that was met.
     pub met_memory_limit: Option<bool>,
+    /// Whether it asked for its GPUs, or only inherited them. Older records do not say.
+    #[serde(default)]
+    pub held_gpus: Option<bool>,
     pub gpus: Vec<GpuUsage>,
 }
 
@@ -88,81 +100,41 @@ pub struct GpuUsage {
     pub part_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub whole_bytes: Option<u64>,
+    /// How much of the GPU `part_bytes` is, from 0 to 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_share: Option<f64>,
 }
 
-/// A job's finished steps, in the order they started.
-#[derive(Default)]
-pub struct UsageLog {
-    pub steps: Vec<Usage>,
-    /// Lines that are garbled or of another version.
-    pub unreadable: usize,
-    /// Whether the oldest records have been dropped to keep the log small.
-    pub is_trimmed: bool,
-}
-
-pub fn open_log(state: &State, job: &str) -> io::Result<File> {
-    let history = History::own(state.home()?)?;
-    let (newer, older) = (format!("{job},{NEWER}"), format!("{job},{OLDER}"));
-    let log = history.append_to(&newer)?;
-    // The lock is never waited for. It keeps two steps from both rotating the same log.
-    if log.metadata()?.len() < ROTATE_AT_BYTES || log.try_lock().is_err() {
-        return Ok(log);
+impl GpuUsage {
+    /// How much of the GPU the step had, from 0 to 1.
+    pub fn share(&self) -> f64 {
+        self.part_share.unwrap_or(1.0).min(1.0)
     }
-    if history.append_to(&newer)?.metadata()?.ino() == log.metadata()?.ino() {
-        if history.folder.read_entry(&older)?.is_some() {
-            history.append_to(&format!("{job},{LOSS_MARK}"))?;
-        }
-        let folder = history.folder.handle();
-        renameat(folder, newer.as_str(), folder, older.as_str())?;
-    }
-    history.append_to(&newer)
-}
-
-pub fn append(mut log: &File, usage: &Usage) -> io::Result<()> {
-    // The newline comes first, so that a line cut short by a full disk spoils no other.
-    let line = format!("\n{}", serde_json::to_string(usage)?);
-    may_grow_to(log.metadata()?.len() + 2 * line.len() as u64)?;
-    log.write_all(line.as_bytes())
-}
-
-pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
-    let mut found = UsageLog::default();
-    for folder in state.directories()?.flat_map(|it| History::all(&it).unwrap_or_default()) {
-        let owner = folder.metadata.uid();
-        if !scope.counts_owner(owner, user) {
-            continue;
-        }
-        let open = |suffix| folder.read_entry(&format!("{},{suffix}", scope.job));
-        found.is_trimmed |= open(LOSS_MARK)?.is_some();
-        for (log, _) in [open(OLDER)?, open(NEWER)?].into_iter().flatten() {
-            for line in BufReader::new(log.take(2 * ROTATE_AT_BYTES)).split(b'\n') {
-                match line? {
-                    line if line.is_empty() => {}
-                    line => match Usage::parse(&line) {
-                        // Only root may speak for another user.
-                        Some(usage) if owner == 0 => found.steps.push(usage),
-                        Some(usage) => found.steps.push(Usage { uid: owner, ..usage }),
-                        None => found.unreadable += 1,
-                    },
-                }
-            }
-        }
-    }
-    found.steps.sort_by_cached_key(|usage| (usage.started, crate::id_order(&usage.step)));
-    Ok(found)
 }
 
 impl Usage {
     pub fn parse(line: &[u8]) -> Option<Self> {
         let usage: Self = serde_json::from_slice(line).ok()?;
         let times = [Some(usage.waited_seconds), Some(usage.seconds), usage.cpu_seconds];
-        let mut figures = times.into_iter().chain(usage.gpus.iter().map(|gpu| gpu.busy)).flatten();
+        let shares = usage.gpus.iter().flat_map(|gpu| [gpu.busy, gpu.part_share]);
+        let mut figures = times.into_iter().chain(shares).flatten();
         let is_sound = usage.version == VERSION
             && is_id(&usage.step)
             && usage.gpus.len() <= MAX_GPUS
             && figures.all(|figure| (0.0..MAX_FIGURE).contains(&figure));
         let command = usage.command.as_deref().map(crate::shortened_command);
         is_sound.then(|| Self { name: crate::shortened(&usage.name), command, ..usage })
+    }
+
+    /// A step that was cancelled or ran out of time has failed, whatever its tasks exited with.
+    pub fn has_failed(&self) -> bool {
+        self.status != 0 || self.ended_by.is_some_and(|cause| cause != EndedBy::Signal)
+    }
+
+    /// An older record shows a hold only if it has a GPU's size or the step's part of it.
+    pub fn holds_gpus(&self) -> bool {
+        let has_size = |gpu: &GpuUsage| gpu.part_bytes.or(gpu.whole_bytes).is_some();
+        self.held_gpus.unwrap_or_else(|| self.gpus.iter().any(has_size))
     }
 
     /// Whether a task of another step started it, so that the other's figures include its own.

@@ -14,10 +14,12 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifoat;
+use steprun_sys::process;
+use steprun_sys::sender::Sender;
 
 use crate::directory::Directory;
 use crate::name::{Kind, Name};
@@ -77,11 +79,12 @@ pub struct Sleeper {
 impl Sleeper {
     /// Returns when one of `records` may have ended, or at the deadline. `None` is a step with no
     /// FIFO. Ctrl-Z, Ctrl-C and their like have their usual effect, but only after `step_aside`.
+    /// That is given the sender of the signal, if another process has asked the step to end.
     pub fn sleep(
         &mut self,
         records: &[Option<&Entry>],
         deadline: Option<Instant>,
-        step_aside: impl FnOnce(),
+        step_aside: impl FnOnce(Option<Sender>),
     ) -> io::Result<()> {
         let interruptions = Interruptions::hold_back()?;
         self.unreliable.retain(|name| records.iter().flatten().any(|it| it.name == *name));
@@ -114,7 +117,7 @@ impl Sleeper {
             self.delay = None;
         }
         if polled.last().is_some_and(is_ready) {
-            step_aside();
+            step_aside(interruptions.canceller()?);
         }
         Ok(())
     }
@@ -132,9 +135,20 @@ impl Interruptions {
         let signals = [Signal::SIGTSTP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
         let signals: SigSet =
             signals.into_iter().filter(|&one| !mask_before.contains(one)).collect();
-        let source = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+        let source =
+            SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         signals.thread_block()?;
         Ok(Self { source, mask_before })
+    }
+
+    /// The process that sent the pending signal, if that will end us. The signal stays pending.
+    fn canceller(&self) -> io::Result<Option<Sender>> {
+        let Some(received) = self.source.read_signal()? else { return Ok(None) };
+        let signal = Signal::try_from(received.ssi_signo as i32)?;
+        raise(signal)?;
+        let sender = Sender::of(&received);
+        let ends_us = signal != Signal::SIGTSTP && !process::is_ignored(signal as i32);
+        Ok((ends_us && sender.is_outside_process()).then_some(sender))
     }
 }
 

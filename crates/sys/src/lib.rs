@@ -10,4 +10,6 @@ pub mod placement;
 #[cfg(feature = "launch")]
 pub mod process;
 #[cfg(feature = "launch")]
+pub mod sender;
+#[cfg(feature = "launch")]
 pub mod terminal;

@@ -12,6 +12,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 
 pub use crate::fork::{default_action, exit_now, signal};
+use crate::sender::{self, Origin};
 
 /// As `fork`, but the C library is not told. Needs Linux 5.3. Since 5.7 the child can start in a v2
 /// cgroup, which spares a migration of milliseconds.
@@ -165,6 +166,14 @@ impl ProcessHandle {
                     std::thread::sleep(Duration::from_millis(250));
                 }
             }
+        }
+    }
+
+    /// Sends `signal` so that the process can tell its `origin`.
+    pub fn signal_from(&self, origin: Origin, signal: Signal) -> nix::Result<()> {
+        match self {
+            Self::Descriptor(fd) => sender::send_by_pidfd(fd.as_fd(), signal as i32, origin),
+            Self::Id(pid) => sender::send(*pid, signal as i32, origin),
         }
     }
 

@@ -40,10 +40,8 @@ impl Options {
             );
         }
         // One that has just ended cannot be signalled. One that cannot be for another reason stays.
-        for (step, signal) in
-            chosen.iter().flat_map(|step| [(step, Signal::SIGTERM), (step, Signal::SIGCONT)])
-        {
-            let _ = job.ledger.signal(step, signal);
+        for step in &chosen {
+            let _ = job.ledger.cancel(step);
         }
         let is_left = |now: &StepView| {
             let is_of = |id: &String| *id == now.id || now.sweep.as_ref() == Some(id);

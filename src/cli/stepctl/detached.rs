@@ -7,12 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use steprun_ledger::StepView;
-use steprun_plan::message::Refusal;
+use steprun_plan::message::{Notice, Refusal};
 
-use super::{JobFlags, JobSteps, print_json};
+use super::{JobFlags, JobSteps, LOGGER, print_json};
 use crate::detach::Detached;
+use crate::exit;
 
-/// Ids begin again after a reboot, so what is kept may be of an earlier step.
+/// In a job that was requeued ids begin again, so what is kept may be of an earlier step.
 fn find(job: &JobSteps, id: &str) -> Result<Detached> {
     let step = Detached::find(job.id.as_deref(), id)?;
     let is_other = |it: &StepView| it.id == id && it.launcher.is_some();
@@ -39,7 +40,16 @@ impl Wait {
         let job = self.flags.find()?;
         let steps = self.steps.iter().map(|step| find(&job, step));
         let steps = steps.collect::<Result<Vec<_>>>()?;
-        let statuses = steps.iter().map(Detached::wait).collect::<Result<Vec<_>>>()?;
+        let mut statuses = Vec::new();
+        for (id, step) in self.steps.iter().zip(&steps) {
+            let status = step.wait()?;
+            if status.is_none() {
+                LOGGER.say(&Notice::warning(format!(
+                    "step {id} left no status: it was killed with its session or its job, or by a reboot"
+                )));
+            }
+            statuses.push(status.unwrap_or(exit::for_signal(libc::SIGKILL)));
+        }
         if self.flags.common.json {
             let ends = self
                 .steps

@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::Signal::{self, *};
 use nix::unistd::geteuid;
 use serde_json::json;
-use steprun_ledger::{JobLedger, StepView};
+use steprun_ledger::StepView;
 use steprun_plan::message::Refusal;
 
-use super::{JobFlags, print_json};
+use super::{JobFlags, JobSteps, print_json};
 use crate::supervise::signals;
 
 /// Any other would end a waiting step by accident, or do nothing.
-const FOR_WAITERS: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM, SIGCONT, SIGTSTP];
+const FOR_WAITERS: [Signal; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM, SIGCONT];
 
 /// Send a signal to a step's tasks
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ impl Options {
         let mut failure =
             Refusal::bad_flag(format!("could not send {} to every step", self.signal));
         for step in &chosen {
-            if let Err(error) = self.send(&job.ledger, step) {
+            if let Err(error) = self.send(&job, step) {
                 failure = failure.detail(format!("step {}: {error:#}", step.id));
             }
         }
@@ -48,15 +48,31 @@ impl Options {
         Ok(0)
     }
 
-    fn send(&self, ledger: &JobLedger, step: &StepView) -> Result<()> {
-        // A launcher cannot pass SIGSTOP on.
-        let signal = if self.signal == SIGSTOP { SIGTSTP } else { self.signal };
+    fn send(&self, job: &JobSteps, step: &StepView) -> Result<()> {
+        if matches!(self.signal, SIGSTOP | SIGTSTP) {
+            return stop(job, step);
+        }
         ensure!(
-            !step.is_waiting || FOR_WAITERS.contains(&signal),
+            !step.is_waiting || FOR_WAITERS.contains(&self.signal),
             "it is waiting and has no tasks yet; TERM cancels it"
         );
-        ledger.signal(step, signal)
+        job.ledger.signal(step, self.signal)
     }
+}
+
+/// A running step gets `SIGTSTP`, since its launcher could not pass `SIGSTOP` on to the tasks. A
+/// waiting step gets `SIGSTOP`, since the kernel discards `SIGTSTP` for one that is detached.
+fn stop(job: &JobSteps, step: &StepView) -> Result<()> {
+    if step.is_waiting {
+        job.ledger.signal(step, SIGSTOP)?;
+        let now = job.ledger.steps(&job.node)?;
+        let has_started = now.iter().any(|it| it.launcher == step.launcher && !it.is_waiting);
+        if !has_started {
+            return Ok(());
+        }
+        job.ledger.signal(step, SIGCONT)?;
+    }
+    job.ledger.signal(step, SIGTSTP)
 }
 
 /// The steps that `words` name. A sweep stands for its items, and passes signals on to them.

@@ -31,7 +31,7 @@ impl Options {
         log.steps.retain(|step| {
             self.user.is_none_or(|uid| uid == step.uid)
                 && self.name.as_ref().is_none_or(|name| *name == step.name)
-                && (!self.failed || step.status != 0)
+                && (!self.failed || step.has_failed())
         });
         if log.unreadable > 0 {
             let records = counted(log.unreadable, "unreadable record");

@@ -56,7 +56,13 @@ impl Admission<'_> {
         let soon = polls.then(|| Instant::now() + LONGEST_DELAY);
         let deadline = self.deadline().into_iter().chain(soon).min();
         // A suspended step lets others pass, and has its old place when it continues.
-        Ok(self.sleeper.sleep(&fifos, deadline, || self.place = None)?)
+        Ok(self.sleeper.sleep(&fifos, deadline, |canceller| {
+            if let (Some(place), Some(sender)) = (self.place.take(), canceller) {
+                let id = &place.name.step;
+                let text = format!("step {id} was cancelled by {sender} while it waited");
+                (self.calls.say)(&Notice::warning(text));
+            }
+        })?)
     }
 
     fn queue_for(
