@@ -102,6 +102,7 @@ fn a_new_step_with_the_id_of_a_nested_ones_parent_is_not_taken_for_it() {
     let nested = inside(&site, "nested", "", "--gres=gpu:1");
     eventually("the outer step runs", || states(&site).contains("around-nested"));
     site.shell("rm -r state/*").run().succeeds();
+    site.forget_used_ids();
     let holder = Step::running(&site, "holder", "--gres=gpu:1");
     assert_eq!(holder.id(), "0");
     site.write("go", "");

@@ -166,6 +166,7 @@ fn a_locked_or_reset_counter_stops_no_one_and_repeats_no_live_id() {
     directory.lock().unwrap();
     site.steprun("-c1 printenv STEPRUN_STEP_ID").run().prints(&["1"]);
     counter.set_len(1 << 41).unwrap();
+    site.forget_used_ids();
     site.steprun("-c1 printenv STEPRUN_STEP_ID").run().prints(&["1"]);
     assert_eq!(first.id(), "0");
     first.finish();

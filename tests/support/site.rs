@@ -24,11 +24,9 @@ pub struct Site {
     gpus: Option<Vec<String>>,
 }
 
-/// Removes the one file that steprun keeps for this site outside its directory.
 impl Drop for Site {
     fn drop(&mut self) {
-        let ledger = steprun_ledger::stable_hash(&self.path("state").to_string_lossy());
-        let _ = fs::remove_file(format!("/var/tmp/steprun-ids-{ledger:016x}"));
+        self.forget_used_ids();
     }
 }
 
@@ -104,6 +102,12 @@ impl Site {
         };
         self.write("config.toml", keys + &gpus);
         self
+    }
+
+    /// Removes the one file that steprun keeps for this site outside its directory.
+    pub fn forget_used_ids(&self) {
+        let ledger = steprun_ledger::stable_hash(&self.path("state").to_string_lossy());
+        let _ = fs::remove_file(format!("/var/tmp/steprun-ids-{ledger:016x}"));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -80,6 +80,7 @@ fn racing_steps_never_hold_more_than_there_is() {
 fn what_is_read_from_a_mangled_file_or_name_is_written_back_the_same() {
     let state = tempfile::tempdir().unwrap();
     let (ticket, plan) = admit(state.path(), "--gres=gpu:2 -c1 --mem=30M", || {});
+    let node = Node { gpus: vec![Gpu::default(); GPUS], ..Node::default() };
     let usage = serde_json::to_string(&ticket.usage(&node, &plan, &Measured::default())).unwrap();
     let names = directory::Directory::open(state.path().into()).unwrap().names().unwrap();
     let name = names.into_iter().find(|name| name.ends_with(".holds")).unwrap();

@@ -45,6 +45,9 @@ impl UsedIds {
 
     /// A write never shortens the file, so steps that do this at once need no lock.
     pub fn include(&self, id: u64) -> io::Result<()> {
+        if id >= FIRST_UNRECORDED_ID {
+            return Err(io::Error::other("the step counter has been tampered with"));
+        }
         may_grow_to(id + 1)?;
         self.file.write_all_at(&[0], id)
     }
