@@ -111,7 +111,6 @@ fn disguise_slurm() -> Undo {
     Undo("cd /usr/lib/x86_64-linux-gnu/slurm-wlm; mv libslurmfull.so.real libslurmfull.so")
 }
 
-/// `slurmd` returns a failure if it cannot load a `required` plugin.
 fn restart_slurmd() {
     let pid = fs::read_to_string("/run/slurmd-guest.pid").unwrap();
     shell(&format!("kill {pid}"));
@@ -167,4 +166,15 @@ fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
     with_plugin_line(&format!("{REFUSING} stepctl=/missing"), "");
     job.run("srun true").is_refused(&["cannot run /missing"]);
     assert_eq!(syslog.take(), line("refused", "site_fault"));
+}
+
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn a_health_check_does_not_judge_the_nodes_steps_by_its_own_cgroup() {
+    with_plugin("memory.per_cpu = '100M'\nconfine.required = true");
+    // A daemon's cgroup, whose parent hands down no controller.
+    let script = "cd /sys/fs/cgroup; mkdir -p checks/daemon; echo $$ >checks/daemon/cgroup.procs
+        /usr/bin/stepctl check";
+    let said = shell(script).stdout;
+    assert!(said.contains("memory   advisory") && said.contains("devices  enforced"), "{said}");
 }

@@ -3,14 +3,24 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use steprun_plan::node::{Gpu, Node};
+use steprun_discover::job::{CpuSource, Job, node_daemon};
+use steprun_discover::machine::Machine;
+use steprun_plan::node::Gpu;
 use steprun_plan::policy::{DeviceScope, Origin};
 
 use crate::config::Config;
 use crate::confine::{Confiner, Maker};
 
+/// Whether this process is outside all jobs on a node whose steps start in jobs, as a health check
+/// is. Whether a cpuset or a memory limit can be made depends on the caller's own cgroup, so such a
+/// process cannot tell that for the node's steps.
+pub fn is_outside_the_jobs(node: &Machine) -> bool {
+    let job = Job::find(node, None, CpuSource::Process);
+    job.is_ok_and(|job| node_daemon::around(&job, node).is_some())
+}
+
 /// Returns a sentence for each fault.
-pub fn faults(config: &Config, node: &Node, confiner: &Confiner) -> Vec<String> {
+pub fn faults(config: &Config, node: &Machine, confiner: &Confiner) -> Vec<String> {
     let mut faults = Vec::new();
     faults.extend(closed_site_config());
     faults.extend(helper_fault(config, node));
@@ -46,7 +56,7 @@ fn closed_site_config() -> Option<String> {
 }
 
 /// Root confines its own steps, so the helper is asked even where this user would not need it.
-fn helper_fault(config: &Config, node: &Node) -> Option<String> {
+fn helper_fault(config: &Config, node: &Machine) -> Option<String> {
     let socket = config.helper.0.as_ref()?;
     if !socket.exists() {
         config.origin("confine.helper")?;
@@ -64,16 +74,17 @@ fn helper_fault(config: &Config, node: &Node) -> Option<String> {
 }
 
 /// A default that cannot be enforced is only advisory. A key that a config file sets is a promise.
-fn unenforced_keys(config: &Config, node: &Node, confiner: &Confiner) -> Vec<String> {
+fn unenforced_keys(config: &Config, node: &Machine, confiner: &Confiner) -> Vec<String> {
     let (policy, offer) = (&config.confine, &confiner.offer);
     let filters_gpus = policy.devices != DeviceScope::None && !node.gpus.is_empty();
+    let can_tell = !is_outside_the_jobs(node);
     let mut faults = Vec::new();
     for (key, is_on, offered) in [
-        ("confine.cpus", policy.cpus, &offer.cpus),
+        ("confine.cpus", policy.cpus && can_tell, &offer.cpus),
         ("confine.devices", filters_gpus, &offer.devices),
-        ("confine.memory", policy.memory, &offer.memory),
-        ("memory.per_cpu", policy.memory, &offer.memory),
-        ("memory.per_gpu", policy.memory, &offer.memory),
+        ("confine.memory", policy.memory && can_tell, &offer.memory),
+        ("memory.per_cpu", policy.memory && can_tell, &offer.memory),
+        ("memory.per_gpu", policy.memory && can_tell, &offer.memory),
     ] {
         if let Some(Origin::SiteFile(file) | Origin::UserFile(file)) = config.origin(key)
             && is_on

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 use steprun_cgroup::{Obstacle, Place};
+use steprun_discover::machine::Machine;
 use steprun_ledger::Location;
 use steprun_plan::message::printable;
-use steprun_plan::node::Node;
 use steprun_plan::policy::{DeviceScope, Origin};
 
 use super::findings::Verdict;
@@ -95,7 +95,7 @@ impl State {
 }
 
 impl Survey {
-    pub fn new(config: &Config, node: &Node, confiner: &Confiner) -> Self {
+    pub fn new(config: &Config, node: &Machine, confiner: &Confiner) -> Self {
         let (policy, offer) = (&config.confine, &confiner.offer);
         let by =
             if matches!(confiner.maker, Maker::Helper(_)) { "steprun-helper" } else { "steprun" };
@@ -110,11 +110,12 @@ impl Survey {
         {
             problems.push(unusable.cause.clone());
         }
+        let can_tell = !health::is_outside_the_jobs(node);
         let limits_memory = config.memory.per_cpu.or(config.memory.per_gpu).is_some();
         for (name, part, is_used) in [
-            ("cpus", &confinement.cpus, true),
+            ("cpus", &confinement.cpus, can_tell),
             ("devices", &confinement.devices, !node.gpus.is_empty()),
-            ("memory", &confinement.memory, limits_memory),
+            ("memory", &confinement.memory, limits_memory && can_tell),
         ] {
             if policy.required && is_used && matches!(part, State::Advisory { .. }) {
                 problems.push(format!("confine.required is set, and {name} cannot be enforced"));
