@@ -1,17 +1,19 @@
 //! What a step's processes run, in which directory and with what environment.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use steprun_discover::input::{FileKind, read_text};
 use steprun_plan::Plan;
+use steprun_plan::message::Refusal;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::units::Bytes;
 
 use crate::environment::World;
-use crate::launch::export::Environment;
+use crate::launch::export::{Environment, assignments};
 use crate::launch::multi_prog::MultiProg;
+use crate::launch::placeholder::Placeholder;
 use crate::launch::program::Program;
 use crate::launch::streams::null;
 use crate::options::{Item, Options};
@@ -40,6 +42,9 @@ impl Commands {
             Some((file, extra)) => {
                 let text = read_text(file.as_ref(), FileKind::MULTI_PROG)?;
                 let table = MultiProg::parse(&file.to_string_lossy(), &text, world.tasks)?;
+                if let Some(item) = &options.task.item {
+                    ensure_no_placeholder(&table, world.tasks, file, &item.placeholder)?;
+                }
                 let ranks = (world.first_rank..).take(plan.tasks.len());
                 let commands = ranks.map(|rank| [&table.command(rank), extra].concat());
                 commands.map(|command| find(&command)).collect::<Result<_>>()?
@@ -50,6 +55,12 @@ impl Commands {
         let epilog = options.task.task_epilog.as_ref().map(find_hook).transpose()?;
         if let Some(list) = &options.task.export {
             environment.export(list, &plan.tasks[0].env)?;
+            // The list is split first, so that an item's commas and quotes stay in the value.
+            if let Some(item) = &options.task.item {
+                for (name, value) in assignments(list) {
+                    environment.set(&name, Some(&item.placeholder.fill(value, &item.text)))?;
+                }
+            }
         }
         for (name, value) in options.item.iter().flat_map(Item::variables) {
             environment.set(name.as_ref(), Some(&value))?;
@@ -85,6 +96,24 @@ impl Commands {
     pub fn of(&self, rank: usize) -> &Program {
         self.programs.get(rank).unwrap_or(&self.programs[0])
     }
+}
+
+/// A sweep checks its placeholders before any item starts, and cannot check those in a file.
+fn ensure_no_placeholder(
+    table: &MultiProg,
+    tasks: usize,
+    file: &OsStr,
+    placeholder: &Placeholder,
+) -> Result<(), Refusal> {
+    let mut words = (0..tasks).flat_map(|rank| table.command(rank));
+    if !words.any(|word| placeholder.is_in(word)) {
+        return Ok(());
+    }
+    let mark = placeholder.as_str();
+    let cause = format!("{} has {mark}, which does not stand for the item there", file.display());
+    Err(Refusal::bad_flag(cause)
+        .detail(format!("words after the file's name go to every program, and may have {mark}"))
+        .remedy("put it there, read $STEPRUN_ITEM, or pick another mark with --placeholder"))
 }
 
 /// Changes to the tasks' directory, and returns the environment that they start from.

@@ -77,8 +77,8 @@ pub fn pattern(input: &[u8]) {
         Ok(_) => return,
         Err(refusal) => return assert_printable(&refusal.to_string()),
     };
-    let names =
-        Names { job: "7", step: "0.1", name: "a/b", node_rank: 2, array: Some(("6", "11")) };
+    let array = Some(("6", "11"));
+    let names = Names { job: "7", step: "0.1", name: "a/b", node_rank: 2, array, item: None };
     let [first, second] = [1, 10].map(|rank| pattern.expand(&names, rank).into_os_string());
     assert_eq!(first != second, pattern.is_per_task());
     assert!(!first.is_empty());

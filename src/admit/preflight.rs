@@ -32,6 +32,10 @@ pub fn preflight(
     let time_limit = options.ending().policy().time_limit;
     options.ending.signal.map(|signal| signal.schedule(time_limit)).transpose()?;
 
+    // A refusal before the start ends the whole sweep, and this item should only fail.
+    if options.item.as_ref().is_some_and(|item| item.has_own_paths) {
+        return Ok(());
+    }
     let Ok(here) = open(".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else {
         return Ok(());
     };

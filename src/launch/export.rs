@@ -86,6 +86,13 @@ pub fn ensure_not_planned(who: &str, name: &OsStr, planned: &[Variable]) -> Resu
     Ok(())
 }
 
+/// The names and values that `--export=list` sets.
+pub fn assignments(list: &OsStr) -> Vec<(OsString, OsString)> {
+    let items = split_outside_quotes(list.as_bytes());
+    let pairs = items.iter().filter_map(|item| assignment(item));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+}
+
 pub fn assignment(text: &[u8]) -> Option<(&OsStr, &OsStr)> {
     let at = memchr::memchr(b'=', text)?;
     Some((OsStr::from_bytes(&text[..at]), OsStr::from_bytes(&text[at + 1..])))

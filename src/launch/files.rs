@@ -3,7 +3,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::fd::RawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -16,6 +16,9 @@ pub enum OpenMode {
     #[default]
     #[value(alias = "t")]
     Truncate,
+    /// For a sweep's item that may have run before: what the file has is moved to `NAME.try1`.
+    #[value(skip)]
+    KeepBeside,
 }
 
 /// Until it is committed, dropping this removes the files and directories that it made.
@@ -24,6 +27,8 @@ pub struct OutputFiles {
     created: Vec<PathBuf>,
     directories: Vec<PathBuf>,
     to_empty: Vec<PathBuf>,
+    /// Earlier output that was moved aside: where it is, and where it was.
+    moved: Vec<(PathBuf, PathBuf)>,
 }
 
 impl OutputFiles {
@@ -35,6 +40,12 @@ impl OutputFiles {
             passed.map(duplicate).transpose()?.filter(|stream| is_writable(stream))
         {
             return Ok(stream);
+        }
+        if mode == OpenMode::KeepBeside {
+            let moved = move_aside(path);
+            self.moved.extend(moved.with_context(|| {
+                format!("cannot keep the earlier output in {} beside it", path.display())
+            })?);
         }
         let missing =
             path.ancestors().skip(1).take_while(|it| *it != Path::new("") && !it.exists());
@@ -75,6 +86,7 @@ impl OutputFiles {
         }
         self.created.clear();
         self.directories.clear();
+        self.moved.clear();
         Ok(())
     }
 }
@@ -84,9 +96,40 @@ impl Drop for OutputFiles {
         for path in &self.created {
             let _ = fs::remove_file(path);
         }
+        for (kept, original) in &self.moved {
+            let _ = fs::rename(kept, original);
+        }
         for directory in self.directories.iter().rev() {
             let _ = fs::remove_dir(directory);
         }
+    }
+}
+
+/// Renames a file that is not empty to the first free name of `NAME.try1`, `NAME.try2` and so on.
+/// Returns the new name and the old, with symbolic links resolved.
+fn move_aside(path: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
+    if !path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0) {
+        return Ok(None);
+    }
+    // The other nodes of the step do the same at the same time. The first to get the lock moves
+    // the file, and the others then find that the name leads to a new one.
+    let Ok(file) = File::options().append(true).open(path) else { return Ok(None) };
+    let _ = file.lock();
+    let locked = file.metadata()?;
+    let is_unmoved = path.metadata().is_ok_and(|now| now.ino() == locked.ino());
+    if !is_unmoved || locked.len() == 0 {
+        return Ok(None);
+    }
+    let original = path.canonicalize()?;
+    let mut number = 1;
+    loop {
+        let mut kept = original.clone().into_os_string();
+        kept.push(format!(".try{number}"));
+        if fs::symlink_metadata(&kept).is_err() {
+            fs::rename(&original, &kept)?;
+            return Ok(Some((kept.into(), original)));
+        }
+        number += 1;
     }
 }
 

@@ -5,6 +5,7 @@ pub mod export;
 pub mod files;
 pub mod gate;
 pub mod multi_prog;
+pub mod placeholder;
 pub mod program;
 pub mod streams;
 pub mod targets;
@@ -13,6 +14,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use self::files::OpenMode;
+use self::placeholder::ItemFiles;
 
 /// The flags that say what the tasks run, and where their input and output go.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -54,7 +56,7 @@ pub struct TaskFlags {
     /// Run this for each task, on its CPUs and GPUs, after all tasks have ended
     #[arg(long, value_name = "PROGRAM")]
     pub task_epilog: Option<OsString>,
-    /// Of a sweep, whose other items may write to the same files.
+    /// Set in an item of a sweep, whose other items may write to the same files.
     #[arg(skip)]
-    pub is_item: bool,
+    pub item: Option<ItemFiles>,
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 
 use super::TaskFlags;
 use super::files::{OpenMode, OutputFiles, open_input};
-use super::targets::{Names, Target, Targets};
+use super::targets::{Names, Pattern, Target, Targets};
 use crate::relay::input::Feeder;
 use crate::relay::output::Gatherer;
 use crate::relay::terminal::{Pty, RawMode};
@@ -143,10 +143,7 @@ impl<'a> Streams<'a> {
             Target::File(pattern) => {
                 let path = pattern.expand(&self.names, rank);
                 if self.shared[stream].is_none() || pattern.is_per_task() {
-                    let mode = match self.flags.is_item && !pattern.is_per_item() {
-                        true => OpenMode::Append,
-                        false => self.flags.open_mode.unwrap_or_default(),
-                    };
+                    let mode = self.open_mode(pattern);
                     self.shared[stream] = Some(Rc::new(self.files.open(&path, mode)?));
                 }
                 (self.shared[stream].clone(), path.display().to_string())
@@ -175,6 +172,14 @@ impl<'a> Streams<'a> {
         )?;
         self.shared[stream] = Some(destination);
         Ok(Some(Rc::new(writer)))
+    }
+
+    fn open_mode(&self, pattern: &Pattern) -> OpenMode {
+        match (&self.flags.item, self.flags.open_mode) {
+            (Some(item), _) if !pattern.is_per_item(item) => OpenMode::Append,
+            (Some(item), None) if item.keeps_earlier_output => OpenMode::KeepBeside,
+            (_, mode) => mode.unwrap_or_default(),
+        }
     }
 
     fn null(&mut self) -> Result<Option<Rc<File>>> {

@@ -8,9 +8,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use nix::unistd::{AccessFlags, access};
 use steprun_discover::brackets::without_domain;
+use steprun_plan::Allocation;
 use steprun_plan::message::{Refusal, counted};
 
 use super::TaskFlags;
+use super::placeholder::ItemFiles;
 use crate::logger::user_name;
 
 /// `-i`, `-o` and `-e`, parsed.
@@ -111,8 +113,12 @@ impl Target {
 pub struct Pattern(Vec<Piece>);
 
 enum Piece {
-    Byte(u8),
-    Field { letter: char, width: usize },
+    /// Never empty.
+    Text(Vec<u8>),
+    Field {
+        letter: char,
+        width: usize,
+    },
 }
 
 impl Pattern {
@@ -122,15 +128,17 @@ impl Pattern {
         }
         // As with srun, a backslash anywhere turns the fields off.
         if text.contains(&b'\\') {
-            return Ok(Self(
-                text.iter().copied().filter(|&byte| byte != b'\\').map(Piece::Byte).collect(),
-            ));
+            let text = text.iter().copied().filter(|&byte| byte != b'\\');
+            return Ok(Self(vec![Piece::Text(text.collect())]));
         }
         let mut pieces = Vec::new();
         let mut bytes = text.iter().copied().peekable();
         while let Some(byte) = bytes.next() {
             if byte != b'%' || bytes.next_if_eq(&b'%').is_some() {
-                pieces.push(Piece::Byte(byte));
+                match pieces.last_mut() {
+                    Some(Piece::Text(text)) => text.push(byte),
+                    _ => pieces.push(Piece::Text(vec![byte])),
+                }
                 continue;
             }
             let mut width = 0;
@@ -156,26 +164,41 @@ impl Pattern {
         self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't' | 'n' | 'N', .. }))
     }
 
-    pub fn is_per_item(&self) -> bool {
+    /// Whether each item of a sweep has a file of its own.
+    pub fn is_per_item(&self, item: &ItemFiles) -> bool {
+        self.has_number_of_item() || self.depends_on_text_of(item)
+    }
+
+    /// Whether the name has the item's number or its step's id, which no other item has.
+    pub fn has_number_of_item(&self) -> bool {
         self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 'a' | 's' | 'J', .. }))
+    }
+
+    /// Whether the item's text is in the file's path: directly, or through `-J` or `-D`.
+    pub fn depends_on_text_of(&self, item: &ItemFiles) -> bool {
+        let is_absolute = matches!(self.0.first(), Some(Piece::Text(text)) if text[0] == b'/');
+        let has_item = self.0.iter().any(|piece| match piece {
+            Piece::Text(text) => item.placeholder.is_in(OsStr::from_bytes(text)),
+            Piece::Field { letter, .. } => *letter == 'x' && item.has_own_name,
+        });
+        has_item || (item.has_own_directory && !is_absolute)
     }
 
     /// The directory that the name starts with, as far as no field is in it.
     pub fn fixed_directory(&self) -> Option<PathBuf> {
-        let byte = |piece: &Piece| if let Piece::Byte(byte) = *piece { Some(byte) } else { None };
-        let mut path: Vec<u8> = self.0.iter().map_while(byte).collect();
-        path.truncate(memchr::memrchr(b'/', &path)? + 1);
-        Some(OsString::from_vec(path).into())
+        let Some(Piece::Text(text)) = self.0.first() else { return None };
+        Some(OsStr::from_bytes(&text[..=memchr::memrchr(b'/', text)?]).into())
     }
 
     pub fn expand(&self, names: &Names<'_>, rank: usize) -> PathBuf {
         let mut path = Vec::new();
         for piece in &self.0 {
-            match *piece {
-                Piece::Byte(byte) => path.push(byte),
-                // A field fills part of one name; it never leads into another directory.
-                Piece::Field { letter, width } => {
-                    path.extend(names.field(letter, width, rank).replace('/', "_").bytes())
+            match (piece, names.item) {
+                (Piece::Text(text), None) => path.extend(text),
+                (Piece::Text(text), Some(item)) => path
+                    .extend(item.placeholder.fill(OsStr::from_bytes(text), &item.text).as_bytes()),
+                (&Piece::Field { letter, width }, _) => {
+                    path.extend(part_of_a_name(&names.field(letter, width, rank)).bytes())
                 }
             }
         }
@@ -183,9 +206,47 @@ impl Pattern {
     }
 }
 
+/// A field fills part of one name, and never leads into another directory. So a slash becomes `_`,
+/// and so does a value that could make the name empty, `.` or `..`.
+fn part_of_a_name(value: &str) -> String {
+    match value {
+        "" | "." => "_".into(),
+        ".." => "__".into(),
+        _ => value.replace('/', "_"),
+    }
+}
+
+/// What `%j` stands for in the files of this step.
+pub fn job_field(allocation: &Allocation, step: &str) -> String {
+    match (&allocation.job, allocation.manager) {
+        // A pod outlasts many runs of a script, and its name can come again.
+        (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(step)),
+        (Some(job), _) => job.clone(),
+        (None, _) => unique_job(step),
+    }
+}
+
+/// The variables that give an item's tasks the values of `%A` and `%a`.
+pub const SWEEP_VARIABLE: &str = "STEPRUN_SWEEP";
+pub const ITEM_INDEX_VARIABLE: &str = "STEPRUN_ITEM_INDEX";
+
+/// The values of `%A` and `%a`: those of the sweep's item that we are in, or else of Slurm's job
+/// array. An item's variables count only if we `may_be_in_an_item`, since they also reach the jobs
+/// that an item submits.
+pub fn enclosing_array(
+    variable: impl Fn(&str) -> Option<String>,
+    may_be_in_an_item: bool,
+) -> Option<(String, String)> {
+    let of_item = variable(SWEEP_VARIABLE).zip(variable(ITEM_INDEX_VARIABLE));
+    if may_be_in_an_item && of_item.is_some() {
+        return of_item;
+    }
+    variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID"))
+}
+
 /// `%j` where there is no job. Step ids alone repeat after a reboot, and between the users and the
 /// machines that write to one directory.
-pub fn unique_job(step: &str) -> String {
+fn unique_job(step: &str) -> String {
     format!("{step}-{:010x}", RandomState::new().hash_one(step) >> 24)
 }
 
@@ -195,8 +256,9 @@ pub struct Names<'a> {
     pub step: &'a str,
     pub name: &'a str,
     pub node_rank: usize,
-    /// The job's id and our index, in a job array.
+    /// `%A` and `%a`, in a sweep or a job array.
     pub array: Option<(&'a str, &'a str)>,
+    pub item: Option<&'a ItemFiles>,
 }
 
 impl Names<'_> {

@@ -14,10 +14,10 @@ use steprun_plan::message::Level;
 
 pub use self::go_ahead::GoAhead;
 pub use self::placement::PlacementFlags;
-pub use self::sweep::{Item, Listener, News, Start, SweepFlags};
+pub use self::sweep::{Item, Listener, News, Remark, Start, SweepFlags};
 use crate::config::{DefaultMpi, PolicyFlags};
 use crate::launch::TaskFlags;
-use crate::launch::files::OpenMode;
+use crate::launch::placeholder::ItemFiles;
 use crate::logger::Logger;
 use crate::outer::variable;
 use crate::supervise::EndingFlags;
@@ -124,12 +124,40 @@ impl Options {
 
     /// Makes these the options of one item of their sweep.
     pub fn take_item(&mut self, mut item: Item) {
+        let mut files = self.item_files(item.text.clone());
+        // Each job of an array runs the same items, whose file names may not tell the jobs apart.
+        let is_in_job_array = variable("SLURM_ARRAY_TASK_ID").is_some();
+        files.keeps_earlier_output = item.attempt > 1 || self.sweep.resume || is_in_job_array;
+        let placeholder = &files.placeholder;
+        let paths =
+            self.command.first().into_iter().chain(&self.task.output).chain(&self.task.error);
+        item.has_own_paths =
+            files.has_own_directory || paths.into_iter().any(|path| placeholder.is_in(path));
         item.is_named = self.step.job_name.is_some();
-        self.step.job_name = Some(self.step_name());
-        self.command = self.command.iter().map(|word| item.fill(word)).collect();
-        self.task.open_mode = self.task.open_mode.or(item.is_repeat.then_some(OpenMode::Append));
-        self.task.is_item = true;
+        self.step.job_name = Some(match &self.step.job_name {
+            Some(name) => placeholder.fill(name, &item.text).to_string_lossy().into_owned(),
+            None => self.step_name(),
+        });
+        for word in &mut self.command {
+            *word = placeholder.fill(&word, &item.text);
+        }
+        if let Some(directory) = &mut self.task.chdir {
+            *directory = placeholder.fill(&directory, &item.text).into();
+        }
+        self.task.item = Some(files);
         self.item = Some(item);
+    }
+
+    /// How the item with this text names its files. These must still be the whole sweep's options.
+    pub fn item_files(&self, text: OsString) -> ItemFiles {
+        let placeholder = self.sweep.placeholder();
+        ItemFiles {
+            has_own_name: self.step.job_name.as_ref().is_some_and(|it| placeholder.is_in(it)),
+            has_own_directory: self.task.chdir.as_ref().is_some_and(|it| placeholder.is_in(it)),
+            keeps_earlier_output: false,
+            placeholder,
+            text,
+        }
     }
 
     /// For `%x`.

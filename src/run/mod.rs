@@ -18,7 +18,7 @@ use crate::environment::World;
 use crate::exit;
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
-use crate::options::Options;
+use crate::options::{Options, Remark};
 use crate::parallel::Peers;
 use crate::relay::terminal::RawMode;
 use crate::report::status::StatusStream;
@@ -54,7 +54,15 @@ pub struct SupervisorContext<'a> {
 pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
     let signals = Signals::block()?;
     signals.name_canceller(step.messages(), step.options.sweep.detach);
-    let status = run_and_clean_up(step, confiner, &signals)?;
+    let listener = &step.options.listener;
+    let gpus = step.plan.gpus.clone();
+    let outcome = run_and_clean_up(step, confiner, &signals);
+    if signals.end_origin().is_some() {
+        listener.remark(&Remark::Cancelled);
+    } else if !matches!(outcome, Ok(0)) {
+        listener.remark(&Remark::FailedOn(gpus));
+    }
+    let status = outcome?;
     if status == exit::for_signal(libc::SIGINT) {
         signals.die_if_interrupted();
     }

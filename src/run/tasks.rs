@@ -21,7 +21,8 @@ use crate::launch::export::Environment;
 use crate::launch::gate::Released;
 use crate::launch::program::Program;
 use crate::launch::streams::Streams;
-use crate::launch::targets::{Names, unique_job};
+use crate::launch::targets::{Names, enclosing_array, job_field};
+use crate::options::Remark;
 use crate::outer::{SrunHandoff, variable};
 use crate::supervise::keeper::cancellable;
 use crate::supervise::tasks::Cause;
@@ -41,20 +42,21 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     })?;
     let environment = &commands.environment;
     step.targets.ensure_ranks_exist(step.world.tasks)?;
-    let job = match (&step.facts.allocation.job, step.facts.allocation.manager) {
-        // A pod outlasts many runs of a script, and its name can come again.
-        (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(&step.ticket.step_id)),
-        (job, _) => job.clone().unwrap_or_else(|| unique_job(&step.ticket.step_id)),
-    };
+    let job = job_field(&step.facts.allocation, &step.ticket.step_id);
     let name = step.options.job_name();
-    let mut names = names(step, &job, &name, environment);
+    let array = array_fields(step, environment);
+    let mut names = Names {
+        job: &job,
+        step: &step.ticket.step_id,
+        name: &name,
+        node_rank: step.world.node_rank,
+        array: array.as_ref().map(|(id, index)| (id.as_str(), index.as_str())),
+        item: flags.item.as_ref(),
+    };
     // Each node counts its own steps, so two could have one id, and one file.
     let of_srun = variable("SLURM_STEP_ID").filter(|_| variable(SrunHandoff::VARIABLE).is_some());
     let of_srun = of_srun.map(|id| format!("srun{id}"));
     names.step = of_srun.as_deref().unwrap_or(names.step);
-    let index = step.options.item.as_ref().map(|item| item.index.to_string());
-    names.array =
-        index.as_deref().map(|index| (names.array.map_or(&*job, |it| it.0), index)).or(names.array);
     let streams = with_files(step, context, || {
         Streams::new(flags, step.targets, names, context.terminal, step.world.first_rank, tasks)
     })?;
@@ -134,6 +136,9 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
         let text = format!("the task epilog did not run: {error:#}").replace('\n', "; ");
         supervisor.messages.say(Notice::warning(text));
     }
+    if supervisor.killed_leftovers {
+        step.options.listener.remark(&Remark::KilledLeftovers);
+    }
     context.terminal.inspect(|terminal| terminal.leave());
     let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
     account(step, supervisor, (status, outcome.cause), wants_report)?;
@@ -165,20 +170,13 @@ fn run_epilogs(
     ensure_ran(&released, |_| program)
 }
 
-fn names<'a>(
-    step: &'a Step<'_>,
-    job: &'a str,
-    name: &'a str,
-    environment: &'a Environment,
-) -> Names<'a> {
-    let variable = |name| environment.get(name).and_then(OsStr::to_str);
-    Names {
-        job,
-        step: &step.ticket.step_id,
-        name,
-        node_rank: step.world.node_rank,
-        array: variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID")),
-    }
+/// What `%A` and `%a` stand for, by the tasks' environment.
+fn array_fields(step: &Step<'_>, environment: &Environment) -> Option<(String, String)> {
+    let is_in_a_task = step.facts.allocation.parent_step.is_some();
+    enclosing_array(
+        |name| environment.get(name).and_then(OsStr::to_str).map(String::from),
+        step.options.item.is_some() || is_in_a_task,
+    )
 }
 
 fn controlling_terminal() -> Option<File> {
@@ -207,6 +205,7 @@ fn supervisor<'a>(step: &'a Step<'_>, context: SupervisorContext<'a>) -> Supervi
         peak_resident: Bytes(0),
         cpu_time: Duration::ZERO,
         asked_to_end: None,
+        killed_leftovers: false,
         give_up_at: None,
     }
 }

@@ -12,13 +12,13 @@ use steprun_discover::machine::meter::GpuMeter;
 use steprun_plan::message::Notice;
 use steprun_sys::process;
 
-use super::descendants::{LOOK_INTERVAL, children, threads, with_descendants};
+use super::descendants::{LOOK_INTERVAL, children, with_descendants};
 use super::signals;
 use super::tasks::RunningTasks;
 use super::watch::{Supervisor, is_due};
 
-/// Processes that have all slept for this long are taken for daemons.
-const IDLE_LIMIT: Duration = Duration::from_secs(5);
+/// A wait that lasts longer than this is explained to the user.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
 
 impl Supervisor<'_> {
     pub(super) fn end_leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
@@ -32,6 +32,7 @@ impl Supervisor<'_> {
         if left.is_empty() || kill_at.is_none() {
             return Ok(());
         }
+        self.killed_leftovers = true;
         let noun = tasks.policy.noun;
         let what = |left: &[Pid]| format!("what the {noun}s left running ({})", names(left));
         self.messages.say(Notice::warning(format!("ending {}", what(&left))));
@@ -53,23 +54,27 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Returns when they have ended or gone idle, their time is up, or a signal asks for the end.
+    /// Returns when the leftovers have ended, their time is up, or a signal asks for the end.
+    /// One that sleeps has as long as one that works: it may be about to save a result.
     fn let_leftovers_finish(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
         let time_limit = tasks.policy.time_limit.map(|limit| self.started + limit);
-        let latest = time_limit.into_iter().fold(Instant::now() + tasks.policy.grace, Instant::min);
-        let (mut last_seen_working, mut last_activity) = (Instant::now(), None);
+        let until = time_limit.into_iter().fold(Instant::now() + tasks.policy.grace, Instant::min);
+        let mut explain_at = Some(Instant::now() + EXPLAIN_AFTER);
         loop {
             let left = self.leftovers(tasks);
-            let activity = activity(&left);
-            if activity.is_none() || activity != last_activity {
-                (last_seen_working, last_activity) = (Instant::now(), activity);
+            if left.is_empty() || tasks.cause.is_some() || is_due(Some(until)) {
+                return Ok(());
             }
-            let until = Some(latest.min(last_seen_working + IDLE_LIMIT));
-            if left.is_empty()
-                || tasks.cause.is_some()
-                || is_due(until)
-                || self.sleep_beside(&left, until)?
-            {
+            if is_due(explain_at) {
+                explain_at = None;
+                self.messages.say(Notice::note(format!(
+                    "waiting for what the {}s left running ({}), for up to {} s (--grace)",
+                    tasks.policy.noun,
+                    names(&left),
+                    tasks.policy.grace.as_secs()
+                )));
+            }
+            if self.sleep_beside(&left, Some(until))? {
                 return Ok(());
             }
         }
@@ -115,23 +120,6 @@ impl Supervisor<'_> {
         let groups = children.iter().filter_map(|&child| getpgid(Some(child)).ok());
         groups.filter(|&group| !ours.contains(&Some(group))).collect()
     }
-}
-
-/// Each thread's counts of context switches, which change whenever it wakes. `None` if a thread is
-/// running, or waiting for a disk.
-fn activity(children: &[Pid]) -> Option<String> {
-    let threads = with_descendants(children.to_vec()).flat_map(threads);
-    let mut counts = String::new();
-    for status in threads.filter_map(|thread| fs::read(thread.join("status")).ok()) {
-        for line in String::from_utf8_lossy(&status).lines() {
-            if line.starts_with("State:\tR") || line.starts_with("State:\tD") {
-                return None;
-            } else if line.starts_with("Pid:") || line.contains("ctxt_switches:") {
-                counts += line;
-            }
-        }
-    }
-    Some(counts)
 }
 
 fn names(children: &[Pid]) -> String {

@@ -101,8 +101,17 @@ impl Signals {
         other: Option<PollFd<'_>>,
         deadline: Option<Instant>,
     ) -> nix::Result<Option<i32>> {
+        self.wait_for_any(other.into_iter().collect(), deadline)
+    }
+
+    /// As [`Self::wait`], until any of `others` is ready.
+    pub fn wait_for_any(
+        &self,
+        others: Vec<PollFd<'_>>,
+        deadline: Option<Instant>,
+    ) -> nix::Result<Option<i32>> {
         let ours = PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN);
-        let mut waits: Vec<_> = [ours].into_iter().chain(other).collect();
+        let mut waits: Vec<_> = [ours].into_iter().chain(others).collect();
         let left =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
         match ppoll(&mut waits, left, None) {

@@ -52,6 +52,8 @@ pub struct Supervisor<'a> {
     pub cpu_time: Duration,
     /// The signal by which the step was asked to end.
     pub asked_to_end: Option<i32>,
+    /// Processes that the tasks or hooks left running had to be ended.
+    pub killed_leftovers: bool,
     /// When we stop waiting for someone to read what is left to deliver.
     pub give_up_at: Option<Instant>,
 }

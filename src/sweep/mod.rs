@@ -1,342 +1,201 @@
-//! A sweep: one step for each item, each in a fork of this process. Only the next one is queued.
+//! A sweep: one step for each item.
+//!
+//! The `coordinator` decides which item goes where, and the `tally` counts and logs their ends. A
+//! `runner` starts the items on one node. The two sides talk as `protocol` says.
 
+mod coordinator;
 pub mod items;
 mod joblog;
+pub mod placeholders;
 mod progress;
+mod protocol;
+mod runner;
+mod scripts;
 mod summary;
+mod tally;
 
-use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, PipeReader};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use nix::poll::{PollFd, PollFlags};
-use nix::sys::prctl;
-use nix::sys::signal::Signal;
-use nix::unistd::{Pid, dup2_stdin, getpid, getppid, setpgid};
-use steprun_ledger::{Calls, HoldRequest, SweepProgress, Ticket, seconds_since_1970};
+use anyhow::Result;
+use nix::poll::PollFd;
+use steprun_ledger::{Calls, HoldRequest, Ticket};
 use steprun_plan::Plan;
-use steprun_plan::message::{Notice, Refusal};
-use steprun_sys::descriptor::set_blocking;
-use steprun_sys::{fork, process};
+use steprun_plan::message::Notice;
 
+use self::coordinator::Coordinator;
 use self::items::Items;
-use self::joblog::{End, JobLog};
+use self::joblog::JobLog;
 use self::progress::Bar;
+use self::protocol::{Command, Event};
+use self::runner::{Launch, Runner};
+use self::tally::Tally;
+use crate::admit;
 use crate::facts::Facts;
-use crate::launch::streams::null;
-use crate::options::{Item, News, Options, Start};
+use crate::launch::targets::{enclosing_array, job_field};
+use crate::options::{Item, Listener, News, Options, Start};
 use crate::supervise::messages::Messages;
 use crate::supervise::signals::{self, Signals};
-use crate::{admit, exit};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
+/// How often a sweep with nothing else to do looks whether its record is still in the ledger.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// One try of an item, whose launcher is our child.
-struct Attempt {
-    /// Its place in the list.
-    place: usize,
-    number: u32,
-    /// Its step's id and when it was let in. The id is unknown if `srun` runs it.
-    start: Option<(Option<String>, Instant)>,
+/// The coordinator's way to its runners, which it knows by their nodes' numbers.
+trait Runners {
+    fn send(&mut self, node: usize, command: Command);
+    /// Returns the events that have come since the last call. Never blocks.
+    fn receive(&mut self) -> Vec<(usize, Event)>;
+    /// There may be new events once one of these is ready, or after `SIGCHLD`.
+    fn descriptors(&self) -> Vec<PollFd<'_>>;
 }
 
+/// The process that the user started.
 struct Sweep<'a> {
-    options: &'a mut Options,
-    facts: &'a Facts,
-    items: &'a Items,
-    /// Runs a step in a fork, and gives its status.
-    run_step: &'a dyn Fn(&Options) -> u8,
+    coordinator: Coordinator<'a>,
+    /// The sweep is a step of its own, which holds nothing, so that `stepctl` can name it.
+    ticket: Ticket,
+    job: Option<String>,
+    /// The `--async` that is waiting to print the sweep's id, until it has been told.
+    listener: Option<Listener>,
+    bar: Bar,
     signals: &'a Signals,
-    log: Option<JobLog>,
-    ticket: &'a Ticket,
-    progress: SweepProgress,
-    /// By place. `failed` has those that have had all their tries.
-    done: Vec<bool>,
-    failed: Vec<usize>,
-    /// The first place that has not been tried, and the tries that come before it.
-    next: usize,
-    retries: Vec<Attempt>,
-    children: HashMap<Pid, Attempt>,
-    /// The child that keeps the next from being queued, and its news.
-    queued: Option<(Pid, Option<BufReader<PipeReader>>)>,
-    most_at_once: usize,
-    has_news: bool,
-    /// Once this is set, no item is started. It is the sweep's status.
-    stopped_with: Option<u8>,
-    is_interrupted: bool,
-    highest: u8,
+    began: Instant,
 }
 
-pub fn run(
-    options: &mut Options,
-    facts: &Facts,
-    items: &Items,
-    run_step: &dyn Fn(&Options) -> u8,
-) -> Result<u8> {
+pub fn run(options: &mut Options, facts: &Facts, items: &Items, launch: Launch<'_>) -> Result<u8> {
     admit::ensure_can_launch(options)?;
-    let (flags, logger) = (&options.sweep, options.logger());
+    placeholders::check(options, items)?;
+    let logger = options.logger();
     let mut done = vec![false; items.indices.len()];
-    let outputs = [&options.task.output, &options.task.error].into_iter().flatten();
-    ensure!(
-        !outputs.map(|name| name.to_string_lossy()).any(|name| name.contains("{}")),
-        Refusal::bad_flag("{} stands for the item only in the command")
-            .remedy("in -o and -e, write %a for its number")
-    );
-    let directory = options.task.chdir.iter().flat_map(|it| ["-D".into(), it.into()]);
-    let command = Vec::from_iter(directory.chain(options.command.iter().cloned()));
-    let open = |path| JobLog::open(path, flags.resume, &command, items, &mut done);
-    let log = flags.joblog.as_deref().map(open).transpose()?;
-    // The sweep is a step of its own, which holds nothing, so that it has an id to be signalled by.
-    let request = HoldRequest { name: options.step_name(), ..HoldRequest::default() };
-    let say = |notice: &Notice| logger.say(notice);
-    let (ticket, _) =
-        admit::ledger(facts)?.admit(&request, Calls::saying(&say), |_| Ok(Plan::default()))?;
-
-    let (signals, mut bar, began) =
-        (&Signals::block()?, Bar::new(options.step.quiet), Instant::now());
+    let log = match &options.sweep.joblog {
+        Some(path) => Some(JobLog::open(path, options, items, &mut done)?),
+        None => None,
+    };
+    let tally = Tally::new(items, log, done, options.sweep.retries.unwrap_or(0).into());
+    let ticket = enter_ledger(options, facts)?;
+    let template = Item {
+        sweep: Some(ticket.step_id.clone()),
+        array_id: array_id(facts, &ticket),
+        ..Item::default()
+    };
+    let signals = &Signals::block()?;
     let subject = format!("sweep {} ({})", ticket.step_id, options.step_name());
     signals.name_canceller(Messages::new(logger, subject), options.sweep.detach);
-    let done_before = done.iter().filter(|&&it| it).count();
-    let progress = SweepProgress { items: done.len(), done: done_before, done_before, failed: 0 };
     let mut sweep = Sweep {
-        options,
-        facts,
-        items,
-        run_step,
+        coordinator: Coordinator::new(tally, template, &[this_node(facts)], logger),
+        ticket,
+        job: facts.allocation.job.clone(),
+        listener: Some(std::mem::take(&mut options.listener)),
+        bar: Bar::new(options.step.quiet),
         signals,
-        log,
-        ticket: &ticket,
-        progress,
-        done,
-        failed: Vec::new(),
-        next: 0,
-        retries: Vec::new(),
-        children: HashMap::new(),
-        queued: None,
-        most_at_once: items.most_at_once.unwrap_or(usize::MAX),
-        has_news: false,
-        stopped_with: None,
-        is_interrupted: false,
-        highest: 0,
+        began: Instant::now(),
     };
-    let mut redraw_at = bar.is_wanted().then_some(began);
-    ticket.show(&sweep.progress);
-    loop {
-        if let Err(error) = sweep.start_next() {
-            sweep.stop(&error);
-        }
-        if sweep.children.is_empty() {
-            break;
-        } else if redraw_at.is_some_and(|at| at <= Instant::now()) {
-            let running = sweep.children.values().filter(|it| it.start.is_some()).count();
-            bar.draw(&sweep.progress, running, began.elapsed().as_secs());
-            redraw_at = Some(Instant::now() + REDRAW_EVERY);
-        }
-        let news = sweep.queued.as_ref().and_then(|(_, news)| news.as_ref());
-        let news = news.map(|it| PollFd::new(it.get_ref().as_fd(), PollFlags::POLLIN));
-        let signal = signals.wait(news, redraw_at)?;
-        sweep.read_news();
-        match signal {
-            None | Some(libc::SIGWINCH) => {}
-            Some(libc::SIGCHLD) => sweep.reap(),
-            Some(libc::SIGTSTP) => {
-                sweep.pass_on(libc::SIGTSTP);
-                bar.clear();
-                signals::suspend();
-            }
-            Some(signal) => sweep.pass_on(signal),
-        }
-    }
-    let is_watched = bar.is_wanted() || sweep.options.sweep.detach;
-    drop(bar);
-    if sweep.stopped_with.is_none() {
+    let is_watched = sweep.bar.is_wanted() || options.sweep.detach;
+
+    sweep.drive(&mut Runner::new(options, facts, launch, signals)?)?;
+
+    sweep.bar.clear();
+    if sweep.coordinator.stopped_with.is_none() {
         sweep.tell_id();
     }
-    summary::say(&sweep, began.elapsed(), is_watched);
-    let status = sweep.stopped_with.unwrap_or(sweep.highest);
-    drop(sweep);
+    let Sweep { coordinator, ticket, began, .. } = sweep;
+    summary::say(&coordinator, &ticket.step_id, began.elapsed(), is_watched, logger);
     drop(ticket);
     signals.die_if_interrupted();
-    Ok(status)
+    Ok(coordinator.stopped_with.unwrap_or(coordinator.tally.highest_status))
+}
+
+fn enter_ledger(options: &Options, facts: &Facts) -> Result<Ticket> {
+    let request = HoldRequest { name: options.step_name(), ..HoldRequest::default() };
+    let say = |notice: &Notice| options.logger().say(notice);
+    let (ticket, _) =
+        admit::ledger(facts)?.admit(&request, Calls::saying(&say), |_| Ok(Plan::default()))?;
+    Ok(ticket)
+}
+
+/// What `%A` stands for in all the items. Inside an element of a job array, or an item of another
+/// sweep, it names that element, whose siblings run sweeps with the same indices.
+fn array_id(facts: &Facts, ticket: &Ticket) -> String {
+    let is_in_a_task = facts.allocation.parent_step.is_some();
+    match enclosing_array(|name| std::env::var(name).ok(), is_in_a_task) {
+        Some((array, index)) => format!("{array}_{index}"),
+        None => job_field(&facts.allocation, &ticket.step_id),
+    }
+}
+
+fn this_node(facts: &Facts) -> String {
+    let of_slurm = facts.allocation.slurm.as_ref().map(|job| &job.node_name);
+    of_slurm.or(facts.node.name.as_ref()).cloned().unwrap_or_else(|| "localhost".into())
 }
 
 impl Sweep<'_> {
-    #[expect(unsafe_code)]
-    fn start_next(&mut self) -> Result<()> {
-        if self.stopped_with.is_some()
-            || self.queued.is_some()
-            || self.children.len() >= self.most_at_once
-        {
-            return Ok(());
-        }
-        let attempt = self.retries.pop().or_else(|| {
-            let place = (self.next..self.done.len()).find(|&place| !self.done[place])?;
-            self.next = place + 1;
-            Some(Attempt { place, number: 1, start: None })
-        });
-        let Some(attempt) = attempt else { return Ok(()) };
-        let ((reader, writer), sweep) = (io::pipe()?, getpid());
-        set_blocking(&reader, false)?;
-        // SAFETY: this process has one thread.
-        let Some(child) = unsafe { fork::fork() }.context("cannot make a process for an item")?
-        else {
-            let index = self.items.indices[attempt.place];
-            let item = Item {
-                index,
-                text: self.items.text(index),
-                sweep: Some(self.ticket.step_id.clone()),
-                is_repeat: attempt.number > 1 || self.options.sweep.resume,
-                is_first: !self.has_news,
-                ..Item::default()
-            };
-            self.options.listener.redirect(writer);
-            self.options.take_item(item);
-            let is_ready = self.become_item(sweep).is_ok();
-            // Nothing of the sweep's may be dropped here.
-            fork::exit_now(if is_ready { (self.run_step)(self.options) } else { exit::REFUSED })
-        };
-        self.children.insert(child, attempt);
-        self.queued = Some((child, Some(BufReader::new(reader))));
-        Ok(())
-    }
-
-    fn become_item(&self, sweep: Pid) -> Result<()> {
-        // Signals from the terminal then come once, from the sweep.
-        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
-        prctl::set_pdeathsig(Signal::SIGKILL)?;
-        ensure!(getppid() == sweep, "the sweep was killed");
-        dup2_stdin(null()?)?;
-        Ok(self.signals.original_mask.thread_set_mask()?)
-    }
-
-    fn read_news(&mut self) {
-        while let Some((child, Some(pipe))) = &mut self.queued {
-            let (child, mut line) = (*child, String::new());
-            match pipe.read_line(&mut line).map(|_| serde_json::from_str::<News>(&line)) {
-                Err(_) => return,
-                Ok(Ok(News { start: None, .. })) => {}
-                Ok(Ok(News { start: Some(Start::Here { holds, tasks }), step, .. })) => {
-                    self.mark_started(child, Some(step));
-                    self.queued = None;
-                    // Nothing else would limit them.
-                    if !holds && self.items.most_at_once.is_none() {
-                        let job = &self.facts.allocation;
-                        self.most_at_once =
-                            (job.cpu_count.unwrap_or(job.cpus.len()) / tasks).max(1);
+    /// The event loop. Returns when no item runs and none is left to start.
+    fn drive(&mut self, runners: &mut dyn Runners) -> Result<()> {
+        let mut redraw_at = self.began;
+        self.ticket.show(&self.coordinator.tally.progress);
+        loop {
+            self.exchange(runners);
+            if self.coordinator.is_over() {
+                return Ok(());
+            }
+            if redraw_at <= Instant::now() {
+                let seconds = self.began.elapsed().as_secs();
+                self.bar.draw(
+                    &self.coordinator.tally.progress,
+                    self.coordinator.running(),
+                    seconds,
+                );
+                let pause = if self.bar.is_wanted() { REDRAW_EVERY } else { LOOK_EVERY };
+                redraw_at = Instant::now() + pause;
+            }
+            match self.signals.wait_for_any(runners.descriptors(), Some(redraw_at))? {
+                None | Some(libc::SIGWINCH | libc::SIGCHLD) => {}
+                Some(signal) => {
+                    self.coordinator.signal(signal);
+                    self.send_commands(runners);
+                    if signal == libc::SIGTSTP {
+                        self.bar.clear();
+                        signals::suspend();
                     }
                 }
-                // It has ended before it was let in.
-                Ok(Err(_)) => {
-                    self.queued = Some((child, None));
-                    return;
-                }
-                Ok(Ok(News { start: Some(Start::BySrun), .. })) => {
-                    self.mark_started(child, None);
-                    self.queued = self.items.most_at_once.is_none().then_some((child, None));
-                }
             }
+        }
+    }
+
+    /// Takes in the runners' events, and sends the commands that follow from them.
+    fn exchange(&mut self, runners: &mut dyn Runners) {
+        let progress_before = self.coordinator.tally.progress.clone();
+        self.coordinator.is_unlisted = self.ticket.is_unlisted();
+        for (node, event) in runners.receive() {
+            self.coordinator.handle(node, event);
+        }
+        if self.coordinator.is_unlisted {
+            // If this fails, it is tried again at the next look, and the items say what is wrong.
+            let _ = self.ticket.list_again();
+        }
+        if self.coordinator.is_unlisted || self.coordinator.tally.progress != progress_before {
+            self.ticket.show(&self.coordinator.tally.progress);
+        }
+        if self.coordinator.is_sound {
             self.tell_id();
         }
+        self.send_commands(runners);
     }
 
-    fn mark_started(&mut self, child: Pid, step: Option<String>) {
-        self.children.entry(child).and_modify(|it| it.start = Some((step, Instant::now())));
+    fn send_commands(&mut self, runners: &mut dyn Runners) {
+        for (node, command) in self.coordinator.take_commands() {
+            runners.send(node, command);
+        }
     }
 
-    /// To `--async`, now that the request is known to be sound.
+    /// Tells `--async` the sweep's id, now that the request is known to be sound.
     fn tell_id(&mut self) {
-        let (job, step) = (self.facts.allocation.job.clone(), self.ticket.step_id.clone());
-        self.options.listener.tell(&News {
-            job,
-            step,
-            start: Some(Start::Here { holds: false, tasks: 0 }),
-        });
-        self.has_news = true;
-    }
-
-    fn pass_on(&mut self, signal: i32) {
-        let ends = signals::asks_to_end(signal);
-        if ends {
-            self.stopped_with.get_or_insert(exit::for_signal(signal));
-            self.is_interrupted = true;
-        }
-        // The waiter first, or it would get what another lets go of.
-        let mut children = Vec::from_iter(&self.children);
-        children.sort_by_key(|(_, attempt)| attempt.start.is_some());
-        for (&child, attempt) in children {
-            match attempt.start {
-                Some((Some(_), _)) => fork::signal(child, signal),
-                // `srun` would want a second SIGINT, and most signals would end a waiter by accident.
-                _ if ends => [libc::SIGTERM, libc::SIGCONT]
-                    .into_iter()
-                    .for_each(|it| fork::signal(child, it)),
-                _ if [libc::SIGTSTP, libc::SIGCONT].contains(&signal) => {
-                    fork::signal(child, signal)
-                }
-                _ => {}
-            }
-        }
-    }
-
-    fn reap(&mut self) {
-        while let Ok(Some(reaped)) = process::reap_any() {
-            self.read_news();
-            self.queued.take_if(|(child, _)| *child == reaped.pid);
-            if let Some(attempt) = self.children.remove(&reaped.pid)
-                && let Err(error) = self.note_end(attempt, exit::for_end(reaped.end))
-            {
-                self.stop(&error);
-            }
-        }
-    }
-
-    fn note_end(&mut self, Attempt { place, number, start }: Attempt, status: u8) -> Result<()> {
-        let is_own_program =
-            self.options.command[0].as_encoded_bytes().windows(2).any(|it| it == b"{}");
-        // It has said why, and so would every other.
-        let is_refused = status == exit::REFUSED || !(self.has_news || is_own_program);
-        if start.is_none() && (self.is_interrupted || is_refused) {
-            self.stopped_with.get_or_insert(status);
-            return Ok(());
-        }
-        let (index, interrupted) = (self.items.indices[place], self.is_interrupted);
-        if let Some(log) = &self.log {
-            let (step, at) = start.unwrap_or((None, Instant::now()));
-            let (item, time) = (self.items.text(index).to_string_lossy().into(), at.elapsed());
-            let (started, seconds) =
-                (seconds_since_1970() - time.as_secs(), time.as_millis() as f64 / 1000.0);
-            log.append(End {
-                index,
-                item,
-                status,
-                interrupted,
-                attempt: number,
-                step,
-                started,
-                seconds,
-            })?;
-        }
-        if interrupted {
-            return Ok(());
-        }
-        if status == 0 {
-            (self.done[place], self.progress.done) = (true, self.progress.done + 1);
-        } else if number <= self.options.sweep.retries.unwrap_or(0).into() {
-            self.retries.push(Attempt { place, number: number + 1, start: None });
-        } else {
-            self.failed.push(place);
-            (self.progress.failed, self.highest) = (self.failed.len(), self.highest.max(status));
-        }
-        self.ticket.show(&self.progress);
-        Ok(())
-    }
-
-    /// The items that are running are left to end.
-    fn stop(&mut self, error: &anyhow::Error) {
-        if self.stopped_with.replace(exit::REFUSED).is_none() {
-            self.options.logger().error(error);
+        if let Some(listener) = self.listener.take() {
+            listener.tell(&News {
+                job: self.job.clone(),
+                step: self.ticket.step_id.clone(),
+                start: Some(Start::Here { holds: false, tasks: 0 }),
+            });
         }
     }
 }

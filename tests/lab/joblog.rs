@@ -76,3 +76,71 @@ fn a_resume_with_another_command_or_list_is_refused_with_what_differs() {
     resume("a\nb\nc", "test {} = a").is_refused(&["it had 2 items, and this has 3"]);
     resume("a\r\nb", "test {} = a").exits(1);
 }
+
+#[test]
+fn a_resume_with_other_variables_or_input_is_refused_and_one_with_other_limits_is_not() {
+    let site = Site::new();
+    let resume = |flags: &str| {
+        site.steprun(&format!("--array=1-2 --joblog=log --resume {flags} true")).run()
+    };
+    resume("--export=ALL,LR=0.1").succeeds();
+    resume("--export=ALL,LR=0.5")
+        .is_refused(&["it had --export=ALL,LR=0.1, and this has --export=ALL,LR=0.5"]);
+    resume("").is_refused(&["and this has no --export"]);
+    resume("--export=ALL,LR=0.1 -i log").is_refused(&["it had no --input"]);
+    resume("--export=ALL,LR=0.1 --task-prolog=true").is_refused(&["another --task-prolog"]);
+    resume("--export=ALL,LR=0.1 -t5 -c1 --retries=1").succeeds().says(&["2 of 2 items done"]);
+}
+
+#[test]
+fn a_log_that_a_crash_damaged_resumes_and_runs_again_only_the_items_that_it_lost() {
+    let site = Site::new();
+    let resume = || site.steprun("--array=1-4%1 --joblog=log --resume echo {}").run();
+    resume().succeeds();
+    let log = site.read("log");
+    let [one, two, three, four] = log.split_inclusive('\n').collect::<Vec<_>>()[..] else {
+        panic!("{log}");
+    };
+    let nuls = "\0".repeat(4096);
+    for (damaged, lost) in [
+        (format!("{one}{}\n{three}{four}", &two[..40]), &["2"][..]),
+        (format!("{one}{}{three}{four}", &two[..40]), &["2"]),
+        (format!("{one}{}{nuls}{}{four}", &two[..40], &three[40..]), &["2", "3"]),
+        (format!("{one}{nuls}{three}{four}"), &["2"]),
+        (format!("{one}{two}{}{nuls}", three.trim_end()), &["4"]),
+        (format!("{one}{two}{three}{}{nuls}", &four[..9]), &["4"]),
+        (nuls.clone(), &["1", "2", "3", "4"]),
+    ] {
+        site.write("log", damaged);
+        resume().prints(lost).says(&["log is damaged in line"]);
+        resume().prints(&[]);
+    }
+    site.write("log", format!("{one}{}", two.replace(r#""version":1"#, r#""version":2"#)));
+    resume().is_refused(&["line 2 of log is not from a --joblog of this version"]);
+}
+
+#[test]
+fn a_log_of_release_0_1_0_resumes() {
+    let site = Site::new();
+    site.write("log", include_str!("joblog-0.1.0.jsonl"));
+    site.write("list", "a\nb c\nd\n");
+    let flags = "--each-line=list --joblog=log --resume --export=ALL,LR=1 -D .";
+    let resume =
+        || site.script(flags, r#"echo "$STEPRUN_ITEM"; [ "$STEPRUN_ITEM" = a -o -e go ]"#).run();
+    site.write("go", "");
+    resume().prints(&["b c", "d"]);
+    resume().prints(&[]);
+}
+
+#[test]
+fn the_log_and_the_summary_say_when_what_an_item_left_running_was_ended() {
+    isolated(|| {
+        let site = Site::new();
+        let item = "if [ {} = 2 ]; then sleep 1000 & fi";
+        let said = site.script("--array=1-2%1 --grace=1 --joblog=log", item).run();
+        let flags =
+            Vec::from_iter(logged(&site).into_iter().map(|line| line["killed_leftovers"].clone()));
+        assert_eq!(flags, [false, true]);
+        said.succeeds().says(&["what item 2 left running was ended after --grace"]);
+    });
+}

@@ -8,6 +8,7 @@ mod inheriting;
 mod joblog;
 mod outsiders;
 mod parts;
+mod placeholders;
 mod sweeps;
 mod walk;
 

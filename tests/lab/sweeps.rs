@@ -166,10 +166,41 @@ fn a_cancelled_item_is_not_done_and_the_last_items_show_the_progress() {
 }
 
 #[test]
-fn an_items_own_file_keeps_each_try_of_this_sweep_and_no_earlier_one() {
-    let site = Site::new();
-    site.write("out1", "old\n");
-    site.script("--array=1 --retries=1 -o out%a -e errors", "echo try; false").run().exits(1);
-    assert_eq!(site.read("out1"), "try\ntry\n");
-    site.steprun("--array=1 -o out{} true").run().is_refused(&["write %a for its number"]);
+fn a_cancelled_item_is_not_tried_again_whether_it_ran_waited_or_had_to_be_killed() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        site.write(
+            "item",
+            "echo $1 >>ran; [ $1 = 4 ] && exit; [ $1 = 3 ] && trap '' TERM
+            echo $STEPRUN_STEP_ID >id$1; exec sleep 20",
+        );
+        let script = r#"steprun -Q --array=1-4 --retries=1 --gres=gpu:1 --joblog=log sh item {} &
+            until [ -s id1 ] && ls state | grep -q '\.waits$'; do sleep 0.05; done
+            stepctl cancel $(($(cat id1) + 1)); stepctl cancel $(cat id1)
+            until [ -s id3 ]; do sleep 0.05; done; stepctl cancel --grace=0 $(cat id3); wait $!"#;
+        let said = site.command("timeout").args(["100", "sh", "-c", script]).run();
+        assert_eq!(site.read("ran"), "1\n3\n4\n");
+        said.exits(143).says(&["items 1-3 failed"]);
+        assert_eq!(site.read("log").matches(r#""cancelled":true"#).count(), 3);
+    });
+}
+
+#[test]
+fn a_sweep_whose_record_was_removed_is_still_ended_by_its_name() {
+    isolated(|| {
+        for removed in ["state/*", "state"] {
+            let site = Site::new().with_gpus(1);
+            site.write("item", "touch at$1; until [ -e go$1 ]; do sleep 0.05; done");
+            let script = format!(
+                "steprun -Q -J many --array=1-9 --gres=gpu:1 sh item {{}} &
+                until [ -e at1 ]; do sleep 0.05; done; until rm -rf {removed}; do :; done
+                touch go1; until [ -e at2 ]; do sleep 0.05; done
+                stepctl cancel many; touch go2 go3 go4 go5 go6 go7 go8 go9; wait $!; echo $?; ls at*"
+            );
+            site.command("timeout")
+                .args(["100", "sh", "-c", &script])
+                .run()
+                .prints(&["143", "at1", "at2"]);
+        }
+    });
 }

@@ -23,21 +23,19 @@ fn a_process_substitution_finishes_its_output() {
 }
 
 #[test]
-fn one_that_works_has_the_grace_period_and_one_that_sleeps_does_not() {
+fn one_that_sleeps_has_the_whole_grace_period_and_then_gets_term() {
     isolated(|| {
         let site = Site::new();
-        let works = "{ while ((SECONDS < 7)); do :; done; echo finished; } &";
-        let sleeps = "setsid sh -c 'trap \"echo told; exit\" TERM; sleep 1000 & wait' &";
-        site.write("works", works);
-        site.write("naps", "seq 14 > >(while read line; do sleep 0.5; done; echo finished)");
-        let mut napper = site.steprun("-o naps.log bash naps").spawn().unwrap();
-        let mut worker = site.steprun("-o log bash works").spawn().unwrap();
-        site.script("--grace=1000", sleeps)
+        site.script("--grace=1000", "(sleep 8; echo saved) &")
+            .run()
+            .prints(&["saved"])
+            .says(&["waiting for what the tasks left running (sh, sleep), for up to 1000 s"]);
+        let daemon = "setsid sh -c 'trap \"echo told; exit\" TERM; touch up; sleep 1000 & wait' &
+            until [ -e up ]; do sleep 0.01; done";
+        site.script("--grace=3", daemon)
             .run()
             .prints(&["told"])
-            .says(&["left running (sh, sleep)"]);
-        assert!(worker.wait().unwrap().success() && napper.wait().unwrap().success());
-        assert_eq!([site.read("log"), site.read("naps.log")], ["finished\n"; 2]);
+            .says(&["ending what the tasks left running (sh, sleep)"]);
         nothing_is_left();
     });
 }

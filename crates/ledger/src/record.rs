@@ -190,6 +190,12 @@ impl Posted {
         Ok(posted)
     }
 
+    /// The same step's record in a new file, for one that runs and whose file was removed.
+    pub fn post_again(&self, directory: &Rc<Directory>) -> io::Result<Self> {
+        let name = Name { serial: self.name.serial.wrapping_add(1), ..self.name.clone() };
+        Self::new(directory, name, self.record.clone(), false)
+    }
+
     /// In place, since counts only grow and nothing is decided by them.
     pub fn show(&self, progress: &SweepProgress) -> io::Result<()> {
         let record = Record { progress: Some(progress.clone()), ..self.record.clone() };

@@ -102,6 +102,11 @@ impl State {
         Ok(state)
     }
 
+    /// Finds the same ledger again, and makes our directory if it has been removed.
+    pub fn reopen(&self) -> Result<Self, Refusal> {
+        Self::create((self.choice == Choice::Configured).then_some(&self.path))
+    }
+
     /// Makes our directory if it is not there.
     pub fn create(configured: Option<&Path>) -> Result<Self, Refusal> {
         let mut state = Self::find(configured)?;

@@ -14,7 +14,7 @@ use crate::mark::{self, Mark};
 use crate::nesting::Lineage;
 use crate::record::{Posted, SweepProgress};
 use crate::roster::Roster;
-use crate::state::{Choice, State};
+use crate::state::State;
 use crate::usage::{self, GpuUsage, Measured, Usage};
 use crate::usage_log::{self, InterimRecord};
 use crate::{HoldRequest, counter, seconds_since_1970, shortened, survey};
@@ -122,6 +122,20 @@ impl Ticket {
         let _ = self.entry.as_ref().map(|entry| entry.running.record.show(progress));
     }
 
+    /// Whether someone has removed the step's record, so that `stepctl` no longer lists it.
+    pub fn is_unlisted(&self) -> bool {
+        self.entry.as_ref().is_some_and(|entry| entry.running.record.is_removed())
+    }
+
+    /// Writes the record again, with the same id. Only for a step that holds nothing.
+    pub fn list_again(&mut self) -> Result<()> {
+        let Some(Entry { running, .. }) = &mut self.entry else { return Ok(()) };
+        let state = Rc::new(running.state.reopen()?);
+        let record = running.record.post_again(state.home()?)?;
+        *running = Running::without_hold(&state, record);
+        Ok(())
+    }
+
     /// Whether a process has the step's mark. True if that cannot be told.
     pub fn has_own_processes(&self) -> bool {
         let Some(Entry { running: Running { hold: Some((mark, _)), .. }, .. }) = &self.entry else {
@@ -195,9 +209,7 @@ impl Ticket {
         let Running { state, record, .. } = running;
         let append = |state: &State| usage_log::append(state, &record.name.job, usage);
         // The directory itself may have gone with the record.
-        let configured = Some(&*state.path).filter(|_| state.choice == Choice::Configured);
-        let appended =
-            if record.is_removed() { append(&State::create(configured)?) } else { append(state) };
+        let appended = if record.is_removed() { append(&state.reopen()?) } else { append(state) };
         appended
             .with_context(|| format!("cannot record the step's usage in {}", state.path.display()))
     }
