@@ -7,7 +7,7 @@ mod task_counts;
 
 use std::cell::RefCell;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::visibility::Variable;
 use steprun_plan::policy::Visible;
@@ -34,6 +34,8 @@ pub struct Peers {
     hides_pmi: bool,
     /// The kind of PMI that the tasks get from us.
     serves: Option<Mpi>,
+    /// Takes the place of the launcher's PMI socket, for a rank that has used that to meet the others.
+    relay: RefCell<Option<pmi::Relay>>,
 }
 
 impl Peers {
@@ -71,7 +73,19 @@ impl Peers {
             barrier: barrier.into(),
             hides_pmi,
             serves: serves.then_some(mpi),
+            relay: None.into(),
         })
+    }
+
+    /// For `--per-rank`, where this process becomes one of `ranks` tasks. The launcher's PMI stays
+    /// the program's, even if we have used it.
+    pub fn gather_as_rank(mpi: Mpi, outer: Outer, ranks: usize) -> Result<Self> {
+        let peers = Self::gather(mpi, Some(outer), ranks, 1, None)?;
+        if !peers.meets_others() {
+            return Ok(peers);
+        }
+        let relay = Some(pmi::Relay::new()?).into();
+        Ok(Self { hides_pmi: false, serves: None, relay, ..peers })
     }
 
     /// Whether each task gets a socket for PMI, and not a port.
@@ -140,9 +154,10 @@ impl Peers {
         barrier.agree(None)?;
         commit()?;
         barrier.agree(None)?;
-        match server {
-            Some(server) => server.launcher = barrier.into_client(),
-            None => barrier.close()?,
+        match (server, self.relay.take()) {
+            (Some(server), _) => server.launcher = barrier.into_client(),
+            (None, Some(relay)) => relay.start(barrier.into_client().context("no launcher")?)?,
+            (None, None) => barrier.close()?,
         }
         Ok(())
     }
@@ -167,6 +182,9 @@ impl Peers {
         if self.hides_pmi {
             let stale = pmi_variables().filter(|name| inherited.get(name).is_some());
             variables.extend(stale.map(|name| (name, None)));
+        }
+        if let Some(relay) = &*self.relay.borrow() {
+            variables.push(("PMI_FD", Some(relay.descriptor().to_string())));
         }
         if let Some(master) = &self.master {
             variables.extend(step.torch_variables(rank, &master.address, master.port));

@@ -76,6 +76,10 @@ impl Client {
         self.socket.as_raw_fd()
     }
 
+    pub(super) fn into_socket(self) -> UnixStream {
+        self.socket
+    }
+
     /// Has the launcher kill the whole step, this process included.
     pub fn abort(mut self) {
         let _ = self.socket.write_all(&request("abort").with("exitcode", "1").encode());

@@ -114,8 +114,8 @@ impl Exchange {
         let unfinished = self.tasks[rank].initialized && !self.tasks[rank].finalized;
         let others_go_on = self.tasks.iter().any(|task| !task.ended && !task.finalized);
         if unfinished && (others_go_on || self.ranks.has_other_nodes()) {
-            let reason = "ended without calling MPI_Finalize".into();
-            return Err(Abort { rank: Some(rank), status: status.max(1), reason });
+            let how = "ended without calling MPI_Finalize";
+            return Err(Abort::left_the_world(rank, status.max(1), how));
         }
         self.check_progress()
     }
@@ -127,8 +127,7 @@ impl Exchange {
         let Some((rank, status)) = self.first_ended.filter(|_| some_wait).or(stranger) else {
             return Ok(());
         };
-        let reason = "ended while other tasks wait for it".into();
-        Err(Abort { rank: Some(rank), status: status.max(1), reason })
+        Err(Abort::left_the_world(rank, status.max(1), "ended while other tasks wait for it"))
     }
 
     /// `None` if the reply must wait for other tasks. An error says what the task sent.
@@ -300,5 +299,5 @@ fn requested_abort(rank: usize, request: &Message) -> Abort {
     if let Some(text) = ["message", "msg", "error_msg"].iter().find_map(|key| request.get(key)) {
         reason = format!("{reason}: {:.500}", String::from_utf8_lossy(text).replace("\\ ", " "));
     }
-    Abort { rank: Some(rank), status, reason }
+    Abort::left_the_world(rank, status, &reason)
 }

@@ -5,6 +5,7 @@ mod exchange;
 mod pmix;
 mod port;
 mod ranks;
+mod relay;
 mod server;
 mod store;
 mod wire;
@@ -14,6 +15,7 @@ use std::fmt;
 pub use self::client::Client;
 pub use self::exchange::Exchange;
 pub use self::ranks::Ranks;
+pub use self::relay::Relay;
 pub use self::server::Server;
 pub use self::wire::Message;
 
@@ -28,9 +30,17 @@ pub struct Abort {
     pub reason: String,
 }
 
+/// Programs such as Lightning call `MPI_Init` unasked, so their users may not know of any MPI world.
+const KEEP_APART: &str = "the tasks that call MPI_Init are one MPI world; if they are separate programs, give --mpi=none";
+
 impl Abort {
     fn failure(rank: usize, reason: &str) -> Self {
         Self { rank: Some(rank), status: 1, reason: reason.into() }
+    }
+
+    /// The task has ended or aborted, and the rest of its MPI world cannot go on without it.
+    fn left_the_world(rank: usize, status: u8, how: &str) -> Self {
+        Self { rank: Some(rank), status, reason: format!("{how} ({KEEP_APART})") }
     }
 
     fn two_programs(rank: usize) -> Self {

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder};
 use std::io::Write;
+use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
@@ -32,6 +33,8 @@ const TASKS_PER_TURN: usize = 64;
 /// Enough for all that an ended task can have left in its socket. A child of it may write on.
 const LAST_READS: usize = 64;
 
+const MPICH_PMI_VERSION: &str = "MPIR_CVAR_PMI_VERSION";
+
 /// What `epoll` knows the ports by. Connections have the numbers after these.
 const PMI_PORT: u64 = 0;
 const PMIX_PORT: u64 = 1;
@@ -41,7 +44,7 @@ pub struct Server {
     ranks: Ranks,
     /// `None` if each task is given a socket instead.
     pmi_port: Option<Port>,
-    /// Until a task calls it.
+    /// Until a task greets us on it.
     pmix_port: Option<Port>,
     /// Made when that happens.
     pmix_directory: PathBuf,
@@ -68,8 +71,10 @@ struct Connection {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Peer {
-    /// It has called the port, and not yet said its rank.
+    /// It has called the PMI port, and not yet said its rank.
     Caller,
+    /// It has called the PMIx port, and not yet sent anything.
+    PmixCaller,
     Task(usize),
     Child,
 }
@@ -122,6 +127,10 @@ impl Server {
             variables.push(("PMI_ID", Some(rank.to_string())));
         }
         if let Some(port) = &self.pmix_port {
+            // MPICH 5 fails if it finds both PMI's and PMIx's variables, unless it is told which to use.
+            if std::env::var_os(MPICH_PMI_VERSION).is_none() {
+                variables.push((MPICH_PMI_VERSION, Some("1".into())));
+            }
             variables.extend(pmix::variables(
                 &self.ranks.name,
                 rank,
@@ -161,6 +170,9 @@ impl Server {
         for port in self.pmi_port.iter().chain(&self.pmix_port) {
             let _ = self.epoll.delete(&port.listener);
         }
+        for caller in self.connections.values().filter(|it| it.peer == Peer::PmixCaller) {
+            let _ = self.epoll.delete(&caller.socket);
+        }
         let rank = abort.rank.map(|rank| self.ranks.first() + rank);
         self.exchange.take().map_or(Ok(()), |_| Err(Abort { rank, ..abort }))
     }
@@ -178,20 +190,36 @@ impl Server {
         let port = if which == PMI_PORT { &self.pmi_port } else { &self.pmix_port };
         let callers = port.as_ref().map_or(Ok(Vec::new()), Port::own_callers);
         let callers = callers.context("cannot answer the tasks' MPI library")?;
-        for caller in &callers {
-            // A copy of each PMIx call stays open here too, in case its server fails.
-            let copy = caller.try_clone()?.into();
-            match which {
-                PMI_PORT => drop(self.add(copy, Peer::Caller)?),
-                _ => std::mem::forget(copy),
-            }
+        for caller in callers {
+            let peer = if which == PMI_PORT { Peer::Caller } else { Peer::PmixCaller };
+            self.add(caller.into(), peer)?;
         }
-        if callers.is_empty() {
-            return Ok(());
+        Ok(())
+    }
+
+    /// Any program of the user's may call the port by mistake, so only a task's greeting starts the
+    /// PMIx server.
+    fn hear_pmix_caller(&mut self, number: u64) -> Result<()> {
+        if pmix::is_greeting(&self.connections[&number].socket, &self.ranks.name) {
+            return self.start_pmix_server();
         }
+        self.disconnect(number);
+        Ok(())
+    }
+
+    /// Hands the PMIx port, and all who have called it so far, to a child.
+    fn start_pmix_server(&mut self) -> Result<()> {
         self.ensure_other_nodes_in_reach()?;
-        let Some(port) = self.pmix_port.take_if(|_| which == PMIX_PORT) else { return Ok(()) };
+        let Some(port) = self.pmix_port.take() else { return Ok(()) };
         self.epoll.delete(&port.listener)?;
+        let mut callers = Vec::new();
+        for (_, caller) in self.connections.extract_if(|_, it| it.peer == Peer::PmixCaller) {
+            self.epoll.delete(&caller.socket)?;
+            callers.push(TcpStream::from(caller.socket.try_clone()?));
+            // The call stays open here too, in case the server fails: Open MPI would take a closed
+            // call for leave to run alone.
+            std::mem::forget(caller.socket);
+        }
         let (directory, ranks) = (self.pmix_directory.clone(), self.ranks.clone());
         let made = DirBuilder::new().mode(0o700).create(&directory);
         made.with_context(|| format!("cannot make {}", directory.display()))?;
@@ -263,6 +291,9 @@ impl Server {
     /// Whether there was anything to read.
     fn read(&mut self, number: u64) -> Result<bool, Abort> {
         let Some(connection) = self.connections.get_mut(&number) else { return Ok(false) };
+        if connection.peer == Peer::PmixCaller {
+            return self.hear_pmix_caller(number).map(|()| false).map_err(Abort::of_ours);
+        }
         let mut bytes = [0; READ_BYTES];
         let count = match recv(connection.socket.as_raw_fd(), &mut bytes, MsgFlags::MSG_DONTWAIT) {
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(false),
@@ -293,7 +324,7 @@ impl Server {
         let Some(exchange) = &mut self.exchange else { return Ok(()) };
         let is_last = peer == Peer::Child && request.text("cmd") == Some("gathered");
         match peer {
-            Peer::Caller => return self.greet(number, request),
+            Peer::Caller | Peer::PmixCaller => return self.greet(number, request),
             Peer::Task(rank) => exchange.handle(rank, request)?,
             Peer::Child => exchange.hear(&request)?,
         }
@@ -323,6 +354,7 @@ impl Server {
             self.disconnect(number);
             return Ok(());
         };
+        self.ensure_other_nodes_in_reach().map_err(Abort::of_ours)?;
         self.of_rank[rank].map_or(Ok(()), |earlier| self.drain(earlier))?;
         if self.of_rank[rank].is_some() {
             return Err(Abort::two_programs(rank));

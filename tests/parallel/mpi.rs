@@ -1,21 +1,75 @@
 //! Real MPI libraries and launchers, which `install-mpi.sh` installs. All talk stays on this node.
 
+use std::path::Path;
 use std::process::Command;
 
+use crate::ports::STRAY_CALLS;
 use crate::support::{Run, Site, isolated, project};
 
 const SUMS: [&str; 3] =
     ["rank 0 of 3: sum 6, GPU 2", "rank 1 of 3: sum 6, GPU 0", "rank 2 of 3: sum 6, GPU 1"];
 const BINDING: &str = "-O --gpu-bind=map_gpu:2,0,1";
-const MPICH: &str = "mpirun.mpich -hosts localhost";
-const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe \
-    --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo";
+
+/// One release of an MPI library.
+struct Library {
+    /// The command lines of its compiler and its launcher.
+    compiler: String,
+    launcher: String,
+    /// The `--mpi` flag that names its protocol.
+    flag: &'static str,
+}
+
+/// Where `install-mpi.sh` puts the programs of a library from conda-forge.
+fn conda_programs(name: &str) -> String {
+    let usual = || format!("{}/.cache", std::env::var("HOME").unwrap());
+    let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| usual());
+    let programs = format!("{cache}/steprun/mpi/{name}/bin");
+    assert!(Path::new(&programs).is_dir(), "run tests/parallel/install-mpi.sh first");
+    programs
+}
+
+/// Versions 4 and 5.
+fn mpich() -> [Library; 2] {
+    let library = |compiler: &str, launcher: &str| Library {
+        compiler: format!("MPICH_CC=cc {compiler}"),
+        launcher: format!("{launcher} -hosts localhost"),
+        flag: "--mpi=pmi2",
+    };
+    let conda = conda_programs("mpich5");
+    [
+        library("mpicc.mpich", "mpirun.mpich"),
+        library(&format!("{conda}/mpicc"), &format!("{conda}/mpirun")),
+    ]
+}
+
+/// Versions 4 and 5.
+fn open_mpi() -> [Library; 2] {
+    let library = |compiler: &str, launcher: &str| Library {
+        compiler: format!("OMPI_CC=cc {compiler}"),
+        launcher: format!(
+            "{launcher} --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
+             --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+        ),
+        flag: "--mpi=pmix",
+    };
+    let conda = conda_programs("openmpi5");
+    [
+        library("mpicc.openmpi", "mpirun.openmpi"),
+        library(&format!("{conda}/mpicc"), &format!("{conda}/mpirun")),
+    ]
+}
+
+fn libraries() -> impl Iterator<Item = Library> {
+    mpich().into_iter().chain(open_mpi())
+}
 
 /// A site with `./app` in it.
-fn site_with(compiler: &str, source: &str, libraries: &[&str]) -> Site {
+fn site_with(compiler: &str, source: &str, libraries: &str) -> Site {
+    // The harness shows this if the test fails.
+    println!("with {compiler}");
     let site = Site::new().with_gpus(3);
     let source = project("tests/parallel/programs").join(source);
-    site.command(compiler).args(["-o", "app"]).arg(source).args(libraries).run().succeeds();
+    site.shell(&format!("{compiler} -o app {source:?} {libraries}")).run().succeeds();
     site
 }
 
@@ -30,11 +84,54 @@ fn line(site: &Site, script: &str) -> Command {
 fn with_each_mpi(test: impl Fn(&Site, &str)) {
     isolated(|| {
         Site::new().shell("mount -t tmpfs shm /dev/shm").run().succeeds();
-        for (compiler, flag) in [("mpicc.mpich", "--mpi=pmi2"), ("mpicc.openmpi", "--mpi=pmix")] {
-            let site = site_with(compiler, "allreduce.c", &[]);
+        for Library { compiler, flag, .. } in libraries() {
+            let site = site_with(&compiler, "allreduce.c", "");
             test(&site, "steprun -n3");
             test(&site, &format!("steprun -n3 {flag}"));
             assert_eq!(site.shell("ls /dev/shm").run().stdout, "");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH and Open MPI"]
+fn a_sweeps_items_side_by_side_are_each_a_world() {
+    // No item ends before all the ranks of all four have been through MPI.
+    let task =
+        "./app | cut -d, -f1 && echo >>done && until [ $(wc -l <done) = 12 ]; do sleep 0.1; done";
+    with_each_mpi(|site, steprun| {
+        site.write("task", task);
+        let sweep = format!("rm -f done; {steprun} -Q -O --overlap -t1 --array=1-4%4 sh task");
+        let sums = ["rank 0 of 3: sum 6", "rank 1 of 3: sum 6", "rank 2 of 3: sum 6"];
+        line(site, &sweep).run().prints(&sums.repeat(4));
+    });
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn stray_requests_before_and_after_do_not_disturb_open_mpi() {
+    isolated(|| {
+        for Library { compiler, .. } in open_mpi() {
+            let site = site_with(&compiler, "allreduce.c", "");
+            site.write("task", format!("{STRAY_CALLS}\n./app\n{STRAY_CALLS}"));
+            let outcome = line(&site, &format!("steprun -n3 {BINDING} bash task")).run();
+            outcome.prints(&[&SUMS[..], &["dropped"; 12]].concat());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs MPICH and Open MPI"]
+fn ranks_given_torchs_variables_are_still_one_mpi_world() {
+    isolated(|| {
+        for Library { compiler, launcher, .. } in libraries() {
+            let site = site_with(&compiler, "allreduce.c", "");
+            let rank =
+                format!("{launcher} -n 3 steprun --per-rank -Q --mpi=torch --gpu-visible=task");
+            line(&site, &format!("{rank} {BINDING} ./app")).run().prints(&SUMS);
+            line(&site, &format!("{rank} -O ./app abort")).run().exits(42);
+            // A program that never calls MPI_Init must not look to the launcher like one that failed.
+            line(&site, &format!("{rank} -O printenv RANK")).run().prints(&["0", "1", "2"]);
         }
     });
 }
@@ -63,7 +160,7 @@ fn mpi_abort_ends_the_step_with_its_code() {
 fn a_rank_that_deserts_an_all_reduce_or_never_joins_it_ends_the_step() {
     with_each_mpi(|site, steprun| {
         let outcome = line(site, &format!("{steprun} -O ./app desert")).run();
-        outcome.exits(1).says(&["task 2 ended without calling MPI_Finalize"]);
+        outcome.exits(1).says(&["task 2 ended without calling MPI_Finalize", "--mpi=none"]);
         let outcome =
             line(site, &format!("{steprun} -O sh -c '[ $STEPRUN_RANK = 1 ] || ./app'")).run();
         outcome.exits(1).says(&["task 1 ended while other tasks wait"]);
@@ -74,7 +171,7 @@ fn a_rank_that_deserts_an_all_reduce_or_never_joins_it_ends_the_step() {
 #[ignore = "needs Slurm's libpmi2"]
 fn slurms_pmi2_client_exchanges_and_aborts() {
     isolated(|| {
-        let site = site_with("cc", "pmi2.c", &["-lpmi2"]);
+        let site = site_with("cc", "pmi2.c", "-lpmi2");
         site.steprun("--mpi=pmi2 -O -n2 ./app").run().prints(&[
             "rank 0 of 2: sum 3, (vector,(0,1,2)), a b=c, port7",
             "rank 1 of 2: sum 3, (vector,(0,1,2)), a b=c, port7",
@@ -88,8 +185,8 @@ fn slurms_pmi2_client_exchanges_and_aborts() {
 #[ignore = "needs MPICH and Open MPI"]
 fn ranks_wrapped_under_their_own_launcher_reduce_on_the_gpus_named() {
     isolated(|| {
-        for (compiler, launcher) in [("mpicc.mpich", MPICH), ("mpicc.openmpi", OPEN_MPI)] {
-            let site = site_with(compiler, "allreduce.c", &[]);
+        for Library { compiler, launcher, .. } in libraries() {
+            let site = site_with(&compiler, "allreduce.c", "");
             let wrapped = format!("{launcher} -n 3 steprun --per-rank {BINDING} ./app");
             line(&site, &wrapped).run().prints(&SUMS);
             let crowded = line(&site, &format!("{launcher} -n 3 steprun ./app")).run();

@@ -3,7 +3,39 @@
 use crate::support::{Run, Site, isolated};
 use crate::{open_mpi, under};
 
-const CALL_PMIX: &str = "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}";
+/// Calls the PMIx port, and names the step as a task's greeting does.
+const CALL_PMIX: &str =
+    "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}; echo $PMIX_NAMESPACE >&3";
+
+/// Calls both ports as a port scanner does, and then as a browser does. The last call stays silent.
+pub const STRAY_CALLS: &str = r#"trap '' PIPE
+    for port in ${PMIX_SERVER_URI4##*:} ${PMI_PORT##*:}; do
+        : <>/dev/tcp/127.0.0.1/$port
+        exec 3<>/dev/tcp/127.0.0.1/$port
+        printf 'GET / HTTP/1.1\r\nHost: localhost\r\n\r\n' >&3
+        read -r _ <&3 || echo dropped
+    done 2>/dev/null
+    exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}"#;
+
+#[test]
+fn a_stray_request_is_dropped_and_the_step_goes_on() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("task", STRAY_CALLS);
+        site.steprun("-O -n2 bash task").run().prints(&["dropped"; 4]);
+        // Here even a task's own call would end the step, since its other node is out of reach.
+        let one_of_two_nodes = open_mpi(0, 2, 0, 1);
+        under(&one_of_two_nodes, site.steprun("-O -n2 bash task")).run().prints(&["dropped"; 4]);
+    });
+}
+
+#[test]
+fn mpich_is_told_which_protocol_to_use_unless_the_user_has_said() {
+    let site = Site::new();
+    let step = || site.steprun("-O -n2 printenv MPIR_CVAR_PMI_VERSION");
+    step().run().prints(&["1"; 2]);
+    step().env("MPIR_CVAR_PMI_VERSION", "2").run().prints(&["2"; 2]);
+}
 
 #[test]
 fn only_a_step_of_several_tasks_is_offered_them_unless_it_or_the_site_says_otherwise() {

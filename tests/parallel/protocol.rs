@@ -128,7 +128,9 @@ fn an_abort_is_heard_even_if_the_task_is_reaped_first() {
         let mut step = Step::new(2);
         writeln!(step.tasks[1], "cmd=abort exitcode={code} message=no\\ luck").unwrap();
         let abort = step.server.task_ended(1, 9).unwrap_err();
-        assert_eq!(abort.to_string(), format!("task 1 aborted with code {code}: no luck"));
+        assert!(
+            abort.to_string().starts_with(&format!("task 1 aborted with code {code}: no luck ("))
+        );
         assert_eq!(abort.status, status);
         assert_eq!(step.server.task_ended(0, 0), Ok(()));
     }

@@ -23,7 +23,9 @@ fn a_hundred_tasks_read_their_neighbours_keys() {
 fn a_task_that_never_joins_ends_the_step_with_its_status() {
     isolated(|| {
         let script = "[ $PMI_RANK = 1 ] && exit 7; ask cmd=barrier_in";
-        step(&Site::new(), "-n2", script).exits(7).says(&["task 1 ended while other tasks wait"]);
+        step(&Site::new(), "-n2", script)
+            .exits(7)
+            .says(&["task 1 ended while other tasks wait", "--mpi=none"]);
     });
 }
 
@@ -47,6 +49,25 @@ fn copies_agree_on_a_master_through_the_launchers_socket_and_hide_it() {
         let outcome = step(&Site::new(), "-n3", &script).succeeds();
         let lines = outcome.sorted_lines();
         assert!(lines.len() == 6 && lines[0] == lines[5] && !lines[0].contains(' '), "{lines:?}");
+    });
+}
+
+#[test]
+fn a_rank_that_has_met_the_others_passes_the_launchers_pmi_on_to_its_program() {
+    isolated(|| {
+        let site = Site::new();
+        let rank = "unset STEPRUN_STEP_ID; export MPI_LOCALRANKID=$PMI_RANK MPI_LOCALNRANKS=2
+            steprun --per-rank --mpi=torch -O bash program";
+        let program = r#"ask "cmd=init pmi_version=1 pmi_subversion=1"
+            ask "cmd=put key=k$RANK value=$RANK"; ask cmd=barrier_in
+            ask "cmd=get key=k$((1 - RANK))"; echo "$RANK hears ${reply##*=}"; ask cmd=finalize"#;
+        site.write("program", format!("{ASK}\n{program}"));
+        step(&site, "-n2", rank).prints(&["0 hears 1", "1 hears 0"]);
+
+        let program = r#"ask "cmd=init pmi_version=2 pmi_subversion=0"; echo "$reply"; exit 1"#;
+        site.write("program", format!("{ASK}\n{program}"));
+        let outcome = step(&site, "-n2", rank).exits(1);
+        assert!(outcome.stdout.contains("rc=-1"), "{outcome:?}");
     });
 }
 

@@ -6,17 +6,20 @@ mod library;
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{MsgFlags, recv};
 use steprun_discover::brackets::without_domain;
 use steprun_discover::processes::Process;
 use steprun_plan::node::visibility::Variable;
@@ -37,7 +40,9 @@ const DIRECTORY: &str = "steprun-pmix-";
 /// Where the library and Open MPI keep their files, which they leave there after an abort.
 pub fn new_directory_name() -> PathBuf {
     let above = Some(PathBuf::from("/dev/shm")).filter(|it| it.is_dir());
-    let name = format!("{DIRECTORY}{:016x}", RandomState::new().hash_one(()));
+    // The hasher's secret keys survive `fork`, so a sweep's items all have the same ones.
+    let random = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+    let name = format!("{DIRECTORY}{random:016x}");
     above.unwrap_or_else(std::env::temp_dir).join(name)
 }
 
@@ -64,6 +69,14 @@ pub fn variables(
     let of_memory = of_memory.into_iter().filter(move |&name| !is_users(name));
     let all = all.chain(of_memory.map(|name| (name, directory.display().to_string())));
     all.map(|(name, value)| (name, Some(value)))
+}
+
+/// Whether the caller's first bytes, which this waits for and leaves unread, are a task's greeting.
+/// In every version of the protocol that is one write, which has the name of the task's namespace.
+pub fn is_greeting(caller: &impl AsRawFd, namespace: &str) -> bool {
+    let mut bytes = [0; 4096];
+    let count = recv(caller.as_raw_fd(), &mut bytes, MsgFlags::MSG_PEEK).unwrap_or(0);
+    memchr::memmem::find(&bytes[..count], namespace.as_bytes()).is_some()
 }
 
 struct Step {
@@ -160,7 +173,12 @@ pub fn serve(
     let address = library.register(&ranks.name, here, &description(ranks, &hosts, directory))?;
     loop {
         for caller in callers {
-            relay(step, caller, TcpStream::connect(&address)?)?;
+            let address = address.clone();
+            thread::Builder::new().spawn(move || {
+                if let Err(error) = relay(step, caller, &address) {
+                    step.fail(&error.into());
+                }
+            })?;
         }
         poll(&mut [PollFd::new(port.listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
         callers = port.own_callers()?;
@@ -223,22 +241,30 @@ fn description(ranks: &Ranks, hosts: &[String], directory: &str) -> Vec<(&'stati
     facts
 }
 
-fn relay(step: &'static Step, task: TcpStream, server: TcpStream) -> io::Result<()> {
+/// Carries one task's bytes to the library at `address` and back, until either closes its end.
+fn relay(step: &Step, task: TcpStream, address: &str) -> io::Result<()> {
+    if !is_greeting(&task, &step.ranks.name) {
+        let _ = task.shutdown(Shutdown::Both);
+        return Ok(());
+    }
+    // Never closed on a failure of ours, since a task that is turned away would run alone as rank 0.
+    let task = ManuallyDrop::new(task);
+    let server = TcpStream::connect(address)?;
     server.set_nodelay(true)?;
-    let ends = Arc::new((task, server));
-    let other_way = ends.clone();
-    thread::Builder::new().spawn(move || {
-        let _ = io::copy(&mut &other_way.0, &mut &other_way.1);
-        other_way.1.shutdown(Shutdown::Write)
-    })?;
-    thread::Builder::new().spawn(move || {
-        let _ = io::copy(&mut &ends.1, &mut &ends.0);
-        // Left open, since a task that is turned away would run alone as rank 0.
+    thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, || {
+            let _ = io::copy(&mut &*task, &mut &server);
+            server.shutdown(Shutdown::Write)
+        })?;
+        let _ = io::copy(&mut &server, &mut &*task);
         if step.ended.fetch_add(1, SeqCst) >= step.accepted.load(SeqCst) {
             let cause = "libpmix has turned a task away; use `mpirun steprun --per-rank ...`";
-            return step.fail(&anyhow!(cause));
+            step.fail(&anyhow!(cause));
+        } else {
+            let _ = task.shutdown(Shutdown::Both);
         }
-        let _ = ends.0.shutdown(Shutdown::Both);
+        io::Result::Ok(())
     })?;
+    drop(ManuallyDrop::into_inner(task));
     Ok(())
 }
