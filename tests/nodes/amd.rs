@@ -87,3 +87,54 @@ fn cards_in_different_partition_modes_work_under_a_device_cgroup() {
         assert_eq!(column(&whole, "part")[0], json!(null));
     });
 }
+
+/// A machine whose only GPU is an APU with this PCI device id, and this much VRAM and GTT in MiB.
+fn with_apu(device: u32, vram: u64, gtt: u64) -> Machine {
+    let machine = Machine::new(1, 1, 1);
+    machine.kfd(1, 0xc5, 0, device, 128);
+    let directory = machine.drm(0xc5, &format!("1002:{device:04x}"), "amdgpu", 128, "0-8191");
+    for (file, mebibytes) in
+        [("vram_total", vram), ("gtt_total", gtt), ("vram_used", 150), ("gtt_used", 20)]
+    {
+        machine.write(&format!("{directory}/mem_info_{file}"), &(mebibytes << 20).to_string());
+    }
+    machine
+}
+
+const STRIX_HALO: u32 = 0x1586;
+
+#[test]
+fn strix_halo_is_a_gpu_with_the_memory_that_it_can_use() {
+    isolated(|| {
+        let machine = with_apu(STRIX_HALO, 512, 96 << 10);
+        assert_eq!(column(&machine.recorded().json(), "memory"), [json!("96G")]);
+        for flags in ["", "--gres=gpu:1", "--gpu-memory=60G"] {
+            machine.live(&format!("steprun {flags} {SHOW}")).run().prints(&["0 0"]);
+        }
+        // The firmware may set most of the memory aside as VRAM instead.
+        let machine = with_apu(STRIX_HALO, 64 << 10, 32 << 10);
+        assert_eq!(column(&machine.recorded().json(), "memory"), [json!("64G")]);
+    });
+}
+
+#[test]
+fn integrated_graphics_that_is_not_offered_is_not_hidden_in_silence() {
+    isolated(|| {
+        let machine = with_apu(STRIX_HALO, 512, 96 << 10);
+        machine.remove("dev/kfd");
+        let outcome = machine.live("steprun true").run();
+        outcome.succeeds().says(&["0000:c5:00.0) is hidden from tasks", "/dev/kfd"]);
+        let desktop_cpu = with_apu(0x164e, 512, 32 << 10);
+        let outcome = desktop_cpu.live("steprun -v true").run();
+        outcome.succeeds().says(&["is hidden from tasks", "[[gpu]]"]);
+    });
+}
+
+#[test]
+fn an_apu_is_left_out_beside_a_card_even_if_that_has_no_driver() {
+    let machine = with_apu(STRIX_HALO, 512, 96 << 10);
+    machine.pci(1, 0x0300, "10de:2684", "", "0");
+    assert_eq!(machine.recorded().json()["gpus"], json!([]));
+    machine.nvidia(1, 0, "GPU-1", "0");
+    assert_eq!(column(&machine.recorded().json(), "vendor"), [json!("nvidia")]);
+}

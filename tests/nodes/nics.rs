@@ -44,6 +44,66 @@ fn a_task_gets_all_the_cards_that_are_up_and_nearest_to_its_gpu() {
     assert!(site.steprun(&step).run().stdout.contains("GPU 0: mlx5_0 mlx5_1"));
 }
 
+/// Two GPUs, each on a socket of its own. The first shares a PCI switch with the first of `cards`.
+/// A card is a name, a link layer, a speed in Gb/s and its nearest CPUs.
+fn with_cards(cards: &[(&str, &str, u32, &str)]) -> Machine {
+    let machine = Machine::new(2, 2, 1);
+    machine.nvidia(1, 0, "GPU-1", "0-1");
+    machine.nvidia(2, 1, "GPU-2", "2-3");
+    let switch = "devices/pci0000:80/0000:80:01.0";
+    let gpu = "bus/pci/devices/0000:01:00.0";
+    let mut script = format!(
+        "set -e; cd {:?}/sys; mkdir -p class/infiniband {switch}; mv {gpu} {switch}
+         ln -s ../../../{switch}/0000:01:00.0 {gpu}",
+        machine.path("")
+    );
+    for (place, (name, link_layer, gbps, cpus)) in cards.iter().enumerate() {
+        let above = if place == 0 { switch } else { "devices/pci0000:90" };
+        let device = format!("{above}/0000:9{place}:00.0");
+        let port = format!("sys/{device}/infiniband/{name}/ports/1");
+        machine.write(&format!("sys/{device}/local_cpulist"), cpus);
+        machine.write(&format!("{port}/state"), "4: ACTIVE");
+        machine.write(&format!("{port}/link_layer"), link_layer);
+        machine.write(&format!("{port}/rate"), &format!("{gbps} Gb/sec (4X EDR)"));
+        script += &format!(
+            "; ln -s ../../{device}/infiniband/{name} class/infiniband; ln -s ../../../{device} bus/pci/devices"
+        );
+    }
+    machine.site.shell(&script).run().succeeds();
+    machine
+}
+
+#[test]
+fn all_ranks_get_cards_of_one_fabric_the_fastest() {
+    let ranks = |machine: &Machine, variable| {
+        let node = machine.path("").display().to_string();
+        let step = format!("--topology {node} -n2 --gpus-per-task=1 --nic-bind=closest");
+        named(&Site::new(), &step, variable)
+    };
+    let nvswitch_port = ("mlx5_0", "InfiniBand", 100, "0-1");
+    // The EFA cards win by their number even if they report no more speed than that port.
+    for gbps in [400, 100] {
+        let machine = with_cards(&[
+            nvswitch_port,
+            ("rdmap1s0", "Unknown", gbps, "0-1"),
+            ("rdmap2s0", "Unknown", gbps, "2-3"),
+        ]);
+        assert_eq!(ranks(&machine, "FI_EFA_IFACE"), ["rdmap1s0", "rdmap2s0"]);
+        assert_eq!(ranks(&machine, "UCX_NET_DEVICES"), ["-", "-"]);
+    }
+    for other in [nvswitch_port, ("mlx5_0", "Ethernet", 400, "0-1")] {
+        let machine = with_cards(&[
+            other,
+            ("mlx5_1", "InfiniBand", 400, "0-1"),
+            ("mlx5_2", "InfiniBand", 400, "2-3"),
+        ]);
+        assert_eq!(ranks(&machine, "UCX_NET_DEVICES"), ["mlx5_1:1", "mlx5_2:1"]);
+    }
+    let machine =
+        with_cards(&[("mlx5_0", "Ethernet", 25, "0-1"), ("mlx5_1", "InfiniBand", 200, "2-3")]);
+    assert_eq!(ranks(&machine, "UCX_NET_DEVICES"), ["mlx5_1:1"; 2]);
+}
+
 #[test]
 fn a_node_with_no_card_or_with_a_bad_one_is_refused() {
     let (site, lab) = (Site::new(), project("examples/lab.json"));

@@ -19,13 +19,13 @@ struct Library {
     flag: &'static str,
 }
 
-/// Where `install-mpi.sh` puts the programs of a library from conda-forge.
-fn conda_programs(name: &str) -> String {
+/// The compiler and the launcher of a library that `install-mpi.sh` has taken from conda-forge.
+fn from_conda(name: &str) -> (String, String) {
     let usual = || format!("{}/.cache", std::env::var("HOME").unwrap());
     let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| usual());
-    let programs = format!("{cache}/steprun/mpi/{name}/bin");
-    assert!(Path::new(&programs).is_dir(), "run tests/parallel/install-mpi.sh first");
-    programs
+    let prefix = format!("{cache}/steprun/mpi/{name}");
+    assert!(Path::new(&prefix).is_dir(), "run tests/parallel/install-mpi.sh first");
+    (format!("{prefix}/bin/mpicc -Wl,-rpath,{prefix}/lib"), format!("{prefix}/bin/mpirun"))
 }
 
 /// Versions 4 and 5.
@@ -35,11 +35,8 @@ fn mpich() -> [Library; 2] {
         launcher: format!("{launcher} -hosts localhost"),
         flag: "--mpi=pmi2",
     };
-    let conda = conda_programs("mpich5");
-    [
-        library("mpicc.mpich", "mpirun.mpich"),
-        library(&format!("{conda}/mpicc"), &format!("{conda}/mpirun")),
-    ]
+    let (compiler_5, launcher_5) = from_conda("mpich5");
+    [library("mpicc.mpich", "mpirun.mpich"), library(&compiler_5, &launcher_5)]
 }
 
 /// Versions 4 and 5.
@@ -52,11 +49,8 @@ fn open_mpi() -> [Library; 2] {
         ),
         flag: "--mpi=pmix",
     };
-    let conda = conda_programs("openmpi5");
-    [
-        library("mpicc.openmpi", "mpirun.openmpi"),
-        library(&format!("{conda}/mpicc"), &format!("{conda}/mpirun")),
-    ]
+    let (compiler_5, launcher_5) = from_conda("openmpi5");
+    [library("mpicc.openmpi", "mpirun.openmpi"), library(&compiler_5, &launcher_5)]
 }
 
 fn libraries() -> impl Iterator<Item = Library> {
@@ -69,7 +63,7 @@ fn site_with(compiler: &str, source: &str, libraries: &str) -> Site {
     println!("with {compiler}");
     let site = Site::new().with_gpus(3);
     let source = project("tests/parallel/programs").join(source);
-    site.shell(&format!("{compiler} -o app {source:?} {libraries}")).run().succeeds();
+    line(&site, &format!("{compiler} -o app {source:?} {libraries}")).run().succeeds();
     site
 }
 

@@ -16,16 +16,22 @@ pub fn beside_gpus(
     bridges_of: impl Fn(&str) -> Option<Bridges>,
 ) -> Vec<Nic> {
     cards.sort_by_cached_key(|(nic, _)| (nic.name.len(), nic.name.clone()));
-    for gpu in node.gpu_indices().filter(|_| !cards.is_empty()).collect::<Vec<_>>() {
+    let (mut nics, bridges): (Vec<Nic>, Vec<Bridges>) = cards.into_iter().unzip();
+    // A card of another fabric must not displace the nearest card that a task can be given.
+    let fastest = Nic::on_fastest_fabric(&nics);
+    let usable: Vec<usize> = (0..nics.len()).filter(|&at| fastest.contains(&&nics[at])).collect();
+    for gpu in node.gpu_indices().filter(|_| !usable.is_empty()) {
         let above = node[gpu].pci.as_deref().and_then(&bridges_of).unwrap_or_default();
-        let shared =
-            |bridges: &Bridges| above.iter().zip(bridges).take_while(|(a, b)| a == b).count();
-        let most = cards.iter().map(|(_, bridges)| shared(bridges)).max().filter(|&most| most > 0);
-        let nearest = cards.iter_mut().filter(|(_, bridges)| Some(shared(bridges)) == most);
-        nearest.for_each(|(nic, _)| nic.gpus.push(gpu));
+        let shared = |at: usize| above.iter().zip(&bridges[at]).take_while(|(a, b)| a == b).count();
+        let most = usable.iter().map(|&at| shared(at)).max().unwrap_or(0);
+        for &at in &usable {
+            if most > 0 && shared(at) == most {
+                nics[at].gpus.push(gpu);
+            }
+        }
     }
     let online = node.cpus();
-    cards.into_iter().map(|(nic, _)| Nic { cpus: &nic.cpus & &online, ..nic }).collect()
+    nics.into_iter().map(|nic| Nic { cpus: &nic.cpus & &online, ..nic }).collect()
 }
 
 /// It leaves out a card whose ports are all down, which a task could not use.
@@ -44,9 +50,16 @@ pub fn in_sysfs(tree: &Tree, node: &Node) -> Result<Vec<Nic>> {
                 continue;
             };
             if port.is_some() || ports.is_empty() {
-                let (port, cpus) =
-                    (port.filter(|&port| port != 1), pci::near_cpus(tree, &address)?);
-                cards.push((Nic { name, port, cpus, gpus: Vec::new() }, bridges));
+                let of_port = |file| tree.text(&format!("{path}/ports/{}/{file}", port?)).ok()?;
+                let nic = Nic {
+                    name,
+                    port: port.filter(|&port| port != 1),
+                    link_layer: of_port("link_layer"),
+                    gbps: of_port("rate").as_deref().and_then(whole_gbps),
+                    cpus: pci::near_cpus(tree, &address)?,
+                    gpus: Vec::new(),
+                };
+                cards.push((nic, bridges));
             }
         }
     }
@@ -60,4 +73,9 @@ fn place(path: &str) -> Option<(String, Bridges)> {
     let on_bus = parts.take_while(|part| part.starts_with("pci") || pci_address(part).is_some());
     let mut bridges = Vec::from_iter(on_bus.map(str::to_owned));
     Some((pci_address(&bridges.pop()?)?, bridges))
+}
+
+/// Reads a port's `rate`, such as `400 Gb/sec (4X NDR)` or `2.5 Gb/sec (1X SDR)`.
+fn whole_gbps(rate: &str) -> Option<u32> {
+    rate.split([' ', '.']).next()?.parse().ok()
 }

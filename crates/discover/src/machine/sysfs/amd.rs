@@ -5,16 +5,20 @@ use std::io;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access};
 use steprun_plan::limits::MAX_GPUS;
+use steprun_plan::message::Notice;
 use steprun_plan::node::{Gpu, NodeIndex, Part, Vendor};
+use steprun_plan::units::Bytes;
 
 use super::{Found, drm};
 use crate::machine::forbidden_file;
-use crate::machine::pci::{DEVICES, bus_address, gpu_vendor};
+use crate::machine::pci::{DEVICES, bus_address, gpu_vendor, hex};
 use crate::machine::tree::{Tree, field};
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
 const KFD_DEVICE: &str = "/dev/kfd";
 const AMD: u32 = 0x1002;
+/// The PCI device ids of the APUs that ROCm supports: Strix Point and Strix Halo.
+const COMPUTE_APUS: [u32; 2] = [0x150e, 0x1586];
 const XGMI_LINK: u64 = 11;
 /// KFD's weight for one hop over XGMI.
 const DIRECT_WEIGHT: u64 = 15;
@@ -48,11 +52,54 @@ pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
         gpu.uuid.take_if(|uuid| uuids.iter().filter(|other| *other == uuid).count() > 1);
         gpu.fault.clone_from(&fault);
     }
-    for (gpu, device_id) in gpus {
-        let is_discrete = gpu_vendor(AMD, device_id).is_some();
-        if is_discrete { &mut found.gpus } else { &mut found.unlisted }.push(gpu);
+    for (mut gpu, device_id) in gpus {
+        if gpu_vendor(AMD, device_id).is_some() {
+            found.gpus.push(gpu);
+            continue;
+        }
+        let address = gpu.pci.as_deref().unwrap_or_default();
+        gpu.memory = memory_figure(tree, address, "total").filter(|&size| size > 0).map(Bytes);
+        found.unlisted.push(gpu);
     }
     Ok(())
+}
+
+/// On a machine with no other GPU, makes an APU that is built to compute the node's GPU. For any
+/// other integrated graphics, says that it is hidden and how to get it.
+pub(super) fn offer_integrated_graphics(tree: &Tree, found: &mut Found) {
+    let Some(place) = found.unlisted.iter().position(|gpu| gpu.vendor == Vendor::Amd) else {
+        return;
+    };
+    let gpu = &found.unlisted[place];
+    let address = gpu.pci.as_deref().unwrap_or_default();
+    let hidden = format!("AMD's integrated graphics ({address}) is hidden from tasks");
+    if !device_id(tree, address).is_some_and(|id| COMPUTE_APUS.contains(&id)) {
+        let remedy = "to compute on it, list its render node in a [[gpu]] entry of the config";
+        found.notices.push(Notice::detail(format!("{hidden}; {remedy}")));
+    } else if let Some(fault) = &gpu.fault {
+        // As a faulty GPU it would refuse every step on a laptop that was never set up for ROCm.
+        found.notices.push(Notice::note(format!("{hidden}: {fault}")));
+    } else {
+        found.gpus.push(found.unlisted.remove(place));
+    }
+}
+
+fn device_id(tree: &Tree, address: &str) -> Option<u32> {
+    hex(&tree.text(&format!("{DEVICES}/{address}/device")).ok()??)
+}
+
+/// Reads the `total` or `used` bytes of the memory in which ROCm allocates on the card at `address`.
+///
+/// That is VRAM, but an APU's VRAM is only what the firmware has set aside, often 512M. Where the
+/// system memory that an APU may map (GTT) is larger, the kernel gives ROCm that instead.
+pub fn memory_figure(tree: &Tree, address: &str, figure: &str) -> Option<u64> {
+    let read = |pool: &str, figure: &str| {
+        let text = tree.text(&format!("{DEVICES}/{address}/mem_info_{pool}_{figure}")).ok()??;
+        text.parse::<u64>().ok()
+    };
+    let is_apu = device_id(tree, address).is_some_and(|id| gpu_vendor(AMD, id).is_none());
+    let uses_gtt = is_apu && read("gtt", "total") > read("vram", "total");
+    read(if uses_gtt { "gtt" } else { "vram" }, figure)
 }
 
 /// ROCr passes over a render node that is missing or that a cgroup denies, but not one whose mode

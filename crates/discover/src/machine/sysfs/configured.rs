@@ -84,7 +84,7 @@ fn amended(mut gpu: Gpu, is_real: bool, entry: &GpuEntry) -> Result<Gpu> {
         gpu.vendor = vendor;
     }
     gpu.kind = entry.kind.clone().or(gpu.kind);
-    gpu.memory = entry.memory;
+    gpu.memory = entry.memory.or(gpu.memory);
     gpu.cpus = entry.cpus.clone().unwrap_or(gpu.cpus);
     Ok(gpu)
 }

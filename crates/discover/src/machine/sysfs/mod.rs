@@ -61,7 +61,11 @@ pub fn machine(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> 
     } else {
         found = drivers(tree, &online, effort)?;
         if found.gpus.is_empty() || effort == Effort::Survey {
-            found.notices.extend(pci::stranded(tree, |address| found.accounts_for(address))?);
+            let stranded = pci::stranded(tree, |address| found.accounts_for(address))?;
+            if found.gpus.is_empty() && stranded.is_empty() {
+                amd::offer_integrated_graphics(tree, &mut found);
+            }
+            found.notices.extend(stranded);
         }
         (node.gpus, node.unlisted, notices) = (found.gpus, found.unlisted, found.notices);
     }
