@@ -107,13 +107,13 @@ const STRIX_HALO: u32 = 0x1586;
 fn strix_halo_is_a_gpu_with_the_memory_that_it_can_use() {
     isolated(|| {
         let machine = with_apu(STRIX_HALO, 512, 96 << 10);
-        assert_eq!(column(&machine.recorded().json(), "memory"), [json!("96G")]);
+        assert_eq!(column(&machine.recorded().json(), "memory"), json!(["96G"]));
         for flags in ["", "--gres=gpu:1", "--gpu-memory=60G"] {
             machine.live(&format!("steprun {flags} {SHOW}")).run().prints(&["0 0"]);
         }
         // The firmware may set most of the memory aside as VRAM instead.
         let machine = with_apu(STRIX_HALO, 64 << 10, 32 << 10);
-        assert_eq!(column(&machine.recorded().json(), "memory"), [json!("64G")]);
+        assert_eq!(column(&machine.recorded().json(), "memory"), json!(["64G"]));
     });
 }
 
@@ -136,5 +136,5 @@ fn an_apu_is_left_out_beside_a_card_even_if_that_has_no_driver() {
     machine.pci(1, 0x0300, "10de:2684", "", "0");
     assert_eq!(machine.recorded().json()["gpus"], json!([]));
     machine.nvidia(1, 0, "GPU-1", "0");
-    assert_eq!(column(&machine.recorded().json(), "vendor"), [json!("nvidia")]);
+    assert_eq!(column(&machine.recorded().json(), "vendor"), json!(["nvidia"]));
 }
