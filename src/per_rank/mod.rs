@@ -141,7 +141,7 @@ fn become_task(
     );
     let tasks = size.unwrap_or(here);
     // Met first, so that a refusal from here on reaches the other ranks.
-    let peers = Peers::gather(options.parallel.mpi, Some(outer), tasks, 1, None)?;
+    let peers = Peers::gather_as_rank(options.parallel.mpi, outer, tasks)?;
     let (node_rank, nodes) = if is_torch {
         let stated = facts.request.nodes();
         outer.node_among_nodes(&facts.allocation, stated, (here, tasks), peers.meets_others())?

@@ -20,9 +20,9 @@ pub struct Exchange {
     watchers: Vec<(usize, Message)>,
     /// The first rank to end, and its exit status. No barrier can complete after that.
     first_ended: Option<(usize, u8)>,
-    /// The same, of those that never called. PMIx has its barriers where we cannot see them.
+    /// The same for the first rank to end without ever calling. The others may wait for it where
+    /// we cannot see: in PMIx's barriers, or as MPICH 5 does in shared memory.
     first_stranger: Option<(usize, u8)>,
-    has_pmix_client: bool,
     /// What has been put since the last barrier, as messages for the other nodes.
     news: Vec<u8>,
     /// That, once every task here is in the barrier. [`Self::hear`] then takes the others'.
@@ -45,7 +45,6 @@ impl Exchange {
             tasks: vec![Task::default(); ranks.here()],
             ranks,
             first_stranger: None,
-            has_pmix_client: false,
             news: Vec::new(),
             to_share: None,
             store: Store::default(),
@@ -90,7 +89,6 @@ impl Exchange {
                     return Err(Abort::two_programs(rank));
                 }
                 self.tasks[rank] = Task { initialized: true, finalized: false, ..self.tasks[rank] };
-                self.has_pmix_client = true;
             }
             (Some("finalized"), Some(rank)) => self.tasks[rank].finalized = true,
             (Some("abort"), Some(rank)) => return Err(requested_abort(rank, news)),
@@ -123,7 +121,9 @@ impl Exchange {
     fn check_progress(&self) -> Result<(), Abort> {
         let nobody_can_put = || self.tasks.iter().all(|task| task.ended || task.waiting);
         let some_wait = !self.barrier.is_empty() || !self.watchers.is_empty() && nobody_can_put();
-        let stranger = self.first_stranger.filter(|_| self.has_pmix_client);
+        let some_use_mpi =
+            || self.tasks.iter().any(|task| task.initialized && !task.finalized && !task.ended);
+        let stranger = self.first_stranger.filter(|_| some_use_mpi());
         let Some((rank, status)) = self.first_ended.filter(|_| some_wait).or(stranger) else {
             return Ok(());
         };

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::gpus::ranking::size_classes;
+use super::size_classes::size_classes;
 use super::topology::{Reach, Topology};
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;

@@ -10,6 +10,8 @@ mod mem_bind;
 mod memory;
 mod search;
 mod shape;
+mod size_classes;
+mod small_cards;
 mod topology;
 mod transport;
 mod variables;

@@ -7,7 +7,6 @@ mod follow;
 mod map_and_mask;
 pub mod part;
 pub mod ranking;
-pub mod small_cards;
 mod step;
 mod tasks;
 

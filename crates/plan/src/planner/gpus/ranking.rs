@@ -2,34 +2,12 @@
 //! alike before mixed, idle before barely used, and linked before unlinked.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 
 use super::sorted;
 use crate::TakeLast;
-use crate::node::{Node, NodeIndex};
+use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::shape::Shape;
-
-/// For each GPU, by node index, how many distinctly larger sizes the node has. The largest GPUs are
-/// in class 0, as are those of unknown size.
-///
-/// Sizes within an eighth of each other share a class: ECC, or a driver's own reserve, takes a few
-/// percent of a card, and that is no reason to split a linked pair.
-pub fn size_classes(node: &Node) -> Vec<usize> {
-    let sizes: BTreeSet<u64> = node.gpus.iter().filter_map(|gpu| Some(gpu.memory?.0)).collect();
-    let mut smallest_of_class: Vec<u64> = Vec::new();
-    for &size in sizes.iter().rev() {
-        if smallest_of_class.last().is_none_or(|&smallest| size < smallest) {
-            smallest_of_class.push(size - size / 8);
-        }
-    }
-    let mut classes = Vec::with_capacity(node.gpus.len());
-    for gpu in &node.gpus {
-        let size = gpu.memory.map_or(u64::MAX, |size| size.0);
-        classes.push(smallest_of_class.partition_point(|&smallest| size < smallest));
-    }
-    classes
-}
 
 /// What counts against one GPU, the weightiest first. The least is the best.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,12 +6,13 @@ use std::iter::once;
 use super::choice::{Want, choose};
 use super::every_choice::every_choice;
 use super::ranking::{Rank, shortlists};
-use super::{part, small_cards, sorted};
+use super::{part, sorted};
 use crate::message::{Notice, Refusal, counted};
 use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
 use crate::planner::cpus;
 use crate::planner::shape::{Binding, GpuAsk, Shape, StepGpus};
+use crate::planner::small_cards;
 use crate::request::{Given, asked, value};
 use crate::units::CpuSet;
 

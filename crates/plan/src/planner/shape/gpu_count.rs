@@ -3,7 +3,7 @@
 use crate::message::{Notice, Refusal, counted};
 use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
-use crate::planner::gpus::small_cards;
+use crate::planner::small_cards;
 use crate::policy::{Inherit, Origin};
 use crate::request::{Given, GpuCounts, contradiction};
 use crate::units::CpuSet;

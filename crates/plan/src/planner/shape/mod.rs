@@ -6,7 +6,7 @@ mod gpu_count;
 pub use self::binding::Binding;
 pub use self::gpu_count::{GpuAsk, StepGpus};
 use super::context::{Context, Findings};
-use super::gpus::small_cards;
+use super::small_cards;
 use crate::limits::MAX_TASKS;
 use crate::message::{Notice, Refusal, counted};
 use crate::request::{Given, GpuBind, asked, contradiction, value};
