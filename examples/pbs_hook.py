@@ -10,24 +10,50 @@ STARTER = "/usr/bin/steprun-starter"
 PBS_ONLY_COUNTS = True
 
 
-def count_here(job: Any, resource: str) -> int:
-    """Over the job's chunks on this host, whose vnodes are named as it is, or as `host[0]`."""
-    host = pbs.get_local_nodename().split(".")[0]
-    chunks = job.exec_vnode.chunks
-    here = (it for it in chunks if it.vnode_name.split("[")[0].split(".")[0] == host)
-    # PBS gives no dict, and documents only keys().
-    granted = (it.chunk_resources for it in here)
-    return sum(int(it[name] or 0) for it in granted for name in list(it.keys()) if name == resource)
+def short_host_name(name: str) -> str:
+    """A host's vnodes are named as the host is, with or without its domain, or as `host[0]`."""
+    return name.split("[")[0].split(".")[0].lower()
+
+
+def total(chunks: list[Any], resource: str) -> int:
+    count = 0
+    for chunk in chunks:
+        # PBS's list of resources is not a dict, and has no get().
+        names = chunk.chunk_resources.keys()
+        if resource in names:
+            count += int(chunk.chunk_resources[resource] or 0)
+    return count
+
+
+def pass_counts(event: Any) -> None:
+    """Tells the starter how many CPUs and GPUs the job has on this host."""
+    host = short_host_name(pbs.get_local_nodename())
+    chunks = event.job.exec_vnode.chunks
+    here = [chunk for chunk in chunks if short_host_name(chunk.vnode_name) == host]
+    if not here:
+        event.reject(f"steprun: none of the job's vnodes is named after this host, {host}")
+    event.env["STEPRUN_STARTER_CPUS"] = str(total(here, "ncpus"))
+    event.env["STEPRUN_STARTER_GPUS"] = str(total(here, "ngpus"))
+
+
+def put_starter_first(event: Any) -> None:
+    """For a script or an interactive job, progname is the user's shell and argv is empty.
+
+    PBS then starts the starter as a login shell, and the starter does the same for that shell.
+    """
+    words = [STARTER, event.progname, *list(event.argv)[1:]]
+    event.progname = STARTER
+    event.argv = []
+    for word in words:
+        event.argv.append(word)
 
 
 event = pbs.event()
-first, *rest = event.argv
-login = ["-l"] if first.startswith("-") else []
-words = [STARTER, event.progname, *login, *rest]
-event.progname = STARTER
-event.argv = []
-for word in words:
-    event.argv.append(word)
-for name, resource in [("STEPRUN_STARTER_CPUS", "ncpus"), ("STEPRUN_STARTER_GPUS", "ngpus")]:
-    event.env[name] = str(count_here(event.job, resource)) if PBS_ONLY_COUNTS else ""
+if PBS_ONLY_COUNTS:
+    pass_counts(event)
+else:
+    # The job may have been submitted with these variables.
+    event.env["STEPRUN_STARTER_CPUS"] = ""
+    event.env["STEPRUN_STARTER_GPUS"] = ""
+put_starter_first(event)
 event.accept()

@@ -4,7 +4,7 @@ use steprun_discover::job::CpuSource;
 use steprun_discover::processes::{self, Process};
 use steprun_plan::message::Refusal;
 
-use super::{Outer, number, split, variable};
+use super::{Outer, flux, number, split, variable};
 
 pub struct Launcher {
     pub name: &'static str,
@@ -98,7 +98,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         size: &["FLUX_JOB_SIZE"],
         local_rank: &["FLUX_TASK_LOCAL_ID"],
         local_size: &[],
-        complete: share_flux_tasks_evenly,
+        complete: flux::count_tasks,
         identity: &["FLUX_URI", "FLUX_JOB_ID"],
         cpu_source: truth_under_flux,
         once_per_node: "flux run --tasks-per-node=1",
@@ -209,12 +209,5 @@ fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {
     outer.nodes = number(&["SLURM_STEP_NUM_NODES"])?;
     let tasks = super::counts_by_node("SLURM_STEP_TASKS_PER_NODE")?;
     outer.local_size = outer.node_rank.and_then(|node| tasks.get(node).copied());
-    Ok(())
-}
-
-/// If that guess is too low, the ranks past it are refused; if too high, a share goes unused.
-fn share_flux_tasks_evenly(outer: &mut Outer) -> Result<(), Refusal> {
-    outer.nodes = number(&["FLUX_JOB_NNODES"])?.filter(|&nodes| nodes > 0);
-    outer.local_size = outer.size.zip(outer.nodes).map(|(size, nodes)| size.div_ceil(nodes));
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The launcher around steprun, which is the only way that a step reaches another node.
 
 mod barrier;
+mod flux;
 mod handoff;
 mod launchers;
 mod layout;
@@ -75,9 +76,14 @@ impl Outer {
             .remedy(format!("do not change {}", [*rank, size, local_rank].concat().join(", "))))
     }
 
-    /// How many copies this node is known to have.
+    /// How many copies this node has. If the launcher does not say, this is an even share of the
+    /// launch, so that every copy on the node can tell that it is not alone.
     pub fn copies_here(&self) -> usize {
-        self.local_size.unwrap_or(1).max(self.local_rank.unwrap_or(0) + 1)
+        let even_share = match (self.size, self.nodes) {
+            (Some(size), Some(nodes)) if nodes > 0 => size.div_ceil(nodes),
+            _ => 1,
+        };
+        self.local_size.unwrap_or(even_share).max(self.local_rank.unwrap_or(0) + 1)
     }
 
     /// The variables by which a parallel program finds this launcher.

@@ -6,7 +6,7 @@ use steprun_plan::message::Refusal;
 use steprun_plan::node::Node;
 use steprun_plan::node::visibility::SELECTORS;
 
-use super::{Launcher, Outer, SRUN, number, value_in, variable};
+use super::{Launcher, Outer, SRUN, flux, number, value_in, variable};
 
 /// An error if this rank has only some of the job's GPUs on this node. If it may have, the
 /// refusal for a plan that divides them.
@@ -63,11 +63,16 @@ pub(super) fn by_mpich(mpich: &Outer, allocation: &Job) -> Verdict {
     }
 }
 
-/// Flux itself sets the variable, to the job's GPUs or to each rank's own. The node may have too
-/// few for the second.
-pub(super) fn by_flux(flux: &Outer, allocation: &Job) -> Verdict {
-    let may_be_own = allocation.gpus.len() * flux.copies_here() <= allocation.openable_gpus.len();
-    if may_be_own { by_variable(flux, allocation) } else { Ok(None) }
+/// Flux sets the visibility variable itself: to all of the job's GPUs on the node, or with its
+/// option `gpu-affinity` to each rank's own.
+pub(super) fn by_flux(outer: &Outer, allocation: &Job) -> Verdict {
+    let Some(list) = narrowing_variable(allocation).and_then(variable) else { return Ok(None) };
+    let node_has_as_many_for_each_rank =
+        allocation.gpus.len() * outer.copies_here() <= allocation.openable_gpus.len();
+    if !node_has_as_many_for_each_rank || flux::names_all_gpus(outer, &list) {
+        return Ok(None);
+    }
+    by_variable(outer, allocation)
 }
 
 /// A list in a visibility variable is every rank's if the launcher's daemon has it too.

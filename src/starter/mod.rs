@@ -6,6 +6,7 @@ mod htcondor;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
@@ -53,8 +54,6 @@ pub fn main() -> u8 {
         let _ = htcondor::report(file.as_ref(), &text);
     } else if grid_engine::is_starting() {
         return grid_engine::ERROR_STATE;
-    } else if let Some(job) = variable("FLUX_JOB_ID") {
-        let _ = Command::new("flux").args(["job", "raise", "--type=exec", &job, &text]).output();
     }
     exit::REFUSED
 }
@@ -139,7 +138,19 @@ fn plain(words: &[OsString]) -> Option<Command> {
     let (program, arguments) = words.split_first()?;
     let mut command = Command::new(program);
     command.args(arguments);
+    if was_started_as_login_shell() {
+        let mut name = OsString::from("-");
+        name.push(Path::new(program).file_name().unwrap_or(program));
+        command.arg0(name);
+    }
     Some(command)
+}
+
+/// PBS runs a script in the user's login shell, which it marks by a `-` before the program's name.
+/// With the hook, that mark is on the starter's name.
+fn was_started_as_login_shell() -> bool {
+    let name = std::env::args_os().next().unwrap_or_default();
+    variable("PBS_JOBID").is_some() && name.as_encoded_bytes().starts_with(b"-")
 }
 
 /// The site's rules for steps are not for whole jobs, which have what the manager gave them.

@@ -1,6 +1,7 @@
 //! Reads sysfs, the GPU drivers, exports and the resource managers' variables into the planner's values.
 
 pub mod brackets;
+pub mod flux_command;
 pub mod gpu_runtime;
 pub mod input;
 pub mod job;

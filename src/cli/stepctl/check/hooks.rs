@@ -17,7 +17,7 @@ struct Manager {
     remedy: &'static str,
 }
 
-const MANAGERS: [Manager; 5] = [
+const MANAGERS: [Manager; 4] = [
     Manager {
         name: "htcondor",
         program: "condor_config_val",
@@ -46,13 +46,6 @@ const MANAGERS: [Manager; 5] = [
         script: "hooks=$(qmgr -c 'list hook') && { echo \"$hooks\" | grep '^Hook steprun' || echo; }",
         expected: "steprun",
         remedy: "import examples/pbs_hook.py as the hook steprun",
-    },
-    Manager {
-        name: "flux",
-        program: "flux",
-        script: "flux config get --default=[] ingest.frobnicator.plugins | tr -d '\\n'; echo",
-        expected: "flux_starter",
-        remedy: "add examples/flux_starter.py to ingest.frobnicator.plugins",
     },
 ];
 
@@ -109,10 +102,9 @@ impl Manager {
         let said = String::from_utf8_lossy(&said);
         let words = said.split(|it: char| it.is_whitespace() || "\"[],=".contains(it));
         let mut paths = words.filter(|word| word.starts_with('/') && word.contains(self.expected));
-        let is_usable = |path: &Path| can_run(path) || path.extension().is_some() && path.is_file();
         if said.is_empty() {
             (State::Unknown, "it does not show its config to this user".into())
-        } else if let Some(path) = paths.find(|path| !is_usable(path.as_ref())) {
+        } else if let Some(path) = paths.find(|path| !can_run(path.as_ref())) {
             (State::Wrong, format!("it names {path}, which cannot be run; {}", self.remedy))
         } else if said.lines().all(|line| line.contains(self.expected)) {
             (State::Installed, "its jobs start through steprun-starter".into())

@@ -1,8 +1,9 @@
 //! Flux. It binds a job to its cores, and names its GPUs in `CUDA_VISIBLE_DEVICES`.
 
-use anyhow::Result;
-use steprun_plan::message::Refusal;
+use anyhow::{Result, anyhow};
+use steprun_plan::message::{Notice, Refusal};
 
+use crate::flux_command;
 use crate::job::Context;
 use crate::job::cgroup_limits::Cgroups;
 use crate::job::grant::{Fact, Grant};
@@ -50,10 +51,25 @@ pub fn read(context: Context) -> Result<Grant> {
         within_task: is_task,
         ..Grant::default()
     };
+    if !is_task {
+        match nodes_of_instance() {
+            Ok(nodes) => grant.nodes = Some(nodes),
+            Err(error) => grant.notices.push(Notice::note(format!(
+                "this job is taken to have one node, since Flux did not say: {error:#}"
+            ))),
+        }
+    }
     // An instance that `flux start` made by hand, in no one's job, has all that its process has.
     if is_task || variables.has("FLUX_ENCLOSING_ID") || super::is_in_job_other_than(NAME, variables)
     {
         grant.give_visible_gpus_or_say(context, "Flux")?;
     }
     Ok(grant)
+}
+
+/// The instance of a batch job has one broker on each of the job's nodes.
+fn nodes_of_instance() -> Result<Fact<usize>> {
+    let answer = flux_command::ask(&["getattr", "size"])?;
+    let nodes = positive(&answer).map_err(|fault| anyhow!("`flux getattr size`: {fault}"))?;
+    Ok(Fact::new(nodes, "flux getattr size"))
 }
