@@ -101,7 +101,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         complete: flux::count_tasks,
         identity: &["FLUX_URI", "FLUX_JOB_ID"],
         cpu_source: truth_under_flux,
-        once_per_node: "flux run --tasks-per-node=1",
+        once_per_node: "flux run -N NODES --tasks-per-node=1",
         keep_cpus_whole: "drop -o cpu-affinity=per-task",
         keep_gpus_whole: Some("drop -o gpu-affinity=per-task or =map"),
     },

@@ -176,7 +176,12 @@ fn become_task(
 fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
     let name = outer.launcher.name;
     let stated = asked(&request.tasks_per_node).map(|tasks| tasks.value);
-    let ranks = stated.or(outer.local_size).unwrap_or(0);
+    let remedy =
+        format!("give steprun --ntasks-per-node, as the most ranks that {name} puts on a node");
+    let Some(ranks) = stated.or(outer.local_size) else {
+        let cause = format!("{name} did not say how many ranks it started on this node");
+        bail!(Refusal::bad_launcher(cause).remedy(remedy));
+    };
     let needed = outer.local_rank.unwrap_or(0) + 1;
     ensure!(
         (needed..=steprun_plan::limits::MAX_TASKS).contains(&ranks),
@@ -185,9 +190,7 @@ fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
             needed - 1,
             counted(ranks, "rank")
         ))
-        .remedy(format!(
-            "give steprun --ntasks-per-node, as the most ranks that {name} puts on a node"
-        ))
+        .remedy(remedy)
     );
     if let Some(tasks) =
         asked(&request.tasks).filter(|it| it.value != ranks && Some(it.value) != outer.size)

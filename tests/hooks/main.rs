@@ -17,6 +17,7 @@ mod guest_plugin_two_nodes;
 mod guest_starter_gridengine;
 mod guest_starter_htcondor;
 mod orders;
+mod pbs_hook;
 mod starter;
 
 use std::fs;

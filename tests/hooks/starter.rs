@@ -28,9 +28,6 @@ fn each_manager_hears_of_a_failure_in_its_own_way() {
     site.shell(&format!("{condor} steprun-starter")).run().exits(125);
     assert!(site.read("failed").starts_with("steprun-starter: there is no command"));
     site.shell("JOB_ID=1 SGE_JOB_SPOOL_DIR=. steprun-starter").run().exits(100);
-    site.write("flux", "#!/bin/sh\necho \"$@\" >raised");
-    site.shell("chmod +x flux; PATH=.:$PATH FLUX_JOB_ID=f1 steprun-starter").run().exits(125);
-    assert!(site.read("raised").starts_with("job raise --type=exec f1 steprun-starter: there is"));
 }
 
 mod root {

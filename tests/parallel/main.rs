@@ -4,6 +4,7 @@
 mod support;
 
 mod copies;
+mod flux;
 mod guest_slurm_two_nodes;
 mod mpi;
 mod per_rank;

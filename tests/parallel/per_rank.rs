@@ -13,7 +13,6 @@ fn each_launchers_local_rank_picks_its_part_of_the_nodes_plan() {
         &(srun(5, 1, [4, 4]) + " SLURM_STEP_GPUS=0,1,2,3 SLURM_GPUS_ON_NODE=4"),
         "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4",
         "PALS_RANKID=5 PMI_SIZE=8 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4",
-        "FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=2 FLUX_TASK_LOCAL_ID=1",
     ] {
         let flags = "--per-rank -O --gpu-bind=map_gpu:3,2,1,0";
         under(launcher, site.script(flags, REPORT)).run().prints(&["5/8 1 2"]);

@@ -1,0 +1,64 @@
+//! `examples/pbs_hook.py`, under a stand-in for PBS's node daemon.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::{Run, Site, programs, project};
+
+/// More CPUs than any machine has, so that the starter holds none.
+const WHOLE_NODE: &str = "(n1:ncpus=99999)";
+
+/// Starts a job on the host `n1`, with the hook calling `starter`.
+fn launch(site: &Site, starter: &Path, exec_vnode: &str, job: &[&str]) -> Command {
+    let hook = fs::read_to_string(project("examples/pbs_hook.py")).unwrap();
+    site.write("hook.py", hook.replace("/usr/bin/steprun-starter", starter.to_str().unwrap()));
+    let mut mom = site.command("python3");
+    mom.arg(project("tests/hooks/pbs_mom.py")).args(["hook.py", "n1", exec_vnode]).args(job);
+    mom
+}
+
+#[test]
+fn a_script_job_runs_in_the_users_login_shell() {
+    let site = Site::new();
+    site.write(".profile", "echo profile");
+    site.write("script", "echo \"$0\"; exit 7");
+    let starter = programs().join("steprun-starter");
+    let mut job = launch(&site, &starter, WHOLE_NODE, &["script", "/bin/sh"]);
+    job.env("HOME", site.path("")).stdin(fs::File::open(site.path("script")).unwrap());
+    let outcome = job.run().exits(7);
+    assert!(outcome.stdout.ends_with("profile\n-sh\n"), "{outcome:?}");
+}
+
+#[test]
+fn an_executable_job_keeps_its_words_and_is_no_login_shell() {
+    let site = Site::new();
+    let starter = programs().join("steprun-starter");
+    let words = ["executable", "/bin/sh", "-c", "echo \"$0\""];
+    launch(&site, &starter, WHOLE_NODE, &words).run().prints(&["/bin/sh"]);
+    let words = ["executable", "/usr/bin/printf", "[%s]", "a b", "-l"];
+    launch(&site, &starter, WHOLE_NODE, &words).run().prints(&["[a b][-l]"]);
+}
+
+#[test]
+fn the_starter_is_told_the_counts_of_this_hosts_chunks_alone() {
+    let site = Site::new();
+    let report = "echo $STEPRUN_STARTER_CPUS $STEPRUN_STARTER_GPUS";
+    for (exec_vnode, counts) in [
+        ("(n1:ncpus=2)", "2 0"),
+        ("(n10:ncpus=8:ngpus=4)+(n1:ncpus=2:ngpus=1)", "2 1"),
+        ("(n1[0]:ncpus=2:ngpus=1+n1[1]:ncpus=1)+(n1.example:ncpus=4:ngpus=2)", "7 3"),
+    ] {
+        let words = ["executable", "/bin/sh", "-c", report];
+        let mut job = launch(&site, "/usr/bin/env".as_ref(), exec_vnode, &words);
+        job.env("STEPRUN_STARTER_GPUS", "9").run().prints(&[counts]);
+    }
+}
+
+#[test]
+fn a_job_whose_vnodes_are_not_named_after_the_host_is_rejected() {
+    let site = Site::new();
+    let words = ["executable", "/bin/true"];
+    let mut job = launch(&site, "/usr/bin/env".as_ref(), "(blade7:ncpus=2:ngpus=1)", &words);
+    job.run().exits(1).says(&["none of the job's vnodes is named after this host, n1"]);
+}
