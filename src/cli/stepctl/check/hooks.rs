@@ -43,9 +43,13 @@ const MANAGERS: [Manager; 4] = [
     Manager {
         name: "pbs",
         program: "pbs_mom",
-        script: "hooks=$(qmgr -c 'list hook') && { echo \"$hooks\" | grep '^Hook steprun' || echo; }",
+        script: "hooks=$(qmgr -c 'list hook') && echo \"$hooks\" | awk '
+            /^Hook / { name = $2 }
+            name ~ /^steprun/ && /enabled = true/ { enabled = name }
+            name == enabled && /event = .*execjob_launch/ { found = name }
+            END { print found }'",
         expected: "steprun",
-        remedy: "import examples/pbs_hook.py as the hook steprun",
+        remedy: "import examples/pbs_hook.py as the hook steprun, enabled for execjob_launch",
     },
 ];
 
