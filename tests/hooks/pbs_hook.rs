@@ -62,3 +62,21 @@ fn a_job_whose_vnodes_are_not_named_after_the_host_is_rejected() {
     let mut job = launch(&site, "/usr/bin/env".as_ref(), "(blade7:ncpus=2:ngpus=1)", &words);
     job.run().exits(1).says(&["none of the job's vnodes is named after this host, n1"]);
 }
+
+#[test]
+fn stepctl_check_counts_the_hook_only_if_it_is_enabled_for_each_launch() {
+    let site = Site::new();
+    site.write("qmgr", "#!/bin/sh\ncat hooks");
+    site.shell("chmod +x qmgr; cp qmgr pbs_mom").run().succeeds();
+    for (name, enabled, event, row) in [
+        ("steprun", true, "execjob_launch", "installed    pbs"),
+        ("steprun", false, "execjob_launch", "missing      pbs"),
+        ("steprun", true, "execjob_begin", "missing      pbs"),
+        ("pbs_cgroups", true, "execjob_launch", "missing      pbs"),
+    ] {
+        let listing = format!("Hook {name}\n    enabled = {enabled}\n    event = {event}\n");
+        site.write("hooks", listing);
+        let said = site.shell("PATH=$PWD:$PATH stepctl check").run().succeeds().stdout;
+        assert!(said.contains(row), "{said}");
+    }
+}
