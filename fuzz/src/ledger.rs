@@ -1,7 +1,7 @@
 //! What any user can put in the state directory: file names, records and usage lines.
 
 use steprun::report::job_usage::JobUsage;
-use steprun::report::usage;
+use steprun::report::step_report::{self, NodeUsage};
 use steprun_ledger::{Name, Record, Usage, UsageLog};
 
 use crate::support::assert_printable;
@@ -25,7 +25,9 @@ pub fn usage_line(input: &[u8]) {
     let Some(step) = Usage::parse(input) else { return };
     let again = Usage::parse(&serde_json::to_vec(&step).unwrap()).unwrap();
     assert_eq!((&again.step, &again.name, again.cpus), (&step.step, &step.name, step.cpus));
-    assert_printable(&usage::text(&step));
+    let node = NodeUsage { usage: step.clone(), ..NodeUsage::default() };
+    assert_printable(&step_report::text(&step.step, &[node.clone()], 1));
+    assert_printable(&step_report::text(&step.step, &[node.clone(), node], 2));
     let log = UsageLog { steps: vec![step, again], ..UsageLog::default() };
     let job = JobUsage::new(Some("7"), &log);
     assert_printable(&job.text());

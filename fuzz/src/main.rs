@@ -3,6 +3,7 @@
 
 #[path = "../../tests/planner_properties/common.rs"]
 mod common;
+mod accounting;
 mod dice;
 mod helper;
 mod invariants;
@@ -49,6 +50,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("planner", planner::steps_side_by_side),
     ("pmi", pmi::conversation),
     ("prolog", launch::prolog),
+    ("sacct", accounting::sacct),
     ("time", values::time),
     ("tree", kernel::tree),
     ("usage-line", ledger::usage_line),

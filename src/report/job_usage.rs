@@ -1,14 +1,16 @@
 //! `stepctl usage`: the sums over a job's finished steps.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 use steprun_ledger::{Usage, UsageLog};
 use steprun_plan::message::{counted, printable};
 
+use super::advice::advice;
 use super::columns;
-use super::usage::{UNKNOWN, advice, cpu_efficiency, ending, percent, share, size, time};
+use super::usage::{UNKNOWN, cpu_efficiency, gpu_loads, percent, share, size, status, time};
 use crate::logger::user_name;
+use steprun_discover::accounting::{SECONDS_PER_HOUR, Waste, gibibytes, unused};
 
 /// The text lists only the latest steps, to stay fit for a mail.
 const MAX_ROWS: usize = 50;
@@ -53,17 +55,19 @@ impl Total {
         let cpu =
             used_and_had(steps().filter_map(|step| Some((step.cpu_seconds?, cpus_had(step)))));
         let gpu = used_and_had(gpus().filter_map(|(time, gpu)| Some((gpu.busy? * time, time))));
+        let cpu_holders = Holders::new(all, |step| step.held_cpus);
+        let gpu_holders = Holders::new(all, Usage::holds_gpus);
         Self {
             steps: steps().count(),
             failed_steps: steps().filter(|step| step.has_failed()).count(),
             seconds: sum(steps().map(|step| step.seconds)),
             waited_seconds: sum(steps().map(|step| step.waited_seconds)),
             cpu_seconds_had: sum(steps().map(cpus_had)),
-            cpu_seconds_held: sum(outermost(all, |step| step.held_cpus).map(cpus_had)),
+            cpu_seconds_held: sum(cpu_holders.of(all).map(cpus_had)),
             cpu_seconds: cpu.map(|(used, _)| sum([used])),
             cpu_efficiency: cpu.and_then(|(used, had)| share(used, had)),
             gpu_seconds_had: sum(steps().map(gpu_seconds)),
-            gpu_seconds_held: sum(outermost(all, Usage::holds_gpus).map(gpu_seconds)),
+            gpu_seconds_held: sum(gpu_holders.of(all).map(gpu_seconds)),
             gpu_busy: gpu.and_then(|(used, had)| share(used, had)),
             memory_limit_bytes: steps().filter_map(|step| step.memory_limit_bytes).max(),
             peak_memory_bytes: steps().filter_map(|step| step.peak_memory_bytes).max(),
@@ -78,14 +82,59 @@ fn gpu_seconds(step: &Usage) -> f64 {
     step.gpus.iter().map(|gpu| step.seconds * gpu.share()).sum()
 }
 
-/// The steps for which `holds` is true, but for those that ran inside another such step.
-fn outermost(steps: &[Usage], holds: fn(&Usage) -> bool) -> impl Iterator<Item = &Usage> {
-    let holders: HashSet<(u32, &str)> =
-        steps.iter().filter(|step| holds(step)).map(|step| (step.uid, &*step.step)).collect();
-    steps.iter().filter(move |step| {
+/// The steps that held one kind of resource.
+struct Holders<'a> {
+    holds: fn(&Usage) -> bool,
+    /// Each one's user and id.
+    ids: HashSet<(u32, &'a str)>,
+}
+
+impl<'a> Holders<'a> {
+    fn new(steps: &'a [Usage], holds: fn(&Usage) -> bool) -> Self {
+        let holders = steps.iter().filter(|step| holds(step));
+        Self { holds, ids: holders.map(|step| (step.uid, &*step.step)).collect() }
+    }
+
+    /// Whether `step` held the resource, and did not take it from a step around it.
+    fn is_charged(&self, step: &Usage) -> bool {
         let mut ancestors = step.step.match_indices('.').map(|(end, _)| &step.step[..end]);
-        holds(step) && !ancestors.any(|id| holders.contains(&(step.uid, id)))
-    })
+        (self.holds)(step) && !ancestors.any(|id| self.ids.contains(&(step.uid, id)))
+    }
+
+    fn of(&self, steps: &'a [Usage]) -> impl Iterator<Item = &'a Usage> {
+        steps.iter().filter(|step| self.is_charged(step))
+    }
+}
+
+/// Each step's user, and what the step held and left unused.
+pub fn waste_of_each(steps: &[Usage]) -> Vec<(String, Waste)> {
+    let cpu_holders = Holders::new(steps, |step| step.held_cpus);
+    let gpu_holders = Holders::new(steps, Usage::holds_gpus);
+    let memory_holders = Holders::new(steps, |step| step.held_memory);
+    let mut names = HashMap::new();
+    let mut all = Vec::new();
+    for step in steps {
+        let hours = step.seconds / SECONDS_PER_HOUR;
+        let mut waste = Waste::default();
+        if gpu_holders.is_charged(step) {
+            let busy: Option<f64> = step.gpus.iter().map(|gpu| gpu.busy).sum();
+            waste.gpu_hours_held = gpu_seconds(step) / SECONDS_PER_HOUR;
+            waste.gpu_hours_unused = unused(waste.gpu_hours_held, busy.map(|busy| busy * hours));
+        }
+        if cpu_holders.is_charged(step) {
+            let used = step.cpu_seconds.map(|seconds| seconds / SECONDS_PER_HOUR);
+            waste.cpu_hours_held = hours * step.cpus as f64;
+            waste.cpu_hours_unused = unused(waste.cpu_hours_held, used);
+        }
+        if memory_holders.is_charged(step) {
+            let used = step.peak_memory_bytes.map(|peak| hours * gibibytes(peak));
+            waste.memory_gib_hours_held = hours * gibibytes(step.memory_limit_bytes.unwrap_or(0));
+            waste.memory_gib_hours_unused = unused(waste.memory_gib_hours_held, used);
+        }
+        let user = names.entry(step.uid).or_insert_with(|| user_name(step.uid));
+        all.push((user.clone(), waste));
+    }
+    all
 }
 
 /// To the thousandth, like the records.
@@ -156,20 +205,16 @@ impl<'a> JobUsage<'a> {
 }
 
 fn row(step: &Usage) -> [String; 10] {
-    let gpus = step.gpus.iter().map(|gpu| format!("{}:{}", gpu.index, percent(gpu.busy)));
     [
         step.step.clone(),
         step.name.clone(),
         user_name(step.uid),
-        match step.ended_by {
-            Some(cause) => format!("{} ({})", step.status, ending(cause)),
-            None => step.status.to_string(),
-        },
+        status(step),
         time(step.seconds),
         step.cpus.to_string(),
         percent(cpu_efficiency(step)),
         size(step.peak_memory_bytes),
-        if step.gpus.is_empty() { "-".into() } else { gpus.collect::<Vec<_>>().join(" ") },
+        gpu_loads(step),
         step.command.as_ref().map_or("-".into(), |command| format!("{command:.60}")),
     ]
 }

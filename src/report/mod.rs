@@ -1,12 +1,18 @@
 //! What the programs print for people and for other programs.
 
+mod advice;
+pub mod gather;
 pub mod gpus;
+mod job_advice;
 pub mod job_usage;
 pub mod picture;
 pub mod plan;
+pub mod slurm_usage;
 pub mod status;
+pub mod step_report;
 pub mod steps;
 pub mod usage;
+pub mod waste;
 
 use std::ffi::OsString;
 

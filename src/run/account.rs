@@ -1,6 +1,7 @@
 //! What a finished step used: its record, its report, and word of a kill for memory.
 
 use anyhow::Result;
+use steprun_discover::brackets::without_domain;
 use steprun_discover::machine::meter::GpuMeter;
 use steprun_ledger::{EndedBy, Measured, MeasuredGpu, Usage, seconds_since_1970};
 use steprun_plan::message::Notice;
@@ -10,6 +11,7 @@ use steprun_sys::sender::Origin;
 use super::Step;
 use crate::confine::Counters;
 use crate::outer::variable;
+use crate::report::step_report::{self, NodeUsage, OfJob};
 use crate::supervise::descendants;
 use crate::supervise::interim::Interim;
 use crate::supervise::messages::Messages;
@@ -39,8 +41,40 @@ pub fn account(
     }
     supervisor.interim = None;
     supervisor.meter = None;
-    let report = if wants_report { report::usage::text(&usage) } else { String::new() };
+    let report = if wants_report { report(step, usage) } else { String::new() };
     supervisor.say_last(&report)
+}
+
+/// The text of `--report`.
+fn report(step: &Step<'_>, usage: Usage) -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    let ours = NodeUsage {
+        host: without_domain(&host.to_string_lossy()).into(),
+        // The launcher that carries the figures to another node has no need of the command.
+        usage: Usage { command: None, ..usage },
+        of_job: of_job(step),
+    };
+    step_report::text(&step.ticket.step_id, &[ours], step.world.nodes)
+}
+
+/// What the step had only because its job did. A step inside a task, a sweep's item and a step that
+/// takes a share (`--exact`) are each one of several, and say little of what the job needs.
+fn of_job(step: &Step<'_>) -> OfJob {
+    let Step { plan, options, facts, .. } = step;
+    let job = &facts.allocation;
+    let is_one_of_several =
+        job.parent_step.is_some() || options.item.is_some() || facts.request.exact;
+    if job.job.is_none() || is_one_of_several {
+        return OfJob::default();
+    }
+    let has_own_limit = plan.memory.is_some();
+    OfJob {
+        is_slurm: job.manager == Some("slurm"),
+        cpus: plan.hold.cpus.is_empty()
+            && plan.cpus.len() >= job.cpu_count.unwrap_or(job.cpus.len()),
+        gpus: plan.hold.gpus.is_empty() && plan.gpus.len() == job.gpus.len(),
+        memory_bytes: if has_own_limit { None } else { job.memory.map(|memory| memory.0) },
+    }
 }
 
 /// A manager ends a job with `SIGKILL` for all its processes, which leaves none to record the

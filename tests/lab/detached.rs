@@ -229,6 +229,27 @@ mod root {
 
         #[test]
         #[ignore = "needs root and a C compiler"]
+        fn the_steps_of_a_detached_script_queue_for_gpus_that_others_held_at_its_start() {
+            isolated(|| {
+                // Bob holds one of two GPUs, and then both.
+                for held in [1, 2] {
+                    let script = format!(
+                        "mkdir -m 777 ada
+                        bob steprun --gres=gpu:{held} sh -c '. ./functions; touch up; until_exists end' &
+                        until_exists up
+                        id=$(ada env HOME=$PWD/ada steprun -Q --async sh -c \\
+                            'steprun -Q -G2 printenv STEPRUN_GPUS && steprun -Q -G1 printenv STEPRUN_GPUS')
+                        until_true 'stepctl steps | grep -q waiting || [ -s ada/.local/*/*/*/$id/status ]'
+                        touch end; wait
+                        ada env HOME=$PWD/ada stepctl wait $id; ada env HOME=$PWD/ada stepctl logs $id"
+                    );
+                    assert_eq!(lines(on_gpus(2, &script)), ["0,1", "0"]);
+                }
+            });
+        }
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
         fn no_one_can_read_or_cancel_another_users_step() {
             isolated(|| {
                 let script = "umask 0; mkdir ada bob

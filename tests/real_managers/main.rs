@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod guest_accounting;
 mod guest_each_slurm;
 mod guest_gridengine;
 mod guest_htcondor;

@@ -6,6 +6,7 @@ mod job;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accounting;
 mod background;
 mod churn;
 mod endings;

@@ -1,5 +1,6 @@
 //! Reads sysfs, the GPU drivers, exports and the resource managers' variables into the planner's values.
 
+pub mod accounting;
 pub mod brackets;
 pub mod flux_command;
 pub mod gpu_runtime;

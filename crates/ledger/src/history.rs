@@ -12,7 +12,6 @@ use nix::unistd::geteuid;
 use crate::directory::Directory;
 use crate::name::Name;
 use crate::seconds_since_1970;
-use crate::usage_log::is_private_log;
 
 const PREFIX: &str = "user-";
 const MODE: u32 = 0o755;
@@ -162,4 +161,9 @@ impl<'a> History<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a file of this name has commands in it.
+fn is_private_log(name: &str) -> bool {
+    name.ends_with(",usage") || name.ends_with(",usage.older")
 }

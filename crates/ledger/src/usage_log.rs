@@ -52,11 +52,6 @@ impl LogNames {
     }
 }
 
-/// Whether a file of this name has commands in it.
-pub fn is_private_log(name: &str) -> bool {
-    name.ends_with(",usage") || name.ends_with(",usage.older")
-}
-
 pub fn append(state: &State, job: &str, usage: &Usage) -> io::Result<()> {
     let history = History::own(state.home()?)?;
     append_line(&open_log(&history, job, Readers::Owner)?, usage)?;

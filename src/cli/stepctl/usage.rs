@@ -1,37 +1,176 @@
-//! `stepctl usage`.
+//! `stepctl usage`: from the steps' own records on this node, and from Slurm's accounting.
 
 use std::io::Write;
 
-use anyhow::Result;
-use steprun_plan::message::{Notice, counted};
+use anyhow::{Result, bail};
+use serde::Serialize;
+use serde_json::json;
+use steprun_ledger::{JobLedger, UsageLog, seconds_since_1970};
+use steprun_plan::message::{Notice, Refusal, counted};
 
 use super::{JobFlags, LOGGER, print_json};
-use crate::report::job_usage::JobUsage;
+use crate::report::job_usage::{self, JobUsage};
+use crate::report::usage::time;
+use crate::report::{slurm_usage, waste};
+use steprun_discover::accounting::{self, AccountedJob, Query, Unavailable, Waste};
 
-/// Sum up what the job's steps held and used
+/// Sum up what jobs and steps held and used
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     flags: JobFlags,
-    /// Only this user's steps, by name or uid
+    /// All that ended in the last so long, as in 7d, 12h or 30m: Slurm's jobs, or else this node's steps
+    #[arg(long, value_name = "TIME", value_parser = parse_period)]
+    #[arg(conflicts_with_all = ["job", "allocation"])]
+    since: Option<u64>,
+    /// With --since, rank the users by what they held and left unused
+    #[arg(long, requires = "since")]
+    by_user: bool,
+    /// Read only steprun's records on this node, and not Slurm's accounting
+    #[arg(long)]
+    local: bool,
+    /// Only this user's, by name or uid
     #[arg(long, value_name = "USER", value_parser = parse_user)]
     user: Option<u32>,
-    /// Only the steps with this name
+    /// Only those with this name
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
-    /// Only the steps that failed
+    /// Only those that failed
     #[arg(long)]
     failed: bool,
 }
 
+/// The JSON of the steps' records, with what Slurm knows of the job.
+#[derive(Serialize)]
+struct WithSlurmJobs<'a> {
+    #[serde(flatten)]
+    steps: JobUsage<'a>,
+    slurm_jobs: Vec<AdvisedJob<'a>>,
+}
+
+#[derive(Serialize)]
+struct AdvisedJob<'a> {
+    #[serde(flatten)]
+    job: &'a AccountedJob,
+    #[serde(flatten)]
+    waste: Waste,
+    advice: Vec<String>,
+}
+
+fn advised(job: &AccountedJob) -> AdvisedJob<'_> {
+    AdvisedJob { job, waste: Waste::of(job), advice: slurm_usage::advice(job) }
+}
+
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
-        let job = self.flags.find()?;
-        let mut log = job.ledger.usage()?;
+        match self.recent_slurm_jobs()? {
+            Some((period, jobs)) => self.print_recent_jobs(out, period, &jobs)?,
+            None => self.print_job(out)?,
+        }
+        Ok(0)
+    }
+
+    /// The period of `--since` and the jobs that ended in it, unless Slurm is not to be asked.
+    fn recent_slurm_jobs(&self) -> Result<Option<(u64, Vec<AccountedJob>)>> {
+        let Some(seconds) = self.since else { return Ok(None) };
+        if self.local {
+            return Ok(None);
+        }
+        // Slurm takes a start in 1970 for none.
+        let seconds = seconds.min(seconds_since_1970() / 2);
+        let earliest = seconds_since_1970() - seconds;
+        let mut jobs = match accounting::query(&Query::Since { seconds, user: self.user }) {
+            Ok(jobs) => jobs,
+            Err(Unavailable::NotInstalled) => return Ok(None),
+            Err(cause) => bail!(
+                Refusal::bad_job(cause.to_string())
+                    .remedy("for the steps on this node, add --local")
+            ),
+        };
+        jobs.retain(|job| {
+            job.ended >= Some(earliest)
+                && job.cpus > 0
+                && self.name.as_ref().is_none_or(|name| *name == job.name)
+                && (!self.failed || job.has_failed())
+        });
+        Ok(Some((seconds, worst_first(jobs))))
+    }
+
+    fn print_recent_jobs(
+        &self,
+        out: &mut dyn Write,
+        period: u64,
+        jobs: &[AccountedJob],
+    ) -> Result<()> {
+        if self.by_user {
+            let runs = jobs.iter().map(|job| (job.user.clone(), Waste::of(job)));
+            return self.print_users(out, "jobs", runs);
+        }
+        if self.flags.common.json {
+            let jobs = Vec::from_iter(jobs.iter().map(advised));
+            return print_json(out, &json!({"version": 1, "slurm_jobs": jobs}));
+        }
+        let subject = format!("the last {}", time(period as f64));
+        Ok(out.write_all(slurm_usage::ranked_jobs(&subject, jobs).as_bytes())?)
+    }
+
+    /// `unit` says what each of `runs` is: `jobs` or `steps`.
+    fn print_users(
+        &self,
+        out: &mut dyn Write,
+        unit: &str,
+        runs: impl IntoIterator<Item = (String, Waste)>,
+    ) -> Result<()> {
+        let users = waste::by_user(runs);
+        if self.flags.common.json {
+            return print_json(out, &json!({"version": 1, "unit": unit, "users": users}));
+        }
+        Ok(out.write_all(waste::table(&unit.to_uppercase(), &users).as_bytes())?)
+    }
+
+    /// One job's steps on this node and, for `--job`, what Slurm knows of the job.
+    fn print_job(&self, out: &mut dyn Write) -> Result<()> {
+        let (id, ledger) = self.ledger()?;
+        let log = self.chosen_steps(&ledger)?;
+        if self.by_user {
+            return self.print_users(out, "steps", job_usage::waste_of_each(&log.steps));
+        }
+        let jobs = self.slurm_jobs();
+        let steps = JobUsage::new(id.as_deref(), &log);
+        if self.flags.common.json {
+            let slurm_jobs = jobs.iter().map(advised).collect();
+            return print_json(out, &WithSlurmJobs { steps, slurm_jobs });
+        }
+        let mut text = match &jobs[..] {
+            [] => return Ok(out.write_all(steps.text().as_bytes())?),
+            [job] => slurm_usage::one_job(job),
+            _ => slurm_usage::ranked_jobs(&format!("job {}", id.as_deref().unwrap_or("")), &jobs),
+        };
+        if !log.steps.is_empty() {
+            text += "\nsteprun's records on this node, for ";
+            text += &steps.text();
+        }
+        Ok(out.write_all(text.as_bytes())?)
+    }
+
+    /// A job that is named needs no look at the node, which may be a login node.
+    fn ledger(&self) -> Result<(Option<String>, JobLedger)> {
+        let Some(id) = &self.flags.job else {
+            let job = self.flags.find()?;
+            return Ok((job.id, job.ledger));
+        };
+        let config = self.flags.common.config()?;
+        Ok((Some(id.clone()), JobLedger::by_id(config.state_dir.as_deref(), id)?))
+    }
+
+    fn chosen_steps(&self, ledger: &JobLedger) -> Result<UsageLog> {
+        let mut log = ledger.usage()?;
+        let earliest = self.since.map_or(0, |period| seconds_since_1970().saturating_sub(period));
         log.steps.retain(|step| {
             self.user.is_none_or(|uid| uid == step.uid)
                 && self.name.as_ref().is_none_or(|name| *name == step.name)
                 && (!self.failed || step.has_failed())
+                && step.started as f64 + step.seconds >= earliest as f64
         });
         if log.unreadable > 0 {
             let records = counted(log.unreadable, "unreadable record");
@@ -40,17 +179,47 @@ impl Options {
         if log.is_trimmed {
             LOGGER.say(&Notice::warning("the job's oldest records were dropped to save space"));
         }
-        let usage = JobUsage::new(job.id.as_deref(), &log);
-        if self.flags.common.json {
-            print_json(out, &usage)?;
-        } else {
-            out.write_all(usage.text().as_bytes())?;
-        }
-        Ok(0)
+        Ok(log)
     }
+
+    /// The jobs that `--job` names. Trouble with `sacct` is only a warning, because Slurm drains a
+    /// node whose epilog fails.
+    fn slurm_jobs(&self) -> Vec<AccountedJob> {
+        let Some(id) = &self.flags.job else { return Vec::new() };
+        if self.local || !accounting::is_job_id(id) {
+            return Vec::new();
+        }
+        let warning = match accounting::query(&Query::Job(id)) {
+            Ok(jobs) if !jobs.is_empty() => return worst_first(jobs),
+            Ok(_) => format!("Slurm's accounting has no job {id} that you may see"),
+            Err(Unavailable::NotInstalled | Unavailable::Disabled) => return Vec::new(),
+            Err(cause) => cause.to_string(),
+        };
+        LOGGER.say(&Notice::warning(warning));
+        Vec::new()
+    }
+}
+
+fn worst_first(mut jobs: Vec<AccountedJob>) -> Vec<AccountedJob> {
+    jobs.sort_by(|one, other| Waste::of(one).worst_first(&Waste::of(other)));
+    jobs
 }
 
 fn parse_user(text: &str) -> Result<u32, &'static str> {
     let named = nix::unistd::User::from_name(text).ok().flatten().map(|user| user.uid.as_raw());
     named.or(text.parse().ok()).ok_or("there is no such user")
+}
+
+/// The seconds in `7d` and its like.
+fn parse_period(text: &str) -> Result<u64, &'static str> {
+    const UNITS: [(char, u64); 5] =
+        [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400), ('w', 604_800)];
+    for (letter, seconds) in UNITS {
+        if let Some(count) = text.strip_suffix(letter)
+            && let Ok(count) = count.parse::<u32>()
+        {
+            return Ok(u64::from(count) * seconds);
+        }
+    }
+    Err("write a whole number and s, m, h, d or w, as in 7d")
 }

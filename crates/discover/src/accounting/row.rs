@@ -1,0 +1,114 @@
+//! One line of `sacct`'s output.
+
+/// The fields of a [`Row`], in order. The name is last, because it may have a line break in it.
+pub const FIELDS: &str = "JobID,User,State,Submit,Start,End,ElapsedRaw,TimelimitRaw,NNodes,NTasks,\
+                      NodeList,AllocTRES,TotalCPU,TRESUsageInMax,TRESUsageInTot,JobName";
+
+/// A line of `sacct`'s output, which is of a job or of one of its steps. A step's has no user or
+/// time limit, and a job's has no tasks and no use but CPU time.
+pub struct Row<'a> {
+    pub id: &'a str,
+    pub user: &'a str,
+    pub state: &'a str,
+    pub submitted: Option<u64>,
+    pub started: Option<u64>,
+    pub ended: Option<u64>,
+    pub seconds: u32,
+    pub limit_minutes: Option<u32>,
+    pub nodes: usize,
+    pub tasks: usize,
+    pub node_list: &'a str,
+    pub allocated: Tres<'a>,
+    pub cpu_seconds: Option<f64>,
+    /// The highest figure of any one task, and the sum over the tasks.
+    pub highest_use: Tres<'a>,
+    pub total_use: Tres<'a>,
+    pub name: &'a str,
+}
+
+impl<'a> Row<'a> {
+    /// `None` for a line that only continues a job's name.
+    pub fn parse(line: &'a str, delimiter: &str) -> Option<Self> {
+        let mut fields = line.split(delimiter);
+        Some(Self {
+            id: fields.next()?,
+            user: fields.next()?,
+            // `CANCELLED by 1000` has the canceller's uid.
+            state: fields.next()?.split(' ').next()?,
+            submitted: fields.next()?.parse().ok(),
+            started: fields.next()?.parse().ok(),
+            ended: fields.next()?.parse().ok(),
+            seconds: fields.next()?.parse().unwrap_or(0),
+            limit_minutes: fields.next()?.parse().ok(),
+            nodes: count(fields.next()?),
+            tasks: count(fields.next()?),
+            node_list: fields.next()?,
+            allocated: Tres(fields.next()?),
+            cpu_seconds: duration(fields.next()?),
+            highest_use: Tres(fields.next()?),
+            total_use: Tres(fields.next()?),
+            name: fields.next()?,
+        })
+    }
+}
+
+fn count(text: &str) -> usize {
+    text.parse::<u32>().unwrap_or(0) as usize
+}
+
+/// The seconds in `[DAYS-][HH:]MM:SS[.mmm]`.
+fn duration(text: &str) -> Option<f64> {
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let (clock, thousandths) = clock.split_once('.').unwrap_or((clock, "0"));
+    let mut seconds = 0.0;
+    for field in clock.splitn(3, ':') {
+        seconds = seconds * 60.0 + f64::from(field.parse::<u32>().ok()?);
+    }
+    let days = f64::from(days.parse::<u32>().ok()?);
+    Some(days * 86_400.0 + seconds + f64::from(thousandths.parse::<u16>().ok()?) / 1000.0)
+}
+
+/// A list of Slurm's trackable resources, such as `cpu=8,gres/gpu=4,mem=760M`.
+#[derive(Clone, Copy)]
+pub struct Tres<'a>(&'a str);
+
+impl<'a> Tres<'a> {
+    fn entries(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.0.split(',').filter_map(|entry| entry.split_once('='))
+    }
+
+    fn get(self, name: &str) -> Option<&'a str> {
+        self.entries().find(|(key, _)| *key == name).map(|(_, value)| value)
+    }
+
+    /// A count, or a number of bytes, which may have a unit.
+    pub fn amount(self, name: &str) -> Option<u64> {
+        let text = self.get(name)?;
+        let digits = text.trim_end_matches(['K', 'M', 'G', 'T', 'P']);
+        let power =
+            ["", "K", "M", "G", "T", "P"].iter().position(|unit| *unit == &text[digits.len()..])?;
+        let number = digits.parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+        Some((number * 1024_f64.powi(power as i32)) as u64)
+    }
+
+    pub fn cpu_seconds(self) -> Option<f64> {
+        duration(self.get("cpu")?)
+    }
+
+    /// A site may count GPUs as a whole, by type, or both.
+    pub fn gpus(self) -> usize {
+        match self.get("gres/gpu") {
+            Some(all) => count(all),
+            None => self.gpu_types().map(|(_, of_type)| count(of_type)).sum(),
+        }
+    }
+
+    /// Whether a GPU's type is that of a MIG instance, such as `1g.10gb` or `a100_3g.20gb`.
+    pub fn has_mig(self) -> bool {
+        self.gpu_types().any(|(kind, _)| kind.contains("g.") && kind.contains("gb"))
+    }
+
+    fn gpu_types(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.entries().filter_map(|(key, value)| Some((key.strip_prefix("gres/gpu:")?, value)))
+    }
+}

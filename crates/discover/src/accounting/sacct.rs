@@ -1,0 +1,91 @@
+//! Running `sacct`, and grouping its rows into jobs.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::io::ErrorKind;
+use std::process::{Command, Stdio};
+
+use super::figures;
+use super::job::AccountedJob;
+use super::row::{FIELDS, Row};
+
+pub enum Query<'a> {
+    /// One job, or all those of an array or a heterogeneous job.
+    Job(&'a str),
+    /// Every run of a job in the last so many seconds, of one user or of all that we may see.
+    Since { seconds: u64, user: Option<u32> },
+}
+
+/// Why `sacct` gave no answer.
+#[derive(Debug)]
+pub enum Unavailable {
+    NotInstalled,
+    /// The cluster keeps no accounts.
+    Disabled,
+    /// With the last line that `sacct` printed.
+    Failed(String),
+}
+
+impl fmt::Display for Unavailable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotInstalled => f.write_str("sacct is not in PATH"),
+            Self::Disabled => f.write_str("Slurm's accounting storage is disabled"),
+            Self::Failed(cause) => write!(f, "cannot read Slurm's accounting: {cause}"),
+        }
+    }
+}
+
+/// Whether Slurm could have a job with this id: `4711`, `4711_3` or `4711+1`.
+pub fn is_job_id(text: &str) -> bool {
+    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    text.splitn(2, ['_', '+']).all(is_number)
+}
+
+pub fn query(query: &Query<'_>) -> Result<Vec<AccountedJob>, Unavailable> {
+    // Users choose their jobs' names, and could forge rows with a delimiter that they can predict.
+    let delimiter = format!("|{:08x}|", RandomState::new().hash_one(()) as u32);
+    let mut sacct = Command::new("sacct");
+    sacct.args(["--noheader", "--parsable2", "--noconvert"]);
+    sacct.arg(format!("--delimiter={delimiter}")).arg(format!("--format={FIELDS}"));
+    match query {
+        Query::Job(id) => {
+            sacct.arg(format!("--jobs={id}"));
+        }
+        Query::Since { seconds, user } => {
+            sacct.args(["--duplicates", "--endtime=now"]);
+            sacct.arg(format!("--starttime=now-{seconds}"));
+            sacct.arg(user.map_or("--allusers".into(), |uid| format!("--user={uid}")));
+        }
+    }
+    sacct.env("SLURM_TIME_FORMAT", "%s").stdin(Stdio::null());
+    let output = sacct.output().map_err(|error| match error.kind() {
+        ErrorKind::NotFound => Unavailable::NotInstalled,
+        _ => Unavailable::Failed(format!("cannot run sacct: {error}")),
+    })?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    if said.contains("accounting storage is disabled") {
+        return Err(Unavailable::Disabled);
+    }
+    if !output.status.success() {
+        let cause = said.lines().last().map_or(format!("sacct: {}", output.status), Into::into);
+        return Err(Unavailable::Failed(cause));
+    }
+    Ok(parse(&String::from_utf8_lossy(&output.stdout), &delimiter))
+}
+
+/// The jobs in `sacct`'s output, where each job's row is followed by those of its steps.
+pub fn parse(output: &str, delimiter: &str) -> Vec<AccountedJob> {
+    let mut rows = output.lines().filter_map(|line| Row::parse(line, delimiter)).peekable();
+    let mut jobs = Vec::new();
+    while let Some(job) = rows.next() {
+        let mut steps = Vec::new();
+        while let Some(step) = rows.next_if(|row| row.id.contains('.')) {
+            steps.push(step);
+        }
+        if !job.id.contains('.') {
+            jobs.push(figures::of_job(&job, &steps));
+        }
+    }
+    jobs
+}

@@ -1,0 +1,14 @@
+//! What `sacct` prints, in which users choose the names of jobs.
+
+use steprun::report::slurm_usage;
+use steprun_discover::accounting;
+
+use crate::support::assert_printable;
+
+pub fn sacct(input: &[u8]) {
+    let jobs = accounting::parse(&String::from_utf8_lossy(input), "|");
+    for job in &jobs {
+        assert_printable(&slurm_usage::one_job(job));
+    }
+    assert_printable(&slurm_usage::ranked_jobs("all", &jobs));
+}
