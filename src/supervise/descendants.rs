@@ -19,7 +19,8 @@ use super::signals::Signals;
 pub(super) const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const SLOW_TO_DIE: Duration = Duration::from_secs(30);
 
-/// While this lives, orphaned descendants become our children. Dropping it ends them all.
+/// While this lives, orphaned descendants become our children. Dropping it ends them all, but
+/// for podman's pause process, which belongs to the user and not to the step.
 pub struct Descendants<'a> {
     signals: &'a Signals,
     messages: Messages,
@@ -47,7 +48,9 @@ impl Drop for Descendants<'_> {
         let mut warn_at = Some(Instant::now() + SLOW_TO_DIE);
         loop {
             let mut generation = children();
-            generation.retain(|child| !self.inherited.contains(child));
+            generation.retain(|&child| {
+                !self.inherited.contains(&child) && !process::is_podman_pause(child)
+            });
             if generation.is_empty() {
                 return;
             }

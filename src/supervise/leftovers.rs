@@ -91,7 +91,7 @@ impl Supervisor<'_> {
         let is_left = |child: &Pid| {
             let serves_mpi = self.pmi.as_ref().is_some_and(|pmi| pmi.children.contains(child));
             let is_ours = self.is_relay(*child) || Some(*child) == sampler || serves_mpi;
-            !is_ours && !self.spared.contains(child)
+            !is_ours && !self.spared.contains(child) && !process::is_podman_pause(*child)
         };
         left.retain(|child| is_left(child) && !self.is_orphaned());
         left

@@ -10,6 +10,16 @@ pub struct Process {
     pub program: String,
 }
 
+/// The high bits of a limit that is a [`container_tag`].
+const CONTAINER_TAG: u64 = 0x57e9;
+
+/// The `RLIMIT_RTTIME` by which a container's processes name their step's launcher. They do not
+/// descend from it, and a limit is inherited, survives `env -i`, and can be read by any user. As a
+/// limit on real-time CPU time, the value is three years.
+pub fn container_tag(launcher: u32) -> u64 {
+    CONTAINER_TAG << 32 | u64::from(launcher)
+}
+
 /// Nearest first. A fuzzer has none, wherever it runs.
 pub fn ancestors() -> impl Iterator<Item = Process> {
     let parent = std::os::unix::process::parent_id();
@@ -64,9 +74,33 @@ impl Process {
     }
 
     pub fn children(&self) -> impl Iterator<Item = Self> {
+        Self::all().filter(|process| process.parent == self.id)
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        ids.filter_map(Self::with_id).filter(|process| process.parent == self.id)
+        ids.filter_map(Self::with_id)
+    }
+
+    /// For a process in a step's container, the id of the step's launcher. See [`container_tag`].
+    pub fn container_launcher(&self) -> Option<u32> {
+        let limits = lossy_text(&format!("/proc/{}/limits", self.id))?;
+        let (_, figures) = limits.split_once("Max realtime timeout")?;
+        let limit: u64 = figures.split_whitespace().next()?.parse().ok()?;
+        (limit >> 32 == CONTAINER_TAG).then_some(limit as u32)
+    }
+
+    /// Whether the process descends from `keeper`, or is in a container that a daemon has started
+    /// for the keeper's step or for a step inside that one.
+    pub fn is_of_step(self, keeper: u32) -> bool {
+        let launcher = self.container_launcher();
+        let is_beneath = |process: Self| process.line().any(|it| it.id == keeper);
+        is_beneath(self)
+            || launcher.is_some_and(|launcher| {
+                Self::with_id(keeper).is_some_and(|keeper| keeper.parent == launcher)
+                    || Self::with_id(launcher).is_some_and(is_beneath)
+            })
     }
 
     /// The variables that it started with, each ended by a NUL.

@@ -124,6 +124,9 @@ pub fn marked_process(pid: Pid) -> io::Result<Option<MarkedProcess>> {
         return Err(ErrorKind::NotFound.into());
     }
     let Some(mark) = Mark::read(&limits) else { return Ok(None) };
+    if steprun_sys::process::is_podman_pause(pid) {
+        return Ok(None);
+    }
     let uid = fs::metadata(format!("/proc/{pid}"))?.uid();
     match Status::of(pid)? {
         // A process whose first thread has ended shows as a zombie while its others run.

@@ -49,6 +49,9 @@ pub struct Gres {
     pub bad_binding: BadBinding,
     pub visible: Visible,
     pub ids: GpuIds,
+    /// Not a key. A task that cannot open every GPU gets UUIDs, whatever `ids` says, because it can
+    /// hand its list to a program that counts them all, such as a container daemon.
+    pub uuids_behind_filter: bool,
     pub amd_variables: AmdVariables,
     pub outside_jobs: OutsideJobs,
     pub outsiders: Outsiders,

@@ -190,6 +190,17 @@ impl ProcessHandle {
     }
 }
 
+/// Whether the process is the one that a user's first call of rootless podman leaves behind. It
+/// keeps the user namespace of all that user's containers open, and does no step's work.
+pub fn is_podman_pause(pid: Pid) -> bool {
+    let read = |file| std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    match read("comm").as_slice() {
+        b"podman pause\n" => true,
+        b"catatonit\n" => read("cmdline").ends_with(b"\0-P\0"),
+        _ => false,
+    }
+}
+
 /// Whether exec raised our privilege: setuid, setgid or file capabilities.
 pub fn was_raised_by_exec() -> bool {
     // SAFETY: `getauxval` only reads the process's own start-up vector.

@@ -20,6 +20,11 @@ pub const HIERARCHY: &str = "ZE_FLAT_DEVICE_HIERARCHY";
 /// Every variable that selects GPUs. Those that a task is not given are removed.
 pub const SELECTORS: [&str; 5] = [CUDA, ROCR, HIP, OPENCL, LEVEL_ZERO];
 
+/// Whether the variable selects GPUs, or says how a selector is to be read.
+pub fn is_about_gpus(name: &str) -> bool {
+    SELECTORS.contains(&name) || [CUDA_ORDER, LEVEL_ZERO_ORDER, HIERARCHY].contains(&name)
+}
+
 /// How one vendor's runtime is told its GPUs.
 pub struct Runtime {
     pub vendor: Vendor,

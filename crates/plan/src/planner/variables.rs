@@ -6,7 +6,7 @@ use super::context::Context;
 use crate::message::Refusal;
 use crate::node::NodeIndex;
 use crate::node::visibility::{self, Variable};
-use crate::policy::{DeviceScope, Visible};
+use crate::policy::{DeviceScope, GpuIds, Visible};
 use crate::request::asked;
 use crate::units::CpuSet;
 use crate::{Plan, Task};
@@ -38,7 +38,9 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
                 true => visible.to_vec(),
                 false => context.allocation.in_listed_order(visible),
             };
-            let mut variables = visibility::variables(context.node, openable, &ordered, gres.ids)?;
+            let is_filtered = openable.len() < context.node.gpus.len();
+            let ids = if gres.uuids_behind_filter && is_filtered { GpuIds::Uuid } else { gres.ids };
+            let mut variables = visibility::variables(context.node, openable, &ordered, ids)?;
             visibility::choose_amd(&mut variables, gres.amd_variables);
             known.insert(visible, variables);
         }
