@@ -4,7 +4,7 @@
 set -eu
 cd "$(dirname "$0")/../.."
 
-.ci/install gcc mpich libmpich-dev openmpi-bin libopenmpi-dev libpmi2-0-dev
+.ci/install gcc iproute2 mpich libmpich-dev openmpi-bin libopenmpi-dev libpmi2-0-dev
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/steprun/mpi
 for mpi in mpich openmpi; do

@@ -43,8 +43,10 @@ fn mpich() -> [Library; 2] {
 fn open_mpi() -> [Library; 2] {
     let library = |compiler: &str, launcher: &str| Library {
         compiler: format!("OMPI_CC=cc {compiler}"),
+        // Version 5 will not use the loopback device while the network has another.
         launcher: format!(
-            "{launcher} --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
+            "unshare --map-root-user --net sh -ec 'ip link set lo up; exec \"$@\"' - \
+             {launcher} --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
              --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
         ),
         flag: "--mpi=pmix",
@@ -82,7 +84,8 @@ fn with_each_mpi(test: impl Fn(&Site, &str)) {
             let site = site_with(&compiler, "allreduce.c", "");
             test(&site, "steprun -n3");
             test(&site, &format!("steprun -n3 {flag}"));
-            assert_eq!(site.shell("ls /dev/shm").run().stdout, "");
+            // MPICH 5 leaves a segment of its own after an abort, under its own launcher too.
+            assert_eq!(site.shell("ls /dev/shm | grep -v ^mpich_shm_").run().stdout, "");
         }
     });
 }

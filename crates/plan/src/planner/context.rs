@@ -73,11 +73,14 @@ impl<'a> Context<'a> {
     }
 
     /// Whether `gpu` is of the type that a count names, by our name for it or by the manager's.
-    /// `None` is any type.
+    /// `None` is any type. A name that the manager gives to some GPUs means those alone.
     pub fn is_of_type(&self, gpu: NodeIndex, kind: Option<&str>) -> bool {
         let Some(kind) = kind else { return true };
-        let names = [self.node[gpu].kind.as_ref(), self.allocation.gpu_types.get(&gpu)];
-        names.into_iter().flatten().any(|name| name.eq_ignore_ascii_case(kind))
+        let managers_types = &self.allocation.gpu_types;
+        let is_managers_name = managers_types.values().any(|name| name.eq_ignore_ascii_case(kind));
+        let name =
+            if is_managers_name { managers_types.get(&gpu) } else { self.node[gpu].kind.as_ref() };
+        name.is_some_and(|name| name.eq_ignore_ascii_case(kind))
     }
 
     pub fn reach_of_all(&self, gpus: &[NodeIndex]) -> Reach {
