@@ -32,9 +32,7 @@ pub fn launchers(input: &[u8]) {
 
 fn check(outer: &Outer, job: &Job) {
     assert!(outer.size.is_none_or(|size| outer.rank < size));
-    assert!(
-        outer.local_rank.is_none_or(|local| local <= outer.rank && local < outer.copies_here())
-    );
+    assert!(outer.local_rank.is_none_or(|local| local < outer.copies_here()));
     let _ = outer.ensure_node_is_whole(job);
     let here = outer.copies_here();
     if let Some(nodes) =

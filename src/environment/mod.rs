@@ -15,9 +15,16 @@ use steprun_plan::node::visibility::Variable;
 pub struct World {
     pub nodes: usize,
     pub node_rank: usize,
-    /// The global rank of this node's first task.
+    /// The global rank of this node's first task. Under `--per-rank` it is the one task's rank less
+    /// its local rank, which can wrap below 0.
     pub first_rank: usize,
     pub tasks: usize,
+}
+
+impl World {
+    fn global_rank(&self, local_rank: usize) -> usize {
+        self.first_rank.wrapping_add(local_rank)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +51,7 @@ impl StepVariables<'_> {
             }
         }
         let mut variables = vec![
-            set("STEPRUN_RANK", self.world.first_rank + rank),
+            set("STEPRUN_RANK", self.world.global_rank(rank)),
             set("STEPRUN_LOCAL_RANK", rank),
             set("STEPRUN_NTASKS", self.world.tasks),
             set("STEPRUN_JOB_ID", self.allocation.job.as_deref().unwrap_or_default()),

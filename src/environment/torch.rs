@@ -9,7 +9,7 @@ impl StepVariables<'_> {
     pub fn torch_variables(&self, rank: usize, address: &str, port: u16) -> Vec<Variable> {
         let world = self.world;
         vec![
-            set("RANK", world.first_rank + rank),
+            set("RANK", world.global_rank(rank)),
             set("WORLD_SIZE", world.tasks),
             // Programs open this device, so ranks that share a GPU share the number.
             set("LOCAL_RANK", self.plan.tasks[rank].device.unwrap_or(rank)),
@@ -17,7 +17,7 @@ impl StepVariables<'_> {
             set("GROUP_RANK", world.node_rank),
             set("GROUP_WORLD_SIZE", world.nodes),
             set("ROLE_NAME", "default"),
-            set("ROLE_RANK", world.first_rank + rank),
+            set("ROLE_RANK", world.global_rank(rank)),
             set("ROLE_WORLD_SIZE", world.tasks),
             set("MASTER_ADDR", address),
             set("MASTER_PORT", port),

@@ -1,6 +1,7 @@
 //! The launcher around steprun, which is the only way that a step reaches another node.
 
 mod barrier;
+mod confined_daemon;
 mod flux;
 mod handoff;
 mod launchers;
@@ -64,9 +65,13 @@ impl Outer {
     }
 
     fn check(&self) -> Result<(), Refusal> {
+        // Open MPI 5 gives local ranks in the order in which it maps processes to sockets or cores,
+        // so any but rank 0 may have a local rank above its rank.
+        let is_reordered =
+            |local| self.rank > 0 && self.local_size.is_some_and(|size| local < size);
         let fault = match (self.size, self.local_rank) {
             (Some(size), _) if self.rank >= size => format!("rank {} of {size}", self.rank),
-            (_, Some(local)) if local > self.rank => {
+            (_, Some(local)) if local > self.rank && !is_reordered(local) => {
                 format!("rank {} and local rank {local}", self.rank)
             }
             _ => return Ok(()),

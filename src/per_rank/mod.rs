@@ -58,6 +58,7 @@ pub fn run(options: &Options, facts: &Facts) -> Result<u8> {
         );
     };
     ensure_can_launch(options)?;
+    outer.ensure_daemon_is_not_confined(&request, outer.copies_here())?;
     let planner = Planner::new(inputs).map_err(|it| outer.with_advice(it, node, allocation))?;
     let plan = planner.idle();
     if let Some(refusal) = may_be_split
@@ -148,7 +149,7 @@ fn become_task(
     } else {
         (outer.node_rank.unwrap_or(0), outer.nodes.unwrap_or(1))
     };
-    let world = World { nodes, node_rank, first_rank: outer.rank - rank, tasks };
+    let world = World { nodes, node_rank, first_rank: outer.rank.wrapping_sub(rank), tasks };
     peers.ensure_one_world(&world)?;
     let step_id = outer::number(&["SLURM_STEP_ID"])?.filter(|_| outer.launcher.name == SRUN);
     let step_id = &step_id.unwrap_or(0).to_string();

@@ -68,6 +68,23 @@ fn each_item_of_a_sweep_has_both_nodes() {
     outcome.prints(&["1 guest", "1 second", "2 guest", "2 second", "status 1"]);
 }
 
+#[test]
+#[ignore = "needs two Slurm nodes"]
+fn ranks_beneath_a_daemon_with_one_tasks_cpus_are_refused_and_the_remedy_works() {
+    let script = r#"mpirun="mpirun.openmpi --allow-run-as-root -n 4 steprun --per-rank"
+        $mpirun true || echo refused
+        $mpirun -c4 true || echo refused
+        $mpirun -c2 true && echo fits
+        unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK
+        $mpirun sh -c 'echo $(hostname) $(nproc)'"#;
+    let outcome = job("--ntasks-per-node=2 -c4", script).says(&[
+        "this node's 2 ranks would share 4 CPUs",
+        "unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK",
+    ]);
+    assert!(!outcome.stderr.contains("--bind-to none"), "{outcome:?}");
+    outcome.prints(&["refused", "refused", "fits", "guest 4", "guest 4", "second 4", "second 4"]);
+}
+
 /// Four ranks of `program` print their sum, on one node and then on two.
 fn reduces_on_one_node_and_on_two(program: &str) {
     let step = format!("-n4 {program} | cut -d, -f1 | sort");

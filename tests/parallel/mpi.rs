@@ -46,7 +46,7 @@ fn open_mpi() -> [Library; 2] {
         // Version 5 will not use the loopback device while the network has another.
         launcher: format!(
             "unshare --map-root-user --net sh -ec 'ip link set lo up; exec \"$@\"' - \
-             {launcher} --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
+             {launcher} --allow-run-as-root --map-by slot --oversubscribe --mca oob_tcp_if_include lo \
              --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
         ),
         flag: "--mpi=pmix",
@@ -189,6 +189,22 @@ fn ranks_wrapped_under_their_own_launcher_reduce_on_the_gpus_named() {
             let crowded = line(&site, &format!("{launcher} -n 3 steprun ./app")).run();
             assert!(!crowded.exits(125).says(&["3 copies", "--per-rank"]).stdout.contains("sum"));
         }
+    });
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn open_mpi_5_may_give_local_ranks_in_another_order_than_ranks() {
+    isolated(|| {
+        let (_, launcher) = from_conda("openmpi5");
+        let launch = format!(
+            "HWLOC_SYNTHETIC='pack:2 core:2 pu:1' unshare --map-root-user --net sh -ec 'ip link set lo up
+             {launcher} --allow-run-as-root --bind-to none --map-by package -n 4 \
+             steprun --per-rank --mpi=torch --gpu-visible=task --gpus-per-task=1 -O sh report'"
+        );
+        let site = Site::new().with_gpus(4);
+        site.write("report", "echo $STEPRUN_RANK $RANK $STEPRUN_LOCAL_RANK $CUDA_VISIBLE_DEVICES");
+        line(&site, &launch).run().prints(&["0 0 0 0", "1 1 2 2", "2 2 1 1", "3 3 3 3"]);
     });
 }
 
