@@ -166,7 +166,8 @@ impl NodeLayout {
             let tasks = count_tasks(facts, &self.request, self.nodes, false)?;
             self.share(tasks)?;
         }
-        Ok(())
+        let tasks = self.request.tasks.as_ref().or(self.request.tasks_per_node.as_ref());
+        Ok(outer.ensure_daemon_is_not_confined(&self.request, tasks.map_or(1, |it| it.value))?)
     }
 
     /// Checks this node's part, and has `srun` start every part.

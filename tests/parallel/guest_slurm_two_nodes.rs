@@ -74,6 +74,7 @@ fn ranks_beneath_a_daemon_with_one_tasks_cpus_are_refused_and_the_remedy_works()
     let script = r#"mpirun="mpirun.openmpi --allow-run-as-root -n 4 steprun --per-rank"
         $mpirun true || echo refused
         $mpirun -c4 true || echo refused
+        mpirun.openmpi --allow-run-as-root --map-by ppr:1:node --bind-to none steprun -n2 true || echo refused
         $mpirun -c2 true && echo fits
         unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK
         $mpirun sh -c 'echo $(hostname) $(nproc)'"#;
@@ -82,7 +83,9 @@ fn ranks_beneath_a_daemon_with_one_tasks_cpus_are_refused_and_the_remedy_works()
         "unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK",
     ]);
     assert!(!outcome.stderr.contains("--bind-to none"), "{outcome:?}");
-    outcome.prints(&["refused", "refused", "fits", "guest 4", "guest 4", "second 4", "second 4"]);
+    outcome.prints(&[
+        "refused", "refused", "refused", "fits", "guest 4", "guest 4", "second 4", "second 4",
+    ]);
 }
 
 /// Four ranks of `program` print their sum, on one node and then on two.
