@@ -4,18 +4,18 @@ use std::io::{self, Write};
 
 use anyhow::{Result, bail};
 use steprun_plan::message::Notice;
-use steprun_plan::{Held, Inputs, NoPlan, Planner};
+use steprun_plan::{Held, Inputs, NoPlan};
 
-use super::{ledger, preflight};
+use super::{CheckedPlanner, preflight};
 use crate::facts::Facts;
 use crate::options::Options;
 use crate::{parallel, report};
 
 pub fn show(options: &Options, facts: &Facts, inputs: Inputs<'_>) -> Result<u8> {
     let (logger, is_live) = (options.logger(), facts.node.live);
-    let held = if is_live { ledger(facts)?.held_now(facts.uid())? } else { Held::default() };
-    let planner = Planner::new(inputs)?;
-    let plan = match planner.beside(&held) {
+    let planner = CheckedPlanner::new(facts, inputs)?;
+    let outcome = if is_live { planner.plan_now()? } else { planner.beside(&Held::default()) };
+    let plan = match outcome {
         Ok(plan) => plan,
         Err(NoPlan::Refused(refusal)) => bail!(refusal),
         Err(NoPlan::Busy(_)) => {

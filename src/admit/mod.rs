@@ -1,19 +1,18 @@
 //! From the facts to a step that has its plan and holds what it needs, after any wait.
 
 pub mod dry_run;
+mod free_gpus;
 pub mod preflight;
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use steprun_ledger::{Calls, HoldRequest, Ledger, Outsider, Ticket};
+use steprun_ledger::{HoldRequest, Ledger, Ticket};
+use steprun_plan::Plan;
 use steprun_plan::message::{Level, Notice, Refusal};
-use steprun_plan::node::NodeIndex;
-use steprun_plan::policy::Outsiders;
 use steprun_plan::request::Request;
-use steprun_plan::{Plan, Planner};
 
+pub use self::free_gpus::CheckedPlanner;
 use crate::confine::Confiner;
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
@@ -31,7 +30,7 @@ pub fn admit(
 ) -> Result<(Ticket, Plan)> {
     ensure_can_launch(options)?;
     let enforceable = &confiner.enforceable();
-    let planner = Planner::new(facts.inputs(&layout.request, enforceable))?;
+    let planner = CheckedPlanner::new(facts, facts.inputs(&layout.request, enforceable))?;
     let look_for_mistakes = || {
         let (plan, user) = (planner.idle(), facts.user.as_ref());
         preflight::check_memory_nodes(&layout.request, plan)?;
@@ -55,10 +54,7 @@ pub fn admit(
     } else {
         options.logger()
     };
-    let (say, outsiders) = (&|notice: &_| logger.say(notice), &outsiders(facts, logger));
-    let calls = Calls { say, before_waiting: &before_waiting, outsiders };
-    let (ticket, plan) =
-        ledger(facts)?.admit(&hold_request(options), calls, |it| planner.beside(it))?;
+    let (ticket, plan) = planner.hold(&hold_request(options), logger, &before_waiting)?;
     ticket.mark_processes();
     tell(
         &ticket.step_id,
@@ -70,29 +66,6 @@ pub fn admit(
         announce(options, facts, &layout.request, &plan, layout.sharing(&plan))?;
     }
     Ok((ticket, plan))
-}
-
-/// For [`Calls`]. Under a manager, a job's GPUs are its own. A driver that fails is not asked again.
-pub fn outsiders(facts: &Facts, logger: Logger) -> impl Fn(&[NodeIndex]) -> Vec<Outsider> {
-    let is_shared = matches!(facts.allocation.manager, None | Some("container"));
-    let asks = Cell::new(is_shared && facts.config.gres.outsiders == Outsiders::Avoid);
-    move |gpus| {
-        let answers = if asks.get() { facts.node.activity(gpus) } else { Vec::new() };
-        let mut found = Vec::new();
-        for (&gpu, answer) in gpus.iter().zip(answers) {
-            match answer {
-                Ok(activity) => found.extend(crate::outsiders::in_the_way(gpu, &activity)),
-                Err(cause) if asks.replace(false) => {
-                    let cause = cause.replace('\n', "; ");
-                    logger.say(&Notice::warning(format!(
-                        "cannot see who else uses GPU {gpu}: {cause}"
-                    )));
-                }
-                Err(_) => {}
-            }
-        }
-        found
-    }
 }
 
 pub fn ledger(facts: &Facts) -> Result<Ledger<'_>> {
@@ -125,6 +98,7 @@ pub fn hold_request(options: &Options) -> HoldRequest {
         time_limit: options.ending().policy().time_limit,
         sweep: options.item.as_ref().and_then(|item| item.sweep.clone()),
         gives_way: options.item.as_ref().is_some_and(|item| !item.is_first),
+        avoided_gpus: options.item.iter().flat_map(|item| item.failed_gpus.clone()).collect(),
     }
 }
 

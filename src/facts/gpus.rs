@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use steprun_discover::job::{Job, node_daemon};
 use steprun_discover::machine::Machine;
-use steprun_plan::Enforceable;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Gpu, Vendor, visibility};
-use steprun_plan::policy::{GpuIds, OutsideJobs};
+use steprun_plan::policy::{GpuIds, OutsideJobs, Outsiders};
+use steprun_plan::{Allocation, Enforceable, Inputs, Planner};
 
 use super::Facts;
 use crate::options::Options;
@@ -20,10 +20,23 @@ fn gpu_count(facts: &Facts) -> Option<usize> {
     steprun_plan::gpu_count(facts.inputs(&facts.request, &Enforceable::nothing(""))).ok()
 }
 
-/// Whether the step needs more GPUs than those of the job that have no fault.
+/// Whether the step could not run on those of the job's GPUs that have no fault.
 pub fn needs_faulty_gpus(facts: &Facts) -> bool {
-    let sound = facts.allocation.gpus.iter().filter(|&&gpu| facts.node[gpu].fault.is_none());
-    gpu_count(facts).is_none_or(|count| count > sound.count())
+    let mut sound: Allocation = facts.allocation.allocation.clone();
+    sound.gpus.retain(|&gpu| facts.node[gpu].fault.is_none());
+    // Without the faults, which would have the planner ask for UUIDs that are not known yet.
+    let mut node = facts.node.node.clone();
+    for gpu in &mut node.gpus {
+        gpu.fault = None;
+    }
+    let enforceable = &Enforceable::nothing("");
+    let inputs =
+        Inputs { node: &node, allocation: &sound, ..facts.inputs(&facts.request, enforceable) };
+    match gpu_count(facts) {
+        Some(0) => false,
+        Some(count) => count > sound.gpus.len() || Planner::new(inputs).is_err(),
+        None => true,
+    }
 }
 
 /// Leaves the job only GPUs that the step can use, with all that it takes to choose and name them.
@@ -32,7 +45,7 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
     if count == Some(0) {
         return Ok(());
     }
-    let Facts { config, node, allocation, user, request } = facts;
+    let Facts { config, node, allocation, user, request, .. } = facts;
     if config.gres.outside_jobs == OutsideJobs::Refuse
         && let Some(daemon) = node_daemon::around(allocation, node)
     {
@@ -43,10 +56,14 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
         .remedy("start the step in a job, or add --gres=none"));
     }
     allocation.notices.extend(node.learn_mig_modes());
-    if request.gpu_part.is_some() {
-        let mut gpus = allocation.gpus.clone();
-        gpus.retain(|gpu| request.gpu_list.as_ref().is_none_or(|list| list.value.contains(gpu)));
-        node.learn_sizes(&gpus);
+    // Sizes matter to a part, and to the choice between cards of different models.
+    if request.gpu_part.is_some() || has_different_models(node, allocation) {
+        let notice = node.learn_sizes(&allocation.gpus);
+        allocation.notices.extend(notice);
+    }
+    let binds_gpus = request.gpu_bind.is_some() && config.gres.outsiders == Outsiders::Avoid;
+    if may_have_failed_card(node, binds_gpus) {
+        allocation.notices.extend(node.learn_failed_cards());
     }
     // Links choose among GPUs, so they matter to a step that takes several, but not all.
     if count.is_some_and(|count| (2..allocation.gpus.len()).contains(&count)) {
@@ -59,6 +76,20 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
         node.learn_uuids(&allocation.gpus)?;
     }
     leave_out_faulty_gpus(facts, count)
+}
+
+fn has_different_models(node: &Machine, allocation: &Job) -> bool {
+    let sound = allocation.gpus.iter().map(|&gpu| &node[gpu]).filter(|gpu| gpu.fault.is_none());
+    let models: Vec<_> = sound.map(|gpu| (gpu.vendor, &gpu.model)).collect();
+    models.windows(2).any(|pair| pair[0] != pair[1])
+}
+
+/// A card that failed to start has no UUID in procfs, but nor has any card before its first use.
+/// So it is suspect only beside cards that have one, or where a shifted index would misbind a task.
+fn may_have_failed_card(node: &Machine, binds_gpus: bool) -> bool {
+    let cards: Vec<&Gpu> = node.gpus.iter().filter(|gpu| node.nvml_knows(gpu)).collect();
+    let unnamed = cards.iter().filter(|card| card.uuid.is_none()).count();
+    unnamed > 0 && (unnamed < cards.len() || binds_gpus)
 }
 
 /// An MPS client's indices count its daemon's GPUs, and not those that it can open.

@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use nix::unistd::getuid;
 use steprun_discover::input::{FileKind, read_text, text_of};
 use steprun_discover::job::{AllocationFile, CpuSource, Job};
-use steprun_discover::machine::Machine;
+use steprun_discover::machine::{Machine, driver};
 use steprun_helper::call::Configs;
 use steprun_plan::message::{Notice, RefusalKind};
+use steprun_plan::policy::Outsiders;
 use steprun_plan::request::Request;
 use steprun_plan::{Enforceable, Inputs};
 
@@ -48,10 +49,33 @@ pub struct Facts {
     pub request: Request,
     /// Whom a manager has called us for.
     pub user: Option<User>,
+    /// Whether the step's keeper will measure its GPUs while it runs.
+    pub is_metered: bool,
+    /// False in a manager's job, whose GPUs are its own whatever else runs on them.
+    pub can_have_outsiders: bool,
+    /// Kept for finding the job again.
+    file: Option<AllocationFile>,
 }
 
 impl Facts {
+    /// The driver process is left running only for a step that goes on to check its GPUs.
     pub fn gather(
+        options: &Options,
+        file: Option<AllocationFile>,
+        user: Option<User>,
+        from_root: Option<&Configs>,
+        handoff: Option<&SrunHandoff>,
+    ) -> Result<Self> {
+        driver::keep();
+        let facts = Self::read(options, file, user, from_root, handoff);
+        // In a manager's job, this process may go on to exec the manager's launcher.
+        if !facts.as_ref().is_ok_and(|facts| facts.can_have_outsiders) {
+            driver::release();
+        }
+        facts
+    }
+
+    fn read(
         options: &Options,
         file: Option<AllocationFile>,
         user: Option<User>,
@@ -75,26 +99,15 @@ impl Facts {
                 "the config's [[gpu]] entries do not apply to a described node",
             ));
         }
-        let on = |mut node: Machine| {
-            if node.gpus.iter().any(|gpu| node.nvml_knows(gpu)) {
-                node.nvml.cache_directory =
-                    steprun_ledger::state_directory(config.state_dir.as_deref());
-            }
-            let found = Job::find(&node, file.clone(), cpu_source);
-            let mut allocation = found.map_err(refused(RefusalKind::BadJob))?;
-            handoff.inspect(|handoff| handoff.restore_defaults(&mut allocation));
-            let mut request = options.placement.request(&allocation.inherited)?;
-            request.opens_gpu_by_rank = options.parallel.mpi == Mpi::Torch;
-            if request.nic_bind.is_some() {
-                node.learn_nics().map_err(refused(RefusalKind::BadNode))?;
-            }
-            anyhow::Ok(Self {
-                config: config.clone(),
+        let on = |node| {
+            Self::on_node(
+                options,
+                config.clone(),
                 node,
-                allocation,
-                request,
-                user: user.clone(),
-            })
+                (file.clone(), user.clone()),
+                cpu_source,
+                handoff,
+            )
         };
         let has_late_gpus = node.has_late_gpus;
         let mut facts = on(node);
@@ -110,11 +123,79 @@ impl Facts {
         Ok(outcome.map(|()| facts)?)
     }
 
+    fn on_node(
+        options: &Options,
+        config: Config,
+        mut node: Machine,
+        (file, user): (Option<AllocationFile>, Option<User>),
+        cpu_source: CpuSource,
+        handoff: Option<&SrunHandoff>,
+    ) -> Result<Self> {
+        if node.gpus.iter().any(|gpu| node.nvml_knows(gpu)) {
+            node.nvml.cache_directory =
+                steprun_ledger::state_directory(config.state_dir.as_deref());
+        }
+        let found = Job::find(&node, file.clone(), cpu_source);
+        let mut allocation = found.map_err(refused(RefusalKind::BadJob))?;
+        if let Some(handoff) = handoff {
+            handoff.restore_defaults(&mut allocation);
+        }
+        let mut request = options.placement.request(&allocation.inherited)?;
+        request.opens_gpu_by_rank = options.parallel.mpi == Mpi::Torch;
+        if request.nic_bind.is_some() {
+            node.learn_nics().map_err(refused(RefusalKind::BadNode))?;
+        }
+        let is_metered = options.step.report || config.report || request.gpu_part.is_some();
+        let can_have_outsiders = matches!(allocation.manager, None | Some("container"));
+        Ok(Self { config, node, allocation, request, user, is_metered, can_have_outsiders, file })
+    }
+
+    /// In a sweep, before each item is forked: has the items use the sweep's one driver process.
+    pub fn share_driver(&self) {
+        if self.node.has_late_gpus || self.allocation.gpus.iter().any(|&it| self.node.can_watch(it))
+        {
+            driver::share();
+        }
+    }
+
+    /// In a sweep's item: reads the node again if a GPU was too slow to answer when the sweep began.
+    /// The driver process pauses between its tries of such a GPU, so most items do not wait for it.
+    pub fn with_late_gpus_tried_again(&self, options: &Options) -> Option<Self> {
+        if !self.node.has_late_gpus {
+            return None;
+        }
+        let node = Machine::discover_quickly(self.config.gpus.as_deref()).ok()?;
+        let source = (self.file.clone(), self.user.clone());
+        let config = self.config.clone();
+        let mut facts =
+            Self::on_node(options, config, node, source, CpuSource::Process, None).ok()?;
+        gpus::learn_of_gpus(&mut facts, options).ok()?;
+        Some(facts)
+    }
+
+    /// Whether admission may ask the driver about the job's GPUs.
+    pub fn may_ask_driver(&self) -> bool {
+        self.config.gres.outsiders == Outsiders::Avoid
+            && self.allocation.gpus.iter().any(|&gpu| self.node.can_watch(gpu))
+    }
+
     /// For a caller that has found the node and the job itself.
     pub fn new(options: &Options, config: Config, node: Machine, allocation: Job) -> Result<Self> {
         let request = options.placement.request(&[])?;
-        let mut facts = Self { config, node, allocation, request, user: None };
-        gpus::learn_of_gpus(&mut facts, options)?;
+        // Where the manager only counts GPUs, the job chooses among all the node's.
+        let can_have_outsiders = !allocation.names_gpus;
+        let mut facts = Self {
+            config,
+            node,
+            allocation,
+            request,
+            user: None,
+            is_metered: false,
+            can_have_outsiders,
+            file: None,
+        };
+        driver::keep();
+        gpus::learn_of_gpus(&mut facts, options).inspect_err(|_| driver::release())?;
         Ok(facts)
     }
 

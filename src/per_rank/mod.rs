@@ -7,14 +7,15 @@ use std::ffi::CString;
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::SigSet;
 use steprun_discover::job::Job;
-use steprun_ledger::{Calls, HoldRequest, stable_hash};
+use steprun_discover::machine::driver;
+use steprun_ledger::{HoldRequest, stable_hash};
 use steprun_plan::message::{Level, Notice, Refusal, counted};
 use steprun_plan::request::{Request, asked};
-use steprun_plan::{Enforceable, Held, NoPlan, Plan, Planner};
+use steprun_plan::{Enforceable, Held, NoPlan, Plan};
 use steprun_sys::process;
 
 use crate::admit::dry_run::show;
-use crate::admit::{announce, ensure_can_launch, hold_request, ledger, preflight};
+use crate::admit::{CheckedPlanner, announce, ensure_can_launch, hold_request, ledger, preflight};
 use crate::commands;
 use crate::environment::{self, World};
 use crate::facts::Facts;
@@ -59,7 +60,8 @@ pub fn run(options: &Options, facts: &Facts) -> Result<u8> {
     };
     ensure_can_launch(options)?;
     outer.ensure_daemon_is_not_confined(&request, outer.copies_here())?;
-    let planner = Planner::new(inputs).map_err(|it| outer.with_advice(it, node, allocation))?;
+    let planner =
+        CheckedPlanner::new(facts, inputs).map_err(|it| outer.with_advice(it, node, allocation))?;
     let plan = planner.idle();
     if let Some(refusal) = may_be_split
         && plan.tasks.iter().any(|task| task.gpus != plan.gpus)
@@ -78,13 +80,14 @@ pub fn run(options: &Options, facts: &Facts) -> Result<u8> {
 fn plan_beside_others(
     options: &Options,
     facts: &Facts,
-    planner: &Planner,
+    planner: &CheckedPlanner,
     outer: &Outer,
     speaks: bool,
 ) -> Result<(Plan, String)> {
     let ledger = ledger(facts)?;
     let request = HoldRequest { launch: Some(launch_name(outer)), ..hold_request(options) };
     if planner.idle().hold.is_empty() {
+        driver::release();
         // With no record to share, the ranks must plan from as little as can change between them.
         let by_other_users = ledger.held_now(facts.uid()).unwrap_or_default().by_other_users;
         return match planner.beside(&Held { by_other_users, ..Held::default() }) {
@@ -94,9 +97,8 @@ fn plan_beside_others(
         };
     }
     let level = if speaks { options.logger().level } else { Level::Warning };
-    let say = |notice: &_| Logger { level, ..options.logger() }.say(notice);
-    let (ticket, plan) =
-        ledger.admit(&request, Calls::saying(&say), |held| planner.beside(held))?;
+    let logger = Logger { level, ..options.logger() };
+    let (ticket, plan) = planner.hold(&request, logger, &|_| Ok(()))?;
     let lineage = ticket.lineage();
     keeper::start(ticket)?;
     Ok((plan, lineage))

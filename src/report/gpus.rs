@@ -10,19 +10,19 @@ use steprun_plan::units::Bytes;
 use super::columns;
 use super::steps::{owner, seconds_left};
 use super::usage::time;
-use crate::outsiders::OutsideProcess;
+use crate::gpu_state::{GpuState, Outsider};
 
 const BAR_WIDTH: u64 = 10;
 
 pub struct GpuView<'a> {
     pub index: NodeIndex,
     pub gpu: &'a Gpu,
-    /// Or why it is unknown.
-    pub activity: Result<Activity, String>,
+    /// `None` if the driver gave none.
+    pub activity: Option<Activity>,
+    pub state: GpuState,
     pub holders: Vec<&'a StepView>,
     /// The steps that run on it and do not hold it.
     pub sharers: Vec<&'a StepView>,
-    pub outsiders: Vec<OutsideProcess>,
     /// The resource manager that may have given the GPU to a job, which this ledger would not show.
     pub manager: Option<&'a str>,
 }
@@ -33,7 +33,7 @@ impl GpuView<'_> {
     }
 
     fn figure(&self, of: fn(&Activity) -> Option<u64>) -> Option<u64> {
-        self.activity.as_ref().ok().and_then(of)
+        self.activity.as_ref().and_then(of)
     }
 
     fn size(&self) -> Option<u64> {
@@ -41,20 +41,19 @@ impl GpuView<'_> {
     }
 
     fn fault(&self) -> Option<&String> {
-        self.gpu.fault.as_ref().or(self.activity.as_ref().err())
-    }
-
-    fn is_computed_on(&self) -> bool {
-        self.activity.as_ref().is_ok_and(|it| it.processes.iter().flatten().next().is_some())
+        match &self.state {
+            GpuState::Faulty(cause) | GpuState::Unchecked(cause) => Some(cause),
+            GpuState::Sound(_) => None,
+        }
     }
 
     fn state(&self) -> &'static str {
         match &self.holders[..] {
             _ if self.fault().is_some() => "fault",
             [] if self.manager.is_some() => "managed",
-            [] if !self.outsiders.is_empty() => "outsider",
-            [] if self.is_computed_on() && !self.sharers.is_empty() => "shared",
-            [] => "free",
+            [] if self.state.is_free() => "free",
+            [] if !self.state.outsiders().is_empty() => "outsider",
+            [] => "held",
             holders if holders.iter().all(|step| self.part_of(step).is_some()) => "shared",
             _ => "held",
         }
@@ -84,14 +83,11 @@ impl GpuView<'_> {
             format!("{}: step {}{sweep} ({}){how}{times}", owner(step), step.id, step.name)
         };
         let part = |it: &StepView| self.part_of(it).map(|part| format!(", {}", part.rounded()));
-        let outside = |it: &OutsideProcess| {
-            let memory = it.bytes.map(|bytes| format!(", {}", Bytes(bytes).rounded()));
-            format!("outside steprun: {}{}", it.text(), memory.unwrap_or_default())
-        };
+        let outside = |it: &Outsider| format!("outside steprun: {}", it.text());
         (self.fault().map(|fault| fault.replace('\n', "; ")).into_iter())
             .chain(self.holders.iter().map(|it| step(it, part(it).unwrap_or_default())))
             .chain(self.sharers.iter().map(|it| step(it, ", no hold".into())))
-            .chain(self.outsiders.iter().map(outside))
+            .chain(self.state.outsiders().iter().map(outside))
             .collect()
     }
 }
@@ -133,7 +129,7 @@ pub fn json(gpus: &[GpuView], waiting: usize) -> Value {
             let part = gpu.part_of(step).map(|part| part.0);
             json!({"id": step.id, "name": step.name, "uid": step.uid, "since": step.since, "part_bytes": part})
         };
-        let outsider = |it: &OutsideProcess| json!({"pid": it.pid, "uid": it.uid, "program": it.program, "memory_bytes": it.bytes});
+        let outsider = |it: &Outsider| json!({"pid": it.pid, "uid": it.uid, "program": it.program, "memory_bytes": it.bytes});
         json!({
             "index": gpu.index,
             "type": gpu.gpu.kind,
@@ -145,7 +141,7 @@ pub fn json(gpus: &[GpuView], waiting: usize) -> Value {
             "busy": gpu.figure(|it| it.busy_percent).map(|percent| percent as f64 / 100.0),
             "holders": Vec::from_iter(gpu.holders.iter().map(step)),
             "sharers": Vec::from_iter(gpu.sharers.iter().map(step)),
-            "outsiders": Vec::from_iter(gpu.outsiders.iter().map(outsider)),
+            "outsiders": Vec::from_iter(gpu.state.outsiders().iter().map(outsider)),
         })
     };
     json!({"version": 1, "waiting_steps": waiting, "gpus": Vec::from_iter(gpus.iter().map(gpu))})

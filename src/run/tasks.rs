@@ -11,6 +11,7 @@ use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 
 use super::account::{self, account};
+use super::outsider_alarm::OutsiderAlarm;
 use super::spawner::Spawner;
 use super::start::{Start, start_tasks, with_files};
 use super::{Step, SupervisorContext};
@@ -108,8 +109,12 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
 
     let wants_report = step.options.step.report || step.facts.config.report;
     let has_parts = !step.plan.hold.parts.is_empty();
-    supervisor.meter = (wants_report || has_parts)
+    supervisor.meter = step
+        .facts
+        .is_metered
         .then(|| GpuMeter::start(&step.facts.node, &step.plan.gpus, has_parts));
+    let mut alarm = OutsiderAlarm::new(step.facts, &step.plan);
+    supervisor.judge_gpus = Some(Box::new(move |snapshot| alarm.warnings(snapshot)));
     let outcome = supervisor.watch(&released, policy)?;
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
     let srun = supervisor.pmi.take().and_then(|mut server| server.launcher.take());
@@ -201,6 +206,7 @@ fn supervisor<'a>(step: &'a Step<'_>, context: SupervisorContext<'a>) -> Supervi
         pty: None,
         pmi: None,
         meter: None,
+        judge_gpus: None,
         interim: None,
         peak_resident: Bytes(0),
         cpu_time: Duration::ZERO,

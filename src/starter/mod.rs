@@ -13,13 +13,14 @@ use anyhow::{Context, Result, anyhow};
 use clap::Parser;
 use nix::errno::Errno;
 use steprun_discover::job::{CpuSource, Job};
-use steprun_discover::machine::Machine;
-use steprun_ledger::{Calls, HoldRequest, stable_hash};
+use steprun_discover::machine::{Machine, driver};
+use steprun_ledger::{HoldRequest, stable_hash};
 use steprun_plan::message::{Level, Notice, Refusal, RefusalKind};
 use steprun_plan::node::visibility::SELECTORS;
 use steprun_plan::policy::{Confine, Cpu, CpuUnit, DeviceScope, Gres, Inherit, Policy};
-use steprun_plan::{Allocation, Plan, Planner};
+use steprun_plan::{Allocation, Plan};
 
+use crate::admit::CheckedPlanner;
 use crate::config::Config;
 use crate::confine::Confiner;
 use crate::exit::{self, NotRunnable};
@@ -186,16 +187,14 @@ fn options(job: &str, cpus: Option<usize>, gpus: Option<usize>, patience: u32) -
 /// All the starts of one job on a node share one hold, which lasts while any of their processes do.
 fn hold(options: &Options, facts: &Facts, confiner: &Confiner, job: &str) -> Result<Plan> {
     let enforceable = &confiner.enforceable();
-    let planner = Planner::new(facts.inputs(&facts.request, enforceable))?;
+    let planner = CheckedPlanner::new(facts, facts.inputs(&facts.request, enforceable))?;
     if planner.idle().hold.is_empty() {
+        driver::release();
         return Ok(planner.idle().clone());
     }
-    let ledger = admit::ledger(facts)?;
     let launch = Some(format!("{:016x}", stable_hash(job)));
     let request = HoldRequest { launch, ..admit::hold_request(options) };
-    let say = |notice: &Notice| LOGGER.say(notice);
-    let (ticket, plan) =
-        ledger.admit(&request, Calls::saying(&say), |held| planner.beside(held))?;
+    let (ticket, plan) = planner.hold(&request, LOGGER, &|_| Ok(()))?;
     per_rank::keeper::start(ticket)?;
     Ok(plan)
 }

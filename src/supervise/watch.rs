@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags};
 use nix::unistd::{Pid, getppid};
+use steprun_discover::machine::activity::Activity;
 use steprun_discover::machine::meter::GpuMeter;
 use steprun_plan::Plan;
 use steprun_plan::message::{Notice, ranges};
@@ -45,6 +46,7 @@ pub struct Supervisor<'a> {
     pub pmi: Option<pmi::Server>,
     /// With this we wake each second to sample, and without it never.
     pub meter: Option<GpuMeter>,
+    pub judge_gpus: Option<GpuJudge<'a>>,
     /// Kept up to date only in a manager's job.
     pub interim: Option<Interim<'a>>,
     /// The best figures that can be had without a cgroup.
@@ -57,6 +59,9 @@ pub struct Supervisor<'a> {
     /// When we stop waiting for someone to read what is left to deliver.
     pub give_up_at: Option<Instant>,
 }
+
+/// Returns what to tell the user about each snapshot that the meter takes.
+pub type GpuJudge<'a> = Box<dyn FnMut(&[Activity]) -> Vec<Notice> + 'a>;
 
 impl Supervisor<'_> {
     /// Returns when every released process has ended.
@@ -85,7 +90,10 @@ impl Supervisor<'_> {
             }
             self.keep_deadlines(&mut tasks, to_end);
             if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
-                meter.sample();
+                let snapshot = meter.sample();
+                for warning in self.judge_gpus.iter_mut().flat_map(|judge| judge(&snapshot)) {
+                    self.messages.say(warning);
+                }
                 self.peak_resident =
                     self.peak_resident.max(descendants::resident_memory(meter.sampler()));
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);

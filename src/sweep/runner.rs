@@ -31,6 +31,7 @@ pub type Launch<'a> = &'a dyn Fn(&Options) -> u8;
 pub struct Runner<'a> {
     /// Only a fork changes them, into the options of its item.
     options: &'a mut Options,
+    facts: &'a Facts,
     launch: Launch<'a>,
     signals: &'a Signals,
     /// How many CPUs the job has on this node.
@@ -71,7 +72,7 @@ struct Queued {
 impl<'a> Runner<'a> {
     pub fn new(
         options: &'a mut Options,
-        facts: &Facts,
+        facts: &'a Facts,
         launch: Launch<'a>,
         signals: &'a Signals,
     ) -> Result<Self> {
@@ -79,6 +80,7 @@ impl<'a> Runner<'a> {
         set_blocking(&remarks, false)?;
         Ok(Self {
             options,
+            facts,
             launch,
             signals,
             cpus: facts.allocation.cpu_count.unwrap_or(facts.allocation.cpus.len()),
@@ -129,6 +131,7 @@ impl<'a> Runner<'a> {
 
     #[expect(unsafe_code)]
     fn queue(&mut self, item: Item) -> Result<()> {
+        self.facts.share_driver();
         let (news, news_writer) = io::pipe()?;
         set_blocking(&news, false)?;
         let (permission_reader, permission) = io::pipe()?;

@@ -4,6 +4,8 @@
 mod support;
 
 mod detached;
+mod driver_process;
+mod free_gpus;
 mod inheriting;
 mod joblog;
 mod outsiders;
@@ -15,11 +17,13 @@ mod walk;
 use support::{Outcome, Run, Site, StandInDriver};
 
 /// For the scripts of `on_gpus`. `use GPU GIB` makes the shell that calls it compute on a GPU.
+/// `occupy GPU MIB KIND` starts another process there, of a kind that `driver.c` knows.
 const FUNCTIONS: &str = r#"
     as() { uid=$1; shift; setpriv --reuid $uid --regid $uid --clear-groups "$@"; }
     ada() { as 7001 "$@"; }
     bob() { as 7002 "$@"; }
     use() { echo $(($2 << 30)) >/dev/shm/use$1.$$; }
+    occupy() { sleep 600 >&- 2>&- & echo $(($2 << 20)) $3 >/dev/shm/use$1.$!; }
     until_true() {
         for _ in $(seq 6000); do ! eval "$1" || return 0; sleep 0.02; done
         echo "never true: $1" >&2; exit 1
@@ -32,6 +36,15 @@ const FUNCTIONS: &str = r#"
 /// [GIB]` computes on its GPU, writes that GPU's index to NAME, and stays until there is NAME.end.
 /// Only inside `isolated`.
 fn on_gpus(gpus: usize, script: &str) -> Outcome {
+    on_driver(&StandInDriver { gpus, fault: "", real_devices: true }, script)
+}
+
+/// As `on_gpus`, for a script that has one user and no device filter, and so needs no root.
+fn on_plain_gpus(gpus: usize, script: &str) -> Outcome {
+    on_driver(&StandInDriver { gpus, fault: "", real_devices: false }, script)
+}
+
+fn on_driver(driver: &StandInDriver<'_>, script: &str) -> Outcome {
     let site = Site::new().discovering_gpus();
     site.install_programs();
     site.write("functions", FUNCTIONS);
@@ -39,7 +52,6 @@ fn on_gpus(gpus: usize, script: &str) -> Outcome {
         "use $STEPRUN_GPUS ${2:-1}; echo $STEPRUN_GPUS >$1.new; mv $1.new $1; until_exists $1.end";
     site.write("task", format!("#!/bin/sh\n. ./functions; {task}"));
     let set_up = "install -d -m 1777 state; chmod 755 task; PATH=$PWD/bin:$PATH; . ./functions";
-    let driver = StandInDriver { gpus, fault: "", real_devices: true };
     driver.shell(&site, &format!("{set_up}\n{script}")).run()
 }
 

@@ -23,40 +23,39 @@ mod root {
                     ),
                 );
                 let said = said.says(&["GPU 0 is used outside steprun by 7002's task, process"]);
-                assert_eq!(lines(said), ["1", "asked0", "asked1", "1", "1", "0"]);
+                assert_eq!(lines(said), ["1", "asked0", "asked1", "asked2", "1", "1", "0"]);
             });
         }
 
         #[test]
         #[ignore = "needs root and a C compiler"]
-        fn steps_our_own_parents_and_a_managers_jobs_are_no_outsiders_and_a_site_can_ignore_all() {
+        fn a_managers_job_has_no_outsiders_and_a_site_can_ignore_all() {
             isolated(|| {
                 let step = "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS";
                 let script = format!(
-                    "bob steprun ./task inheritor & until_exists inheritor; ada {step}
-                     ada sh -c '. ./functions; use 0 1; {step}; :'
-                     {BY_HAND}; ada {step} || echo $?
+                    "{BY_HAND}; ada {step} || echo $?
                      echo {{}} >job; ada steprun --allocation job -I --gres=gpu:1 echo job
                      sed -i '1i gres.outsiders = \"ignore\"' config.toml; ada {step}
-                     touch bobs.end inheritor.end; wait"
+                     touch bobs.end; wait"
                 );
-                assert_eq!(lines(on_gpus(1, &script)), ["0", "0", "125", "job", "0"]);
+                assert_eq!(lines(on_gpus(1, &script)), ["125", "job", "0"]);
             });
         }
 
         #[test]
         #[ignore = "needs root and a C compiler"]
-        fn a_step_behind_steps_asks_no_driver_and_one_that_hangs_does_not_hang_the_queue() {
+        fn a_step_behind_steps_asks_no_driver_and_waits_out_one_that_hangs() {
             isolated(|| {
                 let script = "bob steprun --gres=gpu:1 ./task held & until_exists held
                     rm /dev/shm/asked0; export STEPRUN_DRIVER_TIMEOUT=3
-                    ada steprun --gres=gpu:1 echo started & until_waiting 1
+                    ada steprun --gres=gpu:1 echo started 2>said & until_waiting 1
                     switches() { grep ^voluntary /proc/$(pgrep -n -x steprun)/status; }
                     until_true 'before=$(switches); sleep 2.5; [ \"$(switches)\" = \"$before\" ]'
                     ls /dev/shm | grep -c asked || :
-                    touch /dev/shm/hang held.end; wait";
-                let said = on_gpus(1, script).says(&["cannot see who else uses GPU 0"]);
-                assert_eq!(lines(said), ["0", "started"]);
+                    touch /dev/shm/hang held.end
+                    until_true 'grep -q \"GPU 0 could not be checked.*did not answer in 3 s\" said'
+                    echo recovered; rm /dev/shm/hang; wait";
+                assert_eq!(lines(on_gpus(1, script)), ["0", "recovered", "started"]);
             });
         }
     }

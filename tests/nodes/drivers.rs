@@ -38,7 +38,7 @@ fn nvml_gives_the_uuids_and_links_that_procfs_lacks() {
         let node = machine.live("stepctl node --json").run().json();
         assert_eq!(column(&node, "uuid"), json!(["GPU-10", "GPU-20", "GPU-30", "GPU-40"]));
         assert_eq!(column(&node, "links"), json!([[2], [3], [0], [1]]));
-        assert_eq!(machine.nvml_starts(), 2, "once for all of those, and once for the sizes");
+        assert_eq!(machine.nvml_starts(), 1, "once for all of those, and for the sizes");
         let node = machine.live("NVML_SWITCHED=1 NVML_DENIED=2 stepctl node --json").run().json();
         assert_eq!(column(&node, "uuid"), json!(["GPU-10", null, "GPU-30", "GPU-40"]));
         assert_eq!(column(&node, "links"), json!([[2, 3], null, [0, 3], [0, 2]]));

@@ -58,8 +58,8 @@ fn a_gpu_whose_procfs_hangs_is_given_to_no_step() {
     on_nvidia(|machine| {
         machine.remove(&information_of(1));
         nix::unistd::mkfifo(&machine.path(&information_of(1)), Mode::S_IRWXU).unwrap();
-        // These would outlast any test if they waited.
-        let patient = "STEPRUN_DRIVER_TIMEOUT=65535 timeout 60";
+        // These wait a thirtieth of the driver's timeout, and `timeout` would end a full wait.
+        let patient = "STEPRUN_DRIVER_TIMEOUT=90 timeout 60";
         seen(machine, patient, "--gres=none").prints(&[""]);
         seen(machine, patient, "--gres=gpu:1").prints(&["GPU-20"]);
         let job = format!("STEPRUN_DRIVER_TIMEOUT=2 {}", in_job_of("0"));

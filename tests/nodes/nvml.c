@@ -109,15 +109,17 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device *device, unsigned link, PciInfo *
     return at_bus(getenv("NVML_SWITCHED") ? 0xc4 : (device->bus + 1) % 4 + 1, pci);
 }
 
+static int samples[5][8];
+
 int nvmlDeviceGetUtilizationRates(Device *device, Utilization *rates) {
+    samples[device->bus][device->gi]++;
     note("NVML_SAMPLES");
     while (has_fault("hang-sampling")) pause();
     if (device->gi) return NOT_SUPPORTED;
     return rates->gpu = 20 * device->bus, SUCCESS;
 }
 
-/* The first sample is the peak. */
+/* The first two samples are the peak, since steprun may take one before the step starts. */
 int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory *memory) {
-    static int samples[5][8];
-    return memory->used = samples[device->bus][device->gi]++ ? 1ull << 20 : 3ull << 30, SUCCESS;
+    return memory->used = samples[device->bus][device->gi] > 1 ? 1ull << 20 : 3ull << 30, SUCCESS;
 }

@@ -7,6 +7,7 @@
 
 mod counter;
 mod directory;
+mod gpu_check;
 mod history;
 mod locked_claim;
 mod locks;
@@ -39,11 +40,12 @@ use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Held, NoPlan, Plan};
 
+pub use self::gpu_check::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
 pub use self::name::Name;
 use self::name::{Kind, Scope};
-use self::nesting::Lineage;
+use self::nesting::{Lineage, OtherSteps};
 pub use self::observe::{JobLedger, Location, StepView};
-pub use self::obstacles::{Outsider, describe, describe_wait, total};
+pub use self::obstacles::{describe, describe_wait, total};
 use self::queue::{Admission, Failure, Planner};
 pub use self::record::{Record, SweepProgress};
 use self::state::{Choice, State};
@@ -83,6 +85,8 @@ pub struct HoldRequest {
     pub sweep: Option<String>,
     /// It is not the sweep's first, and lets other steps take a turn.
     pub gives_way: bool,
+    /// The GPUs on which earlier tries of the step failed. It takes them only if no other is free.
+    pub avoided_gpus: Vec<NodeIndex>,
 }
 
 /// What the ledger needs of the program around it.
@@ -91,14 +95,14 @@ pub struct Calls<'a> {
     pub say: &'a dyn Fn(&Notice),
     /// With the step's id, once it is queued. An error spares it the wait.
     pub before_waiting: &'a dyn Fn(&str) -> Result<()>,
-    /// Those on these GPUs.
-    pub outsiders: &'a dyn Fn(&[NodeIndex]) -> Vec<Outsider>,
+    /// `None` to go by the ledger alone.
+    pub gpus: Option<&'a dyn GpuCheck>,
 }
 
 impl<'a> Calls<'a> {
-    /// With nothing to do before a wait, and no outsiders.
+    /// With nothing to do before a wait, and no driver to ask.
     pub fn saying(say: &'a dyn Fn(&Notice)) -> Self {
-        Self { say, before_waiting: &|_| Ok(()), outsiders: &|_| Vec::new() }
+        Self { say, before_waiting: &|_| Ok(()), gpus: None }
     }
 }
 
@@ -178,15 +182,41 @@ impl<'a> Ledger<'a> {
 
     /// What a step that arrived now would find.
     pub fn held_now(&self, user: u32) -> Result<Held, Refusal> {
+        self.look_now(user, |_, held| held)
+    }
+
+    /// What a step that arrived now would get, by the ledger and the driver. It takes nothing.
+    pub fn plan_now(
+        &self,
+        user: u32,
+        check: &dyn GpuCheck,
+        planner: Planner,
+    ) -> Result<Result<Plan, NoPlan>, Refusal> {
+        self.look_now(user, |others, held| {
+            let plan = planner(&held)?;
+            if !check.is_needed(&plan, &others.held_around()) {
+                return Ok(plan);
+            }
+            let findings = others.look_at_gpus(check);
+            findings.ensure_wait_can_end(planner).map_err(NoPlan::Refused)?;
+            planner(&findings.beside(&held))
+        })
+    }
+
+    fn look_now<T>(
+        &self,
+        user: u32,
+        conclude: impl FnOnce(&OtherSteps, Held) -> T,
+    ) -> Result<T, Refusal> {
         let state = State::find(self.state_dir)?;
         let survey = self.survey(&state, user, None);
-        let held = survey.list().and_then(|listing| {
+        let outcome = survey.list().and_then(|listing| {
             let waiters = survey.read(&listing, |name| name.kind == Kind::Waits)?;
             let others = self.others(&listing.holders, user);
             let pinned = survey::pins(&listing.entries)?;
-            Ok(Held { pinned, ..others.held(&others.ahead(&waiters)) })
+            Ok(conclude(&others, Held { pinned, ..others.held(&others.ahead(&waiters)) }))
         });
-        held.map_err(|error| state.unusable(&error))
+        outcome.map_err(|error| state.unusable(&error))
     }
 
     /// A full or read-only ledger need not stop a step that holds nothing.

@@ -201,6 +201,11 @@ impl<'a> OtherSteps<'a> {
         }
     }
 
+    /// Whether `holder`, from a later listing, was in this one.
+    pub fn includes(&self, holder: &OtherStep) -> bool {
+        self.ancestors.iter().chain(&self.holders).any(|known| known.mark == holder.mark)
+    }
+
     pub fn is_inside_a_holder(&self) -> bool {
         !self.ancestors.is_empty()
     }

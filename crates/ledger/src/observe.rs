@@ -12,6 +12,7 @@ use steprun_plan::{Allocation, Resources};
 use steprun_sys::process::ProcessHandle;
 use steprun_sys::sender::Origin;
 
+use crate::gpu_check::GpuHold;
 use crate::mark::{self, MarkedProcess};
 use crate::name::{Kind, Name, Scope};
 use crate::obstacles;
@@ -103,6 +104,14 @@ impl JobLedger {
     /// In order of arrival.
     pub fn steps(&self, node: &Node) -> Result<Vec<StepView>> {
         Ok(self.read_steps(node).map_err(|error| self.state.unusable(&error))?)
+    }
+
+    /// Every hold on a GPU.
+    pub fn gpu_holds(&self, node: &Node) -> Result<Vec<GpuHold>> {
+        let (state, scope) = (&self.state, &self.scope);
+        let survey = Survey { state, scope, node, user: geteuid().as_raw(), ours: None };
+        let listing = survey.list().map_err(|error| state.unusable(&error))?;
+        Ok(GpuHold::all_of(&listing.holders))
     }
 
     fn read_steps(&self, node: &Node) -> io::Result<Vec<StepView>> {

@@ -6,18 +6,10 @@ use steprun_plan::Resources;
 use steprun_plan::message::{counted, printable, ranges};
 use steprun_plan::units::Bytes;
 
+use crate::gpu_check::GpuObstacle;
 use crate::survey::{Condition, OtherStep};
 
 const MAX_NAMED: usize = 8;
-
-/// A process that computes on a GPU and is in no step.
-#[derive(Clone, Debug)]
-pub struct Outsider {
-    pub gpu: steprun_plan::node::NodeIndex,
-    pub memory: Bytes,
-    /// `ada's python, process 4242`.
-    pub text: String,
-}
 
 pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
     let (mut total, mut whole) = (Resources::default(), Vec::new());
@@ -95,7 +87,7 @@ pub fn explain<'s>(
     needed: &Resources,
     holders: &[&'s OtherStep],
     waiters: &[&'s OtherStep],
-    outsiders: &[Outsider],
+    gpu_obstacles: &[GpuObstacle],
 ) -> String {
     let explained = parts(wanted, needed).map(|(words, part)| {
         let in_the_way = |steps: &[&'s OtherStep]| {
@@ -111,9 +103,8 @@ pub fn explain<'s>(
         };
         let ahead = in_the_way(waiters).len();
         let queued = (ahead > 0).then(|| format!("{} waiting ahead", counted(ahead, "step")));
-        let outside = outsiders.iter().filter(|it| part.gpus.contains(&it.gpu)).take(MAX_NAMED);
-        let outside =
-            outside.map(|it| format!("GPU {} is used outside steprun by {}", it.gpu, it.text));
+        let on_gpus = gpu_obstacles.iter().filter(|it| part.gpus.contains(&it.gpu));
+        let outside = on_gpus.take(MAX_NAMED).map(|obstacle| obstacle.text.clone());
         let reasons: Vec<String> = held.into_iter().chain(outside).chain(queued).collect();
         let reasons =
             if reasons.is_empty() { "held by other steps".into() } else { reasons.join("; ") };

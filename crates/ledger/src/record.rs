@@ -88,6 +88,12 @@ pub struct Joint {
     /// The fields of the `Held` that the first rank planned with, for the others to do the same.
     pub planned_with: [Claim; 3],
     pub planned_pins: Vec<CpuSet>,
+    /// The free GPUs that had a little memory in use, by `Node::gpu_identity`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub barely_used: Vec<String>,
+    /// Whether the driver showed the first rank a GPU that cannot be used.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_faulty_gpus: bool,
 }
 
 /// [`Resources`] in words that mean the same to every process on the node.

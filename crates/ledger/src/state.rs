@@ -44,8 +44,10 @@ pub struct State {
     base: Option<Rc<Directory>>,
     /// Each bears the locks of `locked_claim`. A container may share one and not the other.
     pub lock_directories: Vec<Rc<Directory>>,
-    /// Tells this ledger's marks from those of another on the machine.
+    /// Tells this ledger from another on the machine, also after a reboot.
     pub key: String,
+    /// Tells this ledger's marks from those of another, even one at the same path in a container.
+    pub mark_key: String,
     /// Only a step that is to run makes files.
     may_create: bool,
 }
@@ -82,6 +84,7 @@ impl State {
             home,
             base: None,
             key: String::new(),
+            mark_key: String::new(),
             may_create: false,
         };
         if path == Path::new(INSTALLED) {
@@ -99,6 +102,14 @@ impl State {
             (state.path, state.home) = own_directory(base)?;
             state.choice = Choice::PerUser;
         }
+        // A container can have the host's processes, and a directory of its own at the same path.
+        // The file system tells the two apart, and stays the same if the directory is made anew.
+        let holder = match state.choice {
+            Choice::PerUser => state.base.as_ref(),
+            _ => state.lock_directories.first(),
+        };
+        let file_system = holder.map_or(0, |directory| directory.metadata.dev());
+        state.mark_key = format!("{}@{file_system}", state.key);
         Ok(state)
     }
 

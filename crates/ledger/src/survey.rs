@@ -115,10 +115,11 @@ impl Survey<'_> {
         let mut listing = Listing { entries, holders: Vec::new(), identities, roster };
         let mut holders = self.read(&listing, |name| name.kind == Kind::Holds)?;
 
-        let ours = self.ours.map(|name| Mark::of(&self.state.key, name));
+        let ours = self.ours.map(|name| Mark::of(&self.state.mark_key, name));
         let unrecorded = |marks: &[Mark], holders: &[OtherStep]| -> BTreeSet<Mark> {
             let known: BTreeSet<Mark> = holders.iter().map(|it| it.mark).chain(ours).collect();
-            let of_job = marks.iter().filter(|it| it.is_of_job(&self.state.key, &self.scope.job));
+            let of_job =
+                marks.iter().filter(|it| it.is_of_job(&self.state.mark_key, &self.scope.job));
             of_job.filter(|mark| !known.contains(mark)).copied().collect()
         };
         holders
@@ -202,7 +203,9 @@ impl Survey<'_> {
         let mut marks = self.locked_marks();
         marks.extend(mark::marked_processes()?.iter().map(|process| process.mark));
         marks.extend(
-            self.ours.filter(|it| it.kind == Kind::Holds).map(|it| Mark::of(&self.state.key, it)),
+            self.ours
+                .filter(|it| it.kind == Kind::Holds)
+                .map(|it| Mark::of(&self.state.mark_key, it)),
         );
         roster.complete(&marks);
         Ok(roster.marks().unwrap_or(marks))
@@ -225,7 +228,7 @@ impl Survey<'_> {
             entry: Some(entry.clone()),
             owner: Some(found.owner),
             launcher,
-            ..self.unknown(mark.unwrap_or(Mark::of(&self.state.key, &entry.name)), condition)
+            ..self.unknown(mark.unwrap_or(Mark::of(&self.state.mark_key, &entry.name)), condition)
         };
         match found.record {
             Some(record) => {

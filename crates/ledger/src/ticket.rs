@@ -53,7 +53,7 @@ impl Running {
     }
 
     pub fn holding(state: &Rc<State>, record: Posted, node: &Node, claim: &Resources) -> Self {
-        let mark = Mark::of(&state.key, &record.name);
+        let mark = Mark::of(&state.mark_key, &record.name);
         windows(state, mark).for_each(|window| window.write(node, claim, &record.name.step));
         let roster = Roster::open(state);
         roster.add(mark);

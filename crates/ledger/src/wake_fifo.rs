@@ -80,12 +80,14 @@ impl Sleeper {
     /// Returns when one of `records` may have ended, or at the deadline. `None` is a step with no
     /// FIFO. Ctrl-Z, Ctrl-C and their like have their usual effect, but only after `step_aside`.
     /// That is given the sender of the signal, if another process has asked the step to end.
+    ///
+    /// The result is true if the deadline came, and every record is known to be still there.
     pub fn sleep(
         &mut self,
         records: &[Option<&Entry>],
         deadline: Option<Instant>,
         step_aside: impl FnOnce(Option<Sender>),
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         let interruptions = Interruptions::hold_back()?;
         self.unreliable.retain(|name| records.iter().flatten().any(|it| it.name == *name));
         let mut fifos = Vec::new();
@@ -99,7 +101,7 @@ impl Sleeper {
             }
         }
         let longer = self.delay.map_or(SHORTEST_DELAY, |delay| LONGEST_DELAY.min(delay * 2));
-        self.delay = (fifos.len() < records.len().max(1)).then_some(longer);
+        self.delay = (fifos.len() < records.len()).then_some(longer);
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
 
         let sources =
@@ -110,6 +112,7 @@ impl Sleeper {
             Err(error) => return Err(error.into()),
         }
         let is_ready = |fd: &PollFd| fd.any().unwrap_or(true);
+        let was_quiet = self.delay.is_none() && !polled.iter().any(is_ready);
         // A FIFO wakes us once. One whose record lives on must not keep us spinning.
         let woken = fifos.iter().zip(&polled).filter(|(_, fd)| is_ready(fd));
         for ((name, _), _) in woken {
@@ -119,7 +122,7 @@ impl Sleeper {
         if polled.last().is_some_and(is_ready) {
             step_aside(interruptions.canceller()?);
         }
-        Ok(())
+        Ok(was_quiet)
     }
 }
 

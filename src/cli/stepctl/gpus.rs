@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use steprun_discover::job::{CpuSource, node_daemon};
-use steprun_ledger::StepView;
+use steprun_discover::machine::activity::Activity;
+use steprun_discover::machine::driver::{self, Failure};
+use steprun_ledger::{GpuHold, StepView};
 use steprun_plan::node::NodeIndex;
 use steprun_plan::policy::OutsideJobs;
 
 use super::{JobFlags, JobSteps};
-use crate::outsiders;
+use crate::gpu_state::GpuState;
 use crate::report::gpus::{self, GpuView};
 
 /// Show each GPU's memory, load, holders and outsiders
@@ -26,11 +28,14 @@ pub struct Options {
 
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
+        driver::keep();
         let job = self.flags.find()?;
         let managed = ManagedGpus::find(&self.flags, &job)?;
         loop {
+            // The driver is the slow one, so the ledger is read after it.
+            let snapshot = job.node.activity(&job.gpus);
             let steps = job.ledger.steps(&job.node)?;
-            let views = views(&job, &steps, &managed);
+            let views = views(&job, snapshot, &job.ledger.gpu_holds(&job.node)?, &steps, &managed);
             let wants_gpus = |step: &&StepView| step.is_waiting && !step.uses.gpus.is_empty();
             let waiting = steps.iter().filter(wants_gpus).count();
             match (self.flags.common.json, self.watch) {
@@ -73,8 +78,14 @@ impl ManagedGpus {
     }
 }
 
-fn views<'a>(job: &'a JobSteps, steps: &'a [StepView], managed: &ManagedGpus) -> Vec<GpuView<'a>> {
-    let view = |(&index, activity): (_, Result<_, String>)| {
+fn views<'a>(
+    job: &'a JobSteps,
+    snapshot: Vec<Result<Activity, Failure>>,
+    gpu_holds: &[GpuHold],
+    steps: &'a [StepView],
+    managed: &ManagedGpus,
+) -> Vec<GpuView<'a>> {
+    let view = |(&index, activity): (&NodeIndex, Result<Activity, Failure>)| {
         let running = || steps.iter().filter(|step| !step.is_waiting);
         let holds =
             |step: &&StepView| step.claim.as_ref().is_none_or(|it| it.gpus.contains(&index));
@@ -84,10 +95,13 @@ fn views<'a>(job: &'a JobSteps, steps: &'a [StepView], managed: &ManagedGpus) ->
             gpu: &job.node[index],
             holders: running().filter(holds).collect(),
             sharers: running().filter(shares).collect(),
-            outsiders: activity.as_ref().map(outsiders::among).unwrap_or_default(),
-            activity,
+            state: match &job.node[index].fault {
+                Some(fault) => GpuState::Faulty(fault.clone()),
+                None => GpuState::of(index, &activity, gpu_holds),
+            },
+            activity: activity.ok(),
             manager: managed.manager_of(index),
         }
     };
-    job.gpus.iter().zip(job.node.activity(&job.gpus)).map(view).collect()
+    job.gpus.iter().zip(snapshot).map(view).collect()
 }

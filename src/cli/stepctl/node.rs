@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use steprun_discover::input::{FileKind, read_text};
-use steprun_discover::machine::{GpuEntry, Machine, gres_conf};
+use steprun_discover::machine::{GpuEntry, Machine, driver, gres_conf};
 use steprun_plan::node::Node;
 
 use super::{Common, LOGGER, TopologyFlag, print_json};
@@ -32,6 +32,7 @@ impl Options {
             Some(path) => Machine::load(path)?,
             None if self.gres_conf.is_some() => Machine::discover(None)?,
             None => {
+                driver::keep();
                 let mut node = Machine::survey(self.common.config()?.gpus.as_deref())?;
                 node.learn_sizes(&Vec::from_iter(node.gpu_indices().filter(|_| self.common.json)));
                 node

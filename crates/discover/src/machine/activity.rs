@@ -1,129 +1,133 @@
 //! What is running on a GPU now: from NVML for NVIDIA's, and from sysfs for AMD's.
 
-use std::time::Duration;
+use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Result, anyhow};
-use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 use steprun_plan::node::{Gpu, NodeIndex, Vendor};
 
+use super::Machine;
+use super::driver::{self, Failure, Patience, Question};
 use super::pci::DEVICES;
+use super::sysfs::amd;
 use super::tree::{Tree, field};
-use super::{Machine, driver_process, nvml};
+use crate::processes::Process;
 
 const KFD: &str = "sys/class/kfd/kfd";
 
-/// For a driver to start, and then for each GPU. Steps may be queued behind the one that asks.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The kernel's fixed number for the PID namespace that contains all others.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-/// `None` is what the driver does not tell.
+const GIB: u64 = 1 << 30;
+
+/// One GPU at one moment, as its driver sees it. `None` is a figure that the driver does not give.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Activity {
+    pub uuid: Option<String>,
+    pub compute_mode: ComputeMode,
     pub busy_percent: Option<u64>,
     pub used_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
-    /// Those that compute. A desktop's are not among them.
-    pub processes: Option<Vec<GpuProcess>>,
+    /// NVML leaves out the processes that are outside our PID namespace.
+    pub processes: Vec<GpuProcess>,
+    pub unlisted_memory: UnlistedMemory,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum ComputeMode {
+    #[default]
+    Shared,
+    /// Only one process at a time can compute on the GPU.
+    Exclusive,
+    /// No process can.
+    Prohibited,
+}
+
+/// What it means when more of a GPU's memory is in use than its listed processes account for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum UnlistedMemory {
+    /// A process that we cannot see has it.
+    #[default]
+    IsUse,
+    /// The driver never lists a desktop's programs. That is so for AMD's, and under WSL2.
+    MayBeDesktop,
+    /// The memory is a NUMA node, where Linux keeps pages after their process has ended.
+    MayBeCache,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuProcess {
-    /// Inside a PID namespace, it may be the host's.
     pub pid: u32,
+    /// False if `pid` is known not to be an id in our PID namespace.
+    pub is_id_ours: bool,
+    /// Whether it has a graphics context, with or without a compute context.
+    pub is_graphics: bool,
     pub bytes: Option<u64>,
     pub busy_percent: Option<u64>,
 }
 
+impl GpuProcess {
+    /// Returns `None` if `/proc` does not show the process, or the driver's id for it is not ours.
+    pub fn identify(&self) -> Option<Process> {
+        if self.is_id_ours { Process::with_id(self.pid) } else { None }
+    }
+}
+
+impl Activity {
+    /// The most memory that is too little to be a job's: a twentieth of the GPU, from 1G to 2G.
+    /// Compositors, terminals and remote desktop daemons have been seen with 6M to 600M.
+    pub fn small_bytes(&self) -> u64 {
+        (self.total_bytes.unwrap_or(0) / 20).clamp(GIB, 2 * GIB)
+    }
+
+    /// The most memory that a desktop's programs are taken to have between them.
+    pub fn desktop_bytes(&self) -> u64 {
+        (self.total_bytes.unwrap_or(0) / 4).max(self.small_bytes())
+    }
+
+    /// Whether the process draws and has little memory, as a desktop's programs do.
+    pub fn is_small_graphics(&self, process: &GpuProcess) -> bool {
+        process.is_graphics && process.bytes.unwrap_or(0) < self.small_bytes()
+    }
+}
+
 impl Machine {
-    /// Whether a driver can be asked about it.
+    /// Whether a driver can be asked about the GPU.
     pub fn can_watch(&self, gpu: NodeIndex) -> bool {
         let gpu = &self[gpu];
         self.live && (self.nvml_knows(gpu) || gpu.vendor == Vendor::Amd && gpu.pci.is_some())
     }
 
-    /// For each of `gpus`, its activity or why that is unknown. No other GPU is touched.
-    pub fn activity(&self, gpus: &[NodeIndex]) -> Vec<Result<Activity, String>> {
-        if !gpus.iter().any(|&gpu| self.can_watch(gpu)) {
-            return vec![Ok(Activity::default()); gpus.len()];
+    /// Takes a snapshot of `gpus`, and touches no other GPU. A GPU that has no driver to ask, as
+    /// when NVIDIA's library is not installed, shows no activity.
+    pub fn activity(&self, gpus: &[NodeIndex]) -> Vec<Result<Activity, Failure>> {
+        let watched: Vec<NodeIndex> =
+            gpus.iter().copied().filter(|&it| self.can_watch(it)).collect();
+        let questions: Vec<Question> =
+            watched.iter().map(|&gpu| Question::Activity(self[gpu].clone().into())).collect();
+        let mut answers = driver::ask(&questions, Patience::Full)
+            .unwrap_or_else(|error| vec![Err(Failure::Error(error.to_string())); watched.len()])
+            .into_iter();
+        let mut snapshot = Vec::new();
+        for gpu in gpus {
+            let answer = if watched.contains(gpu) { answers.next() } else { None };
+            snapshot.push(match answer {
+                None | Some(Err(Failure::NoLibrary)) => Ok(Activity::default()),
+                Some(answer) => answer,
+            });
         }
-        let asked = Vec::from_iter(gpus.iter().map(|&gpu| self[gpu].clone()));
-        let start = || Ok((Drivers::start(&asked), gpus.len()));
-        let ask = |drivers: &Drivers, at: usize| drivers.activity(&asked[at]);
-        let answers = driver_process::ask_each(Some(PATIENCE), start, ask);
-        answers.unwrap_or_else(|error| vec![Err(format!("{error:#}")); gpus.len()])
-    }
-
-    /// Fills in the sizes that the config has not given.
-    pub fn learn_sizes(&mut self, gpus: &[NodeIndex]) {
-        let mut unknown = gpus.to_vec();
-        unknown.retain(|&gpu| self[gpu].memory.is_none() && self[gpu].fault.is_none());
-        for (gpu, activity) in unknown.iter().zip(self.activity(&unknown)) {
-            let size = activity.ok().and_then(|it| it.total_bytes).filter(|&bytes| bytes > 0);
-            self.node.gpus[gpu.0].memory = size.map(steprun_plan::units::Bytes);
-        }
+        snapshot
     }
 }
 
-/// Only for a child process, since a driver can hang.
-pub(super) struct Drivers(Option<Nvml>);
-
-impl Drivers {
-    /// Without NVIDIA's library nothing is known, and nothing could compute either.
-    pub(super) fn start(gpus: &[Gpu]) -> Self {
-        let is_nvidia = |gpu: &Gpu| gpu.vendor == Vendor::Nvidia && gpu.pci.is_some();
-        Self(gpus.iter().any(is_nvidia).then(nvml::start).and_then(Result::ok))
-    }
-
-    pub(super) fn activity(&self, gpu: &Gpu) -> Result<Activity> {
-        match (gpu.vendor, &gpu.pci, &self.0) {
-            (Vendor::Nvidia, Some(pci), Some(nvml)) => {
-                let devices =
-                    nvml::devices_at(nvml, pci).map_err(|it| anyhow!("NVML says: {it}"))?;
-                let own = devices.into_iter().find(|(part, _)| *part == gpu.part);
-                Ok(own.map(|(_, device)| of_nvidia(&device)).unwrap_or_default())
-            }
-            (Vendor::Amd, Some(pci), _) => Ok(of_amd(gpu, pci)),
-            _ => Ok(Activity::default()),
-        }
-    }
-}
-
-fn of_nvidia(device: &Device<'_>) -> Activity {
-    let memory = device.memory_info().ok();
-    let running = device.running_compute_processes().ok();
-    // One process has all the load, so the driver's slower call is for GPUs that have several.
-    let is_shared = running.as_ref().is_some_and(|it| it.len() > 1);
-    let a_second_ago =
-        std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(1);
-    let loads = is_shared.then(|| device.process_utilization_stats(a_second_ago * 1_000_000).ok());
-    let loads = loads.flatten();
-    let process = |it: nvml_wrapper::struct_wrappers::device::ProcessInfo| {
-        let own = loads.as_ref().map(|all| all.iter().filter(|load| load.pid == it.pid));
-        GpuProcess {
-            pid: it.pid,
-            bytes: if let UsedGpuMemory::Used(bytes) = it.used_gpu_memory {
-                Some(bytes)
-            } else {
-                None
-            },
-            busy_percent: own.map(|own| own.map(|load| load.sm_util.into()).max().unwrap_or(0)),
-        }
-    };
-    Activity {
-        busy_percent: device.utilization_rates().ok().map(|rates| rates.gpu.into()),
-        used_bytes: memory.as_ref().map(|memory| memory.used),
-        // The driver keeps some for itself.
-        total_bytes: memory.map(|memory| memory.total.saturating_sub(memory.reserved)),
-        processes: running.map(|all| all.into_iter().map(process).collect()),
-    }
-}
-
-fn of_amd(gpu: &Gpu, pci: &str) -> Activity {
+/// Only the driver process calls this, since reading amdgpu's files can hang.
+pub(super) fn of_amd(gpu: &Gpu) -> Activity {
+    let pci = gpu.pci.as_deref().unwrap_or_default();
     let tree = Tree::live();
     let number = |path: String| tree.text(&path).ok()??.parse::<u64>().ok();
     // sysfs has these figures only for a whole card.
     let of_card = |file| number(format!("{DEVICES}/{pci}/{file}")).filter(|_| gpu.part.is_none());
+    let memory =
+        |figure| gpu.part.is_none().then(|| amd::memory_figure(&tree, pci, figure)).flatten();
     let is_ours = |node: &u32| {
         let facts = tree.text(&format!("{KFD}/topology/nodes/{node}/properties")).ok().flatten();
         let minor = facts.and_then(|facts| Some(field(&facts, "drm_render_minor")?.to_owned()));
@@ -137,18 +141,30 @@ fn of_amd(gpu: &Gpu, pci: &str) -> Activity {
         .into_iter()
         .find(is_ours);
     let id = node.and_then(|node| number(format!("{KFD}/topology/nodes/{node}/gpu_id")));
+    // KFD gives the host's process ids, also inside a PID namespace.
+    let is_id_ours = std::fs::metadata("/proc/self/ns/pid")
+        .is_ok_and(|namespace| namespace.ino() == INITIAL_PID_NAMESPACE);
     // KFD lists a process under every GPU that it can open, with 0 for those that it does not use.
     let process = |id, pid| {
         let bytes = number(format!("{KFD}/proc/{pid}/vram_{id}")).filter(|&bytes| bytes > 0)?;
-        Some(GpuProcess { pid, bytes: Some(bytes), busy_percent: None })
+        Some(GpuProcess {
+            pid,
+            is_id_ours,
+            is_graphics: false,
+            bytes: Some(bytes),
+            busy_percent: None,
+        })
     };
     let pids = tree.numbered(&format!("{KFD}/proc"), "").ok();
     Activity {
         busy_percent: of_card("gpu_busy_percent"),
-        used_bytes: of_card("mem_info_vram_used"),
-        total_bytes: of_card("mem_info_vram_total"),
+        used_bytes: memory("used"),
+        total_bytes: memory("total"),
         processes: id
             .zip(pids)
-            .map(|(id, all)| all.into_iter().filter_map(|pid| process(id, pid)).collect()),
+            .map(|(id, all)| all.into_iter().filter_map(|pid| process(id, pid)).collect())
+            .unwrap_or_default(),
+        unlisted_memory: UnlistedMemory::MayBeDesktop,
+        ..Activity::default()
     }
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Gpu, NodeIndex, Part, Vendor};
+use steprun_plan::units::Bytes;
 
+use super::driver::Failure;
 use super::tree::Tree;
 use super::{Machine, nvml, one_line, sysfs};
 
@@ -16,6 +18,59 @@ impl Machine {
             self.learn_from_nvml("learn the GPUs' UUIDs")?;
         }
         Ok(())
+    }
+
+    /// Finds the cards that failed to start. procfs gives such a card no UUID, which is also true of
+    /// a sound card that has not been used yet. Only NVML tells the two apart.
+    pub fn learn_failed_cards(&mut self) -> Option<Notice> {
+        let refusal = self.learn_uuids(&Vec::from_iter(self.gpu_indices())).err()?;
+        Some(Notice::detail(one_line(refusal)))
+    }
+
+    /// Fills in the sizes that neither the config nor discovery has given. A failure of NVML comes
+    /// back as a detail, and leaves the sizes unknown.
+    pub fn learn_sizes(&mut self, gpus: &[NodeIndex]) -> Option<Notice> {
+        const PURPOSE: &str = "learn the GPUs' sizes";
+        let mut unknown = gpus.to_vec();
+        unknown.retain(|&gpu| self[gpu].memory.is_none());
+        let mut failure = None;
+        if unknown.iter().any(|&gpu| self.nvml_knows(&self[gpu])) {
+            failure = self.learn_from_nvml(PURPOSE).err();
+        }
+        // A whole NVIDIA card's size is among the answers that are kept for the rest of the boot.
+        for &gpu in &unknown {
+            if let Ok(Some(Ok(card))) = self.nvml_answer(&self[gpu], PURPOSE)
+                && !self[gpu].is_mig()
+            {
+                self.node.gpus[gpu.0].memory = card.size.map(Bytes);
+            }
+        }
+        unknown.retain(|&gpu| self[gpu].memory.is_none() && self[gpu].fault.is_none());
+        unknown.retain(|&gpu| failure.is_none() || self[gpu].vendor != Vendor::Nvidia);
+        for (gpu, activity) in unknown.iter().zip(self.activity(&unknown)) {
+            let size = activity.ok().and_then(|it| it.total_bytes).filter(|&bytes| bytes > 0);
+            self.node.gpus[gpu.0].memory = size.map(Bytes);
+        }
+        failure.map(|refusal| Notice::detail(one_line(refusal)))
+    }
+
+    /// Takes a snapshot of the GPUs that this process can open, and notes the faults that it shows.
+    pub fn learn_health(&mut self) {
+        let gpus = self.openable_gpus();
+        for (gpu, activity) in gpus.iter().zip(self.activity(&gpus)) {
+            if let Err(failure) = activity {
+                self.node.gpus[gpu.0].fault = Some(one_line(failure));
+            }
+        }
+    }
+
+    /// Returns the NVIDIA GPUs whose cards have a persistence mode that is turned off.
+    pub fn gpus_without_persistence(&self) -> Vec<NodeIndex> {
+        let is_off = |&gpu: &NodeIndex| {
+            let answer = self.nvml_answer(&self[gpu], "learn the persistence mode");
+            matches!(answer, Ok(Some(Ok(card))) if card.is_persistent == Some(false))
+        };
+        self.gpu_indices().filter(is_off).collect()
     }
 
     /// Finds the cards in MIG mode that have no instance, which procfs shows as whole GPUs.
@@ -35,8 +90,10 @@ impl Machine {
     /// Fills in UUIDs, MIG profiles and faults. `purpose` completes "NVML is needed to".
     pub(super) fn learn_from_nvml(&mut self, purpose: &str) -> Result<(), Refusal> {
         for index in self.gpu_indices() {
-            let answer = self.nvml_answer(&self[index], purpose)?.cloned();
-            answer.inspect(|answer| nvml::learn(&mut self.node.gpus[index.0], answer));
+            if let Some(answer) = self.nvml_answer(&self[index], purpose)?.cloned() {
+                self.has_late_gpus |= matches!(answer, Err(Failure::Unanswered(_)));
+                nvml::learn(&mut self.node.gpus[index.0], &answer);
+            }
         }
         Ok(())
     }

@@ -1,18 +1,17 @@
 //! How much a step's own processes use of its GPUs.
 
-use std::collections::HashSet;
-use std::io::PipeWriter;
 use std::thread;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use steprun_plan::node::{Gpu, NodeIndex};
+use serde::{Deserialize, Serialize};
+use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 
 use super::Machine;
-use super::activity::{Activity, Drivers};
-use super::driver_process::{DriverProcess, send};
-use crate::processes::Process;
+use super::activity::{Activity, GpuProcess};
+use super::driver;
+use super::driver::process::{Channel, Child};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -33,44 +32,65 @@ struct Tally {
     total_bytes: Option<u64>,
 }
 
-/// The drivers are read by a child process, which exists only if some GPU can be measured.
+/// One look at one GPU.
+#[derive(Serialize, Deserialize)]
+struct Sample {
+    whole: Activity,
+    own: Share,
+}
+
+/// What the step's own processes use of a GPU. `None` is a figure that cannot be told.
+#[derive(Default, Serialize, Deserialize)]
+struct Share {
+    busy_percent: Option<u64>,
+    bytes: Option<u64>,
+}
+
+/// A child process takes the samples, and exists only if some GPU can be measured.
 pub struct GpuMeter {
     tallies: Vec<Tally>,
     /// The step has only parts, so a figure for a whole GPU says nothing of it.
     is_shared: bool,
-    /// The GPUs, until the child is started.
-    pending: Option<Vec<Gpu>>,
-    sampler: Option<DriverProcess>,
+    /// The node and the step's GPUs, until the child is started.
+    pending: Option<(Machine, Vec<NodeIndex>)>,
+    sampler: Option<(Child, Channel)>,
 }
 
 impl GpuMeter {
     pub fn start(node: &Machine, gpus: &[NodeIndex], is_shared: bool) -> Self {
         let can_measure = gpus.iter().any(|&gpu| node.can_watch(gpu));
-        let pending = can_measure.then(|| gpus.iter().map(|&gpu| node[gpu].clone()).collect());
+        let pending = can_measure.then(|| (node.clone(), gpus.to_vec()));
         Self { tallies: vec![Tally::default(); gpus.len()], is_shared, pending, sampler: None }
     }
 
     /// Call it about once a second in the tasks' ancestor, once they are forked. It never blocks.
-    pub fn sample(&mut self) {
-        if let Some(gpus) = self.pending.take() {
-            let (keeper, is_shared) = (std::process::id(), self.is_shared);
-            self.sampler =
-                DriverProcess::start(|it| keep_sampling(&gpus, keeper, is_shared, it)).ok();
+    /// Returns the latest snapshot of the GPUs, or nothing if no new one has come.
+    pub fn sample(&mut self) -> Vec<Activity> {
+        if let Some((node, gpus)) = self.pending.take() {
+            let keeper = std::process::id();
+            let started = Child::start(driver::descriptor_for_child(), |socket| {
+                keep_sampling(&node, &gpus, keeper, self.is_shared, &Channel::new(socket))
+            });
+            self.sampler = started.ok().map(|(child, socket)| (child, Channel::new(socket)));
         }
-        let Some(sampler) = &mut self.sampler else { return };
-        while let Ok(Some(samples)) = sampler.receive::<Vec<Activity>>(Duration::ZERO) {
-            for (tally, sample) in self.tallies.iter_mut().zip(samples) {
-                tally.busy_percents += sample.busy_percent.unwrap_or(0);
-                tally.busy_samples += u64::from(sample.busy_percent.is_some());
-                tally.peak_bytes = tally.peak_bytes.max(sample.used_bytes);
-                tally.total_bytes = sample.total_bytes.filter(|&bytes| bytes > 0);
+        let mut latest = Vec::new();
+        while let Some((_, channel)) = &mut self.sampler
+            && let Ok(samples) = channel.receive::<Vec<Sample>>(Some(Duration::ZERO))
+        {
+            for (tally, Sample { whole, own }) in self.tallies.iter_mut().zip(&samples) {
+                tally.busy_percents += own.busy_percent.unwrap_or(0);
+                tally.busy_samples += u64::from(own.busy_percent.is_some());
+                tally.peak_bytes = tally.peak_bytes.max(own.bytes);
+                tally.total_bytes = tally.total_bytes.max(whole.total_bytes.filter(|&it| it > 0));
             }
+            latest = samples.into_iter().map(|sample| sample.whole).collect();
         }
+        latest
     }
 
     /// The child, whose memory is not the step's.
     pub fn sampler(&self) -> Option<Pid> {
-        self.sampler.as_ref().map(DriverProcess::child)
+        self.sampler.as_ref().map(|(child, _)| child.id())
     }
 
     /// Takes the last samples and ends the child, which a supervisor would take for a stray.
@@ -92,36 +112,46 @@ impl GpuMeter {
     }
 }
 
-fn keep_sampling(gpus: &[Gpu], keeper: u32, is_shared: bool, mut pipe: PipeWriter) {
-    let drivers = Drivers::start(gpus);
-    let sample = |gpu| own_share(drivers.activity(gpu).unwrap_or_default(), keeper, is_shared);
-    while send(&mut pipe, &Vec::from_iter(gpus.iter().map(sample))).is_ok() {
+fn keep_sampling(node: &Machine, gpus: &[NodeIndex], keeper: u32, is_shared: bool, to: &Channel) {
+    driver::keep();
+    loop {
+        let mut samples = Vec::new();
+        for activity in node.activity(gpus) {
+            let whole = activity.unwrap_or_default();
+            samples.push(Sample { own: own_share(&whole, keeper, is_shared), whole });
+        }
+        if to.send(&samples).is_err() {
+            return;
+        }
         thread::sleep(INTERVAL);
     }
 }
 
-/// The part of `all` that is of `keeper`'s descendants.
-fn own_share(mut all: Activity, keeper: u32, is_shared: bool) -> Activity {
-    let processes = all.processes.take().unwrap_or_default();
-    let (mut own, mut unseen) = (HashSet::new(), 0);
-    for pid in processes.iter().map(|process| process.pid) {
-        match Process::with_id(pid).map(|process| process.line().any(|it| it.id == keeper)) {
-            Some(is_own) => own.extend(is_own.then_some(pid)),
-            None => unseen += 1,
+/// Returns the part of a GPU's activity that is due to the descendants of `keeper`.
+fn own_share(whole: &Activity, keeper: u32, is_shared: bool) -> Share {
+    let mut own: Vec<&GpuProcess> = Vec::new();
+    let mut has_others = false;
+    let mut has_unidentified = false;
+    for process in &whole.processes {
+        match process.identify().map(|it| it.line().any(|it| it.id == keeper)) {
+            Some(true) => own.push(process),
+            _ if whole.is_small_graphics(process) && process.is_id_ours => {}
+            Some(false) => has_others = true,
+            None => has_unidentified = true,
         }
     }
-    // The driver names none, or by ids of another PID namespace.
-    if own.is_empty() && (processes.is_empty() || unseen > 0) {
-        let of_whole = |figure: Option<u64>| figure.filter(|_| !is_shared);
-        let (busy_percent, used_bytes) = (of_whole(all.busy_percent), of_whole(all.used_bytes));
-        return Activity { busy_percent, used_bytes, ..all };
+    // The step's processes may be among those that the driver leaves out, or names by ids that are
+    // not ours. Then only the figures of the whole GPU are known.
+    if own.is_empty() && (has_unidentified || !has_others) {
+        if is_shared {
+            return Share::default();
+        }
+        return Share { busy_percent: whole.busy_percent, bytes: whole.used_bytes };
     }
-    let ours = || processes.iter().filter(|process| own.contains(&process.pid));
-    let is_alone = ours().count() == processes.len();
-    let busy_percent = ours().map(|process| process.busy_percent).sum::<Option<u64>>();
-    Activity {
-        busy_percent: if is_alone { all.busy_percent } else { busy_percent.map(|it| it.min(100)) },
-        used_bytes: ours().map(|process| process.bytes).sum(),
-        ..all
-    }
+    let busy_percent = if has_others || has_unidentified {
+        own.iter().map(|process| process.busy_percent).sum::<Option<u64>>().map(|it| it.min(100))
+    } else {
+        whole.busy_percent
+    };
+    Share { busy_percent, bytes: own.iter().map(|process| process.bytes).sum() }
 }

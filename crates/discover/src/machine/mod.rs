@@ -3,7 +3,7 @@
 mod access;
 pub mod activity;
 mod details;
-mod driver_process;
+pub mod driver;
 pub mod gres_conf;
 mod hwloc;
 pub mod inherited;
@@ -11,6 +11,7 @@ pub mod meter;
 mod names;
 mod nics;
 mod nvml;
+mod nvml_activity;
 mod nvml_cache;
 mod pci;
 mod sysfs;
@@ -36,7 +37,7 @@ use crate::input::{FileKind, read_text};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Machine {
     pub node: Node,
-    /// Some GPU has a fault only because [`Machine::discover_quickly`] did not wait for its driver.
+    /// Some GPU has a fault only because its driver did not answer in time.
     pub has_late_gpus: bool,
     pub nvml: nvml::Answers,
     /// GPUs that are there but cannot be used, and why.

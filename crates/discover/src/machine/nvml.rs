@@ -1,18 +1,20 @@
 //! What only NVML knows of NVIDIA's cards. Starting it can take seconds, so it is asked only when
-//! the answer is needed, at most once, and from a child process.
+//! the answer is needed, and through the driver process.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, ensure};
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
+use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::node::{Gpu, Part, pci_address};
 
-use super::{driver_process, nvml_cache};
+use super::driver::{self, Failure, Patience, Question};
+use super::nvml_cache;
 
 /// More than any GPU has; NVML refuses the first number past a GPU's last.
 const MAX_LINKS: u32 = 64;
@@ -32,7 +34,10 @@ pub struct Card {
     pub is_in_mig_mode: Option<bool>,
     /// Those that this process can open.
     pub instances: Vec<Instance>,
-    pub is_persistent: bool,
+    /// `None` if it has no persistence mode, as under WSL2.
+    pub is_persistent: Option<bool>,
+    /// The memory that programs can use, in bytes.
+    pub size: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,7 +49,7 @@ pub struct Instance {
 }
 
 /// A card, or what is wrong with it.
-pub type Answer = Result<Card, String>;
+pub type Answer = Result<Card, Failure>;
 
 /// NVML's answers, by PCI address.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -69,7 +74,9 @@ impl Answers {
         let (mut cards, age): (BTreeMap<String, Card>, _) =
             directory.and_then(nvml_cache::read).unwrap_or_default();
         cards.retain(|_, it| {
-            age <= MIG_MODE_LIFETIME || !it.is_persistent || it.is_in_mig_mode.is_none()
+            age <= MIG_MODE_LIFETIME
+                || it.is_persistent != Some(true)
+                || it.is_in_mig_mode.is_none()
         });
         let mut known: BTreeMap<_, _> =
             cards.into_iter().map(|(pci, card)| (pci, Ok(card))).collect();
@@ -78,11 +85,7 @@ impl Answers {
             return Ok(known);
         }
         // By address, so that no other card is initialised, and a lost one is known by its own.
-        let answers = driver_process::ask_each(
-            None,
-            || Ok((start()?, addresses.len())),
-            |nvml, place| describe(nvml.device_by_pci_bus_id(addresses[place].as_str())),
-        )?;
+        let answers = describe_all(addresses.iter().cloned().map(Question::CardByAddress))?;
         let answers = addresses.into_iter().zip(answers);
         let learnt = answers.filter_map(|(address, answer)| Some((address, answer.transpose()?)));
         let learnt: Vec<(String, Answer)> = learnt.collect();
@@ -103,26 +106,55 @@ fn to_keep(answer: &Answer) -> Option<&Card> {
 
 /// Every card that this process can open, in NVML's order.
 pub fn all_cards() -> Result<Vec<Answer>> {
-    let start_and_count = || {
-        let nvml = start()?;
-        let count = nvml.device_count().context("it cannot count the GPUs")?;
-        Ok((nvml, count as usize))
-    };
-    let at = |nvml: &Nvml, index: usize| describe(nvml.device_by_index(index as u32));
-    let answers = driver_process::ask_each(None, start_and_count, at)?;
+    let count = driver::ask::<u32>(&[Question::CardCount], Patience::Full)?.remove(0)?;
+    ensure!(count as usize <= MAX_GPUS, "the driver counts more than {MAX_GPUS} GPUs");
+    let answers = describe_all((0..count).map(Question::CardByIndex))?;
     Ok(answers.into_iter().filter_map(Result::transpose).collect())
 }
 
-pub fn start() -> Result<Nvml> {
+/// Fails as a whole if NVML does not start, since that says nothing about any one card.
+fn describe_all(
+    cards: impl Iterator<Item = Question>,
+) -> Result<Vec<Result<Option<Card>, Failure>>> {
+    let questions: Vec<Question> = [Question::StartNvml].into_iter().chain(cards).collect();
+    let mut answers = driver::ask(&questions, Patience::Full)?;
+    answers.remove(0)?;
+    Ok(answers)
+}
+
+pub fn start() -> Result<Nvml, Failure> {
     Nvml::init().map_err(|error| match error {
-        NvmlError::LibloadingError(_) => {
-            anyhow!("libnvidia-ml.so.1 cannot be loaded\ninstall the driver's libraries")
-        }
-        NvmlError::LibRmVersionMismatch => anyhow!(
-            "the library and the kernel module are of different versions\nreload the driver, or reboot"
+        NvmlError::LibloadingError(_) => Failure::NoLibrary,
+        NvmlError::LibRmVersionMismatch => Failure::Error(
+            "NVML did not start: the library and the kernel module are of different versions\n\
+             reload the driver, or reboot"
+                .into(),
         ),
-        error => anyhow!("it did not start: {error}\nsee `nvidia-smi` and `dmesg`"),
+        error => {
+            Failure::Error(format!("NVML did not start: {error}\nsee `nvidia-smi` and `dmesg`"))
+        }
     })
+}
+
+/// Words an error that NVML gave for one card.
+pub fn failure(error: NvmlError) -> Failure {
+    Failure::Error(match error {
+        NvmlError::NotFound => {
+            "NVML does not list it, as when a card fails to start; see `dmesg`".into()
+        }
+        error => format!("NVML says: {error}"),
+    })
+}
+
+/// Returns how many bytes of memory programs can use on a card or a MIG instance.
+pub fn size(device: &Device<'_>) -> Option<u64> {
+    match device.memory_info() {
+        // The driver keeps some for itself.
+        Ok(memory) => Some(memory.total.saturating_sub(memory.reserved)).filter(|&size| size > 0),
+        // A GPU with no memory of its own, such as DGX Spark's GB10, uses the system's.
+        Err(NvmlError::NotSupported) => Some(nix::sys::sysinfo::sysinfo().ok()?.ram_total()),
+        Err(_) => None,
+    }
 }
 
 /// The card at `pci`, then its MIG instances, as far as this process may see them.
@@ -151,11 +183,11 @@ fn with_instances(card: Device<'_>) -> Result<Vec<(Option<Part>, Device<'_>)>, N
 }
 
 /// `None` if NVML keeps the card from this process.
-fn describe(handle: Result<Device<'_>, NvmlError>) -> Result<Option<Card>> {
+pub fn describe(handle: Result<Device<'_>, NvmlError>) -> Result<Option<Card>, Failure> {
     match handle.and_then(card) {
         Ok(card) => Ok(Some(card)),
         Err(NvmlError::NoPermission | NvmlError::InvalidArg) => Ok(None),
-        Err(error) => Err(anyhow!("NVML says: {error}")),
+        Err(error) => Err(failure(error)),
     }
 }
 
@@ -168,7 +200,8 @@ fn card(device: Device<'_>) -> Result<Card, NvmlError> {
         peers: peers(&device),
         is_in_mig_mode: device.mig_mode().ok().map(|mode| mode.current != 0),
         instances: Vec::new(),
-        is_persistent: device.is_in_persistent_mode().unwrap_or(false),
+        is_persistent: device.is_in_persistent_mode().ok(),
+        size: size(&device),
     };
     for (part, device) in with_instances(device)? {
         let Some(part) = part else { continue };
@@ -204,7 +237,7 @@ fn instance_ids(device: &Device<'_>) -> Result<(u32, u32), NvmlError> {
 /// Puts what NVML said of its card into `gpu`.
 pub fn learn(gpu: &mut Gpu, answer: &Answer) {
     match (answer, gpu.part) {
-        (Err(fault), _) => gpu.fault = Some(fault.clone()),
+        (Err(fault), _) => gpu.fault = Some(super::one_line(fault)),
         (Ok(card), None) => {
             gpu.uuid.get_or_insert_with(|| card.uuid.clone());
             gpu.fault = (card.is_in_mig_mode == Some(true)).then(|| Gpu::NO_INSTANCE.into());

@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 use steprun_plan::message::Refusal;
 use steprun_plan::units::CpuSet;
-use steprun_plan::{Held, NoPlan, Plan, Resources};
+use steprun_plan::{Held, NoPlan, Plan, Resources, TakeLast};
 
-use super::{Admission, Failure, Outsiders};
+use super::{Admission, Failure};
 use crate::mark;
 use crate::name::{self, Kind};
 use crate::obstacles::overlap;
@@ -33,20 +33,34 @@ impl Admission<'_> {
         let [all, by_other_users, awaited] =
             joint.planned_with.each_ref().map(|it| it.resolve(&listing.identities));
         let pinned = joint.planned_pins.clone();
-        let held = Held { all, by_other_users, awaited, pinned, ..Held::default() };
+        let mut held = Held { all, by_other_users, awaited, pinned, ..Held::default() };
+        for (gpu, identity) in self.ledger.node.gpu_indices().zip(&listing.identities) {
+            if joint.barely_used.contains(identity) {
+                held.take_last.insert(gpu, TakeLast::BarelyUsed);
+            }
+        }
+        // A faulty GPU changes how the others are named, so this rank must learn of it too.
+        self.has_seen_faults = joint.has_faulty_gpus;
+        if let Some(check) = self.calls.gpus
+            && joint.has_faulty_gpus
+        {
+            self.ledger.others(&listing.holders, geteuid().as_raw()).look_at_gpus(check);
+        }
         match (self.planner)(&held) {
-            Ok(plan) => self.claim(state, listing, plan, &held),
+            Ok(plan) => self.claim(state, listing, plan, &held, &held.all),
             Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
             Err(NoPlan::Busy(_)) => Err(ranks_differ().into()),
         }
     }
 
+    /// `held` is all that the plan was made with, and `by_steps` what the ledger had of that.
     pub(super) fn claim(
         &mut self,
         state: &Rc<State>,
         listing: &Listing,
         plan: Plan,
         held: &Held,
+        by_steps: &Resources,
     ) -> Result<Option<(Ticket, Plan)>, Failure> {
         let node = self.ledger.node;
         let record = Record {
@@ -70,7 +84,7 @@ impl Admission<'_> {
                 &Resources { gpus: gpus.clone(), ..plan.hold.clone() },
             )
         };
-        if self.collides(state, listing, &record, &plan, held)? || running.record.is_removed() {
+        if self.collides(state, listing, &record, &plan, by_steps)? || running.record.is_removed() {
             drop(running);
             self.collisions += 1;
             back_off(self.collisions);
@@ -87,7 +101,7 @@ impl Admission<'_> {
         before: &Listing,
         record: &Record,
         plan: &Plan,
-        planned_for: &Held,
+        planned_for: &Resources,
     ) -> Result<bool, Failure> {
         let minds_pins = !record.pinned.is_empty()
             && record.joint.is_none()
@@ -109,7 +123,7 @@ impl Admission<'_> {
         let held = self.ledger.others(others, geteuid().as_raw()).held(&[]);
         // Memory, and a count of CPUs, are amounts that only the planner can weigh.
         Ok(!plan.hold.is_empty()
-            && held.all != planned_for.all
+            && held.all != *planned_for
             && (overlap(&held.all, &plan.hold) || (self.planner)(&held).is_err()))
     }
 }
@@ -138,7 +152,6 @@ impl Admission<'_> {
         listing: &Listing,
         plan: Plan,
         held: &mut Held,
-        outsiders: &mut Outsiders,
     ) -> io::Result<Plan> {
         if !self.pinned(&plan).is_empty() {
             held.pinned = pins(&listing.entries)?;
@@ -146,14 +159,14 @@ impl Admission<'_> {
         if held.pinned.is_empty() {
             return Ok(plan);
         }
-        let plan = self.plan_around(outsiders, held).unwrap_or(plan);
+        let plan = (self.planner)(held).unwrap_or(plan);
         let Some(in_use) = self.past_the_jobs_count(&self.pinned(&plan), listing)? else {
             return Ok(plan);
         };
         // The CPUs that the job is not on yet then count as busier than any that it is on.
         let rest = &self.ledger.allocation.cpus - &in_use;
         held.pinned.extend(vec![rest; held.pinned.len() + 1]);
-        Ok(self.plan_around(outsiders, held).unwrap_or(plan))
+        Ok((self.planner)(held).unwrap_or(plan))
     }
 
     /// Whether steps that were not there `before` have made ours a poor choice of CPUs.

@@ -1,7 +1,6 @@
 //! Taking a hold, or waiting for one, with no lock that a stopped process could sit on.
 
 mod claim;
-mod outsiders;
 mod wait;
 
 use std::collections::BTreeSet;
@@ -11,13 +10,14 @@ use std::time::Instant;
 
 use nix::unistd::geteuid;
 use steprun_plan::message::Refusal;
-use steprun_plan::{Held, NoPlan, Plan, Resources};
+use steprun_plan::{Held, NoPlan, Plan, Resources, TakeLast};
 
-use self::outsiders::Outsiders;
 use self::wait::Obstacles;
 use crate::counter::next_number;
+use crate::gpu_check::GpuFindings;
 use crate::mark::Mark;
 use crate::name::{self, Kind, Name};
+use crate::nesting::OtherSteps;
 use crate::obstacles::touch;
 use crate::record::{self, Claim, Joint, Posted, Record};
 use crate::state::State;
@@ -70,7 +70,9 @@ pub struct Admission<'a> {
     must_give_way: bool,
     /// The holders whose trouble we have told of.
     told_of: BTreeSet<Mark>,
-    told_of_outsiders: bool,
+    told_of_gpu_obstacles: bool,
+    /// Whether the driver's last snapshot had a GPU that cannot be used.
+    has_seen_faults: bool,
 }
 
 impl<'a> Admission<'a> {
@@ -94,7 +96,8 @@ impl<'a> Admission<'a> {
             sleeper: Sleeper::default(),
             collisions: 0,
             told_of: BTreeSet::new(),
-            told_of_outsiders: false,
+            told_of_gpu_obstacles: false,
+            has_seen_faults: false,
         }
     }
 
@@ -102,6 +105,7 @@ impl<'a> Admission<'a> {
     pub fn try_to_enter(&mut self, state: &Rc<State>) -> Result<Option<(Ticket, Plan)>, Failure> {
         let ours = self.name.clone();
         let survey = self.ledger.survey(state, geteuid().as_raw(), ours.as_ref());
+        let last_changes = self.place.as_ref().map(|_| wait::last_changes(state));
         let listing = survey.list()?;
         if let Some(joint) = listing.holders.iter().find_map(|holder| self.joint_with(holder)) {
             return self.join(state, &listing, joint);
@@ -128,26 +132,61 @@ impl<'a> Admission<'a> {
             held = others.held(&ahead);
             outcome = (self.planner)(&held);
         }
-        let mut outsiders = Outsiders::except_on(others.held_around());
-        if outcome.as_ref().is_ok_and(|plan| !plan.hold.gpus.is_empty()) {
-            outcome = self.plan_around(&mut outsiders, &held);
+        let first_rank = our_ranks.first().copied();
+        let mut findings = GpuFindings::default();
+        if let Ok(plan) = &outcome
+            && let Some(check) = self.calls.gpus
+            && check.is_needed(plan, &others.held_around())
+        {
+            if let Some(watcher) = first_rank.filter(|rank| self.leaves_watching_to(rank)) {
+                outcome = Err(NoPlan::Busy(watcher.claim.clone()));
+            } else {
+                findings = others.look_at_gpus(check);
+                self.has_seen_faults = findings.has_faults();
+                outcome = (self.planner)(&findings.beside(&held));
+            }
         }
         match outcome {
             Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
             Ok(plan) if self.gives_way(&survey, &listing, &plan)? => Ok(None),
             Ok(plan) => {
-                let plan = self.pin_apart(&listing, plan, &mut held, &mut outsiders)?;
-                self.claim(state, &listing, plan, &held)
+                let mut planned_with = findings.beside(&held);
+                let plan = self.avoid_failed_gpus(plan, &mut planned_with);
+                let plan = self.pin_apart(&listing, plan, &mut planned_with)?;
+                self.claim(state, &listing, plan, &planned_with, &held.all)
             }
+            Err(NoPlan::Busy(_)) if has_new_holder(&survey, &others, &findings)? => Ok(None),
             Err(NoPlan::Busy(wanted)) => {
-                let first_rank = our_ranks.first().copied();
-                let outsiders = outsiders.found;
-                let obstacles =
-                    Obstacles { wanted, others, ahead, outsiders, first_rank, fits_what_is_free };
+                findings.ensure_wait_can_end(self.planner)?;
+                let obstacles = Obstacles {
+                    wanted,
+                    others,
+                    ahead,
+                    held,
+                    findings,
+                    last_changes,
+                    first_rank,
+                    fits_what_is_free,
+                };
                 self.wait(&survey, &listing, &obstacles)?;
                 Ok(None)
             }
         }
+    }
+
+    /// Of the ranks of one launch that wait for a GPU to be free, only the first asks the driver.
+    fn leaves_watching_to(&self, first_rank: &OtherStep) -> bool {
+        self.told_of_gpu_obstacles && first_rank.condition == Condition::Sound
+    }
+
+    /// Plans again, preferring GPUs on which no earlier try of this step has failed.
+    fn avoid_failed_gpus(&self, plan: Plan, held: &mut Held) -> Plan {
+        if self.request.avoided_gpus.is_empty() {
+            return plan;
+        }
+        let failed = self.request.avoided_gpus.iter();
+        held.take_last.extend(failed.map(|&gpu| (gpu, TakeLast::FailedBefore)));
+        (self.planner)(held).unwrap_or(plan)
     }
 
     /// When its turn comes, a sweep's item goes once to the back of the queue, if a later step could
@@ -178,6 +217,12 @@ impl<'a> Admission<'a> {
             launch,
             planned_with: [&held.all, &held.by_other_users, &held.awaited].map(claim),
             planned_pins: held.pinned.clone(),
+            barely_used: held
+                .take_last
+                .keys()
+                .map(|&it| self.ledger.node.gpu_identity(it))
+                .collect(),
+            has_faulty_gpus: self.has_seen_faults,
         };
         Record {
             version: record::VERSION,
@@ -206,7 +251,7 @@ impl<'a> Admission<'a> {
         for _ in 0..MAX_SPOILT_NAMES {
             name.serial = name.serial.wrapping_add(1);
             self.name = Some(name.clone());
-            let mark = (kind == Kind::Holds).then(|| Mark::of(&state.key, &name));
+            let mark = (kind == Kind::Holds).then(|| Mark::of(&state.mark_key, &name));
             let record = Record { mark, ..record.clone() };
             match Posted::new(state.home()?, name.clone(), record, self.ledger.scope.is_communal) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -236,4 +281,22 @@ impl<'a> Admission<'a> {
         let (job, step) = (scope.job.clone(), scope.step_id(number));
         Ok(Name { arrival: self.arrival, job, step, serial: 0, kind })
     }
+}
+
+/// Whether a step has taken a GPU since `others` was listed. The driver can be slow, and the programs
+/// of such a step would have been mistaken for outsiders.
+fn has_new_holder(
+    survey: &Survey,
+    others: &OtherSteps,
+    findings: &GpuFindings,
+) -> io::Result<bool> {
+    if findings.obstacles.is_empty() {
+        return Ok(false);
+    }
+    let mut holders = survey.list()?.holders;
+    holders.retain(|holder| !others.includes(holder));
+    Ok(findings
+        .obstacles
+        .iter()
+        .any(|it| holders.iter().any(|new| new.claim.gpus.contains(&it.gpu))))
 }

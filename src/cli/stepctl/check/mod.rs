@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use steprun_discover::job::CpuSource;
-use steprun_discover::machine::Machine;
+use steprun_discover::machine::{Machine, driver};
 use steprun_plan::message::Notice;
 
 use self::live::Trial;
@@ -48,7 +48,10 @@ impl Options {
             return Ok(0);
         }
         let config = self.common.config()?;
-        let node = Machine::survey(config.gpus.as_deref())?;
+        driver::keep();
+        let mut node = Machine::survey(config.gpus.as_deref())?;
+        node.learn_health();
+        driver::release();
         super::LOGGER.say_all(&node.notices);
         let confiner = Confiner::find(&config, &node, None)?;
 

@@ -8,6 +8,7 @@ use steprun_cgroup::{Obstacle, Place};
 use steprun_discover::machine::Machine;
 use steprun_ledger::Location;
 use steprun_plan::message::printable;
+use steprun_plan::node::{NodeIndex, named_gpus};
 use steprun_plan::policy::{DeviceScope, Origin};
 
 use super::findings::Verdict;
@@ -32,6 +33,8 @@ pub struct Survey {
     faults: Vec<String>,
     /// On a host with Slurm, the configured keys that plain `srun` does not obey.
     unbound_in_srun: Vec<UnboundKey>,
+    /// NVIDIA's GPUs that are slow to open, because their persistence mode is off.
+    gpus_without_persistence: Vec<NodeIndex>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub live: Option<Vec<LiveStep>>,
 }
@@ -138,6 +141,7 @@ impl Survey {
             problems,
             faults: health::faults(config, node, confiner),
             unbound_in_srun: if has_slurm { plain_srun::unbound_keys(config) } else { Vec::new() },
+            gpus_without_persistence: node.gpus_without_persistence(),
             live: None,
         }
     }
@@ -165,6 +169,13 @@ impl Survey {
         }
         for key in &self.unbound_in_srun {
             row(out, "srun", "not bound", &key.text())?;
+        }
+        if !self.gpus_without_persistence.is_empty() {
+            let gpus = named_gpus(&self.gpus_without_persistence);
+            let text =
+                format!("persistence mode is off on {gpus}, which can add seconds to a launch");
+            row(out, "driver", "slow", &text)?;
+            row(out, "", "", "to turn it on, enable the service nvidia-persistenced")?;
         }
         for fault in &self.faults {
             row(out, "node", "BROKEN", fault)?;

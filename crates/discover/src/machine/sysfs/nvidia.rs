@@ -1,22 +1,19 @@
 //! NVIDIA's GPUs, from the driver's procfs. Each MIG instance of a card that has any is a GPU.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::message::Notice;
 use steprun_plan::node::{Device, Gpu, Part};
 
 use super::{Effort, Found};
+use crate::machine::driver::{self, Failure, Patience, Question};
 use crate::machine::tree::{Tree, field};
-use crate::machine::{access, driver_process, nvml, one_line, pci};
+use crate::machine::{access, nvml, one_line, pci};
 
 const GPUS: &str = "proc/driver/nvidia/gpus";
 const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
 /// Those above are the driver's control devices.
 const MAX_CARD_MINOR: u32 = 247;
-/// How long `Effort::Quick` waits for a card. A step that turns out to need it reads the node again.
-const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn driver_has_mig() -> bool {
     Tree::live().has(CAPABILITIES)
@@ -29,7 +26,7 @@ pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()>
         return Ok(());
     }
     addresses.sort();
-    found.has_gpu_numa_nodes = tree.has(&format!("{GPUS}/{}/numa_status", addresses[0]));
+    found.has_gpu_numa_nodes = has_numa_memory(tree, &addresses[0]);
     let texts = read_information(tree, &addresses, effort)?;
     found.has_late_gpus = effort == Effort::Quick && texts.iter().any(Result::is_err);
     let mut spare_minors = if tree.live { tree.numbered("dev", "nvidia")? } else { Vec::new() };
@@ -46,7 +43,7 @@ pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()>
         } else if let Some(minor) = minor {
             cards.push(card(address, device(tree.live, minor), information));
         } else if tree.live {
-            let fault = text.err().unwrap_or("NVIDIA's driver does not describe it".into());
+            let fault = text.err().map_or("NVIDIA's driver does not describe it".into(), one_line);
             cards.push(Gpu { pci: Some(address), fault: Some(fault), ..Gpu::default() });
         } else {
             found.notices.push(Notice::warning(format!(
@@ -66,15 +63,22 @@ fn read_information(
     tree: &Tree,
     addresses: &[String],
     effort: Effort,
-) -> Result<Vec<Result<String, String>>> {
-    let read = |_: &(), place: usize| {
-        Ok(tree.text(&format!("{GPUS}/{}/information", addresses[place]))?.unwrap_or_default())
-    };
+) -> Result<Vec<Result<String, Failure>>> {
     if !tree.live {
-        return (0..addresses.len()).map(|place| read(&(), place).map(Ok)).collect();
+        return addresses.iter().map(|address| information(tree, address).map(Ok)).collect();
     }
-    let patience = (effort == Effort::Quick).then_some(BRIEF_PATIENCE);
-    driver_process::ask_each(patience, || Ok(((), addresses.len())), read)
+    let patience = if effort == Effort::Quick { Patience::Brief } else { Patience::Full };
+    driver::ask(&Vec::from_iter(addresses.iter().cloned().map(Question::Information)), patience)
+}
+
+/// Returns the text of a card's `information` file, which is empty if there is no such file.
+pub fn information(tree: &Tree, address: &str) -> Result<String> {
+    Ok(tree.text(&format!("{GPUS}/{address}/information"))?.unwrap_or_default())
+}
+
+/// Whether the card's memory is online as a NUMA node, as on Grace Hopper.
+pub fn has_numa_memory(tree: &Tree, address: &str) -> bool {
+    tree.has(&format!("{GPUS}/{address}/numa_status"))
 }
 
 fn card(address: String, device: Device, information: &str) -> Gpu {

@@ -1,0 +1,94 @@
+//! What the driver process can be asked, and the loop in which it answers.
+
+use std::os::unix::net::UnixStream;
+
+use nvml_wrapper::Nvml;
+use serde::{Deserialize, Serialize};
+use steprun_plan::node::{Gpu, Vendor};
+
+use super::process::Channel;
+use super::{Answer, Failure};
+use crate::machine::sysfs::nvidia;
+use crate::machine::tree::Tree;
+use crate::machine::{activity, nvml, nvml_activity};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Question {
+    /// Starts NVML, unless it is running. The answer is `()`.
+    StartNvml,
+    /// The text of the procfs file of the NVIDIA card at this PCI address.
+    Information(String),
+    /// How many cards NVML lists.
+    CardCount,
+    /// The [`nvml::Card`] with this index in NVML.
+    CardByIndex(u32),
+    /// The [`nvml::Card`] at this PCI address.
+    CardByAddress(String),
+    /// The GPU's [`activity::Activity`].
+    Activity(Box<Gpu>),
+}
+
+impl Question {
+    pub(super) fn needs_nvml(&self) -> bool {
+        match self {
+            Self::Information(_) => false,
+            Self::Activity(gpu) => gpu.vendor == Vendor::Nvidia,
+            _ => true,
+        }
+    }
+
+    /// Names what is to blame if the question hangs the driver: one card, or NVML as a whole.
+    pub(super) fn subject(&self) -> String {
+        match self {
+            Self::StartNvml | Self::CardCount => "NVML".into(),
+            Self::CardByIndex(index) => index.to_string(),
+            Self::Information(address) => format!("procfs {address}"),
+            Self::CardByAddress(address) => address.clone(),
+            Self::Activity(gpu) => gpu.pci.clone().unwrap_or_default(),
+        }
+    }
+}
+
+/// The body of the driver process. Its first message says only that it is running.
+pub fn answer_all(socket: UnixStream) {
+    let mut channel = Channel::new(socket);
+    let mut library = None;
+    let mut sent = channel.send(&());
+    while sent.is_ok()
+        && let Ok(question) = channel.receive(None)
+    {
+        sent = channel.send(&answer(&question, &mut library));
+    }
+}
+
+fn answer(question: &Question, library: &mut Option<Nvml>) -> Answer {
+    match question {
+        Question::StartNvml => encode(started(library).map(drop)),
+        Question::Information(address) => {
+            let text = nvidia::information(&Tree::live(), address);
+            encode(text.map_err(|error| Failure::Error(format!("{error:#}"))))
+        }
+        Question::CardCount => encode(started(library)?.device_count().map_err(nvml::failure)),
+        Question::CardByIndex(index) => {
+            encode(nvml::describe(started(library)?.device_by_index(*index)))
+        }
+        Question::CardByAddress(address) => {
+            encode(nvml::describe(started(library)?.device_by_pci_bus_id(address.as_str())))
+        }
+        Question::Activity(gpu) if gpu.vendor == Vendor::Nvidia => {
+            encode(nvml_activity::of(started(library)?, gpu))
+        }
+        Question::Activity(gpu) => encode(Ok(activity::of_amd(gpu))),
+    }
+}
+
+fn started(library: &mut Option<Nvml>) -> Result<&Nvml, Failure> {
+    match library {
+        Some(nvml) => Ok(nvml),
+        None => Ok(library.insert(nvml::start()?)),
+    }
+}
+
+fn encode(outcome: Result<impl Serialize, Failure>) -> Answer {
+    serde_json::to_value(outcome?).map_err(|error| Failure::Error(error.to_string()))
+}

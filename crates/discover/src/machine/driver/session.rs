@@ -1,0 +1,159 @@
+//! Asking one driver process, and replacing it when it hangs or dies.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use steprun_sys::process::ProcessHandle;
+
+use super::process::{Channel, Child};
+use super::questions::{Question, answer_all};
+use super::{Answer, Failure, Limits, TIMEOUT_VARIABLE};
+
+/// The pause before a silent card is asked again stops doubling after this many tries.
+const MAX_DOUBLINGS: u32 = 5;
+
+#[derive(Default)]
+pub struct Session {
+    process: Option<DriverProcess>,
+    /// By [`Question::subject`].
+    silences: HashMap<String, Silence>,
+}
+
+struct DriverProcess {
+    channel: Channel,
+    owner: Owner,
+    has_nvml: bool,
+}
+
+/// How a driver process is ended.
+enum Owner {
+    /// It is our child, and is killed when the value is dropped.
+    Parent(Child),
+    /// It is the child of the process that we were forked from, which reaps it.
+    Heir(ProcessHandle),
+}
+
+/// A card, or NVML itself, that did not answer. Each try costs a whole timeout, so it is not asked
+/// again at once.
+struct Silence {
+    failure: Failure,
+    waited: Duration,
+    tries: u32,
+    ask_again_at: Instant,
+}
+
+impl Session {
+    pub fn ask(&mut self, question: &Question, limits: Limits) -> Answer {
+        let subject = question.subject();
+        if let Some(silence) = self.silences.get(&subject)
+            && limits.answer <= silence.waited
+            && Instant::now() < silence.ask_again_at
+        {
+            return Err(silence.failure.clone());
+        }
+        let mut outcome = self.exchange(question, limits);
+        // The process may have been killed while it was idle, which is no fault of this card.
+        if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::TimedOut) {
+            self.end_process();
+            outcome = self.exchange(question, limits);
+        }
+        match outcome {
+            Ok(answer) => {
+                self.silences.remove(&subject);
+                answer
+            }
+            Err(error) => {
+                self.end_process();
+                Err(self.note_silence(subject, &error, limits.answer))
+            }
+        }
+    }
+
+    fn exchange(&mut self, question: &Question, limits: Limits) -> io::Result<Answer> {
+        let starts_nvml = matches!(question, Question::StartNvml);
+        if question.needs_nvml()
+            && !starts_nvml
+            && !self.has_nvml()
+            && let Err(failure) = self.ask(&Question::StartNvml, limits)
+        {
+            return Ok(Err(failure));
+        }
+        let process = match &mut self.process {
+            Some(process) => process,
+            None => self.process.insert(DriverProcess::start(limits.start)?),
+        };
+        process.channel.send(question)?;
+        let answer: Answer = process.channel.receive(Some(limits.answer))?;
+        process.has_nvml |= starts_nvml && answer.is_ok();
+        Ok(answer)
+    }
+
+    fn note_silence(&mut self, subject: String, error: &io::Error, waited: Duration) -> Failure {
+        let failure = Failure::Unanswered(match error.kind() {
+            ErrorKind::TimedOut => format!(
+                "the driver did not answer in {} s, and may be hung; \
+                 if it is only slow, raise {TIMEOUT_VARIABLE}",
+                waited.as_secs()
+            ),
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
+                "the driver crashed when it was asked".into()
+            }
+            _ => format!("cannot run a process to ask the driver: {error}"),
+        });
+        let earlier_tries = self.silences.get(&subject).map_or(0, |silence| silence.tries);
+        let pause = waited * (1 << earlier_tries.min(MAX_DOUBLINGS));
+        let silence = Silence {
+            failure: failure.clone(),
+            waited,
+            tries: earlier_tries + 1,
+            ask_again_at: Instant::now() + pause,
+        };
+        self.silences.insert(subject, silence);
+        failure
+    }
+
+    pub fn has_nvml(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.has_nvml)
+    }
+
+    pub fn end_process(&mut self) {
+        if let Some(DriverProcess { owner: Owner::Heir(handle), .. }) = self.process.take() {
+            let _ = handle.signal(Signal::SIGKILL);
+        }
+    }
+
+    /// The socket to the driver process, if one is running.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        self.process.as_ref().map(|process| process.channel.descriptor())
+    }
+
+    /// Takes the driver process over, in a fork of the process that started it.
+    pub fn inherit(&mut self) {
+        if let Some(process) = &mut self.process
+            && let Owner::Parent(child) = &process.owner
+            && let Ok(handle) = ProcessHandle::open(child.id())
+        {
+            process.owner = Owner::Heir(handle);
+        }
+    }
+
+    /// Gives the driver process up to a fork that has inherited it. The result is for reaping it.
+    pub fn into_child(self) -> Option<Child> {
+        match self.process?.owner {
+            Owner::Parent(child) => Some(child),
+            Owner::Heir(_) => None,
+        }
+    }
+}
+
+impl DriverProcess {
+    fn start(limit: Duration) -> io::Result<Self> {
+        let (child, socket) = Child::start(None, answer_all)?;
+        let mut channel = Channel::new(socket);
+        channel.receive::<()>(Some(limit))?;
+        Ok(Self { channel, owner: Owner::Parent(child), has_nvml: false })
+    }
+}

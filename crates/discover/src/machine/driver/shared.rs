@@ -1,0 +1,91 @@
+//! One driver process for several askers, such as the items of a sweep.
+//!
+//! A server process stands between them. It never calls a driver itself, so it can replace the
+//! driver process and remember which cards are silent. The askers inherit one socket to the server.
+//! Over it, each passes a socket of its own for every round of questions, so that no asker can read
+//! another's answers, or leave half a message behind when it is killed.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+
+use super::process::{Channel, Child};
+use super::session::Session;
+use super::{Answer, Limits, Question};
+
+/// How many timeouts an asker allows for each answer, since the server may be serving others first.
+const TIMEOUTS_IN_A_QUEUE: u32 = 4;
+/// How long the server waits for an asker that has been stopped.
+const ASKER_LIMIT: Duration = Duration::from_secs(1);
+
+pub struct SharedSession {
+    socket: UnixStream,
+    server: Child,
+    /// The driver process that was running when the server started, which is ours to reap.
+    _first_process: Option<Child>,
+}
+
+impl SharedSession {
+    pub fn start(mut session: Session) -> io::Result<Self> {
+        let (server, socket) = Child::start(session.descriptor(), |it| serve(&it, &mut session))?;
+        Ok(Self { socket, server, _first_process: session.into_child() })
+    }
+
+    /// Only the process that started the server can tell.
+    pub fn is_running(&self) -> bool {
+        self.server.is_running()
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    pub fn ask(&self, questions: &[Question], limits: Limits) -> io::Result<Vec<Answer>> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let limit = limits.start * TIMEOUTS_IN_A_QUEUE;
+        ours.set_write_timeout(Some(limit))?;
+        let mut channel = Channel::new(ours);
+        channel.send(&(questions, limits))?;
+        let passed = [theirs.as_raw_fd()];
+        let rights = [ControlMessage::ScmRights(&passed)];
+        let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+        sendmsg::<()>(self.descriptor(), &[IoSlice::new(&[0])], &rights, flags, None)?;
+        drop(theirs);
+        questions.iter().map(|_| channel.receive(Some(limit))).collect()
+    }
+}
+
+fn serve(socket: &UnixStream, session: &mut Session) {
+    session.inherit();
+    while let Some(asker) = next_asker(socket) {
+        // An asker that has gone away concerns no one else.
+        let _ = serve_one(asker, session);
+    }
+}
+
+fn serve_one(asker: UnixStream, session: &mut Session) -> io::Result<()> {
+    asker.set_write_timeout(Some(ASKER_LIMIT))?;
+    let mut channel = Channel::new(asker);
+    let (questions, limits): (Vec<Question>, Limits) = channel.receive(Some(ASKER_LIMIT))?;
+    for question in &questions {
+        channel.send(&session.ask(question, limits))?;
+    }
+    Ok(())
+}
+
+/// Returns `None` once every asker has closed the socket.
+#[expect(unsafe_code)]
+fn next_asker(socket: &UnixStream) -> Option<UnixStream> {
+    let mut byte = [0];
+    let mut buffers = [IoSliceMut::new(&mut byte)];
+    let mut space = nix::cmsg_space!(RawFd);
+    let message =
+        recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::empty())
+            .ok()?;
+    let ControlMessageOwned::ScmRights(passed) = message.cmsgs().ok()?.next()? else { return None };
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Some(unsafe { UnixStream::from_raw_fd(*passed.first()?) })
+}

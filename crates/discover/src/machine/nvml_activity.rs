@@ -1,0 +1,170 @@
+//! What NVML says is running on one of NVIDIA's GPUs. Only the driver process calls this.
+
+use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlComputeMode;
+use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::{Device, Nvml};
+use steprun_plan::node::Gpu;
+
+use super::activity::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
+use super::driver::Failure;
+use super::nvml;
+use super::sysfs::nvidia;
+use super::tree::Tree;
+
+/// `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`.
+const RECOVERY_ACTION: FieldId = FieldId(230);
+
+/// More than run on most GPUs, so that one call usually lists them all.
+const FIRST_ROOM_FOR_PROCESSES: u32 = 128;
+
+pub fn of(library: &Nvml, gpu: &Gpu) -> Result<Activity, Failure> {
+    let address = gpu.pci.as_deref().unwrap_or_default();
+    let devices = nvml::devices_at(library, address).map_err(nvml::failure)?;
+    let (_, card) = &devices[0];
+    if let Some(action) = recovery_action(card) {
+        return Err(Failure::Error(format!("NVML says that it needs {action}")));
+    }
+    let Some((_, device)) = devices.iter().find(|(part, _)| *part == gpu.part) else {
+        return Err(Failure::Error("NVML no longer lists this MIG instance".into()));
+    };
+    read(device, address).map_err(nvml::failure)
+}
+
+/// Returns what has to be done before the card can run programs again, if anything.
+fn recovery_action(card: &Device<'_>) -> Option<&'static str> {
+    let sample = card.field_values_for(&[RECOVERY_ACTION]).ok()?.pop()?.ok()?;
+    let action = match sample.value.ok()? {
+        SampleValue::U32(action) => action.into(),
+        SampleValue::U64(action) => action,
+        _ => return None,
+    };
+    // The values of `nvmlDeviceGpuRecoveryAction_t`. The third only asks for peer traffic to end.
+    match action {
+        1 | 4 => Some("a reset (`nvidia-smi --gpu-reset`)"),
+        2 => Some("a reboot of the node"),
+        _ => None,
+    }
+}
+
+fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
+    // The processes come first, so that one which is ending does not leave unlisted memory behind.
+    let mut processes = processes(device)?;
+    let memory = if_told(device.memory_info())?;
+    let compute_mode = match if_told(device.compute_mode())? {
+        Some(NvmlComputeMode::Prohibited) => ComputeMode::Prohibited,
+        Some(NvmlComputeMode::Default) | None => ComputeMode::Shared,
+        Some(_) => ComputeMode::Exclusive,
+    };
+    add_loads(device, &mut processes);
+    let tree = Tree::live();
+    let unlisted_memory = if nvidia::has_numa_memory(&tree, address) {
+        UnlistedMemory::MayBeCache
+    } else if tree.has("dev/dxg") {
+        UnlistedMemory::MayBeDesktop
+    } else {
+        UnlistedMemory::IsUse
+    };
+    Ok(Activity {
+        uuid: device.uuid().ok(),
+        compute_mode,
+        busy_percent: device.utilization_rates().ok().map(|rates| rates.gpu.into()),
+        used_bytes: memory.map(|memory| memory.used),
+        total_bytes: nvml::size(device),
+        processes,
+        unlisted_memory,
+    })
+}
+
+/// Tells a figure that this GPU, driver or user does not get from a failure of the GPU.
+fn if_told<T>(outcome: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match outcome {
+        Ok(value) => Ok(Some(value)),
+        Err(
+            NvmlError::NotSupported
+            | NvmlError::NoPermission
+            | NvmlError::InvalidArg
+            | NvmlError::FunctionNotFound
+            | NvmlError::FailedToLoadSymbol(_),
+        ) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Joins NVML's lists of compute processes, MPS clients and graphics processes.
+fn processes(device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
+    let library = device.nvml().lib();
+    let lists = [
+        (&library.nvmlDeviceGetComputeRunningProcesses_v3, false),
+        (&library.nvmlDeviceGetMPSComputeRunningProcesses_v3, false),
+        (&library.nvmlDeviceGetGraphicsRunningProcesses_v3, true),
+    ];
+    let mut all: Vec<GpuProcess> = Vec::new();
+    for (function, is_graphics) in lists {
+        #[expect(unsafe_code, reason = "nvml-wrapper loses processes that start between its calls")]
+        let listed = nvml_sym(function.as_ref()).and_then(|function| {
+            // SAFETY: the handle is valid while `device` is, and `list` gives room for `count`.
+            list(|count, room| nvml_try(unsafe { function(device.handle(), count, room) }))
+        });
+        // Under gVisor all processes have one id, so only those of earlier lists are duplicates.
+        let earlier = all.len();
+        for info in if_told(listed)?.unwrap_or_default() {
+            match all[..earlier].iter_mut().find(|process| process.pid == info.pid) {
+                Some(process) => process.is_graphics |= is_graphics,
+                None => all.push(process(&info, is_graphics)),
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// Calls one of NVML's functions that fill in an array of processes, which must be plain C structs.
+#[expect(unsafe_code)]
+fn list<Entry: Clone + Into<ProcessInfo>>(
+    call: impl Fn(&mut u32, *mut Entry) -> Result<(), NvmlError>,
+) -> Result<Vec<ProcessInfo>, NvmlError> {
+    let mut room = FIRST_ROOM_FOR_PROCESSES;
+    loop {
+        // Twice the room that NVML is told of, since early R535 drivers write larger entries.
+        // SAFETY: an entry has only integers.
+        let mut entries = vec![unsafe { std::mem::zeroed::<Entry>() }; 2 * room as usize];
+        let mut count = room;
+        match call(&mut count, entries.as_mut_ptr()) {
+            Err(NvmlError::InsufficientSize(_)) if count > room => room = count.saturating_mul(2),
+            Err(error) => return Err(error),
+            Ok(()) => {
+                return Ok(entries.into_iter().take(count as usize).map(Into::into).collect());
+            }
+        }
+    }
+}
+
+fn process(info: &ProcessInfo, is_graphics: bool) -> GpuProcess {
+    GpuProcess {
+        pid: info.pid,
+        // gVisor reports every user of a GPU as process 1.
+        is_id_ours: info.pid > 1,
+        is_graphics,
+        bytes: match info.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some(bytes),
+            UsedGpuMemory::Unavailable => None,
+        },
+        busy_percent: None,
+    }
+}
+
+/// A lone process has all of the GPU's load, so this slower call is only for GPUs with several.
+fn add_loads(device: &Device<'_>, processes: &mut [GpuProcess]) {
+    if processes.len() < 2 {
+        return;
+    }
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let a_second_ago = now.as_secs().saturating_sub(1) * 1_000_000;
+    let Ok(samples) = device.process_utilization_stats(a_second_ago) else { return };
+    for process in processes {
+        let own = samples.iter().filter(|sample| sample.pid == process.pid);
+        process.busy_percent = Some(own.map(|sample| sample.sm_util.into()).max().unwrap_or(0));
+    }
+}
