@@ -1,5 +1,6 @@
 """An execjob_launch hook for PBS, which puts steprun-starter before each job and task."""
 
+import re
 from typing import Any
 
 import pbs
@@ -36,6 +37,20 @@ def pass_counts(event: Any) -> None:
     event.env["STEPRUN_STARTER_GPUS"] = str(total(here, "ngpus"))
 
 
+def check_arguments(event: Any) -> None:
+    """PBS hands argv to a hook as trimmed lines, and runs the job with what is left of them."""
+    is_first_task = event.env.get("PBS_TASKNUM") == "1"
+    arguments = str(event.job.argument_list or "")
+    if not is_first_task or not arguments:
+        return
+    # The job's own list is XML, with an element for each argument. A line break cuts it short.
+    if not arguments.endswith("</jsdl-hpcpa:Argument>") or re.search(r"\n|>\s|\s<", arguments):
+        event.reject(
+            "steprun: PBS would alter an argument that has a line break or a space at either end;"
+            " put the command in a script"
+        )
+
+
 def put_starter_first(event: Any) -> None:
     """For a script or an interactive job, progname is the user's shell and argv is empty.
 
@@ -49,6 +64,7 @@ def put_starter_first(event: Any) -> None:
 
 
 event = pbs.event()
+check_arguments(event)
 if PBS_ONLY_COUNTS:
     pass_counts(event)
 else:

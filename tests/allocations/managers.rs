@@ -171,6 +171,19 @@ fn htcondor_gives_the_slots_memory() {
 }
 
 #[test]
+fn a_task_of_pbsdsh_on_the_first_node_finds_the_node_file_that_no_variable_names() {
+    let site = site();
+    site.shell("mkdir -p spool/aux").run().succeeds();
+    site.write("spool/aux/81.head", format!("{}\nother\n", host()));
+    let task = "PBS_JOBID=81.head;PBS_TASKNUM=00000002;PBS_NODENUM=0;NCPUS=1;PBS_CONF_FILE=conf";
+    for config in ["#PBS_HOME=/old\nPBS_HOME=spool\n", "PBS_MOM_HOME=spool\r\nPBS_HOME=/server"] {
+        site.write("conf", config);
+        assert_eq!(job(&site, task)["nodes"], 2);
+        site.steprun("printenv STEPRUN_NTASKS").with(task).run().prints(&["2"]);
+    }
+}
+
+#[test]
 fn a_flux_batch_script_is_a_job_without_a_job_id() {
     let (site, instance) = (site(), "FLUX_URI=local:///tmp/flux-Xy12/local-0");
     let batch = job(&site, &format!("{instance};FLUX_ENCLOSING_ID=ƒ9;CUDA_VISIBLE_DEVICES=3"));
