@@ -89,7 +89,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         keep_gpus_whole: Some("drop mpiexec's -gpus-per-proc"),
     },
     Launcher {
-        name: "Flux",
+        name: FLUX,
         is_here: || variable("FLUX_TASK_RANK").is_some(),
         daemons: &["flux-shell", "flux-broker"],
         job: Some("FLUX_URI"),
@@ -145,6 +145,13 @@ pub static LAUNCHERS: [Launcher; 6] = [
 ];
 
 impl Launcher {
+    /// Whether the launcher should get PMI's `finalize` for a rank that has ended without sending
+    /// it. Most would think that the rank had failed. Flux does not, and it kills the whole job if
+    /// it cannot deliver its reply because the rank has ended.
+    pub fn needs_finalize(&self) -> bool {
+        self.name != FLUX
+    }
+
     pub(super) fn runs_as(&self, process: &Process) -> bool {
         self.daemons.iter().any(|name| process.program.starts_with(name))
     }
@@ -173,11 +180,12 @@ pub(super) fn innermost(eligible: impl Fn(&Launcher) -> bool) -> Option<&'static
 
 /// How a job of this manager starts one steprun on each of its nodes.
 pub fn once_per_node(manager: &str) -> &'static str {
-    let name = if manager == "flux" { "Flux" } else { "Open MPI" };
+    let name = if manager == "flux" { FLUX } else { "Open MPI" };
     LAUNCHERS.iter().find(|launcher| launcher.name == name).map_or("", |it| it.once_per_node)
 }
 
 pub const SRUN: &str = "srun";
+const FLUX: &str = "Flux";
 
 /// The shell of `srun --pty` has a task's variables, but launches steps as a batch script does.
 fn is_task_of_srun() -> bool {

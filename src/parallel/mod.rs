@@ -84,7 +84,7 @@ impl Peers {
         if !peers.meets_others() {
             return Ok(peers);
         }
-        let relay = Some(pmi::Relay::new()?).into();
+        let relay = Some(pmi::Relay::new(outer.launcher.needs_finalize())?).into();
         Ok(Self { hides_pmi: false, serves: None, relay, ..peers })
     }
 

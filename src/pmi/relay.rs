@@ -25,12 +25,14 @@ const FAILURE: &str = "cannot pass the launcher's PMI socket on to the program";
 pub struct Relay {
     ours: UnixStream,
     programs: UnixStream,
+    /// Whether to send `finalize` on behalf of a program that ends without using the socket.
+    finalizes: bool,
 }
 
 impl Relay {
-    pub fn new() -> Result<Self> {
+    pub fn new(finalizes: bool) -> Result<Self> {
         let (ours, programs) = UnixStream::pair().context(FAILURE)?;
-        Ok(Self { ours, programs })
+        Ok(Self { ours, programs, finalizes })
     }
 
     /// The value of `PMI_FD` for the program.
@@ -42,7 +44,7 @@ impl Relay {
     #[expect(unsafe_code)]
     pub fn start(self, launcher: Client) -> Result<()> {
         let kept = vec![self.ours.as_raw_fd(), launcher.descriptor()];
-        let relay = || carry(&self.ours, launcher).is_err().into();
+        let relay = || carry(&self.ours, launcher, self.finalizes).is_err().into();
         // By two forks, so that the program has no child that it did not start.
         // SAFETY: this process has one thread, and so has its child. They use only `kept`.
         let middle = unsafe {
@@ -68,7 +70,7 @@ fn detach() -> Result<()> {
 }
 
 /// Returns once the program or the launcher has closed its socket.
-fn carry(mut program: &UnixStream, launcher: Client) -> Result<()> {
+fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<()> {
     let mut input = Vec::new();
     let first_request = loop {
         if let Some(request) = Message::take(&mut input).map_err(anyhow::Error::msg)? {
@@ -77,8 +79,8 @@ fn carry(mut program: &UnixStream, launcher: Client) -> Result<()> {
         let mut bytes = [0; 256];
         let count = program.read(&mut bytes)?;
         if count == 0 {
-            // The program does not use MPI. Without `finalize`, the launcher would think it failed.
-            return launcher.finalize();
+            // The program does not use MPI.
+            return if finalizes { launcher.finalize() } else { Ok(()) };
         }
         input.extend(&bytes[..count]);
     };

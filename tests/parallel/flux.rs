@@ -1,5 +1,10 @@
 //! Jobs of Flux, with a stand-in `flux` command that answers as that of Flux 0.88 does.
 
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
 use crate::support::{Outcome, Run, Site};
 use crate::under;
 
@@ -87,4 +92,46 @@ fn a_batch_script_knows_how_many_nodes_its_job_has() {
 
     site.write("flux", "#!/bin/sh\necho 'no broker' >&2; exit 1");
     run(&site, batch, "steprun echo ran").prints(&["ran"]).says(&["one node", "no broker"]);
+}
+
+/// Serves PMI-1 to one rank as if the others were always ready, and returns its last command.
+fn last_pmi_command(mut socket: &UnixStream) -> String {
+    let mut values = HashMap::new();
+    let mut last_command = String::new();
+    for line in BufReader::new(socket).lines() {
+        let line = line.unwrap();
+        let fields: HashMap<_, _> = line.split(' ').filter_map(|it| it.split_once('=')).collect();
+        let reply = match fields["cmd"] {
+            "init" => "response_to_init rc=0 pmi_version=1 pmi_subversion=1".to_owned(),
+            "get_my_kvsname" => "my_kvsname rc=0 kvsname=f1".to_owned(),
+            "barrier_in" => "barrier_out rc=0".to_owned(),
+            "finalize" => "finalize_ack rc=0".to_owned(),
+            "put" => {
+                values.insert(fields["key"].to_owned(), fields["value"].to_owned());
+                "put_result rc=0".to_owned()
+            }
+            _ => match values.get(fields["key"]) {
+                Some(value) => format!("get_result rc=0 value={value}"),
+                None => "get_result rc=4".to_owned(),
+            },
+        };
+        writeln!(socket, "cmd={reply}").unwrap();
+        last_command = fields["cmd"].to_owned();
+    }
+    last_command
+}
+
+#[test]
+fn flux_gets_no_finalize_after_a_rank_has_ended_and_mpich_does() {
+    let site = Site::new();
+    let flux = format!("{} FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1", task(0, 0, "-1"));
+    let mpich = "PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2";
+    for (launcher, expected) in [(flux.as_str(), "barrier_in"), (mpich, "finalize")] {
+        let (ours, ranks) = UnixStream::pair().unwrap();
+        let step = "PMI_FD=5 exec steprun --per-rank --mpi=torch -O true 5<&0 </dev/null";
+        let mut rank =
+            under(launcher, site.shell(step)).stdin(OwnedFd::from(ranks)).spawn().unwrap();
+        assert_eq!(last_pmi_command(&ours), expected);
+        assert!(rank.wait().unwrap().success());
+    }
 }
