@@ -26,50 +26,53 @@ def total(chunks: list[Any], resource: str) -> int:
     return count
 
 
-def pass_counts(event: Any) -> None:
-    """Tells the starter how many CPUs and GPUs the job has on this host."""
+def chunks_here(job: Any) -> list[Any]:
     host = short_host_name(pbs.get_local_nodename())
-    chunks = event.job.exec_vnode.chunks
-    here = [chunk for chunk in chunks if short_host_name(chunk.vnode_name) == host]
-    if not here:
-        event.reject(f"steprun: none of the job's vnodes is named after this host, {host}")
-    event.env["STEPRUN_STARTER_CPUS"] = str(total(here, "ncpus"))
-    event.env["STEPRUN_STARTER_GPUS"] = str(total(here, "ngpus"))
+    return [chunk for chunk in job.exec_vnode.chunks if short_host_name(chunk.vnode_name) == host]
 
 
-def check_arguments(event: Any) -> None:
+def has_altered_arguments(event: Any) -> bool:
     """PBS hands argv to a hook as trimmed lines, and runs the job with what is left of them."""
-    is_first_task = event.env.get("PBS_TASKNUM") == "1"
     arguments = str(event.job.argument_list or "")
-    if not is_first_task or not arguments:
-        return
+    if event.env.get("PBS_TASKNUM") != "1" or not arguments:
+        return False
     # The job's own list is XML, with an element for each argument. A line break cuts it short.
-    if not arguments.endswith("</jsdl-hpcpa:Argument>") or re.search(r"\n|>\s|\s<", arguments):
-        event.reject(
-            "steprun: PBS would alter an argument that has a line break or a space at either end;"
+    is_whole = arguments.endswith("</jsdl-hpcpa:Argument>")
+    return not is_whole or re.search(r"\n|>\s|\s<", arguments) is not None
+
+
+def refusal(reason: str) -> list[str]:
+    """A command that tells the user why. The text of event.reject() reaches only the node's log."""
+    return ["/bin/sh", "-c", 'echo "steprun hook: error: $0" >&2; exit 125', reason]
+
+
+def prepare(event: Any) -> list[str]:
+    """Sets the starter's variables, and returns the command that PBS is to run."""
+    if has_altered_arguments(event):
+        return refusal(
+            "PBS would alter an argument that has a line break or a space at either end;"
             " put the command in a script"
         )
-
-
-def put_starter_first(event: Any) -> None:
-    """For a script or an interactive job, progname is the user's shell and argv is empty.
-
-    PBS then starts the starter as a login shell, and the starter does the same for that shell.
-    """
-    words = [STARTER, event.progname, *list(event.argv)[1:]]
-    event.progname = STARTER
-    event.argv = []
-    for word in words:
-        event.argv.append(word)
+    if PBS_ONLY_COUNTS:
+        chunks = chunks_here(event.job)
+        if not chunks:
+            host = pbs.get_local_nodename()
+            return refusal(f"none of the job's vnodes is named after this host, {host}")
+        event.env["STEPRUN_STARTER_CPUS"] = str(total(chunks, "ncpus"))
+        event.env["STEPRUN_STARTER_GPUS"] = str(total(chunks, "ngpus"))
+    else:
+        # The job may have been submitted with these variables.
+        event.env["STEPRUN_STARTER_CPUS"] = ""
+        event.env["STEPRUN_STARTER_GPUS"] = ""
+    # For a script or an interactive job, progname is the user's shell and argv is empty. PBS then
+    # starts the starter as a login shell, and the starter does the same for the user's shell.
+    return [STARTER, event.progname, *list(event.argv)[1:]]
 
 
 event = pbs.event()
-check_arguments(event)
-if PBS_ONLY_COUNTS:
-    pass_counts(event)
-else:
-    # The job may have been submitted with these variables.
-    event.env["STEPRUN_STARTER_CPUS"] = ""
-    event.env["STEPRUN_STARTER_GPUS"] = ""
-put_starter_first(event)
+command = prepare(event)
+event.progname = command[0]
+event.argv = []
+for word in command:
+    event.argv.append(word)
 event.accept()

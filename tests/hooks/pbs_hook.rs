@@ -36,8 +36,18 @@ fn an_executable_job_keeps_its_words_and_is_no_login_shell() {
     let starter = programs().join("steprun-starter");
     let words = ["executable", "/bin/sh", "-c", "echo \"$0\""];
     launch(&site, &starter, WHOLE_NODE, &words).run().prints(&["/bin/sh"]);
-    let words = ["executable", "/usr/bin/printf", "[%s]", "a b", "-l"];
-    launch(&site, &starter, WHOLE_NODE, &words).run().prints(&["[a b][-l]"]);
+    let words = ["executable", "/usr/bin/printf", "[%s]", "a > b", "-l"];
+    launch(&site, &starter, WHOLE_NODE, &words).run().prints(&["[a > b][-l]"]);
+}
+
+#[test]
+fn a_job_whose_arguments_pbs_would_alter_is_refused() {
+    let site = Site::new();
+    for argument in [" a", "a ", "a\nb"] {
+        let words = ["executable", "/bin/echo", argument, "last"];
+        let mut job = launch(&site, "/usr/bin/env".as_ref(), WHOLE_NODE, &words);
+        job.run().is_refused(&["PBS would alter an argument", "in a script"]);
+    }
 }
 
 #[test]
@@ -56,11 +66,11 @@ fn the_starter_is_told_the_counts_of_this_hosts_chunks_alone() {
 }
 
 #[test]
-fn a_job_whose_vnodes_are_not_named_after_the_host_is_rejected() {
+fn a_job_whose_vnodes_are_not_named_after_the_host_is_refused() {
     let site = Site::new();
     let words = ["executable", "/bin/true"];
     let mut job = launch(&site, "/usr/bin/env".as_ref(), "(blade7:ncpus=2:ngpus=1)", &words);
-    job.run().exits(1).says(&["none of the job's vnodes is named after this host, n1"]);
+    job.run().is_refused(&["none of the job's vnodes is named after this host, n1"]);
 }
 
 #[test]

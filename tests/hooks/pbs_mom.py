@@ -9,6 +9,7 @@ import runpy
 import sys
 from types import SimpleNamespace
 from typing import Any
+from xml.sax.saxutils import escape
 
 
 class Resources:
@@ -32,14 +33,22 @@ def parse_chunks(exec_vnode: str) -> list[SimpleNamespace]:
     return chunks
 
 
+def as_hook_sees(value: str) -> str:
+    """PBS writes each value as a line of a file, and the hook's Python trims the line."""
+    return value.split("\n")[0].strip()
+
+
 hook, host, exec_vnode, kind, *words = sys.argv[1:]
+elements = [f"<jsdl-hpcpa:Argument>{escape(word)}</jsdl-hpcpa:Argument>" for word in words[1:]]
 event = SimpleNamespace(
     progname=words[0],
-    argv=[] if kind == "script" else words,
-    env={**os.environ, "PBS_JOBID": "1.head"},
-    job=SimpleNamespace(exec_vnode=SimpleNamespace(chunks=parse_chunks(exec_vnode))),
+    argv=[] if kind == "script" else [as_hook_sees(word) for word in words],
+    env={**os.environ, "PBS_JOBID": "1.head", "PBS_TASKNUM": "1"},
+    job=SimpleNamespace(
+        argument_list=as_hook_sees("".join(elements)) or None,
+        exec_vnode=SimpleNamespace(chunks=parse_chunks(exec_vnode)),
+    ),
     accept=lambda: None,
-    reject=sys.exit,
 )
 module: Any = SimpleNamespace(event=lambda: event, get_local_nodename=lambda: host)
 sys.modules["pbs"] = module
