@@ -204,3 +204,10 @@ fn a_sweep_whose_record_was_removed_is_still_ended_by_its_name() {
         }
     });
 }
+
+#[test]
+fn a_retry_prefers_a_gpu_that_the_item_has_not_failed_on() {
+    let site = Site::new().with_gpus(3);
+    let item = "echo $STEPRUN_GPUS; [ $STEPRUN_GPUS = 2 ]";
+    site.script("--array=1 --retries=2 --gres=gpu:1", item).run().prints(&["0", "1", "2"]);
+}
