@@ -258,3 +258,14 @@ fn the_check_mentions_persistence_mode_where_it_is_off_and_fails_on_a_card_that_
         assert_eq!(lines(on_plain_gpus(2, script)), ["1", "0", "1", "1"]);
     });
 }
+
+#[test]
+fn the_starter_gives_a_job_that_counts_its_gpus_one_that_is_free_and_sound() {
+    isolated(|| {
+        let script = "occupy 0 9000 C; touch /dev/shm/lost1
+            mount -t tmpfs none /etc; install -D -m 644 config.toml /etc/steprun/config.toml
+            PBS_JOBID=1 STEPRUN_STARTER_GPUS=1 steprun-starter \
+                sh -c 'printenv CUDA_VISIBLE_DEVICES; grep -lx stepdriver /proc/[0-9]*/comm || :'";
+        assert_eq!(lines(on_plain_gpus(3, script)), [uuid(2)]);
+    });
+}

@@ -2,6 +2,7 @@
 
 mod access;
 pub mod activity;
+mod amd_memory;
 mod details;
 pub mod driver;
 pub mod gres_conf;
@@ -11,7 +12,6 @@ pub mod meter;
 mod names;
 mod nics;
 mod nvml;
-mod nvml_activity;
 mod nvml_cache;
 mod pci;
 mod sysfs;

@@ -7,10 +7,15 @@
 //! a caller that goes on to exec leaves nothing behind. Between [`keep`] and [`release`] one child
 //! answers every question, and after [`share`] it also answers the forks of this process.
 
+mod amd_activity;
+pub(super) mod nvidia_procfs;
+mod nvml_activity;
+mod nvml_cards;
 pub(super) mod process;
 mod questions;
 mod session;
 mod shared;
+pub(super) mod snapshot;
 
 use std::cell::RefCell;
 use std::os::fd::RawFd;
@@ -21,6 +26,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::nvml_cards::Card;
 pub(super) use self::questions::Question;
 use self::session::Session;
 use self::shared::SharedSession;

@@ -7,10 +7,8 @@ use serde::{Deserialize, Serialize};
 use steprun_plan::node::{Gpu, Vendor};
 
 use super::process::Channel;
-use super::{Answer, Failure};
-use crate::machine::sysfs::nvidia;
+use super::{Answer, Failure, amd_activity, nvidia_procfs, nvml_activity, nvml_cards};
 use crate::machine::tree::Tree;
-use crate::machine::{activity, nvml, nvml_activity};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Question {
@@ -20,11 +18,11 @@ pub enum Question {
     Information(String),
     /// How many cards NVML lists.
     CardCount,
-    /// The [`nvml::Card`] with this index in NVML.
+    /// The [`nvml_cards::Card`] with this index in NVML.
     CardByIndex(u32),
-    /// The [`nvml::Card`] at this PCI address.
+    /// The [`nvml_cards::Card`] at this PCI address.
     CardByAddress(String),
-    /// The GPU's [`activity::Activity`].
+    /// The GPU's [`Activity`](super::snapshot::Activity).
     Activity(Box<Gpu>),
 }
 
@@ -65,27 +63,29 @@ fn answer(question: &Question, library: &mut Option<Nvml>) -> Answer {
     match question {
         Question::StartNvml => encode(started(library).map(drop)),
         Question::Information(address) => {
-            let text = nvidia::information(&Tree::live(), address);
+            let text = nvidia_procfs::information(&Tree::live(), address);
             encode(text.map_err(|error| Failure::Error(format!("{error:#}"))))
         }
-        Question::CardCount => encode(started(library)?.device_count().map_err(nvml::failure)),
+        Question::CardCount => {
+            encode(started(library)?.device_count().map_err(nvml_cards::failure))
+        }
         Question::CardByIndex(index) => {
-            encode(nvml::describe(started(library)?.device_by_index(*index)))
+            encode(nvml_cards::describe(started(library)?.device_by_index(*index)))
         }
         Question::CardByAddress(address) => {
-            encode(nvml::describe(started(library)?.device_by_pci_bus_id(address.as_str())))
+            encode(nvml_cards::describe(started(library)?.device_by_pci_bus_id(address.as_str())))
         }
         Question::Activity(gpu) if gpu.vendor == Vendor::Nvidia => {
             encode(nvml_activity::of(started(library)?, gpu))
         }
-        Question::Activity(gpu) => encode(Ok(activity::of_amd(gpu))),
+        Question::Activity(gpu) => encode(Ok(amd_activity::of(gpu))),
     }
 }
 
 fn started(library: &mut Option<Nvml>) -> Result<&Nvml, Failure> {
     match library {
         Some(nvml) => Ok(nvml),
-        None => Ok(library.insert(nvml::start()?)),
+        None => Ok(library.insert(nvml_cards::start()?)),
     }
 }
 

@@ -10,13 +10,13 @@ use steprun_plan::node::{Gpu, NodeIndex, Part, Vendor};
 use steprun_plan::units::Bytes;
 
 use super::{Found, drm};
+use crate::machine::amd_memory::{AMD, device_id, memory_figure};
 use crate::machine::forbidden_file;
-use crate::machine::pci::{DEVICES, bus_address, gpu_vendor, hex};
+use crate::machine::pci::{DEVICES, bus_address, gpu_vendor};
 use crate::machine::tree::{Tree, field};
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
 const KFD_DEVICE: &str = "/dev/kfd";
-const AMD: u32 = 0x1002;
 /// The PCI device ids of the APUs that ROCm supports: Strix Point and Strix Halo.
 const COMPUTE_APUS: [u32; 2] = [0x150e, 0x1586];
 const XGMI_LINK: u64 = 11;
@@ -82,24 +82,6 @@ pub(super) fn offer_integrated_graphics(tree: &Tree, found: &mut Found) {
     } else {
         found.gpus.push(found.unlisted.remove(place));
     }
-}
-
-fn device_id(tree: &Tree, address: &str) -> Option<u32> {
-    hex(&tree.text(&format!("{DEVICES}/{address}/device")).ok()??)
-}
-
-/// Reads the `total` or `used` bytes of the memory in which ROCm allocates on the card at `address`.
-///
-/// That is VRAM, but an APU's VRAM is only what the firmware has set aside, often 512M. Where the
-/// system memory that an APU may map (GTT) is larger, the kernel gives ROCm that instead.
-pub fn memory_figure(tree: &Tree, address: &str, figure: &str) -> Option<u64> {
-    let read = |pool: &str, figure: &str| {
-        let text = tree.text(&format!("{DEVICES}/{address}/mem_info_{pool}_{figure}")).ok()??;
-        text.parse::<u64>().ok()
-    };
-    let is_apu = device_id(tree, address).is_some_and(|id| gpu_vendor(AMD, id).is_none());
-    let uses_gtt = is_apu && read("gtt", "total") > read("vram", "total");
-    read(if uses_gtt { "gtt" } else { "vram" }, figure)
 }
 
 /// ROCr passes over a render node that is missing or that a cgroup denies, but not one whose mode

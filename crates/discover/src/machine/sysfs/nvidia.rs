@@ -6,11 +6,11 @@ use steprun_plan::message::Notice;
 use steprun_plan::node::{Device, Gpu, Part};
 
 use super::{Effort, Found};
+use crate::machine::driver::nvidia_procfs::{GPUS, has_numa_memory, information};
 use crate::machine::driver::{self, Failure, Patience, Question};
 use crate::machine::tree::{Tree, field};
 use crate::machine::{access, nvml, one_line, pci};
 
-const GPUS: &str = "proc/driver/nvidia/gpus";
 const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
 /// Those above are the driver's control devices.
 const MAX_CARD_MINOR: u32 = 247;
@@ -69,16 +69,6 @@ fn read_information(
     }
     let patience = if effort == Effort::Quick { Patience::Brief } else { Patience::Full };
     driver::ask(&Vec::from_iter(addresses.iter().cloned().map(Question::Information)), patience)
-}
-
-/// Returns the text of a card's `information` file, which is empty if there is no such file.
-pub fn information(tree: &Tree, address: &str) -> Result<String> {
-    Ok(tree.text(&format!("{GPUS}/{address}/information"))?.unwrap_or_default())
-}
-
-/// Whether the card's memory is online as a NUMA node, as on Grace Hopper.
-pub fn has_numa_memory(tree: &Tree, address: &str) -> bool {
-    tree.has(&format!("{GPUS}/{address}/numa_status"))
 }
 
 fn card(address: String, device: Device, information: &str) -> Gpu {

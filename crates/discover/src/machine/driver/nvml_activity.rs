@@ -8,11 +8,9 @@ use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
 use steprun_plan::node::Gpu;
 
-use super::activity::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
-use super::driver::Failure;
-use super::nvml;
-use super::sysfs::nvidia;
-use super::tree::Tree;
+use super::snapshot::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
+use super::{Failure, nvidia_procfs, nvml_cards};
+use crate::machine::tree::Tree;
 
 /// `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`.
 const RECOVERY_ACTION: FieldId = FieldId(230);
@@ -22,7 +20,7 @@ const FIRST_ROOM_FOR_PROCESSES: u32 = 128;
 
 pub fn of(library: &Nvml, gpu: &Gpu) -> Result<Activity, Failure> {
     let address = gpu.pci.as_deref().unwrap_or_default();
-    let devices = nvml::devices_at(library, address).map_err(nvml::failure)?;
+    let devices = nvml_cards::devices_at(library, address).map_err(nvml_cards::failure)?;
     let (_, card) = &devices[0];
     if let Some(action) = recovery_action(card) {
         return Err(Failure::Error(format!("NVML says that it needs {action}")));
@@ -30,7 +28,7 @@ pub fn of(library: &Nvml, gpu: &Gpu) -> Result<Activity, Failure> {
     let Some((_, device)) = devices.iter().find(|(part, _)| *part == gpu.part) else {
         return Err(Failure::Error("NVML no longer lists this MIG instance".into()));
     };
-    read(device, address).map_err(nvml::failure)
+    read(device, address).map_err(nvml_cards::failure)
 }
 
 /// Returns what has to be done before the card can run programs again, if anything.
@@ -60,7 +58,7 @@ fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
     };
     add_loads(device, &mut processes);
     let tree = Tree::live();
-    let unlisted_memory = if nvidia::has_numa_memory(&tree, address) {
+    let unlisted_memory = if nvidia_procfs::has_numa_memory(&tree, address) {
         UnlistedMemory::MayBeCache
     } else if tree.has("dev/dxg") {
         UnlistedMemory::MayBeDesktop
@@ -72,7 +70,7 @@ fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
         compute_mode,
         busy_percent: device.utilization_rates().ok().map(|rates| rates.gpu.into()),
         used_bytes: memory.map(|memory| memory.used),
-        total_bytes: nvml::size(device),
+        total_bytes: nvml_cards::size(device),
         processes,
         unlisted_memory,
     })
