@@ -24,6 +24,7 @@ pub mod pmi;
 pub mod relay;
 pub mod report;
 pub mod run;
+pub mod slurm;
 pub mod slurm_hooks;
 pub mod starter;
 pub mod step;

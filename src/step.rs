@@ -1,25 +1,32 @@
 //! One step from its inputs to its exit status: the stages, in order.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use steprun_discover::job::AllocationFile;
 use steprun_helper::call::FromRoot;
-use steprun_plan::Enforceable;
-use steprun_plan::message::{Refusal, RefusalKind};
+use steprun_ledger::{Calls, HoldRequest, Predecessor, Ticket};
+use steprun_plan::message::{Notice, Refusal, RefusalKind};
+use steprun_plan::node::named_gpus;
+use steprun_plan::{Enforceable, Plan, Planner};
 
-use crate::admit::{admit, dry_run};
-use crate::confine::Confiner;
+use crate::admit::{admit, dry_run, hold_request, ledger};
+use crate::confine::{Confiner, SlurmLimits};
 use crate::detach::{self, Side};
 use crate::facts::Facts;
 use crate::launch::targets::Targets;
 use crate::options::{Item, Mpi, Options};
 use crate::outer::{NodeBarrier, SrunHandoff};
 use crate::parallel::Peers;
-use crate::parallel::nodes::NodeLayout;
+use crate::parallel::nodes::{NodeLayout, Spread};
 use crate::report::status::StatusStream;
 use crate::run::{self, Step};
+use crate::slurm::copy::Start;
+use crate::slurm::handover::{Caller, Handover};
+use crate::slurm::this_node::{self, Outcome};
 use crate::sweep::items::Items;
 use crate::user::User;
-use crate::{exit, per_rank, sweep};
+use crate::{exit, per_rank, slurm, sweep};
 
 /// Returns the exit status. A step's keeper returns from this too, as a process of its own.
 pub fn run(
@@ -27,9 +34,10 @@ pub fn run(
     file: Option<AllocationFile>,
     user: Option<User>,
     from_root: Option<FromRoot>,
+    start: &Start,
     status: &StatusStream,
 ) -> Result<u8> {
-    let handoff = SrunHandoff::received()?;
+    let handoff = start.handoff();
     // On the nodes that `srun` has taken an item to, the flags are still the whole sweep's.
     let item = Item::from_variables().filter(|_| handoff.is_some() && options.sweep.is_sweep());
     let items = (options.sweep.is_sweep() && item.is_none()).then(|| Items::read(&options.sweep));
@@ -49,65 +57,214 @@ pub fn run(
         }
     }
     // From here on, a refusal reaches the step's other nodes.
-    let barrier = if handoff.is_some() { NodeBarrier::join()? } else { None };
+    let barrier = if matches!(start, Start::Spread(_)) { NodeBarrier::join()? } else { None };
     let targets = &Targets::parse(&options.task)?;
-    let facts = &Facts::gather(
-        options,
-        file,
-        user,
-        from_root.as_ref().map(|it| &it.configs),
-        handoff.as_ref(),
-    )?;
+    let facts =
+        &Facts::gather(options, file, user, from_root.as_ref().map(|it| &it.configs), handoff)?;
     detach::prepare(options, facts)?;
     if options.parallel.per_rank {
         return per_rank::run(options, facts);
     }
     let Some(items) = items else {
-        return launch(options, targets, facts, (handoff, barrier), from_root, status);
+        let step = Launch { options, targets, facts, status };
+        return match start {
+            Start::HandedOver(handoff, caller) => take_over(step, handoff, caller),
+            _ => launch(step, handoff, barrier, from_root),
+        };
     };
     sweep::run(options, facts, &items, &|options| {
-        let outcome = launch(options, targets, facts, (None, None), None, status);
+        let read_again = facts.with_late_gpus_tried_again(options);
+        let facts = read_again.as_ref().unwrap_or(facts);
+        let outcome = launch(Launch { options, targets, facts, status }, None, None, None);
         outcome
             .inspect_err(|it| options.logger().error(it))
             .unwrap_or_else(|it| exit::for_error(&it))
     })
 }
 
+/// What every stage of one step needs.
+#[derive(Clone, Copy)]
+struct Launch<'a> {
+    options: &'a Options,
+    targets: &'a Targets,
+    facts: &'a Facts,
+    status: &'a StatusStream,
+}
+
+/// Decides which nodes the step has and who starts it, and starts it.
 fn launch(
-    options: &Options,
-    targets: &Targets,
-    facts: &Facts,
-    (handoff, barrier): (Option<SrunHandoff>, Option<NodeBarrier>),
+    launch: Launch<'_>,
+    handoff: Option<&SrunHandoff>,
+    barrier: Option<NodeBarrier>,
     from_root: Option<FromRoot>,
-    status: &StatusStream,
 ) -> Result<u8> {
-    let layout = NodeLayout::settle(options, facts, handoff.filter(|_| facts.node.live))?;
+    let Launch { options, facts, .. } = launch;
+    let mut layout = NodeLayout::settle(options, facts, handoff.filter(|_| facts.node.live))?;
     if !facts.node.live {
         let nothing = Enforceable::nothing(Enforceable::NO_HOST);
         return dry_run::show(options, facts, facts.inputs(&layout.request, &nothing));
     }
     let (channel, waiting) = from_root.map(|it| (it.channel, it.waiting)).unzip();
-    let confiner = Confiner::find(&facts.config, &facts.node, channel)?;
+    let mut confiner = Confiner::find(&facts.config, &facts.node, channel)?;
+
+    if let Some(spread) = &layout.spread {
+        if !spread.may_stay || slurm::spread::is_sized(facts, spread) {
+            return spread_by_srun(launch, confiner, &layout, spread);
+        }
+        layout = NodeLayout::this_node(facts);
+    }
     options.logger().say_all(&confiner.warning);
+    let is_own_step = layout.outer.is_none() && options.item.is_none();
+    if is_own_step && slurm::starts_steps(options, facts) {
+        return start_here_by_srun(launch, confiner, &layout);
+    }
+    if let Some(handoff) = handoff {
+        confiner.by_slurm = handoff.limits.in_force_for(&facts.allocation);
+    }
     if options.is_dry_run() {
-        return dry_run::show(
-            options,
-            facts,
-            facts.inputs(&layout.request, &confiner.enforceable()),
-        );
+        return show_plan(launch, &confiner, &layout);
+    }
+    let admitted = admit_step(launch, &confiner, &layout, &hold_request(options))?;
+    let peers = meet_peers(launch, &layout, &admitted.1, barrier)?;
+    drop(waiting);
+    run_tasks(launch, &confiner, &layout, admitted, peers)
+}
+
+/// Becomes the `srun` that takes the step to its nodes.
+fn spread_by_srun(
+    launch: Launch<'_>,
+    mut confiner: Confiner,
+    layout: &NodeLayout,
+    spread: &Spread,
+) -> Result<u8> {
+    let Launch { options, facts, .. } = launch;
+    let call = slurm::spread::call(options, facts, &confiner, spread)?;
+    options.logger().say(&call.description());
+    if options.is_dry_run() {
+        options.logger().say_all(&slurm::spread::describe(facts, &confiner, spread)?);
+        confiner.by_slurm = call.handoff.limits;
+        return show_plan(launch, &confiner, layout);
+    }
+    drop(confiner);
+    slurm::spread::exec(options, &call)
+}
+
+/// Admits the step, and has `srun` start a copy on this node that runs it.
+fn start_here_by_srun(
+    launch: Launch<'_>,
+    mut confiner: Confiner,
+    layout: &NodeLayout,
+) -> Result<u8> {
+    let Launch { options, targets, facts, .. } = launch;
+    confiner.by_slurm = this_node::limits(facts, &confiner);
+    if options.is_dry_run() {
+        let status = show_plan(launch, &confiner, layout)?;
+        let enforceable = confiner.enforceable();
+        let plan = Planner::new(facts.inputs(&layout.request, &enforceable))?;
+        options
+            .logger()
+            .say(&this_node::call(options, facts, &confiner, plan.idle())?.description());
+        return Ok(status);
     }
 
-    let (ticket, plan) = admit(options, facts, &confiner, &layout, targets)?;
+    let name = this_node::launch_name();
+    let request = HoldRequest { launch: Some(name.clone()), ..hold_request(options) };
+    let arrived = Instant::now();
+    let (ticket, plan) = admit_step(launch, &confiner, layout, &request)?;
+    let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: arrived.elapsed() };
+    let call = this_node::call(options, facts, &confiner, &plan)?;
+    options.logger().say(&call.description());
+    confiner.disconnect();
+    let handover = Handover::new(plan, name, predecessor.clone());
+    if let Outcome::Ended(status) = this_node::run(options, targets, call, ticket, handover)? {
+        return Ok(status);
+    }
+
+    // The plan counted on Slurm's limits, so the step is planned again. It keeps its id.
+    options.logger().say(&slurm::without_srun("srun did not start the step"));
+    confiner.by_slurm = SlurmLimits::default();
+    let request = HoldRequest { predecessor: Some(predecessor), ..hold_request(options) };
+    let admitted = admit_step(launch, &confiner, layout, &request)?;
+    let peers = meet_peers(launch, layout, &admitted.1, None)?;
+    run_tasks(launch, &confiner, layout, admitted, peers)
+}
+
+/// In the copy that `srun` has started on its caller's node: runs the step that the caller admitted.
+fn take_over(launch: Launch<'_>, handoff: &SrunHandoff, caller: &Caller) -> Result<u8> {
+    let Launch { options, facts, .. } = launch;
+    let Handover { plan, launch: name, predecessor, .. } = &caller.handover;
+    ensure!(
+        plan.gpus.iter().all(|gpu| facts.allocation.gpus.contains(gpu)),
+        Refusal::bad_job(format!(
+            "the step is to have {}, and Slurm gave it {}",
+            named_gpus(&plan.gpus),
+            named_gpus(&facts.allocation.gpus)
+        ))
+        .remedy("start it with --local, and compare gres.conf with `stepctl node`")
+    );
+    let mut confiner = Confiner::find(&facts.config, &facts.node, None)?;
+    confiner.by_slurm = handoff.limits;
+
+    let request = HoldRequest {
+        launch: Some(name.clone()),
+        predecessor: Some(predecessor.clone()),
+        ..hold_request(options)
+    };
+    let say = |notice: &Notice| options.logger().say(notice);
+    let admitted = ledger(facts)?.admit(&request, Calls::saying(&say), |_| Ok(plan.clone()))?;
+    admitted.0.mark_processes();
+    caller.say_that_we_hold();
+
+    let layout = NodeLayout::this_node(facts);
+    let peers = meet_peers(launch, &layout, plan, None)?;
+    run_tasks(launch, &confiner, &layout, admitted, peers)
+}
+
+fn show_plan(launch: Launch<'_>, confiner: &Confiner, layout: &NodeLayout) -> Result<u8> {
+    let Launch { options, facts, .. } = launch;
+    dry_run::show(options, facts, facts.inputs(&layout.request, &confiner.enforceable()))
+}
+
+fn admit_step(
+    launch: Launch<'_>,
+    confiner: &Confiner,
+    layout: &NodeLayout,
+    request: &HoldRequest,
+) -> Result<(Ticket, Plan)> {
+    let Launch { options, targets, facts, status } = launch;
+    let (ticket, plan) = admit(options, facts, confiner, layout, targets, request)?;
     status.plan(&ticket.step_id, &facts.allocation, &plan);
-    let (world, mpi) = (layout.world(&plan), options.parallel.mpi.or(facts.config.mpi));
+    Ok((ticket, plan))
+}
+
+fn meet_peers(
+    launch: Launch<'_>,
+    layout: &NodeLayout,
+    plan: &Plan,
+    barrier: Option<NodeBarrier>,
+) -> Result<Peers> {
+    let Launch { options, targets, facts, .. } = launch;
+    let world = layout.world(plan);
+    let mpi = options.parallel.mpi.or(facts.config.mpi);
     // An item is a program of its own, even in a task of an MPI step.
     let is_alone = options.item.is_some() && world.tasks == 1 && mpi == Mpi::Auto;
     let mpi = if is_alone { Mpi::None } else { mpi };
     let peers = Peers::gather(mpi, layout.outer, layout.nodes, plan.tasks.len(), barrier)?;
     peers.ensure_one_world(&world)?;
     peers.ensure_outputs_safe(options, targets, layout.nodes)?;
-    drop(waiting);
+    Ok(peers)
+}
+
+fn run_tasks(
+    launch: Launch<'_>,
+    confiner: &Confiner,
+    layout: &NodeLayout,
+    (ticket, plan): (Ticket, Plan),
+    peers: Peers,
+) -> Result<u8> {
+    let Launch { options, targets, facts, status } = launch;
+    let world = layout.world(&plan);
     let tasks_by_node = layout.tasks_by_node(&plan);
     let step = Step { options, targets, facts, plan, world, tasks_by_node, peers, status, ticket };
-    run::run(step, &confiner)
+    run::run(step, confiner)
 }

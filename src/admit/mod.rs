@@ -27,6 +27,7 @@ pub fn admit(
     confiner: &Confiner,
     layout: &NodeLayout,
     targets: &Targets,
+    request: &HoldRequest,
 ) -> Result<(Ticket, Plan)> {
     ensure_can_launch(options)?;
     let enforceable = &confiner.enforceable();
@@ -54,8 +55,11 @@ pub fn admit(
     } else {
         options.logger()
     };
-    let (ticket, plan) = planner.hold(&hold_request(options), logger, &before_waiting)?;
-    ticket.mark_processes();
+    let (ticket, plan) = planner.hold(request, logger, &before_waiting)?;
+    // A hold that is shared under a launch's name is handed to a copy, which marks its own processes.
+    if request.launch.is_none() {
+        ticket.mark_processes();
+    }
     tell(
         &ticket.step_id,
         Some(Start::Here { holds: !plan.hold.is_empty(), tasks: plan.tasks.len() }),
@@ -95,6 +99,7 @@ pub fn hold_request(options: &Options) -> HoldRequest {
         name: options.step_name(),
         patience: options.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
         launch: None,
+        predecessor: None,
         time_limit: options.ending().policy().time_limit,
         sweep: options.item.as_ref().and_then(|item| item.sweep.clone()),
         gives_way: options.item.as_ref().is_some_and(|item| !item.is_first),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::Error as _;
 use toml::de::{Error, ValueDeserializer};
 
-use super::{Config, HelperSocket};
+use super::{Config, HelperSocket, SlurmSteps};
 
 pub struct Key {
     pub name: &'static str,
@@ -55,6 +55,7 @@ pub const KEYS: &[Key] = &[
     key!("confine.helper", None, helper, helper_socket),
     key!("mpi.default", None, mpi, plain),
     key!("slurm.place", None, slurm_place, plain),
+    key!("slurm.steps", Some("STEPRUN_SLURM_STEPS"), slurm_steps, slurm_steps),
     key!("gpu", None, gpus, plain),
 ];
 
@@ -101,4 +102,20 @@ fn helper_socket(value: ValueDeserializer<'_>) -> Result<HelperSocket, Error> {
         Written::Path(path) if path.is_absolute() => Ok(HelperSocket(Some(path))),
         Written::Path(_) => Err(Error::custom("write an absolute path")),
     }
+}
+
+/// `true` or `false`, which a variable or a flag gives as text.
+fn slurm_steps(value: ValueDeserializer<'_>) -> Result<SlurmSteps, Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Written {
+        Boolean(bool),
+        Text(String),
+    }
+    let choice = match Written::deserialize(value) {
+        Ok(Written::Boolean(choice)) => Some(choice),
+        Ok(Written::Text(text)) => text.parse().ok(),
+        Err(_) => None,
+    };
+    choice.map(SlurmSteps).ok_or_else(|| Error::custom("write true or false"))
 }

@@ -39,6 +39,9 @@ pub struct PolicyFlags {
     /// What the device filter surrounds
     #[arg(long, value_name = "SCOPE", value_parser = ["step", "task", "none"])]
     confine_devices: Option<String>,
+    /// In a Slurm job, start a step of this node directly, and not through srun
+    #[arg(long)]
+    local: bool,
 }
 
 impl Config {
@@ -124,6 +127,7 @@ impl Config {
         self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding.as_deref())?;
         self.apply_flag("gres.visible", "--gpu-visible", flags.gpu_visible.as_deref())?;
         self.apply_flag("gres.ids", "--gpu-ids", flags.gpu_ids.as_deref())?;
+        self.apply_flag("slurm.steps", "--local", flags.local.then_some("false"))?;
         self.apply_flag("cpu.unit", "--cpu-unit", flags.cpu_unit.as_deref())?;
         self.apply_flag("confine.devices", "--confine-devices", flags.confine_devices.as_deref())
     }

@@ -27,7 +27,18 @@ pub struct Config {
     pub helper: HelperSocket,
     /// Whether the Slurm plugin puts tasks on the CPUs beside their GPUs.
     pub slurm_place: bool,
+    pub slurm_steps: SlurmSteps,
     pub mpi: DefaultMpi,
+}
+
+/// Whether `srun` also starts the steps of a Slurm job that run on this node alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SlurmSteps(pub bool);
+
+impl Default for SlurmSteps {
+    fn default() -> Self {
+        Self(true)
+    }
 }
 
 /// `None` if the helper is not to be used.

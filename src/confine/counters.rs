@@ -21,7 +21,18 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// For cgroups that have the step's memory limit themselves.
     pub(super) fn read(step: &CgroupPaths) -> Self {
+        Self::read_with_limit(step, |cgroup| cgroup)
+    }
+
+    /// Slurm puts a step's memory limit on the parent of its tasks' cgroups.
+    pub(super) fn read_slurm_task(task: &CgroupPaths) -> Self {
+        Self::read_with_limit(task, |cgroup| cgroup.parent().unwrap_or(cgroup))
+    }
+
+    /// `limited` leads from the memory cgroup of `step` to the cgroup that has the limit.
+    fn read_with_limit(step: &CgroupPaths, limited: fn(&Path) -> &Path) -> Self {
         let microseconds = step.v2.as_ref().and_then(|it| field(it, "cpu.stat", "usage_usec"));
         let cpu_time = microseconds.map(Duration::from_micros);
         let is_v2 = step.v1_memory.is_none();
@@ -32,6 +43,7 @@ impl Counters {
         else {
             return Self { cpu_time, ..Self::default() };
         };
+        let cgroup = limited(cgroup);
         let memory = MemController::new(cgroup.into(), cgroup.into(), is_v2);
         let stat = memory.memory_stat();
         let met_own_limit = (kills > 0).then(|| match is_v2 {

@@ -2,6 +2,7 @@
 
 mod counters;
 mod helper;
+mod slurm;
 mod spec;
 
 use std::cell::Cell;
@@ -15,6 +16,7 @@ use steprun_cgroup::{
     CgroupPaths, CgroupSpec, Host, Membership, Obstacle, Offer, SlurmStep, StepCgroups, Wanted,
     files, obstacle,
 };
+use steprun_discover::machine::Machine;
 use steprun_helper::protocol::{Channel, Reply, Request};
 use steprun_helper::start_private_session;
 use steprun_plan::message::Notice;
@@ -24,6 +26,7 @@ use steprun_plan::{Enforceable, Plan};
 
 pub use self::counters::Counters;
 use self::helper::{Helper, ask};
+pub use self::slurm::SlurmLimits;
 pub use self::spec::denied;
 use crate::config::Config;
 
@@ -32,6 +35,8 @@ pub struct Confiner {
     pub maker: Maker,
     /// Why the helper is not used, though it is there.
     pub warning: Option<Notice>,
+    /// What Slurm enforces, where `srun` starts the step.
+    pub by_slurm: SlurmLimits,
 }
 
 pub enum Maker {
@@ -78,11 +83,18 @@ impl Confiner {
     }
 
     fn by_ourselves(host: Host) -> Self {
-        Self { offer: host.offer(), maker: Maker::Ourselves(host.into()), warning: None }
+        let offer = host.offer();
+        let maker = Maker::Ourselves(host.into());
+        Self { offer, maker, warning: None, by_slurm: SlurmLimits::default() }
     }
 
     fn by_helper((helper, offer): (Helper, Offer)) -> Self {
-        Self { offer, maker: Maker::Helper(helper), warning: None }
+        Self {
+            offer,
+            maker: Maker::Helper(helper),
+            warning: None,
+            by_slurm: SlurmLimits::default(),
+        }
     }
 
     /// The helper instead, if it answers.
@@ -102,7 +114,12 @@ impl Confiner {
         let explain = |Obstacle { cause, remedy }: &Obstacle| format!("{cause}; {remedy}");
         let parts = [&self.offer.cpus, &self.offer.devices, &self.offer.memory];
         let [cpus, devices, memory] = parts.map(|part| part.as_ref().map(drop).map_err(explain));
-        Enforceable { cpus, devices, memory }
+        Enforceable {
+            cpus,
+            devices: if self.by_slurm.devices { Ok(()) } else { devices.clone() },
+            task_devices: devices,
+            memory: if self.by_slurm.memory { Ok(()) } else { memory },
+        }
     }
 
     pub fn disconnect(&self) {
@@ -111,8 +128,12 @@ impl Confiner {
         }
     }
 
-    pub fn create(&self, node: &Node, plan: &Plan) -> Result<Confined> {
-        let (spec, filter_of_rank) = spec::spec(node, plan);
+    pub fn create(&self, node: &Machine, plan: &Plan) -> Result<Confined> {
+        let (mut spec, filter_of_rank) = spec::spec(node, plan);
+        let openable = if self.by_slurm.devices { node.openable_gpus() } else { Vec::new() };
+        self.by_slurm.leave_out_of(&mut spec, plan, &openable);
+        let is_limited_by_slurm = self.by_slurm.memory && plan.confinement.memory.is_some();
+        let slurm_task = if is_limited_by_slurm { slurm::own_memory_cgroup() } else { None };
         let (step, may_swap, entry) = match &self.maker {
             Maker::Ourselves(host) => {
                 let cgroups = StepCgroups::create(host, &spec)?;
@@ -135,7 +156,7 @@ impl Confiner {
                 }
             }
         };
-        Ok(Confined { may_swap, step, filter_of_rank, entry })
+        Ok(Confined { may_swap, step, slurm_task, filter_of_rank, entry })
     }
 }
 
@@ -144,6 +165,8 @@ pub struct Confined {
     /// Swap extends the memory limit, because the kernel does not count it.
     pub may_swap: bool,
     step: CgroupPaths,
+    /// The cgroup of the Slurm task that we are, if the memory limit is that of Slurm's step.
+    slurm_task: Option<CgroupPaths>,
     filter_of_rank: Vec<usize>,
     entry: Entry,
 }
@@ -192,7 +215,10 @@ impl Confined {
     }
 
     pub fn counters(&self) -> Counters {
-        Counters::read(&self.step)
+        match &self.slurm_task {
+            Some(task) => Counters::read_slurm_task(task),
+            None => Counters::read(&self.step),
+        }
     }
 }
 

@@ -117,7 +117,9 @@ impl Facts {
         }
         let mut facts = facts?;
         let outcome = gpus::learn_of_gpus(&mut facts, options);
-        if !options.parallel.per_rank {
+        // The caller of a step that was handed over has said these things already.
+        let is_handed_over = handoff.is_some_and(|handoff| handoff.caller.is_some());
+        if !options.parallel.per_rank && !is_handed_over {
             logger.say_all(facts.node.notices.iter().chain(&facts.allocation.notices));
         }
         Ok(outcome.map(|()| facts)?)

@@ -1,29 +1,49 @@
-//! How many of a step's tasks each node runs, and how the copies that `srun` starts are told.
+//! What the copies of steprun that `srun` starts are told, such as how many tasks each node runs.
 
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::Job;
 use steprun_plan::InheritedFlag;
 use steprun_plan::message::Refusal;
+use steprun_plan::units::Bytes;
 
 use super::{unusable, variable};
+use crate::confine::SlurmLimits;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
+/// What a steprun tells the copies of itself that it has `srun` start, one on each node.
 #[derive(Deserialize, Serialize)]
 pub struct SrunHandoff {
     version: u32,
-    /// By node.
+    /// The number of tasks on each node.
     pub tasks: Vec<usize>,
     /// The job's defaults, which a task of `srun` cannot tell from that step's own shape.
     inherited: Vec<(String, String, String)>,
+    /// The job's memory on a node. Slurm tells its task only the step's.
+    job_memory: Option<Bytes>,
+    /// Variables that `srun` must not see or would change, and the value that each is to have in
+    /// the copy. `None` is unset.
+    pub variables: Vec<(String, Option<String>)>,
+    /// What Slurm has been asked to enforce.
+    pub limits: SlurmLimits,
+    /// For a step on the caller's own node, the name of the caller's abstract socket.
+    pub caller: Option<String>,
 }
 
 impl SrunHandoff {
     pub const VARIABLE: &str = "STEPRUN_SPREAD";
 
-    pub fn new(tasks: Vec<usize>, inherited: &[InheritedFlag]) -> Self {
+    pub fn new(tasks: Vec<usize>, job: &Job) -> Self {
         let words = |it: &InheritedFlag| (it.flag.into(), it.value.clone(), it.source.clone());
-        Self { version: VERSION, tasks, inherited: inherited.iter().map(words).collect() }
+        Self {
+            version: VERSION,
+            tasks,
+            inherited: job.inherited.iter().map(words).collect(),
+            job_memory: job.memory,
+            variables: Vec::new(),
+            limits: SlurmLimits::default(),
+            caller: None,
+        }
     }
 
     /// What the steprun that called `srun` left for this copy.
@@ -38,7 +58,28 @@ impl SrunHandoff {
             .ok_or_else(|| unusable(Self::VARIABLE, &text, "from this version of steprun"))
     }
 
-    /// Makes a copy's allocation give the defaults that the job's script had.
+    /// Gives this process the variables that the job's script had.
+    ///
+    /// # Safety
+    /// The process must have one thread.
+    #[expect(unsafe_code)]
+    pub unsafe fn restore_variables(&self) {
+        for (name, value) in &self.variables {
+            // The library panics at a name or value that no environment can hold.
+            let has_nul = value.as_ref().is_some_and(|value| value.contains('\0'));
+            if name.is_empty() || name.contains(['=', '\0']) || has_nul {
+                continue;
+            }
+            match value {
+                // SAFETY: the caller vouches that no other thread reads the environment.
+                Some(value) => unsafe { std::env::set_var(name, value) },
+                // SAFETY: as above.
+                None => unsafe { std::env::remove_var(name) },
+            }
+        }
+    }
+
+    /// Gives a copy's allocation the defaults and the memory that the job's script had.
     pub fn restore_defaults(&self, allocation: &mut Job) {
         let restore = |(flag, value, source): (String, _, _)| InheritedFlag {
             flag: flag.leak(),
@@ -46,9 +87,7 @@ impl SrunHandoff {
             source,
         };
         allocation.inherited = self.inherited.iter().cloned().map(restore).collect();
-        if let Some(job) = &mut allocation.slurm {
-            job.stated.extend(self.inherited.iter().map(|(.., source)| &*source.clone().leak()));
-        }
+        allocation.memory = self.job_memory.and_then(|of_job| allocation.memory.max(Some(of_job)));
     }
 }
 

@@ -11,6 +11,8 @@ use crate::outer::variable;
 
 pub struct Hosts {
     pub count: usize,
+    /// Slurm's names for them, where `-w` or `-x` chose them.
+    chosen: Option<Vec<String>>,
     /// This node is one of them.
     pub has_ours: bool,
     /// The flags that keep `srun` to them, unless they are all the job's.
@@ -32,6 +34,7 @@ impl Hosts {
         } else if nodelist.is_none() && exclude.is_none() {
             return Ok(Self {
                 count: allocation.nodes.max(1),
+                chosen: None,
                 has_ours: true,
                 for_srun: Vec::new(),
             });
@@ -73,6 +76,20 @@ impl Hosts {
             nodelist.as_ref().filter(|_| needs_others).map(|list| format!("--nodelist={list}"));
         let excluded = (!left_out.is_empty()).then(|| format!("--exclude={}", left_out.join(",")));
         let for_srun = required.into_iter().chain(excluded).collect();
-        Ok(Self { count: kept.len(), has_ours: kept.iter().any(|it| is_same(it, ours)), for_srun })
+        Ok(Self {
+            count: kept.len(),
+            chosen: Some(kept.iter().map(ToString::to_string).collect()),
+            has_ours: kept.iter().any(|it| is_same(it, ours)),
+            for_srun,
+        })
+    }
+
+    /// Slurm's names for the nodes, in a Slurm job.
+    pub fn names(&self) -> Result<Vec<String>> {
+        if let Some(names) = &self.chosen {
+            return Ok(names.clone());
+        }
+        let list = variable("SLURM_JOB_NODELIST").context("SLURM_JOB_NODELIST is not set")?;
+        expand(&list, MAX_TASKS).with_context(|| format!("SLURM_JOB_NODELIST={list:.80}"))
     }
 }

@@ -1,9 +1,8 @@
 //! How the tasks of a parallel program find each other: `--mpi`.
 
-mod hosts;
+pub mod hosts;
 pub mod nodes;
-mod srun;
-mod task_counts;
+pub mod task_counts;
 
 use std::cell::RefCell;
 

@@ -6,10 +6,9 @@ use anyhow::{Result, bail, ensure};
 use steprun_discover::job::{CpuSource, Job, affinity, cpuset};
 use steprun_plan::Plan;
 use steprun_plan::message::{Notice, Refusal, counted};
-use steprun_plan::request::{OverNodes, Request, asked};
+use steprun_plan::request::{Distribution, Given, OverNodes, Request, asked};
 
 use super::hosts::Hosts;
-use super::srun;
 use super::task_counts::{count_tasks, idle_plan};
 use crate::environment::World;
 use crate::facts::Facts;
@@ -27,17 +26,49 @@ pub struct NodeLayout {
     tasks: Vec<usize>,
     /// Shows a second copy on this node that it is not the first.
     _claim: Option<OwnedFd>,
+    /// Set if `srun` is to take the step to other nodes, or may.
+    pub spread: Option<Spread>,
+}
+
+/// A step of a Slurm job that is not bound to this node alone.
+pub struct Spread {
+    /// The number of tasks on each node.
+    pub tasks: Vec<usize>,
+    /// The request of the node that has the most tasks.
+    pub request: Request,
+    /// The plan that this node makes for that request in an idle job.
+    pub fullest: Plan,
+    /// The flags that keep `srun` to the nodes of `-w` and `-x`.
+    pub host_flags: Vec<String>,
+    /// Slurm may be asked for only what the step holds, and so choose its nodes.
+    pub may_be_sized: bool,
+    /// The step has one node, which may be this one.
+    pub may_stay: bool,
+}
+
+impl Spread {
+    /// Whether every node has the same number of tasks.
+    pub fn is_even(&self) -> bool {
+        self.tasks.iter().all(|&tasks| tasks == self.tasks[0])
+    }
+}
+
+/// The error for a step of a Slurm job whose ranks only `srun` can deal to the nodes.
+#[derive(Debug)]
+pub struct RanksOverNodes;
+
+impl std::fmt::Display for RanksOverNodes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("steprun numbers tasks node by node\ngive -m block")
+    }
 }
 
 impl NodeLayout {
-    /// Does not return if the step is `srun`'s to start.
-    pub fn settle(options: &Options, facts: &Facts, handoff: Option<SrunHandoff>) -> Result<Self> {
+    pub fn settle(options: &Options, facts: &Facts, handoff: Option<&SrunHandoff>) -> Result<Self> {
         let is_described = options.inputs.topology.is_some();
         let may_have_outer = !is_described && facts.user.is_none();
         let outer = if may_have_outer { Outer::find(&facts.allocation)? } else { None };
-        let request = facts.request.clone();
-        let mut layout =
-            Self { request, outer, nodes: 1, node_rank: 0, tasks: Vec::new(), _claim: None };
+        let mut layout = Self { outer, ..Self::this_node(facts) };
         if let Some(handoff) = handoff {
             layout.join(handoff)?;
         } else {
@@ -63,11 +94,24 @@ impl NodeLayout {
         Ok(layout)
     }
 
+    /// A step that has all its tasks on this node, and no launcher around it.
+    pub fn this_node(facts: &Facts) -> Self {
+        Self {
+            request: facts.request.clone(),
+            outer: None,
+            nodes: 1,
+            node_rank: 0,
+            tasks: Vec::new(),
+            _claim: None,
+            spread: None,
+        }
+    }
+
     fn choose_nodes(&mut self, options: &Options, facts: &Facts, hosts: &Hosts) -> Result<()> {
         self.nodes = wanted_nodes(facts, hosts, options.inputs.topology.is_some())?;
-        let may_go_anywhere = hosts.count > 1 && srun::may_size(options, facts);
+        let may_go_anywhere = hosts.count > 1 && may_size(options, facts);
         if self.nodes > 1 || !hosts.has_ours || may_go_anywhere {
-            self.hand_to_srun(options, facts, hosts)?;
+            self.spread_over_nodes(options, facts, hosts)?;
         }
         Ok(())
     }
@@ -100,7 +144,7 @@ impl NodeLayout {
     }
 
     /// We are one of the copies that a steprun had `srun` start.
-    fn join(&mut self, handoff: SrunHandoff) -> Result<()> {
+    fn join(&mut self, handoff: &SrunHandoff) -> Result<()> {
         let nodes = handoff.tasks.len();
         let Some(outer) = self.outer.filter(|outer| outer.size == Some(nodes)) else {
             let cause =
@@ -108,7 +152,7 @@ impl NodeLayout {
             bail!(Refusal::bad_launcher(cause).remedy("unset it"));
         };
         (self.nodes, self.node_rank) = (nodes, outer.rank);
-        self.share(handoff.tasks)
+        self.share(handoff.tasks.clone())
     }
 
     /// The user's own launcher started us, once on each node.
@@ -170,8 +214,8 @@ impl NodeLayout {
         Ok(outer.ensure_daemon_is_not_confined(&self.request, tasks.map_or(1, |it| it.value))?)
     }
 
-    /// Checks this node's part, and has `srun` start every part.
-    fn hand_to_srun(&mut self, options: &Options, facts: &Facts, hosts: &Hosts) -> Result<()> {
+    /// Deals the step's tasks to its nodes, and checks this node's part.
+    fn spread_over_nodes(&mut self, options: &Options, facts: &Facts, hosts: &Hosts) -> Result<()> {
         let allocation = &facts.allocation;
         let is_described = options.inputs.topology.is_some();
         let is_slurm = allocation.manager == Some("slurm") && facts.user.is_none();
@@ -192,22 +236,37 @@ impl NodeLayout {
         let here = if is_slurm { outer::number(&["SLURM_NODEID"])? } else { None };
         self.node_rank = here.filter(|&node| node < self.nodes).unwrap_or(0);
         self.share(tasks)?;
+        if is_slurm && order_over_nodes(&self.request, self.nodes).is_some() {
+            bail!(RanksOverNodes);
+        }
         if self.nodes > 1 || !hosts.has_ours {
             ensure_fit_for_nodes(options, &self.request, self.nodes)?;
         }
-        idle_plan(facts, &self.request)?;
-        let mut fullest = facts.request.clone();
-        fullest.narrow_to_node(self.tasks.iter().copied().max().unwrap_or(1), self.nodes)?;
-        let size = srun::size(options, facts, &fullest);
-        if self.nodes == 1 && hosts.has_ours && size.is_none() {
-            (self.request, self.tasks) = (facts.request.clone(), Vec::new());
+        let here = idle_plan(facts, &self.request)?;
+        let may_stay = self.nodes == 1 && hosts.has_ours;
+        if !may_stay {
+            let shares: Vec<String> = self.tasks.iter().map(ToString::to_string).collect();
+            let text = format!("tasks on each node: {}", shares.join(","));
+            options.logger().say(&Notice::detail(text));
+        }
+        if !is_slurm {
             return Ok(());
         }
-        let shares: Vec<String> = self.tasks.iter().map(ToString::to_string).collect();
-        options.logger().say(&Notice::detail(format!("tasks on each node: {}", shares.join(","))));
-        if is_slurm {
-            srun::call(options, &self.request, allocation, &self.tasks, size, hosts)?;
-        }
+        let mut request = facts.request.clone();
+        request.narrow_to_node(self.tasks.iter().copied().max().unwrap_or(1), self.nodes)?;
+        // A node with more tasks than this one may also have more of the job's CPUs and GPUs.
+        let (fullest, is_known) = match idle_plan(facts, &request) {
+            Ok(plan) => (plan, true),
+            Err(_) => (here, false),
+        };
+        self.spread = Some(Spread {
+            tasks: self.tasks.clone(),
+            request,
+            fullest,
+            host_flags: hosts.for_srun.clone(),
+            may_be_sized: is_known && may_size(options, facts),
+            may_stay,
+        });
         Ok(())
     }
 
@@ -216,6 +275,19 @@ impl NodeLayout {
         self.tasks = tasks;
         Ok(())
     }
+}
+
+/// Whether Slurm may be asked for only what the step holds, and so choose its nodes. The step must
+/// say `--exact`, as it would to `srun`, and need nothing that only this node has.
+fn may_size(options: &Options, Facts { request, allocation, user, .. }: &Facts) -> bool {
+    let names_its_own =
+        request.names_cpus() || request.gpu_list.is_some() || request.gpu_part.is_some();
+    let is_attached = options.task.pty || options.inputs.status_fd.is_some();
+    let is_listened_to = options.item.is_some() || options.sweep.detach;
+    let is_slurms = allocation.manager == Some("slurm") && user.is_none();
+    is_slurms
+        && request.exact
+        && !(request.overlap || names_its_own || is_attached || is_listened_to)
 }
 
 /// As for `srun`: `-N`, or else as many of the job's nodes as there are tasks for.
@@ -244,11 +316,15 @@ fn too_many_nodes(wanted: usize, allocation: &Job) -> Refusal {
         .remedy("lower -N, or run this in a job of that many nodes")
 }
 
+/// The step's `--distribution`, if that numbers its ranks in another way than node by node.
+fn order_over_nodes(request: &Request, nodes: usize) -> Option<&Given<Distribution>> {
+    let order = request.distribution.as_ref()?;
+    let is_by_node = order.value.over_nodes == OverNodes::Block && !order.value.pack;
+    (nodes > 1 && !is_by_node).then_some(order)
+}
+
 fn ensure_fit_for_nodes(options: &Options, request: &Request, nodes: usize) -> Result<(), Refusal> {
-    let order = request.distribution.as_ref();
-    let order = order.filter(|it| it.value.over_nodes != OverNodes::Block || it.value.pack);
-    let order = order.filter(|_| nodes > 1);
-    let (cause, remedy) = if let Some(order) = order {
+    let (cause, remedy) = if let Some(order) = order_over_nodes(request, nodes) {
         (
             format!("steprun numbers tasks node by node, and cannot obey {order}"),
             "`srun -m ... steprun --per-rank`",

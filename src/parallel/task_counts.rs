@@ -72,6 +72,5 @@ fn room(request: &Request, allocation: &Job, nodes: usize) -> Result<Vec<usize>,
 
 /// What `request` comes to on this node, if it fits. Each copy sees to its own confinement.
 pub fn idle_plan(facts: &Facts, request: &Request) -> Result<Plan, Refusal> {
-    let anything = Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) };
-    Ok(Planner::new(facts.inputs(request, &anything))?.idle().clone())
+    Ok(Planner::new(facts.inputs(request, &Enforceable::EVERYTHING))?.idle().clone())
 }

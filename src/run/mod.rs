@@ -54,6 +54,12 @@ pub struct SupervisorContext<'a> {
 
 pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
     let signals = Signals::block()?;
+    let allocation = &step.facts.allocation;
+    if allocation.parent_step.is_none()
+        && allocation.slurm.as_ref().is_some_and(|job| job.within_step)
+    {
+        signals.drop_echoes();
+    }
     signals.name_canceller(step.messages(), step.options.sweep.detach);
     let listener = &step.options.listener;
     let gpus = step.plan.gpus.clone();

@@ -2,6 +2,7 @@
 
 mod delivery;
 pub mod descendants;
+mod echo;
 pub mod interim;
 pub mod keeper;
 mod leftovers;

@@ -7,12 +7,13 @@ use std::time::Instant;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getpid};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
+use nix::unistd::{Pid, getpid, getppid};
 use steprun_plan::message::Notice;
 use steprun_sys::process;
 use steprun_sys::sender::{self, Origin, Sender};
 
+use super::echo::Echoes;
 use super::messages::Messages;
 
 /// From the launcher to a keeper that may be blocked. Linux never sends it, and it dumps no core.
@@ -29,6 +30,7 @@ pub struct Signals {
     /// Where the latest request to end came from. A cancellation is never forgotten.
     end_origin: Cell<Option<Origin>>,
     announcer: RefCell<Option<Announcer>>,
+    echoes: RefCell<Option<Echoes>>,
 }
 
 /// Says who has cancelled a step.
@@ -53,7 +55,23 @@ impl Signals {
             interrupted_from_terminal: Cell::new(false),
             end_origin: Cell::new(None),
             announcer: RefCell::new(None),
+            echoes: RefCell::new(None),
         })
+    }
+
+    /// In a task of Slurm: from now on, a signal that comes both from Slurm and by way of the job's
+    /// script is read once.
+    pub fn drop_echoes(&self) {
+        self.echoes.replace(Some(Echoes::default()));
+    }
+
+    fn is_echo(&self, received: &siginfo) -> bool {
+        let mut echoes = self.echoes.borrow_mut();
+        let Some(echoes) = echoes.as_mut() else { return false };
+        // Only a process's signal can be an echo. The kernel's own have positive codes.
+        let is_from_parent = received.ssi_pid as i32 == getppid().as_raw();
+        let signal = received.ssi_signo as i32;
+        received.ssi_code <= 0 && signal != libc::SIGCHLD && echoes.is_echo(signal, is_from_parent)
     }
 
     /// Has this process say who cancels it, when that happens. For a detached step, any request
@@ -119,6 +137,9 @@ impl Signals {
             Err(errno) => return Err(errno),
         }
         let Some(received) = self.descriptor.read_signal()? else { return Ok(None) };
+        if self.is_echo(&received) {
+            return Ok(None);
+        }
         let number = received.ssi_signo as i32;
         if number == libc::SIGINT && received.ssi_code == libc::SI_KERNEL {
             self.interrupted_from_terminal.set(true);

@@ -1,8 +1,9 @@
-//! Steps in jobs of several nodes, with an `srun` that only records how it was called.
+//! Steps in jobs of several nodes, with an `srun` that records how it was called, or that starts
+//! the copy of a step on this node.
 
 use std::process::Command;
 
-use crate::support::{Run, Site};
+use crate::support::{Run, Site, programs};
 use crate::{RANKS, SLURM_JOB, srun, under};
 
 /// Prints the tasks of each node and the arguments, one to a line.
@@ -41,7 +42,8 @@ fn srun_gets_one_copy_for_each_node_and_the_users_words_unchanged() {
         assert!(called[..ours].contains(&flag), "{called:?}");
     }
     let environment = site.read("environment");
-    assert!(!environment.contains("SLURM_CPUS_PER_TASK=") && !environment.contains("LABELIO"));
+    let is_set = |name| environment.lines().any(|line| line.starts_with(name));
+    assert!(!is_set("SLURM_CPUS_PER_TASK=") && !is_set("SLURM_LABELIO="));
 }
 
 #[test]
@@ -75,11 +77,78 @@ fn a_copy_takes_its_share_and_the_jobs_defaults() {
     copy.env("STEPRUN_SPREAD", site.read("spread")).run().prints(&["2/4 1 set", "3/4 0 set"]);
 }
 
+/// Starts the copy as `slurmstepd` would, with none of the caller's descriptors.
+const STARTER: &str = r#"#!/bin/sh
+while [ "${1#--}" != "$1" ]; do echo "$1" >>flags; shift; done
+SLURM_STEP_ID=41 SLURM_LOCALID=0 SLURM_STEP_GPUS=$SLURM_JOB_GPUS "$@" </dev/null >/dev/null 2>&1 7>&-
+"#;
+
+fn site_that_starts_copies() -> Site {
+    let site = Site::new().with_gpus(2);
+    site.write("starter", STARTER);
+    site.shell("install -D starter tools/srun").run().succeeds();
+    site
+}
+
 #[test]
-fn a_step_of_one_node_or_one_task_runs_here() {
-    let site = site();
-    for flags in ["-N1", "-n1"] {
-        in_job(&site, "", flags).args(["sh", "-c", RANKS]).run().prints(&["0/1 0"]);
+fn a_step_of_one_node_or_one_task_is_a_slurm_step_on_this_node() {
+    for flags in ["-N1", "-n1", "-x n2", "-n1 --exact", "-n1 --exact --gpu-list=1"] {
+        let site = site_that_starts_copies();
+        let script = format!("{RANKS}; echo $SLURM_STEP_ID $STEPRUN_STEP_ID");
+        let mut step = in_job(&site, "SLURM_JOB_GPUS=0,1", flags);
+        let outcome = step.args(["sh", "-c", &script]).run().prints(&["0/1 0", "41 0"]);
+        assert_eq!(outcome.stderr, "");
+        assert!(site.read("flags").contains("--nodelist=n1\n--overlap\n"), "{flags}");
+    }
+}
+
+#[test]
+fn the_copy_has_the_callers_plan_hold_descriptors_and_status() {
+    let site = site_that_starts_copies();
+    let script = "echo typed | steprun -N1 --gpu-list=1 --mem=10M sh -c '
+            cat; echo $STEPRUN_GPUS $STEPRUN_MEMORY >&7
+            stepctl steps | grep -o \"holds GPU 1\" | uniq
+            exit 3' 7>&1
+        echo status $?; stepctl usage --json | grep -c '\"status\": 3'";
+    let mut shell = under(&format!("{SLURM_JOB} SLURM_JOB_GPUS=0,1"), site.shell(script));
+    let path = format!("{}:{}:/usr/bin:/bin", site.path("tools").display(), programs().display());
+    shell.env("PATH", path).run().prints(&["typed", "1 10M", "holds GPU 1", "status 3", "1"]);
+}
+
+#[test]
+fn a_step_is_local_when_asked_and_with_a_warning_where_srun_is_missing_or_fails() {
+    let site = site_that_starts_copies();
+    for (variables, flags) in [("", "-N1 --local"), ("STEPRUN_SLURM_STEPS=false", "-N1")] {
+        let outcome =
+            in_job(&site, variables, flags).args(["echo", "here"]).run().prints(&["here"]);
+        assert_eq!(outcome.stderr + &site.read("flags"), "");
+    }
+    in_job(&site, "STEPRUN_SLURM_STEPS=maybe", "-N1 true").run().is_refused(&["true or false"]);
+
+    site.shell("ln -sf /bin/false tools/srun").run().succeeds();
+    let failed = in_job(&site, "", "-N1 printenv STEPRUN_STEP_ID").run();
+    failed.says(&["srun did not start the step", "sacct"]).prints(&["2"]);
+    let missing = in_job(&site, "", "-N1 /bin/echo here").env("PATH", "/nowhere").run();
+    missing.says(&["srun is not in PATH", "sacct"]).prints(&["here"]);
+}
+
+#[test]
+fn a_line_that_only_srun_can_lay_out_goes_to_it_unless_that_would_lose_a_check() {
+    let site = site().with_gpus(2);
+    let job = "SLURM_JOB_GPUS=0,1";
+    for line in ["-n4 -O -m cyclic a", "-n1 a : -n1 -c2 b", "--het-group=1 -l a"] {
+        let outcome = in_job(&site, job, line).run().says(&["by its own rules"]).succeeds();
+        assert_eq!(outcome.stdout.replace('\n', " ").trim(), line);
+        in_job(&site, job, &format!("--dry-run {line}")).run().says(&["by its own"]).prints(&[]);
+    }
+    for (variables, line, phrase) in [
+        ("", "-n4 -O -m cyclic --gpu-bind=map_gpu:1,0 a", "--gpu-bind=map_gpu:1,0"),
+        ("SLURM_GPU_BIND=map_gpu:1,0", "-n4 -O -m cyclic a", "SLURM_GPU_BIND"),
+        ("", "-n1 a : --gres=gpu:0.5 b", "--gres=gpu:0.5"),
+        ("", "--het-group=1 --report a", "--report"),
+        ("STEPRUN_GRES_INHERIT=none", "--het-group=1 a", "gres.inherit"),
+    ] {
+        in_job(&site, &format!("{job} {variables}"), line).run().is_refused(&[phrase]);
     }
 }
 
@@ -92,11 +161,6 @@ fn srun_chooses_among_the_nodes_that_are_left_for_a_step_that_is_exact_or_not_fo
     assert!(called("-N2 -w n2").contains("--nodelist=n2\n--whole\n"));
     assert!(called("-n1 -w n2").contains("--exclude=n1\n--whole\n"));
     assert!(called("-N1 -n1 --exact --gres=gpu:1").contains("--gres=gpu:1\n--mem=0\n"));
-    for stays in
-        ["-x n2", "-n1 --exact --gres=gpu:1 -w n1", "-n1 --exact", "-n1 --exact --gpu-list=1"]
-    {
-        assert_eq!(called(stays), "here\n", "{stays}");
-    }
 }
 
 #[test]
@@ -108,7 +172,6 @@ fn a_bad_request_never_reaches_srun() {
         ("-n5 --ntasks-per-node=2", "more than"),
         ("-n4 -O --gpu-bind=map_gpu:0,2", "out of range"),
         ("-n2 -G3", "does not divide"),
-        ("-n4 -O -m cyclic", "--per-rank"),
         ("-N2 -x n2", "leave 1 node"),
         ("-x ./nodes", "reads no file of nodes"),
         ("-w n[1-2] -x n2", "both name n2"),

@@ -7,7 +7,7 @@ use steprun::options::PlacementFlags;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Enforceable, Held, Plan, Resources};
 
-pub const ANYTHING: Enforceable = Enforceable { cpus: Ok(()), devices: Ok(()), memory: Ok(()) };
+pub const ANYTHING: Enforceable = Enforceable::EVERYTHING;
 
 /// A manager's job that has the whole node.
 pub fn whole_job(node: &Node) -> Allocation {

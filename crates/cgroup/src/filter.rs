@@ -13,7 +13,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use steprun_sys::bpf::{self, Descendants, Instruction, ProgramId};
 
 use self::opcode::*;
-use crate::{Denied, Obstacle, obstacle};
+use crate::{Denied, Obstacle, obstacle, slurm};
 
 pub(crate) mod opcode {
     pub const LOAD_WORD: u8 = 0x61;
@@ -82,13 +82,53 @@ pub(crate) fn probe(cgroup: &Path) -> Result<(), Obstacle> {
     if in_force(cgroup).or_else(|error| obstacle(format!("{error:#}"), NEEDS))?.is_empty() {
         return Ok(());
     }
-    // The nearest filter decides.
-    let nearest = cgroup.ancestors().find_map(|ancestor| {
-        Some((ancestor, bpf::attachment(File::open(ancestor).ok()?.as_fd()).ok()??))
-    });
-    let Some((ancestor, Descendants::Refused)) = nearest else { return Ok(()) };
-    let cause = format!("the device filter of {} allows no other beneath it", ancestor.display());
+    let Some(closed) = closed_ancestor(cgroup) else { return Ok(()) };
+    if repeated_slurm_filter(closed).is_some() {
+        return Ok(());
+    }
+    let cause = format!("the device filter of {} allows no other beneath it", closed.display());
     obstacle(cause, "start steprun outside that cgroup: under Slurm, in the batch script")
+}
+
+/// The nearest cgroup at or above `cgroup` that has a filter, if that allows no other beneath it.
+fn closed_ancestor(cgroup: &Path) -> Option<&Path> {
+    for ancestor in cgroup.ancestors() {
+        let directory = File::open(ancestor).ok()?;
+        match bpf::attachment(directory.as_fd()) {
+            Ok(Some(Descendants::Refused)) => return Some(ancestor),
+            Ok(Some(_)) => return None,
+            Ok(None) | Err(_) => {}
+        }
+    }
+    None
+}
+
+/// The filter of the Slurm task's cgroup `task`, if it has the same instructions as the step's
+/// filter that it replaces. That is so for a task that is not bound to some of its step's GPUs.
+fn repeated_slurm_filter(task: &Path) -> Option<ProgramId> {
+    slurm::step_of(task)?;
+    let own = bpf::own_device_filters(File::open(task).ok()?.as_fd()).ok()?;
+    let [filter] = own[..] else { return None };
+    let tag = bpf::tag(filter).ok()?;
+    let above = in_force(task.parent()?).ok()?;
+    above.iter().any(|&other| bpf::tag(other) == Ok(tag)).then_some(filter)
+}
+
+/// Lets filters be attached beneath `cgroup`, where only a repeated filter of Slurm's forbids it.
+/// Detaching that filter opens no device, because its twin on the step's cgroup then runs.
+pub(crate) fn make_room(cgroup: &Path) -> Result<()> {
+    let Some(task) = closed_ancestor(cgroup) else { return Ok(()) };
+    let Some(filter) = repeated_slurm_filter(task) else { return Ok(()) };
+    let directory = File::open(task)?;
+    let detached = bpf::open_program(filter)
+        .and_then(|program| bpf::detach_device_filter(directory.as_fd(), program.as_fd()));
+    match detached {
+        // Another step of the same task has just detached it.
+        Ok(()) | Err(Errno::ENOENT) => Ok(()),
+        Err(errno) => {
+            Err(errno).context("cannot detach the repeated device filter of Slurm's task")
+        }
+    }
 }
 
 /// The filters that run for a process in `cgroup`.
@@ -112,10 +152,14 @@ pub(crate) fn deny(cgroup: BorrowedFd<'_>, denied: &Denied, carried: &[ProgramId
         let ours = load(&program(denied)).context("cannot load the device filter")?;
         attach(ours).context("cannot attach the device filter")?;
     }
-    let surviving = in_force()?;
-    for &id in kept.iter().filter(|id| !surviving.contains(id)) {
-        let attached = bpf::open_program(id).and_then(attach);
-        attached.with_context(|| format!("cannot keep device filter {id} in force"))?;
+    // The first filter that is attached here replaces an inherited one of Slurm's. If that first
+    // filter is a carried one, it takes a second pass to put the replaced filter back.
+    for _ in 0..2 {
+        let surviving = in_force()?;
+        for &id in kept.iter().filter(|id| !surviving.contains(id)) {
+            let attached = bpf::open_program(id).and_then(attach);
+            attached.with_context(|| format!("cannot keep device filter {id} in force"))?;
+        }
     }
     let now = in_force()?;
     let keeps_all = kept.iter().all(|id| now.contains(id));

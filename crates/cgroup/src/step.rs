@@ -73,6 +73,9 @@ impl StepCgroups {
             ParentCgroup::V1(_) => None,
         });
         if let Some(parent) = named.as_ref().or(on_v2) {
+            if matches!(devices, Some(ParentCgroup::V2(_))) {
+                filter::make_room(&parent.path)?;
+            }
             let others_get_cpusets = matches!(host.cpus, Ok(ParentCgroup::V2(_)));
             let cgroup = &made.v2.insert(V2Step::create(parent, &rest, others_get_cpusets)?).cgroup;
             (made.step.v2, made.is_beside) = (Some(cgroup.path.clone()), parent.beside.is_some());

@@ -25,9 +25,40 @@ pub fn find() -> Option<PathBuf> {
 /// Whether a task can open only its step's GPUs. False if that cannot be told.
 pub fn constrains_devices() -> bool {
     let Some(main) = find() else { return false };
-    let is_yes = |text: String| ["yes", "true", "up", "1"].contains(&&*text.to_lowercase());
     value(&main, "TaskPlugin").is_some_and(|plugins| plugins.contains("cgroup"))
         && value(&main.with_file_name("cgroup.conf"), "ConstrainDevices").is_some_and(is_yes)
+}
+
+/// How Slurm limits a step's memory.
+pub struct MemoryLimit {
+    /// `AllowedRAMSpace` lets a step use more than it asked for.
+    pub has_allowance: bool,
+    /// The limit is on memory and swap together.
+    pub covers_swap: bool,
+}
+
+/// `None` if Slurm does not limit a step's memory, or if that cannot be told.
+pub fn memory_limit() -> Option<MemoryLimit> {
+    let main = find()?;
+    let of_slurm = lines(&main);
+    let of_cgroups = lines(&main.with_file_name("cgroup.conf"));
+    let counts_memory = last_value(&of_slurm, "SelectTypeParameters")
+        .is_some_and(|parameters| parameters.to_lowercase().contains("memory"));
+    let is_limited = counts_memory
+        && last_value(&of_slurm, "TaskPlugin")?.contains("cgroup")
+        && is_yes(last_value(&of_cgroups, "ConstrainRAMSpace")?);
+    let is_above = |key, percent: f64| {
+        last_value(&of_cgroups, key).and_then(|text| text.parse().ok()) > Some(percent)
+    };
+    is_limited.then(|| MemoryLimit {
+        has_allowance: is_above("AllowedRAMSpace", 100.0),
+        covers_swap: last_value(&of_cgroups, "ConstrainSwapSpace").is_some_and(is_yes)
+            && !is_above("AllowedSwapSpace", 0.0),
+    })
+}
+
+fn is_yes(text: String) -> bool {
+    ["yes", "true", "up", "1"].contains(&&*text.to_lowercase())
 }
 
 /// Whether `GresTypes` has GPUs. False if that cannot be told.

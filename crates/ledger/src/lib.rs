@@ -80,6 +80,8 @@ pub struct HoldRequest {
     pub patience: Option<Duration>,
     /// Applicants that name the same launch are the ranks of one step, and share one hold.
     pub launch: Option<String>,
+    /// The admission of this same step that it takes over from.
+    pub predecessor: Option<Predecessor>,
     pub time_limit: Option<Duration>,
     /// The id of the sweep that it is an item of.
     pub sweep: Option<String>,
@@ -87,6 +89,13 @@ pub struct HoldRequest {
     pub gives_way: bool,
     /// The GPUs on which earlier tries of the step failed. It takes them only if no other is free.
     pub avoided_gpus: Vec<NodeIndex>,
+}
+
+/// What a step keeps when it is admitted a second time, as in the process that it is handed to.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Predecessor {
+    pub step_id: String,
+    pub waited: Duration,
 }
 
 /// What the ledger needs of the program around it.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::node::{Node, NodeIndex};
 use crate::policy::Policy;
 use crate::request::Request;
@@ -22,6 +24,8 @@ pub struct Inputs<'a> {
 pub struct Enforceable {
     pub cpus: Result<(), String>,
     pub devices: Result<(), String>,
+    /// A device filter around each task. Slurm can give the step's filter, and not these.
+    pub task_devices: Result<(), String>,
     pub memory: Result<(), String>,
 }
 
@@ -29,15 +33,19 @@ impl Enforceable {
     /// The reason for a described node. It is true of every plan there, so none mentions it.
     pub const NO_HOST: &str = "the node is only described";
 
+    /// Every part can be.
+    pub const EVERYTHING: Self =
+        Self { cpus: Ok(()), devices: Ok(()), task_devices: Ok(()), memory: Ok(()) };
+
     /// No part can be, for this reason.
     pub fn nothing(reason: &str) -> Self {
         let no = || Err(reason.to_owned());
-        Self { cpus: no(), devices: no(), memory: no() }
+        Self { cpus: no(), devices: no(), task_devices: no(), memory: no() }
     }
 }
 
 /// What a step holds or waits for.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resources {
     pub cpus: CpuSet,
     /// Ascending.

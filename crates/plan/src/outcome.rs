@@ -1,5 +1,7 @@
 //! What the planner answers.
 
+use serde::{Deserialize, Deserializer, Serialize};
+
 use crate::inputs::Resources;
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
@@ -17,8 +19,8 @@ pub enum NoPlan {
     Busy(Resources),
 }
 
-/// What a launcher is to carry out.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// What a launcher is to carry out. Its serialized form is only for another process of this build.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     /// The step's CPUs (its cpuset) and GPUs, ascending.
     pub cpus: CpuSet,
@@ -34,6 +36,7 @@ pub struct Plan {
     pub cpus_per_task: Option<usize>,
     /// In the order of their local ranks.
     pub tasks: Vec<Task>,
+    #[serde(skip)]
     pub notices: Vec<Notice>,
 }
 
@@ -54,7 +57,7 @@ impl Plan {
 }
 
 /// What will be enforced: wanted by the policy, possible here, and with something to keep out.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Confinement {
     pub cpus: bool,
     pub devices: DeviceScope,
@@ -62,7 +65,7 @@ pub struct Confinement {
 }
 
 /// One task's part of the plan.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub cpus: CpuSet,
     pub gpus: Vec<NodeIndex>,
@@ -72,11 +75,18 @@ pub struct Task {
     pub numa: Vec<usize>,
     pub memory_policy: Option<MemoryPolicy>,
     /// The visibility variables, and OpenMP's if asked for.
+    #[serde(deserialize_with = "read_variables")]
     pub env: Vec<Variable>,
 }
 
+/// The names of variables are static, so those that are read are never freed.
+fn read_variables<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<Variable>, D::Error> {
+    let variables = Vec::<(String, Option<String>)>::deserialize(reader)?;
+    Ok(variables.into_iter().map(|(name, value)| (&*name.leak(), value)).collect())
+}
+
 /// What `--mem-bind` comes to: NUMA node ids for `set_mempolicy`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum MemoryPolicy {
     Bind(Vec<usize>),
     Prefer(usize),

@@ -6,8 +6,10 @@ use nix::errno::Errno;
 
 const PROG_LOAD: i32 = 5;
 const PROG_ATTACH: i32 = 8;
+const PROG_DETACH: i32 = 9;
 const PROG_GET_NEXT_ID: i32 = 11;
 const PROG_GET_FD_BY_ID: i32 = 13;
+const OBJ_GET_INFO_BY_FD: i32 = 15;
 const PROG_QUERY: i32 = 16;
 
 const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
@@ -99,6 +101,39 @@ pub fn attach_device_filter(
     let mut attach = [cgroup, program, ATTACH_TYPE_CGROUP_DEVICE, descendants as u32];
     // SAFETY: these are the command's first four fields, and none is an address.
     unsafe { bpf(PROG_ATTACH, &mut attach) }.map(drop)
+}
+
+pub fn detach_device_filter(cgroup: BorrowedFd<'_>, program: BorrowedFd<'_>) -> nix::Result<()> {
+    let cgroup = cgroup.as_raw_fd() as u32;
+    let program = program.as_raw_fd() as u32;
+    // SAFETY: these are the command's first three fields, and none is an address.
+    unsafe { bpf(PROG_DETACH, &mut [cgroup, program, ATTACH_TYPE_CGROUP_DEVICE]) }.map(drop)
+}
+
+/// The kernel's hash of a program's instructions, which it calls the program's tag.
+pub fn tag(id: ProgramId) -> nix::Result<u64> {
+    #[repr(C)]
+    struct Request {
+        program: u32,
+        length: u32,
+        info: u64,
+    }
+    let program = open_program(id)?;
+    // A `struct bpf_prog_info` starts with a type and an id of four bytes each, and then the tag.
+    let mut info = [0u64; 2];
+    let mut request = Request {
+        program: program.as_raw_fd() as u32,
+        length: size_of_val(&info) as u32,
+        info: info.as_mut_ptr() as u64,
+    };
+    // SAFETY: the kernel writes at most `length` bytes to `info`, which outlives the call.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut request) }?;
+    Ok(info[1])
+}
+
+/// The filters that are attached to `cgroup` itself.
+pub fn own_device_filters(cgroup: BorrowedFd<'_>) -> nix::Result<Vec<ProgramId>> {
+    query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, 0).map(|(ids, _)| ids)
 }
 
 /// Every filter that runs for a process in `cgroup`, wherever it is attached.

@@ -1,10 +1,13 @@
 //! Descriptors that we were handed by number, and ones with a job beyond reading and writing.
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 pub use crate::fork::duplicate;
 
@@ -27,6 +30,57 @@ pub fn is_writable(descriptor: impl AsFd) -> bool {
 pub fn is_passed_on(number: RawFd) -> bool {
     // SAFETY: reading the flag touches no memory.
     unsafe { libc::fcntl(number, libc::F_GETFD) == 0 }
+}
+
+/// The numbers of all the descriptors that a program which we run would inherit.
+pub fn passed_on() -> io::Result<Vec<RawFd>> {
+    let mut numbers = Vec::new();
+    for entry in std::fs::read_dir("/proc/self/fd")? {
+        let number = entry?.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
+        if is_passed_on(number) {
+            numbers.push(number);
+        }
+    }
+    Ok(numbers)
+}
+
+/// Sends a copy of the open descriptor `number` to the process at the other end of `socket`.
+pub fn send(socket: &UnixStream, number: RawFd) -> nix::Result<()> {
+    let rights = [ControlMessage::ScmRights(&[number])];
+    let byte = [IoSlice::new(b"d")];
+    sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)
+}
+
+/// Receives a descriptor that [`send`] sent. It closes on exec.
+pub fn receive(socket: &UnixStream) -> nix::Result<OwnedFd> {
+    let mut byte = [0];
+    let mut buffers = [IoSliceMut::new(&mut byte)];
+    let mut space = nix::cmsg_space!(RawFd);
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), flags)?;
+    match message.cmsgs()?.next() {
+        Some(ControlMessageOwned::ScmRights(numbers)) if numbers.len() == 1 => {
+            // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+            Ok(unsafe { OwnedFd::from_raw_fd(numbers[0]) })
+        }
+        _ => Err(Errno::EBADMSG),
+    }
+}
+
+/// Renumbers `descriptor` to `least` or higher. It still closes on exec.
+pub fn move_up(descriptor: OwnedFd, least: RawFd) -> nix::Result<OwnedFd> {
+    let number = fcntl(&descriptor, FcntlArg::F_DUPFD_CLOEXEC(least))?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+/// Makes `number` a copy of `descriptor`, as if this process had inherited it.
+///
+/// # Safety
+/// No value may own `number`.
+pub unsafe fn install(descriptor: &OwnedFd, number: RawFd) -> nix::Result<()> {
+    // SAFETY: the call takes no pointers, and the caller vouches for what it may close.
+    Errno::result(unsafe { libc::dup2(descriptor.as_raw_fd(), number) }).map(drop)
 }
 
 pub fn close_on_exec(number: RawFd) {

@@ -4,6 +4,7 @@ mod for_root;
 mod lacking;
 mod on_behalf;
 mod spelling;
+mod to_srun;
 
 use std::ffi::OsString;
 
@@ -14,9 +15,13 @@ use steprun_plan::message::{Level, Refusal, RefusalKind};
 use steprun_sys::process;
 
 pub use self::spelling::{command, parse};
+use self::to_srun::Reason;
 use crate::exit::refused;
 use crate::logger::Logger;
+use crate::outer::SrunHandoff;
+use crate::parallel::nodes::RanksOverNodes;
 use crate::report::status::StatusStream;
+use crate::slurm::copy::{self, Start};
 use crate::{facts, step};
 
 pub fn main() -> u8 {
@@ -25,27 +30,51 @@ pub fn main() -> u8 {
         true => (None, Ok(None)),
         false => call::take(for_root::parse_line, for_root::parse_files),
     };
-    let (launcher, mut status) = (getpid(), StatusStream::default());
+    let launcher = getpid();
+    let mut status = StatusStream::default();
+    let mut start = Start::ByUser;
     let exit_status = super::conclude(Logger { program: "steprun", level: Level::Note }, || {
-        run(allocation, from_root, &mut status).inspect_err(|error| status.error(error))
+        ensure_unprivileged()?;
+        #[expect(unsafe_code)]
+        if matches!(from_root, Ok(None)) {
+            // SAFETY: this process has one thread, and outside a manager's call has opened nothing.
+            start = unsafe { copy::begin(SrunHandoff::received()?) }?;
+        }
+        run(allocation, from_root, &start, &mut status).inspect_err(|error| status.error(error))
     });
     if getpid() == launcher {
-        status.end(exit_status);
+        match start.caller() {
+            // The caller has the status stream too, and ends it.
+            Some(caller) => caller.say_status(exit_status),
+            None => status.end(exit_status),
+        }
     }
     exit_status
 }
 
-fn run(
-    allocation: Option<Vec<u8>>,
-    from_root: Result<Option<FromRoot>>,
-    status: &mut StatusStream,
-) -> Result<u8> {
+fn ensure_unprivileged() -> Result<()> {
     ensure!(
         !process::was_raised_by_exec(),
         Refusal::cannot_start("steprun does not run setuid, setgid or with file capabilities")
             .remedy("install it with mode 755; a manager that needs privilege calls it as root")
     );
+    Ok(())
+}
+
+fn run(
+    allocation: Option<Vec<u8>>,
+    from_root: Result<Option<FromRoot>>,
+    start: &Start,
+    status: &mut StatusStream,
+) -> Result<u8> {
+    if matches!(start, Start::OnlyForMask) {
+        return Ok(0);
+    }
     let words: Vec<OsString> = std::env::args_os().collect();
+    let is_users_own = matches!((start, &from_root), (Start::ByUser, Ok(None)));
+    if is_users_own && let Some(reason) = Reason::of(&words) {
+        return to_srun::pass(&words, reason);
+    }
     let mut options = spelling::options(&words)?;
     *status = StatusStream::claim(options.inputs.status_fd)?;
     spelling::ensure_one_part(&words, &options.command)?;
@@ -66,5 +95,8 @@ fn run(
         Refusal::bad_job("the allocation names a user, and only root can run as another")
             .remedy("leave \"user\" out")
     );
-    step::run(&mut options, file, user, from_root, status)
+    match step::run(&mut options, file, user, from_root, start, status) {
+        Err(error) if error.is::<RanksOverNodes>() => to_srun::pass(&words, Reason::RanksOverNodes),
+        outcome => outcome,
+    }
 }

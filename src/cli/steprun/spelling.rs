@@ -27,8 +27,8 @@ pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
     parse_with(words, &[])
 }
 
-/// `ignored` are the flags of `srun` that have been met so far and mean nothing here.
-fn parse_with(words: &[OsString], ignored: &[Arg]) -> Result<ArgMatches> {
+/// `ignored` are flags of `srun` that steprun accepts and does nothing about.
+pub fn parse_with(words: &[OsString], ignored: &[Arg]) -> Result<ArgMatches> {
     let mut error = match command().args(ignored).try_get_matches_from(words) {
         Ok(matches) => return Ok(matches),
         Err(error) => error,
@@ -51,7 +51,8 @@ fn parse_with(words: &[OsString], ignored: &[Arg]) -> Result<ArgMatches> {
     Err(lacking::refusal(&unknown, &command()).or_else(of_site).map_or(error.into(), Into::into))
 }
 
-/// To `srun`, a lone colon begins another part of the step. `tr : x` must stay possible.
+/// To `srun`, a lone colon begins another part of the step. This refuses such a step where there is
+/// no `srun` to pass it to. Outside a job, `tr : x` must stay possible.
 pub fn ensure_one_part(words: &[OsString], command: &[OsString]) -> Result<()> {
     let is_after_dashes = words[..words.len() - command.len()].last().is_some_and(|it| it == "--");
     let is_count = |word: &OsString| {

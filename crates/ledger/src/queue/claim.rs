@@ -91,7 +91,9 @@ impl Admission<'_> {
             return Ok(None);
         }
         let lineage = self.ledger.lineage.clone();
-        Ok(Some((Ticket::new(running, self.request, lineage, self.arrived.elapsed()), plan)))
+        let waited_before = self.request.predecessor.as_ref().map(|earlier| earlier.waited);
+        let waited = waited_before.unwrap_or_default() + self.arrived.elapsed();
+        Ok(Some((Ticket::new(running, self.request, lineage, waited), plan)))
     }
 
     /// Whether what we have posted clashes with what others have posted since we planned.

@@ -263,6 +263,11 @@ impl<'a> Admission<'a> {
 
     fn first_name(&self, state: &State, listing: &Listing, kind: Kind) -> io::Result<Name> {
         let scope = &self.ledger.scope;
+        if let Some(predecessor) = &self.request.predecessor {
+            let job = scope.job.clone();
+            let step = predecessor.step_id.clone();
+            return Ok(Name { arrival: self.arrival, job, step, serial: 0, kind });
+        }
         // An id is in use only if the counter has been removed or tampered with.
         let names =
             listing.entries.iter().map(|entry| &entry.name).filter(|name| name.job == scope.job);

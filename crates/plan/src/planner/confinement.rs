@@ -48,7 +48,15 @@ pub fn decide(
     let (policy, possible) = (&context.policy.confine, context.enforceable);
     let by_flag = matches!(context.policy.origin(DEVICES), Some(Origin::Flag(_)));
     let tasks_differ = tasks.iter().any(|task| task.gpus.len() < gpus.len());
-    let scope = device_scope(context, by_flag, tasks_differ)?;
+    let mut scope = device_scope(context, by_flag, tasks_differ)?;
+    if scope == DeviceScope::Task
+        && !policy.required
+        && let (Ok(()), Err(why)) = (&possible.devices, &possible.task_devices)
+    {
+        let text = format!("the device filter between tasks is not enforced, only advisory: {why}");
+        findings.say(if by_flag { Notice::warning(text) } else { Notice::detail(text) });
+        scope = DeviceScope::Step;
+    }
     let cpuset = Mechanism {
         name: "the cpuset".into(),
         key: "confine.cpus",
@@ -63,7 +71,11 @@ pub fn decide(
         turned_on: scope != DeviceScope::None,
         needed: scope == DeviceScope::Task
             || gpus.len() + left_out_gpus.len() < context.node.gpus.len(),
-        possible: &possible.devices,
+        possible: if scope == DeviceScope::Task {
+            &possible.task_devices
+        } else {
+            &possible.devices
+        },
         flag: (by_flag && scope != DeviceScope::None).then(|| "--confine-devices".into()),
     });
     let limit = memory.map(|limit| Mechanism {

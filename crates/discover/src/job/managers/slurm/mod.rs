@@ -71,17 +71,30 @@ fn node_name(Context { kernel, variables, .. }: Context) -> String {
     variables.get("SLURMD_NODENAME").unwrap_or_else(|| kernel.host.clone())
 }
 
+fn is_started_by_slurm(variables: &Variables) -> bool {
+    ["SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_JOB_GPUS"]
+        .iter()
+        .any(|name| variables.has(name))
+}
+
+/// Whether this process has a job's variables and is not inside that job, as in `salloc`'s shell.
+pub fn is_outside_its_slurm_job() -> bool {
+    let variables = &Variables::Ours;
+    job(variables).is_some()
+        && variables.has("SLURM_JOB_NODELIST")
+        && !is_started_by_slurm(variables)
+}
+
 fn check_host(context: Context, place: Place) -> Result<()> {
     let variables = context.variables;
     let step_nodes = (place == Place::Step).then_some("SLURM_STEP_NODELIST");
     let mut lists = step_nodes.into_iter().chain(["SLURM_JOB_NODELIST", "SLURM_NODELIST"]);
     let Some(list) = lists.find_map(|name| variables.text(name)) else { return Ok(()) };
     let name = node_name(context);
-    let started_by_slurm = ["SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_JOB_GPUS"];
     let has = |name| brackets::contains(&list.value, name).context(list.source.clone());
     let refusal = if !(has(&name)? || has(without_domain(&name))?) {
         not_a_node_of_the_job(&name, &list.source, &list.value)
-    } else if !started_by_slurm.iter().any(|name| variables.has(name)) {
+    } else if !is_started_by_slurm(variables) {
         Refusal::bad_job(
             "this shell is outside its Slurm job, so the job's CPUs and GPUs are unknown",
         )

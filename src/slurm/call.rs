@@ -1,0 +1,104 @@
+//! The `srun` command that starts copies of this steprun.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use steprun_plan::message::Notice;
+use steprun_plan::units::Bytes;
+
+use super::gpus::GpuRequest;
+use crate::facts::Facts;
+use crate::options::Options;
+use crate::outer::{SrunHandoff, variable};
+
+/// `srun` would apply these variables to the copies: it would leave them a part of a node, label
+/// their lines twice, or end them early. The copies get them back, for their tasks.
+const NOT_FOR_SRUN: &str = "\
+    SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_CORE SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_NODE \
+    SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_TRES SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK \
+    SLURM_CPUS_PER_GPU SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_SOCKET SLURM_GPUS_PER_TASK \
+    SLURM_GPU_BIND SLURM_GRES SLURM_STEP_GRES SLURM_GRES_FLAGS SLURM_TRES_PER_TASK SLURM_TRES_BIND \
+    SLURM_CPU_BIND SLURM_MEM_BIND SLURM_HINT SLURM_DISTRIBUTION SLURM_DIST_PLANESIZE \
+    SLURM_OVERCOMMIT SLURM_EXACT SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR \
+    SLURM_OVERLAP";
+
+/// In a heterogeneous job, `srun` also reads each variable with this ending for the first part.
+const OF_FIRST_PART: &str = "_HET_GROUP_0";
+
+pub struct SrunCall {
+    flags: Vec<String>,
+    pub handoff: SrunHandoff,
+}
+
+impl SrunCall {
+    /// A step with a copy on each of `tasks.len()` nodes. `tasks` are those that each copy starts.
+    pub fn new(options: &Options, facts: &Facts, tasks: Vec<usize>) -> Self {
+        let mut flags = vec![
+            format!("--nodes={}", tasks.len()),
+            "--cpu-bind=none".into(),
+            "--export=ALL".into(),
+            format!("--job-name={}", options.step_name()),
+        ];
+        if options.step.quiet {
+            flags.push("--quiet".into());
+        }
+        let mut handoff = SrunHandoff::new(tasks, &facts.allocation);
+        for name in NOT_FOR_SRUN.split_whitespace() {
+            handoff.variables.push((name.into(), variable(name)));
+        }
+        Self { flags, handoff }
+    }
+
+    /// A step of one copy, which has all that the job has on the node `host` and waits for no
+    /// other step. The copy works out its own tasks.
+    pub fn on_node(options: &Options, facts: &Facts, host: &str) -> Result<Self> {
+        let mut call = Self::new(options, facts, vec![1]);
+        call.share_node(host);
+        call.add("--ntasks=1");
+        call.ask_for_gpus(&GpuRequest::all(facts, 1)?);
+        Ok(call)
+    }
+
+    pub fn add(&mut self, flag: impl Into<String>) {
+        self.flags.push(flag.into());
+    }
+
+    /// Asks for all the job's CPUs on `host`, beside any other step there.
+    pub(super) fn share_node(&mut self, host: &str) {
+        self.add(format!("--nodelist={host}"));
+        for flag in ["--overlap", "--whole", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0"] {
+            self.add(flag);
+        }
+    }
+
+    pub(super) fn ask_for_gpus(&mut self, request: &GpuRequest) {
+        self.flags.extend(request.flag());
+    }
+
+    /// Asks for `limit` on each node. Slurm takes 0 for all of the job's memory, not set aside.
+    pub(super) fn ask_for_memory(&mut self, limit: Bytes) {
+        self.add(format!("--mem={}", limit.0.div_ceil(1 << 20)));
+    }
+
+    /// The line that `--dry-run` and `--verbose` print.
+    pub fn description(&self) -> Notice {
+        Notice::detail(format!("as a Slurm step: srun {} steprun ...", self.flags.join(" ")))
+    }
+
+    /// The copies get this process's own command line.
+    pub fn command(&self, options: &Options) -> Result<Command> {
+        let mut srun = Command::new("srun");
+        srun.args(&self.flags);
+        srun.arg(std::env::current_exe().context("cannot find steprun's own program")?);
+        // These flags came from variables. They are for the copies to obey, and not for srun.
+        for flag in &options.implied {
+            srun.arg(&flag.word).env_remove(flag.variable);
+        }
+        srun.args(std::env::args_os().skip(1));
+        for name in NOT_FOR_SRUN.split_whitespace() {
+            srun.env_remove(name).env_remove(format!("{name}{OF_FIRST_PART}"));
+        }
+        srun.env(SrunHandoff::VARIABLE, serde_json::to_string(&self.handoff)?);
+        Ok(srun)
+    }
+}
