@@ -10,7 +10,7 @@ use steprun_plan::{Held, NoPlan, Plan, Resources, TakeLast};
 use crate::mark::{self, Mark};
 use crate::nesting::OtherSteps;
 use crate::obstacles::total;
-use crate::queue::Planner;
+pub use crate::obstacles::{GpuObstacle, ObstacleKind};
 use crate::survey::OtherStep;
 
 /// In both of its questions, `held_around` has the GPUs that the steps around this one hold.
@@ -61,37 +61,6 @@ pub struct GpuFindings {
     pub barely_used: Vec<NodeIndex>,
 }
 
-/// Something that is not in the ledger, and keeps steps off a GPU or a part of it.
-pub struct GpuObstacle {
-    pub gpu: NodeIndex,
-    /// `None` if it takes the whole GPU.
-    pub memory: Option<Bytes>,
-    pub kind: ObstacleKind,
-    /// A whole clause: `GPU 0 is used outside steprun by ada's python, process 4242`.
-    pub text: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum ObstacleKind {
-    /// A program that holds nothing in this ledger uses the GPU.
-    Outsider,
-    /// The outsider is a process that started this step, and is probably waiting for it.
-    Ancestor,
-    /// The GPU runs one process at a time, and has a holder.
-    ExclusiveMode,
-    /// The driver did not answer for the GPU.
-    Unchecked,
-    /// The driver says that the GPU cannot be used.
-    Fault,
-}
-
-impl GpuObstacle {
-    fn claim(&self) -> Resources {
-        let parts = self.memory.map(|memory| (self.gpu, memory)).into_iter().collect();
-        Resources { gpus: vec![self.gpu], parts, ..Resources::default() }
-    }
-}
-
 impl GpuFindings {
     /// Returns `held` with each obstacle added as if it were a hold.
     pub(crate) fn beside(&self, held: &Held) -> Held {
@@ -114,7 +83,10 @@ impl GpuFindings {
     }
 
     /// Refuses a step that is kept out by obstacles which no wait would remove.
-    pub(crate) fn ensure_wait_can_end(&self, planner: Planner) -> Result<(), Refusal> {
+    pub(crate) fn ensure_wait_can_end(
+        &self,
+        planner: &dyn Fn(&Held) -> Result<Plan, NoPlan>,
+    ) -> Result<(), Refusal> {
         let lasting: Vec<&GpuObstacle> =
             self.of_kinds(&[ObstacleKind::Fault, ObstacleKind::Ancestor]).collect();
         let claims: Vec<Resources> = lasting.iter().map(|obstacle| obstacle.claim()).collect();

@@ -4,12 +4,43 @@ use std::collections::BTreeSet;
 
 use steprun_plan::Resources;
 use steprun_plan::message::{counted, printable, ranges};
+use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 
-use crate::gpu_check::GpuObstacle;
 use crate::survey::{Condition, OtherStep};
 
 const MAX_NAMED: usize = 8;
+
+/// Something that is not in the ledger, and keeps steps off a GPU or a part of it.
+pub struct GpuObstacle {
+    pub gpu: NodeIndex,
+    /// `None` if it takes the whole GPU.
+    pub memory: Option<Bytes>,
+    pub kind: ObstacleKind,
+    /// A whole clause: `GPU 0 is used outside steprun by ada's python, process 4242`.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ObstacleKind {
+    /// A program that holds nothing in this ledger uses the GPU.
+    Outsider,
+    /// The outsider is a process that started this step, and is probably waiting for it.
+    Ancestor,
+    /// The GPU runs one process at a time, and has a holder.
+    ExclusiveMode,
+    /// The driver did not answer for the GPU.
+    Unchecked,
+    /// The driver says that the GPU cannot be used.
+    Fault,
+}
+
+impl GpuObstacle {
+    pub(crate) fn claim(&self) -> Resources {
+        let parts = self.memory.map(|memory| (self.gpu, memory)).into_iter().collect();
+        Resources { gpus: vec![self.gpu], parts, ..Resources::default() }
+    }
+}
 
 pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
     let (mut total, mut whole) = (Resources::default(), Vec::new());
