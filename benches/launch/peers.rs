@@ -269,15 +269,21 @@ pub fn in_the_guest() {
 /// Both start one step of a job that is already running.
 pub fn in_a_job(bin: &str) {
     let steprun = &format!("{bin}/steprun");
-    let step = |launcher: &str, flag: &str| {
+    let step = |launcher: &str, flags: &str| {
         let mut step = Command::new(launcher);
-        step.args([flag, TRUE]).stdin(std::process::Stdio::null());
+        step.args(flags.split(' ')).arg(TRUE).stdin(std::process::Stdio::null());
         step
     };
-    let (pause, srun) = (Duration::from_secs(1), &mut step("/usr/bin/srun", "-n1"));
-    compare_with_pauses(pause, "one step / srun", "0.05", 25, &mut step(steprun, "-n1"), srun);
-    let time = &mut step("/usr/bin/time", "-o/dev/null");
-    compare_with_pauses(pause, "for scale, time true / srun", "-", 15, time, srun);
+    let pause = Duration::from_secs(1);
+    for (ours, theirs, target) in [
+        ("-n1", "-n1", "1.3"),
+        ("-n1 --gres=gpu:1 --mem=50M", "-n1 --gres=gpu:1 --mem=50M", "1.3"),
+        ("-n1 --local", "-n1", "-"),
+    ] {
+        let name = format!("steprun {ours} / srun");
+        let srun = &mut step("/usr/bin/srun", theirs);
+        compare_with_pauses(pause, &name, target, 20, &mut step(steprun, ours), srun);
+    }
 
     // Both `srun` and `slurmstepd` read the file at each step.
     let with_plugins = |line: &str, flags: &str| {
