@@ -19,7 +19,7 @@ pub fn pmi_variables() -> impl Iterator<Item = &'static str> {
 const REFUSED: &str = "steprun-refused";
 const UNREACHABLE: &str = "cannot reach the step's other nodes through the launcher's PMI_FD";
 
-/// Dropped before `close`, it tells the other copies at their next `agree` that this one has refused.
+/// Dropped before `into_client`, it tells the other copies at their next `agree` that this one has refused.
 pub struct NodeBarrier {
     client: Option<pmi::Client>,
     /// Each round's word has its own key, as a launcher need not let a key be put twice.
@@ -61,10 +61,6 @@ impl NodeBarrier {
     /// For the tasks' MPI library to reach the other nodes by.
     pub fn into_client(mut self) -> Option<pmi::Client> {
         self.client.take()
-    }
-
-    pub fn close(mut self) -> Result<()> {
-        self.client.take().map_or(Ok(()), pmi::Client::finalize).context(UNREACHABLE)
     }
 }
 

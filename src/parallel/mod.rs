@@ -35,6 +35,8 @@ pub struct Peers {
     serves: Option<Mpi>,
     /// Takes the place of the launcher's PMI socket, for a rank that has used that to meet the others.
     relay: RefCell<Option<pmi::Relay>>,
+    /// The launcher's PMI socket, once the tasks are released, if we serve them no PMI.
+    launcher: RefCell<Option<pmi::Client>>,
 }
 
 impl Peers {
@@ -73,6 +75,7 @@ impl Peers {
             hides_pmi,
             serves: serves.then_some(mpi),
             relay: None.into(),
+            launcher: None.into(),
         })
     }
 
@@ -156,9 +159,18 @@ impl Peers {
         match (server, self.relay.take()) {
             (Some(server), _) => server.launcher = barrier.into_client(),
             (None, Some(relay)) => relay.start(barrier.into_client().context("no launcher")?)?,
-            (None, None) => barrier.close()?,
+            (None, None) => *self.launcher.borrow_mut() = barrier.into_client(),
         }
         Ok(())
+    }
+
+    /// The connection that [`Self::together`] had no server to give to.
+    pub fn take_launcher(&self) -> Option<pmi::Client> {
+        self.launcher.take()
+    }
+
+    pub fn is_under_srun(&self) -> bool {
+        self.outer.is_some_and(|outer| outer.launcher.name == crate::outer::SRUN)
     }
 
     /// After a fork, in the process that does not start the tasks.

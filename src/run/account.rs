@@ -1,7 +1,7 @@
-//! What a finished step used: its record, its report, and word of a kill for memory.
+//! What a finished step used: its record, and word of a kill for memory.
 
-use anyhow::Result;
-use steprun_discover::brackets::without_domain;
+use std::time::Instant;
+
 use steprun_discover::machine::meter::GpuMeter;
 use steprun_ledger::{EndedBy, Measured, MeasuredGpu, Usage, seconds_since_1970};
 use steprun_plan::message::Notice;
@@ -11,28 +11,28 @@ use steprun_sys::sender::Origin;
 use super::Step;
 use crate::confine::Counters;
 use crate::outer::variable;
-use crate::report::step_report::{self, NodeUsage, OfJob};
 use crate::supervise::descendants;
 use crate::supervise::interim::Interim;
 use crate::supervise::messages::Messages;
+use crate::supervise::signals::Signals;
 use crate::supervise::tasks::Cause;
 use crate::supervise::watch::Supervisor;
 use crate::{exit, report};
 
-/// Records the usage of a step that has ended with this status, and for this cause if we ended it.
+/// Records the usage of a step that has ended with `status`, and for `cause` if we ended it.
 pub fn account(
     step: &Step<'_>,
-    mut supervisor: Supervisor<'_>,
-    (status, cause): (u8, Option<Cause>),
-    wants_report: bool,
-) -> Result<()> {
+    supervisor: &mut Supervisor<'_>,
+    status: u8,
+    cause: Option<Cause>,
+) -> Usage {
     let counters = supervisor.cgroups.counters();
     let measured = Measured {
         cpu_time: counters.cpu_time.or(Some(supervisor.cpu_time)),
         peak_memory: counters.peak_memory.or(Some(supervisor.peak_resident)),
         status,
-        ended_by: ended_by(step, &supervisor, cause),
-        ..measure(step, &supervisor, &counters)
+        ended_by: ended_by(step, supervisor.signals, cause),
+        ..measure(step, supervisor.started, supervisor.meter.as_ref(), &counters)
     };
     warn_of_memory(step, &counters, &mut supervisor.messages);
     let usage = step.ticket.usage(&step.facts.node, &step.plan, &measured);
@@ -41,40 +41,7 @@ pub fn account(
     }
     supervisor.interim = None;
     supervisor.meter = None;
-    let report = if wants_report { report(step, usage) } else { String::new() };
-    supervisor.say_last(&report)
-}
-
-/// The text of `--report`.
-fn report(step: &Step<'_>, usage: Usage) -> String {
-    let host = nix::unistd::gethostname().unwrap_or_default();
-    let ours = NodeUsage {
-        host: without_domain(&host.to_string_lossy()).into(),
-        // The launcher that carries the figures to another node has no need of the command.
-        usage: Usage { command: None, ..usage },
-        of_job: of_job(step),
-    };
-    step_report::text(&step.ticket.step_id, &[ours], step.world.nodes)
-}
-
-/// What the step had only because its job did. A step inside a task, a sweep's item and a step that
-/// takes a share (`--exact`) are each one of several, and say little of what the job needs.
-fn of_job(step: &Step<'_>) -> OfJob {
-    let Step { plan, options, facts, .. } = step;
-    let job = &facts.allocation;
-    let is_one_of_several =
-        job.parent_step.is_some() || options.item.is_some() || facts.request.exact;
-    if job.job.is_none() || is_one_of_several {
-        return OfJob::default();
-    }
-    let has_own_limit = plan.memory.is_some();
-    OfJob {
-        is_slurm: job.manager == Some("slurm"),
-        cpus: plan.hold.cpus.is_empty()
-            && plan.cpus.len() >= job.cpu_count.unwrap_or(job.cpus.len()),
-        gpus: plan.hold.gpus.is_empty() && plan.gpus.len() == job.gpus.len(),
-        memory_bytes: if has_own_limit { None } else { job.memory.map(|memory| memory.0) },
-    }
+    usage
 }
 
 /// A manager ends a job with `SIGKILL` for all its processes, which leaves none to record the
@@ -84,29 +51,38 @@ pub fn keep_interim_record<'a>(step: &'a Step<'_>, supervisor: &mut Supervisor<'
         return;
     }
     let Some(record) = step.ticket.interim_record() else { return };
-    supervisor.interim = Some(Interim::new(record, Box::new(|it| usage_if_killed(step, it))));
+    let Supervisor { cgroups, signals, started, .. } = *supervisor;
+    // The record that the step would deserve if it were killed now.
+    let describe = Box::new(move |meter: Option<&GpuMeter>, peak_resident: Bytes| {
+        let counters = cgroups.counters();
+        let measured = Measured {
+            peak_memory: counters.peak_memory.or_else(|| resident_peak(meter, peak_resident)),
+            status: exit::for_signal(libc::SIGKILL),
+            ended_by: ended_by(step, signals, None).or(Some(EndedBy::Kill)),
+            ..measure(step, started, meter, &counters)
+        };
+        step.ticket.usage(&step.facts.node, &step.plan, &measured)
+    });
+    supervisor.interim = Some(Interim::new(record, describe));
     supervisor.update_interim_record();
 }
 
-/// The record that the step would deserve if it were killed now.
-fn usage_if_killed(step: &Step<'_>, supervisor: &Supervisor<'_>) -> Usage {
-    let counters = supervisor.cgroups.counters();
-    let sampler = supervisor.meter.as_ref().and_then(GpuMeter::sampler);
-    let resident = supervisor.peak_resident.max(descendants::resident_memory(sampler));
-    let measured = Measured {
-        peak_memory: counters.peak_memory.or((resident.0 > 0).then_some(resident)),
-        status: exit::for_signal(libc::SIGKILL),
-        ended_by: ended_by(step, supervisor, None).or(Some(EndedBy::Kill)),
-        ..measure(step, supervisor, &counters)
-    };
-    step.ticket.usage(&step.facts.node, &step.plan, &measured)
+/// The higher of `earlier` and what the step's processes have now. `None` before any has started.
+fn resident_peak(meter: Option<&GpuMeter>, earlier: Bytes) -> Option<Bytes> {
+    let peak = earlier.max(descendants::resident_memory(meter.and_then(GpuMeter::sampler)));
+    (peak.0 > 0).then_some(peak)
 }
 
-/// The figures that the kernel and the GPUs' driver have counted so far.
-fn measure(step: &Step<'_>, supervisor: &Supervisor<'_>, counters: &Counters) -> Measured {
-    let readings = supervisor.meter.as_ref().map(GpuMeter::readings).unwrap_or_default();
+/// The figures that the kernel and the GPUs' driver have counted since `started`.
+fn measure(
+    step: &Step<'_>,
+    started: Instant,
+    meter: Option<&GpuMeter>,
+    counters: &Counters,
+) -> Measured {
+    let readings = meter.map(GpuMeter::readings).unwrap_or_default();
     Measured {
-        wall_time: supervisor.started.elapsed(),
+        wall_time: started.elapsed(),
         cpu_time: counters.cpu_time,
         peak_memory: counters.peak_memory,
         oom_kills: counters.oom_kills,
@@ -122,17 +98,17 @@ fn measure(step: &Step<'_>, supervisor: &Supervisor<'_>, counters: &Counters) ->
 
 /// Whether a request to end, if one has come, means that the step's work is not done. Nobody
 /// watches a detached step or a sweep's item, so for those any request does.
-pub fn is_cancelled(step: &Step<'_>, supervisor: &Supervisor<'_>) -> bool {
-    supervisor.signals.was_cancelled() || step.options.sweep.detach || step.options.item.is_some()
+pub fn is_cancelled(step: &Step<'_>, signals: &Signals) -> bool {
+    signals.was_cancelled() || step.options.sweep.detach || step.options.item.is_some()
 }
 
-fn ended_by(step: &Step<'_>, supervisor: &Supervisor<'_>, cause: Option<Cause>) -> Option<EndedBy> {
+fn ended_by(step: &Step<'_>, signals: &Signals, cause: Option<Cause>) -> Option<EndedBy> {
     let is_in_a_job = step.facts.allocation.job.is_some();
-    match (supervisor.signals.end_origin(), cause) {
+    match (signals.end_origin(), cause) {
         (_, Some(Cause::OutOfTime)) => Some(EndedBy::TimeLimit),
         (Some(Origin::Root), _) if is_in_a_job && has_job_run_out() => Some(EndedBy::JobTimeLimit),
         (Some(Origin::Root), _) if is_in_a_job => Some(EndedBy::Manager),
-        (Some(_), _) if is_cancelled(step, supervisor) => Some(EndedBy::Cancel),
+        (Some(_), _) if is_cancelled(step, signals) => Some(EndedBy::Cancel),
         (Some(_), _) => Some(EndedBy::Signal),
         (None, Some(Cause::LauncherKilled)) => Some(EndedBy::Kill),
         (None, _) => None,

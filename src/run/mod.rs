@@ -1,6 +1,7 @@
 //! Running an admitted step: which of our processes does what, and who cleans up after which.
 
 mod account;
+mod last_report;
 mod outsider_alarm;
 mod spawner;
 mod start;

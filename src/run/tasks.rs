@@ -14,7 +14,7 @@ use super::account::{self, account};
 use super::outsider_alarm::OutsiderAlarm;
 use super::spawner::Spawner;
 use super::start::{Start, start_tasks, with_files};
-use super::{Step, SupervisorContext};
+use super::{Step, SupervisorContext, last_report};
 use crate::commands::Commands;
 use crate::exit;
 use crate::launch::child::{ChildDefaults, OpenFileLimit};
@@ -107,7 +107,6 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
         Start::CalledOff(status) => return Ok(status),
     };
 
-    let wants_report = step.options.step.report || step.facts.config.report;
     let has_parts = !step.plan.hold.parts.is_empty();
     supervisor.meter = step
         .facts
@@ -117,7 +116,10 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     supervisor.judge_gpus = Some(Box::new(move |snapshot| alarm.warnings(snapshot)));
     let outcome = supervisor.watch(&released, policy)?;
     supervisor.meter.iter_mut().for_each(GpuMeter::stop);
-    let srun = supervisor.pmi.take().and_then(|mut server| server.launcher.take());
+    let mut srun = match supervisor.pmi.take() {
+        Some(mut server) => server.launcher.take(),
+        None => step.peers.take_launcher(),
+    };
     let is_aborted =
         matches!(outcome.cause, Some(Cause::Aborted(_))) && supervisor.asked_to_end.is_none();
     supervisor.advance_signal = None;
@@ -127,7 +129,7 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let status = undelivered.filter(|_| is_tasks_doing).unwrap_or(outcome.status());
     // A step that saves its work and exits with 0 when it is cancelled is not done.
     let status = match supervisor.asked_to_end {
-        Some(signal) if status == 0 && account::is_cancelled(step, &supervisor) => {
+        Some(signal) if status == 0 && account::is_cancelled(step, supervisor.signals) => {
             exit::for_signal(signal)
         }
         _ => status,
@@ -146,7 +148,15 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     }
     context.terminal.inspect(|terminal| terminal.leave());
     let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
-    account(step, supervisor, (status, outcome.cause), wants_report)?;
+    let usage = account(step, &mut supervisor, status, outcome.cause);
+    let mut report = String::new();
+    if step.options.step.report || step.facts.config.report {
+        // With -K, srun ends the other nodes' tasks as soon as this copy has exited.
+        let fails_step = status != 0 && policy.end_on_failure && supervisor.asked_to_end.is_none();
+        let ends_all = is_aborted || fails_step;
+        report = last_report::text(step, usage, srun.as_mut(), ends_all, &mut supervisor.messages);
+    }
+    supervisor.say_last(&report)?;
     match srun {
         // The other nodes' tasks would wait for ours for ever.
         Some(srun) if is_aborted && step.world.nodes > 1 => srun.abort(),

@@ -262,6 +262,12 @@ impl Supervisor<'_> {
         self.messages.say(Notice::note(text));
     }
 
+    pub fn update_interim_record(&mut self) {
+        if let Some(interim) = &mut self.interim {
+            interim.update(self.meter.as_ref(), self.peak_resident, self.asked_to_end.is_some());
+        }
+    }
+
     pub fn is_orphaned(&self) -> bool {
         getppid() != self.launcher
     }

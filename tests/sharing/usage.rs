@@ -206,3 +206,17 @@ mod root {
         });
     }
 }
+
+#[test]
+fn the_report_advises_on_the_job_unless_the_step_is_likely_one_of_several() {
+    let site = Site::new().with_gpus(2);
+    site.write("job.json", r#"{"job": "7", "memory": "380M"}"#);
+    let report = |flags: &str| {
+        site.steprun(&format!("--report --allocation job.json {flags} true")).run().succeeds()
+    };
+    report("").says(&["had the job's 380M", "the job had 380M a node", "ask for 100M"]);
+    for flags in ["--gres=gpu:1", "--array=1", "--mem=20M"] {
+        let said = report(flags).stderr;
+        assert!(said.contains("ended with status 0") && !said.contains("the job"), "{said}");
+    }
+}
