@@ -95,3 +95,18 @@ fn one_waiter_watches_for_an_outsider_and_a_stopped_one_is_relieved() {
         assert_eq!(lines(on_plain_gpus(1, script)), ["1", "passed", "first"]);
     });
 }
+
+/// A sweep whose items go on until one of them gets GPU 0.
+const UNTIL_GPU_0: &str = "steprun --gres=gpu:1 --array=1-150%1 sh -c \
+    'rm -f /dev/shm/stuck0; [ -e used ] || sleep 0.1; [ $STEPRUN_GPUS = 1 ] || touch used; \
+     echo $STEPRUN_GPUS' | uniq";
+
+#[test]
+fn a_card_that_is_slow_as_a_sweep_starts_is_tried_again() {
+    isolated(|| {
+        for slow_once in [slow_procfs(600), "touch /dev/shm/stuck0".into()] {
+            let script = format!("{slow_once}\nSTEPRUN_DRIVER_TIMEOUT=4 {UNTIL_GPU_0} | tail -1");
+            assert_eq!(lines(on_plain_gpus(2, &script)), ["0"], "{slow_once}");
+        }
+    });
+}
