@@ -1,12 +1,19 @@
 //! Where Flux has placed a job's tasks and GPUs. A task's variables give only the job's totals.
 
 use std::ops::RangeInclusive;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use steprun_discover::flux_command;
 use steprun_plan::message::Refusal;
 
 use super::{Outer, number, variable};
+
+/// How long Flux may take to start the job's tasks on every node.
+const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Fills in this node's number and its count of tasks. Both stay unknown if the totals do not
 /// settle them and Flux cannot be asked, as in a container that has no `flux` command.
@@ -18,7 +25,7 @@ pub(super) fn count_tasks(outer: &mut Outer) -> Result<(), Refusal> {
     } else if outer.nodes.is_some() && outer.nodes == outer.size {
         // Flux puts at least one task on each node of a job.
         outer.local_size = Some(1);
-    } else if let Some(task_map) = ask_about_job(&["job", "taskmap", "--to=raw"], &[])
+    } else if let Some(task_map) = task_map(outer.local_rank == Some(0))
         && let Some((node, tasks)) = node_of_task(&task_map, outer.rank)
     {
         outer.node_rank = Some(node);
@@ -31,17 +38,48 @@ pub(super) fn count_tasks(outer: &mut Outer) -> Result<(), Refusal> {
 /// that the job has on this node.
 pub(super) fn names_all_gpus(outer: &Outer, list: &str) -> bool {
     let Some(node) = outer.node_rank else { return false };
-    let Some(resources) = ask_about_job(&["job", "info"], &["R"]) else { return false };
+    let Some(resources) = job_info("R") else { return false };
     match (gpus_of_node(&resources, node), IdSet::parse(list)) {
         (Some(granted), Some(listed)) => granted.has_same_ids(&listed),
         _ => false,
     }
 }
 
-/// Runs `flux` with the job's id between the words `before` and `after`.
-fn ask_about_job(before: &[&str], after: &[&str]) -> Option<String> {
-    let job = variable("FLUX_JOB_ID")?;
-    flux_command::ask(&[before, &[job.as_str()], after].concat()).ok()
+fn job_info(key: &str) -> Option<String> {
+    flux_command::ask(&["job", "info", &variable("FLUX_JOB_ID")?, key]).ok()
+}
+
+/// Returns the job's task map in its raw form. Flux logs the map once every task has started.
+///
+/// `flux job taskmap JOBID` waits for the same event, but for ever if this node's copy of the log
+/// is stale (see `refresh_event_log`). So we read the log, and have that command convert the map.
+fn task_map(is_first_on_node: bool) -> Option<String> {
+    let deadline = Instant::now() + PATIENCE;
+    let mut pause = FIRST_PAUSE;
+    while Instant::now() < deadline {
+        for line in job_info("guest.exec.eventlog")?.lines() {
+            let event: Value = serde_json::from_str(line).ok()?;
+            if event["name"] == "shell.start" {
+                let map = event["context"].get("taskmap")?.to_string();
+                return flux_command::ask(&["job", "taskmap", "--to=raw", &map]).ok();
+            }
+        }
+        thread::sleep(pause);
+        if is_first_on_node && pause > FIRST_PAUSE {
+            refresh_event_log();
+        }
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+    None
+}
+
+/// In Flux 0.88, a broker that first reads a job's key-value store just as the store changes can
+/// miss that change, and keeps its stale copy until the next one. A write of ours is such a change.
+fn refresh_event_log() {
+    // This variable names the job's own store. Without it, the key would go in the instance's.
+    if variable("FLUX_KVS_NAMESPACE").is_some() {
+        let _ = flux_command::ask(&["kvs", "put", "steprun.refresh=1"]);
+    }
 }
 
 /// Returns the number of the node that has task `rank`, and how many tasks that node has.

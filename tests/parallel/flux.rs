@@ -15,7 +15,8 @@ const RESOURCES: &str = r#"{"version": 1, "execution": {"R_lite": [
     {"rank": "3,9", "children": {"core": "0-1", "gpu": "2-3"}},
     {"rank": "5", "children": {"core": "0", "gpu": "1"}}]}}"#;
 
-/// A node of four GPUs, in an instance of two nodes. The job `f1` has this task map.
+/// A node of four GPUs, in an instance of two nodes. The job `f1` has this raw task map, which
+/// this node's copy of its event log lacks until a task writes to the job's key-value store.
 fn site_with_flux(task_map: &str) -> Site {
     let site = Site::new().with_gpus(4);
     site.write(
@@ -24,7 +25,11 @@ fn site_with_flux(task_map: &str) -> Site {
             r#"#!/bin/sh
             case $* in
             'getattr size') echo 2 ;;
-            'job taskmap --to=raw f1') echo '{task_map}' ;;
+            'job info f1 guest.exec.eventlog')
+                echo '{{"name": "shell.init", "context": {{}}}}'
+                [ ! -e fresh ] || echo '{{"name": "shell.start", "context": {{"taskmap": [7]}}}}' ;;
+            'kvs put steprun.refresh=1') touch fresh ;;
+            'job taskmap --to=raw [7]') echo '{task_map}' ;;
             'job info f1 R') echo '{RESOURCES}' ;;
             *) echo "unknown: $*" >&2; exit 1 ;;
             esac"#
@@ -41,7 +46,7 @@ fn run(site: &Site, variables: &str, command: &str) -> Outcome {
 /// The variables of a task in a job of five tasks on three nodes.
 fn task(rank: usize, local_rank: usize, gpus: &str) -> String {
     format!(
-        "FLUX_JOB_ID=f1 FLUX_JOB_SIZE=5 FLUX_JOB_NNODES=3 FLUX_TASK_RANK={rank} \
+        "FLUX_JOB_ID=f1 FLUX_KVS_NAMESPACE=job-1 FLUX_JOB_SIZE=5 FLUX_JOB_NNODES=3 FLUX_TASK_RANK={rank} \
          FLUX_TASK_LOCAL_ID={local_rank} CUDA_VISIBLE_DEVICES={gpus}"
     )
 }
