@@ -4,7 +4,13 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::Path;
 
-use crate::cards::{Card, NVML, nvml_cards};
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
+use serde_json::{Value, json};
+
+use crate::cards::{CARDS, Card, NVML, START_TIMES, nvml_cards};
+use crate::occupant::Occupant;
 use crate::support::{Run, Site};
 
 const FILES: &str = "
@@ -53,4 +59,52 @@ pub fn nvml_answers() -> String {
     };
     let cards: String = nvml_cards().iter().map(describe).collect();
     format!("driver: {:?}\nGPUs: {:?}\n{cards}", NVML.sys_driver_version(), NVML.device_count())
+}
+
+/// How long NVML takes to start, and what it shows of a card that is idle and of one that is in use.
+pub fn driver_figures(site: &Site) -> Value {
+    let card = &CARDS[0];
+    let mut views = json!({"uuid": card.uuid, "pci": card.pci, "idle": view(card, None)});
+    let cuda = Occupant::computing(site, card);
+    views["with_a_cuda_program"] = view(card, Some(&cuda));
+    drop(cuda);
+    views["with_a_small_graphics_program"] = match Occupant::drawing(site, card, 32) {
+        Ok(graphics) => view(card, Some(&graphics)),
+        Err(why) => json!({"error": why}),
+    };
+    let [to_start, to_get_handles] = START_TIMES.get().unwrap();
+    json!({
+        "seconds_to_start_nvml": to_start.as_secs_f64(),
+        "seconds_to_get_all_handles": to_get_handles.as_secs_f64(),
+        "first_card": views,
+    })
+}
+
+/// `program_id` shows whether the lists have the process ids of this PID namespace.
+fn view(card: &Card, program: Option<&Occupant>) -> Value {
+    let memory = card.device.memory_info().ok();
+    json!({
+        "program_id": program.map(Occupant::id),
+        "total_bytes": memory.as_ref().map(|memory| memory.total),
+        "reserved_bytes": memory.as_ref().map(|memory| memory.reserved),
+        "used_bytes": memory.as_ref().map(|memory| memory.used),
+        "compute_processes": processes(card.device.running_compute_processes()),
+        "graphics_processes": processes(card.device.running_graphics_processes()),
+    })
+}
+
+fn processes(list: Result<Vec<ProcessInfo>, NvmlError>) -> Value {
+    let list = match list {
+        Ok(list) => list,
+        Err(error) => return json!({"error": error.to_string()}),
+    };
+    let mut described = Vec::new();
+    for process in list {
+        let bytes = match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some(bytes),
+            UsedGpuMemory::Unavailable => None,
+        };
+        described.push(json!({"id": process.pid, "bytes": bytes}));
+    }
+    described.into()
 }

@@ -1,15 +1,28 @@
 //! The machine's GPUs, as NVML and CUDA give them to a program that steprun did not start.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::support::{Run, Site};
 
+/// How long NVML took to start, and then to give a handle for every card. Without persistence mode,
+/// those wake the GPUs.
+pub static START_TIMES: OnceLock<[Duration; 2]> = OnceLock::new();
+
 /// It stays started, which spares each task the seconds that a GPU can take to wake.
-pub static NVML: LazyLock<Nvml> =
-    LazyLock::new(|| Nvml::init().expect("these tests need NVIDIA's driver and NVML"));
+pub static NVML: LazyLock<Nvml> = LazyLock::new(|| {
+    let began = Instant::now();
+    let nvml = Nvml::init().expect("these tests need NVIDIA's driver and NVML");
+    let to_start = began.elapsed();
+    for index in 0..nvml.device_count().unwrap() {
+        let _ = nvml.device_by_index(index);
+    }
+    START_TIMES.set([to_start, began.elapsed() - to_start]).unwrap();
+    nvml
+});
 
 pub struct Card {
     pub uuid: String,

@@ -6,4 +6,5 @@ mod support;
 mod capture;
 mod cards;
 mod gpu;
+mod occupant;
 mod stand_in;

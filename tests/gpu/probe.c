@@ -1,10 +1,15 @@
-/* usage: probe [SECONDS]
+/* usage: probe [SECONDS | hold | run COMMAND]
  *
  * Prints the UUIDs of the GPUs that CUDA shows it, in CUDA's order, or "none". On each it first
- * makes a context, fills memory and reads it back. With SECONDS it keeps filling 1 GiB for that long. */
+ * makes a context, fills memory and reads it back. With SECONDS it keeps filling 1 GiB for that long.
+ *
+ * With "hold" it takes 2 GiB of its first GPU, prints "ready", and ends when its input does. With
+ * "run" it takes the same, and ends as the shell command does. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
 #include <time.h>
 
 enum { NO_DEVICE = 100, PATTERN = 0xa5 };
@@ -48,6 +53,23 @@ static void use(int device, int seconds) {
     CALL(cuCtxDestroy_v2, (void *), context);
 }
 
+static int hold(const char *command) {
+    int device;
+    void *context;
+    Address memory;
+    CALL(cuDeviceGet, (int *, int), &device, 0);
+    CALL(cuCtxCreate_v2, (void **, unsigned, int), &context, 0, device);
+    CALL(cuMemAlloc_v2, (Address *, size_t), &memory, (size_t)2 << 30);
+    if (command) {
+        int status = system(command);
+        return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
+    }
+    puts("ready");
+    fflush(stdout);
+    while (getchar() != EOF) continue;
+    return 0;
+}
+
 int main(int argc, char **argv) {
     int count = 0;
     if (!(cuda = dlopen("libcuda.so.1", RTLD_NOW))) fail("CUDA", dlerror());
@@ -56,6 +78,7 @@ int main(int argc, char **argv) {
         check("cuInit", status);
         CALL(cuDeviceGetCount, (int *), &count);
     }
+    if (argc > 1 && (!strcmp(argv[1], "hold") || !strcmp(argv[1], "run"))) return hold(argv[2]);
     for (int ordinal = 0; ordinal < count; ordinal++) {
         int device;
         unsigned char uuid[16];

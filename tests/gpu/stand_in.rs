@@ -1,4 +1,4 @@
-//! The tests of `gpu.rs` pass on a sound stand-in for the driver, and fail on one with a fault.
+//! The tests of `gpu/` pass on a sound stand-in for the driver, and fail on one with a fault.
 
 use crate::support::{Outcome, Run, Site, StandInDriver, isolated, project};
 
@@ -6,11 +6,15 @@ use crate::support::{Outcome, Run, Site, StandInDriver, isolated, project};
 fn run_tests(driver: &StandInDriver<'_>, setup: &str, filter: &str) -> Outcome {
     let site = Site::new();
     site.install_programs();
-    let pack = "cc -Wall -Werror -o bin/probe \"$0/probe.c\" -ldl; cp \"$0/run\" bin; ln -s \"$1\" bin/tests";
+    let pack =
+        "for name in probe graphics; do cc -Wall -Werror -o bin/$name \"$0/$name.c\" -ldl; done
+        cp \"$0/run\" \"$(command -v steprun-helper)\" bin; ln -s \"$1\" bin/tests";
     let paths = [project("tests/gpu"), std::env::current_exe().unwrap()];
     site.shell(pack).args(paths).run().succeeds();
     let as_user = if driver.real_devices { "" } else { "unshare --map-user=1000 --map-group=1000" };
-    let outcome = driver.shell(&site, &format!("{setup}\n{as_user} bin/run . {filter}")).run();
+    // A new /proc, as in a PID namespace, would not have the stand-in's files.
+    let run = format!("{as_user} bin/run . --skip=in_a_container {filter}");
+    let outcome = driver.shell(&site, &format!("{setup}\n{run}")).run();
     assert!(site.path("capture.tar.gz").exists(), "{outcome:#?}");
     outcome
 }
@@ -19,10 +23,13 @@ fn stand_in(gpus: usize, fault: &str) -> StandInDriver<'_> {
     StandInDriver { gpus, fault, real_devices: false }
 }
 
+/// No test fails, and the last line starts with `verdict`.
 #[track_caller]
-fn assert_passes(outcome: &Outcome) {
-    let has_run = outcome.stdout.contains("gpu::each_task_sees_its_own_card ... ok");
-    assert!(outcome.status == Some(0) && has_run, "{}{}", outcome.stdout, outcome.stderr);
+fn assert_ends(outcome: &Outcome, status: i32, verdict: &str) {
+    let said = &outcome.stdout;
+    let has_run = said.contains("gpu::discovery_agrees_with_nvml ... ok");
+    let has_verdict = said.lines().last().unwrap().starts_with(verdict);
+    assert!(outcome.status == Some(status) && has_run && has_verdict, "{said}{}", outcome.stderr);
 }
 
 /// Each test whose name starts with one of `names` fails.
@@ -48,8 +55,13 @@ fn they_pass_with_one_gpu_and_with_several_and_say_what_they_skip() {
     isolated(|| {
         for gpus in [1, 3] {
             let outcome = run_tests(&stand_in(gpus, ""), "", "");
-            assert_passes(&outcome);
-            outcome.says(&["skipped the device filter"]);
+            assert_ends(&outcome, 3, "INCOMPLETE");
+            let said = outcome.stdout;
+            assert!(
+                said.contains("skipped the device filter") && !said.contains("PASSED"),
+                "{said}"
+            );
+            assert!(said.contains("that_drops_its_variable ... INCOMPLETE"), "{said}");
         }
     });
 }
@@ -78,7 +90,8 @@ fn each_fails_on_the_fault_that_it_looks_for() {
         assert_caught(&stand_in(1, "ignores-list"), "", &["a_step_with_no_gpu"]);
         assert_caught(&stand_in(2, "ignores-list"), "", &["uuids", "an_inherited", "a_held"]);
         assert_caught(&stand_in(1, "wrong-minor"), "", &["discovery"]);
-        assert_caught(&stand_in(1, "idle"), "", &["the_report"]);
+        let unseen = ["the_report", "busy::a_notebook", "busy::a_rank", "busy::a_step_of_another"];
+        assert_caught(&stand_in(1, "idle"), "", &unseen);
         assert_caught(&stand_in(1, ""), &launcher_that_adds("--overlap"), &["a_held"]);
     });
 }
@@ -94,8 +107,9 @@ mod root {
                 let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
                 // The live check opens the devices, and no driver is behind these.
                 let others = "gpu:: --skip=the_live_check";
-                assert_passes(&run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others));
-                assert_caught(&driver(1, "opens-all"), "", &["the_filter"]);
+                let outcome = run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others);
+                assert_ends(&outcome, 0, "PASSED IN PART");
+                assert_caught(&driver(1, "opens-all"), "", &["the_filter", "helper"]);
             });
         }
     }

@@ -1,5 +1,9 @@
 //! Each task is the probe, which prints the UUIDs of the cards that it could use.
 
+mod busy;
+mod helper;
+mod torch;
+
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
@@ -14,16 +18,25 @@ fn site(scope: &str) -> Site {
     Site::new().discovering_gpus().set("confine.devices", &format!("'{scope}'"))
 }
 
-/// Why no device filter can be made, if none can.
-fn lack_of_filter() -> Option<Value> {
+/// Whether a device filter can be made. If not, the test is reported as incomplete.
+fn has_filter() -> bool {
     let found = site("step").stepctl("check --json").run().stdout;
-    let found = serde_json::from_str::<Value>(&found).unwrap()["confinement"]["devices"].take();
-    (found["state"] != "enforced").then_some(found)
+    let devices = &serde_json::from_str::<Value>(&found).unwrap()["confinement"]["devices"];
+    if devices["state"] != "enforced" {
+        skip(&format!("the device filter: {}", devices["reason"].as_str().unwrap()));
+    }
+    devices["state"] == "enforced"
+}
+
+/// Reports a test as incomplete for want of software that a GPU's machine need not have.
+fn not_installed(what: &str) {
+    // Past the harness, which hides what a passing test prints.
+    std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 
 /// Without the device filter, and where it can be made, with it around the step and each task.
 fn each_site(test: impl Fn(&Site)) {
-    let scopes = if lack_of_filter().is_some() { &["none"][..] } else { &["none", "step", "task"] };
+    let scopes = if has_filter() { &["none", "step", "task"][..] } else { &["none"] };
     for scope in scopes {
         println!("with confine.devices = {scope}");
         test(&site(scope));
@@ -66,6 +79,8 @@ fn the_saved_capture_describes_this_machine() {
     capture::copy_kernel_files(&site, &site.path("capture"));
     save();
     site.write("capture/nvml.txt", capture::nvml_answers());
+    save();
+    site.write("capture/driver.json", format!("{:#}\n", capture::driver_figures(&site)));
     site.shell("{ stepctl node --json; stepctl check; } >capture/stepctl.txt 2>&1").run();
     save();
 
@@ -81,6 +96,10 @@ fn the_saved_capture_describes_this_machine() {
         assert_eq!(gpu_at(&recorded, pci).is_some(), is_in_procfs, "{pci} in {recorded}");
         assert!(site.read("capture/nvml.txt").contains(uuid));
     }
+    let figures: Value = serde_json::from_str(&site.read("capture/driver.json")).unwrap();
+    assert!(figures["seconds_to_start_nvml"].as_f64().unwrap() > 0.0);
+    let cuda = &figures["first_card"]["with_a_cuda_program"];
+    assert!(cuda["used_bytes"].as_u64().unwrap() >= 2 << 30, "{figures:#}");
 }
 
 fn gpu_at<'a>(node: &'a Value, pci: &str) -> Option<&'a Value> {
@@ -205,8 +224,8 @@ fn the_filter_hides_other_cards_from_a_task_that_drops_its_variable() {
     const ESCAPE: &str = "env -u CUDA_VISIBLE_DEVICES probe";
     let last = CARDS.last().unwrap();
     in_job_of(&site("none"), last, &format!("--gres=none {ESCAPE}")).prints(&[&uuids(&*CARDS)]);
-    if let Some(why) = lack_of_filter() {
-        return skip(&format!("the device filter, here and in the other tests: {why}"));
+    if !has_filter() {
+        return;
     }
     in_job_of(&site("step"), last, &format!("--gres=none {ESCAPE}")).prints(&["none"]);
     in_job_of(&site("step"), last, &format!("--gres=gpu:1 {ESCAPE}")).prints(&[&last.uuid]);
@@ -273,7 +292,7 @@ fn parts_share_a_card_and_a_step_past_its_part_is_ended() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_live_check_passes_and_names_each_card() {
-    let scope = if lack_of_filter().is_some() { "none" } else { "step" };
+    let scope = if has_filter() { "step" } else { "none" };
     let outcome = site(scope).stepctl("check --live").run().succeeds();
     for card in &*CARDS {
         let sees = format!("ok         CUDA sees {} at {}", &card.uuid[4..], card.pci);

@@ -1,0 +1,37 @@
+//! An ordinary user's steps, confined by `steprun-helper`.
+
+use std::os::unix::process::CommandExt;
+
+use serde_json::json;
+
+use super::{has_filter, site};
+use crate::cards::{CARDS, uuids};
+use crate::support::{NOBODY, Run, is_root, skip};
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_helper_keeps_a_users_task_from_other_cards() {
+    let last = CARDS.last().unwrap();
+    if !is_root() {
+        return skip("the helper: only root can start it");
+    }
+    if !has_filter() {
+        return;
+    }
+    let site = site("step").with_helper_socket();
+    let programs = site.install_programs();
+    site.shell("install \"$(command -v probe)\" bin && install -d -m 1777 state").run().succeeds();
+    site.write("job.json", json!({"gpus": [last.uuid]}).to_string());
+    let escape = |flag: &str| {
+        let mut step = site.command(programs.join("steprun"));
+        step.args(["--allocation", "job.json", flag]);
+        step.args(["/usr/bin/env", "-u", "CUDA_VISIBLE_DEVICES", "bin/probe"]);
+        step.uid(NOBODY).gid(NOBODY).run()
+    };
+    // With no helper, the task gets out.
+    escape("--gres=none").prints(&[&uuids(&*CARDS)]);
+
+    let _helper = site.start_helper();
+    escape("--gres=none").prints(&["none"]);
+    escape("--gres=gpu:1").prints(&[&last.uuid]);
+}
