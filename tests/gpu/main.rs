@@ -7,4 +7,5 @@ mod capture;
 mod cards;
 mod gpu;
 mod occupant;
+mod recorded;
 mod stand_in;
