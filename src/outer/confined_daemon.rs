@@ -2,6 +2,7 @@
 //! job's `--cpus-per-task` from the environment, so the daemon, and all the ranks beneath it, get
 //! only the CPUs of one task. No process can leave that step's cpuset.
 
+use steprun_discover::processes::{self, Process};
 use steprun_plan::message::{Refusal, counted};
 use steprun_plan::request::{Request, asked};
 
@@ -28,7 +29,7 @@ impl Outer {
         let of_job = counts_by_node("SLURM_JOB_CPUS_PER_NODE")?.into_iter().max().unwrap_or(0);
         let fits =
             asked(&request.cpus_per_task).is_some_and(|each| each.value * tasks <= of_daemon);
-        if of_daemon >= of_job || fits || !self.daemon_is_a_task_of_srun()? {
+        if of_daemon >= of_job || fits || !self.daemon_was_started_remotely() {
             return Ok(());
         }
         let cause = format!(
@@ -42,9 +43,12 @@ impl Outer {
         ))
     }
 
-    fn daemon_is_a_task_of_srun(&self) -> Result<bool, Refusal> {
-        let Some(daemon) = self.launcher.daemon() else { return Ok(false) };
-        let task = number(&["SLURM_TASK_PID"])?;
-        Ok(task == Some(daemon.id as usize) && REMOTE_DAEMONS.contains(&daemon.program.as_str()))
+    /// False where the user has run `mpirun` itself inside a small step, and so has chosen its CPUs.
+    fn daemon_was_started_remotely(&self) -> bool {
+        let is_remote_daemon = |it: Process| REMOTE_DAEMONS.contains(&it.program.as_str());
+        let is_mpirun =
+            |it: Process| it.program.starts_with("mpirun") || it.program.starts_with("mpiexec");
+        self.launcher.daemon().is_some_and(is_remote_daemon)
+            && !processes::ancestors().any(is_mpirun)
     }
 }
