@@ -23,9 +23,12 @@ impl Job {
     pub fn learn_gpu_types(&mut self, node: &Node, request: &Request) {
         let (Some(slurm), Some(&first)) = (&self.slurm, self.gpus.first()) else { return };
         let first = &node[first];
-        let are_alike =
-            self.gpus.iter().all(|&gpu| node[gpu].kind == first.kind && node[gpu].model == first.model);
-        let is_our_name = |name: &str| first.kind.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name));
+        let are_alike = self
+            .gpus
+            .iter()
+            .all(|&gpu| node[gpu].kind == first.kind && node[gpu].model == first.model);
+        let is_our_name =
+            |name: &str| first.kind.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name));
         if request.gpu_types().all(|name| are_alike && is_our_name(name)) {
             return;
         }

@@ -1,6 +1,7 @@
 //! Slurm: a batch script, an interactive shell, or a task of `srun`.
 
 mod defaults;
+mod gpu_types;
 mod lists;
 mod mig;
 mod place;
