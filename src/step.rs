@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use steprun_discover::job::AllocationFile;
 use steprun_helper::call::FromRoot;
 use steprun_ledger::{Calls, HoldRequest, Predecessor, Ticket};
@@ -24,6 +24,7 @@ use crate::run::{self, Step};
 use crate::slurm::copy::Start;
 use crate::slurm::handover::{Caller, Handover};
 use crate::slurm::this_node::{self, Outcome};
+use crate::sweep::Reach;
 use crate::sweep::items::Items;
 use crate::user::User;
 use crate::{exit, per_rank, slurm, sweep};
@@ -38,14 +39,14 @@ pub fn run(
     status: &StatusStream,
 ) -> Result<u8> {
     let handoff = start.handoff();
-    // On the nodes that `srun` has taken an item to, the flags are still the whole sweep's.
-    let item = Item::from_variables().filter(|_| handoff.is_some() && options.sweep.is_sweep());
-    let items = (options.sweep.is_sweep() && item.is_none()).then(|| Items::read(&options.sweep));
-    let items = items
-        .transpose()
-        .map_err(exit::refused(RefusalKind::BadFlag))?
-        .filter(|_| !options.is_dry_run());
-    item.into_iter().for_each(|item| options.take_item(item));
+    let sweep_from = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
+    let mut items = None;
+    if options.sweep.is_sweep() && handoff.is_none() {
+        items = Some(Items::read(&options.sweep).map_err(exit::refused(RefusalKind::BadFlag))?);
+    } else if options.sweep.is_sweep() && sweep_from.is_none() {
+        // On the nodes that `srun` has taken an item to, the flags are still the whole sweep's.
+        options.take_item(Item::from_variables().context("srun has lost the item's variables")?);
+    }
     ensure!(
         user.is_none() || !(options.sweep.detach || options.sweep.is_sweep()),
         Refusal::bad_flag("a manager's call is for one step, which it waits for")
@@ -57,7 +58,8 @@ pub fn run(
         }
     }
     // From here on, a refusal reaches the step's other nodes.
-    let barrier = if matches!(start, Start::Spread(_)) { NodeBarrier::join()? } else { None };
+    let meets_others = matches!(start, Start::Spread(_)) && sweep_from.is_none();
+    let barrier = if meets_others { NodeBarrier::join()? } else { None };
     let targets = &Targets::parse(&options.task)?;
     let facts =
         &Facts::gather(options, file, user, from_root.as_ref().map(|it| &it.configs), handoff)?;
@@ -65,21 +67,30 @@ pub fn run(
     if options.parallel.per_rank {
         return per_rank::run(options, facts);
     }
-    let Some(items) = items else {
-        let step = Launch { options, targets, facts, status };
-        return match start {
-            Start::HandedOver(handoff, caller) => take_over(step, handoff, caller),
-            _ => launch(step, handoff, barrier, from_root),
-        };
-    };
-    sweep::run(options, facts, &items, &|options| {
-        let read_again = facts.with_late_gpus_tried_again(options);
+    let launch_item = |options: &Options, reach| {
+        let read_again = facts.with_late_gpus_tried_again(options, handoff);
         let facts = read_again.as_ref().unwrap_or(facts);
-        let outcome = launch(Launch { options, targets, facts, status }, None, None, None);
-        outcome
-            .inspect_err(|it| options.logger().error(it))
-            .unwrap_or_else(|it| exit::for_error(&it))
-    })
+        launch_within(Launch { options, targets, facts, status }, reach).unwrap_or_else(|error| {
+            options.logger().error(&error);
+            exit::for_error(&error)
+        })
+    };
+    if let Some(coordinators_node) = sweep_from {
+        return sweep::serve(options, facts, coordinators_node, &launch_item);
+    }
+    match (items, start) {
+        (Some(items), _) if options.is_dry_run() => {
+            let reach = sweep::preview(options, facts, &items)?;
+            launch_within(Launch { options, targets, facts, status }, reach)
+        }
+        (Some(items), _) => sweep::run(options, facts, &items, &launch_item),
+        (None, Start::HandedOver(handoff, caller)) => {
+            take_over(Launch { options, targets, facts, status }, handoff, caller)
+        }
+        (None, _) => {
+            launch(Launch { options, targets, facts, status }, handoff, barrier, from_root)
+        }
+    }
 }
 
 /// What every stage of one step needs.
@@ -128,6 +139,23 @@ fn launch(
     let peers = meet_peers(launch, &layout, &admitted.1, barrier)?;
     drop(waiting);
     run_tasks(launch, &confiner, &layout, admitted, peers)
+}
+
+/// Starts one item of a sweep, or shows the plan that it would have.
+fn launch_within(item: Launch<'_>, reach: Reach) -> Result<u8> {
+    if reach == Reach::AsAsked {
+        return launch(item, None, None, None);
+    }
+    let Launch { options, facts, .. } = item;
+    let layout = NodeLayout::this_node(facts);
+    let confiner = Confiner::find(&facts.config, &facts.node, None)?;
+    options.logger().say_all(&confiner.warning);
+    if options.is_dry_run() {
+        return show_plan(item, &confiner, &layout);
+    }
+    let admitted = admit_step(item, &confiner, &layout, &hold_request(options))?;
+    let peers = meet_peers(item, &layout, &admitted.1, None)?;
+    run_tasks(item, &confiner, &layout, admitted, peers)
 }
 
 /// Becomes the `srun` that takes the step to its nodes.

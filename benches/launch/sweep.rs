@@ -1,5 +1,6 @@
 //! A sweep of trivial items on four GPUs, against other queues that run four at once.
 
+use std::collections::BTreeMap;
 use std::process::Command;
 
 use crate::compare::compare;
@@ -37,4 +38,42 @@ pub fn against_other_queues() {
         let megabytes = peak.trim().parse::<f64>().unwrap() * 1024.0 / 1e6;
         println!("{:<46} {megabytes:.1} MB at the largest's peak", format!("sweep of {items}"));
     }
+}
+
+/// `srun --exact` for each item, with as many at once as the job has CPUs. Starting all 200 at
+/// once would be slower still: Slurm has a step that cannot start wait before it asks again.
+const SRUN_LOOP: &str = "seq 200 | xargs -P $(($SLURM_JOB_NUM_NODES * $SLURM_CPUS_ON_NODE)) -I{} \
+    srun -Q --exact -N1 -n1 -c1 /usr/bin/true {}";
+
+/// In a guest with two Slurm nodes.
+pub fn submit_to_two_nodes() {
+    let site = Site::new();
+    site.install_programs();
+    let script = format!("{} in-two-node-job", crate::ourselves());
+    let mut job = site.command("sbatch");
+    job.env_remove("STEPRUN_CONFIG");
+    let outcome = job.args(["--wait", "-N2", "-c4", "-o", "job", "--wrap", &script]).run();
+    print!("{}", site.read("job"));
+    outcome.succeeds();
+}
+
+/// In the script of that job.
+pub fn against_a_loop_of_srun() {
+    let shell = |script: &str| {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]);
+        shell
+    };
+    let sweep =
+        "rm -f log; exec bin/steprun -Q -n1 -c1 --joblog=log --array=1-200 /usr/bin/true {}";
+    let what = "sweep of 200 on two nodes / srun --exact";
+    compare(what, "0.2", 3, &mut shell(sweep), &mut shell(SRUN_LOOP));
+
+    let mut items_by_node = BTreeMap::<String, usize>::new();
+    for line in std::fs::read_to_string("log").unwrap().lines() {
+        let line: serde_json::Value = serde_json::from_str(line).unwrap();
+        *items_by_node.entry(line["node"].as_str().unwrap().into()).or_default() += 1;
+    }
+    println!("{:<46} {items_by_node:?}", "the last sweep's items on each node");
+    assert_eq!(items_by_node.len(), 2, "the sweep did not use both nodes");
 }

@@ -162,7 +162,11 @@ impl Facts {
 
     /// In a sweep's item: reads the node again if a GPU was too slow to answer when the sweep began.
     /// The driver process pauses between its tries of such a GPU, so most items do not wait for it.
-    pub fn with_late_gpus_tried_again(&self, options: &Options) -> Option<Self> {
+    pub fn with_late_gpus_tried_again(
+        &self,
+        options: &Options,
+        handoff: Option<&SrunHandoff>,
+    ) -> Option<Self> {
         if !self.node.has_late_gpus {
             return None;
         }
@@ -170,7 +174,7 @@ impl Facts {
         let source = (self.file.clone(), self.user.clone());
         let config = self.config.clone();
         let mut facts =
-            Self::on_node(options, config, node, source, CpuSource::Process, None).ok()?;
+            Self::on_node(options, config, node, source, CpuSource::Process, handoff).ok()?;
         gpus::learn_of_gpus(&mut facts, options).ok()?;
         Some(facts)
     }

@@ -61,6 +61,9 @@ impl Placeholder {
 pub struct ItemFiles {
     pub placeholder: Placeholder,
     pub text: OsString,
+    /// The Slurm step that this node's items share. Each node counts its own steps, so `%s` needs
+    /// this to tell them apart.
+    pub slurm_step: Option<String>,
     /// `-J` has the placeholder, so `%x` differs from item to item.
     pub has_own_name: bool,
     /// `-D` has the placeholder, so a relative file name differs from item to item.

@@ -265,14 +265,18 @@ impl Names<'_> {
     fn field(&self, letter: char, width: usize, rank: usize) -> String {
         let (array_job, array_index) = self.array.unwrap_or((self.job, "0"));
         let padded = |number: &dyn std::fmt::Display| format!("{number:0>width$}");
+        let step = match self.item.and_then(|item| item.slurm_step.as_ref()) {
+            Some(of_slurm) => format!("srun{of_slurm}.{}", self.step),
+            None => self.step.to_owned(),
+        };
         match letter {
             'A' => padded(&array_job),
             'a' => padded(&array_index),
             'b' => padded(&array_index.chars().last().unwrap_or('0')),
-            'J' => format!("{}.{}", padded(&self.job), self.step),
+            'J' => format!("{}.{step}", padded(&self.job)),
             'j' => padded(&self.job),
             'n' => padded(&self.node_rank),
-            's' => padded(&self.step),
+            's' => padded(&step),
             't' => padded(&rank),
             'x' => self.name.to_owned(),
             'N' => {

@@ -128,6 +128,7 @@ impl Options {
         // Each job of an array runs the same items, whose file names may not tell the jobs apart.
         let is_in_job_array = variable("SLURM_ARRAY_TASK_ID").is_some();
         files.keeps_earlier_output = item.attempt > 1 || self.sweep.resume || is_in_job_array;
+        files.slurm_step = item.slurm_step.clone();
         let placeholder = &files.placeholder;
         let paths =
             self.command.first().into_iter().chain(&self.task.output).chain(&self.task.error);
@@ -155,6 +156,7 @@ impl Options {
             has_own_name: self.step.job_name.as_ref().is_some_and(|it| placeholder.is_in(it)),
             has_own_directory: self.task.chdir.as_ref().is_some_and(|it| placeholder.is_in(it)),
             keeps_earlier_output: false,
+            slurm_step: None,
             placeholder,
             text,
         }

@@ -64,6 +64,8 @@ pub struct Item {
     /// The sweep's id in this node's ledger. `None` on the nodes that `srun` has taken an item of
     /// several nodes to.
     pub sweep: Option<String>,
+    /// The id of the Slurm step that this node's items share, if they have one.
+    pub slurm_step: Option<String>,
     /// What `%A` stands for.
     pub array_id: String,
     /// The GPUs of this node on which earlier tries failed.

@@ -28,6 +28,8 @@ pub struct SrunHandoff {
     pub limits: SlurmLimits,
     /// For a step on the caller's own node, the name of the caller's abstract socket.
     pub caller: Option<String>,
+    /// Makes the copy the runner of a sweep's items. It is the name of the sweep's own node.
+    pub sweep_from: Option<String>,
 }
 
 impl SrunHandoff {
@@ -43,6 +45,7 @@ impl SrunHandoff {
             variables: Vec::new(),
             limits: SlurmLimits::default(),
             caller: None,
+            sweep_from: None,
         }
     }
 

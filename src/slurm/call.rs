@@ -50,12 +50,22 @@ impl SrunCall {
     }
 
     /// A step of one copy, which has all that the job has on the node `host` and waits for no
-    /// other step. The copy works out its own tasks.
-    pub fn on_node(options: &Options, facts: &Facts, host: &str) -> Result<Self> {
+    /// other step. The copy works out its own tasks. `gpus` is the number to ask for, if that may not
+    /// be the job's number on this node.
+    pub fn on_node(
+        options: &Options,
+        facts: &Facts,
+        host: &str,
+        gpus: Option<usize>,
+    ) -> Result<Self> {
         let mut call = Self::new(options, facts, vec![1]);
         call.share_node(host);
         call.add("--ntasks=1");
-        call.ask_for_gpus(&GpuRequest::all(facts, 1)?);
+        call.ask_for_gpus(&match gpus {
+            None => GpuRequest::all(facts, 1)?,
+            Some(0) => GpuRequest::None,
+            Some(count) => GpuRequest::OnEachNode(format!("gpu:{count}")),
+        });
         Ok(call)
     }
 

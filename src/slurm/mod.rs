@@ -14,6 +14,7 @@ pub mod copy;
 mod gpus;
 pub mod handover;
 mod limits;
+pub mod node_gpus;
 pub mod spread;
 pub mod this_node;
 

@@ -170,8 +170,8 @@ pub fn run(
 /// own, which the terminal and `scancel --full` do not signal. When `srun` itself is killed, Slurm
 /// kills the step, so it dies with the caller.
 #[expect(unsafe_code)]
-fn start(mut srun: Command) -> io::Result<Pid> {
-    srun.stdin(Stdio::null()).process_group(0);
+pub fn tie_to_caller(srun: &mut Command) {
+    srun.process_group(0);
     // SAFETY: the closure makes two system calls, and allocates nothing.
     unsafe {
         srun.pre_exec(|| {
@@ -179,7 +179,11 @@ fn start(mut srun: Command) -> io::Result<Pid> {
             Ok(SigSet::from(Signal::SIGTTOU).thread_set_mask()?)
         })
     };
-    Ok(Pid::from_raw(srun.spawn()?.id() as i32))
+}
+
+fn start(mut srun: Command) -> io::Result<Pid> {
+    tie_to_caller(&mut srun);
+    Ok(Pid::from_raw(srun.stdin(Stdio::null()).spawn()?.id() as i32))
 }
 
 enum Arrival {

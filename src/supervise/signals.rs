@@ -65,6 +65,12 @@ impl Signals {
         self.echoes.replace(Some(Echoes::default()));
     }
 
+    /// Whether a signal that has come as a message only repeats one from Slurm. If not, the same
+    /// signal from Slurm will be taken for its echo.
+    pub fn is_relayed_echo(&self, signal: i32) -> bool {
+        self.echoes.borrow_mut().as_mut().is_some_and(|echoes| echoes.is_echo(signal, false))
+    }
+
     fn is_echo(&self, received: &siginfo) -> bool {
         let mut echoes = self.echoes.borrow_mut();
         let Some(echoes) = echoes.as_mut() else { return false };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use anyhow::anyhow;
 use steprun_plan::message::{Notice, counted};
 
 use super::protocol::{Command, Event, ItemEnd};
@@ -20,6 +21,8 @@ pub struct Coordinator<'a> {
     pub stopped_with: Option<u8>,
     /// The sweep's record is missing from the ledger, so `stepctl` finds only its queued item.
     pub is_unlisted: bool,
+    has_had_a_runner: bool,
+    was_asked_to_end: bool,
     /// What all the items have in common.
     template: Item,
     nodes: Vec<Node>,
@@ -85,7 +88,23 @@ impl Node {
 }
 
 impl<'a> Coordinator<'a> {
-    pub fn new(tally: Tally<'a>, template: Item, node_names: &[String], logger: Logger) -> Self {
+    pub fn new(tally: Tally<'a>, template: Item, logger: Logger) -> Self {
+        Self {
+            tally,
+            is_sound: false,
+            stopped_with: None,
+            is_unlisted: false,
+            has_had_a_runner: false,
+            was_asked_to_end: false,
+            template,
+            nodes: Vec::new(),
+            outbox: Vec::new(),
+            logger,
+        }
+    }
+
+    /// Starts to hand the items that are left to runners on these nodes.
+    pub fn begin_on(&mut self, node_names: &[String]) {
         let nodes = node_names.iter().map(|name| Node {
             name: name.clone(),
             phase: Phase::Starting,
@@ -93,16 +112,13 @@ impl<'a> Coordinator<'a> {
             running: HashMap::new(),
             room: usize::MAX,
         });
-        Self {
-            tally,
-            is_sound: false,
-            stopped_with: None,
-            is_unlisted: false,
-            template,
-            nodes: nodes.collect(),
-            outbox: Vec::new(),
-            logger,
-        }
+        self.nodes = nodes.collect();
+        self.stopped_with = None;
+    }
+
+    /// Whether the sweep has stopped only because none of its runners could be started.
+    pub fn has_reached_no_node(&self) -> bool {
+        !self.has_had_a_runner && !self.was_asked_to_end
     }
 
     pub fn is_over(&self) -> bool {
@@ -160,7 +176,10 @@ impl<'a> Coordinator<'a> {
 
     pub fn handle(&mut self, node: usize, event: Event) {
         match event {
-            Event::Ready => self.nodes[node].phase = Phase::Open,
+            Event::Ready => {
+                self.nodes[node].phase = Phase::Open;
+                self.has_had_a_runner = true;
+            }
             Event::Waiting => {
                 self.is_sound = true;
                 if let Queue::Offered { is_waiting, .. } = &mut self.nodes[node].queue {
@@ -179,12 +198,19 @@ impl<'a> Coordinator<'a> {
                 self.close(node, Phase::Interrupted, exit::for_signal(signal));
             }
             Event::Lost(status) => self.note_loss(node, status),
+            Event::OutputFailed(cause) => {
+                self.fail(&anyhow!("cannot write the items' output: {cause}"));
+                // An item that ends from now on may have lost output, so it does not count as done.
+                self.nodes.iter_mut().for_each(|node| node.phase = Phase::Interrupted);
+                self.signal(libc::SIGTERM);
+            }
         }
     }
 
     /// Passes a signal on to every node.
     pub fn signal(&mut self, signal: i32) {
         if signals::asks_to_end(signal) {
+            self.was_asked_to_end = true;
             self.stop(exit::for_signal(signal));
         }
         for node in 0..self.nodes.len() {
@@ -193,7 +219,7 @@ impl<'a> Coordinator<'a> {
     }
 
     /// Starts no more items. The sweep's first error is printed.
-    pub fn fail(&mut self, error: &anyhow::Error) {
+    fn fail(&mut self, error: &anyhow::Error) {
         if self.stopped_with != Some(exit::REFUSED) {
             self.logger.error(error);
         }

@@ -2,15 +2,22 @@
 //!
 //! The `coordinator` decides which item goes where, and the `tally` counts and logs their ends. A
 //! `runner` starts the items on one node. The two sides talk as `protocol` says.
+//!
+//! The runner is in the coordinator's own process, except in a Slurm job. There `srun` starts a
+//! steprun on each of the `nodes`, which runs `serve`, and `remote` is the coordinator's end.
 
 mod coordinator;
 pub mod items;
 mod joblog;
-pub mod placeholders;
+mod nodes;
+mod placeholders;
 mod progress;
 mod protocol;
+mod remote;
 mod runner;
 mod scripts;
+mod serve;
+mod stream;
 mod summary;
 mod tally;
 
@@ -25,20 +32,35 @@ use steprun_plan::message::Notice;
 use self::coordinator::Coordinator;
 use self::items::Items;
 use self::joblog::JobLog;
+use self::nodes::SlurmSteps;
 use self::progress::Bar;
 use self::protocol::{Command, Event};
-use self::runner::{Launch, Runner};
+use self::remote::RemoteRunners;
+use self::runner::Runner;
+pub use self::serve::serve;
 use self::tally::Tally;
-use crate::admit;
 use crate::facts::Facts;
 use crate::launch::targets::{enclosing_array, job_field};
 use crate::options::{Item, Listener, News, Options, Start};
 use crate::supervise::messages::Messages;
 use crate::supervise::signals::{self, Signals};
+use crate::{admit, slurm};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
 /// How often a sweep with nothing else to do looks whether its record is still in the ledger.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Runs one step in this process, prints any error, and returns the exit status.
+pub type Launch<'a> = &'a dyn Fn(&Options, Reach) -> u8;
+
+/// Which nodes an item's step may have.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// The sweep has chosen this node for it.
+    ThisNode,
+    /// Those that its flags and the job give it, as for a step outside a sweep.
+    AsAsked,
+}
 
 /// The coordinator's way to its runners, which it knows by their nodes' numbers.
 trait Runners {
@@ -66,6 +88,7 @@ pub fn run(options: &mut Options, facts: &Facts, items: &Items, launch: Launch<'
     admit::ensure_can_launch(options)?;
     placeholders::check(options, items)?;
     let logger = options.logger();
+    let steps = SlurmSteps::plan(options, facts)?;
     let mut done = vec![false; items.indices.len()];
     let log = match &options.sweep.joblog {
         Some(path) => Some(JobLog::open(path, options, items, &mut done)?),
@@ -79,10 +102,18 @@ pub fn run(options: &mut Options, facts: &Facts, items: &Items, launch: Launch<'
         ..Item::default()
     };
     let signals = &Signals::block()?;
+    let remote = match &steps {
+        Some(steps) if tally.has_more() => {
+            logger.say_all(&steps.describe());
+            let sruns = steps.calls.iter().map(|call| call.command(options));
+            Some((RemoteRunners::start(sruns.collect::<Result<_>>()?)?, steps))
+        }
+        _ => None,
+    };
     let subject = format!("sweep {} ({})", ticket.step_id, options.step_name());
     signals.name_canceller(Messages::new(logger, subject), options.sweep.detach);
     let mut sweep = Sweep {
-        coordinator: Coordinator::new(tally, template, &[this_node(facts)], logger),
+        coordinator: Coordinator::new(tally, template, logger),
         ticket,
         job: facts.allocation.job.clone(),
         listener: Some(std::mem::take(&mut options.listener)),
@@ -92,7 +123,20 @@ pub fn run(options: &mut Options, facts: &Facts, items: &Items, launch: Launch<'
     };
     let is_watched = sweep.bar.is_wanted() || options.sweep.detach;
 
-    sweep.drive(&mut Runner::new(options, facts, launch, signals)?)?;
+    let here = [this_node(facts)];
+    if let Some((mut runners, steps)) = remote {
+        sweep.drive(&steps.nodes, &mut runners)?;
+        runners.finish(signals)?;
+        if sweep.coordinator.has_reached_no_node() && steps.has_ours {
+            logger.say(&slurm::without_srun("srun did not start the sweep"));
+            sweep.drive(
+                &here,
+                &mut Runner::new(options, facts, launch, Reach::ThisNode, signals)?,
+            )?;
+        }
+    } else {
+        sweep.drive(&here, &mut Runner::new(options, facts, launch, Reach::AsAsked, signals)?)?;
+    }
 
     sweep.bar.clear();
     if sweep.coordinator.stopped_with.is_none() {
@@ -103,6 +147,14 @@ pub fn run(options: &mut Options, facts: &Facts, items: &Items, launch: Launch<'
     drop(ticket);
     signals.die_if_interrupted();
     Ok(coordinator.stopped_with.unwrap_or(coordinator.tally.highest_status))
+}
+
+/// For `--dry-run`: makes the checks that a launch makes, and says where the items would run.
+pub fn preview(options: &Options, facts: &Facts, items: &Items) -> Result<Reach> {
+    placeholders::check(options, items)?;
+    let Some(steps) = SlurmSteps::plan(options, facts)? else { return Ok(Reach::AsAsked) };
+    options.logger().say_all(&steps.describe());
+    Ok(Reach::ThisNode)
 }
 
 fn enter_ledger(options: &Options, facts: &Facts) -> Result<Ticket> {
@@ -130,7 +182,8 @@ fn this_node(facts: &Facts) -> String {
 
 impl Sweep<'_> {
     /// The event loop. Returns when no item runs and none is left to start.
-    fn drive(&mut self, runners: &mut dyn Runners) -> Result<()> {
+    fn drive(&mut self, nodes: &[String], runners: &mut dyn Runners) -> Result<()> {
+        self.coordinator.begin_on(nodes);
         let mut redraw_at = self.began;
         self.ticket.show(&self.coordinator.tally.progress);
         loop {

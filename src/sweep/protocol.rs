@@ -41,6 +41,8 @@ pub enum Event {
     Interrupted(i32),
     /// The runner has gone, and `srun` ended with this status.
     Lost(u8),
+    /// The coordinator cannot write the output that the runners send it, for this reason.
+    OutputFailed(String),
 }
 
 /// How the launcher of an item ended, whether or not it had started the item's tasks.

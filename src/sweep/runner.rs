@@ -17,22 +17,20 @@ use steprun_sys::descriptor::set_blocking;
 use steprun_sys::fork;
 use steprun_sys::process::{self, End};
 
-use super::Runners;
 use super::protocol::{Command, Event, ItemEnd};
+use super::{Launch, Reach, Runners};
 use crate::exit;
 use crate::facts::Facts;
 use crate::launch::streams::null;
 use crate::options::{Item, Listener, News, Options, Remark, Start};
 use crate::supervise::signals::{self, Signals};
 
-/// Runs one step in this process, prints any error, and returns the exit status.
-pub type Launch<'a> = &'a dyn Fn(&Options) -> u8;
-
 pub struct Runner<'a> {
     /// Only a fork changes them, into the options of its item.
     options: &'a mut Options,
     facts: &'a Facts,
     launch: Launch<'a>,
+    reach: Reach,
     signals: &'a Signals,
     /// How many CPUs the job has on this node.
     cpus: usize,
@@ -74,6 +72,7 @@ impl<'a> Runner<'a> {
         options: &'a mut Options,
         facts: &'a Facts,
         launch: Launch<'a>,
+        reach: Reach,
         signals: &'a Signals,
     ) -> Result<Self> {
         let (remarks, remarks_writer) = io::pipe()?;
@@ -82,6 +81,7 @@ impl<'a> Runner<'a> {
             options,
             facts,
             launch,
+            reach,
             signals,
             cpus: facts.allocation.cpu_count.unwrap_or(facts.allocation.cpus.len()),
             launchers: HashMap::new(),
@@ -123,6 +123,10 @@ impl<'a> Runner<'a> {
         std::mem::take(&mut self.events)
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.launchers.is_empty()
+    }
+
     /// Becomes ready when the queued item has news. The end of an item comes as `SIGCHLD`.
     pub fn news_descriptor(&self) -> Option<PollFd<'_>> {
         let news = self.queued.as_ref()?.news.as_ref()?;
@@ -145,7 +149,7 @@ impl<'a> Runner<'a> {
             self.options.listener = Listener::of_item(news_writer, permission_reader, remarks);
             self.options.take_item(item);
             let status = match self.become_launcher(runner) {
-                Ok(()) => (self.launch)(self.options),
+                Ok(()) => (self.launch)(self.options, self.reach),
                 Err(_) => exit::REFUSED,
             };
             // The fork must not drop anything of the sweep's, such as its record in the ledger.
@@ -184,7 +188,10 @@ impl<'a> Runner<'a> {
         let is_for_all = [libc::SIGTSTP, libc::SIGCONT, libc::SIGKILL].contains(&signal);
         for (&pid, launcher) in &self.launchers {
             // Most signals would end a waiting launcher by accident, and `srun` wants SIGINT twice.
-            if launcher.stage == Stage::Running || is_for_all {
+            if launcher.stage == Stage::Running {
+                // With its origin, so that the item's usage record can say that Slurm ended it.
+                self.signals.forward(pid, signal);
+            } else if is_for_all {
                 fork::signal(pid, signal);
             } else if asks_to_end {
                 terminate(pid);

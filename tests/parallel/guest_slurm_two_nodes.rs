@@ -61,9 +61,8 @@ fn ranks_of_srun_are_bound_each_to_its_own_gpu() {
 
 #[test]
 #[ignore = "needs two Slurm nodes"]
-fn each_item_of_a_sweep_has_both_nodes() {
-    let script =
-        "steprun -Q --array=1-2 sh -c 'echo {} $(hostname); [ $STEPRUN_ITEM = 1 ]'; echo status $?";
+fn each_item_of_a_sweep_can_have_both_nodes() {
+    let script = "steprun -Q -N2 --array=1-2 sh -c 'echo {} $(hostname); [ $STEPRUN_ITEM = 1 ]'; echo status $?";
     let outcome = job("--ntasks-per-node=1", script).says(&["item 2 failed"]);
     outcome.prints(&["1 guest", "1 second", "2 guest", "2 second", "status 1"]);
 }

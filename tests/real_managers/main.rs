@@ -11,3 +11,4 @@ mod guest_slurm_nvidia;
 mod guest_slurm_two_nodes;
 mod job;
 mod slurm;
+mod sweeps;
