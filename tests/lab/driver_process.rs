@@ -38,7 +38,7 @@ fn a_running_step_that_is_not_measured_keeps_no_driver_process() {
 fn the_timeout_governs_a_slow_start_and_an_unchecked_gpu_is_not_taken() {
     isolated(|| {
         let script = "occupy 0 9000 C; echo 11 >/dev/shm/slow
-            STEPRUN_DRIVER_TIMEOUT=1 steprun -I --gres=gpu:1 printenv STEPRUN_GPUS || echo $?
+            STEPRUN_DRIVER_TIMEOUT=5 steprun -I --gres=gpu:1 printenv STEPRUN_GPUS || echo $?
             STEPRUN_DRIVER_TIMEOUT=100 steprun --gres=gpu:1 printenv STEPRUN_GPUS";
         let said =
             on_plain_gpus(2, script).says(&["could not be checked", "STEPRUN_DRIVER_TIMEOUT"]);

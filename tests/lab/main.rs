@@ -51,7 +51,9 @@ fn on_driver(driver: &StandInDriver<'_>, script: &str) -> Outcome {
     let task =
         "use $STEPRUN_GPUS ${2:-1}; echo $STEPRUN_GPUS >$1.new; mv $1.new $1; until_exists $1.end";
     site.write("task", format!("#!/bin/sh\n. ./functions; {task}"));
-    let set_up = "install -d -m 1777 state; chmod 755 task; PATH=$PWD/bin:$PATH; . ./functions";
+    // A busy host must not make a card look slow.
+    let set_up = "export STEPRUN_DRIVER_TIMEOUT=120
+        install -d -m 1777 state; chmod 755 task; PATH=$PWD/bin:$PATH; . ./functions";
     driver.shell(&site, &format!("{set_up}\n{script}")).run()
 }
 

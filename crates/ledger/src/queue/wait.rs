@@ -93,14 +93,13 @@ impl Admission<'_> {
         let mut watched = self.worth_watching(obstacles);
         watched.extend(obstacles.first_rank);
         let fifos: Vec<_> = watched.iter().map(|step| step.fifo()).collect();
-        // Nothing tells a rank that another rank of its launch has taken the hold since it looked.
-        let reads_ledger_again =
-            self.request.launch.is_some() || watched.is_empty() && !obstacles.is_watcher();
+        let reads_ledger_again = watched.is_empty() && !obstacles.is_watcher();
+        let latest = self.deadline().into_iter().chain(self.next_look_for_ranks()).min();
         let interval =
             if reads_ledger_again { Some(LONGEST_DELAY) } else { obstacles.check_interval() };
         loop {
             let next_check = interval.map(|interval| Instant::now() + interval);
-            let wake_at = self.deadline().into_iter().chain(next_check).min();
+            let wake_at = latest.into_iter().chain(next_check).min();
             // A suspended step lets others pass, and has its old place when it continues.
             let was_quiet = self.sleeper.sleep(&fifos, wake_at, |canceller| {
                 if let (Some(place), Some(sender)) = (self.place.take(), canceller) {
@@ -117,6 +116,13 @@ impl Admission<'_> {
                 return Ok(());
             }
         }
+    }
+
+    /// Nothing tells a rank that another rank of its launch took the hold just as it queued. That can
+    /// only happen early, so it looks after a second, and then each time that its wait has doubled.
+    fn next_look_for_ranks(&self) -> Option<Instant> {
+        self.request.launch.as_ref()?;
+        Some(Instant::now() + self.arrived.elapsed().max(LONGEST_DELAY))
     }
 
     /// Whether the ledger is worth reading again. Finding out takes no longer in a longer queue.
