@@ -10,6 +10,8 @@ use steprun_plan::message::Refusal;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::units::Bytes;
 
+use crate::containers::command_line::CommandLine;
+use crate::containers::variables::prefixed_names;
 use crate::environment::World;
 use crate::launch::export::{Environment, assignments};
 use crate::launch::multi_prog::MultiProg;
@@ -47,24 +49,18 @@ impl Commands {
                 }
                 let ranks = (world.first_rank..).take(plan.tasks.len());
                 let commands = ranks.map(|rank| [&table.command(rank), extra].concat());
-                commands.map(|command| find(&command)).collect::<Result<_>>()?
+                let mut programs = Vec::new();
+                for command in commands {
+                    ensure_starts_no_container(&command, file)?;
+                    programs.push(find(&command)?);
+                }
+                programs
             }
         };
         let find_hook = |name| find(std::slice::from_ref(name));
         let prolog = options.task.task_prolog.as_ref().map(find_hook).transpose()?;
         let epilog = options.task.task_epilog.as_ref().map(find_hook).transpose()?;
-        if let Some(list) = &options.task.export {
-            environment.export(list, &plan.tasks[0].env)?;
-            // The list is split first, so that an item's commas and quotes stay in the value.
-            if let Some(item) = &options.task.item {
-                for (name, value) in assignments(list) {
-                    environment.set(&name, Some(&item.placeholder.fill(value, &item.text)))?;
-                }
-            }
-        }
-        for (name, value) in options.item.iter().flat_map(Item::variables) {
-            environment.set(name.as_ref(), Some(&value))?;
-        }
+        export(&mut environment, options, plan)?;
         Ok(Self { environment, programs, prolog, epilog })
     }
 
@@ -88,9 +84,19 @@ impl Commands {
             defaults.push(("XLA_PYTHON_CLIENT_PREALLOCATE", "false".into()));
         }
         defaults.retain(|(name, _)| !has(name));
-        defaults
-            .iter()
-            .try_for_each(|(name, value)| self.environment.set(name.as_ref(), Some(value.as_ref())))
+        for (name, value) in defaults {
+            for name in prefixed_names(name).chain([name.to_owned()]) {
+                self.environment.set(name.as_ref(), Some(value.as_ref()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each task's program other arguments. `commands` has those of each task, with its name.
+    pub fn replace_arguments(&mut self, commands: &[Vec<OsString>]) -> Result<()> {
+        let programs = commands.iter().enumerate().map(|(rank, it)| self.of(rank).with_words(it));
+        self.programs = programs.collect::<Result<_>>()?;
+        Ok(())
     }
 
     pub fn of(&self, rank: usize) -> &Program {
@@ -116,16 +122,59 @@ fn ensure_no_placeholder(
         .remedy("put it there, read $STEPRUN_ITEM, or pick another mark with --placeholder"))
 }
 
-/// Changes to the tasks' directory, and returns the environment that they start from.
-pub fn enter_surroundings(options: &Options, user: Option<&User>) -> Result<Environment> {
-    let mut environment = match user {
+/// A container that `--multi-prog` started would get every GPU, and would outlive the step.
+fn ensure_starts_no_container(command: &[OsString], file: &OsStr) -> Result<(), Refusal> {
+    let Some(line) = CommandLine::parse(command) else { return Ok(()) };
+    let program = line.program();
+    Err(Refusal::bad_flag(format!(
+        "a line of {} starts a container with {program}",
+        file.display()
+    ))
+    .remedy(format!("write `steprun` before {program} there, to give it the task's GPUs")))
+}
+
+/// Applies `--export`, and adds an item's variables.
+fn export(environment: &mut Environment, options: &Options, plan: &Plan) -> Result<()> {
+    if let Some(list) = &options.task.export {
+        environment.export(list, &plan.tasks[0].env)?;
+        // The list is split first, so that an item's commas and quotes stay in the value.
+        if let Some(item) = &options.task.item {
+            for (name, value) in assignments(list) {
+                environment.set(&name, Some(&item.placeholder.fill(value, &item.text)))?;
+            }
+        }
+    }
+    for (name, value) in options.item.iter().flat_map(Item::variables) {
+        environment.set(name.as_ref(), Some(&value))?;
+    }
+    Ok(())
+}
+
+/// What the tasks' environment has in common. Unlike [`Commands::find`], it changes no directory.
+pub fn task_environment(
+    options: &Options,
+    user: Option<&User>,
+    plan: &Plan,
+) -> Result<Environment> {
+    let mut environment = inherited_environment(user)?;
+    export(&mut environment, options, plan)?;
+    Ok(environment)
+}
+
+fn inherited_environment(user: Option<&User>) -> Result<Environment> {
+    match user {
         Some(user) => {
-            Environment::from_pairs(user.env.iter().map(|(name, value)| (name, Some(value))))?
+            Environment::from_pairs(user.env.iter().map(|(name, value)| (name, Some(value))))
         }
         None => {
-            Environment::from_pairs(std::env::vars_os().map(|(name, value)| (name, Some(value))))?
+            Environment::from_pairs(std::env::vars_os().map(|(name, value)| (name, Some(value))))
         }
-    };
+    }
+}
+
+/// Changes to the tasks' directory, and returns the environment that they start from.
+pub fn enter_surroundings(options: &Options, user: Option<&User>) -> Result<Environment> {
+    let mut environment = inherited_environment(user)?;
     if options.inputs.allocation.as_deref() == Some(Path::new("-")) {
         nix::unistd::dup2_stdin(null()?)?;
     }

@@ -9,6 +9,7 @@ pub mod cli;
 pub mod commands;
 pub mod config;
 pub mod confine;
+pub mod containers;
 pub mod detach;
 pub mod environment;
 pub mod exit;

@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, bail};
-use steprun_plan::message::Notice;
+use steprun_plan::message::{Notice, printable};
 use steprun_plan::{Held, Inputs, NoPlan};
 
-use super::{CheckedPlanner, preflight};
+use super::{CheckedPlanner, containers, preflight};
 use crate::facts::Facts;
 use crate::options::Options;
 use crate::{parallel, report};
@@ -28,12 +28,20 @@ pub fn show(options: &Options, facts: &Facts, inputs: Inputs<'_>) -> Result<u8> 
     if is_live {
         logger.say_all(&preflight::check_memory_nodes(inputs.request, &plan)?);
     }
-    let text = match options.step.json {
-        true => serde_json::to_string_pretty(&report::plan::json(inputs.allocation, &plan))? + "\n",
-        false => {
-            let picture = report::picture::draw(inputs.node, Some((inputs.allocation, &plan)));
-            format!("{picture}\n{}", report::plan::table(&plan))
+    let commands = containers::planned_commands(options, facts, &plan)?.unwrap_or_default();
+    let text = if options.step.json {
+        let mut json = serde_json::to_value(report::plan::json(inputs.allocation, &plan))?;
+        for (rank, words) in commands.iter().enumerate() {
+            json["tasks"][rank]["command"] = words.iter().map(|it| it.to_string_lossy()).collect();
         }
+        serde_json::to_string_pretty(&json)? + "\n"
+    } else {
+        let picture = report::picture::draw(inputs.node, Some((inputs.allocation, &plan)));
+        let mut text = format!("{picture}\n{}", report::plan::table(&plan));
+        for (rank, words) in commands.iter().enumerate() {
+            text += &format!("task {rank} runs: {}\n", printable(&report::shell_words(words)));
+        }
+        text
     };
     io::stdout().write_all(text.as_bytes())?;
     logger.say_all(plan.notices.iter().chain(&parallel::local_rank_warning(

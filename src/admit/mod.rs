@@ -1,5 +1,6 @@
 //! From the facts to a step that has its plan and holds what it needs, after any wait.
 
+pub mod containers;
 pub mod dry_run;
 mod free_gpus;
 pub mod preflight;
@@ -35,6 +36,7 @@ pub fn admit(
     let look_for_mistakes = || {
         let (plan, user) = (planner.idle(), facts.user.as_ref());
         preflight::check_memory_nodes(&layout.request, plan)?;
+        containers::check(options, plan)?;
         preflight::preflight(options, user, targets, plan, &layout.world(plan))
     };
     let is_first = options.item.as_ref().map(|item| item.is_first);

@@ -1,13 +1,14 @@
 //! The table of config keys: each one's name, variable, flag and place in [`Config`].
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::Error as _;
 use toml::de::{Error, ValueDeserializer};
 
-use super::{Config, HelperSocket, SlurmSteps};
+use super::{Config, ContainerTimeout, HelperSocket, SlurmSteps};
 
 pub struct Key {
     pub name: &'static str,
@@ -56,6 +57,7 @@ pub const KEYS: &[Key] = &[
     key!("mpi.default", None, mpi, plain),
     key!("slurm.place", None, slurm_place, plain),
     key!("slurm.steps", Some("STEPRUN_SLURM_STEPS"), slurm_steps, slurm_steps),
+    key!("containers.timeout", None, container_timeout, container_timeout),
     key!("gpu", None, gpus, plain),
 ];
 
@@ -81,6 +83,12 @@ fn cpu_count(value: ValueDeserializer<'_>) -> Result<usize, Error> {
     const MOST: usize = steprun_plan::limits::MAX_CPUS;
     let count = usize::deserialize(value).ok().filter(|&count| count <= MOST);
     count.ok_or_else(|| Error::custom(format!("write a whole number up to {MOST}, with no quotes")))
+}
+
+fn container_timeout(value: ValueDeserializer<'_>) -> Result<ContainerTimeout, Error> {
+    let seconds = NonZeroU16::deserialize(value)
+        .map_err(|_| Error::custom("write a number of seconds from 1 to 65535, with no quotes"))?;
+    Ok(ContainerTimeout(Duration::from_secs(seconds.get().into())))
 }
 
 /// Steps start in many directories, and must all find the same place.

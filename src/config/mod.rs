@@ -6,6 +6,7 @@ mod layers;
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use steprun_discover::machine::GpuEntry;
 use steprun_plan::policy::Policy;
@@ -29,6 +30,7 @@ pub struct Config {
     pub slurm_place: bool,
     pub slurm_steps: SlurmSteps,
     pub mpi: DefaultMpi,
+    pub container_timeout: ContainerTimeout,
 }
 
 /// Whether `srun` also starts the steps of a Slurm job that run on this node alone.
@@ -48,6 +50,16 @@ pub struct HelperSocket(pub Option<PathBuf>);
 impl Default for HelperSocket {
     fn default() -> Self {
         Self(Some("/run/steprun-helper.sock".into()))
+    }
+}
+
+/// How long Docker or podman has to answer one of steprun's own commands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ContainerTimeout(pub Duration);
+
+impl Default for ContainerTimeout {
+    fn default() -> Self {
+        Self(Duration::from_secs(30))
     }
 }
 

@@ -6,11 +6,15 @@ use anyhow::Result;
 use steprun_discover::job::{Job, node_daemon};
 use steprun_discover::machine::Machine;
 use steprun_plan::message::{Notice, Refusal};
-use steprun_plan::node::{Gpu, Vendor, visibility};
+use steprun_plan::node::{Gpu, NodeIndex, Vendor, visibility};
 use steprun_plan::policy::{GpuIds, OutsideJobs, Outsiders};
 use steprun_plan::{Allocation, Enforceable, Inputs, Planner};
 
 use super::Facts;
+use crate::config::Config;
+use crate::containers::runtimes::Runtime;
+use crate::containers::variables::can_reach_daemon;
+use crate::launch::export::assignments;
 use crate::options::Options;
 use crate::user::User;
 
@@ -72,6 +76,7 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
     if config.origin("gres.ids").is_none() && may_be_mps_client(node, allocation, user, options) {
         config.gres.ids = GpuIds::Uuid;
     }
+    learn_for_containers(config, node, allocation, user.as_ref(), options);
     if config.gres.ids == GpuIds::Uuid || visibility::may_need_uuids(node) {
         node.learn_uuids(&allocation.gpus)?;
     }
@@ -90,6 +95,39 @@ fn may_have_failed_card(node: &Machine, binds_gpus: bool) -> bool {
     let cards: Vec<&Gpu> = node.gpus.iter().filter(|gpu| node.nvml_knows(gpu)).collect();
     let unnamed = cards.iter().filter(|card| card.uuid.is_none()).count();
     unnamed > 0 && (unnamed < cards.len() || binds_gpus)
+}
+
+/// A container's GPUs are named by UUID. So are a task's behind a device filter, if it can reach a
+/// container daemon: the daemon would read an index as one of the whole node's.
+fn learn_for_containers(
+    config: &mut Config,
+    node: &mut Machine,
+    allocation: &Job,
+    user: Option<&User>,
+    options: &Options,
+) {
+    let reaches_daemon = can_reach_daemon(|name| {
+        let exported = options.task.export.iter().flat_map(|list| assignments(list));
+        let exported = exported.into_iter().find(|(other, _)| other == name).map(|it| it.1);
+        exported.or_else(|| match user {
+            Some(user) => user.env.get(name).map(Into::into),
+            None => std::env::var_os(name),
+        })
+    });
+    let is_runtime = options.command.first().is_some_and(|program| Runtime::of(program).is_some());
+    if !node.live || !(reaches_daemon || is_runtime) {
+        return;
+    }
+    // A step that starts no container can do without them, and one that does is refused later.
+    let _ = node.learn_uuids(&allocation.gpus);
+    let has_uuid = |&gpu: &NodeIndex| {
+        let gpu = &node[gpu];
+        let is_named = gpu.uuid.as_deref().is_some_and(visibility::is_uuid);
+        gpu.fault.is_some() || is_named && gpu.vendor != Vendor::Intel
+    };
+    config.gres.uuids_behind_filter = reaches_daemon
+        && config.origin("gres.ids").is_none()
+        && allocation.gpus.iter().all(has_uuid);
 }
 
 /// An MPS client's indices count its daemon's GPUs, and not those that it can open.

@@ -1,5 +1,6 @@
 //! All that a step is planned from: the site's config, the node, the job and the request.
 
+mod enclosing;
 mod gpus;
 
 use std::path::Path;
@@ -94,6 +95,9 @@ impl Facts {
             None => (Machine::discover_quickly(gpus), CpuSource::Process),
         };
         let node = node.map_err(&bad_node)?;
+        if user.is_none() && handoff.is_none() {
+            enclosing::restore_variables(&config, &node);
+        }
         if cpu_source == CpuSource::Described && gpus.is_some_and(|gpus| !gpus.is_empty()) {
             logger.say(&Notice::note(
                 "the config's [[gpu]] entries do not apply to a described node",

@@ -33,6 +33,17 @@ impl Environment {
         found.as_bytes().get(name.len() + 1..).map(OsStr::from_bytes)
     }
 
+    pub fn pairs(&self) -> Vec<(OsString, OsString)> {
+        let pairs = self.entries.iter().filter_map(|entry| assignment(entry.as_bytes()));
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// Adds changes to variables that it does not name yet.
+    pub fn extend(&mut self, changes: Vec<(String, Option<String>)>) -> Result<()> {
+        self.entries.extend(Self::from_pairs(changes)?.entries);
+        Ok(())
+    }
+
     pub fn set(&mut self, name: &OsStr, value: Option<&OsStr>) -> Result<()> {
         // Only an inherited name may start with it.
         ensure!(!name.as_bytes().starts_with(b"="), "{name:?} is not the name of a variable");

@@ -28,6 +28,12 @@ impl Program {
         Ok(Self { path: c_string(path.as_os_str())?, arguments })
     }
 
+    /// The same file, run with other arguments.
+    pub fn with_words(&self, words: &[OsString]) -> Result<Self> {
+        let arguments = words.iter().map(|word| c_string(word)).collect::<Result<_>>()?;
+        Ok(Self { path: self.path.clone(), arguments })
+    }
+
     pub fn rejected(&self, errno: Errno) -> NotRunnable {
         NotRunnable::Rejected(OsStr::from_bytes(self.path.as_bytes()).into(), errno)
     }

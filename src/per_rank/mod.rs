@@ -17,6 +17,7 @@ use steprun_sys::process;
 use crate::admit::dry_run::show;
 use crate::admit::{CheckedPlanner, announce, ensure_can_launch, hold_request, ledger, preflight};
 use crate::commands;
+use crate::containers::guard::Guard;
 use crate::environment::{self, World};
 use crate::facts::Facts;
 use crate::launch::child;
@@ -122,7 +123,7 @@ fn become_task(
     rank: usize,
 ) -> Result<u8> {
     let mut inherited = commands::enter_surroundings(options, None)?;
-    let program = Program::find(&options.command, inherited.get("PATH"))?;
+    let mut program = Program::find(&options.command, inherited.get("PATH"))?;
     if let Some(list) = &options.task.export {
         inherited.export(list, &plan.tasks[rank].env)?;
     }
@@ -162,6 +163,11 @@ fn become_task(
         environment::StepVariables { node, allocation, plan, world: &world, step_id, lineage };
     let variables = [step.variables(rank), peers.variables(&step, rank, &inherited)];
     let mut changes = Environment::from_pairs(variables.concat())?;
+    changes.extend(crate::containers::variables::of_task(node, &plan.tasks[rank]))?;
+    if let Some(containers) = crate::admit::containers::prepare(options, facts, plan, step_id)? {
+        program = program.with_words(&containers.commands[rank])?;
+        containers.guard.map(Guard::leave_to_program).transpose()?;
+    }
     if size.is_none() {
         changes.set("STEPRUN_NTASKS".as_ref(), None)?;
     }

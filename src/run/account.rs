@@ -10,6 +10,7 @@ use steprun_sys::sender::Origin;
 
 use super::Step;
 use crate::confine::Counters;
+use crate::containers::Containers;
 use crate::outer::variable;
 use crate::supervise::descendants;
 use crate::supervise::interim::Interim;
@@ -25,15 +26,20 @@ pub fn account(
     supervisor: &mut Supervisor<'_>,
     status: u8,
     cause: Option<Cause>,
+    containers: Option<&Containers>,
 ) -> Usage {
     let counters = supervisor.cgroups.counters();
-    let measured = Measured {
+    let mut measured = Measured {
         cpu_time: counters.cpu_time.or(Some(supervisor.cpu_time)),
         peak_memory: counters.peak_memory.or(Some(supervisor.peak_resident)),
         status,
         ended_by: ended_by(step, supervisor.signals, cause),
         ..measure(step, supervisor.started, supervisor.meter.as_ref(), &counters)
     };
+    if containers.is_some_and(|containers| containers.are_outside) {
+        measured.cpu_time = None;
+        measured.peak_memory = None;
+    }
     warn_of_memory(step, &counters, &mut supervisor.messages);
     let usage = step.ticket.usage(&step.facts.node, &step.plan, &measured);
     if let Err(error) = step.ticket.record_usage(&usage) {

@@ -8,14 +8,16 @@ mod start;
 mod tasks;
 
 use anyhow::{Context, Result};
-use nix::unistd::{Pid, getpgrp, getpid};
+use nix::unistd::{Pid, getpgrp, getpid, getppid};
 use steprun_ledger::Ticket;
 use steprun_plan::Plan;
 use steprun_plan::message::{Notice, RefusalKind};
 use steprun_sys::fork::fork;
 
+use crate::admit::containers;
 use crate::admit::preflight::terminal;
 use crate::confine::{Confined, Confiner};
+use crate::containers::Containers;
 use crate::environment::World;
 use crate::exit;
 use crate::facts::Facts;
@@ -47,13 +49,18 @@ pub struct Step<'a> {
 pub struct SupervisorContext<'a> {
     pub signals: &'a Signals,
     pub cgroups: &'a Confined,
+    /// If the step's command starts a container.
+    pub containers: Option<&'a Containers>,
     pub terminal: Option<&'a RawMode>,
     pub launcher: Pid,
     /// The job that the user's shell knows.
     pub launcher_group: Pid,
 }
 
-pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
+pub fn run(mut step: Step<'_>, confiner: &Confiner) -> Result<u8> {
+    let containers =
+        containers::prepare(step.options, step.facts, &step.plan, &step.ticket.step_id)?;
+    let launcher = getpid();
     let signals = Signals::block()?;
     let allocation = &step.facts.allocation;
     if allocation.parent_step.is_none()
@@ -64,7 +71,8 @@ pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
     signals.name_canceller(step.messages(), step.options.sweep.detach);
     let listener = &step.options.listener;
     let gpus = step.plan.gpus.clone();
-    let outcome = run_and_clean_up(step, confiner, &signals);
+    let outcome = run_and_clean_up(&mut step, confiner, &signals, containers.as_ref());
+    end_hold(step, containers, launcher);
     if signals.end_origin().is_some() {
         listener.remark(&Remark::Cancelled);
     } else if !matches!(outcome, Ok(0)) {
@@ -77,8 +85,26 @@ pub fn run(step: Step<'_>, confiner: &Confiner) -> Result<u8> {
     Ok(status)
 }
 
-/// Values are dropped from the bottom up: processes end, then cgroups go, and the hold goes last.
-fn run_and_clean_up(step: Step<'_>, confiner: &Confiner, signals: &Signals) -> Result<u8> {
+/// Gives the hold back once the step's containers have ended. If they may still run, the hold is
+/// left to last as long as a process with the step's mark does.
+fn end_hold(step: Step<'_>, containers: Option<Containers>, launcher: Pid) {
+    let Some(containers) = containers else { return };
+    // In the keeper, while the launcher lives: the launcher will see to it.
+    if getppid() == launcher {
+        std::mem::forget(step.ticket);
+    } else if let Err(warning) = containers.end() {
+        step.messages().say(warning);
+        std::mem::forget(step.ticket);
+    }
+}
+
+/// Values are dropped from the bottom up: processes end, and then cgroups go.
+fn run_and_clean_up(
+    step: &mut Step<'_>,
+    confiner: &Confiner,
+    signals: &Signals,
+    containers: Option<&Containers>,
+) -> Result<u8> {
     let cgroups = confiner
         .create(&step.facts.node, &step.plan)
         .map_err(exit::refused(RefusalKind::Unconfined))?;
@@ -93,6 +119,7 @@ fn run_and_clean_up(step: Step<'_>, confiner: &Confiner, signals: &Signals) -> R
     let context = SupervisorContext {
         signals,
         cgroups: &cgroups,
+        containers,
         terminal,
         launcher: getpid(),
         launcher_group: getpgrp(),
@@ -114,7 +141,7 @@ fn run_and_clean_up(step: Step<'_>, confiner: &Confiner, signals: &Signals) -> R
         };
         return Ok(
             match end.inspect_err(|_| {
-                account::warn_of_memory(&step, &cgroups.counters(), &mut step.messages())
+                account::warn_of_memory(step, &cgroups.counters(), &mut step.messages())
             })? {
                 KeeperEnd::Exited(status) => {
                     descendants.spare_all();
@@ -130,7 +157,7 @@ fn run_and_clean_up(step: Step<'_>, confiner: &Confiner, signals: &Signals) -> R
     }
 
     descendants = Descendants::adopt(signals, step.messages())?;
-    let outcome = set_up_keeper(context).and_then(|()| tasks::run(&step, context));
+    let outcome = set_up_keeper(context).and_then(|()| tasks::run(step, context));
     drop(descendants);
     cgroups.leave_to_launcher();
     outcome

@@ -15,7 +15,7 @@ use crate::launch::export::{self, Environment};
 use crate::launch::gate::{Gate, Released};
 use crate::launch::program::Program;
 use crate::launch::streams::{Stdio, Streams, copy_of, null};
-use crate::{environment, pmi};
+use crate::{containers, environment, pmi};
 
 /// What a step's prologs, tasks and epilogs all start from.
 pub struct Spawner<'a> {
@@ -108,11 +108,11 @@ impl<'a> Spawner<'a> {
             self.step;
         let (step_id, lineage) = (&ticket.step_id, &ticket.lineage());
         let step = environment::StepVariables { node, allocation, plan, world, step_id, lineage };
-        Environment::from_pairs(step.variables(rank).into_iter().chain(peers.variables(
-            &step,
-            rank,
-            self.environment,
-        )))
+        let of_peers = peers.variables(&step, rank, self.environment);
+        let mut variables =
+            Environment::from_pairs(step.variables(rank).into_iter().chain(of_peers))?;
+        variables.extend(containers::variables::of_task(node, &plan.tasks[rank]))?;
+        Ok(variables)
     }
 }
 

@@ -39,6 +39,9 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let commands = cancellable(context.launcher, || {
         let mut commands = Commands::find(step.options, user, &step.plan, &step.world)?;
         commands.keep_within_parts(&step.facts.node, &step.plan)?;
+        if let Some(containers) = context.containers {
+            commands.replace_arguments(&containers.commands)?;
+        }
         Ok(commands)
     })?;
     let environment = &commands.environment;
@@ -137,6 +140,10 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     let result = ensure_ran(&released, |rank| commands.of(rank)).map(|()| status);
     step.status.tasks(&outcome, step.world.first_rank);
 
+    if let Some(containers) = context.containers.filter(|_| commands.epilog.is_some()) {
+        // An epilog follows its task's container. The launcher reports a failure.
+        let _ = containers.end();
+    }
     if let Some(program) = commands.epilog.as_ref().filter(|_| !supervisor.is_orphaned())
         && let Err(error) = run_epilogs(&spawner, program, &mut supervisor, policy)
     {
@@ -148,7 +155,7 @@ pub fn run(step: &Step<'_>, context: SupervisorContext<'_>) -> Result<u8> {
     }
     context.terminal.inspect(|terminal| terminal.leave());
     let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
-    let usage = account(step, &mut supervisor, status, outcome.cause);
+    let usage = account(step, &mut supervisor, status, outcome.cause, context.containers);
     let mut report = String::new();
     if step.options.step.report || step.facts.config.report {
         // With -K, srun ends the other nodes' tasks as soon as this copy has exited.

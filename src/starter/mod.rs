@@ -122,7 +122,9 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
     cgroups.leave_to_launcher();
     let task = &plan.tasks[0];
     child::place(task).map_err(|(stage, errno)| anyhow!("cannot {}: {errno}", stage.action()))?;
-    for (name, value) in &task.env {
+    let mut variables = crate::containers::variables::of_task(&facts.node, task);
+    variables.extend(task.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
+    for (name, value) in variables {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),

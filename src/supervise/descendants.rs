@@ -14,9 +14,11 @@ use steprun_sys::process;
 
 use super::messages::Messages;
 use super::signals::Signals;
+use crate::containers::guard::is_working_guard;
 
 /// Orphans come to us with no signal, so we look for them this often.
 pub(super) const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const GUARD_PATIENCE: Duration = Duration::from_secs(120);
 const SLOW_TO_DIE: Duration = Duration::from_secs(30);
 
 /// While this lives, orphaned descendants become our children. Dropping it ends them all, but
@@ -46,6 +48,7 @@ impl Drop for Descendants<'_> {
     /// namespace's init, cannot be reaped before certain others are.
     fn drop(&mut self) {
         let mut warn_at = Some(Instant::now() + SLOW_TO_DIE);
+        let guards_until = Instant::now() + GUARD_PATIENCE;
         loop {
             let mut generation = children();
             generation.retain(|&child| {
@@ -54,10 +57,15 @@ impl Drop for Descendants<'_> {
             if generation.is_empty() {
                 return;
             }
-            generation.iter().for_each(|&child| process::signal_group(child, libc::SIGKILL));
+            for &child in &generation {
+                // An inner step's guard is ending that step's containers, which we could not do.
+                if !(is_working_guard(child) && Instant::now() < guards_until) {
+                    process::signal_group(child, libc::SIGKILL);
+                }
+            }
             generation.retain(|&child| matches!(process::reap_if_ended(child), Ok(None)));
             let Some(dying) = generation.first() else { continue };
-            if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
+            if !is_working_guard(*dying) && warn_at.take_if(|at| *at <= Instant::now()).is_some() {
                 self.messages.say(Notice::warning(format!(
                     "process {dying} has outlived SIGKILL, and the step waits for it: it is another user's, or stuck in a driver"
                 )));

@@ -16,6 +16,7 @@ use super::descendants::{LOOK_INTERVAL, children, with_descendants};
 use super::signals;
 use super::tasks::RunningTasks;
 use super::watch::{Supervisor, is_due};
+use crate::containers::guard::is_working_guard;
 
 /// A wait that lasts longer than this is explained to the user.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
@@ -91,7 +92,10 @@ impl Supervisor<'_> {
         let is_left = |child: &Pid| {
             let serves_mpi = self.pmi.as_ref().is_some_and(|pmi| pmi.children.contains(child));
             let is_ours = self.is_relay(*child) || Some(*child) == sampler || serves_mpi;
-            !is_ours && !self.spared.contains(child) && !process::is_podman_pause(*child)
+            let is_spared = self.spared.contains(child)
+                || process::is_podman_pause(*child)
+                || is_working_guard(*child);
+            !is_ours && !is_spared
         };
         left.retain(|child| is_left(child) && !self.is_orphaned());
         left

@@ -7,6 +7,7 @@
 
 mod counter;
 mod directory;
+mod enclosing;
 mod gpu_check;
 mod history;
 mod locked_claim;
@@ -40,6 +41,7 @@ use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Held, NoPlan, Plan};
 
+pub use self::enclosing::EnclosingHolder;
 pub use self::gpu_check::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
 pub use self::name::Name;
 use self::name::{Kind, Scope};

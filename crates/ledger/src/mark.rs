@@ -70,6 +70,11 @@ pub fn namespace_of_marks() -> Option<u64> {
     pid_namespace().filter(|_| hard == RLIM_INFINITY)
 }
 
+/// Whether this process has a mark. Unlike [`marked_process`], it reads no file.
+pub fn is_marked() -> bool {
+    getrlimit(Resource::RLIMIT_LOCKS).is_ok_and(|(soft, _)| soft >> BITS == TAG)
+}
+
 fn pid_namespace() -> Option<u64> {
     fs::metadata("/proc/self/ns/pid").ok().map(|namespace| namespace.ino())
 }

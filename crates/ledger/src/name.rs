@@ -74,6 +74,18 @@ fn job_key(job: Option<&str>) -> String {
     key
 }
 
+/// The reverse of `job_key`. `None` for the whole node, and for an id that was too long to keep.
+pub fn job_of_key(key: &str) -> Option<String> {
+    let mut pieces = key.strip_prefix("job-").filter(|key| !key.contains('~'))?.split('%');
+    let mut id = Vec::from(pieces.next()?);
+    for piece in pieces {
+        let (digits, plain) = piece.split_at_checked(2)?;
+        id.push(u8::from_str_radix(digits, 16).ok()?);
+        id.extend(plain.bytes());
+    }
+    String::from_utf8(id).ok()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Waits,

@@ -69,6 +69,8 @@ pub struct Confinement {
 pub struct Task {
     pub cpus: CpuSet,
     pub gpus: Vec<NodeIndex>,
+    /// The GPUs that its variables show, in their order: its own, or with `gres.visible` the step's.
+    pub visible_gpus: Vec<NodeIndex>,
     /// Under `--mpi=torch`, where its one GPU is among those that it sees.
     pub device: Option<usize>,
     /// The NUMA nodes of its CPUs.

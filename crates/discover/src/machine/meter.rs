@@ -133,7 +133,7 @@ fn own_share(whole: &Activity, keeper: u32, is_shared: bool) -> Share {
     let mut has_others = false;
     let mut has_unidentified = false;
     for process in &whole.processes {
-        match process.identify().map(|it| it.line().any(|it| it.id == keeper)) {
+        match process.identify().map(|it| it.is_of_step(keeper)) {
             Some(true) => own.push(process),
             _ if whole.is_small_graphics(process) && process.is_id_ours => {}
             Some(false) => has_others = true,

@@ -114,6 +114,7 @@ fn solve(
             gpus,
             numa: Vec::new(),
             memory_policy: None,
+            visible_gpus: Vec::new(),
             device: None,
             env: Vec::new(),
         })

@@ -26,21 +26,21 @@ pub fn set(context: &Context, plan: &mut Plan) -> Result<(), Refusal> {
     }
     let unfiltered = plan.unfiltered_gpus();
     let mut known: BTreeMap<&[NodeIndex], Vec<Variable>> = BTreeMap::new();
-    for Task { cpus, gpus, env, .. } in &mut plan.tasks {
+    for Task { cpus, gpus, visible_gpus, env, .. } in &mut plan.tasks {
         let visible = for_all.as_deref().unwrap_or(gpus);
+        *visible_gpus = match follows_tasks {
+            true => visible.to_vec(),
+            false => context.allocation.in_listed_order(visible),
+        };
         if !known.contains_key(visible) {
             let openable = match plan.confinement.devices {
                 DeviceScope::Task => visible,
                 DeviceScope::Step => &unfiltered,
                 DeviceScope::None => &context.allocation.openable_gpus,
             };
-            let ordered = match follows_tasks {
-                true => visible.to_vec(),
-                false => context.allocation.in_listed_order(visible),
-            };
             let is_filtered = openable.len() < context.node.gpus.len();
             let ids = if gres.uuids_behind_filter && is_filtered { GpuIds::Uuid } else { gres.ids };
-            let mut variables = visibility::variables(context.node, openable, &ordered, ids)?;
+            let mut variables = visibility::variables(context.node, openable, visible_gpus, ids)?;
             visibility::choose_amd(&mut variables, gres.amd_variables);
             known.insert(visible, variables);
         }

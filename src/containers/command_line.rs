@@ -1,0 +1,164 @@
+//! A command line that starts a container, taken apart far enough to change its options.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use super::runtimes::{Runtime, Syntax};
+
+/// One of the runtime's options.
+#[derive(Clone)]
+pub struct Flag {
+    /// With its dashes: `-e` or `--env`.
+    pub name: String,
+    /// A switch has a value only when it is written as `--rm=false`.
+    pub value: Option<OsString>,
+}
+
+impl Flag {
+    pub fn new(name: &str, value: impl Into<OsString>) -> Self {
+        Self { name: name.into(), value: Some(value.into()) }
+    }
+
+    pub fn is(&self, names: &[&str]) -> bool {
+        names.contains(&self.name.as_str())
+    }
+
+    /// The value, for reading only: bytes that are not UTF-8 are replaced.
+    pub fn text(&self) -> String {
+        self.value.as_deref().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// For a switch. These are the spellings of false that Go reads.
+    pub fn is_on(&self) -> bool {
+        !["0", "f", "F", "false", "False", "FALSE"].contains(&self.text().as_str())
+    }
+
+    fn word(&self) -> OsString {
+        let mut word = OsString::from(&self.name);
+        if let Some(value) = &self.value {
+            word.push("=");
+            word.push(value);
+        }
+        word
+    }
+}
+
+impl std::fmt::Display for Flag {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.word().display().fmt(f)
+    }
+}
+
+/// `CLIENT... SUBCOMMAND FLAG... IMAGE ARGUMENT...`
+pub struct CommandLine {
+    pub syntax: &'static Syntax,
+    /// The program, and the options that come before the subcommand.
+    client: Vec<OsString>,
+    subcommand: &'static [&'static str],
+    pub flags: Vec<Flag>,
+    /// The image and all that follows it.
+    rest: Vec<OsString>,
+}
+
+impl CommandLine {
+    /// Returns `None` for a command that starts no container, or none that needs its options changed.
+    pub fn parse(words: &[OsString]) -> Option<Self> {
+        let syntax = Runtime::of(words.first()?)?.syntax.as_ref()?;
+        let (_, after_client) = read_flags(syntax, &words[1..])?;
+        let client = words[..words.len() - after_client.len()].to_vec();
+        let subcommand = syntax.subcommands.iter().find(|subcommand| {
+            after_client.get(..subcommand.len()).is_some_and(|given| given == **subcommand)
+        })?;
+        let (flags, rest) = read_flags(syntax, &after_client[subcommand.len()..])?;
+        if rest.is_empty() || flags.iter().any(|flag| flag.is(&["--help"])) {
+            return None;
+        }
+        Some(Self { syntax, client, subcommand, flags, rest: rest.to_vec() })
+    }
+
+    /// The program as the user named it, for messages.
+    pub fn program(&self) -> String {
+        self.client[0].to_string_lossy().into_owned()
+    }
+
+    /// The words that begin any other command to the same daemon or store of containers.
+    pub fn client(&self) -> Vec<OsString> {
+        let mut words = self.client.clone();
+        // Docker has a `--storage-opt` of another meaning, which cannot come before a subcommand.
+        if !self.program().ends_with("docker") {
+            let store = self.flags.iter().filter(|flag| flag.is(self.syntax.store_options));
+            words.extend(store.map(Flag::word));
+        }
+        words
+    }
+
+    /// Whether the last of the switches with one of these names is on.
+    pub fn has_switch(&self, names: &[&str]) -> bool {
+        self.flags.iter().rfind(|flag| flag.is(names)).is_some_and(Flag::is_on)
+    }
+
+    /// The whole command, with `flags` in place of its own.
+    pub fn with_flags(&self, flags: &[Flag]) -> Vec<OsString> {
+        let mut words = self.client.clone();
+        words.extend(self.subcommand.iter().map(OsString::from));
+        for flag in flags {
+            match &flag.value {
+                Some(value) if !flag.is(self.syntax.switches) => {
+                    words.extend([flag.name.clone().into(), value.clone()]);
+                }
+                _ => words.push(flag.word()),
+            }
+        }
+        words.extend_from_slice(&self.rest);
+        words
+    }
+}
+
+/// Returns the options at the start of `words`, and the words after them. `None` if an option lacks
+/// its value, which the runtime will complain of itself.
+fn read_flags<'w>(
+    syntax: &Syntax,
+    mut words: &'w [OsString],
+) -> Option<(Vec<Flag>, &'w [OsString])> {
+    let mut flags = Vec::new();
+    while let Some((word, rest)) = words.split_first() {
+        match word.as_bytes() {
+            [b'-', b'-', _, ..] => flags.push(long_flag(word.as_bytes())),
+            [b'-', letter, ..] if *letter != b'-' => {
+                flags.extend(short_flags(syntax, &word.as_bytes()[1..]));
+            }
+            _ => break,
+        }
+        words = rest;
+        let last = flags.last_mut()?;
+        if last.value.is_none() && !last.is(syntax.switches) {
+            let (value, rest) = words.split_first()?;
+            last.value = Some(value.clone());
+            words = rest;
+        }
+    }
+    Some((flags, words))
+}
+
+fn long_flag(word: &[u8]) -> Flag {
+    let mut halves = word.splitn(2, |&byte| byte == b'=');
+    let name = String::from_utf8_lossy(halves.next().unwrap_or_default()).into_owned();
+    Flag { name, value: halves.next().map(|value| OsStr::from_bytes(value).into()) }
+}
+
+/// Reads a word such as `-it`, `-m1g` or `-ite=NAME`, without its dash.
+fn short_flags(syntax: &Syntax, mut letters: &[u8]) -> Vec<Flag> {
+    let mut flags = Vec::new();
+    while let Some((&letter, rest)) = letters.split_first() {
+        let name = format!("-{}", char::from(letter));
+        let is_switch = syntax.switches.contains(&name.as_str());
+        if rest.starts_with(b"=") || !is_switch && !rest.is_empty() {
+            let value = rest.strip_prefix(b"=").unwrap_or(rest);
+            flags.push(Flag::new(&name, OsStr::from_bytes(value)));
+            break;
+        }
+        flags.push(Flag { name, value: None });
+        letters = rest;
+    }
+    flags
+}

@@ -1,0 +1,164 @@
+//! The guard: a process that ends a step's containers when the step ends, however it ends.
+//!
+//! The launcher forks it, outside the step's cgroups and in a session of its own, so it outlives
+//! a `SIGKILL` of both the launcher and the keeper. It carries the step's mark, so the step's hold
+//! lasts while the guard lives.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::prctl;
+use nix::sys::signal::SigSet;
+use nix::sys::socket::{MsgFlags, recv};
+use nix::unistd::{Pid, setsid};
+use steprun_discover::processes::Process;
+use steprun_sys::fork;
+
+use super::engine::Client;
+
+const PROCESS_NAME: &std::ffi::CStr = c"stepguard";
+/// The guard's name once it has told the step that the daemon does not answer.
+const LINGERING_NAME: &std::ffi::CStr = c"stepguard-late";
+
+/// One to kill the containers, one to remove them, one to see that they are gone, and one to spare.
+const LEAST_ROUNDS: u32 = 4;
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The guard's verdict when no container is left. Any other is the text of an error.
+const ALL_ENDED: &[u8] = b"\n";
+
+/// A step's containers, as the engine knows them.
+pub struct Labelled {
+    pub client: Client,
+    /// `KEY=VALUE`, which no other step's container has.
+    pub label: String,
+    /// The user gave `--rm`. Otherwise a container that has run is kept for its logs.
+    pub are_removed: bool,
+    /// The process that the containers' processes name as their launcher.
+    pub launcher: Pid,
+}
+
+impl Labelled {
+    fn end(&self) -> Result<()> {
+        let deadline = Instant::now() + self.client.patience;
+        let mut last_failure = anyhow!("it is still listed after it was killed");
+        // On a slow machine the deadline may pass before there has been time to kill and remove.
+        for round in 0.. {
+            if round >= LEAST_ROUNDS && Instant::now() >= deadline {
+                break;
+            }
+            let all = self.list(&["--all"])?;
+            if all.is_empty() {
+                return Ok(());
+            }
+            // In this order, so that a container that starts meanwhile is in one of the lists.
+            let unwanted = if self.are_removed {
+                all
+            } else {
+                self.list(&["--all", "--filter=status=created"])?
+            };
+            let running = self.list(&[])?;
+            let outcome = match (running.is_empty(), unwanted.is_empty()) {
+                (false, _) => self.order(&["kill"], &running),
+                (true, false) => self.order(&["rm", "--force", "--volumes"], &unwanted),
+                (true, true) => return Ok(()),
+            };
+            // An order also fails when the container has just ended by itself.
+            if let Err(error) = outcome {
+                last_failure = error;
+            }
+        }
+        Err(last_failure)
+    }
+
+    fn list(&self, options: &[&str]) -> Result<Vec<String>> {
+        let filter = format!("--filter=label={}", self.label);
+        let ids = self.client.call(&[&["ps", "--quiet", &filter], options].concat())?;
+        Ok(ids.split_whitespace().map(String::from).collect())
+    }
+
+    fn order(&self, command: &[&str], ids: &[String]) -> Result<()> {
+        let mut arguments = command.to_vec();
+        arguments.extend(ids.iter().map(String::as_str));
+        self.client.call(&arguments).map(drop)
+    }
+
+    /// Looks in `/proc`, and so needs no daemon. True if other users' processes are hidden there.
+    fn may_have_processes(&self) -> bool {
+        let launcher = Some(self.launcher.as_raw() as u32);
+        Process::with_id(1).is_none()
+            || Process::all().any(|it| it.container_launcher() == launcher)
+    }
+}
+
+/// The step's side of the guard. The guard acts when [`Guard::end_containers`] is called, or when
+/// every fork of this value is gone.
+pub struct Guard {
+    containers: Labelled,
+    socket: UnixStream,
+}
+
+impl Guard {
+    pub fn start(containers: Labelled) -> Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(containers.client.patience * LEAST_ROUNDS))?;
+        let descriptors = vec![theirs.as_raw_fd()];
+        let body = || u8::from(stand_guard(&containers, &theirs).is_err());
+        // SAFETY: the launcher has one thread, and the guard uses only its end of the socket.
+        #[expect(unsafe_code)]
+        unsafe { fork::spawn(descriptors, body) }.context("cannot make the containers' guard")?;
+        drop(theirs);
+        // No container may start while a signal to the launcher's group could still kill the guard.
+        (&socket).read_exact(&mut [0]).context("the containers' guard did not start")?;
+        Ok(Self { containers, socket })
+    }
+
+    /// Returns when no container of the step runs. Each fork may call it, and gets the same answer.
+    pub fn end_containers(&self) -> Result<()> {
+        let _ = self.socket.shutdown(Shutdown::Write);
+        let mut verdict = [0; 1024];
+        match recv(self.socket.as_raw_fd(), &mut verdict, MsgFlags::MSG_PEEK) {
+            // Someone has killed or stopped the guard.
+            Ok(0) | Err(_) => self.containers.end(),
+            Ok(length) if verdict[..length] == *ALL_ENDED => Ok(()),
+            Ok(length) => bail!("{}", String::from_utf8_lossy(&verdict[..length])),
+        }
+    }
+
+    /// For a process that is about to exec the client. The guard then acts when the client ends.
+    pub fn leave_to_program(self) -> Result<()> {
+        fcntl(&self.socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        std::mem::forget(self.socket);
+        Ok(())
+    }
+}
+
+/// Whether the process is a guard that has yet to give its verdict.
+pub fn is_working_guard(pid: Pid) -> bool {
+    Process::with_id(pid.as_raw() as u32)
+        .is_some_and(|process| process.program.as_bytes() == PROCESS_NAME.to_bytes())
+}
+
+fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
+    setsid()?;
+    SigSet::all().thread_block()?;
+    prctl::set_name(PROCESS_NAME)?;
+    fork::silence()?;
+    socket.write_all(&[0])?;
+    let _ = io::copy(&mut socket, &mut io::sink());
+
+    let Err(error) = containers.end() else {
+        return Ok(socket.write_all(ALL_ENDED)?);
+    };
+    let _ = socket.write_all(format!("{error:#}").as_bytes());
+    prctl::set_name(LINGERING_NAME)?;
+    while containers.may_have_processes() && containers.end().is_err() {
+        std::thread::sleep(RETRY_INTERVAL);
+    }
+    Ok(())
+}

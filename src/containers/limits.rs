@@ -1,0 +1,96 @@
+//! The options that keep a container to the task's CPUs and memory.
+
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::units::{Bytes, CpuSet};
+use steprun_plan::{MemoryPolicy, Task};
+
+use super::command_line::Flag;
+use super::engine::Engine;
+
+const CPUS: &[&str] = &["--cpuset-cpus"];
+const MEMORY: &[&str] = &["-m", "--memory"];
+
+/// What one task's container may use.
+pub struct Limits<'a> {
+    pub task: &'a Task,
+    pub memory: Option<Bytes>,
+}
+
+impl Limits<'_> {
+    /// Returns the options to add to the user's. Those may narrow the task's limits, and no more.
+    pub fn flags(&self, users: &[Flag], engine: &Engine) -> Result<Vec<Flag>, Refusal> {
+        let given = |names: &[&str]| users.iter().rfind(|flag| flag.is(names));
+        let mut flags = Vec::new();
+        let cpus = &self.task.cpus;
+        match given(CPUS) {
+            Some(flag) if !is_within(flag, cpus) => {
+                return Err(Refusal::bad_flag(format!(
+                    "{flag} is not among the task's CPUs, {cpus}"
+                ))
+                .remedy("leave it out: the container gets the task's CPUs"));
+            }
+            None if engine.has_cpusets => flags.push(Flag::new(CPUS[0], cpus.to_string())),
+            _ => {}
+        }
+        if let Some(MemoryPolicy::Bind(nodes)) = &self.task.memory_policy
+            && engine.has_cpusets
+        {
+            let nodes: Vec<String> = nodes.iter().map(usize::to_string).collect();
+            flags.push(Flag::new("--cpuset-mems", nodes.join(",")));
+        }
+        let Some(limit) = self.memory else { return Ok(flags) };
+        match given(MEMORY) {
+            Some(flag) if !bytes_in(&flag.text()).is_some_and(|it| (1..=limit.0).contains(&it)) => {
+                let cause = format!("{flag} is not within the task's memory, {}", limit.rounded());
+                return Err(Refusal::bad_flag(cause).remedy("leave it out, and give steprun --mem"));
+            }
+            None if engine.limits_memory => {
+                flags.push(Flag::new("--memory", limit.0.to_string()));
+                // The limit of memory and swap together is otherwise twice that.
+                if given(&["--memory-swap"]).is_none() {
+                    flags.push(Flag::new("--memory-swap", limit.0.to_string()));
+                }
+            }
+            _ => {}
+        }
+        Ok(flags)
+    }
+
+    /// Says what the engine cannot enforce. With no daemon, a container inherits the task's limits.
+    pub fn shortfall(&self, engine: &Engine, all_cpus: &CpuSet) -> Option<String> {
+        let lacks_cpus = !engine.has_cpusets && self.task.cpus != *all_cpus;
+        let lacks_memory = !engine.limits_memory && self.memory.is_some();
+        let (what, controllers) = match (lacks_cpus, lacks_memory) {
+            _ if !engine.is_daemon => return None,
+            (false, false) => return None,
+            (true, false) => ("CPUs", "cpuset controller"),
+            (false, true) => ("memory", "memory controller"),
+            (true, true) => ("CPUs and memory", "cpuset and memory controllers"),
+        };
+        Some(format!(
+            "the container is not kept to the task's {what}: its daemon lacks the {controllers}"
+        ))
+    }
+}
+
+/// A shortfall is a refusal where the site requires confinement, and otherwise a warning.
+pub fn judge(shortfall: String, is_required: bool) -> Result<Notice, Refusal> {
+    if is_required {
+        return Err(Refusal::unconfined(shortfall)
+            .remedy("delegate that to the daemon's user, or run the container without a daemon"));
+    }
+    Ok(Notice::warning(shortfall))
+}
+
+fn is_within(flag: &Flag, cpus: &CpuSet) -> bool {
+    flag.text().parse::<CpuSet>().is_ok_and(|named| !named.is_empty() && named.is_subset(cpus))
+}
+
+/// Reads a size as Docker does: `512m`, `1.5GB`, `2GiB` or a number of bytes.
+fn bytes_in(text: &str) -> Option<u64> {
+    let text = text.to_ascii_lowercase();
+    let text = text.trim_end_matches('b').trim_end_matches('i');
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let power = ["", "k", "m", "g", "t", "p"].iter().position(|it| *it == &text[number.len()..])?;
+    Some((number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32)) as u64)
+}

@@ -1,0 +1,146 @@
+//! What becomes of a command that starts a container, as `--dry-run` shows it.
+
+use crate::support::{Outcome, Run, Site, project};
+
+fn dry_run(node: &str, flags: &str, command: &str) -> Outcome {
+    let site = Site::new();
+    site.write("node.json", node);
+    site.steprun(&format!("--topology node.json --dry-run {flags} {command}")).run()
+}
+
+fn on_nvidia(flags: &str, command: &str) -> Outcome {
+    let node = std::fs::read_to_string(project("examples/container-node.json")).unwrap();
+    dry_run(&node, flags, command)
+}
+
+#[track_caller]
+fn commands(outcome: Outcome) -> Vec<String> {
+    let stdout = outcome.succeeds().stdout;
+    stdout.lines().filter_map(|line| Some(line.split_once(" runs: ")?.1.to_owned())).collect()
+}
+
+#[track_caller]
+fn assert_has(outcome: Outcome, wanted: &[&str], unwanted: &[&str]) {
+    let command = commands(outcome).remove(0);
+    assert!(wanted.iter().all(|words| command.contains(words)), "{wanted:?} in {command}");
+    assert!(!unwanted.iter().any(|words| command.contains(words)), "{unwanted:?} in {command}");
+}
+
+#[test]
+fn every_way_to_ask_for_all_gpus_means_the_tasks() {
+    let expected = "docker run --gpus device=GPU-c2 --env NVIDIA_VISIBLE_DEVICES=GPU-c2 \
+        --env CUDA_VISIBLE_DEVICES=0 --env CUDA_DEVICE_ORDER=PCI_BUS_ID --cpuset-cpus 3 \
+        --memory 1073741824 --memory-swap 1073741824 image";
+    for asks in [
+        "",
+        "--gpus all",
+        "--gpus=1",
+        "--gpus count=-1",
+        "--gpus device=2",
+        "--gpus \"device=GPU-c2\"",
+        "-e NVIDIA_VISIBLE_DEVICES=all",
+        "-eCUDA_VISIBLE_DEVICES",
+        "--env=CUDA_VISIBLE_DEVICES=2",
+    ] {
+        let flags = "--gpu-list=2 --cpu-bind=map_cpu:3 --mem=1G";
+        let found = commands(on_nvidia(flags, &format!("docker run {asks} image")));
+        assert_eq!(found, [expected], "{asks}");
+    }
+}
+
+#[test]
+fn podman_and_a_command_with_cdi_names_get_cdi_names() {
+    for command in ["podman run --gpus all x", "docker run --device nvidia.com/gpu=all x"] {
+        let devices = "--device nvidia.com/gpu=GPU-b1 --device nvidia.com/gpu=GPU-d3";
+        let wanted = [devices, "NVIDIA_VISIBLE_DEVICES=void", "CUDA_VISIBLE_DEVICES=0,1"];
+        assert_has(on_nvidia("--gpu-list=1,3", command), &wanted, &["--gpus", "=all"]);
+    }
+}
+
+#[test]
+fn a_command_may_narrow_the_task() {
+    let command = "docker run --gpus device=3,capabilities=utility -m1.5g --cpuset-cpus=1 x";
+    let wanted = ["--gpus device=GPU-d3,capabilities=utility", "-m 1.5g --cpuset-cpus 1 x"];
+    assert_has(on_nvidia("--gpu-list=1,3 --mem=2G", command), &wanted, &["GPU-b1", "--memory"]);
+    let both = ["--gpus '\"device=GPU-b1,GPU-d3\"'"];
+    assert_has(on_nvidia("--gpu-list=1,3", "docker run x"), &both, &[]);
+}
+
+#[test]
+fn each_task_has_its_own_gpu_and_part_of_the_memory() {
+    let found = commands(on_nvidia("-n2 --gpus-per-task=1 --mem=2G", "docker run x"));
+    assert!(
+        found[0].contains("device=GPU-a0 ") && found[1].contains("device=GPU-b1 "),
+        "{found:?}"
+    );
+    assert!(found.iter().all(|command| command.contains("--memory 1073741824 ")), "{found:?}");
+}
+
+#[test]
+fn a_container_that_can_open_every_device_gets_uuids() {
+    for option in ["--privileged", "-v /dev/:/dev", "--mount type=bind,src=/dev,dst=/dev"] {
+        let outcome = on_nvidia("--gpu-list=2", &format!("docker run {option} x"));
+        assert_has(outcome, &["CUDA_VISIBLE_DEVICES=GPU-c2"], &[]);
+    }
+    let none = ["NVIDIA_VISIBLE_DEVICES=void", "CUDA_VISIBLE_DEVICES= "];
+    assert_has(
+        on_nvidia("--gres=none", "docker run --privileged --gpus all x"),
+        &none,
+        &["--gpus"],
+    );
+}
+
+#[test]
+fn the_images_own_arguments_and_other_commands_are_left_alone() {
+    let command = "/opt/docker -H unix:///s container run -ite A=1 --rm=false x tool --gpus 7 -d";
+    let wanted =
+        ["/opt/docker -H unix:///s container run --", "-i -t -e A=1 --rm=false x tool --gpus 7 -d"];
+    assert_has(on_nvidia("-G1", command), &wanted, &[]);
+    for command in ["docker ps", "docker -c run ps", "docker run --help x", "docker run -e"] {
+        assert_eq!(commands(on_nvidia("-G1", command)), [""; 0]);
+    }
+}
+
+#[test]
+fn what_would_take_more_than_the_task_has_or_outlive_it_is_refused() {
+    for (option, cause) in [
+        ("--gpus device=0", "not the task's, which has GPU 2"),
+        ("--gpus device=2,3", "not the task's"),
+        ("--gpus 2", "more than the task's 1 GPU"),
+        ("--device nvidia.com/gpu=GPU-a0", "not the task's"),
+        ("-e NVIDIA_VISIBLE_DEVICES=1", "not the task's"),
+        ("-e CUDA_VISIBLE_DEVICES=1", "not the task's"),
+        ("--privileged -e CUDA_VISIBLE_DEVICES=0", "not the task's"),
+        ("--cpuset-cpus 0-7", "not among the task's CPUs"),
+        ("-m 2g", "not within the task's memory"),
+        ("--memory=0", "not within the task's memory"),
+        ("-itd", "steprun --async"),
+        ("--restart always", "after the step has ended"),
+        ("--sig-proxy=false", "keeps the step's signals"),
+    ] {
+        on_nvidia("--gpu-list=2 -c1 --mem=1G", &format!("docker run {option} x"))
+            .is_refused(&[cause]);
+    }
+}
+
+#[test]
+fn amds_gpus_are_given_as_files() {
+    let gpu = |minor| {
+        let device =
+            format!(r#"{{"file": "/dev/dri/renderD{minor}", "major": 226, "minor": {minor}}}"#);
+        format!(r#"{{"vendor": "amd", "devices": [{device}]}}"#)
+    };
+    let node = format!(r#"{{"cores": ["0"], "gpus": [{}, {}]}}"#, gpu(128), gpu(129));
+    let outcome = dry_run(&node, "--gpu-list=1", "docker run --device /dev/dri x");
+    let wanted = ["--device /dev/dri/renderD129 --device /dev/kfd", "ROCR_VISIBLE_DEVICES=0"];
+    assert_has(outcome, &wanted, &["renderD128", "/dev/dri "]);
+    dry_run(&node, "--gpu-list=1", "docker run --device /dev/dri/renderD128:/dev/x x")
+        .is_refused(&["not the task's"]);
+}
+
+#[test]
+fn a_line_of_multi_prog_must_start_its_container_through_steprun() {
+    let site = Site::new();
+    site.write("table", "0 docker run x\n");
+    site.steprun("--multi-prog table").run().is_refused(&["write `steprun` before"]);
+}

@@ -1,0 +1,151 @@
+//! A container that runs outside the step, with a script in place of Docker's client and daemon.
+
+use crate::support::{Outcome, Run, Site, StandInDriver, isolated};
+
+/// `docker run ... image` has `serve` in [`DAEMON`] run `./container`. While the file `hung` exists, no
+/// command answers.
+const CLIENT: &str = r#"#!/bin/sh
+while [ -e hung ]; do sleep 0.05; done
+case $1 in
+info) [ ! -e down ] || { echo Cannot connect to the Docker daemon >&2; exit 1; }
+    cat info ;;
+run) printf '%s\n' "$@" >request.new; mv request.new request; exec sleep infinity ;;
+ps) [ ! -e pid ] || echo abc ;;
+kill) kill -9 "$(cat pid)"; rm pid ;;
+esac
+"#;
+
+const DAEMON: &str = r#"
+    until_true() {
+        for _ in $(seq 6000); do ! eval "$1" || return 0; sleep 0.02; done
+        echo "never true: $1" >&2; exit 1
+    }
+    serve() {
+        until_true '[ -e request ]'
+        prlimit $(sed -n 's/^\(locks\|rttime\)=\(.*\):-1/--\1=\2:/p' request) \
+            sh -c ". ./container; echo \$\$ >pid.new; mv pid.new pid; exec sleep infinity" >/dev/null 2>&1 &
+        until_true '[ -e pid ]'
+    }
+    gpu() { if steprun -I -G1 true 2>/dev/null; then echo free; else echo held; fi; }
+    PATH=$PWD:$PATH
+"#;
+
+fn with_docker(site: Site) -> Site {
+    site.write("client", CLIENT);
+    // By another process: a file that we had open for writing could be busy in a fork of ours.
+    site.shell("install client docker").run().succeeds();
+    site.write("info", r#"{"CPUSet": true, "MemoryLimit": true}"#);
+    site.write("container", "");
+    site
+}
+
+fn site() -> Site {
+    with_docker(Site::new().with_gpus(1))
+}
+
+fn run(site: &Site, script: &str) -> Outcome {
+    site.shell(&format!("{DAEMON}\n{script}")).run()
+}
+
+#[track_caller]
+fn assert_lines(outcome: Outcome, expected: &[&str]) {
+    assert_eq!(outcome.stdout.lines().collect::<Vec<_>>(), expected, "{outcome:#?}");
+}
+
+#[test]
+fn a_daemon_that_is_down_or_hung_is_an_error_and_no_task_starts() {
+    isolated(|| {
+        let site = site();
+        run(&site, "touch down; steprun -G1 docker run image")
+            .is_refused(&["docker cannot start a container now", "Cannot connect"]);
+        let site = site.set("containers.timeout", "1");
+        run(&site, "touch hung; steprun -G1 docker run image").is_refused(&["no answer in 1 s"]);
+        assert!(!site.path("request").exists());
+    });
+}
+
+#[test]
+fn a_runtime_that_is_not_installed_is_like_any_missing_program() {
+    Site::new().steprun("/nowhere/docker run image").run().exits(127);
+}
+
+#[test]
+fn a_daemon_with_no_memory_controller_is_warned_of() {
+    let site = site();
+    site.write("info", r#"{"CPUSet": true}"#);
+    site.write("client", CLIENT.replace("exec sleep infinity", ""));
+    run(&site, "install client docker; steprun --mem=1G docker run image")
+        .succeeds()
+        .says(&["not kept to the task's memory"]);
+}
+
+#[test]
+fn however_the_step_ends_its_container_ends_before_its_gpu_is_free() {
+    isolated(|| {
+        for (step, end) in [
+            ("docker run image", "stepctl cancel 0"),
+            ("docker run image", "kill -9 $step"),
+            ("docker run image", "pkill -9 -x stepkeeper"),
+            ("docker run image", "kill -9 $step $(pgrep -x stepkeeper)"),
+            ("sh -c 'steprun docker run image; :'", "kill -9 $step"),
+        ] {
+            // The daemon is slow, so the step would have ended by now if it did not wait for it.
+            let script = format!(
+                "steprun -G1 {step} & step=$!; serve; touch hung; {end} &
+                 until_true 'pgrep -f \"docker ps\" >/dev/null'; gpu
+                 rm hung; steprun -G1 sh -c '[ -e pid ] || echo ended'"
+            );
+            assert_lines(run(&site(), &script), &["held", "ended"]);
+        }
+    });
+}
+
+#[test]
+fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container() {
+    isolated(|| {
+        let site = site().set("containers.timeout", "5");
+        let script = "steprun -G1 docker run image & step=$!; serve; touch hung
+            kill $step; wait $step; echo $?; gpu; stepctl steps | grep -o orphaned | head -n 1
+            rm hung; steprun -G1 sh -c '[ -e pid ] || echo ended'";
+        let outcome = run(&site, script).says(&["cannot end the step's container", "no answer"]);
+        assert_lines(outcome, &["143", "held", "orphaned", "ended"]);
+    });
+}
+
+#[test]
+fn podmans_pause_process_is_left_alone() {
+    isolated(|| {
+        let script = "cp /bin/sleep 'podman pause'
+            steprun -G1 --grace=600 sh -c 'setsid \"./podman pause\" 600 >/dev/null 2>&1 &
+                until pgrep -x \"podman pause\" >/dev/null; do sleep 0.02; done'
+            pgrep -c -x 'podman pause'; gpu";
+        assert_lines(run(&site(), script), &["1", "free"]);
+    });
+}
+
+mod root {
+    mod compiler {
+        use super::super::*;
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn a_containers_use_of_the_gpu_is_the_steps() {
+            isolated(|| {
+                let site = with_docker(Site::new().discovering_gpus());
+                site.write("container", "echo $((6 << 30)) >/dev/shm/use0.$$");
+                let script = format!(
+                    "{DAEMON}
+                     steprun --gpu-memory=8G docker run image & step=$!; serve
+                     stepctl gpus | grep -c outsider || :
+                     steprun -I --gpu-memory=8G echo beside; kill $step; wait $step || :
+                     rm request /dev/shm/use0.*
+                     steprun --gpu-memory=4G --report docker run image & step=$!; serve
+                     wait $step || echo $?"
+                );
+                let driver = StandInDriver { gpus: 1, fault: "", real_devices: true };
+                let outcome = driver.shell(&site, &script).run().says(&["it uses 6G on GPU 0"]);
+                assert_lines(outcome, &["0", "beside", "137"]);
+            });
+        }
+    }
+}

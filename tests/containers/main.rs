@@ -1,0 +1,9 @@
+//! Containers: the commands that steprun rewrites, the tasks' variables, and the real runtimes.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod commands;
+mod daemon;
+mod real_runtimes;
+mod variables;
