@@ -269,3 +269,18 @@ fn the_starter_gives_a_job_that_counts_its_gpus_one_that_is_free_and_sound() {
         assert_eq!(lines(on_plain_gpus(3, script)), [uuid(2)]);
     });
 }
+
+#[test]
+fn a_display_card_gets_only_the_steps_that_name_it() {
+    isolated(|| {
+        let script = "touch /dev/shm/small0
+            sed -i 's/Tesla T4/NVIDIA T400/' driver/nvidia/gpus/0000:01:00.0/information
+            steprun --gres=gpu:1 printenv STEPRUN_GPUS
+            steprun -O --mpi=torch sh -c 'echo $WORLD_SIZE on $STEPRUN_GPUS'
+            steprun --gres=gpu:1 --array=1-6 sh -c 'echo $STEPRUN_GPUS; sleep 0.2' | grep -c 0 || :
+            steprun --gres=gpu:t400:1 printenv STEPRUN_GPUS
+            CUDA_VISIBLE_DEVICES=0,2 steprun printenv STEPRUN_GPUS";
+        let said = lines(on_plain_gpus(3, script));
+        assert_eq!(said, ["1", "2 on 1,2", "2 on 1,2", "0", "0", "0,2"]);
+    });
+}

@@ -22,3 +22,21 @@ fn tasks_get_the_devices_that_the_job_would_use_without_steprun() {
         ]);
     }
 }
+
+/// Here the driver calls every card a V100, and Slurm calls two of them `a100`.
+#[test]
+#[ignore = "needs a guest with Slurm"]
+fn slurms_names_for_the_jobs_gpus_are_types_too() {
+    let count = "sh -c 'echo $SLURM_STEP_GPUS'";
+    let job = SLURM.job("alice", "-n1 --gpus-per-task=a100:1");
+    job.run(&format!("steprun {count}")).prints(&["2"]);
+    drop(job);
+
+    let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1,gpu:a100:1");
+    job.run(&format!("steprun --gres=gpu:a100:1 {count}")).prints(&["2"]);
+    job.run("steprun --gres=gpu:a100:2 true").is_refused(&["1 a100 (or v100)"]);
+    // As on a site with `AutoDetect`, whose gres.conf names no GPU.
+    let without_gres_conf = "cp /etc/slurm/slurm.conf .; SLURM_CONF=$PWD/slurm.conf";
+    job.run(&format!("{without_gres_conf} steprun --local --gres=gpu:a100:1 {count}"))
+        .prints(&["2"]);
+}

@@ -4,7 +4,7 @@
  * Files in /dev/shm change how it behaves while it runs, as real drivers have been seen to:
  *   useN.PID     the process uses GPU n: its bytes in decimal, and then C (the default), G, C+G or
  *                unlisted. CUDA writes the file, or a test does.
- *   lostN, failedN, resetN, stuckN, exclusiveN, prohibitedN, unifiedN
+ *   lostN, failedN, resetN, stuckN, exclusiveN, prohibitedN, unifiedN, smallN
  *                the state of GPU n. Each is described where it is used.
  *   mismatch, gvisor, persistent, hang
  *                the state of the whole driver
@@ -225,7 +225,8 @@ int nvmlDeviceGetMemoryInfo_v2(long bus, Memory *memory) {
     Process all[MAX_PROCESSES];
     if (gpu_is("lost", bus - 1)) return GPU_IS_LOST;
     if (gpu_is("unified", bus - 1)) return NOT_SUPPORTED;
-    memory->total = 16ull << 30;
+    /* A small card is a workstation's for its display, such as a T400. */
+    memory->total = (gpu_is("small", bus - 1) ? 2ull : 16ull) << 30;
     for (unsigned left = list_processes(bus - 1, ALL, all); left--;) memory->used += all[left].bytes;
     return SUCCESS;
 }

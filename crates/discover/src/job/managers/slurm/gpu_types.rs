@@ -52,22 +52,18 @@ impl Job {
     }
 }
 
-/// Returns the `Type=` of each GPU that has a `File=` in `gres.conf`. Under `AutoDetect`, the file
-/// often names none.
+/// Returns the `Type=` that `gres.conf` gives each of the job's GPUs, if the file lists all the
+/// node's. Under `AutoDetect` it often lists none.
 fn in_gres_conf(node: &Node, slurm: &SlurmJob) -> Types {
     let Some(main) = slurm_conf::find() else { return Types::new() };
     let text = slurm_conf::lines(&main.with_file_name("gres.conf")).join("\n");
-    let mut types = Types::new();
-    for entry in gres_conf::entries(&text, &slurm.node_name, node).unwrap_or_default() {
-        for gpu in node.gpu_indices() {
-            if node[gpu].devices.iter().any(|device| device.file == entry.file)
-                && let Some(name) = &entry.kind
-            {
-                types.insert(gpu, name.clone());
-            }
-        }
+    let entries = gres_conf::entries(&text, &slurm.node_name, node).unwrap_or_default();
+    if entries.len() != node.gpus.len() {
+        return Types::new();
     }
-    types
+    // The entries are in the order of Slurm's numbers.
+    let typed = |&(gpu, id): &(NodeIndex, usize)| Some((gpu, entries.get(id)?.kind.clone()?));
+    slurm.gpu_ids.iter().filter_map(typed).collect()
 }
 
 /// Returns the type that the job asked Slurm for, if its variables name exactly one.
