@@ -279,8 +279,9 @@ fn a_display_card_gets_only_the_steps_that_name_it() {
             steprun -O --mpi=torch sh -c 'echo $WORLD_SIZE on $STEPRUN_GPUS'
             steprun --gres=gpu:1 --array=1-6 sh -c 'echo $STEPRUN_GPUS; sleep 0.2' | grep -c 0 || :
             steprun --gres=gpu:t400:1 printenv STEPRUN_GPUS
-            CUDA_VISIBLE_DEVICES=0,2 steprun printenv STEPRUN_GPUS";
+            CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=0,2 steprun printenv STEPRUN_GPUS
+            occupy 2 9000 C; steprun steprun -I --gres=gpu:2 true || echo $?";
         let said = lines(on_plain_gpus(3, script));
-        assert_eq!(said, ["1", "2 on 1,2", "2 on 1,2", "0", "0", "0,2"]);
+        assert_eq!(said, ["1", "2 on 1,2", "2 on 1,2", "0", "0", "0,2", "125"]);
     });
 }
