@@ -60,6 +60,7 @@ pub fn learn_of_gpus(facts: &mut Facts, options: &Options) -> Result<(), Refusal
         .remedy("start the step in a job, or add --gres=none"));
     }
     allocation.notices.extend(node.learn_mig_modes());
+    allocation.learn_gpu_types(node, request);
     // Sizes matter to a part, and to the choice between cards of different models.
     if request.gpu_part.is_some() || has_different_models(node, allocation) {
         let notice = node.learn_sizes(&allocation.gpus);

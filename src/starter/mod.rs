@@ -89,7 +89,8 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
     let gpus = if gpu_count.is_some() { &job.openable_gpus } else { &job.gpus }.clone();
     let allocation =
         Allocation { job: None, cpu_count: None, memory: None, gpus, ..job.allocation.clone() };
-    let job = Job { allocation, names_gpus: gpu_count.is_none(), ..Job::default() };
+    let allocation = Allocation { names_gpus: gpu_count.is_none(), ..allocation };
+    let job = Job { allocation, ..Job::default() };
     let confiner = Confiner::for_this_process(&config, &node);
     LOGGER.say_all(&confiner.warning);
     let wants_filter = !node.gpus.is_empty() && config.confine.devices != DeviceScope::None;

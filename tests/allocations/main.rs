@@ -9,6 +9,7 @@ mod managers;
 mod nested;
 mod outside_jobs;
 mod slurm;
+mod slurm_gpu_types;
 mod slurm_task_flags;
 mod slurm_tasks;
 

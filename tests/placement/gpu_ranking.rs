@@ -50,6 +50,9 @@ fn a_display_card_is_taken_by_type_or_by_index() {
     assert_eq!(job.gpus("--gpu-list=0"), "0");
     assert_eq!(job.gpus("--gres=gpu:3 --gpu-list=0-2"), "0,1,2");
     assert_eq!(job.gpus("-n2 --gpu-bind=map_gpu:0,2"), "0 / 2");
+    let job = job.given(r#"{"gpus": [0, 1]}"#);
+    assert_eq!(job.gpus("--gres=gpu:2"), "0,1");
+    assert_eq!(job.gpus("--gres=gpu:1"), "1");
 }
 
 #[test]

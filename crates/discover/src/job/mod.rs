@@ -38,8 +38,6 @@ use crate::machine::Machine;
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub allocation: Allocation,
-    /// A file, a manager or a variable names the GPUs, which are not just all that can be opened.
-    pub names_gpus: bool,
     /// Defaults for flags.
     pub inherited: Vec<InheritedFlag>,
     /// How many nodes the job has; 0 and 1 both mean this one alone.
