@@ -37,10 +37,17 @@ mod guest_slurm {
 
     #[test]
     #[ignore = "needs the guest with Slurm"]
-    fn under_srun_slurms_filter_allows_no_other() {
+    fn under_srun_a_step_is_filtered_unless_slurm_has_bound_the_task() {
         let site = site();
-        let job = site.shell(&format!("srun {JOB} {STEP} -v sh task")).run();
-        job.prints(&["open open EPERM EPERM"]).says(&["advisory", "allows no other beneath it"]);
+        site.shell(&format!("srun {JOB} {STEP} sh task")).run().prints(&["open EPERM EPERM EPERM"]);
+
+        // This task's filter is narrower than its step's, so it must stay.
+        let bound = "--quiet -n2 -c2 --mem=200M --gres=gpu:v100:2 --gpu-bind=map_gpu:0,0";
+        let job = site
+            .shell(&format!("srun {bound} steprun -N1 -n1 --overlap --gres=none -v sh task"))
+            .run();
+        job.prints(&["open EPERM EPERM EPERM"; 2])
+            .says(&["advisory", "allows no other beneath it"]);
         wait_until_slurm_has_cleaned_up(&site);
     }
 }

@@ -173,8 +173,8 @@ fn saved_by_the_end(site: &Site) -> usize {
 /// Slurm signals only a script's own process, and kills the rest as soon as that has ended.
 #[test]
 #[ignore = "needs a guest with Slurm"]
-fn each_of_the_manuals_scripts_gives_its_tasks_notice_of_scancel() {
-    let (site, step) = (Site::new(), "steprun -n2 -c2 --gpus-per-task=1 sh task");
+fn each_of_the_manuals_scripts_gives_a_local_steps_tasks_notice_of_scancel() {
+    let (site, step) = (Site::new(), "steprun --local -n2 -c2 --gpus-per-task=1 sh task");
     let trapping = format!("trap 'kill $(jobs -p); wait' TERM\n{step} & wait");
     let through_srun = format!("srun -n1 -c4 {step}");
     for (script, flags) in [
@@ -207,13 +207,16 @@ fn scancel_of_roots_job_leaves_no_cgroup_and_no_process() {
     let (site, step) = (Site::new(), "steprun -n1 -c1 --gres=gpu:1 sh task");
     let cgroups =
         || site.shell("find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*'").run().stdout;
-    for (script, tasks) in
-        [(format!("{step} & {step} & wait"), 2), (format!("srun -n1 bash -c '{step}; exit'"), 1)]
-    {
+    let local = step.replace("steprun", "steprun --local");
+    for (script, tasks, saved) in [
+        (format!("{step} & {step} & wait"), 2, 2),
+        (format!("{local} & {local} & wait"), 2, 0),
+        (format!("srun -n1 bash -c '{step}; exit'"), 1, 0),
+    ] {
         let id = submit_and_start(&site, SECOND_SOCKET, &script, tasks);
         assert!(cgroups().contains("steprun-"));
         site.shell(&format!("scancel {id}")).run().succeeds();
-        assert_eq!(saved_by_the_end(&site), 0, "{script}");
+        assert_eq!(saved_by_the_end(&site), saved, "{script}");
         eventually("our processes end", || site.shell("pgrep ^step").run().stdout.is_empty());
         assert_eq!(cgroups(), "", "{script}");
         site.shell("sinfo --noheader --format=%T").run().prints(&["idle"]);

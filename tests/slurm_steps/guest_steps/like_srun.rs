@@ -36,8 +36,15 @@ impl Watched {
 
     fn ends_with(&self, log: &str, state: &str) {
         self.job.wait_until_off_its_nodes();
+        let mut logs = self.logs();
+        // At a time limit, Slurm itself sends SIGTERM twice, and a task may get both.
+        if state == "TIMEOUT" {
+            for log in &mut logs {
+                *log = log.replace("TERM TERM", "TERM");
+            }
+        }
         let context = format!("{:?}: {}", self.launcher, self.job.site.read("err"));
-        assert_eq!(self.logs(), vec![log; self.nodes], "{context}");
+        assert_eq!(logs, vec![log; self.nodes], "{context}");
         assert_eq!(self.job.state(), state, "{context}");
     }
 }
