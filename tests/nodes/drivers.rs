@@ -324,3 +324,22 @@ fn an_outsider_on_an_amd_gpu_is_found_through_sysfs() {
         step("--gres=gpu:2").is_refused(&["process 4000000"]);
     });
 }
+
+#[test]
+fn in_a_container_the_hosts_process_ids_from_kfd_are_not_taken_for_ours() {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        let card = machine.amd(1, 1, 128, "0-8191");
+        machine.write(&format!("{card}/mem_info_vram_used"), "2147483648");
+        machine.write("sys/class/kfd/kfd/topology/nodes/1/gpu_id", "100");
+        // On the host, the step's process has the id that this test has in its own PID namespace.
+        let host_id = std::process::id();
+        machine.write(&format!("sys/class/kfd/kfd/proc/{host_id}/vram_100"), "2147483648");
+        // The load is a FIFO, so the task goes on until samples have been taken.
+        let load = machine.path(&format!("{card}/gpu_busy_percent"));
+        nix::unistd::mkfifo(&load, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let task = format!("for sample in 1 2 3; do echo 55 >{}; sleep 0.5; done", load.display());
+        let report = machine.live(&format!("steprun --report sh -c '{task}'")).run().succeeds();
+        report.says(&["busy 55%, peak memory 2G"]);
+    });
+}
