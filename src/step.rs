@@ -240,6 +240,7 @@ fn take_over(launch: Launch<'_>, handoff: &SrunHandoff, caller: &Caller) -> Resu
     };
     let say = |notice: &Notice| options.logger().say(notice);
     let admitted = ledger(facts)?.admit(&request, Calls::saying(&say), |_| Ok(plan.clone()))?;
+    facts.finish_with_driver();
     admitted.0.mark_processes();
     caller.say_that_we_hold();
 

@@ -51,8 +51,8 @@ impl<'a> CheckedPlanner<'a> {
         driver::keep();
         let admitted = ledger(self.facts)?.admit(request, calls, |held| self.beside(held));
         // A step of one launcher can go on to measure its GPUs. The ranks of a launch exec instead.
-        if admitted.is_ok() && self.facts.is_metered && request.launch.is_none() {
-            driver::leave_for_meter();
+        if admitted.is_ok() && request.launch.is_none() {
+            self.facts.finish_with_driver();
         } else {
             driver::release();
         }

@@ -59,7 +59,8 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// The driver process is left running only for a step that goes on to check its GPUs.
+    /// Leaves the driver process running for admission, which ends it. A caller that execs without
+    /// being admitted must call `driver::release`.
     pub fn gather(
         options: &Options,
         file: Option<AllocationFile>,
@@ -68,12 +69,16 @@ impl Facts {
         handoff: Option<&SrunHandoff>,
     ) -> Result<Self> {
         driver::keep();
-        let facts = Self::read(options, file, user, from_root, handoff);
-        // In a manager's job, this process may go on to exec the manager's launcher.
-        if !facts.as_ref().is_ok_and(|facts| facts.can_have_outsiders) {
+        Self::read(options, file, user, from_root, handoff).inspect_err(|_| driver::release())
+    }
+
+    /// For a step that has been admitted: ends the driver process, unless the keeper will need it.
+    pub fn finish_with_driver(&self) {
+        if self.is_metered {
+            driver::leave_for_meter();
+        } else {
             driver::release();
         }
-        facts
     }
 
     fn read(

@@ -152,5 +152,6 @@ pub fn exec(options: &Options, call: &SrunCall) -> Result<u8> {
     options.listener.tell(&News { job: None, step: String::new(), start: Some(Start::BySrun) });
     let mut srun = call.command(options)?;
     srun.envs(options.item.iter().flat_map(Item::variables));
+    steprun_discover::machine::driver::release();
     Err(srun.exec()).context("cannot run srun, which takes a step to the job's other nodes")
 }

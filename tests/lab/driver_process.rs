@@ -25,6 +25,18 @@ fn a_launch_a_wait_and_a_sweep_each_start_the_driver_once() {
 }
 
 #[test]
+fn in_a_managers_job_too_the_sizes_the_check_and_the_meter_share_one_start() {
+    isolated(|| {
+        let script =
+            "export SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_CPUS_ON_NODE=1 SLURM_STEP_GPUS=0,1
+            steprun --gpu-memory=8G ./task part & until_exists part
+            rm /dev/shm/asked0; until_exists /dev/shm/asked0; touch part.end; wait
+            wc -l </dev/shm/starts";
+        assert_eq!(lines(on_plain_gpus(2, script)), ["1"]);
+    });
+}
+
+#[test]
 fn a_running_step_that_is_not_measured_keeps_no_driver_process() {
     isolated(|| {
         let script = "steprun --gres=gpu:1 sh -c 'pgrep -c stepdriver || :'
