@@ -20,6 +20,9 @@ const ROWS: &str = "\
 4714.batch||RUNNING|@60|@60|Unknown|60||1|1|gpu3|cpu=8,mem=8G,node=1|00:00:00|||batch
 4715|eve|CANCELLED by 1002|@60|@60|@0|60|10|1||gpu3|cpu=8,gres/gpu=1,mem=8G,node=1|00:00:00|||ungathered
 4715.batch||CANCELLED|@60|@60|@0|60||1|1|gpu3|cpu=8,mem=8G,node=1|00:00:00|||batch
+4716|eve|COMPLETED|@900000|@900000|@800000|100000|10|1||gpu3|cpu=8,mem=8G,node=1|00:01.000|||unreported
+4716.batch||COMPLETED|@900000|@900000|@800000|100000||1|1|gpu3|cpu=8,mem=8G,node=1|00:01.000|cpu=00:00:01,mem=524288|cpu=00:00:01|batch
+4716.0||COMPLETED|@900000|@900000|@800000|100000||1|1|gpu3|cpu=8,mem=8G,node=1|00:00:00|||work
 ";
 
 /// It prints `rows` with the delimiter that it is given, and then `rest` as it is.
@@ -82,7 +85,7 @@ fn a_job_that_never_ran_steprun_gets_a_report_with_advice_on_each_resource() {
 fn no_advice_rests_on_a_frugal_job_a_running_one_or_figures_that_were_not_gathered() {
     let site = cluster();
     let job = |id| usage(&site, &format!("--json --job {id}")).json()["slurm_jobs"][0].take();
-    for id in [4712, 4714, 4715] {
+    for id in [4712, 4714, 4715, 4716] {
         assert_eq!(job(id)["advice"], json!([]), "{id}");
     }
     assert_eq!(job(4712)["cpu_seconds"], 7.5 * 86_400.0);

@@ -40,8 +40,7 @@ pub fn of_job(job: &Row<'_>, steps: &[Row<'_>]) -> AccountedJob {
         gpus: job.allocated.gpus(),
         ..AccountedJob::default()
     };
-    // A step's figures reach the database when it ends, which may be after its job has.
-    let has_ended = steps.iter().chain([job]).all(|row| row.ended.is_some());
+    let has_ended = job.ended.is_some() && steps.iter().all(|step| has_reported(step, job));
     let is_gathered = steps.iter().any(|step| step.highest_use.amount("mem").is_some());
     if !has_ended || !is_gathered {
         return figures;
@@ -58,6 +57,13 @@ pub fn of_job(job: &Row<'_>, steps: &[Row<'_>]) -> AccountedJob {
         figures.gpu_peak_memory_bytes = peaks.max();
     }
     figures
+}
+
+/// Whether the step's own end has reached the database, which may be well after its job's, as
+/// when it outlasts `SIGTERM`. Until then Slurm shows it with the job's end and state, and no use.
+fn has_reported(step: &Row<'_>, job: &Row<'_>) -> bool {
+    let has_use = step.highest_use.amount("mem").is_some();
+    step.ended.is_some() && (has_use || step.ended != job.ended || step.state != job.state)
 }
 
 /// The step that adopts logins has one idle task on each node.
