@@ -80,7 +80,7 @@ fn cards_in_different_partition_modes_work_under_a_device_cgroup() {
                 assert_eq!(column(&node, key), column(&whole, key), "{key}");
             }
             let job = format!("SLURM_JOB_ID=1 SLURM_JOB_GPUS={} ROCR_VISIBLE_DEVICES=0", own - 1);
-            let step = format!("{job} steprun printenv STEPRUN_GPUS ROCR_VISIBLE_DEVICES");
+            let step = format!("{job} steprun --local printenv STEPRUN_GPUS ROCR_VISIBLE_DEVICES");
             let outcome = machine.live_without_privilege(&step).run().prints(&[index, "0"]);
             assert_eq!(outcome.stderr, "");
         }
@@ -137,4 +137,21 @@ fn an_apu_is_left_out_beside_a_card_even_if_that_has_no_driver() {
     assert_eq!(machine.recorded().json()["gpus"], json!([]));
     machine.nvidia(1, 0, "GPU-1", "0");
     assert_eq!(column(&machine.recorded().json(), "vendor"), json!(["nvidia"]));
+}
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn an_apu_in_a_gpu_entry_has_the_memory_that_it_can_use() {
+        isolated(|| {
+            let machine = with_apu(STRIX_HALO, 512, 96 << 10);
+            let config = machine.site.read("config.toml");
+            machine.site.write("config.toml", config + "\n[[gpu]]\nfile = '/dev/dri/renderD128'\n");
+            let script = "rm /dev/dri/renderD128; mknod /dev/dri/renderD128 c 226 128
+                steprun --gpu-memory=60G printenv STEPRUN_GPUS";
+            machine.live(script).run().prints(&["0"]);
+        });
+    }
 }
