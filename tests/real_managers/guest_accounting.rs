@@ -169,3 +169,20 @@ fn a_step_that_slurm_ends_has_a_record_that_says_how() {
     assert_eq!(ends(&usage), "sh 143 job-time-limit");
     assert_eq!(usage["slurm_jobs"][0]["state"], "TIMEOUT");
 }
+
+#[test]
+#[ignore = "needs a guest with Slurm's accounting"]
+fn a_slurm_step_that_stepctl_cancels_has_failed_even_if_it_exits_with_0() {
+    let script = r#"export XDG_STATE_HOME=$PWD/home
+        saver='trap "exit 0" TERM; touch $0; sleep 1000 & wait'
+        id=$(steprun -Q --async sh -c "$saver" detached)
+        steprun -J attached --gres=gpu:1 sh -c "$saver" attached &
+        until [ -e detached ] && [ -e attached ]; do sleep 0.5; done
+        stepctl cancel $id attached
+        wait $!; echo attached $?; stepctl wait $id; echo detached $?; stepctl logs $id"#;
+    let login = Login::new();
+    login.accounted(&login.submit("-w guest --mem=200M --gres=gpu:1", script));
+    let output = login.0.read("out");
+    assert!(output.contains("attached 143\ndetached 143\n"), "{output}");
+    assert_eq!(output.matches("cancelled by alice (stepctl cancel)").count(), 2, "{output}");
+}

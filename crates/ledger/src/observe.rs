@@ -147,7 +147,10 @@ impl JobLedger {
 
     fn send(&self, step: &StepView, signal: Signal, origin: Option<Origin>) -> Result<()> {
         if !step.processes.is_empty() {
-            return step.processes.iter().try_for_each(|process| signal_marked(process, signal));
+            return step
+                .processes
+                .iter()
+                .try_for_each(|process| signal_marked(process, signal, origin));
         }
         // It may have stopped waiting since it was listed.
         let mut entries = self.state.entries()?;
@@ -168,11 +171,7 @@ impl JobLedger {
             is_trusted || std::fs::metadata(format!("/proc/{pid}")).is_ok_and(is_owners),
             "process {pid} is not its owner's"
         );
-        let sent = match origin {
-            Some(origin) => launcher.signal_from(origin, signal),
-            None => launcher.signal(signal),
-        };
-        Ok(sent.map_err(io::Error::from)?)
+        signal_process(&launcher, signal, origin)
     }
 
     pub fn usage(&self) -> Result<UsageLog> {
@@ -242,13 +241,21 @@ fn view(step: OtherStep, identities: &[String]) -> StepView {
     }
 }
 
-fn signal_marked(process: &MarkedProcess, signal: Signal) -> Result<()> {
+fn signal_marked(process: &MarkedProcess, signal: Signal, origin: Option<Origin>) -> Result<()> {
     // Checked once the handle is open, so that it is not to a later process with that id.
     let is_same = |now: Option<MarkedProcess>| now.is_some_and(|now| now.mark == process.mark);
     match ProcessHandle::open(process.pid) {
         Ok(handle) if mark::marked_process(process.pid).is_ok_and(is_same) => {
-            Ok(handle.signal(signal).map_err(io::Error::from)?)
+            signal_process(&handle, signal, origin)
         }
         _ => Ok(()),
     }
+}
+
+fn signal_process(process: &ProcessHandle, signal: Signal, origin: Option<Origin>) -> Result<()> {
+    let sent = match origin {
+        Some(origin) => process.signal_from(origin, signal),
+        None => process.signal(signal),
+    };
+    Ok(sent.map_err(io::Error::from)?)
 }
