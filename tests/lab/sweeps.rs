@@ -1,5 +1,7 @@
 //! `--array` and `--each-line`.
 
+mod by_srun;
+
 use crate::lines;
 use crate::support::{Run, Site, isolated};
 
