@@ -36,8 +36,8 @@ fn main() {
         ["guest"] => peers::in_the_guest(),
         ["systemd"] => peers::in_a_guest_with_systemd(),
         ["in-large-node"] => peers::in_a_large_node(),
-        ["two-nodes"] => sweep::submit_to_two_nodes(),
-        ["in-two-node-job"] => sweep::against_a_loop_of_srun(),
+        ["two-nodes", items] => sweep::submit_to_two_nodes(items),
+        ["in-two-node-job", items] => sweep::against_a_loop_of_srun(items),
         ["in-job", bin] => peers::in_a_job(bin),
         ref chosen => PARTS
             .iter()

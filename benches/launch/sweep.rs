@@ -40,16 +40,16 @@ pub fn against_other_queues() {
     }
 }
 
-/// `srun --exact` for each item, with as many at once as the job has CPUs. Starting all 200 at
+/// `srun --exact` for each item, with as many at once as the job has CPUs. Starting them all at
 /// once would be slower still: Slurm has a step that cannot start wait before it asks again.
-const SRUN_LOOP: &str = "seq 200 | xargs -P $(($SLURM_JOB_NUM_NODES * $SLURM_CPUS_ON_NODE)) -I{} \
+const SRUN_LOOP: &str = "seq $ITEMS | xargs -P $(($SLURM_JOB_NUM_NODES * $SLURM_CPUS_ON_NODE)) -I{} \
     srun -Q --exact -N1 -n1 -c1 /usr/bin/true {}";
 
 /// In a guest with two Slurm nodes.
-pub fn submit_to_two_nodes() {
+pub fn submit_to_two_nodes(items: &str) {
     let site = Site::new();
     site.install_programs();
-    let script = format!("{} in-two-node-job", crate::ourselves());
+    let script = format!("{} in-two-node-job {items}", crate::ourselves());
     let mut job = site.command("sbatch");
     job.env_remove("STEPRUN_CONFIG");
     let outcome = job.args(["--wait", "-N2", "-c4", "-o", "job", "--wrap", &script]).run();
@@ -58,15 +58,15 @@ pub fn submit_to_two_nodes() {
 }
 
 /// In the script of that job.
-pub fn against_a_loop_of_srun() {
+pub fn against_a_loop_of_srun(items: &str) {
     let shell = |script: &str| {
         let mut shell = Command::new("sh");
-        shell.args(["-c", script]);
+        shell.args(["-c", script]).env("ITEMS", items);
         shell
     };
     let sweep =
-        "rm -f log; exec bin/steprun -Q -n1 -c1 --joblog=log --array=1-200 /usr/bin/true {}";
-    let what = "sweep of 200 on two nodes / srun --exact";
+        "rm -f log; exec bin/steprun -Q -n1 -c1 --joblog=log --array=1-$ITEMS /usr/bin/true {}";
+    let what = &format!("sweep of {items} on two nodes / srun --exact");
     compare(what, "0.2", 3, &mut shell(sweep), &mut shell(SRUN_LOOP));
 
     let mut items_by_node = BTreeMap::<String, usize>::new();
