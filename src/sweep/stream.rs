@@ -10,14 +10,12 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::{PollFd, PollFlags};
-use steprun_sys::descriptor::set_blocking;
+use steprun_sys::descriptor::{queued_bytes, set_blocking};
 
 use super::protocol::{Command, Event};
 
 const EVENT_MARK: &str = "steprun-event ";
 const OUTPUT_MARK: &str = "steprun-output ";
-/// As much as a pipe holds.
-const READ_BYTES: usize = 64 << 10;
 
 /// What a runner writes to its standard output.
 pub enum Message {
@@ -64,10 +62,11 @@ impl Incoming {
         Some(PollFd::new(self.source.as_ref()?.as_fd(), PollFlags::POLLIN))
     }
 
-    /// Reads once, without blocking. Returns whether anything came.
+    /// Reads all that is in the pipe now, without blocking. Returns whether anything came.
     pub fn read(&mut self) -> bool {
         let Some(source) = &mut self.source else { return false };
-        let mut buffer = [0; READ_BYTES];
+        // A read of no bytes could not tell an empty pipe from a closed one.
+        let mut buffer = vec![0; queued_bytes(&*source).unwrap_or(0).max(libc::PIPE_BUF)];
         match source.read(&mut buffer) {
             Ok(count) if count > 0 => {
                 self.received.extend(&buffer[..count]);

@@ -110,3 +110,13 @@ fn cancelling_a_detached_sweep_ends_its_items_on_every_node() {
         assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 2);
     });
 }
+
+#[test]
+fn the_manuals_script_runs_each_item_once_however_often_the_job_is_requeued() {
+    let site = site();
+    let page = include_str!("../../../docs/sweeps.md");
+    let script = page.split("```bash\n").nth(1).unwrap().split("```").next().unwrap();
+    let twice =
+        format!("ln -s /bin/echo train\n{script}{script}cat logs/* | wc -l; cat logs/seed40.out");
+    in_job(&site, &twice).prints(&["40", "--seed 40"]).says(&["40 of 40 items done"]);
+}
