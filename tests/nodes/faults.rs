@@ -132,11 +132,12 @@ fn a_gpu_instance_with_no_compute_instance_is_not_a_whole_card() {
 fn a_hold_stands_whatever_becomes_of_the_other_gpus() {
     on_nvidia(|machine| {
         let sick = machine.path(&information_of(1));
-        let second = format!(
-            ": >{}; env -u STEPRUN_STEP_ID -u CUDA_VISIBLE_DEVICES steprun --gres=gpu:1 {SHOW}",
+        let script = format!(
+            "mkfifo running over
+             steprun --gpu-list=1 sh -c 'echo >running; cat over' & cat running >/dev/null
+             : >{}; steprun --gres=gpu:1 {SHOW} || :; : >over; wait",
             sick.display()
         );
-        let first = format!("CUDA_VISIBLE_DEVICES=1 steprun --gres=gpu:1 sh -c '{second}'");
-        machine.live(&first).run().prints(&["GPU-30"]);
+        machine.live(&script).run().prints(&["GPU-30"]);
     });
 }
