@@ -74,6 +74,7 @@ fn resources<'a>(facts: &'a Facts, plan: &'a Plan) -> StepResources<'a> {
         node: &facts.node,
         plan,
         memory: plan.memory.or(facts.allocation.memory),
+        job: facts.allocation.job.as_deref(),
         must_confine: facts.config.confine.required,
     }
 }

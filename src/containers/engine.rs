@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 use steprun_sys::process;
@@ -33,7 +35,16 @@ impl Client {
         // Not pipes, which a process that the client leaves behind would keep open.
         let output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
         let errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
-        let mut child = Command::new(&self.words[0])
+        // If it were left ignored, the kernel would discard the client's exit status.
+        process::default_action(libc::SIGCHLD);
+        let mut command = Command::new(&self.words[0]);
+        // A client that hung after we were killed would keep the step's hold, since it has the mark.
+        // SAFETY: between fork and exec this makes one system call.
+        #[expect(unsafe_code)]
+        unsafe {
+            command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?))
+        };
+        let mut child = command
             .args(&self.words[1..])
             .args(arguments)
             .env_clear()

@@ -4,19 +4,23 @@
 //! a `SIGKILL` of both the launcher and the keeper. It carries the step's mark, so the step's hold
 //! lasts while the guard lives.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::prctl;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::{Pid, setsid};
 use steprun_discover::processes::Process;
+use steprun_discover::slurm_conf;
 use steprun_sys::fork;
 
 use super::engine::Client;
@@ -90,9 +94,18 @@ impl Labelled {
 
     /// Looks in `/proc`, and so needs no daemon. True if other users' processes are hidden there.
     fn may_have_processes(&self) -> bool {
-        let launcher = Some(self.launcher.as_raw() as u32);
-        Process::with_id(1).is_none()
-            || Process::all().any(|it| it.container_launcher() == launcher)
+        Process::with_id(1).is_none() || Process::all().any(|process| self.has(&process))
+    }
+
+    fn has(&self, process: &Process) -> bool {
+        process.container_launcher() == Some(self.launcher.as_raw() as u32)
+    }
+
+    /// The kernel drops a signal to a container's first process unless that has a handler for it.
+    fn acts_on_sigterm(&self) -> bool {
+        let is_first = |it: &Process| self.has(it) && !it.parent().is_some_and(|it| self.has(&it));
+        let first: Vec<Process> = Process::all().filter(is_first).collect();
+        !first.is_empty() && first.iter().all(|process| process.catches(libc::SIGTERM))
     }
 }
 
@@ -147,10 +160,11 @@ pub fn is_working_guard(pid: Pid) -> bool {
 fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
     setsid()?;
     SigSet::all().thread_block()?;
+    let signals = SignalFd::with_flags(&Signal::SIGTERM.into(), SfdFlags::SFD_CLOEXEC)?;
     prctl::set_name(PROCESS_NAME)?;
     fork::silence()?;
     socket.write_all(&[0])?;
-    let _ = io::copy(&mut socket, &mut io::sink());
+    wait_for_end(containers, socket, &signals)?;
 
     let Err(error) = containers.end() else {
         return Ok(socket.write_all(ALL_ENDED)?);
@@ -161,4 +175,35 @@ fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
         std::thread::sleep(RETRY_INTERVAL);
     }
     Ok(())
+}
+
+/// Returns when the step has ended, or when its containers must be killed ahead of that.
+///
+/// Only a manager that is ending the whole job sends the guard `SIGTERM`. Its `SIGKILL` follows,
+/// and takes the guard but not a daemon's container. So a container that will not act on `SIGTERM`
+/// is killed before then.
+fn wait_for_end(containers: &Labelled, socket: &UnixStream, signals: &SignalFd) -> Result<()> {
+    let mut kill_at: Option<Instant> = None;
+    loop {
+        let mut events =
+            [socket.as_fd(), signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+        let timeout = kill_at.map(|at| at.saturating_duration_since(Instant::now()).into());
+        match ppoll(&mut events, timeout, None) {
+            Ok(0) if containers.acts_on_sigterm() => kill_at = None,
+            Ok(0) => return Ok(()),
+            Ok(_) if events[0].any() != Some(false) => return Ok(()),
+            Ok(_) => {
+                signals.read_signal()?;
+                kill_at.get_or_insert_with(|| Instant::now() + managers_wait() / 2);
+            }
+            Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// The time between a manager's `SIGTERM` and its `SIGKILL`: Slurm's `KillWait`, or its default.
+fn managers_wait() -> Duration {
+    let configured = slurm_conf::find().and_then(|file| slurm_conf::value(&file, "KillWait"));
+    Duration::from_secs(configured.and_then(|it| it.parse::<u16>().ok()).unwrap_or(30).into())
 }

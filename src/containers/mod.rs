@@ -35,6 +35,8 @@ pub struct StepResources<'a> {
     pub plan: &'a Plan,
     /// For all of its tasks together.
     pub memory: Option<Bytes>,
+    /// The id of the manager's job, if there is one.
+    pub job: Option<&'a str>,
     /// `confine.required`.
     pub must_confine: bool,
 }
@@ -81,6 +83,7 @@ impl Containers {
             Flag::new("--label", &label),
             Flag::new("--ulimit", format!("rttime={}:-1", container_tag(launcher.as_raw() as u32))),
         ];
+        ties.extend(step.job.map(|job| Flag::new("--label", format!("steprun.job={job}"))));
         // The ledger knows a step's processes by this limit, which a daemon's child does not inherit.
         let (mark, hard_limit) = getrlimit(Resource::RLIMIT_LOCKS)?;
         if mark != RLIM_INFINITY && hard_limit == RLIM_INFINITY {

@@ -113,6 +113,27 @@ fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container()
 }
 
 #[test]
+fn a_container_that_is_deaf_to_a_managers_sigterm_is_killed_before_the_guard_would_be() {
+    isolated(|| {
+        let script = "echo KillWait=1 >slurm.conf; export SLURM_CONF=$PWD/slurm.conf
+            steprun -G1 docker run image & serve; pkill -TERM -x stepguard
+            until_true '[ ! -e pid ]'; echo ended";
+        assert_lines(run(&site(), script), &["ended"]);
+    });
+}
+
+#[test]
+fn a_rank_of_per_rank_has_its_container_guarded() {
+    isolated(|| {
+        let script = "export OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1
+            export OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=1
+            steprun --per-rank --gpus-per-task=1 docker run image & rank=$!; serve
+            grep -x /dev/zero request; kill -9 $rank; until_true '[ ! -e pid ]'; echo ended";
+        assert_lines(run(&site(), script), &["/dev/zero", "ended"]);
+    });
+}
+
+#[test]
 fn podmans_pause_process_is_left_alone() {
     isolated(|| {
         let script = "cp /bin/sleep 'podman pause'

@@ -193,3 +193,24 @@ mod guest_containers {
         }
     }
 }
+
+mod guest_containers_slurm {
+    use crate::support::{Run, Site, project};
+
+    #[test]
+    #[ignore = "needs the guest, with Slurm"]
+    fn a_container_has_its_steps_gpu_and_ends_with_a_cancelled_job() {
+        let site = Site::new();
+        site.command(project("tests/containers/guest/start")).run().succeeds();
+        let job = "#!/bin/sh\nsteprun --gres=gpu:1 --gpu-list=1 --mem=100M docker run --rm probe \
+            sh -c 'echo /dev/gpu*; exec sleep 777'";
+        site.write("job", job);
+        let script = "unset STEPRUN_CONFIG
+            job=$(sbatch --parsable --gres=gpu:4 -c4 --mem=800M -o out job)
+            until pgrep -fx 'sleep 777' >/dev/null || [ -z \"$(squeue -h)\" ]; do sleep 1; done
+            docker ps -q -f label=steprun.job=$job | wc -l; scancel $job
+            while [ \"$(squeue -h)\" ]; do sleep 1; done
+            cat out >&2; grep ^/dev out; pgrep -fx 'sleep 777' || echo ended";
+        site.shell(script).run().prints(&["1", "/dev/gpu1", "ended"]);
+    }
+}

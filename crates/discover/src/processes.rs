@@ -61,6 +61,16 @@ impl Process {
         u64::from_str_radix(&self.status("CapBnd:")?, 16).ok()
     }
 
+    pub fn parent(&self) -> Option<Self> {
+        Self::with_id(self.parent)
+    }
+
+    /// Whether it has a handler for the signal.
+    pub fn catches(&self, signal: i32) -> bool {
+        let mask = self.status("SigCgt:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+        mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+    }
+
     /// From the last line with that key: the process's own name comes first, and could imitate it.
     fn status(&self, key: &str) -> Option<String> {
         let status = lossy_text(&format!("/proc/{}/status", self.id))?;
