@@ -177,7 +177,7 @@ fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
     Ok(())
 }
 
-/// Returns when the step has ended, or when its containers must be killed ahead of that.
+/// Returns when the step has ended.
 ///
 /// Only a manager that is ending the whole job sends the guard `SIGTERM`. Its `SIGKILL` follows,
 /// and takes the guard but not a daemon's container. So a container that will not act on `SIGTERM`
@@ -189,8 +189,13 @@ fn wait_for_end(containers: &Labelled, socket: &UnixStream, signals: &SignalFd) 
             [socket.as_fd(), signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
         let timeout = kill_at.map(|at| at.saturating_duration_since(Instant::now()).into());
         match ppoll(&mut events, timeout, None) {
-            Ok(0) if containers.acts_on_sigterm() => kill_at = None,
-            Ok(0) => return Ok(()),
+            Ok(0) => {
+                kill_at = None;
+                if !containers.acts_on_sigterm() {
+                    // A failure is reported when the step ends.
+                    let _ = containers.end();
+                }
+            }
             Ok(_) if events[0].any() != Some(false) => return Ok(()),
             Ok(_) => {
                 signals.read_signal()?;

@@ -116,8 +116,8 @@ fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container()
 fn a_container_that_is_deaf_to_a_managers_sigterm_is_killed_before_the_guard_would_be() {
     isolated(|| {
         let script = "echo KillWait=1 >slurm.conf; export SLURM_CONF=$PWD/slurm.conf
-            steprun -G1 docker run image & serve; pkill -TERM -x stepguard
-            until_true '[ ! -e pid ]'; echo ended";
+            steprun -G1 docker run image & step=$!; serve; pkill -TERM -x stepguard
+            until_true '[ ! -e pid ]'; echo ended; kill $step";
         assert_lines(run(&site(), script), &["ended"]);
     });
 }
