@@ -111,7 +111,32 @@ mod guest_containers {
     }
 
     mod slow {
+        use steprun::containers::runtimes::Runtime;
+
         use super::*;
+
+        #[test]
+        #[ignore = "needs the guest"]
+        fn the_table_of_switches_agrees_with_the_clients_own_help() {
+            let switches =
+                Runtime::of("docker".as_ref()).unwrap().syntax.as_ref().unwrap().switches;
+            let help = run("docker run --help; podman run --help").succeeds().stdout;
+            let mut checked = 0;
+            // "  -e, --env list     Set environment variables", where a switch has no type.
+            for line in
+                help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"))
+            {
+                let usage = line.trim_start().split("  ").next().unwrap();
+                let (names, types): (Vec<&str>, Vec<&str>) =
+                    usage.split(' ').partition(|word| word.starts_with('-'));
+                for name in names {
+                    let is_switch = switches.contains(&name.trim_end_matches(','));
+                    assert_eq!(is_switch, types.is_empty(), "{line}");
+                    checked += 1;
+                }
+            }
+            assert!(checked > 200, "{help}");
+        }
 
         #[test]
         #[ignore = "needs the guest"]
