@@ -33,6 +33,9 @@ const LINGERING_NAME: &std::ffi::CStr = c"stepguard-late";
 const LEAST_ROUNDS: u32 = 4;
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
+/// These pass signals on to a container's program, and wait for them without a handler.
+const INITS: [&str; 5] = ["catatonit", "docker-init", "dumb-init", "podman-init", "tini"];
+
 /// The guard's verdict when no container is left. Any other is the text of an error.
 const ALL_ENDED: &[u8] = b"\n";
 
@@ -105,13 +108,17 @@ impl Labelled {
     fn acts_on_sigterm(&self) -> bool {
         let is_first = |it: &Process| self.has(it) && !it.parent().is_some_and(|it| self.has(&it));
         let first: Vec<Process> = Process::all().filter(is_first).collect();
-        !first.is_empty() && first.iter().all(|process| process.catches(libc::SIGTERM))
+        !first.is_empty()
+            && first.iter().all(|process| {
+                process.catches(libc::SIGTERM) || INITS.iter().any(|init| process.runs(init))
+            })
     }
 }
 
 /// The step's side of the guard. The guard acts when [`Guard::end_containers`] is called, or when
 /// every fork of this value is gone.
 pub struct Guard {
+    pub pid: Pid,
     containers: Labelled,
     socket: UnixStream,
 }
@@ -124,11 +131,12 @@ impl Guard {
         let body = || u8::from(stand_guard(&containers, &theirs).is_err());
         // SAFETY: the launcher has one thread, and the guard uses only its end of the socket.
         #[expect(unsafe_code)]
-        unsafe { fork::spawn(descriptors, body) }.context("cannot make the containers' guard")?;
+        let pid = unsafe { fork::spawn(descriptors, body) }
+            .context("cannot make the containers' guard")?;
         drop(theirs);
         // No container may start while a signal to the launcher's group could still kill the guard.
         (&socket).read_exact(&mut [0]).context("the containers' guard did not start")?;
-        Ok(Self { containers, socket })
+        Ok(Self { pid, containers, socket })
     }
 
     /// Returns when no container of the step runs. Each fork may call it, and gets the same answer.
@@ -179,7 +187,7 @@ fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
 
 /// Returns when the step has ended.
 ///
-/// Only a manager that is ending the whole job sends the guard `SIGTERM`. Its `SIGKILL` follows,
+/// In a manager's job, the launcher passes `SIGTERM` on to the guard. The manager's `SIGKILL` follows,
 /// and takes the guard but not a daemon's container. So a container that will not act on `SIGTERM`
 /// is killed before then.
 fn wait_for_end(containers: &Labelled, socket: &UnixStream, signals: &SignalFd) -> Result<()> {

@@ -133,8 +133,18 @@ fn run_and_clean_up(
     #[expect(unsafe_code)]
     if let Some(keeper) = unsafe { fork() }.context("cannot make the step's keeper")? {
         step.peers.leave_to_keeper();
-        let end =
-            keeper::forward_signals(keeper, signals, terminal, step.options.ending().policy());
+        // Only a manager follows SIGTERM with a SIGKILL that also takes the containers' guard.
+        let guard = match (containers, &step.facts.allocation.job) {
+            (Some(Containers { guard: Some(guard), .. }), Some(_)) => Some(guard.pid),
+            _ => None,
+        };
+        let end = keeper::forward_signals(
+            keeper,
+            guard,
+            signals,
+            terminal,
+            step.options.ending().policy(),
+        );
         let out_of_time = |text: &str| {
             step.messages().say(Notice::warning(format!("out of time (--time){text}")));
             exit::OUT_OF_TIME

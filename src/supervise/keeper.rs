@@ -55,9 +55,10 @@ pub fn overdue_after(policy: EndPolicy) -> Duration {
     PATIENCE + 4 * (policy.grace + PATIENCE)
 }
 
-/// In the launcher. Returns when the keeper has ended.
+/// In the launcher. Returns when the keeper has ended. `guard` is a child that is to get `SIGTERM` too.
 pub fn forward_signals(
     keeper: Pid,
+    guard: Option<Pid>,
     signals: &Signals,
     terminal: Option<&RawMode>,
     policy: EndPolicy,
@@ -99,6 +100,9 @@ pub fn forward_signals(
             }
             Some(signal) => {
                 signals.forward(keeper, signal);
+                if let (libc::SIGTERM, Some(guard)) = (signal, guard) {
+                    process::signal(guard, signal);
+                }
                 if signals::asks_to_end(signal) {
                     cancel_at.get_or_insert(Instant::now() + PATIENCE);
                     asked_to_end = Some(signal);

@@ -116,8 +116,10 @@ fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container()
 fn a_container_that_is_deaf_to_a_managers_sigterm_is_killed_before_the_guard_would_be() {
     isolated(|| {
         let script = "echo KillWait=1 >slurm.conf; export SLURM_CONF=$PWD/slurm.conf
-            steprun -G1 docker run image & step=$!; serve; pkill -TERM -x stepguard
-            until_true '[ ! -e pid ]'; echo ended; kill $step";
+            sed -i 's/exec sleep/exec env --ignore-signal=TERM sleep/' docker
+            echo '{\"job\": \"7\"}' >job; steprun --allocation job -G1 docker run image & step=$!
+            serve; until_true 'pgrep -c -x sleep | grep -qx 2'; kill $step
+            until_true '[ ! -e pid ]'; echo ended; kill -9 $step";
         assert_lines(run(&site(), script), &["ended"]);
     });
 }
