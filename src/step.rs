@@ -203,9 +203,19 @@ fn start_here_by_srun(
     let call = this_node::call(options, facts, &confiner, &plan)?;
     options.logger().say(&call.description());
     confiner.disconnect();
-    let handover = Handover::new(plan, name, predecessor.clone());
-    if let Outcome::Ended(status) = this_node::run(options, targets, call, ticket, handover)? {
-        return Ok(status);
+    let mut handover = Handover::new(plan, name, predecessor.clone());
+    let mut ticket = Some(ticket);
+    let second_call = call.with_every_gpu(facts);
+    let mut outcome = this_node::run(options, targets, call, &mut ticket, &mut handover)?;
+    if let (Outcome::Declined, Some(call)) = (&outcome, second_call) {
+        let text = "no task has started; asking Slurm for the job's GPUs in another way";
+        options.logger().say(&Notice::warning(text));
+        outcome = this_node::run(options, targets, call, &mut ticket, &mut handover)?;
+    }
+    match outcome {
+        Outcome::Ended(status) => return Ok(status),
+        Outcome::Declined => return Ok(exit::REFUSED),
+        Outcome::NotStarted => drop(ticket),
     }
 
     // The plan counted on Slurm's limits, so the step is planned again. It keeps its id.

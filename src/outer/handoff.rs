@@ -12,7 +12,7 @@ use crate::confine::SlurmLimits;
 const VERSION: u32 = 2;
 
 /// What a steprun tells the copies of itself that it has `srun` start, one on each node.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct SrunHandoff {
     version: u32,
     /// The number of tasks on each node.

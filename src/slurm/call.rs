@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 
-use super::gpus::GpuRequest;
+use super::gpus::{self, GpuRequest};
 use crate::facts::Facts;
 use crate::options::Options;
 use crate::outer::{SrunHandoff, variable};
@@ -20,13 +20,18 @@ const NOT_FOR_SRUN: &str = "\
     SLURM_GPU_BIND SLURM_GRES SLURM_STEP_GRES SLURM_GRES_FLAGS SLURM_TRES_PER_TASK SLURM_TRES_BIND \
     SLURM_CPU_BIND SLURM_MEM_BIND SLURM_HINT SLURM_DISTRIBUTION SLURM_DIST_PLANESIZE \
     SLURM_OVERCOMMIT SLURM_EXACT SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR \
-    SLURM_OVERLAP";
+    SLURM_OVERLAP SLURM_MEM_PER_GPU";
+
+/// How [`GpuRequest::Every`] is asked for. Given as a flag, it would make `srun` warn.
+const EVERY_GPU: &str = "SLURM_GPUS_PER_SOCKET";
 
 /// In a heterogeneous job, `srun` also reads each variable with this ending for the first part.
 const OF_FIRST_PART: &str = "_HET_GROUP_0";
 
+#[derive(Clone)]
 pub struct SrunCall {
     flags: Vec<String>,
+    gpus: GpuRequest,
     pub handoff: SrunHandoff,
 }
 
@@ -46,7 +51,7 @@ impl SrunCall {
         for name in NOT_FOR_SRUN.split_whitespace() {
             handoff.variables.push((name.into(), variable(name)));
         }
-        Self { flags, handoff }
+        Self { flags, gpus: GpuRequest::AsTheJob, handoff }
     }
 
     /// A step of one copy, which has all that the job has on the node `host` and waits for no
@@ -82,7 +87,18 @@ impl SrunCall {
     }
 
     pub(super) fn ask_for_gpus(&mut self, request: &GpuRequest) {
-        self.flags.extend(request.flag());
+        self.gpus = request.clone();
+    }
+
+    /// For a call whose count of the job's GPUs may have fallen short: the same call with no count.
+    pub fn with_every_gpu(&self, facts: &Facts) -> Option<Self> {
+        let has_count = matches!(self.gpus, GpuRequest::AsTheJob | GpuRequest::OnEachNode(_));
+        let may_help = has_count && gpus::count_can_fall_short(facts);
+        may_help.then(|| Self { gpus: GpuRequest::Every, ..self.clone() })
+    }
+
+    fn all_flags(&self) -> Vec<String> {
+        self.flags.iter().cloned().chain(self.gpus.flag()).collect()
     }
 
     /// Asks for `limit` on each node. Slurm takes 0 for all of the job's memory, not set aside.
@@ -92,13 +108,18 @@ impl SrunCall {
 
     /// The line that `--dry-run` and `--verbose` print.
     pub fn description(&self) -> Notice {
-        Notice::detail(format!("as a Slurm step: srun {} steprun ...", self.flags.join(" ")))
+        let variable = match self.gpus {
+            GpuRequest::Every => format!("{EVERY_GPU}=1 "),
+            _ => String::new(),
+        };
+        let flags = self.all_flags().join(" ");
+        Notice::detail(format!("as a Slurm step: {variable}srun {flags} steprun ..."))
     }
 
     /// The copies get this process's own command line.
     pub fn command(&self, options: &Options) -> Result<Command> {
         let mut srun = Command::new("srun");
-        srun.args(&self.flags);
+        srun.args(self.all_flags());
         srun.arg(std::env::current_exe().context("cannot find steprun's own program")?);
         // These flags came from variables. They are for the copies to obey, and not for srun.
         for flag in &options.implied {
@@ -107,6 +128,9 @@ impl SrunCall {
         srun.args(std::env::args_os().skip(1));
         for name in NOT_FOR_SRUN.split_whitespace() {
             srun.env_remove(name).env_remove(format!("{name}{OF_FIRST_PART}"));
+        }
+        if self.gpus == GpuRequest::Every {
+            srun.env(EVERY_GPU, "1");
         }
         srun.env(SrunHandoff::VARIABLE, serde_json::to_string(&self.handoff)?);
         Ok(srun)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use steprun_plan::Plan;
 use steprun_plan::message::Refusal;
-use steprun_plan::node::Gpu;
+use steprun_plan::node::{Gpu, NodeIndex};
 use steprun_plan::request::Request;
 
 use crate::facts::Facts;
@@ -14,16 +14,17 @@ use crate::parallel::task_counts::job_layout;
 /// Slurm reads a mask into a C `int`, and compares it with one that has a bit for each of the node's GPUs.
 const MAX_GPUS_FOR_MASK: usize = 30;
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum GpuRequest {
     /// No flag, so that Slurm repeats the job's own request, with any other generic resources.
     AsTheJob,
     None,
     /// The value of `--gres`, such as `gpu:a100:2`.
     OnEachNode(String),
-    /// A count over all the step's nodes. Slurm spreads it over them only for a step that does
-    /// not overlap others. It is `None` where the job's own request is such a count.
-    InAll(Option<usize>),
+    /// Every GPU that the job has on each node, however many that is. Slurm gives them to a step
+    /// that has a count for each socket, which it ignores. It is the last choice, because `sacct`
+    /// can then show the step with each GPU twice.
+    Every,
 }
 
 impl GpuRequest {
@@ -36,33 +37,43 @@ impl GpuRequest {
         if here == 0 || is_shared {
             return Ok(Self::AsTheJob);
         }
+        let is_far = |gpu: &NodeIndex| !facts.node[*gpu].cpus.intersects(&allocation.cpus);
+        if count_can_fall_short(facts) && of_job(facts).iter().any(is_far) {
+            return Ok(Self::Every);
+        }
         let on_each_node = Self::OnEachNode(format!("gpu:{here}"));
         let has_whole_node = here == facts.node.gpus.len();
         let by_task = ["gpus-per-task", "ntasks-per-gpu"];
         let is_by_task = allocation.inherited.iter().any(|default| by_task.contains(&default.flag));
-
-        if nodes < allocation.nodes {
-            return Ok(on_each_node);
-        }
-        if nodes == 1 {
+        if allocation.nodes <= 1 {
             // An exclusive job has all the node's GPUs, however few it asked for.
             return Ok(if is_by_task || has_whole_node { on_each_node } else { Self::AsTheJob });
         }
-        if is_by_task {
+
+        let is_even = if is_by_task {
             let layout = job_layout()?;
-            let tasks_here = layout.get(outer::number(&["SLURM_NODEID"])?.unwrap_or(0));
-            return Ok(match tasks_here {
-                Some(tasks_here) if layout.iter().any(|tasks| tasks != tasks_here) => {
-                    Self::InAll(Some(here * layout.iter().sum::<usize>() / tasks_here))
-                }
-                _ => on_each_node,
-            });
-        }
-        let Some(total) = outer::variable("SLURM_GPUS") else { return Ok(Self::AsTheJob) };
-        let is_average = total.rsplit(':').next() == Some(&(here * nodes).to_string());
-        // No node has fewer than one, or more than a whole node's.
-        let is_even = is_average && (nodes == 2 || here == 1 || has_whole_node);
-        Ok(if is_even { on_each_node } else { Self::InAll(None) })
+            layout.iter().all(|&tasks| tasks == layout[0])
+        } else if let Some(total) = outer::variable("SLURM_GPUS") {
+            let average = (here * allocation.nodes).to_string();
+            // No node has fewer than one GPU, or more than a whole node's.
+            total.rsplit(':').next() == Some(&average)
+                && (allocation.nodes == 2 || here == 1 || has_whole_node)
+        } else if nodes == allocation.nodes {
+            return Ok(Self::AsTheJob);
+        } else {
+            true
+        };
+        Ok(if is_even { on_each_node } else { Self::Every })
+    }
+
+    /// As [`Self::all`], for this node alone, whose count is known.
+    pub fn all_here(facts: &Facts) -> Result<Self, Refusal> {
+        Ok(match Self::all(facts, 1)? {
+            Self::Every if facts.allocation.nodes > 1 => {
+                Self::OnEachNode(format!("gpu:{}", count_of_job(facts)))
+            }
+            request => request,
+        })
     }
 
     /// As many GPUs on each node as `plan` has, of the types that `request` names, for Slurm to
@@ -95,18 +106,33 @@ impl GpuRequest {
 
     pub fn flag(&self) -> Option<String> {
         match self {
-            Self::AsTheJob | Self::InAll(None) => None,
+            Self::AsTheJob | Self::Every => None,
             Self::None => Some("--gres=none".into()),
             Self::OnEachNode(list) => Some(format!("--gres={list}")),
-            Self::InAll(Some(total)) => Some(format!("--gpus={total}")),
         }
     }
 }
 
-/// How many GPUs Slurm gave the job on this node. A variable may leave the step fewer.
+/// The GPUs that Slurm gave the job on this node. A variable may leave the step fewer.
+fn of_job(facts: &Facts) -> Vec<NodeIndex> {
+    let allocation = &facts.allocation;
+    match &allocation.slurm {
+        Some(job) if !job.gpu_ids.is_empty() => job.gpu_ids.iter().map(|&(gpu, _)| gpu).collect(),
+        _ => allocation.gpus.clone(),
+    }
+}
+
 pub fn count_of_job(facts: &Facts) -> usize {
-    let by_slurm = facts.allocation.slurm.as_ref().map_or(0, |job| job.gpu_ids.len());
-    by_slurm.max(facts.allocation.gpus.len())
+    of_job(facts).len()
+}
+
+/// Whether an overlapping step that counts all the job's GPUs can get fewer. In a job of one node,
+/// Slurm up to 26.05 first gives a step the GPUs that are beside idle cores of the job. If it needs
+/// more, it can then give the same ones again.
+pub fn count_can_fall_short(facts: &Facts) -> bool {
+    let gpus = of_job(facts);
+    let is_elsewhere = |gpu: &NodeIndex| facts.node[*gpu].cpus != facts.node[gpus[0]].cpus;
+    facts.allocation.nodes <= 1 && gpus.iter().any(is_elsewhere)
 }
 
 /// Whether [`Mask::of`] can name any of the job's GPUs on this node.

@@ -59,8 +59,7 @@ pub fn call(
 
     // Steps that hold something on several nodes could each get one node, and wait for ever for the
     // other. So Slurm makes those take turns. A step that holds nothing must never wait.
-    let can_overlap = !matches!(gpus, GpuRequest::InAll(_));
-    if request.overlap || (fullest.hold.is_empty() && can_overlap) {
+    if request.overlap || fullest.hold.is_empty() {
         call.add("--overlap");
     }
     add_flags_for_all_nodes(&mut call, options);

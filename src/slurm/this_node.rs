@@ -88,13 +88,16 @@ pub fn call(
         let mask = Mask::of(plan, facts);
         call.add("--ntasks=2");
         call.add("--overcommit");
-        call.ask_for_gpus(&GpuRequest::OnEachNode(format!("gpu:{of_job}")));
+        call.ask_for_gpus(&match GpuRequest::all_here(facts)? {
+            GpuRequest::AsTheJob => GpuRequest::OnEachNode(format!("gpu:{of_job}")),
+            request => request,
+        });
         call.add(format!("--tres-bind=gres/gpu:mask_gpu:{:#x}", mask.bits));
         // Under a mask, Slurm counts this variable from 0 and not in the node's numbers.
         call.handoff.variables.push(("SLURM_STEP_GPUS".into(), Some(mask.ids)));
     } else {
         call.add("--ntasks=1");
-        call.ask_for_gpus(&GpuRequest::all(facts, 1)?);
+        call.ask_for_gpus(&GpuRequest::all_here(facts)?);
     }
     Ok(call)
 }
@@ -104,15 +107,17 @@ pub enum Outcome {
     Ended(u8),
     /// `srun` ended before any copy had the step, so no task has started.
     NotStarted,
+    /// The copy has said why it cannot take the step, and ended. No task has started.
+    Declined,
 }
 
-/// Runs the step that `ticket` admits and `handover` describes.
+/// Runs the step that `handover` describes. `ticket` is given up once the copy has the hold.
 pub fn run(
     options: &Options,
     targets: &Targets,
     mut call: SrunCall,
-    ticket: Ticket,
-    mut handover: Handover,
+    ticket: &mut Option<Ticket>,
+    handover: &mut Handover,
 ) -> Result<Outcome> {
     let listener = handover::listen(&handover.launch);
     let listener = listener.context("cannot make a socket for srun's task")?;
@@ -128,7 +133,8 @@ pub fn run(
             return Ok(Outcome::NotStarted);
         }
         Arrival::Interrupted(signal) => {
-            drop((listener, ticket));
+            drop(listener);
+            *ticket = None;
             process::signal(srun, libc::SIGTERM);
             process::reap(srun)?;
             signals.die_if_interrupted();
@@ -160,6 +166,11 @@ pub fn run(
     }
     // srun has a status of its own for a step in which the kernel killed anything for memory.
     let status = ending.of_copy.unwrap_or(ending.of_srun);
+    if ticket.is_some() && status == exit::REFUSED && signals.end_origin().is_none() {
+        signals.original_mask.thread_set_mask()?;
+        return Ok(Outcome::Declined);
+    }
+    *ticket = None;
     if status == exit::for_signal(libc::SIGINT) {
         signals.die_if_interrupted();
     }
@@ -262,11 +273,10 @@ fn supervise(
     mut socket: &UnixStream,
     copy: Pid,
     srun: Pid,
-    ticket: Ticket,
+    ticket: &mut Option<Ticket>,
     signals: &Signals,
 ) -> Result<Ending> {
     socket.set_nonblocking(true)?;
-    let mut ticket = Some(ticket);
     let mut heard = Vec::new();
     let mut is_open = true;
     loop {
@@ -278,7 +288,7 @@ fn supervise(
             _ => is_open = false,
         }
         if heard.first() == Some(&HOLDS) {
-            drop(ticket.take());
+            *ticket = None;
         }
         let of_copy = match heard[..] {
             [ENDED, status] | [HOLDS, ENDED, status] => Some(status),

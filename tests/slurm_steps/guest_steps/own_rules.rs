@@ -49,10 +49,33 @@ fn a_bare_step_of_two_nodes_does_not_wait_for_another() {
         steprun -Q probe devices
         touch leave; wait"#
     );
-    for gpus in ["--gres=gpu:v100:2", "--gpus=v100:4"] {
-        let options = format!("-N2 --ntasks-per-node=1 {gpus}");
-        Job::run(Launcher::Steprun, &options, &script).prints(&["0,1", "0,1"]);
+    for (options, open) in [
+        ("-N2 --ntasks-per-node=1 --gres=gpu:v100:2", &["0,1", "0,1"][..]),
+        ("-N2 --ntasks-per-node=1 --gpus=v100:4", &["0,1", "0,1"]),
+        ("-N2 --ntasks-per-node=1 --gpus=v100:3", &["0,1", "0"]),
+        ("-N2 -n3 -c2 --gpus-per-task=v100:1", &["0,1", "0,1", "0"]),
+    ] {
+        Job::run(Launcher::Steprun, options, &script).prints(open);
     }
+}
+
+/// Asked by count, Slurm 24.11 gives an overlapping step the GPUs beside idle cores twice.
+#[test]
+#[ignore = "needs two Slurm nodes with accounting"]
+fn a_step_gets_the_gpus_that_are_far_from_the_jobs_idle_cores() {
+    let steps = "steprun -Q probe devices; steprun -Q --gpu-list=3 probe devices";
+    Job::run(Launcher::Steprun, "-N1 -n1 -c2 --gres=gpu:4 --mem-per-gpu=64M", steps)
+        .prints(&["0,1,2,3", "3"]);
+
+    let beside_srun = format!(
+        r#"{FUNCTIONS}
+        srun --exact -c8 --gres=gpu:a100:1 --mem=64M sh -c "$stay" a >/dev/null & await has a.has
+        {steps}
+        touch leave; wait"#
+    );
+    Job::run(Launcher::Steprun, "-N1 -n1 -c16 --gres=gpu:4", &beside_srun)
+        .says(&["in another way"])
+        .prints(&["0,1,2,3", "3"]);
 }
 
 #[test]
