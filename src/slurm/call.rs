@@ -20,10 +20,14 @@ const NOT_FOR_SRUN: &str = "\
     SLURM_GPU_BIND SLURM_GRES SLURM_STEP_GRES SLURM_GRES_FLAGS SLURM_TRES_PER_TASK SLURM_TRES_BIND \
     SLURM_CPU_BIND SLURM_MEM_BIND SLURM_HINT SLURM_DISTRIBUTION SLURM_DIST_PLANESIZE \
     SLURM_OVERCOMMIT SLURM_EXACT SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR \
-    SLURM_OVERLAP SLURM_MEM_PER_GPU";
+    SLURM_OVERLAP SLURM_MEM_PER_GPU SLURM_BCAST SRUN_CONTAINER SRUN_CONTAINER_ID";
 
 /// How [`GpuRequest::Every`] is asked for. Given as a flag, it would make `srun` warn.
 const EVERY_GPU: &str = "SLURM_GPUS_PER_SOCKET";
+
+/// Stands for a lone colon in the copies' command line. `srun` would begin another part of the step
+/// at the colon, even after `--`.
+pub(super) const ESCAPED_COLON: &str = "\u{1}:";
 
 /// In a heterogeneous job, `srun` also reads each variable with this ending for the first part.
 const OF_FIRST_PART: &str = "_HET_GROUP_0";
@@ -51,6 +55,13 @@ impl SrunCall {
         for name in NOT_FOR_SRUN.split_whitespace() {
             handoff.variables.push((name.into(), variable(name)));
         }
+        for flag in &options.implied {
+            handoff.variables.push((flag.variable.into(), variable(flag.variable)));
+        }
+        // `--job-name` changes this variable, which under `srun` only a user's own `-J` does.
+        if options.step.job_name.is_none() || options.item.as_ref().is_some_and(|it| !it.is_named) {
+            handoff.variables.push(("SLURM_JOB_NAME".into(), variable("SLURM_JOB_NAME")));
+        }
         Self { flags, gpus: GpuRequest::AsTheJob, handoff }
     }
 
@@ -66,6 +77,7 @@ impl SrunCall {
         let mut call = Self::new(options, facts, vec![1]);
         call.share_node(host);
         call.add("--ntasks=1");
+        call.keep_narrowing(facts);
         call.ask_for_gpus(&match gpus {
             None => GpuRequest::all(facts, 1)?,
             Some(0) => GpuRequest::None,
@@ -86,14 +98,23 @@ impl SrunCall {
         }
     }
 
+    /// For copies that plan for themselves with all the job's GPUs: gives them the variable by
+    /// which the user has narrowed those, which Slurm would overwrite.
+    pub(super) fn keep_narrowing(&mut self, facts: &Facts) {
+        if let Some(name) = facts.allocation.narrowed_by {
+            let value = std::env::var(name).ok();
+            self.handoff.variables.push((name.into(), value));
+        }
+    }
+
     pub(super) fn ask_for_gpus(&mut self, request: &GpuRequest) {
         self.gpus = request.clone();
     }
 
-    /// For a call whose count of the job's GPUs may have fallen short: the same call with no count.
+    /// For a call whose count may have got too few of the job's GPUs: the same call with no count.
     pub fn with_every_gpu(&self, facts: &Facts) -> Option<Self> {
         let has_count = matches!(self.gpus, GpuRequest::AsTheJob | GpuRequest::OnEachNode(_));
-        let may_help = has_count && gpus::count_can_fall_short(facts);
+        let may_help = has_count && gpus::count_of_job(facts) > 1;
         may_help.then(|| Self { gpus: GpuRequest::Every, ..self.clone() })
     }
 
@@ -125,7 +146,9 @@ impl SrunCall {
         for flag in &options.implied {
             srun.arg(&flag.word).env_remove(flag.variable);
         }
-        srun.args(std::env::args_os().skip(1));
+        for word in std::env::args_os().skip(1) {
+            srun.arg(if word == ":" { ESCAPED_COLON.into() } else { word });
+        }
         for name in NOT_FOR_SRUN.split_whitespace() {
             srun.env_remove(name).env_remove(format!("{name}{OF_FIRST_PART}"));
         }

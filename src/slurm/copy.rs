@@ -1,7 +1,10 @@
 //! What a copy that `srun` has started does before anything else.
 
+use std::ffi::OsString;
+
 use anyhow::Result;
 
+use super::call::ESCAPED_COLON;
 use super::handover::Caller;
 use crate::outer::{self, SrunHandoff};
 
@@ -23,6 +26,17 @@ impl Start {
             Self::Spread(handoff) | Self::HandedOver(handoff, _) => Some(handoff),
             Self::ByUser | Self::OnlyForMask => None,
         }
+    }
+
+    /// The command line, as the user wrote it.
+    pub fn words(&self) -> Vec<OsString> {
+        let mut words: Vec<OsString> = std::env::args_os().collect();
+        for word in &mut words {
+            if self.handoff().is_some() && word == ESCAPED_COLON {
+                *word = ":".into();
+            }
+        }
+        words
     }
 
     pub fn caller(&self) -> Option<&Caller> {

@@ -32,7 +32,7 @@ impl GpuRequest {
     pub fn all(facts: &Facts, nodes: usize) -> Result<Self, Refusal> {
         let allocation = &facts.allocation;
         let here = count_of_job(facts);
-        // A GPU that the job has as shards or through MPS cannot be asked for whole.
+        // A GPU that the job has as shards cannot be asked for whole.
         let is_shared = outer::variable("SLURM_SHARDS_ON_NODE").is_some();
         if here == 0 || is_shared {
             return Ok(Self::AsTheJob);
@@ -55,9 +55,14 @@ impl GpuRequest {
             layout.iter().all(|&tasks| tasks == layout[0])
         } else if let Some(total) = outer::variable("SLURM_GPUS") {
             let average = (here * allocation.nodes).to_string();
-            // No node has fewer than one GPU, or more than a whole node's.
+            // If this node has the average, so have the others: where there is only one other, or
+            // where no node can have fewer GPUs than this one, or more.
             total.rsplit(':').next() == Some(&average)
                 && (allocation.nodes == 2 || here == 1 || has_whole_node)
+        } else if has_whole_node {
+            // The job may be exclusive, and then nodes of another kind have another number of GPUs.
+            let cpus = outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?;
+            cpus.iter().all(|&count| count == cpus[0])
         } else if nodes == allocation.nodes {
             return Ok(Self::AsTheJob);
         } else {
@@ -77,13 +82,14 @@ impl GpuRequest {
     }
 
     /// As many GPUs on each node as `plan` has, of the types that `request` names, for Slurm to
-    /// choose. `None` if that would not do for the request.
+    /// choose. `None` if the step may not have just any of the job's GPUs.
     pub fn like(plan: &Plan, request: &Request, facts: &Facts) -> Option<Self> {
         let Facts { node, allocation, .. } = facts;
         if plan.gpus.is_empty() {
             return Some(Self::None);
         }
-        if request.gpu_list.is_some()
+        if allocation.gpus.len() < count_of_job(facts)
+            || request.gpu_list.is_some()
             || request.gpu_part.is_some()
             || request.gpus_per_socket.is_some()
         {
@@ -129,7 +135,7 @@ pub fn count_of_job(facts: &Facts) -> usize {
 /// Whether an overlapping step that counts all the job's GPUs can get fewer. In a job of one node,
 /// Slurm up to 26.05 first gives a step the GPUs that are beside idle cores of the job. If it needs
 /// more, it can then give the same ones again.
-pub fn count_can_fall_short(facts: &Facts) -> bool {
+fn count_can_fall_short(facts: &Facts) -> bool {
     let gpus = of_job(facts);
     let is_elsewhere = |gpu: &NodeIndex| facts.node[*gpu].cpus != facts.node[gpus[0]].cpus;
     facts.allocation.nodes <= 1 && gpus.iter().any(is_elsewhere)

@@ -33,6 +33,7 @@ pub fn call(
         call.add(flag);
     }
 
+    call.keep_narrowing(facts);
     let (gpus, is_exact) = gpus_to_ask_for(facts, confiner, spread)?;
     let exact_size = size(facts, spread);
     if let Some((cpus, gpus)) = &exact_size {

@@ -127,7 +127,11 @@ pub fn run(
 
     let (socket, copy) = match wait_for_copy(&listener, srun, &signals)? {
         Arrival::Copy(socket, copy) => (socket, copy),
-        Arrival::SrunEnded => {
+        // A signal has ended the Slurm step, as `scancel` does, so it must not start in another way.
+        Arrival::SrunEnded(status) if status > exit::for_signal(0) => {
+            return Ok(Outcome::Ended(status));
+        }
+        Arrival::SrunEnded(_) => {
             // A signal that has come meanwhile, as when the job is cancelled, now ends this process.
             signals.original_mask.thread_set_mask()?;
             return Ok(Outcome::NotStarted);
@@ -199,7 +203,8 @@ fn start(mut srun: Command) -> io::Result<Pid> {
 
 enum Arrival {
     Copy(UnixStream, Pid),
-    SrunEnded,
+    /// With this status.
+    SrunEnded(u8),
     /// This signal asked the step to end.
     Interrupted(i32),
 }
@@ -207,8 +212,10 @@ enum Arrival {
 fn wait_for_copy(listener: &UnixListener, srun: Pid, signals: &Signals) -> Result<Arrival> {
     loop {
         match signals.wait(Some(PollFd::new(listener.as_fd(), PollFlags::POLLIN)), None)? {
-            Some(libc::SIGCHLD) if process::reap_if_ended(srun)?.is_some() => {
-                return Ok(Arrival::SrunEnded);
+            Some(libc::SIGCHLD) => {
+                if let Some(reaped) = process::reap_if_ended(srun)? {
+                    return Ok(Arrival::SrunEnded(exit::for_end(reaped.end)));
+                }
             }
             Some(libc::SIGTSTP) => signals::suspend(),
             Some(signal) if signals::asks_to_end(signal) => {

@@ -6,8 +6,6 @@ mod on_behalf;
 mod spelling;
 mod to_srun;
 
-use std::ffi::OsString;
-
 use anyhow::{Result, ensure};
 use nix::unistd::{geteuid, getpid};
 use steprun_helper::call::{self, FromRoot};
@@ -70,7 +68,7 @@ fn run(
     if matches!(start, Start::OnlyForMask) {
         return Ok(0);
     }
-    let words: Vec<OsString> = std::env::args_os().collect();
+    let words = start.words();
     let is_users_own = matches!((start, &from_root), (Start::ByUser, Ok(None)));
     if is_users_own && let Some(reason) = Reason::of(&words) {
         return to_srun::pass(&words, reason);

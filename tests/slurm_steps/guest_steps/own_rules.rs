@@ -59,6 +59,29 @@ fn a_bare_step_of_two_nodes_does_not_wait_for_another() {
     }
 }
 
+#[test]
+#[ignore = "needs two Slurm nodes with accounting"]
+fn steps_of_other_nodes_have_the_gpus_that_the_job_and_its_variable_leave_there() {
+    let show = "sh -c 'echo $0 $SLURMD_NODENAME $STEPRUN_GPUS'";
+    let narrowed = format!("CUDA_VISIBLE_DEVICES=1 steprun {show} narrowed");
+    Job::run(Launcher::Steprun, "-N2 --gres=gpu:v100:2", &narrowed)
+        .prints(&["narrowed guest 1", "narrowed second 1"]);
+    let elsewhere = format!("steprun -N1 -w second {show} uneven");
+    Job::run(Launcher::Steprun, "-N2 --gpus=v100:3", &elsewhere).prints(&["uneven second 0"]);
+    Job::run(Launcher::Steprun, "-N2 --exclusive --gres=gpu:1", &format!("steprun {show} whole"))
+        .prints(&["whole guest 0,1,2,3", "whole second 0,1,2,3"]);
+}
+
+#[test]
+#[ignore = "needs two Slurm nodes with accounting"]
+fn srun_changes_neither_a_colon_nor_the_jobs_name_nor_its_memory_for_each_gpu() {
+    let script = "steprun -N1 -- echo a : echo b
+        steprun -N1 --gres=none -o %x.out sh -c 'echo $SLURM_JOB_NAME opens $(probe devices)'
+        cat named.out";
+    Job::run(Launcher::Steprun, "-N2 -J named --gres=gpu:v100:2 --mem-per-gpu=100M", script)
+        .prints(&["a : echo b", "named opens"]);
+}
+
 /// Asked by count, Slurm 24.11 gives an overlapping step the GPUs beside idle cores twice.
 #[test]
 #[ignore = "needs two Slurm nodes with accounting"]

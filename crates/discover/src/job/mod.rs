@@ -38,6 +38,8 @@ use crate::machine::Machine;
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub allocation: Allocation,
+    /// The variable, such as `CUDA_VISIBLE_DEVICES`, that leaves the step only some of the job's GPUs.
+    pub narrowed_by: Option<&'static str>,
     /// Defaults for flags.
     pub inherited: Vec<InheritedFlag>,
     /// How many nodes the job has; 0 and 1 both mean this one alone.

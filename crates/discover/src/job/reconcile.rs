@@ -179,6 +179,7 @@ fn narrow_to_visible(allocation: &mut Job, grant: &Grant, context: Context) -> R
     if left != *granted {
         allocation.notices.extend(context.lost_entries(variable, &visible));
         allocation.sources.gpus = format!("{source}, narrowed by {variable}");
+        allocation.narrowed_by = Some(variable);
         allocation.gpus = left;
     }
     (allocation.names_gpus, allocation.gpu_order) = (true, visible);
