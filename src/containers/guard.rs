@@ -56,7 +56,10 @@ impl Labelled {
         let mut last_failure = anyhow!("it is still listed after it was killed");
         // On a slow machine the deadline may pass before there has been time to kill and remove.
         for round in 0.. {
-            if round >= LEAST_ROUNDS && Instant::now() >= deadline {
+            if round >= LEAST_ROUNDS && !self.may_have_processes() {
+                // Only the engine's list is out of date.
+                return Ok(());
+            } else if round >= LEAST_ROUNDS && Instant::now() >= deadline {
                 break;
             }
             let all = self.list(&["--all"])?;
@@ -71,7 +74,7 @@ impl Labelled {
             };
             let running = self.list(&[])?;
             let outcome = match (running.is_empty(), unwanted.is_empty()) {
-                (false, _) => self.order(&["kill"], &running),
+                (false, _) => self.kill(&running),
                 (true, false) => self.order(&["rm", "--force", "--volumes"], &unwanted),
                 (true, true) => return Ok(()),
             };
@@ -81,6 +84,14 @@ impl Labelled {
             }
         }
         Err(last_failure)
+    }
+
+    fn kill(&self, ids: &[String]) -> Result<()> {
+        // When podman's monitor has been killed with the step, podman lists the dead container as
+        // running and refuses to signal it. These orders make it look again.
+        let second_try: &[&str] =
+            if self.are_removed { &["rm", "--force", "--volumes"] } else { &["stop", "-t", "0"] };
+        self.order(&["kill"], ids).or_else(|_| self.order(second_try, ids))
     }
 
     fn list(&self, options: &[&str]) -> Result<Vec<String>> {

@@ -192,8 +192,10 @@ mod guest_containers {
         #[ignore = "needs the guest"]
         fn podmans_container_is_gone_after_its_step_is_killed() {
             let script = "become alice $STEP podman run --rm --rootfs /srv/probe sleep 777 &
-                until_true sleeps; kill -9 $!; next_step; alice podman ps -aq";
-            assert_lines(run(script), &["ended"]);
+                until_true sleeps; kill -9 $!; next_step; alice podman ps -aq
+                become alice $STEP podman run --name kept --rootfs /srv/probe sleep 777 &
+                until_true sleeps; kill -9 $!; next_step; alice podman ps -q; alice podman rm kept";
+            assert_lines(run(script), &["ended", "ended", "kept"]);
         }
 
         #[test]
