@@ -160,7 +160,7 @@ fn srun_chooses_among_the_nodes_that_are_left_for_a_step_that_is_exact_or_not_fo
     };
     assert!(called("-N2 -w n2").contains("--nodelist=n2\n--whole\n"));
     assert!(called("-n1 -w n2").contains("--exclude=n1\n--whole\n"));
-    assert!(called("-N1 -n1 --exact --gres=gpu:1").contains("--gres=gpu:1\n--mem=0\n"));
+    assert!(called("-N1 -n1 --exact --gres=gpu:1").contains("--mem=0\n--gres=gpu:1\n"));
 }
 
 #[test]

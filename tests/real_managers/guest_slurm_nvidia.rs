@@ -33,7 +33,7 @@ fn slurms_names_for_the_jobs_gpus_are_types_too() {
     drop(job);
 
     let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1,gpu:a100:1");
-    job.run(&format!("steprun --local --gres=gpu:a100:1 {count}")).prints(&["2"]);
+    job.run(&format!("steprun --gres=gpu:a100:1 {count}")).prints(&["2"]);
     job.run("steprun --gres=gpu:a100:2 true").is_refused(&["1 a100 (or v100)"]);
     // As on a site with `AutoDetect`, whose gres.conf names no GPU.
     let without_gres_conf = "cp /etc/slurm/slurm.conf .; SLURM_CONF=$PWD/slurm.conf";
