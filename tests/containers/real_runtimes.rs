@@ -204,7 +204,7 @@ mod guest_containers {
             let script = "podman system service --time 0 unix://$PWD/socket >/dev/null 2>&1 & service=$!
                 until_true '[ -S socket ]'; chmod 666 socket; export CONTAINER_HOST=unix://$PWD/socket
                 become alice $STEP podman --remote run --rm --device nvidia.com/gpu=all \
-                    --rootfs /srv/probe:O sh -c 'probe; sleep 777; :' >out &
+                    --rootfs /srv/probe sh -c 'probe; sleep 777; :' >out &
                 until_true 'sleeps && [ -s out ]'; kill -9 $!; cat out; next_step; kill $service";
             assert_lines(run(script), &[ONLY_GPU_2, "ended"]);
         }
