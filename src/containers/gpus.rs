@@ -1,7 +1,7 @@
 //! Which GPUs a container's options ask for, and the options that give it the task's.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::sys::stat::makedev;
 use steprun_plan::Task;
@@ -22,6 +22,9 @@ const CDI_KINDS: [(&str, Vendor); 3] = [
 
 /// ROCm needs this file beside each GPU's own.
 const AMD_COMPUTE_DEVICE: &str = "/dev/kfd";
+
+/// AMD's runtime for Docker gives a container these GPUs.
+const AMD_RUNTIME: &str = "AMD_VISIBLE_DEVICES";
 
 /// What the user's options say about GPUs.
 pub struct GpuRequest<'a> {
@@ -54,22 +57,34 @@ impl<'a> GpuRequest<'a> {
 
     /// Returns true if the option is about GPUs, and so is replaced by [`Self::flags`].
     pub fn take(&mut self, flag: &Flag) -> Result<bool, Refusal> {
-        let text = flag.text();
         match flag.name.as_str() {
             "--gpus" => self.take_gpus_option(flag).map(|()| true),
             "--device" => self.take_device(flag),
             "-e" | "--env" => self.take_variable(flag),
+            // Without root, no device cgroup keeps podman's container from the other GPUs in it.
+            _ if self.mounts_gpu_directory(flag) => {
+                self.name_all(flag, "all", Vendor::Nvidia).map(|()| true)
+            }
             _ => {
                 self.sees_host_devices |= match flag.name.as_str() {
                     "--privileged" => flag.is_on(),
                     "--device-cgroup-rule" => true,
-                    "-v" | "--volume" => text.split(':').next().is_some_and(is_dev),
-                    "--mount" => text.split([',', '=']).any(is_dev),
-                    _ => false,
+                    _ => mount_source(flag).is_some_and(|source| source == Path::new("/dev")),
                 };
                 Ok(false)
             }
         }
+    }
+
+    /// A mount of all of `/dev` is kept, since the container may need its other files.
+    fn mounts_gpu_directory(&self, flag: &Flag) -> bool {
+        mount_source(flag)
+            .is_some_and(|source| source != Path::new("/dev") && self.has_gpus(&source))
+    }
+
+    fn has_gpus(&self, directory: &Path) -> bool {
+        let mut devices = self.node.gpus.iter().flat_map(|gpu| &gpu.devices);
+        devices.any(|device| device.file.parent() == Some(directory))
     }
 
     fn take_gpus_option(&mut self, flag: &Flag) -> Result<(), Refusal> {
@@ -113,8 +128,7 @@ impl<'a> GpuRequest<'a> {
         }
         let path = Path::new(text.split(':').next().unwrap_or_default());
         // A directory, such as `/dev/dri`, stands for all the GPUs in it.
-        let is_inside = |device: &Device| device.file.parent() == Some(path);
-        if self.node.gpus.iter().flat_map(|gpu| &gpu.devices).any(is_inside) {
+        if self.has_gpus(path) {
             self.name_all(flag, "all", Vendor::Nvidia)?;
             return Ok(true);
         }
@@ -134,6 +148,10 @@ impl<'a> GpuRequest<'a> {
     fn take_variable(&mut self, flag: &Flag) -> Result<bool, Refusal> {
         let text = flag.text();
         let name = text.split('=').next().unwrap_or_default();
+        if name == AMD_RUNTIME {
+            let list = text.split_once('=').map_or("all", |(_, list)| list);
+            return self.name_all(flag, list, Vendor::Amd).map(|()| true);
+        }
         if name != NVIDIA_RUNTIME && !SELECTORS.contains(&name) {
             return Ok(false);
         }
@@ -241,7 +259,12 @@ impl<'a> GpuRequest<'a> {
                 Err(_) => ["", "-1"].contains(&name) || self.find(name, Vendor::Nvidia).is_some(),
             };
             if !text.split(['=', ',']).skip(1).all(is_ours) {
-                return Err(self.not_ours(flag));
+                let numbering = if sees_host_devices {
+                    "in a container that can open every device, this variable takes only UUIDs"
+                } else {
+                    "inside the container, this variable counts the container's GPUs from 0"
+                };
+                return Err(self.not_ours(flag).detail(numbering));
             }
             flags.push(flag.clone());
         }
@@ -272,8 +295,17 @@ impl<'a> GpuRequest<'a> {
     }
 }
 
-fn is_dev(path: &str) -> bool {
-    Path::new(path) == "/dev"
+/// The host's path, if the option mounts one.
+fn mount_source(flag: &Flag) -> Option<PathBuf> {
+    let text = flag.text();
+    let source = match flag.name.as_str() {
+        "-v" | "--volume" => text.split(':').next(),
+        "--mount" => text
+            .split(',')
+            .find_map(|field| field.strip_prefix("source=").or(field.strip_prefix("src="))),
+        _ => None,
+    };
+    source.map(PathBuf::from)
 }
 
 /// Docker reads the value of `--gpus` as a line of CSV.

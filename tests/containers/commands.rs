@@ -109,8 +109,8 @@ fn what_would_take_more_than_the_task_has_or_outlive_it_is_refused() {
         ("--gpus 2", "more than the task's 1 GPU"),
         ("--device nvidia.com/gpu=GPU-a0", "not the task's"),
         ("-e NVIDIA_VISIBLE_DEVICES=1", "not the task's"),
-        ("-e CUDA_VISIBLE_DEVICES=1", "not the task's"),
-        ("--privileged -e CUDA_VISIBLE_DEVICES=0", "not the task's"),
+        ("-e CUDA_VISIBLE_DEVICES=1", "counts the container's GPUs from 0"),
+        ("--privileged -e CUDA_VISIBLE_DEVICES=0", "takes only UUIDs"),
         ("--cpuset-cpus 0-7", "not among the task's CPUs"),
         ("-m 2g", "not within the task's memory"),
         ("--memory=0", "not within the task's memory"),
@@ -131,11 +131,23 @@ fn amds_gpus_are_given_as_files() {
         format!(r#"{{"vendor": "amd", "devices": [{device}]}}"#)
     };
     let node = format!(r#"{{"cores": ["0"], "gpus": [{}, {}]}}"#, gpu(128), gpu(129));
-    let outcome = dry_run(&node, "--gpu-list=1", "docker run --device /dev/dri x");
-    let wanted = ["--device /dev/dri/renderD129 --device /dev/kfd", "ROCR_VISIBLE_DEVICES=0"];
-    assert_has(outcome, &wanted, &["renderD128", "/dev/dri "]);
-    dry_run(&node, "--gpu-list=1", "docker run --device /dev/dri/renderD128:/dev/x x")
-        .is_refused(&["not the task's"]);
+    let expected = "podman run --device /dev/dri/renderD129 --device /dev/kfd \
+        --env NVIDIA_VISIBLE_DEVICES=void --env ROCR_VISIBLE_DEVICES=0 \
+        --env HIP_VISIBLE_DEVICES=0 --cpuset-cpus 0 x";
+    for all in [
+        "--device /dev/dri",
+        "-v /dev/dri:/dev/dri",
+        "--mount type=bind,source=/dev/dri/,target=/dev/dri",
+        "-e AMD_VISIBLE_DEVICES=all",
+        "-e AMD_VISIBLE_DEVICES=1",
+    ] {
+        let found = commands(dry_run(&node, "--gpu-list=1", &format!("podman run {all} x")));
+        assert_eq!(found, [expected], "{all}");
+    }
+    for other in ["--device /dev/dri/renderD128:/dev/x", "-e AMD_VISIBLE_DEVICES=0"] {
+        dry_run(&node, "--gpu-list=1", &format!("docker run {other} x"))
+            .is_refused(&["not the task's"]);
+    }
 }
 
 #[test]
