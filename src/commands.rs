@@ -161,7 +161,7 @@ pub fn task_environment(
     Ok(environment)
 }
 
-fn inherited_environment(user: Option<&User>) -> Result<Environment> {
+pub fn inherited_environment(user: Option<&User>) -> Result<Environment> {
     match user {
         Some(user) => {
             Environment::from_pairs(user.env.iter().map(|(name, value)| (name, Some(value))))

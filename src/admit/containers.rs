@@ -1,12 +1,13 @@
 //! A step whose command starts a container: its check before a wait, its dry run and its start.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use steprun_plan::Plan;
 
-use crate::commands::task_environment;
+use crate::commands::{inherited_environment, task_environment};
 use crate::containers::command_line::CommandLine;
 use crate::containers::engine::Client;
 use crate::containers::{self, Containers, StepResources};
@@ -47,15 +48,18 @@ pub fn prepare(
     directory.extend(user.and_then(|user| user.cwd.as_ref()));
     directory.extend(&options.task.chdir);
     // A runtime that is not installed gets the usual message and status, when the tasks look for it.
-    let program = &options.command[..1];
-    if !directory.is_dir()
-        || !directory.join(&program[0]).is_file()
-            && Program::find(program, environment.get("PATH")).is_err()
-    {
+    if !directory.is_dir() {
         return Ok(None);
     }
+    let mut words = line.client();
+    // The tasks look for their program before `--export` has changed or removed `PATH`.
+    match Program::find(&words[..1], inherited_environment(user)?.get("PATH")) {
+        Ok(program) => words[0] = OsString::from_vec(program.path.into_bytes()),
+        Err(_) if directory.join(&words[0]).is_file() => {}
+        Err(_) => return Ok(None),
+    }
     let client = Client {
-        words: line.client(),
+        words,
         variables: environment.pairs(),
         directory,
         patience: facts.config.container_timeout.0,
@@ -75,6 +79,7 @@ fn resources<'a>(facts: &'a Facts, plan: &'a Plan) -> StepResources<'a> {
         plan,
         memory: plan.memory.or(facts.allocation.memory),
         job: facts.allocation.job.as_deref(),
+        is_nested: facts.allocation.parent_step.is_some(),
         must_confine: facts.config.confine.required,
     }
 }

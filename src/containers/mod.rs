@@ -37,6 +37,8 @@ pub struct StepResources<'a> {
     pub memory: Option<Bytes>,
     /// The id of the manager's job, if there is one.
     pub job: Option<&'a str>,
+    /// Whether a task of another step started this one.
+    pub is_nested: bool,
     /// `confine.required`.
     pub must_confine: bool,
 }
@@ -131,7 +133,7 @@ pub fn commands(
     for task in &step.plan.tasks {
         let mut gpus = GpuRequest::new(step.node, task, false);
         let users = without_gpu_flags(line, &mut gpus)?;
-        let ours = [gpus.variable_flags(true)?, part_flags(step.plan)].concat();
+        let ours = [gpus.variable_flags(true)?, part_flags(step)].concat();
         commands.push(line.with_flags(&[ours, users].concat()));
     }
     Ok(commands)
@@ -149,7 +151,7 @@ fn engine_commands(
         let mut gpus = GpuRequest::new(step.node, task, engine.is_podman);
         let users = without_gpu_flags(line, &mut gpus)?;
         let limits = step.limits(task).flags(&users, engine)?;
-        let flags = [gpus.flags()?, limits, part_flags(step.plan), users, ties.to_vec()];
+        let flags = [gpus.flags()?, limits, part_flags(step), users, ties.to_vec()];
         commands.push(line.with_flags(&flags.concat()));
     }
     Ok(commands)
@@ -166,11 +168,16 @@ fn without_gpu_flags(line: &CommandLine, gpus: &mut GpuRequest<'_>) -> Result<Ve
 }
 
 /// `--env NAME` passes the task's value on, if the task has one.
-fn part_flags(plan: &Plan) -> Vec<Flag> {
-    if plan.hold.parts.is_empty() {
-        return Vec::new();
+fn part_flags(step: StepResources<'_>) -> Vec<Flag> {
+    let mut flags = Vec::new();
+    for name in variables::PART_VARIABLES {
+        // A step inside one that has a part holds no part itself, and inherits the variables.
+        let is_inherited = step.is_nested && std::env::var_os(name).is_some();
+        if is_inherited || !step.plan.hold.parts.is_empty() {
+            flags.push(Flag::new("--env", name));
+        }
     }
-    variables::PART_VARIABLES.into_iter().map(|name| Flag::new("--env", name)).collect()
+    flags
 }
 
 pub fn ensure_ends_with_task(line: &CommandLine, plan: &Plan) -> Result<(), Refusal> {

@@ -79,6 +79,25 @@ fn a_daemon_with_no_memory_controller_is_warned_of() {
         .says(&["not kept to the task's memory"]);
 }
 
+/// Returns the arguments that the script's `docker run` was given, one on each line.
+fn request_of(site: &Site, script: &str) -> String {
+    site.write("client", CLIENT.replace("exec sleep infinity", ""));
+    run(site, &format!("install client docker; {script}; cat request")).succeeds().stdout
+}
+
+#[test]
+fn a_task_with_no_path_still_has_its_container_confined() {
+    let request = request_of(&site(), "steprun -G1 --export=NONE docker run image");
+    assert!(request.contains("--device\n/dev/zero\n"), "{request}");
+}
+
+#[test]
+fn a_scripts_container_is_told_to_keep_within_the_steps_part() {
+    let site = with_docker(Site::new().with_gpus(1).of_16g_each());
+    let request = request_of(&site, "steprun --gpu-memory=4G sh -c 'steprun docker run image'");
+    assert!(request.contains("--env\nXLA_CLIENT_MEM_FRACTION\n"), "{request}");
+}
+
 #[test]
 fn however_the_step_ends_its_container_ends_before_its_gpu_is_free() {
     isolated(|| {
