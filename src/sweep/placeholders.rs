@@ -9,7 +9,7 @@ use anyhow::Result;
 use steprun_plan::message::Refusal;
 
 use super::items::Items;
-use super::scripts::{self, Script};
+use super::scripts::{self, Environment, Script};
 use crate::launch::export::assignments;
 use crate::launch::files::OpenMode;
 use crate::launch::placeholder::Placeholder;
@@ -137,16 +137,33 @@ fn ensure_no_item_is_code(
     else {
         return Ok(());
     };
-    let Script { program, code, variable } = script;
-    let remedy = match variable {
-        Some(variable) => format!("in place of {}, use {variable}", placeholder.as_str()),
-        None => {
-            let code = with_shell_variable(code, placeholder);
-            format!("write the script with the variable: {}", shell_words(&[code.into()]))
+    let program = &script.program;
+    let cause = format!("line {index} is not a plain word, and {program} would read it as code");
+    let mut refusal = Refusal::bad_flag(cause).detail(quote_line(items, index));
+    if script.environment == Environment::MayBeDropped {
+        refusal = refusal.detail(
+            "containers, sudo and login shells get STEPRUN_ITEM only if it is passed on, \
+             as by docker's -e STEPRUN_ITEM",
+        );
+    }
+    Err(refusal.remedy(remedy_for(script, placeholder)))
+}
+
+/// The remedy must not be a script that runs with an empty item, such as `rm -r out/`.
+fn remedy_for(script: &Script, placeholder: &Placeholder) -> String {
+    if let Some(variable) = script.variable {
+        return format!("in place of {}, use {variable}", placeholder.as_str());
+    }
+    let (word, in_quotes) = match script.environment {
+        Environment::Kept => ("$STEPRUN_ITEM", "${STEPRUN_ITEM}"),
+        Environment::MayBeDropped => ("${STEPRUN_ITEM:?}", "${STEPRUN_ITEM:?}"),
+        Environment::Remote => {
+            let example = r#"bash -c 'ssh HOST ls "${STEPRUN_ITEM@Q}"'"#;
+            return format!("have a shell on this host quote the item, as in {example}");
         }
     };
-    let cause = format!("line {index} is not a plain word, and {program} would read it as code");
-    Err(Refusal::bad_flag(cause).detail(quote_line(items, index)).remedy(remedy))
+    let code = with_shell_variable(&script.code, placeholder, word, in_quotes);
+    format!("write the script with the variable: {}", shell_words(&[code.into()]))
 }
 
 fn is_plain_word(text: &OsStr) -> bool {
@@ -156,7 +173,13 @@ fn is_plain_word(text: &OsStr) -> bool {
 }
 
 /// Rewrites a shell's script to read the item from its variable, quoted as each place needs.
-fn with_shell_variable(script: &str, placeholder: &Placeholder) -> String {
+/// The variable is spelled `word` where it gets quotes of its own, and otherwise `in_quotes`.
+fn with_shell_variable(
+    script: &str,
+    placeholder: &Placeholder,
+    word: &str,
+    in_quotes: &str,
+) -> String {
     let mut pieces = script.split(placeholder.as_str()).peekable();
     let mut rewritten = String::new();
     let mut open_quote = None;
@@ -172,10 +195,10 @@ fn with_shell_variable(script: &str, placeholder: &Placeholder) -> String {
             }
         }
         if pieces.peek().is_some() {
-            rewritten += match open_quote {
-                None => r#""$STEPRUN_ITEM""#,
-                Some('"') => "${STEPRUN_ITEM}",
-                Some(_) => r#"'"$STEPRUN_ITEM"'"#,
+            rewritten += &match open_quote {
+                None => format!(r#""{word}""#),
+                Some('"') => in_quotes.into(),
+                Some(_) => format!(r#"'"{word}"'"#),
             };
         }
     }

@@ -11,6 +11,17 @@ pub struct Script {
     pub program: String,
     /// How the language reads `STEPRUN_ITEM`. `None` for a shell.
     pub variable: Option<&'static str>,
+    pub environment: Environment,
+}
+
+/// Whether a piece of code runs with the task's variables.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Environment {
+    Kept,
+    /// Another program starts the code, and may drop variables as `docker run` and `sudo` do.
+    MayBeDropped,
+    /// The code runs on another host, with none of them.
+    Remote,
 }
 
 /// Where on its command line a program takes code.
@@ -53,13 +64,14 @@ const fn anywhere(letters: &'static str, names: &'static [&'static str]) -> Code
     Code::OptionAnywhere { letters, names }
 }
 
-const SHELLS: &[&str] = &["sh", "ash", "bash", "csh", "dash", "ksh", "mksh", "tcsh", "yash", "zsh"];
+const SHELLS: &[&str] =
+    &["sh", "ash", "bash", "csh", "dash", "ksh", "mksh", "rbash", "tcsh", "yash", "zsh"];
 
 #[rustfmt::skip]
 const INTERPRETERS: [Interpreter; 16] = [
     interpreter(SHELLS, Code::OperandAfterC, "oO", None),
     interpreter(&["fish"], option("c", &["--command"]), "", None),
-    interpreter(&["su", "runuser", "flock"], anywhere("c", &["--command"]), "", None),
+    interpreter(&["su", "runuser", "sg", "flock"], anywhere("c", &["--command"]), "", None),
     interpreter(&["sbatch"], anywhere("", &["--wrap"]), "", None),
     interpreter(&["ssh"], Code::AfterHost, "BbcDEeFIiJLlmOoPpQRSWw", None),
     interpreter(&["python", "pypy", "ipython"], option("c", &[]), "WX", Some(r#"os.environ["STEPRUN_ITEM"]"#)),
@@ -86,11 +98,17 @@ pub fn find(command: &[OsString]) -> Vec<Script> {
         let Some(interpreter) = INTERPRETERS.iter().find(|it| it.names.contains(&name)) else {
             continue;
         };
+        let environment = match interpreter.code {
+            Code::AfterHost => Environment::Remote,
+            _ if start > 0 || ["su", "runuser"].contains(&name) => Environment::MayBeDropped,
+            _ => Environment::Kept,
+        };
         for code in interpreter.code_in(&words[start + 1..]) {
             scripts.push(Script {
                 code,
                 program: program.to_string(),
                 variable: interpreter.variable,
+                environment,
             });
         }
     }

@@ -14,14 +14,21 @@ fn sweep(site: &Site, list: &str, flags: &str, command: &[&str]) -> Outcome {
 fn an_item_that_a_shell_or_an_interpreter_would_read_as_code_is_refused_before_any_starts() {
     let site = Site::new();
     let list = format!("plain\n{HOSTILE}");
-    let commands: [(&[&str], &str); 14] = [
+    let commands: [(&[&str], &str); 18] = [
         (&["sh", "-c", "echo {} >out"], r#"'echo "$STEPRUN_ITEM" >out'"#),
         (&["/bin/bash", "-o", "pipefail", "-euc", r#"echo "<{}>" >out"#], "<${STEPRUN_ITEM}>"),
         (&["bash", "-c", "-e", "--", "echo {} >out"], "$STEPRUN_ITEM"),
-        (&["env", "A=1", "timeout", "9", "bash", "--norc", "-lc", "echo {} >out"], "$STEPRUN_ITEM"),
+        (
+            &["env", "A=1", "timeout", "9", "bash", "--norc", "-lc", "echo {} >out"],
+            "${STEPRUN_ITEM:?}",
+        ),
+        (&["env", "-i", "sh", "-c", "echo {} >out"], r#"'echo "${STEPRUN_ITEM:?}" >out'"#),
+        (&["env", "-i", "perl", "-e", "print '{}'"], "only if it is passed on"),
+        (&["rbash", "-c", "echo {}"], "$STEPRUN_ITEM"),
+        (&["sg", "no-such-group", "-c", "echo {} >out"], "$STEPRUN_ITEM"),
         (&["flock", "lock", "-c", "echo {} >out"], "$STEPRUN_ITEM"),
         (&["sbatch", "-n1", "--wrap=echo {}"], "$STEPRUN_ITEM"),
-        (&["ssh", "-V", "-p", "22", "host", "ls", "{}"], r#"ls "$STEPRUN_ITEM""#),
+        (&["ssh", "-V", "-p", "22", "host", "ls", "{}"], r#"ls "${STEPRUN_ITEM@Q}""#),
         (&["python3.12", "-W", "ignore", "-uc", "print('{}')"], r#"os.environ["STEPRUN_ITEM"]"#),
         (&["python", "-cprint('{}')"], "os.environ"),
         (&["perl", "-Mstrict", "-lne", "print '{}'"], "$ENV{STEPRUN_ITEM}"),
