@@ -106,7 +106,10 @@ impl Site {
 
     /// Removes the one file that steprun keeps for this site outside its directory.
     pub fn forget_used_ids(&self) {
-        let ledger = steprun_ledger::stable_hash(&self.path("state").to_string_lossy());
+        let Some((_, quoted)) = self.keys.iter().find(|(key, _)| key == "state_dir") else {
+            return;
+        };
+        let ledger = steprun_ledger::stable_hash(quoted.trim_matches(['"', '\'']));
         let _ = fs::remove_file(format!("/var/tmp/steprun-ids-{ledger:016x}"));
     }
 
