@@ -10,7 +10,7 @@ use steprun_plan::message::{Notice, Refusal, RefusalKind};
 use steprun_plan::node::named_gpus;
 use steprun_plan::{Enforceable, Plan, Planner};
 
-use crate::admit::{admit, dry_run, hold_request, ledger};
+use crate::admit::{admit, dry_run, hold_request, ledger, would_wait_beside_late_gpu};
 use crate::confine::{Confiner, SlurmLimits};
 use crate::detach::{self, Side};
 use crate::facts::Facts;
@@ -88,6 +88,13 @@ pub fn run(
             take_over(Launch { options, targets, facts, status }, handoff, caller)
         }
         (None, _) => {
+            let mut read_again = None;
+            if would_wait_beside_late_gpu(options, facts) {
+                let text = "the other GPUs are busy, so the slow one is asked again";
+                options.logger().say(&Notice::note(text));
+                read_again = facts.with_late_gpus_awaited(options, handoff);
+            }
+            let facts = read_again.as_ref().unwrap_or(facts);
             launch(Launch { options, targets, facts, status }, handoff, barrier, from_root)
         }
     }

@@ -61,9 +61,18 @@ impl<'a> CheckedPlanner<'a> {
 
     /// Returns what a step that arrived now would get. It holds nothing and does not wait.
     pub fn plan_now(&self) -> Result<Result<Plan, NoPlan>> {
-        let outcome = ledger(self.facts)?.plan_now(self.facts.uid(), self, &|it| self.beside(it));
+        let outcome = self.look_now();
         driver::release();
-        Ok(outcome?)
+        outcome
+    }
+
+    /// Whether a step that arrived now would wait for GPUs. The driver process stays for admission.
+    pub fn would_wait_for_gpus(&self) -> bool {
+        !self.idle().gpus.is_empty() && matches!(self.look_now(), Ok(Err(NoPlan::Busy(_))))
+    }
+
+    fn look_now(&self) -> Result<Result<Plan, NoPlan>> {
+        Ok(ledger(self.facts)?.plan_now(self.facts.uid(), self, &|it| self.beside(it))?)
     }
 
     /// Plans beside `held`, in which the ledger has counted faulty GPUs as taken.

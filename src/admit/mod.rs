@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use steprun_ledger::{HoldRequest, Ledger, Ticket};
-use steprun_plan::Plan;
 use steprun_plan::message::{Level, Notice, Refusal};
 use steprun_plan::request::Request;
+use steprun_plan::{Enforceable, Plan};
 
 pub use self::free_gpus::CheckedPlanner;
 use crate::confine::Confiner;
@@ -72,6 +72,17 @@ pub fn admit(
         announce(options, facts, &layout.request, &plan, layout.sharing(&plan))?;
     }
     Ok((ticket, plan))
+}
+
+/// Whether the step would queue for other GPUs, while one that was slow to answer may be idle.
+pub fn would_wait_beside_late_gpu(options: &Options, facts: &Facts) -> bool {
+    let may_wait = options.step.immediate.is_none() && !options.is_dry_run();
+    if !facts.node.has_late_gpus || !may_wait {
+        return false;
+    }
+    let enforceable = &Enforceable::nothing("");
+    CheckedPlanner::new(facts, facts.inputs(&facts.request, enforceable))
+        .is_ok_and(|planner| planner.would_wait_for_gpus())
 }
 
 pub fn ledger(facts: &Facts) -> Result<Ledger<'_>> {

@@ -180,6 +180,25 @@ impl Facts {
             return None;
         }
         let node = Machine::discover_quickly(self.config.gpus.as_deref()).ok()?;
+        self.on_node_read_again(node, options, handoff)
+    }
+
+    /// Reads the node again, and gives each GPU the driver's whole timeout to answer.
+    pub fn with_late_gpus_awaited(
+        &self,
+        options: &Options,
+        handoff: Option<&SrunHandoff>,
+    ) -> Option<Self> {
+        let node = Machine::discover(self.config.gpus.as_deref()).ok()?;
+        self.on_node_read_again(node, options, handoff)
+    }
+
+    fn on_node_read_again(
+        &self,
+        node: Machine,
+        options: &Options,
+        handoff: Option<&SrunHandoff>,
+    ) -> Option<Self> {
         let source = (self.file.clone(), self.user.clone());
         let config = self.config.clone();
         let mut facts =

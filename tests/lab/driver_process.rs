@@ -83,6 +83,16 @@ fn a_step_that_names_a_slow_card_waits_for_it() {
 }
 
 #[test]
+fn a_step_tries_a_slow_card_again_before_it_queues_for_a_busy_one() {
+    isolated(|| {
+        let step = "timeout 120 steprun --gres=gpu:1 printenv STEPRUN_GPUS; wc -l </dev/shm/starts";
+        let script = format!("occupy 1 9000 C; {}\n{step}", slow_procfs(600));
+        let said = on_plain_gpus(2, &script).says(&["the slow one is asked again"]);
+        assert_eq!(lines(said), ["0", "1"]);
+    });
+}
+
+#[test]
 fn a_sweep_replaces_a_driver_process_that_has_died() {
     isolated(|| {
         // The third item kills the process that runs NVML, and the sixth both of the driver's processes.
