@@ -126,7 +126,16 @@ impl GpuCheck for CheckedPlanner<'_> {
         // Among GPUs that are the job's alone, only health and compute mode can change the plan.
         let has_choice = plan.gpus.len() < self.inputs.allocation.gpus.len()
             && (!plan.hold.gpus.is_empty() || self.inputs.request.overlap);
-        takes_new_gpus && self.facts.can_have_outsiders || has_choice || !plan.hold.parts.is_empty()
+        // A step that inherits a whole machine's GPUs and deals them to its tasks would put one task
+        // on a lost card.
+        let deals_gpus = self.inputs.request.opens_gpu_by_rank
+            || plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
+        let deals_inherited_gpus =
+            deals_gpus && plan.hold.gpus.is_empty() && !self.inputs.allocation.names_gpus;
+        let needs_machines_gpus = takes_new_gpus || deals_inherited_gpus;
+        needs_machines_gpus && self.facts.can_have_outsiders
+            || has_choice
+            || !plan.hold.parts.is_empty()
     }
 
     fn look(&self, holds: &[GpuHold], held_around: &[NodeIndex]) -> GpuFindings {

@@ -36,6 +36,17 @@ fn steps_sweeps_and_dry_runs_pass_over_a_card_that_the_driver_calls_faulty() {
 }
 
 #[test]
+fn a_step_that_deals_out_inherited_gpus_puts_no_task_on_a_lost_card_and_waits_for_nobody() {
+    isolated(|| {
+        let script = "touch /dev/shm/lost0; occupy 2 9000 C
+            steprun -I -O --mpi=torch printenv WORLD_SIZE
+            steprun -I -O -n2 --gpu-bind=single:1 printenv STEPRUN_GPUS | sort";
+        let said = on_plain_gpus(3, script).says(&["GPU 0 cannot be used"]);
+        assert_eq!(lines(said), ["2", "2", "1", "2"]);
+    });
+}
+
+#[test]
 fn a_step_in_a_managers_job_passes_over_a_lost_card_too() {
     isolated(|| {
         let script = "touch /dev/shm/lost0; occupy 1 9000 C
