@@ -6,12 +6,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use steprun_plan::Plan;
+use steprun_plan::units::Bytes;
 
 use crate::commands::{inherited_environment, task_environment};
 use crate::containers::command_line::CommandLine;
 use crate::containers::engine::Client;
-use crate::containers::{self, Containers, StepResources};
+use crate::containers::{self, Containers, StepResources, other_hosts};
+use crate::environment::tasks_sharing_memory;
 use crate::facts::Facts;
+use crate::launch::export::Environment;
 use crate::launch::program::Program;
 use crate::options::Options;
 
@@ -30,7 +33,8 @@ pub fn planned_commands(
     facts: &Facts,
     plan: &Plan,
 ) -> Result<Option<Vec<Vec<OsString>>>> {
-    let Some(line) = command_line(options) else { return Ok(None) };
+    let Some(line) = command_line_or_warn(options) else { return Ok(None) };
+    client_environment(&line, options, facts, plan)?;
     Ok(Some(containers::commands(&line, resources(facts, plan))?))
 }
 
@@ -41,9 +45,9 @@ pub fn prepare(
     plan: &Plan,
     step_id: &str,
 ) -> Result<Option<Containers>> {
-    let Some(line) = command_line(options) else { return Ok(None) };
+    let Some(line) = command_line_or_warn(options) else { return Ok(None) };
     let user = facts.user.as_ref();
-    let environment = task_environment(options, user, plan)?;
+    let environment = client_environment(&line, options, facts, plan)?;
     let mut directory = PathBuf::from(if user.is_some() { "/" } else { "." });
     directory.extend(user.and_then(|user| user.cwd.as_ref()));
     directory.extend(&options.task.chdir);
@@ -53,7 +57,10 @@ pub fn prepare(
     }
     let mut words = line.client();
     // The tasks look for their program before `--export` has changed or removed `PATH`.
-    match Program::find(&words[..1], inherited_environment(user)?.get("PATH")) {
+    // A wrapper looks afterwards.
+    let inherited = inherited_environment(user)?;
+    let searched = if line.wrappers.is_empty() { &inherited } else { &environment };
+    match Program::find(&words[..1], searched.get("PATH")) {
         Ok(program) => words[0] = OsString::from_vec(program.path.into_bytes()),
         Err(_) if directory.join(&words[0]).is_file() => {}
         Err(_) => return Ok(None),
@@ -73,11 +80,39 @@ fn command_line(options: &Options) -> Option<CommandLine> {
     if options.task.multi_prog { None } else { CommandLine::parse(&options.command) }
 }
 
+fn command_line_or_warn(options: &Options) -> Option<CommandLine> {
+    let line = command_line(options);
+    // A sweep warns once.
+    if line.is_none() && options.item.as_ref().is_none_or(|item| item.is_first) {
+        options.logger().say_all(&containers::warning_of_hidden_container(&options.command));
+    }
+    line
+}
+
+/// Returns the variables that the runtime's client will have, unless they lead it to another host.
+fn client_environment(
+    line: &CommandLine,
+    options: &Options,
+    facts: &Facts,
+    plan: &Plan,
+) -> Result<Environment> {
+    let mut environment = task_environment(options, facts.user.as_ref(), plan)?;
+    for (name, value) in &line.variables {
+        environment.set(name, Some(value))?;
+    }
+    if line.syntax.is_engine {
+        other_hosts::check_address(line, &environment.pairs())?;
+    }
+    Ok(environment)
+}
+
 fn resources<'a>(facts: &'a Facts, plan: &'a Plan) -> StepResources<'a> {
+    let memory = plan.memory.or(facts.allocation.memory);
+    let tasks = tasks_sharing_memory(&facts.allocation, plan);
     StepResources {
         node: &facts.node,
         plan,
-        memory: plan.memory.or(facts.allocation.memory),
+        memory_of_each: memory.map(|all| Bytes(all.0 / tasks)),
         job: facts.allocation.job.as_deref(),
         is_nested: facts.allocation.parent_step.is_some(),
         must_confine: facts.config.confine.required,

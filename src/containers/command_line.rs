@@ -3,7 +3,11 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use steprun_plan::node::visibility::SELECTORS;
+
 use super::runtimes::{Runtime, Syntax};
+use super::variables::NVIDIA_RUNTIME;
+use super::wrappers::{self, Unwrapped};
 
 /// One of the runtime's options.
 #[derive(Clone)]
@@ -49,11 +53,16 @@ impl std::fmt::Display for Flag {
     }
 }
 
-/// `CLIENT... SUBCOMMAND FLAG... IMAGE ARGUMENT...`
+/// `WRAPPER... CLIENT... SUBCOMMAND FLAG... IMAGE ARGUMENT...`
 pub struct CommandLine {
     pub syntax: &'static Syntax,
+    /// The words before the runtime's name, such as `timeout 60`.
+    pub wrappers: Vec<OsString>,
+    /// What an `env` among the wrappers sets.
+    pub variables: Vec<(OsString, OsString)>,
     /// The program, and the options that come before the subcommand.
     client: Vec<OsString>,
+    client_flags: Vec<Flag>,
     subcommand: &'static [&'static str],
     pub flags: Vec<Flag>,
     /// The image and all that follows it.
@@ -62,18 +71,28 @@ pub struct CommandLine {
 
 impl CommandLine {
     /// Returns `None` for a command that starts no container, or none that needs its options changed.
-    pub fn parse(words: &[OsString]) -> Option<Self> {
+    pub fn parse(all_words: &[OsString]) -> Option<Self> {
+        let Unwrapped { command: words, variables } = wrappers::unwrap(all_words);
+        let wrappers = all_words[..all_words.len() - words.len()].to_vec();
         let syntax = Runtime::of(words.first()?)?.syntax.as_ref()?;
-        let (_, after_client) = read_flags(syntax, &words[1..])?;
+        let (client_flags, after_client) = read_flags(syntax, &words[1..])?;
         let client = words[..words.len() - after_client.len()].to_vec();
         let subcommand = syntax.subcommands.iter().find(|subcommand| {
             after_client.get(..subcommand.len()).is_some_and(|given| given == **subcommand)
         })?;
-        let (flags, rest) = read_flags(syntax, &after_client[subcommand.len()..])?;
+        let (mut flags, rest) = read_flags(syntax, &after_client[subcommand.len()..])?;
         if rest.is_empty() || flags.iter().any(|flag| flag.is(&["--help"])) {
             return None;
         }
-        Some(Self { syntax, client, subcommand, flags, rest: rest.to_vec() })
+        spell_out_gpu_variables(&mut flags, &variables);
+        let rest = rest.to_vec();
+        Some(Self { syntax, wrappers, variables, client, client_flags, subcommand, flags, rest })
+    }
+
+    /// The last of the client's own options with one of these names.
+    pub fn client_option(&self, names: &[&str]) -> Option<&Flag> {
+        let store = self.flags.iter().filter(|flag| flag.is(self.syntax.store_options));
+        self.client_flags.iter().chain(store).rfind(|flag| flag.is(names))
     }
 
     /// The program as the user named it, for messages.
@@ -99,7 +118,7 @@ impl CommandLine {
 
     /// The whole command, with `flags` in place of its own.
     pub fn with_flags(&self, flags: &[Flag]) -> Vec<OsString> {
-        let mut words = self.client.clone();
+        let mut words = [&self.wrappers[..], &self.client].concat();
         words.extend(self.subcommand.iter().map(OsString::from));
         for flag in flags {
             match &flag.value {
@@ -111,6 +130,19 @@ impl CommandLine {
         }
         words.extend_from_slice(&self.rest);
         words
+    }
+}
+
+/// Turns `env NAME=VALUE docker run -e NAME` into `-e NAME=VALUE` if the variable chooses GPUs, so that
+/// the value is checked like any that the user gives.
+fn spell_out_gpu_variables(flags: &mut [Flag], variables: &[(OsString, OsString)]) {
+    for flag in flags.iter_mut().filter(|flag| flag.is(&["-e", "--env"])) {
+        let name = flag.text();
+        if (name == NVIDIA_RUNTIME || SELECTORS.contains(&name.as_str()))
+            && let Some((_, value)) = variables.iter().rfind(|(other, _)| *other == *name)
+        {
+            flag.value = Some(format!("{name}={}", value.display()).into());
+        }
     }
 }
 

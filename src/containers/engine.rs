@@ -1,22 +1,13 @@
 //! Questions and orders to Docker or podman, through the user's own client and with a deadline.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{Read, Seek};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::prctl;
-use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 use serde_json::Value;
-use steprun_sys::process;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(5);
+use steprun_discover::timed_command::{self, NoAnswer};
 
 /// The user's `docker` or `podman`, run as a task would run it.
 pub struct Client {
@@ -32,49 +23,20 @@ impl Client {
     /// Returns what the command prints.
     pub fn call(&self, arguments: &[&str]) -> Result<String> {
         let name = format!("`{} {}`", self.words[0].display(), arguments[0]);
-        // Not pipes, which a process that the client leaves behind would keep open.
-        let output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
-        let errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
-        // If it were left ignored, the kernel would discard the client's exit status.
-        process::default_action(libc::SIGCHLD);
         let mut command = Command::new(&self.words[0]);
-        // A client that hung after we were killed would keep the step's hold, since it has the mark.
-        // SAFETY: between fork and exec this makes one system call.
-        #[expect(unsafe_code)]
-        unsafe {
-            command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?))
-        };
-        let mut child = command
+        command
             .args(&self.words[1..])
             .args(arguments)
             .env_clear()
             .envs(self.variables.iter().cloned())
-            .current_dir(&self.directory)
-            .stdin(Stdio::null())
-            .stdout(output.try_clone()?)
-            .stderr(errors.try_clone()?)
-            .process_group(0)
-            .spawn()
-            .with_context(|| format!("cannot run {name}"))?;
-        let deadline = Instant::now() + self.patience;
-        while Instant::now() < deadline {
-            match child.try_wait()? {
-                Some(status) if status.success() => return text_of(output),
-                Some(_) => bail!("{name} failed: {}", text_of(errors)?.trim().replace('\n', "; ")),
-                None => std::thread::sleep(POLL_INTERVAL),
+            .current_dir(&self.directory);
+        match timed_command::output(&mut command, &name, self.patience) {
+            Err(error) if error.is::<NoAnswer>() => {
+                Err(error.context("containers.timeout has passed"))
             }
+            outcome => outcome,
         }
-        process::signal_group(Pid::from_raw(child.id() as i32), libc::SIGKILL);
-        child.wait()?;
-        bail!("{name} gave no answer in {} s (containers.timeout)", self.patience.as_secs())
     }
-}
-
-fn text_of(mut file: File) -> Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// What Docker's daemon or podman says of itself.
@@ -85,6 +47,10 @@ pub struct Engine {
     pub is_daemon: bool,
     pub has_cpusets: bool,
     pub limits_memory: bool,
+    /// The name of the host that it runs on.
+    pub host: Option<String>,
+    /// Docker's client uses a context other than the default, which may lead to another host.
+    pub has_named_context: bool,
 }
 
 impl Engine {
@@ -102,6 +68,10 @@ impl Engine {
                 is_daemon: true,
                 has_cpusets: info["CPUSet"] == true,
                 limits_memory: info["MemoryLimit"] == true,
+                host: info["Name"].as_str().map(String::from),
+                has_named_context: info["ClientInfo"]["Context"]
+                    .as_str()
+                    .is_some_and(|name| name != "default"),
             });
         };
         let mut controllers = host["cgroupControllers"].as_array().cloned().unwrap_or_default();
@@ -115,12 +85,21 @@ impl Engine {
             is_daemon: host["serviceIsRemote"] == true,
             has_cpusets: controllers.contains(&"cpuset".into()),
             limits_memory: controllers.contains(&"memory".into()),
+            host: host["hostname"].as_str().map(String::from),
+            has_named_context: false,
         })
     }
 
     /// For a dry run, which asks no daemon.
     pub fn assumed(program: &str) -> Self {
         let is_podman = !program.ends_with("docker");
-        Self { is_podman, is_daemon: !is_podman, has_cpusets: true, limits_memory: true }
+        Self {
+            is_podman,
+            is_daemon: !is_podman,
+            has_cpusets: true,
+            limits_memory: true,
+            host: None,
+            has_named_context: false,
+        }
     }
 }

@@ -21,6 +21,7 @@ use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::{Pid, setsid};
 use steprun_discover::processes::Process;
 use steprun_discover::slurm_conf;
+use steprun_discover::timed_command::NoAnswer;
 use steprun_sys::fork;
 
 use super::engine::Client;
@@ -79,8 +80,10 @@ impl Labelled {
                 (true, true) => return Ok(()),
             };
             // An order also fails when the container has just ended by itself.
-            if let Err(error) = outcome {
-                last_failure = error;
+            match outcome {
+                Err(error) if error.is::<NoAnswer>() => return Err(error),
+                Err(error) => last_failure = error,
+                Ok(()) => {}
             }
         }
         Err(last_failure)
@@ -185,13 +188,18 @@ fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
     socket.write_all(&[0])?;
     wait_for_end(containers, socket, &signals)?;
 
-    let Err(error) = containers.end() else {
+    let Err(mut error) = containers.end() else {
         return Ok(socket.write_all(ALL_ENDED)?);
     };
     let _ = socket.write_all(format!("{error:#}").as_bytes());
     prctl::set_name(LINGERING_NAME)?;
-    while containers.may_have_processes() && containers.end().is_err() {
+    // A daemon that hangs may yet start a container that has no process now. One that is down will not.
+    while error.is::<NoAnswer>() || containers.may_have_processes() {
         std::thread::sleep(RETRY_INTERVAL);
+        match containers.end() {
+            Ok(()) => break,
+            Err(next) => error = next,
+        }
     }
     Ok(())
 }

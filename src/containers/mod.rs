@@ -8,8 +8,10 @@ pub mod engine;
 mod gpus;
 pub mod guard;
 mod limits;
+pub mod other_hosts;
 pub mod runtimes;
 pub mod variables;
+mod wrappers;
 
 use std::ffi::OsString;
 
@@ -33,8 +35,8 @@ use self::limits::Limits;
 pub struct StepResources<'a> {
     pub node: &'a Node,
     pub plan: &'a Plan,
-    /// For all of its tasks together.
-    pub memory: Option<Bytes>,
+    /// Containers cannot share one memory limit, so each gets an equal part of the step's.
+    pub memory_of_each: Option<Bytes>,
     /// The id of the manager's job, if there is one.
     pub job: Option<&'a str>,
     /// Whether a task of another step started this one.
@@ -77,6 +79,7 @@ impl Containers {
                 .detail(format!("{error:#}"))
                 .remedy("see that its daemon runs, and that you may use it")
         })?;
+        other_hosts::check_answer(line, &client, &engine)?;
         let launcher = getpid();
         let label =
             format!("steprun.launch={launcher}-{}", std::time::UNIX_EPOCH.elapsed()?.as_nanos());
@@ -107,17 +110,35 @@ impl Containers {
         guard.end_containers().map_err(|error| {
             Notice::warning(format!(
                 "cannot end the step's container: {error:#}; the step keeps its hold for as long \
-                 as the container runs"
+                 as the container may run"
             ))
         })
     }
 }
 
 impl StepResources<'_> {
-    /// Containers cannot share one memory limit, so each gets an equal part of the step's.
     fn limits<'t>(&self, task: &'t Task) -> Limits<'t> {
-        Limits { task, memory: self.memory.map(|all| Bytes(all.0 / self.plan.tasks.len() as u64)) }
+        Limits { task, memory: self.memory_of_each }
     }
+}
+
+/// For a command that is not rewritten: warns if it seems to start a container through another program,
+/// such as `sudo`. That is no refusal, since the program may as well be `ssh` or `echo`.
+pub fn warning_of_hidden_container(words: &[OsString]) -> Option<Notice> {
+    for (place, word) in words.iter().enumerate() {
+        if wrappers::is_named(word, "steprun") {
+            return None;
+        }
+        if let Some(line) = CommandLine::parse(&words[place..]) {
+            let program = line.program();
+            let first = words[0].display();
+            return Some(Notice::warning(format!(
+                "{program} is not rewritten behind {first}, so its container may use every GPU \
+                 and outlive the step; write `steprun` directly before {program}"
+            )));
+        }
+    }
+    None
 }
 
 /// What each task would run, but for the labels and limits that tie a container to a running step.
@@ -151,7 +172,8 @@ fn engine_commands(
         let mut gpus = GpuRequest::new(step.node, task, engine.is_podman);
         let users = without_gpu_flags(line, &mut gpus)?;
         let limits = step.limits(task).flags(&users, engine)?;
-        let flags = [gpus.flags()?, limits, part_flags(step), users, ties.to_vec()];
+        // Ours come last, to win over the task's own values that podman's `-e 'CUDA*'` passes on.
+        let flags = [users, gpus.flags()?, limits, part_flags(step), ties.to_vec()];
         commands.push(line.with_flags(&flags.concat()));
     }
     Ok(commands)

@@ -1,6 +1,6 @@
 //! The table of container runtimes.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 pub struct Runtime {
@@ -96,7 +96,7 @@ const ENROOT: Syntax = Syntax {
 
 pub const RUNTIMES: [Runtime; 3] = [
     Runtime {
-        programs: &["docker", "podman", "podman-remote"],
+        programs: &["docker", "nvidia-docker", "podman", "podman-remote"],
         variable_prefixes: &[],
         syntax: Some(DOCKER_AND_PODMAN),
     },
@@ -109,6 +109,11 @@ pub const RUNTIMES: [Runtime; 3] = [
 ];
 
 impl Runtime {
+    /// The runtime that a command line runs, directly or through `env`, `timeout` and their like.
+    pub fn run_by(words: &[OsString]) -> Option<&'static Self> {
+        Self::of(super::wrappers::unwrap(words).command.first()?)
+    }
+
     /// `program` is a command's first word, with or without a directory.
     pub fn of(program: &OsStr) -> Option<&'static Self> {
         let name = Path::new(program).file_name()?.to_str()?;

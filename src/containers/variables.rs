@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, access};
-use steprun_plan::Task;
 use steprun_plan::node::visibility::{self, CUDA};
 use steprun_plan::node::{Node, NodeIndex, Vendor};
+use steprun_plan::policy::DeviceScope;
+use steprun_plan::{Plan, Task};
 
-use super::runtimes::RUNTIMES;
+use super::runtimes::{RUNTIMES, Runtime};
 
 /// Enroot, `apptainer --nvccli` and NVIDIA's runtime for Docker give a container these GPUs.
 pub const NVIDIA_RUNTIME: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -29,8 +30,9 @@ const DAEMON_VARIABLES: [&str; 4] =
 const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman/podman.sock"];
 
 /// The variables to set for a task or, with no value, to remove.
-pub fn of_task(node: &Node, task: &Task) -> Vec<(String, Option<String>)> {
-    let mut variables = prefixed_selectors(task);
+/// `with_copies` is the answer of [`needs_copies`].
+pub fn of_task(node: &Node, task: &Task, with_copies: bool) -> Vec<(String, Option<String>)> {
+    let mut variables = prefixed_selectors(task, with_copies);
     variables.push(("STEPRUN_GPU_UUIDS".into(), uuids(node, &task.gpus)));
     // The planner sets CUDA's variable on every node that has an NVIDIA GPU to show or to hide.
     if let Some((_, Some(for_cuda))) = task.env.iter().find(|(name, _)| *name == CUDA) {
@@ -50,10 +52,42 @@ fn uuids(node: &Node, gpus: &[NodeIndex]) -> Option<String> {
     Some(known?.join(","))
 }
 
+/// Whether a task needs the copies of its GPU variables that survive Apptainer's `--cleanenv`.
+///
+/// A copy overrides what a script sets for a container, and passes into the jobs that a script submits.
+/// So a script gets copies only if it has GPUs, and a container would otherwise find others, or another
+/// order. `openable` has the GPUs that can be opened outside the step's own device filter.
+pub fn needs_copies(
+    command: &[OsString],
+    node: &Node,
+    openable: &[NodeIndex],
+    plan: &Plan,
+    task: &Task,
+) -> bool {
+    if Runtime::run_by(command).is_some_and(|runtime| !runtime.variable_prefixes.is_empty()) {
+        return true;
+    }
+    if task.visible_gpus.is_empty() {
+        return false;
+    }
+    let openable = match plan.confinement.devices {
+        DeviceScope::Task => &task.visible_gpus,
+        DeviceScope::Step => &plan.unfiltered_gpus()[..],
+        DeviceScope::None => openable,
+    };
+    visibility::runtimes_of(node).any(|runtime| {
+        let found = visibility::counted(node, openable, runtime.vendor);
+        let visible = task.visible_gpus.iter().filter(|&&gpu| node[gpu].vendor == runtime.vendor);
+        !found.iter().map(|gpu| gpu.index).eq(visible.map(|&gpu| Some(gpu)))
+    })
+}
+
 /// Copies of the variables that choose the task's GPUs, which survive Apptainer's `--cleanenv`.
-fn prefixed_selectors(task: &Task) -> Vec<(String, Option<String>)> {
+/// Without `with_copies` they are removed, since inherited ones would name another task's GPUs.
+fn prefixed_selectors(task: &Task, with_copies: bool) -> Vec<(String, Option<String>)> {
     let mut copies = Vec::new();
     for (name, value) in task.env.iter().filter(|(name, _)| visibility::is_about_gpus(name)) {
+        let value = if with_copies { value.clone() } else { None };
         copies.extend(prefixed_names(name).map(|name| (name, value.clone())));
     }
     copies

@@ -50,6 +50,10 @@ impl StepVariables<'_> {
                 let _ = write!(context, " left_out={gpu}");
             }
         }
+        let sharing = tasks_sharing_memory(self.allocation, self.plan);
+        if memory.is_some() && sharing > 1 {
+            let _ = write!(context, " {SHARING_MEMORY}{sharing}");
+        }
         let mut variables = vec![
             set("STEPRUN_RANK", self.world.global_rank(rank)),
             set("STEPRUN_LOCAL_RANK", rank),
@@ -67,6 +71,22 @@ impl StepVariables<'_> {
         variables.extend_from_slice(&task.env);
         variables
     }
+}
+
+/// The word of `STEPRUN_CONTEXT` that says how many tasks share `STEPRUN_MEMORY`, if several do.
+const SHARING_MEMORY: &str = "sharing_memory=";
+
+/// How many tasks on this node share the step's memory. A nested step with no limit of its own shares
+/// the enclosing step's, and each of that step's tasks is taken to start such a step.
+pub fn tasks_sharing_memory(allocation: &Job, plan: &Plan) -> u64 {
+    let own_tasks = plan.tasks.len() as u64;
+    if plan.memory.is_some() || allocation.parent_step.is_none() {
+        return own_tasks;
+    }
+    let context = std::env::var("STEPRUN_CONTEXT").unwrap_or_default();
+    let outer_tasks =
+        context.split(' ').find_map(|word| word.strip_prefix(SHARING_MEMORY)?.parse().ok());
+    own_tasks.saturating_mul(outer_tasks.unwrap_or(1).max(1))
 }
 
 fn set(name: &'static str, value: impl ToString) -> Variable {

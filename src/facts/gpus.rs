@@ -115,7 +115,7 @@ fn learn_for_containers(
             None => std::env::var_os(name),
         })
     });
-    let is_runtime = options.command.first().is_some_and(|program| Runtime::of(program).is_some());
+    let is_runtime = Runtime::run_by(&options.command).is_some();
     if !node.live || !(reaches_daemon || is_runtime) {
         return;
     }

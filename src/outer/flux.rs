@@ -10,7 +10,7 @@ use steprun_plan::message::Refusal;
 
 use super::{Outer, number, variable};
 
-/// How long Flux may take to start the job's tasks on every node.
+/// How long Flux may take to start the job's tasks on every node, and to answer a question.
 const PATIENCE: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ pub(super) fn names_all_gpus(outer: &Outer, list: &str) -> bool {
 }
 
 fn job_info(key: &str) -> Option<String> {
-    flux_command::ask(&["job", "info", &variable("FLUX_JOB_ID")?, key]).ok()
+    flux_command::ask(&["job", "info", &variable("FLUX_JOB_ID")?, key], PATIENCE).ok()
 }
 
 /// Returns the job's task map in its raw form. Flux logs the map once every task has started.
@@ -61,7 +61,7 @@ fn task_map(is_first_on_node: bool) -> Option<String> {
             let event: Value = serde_json::from_str(line).ok()?;
             if event["name"] == "shell.start" {
                 let map = event["context"].get("taskmap")?.to_string();
-                return flux_command::ask(&["job", "taskmap", "--to=raw", &map]).ok();
+                return flux_command::ask(&["job", "taskmap", "--to=raw", &map], PATIENCE).ok();
             }
         }
         thread::sleep(pause);
@@ -78,7 +78,7 @@ fn task_map(is_first_on_node: bool) -> Option<String> {
 fn refresh_event_log() {
     // This variable names the job's own store. Without it, the key would go in the instance's.
     if variable("FLUX_KVS_NAMESPACE").is_some() {
-        let _ = flux_command::ask(&["kvs", "put", "steprun.refresh=1"]);
+        let _ = flux_command::ask(&["kvs", "put", "steprun.refresh=1"], PATIENCE);
     }
 }
 

@@ -18,6 +18,7 @@ use crate::admit::dry_run::show;
 use crate::admit::{CheckedPlanner, announce, ensure_can_launch, hold_request, ledger, preflight};
 use crate::commands;
 use crate::containers::guard::Guard;
+use crate::containers::variables::{needs_copies, of_task};
 use crate::environment::{self, World};
 use crate::facts::Facts;
 use crate::launch::child;
@@ -163,7 +164,9 @@ fn become_task(
         environment::StepVariables { node, allocation, plan, world: &world, step_id, lineage };
     let variables = [step.variables(rank), peers.variables(&step, rank, &inherited)];
     let mut changes = Environment::from_pairs(variables.concat())?;
-    changes.extend(crate::containers::variables::of_task(node, &plan.tasks[rank]))?;
+    let task = &plan.tasks[rank];
+    let with_copies = needs_copies(&options.command, node, &allocation.openable_gpus, plan, task);
+    changes.extend(of_task(node, task, with_copies))?;
     if let Some(containers) = crate::admit::containers::prepare(options, facts, plan, step_id)? {
         program = program.with_words(&containers.commands[rank])?;
         containers.guard.map(Guard::leave_to_program).transpose()?;

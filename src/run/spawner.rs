@@ -111,7 +111,16 @@ impl<'a> Spawner<'a> {
         let of_peers = peers.variables(&step, rank, self.environment);
         let mut variables =
             Environment::from_pairs(step.variables(rank).into_iter().chain(of_peers))?;
-        variables.extend(containers::variables::of_task(node, &plan.tasks[rank]))?;
+        let task = &plan.tasks[rank];
+        let command = &self.step.options.command;
+        let with_copies = containers::variables::needs_copies(
+            command,
+            node,
+            &allocation.openable_gpus,
+            plan,
+            task,
+        );
+        variables.extend(containers::variables::of_task(node, task, with_copies))?;
         Ok(variables)
     }
 }

@@ -123,7 +123,7 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
     cgroups.leave_to_launcher();
     let task = &plan.tasks[0];
     child::place(task).map_err(|(stage, errno)| anyhow!("cannot {}: {errno}", stage.action()))?;
-    let mut variables = crate::containers::variables::of_task(&facts.node, task);
+    let mut variables = crate::containers::variables::of_task(&facts.node, task, false);
     variables.extend(task.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
     for (name, value) in variables {
         match value {

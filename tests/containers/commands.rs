@@ -60,7 +60,7 @@ fn podman_and_a_command_with_cdi_names_get_cdi_names() {
 #[test]
 fn a_command_may_narrow_the_task() {
     let command = "docker run --gpus device=3,capabilities=utility -m1.5g --cpuset-cpus=1 x";
-    let wanted = ["--gpus device=GPU-d3,capabilities=utility", "-m 1.5g --cpuset-cpus 1 x"];
+    let wanted = ["--gpus device=GPU-d3,capabilities=utility", "-m 1.5g --cpuset-cpus 1 --gpus"];
     assert_has(on_nvidia("--gpu-list=1,3 --mem=2G", command), &wanted, &["GPU-b1", "--memory"]);
     let both = ["--gpus '\"device=GPU-b1,GPU-d3\"'"];
     assert_has(on_nvidia("--gpu-list=1,3", "docker run x"), &both, &[]);
@@ -93,8 +93,10 @@ fn a_container_that_can_open_every_device_gets_uuids() {
 #[test]
 fn the_images_own_arguments_and_other_commands_are_left_alone() {
     let command = "/opt/docker -H unix:///s container run -ite A=1 --rm=false x tool --gpus 7 -d";
-    let wanted =
-        ["/opt/docker -H unix:///s container run --", "-i -t -e A=1 --rm=false x tool --gpus 7 -d"];
+    let wanted = [
+        "/opt/docker -H unix:///s container run -i -t -e A=1 --rm=false --",
+        " x tool --gpus 7 -d",
+    ];
     assert_has(on_nvidia("-G1", command), &wanted, &[]);
     for command in ["docker ps", "docker -c run ps", "docker run --help x", "docker run -e"] {
         assert_eq!(commands(on_nvidia("-G1", command)), [""; 0]);
@@ -155,4 +157,64 @@ fn a_line_of_multi_prog_must_start_its_container_through_steprun() {
     let site = Site::new();
     site.write("table", "0 docker run x\n");
     site.steprun("--multi-prog table").run().is_refused(&["write `steprun` before"]);
+}
+
+#[test]
+fn a_runtime_behind_a_known_wrapper_is_rewritten() {
+    for start in [
+        "env A=1 docker",
+        "timeout -k 5 --foreground 60 docker",
+        "nice -n 5 /usr/bin/env A=1 nohup stdbuf -oL time -o log docker",
+        "nvidia-docker",
+    ] {
+        let outcome = on_nvidia("--gpu-list=2", &format!("{start} run --gpus all x"));
+        assert_has(outcome, &[&format!("{start} run --gpus device=GPU-c2 ")], &["all"]);
+    }
+    on_nvidia(
+        "--gpu-list=2",
+        "env NVIDIA_VISIBLE_DEVICES=0 docker run -e NVIDIA_VISIBLE_DEVICES x",
+    )
+    .is_refused(&["not the task's"]);
+}
+
+#[test]
+fn a_runtime_behind_any_other_program_is_warned_of() {
+    for wrapper in ["sudo", "sudo -u bob", "env -i", "nice taskset 1"] {
+        let outcome = on_nvidia("-G1", &format!("{wrapper} docker run --gpus all x"));
+        let outcome = outcome.says(&["may use every GPU", "directly before docker"]);
+        assert_eq!(commands(outcome), [""; 0]);
+    }
+    for command in ["sudo steprun docker run x", "sudo docker ps"] {
+        assert!(!on_nvidia("-G1", command).succeeds().stderr.contains("every GPU"));
+    }
+    Site::new().steprun("echo docker run x").run().succeeds().says(&["not rewritten behind echo"]);
+}
+
+#[test]
+fn a_daemon_on_another_host_is_refused() {
+    for command in [
+        "docker -H ssh://me@other.invalid run x",
+        "docker --host=other.invalid:2375 run x",
+        "env DOCKER_HOST=tcp://other.invalid:2376 docker run x",
+        "--export=ALL,DOCKER_HOST=ssh://other.invalid docker run x",
+        "podman run --url ssh://other.invalid:22/run/podman.sock x",
+        "env CONTAINER_HOST=ssh://other.invalid podman run x",
+    ] {
+        on_nvidia("-G1", command).is_refused(&["on another host, other.invalid"]);
+    }
+    for command in [
+        "docker -H tcp://localhost:2375 run x",
+        "docker -H tcp://[::1]:2375 run x",
+        "env DOCKER_HOST=ssh://other.invalid docker -H unix:///s run x",
+        "env DOCKER_HOST=ssh://other.invalid podman run x",
+    ] {
+        assert_has(on_nvidia("-G1", command), &["GPU-a0"], &[]);
+    }
+}
+
+#[test]
+fn our_variables_come_after_a_pattern_that_would_pass_the_hosts() {
+    let command = commands(on_nvidia("--gpu-list=2", "podman run -e CUDA* x")).remove(0);
+    let (_, after_pattern) = command.split_once("CUDA*").unwrap();
+    assert!(after_pattern.contains("CUDA_VISIBLE_DEVICES=0 "), "{command}");
 }

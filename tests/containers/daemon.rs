@@ -106,6 +106,7 @@ fn however_the_step_ends_its_container_ends_before_its_gpu_is_free() {
             ("docker run image", "kill -9 $step"),
             ("docker run image", "pkill -9 -x stepkeeper"),
             ("docker run image", "kill -9 $step $(pgrep -x stepkeeper)"),
+            ("env A=1 timeout 600 docker run image", "kill -9 $step"),
             ("sh -c 'steprun docker run image; :'", "kill -9 $step"),
         ] {
             // The daemon is slow, so the step would have ended by now if it did not wait for it.
@@ -129,6 +130,58 @@ fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container()
         let outcome = run(&site, script).says(&["cannot end the step's container", "no answer"]);
         assert_lines(outcome, &["143", "held", "orphaned", "ended"]);
     });
+}
+
+#[test]
+fn the_hold_outlasts_a_daemon_that_hangs_before_the_container_has_a_process() {
+    isolated(|| {
+        // Either every command hangs, or the container is listed and only orders about it hang.
+        let hung_orders = CLIENT
+            .replace("while [ -e hung ]", "while [ -e hung ] && [ $1 != ps ]")
+            .replace("[ ! -e pid ] ||", "[ ! -e pid ] && [ ! -e hung ] ||");
+        for client in [CLIENT, &hung_orders] {
+            let site = site().set("containers.timeout", "3");
+            site.write("client", client);
+            let script = "install client docker; steprun -G1 docker run image & step=$!
+                until_true '[ -e request ]'; touch hung; kill $step; wait $step; gpu
+                serve; rm hung; steprun -G1 sh -c '[ -e pid ] || echo ended'";
+            assert_lines(run(&site, script).says(&["keeps its hold"]), &["held", "ended"]);
+        }
+    });
+}
+
+#[test]
+fn a_daemon_that_has_gone_and_left_no_process_keeps_no_hold() {
+    isolated(|| {
+        let site = site();
+        site.write("client", CLIENT.replace("ps) ", "ps) exit 1; "));
+        let script = "install client docker; steprun -G1 docker run image & step=$!
+            until_true '[ -e request ]'; kill $step; wait $step; steprun -G1 echo free";
+        assert_lines(run(&site, script), &["free"]);
+    });
+}
+
+#[test]
+fn a_context_that_leads_to_another_host_is_refused() {
+    let site = site();
+    site.write("info", r#"{"Name": "other.invalid", "ClientInfo": {"Context": "lab"}}"#);
+    run(&site, "steprun -G1 docker run image").is_refused(&["on another host, other.invalid"]);
+    site.write("info", r#"{"Name": "other.invalid", "ClientInfo": {"Context": "default"}}"#);
+    assert!(request_of(&site, "steprun -G1 docker run image").contains("/dev/zero"));
+}
+
+#[test]
+fn the_containers_of_a_scripts_tasks_divide_the_steps_memory() {
+    let site = site();
+    let client = "#!/bin/sh\ncase $1 in info) cat info ;; run) echo \"$*\" | grep -o 'memory [0-9]*' ;; esac";
+    site.write("client", client);
+    for (inner, mebibytes) in [("", 128), ("steprun", 128), ("--mem=100M", 100)] {
+        let script = format!(
+            "install client docker; steprun -O -n2 --mem=256M sh -c 'steprun {inner} docker run x'"
+        );
+        let limit = format!("memory {}", mebibytes << 20);
+        assert_lines(run(&site, &script), &[&limit, &limit]);
+    }
 }
 
 #[test]

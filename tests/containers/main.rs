@@ -5,5 +5,6 @@ mod support;
 
 mod commands;
 mod daemon;
+mod manual;
 mod real_runtimes;
 mod variables;

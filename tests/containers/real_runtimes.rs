@@ -180,6 +180,16 @@ mod guest_containers {
 
         #[test]
         #[ignore = "needs the guest"]
+        fn wrappers_patterns_and_scripts_keep_to_the_right_gpu() {
+            let script = "alice $STEP env A=1 timeout 600 docker run --rm --gpus all probe
+                alice $STEP podman run --rm -e 'CUDA*' --rootfs /srv/probe probe
+                alice steprun -G4 sh -c 'CUDA_VISIBLE_DEVICES=3 apptainer exec /srv/probe probe'";
+            let scripts_choice = "opens [0 1 2 3], uses [3], CPUs 0-15";
+            assert_lines(run(script), &[ONLY_GPU_2, ONLY_GPU_2, scripts_choice]);
+        }
+
+        #[test]
+        #[ignore = "needs the guest"]
         fn podman_and_apptainer_stay_behind_the_helpers_filter() {
             let script = "pkill -9 -u alice -x 'podman pause'
                 alice $STEP podman run --rm --runtime runc --gpus all --rootfs /srv/probe probe

@@ -8,8 +8,25 @@ const SHOW: &str = "echo ${STEPRUN_GPU_UUIDS-unset}/$NVIDIA_VISIBLE_DEVICES/${AP
 fn a_task_has_its_gpus_in_the_variables_that_runtimes_read() {
     let site = Site::new().with_gpus(2);
     site.script("--gpu-list=1", SHOW).run().prints(&["unset/1/1"]);
-    site.script("--gres=none", SHOW).run().prints(&["/none/"]);
+    site.script("--gres=none", SHOW).run().prints(&["/none/unset"]);
     site.script("-G2 steprun --gpu-list=0", SHOW).run().prints(&["unset/0/0"]);
+}
+
+#[test]
+fn apptainers_copy_is_set_only_where_a_container_needs_it() {
+    let site = Site::new().with_gpus(3);
+    site.write("show", "#!/bin/sh\necho ${APPTAINERENV_CUDA_VISIBLE_DEVICES-unset}.");
+    site.shell("install show apptainer").run().succeeds();
+    for (command, copy) in [
+        ("steprun -G3 sh show", "unset."),
+        ("steprun --gpu-list=1 steprun --gres=none sh show", "unset."),
+        ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES=1 steprun-starter sh show", "unset."),
+        ("steprun --gpu-list=1,2 sh show", "1,2."),
+        ("steprun --gpu-list=1,2 sh -c 'CUDA_VISIBLE_DEVICES=2 steprun ./apptainer exec'", "2."),
+        ("steprun --gres=none nice ./apptainer exec", "."),
+    ] {
+        site.shell(command).run().prints(&[copy]);
+    }
 }
 
 #[test]
@@ -50,7 +67,14 @@ mod root {
             let script = "steprun --gpu-list=1 sh show
                 steprun -On2 --gpus-per-task=1 --gpu-visible=step sh show | sort";
             let shown = on_two_gpus(&Site::new().discovering_gpus(), script);
-            assert_eq!(shown, "B/B/1\nA/A,B/0,1\nB/A,B/0,1\n");
+            assert_eq!(shown, "B/B/1\nA/A,B/unset\nB/A,B/unset\n");
+        }
+
+        #[test]
+        #[ignore = "needs root and a C compiler"]
+        fn a_script_that_a_filter_keeps_to_its_gpus_has_no_copy_for_apptainer() {
+            let site = Site::confined().discovering_gpus();
+            assert_eq!(on_two_gpus(&site, "steprun --gpu-list=1 sh show"), "B/B/unset\n");
         }
 
         #[test]

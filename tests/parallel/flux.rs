@@ -87,6 +87,15 @@ fn if_flux_does_not_answer_no_count_of_ranks_is_guessed() {
 }
 
 #[test]
+fn a_flux_that_hangs_does_not_hang_a_step() {
+    let site = site_with_flux("");
+    site.write("flux", "#!/bin/sh\nexec sleep infinity");
+    run(&site, "FLUX_URI=local://./flux-abc/local-0", "steprun echo ran")
+        .says(&["`flux getattr size` gave no answer in 10 s"])
+        .prints(&["ran"]);
+}
+
+#[test]
 fn a_batch_script_knows_how_many_nodes_its_job_has() {
     let site = site_with_flux("");
     let batch = "FLUX_URI=local:///tmp/flux-a/local-0 FLUX_ENCLOSING_ID=f9 CUDA_VISIBLE_DEVICES=-1";

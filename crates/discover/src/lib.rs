@@ -9,3 +9,4 @@ pub mod job;
 pub mod machine;
 pub mod processes;
 pub mod slurm_conf;
+pub mod timed_command;

@@ -1,5 +1,7 @@
 //! Flux. It binds a job to its cores, and names its GPUs in `CUDA_VISIBLE_DEVICES`.
 
+use std::time::Duration;
+
 use anyhow::{Result, anyhow};
 use steprun_plan::message::{Notice, Refusal};
 
@@ -10,6 +12,9 @@ use crate::job::grant::{Fact, Grant};
 use crate::job::variables::{Variables, positive};
 
 pub const NAME: &str = "flux";
+
+/// How long a step waits for the local broker to tell its instance's size.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The system's own instance, which is no one's job.
 const SYSTEM_INSTANCE: &str = "local:///run/flux/local";
@@ -69,7 +74,7 @@ pub fn read(context: Context) -> Result<Grant> {
 
 /// The instance of a batch job has one broker on each of the job's nodes.
 fn nodes_of_instance() -> Result<Fact<usize>> {
-    let answer = flux_command::ask(&["getattr", "size"])?;
+    let answer = flux_command::ask(&["getattr", "size"], PATIENCE)?;
     let nodes = positive(&answer).map_err(|fault| anyhow!("`flux getattr size`: {fault}"))?;
     Ok(Fact::new(nodes, "flux getattr size"))
 }

@@ -1,0 +1,71 @@
+//! Runs another program's client, such as `docker` or `flux`, which hangs if its daemon does.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use steprun_sys::process;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The error for a command that was killed at its deadline.
+#[derive(Debug)]
+pub struct NoAnswer {
+    name: String,
+    patience: Duration,
+}
+
+impl std::fmt::Display for NoAnswer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} gave no answer in {} s", self.name, self.patience.as_secs())
+    }
+}
+
+impl std::error::Error for NoAnswer {}
+
+/// Returns what the command prints. Errors call the command `name`.
+pub fn output(command: &mut Command, name: &str, patience: Duration) -> Result<String> {
+    // Not pipes, which a process that the client leaves behind would keep open.
+    let output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
+    let errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
+    // If SIGCHLD were left ignored, the kernel would discard the client's exit status.
+    process::default_action(libc::SIGCHLD);
+    // A client that hung after we were killed would keep the step's hold, since it has the mark.
+    // SAFETY: between fork and exec this makes one system call.
+    #[expect(unsafe_code)]
+    unsafe {
+        command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?))
+    };
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(errors.try_clone()?)
+        .process_group(0)
+        .spawn()
+        .with_context(|| format!("cannot run {name}"))?;
+    let deadline = Instant::now() + patience;
+    while Instant::now() < deadline {
+        match child.try_wait()? {
+            Some(status) if status.success() => return text_of(output),
+            Some(_) => bail!("{name} failed: {}", text_of(errors)?.trim().replace('\n', "; ")),
+            None => std::thread::sleep(POLL_INTERVAL),
+        }
+    }
+    process::signal_group(Pid::from_raw(child.id() as i32), libc::SIGKILL);
+    child.wait()?;
+    bail!(NoAnswer { name: name.into(), patience })
+}
+
+fn text_of(mut file: File) -> Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
