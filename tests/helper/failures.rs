@@ -1,6 +1,6 @@
 //! A helper that is absent, hung, killed, of another version, or not root's.
 
-mod root {
+pub mod root {
     use std::os::fd::{AsRawFd, OwnedFd};
     use std::os::unix::net::UnixListener;
 
@@ -16,7 +16,7 @@ mod root {
 
     const STEP: &str = "steprun --gres=gpu:1 sh opens gpu0 gpu1";
 
-    fn listen(site: &Site) -> OwnedFd {
+    pub fn listen(site: &Site) -> OwnedFd {
         let listener =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)
                 .unwrap();

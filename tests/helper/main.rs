@@ -10,8 +10,11 @@ mod job;
 mod running;
 
 mod beside;
+mod client;
 mod failures;
+mod flags;
 mod guest_systemd;
+mod other_users;
 mod requests;
 mod steps;
 

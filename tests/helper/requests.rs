@@ -18,7 +18,7 @@ use crate::site;
 use crate::support::{NOBODY, Run, Site, eventually, isolated};
 
 /// Runs `body` in a child. Only inside `isolated`.
-fn in_a_child(body: impl FnOnce()) {
+pub fn in_a_child(body: impl FnOnce()) {
     // SAFETY: the harness's other thread only waits for this test.
     let Some(child) = unsafe { fork::fork() }.unwrap() else {
         fork::exit_now(catch_unwind(AssertUnwindSafe(body)).is_err().into())
@@ -38,7 +38,7 @@ pub fn as_uid(uid: u32, body: impl FnOnce()) {
     });
 }
 
-fn enter(job: &Job) {
+pub fn enter(job: &Job) {
     job.directories().for_each(|cgroup| fs::write(cgroup.join("cgroup.procs"), "0").unwrap());
 }
 
@@ -71,7 +71,7 @@ impl Client {
         client
     }
 
-    fn answer(&self) -> String {
+    pub fn answer(&self) -> String {
         self.0.receive::<Value>(Duration::from_secs(120)).unwrap().unwrap().0.to_string()
     }
 

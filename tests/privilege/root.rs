@@ -46,15 +46,19 @@ fn events(site: &Site) -> Vec<Value> {
 fn the_task_has_the_users_identity_and_no_capability() {
     let site = site();
     let probe = "grep -E '^(Uid|Gid|Groups|CapInh|CapPrm|CapEff|CapAmb)' /proc/self/status | xargs";
-    call(&site, "", json!({"groups": [100, 200], "args": ["sh", "-c", probe]}));
+    // Not nobody's ids, which root's parsers take too, and a gid that differs from the uid.
+    let user = json!({"uid": 4711, "gid": 4712, "groups": [100, 200], "args": ["sh", "-c", probe]});
+    call(&site, "", user);
     // Even from a manager that has arranged for capabilities to survive a change of uid.
     let manager =
         "setpriv --groups 0 --inh-caps +chown --ambient-caps +chown --securebits +no_setuid_fixup";
-    let (ids, none) = ("65534 65534 65534 65534", "0000000000000000");
+    let none = "0000000000000000";
     site.shell(&format!("{manager} steprun --allocation job.json")).run().prints(&[&format!(
-        "Uid: {ids} Gid: {ids} Groups: 100 200 CapInh: {none} CapPrm: {none} CapEff: {none} CapAmb: {none}"
+        "Uid: 4711 4711 4711 4711 Gid: 4712 4712 4712 4712 Groups: 100 200 CapInh: {none} CapPrm: {none} CapEff: {none} CapAmb: {none}"
     )]);
-    script(&site, "", "id -G").prints(&["65534"]);
+    call(&site, "", json!({"uid": 4711, "gid": 4712, "args": ["id", "-G"]}))
+        .run()
+        .prints(&["4712"]);
 }
 
 #[test]
@@ -258,12 +262,51 @@ fn root_trusts_no_config_that_another_could_have_changed() {
         "cp config.toml used; chmod 666 used",
         "ln -s config.toml used; chown -h nobody used",
         "mkdir theirs; cp config.toml theirs; chown nobody theirs; ln -s theirs/config.toml used",
+        // The middle of a chain of links.
+        "ln -s config.toml middle; chown -h nobody middle; ln -s middle used",
+        "mkdir theirs; ln -s ../config.toml theirs/middle; chown nobody theirs; ln -s theirs/middle used",
     ];
     for change in tampering {
         let site = site();
         site.shell(change).run().succeeds();
         call(&site, "--config used echo ran", json!({})).run().is_refused(&["does not trust"]);
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_follows_its_own_links_to_a_config_but_not_for_ever() {
+    let site = site();
+    let links = "mkdir etc; ln -s $PWD/config.toml etc/last; ln -s etc linked; ln -s . here
+        ln -s here/linked/../etc/last used; ln -s loop loop";
+    site.shell(links).run().succeeds();
+    call(&site, "--config used echo ran", json!({})).run().prints(&["ran"]);
+    call(&site, "--config loop echo ran", json!({})).run().is_refused(&["too many symbolic links"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_parses_no_allocation_itself_when_it_cannot_make_the_parser() {
+    let site = site();
+    site.write("job.json", "malformed");
+    // One free descriptor is enough to read the file, but not for the pipe from the parser.
+    let outcome = site
+        .shell("exec prlimit --nofile=4 steprun --allocation job.json echo ran")
+        .run()
+        .is_refused(&["root cannot make the unprivileged process"]);
+    assert!(!outcome.stderr.contains("bad allocation"), "{outcome:?}");
+    site.steprun("--allocation vault/absent true").run().is_refused(&["No such file"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_root_that_cannot_change_its_uid_runs_its_own_steps_and_no_users() {
+    let site = site().set("confine.cpus", "false").set("confine.devices", "'none'");
+    let steprun = "setpriv --bounding-set -setuid steprun --allocation job.json echo ran";
+    site.write("job.json", json!({"job": "7"}).to_string());
+    site.shell(steprun).run().prints(&["ran"]);
+    call(&site, "", json!({}));
+    site.shell(steprun).run().is_refused(&["root cannot make the unprivileged process"]);
 }
 
 #[test]

@@ -23,10 +23,8 @@ const LABEL: &str = ".beside-";
 pub fn parent(own: &Membership) -> Option<Result<Parent, Obstacle>> {
     let origin = own.directory(Hierarchy::V2).ok().filter(|it| it.join("memory.max").exists())?;
     let parent = origin.parent()?;
-    let is_users =
-        |it: &Path| files::name(it).starts_with("user-") && files::name(it).ends_with(".slice");
-    let is_in_step = cgroup::is_in_ours(parent) || slurm::step_of(parent).is_some();
-    if !(is_in_step || parent.ancestors().any(is_users)) {
+    let is_in_step = cgroup::is_in_ours(parent) || slurm::trusted_step_of(parent).is_some();
+    if !(is_in_step || parent.ancestors().any(is_user_slice)) {
         return None;
     }
     let mut names = fs::read_dir(&origin).ok()?.flatten().map(|entry| files::name(&entry.path()));
@@ -41,6 +39,12 @@ pub fn parent(own: &Membership) -> Option<Result<Parent, Obstacle>> {
     let mut parent = Parent::at(parent.into(), Some(origin.clone()), &[]);
     parent.beside = Some(label(&origin).ok()?);
     Some(parent.offering("memory"))
+}
+
+/// Whether `cgroup` is the slice in which systemd keeps all of one user's processes.
+fn is_user_slice(cgroup: &Path) -> bool {
+    let name = files::name(cgroup);
+    name.starts_with("user-") && name.ends_with(".slice") && files::has_trusted_owner(cgroup)
 }
 
 /// Whether the control file `name` restricts `cgroup` in a way that a new one is not.

@@ -5,15 +5,15 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getpid};
+use nix::unistd::{Pid, geteuid, getpid};
 
 use crate::files;
 
@@ -28,7 +28,8 @@ pub struct Cgroup {
 
 impl Cgroup {
     pub fn create(parent: &Path, label: &str) -> Result<Self> {
-        loop {
+        // The owner of a delegated parent can remove each new cgroup before it is locked.
+        for _ in 0..1000 {
             // A process id alone repeats across PID namespaces.
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
             let path =
@@ -39,6 +40,7 @@ impl Cgroup {
                 return Ok(Self { path, directory });
             }
         }
+        bail!("cannot make a cgroup in {}: another process keeps removing it", parent.display())
     }
 
     /// Takes over one that no process has locked.
@@ -106,16 +108,16 @@ fn make_locked(path: &Path) -> io::Result<Option<File>> {
     })
 }
 
-/// Whether steprun made the cgroup at `path`, and not systemd for a unit such as the helper's.
-pub fn is_ours(path: &Path) -> bool {
+/// Whether `path` is named as a step's cgroup is. The helper's systemd unit has the prefix alone.
+pub fn has_step_name(path: &Path) -> bool {
     let name = files::name(path);
     let process = name.strip_prefix(PREFIX).and_then(|rest| rest.split_once('-'));
     process.is_some_and(|(id, _)| id.parse::<u32>().is_ok())
 }
 
-/// Whether `path` is such a cgroup, or beneath one.
+/// Whether `path` is a step's cgroup with a trusted owner, or is beneath one.
 pub fn is_in_ours(path: &Path) -> bool {
-    path.ancestors().any(is_ours)
+    path.ancestors().any(|cgroup| has_step_name(cgroup) && files::has_trusted_owner(cgroup))
 }
 
 /// Removes the empty cgroups that killed launchers left in `parent`. Ends no process.
@@ -127,9 +129,17 @@ fn sweep(parent: &Path) {
     }
 }
 
-/// `None` unless `cgroup` is ours, and no process has it locked.
+/// Locks a step's cgroup whose maker has died. Root takes only cgroups that root made.
 fn lock(cgroup: &Path) -> Option<File> {
-    is_ours(cgroup).then(|| File::open(cgroup).ok())?.filter(|it| it.try_lock().is_ok())
+    if !has_step_name(cgroup) {
+        return None;
+    }
+    let directory = File::open(cgroup).ok()?;
+    if geteuid().is_root() && directory.metadata().ok()?.uid() != 0 {
+        return None;
+    }
+    directory.try_lock().ok()?;
+    Some(directory)
 }
 
 /// The threads in `cgroup` and beneath it.

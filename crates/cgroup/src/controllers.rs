@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::unistd::Pid;
 
 use crate::cgroup::{self, Cgroup};
-use crate::files;
+use crate::{files, lock};
 
 const CONTROL: &str = "cgroup.subtree_control";
 
@@ -55,7 +55,11 @@ impl EnabledControllers {
         let mut enabled = String::new();
         let _locked = File::open(&path)
             .and_then(|mut control| {
-                fcntl(&control, FcntlArg::F_OFD_SETLKW(&whole_file(libc::F_RDLCK)))?;
+                // The user who owns a delegated cgroup can hold the write lock for ever.
+                let shared = whole_file(libc::F_RDLCK);
+                lock::with_timeout(|| {
+                    Ok(fcntl(&control, FcntlArg::F_OFD_SETLK(&shared)).map(drop)?)
+                })?;
                 control.read_to_string(&mut enabled)?;
                 Ok(control)
             })
@@ -80,7 +84,9 @@ impl EnabledControllers {
     fn if_last_out(&self, mut children: Vec<PathBuf>) -> Option<Vec<PathBuf>> {
         children.retain(|child| self.aside.as_ref().is_none_or(|aside| aside.path != *child));
         let is_owed = children.iter().any(|child| marked_controller(child).is_some());
-        (is_owed && !children.iter().any(|child| cgroup::is_ours(child))).then_some(children)
+        // A step of any owner counts, since it would lose its limits with the controller.
+        let has_step = children.iter().any(|child| cgroup::has_step_name(child));
+        (is_owed && !has_step).then_some(children)
     }
 
     fn disable(&self) {
@@ -139,8 +145,13 @@ fn is_no_such_process(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().and_then(|e| e.raw_os_error()) == Some(libc::ESRCH)
 }
 
+/// The controller that `cgroup` is the marker of. A marker counts only if root made it, or the user
+/// who could turn the controller off anyway.
 fn marked_controller(cgroup: &Path) -> Option<&str> {
-    cgroup.file_name()?.to_str()?.strip_prefix(MARKER)
+    let controller = cgroup.file_name()?.to_str()?.strip_prefix(MARKER)?;
+    let is_genuine = files::has_trusted_owner(cgroup)
+        || files::owner(cgroup) == files::owner(&cgroup.with_file_name(CONTROL));
+    is_genuine.then_some(controller)
 }
 
 fn whole_file(kind: i32) -> libc::flock {

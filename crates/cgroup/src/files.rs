@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, DirEntryExt, MetadataExt, PermissionsExt}
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nix::unistd::geteuid;
 
 /// The kernel gives such files no size, and makes their text anew for each small read.
 pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
@@ -22,6 +23,17 @@ pub fn read(cgroup: &Path, name: &str) -> Result<String> {
 
 pub fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn owner(path: &Path) -> Option<u32> {
+    Some(fs::metadata(path).ok()?.uid())
+}
+
+/// Whether this process may go by the name of `cgroup`. A user can give any name to a cgroup in a
+/// delegated tree, so root goes only by the names of root's own. Other users have no privilege
+/// that a name could mislead.
+pub fn has_trusted_owner(cgroup: &Path) -> bool {
+    !geteuid().is_root() || owner(cgroup) == Some(0)
 }
 
 /// The number beside `key` in a file of `key value` lines.

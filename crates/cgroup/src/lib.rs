@@ -9,6 +9,7 @@ pub mod files;
 pub mod filter;
 mod host;
 mod locate;
+mod lock;
 mod slurm;
 mod spec;
 mod step;

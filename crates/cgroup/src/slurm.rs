@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::{Hierarchy, Membership, cgroup, files};
+use crate::{Hierarchy, Membership, cgroup, files, lock};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -18,6 +18,13 @@ pub fn step_of(cgroup: &Path) -> Option<&Path> {
         name(step, 0).starts_with("step_")
             && (name(step, 1).starts_with("job_") || name(step, 2).ends_with("slurmstepd.scope"))
     })
+}
+
+/// As [`step_of`], but only in a job's cgroup that has a trusted owner. The step's own cgroup proves
+/// nothing, because on v1 Slurm gives it to the job's user.
+pub fn trusted_step_of(cgroup: &Path) -> Option<&Path> {
+    let step = step_of(cgroup)?;
+    files::has_trusted_owner(step.parent()?).then_some(step)
 }
 
 /// In each hierarchy: a Slurm step's cgroup, and the one that Slurm locks to make or remove a job's.
@@ -36,7 +43,7 @@ impl SlurmStep {
             // `slurmstepd.scope/job_1/step_0` on v2, and `slurm/uid_0/job_1/step_0` in the root on v1.
             let depth = if hierarchy == Hierarchy::V2 { 2 } else { 4 };
             let tree = |step: &Path| Some((step.into(), step.ancestors().nth(depth)?.into()));
-            trees.extend(step_of(&directory).and_then(tree));
+            trees.extend(trusted_step_of(&directory).and_then(tree));
         }
         (!trees.is_empty()).then_some(Self(trees))
     }
@@ -58,8 +65,12 @@ impl SlurmStep {
         // A dead process leaves its cgroup a moment after it leaves the list of members.
         sleep(POLL_INTERVAL);
         for (step, top) in &self.0 {
-            if let Ok(_locked) = File::open(top).and_then(|top| top.lock().map(|()| top)) {
-                let _ = (cgroup::remove_tree(step), fs::remove_dir(step.with_file_name("")));
+            // Any user can hold this lock. The empty cgroups are then left where they are.
+            if let Ok(top) = File::open(top)
+                && lock::with_timeout(|| Ok(top.try_lock()?)).is_ok()
+            {
+                let _ = cgroup::remove_tree(step);
+                let _ = fs::remove_dir(step.with_file_name(""));
             }
         }
     }

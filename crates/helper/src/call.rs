@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, raise};
@@ -23,10 +23,12 @@ use steprun_sys::fork;
 
 use crate::identity::{Identity, drop_privilege};
 use crate::protocol::Channel;
-use crate::start_private_session;
+use crate::{start_private_session, trusted_file};
 
 /// Past the limit of any file that root reads, which its parser then names.
 const MAX_FILE_BYTES: u64 = 9 << 20;
+const NOBODY: u32 = 65534;
+const NO_PARSER: &str = "root cannot make the unprivileged process that reads a user's step";
 
 /// What root needs of its own command line and environment.
 #[derive(Serialize, Deserialize)]
@@ -56,64 +58,119 @@ pub struct FromRoot {
     pub waiting: PipeWriter,
 }
 
-/// Returns the allocation, if it has been read. If that names a user, it returns only as that user
-/// or, with an error, as nobody. The two parsers are steprun's own, and are run as nobody.
+/// Begins a manager's call, if this process is one. Returns the allocation's bytes, if root has
+/// read them, and what the launcher gets from root.
+///
+/// If the allocation names a user, this returns only in a child that has become that user. An error
+/// is returned only to a process that has given up root. The two parsers are steprun's own, and
+/// run in children that are `nobody`.
 pub fn take(
     parse_line: impl FnOnce() -> Option<Line>,
     parse_files: impl FnOnce(&[u8], &Configs) -> Result<Option<Order>>,
 ) -> (Option<Vec<u8>>, Result<Option<FromRoot>>) {
-    let may_name_one = |word: OsString| word.as_encoded_bytes().starts_with(b"--a");
-    let line = (geteuid().is_root() && std::env::args_os().any(may_name_one))
-        .then(|| as_nobody(parse_line));
-    let Some(line) = line.flatten().flatten() else { return (None, Ok(None)) };
-    let Ok(allocation) = read(line.allocation.as_ref()) else { return (None, Ok(None)) };
-    let configs: Result<Configs> = line.configs.iter().map(|it| read_config(it.as_ref())).collect();
-    let parse = || parse_files(&allocation, configs.as_ref().unwrap_or(&Vec::new())).map_err(drop);
-    let outcome = as_nobody(parse).and_then(Result::ok).context("the allocation cannot be read");
-    let outcome = outcome.and_then(|it| it.map(|order| start(order, &line, configs?)).transpose());
-    (Some(allocation), outcome.inspect_err(|_| drop(become_nobody())))
+    let mut allocation = None;
+    let outcome = read_and_start(parse_line, parse_files, &mut allocation);
+    // The rest of steprun reports the error, and parses the user's input as it does so.
+    if let Err(error) = &outcome
+        && let Err(failure) = give_up_root()
+    {
+        let _ = writeln!(io::stderr(), "steprun: error: {error:#}\n  and then: {failure:#}");
+        fork::exit_now(125);
+    }
+    (allocation, outcome)
+}
+
+fn read_and_start(
+    parse_line: impl FnOnce() -> Option<Line>,
+    parse_files: impl FnOnce(&[u8], &Configs) -> Result<Option<Order>>,
+    allocation: &mut Option<Vec<u8>>,
+) -> Result<Option<FromRoot>> {
+    // `--a` begins `--allocation` and each of its abbreviations. Other launches need no fork.
+    let may_have_allocation =
+        std::env::args_os().any(|word| word.as_encoded_bytes().starts_with(b"--a"));
+    if !geteuid().is_root() || !may_have_allocation {
+        return Ok(None);
+    }
+
+    let line = match as_nobody(parse_line)? {
+        Parsed::Value(Some(line)) => line,
+        // The command line, which is root's own, is wrong or has no `--allocation`.
+        Parsed::Value(None) => return Ok(None),
+        // The root of a container may be unable to change its uid. It can run steps of its own,
+        // and steprun refuses its allocation if that names a user.
+        Parsed::CannotBecomeNobody => return Ok(None),
+    };
+
+    // Root reads the files, which may be closed to others, but does not look at their bytes.
+    let path = Path::new(&line.allocation);
+    let bytes = read_allocation(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let allocation = allocation.insert(bytes);
+    let configs: Result<Configs> =
+        line.configs.iter().map(|file| read_config(file.as_ref())).collect();
+
+    // A config that root does not trust is an error only if the allocation names a user.
+    let no_configs = Configs::new();
+    let trusted_configs = configs.as_ref().unwrap_or(&no_configs);
+    match as_nobody(|| parse_files(allocation, trusted_configs).map_err(drop))? {
+        Parsed::Value(Ok(Some(order))) => start(order, &line, configs?).map(Some),
+        Parsed::Value(Ok(None)) => Ok(None),
+        Parsed::Value(Err(())) => bail!("the allocation cannot be read"),
+        Parsed::CannotBecomeNobody => bail!("{NO_PARSER}: it cannot become uid {NOBODY}"),
+    }
+}
+
+fn give_up_root() -> Result<()> {
+    if geteuid().is_root() {
+        return become_nobody();
+    }
+    // The launcher has failed after it took the user's uid.
+    fork::drop_capabilities().context("cannot drop capabilities")
 }
 
 fn become_nobody() -> Result<()> {
-    drop_privilege(65534.into(), 65534.into(), &[])
+    drop_privilege(NOBODY.into(), NOBODY.into(), &[])
 }
 
+/// What a parser's process sends back to root.
+#[derive(Serialize, Deserialize)]
+enum Parsed<T> {
+    Value(T),
+    CannotBecomeNobody,
+}
+
+/// Runs `parse` in a child that is `nobody`. Fails if the child cannot be made, or crashes.
 #[expect(unsafe_code)]
-fn as_nobody<T: Serialize + DeserializeOwned>(parse: impl FnOnce() -> T) -> Option<T> {
-    let (reader, writer) = io::pipe().ok()?;
+fn as_nobody<T: Serialize + DeserializeOwned>(parse: impl FnOnce() -> T) -> Result<Parsed<T>> {
+    let (reader, writer) = io::pipe().map_err(|error| anyhow!("{NO_PARSER}: {error}"))?;
     let kept = vec![writer.as_raw_fd()];
-    let answer =
-        || become_nobody().map(|()| serde_json::to_writer(writer, &parse())).is_err().into();
+    let parser = || {
+        let parsed = match become_nobody() {
+            Ok(()) => Parsed::Value(parse()),
+            Err(_) => Parsed::CannotBecomeNobody,
+        };
+        serde_json::to_writer(writer, &parsed).is_err().into()
+    };
     // SAFETY: steprun has one thread, and the parsers use no descriptor.
-    let child = unsafe { fork::spawn(kept, answer) }.ok()?;
-    let answer = serde_json::from_reader(io::BufReader::new(reader));
+    let child = unsafe { fork::spawn(kept, parser) }.context(NO_PARSER)?;
+    let parsed = serde_json::from_reader(io::BufReader::new(reader));
     let _ = waitpid(child, None);
-    answer.ok()
+    parsed.map_err(|_| anyhow!("{NO_PARSER}: it ended without an answer"))
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let (file, mut bytes) =
-        (if path == "-" { fork::duplicate(0)? } else { File::open(path)? }, Vec::new());
-    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+fn read_allocation(path: &Path) -> io::Result<Vec<u8>> {
+    read_bounded(if path == "-" { fork::duplicate(0)? } else { File::open(path)? })
 }
 
-/// Whoever can replace a directory or link on the way to a file can replace the file.
-fn read_config(file: &Path) -> Result<(PathBuf, Vec<u8>)> {
-    let unreadable = || format!("cannot read {}", file.display());
-    let (given, real) = (std::path::absolute(file)?, file.canonicalize().with_context(unreadable)?);
-    for part in given.ancestors().chain(real.ancestors()) {
-        let found = fs::symlink_metadata(part).with_context(unreadable)?;
-        let sticky_directory = found.is_dir() && found.mode() & libc::S_ISVTX != 0;
-        let writable = found.mode() & 0o022 != 0 && !found.is_symlink() && !sticky_directory;
-        ensure!(
-            found.uid() == 0 && !writable,
-            "root does not trust the config file {}\nsomeone other than root can change {}\n\
-             give it to root, and take away others' right to write it",
-            file.display(),
-            part.display()
-        );
-    }
-    Ok((file.into(), read(file).with_context(unreadable)?))
+fn read_config(path: &Path) -> Result<(PathBuf, Vec<u8>)> {
+    let bytes = read_bounded(trusted_file::open(path)?)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok((path.into(), bytes))
+}
+
+fn read_bounded(file: File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 #[expect(unsafe_code)]

@@ -4,11 +4,15 @@
 //! The [`daemon`] starts one for each connection. In a manager's [`call`], root starts one, and the
 //! rest of steprun runs as the user.
 
+mod account;
 pub mod call;
+mod caller;
 pub mod daemon;
 mod identity;
-pub mod protocol;
 mod session;
+mod trusted_file;
+
+pub use steprun_protocol as protocol;
 
 pub use self::identity::{Identity, LIMITS};
 pub use self::session::start_private_session;

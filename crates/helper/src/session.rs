@@ -1,7 +1,8 @@
-//! One step's cgroups, from the first request to their removal, in a process of their own.
+//! A session: the root process that makes one step's cgroups, moves the caller into them, and
+//! removes them at the end.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
+use std::mem;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::thread::sleep;
@@ -9,189 +10,261 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat};
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
-use nix::sys::stat::Mode;
 use nix::unistd::{Pid, chdir, getpid, getppid, setsid};
 use steprun_cgroup::{
-    Denied, Hierarchy, Host, Membership, SlurmStep, StepCgroups, files, obstacle,
+    CgroupSpec, Denied, Hierarchy, Host, Membership, SlurmStep, StepCgroups, Wanted, obstacle,
 };
 use steprun_sys::fork;
 
+use crate::caller::Caller;
 use crate::protocol::{Channel, Reply, Request};
 
 /// How long the daemon keeps a connection whose cgroups have no process.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// How often it looks at cgroups that may have to be killed or removed.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a session looks at cgroups that may have to be killed or removed.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_TASK_FILTERS: usize = 64;
 
-pub enum Terms<'a> {
-    /// For anyone who connects to the daemon, and may deny the devices that this allows.
-    Public(&'a dyn Fn(&Denied) -> Result<()>),
-    /// For root's own steprun, which may name a v2 parent. What its step leaves is killed.
-    Private(Option<PathBuf>),
+/// Whom a session serves.
+pub enum Audience<'a> {
+    /// Anyone who connects to the daemon. `may_deny` fails for devices that must stay open.
+    Public { may_deny: &'a dyn Fn(&Denied) -> Result<()> },
+    /// The steprun that root itself runs. Processes that its step leaves behind are killed.
+    Private { cgroup_parent: Option<PathBuf> },
 }
 
-/// A process whose `/proc` directory is open, so that its id cannot come to mean another unnoticed.
-struct Sender(Pid, File);
+/// How far the requests have come. A session goes through these states in order, and never back.
+enum State {
+    /// No request has come yet.
+    Connected,
+    /// The process `prober` has been told what can be enforced. Nothing has been changed.
+    Probed { prober: Pid, host: Box<Host> },
+    /// The step's cgroups exist, and are empty.
+    Created(StepCgroups),
+    /// A process has been moved into the step's cgroups. More processes may follow.
+    Entered(StepCgroups),
+}
 
-impl Sender {
-    fn read(&self, name: &str) -> Result<Vec<u8>> {
-        let file = openat(&self.1, name, OFlag::O_CLOEXEC, Mode::empty())
-            .context("the caller has ended")?;
-        let mut bytes = Vec::with_capacity(2048);
-        File::from(file).read_to_end(&mut bytes)?;
-        Ok(bytes)
+impl State {
+    fn has_processes(&self) -> bool {
+        match self {
+            Self::Connected | Self::Probed { .. } => false,
+            Self::Created(cgroups) | Self::Entered(cgroups) => cgroups.is_in_use(),
+        }
     }
+}
 
-    /// The sender may have ended, and left its id to another process. That gains nothing unless this
-    /// one is another user's, or in other cgroups.
-    fn find(pid: Pid, uid: u32) -> Result<Self> {
-        let sender =
-            Self(pid, File::open(format!("/proc/{pid}")).context("the caller cannot be seen")?);
-        let ids = format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}");
-        let is_theirs =
-            sender.read("status")?.split(|&it| it == b'\n').any(|it| it == ids.as_bytes());
-        ensure!(is_theirs, "the caller is not a process of uid {uid} alone");
-        Ok(sender)
-    }
+/// Why a session has stopped taking requests.
+enum Ending {
+    /// The client said that its step is over.
+    Done,
+    /// The client closed the connection or left it idle.
+    Abandoned,
 }
 
 struct Session<'a> {
-    terms: Terms<'a>,
+    audience: Audience<'a>,
+    /// The uid that every sender of a request must have.
     uid: u32,
-    /// The cgroups in which the next sender must be.
-    own: Membership,
-    host: Option<Host>,
-    slurm: Option<SlurmStep>,
-    cgroups: Option<StepCgroups>,
-    has_entered: bool,
+    state: State,
+    /// The cgroups that the last request left its sender in. The next sender must be in the same.
+    membership: Membership,
+    /// The Slurm step that the first request came from, if any.
+    slurm_step: Option<SlurmStep>,
 }
 
-/// Serves `uid` on `channel`, and returns when nothing of the step is left.
-pub fn run(channel: Channel, uid: u32, terms: Terms<'_>) -> u8 {
-    let is_public = matches!(terms, Terms::Public(_));
-    let own = Membership::ours();
-    let mut session =
-        Session { terms, uid, own, host: None, slurm: None, cgroups: None, has_entered: false };
-    let outcome = session.serve(&channel);
-    if let Err(error) = &outcome {
+/// Serves `uid` on `channel`, and returns an exit status when nothing of the step is left.
+pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
+    let mut session = Session {
+        audience,
+        uid,
+        state: State::Connected,
+        membership: Membership::ours(),
+        slurm_step: None,
+    };
+    let ending = session.serve(&channel);
+    if let Err(error) = &ending {
         let _ = channel.send(&Reply::Refused(format!("{error:#}")));
     }
-    // The daemon does not kill for a user, who may have left a setuid program there.
+
+    // The daemon does not kill for a user, who may have left a setuid program in the cgroups.
+    // It waits for the processes to end.
     let mut pause = Duration::from_micros(100);
-    while is_public && session.cgroups.as_ref().is_some_and(StepCgroups::is_in_use) {
+    while !session.is_private() && session.state.has_processes() {
         sleep(pause);
         pause = POLL_INTERVAL.min(pause * 2);
     }
-    let was_killed = session.has_entered && !matches!(outcome, Ok(true));
-    drop((session.cgroups, channel));
-    session.slurm.filter(|_| was_killed).inspect(SlurmStep::remove);
+    let said_done = matches!(ending, Ok(Ending::Done));
+    let step_was_killed = matches!(session.state, State::Entered(_)) && !said_done;
+
+    // Dropping the state kills what is left in the cgroups, and removes them. Closing the channel
+    // then tells the client that they are gone.
+    drop(session.state);
+    drop(channel);
+
+    // If Slurm killed the step, the step's cgroups kept Slurm from removing its own.
+    if step_was_killed && let Some(slurm_step) = session.slurm_step {
+        slurm_step.remove();
+    }
     0
 }
 
 impl Session<'_> {
-    /// True if the step said that it was over.
-    fn serve(&mut self, channel: &Channel) -> Result<bool> {
-        let is_timeout =
-            |it: &Error| matches!(it.downcast_ref(), Some(Errno::EAGAIN | Errno::EINTR));
+    fn is_private(&self) -> bool {
+        matches!(self.audience, Audience::Private { .. })
+    }
+
+    fn ensure_may_deny(&self, devices: &Denied) -> Result<()> {
+        match self.audience {
+            Audience::Public { may_deny } => may_deny(devices),
+            Audience::Private { .. } => Ok(()),
+        }
+    }
+
+    /// Answers requests until the client is done or gone. An error is a refusal.
+    fn serve(&mut self, channel: &Channel) -> Result<Ending> {
         loop {
-            let patience = match self.terms {
-                _ if self.has_entered && self.cgroups.as_ref().is_some_and(|it| it.is_beside) => {
-                    POLL_INTERVAL
-                }
-                Terms::Public(_) => PATIENCE,
-                Terms::Private(_) => Duration::ZERO,
-            };
-            match channel.receive(patience) {
-                Ok(Some((Request::Done, _))) => return Ok(true),
-                Ok(Some((request, pid))) => channel.send(&self.answer(request, pid)?)?,
-                Ok(None) => return Ok(false),
+            match channel.receive(self.receive_timeout()) {
+                Ok(Some((Request::Done, _))) => return Ok(Ending::Done),
+                Ok(Some((request, sender))) => channel.send(&self.answer(request, sender)?)?,
+                Ok(None) => return Ok(Ending::Abandoned),
                 Err(error) if !is_timeout(&error) => return Err(error),
-                Err(_) if self.cgroups.as_ref().is_some_and(StepCgroups::is_in_use) => {}
-                Err(_) => return Ok(false),
+                Err(_) if self.state.has_processes() => {}
+                Err(_) => return Ok(Ending::Abandoned),
             }
         }
     }
 
-    fn answer(&mut self, request: Request, pid: Pid) -> Result<Reply> {
-        let sender = Sender::find(pid, self.uid)?;
-        let lines = sender.read("cgroup")?;
-        let has_moved = self.host.is_some() && lines != self.own.lines;
-        ensure!(!has_moved, "the caller is in other cgroups than before");
-        let may_deny = |devices: &Denied| {
-            if let Terms::Public(check) = self.terms { check(devices) } else { Ok(()) }
+    /// How long to wait for a request before looking at the cgroups. Zero means for ever.
+    fn receive_timeout(&self) -> Duration {
+        match &self.state {
+            // A step beside its caller's cgroup must be killed soon after that cgroup is emptied.
+            State::Entered(cgroups) if cgroups.is_beside => POLL_INTERVAL,
+            _ if self.is_private() => Duration::ZERO,
+            _ => IDLE_TIMEOUT,
+        }
+    }
+
+    fn answer(&mut self, request: Request, sender: Pid) -> Result<Reply> {
+        let caller = Caller::find(sender, self.uid)?;
+
+        // The step's cgroups are made for the cgroups that the first request came from. A process
+        // from any other cgroup could escape its limits by entering them.
+        let cgroups_now = caller.read("cgroup")?;
+        if matches!(self.state, State::Connected) {
+            self.membership.lines = cgroups_now;
+        } else {
+            let has_stayed = cgroups_now == self.membership.lines;
+            ensure!(has_stayed, "the caller is in other cgroups than before");
+        }
+
+        let reply = match request {
+            Request::Probe { wanted, devices } => self.probe(&caller, wanted, &devices)?,
+            Request::Create(spec) => self.create(&caller, &spec)?,
+            Request::Enter(leaf) => self.enter(&caller, leaf)?,
+            Request::Done => bail!(OUT_OF_ORDER),
         };
-        let reply = match (request, &self.host, &self.cgroups) {
-            (Request::Probe { wanted, devices }, None, _) => {
-                (self.own.lines, self.own.movable) = (lines, vec![pid]);
-                self.slurm = SlurmStep::around(&self.own);
-                let (is_private, mut named) = (matches!(self.terms, Terms::Private(_)), None);
-                if let Terms::Private(parent) = &self.terms {
-                    named = parent.as_deref();
-                    let roots = [getpid(), getppid()];
-                    self.own.movable.extend(roots.into_iter().filter(|it| *it != pid));
-                }
-                let mut host = Host::probe(&self.own, wanted, named);
-                // A private session shares the caller's cgroup, and its fate, unless it is Slurm's.
-                if wanted.memory && (!is_private || self.slurm.is_some()) {
-                    host = host.or_beside(&self.own);
-                }
-                if is_private && self.uid != 0 {
-                    host = host.closed_to(self.uid);
-                }
-                if let Err(error) = may_deny(&devices) {
-                    let remedy = "start steprun-helper with --device FILE for it";
-                    host.devices = obstacle(error.to_string(), remedy);
-                }
-                return Ok(Reply::Offer(self.host.insert(host).offer()));
-            }
-            (Request::Create(spec), Some(host), None) => {
-                // It may move the process that probed, whose id could be another's by now.
-                ensure!(self.own.movable[0] == pid, "another process made the first request");
-                let filters = spec.task_filters.len();
-                ensure!(
-                    filters <= MAX_TASK_FILTERS,
-                    "a step may have {MAX_TASK_FILTERS} task filters"
-                );
-                may_deny(&spec.devices().copied().collect())?;
-                if let (Terms::Private(_), Some(slurm)) = (&self.terms, &self.slurm) {
-                    slurm.leave()?;
-                }
-                let cgroups = self.cgroups.insert(StepCgroups::create(host, &spec)?);
-                Reply::Created { step: cgroups.step.clone(), may_swap: cgroups.may_swap }
-            }
-            (Request::Enter(leaf), _, Some(cgroups)) => {
-                let paths = cgroups.leaves.get(leaf).context("the step has no such task filter")?;
-                self.ensure_not_exiting(pid)?;
-                self.has_entered = true;
-                for cgroup in paths.v1().chain(&paths.v2) {
-                    // The kernel takes only an id, so each write follows a sign that it is still the sender's.
-                    sender.read("comm")?;
-                    files::write(cgroup, "cgroup.procs", &sender.0.to_string())?;
-                }
-                Reply::Entered
-            }
-            _ => bail!("the requests are out of order"),
-        };
-        self.own.lines = sender.read("cgroup")?;
+        self.membership.lines = caller.read("cgroup")?;
         Ok(reply)
     }
 
-    /// On v1, `/proc` shows a process whose first thread has exited in the root cgroup, wherever it is.
-    fn ensure_not_exiting(&self, pid: Pid) -> Result<()> {
-        for hierarchy in
-            Hierarchy::ALL.into_iter().filter(|&it| it != Hierarchy::V2 && self.own.is_root(it))
-        {
-            let Ok(root) = self.own.directory(hierarchy) else { continue };
-            let members = fs::read_to_string(root.join("cgroup.procs"))?;
-            let is_there = members.lines().any(|it| it.parse() == Ok(pid.as_raw()));
-            ensure!(is_there, "the caller is exiting");
+    /// Finds where each part of the confinement can be made. Changes nothing on the host.
+    fn probe(&mut self, caller: &Caller, wanted: Wanted, devices: &Denied) -> Result<Reply> {
+        ensure!(matches!(self.state, State::Connected), OUT_OF_ORDER);
+        self.slurm_step = SlurmStep::around(&self.membership);
+
+        // A v2 cgroup must be empty to hand down the memory controller, so the caller may have to
+        // move into a child. A private session and root's steprun are in that cgroup too.
+        self.membership.movable = vec![caller.pid];
+        let mut named_parent = None;
+        if let Audience::Private { cgroup_parent } = &self.audience {
+            named_parent = cgroup_parent.as_deref();
+            let roots_processes = [getpid(), getppid()].into_iter();
+            self.membership.movable.extend(roots_processes.filter(|&pid| pid != caller.pid));
         }
-        Ok(())
+        let mut host = Host::probe(&self.membership, wanted, named_parent);
+
+        // A step beside the caller's cgroup needs a session that survives when that cgroup is
+        // killed. A private session does so only under Slurm, where `create` moves it out.
+        if wanted.memory && (!self.is_private() || self.slurm_step.is_some()) {
+            host = host.or_beside(&self.membership);
+        }
+        // A manager is promised confinement that its user cannot leave.
+        if self.is_private() && self.uid != 0 {
+            host = host.closed_to(self.uid);
+        }
+        if let Err(error) = self.ensure_may_deny(devices) {
+            let remedy = "start steprun-helper with --device FILE for it";
+            host.devices = obstacle(error.to_string(), remedy);
+        }
+
+        let offer = host.offer();
+        self.state = State::Probed { prober: caller.pid, host: Box::new(host) };
+        Ok(Reply::Offer(offer))
     }
+
+    /// Makes the step's cgroups.
+    fn create(&mut self, caller: &Caller, spec: &CgroupSpec) -> Result<Reply> {
+        let State::Probed { prober, host } = &self.state else { bail!(OUT_OF_ORDER) };
+        // Making the cgroups may move the process that probed, so its id must still be its own.
+        ensure!(*prober == caller.pid, "another process made the first request");
+        ensure!(
+            spec.task_filters.len() <= MAX_TASK_FILTERS,
+            "a step may have {MAX_TASK_FILTERS} task filters"
+        );
+        self.ensure_may_deny(&spec.devices().copied().collect())?;
+
+        // Slurm kills all that is in its step's cgroups, and this process must stay to clean up.
+        if self.is_private()
+            && let Some(slurm_step) = &self.slurm_step
+        {
+            slurm_step.leave()?;
+        }
+
+        let cgroups = StepCgroups::create(host, spec)?;
+        let reply = Reply::Created { step: cgroups.step.clone(), may_swap: cgroups.may_swap };
+        self.state = State::Created(cgroups);
+        Ok(reply)
+    }
+
+    /// Moves the caller into the step's cgroups, or into those of one of its task filters.
+    fn enter(&mut self, caller: &Caller, leaf: usize) -> Result<Reply> {
+        let (State::Created(cgroups) | State::Entered(cgroups)) = &mut self.state else {
+            bail!(OUT_OF_ORDER)
+        };
+        let paths = cgroups.leaves.get(leaf).context("the step has no such task filter")?.clone();
+        ensure_not_exiting(caller, &self.membership)?;
+
+        // The state changes first, because a move can succeed in one hierarchy and fail in the next.
+        self.state = State::Entered(mem::take(cgroups));
+        for cgroup in paths.v1().chain(&paths.v2) {
+            caller.move_into(cgroup)?;
+        }
+        Ok(Reply::Entered)
+    }
+}
+
+const OUT_OF_ORDER: &str = "the requests are out of order";
+
+fn is_timeout(error: &Error) -> bool {
+    matches!(error.downcast_ref(), Some(Errno::EAGAIN | Errno::EINTR))
+}
+
+/// On cgroup v1, `/proc` shows a process whose first thread has exited as being in the root cgroup,
+/// wherever it really is. A step made beneath the root would take that process out of its job.
+fn ensure_not_exiting(caller: &Caller, membership: &Membership) -> Result<()> {
+    for hierarchy in Hierarchy::ALL {
+        if hierarchy == Hierarchy::V2 || !membership.is_root(hierarchy) {
+            continue;
+        }
+        let Ok(root) = membership.directory(hierarchy) else { continue };
+        let members = fs::read_to_string(root.join("cgroup.procs"))?;
+        let is_there = members.lines().any(|id| id.parse() == Ok(caller.pid.as_raw()));
+        ensure!(is_there, "the caller is exiting");
+    }
+    Ok(())
 }
 
 /// Starts a session, as root, for this process or its children once they are `uid`.
@@ -202,9 +275,13 @@ pub fn start_private_session(uid: u32, cgroup_parent: Option<PathBuf>) -> Result
     socket::setsockopt(&theirs, sockopt::PassCred, &true)?;
     let kept = vec![theirs.as_raw_fd()];
     let serve = || {
-        // It must outlast the signals that end the step, and not keep the job's output open.
-        let _ = (SigSet::all().thread_block(), setsid(), fork::silence(), chdir("/"));
-        run(Channel(theirs), uid, Terms::Private(cgroup_parent))
+        // The session must outlast the signals that end the step.
+        let _ = SigSet::all().thread_block();
+        let _ = setsid();
+        // The session must not keep the job's output or working directory open.
+        let _ = fork::silence();
+        let _ = chdir("/");
+        run(Channel(theirs), uid, Audience::Private { cgroup_parent })
     };
     // SAFETY: steprun's processes have one thread, and the session uses only its channel.
     unsafe { fork::spawn(kept, serve) }.context("cannot make a process for the step's cgroups")?;

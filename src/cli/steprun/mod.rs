@@ -76,6 +76,15 @@ fn run(
     let mut options = spelling::options(&words)?;
     *status = StatusStream::claim(options.inputs.status_fd)?;
     spelling::ensure_one_part(&words, &options.command)?;
+    let from_root = match from_root {
+        // Root has failed before it had the allocation, and this process is no longer root.
+        Err(error) if allocation.is_none() => {
+            let is_unreadable = error.is::<std::io::Error>();
+            let kind = if is_unreadable { RefusalKind::BadJob } else { RefusalKind::CannotStart };
+            return Err(refused(kind)(error));
+        }
+        outcome => outcome,
+    };
     let (file, user) =
         facts::read_allocation(options.inputs.allocation.as_deref(), allocation.as_deref())?;
     let from_root = from_root.map_err(refused(RefusalKind::BadConfig))?;

@@ -1,5 +1,7 @@
 //! What steprun and root say to each other: one JSON object in each packet of a Unix socket.
 
+pub mod client;
+
 use std::io::IoSliceMut;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;

@@ -1,0 +1,68 @@
+//! Whose limit of sessions a connection counts against.
+//!
+//! A user with subordinate uids can connect as thousands of uids from a user namespace. All such
+//! connections count against the user who made the namespace.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::sys::socket::UnixCredentials;
+
+use crate::caller::Caller;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Account {
+    User(u32),
+    /// The process that connected has ended or changed its uid. Neither steprun nor the plugin
+    /// does that, so filling this account takes nothing from their users.
+    Unknown,
+}
+
+impl Account {
+    pub fn of(peer: &UnixCredentials) -> Self {
+        responsible_uid(peer).map_or(Self::Unknown, Self::User)
+    }
+}
+
+fn responsible_uid(peer: &UnixCredentials) -> Result<u32> {
+    let caller = Caller::find(nix::unistd::Pid::from_raw(peer.pid()), peer.uid())?;
+    if caller.read("uid_map")? == fs::read("/proc/self/uid_map")? {
+        return Ok(peer.uid());
+    }
+    // A user can nest namespaces that belong to subordinate uids, so the outermost one counts.
+    let ours = fs::metadata("/proc/self/ns/user")?.ino();
+    let mut namespace = caller.open("ns/user")?;
+    loop {
+        let parent = parent_of(&namespace)?;
+        if parent.metadata()?.ino() == ours {
+            break;
+        }
+        namespace = parent;
+    }
+    match owner_of(&namespace)? {
+        // Root makes namespaces for many users' containers, which must not share one limit.
+        0 => Ok(peer.uid()),
+        owner => Ok(owner),
+    }
+}
+
+#[expect(unsafe_code)]
+fn parent_of(namespace: &File) -> io::Result<File> {
+    // SAFETY: this request takes no argument, and returns a new descriptor that nothing else owns.
+    unsafe {
+        let parent = Errno::result(libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT))?;
+        Ok(File::from_raw_fd(parent))
+    }
+}
+
+#[expect(unsafe_code)]
+fn owner_of(namespace: &File) -> io::Result<u32> {
+    let mut uid: libc::uid_t = 0;
+    // SAFETY: this request writes one `uid_t` through the pointer.
+    Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &mut uid) })?;
+    Ok(uid)
+}

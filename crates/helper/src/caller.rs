@@ -1,0 +1,53 @@
+//! The process that has connected to the helper, or has sent it a request.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+use nix::unistd::Pid;
+use steprun_cgroup::files;
+
+pub struct Caller {
+    pub pid: Pid,
+    /// `/proc/PID`. Reads through it fail once the process has ended, even if its id is reused.
+    directory: File,
+}
+
+impl Caller {
+    /// Fails unless the process's real, effective, saved and file system uids are all `uid`.
+    ///
+    /// The caller may already have ended, and left its id to another process. That gains a client
+    /// nothing, because a process of another user is refused here, and a session refuses a process
+    /// in other cgroups.
+    pub fn find(pid: Pid, uid: u32) -> Result<Self> {
+        let directory = File::open(format!("/proc/{pid}")).context("the caller cannot be seen")?;
+        let caller = Self { pid, directory };
+        let expected = format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}");
+        let status = caller.read("status")?;
+        let has_uid = status.split(|&byte| byte == b'\n').any(|line| line == expected.as_bytes());
+        ensure!(has_uid, "the caller is not a process of uid {uid} alone");
+        Ok(caller)
+    }
+
+    /// Opens a file in the process's `/proc` directory.
+    pub fn open(&self, name: &str) -> Result<File> {
+        let file = openat(&self.directory, name, OFlag::O_CLOEXEC, Mode::empty());
+        Ok(file.context("the caller has ended")?.into())
+    }
+
+    /// Reads a file in the process's `/proc` directory.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(2048);
+        self.open(name)?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn move_into(&self, cgroup: &Path) -> Result<()> {
+        // A cgroup takes only a process id, so first see that the id is still this process's.
+        self.read("comm")?;
+        files::write(cgroup, "cgroup.procs", &self.pid.to_string())
+    }
+}

@@ -1,0 +1,66 @@
+//! Opening a config file that nobody but root can have changed or replaced.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
+use nix::sys::stat::Mode;
+
+/// The kernel's own limit on the symbolic links in one path.
+const MAX_LINKS: usize = 40;
+
+/// Whoever can replace a directory or a link on the way to a file can replace the file. So this
+/// follows the path one name at a time, and checks each thing through the descriptor that it has
+/// opened.
+pub fn open(config: &Path) -> Result<File> {
+    let unreadable = || format!("cannot read {}", config.display());
+    let only_look = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let mut remaining = std::path::absolute(config).with_context(unreadable)?;
+    let mut directory = File::from(openat(AT_FDCWD, "/", only_look, Mode::empty())?);
+    let mut directory_path = PathBuf::new();
+    let mut links = 0;
+    loop {
+        // The first name of an absolute path is `/`, for which `openat` ignores the directory.
+        let mut names = remaining.components();
+        let name = names.next().with_context(unreadable)?.as_os_str();
+        let rest = names.as_path();
+        let path = directory_path.join(name);
+        let found = openat(&directory, name, only_look, Mode::empty()).with_context(unreadable)?;
+        let found = File::from(found);
+        ensure_only_root_can_change(&found, &path, config)?;
+
+        if found.metadata()?.is_symlink() {
+            links += 1;
+            ensure!(links <= MAX_LINKS, "{}: too many symbolic links", unreadable());
+            remaining = Path::new(&readlinkat(&found, "")?).join(rest);
+        } else if rest.as_os_str().is_empty() {
+            let for_reading = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+            let file = openat(&directory, name, for_reading, Mode::empty());
+            let file = File::from(file.with_context(unreadable)?);
+            ensure_only_root_can_change(&file, &path, config)?;
+            return Ok(file);
+        } else {
+            directory = found;
+            directory_path = path;
+            remaining = rest.to_owned();
+        }
+    }
+}
+
+fn ensure_only_root_can_change(opened: &File, path: &Path, config: &Path) -> Result<()> {
+    let metadata = opened.metadata()?;
+    // In a sticky directory such as /tmp, others cannot replace root's entries. A link's mode
+    // means nothing.
+    let is_sticky = metadata.is_dir() && metadata.mode() & libc::S_ISVTX != 0;
+    let others_can_write = metadata.mode() & 0o022 != 0 && !metadata.is_symlink() && !is_sticky;
+    ensure!(
+        metadata.uid() == 0 && !others_can_write,
+        "root does not trust the config file {}\nsomeone other than root can change {}\n\
+         give it to root, and take away others' right to write it",
+        config.display(),
+        path.display()
+    );
+    Ok(())
+}
