@@ -106,7 +106,7 @@ fn closed_ancestor(cgroup: &Path) -> Option<&Path> {
 /// The filter of the Slurm task's cgroup `task`, if it has the same instructions as the step's
 /// filter that it replaces. That is so for a task that is not bound to some of its step's GPUs.
 fn repeated_slurm_filter(task: &Path) -> Option<ProgramId> {
-    slurm::step_of(task)?;
+    slurm::trusted_step_of(task)?;
     let own = bpf::own_device_filters(File::open(task).ok()?.as_fd()).ok()?;
     let [filter] = own[..] else { return None };
     let tag = bpf::tag(filter).ok()?;
