@@ -33,7 +33,12 @@ mod root {
         as_user(&job, &site, "steprun -c1 --gres=gpu:1 sh opens gpu0 gpu1")
             .run()
             .prints(&["open EPERM"]);
-        eventually("only the user's cgroups are left", || job.children() == users);
+        // On v2 the marker of a controller stays too, since the user's cgroup may be a step's.
+        eventually("only the user's cgroups are left", || {
+            let mut left = job.children();
+            left.retain(|cgroup| !cgroup.to_string_lossy().contains("/steprun.enabled."));
+            left == users
+        });
     }
 
     #[test]

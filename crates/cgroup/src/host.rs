@@ -81,8 +81,8 @@ pub struct Host {
 impl Host {
     /// `named` is a v2 cgroup to use in place of the process's own, unless that is a step's.
     pub fn probe(own: &Membership, wanted: Wanted, named: Option<&Path>) -> Self {
-        let is_nested = own.find(Hierarchy::V2).is_some_and(|(_, it)| cgroup::is_in_ours(it));
-        let named_parent = named.filter(|_| !is_nested).map(|path| Parent::named(own, path));
+        let is_nested = || own.directory(Hierarchy::V2).is_ok_and(|it| cgroup::is_in_ours(&it));
+        let named_parent = named.filter(|_| !is_nested()).map(|path| Parent::named(own, path));
         let parent = LazyCell::new(|| named_parent.clone().unwrap_or_else(|| Parent::own(own)));
         let controller = |name| match own.find(Hierarchy::V1(name)) {
             Some(_) => own.writable_directory(Hierarchy::V1(name)).map(ParentCgroup::V1),
