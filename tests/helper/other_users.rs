@@ -40,9 +40,13 @@ mod root {
             left == users
         });
     }
+}
+
+mod guest {
+    use super::*;
 
     #[test]
-    #[ignore = "needs root"]
+    #[ignore = "needs the guest"]
     fn a_users_cgroup_that_is_named_like_slurms_is_not_taken_for_slurms() {
         isolated(|| {
             let job = Job::new();
@@ -57,10 +61,6 @@ mod root {
             }
         });
     }
-}
-
-mod guest {
-    use super::*;
 
     #[test]
     #[ignore = "needs the guest"]
