@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::Parser;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use steprun::options::PlacementFlags;
+use steprun::spec::PlacementFlags;
 use steprun_plan::node::{Gpu, Node, Numa};
 use steprun_plan::policy::Policy;
 use steprun_plan::units::CpuSet;

@@ -1,6 +1,6 @@
 //! What `sacct` prints, in which users choose the names of jobs.
 
-use steprun::report::slurm_usage;
+use steprun::render::slurm_usage;
 use steprun_discover::accounting;
 
 use crate::support::assert_printable;

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use steprun::options::PlacementFlags;
-use steprun::report::{self, picture};
+use steprun::spec::PlacementFlags;
+use steprun::render::{self, picture};
 use steprun_discover::machine::Machine;
 use steprun_discover::machine::inherited::inherited;
 use steprun_plan::node::{Gpu, Node};
@@ -71,9 +71,9 @@ impl<'a> Case<'a> {
         }
         if plan.tasks.len() <= MOST_TASKS_PRINTED && *held == Held::default() {
             check_picture(&picture::draw(node, Some((allocation, &plan))));
-            assert_printable(&report::plan::table(&plan));
+            assert_printable(&render::plan::table(&plan));
             assert_eq!(
-                report::plan::json(allocation, &plan)["step"]["cpus"],
+                render::plan::json(allocation, &plan)["step"]["cpus"],
                 plan.cpus.to_string()
             );
         }

@@ -15,7 +15,7 @@ const FILE_VARIABLES: [&str; 5] =
 
 pub fn allocation_file(input: &[u8]) {
     let Ok(file) = AllocationFile::parse(&String::from_utf8_lossy(input)) else { return };
-    if let Ok((_, Some(user))) = steprun::facts::read_allocation(Some("".as_ref()), Some(input)) {
+    if let Ok((_, Some(user))) = steprun::step::facts::read_allocation(Some("".as_ref()), Some(input)) {
         let user = user.identity;
         let ids = [user.uid, user.gid].into_iter().chain(user.groups.iter().flatten().copied());
         assert!(ids.into_iter().all(|id| id != 0 && id != u32::MAX));

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use steprun::launch::export::{self, Environment};
-use steprun::launch::multi_prog::MultiProg;
-use steprun::launch::targets::{Names, Target};
+use steprun::exec::launch::export::{self, Environment};
+use steprun::exec::launch::multi_prog::MultiProg;
+use steprun::exec::launch::targets::{Names, Target};
 use steprun_plan::node::visibility::Variable;
 
 use crate::support::assert_printable;

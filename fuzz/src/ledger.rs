@@ -1,7 +1,7 @@
 //! What any user can put in the state directory: file names, records and usage lines.
 
-use steprun::report::job_usage::JobUsage;
-use steprun::report::step_report::{self, NodeUsage};
+use steprun::render::job_usage::JobUsage;
+use steprun::render::step_report::{self, NodeUsage};
 use steprun_ledger::{Name, Record, Usage, UsageLog};
 
 use crate::support::assert_printable;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use steprun::report::picture;
+use steprun::render::picture;
 use steprun_discover::brackets;
 use steprun_discover::machine::{Machine, gres_conf};
 use steprun_plan::limits::MAX_GPUS;

@@ -1,6 +1,6 @@
 //! The variables of the launchers that start steprun.
 
-use steprun::outer::{self, Master, NodeRank, Outer, SrunHandoff};
+use steprun::multinode::outer::{self, Master, NodeRank, Outer, SrunHandoff};
 use steprun_discover::job::Job;
 use steprun_plan::limits::MAX_TASKS;
 

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use clap::FromArgMatches;
 use steprun::config::Config;
-use steprun::options::Options;
+use steprun::spec::StepSpec;
 use steprun_plan::node::{Gpu, Node, NodeIndex, Numa, Vendor};
 use steprun_plan::policy::{BadBinding, CpuUnit, DeviceScope, Inherit, Visible};
 use steprun_plan::units::{Bytes, CpuSet};
@@ -54,12 +54,12 @@ pub fn command_line(input: &[u8]) {
     let words = [&b"steprun"[..]].into_iter().chain(input.split(|&byte| byte == b' '));
     let words: Vec<OsString> = words.map(|word| OsString::from_vec(word.into())).collect();
     let Ok(matches) = steprun::cli::steprun::parse(&words) else { return };
-    let options = Options::from_arg_matches(&matches).unwrap();
-    assert!(words.ends_with(&options.command), "the command was changed: {:?}", options.command);
+    let spec = StepSpec::from_arg_matches(&matches).unwrap();
+    assert!(words.ends_with(&spec.command), "the command was changed: {:?}", spec.command);
     let mut config = Config::default();
-    config.apply_flags(&options.policy).unwrap();
+    config.apply_flags(&spec.policy).unwrap();
     Case { policy: config.policy, ..Case::whole(&NODES[0]) }
-        .check(&options.placement, &Held::default());
+        .check(&spec.placement, &Held::default());
 }
 
 pub fn config(input: &[u8]) {

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    steprun::starter::main().into()
+    steprun::modes::starter::main().into()
 }

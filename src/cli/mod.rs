@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use anyhow::{Result, anyhow};
 
 use crate::exit;
-use crate::logger::Logger;
+use crate::render::logger::Logger;
 
 /// Runs a program's body, and turns an error into its message and exit status.
 fn conclude(logger: Logger, body: impl FnOnce() -> Result<u8>) -> u8 {

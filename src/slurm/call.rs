@@ -7,9 +7,9 @@ use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 
 use super::gpus::{self, GpuRequest};
-use crate::facts::Facts;
-use crate::options::Options;
-use crate::outer::{SrunHandoff, variable};
+use crate::multinode::outer::{SrunHandoff, variable};
+use crate::spec::StepSpec;
+use crate::step::facts::Facts;
 
 /// `srun` would apply these variables to the copies: it would leave them a part of a node, label
 /// their lines twice, or end them early. The copies get them back, for their tasks.
@@ -41,25 +41,25 @@ pub struct SrunCall {
 
 impl SrunCall {
     /// A step with a copy on each of `tasks.len()` nodes. `tasks` are those that each copy starts.
-    pub fn new(options: &Options, facts: &Facts, tasks: Vec<usize>) -> Self {
+    pub fn new(spec: &StepSpec, facts: &Facts, tasks: Vec<usize>) -> Self {
         let mut flags = vec![
             format!("--nodes={}", tasks.len()),
             "--cpu-bind=none".into(),
             "--export=ALL".into(),
-            format!("--job-name={}", options.step_name()),
+            format!("--job-name={}", spec.step_name()),
         ];
-        if options.step.quiet {
+        if spec.step.quiet {
             flags.push("--quiet".into());
         }
         let mut handoff = SrunHandoff::new(tasks, &facts.allocation);
         for name in NOT_FOR_SRUN.split_whitespace() {
             handoff.variables.push((name.into(), variable(name)));
         }
-        for flag in &options.implied {
+        for flag in &spec.implied {
             handoff.variables.push((flag.variable.into(), variable(flag.variable)));
         }
         // `--job-name` changes this variable, which under `srun` only a user's own `-J` does.
-        if options.step.job_name.is_none() || options.item.as_ref().is_some_and(|it| !it.is_named) {
+        if spec.step.job_name.is_none() || spec.item.as_ref().is_some_and(|it| !it.is_named) {
             handoff.variables.push(("SLURM_JOB_NAME".into(), variable("SLURM_JOB_NAME")));
         }
         Self { flags, gpus: GpuRequest::AsTheJob, handoff }
@@ -69,12 +69,12 @@ impl SrunCall {
     /// other step. The copy works out its own tasks. `gpus` is the number to ask for, if that may not
     /// be the job's number on this node.
     pub fn on_node(
-        options: &Options,
+        spec: &StepSpec,
         facts: &Facts,
         host: &str,
         gpus: Option<usize>,
     ) -> Result<Self> {
-        let mut call = Self::new(options, facts, vec![1]);
+        let mut call = Self::new(spec, facts, vec![1]);
         call.share_node(host);
         call.add("--ntasks=1");
         call.keep_narrowing(facts);
@@ -138,12 +138,12 @@ impl SrunCall {
     }
 
     /// The copies get this process's own command line.
-    pub fn command(&self, options: &Options) -> Result<Command> {
+    pub fn command(&self, spec: &StepSpec) -> Result<Command> {
         let mut srun = Command::new("srun");
         srun.args(self.all_flags());
         srun.arg(std::env::current_exe().context("cannot find steprun's own program")?);
         // These flags came from variables. They are for the copies to obey, and not for srun.
-        for flag in &options.implied {
+        for flag in &spec.implied {
             srun.arg(&flag.word).env_remove(flag.variable);
         }
         for word in std::env::args_os().skip(1) {

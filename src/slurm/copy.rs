@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::call::ESCAPED_COLON;
 use super::handover::Caller;
-use crate::outer::{self, SrunHandoff};
+use crate::multinode::outer::{self, SrunHandoff};
 
 /// How this steprun came to run.
 pub enum Start {

@@ -7,9 +7,9 @@ use steprun_plan::message::Refusal;
 use steprun_plan::node::{Gpu, NodeIndex};
 use steprun_plan::request::Request;
 
-use crate::facts::Facts;
-use crate::outer;
-use crate::parallel::task_counts::job_layout;
+use crate::multinode::outer;
+use crate::multinode::parallel::task_counts::job_layout;
+use crate::step::facts::Facts;
 
 /// Slurm reads a mask into a C `int`, and compares it with one that has a bit for each of the node's GPUs.
 const MAX_GPUS_FOR_MASK: usize = 30;

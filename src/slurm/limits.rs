@@ -3,8 +3,8 @@
 use nix::sys::sysinfo::sysinfo;
 use steprun_discover::slurm_conf;
 
-use crate::confine::Confiner;
-use crate::facts::Facts;
+use crate::step::confine::Confiner;
+use crate::step::facts::Facts;
 
 /// Whether a step can open only the GPUs that Slurm gives it. Slurm does not deny a GPU that its
 /// `gres.conf` leaves out, so the job must already be denied all that are not its own.

@@ -13,6 +13,7 @@ mod call;
 pub mod copy;
 mod gpus;
 pub mod handover;
+pub mod hooks;
 mod limits;
 pub mod node_gpus;
 pub mod spread;
@@ -21,13 +22,13 @@ pub mod this_node;
 use steprun_plan::message::Notice;
 
 pub use self::call::SrunCall;
-use crate::facts::Facts;
-use crate::launch::program::Program;
-use crate::options::Options;
+use crate::exec::launch::program::Program;
+use crate::spec::StepSpec;
+use crate::step::facts::Facts;
 
 /// Whether a step on this node is to be a Slurm step. It is not inside a task, which is in one
 /// already. Warns if it should be one and there is no `srun`.
-pub fn starts_steps(options: &Options, facts: &Facts) -> bool {
+pub fn starts_steps(spec: &StepSpec, facts: &Facts) -> bool {
     let allocation = &facts.allocation;
     let is_outside_tasks = allocation.slurm.as_ref().is_some_and(|job| !job.within_step);
     let is_wanted = facts.config.slurm_steps.0
@@ -39,7 +40,7 @@ pub fn starts_steps(options: &Options, facts: &Facts) -> bool {
     }
     let has_srun = has_srun();
     if !has_srun {
-        options.logger().say(&without_srun("srun is not in PATH"));
+        spec.logger().say(&without_srun("srun is not in PATH"));
     }
     has_srun
 }

@@ -11,20 +11,20 @@ use steprun_plan::request::{Memory, value};
 use super::call::SrunCall;
 use super::gpus::{self, GpuRequest};
 use super::limits;
-use crate::confine::Confiner;
-use crate::facts::Facts;
-use crate::options::{Item, News, Options, Start};
-use crate::parallel::nodes::Spread;
+use crate::multinode::parallel::nodes::Spread;
+use crate::spec::{Item, News, Start, StepSpec};
+use crate::step::confine::Confiner;
+use crate::step::facts::Facts;
 
 /// The call that starts the step. Its hand-off says what Slurm will enforce.
 pub fn call(
-    options: &Options,
+    spec: &StepSpec,
     facts: &Facts,
     confiner: &Confiner,
     spread: &Spread,
 ) -> Result<SrunCall> {
     let Spread { tasks, fullest, request, .. } = spread;
-    let mut call = SrunCall::new(options, facts, tasks.clone());
+    let mut call = SrunCall::new(spec, facts, tasks.clone());
     call.add(format!("--ntasks={}", tasks.len()));
     call.add("--ntasks-per-node=1");
     // The copies meet through PMI, so that a refusal on one node starts nothing on any.
@@ -63,7 +63,7 @@ pub fn call(
     if request.overlap || fullest.hold.is_empty() {
         call.add("--overlap");
     }
-    add_flags_for_all_nodes(&mut call, options);
+    add_flags_for_all_nodes(&mut call, spec);
     Ok(call)
 }
 
@@ -112,14 +112,14 @@ pub fn is_sized(facts: &Facts, spread: &Spread) -> bool {
 }
 
 /// Adds the step's flags that only `srun` can apply across the nodes.
-fn add_flags_for_all_nodes(call: &mut SrunCall, options: &Options) {
-    if options.task.unbuffered {
+fn add_flags_for_all_nodes(call: &mut SrunCall, spec: &StepSpec) {
+    if spec.task.unbuffered {
         call.add("--unbuffered");
     }
-    if let Some(seconds) = options.step.immediate {
+    if let Some(seconds) = spec.step.immediate {
         call.add(format!("--immediate={}", seconds.max(1)));
     }
-    let ending = options.ending();
+    let ending = spec.ending();
     if let Some(choice) = ending.kill_on_bad_exit {
         call.add(format!("--kill-on-bad-exit={choice}"));
     }
@@ -143,15 +143,15 @@ pub fn describe(facts: &Facts, confiner: &Confiner, spread: &Spread) -> Result<O
 }
 
 /// Replaces this process with `srun`. It returns only an error.
-pub fn exec(options: &Options, call: &SrunCall) -> Result<u8> {
+pub fn exec(spec: &StepSpec, call: &SrunCall) -> Result<u8> {
     ensure!(
-        !options.sweep.detach || options.item.is_some(),
+        !spec.sweep.detach || spec.item.is_some(),
         Refusal::bad_flag("--async is for a step on this node alone")
             .remedy("give -N1 and no -w, or use & and wait")
     );
-    options.listener.tell(&News { job: None, step: String::new(), start: Some(Start::BySrun) });
-    let mut srun = call.command(options)?;
-    srun.envs(options.item.iter().flat_map(Item::variables));
+    spec.listener.tell(&News { job: None, step: String::new(), start: Some(Start::BySrun) });
+    let mut srun = call.command(spec)?;
+    srun.envs(spec.item.iter().flat_map(Item::variables));
     steprun_discover::machine::driver::release();
     Err(srun.exec()).context("cannot run srun, which takes a step to the job's other nodes")
 }

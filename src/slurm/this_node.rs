@@ -26,15 +26,16 @@ use super::call::SrunCall;
 use super::gpus::{self, GpuRequest, Mask};
 use super::handover::{self, ENDED, HOLDS, Handover};
 use super::limits;
-use crate::confine::{Confiner, SlurmLimits};
-use crate::facts::Facts;
-use crate::launch::streams::{copy_of, pipe};
-use crate::launch::targets::{Target, Targets};
-use crate::options::Options;
-use crate::outer::SrunHandoff;
-use crate::relay::input::Feeder;
-use crate::supervise::signals::{self, Signals};
-use crate::{exit, relay};
+use crate::exec::launch::streams::{copy_of, pipe};
+use crate::exec::launch::targets::{Target, Targets};
+use crate::exec::relay;
+use crate::exec::relay::input::Feeder;
+use crate::exec::supervise::signals::{self, Signals};
+use crate::exit;
+use crate::multinode::outer::SrunHandoff;
+use crate::spec::StepSpec;
+use crate::step::confine::{Confiner, SlurmLimits};
+use crate::step::facts::Facts;
 
 /// How long the relay of a terminal's input gets to put back the lines that no task has read.
 const FEEDER_PATIENCE: Duration = Duration::from_secs(1);
@@ -54,13 +55,8 @@ pub fn launch_name() -> String {
 }
 
 /// The call that gets Slurm to enforce its part of `plan`.
-pub fn call(
-    options: &Options,
-    facts: &Facts,
-    confiner: &Confiner,
-    plan: &Plan,
-) -> Result<SrunCall> {
-    let mut call = SrunCall::new(options, facts, vec![plan.tasks.len()]);
+pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) -> Result<SrunCall> {
+    let mut call = SrunCall::new(spec, facts, vec![plan.tasks.len()]);
     call.handoff.limits = confiner.by_slurm;
     // Tasks are not to take the step for one of several nodes, or see the mask below.
     for name in [SrunHandoff::VARIABLE, "SLURMD_TRES_BIND"] {
@@ -113,7 +109,7 @@ pub enum Outcome {
 
 /// Runs the step that `handover` describes. `ticket` is given up once the copy has the hold.
 pub fn run(
-    options: &Options,
+    spec: &StepSpec,
     targets: &Targets,
     mut call: SrunCall,
     ticket: &mut Option<Ticket>,
@@ -123,7 +119,7 @@ pub fn run(
     let listener = listener.context("cannot make a socket for srun's task")?;
     call.handoff.caller = Some(handover.launch.clone());
     let signals = Signals::block()?;
-    let srun = start(call.command(options)?).context("cannot run srun\nadd --local")?;
+    let srun = start(call.command(spec)?).context("cannot run srun\nadd --local")?;
 
     let (socket, copy) = match wait_for_copy(&listener, srun, &signals)? {
         Arrival::Copy(socket, copy) => (socket, copy),
@@ -147,11 +143,11 @@ pub fn run(
     };
     drop(listener);
 
-    let terminal_mode = tcgetattr(io::stdin()).ok().filter(|_| options.task.pty);
-    let typed_input = relay_terminal(options, targets)?;
+    let terminal_mode = tcgetattr(io::stdin()).ok().filter(|_| spec.task.pty);
+    let typed_input = relay_terminal(spec, targets)?;
     handover.descriptors = descriptor::passed_on()?;
     // That of `--status-fd` has been marked to close on exec, so that no task inherits it.
-    handover.descriptors.extend(options.inputs.status_fd.filter(|&it| it > libc::STDERR_FILENO));
+    handover.descriptors.extend(spec.inputs.status_fd.filter(|&it| it > libc::STDERR_FILENO));
     let mut sources = handover.descriptors.clone();
     if let Some(input) = &typed_input {
         replace_stdin(&mut sources, input.reader.as_raw_fd());
@@ -239,15 +235,15 @@ struct TypedInput {
 /// The copy is outside the terminal's session, so it could read the terminal even while the step is
 /// a background job. A child of the caller, which job control applies to, reads it into a pipe.
 #[expect(unsafe_code)]
-fn relay_terminal(options: &Options, targets: &Targets) -> Result<Option<TypedInput>> {
+fn relay_terminal(spec: &StepSpec, targets: &Targets) -> Result<Option<TypedInput>> {
     let reads_stdin = matches!(targets.input, Target::All | Target::Only(_));
-    if !reads_stdin || options.task.pty || !io::stdin().is_terminal() {
+    if !reads_stdin || spec.task.pty || !io::stdin().is_terminal() {
         return Ok(None);
     }
     let (reader, writer): (File, File) = pipe()?;
     let mut feeder = Feeder::new(copy_of(io::stdin())?)?;
     feeder.add(0, writer)?;
-    let logger = options.logger();
+    let logger = spec.logger();
     // SAFETY: these are all the descriptors that the feeder has.
     let feeder = unsafe { relay::spawn(logger, feeder.descriptors(), || feeder.run(logger)) }?;
     Ok(Some(TypedInput { feeder, reader: reader.into() }))

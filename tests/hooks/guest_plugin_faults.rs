@@ -90,7 +90,7 @@ fn with_no_stepctl_steps_run_and_those_of_steprun_are_left_alone() {
     assert_runs_with_warning(&job, "cannot run /usr/bin/stepctl");
     with_plugin_line(REFUSING, "");
     job.run("srun hostname").is_refused(&["error: on guest, cannot run /usr/bin/stepctl"]);
-    let marked = format!("{}=1 srun hostname", steprun::outer::SrunHandoff::VARIABLE);
+    let marked = format!("{}=1 srun hostname", steprun::multinode::outer::SrunHandoff::VARIABLE);
     assert_eq!(job.run(&marked).prints(&["guest", "guest"]).stderr, "");
 
     with_plugin_line("required steprun.so stepctl=/bin/true on_eror=refuse", "");

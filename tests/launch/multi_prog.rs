@@ -1,6 +1,6 @@
 //! `--multi-prog`.
 
-use steprun::launch::multi_prog::MultiProg;
+use steprun::exec::launch::multi_prog::MultiProg;
 use steprun_plan::limits::MAX_TASKS;
 
 use crate::support::{Outcome, Run, Site};

@@ -103,7 +103,7 @@ fn damage_to_a_description_never_panics() {
                     .unwrap(),
                     node
                 );
-                assert!(steprun::report::picture::draw(&node, None).contains('┌'));
+                assert!(steprun::render::picture::draw(&node, None).contains('┌'));
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use clap::{Args, Command, FromArgMatches};
-use steprun::options::PlacementFlags;
+use steprun::spec::PlacementFlags;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Enforceable, Held, Plan, Resources};
 

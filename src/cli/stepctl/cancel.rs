@@ -12,7 +12,7 @@ use steprun_plan::message::Refusal;
 
 use super::signal::chosen;
 use super::{JobFlags, print_json};
-use crate::report::steps::owner;
+use crate::render::steps::owner;
 
 /// End steps or sweeps, running or waiting, and return when they have ended
 #[derive(clap::Args)]

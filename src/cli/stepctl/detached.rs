@@ -10,8 +10,8 @@ use steprun_ledger::StepView;
 use steprun_plan::message::{Notice, Refusal};
 
 use super::{JobFlags, JobSteps, LOGGER, print_json};
-use crate::detach::Detached;
 use crate::exit;
+use crate::modes::detach::Detached;
 
 /// In a job that was requeued ids begin again, so what is kept may be of an earlier step.
 fn find(job: &JobSteps, id: &str) -> Result<Detached> {

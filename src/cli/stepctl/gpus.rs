@@ -12,8 +12,8 @@ use steprun_plan::node::NodeIndex;
 use steprun_plan::policy::OutsideJobs;
 
 use super::{JobFlags, JobSteps};
-use crate::gpu_state::GpuState;
-use crate::report::gpus::{self, GpuView};
+use crate::render::gpus::{self, GpuView};
+use crate::step::gpu_state::GpuState;
 
 /// Show each GPU's memory, load, holders and outsiders
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use steprun_discover::job::Job;
 use steprun_plan::message::{printable, ranges};
 
 use super::{AllocationFlag, Common, LOGGER, TopologyFlag, print_json};
-use crate::user::User;
+use crate::step::user::User;
 
 /// Show the job's allocation, and where each fact came from
 #[derive(clap::Args)]

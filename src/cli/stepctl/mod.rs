@@ -23,10 +23,10 @@ use steprun_plan::message::Level;
 use steprun_plan::node::NodeIndex;
 
 use crate::config::Config;
-use crate::facts::read_allocation;
-use crate::logger::Logger;
-use crate::slurm_hooks;
-use crate::user::User;
+use crate::render::logger::Logger;
+use crate::slurm::hooks;
+use crate::step::facts::read_allocation;
+use crate::step::user::User;
 
 const LOGGER: Logger = Logger { program: "stepctl", level: Level::Note };
 
@@ -73,9 +73,7 @@ impl Stepctl {
 
             Command::Usage(options) => options.run(out),
             Command::SlurmHook { words } => {
-                slurm_hooks::run(&Vec::from_iter(
-                    words.iter().map(|it| it.to_string_lossy().into()),
-                ));
+                hooks::run(&Vec::from_iter(words.iter().map(|it| it.to_string_lossy().into())));
                 Ok(0)
             }
         }

@@ -9,7 +9,7 @@ use steprun_discover::machine::{GpuEntry, Machine, driver, gres_conf};
 use steprun_plan::node::Node;
 
 use super::{Common, LOGGER, TopologyFlag, print_json};
-use crate::report::picture;
+use crate::render::picture;
 
 /// Show the node's CPUs, NUMA nodes and GPUs
 #[derive(clap::Args)]

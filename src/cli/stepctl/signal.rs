@@ -10,7 +10,7 @@ use steprun_ledger::StepView;
 use steprun_plan::message::Refusal;
 
 use super::{JobFlags, JobSteps, print_json};
-use crate::supervise::signals;
+use crate::exec::supervise::signals;
 
 /// Any other would end a waiting step by accident, or do nothing.
 const FOR_WAITERS: [Signal; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM, SIGCONT];

@@ -6,7 +6,7 @@ use anyhow::Result;
 use steprun_plan::message::Notice;
 
 use super::{JobFlags, LOGGER, print_json};
-use crate::report::steps;
+use crate::render::steps;
 
 /// Show which steps hold what, and which wait
 #[derive(clap::Args)]

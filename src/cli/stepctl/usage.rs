@@ -9,9 +9,9 @@ use steprun_ledger::{JobLedger, UsageLog, seconds_since_1970};
 use steprun_plan::message::{Notice, Refusal, counted};
 
 use super::{JobFlags, LOGGER, print_json};
-use crate::report::job_usage::{self, JobUsage};
-use crate::report::usage::time;
-use crate::report::{slurm_usage, waste};
+use crate::render::job_usage::{self, JobUsage};
+use crate::render::usage::time;
+use crate::render::{slurm_usage, waste};
 use steprun_discover::accounting::{self, AccountedJob, Query, Unavailable, Waste};
 
 /// Sum up what jobs and steps held and used

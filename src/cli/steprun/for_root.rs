@@ -9,8 +9,8 @@ use steprun_helper::call::{Configs, Line, Order};
 
 use super::spelling;
 use crate::config::Config;
-use crate::facts::read_allocation;
-use crate::supervise::keeper;
+use crate::exec::supervise::keeper;
+use crate::step::facts::read_allocation;
 
 /// `None` if it has no `--allocation`, or is wrong.
 pub fn parse_line() -> Option<Line> {

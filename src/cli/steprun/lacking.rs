@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, Command};
 use steprun_plan::message::Refusal;
 
-use crate::launch::program::Program;
-use crate::report::shell_words;
+use crate::exec::launch::program::Program;
+use crate::render::shell_words;
 
 /// Flags that mean nothing here. Each is its letter, its name, and `=` or `[=]` if it has a value.
 const HARMLESS: &str = "comment= E,preserve-env propagate[=] whole X,disable-status \

@@ -15,12 +15,13 @@ use steprun_sys::process;
 pub use self::spelling::{command, parse};
 use self::to_srun::Reason;
 use crate::exit::refused;
-use crate::logger::Logger;
-use crate::outer::SrunHandoff;
-use crate::parallel::nodes::RanksOverNodes;
-use crate::report::status::StatusStream;
+use crate::modes;
+use crate::multinode::outer::SrunHandoff;
+use crate::multinode::parallel::nodes::RanksOverNodes;
+use crate::render::logger::Logger;
+use crate::render::status::StatusStream;
 use crate::slurm::copy::{self, Start};
-use crate::{facts, step};
+use crate::step::facts;
 
 pub fn main() -> u8 {
     // Before all else: if a manager has called us as root for a user, what follows runs as that user.
@@ -102,7 +103,7 @@ fn run(
         Refusal::bad_job("the allocation names a user, and only root can run as another")
             .remedy("leave \"user\" out")
     );
-    match step::run(&mut options, file, user, from_root, start, status) {
+    match modes::run(&mut options, file, user, from_root, start, status) {
         Err(error) if error.is::<RanksOverNodes>() => to_srun::pass(&words, Reason::RanksOverNodes),
         outcome => outcome,
     }

@@ -8,7 +8,7 @@ use clap::{ArgMatches, FromArgMatches};
 use steprun_plan::message::Refusal;
 
 use super::spelling;
-use crate::options::Options;
+use crate::spec::StepSpec;
 
 /// Long names. `COMMAND` and `TORCH` stand for a command and for `--mpi=torch`.
 type Flags = &'static [&'static str];
@@ -72,13 +72,13 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
 ];
 
 /// The manager's command line with the user's flags added.
-pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Result<Options> {
+pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Result<StepSpec> {
     let args: Vec<OsString> = args.iter().map(Into::into).collect();
     let users = spelling::parse(&[&words[..1], &args].concat()).context("user.args")?;
     check(&spelling::parse(words)?, &users)?;
     let flags = &words[..words.len() - command.len()];
     let flags = flags.strip_suffix(&["--".into()]).unwrap_or(flags);
-    let mut merged = Options::from_arg_matches(&spelling::parse(&[flags, &args].concat())?)?;
+    let mut merged = StepSpec::from_arg_matches(&spelling::parse(&[flags, &args].concat())?)?;
     if !command.is_empty() {
         merged.command = command.to_vec();
     }
@@ -91,7 +91,7 @@ fn check(manager: &ArgMatches, user: &ArgMatches) -> Result<()> {
         managers.push("gres-inherit".into());
     }
     let has = |flag: &str| managers.iter().any(|given| given == flag);
-    let grace = |matches| Options::from_arg_matches(matches).map(|it| it.ending.policy().grace);
+    let grace = |matches| StepSpec::from_arg_matches(matches).map(|it| it.ending.policy().grace);
     let is_grace_longer = grace(user)? > grace(manager)?;
     let refuse =
         |cause| bail!(Refusal::bad_flag(format!("user.args: {cause}")).remedy("leave it out"));

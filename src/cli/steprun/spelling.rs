@@ -9,18 +9,18 @@ use steprun_discover::job::ImpliedFlag;
 use steprun_plan::message::Refusal;
 
 use super::lacking;
-use crate::options::Options;
-use crate::outer::variable;
+use crate::multinode::outer::variable;
+use crate::spec::StepSpec;
 
 pub fn command() -> Command {
     // srun's --threads would otherwise be taken as short for --threads-per-core.
     let threads =
         Arg::new("threads").long("threads").hide(true).value_parser(lacking::refuse_threads);
-    Options::command().arg(threads)
+    StepSpec::command().arg(threads)
 }
 
-pub fn options(words: &[OsString]) -> Result<Options> {
-    Ok(Options::from_arg_matches_mut(&mut parse(words)?)?)
+pub fn options(words: &[OsString]) -> Result<StepSpec> {
+    Ok(StepSpec::from_arg_matches_mut(&mut parse(words)?)?)
 }
 
 pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
@@ -86,7 +86,7 @@ fn with_equals_sign(words: &[OsString], unknown: &str) -> Option<Vec<OsString>> 
 }
 
 /// `typed` is what `words` say by themselves.
-pub fn with_implied(words: &[OsString], typed: Options) -> Result<Options> {
+pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
     let implied = if typed.parallel.per_rank { Vec::new() } else { ImpliedFlag::all() };
     let mut fitting = Vec::new();
     for flag in implied {
@@ -109,5 +109,5 @@ pub fn with_implied(words: &[OsString], typed: Options) -> Result<Options> {
     }
     let mut all = words.to_vec();
     all.splice(1..1, fitting.iter().map(|flag| flag.word.clone()));
-    Ok(Options { implied: fitting, ..options(&all)? })
+    Ok(StepSpec { implied: fitting, ..options(&all)? })
 }

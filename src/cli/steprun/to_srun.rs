@@ -14,8 +14,8 @@ use steprun_plan::policy::Inherit;
 
 use super::spelling;
 use crate::config::Config;
-use crate::logger::Logger;
-use crate::outer::variable;
+use crate::multinode::outer::variable;
+use crate::render::logger::Logger;
 use crate::slurm;
 
 /// The flags of steprun that `srun` has too.

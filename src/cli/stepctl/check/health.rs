@@ -9,7 +9,7 @@ use steprun_plan::node::Gpu;
 use steprun_plan::policy::{DeviceScope, Origin};
 
 use crate::config::Config;
-use crate::confine::{Confiner, Maker};
+use crate::step::confine::{Confiner, Maker};
 
 /// Whether this process is outside all jobs on a node whose steps start in jobs, as a health check
 /// is. Whether a cpuset or a memory limit can be made depends on the caller's own cgroup, so such a

@@ -21,7 +21,7 @@ use self::live::Trial;
 use self::probe_task::ProbeResult;
 use self::survey::Survey;
 use super::{AllocationFlag, Common, print_json};
-use crate::confine::Confiner;
+use crate::step::confine::Confiner;
 
 /// The exit status when the config is valid, but something that it or the site has set up does not work.
 const FAILED: u8 = 1;

@@ -18,7 +18,7 @@ use super::live::LiveStep;
 use super::plain_srun::{self, UnboundKey};
 use super::plugin;
 use crate::config::Config;
-use crate::confine::{Confiner, Maker};
+use crate::step::confine::{Confiner, Maker};
 
 #[derive(Serialize)]
 pub struct Survey {

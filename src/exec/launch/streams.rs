@@ -1,0 +1,229 @@
+//! Which descriptor each task gets for its input, output and errors.
+//!
+//! A task gets the file or our own stream directly wherever it can. A relay stands between only
+//! for labels, pseudo-terminals and input that has to be copied.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Seek, SeekFrom};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+
+use super::TaskFlags;
+use super::files::{OpenMode, OutputFiles, open_input};
+use super::targets::{Names, Pattern, Target, Targets};
+use crate::exec::relay::input::Feeder;
+use crate::exec::relay::output::Gatherer;
+use crate::exec::relay::terminal::{Pty, RawMode};
+
+/// Standard input, output and error. `None` leaves a task with ours.
+pub type Stdio = [Option<Rc<File>>; 3];
+
+/// How the tasks that get a common input come by it.
+enum Input {
+    /// They can all read one descriptor; `None` is our own.
+    Shared(Option<Rc<File>>),
+    /// Each opens the file anew, and starts at this offset.
+    Reopened(File, u64),
+    /// By the last of the feeders.
+    Fed,
+}
+
+pub struct Streams<'a> {
+    flags: &'a TaskFlags,
+    targets: &'a Targets,
+    names: Names<'a>,
+    terminal: Option<&'a RawMode>,
+    input: Input,
+    pub feeders: Vec<Feeder>,
+    /// The output files that all tasks share, once opened.
+    shared: [Option<Rc<File>>; 2],
+    null: Option<Rc<File>>,
+    pub files: OutputFiles,
+    pub gatherer: Gatherer,
+    /// Our end of task 0's terminal, with `--pty`.
+    pub pty: Option<File>,
+}
+
+impl<'a> Streams<'a> {
+    pub fn new(
+        flags: &'a TaskFlags,
+        targets: &'a Targets,
+        names: Names<'a>,
+        terminal: Option<&'a RawMode>,
+        first_rank: usize,
+        tasks: usize,
+    ) -> Result<Self> {
+        let mut feeders = Vec::new();
+        let input = match &targets.input {
+            Target::All => choose_input(None, tasks, &mut feeders)?,
+            Target::Only(_) => choose_input(None, 1, &mut feeders)?,
+            Target::File(pattern) if !pattern.is_per_task() => {
+                choose_input(Some(open_input(&pattern.expand(&names, 0))?), tasks, &mut feeders)?
+            }
+            Target::File(pattern) if !pattern.expand(&names, first_rank).is_file() => Input::Fed,
+            Target::File(_) | Target::Nobody => Input::Shared(None),
+        };
+        Ok(Self {
+            flags,
+            targets,
+            names,
+            terminal,
+            input,
+            feeders,
+            shared: [None, None],
+            null: None,
+            files: OutputFiles::default(),
+            gatherer: Gatherer::new(flags.unbuffered || flags.pty),
+            pty: None,
+        })
+    }
+
+    /// How many descriptors we keep open for each task, at most.
+    pub fn descriptors_per_task(&self) -> usize {
+        let relayed = self.flags.label || self.flags.unbuffered;
+        let own_file =
+            |target: &&Target| matches!(target, Target::File(pattern) if pattern.is_per_task());
+        let outputs = 2 + self.targets.outputs.iter().filter(own_file).count();
+        let inputs = 1 + usize::from(own_file(&&self.targets.input));
+        usize::from(relayed) * outputs + usize::from(matches!(self.input, Input::Fed)) * inputs
+    }
+
+    pub fn for_task(&mut self, rank: usize) -> Result<Stdio> {
+        match self.terminal {
+            Some(terminal) if rank == 0 => self.on_terminal(terminal),
+            Some(_) => Ok([self.null()?, self.null()?, self.null()?]),
+            None => Ok([self.input(rank)?, self.output(0, rank)?, self.output(1, rank)?]),
+        }
+    }
+
+    fn on_terminal(&mut self, terminal: &RawMode) -> Result<Stdio> {
+        let Pty { ours, theirs } = Pty::like(terminal).context("cannot make a pseudo-terminal")?;
+        if let Some(feeder) = self.feeders.last_mut() {
+            feeder.add_terminal(ours.try_clone()?)?;
+        }
+        self.gatherer.add(ours.try_clone()?, None, &copy_of(io::stdout())?, "standard output")?;
+        self.pty = Some(ours);
+        let theirs = Some(Rc::new(theirs));
+        Ok([theirs.clone(), theirs.clone(), theirs])
+    }
+
+    fn input(&mut self, rank: usize) -> Result<Option<Rc<File>>> {
+        match &self.targets.input {
+            Target::Nobody => return self.null(),
+            &Target::Only(chosen) if chosen != rank => return self.null(),
+            Target::File(pattern) if pattern.is_per_task() => {
+                let file = open_input(&pattern.expand(&self.names, rank))?;
+                self.input = choose_input(Some(file), 1, &mut self.feeders)?;
+            }
+            _ => {}
+        }
+        let file = match &mut self.input {
+            Input::Shared(file) => return Ok(file.clone()),
+            Input::Reopened(file, offset) => reopen(file, *offset)?,
+            Input::Fed => {
+                let (reader, writer) = pipe()?;
+                self.feeders.last_mut().context("the input has no relay")?.add(rank, writer)?;
+                reader
+            }
+        };
+        Ok(Some(Rc::new(file)))
+    }
+
+    /// `stream` is 0 for output and 1 for errors.
+    fn output(&mut self, stream: usize, rank: usize) -> Result<Option<Rc<File>>> {
+        let (file, name) = match &self.targets.outputs[stream] {
+            Target::Nobody => return self.null(),
+            &Target::Only(chosen) if chosen != rank => return self.null(),
+            Target::All | Target::Only(_) => {
+                (None, ["standard output", "standard error"][stream].into())
+            }
+            Target::File(pattern) => {
+                let path = pattern.expand(&self.names, rank);
+                if self.shared[stream].is_none() || pattern.is_per_task() {
+                    let mode = self.open_mode(pattern);
+                    self.shared[stream] = Some(Rc::new(self.files.open(&path, mode)?));
+                }
+                (self.shared[stream].clone(), path.display().to_string())
+            }
+        };
+        let on_pty = self.flags.unbuffered && stream == 0;
+        if !self.flags.label && !on_pty {
+            return Ok(file);
+        }
+        let destination = match file.or(self.shared[stream].take()) {
+            Some(file) => file,
+            None if stream == 0 => Rc::new(copy_of(io::stdout())?),
+            None => Rc::new(copy_of(io::stderr())?),
+        };
+        let (reader, writer) = match on_pty {
+            true => Pty::transparent()
+                .map(|pty| (pty.ours, pty.theirs))
+                .context("cannot make a pseudo-terminal")?,
+            false => pipe()?,
+        };
+        self.gatherer.add(
+            reader,
+            self.flags.label.then(|| format!("{rank}: ")),
+            &destination,
+            &name,
+        )?;
+        self.shared[stream] = Some(destination);
+        Ok(Some(Rc::new(writer)))
+    }
+
+    fn open_mode(&self, pattern: &Pattern) -> OpenMode {
+        match (&self.flags.item, self.flags.open_mode) {
+            (Some(item), _) if !pattern.is_per_item(item) => OpenMode::Append,
+            (Some(item), None) if item.keeps_earlier_output => OpenMode::KeepBeside,
+            (_, mode) => mode.unwrap_or_default(),
+        }
+    }
+
+    fn null(&mut self) -> Result<Option<Rc<File>>> {
+        if self.null.is_none() {
+            self.null = Some(Rc::new(null()?));
+        }
+        Ok(self.null.clone())
+    }
+}
+
+/// `named` is the file of `-i`, if there is one.
+fn choose_input(named: Option<File>, readers: usize, feeders: &mut Vec<Feeder>) -> Result<Input> {
+    // Tasks are not in the terminal's foreground group, so even a single one cannot read it.
+    if named.is_none() && readers == 1 && !io::stdin().is_terminal() {
+        return Ok(Input::Shared(None));
+    }
+    let mut source = named.map_or_else(|| copy_of(io::stdin()), Ok)?;
+    let kind = source.metadata()?.file_type();
+    if (kind.is_file() && readers == 1) || (kind.is_char_device() && !source.is_terminal()) {
+        return Ok(Input::Shared(Some(Rc::new(source))));
+    }
+    if kind.is_file() && reopen(&source, 0).is_ok() {
+        let offset = source.stream_position()?;
+        return Ok(Input::Reopened(source, offset));
+    }
+    feeders.push(Feeder::new(source)?);
+    Ok(Input::Fed)
+}
+
+fn reopen(file: &File, offset: u64) -> Result<File> {
+    let mut copy = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    copy.seek(SeekFrom::Start(offset))?;
+    Ok(copy)
+}
+
+pub fn null() -> Result<File> {
+    File::options().read(true).write(true).open("/dev/null").context("cannot open /dev/null")
+}
+
+pub fn pipe() -> Result<(File, File)> {
+    let (reader, writer) = io::pipe().context("cannot make a pipe")?;
+    Ok((OwnedFd::from(reader).into(), OwnedFd::from(writer).into()))
+}
+
+pub fn copy_of(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}

@@ -1,0 +1,78 @@
+//! The text of `--report`, for this node or for all the step's nodes.
+
+use steprun_discover::brackets::without_domain;
+use steprun_ledger::Usage;
+use steprun_plan::message::Notice;
+
+use super::Step;
+use crate::exec::supervise::messages::Messages;
+use crate::multinode::outer::variable;
+use crate::pmi;
+use crate::render::gather::gather;
+use crate::render::step_report::{self, NodeUsage, OfJob};
+
+/// Empty if another node is to print the report. `launcher` is this copy's PMI connection, and
+/// `ends_all` says that this node's end will have the other nodes' tasks killed.
+pub fn text(
+    step: &Step<'_>,
+    usage: Usage,
+    launcher: Option<&mut pmi::Client>,
+    ends_all: bool,
+    messages: &mut Messages,
+) -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    let ours = NodeUsage {
+        host: without_domain(&host.to_string_lossy()).into(),
+        // The node that prints the report has no need of the command.
+        usage: Usage { command: None, ..usage },
+        of_job: of_job(step),
+    };
+    let nodes = step.world.nodes;
+    if let Some(srun) = launcher
+        && nodes > 1
+        && step.peers.is_under_srun()
+    {
+        match gather(srun, (step.world.node_rank, nodes), &ours, ends_all) {
+            Ok(all) => {
+                // Each node numbers its own steps, so this is named as in `%s`.
+                let id = format!("srun{}", variable("SLURM_STEP_ID").unwrap_or_default());
+                return step_report::text(&id, &all, nodes);
+            }
+            Err(error) => messages.say(Notice::warning(format!(
+                "cannot join this node's report to the others' through srun: {error:#}"
+            ))),
+        }
+    }
+    step_report::text(&step.ticket.step_id, &[ours], nodes)
+}
+
+/// What the step had only because its job did.
+fn of_job(step: &Step<'_>) -> OfJob {
+    let Step { plan, facts, .. } = step;
+    let job = &facts.allocation;
+    if job.job.is_none() || is_one_of_several(step) {
+        return OfJob::default();
+    }
+    OfJob {
+        is_slurm: job.manager == Some("slurm"),
+        cpus: plan.hold.cpus.is_empty() && plan.cpus.len() >= job_cpus(step),
+        gpus: plan.hold.gpus.is_empty() && plan.gpus.len() == job.gpus.len(),
+        memory_bytes: if plan.memory.is_some() { None } else { job.memory.map(|memory| memory.0) },
+    }
+}
+
+/// Whether other steps are likely to run beside this one, so that it says little of what the job needs.
+fn is_one_of_several(step: &Step<'_>) -> bool {
+    let Step { plan, spec, facts, .. } = step;
+    facts.allocation.parent_step.is_some()
+        || spec.item.is_some()
+        || facts.request.exact
+        || (1..job_cpus(step)).contains(&plan.hold.cpus.len())
+        || (1..facts.allocation.gpus.len()).contains(&plan.hold.gpus.len())
+        || !plan.hold.parts.is_empty()
+}
+
+fn job_cpus(step: &Step<'_>) -> usize {
+    let job = &step.facts.allocation;
+    job.cpu_count.unwrap_or(job.cpus.len())
+}

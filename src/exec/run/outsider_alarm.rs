@@ -1,0 +1,67 @@
+//! Warns a step whose GPUs are being measured when an outsider appears on a GPU that it holds.
+
+use std::collections::HashSet;
+
+use steprun_discover::machine::activity::Activity;
+use steprun_ledger::JobLedger;
+use steprun_plan::Plan;
+use steprun_plan::message::Notice;
+use steprun_plan::node::NodeIndex;
+
+use crate::step::facts::Facts;
+use crate::step::gpu_state::GpuState;
+
+pub struct OutsiderAlarm<'a> {
+    facts: &'a Facts,
+    plan: &'a Plan,
+    /// The processes of the last snapshot, each with its GPU. `None` before the first snapshot.
+    known: Option<HashSet<(NodeIndex, u32)>>,
+}
+
+impl<'a> OutsiderAlarm<'a> {
+    pub fn new(facts: &'a Facts, plan: &'a Plan) -> Self {
+        Self { facts, plan, known: None }
+    }
+
+    /// `snapshot` has the plan's GPUs, in order. The ledger is read only if it has a new process.
+    pub fn warnings(&mut self, snapshot: &[Activity]) -> Vec<Notice> {
+        let Facts { config, node, allocation, .. } = self.facts;
+        if snapshot.is_empty() || !self.facts.may_ask_driver() || !self.facts.can_have_outsiders {
+            return Vec::new();
+        }
+        let mut held: Vec<(NodeIndex, &Activity)> =
+            self.plan.gpus.iter().copied().zip(snapshot).collect();
+        held.retain(|(gpu, _)| self.plan.hold.gpus.contains(gpu));
+        let mut present = HashSet::new();
+        for (gpu, activity) in &held {
+            present.extend(activity.processes.iter().map(|process| (*gpu, process.pid)));
+        }
+        let known = match self.known.replace(present.clone()) {
+            Some(known) => known,
+            None if self.plan.hold.parts.is_empty() => HashSet::new(),
+            // A part is let in beside the outsiders that are there already.
+            None => return Vec::new(),
+        };
+        if present.is_subset(&known) {
+            return Vec::new();
+        }
+        let ledger = JobLedger::of(config.state_dir.as_deref(), allocation);
+        let Ok(holds) = ledger.and_then(|ledger| ledger.gpu_holds(node)) else { return Vec::new() };
+
+        let mut warnings = Vec::new();
+        for (gpu, activity) in held {
+            for outsider in GpuState::of(gpu, &Ok(activity.clone()), &holds).outsiders() {
+                // A process that has ended since the snapshot has no name, and may have been a holder's.
+                if outsider.program.is_some()
+                    && outsider.pid.is_some_and(|pid| !known.contains(&(gpu, pid)))
+                {
+                    warnings.push(Notice::warning(format!(
+                        "GPU {gpu}, which this step holds, is also used outside steprun by {}",
+                        outsider.text()
+                    )));
+                }
+            }
+        }
+        warnings
+    }
+}

@@ -1,0 +1,120 @@
+//! A step whose command starts a container: its check before a wait, its dry run and its start.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use steprun_plan::Plan;
+use steprun_plan::units::Bytes;
+
+use crate::containers::command_line::CommandLine;
+use crate::containers::engine::Client;
+use crate::containers::{self, Containers, StepResources, other_hosts};
+use crate::exec::commands::{inherited_environment, task_environment};
+use crate::exec::environment::tasks_sharing_memory;
+use crate::exec::launch::export::Environment;
+use crate::exec::launch::program::Program;
+use crate::spec::StepSpec;
+use crate::step::facts::Facts;
+
+/// Finds the mistakes in a container's options that need not wait for the step's turn. `plan` is
+/// for an idle job, so it says nothing of which GPUs and CPUs a step that waits will get.
+pub fn check(spec: &StepSpec, plan: &Plan) -> Result<()> {
+    match command_line(spec) {
+        Some(line) if line.syntax.is_engine => Ok(containers::ensure_ends_with_task(&line, plan)?),
+        _ => Ok(()),
+    }
+}
+
+/// What each task would run, or `None` if the command is run as it was given. Asks no daemon.
+pub fn planned_commands(
+    spec: &StepSpec,
+    facts: &Facts,
+    plan: &Plan,
+) -> Result<Option<Vec<Vec<OsString>>>> {
+    let Some(line) = command_line_or_warn(spec) else { return Ok(None) };
+    client_environment(&line, spec, facts, plan)?;
+    Ok(Some(containers::commands(&line, resources(facts, plan))?))
+}
+
+/// See [`Containers::prepare`]. Returns `None` if the command is run as it was given.
+pub fn prepare(
+    spec: &StepSpec,
+    facts: &Facts,
+    plan: &Plan,
+    step_id: &str,
+) -> Result<Option<Containers>> {
+    let Some(line) = command_line_or_warn(spec) else { return Ok(None) };
+    let user = facts.user.as_ref();
+    let environment = client_environment(&line, spec, facts, plan)?;
+    let mut directory = PathBuf::from(if user.is_some() { "/" } else { "." });
+    directory.extend(user.and_then(|user| user.cwd.as_ref()));
+    directory.extend(&spec.task.chdir);
+    // A runtime that is not installed gets the usual message and status, when the tasks look for it.
+    if !directory.is_dir() {
+        return Ok(None);
+    }
+    let mut words = line.client();
+    // The tasks look for their program before `--export` has changed or removed `PATH`.
+    // A wrapper looks afterwards.
+    let inherited = inherited_environment(user)?;
+    let searched = if line.wrappers.is_empty() { &inherited } else { &environment };
+    match Program::find(&words[..1], searched.get("PATH")) {
+        Ok(program) => words[0] = OsString::from_vec(program.path.into_bytes()),
+        Err(_) if directory.join(&words[0]).is_file() => {}
+        Err(_) => return Ok(None),
+    }
+    let client = Client {
+        words,
+        variables: environment.pairs(),
+        directory,
+        patience: facts.config.container_timeout.0,
+    };
+    let containers = Containers::prepare(&line, resources(facts, plan), step_id, client)?;
+    spec.logger().say_all(&containers.warning);
+    Ok(Some(containers))
+}
+
+fn command_line(spec: &StepSpec) -> Option<CommandLine> {
+    if spec.task.multi_prog { None } else { CommandLine::parse(&spec.command) }
+}
+
+fn command_line_or_warn(spec: &StepSpec) -> Option<CommandLine> {
+    let line = command_line(spec);
+    // A sweep warns once.
+    if line.is_none() && spec.item.as_ref().is_none_or(|item| item.is_first) {
+        spec.logger().say_all(&containers::warning_of_hidden_container(&spec.command));
+    }
+    line
+}
+
+/// Returns the variables that the runtime's client will have, unless they lead it to another host.
+fn client_environment(
+    line: &CommandLine,
+    spec: &StepSpec,
+    facts: &Facts,
+    plan: &Plan,
+) -> Result<Environment> {
+    let mut environment = task_environment(spec, facts.user.as_ref(), plan)?;
+    for (name, value) in &line.variables {
+        environment.set(name, Some(value))?;
+    }
+    if line.syntax.is_engine {
+        other_hosts::check_address(line, &environment.pairs())?;
+    }
+    Ok(environment)
+}
+
+fn resources<'a>(facts: &'a Facts, plan: &'a Plan) -> StepResources<'a> {
+    let memory = plan.memory.or(facts.allocation.memory);
+    let tasks = tasks_sharing_memory(&facts.allocation, plan);
+    StepResources {
+        node: &facts.node,
+        plan,
+        memory_of_each: memory.map(|all| Bytes(all.0 / tasks)),
+        job: facts.allocation.job.as_deref(),
+        is_nested: facts.allocation.parent_step.is_some(),
+        must_confine: facts.config.confine.required,
+    }
+}

@@ -1,0 +1,191 @@
+//! Planning and holding with the driver's view of the GPUs. Every way of starting a step uses this.
+
+use std::cell::RefCell;
+
+use anyhow::Result;
+use steprun_discover::machine::activity::Activity;
+use steprun_discover::machine::driver::{self, Failure};
+use steprun_discover::processes::ancestors;
+use steprun_ledger::{
+    Calls, GpuCheck, GpuFindings, GpuHold, GpuObstacle, HoldRequest, ObstacleKind, Ticket,
+};
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::node::{Node, NodeIndex};
+use steprun_plan::units::Bytes;
+use steprun_plan::{Allocation, Held, Inputs, NoPlan, Plan, Planner};
+
+use super::ledger;
+use crate::render::logger::Logger;
+use crate::step::facts::Facts;
+use crate::step::gpu_state::{GpuState, GpuUse, Outsider};
+
+/// A step's planner, together with what the driver has told it.
+pub struct CheckedPlanner<'a> {
+    facts: &'a Facts,
+    inputs: Inputs<'a>,
+    planner: Planner<'a>,
+    /// The node with the faults that the last snapshot showed, if it showed any.
+    with_faults: RefCell<Option<Node>>,
+}
+
+impl<'a> CheckedPlanner<'a> {
+    /// Refuses a step that would not fit even an idle job. It does not ask the driver.
+    pub fn new(facts: &'a Facts, inputs: Inputs<'a>) -> Result<Self, Refusal> {
+        Ok(Self { facts, inputs, planner: Planner::new(inputs)?, with_faults: RefCell::default() })
+    }
+
+    /// The plan for a job in which nothing else runs.
+    pub fn idle(&self) -> &Plan {
+        self.planner.idle()
+    }
+
+    /// Waits until the step fits, and takes what it holds.
+    pub fn hold(
+        &self,
+        request: &HoldRequest,
+        logger: Logger,
+        before_waiting: &dyn Fn(&str) -> Result<()>,
+    ) -> Result<(Ticket, Plan)> {
+        let say = |notice: &Notice| logger.say(notice);
+        let calls = Calls { say: &say, before_waiting, gpus: Some(self) };
+        driver::keep();
+        let admitted = ledger(self.facts)?.admit(request, calls, |held| self.beside(held));
+        // A step of one launcher can go on to measure its GPUs. The ranks of a launch exec instead.
+        if admitted.is_ok() && request.launch.is_none() {
+            self.facts.finish_with_driver();
+        } else {
+            driver::release();
+        }
+        admitted
+    }
+
+    /// Returns what a step that arrived now would get. It holds nothing and does not wait.
+    pub fn plan_now(&self) -> Result<Result<Plan, NoPlan>> {
+        let outcome = self.look_now();
+        driver::release();
+        outcome
+    }
+
+    /// Whether a step that arrived now would wait for GPUs. The driver process stays for admission.
+    pub fn would_wait_for_gpus(&self) -> bool {
+        !self.idle().gpus.is_empty() && matches!(self.look_now(), Ok(Err(NoPlan::Busy(_))))
+    }
+
+    fn look_now(&self) -> Result<Result<Plan, NoPlan>> {
+        Ok(ledger(self.facts)?.plan_now(self.facts.uid(), self, &|it| self.beside(it))?)
+    }
+
+    /// Plans beside `held`, in which the ledger has counted faulty GPUs as taken.
+    pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
+        let plan = self.planner.beside(held)?;
+        let with_faults = self.with_faults.borrow();
+        let Some(node) = &*with_faults else { return Ok(plan) };
+        // The ledger is only asking whether a new snapshot is worth taking.
+        if plan.hold.gpus.iter().any(|&gpu| node[gpu].fault.is_some()) {
+            return Ok(plan);
+        }
+        // A runtime may leave a faulty GPU out of its count, so the tasks need other variables.
+        let mut allocation: Allocation = self.inputs.allocation.clone();
+        allocation.gpus.retain(|&gpu| node[gpu].fault.is_none());
+        let faults = node.faults_of(self.inputs.allocation.gpus.iter().copied());
+        match steprun_plan::plan(Inputs { node, allocation: &allocation, ..self.inputs }, held) {
+            Ok(mut plan) => {
+                plan.notices.extend(faults.into_iter().map(Notice::note));
+                Ok(plan)
+            }
+            Err(NoPlan::Refused(refusal)) => {
+                Err(NoPlan::Refused(faults.into_iter().fold(refusal, Refusal::detail)))
+            }
+            busy => busy,
+        }
+    }
+
+    fn note_faults(&self, snapshot: &[Result<Activity, Failure>], states: &[GpuState]) {
+        let mut node = self.inputs.node.clone();
+        let mut has_faults = false;
+        for ((gpu, activity), state) in self.inputs.allocation.gpus.iter().zip(snapshot).zip(states)
+        {
+            let gpu = &mut node.gpus[gpu.0];
+            if let GpuState::Faulty(cause) | GpuState::Unchecked(cause) = state {
+                gpu.fault = Some(cause.clone());
+                has_faults = true;
+            } else if let (None, Ok(activity)) = (&gpu.uuid, activity) {
+                gpu.uuid.clone_from(&activity.uuid);
+            }
+        }
+        self.with_faults.replace(has_faults.then_some(node));
+    }
+}
+
+impl GpuCheck for CheckedPlanner<'_> {
+    fn is_needed(&self, plan: &Plan, held_around: &[NodeIndex]) -> bool {
+        if !self.facts.may_ask_driver() || plan.gpus.is_empty() {
+            return false;
+        }
+        let takes_new_gpus = plan.hold.gpus.iter().any(|gpu| !held_around.contains(gpu));
+        // Among GPUs that are the job's alone, only health and compute mode can change the plan.
+        let has_choice = plan.gpus.len() < self.inputs.allocation.gpus.len()
+            && (!plan.hold.gpus.is_empty() || self.inputs.request.overlap);
+        // A step that inherits a whole machine's GPUs and deals them to its tasks would put one task
+        // on a lost card.
+        let deals_gpus = self.inputs.request.opens_gpu_by_rank
+            || plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
+        let deals_inherited_gpus =
+            deals_gpus && plan.hold.gpus.is_empty() && !self.inputs.allocation.names_gpus;
+        let needs_machines_gpus = takes_new_gpus || deals_inherited_gpus;
+        needs_machines_gpus && self.facts.can_have_outsiders
+            || has_choice
+            || !plan.hold.parts.is_empty()
+    }
+
+    fn look(&self, holds: &[GpuHold], held_around: &[NodeIndex]) -> GpuFindings {
+        let gpus = &self.inputs.allocation.gpus;
+        let snapshot = self.facts.node.activity(gpus);
+        let states: Vec<GpuState> =
+            gpus.iter().zip(&snapshot).map(|(&gpu, it)| GpuState::of(gpu, it, holds)).collect();
+        self.note_faults(&snapshot, &states);
+
+        let mut findings = GpuFindings::default();
+        for (&gpu, state) in gpus.iter().zip(states) {
+            let whole = |kind, text| GpuObstacle { gpu, memory: None, kind, text };
+            match state {
+                GpuState::Faulty(cause) => {
+                    let text = format!("GPU {gpu} cannot be used: {cause}");
+                    findings.obstacles.push(whole(ObstacleKind::Fault, text));
+                }
+                GpuState::Unchecked(cause) => {
+                    let text = format!("GPU {gpu} could not be checked: {cause}");
+                    findings.obstacles.push(whole(ObstacleKind::Unchecked, text));
+                }
+                GpuState::Sound(used) => {
+                    if used.is_exclusive && used.is_held {
+                        let text =
+                            format!("GPU {gpu} runs one process at a time, by its compute mode");
+                        findings.obstacles.push(whole(ObstacleKind::ExclusiveMode, text));
+                    }
+                    if self.facts.can_have_outsiders && !held_around.contains(&gpu) {
+                        let outsiders = used.outsiders.iter();
+                        findings.obstacles.extend(outsiders.map(|it| obstacle(gpu, it, &used)));
+                        findings.barely_used.extend(used.is_barely_used.then_some(gpu));
+                    }
+                }
+            }
+        }
+        findings
+    }
+
+    fn rest(&self) {
+        driver::rest();
+    }
+}
+
+fn obstacle(gpu: NodeIndex, outsider: &Outsider, used: &GpuUse) -> GpuObstacle {
+    let is_ancestor =
+        outsider.program.is_some() && ancestors().any(|it| Some(it.id) == outsider.pid);
+    GpuObstacle {
+        gpu,
+        memory: if used.is_exclusive { None } else { outsider.bytes.map(Bytes) },
+        kind: if is_ancestor { ObstacleKind::Ancestor } else { ObstacleKind::Outsider },
+        text: format!("GPU {gpu} is used outside steprun by {}", outsider.text()),
+    }
+}
