@@ -4,4 +4,5 @@ pub mod admit;
 pub mod confine;
 pub mod facts;
 pub mod gpu_state;
+pub mod lookup;
 pub mod user;

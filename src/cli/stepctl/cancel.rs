@@ -1,27 +1,38 @@
-//! `stepctl cancel`.
+//! `stepctl cancel`: ends steps with SIGTERM, and with SIGKILL after a grace time.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
 use serde_json::json;
 use steprun_ledger::StepView;
-use steprun_plan::message::Refusal;
+use steprun_plan::message::{Notice, Refusal};
 
-use super::signal::chosen;
-use super::{JobFlags, print_json};
+use super::selection::{self, key, sweep_key};
+use super::{JobFlags, JobSteps, LOGGER, print_json};
+use crate::render::logger::user_name;
 use crate::render::steps::owner;
 
-/// End steps or sweeps, running or waiting, and return when they have ended
+/// The pause between two readings of the ledger while cancelled steps are ending.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// How long a step may outlast SIGKILL before `stepctl cancel` gives up on the step.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// End running or waiting steps and sweeps, and return when they have ended
 #[derive(clap::Args)]
 pub struct Options {
-    /// How long their tasks have between SIGTERM and SIGKILL
+    /// Give the steps' tasks this many seconds between SIGTERM and SIGKILL
     #[arg(long, value_name = "SECONDS", default_value = "30")]
     grace: u32,
-    /// A step's id, or the name of one or more of your own steps
-    #[arg(value_name = "STEP", required = true)]
+    /// End all the steps of this user (a name or a uid), or with STEP only the steps named
+    #[arg(short, long, value_name = "USER", value_parser = selection::parse_user)]
+    user: Option<u32>,
+    /// A step's id, or a name, which stands for all your steps of that name
+    #[arg(value_name = "STEP", required_unless_present = "user")]
     steps: Vec<String>,
     #[command(flatten)]
     flags: JobFlags,
@@ -31,42 +42,78 @@ impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let job = self.flags.find()?;
         let steps = job.ledger.steps(&job.node)?;
-        let chosen = chosen(&self.steps, &steps)?;
+        let chosen = self.choose(&steps)?;
         for step in &chosen {
-            let refusal = Refusal::bad_flag(format!("step {} is {}'s", step.id, owner(step)));
-            ensure!(
-                geteuid().is_root() || step.uid == geteuid().as_raw(),
-                refusal.remedy("only they or root can cancel it")
-            );
-        }
-        // One that has just ended cannot be signalled. One that cannot be for another reason stays.
-        for step in &chosen {
+            // Signalling fails for a step that has just ended. A step that cannot be signalled
+            // for another reason stays in the ledger, and `wait_for_end` reports that step.
             let _ = job.ledger.cancel(step);
         }
-        let is_left = |now: &StepView| {
-            let is_of = |id: &String| *id == now.id || now.sweep.as_ref() == Some(id);
-            chosen.iter().any(|step| step.uid == now.uid && is_of(&step.id))
-        };
-        let kill_at = Instant::now() + Duration::from_secs(self.grace.into());
-        loop {
-            let mut left = job.ledger.steps(&job.node)?;
-            left.retain(is_left);
-            if left.is_empty() {
-                break;
-            }
-            for step in left.iter().filter(|_| Instant::now() >= kill_at) {
-                let outcome = job.ledger.signal(step, Signal::SIGKILL);
-                let is_overdue = Instant::now() > kill_at + Duration::from_secs(10);
-                let cause =
-                    outcome.err().map_or("it outlasts SIGKILL".into(), |it| format!("{it:#}"));
-                ensure!(!is_overdue, "cannot end step {}: {cause}", step.id);
-            }
-            std::thread::sleep(Duration::from_millis(50));
-        }
+        wait_for_end(&job, &chosen, Duration::from_secs(self.grace.into()))?;
         if self.flags.common.json {
-            let ids = Vec::from_iter(chosen.iter().map(|step| &step.id));
+            let ids: Vec<&str> = chosen.iter().map(|step| step.id.as_str()).collect();
             print_json(out, &json!({"version": 1, "steps": ids}))?;
+        } else if let (Some(user), true) = (self.user, chosen.is_empty()) {
+            let name = user_name(user);
+            LOGGER.say(&Notice::note(format!("{name} has no running or waiting steps")));
         }
         Ok(0)
+    }
+
+    /// Returns the steps to cancel. Refuses all of them if the caller may not cancel one of them.
+    fn choose<'a>(&self, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Refusal> {
+        let caller = geteuid();
+        let user = self.user.unwrap_or(caller.as_raw());
+        let chosen = if self.steps.is_empty() {
+            selection::of_user(user, steps)
+        } else {
+            selection::named(&self.steps, user, steps)?
+        };
+        for step in &chosen {
+            let remedy = if self.user.is_some() && step.uid != user {
+                format!("--user chooses only among the steps of {}", user_name(user))
+            } else if step.uid != caller.as_raw() && !caller.is_root() {
+                "only they or root can cancel it".to_owned()
+            } else {
+                continue;
+            };
+            let cause = format!("step {} is {}'s", step.id, owner(step));
+            return Err(Refusal::bad_flag(cause).remedy(remedy));
+        }
+        Ok(chosen)
+    }
+}
+
+/// Waits until the cancelled steps, and the items of cancelled sweeps, have left the ledger.
+/// Sends SIGKILL to each step that is still there after `grace`.
+fn wait_for_end(job: &JobSteps, cancelled: &[&StepView], grace: Duration) -> Result<()> {
+    let cancelled: HashSet<_> = cancelled.iter().map(|step| key(step)).collect();
+    let kill_at = Instant::now() + grace;
+    loop {
+        let mut remaining = job.ledger.steps(&job.node)?;
+        remaining.retain(|step| {
+            cancelled.contains(&key(step))
+                || sweep_key(step).is_some_and(|sweep| cancelled.contains(&sweep))
+        });
+        if remaining.is_empty() {
+            return Ok(());
+        }
+        if Instant::now() >= kill_at {
+            for step in &remaining {
+                kill(job, step, kill_at + KILL_TIMEOUT)?;
+            }
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+/// Sends SIGKILL to a step. Fails only if the step is still there after `deadline`.
+fn kill(job: &JobSteps, step: &StepView, deadline: Instant) -> Result<()> {
+    let outcome = job.ledger.signal(step, Signal::SIGKILL);
+    if Instant::now() <= deadline {
+        return Ok(());
+    }
+    match outcome {
+        Ok(()) => bail!("cannot end step {}: its processes outlast SIGKILL", step.id),
+        Err(error) => bail!("cannot end step {}: {error:#}", step.id),
     }
 }

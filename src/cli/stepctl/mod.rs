@@ -6,6 +6,7 @@ mod detached;
 mod gpus;
 mod job;
 mod node;
+mod selection;
 mod signal;
 mod steps;
 mod usage;
