@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use serde::Deserialize;
 use steprun_discover::input::check_utf8;
-use steprun_plan::message::printable;
+use steprun_plan::message::Refusal;
 use steprun_plan::policy::Origin;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
@@ -33,7 +33,7 @@ impl Source<'_> {
     fn check_strings(&self, value: &Spanned<DeValue<'_>>) -> Result<()> {
         match value.get_ref() {
             DeValue::String(text) => {
-                check_utf8(text).map_err(|cause| self.fault(value.span(), cause))
+                Ok(check_utf8(text).map_err(|cause| self.fault(value.span(), cause))?)
             }
             DeValue::Array(list) => list.iter().try_for_each(|value| self.check_strings(value)),
             DeValue::Table(table) => table.values().try_for_each(|value| self.check_strings(value)),
@@ -51,7 +51,7 @@ impl Source<'_> {
                 })?;
                 config.note(key, changed, self.origin.clone())?;
             } else if keys::within(&name).next().is_none() {
-                bail!("{}\n{}", self.fault(place, &format!("unknown key {name}")), known(prefix));
+                bail!(self.fault(place, &format!("unknown key {name}")).remedy(known(prefix)));
             } else if let DeValue::Table(inner) = value.into_inner() {
                 self.apply_table(config, &format!("{name}."), inner)?;
             } else {
@@ -72,9 +72,8 @@ impl Source<'_> {
             let keys: Vec<_> = keys::named(&name).into_iter().chain(keys::within(&name)).collect();
             if keys.is_empty() {
                 bail!(
-                    "{}\n{}",
-                    self.fault(place, &format!("cannot lock {name}: unknown key")),
-                    known("")
+                    self.fault(place, &format!("cannot lock {name}: unknown key"))
+                        .remedy(known(""))
                 );
             }
             for key in keys {
@@ -87,7 +86,7 @@ impl Source<'_> {
     }
 
     /// The parser takes a bare `none` or `task` for a misspelt `nan` or `true`.
-    fn syntax_fault(&self, error: &toml::de::Error) -> anyhow::Error {
+    fn syntax_fault(&self, error: &toml::de::Error) -> Refusal {
         let place = error.span().unwrap_or_default();
         // Text that was pasted from a page has quotes and spaces that only look like TOML's.
         let line = self.text.lines().nth(self.line_at(&place) - 1).unwrap_or_default();
@@ -105,8 +104,12 @@ impl Source<'_> {
         self.fault(place, cause)
     }
 
-    fn fault(&self, place: Range<usize>, cause: &str) -> anyhow::Error {
-        anyhow!("{}, line {}: {}", self.path.display(), self.line_at(&place), printable(cause))
+    fn fault(&self, place: Range<usize>, cause: &str) -> Refusal {
+        Refusal::bad_config(format!(
+            "{}, line {}: {cause}",
+            self.path.display(),
+            self.line_at(&place)
+        ))
     }
 
     fn line_at(&self, place: &Range<usize>) -> usize {

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use steprun_discover::input::{FileKind, read_text, text_of};
+use steprun_discover::refusal::OrRefuse;
 use steprun_discover::slurm_conf;
 use steprun_helper::call::Configs;
-use steprun_plan::message::Refusal;
+use steprun_plan::message::{Refusal, RefusalKind};
 use steprun_plan::policy::Origin;
 use toml::Spanned;
 use toml::de::DeValue;
@@ -85,7 +86,10 @@ impl Config {
     fn read(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let mut config = Self::default();
         for path in files {
-            config.apply_file(&path, &read_text(&path, FileKind::CONFIG)?)?;
+            config.apply_file(
+                &path,
+                &read_text(&path, FileKind::CONFIG).or_refuse(RefusalKind::BadConfig)?,
+            )?;
         }
         Ok(config)
     }
@@ -99,7 +103,9 @@ impl Config {
             let text = text_of(&bytes[..], FileKind::CONFIG);
             config.apply_file(
                 path,
-                &text.with_context(|| format!("cannot read {}", path.display()))?,
+                &text
+                    .with_context(|| format!("cannot read {}", path.display()))
+                    .or_refuse(RefusalKind::BadConfig)?,
             )?;
         }
         config.apply_variables(|name| std::env::var_os(name))?;

@@ -8,5 +8,6 @@ pub mod input;
 pub mod job;
 pub mod machine;
 pub mod processes;
+pub mod refusal;
 pub mod slurm_conf;
 pub mod timed_command;

@@ -1,16 +1,20 @@
 //! The `--allocation` file.
 
 use std::fmt;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, de};
 use steprun_plan::InheritedFlag;
 use steprun_plan::limits::{MAX_CPUS, MAX_GPUS, MAX_TASKS, bounded_list};
+use steprun_plan::message::{Refusal, RefusalKind};
 use steprun_plan::node::NodeIndex;
 use steprun_plan::units::{Bytes, CpuSet};
 
 use super::grant::{Fact, Grant, gpu_at};
+use crate::input::{FileKind, read_text, text_of};
 use crate::machine::Machine;
+use crate::refusal::OrRefuse;
 
 /// A parsed `--allocation` file.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -37,6 +41,30 @@ pub struct AllocationFile {
 }
 
 impl AllocationFile {
+    /// Reads and parses the file at `path`, where `-` is standard input. If root has read the file
+    /// already, its bytes are passed as `contents` and the file is not opened.
+    ///
+    /// Also returns the file's text, from which the caller reads the `user` object.
+    pub fn read(path: &Path, contents: Option<&[u8]>) -> Result<(Self, String), Refusal> {
+        let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
+        let text = match contents {
+            Some(bytes) => {
+                text_of(bytes, FileKind::ALLOCATION).with_context(|| format!("cannot read {name}"))
+            }
+            None => read_text(path, FileKind::ALLOCATION),
+        };
+        let text = text.or_refuse(RefusalKind::BadJob)?;
+        let file = Self::parse(&text)
+            .with_context(|| format!("bad allocation in {name}"))
+            .or_refuse(RefusalKind::BadJob)?;
+        Ok((Self { name, ..file }, text))
+    }
+
+    /// Returns the refusal for a fault in a part of the file that the caller parses itself.
+    pub fn refusal(&self, fault: impl fmt::Display) -> Refusal {
+        Refusal::bad_job(format!("bad allocation in {}: {fault}", self.name))
+    }
+
     /// `name` says where `text` came from.
     pub fn named(name: String, text: &str) -> Result<Self> {
         Ok(Self { name, ..Self::parse(text)? })

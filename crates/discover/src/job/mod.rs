@@ -17,7 +17,7 @@ mod variables;
 use std::ops::{Deref, DerefMut};
 
 use anyhow::Result;
-use steprun_plan::message::Notice;
+use steprun_plan::message::{Notice, RefusalKind};
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, InheritedFlag};
 
@@ -33,6 +33,7 @@ pub use self::managers::slurm::{
 };
 use self::variables::Variables;
 use crate::machine::Machine;
+use crate::refusal::OrRefuse;
 
 /// An [`Allocation`], whose fields it lends, and what else is known of the job.
 #[derive(Clone, Debug, Default)]
@@ -108,11 +109,9 @@ impl Job {
             CpuSource::Described => Variables::Given(Vec::new()),
             CpuSource::Process | CpuSource::Cpuset => Variables::Ours,
         };
-        Self::find_in(
-            Context { node, kernel: &Kernel::ask(node, cpu_source)?, variables },
-            file,
-            cpu_source,
-        )
+        let kernel = &Kernel::ask(node, cpu_source).or_refuse(RefusalKind::BadJob)?;
+        let job = Self::find_in(Context { node, kernel, variables }, file, cpu_source);
+        Ok(job.or_refuse(RefusalKind::BadJob)?)
     }
 
     /// As [`Self::find`], for a made-up process on a described node.

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use steprun_plan::message::Notice;
+use steprun_plan::message::{Notice, Refusal, RefusalKind};
 use steprun_plan::node::Node;
 use steprun_plan::units::{Bytes, CpuSet};
 
@@ -32,6 +32,7 @@ pub use self::hwloc::bitmap as hwloc_bitmap;
 use self::sysfs::Effort;
 use self::tree::Tree;
 use crate::input::{FileKind, read_text};
+use crate::refusal::OrRefuse;
 
 /// A [`Node`], whose fields it lends, and what it takes to ask its drivers for more.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -61,17 +62,20 @@ impl From<Node> for Machine {
 impl Machine {
     /// This machine. `configured` GPUs replace the discovered ones.
     pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self> {
-        sysfs::machine(&Tree::live(), configured, Effort::Launch)
+        Ok(sysfs::machine(&Tree::live(), configured, Effort::Launch)
+            .or_refuse(RefusalKind::BadNode)?)
     }
 
     /// The same, but a GPU that is slow to answer is taken to have a fault.
     pub fn discover_quickly(configured: Option<&[GpuEntry]>) -> Result<Self> {
-        sysfs::machine(&Tree::live(), configured, Effort::Quick)
+        Ok(sysfs::machine(&Tree::live(), configured, Effort::Quick)
+            .or_refuse(RefusalKind::BadNode)?)
     }
 
     /// This machine, with all that its drivers can tell, however long they take.
     pub fn survey(configured: Option<&[GpuEntry]>) -> Result<Self> {
-        let mut node = sysfs::machine(&Tree::live(), configured, Effort::Survey)?;
+        let mut node = sysfs::machine(&Tree::live(), configured, Effort::Survey)
+            .or_refuse(RefusalKind::BadNode)?;
         let failure = match node.learn_from_nvml("check the GPUs") {
             Ok(()) => node.learn_links(),
             Err(refusal) => Some(Notice::warning(one_line(refusal))),
@@ -84,7 +88,8 @@ impl Machine {
     /// A launch reads them only if it binds them.
     pub fn learn_nics(&mut self) -> Result<()> {
         if self.live {
-            self.node.nics = nics::in_sysfs(&Tree::live(), &self.node)?;
+            self.node.nics =
+                nics::in_sysfs(&Tree::live(), &self.node).or_refuse(RefusalKind::BadNode)?;
         }
         Ok(())
     }
@@ -94,9 +99,11 @@ impl Machine {
         let node = if path.is_dir() {
             Tree::recorded(path).and_then(|tree| sysfs::machine(&tree, None, Effort::Survey))
         } else {
-            Self::parse(&read_text(path, FileKind::TOPOLOGY)?)
+            Self::parse(&read_text(path, FileKind::TOPOLOGY).or_refuse(RefusalKind::BadNode)?)
         };
-        node.with_context(|| format!("topology {}", path.display()))
+        Ok(node
+            .with_context(|| format!("topology {}", path.display()))
+            .or_refuse(RefusalKind::BadNode)?)
     }
 
     /// A description, in JSON or hwloc's XML.
@@ -106,9 +113,10 @@ impl Machine {
             Some('{') => from_json(text)?,
             Some('<') => hwloc::read(text)?,
             Some(first) => {
-                bail!("it starts with {first:?}, so it is neither JSON nor XML\n{REMEDY}")
+                let cause = format!("it starts with {first:?}, so it is neither JSON nor XML");
+                bail!(Refusal::bad_node(cause).remedy(REMEDY))
             }
-            None => bail!("it is empty\n{REMEDY}"),
+            None => bail!(Refusal::bad_node("it is empty").remedy(REMEDY)),
         };
         Ok(node.checked()?.into())
     }

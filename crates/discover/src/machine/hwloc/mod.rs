@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use steprun_plan::limits::MAX_CPUS;
+use steprun_plan::message::Refusal;
 use steprun_plan::node::{Node, Numa};
 use steprun_plan::units::{Bytes, CpuSet};
 
@@ -28,12 +29,15 @@ pub fn read(text: &str) -> Result<Node> {
 fn check_root(root: &Element) -> Result<()> {
     ensure!(
         root.name == "topology",
-        "it is XML of <{}>, not hwloc's\nwrite one with `lstopo --of xml`",
-        root.name
+        Refusal::bad_node(format!("it is XML of <{}>, not hwloc's", root.name))
+            .remedy("write one with `lstopo --of xml`")
     );
     match root.get("version").unwrap_or("1").split('.').next() {
         Some("1" | "2" | "3") => Ok(()),
-        _ => bail!("steprun reads versions 1 to 3 of hwloc's format\nexport it as version 2"),
+        _ => bail!(
+            Refusal::bad_node("steprun reads versions 1 to 3 of hwloc's format")
+                .remedy("export it as version 2")
+        ),
     }
 }
 

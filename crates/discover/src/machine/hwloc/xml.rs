@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Error, Reader, XmlVersion};
+use steprun_plan::message::Refusal;
 
 use crate::input::check_utf8;
 
@@ -76,9 +77,12 @@ fn read_to_end(
             Ok(Event::End(_)) => drop(open.pop()),
             Ok(Event::Text(text)) => visit(Item::Text(&text), &open)?,
             Ok(Event::Eof) if has_root && open.is_empty() => return Ok(()),
-            Ok(Event::Eof) => bail!("the file is cut short\ncopy or export it again"),
+            Ok(Event::Eof) => {
+                bail!(Refusal::bad_node("the file is cut short").remedy("copy or export it again"))
+            }
             Err(Error::Syntax(error)) => {
-                bail!("the file is cut short or damaged: {error}\ncopy or export it again")
+                let cause = format!("the file is cut short or damaged: {error}");
+                bail!(Refusal::bad_node(cause).remedy("copy or export it again"))
             }
             Err(error) => bail!(error),
             Ok(_) => {}

@@ -5,7 +5,7 @@ use std::io;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access};
 use steprun_plan::limits::MAX_GPUS;
-use steprun_plan::message::Notice;
+use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Gpu, NodeIndex, Part, Vendor};
 use steprun_plan::units::Bytes;
 
@@ -196,9 +196,11 @@ fn partition_counts(tree: &Tree, cards: &[drm::RenderNode], total: usize) -> Res
     let each = left.div_ceil(uncounted.max(1)).max(1);
     ensure!(
         each * uncounted == left || each == 1,
-        "KFD lists {total} GPUs on {} cards, and our cgroup hides which is on which\n\
-         partition every card alike",
-        cards.len()
+        Refusal::bad_node(format!(
+            "KFD lists {total} GPUs on {} cards, and our cgroup hides which is on which",
+            cards.len()
+        ))
+        .remedy("partition every card alike")
     );
     Ok(counts.into_iter().map(|count| count.unwrap_or(each)).collect())
 }

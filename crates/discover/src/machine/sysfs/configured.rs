@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::stat::{major, minor};
 use steprun_plan::limits::MAX_GPUS;
+use steprun_plan::message::Refusal;
 use steprun_plan::node::{Device, Gpu, Vendor};
 
 use crate::machine::GpuEntry;
@@ -25,9 +26,12 @@ pub fn gpus(
         let device = device(entry).with_context(|| place(entry))?;
         if let Some(twin) = devices.iter().find(|other| other.numbers() == device.numbers()) {
             bail!(
-                "{} is the same device as {}\nlist each GPU once",
-                place(entry),
-                twin.file.display()
+                Refusal::bad_node(format!(
+                    "{} is the same device as {}",
+                    place(entry),
+                    twin.file.display()
+                ))
+                .remedy("list each GPU once")
             );
         }
         devices.push(device);
@@ -49,9 +53,7 @@ pub fn gpus(
         if !is_real {
             ensure!(
                 !real_majors.contains(&device.major),
-                "{} is not the file of a GPU that its driver offers, or an earlier entry covers it\n\
-                 name /dev/nvidiaN or /dev/dri/renderDN, as `stepctl node` does with no entries",
-                place(entry)
+                Refusal::bad_node(format!("{} is not the file of a GPU that its driver offers, or an earlier entry covers it", place(entry))).remedy("name /dev/nvidiaN or /dev/dri/renderDN, as `stepctl node` does with no entries")
             );
             named.push(Gpu { devices: vec![device], ..Gpu::default() });
         }
@@ -65,11 +67,15 @@ pub fn gpus(
 fn device(entry: &GpuEntry) -> Result<Device> {
     let status = match fs::metadata(&entry.file) {
         Ok(status) => status,
-        Err(error) => bail!("{error}\ncorrect the entry, or load the GPU's driver"),
+        Err(error) => bail!(
+            Refusal::bad_node(error.to_string())
+                .remedy("correct the entry, or load the GPU's driver")
+        ),
     };
     ensure!(
         status.file_type().is_char_device(),
-        "it is not a character device\nname the GPU's device file, such as /dev/nvidia0"
+        Refusal::bad_node("it is not a character device")
+            .remedy("name the GPU's device file, such as /dev/nvidia0")
     );
     let (major, minor) = (major(status.rdev()) as u32, minor(status.rdev()) as u32);
     Ok(Device { file: entry.file.clone(), major, minor })

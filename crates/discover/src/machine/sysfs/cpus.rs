@@ -1,6 +1,7 @@
 //! Cores, sockets, caches and NUMA nodes: one file for each, not for each CPU.
 
 use anyhow::{Context, Result, ensure};
+use steprun_plan::message::Refusal;
 use steprun_plan::node::{Node, Numa};
 use steprun_plan::units::{Bytes, CpuSet};
 
@@ -17,10 +18,10 @@ const NUMA: [&str; 2] = ["cpulist", "cpumap"];
 
 /// The node, but for its name, memory and GPUs.
 pub fn layout(root: &Tree) -> Result<Node> {
-    let online = root.cpu_list(ONLINE)?.with_context(|| {
+    let online = root.cpu_list(ONLINE)?.ok_or_else(|| {
         let remedy =
             if root.live { "mount sysfs" } else { "name the directory that holds sys and proc" };
-        format!("{}\n{remedy}", root.missing(if root.has(CPUS) { ONLINE } else { CPUS }))
+        Refusal::bad_node(root.missing(if root.has(CPUS) { ONLINE } else { CPUS })).remedy(remedy)
     })?;
     ensure!(!online.is_empty(), "{} lists no CPU", root.path_of(ONLINE));
     let tree = root.directory(CPUS)?.with_context(|| root.missing(CPUS))?;
