@@ -35,7 +35,8 @@ impl Node {
     fn check_layout(&mut self) -> Result<()> {
         ensure!(
             !self.cores.is_empty(),
-            "it has no cores\nlist each core's CPUs, as in \"cores\": [\"0,2\", \"1,3\"]"
+            crate::message::Refusal::bad_node("it has no cores")
+                .remedy("list each core's CPUs, as in \"cores\": [\"0,2\", \"1,3\"]")
         );
         let cpus = self.cpus();
         for (key, sets) in
