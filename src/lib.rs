@@ -11,8 +11,9 @@ pub mod exec;
 pub mod exit;
 pub mod modes;
 pub mod multinode;
-pub mod pmi;
 pub mod render;
 pub mod slurm;
 pub mod spec;
 pub mod step;
+
+use steprun_pmi as pmi;

@@ -1,6 +1,6 @@
 //! What three tasks send to the PMI server.
 
-use steprun::pmi::{Exchange, Message, Ranks};
+use steprun_pmi::{Exchange, Message, Ranks};
 
 const TASKS: usize = 3;
 

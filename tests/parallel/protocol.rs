@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use steprun::pmi::{Abort, Ranks, Server};
+use steprun_pmi::{Abort, Ranks, Server};
 
 use crate::support::Rng;
 

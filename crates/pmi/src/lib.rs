@@ -19,6 +19,9 @@ pub use self::relay::Relay;
 pub use self::server::Server;
 pub use self::wire::Message;
 
+/// The exit status of a step that the launcher itself, and not a task, has failed.
+const LAUNCHER_FAILED: u8 = 125;
+
 /// Why the step must end now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Abort {
@@ -48,7 +51,7 @@ impl Abort {
     }
 
     fn of_ours(error: anyhow::Error) -> Self {
-        Self { rank: None, status: crate::exit::REFUSED, reason: format!("{error:#}") }
+        Self { rank: None, status: LAUNCHER_FAILED, reason: format!("{error:#}") }
     }
 
     fn garbled(rank: usize, sent: &str) -> Self {
