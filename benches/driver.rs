@@ -4,8 +4,7 @@
 //! has the stand-in's GPUs. Idle CPU time is that of every process but this one, so run the
 //! benchmark in a PID namespace of its own.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
+extern crate support;
 
 use std::fs;
 use std::io::{BufRead, BufReader};

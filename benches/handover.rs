@@ -4,8 +4,7 @@
 //! end of one step and the launch of another. The peer is a queue of `flock` commands on one file:
 //! the kernel's own hand-over, with nothing to plan.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
+extern crate support;
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};

@@ -1,7 +1,5 @@
 //! The code has the shape that `docs/architecture.md` gives it.
 
-mod support;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};

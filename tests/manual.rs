@@ -1,6 +1,6 @@
 //! The manual says what the programs do: its examples run, and its man pages match the flags.
 
-mod support;
+extern crate support;
 
 use std::fs;
 use std::os::unix::process::CommandExt;

@@ -2,16 +2,15 @@
 //!
 //! With arguments, it runs only the parts that they name.
 
+extern crate support;
+
 mod compare;
 mod footprint;
-#[path = "../../tests/nodes/machine.rs"]
-#[allow(dead_code, reason = "the tests use the rest")]
-mod machine;
 mod neighbour;
 mod peers;
-#[path = "../../tests/support/mod.rs"]
-mod support;
 mod sweep;
+
+use support::machine;
 
 const PARTS: [(&str, fn()); 11] = [
     ("one", peers::one_task),

@@ -68,7 +68,7 @@ mod guest {
 
 mod guest_v1 {
     #[test]
-    #[ignore = "needs the guest, with cgroup v1"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn a_pods_quota_and_memory_limit_are_its_allocation() {
         super::limits_are_the_allocation(
             "cpu=/sys/fs/cgroup/cpu/pod memory=/sys/fs/cgroup/memory/pod; mkdir -p $cpu $memory

@@ -81,41 +81,18 @@ fn a_client_or_a_stale_pid_file_is_no_daemon() {
     });
 }
 
-/// A guest's command starts in no job, and its own config lists the manager's GPUs.
-fn keeps_its_gpus_from_a_login(daemon: &str) {
-    let step = |flags| Site::new().steprun(flags).env_remove("STEPRUN_CONFIG").run();
-    step("--gres=gpu:1 echo ran").is_refused(&[&format!("{daemon} gives this node's GPUs")]);
-    step("--gres=none echo ran").prints(&["ran"]);
-}
-
-mod guest_slurm {
-    #[test]
-    #[ignore = "needs the guest, with Slurm"]
-    fn the_real_daemon_keeps_its_gpus_from_a_login() {
-        super::keeps_its_gpus_from_a_login("slurmd");
-    }
-
-    #[test]
-    #[ignore = "needs the guest, with Slurm"]
-    fn a_process_that_is_confined_to_a_jobs_gpus_needs_none_of_its_variables() {
-        use crate::support::{Run, Site};
-        let step = "srun --gres=gpu:1 env -i $(command -v steprun) /usr/bin/printenv STEPRUN_GPUS";
-        Site::new().shell(step).run().prints(&["0"]);
-    }
-}
-
 mod guest_gridengine {
     #[test]
-    #[ignore = "needs the guest, with Grid Engine"]
+    #[ignore = "needs a guest with Grid Engine"]
     fn the_real_daemon_keeps_its_gpus_from_a_login() {
-        super::keeps_its_gpus_from_a_login("sge_execd");
+        support::managers::assert_that_a_login_gets_no_gpu("sge_execd");
     }
 }
 
 mod guest_htcondor {
     #[test]
-    #[ignore = "needs the guest, with HTCondor"]
+    #[ignore = "needs a guest with HTCondor"]
     fn the_real_daemon_keeps_its_gpus_from_a_login() {
-        super::keeps_its_gpus_from_a_login("condor_startd");
+        support::managers::assert_that_a_login_gets_no_gpu("condor_startd");
     }
 }

@@ -71,7 +71,7 @@ mod guest_32 {
 
     /// Memory is scaled down to the guest's.
     #[test]
-    #[ignore = "needs the guest with 32 CPUs"]
+    #[ignore = "needs a guest with 32 CPUs"]
     fn cpu_work_leaves_each_gpu_a_cpu_and_memory() {
         let near = ["0-15", "0-15", "16-31", "16-31"];
         let site = near.iter().enumerate().fold(guest_site(), |site, (index, cpus)| {

@@ -93,7 +93,7 @@ mod guest_v1 {
     use super::*;
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn a_cpuset_that_cannot_be_filled_starts_nothing_and_leaves_nothing() {
         let (job, site) = (Job::new(), guest_site());
         let cpuset = job.v1("cpuset");

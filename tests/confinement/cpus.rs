@@ -153,7 +153,7 @@ mod guest_v1 {
 
     /// As Torque mounts it. A hierarchy takes new options only once its last cgroup has gone.
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn the_cpuset_holds_where_its_files_have_bare_names() {
         let remount = |how: &str| {
             format!(

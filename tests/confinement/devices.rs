@@ -116,7 +116,7 @@ mod guest {
 
     /// What the next test guards against.
     #[test]
-    #[ignore = "needs root and cgroup v2"]
+    #[ignore = "needs the guest"]
     fn a_filter_attached_carelessly_lifts_the_managers() {
         let (job, site) = (Job::new(), confined_site(0));
         job.deny(RANDOM, Descendants::Replace);
@@ -129,7 +129,7 @@ mod guest {
     }
 
     #[test]
-    #[ignore = "needs root and cgroup v2"]
+    #[ignore = "needs the guest"]
     fn what_the_managers_filter_denies_stays_denied() {
         for descendants in [Descendants::Replace, Descendants::Add] {
             let job = Job::new();
@@ -146,7 +146,7 @@ mod guest {
     }
 
     #[test]
-    #[ignore = "needs root and cgroup v2"]
+    #[ignore = "needs the guest"]
     fn beneath_a_filter_that_allows_no_other_ours_is_advisory() {
         let job = Job::new();
         job.deny(RANDOM, Descendants::Refused);
@@ -161,7 +161,7 @@ mod guest {
     }
 
     #[test]
-    #[ignore = "needs root and cgroup v2"]
+    #[ignore = "needs the guest"]
     fn a_step_in_another_tree_takes_our_filters_along() {
         let (job, tree) = (Job::new(), Job::new());
         job.deny(RANDOM, Descendants::Replace);
@@ -187,7 +187,7 @@ mod guest_v1 {
     }
 
     #[test]
-    #[ignore = "needs root and cgroup v1"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn beneath_a_list_of_allowed_devices_the_filter_only_narrows() {
         let (job, site) = (Job::new(), confined_site(2));
         allow_only(&job, &["c *:* m", "c 136:* rw", "c 1:3 rw", "c 1:5 rw", "c 1:7 rw"]);
@@ -196,7 +196,7 @@ mod guest_v1 {
     }
 
     #[test]
-    #[ignore = "needs root and a host with only cgroup v1"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn a_denial_that_the_kernel_would_ignore_is_refused() {
         let (job, site) = (Job::new(), confined_site(2));
         allow_only(&job, &["c 1:* rwm"]);

@@ -1,10 +1,6 @@
 //! The real programs under real cgroups. The tasks try to break out.
 
-#[path = "../support/mod.rs"]
-mod support;
-
-mod job;
-mod running;
+extern crate support;
 
 mod cases;
 mod check;
@@ -15,5 +11,6 @@ mod live;
 mod memory;
 mod old_kernels;
 mod parents;
-mod slurm;
 mod users;
+
+use support::{cgroups as job, running};

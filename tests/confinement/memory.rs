@@ -142,7 +142,7 @@ mod guest_v1 {
     use super::*;
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn a_kill_at_the_jobs_limit_is_told_apart() {
         let job = Job::new();
         the_jobs_limit_is_not_taken_for_the_steps(
@@ -152,13 +152,13 @@ mod guest_v1 {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn the_limit_holds_beside_swap() {
         swap_does_not_extend_the_limit(&Job::new());
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn a_task_does_not_hang_at_its_limit_in_a_job_that_turned_the_killer_off() {
         let job = Job::new();
         fs::write(job.v1("memory").join("memory.oom_control"), "1").unwrap();
@@ -166,7 +166,7 @@ mod guest_v1 {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn a_task_is_killed_at_its_limit() {
         let (job, site) = (
             Job::new(),

@@ -41,7 +41,7 @@ mod guest_older {
     use super::*;
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with an older kernel"]
     fn a_step_that_gets_a_cpuset_does_not_unpin_the_tasks_of_one_that_has_none() {
         let (job, site) = (Job::new(), guest_site().with_device_files(2));
         let task = "echo; cat; grep Cpus_allowed_list /proc/self/status";
@@ -55,7 +55,7 @@ mod guest_older {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with an older kernel"]
     fn steps_start_in_a_cgroup_that_was_once_killed() {
         let (job, site) = (Job::new(), guest_site());
         // Before Linux 5.14 there is no such file, and no such fault.

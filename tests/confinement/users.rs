@@ -142,7 +142,7 @@ mod guest_v1 {
 
     /// HTCondor gives its jobs' users such a directory.
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with cgroup v1"]
     fn root_does_not_confine_a_user_who_can_make_a_cgroup_above_the_step() {
         let (job, site) = (Job::new(), guest_site().with_device_files(2));
         std::os::unix::fs::chown(job.v1("devices"), Some(NOBODY), None).unwrap();

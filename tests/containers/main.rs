@@ -1,7 +1,6 @@
 //! Containers: the commands that steprun rewrites, the tasks' variables, and the real runtimes.
 
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
 mod commands;
 mod daemon;

@@ -52,7 +52,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn docker_gives_the_tasks_gpu_cpus_and_memory_and_the_containers_status() {
         let script = "alice $STEP --mem=64M docker run --rm --gpus all probe \
             sh -c 'probe; cat /sys/fs/cgroup/memory.max; exit 7'; echo $?";
@@ -60,7 +60,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn a_script_behind_a_filter_names_its_own_gpu_to_docker() {
         let script = "alice $STEP sh -c 'docker run --rm --gpus device=$CUDA_VISIBLE_DEVICES probe
             steprun docker run --rm --gpus all probe'";
@@ -68,7 +68,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn four_items_of_a_sweep_get_four_gpus() {
         let script = "mkdir -m 777 met
             alice steprun --array=1-4 -G1 docker run --rm -v $PWD/met:/met --gpus all probe sh -c \
@@ -77,7 +77,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn dockers_container_has_ended_before_a_killed_steps_gpu_is_given_out() {
         let script = "become alice $STEP docker run --rm probe sleep 777 & until_true sleeps
             kill -9 $! $(pgrep -x stepkeeper); next_step; docker ps -aq";
@@ -85,7 +85,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn podman_gives_the_tasks_gpu_and_cpus() {
         let script =
             "alice $STEP podman run --rm --device nvidia.com/gpu=all --rootfs /srv/probe probe";
@@ -93,7 +93,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn apptainer_keeps_to_the_tasks_gpu_in_a_clean_environment() {
         let script = "alice $STEP apptainer exec --nv --cleanenv /srv/probe probe
             alice steprun --gres=none apptainer exec --nv --containall /srv/probe probe";
@@ -103,7 +103,7 @@ mod guest_containers {
     }
 
     #[test]
-    #[ignore = "needs the guest"]
+    #[ignore = "needs a guest with containers"]
     fn a_users_first_podman_leaves_its_pause_process() {
         let script = "(become bob steprun -G1 podman unshare true) 2>&1 | grep steprun
             pgrep -c -u bob -x 'podman pause'";
@@ -116,7 +116,7 @@ mod guest_containers {
         use super::*;
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn the_table_of_switches_agrees_with_the_clients_own_help() {
             let switches =
                 Runtime::of("docker".as_ref()).unwrap().syntax.as_ref().unwrap().switches;
@@ -139,7 +139,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn dockers_container_ends_at_the_time_limit_and_is_kept_without_rm() {
             let script =
                 "become alice $STEP -t 0:20 --grace=1 docker run --name kept probe sleep 777 &
@@ -149,7 +149,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn a_cancelled_steps_signal_reaches_dockers_container() {
             let script = "become alice $STEP docker run --rm probe \
                     sh -c 'trap \"echo saved; exit 3\" TERM; sleep 777 & wait' &
@@ -158,7 +158,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn a_stopped_dockerd_does_not_hang_the_steps_end() {
             let script = "sed -i 's/timeout = 120/timeout = 15/' config.toml
                 become alice $STEP docker run --rm probe sleep 777 & until_true sleeps
@@ -169,7 +169,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn a_privileged_container_uses_only_the_tasks_gpu_and_cdi_names_work() {
             let script = "alice $STEP docker run --rm --privileged probe
                 alice $STEP docker run --rm --device nvidia.com/gpu=all probe
@@ -179,7 +179,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn wrappers_patterns_and_scripts_keep_to_the_right_gpu() {
             let script = "alice $STEP env A=1 timeout 600 docker run --rm --gpus all probe
                 alice $STEP podman run --rm -e 'CUDA*' --rootfs /srv/probe probe
@@ -189,7 +189,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn podman_and_apptainer_stay_behind_the_helpers_filter() {
             let script = "pkill -9 -u alice -x 'podman pause'
                 alice $STEP podman run --rm --runtime runc --gpus all --rootfs /srv/probe probe
@@ -199,7 +199,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn podmans_container_is_gone_after_its_step_is_killed() {
             let script = "become alice $STEP podman run --rm --rootfs /srv/probe sleep 777 &
                 until_true sleeps; kill -9 $!; next_step; alice podman ps -aq
@@ -209,7 +209,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn podmans_service_gives_the_tasks_gpu_and_ends_the_container() {
             let script = "podman system service --time 0 unix://$PWD/socket >/dev/null 2>&1 & service=$!
                 until_true '[ -S socket ]'; chmod 666 socket; export CONTAINER_HOST=unix://$PWD/socket
@@ -220,7 +220,7 @@ mod guest_containers {
         }
 
         #[test]
-        #[ignore = "needs the guest"]
+        #[ignore = "needs a guest with containers and minutes"]
         fn a_step_in_apptainer_with_a_clean_environment_is_nested() {
             let script = "cp $(command -v steprun) .
                 alice steprun --gpu-list=2 apptainer exec -e -B /usr -B /usr/lib:/lib \
@@ -235,7 +235,7 @@ mod guest_containers_slurm {
     use crate::support::{Run, Site, project};
 
     #[test]
-    #[ignore = "needs the guest, with Slurm"]
+    #[ignore = "needs a guest with containers under Slurm"]
     fn a_container_has_its_steps_gpu_and_ends_with_a_cancelled_job() {
         let site = Site::new();
         site.command(project("tests/containers/guest/start")).run().succeeds();

@@ -1,7 +1,6 @@
 //! The real programs on real NVIDIA GPUs. `tests/gpu/build` packs these tests for such a machine.
 
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
 mod capture;
 mod cards;

@@ -1,13 +1,6 @@
 //! `steprun-helper`: users' steps that try to break out, and clients that are not steprun.
 
-#[path = "../support/mod.rs"]
-mod support;
-
-#[path = "../confinement/job.rs"]
-#[allow(dead_code, reason = "these tests use a part")]
-mod job;
-#[path = "../confinement/running.rs"]
-mod running;
+extern crate support;
 
 mod beside;
 mod client;
@@ -21,7 +14,7 @@ mod steps;
 use std::process::Command;
 
 use job::{Job, as_nobody, confined_site};
-use support::{Run, Site};
+use support::{Run, Site, cgroups as job, running};
 
 /// Two GPUs, a ledger that all share, and the programs where any user can run them.
 fn site() -> Site {

@@ -88,7 +88,7 @@ mod many_processes {
     use super::*;
 
     #[test]
-    #[ignore = "needs root, and is too slow for a guest"]
+    #[ignore = "needs root and many processes"]
     fn a_user_in_a_user_namespace_uses_up_only_that_users_limit() {
         isolated(|| {
             let site = site();

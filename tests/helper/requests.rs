@@ -233,7 +233,7 @@ mod many_processes {
     use super::*;
 
     #[test]
-    #[ignore = "needs root, and is too slow for a guest"]
+    #[ignore = "needs root and many processes"]
     fn a_user_at_the_limit_is_refused_and_others_are_served() {
         isolated(|| {
             let (site, job) = (site(), Job::new());

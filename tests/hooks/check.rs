@@ -4,7 +4,7 @@ use std::os::unix::net::UnixListener;
 
 use steprun::config::KEYS;
 
-use crate::support::{Run, Site, programs, project};
+use support::{Run, Site, programs, project};
 
 #[test]
 fn it_reads_slurms_list_of_plugins() {

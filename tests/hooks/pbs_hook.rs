@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Run, Site, programs, project};
+use support::{Run, Site, programs, project};
 
 /// More CPUs than any machine has, so that the starter holds none.
 const WHOLE_NODE: &str = "(n1:ncpus=99999)";

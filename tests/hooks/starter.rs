@@ -1,6 +1,6 @@
 //! `steprun-starter` in environments that are written from the managers' manuals.
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 #[test]
 fn it_starts_nothing_outside_a_job_or_without_a_command() {
@@ -32,7 +32,7 @@ fn each_manager_hears_of_a_failure_in_its_own_way() {
 
 mod root {
     use super::*;
-    use crate::support::{NOBODY, Outcome, eventually, isolated, other_processes};
+    use support::{NOBODY, Outcome, eventually, isolated, other_processes};
 
     /// Runs `script` with the site's config as the machine's. `start NAME=value… WORDS` is a user's job.
     fn on_node(script: &str) -> Outcome {

@@ -1,7 +1,6 @@
 //! A lab's machine: outsiders, parts of a GPU, sweeps and detached steps.
 
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
 mod detached;
 mod driver_process;

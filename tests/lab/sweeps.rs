@@ -1,7 +1,5 @@
 //! `--array` and `--each-line`.
 
-mod by_srun;
-
 use crate::lines;
 use crate::support::{Run, Site, isolated};
 

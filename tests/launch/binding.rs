@@ -96,7 +96,7 @@ mod guest {
     use super::*;
 
     #[test]
-    #[ignore = "needs the guest's two NUMA nodes"]
+    #[ignore = "needs the guest"]
     fn memory_comes_from_the_nodes_that_mem_bind_names() {
         let policy = |flag| {
             Site::new()
@@ -111,7 +111,7 @@ mod guest {
     }
 
     #[test]
-    #[ignore = "needs the guest's 16 CPUs"]
+    #[ignore = "needs the guest"]
     fn four_tasks_have_cpus_of_their_own_without_overcommitting() {
         let script =
             "echo $CUDA_VISIBLE_DEVICES $(grep Cpus_allowed_list /proc/self/status | cut -f2)";

@@ -116,7 +116,7 @@ mod root {
     }
 
     #[test]
-    #[ignore = "needs root, and strace to make the call fail"]
+    #[ignore = "needs root and strace"]
     fn when_the_affinity_cannot_be_set() {
         isolated(|| {
             let site = site();

@@ -1,5 +1,7 @@
 //! Starting real tasks: what they get, what is refused, and that a refusal leaves nothing.
 
+extern crate support;
+
 mod binding;
 mod config;
 mod environment;
@@ -11,5 +13,3 @@ mod input;
 mod labels;
 mod multi_prog;
 mod srun_manual;
-#[path = "../support/mod.rs"]
-mod support;

@@ -36,7 +36,7 @@ mod root {
     use crate::support::{Run, Site, isolated};
 
     #[test]
-    #[ignore = "needs root, to make device files and become another user"]
+    #[ignore = "needs root"]
     fn gpus_whose_files_the_user_may_not_open_do_not_vanish_in_silence() {
         let site = Site::new().with_device_files(1);
         site.install_programs();
@@ -50,7 +50,7 @@ mod root {
     }
 
     #[test]
-    #[ignore = "needs root, to make device files"]
+    #[ignore = "needs root"]
     fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
         isolated(|| {
             let machine = Machine::new(1, 1, 1);

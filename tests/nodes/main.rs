@@ -1,7 +1,6 @@
 //! The node: descriptions, discovery, drivers, visibility variables and the picture.
 
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
 mod amd;
 mod configured;
@@ -13,7 +12,6 @@ mod gres_conf;
 mod hostile;
 mod kernel;
 mod large;
-mod machine;
 mod memory;
 mod nics;
 mod picture;
@@ -24,7 +22,7 @@ mod visibility;
 use std::path::Path;
 
 use serde_json::Value;
-use support::{Outcome, Run, Site};
+use support::{Outcome, Run, Site, machine};
 
 fn node_at(path: &Path) -> Outcome {
     Site::new().stepctl("node --json --topology").arg(path).run()

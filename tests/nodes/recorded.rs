@@ -44,7 +44,7 @@ mod shared {
     }
 
     #[test]
-    #[ignore = "needs ../shared, tar and bzip2"]
+    #[ignore = "needs ../shared and bzip2"]
     fn every_recorded_tree_reads_as_hwloc_reads_it() {
         for stem in recordings("topologies/sysfs") {
             let site = Site::new();

@@ -91,7 +91,7 @@ fn with_each_mpi(test: impl Fn(&Site, &str)) {
 }
 
 #[test]
-#[ignore = "needs MPICH and Open MPI"]
+#[ignore = "needs MPI"]
 fn a_sweeps_items_side_by_side_are_each_a_world() {
     // No item ends before all the ranks of all four have been through MPI.
     let task =
@@ -105,7 +105,7 @@ fn a_sweeps_items_side_by_side_are_each_a_world() {
 }
 
 #[test]
-#[ignore = "needs Open MPI"]
+#[ignore = "needs MPI"]
 fn stray_requests_before_and_after_do_not_disturb_open_mpi() {
     isolated(|| {
         for Library { compiler, .. } in open_mpi() {
@@ -118,7 +118,7 @@ fn stray_requests_before_and_after_do_not_disturb_open_mpi() {
 }
 
 #[test]
-#[ignore = "needs MPICH and Open MPI"]
+#[ignore = "needs MPI"]
 fn ranks_given_torchs_variables_are_still_one_mpi_world() {
     isolated(|| {
         for Library { compiler, launcher, .. } in libraries() {
@@ -134,7 +134,7 @@ fn ranks_given_torchs_variables_are_still_one_mpi_world() {
 }
 
 #[test]
-#[ignore = "needs MPICH and Open MPI"]
+#[ignore = "needs MPI"]
 fn programs_started_by_steprun_reduce() {
     with_each_mpi(|site, steprun| {
         line(site, &format!("PMIX_MCA_gds=ds21 {steprun} {BINDING} ./app")).run().prints(&SUMS);
@@ -144,7 +144,7 @@ fn programs_started_by_steprun_reduce() {
 }
 
 #[test]
-#[ignore = "needs MPICH and Open MPI"]
+#[ignore = "needs MPI"]
 fn mpi_abort_ends_the_step_with_its_code() {
     with_each_mpi(|site, steprun| {
         let outcome = line(site, &format!("{steprun} -O ./app abort")).run();
@@ -153,7 +153,7 @@ fn mpi_abort_ends_the_step_with_its_code() {
 }
 
 #[test]
-#[ignore = "needs MPICH and Open MPI"]
+#[ignore = "needs MPI"]
 fn a_rank_that_deserts_an_all_reduce_or_never_joins_it_ends_the_step() {
     with_each_mpi(|site, steprun| {
         let outcome = line(site, &format!("{steprun} -O ./app desert")).run();
@@ -165,7 +165,7 @@ fn a_rank_that_deserts_an_all_reduce_or_never_joins_it_ends_the_step() {
 }
 
 #[test]
-#[ignore = "needs Slurm's libpmi2"]
+#[ignore = "needs MPI"]
 fn slurms_pmi2_client_exchanges_and_aborts() {
     isolated(|| {
         let site = site_with("cc", "pmi2.c", "-lpmi2");
@@ -179,7 +179,7 @@ fn slurms_pmi2_client_exchanges_and_aborts() {
 }
 
 #[test]
-#[ignore = "needs MPICH and Open MPI"]
+#[ignore = "needs MPI"]
 fn ranks_wrapped_under_their_own_launcher_reduce_on_the_gpus_named() {
     isolated(|| {
         for Library { compiler, launcher, .. } in libraries() {
@@ -193,7 +193,7 @@ fn ranks_wrapped_under_their_own_launcher_reduce_on_the_gpus_named() {
 }
 
 #[test]
-#[ignore = "needs Open MPI"]
+#[ignore = "needs MPI"]
 fn open_mpi_5_may_give_local_ranks_in_another_order_than_ranks() {
     isolated(|| {
         let (_, launcher) = from_conda("openmpi5");
@@ -209,7 +209,7 @@ fn open_mpi_5_may_give_local_ranks_in_another_order_than_ranks() {
 }
 
 #[test]
-#[ignore = "needs MPICH"]
+#[ignore = "needs MPI"]
 fn copies_under_hydra_get_global_ranks_and_one_master() {
     isolated(|| {
         // To Hydra these are two nodes; it forks both here.
@@ -226,7 +226,7 @@ fn copies_under_hydra_get_global_ranks_and_one_master() {
 }
 
 #[test]
-#[ignore = "needs MPICH"]
+#[ignore = "needs MPI"]
 fn mpichs_block_and_cyclic_layouts_get_their_nodes_numbers() {
     isolated(|| {
         let hosts = "-launcher fork -localhost 127.0.0.1 -hosts 127.0.0.2,127.0.0.3,127.0.0.4";

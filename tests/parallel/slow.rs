@@ -36,7 +36,7 @@ fn expected(ranks: usize) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "needs PyTorch"]
+#[ignore = "needs PyTorch and minutes"]
 fn two_torch_steps_side_by_side_each_reduce_among_their_own() {
     isolated(|| {
         let script = "steprun --mpi=torch -O -n2 $APP & steprun --mpi=torch -O -n3 $APP; wait $!";
@@ -47,7 +47,7 @@ fn two_torch_steps_side_by_side_each_reduce_among_their_own() {
 }
 
 #[test]
-#[ignore = "needs PyTorch and Open MPI"]
+#[ignore = "needs MPI, PyTorch and minutes"]
 fn torch_reduces_when_wrapped_rank_by_rank() {
     isolated(|| {
         let script = "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
@@ -57,7 +57,7 @@ fn torch_reduces_when_wrapped_rank_by_rank() {
 }
 
 #[test]
-#[ignore = "needs PyTorch, Lightning and JAX"]
+#[ignore = "needs PyTorch and minutes"]
 fn each_framework_reduces_on_one_node_and_on_two() {
     isolated(|| {
         for program in ["torch_sum.py", "lightning_sum.py", "jax_sum.py"] {

@@ -1,7 +1,6 @@
 //! Who gets which CPUs, GPUs and memory, as `steprun --dry-run` shows it on described nodes.
 
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
 mod bad_input;
 mod beside_others;

@@ -1,6 +1,5 @@
 //! steprun as root, called by a manager for an unprivileged user who tries to get more.
 
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
 mod root;

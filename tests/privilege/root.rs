@@ -441,7 +441,7 @@ fn it_refuses_to_run_setuid_or_to_name_a_user_without_root() {
 }
 
 #[test]
-#[ignore = "needs root, and jq for the example"]
+#[ignore = "needs root and jq"]
 fn the_example_hook_runs_a_users_step() {
     let site = site();
     let mut hook = site.command(project("examples/manager-hook"));

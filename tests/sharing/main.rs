@@ -1,12 +1,7 @@
 //! Steps side by side: holds, the queue, the state directory, and what `stepctl` shows of them.
 
-#[path = "../confinement/job.rs"]
-#[allow(dead_code, reason = "the confinement tests use the rest")]
-mod job;
-#[path = "../support/mod.rs"]
-mod support;
+extern crate support;
 
-mod accounting;
 mod background;
 mod churn;
 mod endings;
@@ -23,3 +18,5 @@ mod stress;
 mod sweep;
 mod usage;
 mod users;
+
+use support::cgroups as job;

@@ -74,7 +74,7 @@ mod slow {
     const FIRST_RELEASE: &str = "e4459ca";
 
     #[test]
-    #[ignore = "needs the git history, and minutes to build the first release"]
+    #[ignore = "needs the git history and minutes"]
     fn steps_of_the_first_release_and_of_this_one_queue_together() {
         let build = format!(
             "mkdir -p target/released && git archive {FIRST_RELEASE} | tar -xC target/released &&

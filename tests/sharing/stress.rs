@@ -115,7 +115,7 @@ mod slow {
     }
 
     #[test]
-    #[ignore = "needs root, and about a minute"]
+    #[ignore = "needs root and minutes"]
     fn a_thousand_confined_steps_with_random_kills_leave_nothing() {
         isolated(|| {
             confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 1000, 200, kills)
@@ -123,13 +123,13 @@ mod slow {
     }
 
     #[test]
-    #[ignore = "needs root, and about ten minutes"]
+    #[ignore = "needs root and minutes"]
     fn soak_of_two_users_with_nothing_installed() {
         isolated(|| unconfined_lab_churn(soak_steps(), 32, signals_too));
     }
 
     #[test]
-    #[ignore = "needs root, and about ten minutes"]
+    #[ignore = "needs root and minutes"]
     fn soak_of_confined_steps() {
         isolated(|| {
             let steps = soak_steps();

@@ -1,11 +1,11 @@
 //! Seeing tasks to their end. Every test here has a PID namespace of its own.
 
+extern crate support;
+
 mod ending;
 mod leftovers;
 mod set_up;
 mod signals;
-#[path = "../support/mod.rs"]
-mod support;
 mod terminal;
 
 use support::{eventually, other_processes, processes};

@@ -1,0 +1,180 @@
+//! Faults in the site's own set-up, which must stop neither a step nor a daemon.
+
+use std::fs;
+use std::os::unix::net::UnixDatagram;
+use std::process::Command;
+
+use super::{CONFIG, assert_no_step_is_left, shell, with_plugin, with_plugin_line};
+use support::managers::Job;
+use support::slurm::SLURM;
+use support::{Outcome, Run, eventually};
+
+const REFUSING: &str = "required steprun.so on_error=refuse";
+const WRONG_BINDING: &str = "srun --gpu-bind=map_gpu:0,5 echo started";
+
+/// Stands in for the syslog daemon, which the guest lacks.
+struct Syslog(UnixDatagram);
+
+impl Syslog {
+    fn listen() -> Self {
+        let _ = fs::remove_file("/dev/log");
+        let socket = UnixDatagram::bind("/dev/log").unwrap();
+        socket.set_nonblocking(true).unwrap();
+        shell("chmod 666 /dev/log");
+        Self(socket)
+    }
+
+    /// The plugin's messages since the last call, each up to its cause.
+    fn take(&self) -> Vec<String> {
+        let mut messages = Vec::new();
+        let mut bytes = [0; 2048];
+        while let Ok(length) = self.0.recv(&mut bytes) {
+            let message = String::from_utf8_lossy(&bytes[..length]);
+            if message.contains(" steprun[") {
+                messages.push(message.split(": ").nth(1).unwrap().to_owned());
+            }
+        }
+        messages
+    }
+}
+
+/// Runs a shell command when it is dropped, so that the next test finds the guest whole.
+struct Undo(&'static str);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        Command::new("sh").args(["-c", self.0]).run();
+    }
+}
+
+fn job() -> Job {
+    SLURM.job("alice", "-n2 -c2 --gres=gpu:v100:2")
+}
+
+#[track_caller]
+fn assert_runs_with_warning(job: &Job, cause: &str) {
+    let step = job.run("srun hostname").prints(&["guest", "guest"]);
+    step.says(&["steprun: warning: on guest, ", cause]);
+}
+
+fn check() -> Outcome {
+    Command::new("/usr/bin/stepctl").arg("check").run()
+}
+
+#[test]
+#[ignore = "needs a guest for the plugin's faults"]
+fn with_a_broken_config_steps_run_and_their_bindings_are_checked() {
+    with_plugin("gres.inherits = 'none'");
+    let job = job();
+    assert_runs_with_warning(&job, "config.toml, line 1: unknown key gres.inherits");
+    job.run(WRONG_BINDING).is_refused(&["GPU 5 is out of range"]);
+    check().exits(125);
+    with_plugin_line(REFUSING, "gres.inherits = 'none'");
+    job.run("srun hostname").is_refused(&["error: on guest, ", "unknown key gres.inherits"]);
+
+    with_plugin_line("optional steprun.so", "");
+    check().succeeds();
+    let _undo = Undo("chmod 644 /etc/steprun/config.toml");
+    shell(&format!("chmod 600 {CONFIG}"));
+    assert_runs_with_warning(&job, "Permission denied");
+    assert!(check().exits(1).stdout.contains("users cannot read /etc/steprun/config.toml"));
+}
+
+#[test]
+#[ignore = "needs a guest for the plugin's faults"]
+fn with_no_stepctl_steps_run_and_those_of_steprun_are_left_alone() {
+    with_plugin("");
+    let job = job();
+    let _undo = Undo("mv /usr/bin/stepctl.away /usr/bin/stepctl");
+    shell("mv /usr/bin/stepctl /usr/bin/stepctl.away");
+    assert_runs_with_warning(&job, "cannot run /usr/bin/stepctl");
+    with_plugin_line(REFUSING, "");
+    job.run("srun hostname").is_refused(&["error: on guest, cannot run /usr/bin/stepctl"]);
+    let marked = format!("{}=1 srun hostname", steprun::multinode::outer::SrunHandoff::VARIABLE);
+    assert_eq!(job.run(&marked).prints(&["guest", "guest"]).stderr, "");
+
+    with_plugin_line("required steprun.so stepctl=/bin/true on_eror=refuse", "");
+    assert_runs_with_warning(&job, "the unknown word \"on_eror=refuse\"");
+}
+
+/// Makes Slurm's library claim an interface that no release has had, and that the calendar of
+/// releases would put in another year.
+fn disguise_slurm() -> Undo {
+    const LIBRARY: &str = "/usr/lib/x86_64-linux-gnu/slurm-wlm/libslurmfull.so";
+    // All of `slurm_api_version`: it returns 42 << 16.
+    const FUNCTION: [u8; 6] = [0xb8, 0, 0, 42, 0, 0xc3];
+    let mut bytes = fs::read(LIBRARY).unwrap();
+    let at = bytes.windows(FUNCTION.len()).position(|code| code == FUNCTION).unwrap();
+    bytes[at + 3] = 99;
+    fs::write(format!("{LIBRARY}.new"), bytes).unwrap();
+    shell(&format!("mv {LIBRARY} {LIBRARY}.real; mv {LIBRARY}.new {LIBRARY}"));
+    Undo("cd /usr/lib/x86_64-linux-gnu/slurm-wlm; mv libslurmfull.so.real libslurmfull.so")
+}
+
+fn restart_slurmd() {
+    let pid = fs::read_to_string("/run/slurmd-guest.pid").unwrap();
+    shell(&format!("kill {pid}"));
+    let is_running =
+        || fs::read(format!("/proc/{}/cmdline", pid.trim())).is_ok_and(|it| !it.is_empty());
+    eventually("slurmd ends", || !is_running());
+    shell("slurmd </dev/null >/dev/null 2>&1");
+    let status = || Command::new("scontrol").args(["show", "slurmd"]).run();
+    eventually("slurmd answers", || status().stdout.contains("Slurmd PID"));
+}
+
+#[test]
+#[ignore = "needs a guest for the plugin's faults"]
+fn under_an_unknown_release_slurmd_starts_and_steps_run() {
+    with_plugin("");
+    let _undo = disguise_slurm();
+    // Neither the setting nor the other faults may stop the daemon or `sbatch`.
+    with_plugin_line(&format!("{REFUSING} stepctl=/missing"), "gres.inherits = 'none'");
+    restart_slurmd();
+    let job = job();
+    let cause = "steprun.so knows Slurm 23.11 to 26.11, and this is another release";
+    job.run("srun hostname").is_refused(&[cause]);
+    with_plugin("");
+    assert_runs_with_warning(&job, cause);
+    job.run(WRONG_BINDING).is_refused(&["GPU 5 is out of range"]);
+    assert_no_step_is_left(&job);
+}
+
+#[test]
+#[ignore = "needs a guest for the plugin's faults"]
+fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
+    with_plugin("gres.inherit = 'require'");
+    let job = job();
+    let syslog = Syslog::listen();
+    let line = |verdict, kind| [format!("{verdict} job={} user=alice kind={kind}", job.id)];
+    job.run("srun true").is_refused(&["must say which GPUs"]);
+    assert_eq!(syslog.take(), line("refused", "gpus_unstated"));
+    job.run("srun --gres=gpu:2 true").succeeds();
+    assert_eq!(syslog.take(), [""; 0]);
+
+    with_plugin("");
+    // From outside the job, only the node can tell that this binding is wrong.
+    let outside = format!(
+        "runuser -u alice -- srun --chdir=/ --jobid={} -n2 --gpu-bind=map_gpu:0,7 true",
+        job.id
+    );
+    Command::new("sh").args(["-c", &outside]).run().is_refused(&["GPU 7 is out of range"]);
+    assert_eq!(syslog.take(), line("refused", "bad_gpu_binding"));
+
+    with_plugin("gres.inherits = 'none'");
+    job.run("srun true").succeeds();
+    assert_eq!(syslog.take(), line("allowed", "site_fault"));
+    with_plugin_line(&format!("{REFUSING} stepctl=/missing"), "");
+    job.run("srun true").is_refused(&["cannot run /missing"]);
+    assert_eq!(syslog.take(), line("refused", "site_fault"));
+}
+
+#[test]
+#[ignore = "needs a guest for the plugin's faults"]
+fn a_health_check_does_not_judge_the_nodes_steps_by_its_own_cgroup() {
+    with_plugin("memory.per_cpu = '100M'\nconfine.required = true");
+    // A daemon's cgroup, whose parent hands down no controller.
+    let script = "cd /sys/fs/cgroup; mkdir -p checks/daemon; echo $$ >checks/daemon/cgroup.procs
+        /usr/bin/stepctl check";
+    let said = shell(script).stdout;
+    assert!(said.contains("memory   advisory") && said.contains("devices  enforced"), "{said}");
+}

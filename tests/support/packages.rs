@@ -1,0 +1,36 @@
+//! Installing steprun's Debian packages in a guest.
+
+use std::fs;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::{Outcome, Run, project};
+
+pub const CONFIG: &str = "/etc/steprun/config.toml";
+
+/// As the guest's root, with only installed programs.
+pub fn shell(script: &str) -> Outcome {
+    Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin").run().succeeds()
+}
+
+/// Installs the packages, starts the helper and runs `hook`, once. The site's config then has `keys`.
+pub fn install(hook: &str, keys: &str) {
+    static GPUS: OnceLock<String> = OnceLock::new();
+    let gpus = GPUS.get_or_init(|| {
+        let gpus = fs::read_to_string(CONFIG).unwrap_or_default();
+        shell(&format!(
+            "dpkg --force-confold --install {:?}/*.deb
+             setsid steprun-helper --listen /run/steprun-helper.sock \
+                 $(printf ' --device /dev/gpu%s' 0 1 2 3) <&- >&- 2>&- &
+             {hook}",
+            project("target/debug-package")
+        ));
+        gpus
+    });
+    fs::write(CONFIG, format!("{keys}\n{gpus}")).unwrap();
+}
+
+pub fn assert_no_cgroup_is_left() {
+    let find = "find /sys/fs/cgroup -name 'steprun[-.]*' || :";
+    crate::eventually("our cgroups go", || shell(find).stdout.is_empty());
+}
