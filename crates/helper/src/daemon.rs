@@ -22,7 +22,7 @@ use steprun_cgroup::{Denied, DeviceNumber, Orphan};
 use steprun_sys::fork;
 
 use crate::account::Account;
-use crate::protocol::{Channel, Reply};
+use crate::protocol::{Channel, Failure, Reply};
 use crate::session::{self, Audience};
 
 const USAGE: &str = "usage: steprun-helper [--listen SOCKET] [--device FILE]...";
@@ -173,7 +173,7 @@ fn start_session(
     let channel = Channel(stream.into());
     if sessions.values().filter(|&&other| other == account).count() >= MAX_SESSIONS_PER_USER {
         let cause = format!("a user may have {MAX_SESSIONS_PER_USER} steps");
-        let _ = channel.send(&Reply::Refused(cause));
+        let _ = channel.send(&Reply::Refused(Failure { cause, remedy: None }));
         return Ok(());
     }
     let session = || session::run(channel, peer.uid(), Audience::Public { may_deny });

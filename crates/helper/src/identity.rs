@@ -12,6 +12,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid};
 use serde::{Deserialize, Serialize};
+use steprun_cgroup::obstacle;
 use steprun_sys::fork;
 
 /// By the names that `prlimit` uses.
@@ -58,8 +59,10 @@ impl Identity {
                 None => vec![gid],
             },
         };
-        let cause = "is in root's group, which no task may have\nlist the groups in user.groups";
-        ensure!(!groups.contains(&Gid::from_raw(0)), "uid {} {cause}", self.uid);
+        if groups.contains(&Gid::from_raw(0)) {
+            let cause = format!("uid {} is in root's group, which no task may have", self.uid);
+            obstacle(cause, "list the groups in user.groups")?
+        }
         // While we may still raise them. The ledger marks a step's processes with `locks`.
         for (name, resource) in LIMITS.into_iter().filter(|it| it.0 != "locks") {
             let Some(&(soft, hard)) = self.limits.get(name) else { continue };

@@ -1,8 +1,11 @@
-//! Root's side of steprun. `docs/trust.md` says what it promises.
+//! The code that steprun runs as root on behalf of users. `docs/trust.md` says what it promises.
 //!
-//! A `session` makes one step's cgroups for the process at the other end of a `protocol` channel.
-//! The [`daemon`] starts one for each connection. In a manager's [`call`], root starts one, and the
-//! rest of steprun runs as the user.
+//! A *session* is a root process that makes one step's cgroups for the client at the other end of a
+//! socket. There are two ways to get a session:
+//!
+//! - The [`daemon`], `steprun-helper`, forks a session for each connection from any user.
+//! - In a resource manager's [`call`], root forks a private session, and the rest of steprun runs
+//!   as the user.
 
 mod account;
 pub mod call;
@@ -16,3 +19,6 @@ pub use steprun_protocol as protocol;
 
 pub use self::identity::{Identity, LIMITS};
 pub use self::session::start_private_session;
+
+/// The exit status of steprun's programs when the failure is their own, and not a task's.
+const REFUSED: u8 = 125;

@@ -19,7 +19,7 @@ use steprun_cgroup::{
 use steprun_sys::fork;
 
 use crate::caller::Caller;
-use crate::protocol::{Channel, Reply, Request};
+use crate::protocol::{Channel, Failure, Reply, Request};
 
 /// How long the daemon keeps a connection whose cgroups have no process.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -86,7 +86,7 @@ pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
     };
     let ending = session.serve(&channel);
     if let Err(error) = &ending {
-        let _ = channel.send(&Reply::Refused(format!("{error:#}")));
+        let _ = channel.send(&Reply::Refused(Failure::of(error)));
     }
 
     // The daemon does not kill for a user, who may have left a setuid program in the cgroups.

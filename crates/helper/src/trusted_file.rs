@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
+use steprun_cgroup::obstacle;
 
 /// The kernel's own limit on the symbolic links in one path.
 const MAX_LINKS: usize = 40;
@@ -55,12 +56,13 @@ fn ensure_only_root_can_change(opened: &File, path: &Path, config: &Path) -> Res
     // means nothing.
     let is_sticky = metadata.is_dir() && metadata.mode() & libc::S_ISVTX != 0;
     let others_can_write = metadata.mode() & 0o022 != 0 && !metadata.is_symlink() && !is_sticky;
-    ensure!(
-        metadata.uid() == 0 && !others_can_write,
-        "root does not trust the config file {}\nsomeone other than root can change {}\n\
-         give it to root, and take away others' right to write it",
+    if metadata.uid() == 0 && !others_can_write {
+        return Ok(());
+    }
+    let cause = format!(
+        "root does not trust the config file {}: someone other than root can change {}",
         config.display(),
         path.display()
     );
-    Ok(())
+    Ok(obstacle(cause, "give it to root, and take away others' right to write it")?)
 }

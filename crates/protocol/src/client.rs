@@ -47,7 +47,7 @@ pub fn ask(channel: &Channel, request: &Request) -> Result<Reply> {
         bail!("the request is too large");
     }
     match (request, receive_reply(channel)?) {
-        (_, Reply::Refused(cause)) => bail!(cause),
+        (_, Reply::Refused(failure)) => bail!(failure),
         (Request::Probe { .. }, reply @ Reply::Offer(_))
         | (Request::Create(_), reply @ Reply::Created { .. })
         | (Request::Enter(_), reply @ Reply::Entered) => Ok(reply),

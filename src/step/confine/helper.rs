@@ -1,4 +1,4 @@
-//! Asking root for a step's cgroups. No request waits for ever.
+//! steprun's connection to the root process that makes a step's cgroups for it.
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -6,51 +6,68 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use steprun_cgroup::{CgroupSpec, Offer};
-pub use steprun_helper::protocol::client::ask;
-use steprun_helper::protocol::client::{Closed, connect};
+use steprun_helper::protocol::client::{Closed, ask, connect};
 use steprun_helper::protocol::{Channel, Reply, Request};
 
+/// Either the `steprun-helper` daemon, or a private session: a root process for this step alone.
 pub struct Helper {
-    /// `None` for a session that root has started for us alone.
+    /// The daemon's socket. `None` means a private session, to which there is no second connection.
     socket: Option<PathBuf>,
+    /// The request that must be the first on each connection.
     probe: Request,
+    /// A connection on which `probe` has been answered, and no cgroups have been made yet.
     channel: RefCell<Option<Channel>>,
 }
 
 impl Helper {
-    /// `None` if there is no socket.
-    pub fn at(socket: &Path, probe: Request) -> Result<Option<(Self, Offer)>> {
+    /// Connects to the daemon, and asks what it can enforce. Returns `None` if there is no socket,
+    /// which means that the site has not installed the daemon.
+    pub fn connect_to_daemon(socket: &Path, probe: Request) -> Result<Option<(Self, Offer)>> {
         let channel = match connect(socket) {
+            Ok(channel) => channel,
             Err(error) if error.downcast_ref() == Some(&Errno::ENOENT) => return Ok(None),
-            channel => channel?,
+            Err(error) => return Err(error),
         };
-        let (helper, offer) = Self::over(channel, probe)?;
-        Ok(Some((Self { socket: Some(socket.into()), ..helper }, offer)))
+        let (mut helper, offer) = Self::over(channel, probe)?;
+        helper.socket = Some(socket.into());
+        Ok(Some((helper, offer)))
     }
 
+    /// Asks the root process at the other end of `channel` what it can enforce.
     pub fn over(channel: Channel, probe: Request) -> Result<(Self, Offer)> {
-        let Reply::Offer(offer) = ask(&channel, &probe)? else { bail!("it gave a wrong answer") };
-        Ok((Self { socket: None, probe, channel: Some(channel).into() }, offer))
+        let Reply::Offer(offer) = ask(&channel, &probe)? else {
+            bail!("the helper gave a wrong answer")
+        };
+        Ok((Self { socket: None, probe, channel: RefCell::new(Some(channel)) }, offer))
     }
 
-    /// Frees a connection, which counts against the user's limit. False for root's own session.
-    pub fn disconnect(&self) -> bool {
-        self.channel.borrow_mut().take_if(|_| self.socket.is_some());
+    pub fn is_daemon(&self) -> bool {
         self.socket.is_some()
     }
 
-    /// Returns the channel that the cgroups last by, and the answer.
+    /// Closes the connection to the daemon, since each connection counts against the user's limit.
+    /// [`Self::create`] connects again. A private session stays connected.
+    pub fn disconnect(&self) {
+        if self.is_daemon() {
+            self.channel.take();
+        }
+    }
+
+    /// Asks for the cgroups of `spec`. Returns the connection that belongs to them, and the reply.
     pub fn create(&self, spec: CgroupSpec) -> Result<(Channel, Reply)> {
         let request = Request::Create(spec);
-        let over = |channel| ask(&channel, &request).map(|reply| (channel, reply));
-        match (self.channel.take().map(over), &self.socket) {
-            (Some(Err(error)), Some(_)) if error.is::<Closed>() => {}
-            (Some(outcome), _) => return outcome,
-            (None, _) => {}
+        if let Some(channel) = self.channel.take() {
+            match ask(&channel, &request) {
+                Ok(reply) => return Ok((channel, reply)),
+                // The daemon has closed an idle connection or has been restarted, so connect again.
+                Err(error) if self.is_daemon() && error.is::<Closed>() => {}
+                Err(error) => return Err(error),
+            }
         }
-        // The helper has tired of waiting, or has been restarted.
-        let channel = connect(self.socket.as_deref().context("root's session has ended")?)?;
+        let socket = self.socket.as_deref().context("root's session has ended")?;
+        let channel = connect(socket)?;
         ask(&channel, &self.probe)?;
-        over(channel)
+        let reply = ask(&channel, &request)?;
+        Ok((channel, reply))
     }
 }

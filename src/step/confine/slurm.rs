@@ -2,30 +2,30 @@
 
 use serde::{Deserialize, Serialize};
 use steprun_cgroup::{CgroupPaths, CgroupSpec, Hierarchy, Membership};
-use steprun_plan::node::NodeIndex;
+use steprun_discover::machine::Machine;
 use steprun_plan::{Allocation, Plan};
 
-/// What steprun need not enforce itself, because it has asked Slurm to.
+/// The limits that steprun need not enforce itself, because it has asked Slurm to enforce them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct SlurmLimits {
-    /// Slurm can keep the step from opening any GPU that is not the step's.
+    /// Whether Slurm keeps the step from opening any GPU that is not the step's.
     pub devices: bool,
-    /// Slurm limits the step to its memory. A limit of steprun's own would need a cgroup beside
-    /// Slurm's task, whose memory and CPU time Slurm would not count.
+    /// Whether Slurm enforces the step's memory limit. A limit of steprun's own would need a cgroup
+    /// beside that of Slurm's task, and Slurm would not count the memory and CPU time used there.
     pub memory: bool,
 }
 
 impl SlurmLimits {
-    /// These limits, which another node expected, less what is seen not to hold for `step` here.
+    /// Returns the limits that really hold on this node. The steprun that called `srun` expected
+    /// `self`, but Slurm does not filter devices here if `step` can open a GPU that is not its own.
     pub fn in_force_for(self, step: &Allocation) -> Self {
         let opens_only_own = step.openable_gpus.iter().all(|gpu| step.gpus.contains(gpu));
         Self { devices: self.devices && opens_only_own, ..self }
     }
 
-    /// Removes from `spec` what Slurm has already put in force for this process, which can open
-    /// the GPUs `openable`.
-    pub(super) fn leave_out_of(self, spec: &mut CgroupSpec, plan: &Plan, openable: &[NodeIndex]) {
-        if self.devices && openable.iter().all(|gpu| plan.gpus.contains(gpu)) {
+    /// Removes from `spec` the limits that Slurm has already put in force for this process.
+    pub(super) fn leave_out_of(self, spec: &mut CgroupSpec, plan: &Plan, node: &Machine) {
+        if self.devices && node.openable_gpus().iter().all(|gpu| plan.gpus.contains(gpu)) {
             spec.denied.clear();
         }
         if self.memory {
@@ -34,7 +34,7 @@ impl SlurmLimits {
     }
 }
 
-/// The cgroup that counts this process's memory.
+/// Returns the cgroup, v1 or v2, that counts this process's memory.
 pub(super) fn own_memory_cgroup() -> Option<CgroupPaths> {
     let own = Membership::ours();
     if let Ok(directory) = own.directory(Hierarchy::V1("memory")) {
