@@ -1,60 +1,77 @@
-//! How the figures of usage reports are worked out and written.
+//! The figures and table cells that all usage reports share.
 
 use steprun_ledger::{EndedBy, Usage};
 use steprun_plan::units::Bytes;
 
+/// The word that a report prints for a figure that could not be measured.
 pub const UNKNOWN: &str = "unknown";
 
-/// One line of a report's block.
+/// The titles of the table columns that [`cells`] fills.
+pub const COLUMNS: [&str; 6] = ["STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE"];
+
+/// Returns a step's table cells for the titles in [`COLUMNS`].
+pub fn cells(usage: &Usage) -> [String; 6] {
+    [
+        status(usage),
+        time(usage.seconds),
+        usage.cpus.to_string(),
+        percent(cpu_efficiency(usage)),
+        size(usage.peak_memory_bytes),
+        gpu_loads(usage),
+    ]
+}
+
+/// Formats one indented line of a report, such as `  CPUs    had 16`.
 pub fn labelled(label: &str, value: &str) -> String {
     format!("  {label:<7} {value}\n")
 }
 
-/// `0`, or `143 (cancelled)`.
+/// Formats a step's exit status with what ended the step, such as `0` or `143 (cancelled)`.
 pub fn status(usage: &Usage) -> String {
-    match usage.ended_by {
-        Some(cause) => format!("{} ({})", usage.status, ending(cause)),
-        None => usage.status.to_string(),
-    }
+    let cause = match usage.ended_by {
+        None => return usage.status.to_string(),
+        Some(EndedBy::Lost) => return "lost".into(),
+        Some(EndedBy::Cancel) => "cancelled",
+        Some(EndedBy::TimeLimit) => "out of time",
+        Some(EndedBy::JobTimeLimit) => "job out of time",
+        Some(EndedBy::Manager) => "cancelled by the manager",
+        Some(EndedBy::Kill) => "killed",
+        Some(EndedBy::Signal) => "signalled",
+    };
+    format!("{} ({cause})", usage.status)
 }
 
-/// `0:93% 1:0%`, by node index.
+/// Formats the load of each of a step's GPUs after its index on the node, such as `0:93% 1:0%`.
 pub fn gpu_loads(usage: &Usage) -> String {
     if usage.gpus.is_empty() {
         return "-".into();
     }
-    let loads = usage.gpus.iter().map(|gpu| format!("{}:{}", gpu.index, percent(gpu.busy)));
-    Vec::from_iter(loads).join(" ")
+    let loads: Vec<String> =
+        usage.gpus.iter().map(|gpu| format!("{}:{}", gpu.index, percent(gpu.busy))).collect();
+    loads.join(" ")
 }
 
-fn ending(cause: EndedBy) -> &'static str {
-    match cause {
-        EndedBy::Cancel => "cancelled",
-        EndedBy::TimeLimit => "out of time",
-        EndedBy::JobTimeLimit => "job out of time",
-        EndedBy::Manager => "cancelled by the manager",
-        EndedBy::Kill => "killed",
-        EndedBy::Signal => "signalled",
-    }
-}
-
+/// Returns a step's CPU time as a share of its wall time on all of its CPUs.
 pub fn cpu_efficiency(usage: &Usage) -> Option<f64> {
     share(usage.cpu_seconds?, usage.seconds * usage.cpus as f64)
 }
 
+/// Returns `used` divided by `had`, capped at 1. Returns `None` if `had` is zero.
 pub fn share(used: f64, had: f64) -> Option<f64> {
-    (had > 0.0).then(|| (used / had).min(1.0))
+    if had > 0.0 { Some((used / had).min(1.0)) } else { None }
 }
 
+/// Formats a share from 0 to 1 as a whole percentage.
 pub fn percent(share: Option<f64>) -> String {
     share.map_or(UNKNOWN.into(), |share| format!("{:.0}%", share * 100.0))
 }
 
+/// Formats a number of bytes with a unit, such as `1.2G`.
 pub fn size(bytes: Option<u64>) -> String {
     bytes.map_or(UNKNOWN.into(), |bytes| Bytes(bytes).rounded())
 }
 
-/// `0.25s`, `3m05s`, `26h03m`.
+/// Formats a duration, such as `0.25s`, `3m05s` or `26h03m`.
 pub fn time(seconds: f64) -> String {
     match seconds as u64 {
         0..60 => format!("{}s", (seconds * 100.0).round() / 100.0),

@@ -1,4 +1,5 @@
-//! Step ids. A counter is a file's length: an append is atomic, so nobody needs a lock.
+//! Gives out step ids. A counter is a file whose length is the next id. Taking an id appends one
+//! byte, and the kernel makes appends atomic, so no step ever waits for a lock.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -10,76 +11,110 @@ use crate::directory::may_grow_to;
 use crate::history::{History, Readers};
 use crate::name::{Scope, WHOLE_NODE};
 use crate::state::State;
-use crate::used_ids::UsedIds;
+use crate::used_ids;
 
-const PAGE: u64 = 4096;
+const PAGE_BYTES: u64 = 4096;
 
-/// A longer counter has been tampered with.
+/// A counter file that is this long has been tampered with.
 const MAX_COUNT: u64 = 1 << 40;
 
+/// Takes the next number for a step of `scope`. A nested step's id is its parent's id and this number.
 pub fn next_number(state: &State, scope: &Scope) -> io::Result<u64> {
-    let name = file_name(&scope.job, scope.parent.as_deref());
-    if scope.job != WHOLE_NODE || scope.parent.is_some() {
-        return count(own_counter(state, &name)?, 0);
+    let (counter, length) = open(state, scope)?;
+    if !ids_survive_reboot(scope) {
+        return advance(&counter, length);
     }
-    // A machine with no /var/tmp that we can write, such as a read-only container, still runs steps.
-    let used_ids = UsedIds::open(state).ok();
-    let lowest = used_ids.as_ref().map_or(0, |used| used.count);
-    // Any user can spoil the counter that all share. That costs only the order of the ids.
-    let number = if state.is_shared()
-        && let Ok(counter) = state.open_communal(&name, OFlag::O_WRONLY | OFlag::O_APPEND)
-        && let Ok(number) = count(counter, lowest)
-    {
-        number
-    } else {
-        count(own_counter(state, &name)?, lowest)?
-    };
-    if let Some(used_ids) = used_ids {
-        let _ = used_ids.include(number);
+    let is_new = length == 0;
+    let length = if is_new { resume_after_reserved_ids(state, &counter)? } else { length };
+    let number = advance(&counter, length)?;
+    if is_new || number % used_ids::BLOCK == 0 {
+        // Steps still run where /var/tmp cannot be written, as in a read-only container.
+        let _ = used_ids::reserve_block_of(state, number);
     }
     Ok(number)
 }
 
 /// Makes sure that later steps of `scope` get numbers above `used`.
 pub fn skip_past(state: &State, scope: &Scope, used: u64) -> io::Result<()> {
-    if scope.job == WHOLE_NODE && scope.parent.is_none() {
-        return UsedIds::open(state)?.include(used);
+    let (counter, mut length) = open(state, scope)?;
+    if length > used {
+        return Ok(());
     }
-    let counter = own_counter(state, &file_name(&scope.job, scope.parent.as_deref()))?;
-    lengthen(&counter, used + 1)
+    if !ids_survive_reboot(scope) {
+        return lengthen(&counter, used + 1);
+    }
+    if length == 0 {
+        length = resume_after_reserved_ids(state, &counter)?;
+    }
+    let next = length.max(used + 1);
+    lengthen(&counter, next)?;
+    used_ids::reserve_block_of(state, next)
 }
 
+/// Returns the name of the counter of a job's steps, or of the steps nested inside step `parent`.
 pub fn file_name(job: &str, parent: Option<&str>) -> String {
     format!("{job},{}.count", parent.unwrap_or("steps"))
 }
 
-fn own_counter(state: &State, name: &str) -> io::Result<File> {
-    History::own(state.home()?)?.append_to(name, Readers::Everyone)
+/// Whether the scope is a whole machine with no manager. A job's steps count from 0 in each job.
+fn ids_survive_reboot(scope: &Scope) -> bool {
+    scope.job == WHOLE_NODE && scope.parent.is_none()
 }
 
-/// Takes the counter's next number, which is at least `lowest`.
-fn count(mut counter: File, lowest: u64) -> io::Result<u64> {
+/// Opens the counter of `scope` for appending, and returns the file with its length.
+fn open(state: &State, scope: &Scope) -> io::Result<(File, u64)> {
+    let name = file_name(&scope.job, scope.parent.as_deref());
+    // Any user can spoil the counter that all users share. Each user then counts alone.
+    if ids_survive_reboot(scope)
+        && state.is_shared()
+        && let Ok(counter) = state.open_communal(&name, OFlag::O_WRONLY | OFlag::O_APPEND)
+        && let Ok(length) = checked_length(&counter)
+    {
+        return Ok((counter, length));
+    }
+    let counter = History::in_state_directory(state)?.append_to(&name, Readers::Everyone)?;
+    let length = checked_length(&counter)?;
+    Ok((counter, length))
+}
+
+fn checked_length(counter: &File) -> io::Result<u64> {
     let length = counter.metadata()?.len();
     if length >= MAX_COUNT {
         return Err(io::Error::other("the step counter is garbled"));
     }
-    if length < lowest {
-        lengthen(&counter, lowest)?;
+    Ok(length)
+}
+
+/// Moves an empty counter past the ids that were reserved on disk, and returns its new length.
+fn resume_after_reserved_ids(state: &State, counter: &File) -> io::Result<u64> {
+    let reserved = used_ids::count(state).unwrap_or(0);
+    // If another step has started the counter meanwhile, the last reserved block is that step's.
+    let length = checked_length(counter)?;
+    if length > 0 || reserved == 0 {
+        return Ok(length);
     }
-    may_grow_to(length.max(lowest) + PAGE)?;
+    lengthen(counter, reserved)?;
+    Ok(reserved)
+}
+
+/// Appends one byte to a counter of about `length` bytes, and returns the offset of that byte.
+fn advance(mut counter: &File, length: u64) -> io::Result<u64> {
+    may_grow_to(length + PAGE_BYTES)?;
     counter.write_all(&[0])?;
     let number = counter.stream_position()?.saturating_sub(1);
-    if number > 0 && number % PAGE == 0 {
-        // Only the length matters, so the pages behind it can go.
+    if number > 0 && number % PAGE_BYTES == 0 {
+        // Only the file's length matters, so its pages are given back to the file system.
         let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let _ = fallocate(&counter, hole, 0, number as i64);
+        let _ = fallocate(counter, hole, 0, number as i64);
     }
     Ok(number)
 }
 
-/// Not by `ftruncate`, which would shorten a counter that another step has just advanced.
+/// Makes the counter at least `length` bytes long. This writes a byte instead of calling
+/// `ftruncate`, which would shorten a counter that another step has just advanced.
 fn lengthen(counter: &File, length: u64) -> io::Result<()> {
     may_grow_to(length)?;
+    // Linux ignores the offset of a write to a file that is in append mode.
     fcntl(counter, FcntlArg::F_SETFL(OFlag::empty()))?;
     counter.write_all_at(&[0], length - 1)?;
     fcntl(counter, FcntlArg::F_SETFL(OFlag::O_APPEND))?;

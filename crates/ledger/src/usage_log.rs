@@ -1,9 +1,13 @@
-//! The files that keep each step's usage.
+//! Writes and reads the logs that have one line of JSON for each step that has ended.
 //!
-//! A command line may hold a secret, so each user has two logs for a job: a private one with whole
-//! records, and a public one whose records have no command. A step that may be killed before it
-//! can append to them also keeps an interim record, in a file of its own.
+//! A command line may contain a secret, so each user has two logs for a job. The private log has
+//! whole records, and the public log has the same records without commands and directories.
+//!
+//! Logs are only appended to and renamed. A crash can lose the last lines, and harms no other line.
+//! A running step also keeps an interim record in a file of its own, in case the step is killed or
+//! the machine goes down before the step can append to the logs.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -12,33 +16,33 @@ use std::rc::Rc;
 use nix::fcntl::renameat;
 
 use crate::directory::{Directory, may_grow_to};
-use crate::history::{History, Readers};
+use crate::history::{self, History, INTERIM_SUFFIX, Readers};
 use crate::name::Scope;
 use crate::state::State;
 use crate::usage::Usage;
 
-/// A log this long becomes the older of two, and the one before it is lost.
-const ROTATE_AT_BYTES: u64 = 16 << 20;
+/// A log of this size is renamed to `.older`, which drops the previous `.older` file.
+const ROTATE_AT_BYTES: u64 = 32 << 20;
 
-/// Far more than a record with the most GPUs that a node may have.
+/// The most that is read of an interim record. No real record comes near this size.
 const MAX_INTERIM_BYTES: u64 = 1 << 20;
-const INTERIM_SUFFIX: &str = ".interim";
 
-/// A job's finished steps, in the order they started.
+/// What the usage logs say about one job.
 #[derive(Default)]
 pub struct UsageLog {
+    /// The steps that have ended, in the order in which they started.
     pub steps: Vec<Usage>,
-    /// Lines that are garbled or of another version.
+    /// How many lines were left out because they are garbled or have an unknown format version.
     pub unreadable: usize,
-    /// Whether the oldest records have been dropped to keep the log small.
+    /// Whether the oldest records have been dropped to keep a log small.
     pub is_trimmed: bool,
 }
 
-/// The names of the files of one log.
+/// The names of the files that make up one user's private or public log for one job.
 struct LogNames {
     newer: String,
     older: String,
-    /// This file exists once records have been dropped.
+    /// The name of an empty file that is made when the log's oldest records are first dropped.
     loss_mark: String,
 }
 
@@ -52,144 +56,186 @@ impl LogNames {
     }
 }
 
+/// Adds a step's record to the calling user's logs for `job`.
 pub fn append(state: &State, job: &str, usage: &Usage) -> io::Result<()> {
-    let history = History::own(state.home()?)?;
-    append_line(&open_log(&history, job, Readers::Owner)?, usage)?;
-    let public = Usage { command: None, ..usage.clone() };
-    append_line(&open_log(&history, job, Readers::Everyone)?, &public)
+    let history = History::for_usage(state, job)?;
+    append_line(&history, job, Readers::Owner, usage)?;
+    if state.is_shared() {
+        let mut public = usage.clone();
+        public.remove_private_fields();
+        append_line(&history, job, Readers::Everyone, &public)?;
+    }
+    Ok(())
 }
 
-fn open_log(history: &History, job: &str, readers: Readers) -> io::Result<File> {
+fn append_line(history: &History, job: &str, readers: Readers, usage: &Usage) -> io::Result<()> {
+    // The newline comes first, so that a line that a full disk cut short cannot spoil this line.
+    let mut line = vec![b'\n'];
+    serde_json::to_writer(&mut line, usage)?;
+
     let names = LogNames::of(job, readers);
-    let log = history.append_to(&names.newer, readers)?;
+    let mut log = history.append_to(&names.newer, readers)?;
     let metadata = log.metadata()?;
     if readers == Readers::Owner && metadata.mode() & 0o077 != 0 {
-        // Earlier releases let everyone read this log, and the user's others.
-        history.close_private_logs()?;
+        history.close_earlier_logs()?;
     }
-    // The lock is never waited for. It keeps two steps from both rotating the same log.
-    if metadata.len() < ROTATE_AT_BYTES || log.try_lock().is_err() {
-        return Ok(log);
+    // The lock keeps two steps from both rotating the same log. No step waits for the lock.
+    if metadata.len() >= ROTATE_AT_BYTES && log.try_lock().is_ok() {
+        rotate(history, &names, readers, metadata.ino())?;
+        log = history.append_to(&names.newer, readers)?;
     }
-    if history.append_to(&names.newer, readers)?.metadata()?.ino() == metadata.ino() {
-        if history.folder.read_entry(&names.older)?.is_some() {
-            history.append_to(&names.loss_mark, readers)?;
-        }
-        let folder = history.folder.handle();
-        renameat(folder, names.newer.as_str(), folder, names.older.as_str())?;
-    }
-    history.append_to(&names.newer, readers)
+    may_grow_to(metadata.len() + 2 * line.len() as u64)?;
+    log.write_all(&line)
 }
 
-fn append_line(mut log: &File, usage: &Usage) -> io::Result<()> {
-    // The newline comes first, so that a line cut short by a full disk spoils no other.
-    let line = format!("\n{}", serde_json::to_string(usage)?);
-    may_grow_to(log.metadata()?.len() + 2 * line.len() as u64)?;
-    log.write_all(line.as_bytes())
+/// Renames the full log, whose inode is `inode`, unless another step has just renamed it.
+fn rotate(history: &History, names: &LogNames, readers: Readers, inode: u64) -> io::Result<()> {
+    if history.append_to(&names.newer, readers)?.metadata()?.ino() != inode {
+        return Ok(());
+    }
+    if history.folder.read_entry(&names.older)?.is_some() {
+        history.append_to(&names.loss_mark, readers)?;
+    }
+    let folder = history.folder.handle();
+    Ok(renameat(folder, names.newer.as_str(), folder, names.older.as_str())?)
 }
 
-/// What a running step has used so far. The file is locked while the step lives and is removed
-/// when this value is dropped, so readers find it only if the step was killed.
+/// A file with what a running step has used so far. The file is locked while the step lives, and
+/// is removed when this value is dropped, so readers count the file only if the step was killed.
 pub struct InterimRecord {
-    folder: Rc<Directory>,
+    state: Rc<State>,
+    job: String,
     name: String,
-    file: File,
+    /// The folder and the file, once the first update has made the file.
+    created: Option<(Directory, File)>,
 }
 
 impl InterimRecord {
-    pub(crate) fn create(state: &State, job: &str, step: &str, started: u64) -> io::Result<Self> {
-        let history = History::own(state.home()?)?;
+    /// Names the record. No file is made until the first update, so a short step pays nothing.
+    pub(crate) fn create(
+        state: &Rc<State>,
+        job: &str,
+        step: &str,
+        started: u64,
+    ) -> io::Result<Self> {
         let name = format!("{job},{step}-{started}{INTERIM_SUFFIX}");
-        let file = history.create(&name)?;
-        file.lock()?;
-        Ok(Self { folder: Rc::new(history.folder), name, file })
+        Ok(Self { state: state.clone(), job: job.into(), name, created: None })
     }
 
-    /// Replaces the record. Readers take only the first line, so a longer one's tail does no harm.
-    pub fn update(&self, usage: &Usage) -> io::Result<()> {
+    /// Overwrites the record. Readers take only the file's first line, so the tail of an earlier,
+    /// longer record does no harm.
+    pub fn update(&mut self, usage: &Usage) -> io::Result<()> {
         let line = serde_json::to_string(usage)? + "\n";
         may_grow_to(line.len() as u64)?;
-        self.file.write_all_at(line.as_bytes(), 0)
+        let (_, file) = match &mut self.created {
+            Some(created) => created,
+            None => {
+                let history = History::for_usage(&self.state, &self.job)?;
+                let file = history.create(&self.name)?;
+                file.lock()?;
+                self.created.insert((history.folder, file))
+            }
+        };
+        file.write_all_at(line.as_bytes(), 0)
     }
 }
 
 impl Drop for InterimRecord {
     fn drop(&mut self) {
-        self.folder.remove(&self.name);
+        if let Some((folder, _)) = &self.created {
+            folder.remove(&self.name);
+        }
     }
 }
 
-/// The records of a job, as `user` may see them.
+/// Reads the records of a job's steps, with only the fields that the uid `user` may see.
 pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
-    let mut found = UsageLog::default();
-    for folder in state.directories()?.flat_map(|it| History::all(&it).unwrap_or_default()) {
-        let owner = folder.metadata.uid();
-        if !scope.counts_owner(owner, user) {
-            continue;
+    let mut log = UsageLog::default();
+    history::visit_folders(state, &scope.job, |folder| {
+        if scope.counts_owner(folder.metadata.uid(), user) {
+            read_folder(folder, &scope.job, user, &mut log)?;
         }
-        let mut steps = read_log(&folder, &scope.job, &mut found)?;
-        for killed in read_interim_records(&folder, &scope.job)? {
-            // The step may have been killed just after it had appended its final record.
-            if !steps.iter().any(|step| step.step == killed.step && step.started == killed.started)
-            {
-                steps.push(killed);
-            }
-        }
-        for mut step in steps {
-            // Only root may speak for another user.
-            if owner != 0 {
-                step.uid = owner;
-            }
-            if user != 0 && user != step.uid {
-                step.command = None;
-            }
-            found.steps.push(step);
-        }
-    }
-    found.steps.sort_by_cached_key(|usage| (usage.started, crate::id_order(&usage.step)));
-    Ok(found)
+        Ok(())
+    })?;
+    log.steps.sort_by_cached_key(|usage| (usage.started, crate::id_order(&usage.step)));
+    Ok(log)
 }
 
-/// Reads the private log if we may, and else the public one. Notes in `found` what is missing.
-fn read_log(folder: &Directory, job: &str, found: &mut UsageLog) -> io::Result<Vec<Usage>> {
-    let mut steps = Vec::new();
-    for readers in [Readers::Owner, Readers::Everyone] {
-        let names = LogNames::of(job, readers);
-        let logs = [folder.read_entry(&names.older)?, folder.read_entry(&names.newer)?];
-        if logs.iter().all(Option::is_none) {
-            continue;
+/// Adds the records in one user's folder to `log`.
+fn read_folder(folder: &Directory, job: &str, user: u32, log: &mut UsageLog) -> io::Result<()> {
+    let first = log.steps.len();
+    // The interim records come first: a step that ends meanwhile is then found in the log.
+    let mut killed = read_interim_records(folder, job)?;
+    if !read_log(folder, &LogNames::of(job, Readers::Owner), log)? {
+        read_log(folder, &LogNames::of(job, Readers::Everyone), log)?;
+    }
+    if !killed.is_empty() {
+        // A step may have been killed just after it had appended its final record.
+        for step in &log.steps[first..] {
+            killed.remove(&(step.step.clone(), step.started));
         }
-        found.is_trimmed |= folder.read_entry(&names.loss_mark)?.is_some();
-        for (log, _) in logs.into_iter().flatten() {
-            for line in BufReader::new(log.take(2 * ROTATE_AT_BYTES)).split(b'\n') {
-                let line = line?;
-                match Usage::parse(&line) {
-                    Some(usage) => steps.push(usage),
-                    None if line.is_empty() => {}
-                    None => found.unreadable += 1,
+        log.steps.extend(killed.into_values());
+    }
+
+    let owner = folder.metadata.uid();
+    for step in &mut log.steps[first..] {
+        // A record's uid is believed only if root wrote the record.
+        if owner != 0 {
+            step.uid = owner;
+        }
+        if user != 0 && user != step.uid {
+            step.remove_private_fields();
+        }
+    }
+    Ok(())
+}
+
+/// Adds the records of the named log to `log`. Returns false if the log is missing or is closed
+/// to the calling user.
+fn read_log(folder: &Directory, names: &LogNames, log: &mut UsageLog) -> io::Result<bool> {
+    let files = [folder.read_entry(&names.older)?, folder.read_entry(&names.newer)?];
+    if files.iter().all(Option::is_none) {
+        return Ok(false);
+    }
+    log.is_trimmed |= folder.read_entry(&names.loss_mark)?.is_some();
+    for (file, _) in files.into_iter().flatten() {
+        for line in BufReader::new(file.take(2 * ROTATE_AT_BYTES)).split(b'\n') {
+            // After a crash, some file systems show zeros in place of the last lines appended.
+            for text in line?.split(|&byte| byte == 0) {
+                if text.trim_ascii().is_empty() {
+                    continue;
+                }
+                match Usage::parse(text) {
+                    Some(usage) => log.steps.push(usage),
+                    None => log.unreadable += 1,
                 }
             }
         }
-        break;
     }
-    Ok(steps)
+    Ok(true)
 }
 
-/// The interim records of steps that were killed.
-fn read_interim_records(folder: &Directory, job: &str) -> io::Result<Vec<Usage>> {
+/// Returns the interim records that killed steps have left, by each step's id and start time.
+fn read_interim_records(
+    folder: &Directory,
+    job: &str,
+) -> io::Result<HashMap<(String, u64), Usage>> {
     let prefix = format!("{job},");
-    let mut steps = Vec::new();
+    let mut steps = HashMap::new();
     for name in folder.names()? {
         if !name.starts_with(&prefix) || !name.ends_with(INTERIM_SUFFIX) {
             continue;
         }
         let Some((file, _)) = folder.read_entry(&name)? else { continue };
-        if file.try_lock_shared().is_err() {
+        let is_running = file.try_lock_shared().is_err();
+        if is_running {
             continue;
         }
         let mut line = Vec::new();
         BufReader::new(file.take(MAX_INTERIM_BYTES)).read_until(b'\n', &mut line)?;
-        steps.extend(Usage::parse(&line));
+        if let Some(usage) = Usage::parse(&line) {
+            steps.insert((usage.step.clone(), usage.started), usage);
+        }
     }
     Ok(steps)
 }
