@@ -1,33 +1,34 @@
-//! `stepctl usage`: the sums over a job's finished steps.
+//! The report of `stepctl usage` on the steps that have ended in one job, or on one machine.
 
 use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
+use steprun_discover::accounting::{SECONDS_PER_HOUR, Waste, gibibytes, unused};
 use steprun_ledger::{Usage, UsageLog};
 use steprun_plan::message::{counted, printable};
 
 use super::advice::advice;
 use super::columns;
-use super::usage::{UNKNOWN, cpu_efficiency, gpu_loads, percent, share, size, status, time};
-use crate::render::logger::user_name;
-use steprun_discover::accounting::{SECONDS_PER_HOUR, Waste, gibibytes, unused};
+use super::logger::user_name;
+use super::usage::{self, UNKNOWN, joined, labelled, percent, share, size, time};
 
-/// The text lists only the latest steps, to stay fit for a mail.
+/// The most steps that the table lists, so that the text is short enough for a mail.
 const MAX_ROWS: usize = 50;
 
+/// A job's steps and their sums. Serializing this value gives the output of `stepctl usage --json`.
 #[derive(Serialize)]
 pub struct JobUsage<'a> {
     version: u32,
     job: Option<&'a str>,
-    /// False if any record was unreadable, or has been dropped.
+    /// False if any record was unreadable, or has been dropped to keep the log small.
     complete: bool,
     total: Total,
     steps: &'a [Usage],
 }
 
-/// A figure counts the steps where it was measured, and is `None` if that is none of them. Nested
-/// steps are left out, since their parents' figures include them, but for what only they held.
-#[derive(Debug, PartialEq, Serialize)]
+/// The sums over a job's steps. A measured figure counts only the steps in which it was measured,
+/// and is `None` if it was measured in no step.
+#[derive(Debug, Default, PartialEq, Serialize)]
 struct Total {
     steps: usize,
     failed_steps: usize,
@@ -40,7 +41,7 @@ struct Total {
     gpu_seconds_had: f64,
     gpu_seconds_held: f64,
     gpu_busy: Option<f64>,
-    /// The largest of any one step, or of any one GPU.
+    /// The largest memory limit of any one step.
     memory_limit_bytes: Option<u64>,
     peak_memory_bytes: Option<u64>,
     gpu_peak_memory_bytes: Option<u64>,
@@ -48,77 +49,130 @@ struct Total {
 }
 
 impl Total {
-    fn of(all: &[Usage]) -> Self {
-        let steps = || all.iter().filter(|step| !step.is_nested());
-        let gpus = || steps().flat_map(|step| step.gpus.iter().map(|gpu| (step.seconds, gpu)));
-        let cpus_had = |step: &Usage| step.seconds * step.cpus as f64;
-        let cpu =
-            used_and_had(steps().filter_map(|step| Some((step.cpu_seconds?, cpus_had(step)))));
-        let gpu = used_and_had(gpus().filter_map(|(time, gpu)| Some((gpu.busy? * time, time))));
-        let cpu_holders = Holders::new(all, |step| step.held_cpus);
-        let gpu_holders = Holders::new(all, Usage::holds_gpus);
+    fn of(steps: &[Usage]) -> Self {
+        let cpu_holders = Holders::new(steps, |step| step.held_cpus);
+        let gpu_holders = Holders::new(steps, Usage::holds_gpus);
+        let mut total = Self::default();
+        let mut cpu_use = MeasuredUse::default();
+        let mut gpu_use = MeasuredUse::default();
+        for step in steps {
+            if cpu_holders.is_charged(step) {
+                total.cpu_seconds_held += cpu_seconds_had(step);
+            }
+            if gpu_holders.is_charged(step) {
+                total.gpu_seconds_held += gpu_seconds_had(step);
+            }
+            // The outer step's figures already include everything else about a nested step.
+            if step.is_nested() {
+                continue;
+            }
+            total.add(step);
+            cpu_use.add(step.cpu_seconds, cpu_seconds_had(step));
+            for gpu in &step.gpus {
+                gpu_use.add(gpu.busy.map(|busy| busy * step.seconds), step.seconds);
+            }
+        }
         Self {
-            steps: steps().count(),
-            failed_steps: steps().filter(|step| step.has_failed()).count(),
-            seconds: sum(steps().map(|step| step.seconds)),
-            waited_seconds: sum(steps().map(|step| step.waited_seconds)),
-            cpu_seconds_had: sum(steps().map(cpus_had)),
-            cpu_seconds_held: sum(cpu_holders.of(all).map(cpus_had)),
-            cpu_seconds: cpu.map(|(used, _)| sum([used])),
-            cpu_efficiency: cpu.and_then(|(used, had)| share(used, had)),
-            gpu_seconds_had: sum(steps().map(gpu_seconds)),
-            gpu_seconds_held: sum(gpu_holders.of(all).map(gpu_seconds)),
-            gpu_busy: gpu.and_then(|(used, had)| share(used, had)),
-            memory_limit_bytes: steps().filter_map(|step| step.memory_limit_bytes).max(),
-            peak_memory_bytes: steps().filter_map(|step| step.peak_memory_bytes).max(),
-            gpu_peak_memory_bytes: gpus().filter_map(|(_, gpu)| gpu.peak_memory_bytes).max(),
-            oom_kills: steps().filter_map(|step| step.oom_kills).reduce(u64::saturating_add),
+            seconds: thousandths(total.seconds),
+            waited_seconds: thousandths(total.waited_seconds),
+            cpu_seconds_had: thousandths(total.cpu_seconds_had),
+            cpu_seconds_held: thousandths(total.cpu_seconds_held),
+            cpu_seconds: cpu_use.used.map(thousandths),
+            cpu_efficiency: cpu_use.share(),
+            gpu_seconds_had: thousandths(total.gpu_seconds_had),
+            gpu_seconds_held: thousandths(total.gpu_seconds_held),
+            gpu_busy: gpu_use.share(),
+            ..total
+        }
+    }
+
+    /// Adds a step to the plain sums and to the maximums.
+    fn add(&mut self, step: &Usage) {
+        self.steps += 1;
+        self.failed_steps += usize::from(step.has_failed());
+        self.seconds += step.seconds;
+        self.waited_seconds += step.waited_seconds;
+        self.cpu_seconds_had += cpu_seconds_had(step);
+        self.gpu_seconds_had += gpu_seconds_had(step);
+        self.memory_limit_bytes = self.memory_limit_bytes.max(step.memory_limit_bytes);
+        self.peak_memory_bytes = self.peak_memory_bytes.max(step.peak_memory_bytes);
+        for gpu in &step.gpus {
+            self.gpu_peak_memory_bytes = self.gpu_peak_memory_bytes.max(gpu.peak_memory_bytes);
+        }
+        if let Some(kills) = step.oom_kills {
+            self.oom_kills = Some(self.oom_kills.unwrap_or(0).saturating_add(kills));
         }
     }
 }
 
-/// A part of a GPU counts as its share of the card.
-fn gpu_seconds(step: &Usage) -> f64 {
+/// The seconds that steps used and had of a resource, over the steps in which use was measured.
+#[derive(Default)]
+struct MeasuredUse {
+    used: Option<f64>,
+    had: f64,
+}
+
+impl MeasuredUse {
+    fn add(&mut self, used: Option<f64>, had: f64) {
+        if let Some(used) = used {
+            self.used = Some(self.used.unwrap_or(0.0) + used);
+            self.had += had;
+        }
+    }
+
+    fn share(&self) -> Option<f64> {
+        share(self.used?, self.had)
+    }
+}
+
+/// Rounds a sum to three decimals, which is the precision of the records.
+fn thousandths(figure: f64) -> f64 {
+    (figure * 1000.0).round() / 1000.0
+}
+
+fn cpu_seconds_had(step: &Usage) -> f64 {
+    step.seconds * step.cpus as f64
+}
+
+/// Returns a step's wall time multiplied by its GPUs. A quarter of a GPU counts as 0.25.
+fn gpu_seconds_had(step: &Usage) -> f64 {
     step.gpus.iter().map(|gpu| step.seconds * gpu.share()).sum()
 }
 
-/// The steps that held one kind of resource.
+/// The steps that held one kind of resource: CPUs, GPUs or memory.
 struct Holders<'a> {
     holds: fn(&Usage) -> bool,
-    /// Each one's user and id.
+    /// The uid and the id of each step that held the resource.
     ids: HashSet<(u32, &'a str)>,
 }
 
 impl<'a> Holders<'a> {
     fn new(steps: &'a [Usage], holds: fn(&Usage) -> bool) -> Self {
         let holders = steps.iter().filter(|step| holds(step));
-        Self { holds, ids: holders.map(|step| (step.uid, &*step.step)).collect() }
+        Self { holds, ids: holders.map(|step| (step.uid, step.step.as_str())).collect() }
     }
 
-    /// Whether `step` held the resource, and did not take it from a step around it.
+    /// Whether `step` held the resource and no step around it did. A nested step that shares out
+    /// its outer step's hold is not counted a second time.
     fn is_charged(&self, step: &Usage) -> bool {
-        let mut ancestors = step.step.match_indices('.').map(|(end, _)| &step.step[..end]);
-        (self.holds)(step) && !ancestors.any(|id| self.ids.contains(&(step.uid, id)))
-    }
-
-    fn of(&self, steps: &'a [Usage]) -> impl Iterator<Item = &'a Usage> {
-        steps.iter().filter(|step| self.is_charged(step))
+        let mut outer_ids = step.step.match_indices('.').map(|(end, _)| &step.step[..end]);
+        (self.holds)(step) && !outer_ids.any(|id| self.ids.contains(&(step.uid, id)))
     }
 }
 
-/// Each step's user, and what the step held and left unused.
+/// Returns, for each step, its user's name and the hours that the step held and left unused.
 pub fn waste_of_each(steps: &[Usage]) -> Vec<(String, Waste)> {
     let cpu_holders = Holders::new(steps, |step| step.held_cpus);
     let gpu_holders = Holders::new(steps, Usage::holds_gpus);
     let memory_holders = Holders::new(steps, |step| step.held_memory);
-    let mut names = HashMap::new();
-    let mut all = Vec::new();
+    let mut user_names = HashMap::new();
+    let mut wastes = Vec::new();
     for step in steps {
         let hours = step.seconds / SECONDS_PER_HOUR;
         let mut waste = Waste::default();
         if gpu_holders.is_charged(step) {
             let busy: Option<f64> = step.gpus.iter().map(|gpu| gpu.busy).sum();
-            waste.gpu_hours_held = gpu_seconds(step) / SECONDS_PER_HOUR;
+            waste.gpu_hours_held = gpu_seconds_had(step) / SECONDS_PER_HOUR;
             waste.gpu_hours_unused = unused(waste.gpu_hours_held, busy.map(|busy| busy * hours));
         }
         if cpu_holders.is_charged(step) {
@@ -131,92 +185,89 @@ pub fn waste_of_each(steps: &[Usage]) -> Vec<(String, Waste)> {
             waste.memory_gib_hours_held = hours * gibibytes(step.memory_limit_bytes.unwrap_or(0));
             waste.memory_gib_hours_unused = unused(waste.memory_gib_hours_held, used);
         }
-        let user = names.entry(step.uid).or_insert_with(|| user_name(step.uid));
-        all.push((user.clone(), waste));
+        let user = user_names.entry(step.uid).or_insert_with(|| user_name(step.uid));
+        wastes.push((user.clone(), waste));
     }
-    all
-}
-
-/// To the thousandth, like the records.
-fn sum(figures: impl IntoIterator<Item = f64>) -> f64 {
-    (figures.into_iter().fold(0.0, |sum, figure| sum + figure) * 1000.0).round() / 1000.0
-}
-
-fn used_and_had(pairs: impl Iterator<Item = (f64, f64)>) -> Option<(f64, f64)> {
-    pairs.reduce(|sums, pair| (sums.0 + pair.0, sums.1 + pair.1))
+    wastes
 }
 
 impl<'a> JobUsage<'a> {
+    /// `job` is the job's id, or `None` for the steps of a machine with no resource manager.
     pub fn new(job: Option<&'a str>, log: &'a UsageLog) -> Self {
         let complete = log.unreadable == 0 && !log.is_trimmed;
         Self { version: 1, job, complete, total: Total::of(&log.steps), steps: &log.steps }
     }
 
+    /// Formats the sums, one line of advice, and a table of the latest steps.
     pub fn text(&self) -> String {
-        let job = self.job.map_or("this node".into(), |id| format!("job {}", printable(id)));
+        let subject = match self.job {
+            Some(id) => format!("job {}", printable(id)),
+            None => "this machine".into(),
+        };
         if self.steps.is_empty() {
-            return format!("{job}: no step has finished\n");
+            return format!("{subject}: no step has finished\n");
         }
+        let steps = counted(self.total.steps, "step");
+        let mut text = format!("{subject}: {steps}, {} failed\n", self.total.failed_steps);
+        text += &self.sums();
+        if let Some(advice) = self.advice_for_longest_step() {
+            text += &labelled("advice", &advice);
+        }
+        text += "\n";
+        let left_out = self.steps.len().saturating_sub(MAX_ROWS);
+        if left_out > 0 {
+            text += &format!("The last {MAX_ROWS} steps; --json has them all:\n");
+        }
+        let header: [&str; 10] =
+            joined(&[&["STEP", "NAME", "USER"], &usage::COLUMNS, &["COMMAND"]]);
+        text + &columns(header, self.steps[left_out..].iter().map(row))
+    }
+
+    /// Formats a line each for the time, the CPUs, the memory and any GPUs.
+    fn sums(&self) -> String {
         let total = &self.total;
-        let mut lines = vec![
-            format!("{job}: {}, {} failed", counted(total.steps, "step"), total.failed_steps),
-            format!(
-                "  time    {} running, {} waiting",
-                time(total.seconds),
-                time(total.waited_seconds)
-            ),
-            format!(
-                "  CPUs    held {}, had {}, efficiency {}, CPU time {}",
-                time(total.cpu_seconds_held),
-                time(total.cpu_seconds_had),
-                percent(total.cpu_efficiency),
-                total.cpu_seconds.map_or(UNKNOWN.into(), time)
-            ),
-            format!(
-                "  memory  largest limit {}, highest peak {}",
-                total.memory_limit_bytes.map_or("none".into(), |limit| size(Some(limit))),
-                size(total.peak_memory_bytes)
-            ),
-        ];
+        let times =
+            format!("{} running, {} waiting", time(total.seconds), time(total.waited_seconds));
+        let cpus = format!(
+            "held {}, had {}, efficiency {}, CPU time {}",
+            time(total.cpu_seconds_held),
+            time(total.cpu_seconds_had),
+            percent(total.cpu_efficiency),
+            total.cpu_seconds.map_or(UNKNOWN.into(), time)
+        );
+        let memory = format!(
+            "largest limit {}, highest peak {}",
+            total.memory_limit_bytes.map_or("none".into(), |limit| size(Some(limit))),
+            size(total.peak_memory_bytes)
+        );
+        let mut text = labelled("time", &times);
+        text += &labelled("CPUs", &cpus);
+        text += &labelled("memory", &memory);
         if self.steps.iter().any(|step| !step.gpus.is_empty()) {
-            lines.push(format!(
-                "  GPUs    held {}, had {}, busy {}, highest peak memory {}",
+            let gpus = format!(
+                "held {}, had {}, busy {}, highest peak memory {}",
                 time(total.gpu_seconds_held),
                 time(total.gpu_seconds_had),
                 percent(total.gpu_busy),
                 size(total.gpu_peak_memory_bytes)
-            ));
+            );
+            text += &labelled("GPUs", &gpus);
         }
-        let advised = self.steps.iter().filter_map(|step| Some((step, advice(step)?)));
-        if let Some((step, advice)) = advised.max_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds)) {
-            lines.push(format!("  advice  step {}: {advice}", printable(&step.step)));
-        }
-        let left_out = self.steps.len().saturating_sub(MAX_ROWS);
-        lines.push(match left_out {
-            0 => String::new(),
-            _ => format!("\nThe last {MAX_ROWS} steps; --json has them all:"),
-        });
-        let header = [
-            "STEP", "NAME", "USER", "STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE",
-            "COMMAND",
-        ];
-        lines.join("\n") + "\n" + &columns(header, self.steps[left_out..].iter().map(row))
+        text
+    }
+
+    /// Returns the advice for the longest of the steps that get any.
+    fn advice_for_longest_step(&self) -> Option<String> {
+        let advised = self.steps.iter().filter(|step| advice(step).is_some());
+        let longest = advised.max_by(|one, other| one.seconds.total_cmp(&other.seconds))?;
+        Some(format!("step {}: {}", printable(&longest.step), advice(longest)?))
     }
 }
 
 fn row(step: &Usage) -> [String; 10] {
-    [
-        step.step.clone(),
-        step.name.clone(),
-        user_name(step.uid),
-        status(step),
-        time(step.seconds),
-        step.cpus.to_string(),
-        percent(cpu_efficiency(step)),
-        size(step.peak_memory_bytes),
-        gpu_loads(step),
-        step.command.as_ref().map_or("-".into(), |command| format!("{command:.60}")),
-    ]
+    let identity = [step.step.clone(), step.name.clone(), user_name(step.uid)];
+    let command = step.command.as_ref().map_or("-".into(), |command| format!("{command:.60}"));
+    joined(&[&identity, &usage::cells(step), &[command]])
 }
 
 #[cfg(test)]
@@ -225,16 +276,13 @@ mod tests {
     use steprun_ledger::GpuUsage;
     use steprun_plan::node::NodeIndex;
 
+    fn step(id: &str, seconds: f64, cpu_seconds: Option<f64>, busy: Option<f64>) -> Usage {
+        let gpus = vec![GpuUsage { index: NodeIndex(0), busy, ..GpuUsage::default() }];
+        Usage { step: id.into(), seconds, cpus: 4, cpu_seconds, gpus, ..Usage::default() }
+    }
+
     #[test]
     fn sums_leave_out_what_is_unknown_and_what_is_nested() {
-        let step = |id: &str, seconds, cpu_seconds, busy| Usage {
-            step: id.into(),
-            seconds,
-            cpus: 4,
-            cpu_seconds,
-            gpus: vec![GpuUsage { index: NodeIndex(0), busy, ..GpuUsage::default() }],
-            ..Usage::default()
-        };
         let total = Total::of(&[
             step("0", 10.0, Some(40.0), Some(1.0)),
             step("0.0", 10.0, Some(40.0), Some(1.0)),

@@ -1,18 +1,18 @@
-//! `stepctl usage`, for the jobs in Slurm's accounting.
+//! The text that `stepctl usage` prints for jobs that it has read from Slurm's accounting.
 
 use steprun_plan::message::{counted, printable};
 use steprun_plan::units::Bytes;
 
 use super::advice::IDLE;
 use super::job_advice::{JobUse, Use};
-use super::usage::{UNKNOWN, labelled, percent, share, size, time};
+use super::usage::{UNKNOWN, joined, labelled, percent, share, size, time};
 use super::{columns, waste};
 use steprun_discover::accounting::{AccountedJob, Waste};
 
-/// The text lists only the most wasteful jobs, to stay fit for a mail.
+/// The most jobs that the table lists, so that the text is short enough for a mail.
 const MAX_ROWS: usize = 50;
 
-/// What one job held against what it used, and the advice.
+/// Formats what one job held and what the job used, followed by advice on the job's request.
 pub fn one_job(job: &AccountedJob) -> String {
     let heading = format!("job {} ({}) of {}: {}", job.job, job.name, job.user, job.state);
     let mut text = printable(&heading) + "\n";
@@ -55,7 +55,8 @@ pub fn one_job(job: &AccountedJob) -> String {
     text
 }
 
-/// A table of `jobs`, which are in order of waste, and the advice for the first that has any.
+/// Formats a table of `jobs`, which are sorted with the most wasteful first. Above the table is
+/// the advice for the first job that gets any.
 pub fn ranked_jobs(subject: &str, jobs: &[AccountedJob]) -> String {
     let failed = jobs.iter().filter(|job| job.has_failed()).count();
     let mut text = format!("{subject}: {}, {failed} failed\n", counted(jobs.len(), "job"));
@@ -74,37 +75,26 @@ pub fn ranked_jobs(subject: &str, jobs: &[AccountedJob]) -> String {
     if jobs.len() > MAX_ROWS {
         text += &format!("\nThe {MAX_ROWS} that left the most unused; --json has them all:");
     }
-    let [a, b, c, d, e, f] = waste::HEADER;
-    let header = ["JOB", "USER", "STATE", "TIME", a, b, c, d, e, f, "NAME"];
+    let header: [&str; 11] =
+        joined(&[&["JOB", "USER", "STATE", "TIME"], &waste::COLUMNS, &["NAME"]]);
     text + "\n" + &columns(header, jobs.iter().take(MAX_ROWS).map(row))
 }
 
 fn row(job: &AccountedJob) -> [String; 11] {
-    let [a, b, c, d, e, f] = waste::cells(&Waste::of(job));
-    let name = format!("{:.40}", job.name);
-    [
-        job.job.clone(),
-        job.user.clone(),
-        job.state.clone(),
-        time(job.seconds),
-        a,
-        b,
-        c,
-        d,
-        e,
-        f,
-        name,
-    ]
+    let identity = [job.job.clone(), job.user.clone(), job.state.clone(), time(job.seconds)];
+    joined(&[&identity, &waste::cells(&Waste::of(job)), &[format!("{:.40}", job.name)]])
 }
 
 fn memory_per_node(job: &AccountedJob) -> Option<Bytes> {
     job.memory_bytes.map(|bytes| Bytes(bytes / job.nodes.max(1) as u64))
 }
 
+/// Returns an upper bound on the mean load of the job's GPUs, from 0 to 1.
 fn gpu_load(job: &AccountedJob) -> Option<f64> {
     share(job.gpu_seconds_at_most?, job.seconds * job.gpus as f64)
 }
 
+/// Returns the lines of advice on what the job requests from Slurm.
 pub fn advice(job: &AccountedJob) -> Vec<String> {
     let nodes = job.nodes.max(1);
     let mut usage = JobUse {
@@ -114,7 +104,8 @@ pub fn advice(job: &AccountedJob) -> Vec<String> {
         tasks: job.tasks.div_ceil(nodes),
         ..JobUse::default()
     };
-    // A job that went on after a step had met its own --mem may have had plenty.
+    // Only the job's state shows that the job's own limit was too low. An out-of-memory kill in
+    // one step may have been caused by that step's smaller --mem.
     if job.state == "OUT_OF_MEMORY" {
         usage.exhausted_memory = memory_per_node(job);
     }
@@ -127,7 +118,8 @@ pub fn advice(job: &AccountedJob) -> Vec<String> {
         let used = cpu_seconds / job.seconds.max(1.0) / nodes as f64;
         usage.cpus = Some(Use { had: job.cpus / nodes, used });
     }
-    // Slurm sums a task's GPUs, so it cannot tell one busy GPU from several that are barely used.
+    // Slurm adds up the loads of a task's GPUs, so one busy GPU looks like several that are barely
+    // used. Advice is therefore given only if all the GPUs were idle.
     if gpu_load(job).is_some_and(|load| load < IDLE) {
         usage.gpus = Some(Use { had: job.gpus.div_ceil(nodes), used: 0 });
     }

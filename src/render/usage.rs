@@ -21,6 +21,13 @@ pub fn cells(usage: &Usage) -> [String; 6] {
     ]
 }
 
+/// Puts groups of table cells side by side in one row, which must come to exactly `N` cells.
+pub fn joined<Cell: Clone, const N: usize>(groups: &[&[Cell]]) -> [Cell; N] {
+    let cells = groups.concat();
+    debug_assert_eq!(cells.len(), N);
+    std::array::from_fn(|column| cells[column].clone())
+}
+
 /// Formats one indented line of a report, such as `  CPUs    had 16`.
 pub fn labelled(label: &str, value: &str) -> String {
     format!("  {label:<7} {value}\n")

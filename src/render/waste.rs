@@ -1,25 +1,29 @@
-//! `stepctl usage --by-user`: who held the most and left it unused.
+//! The table of `stepctl usage --by-user`: the hours that each user held, and left unused.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-
-use super::columns;
-use super::usage::UNKNOWN;
 use steprun_discover::accounting::Waste;
 
-pub const HEADER: [&str; 6] = ["GPU-HOURS", "UNUSED", "CPU-HOURS", "UNUSED", "GIB-HOURS", "UNUSED"];
+use super::columns;
+use super::usage::{UNKNOWN, joined};
 
+/// The titles of the table columns that [`cells`] fills.
+pub const COLUMNS: [&str; 6] =
+    ["GPU-HOURS", "UNUSED", "CPU-HOURS", "UNUSED", "GIB-HOURS", "UNUSED"];
+
+/// The hours that one user held and left unused, summed over the user's jobs or steps.
 #[derive(Serialize)]
 pub struct UserWaste {
     user: String,
-    /// How many jobs, or how many steps.
+    /// How many jobs or steps the sums cover.
     runs: usize,
     #[serde(flatten)]
     waste: Waste,
 }
 
-/// Sums the runs of each user, and puts the most wasteful user first.
+/// Sums the jobs or steps of each user. The user who left the most unused comes first, and users
+/// who are equal in that are ordered by the GPU-hours that they held.
 pub fn by_user(runs: impl IntoIterator<Item = (String, Waste)>) -> Vec<UserWaste> {
     let mut sums: BTreeMap<String, (usize, Waste)> = BTreeMap::new();
     for (user, waste) in runs {
@@ -31,27 +35,30 @@ pub fn by_user(runs: impl IntoIterator<Item = (String, Waste)>) -> Vec<UserWaste
     for (user, (runs, waste)) in sums {
         users.push(UserWaste { user, runs, waste });
     }
-    users.sort_by(|one, other| one.waste.worst_first(&other.waste));
+    users.sort_by(|one, other| {
+        let by_hours_held = other.waste.gpu_hours_held.total_cmp(&one.waste.gpu_hours_held);
+        one.waste.worst_first(&other.waste).then(by_hours_held)
+    });
     users
 }
 
-/// `runs` is the title of the column that counts them.
-pub fn table(runs: &str, users: &[UserWaste]) -> String {
-    let [a, b, c, d, e, f] = HEADER;
-    columns(["USER", runs, a, b, c, d, e, f], users.iter().map(row))
+/// Formats a row for each user. `count_title` is `JOBS` or `STEPS`, whichever was summed.
+pub fn table(count_title: &str, users: &[UserWaste]) -> String {
+    let header: [&str; 8] = joined(&[&["USER", count_title], &COLUMNS]);
+    columns(header, users.iter().map(row))
 }
 
 fn row(user: &UserWaste) -> [String; 8] {
-    let [a, b, c, d, e, f] = cells(&user.waste);
-    [user.user.clone(), user.runs.to_string(), a, b, c, d, e, f]
+    joined(&[&[user.user.clone(), user.runs.to_string()], &cells(&user.waste)])
 }
 
-/// The cells under [`HEADER`].
+/// Returns the table cells for the titles in [`COLUMNS`].
 pub fn cells(waste: &Waste) -> [String; 6] {
-    let [a, b] = held_and_unused(waste.gpu_hours_held, waste.gpu_hours_unused);
-    let [c, d] = held_and_unused(waste.cpu_hours_held, waste.cpu_hours_unused);
-    let [e, f] = held_and_unused(waste.memory_gib_hours_held, waste.memory_gib_hours_unused);
-    [a, b, c, d, e, f]
+    joined(&[
+        &held_and_unused(waste.gpu_hours_held, waste.gpu_hours_unused),
+        &held_and_unused(waste.cpu_hours_held, waste.cpu_hours_unused),
+        &held_and_unused(waste.memory_gib_hours_held, waste.memory_gib_hours_unused),
+    ])
 }
 
 fn held_and_unused(held: f64, unused: Option<f64>) -> [String; 2] {

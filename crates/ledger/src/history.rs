@@ -253,7 +253,10 @@ pub fn visit_folders(
 }
 
 /// Opens, one by one, the folders in `parent` that are named `prefix` and then a uid.
-fn folders_in<'a>(parent: &'a Directory, prefix: &str) -> impl Iterator<Item = Directory> + use<'a> {
+fn folders_in<'a>(
+    parent: &'a Directory,
+    prefix: &str,
+) -> impl Iterator<Item = Directory> + use<'a> {
     let mut names = parent.names().unwrap_or_default();
     names.retain(|name| name.strip_prefix(prefix).is_some_and(is_id));
     names.into_iter().filter_map(|name| parent.subdirectory(&name).ok())

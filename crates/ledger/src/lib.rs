@@ -53,7 +53,7 @@ pub use self::record::{Record, SweepProgress};
 use self::state::{Choice, State};
 use self::survey::Survey;
 pub use self::ticket::Ticket;
-pub use self::usage::{EndedBy, GpuUsage, Measured, MeasuredGpu, Usage};
+pub use self::usage::{EndedBy, GpuUsage, Invocation, Measured, MeasuredGpu, OsText, Usage};
 pub use self::usage_log::{InterimRecord, UsageLog};
 
 const MAX_NAME_CHARS: usize = 64;

@@ -194,6 +194,7 @@ impl Ticket {
             met_memory_limit: measured.met_memory_limit,
             held_gpus: Some(!plan.hold.gpus.is_empty()),
             gpus: gpus.collect(),
+            ..Usage::default()
         }
     }
 
