@@ -46,8 +46,8 @@ fn cancel_ends_a_step_that_waits_or_ignores_it_and_earlier_steps_are_kept() {
             stubborn; stubborn; until [ -e up ]; do sleep 0.02; done
             stepctl cancel 1; stepctl wait 1; echo $?
             stepctl cancel --grace=0 0; stepctl wait 0; echo $?; stepctl steps | wc -l
-            rm -r state; steprun --async true; stepctl wait 2; echo $?; ls .local/*/*/* | wc -l";
-        assert_eq!(lines(run(&site, script)), ["0", "1", "143", "137", "1", "2", "0", "3"]);
+            rm -r state; steprun --async true; stepctl wait 100; echo $?; ls .local/*/*/* | wc -l";
+        assert_eq!(lines(run(&site, script)), ["0", "1", "143", "137", "1", "100", "0", "3"]);
     });
 }
 

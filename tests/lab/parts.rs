@@ -112,7 +112,7 @@ mod root {
                     "4G was not enough: try --gpu-memory=8G",
                     "had 10G of GPU memory, used 2G: try --gpu-memory=3G",
                 ]);
-                assert_eq!(lines(said), ["137", "2", "1", "this node: no step has finished"]);
+                assert_eq!(lines(said), ["137", "2", "1", "this machine: no step has finished"]);
             });
         }
     }

@@ -5,6 +5,7 @@ extern crate support;
 mod background;
 mod churn;
 mod endings;
+mod history;
 mod holds;
 mod nested;
 mod orphans;

@@ -3,7 +3,6 @@
 use std::fs;
 
 use nix::unistd::geteuid;
-use serde_json::Value;
 
 use crate::background::{Step, states};
 use crate::state_directory::{bare_site, locked};
@@ -18,18 +17,6 @@ fn a_step_of_the_first_release_keeps_its_gpu() {
     site.steprun("true").run().succeeds();
     let _running = locked(&site, "node,0,13889545126904,1.holds", RECORD_1);
     site.steprun("--gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
-}
-
-#[test]
-fn a_usage_log_of_the_first_release_is_read_whole() {
-    let site = Site::new();
-    site.steprun("true").run().succeeds();
-    fs::write(site.path(&format!("state/user-{}/node,usage", geteuid())), USAGE_1).unwrap();
-    let read = &site.stepctl("usage --json").run().json()["steps"][0];
-    let written: Value = serde_json::from_str(USAGE_1).unwrap();
-    for (key, value) in written.as_object().unwrap().iter().filter(|(key, _)| *key != "uid") {
-        assert_eq!(&read[key], value, "{key}");
-    }
 }
 
 #[test]

@@ -204,25 +204,6 @@ fn the_files_of_long_finished_jobs_are_removed() {
     long.finish();
 }
 
-#[test]
-fn a_usage_log_does_not_grow_without_end() {
-    let site = Site::new();
-    let fill = || {
-        let log = File::options().append(true).open(site.path(&history("node,usage"))).unwrap();
-        std::io::Write::write_all(&mut &log, &vec![b'\n'; 16 << 20]).unwrap();
-    };
-    site.steprun("-J first true").run().succeeds();
-    fill();
-    site.steprun("-J second true").run().succeeds();
-    assert!(site.read(&history("node,usage.older")).contains("first"));
-    fill();
-    site.steprun("-J third true").run().succeeds();
-    // The padding has done its work, and would only make reading slow.
-    site.write(&history("node,usage.older"), site.read(&history("node,usage.older")).trim_end());
-    let usage = site.stepctl("usage --json").run().says(&["oldest records were dropped"]).json();
-    assert_eq!((&usage["complete"], &usage["total"]["steps"]), (&false.into(), &2.into()));
-}
-
 /// These mount, in the mount namespace that comes with `isolated`.
 mod root {
     use std::path::Path;

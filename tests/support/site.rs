@@ -27,6 +27,12 @@ pub struct Site {
 impl Drop for Site {
     fn drop(&mut self) {
         self.forget_used_ids();
+        let prefix = format!("steprun-history{}-", self.suffix_on_disk());
+        for entry in fs::read_dir("/var/tmp").into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
     }
 }
 
@@ -104,13 +110,22 @@ impl Site {
         self
     }
 
-    /// Removes the one file that steprun keeps for this site outside its directory.
+    /// Removes the file in `/var/tmp` that says which step ids this site has used.
     pub fn forget_used_ids(&self) {
-        let Some((_, quoted)) = self.keys.iter().find(|(key, _)| key == "state_dir") else {
-            return;
-        };
-        let ledger = steprun_ledger::stable_hash(quoted.trim_matches(['"', '\'']));
-        let _ = fs::remove_file(format!("/var/tmp/steprun-ids-{ledger:016x}"));
+        let _ = fs::remove_file(format!("/var/tmp/steprun-ids{}", self.suffix_on_disk()));
+    }
+
+    /// The folder in `/var/tmp` that has the usage logs of the user `uid` in this site.
+    pub fn history_folder(&self, uid: u32) -> PathBuf {
+        format!("/var/tmp/steprun-history{}-{uid}", self.suffix_on_disk()).into()
+    }
+
+    /// The hash of the state directory's path, which steprun adds to the names of the site's files
+    /// in `/var/tmp`.
+    fn suffix_on_disk(&self) -> String {
+        let quoted = self.keys.iter().find(|(key, _)| key == "state_dir").map(|(_, path)| path);
+        let path = quoted.map_or("", |quoted| quoted.trim_matches(['"', '\'']));
+        format!("-{:016x}", steprun_ledger::stable_hash(path))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
