@@ -57,8 +57,8 @@ fn usage_and_ids_survive_the_loss_of_the_state_directory() {
 #[test]
 fn no_id_comes_twice_after_a_whole_block_of_ids_was_used() {
     let site = Site::new();
-    site.steprun("true").run().succeeds();
-    let counter = site.path(&format!("state/user-{}/node,steps.count", geteuid()));
+    site.shell("mkdir -m 1777 state; steprun true").run().succeeds();
+    let counter = site.path("state/node,steps.count");
     File::options().write(true).open(counter).unwrap().set_len(99).unwrap();
     for id in ["99", "100"] {
         site.steprun("printenv STEPRUN_STEP_ID").run().prints(&[id]);
@@ -110,7 +110,9 @@ fn the_usage_logs_of_earlier_releases_are_read_whole_beside_new_records() {
     for line in [LINE_OF_E4459CA, LINE_OF_635651E] {
         let site = Site::new();
         site.steprun("-J new true").run().succeeds();
-        site.write(&format!("state/user-{}/node,usage", geteuid()), format!("\n{line}"));
+        let folder = format!("state/user-{}", geteuid());
+        fs::create_dir_all(site.path(&folder)).unwrap();
+        site.write(&format!("{folder}/node,usage"), format!("\n{line}"));
         let usage = site.stepctl("usage --json --name=train").run().json();
         let mut written: Value = serde_json::from_str(line).unwrap();
         written["uid"] = json!(geteuid().as_raw());

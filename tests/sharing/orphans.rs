@@ -123,7 +123,10 @@ fn a_hold_stands_and_its_waiter_runs_when_the_state_directory_is_emptied() {
         site.shell("until rm -r state; do :; done").run().succeeds();
         holder.finish();
         waiter.started().finish();
-        assert_eq!(site.stepctl("usage --json").run().json()["total"]["steps"], 2);
+        for name in ["holder", "waiter"] {
+            let usage = site.stepctl(&format!("usage --json --name={name}")).run().json();
+            assert_eq!(usage["total"]["steps"], 1, "{name}");
+        }
     }
 }
 

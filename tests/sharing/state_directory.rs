@@ -160,6 +160,7 @@ fn nothing_is_written_through_a_planted_link_or_fifo() {
 fn a_locked_or_reset_counter_stops_no_one_and_repeats_no_live_id() {
     let site = shared_site(0);
     let first = Step::running(&site, "first", "");
+    site.forget_used_ids();
     let counter = locked(&site, "node,steps.count", "");
     counter.lock().unwrap();
     let directory = File::open(site.path("state")).unwrap();
