@@ -1,4 +1,5 @@
-//! What the planner is given.
+//! The planner's inputs, other than the node, the policy and the request, which have their own
+//! modules.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use crate::policy::Policy;
 use crate::request::Request;
 use crate::units::{Bytes, CpuSet};
 
-/// All that a step is planned from, but for what other steps hold.
+/// Everything that a step is planned from, except the resources that other steps hold.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     pub node: &'a Node,
@@ -19,38 +20,45 @@ pub struct Inputs<'a> {
     pub enforceable: &'a Enforceable,
 }
 
-/// For each part of the confinement, `Ok` if the kernel will enforce it, or else why not.
+/// Which limits the kernel can enforce on this host. Each field is `Ok`, or says why not.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Enforceable {
     pub cpus: Result<(), String>,
     pub devices: Result<(), String>,
-    /// A device filter around each task. Slurm can give the step's filter, and not these.
+    /// Whether each task can have a device filter of its own. Slurm can give a whole step a device
+    /// filter, but cannot give one to each task.
     pub task_devices: Result<(), String>,
     pub memory: Result<(), String>,
 }
 
 impl Enforceable {
-    /// The reason for a described node. It is true of every plan there, so none mentions it.
+    /// The reason why nothing can be enforced when the node is only described by a file. The reason
+    /// applies to every plan for such a node, so no notice mentions it.
     pub const NO_HOST: &str = "the node is only described";
 
-    /// Every part can be.
+    /// A host on which the kernel can enforce every limit.
     pub const EVERYTHING: Self =
         Self { cpus: Ok(()), devices: Ok(()), task_devices: Ok(()), memory: Ok(()) };
 
-    /// No part can be, for this reason.
+    /// Returns a host on which the kernel can enforce no limit, for the given reason.
     pub fn nothing(reason: &str) -> Self {
-        let no = || Err(reason.to_owned());
-        Self { cpus: no(), devices: no(), task_devices: no(), memory: no() }
+        let impossible = Err(reason.to_owned());
+        Self {
+            cpus: impossible.clone(),
+            devices: impossible.clone(),
+            task_devices: impossible.clone(),
+            memory: impossible,
+        }
     }
 }
 
-/// What a step holds or waits for.
+/// CPUs, GPUs and memory that a step holds, which keeps other steps off them, or that it waits for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resources {
     pub cpus: CpuSet,
-    /// Ascending.
+    /// The GPUs, in ascending order.
     pub gpus: Vec<NodeIndex>,
-    /// Those of `gpus` of whose memory it has only so much.
+    /// For each of `gpus` that is shared with other steps, how much of its memory is held.
     pub parts: BTreeMap<NodeIndex, Bytes>,
     pub memory: Bytes,
 }
@@ -61,68 +69,90 @@ impl Resources {
     }
 }
 
-/// What other steps have.
+/// What the other steps on the node hold, wait for and run on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Held {
-    /// What they hold.
+    /// Everything that other steps hold.
     pub all: Resources,
-    /// The part of `all` that is other users'.
+    /// What the steps of other users hold. It is included in `all`.
     pub by_other_users: Resources,
-    /// What earlier steps wait for. A step that holds may take none of it.
+    /// What the steps earlier in the queue are waiting for. A later step may not hold any of it.
     pub awaited: Resources,
     /// For each running step on the node, of any job, all the CPUs that its tasks are pinned to.
     pub pinned: Vec<CpuSet>,
-    /// Free GPUs that the step should take only if no other will do, each with the reason. A step
-    /// never waits, and is never refused, on this account.
+    /// Free GPUs that the step should take only if no other GPU will do, each with the reason. This
+    /// preference never makes a step wait or be refused.
     pub take_last: BTreeMap<NodeIndex, TakeLast>,
 }
 
-/// Why a step would rather not have a GPU that is free. The later variant is the stronger reason.
+/// Why a step should avoid a GPU that is free. The later variant is the stronger reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TakeLast {
-    /// Some program has a little of the GPU's memory, too little to count as use. An idle GPU goes
-    /// first, unless it is smaller or would make the step's GPUs unalike.
+    /// Some program has a little of the GPU's memory, too little for the GPU to count as busy. An
+    /// idle GPU is preferred, unless it is smaller or differs from the step's other GPUs.
     BarelyUsed,
-    /// An earlier try of the same work failed on the GPU. Any other GPU goes first.
+    /// An earlier attempt at the same work failed on the GPU. Any other GPU is preferred.
     FailedBefore,
 }
 
-/// What a job has on the node.
+/// The CPUs, GPUs and memory that a job has on the node, which its steps share.
 #[derive(Clone, Debug, Default)]
 pub struct Allocation {
-    /// `None` when there is no manager, and the whole node is the job.
+    /// The job's id. `None` if there is no resource manager, so that steps share the whole machine.
     pub job: Option<String>,
-    /// The name of whoever gave the job. With none, other users' holds are kept from the step.
+    /// The name of the resource manager that gave the job, such as `slurm`. With no manager, a step
+    /// is kept off the CPUs and GPUs that other users' steps hold.
     pub manager: Option<&'static str>,
-    /// The CPUs that its steps may run on.
+    /// The CPUs that the job's steps may run on.
     pub cpus: CpuSet,
-    /// Where the manager gives a count and no set: how many of `cpus` the job may use at once.
+    /// How many of `cpus` the job may use at once, if the manager gives a number of CPUs and not a
+    /// set of them.
     pub cpu_count: Option<usize>,
-    /// Ascending.
+    /// The job's GPUs, in ascending order.
     pub gpus: Vec<NodeIndex>,
-    /// A file, a manager or a variable names the GPUs, which are not just all that can be opened.
+    /// Whether a file, a manager or a variable listed the job's GPUs. If not, the job's GPUs are
+    /// simply all those that can be opened.
     pub names_gpus: bool,
     /// The manager's own type for each GPU, where that is known, such as `a100l` in Slurm's
     /// `gres.conf`. A request may name it in place of the GPU's type in the node.
     pub gpu_types: BTreeMap<NodeIndex, String>,
-    /// The order in which an inherited visibility variable lists them, if one does.
+    /// The job's GPUs in the order of an inherited variable such as `CUDA_VISIBLE_DEVICES`. The
+    /// list is empty if there is no such variable.
     pub gpu_order: Vec<NodeIndex>,
-    /// Every GPU that its tasks can open, the job's or not. Visibility indices count in it.
+    /// Every GPU that the job's tasks can open, whether or not it is the job's. The indices in
+    /// `CUDA_VISIBLE_DEVICES` and its relatives count these GPUs.
     pub openable_gpus: Vec<NodeIndex>,
-    /// `None` is the node's.
+    /// The job's memory on the node. `None` means all of the node's memory.
     pub memory: Option<Bytes>,
-    /// The id of the step whose task has this allocation, if any.
+    /// If steprun was started by a task of another step, the id of that step. The allocation is
+    /// then what that task has.
     pub parent_step: Option<String>,
 }
 
 impl Allocation {
-    /// All of the node, with no manager.
+    /// Returns an allocation of the whole node, with no resource manager.
     pub fn whole(node: &Node) -> Self {
         let gpus: Vec<NodeIndex> = node.gpu_indices().collect();
         Self { cpus: node.cpus(), openable_gpus: gpus.clone(), gpus, ..Self::default() }
     }
 
-    /// `gpus` in [`Self::gpu_order`]. Without one, they stay as they are.
+    /// Returns what messages should call this allocation, as in "the job has 2 GPUs". With no
+    /// resource manager there is no job, so messages speak of the machine.
+    pub fn owner(&self, node: &Node) -> &'static str {
+        if self.parent_step.is_some() {
+            return "the parent task";
+        }
+        let usable_gpus = node.gpus.iter().filter(|gpu| gpu.fault.is_none()).count();
+        let is_whole_machine = self.gpus.len() >= usable_gpus && self.cpus == node.cpus();
+        match self.manager {
+            Some("container") => "the container",
+            Some(_) => "the job",
+            None if is_whole_machine => "the machine",
+            None => "this shell's part of the machine",
+        }
+    }
+
+    /// Returns `gpus` sorted as [`Self::gpu_order`] lists them, or unchanged if that list is empty.
     pub fn in_listed_order(&self, gpus: &[NodeIndex]) -> Vec<NodeIndex> {
         let mut gpus = gpus.to_vec();
         gpus.sort_by_cached_key(|gpu| self.gpu_order.iter().position(|listed| listed == gpu));
@@ -130,12 +160,13 @@ impl Allocation {
     }
 }
 
-/// A default that the job gives for a flag, still in the flag's own words.
+/// A default that the job gives for a flag, such as `SLURM_NTASKS` for `--ntasks`, not yet parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InheritedFlag {
-    /// The long flag, without dashes: `cpus-per-task`. `ntasks` counts this node's only.
+    /// The flag's long name without dashes, such as `cpus-per-task`. Here `ntasks` means the number
+    /// of tasks on this node only.
     pub flag: &'static str,
     pub value: String,
-    /// The variable or key that it came from, for messages.
+    /// The environment variable or file key that the default came from, for messages.
     pub source: String,
 }

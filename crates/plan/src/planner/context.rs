@@ -131,7 +131,7 @@ impl<'a> Context<'a> {
 
     /// Whose resources the step is cut from, for messages.
     pub fn owner(&self) -> &'static str {
-        if self.is_nested() { "the parent task" } else { "the job" }
+        self.allocation.owner(self.node)
     }
 }
 

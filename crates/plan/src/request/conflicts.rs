@@ -1,97 +1,122 @@
-//! Values that cannot stand together: two flags are an error, and a default gives way to a flag.
+//! Resolves values that cannot both apply. Two conflicting flags are an error, and a default that
+//! comes from the job gives way to a flag.
 
 use std::fmt::Display;
 
-use super::{Given, GpuBind, GpuCounts, Order, OverNodes, Request, asked, value};
+use super::{DealOrder, Given, GpuBind, GpuCounts, OverNodes, Request, asked, value};
 use crate::message::Refusal;
 
-/// The refusal of two flags that cannot both be obeyed.
+/// Returns the refusal for two flags that cannot both be followed.
 pub fn contradiction(one: impl Display, other: impl Display) -> Refusal {
     Refusal::bad_flag(format!("{one} and {other} contradict each other")).remedy("drop one of them")
 }
 
-pub fn settle(request: &mut Request, flags: &[(&str, Option<&str>)]) -> Result<(), Refusal> {
+/// Drops the job's defaults that flags override, and refuses flags that contradict each other.
+pub fn resolve(request: &mut Request, flags: &[(&str, Option<&str>)]) -> Result<(), Refusal> {
     drop_job_totals(request);
-    imply_gpus(request)?;
+    add_implied_gpu_count(request)?;
     if asked(&request.tasks).is_some() {
-        // They describe how the job's own number of tasks was laid out.
-        keep_if_asked(&mut request.tasks_per_node);
-        keep_if_asked(&mut request.tasks_per_socket);
-        keep_if_asked(&mut request.tasks_per_core);
+        // The job's limits on tasks describe how its own number of tasks was laid out, so they do
+        // not apply to a step that has another number.
+        drop_job_default(&mut request.tasks_per_node);
+        drop_job_default(&mut request.tasks_per_socket);
+        drop_job_default(&mut request.tasks_per_core);
     }
-    either(&mut request.cpus_per_task, &mut request.cpus_per_gpu)?;
-    either(&mut request.gpus_per_task, &mut request.tasks_per_gpu)?;
-    either(&mut request.gpus_per_socket, &mut request.tasks_per_gpu)?;
-    either(&mut request.gpus_per_node, &mut request.gpus_per_socket)?;
-    either(&mut request.gpus, &mut request.gpus_per_socket)?;
+    keep_one(&mut request.cpus_per_task, &mut request.cpus_per_gpu)?;
+    keep_one(&mut request.gpus_per_task, &mut request.tasks_per_gpu)?;
+    keep_one(&mut request.gpus_per_socket, &mut request.tasks_per_gpu)?;
+    keep_one(&mut request.gpus_per_node, &mut request.gpus_per_socket)?;
+    keep_one(&mut request.gpus, &mut request.gpus_per_socket)?;
+    keep_one(&mut request.all_gpus, &mut request.gpus_per_node)?;
+    keep_one(&mut request.all_gpus, &mut request.gpus_per_socket)?;
+    keep_one(&mut request.all_gpus, &mut request.gpus)?;
 
-    settle_distribution(request);
+    resolve_distribution(request);
 
-    if let (Some(per_core), Some(threads)) =
-        (asked(&request.tasks_per_core), asked(&request.threads_per_core))
+    if let Some(per_core) = asked(&request.tasks_per_core)
+        && let Some(threads) = asked(&request.threads_per_core)
         && per_core.value > threads.value
     {
         return Err(contradiction(per_core, threads));
     }
-    let has = |switch| flags.contains(&(switch, None));
-    if has("exclusive") && has("overlap") {
-        return Err(contradiction("--exclusive", "--overlap"));
-    }
-    if has("exclusive") {
+    if flags.contains(&("exclusive", None)) {
+        if flags.contains(&("overlap", None)) {
+            return Err(contradiction("--exclusive", "--overlap"));
+        }
         request.overlap = false;
     }
     Ok(())
 }
 
-/// A part is of one GPU, and a list is of all that it names, unless a flag counts GPUs.
-fn imply_gpus(request: &mut Request) -> Result<(), Refusal> {
-    let by_list = request.gpu_list.as_ref().map(|it| it.with(GpuCounts::any(it.value.len())));
-    let by_part = request.gpu_part.as_ref().map(|it| it.with(GpuCounts::any(1)));
-    let Some(implied) = by_list.or(by_part) else { return Ok(()) };
+/// When no flag counts GPUs, `--gpu-list` asks for all the GPUs that it names, and `--gpu-memory`
+/// asks for one GPU.
+fn add_implied_gpu_count(request: &mut Request) -> Result<(), Refusal> {
+    let implied = match (&request.gpu_list, &request.gpu_part) {
+        (Some(list), _) => list.with(GpuCounts::any(list.value.len())),
+        (None, Some(part)) => part.with(GpuCounts::any(1)),
+        (None, None) => return Ok(()),
+    };
     let counts =
         [&request.gpus, &request.gpus_per_node, &request.gpus_per_socket, &request.gpus_per_task];
-    let counted = counts.into_iter().find_map(asked).cloned();
-    match counted {
-        Some(none) if none.value.total() == 0 => return Err(contradiction(implied, none)),
-        None if asked(&request.tasks_per_gpu).is_none() || asked(&request.tasks).is_none() => {
-            request.gpus_per_node = Some(implied);
+    let is_counted_by_tasks =
+        asked(&request.tasks_per_gpu).is_some() && asked(&request.tasks).is_some();
+    if let Some(count) = counts.into_iter().find_map(asked) {
+        if count.value.total() == 0 {
+            return Err(contradiction(implied, count));
         }
-        _ => {}
+    } else if !is_counted_by_tasks && request.all_gpus.is_none() {
+        request.gpus_per_node = Some(implied);
     }
-    match request.gpu_part.as_ref().filter(|_| request.overlap) {
-        Some(part) => Err(contradiction(part, "--overlap")),
-        None => Ok(()),
+    if request.overlap
+        && let Some(part) = &request.gpu_part
+    {
+        return Err(contradiction(part, "--overlap"));
     }
+    Ok(())
 }
 
-/// What the job asked its manager for is already in the allocation. Only "no GPUs" says more.
+/// Drops the totals of GPUs and memory that the job asked its resource manager for, since the
+/// allocation already has them. A default of no GPUs stays, unless a flag counts GPUs.
 fn drop_job_totals(request: &mut Request) {
-    keep_if_asked(&mut request.gpus);
-    keep_if_asked(&mut request.gpus_per_socket);
-    keep_if_asked(&mut request.memory);
-    let overridden = request.gpus.is_some()
+    drop_job_default(&mut request.gpus);
+    drop_job_default(&mut request.gpus_per_socket);
+    drop_job_default(&mut request.all_gpus);
+    drop_job_default(&mut request.memory);
+    let flag_counts_gpus = request.gpus.is_some()
         || asked(&request.gpus_per_task).is_some()
         || asked(&request.tasks_per_gpu).is_some();
-    request.gpus_per_node.take_if(|gpus| !gpus.asked && (overridden || gpus.value.total() > 0));
-}
-
-/// As in srun, a flag that names only the order over nodes leaves sockets at their default, cyclic.
-fn settle_distribution(request: &mut Request) {
-    let has_gpu_list = matches!(value(&request.gpu_bind), Some(GpuBind::List(_)));
-    let Some(order) = request.distribution.as_mut().filter(|order| order.asked) else { return };
-    if order.value.sockets.is_some() {
-        request.cpu_bind.take_if(|binding| !binding.asked && binding.value.names_cpus());
-    } else if !has_gpu_list && !matches!(order.value.over_nodes, OverNodes::Plane(_)) {
-        order.value.sockets = Some(Order::Cyclic);
+    let is_no_gpus = value(&request.gpus_per_node).is_some_and(|gpus| gpus.total() == 0);
+    if flag_counts_gpus || !is_no_gpus {
+        drop_job_default(&mut request.gpus_per_node);
     }
 }
 
-fn keep_if_asked<T>(given: &mut Option<Given<T>>) {
-    given.take_if(|given| !given.asked);
+/// Applies what a `--distribution` flag implies. An order over sockets overrides the job's CPU map
+/// or mask. A flag that names only the order over nodes deals over sockets cyclically, as in srun.
+fn resolve_distribution(request: &mut Request) {
+    let has_gpu_list = matches!(value(&request.gpu_bind), Some(GpuBind::List(_)));
+    let Some(Given { value: distribution, asked: true, .. }) = &mut request.distribution else {
+        return;
+    };
+    if distribution.sockets.is_some() {
+        if request.names_cpus() {
+            drop_job_default(&mut request.cpu_bind);
+        }
+    } else if !has_gpu_list && !matches!(distribution.over_nodes, OverNodes::Plane(_)) {
+        distribution.sockets = Some(DealOrder::Cyclic);
+    }
 }
 
-/// Leaves at most one of the two. Between two defaults, that is the first.
-fn either<A, B>(
+/// Clears a setting if its value is the job's default, and keeps it if a flag gave it.
+pub fn drop_job_default<T>(setting: &mut Option<Given<T>>) {
+    if asked(setting).is_none() {
+        *setting = None;
+    }
+}
+
+/// Leaves at most one of two settings that exclude each other. A flag wins over a job's default,
+/// `first` wins between two defaults, and two flags are refused.
+fn keep_one<A, B>(
     first: &mut Option<Given<A>>,
     second: &mut Option<Given<B>>,
 ) -> Result<(), Refusal> {

@@ -1,23 +1,23 @@
-//! `--distribution`: `NODES[:SOCKETS[:CORES]][,Pack|NoPack]`.
+//! Parses `--distribution`, whose value is `NODES[:SOCKETS[:CORES]][,Pack|NoPack]`.
 
 use std::str::FromStr;
 
 use super::words::count;
 use crate::limits::MAX_TASKS;
 
-/// `--distribution`.
+/// The value of `--distribution`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Distribution {
     pub over_nodes: OverNodes,
-    /// Fill each node before the next.
+    /// Whether to fill each node with tasks before using the next node.
     pub pack: bool,
-    /// `None` leaves the choice of CPUs to the planner.
-    pub sockets: Option<Order>,
-    /// `None` is the same as for sockets.
-    pub cores: Option<Order>,
+    /// The order in which CPUs are taken from sockets. `None` leaves the choice to the planner.
+    pub sockets: Option<DealOrder>,
+    /// The order in which CPUs are taken from cores. `None` means the same order as for sockets.
+    pub cores: Option<DealOrder>,
 }
 
-/// How ranks are dealt to nodes, which is for the caller to do.
+/// How ranks are dealt to nodes. The planner places one node's tasks, so its caller applies this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OverNodes {
     Block,
@@ -25,14 +25,14 @@ pub enum OverNodes {
     Plane(usize),
 }
 
-/// When to move on to the next socket or core.
+/// When `--distribution` moves on to the next socket or core as it hands out CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    /// When this one is full.
+pub enum DealOrder {
+    /// `block`: move on when the current socket or core is full.
     Block,
-    /// After each task.
+    /// `cyclic`: move on after each task.
     Cyclic,
-    /// After each CPU.
+    /// `fcyclic`: move on after each CPU.
     FullCyclic,
 }
 
@@ -56,15 +56,24 @@ impl FromStr for Distribution {
             }
             _ => return Err(malformed()),
         };
-        let order = |level: usize| match levels.get(level) {
-            None | Some(&"*") => Ok(None),
-            Some(&"block") => Ok(Some(Order::Block)),
-            Some(&"cyclic") => Ok(Some(Order::Cyclic)),
-            Some(&"fcyclic") => Ok(Some(Order::FullCyclic)),
-            Some(_) => Err(malformed()),
-        };
-        let sockets = order(1)?.or((levels.len() > 1).then_some(Order::Cyclic));
-        Ok(Self { over_nodes, pack, sockets, cores: order(2)? })
+        let mut sockets = parse_order(levels.get(1).copied())?;
+        if levels.len() > 1 && sockets.is_none() {
+            // A `*` for sockets stands for srun's default.
+            sockets = Some(DealOrder::Cyclic);
+        }
+        let cores = parse_order(levels.get(2).copied())?;
+        Ok(Self { over_nodes, pack, sockets, cores })
+    }
+}
+
+/// Parses the order over sockets or cores. Returns `None` if the order is missing or is `*`.
+fn parse_order(word: Option<&str>) -> Result<Option<DealOrder>, String> {
+    match word {
+        None | Some("*") => Ok(None),
+        Some("block") => Ok(Some(DealOrder::Block)),
+        Some("cyclic") => Ok(Some(DealOrder::Cyclic)),
+        Some("fcyclic") => Ok(Some(DealOrder::FullCyclic)),
+        Some(_) => Err(malformed()),
     }
 }
 

@@ -1,41 +1,42 @@
-//! `--gpu-bind`, `--tres-bind` and `--gres-flags`.
+//! Parses `--gpu-bind`, `--nic-bind`, `--tres-bind` and `--gres-flags`.
 
+use super::gpu_entry::strip_gpu_name;
 use super::list::{List, Notation};
-use super::words::{Binding, count};
+use super::words::{BindingWords, count};
 use crate::limits::{MAX_GPUS, MAX_TASKS};
 
-/// How the network cards' part of `--tres-bind` begins.
-pub const NICS: &str = "gres/nic:";
+/// The prefix of the entry in `--tres-bind` that binds network cards.
+pub const NIC_PREFIX: &str = "gres/nic:";
 
-/// `--gpu-bind`.
+/// The value of `--gpu-bind`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GpuBind {
     None,
     Closest,
-    /// This many tasks on each GPU.
+    /// `single:N`: N tasks share each GPU.
     Single(usize),
-    /// This many GPUs for each task.
+    /// `per_task:N`: each task has N GPUs of its own.
     PerTask(usize),
-    /// Its members are [`StepIndex`]es.
+    /// `map_gpu` or `mask_gpu`, whose list numbers the step's GPUs from 0 (see [`StepIndex`]).
     List(List),
 }
 
-/// A GPU's place among its step's, in ascending node index.
+/// A GPU's position among the GPUs of its step, which are ordered by their index on the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepIndex(pub usize);
 
-/// `--gres-flags`.
+/// The value of `--gres-flags`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GresFlags {
-    /// Every task's CPUs must be on its GPUs' sockets.
+    /// Whether every task's CPUs must be on the same sockets as its GPUs.
     pub enforce_binding: bool,
-    /// Tasks may open each other's GPUs.
+    /// Whether tasks may open each other's GPUs.
     pub task_sharing: bool,
 }
 
-/// The binding, if one is named, and whether to report it.
+/// Parses the value of `--gpu-bind`. Returns the binding, if any, and whether it has `verbose`.
 pub fn parse(text: &str) -> Result<(Option<GpuBind>, bool), String> {
-    let Binding { verbose, prefer, kind, argument } = Binding::split(text)?;
+    let BindingWords { verbose, prefer, kind, argument } = BindingWords::split(text)?;
     let binding = match (kind.as_str(), argument, prefer) {
         ("", None, false) => return Ok((None, verbose)),
         ("none", None, false) => GpuBind::None,
@@ -55,14 +56,15 @@ pub fn parse(text: &str) -> Result<(Option<GpuBind>, bool), String> {
     Ok((Some(binding), verbose))
 }
 
-/// `gres/gpu:BINDING`. The job may also bind other resources; a flag may not.
-pub fn parse_tres(text: &str, asked: bool) -> Result<(Option<GpuBind>, bool), String> {
+/// Parses the `gres/gpu:BINDING` in the value of `--tres-bind`. A binding of anything but GPUs and
+/// network cards is an error in a flag (`is_flag`), and is ignored in the job's default.
+pub fn parse_tres(text: &str, is_flag: bool) -> Result<(Option<GpuBind>, bool), String> {
     let mut found = None;
     for part in text.split('+') {
-        match ["gres/gpu:", "gres:gpu:", "gpu:"].iter().find_map(|name| part.strip_prefix(name)) {
-            Some(_) if found.is_some() => return Err("it binds GPUs twice".into()),
+        match strip_gpu_name(part).and_then(|rest| rest.strip_prefix(':')) {
+            Some(_) if found.is_some() => return Err("the list binds GPUs twice".into()),
             Some(binding) => found = Some(parse(binding)?),
-            None if asked && !part.starts_with(NICS) => {
+            None if is_flag && !part.starts_with(NIC_PREFIX) => {
                 return Err(format!(
                     "only GPUs and network cards can be bound, not \"{part}\"; write gres/gpu:BINDING"
                 ));
@@ -73,8 +75,19 @@ pub fn parse_tres(text: &str, asked: bool) -> Result<(Option<GpuBind>, bool), St
     Ok(found.unwrap_or((None, false)))
 }
 
-pub fn parse_flags(text: &str) -> Result<GresFlags, String> {
-    let (mut flags, mut disabled) = (GresFlags::default(), false);
+/// Parses the value of `--nic-bind`. Returns true for `closest`, and false for `none`.
+pub fn parse_nic_binding(text: &str) -> Result<bool, String> {
+    match text {
+        "closest" => Ok(true),
+        "none" => Ok(false),
+        _ => Err("write closest or none".into()),
+    }
+}
+
+/// Parses the value of `--gres-flags`.
+pub fn parse_gres_flags(text: &str) -> Result<GresFlags, String> {
+    let mut flags = GresFlags::default();
+    let mut disabled = false;
     for word in text.split(',') {
         match word.trim().to_ascii_lowercase().as_str() {
             "enforce-binding" => flags.enforce_binding = true,

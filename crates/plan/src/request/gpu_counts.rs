@@ -1,55 +1,61 @@
-//! How many GPUs, of which types: `--gres`, the `--gpus` flags and `--tres-per-task`.
+//! The flags that count GPUs: `--gres`, `--gpus` and its relatives, and `--tres-per-task`.
 
-use super::gpu_part::{GpuPart, fraction};
-use super::words::{count, is_decimal, number};
+use super::gpu_entry::GpuEntry;
+use super::gpu_part::{self, GpuPart};
+use super::words::count;
 use crate::limits::{MAX_CPUS, MAX_GPUS};
 
-/// Either one count with no type, or counts of different types. No count is 0.
+/// How many GPUs a flag asks for: either one count with no type, or a count for each of several
+/// types. A count of 0 is left out, so an empty list means no GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuCounts(pub Vec<GpuCount>);
 
-/// So many GPUs of one type.
+/// A number of GPUs of one type.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GpuCount {
-    /// In lower case. `None` is any type.
+    /// The type of GPU, in lower case. `None` means any type.
     pub kind: Option<String>,
     pub count: usize,
 }
 
 impl GpuCounts {
+    /// Returns a request for `count` GPUs of any type.
     pub fn any(count: usize) -> Self {
-        Self((count > 0).then_some(GpuCount { kind: None, count }).into_iter().collect())
+        if count == 0 {
+            return Self::default();
+        }
+        Self(vec![GpuCount { kind: None, count }])
     }
 
+    /// Returns the number of GPUs of all types together.
     pub fn total(&self) -> usize {
         self.0.iter().map(|of_type| of_type.count).sum()
     }
 
-    /// `[TYPE:]N,...`
+    /// Parses the value of `--gpus` or one of its relatives: `[TYPE:]N,...`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut counts = Self::default();
-        for entry in text.split(',').map(str::trim) {
-            let typed = entry.rsplit_once(':').map(|(kind, count)| (Some(kind), count));
-            let (kind, count) = typed.unwrap_or((None, entry));
-            counts.add(kind, count)?;
+        for entry in text.split(',') {
+            counts.add(GpuEntry::parse_unnamed(entry.trim()))?;
         }
         Ok(counts)
     }
 
-    fn add(&mut self, kind: Option<&str>, count: &str) -> Result<(), String> {
-        if fraction(count).is_some() {
+    /// Checks one entry of a flag's list, and adds its GPUs to the counts.
+    fn add(&mut self, entry: GpuEntry) -> Result<(), String> {
+        if gpu_part::is_fraction(entry.amount) {
             return Err(
                 "for part of a GPU, write --gres=gpu:0.25 alone, or --gpu-memory=20G".into()
             );
         }
-        let count = number(count, "GPUs", MAX_GPUS)?;
-        if let Some(kind) = kind.filter(|kind| kind.is_empty() || kind.contains(':')) {
-            return Err(format!("\"{kind}\" is not a type of GPU"));
+        if entry.is_all() {
+            return Err("for every GPU, write --gres=gpu:all or --gres=gpu:TYPE:all alone".into());
         }
-        let kind = kind.map(str::to_ascii_lowercase);
+        let count = entry.count_within_limit()?;
+        let kind = checked_type(entry)?;
         if self.0.iter().any(|other| other.kind == kind || other.kind.is_none() || kind.is_none()) {
             return Err(
-                "it counts the same GPUs twice; give one count, or one for each type".into()
+                "the list counts the same GPUs twice; give one count, or one for each type".into(),
             );
         }
         if self.total() + count > MAX_GPUS {
@@ -60,69 +66,82 @@ impl GpuCounts {
         }
         Ok(())
     }
+}
 
-    /// What follows `gpu` in `gpu[:TYPE][:N]`.
-    fn add_gres(&mut self, rest: &str) -> Result<(), String> {
-        let Some((kind, last)) = rest.rsplit_once([':', '=']) else { return self.add(None, "1") };
-        match kind.strip_prefix(':') {
-            Some(kind) => self.add(Some(kind), last),
-            // Types such as 1g.5gb and 2080ti begin with a digit too.
-            None if is_decimal(last.trim_start_matches('-').trim_end_matches(['k', 'K'])) => {
-                self.add(None, last)
-            }
-            None if fraction(last).is_some() => self.add(None, last),
-            None => self.add(Some(last), "1"),
+/// Returns the entry's type of GPU in lower case, or an error if the type is malformed.
+fn checked_type(entry: GpuEntry) -> Result<Option<String>, String> {
+    match entry.kind {
+        Some(kind) if kind.is_empty() || kind.contains(':') => {
+            Err(format!("\"{kind}\" is not a type of GPU"))
         }
+        kind => Ok(kind.map(str::to_ascii_lowercase)),
     }
 }
 
-/// What follows the name, if `entry` is about GPUs.
-fn after_gpu(entry: &str) -> Option<&str> {
-    let name = entry.strip_prefix("gres/").or(entry.strip_prefix("gres:")).unwrap_or(entry);
-    name.strip_prefix("gpu").filter(|rest| rest.is_empty() || rest.starts_with([':', '=']))
+/// `--gres=gpu[:TYPE]:all`, which asks for every GPU that the step could have on the node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AllGpus {
+    /// The type of GPU, in lower case. `None` means any type.
+    pub kind: Option<String>,
 }
 
-/// `none`, `gpu[:TYPE][:N],...`, or `gpu[:TYPE]:FRACTION`, which is a part of one GPU.
-pub fn gres(text: &str) -> Result<(GpuCounts, Option<GpuPart>), String> {
-    let split = text.rsplit_once(':').filter(|_| !text.contains(','));
-    match split.and_then(|(name, last)| Some((name, fraction(last)?))) {
-        Some((name, part)) => Ok((whole(&format!("{name}:1"))?, Some(part?))),
-        None => Ok((whole(text)?, None)),
-    }
+/// What the value of `--gres` asks for.
+pub enum Gres {
+    /// A number of whole GPUs, from `gpu[:TYPE][:N],...` or `none`.
+    Whole(GpuCounts),
+    /// A part of one GPU, from `gpu[:TYPE]:FRACTION`. The count of 1 carries the GPU's type.
+    Part(GpuCounts, GpuPart),
+    All(AllGpus),
 }
 
-fn whole(text: &str) -> Result<GpuCounts, String> {
+/// Parses the value of `--gres`.
+pub fn parse_gres(text: &str) -> Result<Gres, String> {
     let mut counts = GpuCounts::default();
     if text.eq_ignore_ascii_case("none") {
-        return Ok(counts);
+        return Ok(Gres::Whole(counts));
     }
-    for entry in text.split(',').map(str::trim) {
-        counts.add_gres(after_gpu(entry).ok_or_else(|| {
-            format!("\"{entry}\" is not a resource that steprun has; write gpu[:TYPE][:N] or none")
-        })?)?;
+    let is_one_entry = !text.contains(',');
+    for word in text.split(',').map(str::trim) {
+        let Some(entry) = GpuEntry::parse(word) else {
+            return Err(format!(
+                "\"{word}\" is not a resource that steprun has; write gpu[:TYPE][:N] or none"
+            ));
+        };
+        if is_one_entry && entry.is_all() {
+            return Ok(Gres::All(AllGpus { kind: checked_type(entry)? }));
+        }
+        if is_one_entry && gpu_part::is_fraction(entry.amount) {
+            counts.add(GpuEntry { amount: "1", ..entry })?;
+            return Ok(Gres::Part(counts, gpu_part::parse_fraction(entry.amount)?));
+        }
+        counts.add(entry)?;
     }
-    Ok(counts)
+    Ok(Gres::Whole(counts))
 }
 
+/// The CPUs and GPUs that `--tres-per-task` gives each task.
 #[derive(Default)]
-pub struct PerTask {
+pub struct TresPerTask {
     pub cpus: Option<usize>,
     pub gpus: Option<GpuCounts>,
 }
 
-/// `cpu=N,gres/gpu[:TYPE]=N`. The job may also have other resources; a flag may not ask for them.
-pub fn per_task(text: &str, asked: bool) -> Result<PerTask, String> {
-    let mut tres = PerTask::default();
-    for entry in text.split(',').map(str::trim) {
-        if let Some(cpus) = entry.strip_prefix("cpu=").or(entry.strip_prefix("cpu:")) {
-            if tres.cpus.replace(count(cpus, "CPUs", MAX_CPUS)?).is_some() {
-                return Err("it counts CPUs twice".into());
+/// Parses `cpu=N,gres/gpu[:TYPE]=N`. Any other resource is an error in a flag (`is_flag`), and is
+/// ignored in the job's default, since a job may well have licences or network cards too.
+pub fn parse_tres_per_task(text: &str, is_flag: bool) -> Result<TresPerTask, String> {
+    let mut tres = TresPerTask::default();
+    for word in text.split(',').map(str::trim) {
+        if let Some(cpus) = word.strip_prefix("cpu=").or(word.strip_prefix("cpu:")) {
+            let cpus = count(cpus, "CPUs", MAX_CPUS)?;
+            if tres.cpus.is_some() {
+                return Err("the list counts CPUs twice".into());
             }
-        } else if let Some(rest) = after_gpu(entry) {
-            tres.gpus.get_or_insert_default().add_gres(rest)?;
-        } else if asked {
+            tres.cpus = Some(cpus);
+        } else if let Some(entry) = GpuEntry::parse(word) {
+            tres.gpus.get_or_insert_default().add(entry)?;
+        } else if is_flag {
             return Err(format!(
-                "\"{entry}\" is not a resource that steprun has; write cpu=N or gres/gpu[:TYPE]=N"
+                "\"{word}\" is not a resource that steprun has; write cpu=N or gres/gpu[:TYPE]=N"
             ));
         }
     }

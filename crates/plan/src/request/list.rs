@@ -1,4 +1,5 @@
-//! The `map_*` and `mask_*` lists: one entry for each task, where `*N` repeats an entry.
+//! The lists of the `map_*` and `mask_*` bindings. A list has an entry for each task, and `*N`
+//! after an entry repeats it for N tasks.
 
 use super::words::is_decimal;
 use crate::limits::MAX_TASKS;
@@ -6,54 +7,60 @@ use crate::units::CpuSet;
 
 const MAX_LIST_BYTES: usize = 1 << 20;
 
-/// A malformed entry is kept, so that it is reported together with those that do not fit the step.
+/// A `map_*` or `mask_*` list. Malformed entries are kept, so that they can be reported together
+/// with the entries that do not fit the step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct List {
     pub notation: Notation,
-    /// Not empty.
-    pub entries: Vec<Entry>,
+    /// The entries of the list, of which there is at least one.
+    pub entries: Vec<ListEntry>,
 }
 
-/// How an entry is written.
+/// How the entries of a `map_*` or `mask_*` list are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notation {
-    /// One number: decimal, or hex after `0x`.
+    /// Each entry is one number, in decimal or, after `0x`, in hexadecimal.
     Map,
-    /// Hex, with or without `0x`.
+    /// Each entry is a hexadecimal bit mask, with or without `0x`.
     Mask,
-    /// The same, but digits that also read as another decimal number need the `0x`.
+    /// Each entry is a hexadecimal bit mask. A mask that would mean something else in decimal, such
+    /// as `10`, must have the `0x`.
     GpuMask,
 }
 
-/// The text between two commas.
+/// One comma-separated entry of a `map_*` or `mask_*` list.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    /// The numbers that it names, ascending, or what is wrong with it.
+pub struct ListEntry {
+    /// The CPUs, GPUs or NUMA nodes that the entry names, ascending, or why the entry is malformed.
     pub members: Result<Vec<usize>, String>,
-    /// The first task that it is for.
+    /// The rank of the first task that the entry applies to.
     pub task: usize,
+    /// How many consecutive tasks the entry applies to.
     pub repeat: usize,
 }
 
 impl List {
+    /// Parses a list. Only a list that is too long is an error; a malformed entry is kept.
     pub fn parse(text: &str, notation: Notation) -> Result<Self, String> {
         if text.len() > MAX_LIST_BYTES || text.split(',').count() > MAX_TASKS {
             return Err(format!("the limit is {MAX_TASKS} entries in {MAX_LIST_BYTES} bytes"));
         }
-        let mut next_task = 0;
-        let entry = |text: &str| {
-            let (value, repeat) = text.split_once('*').unwrap_or((text, "1"));
-            let (members, repeat) = match repeat_count(repeat.trim()) {
-                Ok(repeat) => (members(value.trim(), notation), repeat),
+        let mut entries = Vec::new();
+        let mut task = 0;
+        for entry in text.split(',') {
+            let (value, repeat) = entry.split_once('*').unwrap_or((entry, "1"));
+            let (members, repeat) = match parse_repeat_count(repeat.trim()) {
+                Ok(repeat) => (parse_members(value.trim(), notation), repeat),
                 Err(fault) => (Err(fault), 1),
             };
-            next_task += repeat;
-            Entry { members, task: next_task - repeat, repeat }
-        };
-        Ok(Self { notation, entries: text.split(',').map(entry).collect() })
+            entries.push(ListEntry { members, task, repeat });
+            task += repeat;
+        }
+        Ok(Self { notation, entries })
     }
 
-    /// One of `values`, which match the entries, for each task. A short list wraps around.
+    /// Given a value for each entry of the list, returns the value for each of `tasks` tasks. A
+    /// list that is too short wraps around.
     pub fn spread<T: Clone>(&self, values: &[T], tasks: usize) -> Vec<T> {
         let repeated = self
             .entries
@@ -64,21 +71,21 @@ impl List {
     }
 }
 
-fn repeat_count(text: &str) -> Result<usize, String> {
+fn parse_repeat_count(text: &str) -> Result<usize, String> {
     match text.parse() {
         _ if !is_decimal(text) => Err(format!("\"*{text}\" is not a repeat count")),
-        Ok(0) => Err("*0 repeats it for no task".into()),
+        Ok(0) => Err("*0 repeats the entry for no task".into()),
         Ok(repeat) if repeat <= MAX_TASKS => Ok(repeat),
         _ => Err(format!("*{text} is past the limit of {MAX_TASKS} tasks")),
     }
 }
 
-fn members(text: &str, notation: Notation) -> Result<Vec<usize>, String> {
+fn parse_members(text: &str, notation: Notation) -> Result<Vec<usize>, String> {
     if text.is_empty() {
         return Err("it is empty".into());
     }
     match notation {
-        Notation::Map => index(text).map(|index| vec![index]),
+        Notation::Map => parse_number(text).map(|index| vec![index]),
         Notation::GpuMask if is_decimal(text) && text.trim_start_matches('0').len() > 1 => {
             let decimal = text.parse::<u128>().map(|mask| format!(" or 0x{mask:x}"));
             Err(format!(
@@ -90,7 +97,7 @@ fn members(text: &str, notation: Notation) -> Result<Vec<usize>, String> {
     }
 }
 
-fn index(text: &str) -> Result<usize, String> {
+fn parse_number(text: &str) -> Result<usize, String> {
     let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
     let (digits, radix) = hex.map_or((text, 10), |digits| (digits, 16));
     if digits.is_empty() || !digits.chars().all(|digit| digit.is_digit(radix)) {

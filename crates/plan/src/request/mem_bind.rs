@@ -1,28 +1,30 @@
-//! `--mem-bind`.
+//! Parses `--mem-bind`.
 
 use super::list::{List, Notation};
-use super::words::Binding;
+use super::words::BindingWords;
 
-/// `--mem-bind`.
+/// The value of `--mem-bind`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MemBind {
     pub nodes: MemNodes,
-    /// Prefer the first of the nodes, and allow any.
+    /// Whether the task only prefers the first of its NUMA nodes, and may take memory from any.
     pub prefer: bool,
 }
 
-/// Which NUMA nodes: those of the task's CPUs, one by its rank, or those listed.
+/// Which NUMA nodes `--mem-bind` takes each task's memory from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum MemNodes {
+    /// `local`: the NUMA nodes of the task's CPUs.
     Local,
+    /// `rank`: tasks take the NUMA nodes in turn, in the order of their ranks.
     Rank,
-    /// Its members are NUMA node ids.
+    /// `map_mem` or `mask_mem`, whose list has NUMA node ids.
     List(List),
 }
 
-/// The binding, if there is one, and whether to report it.
+/// Parses the value of `--mem-bind`. Returns the binding, if any, and whether it has `verbose`.
 pub fn parse(text: &str) -> Result<(Option<MemBind>, bool), String> {
-    let Binding { verbose, prefer, kind, argument } = Binding::split(text)?;
+    let BindingWords { verbose, prefer, kind, argument } = BindingWords::split(text)?;
     let nodes = match (kind.as_str(), argument) {
         ("" | "no" | "none", None) if !prefer => return Ok((None, verbose)),
         ("" | "local", None) => MemNodes::Local,

@@ -1,65 +1,69 @@
-//! Which parser reads each flag, and where its value goes.
+//! Maps each flag to the parser for its value, and to the field of the request that stores it.
 
 use super::conflicts::contradiction;
-use super::gpu_counts::{self, GpuCounts};
-use super::words::{count, node_count};
+use super::gpu_counts::{self, GpuCounts, Gres};
+use super::words::{cpu_count, node_count, task_count};
 use super::{Given, Memory, Request, cpu_bind, gpu_bind, gpu_part, mem_bind};
-use crate::limits::{MAX_CPUS, MAX_TASKS};
 use crate::message::Refusal;
 
+/// A flag's value before it is parsed, with where the value came from.
 type Text<'a> = Given<&'a str>;
 
 impl Request {
-    /// Takes in the value of the flag with this long name, from the user or from the job.
+    /// Parses and stores the value of the flag with this long name. The value comes from the
+    /// command line or is the job's default.
     pub(super) fn read(&mut self, flag: &str, text: &Text) -> Result<(), Refusal> {
-        let tasks = |text: &str| count(text, "tasks", MAX_TASKS);
-        let cpus = |text: &str| count(text, "CPUs", MAX_CPUS);
         match flag {
             "nodes" => set(&mut self.nodes, text, node_count)?,
-            "ntasks" => set(&mut self.tasks, text, tasks)?,
-            "ntasks-per-node" => set(&mut self.tasks_per_node, text, tasks)?,
-            "ntasks-per-socket" => set(&mut self.tasks_per_socket, text, tasks)?,
-            "ntasks-per-core" => set(&mut self.tasks_per_core, text, tasks)?,
-            "ntasks-per-gpu" => set(&mut self.tasks_per_gpu, text, tasks)?,
+            "ntasks" => set(&mut self.tasks, text, task_count)?,
+            "ntasks-per-node" => set(&mut self.tasks_per_node, text, task_count)?,
+            "ntasks-per-socket" => set(&mut self.tasks_per_socket, text, task_count)?,
+            "ntasks-per-core" => set(&mut self.tasks_per_core, text, task_count)?,
+            "ntasks-per-gpu" => set(&mut self.tasks_per_gpu, text, task_count)?,
             "tres-per-task" => {
-                let tres = parsed(text, |list| gpu_counts::per_task(list, text.asked))?;
+                let tres = parsed(text, |list| gpu_counts::parse_tres_per_task(list, text.asked))?;
                 put(&mut self.cpus_per_task, text, tres.cpus)?;
                 put(&mut self.gpus_per_task, text, tres.gpus)?;
             }
 
-            "gres" => {
-                let (counts, part) = parsed(text, gpu_counts::gres)?;
-                put(&mut self.gpus_per_node, text, Some(counts))?;
-                put(&mut self.gpu_part, text, part)?;
-            }
-            "gpu-memory" => set(&mut self.gpu_part, text, gpu_part::memory)?,
-            "gpu-list" => set(&mut self.gpu_list, text, gpu_part::list)?,
+            "gres" => match parsed(text, gpu_counts::parse_gres)? {
+                Gres::Whole(counts) => put(&mut self.gpus_per_node, text, Some(counts))?,
+                Gres::Part(counts, part) => {
+                    put(&mut self.gpus_per_node, text, Some(counts))?;
+                    put(&mut self.gpu_part, text, Some(part))?;
+                }
+                Gres::All(all) => put(&mut self.all_gpus, text, Some(all))?,
+            },
+            "gpu-memory" => set(&mut self.gpu_part, text, gpu_part::parse_memory)?,
+            "gpu-list" => set(&mut self.gpu_list, text, gpu_part::parse_list)?,
             "gpus" => set(&mut self.gpus, text, GpuCounts::parse)?,
             "gpus-per-node" => set(&mut self.gpus_per_node, text, GpuCounts::parse)?,
             "gpus-per-socket" => set(&mut self.gpus_per_socket, text, GpuCounts::parse)?,
             "gpus-per-task" => set(&mut self.gpus_per_task, text, GpuCounts::parse)?,
-            "gpu-bind" | "tres-bind" => {
-                let (binding, verbose) = parsed(text, |binding| match flag {
-                    "gpu-bind" => gpu_bind::parse(binding),
-                    _ => gpu_bind::parse_tres(binding, text.asked),
-                })?;
+            "gpu-bind" => {
+                let (binding, verbose) = parsed(text, gpu_bind::parse)?;
                 self.verbose.gpus |= verbose;
                 put(&mut self.gpu_bind, text, binding)?;
-                let of_nics = text.value.split('+').find_map(|it| it.strip_prefix(gpu_bind::NICS));
-                if let Some(binding) = of_nics.filter(|_| flag == "tres-bind") {
-                    self.read("nic-bind", &text.with(binding))?;
+            }
+            "tres-bind" => {
+                let (binding, verbose) =
+                    parsed(text, |list| gpu_bind::parse_tres(list, text.asked))?;
+                self.verbose.gpus |= verbose;
+                put(&mut self.gpu_bind, text, binding)?;
+                let mut entries = text.value.split('+');
+                if let Some(nics) =
+                    entries.find_map(|entry| entry.strip_prefix(gpu_bind::NIC_PREFIX))
+                {
+                    self.read("nic-bind", &text.with(nics))?;
                 }
             }
-            "nic-bind" => set(&mut self.nic_bind, text, |word| match word {
-                "closest" | "none" => Ok(word == "closest"),
-                _ => Err("write closest or none".into()),
-            })?,
-            "gres-flags" => set(&mut self.gres_flags, text, gpu_bind::parse_flags)?,
+            "nic-bind" => set(&mut self.nic_bind, text, gpu_bind::parse_nic_binding)?,
+            "gres-flags" => set(&mut self.gres_flags, text, gpu_bind::parse_gres_flags)?,
 
-            "cpus-per-task" => set(&mut self.cpus_per_task, text, cpus)?,
-            "cpus-per-gpu" => set(&mut self.cpus_per_gpu, text, cpus)?,
+            "cpus-per-task" => set(&mut self.cpus_per_task, text, cpu_count)?,
+            "cpus-per-gpu" => set(&mut self.cpus_per_gpu, text, cpu_count)?,
             "threads-per-core" => {
-                set(&mut self.threads_per_core, text, cpus)?;
+                set(&mut self.threads_per_core, text, cpu_count)?;
                 self.one_core_per_socket = false;
             }
             "hint" => {
@@ -93,21 +97,24 @@ impl Request {
     }
 }
 
+/// Whether a switch is on. A job's variable for a switch can turn it off with `0`, `no` or `false`.
 fn is_on(text: &Text) -> bool {
     !matches!(text.value.trim(), "0" | "no" | "false")
 }
 
+/// Runs `parse` on a flag's value, and turns its error into a refusal that quotes the flag.
 fn parsed<T>(text: &Text, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, Refusal> {
     parse(text.value.trim()).map_err(|cause| {
         let refusal = Refusal::bad_flag(format!("{text}: {cause}"));
         if text.asked {
             refusal
         } else {
-            refusal.remedy("correct it, or override it with its flag")
+            refusal.remedy("correct the value, or override it with its flag")
         }
     })
 }
 
+/// Parses a flag's value and stores it in `field`.
 fn set<T: PartialEq>(
     field: &mut Option<Given<T>>,
     text: &Text,
@@ -116,7 +123,8 @@ fn set<T: PartialEq>(
     put(field, text, Some(parsed(text, parse)?))
 }
 
-/// Replaces a default. Two flags for one thing must agree.
+/// Stores a value in `field`, in place of the job's default. If another flag has already set the
+/// field, the two values must be equal.
 fn put<T: PartialEq>(
     field: &mut Option<Given<T>>,
     text: &Text,

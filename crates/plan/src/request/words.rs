@@ -1,16 +1,24 @@
-//! The numbers and keywords that several flags share.
+//! Parsers for the numbers and keywords that several flags share.
 
-/// A whole number from 0 to `limit`, with srun's optional `k` for 1,024.
+use crate::limits::{MAX_CPUS, MAX_TASKS};
+
+/// Parses a whole number from 0 to `limit`. As in srun, a `k` after the number multiplies it by
+/// 1,024. `noun` says what is counted, for the error message.
 pub fn number(text: &str, noun: &str, limit: usize) -> Result<usize, String> {
-    let (digits, factor) = text.strip_suffix(['k', 'K']).map_or((text, 1), |rest| (rest, 1024));
+    let (digits, factor) = match text.strip_suffix(['k', 'K']) {
+        Some(digits) => (digits, 1024),
+        None => (text, 1),
+    };
     if !is_decimal(digits) {
         return Err(format!("\"{text}\" is not a number of {noun}"));
     }
-    let number = digits.parse::<usize>().ok().and_then(|number| number.checked_mul(factor));
-    number.filter(|&number| number <= limit).ok_or_else(|| format!("the limit is {limit} {noun}"))
+    match digits.parse::<usize>().ok().and_then(|number| number.checked_mul(factor)) {
+        Some(number) if number <= limit => Ok(number),
+        _ => Err(format!("the limit is {limit} {noun}")),
+    }
 }
 
-/// The same, from 1.
+/// Parses a whole number from 1 to `limit`. `noun` says what is counted, for the error message.
 pub fn count(text: &str, noun: &str, limit: usize) -> Result<usize, String> {
     match number(text, noun, limit)? {
         0 => Err(format!("the number of {noun} must be at least 1")),
@@ -18,29 +26,39 @@ pub fn count(text: &str, noun: &str, limit: usize) -> Result<usize, String> {
     }
 }
 
+pub fn task_count(text: &str) -> Result<usize, String> {
+    count(text, "tasks", MAX_TASKS)
+}
+
+pub fn cpu_count(text: &str) -> Result<usize, String> {
+    count(text, "CPUs", MAX_CPUS)
+}
+
+/// Parses the value of `--nodes`. A range is accepted only if both its ends are the same.
 pub fn node_count(text: &str) -> Result<usize, String> {
     let (least, most) = text.split_once('-').unwrap_or((text, text));
-    let nodes = |text| count(text, "nodes", crate::limits::MAX_TASKS);
-    if nodes(least)? != nodes(most)? {
+    let least = count(least, "nodes", MAX_TASKS)?;
+    if least != count(most, "nodes", MAX_TASKS)? {
         return Err("a step needs an exact number of nodes, not a range".into());
     }
-    nodes(least)
+    Ok(least)
 }
 
 pub fn is_decimal(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// The value of a `--*-bind` flag: modifiers on either side of `TYPE[:ARGUMENT]`.
-pub struct Binding<'a> {
+/// The words of a `--*-bind` flag's value: `TYPE[:ARGUMENT]`, with modifiers such as `verbose`
+/// before or after it.
+pub struct BindingWords<'a> {
     pub verbose: bool,
     pub prefer: bool,
-    /// In lower case. Empty when there are only modifiers.
+    /// The type of binding, in lower case. It is empty if the value has only modifiers.
     pub kind: String,
     pub argument: Option<&'a str>,
 }
 
-impl<'a> Binding<'a> {
+impl<'a> BindingWords<'a> {
     pub fn split(text: &'a str) -> Result<Self, String> {
         if text.is_empty() {
             return Err("the binding is empty".into());
@@ -51,11 +69,13 @@ impl<'a> Binding<'a> {
         loop {
             let (first, after) = rest.split_once(',').unwrap_or((rest, ""));
             let (before, last) = rest.rsplit_once(',').unwrap_or(("", rest));
-            rest = match () {
-                () if binding.take_modifier(first) => after,
-                () if binding.take_modifier(last) => before,
-                () => break,
-            };
+            if binding.take_modifier(first) {
+                rest = after;
+            } else if binding.take_modifier(last) {
+                rest = before;
+            } else {
+                break;
+            }
         }
         let mut parts = rest.splitn(2, [':', '=']);
         binding.kind = parts.next().unwrap_or_default().trim().to_ascii_lowercase();
@@ -63,13 +83,13 @@ impl<'a> Binding<'a> {
         Ok(binding)
     }
 
+    /// Applies `word` if it is `verbose`, `quiet` or `prefer`, and returns whether it was.
     fn take_modifier(&mut self, word: &str) -> bool {
-        let is = |names: [&str; 2]| names.iter().any(|name| word.trim().eq_ignore_ascii_case(name));
-        match () {
-            () if is(["v", "verbose"]) => self.verbose = true,
-            () if is(["q", "quiet"]) => self.verbose = false,
-            () if is(["p", "prefer"]) => self.prefer = true,
-            () => return false,
+        match word.trim().to_ascii_lowercase().as_str() {
+            "v" | "verbose" => self.verbose = true,
+            "q" | "quiet" => self.verbose = false,
+            "p" | "prefer" => self.prefer = true,
+            _ => return false,
         }
         true
     }

@@ -11,7 +11,7 @@ use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::shape::{Binding, Shape, StepGpus};
 use crate::planner::topology::{NEAREST, NUMA};
-use crate::request::{CpuBind, Domain, Order, value};
+use crate::request::{CpuBind, DealOrder, Domain, value};
 use crate::units::CpuSet;
 
 /// The CPUs of each task, and whether they follow its GPUs.
@@ -40,7 +40,10 @@ pub fn lay_out(
 }
 
 /// The level of the domains that flags deal CPUs over, and the orders over domains and cores.
-fn dealing_order(context: &Context, shape: &Shape) -> Option<(usize, Order, Option<Order>)> {
+fn dealing_order(
+    context: &Context,
+    shape: &Shape,
+) -> Option<(usize, DealOrder, Option<DealOrder>)> {
     let (request, socket) = (context.request, context.topology.socket_level);
     if let Some(order) = value(&request.distribution)
         && let Some(sockets) = order.sockets
@@ -48,8 +51,8 @@ fn dealing_order(context: &Context, shape: &Shape) -> Option<(usize, Order, Opti
         return Some((socket, sockets, order.cores));
     }
     match value(&request.cpu_bind).filter(|_| shape.binding.is_none()) {
-        Some(CpuBind::To(Domain::Socket)) => Some((socket, Order::Cyclic, None)),
-        Some(CpuBind::To(Domain::Ldom)) => Some((NUMA, Order::Cyclic, None)),
+        Some(CpuBind::To(Domain::Socket)) => Some((socket, DealOrder::Cyclic, None)),
+        Some(CpuBind::To(Domain::Ldom)) => Some((NUMA, DealOrder::Cyclic, None)),
         _ => None,
     }
 }
@@ -62,7 +65,7 @@ fn arrange(
     slots: &Slots,
 ) -> Option<Layout> {
     let most = shape.tasks_per_socket.filter(|_| seats == shape.tasks);
-    let dealt = |level, domains, cores: Option<Order>| {
+    let dealt = |level, domains, cores: Option<DealOrder>| {
         let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
         Some((dealing.deal(slots, seats)?.into_iter().cycle().take(shape.tasks).collect(), false))
     };
@@ -73,7 +76,7 @@ fn arrange(
         near::place(context, slots, task_gpus, seats, |gpus| context.enforced_sockets(gpus));
     match most {
         Some(most) if !keeps_to_sockets(context, &tasks, most) => {
-            dealt(context.topology.socket_level, Order::Block, None)
+            dealt(context.topology.socket_level, DealOrder::Block, None)
         }
         _ => Some((tasks, true)),
     }

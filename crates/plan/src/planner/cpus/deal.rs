@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use super::slots::{self, Slot, Slots};
 use crate::planner::topology::CORE;
-use crate::request::Order;
+use crate::request::DealOrder;
 use crate::units::CpuSet;
 
 pub struct Dealing {
     /// The level of the domains: sockets, or NUMA nodes.
     pub level: usize,
-    pub domains: Order,
-    pub cores: Order,
+    pub domains: DealOrder,
+    pub cores: DealOrder,
     /// The most tasks in a domain. With a limit, no task straddles two.
     pub most: Option<usize>,
 }
@@ -37,21 +37,22 @@ impl Dealing {
 
     fn one_task(&self, domains: &mut VecDeque<Domain>, size: usize) -> Option<CpuSet> {
         let order = match (self.most, self.domains) {
-            (Some(_), Order::FullCyclic) => Order::Cyclic,
+            (Some(_), DealOrder::FullCyclic) => DealOrder::Cyclic,
             (_, order) => order,
         };
         if let Some(most) = self.most {
             domains.retain(|domain| domain.tasks < most && domain.slots >= size);
         }
-        if order == Order::Cyclic {
+        if order == DealOrder::Cyclic {
             domains
                 .rotate_left(domains.iter().position(|domain| domain.slots >= size).unwrap_or(0));
         }
         domains.front_mut()?.tasks += 1;
         let mut cpus = CpuSet::new();
         for taken in 1..=size {
-            let moves_on =
-                |order| order == Order::FullCyclic || (order == Order::Cyclic && taken == size);
+            let moves_on = |order| {
+                order == DealOrder::FullCyclic || (order == DealOrder::Cyclic && taken == size)
+            };
             let mut domain = domains.pop_front()?;
             let (slot, rest) = domain.cores.pop_front()?.split_first()?;
             slot.cpus.iter().for_each(|&cpu| cpus.insert(cpu));

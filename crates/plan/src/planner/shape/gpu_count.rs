@@ -5,7 +5,7 @@ use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
 use crate::planner::small_cards;
 use crate::policy::{Inherit, Origin};
-use crate::request::{Given, GpuCounts, contradiction};
+use crate::request::{Given, GpuCount, GpuCounts, contradiction, value};
 use crate::units::CpuSet;
 
 pub enum StepGpus {
@@ -44,6 +44,20 @@ pub fn total(context: &Context) -> Result<Option<Given<GpuAsk>>, Refusal> {
         && all.value.total() != here.value.total()
     {
         return Err(contradiction(all, here));
+    }
+    if let Some(all) = &request.all_gpus {
+        let kind = all.value.kind.clone();
+        let mut gpus = match value(&request.gpu_list) {
+            Some(listed) => listed.clone(),
+            None => small_cards::countable(context),
+        };
+        // A listed GPU that the allocation lacks stays in the count, and is refused by name later.
+        gpus.retain(|&gpu| {
+            !context.allocation.gpus.contains(&gpu) || context.is_of_type(gpu, kind.as_deref())
+        });
+        // With no such GPU, asking for one gets the step a refusal that lists the GPUs there are.
+        let counts = GpuCounts(vec![GpuCount { kind, count: gpus.len().max(1) }]);
+        return Ok(Some(all.with(repeated(counts, 1))));
     }
     if let Some(each) = &request.gpus_per_socket {
         let mut sockets = context.topology.sockets();
