@@ -89,6 +89,7 @@ impl GpuRequest {
             return Some(Self::None);
         }
         if allocation.gpus.len() < count_of_job(facts)
+            || request.all_gpus.is_some()
             || request.gpu_list.is_some()
             || request.gpu_part.is_some()
             || request.gpus_per_socket.is_some()

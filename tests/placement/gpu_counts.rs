@@ -103,3 +103,21 @@ fn a_count_by_task_asks_for_gpus_and_a_job_with_none_need_not_ask() {
     assert_eq!(job.gpus("--ntasks-per-gpu=1"), "0 / 1 / 2 / 3");
     assert_eq!(job.given(r#"{"gpus": []}"#).gpus(""), "");
 }
+
+#[test]
+fn all_takes_and_holds_every_gpu_that_a_count_could_choose() {
+    let job = Job::on("smt").given(r#"{"gpus": [1, 2, 4, 5]}"#);
+    assert_eq!(job.plan("--gres=gpu:all")["hold"]["gpus"].to_string(), "[1,2,4,5]");
+    assert_eq!(job.gpus("--gres=gpu:titanv:ALL"), "2,4");
+    assert_eq!(job.gpus("--gres=gpu:all --gpu-list=2,5"), "2,5");
+    assert_eq!(job.gpus("--gres=gpu:all --gpus-per-task=2"), "1,2 / 4,5");
+    job.refuses("--gres=gpu:gp100:all", &["too few of that type", "2 titanv"]);
+    job.refuses("--gres=gpu:all --gpu-list=0", &["names GPU 0"]);
+    for other in ["--gpus=4", "--gpus-per-node=1", "--gpus-per-socket=1"] {
+        job.refuses(&format!("--gres=gpu:all {other}"), &[other, "contradict"]);
+    }
+    for misplaced in ["--gpus=all", "--gpus-per-task=all", "--gres=gpu:v100:all,gpu:titanv:1"] {
+        job.refuses(misplaced, &["write --gres=gpu:all"]);
+    }
+    job.given(r#"{"gpus": []}"#).refuses("--gres=gpu:all", &["the job has no GPUs"]);
+}

@@ -72,7 +72,7 @@ fn a_waiter_takes_everything_at_once_or_nothing() {
 fn a_request_that_can_never_fit_fails_at_once_and_takes_no_id() {
     let site = Site::new().with_gpus(2);
     let holder = Step::running(&site, "holder", "--gres=gpu:2");
-    site.steprun("--gres=gpu:3 true").run().is_refused(&["needs 3 GPUs", "the job has 2"]);
+    site.steprun("--gres=gpu:3 true").run().is_refused(&["needs 3 GPUs", "machine has 2"]);
     site.steprun(&format!("--gres=gpu:1 -c{} true", all_cpus().len() + 1))
         .run()
         .is_refused(&["CPUs (1 task with --cpus-per-task"]);
