@@ -1,4 +1,4 @@
-//! A job's cgroups, as a manager would make them, beneath the test's own.
+//! Makes cgroups for a made-up job, as a resource manager would, beneath the test's own cgroups.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -31,12 +31,13 @@ const TASK_SCRIPTS: [(&str, &str); 2] = [
     ),
 ];
 
-/// Runs what follows as a user with no rights.
+/// Returns the start of a shell command line that runs a program as the user `nobody`.
 pub fn as_nobody() -> String {
     format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups")
 }
 
-/// A site whose tasks can run `sh opens FILE...` and `sh widest`.
+/// Adds the scripts for `sh opens FILE...` and `sh widest` to a site, and has it count CPUs by
+/// thread.
 pub fn site_with(site: Site) -> Site {
     for (name, script) in TASK_SCRIPTS {
         site.write(name, script);
@@ -44,11 +45,12 @@ pub fn site_with(site: Site) -> Site {
     site.set("cpu.unit", "'thread'")
 }
 
+/// Returns a site with a cpuset, a device filter and this many stand-in GPUs. Needs root.
 pub fn confined_site(gpus: usize) -> Site {
     site_with(Site::confined().with_device_files(gpus))
 }
 
-/// Memory limits are set only in a guest.
+/// Returns a confined site that also limits memory. Tests may set memory limits only in a guest.
 pub fn guest_site() -> Site {
     assert!(is_guest(), "this test needs the guest");
     site_with(Site::confined()).set("confine.memory", "true")
@@ -58,13 +60,15 @@ fn is_guest() -> bool {
     fs::read_to_string("/proc/cmdline").unwrap().contains("guest_cgroup=")
 }
 
+/// The cgroups of a made-up job. Dropping this value removes them, with every cgroup beneath them.
 pub struct Job {
-    /// Each v1 controller's, and under the empty name that of v2.
+    /// The job's directory in each hierarchy, by the name of the v1 controller. The empty name
+    /// stands for cgroup v2.
     cgroups: Vec<(&'static str, PathBuf)>,
 }
 
 impl Job {
-    /// Named as a systemd unit is.
+    /// Makes a job whose cgroups are named like a systemd scope.
     pub fn new() -> Self {
         Self::with_suffix(".scope")
     }
@@ -73,21 +77,29 @@ impl Job {
         assert!(is_root(), "this test needs root");
         let name = format!("test-{:x}{suffix}", fastrand::u64(..));
         let mut job = Self { cgroups: Vec::new() };
-        for controller in
-            ["cpuset", "devices", ""].into_iter().chain(is_guest().then_some("memory"))
-        {
+        let mut controllers = vec!["cpuset", "devices", ""];
+        if is_guest() {
+            controllers.push("memory");
+        }
+        for controller in controllers {
             let Some(own) = own_cgroup(controller) else { continue };
-            fs::create_dir(own.join(&name)).unwrap();
-            job.cgroups.push((controller, own.join(&name)));
-            for file in ["cpuset.mems", "cpuset.cpus"].iter().filter(|_| controller == "cpuset") {
-                fs::write(own.join(&name).join(file), fs::read(own.join(file)).unwrap()).unwrap();
+            let cgroup = own.join(&name);
+            fs::create_dir(&cgroup).unwrap();
+            job.cgroups.push((controller, cgroup.clone()));
+            if controller == "cpuset" {
+                for file in ["cpuset.mems", "cpuset.cpus"] {
+                    fs::write(cgroup.join(file), fs::read(own.join(file)).unwrap()).unwrap();
+                }
+            }
+            if controller == "memory" {
+                // systemd turns `use_hierarchy` on, and since Linux 5.11 it is always on.
+                fs::write(cgroup.join("memory.use_hierarchy"), "1").unwrap();
             }
         }
-        // As systemd sets it. Since Linux 5.11 it is always on.
-        job.find("memory").inspect(|it| fs::write(it.join("memory.use_hierarchy"), "1").unwrap());
         job
     }
 
+    /// Returns the job's cgroup for a v1 controller, or for cgroup v2 if the name is empty.
     pub fn find(&self, controller: &str) -> Option<&Path> {
         let found = self.cgroups.iter().find(|(name, _)| *name == controller);
         found.map(|(_, path)| path.as_path())
@@ -105,25 +117,28 @@ impl Job {
         self.cgroups.iter().map(|(_, path)| path.as_path())
     }
 
-    /// A batch script. Its shell stays in the job beside what it runs, unless it says `exec`.
+    /// Returns a command that runs `script` inside the job's cgroups, like a batch script. The
+    /// shell stays in the job beside the script's commands, unless the script uses `exec`.
     pub fn batch(&self, site: &Site, script: &str) -> Command {
-        let enter =
-            |cgroup: &Path| format!("echo 0 >'{}/cgroup.procs' || exit\n", cgroup.display());
-        let entry: String = self.directories().map(enter).collect();
+        let mut entry = String::new();
+        for cgroup in self.directories() {
+            entry += &format!("echo 0 >'{}/cgroup.procs' || exit\n", cgroup.display());
+        }
         site.shell(&format!("{entry}{script}\nexit $?"))
     }
 
-    /// Has steps made in the job's v2 cgroup, and so filtered by BPF on a hybrid host too.
+    /// Configures the site to make its steps' cgroups in the job's v2 cgroup. Their devices are
+    /// then filtered by BPF, even on a host that also has cgroup v1.
     pub fn on_v2(&self, site: Site) -> Site {
         site.set("confine.cgroup_parent", &format!("{:?}", self.v2()))
     }
 
-    /// The manager's own filter, which denies one of the kernel's memory devices.
+    /// Attaches a manager's device filter to the job. It denies the character device 1:`minor`.
     pub fn deny(&self, minor: u32, descendants: Descendants) {
         attach_filter(self.v2(), minor, descendants);
     }
 
-    /// Gives the job's v2 cgroup to the user, as systemd does.
+    /// Delegates the job's v2 cgroup to the user `nobody`, as systemd would.
     pub fn delegate(&self) {
         for file in [".", "cgroup.procs", "cgroup.threads", "cgroup.subtree_control"] {
             std::os::unix::fs::chown(self.v2().join(file), Some(NOBODY), Some(NOBODY)).unwrap();
@@ -134,7 +149,7 @@ impl Job {
         self.directories().flat_map(children).collect()
     }
 
-    /// No cgroup is left beneath the job's, and no controller is left turned on.
+    /// Asserts that no cgroup is left beneath the job's, and that no controller is left turned on.
     #[track_caller]
     pub fn assert_as_found(&self) {
         assert_eq!(self.children(), Vec::<PathBuf>::new());
@@ -145,34 +160,43 @@ impl Job {
     }
 
     pub fn wait_until_empty(&self) {
-        let is_empty = |cgroup: &PathBuf| {
-            ["tasks", "cgroup.threads"]
-                .iter()
-                .all(|list| fs::read(cgroup.join(list)).unwrap_or_default().is_empty())
-        };
         eventually("the job's processes end", || {
-            self.directories().flat_map(tree).all(|it| is_empty(&it))
+            self.directories().flat_map(tree).all(|cgroup| is_empty(&cgroup))
         });
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        for cgroup in self.directories().flat_map(tree) {
-            // A process leaves its cgroup a moment after it ends.
-            for _ in 0..200 {
-                if fs::remove_dir(&cgroup).is_ok() || !cgroup.exists() {
-                    break;
-                }
-                std::thread::sleep(std::time::Duration::from_millis(10));
-            }
+        for cgroup in self.directories() {
+            remove_tree(cgroup);
         }
     }
 }
 
+/// Removes a cgroup and every cgroup beneath it, as far as they hold no process.
+pub(crate) fn remove_tree(top: &Path) {
+    for cgroup in tree(top) {
+        // A process leaves its cgroup a moment after it ends.
+        for _ in 0..200 {
+            if fs::remove_dir(&cgroup).is_ok() || !cgroup.exists() {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+}
+
+fn is_empty(cgroup: &Path) -> bool {
+    let lists = ["tasks", "cgroup.threads"];
+    lists.iter().all(|list| fs::read(cgroup.join(list)).unwrap_or_default().is_empty())
+}
+
+/// Attaches a BPF device filter that denies the character device 1:`minor` to a v2 cgroup.
 pub fn attach_filter(cgroup: &Path, minor: u32, descendants: Descendants) {
     let program = filter::program(&[(1, minor)].into());
-    let (cgroup, program) = (File::open(cgroup).unwrap(), bpf::load_device_filter(&program));
+    let cgroup = File::open(cgroup).unwrap();
+    let program = bpf::load_device_filter(&program);
     bpf::attach_device_filter(cgroup.as_fd(), program.unwrap().as_fd(), descendants).unwrap();
 }
 
@@ -181,11 +205,13 @@ fn children(cgroup: &Path) -> Vec<PathBuf> {
     entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect()
 }
 
-/// The deepest first.
+/// Lists a cgroup and every cgroup beneath it, children before their parents.
 fn tree(cgroup: &Path) -> Vec<PathBuf> {
     children(cgroup).iter().flat_map(|child| tree(child)).chain([cgroup.to_owned()]).collect()
 }
 
+/// Returns the directory of the test's own cgroup for a v1 controller, or for cgroup v2 if the name
+/// is empty.
 fn own_cgroup(controller: &str) -> Option<PathBuf> {
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
     let own = memberships.lines().find_map(|line| line.split_once(&format!(":{controller}:/")))?.1;

@@ -5,23 +5,31 @@ use std::process::Command;
 
 use super::{Run, Site, project};
 
+/// The made-up NVIDIA GPUs that [`StandInDriver::shell`] shows to a script.
 pub struct StandInDriver<'a> {
-    /// Their minor numbers run against PCI order.
+    /// The number of GPUs. The first in PCI order has the highest minor number.
     pub gpus: usize,
-    /// One of those in `driver.c`, or empty.
+    /// The name of a deliberate fault that `driver.c` knows, or empty for a sound driver.
     pub fault: &'a str,
-    /// Character devices, to which a filter applies. They need root.
+    /// Whether `/dev/nvidiaN` are character devices, which a device filter can deny. Making them
+    /// needs root. Otherwise they are plain files.
     pub real_devices: bool,
 }
 
 impl StandInDriver<'_> {
-    /// Without `GPU-`.
+    /// Returns the UUID of the GPU with this index, without the prefix `GPU-`.
     pub fn uuid(gpu: usize) -> String {
-        let dash = |byte| if [4, 6, 8, 10].contains(&byte) { "-" } else { "" };
-        (0..16).map(|byte: usize| format!("{}{gpu}{byte:x}", dash(byte))).collect()
+        let mut uuid = String::new();
+        for byte in 0..16_usize {
+            if [4, 6, 8, 10].contains(&byte) {
+                uuid.push('-');
+            }
+            uuid += &format!("{gpu}{byte:x}");
+        }
+        uuid
     }
 
-    /// Runs `script` in a mount namespace in which these are the only GPUs.
+    /// Returns a command that runs `script` in a mount namespace whose only GPUs are the stand-ins.
     pub fn shell(&self, site: &Site, script: &str) -> Command {
         let Self { gpus, fault, real_devices } = *self;
         site.command("cc")
@@ -35,20 +43,24 @@ impl StandInDriver<'_> {
         for gpu in 0..gpus {
             let directory = format!("driver/nvidia/gpus/0000:0{}:00.0", gpu + 1);
             fs::create_dir_all(site.path(&directory)).unwrap();
-            let (uuid, minor) = (Self::uuid(gpu), gpus - 1 - gpu);
+            let uuid = Self::uuid(gpu);
+            let minor = gpus - 1 - gpu;
             let facts = format!("Model: Tesla T4\nGPU UUID: GPU-{uuid}\nDevice Minor: {minor}\n");
             site.write(&format!("{directory}/information"), facts);
-            setup += &match real_devices {
-                true => format!("mknod -m 666 dev/nvidia{minor} c 195 {minor}\n"),
-                false => format!("touch dev/nvidia{minor}\n"),
-            };
+            if real_devices {
+                setup += &format!("mknod -m 666 dev/nvidia{minor} c 195 {minor}\n");
+            } else {
+                setup += &format!("touch dev/nvidia{minor}\n");
+            }
         }
         setup += "for real in class/drm class/kfd bus/pci/devices; do\n\
             test ! -d /sys/$real || mount -t tmpfs none /sys/$real; done\n\
             touch dev/null; mount --bind /dev/null dev/null\n\
             mount --bind driver /proc/driver; mount --rbind dev /dev\n";
         let mut command = site.command("unshare");
-        command.args((!real_devices).then_some("--map-root-user"));
+        if !real_devices {
+            command.arg("--map-root-user");
+        }
         command.args(["--mount", "sh", "-c", &(setup + script)]);
         command.env("LD_LIBRARY_PATH", site.path(""));
         command

@@ -1,37 +1,48 @@
-//! A `steprun-helper` of a site's own.
+//! Starts a `steprun-helper` daemon that serves only one test's site.
 
+use std::path::Path;
 use std::process::Child;
 
 use super::{Site, eventually, programs};
 
-/// Dropping it ends the daemon, but not its sessions.
+/// A running helper daemon. Dropping this value kills the daemon, but not the processes that the
+/// daemon forked for its clients.
 pub struct Helper(pub Child);
 
 impl Site {
+    /// Configures steprun to use the helper that [`Site::start_helper`] starts.
     pub fn with_helper_socket(self) -> Self {
         let socket = format!("{:?}", self.path("helper.sock"));
         self.set("confine.helper", &socket)
     }
 
-    /// It may deny the site's device files.
+    /// Starts a helper that is allowed to deny the site's stand-in GPUs, and waits until it
+    /// listens.
     pub fn start_helper(&self) -> Helper {
-        let (mut helper, socket) =
-            (self.command(programs().join("steprun-helper")), self.path("helper.sock"));
-        let files = (0..4).map(|index| format!("gpu{index}")).filter(|it| self.path(it).exists());
-        helper.args(files.flat_map(|file| ["--device".into(), file])).arg("--listen").arg(&socket);
+        let socket = self.path("helper.sock");
+        let mut command = self.command(programs().join("steprun-helper"));
+        for file in ["gpu0", "gpu1", "gpu2", "gpu3"] {
+            if self.path(file).exists() {
+                command.args(["--device", file]);
+            }
+        }
         let _ = std::fs::remove_file(&socket);
-        let helper = Helper(helper.spawn().unwrap());
-        // The flags of a socket that listens.
-        let is_listening =
-            |line: &str| line.contains(" 00010000 ") && line.ends_with(socket.to_str().unwrap());
-        let sockets = || std::fs::read_to_string("/proc/net/unix").unwrap();
-        eventually("the helper listens", || socket.exists() && sockets().lines().any(is_listening));
+        let helper = Helper(command.arg("--listen").arg(&socket).spawn().unwrap());
+        eventually("the helper listens", || socket.exists() && is_listening(&socket));
         helper
     }
 }
 
+fn is_listening(socket: &Path) -> bool {
+    // In `/proc/net/unix`, a listening socket has the flag `__SO_ACCEPTCON`, which is 0x10000.
+    let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+    let path = socket.to_str().unwrap();
+    sockets.lines().any(|line| line.contains(" 00010000 ") && line.ends_with(path))
+}
+
 impl Drop for Helper {
     fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }

@@ -1,7 +1,8 @@
-//! Tests that signal and kill run in a PID namespace of their own.
+//! Gives a test a PID namespace of its own, so that its signals cannot reach anything else.
 
 use std::process::Command;
 
+/// This variable is set for the copy of a test that runs inside the namespace.
 const INSIDE: &str = "STEPRUN_TEST_ISOLATED";
 
 /// Runs the calling test again, alone in a new PID namespace, and there runs `body`.
@@ -11,7 +12,7 @@ pub fn isolated(body: impl FnOnce()) {
     }
     let test = std::thread::current().name().expect("tests run on named threads").to_owned();
     if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
-        return super::skip(&format!(
+        return crate::skip(&format!(
             "{test}: needs `unshare` and the right to make a PID namespace"
         ));
     }
@@ -25,19 +26,22 @@ pub fn isolated(body: impl FnOnce()) {
         .unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && said.contains(" 1 passed"), "{said}");
-    // What the test itself printed, without the inner harness's lines.
-    let is_harness =
-        |line: &&str| line.is_empty() || line.starts_with("test ") || line.starts_with("running ");
-    said.lines().filter(|line| !is_harness(line)).for_each(|line| println!("{line}"));
+    // Pass on what the test printed, without the lines of the inner test harness.
+    for line in said.lines() {
+        if !line.is_empty() && !line.starts_with("test ") && !line.starts_with("running ") {
+            println!("{line}");
+        }
+    }
 }
 
+/// Returns the start of a command line that runs a program in a new PID namespace.
 fn unshare() -> Command {
     let mut command = Command::new("unshare");
-    if !super::is_root() {
+    if !crate::is_root() {
         command.args(["--user", "--map-current-user"]);
     }
     command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
-    // A shell's `&` and `nohup` leave signals ignored that these tests send.
+    // Under a shell's `&` or `nohup`, some of the signals that the tests send would be ignored.
     command.args(["env", "--default-signal"]);
     command
 }

@@ -1,4 +1,5 @@
-//! What the tests of the real programs share.
+//! The fixtures that steprun's tests and benchmarks share. Most tests start from a [`Site`], run a
+//! real program in it, and assert on the [`Outcome`]. See `docs/testing.md`.
 #![allow(clippy::new_without_default, reason = "making a fixture has effects on the machine")]
 
 pub mod cgroups;
@@ -9,6 +10,7 @@ pub mod running;
 pub mod slurm;
 pub mod variables;
 
+mod clean_up;
 mod driver;
 mod helper;
 mod isolation;
@@ -30,19 +32,20 @@ pub use outcome::{Outcome, Run};
 pub use processes::{Process, other_processes, processes};
 pub use site::{NOBODY, Site};
 
-/// A path in the project.
+/// Returns the absolute form of a path in the repository.
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
 }
 
-/// A path among the outside test files, which lie beside the project.
+/// Returns a path in `../shared`, the folder of recorded nodes beside the repository.
 pub fn shared(path: &str) -> PathBuf {
     let path = project("../shared").join(path);
     assert!(path.exists(), "this test needs {}", path.display());
     path
 }
 
-/// Where `steprun` and `stepctl` are. Tests that were copied to another machine are told.
+/// Returns the directory that has `steprun` and `stepctl`. `STEPRUN_TEST_PROGRAMS` overrides it,
+/// for tests that were copied to another machine.
 pub fn programs() -> PathBuf {
     if let Some(directory) = std::env::var_os("STEPRUN_TEST_PROGRAMS") {
         return directory.into();
@@ -51,19 +54,24 @@ pub fn programs() -> PathBuf {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 }
 
-/// Says that `what` is not tested, or fails where nothing may be skipped.
+/// Reports that `what` is not tested, for a lack that shows only while the test runs. With
+/// `STEPRUN_TEST_NO_SKIP` set, the test fails instead. A need that is known beforehand belongs in
+/// the test's `#[ignore]` reason.
 #[track_caller]
 pub fn skip(what: &str) {
     assert!(std::env::var_os("STEPRUN_TEST_NO_SKIP").is_none(), "cannot test {what}");
-    // Past the harness, which hides what a passing test prints.
+    // The harness hides `eprintln!` in a passing test, but not a direct write.
     std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 
+/// For a test that works both with and without root, but differently. A test that cannot work
+/// without root says `#[ignore = "needs root"]`.
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
 
-/// Holds the kind of lock that steprun takes, until it is dropped.
+/// Takes an open file description lock on the whole file, as steprun does. Dropping the returned
+/// file releases the lock.
 pub fn write_locked(path: &Path) -> File {
     let file = File::options().write(true).open(path).unwrap();
     let l_type = libc::F_WRLCK as i16;
@@ -72,7 +80,7 @@ pub fn write_locked(path: &Path) -> File {
     file
 }
 
-/// Waits for `condition`. The limit is only there to end a test that has failed.
+/// Waits until `condition` is true. After two minutes the test fails, and the message has `what`.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();

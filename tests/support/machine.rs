@@ -11,30 +11,29 @@ pub const CPUS: &str = "sys/devices/system/cpu";
 pub const NUMA: &str = "sys/devices/system/node";
 pub const KFD: &str = "sys/class/kfd/kfd/topology/nodes";
 
+/// A tree of made-up `/sys`, `/proc` and `/dev` files, in the folder `root` of a site.
 pub struct Machine {
     pub site: Site,
 }
 
 impl Machine {
-    /// Each socket is also a NUMA node and an L3 cache. A core's threads are far apart in number.
+    /// Makes a machine with CPUs and no GPUs. Each socket is also a NUMA node and an L3 cache. As
+    /// on most real machines, the first threads of all cores are numbered before the second
+    /// threads.
     pub fn new(sockets: usize, cores_each: usize, threads: usize) -> Self {
         let machine = Self { site: Site::new() };
         machine.site.write("config.toml", machine.site.read("config.toml").replace("gpu = []", ""));
         let cores = sockets * cores_each;
-        let list = |first: usize, last: usize| {
-            let runs =
-                (0..threads).map(|it| format!("{}-{}", first + it * cores, last + it * cores));
-            runs.collect::<Vec<_>>().join(",")
-        };
         machine.write(&format!("{CPUS}/online"), &format!("0-{}", cores * threads - 1));
         machine.write(&format!("{CPUS}/smt/active"), if threads > 1 { "1" } else { "0" });
         machine.write(&format!("{NUMA}/online"), &format!("0-{}", sockets - 1));
         for cpu in 0..cores * threads {
-            let (core, socket) = (cpu % cores, cpu % cores / cores_each);
-            let near = list(socket * cores_each, (socket + 1) * cores_each - 1);
+            let core = cpu % cores;
+            let socket = core / cores_each;
+            let near = cpu_list(socket * cores_each, (socket + 1) * cores_each - 1, cores, threads);
             machine.write(
                 &format!("{CPUS}/cpu{cpu}/topology/thread_siblings_list"),
-                &list(core, core),
+                &cpu_list(core, core, cores, threads),
             );
             machine.write(&format!("{CPUS}/cpu{cpu}/topology/core_siblings_list"), &near);
             machine.write(&format!("{CPUS}/cpu{cpu}/cache/index3/level"), "3");
@@ -61,7 +60,8 @@ impl Machine {
         fs::remove_file(self.path(path)).or_else(|_| fs::remove_dir_all(self.path(path))).unwrap();
     }
 
-    /// A device at `0000:BUS:00.0`, whose `ids` are as in `10de:1db1`. Returns its directory.
+    /// Adds a PCI device at `0000:BUS:00.0`, and returns its sysfs directory. `ids` has the form
+    /// `10de:1db1`, and `near` is the list of the device's local CPUs.
     pub fn pci(&self, bus: u8, class: u32, ids: &str, driver: &str, near: &str) -> String {
         let directory = format!("sys/bus/pci/devices/0000:{bus:02x}:00.0");
         let (vendor, device) = ids.split_once(':').unwrap();
@@ -78,6 +78,7 @@ impl Machine {
         directory
     }
 
+    /// Adds an NVIDIA A100 whose device file is `/dev/nvidiaMINOR`.
     pub fn nvidia(&self, bus: u8, minor: u32, uuid: &str, near: &str) {
         self.pci(bus, 0x0302, "10de:20b0", "nvidia", near);
         let information = format!(
@@ -88,7 +89,8 @@ impl Machine {
         self.write(&format!("dev/nvidia{minor}"), "");
     }
 
-    /// Compute instance 0 of GPU instance `gi`, whose capabilities have minors `first` and the next.
+    /// Adds MIG GPU instance `gi`, with one compute instance, to the card with this minor number.
+    /// Their two capability devices get the minor numbers `first` and `first + 1`.
     pub fn mig(&self, minor: u32, gi: u32, first: u32) {
         let directory = format!("proc/driver/nvidia/capabilities/gpu{minor}/mig/gi{gi}");
         for (file, minor) in [("access", first), ("ci0/access", first + 1)] {
@@ -104,7 +106,7 @@ impl Machine {
         );
     }
 
-    /// A card with a render node. Returns its directory.
+    /// Adds a card with the DRM render node `renderD<render>`, and returns its sysfs directory.
     pub fn drm(&self, bus: u8, ids: &str, driver: &str, render: u32, near: &str) -> String {
         let directory = self.pci(bus, 0x0380, ids, driver, near);
         self.write(&format!("{directory}/drm/card{}/dev", render - 128), "");
@@ -115,7 +117,7 @@ impl Machine {
         directory
     }
 
-    /// KFD's node `number`, after a node 0 for the CPUs.
+    /// Adds a GPU as node `number` of the topology of AMD's KFD driver. Node 0 is the CPUs.
     pub fn kfd(&self, number: u32, bus: u8, partition: u32, device: u32, render: u32) {
         self.write(
             &format!("{KFD}/0/properties"),
@@ -130,18 +132,20 @@ impl Machine {
         self.write("dev/kfd", "");
     }
 
+    /// Adds an AMD GPU with its KFD node and its render node, and returns its sysfs directory.
     pub fn amd(&self, number: u32, bus: u8, render: u32, near: &str) -> String {
         self.kfd(number, bus, 0, 0x7408, render);
         self.drm(bus, "1002:7408", "amdgpu", render, near)
     }
 
-    /// `stepctl node --json` on the machine as a recording.
+    /// Runs `stepctl node --json --topology` on the machine's files, as on a recording of a real
+    /// node.
     pub fn recorded(&self) -> Outcome {
         Site::new().stepctl("node --json --topology").arg(self.path("")).run()
     }
 
-    /// Runs `script` in a mount namespace of its own, where the GPUs are this machine's and the
-    /// CPUs are the real ones.
+    /// Returns a command that runs `script` in a mount namespace, with the made-up GPUs mounted
+    /// over the real `/sys`, `/proc` and `/dev`. The CPUs stay the real ones.
     pub fn live(&self, script: &str) -> Command {
         let mut mounts = String::from("set -e; cd root\n");
         for path in ["proc/driver", "proc/bus", "sys/class", "sys/bus", "dev"] {
@@ -161,7 +165,7 @@ impl Machine {
         command
     }
 
-    /// The same, where files' modes hold even for root.
+    /// Like [`Machine::live`], but with no capabilities, so that file modes bind even root.
     pub fn live_without_privilege(&self, script: &str) -> Command {
         self.site.write("unprivileged", script);
         self.live("setpriv --bounding-set=-all --inh-caps=-all sh unprivileged")
@@ -171,7 +175,7 @@ impl Machine {
         fs::set_permissions(self.path(path), fs::Permissions::from_mode(mode)).unwrap();
     }
 
-    /// Adds a line to the config.
+    /// Adds a line at the top of the site's config.
     pub fn configure(&self, line: &str) {
         self.site.write("config.toml", format!("{line}\n{}", self.site.read("config.toml")));
     }
@@ -183,11 +187,23 @@ impl Machine {
         assert!(compiler.arg(project("tests/support/nvml.c")).status().unwrap().success());
     }
 
+    /// Returns how many times the stand-in for NVML has been initialised.
     pub fn nvml_starts(&self) -> usize {
         self.site.read("nvml.log").lines().count()
     }
 }
 
+/// Returns the kernel's CPU list for every thread of the cores `first` to `last`, on a machine with
+/// `cores` cores in all.
+fn cpu_list(first: usize, last: usize, cores: usize, threads: usize) -> String {
+    let mut ranges = Vec::new();
+    for thread in 0..threads {
+        ranges.push(format!("{}-{}", first + thread * cores, last + thread * cores));
+    }
+    ranges.join(",")
+}
+
+/// Returns the path of the file in which NVIDIA's driver describes the card at this PCI bus.
 pub fn information_of(bus: u8) -> String {
     format!("proc/driver/nvidia/gpus/0000:{bus:02x}:00.0/information")
 }

@@ -1,4 +1,5 @@
-//! A batch job whose script runs whatever a test asks, so that one job serves many steps.
+//! Runs real batch jobs in a guest. A job's script runs whatever commands the test sends it, so one
+//! job serves many steps.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -10,19 +11,25 @@ use nix::sys::stat::Mode;
 
 use crate::{Outcome, Run, Site, eventually, project};
 
+/// The shell commands that drive one resource manager.
 pub struct Manager {
-    /// The command that submits the file `script` with `OPTIONS`, and prints the job's id first.
+    /// The command that submits the file `script`, and prints the job's id first. The word
+    /// `OPTIONS` in it is replaced by the job's options.
     pub submit: &'static str,
     /// The command that prints something for as long as job `$1` has resources.
     pub show: &'static str,
+    /// The command that cancels job `$1`.
     pub cancel: &'static str,
 }
 
+/// A running batch job. Dropping this value ends the job.
 pub struct Job {
     pub id: String,
     manager: &'static Manager,
     site: Site,
+    /// The FIFO from which the job's script reads the test's commands.
     commands: File,
+    /// The number of commands sent so far. Each command's output files are named by its number.
     started: Cell<usize>,
 }
 
@@ -41,7 +48,8 @@ impl Manager {
         let built = crate::programs();
         let programs = project("tests/support/programs");
         let path = format!("{}:{}:/usr/bin", built.display(), programs.display());
-        let (server, here) = (programs.join("job-script"), site.path(""));
+        let server = programs.join("job-script");
+        let here = site.path("");
         let script =
             site.write("script", format!("#!/bin/sh\nexec {server:?} {here:?} {path:?}\n"));
         for file in [&pipe, &script] {
@@ -60,6 +68,7 @@ impl Manager {
 }
 
 impl Job {
+    /// Has the job's script start a one-line shell command in the background.
     pub fn start(&self, command: &str) -> Started<'_> {
         let number = self.started.replace(self.started.get() + 1);
         (&self.commands).write_all(format!("{number} {command}\n").as_bytes()).unwrap();
@@ -70,7 +79,7 @@ impl Job {
         self.start(command).wait()
     }
 
-    /// Has the manager cancel the job, and waits until it has taken the resources back.
+    /// Cancels the job, and waits until the manager has taken the job's resources back.
     pub fn cancel(&self) {
         self.ask(self.manager.cancel).succeeds();
         self.wait_for_end();
@@ -85,7 +94,7 @@ impl Job {
     }
 }
 
-/// The next test must find the node empty, even after a failure.
+/// Ends the job even after a failure, because the next test expects an empty node.
 impl Drop for Job {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -97,26 +106,29 @@ impl Drop for Job {
 }
 
 impl Started<'_> {
-    /// Waits until it has printed `count` lines, and gives them sorted.
+    /// Waits until the command has printed `count` lines, and returns its lines sorted.
     pub fn lines(&self, count: usize) -> Vec<String> {
-        let is_printed = || self.read("out").matches('\n').count() >= count;
-        eventually("the step prints", || is_printed() || self.has_ended());
-        assert!(is_printed(), "{:#?}", self.wait());
+        eventually("the step prints", || self.has_printed(count) || self.has_ended());
+        assert!(self.has_printed(count), "{:#?}", self.wait());
         let mut lines: Vec<_> = self.read("out").lines().map(str::to_owned).collect();
         lines.sort_unstable();
         lines
     }
 
+    /// Waits until the command's standard error has `phrase`.
     pub fn wait_until_it_says(&self, phrase: &str) {
-        let has_said = || self.read("err").contains(phrase);
-        eventually(phrase, || has_said() || self.has_ended());
-        assert!(has_said(), "{:#?}", self.wait());
+        eventually(phrase, || self.read("err").contains(phrase) || self.has_ended());
+        assert!(self.read("err").contains(phrase), "{:#?}", self.wait());
     }
 
     pub fn wait(&self) -> Outcome {
         eventually("the command ends", || self.has_ended());
         let status = self.read("status").trim().parse().ok();
         Outcome { status, stdout: self.read("out"), stderr: self.read("err") }
+    }
+
+    fn has_printed(&self, lines: usize) -> bool {
+        self.read("out").matches('\n').count() >= lines
     }
 
     fn has_ended(&self) -> bool {
@@ -128,17 +140,22 @@ impl Started<'_> {
     }
 }
 
-/// A task that prints what it has, and stays until the job's script runs `touch leave`.
+/// A task that prints its CPUs and GPUs, and stays until the job's script runs `touch leave`.
 pub const PROBE_AND_STAY: &str = "sh -c 'probe; until [ -e leave ]; do sleep 0.5; done'";
 
-/// Cancels `job` while the step that `launch` starts has `tasks` that do all they can to survive.
+/// Asserts that cancelling `job` ends tasks that ignore signals and have children in other
+/// sessions. `launch` is the start of a command line that starts `tasks` tasks.
 pub fn assert_that_cancelling_ends_every_task(job: &Job, launch: &str, tasks: usize) {
     let task = "trap \"\" TERM HUP INT; setsid sleep 7777 & echo ready; exec sleep 7777";
     job.start(&format!("{launch} sh -c '{task}'")).lines(tasks);
-    let count = |pattern| Command::new("pgrep").args(["-f", pattern]).run().stdout.lines().count();
-    eventually("each task has its child", || count("^sleep 7777") == 2 * tasks);
+
+    eventually("each task has its child", || count_processes("^sleep 7777") == 2 * tasks);
     job.cancel();
-    eventually("no task, launcher or keeper is left", || count("sleep 7777") == 0);
+    eventually("no task, launcher or keeper is left", || count_processes("sleep 7777") == 0);
+}
+
+fn count_processes(pattern: &str) -> usize {
+    Command::new("pgrep").args(["-f", pattern]).run().stdout.lines().count()
 }
 
 /// Asserts that a step outside any job is refused a GPU while the manager's `daemon` is running.

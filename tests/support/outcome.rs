@@ -1,15 +1,17 @@
-//! Running a program to its end, and what to assert about it.
+//! Runs a program to its end, and asserts on its status and output.
 
 use std::process::{Command, Output};
 
+/// How a program ended, and what it printed. The assertions return the value, so that they chain.
 #[derive(Debug)]
 pub struct Outcome {
-    /// `None` if a signal ended it.
+    /// The exit status, or `None` if a signal ended the program.
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
+/// Adds `.run()` to `Command`.
 pub trait Run {
     fn run(&mut self) -> Outcome;
 }
@@ -30,12 +32,14 @@ impl From<Output> for Outcome {
     }
 }
 
-/// Whether `phrase` has more than one character, and more than a word that most messages have.
+/// Whether `phrase` can tell one message from another. A single character cannot, and neither can
+/// words that most of steprun's messages have.
 fn is_telling(phrase: &str) -> bool {
     const COMMON: [&str; 11] =
         ["", "steprun", "stepctl", "error", "warning", "gpu", "cpu", "node", "job", "step", "task"];
-    let is_common = |word: &str| COMMON.contains(&word.to_lowercase().trim_end_matches('s'));
-    phrase.len() > 1 && !phrase.split([' ', ':']).all(is_common)
+    let mut words = phrase.split([' ', ':']);
+    phrase.len() > 1
+        && !words.all(|word| COMMON.contains(&word.to_lowercase().trim_end_matches('s')))
 }
 
 impl Outcome {
@@ -50,7 +54,7 @@ impl Outcome {
         self.exits(0)
     }
 
-    /// Standard error has each of `phrases`.
+    /// Asserts that standard error has each of `phrases`.
     #[track_caller]
     pub fn says(self, phrases: &[&str]) -> Self {
         assert!(phrases.iter().any(|it| is_telling(it)), "{phrases:?} would fit most messages");
@@ -60,7 +64,8 @@ impl Outcome {
         self
     }
 
-    /// Status 125, no task's output, and a message with each of `phrases`.
+    /// Asserts that steprun refused: status 125, no output from a task, and an error message with
+    /// each of `phrases`.
     #[track_caller]
     #[allow(clippy::wrong_self_convention, reason = "assertions chain")]
     pub fn is_refused(self, phrases: &[&str]) -> Self {
@@ -69,7 +74,7 @@ impl Outcome {
         self.exits(125).says(phrases)
     }
 
-    /// Success, with these lines of output in any order.
+    /// Asserts that the program succeeded and printed exactly these lines, in any order.
     #[track_caller]
     pub fn prints(self, lines: &[&str]) -> Self {
         let mut expected = lines.to_vec();
@@ -84,6 +89,7 @@ impl Outcome {
         lines
     }
 
+    /// Asserts that the program succeeded, and parses its standard output.
     #[track_caller]
     pub fn json(self) -> serde_json::Value {
         serde_json::from_str(&self.succeeds().stdout).unwrap()

@@ -6,14 +6,17 @@ use std::sync::OnceLock;
 
 use crate::{Outcome, Run, project};
 
+/// The site's config, which the package installs.
 pub const CONFIG: &str = "/etc/steprun/config.toml";
 
-/// As the guest's root, with only installed programs.
+/// Runs a script as the guest's root, with only installed programs on its `PATH`, and asserts that
+/// it succeeds.
 pub fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin").run().succeeds()
 }
 
-/// Installs the packages, starts the helper and runs `hook`, once. The site's config then has `keys`.
+/// Writes `keys` to the site's config, before the guest's own list of GPUs. The first call also
+/// installs the packages, starts the helper and runs the shell command `hook`.
 pub fn install(hook: &str, keys: &str) {
     static GPUS: OnceLock<String> = OnceLock::new();
     let gpus = GPUS.get_or_init(|| {
@@ -30,6 +33,7 @@ pub fn install(hook: &str, keys: &str) {
     fs::write(CONFIG, format!("{keys}\n{gpus}")).unwrap();
 }
 
+/// Waits until no cgroup that steprun made is left anywhere in the guest.
 pub fn assert_no_cgroup_is_left() {
     let find = "find /sys/fs/cgroup -name 'steprun[-.]*' || :";
     crate::eventually("our cgroups go", || shell(find).stdout.is_empty());

@@ -1,28 +1,42 @@
-//! The processes in an isolated test's PID namespace.
+//! Lists processes. In a test that runs under `isolated`, these are only the test's own.
 
 use std::fs;
 
 use nix::unistd::{Pid, getpid};
 
+/// A live process, as `/proc/PID/stat` describes it.
 pub struct Process {
     pub pid: Pid,
+    pub parent: Pid,
     pub name: String,
-    /// As `ps` shows it: `T` is stopped.
+    /// The state letter that `ps` shows. `T` means stopped.
     pub state: char,
 }
 
-/// All that are alive, but the namespace's init and the test.
+/// Returns every live process in the PID namespace, except its init and the test itself.
 pub fn processes() -> Vec<Process> {
-    let read = |entry: fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
-        let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        Some(Process { pid, name: name.to_owned(), state: rest.chars().next()? })
-    };
-    let all = fs::read_dir("/proc").unwrap().flatten().filter_map(read);
-    all.filter(|each| each.pid.as_raw() != 1 && each.pid != getpid() && each.state != 'Z').collect()
+    let mut alive = Vec::new();
+    for entry in fs::read_dir("/proc").unwrap().flatten() {
+        let Some(process) = read_process(&entry) else { continue };
+        if process.pid.as_raw() != 1 && process.pid != getpid() && process.state != 'Z' {
+            alive.push(process);
+        }
+    }
+    alive
 }
 
+/// Returns the names of the processes that [`processes`] lists.
 pub fn other_processes() -> Vec<String> {
     processes().into_iter().map(|process| process.name).collect()
+}
+
+/// Returns `None` if the entry of `/proc` is not a process, or if the process has just ended.
+fn read_process(entry: &fs::DirEntry) -> Option<Process> {
+    let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+    let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
+    let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+    let mut fields = rest.split(' ');
+    let state = fields.next()?.chars().next()?;
+    let parent = Pid::from_raw(fields.next()?.parse().ok()?);
+    Some(Process { pid, parent, name: name.to_owned(), state })
 }

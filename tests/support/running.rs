@@ -1,9 +1,10 @@
-//! Steps that run side by side.
+//! Keeps a step running while the test does something beside it.
 
 use std::io::{self, BufRead, BufReader};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-/// A step that has started, and runs until this is dropped.
+/// A step that has started. Dropping this value closes the step's input and waits for the step to
+/// end.
 pub struct Running {
     child: Child,
     output: BufReader<ChildStdout>,
@@ -11,7 +12,8 @@ pub struct Running {
 }
 
 impl Running {
-    /// The step must print a line, and then read its standard input.
+    /// Starts the command and waits for its first line of output. After that line, the step's task
+    /// must read its standard input to the end.
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap());
@@ -20,7 +22,8 @@ impl Running {
         Self { child, output, first_line: line.trim_end().to_owned() }
     }
 
-    /// Ends its input, and returns the rest of its output.
+    /// Closes the step's input, asserts that the step succeeds, and returns its output after the
+    /// first line.
     pub fn finish(mut self) -> String {
         drop(self.child.stdin.take());
         let rest = io::read_to_string(&mut self.output).unwrap();

@@ -1,4 +1,5 @@
-//! A scratch site: a working directory, a config and a ledger that no other test shares.
+//! A scratch site for one test: a working directory, a config and a ledger that no other test
+//! shares.
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -11,16 +12,19 @@ use tempfile::TempDir;
 
 use super::programs;
 
+/// The uid and gid of the user `nobody`.
 pub const NOBODY: u32 = 65534;
 
 /// Devices that anyone can open, to stand in for GPUs where nothing is confined.
 const OPEN_DEVICES: [&str; 4] = ["/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
+/// One test's directory and config. Its methods make commands that run there. Dropping the site
+/// removes its files.
 pub struct Site {
     directory: TempDir,
-    /// Dotted keys and their TOML values.
+    /// The config's dotted keys, and their values as TOML.
     keys: Vec<(String, String)>,
-    /// The bodies of the `[[gpu]]` tables. `None` has the GPUs discovered.
+    /// The bodies of the config's `[[gpu]]` tables. With `None`, steprun discovers the GPUs.
     gpus: Option<Vec<String>>,
 }
 
@@ -37,10 +41,12 @@ impl Drop for Site {
 }
 
 impl Site {
-    /// No GPUs and no cgroups, whoever runs the test and wherever.
+    /// Makes a site with no GPUs and no cgroups, which behaves the same for any user on any
+    /// machine.
     pub fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         fs::set_permissions(directory.path(), Permissions::from_mode(0o1777)).unwrap();
+        crate::clean_up::on_panic(directory.path());
         let site = Self { directory, keys: Vec::new(), gpus: Some(Vec::new()) };
         let state = format!("{:?}", site.path("state"));
         site.set("state_dir", &state)
@@ -50,7 +56,7 @@ impl Site {
             .set("confine.helper", "false")
     }
 
-    /// With a cpuset and a device filter. Only guests turn `confine.memory` on.
+    /// Makes a site whose steps get a cpuset and a device filter, but no memory limit. Needs root.
     pub fn confined() -> Self {
         assert!(super::is_root(), "this test needs root");
         Self::new().set("confine.devices", "'step'").set("confine.cpus", "true")
@@ -63,7 +69,8 @@ impl Site {
         self.saved()
     }
 
-    /// With the machine's own GPUs, and the path to their libraries.
+    /// Has steprun discover the machine's own GPUs. Commands then keep `LD_LIBRARY_PATH`, to find
+    /// the driver.
     pub fn discovering_gpus(mut self) -> Self {
         self.gpus = None;
         self.saved()
@@ -75,29 +82,36 @@ impl Site {
         self.saved()
     }
 
-    /// Up to four stand-in GPUs, without root.
-    pub fn with_gpus(self, count: usize) -> Self {
-        let files = OPEN_DEVICES[..count].iter();
-        files.fold(self, |site, file| site.with_gpu(&format!("file = '{file}'")))
+    /// Adds up to four stand-in GPUs, for tests with no device filter. Needs no root.
+    pub fn with_gpus(mut self, count: usize) -> Self {
+        for file in &OPEN_DEVICES[..count] {
+            self = self.with_gpu(&format!("file = '{file}'"));
+        }
+        self
     }
 
-    /// Up to four stand-in GPUs, `gpu0` and on in the working directory. Needs root. They have
-    /// the numbers of `OPEN_DEVICES`, so they open unless a filter denies them.
-    pub fn with_device_files(self, count: usize) -> Self {
-        [5, 7, 8, 9][..count].iter().enumerate().fold(self, |site, (index, &minor)| {
-            let file = site.path(&format!("gpu{index}"));
+    /// Adds up to four stand-in GPUs, as the device files `gpu0`, `gpu1` and so on in the site's
+    /// directory. They have the device numbers of `OPEN_DEVICES`, so they open unless a filter
+    /// denies them. Needs root.
+    pub fn with_device_files(mut self, count: usize) -> Self {
+        for (index, &minor) in [5, 7, 8, 9][..count].iter().enumerate() {
+            let file = self.path(&format!("gpu{index}"));
             mknod(&file, SFlag::S_IFCHR, Mode::empty(), makedev(1, minor)).unwrap();
             fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
-            site.with_gpu(&format!("file = {file:?}"))
-        })
+            self = self.with_gpu(&format!("file = {file:?}"));
+        }
+        self
     }
 
-    /// Gives each GPU so far a size, so that it can be shared.
+    /// Gives 16G of memory to each GPU added so far, so that steps can ask for a part of it.
     pub fn of_16g_each(mut self) -> Self {
-        self.gpus.iter_mut().flatten().for_each(|gpu| gpu.push_str("\nmemory = '16G'"));
+        for gpu in self.gpus.iter_mut().flatten() {
+            gpu.push_str("\nmemory = '16G'");
+        }
         self.saved()
     }
 
+    /// Writes the config file.
     fn saved(self) -> Self {
         let keys: String =
             self.keys.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
@@ -137,19 +151,20 @@ impl Site {
         self.path(name)
     }
 
-    /// The file's text, or nothing if it is not there.
+    /// Returns the text of a file in the site's directory, or an empty string if there is no such
+    /// file.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
-    /// `steprun` with `words`, split at spaces.
+    /// Returns a `steprun` command with the arguments in `words`, which are split at spaces.
     pub fn steprun(&self, words: &str) -> Command {
         let mut command = self.command(programs().join("steprun"));
         command.args(words.split_whitespace());
         command
     }
 
-    /// `steprun` with `flags`, whose tasks run the shell `script`.
+    /// Returns a `steprun` command with `flags`, whose tasks run `script` in a shell.
     pub fn script(&self, flags: &str, script: &str) -> Command {
         let mut command = self.steprun(flags);
         command.args(["sh", "-c", script]);
@@ -168,25 +183,29 @@ impl Site {
         command
     }
 
-    /// Any program, in this site, with an environment that has no job in it.
+    /// Returns a command that runs `program` in the site's directory, with the site's config. The
+    /// environment is cleared, so that the program does not find itself in a manager's job.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let driver_libraries = std::env::var_os("LD_LIBRARY_PATH").filter(|_| self.gpus.is_none());
-        let driver_libraries = driver_libraries.map(|path| ("LD_LIBRARY_PATH", path));
         let mut command = Command::new(program);
         command
             .env_clear()
             .env("PATH", format!("{}:{}", programs().display(), std::env::var("PATH").unwrap()))
-            .envs(driver_libraries)
             .env("STEPRUN_CONFIG", self.path("config.toml"))
             .current_dir(self.directory.path())
             .stdin(Stdio::null());
+        if self.gpus.is_none()
+            && let Some(path) = std::env::var_os("LD_LIBRARY_PATH")
+        {
+            command.env("LD_LIBRARY_PATH", path);
+        }
         command
     }
 
     /// Copies the programs to where any user can run them, and returns that directory.
     pub fn install_programs(&self) -> PathBuf {
         let programs = ["steprun", "stepctl"].map(|name| programs().join(name));
-        // By another process: a file that we had open for writing could be busy in a fork of ours.
+        // Another process makes the copies. If this process wrote them, a fork by another test's
+        // thread could keep them open for writing, and running them would fail with `ETXTBSY`.
         let mut install = self.command("install");
         assert!(install.args(["-D", "-t", "bin"]).args(programs).status().unwrap().success());
         self.path("bin")

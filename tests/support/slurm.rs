@@ -1,4 +1,4 @@
-//! Slurm's commands, and the guest's own choices.
+//! Slurm for the tests: how to submit a real job in a guest, and the variables of made-up jobs.
 
 use crate::managers::{Job, Manager};
 
@@ -8,17 +8,20 @@ pub static SLURM: Manager = Manager {
     cancel: "scancel $1",
 };
 
-/// Another user's job, which has the first core and the first GPU of the first node.
+/// Starts a job of another user, which takes the first core and the first GPU of the first node.
 pub fn neighbour() -> Job {
     SLURM.job("bob", "--nodelist=guest -c2 --gres=gpu:v100:1")
 }
 
+/// Whether this guest's Slurm runs with `ConstrainDevices=yes`.
 pub fn constrains_devices() -> bool {
     std::fs::read_to_string("/etc/slurm/cgroup.conf").unwrap().contains("ConstrainDevices=yes")
 }
 
+/// The variables of a batch script that has one CPU and no GPU, separated by semicolons.
 pub const BATCH: &str = "SLURM_JOB_ID=12;SLURM_JOB_NODELIST=n[01-02];SLURMD_NODENAME=n02;\
     SLURM_JOB_NUM_NODES=1;SLURM_CPUS_ON_NODE=1;SLURM_TASK_PID=700;SLURM_PROCID=0;SLURM_NODEID=0";
+/// The variables that Slurm adds for a job that has the node's GPUs 1 and 3.
 pub const TWO_GPUS: &str = "SLURM_JOB_GPUS=1,3;SLURM_GPUS_ON_NODE=2;CUDA_VISIBLE_DEVICES=1,3;\
     ROCR_VISIBLE_DEVICES=1,3;GPU_DEVICE_ORDINAL=1,3;ZE_AFFINITY_MASK=1,3";
 
@@ -26,7 +29,8 @@ pub const TWO_GPUS: &str = "SLURM_JOB_GPUS=1,3;SLURM_GPUS_ON_NODE=2;CUDA_VISIBLE
 pub const SLURM_JOB: &str = "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=2 SLURM_JOB_NODELIST=n[1-2] \
     SLURMD_NODENAME=n1 SLURM_NODEID=0 SLURM_PROCID=0 SLURM_LOCALID=0";
 
-/// Task `rank` of `srun`, on the job's second node.
+/// Returns the variables of task `rank` of an `srun` step, on the second of two nodes. `layout` has
+/// the number of tasks on each node.
 pub fn srun(rank: usize, local_rank: usize, layout: [usize; 2]) -> String {
     let [first, second] = layout;
     format!(

@@ -6,8 +6,10 @@ use serde_json::Value;
 
 use crate::{Run, Site};
 
+/// Adds `.with("A=1;B=2")` to `Command`.
 pub trait WithVariables {
-    /// `NAME=value`, split at semicolons. `HOST` in a value is this host's name.
+    /// Sets variables that are written as `NAME=value`, separated by semicolons. The text `HOST` in
+    /// a value stands for this host's name.
     fn with(&mut self, variables: &str) -> &mut Self;
 }
 
@@ -22,17 +24,19 @@ pub fn host() -> String {
     nix::unistd::gethostname().unwrap().into_string().unwrap()
 }
 
+/// Returns a site with four stand-in GPUs.
 pub fn four_gpus() -> Site {
     Site::new().with_gpus(4)
 }
 
-/// What `stepctl job` makes of these variables.
+/// Returns the output of `stepctl job --json` with these variables set.
 #[track_caller]
 pub fn job(site: &Site, variables: &str) -> Value {
     site.stepctl("job --json").with(variables).run().json()
 }
 
-/// What a task with these flags, in a job with these variables, sees of the GPUs.
+/// Runs a step with these flags and variables, and returns each task's `CUDA_VISIBLE_DEVICES` in
+/// brackets, sorted.
 #[track_caller]
 pub fn visible(site: &Site, flags: &str, variables: &str) -> Vec<String> {
     let script = "echo \"[$CUDA_VISIBLE_DEVICES]\"";
@@ -40,10 +44,12 @@ pub fn visible(site: &Site, flags: &str, variables: &str) -> Vec<String> {
     outcome.sorted_lines().into_iter().map(String::from).collect()
 }
 
-/// What a launcher would set, as `NAME=value` words.
+/// Adds an outer launcher's variables to the command. They are `NAME=value` words, separated by
+/// spaces.
 pub fn under(variables: &str, mut command: Command) -> Command {
     command.envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()));
     command
 }
 
+/// A task's script that prints `RANK/TASKS LOCAL_RANK`.
 pub const RANKS: &str = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_LOCAL_RANK";

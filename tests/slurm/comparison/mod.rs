@@ -1,16 +1,18 @@
-//! The same command lines through steprun and through Slurm's srun.
+//! Runs the command lines of `lines.txt` through steprun and through Slurm's `srun`, and compares
+//! where each puts the tasks.
 
-use serde_json::Value;
 use support::{Run, Site, project};
 
-struct Line {
-    flags: &'static str,
-    steprun: &'static str,
-    srun: &'static str,
+/// One row of `lines.txt`. A result is `CPUS@GPUS` for each task, or `refused`.
+pub struct Comparison {
+    pub flags: &'static str,
+    pub steprun: &'static str,
+    pub srun: &'static str,
+    /// If the two results differ, the name that `docs/from-srun.md` gives to the difference.
     difference: Option<&'static str>,
 }
 
-/// Words of each line that steprun refuses, and of its message.
+/// For each command line that steprun refuses: a part of that line, and a part of the message.
 const REFUSALS: [(&str, &str); 13] = [
     ("-n17", "needs 17 CPUs for 17 tasks"),
     ("-c17", "needs 17 CPUs (1 task"),
@@ -27,20 +29,24 @@ const REFUSALS: [(&str, &str); 13] = [
     ("-c2 --cpus-per-gpu=2", "contradict each other"),
 ];
 
-fn lines() -> Vec<Line> {
-    let rows = include_str!("lines.txt").lines().filter(|row| !row.starts_with('#'));
-    let line = |row: &'static str| match row.split(" | ").collect::<Vec<_>>()[..] {
-        [flags, both] => Line { flags, steprun: both, srun: both, difference: None },
-        [flags, steprun, srun, name] => Line { flags, steprun, srun, difference: Some(name) },
-        _ => panic!("malformed: {row}"),
-    };
-    rows.map(line).collect()
+pub fn comparisons() -> Vec<Comparison> {
+    let mut comparisons = Vec::new();
+    for row in include_str!("lines.txt").lines().filter(|row| !row.starts_with('#')) {
+        comparisons.push(match row.split(" | ").collect::<Vec<_>>()[..] {
+            [flags, both] => Comparison { flags, steprun: both, srun: both, difference: None },
+            [flags, steprun, srun, name] => {
+                Comparison { flags, steprun, srun, difference: Some(name) }
+            }
+            _ => panic!("malformed: {row}"),
+        });
+    }
+    comparisons
 }
 
 #[test]
 fn the_plan_for_each_line_is_what_ran_beside_srun() {
     let site = Site::new();
-    for Line { flags, steprun, .. } in lines() {
+    for Comparison { flags, steprun, .. } in comparisons() {
         let mut step = site.steprun(&format!("--json {flags} --topology"));
         let outcome = step.arg(project("tests/slurm/comparison/node.json")).run();
         if steprun == "refused" {
@@ -48,12 +54,11 @@ fn the_plan_for_each_line_is_what_ran_beside_srun() {
             outcome.is_refused(&[cause.unwrap_or_else(|| panic!("no cause for {flags}")).1]);
             continue;
         }
-        let place = |task: &Value| {
-            let gpus = task["gpus"].to_string();
-            format!("{}@{}", task["cpus"].as_str().unwrap(), gpus.trim_matches(['[', ']']))
-        };
-        let places: Vec<String> =
-            outcome.json()["tasks"].as_array().unwrap().iter().map(place).collect();
+        let mut places = Vec::new();
+        for task in outcome.json()["tasks"].as_array().unwrap() {
+            let cpus = task["cpus"].as_str().unwrap();
+            places.push(format!("{cpus}@{}", task["gpus"].to_string().trim_matches(['[', ']'])));
+        }
         assert_eq!(places.join(" "), steprun, "{flags}");
     }
 }
@@ -61,7 +66,7 @@ fn the_plan_for_each_line_is_what_ran_beside_srun() {
 #[test]
 fn every_difference_is_in_the_manual() {
     let manual = std::fs::read_to_string(project("docs/from-srun.md")).unwrap();
-    for name in lines().iter().filter_map(|line| line.difference) {
+    for name in comparisons().iter().filter_map(|line| line.difference) {
         assert!(manual.contains(&format!("\n| {name} |")), "{name}");
     }
 }
@@ -69,7 +74,8 @@ fn every_difference_is_in_the_manual() {
 #[test]
 #[ignore = "needs a guest with Slurm and minutes"]
 fn both_launchers_place_each_line_as_the_table_says() {
-    let (site, lines) = (Site::new(), lines());
+    let site = Site::new();
+    let lines = comparisons();
     site.write("lines", lines.iter().map(|line| format!("{}\n", line.flags)).collect::<String>());
     let mut job = site.command("sbatch");
     job.env_remove("STEPRUN_CONFIG")
@@ -79,13 +85,15 @@ fn both_launchers_place_each_line_as_the_table_says() {
         .arg(project("tests/slurm/comparison/task.sh"));
     job.run().succeeds();
 
-    let (results, errors) = (site.read("out"), site.read("errors"));
+    let results = site.read("out");
+    let errors = site.read("errors");
     assert_eq!(results.lines().count(), lines.len(), "{errors}");
-    let surprise = |(line, result): (&Line, &str)| {
+    let mut surprises = Vec::new();
+    for (line, result) in lines.iter().zip(results.lines()) {
         let (srun, steprun) = result.split_once('|').unwrap();
-        let is_expected = (srun.trim(), steprun.trim()) == (line.srun, line.steprun);
-        (!is_expected).then(|| format!("{} | {steprun}| {srun}", line.flags))
-    };
-    let surprises: Vec<String> = lines.iter().zip(results.lines()).filter_map(surprise).collect();
+        if srun.trim() != line.srun || steprun.trim() != line.steprun {
+            surprises.push(format!("{} | {steprun}| {srun}", line.flags));
+        }
+    }
     assert!(surprises.is_empty(), "{errors}\n{}", surprises.join("\n"));
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use super::{assert_no_cgroup_is_left, assert_no_step_is_left, places, shell, task, with_plugin};
 use support::managers::Job;
 use support::slurm::{SLURM, constrains_devices};
-use support::{Outcome, Run, Site, project};
+use support::{Outcome, Run, Site};
 
 #[track_caller]
 fn gpus(job: &Job, flags: &str) -> String {
@@ -292,30 +292,4 @@ fn in_a_job_a_socket_is_what_slurm_conf_says() {
     let said = site.command("unshare").args(["--mount", "bash", "-ec", &script]).run().succeeds();
     let cpus = Vec::from_iter(said.stdout.lines().filter_map(|line| line.split('\t').nth(1)));
     assert_eq!(cpus, cases.map(|(_, cpus)| cpus));
-}
-
-mod slow {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs a guest with the plugin and minutes"]
-    fn every_correct_line_of_the_comparison_keeps_slurms_result() {
-        with_plugin("");
-        let job = SLURM.job("alice", "--exclusive --gres=gpu:4 --mem=1000");
-        let rows = std::fs::read_to_string(project("tests/slurm/comparison/lines.txt")).unwrap();
-        for row in rows.lines().filter(|row| !row.starts_with('#')) {
-            let columns: Vec<&str> = row.split(" | ").collect();
-            let (flags, slurms) = (columns[0], *columns.get(2).unwrap_or(&columns[1]));
-            // With or without the plugin, srun waits for more CPUs than the job has.
-            let step = job.run(&format!("srun --immediate=30 {flags} {} | sort -n", task()));
-            let tasks = step.stdout.lines().filter_map(|line| Some(line.split_once(' ')?.1));
-            // With open devices, Slurm reads a list by the node's numbers, and finds fault itself.
-            let is_outside = !constrains_devices() && step.stderr.contains("does not specify any");
-            let is_wrong = slurms == "refused"
-                || columns[1] == "refused" && flags.contains("gpu-bind")
-                || is_outside;
-            let expected = if is_wrong { "" } else { slurms };
-            assert_eq!(Vec::from_iter(tasks).join(" "), expected, "{flags}: {}", step.stderr);
-        }
-    }
 }
