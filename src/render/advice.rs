@@ -1,4 +1,4 @@
-//! Advice on what a step asks for, where that is far from what it used.
+//! Advice on a step's flags, for a step that asked for much more or less than it used.
 
 use steprun_ledger::{GpuUsage, Usage};
 use steprun_plan::message::{counted, ranges};
@@ -6,89 +6,111 @@ use steprun_plan::units::Bytes;
 
 use super::usage::{cpu_efficiency, size};
 
-/// Advice is given where a step used at most this share of what it asked for.
+/// A step is advised to ask for less of a resource if it used at most this share of the resource.
 pub const LITTLE: f64 = 0.25;
 
-/// A shorter run says little of how a program uses CPUs and GPUs.
+/// The shortest run, in seconds, from which a program's use of CPUs and GPUs is judged.
 pub const TELLING_SECONDS: f64 = 2.0;
 
-/// A GPU that was busy for less than this share of the time was idle.
+/// A GPU counts as idle if it was busy for less than this share of the step's time.
 pub const IDLE: f64 = 0.01;
 
-/// The most pressing advice for the step, if there is any.
+/// A GPU that was busy for at least this share of the step's time has no time to spare for other
+/// steps, however much of its memory was free.
+const TOO_BUSY_TO_SHARE: f64 = 0.5;
+
+/// Returns the most pressing piece of advice on the step's flags, if there is any.
 pub fn advice(usage: &Usage) -> Option<String> {
     if usage.oom_kills.is_some_and(|kills| kills > 0) {
-        let limit =
-            Bytes(usage.memory_limit_bytes.filter(|_| usage.met_memory_limit != Some(false))?);
-        return Some(format!(
-            "{} was not enough: try --mem={}",
-            limit.rounded(),
-            tidy(limit.times(2))
-        ));
+        return more_memory(usage);
     }
-    let peak = usage.gpus.iter().filter_map(|gpu| gpu.peak_memory_bytes).max();
-    let part = usage.gpus.iter().filter_map(|gpu| gpu.part_bytes).min();
-    if usage
-        .gpus
-        .iter()
-        .any(|gpu| gpu.part_bytes.is_some() && gpu.peak_memory_bytes > gpu.part_bytes)
-    {
-        return Some(format!(
-            "{} was not enough: try --gpu-memory={}",
-            size(part),
-            with_room(Bytes(peak?))
-        ));
+    if usage.gpus.iter().any(exceeded_its_part) {
+        return more_gpu_memory(usage);
     }
     // A step that failed may not have got as far as its real work.
     if usage.has_failed() {
         return None;
     }
-    gpu_advice(usage)
-        .or_else(|| part_advice(usage))
-        .or_else(|| memory_advice(usage))
-        .or_else(|| cpu_advice(usage))
+    fewer_gpus(usage)
+        .or_else(|| less_gpu_memory(usage))
+        .or_else(|| less_memory(usage))
+        .or_else(|| fewer_cpus(usage))
 }
 
+/// Whether the GPU's load was measured, and was below [`IDLE`].
 pub fn is_idle(gpu: &GpuUsage) -> bool {
     gpu.busy.is_some_and(|busy| busy < IDLE)
 }
 
-fn gpu_advice(usage: &Usage) -> Option<String> {
-    let idle = usage.gpus.iter().filter(|gpu| is_idle(gpu));
-    let idle: Vec<usize> = idle.map(|gpu| gpu.index.0).collect();
-    let (had, used) = (counted(usage.gpus.len(), "GPU"), usage.gpus.len() - idle.len());
-    (!idle.is_empty() && usage.seconds >= TELLING_SECONDS)
-        .then(|| format!("had {had}, left {} idle: try --gres=gpu:{used}", ranges(idle)))
+/// Whether the step used more of the GPU's memory than it had asked for with `--gpu-memory`.
+fn exceeded_its_part(gpu: &GpuUsage) -> bool {
+    gpu.part_bytes.is_some() && gpu.peak_memory_bytes > gpu.part_bytes
 }
 
-/// A GPU that is busy most of the time has nothing to share, whatever memory is free.
-fn part_advice(usage: &Usage) -> Option<String> {
-    let had = |gpu: &GpuUsage| gpu.part_bytes.or(gpu.whole_bytes.filter(|_| gpu.busy < Some(0.5)));
-    let had = usage.gpus.iter().map(had).collect::<Option<Vec<_>>>()?.into_iter().min()?;
-    let peaks = usage.gpus.iter().map(|gpu| gpu.peak_memory_bytes).collect::<Option<Vec<_>>>()?;
-    let peak = Bytes(peaks.into_iter().max().filter(|&peak| peak > 0)?);
-    let enough = with_room(peak);
-    (usage.seconds >= TELLING_SECONDS && enough.times(2).0 <= had).then(|| {
-        format!(
-            "had {} of GPU memory, used {}: try --gpu-memory={enough}",
-            size(Some(had)),
-            peak.rounded()
-        )
-    })
+/// Advice for a step in which the kernel's OOM killer killed a process.
+fn more_memory(usage: &Usage) -> Option<String> {
+    // If the job or the node ran out of memory first, a higher `--mem` would not help.
+    if usage.met_memory_limit == Some(false) {
+        return None;
+    }
+    let limit = Bytes(usage.memory_limit_bytes?);
+    Some(format!("{} was not enough: try --mem={}", limit.rounded(), tidy(limit.times(2))))
 }
 
-/// A quarter more.
-fn with_room(peak: Bytes) -> Bytes {
-    tidy(Bytes(peak.0.saturating_add(peak.0 / 4)))
+/// Advice for a step that used more GPU memory than its `--gpu-memory`.
+fn more_gpu_memory(usage: &Usage) -> Option<String> {
+    let peak = usage.gpus.iter().filter_map(|gpu| gpu.peak_memory_bytes).max()?;
+    let part = usage.gpus.iter().filter_map(|gpu| gpu.part_bytes).min();
+    Some(format!("{} was not enough: try --gpu-memory={}", size(part), with_room(Bytes(peak))))
 }
 
-/// The limit to ask for instead, if `limit` is far above `peak`.
+/// Advice for a step that left some of its GPUs idle.
+fn fewer_gpus(usage: &Usage) -> Option<String> {
+    let idle: Vec<usize> =
+        usage.gpus.iter().filter(|gpu| is_idle(gpu)).map(|gpu| gpu.index.0).collect();
+    if idle.is_empty() || usage.seconds < TELLING_SECONDS {
+        return None;
+    }
+    let had = counted(usage.gpus.len(), "GPU");
+    let used = usage.gpus.len() - idle.len();
+    Some(format!("had {had}, left {} idle: try --gres=gpu:{used}", ranges(idle)))
+}
+
+/// Advice for a step that would fit in half of the GPU memory that it had.
+fn less_gpu_memory(usage: &Usage) -> Option<String> {
+    let mut had = u64::MAX;
+    let mut peak = 0;
+    for gpu in &usage.gpus {
+        had = had.min(shareable_bytes(gpu)?);
+        peak = peak.max(gpu.peak_memory_bytes?);
+    }
+    let enough = with_room(Bytes(peak));
+    if peak == 0 || usage.seconds < TELLING_SECONDS || enough.times(2).0 > had {
+        return None;
+    }
+    let had = Bytes(had).rounded();
+    let used = Bytes(peak).rounded();
+    Some(format!("had {had} of GPU memory, used {used}: try --gpu-memory={enough}"))
+}
+
+/// The bytes of the GPU's memory that the step had. `None` if the size is not known, or if the
+/// step had the whole GPU and kept the GPU too busy to share.
+fn shareable_bytes(gpu: &GpuUsage) -> Option<u64> {
+    if gpu.part_bytes.is_some() {
+        return gpu.part_bytes;
+    }
+    if gpu.busy.is_some_and(|busy| busy >= TOO_BUSY_TO_SHARE) { None } else { gpu.whole_bytes }
+}
+
+/// Returns the memory limit to ask for in place of `limit`, if `limit` is far above `peak`.
 pub fn smaller_memory(limit: Bytes, peak: Bytes) -> Option<Bytes> {
     let enough = with_room(peak);
-    (peak.0 as f64 <= limit.0 as f64 * LITTLE && enough.times(2) <= limit).then_some(enough)
+    let used_little = peak.0 as f64 <= limit.0 as f64 * LITTLE;
+    if used_little && enough.times(2) <= limit { Some(enough) } else { None }
 }
 
-fn memory_advice(usage: &Usage) -> Option<String> {
+/// Advice for a step whose peak of memory was far below its limit.
+fn less_memory(usage: &Usage) -> Option<String> {
     let limit = Bytes(usage.memory_limit_bytes?);
     let peak = Bytes(usage.peak_memory_bytes?);
     let enough = smaller_memory(limit, peak)?;
@@ -96,17 +118,29 @@ fn memory_advice(usage: &Usage) -> Option<String> {
     Some(format!("{had} {}, used {}: try --mem={enough}", limit.rounded(), peak.rounded()))
 }
 
-fn cpu_advice(usage: &Usage) -> Option<String> {
-    let is_telling = usage.held_cpus && usage.seconds >= TELLING_SECONDS;
-    let used = cpu_efficiency(usage).filter(|&share| is_telling && share <= LITTLE)?;
-    let (used, tasks) = (used * usage.cpus as f64, usage.tasks.max(1));
+/// Advice for a step that held CPUs and left most of them idle.
+fn fewer_cpus(usage: &Usage) -> Option<String> {
+    let efficiency = cpu_efficiency(usage)?;
+    if !usage.held_cpus || usage.seconds < TELLING_SECONDS || efficiency > LITTLE {
+        return None;
+    }
+    let used = efficiency * usage.cpus as f64;
+    let tasks = usage.tasks.max(1);
     let enough = ((used / tasks as f64).ceil() as usize).max(1);
-    // One core of two threads is the least that most sites give.
-    (usage.cpus / tasks > enough.max(2))
-        .then(|| format!("held {} CPUs, used {used:.1}: try -c{enough}", usage.cpus))
+    // Most sites give a task at least one core of two threads, so two CPUs are never too many.
+    if usage.cpus / tasks <= enough.max(2) {
+        return None;
+    }
+    Some(format!("held {} CPUs, used {used:.1}: try -c{enough}", usage.cpus))
 }
 
-/// Rounded up to an amount that a person would type.
+/// The amount of memory to ask for after a peak of `peak`: a quarter more, rounded up.
+fn with_room(peak: Bytes) -> Bytes {
+    tidy(Bytes(peak.0.saturating_add(peak.0 / 4)))
+}
+
+/// Rounds an amount of memory up to a figure that a person would type: whole gibibytes, or
+/// hundreds of mebibytes for a small amount.
 pub fn tidy(amount: Bytes) -> Bytes {
     let unit = if amount > Bytes::mebibytes(900) { 1 << 30 } else { 100 << 20 };
     Bytes(amount.0.div_ceil(unit).max(1).saturating_mul(unit))
@@ -117,6 +151,7 @@ mod tests {
     use super::*;
     use steprun_plan::node::NodeIndex;
 
+    /// The usage of a step that used nearly all that it asked for.
     fn frugal() -> Usage {
         Usage {
             step: "3".into(),

@@ -1,148 +1,255 @@
-//! `stepctl gpus`: each GPU's memory and load, and who is on it.
+//! The output of `stepctl gpus`: each GPU's memory and load, and who is using the GPU.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use steprun_discover::machine::activity::Activity;
-use steprun_ledger::{StepView, seconds_since_1970};
+use steprun_ledger::StepView;
 use steprun_plan::message::counted;
-use steprun_plan::node::{Gpu, NodeIndex};
+use steprun_plan::node::{Gpu, NodeIndex, named_gpus};
 use steprun_plan::units::Bytes;
 
 use super::columns;
-use super::steps::{owner, seconds_left};
-use super::usage::time;
-use crate::step::gpu_state::{GpuState, Outsider};
+use super::steps::{duration, owner, seconds_in_state, seconds_left};
 
-const BAR_WIDTH: u64 = 10;
+const HEADER: [&str; 6] = ["GPU", "TYPE", "STATE", "MEMORY", "LOAD", "USED BY"];
 
+/// The number of characters in the bar that shows how full a GPU's memory is.
+const BAR_WIDTH: usize = 10;
+
+/// Everything that `stepctl gpus` shows about the machine's GPUs at one moment.
+pub struct MachineView<'a> {
+    pub gpus: Vec<GpuView<'a>>,
+    /// The number of steps that are waiting for a GPU.
+    pub waiting_steps: usize,
+    /// Why the caller may use only some of the GPUs, as in `CUDA_VISIBLE_DEVICES is set`.
+    pub restriction: &'a str,
+}
+
+/// Everything that `stepctl gpus` shows about one GPU.
 pub struct GpuView<'a> {
     pub index: NodeIndex,
     pub gpu: &'a Gpu,
-    /// `None` if the driver gave none.
+    /// Whether a step that the caller starts could be given this GPU.
+    pub is_usable_here: bool,
+    /// The driver's figures for the GPU. `None` if the driver failed or could not be asked.
     pub activity: Option<Activity>,
-    pub state: GpuState,
+    pub condition: GpuCondition,
     pub holders: Vec<&'a StepView>,
-    /// The steps that run on it and do not hold it.
+    /// The steps that run on the GPU without holding it.
     pub sharers: Vec<&'a StepView>,
-    /// The resource manager that may have given the GPU to a job, which this ledger would not show.
+    pub outsiders: Vec<OutsiderView>,
+    /// The resource manager that may have given the GPU to another job. That job's steps are not
+    /// among `holders`.
     pub manager: Option<&'a str>,
 }
 
+/// The verdict on a GPU, from the driver's answer and the steps' holds.
+pub enum GpuCondition {
+    Free,
+    /// A step holds the GPU, or a program outside steprun is using the GPU.
+    InUse,
+    /// The GPU cannot be used, or the driver did not answer for the GPU. The text gives the cause.
+    Fault(String),
+    /// The caller cannot open the GPU's device file, so the driver was not asked about the GPU.
+    OutOfReach,
+}
+
+/// A program that uses a GPU without holding the GPU through steprun. A field is `None` if neither
+/// the driver nor `/proc` gives the value.
+#[derive(Serialize)]
+pub struct OutsiderView {
+    pub pid: Option<u32>,
+    pub uid: Option<u32>,
+    pub program: Option<String>,
+    pub memory_bytes: Option<u64>,
+    /// The outsider in words, such as `ada's python, process 4242, 9G`.
+    #[serde(skip)]
+    pub text: String,
+}
+
+impl MachineView<'_> {
+    /// A table with a row for each GPU, and lines that sum up the table.
+    pub fn text(&self) -> String {
+        let usable: Vec<NodeIndex> = self.usable_gpus().map(|gpu| gpu.index).collect();
+        let is_restricted = usable.len() < self.gpus.len();
+        let mut text = columns(HEADER, self.gpus.iter().flat_map(|gpu| gpu.rows(is_restricted)));
+        if is_restricted {
+            let which =
+                if usable.is_empty() { "this shell may use" } else { "* this shell may use only" };
+            text += &format!("{which} {}: {}\n", named_gpus(&usable), self.restriction);
+        }
+        if let Some(manager) = self.gpus.iter().find_map(|gpu| gpu.manager) {
+            text += &format!("{manager} gives the managed GPUs to jobs; ask it which are in use\n");
+        }
+        let counted_gpus: Vec<&GpuView> =
+            self.gpus.iter().filter(|gpu| gpu.manager.is_none()).collect();
+        if !counted_gpus.is_empty() || self.gpus.is_empty() {
+            let free = counted_gpus.iter().filter(|gpu| gpu.state() == "free").count();
+            let total = counted(counted_gpus.len(), "GPU");
+            let waiting = counted(self.waiting_steps, "step");
+            text += &format!("{free} of {total} free, {waiting} waiting\n");
+        }
+        text
+    }
+
+    /// The output of `--json`. `gpus` has the GPUs that the caller may use, and `other_gpus` has
+    /// the rest of the machine's GPUs.
+    pub fn json(&self) -> Value {
+        let usable: Vec<Value> = self.usable_gpus().map(GpuView::json).collect();
+        let others: Vec<Value> =
+            self.gpus.iter().filter(|gpu| !gpu.is_usable_here).map(GpuView::json).collect();
+        json!({
+            "version": 1,
+            "waiting_steps": self.waiting_steps,
+            "gpus": usable,
+            "other_gpus": others,
+        })
+    }
+
+    fn usable_gpus(&self) -> impl Iterator<Item = &GpuView<'_>> {
+        self.gpus.iter().filter(|gpu| gpu.is_usable_here)
+    }
+}
+
 impl GpuView<'_> {
-    fn part_of(&self, step: &StepView) -> Option<Bytes> {
+    /// The amount of this GPU's memory that `step` holds, if the step holds only a part of the GPU.
+    fn part_held_by(&self, step: &StepView) -> Option<Bytes> {
         step.claim.as_ref()?.parts.get(&self.index).copied()
     }
 
-    fn figure(&self, of: fn(&Activity) -> Option<u64>) -> Option<u64> {
-        self.activity.as_ref().and_then(of)
+    fn used_bytes(&self) -> Option<u64> {
+        self.activity.as_ref()?.used_bytes
     }
 
-    fn size(&self) -> Option<u64> {
-        self.gpu.memory.map(|size| size.0).or(self.figure(|it| it.total_bytes)).filter(|&it| it > 0)
+    fn busy_percent(&self) -> Option<u64> {
+        self.activity.as_ref()?.busy_percent
     }
 
-    fn fault(&self) -> Option<&String> {
-        match &self.state {
-            GpuState::Faulty(cause) | GpuState::Unchecked(cause) => Some(cause),
-            GpuState::Sound(_) => None,
+    fn total_bytes(&self) -> Option<u64> {
+        let total = match self.gpu.memory {
+            Some(Bytes(configured)) => configured,
+            None => self.activity.as_ref()?.total_bytes?,
+        };
+        if total > 0 { Some(total) } else { None }
+    }
+
+    fn fault(&self) -> Option<&str> {
+        match &self.condition {
+            GpuCondition::Fault(cause) => Some(cause),
+            _ => None,
         }
     }
 
+    /// The word for the GPU in the `STATE` column and in the JSON.
     fn state(&self) -> &'static str {
-        match &self.holders[..] {
-            _ if self.fault().is_some() => "fault",
-            [] if self.manager.is_some() => "managed",
-            [] if self.state.is_free() => "free",
-            [] if !self.state.outsiders().is_empty() => "outsider",
-            [] => "held",
-            holders if holders.iter().all(|step| self.part_of(step).is_some()) => "shared",
+        if self.fault().is_some() {
+            return "fault";
+        }
+        if !self.holders.is_empty() {
+            let all_hold_parts = self.holders.iter().all(|step| self.part_held_by(step).is_some());
+            return if all_hold_parts { "shared" } else { "held" };
+        }
+        match self.condition {
+            _ if self.manager.is_some() => "managed",
+            GpuCondition::Free => "free",
+            GpuCondition::OutOfReach => "unseen",
+            _ if !self.outsiders.is_empty() => "outsider",
             _ => "held",
         }
     }
 
-    /// `[####      ] 31G/80G`.
+    /// The GPU's memory as a bar and as figures, such as `[####      ] 31G/80G`.
     fn memory(&self) -> String {
-        match (self.figure(|it| it.used_bytes), self.size()) {
-            (Some(used), Some(size)) => {
-                let bar = "#".repeat(used.min(size).div_ceil(size.div_ceil(BAR_WIDTH)) as usize);
-                let [used, size] =
-                    [used, size].map(|it| if it == 0 { "0".into() } else { Bytes(it).rounded() });
-                format!("[{bar:10}] {used}/{size}")
-            }
-            (_, Some(size)) => format!("?/{}", Bytes(size).rounded()),
-            _ => "?".into(),
-        }
+        let Some(total) = self.total_bytes() else { return "?".into() };
+        let Some(used) = self.used_bytes() else { return format!("?/{}", Bytes(total).rounded()) };
+        let bytes_per_mark = total.div_ceil(BAR_WIDTH as u64);
+        let bar = "#".repeat(used.min(total).div_ceil(bytes_per_mark) as usize);
+        let used = if used == 0 { "0".into() } else { Bytes(used).rounded() };
+        format!("[{bar:BAR_WIDTH$}] {used}/{}", Bytes(total).rounded())
     }
 
+    /// The lines of the `USED BY` column: the GPU's fault, and then each step and each outsider.
     fn users(&self) -> Vec<String> {
-        let step = |step: &StepView, how: String| {
-            let since = step.since.map(|it| time(seconds_since_1970().saturating_sub(it) as f64));
-            let left = seconds_left(step).map(|it| format!(", {} left", time(it as f64)));
-            let times =
-                since.map(|it| format!(", {it}")).unwrap_or_default() + &left.unwrap_or_default();
-            let sweep = step.sweep.as_ref().map(|id| format!(" of sweep {id}")).unwrap_or_default();
-            format!("{}: step {}{sweep} ({}){how}{times}", owner(step), step.id, step.name)
-        };
-        let part = |it: &StepView| self.part_of(it).map(|part| format!(", {}", part.rounded()));
-        let outside = |it: &Outsider| format!("outside steprun: {}", it.text());
-        (self.fault().map(|fault| fault.replace('\n', "; ")).into_iter())
-            .chain(self.holders.iter().map(|it| step(it, part(it).unwrap_or_default())))
-            .chain(self.sharers.iter().map(|it| step(it, ", no hold".into())))
-            .chain(self.state.outsiders().iter().map(outside))
-            .collect()
-    }
-}
-
-/// A row for each GPU, and one more for each user of it after the first.
-pub fn text(gpus: &[GpuView], waiting: usize) -> String {
-    let mut rows = Vec::new();
-    for gpu in gpus {
-        let mut users = gpu.users().into_iter();
-        let load = gpu.figure(|it| it.busy_percent).map_or("?".into(), |it| format!("{it}%"));
-        let (kind, first) = (gpu.gpu.kind.clone().unwrap_or("-".into()), users.next());
-        rows.push([
-            gpu.index.to_string(),
-            kind,
-            gpu.state().into(),
-            gpu.memory(),
-            load,
-            first.unwrap_or_default(),
-        ]);
-        rows.extend(users.map(|user| ["", "", "", "", "", &user].map(String::from)));
-    }
-    let free = gpus.iter().filter(|gpu| gpu.state() == "free").count();
-    let total = match gpus.iter().find_map(|gpu| gpu.manager) {
-        Some(manager) => {
-            format!("{manager} gives the managed GPUs to jobs; ask it which are in use")
+        let mut users = Vec::new();
+        if let Some(fault) = self.fault() {
+            users.push(fault.replace('\n', "; "));
         }
-        None => format!(
-            "{free} of {} free, {} waiting",
-            counted(gpus.len(), "GPU"),
-            counted(waiting, "step")
-        ),
-    };
-    columns(["GPU", "TYPE", "STATE", "MEMORY", "LOAD", "USED BY"], rows) + &total + "\n"
+        for step in &self.holders {
+            users.push(step_text(step, self.part_held_by(step).map(Bytes::rounded)));
+        }
+        for step in &self.sharers {
+            users.push(step_text(step, Some("no hold".into())));
+        }
+        for outsider in &self.outsiders {
+            users.push(format!("outside steprun: {}", outsider.text));
+        }
+        users
+    }
+
+    /// The GPU's row, and a further row for each of the GPU's users after the first. With
+    /// `marks_usable`, a `*` follows the index of a GPU that the caller may use.
+    fn rows(&self, marks_usable: bool) -> Vec<[String; 6]> {
+        let mut users = self.users().into_iter();
+        let mark = if marks_usable && self.is_usable_here { "*" } else { "" };
+        let mut rows = vec![[
+            format!("{}{mark}", self.index),
+            self.gpu.kind.clone().unwrap_or("-".into()),
+            self.state().into(),
+            self.memory(),
+            self.busy_percent().map_or("?".into(), |percent| format!("{percent}%")),
+            users.next().unwrap_or_default(),
+        ]];
+        for user in users {
+            rows.push(["", "", "", "", "", &user].map(String::from));
+        }
+        rows
+    }
+
+    fn json(&self) -> Value {
+        let holders: Vec<Value> = self.holders.iter().map(|step| self.step_json(step)).collect();
+        let sharers: Vec<Value> = self.sharers.iter().map(|step| self.step_json(step)).collect();
+        json!({
+            "index": self.index,
+            "type": self.gpu.kind,
+            "uuid": self.gpu.uuid,
+            "state": self.state(),
+            "fault": self.fault(),
+            "memory_bytes": self.total_bytes(),
+            "used_memory_bytes": self.used_bytes(),
+            "busy": self.busy_percent().map(|percent| percent as f64 / 100.0),
+            "holders": holders,
+            "sharers": sharers,
+            "outsiders": self.outsiders,
+        })
+    }
+
+    fn step_json(&self, step: &StepView) -> Value {
+        json!({
+            "id": step.id,
+            "name": step.name,
+            "uid": step.uid,
+            "since": step.since,
+            "part_bytes": self.part_held_by(step).map(|part| part.0),
+        })
+    }
 }
 
-pub fn json(gpus: &[GpuView], waiting: usize) -> Value {
-    let gpu = |gpu: &GpuView| {
-        let step = |step: &&StepView| {
-            let part = gpu.part_of(step).map(|part| part.0);
-            json!({"id": step.id, "name": step.name, "uid": step.uid, "since": step.since, "part_bytes": part})
-        };
-        let outsider = |it: &Outsider| json!({"pid": it.pid, "uid": it.uid, "program": it.program, "memory_bytes": it.bytes});
-        json!({
-            "index": gpu.index,
-            "type": gpu.gpu.kind,
-            "uuid": gpu.gpu.uuid,
-            "state": gpu.state(),
-            "fault": gpu.fault(),
-            "memory_bytes": gpu.size(),
-            "used_memory_bytes": gpu.figure(|it| it.used_bytes),
-            "busy": gpu.figure(|it| it.busy_percent).map(|percent| percent as f64 / 100.0),
-            "holders": Vec::from_iter(gpu.holders.iter().map(step)),
-            "sharers": Vec::from_iter(gpu.sharers.iter().map(step)),
-            "outsiders": Vec::from_iter(gpu.state.outsiders().iter().map(outsider)),
-        })
-    };
-    json!({"version": 1, "waiting_steps": waiting, "gpus": Vec::from_iter(gpus.iter().map(gpu))})
+/// Describes a step on a GPU, as in `ada: step 3 (train), 12G, 3m05s, 56m55s left`. `share` says
+/// how much of the GPU the step holds, if the step does not hold the whole GPU.
+fn step_text(step: &StepView, share: Option<String>) -> String {
+    let mut text = format!("{}: step {}", owner(step), step.id);
+    if let Some(sweep) = &step.sweep {
+        text += &format!(" of sweep {sweep}");
+    }
+    text += &format!(" ({})", step.name);
+    if let Some(share) = share {
+        text += &format!(", {share}");
+    }
+    if let Some(seconds) = seconds_in_state(step) {
+        text += &format!(", {}", duration(seconds));
+    }
+    if let Some(seconds) = seconds_left(step) {
+        text += &format!(", {} left", duration(seconds));
+    }
+    text
 }

@@ -1,20 +1,25 @@
-//! What the programs say on standard error, and the one place that formats it.
+//! Prints the programs' notes, warnings and errors on standard error, all in one format.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use nix::unistd::User;
 use steprun_plan::message::{Level, Notice, printable};
 
+/// The longest line of an error message that is printed whole.
 const MAX_LINE_CHARS: usize = 2_000;
 
-/// Prints a program's notices, down to the level that the user chose.
+/// Prints a program's notices on standard error, each after the program's name.
 #[derive(Clone, Copy, Debug)]
 pub struct Logger {
     pub program: &'static str,
+    /// The least important level of notice that is printed. `--quiet` and `--verbose` set this.
     pub level: Level,
 }
 
 impl Logger {
+    /// Prints a notice, unless the notice is less important than the logger's level.
     pub fn say(&self, notice: &Notice) {
         if let Some(line) = self.line(notice) {
             to_stderr(&line);
@@ -22,18 +27,24 @@ impl Logger {
     }
 
     pub fn say_all<'a>(&self, notices: impl IntoIterator<Item = &'a Notice>) {
-        notices.into_iter().for_each(|notice| self.say(notice));
+        for notice in notices {
+            self.say(notice);
+        }
     }
 
+    /// Returns the line that [`Self::say`] would print for a notice, with its newline.
     pub fn line(&self, notice: &Notice) -> Option<String> {
+        if notice.level > self.level {
+            return None;
+        }
         let label = match notice.level {
             Level::Warning => "warning: ",
             Level::Note | Level::Detail => "",
         };
-        (notice.level <= self.level)
-            .then(|| format!("{}: {label}{}\n", self.program, printable(&notice.text)))
+        Some(format!("{}: {label}{}\n", self.program, printable(&notice.text)))
     }
 
+    /// Prints an error whatever the logger's level. The lines after the first are indented.
     pub fn error(&self, error: &anyhow::Error) {
         let lines: Vec<String> =
             format!("{error:#}").lines().map(|line| shortened(&printable(line))).collect();
@@ -41,23 +52,38 @@ impl Logger {
     }
 }
 
-/// One write, so that steps side by side do not mix their lines. A closed stderr stops nothing.
+/// Prints `text` with a single `write`, so that steps that share a terminal do not mix their
+/// lines. A failure is ignored, because a closed standard error must not stop a step.
 fn to_stderr(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// Keeps both ends of an overlong line: the cause often follows the input that it quotes.
+/// Cuts the middle out of an overlong line. The end of the line is kept, because an error message
+/// often quotes a long input first and gives the cause last.
 fn shortened(line: &str) -> String {
     let length = line.chars().count();
     if length <= MAX_LINE_CHARS {
         return line.to_owned();
     }
     let kept = MAX_LINE_CHARS / 2;
-    let (head, tail) = (line.chars().take(kept), line.chars().skip(length - kept));
-    head.chain(" ... ".chars()).chain(tail).collect()
+    let head: String = line.chars().take(kept).collect();
+    let tail: String = line.chars().skip(length - kept).collect();
+    format!("{head} ... {tail}")
 }
 
-/// Its number, if it has no name.
+/// Returns the login name of the user with this uid, or the uid in digits if the user has no name.
 pub fn user_name(uid: u32) -> String {
-    User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name)
+    thread_local! {
+        /// The user names found so far, by uid. A table asks for a name in every row, and each
+        /// lookup reads `/etc/passwd` or asks a directory server.
+        static NAMES: RefCell<BTreeMap<u32, String>> = const { RefCell::new(BTreeMap::new()) };
+    }
+    NAMES.with_borrow_mut(|names| names.entry(uid).or_insert_with(|| look_up_user(uid)).clone())
+}
+
+fn look_up_user(uid: u32) -> String {
+    match User::from_uid(uid.into()) {
+        Ok(Some(user)) => user.name,
+        _ => uid.to_string(),
+    }
 }

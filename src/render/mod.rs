@@ -1,4 +1,7 @@
-//! What the programs print for people and for other programs.
+//! What the programs print for people and for other programs: tables, pictures, JSON and messages.
+//!
+//! The functions here turn values into text. They take plain values and the types of the crates,
+//! and do not read the node, the ledger or the network themselves.
 
 mod advice;
 pub mod gather;
@@ -12,42 +15,34 @@ pub mod slurm_usage;
 pub mod status;
 pub mod step_report;
 pub mod steps;
+mod table;
 pub mod usage;
 pub mod waste;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
-use steprun_plan::message::printable;
+pub use self::table::columns;
 
-/// As a shell would take them. A byte that is not UTF-8 is written as `\xff`.
+/// Writes a command line so that a shell would split it into the same words.
 pub fn shell_words(words: &[OsString]) -> String {
-    let quoted = |word: &OsString| {
-        let chunks = word.as_encoded_bytes().utf8_chunks();
-        let text: String =
-            chunks.map(|it| format!("{}{}", it.valid(), it.invalid().escape_ascii())).collect();
-        let is_plain = |it: char| it.is_alphanumeric() || "%+,-./:=@_{}".contains(it);
-        match !text.is_empty() && text.chars().all(is_plain) {
-            true => text,
-            false => format!("'{}'", text.replace('\'', r"'\''")),
-        }
-    };
-    Vec::from_iter(words.iter().map(quoted)).join(" ")
+    let quoted: Vec<String> = words.iter().map(|word| shell_word(word)).collect();
+    quoted.join(" ")
 }
 
-/// Left-aligned columns, two spaces apart. No cell can break a line or drive a terminal.
-pub fn columns<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<[String; N]> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line = |row: &[String; N]| {
-        let pad = |(cell, width): (&String, usize)| {
-            cell.clone() + &" ".repeat(width + 2 - cell.chars().count())
-        };
-        row.iter().zip(widths).map(pad).collect::<String>().trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+/// Quotes one word for a shell, if the word needs quotes. A byte that is not part of valid UTF-8
+/// is written as an escape such as `\xff`.
+fn shell_word(word: &OsStr) -> String {
+    let mut text = String::new();
+    for chunk in word.as_encoded_bytes().utf8_chunks() {
+        text += chunk.valid();
+        text += &chunk.invalid().escape_ascii().to_string();
+    }
+    if !text.is_empty() && text.chars().all(needs_no_quotes) {
+        return text;
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+fn needs_no_quotes(character: char) -> bool {
+    character.is_alphanumeric() || "%+,-./:=@_{}".contains(character)
 }

@@ -1,21 +1,24 @@
-//! `--report`: what a step had against what it used on all its nodes, and the advice.
+//! The text of `--report`: what a step had, what the step used, and what to ask for next time.
 
 use serde::{Deserialize, Serialize};
-use steprun_ledger::Usage;
+use steprun_ledger::{GpuUsage, Usage};
 use steprun_plan::message::{counted, printable};
 use steprun_plan::units::Bytes;
 
 use super::advice::{advice, is_idle};
-use super::columns;
 use super::job_advice::{JobUse, Use};
+use super::table::columns_within;
 use super::usage::{
     UNKNOWN, cpu_efficiency, gpu_loads, labelled, percent, share, size, status, time,
 };
 
-/// The table of a larger step leaves out the rest of its nodes.
-const MAX_ROWS: usize = 16;
+/// The most nodes that the report's table lists. A last line counts the remaining nodes.
+const MAX_NODES_LISTED: usize = 16;
 
-/// One node's part of a step.
+/// A wait for resources that is shorter than this many seconds is not mentioned in the report.
+const SHORTEST_REPORTED_WAIT: f64 = 0.1;
+
+/// What a step had and used on one of its nodes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeUsage {
     pub host: String,
@@ -23,17 +26,22 @@ pub struct NodeUsage {
     pub of_job: OfJob,
 }
 
-/// The resources of which the step had all that its job has on the node, because it did not ask
-/// for any of its own. Advice on those is advice on the job's request.
+/// Says which resources a step inherited whole from its job, because the step's flags did not ask
+/// for them. Advice on an inherited resource is advice on the job's request, not on the step's.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct OfJob {
+    /// Whether the job is Slurm's, so that advice can be written as `#SBATCH` lines.
     pub is_slurm: bool,
+    /// Whether the step inherited all the CPUs that the job has on the node.
     pub cpus: bool,
+    /// Whether the step inherited all the GPUs that the job has on the node.
     pub gpus: bool,
+    /// The job's memory on the node, if the step had no memory limit of its own.
     pub memory_bytes: Option<u64>,
 }
 
-/// Whole lines, for standard error. `nodes` are those whose figures are known, of `node_count`.
+/// Returns the report on the step with the id `step`, as whole lines. The step ran on `node_count`
+/// nodes, and `nodes` has the figures of the nodes that have ended, which may be fewer.
 pub fn text(step: &str, nodes: &[NodeUsage], node_count: usize) -> String {
     let Some(busiest) = busiest(nodes) else { return String::new() };
     let place = match nodes {
@@ -43,17 +51,15 @@ pub fn text(step: &str, nodes: &[NodeUsage], node_count: usize) -> String {
         _ => format!(" on {node_count} nodes"),
     };
     let name = printable(&busiest.usage.name);
-    let mut text = format!(
-        "steprun: step {step} ({name}) ended with status {}{place}\n",
-        status(&busiest.usage)
-    );
+    let status = status(&busiest.usage);
+    let mut text = format!("steprun: step {step} ({name}) ended with status {status}{place}\n");
     text += &labelled("time", &time_row(&busiest.usage));
     text += &labelled("CPUs", &cpu_row(nodes));
     text += &labelled("memory", &memory_row(&busiest, nodes.len()));
     if nodes.len() == 1 {
-        text += &gpu_rows(&busiest.usage);
+        text += &row_for_each_gpu(&busiest.usage);
     } else {
-        text += &gpu_sums(nodes);
+        text += &row_for_all_gpus(nodes);
     }
     for line in all_advice(&busiest) {
         text += &labelled("advice", &line);
@@ -64,81 +70,94 @@ pub fn text(step: &str, nodes: &[NodeUsage], node_count: usize) -> String {
     text
 }
 
-/// A node that has, of each resource, the figures of the node that needed the most. Every node of a
-/// step asks for the same, so that is what the advice must leave room for.
+/// Combines the nodes' figures by taking, for each resource, the node that used the most of that
+/// resource. A step asks for the same on every node, so the advice must suit the neediest node.
 fn busiest(nodes: &[NodeUsage]) -> Option<NodeUsage> {
     let (first, others) = nodes.split_first()?;
-    let mut all = first.clone();
+    let mut combined = first.clone();
     for node in others {
-        let (most, usage) = (&mut all.usage, &node.usage);
-        if cpus_per_task(usage) > cpus_per_task(most) {
-            most.tasks = usage.tasks;
-            most.cpus = usage.cpus;
-            most.cpu_seconds = usage.cpu_seconds;
-        }
-        if usage.peak_memory_bytes > most.peak_memory_bytes {
-            all.host = node.host.clone();
-            all.of_job.memory_bytes = node.of_job.memory_bytes;
-            most.peak_memory_bytes = usage.peak_memory_bytes;
-            most.memory_limit_bytes = usage.memory_limit_bytes;
-        }
-        if busy_gpus(usage) > busy_gpus(most) {
-            most.gpus = usage.gpus.clone();
-        }
-        most.seconds = most.seconds.max(usage.seconds);
-        most.waited_seconds = most.waited_seconds.max(usage.waited_seconds);
-        most.status = most.status.max(usage.status);
-        most.ended_by = most.ended_by.or(usage.ended_by);
-        most.oom_kills =
-            [most.oom_kills, usage.oom_kills].into_iter().flatten().reduce(u64::saturating_add);
-        most.met_memory_limit = most.met_memory_limit.max(usage.met_memory_limit);
+        keep_higher_figures(&mut combined, node);
     }
     if !others.is_empty() {
-        let gpus = nodes.iter().flat_map(|node| &node.usage.gpus);
-        let peak = gpus.filter_map(|gpu| gpu.peak_memory_bytes).max();
-        for gpu in &mut all.usage.gpus {
+        let peak = all_gpus(nodes).filter_map(|gpu| gpu.peak_memory_bytes).max();
+        for gpu in &mut combined.usage.gpus {
             gpu.peak_memory_bytes = peak;
         }
     }
-    Some(all)
+    Some(combined)
 }
 
-/// The CPU time of each task, on average.
-fn cpus_per_task(usage: &Usage) -> Option<f64> {
+/// Copies into `combined` the figures of each resource of which `node` used more.
+fn keep_higher_figures(combined: &mut NodeUsage, node: &NodeUsage) {
+    let most = &mut combined.usage;
+    let usage = &node.usage;
+    if cpu_seconds_per_task(usage) > cpu_seconds_per_task(most) {
+        most.tasks = usage.tasks;
+        most.cpus = usage.cpus;
+        most.cpu_seconds = usage.cpu_seconds;
+    }
+    if usage.peak_memory_bytes > most.peak_memory_bytes {
+        combined.host = node.host.clone();
+        combined.of_job.memory_bytes = node.of_job.memory_bytes;
+        most.peak_memory_bytes = usage.peak_memory_bytes;
+        most.memory_limit_bytes = usage.memory_limit_bytes;
+    }
+    if busy_gpus(usage) > busy_gpus(most) {
+        most.gpus = usage.gpus.clone();
+    }
+    most.seconds = most.seconds.max(usage.seconds);
+    most.waited_seconds = most.waited_seconds.max(usage.waited_seconds);
+    most.status = most.status.max(usage.status);
+    most.ended_by = most.ended_by.or(usage.ended_by);
+    if let Some(kills) = usage.oom_kills {
+        most.oom_kills = Some(most.oom_kills.unwrap_or(0).saturating_add(kills));
+    }
+    most.met_memory_limit = most.met_memory_limit.max(usage.met_memory_limit);
+}
+
+fn cpu_seconds_per_task(usage: &Usage) -> Option<f64> {
     Some(usage.cpu_seconds? / usage.tasks.max(1) as f64)
 }
 
-/// A GPU that could not be measured counts as busy.
+/// Counts the GPUs that the step kept busy. A GPU whose load could not be measured counts as busy.
 fn busy_gpus(usage: &Usage) -> usize {
     usage.gpus.iter().filter(|gpu| !is_idle(gpu)).count()
 }
 
+fn all_gpus(nodes: &[NodeUsage]) -> impl Iterator<Item = &GpuUsage> {
+    nodes.iter().flat_map(|node| &node.usage.gpus)
+}
+
 fn time_row(usage: &Usage) -> String {
-    if usage.waited_seconds < 0.1 {
+    if usage.waited_seconds < SHORTEST_REPORTED_WAIT {
         return time(usage.seconds);
     }
     format!("{}, after waiting {}", time(usage.seconds), time(usage.waited_seconds))
 }
 
 fn cpu_row(nodes: &[NodeUsage]) -> String {
-    let usages = nodes.iter().map(|node| &node.usage);
-    let cpus = usages.clone().map(|usage| usage.cpus).fold(0, usize::saturating_add);
-    let had: f64 = usages.clone().map(|usage| usage.seconds * usage.cpus as f64).sum();
-    let used: Option<f64> = usages.map(|usage| usage.cpu_seconds).sum();
-    let efficiency = percent(used.and_then(|used| share(used, had)));
-    format!("had {cpus}, efficiency {efficiency}, CPU time {}", used.map_or(UNKNOWN.into(), time))
+    let mut cpus: usize = 0;
+    let mut available_seconds = 0.0;
+    for NodeUsage { usage, .. } in nodes {
+        cpus = cpus.saturating_add(usage.cpus);
+        available_seconds += usage.seconds * usage.cpus as f64;
+    }
+    let used_seconds: Option<f64> = nodes.iter().map(|node| node.usage.cpu_seconds).sum();
+    let efficiency = percent(used_seconds.and_then(|used| share(used, available_seconds)));
+    let cpu_time = used_seconds.map_or(UNKNOWN.into(), time);
+    format!("had {cpus}, efficiency {efficiency}, CPU time {cpu_time}")
 }
 
-fn memory_row(busiest: &NodeUsage, nodes: usize) -> String {
+fn memory_row(busiest: &NodeUsage, node_count: usize) -> String {
     let usage = &busiest.usage;
-    let each = if nodes > 1 { " a node" } else { "" };
+    let each = if node_count > 1 { " a node" } else { "" };
     let mut row = match (usage.memory_limit_bytes, busiest.of_job.memory_bytes) {
         (Some(limit), _) => format!("had {}{each}", size(Some(limit))),
         (None, Some(of_job)) => format!("had the job's {}{each}", size(Some(of_job))),
         (None, None) => "no limit".into(),
     };
     row += &format!(", peak {}", size(usage.peak_memory_bytes));
-    if nodes > 1 {
+    if node_count > 1 {
         row += &format!(" on {}", printable(&busiest.host));
     }
     if let Some(kills @ 1..) = usage.oom_kills {
@@ -147,38 +166,40 @@ fn memory_row(busiest: &NodeUsage, nodes: usize) -> String {
     row
 }
 
-fn gpu_rows(usage: &Usage) -> String {
+fn row_for_each_gpu(usage: &Usage) -> String {
     let mut rows = String::new();
     for gpu in &usage.gpus {
-        let part =
-            gpu.part_bytes.map_or(String::new(), |part| format!("had {}, ", size(Some(part))));
-        let row = format!(
-            "{part}busy {}, peak memory {}",
-            percent(gpu.busy),
-            size(gpu.peak_memory_bytes)
-        );
+        let mut row = String::new();
+        if gpu.part_bytes.is_some() {
+            row += &format!("had {}, ", size(gpu.part_bytes));
+        }
+        row += &format!("busy {}, peak memory {}", percent(gpu.busy), size(gpu.peak_memory_bytes));
         rows += &labelled(&format!("GPU {}", gpu.index), &row);
     }
     rows
 }
 
-fn gpu_sums(nodes: &[NodeUsage]) -> String {
-    let gpus = Vec::from_iter(nodes.iter().flat_map(|node| &node.usage.gpus));
-    if gpus.is_empty() {
+fn row_for_all_gpus(nodes: &[NodeUsage]) -> String {
+    let count = all_gpus(nodes).count();
+    if count == 0 {
         return String::new();
     }
-    let loads = Vec::from_iter(gpus.iter().filter_map(|gpu| gpu.busy));
+    let loads: Vec<f64> = all_gpus(nodes).filter_map(|gpu| gpu.busy).collect();
     let busy = percent(share(loads.iter().sum(), loads.len() as f64));
-    let peak = size(gpus.iter().filter_map(|gpu| gpu.peak_memory_bytes).max());
-    labelled("GPUs", &format!("had {}, busy {busy}, highest peak memory {peak}", gpus.len()))
+    let peak = size(all_gpus(nodes).filter_map(|gpu| gpu.peak_memory_bytes).max());
+    labelled("GPUs", &format!("had {count}, busy {busy}, highest peak memory {peak}"))
 }
 
 fn node_table(nodes: &[NodeUsage]) -> String {
     let header = ["NODE", "STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE"];
-    let table = columns(header, nodes.iter().take(MAX_ROWS).map(node_row));
-    let mut text = String::from_iter(table.lines().map(|line| format!("  {line}\n")));
-    if nodes.len() > MAX_ROWS {
-        text += &format!("  and {}\n", counted(nodes.len() - MAX_ROWS, "other node"));
+    let rows = nodes.iter().take(MAX_NODES_LISTED).map(node_row);
+    let mut text = String::new();
+    // The report goes to standard error, so the width of standard output does not apply.
+    for line in columns_within(None, header, rows).lines() {
+        text += &format!("  {line}\n");
+    }
+    if nodes.len() > MAX_NODES_LISTED {
+        text += &format!("  and {}\n", counted(nodes.len() - MAX_NODES_LISTED, "other node"));
     }
     text
 }
@@ -195,7 +216,7 @@ fn node_row(NodeUsage { host, usage, .. }: &NodeUsage) -> [String; 7] {
     ]
 }
 
-/// The advice on the step's own flags, and then on the job's.
+/// Returns the advice on the step's own flags, followed by the advice on the job's request.
 fn all_advice(NodeUsage { usage, of_job, .. }: &NodeUsage) -> Vec<String> {
     let mut own = usage.clone();
     let mut job = JobUse {

@@ -1,58 +1,98 @@
-//! `stepctl steps`: who holds and who waits for what.
+//! The output of `stepctl steps`: what each step holds, and what each waiting step waits for.
+
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 use steprun_ledger::{StepView, SweepProgress, describe, describe_wait, seconds_since_1970, total};
 use steprun_plan::Resources;
 
 use super::columns;
+use super::logger::user_name;
 use super::usage::time;
-use crate::render::logger::user_name;
 
-/// A step, or a sweep and the steps of its items.
-struct Row<'a> {
+const HEADER: [&str; 7] = ["STEP", "NAME", "USER", "STATE", "TIME", "LEFT", "RESOURCES"];
+
+/// A step as `stepctl steps` lists it. If the step is a sweep, `items` has the steps that the sweep
+/// has started or queued.
+struct ListedStep<'a> {
     step: &'a StepView,
     items: Vec<&'a StepView>,
 }
 
-fn rows(steps: &[StepView]) -> Vec<Row<'_>> {
-    let is_item_of = |item: &StepView, sweep: &StepView| {
-        item.uid == sweep.uid && item.sweep.as_ref() == Some(&sweep.id)
-    };
-    let own = steps
-        .iter()
-        .filter(|step| step.sweep.is_none() || !steps.iter().any(|it| is_item_of(step, it)));
-    own.map(|step| Row { step, items: steps.iter().filter(|it| is_item_of(it, step)).collect() })
-        .collect()
+/// Puts each item of a sweep under its sweep. An item whose sweep has ended is listed by itself.
+fn with_items_under_sweeps(steps: &[StepView]) -> Vec<ListedStep<'_>> {
+    let present: HashSet<(u32, &str)> = steps.iter().map(|step| (step.uid, &*step.id)).collect();
+    let mut items_by_sweep: HashMap<(u32, &str), Vec<&StepView>> = HashMap::new();
+    let mut listed = Vec::new();
+    for step in steps {
+        match step.sweep.as_deref() {
+            Some(sweep) if present.contains(&(step.uid, sweep)) => {
+                items_by_sweep.entry((step.uid, sweep)).or_default().push(step);
+            }
+            _ => listed.push(ListedStep { step, items: Vec::new() }),
+        }
+    }
+    for ListedStep { step, items } in &mut listed {
+        *items = items_by_sweep.remove(&(step.uid, &*step.id)).unwrap_or_default();
+    }
+    listed
 }
 
-impl Row<'_> {
-    fn progress(&self) -> Option<&SweepProgress> {
-        self.step.progress.as_ref()
+impl ListedStep<'_> {
+    fn running_items(&self) -> impl Iterator<Item = &StepView> {
+        self.items.iter().copied().filter(|item| !item.is_waiting)
     }
 
-    fn running(&self) -> impl Iterator<Item = &&StepView> {
-        self.items.iter().filter(|item| !item.is_waiting)
+    /// The step's state. A sweep counts as waiting while all its items are waiting.
+    fn state(&self) -> &'static str {
+        let all_items_wait = !self.items.is_empty() && self.running_items().next().is_none();
+        if self.step.state == "running" && all_items_wait { "waiting" } else { self.step.state }
     }
 
-    fn seconds(&self) -> Option<u64> {
-        self.step.since.map(|since| seconds_since_1970().saturating_sub(since))
-    }
-
+    /// The seconds until the step's `--time` runs out, or for a sweep an estimate from its pace.
     fn seconds_left(&self) -> Option<u64> {
-        self.progress().map_or(seconds_left(self.step), |it| estimate(it, self.seconds()?))
+        match &self.step.progress {
+            Some(progress) => estimate_seconds_left(progress, seconds_in_state(self.step)?),
+            None => seconds_left(self.step),
+        }
     }
 
     fn resources(&self) -> String {
-        let Some(progress) = self.progress() else { return resources(self.step) };
-        let held = total(self.running().filter_map(|item| item.claim.as_ref()));
-        let counts = counts(progress, self.running().count());
-        match self.items.first().filter(|_| held.is_empty()) {
-            Some(item) => format!("{counts}; {}", resources(item)),
-            None => format!("{counts}; holds {}", describe(&held)),
+        let Some(progress) = &self.step.progress else { return resources(self.step) };
+        let counts = item_counts(progress, self.running_items().count());
+        let held = total(self.running_items().filter_map(|item| item.claim.as_ref()));
+        match self.items.first() {
+            Some(item) if held.is_empty() => format!("{counts}; {}", resources(item)),
+            None => counts,
+            Some(_) => format!("{counts}; holds {}", describe(&held)),
         }
+    }
+
+    fn row(&self) -> [String; 7] {
+        [
+            self.step.id.clone(),
+            self.step.name.clone(),
+            owner(self.step),
+            self.state().into(),
+            seconds_in_state(self.step).map_or("?".into(), duration),
+            self.seconds_left().map_or("-".into(), duration),
+            self.resources(),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let mut step = step_json(self.step);
+        step["seconds_left"] = self.seconds_left().into();
+        step["sweep"] = Value::Null;
+        if let Some(SweepProgress { items, done, failed, .. }) = &self.step.progress {
+            let steps: Vec<Value> = self.items.iter().map(|item| step_json(item)).collect();
+            step["sweep"] = json!({"items": items, "done": done, "failed": failed, "steps": steps});
+        }
+        step
     }
 }
 
+/// Says what a step holds, shares or waits for, as in `holds GPU 0, CPUs 0-3`.
 fn resources(step: &StepView) -> String {
     match &step.claim {
         None => "may hold anything".into(),
@@ -63,79 +103,69 @@ fn resources(step: &StepView) -> String {
     }
 }
 
+/// The name of the user who started the step, or `?` if the ledger does not know the user.
 pub fn owner(step: &StepView) -> String {
     if step.uid == u32::MAX { "?".into() } else { user_name(step.uid) }
 }
 
-/// Until its `--time` runs out.
+/// Writes a number of seconds as `12s`, `3m05s` or `26h03m`.
+pub fn duration(seconds: u64) -> String {
+    time(seconds as f64)
+}
+
+/// The seconds for which a running step has run, or a waiting step has waited.
+pub fn seconds_in_state(step: &StepView) -> Option<u64> {
+    Some(seconds_since_1970().saturating_sub(step.since?))
+}
+
+/// The seconds until a running step's `--time` runs out.
 pub fn seconds_left(step: &StepView) -> Option<u64> {
-    let end = step.since?.saturating_add(step.time_limit.filter(|_| !step.is_waiting)?);
+    if step.is_waiting {
+        return None;
+    }
+    let end = step.since?.saturating_add(step.time_limit?);
     Some(end.saturating_sub(seconds_since_1970()))
 }
 
-/// How long the rest would take at the pace of the `seconds` so far.
-fn estimate(progress: &SweepProgress, seconds: u64) -> Option<u64> {
+/// Estimates how many seconds a sweep's remaining items will take, from how many items have ended
+/// in the `elapsed` seconds since the sweep started. `None` until an item has ended.
+fn estimate_seconds_left(progress: &SweepProgress, elapsed: u64) -> Option<u64> {
     let ended = progress.done.saturating_add(progress.failed);
-    let left = seconds.saturating_mul(progress.items.saturating_sub(ended) as u64);
-    left.checked_div(ended.saturating_sub(progress.done_before) as u64)
+    let remaining = progress.items.saturating_sub(ended) as u64;
+    let ended_in_this_run = ended.saturating_sub(progress.done_before) as u64;
+    elapsed.saturating_mul(remaining).checked_div(ended_in_this_run)
 }
 
-fn counts(progress: &SweepProgress, running: usize) -> String {
-    format!(
-        "{} of {} done, {} failed, {running} running",
-        progress.done, progress.items, progress.failed
-    )
+fn item_counts(progress: &SweepProgress, running: usize) -> String {
+    let SweepProgress { done, items, failed, .. } = progress;
+    format!("{done} of {items} done, {failed} failed, {running} running")
 }
 
+/// Sums up a sweep that has run for `elapsed` seconds, as in
 /// `12 of 40 done, 1 failed, 4 running, 3m10s left`.
-pub fn sweep_text(progress: &SweepProgress, running: usize, seconds: u64) -> String {
-    let left = estimate(progress, seconds).map(|left| format!(", {} left", time(left as f64)));
-    counts(progress, running) + &left.unwrap_or_default()
+pub fn sweep_text(progress: &SweepProgress, running: usize, elapsed: u64) -> String {
+    let counts = item_counts(progress, running);
+    match estimate_seconds_left(progress, elapsed) {
+        Some(seconds) => format!("{counts}, {} left", duration(seconds)),
+        None => counts,
+    }
 }
 
+/// The table of `stepctl steps`.
 pub fn text(steps: &[StepView]) -> String {
-    let cells = |row: &Row| {
-        let step = row.step;
-        let is_stalled =
-            step.state == "running" && !row.items.is_empty() && row.running().count() == 0;
-        [
-            step.id.clone(),
-            step.name.clone(),
-            owner(step),
-            if is_stalled { "waiting" } else { step.state }.into(),
-            row.seconds().map_or("?".into(), |seconds| time(seconds as f64)),
-            row.seconds_left().map_or("-".into(), |seconds| time(seconds as f64)),
-            row.resources(),
-        ]
-    };
-    let header = ["STEP", "NAME", "USER", "STATE", "TIME", "LEFT", "RESOURCES"];
-    columns(header, rows(steps).iter().map(cells))
+    columns(HEADER, with_items_under_sweeps(steps).iter().map(ListedStep::row))
 }
 
+/// The output of `stepctl steps --json`. `job` is the job's id, or `None` outside a job.
 pub fn json(job: Option<&str>, steps: &[StepView]) -> Value {
-    let row = |row: &Row| {
-        let mut step = one_step(row.step);
-        step["seconds_left"] = row.seconds_left().into();
-        step["sweep"] = row.progress().map_or(Value::Null, |it| {
-            let steps = Vec::from_iter(row.items.iter().map(|item| one_step(item)));
-            json!({"items": it.items, "done": it.done, "failed": it.failed, "steps": steps})
-        });
-        step
-    };
-    json!({"version": 1, "job": job, "steps": Vec::from_iter(rows(steps).iter().map(row))})
+    let listed: Vec<Value> = with_items_under_sweeps(steps).iter().map(ListedStep::json).collect();
+    let mut all = json!({"version": 1, "job": job});
+    all["steps"] = listed.into();
+    all
 }
 
-fn one_step(step: &StepView) -> Value {
-    let resources = |Resources { cpus, gpus, parts, memory }: &Resources| {
-        let mut resources = json!({"cpus": cpus, "gpus": gpus, "memory_bytes": memory.0});
-        if !parts.is_empty() {
-            resources["part_bytes"] =
-                gpus.iter().map(|gpu| parts.get(gpu).map(|it| it.0)).collect();
-        }
-        resources
-    };
-    let (waiting, running) = (step.is_waiting, !step.is_waiting);
-    json!({
+fn step_json(step: &StepView) -> Value {
+    let mut json = json!({
         "id": step.id,
         "name": step.name,
         "uid": step.uid,
@@ -143,9 +173,26 @@ fn one_step(step: &StepView) -> Value {
         "since": step.since,
         "seconds_left": seconds_left(step),
         "pid": step.launcher.map(|pid| pid.as_raw()),
-        "tasks": running.then_some(step.tasks),
-        "uses": running.then(|| resources(&step.uses)),
-        "holds": step.claim.as_ref().filter(|_| running).map(resources),
-        "waits_for": step.claim.as_ref().filter(|_| waiting).map(resources),
-    })
+        "tasks": null,
+        "uses": null,
+        "holds": null,
+        "waits_for": null,
+    });
+    let claim = step.claim.as_ref().map_or(Value::Null, resources_json);
+    if step.is_waiting {
+        json["waits_for"] = claim;
+    } else {
+        json["tasks"] = step.tasks.into();
+        json["uses"] = resources_json(&step.uses);
+        json["holds"] = claim;
+    }
+    json
+}
+
+fn resources_json(Resources { cpus, gpus, parts, memory }: &Resources) -> Value {
+    let mut json = json!({"cpus": cpus, "gpus": gpus, "memory_bytes": memory.0});
+    if !parts.is_empty() {
+        json["part_bytes"] = gpus.iter().map(|gpu| parts.get(gpu).map(|part| part.0)).collect();
+    }
+    json
 }

@@ -22,7 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a step may outlast SIGKILL before `stepctl cancel` gives up on the step.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// End running or waiting steps and sweeps, and return when they have ended
+/// End steps or sweeps, and return when they have ended
 #[derive(clap::Args)]
 pub struct Options {
     /// Give the steps' tasks this many seconds between SIGTERM and SIGKILL
@@ -52,7 +52,9 @@ impl Options {
         if self.flags.common.json {
             let ids: Vec<&str> = chosen.iter().map(|step| step.id.as_str()).collect();
             print_json(out, &json!({"version": 1, "steps": ids}))?;
-        } else if let (Some(user), true) = (self.user, chosen.is_empty()) {
+        } else if chosen.is_empty()
+            && let Some(user) = self.user
+        {
             let name = user_name(user);
             LOGGER.say(&Notice::note(format!("{name} has no running or waiting steps")));
         }

@@ -1,107 +1,196 @@
-//! `stepctl gpus`.
+//! `stepctl gpus`: shows every GPU of the machine, and marks the GPUs that the caller may use.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use steprun_discover::job::{CpuSource, node_daemon};
+use steprun_discover::job::{CpuSource, Job, node_daemon};
 use steprun_discover::machine::activity::Activity;
 use steprun_discover::machine::driver::{self, Failure};
 use steprun_ledger::{GpuHold, StepView};
 use steprun_plan::node::NodeIndex;
 use steprun_plan::policy::OutsideJobs;
 
-use super::{JobFlags, JobSteps};
-use crate::render::gpus::{self, GpuView};
-use crate::step::gpu_state::GpuState;
+use super::{JobFlags, JobSteps, print_json};
+use crate::render::gpus::{GpuCondition, GpuView, MachineView, OutsiderView};
+use crate::step::gpu_state::{GpuState, Outsider};
 
-/// Show each GPU's memory, load, holders and outsiders
+/// The escape sequence that clears a terminal and moves the cursor to the top left corner.
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+/// Show each GPU's memory and load, and who is using the GPU
 #[derive(clap::Args)]
 pub struct Options {
-    #[command(flatten)]
-    flags: JobFlags,
-    /// Show it again this often, until interrupted; JSON then comes as one line each time
+    /// Show the GPUs again every SECONDS until interrupted; --json then prints a line each time
     #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "2")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     watch: Option<u16>,
+    #[command(flatten)]
+    flags: JobFlags,
 }
 
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         driver::keep();
         let job = self.flags.find()?;
-        let managed = ManagedGpus::find(&self.flags, &job)?;
+        let access = GpuAccess::find(&self.flags, &job)?;
         loop {
-            // The driver is the slow one, so the ledger is read after it.
-            let snapshot = job.node.activity(&job.gpus);
-            let steps = job.ledger.steps(&job.node)?;
-            let views = views(&job, snapshot, &job.ledger.gpu_holds(&job.node)?, &steps, &managed);
-            let wants_gpus = |step: &&StepView| step.is_waiting && !step.uses.gpus.is_empty();
-            let waiting = steps.iter().filter(wants_gpus).count();
-            match (self.flags.common.json, self.watch) {
-                (true, None) => super::print_json(out, &gpus::json(&views, waiting))?,
-                (true, Some(_)) => writeln!(out, "{}", gpus::json(&views, waiting))?,
-                (false, Some(_)) if io::stdout().is_terminal() => {
-                    write!(out, "\x1b[H\x1b[J{}", gpus::text(&views, waiting))?
-                }
-                (false, _) => write!(out, "{}", gpus::text(&views, waiting))?,
-            }
+            self.print_once(out, &job, &access)?;
             let Some(seconds) = self.watch else { return Ok(0) };
             out.flush()?;
             std::thread::sleep(Duration::from_secs(seconds.into()));
         }
     }
+
+    fn print_once(&self, out: &mut dyn Write, job: &JobSteps, access: &GpuAccess) -> Result<()> {
+        // The driver can take seconds to answer, so the ledger is read second to keep it fresh.
+        let mut answers = job.node.activity(&access.reachable).into_iter();
+        let steps = job.ledger.steps(&job.node)?;
+        let holds = job.ledger.gpu_holds(&job.node)?;
+
+        let mut gpus = Vec::new();
+        for index in job.node.gpu_indices() {
+            let answer = if access.reachable.contains(&index) { answers.next() } else { None };
+            gpus.push(gpu_view(index, answer, job, access, &steps, &holds));
+        }
+        let waiting_steps =
+            steps.iter().filter(|step| step.is_waiting && !step.uses.gpus.is_empty()).count();
+        let view = MachineView { gpus, waiting_steps, restriction: &access.restriction };
+
+        let is_watching = self.watch.is_some();
+        if self.flags.common.json && is_watching {
+            writeln!(out, "{}", view.json())?;
+        } else if self.flags.common.json {
+            print_json(out, &view.json())?;
+        } else if is_watching && io::stdout().is_terminal() {
+            write!(out, "{CLEAR_SCREEN}{}", view.text())?;
+        } else {
+            write!(out, "{}", view.text())?;
+        }
+        Ok(())
+    }
 }
 
-/// The GPUs that a resource manager hands out, apart from those of the caller's own job.
-struct ManagedGpus {
+/// Which of the machine's GPUs the caller may use, and who has the say over the other GPUs.
+struct GpuAccess {
+    /// The GPUs that a step of the caller could be given.
+    usable: Vec<NodeIndex>,
+    /// Why `usable` is not all of the machine's GPUs, in words.
+    restriction: String,
+    /// The GPUs about which the driver can be asked, in ascending order.
+    reachable: Vec<NodeIndex>,
+    /// The resource manager that hands out this machine's GPUs, if there is one.
     manager: Option<&'static str>,
-    own: Vec<NodeIndex>,
+    /// The GPUs that `manager` has given to the caller's own job.
+    of_own_job: Vec<NodeIndex>,
 }
 
-impl ManagedGpus {
+impl GpuAccess {
     fn find(flags: &JobFlags, job: &JobSteps) -> Result<Self> {
-        // A file says which GPUs are the caller's, and standard input can be read only once.
+        let all_gpus: Vec<NodeIndex> = job.node.gpu_indices().collect();
+        let mut access = Self {
+            usable: all_gpus.clone(),
+            restriction: String::new(),
+            reachable: all_gpus,
+            manager: None,
+            of_own_job: Vec::new(),
+        };
+        if let Some(allocation) = &job.allocation {
+            access.usable = allocation.gpus.clone();
+            access.restriction = restriction(allocation);
+            access.reachable.retain(|gpu| {
+                allocation.gpus.contains(gpu) || allocation.openable_gpus.contains(gpu)
+            });
+        }
         let is_from_file = flags.allocation.allocation.is_some();
         if is_from_file || flags.common.config()?.gres.outside_jobs == OutsideJobs::Allow {
-            return Ok(Self { manager: None, own: Vec::new() });
+            return Ok(access);
         }
-        let (allocation, _) = flags.allocation.allocation(&job.node, CpuSource::Process)?;
-        Ok(match node_daemon::around(&allocation, &job.node) {
-            Some(daemon) => Self { manager: Some(daemon), own: Vec::new() },
-            None => Self { manager: allocation.manager, own: allocation.gpus.clone() },
-        })
+        // With `--job`, the caller's own job is not the job whose steps are shown.
+        let own_job = match &job.allocation {
+            Some(allocation) => allocation.clone(),
+            None => Job::find(&job.node, None, CpuSource::Process)?,
+        };
+        access.manager = node_daemon::around(&own_job, &job.node);
+        // A container's limits come from no manager that hands the other GPUs to jobs.
+        if access.manager.is_none() && own_job.manager != Some("container") {
+            access.manager = own_job.manager;
+            access.of_own_job = own_job.gpus.clone();
+        }
+        Ok(access)
     }
 
+    /// The resource manager that may have given `gpu` to a job other than the caller's.
     fn manager_of(&self, gpu: NodeIndex) -> Option<&'static str> {
-        if self.own.contains(&gpu) { None } else { self.manager }
+        if self.of_own_job.contains(&gpu) { None } else { self.manager }
     }
 }
 
-fn views<'a>(
+/// Says why a caller with this allocation may use only some of the machine's GPUs.
+fn restriction(allocation: &Job) -> String {
+    if let Some(variable) = allocation.narrowed_by {
+        format!("{variable} is set")
+    } else if let Some(step) = &allocation.parent_step {
+        format!("the shell is inside step {step}")
+    } else if let Some(job) = &allocation.job {
+        format!("the shell is in job {job}")
+    } else if allocation.gpus == allocation.openable_gpus {
+        "it cannot open the other GPUs".into()
+    } else {
+        format!("its GPUs come from {}", allocation.sources.gpus)
+    }
+}
+
+/// Gathers what is known of one GPU. `answer` is `None` if the driver was not asked about the GPU.
+fn gpu_view<'a>(
+    index: NodeIndex,
+    answer: Option<Result<Activity, Failure>>,
     job: &'a JobSteps,
-    snapshot: Vec<Result<Activity, Failure>>,
-    gpu_holds: &[GpuHold],
+    access: &GpuAccess,
     steps: &'a [StepView],
-    managed: &ManagedGpus,
-) -> Vec<GpuView<'a>> {
-    let view = |(&index, activity): (&NodeIndex, Result<Activity, Failure>)| {
-        let running = || steps.iter().filter(|step| !step.is_waiting);
-        let holds =
-            |step: &&StepView| step.claim.as_ref().is_none_or(|it| it.gpus.contains(&index));
-        let shares = |step: &&StepView| !holds(step) && step.uses.gpus.contains(&index);
-        GpuView {
-            index,
-            gpu: &job.node[index],
-            holders: running().filter(holds).collect(),
-            sharers: running().filter(shares).collect(),
-            state: match &job.node[index].fault {
-                Some(fault) => GpuState::Faulty(fault.clone()),
-                None => GpuState::of(index, &activity, gpu_holds),
-            },
-            activity: activity.ok(),
-            manager: managed.manager_of(index),
-        }
+    holds: &[GpuHold],
+) -> GpuView<'a> {
+    let gpu = &job.node[index];
+    let mut view = GpuView {
+        index,
+        gpu,
+        is_usable_here: access.usable.contains(&index),
+        activity: None,
+        condition: GpuCondition::OutOfReach,
+        holders: Vec::new(),
+        sharers: Vec::new(),
+        outsiders: Vec::new(),
+        manager: access.manager_of(index),
     };
-    job.gpus.iter().zip(snapshot).map(view).collect()
+    for step in steps.iter().filter(|step| !step.is_waiting) {
+        // A step whose record cannot be read may hold any GPU.
+        if step.claim.as_ref().is_none_or(|claim| claim.gpus.contains(&index)) {
+            view.holders.push(step);
+        } else if step.uses.gpus.contains(&index) {
+            view.sharers.push(step);
+        }
+    }
+    let Some(answer) = answer else { return view };
+    let state = match &gpu.fault {
+        Some(fault) => GpuState::Faulty(fault.clone()),
+        None => GpuState::of(index, &answer, holds),
+    };
+    view.activity = answer.ok();
+    view.outsiders = state.outsiders().iter().map(outsider_view).collect();
+    view.condition = match state {
+        GpuState::Faulty(cause) | GpuState::Unchecked(cause) => GpuCondition::Fault(cause),
+        _ if state.is_free() => GpuCondition::Free,
+        _ => GpuCondition::InUse,
+    };
+    view
+}
+
+fn outsider_view(outsider: &Outsider) -> OutsiderView {
+    OutsiderView {
+        pid: outsider.pid,
+        uid: outsider.uid,
+        program: outsider.program.clone(),
+        memory_bytes: outsider.bytes,
+        text: outsider.text(),
+    }
 }

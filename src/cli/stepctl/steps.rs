@@ -1,4 +1,4 @@
-//! `stepctl steps`.
+//! `stepctl steps`: lists the steps that are running or waiting.
 
 use std::io::Write;
 
@@ -8,7 +8,7 @@ use steprun_plan::message::Notice;
 use super::{JobFlags, LOGGER, print_json};
 use crate::render::steps;
 
-/// Show which steps hold what, and which wait
+/// Show what each step holds or waits for
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]

@@ -1,81 +1,125 @@
-//! Boxes of equal width, as many side by side as fit.
+//! Draws titled boxes of equal width, with as many boxes side by side as fit on the screen.
 
-pub const WIDTH: usize = 100;
+/// The characters that a box's left and right borders, and the spaces inside them, add to a line.
+const BORDER_WIDTH: usize = 4;
 
-pub struct Frame {
+/// One box of the picture, such as the box of a NUMA node.
+pub struct TitledBox {
     pub title: String,
-    pub lines: Vec<Line>,
+    pub lines: Vec<BoxLine>,
 }
 
+/// One line inside a box. The line has up to three fields, which line up across all the boxes.
 #[derive(Default)]
-pub struct Line {
-    /// Which CPUs the cells are.
+pub struct BoxLine {
+    /// The numbers of the CPUs that `cells` stands for, such as `0-7`.
     pub label: String,
+    /// The marks of a row of CPUs, with spaces between the marks.
     pub cells: String,
+    /// The text about a GPU that is drawn to the right of the CPUs.
     pub gpu: String,
+    /// Whether the line is a dashed rule across the box, in place of the three fields.
     pub is_rule: bool,
 }
 
-impl Line {
+impl BoxLine {
     pub fn rule() -> Self {
         Self { is_rule: true, ..Self::default() }
     }
+
+    pub fn with_gpu_text(gpu: String) -> Self {
+        Self { gpu, ..Self::default() }
+    }
 }
 
+/// The number of characters in `text`.
 pub fn width(text: &str) -> usize {
     text.chars().count()
 }
 
-pub fn clipped(text: &str, most: usize) -> String {
-    if width(text) <= most {
+/// Cuts `text` to at most `max_width` characters, of which the last is `…` if anything was cut.
+pub fn clipped(text: &str, max_width: usize) -> String {
+    if width(text) <= max_width {
         text.into()
     } else {
-        text.chars().take(most - 1).chain(['…']).collect()
+        text.chars().take(max_width - 1).chain(['…']).collect()
     }
 }
 
-pub fn grid(frames: &[Frame]) -> String {
-    let widest = |part: fn(&Line) -> &str| {
-        frames
-            .iter()
-            .flat_map(|frame| &frame.lines)
-            .map(|line| width(part(line)))
-            .max()
-            .unwrap_or(0)
-    };
-    let (labels, cells, gpus) =
-        (widest(|it| &it.label), widest(|it| &it.cells), widest(|it| &it.gpu));
-    let text = |line: &Line| {
-        let label = match (labels, line.label.as_str()) {
-            (0, _) => String::new(),
-            (_, "") => " ".repeat(labels + 6),
-            (_, label) => format!("CPU {label:labels$}  "),
-        };
-        let gap = if gpus == 0 { "" } else { " │ " };
-        format!("{label}{:cells$}{gap}{:gpus$}", line.cells, line.gpu)
-    };
-    let titles = frames.iter().map(|frame| width(&frame.title) + 2);
-    let inner = titles.fold(width(&text(&Line::default())), usize::max);
-    let outline = |frame: &Frame, height: usize| {
-        let blank = Line::default();
-        let body = (0..height).map(|row| match frame.lines.get(row).unwrap_or(&blank) {
-            line if line.is_rule => format!("│ {:╌<inner$} │", ""),
-            line => format!("│ {:inner$} │", text(line)),
-        });
-        let top = format!("┌─{:─<inner$}─┐", format!(" {} ", frame.title));
-        [top].into_iter().chain(body).chain([format!("└─{:─<inner$}─┘", "")]).collect::<Vec<_>>()
-    };
-    // Rows of equal length read best: four boxes as two and two, not three and one.
-    let fitting = ((WIDTH + 1) / (inner + 5)).max(1);
-    let per_row = frames.len().div_ceil(frames.len().div_ceil(fitting).max(1)).max(1);
+/// Draws `boxes` in rows that are at most `screen_width` characters wide, or one box wide.
+pub fn grid(boxes: &[TitledBox], screen_width: usize) -> String {
+    let layout = Layout::of(boxes);
+    let fitting = (screen_width + 1) / (layout.inside + BORDER_WIDTH + 1);
     let mut picture = String::new();
-    for row in frames.chunks(per_row) {
-        let height = row.iter().map(|frame| frame.lines.len()).max().unwrap_or(0);
-        let outlines: Vec<_> = row.iter().map(|frame| outline(frame, height)).collect();
-        for line in 0..height + 2 {
-            picture += &outlines.iter().map(|it| it[line].as_str()).collect::<Vec<_>>().join(" ");
+    for row in boxes.chunks(even_row_length(boxes.len(), fitting)) {
+        let height = row.iter().map(|titled| titled.lines.len()).max().unwrap_or(0);
+        let outlines: Vec<Vec<String>> =
+            row.iter().map(|titled| layout.outline(titled, height)).collect();
+        for line in 0..outlines[0].len() {
+            let pieces: Vec<&str> = outlines.iter().map(|outline| outline[line].as_str()).collect();
+            picture += &pieces.join(" ");
             picture.push('\n');
         }
     }
     picture
+}
+
+/// How many of `count` things to put in each row, where at most `fitting` things fit in a row. The
+/// rows come out as equal as they can: four things are drawn as two and two, not three and one.
+pub fn even_row_length(count: usize, fitting: usize) -> usize {
+    let rows = count.div_ceil(fitting.max(1)).max(1);
+    count.div_ceil(rows).max(1)
+}
+
+/// The widths that all the boxes of a picture share: of each field of a line, and of a whole line.
+#[derive(Default)]
+struct Layout {
+    label: usize,
+    cells: usize,
+    gpu: usize,
+    inside: usize,
+}
+
+impl Layout {
+    fn of(boxes: &[TitledBox]) -> Self {
+        let mut layout = Self::default();
+        for line in boxes.iter().flat_map(|titled| &titled.lines) {
+            layout.label = layout.label.max(width(&line.label));
+            layout.cells = layout.cells.max(width(&line.cells));
+            layout.gpu = layout.gpu.max(width(&line.gpu));
+        }
+        layout.inside = width(&layout.fields(&BoxLine::default()));
+        for titled in boxes {
+            layout.inside = layout.inside.max(width(&titled.title) + 2);
+        }
+        layout
+    }
+
+    /// Joins the three fields of a line, each padded to its width.
+    fn fields(&self, line: &BoxLine) -> String {
+        let mut text = String::new();
+        if self.label > 0 {
+            let noun = if line.label.is_empty() { "   " } else { "CPU" };
+            text += &format!("{noun} {:1$}  ", line.label, self.label);
+        }
+        text += &format!("{:1$}", line.cells, self.cells);
+        if self.gpu > 0 {
+            text += &format!(" │ {:1$}", line.gpu, self.gpu);
+        }
+        text
+    }
+
+    /// Draws one box with its borders. Blank lines fill the box to `height` lines inside.
+    fn outline(&self, titled: &TitledBox, height: usize) -> Vec<String> {
+        let inside = self.inside;
+        let blank = BoxLine::default();
+        let mut outline = vec![format!("┌─{:─<inside$}─┐", format!(" {} ", titled.title))];
+        for row in 0..height {
+            let line = titled.lines.get(row).unwrap_or(&blank);
+            let text = if line.is_rule { "╌".repeat(inside) } else { self.fields(line) };
+            outline.push(format!("│ {text:inside$} │"));
+        }
+        outline.push(format!("└─{}─┘", "─".repeat(inside)));
+        outline
+    }
 }

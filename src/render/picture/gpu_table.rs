@@ -1,38 +1,30 @@
-//! The list of GPUs beneath a node's picture.
+//! The table of GPUs that `stepctl node` prints beneath the node's picture.
 
 use steprun_plan::message::{printable, ranges};
 use steprun_plan::node::{Node, NodeIndex};
 
-use super::boxes::{WIDTH, clipped, width};
+use super::boxes::clipped;
+use super::screen_width;
+use crate::render::table::columns_within;
 
-const HEADINGS: [&str; 7] = ["GPU", "VENDOR", "TYPE", "PCI", "NEAR CPUS", "LINKED TO", "DEVICE"];
+const HEADER: [&str; 7] = ["GPU", "VENDOR", "TYPE", "PCI", "NEAR CPUS", "LINKED TO", "DEVICE"];
+
+/// The most characters of a cell that the table shows. A list of CPUs can be far longer.
 const WIDEST_CELL: usize = 30;
 
-/// A blank line and the table, or nothing if there are no GPUs. A column that is empty is left out.
+/// Returns a blank line and the table of the node's GPUs, or nothing if the node has no GPUs.
 pub fn gpu_table(node: &Node) -> String {
     if node.gpus.is_empty() {
         return String::new();
     }
-    let rows: Vec<[String; 7]> = node.gpu_indices().map(|index| row(node, index)).collect();
-    let mut lines = vec![String::new(); 1 + rows.len()];
-    for (column, heading) in HEADINGS.into_iter().enumerate() {
-        let cells: Vec<String> =
-            rows.iter().map(|row| clipped(&row[column], WIDEST_CELL)).collect();
-        let Some(widest) = cells.iter().map(|cell| width(cell)).max().filter(|&it| it > 0) else {
-            continue;
-        };
-        let room = widest.max(heading.len()) + 2;
-        for (line, cell) in lines.iter_mut().zip([heading.to_owned()].into_iter().chain(cells)) {
-            *line += &format!("{cell:room$}");
-        }
-    }
-    lines.iter().fold("\n".into(), |table, line| table + &clipped(line.trim_end(), WIDTH) + "\n")
+    let rows = node.gpu_indices().map(|index| row(node, index));
+    format!("\n{}", columns_within(Some(screen_width() as u16), HEADER, rows))
 }
 
 fn row(node: &Node, index: NodeIndex) -> [String; 7] {
     let gpu = &node[index];
-    let device = gpu.devices.last().map(|device| printable(&device.file.to_string_lossy()));
-    [
+    let device = gpu.devices.last().map(|device| device.file.display().to_string());
+    let cells = [
         index.to_string(),
         gpu.vendor.name().into(),
         gpu.kind.clone().unwrap_or_default(),
@@ -40,5 +32,6 @@ fn row(node: &Node, index: NodeIndex) -> [String; 7] {
         gpu.cpus.to_string(),
         ranges(gpu.links.iter().map(|peer| peer.0)),
         device.unwrap_or_default(),
-    ]
+    ];
+    cells.map(|cell| clipped(&printable(&cell), WIDEST_CELL))
 }

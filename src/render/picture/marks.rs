@@ -1,114 +1,156 @@
-//! What the picture says of each CPU and GPU.
+//! The short texts, or marks, that stand for each CPU and each GPU in the node's picture.
 
 use steprun_plan::message::ranges;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, Plan};
 
-use super::boxes::{WIDTH, clipped, width};
+use super::boxes::{clipped, width};
 
+/// The mark of a CPU that several tasks share.
 const SHARED: &str = "*";
+/// The mark of a CPU that the step could have had, and that no task runs on.
 const IDLE: &str = "·";
+/// The mark of a CPU that is outside the step's allocation.
 const OUTSIDE: &str = "x";
-/// Borders, gaps and the longest label.
-const MOST_BESIDE_CELLS_AND_GPUS: usize = 27;
 
-pub struct Marks<'a> {
-    node: &'a Node,
-    step: Option<(&'a Allocation, &'a Plan)>,
-    /// By CPU number, and by node index.
+/// The most characters of a GPU's type that a mark shows.
+const WIDEST_GPU_TYPE: usize = 12;
+/// The most characters of the list of a GPU's tasks that a mark shows.
+const WIDEST_TASK_LIST: usize = 20;
+
+/// The marks of all the CPUs and GPUs in one picture, and the legend that explains the marks.
+pub struct Marks {
+    /// The mark of each CPU, indexed by the CPU's number.
     cpus: Vec<String>,
+    /// The mark of each GPU, indexed by the GPU's index on the node.
     gpus: Vec<String>,
-    pub cell_width: usize,
+    /// Whether a CPU's mark is the rank of its task. Otherwise the mark is the CPU's own number.
+    pub shows_tasks: bool,
+    /// The phrases of the legend. Only marks that appear in the picture are explained.
+    pub legend: Vec<String>,
 }
 
-impl<'a> Marks<'a> {
-    pub fn new(node: &'a Node, step: Option<(&'a Allocation, &'a Plan)>) -> Self {
-        let mut marks = Self { node, step, cpus: Vec::new(), gpus: Vec::new(), cell_width: 1 };
-        marks.cpus = marks.of_cpus();
-        marks.gpus = marks.of_gpus();
-        marks.cell_width = marks.cpus.iter().map(|mark| width(mark)).max().unwrap_or(1);
-        marks
-    }
-
-    fn of_cpus(&self) -> Vec<String> {
-        let all = self.node.cpus();
-        let mut marks = vec![String::new(); all.iter().last().map_or(0, |last| last + 1)];
-        let mut mark = |cpus: &CpuSet, text: &dyn Fn(usize) -> String| {
-            (cpus & &all).iter().for_each(|cpu| marks[cpu] = text(cpu));
-        };
-        let Some((job, plan)) = self.step else {
-            mark(&all, &|cpu| cpu.to_string());
-            return marks;
-        };
-        mark(&all, &|cpu| if job.cpus.contains(cpu) { IDLE } else { OUTSIDE }.into());
-        let (mut taken, mut shared) = (CpuSet::new(), CpuSet::new());
-        for (rank, task) in plan.tasks.iter().enumerate() {
-            mark(&(&task.cpus - &taken), &|_| rank.to_string());
-            shared |= &(&task.cpus & &taken);
-            taken |= &task.cpus;
+impl Marks {
+    /// Marks for a picture of the node alone, in which each CPU shows its number.
+    pub fn of_node(node: &Node) -> Self {
+        let mut cpus = blank_cpu_marks(node);
+        for cpu in node.cpus().iter() {
+            cpus[cpu] = cpu.to_string();
         }
-        mark(&shared, &|_| SHARED.into());
-        marks
+        let legend = vec!["columns are cores, numbers are CPUs".into()];
+        Self { cpus, gpus: gpu_names(node), shows_tasks: false, legend }
     }
 
-    fn of_gpus(&self) -> Vec<String> {
-        let mut ranks = vec![Vec::new(); self.node.gpus.len()];
-        for (rank, task) in self.step.iter().flat_map(|(_, plan)| plan.tasks.iter().enumerate()) {
-            task.gpus.iter().for_each(|gpu| ranks[gpu.0].push(rank));
+    /// Marks for a picture of a step's plan, in which each CPU and GPU shows the task that has it.
+    pub fn of_plan(node: &Node, allocation: &Allocation, plan: &Plan) -> Self {
+        let cpus = task_marks_of_cpus(node, allocation, plan);
+        let mut legend = vec!["columns are cores, numbers are tasks".into()];
+        for (mark, meaning) in [(SHARED, "shared"), (IDLE, "idle"), (OUTSIDE, outside(allocation))]
+        {
+            if cpus.iter().any(|shown| shown == mark) {
+                legend.push(format!("{mark} {meaning}"));
+            }
         }
-        let shows_types = common_type(self.node).is_none();
-        let kind = |gpu: NodeIndex| {
-            let kind = self.node[gpu].kind.as_ref().filter(|_| shows_types);
-            kind.map(|kind| format!(" {}", clipped(kind, 12))).unwrap_or_default()
-        };
-        let digits = self.node.gpus.len().saturating_sub(1).to_string().len();
-        let names: Vec<_> =
-            self.node.gpu_indices().map(|it| format!("GPU {it:>digits$}{}", kind(it))).collect();
-        let Some((job, _)) = self.step else { return names };
-        let widest = names.iter().map(|name| width(name)).max().unwrap_or(0);
-        let mark = |gpu: NodeIndex| {
-            let tasks = match &ranks[gpu.0][..] {
-                [] if job.gpus.contains(&gpu) => "idle".into(),
-                [] => "not the job's".into(),
-                [rank] => format!("task {rank}"),
-                ranks => clipped(&format!("tasks {}", ranges(ranks.iter().copied())), 20),
-            };
-            format!("{:widest$}  {tasks}", names[gpu.0])
-        };
-        self.node.gpu_indices().map(mark).collect()
+        Self { cpus, gpus: task_marks_of_gpus(node, allocation, plan), shows_tasks: true, legend }
     }
 
-    pub fn cpu(&self, cpu: usize) -> String {
-        self.cpus[cpu].clone()
+    pub fn cpu(&self, cpu: usize) -> &str {
+        &self.cpus[cpu]
     }
 
-    pub fn gpu(&self, gpu: NodeIndex) -> String {
-        self.gpus[gpu.0].clone()
+    pub fn gpu(&self, gpu: NodeIndex) -> &str {
+        &self.gpus[gpu.0]
     }
 
-    pub fn shows_tasks(&self) -> bool {
-        self.step.is_some()
+    pub fn widest_cpu_mark(&self) -> usize {
+        widest(&self.cpus).max(1)
     }
 
-    /// How many columns the cells of a row can have.
-    pub fn room(&self) -> usize {
-        WIDTH - MOST_BESIDE_CELLS_AND_GPUS - self.gpus.iter().map(|it| width(it)).max().unwrap_or(0)
-    }
-
-    /// Only what appears in the picture.
-    pub fn legend(&self) -> Vec<&'static str> {
-        if !self.shows_tasks() {
-            return vec!["columns are cores, numbers are CPUs"];
-        }
-        let keys = [(SHARED, "* shared"), (IDLE, "· idle"), (OUTSIDE, "x not the job's")];
-        let used = keys.into_iter().filter(|(mark, _)| self.cpus.iter().any(|it| it == mark));
-        ["columns are cores, numbers are tasks"].into_iter().chain(used.map(|it| it.1)).collect()
+    pub fn widest_gpu_mark(&self) -> usize {
+        widest(&self.gpus)
     }
 }
 
-/// The type of the node's GPUs, if they all have the same.
+fn widest(texts: &[String]) -> usize {
+    texts.iter().map(|text| width(text)).max().unwrap_or(0)
+}
+
+/// The words for a CPU or GPU that is outside the allocation. With no job, the cause is the
+/// caller's affinity, its devices or a variable such as `CUDA_VISIBLE_DEVICES`.
+fn outside(allocation: &Allocation) -> &'static str {
+    let is_in_a_job = allocation.job.is_some() || allocation.manager.is_some();
+    if is_in_a_job { "not the job's" } else { "not available" }
+}
+
+/// Returns an empty mark for every CPU number up to the node's highest.
+fn blank_cpu_marks(node: &Node) -> Vec<String> {
+    let count = node.cpus().iter().last().map_or(0, |highest| highest + 1);
+    vec![String::new(); count]
+}
+
+fn task_marks_of_cpus(node: &Node, allocation: &Allocation, plan: &Plan) -> Vec<String> {
+    let node_cpus = node.cpus();
+    let mut marks = blank_cpu_marks(node);
+    for cpu in node_cpus.iter() {
+        marks[cpu] = if allocation.cpus.contains(cpu) { IDLE } else { OUTSIDE }.into();
+    }
+    let mut taken = CpuSet::new();
+    let mut shared = CpuSet::new();
+    for (rank, task) in plan.tasks.iter().enumerate() {
+        let cpus = &task.cpus & &node_cpus;
+        for cpu in (&cpus - &taken).iter() {
+            marks[cpu] = rank.to_string();
+        }
+        shared |= &(&cpus & &taken);
+        taken |= &cpus;
+    }
+    for cpu in shared.iter() {
+        marks[cpu] = SHARED.into();
+    }
+    marks
+}
+
+fn task_marks_of_gpus(node: &Node, allocation: &Allocation, plan: &Plan) -> Vec<String> {
+    let mut ranks_by_gpu = vec![Vec::new(); node.gpus.len()];
+    for (rank, task) in plan.tasks.iter().enumerate() {
+        for gpu in &task.gpus {
+            ranks_by_gpu[gpu.0].push(rank);
+        }
+    }
+    let names = gpu_names(node);
+    let name_width = widest(&names);
+    let mut marks = Vec::new();
+    for gpu in node.gpu_indices() {
+        let tasks = match &ranks_by_gpu[gpu.0][..] {
+            [] if allocation.gpus.contains(&gpu) => "idle".into(),
+            [] => outside(allocation).into(),
+            [rank] => format!("task {rank}"),
+            ranks => clipped(&format!("tasks {}", ranges(ranks.iter().copied())), WIDEST_TASK_LIST),
+        };
+        marks.push(format!("{:name_width$}  {tasks}", names[gpu.0]));
+    }
+    marks
+}
+
+/// Returns a name such as `GPU 2` for each GPU. On a node with several types of GPU, the name ends
+/// with the GPU's type.
+fn gpu_names(node: &Node) -> Vec<String> {
+    let has_several_types = common_type(node).is_none();
+    let digits = node.gpus.len().saturating_sub(1).to_string().len();
+    let mut names = Vec::new();
+    for gpu in node.gpu_indices() {
+        let mut name = format!("GPU {gpu:>digits$}");
+        if has_several_types && let Some(kind) = &node[gpu].kind {
+            name += &format!(" {}", clipped(kind, WIDEST_GPU_TYPE));
+        }
+        names.push(name);
+    }
+    names
+}
+
+/// The type of the node's GPUs, if all the GPUs have the same type.
 pub fn common_type(node: &Node) -> Option<&str> {
     let first = node.gpus.first()?.kind.as_deref();
-    first.filter(|_| node.gpus.iter().all(|gpu| gpu.kind.as_deref() == first))
+    if node.gpus.iter().all(|gpu| gpu.kind.as_deref() == first) { first } else { None }
 }

@@ -3,193 +3,184 @@
 mod boxes;
 mod gpu_table;
 mod marks;
+mod regions;
 
-use steprun_discover::machine::Places;
 use steprun_plan::message::{counted, printable};
-use steprun_plan::node::{Nic, Node, NodeIndex, Numa, named_gpus};
+use steprun_plan::node::{Nic, Node, NodeIndex, named_gpus};
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, Plan};
 
-use self::boxes::{Frame, Line, WIDTH, clipped, width};
+use self::boxes::{BoxLine, TitledBox, clipped, even_row_length};
 pub use self::gpu_table::gpu_table;
 use self::marks::Marks;
+use self::regions::Region;
+use super::table::terminal_width;
 
-/// Smaller caches are not drawn: POWER has one for every core or two.
-const LEAST_CORES_IN_A_DRAWN_CACHE: usize = 4;
-const MOST_CORES_IN_A_ROW: usize = 16;
-/// What is left for a row's cells beside its label and a GPU.
-const ROOM_FOR_CELLS: usize = 64;
+/// The picture's width, in characters, in a pipe, in a file and on a wide terminal.
+const MAX_WIDTH: usize = 100;
+/// The picture's width on the narrowest terminals. A narrower picture could not show a GPU's tasks.
+const MIN_WIDTH: usize = 72;
 
-/// The node alone shows the CPUs' numbers. With a plan, each CPU shows the task that has it.
-/// No line is wider than 100 columns.
+const MAX_CORES_IN_A_ROW: usize = 16;
+/// The most characters that the marks of one row of CPUs may take.
+const MAX_ROW_WIDTH: usize = 64;
+/// The characters of a line that go to a box's borders, its gaps and the longest label of CPUs.
+const WIDTH_AROUND_MARKS: usize = 27;
+
+/// Draws the node. Without `step`, each CPU shows its own number. With a step's allocation and
+/// plan, each CPU and GPU shows the task that has it.
 pub fn draw(node: &Node, step: Option<(&Allocation, &Plan)>) -> String {
-    let marks = Marks::new(node, step);
-    let mut regions = regions(node);
-    let homeless = place_gpus(node, &mut regions);
-    let has_caches = regions.iter().any(|region| region.groups.len() > 1);
-    let mut frames: Vec<Frame> = regions.iter().map(|region| region.frame(&marks)).collect();
-    if !homeless.is_empty() {
-        let line = |&gpu: &NodeIndex| Line { gpu: marks.gpu(gpu), ..Line::default() };
-        let lines = homeless.iter().map(line).collect();
-        frames.push(Frame { title: "near no CPU in particular".into(), lines });
-    }
-    let lines = network_lines(node);
-    frames.extend((!lines.is_empty()).then(|| Frame { title: "network cards".into(), lines }));
-    let mut legend = marks.legend();
-    legend.extend(has_caches.then_some("╌ between L3 caches"));
-    format!("{}\n{}{}\n", clipped(&summary(node), WIDTH), boxes::grid(&frames), legend.join("   "))
-}
-
-/// Each set of cards, and the GPUs that it is nearest to.
-fn network_lines(node: &Node) -> Vec<Line> {
-    let mut sets: Vec<(Vec<&Nic>, Vec<NodeIndex>)> = Vec::new();
-    for gpu in node.gpu_indices().filter(|_| !node.nics.is_empty()) {
-        let nics = node.nics_near(gpu);
-        match sets.iter_mut().find(|(known, _)| *known == nics) {
-            Some((_, gpus)) => gpus.push(gpu),
-            None => sets.push((nics, vec![gpu])),
-        }
-    }
-    let is_spare = |nic: &&Nic| !sets.iter().any(|(nics, _)| nics.contains(nic));
-    let spare = Vec::from_iter(node.nics.iter().filter(is_spare));
-    sets.extend((!spare.is_empty()).then(|| (spare, Vec::new())));
-    let line = |(nics, gpus): (Vec<&Nic>, Vec<NodeIndex>)| {
-        let names = Vec::from_iter(nics.iter().map(|nic| &*nic.name)).join(" ");
-        let text = format!("{}: {}", clipped(&named_gpus(&gpus), 14), clipped(&names, 28));
-        Line { gpu: text, ..Line::default() }
+    let width = screen_width();
+    let marks = match step {
+        Some((allocation, plan)) => Marks::of_plan(node, allocation, plan),
+        None => Marks::of_node(node),
     };
-    sets.into_iter().map(line).collect()
+    let mut regions = regions::of(node);
+    let unplaced_gpus = regions::place_gpus(node, &mut regions);
+
+    let painter = RegionPainter::new(&marks, width);
+    let mut all_boxes: Vec<TitledBox> =
+        regions.iter().map(|region| painter.paint(region)).collect();
+    if !unplaced_gpus.is_empty() {
+        let lines = unplaced_gpus.iter().map(|&gpu| BoxLine::with_gpu_text(marks.gpu(gpu).into()));
+        let title = "near no CPU in particular".into();
+        all_boxes.push(TitledBox { title, lines: lines.collect() });
+    }
+    if !node.nics.is_empty() {
+        all_boxes.push(TitledBox { title: "network cards".into(), lines: network_lines(node) });
+    }
+
+    let mut legend = marks.legend.clone();
+    if regions.iter().any(|region| region.caches.len() > 1) {
+        legend.push("╌ between L3 caches".into());
+    }
+    let summary = clipped(&summary(node), width);
+    format!("{summary}\n{}{}\n", boxes::grid(&all_boxes, width), legend_lines(&legend, width))
 }
 
+/// The most characters that a line of the picture may have.
+fn screen_width() -> usize {
+    terminal_width().map_or(MAX_WIDTH, usize::from).clamp(MIN_WIDTH, MAX_WIDTH)
+}
+
+/// Joins the legend's phrases on one line, or on two lines if one line would exceed `width`.
+fn legend_lines(phrases: &[String], width: usize) -> String {
+    let line = phrases.join("   ");
+    if boxes::width(&line) <= width { line } else { line.replacen("   ", "\n", 1) }
+}
+
+/// The picture's first line, such as `lab: 2 sockets, 4 cores, 8 CPUs, 4 v100 GPUs`.
 fn summary(node: &Node) -> String {
     let mut facts = Vec::new();
-    facts.extend((!node.sockets.is_empty()).then(|| counted(node.sockets.len(), "socket")));
-    facts.extend([counted(node.cores.len(), "core"), counted(node.cpus().len(), "CPU")]);
-    facts.extend(node.memory.map(|memory| format!("{} of memory", memory.rounded())));
+    if !node.sockets.is_empty() {
+        facts.push(counted(node.sockets.len(), "socket"));
+    }
+    facts.push(counted(node.cores.len(), "core"));
+    facts.push(counted(node.cpus().len(), "CPU"));
+    if let Some(memory) = node.memory {
+        facts.push(format!("{} of memory", memory.rounded()));
+    }
     facts.push(match (node.gpus.len(), marks::common_type(node)) {
         (0, _) => "no GPUs".into(),
         (count, Some(kind)) => counted(count, &format!("{kind} GPU")),
         (count, None) => counted(count, "GPU"),
     });
-    let name = node.name.as_ref().map(|name| clipped(&printable(name), 32) + ": ");
-    name.unwrap_or_default() + &facts.join(", ")
-}
-
-struct Region<'a> {
-    title: String,
-    groups: Vec<Group<'a>>,
-}
-
-/// The cores of one L3 cache, and the GPUs drawn beside them.
-struct Group<'a> {
-    cores: Vec<&'a CpuSet>,
-    cpus: CpuSet,
-    gpus: Vec<NodeIndex>,
-}
-
-/// The NUMA nodes or, where there are none, the sockets.
-fn regions<'a>(node: &'a Node) -> Vec<Region<'a>> {
-    let (sockets, caches) = (Places::of(&node.sockets), Places::of(&node.l3));
-    let numa = Places::of(node.numa.iter().map(|numa| &numa.cpus));
-    let areas = if node.numa.is_empty() { &sockets } else { &numa };
-    let title = |area: Option<usize>| match area {
-        None if node.numa.is_empty() && node.sockets.is_empty() => "cores".into(),
-        None => "other cores".into(),
-        Some(socket) if node.numa.is_empty() => format!("socket {socket}"),
-        Some(area) => {
-            let Numa { id, cpus } = &node.numa[area];
-            let is_telling =
-                |&it: &usize| node.sockets.len() > 1 && cpus.is_subset(&node.sockets[it]);
-            let socket = sockets.first_of(cpus).filter(is_telling);
-            format!("NUMA {id}{}", socket.map(|it| format!(", socket {it}")).unwrap_or_default())
-        }
-    };
-    let region = |cores: Vec<&'a CpuSet>| Region {
-        title: title(areas.first_of(cores[0])),
-        groups: groups(cores, &caches),
-    };
-    parted(node.cores.iter().collect(), areas).into_iter().map(region).collect()
-}
-
-/// `cores` by their place, with those that have none last.
-fn parted<'a>(mut cores: Vec<&'a CpuSet>, places: &Places) -> Vec<Vec<&'a CpuSet>> {
-    let place = |core: &CpuSet| places.first_of(core).unwrap_or(usize::MAX);
-    cores.sort_by_cached_key(|core| place(core));
-    cores.chunk_by(|a, b| place(a) == place(b)).map(<[_]>::to_vec).collect()
-}
-
-fn groups<'a>(cores: Vec<&'a CpuSet>, caches: &Places) -> Vec<Group<'a>> {
-    let mut parts = parted(cores.clone(), caches);
-    if parts.iter().all(|part| part.len() < LEAST_CORES_IN_A_DRAWN_CACHE) {
-        parts = vec![cores];
+    match &node.name {
+        Some(name) => format!("{}: {}", clipped(&printable(name), 32), facts.join(", ")),
+        None => facts.join(", "),
     }
-    let group = |cores: Vec<&'a CpuSet>| Group {
-        cpus: cores.iter().copied().collect(),
-        cores,
-        gpus: Vec::new(),
-    };
-    parts.into_iter().map(group).collect()
 }
 
-/// Puts each GPU beside the first core that it is near, and returns those with no such place.
-fn place_gpus(node: &Node, regions: &mut [Region<'_>]) -> Vec<NodeIndex> {
-    let (all, is_alone) = (node.cpus(), regions.len() == 1);
-    let mut groups: Vec<_> = regions.iter_mut().flat_map(|region| &mut region.groups).collect();
-    let places = Places::of(groups.iter().map(|group| &group.cpus));
-    let mut homeless = Vec::new();
-    for index in node.gpu_indices() {
-        let near = if node[index].cpus.is_empty() { &all } else { &node[index].cpus };
-        match places.first_of(near) {
-            Some(group) if is_alone || *near != all => groups[group].gpus.push(index),
-            _ => homeless.push(index),
+/// Returns a line for each set of network cards, with the GPUs to which those cards are nearest.
+/// The cards that are nearest to no GPU come last.
+fn network_lines(node: &Node) -> Vec<BoxLine> {
+    let mut sets: Vec<(Vec<&Nic>, Vec<NodeIndex>)> = Vec::new();
+    for gpu in node.gpu_indices() {
+        let nearest = node.nics_near(gpu);
+        match sets.iter_mut().find(|(nics, _)| *nics == nearest) {
+            Some((_, gpus)) => gpus.push(gpu),
+            None => sets.push((nearest, vec![gpu])),
         }
     }
-    homeless
+    let spare: Vec<&Nic> =
+        node.nics.iter().filter(|nic| !sets.iter().any(|(nics, _)| nics.contains(nic))).collect();
+    if !spare.is_empty() {
+        sets.push((spare, Vec::new()));
+    }
+    let mut lines = Vec::new();
+    for (nics, gpus) in sets {
+        let names: Vec<&str> = nics.iter().map(|nic| &*nic.name).collect();
+        let gpus = clipped(&named_gpus(&gpus), 14);
+        lines.push(BoxLine::with_gpu_text(format!("{gpus}: {}", clipped(&names.join(" "), 28))));
+    }
+    lines
 }
 
-impl Region<'_> {
-    fn frame(&self, marks: &Marks<'_>) -> Frame {
-        let most =
-            MOST_CORES_IN_A_ROW.min(ROOM_FOR_CELLS.min(marks.room()) / (marks.cell_width + 1));
-        let mut lines: Vec<Line> = Vec::new();
-        for group in &self.groups {
-            lines.extend((!lines.is_empty()).then(Line::rule));
-            let start = lines.len();
-            let per_row = group.cores.len().div_ceil(group.cores.len().div_ceil(most));
-            for band in group.cores.chunks(per_row) {
-                let threads = band.iter().map(|core| core.len()).max().unwrap_or(0);
-                // A gap keeps each core's threads together.
-                lines.extend((lines.len() > start && threads > 1).then(Line::default));
-                lines.extend((0..threads).map(|thread| row(band, thread, marks)));
+/// Fills the box of a NUMA node or socket. A core is a column of marks, one for each of its threads.
+struct RegionPainter<'a> {
+    marks: &'a Marks,
+    /// The width to which each CPU's mark is padded.
+    cell_width: usize,
+    /// The most cores that fit side by side in a box.
+    cores_in_a_row: usize,
+}
+
+impl<'a> RegionPainter<'a> {
+    fn new(marks: &'a Marks, screen_width: usize) -> Self {
+        let cell_width = marks.widest_cpu_mark();
+        let room = screen_width.saturating_sub(WIDTH_AROUND_MARKS + marks.widest_gpu_mark());
+        let fitting = room.min(MAX_ROW_WIDTH) / (cell_width + 1);
+        Self { marks, cell_width, cores_in_a_row: fitting.min(MAX_CORES_IN_A_ROW) }
+    }
+
+    fn paint(&self, region: &Region<'_>) -> TitledBox {
+        let mut lines = Vec::new();
+        for cache in &region.caches {
+            let mut cache_lines = self.core_lines(&cache.cores);
+            cache_lines.resize_with(cache_lines.len().max(cache.gpus.len()), BoxLine::default);
+            for (line, &gpu) in cache_lines.iter_mut().zip(&cache.gpus) {
+                line.gpu = self.marks.gpu(gpu).into();
             }
-            lines.resize_with(lines.len().max(start + group.gpus.len()), Line::default);
-            lines[start..]
-                .iter_mut()
-                .zip(&group.gpus)
-                .for_each(|(line, &gpu)| line.gpu = marks.gpu(gpu));
+            if !lines.is_empty() {
+                lines.push(BoxLine::rule());
+            }
+            lines.append(&mut cache_lines);
         }
-        Frame { title: self.title.clone(), lines }
+        TitledBox { title: region.title.clone(), lines }
+    }
+
+    fn core_lines(&self, cores: &[&CpuSet]) -> Vec<BoxLine> {
+        let mut lines = Vec::new();
+        for row in cores.chunks(even_row_length(cores.len(), self.cores_in_a_row)) {
+            let threads = row.iter().map(|core| core.len()).max().unwrap_or(0);
+            // A blank line between two rows of cores shows which threads belong to the same core.
+            if threads > 1 && !lines.is_empty() {
+                lines.push(BoxLine::default());
+            }
+            for thread in 0..threads {
+                lines.push(self.thread_line(row, thread));
+            }
+        }
+        lines
+    }
+
+    /// Returns the line with the mark of each core's hardware thread number `thread`.
+    fn thread_line(&self, cores: &[&CpuSet], thread: usize) -> BoxLine {
+        let mut cpus = Vec::new();
+        let mut cells = Vec::new();
+        for core in cores {
+            let cpu = core.iter().nth(thread);
+            let mark = cpu.map_or("", |cpu| self.marks.cpu(cpu));
+            cells.push(format!("{mark:>0$}", self.cell_width));
+            cpus.extend(cpu);
+        }
+        let label = if self.marks.shows_tasks { cpu_label(&cpus) } else { String::new() };
+        BoxLine { label, cells: cells.join(" "), ..BoxLine::default() }
     }
 }
 
-/// One thread of each of `cores`.
-fn row(cores: &[&CpuSet], thread: usize, marks: &Marks<'_>) -> Line {
-    let cpus: Vec<Option<usize>> = cores.iter().map(|core| core.iter().nth(thread)).collect();
-    let cell = |cpu: &Option<usize>| {
-        let mark = cpu.map(|cpu| marks.cpu(cpu)).unwrap_or_default();
-        " ".repeat(marks.cell_width - width(&mark)) + &mark
-    };
-    let cells = cpus.iter().map(cell).collect::<Vec<_>>().join(" ");
-    let label = if marks.shows_tasks() {
-        label(&cpus.into_iter().flatten().collect::<Vec<_>>())
-    } else {
-        String::new()
-    };
-    Line { label, cells, ..Line::default() }
-}
-
-/// `0-7`, or for CPUs that are not consecutive `0,4…28`.
-fn label(cpus: &[usize]) -> String {
+/// Names a row's CPUs in a few characters: `0-7`, or `0,4…28` if the numbers are not consecutive.
+fn cpu_label(cpus: &[usize]) -> String {
     match cpus {
         [] => String::new(),
         [only] => only.to_string(),
