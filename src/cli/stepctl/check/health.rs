@@ -1,4 +1,4 @@
-//! What is installed or configured on this node, and does not work.
+//! Finds what is installed or configured on this node and does not work.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -11,22 +11,22 @@ use steprun_plan::policy::{DeviceScope, Origin};
 use crate::config::Config;
 use crate::step::confine::{Confiner, Maker};
 
-/// Whether this process is outside all jobs on a node whose steps start in jobs, as a health check
-/// is. Whether a cpuset or a memory limit can be made depends on the caller's own cgroup, so such a
-/// process cannot tell that for the node's steps.
+/// Whether this process is in no job although a resource manager runs the node, as is the case for
+/// a node health check. Such a process cannot tell whether the node's steps will get a cpuset or a
+/// memory limit, because that depends on the cgroup of the job in which a step starts.
 pub fn is_outside_the_jobs(node: &Machine) -> bool {
     let job = Job::find(node, None, CpuSource::Process);
     job.is_ok_and(|job| node_daemon::around(&job, node).is_some())
 }
 
-/// Returns a sentence for each fault.
+/// Returns a sentence for each fault in the node's config, its helper or its GPUs.
 pub fn faults(config: &Config, node: &Machine, confiner: &Confiner) -> Vec<String> {
     let mut faults = Vec::new();
     faults.extend(closed_site_config());
     faults.extend(helper_fault(config, node));
     faults.extend(unenforced_keys(config, node, confiner));
     for index in node.gpu_indices() {
-        // A card that waits for its MIG instances, or that a container hides, is not broken.
+        // A GPU in MIG mode with no instances yet, or a GPU that a container hides, is not broken.
         if let Some(fault) = &node[index].fault
             && fault != Gpu::NO_INSTANCE
             && fault != Gpu::HIDDEN
@@ -37,28 +37,35 @@ pub fn faults(config: &Config, node: &Machine, confiner: &Confiner) -> Vec<Strin
     faults
 }
 
-/// The permission bits that let a user who is neither the owner nor in the group read or run a file.
+/// The permission bit that lets a user who is neither the owner nor in the group read a file.
 pub const OTHERS_READ: u32 = 0o004;
+/// The permission bit that lets other users execute a file, or search a directory.
 pub const OTHERS_RUN: u32 = 0o001;
 
-/// Whether the mode of `file`, or of a directory above it, denies ordinary users `access`. A health
-/// check runs as root, whom no mode stops.
+/// Whether the mode of `file`, or of a directory above it, denies ordinary users the permission bit
+/// `access`. The modes are read and not tried, because a health check runs as root.
 pub fn is_closed_to_users(file: &Path, access: u32) -> bool {
-    let lacks = |path: &Path, bits| path.metadata().is_ok_and(|it| it.mode() & bits != bits);
     lacks(file, access) || file.ancestors().skip(1).any(|directory| lacks(directory, OTHERS_RUN))
+}
+
+fn lacks(path: &Path, permission_bits: u32) -> bool {
+    path.metadata().is_ok_and(|metadata| metadata.mode() & permission_bits != permission_bits)
 }
 
 fn closed_site_config() -> Option<String> {
     let file = Config::site_file()?;
-    is_closed_to_users(&file, OTHERS_READ).then(|| {
-        format!("users cannot read {}; give it mode 644, and its directory 755", file.display())
-    })
+    if !is_closed_to_users(&file, OTHERS_READ) {
+        return None;
+    }
+    Some(format!("users cannot read {}; give it mode 644, and its directory 755", file.display()))
 }
 
-/// Root confines its own steps, so the helper is asked even where this user would not need it.
+/// Returns what is wrong with `steprun-helper`, if anything. The helper is asked even when root runs
+/// the check: root's own steps do not need the helper, but every other user's steps do.
 fn helper_fault(config: &Config, node: &Machine) -> Option<String> {
     let socket = config.helper.0.as_ref()?;
     if !socket.exists() {
+        // A missing socket is a fault only if the config names the socket.
         config.origin("confine.helper")?;
         return Some(format!("confine.helper names {}, and no helper is there", socket.display()));
     }
@@ -73,9 +80,11 @@ fn helper_fault(config: &Config, node: &Machine) -> Option<String> {
     Some(format!("the helper cannot deny GPUs: {}; {}", obstacle.cause, obstacle.remedy))
 }
 
-/// A default that cannot be enforced is only advisory. A key that a config file sets is a promise.
+/// Returns a fault for each key that a config file sets and that the kernel cannot enforce here.
+/// A key that is left at its default is no fault, because the admin has not asked for it.
 fn unenforced_keys(config: &Config, node: &Machine, confiner: &Confiner) -> Vec<String> {
-    let (policy, offer) = (&config.confine, &confiner.offer);
+    let policy = &config.confine;
+    let offer = &confiner.offer;
     let filters_gpus = policy.devices != DeviceScope::None && !node.gpus.is_empty();
     let can_tell = !is_outside_the_jobs(node);
     let mut faults = Vec::new();

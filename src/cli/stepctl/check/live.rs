@@ -1,8 +1,11 @@
-//! `stepctl check --live`: real steps, launched by the `steprun` beside this program.
+//! `stepctl check --live`: launches small real steps, and checks what their tasks can reach.
+//!
+//! The steps are launched by the `steprun` that is installed beside this `stepctl`. Each task runs
+//! `stepctl check --probe-task`.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -14,133 +17,187 @@ use steprun_plan::node::{Node, NodeIndex, Vendor, named_gpus};
 use steprun_plan::policy::{DeviceScope, Visible};
 use steprun_plan::units::CpuSet;
 
-use super::findings::{Expected, Finding};
+use super::judge::{Expected, Finding};
 use super::probe_task::ProbeResult;
 use crate::config::Config;
 
-/// Long enough to start a GPU that has no persistence mode; it ends a driver that hangs.
+/// The time limit of each test step: two minutes. That is long enough to start a GPU whose
+/// persistence mode is off, and ends a test step whose GPU driver hangs.
 const TIME_LIMIT: &str = "--time=2";
 
-pub struct Trial<'a> {
+/// The node and the config that `stepctl check --live` tests.
+pub struct LiveCheck<'a> {
     pub config: &'a Config,
+    /// The value of `--config`, which is passed on to each test step.
     pub config_file: Option<&'a Path>,
     pub node: &'a Node,
     pub enforceable: &'a Enforceable,
 }
 
+/// The findings on one test step.
 #[derive(Serialize)]
 pub struct LiveStep {
+    /// The test step in words, such as `a step on GPU 2`.
     pub step: String,
     pub findings: Vec<Finding>,
 }
 
-/// A step in a job of just these CPUs and GPUs.
-struct Experiment {
+/// A step to launch as a test, in an allocation that has only the step's CPUs and GPUs.
+struct TestStep {
     title: String,
     cpus: CpuSet,
-    /// Each task's one GPU. With none, there is one task.
+    /// The GPU of each task, by rank. A step with no GPUs has one task.
     gpus: Vec<NodeIndex>,
 }
 
-impl Trial<'_> {
+impl TestStep {
+    fn tasks(&self) -> usize {
+        self.gpus.len().max(1)
+    }
+}
+
+impl LiveCheck<'_> {
+    /// Launches the test steps one after another, within the resources of `job`.
     pub fn run(&self, job: &Job) -> Result<Vec<LiveStep>> {
         let stepctl = std::env::current_exe().context("cannot find this program's own file")?;
-        let experiments = self.experiments(job).into_iter();
-        experiments
-            .map(|experiment| {
-                let findings = self.conduct(&experiment, &stepctl)?;
-                Ok(LiveStep { step: experiment.title, findings })
-            })
-            .collect()
+        let files = self.device_files();
+        let mut results = Vec::new();
+        for step in self.test_steps(job) {
+            let output = self.launch(&step, &stepctl, &files)?;
+            let findings = self.judge(&step, &files, &output);
+            results.push(LiveStep { step: step.title, findings });
+        }
+        Ok(results)
     }
 
-    fn experiments(&self, job: &Job) -> Vec<Experiment> {
-        // One CPU leaves the most to break out to.
+    /// Returns a step with no GPU, a step for each GPU, and a step with a task on each GPU.
+    fn test_steps(&self, job: &Job) -> Vec<TestStep> {
+        // A step on a single CPU has the most other CPUs to which its task could escape.
         let cpus: CpuSet = job.cpus.iter().take(1).collect();
-        let on_one_cpu = |title, gpus| Experiment { title, cpus: cpus.clone(), gpus };
-        let mut experiments = vec![on_one_cpu("a step with no GPU".into(), Vec::new())];
-        let alone = |&gpu| on_one_cpu(format!("a step on GPU {gpu}"), vec![gpu]);
-        experiments.extend(job.gpus.iter().map(alone));
-
-        // Backwards, so that no task is right by merely taking the first GPU or its rank's.
-        let whole = |gpu: &&NodeIndex| self.node[**gpu].part.is_none();
-        let mut cards: Vec<NodeIndex> = job.gpus.iter().rev().filter(whole).copied().collect();
-        let vendor = cards.first().map(|&gpu| self.node[gpu].vendor);
-        cards.retain(|&gpu| Some(self.node[gpu].vendor) == vendor);
-        // Intel's runtime cannot show a step's GPUs backwards.
-        let is_refused = vendor == Some(Vendor::Intel) && self.config.gres.visible == Visible::Step;
-        if cards.len() > 1 && !is_refused {
-            let (tasks, gpus) = (counted(cards.len(), "task"), named_gpus(&cards));
-            experiments.push(on_one_cpu(format!("{tasks} mapped backwards onto {gpus}"), cards));
+        let mut steps = Vec::new();
+        steps.push(TestStep {
+            title: "a step with no GPU".into(),
+            cpus: cpus.clone(),
+            gpus: vec![],
+        });
+        for &gpu in &job.gpus {
+            let title = format!("a step on GPU {gpu}");
+            steps.push(TestStep { title, cpus: cpus.clone(), gpus: vec![gpu] });
         }
-        experiments
+        let gpus = self.gpus_to_map_backwards(job);
+        if gpus.len() > 1 {
+            let tasks = counted(gpus.len(), "task");
+            let title = format!("{tasks} mapped backwards onto {}", named_gpus(&gpus));
+            steps.push(TestStep { title, cpus, gpus });
+        }
+        steps
     }
 
-    fn conduct(&self, experiment: &Experiment, stepctl: &Path) -> Result<Vec<Finding>> {
+    /// Returns the job's whole GPUs of one vendor, last first. In that order, a task cannot get the
+    /// right GPU by merely taking the first GPU, or the GPU whose index is the task's rank.
+    fn gpus_to_map_backwards(&self, job: &Job) -> Vec<NodeIndex> {
+        let mut gpus: Vec<NodeIndex> = job.gpus.iter().rev().copied().collect();
+        gpus.retain(|&gpu| self.node[gpu].part.is_none());
+        let Some(&first) = gpus.first() else { return gpus };
+        let vendor = self.node[first].vendor;
+        // Intel's runtime cannot show a task all of its step's GPUs in reverse order.
+        if vendor == Vendor::Intel && self.config.gres.visible == Visible::Step {
+            return Vec::new();
+        }
+        gpus.retain(|&gpu| self.node[gpu].vendor == vendor);
+        gpus
+    }
+
+    /// The files that each task tries to open: every GPU's device files, and `/dev/null`, which a
+    /// device filter must always allow.
+    fn device_files(&self) -> Vec<PathBuf> {
+        let mut files = vec![PathBuf::from("/dev/null")];
+        for gpu in &self.node.gpus {
+            files.extend(gpu.devices.iter().map(|device| device.file.clone()));
+        }
+        files
+    }
+
+    /// Runs a test step to its end, and returns the step's output and exit status.
+    fn launch(&self, step: &TestStep, stepctl: &Path, files: &[PathBuf]) -> Result<Output> {
         let steprun = stepctl.with_file_name("steprun");
-        let (tasks, gpus) = (experiment.gpus.len().max(1), experiment.gpus.len());
-        let map: Vec<String> = (0..gpus).rev().map(|index| index.to_string()).collect();
-        let mut files: Vec<PathBuf> = vec!["/dev/null".into()];
-        files.extend(self.node.gpus.iter().flat_map(|gpu| &gpu.devices).map(|it| it.file.clone()));
-
-        let mut child = Command::new(&steprun)
-            .args(["--allocation=-", "--overlap", "--overcommit", "--label", TIME_LIMIT])
-            .args(self.config_file.iter().flat_map(|file| [Path::new("--config"), file]))
-            .args([format!("--ntasks={tasks}"), format!("--gres=gpu:{gpus}")])
-            .args((gpus > 1).then(|| format!("--gpu-bind=map_gpu:{}", map.join(","))))
-            .arg(stepctl)
-            .args(["check", "--probe-task"])
-            .args(&files)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .with_context(|| format!("cannot run {}", steprun.display()))?;
-        let allocation = json!({"version": 1, "cpus": experiment.cpus, "gpus": experiment.gpus});
-        // If steprun has already refused, its message says why.
-        let _ = child.stdin.take().map(|mut input| write!(input, "{allocation}"));
-        let output = child.wait_with_output()?;
-
-        let mut testimonies: Vec<ProbeResult> = String::from_utf8_lossy(&output.stdout)
-            .lines()
-            .filter_map(|line| serde_json::from_str(line.split_once(": ")?.1).ok())
-            .collect();
-        testimonies.sort_by_key(|result| result.rank);
-        if !output.status.success() || !testimonies.iter().map(|it| it.rank).eq(0..tasks) {
-            let said = String::from_utf8_lossy(&output.stderr);
-            let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
-            return Ok(vec![Finding::failed(format!(
-                "it did not run ({}): {said}",
-                output.status
-            ))]);
+        let mut command = Command::new(&steprun);
+        command.args(["--allocation=-", "--overlap", "--overcommit", "--label", TIME_LIMIT]);
+        if let Some(file) = self.config_file {
+            command.arg("--config").arg(file);
         }
-        let judge = |result: &ProbeResult| {
-            let mut findings = self.expected(experiment, result.rank).judge(&files, result);
-            for finding in findings.iter_mut().filter(|_| tasks > 1) {
-                finding.text = format!("task {}: {}", result.rank, finding.text);
-            }
-            findings
-        };
-        Ok(testimonies.iter().flat_map(judge).collect())
+        command.arg(format!("--ntasks={}", step.tasks()));
+        command.arg(format!("--gres=gpu:{}", step.gpus.len()));
+        if step.gpus.len() > 1 {
+            let map: Vec<String> = (0..step.gpus.len()).rev().map(|gpu| gpu.to_string()).collect();
+            command.arg(format!("--gpu-bind=map_gpu:{}", map.join(",")));
+        }
+        command.arg(stepctl).args(["check", "--probe-task"]).args(files);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+
+        let mut child =
+            command.spawn().with_context(|| format!("cannot run {}", steprun.display()))?;
+        if let Some(mut input) = child.stdin.take() {
+            let allocation = json!({"version": 1, "cpus": step.cpus, "gpus": step.gpus});
+            // The write fails if steprun has already refused, and steprun's message then says why.
+            let _ = write!(input, "{allocation}");
+        }
+        Ok(child.wait_with_output()?)
     }
 
-    /// From the policy alone, and not from the plan, which is among what is on trial.
-    fn expected<'a>(&'a self, experiment: &'a Experiment, rank: usize) -> Expected<'a> {
-        let own = experiment.gpus.get(rank..=rank).unwrap_or_default();
+    /// Returns the findings on all the tasks of a test step that has ended with `output`.
+    fn judge(&self, step: &TestStep, files: &[PathBuf], output: &Output) -> Vec<Finding> {
+        let results = probe_results(&output.stdout);
+        let has_every_task = results.iter().map(|result| result.rank).eq(0..step.tasks());
+        if !output.status.success() || !has_every_task {
+            let message = String::from_utf8_lossy(&output.stderr);
+            let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
+            return vec![Finding::failed(format!("it did not run ({}): {message}", output.status))];
+        }
+        let mut findings = Vec::new();
+        for result in &results {
+            for mut finding in self.expected(step, result.rank).judge(files, result) {
+                if step.tasks() > 1 {
+                    finding.text = format!("task {}: {}", result.rank, finding.text);
+                }
+                findings.push(finding);
+            }
+        }
+        findings
+    }
+
+    /// What the task with this rank should observe. The expectation comes from the config alone,
+    /// and not from steprun's plan for the step, because the planner is among the things tested.
+    fn expected<'a>(&'a self, step: &'a TestStep, rank: usize) -> Expected<'a> {
+        let own_gpu = step.gpus.get(rank..=rank).unwrap_or_default();
         let visible = match self.config.gres.visible {
-            Visible::Task => own,
-            Visible::Step => &experiment.gpus,
+            Visible::Task => own_gpu,
+            Visible::Step => &step.gpus,
         };
         let openable = match self.config.confine.devices {
-            DeviceScope::Task => own,
-            DeviceScope::Step | DeviceScope::None => &experiment.gpus,
+            DeviceScope::Task => own_gpu,
+            DeviceScope::Step | DeviceScope::None => &step.gpus,
         };
         Expected {
             node: self.node,
             enforceable: self.enforceable,
-            cpus: &experiment.cpus,
+            cpus: &step.cpus,
             visible,
             openable,
         }
     }
+}
+
+/// Reads the probe tasks' results, sorted by rank, from output that `--label` has prefixed.
+fn probe_results(stdout: &[u8]) -> Vec<ProbeResult> {
+    let mut results: Vec<ProbeResult> = Vec::new();
+    for line in String::from_utf8_lossy(stdout).lines() {
+        if let Some((_label, json)) = line.split_once(": ")
+            && let Ok(result) = serde_json::from_str(json)
+        {
+            results.push(result);
+        }
+    }
+    results.sort_by_key(|result| result.rank);
+    results
 }

@@ -1,15 +1,17 @@
-//! The config keys that bind steps of `steprun` and not those of plain `srun`, even with the plugin.
+//! Finds the config keys that apply to steps started with `steprun`, but not to steps started with
+//! plain `srun`, even where Slurm loads steprun's plugin.
 
 use serde::Serialize;
 use steprun_plan::policy::DeviceScope;
 
 use crate::config::{Config, KEYS};
 
-/// The plugin applies these, or they make no rule for a step.
-const NO_GAP: [&str; 6] =
+/// The config keys about which an admin needs no warning: either steprun's plugin applies the key
+/// to plain `srun` too, or the key sets no rule for a step.
+const NEEDS_NO_WARNING: [&str; 6] =
     ["gres.inherit", "gres.bad_binding", "confine.helper", "gpu", "state_dir", "report"];
 
-/// Slurm's nearest setting for each key that has one.
+/// For each of steprun's config keys that has a counterpart in Slurm, the nearest Slurm setting.
 const SLURM_SETTINGS: [(&str, &str); 15] = [
     ("gres.ids", "Flags=env_uuid in gres.conf"),
     ("gres.amd_variables", "Flags=amd_gpu_env in gres.conf"),
@@ -28,6 +30,7 @@ const SLURM_SETTINGS: [(&str, &str); 15] = [
     ("mpi.default", "MpiDefault"),
 ];
 
+/// A key that the config sets, and that steps started with plain `srun` do not obey.
 #[derive(Serialize)]
 pub struct UnboundKey {
     key: &'static str,
@@ -45,16 +48,17 @@ impl UnboundKey {
     }
 }
 
-/// Those that the config sets or locks.
+/// Returns the keys that `config` sets or locks and that plain `srun` does not obey.
 pub fn unbound_keys(config: &Config) -> Vec<UnboundKey> {
     let mut unbound = Vec::new();
     for key in KEYS.iter().map(|key| key.name) {
         let is_configured = config.origin(key).is_some() || config.locked_by(key).is_some();
-        // The plugin's filter surrounds a whole step, and never each task.
+        // The plugin gives plain `srun` a device filter for the whole step, but none for each task.
         let is_step_filter =
             key == "confine.devices" && config.confine.devices != DeviceScope::Task;
-        let has_no_gap = NO_GAP.contains(&key) || key.starts_with("slurm.") || is_step_filter;
-        if is_configured && !has_no_gap {
+        let needs_no_warning =
+            NEEDS_NO_WARNING.contains(&key) || key.starts_with("slurm.") || is_step_filter;
+        if is_configured && !needs_no_warning {
             let setting = SLURM_SETTINGS.iter().find(|(name, _)| *name == key);
             unbound.push(UnboundKey { key, slurm_setting: setting.map(|(_, setting)| *setting) });
         }

@@ -1,4 +1,4 @@
-//! Whether Slurm on this host has steprun's plugin, and whether the plugin will work.
+//! Checks that Slurm on this host loads steprun's SPANK plugin, and that the plugin will work.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -7,52 +7,57 @@ use std::process::{Command, Stdio};
 use steprun_discover::slurm_conf;
 
 use super::health::{OTHERS_READ, OTHERS_RUN, is_closed_to_users};
-use super::hooks::{Hook, State, can_run};
+use super::hook::{Hook, HookState, can_run};
 
-/// The years and months of the releases that the plugin knows, as in `crates/spank/src/release.rs`.
+/// The releases of Slurm that steprun's plugin supports, each as a year and a month. The plugin's
+/// own copy of this range is in `crates/spank/src/release.rs`.
 const KNOWN_RELEASES: RangeInclusive<(u32, u32)> = (23, 11)..=(26, 11);
 
-/// Where Slurm's usual builds look for a plugin. `*` is Debian's name for the architecture.
+/// The directories in which the usual builds of Slurm look for plugins. `*` stands for Debian's
+/// name for the architecture, such as `x86_64-linux-gnu`.
 const PLUGIN_DIRECTORIES: [&str; 4] =
     ["/usr/lib64/slurm", "/usr/local/lib/slurm", "/usr/lib/*/slurm-wlm", "/usr/lib/*/slurm"];
 
-/// `None` on a host with no Slurm.
+/// Checks steprun's plugin for Slurm. Returns `None` on a host that has no `slurm.conf`.
 pub fn find() -> Option<Hook> {
-    let (state, text) = state(&slurm_conf::find()?);
+    let (state, text) = check(&slurm_conf::find()?);
     Some(Hook { manager: "slurm", state, text })
 }
 
-/// `main` is `slurm.conf`.
-fn state(main: &Path) -> (State, String) {
-    let stack = slurm_conf::plugstack(main);
+/// Checks the `plugstack.conf` that belongs to the `slurm.conf` at `conf`. Returns the plugin's
+/// state, and a sentence that says what is wrong or else names the file.
+fn check(conf: &Path) -> (HookState, String) {
+    let stack = slurm_conf::plugstack(conf);
     let file = stack.display();
     let lines = slurm_conf::lines(&stack);
-    let Some(at) = lines.iter().position(|line| names_plugin(line, "steprun")) else {
-        return (State::Missing, format!("add `optional steprun.so` to {file}"));
+    let Some(position) = lines.iter().position(|line| names_plugin(line, "steprun")) else {
+        return (HookState::Missing, format!("add `optional steprun.so` to {file}"));
     };
-    if lines[..at].iter().any(|line| names_plugin(line, "pyxis")) {
+    if lines[..position].iter().any(|line| names_plugin(line, "pyxis")) {
         let fault = "has pyxis first, whose containers lack stepctl; move steprun's line up";
-        return (State::Wrong, format!("{file} {fault}"));
+        return (HookState::Wrong, format!("{file} {fault}"));
     }
-    if let Err(fault) = check_line(main, &lines[at]) {
-        return (State::Wrong, format!("{file} {fault}"));
+    if let Err(fault) = check_line(conf, &lines[position]) {
+        return (HookState::Wrong, format!("{file} {fault}"));
     }
     match slurm_release() {
         Some((year, month)) if !KNOWN_RELEASES.contains(&(year, month)) => {
             let text = format!("steprun.so does not know Slurm {year}.{month:02}; upgrade steprun");
-            (State::Wrong, text)
+            (HookState::Wrong, text)
         }
-        _ => (State::Installed, file.to_string()),
+        _ => (HookState::Installed, file.to_string()),
     }
 }
 
+/// Whether a line of `plugstack.conf` loads a plugin whose file name contains `name`.
 fn names_plugin(line: &str, name: &str) -> bool {
     line.split_whitespace().take(2).any(|word| word.contains(name))
 }
 
-/// The error completes a sentence that starts with the name of `plugstack.conf`.
-fn check_line(main: &Path, line: &str) -> Result<(), String> {
-    let words = Vec::from_iter(line.split_whitespace());
+/// Checks the line of `plugstack.conf` that loads steprun's plugin. The error is the end of a
+/// sentence whose subject is the file, such as "needs /usr/bin/stepctl".
+fn check_line(conf: &Path, line: &str) -> Result<(), String> {
+    let words: Vec<&str> = line.split_whitespace().collect();
     let [need @ ("required" | "optional"), name, ref settings @ ..] = words[..] else {
         return Err("must say `optional steprun.so` or `required steprun.so`".into());
     };
@@ -70,7 +75,7 @@ fn check_line(main: &Path, line: &str) -> Result<(), String> {
             ));
         }
     }
-    let Some(plugin) = places(main, name).into_iter().find(|place| place.is_file()) else {
+    let Some(plugin) = plugin_paths(conf, name).into_iter().find(|path| path.is_file()) else {
         return Err(format!("names {name}, which Slurm cannot find; install steprun-slurm"));
     };
     if !can_run(stepctl.as_ref()) {
@@ -84,15 +89,16 @@ fn check_line(main: &Path, line: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Where Slurm would look for the plugin `name`.
-fn places(main: &Path, name: &str) -> Vec<PathBuf> {
+/// Returns the paths at which Slurm would look for the plugin file `name`, in Slurm's order.
+fn plugin_paths(conf: &Path, name: &str) -> Vec<PathBuf> {
     let architecture = format!("{}-linux-gnu", std::env::consts::ARCH);
     let usual = PLUGIN_DIRECTORIES.join(":").replace('*', &architecture);
-    let directories = slurm_conf::value(main, "PluginDir").unwrap_or(usual);
+    let directories = slurm_conf::value(conf, "PluginDir").unwrap_or(usual);
     directories.split(':').map(|directory| Path::new(directory).join(name)).collect()
 }
 
-/// The year and month in what `srun --version` prints, such as `slurm-wlm 24.11.5`.
+/// Returns the year and month of Slurm's release, from what `srun --version` prints, such as
+/// `slurm-wlm 24.11.5`.
 fn slurm_release() -> Option<(u32, u32)> {
     let mut srun = Command::new("timeout");
     let output = srun.args(["20", "srun", "--version"]).stdin(Stdio::null()).output().ok()?;

@@ -1,4 +1,5 @@
-//! The task that `stepctl check --live` launches. It tries what it should not be able to do.
+//! The task that `stepctl check --live` launches. The task tries to leave its CPUs and to open
+//! every GPU, and reports what the kernel allowed.
 
 use std::env;
 use std::fs::File;
@@ -13,34 +14,45 @@ use steprun_plan::limits::MAX_CPUS;
 use steprun_plan::node::{Vendor, visibility};
 use steprun_plan::units::CpuSet;
 
-/// The runtimes that can be asked.
+/// The GPU runtimes that the probe task can ask which GPUs they see, by vendor.
 pub const RUNTIMES: [(Vendor, &Runtime); 2] = [(Vendor::Nvidia, &CUDA), (Vendor::Amd, &HIP)];
 
+/// What one probe task observed. The task prints this as a line of JSON.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProbeResult {
     pub rank: usize,
+    /// The task's CPU affinity when the task started.
     pub cpus: CpuSet,
-    /// Its CPUs after it asked the kernel for every one.
+    /// The task's CPU affinity after the task asked `sched_setaffinity` for every CPU.
     pub widest_cpus: CpuSet,
-    /// For each file, the error number from opening it, if there was one.
+    /// For each file that the task tried to open, the `errno`, or `None` if the file opened.
     pub errors: Vec<Option<i32>>,
+    /// The GPUs that each vendor's runtime showed to the task, or why the runtime showed none.
     pub answers: Vec<(Vendor, Result<Vec<ShownGpu>, Unanswered>)>,
 }
 
 impl ProbeResult {
+    /// Makes the observations, in the probe task. `files` are the device files to try to open.
     pub fn gather(files: &[PathBuf]) -> Result<Self> {
         let rank = env::var("STEPRUN_LOCAL_RANK").context("not started by steprun")?.parse()?;
         let cpus = affinity()?;
-        // This reports an error whenever the kernel grants less than all.
+        // `set_affinity` fails whenever the kernel grants fewer CPUs than it was asked for.
         let _ = steprun_sys::placement::set_affinity(&[u64::MAX; MAX_CPUS / 64]);
         let widest_cpus = affinity()?;
 
-        // The runtimes come first, because NVIDIA's makes device files that are missing.
-        let is_present = |vendor| visibility::list_variable(vendor).and_then(env::var_os).is_some();
-        let present = RUNTIMES.iter().filter(|(vendor, _)| is_present(*vendor));
-        let answers = present.map(|(vendor, runtime)| (*vendor, runtime.shown_gpus())).collect();
-        let open = |file| File::options().read(true).custom_flags(libc::O_NOCTTY).open(file);
-        let errors = files.iter().map(|file| open(file).err()?.raw_os_error()).collect();
+        // The runtimes are asked before any file is opened, because CUDA creates NVIDIA's device
+        // files if they are missing.
+        let mut answers = Vec::new();
+        for (vendor, runtime) in RUNTIMES {
+            if visibility::list_variable(vendor).and_then(env::var_os).is_some() {
+                answers.push((vendor, runtime.shown_gpus()));
+            }
+        }
+        let mut errors = Vec::new();
+        for file in files {
+            let opened = File::options().read(true).custom_flags(libc::O_NOCTTY).open(file);
+            errors.push(opened.err().and_then(|error| error.raw_os_error()));
+        }
         Ok(Self { rank, cpus, widest_cpus, errors, answers })
     }
 }

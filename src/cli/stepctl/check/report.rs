@@ -1,4 +1,4 @@
-//! What `stepctl check` found, as JSON and as text.
+//! The report of `stepctl check`: what was found, as JSON and as text.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -11,70 +11,79 @@ use steprun_plan::message::printable;
 use steprun_plan::node::{NodeIndex, named_gpus};
 use steprun_plan::policy::{DeviceScope, Origin};
 
-use super::findings::Verdict;
-use super::health;
-use super::hooks::{self, Hook};
+use super::hook::{Hook, HookState};
+use super::judge::Verdict;
 use super::live::LiveStep;
 use super::plain_srun::{self, UnboundKey};
-use super::plugin;
+use super::{health, plugin, starters};
 use crate::config::Config;
 use crate::step::confine::{Confiner, Maker};
 
+/// Everything that `stepctl check` found. The fields are the keys of `stepctl check --json`.
 #[derive(Serialize)]
-pub struct Survey {
+pub struct CheckReport {
     version: u32,
     config: ConfigSummary,
     confinement: Confinement,
     ledger: LedgerSummary,
     hooks: Vec<Hook>,
-    /// Why steps would be refused here.
+    /// The reasons for which steps would be refused on this node.
     problems: Vec<String>,
-    /// What is installed or configured, and does not work.
+    /// A sentence for each thing that is installed or configured on this node and does not work.
     faults: Vec<String>,
     /// On a host with Slurm, the configured keys that plain `srun` does not obey.
     unbound_in_srun: Vec<UnboundKey>,
-    /// NVIDIA's GPUs that are slow to open, because their persistence mode is off.
+    /// The NVIDIA GPUs that are slow to open, because their persistence mode is off.
     gpus_without_persistence: Vec<NodeIndex>,
+    /// The test steps that `--live` launched, with their findings.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub live: Option<Vec<LiveStep>>,
 }
 
 #[derive(Serialize)]
 struct ConfigSummary {
-    /// The files that set a key.
+    /// The config files that set at least one key.
     files: Vec<String>,
-    /// Each locked key, and the file that locks it.
+    /// Each config key that users cannot override, with the file that locks the key.
     locked: BTreeMap<&'static str, String>,
 }
 
+/// Whether the kernel will keep a step's tasks to the step's CPUs, GPUs and memory.
 #[derive(Serialize)]
 struct Confinement {
-    cpus: State,
-    devices: State,
-    memory: State,
+    cpus: Enforcement,
+    devices: Enforcement,
+    memory: Enforcement,
 }
 
+/// Whether the kernel enforces one kind of limit on a step.
 #[derive(Serialize)]
 #[serde(tag = "state", rename_all = "lowercase")]
-enum State {
+enum Enforcement {
+    /// The program `by` makes a cgroup for each step beneath the cgroup `parent`.
     Enforced { cgroup_version: u8, parent: String, by: &'static str },
+    /// No cgroup can be made, so tasks get only their CPU affinity and their variables.
     Advisory { reason: String, remedy: String },
+    /// The config turns this kind of limit off.
     Off,
 }
 
+/// Where the records of the steps' holds are kept, and whether all users share that directory.
 #[derive(Serialize)]
 struct LedgerSummary {
     directory: String,
     shared: bool,
-    /// The directory that would be the shared one.
+    /// The directory that root would have to create for all users to share one ledger.
     #[serde(skip)]
     to_share: String,
 }
 
-impl State {
+impl Enforcement {
     fn new(is_on: bool, place: &Result<Place, Obstacle>, by: &'static str) -> Self {
+        if !is_on {
+            return Self::Off;
+        }
         match place.clone() {
-            _ if !is_on => Self::Off,
             Ok(Place { cgroup_version, parent }) => Self::Enforced { cgroup_version, parent, by },
             Err(why) => Self::Advisory { reason: why.cause, remedy: why.remedy },
         }
@@ -97,41 +106,56 @@ impl State {
     }
 }
 
-impl Survey {
-    pub fn new(config: &Config, node: &Machine, confiner: &Confiner) -> Self {
-        let (policy, offer) = (&config.confine, &confiner.offer);
+impl Confinement {
+    fn new(config: &Config, confiner: &Confiner) -> Self {
+        let policy = &config.confine;
+        let offer = &confiner.offer;
         let by =
             if matches!(confiner.maker, Maker::Helper(_)) { "steprun-helper" } else { "steprun" };
-        let confinement = Confinement {
-            cpus: State::new(policy.cpus, &offer.cpus, by),
-            devices: State::new(policy.devices != DeviceScope::None, &offer.devices, by),
-            memory: State::new(policy.memory, &offer.memory, by),
-        };
+        Self {
+            cpus: Enforcement::new(policy.cpus, &offer.cpus, by),
+            devices: Enforcement::new(policy.devices != DeviceScope::None, &offer.devices, by),
+            memory: Enforcement::new(policy.memory, &offer.memory, by),
+        }
+    }
+
+    /// Returns the reasons for which steps would be refused because they cannot be confined.
+    fn problems(&self, config: &Config, node: &Machine, confiner: &Confiner) -> Vec<String> {
         let mut problems = Vec::new();
         if let Maker::Ourselves(host) = &confiner.maker
             && let Some(Err(unusable)) = &host.named_parent
         {
             problems.push(unusable.cause.clone());
         }
+        if !config.confine.required {
+            return problems;
+        }
         let can_tell = !health::is_outside_the_jobs(node);
-        let limits_memory = config.memory.per_cpu.or(config.memory.per_gpu).is_some();
-        for (name, part, is_used) in [
-            ("cpus", &confinement.cpus, can_tell),
-            ("devices", &confinement.devices, !node.gpus.is_empty()),
-            ("memory", &confinement.memory, limits_memory && can_tell),
+        let limits_memory = config.memory.per_cpu.is_some() || config.memory.per_gpu.is_some();
+        for (name, enforcement, is_used) in [
+            ("cpus", &self.cpus, can_tell),
+            ("devices", &self.devices, !node.gpus.is_empty()),
+            ("memory", &self.memory, limits_memory && can_tell),
         ] {
-            if policy.required && is_used && matches!(part, State::Advisory { .. }) {
+            if is_used && matches!(enforcement, Enforcement::Advisory { .. }) {
                 problems.push(format!("confine.required is set, and {name} cannot be enforced"));
             }
         }
-        let Location { path, is_shared, problem } = Location::find(config.state_dir.as_deref());
-        problems.extend(problem);
-        let directory = path.display().to_string();
-        let to_share = if config.state_dir.is_some() { &directory } else { "/run/steprun" }.into();
-        let ledger = LedgerSummary { directory, shared: is_shared, to_share };
+        problems
+    }
+}
+
+impl CheckReport {
+    pub fn new(config: &Config, node: &Machine, confiner: &Confiner) -> Self {
+        let confinement = Confinement::new(config, confiner);
+        let location = Location::find(config.state_dir.as_deref());
+        let ledger = LedgerSummary::new(config, &location);
+        let mut problems = confinement.problems(config, node, confiner);
+        problems.extend(location.problem);
+
         let plugin = plugin::find();
         let has_slurm = plugin.is_some();
-        let hooks = plugin.into_iter().chain(hooks::find_starters()).collect();
+        let hooks = plugin.into_iter().chain(starters::find()).collect();
         Self {
             version: 1,
             config: ConfigSummary::new(config),
@@ -146,11 +170,12 @@ impl Survey {
         }
     }
 
+    /// Whether nothing that was found is a fault, so that `stepctl check` exits with status 0.
     pub fn passes(&self) -> bool {
         let mut findings = self.live.iter().flatten().flat_map(|step| &step.findings);
         self.problems.is_empty()
             && self.faults.is_empty()
-            && self.hooks.iter().all(|hook| hook.state != hooks::State::Wrong)
+            && self.hooks.iter().all(|hook| hook.state != HookState::Wrong)
             && findings.all(|finding| finding.verdict != Verdict::Failed)
     }
 
@@ -195,12 +220,12 @@ impl Survey {
 
 impl ConfigSummary {
     fn new(config: &Config) -> Self {
-        let mut files: Vec<String> = (config.origins.iter())
-            .filter_map(|(_, origin)| match origin {
-                Origin::SiteFile(file) | Origin::UserFile(file) => Some(file.display().to_string()),
-                Origin::Variable(_) | Origin::Flag(_) => None,
-            })
-            .collect();
+        let mut files = Vec::new();
+        for (_, origin) in &config.origins {
+            if let Origin::SiteFile(file) | Origin::UserFile(file) = origin {
+                files.push(file.display().to_string());
+            }
+        }
         files.dedup();
         let locked = config.locks.iter().map(|(key, file)| (*key, file.display().to_string()));
         Self { files, locked: locked.collect() }
@@ -208,6 +233,13 @@ impl ConfigSummary {
 }
 
 impl LedgerSummary {
+    fn new(config: &Config, location: &Location) -> Self {
+        let directory = location.path.display().to_string();
+        let to_share =
+            if config.state_dir.is_some() { directory.clone() } else { "/run/steprun".into() };
+        Self { directory, shared: location.is_shared, to_share }
+    }
+
     fn print(&self, out: &mut dyn Write) -> io::Result<()> {
         if self.shared {
             return row(out, "ledger", "shared", &self.directory);
@@ -217,6 +249,7 @@ impl LedgerSummary {
     }
 }
 
+/// Prints one line of the report: what was checked, a word for the result, and the details.
 fn row(out: &mut dyn Write, name: &str, state: &str, text: &str) -> io::Result<()> {
     writeln!(out, "{name:<8} {state:<12} {}", printable(text))
 }

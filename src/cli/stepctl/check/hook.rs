@@ -1,0 +1,43 @@
+//! Whether a resource manager is set up to call steprun for each of its jobs.
+
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, access};
+use serde::Serialize;
+
+/// What `stepctl check` found out about the way in which one resource manager calls steprun.
+#[derive(Serialize)]
+pub struct Hook {
+    pub manager: &'static str,
+    pub state: HookState,
+    /// Where the hook is configured, or else what is wrong and how to put that right.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HookState {
+    Installed,
+    Missing,
+    /// The hook is configured, but jobs would fail or would run without steprun's checks.
+    Wrong,
+    /// The resource manager did not show its configuration.
+    Unknown,
+}
+
+impl HookState {
+    /// The word for the state in the text of `stepctl check`. Capitals mark a failed check.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Installed => "installed",
+            Self::Missing => "missing",
+            Self::Wrong => "WRONG",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Whether `path` is a regular file that this process may execute.
+pub fn can_run(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
