@@ -3,6 +3,7 @@
 extern crate support;
 
 mod detached;
+mod display;
 mod driver_process;
 mod free_gpus;
 mod inheriting;

@@ -1,0 +1,149 @@
+//! What a person sees: tables on a terminal, the whole machine in `stepctl gpus`, and names for ids.
+
+use std::fs::File;
+use std::io::Read;
+use std::process::Command;
+
+use nix::pty::{Winsize, openpty};
+use support::running::Running;
+use support::{Run, Site, isolated};
+
+use crate::{lines, on_gpus, on_plain_gpus};
+
+/// Starts a step that runs until the returned value is dropped.
+fn start(site: &Site, flags: &str) -> Running {
+    Running::start(&mut site.script(flags, "echo started; cat"))
+}
+
+/// Runs `command` with a terminal of this width as its standard output, and returns what it prints.
+fn on_terminal(width: u16, mut command: Command) -> String {
+    let size = Winsize { ws_row: 24, ws_col: width, ws_xpixel: 0, ws_ypixel: 0 };
+    let terminal = openpty(&size, None).unwrap();
+    let mut child = command.stdout(terminal.slave).spawn().unwrap();
+    drop(command);
+    let mut printed = Vec::new();
+    // Reading a terminal fails with EIO, and does not give end-of-file, once the other side closes.
+    let _ = File::from(terminal.master).read_to_end(&mut printed);
+    assert!(child.wait().unwrap().success());
+    String::from_utf8(printed).unwrap().replace('\r', "")
+}
+
+fn widest_line(text: &str) -> usize {
+    text.lines().map(|line| line.chars().count()).max().unwrap()
+}
+
+#[test]
+fn tables_fit_a_terminal_and_keep_each_row_on_one_line_in_a_pipe() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2).of_16g_each();
+        let name = "a_very_long_name_for_a_training_run_on_the_full_data_set";
+        let _step = start(&site, &format!("-J {name} -G1 --time=60"));
+        for words in ["steps", "gpus"] {
+            let piped = site.stepctl(words).run().succeeds().stdout;
+            assert!(piped.contains(name) && widest_line(&piped) > 80, "{piped}");
+            let shown = on_terminal(80, site.stepctl(words));
+            assert!(widest_line(&shown) <= 80, "{shown}");
+            assert!(shown.contains("a_very_long_name") && shown.contains("data_set"), "{shown}");
+        }
+    });
+}
+
+#[test]
+fn the_picture_of_a_node_and_a_plan_fit_a_terminal() {
+    let site = Site::new();
+    let topology = format!("--topology={}", support::project("examples/frontier.json").display());
+    let plan = format!("{topology} -n8 --gpus-per-task=1");
+    assert!(widest_line(&site.steprun(&plan).run().succeeds().stdout) > 80);
+    for command in [site.stepctl(&format!("node {topology}")), site.steprun(&plan)] {
+        let shown = on_terminal(80, command);
+        assert!(widest_line(&shown) <= 80 && shown.contains("GPU 7"), "{shown}");
+    }
+}
+
+#[test]
+fn gpus_shows_the_whole_machine_and_marks_what_this_shell_may_use() {
+    isolated(|| {
+        let script = "steprun -G1 ./task held & until_exists held
+            stepctl gpus | awk '{ print $1 }' | xargs
+            export CUDA_VISIBLE_DEVICES=1
+            stepctl gpus | awk '/^[0-9]/ && !/waiting/ { print $1, $3; next } NR > 1'
+            touch held.end";
+        let expected = [
+            "GPU 0 1 2 2",
+            "0 held",
+            "1* free",
+            "2 free",
+            "* this shell may use only GPU 1: CUDA_VISIBLE_DEVICES is set",
+            "2 of 3 GPUs free, 0 steps waiting",
+        ];
+        assert_eq!(lines(on_plain_gpus(3, script)), expected);
+    });
+}
+
+#[test]
+fn the_json_of_gpus_keeps_the_other_gpus_apart() {
+    let site = Site::new().with_gpus(3);
+    let shown = site.stepctl("gpus --json").env("CUDA_VISIBLE_DEVICES", "1").run().json();
+    for (key, expected) in [("gpus", &[1][..]), ("other_gpus", &[0, 2])] {
+        let indices: Vec<u64> = shown[key]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|gpu| gpu["index"].as_u64().unwrap())
+            .collect();
+        assert_eq!(indices, expected);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn behind_a_device_filter_gpus_shows_the_holds_on_gpus_that_it_cannot_open() {
+    isolated(|| {
+        let site = Site::confined().with_device_files(3);
+        let _other = start(&site, "-J other -G1");
+        let shown = site.steprun("-G1 stepctl gpus").run().succeeds().stdout;
+        let states: Vec<Vec<&str>> = shown
+            .lines()
+            .skip(1)
+            .take(3)
+            .map(|row| row.split_whitespace().take(3).collect())
+            .collect();
+        assert_eq!(states, [["0", "-", "held"], ["1*", "-", "held"], ["2", "-", "unseen"]]);
+        assert!(shown.contains("only GPU 1: the shell is inside step 1"), "{shown}");
+    });
+}
+
+#[test]
+fn a_picture_speaks_of_no_job_where_there_is_none() {
+    let site = Site::new().with_gpus(2);
+    let mut plan = site.steprun("--dry-run -G1 true");
+    let picture = plan.env("CUDA_VISIBLE_DEVICES", "1").run().succeeds().stdout;
+    assert!(picture.contains("GPU 0  not available") && !picture.contains("job"), "{picture}");
+}
+
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn cancel_ends_all_the_steps_of_one_user_and_no_others() {
+    isolated(|| {
+        let script = r#"
+            names() { stepctl steps | awk 'NR > 1 { print $2 }' | sort | xargs; }
+            ada steprun -J train -G1 ./task first 2>&- & until_exists first
+            bob steprun -J train -G1 ./task second 2>&- & until_exists second
+            ada steprun -J queued -G1 touch started 2>&- & until_waiting 1
+            bob stepctl cancel --user=7001 2>&1 | head -1
+            stepctl cancel --user=7001 1 2>&1 | tail -1
+            names
+            ada stepctl cancel --user=7001; names
+            stepctl cancel --user=7001 2>&1
+            stepctl cancel --user=7002 train; names; test ! -e started"#;
+        let expected = [
+            "stepctl: error: step 2 is 7001's",
+            "  --user chooses only among the steps of 7001",
+            "queued train train",
+            "train",
+            "stepctl: 7001 has no running or waiting steps",
+            "",
+        ];
+        assert_eq!(lines(on_gpus(2, script)), expected);
+    });
+}
