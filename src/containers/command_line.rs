@@ -1,4 +1,4 @@
-//! A command line that starts a container, taken apart far enough to change its options.
+//! Parses a command line that starts a container, far enough to change its options.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -9,12 +9,12 @@ use super::runtimes::{Runtime, Syntax};
 use super::variables::NVIDIA_RUNTIME;
 use super::wrappers::{self, Unwrapped};
 
-/// One of the runtime's options.
+/// One option of the container runtime, such as `--gpus all`.
 #[derive(Clone)]
 pub struct Flag {
-    /// With its dashes: `-e` or `--env`.
+    /// The option's name with its dashes, such as `-e` or `--env`.
     pub name: String,
-    /// A switch has a value only when it is written as `--rm=false`.
+    /// The option's value. A switch has one only when it is written like `--rm=false`.
     pub value: Option<OsString>,
 }
 
@@ -23,20 +23,23 @@ impl Flag {
         Self { name: name.into(), value: Some(value.into()) }
     }
 
+    /// Whether the option has one of these names.
     pub fn is(&self, names: &[&str]) -> bool {
         names.contains(&self.name.as_str())
     }
 
-    /// The value, for reading only: bytes that are not UTF-8 are replaced.
+    /// Returns the option's value as text. Bytes that are not UTF-8 are replaced, so do not pass
+    /// the result on to the runtime.
     pub fn text(&self) -> String {
         self.value.as_deref().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// For a switch. These are the spellings of false that Go reads.
+    /// Whether a switch is on. The list has the spellings of false that Go's flag parser accepts.
     pub fn is_on(&self) -> bool {
         !["0", "f", "F", "false", "False", "FALSE"].contains(&self.text().as_str())
     }
 
+    /// Returns the option as one word, `NAME` or `NAME=VALUE`.
     fn word(&self) -> OsString {
         let mut word = OsString::from(&self.name);
         if let Some(value) = &self.value {
@@ -53,24 +56,28 @@ impl std::fmt::Display for Flag {
     }
 }
 
-/// `WRAPPER... CLIENT... SUBCOMMAND FLAG... IMAGE ARGUMENT...`
+/// A command line that starts a container, in its parts: `WRAPPER... CLIENT... SUBCOMMAND FLAG...
+/// IMAGE ARGUMENT...`.
 pub struct CommandLine {
     pub syntax: &'static Syntax,
     /// The words before the runtime's name, such as `timeout 60`.
     pub wrappers: Vec<OsString>,
-    /// What an `env` among the wrappers sets.
+    /// The variables that an `env` among the wrappers sets.
     pub variables: Vec<(OsString, OsString)>,
-    /// The program, and the options that come before the subcommand.
+    /// The runtime's program, and the words of the options before the subcommand.
     client: Vec<OsString>,
+    /// The options before the subcommand, parsed.
     client_flags: Vec<Flag>,
     subcommand: &'static [&'static str],
+    /// The options after the subcommand, which describe the container.
     pub flags: Vec<Flag>,
-    /// The image and all that follows it.
+    /// The image, and the command to run in it.
     rest: Vec<OsString>,
 }
 
 impl CommandLine {
-    /// Returns `None` for a command that starts no container, or none that needs its options changed.
+    /// Returns `None` if the command starts no container, or if its runtime needs no options
+    /// changed.
     pub fn parse(all_words: &[OsString]) -> Option<Self> {
         let Unwrapped { command: words, variables } = wrappers::unwrap(all_words);
         let wrappers = all_words[..all_words.len() - words.len()].to_vec();
@@ -89,21 +96,24 @@ impl CommandLine {
         Some(Self { syntax, wrappers, variables, client, client_flags, subcommand, flags, rest })
     }
 
-    /// The last of the client's own options with one of these names.
+    /// Returns the last option with one of these names that configures the client, not the
+    /// container.
     pub fn client_option(&self, names: &[&str]) -> Option<&Flag> {
         let store = self.flags.iter().filter(|flag| flag.is(self.syntax.store_options));
         self.client_flags.iter().chain(store).rfind(|flag| flag.is(names))
     }
 
-    /// The program as the user named it, for messages.
+    /// Returns the runtime's program as the user wrote it, for messages.
     pub fn program(&self) -> String {
         self.client[0].to_string_lossy().into_owned()
     }
 
-    /// The words that begin any other command to the same daemon or store of containers.
+    /// Returns the words that begin another command, such as `ps`, to the same daemon or container
+    /// store.
     pub fn client(&self) -> Vec<OsString> {
         let mut words = self.client.clone();
-        // Docker has a `--storage-opt` of another meaning, which cannot come before a subcommand.
+        // Podman's storage options may stand before any subcommand. Docker's `--storage-opt` means
+        // something else, and may not.
         if !self.program().ends_with("docker") {
             let store = self.flags.iter().filter(|flag| flag.is(self.syntax.store_options));
             words.extend(store.map(Flag::word));
@@ -116,7 +126,7 @@ impl CommandLine {
         self.flags.iter().rfind(|flag| flag.is(names)).is_some_and(Flag::is_on)
     }
 
-    /// The whole command, with `flags` in place of its own.
+    /// Returns the whole command line, with `flags` in place of the options after the subcommand.
     pub fn with_flags(&self, flags: &[Flag]) -> Vec<OsString> {
         let mut words = [&self.wrappers[..], &self.client].concat();
         words.extend(self.subcommand.iter().map(OsString::from));
@@ -146,8 +156,8 @@ fn spell_out_gpu_variables(flags: &mut [Flag], variables: &[(OsString, OsString)
     }
 }
 
-/// Returns the options at the start of `words`, and the words after them. `None` if an option lacks
-/// its value, which the runtime will complain of itself.
+/// Returns the options at the start of `words`, and the words after them. Returns `None` if an
+/// option lacks its value; the runtime will report that itself.
 fn read_flags<'w>(
     syntax: &Syntax,
     mut words: &'w [OsString],
@@ -172,13 +182,15 @@ fn read_flags<'w>(
     Some((flags, words))
 }
 
+/// Parses a word such as `--rm` or `--gpus=all`.
 fn long_flag(word: &[u8]) -> Flag {
     let mut halves = word.splitn(2, |&byte| byte == b'=');
     let name = String::from_utf8_lossy(halves.next().unwrap_or_default()).into_owned();
     Flag { name, value: halves.next().map(|value| OsStr::from_bytes(value).into()) }
 }
 
-/// Reads a word such as `-it`, `-m1g` or `-ite=NAME`, without its dash.
+/// Parses a group of short options such as `-it`, `-m1g` or `-ite=NAME`. `letters` is the word
+/// without its dash.
 fn short_flags(syntax: &Syntax, mut letters: &[u8]) -> Vec<Flag> {
     let mut flags = Vec::new();
     while let Some((&letter, rest)) = letters.split_first() {

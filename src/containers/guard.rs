@@ -1,8 +1,8 @@
 //! The guard: a process that ends a step's containers when the step ends, however it ends.
 //!
-//! The launcher forks it, outside the step's cgroups and in a session of its own, so it outlives
-//! a `SIGKILL` of both the launcher and the keeper. It carries the step's mark, so the step's hold
-//! lasts while the guard lives.
+//! The launcher forks the guard outside the step's cgroups and in a new session, so the guard
+//! survives a `SIGKILL` of steprun's other processes. It inherits the `RLIMIT_LOCKS` value that
+//! marks the step's processes, so the step keeps its GPUs for as long as the guard lives.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -30,35 +30,38 @@ const PROCESS_NAME: &std::ffi::CStr = c"stepguard";
 /// The guard's name once it has told the step that the daemon does not answer.
 const LINGERING_NAME: &std::ffi::CStr = c"stepguard-late";
 
-/// One to kill the containers, one to remove them, one to see that they are gone, and one to spare.
+/// How many rounds of listing and ending containers are always tried: one to kill them, one to
+/// remove them, one to see that they are gone, and one to spare.
 const LEAST_ROUNDS: u32 = 4;
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-/// These pass signals on to a container's program, and wait for them without a handler.
+/// Init programs for containers. They pass signals on to the container's program, though `/proc`
+/// shows no handler, because they use `sigwait`.
 const INITS: [&str; 5] = ["catatonit", "docker-init", "dumb-init", "podman-init", "tini"];
 
-/// The guard's verdict when no container is left. Any other is the text of an error.
+/// The guard's reply when no container is left. Any other reply is the text of an error.
 const ALL_ENDED: &[u8] = b"\n";
 
-/// A step's containers, as the engine knows them.
-pub struct Labelled {
+/// A step's containers, which Docker or podman finds by their label.
+pub struct LabelledContainers {
     pub client: Client,
-    /// `KEY=VALUE`, which no other step's container has.
+    /// The label, as `KEY=VALUE`. No other step's container has it.
     pub label: String,
-    /// The user gave `--rm`. Otherwise a container that has run is kept for its logs.
+    /// Whether the user gave `--rm`. If not, a container that has run is kept for its logs.
     pub are_removed: bool,
-    /// The process that the containers' processes name as their launcher.
+    /// The step's launcher. The containers' processes carry its PID in their `RLIMIT_RTTIME`.
     pub launcher: Pid,
 }
 
-impl Labelled {
+impl LabelledContainers {
+    /// Kills the containers, and removes those that the user does not want kept.
     fn end(&self) -> Result<()> {
         let deadline = Instant::now() + self.client.patience;
         let mut last_failure = anyhow!("it is still listed after it was killed");
         // On a slow machine the deadline may pass before there has been time to kill and remove.
         for round in 0.. {
             if round >= LEAST_ROUNDS && !self.may_have_processes() {
-                // Only the engine's list is out of date.
+                // No process of the containers is left, so the engine's list is merely out of date.
                 return Ok(());
             } else if round >= LEAST_ROUNDS && Instant::now() >= deadline {
                 break;
@@ -67,7 +70,8 @@ impl Labelled {
             if all.is_empty() {
                 return Ok(());
             }
-            // In this order, so that a container that starts meanwhile is in one of the lists.
+            // List the unstarted containers before the running ones, so that a container that
+            // starts meanwhile is in one of the two lists.
             let unwanted = if self.are_removed {
                 all
             } else {
@@ -76,10 +80,11 @@ impl Labelled {
             let running = self.list(&[])?;
             let outcome = match (running.is_empty(), unwanted.is_empty()) {
                 (false, _) => self.kill(&running),
-                (true, false) => self.order(&["rm", "--force", "--volumes"], &unwanted),
+                (true, false) => self.apply(&["rm", "--force", "--volumes"], &unwanted),
                 (true, true) => return Ok(()),
             };
-            // An order also fails when the container has just ended by itself.
+            // `kill` and `rm` also fail when the container has just ended by itself, so a failure
+            // is only remembered.
             match outcome {
                 Err(error) if error.is::<NoAnswer>() => return Err(error),
                 Err(error) => last_failure = error,
@@ -90,82 +95,95 @@ impl Labelled {
     }
 
     fn kill(&self, ids: &[String]) -> Result<()> {
-        // When podman's monitor has been killed with the step, podman lists the dead container as
-        // running and refuses to signal it. These orders make it look again.
+        // If podman's `conmon` was killed with the step, podman lists the dead container as running
+        // and refuses to signal it. `rm` and `stop` make podman check the container again.
         let second_try: &[&str] =
             if self.are_removed { &["rm", "--force", "--volumes"] } else { &["stop", "-t", "0"] };
-        self.order(&["kill"], ids).or_else(|_| self.order(second_try, ids))
+        self.apply(&["kill"], ids).or_else(|_| self.apply(second_try, ids))
     }
 
+    /// Returns the ids of the step's containers that `ps` lists with these options.
     fn list(&self, options: &[&str]) -> Result<Vec<String>> {
         let filter = format!("--filter=label={}", self.label);
         let ids = self.client.call(&[&["ps", "--quiet", &filter], options].concat())?;
         Ok(ids.split_whitespace().map(String::from).collect())
     }
 
-    fn order(&self, command: &[&str], ids: &[String]) -> Result<()> {
+    /// Runs a client command, such as `kill`, on the containers with these ids.
+    fn apply(&self, command: &[&str], ids: &[String]) -> Result<()> {
         let mut arguments = command.to_vec();
         arguments.extend(ids.iter().map(String::as_str));
         self.client.call(&arguments).map(drop)
     }
 
-    /// Looks in `/proc`, and so needs no daemon. True if other users' processes are hidden there.
+    /// Whether a process of the containers may be alive. This reads `/proc`, so it works without
+    /// the daemon. If `hidepid` hides other users' processes, the answer is always yes.
     fn may_have_processes(&self) -> bool {
-        Process::with_id(1).is_none() || Process::all().any(|process| self.has(&process))
+        Process::with_id(1).is_none() || Process::all().any(|process| self.owns(&process))
     }
 
-    fn has(&self, process: &Process) -> bool {
+    fn owns(&self, process: &Process) -> bool {
         process.container_launcher() == Some(self.launcher.as_raw() as u32)
     }
 
-    /// The kernel drops a signal to a container's first process unless that has a handler for it.
+    /// Whether every container's first process will act on `SIGTERM`. That process is the init of a
+    /// PID namespace, so the kernel drops the signal unless the process handles it.
     fn acts_on_sigterm(&self) -> bool {
-        let is_first = |it: &Process| self.has(it) && !it.parent().is_some_and(|it| self.has(&it));
-        let first: Vec<Process> = Process::all().filter(is_first).collect();
+        let first: Vec<Process> = Process::all().filter(|process| self.is_first(process)).collect();
         !first.is_empty()
             && first.iter().all(|process| {
                 process.catches(libc::SIGTERM) || INITS.iter().any(|init| process.runs(init))
             })
     }
+
+    /// Whether the process belongs to one of the containers, and its parent does not.
+    fn is_first(&self, process: &Process) -> bool {
+        self.owns(process) && !process.parent().is_some_and(|parent| self.owns(&parent))
+    }
 }
 
-/// The step's side of the guard. The guard acts when [`Guard::end_containers`] is called, or when
-/// every fork of this value is gone.
+/// A handle to the guard process. The guard ends the containers when [`Guard::end_containers`] is
+/// called, or when every process that has a copy of this handle has closed its socket.
 pub struct Guard {
     pub pid: Pid,
-    containers: Labelled,
+    containers: LabelledContainers,
     socket: UnixStream,
 }
 
 impl Guard {
-    pub fn start(containers: Labelled) -> Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
+    /// Forks the guard, and waits until it is in its own session.
+    pub fn start(containers: LabelledContainers) -> Result<Self> {
+        let (socket, guards_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(containers.client.patience * LEAST_ROUNDS))?;
-        let descriptors = vec![theirs.as_raw_fd()];
-        let body = || u8::from(stand_guard(&containers, &theirs).is_err());
+        let descriptors = vec![guards_end.as_raw_fd()];
+
         // SAFETY: the launcher has one thread, and the guard uses only its end of the socket.
         #[expect(unsafe_code)]
-        let pid = unsafe { fork::spawn(descriptors, body) }
-            .context("cannot make the containers' guard")?;
-        drop(theirs);
+        let pid = unsafe {
+            fork::spawn(descriptors, || u8::from(run_guard(&containers, &guards_end).is_err()))
+        }
+        .context("cannot make the containers' guard")?;
+        drop(guards_end);
         // No container may start while a signal to the launcher's group could still kill the guard.
         (&socket).read_exact(&mut [0]).context("the containers' guard did not start")?;
         Ok(Self { pid, containers, socket })
     }
 
-    /// Returns when no container of the step runs. Each fork may call it, and gets the same answer.
+    /// Has the guard end the containers, and waits for its reply. The reply is only peeked, so
+    /// every process with a copy of this handle can call this and gets the same answer.
     pub fn end_containers(&self) -> Result<()> {
         let _ = self.socket.shutdown(Shutdown::Write);
-        let mut verdict = [0; 1024];
-        match recv(self.socket.as_raw_fd(), &mut verdict, MsgFlags::MSG_PEEK) {
-            // Someone has killed or stopped the guard.
+        let mut reply = [0; 1024];
+        match recv(self.socket.as_raw_fd(), &mut reply, MsgFlags::MSG_PEEK) {
+            // The guard was killed or stopped, so this process ends the containers itself.
             Ok(0) | Err(_) => self.containers.end(),
-            Ok(length) if verdict[..length] == *ALL_ENDED => Ok(()),
-            Ok(length) => bail!("{}", String::from_utf8_lossy(&verdict[..length])),
+            Ok(length) if reply[..length] == *ALL_ENDED => Ok(()),
+            Ok(length) => bail!("{}", String::from_utf8_lossy(&reply[..length])),
         }
     }
 
-    /// For a process that is about to exec the client. The guard then acts when the client ends.
+    /// Keeps the guard's socket open across `exec`, for a process that is about to become `docker
+    /// run`. The guard then ends the containers when that program exits.
     pub fn leave_to_program(self) -> Result<()> {
         fcntl(&self.socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
         std::mem::forget(self.socket);
@@ -173,13 +191,15 @@ impl Guard {
     }
 }
 
-/// Whether the process is a guard that has yet to give its verdict.
+/// Whether the process is a container guard that has not yet replied to its step.
 pub fn is_working_guard(pid: Pid) -> bool {
     Process::with_id(pid.as_raw() as u32)
         .is_some_and(|process| process.program.as_bytes() == PROCESS_NAME.to_bytes())
 }
 
-fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
+/// The whole life of the guard process: wait for the step's end, end the containers, and reply.
+/// After a failure it keeps trying for as long as a container may run.
+fn run_guard(containers: &LabelledContainers, mut socket: &UnixStream) -> Result<()> {
     setsid()?;
     SigSet::all().thread_block()?;
     let signals = SignalFd::with_flags(&Signal::SIGTERM.into(), SfdFlags::SFD_CLOEXEC)?;
@@ -193,7 +213,8 @@ fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
     };
     let _ = socket.write_all(format!("{error:#}").as_bytes());
     prctl::set_name(LINGERING_NAME)?;
-    // A daemon that hangs may yet start a container that has no process now. One that is down will not.
+    // A daemon that hangs may still start a container that has no process yet. A daemon that is
+    // down will not.
     while error.is::<NoAnswer>() || containers.may_have_processes() {
         std::thread::sleep(RETRY_INTERVAL);
         match containers.end() {
@@ -204,29 +225,33 @@ fn stand_guard(containers: &Labelled, mut socket: &UnixStream) -> Result<()> {
     Ok(())
 }
 
-/// Returns when the step has ended.
+/// Waits until the step shuts down its end of the socket.
 ///
-/// In a manager's job, the launcher passes `SIGTERM` on to the guard. The manager's `SIGKILL` follows,
-/// and takes the guard but not a daemon's container. So a container that will not act on `SIGTERM`
-/// is killed before then.
-fn wait_for_end(containers: &Labelled, socket: &UnixStream, signals: &SignalFd) -> Result<()> {
+/// In a manager's job, the launcher passes `SIGTERM` on to the guard. The manager's `SIGKILL`
+/// follows, and would kill the guard but not a daemon's container. So a container that will not act
+/// on `SIGTERM` is killed halfway between the two signals.
+fn wait_for_end(
+    containers: &LabelledContainers,
+    socket: &UnixStream,
+    signals: &SignalFd,
+) -> Result<()> {
     let mut kill_at: Option<Instant> = None;
     loop {
         let mut events =
-            [socket.as_fd(), signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+            [socket.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let timeout = kill_at.map(|at| at.saturating_duration_since(Instant::now()).into());
         match ppoll(&mut events, timeout, None) {
             Ok(0) => {
                 kill_at = None;
                 if !containers.acts_on_sigterm() {
-                    // A failure is reported when the step ends.
+                    // If this fails, the second attempt at the step's end reports the error.
                     let _ = containers.end();
                 }
             }
             Ok(_) if events[0].any() != Some(false) => return Ok(()),
             Ok(_) => {
                 signals.read_signal()?;
-                kill_at.get_or_insert_with(|| Instant::now() + managers_wait() / 2);
+                kill_at.get_or_insert_with(|| Instant::now() + managers_kill_wait() / 2);
             }
             Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
@@ -235,7 +260,9 @@ fn wait_for_end(containers: &Labelled, socket: &UnixStream, signals: &SignalFd) 
 }
 
 /// The time between a manager's `SIGTERM` and its `SIGKILL`: Slurm's `KillWait`, or its default.
-fn managers_wait() -> Duration {
+fn managers_kill_wait() -> Duration {
     let configured = slurm_conf::find().and_then(|file| slurm_conf::value(&file, "KillWait"));
-    Duration::from_secs(configured.and_then(|it| it.parse::<u16>().ok()).unwrap_or(30).into())
+    Duration::from_secs(
+        configured.and_then(|seconds| seconds.parse::<u16>().ok()).unwrap_or(30).into(),
+    )
 }

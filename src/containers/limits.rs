@@ -10,19 +10,19 @@ use super::engine::Engine;
 const CPUS: &[&str] = &["--cpuset-cpus"];
 const MEMORY: &[&str] = &["-m", "--memory"];
 
-/// What one task's container may use.
+/// The CPUs and memory that one task's container may use.
 pub struct Limits<'a> {
     pub task: &'a Task,
     pub memory: Option<Bytes>,
 }
 
 impl Limits<'_> {
-    /// Returns the options to add to the user's. Those may narrow the task's limits, and no more.
-    pub fn flags(&self, users: &[Flag], engine: &Engine) -> Result<Vec<Flag>, Refusal> {
-        let given = |names: &[&str]| users.iter().rfind(|flag| flag.is(names));
+    /// Returns the options that apply the task's limits. Where the user has given such an option,
+    /// it is kept if it is within the task's limit, and refused otherwise.
+    pub fn flags(&self, user_flags: &[Flag], engine: &Engine) -> Result<Vec<Flag>, Refusal> {
         let mut flags = Vec::new();
         let cpus = &self.task.cpus;
-        match given(CPUS) {
+        match last_flag(user_flags, CPUS) {
             Some(flag) if !is_within(flag, cpus) => {
                 return Err(Refusal::bad_flag(format!(
                     "{flag} is not among the task's CPUs, {cpus}"
@@ -39,15 +39,17 @@ impl Limits<'_> {
             flags.push(Flag::new("--cpuset-mems", nodes.join(",")));
         }
         let Some(limit) = self.memory else { return Ok(flags) };
-        match given(MEMORY) {
-            Some(flag) if !bytes_in(&flag.text()).is_some_and(|it| (1..=limit.0).contains(&it)) => {
+        match last_flag(user_flags, MEMORY) {
+            Some(flag)
+                if !bytes_in(&flag.text()).is_some_and(|bytes| (1..=limit.0).contains(&bytes)) =>
+            {
                 let cause = format!("{flag} is not within the task's memory, {}", limit.rounded());
                 return Err(Refusal::bad_flag(cause).remedy("leave it out, and give steprun --mem"));
             }
             None if engine.limits_memory => {
                 flags.push(Flag::new("--memory", limit.0.to_string()));
-                // The limit of memory and swap together is otherwise twice that.
-                if given(&["--memory-swap"]).is_none() {
+                // By default, Docker allows as much swap again as the memory limit.
+                if last_flag(user_flags, &["--memory-swap"]).is_none() {
                     flags.push(Flag::new("--memory-swap", limit.0.to_string()));
                 }
             }
@@ -56,12 +58,15 @@ impl Limits<'_> {
         Ok(flags)
     }
 
-    /// Says what the engine cannot enforce. With no daemon, a container inherits the task's limits.
+    /// Returns a message that names the limits that the engine cannot enforce, if there are any.
     pub fn shortfall(&self, engine: &Engine, all_cpus: &CpuSet) -> Option<String> {
+        // Without a daemon, the container inherits the task's own limits.
+        if !engine.is_daemon {
+            return None;
+        }
         let lacks_cpus = !engine.has_cpusets && self.task.cpus != *all_cpus;
         let lacks_memory = !engine.limits_memory && self.memory.is_some();
         let (what, controllers) = match (lacks_cpus, lacks_memory) {
-            _ if !engine.is_daemon => return None,
             (false, false) => return None,
             (true, false) => ("CPUs", "cpuset controller"),
             (false, true) => ("memory", "memory controller"),
@@ -73,13 +78,18 @@ impl Limits<'_> {
     }
 }
 
-/// A shortfall is a refusal where the site requires confinement, and otherwise a warning.
-pub fn judge(shortfall: String, is_required: bool) -> Result<Notice, Refusal> {
+/// Turns the message about an unenforced limit into a refusal if the site requires confinement, and
+/// otherwise into a warning.
+pub fn warn_or_refuse(shortfall: String, is_required: bool) -> Result<Notice, Refusal> {
     if is_required {
         return Err(Refusal::unconfined(shortfall)
             .remedy("delegate that to the daemon's user, or run the container without a daemon"));
     }
     Ok(Notice::warning(shortfall))
+}
+
+fn last_flag<'f>(flags: &'f [Flag], names: &[&str]) -> Option<&'f Flag> {
+    flags.iter().rfind(|flag| flag.is(names))
 }
 
 fn is_within(flag: &Flag, cpus: &CpuSet) -> bool {
@@ -91,6 +101,7 @@ fn bytes_in(text: &str) -> Option<u64> {
     let text = text.to_ascii_lowercase();
     let text = text.trim_end_matches('b').trim_end_matches('i');
     let number = text.trim_end_matches(char::is_alphabetic);
-    let power = ["", "k", "m", "g", "t", "p"].iter().position(|it| *it == &text[number.len()..])?;
+    let unit = &text[number.len()..];
+    let power = ["", "k", "m", "g", "t", "p"].iter().position(|known| *known == unit)?;
     Some((number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32)) as u64)
 }

@@ -1,7 +1,9 @@
-//! Containers: a task's GPUs, CPUs and memory for those that it starts, and their end with the step.
+//! Gives a container the GPUs, CPUs and memory of the task that starts it, and ends the container
+//! with the step.
 //!
-//! Every task gets the [`variables`] that runtimes read. When the step's command itself starts a
-//! container, its options are rewritten too, and a [`guard`] ends the container with the step.
+//! Every task gets the [`variables`] that container runtimes read. When the step's command is
+//! itself `docker run` or the like, its options are rewritten too, and a [`guard`] process ends the
+//! container.
 
 pub mod command_line;
 pub mod engine;
@@ -27,7 +29,7 @@ use steprun_plan::{Plan, Task};
 use self::command_line::{CommandLine, Flag};
 use self::engine::{Client, Engine};
 use self::gpus::GpuRequest;
-use self::guard::{Guard, Labelled};
+use self::guard::{Guard, LabelledContainers};
 use self::limits::Limits;
 
 /// What a step has to give to its tasks' containers.
@@ -35,31 +37,37 @@ use self::limits::Limits;
 pub struct StepResources<'a> {
     pub node: &'a Node,
     pub plan: &'a Plan,
-    /// Containers cannot share one memory limit, so each gets an equal part of the step's.
+    /// The memory limit of each task's container. Containers cannot share one limit, so each gets
+    /// an equal part of the step's.
     pub memory_of_each: Option<Bytes>,
     /// The id of the manager's job, if there is one.
     pub job: Option<&'a str>,
-    /// Whether a task of another step started this one.
+    /// Whether this step was started by a task of another step.
     pub is_nested: bool,
-    /// `confine.required`.
+    /// Whether the config's `confine.required` makes a limit that cannot be enforced a refusal.
     pub must_confine: bool,
 }
 
 /// The containers of a step whose command starts one for each task.
 pub struct Containers {
-    /// What each task runs, in the order of the local ranks.
+    /// The rewritten command of each task, in the order of the local ranks.
     pub commands: Vec<Vec<OsString>>,
+    /// A warning that the daemon cannot keep the containers to the tasks' CPUs or memory.
     pub warning: Option<Notice>,
-    /// The containers run outside the step's cgroup and process tree, where nothing counts their
-    /// CPU time and memory for the step.
+    /// Whether the containers run outside the step's cgroup and process tree. Their CPU time and
+    /// memory are then not counted for the step.
     pub are_outside: bool,
-    /// `None` if the containers are ordinary processes of the tasks.
+    /// The process that ends the containers. `None` if they are ordinary child processes of the
+    /// tasks.
     pub guard: Option<Guard>,
 }
 
 impl Containers {
-    /// Call it in the launcher, once the launcher has the step's mark and before it has any cgroup.
-    /// If this is the user's first call of podman, its pause process then starts outside the step.
+    /// Rewrites each task's command and, for Docker or podman, starts the guard.
+    ///
+    /// Call this in the launcher, after it has taken the step's `RLIMIT_LOCKS` mark and before it
+    /// joins any cgroup of the step. A user's first call of podman starts a long-lived pause
+    /// process, which must stay outside the step.
     pub fn prepare(
         line: &CommandLine,
         step: StepResources<'_>,
@@ -79,32 +87,41 @@ impl Containers {
                 .detail(format!("{error:#}"))
                 .remedy("see that its daemon runs, and that you may use it")
         })?;
-        other_hosts::check_answer(line, &client, &engine)?;
+        other_hosts::check_reported_host(line, &client, &engine)?;
         let launcher = getpid();
         let label =
             format!("steprun.launch={launcher}-{}", std::time::UNIX_EPOCH.elapsed()?.as_nanos());
-        let mut ties = vec![
+        // These options let steprun find the container, and its processes, from outside.
+        let mut step_flags = vec![
             Flag::new("--label", format!("steprun.step={step_id}")),
             Flag::new("--label", &label),
             Flag::new("--ulimit", format!("rttime={}:-1", container_tag(launcher.as_raw() as u32))),
         ];
-        ties.extend(step.job.map(|job| Flag::new("--label", format!("steprun.job={job}"))));
-        // The ledger knows a step's processes by this limit, which a daemon's child does not inherit.
+        if let Some(job) = step.job {
+            step_flags.push(Flag::new("--label", format!("steprun.job={job}")));
+        }
+        // The ledger recognises a step's processes by their soft `RLIMIT_LOCKS`. A container that a
+        // daemon starts does not inherit that limit, so pass it on.
         let (mark, hard_limit) = getrlimit(Resource::RLIMIT_LOCKS)?;
         if mark != RLIM_INFINITY && hard_limit == RLIM_INFINITY {
-            ties.push(Flag::new("--ulimit", format!("locks={mark}:-1")));
+            step_flags.push(Flag::new("--ulimit", format!("locks={mark}:-1")));
         }
-        let commands = engine_commands(line, step, &engine, &ties)?;
+        let commands = engine_commands(line, step, &engine, &step_flags)?;
         let shortfall = step.limits(&step.plan.tasks[0]).shortfall(&engine, &step.node.cpus());
-        let warning = shortfall.map(|it| limits::judge(it, step.must_confine)).transpose()?;
-        // Local podman moves a container to a cgroup of its own wherever it can limit its memory.
+        let warning = match shortfall {
+            Some(shortfall) => Some(limits::warn_or_refuse(shortfall, step.must_confine)?),
+            None => None,
+        };
+        // Podman without a daemon also moves a container to a cgroup of its own, wherever it has
+        // the memory controller.
         let are_outside = engine.is_daemon || engine.limits_memory;
         let are_removed = line.has_switch(&["--rm", "--rmi"]);
-        let guard = Guard::start(Labelled { client, label, are_removed, launcher })?;
+        let guard = Guard::start(LabelledContainers { client, label, are_removed, launcher })?;
         Ok(Self { commands, warning, are_outside, guard: Some(guard) })
     }
 
-    /// Returns when no container of the step runs, or says why that is not known.
+    /// Ends the step's containers and waits for that. The error is a warning that a container may
+    /// still be running.
     pub fn end(&self) -> Result<(), Notice> {
         let Some(guard) = &self.guard else { return Ok(()) };
         guard.end_containers().map_err(|error| {
@@ -122,8 +139,9 @@ impl StepResources<'_> {
     }
 }
 
-/// For a command that is not rewritten: warns if it seems to start a container through another program,
-/// such as `sudo`. That is no refusal, since the program may as well be `ssh` or `echo`.
+/// Returns a warning if a command that steprun does not rewrite seems to start a container through
+/// another program, such as `sudo`. This is not a refusal, because the other program could as well
+/// be `ssh` or `echo`.
 pub fn warning_of_hidden_container(words: &[OsString]) -> Option<Notice> {
     for (place, word) in words.iter().enumerate() {
         if wrappers::is_named(word, "steprun") {
@@ -141,8 +159,8 @@ pub fn warning_of_hidden_container(words: &[OsString]) -> Option<Notice> {
     None
 }
 
-/// What each task would run, but for the labels and limits that tie a container to a running step.
-/// No daemon is asked.
+/// Returns the command that each task would run, without asking a daemon. The labels and limits
+/// that tie a container to a running step are left out.
 pub fn commands(
     line: &CommandLine,
     step: StepResources<'_>,
@@ -153,32 +171,35 @@ pub fn commands(
     let mut commands = Vec::new();
     for task in &step.plan.tasks {
         let mut gpus = GpuRequest::new(step.node, task, false);
-        let users = without_gpu_flags(line, &mut gpus)?;
-        let ours = [gpus.variable_flags(true)?, part_flags(step)].concat();
-        commands.push(line.with_flags(&[ours, users].concat()));
-    }
-    Ok(commands)
-}
-
-fn engine_commands(
-    line: &CommandLine,
-    step: StepResources<'_>,
-    engine: &Engine,
-    ties: &[Flag],
-) -> Result<Vec<Vec<OsString>>, Refusal> {
-    ensure_ends_with_task(line, step.plan)?;
-    let mut commands = Vec::new();
-    for task in &step.plan.tasks {
-        let mut gpus = GpuRequest::new(step.node, task, engine.is_podman);
-        let users = without_gpu_flags(line, &mut gpus)?;
-        let limits = step.limits(task).flags(&users, engine)?;
-        // Ours come last, to win over the task's own values that podman's `-e 'CUDA*'` passes on.
-        let flags = [users, gpus.flags()?, limits, part_flags(step), ties.to_vec()];
+        let user_flags = without_gpu_flags(line, &mut gpus)?;
+        let flags = [gpus.variable_flags(true)?, gpu_part_flags(step), user_flags];
         commands.push(line.with_flags(&flags.concat()));
     }
     Ok(commands)
 }
 
+/// Returns each task's `docker run` or `podman run` command, with `step_flags` added to it.
+fn engine_commands(
+    line: &CommandLine,
+    step: StepResources<'_>,
+    engine: &Engine,
+    step_flags: &[Flag],
+) -> Result<Vec<Vec<OsString>>, Refusal> {
+    ensure_ends_with_task(line, step.plan)?;
+    let mut commands = Vec::new();
+    for task in &step.plan.tasks {
+        let mut gpus = GpuRequest::new(step.node, task, engine.is_podman);
+        let user_flags = without_gpu_flags(line, &mut gpus)?;
+        let limits = step.limits(task).flags(&user_flags, engine)?;
+        // steprun's options come last, so that they override the task's own values that podman's
+        // `-e 'CUDA*'` would pass on.
+        let flags = [user_flags, gpus.flags()?, limits, gpu_part_flags(step), step_flags.to_vec()];
+        commands.push(line.with_flags(&flags.concat()));
+    }
+    Ok(commands)
+}
+
+/// Hands the user's options about GPUs to `gpus`, and returns the other options.
 fn without_gpu_flags(line: &CommandLine, gpus: &mut GpuRequest<'_>) -> Result<Vec<Flag>, Refusal> {
     let mut kept = Vec::new();
     for flag in &line.flags {
@@ -189,11 +210,13 @@ fn without_gpu_flags(line: &CommandLine, gpus: &mut GpuRequest<'_>) -> Result<Ve
     Ok(kept)
 }
 
-/// `--env NAME` passes the task's value on, if the task has one.
-fn part_flags(step: StepResources<'_>) -> Vec<Flag> {
+/// Returns the options that pass on the variables that keep JAX and TensorFlow within a part of a
+/// GPU. `--env NAME` copies the task's value, if the task has one.
+fn gpu_part_flags(step: StepResources<'_>) -> Vec<Flag> {
     let mut flags = Vec::new();
     for name in variables::PART_VARIABLES {
-        // A step inside one that has a part holds no part itself, and inherits the variables.
+        // A step nested in a step that holds a part of a GPU holds no part itself, but inherits the
+        // variables.
         let is_inherited = step.is_nested && std::env::var_os(name).is_some();
         if is_inherited || !step.plan.hold.parts.is_empty() {
             flags.push(Flag::new("--env", name));
@@ -202,6 +225,8 @@ fn part_flags(step: StepResources<'_>) -> Vec<Flag> {
     flags
 }
 
+/// Refuses the options of `docker run` that would detach the container from its task, or that
+/// cannot be the same for several tasks.
 pub fn ensure_ends_with_task(line: &CommandLine, plan: &Plan) -> Result<(), Refusal> {
     for flag in &line.flags {
         let (effect, remedy) = match flag.name.as_str() {

@@ -1,4 +1,5 @@
-//! A daemon on another host has none of the task's GPUs and CPUs, so its container is refused.
+//! Refuses a container that a daemon on another host would start, since that host has none of the
+//! task's GPUs and CPUs.
 
 use std::ffi::OsString;
 use std::net::IpAddr;
@@ -8,11 +9,14 @@ use steprun_plan::message::Refusal;
 use super::command_line::CommandLine;
 use super::engine::{Client, Engine};
 
+/// The client options that give the daemon's address.
 const ADDRESS_OPTIONS: &[&str] = &["-H", "--host", "--url"];
-/// These choose a daemon by a name that only the client can turn into an address.
+/// The client options that choose a daemon by a name, which only the client can turn into an
+/// address.
 const NAME_OPTIONS: &[&str] = &["-c", "--connection", "--context"];
 
-/// Judges the address that the client's options or variables give. Asks no daemon.
+/// Refuses if the client's options or variables give the address of another host. Does not contact
+/// the daemon.
 pub fn check_address(
     line: &CommandLine,
     variables: &[(OsString, OsString)],
@@ -33,9 +37,13 @@ pub fn check_address(
     }
 }
 
-/// Judges a daemon that was chosen by name, by the host name that it reports. The default daemon is
-/// not judged so: its host name also differs from ours when steprun itself is in a container.
-pub fn check_answer(line: &CommandLine, client: &Client, engine: &Engine) -> Result<(), Refusal> {
+/// Refuses if a daemon that was chosen by name reports another host's name. The default daemon is
+/// not checked, because its host name also differs when steprun itself runs in a container.
+pub fn check_reported_host(
+    line: &CommandLine,
+    client: &Client,
+    engine: &Engine,
+) -> Result<(), Refusal> {
     let is_chosen_by_name = engine.has_named_context
         || line.client_option(NAME_OPTIONS).is_some()
         || client.variables.iter().any(|(name, _)| name == "CONTAINER_CONNECTION");
@@ -64,8 +72,8 @@ fn is_this_host(host: &str) -> bool {
     if let Ok(address) = host.parse::<IpAddr>() {
         return address.is_loopback() || address.is_unspecified();
     }
-    let ours = nix::unistd::gethostname().unwrap_or_default();
-    host == "localhost" || host.split('.').next() == ours.to_string_lossy().split('.').next()
+    let own_name = nix::unistd::gethostname().unwrap_or_default();
+    host == "localhost" || host.split('.').next() == own_name.to_string_lossy().split('.').next()
 }
 
 fn refusal(line: &CommandLine, host: &str) -> Refusal {

@@ -3,12 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
+/// A container runtime that steprun knows.
 pub struct Runtime {
-    /// The names that its program goes by.
+    /// The file names of the runtime's programs.
     pub programs: &'static [&'static str],
-    /// A variable whose name is one of these plus `NAME` becomes `NAME` in the container.
+    /// The prefixes with which the runtime passes variables into a container: `APPTAINERENV_NAME`
+    /// outside becomes `NAME` inside.
     pub variable_prefixes: &'static [&'static str],
-    /// `None` if steprun leaves its command line alone.
+    /// How to read the runtime's command line. `None` if steprun does not rewrite it.
     pub syntax: Option<Syntax>,
 }
 
@@ -20,13 +22,14 @@ pub struct Syntax {
     pub switches: &'static [&'static str],
     /// The options that say where containers are kept, and that may also follow the subcommand.
     pub store_options: &'static [&'static str],
-    /// Whether the container runs outside the task's process tree or cgroup, with only the devices
-    /// that it is given. If not, it has the task's CPUs and devices, and lacks only the variables.
+    /// Whether the runtime is an engine like Docker, whose container runs outside the task's
+    /// process tree or cgroup and has only the devices that it is given. Otherwise the container
+    /// has the task's CPUs and devices, and lacks only the task's variables.
     pub is_engine: bool,
 }
 
-/// `docker` is often a script that runs podman, so the two are read alike. Which of them answers is
-/// learnt by asking: see [`super::engine::Engine`].
+/// The syntax of both Docker and podman. `docker` is often a script that runs podman, so the name
+/// does not tell them apart; [`super::engine::Engine`] does.
 const DOCKER_AND_PODMAN: Syntax = Syntax {
     subcommands: &[&["run"], &["container", "run"]],
     switches: &[
@@ -109,12 +112,13 @@ pub const RUNTIMES: [Runtime; 3] = [
 ];
 
 impl Runtime {
-    /// The runtime that a command line runs, directly or through `env`, `timeout` and their like.
+    /// Returns the runtime that a command line runs, directly or through a wrapper such as `env` or
+    /// `timeout`.
     pub fn run_by(words: &[OsString]) -> Option<&'static Self> {
         Self::of(super::wrappers::unwrap(words).command.first()?)
     }
 
-    /// `program` is a command's first word, with or without a directory.
+    /// Returns the runtime that `program` belongs to. The name may have a directory.
     pub fn of(program: &OsStr) -> Option<&'static Self> {
         let name = Path::new(program).file_name()?.to_str()?;
         RUNTIMES.iter().find(|runtime| runtime.programs.contains(&name))

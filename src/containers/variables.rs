@@ -11,10 +11,12 @@ use steprun_plan::{Plan, Task};
 
 use super::runtimes::{RUNTIMES, Runtime};
 
-/// Enroot, `apptainer --nvccli` and NVIDIA's runtime for Docker give a container these GPUs.
+/// The variable that tells Enroot, `apptainer --nvccli` and NVIDIA's runtime for Docker which GPUs
+/// to give a container.
 pub const NVIDIA_RUNTIME: &str = "NVIDIA_VISIBLE_DEVICES";
 
-/// What steprun sets for a step that has a part of a GPU, to keep frameworks within that.
+/// The variables that steprun sets for a step that holds a part of a GPU, to keep frameworks within
+/// that part.
 pub const PART_VARIABLES: [&str; 4] = [
     "TF_FORCE_GPU_ALLOW_GROWTH",
     "XLA_CLIENT_MEM_FRACTION",
@@ -22,15 +24,16 @@ pub const PART_VARIABLES: [&str; 4] = [
     "XLA_PYTHON_CLIENT_PREALLOCATE",
 ];
 
-/// Each of these sends a client to a daemon.
+/// The variables that point a Docker or podman client to a daemon.
 const DAEMON_VARIABLES: [&str; 4] =
     ["DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINER_CONNECTION"];
 
-/// Where daemons listen: root's in `/run`, and a user's own in `$XDG_RUNTIME_DIR`.
+/// The daemons' sockets, relative to `/run` for root's daemons and to `$XDG_RUNTIME_DIR` for a
+/// user's own.
 const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman/podman.sock"];
 
-/// The variables to set for a task or, with no value, to remove.
-/// `with_copies` is the answer of [`needs_copies`].
+/// Returns the variables that pass a task's GPUs to container runtimes. A variable with no value is
+/// to be removed. `with_copies` is the result of [`needs_copies`].
 pub fn of_task(node: &Node, task: &Task, with_copies: bool) -> Vec<(String, Option<String>)> {
     let mut variables = prefixed_selectors(task, with_copies);
     variables.push(("STEPRUN_GPU_UUIDS".into(), uuids(node, &task.gpus)));
@@ -38,7 +41,8 @@ pub fn of_task(node: &Node, task: &Task, with_copies: bool) -> Vec<(String, Opti
     if let Some((_, Some(for_cuda))) = task.env.iter().find(|(name, _)| *name == CUDA) {
         let mut gpus = task.visible_gpus.clone();
         gpus.retain(|&gpu| node[gpu].vendor == Vendor::Nvidia);
-        // A runtime that the task starts counts the same GPUs as CUDA does there.
+        // Without UUIDs, use CUDA's indices: a runtime that the task starts numbers the GPUs as
+        // CUDA does in that task.
         let list = uuids(node, &gpus).unwrap_or_else(|| for_cuda.clone());
         let list = if gpus.is_empty() { "none".into() } else { list };
         variables.push((NVIDIA_RUNTIME.into(), Some(list)));
@@ -46,7 +50,7 @@ pub fn of_task(node: &Node, task: &Task, with_copies: bool) -> Vec<(String, Opti
     variables
 }
 
-/// `None` unless all are known.
+/// Returns the GPUs' UUIDs, separated by commas, or `None` if one of them is unknown.
 fn uuids(node: &Node, gpus: &[NodeIndex]) -> Option<String> {
     let known: Option<Vec<&str>> = gpus.iter().map(|&gpu| node[gpu].uuid.as_deref()).collect();
     Some(known?.join(","))
@@ -54,9 +58,10 @@ fn uuids(node: &Node, gpus: &[NodeIndex]) -> Option<String> {
 
 /// Whether a task needs the copies of its GPU variables that survive Apptainer's `--cleanenv`.
 ///
-/// A copy overrides what a script sets for a container, and passes into the jobs that a script submits.
-/// So a script gets copies only if it has GPUs, and a container would otherwise find others, or another
-/// order. `openable` has the GPUs that can be opened outside the step's own device filter.
+/// A copy overrides what a script sets for a container, and leaks into the jobs that a script
+/// submits. So a script gets copies only if it has GPUs, and a container would otherwise see other
+/// GPUs or another order. `openable` has the GPUs that can be opened outside the step's own device
+/// filter.
 pub fn needs_copies(
     command: &[OsString],
     node: &Node,
@@ -82,8 +87,9 @@ pub fn needs_copies(
     })
 }
 
-/// Copies of the variables that choose the task's GPUs, which survive Apptainer's `--cleanenv`.
-/// Without `with_copies` they are removed, since inherited ones would name another task's GPUs.
+/// Returns copies of the task's GPU variables under the names that survive Apptainer's
+/// `--cleanenv`. Without `with_copies` those names get no value, since inherited copies would name
+/// another task's GPUs.
 fn prefixed_selectors(task: &Task, with_copies: bool) -> Vec<(String, Option<String>)> {
     let mut copies = Vec::new();
     for (name, value) in task.env.iter().filter(|(name, _)| visibility::is_about_gpus(name)) {
@@ -93,21 +99,28 @@ fn prefixed_selectors(task: &Task, with_copies: bool) -> Vec<(String, Option<Str
     copies
 }
 
-/// The names under which a runtime passes a variable into a container that inherits none.
+/// Returns the prefixed names, such as `APPTAINERENV_NAME`, under which runtimes pass the variable
+/// `name` into a container.
 pub fn prefixed_names(name: &str) -> impl Iterator<Item = String> {
     let prefixes = RUNTIMES.iter().flat_map(|runtime| runtime.variable_prefixes);
     prefixes.map(move |prefix| format!("{prefix}{name}"))
 }
 
-/// Whether a task with these variables could have a daemon start a container. A daemon is outside
-/// the task's device filter, so it counts all of the node's GPUs.
+/// Whether a task could have a daemon start a container. `variable` looks up the task's
+/// environment. This matters because a daemon is outside the task's device filter, and so numbers
+/// all of the node's GPUs.
 pub fn can_reach_daemon(variable: impl Fn(&str) -> Option<OsString>) -> bool {
     if DAEMON_VARIABLES.iter().any(|name| variable(name).is_some()) {
         return true;
     }
-    let directories = [Some("/run".into()), variable("XDG_RUNTIME_DIR")];
-    directories.iter().flatten().any(|directory| {
-        let sockets = DAEMON_SOCKETS.map(|socket| Path::new(directory).join(socket));
-        sockets.iter().any(|socket| access(socket, AccessFlags::W_OK).is_ok())
-    })
+    let mut directories = vec![OsString::from("/run")];
+    directories.extend(variable("XDG_RUNTIME_DIR"));
+    for directory in &directories {
+        for socket in DAEMON_SOCKETS {
+            if access(&Path::new(directory).join(socket), AccessFlags::W_OK).is_ok() {
+                return true;
+            }
+        }
+    }
+    false
 }

@@ -1,4 +1,4 @@
-//! Programs such as `env` and `timeout`, which stand before a runtime on a command line.
+//! Finds a container runtime behind programs such as `env` and `timeout` on a command line.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -9,7 +9,8 @@ struct Wrapper {
     program: &'static str,
     /// The options whose value is the next word.
     options_with_values: &'static [&'static str],
-    /// How many words come between its options and the command.
+    /// How many words come between the wrapper's options and the command, such as the duration of
+    /// `timeout`.
     operands: usize,
 }
 
@@ -32,7 +33,8 @@ const WRAPPERS: [Wrapper; 5] = [
 impl Wrapper {
     /// Returns the command among the wrapper's arguments.
     fn command<'w>(&self, mut arguments: &'w [OsString]) -> Option<&'w [OsString]> {
-        while let Some(option) = arguments.first().filter(|it| it.as_bytes().starts_with(b"-")) {
+        while let Some(option) = arguments.first().filter(|word| word.as_bytes().starts_with(b"-"))
+        {
             let has_value = self.options_with_values.iter().any(|name| option == name);
             arguments = arguments.get(if has_value { 2 } else { 1 }..)?;
         }
@@ -43,26 +45,25 @@ impl Wrapper {
 /// A command line with its wrappers taken off.
 pub struct Unwrapped<'w> {
     pub command: &'w [OsString],
-    /// What `env` sets, in order.
+    /// The variables that the `env` wrappers set, in order.
     pub variables: Vec<(OsString, OsString)>,
 }
 
-/// Takes off only the wrappers whose effect is known. So `sudo` stays, and an `env` with options.
+/// Removes the wrappers from the start of a command line. Only wrappers whose effect is known are
+/// removed, so `sudo` stays, and so does an `env` with options.
 pub fn unwrap(words: &[OsString]) -> Unwrapped<'_> {
     let mut command = words;
     let mut variables = Vec::new();
     while let Some((program, mut arguments)) = command.split_first() {
         if is_named(program, "env") {
             while let Some((word, rest)) = arguments.split_first()
-                && !word.as_bytes().starts_with(b"-")
-                && let [name, value] =
-                    word.as_bytes().splitn(2, |&byte| byte == b'=').collect::<Vec<_>>()[..]
+                && let Some(assignment) = parse_assignment(word)
             {
-                variables.push((OsStr::from_bytes(name).into(), OsStr::from_bytes(value).into()));
+                variables.push(assignment);
                 arguments = rest;
             }
             command = arguments;
-        } else if let Some(wrapper) = WRAPPERS.iter().find(|it| is_named(program, it.program))
+        } else if let Some(wrapper) = WRAPPERS.iter().find(|known| is_named(program, known.program))
             && let Some(inner) = wrapper.command(arguments)
         {
             command = inner;
@@ -71,6 +72,19 @@ pub fn unwrap(words: &[OsString]) -> Unwrapped<'_> {
         }
     }
     Unwrapped { command, variables }
+}
+
+/// Parses an argument of `env` that has the form `NAME=VALUE`.
+fn parse_assignment(word: &OsStr) -> Option<(OsString, OsString)> {
+    let bytes = word.as_bytes();
+    if bytes.starts_with(b"-") {
+        return None;
+    }
+    let equals = bytes.iter().position(|&byte| byte == b'=')?;
+    Some((
+        OsStr::from_bytes(&bytes[..equals]).into(),
+        OsStr::from_bytes(&bytes[equals + 1..]).into(),
+    ))
 }
 
 /// Whether the word names this program, with or without a directory.

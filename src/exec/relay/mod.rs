@@ -1,6 +1,9 @@
-//! Carrying bytes between the user and the tasks, where they cannot share a descriptor.
+//! Copies input and output between the user and the tasks, where the tasks cannot simply share the
+//! user's descriptors: with `--label`, `--unbuffered` or `--pty`, or when several tasks read one
+//! input.
 //!
-//! Each direction is a process of its own, so a slow reader or writer never stalls supervision.
+//! Each direction has a relay process of its own, so a slow reader or writer never stalls the
+//! supervision of the tasks.
 
 pub mod input;
 pub mod output;
@@ -18,11 +21,11 @@ use steprun_sys::fork;
 use crate::exit;
 use crate::render::logger::Logger;
 
-/// Runs `body` in a child that has only `descriptors`, and dies with us. It keeps our signal mask,
-/// so no other signal ends it.
+/// Forks a relay process that runs `body` and keeps only `descriptors` open. The child is killed
+/// when its parent dies. It inherits the parent's blocked signals, so no other signal ends it.
 ///
 /// # Safety
-/// `body` may use no other descriptor.
+/// `body` must not use any descriptor that is not in `descriptors`.
 #[expect(unsafe_code)]
 pub unsafe fn spawn(
     logger: Logger,
@@ -30,12 +33,21 @@ pub unsafe fn spawn(
     body: impl FnOnce() -> anyhow::Result<()>,
 ) -> nix::Result<Pid> {
     let parent = getpid();
-    let run = || {
-        if prctl::set_pdeathsig(Signal::SIGKILL).is_err() || getppid() != parent {
-            return exit::REFUSED;
-        }
-        body().inspect_err(|error| logger.error(error)).map_or(exit::REFUSED, |()| 0)
-    };
     // SAFETY: the keeper has one thread, and the caller vouches for the descriptors.
-    unsafe { fork::spawn(descriptors, run) }
+    unsafe { fork::spawn(descriptors, || run_child(parent, logger, body)) }
+}
+
+/// Runs in the relay process, and returns its exit status.
+fn run_child(parent: Pid, logger: Logger, body: impl FnOnce() -> anyhow::Result<()>) -> u8 {
+    // The parent may have died before the death signal was set.
+    if prctl::set_pdeathsig(Signal::SIGKILL).is_err() || getppid() != parent {
+        return exit::REFUSED;
+    }
+    match body() {
+        Ok(()) => 0,
+        Err(error) => {
+            logger.error(&error);
+            exit::REFUSED
+        }
+    }
 }

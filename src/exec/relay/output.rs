@@ -1,4 +1,4 @@
-//! Gathers the tasks' output, a line at a time and in bounded memory.
+//! The output relay: gathers the tasks' output a line at a time, in bounded memory, and labels it.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,33 +17,43 @@ use steprun_sys::descriptor::set_blocking;
 use super::sink::Sink;
 
 const CHUNK_BYTES: usize = 64 << 10;
-/// For all unfinished lines together. A line that outgrows its share is passed on in pieces.
+/// The memory for all tasks' unfinished lines together. A line that outgrows its task's share is
+/// passed on in pieces.
 const UNFINISHED_BYTES: usize = 4 << 20;
-/// How long such a line may only trickle before others get their turn. Waiting for its end could
-/// deadlock: its task may be waiting for one of them.
+/// How long a line that is passed on in pieces may pause before other tasks get their turn. Waiting
+/// for the line's end could deadlock, because its task may be waiting for one of the others.
 const LONG_LINE_PATIENCE: Duration = Duration::from_secs(1);
-/// Less than this at a time is a trickle. A pseudo-terminal gives at most 4,095 bytes.
+/// A read of fewer bytes than this counts as a pause in a long line. It is below 4,095, the most
+/// that one read of a pseudo-terminal returns.
 const STREAMING_BYTES: usize = 2 << 10;
-/// The most that a pipe holds, unless root has said otherwise.
+/// The most that a pipe can hold, unless root has raised `fs.pipe-max-size`.
 const FULLEST_PIPE_BYTES: usize = 1 << 20;
 
-struct Source {
+/// One stream that the relay reads, such as a task's standard output.
+struct TaskOutput {
+    /// The reading end. `None` once the stream has been closed.
     reader: Option<File>,
-    /// `None` passes the bytes on untouched.
+    /// The text to put before each line. With `None`, the bytes are passed on untouched.
     label: Option<Vec<u8>>,
+    /// The index of the sink that this stream is written to.
     sink: usize,
+    /// The start of a line whose newline has not been read yet.
     unfinished: Vec<u8>,
 }
 
+/// Reads the output streams of all tasks, and writes each to its file.
 #[derive(Default)]
 pub struct Gatherer {
-    /// Pass on unfinished lines at once.
+    /// Whether unfinished lines are passed on at once, as `--unbuffered` asks.
     unbuffered: bool,
-    sources: Vec<Source>,
+    sources: Vec<TaskOutput>,
     sinks: Vec<Sink>,
-    /// By device and inode, so that two names for one file share its open line.
+    /// The index in `sinks` for each file, by device and inode. Two names for one file share a
+    /// sink, so their lines never mix.
     sink_of_file: HashMap<(u64, u64), usize>,
+    /// The buffer for one read.
     chunk: Vec<u8>,
+    /// The labelled bytes that the next `flush` writes.
     out: Vec<u8>,
 }
 
@@ -56,6 +66,7 @@ impl Gatherer {
         self.sources.is_empty()
     }
 
+    /// Adds a stream to be copied to the file `to`. `name` is that file's name in error messages.
     pub fn add(
         &mut self,
         reader: File,
@@ -70,24 +81,26 @@ impl Gatherer {
         }
         set_blocking(&reader, false)?;
         let label = label.map(String::into_bytes);
-        self.sources.push(Source { reader: Some(reader), label, sink, unfinished: Vec::new() });
+        self.sources.push(TaskOutput { reader: Some(reader), label, sink, unfinished: Vec::new() });
         Ok(())
     }
 
+    /// Returns the descriptors that the relay process must keep open.
     pub fn descriptors(&self) -> Vec<RawFd> {
         let readers = self.sources.iter().filter_map(|source| source.reader.as_ref());
         readers.chain(self.sinks.iter().map(|sink| &sink.file)).map(File::as_raw_fd).collect()
     }
 
-    /// Relays until the last source that was added ends, and then what the others still hold.
-    /// A task may have handed its end to a process outside the step, so theirs may never come.
+    /// Copies output until the stream that was added last is closed, which the keeper does when the
+    /// step has ended. Then passes on what the other streams still hold. Their own ends of file may
+    /// never come, since a task can hand its output to a process outside the step.
     pub fn run(&mut self) -> Result<()> {
         self.chunk = vec![0; CHUNK_BYTES];
         let ready = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        for (index, reader) in
-            self.sources.iter().filter_map(|source| source.reader.as_ref()).enumerate()
-        {
-            ready.add(reader, EpollEvent::new(EpollFlags::EPOLLIN, index as u64))?;
+        for (index, source) in self.sources.iter().enumerate() {
+            if let Some(reader) = &source.reader {
+                ready.add(reader, EpollEvent::new(EpollFlags::EPOLLIN, index as u64))?;
+            }
         }
         let mut events = [EpollEvent::empty(); 64];
         while self.sources.last().is_some_and(|last| last.reader.is_some()) {
@@ -100,28 +113,41 @@ impl Gatherer {
             }
         }
         for index in 0..self.sources.len() {
-            let mut left = FULLEST_PIPE_BYTES;
-            while let Some(pulled @ 1..) =
-                (left > 0).then(|| self.pull(index, &ready)).transpose()?
-            {
-                left = left.saturating_sub(pulled);
-            }
+            self.drain(index, &ready)?;
             self.finish(index, &ready)?;
         }
         Ok(())
     }
 
+    /// Passes on what a stream holds now. Stops after one full pipe, in case a process outside the
+    /// step keeps writing.
+    fn drain(&mut self, index: usize, ready: &Epoll) -> Result<()> {
+        let mut total = 0;
+        while total < FULLEST_PIPE_BYTES {
+            match self.pull(index, ready)? {
+                0 => break,
+                pulled => total += pulled,
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a stream once. If that leaves a long line open in its sink, keeps reading the same
+    /// stream until the line ends or pauses, so that other tasks' lines do not split it.
     fn pull_to_end_of_line(&mut self, index: usize, ready: &Epoll) -> Result<()> {
-        let (mut deadline, mut pulled_since_end) = (None, 0);
+        let mut deadline = None;
+        let mut pulled_since_end = 0;
         loop {
             let pulled = self.pull(index, ready)?;
             let source = &self.sources[index];
-            let in_long_line = self.sinks[source.sink].open_line == Some(index);
-            let Some(reader) = source.reader.as_ref().filter(|_| in_long_line) else {
+            if self.sinks[source.sink].open_line != Some(index) {
                 return Ok(());
-            };
-            // Once the tasks have ended, only a process that they left can keep a line going.
-            pulled_since_end += if self.has_ended() { pulled } else { 0 };
+            }
+            let Some(reader) = &source.reader else { return Ok(()) };
+            // After the step's end, a process outside the step could keep the line going for ever.
+            if self.has_ended() {
+                pulled_since_end += pulled;
+            }
             if pulled_since_end > FULLEST_PIPE_BYTES {
                 return Ok(());
             }
@@ -137,33 +163,39 @@ impl Gatherer {
         }
     }
 
-    /// Whether the last source has been closed, though it may not have been read to its end.
+    /// Whether the step has ended, which the keeper shows by closing the last stream. That stream
+    /// may still hold unread bytes.
     fn has_ended(&self) -> bool {
         self.sources.last().and_then(|last| last.reader.as_ref()).is_none_or(|last| {
             poll(&mut [PollFd::new(last.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
         })
     }
 
-    /// Reads once, passes on what is ready, and returns how much it read.
+    /// Reads a stream once and passes on its complete lines. Returns the number of bytes read.
     fn pull(&mut self, index: usize, ready: &Epoll) -> Result<usize> {
         let share = (UNFINISHED_BYTES / self.sources.len()).clamp(libc::PIPE_BUF, CHUNK_BYTES);
         let source = &mut self.sources[index];
         let Some(reader) = &mut source.reader else { return Ok(0) };
         let count = match reader.read(&mut self.chunk) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
-            // A pseudo-terminal ends with EIO.
-            Ok(0) | Err(_) => return self.finish(index, ready).map(|()| 0),
+            // A pseudo-terminal reports its end as the error `EIO`.
+            Ok(0) | Err(_) => {
+                self.finish(index, ready)?;
+                return Ok(0);
+            }
             Ok(count) => count,
         };
-        let (bytes, sink) = (&self.chunk[..count], &mut self.sinks[source.sink]);
+        let bytes = &self.chunk[..count];
+        let sink = &mut self.sinks[source.sink];
         if let Some(label) = &source.label {
-            let lines = memrchr(b'\n', bytes).map_or(0, |newline| newline + 1);
-            let is_long = match lines {
-                0 => sink.open_line == Some(index) || source.unfinished.len() + count > share,
-                _ => count - lines > share,
+            let complete = memrchr(b'\n', bytes).map_or(0, |newline| newline + 1);
+            let is_long = if complete == 0 {
+                sink.open_line == Some(index) || source.unfinished.len() + count > share
+            } else {
+                count - complete > share
             };
             let (now, later) =
-                bytes.split_at(if is_long || self.unbuffered { count } else { lines });
+                bytes.split_at(if is_long || self.unbuffered { count } else { complete });
             if !now.is_empty() {
                 sink.label(index, label, &source.unfinished, &mut self.out);
                 sink.label(index, label, now, &mut self.out);
@@ -173,10 +205,11 @@ impl Gatherer {
         } else {
             self.out.extend_from_slice(bytes);
         }
-        self.flush(self.sources[index].sink, ready).map(|()| count)
+        self.flush(self.sources[index].sink, ready)?;
+        Ok(count)
     }
 
-    /// Ends the source's last line, and closes it.
+    /// Passes on a stream's unfinished last line, with a newline added, and closes the stream.
     fn finish(&mut self, index: usize, ready: &Epoll) -> Result<()> {
         let source = &mut self.sources[index];
         let Some(reader) = source.reader.take() else { return Ok(()) };
@@ -191,19 +224,29 @@ impl Gatherer {
         self.flush(self.sources[index].sink, ready)
     }
 
+    /// Writes the bytes in `self.out` to a sink.
     fn flush(&mut self, sink: usize, ready: &Epoll) -> Result<()> {
         let written = self.sinks[sink].write(&self.out);
         self.out.clear();
-        let closed = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
-        if written.as_ref().is_err_and(|error| closed.contains(&error.kind())) {
-            // The tasks then meet a closed pipe, just as they would without us.
-            let tasks = self.sources.len() - 1;
-            let cut_off = self.sources[..tasks].iter_mut().filter(|source| source.sink == sink);
-            return Ok(cut_off
-                .filter_map(|source| source.reader.take())
-                .try_for_each(|reader| ready.delete(reader))?);
+        let Err(error) = written else { return Ok(()) };
+        if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
+            return self.close_streams_of(sink, ready);
         }
-        written
-            .with_context(|| format!("cannot write the tasks' output to {}", self.sinks[sink].name))
+        let name = &self.sinks[sink].name;
+        Err(error).with_context(|| format!("cannot write the tasks' output to {name}"))
+    }
+
+    /// Closes the tasks' streams to a sink whose reader has gone. The tasks then get `SIGPIPE`, as
+    /// they would without the relay. The last stream stays open, since its end means the step's end.
+    fn close_streams_of(&mut self, sink: usize, ready: &Epoll) -> Result<()> {
+        let last = self.sources.len() - 1;
+        for source in &mut self.sources[..last] {
+            if source.sink == sink
+                && let Some(reader) = source.reader.take()
+            {
+                ready.delete(reader)?;
+            }
+        }
+        Ok(())
     }
 }

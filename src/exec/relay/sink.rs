@@ -1,4 +1,4 @@
-//! One place that relayed output goes, and whose line is open in it.
+//! A file that the output relay writes to.
 
 use std::fs::{File, FileType};
 use std::io::{self, ErrorKind, Write};
@@ -8,11 +8,13 @@ use std::os::unix::fs::FileTypeExt;
 use memchr::{memchr_iter, memrchr};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+/// An output file, pipe or terminal that several tasks may share.
 pub struct Sink {
     pub file: File,
+    /// The file's name in error messages.
     pub name: String,
     kind: FileType,
-    /// The source whose line has been begun and not ended.
+    /// The index of the stream that has begun a line in this file and not yet ended it.
     pub open_line: Option<usize>,
 }
 
@@ -21,8 +23,8 @@ impl Sink {
         Self { file, name, kind, open_line: None }
     }
 
-    /// Appends `bytes` from `source` to `out`, with `label` before each line. Another source's
-    /// open line is ended first, so that no line ever holds the bytes of two.
+    /// Appends `bytes` from the stream `source` to `out`, with `label` before each line. If another
+    /// stream has a line open, that line is ended first, so that no line mixes two tasks' bytes.
     pub fn label(&mut self, source: usize, label: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
         let mut start = 0;
         for end in memchr_iter(b'\n', bytes).map(|newline| newline + 1).chain([bytes.len()]) {
@@ -30,28 +32,32 @@ impl Sink {
                 break;
             }
             if self.open_line != Some(source) {
-                out.extend(self.open_line.map(|_| b'\n'));
+                if self.open_line.is_some() {
+                    out.push(b'\n');
+                }
                 out.extend_from_slice(label);
             }
             out.extend_from_slice(&bytes[start..end]);
-            self.open_line = (bytes[end - 1] != b'\n').then_some(source);
+            self.open_line = if bytes[end - 1] == b'\n' { None } else { Some(source) };
             start = end;
         }
     }
 
+    /// Writes all of `bytes`, and blocks for as long as that takes.
     pub fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            match self.file.write(&bytes[..self.safe_length(bytes)]) {
+            match self.file.write(&bytes[..self.next_write_length(bytes)]) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
                 Ok(written) => bytes = &bytes[written..],
-                // Whoever shares the descriptor may have made it non-blocking.
+                // Another process that shares the descriptor may have made it non-blocking.
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     poll(
                         &mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)],
                         PollTimeout::NONE,
                     )?;
                 }
-                // The terminal has hung up. Tasks that write to it themselves outlive that too.
+                // The terminal has hung up. Drop the output and go on: a task that wrote to the
+                // terminal directly would not be killed by this either.
                 Err(error)
                     if error.raw_os_error() == Some(libc::EIO) && self.kind.is_char_device() =>
                 {
@@ -63,9 +69,15 @@ impl Sink {
         Ok(())
     }
 
-    /// A pipe keeps only `PIPE_BUF` bytes together, and other steps may be writing to it too.
-    fn safe_length(&self, bytes: &[u8]) -> usize {
-        let atomic = bytes.get(..libc::PIPE_BUF).filter(|_| self.kind.is_fifo());
-        atomic.and_then(|head| memrchr(b'\n', head)).map_or(bytes.len(), |newline| newline + 1)
+    /// Returns how much of `bytes` to write in one call. Other steps may write to the same pipe, and
+    /// only writes of up to `PIPE_BUF` bytes are atomic, so each write to a pipe ends at a newline.
+    fn next_write_length(&self, bytes: &[u8]) -> usize {
+        if self.kind.is_fifo()
+            && let Some(atomic) = bytes.get(..libc::PIPE_BUF)
+            && let Some(newline) = memrchr(b'\n', atomic)
+        {
+            return newline + 1;
+        }
+        bytes.len()
     }
 }

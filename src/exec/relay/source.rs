@@ -1,4 +1,5 @@
-//! The stream that a feeder copies. What no task reads is left in it, for whoever reads it next.
+//! The stream that the input relay copies. Bytes that no task reads are left in the stream, for the
+//! next program that reads it.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek};
@@ -14,13 +15,15 @@ enum Kind {
     Pipe,
     Socket,
     File,
-    /// Its input cannot be seen without being taken.
+    /// A terminal, whose input cannot be peeked at without taking it.
     Terminal,
 }
 
+/// An input stream that can be peeked at first and consumed later.
 pub struct Source {
     pub file: File,
-    /// Asked at the start: a terminal that has hung up no longer says that it is one.
+    /// The kind of file, found once at the start, because `isatty` fails on a terminal that has
+    /// hung up.
     kind: Kind,
 }
 
@@ -39,13 +42,15 @@ impl Source {
         self.kind == Kind::Terminal
     }
 
-    /// Copies its next bytes to `chunk`. They stay in it until `consume`, unless it is a terminal.
+    /// Copies the stream's next bytes to `chunk`, and returns their number. Except in a terminal,
+    /// the bytes stay in the stream until [`Self::consume`].
     pub fn peek(&mut self, chunk: &mut [u8]) -> io::Result<usize> {
         match self.kind {
             Kind::Pipe => {
                 let (mut copy, writer) = io::pipe()?;
                 let count = tee(&self.file, writer, chunk.len())?;
-                copy.read_exact(&mut chunk[..count]).map(|()| count)
+                copy.read_exact(&mut chunk[..count])?;
+                Ok(count)
             }
             Kind::Socket => {
                 Ok(recv(self.file.as_raw_fd(), chunk, MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT)?)
@@ -58,9 +63,9 @@ impl Source {
         }
     }
 
-    /// Takes as many bytes as `scratch` has room for, which were peeked before.
+    /// Removes `scratch.len()` bytes, which were peeked at before, from the stream.
     pub fn consume(&mut self, scratch: &mut [u8]) -> io::Result<()> {
-        // Another reader may have come first, and then `read` would block.
+        // Another process may have taken the bytes meanwhile, and then `read` would block.
         let mut ready = [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)];
         if self.is_terminal() || scratch.is_empty() || poll(&mut ready, PollTimeout::ZERO)? == 0 {
             return Ok(());

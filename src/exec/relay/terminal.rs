@@ -1,4 +1,4 @@
-//! Pseudo-terminals for tasks, and the raw mode that `--pty` needs of the user's own.
+//! Pseudo-terminals for tasks, and the raw mode that `--pty` puts the user's terminal in.
 
 use std::cell::Cell;
 use std::fs::{File, OpenOptions};
@@ -14,23 +14,25 @@ use nix::sys::termios::{
 use nix::unistd::{getpgrp, tcgetpgrp};
 use steprun_sys::terminal::{copy_window_size, push_input};
 
+/// The two sides of a pseudo-terminal.
 pub struct Pty {
     pub ours: File,
     pub theirs: File,
 }
 
 impl Pty {
-    /// One that passes bytes unchanged: it is only there so that a program does not buffer.
+    /// Opens a pseudo-terminal that passes bytes unchanged. `--unbuffered` uses it only because C's
+    /// stdio buffers less when it writes to a terminal.
     pub fn transparent() -> io::Result<Self> {
         let pty = Self::open()?;
         tcsetattr(&pty.theirs, SetArg::TCSANOW, &raw(tcgetattr(&pty.theirs)?))?;
         Ok(pty)
     }
 
-    /// One with the size and the usual mode of the user's terminal.
+    /// Opens a pseudo-terminal with the size and the original mode of the user's terminal.
     pub fn like(terminal: &RawMode) -> io::Result<Self> {
         let pty = Self::open()?;
-        tcsetattr(&pty.theirs, SetArg::TCSANOW, &terminal.usual)?;
+        tcsetattr(&pty.theirs, SetArg::TCSANOW, &terminal.original)?;
         copy_window_size(stdin(), &pty.ours)?;
         Ok(pty)
     }
@@ -46,29 +48,31 @@ impl Pty {
     }
 }
 
-/// The terminal on standard input. Dropping this puts its mode back.
+/// Switches the terminal on standard input to raw mode and back. Dropping this value restores the
+/// original mode.
 pub struct RawMode {
-    usual: Termios,
+    original: Termios,
     is_entered: Cell<bool>,
 }
 
 impl RawMode {
-    /// Remembers the mode, and changes nothing yet.
+    /// Remembers the terminal's mode, and changes nothing yet.
     pub fn prepare() -> nix::Result<Self> {
-        Ok(Self { usual: tcgetattr(stdin())?, is_entered: Cell::new(false) })
+        Ok(Self { original: tcgetattr(stdin())?, is_entered: Cell::new(false) })
     }
 
-    /// Does nothing while the terminal is another job's.
+    /// Puts the terminal in raw mode, unless steprun is a background job.
     pub fn enter(&self) {
         if !tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
-            let _ = tcsetattr(stdin(), SetArg::TCSANOW, &raw(self.usual.clone()));
+            let _ = tcsetattr(stdin(), SetArg::TCSANOW, &raw(self.original.clone()));
             self.is_entered.set(true);
         }
     }
 
+    /// Restores the terminal's original mode, if [`Self::enter`] has changed it.
     pub fn leave(&self) {
         if self.is_entered.take() {
-            let _ = tcsetattr(stdin(), SetArg::TCSANOW, &self.usual);
+            let _ = tcsetattr(stdin(), SetArg::TCSANOW, &self.original);
         }
     }
 }
@@ -79,15 +83,17 @@ impl Drop for RawMode {
     }
 }
 
-/// Puts lines that we have read back at the head of `terminal`'s input, for the shell.
+/// Puts `typed` back at the head of the terminal's input with `TIOCSTI`, so that the shell reads
+/// it.
 pub fn unread(mut terminal: &File, mut typed: Vec<u8>) -> io::Result<()> {
     if tcgetpgrp(terminal)? != getpgrp() {
         return Err(io::ErrorKind::ResourceBusy.into());
     }
-    let usual = tcgetattr(terminal)?;
-    let mut silent = usual.clone();
+    let original = tcgetattr(terminal)?;
+    let mut silent = original.clone();
     silent.local_flags.remove(LocalFlags::ECHO | LocalFlags::ECHONL);
-    // Input can only be appended, so a half-typed line must come out first.
+    // `TIOCSTI` only appends. So first read any half-typed line out, and push it back after
+    // `typed`.
     let mut unbuffered = silent.clone();
     unbuffered.local_flags.remove(LocalFlags::ICANON);
     unbuffered.control_chars[SpecialCharacterIndices::VMIN as usize] = 0;
@@ -96,7 +102,7 @@ pub fn unread(mut terminal: &File, mut typed: Vec<u8>) -> io::Result<()> {
     let _ = terminal.read_to_end(&mut typed);
     let pushed = tcsetattr(terminal, SetArg::TCSANOW, &silent)
         .and_then(|()| typed.iter().try_for_each(|&byte| push_input(terminal, byte)));
-    tcsetattr(terminal, SetArg::TCSANOW, &usual)?;
+    tcsetattr(terminal, SetArg::TCSANOW, &original)?;
     Ok(pushed?)
 }
 

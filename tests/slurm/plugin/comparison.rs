@@ -20,18 +20,19 @@ const fn fails(flags: &'static str, status: i32, says: &'static str) -> Failure 
     Failure { flags, status, says }
 }
 
-/// The lines that fail under any Slurm. Status 125 is the plugin's refusal, and 1 is Slurm's own.
+/// The lines that fail with or without `ConstrainDevices`. Status 125 is the plugin's refusal. The
+/// other statuses and their messages are Slurm's own.
 const FAILURES: [Failure; 12] = [
     fails("-n17", 1, "More processors requested than permitted"),
-    fails("-c17", 1, "More processors requested than permitted"),
+    fails("-c17", 1, "Requested nodes are busy"),
     fails("gpu:5", 1, "Invalid generic resource"),
     fails("a100:3", 1, "Invalid generic resource"),
     fails("-n3 -c2 --gpu-bind=per_task:2", 125, "needs 6 GPUs for 3 tasks"),
     fails("map_gpu:3,2,1,4,3", 125, "GPU 4 is out of range"),
     fails("mask_gpu:2,0xFF", 125, "GPUs 4-7 are out of range"),
     fails("mask_gpu:10", 125, "reads differently in hex and in decimal"),
-    fails("map_cpu:16", 1, "CPU binding outside of job step allocation"),
-    fails("mask_cpu:1ffff", 1, "CPU binding outside of job step allocation"),
+    fails("map_cpu:16", 192, "CPU binding outside of job step allocation"),
+    fails("mask_cpu:1ffff", 192, "CPU binding outside of job step allocation"),
     fails("-c9 --threads-per-core=1", 1, "More processors requested than permitted"),
     fails("-c2 --cpus-per-gpu=2", 1, "mutually exclusive"),
 ];
