@@ -1,9 +1,8 @@
-//! One config file, laid over what came before it.
+//! Applies one TOML config file on top of the settings that earlier layers made.
 
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Result, bail};
 use serde::Deserialize;
 use steprun_discover::input::check_utf8;
 use steprun_plan::message::Refusal;
@@ -14,26 +13,38 @@ use toml::de::{DeTable, DeValue, ValueDeserializer};
 use super::Config;
 use super::keys::{self, KEYS};
 
-struct Source<'a> {
+/// The no-break space and the curly quotes that text pasted from a web page has in place of TOML's
+/// spaces and quotes.
+const LOOKALIKES: &str = "\u{a0}‘’“”";
+
+/// A config file that is being applied. Its text is kept to turn positions into line numbers.
+struct ConfigFile<'a> {
     path: &'a Path,
     text: &'a str,
     origin: Origin,
 }
 
-pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<()> {
-    let source = Source { path, text, origin };
-    let mut table = DeTable::parse(text).map_err(|error| source.syntax_fault(&error))?.into_inner();
-    table.values().try_for_each(|value| source.check_strings(value))?;
+/// Sets the keys that `text` has, and then locks those in its `locked` list against later layers.
+pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<(), Refusal> {
+    let file = ConfigFile { path, text, origin };
+    let mut table = DeTable::parse(text).map_err(|error| file.syntax_fault(&error))?.into_inner();
+    for value in table.values() {
+        file.check_strings(value)?;
+    }
     let locked = table.remove("locked");
-    source.apply_table(config, "", table)?;
-    locked.map_or(Ok(()), |names| source.lock(config, names))
+    file.apply_table(config, "", table)?;
+    if let Some(names) = locked {
+        file.lock(config, names)?;
+    }
+    Ok(())
 }
 
-impl Source<'_> {
-    fn check_strings(&self, value: &Spanned<DeValue<'_>>) -> Result<()> {
+impl ConfigFile<'_> {
+    /// Refuses a value with a string that was not valid UTF-8 in the file.
+    fn check_strings(&self, value: &Spanned<DeValue<'_>>) -> Result<(), Refusal> {
         match value.get_ref() {
             DeValue::String(text) => {
-                Ok(check_utf8(text).map_err(|cause| self.fault(value.span(), cause))?)
+                check_utf8(text).map_err(|cause| self.fault(value.span(), cause))
             }
             DeValue::Array(list) => list.iter().try_for_each(|value| self.check_strings(value)),
             DeValue::Table(table) => table.values().try_for_each(|value| self.check_strings(value)),
@@ -41,40 +52,51 @@ impl Source<'_> {
         }
     }
 
-    fn apply_table(&self, config: &mut Config, prefix: &str, table: DeTable<'_>) -> Result<()> {
+    /// Sets each key of a TOML table. `prefix` is the table's name with a dot, as in `gres.`, and
+    /// is empty for the top level.
+    fn apply_table(
+        &self,
+        config: &mut Config,
+        prefix: &str,
+        table: DeTable<'_>,
+    ) -> Result<(), Refusal> {
         for (name, value) in table {
-            let (place, name) = (name.span(), format!("{prefix}{name}"));
+            let span = name.span();
+            let name = format!("{prefix}{name}");
             if let Some(key) = keys::named(&name) {
-                let changed = (key.set)(config, value.into()).map_err(|error| {
-                    let span = error.span().unwrap_or(place.clone());
-                    self.fault(span, &format!("{name}: {}", error.message()))
+                let has_changed = (key.set)(config, value.into()).map_err(|error| {
+                    self.fault(
+                        error.span().unwrap_or(span),
+                        &format!("{name}: {}", error.message()),
+                    )
                 })?;
-                config.note(key, changed, self.origin.clone())?;
+                config.record_origin(key, has_changed, self.origin.clone())?;
             } else if keys::within(&name).next().is_none() {
-                bail!(self.fault(place, &format!("unknown key {name}")).remedy(known(prefix)));
+                return Err(self
+                    .fault(span, &format!("unknown key {name}"))
+                    .remedy(known_keys(prefix)));
             } else if let DeValue::Table(inner) = value.into_inner() {
                 self.apply_table(config, &format!("{name}."), inner)?;
             } else {
-                bail!(
-                    self.fault(place, &format!("{name} is a table; write [{name}] above its keys"))
+                return Err(
+                    self.fault(span, &format!("{name} is a table; write [{name}] above its keys"))
                 );
             }
         }
         Ok(())
     }
 
-    fn lock(&self, config: &mut Config, names: Spanned<DeValue<'_>>) -> Result<()> {
-        let place = names.span();
-        let names = Vec::<String>::deserialize(ValueDeserializer::from(names)).map_err(|_| {
-            self.fault(place.clone(), "locked is a list of keys, as in [\"gres.inherit\"]")
-        })?;
+    /// Locks the keys in the file's `locked` list. The name of a table locks all the table's keys.
+    fn lock(&self, config: &mut Config, names: Spanned<DeValue<'_>>) -> Result<(), Refusal> {
+        let span = names.span();
+        let Ok(names) = Vec::<String>::deserialize(ValueDeserializer::from(names)) else {
+            return Err(self.fault(span, "locked is a list of keys, as in [\"gres.inherit\"]"));
+        };
         for name in names {
             let keys: Vec<_> = keys::named(&name).into_iter().chain(keys::within(&name)).collect();
             if keys.is_empty() {
-                bail!(
-                    self.fault(place, &format!("cannot lock {name}: unknown key"))
-                        .remedy(known(""))
-                );
+                let cause = format!("cannot lock {name}: unknown key");
+                return Err(self.fault(span, &cause).remedy(known_keys("")));
             }
             for key in keys {
                 if config.locked_by(key.name).is_none() {
@@ -85,39 +107,41 @@ impl Source<'_> {
         Ok(())
     }
 
-    /// The parser takes a bare `none` or `task` for a misspelt `nan` or `true`.
+    /// Returns the refusal for a file that is not valid TOML. Two common mistakes get a clearer
+    /// message than the parser's own.
     fn syntax_fault(&self, error: &toml::de::Error) -> Refusal {
-        let place = error.span().unwrap_or_default();
-        // Text that was pasted from a page has quotes and spaces that only look like TOML's.
-        let line = self.text.lines().nth(self.line_at(&place) - 1).unwrap_or_default();
-        if let Some(c) = line.chars().take_while(|&c| c != '#').find(|c| "\u{a0}‘’“”".contains(*c))
-        {
-            return self
-                .fault(place, &format!("{c:?} is not a plain space or quote; type it again"));
+        let span = error.span().unwrap_or_default();
+        let line = self.text.lines().nth(self.line_number(&span) - 1).unwrap_or_default();
+        let mut before_comment = line.chars().take_while(|&character| character != '#');
+        if let Some(lookalike) = before_comment.find(|&character| LOOKALIKES.contains(character)) {
+            let cause = format!("{lookalike:?} is not a plain space or quote; type it again");
+            return self.fault(span, &cause);
         }
-        let cause = match error.message() {
-            cause if cause.starts_with("invalid float") || cause.starts_with("invalid boolean") => {
-                "a value must be quoted, unless it is a number, true or false"
-            }
-            cause => cause,
-        };
-        self.fault(place, cause)
+        // The parser takes an unquoted `none` or `task` for a misspelt `nan` or `true`.
+        let message = error.message();
+        if message.starts_with("invalid float") || message.starts_with("invalid boolean") {
+            return self
+                .fault(span, "a value must be quoted, unless it is a number, true or false");
+        }
+        self.fault(span, message)
     }
 
-    fn fault(&self, place: Range<usize>, cause: &str) -> Refusal {
+    /// Returns a refusal that names the file, and the line on which the bytes `span` start.
+    fn fault(&self, span: Range<usize>, cause: &str) -> Refusal {
         Refusal::bad_config(format!(
             "{}, line {}: {cause}",
             self.path.display(),
-            self.line_at(&place)
+            self.line_number(&span)
         ))
     }
 
-    fn line_at(&self, place: &Range<usize>) -> usize {
-        self.text.bytes().take(place.start).filter(|&byte| byte == b'\n').count() + 1
+    fn line_number(&self, span: &Range<usize>) -> usize {
+        self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1
     }
 }
 
-fn known(prefix: &str) -> String {
+/// Lists the valid keys whose names start with `prefix`, as the remedy for an unknown key.
+fn known_keys(prefix: &str) -> String {
     let names: Vec<&str> = KEYS.iter().filter_map(|key| key.name.strip_prefix(prefix)).collect();
     match prefix.strip_suffix('.') {
         Some(table) => {

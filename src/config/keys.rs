@@ -1,6 +1,6 @@
-//! The table of config keys: each one's name, variable, flag and place in [`Config`].
+//! The table of config keys. To add a key, add a field to [`Config`] and a row to [`KEYS`].
 
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,14 +10,18 @@ use toml::de::{Error, ValueDeserializer};
 
 use super::{Config, ContainerTimeout, HelperSocket, SlurmSteps};
 
+/// One config key, such as `gres.inherit`.
 pub struct Key {
     pub name: &'static str,
-    /// The variable that sets it, if any. Only keys that a user may set under a manager have one.
+    /// The environment variable that also sets the key. Only keys that a user may change in a
+    /// manager's job have such a variable.
     pub variable: Option<&'static str>,
-    /// Stores a value, and tells whether it differs from the one before.
+    /// Parses a value and stores it in the config. Returns whether the stored value has changed.
     pub set: fn(&mut Config, ValueDeserializer<'_>) -> Result<bool, Error>,
 }
 
+/// Makes a [`Key`] from its name, its variable, its field in [`Config`] and the function that
+/// parses its value.
 macro_rules! key {
     ($name:literal, $variable:expr, $($field:ident).+, $read:expr) => {
         Key {
@@ -31,6 +35,7 @@ macro_rules! key {
     };
 }
 
+/// Every key that a config file may set.
 pub const KEYS: &[Key] = &[
     key!("state_dir", None, state_dir, absolute_path),
     key!("report", None, report, plain),
@@ -65,18 +70,21 @@ pub fn named(name: &str) -> Option<&'static Key> {
     KEYS.iter().find(|key| key.name == name)
 }
 
-/// The keys of the table `name`, such as `gres`.
+/// Returns the keys of the TOML table called `name`, such as `gres`.
 pub fn within(name: &str) -> impl Iterator<Item = &'static Key> {
     KEYS.iter().filter(move |key| key.name.split_once('.').is_some_and(|(table, _)| table == name))
 }
 
+/// Parses a value that needs no check beyond its type.
 fn plain<'a, T: Deserialize<'a>>(value: ValueDeserializer<'a>) -> Result<T, Error> {
     T::deserialize(value)
 }
 
 fn positive(value: ValueDeserializer<'_>) -> Result<Option<usize>, Error> {
-    let count = NonZeroUsize::new(cpu_count(value)?);
-    count.map(|count| Some(count.get())).ok_or_else(|| Error::custom("it must be 1 or more"))
+    match cpu_count(value)? {
+        0 => Err(Error::custom("it must be 1 or more")),
+        count => Ok(Some(count)),
+    }
 }
 
 fn cpu_count(value: ValueDeserializer<'_>) -> Result<usize, Error> {
@@ -91,7 +99,8 @@ fn container_timeout(value: ValueDeserializer<'_>) -> Result<ContainerTimeout, E
     Ok(ContainerTimeout(Duration::from_secs(seconds.get().into())))
 }
 
-/// Steps start in many directories, and must all find the same place.
+/// Parses a path that must be absolute. Steps start in different directories, and all must find the
+/// same file.
 fn absolute_path(value: ValueDeserializer<'_>) -> Result<Option<PathBuf>, Error> {
     let path = PathBuf::deserialize(value)?;
     if path.is_absolute() { Ok(Some(path)) } else { Err(Error::custom("write an absolute path")) }
@@ -112,7 +121,8 @@ fn helper_socket(value: ValueDeserializer<'_>) -> Result<HelperSocket, Error> {
     }
 }
 
-/// `true` or `false`, which a variable or a flag gives as text.
+/// Parses `true` or `false`. A variable or a flag gives the value as a string, so a string is
+/// accepted too.
 fn slurm_steps(value: ValueDeserializer<'_>) -> Result<SlurmSteps, Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]

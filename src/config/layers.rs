@@ -1,9 +1,11 @@
-//! The order in which the config's layers are laid, and what `locked` stops.
+//! Builds the config from its layers. Each layer overrides those before it, unless an earlier file
+//! has locked the key: the defaults, the site's file, the user's file, environment variables, and
+//! flags.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use steprun_discover::input::{FileKind, read_text, text_of};
 use steprun_discover::refusal::OrRefuse;
 use steprun_discover::slurm_conf;
@@ -46,19 +48,29 @@ pub struct PolicyFlags {
 }
 
 impl Config {
-    /// A file that cannot be looked at may hold locks, so that is an error, not an absence.
+    /// Returns the path of the site's config file, unless that file is known not to exist. A file
+    /// that cannot be checked may lock keys, so it is returned, and reading it then fails.
     pub fn site_file() -> Option<PathBuf> {
-        Path::new(SITE_FILE).try_exists().unwrap_or(true).then(|| SITE_FILE.into())
+        match Path::new(SITE_FILE).try_exists() {
+            Ok(false) => None,
+            Ok(true) | Err(_) => Some(SITE_FILE.into()),
+        }
     }
 
-    /// The site's file, then `file` or `STEPRUN_CONFIG`. A node that is only described has no site.
+    /// Returns the config files to read, in order: the site's, and then `file` or else the file in
+    /// `STEPRUN_CONFIG`. This machine's site file does not apply to a node described by
+    /// `--topology`.
     pub fn files(file: Option<&Path>, is_described: bool) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        if !is_described {
+            files.extend(Self::site_file());
+        }
         let named = std::env::var_os("STEPRUN_CONFIG").filter(|path| !path.is_empty());
-        let chosen = file.map(PathBuf::from).or(named.map(PathBuf::from));
-        Self::site_file().filter(|_| !is_described).into_iter().chain(chosen).collect()
+        files.extend(file.map(PathBuf::from).or(named.map(PathBuf::from)));
+        files
     }
 
-    /// Those files, and then the environment.
+    /// Reads the files that [`Self::files`] returns, and then applies the environment variables.
     pub fn load(file: Option<&Path>, is_described: bool) -> Result<Self> {
         let mut config = Self::read(Self::files(file, is_described))?;
         config.apply_variables(|name| std::env::var_os(name))?;
@@ -68,7 +80,8 @@ impl Config {
         Ok(config)
     }
 
-    /// In a Slurm job, a socket is what `slurm.conf` says, unless a config file has a word on it.
+    /// Takes from `slurm.conf` whether L3 caches or NUMA nodes count as sockets on this node,
+    /// unless a config file has set `cpu.l3_as_socket`.
     fn count_sockets_as_slurm_does(&mut self, node: &str) {
         if self.origin("cpu.l3_as_socket").is_some() {
             return;
@@ -78,7 +91,7 @@ impl Config {
         self.cpu.numa_as_socket = parameters.iter().any(|it| it == "numa_node_as_socket");
     }
 
-    /// Only the site's file, for what a job's environment must not change.
+    /// Reads only the site's file, for decisions that a job's environment must not influence.
     pub fn load_for_site() -> Result<Self> {
         Self::read(Self::site_file())
     }
@@ -94,40 +107,46 @@ impl Config {
         Ok(config)
     }
 
-    /// The same from the files that root has read for a user. Confinement is then required unless
-    /// one of them says otherwise.
+    /// Builds the config from the files that root read before it became the job's user, and then
+    /// from the environment. Confinement is required in such a step, unless one of the files says
+    /// otherwise.
     pub fn load_from_root(files: &Configs) -> Result<Self> {
         let mut config = Self::default();
         config.confine.required = true;
         for (path, bytes) in files {
-            let text = text_of(&bytes[..], FileKind::CONFIG);
-            config.apply_file(
-                path,
-                &text
-                    .with_context(|| format!("cannot read {}", path.display()))
-                    .or_refuse(RefusalKind::BadConfig)?,
-            )?;
+            let text = text_of(&bytes[..], FileKind::CONFIG)
+                .with_context(|| format!("cannot read {}", path.display()))
+                .or_refuse(RefusalKind::BadConfig)?;
+            config.apply_file(path, &text)?;
         }
         config.apply_variables(|name| std::env::var_os(name))?;
         Ok(config)
     }
 
-    pub fn apply_file(&mut self, path: &Path, text: &str) -> Result<()> {
+    /// Applies `text`, the contents of the config file at `path`.
+    pub fn apply_file(&mut self, path: &Path, text: &str) -> Result<(), Refusal> {
         let origin = if path == SITE_FILE { Origin::SiteFile } else { Origin::UserFile };
         file::apply(self, path, text, origin(path.into()))
     }
 
+    /// Sets each key whose environment variable has a value. `variable` looks a variable up.
+    ///
+    /// A key that its variable has set already is left alone. When a manager starts a step for a
+    /// user, the manager's environment is applied first, and so wins over the user's.
     pub fn apply_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {
-        for (key, name) in KEYS.iter().filter_map(|key| Some((key, key.variable?))) {
-            // A manager's variables are applied first, and its user's do not replace them.
-            let is_set = self.origin(key.name) == Some(&Origin::Variable(name));
-            if let Some(value) = variable(name).filter(|value| !value.is_empty() && !is_set) {
+        for key in KEYS {
+            if let Some(name) = key.variable
+                && self.origin(key.name) != Some(&Origin::Variable(name))
+                && let Some(value) = variable(name)
+                && !value.is_empty()
+            {
                 self.set_word(key, &value.to_string_lossy(), Origin::Variable(name))?;
             }
         }
         Ok(())
     }
 
+    /// Sets the keys for which flags were given. Flags are the last layer.
     pub fn apply_flags(&mut self, flags: &PolicyFlags) -> Result<()> {
         self.apply_flag("gres.inherit", "--gres-inherit", flags.gres_inherit.as_deref())?;
         self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding.as_deref())?;
@@ -138,7 +157,8 @@ impl Config {
         self.apply_flag("confine.devices", "--confine-devices", flags.confine_devices.as_deref())
     }
 
-    /// Sets the key `name` as `flag` asks, unless it is locked.
+    /// Sets the key `name` to `value`, if the flag `flag` gave a value. Refuses to change a locked
+    /// key.
     pub fn apply_flag(
         &mut self,
         name: &str,
@@ -147,22 +167,28 @@ impl Config {
     ) -> Result<()> {
         let Some(value) = value else { return Ok(()) };
         let key = keys::named(name).with_context(|| format!("there is no config key {name}"))?;
-        self.set_word(key, value, Origin::Flag(flag))
+        Ok(self.set_word(key, value, Origin::Flag(flag))?)
     }
 
-    fn set_word(&mut self, key: &Key, word: &str, origin: Origin) -> Result<()> {
+    /// Sets `key` from the text of a variable or a flag.
+    fn set_word(&mut self, key: &Key, word: &str, origin: Origin) -> Result<(), Refusal> {
         let value = Spanned::new(0..0, DeValue::String(word.into()));
-        let changed = (key.set)(self, value.into()).map_err(|error| {
-            anyhow!(Refusal::bad_config(format!("{origin}: {}", error.message())))
-        })?;
-        self.note(key, changed, origin)
+        let has_changed = (key.set)(self, value.into())
+            .map_err(|error| Refusal::bad_config(format!("{origin}: {}", error.message())))?;
+        self.record_origin(key, has_changed, origin)
     }
 
-    /// Records who set `key`. Repeating a locked key's value is no attempt to change it.
-    pub(super) fn note(&mut self, key: &Key, changed: bool, origin: Origin) -> Result<()> {
-        if let Some(file) = self.locked_by(key.name).filter(|_| changed) {
+    /// Records which layer has just set `key`, and refuses if that changed a locked key. Setting a
+    /// locked key to the value that it already has is allowed.
+    pub(super) fn record_origin(
+        &mut self,
+        key: &Key,
+        has_changed: bool,
+        origin: Origin,
+    ) -> Result<(), Refusal> {
+        if has_changed && let Some(file) = self.locked_by(key.name) {
             let cause = format!("{origin} cannot change {}: {} locks it", key.name, file.display());
-            bail!(Refusal::locked(cause).remedy("leave it out, or ask that file's owner"));
+            return Err(Refusal::locked(cause).remedy("leave it out, or ask that file's owner"));
         }
         self.origins.push((key.name, origin));
         Ok(())

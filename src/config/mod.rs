@@ -1,4 +1,5 @@
-//! The site's policy: defaults, then each config file, the environment and flags.
+//! The settings of the site and the user, from config files, environment variables and flags.
+//! `keys` lists the settings, and `layers` applies their sources in order.
 
 mod file;
 mod keys;
@@ -14,16 +15,19 @@ use steprun_plan::policy::Policy;
 pub use self::keys::KEYS;
 pub use self::layers::PolicyFlags;
 
-/// The planner's [`Policy`], whose fields it lends, and the other keys.
+/// Every config key's value. The keys that the planner needs are in its [`Policy`], to which a
+/// config dereferences.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub policy: Policy,
     pub state_dir: Option<PathBuf>,
-    /// Print the usage report after every step.
+    /// Whether the usage report is printed after every step.
     pub report: bool,
-    /// Replaces GPU discovery.
+    /// The `[[gpu]]` entries. If this is set, the entries replace the GPUs that would be
+    /// discovered.
     pub gpus: Option<Vec<GpuEntry>>,
-    /// A delegated cgroup v2 directory to make steps in, instead of our own cgroup.
+    /// A delegated cgroup v2 directory in which steps' cgroups are made. By default they are made
+    /// beneath steprun's own cgroup.
     pub cgroup_parent: Option<PathBuf>,
     pub helper: HelperSocket,
     /// Whether the Slurm plugin puts tasks on the CPUs beside their GPUs.
@@ -43,7 +47,7 @@ impl Default for SlurmSteps {
     }
 }
 
-/// `None` if the helper is not to be used.
+/// The path of the socket of the privileged helper, or `None` if the config turns the helper off.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HelperSocket(pub Option<PathBuf>);
 
@@ -77,7 +81,7 @@ impl DerefMut for Config {
     }
 }
 
-/// What a step with no `--mpi` is offered.
+/// The MPI start-up protocol that is offered to a step with no `--mpi` flag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DefaultMpi {

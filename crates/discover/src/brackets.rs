@@ -1,29 +1,45 @@
-//! Slurm's bracketed lists of names: `/dev/nvidia[0-3]`, `gpu[01-04,07],big1`.
+//! The one parser of Slurm's host list syntax, as in `gpu[01-04,07],big1`. `gres.conf` lists device
+//! files the same way, as in `/dev/nvidia[0-3]`.
+//!
+//! A list is a series of patterns with commas between them. A pattern is text with any number of
+//! bracketed sets of numbers, and stands for every combination of those numbers.
 
 use anyhow::{Context, Result, ensure};
 
-/// Longer than any host's name or device's path.
+/// The limit on one expanded name, which is longer than any host name or device path.
 const MAX_NAME_BYTES: usize = 255;
+/// The limit on the digits of a number in brackets, leading zeros included.
 const MAX_DIGITS: usize = 10;
 
-/// The names in `list`, of which there may be at most `limit`.
+/// Returns every name in `list`, in order. A list of more than `limit` names is an error.
 pub fn expand(list: &str, limit: usize) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for pattern in patterns(list) {
-        let (mut heads, mut rest) = (vec![String::new()], pattern);
-        while let Some(Bracket { before, ranges, after }) = Bracket::first_in(rest)? {
-            let count = ranges.iter().fold(0usize, |sum, it| sum.saturating_add(it.len()));
-            ensure!(count.saturating_mul(heads.len()) <= limit, "it lists more than {limit}");
-            let numbers: Vec<String> = ranges.iter().flat_map(Range::spelled).collect();
-            let longer = |head| numbers.iter().map(move |number| format!("{head}{before}{number}"));
-            (heads, rest) = (heads.iter().flat_map(longer).collect(), after);
-            ensure_short(&heads, "")?;
-        }
-        ensure_short(&heads, rest)?;
-        names.extend(heads.into_iter().map(|head| head + rest));
+        names.extend(expand_pattern(pattern, limit)?);
         ensure!(names.len() <= limit, "it lists more than {limit}");
     }
     Ok(names)
+}
+
+fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>> {
+    // Each prefix is one way to spell the part of the pattern that comes before `rest`.
+    let mut prefixes = vec![String::new()];
+    let mut rest = pattern;
+    while let Some(Bracket { before, ranges, after }) = Bracket::first_in(rest)? {
+        let count = ranges.iter().map(Range::len).fold(0, usize::saturating_add);
+        ensure!(count.saturating_mul(prefixes.len()) <= limit, "it lists more than {limit}");
+        let mut longer = Vec::new();
+        for prefix in &prefixes {
+            for number in ranges.iter().flat_map(Range::spelled) {
+                longer.push(format!("{prefix}{before}{number}"));
+            }
+        }
+        prefixes = longer;
+        rest = after;
+        ensure_short(&prefixes, "")?;
+    }
+    ensure_short(&prefixes, rest)?;
+    Ok(prefixes.into_iter().map(|prefix| prefix + rest).collect())
 }
 
 fn ensure_short(heads: &[String], tail: &str) -> Result<()> {
@@ -32,36 +48,67 @@ fn ensure_short(heads: &[String], tail: &str) -> Result<()> {
     Ok(())
 }
 
-/// Whether `list` has `name`. A cluster's list is long, so it is not expanded.
+/// Whether `name` is one of the names in `list`. The list is not expanded, since it may name a
+/// whole cluster. A malformed pattern is an error even if another pattern matches.
 pub fn contains(list: &str, name: &str) -> Result<bool> {
-    patterns(list).try_fold(false, |found, pattern| Ok(matches(pattern, name)? || found))
+    let mut is_found = false;
+    for pattern in patterns(list) {
+        is_found |= matches(pattern, name)?;
+    }
+    Ok(is_found)
 }
 
-/// Digits may follow a bracket, as in `n[1-2]0`, so each place where its number may end is kept.
+/// Whether `list` has `host`, either under its full name or without its domain.
+pub fn contains_host(list: &str, host: &str) -> Result<bool> {
+    Ok(contains(list, host)? || contains(list, without_domain(host))?)
+}
+
+/// Whether one pattern stands for `name`.
 fn matches(mut pattern: &str, name: &str) -> Result<bool> {
-    let mut rests = Vec::from_iter((name.len() <= MAX_NAME_BYTES).then_some(name));
+    // Digits may follow a bracket, as in `n[1-2]0`, so a bracket's number can end at several places
+    // in the name. `remainders` has what is left of the name after each of those places.
+    let mut remainders = if name.len() <= MAX_NAME_BYTES { vec![name] } else { Vec::new() };
     while let Some(Bracket { before, ranges, after }) = Bracket::first_in(pattern)? {
-        rests = (rests.iter().filter_map(|rest| rest.strip_prefix(before)))
-            .flat_map(|rest| (1..=MAX_DIGITS).filter_map(|digits| rest.split_at_checked(digits)))
-            .filter_map(|(digits, rest)| ranges.iter().any(|it| it.has(digits)).then_some(rest))
-            .collect();
-        rests.sort_unstable();
-        rests.dedup();
+        let mut shorter = Vec::new();
+        for text in remainders.iter().filter_map(|text| text.strip_prefix(before)) {
+            for length in 1..=MAX_DIGITS {
+                if let Some((digits, remainder)) = text.split_at_checked(length)
+                    && ranges.iter().any(|range| range.has(digits))
+                {
+                    shorter.push(remainder);
+                }
+            }
+        }
+        shorter.sort_unstable();
+        shorter.dedup();
+        remainders = shorter;
         pattern = after;
     }
-    Ok(rests.contains(&pattern))
+    Ok(remainders.contains(&pattern))
 }
 
-/// Splits at the commas that are outside brackets.
-fn patterns(list: &str) -> impl Iterator<Item = &str> {
-    let mut inside = false;
-    let ends_one = move |c: char| {
-        inside = c == '[' || inside && c != ']';
-        c == ',' && !inside
-    };
-    list.split(ends_one).filter(|pattern| !pattern.is_empty())
+/// Splits a list into its patterns, at the commas that are outside brackets.
+fn patterns(list: &str) -> Vec<&str> {
+    let mut patterns = Vec::new();
+    let mut start = 0;
+    let mut is_in_brackets = false;
+    for (at, character) in list.char_indices() {
+        match character {
+            '[' => is_in_brackets = true,
+            ']' => is_in_brackets = false,
+            ',' if !is_in_brackets => {
+                patterns.push(&list[start..at]);
+                start = at + 1;
+            }
+            _ => {}
+        }
+    }
+    patterns.push(&list[start..]);
+    patterns.retain(|pattern| !pattern.is_empty());
+    patterns
 }
 
+/// One bracketed set of numbers in a pattern, with the pattern's text before and after it.
 struct Bracket<'a> {
     before: &'a str,
     ranges: Vec<Range>,
@@ -75,26 +122,23 @@ impl<'a> Bracket<'a> {
             return Ok(None);
         };
         let (inside, after) = rest.split_once(']').context("a [ has no ]")?;
-        let range = |text| {
-            Range::of(text)
-                .with_context(|| format!("[{inside}] is not a list of ranges, as [0-3,6] is"))
-        };
-        Ok(Some(Self {
-            before,
-            ranges: inside.split(',').map(range).collect::<Result<_>>()?,
-            after,
-        }))
+        let ranges = inside.split(',').map(Range::parse).collect::<Option<_>>();
+        let ranges =
+            ranges.with_context(|| format!("[{inside}] is not a list of ranges, as [0-3,6] is"))?;
+        Ok(Some(Self { before, ranges, after }))
     }
 }
 
+/// A range of numbers within brackets, such as `08-10`, or a single number.
 struct Range {
     first: u32,
     last: u32,
+    /// The width to which the range's numbers are padded with zeros.
     digits: usize,
 }
 
 impl Range {
-    fn of(text: &str) -> Option<Self> {
+    fn parse(text: &str) -> Option<Self> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let range =
             Self { first: first.parse().ok()?, last: last.parse().ok()?, digits: first.len() };
@@ -113,14 +157,21 @@ impl Range {
         (self.first..=self.last).map(|number| self.spell(number))
     }
 
+    /// Whether `digits` is one of the range's numbers, padded exactly as the range pads them.
     fn has(&self, digits: &str) -> bool {
-        let in_range = |number: &u32| (self.first..=self.last).contains(number);
-        digits.parse().ok().filter(in_range).is_some_and(|number| self.spell(number) == digits)
+        let Ok(number) = digits.parse() else { return false };
+        (self.first..=self.last).contains(&number) && self.spell(number) == digits
     }
 }
 
+/// Returns the part of a host name before the first dot.
 pub fn without_domain(host: &str) -> &str {
     host.split_once('.').map_or(host, |(name, _)| name)
+}
+
+/// Whether two names are of one host: they are equal, or differ only in that one lacks the domain.
+pub fn is_same_host(first: &str, second: &str) -> bool {
+    first == second || without_domain(first) == second || first == without_domain(second)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Asking a vendor's runtime which GPUs it shows to this process.
+//! Asks a vendor's runtime library (CUDA or HIP) which GPUs it shows to this process.
 #![expect(unsafe_code, reason = "it calls a C library")]
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
@@ -6,16 +6,17 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use libloading::{Library, Symbol};
 use serde::{Deserialize, Serialize};
 
-/// A library, and its names for the calls that CUDA and HIP have in common.
+/// A GPU runtime library, with its own names for the functions that CUDA and HIP have in common.
 pub struct Runtime {
     pub name: &'static str,
+    /// The file names under which the library is looked for, in order.
     libraries: &'static [&'static str],
     init: &'static str,
-    /// What that returns to a process that has no GPU.
+    /// The statuses that the `init` function returns to a process that has no GPU.
     no_gpu: &'static [c_int],
     count: &'static str,
     device: &'static str,
-    /// The best first.
+    /// The functions that return a GPU's UUID. The first that the library has is used.
     uuid: &'static [&'static str],
     pci: &'static str,
 }
@@ -27,14 +28,15 @@ pub const CUDA: Runtime = Runtime {
     no_gpu: &[NO_DEVICE],
     count: "cuDeviceGetCount",
     device: "cuDeviceGet",
-    // Only the newer call tells MIG instances apart.
+    // Only `cuDeviceGetUuid_v2` gives each MIG instance a UUID of its own.
     uuid: &["cuDeviceGetUuid_v2", "cuDeviceGetUuid"],
     pci: "cuDeviceGetPCIBusId",
 };
 
 pub const HIP: Runtime = Runtime {
     name: "HIP",
-    // The name without a version may come only with the development package.
+    // The name `libamdhip64.so`, with no version, may be installed only with the development
+    // package.
     libraries: &[
         "libamdhip64.so",
         "/opt/rocm/lib/libamdhip64.so",
@@ -43,7 +45,7 @@ pub const HIP: Runtime = Runtime {
         "libamdhip64.so.5",
     ],
     init: "hipInit",
-    // ROCm 5 gives the second when it can open none.
+    // ROCm 5 returns `INVALID_DEVICE` when it can open no GPU.
     no_gpu: &[NO_DEVICE, INVALID_DEVICE],
     count: "hipGetDeviceCount",
     device: "hipDeviceGet",
@@ -55,12 +57,14 @@ const SUCCESS: c_int = 0;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
 
+/// A GPU that a runtime library shows to this process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShownGpu {
     pub uuid: Option<[u8; 16]>,
     pub pci: String,
 }
 
+/// Why a runtime library did not list its GPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Unanswered {
     NotInstalled,
@@ -68,18 +72,20 @@ pub enum Unanswered {
 }
 
 impl Runtime {
-    /// In the runtime's own order. Starts the GPUs, which can take seconds.
+    /// Lists the GPUs in the runtime's own order. This initialises the GPUs, which can take
+    /// seconds.
     pub fn shown_gpus(&self) -> Result<Vec<ShownGpu>, Unanswered> {
         // SAFETY: these are the vendor's libraries, found as any GPU program would find them.
         let library = self.libraries.iter().find_map(|name| unsafe { Library::new(name) }.ok());
-        // Never unloaded: it starts threads.
+        // The library starts threads, so it must never be unloaded.
         let library = Box::leak(Box::new(library.ok_or(Unanswered::NotInstalled)?));
 
         let init: Symbol<unsafe extern "C" fn(c_uint) -> c_int>;
         let count: Symbol<unsafe extern "C" fn(*mut c_int) -> c_int>;
         // SAFETY: the types are those of the vendors' headers, and `gpus` outlives the call.
         let gpus = unsafe {
-            (init, count) = (symbol(library, self.init)?, symbol(library, self.count)?);
+            init = symbol(library, self.init)?;
+            count = symbol(library, self.count)?;
             let mut gpus = 0;
             match init(0) {
                 status if self.no_gpu.contains(&status) => return Ok(Vec::new()),
@@ -98,7 +104,9 @@ impl Runtime {
         type GetPci = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int;
         type GetUuid = unsafe extern "C" fn(*mut [u8; 16], c_int) -> c_int;
 
-        let (mut device, mut pci, mut uuid) = (0, [0u8; 32], None);
+        let mut device = 0;
+        let mut pci = [0u8; 32];
+        let mut uuid = None;
         // SAFETY: the types are those of the vendors' headers, and each buffer has the size that
         // its call is told or assumes.
         unsafe {
@@ -106,9 +114,11 @@ impl Runtime {
             check(self.device, get_device(&raw mut device, ordinal))?;
             let get_pci: Symbol<GetPci> = symbol(library, self.pci)?;
             check(self.pci, get_pci(pci.as_mut_ptr().cast(), pci.len() as c_int, device))?;
-            let found = |name: &&'static str| Some((*name, symbol::<GetUuid>(library, name).ok()?));
-            if let Some((name, get_uuid)) = self.uuid.iter().find_map(found) {
-                check(name, get_uuid(uuid.insert([0; 16]), device))?;
+            for name in self.uuid {
+                if let Ok(get_uuid) = symbol::<GetUuid>(library, name) {
+                    check(name, get_uuid(uuid.insert([0; 16]), device))?;
+                    break;
+                }
             }
         }
         let pci = CStr::from_bytes_until_nul(&pci).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Reading the files that users and sites hand to us.
+//! Reads the files that users, sites and managers hand to steprun, with a limit on their size.
 
 use std::char::REPLACEMENT_CHARACTER;
 use std::fs::File;
@@ -16,24 +16,28 @@ pub struct FileKind {
 }
 
 impl FileKind {
-    /// One with 1,024 `[[gpu]]` entries has 100 KiB.
+    /// A config file of steprun. A config with 1,024 `[[gpu]]` entries has 100 KiB.
     pub const CONFIG: Self = Self { name: "a config", mebibytes: 1 };
-    /// It may hold a user's arguments and environment, which Linux limits to 6 MiB.
+    /// An `--allocation` file. Such a file may hold a user's arguments and environment, which Linux
+    /// limits to 6 MiB.
     pub const ALLOCATION: Self = Self { name: "an allocation", mebibytes: 8 };
-    /// It sets variables, under the same limit.
+    /// What a task prolog prints. The output sets environment variables, which Linux limits to 6
+    /// MiB.
     pub const PROLOG_OUTPUT: Self = Self { name: "a task prolog's output", mebibytes: 8 };
-    /// A line of 256 bytes for each of 65,536 tasks.
+    /// A `--multi-prog` file, with room for a line of 256 bytes for each of 65,536 tasks.
     pub const MULTI_PROG: Self = Self { name: "a --multi-prog file", mebibytes: 16 };
-    /// A line for each GPU of 10,000 nodes.
+    /// Slurm's `gres.conf`, with room for a line for each GPU of 10,000 nodes.
     pub const GRES_CONF: Self = Self { name: "a gres.conf", mebibytes: 16 };
-    /// hwloc writes about 3 KiB for each CPU of a node that has 8,192.
+    /// A `--topology` file. hwloc writes about 3 KiB for each CPU, and a node can have 8,192.
     pub const TOPOLOGY: Self = Self { name: "a topology", mebibytes: 32 };
-    /// PBS lists a host for each rank, and a job can have a million.
+    /// A file that a resource manager wrote. PBS lists a host for each rank, and a job can have a
+    /// million ranks.
     pub const FROM_MANAGER: Self = Self { name: "a manager's file", mebibytes: 64 };
 
-    /// A million lines of `--each-line`.
+    /// A file of a sweep's items, with room for a million lines of `--each-line`.
     pub const LIST: Self = Self { name: "a list of items", mebibytes: 128 };
 
+    /// Fails if a file of `bytes` bytes is too large for this kind of file.
     pub fn check_size(self, bytes: u64) -> Result<()> {
         let Self { name, mebibytes } = self;
         ensure!(bytes <= mebibytes << 20, "it is past the limit of {mebibytes} MiB for {name}");
@@ -41,12 +45,13 @@ impl FileKind {
     }
 }
 
-/// The text of the file at `path`, as [`text_of`] gives it; `-` is standard input.
+/// Reads the file at `path` as text, decoded by [`text_of`]. The path `-` is standard input.
 pub fn read_text(path: &Path, kind: FileKind) -> Result<String> {
     read(path, |source| text_of(source, kind))
 }
 
-/// The same, but without a byte order mark the bytes stay as they are, UTF-8 or not.
+/// Reads the file at `path` and keeps its bytes as they are, UTF-8 or not. Only a file that starts
+/// with a byte order mark is converted to UTF-8. The path `-` is standard input.
 pub fn read_bytes(path: &Path, kind: FileKind) -> Result<Vec<u8>> {
     let bytes = read(path, |source| bytes_of(source, kind))?;
     Ok(match Encoding::for_bom(&bytes) {
@@ -60,22 +65,29 @@ fn read<T>(path: &Path, contents: impl FnOnce(&mut dyn Read) -> Result<T>) -> Re
     if path == Path::new("-") {
         return contents(&mut io::stdin().lock()).context("cannot read standard input");
     }
-    let outcome = File::open(path).map_err(Into::into).and_then(|mut file| contents(&mut file));
+    let outcome = match File::open(path) {
+        Ok(mut file) => contents(&mut file),
+        Err(error) => Err(error.into()),
+    };
     outcome.with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn bytes_of(source: impl Read, kind: FileKind) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take((kind.mebibytes << 20) + 1).read_to_end(&mut bytes)?;
-    kind.check_size(bytes.len() as u64).map(|()| bytes)
+    kind.check_size(bytes.len() as u64)?;
+    Ok(bytes)
 }
 
-/// A byte that is not UTF-8 becomes U+FFFD, so that a comment may have one. A parser gives what
-/// is not a comment to [`check_utf8`].
+/// Reads `source` as UTF-8, or as UTF-16 if it starts with that byte order mark.
+///
+/// A byte that is not UTF-8 becomes U+FFFD, so that a comment in another encoding does no harm. The
+/// parser of the text must pass everything but comments to [`check_utf8`].
 pub fn text_of(source: impl Read, kind: FileKind) -> Result<String> {
     let bytes = bytes_of(source, kind)?;
     let (text, _, malformed) = UTF_8.decode(&bytes);
-    // JSON has no comments, and a program that writes it may mean a U+FFFD.
+    // JSON has no comments, and a U+FFFD in valid JSON may be intended. So JSON is checked here,
+    // where it is known whether a byte was replaced.
     if malformed && text.trim_start().starts_with('{') {
         for (number, line) in (1..).zip(text.lines()) {
             check_utf8(line).map_err(|cause| anyhow!("line {number}: {cause}"))?;
@@ -86,8 +98,8 @@ pub fn text_of(source: impl Read, kind: FileKind) -> Result<String> {
 
 /// Refuses a part of a file in which [`text_of`] replaced a byte.
 pub fn check_utf8(part: &str) -> Result<(), &'static str> {
-    match part.contains(REPLACEMENT_CHARACTER) {
-        true => Err("it has a byte that is not UTF-8; save the file as UTF-8"),
-        false => Ok(()),
+    if part.contains(REPLACEMENT_CHARACTER) {
+        return Err("it has a byte that is not UTF-8; save the file as UTF-8");
     }
+    Ok(())
 }

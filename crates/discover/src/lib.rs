@@ -1,7 +1,12 @@
-//! Reads sysfs, the GPU drivers, exports and the resource managers' variables into the planner's values.
+//! Finds out what a step has to work with: the node's CPUs and GPUs ([`machine`]), and the share of
+//! them that a resource manager gave the job ([`job`]).
+//!
+//! The sources are sysfs, procfs, the GPU drivers, exported topologies and the managers' variables.
+//! The results are the plain values that the planner takes.
 
 pub mod accounting;
 pub mod brackets;
+pub mod cgroups;
 pub mod flux_command;
 pub mod gpu_runtime;
 pub mod input;

@@ -1,129 +1,208 @@
-//! The processes above this one, and their children, as far as `/proc` shows them.
+//! The processes on this machine, as far as `/proc` shows them. The `procfs` crate parses the
+//! files.
+//!
+//! A process may end or be hidden at any moment, so every question here can go unanswered.
 
-use std::fs;
+use std::io::Read;
 
-use steprun_plan::units::CpuSet;
+use nix::unistd::Pid;
+use procfs::process::{LimitValue, Status};
+use procfs::{FromRead, WithCurrentSystemInfo};
+use steprun_plan::units::{Bytes, CpuSet};
 
+/// A process that was running when `/proc/ID/stat` was read. The value keeps no descriptor open.
 pub struct Process {
     pub id: u32,
     parent: u32,
+    /// The kernel's short name for the process (`comm`), of at most 15 bytes.
     pub program: String,
 }
 
-/// The high bits of a limit that is a [`container_tag`].
+/// The upper 32 bits of every value that [`container_tag`] returns.
 const CONTAINER_TAG: u64 = 0x57e9;
 
-/// The `RLIMIT_RTTIME` by which a container's processes name their step's launcher. They do not
-/// descend from it, and a limit is inherited, survives `env -i`, and can be read by any user. As a
-/// limit on real-time CPU time, the value is three years.
+/// Returns the value of `RLIMIT_RTTIME` that marks a container's processes as belonging to the step
+/// whose launcher has the process id `launcher`.
+///
+/// A container's processes descend from its daemon, not from the launcher. A resource limit serves
+/// as the mark because children inherit it, it survives `env -i`, and any user can read it. As a
+/// limit on real-time CPU time the value is three years, so it restricts nothing.
 pub fn container_tag(launcher: u32) -> u64 {
     CONTAINER_TAG << 32 | u64::from(launcher)
 }
 
-/// Nearest first. A fuzzer has none, wherever it runs.
+/// Returns the parent of this process, then its parent, and so on.
 pub fn ancestors() -> impl Iterator<Item = Process> {
-    let parent = std::os::unix::process::parent_id();
-    let parent = if cfg!(fuzzing) { None } else { Process::with_id(parent) };
+    let parent_id = std::os::unix::process::parent_id();
+    // What a fuzzer finds must not depend on the processes that started the fuzzer.
+    let parent = if cfg!(fuzzing) { None } else { Process::with_id(parent_id) };
     parent.into_iter().flat_map(Process::line)
 }
 
+/// Returns the id of every process that `/proc` lists.
+pub fn all_ids() -> impl Iterator<Item = Pid> {
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    all.map(|process| Pid::from_raw(process.pid))
+}
+
+/// Returns the children of the calling thread, or `None` on a kernel that was built without
+/// `CONFIG_PROC_CHILDREN`.
+pub fn children_of_thread() -> Option<Vec<Pid>> {
+    let this_process = procfs::process::Process::myself().ok()?;
+    let thread = this_process.task_from_tid(nix::unistd::gettid().as_raw()).ok()?;
+    Some(thread.children().ok()?.into_iter().map(as_pid).collect())
+}
+
+/// Returns the children of all the threads of a process.
+pub fn children_of(pid: Pid) -> Vec<Pid> {
+    threads_of(pid).flat_map(|thread| thread.children()).flatten().map(as_pid).collect()
+}
+
+/// Returns the ids of all the threads of a process.
+pub fn thread_ids(pid: Pid) -> Vec<Pid> {
+    threads_of(pid).map(|thread| Pid::from_raw(thread.tid)).collect()
+}
+
+/// Returns the resident memory of a process, including the pages that it shares with others.
+pub fn resident_bytes(pid: Pid) -> Option<Bytes> {
+    let stat = procfs::process::Process::new(pid.as_raw()).ok()?.stat().ok()?;
+    Some(Bytes(stat.rss_bytes().get()))
+}
+
+fn threads_of(pid: Pid) -> impl Iterator<Item = procfs::process::Task> {
+    let threads = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.tasks());
+    threads.into_iter().flatten().flatten()
+}
+
+fn as_pid(id: u32) -> Pid {
+    Pid::from_raw(id as i32)
+}
+
 impl Process {
+    /// Returns the process with this id, if `/proc` shows one.
     pub fn with_id(id: u32) -> Option<Self> {
-        // "12 (a name) S 11 ...", where the name may itself hold parentheses.
-        let stat = lossy_text(&format!("/proc/{id}/stat"))?;
-        let (program, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-        let parent = rest.split_whitespace().nth(1)?.parse().ok()?;
-        Some(Self { id, parent, program: program.to_owned() })
+        Self::from_directory(procfs::process::Process::new(id as i32).ok()?)
     }
 
-    /// Itself, and then its ancestors.
-    pub fn line(self) -> impl Iterator<Item = Self> {
-        std::iter::successors(Some(self), |process| Self::with_id(process.parent))
+    /// Returns every process that `/proc` shows.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let directories = procfs::process::all_processes().into_iter().flatten().flatten();
+        directories.filter_map(Self::from_directory)
     }
 
-    /// Some daemons add a suffix: `flux-broker-0`.
-    pub fn runs(&self, program: &str) -> bool {
-        self.program
-            .strip_prefix(program)
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
-    }
-
-    pub fn affinity(&self) -> Option<CpuSet> {
-        self.status("Cpus_allowed_list:")?.parse().ok()
-    }
-
-    pub fn real_uid(&self) -> Option<u32> {
-        self.status("Uid:")?.split_whitespace().next()?.parse().ok()
-    }
-
-    /// The capabilities that it could ever have, as a mask.
-    pub fn capability_bound(&self) -> Option<u64> {
-        u64::from_str_radix(&self.status("CapBnd:")?, 16).ok()
+    fn from_directory(directory: procfs::process::Process) -> Option<Self> {
+        let stat = directory.stat().ok()?;
+        Some(Self { id: stat.pid as u32, parent: stat.ppid as u32, program: stat.comm })
     }
 
     pub fn parent(&self) -> Option<Self> {
         Self::with_id(self.parent)
     }
 
-    /// Whether it has a handler for the signal.
-    pub fn catches(&self, signal: i32) -> bool {
-        let mask = self.status("SigCgt:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-        mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+    /// Returns this process, then its parent, and so on up to init.
+    pub fn line(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), Self::parent)
     }
 
-    /// From the last line with that key: the process's own name comes first, and could imitate it.
-    fn status(&self, key: &str) -> Option<String> {
-        let status = lossy_text(&format!("/proc/{}/status", self.id))?;
-        Some(status.lines().rev().find_map(|line| line.strip_prefix(key))?.trim().to_owned())
+    /// Returns the children of the process's first thread, which takes no search of `/proc`.
+    pub fn children_of_first_thread(&self) -> Vec<Self> {
+        let thread = self.directory().and_then(|directory| directory.task_main_thread().ok());
+        let ids = thread.and_then(|thread| thread.children().ok()).unwrap_or_default();
+        ids.into_iter().filter_map(Self::with_id).collect()
     }
 
-    /// The children of its first thread, without a search of `/proc`.
-    pub fn listed_children(&self) -> Vec<Self> {
-        let ids = lossy_text(&format!("/proc/{0}/task/{0}/children", self.id)).unwrap_or_default();
-        ids.split_whitespace().filter_map(|id| Self::with_id(id.parse().ok()?)).collect()
-    }
-
+    /// Returns all the children of the process, by a search of `/proc`.
     pub fn children(&self) -> impl Iterator<Item = Self> {
         Self::all().filter(|process| process.parent == self.id)
     }
 
-    pub fn all() -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        ids.filter_map(Self::with_id)
+    /// Whether the process is named `program`, or `program` with a suffix, as `flux-broker-0` is.
+    pub fn runs(&self, program: &str) -> bool {
+        self.program
+            .strip_prefix(program)
+            .is_some_and(|suffix| suffix.is_empty() || suffix.starts_with('-'))
     }
 
-    /// For a process in a step's container, the id of the step's launcher. See [`container_tag`].
+    /// Returns the CPUs that the process's first thread may run on.
+    pub fn affinity(&self) -> Option<CpuSet> {
+        let ranges = self.status()?.cpus_allowed_list?;
+        Some(ranges.into_iter().flat_map(|(first, last)| first as usize..=last as usize).collect())
+    }
+
+    pub fn real_uid(&self) -> Option<u32> {
+        Some(self.status()?.ruid)
+    }
+
+    /// Whether the process has installed a handler for the signal.
+    pub fn catches(&self, signal: i32) -> bool {
+        self.status().is_some_and(|status| status.sigcgt >> (signal - 1) & 1 == 1)
+    }
+
+    /// For a process in a step's container, returns the process id of the step's launcher. See
+    /// [`container_tag`].
     pub fn container_launcher(&self) -> Option<u32> {
-        let limits = lossy_text(&format!("/proc/{}/limits", self.id))?;
-        let (_, figures) = limits.split_once("Max realtime timeout")?;
-        let limit: u64 = figures.split_whitespace().next()?.parse().ok()?;
-        (limit >> 32 == CONTAINER_TAG).then_some(limit as u32)
+        match self.directory()?.limits().ok()?.max_realtime_timeout.soft_limit {
+            LimitValue::Value(limit) if limit >> 32 == CONTAINER_TAG => Some(limit as u32),
+            _ => None,
+        }
     }
 
-    /// Whether the process descends from `keeper`, or is in a container that a daemon has started
-    /// for the keeper's step or for a step inside that one.
+    /// Whether the process belongs to the step whose supervising process has the id `keeper`.
+    ///
+    /// That is so if the process descends from the keeper, or runs in a container that a daemon
+    /// started for that step or for a step nested in that step.
     pub fn is_of_step(self, keeper: u32) -> bool {
         let launcher = self.container_launcher();
-        let is_beneath = |process: Self| process.line().any(|it| it.id == keeper);
-        is_beneath(self)
-            || launcher.is_some_and(|launcher| {
-                Self::with_id(keeper).is_some_and(|keeper| keeper.parent == launcher)
-                    || Self::with_id(launcher).is_some_and(is_beneath)
-            })
+        if self.reaches_ancestor(keeper) {
+            return true;
+        }
+        let Some(launcher) = launcher else { return false };
+        Self::with_id(keeper).is_some_and(|keeper| keeper.parent == launcher)
+            || Self::with_id(launcher).is_some_and(|launcher| launcher.reaches_ancestor(keeper))
     }
 
-    /// The variables that it started with, each ended by a NUL.
+    /// Whether this process, or any process above it, has the id `ancestor`.
+    fn reaches_ancestor(self, ancestor: u32) -> bool {
+        self.line().any(|process| process.id == ancestor)
+    }
+
+    /// Returns the variables that the process started with, as `NAME=value` each ended by a NUL.
     pub fn environment(&self) -> Option<String> {
-        lossy_text(&format!("/proc/{}/environ", self.id))
+        self.lossy_text("environ")
     }
 
-    /// What `ps` shows.
+    /// Returns the command line that `ps` shows for the process, with a NUL after each word.
     pub fn title(&self) -> Option<String> {
-        lossy_text(&format!("/proc/{}/cmdline", self.id))
+        self.lossy_text("cmdline")
+    }
+
+    fn status(&self) -> Option<Status> {
+        Status::from_read(self.lossy_text("status")?.as_bytes()).ok()
+    }
+
+    /// Reads a file of the process's directory, and replaces the bytes that are not UTF-8. `procfs`
+    /// itself fails on such bytes, which any process can put in its name or arguments.
+    fn lossy_text(&self, file: &str) -> Option<String> {
+        let mut bytes = Vec::new();
+        self.directory()?.open_relative(file).ok()?.read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn directory(&self) -> Option<procfs::process::Process> {
+        procfs::process::Process::new(self.id as i32).ok()
     }
 }
 
-fn lossy_text(path: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_cannot_hide_its_owner_or_parent_behind_an_odd_name() {
+        nix::sys::prctl::set_name(c"\xff) S 1\nUid: 7").unwrap();
+        let this_thread = Process::with_id(nix::unistd::gettid().as_raw() as u32).unwrap();
+        assert_eq!(this_thread.program, "\u{fffd}) S 1\nUid: 7");
+        assert_eq!(this_thread.parent, std::os::unix::process::parent_id());
+        assert_eq!(this_thread.real_uid(), Some(nix::unistd::getuid().as_raw()));
+    }
 }

@@ -1,127 +1,152 @@
-//! The few things that we read of Slurm's own config files.
+//! The few settings that steprun reads from Slurm's own config files.
+//!
+//! `slurm.conf` and `cgroup.conf` are each read at most once by a process, when first needed. A
+//! file that is missing or unreadable counts as empty.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use crate::brackets;
 use crate::input::{FileKind, read_text};
 
-/// Where packages, a build from source and a configless `slurmd` keep them.
+/// The directories in which packages, a configless `slurmd` and a build from source keep
+/// `slurm.conf`.
 const DIRECTORIES: [&str; 4] =
     ["/etc/slurm", "/run/slurm/conf", "/usr/local/etc", "/etc/slurm-llnl"];
 
-/// How deep `include` lines are followed.
-const MAX_DEPTH: usize = 8;
+/// How many levels of `Include` lines are followed.
+const MAX_INCLUDE_DEPTH: usize = 8;
 
-/// `slurm.conf`, if this host has one.
+static PATH: LazyLock<Option<PathBuf>> = LazyLock::new(search);
+static SLURM_CONF: LazyLock<Vec<String>> =
+    LazyLock::new(|| PATH.as_deref().map(lines).unwrap_or_default());
+static CGROUP_CONF: LazyLock<Vec<String>> = LazyLock::new(|| lines_beside("cgroup.conf"));
+
+/// Returns the path of `slurm.conf`, if this host has that file.
 pub fn find() -> Option<PathBuf> {
-    let usual = DIRECTORIES.map(|directory| Path::new(directory).join("slurm.conf"));
-    std::env::var_os("SLURM_CONF")
-        .map(PathBuf::from)
-        .into_iter()
-        .chain(usual)
-        .find(|it| it.is_file())
+    PATH.clone()
 }
 
-/// Whether a task can open only its step's GPUs. False if that cannot be told.
+fn search() -> Option<PathBuf> {
+    let named = std::env::var_os("SLURM_CONF").map(PathBuf::from);
+    let usual = DIRECTORIES.map(|directory| Path::new(directory).join("slurm.conf"));
+    named.into_iter().chain(usual).find(|path| path.is_file())
+}
+
+/// Returns the [`lines`] of the file called `name` in the directory of `slurm.conf`.
+pub fn lines_beside(name: &str) -> Vec<String> {
+    PATH.as_ref().map(|path| lines(&path.with_file_name(name))).unwrap_or_default()
+}
+
+/// Whether Slurm lets a task open only its step's GPUs. False if the config cannot be read.
 pub fn constrains_devices() -> bool {
-    let Some(main) = find() else { return false };
-    value(&main, "TaskPlugin").is_some_and(|plugins| plugins.contains("cgroup"))
-        && value(&main.with_file_name("cgroup.conf"), "ConstrainDevices").is_some_and(is_yes)
+    uses_task_cgroups() && is_turned_on(&CGROUP_CONF, "ConstrainDevices")
+}
+
+fn uses_task_cgroups() -> bool {
+    last_value(&SLURM_CONF, "TaskPlugin").is_some_and(|plugins| plugins.contains("cgroup"))
 }
 
 /// How Slurm limits a step's memory.
 pub struct MemoryLimit {
-    /// `AllowedRAMSpace` lets a step use more than it asked for.
+    /// Whether `AllowedRAMSpace` lets a step use more memory than it asked for.
     pub has_allowance: bool,
-    /// The limit is on memory and swap together.
+    /// Whether Slurm's limit applies to memory and swap together.
     pub covers_swap: bool,
 }
 
-/// `None` if Slurm does not limit a step's memory, or if that cannot be told.
+/// Returns `None` if Slurm does not limit a step's memory, or if the config cannot be read.
 pub fn memory_limit() -> Option<MemoryLimit> {
-    let main = find()?;
-    let of_slurm = lines(&main);
-    let of_cgroups = lines(&main.with_file_name("cgroup.conf"));
-    let counts_memory = last_value(&of_slurm, "SelectTypeParameters")
+    let counts_memory = last_value(&SLURM_CONF, "SelectTypeParameters")
         .is_some_and(|parameters| parameters.to_lowercase().contains("memory"));
-    let is_limited = counts_memory
-        && last_value(&of_slurm, "TaskPlugin")?.contains("cgroup")
-        && is_yes(last_value(&of_cgroups, "ConstrainRAMSpace")?);
-    let is_above = |key, percent: f64| {
-        last_value(&of_cgroups, key).and_then(|text| text.parse().ok()) > Some(percent)
-    };
-    is_limited.then(|| MemoryLimit {
-        has_allowance: is_above("AllowedRAMSpace", 100.0),
-        covers_swap: last_value(&of_cgroups, "ConstrainSwapSpace").is_some_and(is_yes)
-            && !is_above("AllowedSwapSpace", 0.0),
+    if !(counts_memory && uses_task_cgroups() && is_turned_on(&CGROUP_CONF, "ConstrainRAMSpace")) {
+        return None;
+    }
+    Some(MemoryLimit {
+        has_allowance: is_percentage_above("AllowedRAMSpace", 100.0),
+        covers_swap: is_turned_on(&CGROUP_CONF, "ConstrainSwapSpace")
+            && !is_percentage_above("AllowedSwapSpace", 0.0),
     })
 }
 
-fn is_yes(text: String) -> bool {
-    ["yes", "true", "up", "1"].contains(&&*text.to_lowercase())
+/// Whether `cgroup.conf` sets `key` to a number greater than `percent`.
+fn is_percentage_above(key: &str, percent: f64) -> bool {
+    last_value(&CGROUP_CONF, key).and_then(|text| text.parse().ok()) > Some(percent)
 }
 
-/// Whether `GresTypes` has GPUs. False if that cannot be told.
+fn is_turned_on(lines: &[String], key: &str) -> bool {
+    last_value(lines, key)
+        .is_some_and(|value| matches!(value.to_lowercase().as_str(), "yes" | "true" | "up" | "1"))
+}
+
+/// Whether `GresTypes` in `slurm.conf` lists `gpu`. False if the config cannot be read.
 pub fn hands_out_gpus() -> bool {
-    let types = find().and_then(|main| value(&main, "GresTypes")).unwrap_or_default();
+    let types = last_value(&SLURM_CONF, "GresTypes").unwrap_or_default();
     types.split(',').any(|name| name.eq_ignore_ascii_case("gpu"))
 }
 
-/// The words of `SlurmdParameters`, and of `Parameters` on the line of the node `name`, in lower case.
-pub fn slurmd_parameters(name: &str) -> Vec<String> {
-    let Some(main) = find() else { return Vec::new() };
-    let lines = lines(&main);
+/// Returns the options that apply to the `slurmd` of one node, in lower case: the cluster's
+/// `SlurmdParameters`, and the `Parameters` on the node's own `NodeName` line.
+pub fn slurmd_parameters(node_name: &str) -> Vec<String> {
     let mut of_node = None;
     let mut by_default = None;
-    for line in &lines {
+    for line in SLURM_CONF.iter() {
         let Some(nodes) = field(line, "NodeName") else { continue };
         if nodes.eq_ignore_ascii_case("DEFAULT") {
             by_default = field(line, "Parameters").or(by_default);
-        } else if brackets::contains(nodes, name).unwrap_or(false) {
+        } else if brackets::contains(nodes, node_name).unwrap_or(false) {
             of_node = field(line, "Parameters").or(by_default);
         }
     }
-    let of_cluster = last_value(&lines, "SlurmdParameters");
-    let lists = of_cluster.as_deref().into_iter().chain(of_node);
+    let lists = last_value(&SLURM_CONF, "SlurmdParameters").into_iter().chain(of_node);
     lists.flat_map(|list| list.split(',')).map(str::to_lowercase).collect()
 }
 
-/// The value of `key` in a line of several `Key=value` words.
+/// Returns the value of `key` in a line of several `Key=value` words.
 fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
     let mut pairs = line.split_whitespace().filter_map(|word| word.split_once('='));
-    pairs.find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.trim_matches('"'))
+    let (_, value) = pairs.find(|(name, _)| name.eq_ignore_ascii_case(key))?;
+    Some(value.trim_matches('"'))
 }
 
-/// The list of plugins that goes with `slurm.conf`.
-pub fn plugstack(main: &Path) -> PathBuf {
-    main.with_file_name(value(main, "PlugStackConfig").unwrap_or("plugstack.conf".into()))
+/// Returns the path of the list of SPANK plugins that goes with the given `slurm.conf`.
+pub fn plugstack(slurm_conf: &Path) -> PathBuf {
+    let name = value(slurm_conf, "PlugStackConfig").unwrap_or("plugstack.conf".into());
+    slurm_conf.with_file_name(name)
 }
 
-/// The last that `file` gives `key`.
+/// Returns the last value that one of Slurm's config files gives `key`.
 pub fn value(file: &Path, key: &str) -> Option<String> {
-    last_value(&lines(file), key)
+    if PATH.as_deref() == Some(file) {
+        return last_value(&SLURM_CONF, key).map(str::to_owned);
+    }
+    last_value(&lines(file), key).map(str::to_owned)
 }
 
-fn last_value(lines: &[String], key: &str) -> Option<String> {
+fn last_value<'a>(lines: &'a [String], key: &str) -> Option<&'a str> {
     let mut pairs = lines.iter().filter_map(|line| line.split_once('='));
     let (_, value) = pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(key))?;
-    Some(value.split_whitespace().next()?.trim_matches('"').into())
+    Some(value.split_whitespace().next()?.trim_matches('"'))
 }
 
-/// Without comments, and with those of the files that it includes. None of a file that is missing.
+/// Returns the lines of one of Slurm's config files, without comments and empty lines. Each
+/// `Include` line is replaced by the lines of the files that it names.
 pub fn lines(file: &Path) -> Vec<String> {
-    included(file, MAX_DEPTH)
+    lines_with_includes(file, MAX_INCLUDE_DEPTH)
 }
 
-fn included(file: &Path, depth: usize) -> Vec<String> {
+fn lines_with_includes(file: &Path, depth_left: usize) -> Vec<String> {
     let text = read_text(file, FileKind::FROM_MANAGER).unwrap_or_default();
     let mut lines = Vec::new();
     for line in text.lines().map(|line| line.split('#').next().unwrap_or_default().trim()) {
         match line.split_once(char::is_whitespace) {
-            Some((word, pattern)) if word.eq_ignore_ascii_case("include") && depth > 0 => {
+            Some((word, pattern)) if word.eq_ignore_ascii_case("include") && depth_left > 0 => {
                 let pattern = file.with_file_name(pattern.trim());
-                let files = glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten();
-                lines.extend(files.flat_map(|file| included(&file, depth - 1)));
+                for included in
+                    glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten()
+                {
+                    lines.extend(lines_with_includes(&included, depth_left - 1));
+                }
             }
             _ if line.is_empty() => {}
             _ => lines.push(line.to_owned()),

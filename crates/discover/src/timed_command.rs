@@ -1,4 +1,8 @@
-//! Runs another program's client, such as `docker` or `flux`, which hangs if its daemon does.
+//! Runs the client of another program, such as `docker` or `flux`, with a deadline. Such a client
+//! hangs if its daemon does.
+//!
+//! The crates for this job wait in a second thread or install a `SIGCHLD` handler, and steprun's
+//! processes, which fork and read signals from a descriptor, can have neither.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -30,15 +34,19 @@ impl std::fmt::Display for NoAnswer {
 
 impl std::error::Error for NoAnswer {}
 
-/// Returns what the command prints. Errors call the command `name`.
+/// Runs `command` and returns its standard output. The command's process group is killed once
+/// `patience` has passed. Error messages refer to the command as `name`.
 pub fn output(command: &mut Command, name: &str, patience: Duration) -> Result<String> {
-    // Not pipes, which a process that the client leaves behind would keep open.
+    // The output goes to memory files. A pipe would be kept open by any process that the client
+    // leaves behind.
     let output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
     let errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
     // If SIGCHLD were left ignored, the kernel would discard the client's exit status.
     process::default_action(libc::SIGCHLD);
-    // A client that hung after we were killed would keep the step's hold, since it has the mark.
-    // SAFETY: between fork and exec this makes one system call.
+    // The client is killed if this process dies. A hung client would otherwise count as a live
+    // process of the step, and keep the step's GPUs held.
+    //
+    // SAFETY: between fork and exec the closure makes one system call.
     #[expect(unsafe_code)]
     unsafe {
         command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?))

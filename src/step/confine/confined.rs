@@ -10,10 +10,11 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use steprun_cgroup::{CgroupPaths, StepCgroups, files};
+use steprun_discover::cgroups::{Counters, MemoryLimitOn};
 use steprun_helper::protocol::client::ask;
 use steprun_helper::protocol::{Channel, Request};
 
-use super::{Counters, HELPER_FAILED, unconfined};
+use super::{HELPER_FAILED, unconfined};
 
 /// A step's cgroups. Dropping this value removes the cgroups.
 pub struct Confined {
@@ -85,10 +86,11 @@ impl Confined {
 
     /// Reads the CPU time, peak memory and OOM kills that the kernel has counted for the step.
     pub fn counters(&self) -> Counters {
-        match &self.slurm_task {
-            Some(task) => Counters::read_slurm_task(task),
-            None => Counters::read(&self.step),
-        }
+        let (cgroups, limit) = match &self.slurm_task {
+            Some(task) => (task, MemoryLimitOn::Parent),
+            None => (&self.step, MemoryLimitOn::SameCgroup),
+        };
+        Counters::read(cgroups.v2.as_deref(), cgroups.v1_memory.as_deref(), limit)
     }
 }
 

@@ -5,7 +5,6 @@
 //! cgroups and returns them as a [`Confined`].
 
 mod confined;
-mod counters;
 mod helper;
 mod slurm;
 mod spec;
@@ -28,11 +27,11 @@ use steprun_plan::{Enforceable, Plan};
 
 use self::confined::WayIn;
 pub use self::confined::{CgroupFds, Confined};
-pub use self::counters::Counters;
 use self::helper::Helper;
 pub use self::slurm::SlurmLimits;
 pub use self::spec::denied;
 use crate::config::Config;
+pub use steprun_discover::cgroups::Counters;
 
 const HELPER_FAILED: &str = "the helper cannot confine the step";
 

@@ -1,7 +1,8 @@
-//! A job's use, worked out from its steps'.
+//! Works out what a job used from the `sacct` rows of its steps.
 //!
-//! Slurm keeps the highest figure of any task in a step. Every task is taken to have reached it, so
-//! use may be overstated and is never understated, and no advice asks for too little on that account.
+//! Slurm records only the highest figure of any task in a step, so every task is assumed to have
+//! reached that figure. Use may therefore be overstated but is never understated, and advice that
+//! is based on these figures never asks for too little.
 
 use std::collections::HashMap;
 
@@ -10,9 +11,10 @@ use crate::brackets;
 use super::job::AccountedJob;
 use super::row::Row;
 
-/// More nodes than any cluster has.
+/// The limit on the length of a step's node list, which is more than any cluster has.
 const MAX_NODES: usize = 1 << 20;
 
+/// Combines the row of a job with the rows of its steps.
 pub fn of_job(job: &Row<'_>, steps: &[Row<'_>]) -> AccountedJob {
     let waited = match (job.submitted, job.started) {
         (Some(submitted), Some(started)) => started.saturating_sub(submitted),
@@ -59,24 +61,28 @@ pub fn of_job(job: &Row<'_>, steps: &[Row<'_>]) -> AccountedJob {
     figures
 }
 
-/// Whether the step's own end has reached the database, which may be well after its job's, as
-/// when it outlasts `SIGTERM`. Until then Slurm shows it with the job's end and state, and no use.
+/// Whether the step's own end has reached Slurm's database. That can be well after the job's end,
+/// as when the step outlasts `SIGTERM`. Until then, `sacct` shows the step with the job's end time
+/// and state, and with no use.
 fn has_reported(step: &Row<'_>, job: &Row<'_>) -> bool {
     let has_use = step.highest_use.amount("mem").is_some();
     step.ended.is_some() && (has_use || step.ended != job.ended || step.state != job.state)
 }
 
-/// The step that adopts logins has one idle task on each node.
+/// Whether the row is of Slurm's extern step, which adopts logins and has one idle task on each
+/// node.
 fn is_extern(step: &Row<'_>) -> bool {
     step.id.ends_with(".extern")
 }
 
-/// `TotalCPU` leaves out a process that its parent did not wait for, as when a step is killed.
+/// Returns a step's CPU time, as the larger of Slurm's two figures. `TotalCPU` alone leaves out any
+/// process that its parent did not wait for, as when a step is killed.
 fn cpu_seconds(step: &Row<'_>) -> f64 {
     step.cpu_seconds.unwrap_or(0.0).max(step.total_use.cpu_seconds().unwrap_or(0.0))
 }
 
-/// A task's load is in percent of one GPU.
+/// Returns an upper bound on the time that a step kept GPUs busy. Slurm records a task's load in
+/// percent of one GPU.
 fn gpu_seconds(step: &Row<'_>) -> Option<f64> {
     let gpus_per_task = step.highest_use.amount("gres/gpuutil")? as f64 / 100.0;
     Some(gpus_per_task * step.tasks.max(1) as f64 * f64::from(step.seconds))
@@ -101,6 +107,7 @@ fn memory_peaks_by_node(steps: &[Row<'_>]) -> Option<Vec<u64>> {
     peaks.iter().any(|&peak| peak > 0).then_some(peaks)
 }
 
+/// Returns the highest running total of a list of changes, each with its time.
 fn highest_sum(mut changes: Vec<(u64, i128)>) -> u64 {
     changes.sort_unstable();
     let mut sum = 0;

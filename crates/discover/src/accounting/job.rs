@@ -6,33 +6,36 @@ use serde::Serialize;
 /// not gather it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct AccountedJob {
-    /// As `sacct` shows it: `4711`, `4711_3` in an array, or `4711+1` in a heterogeneous job.
+    /// The job's id as `sacct` shows it: `4711`, `4711_3` in an array, or `4711+1` in a
+    /// heterogeneous job.
     pub job: String,
     pub name: String,
     pub user: String,
-    /// Slurm's word, such as `COMPLETED` or `TIMEOUT`.
+    /// The job's state as Slurm names it, such as `COMPLETED` or `TIMEOUT`.
     pub state: String,
-    /// Unix time. `None` until the job has ended.
+    /// When the job ended, in Unix time. `None` while the job is pending or running.
     pub ended: Option<u64>,
     pub waited_seconds: f64,
     pub seconds: f64,
     pub time_limit_seconds: Option<u64>,
     pub nodes: usize,
-    /// Of the step that had the most.
+    /// The number of tasks in the job's largest step.
     pub tasks: usize,
-    /// On all nodes together, as are `memory_bytes` and `gpus`.
+    /// The job's CPUs on all its nodes together. `memory_bytes` and `gpus` are totals too.
     pub cpus: usize,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
-    /// The sum of the nodes' peaks, and the highest of them.
+    /// The sum of the peak memory use on each of the job's nodes.
     pub peak_memory_bytes: Option<u64>,
+    /// The highest peak memory use on any one of the job's nodes.
     pub node_peak_memory_bytes: Option<u64>,
-    /// Whether the kernel killed a process of any step for memory.
+    /// Whether the kernel's OOM killer ended a process in any of the job's steps.
     pub ran_out_of_memory: bool,
     pub gpus: usize,
-    /// Slurm keeps only each step's highest load, so the true figure is at most this.
+    /// An upper bound on the time that the job kept GPUs busy. Slurm records only each step's
+    /// highest load.
     pub gpu_seconds_at_most: Option<f64>,
-    /// Of the task that used the most.
+    /// The peak GPU memory of the task that used the most.
     pub gpu_peak_memory_bytes: Option<u64>,
 }
 

@@ -1,11 +1,12 @@
 //! One line of `sacct`'s output.
 
-/// The fields of a [`Row`], in order. The name is last, because it may have a line break in it.
+/// The `sacct` fields of a [`Row`], in order. The job's name is last, because a name may contain a
+/// line break.
 pub const FIELDS: &str = "JobID,User,State,Submit,Start,End,ElapsedRaw,TimelimitRaw,NNodes,NTasks,\
                       NodeList,AllocTRES,TotalCPU,TRESUsageInMax,TRESUsageInTot,JobName";
 
-/// A line of `sacct`'s output, which is of a job or of one of its steps. A step's has no user or
-/// time limit, and a job's has no tasks and no use but CPU time.
+/// A line of `sacct`'s output, about a job or one of its steps. A step's row has no user and no
+/// time limit. A job's row has no task count, and no figure of use except CPU time.
 pub struct Row<'a> {
     pub id: &'a str,
     pub user: &'a str,
@@ -20,20 +21,23 @@ pub struct Row<'a> {
     pub node_list: &'a str,
     pub allocated: Tres<'a>,
     pub cpu_seconds: Option<f64>,
-    /// The highest figure of any one task, and the sum over the tasks.
+    /// For each resource, the highest use by any one task.
     pub highest_use: Tres<'a>,
+    /// For each resource, the sum of the use by all tasks.
     pub total_use: Tres<'a>,
     pub name: &'a str,
 }
 
 impl<'a> Row<'a> {
-    /// `None` for a line that only continues a job's name.
+    /// Parses one line. Returns `None` for a line that is only the rest of a job's name after a
+    /// line break.
     pub fn parse(line: &'a str, delimiter: &str) -> Option<Self> {
         let mut fields = line.split(delimiter);
         Some(Self {
             id: fields.next()?,
             user: fields.next()?,
-            // `CANCELLED by 1000` has the canceller's uid.
+            // Only the first word is the state. In `CANCELLED by 1000`, the rest is the uid of
+            // whoever cancelled.
             state: fields.next()?.split(' ').next()?,
             submitted: fields.next()?.parse().ok(),
             started: fields.next()?.parse().ok(),
@@ -56,7 +60,7 @@ fn count(text: &str) -> usize {
     text.parse::<u32>().unwrap_or(0) as usize
 }
 
-/// The seconds in `[DAYS-][HH:]MM:SS[.mmm]`.
+/// Parses a duration of the form `[DAYS-][HH:]MM:SS[.mmm]` into seconds.
 fn duration(text: &str) -> Option<f64> {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let (clock, thousandths) = clock.split_once('.').unwrap_or((clock, "0"));
@@ -81,7 +85,8 @@ impl<'a> Tres<'a> {
         self.entries().find(|(key, _)| *key == name).map(|(_, value)| value)
     }
 
-    /// A count, or a number of bytes, which may have a unit.
+    /// Returns the count or the number of bytes that the list gives a resource. Bytes may have a
+    /// unit, as in `760M`.
     pub fn amount(self, name: &str) -> Option<u64> {
         let text = self.get(name)?;
         let digits = text.trim_end_matches(['K', 'M', 'G', 'T', 'P']);
@@ -95,7 +100,8 @@ impl<'a> Tres<'a> {
         duration(self.get("cpu")?)
     }
 
-    /// A site may count GPUs as a whole, by type, or both.
+    /// Returns the number of GPUs in the list. A site may account for GPUs in total, by type, or
+    /// both ways.
     pub fn gpus(self) -> usize {
         match self.get("gres/gpu") {
             Some(all) => count(all),

@@ -1,4 +1,4 @@
-//! Running `sacct`, and grouping its rows into jobs.
+//! Runs `sacct`, and groups its rows into jobs.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -9,10 +9,12 @@ use super::figures;
 use super::job::AccountedJob;
 use super::row::{FIELDS, Row};
 
+/// Which jobs to ask `sacct` about.
 pub enum Query<'a> {
-    /// One job, or all those of an array or a heterogeneous job.
+    /// The job with this id, or all the jobs of an array or a heterogeneous job.
     Job(&'a str),
-    /// Every run of a job in the last so many seconds, of one user or of all that we may see.
+    /// Every run of any job in the last `seconds`. With no `user`, the jobs of all the users whom
+    /// the caller may see.
     Since { seconds: u64, user: Option<u32> },
 }
 
@@ -20,9 +22,9 @@ pub enum Query<'a> {
 #[derive(Debug)]
 pub enum Unavailable {
     NotInstalled,
-    /// The cluster keeps no accounts.
+    /// Slurm's accounting storage is turned off on this cluster.
     Disabled,
-    /// With the last line that `sacct` printed.
+    /// `sacct` failed. The text is the last line of its error output.
     Failed(String),
 }
 
@@ -38,12 +40,13 @@ impl fmt::Display for Unavailable {
 
 /// Whether Slurm could have a job with this id: `4711`, `4711_3` or `4711+1`.
 pub fn is_job_id(text: &str) -> bool {
-    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
-    text.splitn(2, ['_', '+']).all(is_number)
+    text.splitn(2, ['_', '+'])
+        .all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 pub fn query(query: &Query<'_>) -> Result<Vec<AccountedJob>, Unavailable> {
-    // Users choose their jobs' names, and could forge rows with a delimiter that they can predict.
+    // The delimiter is random because users choose their jobs' names. With a delimiter that they
+    // could predict, a name could forge a row.
     let delimiter = format!("|{:08x}|", RandomState::new().hash_one(()) as u32);
     let mut sacct = Command::new("sacct");
     sacct.args(["--noheader", "--parsable2", "--noconvert"]);
@@ -74,7 +77,7 @@ pub fn query(query: &Query<'_>) -> Result<Vec<AccountedJob>, Unavailable> {
     Ok(parse(&String::from_utf8_lossy(&output.stdout), &delimiter))
 }
 
-/// The jobs in `sacct`'s output, where each job's row is followed by those of its steps.
+/// Parses the output of `sacct`, in which each job's row is followed by the rows of its steps.
 pub fn parse(output: &str, delimiter: &str) -> Vec<AccountedJob> {
     let mut rows = output.lines().filter_map(|line| Row::parse(line, delimiter)).peekable();
     let mut jobs = Vec::new();

@@ -1,11 +1,11 @@
-//! What was held and left unused, in hours.
+//! Adds up the resources that jobs held and left unused, in hours.
 
 use serde::Serialize;
 
 use super::job::AccountedJob;
 
-/// What one or more jobs held, and what they are known to have left unused. An unused figure
-/// counts the jobs where use was measured, and is `None` if that is none of them.
+/// What one or more jobs held, and what they are known to have left unused. An unused figure covers
+/// only the jobs whose use was measured, and is `None` if no job's use was measured.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Waste {
     pub gpu_hours_held: f64,
@@ -63,6 +63,7 @@ fn in_hours(seconds: f64) -> f64 {
     seconds / SECONDS_PER_HOUR
 }
 
+/// Returns how much of `held` was not used, or `None` if the use is unknown.
 pub fn unused(held: f64, used: Option<f64>) -> Option<f64> {
     used.map(|used| (held - used).max(0.0))
 }

@@ -1,4 +1,5 @@
-//! A step that a task of another step starts has that task's CPUs and GPUs as its allocation.
+//! Nested steps. When a task of one step runs steprun again, that task's CPUs and GPUs are the
+//! allocation of the inner step.
 
 use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::SELECTORS;
@@ -8,24 +9,30 @@ use steprun_plan::units::{Bytes, CpuSet};
 use super::Context;
 use super::grant::{Fact, Grant, gpu_at};
 use super::kernel::Kernel;
-use super::managers::Job;
+use super::managers::SurroundingJob;
 use super::variables::numbers;
 use crate::machine::inherited::inherited;
 
+/// The step whose task started this process, and what that task was given.
 pub struct EnclosingStep {
     id: String,
     job: Option<Fact<String>>,
     cpus: Fact<CpuSet>,
     gpus: Fact<Vec<NodeIndex>>,
-    /// Whether `gpus` has more than the task's variables show, so that those must not narrow it.
+    /// Whether `gpus` includes GPUs that the task's visibility variables leave out. Those variables
+    /// must then not narrow the inner step.
     is_widened: bool,
     memory: Option<Fact<Bytes>>,
 }
 
-/// The value of `STEPRUN_CONTEXT`: one word for the host, and one for each job around us.
-pub fn surroundings_of(kernel: &Kernel, jobs: &[Job]) -> String {
-    let marks = jobs.iter().map(|job| format!(" {}={}", job.manager.name, job.mark));
-    marks.fold(format!("host={}", kernel.host), |words, mark| words + &mark)
+/// Returns the value of `STEPRUN_CONTEXT`: a word that names the host, and a word for each
+/// manager's job that this process is in.
+pub fn surroundings_of(kernel: &Kernel, jobs: &[SurroundingJob]) -> String {
+    let mut words = vec![format!("host={}", kernel.host)];
+    for job in jobs {
+        words.push(format!("{}={}", job.manager.name, job.job_key));
+    }
+    words.join(" ")
 }
 
 /// Returns the GPUs that the enclosing step left out of its variables only because other users held
@@ -50,13 +57,17 @@ fn left_out_gpus(
 }
 
 impl EnclosingStep {
+    /// Reads the enclosing step from the `STEPRUN_*` variables, if this process is in a step's
+    /// task.
     pub fn find(
         Context { node, kernel, variables }: Context,
         surroundings: &str,
     ) -> Result<Option<Self>, Refusal> {
         let Some(id) = variables.get("STEPRUN_STEP_ID") else { return Ok(None) };
         // `sbatch` and `qsub -V` copy a task's variables into a new job, where they mean nothing.
-        // A job that is gone from the surroundings was only left out by --export.
+        // So the variables count only if the step recorded this host and every job that this
+        // process is in. The step may have recorded more jobs, whose variables --export has
+        // removed.
         let recorded =
             variables.get("STEPRUN_CONTEXT").unwrap_or_else(|| surroundings_of(kernel, &[]));
         if surroundings.split(' ').any(|word| !recorded.split(' ').any(|known| known == word)) {
@@ -87,6 +98,7 @@ impl EnclosingStep {
         }))
     }
 
+    /// Returns the enclosing task's share as the grant of the inner step.
     pub fn grant(self, manager: Option<&'static str>) -> Grant {
         Grant {
             manager,
@@ -95,21 +107,23 @@ impl EnclosingStep {
             gpus: Some(self.gpus),
             memory: self.memory,
             within_task: true,
-            spent_variables: if self.is_widened { SELECTORS.into() } else { Vec::new() },
+            ignored_variables: if self.is_widened { SELECTORS.into() } else { Vec::new() },
             parent_step: Some(self.id),
             ..Grant::default()
         }
     }
 
-    /// A file cannot take a step out of its task: it would wait for what its own parent holds.
+    /// Confines what an `--allocation` file grants to the enclosing task's share. A step that
+    /// reached outside its task would wait forever for what its own parent step holds.
     pub fn narrow(self, mut file: Grant) -> Result<Grant, Refusal> {
         if self.is_widened {
-            file.spent_variables.extend(SELECTORS);
+            file.ignored_variables.extend(SELECTORS);
         }
         if let Some(Fact { value: gpus, source }) = &file.gpus
             && gpus.iter().any(|gpu| !self.gpus.value.contains(gpu))
         {
-            let (granted, ours) = (named_gpus(gpus), named_gpus(&self.gpus.value));
+            let granted = named_gpus(gpus);
+            let ours = named_gpus(&self.gpus.value);
             return Err(Refusal::bad_job(format!(
                 "{source} gives {granted}, but the task that started this step has {ours}"
             )));

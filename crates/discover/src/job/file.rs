@@ -1,4 +1,4 @@
-//! The `--allocation` file.
+//! The `--allocation` file, in which a caller states in JSON what the job has.
 
 use std::fmt;
 use std::path::Path;
@@ -20,6 +20,7 @@ use crate::refusal::OrRefuse;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AllocationFile {
+    /// What messages call the file: its path, or "standard input".
     #[serde(skip)]
     name: String,
     #[serde(rename = "version", deserialize_with = "known_version")]
@@ -35,7 +36,8 @@ pub struct AllocationFile {
     threads_per_core: Option<Count<1, MAX_CPUS>>,
     gpus_per_task: Option<Count<0, MAX_GPUS>>,
     gpu_bind: Option<String>,
-    /// Its keys are read by whoever becomes that user.
+    /// Present if the step is to run as another user. The contents are parsed by the code that
+    /// becomes that user.
     #[serde(deserialize_with = "not_null")]
     pub user: Option<de::IgnoredAny>,
 }
@@ -72,7 +74,7 @@ impl AllocationFile {
 
     pub fn parse(text: &str) -> Result<Self> {
         ensure!(!text.trim().is_empty(), "it is empty; for the whole node, write {{}}");
-        // Serde would take `[]` for an allocation with no keys, which is the whole node.
+        // Serde would read `[]` as an allocation with no keys, which would grant the whole node.
         ensure!(
             text.trim_start().starts_with('{'),
             "it is not a JSON object: it must start with {{, as in {{\"cpus\": \"0-3\", \"gpus\": [0, 1]}}"
@@ -82,31 +84,41 @@ impl AllocationFile {
         Ok(file)
     }
 
-    pub(super) fn grant(self, node: &Machine) -> Result<Grant> {
-        let source = |key: &str| format!("\"{key}\" in {}", self.name);
-        let gpus = self.gpus.map(|names| resolve(node, &names)).transpose();
+    /// Returns what the file says that the job has on `node`.
+    pub(super) fn grant(&self, node: &Machine) -> Result<Grant> {
+        let mut grant = Grant {
+            manager: Some("file"),
+            job: self.job.as_ref().map(|job| Fact::new(job.to_string(), self.source("job"))),
+            cpus: self.cpus.clone().map(|cpus| Fact::new(cpus, self.source("cpus"))),
+            memory: self.memory.map(|memory| Fact::new(memory, self.source("memory"))),
+            ..Grant::default()
+        };
+        if let Some(names) = &self.gpus {
+            let gpus = resolve(node, names).with_context(|| self.source("gpus"))?;
+            grant.gpus = Some(Fact::new(gpus, self.source("gpus")));
+        }
         let defaults = [
             ("ntasks", "tasks", self.tasks.map(Count::text)),
             ("cpus-per-task", "cpus_per_task", self.cpus_per_task.map(Count::text)),
             ("threads-per-core", "threads_per_core", self.threads_per_core.map(Count::text)),
             ("gpus-per-task", "gpus_per_task", self.gpus_per_task.map(Count::text)),
-            ("gpu-bind", "gpu_bind", self.gpu_bind),
+            ("gpu-bind", "gpu_bind", self.gpu_bind.clone()),
         ];
-        let inherited = defaults.into_iter().filter_map(|(flag, key, value)| {
-            Some(InheritedFlag { flag, value: value?, source: source(key) })
-        });
-        Ok(Grant {
-            manager: Some("file"),
-            job: self.job.map(|job| Fact::new(job.to_string(), source("job"))),
-            cpus: self.cpus.map(|cpus| Fact::new(cpus, source("cpus"))),
-            gpus: gpus.with_context(|| source("gpus"))?.map(|gpus| Fact::new(gpus, source("gpus"))),
-            memory: self.memory.map(|memory| Fact::new(memory, source("memory"))),
-            inherited: inherited.collect(),
-            ..Grant::default()
-        })
+        for (flag, key, value) in defaults {
+            if let Some(value) = value {
+                grant.inherited.push(InheritedFlag { flag, value, source: self.source(key) });
+            }
+        }
+        Ok(grant)
+    }
+
+    /// Returns the words by which messages refer to one key of the file.
+    fn source(&self, key: &str) -> String {
+        format!("\"{key}\" in {}", self.name)
     }
 }
 
+/// Finds the node's GPUs that the file lists by index, UUID or PCI address.
 fn resolve(node: &Machine, names: &[NumberOrName]) -> Result<Vec<NodeIndex>> {
     let mut gpus = Vec::new();
     for name in names {
@@ -124,7 +136,8 @@ fn resolve(node: &Machine, names: &[NumberOrName]) -> Result<Vec<NodeIndex>> {
     Ok(gpus)
 }
 
-/// Some encoders write `null` for an empty list, and here an absent key means "everything".
+/// Reads a key that may be absent but must not be `null`. An absent key means "everything", and
+/// some JSON encoders write `null` for an empty list, which means "nothing".
 fn not_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
@@ -161,6 +174,7 @@ impl fmt::Display for NumberOrName {
     }
 }
 
+/// A JSON number that is whole and lies between `LEAST` and `MOST`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "serde_json::Number")]
 struct Count<const LEAST: usize, const MOST: usize>(usize);
@@ -175,8 +189,9 @@ impl<const LEAST: usize, const MOST: usize> TryFrom<serde_json::Number> for Coun
     type Error = String;
 
     fn try_from(number: serde_json::Number) -> Result<Self, String> {
-        let count = number.as_u64().map(|count| count as usize);
-        let count = count.filter(|count| (LEAST..=MOST).contains(count));
-        count.map(Self).ok_or_else(|| format!("{number} is not a count from {LEAST} to {MOST}"))
+        match number.as_u64() {
+            Some(count) if (LEAST..=MOST).contains(&(count as usize)) => Ok(Self(count as usize)),
+            _ => Err(format!("{number} is not a count from {LEAST} to {MOST}")),
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! From a manager's names for GPUs to node indices: where a wrong guess is another job's GPU.
+//! Translates the names and numbers that managers give GPUs into the node's own GPU indices. A
+//! wrong translation would hand a step another job's GPU.
 
 use std::collections::BTreeSet;
 
@@ -13,21 +14,25 @@ use super::variables::{Variables, numbers};
 use crate::machine::Machine;
 use crate::machine::inherited::{inherited, inherited_in_order};
 
-/// What managers put in a visibility variable to say that there is none.
+/// The values that managers put in a variable such as `CUDA_VISIBLE_DEVICES` to mean "no GPU".
 const NO_GPU: [&str; 4] = ["-1", "10000", "NoDevFiles", "none"];
 
 impl Grant {
+    /// Records that the job has no GPU. `why` tells the user how that is known.
     pub fn give_no_gpus(&mut self, why: impl Into<String>) {
         self.gpus = Some(Fact::new(Vec::new(), why));
     }
 
-    /// UUIDs, or node-wide numbers after any letters: `2`, `gpu2`, `CUDA2`.
+    /// Gives the job the GPUs in a manager's list. The list has UUIDs, or node-wide numbers that
+    /// may follow some letters, as in `2`, `gpu2` and `CUDA2`.
     pub fn give_named_gpus(&mut self, context: Context, list: Fact<String>) -> Result<()> {
         let names = words(&list.value);
-        let is_copy = |value: String| words(&value) == names;
-        self.spend(|variable| context.variables.get(variable).is_some_and(is_copy));
-        let number = |name: &&str| name.trim_start_matches(char::is_alphabetic).parse().ok();
-        if let Some(ids) = names.iter().map(number).collect() {
+        for variable in SELECTORS {
+            if context.variables.get(variable).is_some_and(|value| words(&value) == names) {
+                self.ignored_variables.push(variable);
+            }
+        }
+        if let Some(ids) = names.iter().map(|name| number_after_letters(name)).collect() {
             return self.give_numbered_gpus(context, Fact::new(ids, list.source));
         }
         let gpus = names.iter().map(|name| context.node.find_gpu(name)).collect::<Result<_>>();
@@ -36,37 +41,45 @@ impl Grant {
         Ok(())
     }
 
-    /// Numbers that count all the node's GPUs, whatever this process can open. The GPUs come out
-    /// in the order of `ids`.
+    /// Gives the job the GPUs with these numbers, in the same order. The numbers count all the
+    /// node's GPUs, including any that this process cannot open.
     pub fn give_numbered_gpus(&mut self, context: Context, ids: Fact<Vec<usize>>) -> Result<()> {
         let Context { node, kernel, variables } = context;
-        let Fact { value: mut ids, source } = ids;
-        let as_exported = ids.clone();
-        let mut seen = BTreeSet::new();
-        ids.retain(|id| seen.insert(*id));
+        let Fact { value: as_exported, source } = ids;
+        let ids = without_repeats(&as_exported);
         let from_zero: Vec<usize> = (0..ids.len()).collect();
-        let holds = |variable: &str, list: &[usize]| {
-            variables.get(variable).is_some_and(|value| numbers(&value).is_ok_and(|it| it == list))
-        };
-        // Our caller's own export of 0,1,... can only mean the job's GPUs too.
-        self.spend(|variable| holds(variable, &as_exported) || holds(variable, &from_zero));
-        let renumbering =
-            SELECTORS.into_iter().find(|it| ids != from_zero && holds(it, &from_zero));
 
+        // A visibility variable that lists the manager's numbers, or as many numbers counted from
+        // 0, only repeats the job's GPUs.
+        let mut renumbering_variable = None;
+        for variable in SELECTORS {
+            let Some(Ok(listed)) = variables.get(variable).map(|value| numbers(&value)) else {
+                continue;
+            };
+            if listed == as_exported || listed == from_zero {
+                self.ignored_variables.push(variable);
+            }
+            if listed == from_zero && ids != from_zero {
+                renumbering_variable.get_or_insert(variable);
+            }
+        }
+
+        // Sites number GPUs as the runtime does or by device file. If either numbering gives
+        // exactly the GPUs that this process can open, that numbering is the site's.
         let by_index = in_runtime_order(node, variables, &ids);
-        let is_the_open_set = |gpus: &Vec<_>| {
-            gpus.len() == kernel.gpus.len() && kernel.gpus.iter().all(|gpu| gpus.contains(gpu))
-        };
-        let all_open = kernel.gpus.len() == node.gpus.len();
         let readings = [by_index.as_ref().ok().cloned(), by_device_file(node, &ids)];
-        let gpus = if let Some(gpus) = readings.into_iter().flatten().find(is_the_open_set) {
+        let confirmed =
+            readings.into_iter().flatten().find(|gpus| are_same_gpus(gpus, &kernel.gpus));
+        let can_open_all = kernel.gpus.len() == node.gpus.len();
+        let gpus = if let Some(gpus) = confirmed {
             gpus
         } else if kernel.gpus.len() == ids.len()
-            && (renumbering.is_some() || self.within_task && !all_open)
+            && (renumbering_variable.is_some() || self.within_task && !can_open_all)
         {
-            // The manager counts from 0, so it has hidden the others, by a filter or a container.
-            // With a filter for each task, Slurm 24.11 gives them all the first one's numbers.
-            if !all_open && !self.within_task {
+            // The manager has hidden the other GPUs with a device filter or a container, so the
+            // GPUs that can be opened are the job's. A task's numbers cannot be trusted: with a
+            // filter for each task, Slurm 24.11 gives every task the first task's numbers.
+            if !can_open_all && !self.within_task {
                 self.notices.push(Notice::warning(format!(
                     "{source} gives {}, but this process can open {}; using what it can open",
                     spell_ids(&ids),
@@ -76,8 +89,10 @@ impl Grant {
             kernel.gpus.clone()
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
-            // Within a filter around a whole step, counting from 0 can be right.
-            if let Some(variable) = renumbering.filter(|_| context.shown_order_of(&gpus).is_none())
+            // Inside a device filter around a whole step, a variable that counts from 0 may name
+            // the right GPUs, and then no warning is due.
+            if let Some(variable) = renumbering_variable
+                && context.shown_order_of(&gpus).is_none()
             {
                 self.notices.push(Notice::warning(format!(
                     "{variable} counts from 0, but {source} gives {} and this process can open {}; \
@@ -92,19 +107,20 @@ impl Grant {
         Ok(())
     }
 
-    /// For a manager that speaks only through the visibility variables.
-    /// Returns whether it has spoken; if not, the job has no GPU.
+    /// Gives the job the GPUs in `CUDA_VISIBLE_DEVICES` and the like, for a manager that names GPUs
+    /// in no other way. Returns whether any such variable is set. If none is, the job has no GPU.
     pub fn give_visible_gpus(&mut self, context: Context) -> Result<bool> {
         let visible = context.visible_to_a_manager()?;
-        self.spend(|_| true);
-        let has_spoken = visible.is_some();
+        self.ignored_variables.extend(SELECTORS);
+        let is_any_set = visible.is_some();
         let (gpus, source) = visible.unwrap_or((Vec::new(), "no visibility variable is set"));
         self.notices.extend(context.lost_entries(source, &gpus));
         self.gpus = Some(Fact::new(gpus, source));
-        Ok(has_spoken)
+        Ok(is_any_set)
     }
 
-    /// The same, where silence may only mean that the site hands out whole nodes.
+    /// Does what [`Self::give_visible_gpus`] does, and adds a note if no variable is set. With this
+    /// manager, an unset variable may only mean that the site hands out whole nodes.
     pub fn give_visible_gpus_or_say(&mut self, context: Context, manager: &str) -> Result<()> {
         if !self.give_visible_gpus(context)?
             && let Some(variable) = runtime_variable(context.node)
@@ -116,15 +132,11 @@ impl Grant {
         }
         Ok(())
     }
-
-    /// Managers copy one list into every vendor's variable, where it may be misread.
-    fn spend(&mut self, is_spent: impl Fn(&str) -> bool) {
-        self.spent_variables.extend(SELECTORS.into_iter().filter(|variable| is_spent(variable)));
-    }
 }
 
 impl Context<'_> {
-    /// Managers count as nvidia-smi does, whatever order CUDA would choose.
+    /// Reads the visibility variables as a manager means them. Managers number GPUs in PCI order,
+    /// as `nvidia-smi` does, whatever order CUDA would choose.
     fn visible_to_a_manager(self) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
         let in_pci_order = |name: &str| match name {
             "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
@@ -133,15 +145,13 @@ impl Context<'_> {
         inherited_in_order(self.node, &self.kernel.gpus, &in_pci_order)
     }
 
-    /// Runtimes pass over what they cannot read without a word, and GPUs go missing.
+    /// Returns a warning if some entries of a visibility variable name no GPU. GPU runtimes skip
+    /// such entries silently, so the user would otherwise just find GPUs missing.
     pub(super) fn lost_entries(self, variable: &str, shown: &[NodeIndex]) -> Option<Notice> {
         let list = self.variables.get(variable)?;
         let mut entries = words(&list);
         entries.retain(|entry| !NO_GPU.contains(entry));
-        let is_one_gpu = |entry: &&str| {
-            entry.starts_with(['G', 'M']) || entry.chars().all(|c| c.is_ascii_digit() || c == '.')
-        };
-        let fault = if !entries.iter().all(is_one_gpu) {
+        let fault = if !entries.iter().all(|entry| is_index_or_uuid(entry)) {
             "has an entry that is neither an index nor a UUID".to_owned()
         } else if BTreeSet::from_iter(&entries).len() < entries.len() {
             "repeats an entry".to_owned()
@@ -154,62 +164,99 @@ impl Context<'_> {
         Some(Notice::warning(format!("{variable}={list} {fault}; using {}", named_gpus(shown))))
     }
 
-    /// The order in which the visibility variables list `gpus`, if as a manager would write them
-    /// they name exactly those.
+    /// If the visibility variables, read as a manager means them, name exactly `gpus`, returns
+    /// those GPUs in the variables' order.
     pub(super) fn shown_order_of(self, gpus: &[NodeIndex]) -> Option<Vec<NodeIndex>> {
         let (shown, _) = self.visible_to_a_manager().ok()??;
-        (shown.len() == gpus.len() && gpus.iter().all(|gpu| shown.contains(gpu))).then_some(shown)
+        if are_same_gpus(&shown, gpus) { Some(shown) } else { None }
     }
 }
 
+/// Whether two lists have the same GPUs, in any order.
+fn are_same_gpus(first: &[NodeIndex], second: &[NodeIndex]) -> bool {
+    first.len() == second.len() && second.iter().all(|gpu| first.contains(gpu))
+}
+
+fn without_repeats(ids: &[usize]) -> Vec<usize> {
+    let mut seen = BTreeSet::new();
+    let mut unique = Vec::new();
+    for &id in ids {
+        if seen.insert(id) {
+            unique.push(id);
+        }
+    }
+    unique
+}
+
+fn number_after_letters(name: &str) -> Option<usize> {
+    name.trim_start_matches(char::is_alphabetic).parse().ok()
+}
+
+/// Whether an entry of a visibility variable looks like `2`, `0.1`, `GPU-...` or `MIG-...`.
+fn is_index_or_uuid(entry: &str) -> bool {
+    entry.starts_with(['G', 'M']) || entry.chars().all(|c| c.is_ascii_digit() || c == '.')
+}
+
+/// Splits a list of GPUs at commas and spaces.
 fn words(list: &str) -> Vec<&str> {
     list.split([',', ' ']).filter(|word| !word.is_empty()).collect()
 }
 
+/// Returns the variable in which the runtime of the node's GPU vendor reads a list of GPUs.
 fn runtime_variable(node: &Machine) -> Option<&'static str> {
     visibility::list_variable(node.gpus.first()?.vendor)
 }
 
-/// The GPUs that a manager means by these node-wide numbers, where it leaves all GPUs open.
+/// Returns the GPUs that a manager means by these node-wide numbers, on a node where the manager
+/// lets every job open every GPU.
 pub fn numbered_gpus(node: &Machine, ids: &[usize]) -> Result<Vec<NodeIndex>> {
     in_runtime_order(node, &Variables::Ours, ids)
 }
 
-/// Other jobs hand these numbers straight to the vendor's runtime, so we must read them as it
-/// does. For NVIDIA that is taken to be PCI order, which is the node's.
+/// Returns the GPUs that the vendor's runtime would take these numbers to mean. Other jobs pass
+/// such numbers straight to the runtime, so any other reading could collide with those jobs.
 fn in_runtime_order(
     node: &Machine,
     variables: &Variables,
     ids: &[usize],
 ) -> Result<Vec<NodeIndex>> {
-    let all: Vec<_> = node.gpu_indices().collect();
-    let read = |id: usize| {
-        if has_hidden_gpus(node) {
-            return among_hidden_gpus(node, id);
-        }
-        let by_place = gpu_at(node, id).map_err(|fault| anyhow!(fault))?;
-        if node[by_place].vendor == Vendor::Nvidia {
-            return Ok(vec![by_place]);
-        }
-        let only = |name: &str| match name {
-            _ if Some(name) == runtime_variable(node) => Some(id.to_string()),
-            _ if SELECTORS.contains(&name) => None,
-            setting => variables.raw(setting),
-        };
-        Ok(inherited(node, &all, &only)?.map_or(vec![by_place], |(gpus, _)| gpus))
+    let mut gpus = Vec::new();
+    for &id in ids {
+        gpus.extend(with_runtime_number(node, variables, id)?);
+    }
+    Ok(gpus)
+}
+
+/// Returns the GPU that has this number in the vendor's runtime, or all the tiles of such a card.
+fn with_runtime_number(node: &Machine, variables: &Variables, id: usize) -> Result<Vec<NodeIndex>> {
+    if has_hidden_gpus(node) {
+        return among_hidden_gpus(node, id);
+    }
+    let in_pci_order = gpu_at(node, id).map_err(|fault| anyhow!(fault))?;
+    // Managers number NVIDIA's GPUs in PCI order, which is also the node's order.
+    if node[in_pci_order].vendor == Vendor::Nvidia {
+        return Ok(vec![in_pci_order]);
+    }
+    let with_only_this_id = |name: &str| match name {
+        _ if Some(name) == runtime_variable(node) => Some(id.to_string()),
+        _ if SELECTORS.contains(&name) => None,
+        setting => variables.raw(setting),
     };
-    Ok(ids.iter().copied().map(read).collect::<Result<Vec<_>>>()?.concat())
+    let all: Vec<_> = node.gpu_indices().collect();
+    Ok(inherited(node, &all, &with_only_this_id)?.map_or(vec![in_pci_order], |(gpus, _)| gpus))
 }
 
 fn has_hidden_gpus(node: &Machine) -> bool {
     node.unlisted.iter().any(Gpu::is_hidden)
 }
 
-/// The manager also counts the GPUs that a container's procfs hides.
+/// Returns the NVIDIA GPU with a manager's number `id`, in a container whose procfs hides some of
+/// the node's GPUs. The manager counts the hidden GPUs too.
 fn among_hidden_gpus(node: &Machine, id: usize) -> Result<Vec<NodeIndex>> {
     let only = |name: &str| match name {
         "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
-        _ => (Some(name) == visibility::list_variable(Vendor::Nvidia)).then(|| id.to_string()),
+        visibility::CUDA => Some(id.to_string()),
+        _ => None,
     };
     let named = inherited(node, &Vec::from_iter(node.gpu_indices()), &only);
     let gpus = named.ok().flatten().map(|(gpus, _)| gpus).filter(|gpus| !gpus.is_empty());
@@ -218,17 +265,30 @@ fn among_hidden_gpus(node: &Machine, id: usize) -> Result<Vec<NodeIndex>> {
     })
 }
 
-/// The reading of a site that lists its GPUs as `/dev/nvidia[0-3]`. A card's tiles share a file.
+/// Returns the GPUs that `ids` mean at a site that numbers its GPUs by device file, as in
+/// `/dev/nvidia[0-3]`. The tiles of one card share a file, and so share a number.
 fn by_device_file(node: &Machine, ids: &[usize]) -> Option<Vec<NodeIndex>> {
-    let minor = |gpu: &NodeIndex| node[*gpu].devices.first().map(|device| device.minor);
+    let mut gpus = Vec::new();
     if has_hidden_gpus(node) {
-        let with_minor = |&id: &usize| node.gpu_indices().find(|it| minor(it) == Some(id as u32));
-        return ids.iter().map(with_minor).collect();
+        for &id in ids {
+            gpus.push(node.gpu_indices().find(|&gpu| minor_of(&node[gpu]) == Some(id as u32))?);
+        }
+        return Some(gpus);
     }
     let mut order: Vec<_> = node.gpu_indices().collect();
-    order.sort_by_key(minor);
-    let files: Vec<_> = order.chunk_by(|a, b| node[*a].is_tile() && minor(a) == minor(b)).collect();
-    Some(ids.iter().map(|&id| files.get(id).copied()).collect::<Option<Vec<_>>>()?.concat())
+    order.sort_by_key(|&gpu| minor_of(&node[gpu]));
+    let files: Vec<_> = order
+        .chunk_by(|&a, &b| node[a].is_tile() && minor_of(&node[a]) == minor_of(&node[b]))
+        .collect();
+    for &id in ids {
+        gpus.extend_from_slice(files.get(id)?);
+    }
+    Some(gpus)
+}
+
+/// Returns the minor number of the GPU's own device file.
+fn minor_of(gpu: &Gpu) -> Option<u32> {
+    gpu.devices.first().map(|device| device.minor)
 }
 
 fn spell_ids(ids: &[usize]) -> String {

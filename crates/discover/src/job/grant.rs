@@ -7,7 +7,7 @@ use steprun_plan::units::{Bytes, CpuSet};
 
 use crate::machine::Machine;
 
-/// A value, and the variable, key or file that gave it.
+/// A value, with the name of the variable, key or file that the value came from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fact<T> {
     pub value: T,
@@ -19,6 +19,7 @@ impl<T> Fact<T> {
         Self { value, source: source.into() }
     }
 
+    /// Makes this value the default of one of steprun's flags.
     pub fn as_default(&self, flag: &'static str) -> InheritedFlag
     where
         T: ToString,
@@ -31,27 +32,33 @@ impl<T> Fact<T> {
     }
 }
 
+/// What a file or a resource manager says that the job has on this node. It has not yet been
+/// checked against the kernel.
 #[derive(Clone, Debug, Default)]
 pub struct Grant {
     pub manager: Option<&'static str>,
     pub job: Option<Fact<String>>,
     pub nodes: Option<Fact<usize>>,
-    /// `None` is all that the process may use.
+    /// The job's CPUs. `None` means every CPU that this process may use.
     pub cpus: Option<Fact<CpuSet>>,
+    /// How many CPUs the job has, where the manager gives a count.
     pub cpu_count: Option<Fact<usize>>,
-    /// `None` is all that the process may use.
+    /// The job's GPUs. `None` means every GPU that this process can open.
     pub gpus: Option<Fact<Vec<NodeIndex>>>,
     pub memory: Option<Fact<Bytes>>,
-    /// This process is one task of a step, so it is no surprise if it has less than the whole.
+    /// Whether this process is one task of a step. A task normally has less than the job was
+    /// granted, so that is not worth a warning.
     pub within_task: bool,
-    /// Visibility variables that say nothing more than `gpus`, or that would be misread.
-    pub spent_variables: Vec<&'static str>,
+    /// The visibility variables, such as `CUDA_VISIBLE_DEVICES`, that must not narrow `gpus` any
+    /// further, because they only repeat `gpus` or would be misread.
+    pub ignored_variables: Vec<&'static str>,
     pub inherited: Vec<InheritedFlag>,
+    /// The id of the steprun step whose task started this process.
     pub parent_step: Option<String>,
     pub notices: Vec<Notice>,
 }
 
-/// The GPU at this place in the node's list.
+/// Checks that the node has a GPU with this index. The error lists the GPUs that the node has.
 pub fn gpu_at(node: &Machine, index: usize) -> Result<NodeIndex, String> {
     if index < node.gpus.len() {
         return Ok(NodeIndex(index));
@@ -60,6 +67,7 @@ pub fn gpu_at(node: &Machine, index: usize) -> Result<NodeIndex, String> {
     Err(format!("there is no GPU {index}: this node has {}", named_gpus(&all)))
 }
 
+/// Writes a set of CPUs for a message, as in `CPU 3` or `CPUs 0-7`.
 pub fn spell_cpus(cpus: &CpuSet) -> String {
     format!("CPU{} {cpus}", if cpus.len() == 1 { "" } else { "s" })
 }

@@ -1,4 +1,5 @@
-//! A job's hosts and their slots, as host files and variables list them.
+//! A job's hosts and the slots on each, as the host files and variables of PBS, Torque, LSF and
+//! Grid Engine list them.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -10,25 +11,30 @@ use super::Context;
 use super::grant::Fact;
 use crate::brackets::without_domain;
 
+/// The variables in which MPI launchers give each process its rank.
 const MPI_RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID"];
 
+/// How many hosts a job has, and how many of the job's slots are on this host.
 pub struct HostSlots {
     pub nodes: Fact<usize>,
     pub slots_here: Fact<usize>,
 }
 
 impl HostSlots {
-    /// Refuses on a host that has no slot.
+    /// Adds up pairs of a host name and a number of slots. Refuses if this host has no slot.
     pub fn among<'a>(
         context: Context,
         slots: impl IntoIterator<Item = (&'a str, usize)>,
         source: &str,
     ) -> Result<Self, Refusal> {
-        let is_here = this_host(context);
-        let (mut hosts, mut here) = (BTreeSet::new(), 0);
+        let this_host = ThisHost::new(context);
+        let mut hosts = BTreeSet::new();
+        let mut here = 0;
         for (host, count) in slots {
             hosts.insert(host);
-            here += if is_here(host) { count } else { 0 };
+            if this_host.is(host) {
+                here += count;
+            }
         }
         if here == 0 {
             let listed = hosts.into_iter().collect::<Vec<_>>().join(",");
@@ -38,7 +44,7 @@ impl HostSlots {
         Ok(Self { nodes: Fact::new(hosts.len(), source), slots_here: Fact::new(here, source) })
     }
 
-    /// From the file that a variable names, with a line for each slot.
+    /// Reads the file that `variable` names, which has a host name for each of the job's slots.
     pub fn in_node_file(context: Context, variable: &str) -> Result<Option<Self>> {
         let Some(file) = host_file(context, variable)? else { return Ok(None) };
         let slots = file.value.split_whitespace().map(|host| (host, 1));
@@ -46,28 +52,39 @@ impl HostSlots {
     }
 }
 
-/// The text of the file that `variable` names. It may be on the job's first node alone, from where
-/// an MPI launcher copies the variable to the others.
+/// Returns the text of the host file that `variable` names. For an MPI rank a missing file is no
+/// error: the file may exist only on the job's first node, and the MPI launcher copies the variable
+/// to the other nodes.
 pub fn host_file(
     Context { variables, .. }: Context,
     variable: &str,
 ) -> Result<Option<Fact<String>>> {
-    let is_a_rank = || MPI_RANKS.iter().any(|name| variables.has(name));
+    let is_a_rank = MPI_RANKS.iter().any(|name| variables.has(name));
     match variables.get(variable) {
-        Some(path) if is_a_rank() && !Path::new(&path).exists() => Ok(None),
+        Some(path) if is_a_rank && !Path::new(&path).exists() => Ok(None),
         _ => variables.file(variable),
     }
 }
 
-/// Managers list a host with or without its domain, or by its interconnect's name: `gpu7-ib`.
-/// In a container, only `HOSTNAME` may still have the name that the manager knows.
-pub fn this_host(context: Context) -> impl Fn(&str) -> bool {
-    let names = [Some(context.kernel.host.clone()), context.variables.get("HOSTNAME")];
-    move |listed| {
+/// The names under which a manager may know this host, without their domains.
+pub struct ThisHost(Vec<String>);
+
+impl ThisHost {
+    pub fn new(context: Context) -> Self {
+        // In a container, only `HOSTNAME` may still have the name that the manager knows.
+        let names = [Some(context.kernel.host.clone()), context.variables.get("HOSTNAME")];
+        Self(names.iter().flatten().map(|name| without_domain(name).to_owned()).collect())
+    }
+
+    /// Whether a name in a manager's list means this host. Managers list a host with or without its
+    /// domain, or by the name of its InfiniBand interface, as in `gpu7-ib0`.
+    pub fn is(&self, listed: &str) -> bool {
         let listed = without_domain(listed);
-        let plain = listed.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix("-ib");
-        let mut ours = names.iter().flatten().map(|name| without_domain(name));
-        ours.any(|name| name.eq_ignore_ascii_case(listed) || Some(name) == plain)
+        let without_interface =
+            listed.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix("-ib");
+        self.0.iter().any(|name| {
+            name.eq_ignore_ascii_case(listed) || Some(name.as_str()) == without_interface
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the kernel lets this process use, whatever anyone else says.
+//! The CPUs and GPUs that the kernel lets this process use, whatever a manager says.
 
 use anyhow::{Context, Result};
 use steprun_plan::node::NodeIndex;
@@ -8,6 +8,7 @@ use steprun_sys::placement;
 use super::CpuSource;
 use crate::machine::Machine;
 
+/// What the kernel allows this process. Each `_source` field says in words how that was found out.
 pub struct Kernel {
     pub host: String,
     pub cpus: CpuSet,
@@ -44,12 +45,12 @@ impl Kernel {
     }
 }
 
-/// The CPUs that this process may run on.
+/// Returns the CPUs that this process may run on now.
 pub fn affinity() -> nix::Result<CpuSet> {
     placement::affinity().map(|mask| CpuSet::from_words(mask.into()))
 }
 
-/// Those that it could widen that to.
+/// Returns the CPUs in this process's cpuset, which is the widest affinity that it could set.
 pub fn cpuset() -> nix::Result<CpuSet> {
     placement::cpuset().map(|mask| CpuSet::from_words(mask.into()))
 }

@@ -1,6 +1,9 @@
-//! What the job was given on this node, and by whom.
+//! What the job was given on this node, and by which resource manager.
+//!
+//! A source (an `--allocation` file, an enclosing step, or a manager's variables) first yields a
+//! [`Grant`]: what the source says that the job has. `reconcile` then narrows the grant to what the
+//! kernel lets this process use, which gives the [`Job`].
 
-mod cgroup_limits;
 mod enclosing_step;
 mod file;
 mod gpu_ids;
@@ -18,12 +21,12 @@ use std::ops::{Deref, DerefMut};
 
 use anyhow::Result;
 use steprun_plan::message::{Notice, RefusalKind};
-use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, InheritedFlag};
 
 use self::enclosing_step::EnclosingStep;
 pub use self::file::AllocationFile;
 pub use self::gpu_ids::numbered_gpus;
+pub(crate) use self::grant::Fact;
 use self::grant::Grant;
 use self::kernel::Kernel;
 pub use self::kernel::{affinity, cpuset};
@@ -35,25 +38,30 @@ use self::variables::Variables;
 use crate::machine::Machine;
 use crate::refusal::OrRefuse;
 
-/// An [`Allocation`], whose fields it lends, and what else is known of the job.
+/// The job that a step runs in: the planner's [`Allocation`], to which it dereferences, and the
+/// facts that only the launcher needs.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub allocation: Allocation,
     /// The variable, such as `CUDA_VISIBLE_DEVICES`, that leaves the step only some of the job's GPUs.
     pub narrowed_by: Option<&'static str>,
-    /// Defaults for flags.
+    /// The default values that the job gives to steprun's flags, as `SLURM_NTASKS` does to
+    /// `--ntasks`.
     pub inherited: Vec<InheritedFlag>,
-    /// How many nodes the job has; 0 and 1 both mean this one alone.
+    /// How many nodes the job has. Both 0 and 1 mean that the job has only this node.
     pub nodes: usize,
     pub notices: Vec<Notice>,
     pub sources: Sources,
-    /// This host and the managers' jobs around us, for a nested step to compare with its own.
+    /// The value for `STEPRUN_CONTEXT`, which names this host and the managers' jobs that this
+    /// process is in. A nested step compares the value with its own.
     pub surroundings: String,
-    /// Set inside a Slurm job, whatever gave the allocation.
+    /// Slurm's own facts about the job. This is set in any Slurm job, even if the allocation came
+    /// from a file or an enclosing step.
     pub slurm: Option<SlurmJob>,
 }
 
-/// Where each fact came from, in words.
+/// For each fact about a job, the variable, file or kernel interface that it came from, in words
+/// for the user.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct Sources {
     pub job: Option<String>,
@@ -78,18 +86,20 @@ impl DerefMut for Job {
     }
 }
 
-/// How much of the real machine bears on the allocation.
+/// Where the CPUs that this process may use are read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CpuSource {
-    /// The environment, and this process's affinity and device access.
+    /// The CPU affinity of this process.
     Process,
-    /// The same, but the cpuset in place of an affinity that an outer launcher set.
+    /// The cpuset of this process. An outer launcher such as `mpirun` has narrowed the affinity, so
+    /// the affinity no longer shows the job's CPUs.
     Cpuset,
-    /// Nothing: the node is a description.
+    /// The node's description (`--topology`). The environment and the kernel are not consulted at
+    /// all.
     Described,
 }
 
-/// All that a manager's reader may look at.
+/// The inputs from which a job's allocation is worked out.
 #[derive(Clone, Copy)]
 struct Context<'a> {
     node: &'a Machine,
@@ -98,8 +108,9 @@ struct Context<'a> {
 }
 
 impl Job {
-    /// From the first of: the file, the task that started us, the innermost manager, and all that
-    /// this process may use.
+    /// Finds the job's allocation on `node`. The first of these that exists is used: the
+    /// `--allocation` file, the task of an enclosing step, the job of the innermost resource
+    /// manager, and everything that this process may use.
     pub fn find(
         node: &Machine,
         file: Option<AllocationFile>,
@@ -114,17 +125,21 @@ impl Job {
         Ok(job.or_refuse(RefusalKind::BadJob)?)
     }
 
-    /// As [`Self::find`], for a made-up process on a described node.
+    /// Finds the allocation of a made-up process on a described node, for the fuzzer.
     #[cfg(fuzzing)]
     pub fn supposing(
         node: &Machine,
         host: &str,
-        affinity: &CpuSet,
+        affinity: &steprun_plan::units::CpuSet,
         openable: &[steprun_plan::node::NodeIndex],
         variables: Vec<(String, String)>,
     ) -> Result<Self> {
-        let (host, cpus, gpus) = (host.into(), affinity.clone(), openable.into());
-        let kernel = &Kernel { host, cpus, gpus, ..Kernel::ask(node, CpuSource::Described)? };
+        let kernel = &Kernel {
+            host: host.into(),
+            cpus: affinity.clone(),
+            gpus: openable.into(),
+            ..Kernel::ask(node, CpuSource::Described)?
+        };
         let variables = &Variables::Given(variables);
         Self::find_in(Context { node, kernel, variables }, None, CpuSource::Process)
     }
@@ -138,7 +153,8 @@ impl Job {
         let jobs = managers::jobs_around(variables);
         let surroundings = enclosing_step::surroundings_of(kernel, &jobs);
         let is_for_a_user = file.as_ref().is_some_and(|file| file.user.is_some());
-        // A manager that calls us for a user starts a job of its own, wherever it runs itself.
+        // When a manager calls steprun to start a job for a user, that job is new. It is not nested
+        // in any step that the manager itself runs in.
         let enclosing =
             if is_for_a_user { None } else { EnclosingStep::find(context, &surroundings)? };
         let manager = managers::innermost(&jobs);
@@ -148,10 +164,13 @@ impl Job {
             (None, Some(step), _) => step.grant(manager.map(|manager| manager.name)),
             (None, None, Some(manager)) => {
                 let mut grant = manager.grant(context)?;
-                if cpu_source == CpuSource::Cpuset && grant.cpus.is_none() {
-                    let is_narrower =
-                        |cpus: &CpuSet| cpus.is_subset(&kernel.cpus) && *cpus != kernel.cpus;
-                    grant.cpus = manager.bound_cpus(&grant).filter(|it| is_narrower(&it.value));
+                if cpu_source == CpuSource::Cpuset
+                    && grant.cpus.is_none()
+                    && let Some(bound) = manager.bound_cpus(&grant)
+                    && bound.value.is_subset(&kernel.cpus)
+                    && bound.value != kernel.cpus
+                {
+                    grant.cpus = Some(bound);
                 }
                 grant
             }
@@ -159,7 +178,7 @@ impl Job {
             (None, None, None) => managers::container::read(context)?,
         };
         let in_slurm = !is_for_a_user && manager.is_some_and(|it| it.name == managers::slurm::NAME);
-        let slurm = in_slurm.then(|| SlurmJob::around(context, &grant));
+        let slurm = if in_slurm { Some(SlurmJob::around(context, &grant)) } else { None };
         Ok(Self { surroundings, slurm, ..reconcile::with_kernel(grant, context)? })
     }
 }

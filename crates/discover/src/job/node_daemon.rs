@@ -1,24 +1,27 @@
-//! Whether a manager's daemon hands out this node's GPUs, so that outside a job any may be taken.
+//! Finds out whether a resource manager's daemon, such as `slurmd`, runs on this node. If one does,
+//! any GPU may belong to some job, so a step outside a job must not just take GPUs.
 //!
-//! A machine with no manager installed pays one failed lookup for each path here. Files alone prove
-//! nothing, since a client or a stopped daemon leaves them too.
+//! A machine with no manager installed pays one failed lookup for each path listed here. A file
+//! alone proves nothing, since a client or a stopped daemon leaves files too.
 
 use std::fs;
 use std::path::Path;
 
 use super::Job;
-use super::cgroup_limits::Cgroups;
+use crate::cgroups::Cgroups;
 use crate::machine::Machine;
 use crate::processes::Process;
 
+/// A manager's node daemon, and the ways to tell that the daemon is running.
 struct Daemon {
     program: &'static str,
-    /// The daemon that starts it, if init does not.
+    /// The program that starts the daemon. `None` means that init starts it.
     parent: Option<&'static str>,
-    /// systemd's units that run nothing else. These show even where `/proc` hides other users.
+    /// The systemd units that run only this daemon. An active unit can be seen even where `/proc`
+    /// hides other users' processes.
     units: &'static [&'static str],
     pid_files: &'static [&'static str],
-    /// Paths and variables that tell that the manager is installed.
+    /// The paths and environment variables whose presence shows that the manager is installed.
     signs: &'static [&'static str],
 }
 
@@ -67,46 +70,74 @@ const DAEMONS: [Daemon; 6] = [
     },
 ];
 
-/// The daemon's program, if one runs here and `allocation` is in no job.
+/// Returns the name of the manager's daemon that runs on this node, if there is one and this
+/// process is outside any job.
 pub fn around(allocation: &Job, node: &Machine) -> Option<&'static str> {
     let has_no_job = matches!(allocation.manager, None | Some("container"));
     if !(node.live && has_no_job && allocation.parent_step.is_none()) {
         return None;
     }
     let daemon = DAEMONS.iter().find(|daemon| daemon.is_running())?;
-    // pam_slurm_adopt may give a login a job's cgroup and its GPUs alone, and no variable.
+    // pam_slurm_adopt can put a login into a job's cgroup, with only the job's GPUs, and set no
+    // variable. Such a login is inside a job.
     let is_adopted = allocation.openable_gpus.len() < node.gpus.len()
-        && Cgroups::ours().paths().any(|path| path.contains("slurm") && path.contains("/step_"));
-    (!is_adopted).then_some(daemon.program)
+        && Cgroups::of_this_process()
+            .paths()
+            .any(|path| path.contains("slurm") && path.contains("/step_"));
+    if is_adopted { None } else { Some(daemon.program) }
 }
 
 impl Daemon {
+    /// Looks for the daemon in the cheapest ways first, and among init's children last.
     fn is_running(&self) -> bool {
-        let is_active =
-            |unit| Path::new(&format!("/run/systemd/units/invocation:{unit}.service")).is_symlink();
-        let named_in = |file| Process::with_id(fs::read_to_string(file).ok()?.trim().parse().ok()?);
-        let is_there = |sign: &&str| match sign.starts_with('/') {
-            true => Path::new(sign).exists(),
-            false => std::env::var_os(sign).is_some(),
-        };
-        self.units.iter().any(is_active)
-            || self.pid_files.iter().filter_map(named_in).any(|process| self.is(&process))
-            || self.signs.iter().any(is_there)
-                && Process::with_id(1).is_some_and(|init| self.is_at_or_under(&init))
+        if self.units.iter().any(|unit| is_unit_active(unit)) {
+            return true;
+        }
+        let mut recorded = self.pid_files.iter().filter_map(|file| process_in_pid_file(file));
+        if recorded.any(|process| self.is(&process)) {
+            return true;
+        }
+        self.signs.iter().any(|sign| is_present(sign))
+            && Process::with_id(1).is_some_and(|init| self.is_at_or_under(&init))
     }
 
+    /// Whether the daemon is `process`, a child of `process`, or a child of the daemon's parent
+    /// program running beneath `process`.
     fn is_at_or_under(&self, process: &Process) -> bool {
-        let leads_to_it = |child: &Process| match Some(child.program.as_str()) == self.parent {
-            true => self.is_at_or_under(child),
-            false => self.is(child),
-        };
-        self.is(process) || process.listed_children().iter().any(leads_to_it)
+        if self.is(process) {
+            return true;
+        }
+        process.children_of_first_thread().iter().any(|child| {
+            if Some(child.program.as_str()) == self.parent {
+                self.is_at_or_under(child)
+            } else {
+                self.is(child)
+            }
+        })
     }
 
-    /// A user's private pool hands out nothing of other users', and any user can take the name.
+    /// Whether `process` is the daemon. Only a system account's process counts: any user can give a
+    /// process the daemon's name, and a user's private pool has no say over other users' GPUs.
     fn is(&self, process: &Process) -> bool {
-        // In a user namespace, root is seen as the overflow id.
-        let is_of_the_system = |uid| !(1000..65534).contains(&uid);
-        process.runs(self.program) && process.real_uid().is_some_and(is_of_the_system)
+        process.runs(self.program) && process.real_uid().is_some_and(is_system_account)
     }
+}
+
+/// Whether a uid is outside the range of people's accounts. From inside a user namespace, root is
+/// seen as the overflow uid, 65534.
+fn is_system_account(uid: u32) -> bool {
+    !(1000..65534).contains(&uid)
+}
+
+fn is_unit_active(unit: &str) -> bool {
+    Path::new(&format!("/run/systemd/units/invocation:{unit}.service")).is_symlink()
+}
+
+fn process_in_pid_file(file: &str) -> Option<Process> {
+    Process::with_id(fs::read_to_string(file).ok()?.trim().parse().ok()?)
+}
+
+/// Whether `sign`, which is an absolute path or the name of an environment variable, exists.
+fn is_present(sign: &str) -> bool {
+    if sign.starts_with('/') { Path::new(sign).exists() } else { std::env::var_os(sign).is_some() }
 }

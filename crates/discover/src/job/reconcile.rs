@@ -1,8 +1,10 @@
-//! Checks a grant against the kernel and the inherited visibility variables. It only narrows.
+//! Checks what a manager granted against the kernel and the inherited visibility variables. The
+//! checks can only take CPUs, GPUs and memory away from the job.
 
 use anyhow::Result;
 use steprun_plan::message::{Notice, Refusal, counted};
 use steprun_plan::node::{NodeIndex, named_gpus};
+use steprun_plan::units::CpuSet;
 
 use super::grant::{Fact, Grant, spell_cpus};
 use super::{Context, Job};
@@ -11,6 +13,7 @@ use crate::machine::inherited::inherited_in_order;
 
 const MAX_JOB_ID_BYTES: usize = 200;
 
+/// Returns the part of `grant` that this process can really use.
 pub fn with_kernel(grant: Grant, context: Context) -> Result<Job> {
     let mut allocation = Job::default();
     if let Some(job) = &grant.job {
@@ -21,7 +24,10 @@ pub fn with_kernel(grant: Grant, context: Context) -> Result<Job> {
     settle_gpus(&mut allocation, &grant, context)?;
     narrow_to_visible(&mut allocation, &grant, context)?;
     settle_memory(&mut allocation, &grant, context);
-    (allocation.job, allocation.sources.job) = grant.job.map(|job| (job.value, job.source)).unzip();
+    if let Some(job) = grant.job {
+        allocation.job = Some(job.value);
+        allocation.sources.job = Some(job.source);
+    }
     allocation.nodes = grant.nodes.as_ref().map_or(1, |nodes| nodes.value);
     allocation.sources.nodes = grant.nodes.map(|nodes| nodes.source);
     allocation.manager = grant.manager;
@@ -31,7 +37,7 @@ pub fn with_kernel(grant: Grant, context: Context) -> Result<Job> {
     Ok(allocation)
 }
 
-/// Job ids end up in file names and reports.
+/// Refuses a job id that would not be safe in a file name or a report.
 fn check_job_id(Fact { value: id, source }: &Fact<String>) -> Result<(), Refusal> {
     let is_a_name = !matches!(id.as_str(), "" | "." | "..")
         && id.len() <= MAX_JOB_ID_BYTES
@@ -44,6 +50,7 @@ fn check_job_id(Fact { value: id, source }: &Fact<String>) -> Result<(), Refusal
     ))
 }
 
+/// Gives the job those of its granted CPUs that the kernel allows this process.
 fn settle_cpus(
     allocation: &mut Job,
     grant: &Grant,
@@ -54,27 +61,29 @@ fn settle_cpus(
         allocation.sources.cpus = kernel.cpus_source.into();
         return Ok(());
     };
-    let against = |other: &str, cpus| {
-        format!("{source} gives {}, but {other} has {}", spell_cpus(granted), spell_cpus(cpus))
-    };
     let online = node.cpus();
     if granted.is_empty() {
         return Err(Refusal::bad_job(format!("{source} gives the job no CPU")));
     }
     if !granted.is_subset(&online) {
-        return Err(Refusal::bad_job(against("this node", &online))
+        return Err(Refusal::bad_job(cpu_mismatch(source, granted, "this node", &online))
             .remedy("use the kernel's CPU numbers, which `stepctl node` shows"));
     }
     allocation.cpus = granted & &kernel.cpus;
     allocation.sources.cpus = source.clone();
     if allocation.cpus.is_empty() {
-        return Err(Refusal::bad_job(against(kernel.cpus_source, &kernel.cpus))
-            .remedy("start steprun on the job's CPUs: it never widens what it was given"));
+        return Err(Refusal::bad_job(cpu_mismatch(
+            source,
+            granted,
+            kernel.cpus_source,
+            &kernel.cpus,
+        ))
+        .remedy("start steprun on the job's CPUs: it never widens what it was given"));
     }
     if allocation.cpus != *granted {
         allocation.sources.cpus = format!("{source}, narrowed by {}", kernel.cpus_source);
         if !grant.within_task {
-            let both = against(kernel.cpus_source, &kernel.cpus);
+            let both = cpu_mismatch(source, granted, kernel.cpus_source, &kernel.cpus);
             let left = spell_cpus(&allocation.cpus);
             allocation.notices.push(Notice::warning(format!("{both}; using {left}")));
         }
@@ -82,6 +91,12 @@ fn settle_cpus(
     Ok(())
 }
 
+/// Says that two sources give different CPUs.
+fn cpu_mismatch(source: &str, granted: &CpuSet, other: &str, other_cpus: &CpuSet) -> String {
+    format!("{source} gives {}, but {other} has {}", spell_cpus(granted), spell_cpus(other_cpus))
+}
+
+/// Limits the job to a number of CPUs, if the manager granted fewer than this process may use.
 fn settle_cpu_count(
     allocation: &mut Job,
     grant: &Grant,
@@ -91,7 +106,8 @@ fn settle_cpu_count(
     let cpus = &allocation.cpus.clone();
     let gives = format!("{source} gives {}", counted(*count, "CPU"));
     if *count > cpus.len() && !grant.within_task {
-        let (other, left) = (&allocation.sources.cpus, spell_cpus(cpus));
+        let other = &allocation.sources.cpus;
+        let left = spell_cpus(cpus);
         allocation.notices.push(Notice::warning(format!("{gives}, but {other} has only {left}")));
     }
     // Sites often count a core as one CPU, and bind the job to all of its threads.
@@ -110,12 +126,14 @@ fn settle_cpu_count(
     Ok(())
 }
 
+/// Gives the job its granted GPUs, and refuses if this process cannot open one of them.
 fn settle_gpus(
     allocation: &mut Job,
     grant: &Grant,
     Context { node, kernel, .. }: Context,
 ) -> Result<(), Refusal> {
-    // Unlike a filter or a container, a file's mode is seldom anyone's way to hand GPUs out.
+    // A device filter or a container hides GPUs on purpose. A device file whose mode keeps the user
+    // out is more often a mistake, so that case gets a warning.
     if grant.gpus.is_none()
         && kernel.gpus.is_empty()
         && let Some(file) = node.gpus.iter().find_map(forbidden_file)
@@ -127,43 +145,51 @@ fn settle_gpus(
     }
     allocation.openable_gpus = kernel.gpus.clone();
     allocation.names_gpus = grant.gpus.is_some();
-    let all = || Fact::new(kernel.gpus.clone(), kernel.gpus_source);
-    let Fact { value: mut gpus, source } = grant.gpus.clone().unwrap_or_else(all);
+    let Fact { value: mut gpus, source } =
+        grant.gpus.clone().unwrap_or_else(|| Fact::new(kernel.gpus.clone(), kernel.gpus_source));
     gpus.sort_unstable();
     gpus.dedup();
-    // Dropping one would shift the indices of a --gpu-bind list on to other GPUs. One that has
-    // a fault is refused later, and only to the steps that need it.
+    // A granted GPU that cannot be opened is not just left out, since the indices in a --gpu-bind
+    // list would then mean other GPUs. A GPU with a known fault is kept here, and is refused later
+    // to the steps that need that GPU.
     if gpus.iter().any(|&gpu| !kernel.gpus.contains(&gpu) && node[gpu].fault.is_none()) {
-        let (granted, open) = (named_gpus(&gpus), named_gpus(&kernel.gpus));
+        let granted = named_gpus(&gpus);
+        let open = named_gpus(&kernel.gpus);
         return Err(Refusal::bad_job(format!(
             "{source} gives {granted}, but this process can open {open}"
         ))
         .remedy("compare the manager's numbers with `stepctl node`, and check the device files"));
     }
-    (allocation.gpus, allocation.sources.gpus) = (gpus, source);
+    allocation.gpus = gpus;
+    allocation.sources.gpus = source;
     Ok(())
 }
 
+/// Takes from the job the GPUs that an inherited variable such as `CUDA_VISIBLE_DEVICES` hides.
 fn narrow_to_visible(allocation: &mut Job, grant: &Grant, context: Context) -> Result<(), Refusal> {
     let Context { node, kernel, variables } = context;
     if allocation.gpus.is_empty() {
         return Ok(());
     }
-    if let Some(order) = grant.gpus.as_ref().and_then(|_| context.shown_order_of(&allocation.gpus))
+    if grant.gpus.is_some()
+        && let Some(order) = context.shown_order_of(&allocation.gpus)
     {
         allocation.gpu_order = order;
         return Ok(());
     }
-    let unspent =
-        |name: &str| variables.raw(name).filter(|_| !grant.spent_variables.contains(&name));
-    let Some((visible, variable)) = inherited_in_order(node, &kernel.gpus, &unspent)? else {
+    let lookup = |name: &str| {
+        if grant.ignored_variables.contains(&name) { None } else { variables.raw(name) }
+    };
+    let Some((visible, variable)) = inherited_in_order(node, &kernel.gpus, &lookup)? else {
         return Ok(());
     };
-    let (granted, source) = (&allocation.gpus.clone(), &allocation.sources.gpus);
+    let granted = &allocation.gpus.clone();
+    let source = &allocation.sources.gpus;
     let left: Vec<NodeIndex> =
         granted.iter().copied().filter(|gpu| visible.contains(gpu)).collect();
     if visible.iter().any(|gpu| !granted.contains(gpu)) {
-        let (shown, given) = (named_gpus(&visible), named_gpus(granted));
+        let shown = named_gpus(&visible);
+        let given = named_gpus(granted);
         let both = format!("{variable} names {shown}, but {source} gives {given}");
         if left.is_empty() {
             return Err(Refusal::bad_job(both).remedy(format!(
@@ -182,16 +208,19 @@ fn narrow_to_visible(allocation: &mut Job, grant: &Grant, context: Context) -> R
         allocation.narrowed_by = Some(variable);
         allocation.gpus = left;
     }
-    (allocation.names_gpus, allocation.gpu_order) = (true, visible);
+    allocation.names_gpus = true;
+    allocation.gpu_order = visible;
     Ok(())
 }
 
+/// Gives the job its granted memory, up to what the node has installed.
 fn settle_memory(allocation: &mut Job, grant: &Grant, Context { node, .. }: Context) {
     let Some(Fact { value: granted, source }) = &grant.memory else { return };
     allocation.memory = Some(*granted);
     allocation.sources.memory = Some(source.clone());
     if let Some(installed) = node.memory.filter(|installed| installed < granted) {
-        let (more, less) = (granted.rounded(), installed.rounded());
+        let more = granted.rounded();
+        let less = installed.rounded();
         let both = format!("{source} gives {more} of memory, but this node has {less}");
         allocation.notices.push(Notice::warning(both));
         allocation.memory = Some(installed);

@@ -1,10 +1,12 @@
-//! Jobs on nodes that the test machine is not: with SMT, device filters, UUIDs and AMD's order.
+//! Tests of reading a job on kinds of node that the test machine is not: with SMT, device filters,
+//! UUIDs and AMD's GPU order.
 
 use steprun_plan::node::{Device, Gpu, Node, NodeIndex, Part, Vendor};
 
 use super::*;
 
-/// 8 cores whose threads are n and n+8, and 4 GPUs whose minor numbers are 2, 3, 0, 1.
+/// Returns a node of 8 cores, where core n has the CPUs n and n+8, and of 4 GPUs whose minor
+/// numbers are 2, 3, 0 and 1.
 fn node() -> Node {
     let gpu = |index: u32| Gpu {
         uuid: Some(format!("GPU-{index}abcdef0-1111-2222-3333-444444444444")),
@@ -19,7 +21,8 @@ fn node() -> Node {
     }
 }
 
-/// `variables` are `NAME=value`, split at semicolons.
+/// Finds the job of a process that has this CPU affinity and can open the GPUs `open`. `variables`
+/// is its environment, as `NAME=value` with semicolons between.
 fn find(node: &Node, affinity: &str, open: &[usize], variables: &str) -> Result<Job> {
     let node = &Machine::from(node.clone());
     let kernel = &Kernel {
@@ -111,7 +114,8 @@ fn a_container_that_shows_only_the_jobs_gpus_has_them_all() {
 fn amd_numbers_are_read_in_rocms_order_and_only_once() {
     let mut node = node();
     for (index, gpu) in node.gpus.iter_mut().enumerate() {
-        (gpu.vendor, gpu.order) = (Vendor::Amd, Some(3 - index));
+        gpu.vendor = Vendor::Amd;
+        gpu.order = Some(3 - index);
     }
     let copies = "ROCR_VISIBLE_DEVICES=2,3;CUDA_VISIBLE_DEVICES=2,3;GPU_DEVICE_ORDINAL=2,3";
     let job = slurm(&node, ALL, &format!("SLURM_JOB_GPUS=2,3;{copies}")).unwrap();
@@ -189,7 +193,8 @@ fn cluster_scheduler_gives_its_binding_as_a_bitmap_and_has_its_own_resource_map(
 fn a_list_that_agrees_with_the_manager_is_taken_in_silence_on_a_node_of_mixed_gpus() {
     let mut node = node();
     node.gpus[3].model = Some("a faster one".into());
-    // Under allow-task-sharing, the filter is around the step and the list counts within it.
+    // With `--gres-flags=allow-task-sharing`, the device filter surrounds the whole step, and
+    // CUDA_VISIBLE_DEVICES counts the GPUs inside that filter.
     for (gpu, within) in [(2, 0), (3, 1)] {
         let task = format!("SLURM_STEP_ID=0;SLURM_STEP_GPUS={gpu};CUDA_VISIBLE_DEVICES={within}");
         let job = slurm(&node, &[2, 3], &task).unwrap();
@@ -204,8 +209,8 @@ fn slurm_counts_whole_cards_before_mig_instances() {
     let mut node = node();
     for gi in 0..2 {
         let instance = &mut node.gpus[gi as usize];
-        (instance.pci, instance.part) =
-            (Some("0000:00:00.0".into()), Some(Part::Mig { gi, ci: 0 }));
+        instance.pci = Some("0000:00:00.0".into());
+        instance.part = Some(Part::Mig { gi, ci: 0 });
         instance.uuid = Some(format!("MIG-{gi}abcdef0"));
     }
     for (open, ids, list, expected) in [
@@ -234,9 +239,10 @@ fn slurm_counts_whole_cards_before_mig_instances() {
 fn a_card_that_a_filter_leaves_open_comes_with_all_its_tiles() {
     let mut node = node();
     for (index, gpu) in node.gpus.iter_mut().enumerate() {
-        (gpu.vendor, gpu.part) = (Vendor::Intel, Some(Part::Tile(index % 2)));
-        (gpu.pci, gpu.devices[0].minor) =
-            (Some(format!("0000:0{}:00.0", index / 2)), index as u32 / 2);
+        gpu.vendor = Vendor::Intel;
+        gpu.part = Some(Part::Tile(index % 2));
+        gpu.pci = Some(format!("0000:0{}:00.0", index / 2));
+        gpu.devices[0].minor = index as u32 / 2;
     }
     for (card, tiles) in [(0, [0, 1]), (1, [2, 3])] {
         let job = slurm(&node, &tiles, &format!("SLURM_JOB_GPUS={card};ZE_AFFINITY_MASK=0"));

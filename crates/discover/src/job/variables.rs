@@ -1,4 +1,4 @@
-//! Reading the environment, with errors that name the variable.
+//! Reads environment variables, with errors that name the variable.
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -11,8 +11,11 @@ use steprun_plan::message::Refusal;
 use super::grant::Fact;
 use crate::input::{FileKind, text_of};
 
+/// The environment that a job is read from.
 pub enum Variables {
+    /// The environment of this process.
     Ours,
+    /// A made-up environment of names and values, for a described node or a test.
     Given(Vec<(String, String)>),
 }
 
@@ -24,21 +27,22 @@ impl Variables {
         }
     }
 
-    /// The value, even if it is empty.
+    /// Returns the variable's value, even if the value is empty.
     pub fn raw(&self, name: &str) -> Option<String> {
         self.lookup(name).map(|value| value.to_string_lossy().into_owned())
     }
 
-    /// The value; an empty variable counts as unset.
+    /// Returns the variable's value. An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<String> {
         self.raw(name).filter(|value| !value.is_empty())
     }
 
+    /// Whether the variable is set and is not empty.
     pub fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
     }
 
-    /// The text of the file that the variable names.
+    /// Returns the text of the file whose path is in the variable.
     pub fn file(&self, name: &str) -> anyhow::Result<Option<Fact<String>>> {
         let Some(path) = self.lookup(name).filter(|path| !path.is_empty()) else {
             return Ok(None);
@@ -50,10 +54,12 @@ impl Variables {
         Ok(Some(Fact::new(text, name)))
     }
 
+    /// Returns the variable's value, with the variable's name as its source.
     pub fn text(&self, name: &str) -> Option<Fact<String>> {
         self.get(name).map(|value| Fact::new(value, name))
     }
 
+    /// Parses the variable with `parse`. A value that does not parse refuses the step.
     pub fn read<T, E: Display>(
         &self,
         name: &str,
@@ -67,13 +73,16 @@ impl Variables {
         }
     }
 
-    /// Reads the first of `names` that is set.
+    /// Parses the first of the variables `names` that is set.
     pub fn read_first<T, E: Display>(
         &self,
         names: impl IntoIterator<Item = &'static str>,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<Fact<T>>, Refusal> {
-        names.into_iter().find(|name| self.has(name)).map_or(Ok(None), |it| self.read(it, parse))
+        match names.into_iter().find(|name| self.has(name)) {
+            Some(name) => self.read(name, parse),
+            None => Ok(None),
+        }
     }
 
     pub fn parse<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<Fact<T>>, Refusal> {
@@ -81,17 +90,21 @@ impl Variables {
     }
 }
 
-/// A whole number, 0 included.
+/// Parses a whole number, which may be 0.
 pub fn number(text: &str) -> Result<usize, String> {
     let number = text.trim().parse::<u32>();
     number.map(|number| number as usize).map_err(|_| format!("\"{text}\" is not a whole number"))
 }
 
+/// Parses a whole number that is at least 1.
 pub fn positive(text: &str) -> Result<usize, String> {
-    Some(number(text)?).filter(|count| *count > 0).ok_or_else(|| "it must be at least 1".into())
+    match number(text)? {
+        0 => Err("it must be at least 1".into()),
+        count => Ok(count),
+    }
 }
 
-/// `0,2,3`.
+/// Parses whole numbers with commas between them, as in `0,2,3`.
 pub fn numbers(text: &str) -> Result<Vec<usize>, String> {
     text.split(',').map(number).collect()
 }

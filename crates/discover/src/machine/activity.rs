@@ -1,4 +1,5 @@
-//! A snapshot of what is running on the GPUs: from NVML for NVIDIA's, and from sysfs for AMD's.
+//! Takes a snapshot of what is running on the GPUs, from NVML for NVIDIA's and from sysfs for
+//! AMD's.
 
 use steprun_plan::node::{NodeIndex, Vendor};
 
@@ -21,7 +22,7 @@ impl Machine {
         let questions: Vec<Question> =
             watched.iter().map(|&gpu| Question::Activity(self[gpu].clone().into())).collect();
         let mut answers = driver::ask(&questions, Patience::Full)
-            .unwrap_or_else(|error| vec![Err(Failure::Error(error.to_string())); watched.len()])
+            .unwrap_or_else(|error| vec![Err(error); watched.len()])
             .into_iter();
         let mut snapshot = Vec::new();
         for gpu in gpus {

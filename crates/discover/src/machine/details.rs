@@ -1,4 +1,5 @@
-//! Facts that cost too much to gather on every launch, and are fetched when a step needs them.
+//! Facts about GPUs that cost too much to gather on every launch. Each `learn_` method fills one
+//! kind of fact into the machine, and is called only when a step needs that fact.
 
 use std::collections::BTreeSet;
 
@@ -27,8 +28,8 @@ impl Machine {
         Some(Notice::detail(one_line(refusal)))
     }
 
-    /// Fills in the sizes that neither the config nor discovery has given. A failure of NVML comes
-    /// back as a detail, and leaves the sizes unknown.
+    /// Fills in the memory sizes that neither the config nor discovery has given. If NVML fails,
+    /// the sizes stay unknown and the failure is returned as a notice for `--verbose`.
     pub fn learn_sizes(&mut self, gpus: &[NodeIndex]) -> Option<Notice> {
         const PURPOSE: &str = "learn the GPUs' sizes";
         let mut unknown = gpus.to_vec();
@@ -37,7 +38,7 @@ impl Machine {
         if unknown.iter().any(|&gpu| self.nvml_knows(&self[gpu])) {
             failure = self.learn_from_nvml(PURPOSE).err();
         }
-        // A whole NVIDIA card's size is among the answers that are kept for the rest of the boot.
+        // The size of a whole NVIDIA card comes from NVML's cached answers, at no further cost.
         for &gpu in &unknown {
             if let Ok(Some(Ok(card))) = self.nvml_answer(&self[gpu], PURPOSE)
                 && !self[gpu].is_mig()
@@ -45,6 +46,7 @@ impl Machine {
                 self.node.gpus[gpu.0].memory = card.size.map(Bytes);
             }
         }
+        // The size of a MIG instance or an AMD GPU takes a snapshot of that GPU.
         unknown.retain(|&gpu| self[gpu].memory.is_none() && self[gpu].fault.is_none());
         unknown.retain(|&gpu| failure.is_none() || self[gpu].vendor != Vendor::Nvidia);
         for (gpu, activity) in unknown.iter().zip(self.activity(&unknown)) {
@@ -54,7 +56,8 @@ impl Machine {
         failure.map(|refusal| Notice::detail(one_line(refusal)))
     }
 
-    /// Takes a snapshot of the GPUs that this process can open, and notes the faults that it shows.
+    /// Takes a snapshot of each GPU that this process can open, and marks a GPU as faulty if its
+    /// snapshot fails.
     pub fn learn_health(&mut self) {
         let gpus = self.openable_gpus();
         for (gpu, activity) in gpus.iter().zip(self.activity(&gpus)) {
@@ -64,30 +67,32 @@ impl Machine {
         }
     }
 
-    /// Returns the NVIDIA GPUs whose cards have a persistence mode that is turned off.
+    /// Returns the NVIDIA GPUs whose cards support persistence mode and have it turned off.
     pub fn gpus_without_persistence(&self) -> Vec<NodeIndex> {
-        let is_off = |&gpu: &NodeIndex| {
-            let answer = self.nvml_answer(&self[gpu], "learn the persistence mode");
-            matches!(answer, Ok(Some(Ok(card))) if card.is_persistent == Some(false))
-        };
-        self.gpu_indices().filter(is_off).collect()
+        let mut gpus = Vec::new();
+        for gpu in self.gpu_indices() {
+            if let Ok(Some(Ok(card))) = self.nvml_answer(&self[gpu], "learn the persistence mode")
+                && card.is_persistent == Some(false)
+            {
+                gpus.push(gpu);
+            }
+        }
+        gpus
     }
 
-    /// Finds the cards in MIG mode that have no instance, which procfs shows as whole GPUs.
+    /// Marks as faulty the cards that are in MIG mode but have no instance. procfs shows such a
+    /// card as an ordinary GPU, and only NVML knows better.
     pub fn learn_mig_modes(&mut self) -> Option<Notice> {
-        const BRANDS_WITHOUT_MIG: [&str; 4] = ["GeForce", "Quadro", "Tesla", "TITAN"];
-        let may_have_mig = |gpu: &Gpu| {
-            let model = gpu.model.as_deref().unwrap_or_default();
-            self.nvml_knows(gpu) && !BRANDS_WITHOUT_MIG.iter().any(|brand| model.contains(brand))
-        };
-        if !(self.gpus.iter().any(may_have_mig) && sysfs::nvidia::driver_has_mig()) {
+        let may_have_mig = self.gpus.iter().any(|gpu| self.nvml_knows(gpu) && may_support_mig(gpu));
+        if !(may_have_mig && sysfs::nvidia::driver_has_mig()) {
             return None;
         }
         let refusal = self.learn_from_nvml("learn which cards are in MIG mode").err()?;
         Some(Notice::detail(one_line(refusal)))
     }
 
-    /// Fills in UUIDs, MIG profiles and faults. `purpose` completes "NVML is needed to".
+    /// Fills in the UUIDs, MIG profiles and faults that NVML reports. If NVML cannot be used, the
+    /// refusal reads "NVML is needed to" followed by `purpose`.
     pub(super) fn learn_from_nvml(&mut self, purpose: &str) -> Result<(), Refusal> {
         for index in self.gpu_indices() {
             if let Some(answer) = self.nvml_answer(&self[index], purpose)?.cloned() {
@@ -98,23 +103,33 @@ impl Machine {
         Ok(())
     }
 
+    /// Returns what NVML says of the GPU's card, or `None` if NVML cannot be asked about that card.
+    /// The first call asks about every card that this process can open.
     fn nvml_answer(&self, gpu: &Gpu, purpose: &str) -> Result<Option<&nvml::Answer>, Refusal> {
-        let Some(address) = gpu.pci.as_ref().filter(|_| self.nvml_knows(gpu)) else {
+        let Some(address) = &gpu.pci else { return Ok(None) };
+        if !self.nvml_knows(gpu) {
             return Ok(None);
-        };
-        let addresses = || {
-            let open = self.openable_gpus().into_iter().map(|index| &self[index]);
-            let cards = open.filter(|gpu| self.nvml_knows(gpu)).filter_map(|gpu| gpu.pci.clone());
-            Vec::from_iter(cards.collect::<BTreeSet<_>>())
-        };
-        let answers = self.nvml.about(addresses).map_err(|cause| {
-            let refusal = Refusal::bad_node(format!("NVML is needed to {purpose}"));
-            cause.lines().fold(refusal, Refusal::detail)
-        })?;
-        Ok(answers.get(address))
+        }
+        match self.nvml.about(|| self.addresses_for_nvml()) {
+            Ok(answers) => Ok(answers.get(address)),
+            Err(failure) => {
+                let (cause, remedy) = failure.cause_and_remedy();
+                let refusal =
+                    Refusal::bad_node(format!("NVML is needed to {purpose}")).detail(cause);
+                Err(Refusal { remedy: remedy.map(str::to_owned), ..refusal })
+            }
+        }
     }
 
-    /// A MIG instance also answers to its card's UUID, and to the name that drivers before R470 gave it.
+    /// Returns the PCI address of each NVIDIA card that this process can open and ask NVML about.
+    fn addresses_for_nvml(&self) -> Vec<String> {
+        let open = self.openable_gpus().into_iter().map(|index| &self[index]);
+        let cards = open.filter(|gpu| self.nvml_knows(gpu)).filter_map(|gpu| gpu.pci.clone());
+        Vec::from_iter(cards.collect::<BTreeSet<_>>())
+    }
+
+    /// Returns every UUID that can mean the GPU. A MIG instance is also meant by its card's UUID,
+    /// and by the name `MIG-GPU-UUID/GI/CI` that drivers before R470 gave it.
     pub(super) fn uuids_of(&self, gpu: &Gpu) -> Result<Vec<String>, Refusal> {
         let mut uuids = Vec::from_iter(gpu.uuid.clone());
         if (uuids.is_empty() || gpu.is_mig())
@@ -128,8 +143,8 @@ impl Machine {
         Ok(uuids)
     }
 
-    /// Fills in [`Gpu::links`]. They only choose among equals, so a step can go on without them:
-    /// a failure comes back as a warning.
+    /// Fills in the NVLink and XGMI links between GPUs ([`Gpu::links`]). Links only decide between
+    /// otherwise equal GPUs, so a failure is returned as a warning and the step goes on.
     pub fn learn_links(&mut self) -> Option<Notice> {
         if !self.may_learn_links() {
             return None;
@@ -141,45 +156,57 @@ impl Machine {
         Some(Notice::warning(format!("going on without the links between GPUs: {cause}")))
     }
 
-    /// Whether there is a driver to ask.
+    /// Whether this machine has a GPU whose driver can report links between GPUs.
     fn may_learn_links(&self) -> bool {
         self.live && self.gpus.iter().any(|gpu| gpu.pci.is_some() && gpu.vendor != Vendor::Intel)
     }
 
+    /// Links each pair of whole NVIDIA cards that an NVLink joins directly or through an NVSwitch.
     fn learn_nvlinks(&mut self) -> Result<()> {
         const PURPOSE: &str = "find NVLinks";
         let cards: Vec<NodeIndex> = self
             .gpu_indices()
-            .filter(|&it| self.nvml_knows(&self[it]) && !self[it].is_mig())
+            .filter(|&gpu| self.nvml_knows(&self[gpu]) && !self[gpu].is_mig())
             .collect();
         if cards.len() < 2 {
             return Ok(());
         }
         self.learn_from_nvml(PURPOSE)?;
-        let mut peers = Vec::new();
+        let mut peers_by_card = Vec::new();
         for card in cards {
             if let Some(Ok(answer)) = self.nvml_answer(&self[card], PURPOSE)? {
-                peers.push((card, answer.peers.clone()));
+                peers_by_card.push((card, answer.peers.clone()));
             }
         }
-        let is_gpu =
-            |address: &String| self.gpus.iter().any(|gpu| gpu.pci.as_ref() == Some(address));
-        let links_of = |(card, ours): &(NodeIndex, Vec<String>)| -> Vec<NodeIndex> {
-            let is_linked = |(other, theirs): &&(NodeIndex, Vec<String>)| {
-                let is_direct = self[*other].pci.as_ref().is_some_and(|pci| ours.contains(pci));
+        for (card, peers) in &peers_by_card {
+            let mut links = Vec::new();
+            for (other, other_peers) in &peers_by_card {
+                let is_direct = self[*other].pci.as_ref().is_some_and(|pci| peers.contains(pci));
                 let shares_a_switch =
-                    ours.iter().any(|peer| theirs.contains(peer) && !is_gpu(peer));
-                other != card && (is_direct || shares_a_switch)
-            };
-            peers.iter().filter(is_linked).map(|&(other, _)| other).collect()
-        };
-        let links: Vec<_> = peers.iter().map(links_of).collect();
-        peers.iter().zip(links).for_each(|((card, _), links)| self.node.gpus[card.0].links = links);
+                    peers.iter().any(|peer| other_peers.contains(peer) && !self.has_gpu_at(peer));
+                if other != card && (is_direct || shares_a_switch) {
+                    links.push(*other);
+                }
+            }
+            self.node.gpus[card.0].links = links;
+        }
         Ok(())
     }
 
-    /// Whether NVML can be asked about it. A faulty card could hang the asking.
+    fn has_gpu_at(&self, address: &str) -> bool {
+        self.gpus.iter().any(|gpu| gpu.pci.as_deref() == Some(address))
+    }
+
+    /// Whether NVML can be asked about the GPU. A GPU with a known fault is not asked about, since
+    /// the question could hang.
     pub fn nvml_knows(&self, gpu: &Gpu) -> bool {
         self.live && gpu.vendor == Vendor::Nvidia && gpu.pci.is_some() && gpu.fault.is_none()
     }
+}
+
+/// Whether the GPU's model could have MIG. Some of NVIDIA's brands never do.
+fn may_support_mig(gpu: &Gpu) -> bool {
+    const BRANDS_WITHOUT_MIG: [&str; 4] = ["GeForce", "Quadro", "Tesla", "TITAN"];
+    let model = gpu.model.as_deref().unwrap_or_default();
+    !BRANDS_WITHOUT_MIG.iter().any(|brand| model.contains(brand))
 }

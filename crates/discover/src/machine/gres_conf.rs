@@ -1,4 +1,5 @@
-//! A site's `gres.conf`, turned into `[[gpu]]` entries.
+//! Reads Slurm's `gres.conf`, and turns one node's GPUs into the `[[gpu]]` entries of steprun's
+//! config.
 
 use std::cmp::Reverse;
 
@@ -9,7 +10,7 @@ use steprun_plan::node::Node;
 use steprun_plan::units::CpuSet;
 
 use super::{GpuEntry, Places};
-use crate::brackets::{self, without_domain};
+use crate::brackets;
 use crate::input::check_utf8;
 
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -31,36 +32,21 @@ const KEYS: [&str; 13] = [
 const VENDOR_FLAGS: [(&str, &str); 3] =
     [("nvidia_gpu_env", "nvidia"), ("amd_gpu_env", "amd"), ("intel_gpu_env", "intel")];
 
-/// The GPUs that `text` gives the host `name`, whose cores are `node`'s. There are none if it
-/// leaves them to `AutoDetect`.
+/// Returns the GPUs that the `gres.conf` in `text` lists for the host called `name`, in the order
+/// of Slurm's GPU numbers. `node` is that host's topology. The list is empty if the file leaves the
+/// GPUs to `AutoDetect`.
 pub fn entries(text: &str, name: &str, node: &Node) -> Result<Vec<GpuEntry>> {
     let cores = logical_cores(node);
-    let mut entries = Vec::<GpuEntry>::new();
-    let (mut global_detection, mut local_detection) = (None, None);
-    for (number, text) in logical_lines(text) {
-        let mut read = || {
-            let line = Line::parse(&text)?;
-            if line.is_for(name)? {
-                if let Some(value) = line.get("autodetect") {
-                    let is_global = line.0.len() == 1;
-                    *if is_global { &mut global_detection } else { &mut local_detection } =
-                        Some(value.to_ascii_lowercase());
-                }
-                for entry in line.gpus(&cores)? {
-                    let is_new = entries.iter().all(|other| other.file != entry.file);
-                    ensure!(is_new, "{} is listed twice", entry.file.display());
-                    ensure!(entries.len() < MAX_GPUS, "it lists more than {MAX_GPUS} GPUs");
-                    entries.push(entry);
-                }
-            }
-            Ok(())
-        };
-        read().with_context(|| format!("line {number}"))?;
+    let mut host = HostGpus::default();
+    for (number, line) in logical_lines(text) {
+        host.add_line(&line, name, &cores).with_context(|| format!("line {number}"))?;
     }
-    let detection = local_detection.or(global_detection).filter(|it| it != "off");
+    let HostGpus { mut entries, global_detection, local_detection } = host;
+    let detection = local_detection.or(global_detection).filter(|mode| mode != "off");
     ensure!(
         detection.is_some() || !entries.is_empty(),
-        "no line gives {name} a GPU with a File\nfor another node's GPUs, use --node-name"
+        Refusal::bad_config(format!("no line gives {name} a GPU with a File"))
+            .remedy("for another node's GPUs, use --node-name")
     );
     if let Some(detection) = detection {
         sort_as_detected(&mut entries, &detection, node);
@@ -68,23 +54,59 @@ pub fn entries(text: &str, name: &str, node: &Node) -> Result<Vec<GpuEntry>> {
     Ok(entries)
 }
 
-/// With `AutoDetect`, Slurm numbers GPUs by file, and then by their place in the vendor's library,
-/// which is PCI order. Its `nvidia` mode uses no library.
+/// What the lines of `gres.conf` that have been read so far say about one host.
+#[derive(Default)]
+struct HostGpus {
+    entries: Vec<GpuEntry>,
+    /// The value of an `AutoDetect` that stands alone on its line, and so applies to every host.
+    global_detection: Option<String>,
+    /// The value of an `AutoDetect` that shares its line with other keys. This overrides the global
+    /// value.
+    local_detection: Option<String>,
+}
+
+impl HostGpus {
+    fn add_line(&mut self, text: &str, host: &str, cores: &[&CpuSet]) -> Result<()> {
+        let line = GresLine::parse(text)?;
+        if !line.is_for(host)? {
+            return Ok(());
+        }
+        if let Some(mode) = line.get("autodetect") {
+            let is_global = line.0.len() == 1;
+            let detection =
+                if is_global { &mut self.global_detection } else { &mut self.local_detection };
+            *detection = Some(mode.to_ascii_lowercase());
+        }
+        for entry in line.gpus(cores)? {
+            let is_new = self.entries.iter().all(|other| other.file != entry.file);
+            ensure!(is_new, "{} is listed twice", entry.file.display());
+            ensure!(self.entries.len() < MAX_GPUS, "it lists more than {MAX_GPUS} GPUs");
+            self.entries.push(entry);
+        }
+        Ok(())
+    }
+}
+
+/// Sorts GPUs as Slurm numbers them under `AutoDetect`: by their position in the vendor's library,
+/// which is PCI order, and otherwise by device file. `AutoDetect=nvidia` uses no library, so only
+/// the files count there.
 fn sort_as_detected(entries: &mut [GpuEntry], detection: &str, node: &Node) {
     entries.sort_by_cached_key(|entry| {
         let file = entry.file.to_string_lossy();
         let stem = file.trim_end_matches(|c: char| c.is_ascii_digit());
         (stem.to_owned(), file.len(), entry.file.clone())
     });
-    let place = |entry: &GpuEntry| {
-        node.gpus.iter().position(|gpu| gpu.devices.iter().any(|it| it.file == entry.file))
-    };
     if detection != "nvidia" {
-        entries.sort_by_cached_key(|entry| place(entry).unwrap_or(usize::MAX));
+        entries.sort_by_cached_key(|entry| position_on_node(entry, node).unwrap_or(usize::MAX));
     }
 }
 
-/// Without comments, joined where they end in a backslash, each with the number of its first line.
+fn position_on_node(entry: &GpuEntry, node: &Node) -> Option<usize> {
+    node.gpus.iter().position(|gpu| gpu.devices.iter().any(|device| device.file == entry.file))
+}
+
+/// Returns the file's lines without their comments, each with its line number. A line that ends in
+/// a backslash is joined to the next.
 fn logical_lines(text: &str) -> impl Iterator<Item = (usize, String)> {
     let lines = text.lines().flat_map(|line| line.split('\r'));
     let mut lines = (1..).zip(lines.map(|line| line.split('#').next().unwrap_or(line).trim()));
@@ -98,7 +120,8 @@ fn logical_lines(text: &str) -> impl Iterator<Item = (usize, String)> {
     })
 }
 
-/// Slurm numbers cores as hwloc does: socket by socket, and within one by NUMA node and cache.
+/// Returns the node's cores in the order in which Slurm and hwloc number them: socket by socket,
+/// and within a socket by NUMA node and L3 cache.
 fn logical_cores(node: &Node) -> Vec<&CpuSet> {
     let numa = node.numa.iter().map(|numa| &numa.cpus).collect();
     let levels: [Vec<&CpuSet>; 3] = [node.sockets.iter().collect(), numa, node.l3.iter().collect()];
@@ -114,10 +137,10 @@ fn logical_cores(node: &Node) -> Vec<&CpuSet> {
     cores
 }
 
-/// Keys, in lower case, and their values.
-struct Line<'a>(Vec<(String, &'a str)>);
+/// One line of `gres.conf`, as pairs of a key in lower case and the key's value.
+struct GresLine<'a>(Vec<(String, &'a str)>);
 
-impl<'a> Line<'a> {
+impl<'a> GresLine<'a> {
     fn parse(mut rest: &'a str) -> Result<Self> {
         ensure!(rest.len() <= MAX_LINE_BYTES, "it is longer than {MAX_LINE_BYTES} bytes");
         check_utf8(rest).map_err(Error::msg)?;
@@ -125,12 +148,13 @@ impl<'a> Line<'a> {
         while let Some(word) = rest.split_whitespace().next() {
             ensure!(
                 !word.eq_ignore_ascii_case("include"),
-                "Include is not followed\njoin the files into one"
+                Refusal::bad_config("Include is not followed").remedy("join the files into one")
             );
             let pair =
                 rest.split_once('=').filter(|(key, _)| !key.trim().contains(char::is_whitespace));
             let (spelled, after) = pair.with_context(|| format!("{word:?} is not KEY=VALUE"))?;
-            let (key, after) = (spelled.trim().to_ascii_lowercase(), after.trim_start());
+            let key = spelled.trim().to_ascii_lowercase();
+            let after = after.trim_start();
             ensure!(KEYS.contains(&&*key), "{:?} is not a key of gres.conf", spelled.trim());
             ensure!(line.get(&key).is_none(), "{} is given twice", spelled.trim());
             let value;
@@ -152,10 +176,10 @@ impl<'a> Line<'a> {
         self.0.iter().find(|(name, _)| name == key).map(|&(_, value)| value)
     }
 
+    /// Whether the line applies to `host`. A line with no `NodeName` applies to every host.
     fn is_for(&self, host: &str) -> Result<bool> {
         let Some(list) = self.get("nodename") else { return Ok(true) };
-        let short = without_domain(host);
-        Ok(brackets::contains(list, host).context("NodeName")? || brackets::contains(list, short)?)
+        brackets::contains_host(list, host).context("NodeName")
     }
 
     fn gpus(&self, cores: &[&CpuSet]) -> Result<Vec<GpuEntry>> {
@@ -163,7 +187,9 @@ impl<'a> Line<'a> {
             return Ok(Vec::new());
         }
         let files = self.files()?;
-        if let Some(count) = self.get("count").filter(|_| !files.is_empty()) {
+        if let Some(count) = self.get("count")
+            && !files.is_empty()
+        {
             ensure!(
                 count.parse() == Ok(files.len()),
                 "Count is {count}, but File names {}",
@@ -176,22 +202,27 @@ impl<'a> Line<'a> {
         let flags = self.get("flags").unwrap_or_default().to_ascii_lowercase();
         let vendors: Vec<_> =
             VENDOR_FLAGS.iter().filter(|(flag, _)| flags.contains(flag)).collect();
-        let entry = |file: String| GpuEntry {
-            file: file.into(),
-            kind: self.get("type").map(str::to_owned),
-            cpus: cpus.clone(),
-            memory: None,
-            vendor: if let [(_, vendor)] = vendors[..] { Some((*vendor).into()) } else { None },
-        };
-        Ok(files.into_iter().map(entry).collect())
+        let vendor = if let [(_, vendor)] = vendors[..] { Some(*vendor) } else { None };
+        let mut entries = Vec::new();
+        for file in files {
+            entries.push(GpuEntry {
+                file: file.into(),
+                kind: self.get("type").map(str::to_owned),
+                cpus: cpus.clone(),
+                memory: None,
+                vendor: vendor.map(str::to_owned),
+            });
+        }
+        Ok(entries)
     }
 
-    /// One for each GPU.
+    /// Returns one device file for each GPU that the line lists.
     fn files(&self) -> Result<Vec<String>> {
         let files = match (self.get("file").or(self.get("files")), self.get("multiplefiles")) {
             (None, None) => Vec::new(),
             (Some(list), None) => brackets::expand(list, MAX_GPUS).context("File")?,
-            // They are all one GPU's. Its render node, or a MIG instance's last, is its alone.
+            // All the files in `MultipleFiles` belong to one GPU. The file that no other GPU shares
+            // is the render node or, for a MIG instance, the last file.
             (None, Some(list)) => {
                 let files = brackets::expand(list, MAX_GPUS).context("MultipleFiles")?;
                 Vec::from_iter(files.into_iter().max_by_key(|file| file.contains("renderD")))
@@ -202,14 +233,17 @@ impl<'a> Line<'a> {
             ensure!(file.starts_with('/'), "{file:?} is not an absolute path");
             ensure!(
                 !file.starts_with("/dev/dri/card"),
-                "{file} is a display node, and computing goes through /dev/dri/renderD*\n\
-                 name those, or list no GPUs: steprun finds AMD's and Intel's by itself"
+                Refusal::bad_config(format!(
+                    "{file} is a display node, and computing goes through /dev/dri/renderD*"
+                ))
+                .remedy("name those, or list no GPUs: steprun finds AMD's and Intel's by itself")
             );
         }
         Ok(files)
     }
 }
 
+/// Translates the value of `Cores=`, which has Slurm's core numbers, into the kernel's CPU numbers.
 fn cpus_of(list: &str, cores: &[&CpuSet]) -> Result<CpuSet> {
     let numbers: CpuSet =
         list.trim_matches(['[', ']']).parse().map_err(|cause: String| anyhow!(cause))?;

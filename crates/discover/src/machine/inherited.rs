@@ -1,4 +1,5 @@
-//! Visibility variables that steprun itself was given, read as each runtime reads them.
+//! Reads the visibility variables that steprun inherited, such as `CUDA_VISIBLE_DEVICES`, exactly
+//! as each vendor's runtime would read them.
 
 use std::collections::BTreeSet;
 
@@ -11,30 +12,39 @@ use steprun_plan::node::{Gpu, NodeIndex, Vendor};
 
 use super::Machine;
 
+/// A function that returns the value of an environment variable.
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+/// The GPUs that a runtime would show, in its order, with the name of the variable that selected
+/// them. `None` if no variable narrows that runtime's GPUs.
 type Narrowed<'a> = Result<Option<(Vec<Counted<'a>>, &'static str)>, Refusal>;
 
-/// The GPUs, ascending, that inherited variables leave to a process that can open `openable`,
-/// with the variable that says so. `None` when no variable narrows them.
+/// Returns those of the `openable` GPUs that the inherited variables leave visible, in ascending
+/// order, with the name of the variable that narrowed them. Returns `None` if no such variable is
+/// set.
 ///
-/// A manager's indices are in PCI order: for those, have `variable` say so in `CUDA_DEVICE_ORDER`.
+/// To read indices that a manager wrote, which are always in PCI order, have `variable` return
+/// `PCI_BUS_ID` for `CUDA_DEVICE_ORDER`.
 pub fn inherited(
     node: &Machine,
     openable: &[NodeIndex],
     variable: Environment<'_>,
 ) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
     let mut left = inherited_in_order(node, openable, variable)?;
-    left.iter_mut().for_each(|(gpus, _)| gpus.sort_unstable());
+    if let Some((gpus, _)) = &mut left {
+        gpus.sort_unstable();
+    }
     Ok(left)
 }
 
-/// The same, with each vendor's GPUs in the order in which its runtime would number them.
+/// Returns what [`inherited`] does, but with each vendor's GPUs in the order in which that vendor's
+/// runtime would number them.
 pub fn inherited_in_order(
     node: &Machine,
     openable: &[NodeIndex],
     variable: Environment<'_>,
 ) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
-    let (mut left, mut source) = (openable.to_vec(), None);
+    let mut left = openable.to_vec();
+    let mut source = None;
     for runtime in runtimes_of(node) {
         let counted = counted(node, openable, runtime.vendor);
         let read = match runtime.vendor {
@@ -43,10 +53,11 @@ pub fn inherited_in_order(
             Vendor::Intel => as_level_zero,
         };
         if let Some((kept, name)) = read(node, &counted, variable)? {
-            let place = |index: &NodeIndex| kept.iter().position(|it| it.index == Some(*index));
-            left.retain(|index| node[*index].vendor != runtime.vendor || place(index).is_some());
+            left.retain(|index| {
+                node[*index].vendor != runtime.vendor || position_in(&kept, *index).is_some()
+            });
             if runtime.follows_the_list {
-                left.sort_by_cached_key(place);
+                left.sort_by_cached_key(|&index| position_in(&kept, index));
             }
             source = source.or(Some(name));
         }
@@ -54,17 +65,27 @@ pub fn inherited_in_order(
     Ok(source.map(|name| (left, name)))
 }
 
-/// The places in `counted` of the GPUs whose UUIDs start with `entry`.
-fn by_uuid(node: &Machine, counted: &[Counted<'_>], entry: &str) -> Result<Vec<usize>, Refusal> {
-    let named = node.gpus_named(entry)?;
-    let is_named = |it: &Counted<'_>| match it.index {
-        Some(index) => named.contains(&index),
-        None => it.gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(entry)),
-    };
-    Ok((0..counted.len()).filter(|&place| is_named(&counted[place])).collect())
+fn position_in(counted: &[Counted<'_>], gpu: NodeIndex) -> Option<usize> {
+    counted.iter().position(|candidate| candidate.index == Some(gpu))
 }
 
-/// A number as C writes it, where `010` is 8.
+/// Returns the positions in `counted` of the GPUs whose UUIDs start with `entry`.
+fn by_uuid(node: &Machine, counted: &[Counted<'_>], entry: &str) -> Result<Vec<usize>, Refusal> {
+    let named = node.gpus_named(entry)?;
+    let mut positions = Vec::new();
+    for (position, candidate) in counted.iter().enumerate() {
+        let is_named = match candidate.index {
+            Some(index) => named.contains(&index),
+            None => candidate.gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(entry)),
+        };
+        if is_named {
+            positions.push(position);
+        }
+    }
+    Ok(positions)
+}
+
+/// Parses a number in C's notation, where `0x10` is 16 and `010` is 8.
 fn c_number(entry: &str) -> Option<usize> {
     let entry = entry.trim().to_ascii_lowercase();
     let (digits, radix) = match entry.strip_prefix("0x") {
@@ -74,38 +95,41 @@ fn c_number(entry: &str) -> Option<usize> {
     usize::from_str_radix(digits, radix).ok()
 }
 
+/// Reads `CUDA_VISIBLE_DEVICES` as CUDA does. Refuses a list of indices whose meaning depends on an
+/// order that only CUDA knows.
 fn as_cuda<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_>) -> Narrowed<'a> {
     let Some(list) = variable(CUDA) else { return Ok(None) };
-    // An index counts cards, and means the first instance of one in MIG mode.
-    let starts_a_card = |&place: &usize| {
-        let gpu = counted[place].gpu;
-        place == 0 || !gpu.is_mig() || gpu.pci != counted[place - 1].gpu.pci
-    };
-    let cards: Vec<usize> = (0..counted.len()).filter(starts_a_card).collect();
+    // CUDA's indices count cards. The index of a card in MIG mode means its first instance.
+    let cards: Vec<usize> =
+        (0..counted.len()).filter(|&place| is_first_of_its_card(counted, place)).collect();
     let (places, has_index) = cuda_places(node, counted, &cards, &list)?;
-    let unclear = || Refusal::bad_job(format!("{CUDA}={list} does not say which GPUs it means"));
+    let unclear = Refusal::bad_job(format!("{CUDA}={list} does not say which GPUs it means"));
 
     if has_index && counted.iter().any(|it| it.gpu.is_hidden() && it.gpu.pci.is_none()) {
-        return Err(unclear()
+        return Err(unclear
             .detail("CUDA also counts GPUs that this container's /proc/driver/nvidia does not list")
             .remedy("unset it, or name them by UUID"));
     }
-    // NVIDIA does not say where CUDA counts a card in MIG mode. Some who tried found it last.
+    // NVIDIA does not document where CUDA counts a card in MIG mode, and some users have found such
+    // cards counted last. The list must mean the same GPUs in both orders.
     let mut mig_last = cards.clone();
     mig_last.sort_by_key(|&place| counted[place].gpu.is_mig());
-    let set = |places: &[usize]| BTreeSet::from_iter(places.iter().copied());
-    if mig_last != cards && set(&cuda_places(node, counted, &mig_last, &list)?.0) != set(&places) {
-        return Err(unclear()
+    if mig_last != cards
+        && BTreeSet::from_iter(&cuda_places(node, counted, &mig_last, &list)?.0)
+            != BTreeSet::from_iter(&places)
+    {
+        return Err(unclear
             .detail("CUDA may count the cards in MIG mode after the others, unlike nvidia-smi")
             .remedy("name them by the UUIDs that `nvidia-smi -L` shows"));
     }
-    // Left to itself, CUDA puts the fastest first, and only it knows which that is.
+    // Unless CUDA_DEVICE_ORDER says otherwise, CUDA counts the fastest GPU first, and only CUDA
+    // knows which model it takes to be the fastest.
     let sound = cards.iter().map(|&place| counted[place].gpu).filter(|gpu| gpu.fault.is_none());
     let models = sound.map(|gpu| gpu.model.as_deref()?.split(" MIG ").next());
     let is_mixed = models.collect::<BTreeSet<_>>().len() > 1;
     let is_in_bus_order = variable(CUDA_ORDER).is_some_and(|order| order == BY_PCI_ADDRESS);
     if has_index && is_mixed && !is_in_bus_order && places.len() < cards.len() {
-        return Err(unclear()
+        return Err(unclear
             .detail(
                 "this node's GPUs differ, and CUDA may count them in another order than nvidia-smi",
             )
@@ -114,53 +138,76 @@ fn as_cuda<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_
     Ok(Some((places.into_iter().map(|place| counted[place]).collect(), CUDA)))
 }
 
-/// What `list` names if its indices count `cards`, and whether it uses any. An invalid entry ends
-/// the list, and a repeated one voids it.
+/// Whether the GPU at this position is a whole card, or the first MIG instance of its card.
+fn is_first_of_its_card(counted: &[Counted<'_>], place: usize) -> bool {
+    let gpu = counted[place].gpu;
+    place == 0 || !gpu.is_mig() || gpu.pci != counted[place - 1].gpu.pci
+}
+
+/// Returns the positions in `counted` of the GPUs that a value of `CUDA_VISIBLE_DEVICES` names, and
+/// whether any was named by index. Index N means the position `cards[N]`.
+///
+/// As in CUDA, an invalid entry ends the list, and a repeated entry makes the whole list empty.
 fn cuda_places(
     node: &Machine,
     counted: &[Counted<'_>],
     cards: &[usize],
     list: &str,
 ) -> Result<(Vec<usize>, bool), Refusal> {
-    let (mut places, mut has_index) = (Vec::new(), false);
+    let mut places = Vec::new();
+    let mut has_index = false;
     for entry in list.split(',').map(str::trim) {
         let place = if is_uuid(entry) {
-            let named = by_uuid(node, counted, entry)?;
-            let is_one_mig_card = |first: &Gpu| {
-                let is_on_it = |&other: &usize| counted[other].gpu.pci == first.pci;
-                entry.starts_with("GPU-") && first.is_mig() && named.iter().all(is_on_it)
-            };
-            named
-                .first()
-                .copied()
-                .filter(|&it| named.len() == 1 || is_one_mig_card(counted[it].gpu))
+            cuda_uuid_entry(node, counted, entry)?
         } else {
-            // As strtoul does, it stops at the first character that is not a digit.
-            let sign = usize::from(entry.starts_with(['+', '-']));
-            let digits = entry[sign..].bytes().take_while(u8::is_ascii_digit).count();
-            let index = entry[..sign + digits].parse::<isize>().ok();
-            let place = index.and_then(|index| cards.get(usize::try_from(index).ok()?).copied());
-            has_index |= place.is_some();
-            place
+            leading_number(entry).and_then(|index| cards.get(index).copied())
         };
         let Some(place) = place else { break };
         if places.contains(&place) {
             return Ok((Vec::new(), false));
         }
+        has_index |= !is_uuid(entry);
         places.push(place);
     }
     Ok((places, has_index))
 }
 
-/// ROCr filters first, and HIP or OpenCL again within what is left. An invalid entry ends a list.
+/// Returns the position of the GPU that CUDA takes a UUID, or the start of a UUID, to mean. The
+/// UUID of a card in MIG mode means the card's first instance.
+fn cuda_uuid_entry(
+    node: &Machine,
+    counted: &[Counted<'_>],
+    entry: &str,
+) -> Result<Option<usize>, Refusal> {
+    let named = by_uuid(node, counted, entry)?;
+    let Some(&first) = named.first() else { return Ok(None) };
+    let first_gpu: &Gpu = counted[first].gpu;
+    let is_one_mig_card = entry.starts_with("GPU-")
+        && first_gpu.is_mig()
+        && named.iter().all(|&other| counted[other].gpu.pci == first_gpu.pci);
+    Ok(if named.len() == 1 || is_one_mig_card { Some(first) } else { None })
+}
+
+/// Parses the number at the start of `entry` and ignores the rest, as `strtoul` does.
+fn leading_number(entry: &str) -> Option<usize> {
+    let sign = usize::from(entry.starts_with(['+', '-']));
+    let digits = entry[sign..].bytes().take_while(u8::is_ascii_digit).count();
+    usize::try_from(entry[..sign + digits].parse::<isize>().ok()?).ok()
+}
+
+/// Reads AMD's variables as ROCm does. `ROCR_VISIBLE_DEVICES` selects first, and HIP's or OpenCL's
+/// variable selects again among the GPUs that are left. An invalid entry ends a list.
 fn as_rocm<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_>) -> Narrowed<'a> {
-    let set = |name: &'static str| variable(name).map(|list| (name, list));
     let has_nvidia = node.gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia);
-    let outer = set(ROCR);
-    let inner = set(HIP).or_else(|| set(CUDA).filter(|_| !has_nvidia)).or_else(|| set(OPENCL));
-    // Managers export one list under several names, and mean it once.
+    let outer = variable(ROCR).map(|list| (ROCR, list));
+    // HIP also reads CUDA's variable, but on a node with NVIDIA's GPUs that variable is about those.
+    let inner_names: &[&'static str] =
+        if has_nvidia { &[HIP, OPENCL] } else { &[HIP, CUDA, OPENCL] };
+    let inner = inner_names.iter().find_map(|&name| Some((name, variable(name)?)));
+    // Managers export the same list under several names, and mean it to be applied only once.
     let inner = inner.filter(|(_, list)| outer.as_ref().is_none_or(|(_, same)| same != list));
-    let (mut left, mut source) = (counted.to_vec(), None);
+    let mut left = counted.to_vec();
+    let mut source = None;
     for (name, list) in outer.into_iter().chain(inner) {
         let read = if name == ROCR { rocr_entry } else { hip_entry };
         let mut places = Vec::new();
@@ -179,7 +226,8 @@ fn as_rocm<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_
     Ok(source.map(|name| (left, name)))
 }
 
-/// Case and spaces do not matter, and the start of a UUID must be of one GPU alone.
+/// Reads one entry of `ROCR_VISIBLE_DEVICES`. ROCr ignores case and spaces, and accepts the start
+/// of a UUID only if exactly one GPU has it.
 fn rocr_entry(
     node: &Machine,
     counted: &[Counted<'_>],
@@ -190,10 +238,11 @@ fn rocr_entry(
         return Ok(c_number(&entry));
     };
     let named = by_uuid(node, counted, &format!("GPU-{digits}"))?;
-    Ok(named.first().copied().filter(|_| named.len() == 1))
+    Ok(if let [only] = named[..] { Some(only) } else { None })
 }
 
-/// A number has no space, sign or leading zero, and the start of a UUID means the first to have it.
+/// Reads one entry of `HIP_VISIBLE_DEVICES`. HIP accepts no space, sign or leading zero in a
+/// number, and takes the start of a UUID to mean the first GPU that has it.
 fn hip_entry(
     node: &Machine,
     counted: &[Counted<'_>],
@@ -205,8 +254,8 @@ fn hip_entry(
     Ok(entry.parse().ok().filter(|place: &usize| place.to_string() == entry))
 }
 
-/// Entries count tiles, or under the composite hierarchy are `CARD` or `CARD.TILE`. One that names
-/// nothing is skipped.
+/// Reads `ZE_AFFINITY_MASK` as Intel's Level Zero does. An entry is the number of a tile or, under
+/// the composite hierarchy, is `CARD` or `CARD.TILE`. An entry that names no GPU is skipped.
 fn as_level_zero<'a>(
     _: &Machine,
     counted: &[Counted<'a>],
@@ -227,12 +276,25 @@ fn as_level_zero<'a>(
     };
     let devices: Vec<&[Counted<'a>]> =
         counted.chunk_by(|a, b| by_card && a.gpu.is_tile() && a.gpu.pci == b.gpu.pci).collect();
-    let named = |entry: &str| match entry.split_once('.') {
+    let mut shown = Vec::new();
+    for entry in list.split(',') {
+        shown.extend_from_slice(level_zero_entry(&devices, by_card, entry).unwrap_or_default());
+    }
+    Ok(Some((shown, LEVEL_ZERO)))
+}
+
+/// Returns the GPUs that one entry of `ZE_AFFINITY_MASK` names. Each of `devices` is a card's tiles
+/// if `by_card` is set, and a single GPU otherwise.
+fn level_zero_entry<'a, 'b>(
+    devices: &[&'b [Counted<'a>]],
+    by_card: bool,
+    entry: &str,
+) -> Option<&'b [Counted<'a>]> {
+    match entry.split_once('.') {
         None => devices.get(c_number(entry)?).copied(),
         Some((card, tile)) if by_card => {
             devices.get(c_number(card)?)?.get(c_number(tile)?).map(std::slice::from_ref)
         }
         Some(_) => None,
-    };
-    Ok(Some((list.split(',').filter_map(named).flatten().copied().collect(), LEVEL_ZERO)))
+    }
 }

@@ -1,4 +1,5 @@
-//! How much a step's own processes use of its GPUs.
+//! Measures how much a step's own processes use its GPUs, for the usage report and for the limits
+//! on parts of a GPU.
 
 use std::thread;
 use std::time::Duration;
@@ -15,15 +16,16 @@ use super::driver::process::{Channel, Child};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// What was seen of one GPU. `None` is a figure that could not be measured.
+/// What a step used of one GPU over its whole run. `None` is a figure that could not be measured.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuReading {
-    /// The mean share of the time that it was busy, from 0 to 1.
+    /// The mean share of the time that the step kept the GPU busy, from 0 to 1.
     pub busy: Option<f64>,
     pub peak_memory: Option<Bytes>,
     pub size: Option<Bytes>,
 }
 
+/// The running totals of the samples of one GPU.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     busy_percents: u64,
@@ -32,49 +34,75 @@ struct Tally {
     total_bytes: Option<u64>,
 }
 
-/// One look at one GPU.
+/// One measurement of one GPU: the whole GPU's activity, and the step's share of that.
 #[derive(Serialize, Deserialize)]
 struct Sample {
     whole: Activity,
     own: Share,
 }
 
-/// What the step's own processes use of a GPU. `None` is a figure that cannot be told.
+/// What the step's own processes use of a GPU. `None` is a figure that cannot be attributed to the
+/// step.
 #[derive(Default, Serialize, Deserialize)]
 struct Share {
     busy_percent: Option<u64>,
     bytes: Option<u64>,
 }
 
-/// A child process takes the samples, and exists only if some GPU can be measured.
+/// Samples a step's GPUs once a second. A child process takes the samples, so that a hung driver
+/// cannot block the step's supervisor.
 pub struct GpuMeter {
     tallies: Vec<Tally>,
-    /// The step has only parts, so a figure for a whole GPU says nothing of it.
+    /// Whether the step holds only parts of its GPUs. A figure for a whole GPU then says nothing
+    /// about the step.
     is_shared: bool,
-    /// The node and the step's GPUs, until the child is started.
-    pending: Option<(Machine, Vec<NodeIndex>)>,
-    sampler: Option<(Child, Channel)>,
+    sampler: Sampler,
+}
+
+/// The state of the child process that takes the samples.
+enum Sampler {
+    /// The child will be started by the first call of [`GpuMeter::sample`].
+    NotStarted {
+        node: Box<Machine>,
+        gpus: Vec<NodeIndex>,
+    },
+    Running {
+        child: Child,
+        channel: Channel,
+    },
+    /// There is no child, because no GPU can be measured or the meter has been stopped.
+    Off,
 }
 
 impl GpuMeter {
+    /// Prepares to measure `gpus`. `is_shared` says that the step holds only parts of them.
     pub fn start(node: &Machine, gpus: &[NodeIndex], is_shared: bool) -> Self {
-        let can_measure = gpus.iter().any(|&gpu| node.can_watch(gpu));
-        let pending = can_measure.then(|| (node.clone(), gpus.to_vec()));
-        Self { tallies: vec![Tally::default(); gpus.len()], is_shared, pending, sampler: None }
+        let sampler = if gpus.iter().any(|&gpu| node.can_watch(gpu)) {
+            Sampler::NotStarted { node: Box::new(node.clone()), gpus: gpus.to_vec() }
+        } else {
+            Sampler::Off
+        };
+        Self { tallies: vec![Tally::default(); gpus.len()], is_shared, sampler }
     }
 
-    /// Call it about once a second in the tasks' ancestor, once they are forked. It never blocks.
-    /// Returns the latest snapshot of the GPUs, or nothing if no new one has come.
+    /// Collects the samples that have arrived, without blocking. Returns the latest snapshot of
+    /// each GPU, or nothing if no new snapshot has come.
+    ///
+    /// The process that forked the step's tasks calls this about once a second, starting after the
+    /// last fork.
     pub fn sample(&mut self) -> Vec<Activity> {
-        if let Some((node, gpus)) = self.pending.take() {
+        if let Sampler::NotStarted { node, gpus } = &self.sampler {
             let keeper = std::process::id();
             let started = Child::start(driver::descriptor_for_child(), |socket| {
-                keep_sampling(&node, &gpus, keeper, self.is_shared, &Channel::new(socket))
+                keep_sampling(node, gpus, keeper, self.is_shared, &Channel::new(socket))
             });
-            self.sampler = started.ok().map(|(child, socket)| (child, Channel::new(socket)));
+            self.sampler = match started {
+                Ok((child, socket)) => Sampler::Running { child, channel: Channel::new(socket) },
+                Err(_) => Sampler::Off,
+            };
         }
         let mut latest = Vec::new();
-        while let Some((_, channel)) = &mut self.sampler
+        while let Sampler::Running { channel, .. } = &mut self.sampler
             && let Ok(samples) = channel.receive::<Vec<Sample>>(Some(Duration::ZERO))
         {
             for (tally, Sample { whole, own }) in self.tallies.iter_mut().zip(&samples) {
@@ -88,30 +116,45 @@ impl GpuMeter {
         latest
     }
 
-    /// The child, whose memory is not the step's.
+    /// Returns the id of the sampling process, so that its memory is not counted as the step's.
     pub fn sampler(&self) -> Option<Pid> {
-        self.sampler.as_ref().map(|(child, _)| child.id())
+        match &self.sampler {
+            Sampler::Running { child, .. } => Some(child.id()),
+            Sampler::NotStarted { .. } | Sampler::Off => None,
+        }
     }
 
-    /// Takes the last samples and ends the child, which a supervisor would take for a stray.
+    /// Collects the last samples and ends the sampling process. The supervisor would otherwise take
+    /// that process for one that a task left behind.
     pub fn stop(&mut self) {
-        self.pending = None;
-        self.sample();
-        self.sampler = None;
+        if matches!(self.sampler, Sampler::Running { .. }) {
+            self.sample();
+        }
+        self.sampler = Sampler::Off;
     }
 
-    /// In the order of the GPUs given to `start`.
+    /// Returns a reading for each GPU, in the order in which the GPUs were given to
+    /// [`Self::start`].
     pub fn readings(&self) -> Vec<GpuReading> {
-        let reading = |tally: &Tally| GpuReading {
-            busy: (tally.busy_samples > 0)
-                .then(|| tally.busy_percents as f64 / (100 * tally.busy_samples) as f64),
-            peak_memory: tally.peak_bytes.map(Bytes),
-            size: tally.total_bytes.map(Bytes),
-        };
-        self.tallies.iter().map(reading).collect()
+        self.tallies.iter().map(Tally::reading).collect()
     }
 }
 
+impl Tally {
+    fn reading(&self) -> GpuReading {
+        let busy = match self.busy_samples {
+            0 => None,
+            samples => Some(self.busy_percents as f64 / (100 * samples) as f64),
+        };
+        GpuReading {
+            busy,
+            peak_memory: self.peak_bytes.map(Bytes),
+            size: self.total_bytes.map(Bytes),
+        }
+    }
+}
+
+/// The main loop of the sampling process, which sends samples until the channel closes.
 fn keep_sampling(node: &Machine, gpus: &[NodeIndex], keeper: u32, is_shared: bool, to: &Channel) {
     driver::keep();
     loop {
@@ -140,8 +183,8 @@ fn own_share(whole: &Activity, keeper: u32, is_shared: bool) -> Share {
             None => has_unidentified = true,
         }
     }
-    // The step's processes may be among those that the driver leaves out, or names by ids that are
-    // not ours. Then only the figures of the whole GPU are known.
+    // The driver may leave the step's processes out of its list, or list them by ids from another
+    // PID namespace. Then only the figures of the whole GPU are known.
     if own.is_empty() && (has_unidentified || !has_others) {
         if is_shared {
             return Share::default();

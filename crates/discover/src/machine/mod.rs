@@ -1,4 +1,8 @@
-//! The machine: its CPUs, memory and GPUs, discovered or read from a description.
+//! The machine's CPUs, memory, GPUs and network cards, discovered or read from a description.
+//!
+//! Discovery reads sysfs and procfs (`sysfs`), which is cheap enough for every launch. What only a
+//! GPU driver knows is fetched later, when a step needs it (`details`, `activity`), and always
+//! through a child process (`driver`).
 
 mod access;
 pub mod activity;
@@ -24,7 +28,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use steprun_plan::message::{Notice, Refusal, RefusalKind};
-use steprun_plan::node::Node;
+use steprun_plan::node::{Gpu, Node};
 use steprun_plan::units::{Bytes, CpuSet};
 
 pub use self::access::forbidden_file;
@@ -34,14 +38,15 @@ use self::tree::Tree;
 use crate::input::{FileKind, read_text};
 use crate::refusal::OrRefuse;
 
-/// A [`Node`], whose fields it lends, and what it takes to ask its drivers for more.
+/// The planner's [`Node`], to which a machine dereferences, and the state that is needed to ask the
+/// GPU drivers for more facts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Machine {
     pub node: Node,
-    /// Some GPU has a fault only because its driver did not answer in time.
+    /// Whether some GPU is marked as faulty only because its driver did not answer in time.
     pub has_late_gpus: bool,
     pub nvml: nvml::Answers,
-    /// GPUs that are there but cannot be used, and why.
+    /// Messages about GPUs that are present but cannot be used.
     pub notices: Vec<Notice>,
 }
 
@@ -60,19 +65,21 @@ impl From<Node> for Machine {
 }
 
 impl Machine {
-    /// This machine. `configured` GPUs replace the discovered ones.
+    /// Reads this machine. If the config has `[[gpu]]` entries, they are passed as `configured` and
+    /// replace the GPUs that would be discovered.
     pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self> {
         Ok(sysfs::machine(&Tree::live(), configured, Effort::Launch)
             .or_refuse(RefusalKind::BadNode)?)
     }
 
-    /// The same, but a GPU that is slow to answer is taken to have a fault.
+    /// Reads this machine as [`Self::discover`] does, but marks a GPU that is slow to answer as
+    /// faulty instead of waiting for it.
     pub fn discover_quickly(configured: Option<&[GpuEntry]>) -> Result<Self> {
         Ok(sysfs::machine(&Tree::live(), configured, Effort::Quick)
             .or_refuse(RefusalKind::BadNode)?)
     }
 
-    /// This machine, with all that its drivers can tell, however long they take.
+    /// Reads this machine with everything that its GPU drivers can tell, however long they take.
     pub fn survey(configured: Option<&[GpuEntry]>) -> Result<Self> {
         let mut node = sysfs::machine(&Tree::live(), configured, Effort::Survey)
             .or_refuse(RefusalKind::BadNode)?;
@@ -85,7 +92,7 @@ impl Machine {
         Ok(node)
     }
 
-    /// A launch reads them only if it binds them.
+    /// Fills in the network cards. Discovery leaves them out, since only `--nic-bind` needs them.
     pub fn learn_nics(&mut self) -> Result<()> {
         if self.live {
             self.node.nics =
@@ -94,7 +101,8 @@ impl Machine {
         Ok(())
     }
 
-    /// What `--topology` names: JSON, hwloc XML or a recorded tree.
+    /// Reads the description that `--topology` names: steprun's JSON, hwloc's XML, or a directory
+    /// with a recorded copy of sysfs and procfs.
     pub fn load(path: &Path) -> Result<Self> {
         let node = if path.is_dir() {
             Tree::recorded(path).and_then(|tree| sysfs::machine(&tree, None, Effort::Survey))
@@ -106,7 +114,7 @@ impl Machine {
             .or_refuse(RefusalKind::BadNode)?)
     }
 
-    /// A description, in JSON or hwloc's XML.
+    /// Parses a description of a node, in steprun's JSON or hwloc's XML.
     pub fn parse(text: &str) -> Result<Self> {
         const REMEDY: &str = "write one with `stepctl node --json` or `lstopo --of xml`";
         let node = match text.trim_start().chars().next() {
@@ -123,7 +131,8 @@ impl Machine {
 }
 
 fn from_json(text: &str) -> Result<Node> {
-    // First on its own, so that a later version's keys are not reported as mistakes.
+    // The version is read first, so that the new keys of a later version are not reported as
+    // mistakes.
     #[derive(Deserialize)]
     struct Versioned {
         version: Option<u32>,
@@ -133,11 +142,12 @@ fn from_json(text: &str) -> Result<Node> {
     Ok(serde_json::from_str(text)?)
 }
 
+/// Joins the lines of a message, so that the message can be quoted inside another.
 fn one_line(text: impl ToString) -> String {
     text.to_string().replace('\n', "; ")
 }
 
-/// One `[[gpu]]` table.
+/// One `[[gpu]]` table of the config, in which a site describes a GPU by its device file.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct GpuEntry {
@@ -149,17 +159,32 @@ pub struct GpuEntry {
     pub memory: Option<Bytes>,
 }
 
-/// Which of a node's sockets, caches or NUMA nodes each CPU is in.
+/// An index from each CPU to the group that contains the CPU, where the groups are a node's
+/// sockets, caches or NUMA nodes.
 pub struct Places(HashMap<usize, usize>);
 
 impl Places {
-    pub fn of<'a>(disjoint: impl IntoIterator<Item = &'a CpuSet>) -> Self {
-        let sets = disjoint.into_iter().enumerate();
-        Self(sets.flat_map(|(place, set)| set.iter().map(move |cpu| (cpu, place))).collect())
+    /// Indexes groups of CPUs that do not overlap.
+    pub fn of<'a>(groups: impl IntoIterator<Item = &'a CpuSet>) -> Self {
+        let mut group_of_cpu = HashMap::new();
+        for (position, group) in groups.into_iter().enumerate() {
+            group_of_cpu.extend(group.iter().map(|cpu| (cpu, position)));
+        }
+        Self(group_of_cpu)
     }
 
-    /// The place of the set that has the first of `cpus`.
+    /// Returns the position of the group that contains the lowest CPU of `cpus`.
     pub fn first_of(&self, cpus: &CpuSet) -> Option<usize> {
         self.0.get(&cpus.first()?).copied()
+    }
+}
+
+/// Forgets every UUID that more than one of the GPUs has, since such a UUID identifies none.
+fn forget_shared_uuids(mut gpus: Vec<&mut Gpu>) {
+    let uuids: Vec<Option<String>> = gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+    for gpu in &mut gpus {
+        if uuids.iter().filter(|&uuid| *uuid == gpu.uuid).count() > 1 {
+            gpu.uuid = None;
+        }
     }
 }

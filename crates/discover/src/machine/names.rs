@@ -1,4 +1,4 @@
-//! The names that people and managers give GPUs: UUIDs, PCI addresses and types.
+//! Finds GPUs by the names that people and managers give them: UUIDs and PCI addresses.
 
 use anyhow::{Result, bail};
 use steprun_plan::message::Refusal;
@@ -7,7 +7,8 @@ use steprun_plan::node::{NodeIndex, named_gpus, pci_address};
 use super::Machine;
 
 impl Machine {
-    /// The GPU with this UUID, unique UUID prefix or PCI address.
+    /// Returns the GPU that has this UUID or PCI address. The start of a UUID is enough if it fits
+    /// only one GPU.
     pub fn find_gpu(&self, name: &str) -> Result<NodeIndex> {
         match self.gpus_named(name)?[..] {
             [gpu] => Ok(gpu),
@@ -22,16 +23,22 @@ impl Machine {
         }
     }
 
-    /// Every GPU that `name` could mean. A card's address or UUID means each of its parts.
+    /// Returns every GPU that `name` could mean. The address or UUID of a card means all the card's
+    /// MIG instances, tiles or partitions.
     pub(super) fn gpus_named(&self, name: &str) -> Result<Vec<NodeIndex>, Refusal> {
         let name = name.trim().to_ascii_lowercase();
         let (card, part) = name.split_once('/').unwrap_or((&name, ""));
         if let Some(card) = pci_address(card) {
-            let is_named = |&index: &NodeIndex| {
-                self[index].pci.as_ref() == Some(&card)
-                    && (part.is_empty() || self[index].part.is_some_and(|p| p.to_string() == part))
-            };
-            return Ok(self.gpu_indices().filter(is_named).collect());
+            let mut gpus = Vec::new();
+            for index in self.gpu_indices() {
+                let gpu = &self[index];
+                let is_that_part =
+                    part.is_empty() || gpu.part.is_some_and(|its| its.to_string() == part);
+                if gpu.pci.as_ref() == Some(&card) && is_that_part {
+                    gpus.push(index);
+                }
+            }
+            return Ok(gpus);
         }
         let mut uuids = Vec::new();
         for index in self.gpu_indices() {
@@ -39,15 +46,17 @@ impl Machine {
             uuids.extend(known.into_iter().map(|uuid| (index, uuid.to_ascii_lowercase())));
         }
         let is_whole = uuids.iter().any(|(_, uuid)| *uuid == name);
-        // In `MIG-GPU-UUID/GI/CI`, it is the UUID that can be cut short.
-        let is_abbreviated = |uuid: &str| {
-            let its_part = uuid.split_once('/').map_or("", |(_, part)| part);
-            !card.is_empty() && uuid.starts_with(card) && (part.is_empty() || part == its_part)
-        };
-        uuids.retain(|(_, uuid)| *uuid == name || !is_whole && is_abbreviated(uuid));
+        uuids.retain(|(_, uuid)| *uuid == name || !is_whole && abbreviates(card, part, uuid));
         uuids.dedup_by_key(|(index, _)| *index);
         Ok(uuids.into_iter().map(|(index, _)| index).collect())
     }
+}
+
+/// Whether `card` and `part` are a short form of `uuid`. In a MIG name of the form
+/// `MIG-GPU-UUID/GI/CI`, the card's UUID may be cut short but the part `GI/CI` may not.
+fn abbreviates(card: &str, part: &str, uuid: &str) -> bool {
+    let part_in_uuid = uuid.split_once('/').map_or("", |(_, part)| part);
+    !card.is_empty() && uuid.starts_with(card) && (part.is_empty() || part == part_in_uuid)
 }
 
 #[cfg(test)]

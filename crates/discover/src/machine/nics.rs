@@ -1,4 +1,4 @@
-//! Network cards, and which GPUs each is nearest to on the PCI bus.
+//! Finds the node's network cards, and the GPUs that each card is nearest to on the PCI bus.
 
 use anyhow::Result;
 use steprun_plan::node::{Nic, Node, pci_address};
@@ -6,10 +6,11 @@ use steprun_plan::node::{Nic, Node, pci_address};
 use super::pci;
 use super::tree::Tree;
 
-/// The bridges above a device, from the host's down.
+/// The PCI bridges above a device, starting with the host bridge.
 pub type Bridges = Vec<String>;
 
-/// In the order of their names. `bridges_of` takes a GPU's PCI address.
+/// Assigns each GPU to the network cards that share the most PCI bridges with it, and returns the
+/// cards sorted by name. `bridges_of` returns the bridges above the GPU at a PCI address.
 pub fn beside_gpus(
     mut cards: Vec<(Nic, Bridges)>,
     node: &Node,
@@ -17,15 +18,18 @@ pub fn beside_gpus(
 ) -> Vec<Nic> {
     cards.sort_by_cached_key(|(nic, _)| (nic.name.len(), nic.name.clone()));
     let (mut nics, bridges): (Vec<Nic>, Vec<Bridges>) = cards.into_iter().unzip();
-    // A card of another fabric must not displace the nearest card that a task can be given.
+    // Tasks are given only cards of the fastest fabric. A nearer card of another fabric must not
+    // take a GPU from those cards.
     let fastest = Nic::on_fastest_fabric(&nics);
     let usable: Vec<usize> = (0..nics.len()).filter(|&at| fastest.contains(&&nics[at])).collect();
-    for gpu in node.gpu_indices().filter(|_| !usable.is_empty()) {
+    for gpu in node.gpu_indices() {
+        if usable.is_empty() {
+            break;
+        }
         let above = node[gpu].pci.as_deref().and_then(&bridges_of).unwrap_or_default();
-        let shared = |at: usize| above.iter().zip(&bridges[at]).take_while(|(a, b)| a == b).count();
-        let most = usable.iter().map(|&at| shared(at)).max().unwrap_or(0);
+        let most = usable.iter().map(|&at| shared_bridges(&above, &bridges[at])).max().unwrap_or(0);
         for &at in &usable {
-            if most > 0 && shared(at) == most {
+            if most > 0 && shared_bridges(&above, &bridges[at]) == most {
                 nics[at].gpus.push(gpu);
             }
         }
@@ -34,41 +38,54 @@ pub fn beside_gpus(
     nics.into_iter().map(|nic| Nic { cpus: &nic.cpus & &online, ..nic }).collect()
 }
 
-/// It leaves out a card whose ports are all down, which a task could not use.
+/// Counts the bridges that two devices have in common, from the host bridge down.
+fn shared_bridges(first: &Bridges, second: &Bridges) -> usize {
+    first.iter().zip(second).take_while(|(a, b)| a == b).count()
+}
+
+/// Returns the InfiniBand, RoCE and Slingshot cards that sysfs lists and that a task could use.
 pub fn in_sysfs(tree: &Tree, node: &Node) -> Result<Vec<Nic>> {
     let mut cards = Vec::new();
     for class in ["sys/class/infiniband", "sys/class/cxi"] {
         for name in tree.list(class)? {
-            let path = format!("{class}/{name}");
-            let ports = tree.numbered(&format!("{path}/ports"), "")?;
-            let is_up = |port: &&u32| {
-                let state = tree.text(&format!("{path}/ports/{port}/state"));
-                state.ok().flatten().is_some_and(|state| state.ends_with("ACTIVE"))
-            };
-            let port = ports.iter().filter(is_up).min().copied();
-            let Some((address, bridges)) = tree.link(&path).and_then(|link| place(&link)) else {
-                continue;
-            };
-            if port.is_some() || ports.is_empty() {
-                let of_port = |file| tree.text(&format!("{path}/ports/{}/{file}", port?)).ok()?;
-                let nic = Nic {
-                    name,
-                    port: port.filter(|&port| port != 1),
-                    link_layer: of_port("link_layer"),
-                    gbps: of_port("rate").as_deref().and_then(whole_gbps),
-                    cpus: pci::near_cpus(tree, &address)?,
-                    gpus: Vec::new(),
-                };
-                cards.push((nic, bridges));
-            }
+            cards.extend(read_card(tree, class, name)?);
         }
     }
-    let bridges_of = |gpu: &str| Some(place(&tree.link(&format!("sys/bus/pci/devices/{gpu}"))?)?.1);
-    Ok(beside_gpus(cards, node, bridges_of))
+    Ok(beside_gpus(cards, node, |address| {
+        let (_, bridges) = pci_device_in(&tree.link(&format!("{}/{address}", pci::DEVICES))?)?;
+        Some(bridges)
+    }))
 }
 
-/// The PCI device in a path such as `../../devices/pci0000:48/0000:48:01.0/0000:4d:00.0/net/ib0`.
-fn place(path: &str) -> Option<(String, Bridges)> {
+/// Reads one network card. Returns `None` if the card is not on the PCI bus, or if all its ports
+/// are down.
+fn read_card(tree: &Tree, class: &str, name: String) -> Result<Option<(Nic, Bridges)>> {
+    let path = format!("{class}/{name}");
+    let ports = tree.numbered(&format!("{path}/ports"), "")?;
+    let Some((address, bridges)) = tree.link(&path).and_then(|link| pci_device_in(&link)) else {
+        return Ok(None);
+    };
+    let mut nic = Nic { name, ..Nic::default() };
+    if !ports.is_empty() {
+        let active = ports.into_iter().find(|&port| {
+            port_file(tree, &path, port, "state").is_some_and(|state| state.ends_with("ACTIVE"))
+        });
+        let Some(port) = active else { return Ok(None) };
+        nic.port = if port == 1 { None } else { Some(port) };
+        nic.link_layer = port_file(tree, &path, port, "link_layer");
+        nic.gbps = port_file(tree, &path, port, "rate").as_deref().and_then(whole_gbps);
+    }
+    nic.cpus = pci::near_cpus(tree, &address)?;
+    Ok(Some((nic, bridges)))
+}
+
+fn port_file(tree: &Tree, card: &str, port: u32, file: &str) -> Option<String> {
+    tree.text(&format!("{card}/ports/{port}/{file}")).ok()?
+}
+
+/// Returns the address of the last PCI device in a sysfs path, and the bridges above that device. A
+/// path looks like `../../devices/pci0000:48/0000:48:01.0/0000:4d:00.0/net/ib0`.
+fn pci_device_in(path: &str) -> Option<(String, Bridges)> {
     let parts = path.split('/').skip_while(|part| !part.starts_with("pci"));
     let on_bus = parts.take_while(|part| part.starts_with("pci") || pci_address(part).is_some());
     let mut bridges = Vec::from_iter(on_bus.map(str::to_owned));

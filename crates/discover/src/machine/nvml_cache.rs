@@ -1,5 +1,5 @@
-//! NVML's answers, kept for the rest of the boot. Each user has a file of their own and believes
-//! no other, so that no one can give another user, or root, false answers.
+//! Caches NVML's answers until the next boot. Each user has a cache file of their own and reads no
+//! other, so that no user can feed false answers to another user or to root.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,8 +12,6 @@ use nix::unistd::geteuid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::tree::Tree;
-
 const PRIVATE: u32 = 0o600;
 
 #[derive(Serialize, Deserialize)]
@@ -22,7 +20,8 @@ struct Cache<T> {
     cards: T,
 }
 
-/// What was kept, and how long ago.
+/// Returns the cached answers and their age. A file that is from an earlier boot, or that another
+/// user could have written, is ignored.
 pub fn read<T: DeserializeOwned>(directory: &Path) -> Option<(T, Duration)> {
     let safely = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let file = File::options().read(true).custom_flags(safely).open(path_in(directory)).ok()?;
@@ -32,13 +31,17 @@ pub fn read<T: DeserializeOwned>(directory: &Path) -> Option<(T, Duration)> {
         return None;
     }
     let Cache { boot, cards } = serde_json::from_reader(std::io::BufReader::new(file)).ok()?;
-    (boot == boot_id()?).then_some((cards, status.modified().ok()?.elapsed().unwrap_or_default()))
+    if boot != boot_id()? {
+        return None;
+    }
+    Some((cards, status.modified().ok()?.elapsed().unwrap_or_default()))
 }
 
-/// A failure only means that the next launch asks again.
+/// Replaces this user's cache file. A failure needs no report, since it only means that the next
+/// launch asks NVML again.
 pub fn write(directory: &Path, cards: impl Serialize) -> Option<()> {
     let text = serde_json::to_vec(&Cache { boot: boot_id()?, cards }).ok()?;
-    // Past `ulimit -f`, a write would kill this process.
+    // A write beyond the `ulimit -f` limit would kill this process with SIGXFSZ.
     if getrlimit(Resource::RLIMIT_FSIZE).ok()?.0 < text.len() as u64 {
         return None;
     }
@@ -54,5 +57,5 @@ fn path_in(directory: &Path) -> PathBuf {
 }
 
 fn boot_id() -> Option<String> {
-    Tree::live().text("proc/sys/kernel/random/boot_id").ok()?
+    Some(procfs::sys::kernel::random::boot_id().ok()?.trim().to_owned())
 }

@@ -1,4 +1,8 @@
-//! Reading sysfs and procfs, this machine's or a recording, in as few system calls as can be.
+//! Reads sysfs and procfs, either this machine's or a recorded copy, with as few system calls as
+//! possible.
+//!
+//! The `procfs` crate does not serve here, since it reads neither sysfs, nor the GPU drivers'
+//! files, nor a recording.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,16 +17,19 @@ use nix::unistd::{AccessFlags, faccessat, read};
 use steprun_plan::units::CpuSet;
 
 const PAGE: usize = 4096;
-/// Far more than any file or directory that we read has on a real machine.
+// The limits on a file's size and a directory's entries guard against a hostile recording. They are
+// far above anything on a real machine.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_ENTRIES: usize = 1 << 16;
 
-/// A directory. Paths are resolved from its descriptor, so the way to it is walked only once.
+/// A directory under which files are read. Paths are resolved from the directory's descriptor, so
+/// the kernel walks the way to the directory only once.
 pub struct Tree {
-    /// `None` is this machine's root.
+    /// The open directory. `None` stands for this machine's root directory.
     fd: Option<OwnedFd>,
-    /// For messages. It ends in a slash.
+    /// The directory's path as messages show it. It is empty or ends in a slash.
     path: String,
+    /// Whether the files are this machine's own, and not a recording.
     pub live: bool,
 }
 
@@ -31,12 +38,14 @@ impl Tree {
         Self { fd: None, path: "/".into(), live: true }
     }
 
+    /// Opens a directory that holds copies of another machine's `sys` and `proc`.
     pub fn recorded(root: &Path) -> Result<Self> {
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         let fd = openat(AT_FDCWD, root, flags, Mode::empty()).map_err(io::Error::from)?;
         Ok(Self { fd: Some(fd), path: String::new(), live: false })
     }
 
+    /// Returns the path by which messages refer to a file under this directory.
     pub fn path_of(&self, path: &str) -> String {
         format!("{}{path}", self.path)
     }
@@ -46,7 +55,7 @@ impl Tree {
         Ok(fd.map(|fd| Self { fd: Some(fd), path: self.path_of(path) + "/", live: self.live }))
     }
 
-    /// Where a symbolic link points, as it is written.
+    /// Returns the target of a symbolic link, without resolving that target.
     pub fn link(&self, path: &str) -> Option<String> {
         self.at(path, |fd, path| nix::fcntl::readlinkat(fd, path)).ok()?.into_string().ok()
     }
@@ -55,7 +64,7 @@ impl Tree {
         self.at(path, |fd, path| faccessat(fd, path, AccessFlags::F_OK, AtFlags::empty())).is_ok()
     }
 
-    /// The names in a directory, in no order; none if it is not there.
+    /// Returns the names in a directory, unsorted. A directory that does not exist has no names.
     pub fn list(&self, path: &str) -> Result<Vec<String>> {
         let Some(fd) = self.open(path, OFlag::O_DIRECTORY)? else { return Ok(Vec::new()) };
         let mut names = Vec::new();
@@ -70,33 +79,46 @@ impl Tree {
         Ok(names)
     }
 
-    /// The numbers N for which a directory has `prefix`N, ascending.
+    /// Returns, in ascending order, each number N for which the directory has an entry named
+    /// `prefix` followed by N.
     pub fn numbered(&self, path: &str, prefix: &str) -> Result<Vec<u32>> {
-        let number = |name: &String| name.strip_prefix(prefix)?.parse().ok();
-        let mut numbers: Vec<u32> = self.list(path)?.iter().filter_map(number).collect();
+        let names = self.list(path)?;
+        let mut numbers: Vec<u32> =
+            names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect();
         numbers.sort_unstable();
         Ok(numbers)
     }
 
-    /// A file that the kernel hands over whole, so that a short read is its end.
+    /// Reads a file that holds one decimal number. Returns `None` if that fails for any reason.
+    pub fn number(&self, path: &str) -> Option<u64> {
+        self.text(path).ok()??.parse().ok()
+    }
+
+    /// Reads a file that the kernel returns in one piece, as it does sysfs attributes. A short read
+    /// is taken to be the end, which saves a system call. Returns `None` if the file does not
+    /// exist.
     pub fn text(&self, path: &str) -> Result<Option<String>> {
         self.read_until(path, |count| count < PAGE)
     }
 
-    /// A file that the kernel hands over a few records at a time.
+    /// Reads a file that the kernel returns a few records at a time, such as `/proc/devices`.
+    /// Returns `None` if the file does not exist.
     pub fn records(&self, path: &str) -> Result<Option<String>> {
         self.read_until(path, |count| count == 0)
     }
 
+    /// Reads a file as [`Self::text`] does, but fails if the file does not exist.
     pub fn required(&self, path: &str) -> Result<String> {
         self.text(path)?.with_context(|| self.missing(path))
     }
 
+    /// Returns the message for a file that does not exist.
     pub fn missing(&self, path: &str) -> String {
         format!("{} is missing", self.path_of(path))
     }
 
-    /// A set that the kernel gives both as a list and as a mask. Recordings may have only one.
+    /// Reads a set of CPUs that sysfs offers in two files, as a list and as a mask. The mask is
+    /// read only if the list is missing, as it can be in a recording.
     pub fn cpus(&self, directory: &str, [list, mask]: [&str; 2]) -> Result<Option<CpuSet>> {
         if let Some(cpus) = self.cpu_list(&format!("{directory}/{list}"))? {
             return Ok(Some(cpus));
@@ -110,13 +132,14 @@ impl Tree {
     }
 
     pub fn cpu_list(&self, path: &str) -> Result<Option<CpuSet>> {
-        let parse = |text: String| text.parse().map_err(anyhow::Error::msg);
-        self.text(path)?.map(parse).transpose().with_context(|| self.path_of(path))
+        let Some(text) = self.text(path)? else { return Ok(None) };
+        text.parse().map(Some).map_err(anyhow::Error::msg).with_context(|| self.path_of(path))
     }
 
     fn read_until(&self, path: &str, is_last: fn(usize) -> bool) -> Result<Option<String>> {
         let Some(fd) = self.open(path, OFlag::empty())? else { return Ok(None) };
-        let (mut bytes, mut page) = (Vec::new(), [0; PAGE]);
+        let mut bytes = Vec::new();
+        let mut page = [0; PAGE];
         loop {
             let count = read(&fd, &mut page).map_err(|errno| self.failure(path, errno))?;
             bytes.extend_from_slice(&page[..count]);
@@ -130,7 +153,7 @@ impl Tree {
     }
 
     fn open(&self, path: &str, mut flags: OFlag) -> Result<Option<OwnedFd>> {
-        // A recording could hold a FIFO.
+        // A recording could contain a FIFO, and opening that must not block.
         flags.set(OFlag::O_NONBLOCK, !self.live);
         flags |= OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
         match self.at(path, |fd, path| openat(fd, path, flags, Mode::empty())) {
@@ -153,7 +176,8 @@ impl Tree {
     }
 }
 
-/// The value on the line of `text` that starts with `key`, which includes its separator.
+/// Returns the rest of the first line of `text` that starts with `key`, trimmed. The key must
+/// include its separator, as `Model:` does.
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim)
 }

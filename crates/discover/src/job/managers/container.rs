@@ -1,47 +1,56 @@
-//! A Kubernetes pod, or another container. It is the job only when no manager's job is around.
+//! Reads the allocation of a Kubernetes pod or another container. The container counts as the job
+//! only if this process is in no resource manager's job.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 use steprun_plan::message::Notice;
 use steprun_plan::node::visibility::is_uuid;
 use steprun_plan::node::{Gpu, Vendor};
 
+use crate::cgroups::Cgroups;
 use crate::job::Context;
-use crate::job::cgroup_limits::Cgroups;
 use crate::job::grant::{Fact, Grant};
-use crate::processes::Process;
 
-/// With the device plugin's `volume-mounts` strategy, this directory has a file for each GPU.
+/// The directory in which NVIDIA's device plugin for Kubernetes mounts a file for each of the pod's
+/// GPUs, under its `volume-mounts` strategy.
 const MOUNTED_LIST: &str = "/var/run/nvidia-container-devices";
 
+/// Returns the container's limits and GPUs. Outside a container the grant is empty, which means
+/// everything that this process may use.
 pub fn read(context: Context) -> Result<Grant> {
     let Context { kernel, variables, .. } = context;
     let is_pod = variables.has("KUBERNETES_SERVICE_HOST");
-    // Podman and systemd-nspawn set the variable; Docker leaves the file.
+    // Podman and systemd-nspawn set the variable `container`. Docker creates `/.dockerenv`.
     if !(is_pod || variables.has("container") || Path::new("/.dockerenv").exists()) {
         return Ok(Grant::default());
     }
-    // A privileged pod sees the host's whole tree of cgroups.
-    let cgroups = if is_pod { Cgroups::ours() } else { Cgroups::topmost() };
+    // A privileged pod sees the host's whole cgroup tree, so the top cgroup is not the pod's.
+    let cgroups = if is_pod { Cgroups::of_this_process() } else { Cgroups::topmost() };
     let mut grant = Grant {
-        job: is_pod.then(|| Fact::new(kernel.host.clone(), "the pod's host name")),
-        // A quota may exceed the CPUs that there are, and is then no limit.
+        // A quota of as many CPUs as this process can use, or more, limits nothing.
         cpu_count: cgroups
-            .cpu_count()
+            .cpu_quota()
             .filter(|count| (1..kernel.cpus.len()).contains(&count.value)),
-        memory: cgroups.memory(),
+        memory: cgroups.memory_limit(),
         ..Grant::default()
     };
     give_gpus(&mut grant, context, is_pod)?;
     let is_limited = grant.cpu_count.is_some() || grant.memory.is_some() || grant.gpus.is_some();
-    grant.manager = if is_pod { Some("kubernetes") } else { is_limited.then_some("container") };
+    if is_pod {
+        grant.manager = Some("kubernetes");
+        grant.job = Some(Fact::new(kernel.host.clone(), "the pod's host name"));
+    } else if is_limited {
+        grant.manager = Some("container");
+    }
     Ok(grant)
 }
 
-/// The runtime adds only the container's device files, unless it is privileged. Then the list that
-/// the runtime was given is all that keeps it to its own.
+/// Keeps the job to the GPUs in `NVIDIA_VISIBLE_DEVICES`. An ordinary container has device files
+/// for its own GPUs only. A privileged container has all the host's, so only that variable says
+/// which GPUs are its own.
 fn give_gpus(grant: &mut Grant, context: Context, is_pod: bool) -> Result<()> {
     let Context { node, kernel, variables } = context;
     let Some(Fact { value: list, source }) = variables.text("NVIDIA_VISIBLE_DEVICES") else {
@@ -51,10 +60,11 @@ fn give_gpus(grant: &mut Grant, context: Context, is_pod: bool) -> Result<()> {
         MOUNTED_LIST => mounted_entries(),
         _ => list.split(',').map(str::to_owned).collect(),
     };
-    // CDI writes `nvidia.com/gpu=5`.
+    // The Container Device Interface (CDI) writes GPU 5 as `nvidia.com/gpu=5`.
     let names: Vec<&str> = entries.iter().filter_map(|entry| entry.rsplit('=').next()).collect();
     let is_readable = !names.is_empty() && names.iter().all(|name| is_uuid_or_index(name));
-    // Then the runtime has left out the devices, or the procfs entries, of other containers.
+    // If some GPUs cannot be opened or are missing from procfs, the container runtime has already
+    // taken other containers' GPUs away.
     let is_narrowed =
         kernel.gpus.len() < node.gpus.len() || node.unlisted.iter().any(Gpu::is_hidden);
     if names == ["none"] {
@@ -84,9 +94,10 @@ fn is_uuid_or_index(name: &str) -> bool {
     is_uuid(name) || name.parse::<u16>().is_ok()
 }
 
-/// A privileged container may have every capability. Others are seldom allowed these two together.
+/// Whether the container is privileged. A privileged container may have every capability, and other
+/// containers are seldom allowed both of the two that are checked here.
 fn is_privileged() -> bool {
-    const SYS_MODULE_AND_SYS_ADMIN: u64 = 1 << 16 | 1 << 21;
-    let allowed = Process::with_id(std::process::id()).and_then(|it| it.capability_bound());
-    allowed.is_none_or(|allowed| !allowed & SYS_MODULE_AND_SYS_ADMIN == 0)
+    [CapabilitySet::SYS_MODULE, CapabilitySet::SYS_ADMIN]
+        .into_iter()
+        .all(|capability| capability_is_in_bounding_set(capability).unwrap_or(true))
 }

@@ -1,13 +1,14 @@
-//! Flux. It binds a job to its cores, and names its GPUs in `CUDA_VISIBLE_DEVICES`.
+//! Reads a Flux job. Flux binds the job to its cores, and names the job's GPUs in
+//! `CUDA_VISIBLE_DEVICES`.
 
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use steprun_plan::message::{Notice, Refusal};
 
+use crate::cgroups::Cgroups;
 use crate::flux_command;
 use crate::job::Context;
-use crate::job::cgroup_limits::Cgroups;
 use crate::job::grant::{Fact, Grant};
 use crate::job::variables::{Variables, positive};
 
@@ -16,16 +17,19 @@ pub const NAME: &str = "flux";
 /// How long a step waits for the local broker to tell its instance's size.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The system's own instance, which is no one's job.
+/// The address of the cluster's system instance of Flux. Having this address in `FLUX_URI` does not
+/// mean being in a job.
 const SYSTEM_INSTANCE: &str = "local:///run/flux/local";
 
-/// Ids count up in each instance, so only the two together tell jobs apart.
-pub fn mark(variables: &Variables) -> Option<String> {
+/// Returns the job's id with its Flux instance's address. Each instance numbers its jobs
+/// separately, so the id alone does not identify a job.
+pub fn job_key(variables: &Variables) -> Option<String> {
     let job = job(variables)?.value;
     Some(format!("{job}@{}", variables.get("FLUX_URI").unwrap_or_default()))
 }
 
-/// A batch script is the first program of an instance of its own, and has no `FLUX_JOB_ID`.
+/// Returns the id of the Flux job. A batch script has no `FLUX_JOB_ID`, since it is the first
+/// program of a Flux instance of its own. That instance's id is used instead.
 fn job(variables: &Variables) -> Option<Fact<String>> {
     let Some(id) = variables.text("FLUX_JOB_ID") else {
         let uri = variables.get("FLUX_URI").filter(|uri| uri != SYSTEM_INSTANCE)?;
@@ -45,14 +49,16 @@ fn job(variables: &Variables) -> Option<Fact<String>> {
 pub fn read(context: Context) -> Result<Grant> {
     let variables = context.variables;
     let is_task = variables.has("FLUX_JOB_ID");
-    if let Some(remote) = variables.get("FLUX_PROXY_REMOTE").filter(|_| !is_task) {
+    if let Some(remote) = variables.get("FLUX_PROXY_REMOTE")
+        && !is_task
+    {
         let cause = format!("this is a `flux proxy` shell, and the job's nodes are at {remote}");
         return Err(Refusal::bad_job(cause).remedy("start it there: flux run steprun ...").into());
     }
     let mut grant = Grant {
         job: job(variables),
         nodes: variables.read("FLUX_JOB_NNODES", positive)?,
-        memory: Cgroups::ours().memory(),
+        memory: Cgroups::of_this_process().memory_limit(),
         within_task: is_task,
         ..Grant::default()
     };
@@ -64,7 +70,8 @@ pub fn read(context: Context) -> Result<Grant> {
             ))),
         }
     }
-    // An instance that `flux start` made by hand, in no one's job, has all that its process has.
+    // A Flux instance that was started by hand with `flux start`, outside any job, keeps every GPU
+    // that its process can open.
     if is_task || variables.has("FLUX_ENCLOSING_ID") || super::is_in_job_other_than(NAME, variables)
     {
         grant.give_visible_gpus_or_say(context, "Flux")?;
@@ -72,7 +79,7 @@ pub fn read(context: Context) -> Result<Grant> {
     Ok(grant)
 }
 
-/// The instance of a batch job has one broker on each of the job's nodes.
+/// Asks Flux how many nodes a batch job has. The job's instance has one broker on each node.
 fn nodes_of_instance() -> Result<Fact<usize>> {
     let answer = flux_command::ask(&["getattr", "size"], PATIENCE)?;
     let nodes = positive(&answer).map_err(|fault| anyhow!("`flux getattr size`: {fault}"))?;

@@ -1,4 +1,4 @@
-//! HTCondor, which describes the slot and the job in two ClassAd files.
+//! Reads an HTCondor job. HTCondor describes the slot and the job in two ClassAd files.
 
 use anyhow::{Context as _, Result};
 use steprun_plan::units::Bytes;
@@ -7,8 +7,9 @@ use crate::job::Context;
 use crate::job::grant::{Fact, Grant};
 use crate::job::variables::Variables;
 
-/// The file lies in a scratch directory of the job's own.
-pub fn mark(variables: &Variables) -> Option<String> {
+/// Returns the path of the slot's ClassAd file. The file is in the job's own scratch directory, so
+/// the path identifies the job.
+pub fn job_key(variables: &Variables) -> Option<String> {
     variables.get("_CONDOR_MACHINE_AD")
 }
 
@@ -33,7 +34,7 @@ pub fn read(context: Context) -> Result<Grant> {
     Ok(grant)
 }
 
-/// Lines of `Name = value`, with names in any case.
+/// The text of a ClassAd file: lines of `Name = value`, where names ignore case.
 struct ClassAd(Fact<String>);
 
 impl ClassAd {
@@ -41,10 +42,13 @@ impl ClassAd {
         let mut pairs = self.0.value.lines().filter_map(|line| line.split_once('='));
         let value = pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(attribute))?.1.trim();
         let source = format!("{attribute} in {}", self.0.source);
-        (value != "undefined").then(|| Fact::new(value.trim_matches('"').to_owned(), source))
+        if value == "undefined" {
+            return None;
+        }
+        Some(Fact::new(value.trim_matches('"').to_owned(), source))
     }
 
-    /// Slots may have fractions, which round up.
+    /// Returns a numeric attribute, rounded up. A slot can have a fraction of a CPU.
     fn amount(&self, attribute: &str) -> Result<Option<Fact<usize>>> {
         let Some(Fact { value, source }) = self.text(attribute) else { return Ok(None) };
         let amount = value.parse::<f64>().ok().filter(|amount| amount.is_finite() && *amount > 0.0);

@@ -1,18 +1,19 @@
-//! IBM Spectrum LSF.
+//! Reads a job of IBM Spectrum LSF.
 
 use anyhow::Result;
 
+use crate::cgroups::Cgroups;
 use crate::job::Context;
-use crate::job::cgroup_limits::Cgroups;
 use crate::job::grant::{Fact, Grant};
 use crate::job::hosts::HostSlots;
 use crate::job::variables::{Variables, number, positive};
 
-pub fn mark(variables: &Variables) -> Option<String> {
+pub fn job_key(variables: &Variables) -> Option<String> {
     job(variables).map(|job| job.value)
 }
 
-/// The elements of an array share `LSB_JOBID`; the index is 0 outside one.
+/// Returns the id of the LSF job. The elements of a job array share `LSB_JOBID`, so the element's
+/// index is added. Outside an array, `LSB_JOBINDEX` is 0.
 fn job(variables: &Variables) -> Option<Fact<String>> {
     let id = variables.text("LSB_JOBID")?;
     Some(match variables.get("LSB_JOBINDEX").filter(|index| index != "0") {
@@ -26,7 +27,7 @@ pub fn read(context: Context) -> Result<Grant> {
     let mut grant = Grant {
         job: job(variables),
         cpus: variables.parse("LSB_BIND_CPU_LIST")?,
-        memory: Cgroups::ours().memory(),
+        memory: Cgroups::of_this_process().memory_limit(),
         ..Grant::default()
     };
     let slots = match variables.read("LSB_MCPU_HOSTS", hosts_and_slots)? {
@@ -38,23 +39,29 @@ pub fn read(context: Context) -> Result<Grant> {
         }
         None => variables.read("LSB_DJOB_NUMPROC", positive)?,
     };
-    // With `affinity[core(4)]` a slot is four cores, so a binding outranks the slots.
+    // With `affinity[core(4)]` each slot is four cores. So for a job that is bound to CPUs, the
+    // number of slots is not the number of CPUs.
     let is_bound = grant.cpus.is_some()
         || variables.has("LSB_AFFINITY_HOSTFILE") && context.kernel.cpus != context.node.cpus();
-    grant.cpu_count = slots.filter(|_| !is_bound);
+    if !is_bound {
+        grant.cpu_count = slots;
+    }
     match variables.text("CUDA_VISIBLE_DEVICES_ORIG") {
         Some(node_wide) => grant.give_named_gpus(context, node_wide)?,
-        None => drop(grant.give_visible_gpus(context)?),
+        None => {
+            grant.give_visible_gpus(context)?;
+        }
     }
     Ok(grant)
 }
 
-/// `hostA 4 hostB 2`.
+/// Parses `LSB_MCPU_HOSTS`, in which each host is followed by its slots: `hostA 4 hostB 2`.
 fn hosts_and_slots(text: &str) -> Result<Vec<(String, usize)>, String> {
-    let words: Vec<_> = text.split_whitespace().collect();
-    let pair = |pair: &[&str]| match pair {
-        [host, slots] => Ok((host.to_string(), number(slots)?)),
-        _ => Err("the last host has no count of slots".to_owned()),
-    };
-    words.chunks(2).map(pair).collect()
+    let mut words = text.split_whitespace();
+    let mut hosts = Vec::new();
+    while let Some(host) = words.next() {
+        let slots = words.next().ok_or("the last host has no count of slots")?;
+        hosts.push((host.to_owned(), number(slots)?));
+    }
+    Ok(hosts)
 }

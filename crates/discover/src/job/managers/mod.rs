@@ -1,4 +1,5 @@
-//! The resource managers: one row here and one file for each.
+//! The resource managers whose jobs steprun understands. Each has a row in [`MANAGERS`] and a file
+//! in this folder.
 
 pub mod container;
 mod flux;
@@ -17,46 +18,55 @@ use super::grant::{Fact, Grant};
 use super::variables::Variables;
 use crate::processes::{self, Process};
 
-/// Where the process tree does not say which of two is the inner one, the earlier row is: Flux
-/// and HTCondor's pilots run inside other managers, and Slurm can imitate PBS's variables.
+/// Every supported manager. If this process has the variables of two managers, and the process tree
+/// does not show which job is the inner one, the earlier row wins. Flux and HTCondor's pilot jobs
+/// run inside other managers' jobs, and Slurm can imitate PBS's variables.
 static MANAGERS: [Manager; 7] = [
     Manager {
         name: flux::NAME,
         daemons: &["flux-shell", "flux-broker"],
-        mark: flux::mark,
+        job_key: flux::job_key,
         read: flux::read,
     },
     Manager {
         name: "htcondor",
         daemons: &["condor_starter"],
-        mark: htcondor::mark,
+        job_key: htcondor::job_key,
         read: htcondor::read,
     },
-    Manager { name: slurm::NAME, daemons: &["slurmstepd"], mark: slurm::mark, read: slurm::read },
-    Manager { name: "lsf", daemons: &["res", "sbatchd"], mark: lsf::mark, read: lsf::read },
+    Manager {
+        name: slurm::NAME,
+        daemons: &["slurmstepd"],
+        job_key: slurm::job_key,
+        read: slurm::read,
+    },
+    Manager { name: "lsf", daemons: &["res", "sbatchd"], job_key: lsf::job_key, read: lsf::read },
     Manager {
         name: "gridengine",
         daemons: &["sge_shepherd"],
-        mark: grid_engine::mark,
+        job_key: grid_engine::job_key,
         read: grid_engine::read,
     },
-    Manager { name: "torque", daemons: &["pbs_mom"], mark: torque::mark, read: torque::read },
-    Manager { name: "pbs", daemons: &["pbs_mom"], mark: pbs::mark, read: pbs::read },
+    Manager { name: "torque", daemons: &["pbs_mom"], job_key: torque::job_key, read: torque::read },
+    Manager { name: "pbs", daemons: &["pbs_mom"], job_key: pbs::job_key, read: pbs::read },
 ];
 
+/// How to recognise and read the jobs of one resource manager.
 pub struct Manager {
     pub name: &'static str,
-    /// The programs that start its jobs' processes.
+    /// The names of the daemons that start the processes of this manager's jobs.
     daemons: &'static [&'static str],
-    /// If the variables are those of one of its jobs, something that tells that job from others.
-    mark: fn(&Variables) -> Option<String>,
+    /// Returns text that identifies the job, or `None` if the variables are not those of one of
+    /// this manager's jobs.
+    job_key: fn(&Variables) -> Option<String>,
+    /// Reads what the manager gave the job on this node.
     read: fn(Context) -> Result<Grant>,
 }
 
-/// A job whose variables this process has.
-pub struct Job {
+/// A manager's job whose variables are in this process's environment.
+pub struct SurroundingJob {
     pub manager: &'static Manager,
-    pub mark: String,
+    pub job_key: String,
 }
 
 impl Manager {
@@ -64,16 +74,20 @@ impl Manager {
         Ok(Grant { manager: Some(self.name), ..(self.read)(context)? })
     }
 
-    /// Where the manager binds by affinity alone, the cpuset is more than the job's, and an outer
-    /// launcher has replaced our affinity. The first process of the job still has it.
+    /// Returns the CPUs that the manager bound the job to, after an outer launcher such as `mpirun`
+    /// has replaced this process's affinity.
+    ///
+    /// Some managers bind by affinity alone, so the cpuset is wider than the job. The job's first
+    /// process, an ancestor of this process, still has the manager's affinity.
     pub fn bound_cpus(&self, grant: &Grant) -> Option<Fact<CpuSet>> {
-        let line: Vec<_> = processes::ancestors().collect();
-        let daemon = line.iter().position(|process| self.runs_as(process))?;
+        let ancestors: Vec<_> = processes::ancestors().collect();
+        let daemon = ancestors.iter().position(|process| self.runs_as(process))?;
         let first = match self.name {
-            // Its shell binds itself to the job's cores, and then each task to some of them.
-            flux::NAME => &line[daemon],
+            // `flux-shell` binds itself to the job's cores, and then each task to some of those
+            // cores.
+            flux::NAME => &ancestors[daemon],
             _ if grant.within_task => return None,
-            _ => &line[daemon.checked_sub(1)?],
+            _ => &ancestors[daemon.checked_sub(1)?],
         };
         Some(Fact::new(first.affinity()?, format!("the affinity of the job's {}", first.program)))
     }
@@ -83,23 +97,36 @@ impl Manager {
     }
 }
 
-pub fn jobs_around(variables: &Variables) -> Vec<Job> {
-    let job = |manager: &'static Manager| Some(Job { manager, mark: (manager.mark)(variables)? });
-    MANAGERS.iter().filter_map(job).collect()
+/// Returns every manager's job whose variables are set.
+pub fn jobs_around(variables: &Variables) -> Vec<SurroundingJob> {
+    let mut jobs = Vec::new();
+    for manager in &MANAGERS {
+        if let Some(job_key) = (manager.job_key)(variables) {
+            jobs.push(SurroundingJob { manager, job_key });
+        }
+    }
+    jobs
 }
 
-/// Whether a job of another manager is around us. Flux removes Slurm's variables, so the process
-/// tree counts too.
+/// Whether this process is in a job of any manager but the named one. Flux removes Slurm's
+/// variables, so another manager's daemon among the ancestors counts too.
 fn is_in_job_other_than(name: &str, variables: &Variables) -> bool {
-    let others = || MANAGERS.iter().filter(|manager| manager.name != name);
-    others().any(|manager| (manager.mark)(variables).is_some())
-        || processes::ancestors().any(|process| others().any(|it| it.runs_as(&process)))
+    let others: Vec<&Manager> = MANAGERS.iter().filter(|manager| manager.name != name).collect();
+    others.iter().any(|manager| (manager.job_key)(variables).is_some())
+        || processes::ancestors()
+            .any(|process| others.iter().any(|manager| manager.runs_as(&process)))
 }
 
-/// Variables cannot say who is inside whom, since a submit command copies them into the new job.
-pub fn innermost(jobs: &[Job]) -> Option<&'static Manager> {
-    let managers = || jobs.iter().map(|job| job.manager);
-    let nearest_ancestor =
-        || processes::ancestors().find_map(|process| managers().find(|it| it.runs_as(&process)));
-    (jobs.len() > 1).then(nearest_ancestor).flatten().or(managers().next())
+/// Returns the manager of the innermost of `jobs`: the one whose daemon is the nearest ancestor of
+/// this process. Variables cannot show which job is inside which, since a submit command copies the
+/// outer job's variables into the new job.
+pub fn innermost(jobs: &[SurroundingJob]) -> Option<&'static Manager> {
+    if jobs.len() > 1 {
+        for process in processes::ancestors() {
+            if let Some(job) = jobs.iter().find(|job| job.manager.runs_as(&process)) {
+                return Some(job.manager);
+            }
+        }
+    }
+    jobs.first().map(|job| job.manager)
 }

@@ -1,32 +1,36 @@
-//! PBS Professional and OpenPBS. CPUs, memory and GPUs are the work of its cgroup hook.
+//! Reads a job of PBS Professional or OpenPBS. PBS limits a job's CPUs, memory and GPUs only where
+//! the site has turned on its cgroup hook.
 
 use std::path::Path;
 
 use anyhow::Result;
 
 use super::torque;
+use crate::cgroups::Cgroups;
 use crate::input::{FileKind, read_text};
 use crate::job::Context;
-use crate::job::cgroup_limits::Cgroups;
 use crate::job::grant::Grant;
 use crate::job::hosts::HostSlots;
 use crate::job::variables::{Variables, positive};
 
-pub fn mark(variables: &Variables) -> Option<String> {
-    variables.get("PBS_JOBID").filter(|_| torque::mark(variables).is_none())
+pub fn job_key(variables: &Variables) -> Option<String> {
+    if torque::job_key(variables).is_some() {
+        return None;
+    }
+    variables.get("PBS_JOBID")
 }
 
 pub fn read(context: Context) -> Result<Grant> {
     let Context { node, kernel, variables } = context;
     let mut grant = Grant {
         job: variables.text("PBS_JOBID"),
-        memory: Cgroups::ours().memory(),
+        memory: Cgroups::of_this_process().memory_limit(),
         ..Grant::default()
     };
-    // The node file has a line for each of `mpiprocs`, not for each CPU.
+    // PBS's node file has a line for each MPI rank (`mpiprocs`), not for each CPU.
     if let Some(HostSlots { nodes, slots_here: ranks }) = host_slots(context)? {
-        // NCPUS is `ompthreads`, which defaults to the whole chunk's CPUs. So it gives only the
-        // least that the job can have, and a cpuset is the better witness.
+        // NCPUS holds `ompthreads`, which is at most the chunk's CPUs, so it is only a lower bound
+        // on the job's CPUs. It is used only where no cpuset shows the job's real CPUs.
         if kernel.cpus == node.cpus() {
             let threads = variables.read("NCPUS", positive)?;
             grant.cpu_count = threads.into_iter().chain([ranks.clone()]).max_by_key(|it| it.value);
@@ -47,8 +51,9 @@ fn host_slots(context: Context) -> Result<Option<HostSlots>> {
     Ok(Some(HostSlots::among(context, slots, "PBS's node file")?))
 }
 
-/// PBS gives `PBS_NODEFILE` to the tasks of pbsdsh on every node but the job's first. The file is
-/// there too, in the `aux` directory of the node daemon's home, which `pbs.conf` names.
+/// Reads the job's node file from the `aux` directory of `pbs_mom`, whose home `pbs.conf` names.
+/// This is needed on the job's first node, where PBS does not set `PBS_NODEFILE` for the tasks of
+/// `pbsdsh`.
 fn spooled_node_file(variables: &Variables) -> Option<String> {
     let config = variables.get("PBS_CONF_FILE").unwrap_or("/etc/pbs.conf".into());
     let config = read_text(config.as_ref(), FileKind::FROM_MANAGER).ok()?;
@@ -57,7 +62,7 @@ fn spooled_node_file(variables: &Variables) -> Option<String> {
     read_text(&path, FileKind::FROM_MANAGER).ok()
 }
 
-/// The value of the last line `NAME=value` in `pbs.conf`.
+/// Returns the value of the last line of `pbs.conf` that starts with `name=`.
 fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
     config.lines().rev().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='))
 }

@@ -22,7 +22,6 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 use std::{env, fmt};
 
-use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +31,8 @@ use self::session::Session;
 use self::shared::SharedSession;
 
 const TIMEOUT_VARIABLE: &str = "STEPRUN_DRIVER_TIMEOUT";
-/// Without persistence mode, each of a node's GPUs can take three seconds to start.
+/// How long a GPU driver has to answer, unless `STEPRUN_DRIVER_TIMEOUT` is set. Without persistence
+/// mode, each of a node's GPUs can take three seconds to start.
 const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
 
 /// Why a driver gave no answer about a GPU.
@@ -40,50 +40,69 @@ const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
 pub enum Failure {
     /// NVIDIA's library is not installed.
     NoLibrary,
-    /// The driver hung or crashed. It may answer another time.
+    /// The driver hung or crashed. The same question may be answered another time.
     Unanswered(String),
-    /// The driver reported an error. Further lines give a remedy.
+    /// NVIDIA's library is installed, but did not start.
+    NotStarted { cause: String, remedy: String },
+    /// The driver reported an error, or could not be asked.
     Error(String),
+}
+
+impl Failure {
+    /// Returns what went wrong and, if it is known, what the user can do about that.
+    pub fn cause_and_remedy(&self) -> (&str, Option<&str>) {
+        match self {
+            Self::NoLibrary => {
+                ("libnvidia-ml.so.1 cannot be loaded", Some("install the driver's libraries"))
+            }
+            Self::NotStarted { cause, remedy } => (cause, Some(remedy)),
+            Self::Unanswered(cause) | Self::Error(cause) => (cause, None),
+        }
+    }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoLibrary => {
-                f.write_str("libnvidia-ml.so.1 cannot be loaded\ninstall the driver's libraries")
-            }
-            Self::Unanswered(cause) | Self::Error(cause) => f.write_str(cause),
+        match self.cause_and_remedy() {
+            (cause, Some(remedy)) => write!(f, "{cause}; {remedy}"),
+            (cause, None) => f.write_str(cause),
         }
     }
 }
 
 impl std::error::Error for Failure {}
 
+/// The driver process's answer to one question, before it is parsed into the question's own type.
 type Answer = Result<serde_json::Value, Failure>;
 
 /// How long to wait for each answer.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Patience {
-    /// All of `STEPRUN_DRIVER_TIMEOUT`.
+    /// Wait for the whole of `STEPRUN_DRIVER_TIMEOUT`.
     Full,
-    /// A thirtieth of it and at least a second, for a caller that asks again if it needs the GPU.
+    /// Wait for a thirtieth of `STEPRUN_DRIVER_TIMEOUT`, and at least a second. This suits a caller
+    /// that will ask again if it turns out to need the GPU.
     Brief,
 }
 
+/// The timeouts for one round of questions to the driver process.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Limits {
-    /// For the driver process, and then NVML, to start.
+    /// How long the driver process has to start.
     start: Duration,
+    /// How long the driver process has to answer each question.
     answer: Duration,
 }
 
 impl Limits {
-    fn new(patience: Patience) -> Result<Self> {
+    fn new(patience: Patience) -> Result<Self, Failure> {
         let seconds = match env::var(TIMEOUT_VARIABLE) {
             Err(_) => DEFAULT_TIMEOUT_SECONDS,
-            Ok(text) => text.parse().ok().filter(|&seconds| seconds > 0).with_context(|| {
+            Ok(text) => text.parse().ok().filter(|&seconds| seconds > 0).ok_or_else(|| {
                 let most = u16::MAX;
-                format!("{TIMEOUT_VARIABLE}={text} is not a number of seconds from 1 to {most}")
+                Failure::Error(format!(
+                    "{TIMEOUT_VARIABLE}={text} is not a number of seconds from 1 to {most}"
+                ))
             })?,
         };
         let answer_seconds = match patience {
@@ -97,11 +116,15 @@ impl Limits {
     }
 }
 
+/// The ways in which this process can reach a driver process.
 #[derive(Default)]
 struct Connection {
-    /// Asked first, while it works.
+    /// The driver process that is shared with related processes. It is preferred for as long as it
+    /// works.
     shared: Option<SharedSession>,
+    /// The driver process that belongs to this process alone.
     own: Session,
+    /// Whether this process's own driver process stays alive between questions.
     is_kept: bool,
 }
 
@@ -114,11 +137,14 @@ thread_local! {
 pub(super) fn ask<T: DeserializeOwned>(
     questions: &[Question],
     patience: Patience,
-) -> Result<Vec<Result<T, Failure>>> {
+) -> Result<Vec<Result<T, Failure>>, Failure> {
     let limits = Limits::new(patience)?;
     let answers = CONNECTION.with_borrow_mut(|connection| connection.ask(questions, limits));
-    let parse = |value| serde_json::from_value(value).map_err(|it| Failure::Error(it.to_string()));
-    Ok(answers.into_iter().map(|answer| answer.and_then(parse)).collect())
+    Ok(answers.into_iter().map(|answer| answer.and_then(decode)).collect())
+}
+
+fn decode<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, Failure> {
+    serde_json::from_value(value).map_err(|error| Failure::Error(error.to_string()))
 }
 
 impl Connection {
@@ -137,23 +163,28 @@ impl Connection {
     }
 }
 
-/// Has the driver process stay after it has answered. The caller must [`release`] it before an exec.
+/// Keeps the driver process alive between questions. The caller must call [`release`] before an
+/// exec.
 pub fn keep() {
     CONNECTION.with_borrow_mut(|connection| connection.is_kept = true);
 }
 
-/// Ends this process's own driver process until the next question. A shared one stays.
+/// Ends the driver process that belongs to this process alone. The next question starts a new one.
+/// A shared driver process is left running.
 pub fn rest() {
     CONNECTION.with_borrow_mut(|connection| connection.own.end_process());
 }
 
-/// Ends the driver process. In a fork, it only closes the connection to a shared one.
+/// Ends the driver process. In a fork that uses its parent's shared driver process, this only
+/// closes the connection.
 pub fn release() {
     CONNECTION.take();
 }
 
-/// Lets later forks of this process use its driver process. Calling it again costs one system call,
-/// and repairs the arrangement if it has broken. On failure each fork starts a process of its own.
+/// Lets later forks of this process use its driver process. If sharing fails, each fork starts a
+/// driver process of its own.
+///
+/// A repeated call costs one system call, and restarts the shared process if that has died.
 pub fn share() {
     CONNECTION.with_borrow_mut(|connection| {
         if !connection.shared.as_ref().is_some_and(SharedSession::is_running) {
@@ -162,7 +193,8 @@ pub fn share() {
     });
 }
 
-/// Keeps NVML running for a step's [meter](super::meter), if it has been started already.
+/// If NVML has been started, keeps it running for the step's [meter](super::meter). Otherwise ends
+/// the driver process.
 pub fn leave_for_meter() {
     if CONNECTION.with_borrow(|connection| connection.own.has_nvml()) {
         share();
@@ -170,7 +202,8 @@ pub fn leave_for_meter() {
     rest();
 }
 
-/// Returns the one descriptor that a new child needs in order to [`ask`], if it needs any.
+/// Returns the socket to the shared driver process, if there is one. A new child must keep that
+/// socket open in order to call [`ask`].
 pub(super) fn descriptor_for_child() -> Option<RawFd> {
     rest();
     CONNECTION.with_borrow(|connection| connection.shared.as_ref().map(SharedSession::descriptor))

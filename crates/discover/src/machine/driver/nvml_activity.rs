@@ -12,12 +12,15 @@ use super::snapshot::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
 use super::{Failure, nvidia_procfs, nvml_cards};
 use crate::machine::tree::Tree;
 
-/// `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`.
+/// NVML's field `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`, which says whether a GPU needs a reset or
+/// the node a reboot.
 const RECOVERY_ACTION: FieldId = FieldId(230);
 
-/// More than run on most GPUs, so that one call usually lists them all.
+/// How many processes the first call to NVML has room for. Few GPUs have more, so one call is
+/// usually enough.
 const FIRST_ROOM_FOR_PROCESSES: u32 = 128;
 
+/// Takes a snapshot of an NVIDIA GPU or MIG instance. A card that needs a reset is an error.
 pub fn of(library: &Nvml, gpu: &Gpu) -> Result<Activity, Failure> {
     let address = gpu.pci.as_deref().unwrap_or_default();
     let devices = nvml_cards::devices_at(library, address).map_err(nvml_cards::failure)?;
@@ -39,7 +42,8 @@ fn recovery_action(card: &Device<'_>) -> Option<&'static str> {
         SampleValue::U64(action) => action,
         _ => return None,
     };
-    // The values of `nvmlDeviceGpuRecoveryAction_t`. The third only asks for peer traffic to end.
+    // The numbers are the values of `nvmlDeviceGpuRecoveryAction_t`. The value 3 only asks for
+    // peer-to-peer traffic to end, so the card can still be used.
     match action {
         1 | 4 => Some("a reset (`nvidia-smi --gpu-reset`)"),
         2 => Some("a reboot of the node"),
@@ -48,10 +52,11 @@ fn recovery_action(card: &Device<'_>) -> Option<&'static str> {
 }
 
 fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
-    // The processes come first, so that one which is ending does not leave unlisted memory behind.
+    // The processes are listed before the memory is read. In the other order, a process that ends
+    // in between would leave memory that no listed process accounts for.
     let mut processes = processes(device)?;
-    let memory = if_told(device.memory_info())?;
-    let compute_mode = match if_told(device.compute_mode())? {
+    let memory = if_supported(device.memory_info())?;
+    let compute_mode = match if_supported(device.compute_mode())? {
         Some(NvmlComputeMode::Prohibited) => ComputeMode::Prohibited,
         Some(NvmlComputeMode::Default) | None => ComputeMode::Shared,
         Some(_) => ComputeMode::Exclusive,
@@ -76,8 +81,9 @@ fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
     })
 }
 
-/// Tells a figure that this GPU, driver or user does not get from a failure of the GPU.
-fn if_told<T>(outcome: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+/// Turns the errors which mean that this GPU, driver or user does not get a figure into `None`. Any
+/// other error is a failure of the GPU.
+fn if_supported<T>(outcome: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match outcome {
         Ok(value) => Ok(Some(value)),
         Err(
@@ -106,9 +112,10 @@ fn processes(device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
             // SAFETY: the handle is valid while `device` is, and `list` gives room for `count`.
             list(|count, room| nvml_try(unsafe { function(device.handle(), count, room) }))
         });
-        // Under gVisor all processes have one id, so only those of earlier lists are duplicates.
+        // Under gVisor all processes have the same id. So an equal id marks a duplicate only if it
+        // came from an earlier list.
         let earlier = all.len();
-        for info in if_told(listed)?.unwrap_or_default() {
+        for info in if_supported(listed)?.unwrap_or_default() {
             match all[..earlier].iter_mut().find(|process| process.pid == info.pid) {
                 Some(process) => process.is_graphics |= is_graphics,
                 None => all.push(process(&info, is_graphics)),
@@ -118,16 +125,19 @@ fn processes(device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
     Ok(all)
 }
 
-/// Calls one of NVML's functions that fill in an array of processes, which must be plain C structs.
+/// Calls one of NVML's functions that fill in an array of processes, with more room each time until
+/// all the processes fit. The array's element type must be a plain C struct of integers.
 #[expect(unsafe_code)]
-fn list<Entry: Clone + Into<ProcessInfo>>(
-    call: impl Fn(&mut u32, *mut Entry) -> Result<(), NvmlError>,
+fn list<Element: Clone + Into<ProcessInfo>>(
+    call: impl Fn(&mut u32, *mut Element) -> Result<(), NvmlError>,
 ) -> Result<Vec<ProcessInfo>, NvmlError> {
     let mut room = FIRST_ROOM_FOR_PROCESSES;
     loop {
-        // Twice the room that NVML is told of, since early R535 drivers write larger entries.
-        // SAFETY: an entry has only integers.
-        let mut entries = vec![unsafe { std::mem::zeroed::<Entry>() }; 2 * room as usize];
+        // The array is twice as long as NVML is told, since early R535 drivers write larger
+        // elements than the header declares.
+        //
+        // SAFETY: an element has only integers, so all zeros is a valid value.
+        let mut entries = vec![unsafe { std::mem::zeroed::<Element>() }; 2 * room as usize];
         let mut count = room;
         match call(&mut count, entries.as_mut_ptr()) {
             Err(NvmlError::InsufficientSize(_)) if count > room => room = count.saturating_mul(2),
@@ -153,7 +163,8 @@ fn process(info: &ProcessInfo, is_graphics: bool) -> GpuProcess {
     }
 }
 
-/// A lone process has all of the GPU's load, so this slower call is only for GPUs with several.
+/// Fills in how busy each process keeps the GPU. The call is slow, and is skipped for a GPU with
+/// one process, whose load is the GPU's.
 fn add_loads(device: &Device<'_>, processes: &mut [GpuProcess]) {
     if processes.len() < 2 {
         return;

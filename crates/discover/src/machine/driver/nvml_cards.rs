@@ -1,4 +1,5 @@
-//! Starting NVML, and what it says of a card that stays the same. Only the driver process calls this.
+//! Starts NVML, and reads the facts about a card that do not change while it runs programs. Only
+//! the driver process calls this module.
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
@@ -7,51 +8,57 @@ use steprun_plan::node::{Part, pci_address};
 
 use super::Failure;
 
-/// More than any GPU has; NVML refuses the first number past a GPU's last.
+/// How many NVLink numbers are tried on each card. No card has this many links.
 const MAX_LINKS: u32 = 64;
 
+/// What NVML says of one NVIDIA card.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
     pub pci: Option<String>,
-    /// WSL2 has none.
+    /// The N of the card's `/dev/nvidiaN`. Under WSL2 a card has no such file.
     pub minor: Option<u32>,
     pub uuid: String,
     pub name: String,
-    /// The addresses of the GPUs and switches at the far ends of its NVLinks.
+    /// The PCI addresses of the GPUs and switches at the far ends of the card's NVLinks.
     pub peers: Vec<String>,
-    /// `None` if it has no such mode.
+    /// Whether MIG mode is on. `None` if the card does not support MIG.
     pub is_in_mig_mode: Option<bool>,
-    /// Those that this process can open.
+    /// The card's MIG instances that this process can open.
     pub instances: Vec<Instance>,
-    /// `None` if it has no persistence mode, as under WSL2.
+    /// Whether persistence mode is on. `None` if the card has no such mode, as under WSL2.
     pub is_persistent: Option<bool>,
     /// The memory that programs can use, in bytes.
     pub size: Option<u64>,
 }
 
+/// What NVML says of one MIG instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Instance {
     pub part: Part,
     pub uuid: String,
-    /// It ends in the profile: `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
+    /// The instance's name, which ends in its MIG profile, as in `NVIDIA A100-SXM4-40GB MIG
+    /// 1g.5gb`.
     pub name: String,
 }
 
+/// Loads and initialises NVML.
 pub fn start() -> Result<Nvml, Failure> {
     Nvml::init().map_err(|error| match error {
         NvmlError::LibloadingError(_) => Failure::NoLibrary,
-        NvmlError::LibRmVersionMismatch => Failure::Error(
-            "NVML did not start: the library and the kernel module are of different versions\n\
-             reload the driver, or reboot"
-                .into(),
-        ),
-        error => {
-            Failure::Error(format!("NVML did not start: {error}\nsee `nvidia-smi` and `dmesg`"))
-        }
+        NvmlError::LibRmVersionMismatch => Failure::NotStarted {
+            cause:
+                "NVML did not start: the library and the kernel module are of different versions"
+                    .into(),
+            remedy: "reload the driver, or reboot".into(),
+        },
+        error => Failure::NotStarted {
+            cause: format!("NVML did not start: {error}"),
+            remedy: "see `nvidia-smi` and `dmesg`".into(),
+        },
     })
 }
 
-/// Words an error that NVML gave for one card.
+/// Turns an error that NVML gave for one card into a message for the user.
 pub fn failure(error: NvmlError) -> Failure {
     Failure::Error(match error {
         NvmlError::NotFound => {
@@ -64,7 +71,7 @@ pub fn failure(error: NvmlError) -> Failure {
 /// Returns how many bytes of memory programs can use on a card or a MIG instance.
 pub fn size(device: &Device<'_>) -> Option<u64> {
     match device.memory_info() {
-        // The driver keeps some for itself.
+        // The driver reserves some of the GPU's memory for itself.
         Ok(memory) => Some(memory.total.saturating_sub(memory.reserved)).filter(|&size| size > 0),
         // A GPU with no memory of its own, such as DGX Spark's GB10, uses the system's.
         Err(NvmlError::NotSupported) => Some(nix::sys::sysinfo::sysinfo().ok()?.ram_total()),
@@ -72,7 +79,8 @@ pub fn size(device: &Device<'_>) -> Option<u64> {
     }
 }
 
-/// The card at `pci`, then its MIG instances, as far as this process may see them.
+/// Returns the card at the address `pci`, followed by those of its MIG instances that this process
+/// may see.
 pub fn devices_at<'a>(
     nvml: &'a Nvml,
     pci: &str,
@@ -82,7 +90,7 @@ pub fn devices_at<'a>(
 
 fn with_instances(card: Device<'_>) -> Result<Vec<(Option<Part>, Device<'_>)>, NvmlError> {
     let mut devices = Vec::new();
-    // A driver older than MIG lacks the call.
+    // A driver that is older than MIG does not have the call that counts instances.
     for slot in 0..card.mig_device_count().unwrap_or(0) {
         match card.mig_device_by_index(slot) {
             Ok(instance) => {
@@ -97,7 +105,7 @@ fn with_instances(card: Device<'_>) -> Result<Vec<(Option<Part>, Device<'_>)>, N
     Ok(devices)
 }
 
-/// `None` if NVML keeps the card from this process.
+/// Reads the facts about a card. Returns `None` if NVML does not let this process see the card.
 pub fn describe(handle: Result<Device<'_>, NvmlError>) -> Result<Option<Card>, Failure> {
     match handle.and_then(card) {
         Ok(card) => Ok(Some(card)),
@@ -125,12 +133,20 @@ fn card(device: Device<'_>) -> Result<Card, NvmlError> {
     Ok(card)
 }
 
+/// Returns the PCI address at the far end of each of the card's active NVLinks.
 fn peers(card: &Device<'_>) -> Vec<String> {
-    let links = (0..MAX_LINKS).map(|number| card.link_wrapper_for(number));
-    let active = links.filter(|link| matches!(link.is_active(), Ok(true)));
-    // A switch that the host cannot see has an address of all ones.
-    let address = |bus_id: String| pci_address(&bus_id).unwrap_or(bus_id);
-    active.filter_map(|link| link.remote_pci_info().ok()).map(|it| address(it.bus_id)).collect()
+    let mut addresses = Vec::new();
+    for number in 0..MAX_LINKS {
+        let link = card.link_wrapper_for(number);
+        if matches!(link.is_active(), Ok(true))
+            && let Ok(remote) = link.remote_pci_info()
+        {
+            // An NVSwitch that the host cannot see has an address of all ones, which is kept as
+            // NVML spells it.
+            addresses.push(pci_address(&remote.bus_id).unwrap_or(remote.bus_id));
+        }
+    }
+    addresses
 }
 
 /// The ids of a MIG device's GPU instance and compute instance.
@@ -139,7 +155,8 @@ fn instance_ids(device: &Device<'_>) -> Result<(u32, u32), NvmlError> {
     let library = device.nvml().lib();
     let gpu_instance = nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?;
     let compute_instance = nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?;
-    let (mut gi, mut ci) = (0, 0);
+    let mut gi = 0;
+    let mut ci = 0;
     // SAFETY: the handle is valid while `device` borrows the library, and each call writes one
     // unsigned int.
     unsafe {

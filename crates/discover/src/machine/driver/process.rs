@@ -18,15 +18,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use steprun_sys::fork::{self, silence};
 
-/// A child of this process. Dropping the value kills and reaps it, except in a fork of its parent.
+/// A child process that is killed and reaped when this value is dropped. Dropping a copy of the
+/// value in a fork does nothing.
 pub struct Child(Pid);
 
 impl Child {
-    /// Runs `work` in a child, with one end of a socket whose other end is returned.
+    /// Forks a child that runs `work` with one end of a socket pair, and returns the other end.
     ///
-    /// The child closes all our descriptors except `kept`, so if it hangs it keeps no lock and no
-    /// pipe open. `work` must not use or drop any other. The child ignores the terminal's signals,
-    /// and is killed when its parent ends.
+    /// The child closes every inherited descriptor except `kept`, so that a hung child holds no
+    /// lock and keeps no pipe open. `work` must not use or drop any of the closed descriptors. The
+    /// child ignores the terminal's signals, and is killed when its parent ends.
     #[expect(unsafe_code)]
     pub fn start(
         kept: Option<RawFd>,
@@ -55,7 +56,8 @@ impl Child {
         self.0
     }
 
-    /// Returns false once the child has ended, and in any process but its parent.
+    /// Whether the child is still running. In any process but the child's parent, the answer is
+    /// false.
     pub fn is_running(&self) -> bool {
         waitpid(self.0, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive)
     }
@@ -63,8 +65,9 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // Asking first keeps the signal from an id that a supervisor has already reaped. A child
-        // that is stuck in the kernel does not die, and is left behind after about a second.
+        // The child is checked before each signal, because a supervisor may have reaped it and its
+        // id may have been reused. A child that is stuck in the kernel does not die, and is left
+        // behind after about a second.
         let mut pause = Duration::from_micros(20);
         while self.is_running() && pause < Duration::from_secs(1) {
             let _ = kill(self.0, Signal::SIGKILL);

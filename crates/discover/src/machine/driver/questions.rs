@@ -10,9 +10,10 @@ use super::process::Channel;
 use super::{Answer, Failure, amd_activity, nvidia_procfs, nvml_activity, nvml_cards};
 use crate::machine::tree::Tree;
 
+/// A request to the driver process. Each variant's comment says what the answer is.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Question {
-    /// Starts NVML, unless it is running. The answer is `()`.
+    /// Starts NVML, unless NVML is running already. The answer is `()`.
     StartNvml,
     /// The text of the procfs file of the NVIDIA card at this PCI address.
     Information(String),
@@ -47,7 +48,8 @@ impl Question {
     }
 }
 
-/// The body of the driver process. Its first message says only that it is running.
+/// The main loop of the driver process. It first sends an empty message to show that it has
+/// started, and then answers questions until the socket closes.
 pub fn answer_all(socket: UnixStream) {
     let mut channel = Channel::new(socket);
     let mut library = None;
@@ -82,6 +84,7 @@ fn answer(question: &Question, library: &mut Option<Nvml>) -> Answer {
     }
 }
 
+/// Returns NVML, and starts it on the first call.
 fn started(library: &mut Option<Nvml>) -> Result<&Nvml, Failure> {
     match library {
         Some(nvml) => Ok(nvml),

@@ -1,4 +1,4 @@
-//! Asking one driver process, and replacing it when it hangs or dies.
+//! Asks questions of one driver process, and replaces that process when it hangs or dies.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -12,13 +12,14 @@ use super::process::{Channel, Child};
 use super::questions::{Question, answer_all};
 use super::{Answer, Failure, Limits, TIMEOUT_VARIABLE};
 
-/// The pause before a silent card is asked again stops doubling after this many tries.
+/// How many times the pause doubles before a card that did not answer is asked again.
 const MAX_DOUBLINGS: u32 = 5;
 
+/// A driver process that is started on demand, and a record of the cards that did not answer.
 #[derive(Default)]
 pub struct Session {
     process: Option<DriverProcess>,
-    /// By [`Question::subject`].
+    /// The cards that did not answer, keyed by [`Question::subject`].
     silences: HashMap<String, Silence>,
 }
 
@@ -28,16 +29,18 @@ struct DriverProcess {
     has_nvml: bool,
 }
 
-/// How a driver process is ended.
+/// How this process is related to the driver process, which decides how the driver process is
+/// ended.
 enum Owner {
-    /// It is our child, and is killed when the value is dropped.
+    /// The driver process is a child of this process, and is killed when the value is dropped.
     Parent(Child),
-    /// It is the child of the process that we were forked from, which reaps it.
-    Heir(ProcessHandle),
+    /// This process is a fork of the driver process's parent. It kills the driver process through a
+    /// pidfd, and the parent reaps it.
+    Fork(ProcessHandle),
 }
 
-/// A card, or NVML itself, that did not answer. Each try costs a whole timeout, so it is not asked
-/// again at once.
+/// A record that a card, or NVML as a whole, did not answer. Each try costs a whole timeout, so the
+/// same subject is not asked again until a pause has passed.
 struct Silence {
     failure: Failure,
     waited: Duration,
@@ -46,6 +49,8 @@ struct Silence {
 }
 
 impl Session {
+    /// Returns the driver's answer, or the earlier failure if the question's card recently did not
+    /// answer.
     pub fn ask(&mut self, question: &Question, limits: Limits) -> Answer {
         let subject = question.subject();
         if let Some(silence) = self.silences.get(&subject)
@@ -55,7 +60,8 @@ impl Session {
             return Err(silence.failure.clone());
         }
         let mut outcome = self.exchange(question, limits);
-        // The process may have been killed while it was idle, which is no fault of this card.
+        // The driver process may have been killed while it was idle, which says nothing about this
+        // card. So the question is tried once more with a new process.
         if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::TimedOut) {
             self.end_process();
             outcome = self.exchange(question, limits);
@@ -72,6 +78,8 @@ impl Session {
         }
     }
 
+    /// Sends one question and waits for the answer. The driver process and NVML are started first
+    /// if need be.
     fn exchange(&mut self, question: &Question, limits: Limits) -> io::Result<Answer> {
         let starts_nvml = matches!(question, Question::StartNvml);
         if question.needs_nvml()
@@ -91,6 +99,8 @@ impl Session {
         Ok(answer)
     }
 
+    /// Records that `subject` did not answer, sets when to try again, and returns the failure to
+    /// report.
     fn note_silence(&mut self, subject: String, error: &io::Error, waited: Duration) -> Failure {
         let failure = Failure::Unanswered(match error.kind() {
             ErrorKind::TimedOut => format!(
@@ -120,7 +130,7 @@ impl Session {
     }
 
     pub fn end_process(&mut self) {
-        if let Some(DriverProcess { owner: Owner::Heir(handle), .. }) = self.process.take() {
+        if let Some(DriverProcess { owner: Owner::Fork(handle), .. }) = self.process.take() {
             let _ = handle.signal(Signal::SIGKILL);
         }
     }
@@ -130,21 +140,23 @@ impl Session {
         self.process.as_ref().map(|process| process.channel.descriptor())
     }
 
-    /// Takes the driver process over, in a fork of the process that started it.
+    /// Takes over the driver process. This is called in a fork of the process that started the
+    /// driver process.
     pub fn inherit(&mut self) {
         if let Some(process) = &mut self.process
             && let Owner::Parent(child) = &process.owner
             && let Ok(handle) = ProcessHandle::open(child.id())
         {
-            process.owner = Owner::Heir(handle);
+            process.owner = Owner::Fork(handle);
         }
     }
 
-    /// Gives the driver process up to a fork that has inherited it. The result is for reaping it.
+    /// Gives the driver process up to a fork that has inherited it. The caller keeps the returned
+    /// child only in order to reap it.
     pub fn into_child(self) -> Option<Child> {
         match self.process?.owner {
             Owner::Parent(child) => Some(child),
-            Owner::Heir(_) => None,
+            Owner::Fork(_) => None,
         }
     }
 }

@@ -1,9 +1,10 @@
-//! One driver process for several askers, such as the items of a sweep.
+//! Shares one driver process among several processes, such as the items of a sweep.
 //!
-//! A server process stands between them. It never calls a driver itself, so it can replace the
-//! driver process and remember which cards are silent. The askers inherit one socket to the server.
-//! Over it, each passes a socket of its own for every round of questions, so that no asker can read
-//! another's answers, or leave half a message behind when it is killed.
+//! A server process stands between the askers and the driver process. The server never calls a
+//! driver itself, so it can replace a hung driver process and remember which cards do not answer.
+//! The askers inherit one socket to the server. Over that socket, each asker passes a new socket
+//! for every round of questions. So no asker can read another's answers, or leave half a message
+//! behind when it is killed.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
@@ -18,23 +19,28 @@ use super::{Answer, Limits, Question};
 
 /// How many timeouts an asker allows for each answer, since the server may be serving others first.
 const TIMEOUTS_IN_A_QUEUE: u32 = 4;
-/// How long the server waits for an asker that has been stopped.
+/// How long the server waits to read from or write to an asker. An asker that has been stopped must
+/// not hold up the others.
 const ASKER_LIMIT: Duration = Duration::from_secs(1);
 
+/// A connection to the server that shares a driver process. Forks inherit the connection.
 pub struct SharedSession {
     socket: UnixStream,
     server: Child,
-    /// The driver process that was running when the server started, which is ours to reap.
+    /// The driver process that was already running when the server started. It is still a child of
+    /// this process, which must reap it.
     _first_process: Option<Child>,
 }
 
 impl SharedSession {
+    /// Starts the server, which takes over the driver process of `session`.
     pub fn start(mut session: Session) -> io::Result<Self> {
         let (server, socket) = Child::start(session.descriptor(), |it| serve(&it, &mut session))?;
         Ok(Self { socket, server, _first_process: session.into_child() })
     }
 
-    /// Only the process that started the server can tell.
+    /// Whether the server is still running. In any process but the server's parent, the answer is
+    /// false.
     pub fn is_running(&self) -> bool {
         self.server.is_running()
     }
@@ -61,7 +67,8 @@ impl SharedSession {
 fn serve(socket: &UnixStream, session: &mut Session) {
     session.inherit();
     while let Some(asker) = next_asker(socket) {
-        // An asker that has gone away concerns no one else.
+        // A failure to serve one asker, which may have been killed, must not affect the other
+        // askers.
         let _ = serve_one(asker, session);
     }
 }
@@ -76,7 +83,8 @@ fn serve_one(asker: UnixStream, session: &mut Session) -> io::Result<()> {
     Ok(())
 }
 
-/// Returns `None` once every asker has closed the socket.
+/// Waits for an asker to pass a socket to the server. Returns `None` once every asker has closed
+/// the shared socket.
 #[expect(unsafe_code)]
 fn next_asker(socket: &UnixStream) -> Option<UnixStream> {
     let mut byte = [0];

@@ -14,59 +14,66 @@ pub struct Activity {
     pub busy_percent: Option<u64>,
     pub used_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
-    /// NVML leaves out the processes that are outside our PID namespace.
+    /// The processes that use the GPU. NVML leaves out any that are outside steprun's PID
+    /// namespace.
     pub processes: Vec<GpuProcess>,
     pub unlisted_memory: UnlistedMemory,
 }
 
+/// NVIDIA's compute mode, which limits how many processes may compute on a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum ComputeMode {
     #[default]
     Shared,
     /// Only one process at a time can compute on the GPU.
     Exclusive,
-    /// No process can.
+    /// No process can compute on the GPU.
     Prohibited,
 }
 
 /// What it means when more of a GPU's memory is in use than its listed processes account for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum UnlistedMemory {
-    /// A process that we cannot see has it.
+    /// The memory belongs to a process that steprun cannot see.
     #[default]
     IsUse,
-    /// The driver never lists a desktop's programs. That is so for AMD's, and under WSL2.
+    /// The memory may belong to a desktop's programs. AMD's driver, and NVIDIA's under WSL2, never
+    /// list those.
     MayBeDesktop,
-    /// The memory is a NUMA node, where Linux keeps pages after their process has ended.
+    /// The memory may be page cache. The GPU's memory is a NUMA node, and Linux keeps pages there
+    /// after their process has ended.
     MayBeCache,
 }
 
+/// A process that a GPU's driver lists as using the GPU.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuProcess {
     pub pid: u32,
-    /// False if `pid` is known not to be an id in our PID namespace.
+    /// False if `pid` is known not to be an id in steprun's PID namespace.
     pub is_id_ours: bool,
-    /// Whether it has a graphics context, with or without a compute context.
+    /// Whether the process has a graphics context on the GPU. It may have a compute context too.
     pub is_graphics: bool,
     pub bytes: Option<u64>,
     pub busy_percent: Option<u64>,
 }
 
 impl GpuProcess {
-    /// Returns `None` if `/proc` does not show the process, or the driver's id for it is not ours.
+    /// Looks the process up in `/proc`. Returns `None` if `/proc` does not show the process, or if
+    /// the driver's id is from another PID namespace.
     pub fn identify(&self) -> Option<Process> {
         if self.is_id_ours { Process::with_id(self.pid) } else { None }
     }
 }
 
 impl Activity {
-    /// The most memory that is too little to be a job's: a twentieth of the GPU, from 1G to 2G.
-    /// Compositors, terminals and remote desktop daemons have been seen with 6M to 600M.
+    /// Returns the amount of GPU memory below which a process is taken not to be a compute job: a
+    /// twentieth of the GPU, kept between 1G and 2G. Compositors, terminals and remote desktop
+    /// daemons have been seen to use 6M to 600M.
     pub fn small_bytes(&self) -> u64 {
         (self.total_bytes.unwrap_or(0) / 20).clamp(GIB, 2 * GIB)
     }
 
-    /// The most memory that a desktop's programs are taken to have between them.
+    /// Returns the most GPU memory that all of a desktop's programs together are assumed to use.
     pub fn desktop_bytes(&self) -> u64 {
         (self.total_bytes.unwrap_or(0) / 4).max(self.small_bytes())
     }

@@ -1,4 +1,5 @@
-//! The GPUs of an hwloc export: PCI devices, the runtimes' devices beneath them, and their links.
+//! Collects the GPUs of an hwloc export, from its PCI devices, the runtimes' devices beneath those,
+//! and its matrices of links.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -9,34 +10,44 @@ use steprun_plan::units::CpuSet;
 
 use super::cpus_of;
 use super::xml::Element;
+use crate::machine::forget_shared_uuids;
 use crate::machine::pci::{gpu_vendor, hex, id_pair, is_gpu_class};
 
+/// The names of the hwloc distance matrices that describe links between GPUs.
 const LINK_MATRICES: [&str; 2] = ["NVLinkBandwidth", "XGMIBandwidth"];
-/// A card has a device for each runtime and tile, and a matrix has switches and CPUs too.
+/// The limit on runtime devices and on a matrix's rows. It is well above the limit on GPUs, since a
+/// card has a device for each runtime and tile, and a matrix also has rows for switches and CPUs.
 const MAX_OBJECTS: usize = 16 * MAX_GPUS;
 
+/// The GPUs and links that have been seen so far in an hwloc export.
 #[derive(Default)]
 pub struct Gpus {
     cards: Vec<Card>,
-    /// The place in `cards` for each `gp_index` of a runtime's device.
+    /// For the `gp_index` of each runtime's device, the position of that device's card in `cards`.
     card_of: HashMap<u64, usize>,
+    /// The pairs of positions in `cards` that have a link between them.
     links: BTreeSet<(usize, usize)>,
-    /// The matrix being read: the card of each row, and how many values have been seen.
+    /// For each row of the matrix that is being read, the position of its card in `cards`.
     rows: Vec<Option<usize>>,
+    /// How many values of the matrix that is being read have been seen.
     values: usize,
 }
 
+/// A PCI device that is a GPU card. A card with tiles or partitions becomes several GPUs.
 #[derive(Default)]
 struct Card {
-    /// The OpenCL platform whose devices are in `places`. Another may list the card again.
+    /// The OpenCL platform whose devices are recorded in `places`. Other platforms may list the
+    /// same card again, and are ignored.
     platform: Option<String>,
     gpu: Gpu,
-    /// As the file spells it.
+    /// The card's PCI address, as the export spells it.
     bus_id: String,
     tiles: usize,
-    /// AMD: the UUID of each ROCm SMI device, and the place of each OpenCL device in ROCm's order.
-    /// A card has one of each for each partition.
+    /// For an AMD card, the UUID of each of its ROCm SMI devices. There is one device for each
+    /// partition.
     uuids: Vec<Option<String>>,
+    /// For an AMD card, the position in ROCm's order of each of its OpenCL devices. There is one
+    /// device for each partition.
     places: Vec<Option<usize>>,
 }
 
@@ -46,34 +57,45 @@ impl Card {
             return (0..self.tiles).map(|tile| self.gpu.part(Part::Tile(tile))).collect();
         }
         let count = self.uuids.len().max(self.places.len()).max(1);
-        let partition = |number: usize| Gpu {
-            part: (count > 1).then_some(Part::Partition(number)),
-            uuid: self.uuids.get(number).cloned().unwrap_or(self.gpu.uuid.clone()),
-            order: self.places.get(number).copied().flatten(),
-            ..self.gpu.clone()
-        };
-        (0..count).map(partition).collect()
+        let mut gpus = Vec::new();
+        for number in 0..count {
+            gpus.push(Gpu {
+                part: if count > 1 { Some(Part::Partition(number)) } else { None },
+                uuid: self.uuids.get(number).cloned().unwrap_or(self.gpu.uuid.clone()),
+                order: self.places.get(number).copied().flatten(),
+                ..self.gpu.clone()
+            });
+        }
+        gpus
     }
 }
 
 impl Gpus {
+    /// Takes note of one XML element. `open` has the elements that contain it, outermost first.
     pub fn enter(&mut self, element: &Element, open: &[Element]) -> Result<()> {
         match (element.name.as_str(), element.kind()) {
             ("object", "PCIDev") => self.pci_device(element, open)?,
             ("object", "OSDev") => self.runtime_device(element, open)?,
             ("info", _) => self.info(element, open),
-            ("distances2" | "distances2hetero", _) => (self.rows, self.values) = (Vec::new(), 0),
+            ("distances2" | "distances2hetero", _) => {
+                self.rows.clear();
+                self.values = 0;
+            }
             _ => {}
         }
         Ok(())
     }
 
     fn pci_device(&mut self, device: &Element, open: &[Element]) -> Result<()> {
-        // `0302 [10de:1db1] [10de:1212] a1`
+        // `pci_type` has the class, then the vendor and device ids: `0302 [10de:1db1] [10de:1212]
+        // a1`.
         let mut words = device.get("pci_type").unwrap_or_default().split([' ', '[', ']']);
-        let (class, ids) = (words.next().and_then(hex), words.find_map(id_pair));
+        if !words.next().and_then(hex).is_some_and(is_gpu_class) {
+            return Ok(());
+        }
+        let ids = words.find_map(id_pair);
         let vendor = ids.and_then(|(vendor, device)| gpu_vendor(vendor, device));
-        let Some(vendor) = vendor.filter(|_| class.is_some_and(is_gpu_class)) else {
+        let Some(vendor) = vendor else {
             return Ok(());
         };
         ensure!(self.cards.len() < MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
@@ -87,6 +109,8 @@ impl Gpus {
         Ok(())
     }
 
+    /// Returns the card whose PCI device is the nearest of the open elements, if that device is a
+    /// GPU.
     fn enclosing_card(&mut self, open: &[Element]) -> Option<&mut Card> {
         let bus_id = open.iter().rev().find_map(|object| object.get("pci_busid"))?;
         self.cards.last_mut().filter(|card| card.bus_id == bus_id)
@@ -95,7 +119,8 @@ impl Gpus {
     fn runtime_device(&mut self, device: &Element, open: &[Element]) -> Result<()> {
         let Some(card) = self.enclosing_card(open) else { return Ok(()) };
         let name = device.get("name").unwrap_or_default();
-        // `ze0.1` is a tile. `opencl0d3` is the fourth in ROCm's order.
+        // Level Zero names a tile as in `ze0.1`. OpenCL's `opencl0d3` is the fourth GPU in ROCm's
+        // order.
         card.tiles += usize::from(name.starts_with("ze") && name.contains('.'));
         if card.gpu.vendor == Vendor::Amd {
             if name.starts_with("rsmi") {
@@ -116,16 +141,18 @@ impl Gpus {
         Ok(())
     }
 
+    /// Takes a card's model or UUID from an `<info>` element.
     fn info(&mut self, info: &Element, open: &[Element]) {
         let Some((Card { gpu, uuids, .. }, value)) =
             self.enclosing_card(open).zip(info.get("value"))
         else {
             return;
         };
-        // A driver that has no id for a GPU gives zeros.
+        // A driver that has no UUID for a GPU reports a UUID of all zeros.
         let is_id = !value.trim_start_matches("GPU").trim_matches(['0', '-']).is_empty();
         match info.get("name").unwrap_or_default() {
-            // A runtime's name for the model comes later than the PCI database's, and is better.
+            // The runtime's name for the model is better than the PCI database's. It comes later in
+            // the export, so it replaces that name.
             "PCIDevice" | "GPUModel" | "LevelZeroModel" if !value.is_empty() => {
                 *gpu = std::mem::take(gpu).with_model(Some(value));
             }
@@ -137,6 +164,7 @@ impl Gpus {
         }
     }
 
+    /// Reads the text inside a matrix of links: first the ids of its rows, then its values.
     pub fn matrix_text(&mut self, text: &str, open: &[Element]) -> Result<()> {
         let [.., matrix, part] = open else { return Ok(()) };
         if !matrix.get("name").is_some_and(|name| LINK_MATRICES.contains(&name)) {
@@ -144,23 +172,26 @@ impl Gpus {
         }
         for word in text.split_whitespace() {
             if part.name == "indexes" {
-                // `332`, or among objects of several types `OSDev:332`.
+                // A row's id is written as `332`, or as `OSDev:332` in a matrix of several types of
+                // object.
                 let id = word.rsplit(':').next().and_then(|id| id.parse().ok());
                 self.rows.push(id.and_then(|id| self.card_of.get(&id).copied()));
                 ensure!(self.rows.len() <= MAX_OBJECTS, "a matrix has over {MAX_OBJECTS} rows");
             } else if part.name == "u64values" {
                 let size = self.rows.len();
                 ensure!(self.values < size * size, "a matrix has more values than its size");
-                let (from, to) = (self.values / size, self.values % size);
-                let ends = self.rows[from].zip(self.rows[to]);
-                self.links.extend(ends.filter(|_| from != to && word != "0"));
+                let from = self.values / size;
+                let to = self.values % size;
+                if from != to && word != "0" {
+                    self.links.extend(self.rows[from].zip(self.rows[to]));
+                }
                 self.values += 1;
             }
         }
         Ok(())
     }
 
-    /// In PCI order.
+    /// Returns the export's GPUs in PCI order, with their links.
     pub fn finish(self, online: &CpuSet) -> Result<Vec<Gpu>> {
         let mut gpus: Vec<(usize, Gpu)> = Vec::new();
         for (place, mut card) in self.cards.into_iter().enumerate() {
@@ -168,19 +199,18 @@ impl Gpus {
             gpus.extend(card.gpus().into_iter().map(|gpu| (place, gpu)));
             ensure!(gpus.len() <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
         }
-        // Partitions can have their card's UUID, and an export that was made public one for all.
-        let uuids: Vec<String> = gpus.iter().filter_map(|(_, gpu)| gpu.uuid.clone()).collect();
-        for (_, gpu) in &mut gpus {
-            gpu.uuid.take_if(|uuid| uuids.iter().filter(|other| *other == uuid).count() > 1);
-        }
+        // The partitions of a card can all have the card's UUID, and an anonymised export can have
+        // one UUID for every GPU.
+        forget_shared_uuids(gpus.iter_mut().map(|(_, gpu)| gpu).collect());
         gpus.sort_by(|a, b| a.1.bus_order().cmp(&b.1.bus_order()));
         let cards: Vec<usize> = gpus.iter().map(|(card, _)| *card).collect();
-        let linked = |(index, (card, gpu)): (usize, (usize, Gpu))| {
-            let is_peer =
-                |&peer: &usize| peer != index && self.links.contains(&(card, cards[peer]));
-            let peers = (0..cards.len()).filter(is_peer);
-            Gpu { links: peers.map(NodeIndex).collect(), ..gpu }
-        };
-        Ok(gpus.into_iter().enumerate().map(linked).collect())
+        for (index, (card, gpu)) in gpus.iter_mut().enumerate() {
+            for (peer, &peer_card) in cards.iter().enumerate() {
+                if peer != index && self.links.contains(&(*card, peer_card)) {
+                    gpu.links.push(NodeIndex(peer));
+                }
+            }
+        }
+        Ok(gpus.into_iter().map(|(_, gpu)| gpu).collect())
     }
 }

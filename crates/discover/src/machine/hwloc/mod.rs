@@ -1,4 +1,4 @@
-//! hwloc's XML export, in format versions 1, 2 and 3.
+//! Reads a node from hwloc's XML export (`lstopo --of xml`), in format versions 1, 2 and 3.
 
 mod gpus;
 mod nics;
@@ -41,9 +41,11 @@ fn check_root(root: &Element) -> Result<()> {
     }
 }
 
+/// The parts of a node that have been seen so far in an hwloc export.
 #[derive(Default)]
 struct Export {
     node: Node,
+    /// The online CPUs, which hwloc calls processing units (PUs).
     threads: CpuSet,
     gpus: Gpus,
     nics: Nics,
@@ -79,7 +81,7 @@ impl Export {
     }
 
     fn thread(&mut self, object: &Element) -> Result<()> {
-        // Version 1 lists offline CPUs too.
+        // Version 1 of hwloc's format lists offline CPUs too.
         let online = object.get("online_cpuset").map(bitmap).transpose()?;
         let cpu = cpus_of(object)?;
         if online.is_none_or(|online| online.intersects(&cpu)) {
@@ -104,23 +106,27 @@ impl Export {
         Ok(())
     }
 
+    /// Assembles the node once the whole export has been read.
     fn node(self) -> Result<Node> {
         let Self { mut node, threads, gpus, nics, mut numa_ids } = self;
         ensure!(!threads.is_empty(), "it has no CPUs (objects of type PU)");
         for sets in [&mut node.cores, &mut node.sockets, &mut node.l3] {
-            sets.iter_mut().for_each(|set| *set = &*set & &threads);
+            for set in sets.iter_mut() {
+                *set = &*set & &threads;
+            }
             sets.retain(|set| !set.is_empty());
         }
         let coreless = &threads - &node.cpus();
         node.cores.extend(coreless.iter().map(|cpu| CpuSet::from_iter([cpu])));
-        // hwloc gives a node with no CPUs those that it is near. They are the narrowest node's.
+        // hwloc gives a NUMA node that has only memory the CPUs that are near it. Each CPU really
+        // belongs to the smallest NUMA node that lists it.
         node.numa.sort_by_cached_key(|numa| (numa.cpus.len(), numa.id));
         let mut unplaced = threads.clone();
-        node.numa.retain_mut(|numa| {
+        for numa in &mut node.numa {
             numa.cpus = &numa.cpus & &unplaced;
             unplaced -= &numa.cpus;
-            !numa.cpus.is_empty()
-        });
+        }
+        node.numa.retain(|numa| !numa.cpus.is_empty());
         for numa in &node.numa {
             numa_ids.remove(&numa.id);
         }
@@ -136,7 +142,8 @@ fn cpus_of(object: &Element) -> Result<CpuSet> {
     bitmap(object.get("cpuset").with_context(|| format!("a {} has no cpuset", object.kind()))?)
 }
 
-/// 32-bit words, most significant first, of which a zero may be left empty: `0x1,,0xff`.
+/// Parses a set of CPUs in hwloc's notation: 32-bit hexadecimal words with the most significant
+/// first. A word of zero may be left empty, as in `0x1,,0xff`.
 pub fn bitmap(text: &str) -> Result<CpuSet> {
     let mut words = Vec::new();
     for (place, half) in text.rsplit(',').enumerate() {

@@ -1,4 +1,5 @@
-//! One pass over an XML document, in memory that does not grow with it. No DTD is read.
+//! Walks an XML document once with `quick-xml`, in memory that does not grow with the document. No
+//! DTD is read.
 
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::events::{BytesStart, Event};
@@ -7,11 +8,13 @@ use steprun_plan::message::Refusal;
 
 use crate::input::check_utf8;
 
-/// Real exports are under 30 deep, with under 20 attributes and 20 KB in a tag.
+// These limits bound the memory that a hostile file can take. Real hwloc exports are nested less
+// than 30 deep, and a tag has fewer than 20 attributes and 20 KB.
 const MAX_DEPTH: usize = 128;
 const MAX_ATTRIBUTES: usize = 64;
 const MAX_TAG_BYTES: usize = 64 << 10;
 
+/// An XML element's name and attributes, without its contents.
 pub struct Element {
     pub name: String,
     attributes: Vec<(String, String)>,
@@ -22,7 +25,7 @@ impl Element {
         self.attributes.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
-    /// The `type` attribute.
+    /// Returns the element's `type` attribute, which is the kind of an hwloc object.
     pub fn kind(&self) -> &str {
         self.get("type").unwrap_or_default()
     }
@@ -44,12 +47,14 @@ impl Element {
     }
 }
 
+/// A piece of an XML document: the start of an element, or the text between tags.
 pub enum Item<'a> {
     Enter(&'a Element),
     Text(&'a str),
 }
 
-/// Gives `visit` each element and text, with the elements that it is in, outermost first.
+/// Calls `visit` with each element and each piece of text in the document, and with the elements
+/// that contain it, outermost first. An error names the line.
 pub fn walk(text: &str, visit: impl FnMut(Item<'_>, &[Element]) -> Result<()>) -> Result<()> {
     let mut reader = Reader::from_str(text);
     reader.config_mut().expand_empty_elements = true;
@@ -63,7 +68,8 @@ fn read_to_end(
     reader: &mut Reader<&[u8]>,
     mut visit: impl FnMut(Item<'_>, &[Element]) -> Result<()>,
 ) -> Result<()> {
-    let (mut open, mut has_root) = (Vec::new(), false);
+    let mut open = Vec::new();
+    let mut has_root = false;
     loop {
         match reader.read_event() {
             Ok(Event::Start(tag)) => {

@@ -1,4 +1,4 @@
-//! GPUs from the config's `[[gpu]]` entries.
+//! Makes the node's GPUs from the `[[gpu]]` entries of the config.
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -11,24 +11,24 @@ use steprun_plan::node::{Device, Gpu, Vendor};
 
 use crate::machine::GpuEntry;
 
-/// The listed GPUs, and the real ones that are left out.
+/// Returns the GPUs that the entries list, and the machine's real GPUs that the entries leave out.
 ///
-/// An entry that names a real GPU takes the rest of its facts from `discover`: the order of the
-/// entries is not the order in which the vendor's runtime counts.
+/// An entry that names a real GPU's device file takes its other facts from `discover`. The entries
+/// alone are not enough, since their order need not be the order in which the vendor's runtime
+/// counts.
 pub fn gpus(
     entries: &[GpuEntry],
     discover: impl FnOnce() -> Result<Vec<Gpu>>,
 ) -> Result<(Vec<Gpu>, Vec<Gpu>)> {
     ensure!(entries.len() <= MAX_GPUS, "the config has more than {MAX_GPUS} [[gpu]] entries");
-    let place = |entry: &GpuEntry| format!("[[gpu]] file {}", entry.file.display());
     let mut devices: Vec<Device> = Vec::new();
     for entry in entries {
-        let device = device(entry).with_context(|| place(entry))?;
+        let device = device(entry).with_context(|| entry_name(entry))?;
         if let Some(twin) = devices.iter().find(|other| other.numbers() == device.numbers()) {
             bail!(
                 Refusal::bad_node(format!(
                     "{} is the same device as {}",
-                    place(entry),
+                    entry_name(entry),
                     twin.file.display()
                 ))
                 .remedy("list each GPU once")
@@ -36,34 +36,42 @@ pub fn gpus(
         }
         devices.push(device);
     }
-    let may_be_real = |device: &Device| {
-        [Device::NVIDIA_MAJOR, Device::DRM_MAJOR].contains(&device.major)
-            || device.file.starts_with("/dev/nvidia-caps")
-    };
     let mut unlisted = if devices.iter().any(may_be_real) { discover()? } else { Vec::new() };
     let real_majors: Vec<u32> =
         unlisted.iter().flat_map(|gpu| &gpu.devices).map(|it| it.major).collect();
     let mut gpus = Vec::new();
     for (entry, device) in entries.iter().zip(devices) {
-        // The file of a card with tiles or MIG instances stands for each of them.
-        let has_device =
-            |gpu: &mut Gpu| gpu.devices.iter().any(|it| it.numbers() == device.numbers());
-        let mut named: Vec<Gpu> = unlisted.extract_if(.., has_device).collect();
+        // The device file of a card with tiles or MIG instances stands for all of those.
+        let mut named: Vec<Gpu> = unlisted
+            .extract_if(.., |gpu| gpu.devices.iter().any(|own| own.numbers() == device.numbers()))
+            .collect();
         let is_real = !named.is_empty();
         if !is_real {
             ensure!(
                 !real_majors.contains(&device.major),
-                Refusal::bad_node(format!("{} is not the file of a GPU that its driver offers, or an earlier entry covers it", place(entry))).remedy("name /dev/nvidiaN or /dev/dri/renderDN, as `stepctl node` does with no entries")
+                Refusal::bad_node(format!("{} is not the file of a GPU that its driver offers, or an earlier entry covers it", entry_name(entry))).remedy("name /dev/nvidiaN or /dev/dri/renderDN, as `stepctl node` does with no entries")
             );
             named.push(Gpu { devices: vec![device], ..Gpu::default() });
         }
         for gpu in named {
-            gpus.push(amended(gpu, is_real, entry).with_context(|| place(entry))?);
+            gpus.push(amended(gpu, is_real, entry).with_context(|| entry_name(entry))?);
         }
     }
     Ok((gpus, unlisted))
 }
 
+/// Returns the words by which messages refer to an entry.
+fn entry_name(entry: &GpuEntry) -> String {
+    format!("[[gpu]] file {}", entry.file.display())
+}
+
+/// Whether the device file could belong to a GPU driver, so that discovery is worth its cost.
+fn may_be_real(device: &Device) -> bool {
+    [Device::NVIDIA_MAJOR, Device::DRM_MAJOR].contains(&device.major)
+        || device.file.starts_with("/dev/nvidia-caps")
+}
+
+/// Looks up the device numbers of the file that an entry names.
 fn device(entry: &GpuEntry) -> Result<Device> {
     let status = match fs::metadata(&entry.file) {
         Ok(status) => status,
@@ -77,10 +85,15 @@ fn device(entry: &GpuEntry) -> Result<Device> {
         Refusal::bad_node("it is not a character device")
             .remedy("name the GPU's device file, such as /dev/nvidia0")
     );
-    let (major, minor) = (major(status.rdev()) as u32, minor(status.rdev()) as u32);
-    Ok(Device { file: entry.file.clone(), major, minor })
+    Ok(Device {
+        file: entry.file.clone(),
+        major: major(status.rdev()) as u32,
+        minor: minor(status.rdev()) as u32,
+    })
 }
 
+/// Overrides the facts about `gpu` with those that its entry states. `is_real` says that a driver
+/// described the GPU.
 fn amended(mut gpu: Gpu, is_real: bool, entry: &GpuEntry) -> Result<Gpu> {
     if let Some(name) = &entry.vendor {
         let vendor = Vendor::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name));

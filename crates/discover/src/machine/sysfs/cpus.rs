@@ -1,4 +1,5 @@
-//! Cores, sockets, caches and NUMA nodes: one file for each, not for each CPU.
+//! Reads the node's cores, sockets, L3 caches and NUMA nodes from sysfs. To keep a launch fast, one
+//! file is read for each such group of CPUs, not one for each CPU.
 
 use anyhow::{Context, Result, ensure};
 use steprun_plan::message::Refusal;
@@ -11,12 +12,13 @@ const CPUS: &str = "sys/devices/system/cpu";
 const ONLINE: &str = "sys/devices/system/cpu/online";
 const NUMA_NODES: &str = "sys/devices/system/node";
 
+// Each pair names the file that has a set of CPUs as a list, and the file that has it as a mask.
 const CORE: [&str; 2] = ["thread_siblings_list", "thread_siblings"];
 const SOCKET: [&str; 2] = ["core_siblings_list", "core_siblings"];
 const CACHE: [&str; 2] = ["shared_cpu_list", "shared_cpu_map"];
 const NUMA: [&str; 2] = ["cpulist", "cpumap"];
 
-/// The node, but for its name, memory and GPUs.
+/// Returns a node with its CPU topology filled in, but not its name, memory or GPUs.
 pub fn layout(root: &Tree) -> Result<Node> {
     let online = root.cpu_list(ONLINE)?.ok_or_else(|| {
         let remedy =
@@ -27,16 +29,19 @@ pub fn layout(root: &Tree) -> Result<Node> {
     let tree = root.directory(CPUS)?.with_context(|| root.missing(CPUS))?;
     let cores = groups(&online, |cpu| siblings(&tree, cpu, CORE).map(Some))?;
     let sockets = groups(&online, |cpu| siblings(&tree, cpu, SOCKET).map(Some))?;
-    let (l3, (numa, memory_only_numa)) = (l3(&tree, &online)?, numa(root, &online)?);
+    let l3 = l3(&tree, &online)?;
+    let (numa, memory_only_numa) = numa(root, &online)?;
     Ok(Node { cores, sockets, l3, numa, memory_only_numa, live: root.live, ..Node::default() })
 }
 
-/// Asks for the group of each CPU that is not yet in one.
+/// Divides the online CPUs into groups. `group_of` is called only for a CPU that is in none of the
+/// groups found so far.
 fn groups(
     online: &CpuSet,
     mut group_of: impl FnMut(usize) -> Result<Option<CpuSet>>,
 ) -> Result<Vec<CpuSet>> {
-    let (mut groups, mut seen) = (Vec::new(), CpuSet::new());
+    let mut groups = Vec::new();
+    let mut seen = CpuSet::new();
     for cpu in online.iter() {
         if !seen.contains(cpu)
             && let Some(group) = group_of(cpu)?
@@ -48,17 +53,25 @@ fn groups(
     Ok(groups)
 }
 
+/// Returns the CPUs that share a core or a socket with `cpu`, as `files` lists them.
 fn siblings(tree: &Tree, cpu: usize, files: [&str; 2]) -> Result<CpuSet> {
     let directory = format!("cpu{cpu}/topology");
-    let path = || tree.path_of(&format!("{directory}/{}", files[0]));
-    let group = tree.cpus(&directory, files)?.with_context(|| path() + " is missing")?;
-    ensure!(group.contains(cpu), "{} does not list CPU {cpu} itself", path());
+    let [list, _] = files;
+    let group = tree
+        .cpus(&directory, files)?
+        .with_context(|| tree.missing(&format!("{directory}/{list}")))?;
+    ensure!(
+        group.contains(cpu),
+        "{}/{list} does not list CPU {cpu} itself",
+        tree.path_of(&directory)
+    );
     Ok(group)
 }
 
 fn l3(tree: &Tree, online: &CpuSet) -> Result<Vec<CpuSet>> {
     let Some(first) = online.first() else { return Ok(Vec::new()) };
-    // It follows L1d, L1i and L2, unless L1 is unified or L2 is split.
+    // The L3 cache usually has index 3, after L1d, L1i and L2. It has index 2 if L1 is unified, and
+    // index 4 if L2 is split.
     for index in [3, 2, 4] {
         if tree.text(&format!("cpu{first}/cache/index{index}/level"))?.is_some_and(|it| it == "3") {
             return groups(online, |cpu| {
@@ -85,7 +98,8 @@ pub fn memory_without_cpus(root: &Tree, node: &Node) -> Result<Bytes> {
     Ok(Bytes::mebibytes(kibibytes >> 10))
 }
 
-/// The nodes that have CPUs, and the ids of the others. A kernel without NUMA has neither.
+/// Returns the NUMA nodes that have CPUs, and the ids of those that have only memory. On a kernel
+/// without NUMA, both lists are empty.
 fn numa(root: &Tree, online: &CpuSet) -> Result<(Vec<Numa>, Vec<usize>)> {
     let ids = match root.cpu_list(&format!("{NUMA_NODES}/online"))? {
         Some(ids) => ids.iter().collect(),
@@ -93,9 +107,11 @@ fn numa(root: &Tree, online: &CpuSet) -> Result<(Vec<Numa>, Vec<usize>)> {
             root.numbered(NUMA_NODES, "node")?.into_iter().map(|id| id as usize).collect::<Vec<_>>()
         }
     };
-    let (mut nodes, mut unplaced) = (Vec::new(), online.clone());
+    let mut nodes = Vec::new();
+    let mut unplaced = online.clone();
     for &id in &ids {
-        // Those that remain hold only memory, and a GPU's can be dozens.
+        // Once every CPU has its NUMA node, the remaining nodes have only memory and need not be
+        // read. GPUs can add dozens of such nodes.
         if unplaced.is_empty() {
             break;
         }

@@ -1,4 +1,4 @@
-//! Intel's discrete GPUs, from DRM. Each tile of a card that has several is a GPU.
+//! Discovers Intel's discrete GPUs from DRM. On a card with several tiles, each tile is a GPU.
 
 use anyhow::Result;
 use steprun_plan::node::{Gpu, Part, Vendor};
@@ -30,13 +30,15 @@ pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
             count => found.gpus.extend((0..count).map(|tile| card.part(Part::Tile(tile)))),
         }
     }
-    // It bears only on how Level Zero counts the cards.
+    // Integrated graphics matters only beside a discrete Intel card, where it shifts the numbers
+    // that Level Zero gives the cards.
     if found.gpus.iter().any(|gpu| gpu.vendor == Vendor::Intel) {
         found.unlisted.extend(integrated);
     }
     Ok(())
 }
 
+/// Counts the tiles of an Intel card. The `xe` and `i915` drivers list tiles in different places.
 fn tiles(tree: &Tree, node: &RenderNode) -> Result<usize> {
     let directory = node.directory();
     if node.driver == "xe" {

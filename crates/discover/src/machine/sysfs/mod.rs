@@ -1,4 +1,5 @@
-//! The node from sysfs and procfs. This is on every launch's path, so it reads little.
+//! Discovers the node from sysfs and procfs. Every launch does this, so as few files as possible
+//! are read.
 
 pub mod amd;
 mod configured;
@@ -12,18 +13,20 @@ use steprun_plan::message::Notice;
 use steprun_plan::node::{Gpu, Vendor};
 use steprun_plan::units::{Bytes, CpuSet};
 
+use super::access::Access;
 use super::tree::{Tree, field};
-use super::{GpuEntry, Machine, access, one_line, pci};
+use super::{GpuEntry, Machine, one_line, pci};
 
 /// What the GPU drivers report.
 #[derive(Default)]
 struct Found {
     gpus: Vec<Gpu>,
-    /// Integrated graphics and other containers' GPUs, which a compute runtime counts.
+    /// The GPUs that steps are not given but that a compute runtime still counts: integrated
+    /// graphics, and other containers' GPUs.
     unlisted: Vec<Gpu>,
     /// PCI addresses that a driver knows, even if it offers no GPU there.
     accounted_for: Vec<String>,
-    /// The GPUs' memory is online as NUMA nodes, as on Grace Hopper.
+    /// Whether the GPUs' memory is online as NUMA nodes, as on Grace Hopper.
     has_gpu_numa_nodes: bool,
     has_late_gpus: bool,
     notices: Vec<Notice>,
@@ -36,15 +39,20 @@ impl Found {
     }
 }
 
+/// How much time discovery may take.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// As `Launch`, but a slow GPU is not waited for.
+    /// Like `Launch`, except that a GPU which is slow to answer is marked as faulty.
     Quick,
-    /// The PCI bus is searched for GPUs without a driver only if the drivers have none.
+    /// Enough for a launch. The PCI bus is searched for GPUs that lack a driver only if no driver
+    /// offers a GPU.
     Launch,
+    /// Everything that sysfs can tell, for `stepctl node` and `stepctl check`.
     Survey,
 }
 
+/// Reads a node from `tree`. `configured` has the config's `[[gpu]]` entries, which replace the
+/// discovered GPUs.
 pub fn machine(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> Result<Machine> {
     let mut node = cpus::layout(tree)?;
     (node.name, node.memory) = if tree.live { live_facts()? } else { recorded_facts(tree)? };
@@ -67,7 +75,9 @@ pub fn machine(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> 
             }
             found.notices.extend(stranded);
         }
-        (node.gpus, node.unlisted, notices) = (found.gpus, found.unlisted, found.notices);
+        node.gpus = found.gpus;
+        node.unlisted = found.unlisted;
+        notices = found.notices;
     }
     if found.has_gpu_numa_nodes {
         let of_gpus = cpus::memory_without_cpus(tree, &node)?;
@@ -75,7 +85,8 @@ pub fn machine(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> 
             node.memory.map(|all| Bytes::mebibytes(all.0.saturating_sub(of_gpus.0) >> 20));
     }
     if tree.live {
-        node.unlisted.retain(access::opener());
+        let access = Access::default();
+        node.unlisted.retain(|gpu| access.can_open(gpu));
     } else {
         amd::link(tree, &mut node.gpus)?;
     }
@@ -88,7 +99,8 @@ pub fn machine(tree: &Tree, configured: Option<&[GpuEntry]>, effort: Effort) -> 
     Ok(Machine { node: machine.node.checked().context(source)?, ..machine })
 }
 
-/// Without its UUID, a MIG instance cannot be given to CUDA.
+/// Asks NVML for the UUIDs of the MIG instances. CUDA can be given an instance only by its UUID, so
+/// if NVML fails the instances are marked as faulty.
 fn name_instances(node: &mut Machine) {
     if node.gpus.iter().any(Gpu::is_mig)
         && let Err(refusal) = node.learn_from_nvml("name MIG instances")
@@ -99,6 +111,7 @@ fn name_instances(node: &mut Machine) {
     }
 }
 
+/// Collects the GPUs of every vendor's driver, in PCI order, each with its nearby CPUs.
 fn drivers(tree: &Tree, online: &CpuSet, effort: Effort) -> Result<Found> {
     let mut found = Found::default();
     nvidia::find(tree, effort, &mut found)?;
@@ -107,12 +120,16 @@ fn drivers(tree: &Tree, online: &CpuSet, effort: Effort) -> Result<Found> {
     found.gpus.sort_by(|a, b| a.bus_order().cmp(&b.bus_order()));
     for card in found.gpus.chunk_by_mut(|a, b| a.pci == b.pci) {
         let near = &pci::near_cpus(tree, card[0].pci.as_deref().unwrap_or_default())? & online;
-        card.iter_mut().for_each(|gpu| gpu.cpus = near.clone());
+        for gpu in card {
+            gpu.cpus = near.clone();
+        }
     }
     Ok(found)
 }
 
-/// Under `gpu = []` no driver is asked, as it may be hung, but its GPUs must still be hidden.
+/// Returns a placeholder GPU for each GPU driver that is loaded. With `gpu = []` in the config no
+/// driver is asked anything, since it may be hung. The placeholders make sure that its GPUs are
+/// still hidden from tasks.
 fn one_for_each_driver(tree: &Tree) -> Vec<Gpu> {
     let signs = [
         (Vendor::Nvidia, "proc/driver/nvidia"),
@@ -124,18 +141,21 @@ fn one_for_each_driver(tree: &Tree) -> Vec<Gpu> {
     loaded.map(|(vendor, _)| Gpu { vendor, ..Gpu::default() }).collect()
 }
 
+/// Returns the host name and the memory size of this machine.
 fn live_facts() -> Result<(Option<String>, Option<Bytes>)> {
     let name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
     Ok((Some(name), Some(Bytes::mebibytes(nix::sys::sysinfo::sysinfo()?.ram_total() >> 20))))
 }
 
+/// Returns the host name and the memory size of a recorded machine.
 fn recorded_facts(tree: &Tree) -> Result<(Option<String>, Option<Bytes>)> {
-    let value = |path, key| -> Result<Option<String>> {
-        Ok(tree.text(path)?.and_then(|text| field(&text, key).map(str::to_owned)))
-    };
-    let name = value("proc/sys/kernel/hostname", "")?;
-    let name = name.or(value("proc/hwloc-nofile-info", "HostName:")?);
-    let kibibytes = value("proc/meminfo", "MemTotal:")?
+    let name = value_in(tree, "proc/sys/kernel/hostname", "")?;
+    let name = name.or(value_in(tree, "proc/hwloc-nofile-info", "HostName:")?);
+    let kibibytes = value_in(tree, "proc/meminfo", "MemTotal:")?
         .and_then(|total| total.strip_suffix(" kB")?.parse::<u64>().ok());
     Ok((name, kibibytes.map(|count| Bytes::mebibytes(count >> 10))))
+}
+
+fn value_in(tree: &Tree, path: &str, key: &str) -> Result<Option<String>> {
+    Ok(tree.text(path)?.and_then(|text| field(&text, key).map(str::to_owned)))
 }

@@ -1,4 +1,5 @@
-//! NVIDIA's GPUs, from the driver's procfs. Each MIG instance of a card that has any is a GPU.
+//! Discovers NVIDIA's GPUs from `/proc/driver/nvidia`. On a card with MIG instances, each instance
+//! is a GPU.
 
 use anyhow::{Context, Result, ensure};
 use steprun_plan::limits::MAX_GPUS;
@@ -12,13 +13,16 @@ use crate::machine::tree::{Tree, field};
 use crate::machine::{access, nvml, one_line, pci};
 
 const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
-/// Those above are the driver's control devices.
+/// The highest minor number of a card's device file. Higher numbers belong to the driver's control
+/// devices.
 const MAX_CARD_MINOR: u32 = 247;
 
 pub fn driver_has_mig() -> bool {
     Tree::live().has(CAPABILITIES)
 }
 
+/// Adds NVIDIA's GPUs to `found`. A card that the driver lists but cannot describe is added with a
+/// fault, so that the other GPUs keep their indices.
 pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()> {
     let mut addresses = tree.list(GPUS)?;
     if addresses.is_empty() {
@@ -34,11 +38,13 @@ pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()>
     let mut cards = Vec::new();
     for (address, text) in addresses.into_iter().zip(texts) {
         let information = text.as_deref().unwrap_or_default();
-        let is_yes = |key| field(information, key) == Some("Yes");
         let minor = field(information, "Device Minor:").and_then(|minor| minor.parse().ok());
         spare_minors.retain(|&spare| Some(spare) != minor);
         found.accounted_for.push(address.clone());
-        if is_yes("GPU Excluded:") || is_yes("Blacklisted:") {
+        if ["GPU Excluded:", "Blacklisted:"]
+            .iter()
+            .any(|key| field(information, key) == Some("Yes"))
+        {
             found.notices.push(Notice::detail(format!("NVIDIA's driver excludes GPU {address}")));
         } else if let Some(minor) = minor {
             cards.push(card(address, device(tree.live, minor), information));
@@ -58,7 +64,8 @@ pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()>
     Ok(())
 }
 
-/// These files can wake a card and wait for the driver's lock.
+/// Reads each card's `information` file. Reading such a file can wake the card and wait for the
+/// driver's lock, so on a live machine the driver process reads it, with a timeout.
 fn read_information(
     tree: &Tree,
     addresses: &[String],
@@ -68,36 +75,58 @@ fn read_information(
         return addresses.iter().map(|address| information(tree, address).map(Ok)).collect();
     }
     let patience = if effort == Effort::Quick { Patience::Brief } else { Patience::Full };
-    driver::ask(&Vec::from_iter(addresses.iter().cloned().map(Question::Information)), patience)
+    let questions: Vec<_> = addresses.iter().cloned().map(Question::Information).collect();
+    Ok(driver::ask(&questions, patience)?)
 }
 
+/// Makes a GPU from the text of a card's `information` file.
 fn card(address: String, device: Device, information: &str) -> Gpu {
-    let (uuid, model) = (field(information, "GPU UUID:"), field(information, "Model:"));
-    // Either alone is a sound card: one not yet initialised, or one newer than the driver.
+    let uuid = field(information, "GPU UUID:");
+    let model = field(information, "Model:");
+    // A sound card lacks its UUID until it is initialised, and lacks its model if it is newer than
+    // the driver. Only a card that lacks both has been lost.
     let is_lost = model == Some("Unknown") && uuid.is_some_and(|uuid| uuid.contains('?'));
-    let is_known = |text: &&str| !text.contains('?') && !["", "Unknown"].contains(text);
     Gpu {
         pci: Some(address),
-        uuid: uuid.filter(is_known).map(str::to_owned),
+        uuid: uuid.filter(|uuid| is_known(uuid)).map(str::to_owned),
         devices: vec![device],
-        fault: is_lost.then(|| "its driver knows neither its model nor its UUID".into()),
+        fault: if is_lost {
+            Some("its driver knows neither its model nor its UUID".into())
+        } else {
+            None
+        },
         ..Gpu::default()
     }
-    .with_model(model.filter(is_known))
+    .with_model(model.filter(|model| is_known(model)))
 }
 
-/// The filter must have the number of the file that tasks open, which may not have been made yet.
+/// Whether a value in a card's `information` file is real, and not the driver's filler.
+fn is_known(value: &str) -> bool {
+    !value.contains('?') && !["", "Unknown"].contains(&value)
+}
+
+/// Describes `/dev/nvidiaN`. A device filter needs the major number of the file that tasks really
+/// open, so that is read from the file. If the file has not been created yet, NVIDIA's usual major
+/// number is assumed.
 fn device(is_live: bool, minor: u32) -> Device {
     let file = std::path::PathBuf::from(format!("/dev/nvidia{minor}"));
-    let found = is_live.then(|| nix::sys::stat::stat(&file).ok()).flatten();
-    let number = found.filter(|it| it.st_mode & libc::S_IFMT == libc::S_IFCHR).map(|it| it.st_rdev);
-    let number = number.filter(|&number| libc::minor(number) == minor);
-    Device { file, major: number.map_or(Device::NVIDIA_MAJOR, |it| libc::major(it)), minor }
+    let mut major = Device::NVIDIA_MAJOR;
+    if is_live
+        && let Ok(status) = nix::sys::stat::stat(&file)
+        && status.st_mode & libc::S_IFMT == libc::S_IFCHR
+        && libc::minor(status.st_rdev) == minor
+    {
+        major = libc::major(status.st_rdev);
+    }
+    Device { file, major, minor }
 }
 
-/// A `/dev/nvidiaN` that no card claims is an undescribed card's, or that of a card which a
-/// container's procfs hides and CUDA still counts. No step is given either kind, so it does not
-/// matter which file is whose.
+/// Finds owners for the `/dev/nvidiaN` files, given by their `minors`, that no card in procfs has
+/// claimed.
+///
+/// Such a file belongs to a card that the driver did not describe, or to a card that a container's
+/// procfs hides but that CUDA still counts. No step is given either kind of card, so it does not
+/// matter which file is matched to which card.
 fn account_for_files(
     tree: &Tree,
     minors: Vec<u32>,
@@ -106,37 +135,43 @@ fn account_for_files(
 ) -> Result<()> {
     let undescribed: Vec<&mut Gpu> = cards.iter_mut().filter(|it| it.devices.is_empty()).collect();
     if undescribed.len() == minors.len() {
-        undescribed
-            .into_iter()
-            .zip(minors)
-            .for_each(|(card, it)| card.devices.push(device(tree.live, it)));
+        for (card, minor) in undescribed.into_iter().zip(minors) {
+            card.devices.push(device(tree.live, minor));
+        }
         return Ok(());
     }
-    let hidden = |minor| Gpu {
-        devices: vec![device(tree.live, minor)],
-        fault: Some(Gpu::HIDDEN.into()),
-        ..Gpu::default()
-    };
-    let mut hidden: Vec<Gpu> = minors.into_iter().map(hidden).collect();
+    let mut hidden = Vec::new();
+    for minor in minors {
+        hidden.push(Gpu {
+            devices: vec![device(tree.live, minor)],
+            fault: Some(Gpu::HIDDEN.into()),
+            ..Gpu::default()
+        });
+    }
     if hidden.is_empty() {
         return Ok(());
     }
     let mut on_bus = pci::gpus(tree, |address| !found.accounts_for(address))?;
     on_bus.retain(|gpu| gpu.driver.as_deref() == Some("nvidia"));
-    // A host keeps the file of a card that has since gone to another driver.
+    // On a host, the device file of a card stays behind after the card has gone to another driver.
+    // Such a file is no hidden GPU.
     if on_bus.is_empty() && access::dev_is_the_hosts() {
         return Ok(());
     }
-    // If some are denied, the bus does not say which of its cards CUDA counts.
-    if on_bus.len() == hidden.len() && hidden.iter().all(access::opener()) {
-        hidden.iter_mut().zip(&on_bus).for_each(|(gpu, it)| gpu.pci = Some(it.address.clone()));
+    // The hidden cards get PCI addresses only if all of them can be opened. Otherwise it is unknown
+    // which of the cards on the bus CUDA counts.
+    let access = access::Access::default();
+    if on_bus.len() == hidden.len() && hidden.iter().all(|gpu| access.can_open(gpu)) {
+        for (gpu, card) in hidden.iter_mut().zip(&on_bus) {
+            gpu.pci = Some(card.address.clone());
+        }
     }
     found.accounted_for.extend(on_bus.into_iter().map(|gpu| gpu.address));
     found.unlisted.extend(hidden);
     Ok(())
 }
 
-/// The card's MIG instances, or else the card.
+/// Returns a GPU for each of the card's MIG instances, or the card itself if it has no instance.
 fn parts(tree: &Tree, mut card: Gpu) -> Result<Vec<Gpu>> {
     let Some(minor) = card.devices.first().map(|it| it.minor) else { return Ok(vec![card]) };
     let directory = format!("{CAPABILITIES}/gpu{minor}/mig");
@@ -145,21 +180,15 @@ fn parts(tree: &Tree, mut card: Gpu) -> Result<Vec<Gpu>> {
         return Ok(vec![card]);
     }
     let major = capability_major(tree)?;
-    let capability = |directory: &str| -> Result<Device> {
-        let path = format!("{directory}/access");
-        let minor =
-            field(&tree.required(&path)?, "DeviceFileMinor:").and_then(|it| it.parse().ok());
-        let minor: u32 = minor.with_context(|| format!("{} has no minor", tree.path_of(&path)))?;
-        Ok(Device { file: format!("/dev/nvidia-caps/nvidia-cap{minor}").into(), major, minor })
-    };
     let mut instances = Vec::new();
     for gi in gpu_instances {
         let directory = format!("{directory}/gi{gi}");
         for ci in tree.numbered(&directory, "ci")? {
             let mut instance = Gpu { uuid: None, kind: None, ..card.part(Part::Mig { gi, ci }) };
-            instance
-                .devices
-                .extend([capability(&directory)?, capability(&format!("{directory}/ci{ci}"))?]);
+            instance.devices.extend([
+                capability(tree, major, &directory)?,
+                capability(tree, major, &format!("{directory}/ci{ci}"))?,
+            ]);
             instances.push(instance);
             ensure!(instances.len() <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
         }
@@ -171,6 +200,17 @@ fn parts(tree: &Tree, mut card: Gpu) -> Result<Vec<Gpu>> {
     Ok(instances)
 }
 
+/// Returns the file in `/dev/nvidia-caps` that grants access to the MIG GPU instance or compute
+/// instance whose procfs directory is given.
+fn capability(tree: &Tree, major: u32, directory: &str) -> Result<Device> {
+    let path = format!("{directory}/access");
+    let minor =
+        field(&tree.required(&path)?, "DeviceFileMinor:").and_then(|text| text.parse().ok());
+    let minor: u32 = minor.with_context(|| format!("{} has no minor", tree.path_of(&path)))?;
+    Ok(Device { file: format!("/dev/nvidia-caps/nvidia-cap{minor}").into(), major, minor })
+}
+
+/// Returns the major number of the files in `/dev/nvidia-caps`, which the kernel assigns at boot.
 fn capability_major(tree: &Tree) -> Result<u32> {
     let devices = tree.records("proc/devices")?.unwrap_or_default();
     let major =
@@ -180,7 +220,8 @@ fn capability_major(tree: &Tree) -> Result<u32> {
     })
 }
 
-/// Under WSL2 and gVisor, which have the driver's devices and not its procfs.
+/// Discovers the GPUs through NVML. This is for WSL2 and gVisor, which have NVIDIA's device files
+/// but no `/proc/driver/nvidia`.
 fn find_by_nvml(tree: &Tree, found: &mut Found) {
     let signs = ["dev/nvidiactl", "dev/dxg"];
     let Some(sign) = signs.into_iter().find(|sign| tree.live && tree.has(sign)) else { return };
@@ -189,12 +230,13 @@ fn find_by_nvml(tree: &Tree, found: &mut Found) {
         Err(error) => found.notices.push(Notice::warning(format!(
             "/{sign} is there, but /proc/driver/nvidia lists no GPU, and NVML cannot either: {}; \
              to do without GPUs, set `gpu = []` in the config",
-            one_line(format!("{error:#}"))
+            error
         ))),
     }
 }
 
-/// The card's MIG instances, or else the card.
+/// Returns a GPU for each MIG instance in NVML's answer about a card, or one GPU for the whole
+/// card.
 fn gpus_of(answer: &nvml::Answer) -> Vec<Gpu> {
     let mut gpus = vec![Gpu::default()];
     if let Ok(card) = answer {
@@ -208,6 +250,8 @@ fn gpus_of(answer: &nvml::Answer) -> Vec<Gpu> {
             gpus.push(whole);
         }
     }
-    gpus.iter_mut().for_each(|gpu| nvml::learn(gpu, answer));
+    for gpu in &mut gpus {
+        nvml::learn(gpu, answer);
+    }
     gpus
 }

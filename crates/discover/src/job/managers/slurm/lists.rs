@@ -1,27 +1,36 @@
-//! The lists in Slurm's variables: counts for each node, and trackable resources.
+//! Parses the lists in Slurm's variables: counts for each node, and trackable resources (TRES).
 
 use crate::job::variables::{number, positive};
 
-/// `2(x3),1`: a count for each of the job's nodes.
+/// A count for each of a job's nodes, which Slurm writes as in `2(x3),1`. Each pair is a count and
+/// the number of consecutive nodes that have that count.
 pub struct PerNode(Vec<(usize, usize)>);
 
 impl PerNode {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let run = |run: &str| match run.strip_suffix(')').and_then(|run| run.split_once("(x")) {
-            Some((count, nodes)) => Ok((number(count)?, positive(nodes)?)),
-            None => Ok((number(run)?, 1)),
-        };
-        text.split(',').map(run).collect::<Result<_, _>>().map(Self)
+        let mut runs = Vec::new();
+        for run in text.split(',') {
+            runs.push(match run.strip_suffix(')').and_then(|run| run.split_once("(x")) {
+                Some((count, nodes)) => (number(count)?, positive(nodes)?),
+                None => (number(run)?, 1),
+            });
+        }
+        Ok(Self(runs))
     }
 
+    /// Returns the count for the node that has this index in the job.
     pub fn on(&self, node: usize) -> Option<usize> {
-        let mut passed = 0;
-        self.0.iter().find_map(|&(count, nodes)| {
-            passed += nodes;
-            (node < passed).then_some(count)
-        })
+        let mut nodes_so_far = 0;
+        for &(count, nodes) in &self.0 {
+            nodes_so_far += nodes;
+            if node < nodes_so_far {
+                return Some(count);
+            }
+        }
+        None
     }
 
+    /// Returns the count of each node in turn.
     pub fn each(&self) -> impl Iterator<Item = usize> {
         self.0.iter().flat_map(|&(count, nodes)| std::iter::repeat_n(count, nodes))
     }
@@ -31,25 +40,28 @@ impl PerNode {
     }
 }
 
-/// The `2` of `cpu=2,gres/gpu=1`, or of the older `cpu:2`.
+/// Returns the CPU count in a TRES list: the `2` of `cpu=2,gres/gpu=1`, or of the older `cpu:2`.
 pub fn cpus_in_tres(list: &str) -> Option<String> {
     let count =
         list.split(',').find_map(|entry| entry.strip_prefix("cpu")?.strip_prefix(['=', ':']));
     count.map(str::to_owned)
 }
 
-/// `gres/gpu:a100=1`, or the older `gres:gpu:a100:1`, as `--gpus-per-task` has it: `a100:1`.
+/// Returns the GPUs in a TRES list, spelled as `--gpus-per-task` takes them. Both `gres/gpu:a100=1`
+/// and the older `gres:gpu:a100:1` give `a100:1`.
 pub fn gpus_in_tres(list: &str) -> Option<String> {
     let gpus: Vec<_> =
         list.split(',').filter_map(after_gpu).map(|it| it.replace('=', ":")).collect();
-    (!gpus.is_empty()).then(|| gpus.join(","))
+    if gpus.is_empty() { None } else { Some(gpus.join(",")) }
 }
 
-/// The `closest` of `gres/gpu:closest+gres/nic:none`.
+/// Returns the GPU binding in a value of `--tres-bind`: the `closest` of
+/// `gres/gpu:closest+gres/nic:none`.
 pub fn gpu_binding_in_tres(list: &str) -> Option<String> {
     list.split('+').find_map(after_gpu).map(str::to_owned)
 }
 
+/// If one entry of a TRES list is about GPUs, returns the text after the resource's name.
 fn after_gpu(entry: &str) -> Option<&str> {
     let name = entry.strip_prefix("gres/").or(entry.strip_prefix("gres:")).unwrap_or(entry);
     name.strip_prefix("gpu")?.strip_prefix(['=', ':'])

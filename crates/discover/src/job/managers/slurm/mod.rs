@@ -1,10 +1,10 @@
-//! Slurm: a batch script, an interactive shell, or a task of `srun`.
+//! Reads a Slurm job, from its batch script, its interactive shell or a task of `srun`.
 
 mod defaults;
 mod gpu_types;
 mod lists;
 mod mig;
-mod place;
+mod part;
 
 use anyhow::{Context as _, Result};
 use steprun_plan::message::{Refusal, counted};
@@ -13,8 +13,8 @@ use steprun_plan::units::Bytes;
 
 pub use self::defaults::ImpliedFlag;
 pub use self::lists::{PerNode, gpu_binding_in_tres, gpus_in_tres};
-use self::place::Place;
-use crate::brackets::{self, without_domain};
+use self::part::JobPart;
+use crate::brackets;
 use crate::job::Context;
 use crate::job::grant::{Fact, Grant};
 use crate::job::hosts::not_a_node_of_the_job;
@@ -22,25 +22,28 @@ use crate::job::variables::{Variables, number, numbers, positive};
 
 pub const NAME: &str = "slurm";
 
-const SHAPE: [&str; 4] =
+/// The job's variables that describe its tasks. They become wrong in a step whose tasks differ.
+const TASK_VARIABLES: [&str; 4] =
     ["SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK"];
 
-/// What it takes to give tasks the variables that `srun` would.
+/// The facts about a Slurm job that are needed to give tasks the variables that `srun` would.
 #[derive(Clone, Debug, Default)]
 pub struct SlurmJob {
     pub node_name: String,
-    /// `SLURM_STEP_ID` already names the step that we run in.
+    /// Whether this process is already in a step, so that `SLURM_STEP_ID` names that step.
     pub within_step: bool,
     /// Slurm's number for each of the job's GPUs.
     pub gpu_ids: Vec<(NodeIndex, usize)>,
-    /// Those of `SHAPE` that are set, and would go stale in a task.
+    /// Which of the job's variables that describe its tasks, such as `SLURM_CPUS_PER_TASK`, are
+    /// set. A step has to update these for its own tasks.
     pub stated: Vec<&'static str>,
-    /// `SLURM_TRES_PER_TASK` has GPUs.
+    /// Whether `SLURM_TRES_PER_TASK` includes GPUs.
     pub tres_has_gpus: bool,
 }
 
-/// The task's process id tells a task of `srun` from the script that started it.
-pub fn mark(variables: &Variables) -> Option<String> {
+/// Returns the job's id with `SLURM_TASK_PID`. The process id tells a task of `srun` apart from the
+/// batch script that ran `srun`.
+pub fn job_key(variables: &Variables) -> Option<String> {
     let task = variables.get("SLURM_TASK_PID").unwrap_or_default();
     job(variables).map(|job| format!("{}:{task}", job.value))
 }
@@ -51,20 +54,22 @@ fn job(variables: &Variables) -> Option<Fact<String>> {
 
 pub fn read(context: Context) -> Result<Grant> {
     let variables = context.variables;
-    let place = Place::find(variables);
-    check_host(context, place)?;
-    let step_nodes = (place == Place::Step).then_some("SLURM_STEP_NUM_NODES");
-    let node_counts = step_nodes.into_iter().chain(["SLURM_JOB_NUM_NODES", "SLURM_NNODES"]);
+    let job_part = JobPart::find(variables);
+    check_host(context, job_part)?;
+    let mut node_counts = vec!["SLURM_JOB_NUM_NODES", "SLURM_NNODES"];
+    if job_part == JobPart::Step {
+        node_counts.insert(0, "SLURM_STEP_NUM_NODES");
+    }
     let mut grant = Grant {
         job: job(variables),
         nodes: variables.read_first(node_counts, positive)?,
         cpu_count: variables.read("SLURM_CPUS_ON_NODE", positive)?,
-        within_task: place == Place::Step,
+        within_task: job_part == JobPart::Step,
         ..Grant::default()
     };
-    give_gpus(&mut grant, context, place)?;
+    give_gpus(&mut grant, context, job_part)?;
     grant.memory = memory(&grant, variables)?;
-    defaults::add(&mut grant, variables, place)?;
+    defaults::add(&mut grant, variables, job_part)?;
     Ok(grant)
 }
 
@@ -72,6 +77,7 @@ fn node_name(Context { kernel, variables, .. }: Context) -> String {
     variables.get("SLURMD_NODENAME").unwrap_or_else(|| kernel.host.clone())
 }
 
+/// Whether the environment has any of the variables that Slurm sets only on a job's own nodes.
 fn is_started_by_slurm(variables: &Variables) -> bool {
     ["SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_JOB_GPUS"]
         .iter()
@@ -86,14 +92,18 @@ pub fn is_outside_its_slurm_job() -> bool {
         && !is_started_by_slurm(variables)
 }
 
-fn check_host(context: Context, place: Place) -> Result<()> {
+/// Refuses a process that has a job's variables but is not running inside that job on one of the
+/// job's nodes.
+fn check_host(context: Context, job_part: JobPart) -> Result<()> {
     let variables = context.variables;
-    let step_nodes = (place == Place::Step).then_some("SLURM_STEP_NODELIST");
-    let mut lists = step_nodes.into_iter().chain(["SLURM_JOB_NODELIST", "SLURM_NODELIST"]);
-    let Some(list) = lists.find_map(|name| variables.text(name)) else { return Ok(()) };
+    let mut lists = vec!["SLURM_JOB_NODELIST", "SLURM_NODELIST"];
+    if job_part == JobPart::Step {
+        lists.insert(0, "SLURM_STEP_NODELIST");
+    }
+    let Some(list) = lists.into_iter().find_map(|name| variables.text(name)) else { return Ok(()) };
     let name = node_name(context);
-    let has = |name| brackets::contains(&list.value, name).context(list.source.clone());
-    let refusal = if !(has(&name)? || has(without_domain(&name))?) {
+    let is_listed = brackets::contains_host(&list.value, &name).context(list.source.clone())?;
+    let refusal = if !is_listed {
         not_a_node_of_the_job(&name, &list.source, &list.value)
     } else if !is_started_by_slurm(variables) {
         Refusal::bad_job(
@@ -108,27 +118,29 @@ fn check_host(context: Context, place: Place) -> Result<()> {
         .into())
 }
 
-/// A step inherits `SLURM_JOB_GPUS` even if it has none of them, and a job that a step submitted
-/// inherits `SLURM_STEP_GPUS`.
-fn gpu_variables(place: Place) -> &'static [&'static str] {
-    match place {
-        Place::Step => &["SLURM_STEP_GPUS"],
-        Place::JobFromStep => &["SLURM_JOB_GPUS"],
-        Place::Job => &["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"],
+/// Returns the variables that can be trusted to list this process's GPUs, the best first. A step
+/// inherits `SLURM_JOB_GPUS` even if the step has no GPU, and a job that was submitted from a step
+/// inherits a stale `SLURM_STEP_GPUS`.
+fn gpu_variables(job_part: JobPart) -> &'static [&'static str] {
+    match job_part {
+        JobPart::Step => &["SLURM_STEP_GPUS"],
+        JobPart::JobFromStep => &["SLURM_JOB_GPUS"],
+        JobPart::Job => &["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"],
     }
 }
 
-fn give_gpus(grant: &mut Grant, context: Context, place: Place) -> Result<()> {
+fn give_gpus(grant: &mut Grant, context: Context, job_part: JobPart) -> Result<()> {
     let Context { kernel, variables, .. } = context;
-    let names = gpu_variables(place);
+    let names = gpu_variables(job_part);
     if let Some(ids) = variables.read_first(names.iter().copied(), numbers)? {
-        return match context.node.gpus.iter().any(Gpu::is_mig) {
-            true => mig::give_gpus(grant, context, ids),
-            false => grant.give_numbered_gpus(context, ids),
-        };
+        if context.node.gpus.iter().any(Gpu::is_mig) {
+            return mig::give_gpus(grant, context, ids);
+        }
+        return grant.give_numbered_gpus(context, ids);
     }
     let count = variables.read("SLURM_GPUS_ON_NODE", number)?.map_or(0, |count| count.value);
-    // A login that pam_slurm_adopt has put into the job has its id and its cgroups, and no more.
+    // A login that pam_slurm_adopt has put into the job has the job's id and cgroups, but none of
+    // the job's other variables.
     let is_adopted =
         !variables.has("SLURM_CPUS_ON_NODE") && kernel.gpus.len() < context.node.gpus.len();
     if count == 0 && !is_adopted {
@@ -148,36 +160,45 @@ fn give_gpus(grant: &mut Grant, context: Context, place: Place) -> Result<()> {
     Ok(())
 }
 
-/// `--mem=0` is the whole node's, which is no limit.
+/// Returns the job's memory on this node. `--mem=0` asks for the whole node's memory, and gives
+/// `None`.
 fn memory(grant: &Grant, variables: &Variables) -> Result<Option<Fact<Bytes>>, Refusal> {
     let cpus = grant.cpu_count.as_ref().map_or(0, |count| count.value);
     let gpus = grant.gpus.as_ref().map_or(0, |gpus| gpus.value.len());
     for (name, times) in
         [("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_GPU", gpus), ("SLURM_MEM_PER_CPU", cpus)]
     {
-        if let Some(each) = variables.parse::<Bytes>(name)?.filter(|_| times > 0) {
-            return Ok(Some(each.map(|each| each.times(times))).filter(|all| all.value.0 > 0));
+        if let Some(each) = variables.parse::<Bytes>(name)?
+            && times > 0
+        {
+            let total = each.map(|bytes| bytes.times(times));
+            return Ok(if total.value == Bytes(0) { None } else { Some(total) });
         }
     }
     Ok(None)
 }
 
 impl SlurmJob {
+    /// Reads the facts about the Slurm job that this process is in.
     pub(in crate::job) fn around(context: Context, grant: &Grant) -> Self {
         let variables = context.variables;
-        let place = if grant.parent_step.is_some() { Place::Step } else { Place::find(variables) };
-        let ids = variables.read_first(gpu_variables(place).iter().copied(), numbers);
-        let gpus = grant.gpus.as_ref().filter(|_| grant.manager == Some(NAME));
-        let pairs =
-            gpus.zip(ids.ok().flatten()).filter(|(gpus, ids)| gpus.value.len() == ids.value.len());
+        let job_part =
+            if grant.parent_step.is_some() { JobPart::Step } else { JobPart::find(variables) };
+        let ids = variables.read_first(gpu_variables(job_part).iter().copied(), numbers);
+        let mut gpu_ids = Vec::new();
+        if grant.manager == Some(NAME)
+            && let Some(gpus) = &grant.gpus
+            && let Ok(Some(ids)) = ids
+            && gpus.value.len() == ids.value.len()
+        {
+            gpu_ids = gpus.value.iter().copied().zip(ids.value).collect();
+        }
         let per_task = variables.get("SLURM_TRES_PER_TASK").unwrap_or_default();
         Self {
             node_name: node_name(context),
-            within_step: place == Place::Step,
-            gpu_ids: pairs
-                .map(|(gpus, ids)| gpus.value.iter().copied().zip(ids.value).collect())
-                .unwrap_or_default(),
-            stated: SHAPE.into_iter().filter(|name| variables.has(name)).collect(),
+            within_step: job_part == JobPart::Step,
+            gpu_ids,
+            stated: TASK_VARIABLES.into_iter().filter(|name| variables.has(name)).collect(),
             tres_has_gpus: lists::gpus_in_tres(&per_task).is_some(),
         }
     }

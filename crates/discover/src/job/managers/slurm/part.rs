@@ -1,29 +1,33 @@
-//! Whether this process is a task of `srun`. Its variables alone cannot say: `sbatch` copies a
-//! task's `SLURM_STEP_*` into the job that it submits.
+//! Tells whether this process is in a task of `srun`, or in the job's script or shell. Variables
+//! alone cannot tell, because `sbatch` copies a task's `SLURM_STEP_*` into the job that it submits.
 
-use crate::job::cgroup_limits::Cgroups;
+use crate::cgroups::Cgroups;
 use crate::job::variables::Variables;
 use crate::processes;
 
-/// Ids from here up are those of the batch, extern and interactive steps.
+/// Slurm gives step ids from this number upward to the batch, extern and interactive steps.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
+/// Which part of a Slurm job this process runs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum JobPart {
     /// A batch script or an interactive shell.
     Job,
-    /// The same, with the stale variables of the step that submitted the job.
+    /// A batch script or an interactive shell that has the stale `SLURM_STEP_*` variables of the
+    /// step from which the job was submitted.
     JobFromStep,
+    /// A task that `srun` started.
     Step,
 }
 
-impl Place {
+impl JobPart {
     pub fn find(variables: &Variables) -> Self {
         let claimed = variables.get("SLURM_STEP_ID").or_else(|| variables.get("SLURM_STEPID"));
         let Some(claimed) = claimed else { return Self::Job };
         let job = super::job(variables).map(|job| job.value).unwrap_or_default();
         let sluid = variables.get("SLURM_JOB_SLUID");
-        let by_cgroup = Cgroups::ours().paths().find_map(|it| step_in(it, &job, sluid.as_deref()));
+        let by_cgroup =
+            Cgroups::of_this_process().paths().find_map(|it| step_in(it, &job, sluid.as_deref()));
         let step = by_cgroup.or_else(|| step_by_daemon(&job)).unwrap_or(claimed);
         match step.parse::<u32>() {
             Ok(id) if id < FIRST_SPECIAL_STEP => Self::Step,
@@ -32,14 +36,17 @@ impl Place {
     }
 }
 
-/// `.../job_12/step_batch/...`. From Slurm 26.05, cgroup v2 names the job by its SLUID.
+/// Returns the step's name in a cgroup path of this job: the `batch` of
+/// `.../job_12/step_batch/...`. From Slurm 26.05, a cgroup v2 path names the job by its SLUID and
+/// not by its id.
 fn step_in(cgroup: &str, job: &str, sluid: Option<&str>) -> Option<String> {
-    let is_ours = |name: &str| name.strip_prefix("job_") == Some(job) || Some(name) == sluid;
-    let below = cgroup.split('/').skip_while(|name| !is_ours(name)).nth(1)?;
-    below.strip_prefix("step_").map(str::to_owned)
+    let mut names = cgroup.split('/');
+    names.find(|&name| name.strip_prefix("job_") == Some(job) || Some(name) == sluid)?;
+    names.next()?.strip_prefix("step_").map(str::to_owned)
 }
 
-/// `slurmstepd: [12.batch]`
+/// Returns the step's name in the process title of the `slurmstepd` above this process: the `batch`
+/// of `slurmstepd: [12.batch]`.
 fn step_by_daemon(job: &str) -> Option<String> {
     let title = processes::ancestors().find(|process| process.program == "slurmstepd")?.title()?;
     Some(title.split_once(&format!("[{job}."))?.1.split([']', ' ', '+']).next()?.to_owned())
