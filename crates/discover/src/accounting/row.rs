@@ -1,5 +1,7 @@
 //! One line of `sacct`'s output.
 
+use steprun_plan::request::GpuEntry;
+
 /// The `sacct` fields of a [`Row`], in order. The job's name is last, because a name may contain a
 /// line break.
 pub const FIELDS: &str = "JobID,User,State,Submit,Start,End,ElapsedRaw,TimelimitRaw,NNodes,NTasks,\
@@ -103,18 +105,16 @@ impl<'a> Tres<'a> {
     /// Returns the number of GPUs in the list. A site may account for GPUs in total, by type, or
     /// both ways.
     pub fn gpus(self) -> usize {
-        match self.get("gres/gpu") {
-            Some(all) => count(all),
-            None => self.gpu_types().map(|(_, of_type)| count(of_type)).sum(),
+        let entries = GpuEntry::all_in(self.0);
+        match entries.iter().find(|entry| entry.kind.is_none()) {
+            Some(total) => count(total.amount),
+            None => entries.iter().map(|of_type| count(of_type.amount)).sum(),
         }
     }
 
     /// Whether a GPU's type is that of a MIG instance, such as `1g.10gb` or `a100_3g.20gb`.
     pub fn has_mig(self) -> bool {
-        self.gpu_types().any(|(kind, _)| kind.contains("g.") && kind.contains("gb"))
-    }
-
-    fn gpu_types(self) -> impl Iterator<Item = (&'a str, &'a str)> {
-        self.entries().filter_map(|(key, value)| Some((key.strip_prefix("gres/gpu:")?, value)))
+        let mut kinds = GpuEntry::all_in(self.0).into_iter().filter_map(|entry| entry.kind);
+        kinds.any(|kind| kind.contains("g.") && kind.contains("gb"))
     }
 }

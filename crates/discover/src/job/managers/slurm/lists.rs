@@ -1,5 +1,7 @@
 //! Parses the lists in Slurm's variables: counts for each node, and trackable resources (TRES).
 
+use steprun_plan::request::{GpuEntry, strip_gpu_name};
+
 use crate::job::variables::{number, positive};
 
 /// A count for each of a job's nodes, which Slurm writes as in `2(x3),1`. Each pair is a count and
@@ -50,21 +52,15 @@ pub fn cpus_in_tres(list: &str) -> Option<String> {
 /// Returns the GPUs in a TRES list, spelled as `--gpus-per-task` takes them. Both `gres/gpu:a100=1`
 /// and the older `gres:gpu:a100:1` give `a100:1`.
 pub fn gpus_in_tres(list: &str) -> Option<String> {
-    let gpus: Vec<_> =
-        list.split(',').filter_map(after_gpu).map(|it| it.replace('=', ":")).collect();
+    let gpus: Vec<_> = GpuEntry::all_in(list).iter().map(GpuEntry::to_string).collect();
     if gpus.is_empty() { None } else { Some(gpus.join(",")) }
 }
 
 /// Returns the GPU binding in a value of `--tres-bind`: the `closest` of
 /// `gres/gpu:closest+gres/nic:none`.
 pub fn gpu_binding_in_tres(list: &str) -> Option<String> {
-    list.split('+').find_map(after_gpu).map(str::to_owned)
-}
-
-/// If one entry of a TRES list is about GPUs, returns the text after the resource's name.
-fn after_gpu(entry: &str) -> Option<&str> {
-    let name = entry.strip_prefix("gres/").or(entry.strip_prefix("gres:")).unwrap_or(entry);
-    name.strip_prefix("gpu")?.strip_prefix(['=', ':'])
+    let rest = list.split('+').find_map(strip_gpu_name)?;
+    Some(rest.strip_prefix([':', '='])?.to_owned())
 }
 
 #[cfg(test)]
