@@ -1,4 +1,4 @@
-//! The exit statuses that are steprun's own, not a task's.
+//! The exit statuses that steprun gives of its own accord, as opposed to passing on a task's status.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ pub const REFUSED: u8 = 125;
 pub const CANNOT_RUN: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
 
+/// Returns the status that a shell gives to a process killed by `signal`.
 pub fn for_signal(signal: i32) -> u8 {
     128 + signal as u8
 }
@@ -31,25 +32,19 @@ pub fn for_error(error: &anyhow::Error) -> u8 {
     }
 }
 
-/// Turns a stage's error into a refusal of this kind, unless it is a refusal already.
-pub fn refused(kind: RefusalKind) -> impl Fn(anyhow::Error) -> anyhow::Error {
-    move |error| {
-        let kind = error.downcast_ref::<Refusal>().map_or(kind, |refusal| refusal.kind);
-        let text = format!("{error:#}");
-        let mut lines = text.lines();
-        let refusal = Refusal::new(kind, lines.next().unwrap_or_default());
-        let remedy = lines.next_back().map(Into::into);
-        lines.fold(Refusal { remedy, ..refusal }, Refusal::detail).into()
+/// Returns the kind by which `--status-fd` and the Slurm plugin report `error`.
+pub fn kind_of(error: &anyhow::Error) -> RefusalKind {
+    if let Some(refusal) = error.downcast_ref::<Refusal>() {
+        refusal.kind
+    } else if error.is::<clap::Error>() {
+        RefusalKind::BadFlag
+    } else {
+        RefusalKind::CannotStart
     }
 }
 
-pub fn kind_of(error: &anyhow::Error) -> RefusalKind {
-    let other =
-        if error.is::<clap::Error>() { RefusalKind::BadFlag } else { RefusalKind::CannotStart };
-    error.downcast_ref::<Refusal>().map_or(other, |refusal| refusal.kind)
-}
-
-/// The one failure that is not status 125.
+/// A task's program cannot be run. As in a shell this exits with 126 or 127, where every other
+/// refusal exits with 125.
 #[derive(Debug)]
 pub enum NotRunnable {
     NotFound(PathBuf),

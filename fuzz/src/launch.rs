@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use steprun::exec::launch::export::{self, Environment};
 use steprun::exec::launch::multi_prog::MultiProg;
-use steprun::exec::launch::targets::{Names, Target};
+use steprun::spec::targets::{Names, Target};
 use steprun_plan::node::visibility::Variable;
 
 use crate::support::assert_printable;

@@ -1,6 +1,6 @@
 //! CPU lists and masks, amounts of memory and time limits, each against a plain model.
 
-use steprun::exec::supervise::TimeLimit;
+use steprun::spec::TimeLimit;
 use steprun_plan::limits::MAX_CPUS;
 use steprun_plan::units::{Bytes, CpuSet};
 

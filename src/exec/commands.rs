@@ -12,13 +12,15 @@ use steprun_plan::units::Bytes;
 
 use crate::containers::command_line::CommandLine;
 use crate::containers::variables::prefixed_names;
-use crate::exec::environment::World;
-use crate::exec::launch::export::{Environment, assignments};
+use crate::exec::launch::export::Environment;
 use crate::exec::launch::multi_prog::MultiProg;
-use crate::exec::launch::placeholder::Placeholder;
 use crate::exec::launch::program::Program;
 use crate::exec::launch::streams::null;
-use crate::spec::{Item, StepSpec};
+use crate::multinode::World;
+use crate::spec::StepSpec;
+use crate::spec::export_list::assignments;
+use crate::spec::placeholder::Placeholder;
+use crate::step::Step;
 use crate::step::user::User;
 
 pub struct Commands {
@@ -31,16 +33,17 @@ pub struct Commands {
 
 impl Commands {
     /// Leaves this process in the tasks' directory.
-    pub fn find(spec: &StepSpec, user: Option<&User>, plan: &Plan, world: &World) -> Result<Self> {
-        let mut environment = enter_surroundings(spec, user)?;
+    pub fn find(step: Step<'_>, plan: &Plan, world: &World) -> Result<Self> {
+        let spec = step.spec;
+        let mut environment = enter_surroundings(spec, step.facts.user.as_ref())?;
         let find = |words: &[OsString]| Program::find(words, environment.get("PATH"));
         let programs = match spec.command.split_first().filter(|_| spec.task.multi_prog) {
             None => vec![find(&spec.command)?],
             Some((file, extra)) => {
                 let text = read_text(file.as_ref(), FileKind::MULTI_PROG)?;
                 let table = MultiProg::parse(&file.to_string_lossy(), &text, world.tasks)?;
-                if let Some(item) = &spec.task.item {
-                    ensure_no_placeholder(&table, world.tasks, file, &item.placeholder)?;
+                if let Some(item) = step.item {
+                    ensure_no_placeholder(&table, world.tasks, file, &item.files.placeholder)?;
                 }
                 let ranks = (world.first_rank..).take(plan.tasks.len());
                 let commands = ranks.map(|rank| [&table.command(rank), extra].concat());
@@ -55,7 +58,7 @@ impl Commands {
         let find_hook = |name| find(std::slice::from_ref(name));
         let prolog = spec.task.task_prolog.as_ref().map(find_hook).transpose()?;
         let epilog = spec.task.task_epilog.as_ref().map(find_hook).transpose()?;
-        export(&mut environment, spec, plan)?;
+        export(&mut environment, step, plan)?;
         Ok(Self { environment, programs, prolog, epilog })
     }
 
@@ -129,26 +132,27 @@ fn ensure_starts_no_container(command: &[OsString], file: &OsStr) -> Result<(), 
 }
 
 /// Applies `--export`, and adds an item's variables.
-fn export(environment: &mut Environment, spec: &StepSpec, plan: &Plan) -> Result<()> {
-    if let Some(list) = &spec.task.export {
+fn export(environment: &mut Environment, step: Step<'_>, plan: &Plan) -> Result<()> {
+    if let Some(list) = &step.spec.task.export {
         environment.export(list, &plan.tasks[0].env)?;
         // The list is split first, so that an item's commas and quotes stay in the value.
-        if let Some(item) = &spec.task.item {
+        if let Some(item) = step.item {
             for (name, value) in assignments(list) {
-                environment.set(&name, Some(&item.placeholder.fill(value, &item.text)))?;
+                environment
+                    .set(&name, Some(&item.files.placeholder.fill(value, &item.files.text)))?;
             }
         }
     }
-    for (name, value) in spec.item.iter().flat_map(Item::variables) {
+    for (name, value) in step.item.iter().flat_map(|item| item.item.variables()) {
         environment.set(name.as_ref(), Some(&value))?;
     }
     Ok(())
 }
 
 /// What the tasks' environment has in common. Unlike [`Commands::find`], it changes no directory.
-pub fn task_environment(spec: &StepSpec, user: Option<&User>, plan: &Plan) -> Result<Environment> {
-    let mut environment = inherited_environment(user)?;
-    export(&mut environment, spec, plan)?;
+pub fn task_environment(step: Step<'_>, plan: &Plan) -> Result<Environment> {
+    let mut environment = inherited_environment(step.facts.user.as_ref())?;
+    export(&mut environment, step, plan)?;
     Ok(environment)
 }
 

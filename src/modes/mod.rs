@@ -1,320 +1,157 @@
-//! One step from its inputs to its exit status: the stages, in order.
+//! The ways to start a step. Each is a thin caller of `step`, which admits it, and `exec`, which runs it.
+//!
+//! | module | what it starts |
+//! | --- | --- |
+//! | `plain` | one step, which this process launches |
+//! | `through_srun` | one step of a Slurm job, which `srun` launches |
+//! | `sweep` | a step for each item of `--array` or `--each-line` |
+//! | `detach` | any of those in the background, for `--async` |
+//! | `per_rank` | one rank of an outer launcher, which this process becomes |
+//! | `starter` | a manager's whole job, which this process becomes |
+//! | `dry_run` | nothing: it shows the plan |
 
 pub mod detach;
-pub mod per_rank;
+mod dry_run;
+mod per_rank;
+mod plain;
 pub mod starter;
 pub mod sweep;
-
-use std::time::Instant;
+mod through_srun;
 
 use anyhow::{Context, Result, ensure};
-use steprun_discover::job::AllocationFile;
-use steprun_helper::call::FromRoot;
-use steprun_ledger::{Calls, HoldRequest, Predecessor, Ticket};
+use steprun_discover::job::{AllocationFile, CpuSource};
+use steprun_discover::refusal::OrRefuse;
+use steprun_helper::call::RootHandover;
+use steprun_plan::Enforceable;
 use steprun_plan::message::{Notice, Refusal, RefusalKind};
-use steprun_plan::node::named_gpus;
-use steprun_plan::{Enforceable, Plan, Planner};
 
-use crate::exec::launch::targets::Targets;
-use crate::exec::run::{self, Step};
-use crate::exit;
-use crate::modes::detach::Side;
-use crate::modes::sweep::Reach;
-use crate::modes::sweep::items::Items;
-use crate::multinode::outer::{NodeBarrier, SrunHandoff};
-use crate::multinode::parallel::Peers;
-use crate::multinode::parallel::nodes::{NodeLayout, Spread};
-use crate::render::status::StatusStream;
-use crate::slurm;
+use self::detach::Side;
+use self::plain::Surroundings;
+use self::sweep::items::Items;
+use crate::multinode::outer::{self, NodeBarrier};
 use crate::slurm::copy::Start;
-use crate::slurm::handover::{Caller, Handover};
-use crate::slurm::this_node::{self, Outcome};
-use crate::spec::{Item, Mpi, StepSpec};
-use crate::step::admit::{admit, dry_run, hold_request, ledger, would_wait_beside_late_gpu};
-use crate::step::confine::{Confiner, SlurmLimits};
-use crate::step::facts::Facts;
+use crate::spec::targets::Targets;
+use crate::spec::{Item, ItemSpec, StepSpec};
+use crate::step::Step;
+use crate::step::admit::Admission;
+use crate::step::facts::{Facts, JobSources};
+use crate::step::observer::Observer;
 use crate::step::user::User;
 
-/// Returns the exit status. A step's keeper returns from this too, as a process of its own.
-pub fn run(
-    spec: &mut StepSpec,
-    file: Option<AllocationFile>,
-    user: Option<User>,
-    from_root: Option<FromRoot>,
-    start: &Start,
-    status: &StatusStream,
-) -> Result<u8> {
-    let handoff = start.handoff();
-    let sweep_from = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
+/// Who started this steprun, and what they passed to it besides flags.
+pub struct Invocation<'a> {
+    pub start: &'a Start,
+    /// The file of `--allocation`.
+    pub allocation_file: Option<AllocationFile>,
+    /// The user for whom a resource manager has called steprun as root.
+    pub user: Option<User>,
+    /// In such a call, the config files that root has read, and the connection to root's process.
+    pub from_root: Option<RootHandover>,
+}
+
+/// Runs what `spec` asks for, and returns the exit status.
+pub fn run(spec: &StepSpec, invocation: Invocation<'_>, observer: &dyn Observer) -> Result<u8> {
+    let handoff = invocation.start.handoff();
     let mut items = None;
     if spec.sweep.is_sweep() && handoff.is_none() {
-        items = Some(Items::read(&spec.sweep).map_err(exit::refused(RefusalKind::BadFlag))?);
-    } else if spec.sweep.is_sweep() && sweep_from.is_none() {
-        // On the nodes that `srun` has taken an item to, the flags are still the whole sweep's.
-        spec.take_item(Item::from_variables().context("srun has lost the item's variables")?);
+        items = Some(Items::read(&spec.sweep).or_refuse(RefusalKind::BadFlag)?);
     }
     ensure!(
-        user.is_none() || !(spec.sweep.detach || spec.sweep.is_sweep()),
+        invocation.user.is_none() || !(spec.sweep.detach || spec.sweep.is_sweep()),
         Refusal::bad_flag("a manager's call is for one step, which it waits for")
     );
+
+    // A steprun that `srun` has started has its caller's flags, but the caller has detached already.
     if spec.sweep.detach && handoff.is_none() && !spec.is_dry_run() {
-        match detach::start(spec.logger())? {
-            Side::Caller(status) => return Ok(status),
-            Side::Step(listener) => spec.listener = listener,
-        }
+        return match detach::start(spec.logger())? {
+            Side::Caller(status) => Ok(status),
+            Side::Step(caller) => gather_and_run(spec, items, invocation, &caller),
+        };
     }
-    // From here on, a refusal reaches the step's other nodes.
-    let meets_others = matches!(start, Start::Spread(_)) && sweep_from.is_none();
-    let barrier = if meets_others { NodeBarrier::join()? } else { None };
-    let targets = &Targets::parse(&spec.task)?;
-    let facts =
-        &Facts::gather(spec, file, user, from_root.as_ref().map(|it| &it.configs), handoff)?;
-    detach::prepare(spec, facts)?;
+    gather_and_run(spec, items, invocation, observer)
+}
+
+/// Reads the node and the job, and calls the mode that the flags ask for.
+fn gather_and_run(
+    spec: &StepSpec,
+    items: Option<Items>,
+    invocation: Invocation<'_>,
+    observer: &dyn Observer,
+) -> Result<u8> {
+    let start = invocation.start;
+    let handoff = start.handoff();
+    let coordinators_node = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
+
+    // The nodes of a step meet first, so that a refusal on one node from here on reaches the others.
+    let mut barrier = None;
+    if matches!(start, Start::Spread(_)) && coordinators_node.is_none() {
+        barrier = NodeBarrier::join()?;
+    }
+    let targets = Targets::parse(&spec.task)?;
+    let facts = gather_facts(spec, &invocation)?;
+    detach::prepare(spec, &facts)?;
+    let step = Step::new(spec, &targets, &facts, observer);
+
     if spec.parallel.per_rank {
-        return per_rank::run(spec, facts);
+        return per_rank::run(step);
     }
-    let launch_item = |spec: &StepSpec, reach| {
-        let read_again = facts.with_late_gpus_tried_again(spec, handoff);
-        let facts = read_again.as_ref().unwrap_or(facts);
-        launch_within(Launch { spec, targets, facts, status }, reach).unwrap_or_else(|error| {
-            spec.logger().error(&error);
-            exit::for_error(&error)
-        })
+    if let Some(coordinators_node) = coordinators_node {
+        return sweep::serve(step, coordinators_node);
+    }
+    if let Some(items) = &items {
+        return sweep::run(step, items);
+    }
+    if let Start::HandedOver(handoff, caller) = start {
+        return through_srun::take_over(step, handoff, caller);
+    }
+
+    // `srun` has brought one item of a sweep to this node, with the flags of the whole sweep.
+    let item;
+    let mut step = step;
+    if spec.sweep.is_sweep() {
+        let from_variables =
+            Item::from_variables().context("srun has lost the item's variables")?;
+        item = ItemSpec::new(spec, from_variables);
+        step = step.for_item(&item, observer);
+    }
+    let facts_read_again = await_late_gpus_if_needed(step);
+    step.facts = facts_read_again.as_ref().unwrap_or(&facts);
+    plain::run(step, Surroundings { handoff, barrier, from_root: invocation.from_root })
+}
+
+fn gather_facts(spec: &StepSpec, invocation: &Invocation<'_>) -> Result<Facts> {
+    let cpus = if spec.inputs.topology.is_some() {
+        CpuSource::Described
+    } else if spec.parallel.per_rank {
+        outer::cpu_source()
+    } else {
+        CpuSource::Process
     };
-    if let Some(coordinators_node) = sweep_from {
-        return sweep::serve(spec, facts, coordinators_node, &launch_item);
-    }
-    match (items, start) {
-        (Some(items), _) if spec.is_dry_run() => {
-            let reach = sweep::preview(spec, facts, &items)?;
-            launch_within(Launch { spec, targets, facts, status }, reach)
-        }
-        (Some(items), _) => sweep::run(spec, facts, &items, &launch_item),
-        (None, Start::HandedOver(handoff, caller)) => {
-            take_over(Launch { spec, targets, facts, status }, handoff, caller)
-        }
-        (None, _) => {
-            let mut read_again = None;
-            if would_wait_beside_late_gpu(spec, facts) {
-                let text = "the other GPUs are busy, so the slow one is asked again";
-                spec.logger().say(&Notice::note(text));
-                read_again = facts.with_late_gpus_awaited(spec, handoff);
-            }
-            let facts = read_again.as_ref().unwrap_or(facts);
-            launch(Launch { spec, targets, facts, status }, handoff, barrier, from_root)
-        }
-    }
-}
-
-/// What every stage of one step needs.
-#[derive(Clone, Copy)]
-struct Launch<'a> {
-    spec: &'a StepSpec,
-    targets: &'a Targets,
-    facts: &'a Facts,
-    status: &'a StatusStream,
-}
-
-/// Decides which nodes the step has and who starts it, and starts it.
-fn launch(
-    launch: Launch<'_>,
-    handoff: Option<&SrunHandoff>,
-    barrier: Option<NodeBarrier>,
-    from_root: Option<FromRoot>,
-) -> Result<u8> {
-    let Launch { spec, facts, .. } = launch;
-    let mut layout = NodeLayout::settle(spec, facts, handoff.filter(|_| facts.node.live))?;
-    if !facts.node.live {
-        let nothing = Enforceable::nothing(Enforceable::NO_HOST);
-        return dry_run::show(spec, facts, facts.inputs(&layout.request, &nothing));
-    }
-    let (channel, waiting) = from_root.map(|it| (it.channel, it.waiting)).unzip();
-    let mut confiner = Confiner::find(&facts.config, &facts.node, channel)?;
-
-    if let Some(spread) = &layout.spread {
-        if !spread.may_stay || slurm::spread::is_sized(facts, spread) {
-            return spread_by_srun(launch, confiner, &layout, spread);
-        }
-        layout = NodeLayout::this_node(facts);
-    }
-    spec.logger().say_all(&confiner.warning);
-    let is_own_step = layout.outer.is_none() && spec.item.is_none();
-    if is_own_step && slurm::starts_steps(spec, facts) {
-        return start_here_by_srun(launch, confiner, &layout);
-    }
-    if let Some(handoff) = handoff {
-        confiner.by_slurm = handoff.limits.in_force_for(&facts.allocation);
-    }
-    if spec.is_dry_run() {
-        return show_plan(launch, &confiner, &layout);
-    }
-    let admitted = admit_step(launch, &confiner, &layout, &hold_request(spec))?;
-    let peers = meet_peers(launch, &layout, &admitted.1, barrier)?;
-    drop(waiting);
-    run_tasks(launch, &confiner, &layout, admitted, peers)
-}
-
-/// Starts one item of a sweep, or shows the plan that it would have.
-fn launch_within(item: Launch<'_>, reach: Reach) -> Result<u8> {
-    if reach == Reach::AsAsked {
-        return launch(item, None, None, None);
-    }
-    let Launch { spec, facts, .. } = item;
-    let layout = NodeLayout::this_node(facts);
-    let confiner = Confiner::find(&facts.config, &facts.node, None)?;
-    spec.logger().say_all(&confiner.warning);
-    if spec.is_dry_run() {
-        return show_plan(item, &confiner, &layout);
-    }
-    let admitted = admit_step(item, &confiner, &layout, &hold_request(spec))?;
-    let peers = meet_peers(item, &layout, &admitted.1, None)?;
-    run_tasks(item, &confiner, &layout, admitted, peers)
-}
-
-/// Becomes the `srun` that takes the step to its nodes.
-fn spread_by_srun(
-    launch: Launch<'_>,
-    mut confiner: Confiner,
-    layout: &NodeLayout,
-    spread: &Spread,
-) -> Result<u8> {
-    let Launch { spec, facts, .. } = launch;
-    let call = slurm::spread::call(spec, facts, &confiner, spread)?;
-    spec.logger().say(&call.description());
-    if spec.is_dry_run() {
-        spec.logger().say_all(&slurm::spread::describe(facts, &confiner, spread)?);
-        confiner.by_slurm = call.handoff.limits;
-        return show_plan(launch, &confiner, layout);
-    }
-    drop(confiner);
-    slurm::spread::exec(spec, &call)
-}
-
-/// Admits the step, and has `srun` start a copy on this node that runs it.
-fn start_here_by_srun(
-    launch: Launch<'_>,
-    mut confiner: Confiner,
-    layout: &NodeLayout,
-) -> Result<u8> {
-    let Launch { spec, targets, facts, .. } = launch;
-    confiner.by_slurm = this_node::limits(facts, &confiner);
-    if spec.is_dry_run() {
-        let status = show_plan(launch, &confiner, layout)?;
-        let enforceable = confiner.enforceable();
-        let plan = Planner::new(facts.inputs(&layout.request, &enforceable))?;
-        spec.logger().say(&this_node::call(spec, facts, &confiner, plan.idle())?.description());
-        return Ok(status);
-    }
-
-    let name = this_node::launch_name();
-    let request = HoldRequest { launch: Some(name.clone()), ..hold_request(spec) };
-    let arrived = Instant::now();
-    let (ticket, plan) = admit_step(launch, &confiner, layout, &request)?;
-    let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: arrived.elapsed() };
-    let call = this_node::call(spec, facts, &confiner, &plan)?;
-    spec.logger().say(&call.description());
-    confiner.disconnect();
-    let mut handover = Handover::new(plan, name, predecessor.clone());
-    let mut ticket = Some(ticket);
-    let second_call = call.with_every_gpu(facts);
-    let mut outcome = this_node::run(spec, targets, call, &mut ticket, &mut handover)?;
-    if let (Outcome::Declined, Some(call)) = (&outcome, second_call) {
-        let text = "no task has started; asking Slurm for the job's GPUs in another way";
-        spec.logger().say(&Notice::warning(text));
-        outcome = this_node::run(spec, targets, call, &mut ticket, &mut handover)?;
-    }
-    match outcome {
-        Outcome::Ended(status) => return Ok(status),
-        Outcome::Declined => return Ok(exit::REFUSED),
-        Outcome::NotStarted => drop(ticket),
-    }
-
-    // The plan counted on Slurm's limits, so the step is planned again. It keeps its id.
-    spec.logger().say(&slurm::without_srun("srun did not start the step"));
-    confiner.by_slurm = SlurmLimits::default();
-    let request = HoldRequest { predecessor: Some(predecessor), ..hold_request(spec) };
-    let admitted = admit_step(launch, &confiner, layout, &request)?;
-    let peers = meet_peers(launch, layout, &admitted.1, None)?;
-    run_tasks(launch, &confiner, layout, admitted, peers)
-}
-
-/// In the copy that `srun` has started on its caller's node: runs the step that the caller admitted.
-fn take_over(launch: Launch<'_>, handoff: &SrunHandoff, caller: &Caller) -> Result<u8> {
-    let Launch { spec, facts, .. } = launch;
-    let Handover { plan, launch: name, predecessor, .. } = &caller.handover;
-    ensure!(
-        plan.gpus.iter().all(|gpu| facts.allocation.gpus.contains(gpu)),
-        Refusal::bad_job(format!(
-            "the step is to have {}, and Slurm gave it {}",
-            named_gpus(&plan.gpus),
-            named_gpus(&facts.allocation.gpus)
-        ))
-        .remedy("start it with --local, and compare gres.conf with `stepctl node`")
-    );
-    let mut confiner = Confiner::find(&facts.config, &facts.node, None)?;
-    confiner.by_slurm = handoff.limits;
-
-    let request = HoldRequest {
-        launch: Some(name.clone()),
-        predecessor: Some(predecessor.clone()),
-        ..hold_request(spec)
+    let sources = JobSources {
+        file: invocation.allocation_file.clone(),
+        user: invocation.user.clone(),
+        cpus,
+        defaults: invocation.start.handoff().map(|handoff| handoff.job_defaults.clone()),
     };
-    let say = |notice: &Notice| spec.logger().say(notice);
-    let admitted = ledger(facts)?.admit(&request, Calls::saying(&say), |_| Ok(plan.clone()))?;
-    facts.finish_with_driver();
-    admitted.0.mark_processes();
-    caller.say_that_we_hold();
-
-    let layout = NodeLayout::this_node(facts);
-    let peers = meet_peers(launch, &layout, plan, None)?;
-    run_tasks(launch, &confiner, &layout, admitted, peers)
+    let configs = invocation.from_root.as_ref().map(|from_root| &from_root.configs);
+    // Under `--per-rank` only a node's first rank prints the notes on the node and the job. For a step
+    // that was handed over, the steprun that called `srun` has printed them.
+    let prints_notices = !spec.parallel.per_rank && invocation.start.caller().is_none();
+    Facts::gather(spec, sources, configs, prints_notices)
 }
 
-fn show_plan(launch: Launch<'_>, confiner: &Confiner, layout: &NodeLayout) -> Result<u8> {
-    let Launch { spec, facts, .. } = launch;
-    dry_run::show(spec, facts, facts.inputs(&layout.request, &confiner.enforceable()))
-}
-
-fn admit_step(
-    launch: Launch<'_>,
-    confiner: &Confiner,
-    layout: &NodeLayout,
-    request: &HoldRequest,
-) -> Result<(Ticket, Plan)> {
-    let Launch { spec, targets, facts, status } = launch;
-    let (ticket, plan) = admit(spec, facts, confiner, layout, targets, request)?;
-    status.plan(&ticket.step_id, &facts.allocation, &plan);
-    Ok((ticket, plan))
-}
-
-fn meet_peers(
-    launch: Launch<'_>,
-    layout: &NodeLayout,
-    plan: &Plan,
-    barrier: Option<NodeBarrier>,
-) -> Result<Peers> {
-    let Launch { spec, targets, facts, .. } = launch;
-    let world = layout.world(plan);
-    let mpi = spec.parallel.mpi.or(facts.config.mpi);
-    // An item is a program of its own, even in a task of an MPI step.
-    let is_alone = spec.item.is_some() && world.tasks == 1 && mpi == Mpi::Auto;
-    let mpi = if is_alone { Mpi::None } else { mpi };
-    let peers = Peers::gather(mpi, layout.outer, layout.nodes, plan.tasks.len(), barrier)?;
-    peers.ensure_one_world(&world)?;
-    peers.ensure_outputs_safe(spec, targets, layout.nodes)?;
-    Ok(peers)
-}
-
-fn run_tasks(
-    launch: Launch<'_>,
-    confiner: &Confiner,
-    layout: &NodeLayout,
-    (ticket, plan): (Ticket, Plan),
-    peers: Peers,
-) -> Result<u8> {
-    let Launch { spec, targets, facts, status } = launch;
-    let world = layout.world(&plan);
-    let tasks_by_node = layout.tasks_by_node(&plan);
-    let step = Step { spec, targets, facts, plan, world, tasks_by_node, peers, status, ticket };
-    run::run(step, confiner)
+/// A GPU that was slow to answer has been left out. If the step would have to queue for the other
+/// GPUs, this reads the node again with the driver's full timeout, since the slow GPU may be idle.
+fn await_late_gpus_if_needed(step: Step<'_>) -> Option<Facts> {
+    let Step { spec, facts, .. } = step;
+    let may_wait = spec.step.immediate.is_none() && !spec.is_dry_run();
+    if !facts.node.has_late_gpus || !may_wait {
+        return None;
+    }
+    let enforceable = Enforceable::nothing("");
+    if !Admission::new(step, &facts.request, &enforceable).ok()?.would_wait_for_gpus() {
+        return None;
+    }
+    step.logger.say(&Notice::note("the other GPUs are busy, so the slow one is asked again"));
+    facts.with_late_gpus_awaited(spec)
 }

@@ -55,11 +55,11 @@ impl SrunCall {
         for name in NOT_FOR_SRUN.split_whitespace() {
             handoff.variables.push((name.into(), variable(name)));
         }
-        for flag in &spec.implied {
+        for flag in spec.implied.iter() {
             handoff.variables.push((flag.variable.into(), variable(flag.variable)));
         }
         // `--job-name` changes this variable, which under `srun` only a user's own `-J` does.
-        if spec.step.job_name.is_none() || spec.item.as_ref().is_some_and(|it| !it.is_named) {
+        if spec.step.job_name.is_none() {
             handoff.variables.push(("SLURM_JOB_NAME".into(), variable("SLURM_JOB_NAME")));
         }
         Self { flags, gpus: GpuRequest::AsTheJob, handoff }
@@ -143,7 +143,7 @@ impl SrunCall {
         srun.args(self.all_flags());
         srun.arg(std::env::current_exe().context("cannot find steprun's own program")?);
         // These flags came from variables. They are for the copies to obey, and not for srun.
-        for flag in &spec.implied {
+        for flag in spec.implied.iter() {
             srun.arg(&flag.word).env_remove(flag.variable);
         }
         for word in std::env::args_os().skip(1) {

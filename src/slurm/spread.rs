@@ -12,7 +12,8 @@ use super::call::SrunCall;
 use super::gpus::{self, GpuRequest};
 use super::limits;
 use crate::multinode::parallel::nodes::Spread;
-use crate::spec::{Item, News, Start, StepSpec};
+use crate::spec::StepSpec;
+use crate::step::Step;
 use crate::step::confine::Confiner;
 use crate::step::facts::Facts;
 
@@ -143,15 +144,16 @@ pub fn describe(facts: &Facts, confiner: &Confiner, spread: &Spread) -> Result<O
 }
 
 /// Replaces this process with `srun`. It returns only an error.
-pub fn exec(spec: &StepSpec, call: &SrunCall) -> Result<u8> {
+pub fn exec(step: Step<'_>, call: &SrunCall) -> Result<u8> {
+    let spec = step.spec;
     ensure!(
-        !spec.sweep.detach || spec.item.is_some(),
+        !spec.sweep.detach || step.item.is_some(),
         Refusal::bad_flag("--async is for a step on this node alone")
             .remedy("give -N1 and no -w, or use & and wait")
     );
-    spec.listener.tell(&News { job: None, step: String::new(), start: Some(Start::BySrun) });
+    step.observer.leaving_for_srun();
     let mut srun = call.command(spec)?;
-    srun.envs(spec.item.iter().flat_map(Item::variables));
+    srun.envs(step.item.iter().flat_map(|item| item.item.variables()));
     steprun_discover::machine::driver::release();
     Err(srun.exec()).context("cannot run srun, which takes a step to the job's other nodes")
 }

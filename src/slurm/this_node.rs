@@ -27,13 +27,13 @@ use super::gpus::{self, GpuRequest, Mask};
 use super::handover::{self, ENDED, HOLDS, Handover};
 use super::limits;
 use crate::exec::launch::streams::{copy_of, pipe};
-use crate::exec::launch::targets::{Target, Targets};
 use crate::exec::relay;
 use crate::exec::relay::input::Feeder;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 use crate::multinode::outer::SrunHandoff;
 use crate::spec::StepSpec;
+use crate::spec::targets::{Target, Targets};
 use crate::step::confine::{Confiner, SlurmLimits};
 use crate::step::facts::Facts;
 

@@ -122,6 +122,15 @@ pub struct PlacementFlags {
 }
 
 impl PlacementFlags {
+    /// Asks for one task with this many CPUs and GPUs. `None` takes all that the job has.
+    pub fn for_one_task(cpus: Option<usize>, gpus: Option<usize>) -> Self {
+        Self {
+            cpus_per_task: cpus.map(|count| count.to_string()),
+            gres: gpus.map(|count| format!("gpu:{count}")),
+            ..Self::default()
+        }
+    }
+
     pub fn says_how_to_share(&self) -> bool {
         self.overlap || self.exact || self.exclusive
     }

@@ -1,8 +1,65 @@
 //! Takes a step from its flags to its plan, its hold and its cgroups.
+//!
+//! `facts` reads what the step is planned from, `admit` plans it and waits for its turn, and
+//! `confine` makes its cgroups. Each of the ways to start a step, in `modes`, calls these three.
 
 pub mod admit;
 pub mod confine;
 pub mod facts;
 pub mod gpu_state;
 pub mod lookup;
+pub mod observer;
 pub mod user;
+
+use steprun_ledger::Predecessor;
+
+use self::facts::Facts;
+use self::observer::Observer;
+use crate::render::logger::Logger;
+use crate::spec::targets::Targets;
+use crate::spec::{ItemSpec, StepSpec};
+
+/// What every stage of one step is given. The ways to start a step differ only in what they put here.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub spec: &'a StepSpec,
+    /// Where `-i`, `-o` and `-e` send the tasks' input and output.
+    pub targets: &'a Targets,
+    pub facts: &'a Facts,
+    /// The item that this step runs, if the step belongs to a sweep.
+    pub item: Option<&'a ItemSpec>,
+    /// An earlier entry in the ledger, whose id and waiting time this step takes over.
+    pub predecessor: Option<&'a Predecessor>,
+    pub observer: &'a dyn Observer,
+    pub logger: Logger,
+}
+
+impl<'a> Step<'a> {
+    /// Returns a step that stands by itself: it is no sweep's item, and has no id yet.
+    pub fn new(
+        spec: &'a StepSpec,
+        targets: &'a Targets,
+        facts: &'a Facts,
+        observer: &'a dyn Observer,
+    ) -> Self {
+        Self {
+            spec,
+            targets,
+            facts,
+            item: None,
+            predecessor: None,
+            observer,
+            logger: spec.logger(),
+        }
+    }
+
+    /// Returns the step that runs one item of this sweep.
+    pub fn for_item(self, item: &'a ItemSpec, observer: &'a dyn Observer) -> Self {
+        Self { spec: &item.spec, item: Some(item), predecessor: None, observer, ..self }
+    }
+
+    /// Whether the step is an item of a sweep, other than the sweep's first.
+    pub fn is_later_item(&self) -> bool {
+        self.item.is_some_and(|item| !item.item.is_first)
+    }
+}

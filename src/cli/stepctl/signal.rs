@@ -11,7 +11,7 @@ use steprun_ledger::StepView;
 use steprun_plan::message::Refusal;
 
 use super::{JobFlags, JobSteps, print_json, selection};
-use crate::exec::supervise::signals;
+use crate::spec;
 use crate::step::lookup;
 
 /// The signals that may be sent to a waiting step, besides SIGSTOP and SIGTSTP. A waiting step
@@ -94,5 +94,5 @@ fn stop(job: &JobSteps, step: &StepView) -> Result<()> {
 }
 
 fn parse_signal(text: &str) -> Result<Signal, &'static str> {
-    signals::parse(text).ok_or("write a signal's name or number, such as USR1 or 10")
+    spec::parse_signal(text).ok_or("write a signal's name or number, such as USR1 or 10")
 }

@@ -1,54 +1,67 @@
-//! `steprun`: from the command line to a step.
+//! `steprun`'s `main`: from the command line to a `StepSpec`, and from there to the exit status.
 
 mod for_root;
 mod lacking;
 mod on_behalf;
 mod spelling;
+mod status_fd;
 mod to_srun;
 
-use anyhow::{Result, ensure};
-use nix::unistd::{geteuid, getpid};
-use steprun_helper::call::{self, FromRoot};
+use anyhow::{Result, bail, ensure};
+use nix::unistd::geteuid;
+use steprun_helper::call::{self, CallError, RootHandover};
 use steprun_plan::message::{Level, Refusal, RefusalKind};
 use steprun_sys::process;
 
 pub use self::spelling::{command, parse};
+use self::status_fd::StatusStream;
 use self::to_srun::Reason;
-use crate::exit::refused;
-use crate::modes;
+use crate::modes::{self, Invocation};
 use crate::multinode::outer::SrunHandoff;
 use crate::multinode::parallel::nodes::RanksOverNodes;
 use crate::render::logger::Logger;
-use crate::render::status::StatusStream;
 use crate::slurm::copy::{self, Start};
 use crate::step::facts;
+use crate::step::observer::Observer;
 
+/// What root has done for a resource manager's call. For any other start, both fields are empty.
+struct ManagersCall {
+    /// The bytes of the `--allocation` file, if root has read it.
+    allocation: Option<Vec<u8>>,
+    handover: Result<Option<RootHandover>, CallError>,
+}
+
+/// Runs `steprun`, and returns its exit status.
 pub fn main() -> u8 {
-    // Before all else: if a manager has called us as root for a user, what follows runs as that user.
-    let (allocation, from_root) = match process::was_raised_by_exec() {
-        true => (None, Ok(None)),
-        false => call::take(for_root::parse_line, for_root::parse_files),
-    };
-    let launcher = getpid();
-    let mut status = StatusStream::default();
+    // This comes before everything else. If a manager has called steprun as root for a user, root
+    // stays behind in `call::begin`, and the rest of this function runs as that user.
+    let mut managers_call = ManagersCall { allocation: None, handover: Ok(None) };
+    if !process::was_raised_by_exec() {
+        let (allocation, handover) = call::begin(for_root::parse_flags, for_root::parse_files);
+        managers_call = ManagersCall { allocation, handover };
+    }
+
+    let mut status_stream = StatusStream::default();
     let mut start = Start::ByUser;
-    let exit_status = super::conclude(Logger { program: "steprun", level: Level::Note }, || {
+    let status = super::conclude(Logger { program: "steprun", level: Level::Note }, || {
         ensure_unprivileged()?;
         #[expect(unsafe_code)]
-        if matches!(from_root, Ok(None)) {
+        if matches!(managers_call.handover, Ok(None)) {
             // SAFETY: this process has one thread, and outside a manager's call has opened nothing.
             start = unsafe { copy::begin(SrunHandoff::received()?) }?;
         }
-        run(allocation, from_root, &start, &mut status).inspect_err(|error| status.error(error))
-    });
-    if getpid() == launcher {
-        match start.caller() {
-            // The caller has the status stream too, and ends it.
-            Some(caller) => caller.say_status(exit_status),
-            None => status.end(exit_status),
+        let outcome = run(managers_call, &start, &mut status_stream);
+        if let Err(error) = &outcome {
+            status_stream.error(error);
         }
+        outcome
+    });
+    match start.caller() {
+        // The steprun that called srun has the same `--status-fd`, and writes the last event itself.
+        Some(caller) => caller.say_status(status),
+        None => status_stream.end(status),
     }
-    exit_status
+    status
 }
 
 fn ensure_unprivileged() -> Result<()> {
@@ -60,51 +73,56 @@ fn ensure_unprivileged() -> Result<()> {
     Ok(())
 }
 
-fn run(
-    allocation: Option<Vec<u8>>,
-    from_root: Result<Option<FromRoot>>,
-    start: &Start,
-    status: &mut StatusStream,
-) -> Result<u8> {
+/// Parses the flags and runs the step. `status_stream` is opened as soon as `--status-fd` is known,
+/// so that the caller can report any later error on it.
+fn run(managers_call: ManagersCall, start: &Start, status_stream: &mut StatusStream) -> Result<u8> {
     if matches!(start, Start::OnlyForMask) {
         return Ok(0);
     }
     let words = start.words();
-    let is_users_own = matches!((start, &from_root), (Start::ByUser, Ok(None)));
-    if is_users_own && let Some(reason) = Reason::of(&words) {
+    let is_typed_by_user = matches!((start, &managers_call.handover), (Start::ByUser, Ok(None)));
+    if is_typed_by_user && let Some(reason) = Reason::of(&words) {
         return to_srun::pass(&words, reason);
     }
-    let mut options = spelling::options(&words)?;
-    *status = StatusStream::claim(options.inputs.status_fd)?;
-    spelling::ensure_one_part(&words, &options.command)?;
-    let from_root = match from_root {
-        // Root has failed before it had the allocation, and this process is no longer root.
-        Err(error) if allocation.is_none() => {
-            let is_unreadable = error.is::<std::io::Error>();
-            let kind = if is_unreadable { RefusalKind::BadJob } else { RefusalKind::CannotStart };
-            return Err(refused(kind)(error));
-        }
-        outcome => outcome,
-    };
-    let (file, user) =
-        facts::read_allocation(options.inputs.allocation.as_deref(), allocation.as_deref())?;
-    let from_root = from_root.map_err(refused(RefusalKind::BadConfig))?;
+    let typed = spelling::parse_spec(&words)?;
+    *status_stream = StatusStream::claim(typed.inputs.status_fd)?;
+    spelling::ensure_one_part(&words, &typed.command)?;
+
+    // If root has read the allocation, it is parsed before root's error is reported, because parsing
+    // gives the fuller message. If root could not read it, this process must not try as another user.
+    let ManagersCall { allocation, handover } = managers_call;
+    if let (None, Err(error)) = (&allocation, &handover) {
+        bail!(refusal_of_root(error));
+    }
+    let (allocation_file, user) =
+        facts::read_allocation(typed.inputs.allocation.as_deref(), allocation.as_deref())?;
+    let from_root = handover.map_err(|error| refusal_of_root(&error))?;
     ensure!(
         user.is_none() || from_root.is_some() || !geteuid().is_root(),
         Refusal::cannot_start("root cannot make the unprivileged process that reads a user's step")
             .remedy("see that it may fork, and become uid 65534")
     );
-    options = match &user {
-        Some(user) => on_behalf::merge(&words, &options.command, &user.args)?,
-        None => spelling::with_implied(&words, options)?,
+
+    let spec = match &user {
+        Some(user) => on_behalf::merge(&words, &typed.command, &user.args)?,
+        None => spelling::with_implied(&words, typed)?,
     };
     ensure!(
-        user.is_none() || from_root.is_some() || options.is_dry_run(),
+        user.is_none() || from_root.is_some() || spec.is_dry_run(),
         Refusal::bad_job("the allocation names a user, and only root can run as another")
             .remedy("leave \"user\" out")
     );
-    match modes::run(&mut options, file, user, from_root, start, status) {
+    match modes::run(&spec, Invocation { start, allocation_file, user, from_root }, status_stream) {
         Err(error) if error.is::<RanksOverNodes>() => to_srun::pass(&words, Reason::RanksOverNodes),
         outcome => outcome,
     }
+}
+
+fn refusal_of_root(error: &CallError) -> Refusal {
+    let (kind, failure) = match error {
+        CallError::BadAllocation(failure) => (RefusalKind::BadJob, failure),
+        CallError::BadConfig(failure) => (RefusalKind::BadConfig, failure),
+        CallError::CannotStart(failure) => (RefusalKind::CannotStart, failure),
+    };
+    Refusal { remedy: failure.remedy.clone(), ..Refusal::new(kind, &failure.cause) }
 }

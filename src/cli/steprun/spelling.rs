@@ -19,7 +19,7 @@ pub fn command() -> Command {
     StepSpec::command().arg(threads)
 }
 
-pub fn options(words: &[OsString]) -> Result<StepSpec> {
+pub fn parse_spec(words: &[OsString]) -> Result<StepSpec> {
     Ok(StepSpec::from_arg_matches_mut(&mut parse(words)?)?)
 }
 
@@ -90,7 +90,7 @@ pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
     let implied = if typed.parallel.per_rank { Vec::new() } else { ImpliedFlag::all() };
     let mut fitting = Vec::new();
     for flag in implied {
-        let alone = options(&[words[0].clone(), flag.word.clone()]).map_err(|error| {
+        let alone = parse_spec(&[words[0].clone(), flag.word.clone()]).map_err(|error| {
             let cause = error.to_string();
             let cause = cause.lines().next().unwrap_or_default().trim_start_matches("error: ");
             anyhow!("{}: {cause}\ncorrect or unset that variable", flag.variable)
@@ -109,5 +109,5 @@ pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
     }
     let mut all = words.to_vec();
     all.splice(1..1, fitting.iter().map(|flag| flag.word.clone()));
-    Ok(StepSpec { implied: fitting, ..options(&all)? })
+    Ok(StepSpec { implied: fitting.into(), ..parse_spec(&all)? })
 }

@@ -10,22 +10,9 @@ use steprun_plan::Plan;
 use steprun_plan::node::Node;
 use steprun_plan::node::visibility::Variable;
 
-/// Where this node's tasks stand in a step that spans several nodes.
-#[derive(Clone, Debug, PartialEq)]
-pub struct World {
-    pub nodes: usize,
-    pub node_rank: usize,
-    /// The global rank of this node's first task. Under `--per-rank` it is the one task's rank less
-    /// its local rank, which can wrap below 0.
-    pub first_rank: usize,
-    pub tasks: usize,
-}
-
-impl World {
-    fn global_rank(&self, local_rank: usize) -> usize {
-        self.first_rank.wrapping_add(local_rank)
-    }
-}
+use crate::exec::launch::export::Environment;
+use crate::multinode::World;
+use crate::multinode::parallel::Peers;
 
 #[derive(Clone, Copy)]
 pub struct StepVariables<'a> {
@@ -39,6 +26,19 @@ pub struct StepVariables<'a> {
 }
 
 impl StepVariables<'_> {
+    /// Returns all the variables that steprun sets or unsets for the task of this local rank, with those
+    /// by which the task finds its `peers`. `inherited` is the environment that the task starts from.
+    pub fn with_peers(&self, rank: usize, peers: &Peers, inherited: &Environment) -> Vec<Variable> {
+        let mut variables = self.variables(rank);
+        variables.extend(peers.variables(|name| inherited.get(name).is_some()));
+        if let Some(master) = peers.torch_master() {
+            variables.extend(self.torch_variables(rank, &master.address, master.port));
+            let defaults = self.torch_defaults(rank);
+            variables.extend(defaults.filter(|(name, _)| inherited.get(name).is_none()));
+        }
+        variables
+    }
+
     /// All that differs from the inherited environment for the task of this local rank.
     pub fn variables(&self, rank: usize) -> Vec<Variable> {
         let task = &self.plan.tasks[rank];

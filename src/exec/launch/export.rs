@@ -8,6 +8,7 @@ use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::Variable;
 
 use super::program::c_string;
+use crate::spec::export_list::{assignment, split_outside_quotes};
 
 /// What describes the job is passed on whatever `--export` says, as by `srun`.
 const ALWAYS_KEPT: [&str; 2] = ["SLURM_", "STEPRUN_"];
@@ -97,18 +98,6 @@ pub fn ensure_not_planned(who: &str, name: &OsStr, planned: &[Variable]) -> Resu
     Ok(())
 }
 
-/// The names and values that `--export=list` sets.
-pub fn assignments(list: &OsStr) -> Vec<(OsString, OsString)> {
-    let items = split_outside_quotes(list.as_bytes());
-    let pairs = items.iter().filter_map(|item| assignment(item));
-    pairs.map(|(name, value)| (name.into(), value.into())).collect()
-}
-
-pub fn assignment(text: &[u8]) -> Option<(&OsStr, &OsStr)> {
-    let at = memchr::memchr(b'=', text)?;
-    Some((OsStr::from_bytes(&text[..at]), OsStr::from_bytes(&text[at + 1..])))
-}
-
 fn entry(name: &OsStr, value: Option<&OsStr>) -> Result<CString> {
     if name.is_empty() || name.as_bytes()[1..].contains(&b'=') {
         bail!("{name:?} is not the name of a variable");
@@ -125,22 +114,6 @@ fn entry(name: &OsStr, value: Option<&OsStr>) -> Result<CString> {
 fn name_of(entry: &CStr) -> &[u8] {
     let bytes = entry.to_bytes();
     &bytes[..memchr::memchr(b'=', bytes).unwrap_or(bytes.len())]
-}
-
-/// Splits at commas. A value that starts with a quote runs to its twin, commas and all.
-fn split_outside_quotes(list: &[u8]) -> Vec<Vec<u8>> {
-    let (mut items, mut item, mut quote) = (Vec::new(), Vec::new(), None);
-    for (at, &byte) in list.iter().enumerate() {
-        let opens = || matches!(item.last(), None | Some(b'=')) && list[at + 1..].contains(&byte);
-        match (byte, quote) {
-            (_, Some(open)) if byte == open => quote = None,
-            (b'\'' | b'"', None) if opens() => quote = Some(byte),
-            (b',', None) => items.push(std::mem::take(&mut item)),
-            _ => item.push(byte),
-        }
-    }
-    items.push(item);
-    items
 }
 
 /// It is written before anything reads the task's pipe, so it must fit in the smallest.

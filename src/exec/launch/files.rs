@@ -9,17 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use steprun_sys::descriptor::{duplicate, is_passed_on, is_writable, set_blocking};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum OpenMode {
-    #[value(alias = "a")]
-    Append,
-    #[default]
-    #[value(alias = "t")]
-    Truncate,
-    /// For a sweep's item that may have run before: what the file has is moved to `NAME.try1`.
-    #[value(skip)]
-    KeepBeside,
-}
+use crate::spec::OpenMode;
 
 /// Until it is committed, dropping this removes the files and directories that it made.
 #[derive(Default)]

@@ -11,12 +11,12 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 
-use super::TaskFlags;
-use super::files::{OpenMode, OutputFiles, open_input};
-use super::targets::{Names, Pattern, Target, Targets};
+use super::files::{OutputFiles, open_input};
 use crate::exec::relay::input::Feeder;
 use crate::exec::relay::output::Gatherer;
 use crate::exec::relay::terminal::{Pty, RawMode};
+use crate::spec::targets::{Names, Pattern, Target, Targets};
+use crate::spec::{OpenMode, TaskFlags};
 
 /// Standard input, output and error. `None` leaves a task with ours.
 pub type Stdio = [Option<Rc<File>>; 3];
@@ -175,7 +175,7 @@ impl<'a> Streams<'a> {
     }
 
     fn open_mode(&self, pattern: &Pattern) -> OpenMode {
-        match (&self.flags.item, self.flags.open_mode) {
+        match (self.names.item, self.flags.open_mode) {
             (Some(item), _) if !pattern.is_per_item(item) => OpenMode::Append,
             (Some(item), None) if item.keeps_earlier_output => OpenMode::KeepBeside,
             (_, mode) => mode.unwrap_or_default(),

@@ -10,9 +10,10 @@ use steprun_plan::message::Notice;
 use steprun_sys::process;
 
 use super::messages::stderr_has_room;
+use super::signals;
 use super::watch::{Supervisor, is_due};
-use super::{EndPolicy, signals};
 use crate::exit;
+use crate::spec::EndPolicy;
 
 /// A feeder ends once no process has its pipes, unless a task has handed one outside the step.
 const FEEDER_PATIENCE: Duration = Duration::from_secs(1);

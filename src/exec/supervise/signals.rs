@@ -190,10 +190,3 @@ pub fn name(signal: i32) -> String {
     Signal::try_from(signal)
         .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
 }
-
-/// A name, with or without `SIG`, or a number.
-pub fn parse(text: &str) -> Option<Signal> {
-    let upper = text.to_ascii_uppercase();
-    let by_name = || format!("SIG{}", upper.strip_prefix("SIG").unwrap_or(&upper)).parse();
-    text.parse::<i32>().map_or_else(|_| by_name(), Signal::try_from).ok()
-}

@@ -10,9 +10,10 @@ use nix::unistd::Pid;
 use steprun_plan::message::counted;
 use steprun_sys::process::{self, End};
 
-use super::{EndPolicy, descendants, signals};
+use super::{descendants, signals};
 use crate::exec::launch::gate::Released;
 use crate::exit;
+use crate::spec::EndPolicy;
 
 pub struct RunningTasks<'a> {
     pub policy: EndPolicy,

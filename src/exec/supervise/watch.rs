@@ -16,14 +16,15 @@ use steprun_plan::units::Bytes;
 use steprun_sys::process::{self, End, Reaped};
 use steprun_sys::terminal::copy_window_size;
 
+use super::descendants;
 use super::interim::Interim;
 use super::messages::Messages;
 use super::signals::{self, Signals};
 use super::tasks::{Cause, Outcome, RunningTasks, TaskEnd};
-use super::{EndPolicy, descendants};
 use crate::exec::launch::gate::Released;
 use crate::exit;
 use crate::pmi;
+use crate::spec::EndPolicy;
 use crate::step::confine::Confined;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -274,6 +275,6 @@ impl Supervisor<'_> {
     }
 }
 
-pub(super) fn is_due(deadline: Option<Instant>) -> bool {
+pub fn is_due(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| deadline <= Instant::now())
 }

@@ -4,6 +4,8 @@
 //! stays to write down the step's status. The steward's child is the step's launcher, which starts
 //! nothing until the caller has printed the id.
 
+mod caller;
+
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufRead, BufReader, IsTerminal, PipeReader, PipeWriter, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -16,10 +18,11 @@ use steprun_ledger::seconds_since_1970;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_sys::{fork, process};
 
+use self::caller::{GoAhead, StepId, WaitingCaller};
 use crate::exec::launch::streams::null;
 use crate::exit;
 use crate::render::logger::Logger;
-use crate::spec::{GoAhead, Listener, News, StepSpec};
+use crate::spec::StepSpec;
 use crate::step::admit;
 use crate::step::facts::Facts;
 
@@ -37,8 +40,8 @@ pub struct Detached(PathBuf);
 pub enum Side {
     /// With the status for the shell.
     Caller(u8),
-    /// It must tell the listener its id.
-    Step(Listener),
+    /// This is the step's launcher, which must tell the caller the step's id.
+    Step(WaitingCaller),
 }
 
 /// On a disk, since the output may be large and must outlast a logout. Homes are shared between hosts.
@@ -77,7 +80,7 @@ pub fn start(logger: Logger) -> Result<Side> {
         return announce(news_reader, go_writer, &draft, logger).map(Side::Caller);
     }
     drop((news_reader, go_writer));
-    let go_ahead = GoAhead::new(go_reader);
+    let go_ahead = GoAhead(go_reader);
     setsid()?;
     // As under nohup, a file or a pipe stays the step's input.
     if io::stdin().is_terminal() {
@@ -89,7 +92,7 @@ pub fn start(logger: Logger) -> Result<Side> {
     let Some(launcher) = unsafe { fork::fork() }.context("cannot make a process for the step")?
     else {
         std::mem::forget(status);
-        return Ok(Side::Step(Listener::for_caller(news_writer, go_ahead)));
+        return Ok(Side::Step(WaitingCaller::new(news_writer, go_ahead)));
     };
     drop(news_writer);
     let _ = record_status(launcher, status);
@@ -148,7 +151,7 @@ fn announce(
 ) -> Result<u8> {
     let mut line = String::new();
     BufReader::new(news).read_line(&mut line)?;
-    let Ok(News { job, step, .. }) = serde_json::from_str(&line) else {
+    let Ok(StepId { job, step }) = serde_json::from_str(&line) else {
         return print_refusal(draft, logger);
     };
     // From here on Ctrl-C is too late: whoever has read the id must find the step running.

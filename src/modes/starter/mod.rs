@@ -9,45 +9,59 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow};
-use clap::Parser;
+use anyhow::{Result, bail};
 use nix::errno::Errno;
 use steprun_discover::job::{CpuSource, Job};
-use steprun_discover::machine::{Machine, driver};
-use steprun_ledger::{HoldRequest, stable_hash};
+use steprun_discover::machine::Machine;
+use steprun_ledger::stable_hash;
 use steprun_plan::message::{Level, Notice, Refusal, RefusalKind};
 use steprun_plan::node::visibility::SELECTORS;
 use steprun_plan::policy::{Confine, Cpu, CpuUnit, DeviceScope, Gres, Inherit, Policy};
 use steprun_plan::{Allocation, Plan};
 
 use crate::config::Config;
-use crate::exec::launch::child;
+use crate::containers;
+use crate::exec::in_place;
 use crate::exit::{self, NotRunnable};
-use crate::modes::per_rank;
 use crate::multinode::outer::{number, variable};
 use crate::render::logger::Logger;
-use crate::spec::StepSpec;
-use crate::step::admit;
-use crate::step::admit::CheckedPlanner;
+use crate::spec::targets::Targets;
+use crate::spec::{PlacementFlags, StepFlags, StepSpec};
+use crate::step::Step;
+use crate::step::admit::Admission;
 use crate::step::confine::Confiner;
 use crate::step::facts::Facts;
+use crate::step::observer::Unobserved;
 
 const LOGGER: Logger = Logger { program: "steprun-starter", level: Level::Warning };
 
-/// The hook for PBS sets these, since PBS tells a job too little of its counts.
+/// The variables in which `examples/pbs_hook.py` passes the job's CPU and GPU counts on this node.
+/// PBS's own variables may count too few.
 const CPU_COUNT: &str = "STEPRUN_STARTER_CPUS";
 const GPU_COUNT: &str = "STEPRUN_STARTER_GPUS";
 
-/// How long a job waits for GPUs that the manager has counted as free.
-const PATIENCE_SECONDS: u32 = 60;
-/// And for CPUs: long enough for the hold of a job that has just ended to go.
-const HANDOVER_SECONDS: u32 = 2;
+/// How long a job waits for GPUs that the manager has counted as free, but that are still in use.
+const GPU_PATIENCE_SECONDS: u32 = 60;
+/// How long a job waits for CPUs of its own: enough for a job that has just ended to give its CPUs back.
+const CPU_PATIENCE_SECONDS: u32 = 2;
 
-/// Returns only if the job has not started.
+/// What the resource manager has given the job on this node.
+struct Grant {
+    manager: &'static str,
+    job_id: String,
+    /// The CPUs and GPUs that the job may choose from.
+    allocation: Job,
+    /// How many CPUs the job is to hold. `None` if the job has all those of `allocation`.
+    cpu_count: Option<usize>,
+    /// How many GPUs the job is to hold. `None` if the manager has named the job's GPUs itself.
+    gpu_count: Option<usize>,
+}
+
+/// The `main` of `steprun-starter`. It returns only if the job has not started.
 pub fn main() -> u8 {
     let Err(error) = start(std::env::args_os().skip(1).collect());
     LOGGER.error(&error);
-    // That is the job's own failure, and to start it again would not help.
+    // A program that cannot be run is the job's own fault, so the manager must not requeue the job.
     if error.is::<NotRunnable>() {
         return exit::for_error(&error);
     }
@@ -60,71 +74,122 @@ pub fn main() -> u8 {
     exit::REFUSED
 }
 
+/// Holds the job's CPUs and GPUs, confines this process to them, and execs the job's command.
 fn start(words: Vec<OsString>) -> Result<Infallible> {
-    let mut command = grid_engine::command(&words).or_else(|| plain(&words)).context(
-        "there is no command to run\nhave the manager put steprun-starter before each job's",
-    )?;
+    let Some(command) = grid_engine::command(&words).or_else(|| plain(&words)) else {
+        bail!(
+            Refusal::bad_flag("there is no command to run")
+                .remedy("have the manager put steprun-starter before each job's")
+        );
+    };
     let config = job_config(Config::load_for_site()?);
     let node = Machine::discover(config.gpus.as_deref())?;
-    let hooks_count = number(&[GPU_COUNT])?.filter(|_| variable("PBS_JOBID").is_some());
-    let is_grid_engines = grid_engine::only_counts_gpus() && !node.gpus.is_empty();
-    let lsf_gave_none = variable("LSB_EFFECTIVE_RSRCREQ")
-        .is_some_and(|request| variable("LSB_JOBID").is_some() && !request.contains("ngpus"));
-    if is_grid_engines || hooks_count.is_some() || lsf_gave_none {
-        forget_named_gpus();
-    }
-    let job = Job::find(&node, None, CpuSource::Process)?;
-    let (Some(manager), Some(id)) = (job.manager, job.job.clone()) else {
-        let refusal = Refusal::bad_job("this process is in no resource manager's job");
-        return Err(refusal.remedy("to start a program yourself, use steprun").into());
-    };
-    let gpu_count = match is_grid_engines {
-        true => Some(grid_engine::gpu_count(&job)?),
-        false => hooks_count,
-    };
-    // PBS's own variables may count too few.
-    let cpu_count = if manager == "pbs" { number(&[CPU_COUNT])? } else { job.cpu_count };
-    let cpu_count = cpu_count.filter(|&count| (1..job.cpus.len()).contains(&count));
+    let grant = Grant::find(&node)?;
 
-    // With no id, it is in the ledger of the whole node, where other jobs' starters hold too.
-    let gpus = if gpu_count.is_some() { &job.openable_gpus } else { &job.gpus }.clone();
-    let allocation =
-        Allocation { job: None, cpu_count: None, memory: None, gpus, ..job.allocation.clone() };
-    let allocation = Allocation { names_gpus: gpu_count.is_none(), ..allocation };
-    let job = Job { allocation, ..Job::default() };
     let confiner = Confiner::for_this_process(&config, &node);
     LOGGER.say_all(&confiner.warning);
     let wants_filter = !node.gpus.is_empty() && config.confine.devices != DeviceScope::None;
-    if let (Err(cause), true) = (confiner.enforceable().devices, wants_filter) {
+    if wants_filter && let Err(cause) = confiner.enforceable().devices {
         LOGGER.say(&Notice::warning(format!("this job can open every GPU: {cause}")));
     }
-    // The keeper of the hold must not share the connection.
+    // The keeper that admission forks must not inherit the connection to the helper.
     confiner.disconnect();
-    let take = |cpus, patience| {
-        let spec = options(&id, cpus, gpu_count, patience);
-        let facts = Facts::new(&spec, config.clone(), node.clone(), job.clone())?;
-        hold(&spec, &facts, &confiner, &format!("{manager} {id}")).map(|plan| (facts, plan))
-    };
-    let has_no_cpus = |error: &anyhow::Error| {
-        cpu_count.is_some()
-            && matches!(exit::kind_of(error), RefusalKind::Busy | RefusalKind::NoFit)
-    };
-    let (facts, plan) = match take(
-        cpu_count,
-        if cpu_count.is_some() { HANDOVER_SECONDS } else { PATIENCE_SECONDS },
-    ) {
-        // A site may give out more slots than it has CPUs, and its jobs then share them.
-        Err(error) if has_no_cpus(&error) => take(None, PATIENCE_SECONDS),
-        outcome => outcome,
-    }?;
+
+    let mut admitted = admit(&grant, grant.cpu_count, &config, &node, &confiner);
+    // A site may give out more slots than it has CPUs. A job that finds none free shares them all.
+    if let Err(error) = &admitted
+        && grant.cpu_count.is_some()
+        && matches!(exit::kind_of(error), RefusalKind::Busy | RefusalKind::NoFit)
+    {
+        admitted = admit(&grant, None, &config, &node, &confiner);
+    }
+    let (facts, plan) = admitted?;
 
     let cgroups = confiner.create(&facts.node, &plan)?;
     cgroups.move_keeper(None)?;
-    // The helper removes them once the job's last process has ended.
+    // The helper removes the cgroups once the job's last process has ended.
     cgroups.leave_to_launcher();
+    in_place::pin(&plan.tasks[0])?;
+    exec(command, &facts, &plan)
+}
+
+impl Grant {
+    /// Reads what the manager has given the job from this process's environment.
+    fn find(node: &Machine) -> Result<Self> {
+        let count_from_pbs_hook =
+            if variable("PBS_JOBID").is_some() { number(&[GPU_COUNT])? } else { None };
+        let is_counted_by_grid_engine = grid_engine::only_counts_gpus() && !node.gpus.is_empty();
+        let lsf_gave_none = variable("LSB_JOBID").is_some()
+            && variable("LSB_EFFECTIVE_RSRCREQ").is_some_and(|request| !request.contains("ngpus"));
+        if is_counted_by_grid_engine || count_from_pbs_hook.is_some() || lsf_gave_none {
+            forget_named_gpus();
+        }
+
+        let job = Job::find(node, None, CpuSource::Process)?;
+        let (Some(manager), Some(job_id)) = (job.manager, job.job.clone()) else {
+            bail!(
+                Refusal::bad_job("this process is in no resource manager's job")
+                    .remedy("to start a program yourself, use steprun")
+            );
+        };
+        let gpu_count = if is_counted_by_grid_engine {
+            Some(grid_engine::gpu_count(&job)?)
+        } else {
+            count_from_pbs_hook
+        };
+        let cpu_count = if manager == "pbs" { number(&[CPU_COUNT])? } else { job.cpu_count };
+        let cpu_count = cpu_count.filter(|&count| (1..job.cpus.len()).contains(&count));
+
+        let allocation = Allocation {
+            // Without a job id, the hold goes in the whole node's ledger, beside those of other jobs.
+            job: None,
+            cpu_count: None,
+            memory: None,
+            gpus: if gpu_count.is_some() { job.openable_gpus.clone() } else { job.gpus.clone() },
+            names_gpus: gpu_count.is_none(),
+            ..job.allocation.clone()
+        };
+        let allocation = Job { allocation, ..Job::default() };
+        Ok(Self { manager, job_id, allocation, cpu_count, gpu_count })
+    }
+}
+
+/// Admits the job as a step of one task, with `cpu_count` CPUs of its own. Every start of one job on
+/// this node shares one hold, which lasts while any of their processes do.
+fn admit(
+    grant: &Grant,
+    cpu_count: Option<usize>,
+    config: &Config,
+    node: &Machine,
+    confiner: &Confiner,
+) -> Result<(Facts, Plan)> {
+    let patience = if cpu_count.is_some() { CPU_PATIENCE_SECONDS } else { GPU_PATIENCE_SECONDS };
+    let spec = StepSpec {
+        placement: PlacementFlags::for_one_task(cpu_count, grant.gpu_count),
+        step: StepFlags {
+            job_name: Some(format!("job {}", grant.job_id)),
+            immediate: Some(patience),
+            ..StepFlags::default()
+        },
+        ..StepSpec::default()
+    };
+    let targets = Targets::parse(&spec.task)?;
+    let facts = Facts::for_starter(&spec, config.clone(), node.clone(), grant.allocation.clone())?;
+    let step = Step { logger: LOGGER, ..Step::new(&spec, &targets, &facts, &Unobserved) };
+
+    let launch_name = stable_hash(&format!("{} {}", grant.manager, grant.job_id));
+    let admitted = Admission::new(step, &facts.request, &confiner.enforceable())?
+        .admit_in_place(format!("{launch_name:016x}"))?;
+    if let Some(ticket) = admitted.ticket {
+        in_place::leave_hold_with_keeper(ticket)?;
+    }
+    Ok((facts, admitted.plan))
+}
+
+/// Replaces this process with the job's command, which gets the variables that name its GPUs.
+fn exec(mut command: Command, facts: &Facts, plan: &Plan) -> Result<Infallible> {
     let task = &plan.tasks[0];
-    child::place(task).map_err(|(stage, errno)| anyhow!("cannot {}: {errno}", stage.action()))?;
-    let mut variables = crate::containers::variables::of_task(&facts.node, task, false);
+    let mut variables = containers::variables::of_task(&facts.node, task, false);
     variables.extend(task.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
     for (name, value) in variables {
         match value {
@@ -133,12 +198,14 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
         };
     }
     let error = command.env_remove(CPU_COUNT).env_remove(GPU_COUNT).exec();
-    Err(match Errno::from_raw(error.raw_os_error().unwrap_or(libc::EINVAL)) {
-        Errno::ENOENT => NotRunnable::NotFound(command.get_program().into()).into(),
-        errno => NotRunnable::Rejected(command.get_program().into(), errno).into(),
-    })
+    let program = command.get_program().into();
+    match Errno::from_raw(error.raw_os_error().unwrap_or(libc::EINVAL)) {
+        Errno::ENOENT => bail!(NotRunnable::NotFound(program)),
+        errno => bail!(NotRunnable::Rejected(program, errno)),
+    }
 }
 
+/// Returns the command that `words` spell, or `None` if there are no words.
 fn plain(words: &[OsString]) -> Option<Command> {
     let (program, arguments) = words.split_first()?;
     let mut command = Command::new(program);
@@ -151,14 +218,14 @@ fn plain(words: &[OsString]) -> Option<Command> {
     Some(command)
 }
 
-/// PBS runs a script in the user's login shell, which it marks by a `-` before the program's name.
-/// With the hook, that mark is on the starter's name.
+/// PBS runs a job's script in a login shell, by putting a `-` before the shell's `argv[0]`. When the
+/// PBS hook has put steprun-starter in the shell's place, the `-` is on steprun-starter's `argv[0]`.
 fn was_started_as_login_shell() -> bool {
     let name = std::env::args_os().next().unwrap_or_default();
     variable("PBS_JOBID").is_some() && name.as_encoded_bytes().starts_with(b"-")
 }
 
-/// The site's rules for steps are not for whole jobs, which have what the manager gave them.
+/// Returns the site's config without its rules for steps. A whole job has whatever its manager gave it.
 fn job_config(site: Config) -> Config {
     let is_filtered = site.confine.devices != DeviceScope::None;
     let devices = if is_filtered { DeviceScope::Step } else { DeviceScope::None };
@@ -172,33 +239,12 @@ fn job_config(site: Config) -> Config {
     Config { policy, ..site }
 }
 
-/// Where the manager names no GPUs, a list of GPUs has come with the job from where it was submitted.
+/// Unsets `CUDA_VISIBLE_DEVICES` and its like. If the manager names no GPUs, such a variable was copied
+/// from the shell that submitted the job, and is about another machine's GPUs.
 #[expect(unsafe_code)]
 fn forget_named_gpus() {
     for name in SELECTORS.into_iter().chain(["SGE_GPU", "CUDA_VISIBLE_DEVICES_ORIG"]) {
         // SAFETY: this process has one thread.
         unsafe { std::env::remove_var(name) };
     }
-}
-
-fn options(job: &str, cpus: Option<usize>, gpus: Option<usize>, patience: u32) -> StepSpec {
-    let counts = [cpus.map(|it| format!("-c{it}")), gpus.map(|it| format!("--gres=gpu:{it}"))];
-    let fixed =
-        ["steprun".into(), format!("--job-name=job {job}"), format!("--immediate={patience}")];
-    StepSpec::parse_from(fixed.into_iter().chain(counts.into_iter().flatten()))
-}
-
-/// All the starts of one job on a node share one hold, which lasts while any of their processes do.
-fn hold(spec: &StepSpec, facts: &Facts, confiner: &Confiner, job: &str) -> Result<Plan> {
-    let enforceable = &confiner.enforceable();
-    let planner = CheckedPlanner::new(facts, facts.inputs(&facts.request, enforceable))?;
-    if planner.idle().hold.is_empty() {
-        driver::release();
-        return Ok(planner.idle().clone());
-    }
-    let launch = Some(format!("{:016x}", stable_hash(job)));
-    let request = HoldRequest { launch, ..admit::hold_request(spec) };
-    let (ticket, plan) = planner.hold(&request, LOGGER, &|_| Ok(()))?;
-    per_rank::keeper::start(ticket)?;
-    Ok(plan)
 }

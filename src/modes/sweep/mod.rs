@@ -7,6 +7,7 @@
 //! steprun on each of the `nodes`, which runs `serve`, and `remote` is the coordinator's end.
 
 mod coordinator;
+mod item_observer;
 pub mod items;
 mod joblog;
 mod nodes;
@@ -39,20 +40,19 @@ use self::remote::RemoteRunners;
 use self::runner::Runner;
 pub use self::serve::serve;
 use self::tally::Tally;
-use crate::exec::launch::targets::{enclosing_array, job_field};
+use super::plain::{self, Surroundings};
 use crate::exec::supervise::messages::Messages;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::slurm;
-use crate::spec::{Item, Listener, News, Start, StepSpec};
+use crate::spec::targets::{enclosing_array, job_field};
+use crate::spec::{Item, StepSpec};
+use crate::step::Step;
 use crate::step::admit;
 use crate::step::facts::Facts;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
 /// How often a sweep with nothing else to do looks whether its record is still in the ledger.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-
-/// Runs one step in this process, prints any error, and returns the exit status.
-pub type Launch<'a> = &'a dyn Fn(&StepSpec, Reach) -> u8;
 
 /// Which nodes an item's step may have.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,16 +77,18 @@ struct Sweep<'a> {
     coordinator: Coordinator<'a>,
     /// The sweep is a step of its own, which holds nothing, so that `stepctl` can name it.
     ticket: Ticket,
-    job: Option<String>,
-    /// The `--async` that is waiting to print the sweep's id, until it has been told.
-    listener: Option<Listener>,
+    step: Step<'a>,
     bar: Bar,
     signals: &'a Signals,
     began: Instant,
 }
 
-pub fn run(spec: &mut StepSpec, facts: &Facts, items: &Items, launch: Launch<'_>) -> Result<u8> {
-    admit::ensure_can_launch(spec)?;
+pub fn run(step: Step<'_>, items: &Items) -> Result<u8> {
+    let Step { spec, facts, .. } = step;
+    if spec.is_dry_run() {
+        return launch(step, preview(spec, facts, items)?);
+    }
+    spec.ensure_can_launch()?;
     placeholders::check(spec, items)?;
     let logger = spec.logger();
     let steps = SlurmSteps::plan(spec, facts)?;
@@ -96,7 +98,7 @@ pub fn run(spec: &mut StepSpec, facts: &Facts, items: &Items, launch: Launch<'_>
         None => None,
     };
     let tally = Tally::new(items, log, done, spec.sweep.retries.unwrap_or(0).into());
-    let ticket = enter_ledger(spec, facts)?;
+    let ticket = enter_ledger(step)?;
     let template = Item {
         sweep: Some(ticket.step_id.clone()),
         array_id: array_id(facts, &ticket),
@@ -116,8 +118,7 @@ pub fn run(spec: &mut StepSpec, facts: &Facts, items: &Items, launch: Launch<'_>
     let mut sweep = Sweep {
         coordinator: Coordinator::new(tally, template, logger),
         ticket,
-        job: facts.allocation.job.clone(),
-        listener: Some(std::mem::take(&mut spec.listener)),
+        step,
         bar: Bar::new(spec.step.quiet),
         signals,
         began: Instant::now(),
@@ -130,10 +131,10 @@ pub fn run(spec: &mut StepSpec, facts: &Facts, items: &Items, launch: Launch<'_>
         runners.finish(signals)?;
         if sweep.coordinator.has_reached_no_node() && steps.has_ours {
             logger.say(&slurm::without_srun("srun did not start the sweep"));
-            sweep.drive(&here, &mut Runner::new(spec, facts, launch, Reach::ThisNode, signals)?)?;
+            sweep.drive(&here, &mut Runner::new(step, Reach::ThisNode, signals)?)?;
         }
     } else {
-        sweep.drive(&here, &mut Runner::new(spec, facts, launch, Reach::AsAsked, signals)?)?;
+        sweep.drive(&here, &mut Runner::new(step, Reach::AsAsked, signals)?)?;
     }
 
     sweep.bar.clear();
@@ -148,15 +149,28 @@ pub fn run(spec: &mut StepSpec, facts: &Facts, items: &Items, launch: Launch<'_>
 }
 
 /// For `--dry-run`: makes the checks that a launch makes, and says where the items would run.
-pub fn preview(spec: &StepSpec, facts: &Facts, items: &Items) -> Result<Reach> {
+fn preview(spec: &StepSpec, facts: &Facts, items: &Items) -> Result<Reach> {
     placeholders::check(spec, items)?;
     let Some(steps) = SlurmSteps::plan(spec, facts)? else { return Ok(Reach::AsAsked) };
     spec.logger().say_all(&steps.describe());
     Ok(Reach::ThisNode)
 }
 
-fn enter_ledger(spec: &StepSpec, facts: &Facts) -> Result<Ticket> {
-    let request = HoldRequest { name: spec.step_name(), ..HoldRequest::default() };
+/// Runs one item's step in this process, or shows the plan that an item would have.
+fn launch(step: Step<'_>, reach: Reach) -> Result<u8> {
+    match reach {
+        Reach::ThisNode => plain::run_on_this_node(step),
+        Reach::AsAsked => plain::run(step, Surroundings::default()),
+    }
+}
+
+fn enter_ledger(step: Step<'_>) -> Result<Ticket> {
+    let Step { spec, facts, .. } = step;
+    let request = HoldRequest {
+        name: spec.step_name(),
+        predecessor: step.predecessor.cloned(),
+        ..HoldRequest::default()
+    };
     let say = |notice: &Notice| spec.logger().say(notice);
     let (ticket, _) =
         admit::ledger(facts)?.admit(&request, Calls::saying(&say), |_| Ok(Plan::default()))?;
@@ -241,12 +255,6 @@ impl Sweep<'_> {
 
     /// Tells `--async` the sweep's id, now that the request is known to be sound.
     fn tell_id(&mut self) {
-        if let Some(listener) = self.listener.take() {
-            listener.tell(&News {
-                job: self.job.clone(),
-                step: self.ticket.step_id.clone(),
-                start: Some(Start::Here { holds: false, tasks: 0 }),
-            });
-        }
+        self.step.observer.queued(&self.step.facts.allocation, &self.ticket.step_id);
     }
 }

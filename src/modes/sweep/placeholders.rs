@@ -10,12 +10,12 @@ use steprun_plan::message::Refusal;
 
 use super::items::Items;
 use super::scripts::{self, Environment, Script};
-use crate::exec::launch::export::assignments;
-use crate::exec::launch::files::OpenMode;
-use crate::exec::launch::placeholder::Placeholder;
-use crate::exec::launch::targets::{Names, Pattern, Target};
 use crate::render::shell_words;
+use crate::spec::OpenMode;
 use crate::spec::StepSpec;
+use crate::spec::export_list::assignments;
+use crate::spec::placeholder::Placeholder;
+use crate::spec::targets::{Names, Pattern, Target};
 
 /// With letters and digits, the characters that mean nothing to a shell inside a word.
 const PLAIN_PUNCTUATION: &str = "%+,-./:=@_";
@@ -245,7 +245,7 @@ fn ensure_a_file_each(
     spec: &StepSpec,
     items: &Items,
 ) -> Result<(), Refusal> {
-    let mut item = spec.item_files(OsString::new());
+    let mut item = crate::spec::ItemFiles::new(spec, OsString::new());
     if pattern.has_number_of_item() || !pattern.depends_on_text_of(&item) {
         return Ok(());
     }

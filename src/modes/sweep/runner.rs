@@ -17,19 +17,17 @@ use steprun_sys::descriptor::set_blocking;
 use steprun_sys::fork;
 use steprun_sys::process::{self, End};
 
+use super::item_observer::{Progress, Remark, RunnerPipes};
 use super::protocol::{Command, Event, ItemEnd};
-use super::{Launch, Reach, Runners};
+use super::{Reach, Runners};
 use crate::exec::launch::streams::null;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
-use crate::spec::{Item, Listener, News, Remark, Start, StepSpec};
-use crate::step::facts::Facts;
+use crate::spec::{Item, ItemSpec};
+use crate::step::Step;
 
 pub struct Runner<'a> {
-    /// Only a fork changes them, into the options of its item.
-    spec: &'a mut StepSpec,
-    facts: &'a Facts,
-    launch: Launch<'a>,
+    sweep: Step<'a>,
     reach: Reach,
     signals: &'a Signals,
     /// How many CPUs the job has on this node.
@@ -68,22 +66,14 @@ struct Queued {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(
-        spec: &'a mut StepSpec,
-        facts: &'a Facts,
-        launch: Launch<'a>,
-        reach: Reach,
-        signals: &'a Signals,
-    ) -> Result<Self> {
+    pub fn new(sweep: Step<'a>, reach: Reach, signals: &'a Signals) -> Result<Self> {
         let (remarks, remarks_writer) = io::pipe()?;
         set_blocking(&remarks, false)?;
         Ok(Self {
-            spec,
-            facts,
-            launch,
+            sweep,
             reach,
             signals,
-            cpus: facts.allocation.cpu_count.unwrap_or(facts.allocation.cpus.len()),
+            cpus: sweep.facts.allocation.cpu_count.unwrap_or(sweep.facts.allocation.cpus.len()),
             launchers: HashMap::new(),
             queued: None,
             remarks: BufReader::new(remarks),
@@ -97,7 +87,7 @@ impl<'a> Runner<'a> {
             Command::Queue(item) => {
                 let index = item.index;
                 if let Err(error) = self.queue(item) {
-                    self.spec.logger().error(&error);
+                    self.sweep.logger.error(&error);
                     let end = ItemEnd { index, status: exit::REFUSED, ..ItemEnd::default() };
                     self.events.push(Event::Ended(end));
                 }
@@ -135,7 +125,7 @@ impl<'a> Runner<'a> {
 
     #[expect(unsafe_code)]
     fn queue(&mut self, item: Item) -> Result<()> {
-        self.facts.share_driver();
+        self.sweep.facts.share_driver();
         let (news, news_writer) = io::pipe()?;
         set_blocking(&news, false)?;
         let (permission_reader, permission) = io::pipe()?;
@@ -146,10 +136,14 @@ impl<'a> Runner<'a> {
             unsafe { fork::fork() }.context("cannot make a process for an item")?
         else {
             drop(permission);
-            self.spec.listener = Listener::of_item(news_writer, permission_reader, remarks);
-            self.spec.take_item(item);
+            let pipes = RunnerPipes {
+                progress: Some(news_writer).into(),
+                permission: permission_reader,
+                remarks,
+                launcher: std::process::id(),
+            };
             let status = match self.become_launcher(runner) {
-                Ok(()) => (self.launch)(self.spec, self.reach),
+                Ok(()) => self.launch(item, &pipes),
                 Err(_) => exit::REFUSED,
             };
             // The fork must not drop anything of the sweep's, such as its record in the ledger.
@@ -160,6 +154,18 @@ impl<'a> Runner<'a> {
         let news = Some(BufReader::new(news));
         self.queued = Some(Queued { launcher, news, permission, next_stage: Stage::Running });
         Ok(())
+    }
+
+    /// Runs the item in this process, prints any error, and returns the exit status.
+    fn launch(&self, item: Item, pipes: &RunnerPipes) -> u8 {
+        let item = ItemSpec::new(self.sweep.spec, item);
+        let mut step = self.sweep.for_item(&item, pipes);
+        let facts_read_again = step.facts.with_late_gpus_tried_again(step.spec);
+        step.facts = facts_read_again.as_ref().unwrap_or(step.facts);
+        super::launch(step, self.reach).unwrap_or_else(|error| {
+            step.logger.error(&error);
+            exit::for_error(&error)
+        })
     }
 
     fn become_launcher(&self, runner: Pid) -> Result<()> {
@@ -202,7 +208,7 @@ impl<'a> Runner<'a> {
     fn read_news(&mut self) {
         let Some(queued) = &mut self.queued else { return };
         while let Some(pipe) = &mut queued.news {
-            let News { step, start, .. } = match read_line(pipe) {
+            let progress = match read_line(pipe) {
                 Ok(Some(news)) => news,
                 Err(_) => return,
                 Ok(None) => {
@@ -210,14 +216,14 @@ impl<'a> Runner<'a> {
                     return;
                 }
             };
-            let event = match start {
-                None => Event::Waiting,
-                Some(Start::Here { holds, tasks }) => {
+            let event = match progress {
+                Progress::Queued => Event::Waiting,
+                Progress::Admitted { step, holds, tasks } => {
                     let one_task_for_each_cpu = (self.cpus / tasks).max(1);
                     let room = if holds { None } else { Some(one_task_for_each_cpu) };
                     Event::Admitted { step: Some(step), room }
                 }
-                Some(Start::BySrun) => {
+                Progress::LeavingForSrun => {
                     queued.next_stage = Stage::RunningBySrun;
                     Event::Admitted { step: None, room: Some(1) }
                 }

@@ -10,13 +10,12 @@ use nix::unistd::dup2_stdout;
 use super::protocol::Command;
 use super::runner::Runner;
 use super::stream::{Incoming, encode_event, encode_output};
-use super::{Launch, Reach, enter_ledger, this_node};
+use super::{Reach, enter_ledger, this_node};
 use crate::exec::launch::streams::copy_of;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 use crate::multinode::outer::variable;
-use crate::spec::StepSpec;
-use crate::step::facts::Facts;
+use crate::step::Step;
 
 struct Server<'a> {
     runner: Runner<'a>,
@@ -35,14 +34,10 @@ struct Server<'a> {
 
 /// Returns when the coordinator has closed our standard input, or Slurm has asked this step to
 /// end, and no item is left.
-pub fn serve(
-    spec: &mut StepSpec,
-    facts: &Facts,
-    coordinators_node: &str,
-    launch: Launch<'_>,
-) -> Result<u8> {
+pub fn serve(step: Step<'_>, coordinators_node: &str) -> Result<u8> {
+    let Step { spec, facts, .. } = step;
     let is_beside_coordinator = coordinators_node == this_node(facts);
-    let ticket = if is_beside_coordinator { None } else { Some(enter_ledger(spec, facts)?) };
+    let ticket = if is_beside_coordinator { None } else { Some(enter_ledger(step)?) };
     let grace = spec.ending().policy().grace;
     let signals = &Signals::block()?;
     signals.drop_echoes();
@@ -50,7 +45,7 @@ pub fn serve(
     let (items_output, writer) = io::pipe()?;
     dup2_stdout(writer)?;
     let mut server = Server {
-        runner: Runner::new(spec, facts, launch, Reach::ThisNode, signals)?,
+        runner: Runner::new(step, Reach::ThisNode, signals)?,
         signals,
         commands: Incoming::new(copy_of(io::stdin())?)?,
         items_output: Incoming::new(items_output)?,

@@ -2,12 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::Job;
-use steprun_plan::InheritedFlag;
 use steprun_plan::message::Refusal;
-use steprun_plan::units::Bytes;
 
 use super::{unusable, variable};
 use crate::step::confine::SlurmLimits;
+use crate::step::facts::JobDefaults;
 
 const VERSION: u32 = 2;
 
@@ -18,9 +17,8 @@ pub struct SrunHandoff {
     /// The number of tasks on each node.
     pub tasks: Vec<usize>,
     /// The job's defaults, which a task of `srun` cannot tell from that step's own shape.
-    inherited: Vec<(String, String, String)>,
-    /// The job's memory on a node. Slurm tells its task only the step's.
-    job_memory: Option<Bytes>,
+    #[serde(flatten)]
+    pub job_defaults: JobDefaults,
     /// Variables that `srun` must not see or would change, and the value that each is to have in
     /// the copy. `None` is unset.
     pub variables: Vec<(String, Option<String>)>,
@@ -36,12 +34,10 @@ impl SrunHandoff {
     pub const VARIABLE: &str = "STEPRUN_SPREAD";
 
     pub fn new(tasks: Vec<usize>, job: &Job) -> Self {
-        let words = |it: &InheritedFlag| (it.flag.into(), it.value.clone(), it.source.clone());
         Self {
             version: VERSION,
             tasks,
-            inherited: job.inherited.iter().map(words).collect(),
-            job_memory: job.memory,
+            job_defaults: JobDefaults::of(job),
             variables: Vec::new(),
             limits: SlurmLimits::default(),
             caller: None,
@@ -80,17 +76,6 @@ impl SrunHandoff {
                 None => unsafe { std::env::remove_var(name) },
             }
         }
-    }
-
-    /// Gives a copy's allocation the defaults and the memory that the job's script had.
-    pub fn restore_defaults(&self, allocation: &mut Job) {
-        let restore = |(flag, value, source): (String, _, _)| InheritedFlag {
-            flag: flag.leak(),
-            value,
-            source,
-        };
-        allocation.inherited = self.inherited.iter().cloned().map(restore).collect();
-        allocation.memory = self.job_memory.and_then(|of_job| allocation.memory.max(Some(of_job)));
     }
 }
 

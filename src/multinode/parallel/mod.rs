@@ -7,20 +7,16 @@ pub mod task_counts;
 use std::cell::RefCell;
 
 use anyhow::{Context, Result, ensure};
-use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::Variable;
-use steprun_plan::policy::Visible;
-use steprun_plan::{Plan, Task};
 
-use crate::config::Config;
-use crate::exec::environment::{self, World};
-use crate::exec::launch::export::Environment;
-use crate::exec::launch::files::OpenMode;
-use crate::exec::launch::targets::Targets;
+use crate::multinode::World;
 use crate::multinode::outer::{
     Master, NodeBarrier, OUTER_VARIABLE, Outer, SrunHandoff, pmi_variables, variable,
 };
 use crate::pmi;
+use crate::spec::OpenMode;
+use crate::spec::targets::Targets;
 use crate::spec::{Mpi, StepSpec};
 
 /// What ties this process's tasks to the rest of their program.
@@ -178,53 +174,26 @@ impl Peers {
         std::mem::forget(self.barrier.take());
     }
 
-    /// On top of those that every task gets. `inherited` is what the task starts from.
-    pub fn variables(
-        &self,
-        step: &environment::StepVariables<'_>,
-        rank: usize,
-        inherited: &Environment,
-    ) -> Vec<Variable> {
+    /// With `--mpi=torch`, returns the address and port on which rank 0 will listen.
+    pub fn torch_master(&self) -> Option<&Master> {
+        self.master.as_ref()
+    }
+
+    /// Returns the variables to set or unset so that a task talks to the right launcher.
+    /// `is_inherited` says whether the task's environment has a variable already.
+    pub fn variables(&self, is_inherited: impl Fn(&str) -> bool) -> Vec<Variable> {
         let mut variables = Vec::new();
         if let Some(outer) = &self.outer {
             variables.push((OUTER_VARIABLE, Some(outer.launcher.name.into())));
             variables.push((SrunHandoff::VARIABLE, None));
         }
         if self.hides_pmi {
-            let stale = pmi_variables().filter(|name| inherited.get(name).is_some());
+            let stale = pmi_variables().filter(|name| is_inherited(name));
             variables.extend(stale.map(|name| (name, None)));
         }
         if let Some(relay) = &*self.relay.borrow() {
             variables.push(("PMI_FD", Some(relay.descriptor().to_string())));
         }
-        if let Some(master) = &self.master {
-            variables.extend(step.torch_variables(rank, &master.address, master.port));
-            let defaults = step.torch_defaults(rank);
-            variables.extend(defaults.filter(|(name, _)| inherited.get(name).is_none()));
-        }
         variables
     }
-}
-
-/// PyTorch programs open device `LOCAL_RANK`, which may not be one of a task's several GPUs.
-pub fn local_rank_warning(spec: &StepSpec, config: &Config, plan: &Plan) -> Option<Notice> {
-    if spec.parallel.mpi != Mpi::Torch || config.gres.visible != Visible::Step {
-        return None;
-    }
-    let seen = plan.gpus_in_task_order();
-    let is_wrong = |(rank, task): &(usize, &Task)| {
-        let is_own = seen.get(*rank).is_some_and(|gpu| task.gpus.contains(gpu));
-        !task.gpus.is_empty() && task.device.is_none() && !is_own
-    };
-    let (rank, _) = plan.tasks.iter().enumerate().find(is_wrong)?;
-    Some(Notice::warning(match seen.get(rank) {
-        Some(gpu) => format!(
-            "for local rank {rank}, device LOCAL_RANK is GPU {gpu}, which is not that task's; \
-             give each task one GPU, or add --gpu-visible=task and open devices from 0"
-        ),
-        None => format!(
-            "for local rank {rank}, there is no device LOCAL_RANK; \
-             share the GPUs with --ntasks-per-gpu, or take none with --gres=none"
-        ),
-    }))
 }

@@ -10,10 +10,11 @@ use steprun_plan::request::{Distribution, Given, OverNodes, Request, asked};
 
 use super::hosts::Hosts;
 use super::task_counts::{count_tasks, idle_plan};
-use crate::exec::environment::World;
+use crate::multinode::World;
 use crate::multinode::outer::{self, Outer, SrunHandoff};
 use crate::render::logger::Logger;
 use crate::spec::StepSpec;
+use crate::step::Step;
 use crate::step::facts::Facts;
 
 pub struct NodeLayout {
@@ -64,7 +65,8 @@ impl std::fmt::Display for RanksOverNodes {
 }
 
 impl NodeLayout {
-    pub fn settle(spec: &StepSpec, facts: &Facts, handoff: Option<&SrunHandoff>) -> Result<Self> {
+    pub fn settle(step: Step<'_>, handoff: Option<&SrunHandoff>) -> Result<Self> {
+        let Step { spec, facts, .. } = step;
         let is_described = spec.inputs.topology.is_some();
         let may_have_outer = !is_described && facts.user.is_none();
         let outer = if may_have_outer { Outer::find(&facts.allocation)? } else { None };
@@ -85,7 +87,7 @@ impl NodeLayout {
                 }
                 Some(_) if layout.request.nodes() == Some(1) => {}
                 Some(outer) => layout.join_outer_launch(outer, facts, spec.logger())?,
-                None => layout.choose_nodes(spec, facts, &hosts)?,
+                None => layout.choose_nodes(step, &hosts)?,
             }
         }
         if layout.nodes > 1 {
@@ -107,11 +109,12 @@ impl NodeLayout {
         }
     }
 
-    fn choose_nodes(&mut self, spec: &StepSpec, facts: &Facts, hosts: &Hosts) -> Result<()> {
+    fn choose_nodes(&mut self, step: Step<'_>, hosts: &Hosts) -> Result<()> {
+        let Step { spec, facts, .. } = step;
         self.nodes = wanted_nodes(facts, hosts, spec.inputs.topology.is_some())?;
-        let may_go_anywhere = hosts.count > 1 && may_size(spec, facts);
+        let may_go_anywhere = hosts.count > 1 && may_size(step);
         if self.nodes > 1 || !hosts.has_ours || may_go_anywhere {
-            self.spread_over_nodes(spec, facts, hosts)?;
+            self.spread_over_nodes(step, hosts)?;
         }
         Ok(())
     }
@@ -215,7 +218,8 @@ impl NodeLayout {
     }
 
     /// Deals the step's tasks to its nodes, and checks this node's part.
-    fn spread_over_nodes(&mut self, spec: &StepSpec, facts: &Facts, hosts: &Hosts) -> Result<()> {
+    fn spread_over_nodes(&mut self, step: Step<'_>, hosts: &Hosts) -> Result<()> {
+        let Step { spec, facts, .. } = step;
         let allocation = &facts.allocation;
         let is_described = spec.inputs.topology.is_some();
         let is_slurm = allocation.manager == Some("slurm") && facts.user.is_none();
@@ -264,7 +268,7 @@ impl NodeLayout {
             request,
             fullest,
             host_flags: hosts.for_srun.clone(),
-            may_be_sized: is_known && may_size(spec, facts),
+            may_be_sized: is_known && may_size(step),
             may_stay,
         });
         Ok(())
@@ -279,11 +283,13 @@ impl NodeLayout {
 
 /// Whether Slurm may be asked for only what the step holds, and so choose its nodes. The step must
 /// say `--exact`, as it would to `srun`, and need nothing that only this node has.
-fn may_size(spec: &StepSpec, Facts { request, allocation, user, .. }: &Facts) -> bool {
+fn may_size(step: Step<'_>) -> bool {
+    let spec = step.spec;
+    let Facts { request, allocation, user, .. } = step.facts;
     let names_its_own =
         request.names_cpus() || request.gpu_list.is_some() || request.gpu_part.is_some();
     let is_attached = spec.task.pty || spec.inputs.status_fd.is_some();
-    let is_listened_to = spec.item.is_some() || spec.sweep.detach;
+    let is_listened_to = step.item.is_some() || spec.sweep.detach;
     let is_slurms = allocation.manager == Some("slurm") && user.is_none();
     is_slurms
         && request.exact

@@ -5,7 +5,7 @@ use std::os::unix::process::parent_id;
 use anyhow::{Result, bail};
 use steprun_discover::slurm_conf;
 use steprun_plan::limits::MAX_GPUS;
-use steprun_plan::message::{Notice, Refusal, RefusalKind};
+use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::policy::{BadBinding, DeviceScope, Inherit, Origin};
 use steprun_plan::request::GpuBind;
 
@@ -13,7 +13,6 @@ use super::binding::Binding;
 use super::flags::Flags;
 use super::{LOGGER, Part, filter, order, parts, report_fault};
 use crate::config::Config;
-use crate::exit::refused;
 
 /// What MPI launchers start on each node. The ranks have only what these inherit.
 const DAEMONS: [&str; 5] = ["hydra_bstrap_proxy", "hydra_pmi_proxy", "orted", "pmi_proxy", "prted"];
@@ -64,7 +63,7 @@ fn load_config() -> Result<Config> {
         Err(error) => error,
     };
     let Err(site_error) = Config::load_for_site() else {
-        return Err(refused(RefusalKind::BadConfig)(error));
+        return Err(error);
     };
     report_fault(&site_error);
     let mut config = Config::default();

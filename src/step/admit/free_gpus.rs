@@ -2,20 +2,15 @@
 
 use std::cell::RefCell;
 
-use anyhow::Result;
 use steprun_discover::machine::activity::Activity;
 use steprun_discover::machine::driver::{self, Failure};
 use steprun_discover::processes::ancestors;
-use steprun_ledger::{
-    Calls, GpuCheck, GpuFindings, GpuHold, GpuObstacle, HoldRequest, ObstacleKind, Ticket,
-};
+use steprun_ledger::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::units::Bytes;
 use steprun_plan::{Allocation, Held, Inputs, NoPlan, Plan, Planner};
 
-use super::ledger;
-use crate::render::logger::Logger;
 use crate::step::facts::Facts;
 use crate::step::gpu_state::{GpuState, GpuUse, Outsider};
 
@@ -37,42 +32,6 @@ impl<'a> CheckedPlanner<'a> {
     /// The plan for a job in which nothing else runs.
     pub fn idle(&self) -> &Plan {
         self.planner.idle()
-    }
-
-    /// Waits until the step fits, and takes what it holds.
-    pub fn hold(
-        &self,
-        request: &HoldRequest,
-        logger: Logger,
-        before_waiting: &dyn Fn(&str) -> Result<()>,
-    ) -> Result<(Ticket, Plan)> {
-        let say = |notice: &Notice| logger.say(notice);
-        let calls = Calls { say: &say, before_waiting, gpus: Some(self) };
-        driver::keep();
-        let admitted = ledger(self.facts)?.admit(request, calls, |held| self.beside(held));
-        // A step of one launcher can go on to measure its GPUs. The ranks of a launch exec instead.
-        if admitted.is_ok() && request.launch.is_none() {
-            self.facts.finish_with_driver();
-        } else {
-            driver::release();
-        }
-        admitted
-    }
-
-    /// Returns what a step that arrived now would get. It holds nothing and does not wait.
-    pub fn plan_now(&self) -> Result<Result<Plan, NoPlan>> {
-        let outcome = self.look_now();
-        driver::release();
-        outcome
-    }
-
-    /// Whether a step that arrived now would wait for GPUs. The driver process stays for admission.
-    pub fn would_wait_for_gpus(&self) -> bool {
-        !self.idle().gpus.is_empty() && matches!(self.look_now(), Ok(Err(NoPlan::Busy(_))))
-    }
-
-    fn look_now(&self) -> Result<Result<Plan, NoPlan>> {
-        Ok(ledger(self.facts)?.plan_now(self.facts.uid(), self, &|it| self.beside(it))?)
     }
 
     /// Plans beside `held`, in which the ledger has counted faulty GPUs as taken.

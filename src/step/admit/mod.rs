@@ -1,133 +1,166 @@
-//! From the facts to a step that has its plan and holds what it needs, after any wait.
+//! Admission: a step waits until it fits beside the other steps, and then takes its hold.
+//!
+//! Every step that holds anything goes through [`Admission::admit`], whether it is a plain step, a
+//! sweep's item, a rank of `--per-rank` or a whole job under `steprun-starter`.
 
-pub mod containers;
-pub mod dry_run;
 mod free_gpus;
-pub mod preflight;
+pub mod notices;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use steprun_ledger::{HoldRequest, Ledger, Ticket};
+use anyhow::{Result, bail};
+use steprun_discover::machine::driver;
+use steprun_ledger::{Calls, HoldRequest, Ledger, Ticket};
 use steprun_plan::message::{Level, Notice, Refusal};
 use steprun_plan::request::Request;
-use steprun_plan::{Enforceable, Plan};
+use steprun_plan::{Enforceable, Held, NoPlan, Plan};
 
-pub use self::free_gpus::CheckedPlanner;
-use crate::exec::launch::targets::Targets;
-use crate::multinode::parallel;
-use crate::multinode::parallel::nodes::NodeLayout;
-use crate::render;
+use self::free_gpus::CheckedPlanner;
+use super::Step;
+use super::facts::Facts;
 use crate::render::logger::Logger;
-use crate::spec::{News, Start, StepSpec};
-use crate::step::confine::Confiner;
-use crate::step::facts::Facts;
 
-pub fn admit(
-    spec: &StepSpec,
-    facts: &Facts,
-    confiner: &Confiner,
-    layout: &NodeLayout,
-    targets: &Targets,
-    request: &HoldRequest,
-) -> Result<(Ticket, Plan)> {
-    ensure_can_launch(spec)?;
-    let enforceable = &confiner.enforceable();
-    let planner = CheckedPlanner::new(facts, facts.inputs(&layout.request, enforceable))?;
-    let look_for_mistakes = || {
-        let (plan, user) = (planner.idle(), facts.user.as_ref());
-        preflight::check_memory_nodes(&layout.request, plan)?;
-        containers::check(spec, plan)?;
-        preflight::preflight(spec, user, targets, plan, &layout.world(plan))
-    };
-    let is_first = spec.item.as_ref().map(|item| item.is_first);
-    if is_first.unwrap_or(spec.sweep.detach) {
-        look_for_mistakes()?;
-    }
-    let tell = |step: &str, start| {
-        spec.listener.tell(&News { job: facts.allocation.job.clone(), step: step.into(), start })
-    };
-    let before_waiting = |id: &str| {
-        confiner.disconnect();
-        look_for_mistakes().inspect(|()| tell(id, None))
-    };
-    // A sweep's later items wait as a matter of course.
-    let is_quiet = is_first == Some(false);
-    let logger =
-        if is_quiet { Logger { level: Level::Warning, ..spec.logger() } } else { spec.logger() };
-    let (ticket, plan) = planner.hold(request, logger, &before_waiting)?;
-    // A hold that is shared under a launch's name is handed to a copy, which marks its own processes.
-    if request.launch.is_none() {
-        ticket.mark_processes();
-    }
-    tell(
-        &ticket.step_id,
-        Some(Start::Here { holds: !plan.hold.is_empty(), tasks: plan.tasks.len() }),
-    );
-    if is_quiet && spec.step.verbose == 0 {
-        preflight::check_memory_nodes(&layout.request, &plan)?;
-    } else {
-        announce(spec, facts, &layout.request, &plan, layout.sharing(&plan))?;
-    }
-    Ok((ticket, plan))
+/// A step that would fit if nothing else were running, and has not been admitted yet.
+pub struct Admission<'a> {
+    step: Step<'a>,
+    planner: CheckedPlanner<'a>,
 }
 
-/// Whether the step would queue for other GPUs, while one that was slow to answer may be idle.
-pub fn would_wait_beside_late_gpu(spec: &StepSpec, facts: &Facts) -> bool {
-    let may_wait = spec.step.immediate.is_none() && !spec.is_dry_run();
-    if !facts.node.has_late_gpus || !may_wait {
-        return false;
-    }
-    let enforceable = &Enforceable::nothing("");
-    CheckedPlanner::new(facts, facts.inputs(&facts.request, enforceable))
-        .is_ok_and(|planner| planner.would_wait_for_gpus())
+/// The result of admitting a process that will become its program by `exec`.
+pub struct AdmittedInPlace {
+    pub plan: Plan,
+    /// The step's entry in the ledger. It is `None` if the step holds nothing.
+    pub ticket: Option<Ticket>,
+    /// The part of `STEPRUN_CONTEXT` that tells a nested step which steps enclose it.
+    pub lineage: String,
 }
 
+impl<'a> Admission<'a> {
+    /// Plans `request` as if nothing else were running. A refusal here is final, since no wait would
+    /// make the step fit. Neither the ledger nor the GPU driver is asked.
+    pub fn new(
+        step: Step<'a>,
+        request: &'a Request,
+        enforceable: &'a Enforceable,
+    ) -> Result<Self, Refusal> {
+        let planner = CheckedPlanner::new(step.facts, step.facts.inputs(request, enforceable))?;
+        Ok(Self { step, planner })
+    }
+
+    /// Returns the plan that the step would get if nothing else were running.
+    pub fn idle_plan(&self) -> &Plan {
+        self.planner.idle()
+    }
+
+    /// Waits until the step fits, and takes its hold in the ledger.
+    ///
+    /// `before_waiting` is called once if the step has to queue, and an error from it refuses the
+    /// step. The hold lasts until the ticket is dropped.
+    pub fn admit(
+        &self,
+        request: &HoldRequest,
+        before_waiting: &dyn Fn() -> Result<()>,
+    ) -> Result<(Ticket, Plan)> {
+        let Step { facts, observer, .. } = self.step;
+        let logger = self.logger_of_waiting();
+        let calls = Calls {
+            say: &|notice: &Notice| logger.say(notice),
+            before_waiting: &|step_id: &str| {
+                before_waiting()?;
+                observer.queued(&facts.allocation, step_id);
+                Ok(())
+            },
+            gpus: Some(&self.planner),
+        };
+        driver::keep();
+        let admitted = ledger(facts)?.admit(request, calls, |held| self.planner.beside(held));
+
+        // A hold that has a launch name is shared, and this process is not the one that runs the
+        // tasks. The process that does will mark itself, and measure the GPUs if need be.
+        match &admitted {
+            Ok((ticket, _)) if request.launch.is_none() => {
+                facts.finish_with_driver();
+                ticket.mark_processes();
+            }
+            _ => driver::release(),
+        }
+        let (ticket, plan) = admitted?;
+        observer.admitted(&facts.allocation, &ticket.step_id, &plan);
+        Ok((ticket, plan))
+    }
+
+    /// Admits a process that will become its program by `exec`. All the processes that give the same
+    /// `launch_name` share one hold and get the same plan.
+    pub fn admit_in_place(&self, launch_name: String) -> Result<AdmittedInPlace> {
+        if !self.idle_plan().hold.is_empty() {
+            let request = HoldRequest { launch: Some(launch_name), ..hold_request(self.step) };
+            let (ticket, plan) = self.admit(&request, &|| Ok(()))?;
+            return Ok(AdmittedInPlace { plan, lineage: ticket.lineage(), ticket: Some(ticket) });
+        }
+
+        // Ranks that hold nothing have no record through which to share a plan. Each plans by itself,
+        // so it must use as little as possible that could change between one rank and the next.
+        driver::release();
+        let facts = self.step.facts;
+        let ledger = ledger(facts)?;
+        let by_other_users = ledger.held_now(facts.uid()).unwrap_or_default().by_other_users;
+        match self.planner.beside(&Held { by_other_users, ..Held::default() }) {
+            Ok(plan) => Ok(AdmittedInPlace { plan, lineage: ledger.lineage(), ticket: None }),
+            Err(NoPlan::Refused(refusal)) => bail!(refusal),
+            Err(NoPlan::Busy(_)) => bail!(Refusal::busy("other users hold what this rank needs")),
+        }
+    }
+
+    /// Returns what the step would get if it arrived now, for `--dry-run`. Nothing is held.
+    pub fn preview(&self) -> Result<Result<Plan, NoPlan>> {
+        if !self.step.facts.node.live {
+            return Ok(self.planner.beside(&Held::default()));
+        }
+        let outcome = self.plan_now();
+        driver::release();
+        outcome
+    }
+
+    /// Whether the step needs GPUs, and would have to queue if it arrived now.
+    pub fn would_wait_for_gpus(&self) -> bool {
+        !self.idle_plan().gpus.is_empty() && matches!(self.plan_now(), Ok(Err(NoPlan::Busy(_))))
+    }
+
+    fn plan_now(&self) -> Result<Result<Plan, NoPlan>> {
+        let facts = self.step.facts;
+        let plan_beside = |held: &Held| self.planner.beside(held);
+        Ok(ledger(facts)?.plan_now(facts.uid(), &self.planner, &plan_beside)?)
+    }
+
+    /// A sweep's later items wait as a matter of course, so they do not print that they wait.
+    fn logger_of_waiting(&self) -> Logger {
+        if self.step.is_later_item() {
+            Logger { level: Level::Warning, ..self.step.logger }
+        } else {
+            self.step.logger
+        }
+    }
+}
+
+/// Opens the ledger that this step's job, or this machine if there is no job, keeps its holds in.
 pub fn ledger(facts: &Facts) -> Result<Ledger<'_>> {
     Ledger::new(facts.config.state_dir.as_deref(), &facts.node, &facts.allocation)
 }
 
-/// Says what there is to say of a plan that will be carried out, and then `more`.
-pub fn announce(
-    spec: &StepSpec,
-    facts: &Facts,
-    request: &Request,
-    plan: &Plan,
-    more: Option<Notice>,
-) -> Result<()> {
-    let logger = spec.logger();
-    logger.say_all(&preflight::check_memory_nodes(request, plan)?);
-    let wrong_device = parallel::local_rank_warning(spec, &facts.config, plan);
-    logger.say_all(plan.notices.iter().chain(&more).chain(&wrong_device));
-    if spec.step.verbose > 0 {
-        render::plan::table(plan).lines().for_each(|line| logger.say(&Notice::detail(line)));
-    }
-    Ok(())
-}
-
-pub fn hold_request(spec: &StepSpec) -> HoldRequest {
-    HoldRequest {
+/// Returns what the ledger needs to know of a step besides its plan.
+pub fn hold_request(step: Step<'_>) -> HoldRequest {
+    let spec = step.spec;
+    let mut request = HoldRequest {
         name: spec.step_name(),
         patience: spec.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
-        launch: None,
-        predecessor: None,
+        predecessor: step.predecessor.cloned(),
         time_limit: spec.ending().policy().time_limit,
-        sweep: spec.item.as_ref().and_then(|item| item.sweep.clone()),
-        gives_way: spec.item.as_ref().is_some_and(|item| !item.is_first),
-        avoided_gpus: spec.item.iter().flat_map(|item| item.failed_gpus.clone()).collect(),
+        gives_way: step.is_later_item(),
+        ..HoldRequest::default()
+    };
+    if let Some(item) = step.item {
+        request.sweep = item.item.sweep.clone();
+        request.avoided_gpus = item.item.failed_gpus.clone();
     }
-}
-
-pub fn ensure_can_launch(spec: &StepSpec) -> Result<()> {
-    ensure!(
-        !spec.step.json,
-        Refusal::bad_flag("--json prints the plan of a dry run")
-            .remedy("add --dry-run, or use --status-fd")
-    );
-    ensure!(
-        !spec.command.is_empty(),
-        Refusal::bad_flag("there is no command to run")
-            .remedy("name one, or see the plan with --dry-run")
-    );
-    Ok(())
+    request
 }

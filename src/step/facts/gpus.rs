@@ -14,8 +14,8 @@ use super::Facts;
 use crate::config::Config;
 use crate::containers::runtimes::Runtime;
 use crate::containers::variables::can_reach_daemon;
-use crate::exec::launch::export::assignments;
 use crate::spec::StepSpec;
+use crate::spec::export_list::assignments;
 use crate::step::user::User;
 
 /// How many GPUs the step would take. `None` until an outer launcher's count of tasks is known, or

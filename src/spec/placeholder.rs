@@ -55,19 +55,3 @@ impl Placeholder {
         OsString::from_vec(filled)
     }
 }
-
-/// What naming and opening a task's files needs to know about the sweep's item that it runs.
-#[derive(Clone, Debug)]
-pub struct ItemFiles {
-    pub placeholder: Placeholder,
-    pub text: OsString,
-    /// The Slurm step that this node's items share. Each node counts its own steps, so `%s` needs
-    /// this to tell them apart.
-    pub slurm_step: Option<String>,
-    /// `-J` has the placeholder, so `%x` differs from item to item.
-    pub has_own_name: bool,
-    /// `-D` has the placeholder, so a relative file name differs from item to item.
-    pub has_own_directory: bool,
-    /// The item's own output file may hold an earlier try, which must not be emptied.
-    pub keeps_earlier_output: bool,
-}

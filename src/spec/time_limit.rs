@@ -6,8 +6,6 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use nix::sys::signal::Signal;
 use steprun_plan::message::Refusal;
 
-use super::signals;
-
 /// `None` is no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimeLimit(pub Option<Duration>);
@@ -54,7 +52,7 @@ impl FromStr for AdvanceSignal {
             return Err("B: and R: are for a whole job; leave them out, and the tasks get it");
         }
         let (signal, seconds) = text.split_once('@').unwrap_or((text, "60"));
-        let parsed = signals::parse(signal).zip(seconds.parse().ok());
+        let parsed = parse_signal(signal).zip(seconds.parse().ok());
         let (signal, seconds) = parsed.ok_or("write a signal and up to 65535 seconds: USR1@120")?;
         Ok(Self { signal, seconds })
     }
@@ -76,6 +74,15 @@ impl AdvanceSignal {
         })?;
         Ok((self.signal as i32, Instant::now() + delay))
     }
+}
+
+/// Parses a signal's number, or its name with or without `SIG`.
+pub fn parse_signal(text: &str) -> Option<Signal> {
+    if let Ok(number) = text.parse::<i32>() {
+        return Signal::try_from(number).ok();
+    }
+    let name = text.to_ascii_uppercase();
+    format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name)).parse().ok()
 }
 
 /// Slurm has set the variable since 23.02.

@@ -11,8 +11,7 @@ use steprun_discover::brackets::without_domain;
 use steprun_plan::Allocation;
 use steprun_plan::message::{Refusal, counted};
 
-use super::TaskFlags;
-use super::placeholder::ItemFiles;
+use super::{ItemFiles, TaskFlags};
 use crate::render::logger::user_name;
 
 /// `-i`, `-o` and `-e`, parsed.

@@ -8,8 +8,9 @@ use anyhow::{Result, anyhow};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use steprun_discover::input::FileKind;
 
-use super::{Step, SupervisorContext};
+use super::KeeperContext;
 use crate::containers;
+use crate::exec::AdmittedStep;
 use crate::exec::environment;
 use crate::exec::launch::child::{Child, ChildDefaults, Image};
 use crate::exec::launch::export::{self, Environment};
@@ -21,8 +22,8 @@ use crate::step::facts::Facts;
 
 /// What a step's prologs, tasks and epilogs all start from.
 pub struct Spawner<'a> {
-    pub step: &'a Step<'a>,
-    pub context: SupervisorContext<'a>,
+    pub admitted: &'a AdmittedStep<'a>,
+    pub context: KeeperContext<'a>,
     pub defaults: &'a ChildDefaults,
     pub environment: &'a Environment,
 }
@@ -30,20 +31,17 @@ pub struct Spawner<'a> {
 impl<'a> Spawner<'a> {
     /// Returns them running, with the files that their standard output goes to.
     pub fn start_prologs(&self, program: &Program) -> Result<(Released, Vec<Rc<File>>)> {
-        let outputs = self
-            .step
-            .plan
-            .tasks
-            .iter()
-            .map(|_| Ok(Rc::new(memfd_create("prolog", MFdFlags::MFD_CLOEXEC)?.into())));
-        let outputs = outputs.collect::<Result<Vec<Rc<File>>>>()?;
+        let mut outputs = Vec::new();
+        for _ in &self.admitted.plan.tasks {
+            outputs.push(Rc::new(memfd_create("prolog", MFdFlags::MFD_CLOEXEC)?.into()));
+        }
         Ok((self.start_hooks(program, &outputs)?, outputs))
     }
 
     /// Their output joins our errors, and not the tasks' results.
     pub fn start_epilogs(&self, program: &Program) -> Result<Released> {
         let errors = Rc::new(copy_of(io::stderr())?);
-        self.start_hooks(program, &vec![errors; self.step.plan.tasks.len()])
+        self.start_hooks(program, &vec![errors; self.admitted.plan.tasks.len()])
     }
 
     fn start_hooks(&self, program: &Program, outputs: &[Rc<File>]) -> Result<Released> {
@@ -68,13 +66,13 @@ impl<'a> Spawner<'a> {
         streams: &mut Streams<'_>,
         pmi: Option<&mut pmi::Server>,
     ) -> Result<(Child<'a>, Environment)> {
-        let global_rank = self.step.world.first_rank + rank;
+        let global_rank = self.admitted.world.first_rank + rank;
         let mut child = self.child(rank, streams.for_task(global_rank)?);
         child.on_terminal = self.context.terminal.is_some() && global_rank == 0;
         let mut variables = self.variables(rank)?;
         if let Some(server) = pmi {
             child.passed =
-                self.step.peers.passes_sockets().then(|| server.connect(rank)).transpose()?;
+                self.admitted.peers.passes_sockets().then(|| server.connect(rank)).transpose()?;
             for (name, value) in server.variables(rank, child.passed.as_ref()) {
                 variables.set(name.as_ref(), value.as_ref().map(AsRef::as_ref))?;
             }
@@ -101,20 +99,22 @@ impl<'a> Spawner<'a> {
     }
 
     fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
-        let (task, cgroup_fds) = (&self.step.plan.tasks[rank], self.context.cgroups.task_fds(rank));
+        let (task, cgroup_fds) =
+            (&self.admitted.plan.tasks[rank], self.context.cgroups.task_fds(rank));
         Child { task, cgroup_fds, stdio, on_terminal: false, passed: None }
     }
 
     fn variables(&self, rank: usize) -> Result<Environment> {
-        let Step { facts: Facts { node, allocation, .. }, plan, world, ticket, peers, .. } =
-            self.step;
-        let (step_id, lineage) = (&ticket.step_id, &ticket.lineage());
-        let step = environment::StepVariables { node, allocation, plan, world, step_id, lineage };
-        let of_peers = peers.variables(&step, rank, self.environment);
+        let AdmittedStep { step, plan, world, ticket, peers, .. } = self.admitted;
+        let Facts { node, allocation, .. } = step.facts;
+        let step_id = &ticket.step_id;
+        let lineage = &ticket.lineage();
+        let of_step =
+            environment::StepVariables { node, allocation, plan, world, step_id, lineage };
         let mut variables =
-            Environment::from_pairs(step.variables(rank).into_iter().chain(of_peers))?;
+            Environment::from_pairs(of_step.with_peers(rank, peers, self.environment))?;
         let task = &plan.tasks[rank];
-        let command = &self.step.spec.command;
+        let command = &self.admitted.step.spec.command;
         let with_copies = containers::variables::needs_copies(
             command,
             node,
@@ -128,7 +128,7 @@ impl<'a> Spawner<'a> {
 }
 
 /// Returns what the prolog prints.
-pub fn obey_prolog(
+pub fn apply_prolog_output(
     mut output: &File,
     child: &Child<'_>,
     variables: &mut Environment,

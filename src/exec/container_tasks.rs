@@ -16,6 +16,7 @@ use crate::exec::environment::tasks_sharing_memory;
 use crate::exec::launch::export::Environment;
 use crate::exec::launch::program::Program;
 use crate::spec::StepSpec;
+use crate::step::Step;
 use crate::step::facts::Facts;
 
 /// Finds the mistakes in a container's options that need not wait for the step's turn. `plan` is
@@ -28,26 +29,18 @@ pub fn check(spec: &StepSpec, plan: &Plan) -> Result<()> {
 }
 
 /// What each task would run, or `None` if the command is run as it was given. Asks no daemon.
-pub fn planned_commands(
-    spec: &StepSpec,
-    facts: &Facts,
-    plan: &Plan,
-) -> Result<Option<Vec<Vec<OsString>>>> {
-    let Some(line) = command_line_or_warn(spec) else { return Ok(None) };
-    client_environment(&line, spec, facts, plan)?;
-    Ok(Some(containers::commands(&line, resources(facts, plan))?))
+pub fn planned_commands(step: Step<'_>, plan: &Plan) -> Result<Option<Vec<Vec<OsString>>>> {
+    let Some(line) = command_line_or_warn(step) else { return Ok(None) };
+    client_environment(&line, step, plan)?;
+    Ok(Some(containers::commands(&line, resources(step.facts, plan))?))
 }
 
 /// See [`Containers::prepare`]. Returns `None` if the command is run as it was given.
-pub fn prepare(
-    spec: &StepSpec,
-    facts: &Facts,
-    plan: &Plan,
-    step_id: &str,
-) -> Result<Option<Containers>> {
-    let Some(line) = command_line_or_warn(spec) else { return Ok(None) };
+pub fn prepare(step: Step<'_>, plan: &Plan, step_id: &str) -> Result<Option<Containers>> {
+    let Some(line) = command_line_or_warn(step) else { return Ok(None) };
+    let Step { spec, facts, .. } = step;
     let user = facts.user.as_ref();
-    let environment = client_environment(&line, spec, facts, plan)?;
+    let environment = client_environment(&line, step, plan)?;
     let mut directory = PathBuf::from(if user.is_some() { "/" } else { "." });
     directory.extend(user.and_then(|user| user.cwd.as_ref()));
     directory.extend(&spec.task.chdir);
@@ -71,8 +64,8 @@ pub fn prepare(
         directory,
         patience: facts.config.container_timeout.0,
     };
-    let containers = Containers::prepare(&line, resources(facts, plan), step_id, client)?;
-    spec.logger().say_all(&containers.warning);
+    let containers = Containers::prepare(&line, resources(step.facts, plan), step_id, client)?;
+    step.logger.say_all(&containers.warning);
     Ok(Some(containers))
 }
 
@@ -80,23 +73,19 @@ fn command_line(spec: &StepSpec) -> Option<CommandLine> {
     if spec.task.multi_prog { None } else { CommandLine::parse(&spec.command) }
 }
 
-fn command_line_or_warn(spec: &StepSpec) -> Option<CommandLine> {
+fn command_line_or_warn(step: Step<'_>) -> Option<CommandLine> {
+    let spec = step.spec;
     let line = command_line(spec);
     // A sweep warns once.
-    if line.is_none() && spec.item.as_ref().is_none_or(|item| item.is_first) {
-        spec.logger().say_all(&containers::warning_of_hidden_container(&spec.command));
+    if line.is_none() && !step.is_later_item() {
+        step.logger.say_all(&containers::warning_of_hidden_container(&spec.command));
     }
     line
 }
 
 /// Returns the variables that the runtime's client will have, unless they lead it to another host.
-fn client_environment(
-    line: &CommandLine,
-    spec: &StepSpec,
-    facts: &Facts,
-    plan: &Plan,
-) -> Result<Environment> {
-    let mut environment = task_environment(spec, facts.user.as_ref(), plan)?;
+fn client_environment(line: &CommandLine, step: Step<'_>, plan: &Plan) -> Result<Environment> {
+    let mut environment = task_environment(step, plan)?;
     for (name, value) in &line.variables {
         environment.set(name, Some(value))?;
     }

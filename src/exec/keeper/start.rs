@@ -9,14 +9,15 @@ use nix::unistd::{Pid, setpgid};
 use steprun_plan::message::Notice;
 use steprun_sys::descriptor::set_blocking;
 
-use super::spawner::{Spawner, obey_prolog};
-use super::{Step, SupervisorContext};
+use super::KeeperContext;
+use super::cancellable;
+use super::spawner::{Spawner, apply_prolog_output};
+use crate::exec::AdmittedStep;
 use crate::exec::commands::Commands;
 use crate::exec::launch::child::Image;
 use crate::exec::launch::gate::{Gate, Released};
 use crate::exec::launch::streams::{Streams, copy_of, pipe};
 use crate::exec::relay;
-use crate::exec::supervise::keeper::cancellable;
 use crate::exec::supervise::watch::Supervisor;
 use crate::exit;
 
@@ -36,16 +37,19 @@ pub fn start_tasks(
     prologs: Vec<Rc<File>>,
     supervisor: &mut Supervisor<'_>,
 ) -> Result<Start> {
-    let Spawner { step, defaults, environment, context } = *spawner;
+    let Spawner { admitted, defaults, environment, context } = *spawner;
     let mut gate = Gate::new(defaults)?;
     let (mut prologs, mut to_print) = (prologs.into_iter(), Vec::new());
-    let (tasks, mut batch) = (step.plan.tasks.len(), Vec::new());
+    let (tasks, mut batch) = (admitted.plan.tasks.len(), Vec::new());
     for rank in 0..tasks {
-        let (child, mut variables) = with_files(step, context, || {
+        let (child, mut variables) = open_files(admitted, context, || {
             spawner.prepare(rank, &mut streams, supervisor.pmi.as_mut())
         })?;
         if let Some(output) = prologs.next() {
-            to_print.push((obey_prolog(&output, &child, &mut variables)?, child.stdio[1].clone()));
+            to_print.push((
+                apply_prolog_output(&output, &child, &mut variables)?,
+                child.stdio[1].clone(),
+            ));
         }
         let cannot_wait = child.has_own_descriptors() || rank + 1 == tasks;
         batch.push((child, commands.of(rank), variables));
@@ -63,7 +67,7 @@ pub fn start_tasks(
             if rank + 1 == tasks {
                 spawner.gather(&mut gate)?;
             }
-            if let Some(status) = called_off(step, supervisor)? {
+            if let Some(status) = called_off(admitted, supervisor)? {
                 return Ok(Start::CalledOff(status));
             }
         }
@@ -71,7 +75,7 @@ pub fn start_tasks(
     start_relays(spawner, &mut streams, supervisor)
         .context("cannot make a process to relay input and output")?;
     cancellable(context.launcher, || {
-        step.peers.together(supervisor.pmi.as_mut(), || streams.files.commit())?;
+        admitted.peers.together(supervisor.pmi.as_mut(), || streams.files.commit())?;
         // Only now, since the files have just been emptied.
         to_print.into_iter().try_for_each(|(text, output)| {
             match output.as_deref() {
@@ -82,7 +86,7 @@ pub fn start_tasks(
         })
     })?;
     // The other nodes may have kept us waiting.
-    if let Some(status) = called_off(step, supervisor)? {
+    if let Some(status) = called_off(admitted, supervisor)? {
         return Ok(Start::CalledOff(status));
     }
     drop(streams);
@@ -90,17 +94,17 @@ pub fn start_tasks(
 }
 
 /// Runs `work`, which opens the files of `-i`, `-o` and `-e` if there are any.
-pub fn with_files<T>(
-    step: &Step<'_>,
-    context: SupervisorContext<'_>,
+pub fn open_files<T>(
+    admitted: &AdmittedStep<'_>,
+    context: KeeperContext<'_>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    if step.targets.has_files() { cancellable(context.launcher, work) } else { work() }
+    if admitted.step.targets.has_files() { cancellable(context.launcher, work) } else { work() }
 }
 
 /// The step's status, if no task may start any more.
-fn called_off(step: &Step<'_>, supervisor: &mut Supervisor<'_>) -> Result<Option<u8>> {
-    let time_limit = step.spec.ending().policy().time_limit;
+fn called_off(admitted: &AdmittedStep<'_>, supervisor: &mut Supervisor<'_>) -> Result<Option<u8>> {
+    let time_limit = admitted.step.spec.ending().policy().time_limit;
     if time_limit.is_some_and(|limit| supervisor.started.elapsed() >= limit) {
         supervisor.messages.relay = None;
         supervisor.messages.say(Notice::warning("out of time (--time) before any task started"));
@@ -116,7 +120,7 @@ fn start_relays(
     streams: &mut Streams<'_>,
     supervisor: &mut Supervisor<'_>,
 ) -> Result<()> {
-    let logger = spawner.step.spec.logger();
+    let logger = spawner.admitted.step.logger;
     if !streams.gatherer.is_empty() {
         let (reader, writer) = pipe()?;
         set_blocking(&writer, false)?;

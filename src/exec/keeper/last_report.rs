@@ -4,7 +4,7 @@ use steprun_discover::brackets::without_domain;
 use steprun_ledger::Usage;
 use steprun_plan::message::Notice;
 
-use super::Step;
+use crate::exec::AdmittedStep;
 use crate::exec::supervise::messages::Messages;
 use crate::multinode::outer::variable;
 use crate::pmi;
@@ -14,7 +14,7 @@ use crate::render::step_report::{self, NodeUsage, OfJob};
 /// Empty if another node is to print the report. `launcher` is this copy's PMI connection, and
 /// `ends_all` says that this node's end will have the other nodes' tasks killed.
 pub fn text(
-    step: &Step<'_>,
+    admitted: &AdmittedStep<'_>,
     usage: Usage,
     launcher: Option<&mut pmi::Client>,
     ends_all: bool,
@@ -25,14 +25,14 @@ pub fn text(
         host: without_domain(&host.to_string_lossy()).into(),
         // The node that prints the report has no need of the command.
         usage: Usage { command: None, ..usage },
-        of_job: of_job(step),
+        of_job: of_job(admitted),
     };
-    let nodes = step.world.nodes;
+    let nodes = admitted.world.nodes;
     if let Some(srun) = launcher
         && nodes > 1
-        && step.peers.is_under_srun()
+        && admitted.peers.is_under_srun()
     {
-        match gather(srun, (step.world.node_rank, nodes), &ours, ends_all) {
+        match gather(srun, (admitted.world.node_rank, nodes), &ours, ends_all) {
             Ok(all) => {
                 // Each node numbers its own steps, so this is named as in `%s`.
                 let id = format!("srun{}", variable("SLURM_STEP_ID").unwrap_or_default());
@@ -43,36 +43,38 @@ pub fn text(
             ))),
         }
     }
-    step_report::text(&step.ticket.step_id, &[ours], nodes)
+    step_report::text(&admitted.ticket.step_id, &[ours], nodes)
 }
 
 /// What the step had only because its job did.
-fn of_job(step: &Step<'_>) -> OfJob {
-    let Step { plan, facts, .. } = step;
+fn of_job(admitted: &AdmittedStep<'_>) -> OfJob {
+    let plan = &admitted.plan;
+    let facts = admitted.step.facts;
     let job = &facts.allocation;
-    if job.job.is_none() || is_one_of_several(step) {
+    if job.job.is_none() || is_one_of_several(admitted) {
         return OfJob::default();
     }
     OfJob {
         is_slurm: job.manager == Some("slurm"),
-        cpus: plan.hold.cpus.is_empty() && plan.cpus.len() >= job_cpus(step),
+        cpus: plan.hold.cpus.is_empty() && plan.cpus.len() >= job_cpus(admitted),
         gpus: plan.hold.gpus.is_empty() && plan.gpus.len() == job.gpus.len(),
         memory_bytes: if plan.memory.is_some() { None } else { job.memory.map(|memory| memory.0) },
     }
 }
 
 /// Whether other steps are likely to run beside this one, so that it says little of what the job needs.
-fn is_one_of_several(step: &Step<'_>) -> bool {
-    let Step { plan, spec, facts, .. } = step;
+fn is_one_of_several(admitted: &AdmittedStep<'_>) -> bool {
+    let plan = &admitted.plan;
+    let facts = admitted.step.facts;
     facts.allocation.parent_step.is_some()
-        || spec.item.is_some()
+        || admitted.step.item.is_some()
         || facts.request.exact
-        || (1..job_cpus(step)).contains(&plan.hold.cpus.len())
+        || (1..job_cpus(admitted)).contains(&plan.hold.cpus.len())
         || (1..facts.allocation.gpus.len()).contains(&plan.hold.gpus.len())
         || !plan.hold.parts.is_empty()
 }
 
-fn job_cpus(step: &Step<'_>) -> usize {
-    let job = &step.facts.allocation;
+fn job_cpus(admitted: &AdmittedStep<'_>) -> usize {
+    let job = &admitted.step.facts.allocation;
     job.cpu_count.unwrap_or(job.cpus.len())
 }

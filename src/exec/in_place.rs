@@ -1,0 +1,73 @@
+//! For a process that becomes its task by `exec`, as under `--per-rank` and `steprun-starter`.
+//!
+//! No launcher stays behind to give such a step's hold back. So a small keeper is left beside the
+//! task, which starts nothing and only waits for the task and its descendants to end.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sys::prctl;
+use nix::unistd::{chdir, getpid, setsid};
+use steprun_ledger::Ticket;
+use steprun_plan::Task;
+use steprun_sys::process::{self, End, ProcessHandle};
+use steprun_sys::{descriptor, fork};
+
+use super::launch::child;
+
+/// How often the keeper looks for processes that the task has left running. They are not the
+/// keeper's children, so no signal says when they end.
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Gives this process the CPU affinity and the memory policy that the plan has for `task`.
+pub fn pin(task: &Task) -> Result<()> {
+    child::place(task).map_err(|(stage, errno)| anyhow!("cannot {}: {errno}", stage.action()))
+}
+
+/// Hands `ticket` to a new keeper, which gives the hold back when this process and everything that
+/// it starts have ended.
+#[expect(unsafe_code)]
+pub fn leave_hold_with_keeper(ticket: Ticket) -> Result<()> {
+    let task = ProcessHandle::open(getpid())?;
+    // The keeper is a grandchild, so that the task's program has no child that it did not start.
+    // SAFETY: this process has one thread.
+    let Some(child) = unsafe { fork::fork() }.context("cannot make the rank's keeper")? else {
+        if detach().is_err() {
+            process::exit_now(1)
+        }
+        // SAFETY: a forked process has one thread.
+        match unsafe { fork::fork() } {
+            Ok(None) => keep_hold(ticket, &task),
+            Ok(Some(_)) => process::exit_now(0),
+            Err(_) => process::exit_now(1),
+        }
+    };
+    let end = process::reap(child).ok().flatten().map(|reaped| reaped.end);
+    // There is no wait status if the outer launcher has left `SIGCHLD` ignored.
+    ensure!(matches!(end, None | Some(End::Exited(0))), "cannot make the rank's keeper");
+    ticket.mark_processes();
+    std::mem::forget(ticket);
+    Ok(())
+}
+
+/// Takes the keeper out of the task's session and closes the task's descriptors in it. An outer
+/// launcher signals the task's process group, and waits until the task's streams are closed.
+#[expect(unsafe_code)]
+fn detach() -> Result<()> {
+    setsid()?;
+    chdir("/")?;
+    prctl::set_name(c"stepkeeper")?;
+    // SAFETY: no Rust value owns an inherited descriptor. Each one that steprun owns closes on exec.
+    unsafe { fork::close_where(descriptor::is_passed_on) }?;
+    Ok(fork::silence()?)
+}
+
+/// The whole life of the keeper that stays beside `task`.
+fn keep_hold(ticket: Ticket, task: &ProcessHandle) -> ! {
+    task.wait_for_end();
+    while ticket.has_own_processes() {
+        std::thread::sleep(LOOK_INTERVAL);
+    }
+    drop(ticket);
+    process::exit_now(0)
+}

@@ -1,0 +1,116 @@
+//! The keeper: a fork of the launcher that starts a step's tasks and supervises them.
+//!
+//! With two processes, a step survives the `SIGKILL` of either one for long enough to end its tasks.
+//! The keeper ends by `_exit`, so it never runs the code that follows the fork in the launcher.
+
+mod account;
+mod hooks;
+mod last_report;
+mod outsider_alarm;
+mod spawner;
+mod start;
+mod tasks;
+
+use anyhow::{Result, ensure};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, getppid, setpgid};
+use steprun_sys::process;
+
+pub use self::account::warn_of_memory;
+use super::launcher::Prepared;
+use super::relay::terminal::RawMode;
+use super::supervise::descendants::Descendants;
+use super::supervise::signals::{CANCEL, Signals};
+use super::{AdmittedStep, tell_observer};
+use crate::containers::Containers;
+use crate::exit;
+use crate::step::confine::Confined;
+
+/// What the keeper has inherited from the launcher, and lends to the code that starts the tasks.
+#[derive(Clone, Copy)]
+struct KeeperContext<'a> {
+    pub signals: &'a Signals,
+    pub cgroups: &'a Confined,
+    /// The containers that the step's command starts, if it is `docker run` or the like.
+    pub containers: Option<&'a Containers>,
+    /// The user's terminal, which `--pty` has put in raw mode.
+    pub terminal: Option<&'a RawMode>,
+    pub launcher: Pid,
+    /// The launcher's process group, which is the job that the user's shell knows.
+    pub launcher_group: Pid,
+}
+
+/// The whole life of the keeper, which exits with the step's status.
+///
+/// The arguments are the keeper's copies of the launcher's values. The keeper undoes them before it
+/// exits, because the launcher may have been killed or stopped.
+pub(super) fn run(
+    admitted: AdmittedStep<'_>,
+    prepared: Prepared<'_>,
+    containers: Option<Containers>,
+    signals: &Signals,
+) -> ! {
+    let step = admitted.step;
+    let Prepared { terminal, descendants: of_launcher, cgroups, launcher, launcher_group } =
+        prepared;
+    // This value is about the launcher's children. The keeper adopts its own below.
+    std::mem::forget(of_launcher);
+    let context = KeeperContext {
+        signals,
+        cgroups: &cgroups,
+        containers: containers.as_ref(),
+        terminal: terminal.as_ref(),
+        launcher,
+        launcher_group,
+    };
+    let outcome = run_tasks(&admitted, context);
+
+    drop(terminal);
+    let status = match outcome {
+        Ok(status) => status,
+        Err(error) => {
+            step.logger.error(&error);
+            step.observer.error(&error);
+            exit::for_error(&error)
+        }
+    };
+    cgroups.leave_to_launcher();
+    let gpus = admitted.plan.gpus.clone();
+    if containers.is_some() && getppid() == launcher {
+        // The launcher is alive, and will end the containers before it gives the hold back.
+        std::mem::forget(admitted.ticket);
+        drop(admitted.peers);
+    } else {
+        admitted.end_hold(containers);
+    }
+    tell_observer(step, &gpus, signals, status == 0);
+    process::exit_now(status)
+}
+
+/// Makes this process the keeper, and runs the tasks. No process of the step is left when it returns.
+fn run_tasks(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8> {
+    let _descendants = Descendants::adopt(context.signals, admitted.messages())?;
+    // With a process group and a name of its own, the keeper survives `kill -9 %1` and
+    // `pkill -9 steprun`, which would otherwise kill it together with the launcher.
+    setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+    prctl::set_name(c"stepkeeper")?;
+    prctl::set_pdeathsig(Signal::SIGCHLD)?;
+    ensure!(getppid() == context.launcher, "the launcher was killed");
+    // The keeper enters the step's cgroups before it opens the tasks' files, so that
+    // `-i /dev/nvidia3` is no way past the device filter.
+    context.cgroups.move_keeper(None)?;
+    tasks::run(admitted, context)
+}
+
+/// Runs `work`, which may block on a named pipe or a file server. Only a fatal signal ends a wait for
+/// a file server, so while `work` runs, the launcher's death or its `CANCEL` signal kills the keeper.
+fn cancellable<T>(launcher: Pid, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    ensure!(getppid() == launcher, "the launcher was killed");
+    SigSet::from(CANCEL).thread_unblock()?;
+    let result = work();
+    SigSet::from(CANCEL).thread_block()?;
+    prctl::set_pdeathsig(Signal::SIGCHLD)?;
+    result
+}

@@ -1,0 +1,118 @@
+//! A step of a Slurm job, which `srun` starts so that Slurm signals it and accounts for it.
+//!
+//! The steprun that the user started has `srun` start a copy of steprun on each of the step's nodes.
+//! `crate::slurm` builds that call, and carries what the two say to each other.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use steprun_ledger::{Calls, HoldRequest, Predecessor};
+use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::node::named_gpus;
+
+use super::{dry_run, plain};
+use crate::exec::launcher;
+use crate::multinode::outer::SrunHandoff;
+use crate::multinode::parallel::nodes::{NodeLayout, Spread};
+use crate::slurm::handover::{Caller, Handover};
+use crate::slurm::this_node::{self, Outcome};
+use crate::step::Step;
+use crate::step::admit::{Admission, hold_request, ledger};
+use crate::step::confine::{Confiner, SlurmLimits};
+use crate::{exit, slurm};
+
+/// Becomes the `srun` that takes the step to its nodes. Each node's copy plans and waits for itself.
+pub fn spread(
+    step: Step<'_>,
+    mut confiner: Confiner,
+    layout: &NodeLayout,
+    spread: &Spread,
+) -> Result<u8> {
+    let Step { spec, facts, logger, .. } = step;
+    let call = slurm::spread::call(spec, facts, &confiner, spread)?;
+    logger.say(&call.description());
+    if spec.is_dry_run() {
+        logger.say_all(&slurm::spread::describe(facts, &confiner, spread)?);
+        confiner.by_slurm = call.handoff.limits;
+        return dry_run::show(step, &layout.request, &confiner.enforceable());
+    }
+    drop(confiner);
+    slurm::spread::exec(step, &call)
+}
+
+/// Admits a step that has only this node, and hands it to a copy of steprun that `srun` starts here.
+pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -> Result<u8> {
+    let Step { spec, targets, facts, logger, .. } = step;
+    confiner.by_slurm = this_node::limits(facts, &confiner);
+    if spec.is_dry_run() {
+        let enforceable = confiner.enforceable();
+        let status = dry_run::show(step, &layout.request, &enforceable)?;
+        let admission = Admission::new(step, &layout.request, &enforceable)?;
+        logger.say(&this_node::call(spec, facts, &confiner, admission.idle_plan())?.description());
+        return Ok(status);
+    }
+
+    // The hold is taken under a launch name, by which the copy will share it.
+    let name = this_node::launch_name();
+    let request = HoldRequest { launch: Some(name.clone()), ..hold_request(step) };
+    let arrived = Instant::now();
+    let (ticket, plan) = plain::admit(step, &confiner, layout, &request)?;
+    let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: arrived.elapsed() };
+
+    let call = this_node::call(spec, facts, &confiner, &plan)?;
+    logger.say(&call.description());
+    confiner.disconnect();
+    let mut handover = Handover::new(plan, name, predecessor.clone());
+    let mut ticket = Some(ticket);
+    let second_call = call.with_every_gpu(facts);
+    let mut outcome = this_node::run(spec, targets, call, &mut ticket, &mut handover)?;
+    if let (Outcome::Declined, Some(call)) = (&outcome, second_call) {
+        let text = "no task has started; asking Slurm for the job's GPUs in another way";
+        logger.say(&Notice::warning(text));
+        outcome = this_node::run(spec, targets, call, &mut ticket, &mut handover)?;
+    }
+    match outcome {
+        Outcome::Ended(status) => return Ok(status),
+        Outcome::Declined => return Ok(exit::REFUSED),
+        Outcome::NotStarted => drop(ticket),
+    }
+
+    // `srun` failed, so this process starts the tasks itself. The first plan relied on limits that
+    // Slurm would have enforced, so the step is planned again, under the same id.
+    logger.say(&slurm::without_srun("srun did not start the step"));
+    confiner.by_slurm = SlurmLimits::default();
+    plain::admit_and_launch(Step { predecessor: Some(&predecessor), ..step }, &confiner, layout)
+}
+
+/// In the copy that `srun` has started on its caller's node: runs the step that the caller admitted.
+pub fn take_over(step: Step<'_>, handoff: &SrunHandoff, caller: &Caller) -> Result<u8> {
+    let Step { facts, logger, .. } = step;
+    let Handover { plan, launch, predecessor, .. } = &caller.handover;
+    ensure!(
+        plan.gpus.iter().all(|gpu| facts.allocation.gpus.contains(gpu)),
+        Refusal::bad_job(format!(
+            "the step is to have {}, and Slurm gave it {}",
+            named_gpus(&plan.gpus),
+            named_gpus(&facts.allocation.gpus)
+        ))
+        .remedy("start it with --local, and compare gres.conf with `stepctl node`")
+    );
+    let mut confiner = Confiner::find(&facts.config, &facts.node, None)?;
+    confiner.by_slurm = handoff.limits;
+
+    // The step has been admitted already. Under the caller's launch name, this joins the caller's hold.
+    let request = HoldRequest {
+        launch: Some(launch.clone()),
+        predecessor: Some(predecessor.clone()),
+        ..hold_request(step)
+    };
+    let (ticket, plan) =
+        ledger(facts)?
+            .admit(&request, Calls::saying(&|notice| logger.say(notice)), |_| Ok(plan.clone()))?;
+    facts.finish_with_driver();
+    ticket.mark_processes();
+    caller.say_that_we_hold();
+
+    let layout = NodeLayout::this_node(facts);
+    launcher::run(plain::meet_other_nodes(step, &layout, ticket, plan, None)?, &confiner)
+}

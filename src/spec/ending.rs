@@ -1,0 +1,63 @@
+//! The flags that say when a step is ended.
+
+use std::time::Duration;
+
+use super::time_limit::{AdvanceSignal, TimeLimit};
+
+const DEFAULT_GRACE_SECONDS: u32 = 30;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Ending the step")]
+pub struct EndingFlags {
+    /// End the step after this long: minutes, MM:SS, HH:MM:SS or D-HH[:MM[:SS]]
+    #[arg(short, long, value_name = "TIME")]
+    pub time: Option<TimeLimit>,
+    /// Send the tasks SIG this long before --time or the Slurm job runs out [default: 60]
+    #[arg(long, value_name = "SIG[@SECONDS]")]
+    pub signal: Option<AdvanceSignal>,
+    /// End the step as soon as a task fails
+    #[arg(short = 'K', long, value_name = "0|1", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "1", value_parser = clap::value_parser!(u8).range(0..=1))]
+    pub kill_on_bad_exit: Option<u8>,
+    /// End the step this long after the first task has ended; 0 never does
+    #[arg(short = 'W', long, value_name = "SECONDS")]
+    pub wait: Option<u32>,
+    /// When ending the step, how long tasks have between SIGTERM and SIGKILL [default: 30]
+    #[arg(long, value_name = "SECONDS")]
+    pub grace: Option<u32>,
+}
+
+/// The rules for ending one set of processes: the tasks, their prologs or their epilogs.
+#[derive(Clone, Copy, Debug)]
+pub struct EndPolicy {
+    /// What messages call one of the processes, such as "task" or "task prolog".
+    pub noun: &'static str,
+    /// How long the processes may run, counted from the step's start.
+    pub time_limit: Option<Duration>,
+    /// Whether the failure of one process ends all the others (`--kill-on-bad-exit`).
+    pub end_on_failure: bool,
+    /// How long the other processes may run after the first has ended (`--wait`).
+    pub wait_after_first: Option<Duration>,
+    /// The time between `SIGTERM` and `SIGKILL`.
+    pub grace: Duration,
+    /// Whether the background processes that they leave running are ended too.
+    pub ends_leftovers: bool,
+}
+
+impl EndingFlags {
+    /// Returns the rules for ending the step's tasks.
+    pub fn policy(&self) -> EndPolicy {
+        EndPolicy {
+            noun: "task",
+            time_limit: self.time.and_then(|limit| limit.0),
+            end_on_failure: self.kill_on_bad_exit == Some(1),
+            wait_after_first: self.wait.filter(|&count| count > 0).map(seconds),
+            grace: seconds(self.grace.unwrap_or(DEFAULT_GRACE_SECONDS)),
+            ends_leftovers: true,
+        }
+    }
+}
+
+fn seconds(count: u32) -> Duration {
+    Duration::from_secs(count.into())
+}
