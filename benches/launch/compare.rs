@@ -48,8 +48,8 @@ fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
     [1, 2, 3].map(|quarter| values[(values.len() - 1) * quarter / 4])
 }
 
-/// From the spawn until it has ended and all its output is read.
-fn seconds(command: &mut Command) -> f64 {
+/// Runs the command, and returns the time until it has ended and all its output has been read.
+pub fn seconds(command: &mut Command) -> f64 {
     let mut buffer = vec![0; 64 << 10];
     let start = Instant::now();
     let mut child = command

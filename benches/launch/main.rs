@@ -12,7 +12,7 @@ mod sweep;
 
 use support::machine;
 
-const PARTS: [(&str, fn()); 11] = [
+const PARTS: [(&str, fn()); 12] = [
     ("one", peers::one_task),
     ("large", peers::on_a_large_node),
     ("confined", peers::one_confined_task),
@@ -21,6 +21,7 @@ const PARTS: [(&str, fn()); 11] = [
     ("many", peers::many_tasks),
     ("output", peers::output),
     ("sweep", sweep::against_other_queues),
+    ("large-sweep", sweep::confined_and_larger),
     ("memory", footprint::memory),
     ("idle", footprint::wake_ups),
     ("neighbour", neighbour::beside_a_flood),

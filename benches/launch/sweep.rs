@@ -1,43 +1,78 @@
-//! A sweep of trivial items on four GPUs, against other queues that run four at once.
+//! A sweep of trivial items on four GPUs, against other programs that run four commands at once.
 
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use crate::compare::compare;
-use crate::support::{Run, Site};
+use support::{Run, Site, project};
 
-const PARALLEL: &str =
+use crate::compare::{compare, print_ratio, seconds};
+
+const XARGS: &str = "seq 1000 | xargs -P4 -n1 /usr/bin/true";
+const GNU_PARALLEL: &str =
     "seq 1000 | HOME=$PWD parallel --will-cite -j4 --joblog theirs /usr/bin/true";
-const SPOOLER: &str = "export TS_SOCKET=$PWD/socket; tsp -S 4
+const TASK_SPOOLER: &str = "export TS_SOCKET=$PWD/socket; tsp -S 4
     for item in $(seq 1000); do tsp -n /usr/bin/true $item; done; tsp -w; tsp -K";
 
-/// With a ledger in memory, as `/run/steprun` is.
+/// Installs the programs in `site`, and gives it a ledger in memory, as `/run/steprun` is. The
+/// ledger is removed when the returned directory is dropped.
 fn installed(site: Site) -> (Site, tempfile::TempDir) {
     let ledger = tempfile::tempdir_in("/dev/shm").unwrap();
     site.install_programs();
     (site.set("state_dir", &format!("{:?}", ledger.path())), ledger)
 }
 
-fn ours(site: &Site, before: &str, items: usize) -> Command {
+/// A sweep of this many items, each of which holds a GPU. `wrapper` is a command to run it under.
+fn our_sweep(site: &Site, wrapper: &str, items: usize) -> Command {
     let flags = format!("-Q --gres=gpu:1 --joblog=log --array=1-{items}");
-    site.shell(&format!("rm -f log; exec {before} bin/steprun {flags} /usr/bin/true {{}}"))
+    site.shell(&format!("rm -f log; exec {wrapper} bin/steprun {flags} /usr/bin/true {{}}"))
 }
 
 pub fn against_other_queues() {
     let (site, _ledger) = installed(Site::new().with_gpus(4));
-    let (sweep, parallel) = (&mut ours(&site, "", 1000), &mut site.shell(PARALLEL));
-    compare("sweep of 1,000 / GNU parallel", "0.5", 5, sweep, parallel);
-    let (confined, _ledger) = installed(Site::confined().with_device_files(4));
-    let confined = &mut ours(&confined, "", 1000);
-    compare("the same, confined / GNU parallel", "-", 3, confined, parallel);
-    compare("sweep of 1,000 / task-spooler", "-", 3, sweep, &mut site.shell(SPOOLER));
+    let sweep = &mut our_sweep(&site, "", 1000);
+    compare("sweep of 1,000 / xargs -P4", "1.8", 7, sweep, &mut site.shell(XARGS));
+    compare("sweep of 1,000 / task-spooler", "0.7", 3, sweep, &mut site.shell(TASK_SPOOLER));
+    against_hyperqueue(&site, sweep);
+    compare("sweep of 1,000 / GNU parallel", "0.5", 3, sweep, &mut site.shell(GNU_PARALLEL));
+}
 
-    compare("sweep of 10,000 / 1,000", "11", 3, &mut ours(&site, "", 10_000), sweep);
+pub fn confined_and_larger() {
+    let (confined_site, _ledger) = installed(Site::confined().with_device_files(4));
+    let confined = &mut our_sweep(&confined_site, "", 1000);
+    compare(
+        "confined sweep of 1,000 / xargs -P4",
+        "-",
+        3,
+        confined,
+        &mut confined_site.shell(XARGS),
+    );
+
+    let (site, _ledger) = installed(Site::new().with_gpus(4));
+    let larger = &mut our_sweep(&site, "", 10_000);
+    compare("sweep of 10,000 / 1,000", "11", 3, larger, &mut our_sweep(&site, "", 1000));
     for items in [1000, 10_000] {
-        let peak = ours(&site, "/usr/bin/time -f %M", items).run().succeeds().stderr;
-        let megabytes = peak.trim().parse::<f64>().unwrap() * 1024.0 / 1e6;
+        let kibibytes = our_sweep(&site, "/usr/bin/time -f %M", items).run().succeeds().stderr;
+        let megabytes = kibibytes.trim().parse::<f64>().unwrap() * 1024.0 / 1e6;
         println!("{:<46} {megabytes:.1} MB at the largest's peak", format!("sweep of {items}"));
     }
+}
+
+/// HyperQueue's script reports its own time, which leaves out the start of its server. That server
+/// listens on every address, so it gets a network namespace with only a loopback interface.
+fn against_hyperqueue(site: &Site, sweep: &mut Command) {
+    let python = format!("{}/.cache/steprun/hyperqueue/bin/python", std::env::var("HOME").unwrap());
+    let mut hyperqueue = site.command("unshare");
+    hyperqueue.args(["--net", "sh", "-c", r#"ip link set lo up && exec "$0" "$1" 1000"#, &python]);
+    hyperqueue.arg(project("benches/launch/hyperqueue_sweep.py"));
+    let mut ratios = Vec::new();
+    let mut times = String::new();
+    for _ in 0..3 {
+        let ours = seconds(sweep);
+        let theirs: f64 = hyperqueue.run().succeeds().stdout.trim().parse().unwrap();
+        ratios.push(ours / theirs);
+        times = format!("last round {:.2} ms / {:.2} ms", ours * 1e3, theirs * 1e3);
+    }
+    print_ratio("sweep of 1,000 / HyperQueue", "0.5", ratios.into_iter(), &times);
 }
 
 /// `srun --exact` for each item, with as many at once as the job has CPUs. Starting them all at
@@ -45,7 +80,7 @@ pub fn against_other_queues() {
 const SRUN_LOOP: &str = "seq $ITEMS | xargs -P $(($SLURM_JOB_NUM_NODES * $SLURM_CPUS_ON_NODE)) -I{} \
     srun -Q --exact -N1 -n1 -c1 /usr/bin/true {}";
 
-/// In a guest with two Slurm nodes.
+/// Submits a job that runs [`against_a_loop_of_srun`]. This runs in a guest with two Slurm nodes.
 pub fn submit_to_two_nodes(items: &str) {
     let site = Site::new();
     site.install_programs();
@@ -57,17 +92,12 @@ pub fn submit_to_two_nodes(items: &str) {
     outcome.succeeds();
 }
 
-/// In the script of that job.
+/// Compares a sweep with a loop of `srun`, from the script of a Slurm job that has two nodes.
 pub fn against_a_loop_of_srun(items: &str) {
-    let shell = |script: &str| {
-        let mut shell = Command::new("sh");
-        shell.args(["-c", script]).env("ITEMS", items);
-        shell
-    };
     let sweep =
         "rm -f log; exec bin/steprun -Q -n1 -c1 --joblog=log --array=1-$ITEMS /usr/bin/true {}";
     let what = &format!("sweep of {items} on two nodes / srun --exact");
-    compare(what, "0.2", 3, &mut shell(sweep), &mut shell(SRUN_LOOP));
+    compare(what, "0.2", 3, &mut shell(sweep, items), &mut shell(SRUN_LOOP, items));
 
     let mut items_by_node = BTreeMap::<String, usize>::new();
     for line in std::fs::read_to_string("log").unwrap().lines() {
@@ -76,4 +106,11 @@ pub fn against_a_loop_of_srun(items: &str) {
     }
     println!("{:<46} {items_by_node:?}", "the last sweep's items on each node");
     assert_eq!(items_by_node.len(), 2, "the sweep did not use both nodes");
+}
+
+/// A shell that runs `script` with the number of items in `$ITEMS`.
+fn shell(script: &str, items: &str) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script]).env("ITEMS", items);
+    shell
 }
