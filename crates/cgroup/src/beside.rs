@@ -1,43 +1,63 @@
-//! A step's v2 cgroup as a sibling of its caller's, where it could have no memory limit beneath.
+//! Makes a step's v2 cgroup a sibling of its caller's cgroup, instead of a child.
 //!
-//! Limits above the two hold for both. The caller's cpuset and device filters are copied. Any other
-//! limit of its own would be doubled by a copy, and so rules this out. A manager may look only in the
-//! caller's cgroup for what to kill, so the step is killed when that has become empty.
+//! A v2 cgroup that holds processes, such as a login session's, cannot give its children a memory
+//! limit. A sibling can have one, but must not become a way out of the caller's own limits:
+//!
+//! - The limits of the common parent, and of every cgroup above it, hold for both siblings.
+//! - The cpuset and the device filters of the caller's cgroup are copied to the step's.
+//! - Any other limit on the caller's cgroup rules a sibling out, since a copy would double it.
+//! - A manager may look only in the caller's cgroup for processes to kill, so the step is killed
+//!   when the caller's cgroup has become empty.
 
 use std::fs;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use steprun_sys::bpf;
 
-use crate::cgroup::{self, Cgroup};
-use crate::controllers::EnabledControllers;
-use crate::v2::Parent;
-use crate::{Hierarchy, Membership, Obstacle, files, obstacle, slurm};
+use crate::v2::V2Parent;
+use crate::{Hierarchy, Membership, Obstacle, cgroup, files, obstacle, slurm};
 
-const LABEL: &str = ".beside-";
+/// A sibling's name ends with this text, and then the inode number of its caller's cgroup.
+const SUFFIX_START: &str = ".beside-";
 
-/// `None` unless the parent is a user's slice, a Slurm step or a step of ours, and so is counted.
-pub fn parent(own: &Membership) -> Option<Result<Parent, Obstacle>> {
-    let origin = own.directory(Hierarchy::V2).ok().filter(|it| it.join("memory.max").exists())?;
-    let parent = origin.parent()?;
-    let is_in_step = cgroup::is_in_ours(parent) || slurm::trusted_step_of(parent).is_some();
-    if !(is_in_step || parent.ancestors().any(is_user_slice)) {
+/// Some controllers show "no limit" as a number near 2^63, and not as `max`. No real limit is as
+/// large as this number.
+const NO_LIMIT_FROM: f64 = 4e18;
+
+/// Returns the parent of the caller's cgroup, as the place to make a step with a memory limit.
+///
+/// Returns `None` if a sibling is not to be considered on this host, and an [`Obstacle`] if a
+/// sibling would be considered but cannot be made.
+pub fn parent(caller: &Membership) -> Option<Result<V2Parent, Obstacle>> {
+    // The parent must already give its children the memory controller.
+    let origin = caller.directory(Hierarchy::V2).ok()?;
+    if !origin.join("memory.max").exists() {
         return None;
     }
-    let mut names = fs::read_dir(&origin).ok()?.flatten().map(|entry| files::name(&entry.path()));
-    let has_programs = bpf::has_other_programs(files::open(&origin).ok()?.as_fd());
-    let limit = names.find(|name| is_a_limit(&origin, name));
-    if let Some(limit) = limit.or(has_programs.then(|| "BPF program".into())) {
+
+    // The sibling must stay inside a cgroup that accounts for the caller's work: the user's slice,
+    // a Slurm step or a step of steprun's. A sibling of a system service would belong to nobody.
+    let parent = origin.parent()?;
+    let is_accounted_for = cgroup::is_in_a_step(parent)
+        || slurm::trusted_step_of(parent).is_some()
+        || parent.ancestors().any(is_user_slice);
+    if !is_accounted_for {
+        return None;
+    }
+
+    // The caller's cgroup must have no restriction that the sibling would be free of.
+    if let Some(limit) = first_uncopied_limit(&origin).ok()? {
         let path = origin.display();
         let cause =
             format!("{path} holds processes, and a cgroup beside it would escape its {limit}");
         return Some(obstacle(cause, "start steprun alone in a cgroup"));
     }
-    let mut parent = Parent::at(parent.into(), Some(origin.clone()), &[]);
-    parent.beside = Some(label(&origin).ok()?);
+
+    let mut parent = V2Parent::at(parent.into(), Some(origin.clone()), &[]);
+    parent.sibling_suffix = Some(suffix_for(&origin).ok()?);
     Some(parent.offering("memory"))
 }
 
@@ -47,64 +67,65 @@ fn is_user_slice(cgroup: &Path) -> bool {
     name.starts_with("user-") && name.ends_with(".slice") && files::has_trusted_owner(cgroup)
 }
 
-/// Whether the control file `name` restricts `cgroup` in a way that a new one is not.
+/// Returns the name of a restriction on `cgroup` that a new sibling would not have, if any.
+fn first_uncopied_limit(cgroup: &Path) -> Result<Option<String>> {
+    for entry in fs::read_dir(cgroup)?.flatten() {
+        let name = files::name(&entry.path());
+        if is_a_limit(cgroup, &name) {
+            return Ok(Some(name));
+        }
+    }
+    if bpf::has_other_programs(files::open(cgroup)?.as_fd()) {
+        return Ok(Some("BPF program".into()));
+    }
+    Ok(None)
+}
+
+/// Whether the control file `name` restricts `cgroup` in a way that a new cgroup is not restricted.
+///
+/// Files are told by their endings, such as `.max`, so that the limits of controllers that are
+/// added to later kernels count too. A file that cannot be read counts as a limit.
 fn is_a_limit(cgroup: &Path, name: &str) -> bool {
     let defaults: &[&str] = match name.rsplit('.').next() {
-        // Some write no limit as a number near 2^63.
-        Some("max" | "high") if name != "cpu.max" => {
-            let is_small = |word: &str| word.parse::<f64>().is_ok_and(|it| it < 4e18);
-            return files::read(cgroup, name)
-                .map_or(true, |it| it.split([' ', '=', '\n']).any(is_small));
+        // `cpu.max` always has a number, the length of its period.
+        Some("max") if name == "cpu.max" => &["max 100000"],
+        Some("max" | "high") => {
+            let Ok(text) = files::read(cgroup, name) else { return true };
+            return has_a_limiting_number(&text);
         }
-        Some("max") => &["max 100000"],
         Some("weight") => &["100", "default 100"],
         Some("idle") => &["0"],
         Some("partition") => &["member"],
         _ => return false,
     };
-    !files::read(cgroup, name).is_ok_and(|text| defaults.contains(&text.as_str()))
+    let Ok(text) = files::read(cgroup, name) else { return true };
+    !defaults.contains(&text.as_str())
 }
 
-/// Ends the step's name, so that whoever adopts it knows the caller's cgroup.
-fn label(origin: &Path) -> Result<String> {
-    Ok(format!("{LABEL}{}", fs::metadata(origin)?.ino()))
+/// Whether the text of a `.max` or `.high` file, such as `8:0 rbps=1000 wbps=max`, sets any limit.
+fn has_a_limiting_number(text: &str) -> bool {
+    let mut numbers = text.split([' ', '=', '\n']).filter_map(|word| word.parse::<f64>().ok());
+    numbers.any(|number| number < NO_LIMIT_FROM)
 }
 
-/// Whether `step` was made beside a cgroup that is now empty or gone.
+/// Returns the ending for the name of a step's cgroup that is made beside `origin`. From the name
+/// alone, any process can then find `origin`, even if the step's maker has been killed.
+fn suffix_for(origin: &Path) -> Result<String> {
+    Ok(format!("{SUFFIX_START}{}", fs::metadata(origin)?.ino()))
+}
+
+/// Whether the cgroup `step` was made beside a caller's cgroup that is now empty or gone.
 pub fn is_abandoned(step: &Path) -> bool {
     let name = files::name(step);
-    let Some(at) = name.find(LABEL) else { return false };
-    let is_origin = |it: &&PathBuf| label(it).is_ok_and(|label| label == name[at..]);
-    files::all_children(&step.with_file_name("")).is_some_and(|siblings| {
-        let origin = siblings.iter().find(is_origin);
-        origin.is_none_or(|it| files::field(it, "cgroup.events", "populated") == Some(0))
-    })
-}
+    let Some(suffix_at) = name.find(SUFFIX_START) else { return false };
+    let suffix = &name[suffix_at..];
 
-/// A step's cgroup whose maker was killed. Dropping it kills what is in it, and removes it.
-pub struct Orphan(
-    Cgroup,
-    #[expect(dead_code, reason = "it is dropped")] Option<EnabledControllers>,
-);
-
-impl Orphan {
-    pub fn adopt_all() -> Vec<Self> {
-        let everywhere = b"1:cpuset:/\n2:memory:/\n3:devices:/\n0::/".into();
-        let (roots, mut orphans) =
-            (Membership { lines: everywhere, ..Membership::ours() }, Vec::new());
-        for hierarchy in Hierarchy::ALL {
-            let mut open = Vec::from_iter(roots.directory(hierarchy));
-            while let Some(path) = open.pop() {
-                open.extend(files::children(&path));
-                let parent = (hierarchy == Hierarchy::V2).then(|| path.with_file_name(""));
-                let enabled = || parent.as_deref().map(EnabledControllers::on);
-                orphans.extend(Cgroup::adopt(path).map(|it| Self(it, enabled())));
-            }
+    // The step is killed on this answer, so a list that may lack the caller's cgroup is not used.
+    let Some(siblings) = step.parent().and_then(files::all_children) else { return false };
+    for sibling in &siblings {
+        if suffix_for(sibling).is_ok_and(|other| other == suffix) {
+            return files::field(sibling, "cgroup.events", "populated") == Some(0);
         }
-        orphans
     }
-
-    pub fn is_in_use(&self) -> bool {
-        !self.0.is_empty() && !is_abandoned(&self.0.path)
-    }
+    true
 }

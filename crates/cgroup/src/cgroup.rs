@@ -1,7 +1,7 @@
-//! One cgroup of ours, from its making to its removal.
+//! One cgroup that steprun has made, from its making to its removal.
 //!
-//! Its directory is locked for as long as its maker or a fork of that lives, so one that can be
-//! locked was left by a process that was killed.
+//! The maker holds an `flock` on the cgroup's directory, and the maker's forks share that lock. A
+//! step's cgroup that can be locked was therefore left behind by a process that was killed.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -17,23 +17,30 @@ use nix::unistd::{Pid, geteuid, getpid};
 
 use crate::files;
 
+/// A step's cgroup is named `steprun-PID-TIME`, after the process that made it.
 const PREFIX: &str = "steprun-";
+/// How often making a cgroup is tried. The owner of a delegated parent can remove each new cgroup
+/// before it is locked, and must not be able to keep root busy for ever.
+const CREATE_ATTEMPTS: usize = 1000;
+/// How often removing a cgroup is tried. The pauses in between double, and add up to 0.8 seconds.
+const REMOVE_ATTEMPTS: u32 = 14;
 
-/// Dropping it kills what is still in it, removes it with all that is beneath it, and sweeps up
-/// beside it.
+/// A cgroup that this process owns. Dropping this value kills the processes in the cgroup, and
+/// removes the cgroup with all the cgroups beneath it.
 pub struct Cgroup {
     pub path: PathBuf,
+    /// The cgroup's directory, open and locked.
     pub directory: File,
 }
 
 impl Cgroup {
-    pub fn create(parent: &Path, label: &str) -> Result<Self> {
-        // The owner of a delegated parent can remove each new cgroup before it is locked.
-        for _ in 0..1000 {
-            // A process id alone repeats across PID namespaces.
+    /// Makes a cgroup in `parent`, with a new name that ends in `suffix`.
+    pub fn create(parent: &Path, suffix: &str) -> Result<Self> {
+        for _ in 0..CREATE_ATTEMPTS {
+            // The name has the time too, because process ids repeat across PID namespaces.
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            let path =
-                parent.join(format!("{PREFIX}{}-{:x}{label}", getpid(), now.as_nanos() as u32));
+            let name = format!("{PREFIX}{}-{:x}{suffix}", getpid(), now.as_nanos() as u32);
+            let path = parent.join(name);
             let made = make_locked(&path)
                 .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
             if let Some(directory) = made {
@@ -43,29 +50,43 @@ impl Cgroup {
         bail!("cannot make a cgroup in {}: another process keeps removing it", parent.display())
     }
 
-    /// Takes over one that no process has locked.
+    /// Takes over the cgroup at `path`, if it is a step's cgroup whose maker has died.
     pub fn adopt(path: PathBuf) -> Option<Self> {
-        Some(Self { directory: lock(&path)?, path })
+        let directory = lock_if_orphaned(&path)?;
+        Some(Self { path, directory })
     }
 
+    /// Whether there is no process in this cgroup or in any cgroup beneath it.
     pub fn is_empty(&self) -> bool {
         members(&self.path).is_empty()
     }
 
-    /// Kills every process in it and beneath it but the caller, and waits until none is left that
-    /// the caller may kill.
-    fn kill(&self) {
-        let ourselves = getpid();
+    /// Kills the processes in this cgroup and beneath it, except the calling process. Returns when
+    /// the only processes left are ones that the calling process cannot kill.
+    fn kill_members(&self) {
+        let this_process = getpid();
         let mut pause = Duration::from_micros(100);
         loop {
+            // No fork can outrun `cgroup.kill`, but it would not spare this process. It also needs
+            // v2, Linux 5.14 and a cgroup that is not threaded, so its failure is expected.
             let members = members(&self.path);
-            if !members.is_empty() && !members.contains(&ourselves) {
-                // No fork outruns this, but it needs v2, Linux 5.14 and a cgroup that is not threaded.
+            if !members.is_empty() && !members.contains(&this_process) {
                 let _ = files::write(&self.path, "cgroup.kill", "1");
             }
-            // A thread in another PID namespace is listed as 0.
-            let others = members.into_iter().filter(|&id| id != ourselves && id.as_raw() > 0);
-            if others.filter(|&id| kill(id, Signal::SIGKILL) != Err(Errno::EPERM)).count() == 0 {
+
+            // Kill by id too. The loop goes round again for any child that was forked meanwhile.
+            let mut may_have_more = false;
+            for member in members {
+                // A thread in another PID namespace is listed as 0, which `kill` would take to
+                // mean this process's own group.
+                if member == this_process || member.as_raw() <= 0 {
+                    continue;
+                }
+                if kill(member, Signal::SIGKILL) != Err(Errno::EPERM) {
+                    may_have_more = true;
+                }
+            }
+            if !may_have_more {
                 return;
             }
             sleep(pause);
@@ -76,64 +97,84 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        // A dead process leaves its cgroup a moment after it leaves the list of members.
-        for attempt in 0..14 {
+        // A cgroup stays busy for a moment after its last process has left the list of members.
+        for attempt in 0..REMOVE_ATTEMPTS {
             match remove_tree(&self.path) {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy => self.kill(),
-                // It is gone, because a fork of ours came first, or it is not ours to remove.
+                Ok(()) => {
+                    if let Some(parent) = self.path.parent() {
+                        remove_empty_orphans(parent);
+                    }
+                    return;
+                }
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => self.kill_members(),
+                // A fork of this process has already removed the cgroup, or this process may not.
                 Err(_) => return,
-                Ok(()) => return sweep(&self.path.with_file_name("")),
             }
             sleep(Duration::from_micros(50 << attempt));
         }
     }
 }
 
-/// `None` if the name is taken, or another launcher's sweep came before the lock.
+/// Makes the cgroup `path`, and returns its directory open and locked. Returns `None` if the name is
+/// taken, or if another launcher took the new cgroup for an orphan before it could be locked.
 fn make_locked(path: &Path) -> io::Result<Option<File>> {
-    // Closed to other users until it is locked, so that they cannot lock it first.
+    // The cgroup is closed to other users at first, so that none of them can take the lock.
     match DirBuilder::new().mode(0o700).create(path) {
+        Ok(()) => {}
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
-        made => made?,
+        Err(error) => return Err(error),
     }
-    let locked = File::open(path).and_then(|directory| {
-        directory.try_lock()?;
-        fs::set_permissions(path, Permissions::from_mode(0o755))?;
-        Ok(directory)
-    });
-    locked.map(Some).or_else(|error| {
-        let _ = fs::remove_dir(path);
-        let swept = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::WouldBlock);
-        if swept { Ok(None) } else { Err(error) }
-    })
+    match lock_and_open_to_others(path) {
+        Ok(directory) => Ok(Some(directory)),
+        Err(error) => {
+            let _ = fs::remove_dir(path);
+            match error.kind() {
+                ErrorKind::NotFound | ErrorKind::WouldBlock => Ok(None),
+                _ => Err(error),
+            }
+        }
+    }
 }
 
-/// Whether `path` is named as a step's cgroup is. The helper's systemd unit has the prefix alone.
+/// Locks a new cgroup, and then lets every user read it, as the step's user must read its counters.
+fn lock_and_open_to_others(path: &Path) -> io::Result<File> {
+    let directory = File::open(path)?;
+    directory.try_lock()?;
+    fs::set_permissions(path, Permissions::from_mode(0o755))?;
+    Ok(directory)
+}
+
+/// Whether `path` is named as a step's cgroup is. The prefix alone would not tell, since the
+/// helper's own systemd unit is `steprun-helper.service`.
 pub fn has_step_name(path: &Path) -> bool {
     let name = files::name(path);
-    let process = name.strip_prefix(PREFIX).and_then(|rest| rest.split_once('-'));
-    process.is_some_and(|(id, _)| id.parse::<u32>().is_ok())
+    let Some(rest) = name.strip_prefix(PREFIX) else { return false };
+    rest.split_once('-').is_some_and(|(pid, _)| pid.parse::<u32>().is_ok())
 }
 
-/// Whether `path` is a step's cgroup with a trusted owner, or is beneath one.
-pub fn is_in_ours(path: &Path) -> bool {
+/// Whether `path` is a step's cgroup with a trusted owner, or is beneath such a cgroup.
+pub fn is_in_a_step(path: &Path) -> bool {
     path.ancestors().any(|cgroup| has_step_name(cgroup) && files::has_trusted_owner(cgroup))
 }
 
-/// Removes the empty cgroups that killed launchers left in `parent`. Ends no process.
-fn sweep(parent: &Path) {
+/// Removes the empty cgroups that killed launchers have left in `parent`. Kills no process.
+fn remove_empty_orphans(parent: &Path) {
     for child in files::children(parent) {
-        if let Some(_locked) = lock(&child).filter(|_| members(&child).is_empty()) {
+        if let Some(_lock) = lock_if_orphaned(&child)
+            && members(&child).is_empty()
+        {
             let _ = remove_tree(&child);
         }
     }
 }
 
-/// Locks a step's cgroup whose maker has died. Root takes only cgroups that root made.
-fn lock(cgroup: &Path) -> Option<File> {
+/// Locks `cgroup` and returns its directory, if it is a step's cgroup whose maker has died.
+fn lock_if_orphaned(cgroup: &Path) -> Option<File> {
     if !has_step_name(cgroup) {
         return None;
     }
+    // A user can give any cgroup in a delegated tree a step's name, so root takes only cgroups that
+    // root made. The owner is read from the open directory, which the user cannot swap.
     let directory = File::open(cgroup).ok()?;
     if geteuid().is_root() && directory.metadata().ok()?.uid() != 0 {
         return None;
@@ -142,17 +183,26 @@ fn lock(cgroup: &Path) -> Option<File> {
     Some(directory)
 }
 
-/// The threads in `cgroup` and beneath it.
+/// Returns the ids of the threads in `cgroup` and in all the cgroups beneath it.
+///
+/// Threads are listed, and not processes, because a threaded v2 cgroup has no list of processes.
 pub fn members(cgroup: &Path) -> Vec<Pid> {
+    // The list is `cgroup.threads` on v2 and `tasks` on v1. A cgroup that is gone has neither.
     let list = files::read(cgroup, "cgroup.threads")
         .or_else(|_| files::read(cgroup, "tasks"))
         .unwrap_or_default();
-    let own = list.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw);
-    own.chain(files::children(cgroup).iter().flat_map(|child| members(child))).collect()
+    let mut threads: Vec<Pid> =
+        list.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect();
+    for child in files::children(cgroup) {
+        threads.extend(members(&child));
+    }
+    threads
 }
 
+/// Removes `cgroup` and the cgroups beneath it. Fails with `EBUSY` if any of them has a process.
 pub fn remove_tree(cgroup: &Path) -> io::Result<()> {
     match fs::remove_dir(cgroup) {
+        // The kernel gives the same error for a cgroup with children as for one with processes.
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
             for child in files::children(cgroup) {
                 let _ = remove_tree(&child);

@@ -1,124 +1,163 @@
-//! Changes to the cgroup v2 parent that steps need, and that the last step to leave undoes.
+//! Turns on the controllers that a step needs in its v2 parent cgroup. The last step to leave the
+//! parent turns them off again.
 //!
-//! Turning a controller off would silently lift the limits of every step beside ours. So a step
-//! makes its cgroup first and only then looks at the controllers, under a lock, and they are
-//! turned off, under the same lock, only while there is no step's cgroup.
+//! Several steps can share a parent, and no one process knows of them all. Turning a controller off
+//! would silently lift the limits of every step in the parent. Two rules prevent that:
+//!
+//! - A step makes its cgroup first, and only then looks at the controllers, under a shared lock on
+//!   the parent's `cgroup.subtree_control`.
+//! - Controllers are turned off under an exclusive lock on the same file, and only while the parent
+//!   has no step's cgroup.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::unistd::Pid;
 
 use crate::cgroup::{self, Cgroup};
 use crate::{files, lock};
 
-const CONTROL: &str = "cgroup.subtree_control";
+/// The file that lists, and changes, the controllers that a cgroup gives to its children.
+const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 
-/// An empty cgroup of this name and a controller's says that a step turned that controller on.
-const MARKER: &str = "steprun.enabled.";
+/// An empty cgroup named `steprun.enabled.CONTROLLER` records that a step, and not the site, turned
+/// that controller on. The record is a cgroup because a cgroup file system can hold no other file.
+const MARKER_PREFIX: &str = "steprun.enabled.";
 
+/// How often the exclusive lock is tried, a millisecond apart. Any user who can read the file can
+/// hold a lock on it, so after that the controllers are left on.
+const DISABLE_ATTEMPTS: usize = 50;
+
+/// A cgroup v2 controller that steps use.
 #[derive(Clone, Copy)]
 pub struct Controller {
     name: &'static str,
-    /// One of those that it gives to a cgroup.
+    /// A file that a cgroup has only when its parent has given it this controller.
     file: &'static str,
 }
 
 pub const CPUSET: Controller = Controller { name: "cpuset", file: "cpuset.cpus" };
 pub const MEMORY: Controller = Controller { name: "memory", file: "memory.max" };
 
+/// The changes that steps make to one parent cgroup. Dropping this value undoes the changes, unless
+/// another step is still in the parent.
 pub struct EnabledControllers {
     parent: PathBuf,
-    /// Where the launcher stands so that the parent holds no process.
-    aside: Option<Cgroup>,
+    /// The child cgroup that the parent's own processes have been moved to, if they had to be.
+    refuge: Option<Cgroup>,
 }
 
 impl EnabledControllers {
-    pub fn on(parent: &Path) -> Self {
-        Self { parent: parent.into(), aside: None }
+    pub fn of(parent: &Path) -> Self {
+        Self { parent: parent.into(), refuge: None }
     }
 
-    /// Moves `processes`, which are all that the parent has, into a cgroup beneath it.
-    pub fn step_aside(&mut self, processes: &[Pid]) -> Result<()> {
-        let aside = &self.aside.insert(Cgroup::create(&self.parent, "")?).path;
-        processes.iter().try_for_each(|it| files::write(aside, "cgroup.procs", &it.to_string()))
-    }
-
-    /// Has the parent hand down `controllers`, and `step` in turn. Processes go in its children.
-    pub fn enable(&self, step: &Cgroup, controllers: &[Controller]) -> Result<()> {
-        let path = self.parent.join(CONTROL);
-        let mut enabled = String::new();
-        let _locked = File::open(&path)
-            .and_then(|mut control| {
-                // The user who owns a delegated cgroup can hold the write lock for ever.
-                let shared = whole_file(libc::F_RDLCK);
-                lock::with_timeout(|| {
-                    Ok(fcntl(&control, FcntlArg::F_OFD_SETLK(&shared)).map(drop)?)
-                })?;
-                control.read_to_string(&mut enabled)?;
-                Ok(control)
-            })
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        for Controller { name, file } in controllers {
-            let is_off = !enabled.split_whitespace().any(|on| on == *name);
-            if is_off && let Err(error) = files::make(&self.parent, &format!("{MARKER}{name}")) {
-                let is_marked = error.kind() == ErrorKind::AlreadyExists;
-                ensure!(is_marked, "cannot make a cgroup in {}: {error}", self.parent.display());
-            }
-            // The kernel lists a controller before it has made the files. A second write waits.
-            if is_off || !step.path.join(file).exists() {
-                files::write(&self.parent, CONTROL, &format!("+{name}"))?;
-            }
-            // The kernel then refuses to turn it off above, as systemd would at a reload.
-            files::write(&step.path, CONTROL, &format!("+{name}"))?;
+    /// Moves `processes`, which must be all that the parent has, into a new child cgroup. The kernel
+    /// lets a cgroup give controllers to ordinary children only while it holds no process itself.
+    pub fn empty_parent(&mut self, processes: &[Pid]) -> Result<()> {
+        let refuge = self.refuge.insert(Cgroup::create(&self.parent, "")?);
+        for process in processes {
+            files::write(&refuge.path, "cgroup.procs", &process.to_string())?;
         }
         Ok(())
     }
 
-    /// The parent's `children`, if any is a marker and none is a step's.
-    fn if_last_out(&self, mut children: Vec<PathBuf>) -> Option<Vec<PathBuf>> {
-        children.retain(|child| self.aside.as_ref().is_none_or(|aside| aside.path != *child));
-        let is_owed = children.iter().any(|child| marked_controller(child).is_some());
-        // A step of any owner counts, since it would lose its limits with the controller.
-        let has_step = children.iter().any(|child| cgroup::has_step_name(child));
-        (is_owed && !has_step).then_some(children)
+    /// Has the parent give `controllers` to the cgroup `step`, and `step` give them to its own
+    /// children. The step's processes must then go in those children.
+    pub fn enable(&self, step: &Cgroup, controllers: &[Controller]) -> Result<()> {
+        // Until this function returns, no step that is leaving can turn a controller off.
+        let path = self.parent.join(SUBTREE_CONTROL);
+        let (_lock, enabled) = read_with_shared_lock(&path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+
+        for Controller { name, file } in controllers {
+            // The marker is made first, so that a step that is killed here still leaves a record.
+            let is_off = !enabled.split_whitespace().any(|other| other == *name);
+            if is_off {
+                self.make_marker(name)?;
+            }
+
+            // While another step is turning a controller on, the kernel lists the controller before
+            // its files exist. Writing the same change again waits until they do.
+            if is_off || !step.path.join(file).exists() {
+                files::write(&self.parent, SUBTREE_CONTROL, &format!("+{name}"))?;
+            }
+
+            // While the step's cgroup passes the controller on, the kernel refuses to turn it off
+            // in the parent. systemd would otherwise do so whenever it reloads.
+            files::write(&step.path, SUBTREE_CONTROL, &format!("+{name}"))?;
+        }
+        Ok(())
     }
 
-    fn disable(&self) {
-        // Without waiting on the lock: any user who can read the file can hold it.
-        for _ in 0..50 {
-            if self.if_last_out(files::children(&self.parent)).is_none() {
+    fn make_marker(&self, controller: &str) -> Result<()> {
+        match files::make(&self.parent, &format!("{MARKER_PREFIX}{controller}")) {
+            Ok(_) => Ok(()),
+            // Another step is turning the same controller on.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            Err(error) => bail!("cannot make a cgroup in {}: {error}", self.parent.display()),
+        }
+    }
+
+    /// Turns off the controllers that steps have turned on, if no step is left in the parent.
+    fn disable_if_last(&self) {
+        for _ in 0..DISABLE_ATTEMPTS {
+            // Most steps can tell without the lock that there is nothing for them to do.
+            if !self.has_markers_and_no_step(&files::children(&self.parent)) {
                 return;
             }
-            let Ok(control) = files::open_for_writing(&self.parent, CONTROL) else { return };
-            if fcntl(&control, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK))).is_ok()
+
+            // Look again under the lock, since a step may have arrived meanwhile. This time the list
+            // of children must be complete.
+            let Ok(control) = files::open_for_writing(&self.parent, SUBTREE_CONTROL) else {
+                return;
+            };
+            if try_lock(&control, libc::F_WRLCK).is_ok()
                 && let Some(children) = files::all_children(&self.parent)
             {
-                return self.disable_marked(&self.if_last_out(children).unwrap_or_default());
+                if self.has_markers_and_no_step(&children) {
+                    self.disable_marked(&children);
+                }
+                return;
             }
+
+            // Closing the file releases the lock, if it was taken.
             drop(control);
             sleep(Duration::from_millis(1));
         }
     }
 
+    /// Whether the parent's `children` show that a step turned a controller on, and that no step's
+    /// cgroup is left.
+    fn has_markers_and_no_step(&self, children: &[PathBuf]) -> bool {
+        let has_marker = children.iter().any(|child| marked_controller(child).is_some());
+        // A step of any owner counts, since it would lose its limits with the controller. The refuge
+        // is named like a step's cgroup, but has no limits.
+        let refuge = self.refuge.as_ref().map(|refuge| &refuge.path);
+        let has_step =
+            children.iter().any(|child| cgroup::has_step_name(child) && Some(child) != refuge);
+        has_marker && !has_step
+    }
+
+    /// Removes the markers among the parent's `children`, and turns off their controllers.
     fn disable_marked(&self, children: &[PathBuf]) {
-        // Others' cgroups may have come to rely on a controller. Leaving it on costs them nothing,
-        // unless it keeps the parent from holding processes or ordinary cgroups.
-        let is_relied_on = self.aside.is_none()
-            && children.iter().any(|child| marked_controller(child).is_none())
-            && !files::read(&self.parent, "cgroup.type")
-                .is_ok_and(|kind| kind == "domain threaded");
-        for marker in children {
-            if let Some(controller) = marked_controller(marker)
-                && fs::remove_dir(marker).is_ok()
-                && !is_relied_on
-            {
-                let _ = files::write(&self.parent, CONTROL, &format!("-{controller}"));
+        // Other programs' cgroups in the parent may have come to rely on a controller, which is then
+        // left on. That is not possible if processes must return from the refuge, or if the
+        // controller makes the parent a threaded domain, in which ordinary cgroups cannot be used.
+        let has_foreign_child = children.iter().any(|child| marked_controller(child).is_none());
+        let must_turn_off = self.refuge.is_some()
+            || files::read(&self.parent, "cgroup.type").is_ok_and(|kind| kind == "domain threaded");
+        let turns_off = must_turn_off || !has_foreign_child;
+
+        for child in children {
+            let Some(controller) = marked_controller(child) else { continue };
+            if fs::remove_dir(child).is_ok() && turns_off {
+                let _ = files::write(&self.parent, SUBTREE_CONTROL, &format!("-{controller}"));
             }
         }
     }
@@ -126,34 +165,57 @@ impl EnabledControllers {
 
 impl Drop for EnabledControllers {
     fn drop(&mut self) {
-        self.disable();
-        let Some(aside) = self.aside.take() else { return };
-        // These are the launcher and its forks.
-        let standing = files::read(&aside.path, "cgroup.procs").unwrap_or_default();
-        let stranded = standing.lines().filter(|process| {
-            files::write(&self.parent, "cgroup.procs", process)
-                .is_err_and(|error| !is_no_such_process(&error))
-        });
-        if stranded.count() > 0 {
-            // Dropping it would kill them.
-            std::mem::forget(aside);
+        // The parent can take processes again only after its controllers are off.
+        self.disable_if_last();
+
+        // Move the processes in the refuge, which are the launcher and its forks, back to the parent.
+        let Some(refuge) = self.refuge.take() else { return };
+        let processes = files::read(&refuge.path, "cgroup.procs").unwrap_or_default();
+        let mut any_is_stranded = false;
+        for process in processes.lines() {
+            if let Err(error) = files::write(&self.parent, "cgroup.procs", process)
+                && !is_no_such_process(&error)
+            {
+                any_is_stranded = true;
+            }
+        }
+
+        // Dropping the refuge would kill what is left in it. A later step removes it as an orphan.
+        if any_is_stranded {
+            std::mem::forget(refuge);
         }
     }
 }
 
 fn is_no_such_process(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().and_then(|e| e.raw_os_error()) == Some(libc::ESRCH)
+    error.downcast_ref().and_then(io::Error::raw_os_error) == Some(libc::ESRCH)
 }
 
-/// The controller that `cgroup` is the marker of. A marker counts only if root made it, or the user
-/// who could turn the controller off anyway.
+/// Returns the name of the controller that `cgroup` is the marker of. A marker counts only if root
+/// made it, or the user who could turn the controller off anyway.
 fn marked_controller(cgroup: &Path) -> Option<&str> {
-    let controller = cgroup.file_name()?.to_str()?.strip_prefix(MARKER)?;
+    let controller = cgroup.file_name()?.to_str()?.strip_prefix(MARKER_PREFIX)?;
     let is_genuine = files::has_trusted_owner(cgroup)
-        || files::owner(cgroup) == files::owner(&cgroup.with_file_name(CONTROL));
-    is_genuine.then_some(controller)
+        || files::owner(cgroup) == files::owner(&cgroup.with_file_name(SUBTREE_CONTROL));
+    if is_genuine { Some(controller) } else { None }
 }
 
-fn whole_file(kind: i32) -> libc::flock {
-    libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 }
+/// Returns the file, which holds a shared lock until it is closed, and the file's text.
+fn read_with_shared_lock(path: &Path) -> io::Result<(File, String)> {
+    let mut file = File::open(path)?;
+    // The user who owns a delegated cgroup could hold the exclusive lock for ever.
+    lock::with_timeout(|| try_lock(&file, libc::F_RDLCK))?;
+    let mut text = String::new();
+    file.read_to_string(&mut text)?;
+    Ok((file, text))
+}
+
+/// Takes an open file description lock on the whole of `file`, or fails with `WouldBlock`.
+///
+/// With `flock`, any user who can read the file could take the exclusive lock and keep steps from
+/// starting. With this kind of lock, that takes the right to write the file.
+fn try_lock(file: &File, kind: i32) -> io::Result<()> {
+    let lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(file, FcntlArg::F_OFD_SETLK(&lock))?;
+    Ok(())
 }

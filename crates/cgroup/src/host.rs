@@ -1,6 +1,9 @@
-//! What the kernel will enforce for a process, found without changing anything.
+//! Finds out which kinds of confinement the kernel can enforce on a process, and in which cgroup
+//! each would be made. Nothing here changes a cgroup.
+//!
+//! The *caller* is the process whose step is to be confined: this process, or the helper's client.
 
-use std::cell::LazyCell;
+use std::cell::OnceCell;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,44 +13,10 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use steprun_sys::bpf;
 
-use crate::v2::Parent;
+use crate::v2::V2Parent;
 use crate::{Hierarchy, Membership, Obstacle, beside, cgroup, files, filter, obstacle, v1};
 
-/// The cgroup in which one part of the confinement is made.
-#[derive(Clone)]
-pub enum ParentCgroup {
-    V1(PathBuf),
-    V2(Parent),
-}
-
-impl ParentCgroup {
-    pub fn path(&self) -> &Path {
-        let (Self::V1(path) | Self::V2(Parent { path, .. })) = self;
-        path
-    }
-
-    fn closed_to(self, uid: u32) -> Result<Self, Obstacle> {
-        let is_open = |file: PathBuf| {
-            fs::metadata(file).is_ok_and(|file| file.uid() == uid || file.mode() & 0o022 != 0)
-        };
-        let files: &[&str] = match self {
-            // On v1, whoever can make a cgroup can move into it.
-            Self::V1(_) => &["cgroup.procs", "tasks", "."],
-            Self::V2(_) => &["cgroup.procs"],
-        };
-        // Above the hierarchy's root, anyone may have made files of these names.
-        let device = |path: &Path| fs::metadata(path).map(|directory| directory.dev()).ok();
-        let mut cgroups =
-            self.path().ancestors().take_while(|it| device(it) == device(self.path()));
-        let Some(open) = cgroups.find(|it| files.iter().any(|name| is_open(it.join(name)))) else {
-            return Ok(self);
-        };
-        let cause = format!("the user could move its tasks to {}", open.display());
-        obstacle(cause, "call steprun from a cgroup that only root can write")
-    }
-}
-
-/// The parts to look for.
+/// The kinds of confinement that the site's config has turned on.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Wanted {
     pub cpus: bool,
@@ -55,100 +24,203 @@ pub struct Wanted {
     pub memory: bool,
 }
 
-/// What a [`Host`] says to another process.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Offer {
-    pub cpus: Result<Place, Obstacle>,
-    pub devices: Result<Place, Obstacle>,
-    pub memory: Result<Place, Obstacle>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Place {
-    pub cgroup_version: u8,
-    pub parent: String,
-}
-
-/// Where each part of a process's confinement can be made.
+/// For each kind of confinement, the cgroup in which it would be made, or why it cannot be.
 pub struct Host {
     pub cpus: Result<ParentCgroup, Obstacle>,
     pub devices: Result<ParentCgroup, Obstacle>,
     pub memory: Result<ParentCgroup, Obstacle>,
-    /// Where a step goes on v2 even if it has nothing to be kept from.
-    pub named_parent: Option<Result<Parent, Obstacle>>,
+    /// The config's `confine.cgroup_parent`, if it applies. A step gets a cgroup there even if the
+    /// step has no limit to enforce.
+    pub named_parent: Option<Result<V2Parent, Obstacle>>,
+}
+
+/// The existing cgroup in which a step's cgroup is made, for one kind of confinement.
+#[derive(Clone)]
+pub enum ParentCgroup {
+    V1(PathBuf),
+    V2(V2Parent),
+}
+
+/// A summary of a [`Host`], which the helper sends to its client.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub cpus: Result<OfferedParent, Obstacle>,
+    pub devices: Result<OfferedParent, Obstacle>,
+    pub memory: Result<OfferedParent, Obstacle>,
+}
+
+/// A [`ParentCgroup`] as it is shown to the user.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OfferedParent {
+    pub cgroup_version: u8,
+    pub parent: String,
 }
 
 impl Host {
-    /// `named` is a v2 cgroup to use in place of the process's own, unless that is a step's.
-    pub fn probe(own: &Membership, wanted: Wanted, named: Option<&Path>) -> Self {
-        let is_nested = || own.directory(Hierarchy::V2).is_ok_and(|it| cgroup::is_in_ours(&it));
-        let named_parent = named.filter(|_| !is_nested()).map(|path| Parent::named(own, path));
-        let parent = LazyCell::new(|| named_parent.clone().unwrap_or_else(|| Parent::own(own)));
-        let controller = |name| match own.find(Hierarchy::V1(name)) {
-            Some(_) => own.writable_directory(Hierarchy::V1(name)).map(ParentCgroup::V1),
-            None => (*parent).clone()?.offering(name).map(ParentCgroup::V2),
+    /// Finds where each `wanted` kind of confinement can be made for the process `caller`.
+    ///
+    /// `named` is a v2 cgroup that the config says to use in place of the caller's own.
+    pub fn probe(caller: &Membership, wanted: Wanted, named: Option<&Path>) -> Self {
+        // A step inside another step stays there, or it would escape the outer step's limits.
+        let named_parent = match named {
+            Some(path) if !is_inside_a_step(caller) => Some(V2Parent::named(caller, path)),
+            _ => None,
         };
-        let devices = || device_parent(own, named_parent.is_some(), || (*parent).clone());
-        let off = || obstacle("it is turned off", "turn it on");
+        let search = Search { caller, named_parent, own_parent: OnceCell::new() };
+        let off = obstacle("this kind of confinement is turned off", "turn it on in the config");
         Self {
-            cpus: if wanted.cpus { controller("cpuset") } else { off() },
-            devices: if wanted.devices { devices() } else { off() },
-            memory: if wanted.memory { controller("memory") } else { off() },
-            named_parent: named_parent.clone(),
+            cpus: if wanted.cpus { search.for_controller("cpuset") } else { off.clone() },
+            devices: if wanted.devices { search.for_devices() } else { off.clone() },
+            memory: if wanted.memory { search.for_controller("memory") } else { off },
+            named_parent: search.named_parent,
         }
     }
 
-    /// Also a memory limit beside the process's cgroup, for a maker that will outlast that one.
-    pub fn or_beside(mut self, own: &Membership) -> Self {
+    /// If no memory limit can be made beneath the caller's cgroup, looks for one beside it.
+    ///
+    /// Such a step must be killed when the caller's cgroup is emptied. So only a process that
+    /// outlives the processes of that cgroup may use this.
+    pub fn or_beside(mut self, caller: &Membership) -> Self {
         if self.memory.is_err()
             && self.named_parent.is_none()
-            && let Some(parent) = beside::parent(own)
+            && let Some(parent) = beside::parent(caller)
         {
             self.memory = parent.map(ParentCgroup::V2);
         }
         self
     }
 
-    pub fn offer(&self) -> Offer {
-        let place = |it: ParentCgroup| Place {
-            cgroup_version: if matches!(it, ParentCgroup::V1(_)) { 1 } else { 2 },
-            parent: it.path().display().to_string(),
-        };
-        let parts = [&self.cpus, &self.devices, &self.memory];
-        let [cpus, devices, memory] = parts.map(|part| part.clone().map(place));
-        Offer { cpus, devices, memory }
+    /// Rules out each kind of confinement that the user `uid` could move a process out of.
+    pub fn closed_to(self, uid: u32) -> Self {
+        Self {
+            cpus: self.cpus.and_then(|parent| parent.closed_to(uid)),
+            devices: self.devices.and_then(|parent| parent.closed_to(uid)),
+            memory: self.memory.and_then(|parent| parent.closed_to(uid)),
+            named_parent: self.named_parent,
+        }
     }
 
-    /// Only the parts that this user could not move a process out of.
-    pub fn closed_to(self, uid: u32) -> Self {
-        let parts = [self.cpus, self.devices, self.memory];
-        let [cpus, devices, memory] = parts.map(|parent| parent?.closed_to(uid));
-        Self { cpus, devices, memory, ..self }
+    pub fn offer(&self) -> Offer {
+        Offer {
+            cpus: self.cpus.clone().map(OfferedParent::from),
+            devices: self.devices.clone().map(OfferedParent::from),
+            memory: self.memory.clone().map(OfferedParent::from),
+        }
     }
 }
 
-/// A hybrid host has both kinds of filter. That of v1 is the cheaper, but it is sure only beneath
-/// a list of denied devices.
-fn device_parent(
-    own: &Membership,
-    prefers_v2: bool,
-    parent: impl FnOnce() -> Result<Parent, Obstacle>,
-) -> Result<ParentCgroup, Obstacle> {
-    if !geteuid().is_root() {
-        return obstacle("only root may filter devices", "start steprun-helper");
+fn is_inside_a_step(caller: &Membership) -> bool {
+    caller.directory(Hierarchy::V2).is_ok_and(|own| cgroup::is_in_a_step(&own))
+}
+
+/// The search for parent cgroups that [`Host::probe`] makes.
+struct Search<'a> {
+    caller: &'a Membership,
+    named_parent: Option<Result<V2Parent, Obstacle>>,
+    /// The caller's own v2 cgroup. It is examined once at most, and on a v1 host often not at all.
+    own_parent: OnceCell<Result<V2Parent, Obstacle>>,
+}
+
+impl Search<'_> {
+    fn v2_parent(&self) -> Result<V2Parent, Obstacle> {
+        match &self.named_parent {
+            Some(named) => named.clone(),
+            None => self.own_parent.get_or_init(|| V2Parent::own(self.caller)).clone(),
+        }
     }
-    // Cgroup v1 needs no BPF, but the same right, which `capget` misreports in a user namespace.
-    if bpf::try_call() == Err(Errno::EPERM) {
-        let cause = "filtering devices takes CAP_SYS_ADMIN on the host, and the bpf call";
-        return obstacle(cause, "allow both, or have the container's runtime filter them");
+
+    /// Finds the parent for a cpuset or a memory limit. The kernel gives a controller either to a
+    /// v1 hierarchy or to v2, and never to both.
+    fn for_controller(&self, name: &'static str) -> Result<ParentCgroup, Obstacle> {
+        let v1 = Hierarchy::V1(name);
+        if self.caller.find(v1).is_some() {
+            return Ok(ParentCgroup::V1(self.caller.writable_directory(v1)?));
+        }
+        Ok(ParentCgroup::V2(self.v2_parent()?.offering(name)?))
     }
-    let v2 = || parent().and_then(|it| filter::probe(&it.path).map(|()| ParentCgroup::V2(it)));
-    if prefers_v2 || own.find(Hierarchy::V1("devices")).is_none() {
-        return v2();
+
+    /// Finds the parent for a device filter. A host can have the v1 `devices` controller and v2's
+    /// BPF filters at the same time.
+    fn for_devices(&self) -> Result<ParentCgroup, Obstacle> {
+        if !geteuid().is_root() {
+            return obstacle("only root may filter devices", "start steprun-helper");
+        }
+        // Both versions need CAP_SYS_ADMIN in the host's user namespace. `capget` answers only for
+        // this process's own namespace, so a `bpf` call is the test even where v1 will be used.
+        if bpf::try_call() == Err(Errno::EPERM) {
+            let cause = "filtering devices takes CAP_SYS_ADMIN on the host, and the bpf call";
+            return obstacle(cause, "allow both, or have the container's runtime filter them");
+        }
+
+        let v1 = Hierarchy::V1("devices");
+        if self.named_parent.is_some() || self.caller.find(v1).is_none() {
+            return self.for_bpf_filter();
+        }
+
+        // A v1 filter is the quicker to make. It is sure to work only if the parent allows devices
+        // by default, because v1 cannot carve one device out of a rule such as `c 195:* rwm`.
+        let directory = self.caller.writable_directory(v1)?;
+        if files::read(&directory, "devices.list").is_ok_and(|list| list == v1::ALLOWS_BY_DEFAULT) {
+            return Ok(ParentCgroup::V1(directory));
+        }
+        // If BPF cannot be used either, `v1::deny` refuses a step that such a rule would affect.
+        self.for_bpf_filter().or(Ok(ParentCgroup::V1(directory)))
     }
-    let directory = own.writable_directory(Hierarchy::V1("devices"))?;
-    if files::read(&directory, "devices.list").is_ok_and(|list| list == v1::DENY_LIST) {
-        return Ok(ParentCgroup::V1(directory));
+
+    fn for_bpf_filter(&self) -> Result<ParentCgroup, Obstacle> {
+        let parent = self.v2_parent()?;
+        filter::probe(&parent.path)?;
+        Ok(ParentCgroup::V2(parent))
     }
-    v2().or(Ok(ParentCgroup::V1(directory)))
+}
+
+impl ParentCgroup {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::V1(path) => path,
+            Self::V2(parent) => &parent.path,
+        }
+    }
+
+    /// Returns `self`, unless the user `uid` could move a process from a child of this cgroup to
+    /// this cgroup or to one above it.
+    fn closed_to(self, uid: u32) -> Result<Self, Obstacle> {
+        let ways_in: &[&str] = match self {
+            // On v1, a user who can write to the directory can make a cgroup there and move into it.
+            Self::V1(_) => &["cgroup.procs", "tasks", "."],
+            Self::V2(_) => &["cgroup.procs"],
+        };
+        let hierarchy = file_system_of(self.path());
+        for cgroup in self.path().ancestors() {
+            // Above the hierarchy's root, files with these names mean nothing to the kernel.
+            if file_system_of(cgroup) != hierarchy {
+                break;
+            }
+            if ways_in.iter().any(|name| may_be_written_by(uid, &cgroup.join(name))) {
+                let cause = format!("the user could move its tasks to {}", cgroup.display());
+                return obstacle(cause, "call steprun from a cgroup that only root can write");
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl From<ParentCgroup> for OfferedParent {
+    fn from(parent: ParentCgroup) -> Self {
+        let cgroup_version = match parent {
+            ParentCgroup::V1(_) => 1,
+            ParentCgroup::V2(_) => 2,
+        };
+        Self { cgroup_version, parent: parent.path().display().to_string() }
+    }
+}
+
+fn file_system_of(path: &Path) -> Option<u64> {
+    Some(fs::metadata(path).ok()?.dev())
+}
+
+/// Whether `uid` owns the file, or any group may write it. The user's groups are not looked up, so
+/// this errs on the side of saying yes.
+fn may_be_written_by(uid: u32, path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.uid() == uid || file.mode() & 0o022 != 0)
 }

@@ -1,6 +1,15 @@
-//! A checked [`CgroupSpec`] becomes a step's cgroups: a cpuset, a memory limit and a device filter.
+//! Makes and removes a step's cgroups: a cpuset, a memory limit and a device filter, on cgroup v1,
+//! on cgroup v2, or on a host that has both.
 //!
-//! [`Host::probe`] finds what a process's own cgroups allow, and [`StepCgroups::create`] makes them.
+//! 1. A [`Membership`] says which cgroups the step's launcher is in.
+//! 2. [`Host::probe`] finds the cgroup in which each kind of confinement can be made, or the
+//!    [`Obstacle`] that rules it out.
+//! 3. [`StepCgroups::create`] makes the cgroups that a [`CgroupSpec`] describes. Dropping the
+//!    [`StepCgroups`] removes them.
+//!
+//! This code runs as root on behalf of users, who may own cgroups near the step's and can change
+//! those at any time. It therefore goes by a cgroup's name only if root owns the cgroup, and never
+//! waits long for a lock.
 
 mod beside;
 mod cgroup;
@@ -10,6 +19,7 @@ pub mod filter;
 mod host;
 mod locate;
 mod lock;
+mod orphan;
 mod slurm;
 mod spec;
 mod step;
@@ -22,21 +32,21 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::beside::Orphan;
-pub use self::host::{Host, Offer, Place, Wanted};
+pub use self::host::{Host, Offer, OfferedParent, OfferedParent as Place, Wanted};
 pub use self::locate::{Hierarchy, Membership};
+pub use self::orphan::Orphan;
 pub use self::slurm::SlurmStep;
 pub use self::spec::{CgroupSpec, Denied, DeviceNumber, IdSet};
 pub use self::step::{CgroupPaths, StepCgroups};
 
-/// Why a part of the confinement cannot be had.
+/// Something in the host's set-up that keeps steprun from doing what was asked, and how to mend it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Obstacle {
     pub cause: String,
     pub remedy: String,
 }
 
-/// Fails with an [`Obstacle`].
+/// Returns an [`Obstacle`] as an error.
 pub fn obstacle<T>(cause: impl Into<String>, remedy: impl Into<String>) -> Result<T, Obstacle> {
     Err(Obstacle { cause: cause.into(), remedy: remedy.into() })
 }

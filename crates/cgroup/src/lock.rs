@@ -1,10 +1,11 @@
-//! Waiting for a file lock that a user may be holding, and may never release.
+//! Waits for a file lock that a user may be holding, and may never release.
 
 use std::io::{self, ErrorKind};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// Shorter than the time that the helper's client waits for a reply.
+/// How long to wait for a lock. The helper's client waits longer than this for a reply, and so is
+/// told the cause.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Calls `try_lock` again for as long as it fails with `WouldBlock`, for at most [`TIMEOUT`].

@@ -1,4 +1,7 @@
-//! Removes the cgroups that Slurm leaves when it kills a job while ours are still beneath them.
+//! Recognises Slurm's cgroups, and removes those that Slurm could not remove because of steprun.
+//!
+//! When Slurm kills a job, it tries once to remove the job's cgroups. That fails if a cgroup of
+//! steprun's is still beneath them, and Slurm then leaves its own cgroups there for good.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,66 +14,92 @@ use crate::{Hierarchy, Membership, cgroup, files, lock};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The `step_batch` or `step_N` that `cgroup` is in. From 26.05 a job's cgroup may be named by its SLUID.
-pub fn step_of(cgroup: &Path) -> Option<&Path> {
-    let name = |path: &Path, up| path.ancestors().nth(up).map(files::name).unwrap_or_default();
-    cgroup.ancestors().find(|step| {
-        name(step, 0).starts_with("step_")
-            && (name(step, 1).starts_with("job_") || name(step, 2).ends_with("slurmstepd.scope"))
-    })
-}
+/// The v1 hierarchies that Slurm uses to track a step, and in which steprun makes no cgroup.
+const SLURM_ONLY: [Hierarchy; 2] = [Hierarchy::V1("freezer"), Hierarchy::V1("cpuacct")];
 
-/// As [`step_of`], but only in a job's cgroup that has a trusted owner. The step's own cgroup proves
-/// nothing, because on v1 Slurm gives it to the job's user.
+/// Returns the cgroup of the Slurm step, such as `step_batch` or `step_0`, that `cgroup` is in.
+/// Returns `None` unless the cgroup of that step's job has a trusted owner.
+///
+/// The owner of the step's own cgroup proves nothing, because on v1 Slurm gives it to the user.
 pub fn trusted_step_of(cgroup: &Path) -> Option<&Path> {
-    let step = step_of(cgroup)?;
-    files::has_trusted_owner(step.parent()?).then_some(step)
+    let step = cgroup.ancestors().find(|ancestor| is_named_as_a_step(ancestor))?;
+    let job = step.parent()?;
+    if files::has_trusted_owner(job) { Some(step) } else { None }
 }
 
-/// In each hierarchy: a Slurm step's cgroup, and the one that Slurm locks to make or remove a job's.
-pub struct SlurmStep(Vec<(PathBuf, PathBuf)>);
+/// Whether `cgroup` has the name and the place of a Slurm step's cgroup. A job's cgroup is named
+/// `job_ID`. From Slurm 26.05 it may have another name, and is then in `slurmstepd.scope`.
+fn is_named_as_a_step(cgroup: &Path) -> bool {
+    let Some(job) = cgroup.parent() else { return false };
+    let is_in_job = files::name(job).starts_with("job_")
+        || job.parent().is_some_and(|scope| files::name(scope).ends_with("slurmstepd.scope"));
+    is_in_job && files::name(cgroup).starts_with("step_")
+}
+
+/// The cgroups of the Slurm step that a process is in, one for each hierarchy.
+pub struct SlurmStep(Vec<SlurmStepCgroup>);
+
+struct SlurmStepCgroup {
+    step: PathBuf,
+    /// The cgroup that Slurm locks while it makes or removes a job's cgroups. On v2 that is
+    /// `slurmstepd.scope`, and on v1 the root of the hierarchy.
+    top: PathBuf,
+}
 
 impl SlurmStep {
-    /// `None` inside a step of ours too, whose own maker sees to it.
-    pub fn around(own: &Membership) -> Option<Self> {
-        let mut trees = Vec::new();
-        for hierarchy in ["freezer", "cpuacct"].map(Hierarchy::V1).into_iter().chain(Hierarchy::ALL)
-        {
-            let Ok(directory) = own.directory(hierarchy) else { continue };
-            if cgroup::is_in_ours(&directory) {
+    /// Returns the Slurm step that the process is in. Returns `None` if the process is also inside a
+    /// step of steprun's, since the maker of that outer step cleans up after Slurm.
+    pub fn around(process: &Membership) -> Option<Self> {
+        let mut cgroups = Vec::new();
+        for hierarchy in SLURM_ONLY.into_iter().chain(Hierarchy::ALL) {
+            let Ok(directory) = process.directory(hierarchy) else { continue };
+            if cgroup::is_in_a_step(&directory) {
                 return None;
             }
-            // `slurmstepd.scope/job_1/step_0` on v2, and `slurm/uid_0/job_1/step_0` in the root on v1.
+            let Some(step) = trusted_step_of(&directory) else { continue };
+            // A step is `slurmstepd.scope/job_1/step_0` on v2, and `/slurm/uid_0/job_1/step_0` on v1.
             let depth = if hierarchy == Hierarchy::V2 { 2 } else { 4 };
-            let tree = |step: &Path| Some((step.into(), step.ancestors().nth(depth)?.into()));
-            trees.extend(trusted_step_of(&directory).and_then(tree));
+            let Some(top) = step.ancestors().nth(depth) else { continue };
+            cgroups.push(SlurmStepCgroup { step: step.into(), top: top.into() });
         }
-        (!trees.is_empty()).then_some(Self(trees))
+        if cgroups.is_empty() { None } else { Some(Self(cgroups)) }
     }
 
-    /// Moves this process to where `slurmstepd` goes when its step has ended.
+    /// Moves this process out of the Slurm step, so that Slurm does not kill it with the step. The
+    /// process goes where `slurmstepd` itself goes when its step has ended.
     pub fn leave(&self) -> Result<()> {
-        self.0.iter().try_for_each(|(_, top)| match top.join("tasks").exists() {
-            true => files::write(top, "tasks", "0"),
-            false => files::write(&top.join("system"), "cgroup.procs", "0"),
-        })
+        for SlurmStepCgroup { top, .. } in &self.0 {
+            let is_v1 = top.join("tasks").exists();
+            if is_v1 {
+                files::write(top, "tasks", "0")?;
+            } else {
+                files::write(&top.join("system"), "cgroup.procs", "0")?;
+            }
+        }
+        Ok(())
     }
 
-    /// Waits for the step's end. The job's cgroup stays if it has another step's.
+    /// Waits until the Slurm step has no process, and then removes its cgroups. The job's cgroups
+    /// are removed too, if they are empty. Kills no process.
     pub fn remove(&self) {
-        // `slurmstepd` is the last to leave, and has read its counters by then.
-        while self.0.iter().any(|(step, _)| !cgroup::members(step).is_empty()) {
+        // `slurmstepd` is the last process to leave the step, and has read its counters by then.
+        while self.0.iter().any(|cgroup| !cgroup::members(&cgroup.step).is_empty()) {
             sleep(POLL_INTERVAL);
         }
-        // A dead process leaves its cgroup a moment after it leaves the list of members.
+        // A cgroup stays busy for a moment after its last process has left the list of members.
         sleep(POLL_INTERVAL);
-        for (step, top) in &self.0 {
-            // Any user can hold this lock. The empty cgroups are then left where they are.
-            if let Ok(top) = File::open(top)
-                && lock::with_timeout(|| Ok(top.try_lock()?)).is_ok()
-            {
-                let _ = cgroup::remove_tree(step);
-                let _ = fs::remove_dir(step.with_file_name(""));
+
+        for SlurmStepCgroup { step, top } in &self.0 {
+            // Slurm's lock keeps the job's cgroup from being removed just as a new step starts in
+            // it. Any user can hold that lock, and the empty cgroups are then left where they are.
+            let Ok(top) = File::open(top) else { continue };
+            if lock::with_timeout(|| Ok(top.try_lock()?)).is_err() {
+                continue;
+            }
+            let _ = cgroup::remove_tree(step);
+            // The kernel refuses to remove the job's cgroup while it has another step's.
+            if let Some(job) = step.parent() {
+                let _ = fs::remove_dir(job);
             }
         }
     }

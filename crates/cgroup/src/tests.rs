@@ -1,20 +1,23 @@
-//! The parts that are pure functions.
+//! Tests of the device filter's program and of the search through mounts, which need no cgroup.
 
 use std::path::Path;
 
 use steprun_sys::bpf::Instruction;
 
-use crate::filter::opcode::*;
 use crate::filter::program;
+use crate::filter::program::opcode::*;
 use crate::locate::find_mounted;
 use crate::{Denied, Hierarchy};
 
-/// Runs a program as the kernel would.
+/// Interprets a BPF device filter, and returns whether it allows the access that `context` describes.
+/// `context` has the fields of `struct bpf_cgroup_dev_ctx`: access and type, major, and minor.
 fn allows(program: &[Instruction], context: [u32; 3]) -> bool {
-    let (mut registers, mut next) = ([0i64; 11], 0);
+    let mut registers = [0i64; 11];
+    let mut next = 0;
     loop {
         let Instruction { opcode, registers: both, offset, immediate } = program[next];
-        let (source, value) = (registers[usize::from(both >> 4)], i64::from(immediate));
+        let source = registers[usize::from(both >> 4)];
+        let value = i64::from(immediate);
         let target = &mut registers[usize::from(both & 15)];
         next += 1;
         match opcode {
@@ -44,16 +47,21 @@ fn the_program_denies_the_listed_character_devices_and_nothing_else() {
         let program = program(&denied);
         for device in &all {
             let access = rng.u32(1..8) << 16;
-            let opens = |kind| allows(&program, [access | kind, device.0, device.1]);
-            assert_eq!(opens(2), !denied.contains(device), "{device:?}");
-            assert!(opens(1), "block device {device:?}");
+            let opens_character = allows(&program, [access | 2, device.0, device.1]);
+            let opens_block = allows(&program, [access | 1, device.0, device.1]);
+            assert_eq!(opens_character, !denied.contains(device), "{device:?}");
+            assert!(opens_block, "block device {device:?}");
         }
     }
 }
 
+/// Looks for the cgroup `path` among `mounts`. Each mount is given as its root, its mount point, and
+/// the last three fields of its line in `mountinfo`.
 fn found(mounts: &[(&str, &str, &str)], hierarchy: Hierarchy, path: &str) -> Option<String> {
-    let line = |(root, at, rest)| format!("37 36 0:33 {root} {at} rw shared:9 - {rest}\n");
-    let mountinfo: String = mounts.iter().copied().map(line).collect();
+    let mut mountinfo = String::new();
+    for (root, mount_point, rest) in mounts {
+        mountinfo += &format!("37 36 0:33 {root} {mount_point} rw shared:9 - {rest}\n");
+    }
     let directory = find_mounted(mountinfo.as_bytes(), hierarchy, Path::new(path));
     directory.map(|directory| directory.display().to_string())
 }

@@ -1,4 +1,4 @@
-//! The step's settings on cgroup v1, where each controller has a hierarchy of its own.
+//! Sets a step's limits on cgroup v1, where each controller has a hierarchy of its own.
 
 use std::path::Path;
 
@@ -8,45 +8,63 @@ use crate::files::{self, read, write};
 use crate::spec::list_within;
 use crate::{CgroupSpec, Denied, obstacle};
 
-/// What `devices.list` shows when all is allowed that is not denied.
-pub const DENY_LIST: &str = "a *:* rwm";
+/// The text of `devices.list` in a cgroup that allows every device that has not been denied.
+pub const ALLOWS_BY_DEFAULT: &str = "a *:* rwm";
 
+/// Gives `cgroup`, a new child of the cpuset `parent`, the CPUs and memory nodes of `spec`.
 pub fn set_cpuset(parent: &Path, cgroup: &Path, spec: &CgroupSpec) -> Result<()> {
-    // `mount -t cpuset` gives the files bare names.
+    // If the hierarchy was mounted with `mount -t cpuset`, its files have no prefix.
     let prefix = if parent.join("cpuset.cpus").exists() { "cpuset." } else { "" };
-    // Beneath a balanced cpuset this flag changes nothing, except that while it is set the kernel
-    // rebuilds its scheduling domains when the cpuset is filled, and again when it is removed.
-    let balance = format!("{prefix}sched_load_balance");
-    if read(parent, &balance)? == "1" {
-        write(cgroup, &balance, "0")?;
+
+    // Beneath a parent that balances load, this flag has no effect on scheduling. While it is set,
+    // though, the kernel rebuilds its scheduling domains when the cpuset is filled or removed.
+    let load_balance = format!("{prefix}sched_load_balance");
+    if read(parent, &load_balance)? == "1" {
+        write(cgroup, &load_balance, "0")?;
     }
-    for (name, asked) in [("mems", &spec.memory_nodes), ("cpus", &spec.cpus)] {
-        let own = read(parent, &format!("{prefix}effective_{name}"))?;
-        write(cgroup, &format!("{prefix}{name}"), &list_within(asked, own, name, parent)?)?;
+
+    // A new v1 cpuset is empty, and takes no process until both of its lists have been written.
+    for (kind, asked) in [("mems", &spec.memory_nodes), ("cpus", &spec.cpus)] {
+        let available = read(parent, &format!("{prefix}effective_{kind}"))?;
+        let list = list_within(asked, available, kind, parent)?;
+        write(cgroup, &format!("{prefix}{kind}"), &list)?;
     }
     Ok(())
 }
 
-pub fn set_memory(parent: &Path, cgroup: &Path, limit: &str) -> Result<()> {
+/// Limits `cgroup`, a new child of the memory cgroup `parent`, to `bytes` of memory and swap.
+pub fn set_memory(parent: &Path, cgroup: &Path, bytes: u64) -> Result<()> {
+    // Without `use_hierarchy`, a child's memory is not counted against its parent's limit. That is
+    // harmless only in the root cgroup, which has no limit and is the only one with `release_agent`.
     if read(parent, "memory.use_hierarchy")? == "0" && !parent.join("release_agent").exists() {
         let cause = format!("a cgroup in {} would escape its memory limit", parent.display());
         obstacle(cause, "set its memory.use_hierarchy, or confine.memory = false")?
     }
-    write(cgroup, "memory.limit_in_bytes", limit)?;
-    // This is inherited, and would leave a task hanging at our limit, which no manager watches.
+
+    let limit = bytes.to_string();
+    write(cgroup, "memory.limit_in_bytes", &limit)?;
+
+    // A manager may turn the OOM killer off to handle its own limit, and a child inherits that. A
+    // task would then hang for ever at the step's limit, which the manager does not watch.
     if files::field(cgroup, "memory.oom_control", "oom_kill_disable") == Some(1) {
         write(cgroup, "memory.oom_control", "0")?;
     }
+
+    // The step must not get round its limit by swapping. If the kernel does not count swap, the
+    // step is kept from swapping at all.
     if cgroup.join("memory.memsw.limit_in_bytes").exists() {
-        return write(cgroup, "memory.memsw.limit_in_bytes", limit);
+        write(cgroup, "memory.memsw.limit_in_bytes", &limit)
+    } else {
+        write(cgroup, "memory.swappiness", "0")
     }
-    // The kernel does not count swap, so the step must not overflow into it.
-    write(cgroup, "memory.swappiness", "0")
 }
 
+/// Keeps the processes of the `devices` cgroup `cgroup` from opening the devices `denied`.
 pub fn deny(cgroup: &Path, denied: &Denied) -> Result<()> {
     let allowed = read(cgroup, "devices.list")?;
     for &(major, minor) in denied {
+        // In a cgroup that lists its allowed devices, a denial removes only the rule with exactly
+        // the same numbers. The kernel reports success, and leaves a wildcard rule as it was.
         if let Some(rule) = allowed.lines().find(|rule| is_wildcard_for(rule, major, minor)) {
             let cause = format!("cgroup v1 cannot deny device {major}:{minor} beneath `{rule}`");
             obstacle(cause, "allow the job's devices one by one, or use --confine-devices=none")?
@@ -56,12 +74,16 @@ pub fn deny(cgroup: &Path, denied: &Denied) -> Result<()> {
     Ok(())
 }
 
-/// In a list of allowed devices, a denial removes only the rule with the very same numbers. The
-/// kernel accepts it and leaves a wider rule as it was.
+/// Whether `rule`, a line of `devices.list` such as `c 195:* rwm`, uses a wildcard to let the
+/// character device `major:minor` be opened.
 fn is_wildcard_for(rule: &str, major: u32, minor: u32) -> bool {
-    let ["c", majors, minors, access] = rule.split([' ', ':']).collect::<Vec<_>>()[..] else {
-        return false;
-    };
-    let covers = |numbers: &str, number| numbers == "*" || numbers.parse() == Ok(number);
+    let fields: Vec<&str> = rule.split([' ', ':']).collect();
+    let ["c", majors, minors, access] = fields[..] else { return false };
+    // The access `m` allows only `mknod`, and the new file could still not be opened.
     rule.contains('*') && access != "m" && covers(majors, major) && covers(minors, minor)
+}
+
+/// Whether `pattern`, which is `*` or one number, matches `number`.
+fn covers(pattern: &str, number: u32) -> bool {
+    pattern == "*" || pattern.parse() == Ok(number)
 }

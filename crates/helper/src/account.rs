@@ -1,4 +1,4 @@
-//! Whose limit of sessions a connection counts against.
+//! Decides which user a connection to the helper counts against, for the limit on sessions.
 //!
 //! A user with subordinate uids can connect as thousands of uids from a user namespace. All such
 //! connections count against the user who made the namespace.
@@ -11,11 +11,14 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::sys::socket::UnixCredentials;
+use nix::unistd::Pid;
 
 use crate::caller::Caller;
 
+/// The connections that share one limit on sessions.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Account {
+    /// The connections of this uid, and those from user namespaces that this uid has made.
     User(u32),
     /// The process that connected has ended or changed its uid. Neither steprun nor the plugin
     /// does that, so filling this account takes nothing from their users.
@@ -28,17 +31,22 @@ impl Account {
     }
 }
 
+/// Returns the uid on the host that answers for the process that has connected.
 fn responsible_uid(peer: &UnixCredentials) -> Result<u32> {
-    let caller = Caller::find(nix::unistd::Pid::from_raw(peer.pid()), peer.uid())?;
+    let caller = Caller::find(Pid::from_raw(peer.pid()), peer.uid())?;
+
+    // A caller whose uids are mapped as the helper's are is an ordinary process of the host.
     if caller.read("uid_map")? == fs::read("/proc/self/uid_map")? {
         return Ok(peer.uid());
     }
-    // A user can nest namespaces that belong to subordinate uids, so the outermost one counts.
-    let ours = fs::metadata("/proc/self/ns/user")?.ino();
+
+    // A user can nest namespaces that belong to subordinate uids. So walk up from the caller's user
+    // namespace to the outermost one, whose parent is the helper's own.
+    let helpers = fs::metadata("/proc/self/ns/user")?.ino();
     let mut namespace = caller.open("ns/user")?;
     loop {
         let parent = parent_of(&namespace)?;
-        if parent.metadata()?.ino() == ours {
+        if parent.metadata()?.ino() == helpers {
             break;
         }
         namespace = parent;
@@ -50,19 +58,21 @@ fn responsible_uid(peer: &UnixCredentials) -> Result<u32> {
     }
 }
 
+/// Opens the user namespace in which `namespace` was made.
 #[expect(unsafe_code)]
 fn parent_of(namespace: &File) -> io::Result<File> {
-    // SAFETY: this request takes no argument, and returns a new descriptor that nothing else owns.
+    // SAFETY: `NS_GET_PARENT` takes no argument, and returns a new descriptor that nothing else owns.
     unsafe {
         let parent = Errno::result(libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT))?;
         Ok(File::from_raw_fd(parent))
     }
 }
 
+/// Returns the uid that made the user namespace `namespace`.
 #[expect(unsafe_code)]
 fn owner_of(namespace: &File) -> io::Result<u32> {
     let mut uid: libc::uid_t = 0;
-    // SAFETY: this request writes one `uid_t` through the pointer.
+    // SAFETY: `NS_GET_OWNER_UID` writes one `uid_t` through the pointer.
     Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &mut uid) })?;
     Ok(uid)
 }

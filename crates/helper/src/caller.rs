@@ -10,14 +10,17 @@ use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 use steprun_cgroup::files;
 
+/// A client's process, held in a way that tells it from a later process with the same id.
 pub struct Caller {
     pub pid: Pid,
-    /// `/proc/PID`. Reads through it fail once the process has ended, even if its id is reused.
+    /// The process's directory in `/proc`. Reads through this descriptor fail once the process has
+    /// ended, even if its id is reused.
     directory: File,
 }
 
 impl Caller {
-    /// Fails unless the process's real, effective, saved and file system uids are all `uid`.
+    /// Opens the process `pid`. Fails unless its real, effective, saved and file system uids are all
+    /// `uid`, so that a user cannot have a setuid program's process moved.
     ///
     /// The caller may already have ended, and left its id to another process. That gains a client
     /// nothing, because a process of another user is refused here, and a session refuses a process
@@ -45,8 +48,10 @@ impl Caller {
         Ok(bytes)
     }
 
+    /// Moves the process, with all its threads, into `cgroup`.
     pub fn move_into(&self, cgroup: &Path) -> Result<()> {
-        // A cgroup takes only a process id, so first see that the id is still this process's.
+        // A cgroup takes a process only by its id. Reading any file through the open directory
+        // shows that the process is still alive, and so that the id is still its own.
         self.read("comm")?;
         files::write(cgroup, "cgroup.procs", &self.pid.to_string())
     }

@@ -1,12 +1,14 @@
-//! `steprun-helper`: accepts connections, and forks a session for each.
+//! The daemon `steprun-helper`, which accepts connections from any user and forks a session for each.
+//!
+//! The daemon itself never reads from a connection, so no client can stall or crash it.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
@@ -15,23 +17,27 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
-use nix::sys::stat::{major, minor};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, geteuid};
-use steprun_cgroup::{Denied, DeviceNumber, Orphan};
+use steprun_cgroup::{Denied, Orphan};
 use steprun_sys::fork;
 
+use crate::REFUSED;
 use crate::account::Account;
+use crate::devices;
 use crate::protocol::{Channel, Failure, Reply};
 use crate::session::{self, Audience};
 
 const USAGE: &str = "usage: steprun-helper [--listen SOCKET] [--device FILE]...";
+/// Each session is a root process, so the number that one user can cause to exist is limited.
 const MAX_SESSIONS_PER_USER: usize = 512;
+/// The descriptor on which systemd passes the socket of a socket unit.
+const SYSTEMD_SOCKET: RawFd = 3;
 
 pub fn main() -> u8 {
     if let Err(error) = run() {
         eprintln!("steprun-helper: error: {error:#}");
-        return 125;
+        return REFUSED;
     }
     0
 }
@@ -43,18 +49,20 @@ fn run() -> Result<()> {
     ensure!(geteuid().is_root(), "only root can make other users' cgroups");
     let listener = listen(flags.socket)
         .context("cannot listen; start steprun-helper.socket, or give --listen SOCKET")?;
-    serve(&listener.into(), &|devices| ensure_are_gpus(devices, &flags.devices))
+    serve(&listener.into(), &flags.devices)
 }
 
 #[derive(Default)]
 struct Flags {
+    /// The path to listen on. `None` means the socket that systemd passes.
     socket: Option<OsString>,
     /// The devices that a step may be denied besides those of GPU drivers.
     devices: Denied,
 }
 
 impl Flags {
-    /// Takes both `--flag VALUE` and `--flag=VALUE`. Returns `None` for `--help`.
+    /// Parses the command line, in which both `--flag VALUE` and `--flag=VALUE` are understood.
+    /// Returns `None` for `--help`.
     fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Option<Self>> {
         let mut flags = Self::default();
         while let Some(word) = words.next() {
@@ -67,7 +75,7 @@ impl Flags {
                     flags.socket = Some(socket);
                 }
                 (Some("--device"), Some(file)) => {
-                    flags.devices.insert(device_number(&file)?);
+                    flags.devices.insert(devices::number_of(&file)?);
                 }
                 _ => bail!("cannot read {word:?}\n{USAGE}"),
             }
@@ -76,24 +84,18 @@ impl Flags {
     }
 }
 
-fn device_number(file: &OsStr) -> Result<DeviceNumber> {
-    match fs::metadata(file) {
-        Ok(device) if device.file_type().is_char_device() => {
-            Ok((major(device.rdev()) as u32, minor(device.rdev()) as u32))
-        }
-        _ => bail!("{file:?} is not a character device"),
-    }
-}
-
 /// Binds a socket at `path` that anyone may connect to. With no path, takes systemd's socket.
 fn listen(path: Option<OsString>) -> Result<OwnedFd> {
     let Some(path) = path else {
+        // systemd sets `LISTEN_PID` to the id of the process that it passes sockets to.
         let is_for_us = std::env::var("LISTEN_PID") == Ok(std::process::id().to_string());
         ensure!(is_for_us, "systemd passed no socket");
-        return Ok(fork::duplicate(3)?.into());
+        return Ok(fork::duplicate(SYSTEMD_SOCKET)?.into());
     };
     let listener =
         socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
+
+    // A daemon that was killed leaves its socket behind. A file of any other kind is not removed.
     if fs::symlink_metadata(&path).is_ok_and(|old| old.file_type().is_socket()) {
         fs::remove_file(&path)?;
     }
@@ -103,50 +105,50 @@ fn listen(path: Option<OsString>) -> Result<OwnedFd> {
     Ok(listener)
 }
 
-/// Fails for a device that is neither a GPU driver's nor one of `added`. Without this check, a user
-/// could take `/dev/null` or `/dev/urandom` from a setuid program.
-fn ensure_are_gpus(devices: &Denied, added: &Denied) -> Result<()> {
-    const NVIDIA_AND_DRM: [u32; 2] = [195, 226];
-    let drivers = fs::read_to_string("/proc/devices")?;
-    let is_mig = |major| drivers.lines().any(|it| it.trim() == format!("{major} nvidia-caps"));
-    for &(major, minor) in devices.difference(added) {
-        let is_gpu = NVIDIA_AND_DRM.contains(&major) || is_mig(major);
-        ensure!(is_gpu, "device {major}:{minor} is not a GPU's");
-    }
-    Ok(())
-}
-
 /// The running sessions, each with the account that it counts against.
 type Sessions = HashMap<Pid, Account>;
 
+/// Accepts connections for ever. Returns only with an error.
 #[expect(unsafe_code)]
-fn serve(listener: &UnixListener, may_deny: &dyn Fn(&Denied) -> Result<()>) -> Result<()> {
+fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
     // With this option, the kernel names the sender of each message on every accepted connection.
     socket::setsockopt(listener, sockopt::PassCred, &true)?;
+
+    // The ends of sessions arrive on a descriptor, so that one `poll` waits for them and for clients.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_NONBLOCK)?;
+
     let mut sessions = Sessions::new();
-    // The sessions of an earlier daemon may have been killed.
+    // Sessions of an earlier daemon may have been killed, and have left their cgroups behind.
     let mut may_have_orphans = true;
     loop {
+        // Removing orphaned cgroups means waiting for their steps to end, so a child does that. If
+        // the fork fails, it is tried again in the next round.
         if may_have_orphans {
             // SAFETY: the daemon has one thread, and `remove_orphans` uses no descriptor.
             may_have_orphans = unsafe { fork::spawn(Vec::new(), remove_orphans) }.is_err();
         }
+
+        // Sleep until a client connects or a child ends. An interrupted sleep is harmless.
         let mut ready =
             [listener.as_fd(), children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = poll(&mut ready, PollTimeout::NONE);
+
+        // Sessions that have ended are forgotten first, so that they do not count against a limit.
         let _ = children.read_signal();
         may_have_orphans |= reap(&mut sessions);
+
+        // A client that has already gone, or a lack of descriptors, must not end the daemon.
         if ready[0].any() == Some(true)
             && let Ok((stream, _)) = listener.accept()
         {
-            start_session(stream, &mut sessions, may_deny)?;
+            start_session(stream, &mut sessions, extra_devices)?;
         }
     }
 }
 
-/// Forgets the sessions that have ended. Returns whether any ended without cleaning up.
+/// Forgets the sessions that have ended. Returns whether any of them was killed or crashed, and so
+/// may have left its cgroups behind.
 fn reap(sessions: &mut Sessions) -> bool {
     let mut any_was_killed = false;
     while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG))
@@ -159,26 +161,29 @@ fn reap(sessions: &mut Sessions) -> bool {
     any_was_killed
 }
 
-/// Forks a session for a new connection, unless its user is at the limit. The daemon itself never
-/// reads from a connection.
+/// Forks a session for a new connection, unless the connection's user is at the limit.
 #[expect(unsafe_code)]
 fn start_session(
     stream: UnixStream,
     sessions: &mut Sessions,
-    may_deny: &dyn Fn(&Denied) -> Result<()>,
+    extra_devices: &Denied,
 ) -> Result<()> {
+    // The kernel records who connected. The session serves only that uid.
     let peer = socket::getsockopt(&stream, sockopt::PeerCredentials)?;
     let account = Account::of(&peer);
     let kept = vec![stream.as_raw_fd()];
     let channel = Channel(stream.into());
+
     if sessions.values().filter(|&&other| other == account).count() >= MAX_SESSIONS_PER_USER {
         let cause = format!("a user may have {MAX_SESSIONS_PER_USER} steps");
         let _ = channel.send(&Reply::Refused(Failure { cause, remedy: None }));
         return Ok(());
     }
-    let session = || session::run(channel, peer.uid(), Audience::Public { may_deny });
+
+    // If the fork fails, the connection is closed, which the client reports.
+    let audience = Audience::Public { extra_devices };
     // SAFETY: the daemon has one thread, and the session uses only its channel.
-    if let Ok(pid) = unsafe { fork::spawn(kept, session) } {
+    if let Ok(pid) = unsafe { fork::spawn(kept, || session::run(channel, peer.uid(), audience)) } {
         sessions.insert(pid, account);
     }
     Ok(())
@@ -188,6 +193,7 @@ fn start_session(
 fn remove_orphans() -> u8 {
     let mut orphans = Orphan::adopt_all();
     while !orphans.is_empty() {
+        // Dropping an orphan removes its cgroup.
         orphans.retain(Orphan::is_in_use);
         std::thread::sleep(Duration::from_millis(500));
     }

@@ -11,6 +11,7 @@ mod account;
 pub mod call;
 mod caller;
 pub mod daemon;
+mod devices;
 mod identity;
 mod session;
 mod trusted_file;

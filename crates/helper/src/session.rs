@@ -1,5 +1,5 @@
 //! A session: the root process that makes one step's cgroups, moves the caller into them, and
-//! removes them at the end.
+//! removes them at the end. The *caller* is the client's process that has sent a request.
 
 use std::fs;
 use std::mem;
@@ -19,23 +19,28 @@ use steprun_cgroup::{
 use steprun_sys::fork;
 
 use crate::caller::Caller;
+use crate::devices::ensure_are_gpus;
 use crate::protocol::{Channel, Failure, Reply, Request};
 
-/// How long the daemon keeps a connection whose cgroups have no process.
+/// How long a session of the daemon keeps a silent connection while its cgroups have no process.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often a session looks at cgroups that may have to be killed or removed.
+/// How often a session checks whether it is time to kill its step, or to remove the step's cgroups.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The most task filters that one step may have. Each costs the kernel a cgroup and a BPF program.
 const MAX_TASK_FILTERS: usize = 64;
+const OUT_OF_ORDER: &str = "the requests are out of order";
 
 /// Whom a session serves.
 pub enum Audience<'a> {
-    /// Anyone who connects to the daemon. `may_deny` fails for devices that must stay open.
-    Public { may_deny: &'a dyn Fn(&Denied) -> Result<()> },
-    /// The steprun that root itself runs. Processes that its step leaves behind are killed.
+    /// Any user who connects to the daemon. Such a user may have only GPUs denied, and the devices
+    /// `extra_devices` that the site has listed with `--device`.
+    Public { extra_devices: &'a Denied },
+    /// A steprun that root has run, for itself or for a user. The step's cgroup may be made in the
+    /// config's `cgroup_parent`, and the processes that the step leaves behind are killed.
     Private { cgroup_parent: Option<PathBuf> },
 }
 
-/// How far the requests have come. A session goes through these states in order, and never back.
+/// How far the client has come with its requests. A session goes through these states in order, and never back.
 enum State {
     /// No request has come yet.
     Connected,
@@ -69,13 +74,15 @@ struct Session<'a> {
     /// The uid that every sender of a request must have.
     uid: u32,
     state: State,
-    /// The cgroups that the last request left its sender in. The next sender must be in the same.
+    /// The cgroups that the sender of the last request was in afterwards. The sender of the next
+    /// request must be in the same cgroups.
     membership: Membership,
     /// The Slurm step that the first request came from, if any.
     slurm_step: Option<SlurmStep>,
 }
 
-/// Serves `uid` on `channel`, and returns an exit status when nothing of the step is left.
+/// Serves the user `uid` on `channel`. Returns the session's exit status, once the step's cgroups
+/// have been removed.
 pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
     let mut session = Session {
         audience,
@@ -84,18 +91,22 @@ pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
         membership: Membership::ours(),
         slurm_step: None,
     };
+
+    // Answer requests. After a refusal the client gets no second try, but its cgroups stay.
     let ending = session.serve(&channel);
     if let Err(error) = &ending {
         let _ = channel.send(&Reply::Refused(Failure::of(error)));
     }
 
-    // The daemon does not kill for a user, who may have left a setuid program in the cgroups.
-    // It waits for the processes to end.
+    // A session of the daemon waits for the step's processes to end. If it killed them, a user
+    // could have root kill a setuid program that the user has no right to signal.
     let mut pause = Duration::from_micros(100);
     while !session.is_private() && session.state.has_processes() {
         sleep(pause);
         pause = POLL_INTERVAL.min(pause * 2);
     }
+
+    // A client that entered the cgroups and never said `Done` was killed, or ran its task in place.
     let said_done = matches!(ending, Ok(Ending::Done));
     let step_was_killed = matches!(session.state, State::Entered(_)) && !said_done;
 
@@ -104,7 +115,8 @@ pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
     drop(session.state);
     drop(channel);
 
-    // If Slurm killed the step, the step's cgroups kept Slurm from removing its own.
+    // If Slurm killed the step, Slurm could not remove its own cgroups, because steprun's were still
+    // beneath them.
     if step_was_killed && let Some(slurm_step) = session.slurm_step {
         slurm_step.remove();
     }
@@ -118,12 +130,12 @@ impl Session<'_> {
 
     fn ensure_may_deny(&self, devices: &Denied) -> Result<()> {
         match self.audience {
-            Audience::Public { may_deny } => may_deny(devices),
+            Audience::Public { extra_devices } => ensure_are_gpus(devices, extra_devices),
             Audience::Private { .. } => Ok(()),
         }
     }
 
-    /// Answers requests until the client is done or gone. An error is a refusal.
+    /// Answers requests until the client is done or gone. An error is sent to the client as a refusal.
     fn serve(&mut self, channel: &Channel) -> Result<Ending> {
         loop {
             match channel.receive(self.receive_timeout()) {
@@ -131,13 +143,15 @@ impl Session<'_> {
                 Ok(Some((request, sender))) => channel.send(&self.answer(request, sender)?)?,
                 Ok(None) => return Ok(Ending::Abandoned),
                 Err(error) if !is_timeout(&error) => return Err(error),
+                // The client is silent, which is normal while its step runs.
                 Err(_) if self.state.has_processes() => {}
                 Err(_) => return Ok(Ending::Abandoned),
             }
         }
     }
 
-    /// How long to wait for a request before looking at the cgroups. Zero means for ever.
+    /// Returns how long to wait for a request before checking that the step is still running. Zero
+    /// means for ever.
     fn receive_timeout(&self) -> Duration {
         match &self.state {
             // A step beside its caller's cgroup must be killed soon after that cgroup is emptied.
@@ -147,7 +161,9 @@ impl Session<'_> {
         }
     }
 
+    /// Checks who has sent `request`, and then carries the request out.
     fn answer(&mut self, request: Request, sender: Pid) -> Result<Reply> {
+        // A connection can be passed to another process, so the uid is checked for each request.
         let caller = Caller::find(sender, self.uid)?;
 
         // The step's cgroups are made for the cgroups that the first request came from. A process
@@ -166,17 +182,20 @@ impl Session<'_> {
             Request::Enter(leaf) => self.enter(&caller, leaf)?,
             Request::Done => bail!(OUT_OF_ORDER),
         };
+
+        // Both `create` and `enter` may have moved the caller.
         self.membership.lines = caller.read("cgroup")?;
         Ok(reply)
     }
 
-    /// Finds where each part of the confinement can be made. Changes nothing on the host.
+    /// Finds where each kind of confinement can be made for the caller. Changes nothing on the host.
     fn probe(&mut self, caller: &Caller, wanted: Wanted, devices: &Denied) -> Result<Reply> {
         ensure!(matches!(self.state, State::Connected), OUT_OF_ORDER);
         self.slurm_step = SlurmStep::around(&self.membership);
 
-        // A v2 cgroup must be empty to hand down the memory controller, so the caller may have to
-        // move into a child. A private session and root's steprun are in that cgroup too.
+        // A v2 cgroup must be empty to give its children the memory controller, so the caller may
+        // have to move into a child. A private session and its parent, root's steprun, are in the
+        // caller's cgroup too, and would have to move with the caller.
         self.membership.movable = vec![caller.pid];
         let mut named_parent = None;
         if let Audience::Private { cgroup_parent } = &self.audience {
@@ -191,10 +210,14 @@ impl Session<'_> {
         if wanted.memory && (!self.is_private() || self.slurm_step.is_some()) {
             host = host.or_beside(&self.membership);
         }
-        // A manager is promised confinement that its user cannot leave.
+
+        // A manager that starts a step for a user is promised confinement that the user cannot leave.
         if self.is_private() && self.uid != 0 {
             host = host.closed_to(self.uid);
         }
+
+        // If the node has a GPU that the helper may not deny, no filter is offered. The client then
+        // learns that before it plans its step, and not when it asks for the cgroups.
         if let Err(error) = self.ensure_may_deny(devices) {
             let remedy = "start steprun-helper with --device FILE for it";
             host.devices = obstacle(error.to_string(), remedy);
@@ -208,7 +231,9 @@ impl Session<'_> {
     /// Makes the step's cgroups.
     fn create(&mut self, caller: &Caller, spec: &CgroupSpec) -> Result<Reply> {
         let State::Probed { prober, host } = &self.state else { bail!(OUT_OF_ORDER) };
-        // Making the cgroups may move the process that probed, so its id must still be its own.
+
+        // Making the cgroups may move the process that probed, by its id. If that id had passed to
+        // another user's process since, root would move a process that has not asked for it.
         ensure!(*prober == caller.pid, "another process made the first request");
         ensure!(
             spec.task_filters.len() <= MAX_TASK_FILTERS,
@@ -216,7 +241,7 @@ impl Session<'_> {
         );
         self.ensure_may_deny(&spec.devices().copied().collect())?;
 
-        // Slurm kills all that is in its step's cgroups, and this process must stay to clean up.
+        // Slurm kills every process in its step's cgroups, and this process must survive to clean up.
         if self.is_private()
             && let Some(slurm_step) = &self.slurm_step
         {
@@ -246,14 +271,14 @@ impl Session<'_> {
     }
 }
 
-const OUT_OF_ORDER: &str = "the requests are out of order";
-
 fn is_timeout(error: &Error) -> bool {
     matches!(error.downcast_ref(), Some(Errno::EAGAIN | Errno::EINTR))
 }
 
+/// Fails if the caller only seems to be in the root cgroup of a v1 hierarchy.
+///
 /// On cgroup v1, `/proc` shows a process whose first thread has exited as being in the root cgroup,
-/// wherever it really is. A step made beneath the root would take that process out of its job.
+/// wherever it really is. Moving it to a step beneath the root would take it out of its job.
 fn ensure_not_exiting(caller: &Caller, membership: &Membership) -> Result<()> {
     for hierarchy in Hierarchy::ALL {
         if hierarchy == Hierarchy::V2 || !membership.is_root(hierarchy) {
@@ -267,23 +292,30 @@ fn ensure_not_exiting(caller: &Caller, membership: &Membership) -> Result<()> {
     Ok(())
 }
 
-/// Starts a session, as root, for this process or its children once they are `uid`.
+/// Forks a session for one step, and returns the connection to it. The calling process must be root.
+/// The session answers only processes of the user `uid`.
 #[expect(unsafe_code)]
 pub fn start_private_session(uid: u32, cgroup_parent: Option<PathBuf>) -> Result<Channel> {
     let (ours, theirs) =
         socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+    // With this option, the kernel tells the session which process has sent each message.
     socket::setsockopt(&theirs, sockopt::PassCred, &true)?;
     let kept = vec![theirs.as_raw_fd()];
-    let serve = || {
-        // The session must outlast the signals that end the step.
-        let _ = SigSet::all().thread_block();
-        let _ = setsid();
-        // The session must not keep the job's output or working directory open.
-        let _ = fork::silence();
-        let _ = chdir("/");
-        run(Channel(theirs), uid, Audience::Private { cgroup_parent })
-    };
     // SAFETY: steprun's processes have one thread, and the session uses only its channel.
-    unsafe { fork::spawn(kept, serve) }.context("cannot make a process for the step's cgroups")?;
+    unsafe { fork::spawn(kept, || run_private(Channel(theirs), uid, cgroup_parent)) }
+        .context("cannot make a process for the step's cgroups")?;
     Ok(Channel(ours))
+}
+
+/// The life of a private session's process. A failure to detach is no reason to refuse the step.
+fn run_private(channel: Channel, uid: u32, cgroup_parent: Option<PathBuf>) -> u8 {
+    // The session must outlast the signals that end the step.
+    let _ = SigSet::all().thread_block();
+    let _ = setsid();
+
+    // The session must not keep the job's output or working directory open.
+    let _ = fork::silence();
+    let _ = chdir("/");
+
+    run(channel, uid, Audience::Private { cgroup_parent })
 }

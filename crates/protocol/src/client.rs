@@ -1,4 +1,5 @@
-//! The helper's one client, which both steprun and the Slurm plugin use. No call waits for ever.
+//! The client's side of a connection to the helper. Both steprun and the Slurm plugin use this code.
+//! Every call here has a timeout, so a helper that hangs cannot hang a step.
 
 use std::fmt;
 use std::os::fd::AsRawFd;
@@ -12,6 +13,7 @@ use nix::sys::time::TimeVal;
 
 use crate::{Channel, Reply, Request};
 
+/// How long to wait for the helper to accept a connection, or to answer a request.
 const TIMEOUT_SECONDS: u8 = 10;
 
 /// The error of [`ask`] when the helper has closed the connection without a reply.
@@ -20,7 +22,7 @@ pub struct Closed;
 
 impl fmt::Display for Closed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("it closed the connection")
+        f.write_str("the helper closed the connection")
     }
 }
 
@@ -33,14 +35,14 @@ pub fn connect(path: &Path) -> Result<Channel> {
     socket::setsockopt(&socket, sockopt::SendTimeout, &TimeVal::new(TIMEOUT_SECONDS.into(), 0))?;
     socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?).context("cannot connect")?;
     let peer = socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid();
-    ensure!(peer == 0, "it is uid {peer}'s, and not root's");
+    ensure!(peer == 0, "the socket is uid {peer}'s, and not root's");
     Ok(Channel(socket))
 }
 
 /// Sends a request, and returns the reply that grants it. Any other reply is an error.
 pub fn ask(channel: &Channel, request: &Request) -> Result<Reply> {
-    // Other failures to send are passed over: a helper that has closed the connection may have
-    // sent its reason first, and that reason is the better error.
+    // Only an oversized request fails here. After any other failure to send, a helper that has
+    // closed the connection may have sent its reason first, and that reason is the better error.
     if let Err(error) = channel.send(request)
         && error.downcast_ref() == Some(&Errno::EMSGSIZE)
     {
@@ -51,7 +53,7 @@ pub fn ask(channel: &Channel, request: &Request) -> Result<Reply> {
         (Request::Probe { .. }, reply @ Reply::Offer(_))
         | (Request::Create(_), reply @ Reply::Created { .. })
         | (Request::Enter(_), reply @ Reply::Entered) => Ok(reply),
-        _ => bail!("it gave a wrong answer"),
+        _ => bail!("the helper gave a wrong answer"),
     }
 }
 
@@ -66,6 +68,7 @@ pub fn confine_this_process(socket: &Path, requests: &[Request]) -> Result<()> {
     Ok(())
 }
 
+/// Waits for the helper's reply to the request that was last sent.
 fn receive_reply(channel: &Channel) -> Result<Reply> {
     loop {
         let error = match channel.receive(Duration::from_secs(TIMEOUT_SECONDS.into())) {
@@ -77,7 +80,7 @@ fn receive_reply(channel: &Channel) -> Result<Reply> {
             // This process was stopped and continued, or the helper closed the connection with
             // the request unread. In both cases a reply may still be waiting.
             Some(Errno::EINTR | Errno::ECONNRESET) => {}
-            Some(Errno::EAGAIN) => bail!("it did not answer in {TIMEOUT_SECONDS} s"),
+            Some(Errno::EAGAIN) => bail!("the helper did not answer in {TIMEOUT_SECONDS} s"),
             _ => return Err(error),
         }
     }
