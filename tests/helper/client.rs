@@ -64,7 +64,7 @@ mod root {
                     peer.send(&Reply::Entered).unwrap();
                 }
             });
-            assert_eq!(confine(&site).unwrap_err().to_string(), "it gave a wrong answer");
+            assert_eq!(confine(&site).unwrap_err().to_string(), "the helper gave a wrong answer");
         });
     }
 }

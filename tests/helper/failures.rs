@@ -76,7 +76,10 @@ pub mod root {
             as_uid(NOBODY - 1, || {
                 let _listener = listen(&site);
                 let mut step = site.command(site.path("bin/steprun"));
-                step.arg("true").run().succeeds().says(&["it is uid 65533's, and not root's"]);
+                step.arg("true")
+                    .run()
+                    .succeeds()
+                    .says(&["the socket is uid 65533's, and not root's"]);
             });
         });
     }

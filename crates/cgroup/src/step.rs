@@ -175,8 +175,8 @@ fn as_v2(parent: Option<&ParentCgroup>) -> Option<&V2Parent> {
 /// Returns the device filters of the cgroup that the step's processes will leave, if they leave one.
 fn filters_to_carry(parent: &V2Parent) -> Result<Vec<ProgramId>> {
     match &parent.left_behind {
-        // A process with no right to use BPF carries nothing. It gains nothing by that, since it
-        // could make the same move without steprun.
+        // Without the right to use BPF, filters cannot be carried. The helper's systemd unit has that
+        // right, and a process that makes its own cgroups could make the same move without steprun.
         Some(origin) if bpf::try_call().is_ok() => filter::in_force(origin),
         _ => Ok(Vec::new()),
     }

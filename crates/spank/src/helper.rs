@@ -5,7 +5,8 @@
 
 use steprun_protocol::{Request, client, parse};
 
-/// Sends each request in turn. Succeeds if the last has moved this process into its cgroup.
+/// Sends each of `requests` to the helper whose socket is at `path`. Succeeds if the last request has
+/// moved this process into its new cgroup. An error is one line of text.
 pub fn confine(path: &str, requests: &[String]) -> Result<(), String> {
     let requests: Result<Vec<Request>, _> =
         requests.iter().map(|request| parse(request.as_bytes())).collect();

@@ -1,7 +1,8 @@
 //! `--gres-inherit`, the flag that the plugin adds to `srun`, `sbatch` and `salloc`.
 //!
-//! For `srun` it is the step's own. For a job it sets the variable that both plain `srun` and
-//! `steprun` read in that job.
+//! The flag says which of its job's GPUs a step gets if the step asks for none. Given to `srun`, the
+//! flag applies to that step. Given to `sbatch` or `salloc`, it sets a variable in the job, which both
+//! `srun` and `steprun` then read.
 
 use std::ffi::{OsString, c_char, c_int};
 use std::sync::Mutex;
@@ -11,20 +12,24 @@ use crate::slurm::{self, Handle};
 
 const VARIABLE: &str = "STEPRUN_GRES_INHERIT";
 
+/// The flag's value, from Slurm's parsing of the options until a hook uses the value.
 static MODE: Mutex<Option<String>> = Mutex::new(None);
 
+/// Registers `--gres-inherit` with the Slurm program that has loaded the plugin.
 pub fn add_flag(handle: Handle) {
     let help = c"what a step that asks for no GPUs gets of its job's";
     handle.add_option(c"gres-inherit", c"all|none|require", help, store_mode);
 }
 
-/// Slurm calls this where the flag is typed, for each part of a heterogeneous step that has it, and
-/// again on the nodes.
+/// Records the value of `--gres-inherit`. Slurm calls this in the program that the flag was given to,
+/// and again on each node, in `slurmstepd`. That call runs as root with the user's text, so nothing
+/// but the three known words is kept.
 extern "C" fn store_mode(_: c_int, value: *const c_char, is_on_node: c_int) -> c_int {
     // SAFETY: Slurm passes a string that lasts for this call.
     let value: OsString = unsafe { slurm::text(value) }.unwrap_or_default();
     match value.to_str() {
         Some(mode @ ("all" | "none" | "require")) => *MODE.lock().unwrap() = Some(mode.into()),
+        // An error on a node would fail the whole launch, so a wrong value is ignored there.
         _ if is_on_node != 0 => {}
         _ => {
             to_stderr(&format!(
@@ -36,19 +41,22 @@ extern "C" fn store_mode(_: c_int, value: *const c_char, is_on_node: c_int) -> c
     0
 }
 
+/// Returns the flag's value and forgets it, as each part of a heterogeneous step has its own.
 pub fn take_mode() -> Option<String> {
     MODE.lock().unwrap().take()
 }
 
-/// In `sbatch` or `salloc`. The shell of `salloc` may be its own child, on the login node.
+/// Puts the flag's value in the environment of `sbatch` or `salloc`, which the job inherits. This is
+/// the only way to reach a shell that `salloc` starts on the login node.
 pub fn export_from_submitter() {
     if let Some(mode) = take_mode() {
-        // SAFETY: neither program has started a thread yet.
+        // SAFETY: neither `sbatch` nor `salloc` has started a thread yet.
         unsafe { std::env::set_var(VARIABLE, mode) };
     }
 }
 
-/// In `slurmstepd`, for a batch script, to which `--export=NONE` gives none of `sbatch`'s variables.
+/// Puts the flag's value in the environment of a batch script, which under `--export=NONE` inherits
+/// nothing from `sbatch`. This runs as root, in `slurmstepd`.
 pub fn export_to_script(handle: Handle) {
     if let Some(mode) = take_mode()
         && !handle.is_ordinary_step()

@@ -1,4 +1,4 @@
-//! Telling the user and syslog of refusals, and of faults in the site's set-up.
+//! Tells the user and syslog about refused steps, and about faults in the site's set-up.
 
 use std::ffi::{CString, OsString, c_int};
 use std::io::{self, Write};
@@ -7,26 +7,30 @@ use nix::unistd::{User, gethostname, getuid};
 
 use crate::settings::OnError;
 
-/// The kind that syslog is given for a fault in the site's set-up.
+/// The `kind=` of a syslog line that reports a fault in the site's set-up.
 const SITE_FAULT: &str = "site_fault";
+/// A syslog line is cut to this length, because a refusal can quote any amount of a user's text.
 const MAX_SYSLOG_CHARS: usize = 900;
 
 /// The step must not start. The user and syslog have been told why.
 pub struct Refused;
 
 impl Refused {
+    /// The exit status of `srun` or of a task when the plugin has refused the step.
     pub const STATUS: c_int = 125;
 }
 
+/// Reports faults and refusals, from `srun` or from a task.
 pub struct Reporter<'a> {
     pub on_error: OnError,
-    /// `None` for an `srun` that would make its own job.
+    /// The id of the step's job. `None` means an `srun` that would make its own job.
     pub job: Option<OsString>,
-    /// Shows the user a line.
+    /// The function that shows the user one line of text.
     pub say: fn(&str),
-    /// Whether this process reports. A node's tasks meet the same faults and refusals, so only
-    /// one of them does.
+    /// Says whether this process is the one to print warnings. All the tasks on a node meet the same
+    /// faults, so only one task prints them.
     pub prints_warnings: &'a dyn Fn() -> bool,
+    /// Says whether this process is the one to print a refusal, which all the node's tasks share.
     pub prints_refusal: &'a dyn Fn() -> bool,
 }
 
@@ -55,7 +59,7 @@ impl Reporter<'_> {
         self.refuse_with(&message, kind, cause)
     }
 
-    /// Shows the user `message`, and gives syslog `kind` and `cause`.
+    /// Refuses the step. The user is shown `message`, and syslog is given `kind` and `cause`.
     pub fn refuse_with(&self, message: &[&str], kind: &str, cause: &str) -> Refused {
         if (self.prints_refusal)() {
             for line in message {
@@ -69,11 +73,12 @@ impl Reporter<'_> {
     fn syslog(&self, verdict: &str, kind: &str, cause: &str) {
         let job = self.job.clone().unwrap_or("none".into());
         let line = format!("{verdict} job={} user={} kind={kind}: {cause}", job.display(), user());
+        // The cause may quote the user, who must not be able to start a forged line in the log.
         let line: String =
             line.replace(char::is_control, " ").chars().take(MAX_SYSLOG_CHARS).collect();
         let line = CString::new(line).unwrap_or_default();
-        // SAFETY: the name is static, and the format takes one string. Slurm opens the log anew
-        // for each of its own messages.
+        // SAFETY: the name given to `openlog` is static, and the format takes one string. Slurm opens
+        // the log anew for each of its own messages, so closing it here does Slurm no harm.
         unsafe {
             libc::openlog(c"steprun".as_ptr(), libc::LOG_PID, libc::LOG_USER);
             libc::syslog(libc::LOG_WARNING, c"%s".as_ptr(), line.as_ptr());

@@ -1,10 +1,10 @@
-//! The words after the plugin's name in `plugstack.conf`.
+//! The plugin's settings, which are the words after its path in `plugstack.conf`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-/// What a fault in the site's own set-up leads to.
+/// What the plugin does with a step when the site's own set-up is at fault, as with a broken config.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnError {
     Warn,
@@ -12,9 +12,10 @@ pub enum OnError {
 }
 
 pub struct Settings {
+    /// The path of the `stepctl` program.
     pub stepctl: PathBuf,
     pub on_error: OnError,
-    /// A word that is no setting. It is itself a fault in the set-up.
+    /// A word on the plugin's line that is not a known setting. It is reported as a fault of the site's.
     pub unknown_word: Option<OsString>,
 }
 

@@ -1,4 +1,4 @@
-//! The plugin in `srun`, before the step exists.
+//! What the plugin does in `srun`, as the user, before the step exists.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -11,23 +11,25 @@ use crate::report::{Refused, Reporter, to_stderr};
 use crate::settings::Settings;
 use crate::{FOR_TASKS, inherit, release};
 
-/// steprun sets this variable when it has `srun` start its copies, which apply the site's rules
-/// themselves.
+/// steprun sets this variable when it runs `srun` to start a copy of steprun on each node. Those
+/// copies apply the site's rules themselves, so the plugin leaves such a step alone.
 const STARTED_BY_STEPRUN: &str = "STEPRUN_SPREAD";
 
-/// Tells the tasks that nothing has been checked in `srun`, so that they check what they can.
+/// The value of `SLURM_STEPRUN` that tells the tasks that nothing has been checked in `srun`. The tasks
+/// then check what they can by themselves.
 const UNCHECKED: &str = r#"[{"is_unchecked":true}]"#;
 
-/// How many parts of a heterogeneous step have come before this one.
+/// How many parts of a heterogeneous step have been checked. Slurm calls the hook once for each part.
 static EARLIER_PARTS: AtomicUsize = AtomicUsize::new(0);
 
+/// Clears `SLURM_STEPRUN`, so that a value inherited from an outer step does not reach this step's tasks.
 pub fn prepare() {
     // SAFETY: `srun` has started no thread yet.
     unsafe { libc::unsetenv(FOR_TASKS.as_ptr()) };
 }
 
 /// Applies the site's rules to the step, or to one part of a heterogeneous step. Ends `srun` if
-/// they refuse it.
+/// the rules refuse the step.
 pub fn check(settings: &Settings) {
     if std::env::var_os(STARTED_BY_STEPRUN).is_some() {
         return;
@@ -57,23 +59,32 @@ fn apply_rules(
     if let Some(word) = &settings.unknown_word {
         reporter.fault(&format!("plugstack.conf gives steprun.so the unknown word {word:?}"))?;
     }
-    match options.and_then(|options| Ok((ask_stepctl(settings, &options)?, options))) {
-        Ok((answer, options)) => answer.follow(reporter, |verb, text| match verb {
-            "option" => options.set(text),
-            "reset-option" => options.reset(text),
-            "for-tasks" => {
-                tell_tasks(text);
-                Ok(())
-            }
-            _ => Err(program::unknown_order(verb)),
-        }),
-        Err(cause) => {
-            tell_tasks(UNCHECKED);
-            reporter.fault(&cause)
+    let options = match options {
+        Ok(options) => options,
+        Err(cause) => return leave_to_tasks(&cause, reporter),
+    };
+    let answer = match ask_stepctl(settings, &options) {
+        Ok(answer) => answer,
+        Err(cause) => return leave_to_tasks(&cause, reporter),
+    };
+    answer.follow(reporter, |verb, text| match verb {
+        "option" => options.set(text),
+        "reset-option" => options.reset(text),
+        "for-tasks" => {
+            tell_tasks(text);
+            Ok(())
         }
-    }
+        _ => Err(program::unknown_directive(verb)),
+    })
 }
 
+/// Reports why the step cannot be checked in `srun`, and has the tasks check what they can.
+fn leave_to_tasks(cause: &str, reporter: &Reporter) -> Result<(), Refused> {
+    tell_tasks(UNCHECKED);
+    reporter.fault(cause)
+}
+
+/// Runs `stepctl` with the step's options as its arguments.
 fn ask_stepctl(settings: &Settings, options: &SrunOptions) -> Result<Answer, String> {
     let mut stepctl = program::stepctl(settings, "srun");
     stepctl.arg(format!("part={}", EARLIER_PARTS.fetch_add(1, Ordering::Relaxed)));
@@ -82,6 +93,8 @@ fn ask_stepctl(settings: &Settings, options: &SrunOptions) -> Result<Answer, Str
     Answer::of(stepctl.stdin(Stdio::null()))
 }
 
+/// Sets `SLURM_STEPRUN` to `text`. `srun` passes every `SLURM_` variable to the tasks, even under
+/// `--export=NONE`.
 fn tell_tasks(text: &str) {
     // SAFETY: `srun` has started no thread that reads the environment yet.
     unsafe { std::env::set_var(OsStr::from_bytes(FOR_TASKS.to_bytes()), text) };

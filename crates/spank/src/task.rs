@@ -1,4 +1,5 @@
-//! The plugin on a node: in `slurmstepd`, and then in each task before its program starts.
+//! What the plugin does on a node. [`prepare`] runs once, as root, in `slurmstepd`. All the rest runs
+//! in each task's process, as the user, before the task's program starts.
 
 use std::cell::LazyCell;
 use std::ffi::OsString;
@@ -16,17 +17,19 @@ use crate::settings::Settings;
 use crate::slurm::{self, Handle};
 use crate::{FOR_TASKS, helper};
 
-/// What `slurmstepd` keeps for the tasks that it forks.
+/// What the plugin sets up in `slurmstepd`, for the tasks to inherit when `slurmstepd` forks them.
 struct Step {
-    /// The GPUs of the whole step. Slurm narrows the variable for each task.
+    /// The value of `SLURM_STEP_GPUS` for the whole step, before Slurm narrows it for each task.
     gpus: OsString,
-    /// A file in memory, through which the tasks tell each other what Slurm gave them.
+    /// A file in memory, through which the tasks tell each other which CPUs and GPUs Slurm gave them.
     shared_file: Option<OwnedFd>,
-    /// The task that takes the first prints the node's warnings, and the second its refusal.
-    tokens: [Token; 2],
+    /// The task that takes this token prints the warnings for all the node's tasks.
+    warning_token: Token,
+    /// The task that takes this token prints the refusal for all the node's tasks.
+    refusal_token: Token,
 }
 
-/// A counter that the tasks share, and that only one of them can read.
+/// An eventfd that all the tasks share, and that exactly one task can read successfully.
 struct Token(Option<EventFd>);
 
 impl Token {
@@ -34,6 +37,7 @@ impl Token {
         Self(EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).ok())
     }
 
+    /// Returns whether this task is the first to ask. If the eventfd could not be made, every task is.
     fn take(self) -> bool {
         self.0.is_none_or(|counter| counter.read().is_ok())
     }
@@ -41,34 +45,48 @@ impl Token {
 
 static STEP: Mutex<Option<Step>> = Mutex::new(None);
 
-/// This runs as root, in `slurmstepd`.
+/// Sets up what the step's tasks will share. This runs as root, so it parses no value of the user's,
+/// opens no path and runs no program.
 pub fn prepare(handle: Handle) {
+    // The plugin in `srun` has left nothing for the tasks to do.
     if handle.variable(FOR_TASKS).is_none() {
         return;
     }
     *STEP.lock().unwrap() = Some(Step {
         gpus: handle.variable(c"SLURM_STEP_GPUS").unwrap_or_default(),
         shared_file: memfd_create("steprun", MFdFlags::MFD_CLOEXEC).ok(),
-        tokens: [Token::new(), Token::new()],
+        warning_token: Token::new(),
+        refusal_token: Token::new(),
     });
 }
 
-/// Applies the site's rules to this task. Ends the task if they refuse it.
+/// Applies the site's rules to this task. Ends the task if the rules refuse its step.
 pub fn check(handle: Handle, settings: &Settings) {
-    let Some(Step { gpus, shared_file, tokens }) = STEP.lock().unwrap().take() else {
+    let Some(Step { gpus, shared_file, warning_token, refusal_token }) =
+        STEP.lock().unwrap().take()
+    else {
         return;
     };
+
+    // `stepctl` gets the task's environment. Libraries that the user preloads are meant for the task's
+    // own program, and could break `stepctl`.
     let mut stepctl = program::stepctl(settings, "task");
     let environment = handle.environment();
     stepctl.env_clear();
     stepctl.envs(environment.filter(|(name, _)| name != "LD_PRELOAD" && name != "LD_AUDIT"));
+
+    // Steps that the task starts must not inherit the checks that were meant for this step.
     handle.unset(FOR_TASKS);
-    // A batch script has the variable if a task's prolog submitted it, and is no step of srun's.
+
+    // A batch script can have `SLURM_STEPRUN` too, if a task's prolog submitted the script. The checks
+    // are not meant for such a script.
     let Some((rank, tasks)) = handle.local_rank_and_tasks() else { return };
     stepctl.args([rank.to_string(), tasks.to_string()]).arg(gpus);
     stepctl.stdin(shared_file.map_or(Stdio::null(), |file| File::from(file).into()));
 
-    let [prints_warnings, prints_refusal] = tokens.map(|token| LazyCell::new(|| token.take()));
+    // A task takes a token only when it has something to print, and then keeps the answer.
+    let prints_warnings = LazyCell::new(|| warning_token.take());
+    let prints_refusal = LazyCell::new(|| refusal_token.take());
     let reporter = Reporter {
         on_error: settings.on_error,
         job: handle.variable(c"SLURM_JOB_ID"),
@@ -79,25 +97,31 @@ pub fn check(handle: Handle, settings: &Settings) {
     if apply_rules(handle, &mut stepctl, &reporter).is_ok() {
         return;
     }
+
     let is_on_one_node = handle.variable(c"SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1");
-    // The task that has said why ends the step, so that its message is not lost.
+    // Only the task that has printed the refusal cancels the step. Another task could kill that task
+    // before its message was out.
     if *prints_refusal && !is_on_one_node {
         end_step(handle);
     }
-    // SAFETY: `_exit` has no preconditions, and this process is the task's alone.
+    // SAFETY: `_exit` has no preconditions. It ends this task's process, and not `slurmstepd`.
     unsafe { libc::_exit(Refused::STATUS) };
 }
 
 /// The device filter that `stepctl` has asked for.
 #[derive(Default)]
 struct Filter {
+    /// The path of the helper's socket. `None` means that no filter is wanted.
     helper: Option<String>,
+    /// The requests to send to the helper, as JSON.
     requests: Vec<String>,
-    /// `NAME=value` for the variables that number GPUs, as they must be behind the filter.
+    /// The values, as `NAME=value`, that the variables listing GPUs need once the filter is in force.
     variables: Vec<String>,
+    /// Whether the step is refused if the filter cannot be made.
     is_required: bool,
 }
 
+/// Runs `stepctl` for this task, and carries out its directives.
 fn apply_rules(handle: Handle, stepctl: &mut Command, reporter: &Reporter) -> Result<(), Refused> {
     let answer = match Answer::of(stepctl) {
         Ok(answer) => answer,
@@ -113,7 +137,7 @@ fn apply_rules(handle: Handle, stepctl: &mut Command, reporter: &Reporter) -> Re
             "request" => filter.requests.push(text.into()),
             "filtered-variable" => filter.variables.push(text.into()),
             "require-helper" => filter.is_required = true,
-            _ => return Err(program::unknown_order(verb)),
+            _ => return Err(program::unknown_directive(verb)),
         }
         Ok(())
     })?;
@@ -121,6 +145,7 @@ fn apply_rules(handle: Handle, stepctl: &mut Command, reporter: &Reporter) -> Re
 }
 
 impl Filter {
+    /// Has the helper put this task behind the filter, and then renumbers the task's GPUs.
     fn enter(&self, handle: Handle, reporter: &Reporter) -> Result<(), Refused> {
         let Some(socket) = &self.helper else { return Ok(()) };
         if let Err(cause) = helper::confine(socket, &self.requests) {
@@ -132,7 +157,8 @@ impl Filter {
             return reporter.fault(&cause);
         }
         for assignment in &self.variables {
-            // With the node's own numbers, the task would now use the wrong GPU or none.
+            // Behind the filter, CUDA numbers only the GPUs that can be opened. With the old numbers
+            // the task would use the wrong GPU or none, so a failure here refuses the step.
             handle.set(assignment).map_err(|cause| reporter.refuse("cannot_start", &cause))?;
         }
         Ok(())
@@ -141,10 +167,12 @@ impl Filter {
 
 /// Kills the step's tasks on its other nodes, which Slurm would leave running.
 fn end_step(handle: Handle) {
-    let ids =
-        [c"SLURM_JOB_ID", c"SLURM_STEP_ID"].map(|name| handle.variable(name).unwrap_or_default());
-    let id = ids.join(".".as_ref());
-    // This process is still a `slurmstepd`, which is installed in the `sbin` beside `scancel`'s `bin`.
+    let mut id = handle.variable(c"SLURM_JOB_ID").unwrap_or_default();
+    id.push(".");
+    id.push(handle.variable(c"SLURM_STEP_ID").unwrap_or_default());
+
+    // The task has not yet run its program, so its executable is `PREFIX/sbin/slurmstepd`, and the
+    // matching `scancel` is in `PREFIX/bin`.
     let beside = std::env::current_exe().unwrap_or_default().with_file_name("../bin/scancel");
     let mut scancel = Command::new(if beside.exists() { beside } else { "scancel".into() });
     scancel.env_clear().envs(handle.variable(c"SLURM_CONF").map(|file| ("SLURM_CONF", file)));
@@ -153,10 +181,10 @@ fn end_step(handle: Handle) {
     }
 }
 
-/// `words` are those of a CPU mask, the lowest first.
+/// Sets this task's CPU affinity. `words` has the mask's 64-bit words in decimal, the lowest first.
 fn pin(words: &str) -> nix::Result<()> {
     let mask: Vec<u64> = words.split(' ').filter_map(|word| word.parse().ok()).collect();
-    // SAFETY: the kernel reads that many bytes of the mask.
+    // SAFETY: `sched_setaffinity` reads the given number of bytes, which is the size of `mask`.
     let result = unsafe { libc::sched_setaffinity(0, size_of_val(&*mask), mask.as_ptr().cast()) };
     nix::errno::Errno::result(result).map(drop)
 }

@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 
+// The commands of bpf(2), without their prefix `BPF_`.
 const PROG_LOAD: i32 = 5;
 const PROG_ATTACH: i32 = 8;
 const PROG_DETACH: i32 = 9;
@@ -14,12 +15,13 @@ const PROG_QUERY: i32 = 16;
 
 const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
 const ATTACH_TYPE_CGROUP_DEVICE: u32 = 6;
+/// Makes `PROG_QUERY` list the programs that a cgroup inherits as well as its own.
 const QUERY_EFFECTIVE: u32 = 1;
 
-/// More filters than this around one cgroup is an error, `ENOSPC`.
+/// The most filters that can be listed for one cgroup. With more, a query fails with `ENOSPC`.
 const MAX_FILTERS: usize = 256;
 
-/// The kernel's `struct bpf_insn`.
+/// One BPF instruction, laid out as the kernel's `struct bpf_insn`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
@@ -29,14 +31,15 @@ pub struct Instruction {
     pub immediate: i32,
 }
 
-/// What a filter that is attached beneath this one does to it.
+/// How a cgroup's filter combines with a filter that is later attached to a cgroup beneath it. The
+/// values are the kernel's attach flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Descendants {
-    /// None can be attached.
+    /// No filter can be attached to a cgroup beneath.
     Refused = 0,
-    /// It runs instead.
+    /// The lower filter runs instead of the upper filter (`BPF_F_ALLOW_OVERRIDE`).
     Replace = 1,
-    /// Both run.
+    /// Both the lower and the upper filter run (`BPF_F_ALLOW_MULTI`).
     Add = 2,
 }
 
@@ -49,13 +52,14 @@ pub type ProgramId = u32;
 /// `attributes` must have the layout that `command` expects, with no padding, and each address
 /// in it must be valid for what the command reads or writes there.
 unsafe fn bpf<T>(command: i32, attributes: &mut T) -> nix::Result<RawFd> {
-    // SAFETY: the size is that of `attributes`, and the caller vouches for its contents.
+    // SAFETY: the size is that of `attributes`, and this function's caller guarantees its layout.
     let result =
         unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) };
     Errno::result(result).map(|value| value as RawFd)
 }
 
-/// `EPERM` without `CAP_SYS_ADMIN`, which root in a container may lack, and `ENOSYS` without BPF.
+/// Makes a harmless `bpf` call, to see whether this process may use BPF. Fails with `EPERM` without
+/// `CAP_SYS_ADMIN`, which root in a container may lack, and with `ENOSYS` on a kernel without BPF.
 pub fn try_call() -> nix::Result<()> {
     // SAFETY: the three fields are `start_id`, `next_id` and `open_flags`; none is an address.
     match unsafe { bpf(PROG_GET_NEXT_ID, &mut [0u32; 3]) } {
@@ -64,6 +68,7 @@ pub fn try_call() -> nix::Result<()> {
     }
 }
 
+/// Has the kernel verify and load a device filter. The filter has no effect until it is attached.
 pub fn load_device_filter(program: &[Instruction]) -> nix::Result<OwnedFd> {
     #[repr(C)]
     struct Load {
@@ -87,30 +92,34 @@ pub fn load_device_filter(program: &[Instruction]) -> nix::Result<OwnedFd> {
     unsafe { bpf(PROG_LOAD, &mut load).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
+/// Returns a descriptor for a program that any process has loaded.
 pub fn open_program(id: ProgramId) -> nix::Result<OwnedFd> {
-    // SAFETY: no field is an address, and the result is a new descriptor that nothing else owns.
+    // SAFETY: no field of `PROG_GET_FD_BY_ID` is an address, and the result is a new descriptor that nothing else owns.
     unsafe { bpf(PROG_GET_FD_BY_ID, &mut [id, 0, 0]).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
+/// Puts a loaded filter in force for `cgroup` and the cgroups beneath it.
 pub fn attach_device_filter(
     cgroup: BorrowedFd<'_>,
     program: BorrowedFd<'_>,
     descendants: Descendants,
 ) -> nix::Result<()> {
-    let (cgroup, program) = (cgroup.as_raw_fd() as u32, program.as_raw_fd() as u32);
+    let cgroup = cgroup.as_raw_fd() as u32;
+    let program = program.as_raw_fd() as u32;
     let mut attach = [cgroup, program, ATTACH_TYPE_CGROUP_DEVICE, descendants as u32];
-    // SAFETY: these are the command's first four fields, and none is an address.
+    // SAFETY: the array has the first four fields of `PROG_ATTACH`, and none is an address.
     unsafe { bpf(PROG_ATTACH, &mut attach) }.map(drop)
 }
 
+/// Takes a filter off the cgroup that it is attached to.
 pub fn detach_device_filter(cgroup: BorrowedFd<'_>, program: BorrowedFd<'_>) -> nix::Result<()> {
     let cgroup = cgroup.as_raw_fd() as u32;
     let program = program.as_raw_fd() as u32;
-    // SAFETY: these are the command's first three fields, and none is an address.
+    // SAFETY: the array has the first three fields of `PROG_DETACH`, and none is an address.
     unsafe { bpf(PROG_DETACH, &mut [cgroup, program, ATTACH_TYPE_CGROUP_DEVICE]) }.map(drop)
 }
 
-/// The kernel's hash of a program's instructions, which it calls the program's tag.
+/// Returns the kernel's hash of a program's instructions, which it calls the program's tag.
 pub fn tag(id: ProgramId) -> nix::Result<u64> {
     #[repr(C)]
     struct Request {
@@ -131,30 +140,38 @@ pub fn tag(id: ProgramId) -> nix::Result<u64> {
     Ok(info[1])
 }
 
-/// The filters that are attached to `cgroup` itself.
+/// Returns the device filters that are attached to `cgroup` itself.
 pub fn own_device_filters(cgroup: BorrowedFd<'_>) -> nix::Result<Vec<ProgramId>> {
     query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, 0).map(|(ids, _)| ids)
 }
 
-/// Every filter that runs for a process in `cgroup`, wherever it is attached.
+/// Returns every device filter that runs for a process in `cgroup`, wherever it is attached.
 pub fn effective_device_filters(cgroup: BorrowedFd<'_>) -> nix::Result<Vec<ProgramId>> {
     query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, QUERY_EFFECTIVE).map(|(ids, _)| ids)
 }
 
-/// How the filters of `cgroup` itself are attached, if it has any.
+/// Returns how the device filters of `cgroup` itself treat filters beneath, or `None` if it has none.
 pub fn attachment(cgroup: BorrowedFd<'_>) -> nix::Result<Option<Descendants>> {
     let (ids, flags) = query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, 0)?;
-    let mut kinds = [Descendants::Add, Descendants::Replace].into_iter();
-    let kind = kinds.find(|&kind| flags & kind as u32 != 0).unwrap_or(Descendants::Refused);
-    Ok((!ids.is_empty()).then_some(kind))
+    if ids.is_empty() {
+        Ok(None)
+    } else if flags & Descendants::Add as u32 != 0 {
+        Ok(Some(Descendants::Add))
+    } else if flags & Descendants::Replace as u32 != 0 {
+        Ok(Some(Descendants::Replace))
+    } else {
+        Ok(Some(Descendants::Refused))
+    }
 }
 
 /// Whether `cgroup` itself has a program that is no device filter, such as a firewall.
 pub fn has_other_programs(cgroup: BorrowedFd<'_>) -> bool {
+    // Kernels keep adding attach types, so all numbers are tried. A query of an unknown type fails.
     let mut others = (0..64).filter(|&kind| kind != ATTACH_TYPE_CGROUP_DEVICE);
     others.any(|kind| query(cgroup, kind, 0).is_ok_and(|(ids, _)| !ids.is_empty()))
 }
 
+/// Returns the ids of a cgroup's programs of one attach type, and the flags they were attached with.
 fn query(
     cgroup: BorrowedFd<'_>,
     attach_type: u32,
@@ -168,7 +185,8 @@ fn query(
         attach_flags: u32,
         ids: u64,
         count: u32,
-        /// Some kernels write a revision here, however short the caller says that this is.
+        /// Room for the rest of the kernel's structure. Some kernels write a revision number there,
+        /// even if the size that is passed to `bpf` leaves that field out.
         later_fields: [u32; 9],
     }
     let mut ids = [0; MAX_FILTERS];

@@ -1,4 +1,5 @@
-//! Descriptors that we were handed by number, and ones with a job beyond reading and writing.
+//! Operations on file descriptors: taking over inherited descriptors, passing descriptors through a
+//! Unix socket, and looking into pipes.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -11,8 +12,8 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 
 pub use crate::fork::duplicate;
 
-/// A private copy of the inherited descriptor `number`, which tasks will not inherit unless it
-/// is a standard stream.
+/// Returns a copy of the inherited descriptor `number`, and keeps programs that this process runs
+/// from inheriting the original, unless the original is a standard stream.
 pub fn claim(number: RawFd) -> nix::Result<File> {
     let copy = duplicate(number)?;
     if number > libc::STDERR_FILENO {
@@ -26,13 +27,14 @@ pub fn is_writable(descriptor: impl AsFd) -> bool {
         .is_ok_and(|flags| flags & libc::O_ACCMODE != libc::O_RDONLY)
 }
 
-/// Whether `number` is open, and the user's: all of our own close on exec.
+/// Whether the descriptor `number` is open and stays open across exec. Such a descriptor came from
+/// steprun's caller, since every descriptor that steprun opens closes on exec.
 pub fn is_passed_on(number: RawFd) -> bool {
-    // SAFETY: reading the flag touches no memory.
+    // SAFETY: `F_GETFD` touches no memory.
     unsafe { libc::fcntl(number, libc::F_GETFD) == 0 }
 }
 
-/// The numbers of all the descriptors that a program which we run would inherit.
+/// Returns the numbers of the descriptors that a program run by this process would inherit.
 pub fn passed_on() -> io::Result<Vec<RawFd>> {
     let mut numbers = Vec::new();
     for entry in std::fs::read_dir("/proc/self/fd")? {
@@ -51,7 +53,7 @@ pub fn send(socket: &UnixStream, number: RawFd) -> nix::Result<()> {
     sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)
 }
 
-/// Receives a descriptor that [`send`] sent. It closes on exec.
+/// Receives a descriptor that [`send`] sent. The descriptor closes on exec.
 pub fn receive(socket: &UnixStream) -> nix::Result<OwnedFd> {
     let mut byte = [0];
     let mut buffers = [IoSliceMut::new(&mut byte)];
@@ -67,7 +69,7 @@ pub fn receive(socket: &UnixStream) -> nix::Result<OwnedFd> {
     }
 }
 
-/// Renumbers `descriptor` to `least` or higher. It still closes on exec.
+/// Renumbers `descriptor` to `least` or higher. The new descriptor closes on exec.
 pub fn move_up(descriptor: OwnedFd, least: RawFd) -> nix::Result<OwnedFd> {
     let number = fcntl(&descriptor, FcntlArg::F_DUPFD_CLOEXEC(least))?;
     // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
@@ -77,14 +79,14 @@ pub fn move_up(descriptor: OwnedFd, least: RawFd) -> nix::Result<OwnedFd> {
 /// Makes `number` a copy of `descriptor`, as if this process had inherited it.
 ///
 /// # Safety
-/// No value may own `number`.
+/// No value may own the descriptor `number`, since whatever is open there gets closed.
 pub unsafe fn install(descriptor: &OwnedFd, number: RawFd) -> nix::Result<()> {
-    // SAFETY: the call takes no pointers, and the caller vouches for what it may close.
+    // SAFETY: `dup2` takes no pointers, and this function's caller guarantees that no value owns `number`.
     Errno::result(unsafe { libc::dup2(descriptor.as_raw_fd(), number) }).map(drop)
 }
 
 pub fn close_on_exec(number: RawFd) {
-    // SAFETY: setting the flag touches no memory, and leaves the descriptor open for its owner.
+    // SAFETY: `F_SETFD` touches no memory, and leaves the descriptor open for its owner.
     unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) };
 }
 
@@ -94,15 +96,16 @@ pub fn set_blocking(descriptor: impl AsFd, blocking: bool) -> nix::Result<()> {
     fcntl(&descriptor, FcntlArg::F_SETFL(flags)).map(drop)
 }
 
-/// Copies up to `limit` bytes from the head of one pipe to another, and leaves them in the first.
+/// Copies up to `limit` bytes from the head of one pipe to another, without consuming them.
 pub fn tee(from: impl AsFd, to: impl AsFd, limit: usize) -> nix::Result<usize> {
-    let (from, to) = (from.as_fd().as_raw_fd(), to.as_fd().as_raw_fd());
-    // SAFETY: the call takes no pointers.
+    let from = from.as_fd().as_raw_fd();
+    let to = to.as_fd().as_raw_fd();
+    // SAFETY: `tee` takes no pointers.
     Errno::result(unsafe { libc::tee(from, to, limit, libc::SPLICE_F_NONBLOCK) })
         .map(|count| count as usize)
 }
 
-/// How many bytes are in the pipe of which this is either end.
+/// Returns the number of unread bytes in a pipe. `pipe` may be either end of the pipe.
 pub fn queued_bytes(pipe: impl AsFd) -> nix::Result<usize> {
     let mut count: libc::c_int = 0;
     // SAFETY: FIONREAD writes one `int`.

@@ -1,4 +1,7 @@
-//! The system calls of steprun that no safe wrapper covers.
+//! The system calls that steprun needs and that neither the standard library nor `nix` wraps safely.
+//!
+//! The code that runs as root uses only [`bpf`] and [`fork`]. The other modules are behind the
+//! feature `launch`, which that code does not ask for.
 #![allow(unsafe_code)]
 
 pub mod bpf;

@@ -1,4 +1,4 @@
-//! Making, replacing, signalling and reaping processes.
+//! Forks, execs, signals and reaps the processes of a step.
 
 use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
@@ -14,8 +14,11 @@ use nix::unistd::Pid;
 pub use crate::fork::{default_action, exit_now, signal};
 use crate::sender::{self, Origin};
 
-/// As `fork`, but the C library is not told. Needs Linux 5.3. Since 5.7 the child can start in a v2
-/// cgroup, which spares a migration of milliseconds.
+/// Forks with `clone3`, which needs Linux 5.3 and bypasses the C library's fork handlers. Returns the
+/// child's id in the parent, and `None` in the child.
+///
+/// From Linux 5.7 the child can start in the v2 cgroup `into`. Moving it there later would take
+/// milliseconds.
 ///
 /// # Safety
 /// The child may only make system calls, until it execs or exits.
@@ -26,15 +29,20 @@ pub unsafe fn fork_bare(into: Option<BorrowedFd<'_>>) -> nix::Result<Option<Pid>
     let [flags, _, _, _, exit_signal, .., cgroup] = &mut arguments;
     *exit_signal = libc::SIGCHLD as u64;
     if let Some(directory) = into {
-        (*flags, *cgroup) = (CLONE_INTO_CGROUP, directory.as_raw_fd() as u64);
+        *flags = CLONE_INTO_CGROUP;
+        *cgroup = directory.as_raw_fd() as u64;
     }
     // SAFETY: the kernel only reads `arguments`. Without CLONE_VM the child gets its own copy of
-    // our memory and carries on from here, as after `fork`.
+    // the parent's memory and carries on from here, as after `fork`.
     let child = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
-    Ok(Some(Pid::from_raw(Errno::result(child)? as i32)).filter(|child| child.as_raw() != 0))
+    match Errno::result(child)? {
+        0 => Ok(None),
+        child => Ok(Some(Pid::from_raw(child as i32))),
+    }
 }
 
-/// Strings as `execve` takes them, gathered before the fork.
+/// A null-terminated array of C strings, as `execve` takes it. The array is built before a fork, so
+/// that the child need not allocate.
 pub struct StringArray<'a> {
     pointers: Vec<*const c_char>,
     strings: PhantomData<&'a CStr>,
@@ -47,7 +55,7 @@ impl<'a> FromIterator<&'a CStr> for StringArray<'a> {
     }
 }
 
-/// Returns only if it fails. Allocates nothing.
+/// Replaces this process with the program at `path`. Returns only on failure. Allocates nothing.
 pub fn exec(path: &CStr, arguments: &StringArray<'_>, environment: &StringArray<'_>) -> Errno {
     // SAFETY: both arrays end with a null pointer, and borrow the strings that they point to.
     unsafe {
@@ -63,25 +71,27 @@ pub enum End {
     Killed(i32),
 }
 
+/// What `wait4` reports about a child that has ended.
 pub struct Reaped {
     pub pid: Pid,
     pub end: End,
-    /// Of the largest process among it and the descendants that it waited for.
+    /// The largest resident set that the child, or any descendant that the child waited for, has had.
     pub peak_resident_bytes: u64,
-    /// Its own and theirs.
+    /// The CPU time of the child, and of the descendants that the child waited for.
     pub cpu_time: Duration,
 }
 
-/// Reaps any child that has ended. `ECHILD` says that there are no children at all.
+/// Reaps any one child that has ended, without waiting. Fails with `ECHILD` if there is no child.
 pub fn reap_any() -> nix::Result<Option<Reaped>> {
     wait(-1, libc::WNOHANG)
 }
 
+/// Reaps `child` without waiting. Returns `None` if the child is still running.
 pub fn reap_if_ended(child: Pid) -> nix::Result<Option<Reaped>> {
     wait(child.as_raw(), libc::WNOHANG)
 }
 
-/// Waits for the end of `child`.
+/// Waits until `child` has ended, and reaps it.
 pub fn reap(child: Pid) -> nix::Result<Option<Reaped>> {
     wait(child.as_raw(), 0)
 }
@@ -92,25 +102,34 @@ fn wait(pid: i32, flags: i32) -> nix::Result<Option<Reaped>> {
     let mut usage: libc::rusage = unsafe { mem::zeroed() };
     // SAFETY: both pointers are to live values of the types that the kernel writes.
     let pid = Errno::result(unsafe { libc::wait4(pid, &mut status, flags, &mut usage) })?;
+    if pid == 0 {
+        return Ok(None);
+    }
     let end = if libc::WIFSIGNALED(status) {
         End::Killed(libc::WTERMSIG(status))
     } else {
         End::Exited(libc::WEXITSTATUS(status) as u8)
     };
     let peak_resident_bytes = usage.ru_maxrss as u64 * 1024;
-    let span = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    let cpu_time = span(usage.ru_utime) + span(usage.ru_stime);
-    Ok((pid != 0).then_some(Reaped { pid: Pid::from_raw(pid), end, peak_resident_bytes, cpu_time }))
+    let cpu_time = duration_of(usage.ru_utime) + duration_of(usage.ru_stime);
+    Ok(Some(Reaped { pid: Pid::from_raw(pid), end, peak_resident_bytes, cpu_time }))
 }
 
-/// Signals a process group that such a child is in.
+fn duration_of(time: libc::timeval) -> Duration {
+    Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
+}
+
+/// Signals a process group. The group must have an unreaped child of this process in it, so that the
+/// group's id cannot have been reused.
 pub fn signal_members(group: Pid, number: i32) {
     signal(Pid::from_raw(-group.as_raw()), number);
 }
 
-/// Signals the process group that such a child leads, and the child itself if it has left.
+/// Signals the process group that the unreaped child `leader` started, and also the child itself if
+/// it has moved to another group.
 pub fn signal_group(leader: Pid, number: i32) {
-    // Asked first: a daemon that calls `setsid` between the two would be missed by both.
+    // The child's group is looked up before the first signal. In the other order, a child that
+    // changed its group in between could be missed by both signals.
     let leads = nix::unistd::getpgid(Some(leader)) == Ok(leader);
     signal_members(leader, number);
     if !leads {
@@ -118,15 +137,16 @@ pub fn signal_group(leader: Pid, number: i32) {
     }
 }
 
+/// Whether this process's action for `signal` is `SIG_IGN`.
 pub fn is_ignored(signal: i32) -> bool {
     // SAFETY: `sigaction` is integers and an optional function, for all of which zero is a value.
     let mut action: libc::sigaction = unsafe { mem::zeroed() };
-    // SAFETY: with no new action, the call only writes the present one to `action`.
+    // SAFETY: with no new action, `sigaction` only writes the current action to `action`.
     unsafe { libc::sigaction(signal, ptr::null(), &mut action) };
     action.sa_sigaction == libc::SIG_IGN
 }
 
-/// The blocked signals that have come and not been read.
+/// Returns the blocked signals that have been sent to this process and not yet been read.
 pub fn pending_signals() -> SigSet {
     let mut pending = *SigSet::empty().as_ref();
     // SAFETY: `pending` is an initialised set, before the call and after it.
@@ -136,15 +156,17 @@ pub fn pending_signals() -> SigSet {
     }
 }
 
+/// A reference to a process that need not be a child of this process.
 pub enum ProcessHandle {
+    /// A pidfd, which never comes to refer to another process.
     Descriptor(OwnedFd),
-    /// Before Linux 5.3, or under a seccomp filter that old, the id is all there is.
+    /// The bare process id, for kernels before 5.3 and for seccomp filters that forbid `pidfd_open`.
     Id(Pid),
 }
 
 impl ProcessHandle {
     pub fn open(pid: Pid) -> nix::Result<Self> {
-        // SAFETY: the call takes no pointers.
+        // SAFETY: `pidfd_open` takes no pointers.
         match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) }) {
             // SAFETY: the descriptor is new, and nothing else owns it.
             Ok(fd) => Ok(Self::Descriptor(unsafe { OwnedFd::from_raw_fd(fd as i32) })),
@@ -153,13 +175,12 @@ impl ProcessHandle {
         }
     }
 
-    /// For a process that is not our child.
+    /// Waits until the process has ended. The process need not be a child, and is not reaped.
     pub fn wait_for_end(&self) {
         match self {
             Self::Descriptor(fd) => {
-                let end =
-                    || poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
-                while end() == Err(Errno::EINTR) {}
+                let mut ended = [PollFd::new(fd.as_fd(), PollFlags::POLLIN)];
+                while poll(&mut ended, PollTimeout::NONE) == Err(Errno::EINTR) {}
             }
             Self::Id(pid) => {
                 while kill(*pid, None) != Err(Errno::ESRCH) {
@@ -169,7 +190,7 @@ impl ProcessHandle {
         }
     }
 
-    /// Sends `signal` so that the process can tell its `origin`.
+    /// Sends `signal` to the process, with a value attached from which a steprun can read `origin`.
     pub fn signal_from(&self, origin: Origin, signal: Signal) -> nix::Result<()> {
         match self {
             Self::Descriptor(fd) => sender::send_by_pidfd(fd.as_fd(), signal as i32, origin),
@@ -183,31 +204,32 @@ impl ProcessHandle {
             Self::Id(pid) => return kill(*pid, signal),
         };
         let no_info = std::ptr::null::<libc::siginfo_t>();
-        // SAFETY: the only pointer is null, which the kernel takes as "like kill".
+        // SAFETY: the only pointer is null, which makes `pidfd_send_signal` behave as `kill` does.
         let sent =
             unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, signal as i32, no_info, 0) };
         Errno::result(sent).map(drop)
     }
 }
 
-/// Whether the process is the one that a user's first call of rootless podman leaves behind. It
-/// keeps the user namespace of all that user's containers open, and does no step's work.
+/// Whether `pid` is the pause process that a user's first call of rootless podman leaves behind. The
+/// pause process keeps the user namespace of that user's containers open, and does no step's work.
 pub fn is_podman_pause(pid: Pid) -> bool {
-    let read = |file| std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    match read("comm").as_slice() {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    match name.as_slice() {
         b"podman pause\n" => true,
-        b"catatonit\n" => read("cmdline").ends_with(b"\0-P\0"),
+        b"catatonit\n" => std::fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|words| words.ends_with(b"\0-P\0")),
         _ => false,
     }
 }
 
-/// Whether exec raised our privilege: setuid, setgid or file capabilities.
+/// Whether this program gained privilege when it was run, through setuid, setgid or file capabilities.
 pub fn was_raised_by_exec() -> bool {
-    // SAFETY: `getauxval` only reads the process's own start-up vector.
+    // SAFETY: `getauxval` only reads the process's own auxiliary vector.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
-// The unwinder, linked in. Loading it as libgcc_s costs a twentieth of a launch.
+// Link GCC's stack unwinder statically. Loading `libgcc_s.so` would make each launch 5% slower.
 #[cfg(target_env = "gnu")]
 #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
 unsafe extern "C" {}

@@ -1,4 +1,5 @@
-//! Who sent a signal, and how that is passed on with the signal.
+//! Tells who has sent a signal. When one steprun process forwards a signal to another, it attaches
+//! the signal's origin as the value of `sigqueue`.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{fmt, mem, ptr};
@@ -10,16 +11,17 @@ use nix::unistd::{Pid, User, getppid};
 /// What the receiver of a signal needs to know about where it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    /// `stepctl cancel`.
+    /// A user has run `stepctl cancel`.
     Cancellation,
-    /// A process of root's, such as a resource manager's daemon.
+    /// A process of root's has sent the signal, as a resource manager's daemon does.
     Root,
-    /// Any other process, or the terminal.
+    /// An ordinary user's process or the terminal has sent the signal.
     Other,
 }
 
 impl Origin {
-    /// The value that `sigqueue` attaches to a signal of this origin.
+    /// Returns the `sigqueue` value that stands for this origin. The base is an arbitrary number that
+    /// other programs are unlikely to send.
     fn tag(self) -> usize {
         0x57e9_0000 + self as usize
     }
@@ -30,7 +32,7 @@ impl Origin {
 pub struct Sender {
     pub origin: Origin,
     uid: u32,
-    /// 0 for the kernel, and for a process outside our PID namespace.
+    /// The sender's process id. It is 0 for the kernel, and for a sender in an outer PID namespace.
     pid: u32,
     is_process: bool,
 }
@@ -51,13 +53,14 @@ impl Sender {
         Self { origin, uid: received.ssi_uid, pid: received.ssi_pid, is_process }
     }
 
-    /// Whether a process other than our parent sent it. A parent only passes signals on.
+    /// Whether the signal came from a process other than this process's parent. The parent only
+    /// forwards signals that others have sent.
     pub fn is_outside_process(&self) -> bool {
         self.is_process && (self.pid == 0 || self.pid != getppid().as_raw() as u32)
     }
 }
 
-/// `alice (stepctl cancel)`, or `alice (process 4711)`.
+/// Names the sender for a message, as in `alice (stepctl cancel)` or `alice (process 4711)`.
 impl fmt::Display for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match User::from_uid(self.uid.into()) {
@@ -72,14 +75,14 @@ impl fmt::Display for Sender {
     }
 }
 
-/// Sends `signal` so that [`Sender::of`] gives its receiver `origin`.
+/// Sends `signal` to `receiver`, with a value attached from which [`Sender::of`] reads `origin`.
 pub fn send(receiver: Pid, signal: i32, origin: Origin) -> nix::Result<()> {
     let value = libc::sigval { sival_ptr: ptr::without_provenance_mut(origin.tag()) };
-    // SAFETY: the value is passed on as a number, and never followed.
+    // SAFETY: `sigqueue` passes the value on as a number, and never dereferences it.
     Errno::result(unsafe { libc::sigqueue(receiver.as_raw(), signal, value) }).map(drop)
 }
 
-/// As [`send`], to the process of a pidfd.
+/// Sends `signal` to the process of `pidfd`, with a value attached that stands for `origin`.
 pub(crate) fn send_by_pidfd(pidfd: BorrowedFd<'_>, signal: i32, origin: Origin) -> nix::Result<()> {
     /// The start of a `siginfo_t` whose code is `SI_QUEUE`. libc has no way to set these fields.
     #[repr(C)]

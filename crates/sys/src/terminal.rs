@@ -1,10 +1,11 @@
-//! Terminal requests. None allocates.
+//! The `ioctl` calls on terminals. No function here allocates, so each may be called after a fork.
 
 use std::os::fd::{AsFd, AsRawFd};
 
 use nix::errno::Errno;
 
-/// Gives up `terminal` as the controlling terminal of this process, which leads no session.
+/// Gives up `terminal` as this process's controlling terminal. The process must not be a session
+/// leader, or the whole session would lose the terminal.
 pub fn detach(terminal: impl AsFd) -> nix::Result<()> {
     // SAFETY: TIOCNOTTY takes no argument.
     Errno::result(unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCNOTTY) }).map(drop)
@@ -17,7 +18,8 @@ pub fn attach(terminal: impl AsFd) -> nix::Result<()> {
         .map(drop)
 }
 
-/// Appends `byte` to the input of our controlling terminal. Since Linux 6.2 a host can forbid it.
+/// Appends `byte` to the input of this process's controlling terminal, as if it had been typed. Since
+/// Linux 6.2 a host can forbid that.
 pub fn push_input(terminal: impl AsFd, byte: u8) -> nix::Result<()> {
     // SAFETY: TIOCSTI reads one byte.
     Errno::result(unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCSTI, &byte) })
