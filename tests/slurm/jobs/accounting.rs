@@ -3,10 +3,9 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-
 use support::{Outcome, Run, Site, eventually, programs, project};
 
-/// A place for alice's jobs. Nothing of steprun's is configured there.
+/// A directory from which users submit jobs, with the guest's own steprun config.
 struct Login(Site);
 
 impl Login {
@@ -21,14 +20,16 @@ impl Login {
         runuser.env_remove("STEPRUN_CONFIG").run()
     }
 
-    /// Submits `script` as alice, and returns the job's id. Its output goes to `out`.
+    /// Submits `script` as alice, and returns the job's id. The job's output goes to the file
+    /// `out`.
     fn submit(&self, flags: &str, script: &str) -> String {
         self.0.write("script", format!("#!/bin/sh\n{script}\n"));
         let sbatch = format!("sbatch --parsable -o out {flags} script");
         self.run("alice", &sbatch).succeeds().stdout.trim().into()
     }
 
-    /// Waits until Slurm's accounting has the end of the job and of all its steps.
+    /// Waits until Slurm's accounting has the end of the job and of all its steps. Returns the
+    /// output of `stepctl usage --json` for the job.
     fn accounted(&self, id: &str) -> Value {
         let mut usage = Value::Null;
         eventually("the job is accounted for", || {
@@ -40,21 +41,27 @@ impl Login {
     }
 }
 
-fn root(script: &str) -> Outcome {
+fn as_root(script: &str) -> Outcome {
     Command::new("sh").args(["-c", script]).run()
+}
+
+fn mailbox_text() -> String {
+    std::fs::read_to_string("/tmp/mailbox").unwrap_or_default()
 }
 
 #[test]
 #[ignore = "needs a guest with Slurm's accounting"]
 fn a_job_without_steprun_is_reported_ranked_and_mailed() {
-    // The mail program is the manual's, installed as the manual says. Mail ends up in a file.
+    // Install Slurm's `MailProg` with the manual's own commands. A stand-in for `mail` appends each
+    // message to a file.
     let manual = std::fs::read_to_string(project("docs/usage.md")).unwrap();
     let mut blocks = manual.split("```sh\n").filter_map(|rest| rest.split("```").next());
     let install = blocks.find(|block| block.starts_with("install examples/slurm-mail")).unwrap();
     let mailbox =
         "printf '#!/bin/sh\\n{ echo \"$*\"; cat; } >>/tmp/mailbox\\n' >/usr/local/bin/mail";
-    let (project, programs) = (project(""), programs());
-    root(&format!(
+    let project = project("");
+    let programs = programs();
+    as_root(&format!(
         "set -e; cd {project:?}; {mailbox}; chmod +x /usr/local/bin/mail
         ln -sf {programs:?}/stepctl /usr/local/bin; {install}"
     ))
@@ -78,9 +85,12 @@ fn a_job_without_steprun_is_reported_ranked_and_mailed() {
     {
         assert!(report.contains(advice), "{report}");
     }
-    let mail = || std::fs::read_to_string("/tmp/mailbox").unwrap_or_default();
-    eventually("the mail has come", || mail().contains("advice"));
-    assert!(mail().contains(&format!("Job_id={id}")) && mail().contains(&report), "{}", mail());
+    eventually("the mail has come", || mailbox_text().contains("advice"));
+    assert!(
+        mailbox_text().contains(&format!("Job_id={id}")) && mailbox_text().contains(&report),
+        "{}",
+        mailbox_text()
+    );
 
     let ranking = login.run("bob", "stepctl usage --since=1d --by-user --json --name 'a|b'").json();
     let first = &ranking["users"][0];
@@ -90,11 +100,19 @@ fn a_job_without_steprun_is_reported_ranked_and_mailed() {
     assert!(of_bob.stdout.contains(": 0 jobs"), "{of_bob:?}");
 }
 
+/// Returns the report of the step with this name, and asserts that `output` has exactly one.
+fn report_of<'a>(output: &'a str, name: &str) -> &'a str {
+    let heading = format!("({name}) ended with status ");
+    assert_eq!(output.matches(&heading).count(), 1, "{output}");
+    output.split_once(&heading).unwrap().1.split("steprun: ").next().unwrap()
+}
+
 #[test]
 #[ignore = "needs a guest with Slurm's accounting"]
 fn a_step_has_one_report_for_all_nodes_which_advises_on_the_jobs_request() {
-    // The second step has no PMI of ours, and one node fails long before the other ends. In the
-    // last, one node's task leaves the other's in a barrier of PMI, which ends the step.
+    // In the step `uneven`, steprun serves no PMI, and one node fails long before the other ends.
+    // In `broken`, one node's task exits while the other's waits in a PMI barrier, which ends the
+    // step.
     let script = r#"steprun --report -J both sleep 3
         steprun --report -J uneven --mpi=none sh -c '[ $STEPRUN_RANK = 1 ] || exit 3; sleep 3'
         steprun --report -J single -N1 -n1 sleep 3
@@ -110,11 +128,6 @@ fn a_step_has_one_report_for_all_nodes_which_advises_on_the_jobs_request() {
     let id = login.submit("-N2 --ntasks-per-node=1 -c4 --mem=380M", script);
     login.accounted(&id);
     let output = login.0.read("out");
-    let report = |name: &str| {
-        let heading = format!("({name}) ended with status ");
-        assert_eq!(output.matches(&heading).count(), 1, "{output}");
-        output.split_once(&heading).unwrap().1.split("steprun: ").next().unwrap()
-    };
     for (name, phrases) in [
         (
             "both",
@@ -127,9 +140,32 @@ fn a_step_has_one_report_for_all_nodes_which_advises_on_the_jobs_request() {
         ("broken", &["4 on "]),
     ] {
         for phrase in phrases {
-            assert!(report(name).contains(phrase), "no {phrase:?} for {name} in {output}");
+            assert!(
+                report_of(&output, name).contains(phrase),
+                "no {phrase:?} for {name} in {output}"
+            );
         }
     }
+}
+
+/// Submits a job, and waits until its tasks have made a file `NAME.up` for each of `names`.
+fn submit_until_up(flags: &str, script: &str, names: &[&str]) -> (Login, String) {
+    let login = Login::new();
+    let id = login.submit(&format!("-w guest --mem=300M {flags}"), script);
+    eventually("the tasks run", || {
+        names.iter().all(|name| login.0.path(&format!("{name}.up")).exists())
+    });
+    (login, id)
+}
+
+/// Returns `NAME STATUS ENDED_BY` for each step in the JSON of `stepctl usage`, sorted.
+fn step_endings(usage: &Value) -> String {
+    let steps = usage["steps"].as_array().unwrap().iter();
+    let mut ends = Vec::from_iter(
+        steps.map(|step| format!("{} {} {}", step["name"], step["status"], step["ended_by"])),
+    );
+    ends.sort();
+    ends.join("; ").replace('"', "")
 }
 
 #[test]
@@ -141,32 +177,20 @@ fn a_step_that_slurm_ends_has_a_record_that_says_how() {
         steprun -J ignores sh -c "trap '' TERM; $stay" ignores &
         steprun -J local --local sh -c "$stay" local &
         trap '' TERM; wait"#;
-    let submit = |flags: &str, script: &str, names: &[&str]| {
-        let login = Login::new();
-        let id = login.submit(&format!("-w guest --mem=300M {flags}"), script);
-        let is_up = |name: &&str| login.0.path(&format!("{name}.up")).exists();
-        eventually("the tasks run", || names.iter().all(is_up));
-        (login, id)
-    };
-    let ends = |usage: &Value| {
-        let steps = usage["steps"].as_array().unwrap().iter();
-        let mut ends = Vec::from_iter(
-            steps.map(|step| format!("{} {} {}", step["name"], step["status"], step["ended_by"])),
-        );
-        ends.sort();
-        ends.join("; ").replace('"', "")
-    };
     let (timed, timed_id) =
-        submit("-t 1", "steprun sh -c 'touch timed.up; sleep 1000'", &["timed"]);
-    let (login, id) = submit("", steps, &["obeys", "saves", "ignores", "local"]);
-    root(&format!("scancel {id}")).succeeds();
+        submit_until_up("-t 1", "steprun sh -c 'touch timed.up; sleep 1000'", &["timed"]);
+    let (login, id) = submit_until_up("", steps, &["obeys", "saves", "ignores", "local"]);
+    as_root(&format!("scancel {id}")).succeeds();
     let usage = login.accounted(&id);
     let expected = "ignores 137 manager; local 137 kill; obeys 143 manager; saves 0 manager";
-    assert_eq!((ends(&usage).as_str(), &usage["total"]["failed_steps"]), (expected, &json!(4)));
+    assert_eq!(
+        (step_endings(&usage).as_str(), &usage["total"]["failed_steps"]),
+        (expected, &json!(4))
+    );
     assert_eq!(usage["slurm_jobs"][0]["state"], "CANCELLED");
 
     let usage = timed.accounted(&timed_id);
-    assert_eq!(ends(&usage), "sh 143 job-time-limit");
+    assert_eq!(step_endings(&usage), "sh 143 job-time-limit");
     assert_eq!(usage["slurm_jobs"][0]["state"], "TIMEOUT");
 }
 

@@ -6,7 +6,8 @@ use support::{Run, Site, eventually};
 const JOB: &str = "--quiet -n1 -c4 --mem=200M --gres=gpu:v100:2";
 const STEP: &str = "steprun -n1 -c1 --gres=gpu:1";
 
-/// The node's other two GPUs are left out, so that only Slurm's filter denies them.
+/// Returns a site whose config lists only the job's two GPUs, so that only Slurm's filter denies
+/// the node's other two.
 fn site() -> Site {
     let site = guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'");
     site.write("task", r#"test "$(sh widest)" = $STEPRUN_CPUS && sh opens /dev/gpu[0-3]"#);
@@ -39,7 +40,8 @@ fn under_srun_a_step_is_filtered_unless_slurm_has_bound_the_task() {
     let site = site();
     site.shell(&format!("srun {JOB} {STEP} sh task")).run().prints(&["open EPERM EPERM EPERM"]);
 
-    // This task's filter is narrower than its step's, so it must stay.
+    // With `--gpu-bind`, Slurm gives each task a filter narrower than its step's. steprun must
+    // leave the task behind that filter.
     let bound = "--quiet -n2 -c2 --mem=200M --gres=gpu:v100:2 --gpu-bind=map_gpu:0,0";
     let job =
         site.shell(&format!("srun {bound} steprun -N1 -n1 --overlap --gres=none -v sh task")).run();

@@ -1,13 +1,16 @@
-//! Slurm numbers GPUs by their device files. Here those run against PCI order, in which CUDA counts.
+//! Slurm numbers GPUs by their device files, and CUDA counts them in PCI order. In this guest the
+//! two orders are opposite.
 
 use support::slurm::{SLURM, constrains_devices, neighbour};
 
-/// With no device filter, the node's other jobs use what CUDA makes of Slurm's numbers, and not
-/// the files that Slurm means. Only the same reading keeps a step off their GPUs.
+/// With no device filter, other jobs use the cards that CUDA finds under Slurm's numbers, not the
+/// device files that Slurm means. steprun must read the numbers as CUDA does, or its steps would
+/// land on those jobs' GPUs.
 #[test]
 #[ignore = "needs a guest with Slurm's NVIDIA detection"]
 fn tasks_get_the_devices_that_the_job_would_use_without_steprun() {
-    let (bob, alice) = (neighbour(), SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2"));
+    let bob = neighbour();
+    let alice = SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2");
     alice.run("printenv SLURM_JOB_GPUS").prints(&["2,3"]);
     let (bobs, first, second) = if constrains_devices() { (0, 3, 2) } else { (3, 1, 0) };
     bob.run("probe").prints(&[&format!("job@guest cpus=0-1 gpus={bobs}")]);
@@ -23,7 +26,7 @@ fn tasks_get_the_devices_that_the_job_would_use_without_steprun() {
     }
 }
 
-/// Here the driver calls every card a V100, and Slurm calls two of them `a100`.
+/// In this guest the driver calls every card a V100, while Slurm gives two of them the type `a100`.
 #[test]
 #[ignore = "needs a guest with Slurm's NVIDIA detection"]
 fn slurms_names_for_the_jobs_gpus_are_types_too() {
@@ -35,7 +38,7 @@ fn slurms_names_for_the_jobs_gpus_are_types_too() {
     let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1,gpu:a100:1");
     job.run(&format!("steprun --gres=gpu:a100:1 {count}")).prints(&["2"]);
     job.run("steprun --gres=gpu:a100:2 true").is_refused(&["1 a100 (or v100)"]);
-    // As on a site with `AutoDetect`, whose gres.conf names no GPU.
+    // Hide gres.conf, as on a site with `AutoDetect`, where that file names no GPU.
     let without_gres_conf = "cp /etc/slurm/slurm.conf .; SLURM_CONF=$PWD/slurm.conf";
     job.run(&format!("{without_gres_conf} steprun --local --gres=gpu:a100:1 {count}"))
         .prints(&["2"]);

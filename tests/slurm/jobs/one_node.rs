@@ -1,4 +1,4 @@
-//! One Slurm node, with `ConstrainDevices` on and off, on cgroup v1 and v2.
+//! Batch jobs on one Slurm node, with `ConstrainDevices` on and off, on cgroup v1 and v2.
 //!
 //! GPUs 0 and 1 are near CPUs 0-7, and 2 and 3 near 8-15. Neighbouring CPUs share a core.
 
@@ -8,6 +8,7 @@ use support::managers::{PROBE_AND_STAY, assert_that_cancelling_ends_every_task};
 use support::slurm::{SLURM, constrains_devices, neighbour};
 use support::{Run, Site, eventually};
 
+/// The options of a job that gets CPUs 8-11 and GPUs 2 and 3.
 const SECOND_SOCKET: &str = "-n2 -c2 --gres=gpu:a100:2";
 
 #[test]
@@ -62,9 +63,11 @@ fn a_job_that_was_given_no_gpu_has_none() {
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
-    let (bob, alice) = (neighbour(), SLURM.job("alice", "-c2 --gres=gpu:v100:1"));
+    let bob = neighbour();
+    let alice = SLURM.job("alice", "-c2 --gres=gpu:v100:1");
     let step = format!("steprun -c2 --gres=gpu:1 {PROBE_AND_STAY}");
-    let (bobs, alices) = (bob.start(&step), alice.start(&step));
+    let bobs = bob.start(&step);
+    let alices = alice.start(&step);
     assert_eq!(bobs.lines(1), ["0@guest cpus=0-1 gpus=0"]);
     assert_eq!(alices.lines(1), ["0@guest cpus=2-3 gpus=1"]);
 
@@ -72,7 +75,8 @@ fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
     alice.run("steprun --gpus=2 probe").is_refused(&["--gpus=2"]);
     bob.run("steprun --gpu-bind=map_gpu:1 probe").is_refused(&["out of range"]);
     alice.run("steprun taskset -c 0-15 probe").prints(&["0@guest cpus=2-3 gpus=1"]);
-    // A script that always names device 0, which is the neighbour's unless Slurm hides it.
+    // Some scripts always name device 0. That is the other job's GPU, unless Slurm's filter hides
+    // it.
     let hard_coded =
         alice.run("CUDA_VISIBLE_DEVICES=0 steprun probe").prints(&["0@guest cpus=2-3 gpus=1"]);
     if constrains_devices() {
@@ -117,7 +121,8 @@ fn a_task_of_srun_has_only_that_steps_gpus() {
     outer.wait().succeeds();
 }
 
-/// On cgroup v2 a device filter beneath Slurm's replaces it, and could give back what Slurm denied.
+/// On cgroup v2, a device filter attached beneath Slurm's overrides it, and so could allow what
+/// Slurm denied.
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn as_root_a_step_is_confined_within_slurms_own_limits() {
@@ -127,7 +132,8 @@ fn as_root_a_step_is_confined_within_slurms_own_limits() {
     job.run("steprun -n1 --gres=none probe devices").prints(&[""]);
     job.run("steprun --gpus-per-task=1 --confine-devices=task probe")
         .prints(&["0@guest cpus=8-9 gpus=2", "1@guest cpus=10-11 gpus=3"]);
-    // A steprun that has not been told of the neighbours' GPUs has no rule of its own for them.
+    // With a config that omits the other two GPUs, steprun's own filter has no rule for them, so
+    // only Slurm's can deny them.
     job.run("sed 1,8d /etc/steprun/config.toml >own.toml; echo {} >all.json").succeeds();
     job.run("env -i PATH=$PATH steprun --config own.toml --allocation all.json --gres=gpu:1 probe devices")
         .prints(&[if constrains_devices() { "2" } else { "0,1,2" }]);
@@ -170,11 +176,13 @@ fn saved_by_the_end(site: &Site) -> usize {
     site.read("saves").len()
 }
 
-/// Slurm signals only a script's own process, and kills the rest as soon as that has ended.
+/// Slurm signals only the batch script's own process, and kills the job's other processes as soon
+/// as the script has ended.
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn each_of_the_manuals_scripts_gives_a_local_steps_tasks_notice_of_scancel() {
-    let (site, step) = (Site::new(), "steprun --local -n2 -c2 --gpus-per-task=1 sh task");
+    let site = Site::new();
+    let step = "steprun --local -n2 -c2 --gpus-per-task=1 sh task";
     let trapping = format!("trap 'kill $(jobs -p); wait' TERM\n{step} & wait");
     let through_srun = format!("srun -n1 -c4 {step}");
     for (script, flags) in [
@@ -204,7 +212,8 @@ fn signal_reaches_the_tasks_of_a_plain_script_before_the_jobs_time_is_up() {
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn scancel_of_roots_job_leaves_no_cgroup_and_no_process() {
-    let (site, step) = (Site::new(), "steprun -n1 -c1 --gres=gpu:1 sh task");
+    let site = Site::new();
+    let step = "steprun -n1 -c1 --gres=gpu:1 sh task";
     let cgroups =
         || site.shell("find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*'").run().stdout;
     let local = step.replace("steprun", "steprun --local");

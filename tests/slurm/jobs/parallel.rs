@@ -1,14 +1,17 @@
-//! Real batch jobs on the guest's two nodes, `guest` and `second`, of four GPUs each.
+//! Parallel programs in real batch jobs on the guest's two nodes, `guest` and `second`, which have
+//! four GPUs each.
 
 use std::process::Command;
 
 use support::{Outcome, Run, project};
 
-/// Runs `script` as a batch job. `$SHOW` prints a task's rank, node, GPUs and number of CPUs.
+/// Runs `script` as a batch job of two nodes.
 fn job(flags: &str, script: &str) -> Outcome {
     sbatch(&format!("-N2 {flags}"), script)
 }
 
+/// Runs `script` as a batch job, to its end. In the script, `$SHOW` is a command that prints a
+/// task's rank, node, GPUs and number of CPUs.
 fn sbatch(flags: &str, script: &str) -> Outcome {
     let directory = tempfile::tempdir_in("/tmp").unwrap();
     let mut sbatch = Command::new("sbatch");
@@ -87,7 +90,7 @@ fn ranks_beneath_a_daemon_with_one_tasks_cpus_are_refused_and_the_remedy_works()
     ]);
 }
 
-/// Four ranks of `program` print their sum, on one node and then on two.
+/// Asserts that four ranks of the MPI `program` print the right sum, on one node and then on two.
 fn reduces_on_one_node_and_on_two(program: &str) {
     let step = format!("-n4 {program} | cut -d, -f1 | sort");
     let script = format!("export {NETWORK}; steprun -N1 {step}; steprun -N2 {step}");
@@ -96,7 +99,8 @@ fn reduces_on_one_node_and_on_two(program: &str) {
     assert_eq!(outcome.stdout, sums.repeat(2), "{program}: {}", outcome.stderr);
 }
 
-/// The nodes share a kernel, so the libraries must not take them for one.
+/// Variables that make the MPI libraries use TCP. The two nodes share a kernel, and the libraries
+/// would otherwise try shared memory.
 const NETWORK: &str = "UCX_TLS=self,tcp FI_PROVIDER=tcp OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp";
 
 #[test]
@@ -111,26 +115,34 @@ fn mpich_and_open_mpi_are_one_world_with_no_flag_and_an_abort_ends_it() {
     }
 }
 
+/// Starts a step with `flags` for each word of `steps`. They have four tasks in all, and each task
+/// stays until all four have started.
+fn assert_steps_run_together(steps: &str, flags: &str) {
+    let task = "echo $(hostname) gpu=$STEPRUN_GPUS | tee -a met; \
+            until [ $(wc -l <met) = 4 ]; do sleep 1; done";
+    let step = format!("steprun -Q -t 1:30 {flags} --exact --gres=gpu:1 -o %J.%n sh -c '{task}'");
+    let script = format!("for step in {steps}; do {step} || echo failed & done; wait; cat *.srun*");
+    job("--ntasks-per-node=2 -c2 --gres=gpu:v100:2", &script).prints(&[
+        "guest gpu=0",
+        "guest gpu=1",
+        "second gpu=0",
+        "second gpu=1",
+    ]);
+}
+
 #[test]
 #[ignore = "needs a guest with two Slurm nodes"]
 fn exact_steps_that_fit_together_run_together_on_all_the_jobs_nodes() {
-    // Each task stays until all four have started.
-    let together = |steps: &str, flags: &str| {
-        let task = "echo $(hostname) gpu=$STEPRUN_GPUS | tee -a met; \
-            until [ $(wc -l <met) = 4 ]; do sleep 1; done";
-        let step =
-            format!("steprun -Q -t 1:30 {flags} --exact --gres=gpu:1 -o %J.%n sh -c '{task}'");
-        let script =
-            format!("for step in {steps}; do {step} || echo failed & done; wait; cat *.srun*");
-        job("--ntasks-per-node=2 -c2 --gres=gpu:v100:2", &script).prints(&[
-            "guest gpu=0",
-            "guest gpu=1",
-            "second gpu=0",
-            "second gpu=1",
-        ]);
-    };
-    together("1 2 3 4", "-N1 -n1");
-    together("1 2", "-N2 -n2");
+    assert_steps_run_together("1 2 3 4", "-N1 -n1");
+    assert_steps_run_together("1 2", "-N2 -n2");
+}
+
+/// Runs a batch script from the manual, with stand-ins for its programs `app` and `train`.
+fn run_documented_script(script: &str) -> Outcome {
+    let flags = script.lines().find_map(|line| line.strip_prefix("#SBATCH ")).unwrap();
+    let app = project("target/mpi/mpich");
+    let set_up = format!("set -e; export {NETWORK}; ln -s {app:?} app; ln -s /bin/echo train");
+    sbatch(flags, &format!("{set_up}\n{script}\n[ ! -d logs ] || cat logs/*")).succeeds()
 }
 
 #[test]
@@ -138,13 +150,9 @@ fn exact_steps_that_fit_together_run_together_on_all_the_jobs_nodes() {
 fn the_walk_for_a_job_goes_as_its_page_says() {
     let page = include_str!("../../../docs/job.md");
     let scripts = page.split("```bash\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let run = |script: &str| {
-        let flags = script.lines().find_map(|line| line.strip_prefix("#SBATCH ")).unwrap();
-        let app = project("target/mpi/mpich");
-        let set_up = format!("set -e; export {NETWORK}; ln -s {app:?} app; ln -s /bin/echo train");
-        sbatch(flags, &format!("{set_up}\n{script}\n[ ! -d logs ] || cat logs/*")).succeeds()
+    let [first, second] = &Vec::from_iter(scripts.map(run_documented_script))[..] else {
+        panic!("not two scripts")
     };
-    let [first, second] = &Vec::from_iter(scripts.map(run))[..] else { panic!("not two scripts") };
     assert!(
         first.stdout.contains("task 1") && first.stdout.matches(": sum 10").count() == 4,
         "{first:?}"
@@ -153,89 +161,87 @@ fn the_walk_for_a_job_goes_as_its_page_says() {
     assert_eq!(second.stdout, "1\n2\n3\n4\n5\n6\n7\n8\n");
 }
 
-mod slow {
-    use super::*;
+#[test]
+#[ignore = "needs a guest with two Slurm nodes, mpi4py and minutes"]
+fn mpi4py_is_one_world_on_each_library() {
+    for mpi in ["mpich4", "openmpi4", "openmpi5"] {
+        let python = project("target/mpi").join(mpi).join("bin/python");
+        let program = project("tests/parallel/programs/mpi4py_sum.py");
+        reduces_on_one_node_and_on_two(&format!("{} {}", python.display(), program.display()));
+    }
+}
 
-    #[test]
-    #[ignore = "needs a guest with two Slurm nodes, mpi4py and minutes"]
-    fn mpi4py_is_one_world_on_each_library() {
-        for mpi in ["mpich4", "openmpi4", "openmpi5"] {
-            let python = project("target/mpi").join(mpi).join("bin/python");
-            let program = project("tests/parallel/programs/mpi4py_sum.py");
-            reduces_on_one_node_and_on_two(&format!("{} {}", python.display(), program.display()));
+#[test]
+#[ignore = "needs a guest with two Slurm nodes and minutes"]
+fn nine_in_ten_published_lines_do_what_they_mean_and_the_rest_are_told_what_to_do() {
+    let mut ran = 0;
+    let mut all = 0;
+    let mut wrong = String::new();
+    for row in include_str!("published_lines.txt").lines().filter(|row| !row.starts_with('#')) {
+        let columns = Vec::from_iter(row.split('|').map(str::trim));
+        let [count, of_job, of_step, meant] = columns[..] else { panic!("{row}") };
+        let steprun = env!("CARGO_BIN_EXE_steprun");
+        let task = "/bin/sh -c 'read h </proc/sys/kernel/hostname; IFS=,; set -- $STEPRUN_GPUS; echo $h $#'";
+        let outcome = sbatch(of_job, &format!("{steprun} {of_step} {task}"));
+        let on = |node| outcome.stdout.lines().filter(|line| line.starts_with(node)).count();
+        let mut gpus =
+            Vec::from_iter(outcome.stdout.lines().filter_map(|line| line.split(' ').nth(1)));
+        gpus.dedup();
+        let did =
+            format!("{},{} x{}", on("guest"), on("second"), gpus.join("/")).replace(",0 ", " ");
+        let count: usize = count.parse().unwrap();
+        all += count;
+        match meant.strip_prefix("refused: ") {
+            Some(words) if outcome.status == Some(125) && outcome.stderr.contains(words) => {}
+            None if outcome.status == Some(0) && did == meant => ran += count,
+            _ => wrong += &format!("{row}\n  did {did}: {}\n", outcome.stderr),
         }
     }
+    assert!(wrong.is_empty() && ran * 10 >= all * 9, "{ran} of {all} ran\n{wrong}");
+}
 
-    #[test]
-    #[ignore = "needs a guest with two Slurm nodes and minutes"]
-    fn nine_in_ten_published_lines_do_what_they_mean_and_the_rest_are_told_what_to_do() {
-        let (mut ran, mut all, mut wrong) = (0, 0, String::new());
-        for row in include_str!("published_lines.txt").lines().filter(|row| !row.starts_with('#')) {
-            let columns = Vec::from_iter(row.split('|').map(str::trim));
-            let [count, of_job, of_step, meant] = columns[..] else { panic!("{row}") };
-            let steprun = env!("CARGO_BIN_EXE_steprun");
-            let task = "/bin/sh -c 'read h </proc/sys/kernel/hostname; IFS=,; set -- $STEPRUN_GPUS; echo $h $#'";
-            let outcome = sbatch(of_job, &format!("{steprun} {of_step} {task}"));
-            let on = |node| outcome.stdout.lines().filter(|line| line.starts_with(node)).count();
-            let mut gpus =
-                Vec::from_iter(outcome.stdout.lines().filter_map(|it| it.split(' ').nth(1)));
-            gpus.dedup();
-            let did =
-                format!("{},{} x{}", on("guest"), on("second"), gpus.join("/")).replace(",0 ", " ");
-            let count: usize = count.parse().unwrap();
-            all += count;
-            match meant.strip_prefix("refused: ") {
-                Some(words) if outcome.status == Some(125) && outcome.stderr.contains(words) => {}
-                None if outcome.status == Some(0) && did == meant => ran += count,
-                _ => wrong += &format!("{row}\n  did {did}: {}\n", outcome.stderr),
-            }
-        }
-        assert!(wrong.is_empty() && ran * 10 >= all * 9, "{ran} of {all} ran\n{wrong}");
-    }
+#[test]
+#[ignore = "needs a guest with two Slurm nodes and minutes"]
+fn a_job_with_more_on_one_node_keeps_its_layout_and_all_its_gpus() {
+    job("-n3 -c2 --gpus-per-task=v100:1", r#"steprun sh -c "$SHOW""#).prints(&[
+        "0/3 guest gpu=0 cpus=2",
+        "1/3 guest gpu=1 cpus=2",
+        "2/3 second gpu=0 cpus=2",
+    ]);
+}
 
-    #[test]
-    #[ignore = "needs a guest with two Slurm nodes and minutes"]
-    fn a_job_with_more_on_one_node_keeps_its_layout_and_all_its_gpus() {
-        job("-n3 -c2 --gpus-per-task=v100:1", r#"steprun sh -c "$SHOW""#).prints(&[
-            "0/3 guest gpu=0 cpus=2",
-            "1/3 guest gpu=1 cpus=2",
-            "2/3 second gpu=0 cpus=2",
-        ]);
-    }
+#[test]
+#[ignore = "needs a guest with two Slurm nodes and minutes"]
+fn a_failure_ends_the_other_node_when_asked_to() {
+    let script =
+        "steprun -K -n2 sh -c '[ $STEPRUN_RANK = 0 ] && exit 3; exec sleep 1000' || echo ended";
+    job("", script).prints(&["ended"]);
+}
 
-    #[test]
-    #[ignore = "needs a guest with two Slurm nodes and minutes"]
-    fn a_failure_ends_the_other_node_when_asked_to() {
-        let script =
-            "steprun -K -n2 sh -c '[ $STEPRUN_RANK = 0 ] && exit 3; exec sleep 1000' || echo ended";
-        job("", script).prints(&["ended"]);
+#[test]
+#[ignore = "needs a guest with two Slurm nodes and minutes"]
+fn both_nodes_name_one_master_whoever_calls_srun() {
+    for launch in ["steprun -n4", "srun -n2 --whole --cpu-bind=none steprun -n2"] {
+        let show = "echo $MASTER_ADDR:$MASTER_PORT $RANK/$WORLD_SIZE $PMI_FD";
+        let outcome = job("", &format!("{launch} -O --mpi=torch sh -c '{show}'"));
+        let master = outcome.stdout.split(' ').next().unwrap().to_owned();
+        assert!(master.starts_with("guest:"), "{outcome:?}");
+        let expected = [0, 1, 2, 3].map(|rank| format!("{master} {rank}/4"));
+        outcome.prints(&expected.each_ref().map(String::as_str));
     }
+}
 
-    #[test]
-    #[ignore = "needs a guest with two Slurm nodes and minutes"]
-    fn both_nodes_name_one_master_whoever_calls_srun() {
-        for launch in ["steprun -n4", "srun -n2 --whole --cpu-bind=none steprun -n2"] {
-            let show = "echo $MASTER_ADDR:$MASTER_PORT $RANK/$WORLD_SIZE $PMI_FD";
-            let outcome = job("", &format!("{launch} -O --mpi=torch sh -c '{show}'"));
-            let master = outcome.stdout.split(' ').next().unwrap().to_owned();
-            assert!(master.starts_with("guest:"), "{outcome:?}");
-            let expected = [0, 1, 2, 3].map(|rank| format!("{master} {rank}/4"));
-            outcome.prints(&expected.each_ref().map(String::as_str));
-        }
-    }
-
-    #[test]
-    #[ignore = "needs a guest with two Slurm nodes and minutes"]
-    fn gpus_that_srun_split_are_refused_and_the_advice_works() {
-        let script = r#"srun steprun --per-rank echo started
-        unset SLURM_TRES_PER_TASK SLURM_TRES_BIND
-        srun --gpus-per-node=2 steprun --per-rank --gpus-per-task=1 sh -c "$SHOW""#;
-        let outcome = job("--ntasks-per-node=2 -c2 --gpus-per-task=v100:1", script);
-        outcome.says(&["already split the GPUs", "--gpus-per-node"]).prints(&[
-            "0/4 guest gpu=0 cpus=2",
-            "1/4 guest gpu=1 cpus=2",
-            "2/4 second gpu=0 cpus=2",
-            "3/4 second gpu=1 cpus=2",
-        ]);
-    }
+#[test]
+#[ignore = "needs a guest with two Slurm nodes and minutes"]
+fn gpus_that_srun_split_are_refused_and_the_advice_works() {
+    let script = r#"srun steprun --per-rank echo started
+    unset SLURM_TRES_PER_TASK SLURM_TRES_BIND
+    srun --gpus-per-node=2 steprun --per-rank --gpus-per-task=1 sh -c "$SHOW""#;
+    let outcome = job("--ntasks-per-node=2 -c2 --gpus-per-task=v100:1", script);
+    outcome.says(&["already split the GPUs", "--gpus-per-node"]).prints(&[
+        "0/4 guest gpu=0 cpus=2",
+        "1/4 guest gpu=1 cpus=2",
+        "2/4 second gpu=0 cpus=2",
+        "3/4 second gpu=1 cpus=2",
+    ]);
 }

@@ -3,18 +3,18 @@
 use std::process::Command;
 
 use serde_json::Value;
-
 use support::slurm::SLURM;
 use support::{Run, Site, eventually};
 
-/// A directory that the job and the test share, with the script `item`. Returns the start of a
-/// command line that goes there.
+/// Writes `script` to the file `item` in the site, whose directory the job can also use. Returns
+/// the start of a command line that changes to that directory.
 fn with_item(site: &Site, script: &str) -> String {
     let until_exists = "until_exists() { until [ -e $1 ]; do sleep 0.2; done; }";
     site.write("item", format!("{until_exists}\n{script}"));
     format!("cd {};", site.path("").display())
 }
 
+/// Returns the lines of the sweep's job log.
 fn logged(site: &Site) -> Vec<Value> {
     site.read("log").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -47,7 +47,7 @@ fn each_item_goes_to_a_node_with_room_in_one_step_for_each_node_and_one_log() {
     job.run(&format!("{cd} ls out-* | wc -l")).prints(&["7"]);
     job.run("srun -N1 -n1 printenv SLURM_STEP_ID").prints(&["2"]);
 
-    // Slurm carries any bytes, in both directions.
+    // Any bytes must survive the trip through `srun`, in an item and in its output.
     let long = "x".repeat(100_000).into_bytes();
     let list = [&b"caf\xe9 'a' $b\n"[..], &long, b"\nsteprun-event \"Ready\"\n"].concat();
     site.write("list", &list);
@@ -82,7 +82,8 @@ fn in_a_job_of_one_node_items_get_slurms_signals_and_its_time_to_save() {
     assert_eq!([site.read("got1"), site.read("got2")], ["USR1\nTERM\n"; 2]);
 }
 
-/// Stops every process of the node `second`, and has Slurm take it for dead.
+/// While this value lives, every process of the node `second` is frozen, and Slurm has the node as
+/// down.
 struct FailedNode;
 
 impl FailedNode {

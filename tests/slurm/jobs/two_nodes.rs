@@ -1,4 +1,4 @@
-//! One job on two Slurm nodes, `guest` and `second`, with other CPUs and GPUs on each.
+//! One job on two Slurm nodes, `guest` and `second`. The job has different CPUs and GPUs on each.
 
 use support::managers::{Job, assert_that_cancelling_ends_every_task};
 use support::slurm::{SLURM, neighbour};
@@ -10,7 +10,8 @@ const ONE_GPU_EACH: [&str; 4] = [
     "3@second cpus=2-3 gpus=1",
 ];
 
-/// The neighbour pushes the job on to the first node's second socket.
+/// Starts the job while another user's job is on the first node, which pushes this one to that
+/// node's second socket.
 fn job(shape: &str) -> Job {
     let _neighbour = neighbour();
     SLURM.job("alice", &format!("-N2 --gres=gpu:2 {shape}"))
@@ -45,7 +46,7 @@ fn a_step_of_one_node_stays_on_this_one() {
     job.run("steprun -N1 -n2 --gpus-per-task=1 probe").prints(&ONE_GPU_EACH[..2]);
 }
 
-/// The job's task count outranks `--ntasks-per-node`, so `srun` starts two copies on each node.
+/// The job's task count overrides `--ntasks-per-node`, so `srun` starts steprun twice on each node.
 #[test]
 #[ignore = "needs a guest with two Slurm nodes"]
 fn more_than_one_steprun_on_a_node_is_refused() {

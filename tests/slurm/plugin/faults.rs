@@ -1,13 +1,15 @@
-//! Faults in the site's own set-up, which must stop neither a step nor a daemon.
+//! Faults in the site's own set-up of the plugin. They must stop neither a step nor one of Slurm's
+//! daemons.
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
-use super::{CONFIG, assert_no_step_is_left, shell, with_plugin, with_plugin_line};
 use support::managers::Job;
 use support::slurm::SLURM;
 use support::{Outcome, Run, eventually};
+
+use super::{CONFIG, assert_no_step_is_left, shell, with_plugin, with_plugin_line};
 
 const REFUSING: &str = "required steprun.so on_error=refuse";
 const WRONG_BINDING: &str = "srun --gpu-bind=map_gpu:0,5 echo started";
@@ -24,7 +26,7 @@ impl Syslog {
         Self(socket)
     }
 
-    /// The plugin's messages since the last call, each up to its cause.
+    /// Returns the plugin's syslog messages since the last call, without the text of their causes.
     fn take(&self) -> Vec<String> {
         let mut messages = Vec::new();
         let mut bytes = [0; 2048];
@@ -38,7 +40,7 @@ impl Syslog {
     }
 }
 
-/// Runs a shell command when it is dropped, so that the next test finds the guest whole.
+/// A shell command that runs when this value is dropped, to repair the guest for the next test.
 struct Undo(&'static str);
 
 impl Drop for Undo {
@@ -97,11 +99,11 @@ fn with_no_stepctl_steps_run_and_those_of_steprun_are_left_alone() {
     assert_runs_with_warning(&job, "the unknown word \"on_eror=refuse\"");
 }
 
-/// Makes Slurm's library claim an interface that no release has had, and that the calendar of
-/// releases would put in another year.
+/// Patches Slurm's library to report API version 99, which no release has, so that the plugin
+/// cannot tell which release this is.
 fn disguise_slurm() -> Undo {
     const LIBRARY: &str = "/usr/lib/x86_64-linux-gnu/slurm-wlm/libslurmfull.so";
-    // All of `slurm_api_version`: it returns 42 << 16.
+    // The x86-64 code of the whole function `slurm_api_version`, which returns 42 << 16.
     const FUNCTION: [u8; 6] = [0xb8, 0, 0, 42, 0, 0xc3];
     let mut bytes = fs::read(LIBRARY).unwrap();
     let at = bytes.windows(FUNCTION.len()).position(|code| code == FUNCTION).unwrap();
@@ -114,9 +116,8 @@ fn disguise_slurm() -> Undo {
 fn restart_slurmd() {
     let pid = fs::read_to_string("/run/slurmd-guest.pid").unwrap();
     shell(&format!("kill {pid}"));
-    let is_running =
-        || fs::read(format!("/proc/{}/cmdline", pid.trim())).is_ok_and(|it| !it.is_empty());
-    eventually("slurmd ends", || !is_running());
+    let command_line = format!("/proc/{}/cmdline", pid.trim());
+    eventually("slurmd ends", || fs::read(&command_line).unwrap_or_default().is_empty());
     shell("slurmd </dev/null >/dev/null 2>&1");
     let status = || Command::new("scontrol").args(["show", "slurmd"]).run();
     eventually("slurmd answers", || status().stdout.contains("Slurmd PID"));
@@ -127,7 +128,8 @@ fn restart_slurmd() {
 fn under_an_unknown_release_slurmd_starts_and_steps_run() {
     with_plugin("");
     let _undo = disguise_slurm();
-    // Neither the setting nor the other faults may stop the daemon or `sbatch`.
+    // Even with `on_error=refuse`, a missing `stepctl` and a broken config, `slurmd` and `sbatch`
+    // must still work.
     with_plugin_line(&format!("{REFUSING} stepctl=/missing"), "gres.inherits = 'none'");
     restart_slurmd();
     let job = job();
@@ -172,7 +174,7 @@ fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
 #[ignore = "needs a guest for the plugin's faults"]
 fn a_health_check_does_not_judge_the_nodes_steps_by_its_own_cgroup() {
     with_plugin("memory.per_cpu = '100M'\nconfine.required = true");
-    // A daemon's cgroup, whose parent hands down no controller.
+    // Run the check in a cgroup like a daemon's, whose parent enables no controller for it.
     let script = "cd /sys/fs/cgroup; mkdir -p checks/daemon; echo $$ >checks/daemon/cgroup.procs
         /usr/bin/stepctl check";
     let said = shell(script).stdout;

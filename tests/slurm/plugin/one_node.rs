@@ -1,18 +1,20 @@
-//! Plain `srun` on one node, with `ConstrainDevices` on or off. `steprun` is typed nowhere.
+//! The plugin under plain `srun` on one node, with `ConstrainDevices` on or off.
 
 use std::process::Command;
 
-use super::{assert_no_cgroup_is_left, assert_no_step_is_left, places, shell, task, with_plugin};
 use support::managers::Job;
 use support::slurm::{SLURM, constrains_devices};
 use support::{Outcome, Run, Site};
 
+use super::{assert_no_cgroup_is_left, assert_no_step_is_left, places, shell, task, with_plugin};
+
+/// Runs `srun` with these flags in the job, and returns each task's GPUs.
 #[track_caller]
 fn gpus(job: &Job, flags: &str) -> String {
     places(job.run(&format!("srun {flags} {}", task())), false)
 }
 
-/// An `srun` that makes its own job.
+/// Runs `srun` outside any job, so that it makes a job of its own unless `flags` has `--jobid`.
 fn lone(flags: &str) -> Outcome {
     let line = format!("runuser -u alice -- srun --chdir=/ {flags} {}", task());
     Command::new("sh").args(["-c", &line]).run()
@@ -109,6 +111,11 @@ fn a_dead_helper_stops_a_step_only_if_confinement_is_required() {
     }
 }
 
+/// Returns what follows the `@` in each line of `text` that has one.
+fn gpus_in(text: &str) -> Vec<String> {
+    Vec::from_iter(text.lines().filter_map(|line| Some(line.split_once('@')?.1.to_owned())))
+}
+
 #[test]
 #[ignore = "needs a guest with the plugin"]
 fn a_job_can_say_what_its_steps_inherit() {
@@ -118,9 +125,6 @@ fn a_job_can_say_what_its_steps_inherit() {
     site.write("script", format!("#!/bin/sh\n#SBATCH --gres-inherit=none\n{steps}\n"));
     let as_alice = format!("cd {:?}; runuser -u alice --", site.path(""));
     shell(&format!("{as_alice} sbatch --wait --export=NONE -o out -n1 --gres=gpu:v100:1 script"));
-    let gpus_in = |text: &str| {
-        Vec::from_iter(text.lines().filter_map(|it| Some(it.split_once('@')?.1.to_owned())))
-    };
     assert_eq!(gpus_in(&site.read("out")), ["", "", "0"], "{}", site.read("out"));
     let salloc =
         format!("{as_alice} salloc --gres-inherit=none -n1 --gres=gpu:v100:1 srun {}", task());
@@ -178,7 +182,8 @@ fn a_wrong_binding_starts_nothing_wherever_it_comes_from() {
     // Only the node knows how many GPUs this step has.
     lone(&format!("--jobid={} -n2 --gpu-bind=map_gpu:0,7", job.id)).is_refused(&["GPU 7 is out"]);
 
-    // Slurm by itself would read `c` as 0, and bind no lone task.
+    // Without the plugin, Slurm would read the mask `c` as 0, and would not bind the only task of a
+    // step.
     assert_eq!(gpus(&job, "-n2 --gpu-bind=mask_gpu:c,3"), "2,3 / 0,1");
     assert_eq!(gpus(&job, "-n1 --gpu-bind=map_gpu:2"), "2");
     drop(job);
@@ -209,21 +214,28 @@ fn a_site_that_only_warns_keeps_slurms_result_and_can_count_in_its_log() {
     shell(&count).prints(&["1"]);
 }
 
+/// Runs `srun` with these flags in the job, and returns each task's `CPUS@GPUS`.
+fn placed(job: &Job, flags: &str) -> String {
+    places(job.run(&format!("srun {flags} {}", task())), true)
+}
+
 #[test]
 #[ignore = "needs a guest with the plugin"]
 fn with_place_each_task_is_beside_its_gpu_unless_the_step_binds_cpus() {
     with_plugin("");
     let job = SLURM.job("alice", "--exclusive --gres=gpu:4");
-    let placed = |flags: &str| places(job.run(&format!("srun {flags} {}", task())), true);
     let backwards = "-n4 -c4 --gpu-bind=map_gpu:3,2,1,0";
-    assert_eq!(placed(backwards), "0-3@3 / 8-11@2 / 4-7@1 / 12-15@0");
+    assert_eq!(placed(&job, backwards), "0-3@3 / 8-11@2 / 4-7@1 / 12-15@0");
     with_plugin("slurm.place = true");
-    assert_eq!(placed(backwards), "8-11@3 / 12-15@2 / 0-3@1 / 4-7@0");
-    assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1"), "8-15@2 / 0-7@1");
-    assert_eq!(placed("-n4 -c4 --gpus-per-task=1"), "0-3@0 / 8-11@2 / 4-7@1 / 12-15@3");
-    assert_eq!(placed(&format!("{backwards} -m block:block")), "0-3@3 / 4-7@2 / 8-11@1 / 12-15@0");
-    assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=map_cpu:0,9"), "0@2 / 9@1");
-    assert_eq!(placed("-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=none"), "0-15@2 / 0-15@1");
+    assert_eq!(placed(&job, backwards), "8-11@3 / 12-15@2 / 0-3@1 / 4-7@0");
+    assert_eq!(placed(&job, "-n2 --gpu-bind=map_gpu:2,1"), "8-15@2 / 0-7@1");
+    assert_eq!(placed(&job, "-n4 -c4 --gpus-per-task=1"), "0-3@0 / 8-11@2 / 4-7@1 / 12-15@3");
+    assert_eq!(
+        placed(&job, &format!("{backwards} -m block:block")),
+        "0-3@3 / 4-7@2 / 8-11@1 / 12-15@0"
+    );
+    assert_eq!(placed(&job, "-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=map_cpu:0,9"), "0@2 / 9@1");
+    assert_eq!(placed(&job, "-n2 --gpu-bind=map_gpu:2,1 --cpu-bind=none"), "0-15@2 / 0-15@1");
 
     let step = job.run(&format!("srun {backwards} --cpu-bind=verbose printenv SLURM_CPU_BIND"));
     let step = step.prints(&["verbose,mask_cpu:0xf00,0xf000,0xf,0xf0"; 4]);
@@ -237,15 +249,21 @@ fn with_place_each_task_is_beside_its_gpu_unless_the_step_binds_cpus() {
     }
 }
 
+fn run_as_alice(site: &Site, line: &str) -> Outcome {
+    shell(&format!("cd {:?}; runuser -u alice -- {line}", site.path("")))
+}
+
 #[test]
 #[ignore = "needs a guest with the plugin"]
 fn arrays_terminals_and_several_programs_work() {
     with_plugin("gres.inherit = 'require'\nslurm.place = true");
-    let (site, bind) = (Site::new(), "-n2 --gres=gpu:v100:2 --gpu-bind=map_gpu:1,0");
-    let as_alice =
-        |line: &str| shell(&format!("cd {:?}; runuser -u alice -- {line}", site.path("")));
+    let site = Site::new();
+    let bind = "-n2 --gres=gpu:v100:2 --gpu-bind=map_gpu:1,0";
     let step = format!("srun {bind} {}", task());
-    as_alice(&format!("sbatch --wait --array=1-2 -o %a -n2 --gres=gpu:v100:2 --wrap '{step}'"));
+    run_as_alice(
+        &site,
+        &format!("sbatch --wait --array=1-2 -o %a -n2 --gres=gpu:v100:2 --wrap '{step}'"),
+    );
     assert_eq!(places(site.shell("cat 1 2").run(), false), "1 / 1 / 0 / 0");
 
     let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:v100:2");
@@ -269,7 +287,8 @@ fn check_finds_the_plugin() {
 #[ignore = "needs a guest with the plugin"]
 fn in_a_job_a_socket_is_what_slurm_conf_says() {
     let site = Site::new();
-    // Each four CPUs share an L3 cache, each eight a NUMA node, and all a socket.
+    // Make the node look like one socket with an L3 cache for every four CPUs and a NUMA node for
+    // every eight.
     let caches = "for cpu in $(seq 0 15); do
         echo $((cpu / 4 * 4))-$((cpu / 4 * 4 + 3)) >list$cpu
         mount --bind list$cpu /sys/devices/system/cpu/cpu$cpu/cache/index3/shared_cpu_list

@@ -1,7 +1,10 @@
-//! Plain `srun`, and MPI's launchers, on the nodes `guest` and `second`.
+//! The plugin under plain `srun` and under MPI's launchers, on the nodes `guest` and `second`.
+
+use support::Outcome;
+use support::managers::Job;
+use support::slurm::SLURM;
 
 use super::{assert_no_step_is_left, places, task, with_plugin, with_plugin_line};
-use support::slurm::SLURM;
 
 #[test]
 #[ignore = "needs a guest with the plugin on two nodes"]
@@ -28,19 +31,23 @@ fn a_list_need_only_fit_the_node_with_the_most_tasks() {
     assert_no_step_is_left(&job);
 }
 
+/// Runs a heterogeneous step of two parts, each on one node and with its own flags.
+fn run_two_parts(job: &Job, first: &str, second: &str) -> Outcome {
+    job.run(&format!("srun -N1 -n2 {first} {0} : -N1 -n2 {second} {0}", task()))
+}
+
 #[test]
 #[ignore = "needs a guest with the plugin on two nodes"]
 fn each_part_of_a_heterogeneous_step_has_its_own_rules() {
     with_plugin("gres.inherit = 'none'");
     let job = SLURM.job("alice", "-N2 --ntasks-per-node=2 -c2 --gres=gpu:v100:2");
-    let parts = |first: &str, second: &str| {
-        job.run(&format!("srun -N1 -n2 {first} {0} : -N1 -n2 {second} {0}", task()))
-    };
-    let (backwards, forwards) = ("--gres=gpu:2 --gpu-bind=map_gpu:1,0", "--gpus-per-task=1");
-    assert_eq!(places(parts("", backwards), false), " /  / 1 / 0");
-    assert_eq!(places(parts(backwards, forwards), false), "1 / 0 / 0 / 1");
-    assert_eq!(places(parts(backwards, "--gres=gpu:1"), false), "1 / 0 / 0 / 0");
-    parts(backwards, "--gres=gpu:1 --gpu-bind=map_gpu:0,1").is_refused(&["GPU 1 is out of range"]);
+    let backwards = "--gres=gpu:2 --gpu-bind=map_gpu:1,0";
+    let forwards = "--gpus-per-task=1";
+    assert_eq!(places(run_two_parts(&job, "", backwards), false), " /  / 1 / 0");
+    assert_eq!(places(run_two_parts(&job, backwards, forwards), false), "1 / 0 / 0 / 1");
+    assert_eq!(places(run_two_parts(&job, backwards, "--gres=gpu:1"), false), "1 / 0 / 0 / 0");
+    run_two_parts(&job, backwards, "--gres=gpu:1 --gpu-bind=map_gpu:0,1")
+        .is_refused(&["GPU 1 is out of range"]);
     assert_no_step_is_left(&job);
 }
 
@@ -51,7 +58,7 @@ fn launchers_keep_their_gpus_under_every_mode() {
     let job = SLURM.job("alice", "-N2 --ntasks-per-node=1 -c2 --gres=gpu:v100:1");
     let launchers = [
         "mpiexec.mpich -n 2",
-        // With none of the flags that Slurm suggests to it.
+        // Slurm sets this variable to extra flags for Hydra's `srun`. Try it without them too.
         "HYDRA_LAUNCHER_EXTRA_ARGS= mpiexec.mpich -n 2",
         "mpirun.openmpi -n 2",
         "steprun -N2 -n2 --gres=gpu:1",

@@ -1,12 +1,11 @@
-//! `stepctl usage` on Slurm's accounting, with a stand-in for `sacct`. The real one is asked in
-//! `tests/slurm/jobs/accounting.rs`; these rows have the form of its answers there.
+//! `stepctl usage` on Slurm's accounting, with a stand-in for `sacct`. The rows here have the form
+//! that the real `sacct` gives in `tests/slurm/jobs/accounting.rs`.
 
 use serde_json::json;
-
 use support::{Outcome, Run, Site};
 
-/// Times are seconds before now, after an `@`. The figures of GPUs are written as in the example
-/// of Slurm's page on generic resources.
+/// The rows that the stand-in for `sacct` prints. `@N` stands for the time N seconds ago. The GPU
+/// figures are written as in the example in Slurm's documentation of generic resources.
 const ROWS: &str = "\
 4711|ada|COMPLETED|@7300|@7200|@0|7200|1440|2||gpu[1-2]|billing=64,cpu=64,gres/gpu:a100=4,gres/gpu=4,mem=409600M,node=2|04:00:00|||train
 4711.batch||COMPLETED|@7200|@7200|@0|7200||1|1|gpu1|cpu=32,gres/gpu=2,mem=204800M,node=1|00:01.500|cpu=00:00:01,gres/gpumem=0,gres/gpuutil=0,mem=1073741824|cpu=00:00:01|batch
@@ -25,7 +24,8 @@ const ROWS: &str = "\
 4716.0||COMPLETED|@900000|@900000|@800000|100000||1|1|gpu3|cpu=8,mem=8G,node=1|00:00:00|||work
 ";
 
-/// It prints `rows` with the delimiter that it is given, and then `rest` as it is.
+/// A stand-in for `sacct`. It prints the file `rows` with the requested delimiter, and then the
+/// file `rest` unchanged.
 const SACCT: &str = r#"#!/bin/sh
 job=[0-9]*
 for word; do
@@ -68,7 +68,8 @@ fn assert_is_in_the_manual(outcome: Outcome, expected: &str) {
 
 #[test]
 fn a_job_that_never_ran_steprun_gets_a_report_with_advice_on_each_resource() {
-    // On gpu1 the script's 1G ran beside two tasks of 4G, and later beside two of 2G.
+    // The peak on gpu1 is 9G: the batch script's 1G ran beside two tasks of 4G each, and later
+    // beside two of 2G.
     let expected = "job 4711 (train) of ada: COMPLETED
   time    2h00m of 24h00m on 2 nodes, after waiting 1m40s
   CPUs    held 64, efficiency 3%, CPU time 3h59m
@@ -106,17 +107,19 @@ eve   1     0.02       unknown  0.13       unknown  0.13       unknown
     assert_is_in_the_manual(usage(&cluster(), "--since=7d --by-user"), expected);
 }
 
+/// Returns the ids of the jobs that `stepctl usage` lists with these arguments.
+fn listed_jobs(site: &Site, words: &str) -> Vec<serde_json::Value> {
+    let jobs = usage(site, &format!("--json {words}")).json()["slurm_jobs"].take();
+    Vec::from_iter(jobs.as_array().unwrap().iter().map(|job| job["job"].clone()))
+}
+
 #[test]
 fn since_lists_the_jobs_that_ended_in_that_time_with_the_worst_first() {
     let site = cluster();
-    let ids = |words: &str| {
-        let jobs = usage(&site, &format!("--json {words}")).json()["slurm_jobs"].take();
-        Vec::from_iter(jobs.as_array().unwrap().iter().map(|job| job["job"].clone()))
-    };
-    assert_eq!(ids("--since=2h"), ["4711", "4712", "4713", "4715"]);
-    assert_eq!(ids("--since=30m"), ["4711", "4713", "4715"]);
-    assert_eq!(ids("--since=1w --failed"), ["4713", "4715"]);
-    assert_eq!(ids("--since=1w --name=sim"), ["4712"]);
+    assert_eq!(listed_jobs(&site, "--since=2h"), ["4711", "4712", "4713", "4715"]);
+    assert_eq!(listed_jobs(&site, "--since=30m"), ["4711", "4713", "4715"]);
+    assert_eq!(listed_jobs(&site, "--since=1w --failed"), ["4713", "4715"]);
+    assert_eq!(listed_jobs(&site, "--since=1w --name=sim"), ["4712"]);
     let text = usage(&site, "--since=2h").succeeds().stdout;
     assert!(text.starts_with("the last 2h00m: 4 jobs, 2 failed\n  advice  job 4711: "), "{text}");
     usage(&site, "--since=7").is_refused(&["as in 7d"]);

@@ -1,9 +1,10 @@
-//! Sweeps in a Slurm job of the nodes `n1` and `n2`, with a stand-in for `srun` that starts each
-//! runner on this machine. `tests/slurm/jobs/sweeps.rs` has the real one.
+//! Sweeps in a made-up Slurm job of the nodes `n1` and `n2`. A stand-in for `srun` starts each
+//! node's runner on this machine. `tests/slurm/jobs/sweeps.rs` uses the real `srun`.
 
 use support::{Outcome, Run, Site, isolated};
 
-/// First runs the site's file `on-NODE`, if there is one.
+/// A stand-in for `srun` that logs its call. Before the command, it sources the site's file
+/// `on-NODE` if there is one.
 const SRUN: &str = r#"#!/bin/sh
 while [ "${1#--}" != "$1" ]; do
     case $1 in --nodelist=*) export SLURMD_NODENAME=${1#*=} ;; --gres=*) gres=$1 ;; esac
@@ -15,7 +16,7 @@ export SLURM_STEP_ID=4${SLURMD_NODENAME#n} SLURM_STEP_GPUS=$SLURM_JOB_GPUS
 exec "$@"
 "#;
 
-/// The job has two GPUs on `n1`, and one on `n2`.
+/// A stand-in for `scontrol`, by which the job has two GPUs on `n1` and one on `n2`.
 const SCONTROL: &str = "#!/bin/sh
 echo 'JobId=7 JobName=a
      Nodes=n1 CPU_IDs=0-1 Mem=64 GRES=gpu:v100:2(IDX:0-1)
@@ -99,7 +100,8 @@ fn cancelling_a_detached_sweep_ends_its_items_on_every_node() {
             "item",
             "trap 'echo saved; exit' TERM; touch at-$SLURMD_NODENAME; while :; do sleep 0.1; done",
         );
-        // The first item has its node's only place, so that the second goes to the other node.
+        // Give each node one GPU, so that the first item fills its node and the second goes to the
+        // other node.
         site.write("on-n1", "export SLURM_STEP_GPUS=1");
         site.write("on-n2", "export SLURM_STEP_GPUS=0");
         let script = "export XDG_STATE_HOME=$PWD/home

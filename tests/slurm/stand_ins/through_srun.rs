@@ -1,5 +1,5 @@
-//! Steps in jobs of several nodes, with an `srun` that records how it was called, or that starts
-//! the copy of a step on this node.
+//! Steps in a made-up job of two nodes. A stand-in for `srun` either records how it was called, or
+//! starts the steprun that `srun` would run on a node.
 
 use std::process::Command;
 
@@ -7,7 +7,8 @@ use support::slurm::{SLURM_JOB, srun};
 use support::variables::{RANKS, under};
 use support::{Run, Site, programs};
 
-/// Prints the tasks of each node and the arguments, one to a line.
+/// A stand-in for `srun` that saves its environment and `STEPRUN_SPREAD` to files, and prints its
+/// arguments one to a line.
 const RECORDER: &str = r#"#!/bin/sh
 printf %s "$STEPRUN_SPREAD" > spread
 env > environment
@@ -34,13 +35,13 @@ fn srun_gets_one_copy_for_each_node_and_the_users_words_unchanged() {
     let mut step = in_job(&site, "SLURM_CPUS_PER_TASK=1 SLURM_LABELIO=1", "-N2 -n4 -O -K -l");
     let called = step.args(words).run().succeeds().stdout;
     let called: Vec<&str> = called.lines().collect();
-    let ours = called.iter().position(|word| word.ends_with("/steprun")).unwrap();
+    let steprun_at = called.iter().position(|word| word.ends_with("/steprun")).unwrap();
     assert_eq!(
-        called[ours + 1..],
+        called[steprun_at + 1..],
         [&["--label", "-N2", "-n4", "-O", "-K", "-l"], &words[..]].concat()
     );
     for flag in ["--nodes=2", "--ntasks=2", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1"] {
-        assert!(called[..ours].contains(&flag), "{called:?}");
+        assert!(called[..steprun_at].contains(&flag), "{called:?}");
     }
     let environment = site.read("environment");
     let is_set = |name| environment.lines().any(|line| line.starts_with(name));
@@ -78,7 +79,8 @@ fn a_copy_takes_its_share_and_the_jobs_defaults() {
     copy.env("STEPRUN_SPREAD", site.read("spread")).run().prints(&["2/4 1 set", "3/4 0 set"]);
 }
 
-/// Starts the copy as `slurmstepd` would, with none of the caller's descriptors.
+/// A stand-in for `srun` that saves its flags and runs its command as `slurmstepd` would, with none
+/// of the caller's descriptors.
 const STARTER: &str = r#"#!/bin/sh
 while [ "${1#--}" != "$1" ]; do echo "$1" >>flags; shift; done
 SLURM_STEP_ID=41 SLURM_LOCALID=0 SLURM_STEP_GPUS=$SLURM_JOB_GPUS "$@" </dev/null >/dev/null 2>&1 7>&-
@@ -153,15 +155,19 @@ fn a_line_that_only_srun_can_lay_out_goes_to_it_unless_that_would_lose_a_check()
     }
 }
 
+/// Returns the arguments that a step with these flags passes to `srun`, one to a line.
+fn srun_arguments(site: &Site, flags: &str) -> String {
+    in_job(site, "SLURM_JOB_GPUS=0,1", flags).args(["echo", "here"]).run().succeeds().stdout
+}
+
 #[test]
 fn srun_chooses_among_the_nodes_that_are_left_for_a_step_that_is_exact_or_not_for_this_node() {
     let site = site().with_gpus(2);
-    let called = |flags| {
-        in_job(&site, "SLURM_JOB_GPUS=0,1", flags).args(["echo", "here"]).run().succeeds().stdout
-    };
-    assert!(called("-N2 -w n2").contains("--nodelist=n2\n--whole\n"));
-    assert!(called("-n1 -w n2").contains("--exclude=n1\n--whole\n"));
-    assert!(called("-N1 -n1 --exact --gres=gpu:1").contains("--mem=0\n--gres=gpu:1\n"));
+    assert!(srun_arguments(&site, "-N2 -w n2").contains("--nodelist=n2\n--whole\n"));
+    assert!(srun_arguments(&site, "-n1 -w n2").contains("--exclude=n1\n--whole\n"));
+    assert!(
+        srun_arguments(&site, "-N1 -n1 --exact --gres=gpu:1").contains("--mem=0\n--gres=gpu:1\n")
+    );
 }
 
 #[test]

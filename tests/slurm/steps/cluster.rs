@@ -1,4 +1,5 @@
-//! Alice's batch jobs, with the helper or without.
+//! Submits batch jobs as the user alice, whose steps start through `srun`, steprun, or steprun with
+//! the helper.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -9,7 +10,7 @@ use support::{Outcome, Run, Site, eventually, programs, project};
 
 const HELPER_SOCKET: &str = "/tmp/steps-helper.sock";
 
-/// What starts a job's steps. The job's script calls it `$LAUNCH`.
+/// The program that starts a job's steps. The job's script calls it as `$LAUNCH`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Launcher {
     Srun,
@@ -19,6 +20,7 @@ pub enum Launcher {
 
 pub const STEPRUNS: [Launcher; 2] = [Launcher::Steprun, Launcher::SteprunWithHelper];
 
+/// A submitted job. Its output is in the files `out` and `err` of `site`.
 pub struct Job {
     pub id: String,
     pub site: Site,
@@ -28,7 +30,8 @@ pub fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).run().succeeds()
 }
 
-/// One helper serves both nodes, which share a kernel and `/tmp`. It ends with the guest.
+/// Starts the helper, once. It serves both nodes, which share a kernel and `/tmp`, and runs until
+/// the guest ends.
 #[expect(clippy::zombie_processes)]
 fn start_helper() {
     static STARTED: Once = Once::new();
@@ -86,7 +89,7 @@ impl Job {
         Outcome { status, stdout: self.site.read("out"), stderr: self.site.read("err") }
     }
 
-    /// The job has ended, or has been put back in the queue.
+    /// Waits until the job has ended, or has been put back in the queue.
     pub fn wait_until_off_its_nodes(&self) {
         let active = format!("squeue --noheader --states=running,completing --jobs={}", self.id);
         eventually("the job starts", || self.site.path("out").exists());
@@ -99,7 +102,8 @@ impl Job {
         state.stdout.trim().to_owned()
     }
 
-    /// A row of `sacct`'s `fields` for each numbered step, once the job's end is in the database.
+    /// Waits until the job's end is in Slurm's database, and returns `sacct`'s `fields` for each
+    /// numbered step.
     pub fn accounted_steps(&self, fields: &str) -> Vec<String> {
         let sacct = format!("sacct --noheader --parsable2 --noconvert --jobs={}", self.id);
         let states = format!("sleep 0.3; {sacct} --format=state");
@@ -118,7 +122,7 @@ impl Job {
     }
 }
 
-/// The next test must find the nodes empty, even after a failure.
+/// Cancels the job even after a failure, because the next test expects empty nodes.
 impl Drop for Job {
     fn drop(&mut self) {
         Command::new("scancel").args(["--quiet", &self.id]).run();

@@ -1,13 +1,15 @@
-//! The same batch scripts with `srun` and with steprun, on one node and on two. What each should
-//! come to is written down here, so `srun` is held to it too.
+//! Runs the same batch scripts with `srun` and with steprun, on one node and on two. Both launchers
+//! are held to the same written expectation.
+
+use support::eventually;
 
 use super::cluster::{Job, Launcher, STEPRUNS, shell};
-use support::eventually;
 
 const LAUNCHERS: [Launcher; 3] = [Launcher::Srun, Launcher::Steprun, Launcher::SteprunWithHelper];
 const NODES: [&str; 2] = ["guest", "second"];
 
-/// Logs its signals in a file for its node. After `SIGTERM` it takes two seconds to save its work.
+/// A task that logs the signals it gets, in a file named for its node. After `SIGTERM` it takes two
+/// seconds to save its work.
 const CHECKPOINTING_TASK: &str = r#"bash -c 'log=$SLURMD_NODENAME.log
     trap "echo USR1 >>$log" USR1
     trap "echo TERM >>$log; ending=yes" TERM
@@ -17,23 +19,26 @@ const CHECKPOINTING_TASK: &str = r#"bash -c 'log=$SLURMD_NODENAME.log
     for half_second in 1 2 3 4; do read -t 0.5 -u 3; done
     echo saved >>$log'"#;
 
-struct Watched {
+/// A job that runs `CHECKPOINTING_TASK` on each of its nodes.
+struct CheckpointingJob {
     job: Job,
     launcher: Launcher,
     nodes: usize,
 }
 
-impl Watched {
+impl CheckpointingJob {
     fn logs(&self) -> Vec<String> {
         let logs = NODES.map(|node| self.job.site.read(&format!("{node}.log")));
         logs.iter().filter(|log| !log.is_empty()).map(|log| log.replace('\n', " ")).collect()
     }
 
+    /// Waits until the task on each node has logged `word`.
     fn wait_for(&self, word: &str) {
         let has_it = || self.logs().iter().filter(|log| log.contains(word)).count() == self.nodes;
         eventually(&format!("{:?} on {} nodes logs {word}", self.launcher, self.nodes), has_it);
     }
 
+    /// Waits for the job's end, and asserts on each task's whole log and on the job's state.
     fn ends_with(&self, log: &str, state: &str) {
         self.job.wait_until_off_its_nodes();
         let mut logs = self.logs();
@@ -49,14 +54,15 @@ impl Watched {
     }
 }
 
-/// Six jobs side by side, each with a task on each of its nodes that is ready for signals.
-fn checkpointing_jobs(options: &str) -> Vec<Watched> {
+/// Starts a job for each launcher on one node and on two, and waits until all their tasks are ready
+/// for signals.
+fn checkpointing_jobs(options: &str) -> Vec<CheckpointingJob> {
     let mut jobs = Vec::new();
     for nodes in [1, 2] {
         for launcher in LAUNCHERS {
             let options = format!("-N{nodes} --ntasks-per-node=1 --mem=64M {options}");
             let job = Job::submit(launcher, &options, &format!("$LAUNCH {CHECKPOINTING_TASK}"));
-            jobs.push(Watched { job, launcher, nodes });
+            jobs.push(CheckpointingJob { job, launcher, nodes });
         }
     }
     for job in &jobs {
@@ -65,11 +71,11 @@ fn checkpointing_jobs(options: &str) -> Vec<Watched> {
     jobs
 }
 
-fn ids(jobs: &[Watched]) -> String {
-    jobs.iter().map(|it| it.job.id.as_str()).collect::<Vec<_>>().join(",")
+fn ids(jobs: &[CheckpointingJob]) -> String {
+    jobs.iter().map(|each| each.job.id.as_str()).collect::<Vec<_>>().join(",")
 }
 
-/// Slurm's limits are whole minutes, so the guest's clock is put forward.
+/// Puts the guest's clock forward, since Slurm's time limits are whole minutes.
 fn let_a_minute_pass() {
     shell("date --set='+65 seconds'");
 }
@@ -113,7 +119,8 @@ fn tasks_get_time_to_save_when_their_job_is_requeued() {
     }
 }
 
-/// Slurm signals the script and the step. steprun passes on what the script gets, but not twice.
+/// Slurm signals both the batch script and the step. A task must get the signal once, even if the
+/// script passes its own on to steprun.
 #[test]
 #[ignore = "needs a guest for Slurm's steps"]
 fn a_script_that_passes_signals_on_does_not_double_them() {
@@ -122,7 +129,7 @@ fn a_script_that_passes_signals_on_does_not_double_them() {
         format!("trap 'kill $(jobs -p); wait' TERM\nsteprun {CHECKPOINTING_TASK} & wait"),
     ];
     let launcher = Launcher::Steprun;
-    let jobs = scripts.map(|script| Watched {
+    let jobs = scripts.map(|script| CheckpointingJob {
         job: Job::submit(launcher, "-N1 -n1 --mem=64M", &script),
         launcher,
         nodes: 1,
@@ -137,7 +144,7 @@ fn a_script_that_passes_signals_on_does_not_double_them() {
     jobs[1].ends_with("ready TERM saved ", "CANCELLED");
 }
 
-/// Has 200M in use for two seconds, and fails if it is killed.
+/// A task that uses 200M of memory for two seconds, and fails if it is killed.
 const BIG: &str =
     "bash -c 'dd if=/dev/zero bs=200M count=1 status=none | sleep 2; [ $PIPESTATUS != 137 ]'";
 
@@ -179,7 +186,8 @@ fn tasks_open_only_the_gpus_of_their_step() {
     }
 }
 
-/// The tests above break against the filter and the limit. This one adds the cpuset.
+/// Checks what `--dry-run` says is enforced against what a task can really do: here, the task tries
+/// to widen its CPU affinity and to open every GPU.
 #[test]
 #[ignore = "needs a guest for Slurm's steps"]
 fn a_dry_run_calls_enforced_just_what_the_tasks_cannot_break() {

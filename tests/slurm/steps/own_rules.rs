@@ -1,11 +1,13 @@
-//! What steprun does that `srun` does not, in steps that `srun` starts.
+//! steprun's own rules, which `srun` lacks, still hold when steprun has `srun` start the step.
+
+use support::Site;
 
 use super::cluster::{Job, Launcher, STEPRUNS, as_alice};
-use support::Site;
 
 const TWO_GPUS: &str = "-N1 -n1 -c4 --gres=gpu:v100:2 --mem=380M";
 
-/// Shell functions: a task that says what it has and stays, and a wait for a file to have a word.
+/// For the job scripts: `$stay` is a task that prints its GPUs and stays until the file `leave`
+/// exists, and `await WORD FILE` waits until the file has the word.
 const FUNCTIONS: &str = r#"
     stay='echo $0 has $STEPRUN_GPUS, sees $CUDA_VISIBLE_DEVICES, opens $(probe devices) | tee $0.has
         until [ -e leave ]; do sleep 0.3; done'
@@ -82,7 +84,8 @@ fn srun_changes_neither_a_colon_nor_the_jobs_name_nor_its_memory_for_each_gpu() 
         .prints(&["a : echo b", "named opens"]);
 }
 
-/// Asked by count, Slurm 24.11 gives an overlapping step the GPUs beside idle cores twice.
+/// When an overlapping step asks for GPUs by count, Slurm 24.11 picks those near idle cores, and
+/// may pick one twice. steprun must still get the step the GPUs that it planned.
 #[test]
 #[ignore = "needs a guest for Slurm's steps"]
 fn a_step_gets_the_gpus_that_are_far_from_the_jobs_idle_cores() {

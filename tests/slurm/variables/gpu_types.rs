@@ -1,10 +1,11 @@
-//! A site's own names for its GPUs, such as `a100l`, are types too.
+//! The GPU types of a site's Slurm, such as `a100l`, work in steprun's flags beside the types that
+//! steprun knows.
 
 use support::slurm::BATCH;
 use support::variables::WithVariables;
 use support::{Outcome, Run, Site};
 
-/// Three GPUs that are all `a100` to us. The job has the last two.
+/// Returns a site with three GPUs, all of type `a100` in steprun's config.
 fn site() -> Site {
     let mut site = Site::new();
     for file in ["zero", "full", "random"] {
@@ -20,6 +21,7 @@ fn with_scontrol(site: Site, script: &str) -> Site {
     site
 }
 
+/// Runs a step in a job that has GPUs 1 and 2. Each task prints its GPUs.
 fn gpus(site: &Site, variables: &str, flags: &str) -> Outcome {
     let step = format!("PATH=$PWD:$PATH steprun --local -O {flags} printenv STEPRUN_GPUS");
     let mut command = site.shell(&step);

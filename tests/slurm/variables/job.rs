@@ -1,20 +1,22 @@
-//! Slurm's jobs, from variables as Slurm 24.11 sets them.
+//! How steprun reads a Slurm job from its variables, which are written here as Slurm 24.11 sets
+//! them.
 
 use serde_json::{Value, json};
-
 use support::slurm::{BATCH, TWO_GPUS};
 use support::variables::{WithVariables, four_gpus, job, visible};
-use support::{Run, Site};
+use support::{Outcome, Run, Site};
 
+/// Returns what `stepctl job --json` finds in a batch script with these further variables.
 fn batch(variables: &str) -> Value {
     job(&four_gpus(), &format!("{BATCH};{variables}"))
 }
 
-/// The inherited flags, as they would be typed.
+/// Returns the default flags that a step takes from these variables, as a user would type them.
 fn defaults(variables: &str) -> String {
     let job = batch(variables);
     let flags = job["defaults"].as_object().unwrap().iter();
-    let flags = flags.map(|(flag, it)| format!("--{flag}={}", it["value"].as_str().unwrap()));
+    let flags =
+        flags.map(|(flag, default)| format!("--{flag}={}", default["value"].as_str().unwrap()));
     flags.collect::<Vec<_>>().join(" ")
 }
 
@@ -23,7 +25,7 @@ fn stepctl_job_says_where_each_fact_came_from() {
     let variables = format!("{BATCH};{TWO_GPUS};SLURM_MEM_PER_NODE=64;SLURM_NTASKS=2");
     let table = four_gpus().stepctl("job").with(&variables).run().succeeds().stdout;
     let rows: Vec<_> =
-        table.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+        table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for row in [
         "manager slurm",
         "job 12 SLURM_JOB_ID",
@@ -58,16 +60,21 @@ fn sbatch_lines_reach_a_bare_step_and_flags_override_them() {
     assert_eq!(visible(&site, "-l", &mapped), ["0: [3]", "1: [1]"]);
 }
 
+/// Runs a step with `CUDA_VISIBLE_DEVICES` set to `list`, in a job that has GPUs 1 and 3.
+fn with_visible(site: &Site, list: &str) -> Outcome {
+    let variables = format!("{BATCH};{TWO_GPUS};CUDA_VISIBLE_DEVICES={list}");
+    site.steprun("printenv STEPRUN_GPUS").with(&variables).run()
+}
+
 #[test]
 fn the_users_own_visibility_variable_cannot_reach_another_jobs_gpu() {
     let site = four_gpus();
-    let with = |list: &str| {
-        let variables = format!("{BATCH};{TWO_GPUS};CUDA_VISIBLE_DEVICES={list}");
-        site.steprun("printenv STEPRUN_GPUS").with(&variables).run()
-    };
-    with("3").prints(&["3"]);
-    with("0,1").prints(&["1,3"]).says(&["CUDA_VISIBLE_DEVICES counts from 0", "GPUs 1,3"]);
-    with("0").is_refused(&["CUDA_VISIBLE_DEVICES names GPU 0", "SLURM_JOB_GPUS gives GPUs 1,3"]);
+    with_visible(&site, "3").prints(&["3"]);
+    with_visible(&site, "0,1")
+        .prints(&["1,3"])
+        .says(&["CUDA_VISIBLE_DEVICES counts from 0", "GPUs 1,3"]);
+    with_visible(&site, "0")
+        .is_refused(&["CUDA_VISIBLE_DEVICES names GPU 0", "SLURM_JOB_GPUS gives GPUs 1,3"]);
 }
 
 #[test]
@@ -84,24 +91,27 @@ fn in_a_task_of_srun_the_steps_gpus_are_the_job_and_its_shape_is_no_request() {
     assert_eq!(interactive["gpus"], json!([1, 3]));
 }
 
+/// Runs `stepctl job` beneath a shell that stands in for `slurmstepd`, with its name and with
+/// `title` in its process title.
+fn job_under_stepd(site: &Site, leaked: &str, title: &str) -> Value {
+    let script = format!(
+        "ln -sf /bin/bash slurmstepd; exec -a 'slurmstepd: [{title}]' ./slurmstepd -c 'stepctl job --json; exit'"
+    );
+    site.command("bash")
+        .args(["-c", &script])
+        .with(&format!("{BATCH};SLURM_JOB_GPUS=1,3;{leaked}"))
+        .run()
+        .json()
+}
+
 #[test]
 fn a_batch_job_ignores_the_step_that_submitted_it() {
     let site = four_gpus();
     let leaked = "SLURM_STEP_ID=0;SLURM_STEP_GPUS=0;SLURM_STEP_NUM_TASKS=8;SLURM_NTASKS=8;SLURM_TASKS_PER_NODE=1";
-    // A shell stands in for the daemon, under its name and with its title.
-    let under_daemon = |title: &str| {
-        let script = format!(
-            "ln -sf /bin/bash slurmstepd; exec -a 'slurmstepd: [{title}]' ./slurmstepd -c 'stepctl job --json; exit'"
-        );
-        site.command("bash")
-            .args(["-c", &script])
-            .with(&format!("{BATCH};SLURM_JOB_GPUS=1,3;{leaked}"))
-            .run()
-            .json()
-    };
-    let job = under_daemon("12.batch");
+
+    let job = job_under_stepd(&site, leaked, "12.batch");
     assert_eq!([&job["gpus"], &job["defaults"]], [&json!([1, 3]), &json!({})]);
-    assert_eq!(under_daemon("12.0")["gpus"], json!([0]));
+    assert_eq!(job_under_stepd(&site, leaked, "12.0")["gpus"], json!([0]));
 }
 
 #[test]
@@ -153,15 +163,20 @@ fn memory_is_by_the_node_the_cpu_or_the_gpu() {
     assert_eq!(batch("SLURM_MEM_PER_NODE=0")["memory"], json!(null));
 }
 
+/// Runs a step with the variables that `salloc` gives its shell for a job on these nodes.
+fn step_in_salloc_shell(nodes: &str) -> Outcome {
+    let variables = format!("SLURM_JOB_ID=6;SLURM_JOB_NODELIST={nodes};SLURM_JOB_CPUS_PER_NODE=2");
+    four_gpus().steprun("echo ran").with(&variables).run()
+}
+
 #[test]
 fn a_shell_of_salloc_is_refused_on_a_login_node_and_beside_its_job() {
-    let shell = |nodes: &str| {
-        let variables =
-            format!("SLURM_JOB_ID=6;SLURM_JOB_NODELIST={nodes};SLURM_JOB_CPUS_PER_NODE=2");
-        four_gpus().steprun("echo ran").with(&variables).run()
-    };
-    shell("far[1-4]").is_refused(&["is not one of the job's nodes", "far[1-4]", "srun"]);
-    shell("HOST").is_refused(&["outside its Slurm job", "srun"]);
+    step_in_salloc_shell("far[1-4]").is_refused(&[
+        "is not one of the job's nodes",
+        "far[1-4]",
+        "srun",
+    ]);
+    step_in_salloc_shell("HOST").is_refused(&["outside its Slurm job", "srun"]);
 }
 
 #[test]

@@ -1,10 +1,11 @@
-//! `srun`'s input variables for the tasks' streams and their end.
+//! The input variables of `srun` that control the tasks' output and ending, such as `SLURM_LABELIO`
+//! and `SLURM_KILL_BAD_EXIT`.
 
 use support::variables::WithVariables;
 use support::{Run, Site};
 
 #[test]
-fn they_are_defaults_that_a_flag_overrides() {
+fn input_variables_are_defaults_that_a_flag_overrides() {
     let site = Site::new();
     let job = "SLURM_JOB_ID=7; SLURM_LABELIO=1; SLURM_OPEN_MODE=a; SRUN_OUTPUT=log";
     site.write("log", "before the requeue\n");
@@ -20,7 +21,7 @@ fn they_are_defaults_that_a_flag_overrides() {
 }
 
 #[test]
-fn they_are_obeyed_once_and_only_in_a_slurm_job() {
+fn input_variables_apply_once_and_only_in_a_slurm_job() {
     let site = Site::new();
     site.steprun("steprun echo hi")
         .with("SLURM_JOB_ID=7; SLURM_LABELIO=yes")

@@ -4,7 +4,8 @@ use support::slurm::{BATCH, TWO_GPUS};
 use support::variables::{WithVariables, four_gpus};
 use support::{Outcome, Run};
 
-/// Each task prints these `SLURM_` variables, with `-` for one that is not set.
+/// Runs a step whose tasks print the variables `SLURM_<name>` for each of `names`, or `-` for one
+/// that is not set.
 fn tasks(flags: &str, variables: &str, names: &str) -> Outcome {
     let values: Vec<_> = names.split(' ').map(|name| format!("${{SLURM_{name}--}}")).collect();
     let script = format!("echo {}", values.join(" "));
