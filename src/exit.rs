@@ -57,11 +57,7 @@ impl fmt::Display for NotRunnable {
         let name = printable(&path.to_string_lossy());
         write!(f, "cannot run {name}: ")?;
         f.write_str(match self {
-            Self::NotFound(_) if name.contains('/') => "there is no such file",
-            Self::NotFound(_) if name.parse::<u32>().is_ok() => {
-                "it is not in PATH\nif it is the value of -I or -K, join them, as in -I30 or --immediate=30"
-            }
-            Self::NotFound(_) => "it is not in PATH\nfor a file in this directory, put ./ first",
+            Self::NotFound(_) => return f.write_str(&explain_missing_program(&name)),
             Self::Rejected(_, Errno::EACCES) => "permission denied\nsee that it is executable",
             Self::Rejected(_, Errno::EISDIR) => "it is a directory",
             Self::Rejected(_, Errno::ENOEXEC) => {
@@ -76,3 +72,53 @@ impl fmt::Display for NotRunnable {
 }
 
 impl std::error::Error for NotRunnable {}
+
+/// Says why no program was found for the command's first word `name`, with a remedy that fits the
+/// likely mistake. steprun runs the command itself, where many users expect a shell to run it.
+fn explain_missing_program(name: &str) -> String {
+    if let Some(variable) = assigned_variable(name) {
+        return format!(
+            "that sets a variable, and is not a program\n{}",
+            assignment_remedy(name, variable)
+        );
+    }
+    let cause = if name.contains('/') { "there is no such file" } else { "it is not in PATH" };
+    let remedy = if name.contains(['|', '&', ';', '<', '>', '$', '`', '*']) {
+        format!("steprun does not start a shell; for one, write: sh -c {}", single_quoted(name))
+    } else if name.contains(' ') {
+        format!("if that is a program and its arguments, leave out the quotes: {name}")
+    } else if name.parse::<u32>().is_ok() {
+        "if it is the value of -I or -K, join them, as in -I30 or --immediate=30".into()
+    } else if name.contains('/') {
+        return cause.into();
+    } else {
+        "for a file in this directory, put ./ first".into()
+    };
+    format!("{cause}\n{remedy}")
+}
+
+/// Returns the variable's name if `word` has the form of a shell's assignment, such as `FOO=1`.
+fn assigned_variable(word: &str) -> Option<&str> {
+    let (variable, _value) = word.split_once('=')?;
+    let is_name = variable.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+        && variable.chars().all(|sign| sign.is_ascii_alphanumeric() || sign == '_');
+    if is_name { Some(variable) } else { None }
+}
+
+fn assignment_remedy(word: &str, variable: &str) -> String {
+    if variable.ends_with("_VISIBLE_DEVICES") {
+        // Set inside the step, the variable would move the tasks off the GPUs that the step holds.
+        format!("steprun sets {variable} for each task; to choose the GPUs, use --gpu-list")
+    } else if word.contains(' ') {
+        let line = single_quoted(word);
+        format!(
+            "put the assignment before steprun, or for a whole command line write: sh -c {line}"
+        )
+    } else {
+        format!("put the assignment before steprun: {word} steprun ...")
+    }
+}
+
+fn single_quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -24,25 +24,28 @@ const SITE_FILE: &str = "/etc/steprun/config.toml";
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Site policy (see steprun.toml(5))")]
 pub struct PolicyFlags {
-    /// What a step that asks for no GPUs gets of its job's [env: STEPRUN_GRES_INHERIT]
+    /// Say what a step gets if no flag asks for GPUs: all the available GPUs, none, or an error
+    /// that requires it to ask [env: STEPRUN_GRES_INHERIT]
     #[arg(long, value_name = "MODE", value_parser = ["all", "none", "require"])]
     gres_inherit: Option<String>,
-    /// What a --gpu-bind list that does not fit the step leads to
+    /// Say whether a --gpu-bind list that does not fit the step is an error, or only a warning
     #[arg(long, value_name = "ACTION", value_parser = ["error", "warn"])]
     bad_binding: Option<String>,
-    /// Whether a task sees its own GPUs or all the step's
+    /// Say whether CUDA_VISIBLE_DEVICES and the like show a task its own GPUs, or all the step's
+    /// GPUs
     #[arg(long, value_name = "SCOPE", value_parser = ["task", "step"])]
     pub gpu_visible: Option<String>,
-    /// How CUDA_VISIBLE_DEVICES and its kin name GPUs
+    /// Say whether CUDA_VISIBLE_DEVICES and the like name GPUs by index or by UUID
     #[arg(long, value_name = "KIND", value_parser = ["index", "uuid"])]
     gpu_ids: Option<String>,
-    /// What a task's share of CPUs is rounded up to
+    /// Say whether a task's CPUs are rounded up to whole cores, or counted by the thread
     #[arg(long, value_name = "UNIT", value_parser = ["core", "thread"])]
     cpu_unit: Option<String>,
-    /// What the device filter surrounds
+    /// Say which GPUs the kernel lets a task open: only the step's GPUs, only the task's own GPUs,
+    /// or with none any GPU
     #[arg(long, value_name = "SCOPE", value_parser = ["step", "task", "none"])]
     confine_devices: Option<String>,
-    /// In a Slurm job, start a step of this node directly, and not through srun
+    /// In a Slurm job, start the tasks directly on this node, and not as a Slurm step through srun
     #[arg(long)]
     local: bool,
 }

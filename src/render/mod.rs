@@ -12,7 +12,6 @@ pub mod logger;
 pub mod picture;
 pub mod plan;
 pub mod slurm_usage;
-pub mod status;
 pub mod step_report;
 pub mod steps;
 mod table;

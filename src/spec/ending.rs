@@ -9,20 +9,23 @@ const DEFAULT_GRACE_SECONDS: u32 = 30;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Ending the step")]
 pub struct EndingFlags {
-    /// End the step after this long: minutes, MM:SS, HH:MM:SS or D-HH[:MM[:SS]]
+    /// End the step after it has run this long: a time such as 30m, 2h, 1h30m or 1d, or as in srun
+    /// MINUTES, MM:SS, HH:MM:SS or D-HH[:MM[:SS]]
     #[arg(short, long, value_name = "TIME")]
     pub time: Option<TimeLimit>,
-    /// Send the tasks SIG this long before --time or the Slurm job runs out [default: 60]
+    /// Warn the tasks with the signal SIG, SECONDS before the step's --time or the Slurm job's time
+    /// runs out; SECONDS is 60 by default
     #[arg(long, value_name = "SIG[@SECONDS]")]
     pub signal: Option<AdvanceSignal>,
-    /// End the step as soon as a task fails
+    /// End all the tasks as soon as one task fails, and end a sweep at its first failure
     #[arg(short = 'K', long, value_name = "0|1", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "1", value_parser = clap::value_parser!(u8).range(0..=1))]
     pub kill_on_bad_exit: Option<u8>,
-    /// End the step this long after the first task has ended; 0 never does
+    /// End the remaining tasks this many seconds after the first task has ended; 0 lets them run on
     #[arg(short = 'W', long, value_name = "SECONDS")]
     pub wait: Option<u32>,
-    /// When ending the step, how long tasks have between SIGTERM and SIGKILL [default: 30]
+    /// When steprun ends the tasks, give them this many seconds between SIGTERM and SIGKILL
+    /// [default: 30]
     #[arg(long, value_name = "SECONDS")]
     pub grace: Option<u32>,
 }

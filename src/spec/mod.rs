@@ -5,6 +5,7 @@
 
 mod ending;
 pub mod export_list;
+mod help;
 mod item;
 mod parallel;
 pub mod placeholder;
@@ -32,9 +33,12 @@ pub use self::time_limit::{AdvanceSignal, TimeLimit, parse_signal};
 use crate::config::PolicyFlags;
 use crate::render::logger::Logger;
 
-/// Run one step of a job: each task pinned, confined and on the GPU it named, or none at all
+/// Run a command on exactly the GPUs and CPUs that it asks for, or say why not
 #[derive(Clone, Debug, Default, clap::Parser)]
 #[command(name = "steprun", version, args_override_self = true, infer_long_args = true)]
+#[command(help_template = help::TEMPLATE, before_help = help::SHORT, before_long_help = help::LONG)]
+#[command(disable_help_flag = true, disable_version_flag = true, args = help::flags())]
+#[command(mut_args = help::hide_from_short_help)]
 pub struct StepSpec {
     #[command(flatten)]
     pub placement: PlacementFlags,
@@ -64,25 +68,26 @@ pub struct StepSpec {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Looking and waiting")]
 pub struct StepFlags {
-    /// Print the plan, and start nothing
+    /// Show which CPUs and GPUs each task would get, and run nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// With --dry-run, print JSON
+    /// With --dry-run, print the tasks' CPUs and GPUs as JSON
     #[arg(long)]
     pub json: bool,
-    /// Print the plan and what is enforced, then run
+    /// Before running, print each task's CPUs and GPUs, and which limits the kernel enforces
     #[arg(short, long, action = clap::ArgAction::Count, overrides_with = "quiet")]
     pub verbose: u8,
-    /// Print no notes, and no warnings about a legal but poor plan
+    /// Print none of steprun's notes, and no warnings about a placement that is allowed but slow
     #[arg(short = 'Q', long, overrides_with = "verbose")]
     pub quiet: bool,
-    /// At the end, print what the step held and what it used
+    /// When the step ends, print what it had, what it used, and what to ask for next time
     #[arg(long)]
     pub report: bool,
-    /// The step's name in `stepctl steps` [default: the command's]
+    /// Name the step; stepctl shows the name, and takes the name in place of the step's id
+    /// [default: the command's name]
     #[arg(short = 'J', long, value_name = "NAME")]
     pub job_name: Option<String>,
-    /// Give up, at once or after this long, if other steps hold what this one asks for
+    /// If other steps hold what this step asks for, give up at once, or after waiting SECONDS
     #[arg(short = 'I', long, value_name = "SECONDS", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "0")]
     pub immediate: Option<u32>,
@@ -91,16 +96,19 @@ pub struct StepFlags {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Inputs, and calls by a manager")]
 pub struct InputFlags {
-    /// Plan for a described node: JSON, hwloc XML, or a recorded /sys and /proc tree
+    /// Show where the tasks would run on the machine that PATH describes, and run nothing; PATH is
+    /// JSON, hwloc XML, or a copy of /sys and /proc
     #[arg(long, value_name = "PATH")]
     pub topology: Option<PathBuf>,
-    /// Read the job's allocation from this JSON file (- is standard input)
+    /// Read the job's CPUs, GPUs and memory from this JSON file (- is standard input), and not from
+    /// a resource manager's variables
     #[arg(long, value_name = "FILE")]
     pub allocation: Option<PathBuf>,
-    /// Read this config file after the site's [env: STEPRUN_CONFIG]
+    /// Read this config file after the site's config file [env: STEPRUN_CONFIG]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Write the plan and each task's end to this descriptor, as lines of JSON
+    /// Write the tasks' placement and each task's exit status to this file descriptor, as lines of
+    /// JSON
     #[arg(long, value_name = "FD")]
     pub status_fd: Option<RawFd>,
 }

@@ -7,20 +7,23 @@ use crate::config::DefaultMpi;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Parallel programs")]
 pub struct ParallelFlags {
-    /// What the tasks find each other by: pmi2, pmix, torch or none [default: what their MPI speaks]
+    /// Choose the protocol by which the tasks of a parallel program find each other: pmi2, pmix,
+    /// torch (the variables of torchrun) or none [default: whichever the program's MPI library
+    /// uses]
     #[arg(long, value_name = "TYPE", default_value = "auto", hide_default_value = true)]
     #[arg(value_parser = Mpi::parse)]
     pub mpi: Mpi,
-    /// Run on these of the job's nodes
+    /// Run on these nodes of the job, given as a list such as gpu[1-4]
     #[arg(short = 'w', long, value_name = "NODES")]
     pub nodelist: Option<String>,
-    /// Run on none of these nodes
+    /// Keep the step off these nodes of the job, given as a list such as gpu[1-4]
     #[arg(short = 'x', long, value_name = "NODES")]
     pub exclude: Option<String>,
-    /// Refuse to run unless this is the job that steprun is in
+    /// Refuse to run unless steprun is inside the job with this id
     #[arg(long, value_name = "ID")]
     pub jobid: Option<String>,
-    /// Under mpirun or srun: bind the one rank that this wraps, and become its program
+    /// Wrap one rank that mpirun or srun has started: bind the rank to its CPUs and GPUs, and then
+    /// become the rank's program
     #[arg(long)]
     pub per_rank: bool,
 }

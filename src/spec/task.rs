@@ -6,40 +6,46 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Tasks' input, output and environment")]
 pub struct TaskFlags {
-    /// Put the task's rank before each line of output
+    /// Put the task's rank, and in a sweep the item, before each line of output
     #[arg(short, long)]
     pub label: bool,
-    /// Where standard output goes: all, none, a rank, or a file name with %t, %j, %s, ...
+    /// Send the tasks' standard output to a file, in whose name %t is the task's rank, %j the job's
+    /// id and %s the step's id; or show the output of all tasks, of none, or of one rank
     #[arg(short, long, value_name = "WHERE")]
     pub output: Option<OsString>,
-    /// Where standard error goes [default: with --output]
+    /// Send the tasks' standard error to a file, or show it for all tasks, for none, or for one
+    /// rank [default: wherever standard output goes]
     #[arg(short, long, value_name = "WHERE")]
     pub error: Option<OsString>,
-    /// Who gets standard input: all, none or a rank; or a file name to read instead
+    /// Give steprun's standard input to all tasks, to none, or to one rank; or name a file for the
+    /// tasks to read
     #[arg(short, long, value_name = "WHERE")]
     pub input: Option<OsString>,
-    /// What to do with an output file that exists
+    /// Say whether to append to or truncate an --output or --error file that already exists
     #[arg(long, value_name = "MODE")]
     pub open_mode: Option<OpenMode>,
-    /// Give tasks a pseudo-terminal to write to, so that they do not buffer their output
+    /// Give the tasks a pseudo-terminal to write to, so that they do not buffer their output
     #[arg(short, long)]
     pub unbuffered: bool,
-    /// Run task 0 interactively, on a terminal of its own; the others get /dev/null
+    /// Run task 0 interactively on a terminal of its own, as for a shell; the other tasks get
+    /// /dev/null
     #[arg(long, conflicts_with_all = ["label", "output", "error", "input"])]
     pub pty: bool,
-    /// Which of the environment tasks get: ALL, NONE, or [ALL,]NAME[=VALUE],...
+    /// Choose the environment variables that the tasks get: ALL, NONE, or a list of the form
+    /// [ALL,]NAME[=VALUE],...
     #[arg(long, value_name = "LIST")]
     pub export: Option<OsString>,
     /// Run the tasks in this directory
     #[arg(short = 'D', long, value_name = "DIR")]
     pub chdir: Option<PathBuf>,
-    /// Take the command for a file that gives each rank its own program
+    /// Read COMMAND as the name of a file that gives a program for each task's rank
     #[arg(long)]
     pub multi_prog: bool,
-    /// Run this for each task, on its CPUs and GPUs, before any task starts
+    /// Run this program once for each task, on that task's CPUs and GPUs, before any task starts
     #[arg(long, value_name = "PROGRAM")]
     pub task_prolog: Option<OsString>,
-    /// Run this for each task, on its CPUs and GPUs, after all tasks have ended
+    /// Run this program once for each task, on that task's CPUs and GPUs, after all the tasks have
+    /// ended
     #[arg(long, value_name = "PROGRAM")]
     pub task_epilog: Option<OsString>,
 }

@@ -8,6 +8,7 @@ mod environment;
 mod failures;
 mod files;
 mod flags;
+mod help;
 mod hooks;
 mod input;
 mod labels;

@@ -1,1 +1,0 @@
-//! Moved to `cli/steprun/status_fd.rs`.
