@@ -1,4 +1,4 @@
-//! The two programs' command lines.
+//! The `main` functions of `steprun` and `stepctl`: each parses its command line and reports errors.
 
 pub mod stepctl;
 pub mod steprun;

@@ -1,4 +1,5 @@
-//! A step whose command starts a container: its check before a wait, its dry run and its start.
+//! Connects a step whose command is `docker run` or the like to `crate::containers`: before a wait,
+//! in a dry run, and at the start.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -19,8 +20,8 @@ use crate::spec::StepSpec;
 use crate::step::Step;
 use crate::step::facts::Facts;
 
-/// Finds the mistakes in a container's options that need not wait for the step's turn. `plan` is
-/// for an idle job, so it says nothing of which GPUs and CPUs a step that waits will get.
+/// Refuses container options that are wrong whichever GPUs and CPUs the step gets. `plan` is the plan
+/// for an idle node, and a step that waits may get another.
 pub fn check(spec: &StepSpec, plan: &Plan) -> Result<()> {
     match command_line(spec) {
         Some(line) if line.syntax.is_engine => Ok(containers::ensure_ends_with_task(&line, plan)?),
@@ -28,14 +29,16 @@ pub fn check(spec: &StepSpec, plan: &Plan) -> Result<()> {
     }
 }
 
-/// What each task would run, or `None` if the command is run as it was given. Asks no daemon.
+/// Returns the rewritten container command of each task, or `None` if the step's command starts no
+/// container. No container daemon is contacted.
 pub fn planned_commands(step: Step<'_>, plan: &Plan) -> Result<Option<Vec<Vec<OsString>>>> {
     let Some(line) = command_line_or_warn(step) else { return Ok(None) };
     client_environment(&line, step, plan)?;
     Ok(Some(containers::commands(&line, resources(step.facts, plan))?))
 }
 
-/// See [`Containers::prepare`]. Returns `None` if the command is run as it was given.
+/// Rewrites the container command for each task, and starts the process that will stop the containers.
+/// Returns `None` if the step's command starts no container.
 pub fn prepare(step: Step<'_>, plan: &Plan, step_id: &str) -> Result<Option<Containers>> {
     let Some(line) = command_line_or_warn(step) else { return Ok(None) };
     let Step { spec, facts, .. } = step;
@@ -44,13 +47,13 @@ pub fn prepare(step: Step<'_>, plan: &Plan, step_id: &str) -> Result<Option<Cont
     let mut directory = PathBuf::from(if user.is_some() { "/" } else { "." });
     directory.extend(user.and_then(|user| user.cwd.as_ref()));
     directory.extend(&spec.task.chdir);
-    // A runtime that is not installed gets the usual message and status, when the tasks look for it.
+    // A missing directory or runtime is not reported here. The keeper reports it, as for any command.
     if !directory.is_dir() {
         return Ok(None);
     }
     let mut words = line.client();
-    // The tasks look for their program before `--export` has changed or removed `PATH`.
-    // A wrapper looks afterwards.
+    // steprun finds a task's program in the inherited `PATH`. A wrapper such as `env` runs later, and
+    // finds the runtime in the `PATH` that `--export` has left.
     let inherited = inherited_environment(user)?;
     let searched = if line.wrappers.is_empty() { &inherited } else { &environment };
     match Program::find(&words[..1], searched.get("PATH")) {
@@ -76,14 +79,15 @@ fn command_line(spec: &StepSpec) -> Option<CommandLine> {
 fn command_line_or_warn(step: Step<'_>) -> Option<CommandLine> {
     let spec = step.spec;
     let line = command_line(spec);
-    // A sweep warns once.
+    // Of a sweep's items, only the first prints this warning.
     if line.is_none() && !step.is_later_item() {
         step.logger.say_all(&containers::warning_of_hidden_container(&spec.command));
     }
     line
 }
 
-/// Returns the variables that the runtime's client will have, unless they lead it to another host.
+/// Returns the environment that the `docker` or `podman` command will have. Fails if that environment
+/// points at a daemon on another host.
 fn client_environment(line: &CommandLine, step: Step<'_>, plan: &Plan) -> Result<Environment> {
     let mut environment = task_environment(step, plan)?;
     for (name, value) in &line.variables {

@@ -1,7 +1,7 @@
 //! Is a GPU free? [`GpuState::of`] decides, from the driver's snapshot and the ledger's holds.
 //!
-//! Use of a GPU is explained only by a step that holds that GPU in this ledger. Any other use is an
-//! outsider's, whoever started it and whether or not the driver lists a process for it.
+//! Use of a GPU is explained only by a step that holds that GPU in this ledger. Any other use is called
+//! an outsider's, whoever started it and whether or not the driver lists a process for it.
 
 use steprun_discover::machine::activity::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
 use steprun_discover::machine::driver::Failure;
@@ -13,17 +13,19 @@ use steprun_plan::units::Bytes;
 
 use crate::render::logger::user_name;
 
-/// The MPS server outlasts its clients, and has a context on every GPU that they have used.
+/// The program name of NVIDIA's MPS server. The server outlasts its clients and keeps a context on every
+/// GPU that they have used, so its presence does not make a GPU busy.
 const MPS_SERVER: &str = "nvidia-cuda-mps";
 
-/// These belong to a desktop however much memory its screens make them take.
+/// The programs that count as the desktop, and not as users of a GPU, however much memory they take.
 const DISPLAY_SERVERS: [&str; 6] =
     ["X", "Xorg", "Xwayland", "gnome-shell", "kwin_x11", "kwin_wayland"];
 
 /// A GPU with less memory in use than this is idle. An X server takes 4M of cards with no screen.
 const IDLE_BYTES: u64 = 32 << 20;
 
-/// Unlisted memory of at least a CUDA context's size is use, however small, on a GPU this busy.
+/// The size of a small CUDA context. A GPU that lists no process, but has this much memory in use and
+/// is at least `BUSY_PERCENT` busy, has an outsider that cannot be seen from here.
 const CONTEXT_BYTES: u64 = 128 << 20;
 const BUSY_PERCENT: u64 = 30;
 
@@ -35,18 +37,19 @@ pub enum GpuState {
     Sound(GpuUse),
 }
 
-/// Who is on a sound GPU.
+/// Who is using a GPU that has no fault.
 #[derive(Default)]
 pub struct GpuUse {
     pub is_held: bool,
     pub outsiders: Vec<Outsider>,
-    /// The GPU runs one process at a time, so nothing fits beside a holder or an outsider.
+    /// Whether the GPU's compute mode allows only one process, so that no step can share the GPU.
     pub is_exclusive: bool,
-    /// Some memory is in use that is too little to count, as by a desktop.
+    /// Whether the GPU is free, but has a little memory in use, as by a desktop. An idle GPU is chosen first.
     pub is_barely_used: bool,
 }
 
-/// Use of a GPU that no hold explains. What the driver or `/proc` does not tell is `None`.
+/// A use of a GPU by something other than a step that holds the GPU. A field is `None` if neither the
+/// driver nor `/proc` tells it.
 pub struct Outsider {
     /// The driver's id for the process, which in a container may be the host's.
     pub pid: Option<u32>,
@@ -56,9 +59,8 @@ pub struct Outsider {
 }
 
 impl GpuState {
-    /// `holds` may include those on other GPUs.
+    /// Judges `gpu` from the driver's `activity` for it. `holds` are the ledger's holds on all the GPUs.
     pub fn of(gpu: NodeIndex, activity: &Result<Activity, Failure>, holds: &[GpuHold]) -> Self {
-        let one_line = |failure: &Failure| failure.to_string().replace('\n', "; ");
         match activity {
             Err(failure @ Failure::Unanswered(_)) => Self::Unchecked(one_line(failure)),
             Err(failure) => Self::Faulty(one_line(failure)),
@@ -84,14 +86,18 @@ impl GpuState {
     }
 }
 
-/// Whose a process on a GPU is.
+fn one_line(failure: &Failure) -> String {
+    failure.to_string().replace('\n', "; ")
+}
+
+/// To whom a process on a GPU belongs.
 #[derive(Clone, Copy, PartialEq)]
 enum Owner {
     Holder,
     MpsServer,
     Desktop,
     Outsider,
-    /// `/proc` does not show the process, so it could be a holder's.
+    /// `/proc` does not show the process, so it may or may not belong to a step that holds the GPU.
     Unknown,
 }
 
@@ -99,7 +105,8 @@ impl GpuUse {
     fn of(activity: &Activity, holds: &[&GpuHold]) -> Self {
         let mut owners: Vec<Owner> =
             activity.processes.iter().map(|process| owner_of(process, activity, holds)).collect();
-        // Many small graphics programs together, such as a simulator's workers, are no desktop.
+        // Small graphics programs count as the desktop only while their total is small too. A simulator's
+        // many workers do not.
         let is_crowded = bytes_of(Owner::Desktop, activity, &owners) > activity.desktop_bytes();
         let mut outsiders = Vec::new();
         for (process, owner) in activity.processes.iter().zip(&mut owners) {
@@ -145,7 +152,8 @@ fn owner_of(process: &GpuProcess, activity: &Activity, holds: &[&GpuHold]) -> Ow
     }
 }
 
-/// The process's ancestors count too, since a nested step or `su` replaces the holder's mark.
+/// Whether `process` or one of its ancestors belongs to a step that holds the GPU. Ancestors count
+/// because a nested step or `su` replaces the mark by which a step's processes are recognised.
 fn is_of_a_holder(process: Process, holds: &[&GpuHold]) -> bool {
     !holds.is_empty() && process.line().any(|it| holds.iter().any(|hold| hold.has_process(it.id)))
 }
@@ -175,9 +183,10 @@ fn unlisted_bytes(activity: &Activity) -> u64 {
     activity.used_bytes.unwrap_or(0).saturating_sub(listed_bytes(activity))
 }
 
-/// Returns the memory that no known process has and no hold has room for, if it is enough to count.
+/// Returns how much of a GPU's used memory neither a known process nor a step's hold accounts for, or
+/// `None` if that is too little to mean that an outsider is there.
 fn unexplained_bytes(activity: &Activity, owners: &[Owner], holds: &[&GpuHold]) -> Option<u64> {
-    // A hold on the whole GPU has room for anything.
+    // A step that holds the whole GPU accounts for any amount of memory, so this returns `None`.
     let parts: Vec<Bytes> = holds.iter().map(|hold| hold.part).collect::<Option<_>>()?;
     let held = parts.iter().map(|part| part.0).fold(0, u64::saturating_add);
     let room_in_parts = held.saturating_sub(bytes_of(Owner::Holder, activity, owners));
@@ -206,7 +215,7 @@ impl Outsider {
         }
     }
 
-    /// `ada's python, process 4242, 9G`.
+    /// Describes the outsider for a message, as in `ada's python, process 4242, 9G`.
     pub fn text(&self) -> String {
         let who = match (self.pid, self.uid, &self.program) {
             (Some(pid), Some(uid), Some(program)) => {

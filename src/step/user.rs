@@ -1,4 +1,4 @@
-//! `user` in the allocation file: whom a manager calls steprun for.
+//! The `user` object of an allocation file, by which a manager that runs as root starts a user's step.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,6 +8,8 @@ use steprun_helper::{Identity, LIMITS};
 
 const MAX_GROUPS: usize = 65_536;
 
+/// The user for whom a manager has called steprun, with the flags, environment and directory that
+/// the user asked for.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Written")]
 pub struct User {
@@ -17,6 +19,7 @@ pub struct User {
     pub cwd: Option<PathBuf>,
 }
 
+/// The `user` object as it is written in JSON, before its values have been checked.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with \"uid\" and \"gid\"")]
 struct Written {
@@ -58,11 +61,10 @@ impl TryFrom<Written> for User {
         if let Some(cwd) = cwd.as_ref().filter(|cwd| !cwd.starts_with('/')) {
             return Err(format!("user.cwd: \"{cwd}\" is not an absolute path"));
         }
-        let ids = |groups: Vec<i64>| groups.into_iter().map(|gid| id("groups", gid)).collect();
         let identity = Identity {
             uid: id("uid", uid)?,
             gid: id("gid", gid)?,
-            groups: groups.map(ids).transpose()?,
+            groups: groups.map(group_ids).transpose()?,
             umask: umask.map_or(Ok(0o022), octal_umask)?,
             limits: limits.into_iter().map(soft_and_hard).collect::<Result<_, _>>()?,
         };
@@ -70,7 +72,8 @@ impl TryFrom<Written> for User {
     }
 }
 
-/// To `setresuid`, -1 means "leave it as it is", which would leave the tasks root.
+/// Checks a uid or gid. 0 is root's. `u32::MAX` is -1 to `setresuid`, which then leaves the id
+/// unchanged, so the tasks would stay root.
 fn id(key: &str, written: i64) -> Result<u32, String> {
     match u32::try_from(written) {
         Ok(0) => Err(format!("user.{key}: 0 is root; name an unprivileged user and groups")),
@@ -79,14 +82,20 @@ fn id(key: &str, written: i64) -> Result<u32, String> {
     }
 }
 
-/// A string only: JSON has no octal numbers, and 22 is not 022.
+fn group_ids(written: Vec<i64>) -> Result<Vec<u32>, String> {
+    written.into_iter().map(|gid| id("groups", gid)).collect()
+}
+
+/// Parses a umask. It must be a string, because JSON has no octal numbers and 22 is not 022.
 fn octal_umask(written: NumberOrName) -> Result<u32, String> {
     let mask = match &written {
         NumberOrName::Name(digits) => u32::from_str_radix(digits, 8).ok(),
         NumberOrName::Number(_) => None,
     };
-    let malformed = || format!("user.umask: write {written} as a string of octal digits: \"022\"");
-    mask.filter(|mask| *mask <= 0o777).ok_or_else(malformed)
+    match mask {
+        Some(mask) if mask <= 0o777 => Ok(mask),
+        _ => Err(format!("user.umask: write {written} as a string of octal digits: \"022\"")),
+    }
 }
 
 fn soft_and_hard((name, limit): (String, Limit)) -> Result<(String, (u64, u64)), String> {
@@ -96,19 +105,24 @@ fn soft_and_hard((name, limit): (String, Limit)) -> Result<(String, (u64, u64)),
             LIMITS.map(|(name, _)| name).join(", ")
         ));
     }
-    let amount = |written: &NumberOrName| match written {
-        NumberOrName::Number(amount) => Ok(*amount),
-        NumberOrName::Name(word) if word == "unlimited" => Ok(u64::MAX),
-        _ => Err(format!("user.limits.{name}: \"{written}\" is not a number or \"unlimited\"")),
-    };
     let (soft, hard) = match &limit {
-        Limit::Both(both) => (amount(both)?, amount(both)?),
-        Limit::SoftAndHard(soft, hard) => (amount(soft)?, amount(hard)?),
+        Limit::Both(both) => (both, both),
+        Limit::SoftAndHard(soft, hard) => (soft, hard),
     };
+    let soft = limit_amount(&name, soft)?;
+    let hard = limit_amount(&name, hard)?;
     if soft > hard {
         return Err(format!("user.limits.{name}: the soft limit is above the hard one"));
     }
     Ok((name, (soft, hard)))
+}
+
+fn limit_amount(name: &str, written: &NumberOrName) -> Result<u64, String> {
+    match written {
+        NumberOrName::Number(amount) => Ok(*amount),
+        NumberOrName::Name(word) if word == "unlimited" => Ok(u64::MAX),
+        _ => Err(format!("user.limits.{name}: \"{written}\" is not a number or \"unlimited\"")),
+    }
 }
 
 #[derive(Deserialize)]
@@ -127,6 +141,7 @@ impl std::fmt::Display for NumberOrName {
     }
 }
 
+/// Deserializes a key that may be left out, but may not be `null`.
 fn not_null<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
     it: D,
 ) -> Result<Option<T>, D::Error> {

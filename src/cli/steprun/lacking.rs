@@ -1,4 +1,4 @@
-//! The flags of `srun` that we do not have, and what to do instead.
+//! The flags of `srun` that steprun does not have: which are ignored, and what to advise for the rest.
 
 use std::env::var_os;
 use std::ffi::OsString;
@@ -9,11 +9,13 @@ use steprun_plan::message::Refusal;
 use crate::exec::launch::program::Program;
 use crate::render::shell_words;
 
-/// Flags that mean nothing here. Each is its letter, its name, and `=` or `[=]` if it has a value.
+/// The flags of `srun` that steprun accepts and ignores. An entry is an optional letter and a comma, the
+/// long name, and then `=` if the flag takes a value or `[=]` if the value is optional.
 const HARMLESS: &str = "comment= E,preserve-env propagate[=] whole X,disable-status \
     quit-on-interrupt k,no-kill[=] msg-timeout= treewidth= slurmd-debug= acctg-freq=";
 
-/// The same for those that shape a job, and that `srun` too ignores inside one.
+/// The flags of `srun` that shape a new job, in the notation of `HARMLESS`. Inside a job `srun` ignores
+/// them, and so does steprun.
 const OF_A_JOB: &str = "A,account= b,begin= bb= bbf= M,clusters= cluster-constraint= \
     consolidate-segments contiguous cores-per-socket= S,core-spec= deadline= delay-boot= \
     d,dependency= extra= H,hold L,licenses= mail-type= mail-user= mcs-label= mincpus= nice[=] \
@@ -21,7 +23,7 @@ const OF_A_JOB: &str = "A,account= b,begin= bb= bbf= M,clusters= cluster-constra
     segment= sockets-per-node= spread-job spread-segments stepmgr switches= thread-spec= time-min= \
     tmp= use-min-nodes wckey= x11[=]";
 
-/// Flags, separated by spaces, and their remedy.
+/// The flags of `srun` that steprun refuses. Each row has flags, separated by spaces, and their remedy.
 const LACKING: &[(&str, &str)] = &[
     (
         "-C --constraint -B --extra-node-info --network --resv-ports --cpu-freq --gpu-freq",
@@ -46,39 +48,55 @@ const LACKING: &[(&str, &str)] = &[
     ("--usage", "use --help"),
 ];
 
-/// The entry of `table` that `flag` is, or is the only one to begin.
-fn entry(table: &'static str, flag: &str, ours: &Command) -> Option<Arg> {
-    let parse = |entry: &'static str| {
-        let (letter, name) = entry.split_once(',').unwrap_or(("", entry));
-        let long = name.trim_end_matches(['[', '=', ']']);
-        let arg = Arg::new(long).long(long).short(letter.chars().next());
-        match &name[long.len()..] {
-            "" => arg.action(ArgAction::SetTrue),
-            "=" => arg.allow_negative_numbers(true),
-            _ => arg.num_args(0..=1).require_equals(true),
-        }
-    };
-    let (all, flag) = (table.split_whitespace().map(parse), flag.split('=').next()?);
+/// Returns the flag of `table` that `flag` names, in full or by an unambiguous beginning.
+fn find_in(table: &'static str, flag: &str, ours: &Command) -> Option<Arg> {
+    let mut all = table.split_whitespace().map(parse_entry);
+    let flag = flag.split('=').next()?;
     let Some(start) = flag.strip_prefix("--") else {
-        return all.into_iter().find(|arg| arg.get_short() == flag.chars().nth(1));
+        return all.find(|arg| arg.get_short() == flag.chars().nth(1));
     };
-    let begins = |arg: &Arg| arg.get_long().is_some_and(|long| long.starts_with(start));
-    let (exact, longer): (Vec<Arg>, _) = all.filter(begins).partition(|arg| arg.get_id() == start);
-    let is_clear = longer.len() == 1 && !ours.get_arguments().any(begins);
-    exact.into_iter().chain(longer.into_iter().filter(|_| is_clear)).next()
+    let mut candidates: Vec<Arg> = all.filter(|arg| begins_with(arg, start)).collect();
+    if let Some(exact) = candidates.iter().find(|arg| arg.get_id() == start) {
+        return Some(exact.clone());
+    }
+    let could_be_ours = ours.get_arguments().any(|arg| begins_with(arg, start));
+    if candidates.len() == 1 && !could_be_ours { candidates.pop() } else { None }
 }
 
-/// How to read `flag`, which clap does not know, if it can be left out with no harm.
+/// Turns an entry of `HARMLESS` or `OF_A_JOB`, such as `k,no-kill[=]`, into a flag for clap.
+fn parse_entry(entry: &'static str) -> Arg {
+    let (letter, name) = entry.split_once(',').unwrap_or(("", entry));
+    let long = name.trim_end_matches(['[', '=', ']']);
+    let arg = Arg::new(long).long(long).short(letter.chars().next());
+    match &name[long.len()..] {
+        "" => arg.action(ArgAction::SetTrue),
+        "=" => arg.allow_negative_numbers(true),
+        _ => arg.num_args(0..=1).require_equals(true),
+    }
+}
+
+fn begins_with(arg: &Arg, start: &str) -> bool {
+    arg.get_long().is_some_and(|long| long.starts_with(start))
+}
+
+/// If `flag` is one of `srun`'s that steprun may ignore, returns the definition that lets clap skip it.
 pub fn ignored(flag: &str, ours: &Command) -> Option<Arg> {
-    entry(HARMLESS, flag, ours).or_else(|| var_os("SLURM_JOB_ID").and(entry(OF_A_JOB, flag, ours)))
+    let harmless = find_in(HARMLESS, flag, ours);
+    if harmless.is_none() && var_os("SLURM_JOB_ID").is_some() {
+        return find_in(OF_A_JOB, flag, ours);
+    }
+    harmless
 }
 
-/// In a Slurm job, a flag that no `srun` has by itself may be one of a site's plugin.
+/// In a Slurm job, a flag that neither steprun nor plain `srun` has may come from a site's Slurm plugin,
+/// such as Pyxis. Returns a refusal that shows how to use such a flag.
 pub fn of_site(flag: &str, words: &[OsString], is_near_one_of_ours: bool) -> Option<Refusal> {
     let flag = flag.split('=').next().filter(|flag| flag.starts_with("--"))?;
     let is_known = ["--container-", "--no-container-", "--uenv", "--environment", "--view"];
     let is_likely = !is_near_one_of_ours || is_known.iter().any(|start| flag.starts_with(start));
-    var_os("SLURM_JOB_ID").filter(|_| is_likely)?;
+    if !is_likely || var_os("SLURM_JOB_ID").is_none() {
+        return None;
+    }
     let refusal = Refusal::bad_flag(format!("steprun has no {flag}; if this site's srun has, run"))
         .detail(format!("srun {}", shell_words(words)));
     Some(refusal.remedy(
@@ -86,47 +104,52 @@ pub fn of_site(flag: &str, words: &[OsString], is_near_one_of_ours: bool) -> Opt
     ))
 }
 
-/// For a `flag` that clap does not know: one of ours that is misspelt or too short, or one of srun's.
+/// Explains a `flag` that clap does not know, if it is one of `srun`'s, or one of steprun's that is
+/// misspelt or shortened too far.
 pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
     let flag = flag.split('=').next()?;
-    let lacking = || {
-        LACKING
-            .iter()
-            .flat_map(|(flags, remedy)| flags.split_whitespace().map(move |name| (name, *remedy)))
-    };
-    let refuse = |(name, remedy): (&str, &str)| {
-        let needs_slurm = ["sbatch", "srun -", "sbcast"].iter().any(|word| remedy.contains(word));
-        let remedy = match needs_slurm && !has_slurm() {
-            true => "leave it out: it is for a Slurm cluster, and this machine is in none",
-            false => remedy,
-        };
-        Refusal::bad_flag(format!("steprun does not have srun's {name}"))
-            .remedy(remedy.replace("FLAG", name))
-    };
-    if let Some(found) = lacking().find(|(name, _)| *name == flag) {
-        return Some(refuse(found));
+    if let Some((name, remedy)) = lacking_flags().find(|(name, _)| *name == flag) {
+        return Some(refuse_lacking(name, remedy));
     }
-    if let Some(arg) = entry(OF_A_JOB, flag, ours) {
+    if let Some(arg) = find_in(OF_A_JOB, flag, ours) {
         let name = if flag.starts_with("--") { format!("--{}", arg.get_id()) } else { flag.into() };
-        return Some(refuse((&name, "it shapes the job, not a step: give it to sbatch or salloc")));
+        return Some(refuse_lacking(
+            &name,
+            "it shapes the job, not a step: give it to sbatch or salloc",
+        ));
     }
+
     let start = flag.strip_prefix("--")?;
-    let longs =
-        ours.get_arguments().filter(|each| !each.is_hide_set()).filter_map(|each| each.get_long());
-    let meanings: Vec<String> =
-        longs.filter(|long| long.starts_with(start)).map(|long| format!("--{long}")).collect();
     let dashed = start.replace('_', "-");
-    if dashed != start && ours.get_arguments().any(|each| each.get_long() == Some(&dashed)) {
-        return Some(
-            Refusal::bad_flag(format!("there is no {flag}")).remedy(format!("write --{dashed}")),
-        );
-    } else if meanings.is_empty() {
-        return lacking().find(|(name, _)| name.starts_with(flag)).map(refuse);
+    if dashed != start && ours.get_arguments().any(|arg| arg.get_long() == Some(&dashed)) {
+        let refusal = Refusal::bad_flag(format!("there is no {flag}"));
+        return Some(refusal.remedy(format!("write --{dashed}")));
     }
-    Some(
-        Refusal::bad_flag(format!("{flag} is too short to tell"))
-            .remedy(format!("write {}", meanings.join(" or "))),
-    )
+    let candidates =
+        ours.get_arguments().filter(|arg| !arg.is_hide_set() && begins_with(arg, start));
+    let meanings: Vec<String> =
+        candidates.filter_map(Arg::get_long).map(|long| format!("--{long}")).collect();
+    if meanings.is_empty() {
+        let (name, remedy) = lacking_flags().find(|(name, _)| name.starts_with(flag))?;
+        return Some(refuse_lacking(name, remedy));
+    }
+    let refusal = Refusal::bad_flag(format!("{flag} is too short to tell"));
+    Some(refusal.remedy(format!("write {}", meanings.join(" or "))))
+}
+
+/// Returns each flag of `LACKING` with its remedy.
+fn lacking_flags() -> impl Iterator<Item = (&'static str, &'static str)> {
+    LACKING.iter().flat_map(|(flags, remedy)| flags.split_whitespace().map(|name| (name, *remedy)))
+}
+
+fn refuse_lacking(name: &str, remedy: &str) -> Refusal {
+    let refusal = Refusal::bad_flag(format!("steprun does not have srun's {name}"));
+    let needs_slurm = ["sbatch", "srun -", "sbcast"].iter().any(|word| remedy.contains(word));
+    if needs_slurm && !has_slurm() {
+        return refusal
+            .remedy("leave it out: it is for a Slurm cluster, and this machine is in none");
+    }
+    refusal.remedy(remedy.replace("FLAG", name))
 }
 
 fn has_slurm() -> bool {

@@ -1,6 +1,8 @@
-//! A user's own flags, which a manager's call has in the allocation's `user.args`.
+//! Merges a user's flags, which a manager passes in the allocation's `user.args`, with the manager's own
+//! flags. The user may narrow what the manager has set, and may never loosen it.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::parser::ValueSource;
@@ -10,7 +12,7 @@ use steprun_plan::message::Refusal;
 use super::spelling;
 use crate::spec::StepSpec;
 
-/// Long names. `COMMAND` and `TORCH` stand for a command and for `--mpi=torch`.
+/// A group of flags, by their long names. `COMMAND` stands for the command, and `TORCH` for `--mpi=torch`.
 type Flags = &'static [&'static str];
 
 const COMMAND: &str = "the command";
@@ -43,12 +45,14 @@ const GPU_BINDING: Flags =
     &["gpu-bind", "tres-bind", "gres-flags", "gpu-visible", "bad-binding", "accel-bind"];
 const CPU_BINDING: Flags = &["cpu-bind", "distribution", "overcommit"];
 const EXACT: Flags = &["exact", "exclusive"];
-/// Amounts that grow with the step. Any count of tasks, GPUs or CPUs can imply a larger step.
+/// The flags that give an amount for each task. A user who adds tasks would multiply that amount.
 const PER_TASK: Flags = &["gpus-per-task", "cpus-per-task", "tres-per-task"];
+/// The flags that give an amount for each GPU or CPU. A user who adds those would multiply that amount.
 const PER_DEVICE: Flags = &["ntasks-per-gpu", "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"];
 
-/// The flags that a user may give, and the manager's flags that they could loosen. No flag may be
-/// given by both, and one that is in no row is the manager's alone.
+/// Each row has flags that a user may give, and the groups of the manager's flags that those could
+/// loosen. A user's flag is refused if the manager gave the same flag or one in those groups, or if the
+/// flag is in no row.
 const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (TASKS, &[TASKS, PER_TASK, PER_DEVICE]),
     (GPUS, &[GPUS, PER_TASK, PER_DEVICE]),
@@ -59,7 +63,7 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (GPU_BINDING, &[GPU_BINDING, &["gpus-per-task", "tres-per-task", "ntasks-per-gpu"]]),
     (CPU_BINDING, &[CPU_BINDING, CPUS, &["mem-per-cpu"]]),
     (&["gpu-visible"], &[&["confine-devices"]]),
-    // It sets a count of tasks and `--gpu-visible`.
+    // `--mpi=torch` implies a number of tasks, and a value of `--gpu-visible`.
     (&[TORCH], &[PER_TASK, PER_DEVICE, GPU_BINDING, &["confine-devices"]]),
     (&["kill-on-bad-exit"], &[&[TORCH]]),
     (&["grace"], &[&["time", "wait", "kill-on-bad-exit", TORCH]]),
@@ -71,7 +75,8 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (&["json", "report", "job-name", "nic-bind"], &[]),
 ];
 
-/// The manager's command line with the user's flags added.
+/// Parses the manager's command line, `words`, together with the user's `args`. `command` is the
+/// manager's command, which may be empty.
 pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Result<StepSpec> {
     let args: Vec<OsString> = args.iter().map(Into::into).collect();
     let users = spelling::parse(&[&words[..1], &args].concat()).context("user.args")?;
@@ -85,44 +90,71 @@ pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Resul
     Ok(merged)
 }
 
+/// Refuses the user's flags if any is the manager's to set, or could loosen one of the manager's.
 fn check(manager: &ArgMatches, user: &ArgMatches) -> Result<()> {
-    let mut managers = given(manager);
+    let mut managers_flags = given(manager);
     if std::env::var_os(INHERIT_VARIABLE).is_some_and(|value| !value.is_empty()) {
-        managers.push("gres-inherit".into());
+        managers_flags.push("gres-inherit".into());
     }
-    let has = |flag: &str| managers.iter().any(|given| given == flag);
-    let grace = |matches| StepSpec::from_arg_matches(matches).map(|it| it.ending.policy().grace);
     let is_grace_longer = grace(user)? > grace(manager)?;
-    let refuse =
-        |cause| bail!(Refusal::bad_flag(format!("user.args: {cause}")).remedy("leave it out"));
     for flag in given(user) {
-        let rows = USERS_FLAGS.iter().filter(|(flags, _)| flags.contains(&flag.as_str()));
-        if has(&flag) || rows.clone().next().is_none() {
-            return refuse(format!("{} is the manager's to set", spell(&flag)));
+        let is_for_users = USERS_FLAGS.iter().any(|(flags, _)| flags.contains(&flag.as_str()));
+        if !is_for_users || managers_flags.contains(&flag) {
+            bail!(refusal(format!("{} is the manager's to set", spell(&flag))));
         }
-        let loosened = rows
-            .flat_map(|(_, groups)| groups.iter())
-            // The manager's count of tasks makes its amounts for each task totals.
-            .filter(|group| !(**group == PER_TASK && has("ntasks")))
-            .flat_map(|group| group.iter())
-            .find(|other| has(other) && (flag != "grace" || is_grace_longer));
-        if let Some(other) = loosened {
-            return refuse(format!("{} could loosen the manager's {}", spell(&flag), spell(other)));
+        // A shorter grace period only ends the step sooner.
+        if flag == "grace" && !is_grace_longer {
+            continue;
+        }
+        if let Some(other) = loosened_by(&flag, &managers_flags) {
+            bail!(refusal(format!("{} could loosen the manager's {}", spell(&flag), spell(other))));
         }
     }
     Ok(())
 }
 
+/// Returns the first of the manager's flags that the user's `flag` could loosen.
+fn loosened_by(flag: &str, managers_flags: &[String]) -> Option<&'static str> {
+    let has_task_count = managers_flags.iter().any(|given| given == "ntasks");
+    for (users_flags, groups) in USERS_FLAGS {
+        if !users_flags.contains(&flag) {
+            continue;
+        }
+        for &group in *groups {
+            // If the manager has fixed the number of tasks, its amounts for each task cannot multiply.
+            if group == PER_TASK && has_task_count {
+                continue;
+            }
+            if let Some(other) =
+                group.iter().find(|other| managers_flags.iter().any(|given| given == *other))
+            {
+                return Some(other);
+            }
+        }
+    }
+    None
+}
+
+fn grace(matches: &ArgMatches) -> Result<Duration> {
+    Ok(StepSpec::from_arg_matches(matches)?.ending.policy().grace)
+}
+
+fn refusal(cause: String) -> Refusal {
+    Refusal::bad_flag(format!("user.args: {cause}")).remedy("leave it out")
+}
+
+/// Returns the long names of the flags that were typed on a command line.
 fn given(matches: &ArgMatches) -> Vec<String> {
-    let command = spelling::command();
-    let typed = command.get_arguments().filter(|flag| {
-        matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
-    });
-    let is_torch = matches
-        .get_raw("mpi")
-        .is_some_and(|mut words| words.any(|it| it.eq_ignore_ascii_case("torch")));
-    let names = typed.map(|flag| flag.get_long().unwrap_or(COMMAND));
-    names.chain(is_torch.then_some(TORCH)).map(str::to_owned).collect()
+    let mut names = Vec::new();
+    for flag in spelling::command().get_arguments() {
+        if matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine) {
+            names.push(flag.get_long().unwrap_or(COMMAND).to_owned());
+        }
+    }
+    if matches.get_raw("mpi").into_iter().flatten().any(|word| word.eq_ignore_ascii_case("torch")) {
+        names.push(TORCH.to_owned());
+    }
+    names
 }
 
 fn spell(flag: &str) -> String {
@@ -133,7 +165,7 @@ fn spell(flag: &str) -> String {
 mod tests {
     use super::*;
 
-    /// A misspelt name would guard nothing.
+    /// A misspelt name in `USERS_FLAGS` would let a user loosen the flag that was meant.
     #[test]
     fn the_table_names_only_flags() {
         let command = spelling::command();

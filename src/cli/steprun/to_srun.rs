@@ -1,5 +1,7 @@
-//! Steps of a Slurm job that only `srun` can lay out. Their command line goes to `srun` as it is,
-//! provided that it means the same there and has no binding that `srun` could get wrong in silence.
+//! Passes a step's whole command line to `srun`, for the few steps that only `srun` can lay out.
+//!
+//! The step is refused instead if a flag would mean something else to `srun`, or if the step has a
+//! binding that `srun` could get wrong without saying so.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -27,7 +29,8 @@ const SHARED_FLAGS: &str = "\
     unbuffered pty export chdir multi-prog task-prolog task-epilog time signal kill-on-bad-exit \
     wait mpi nodelist exclude jobid verbose quiet job-name immediate";
 
-/// Bindings that name GPUs or CPUs, or count them. `srun` runs a step even if these do not fit it.
+/// Words that occur in the bindings which list or count GPUs or CPUs, such as `map_gpu` and `single`.
+/// `srun` runs a step even if such a binding does not fit the step.
 const UNCHECKED_BINDINGS: [&str; 4] = ["map", "mask", "single", "per_task"];
 const BINDING_FLAGS: [&str; 4] = ["gpu-bind", "tres-bind", "cpu-bind", "mem-bind"];
 
@@ -40,7 +43,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// The reasons that show before the node and the job are read.
+    /// Returns why the command line `words` is for `srun`, if that can be told without reading the node.
     pub fn of(words: &[OsString]) -> Option<Self> {
         variable("SLURM_JOB_ID")?;
         if !slurm::has_srun() {
@@ -59,7 +62,7 @@ impl Reason {
         if !is_outside_its_slurm_job() {
             return None;
         }
-        // With a described node or job, the shell's own job does not matter.
+        // With `--topology` or `--allocation`, the step is not planned for this shell's Slurm job.
         let matches = parse_part(words).ok()?;
         let is_described = matches.contains_id("topology") || matches.contains_id("allocation");
         (!is_described).then_some(Self::OutsideTheJob)
@@ -73,7 +76,8 @@ impl Reason {
         }
     }
 
-    /// `obstacle` is the flag or the setting that keeps the step from `srun` too.
+    /// Returns the refusal of a step that `srun` cannot be given either, because of the flag or the
+    /// setting `obstacle`.
     fn refusal(self, obstacle: &str) -> Refusal {
         let cause = format!("{}, and srun does not check or honour {obstacle}", self.text());
         let refusal = Refusal::bad_launcher(cause);
@@ -98,7 +102,8 @@ fn parse_part(words: &[OsString]) -> Result<ArgMatches> {
     spelling::parse_with(words, &[Arg::new("het-group").long("het-group")])
 }
 
-/// Replaces this process with `srun`, if that does what `words` mean. A dry run only says so.
+/// Replaces this process with `srun`, which gets the command line `words`. Refuses the step if `srun`
+/// would not do what the words mean. With `--dry-run`, only prints a note.
 pub fn pass(words: &[OsString], reason: Reason) -> Result<u8> {
     let mut is_dry_run = false;
     let mut level = Level::Note;
@@ -126,6 +131,7 @@ pub fn pass(words: &[OsString], reason: Reason) -> Result<u8> {
     Err(Command::new("srun").args(&words[1..]).exec()).context("cannot run srun")
 }
 
+/// Returns the first typed flag that `srun` lacks, or would not check.
 fn flag_not_for_srun(matches: &ArgMatches) -> Option<String> {
     for flag in spelling::command().get_arguments() {
         let id = flag.get_id().as_str();
@@ -157,8 +163,9 @@ fn is_unchecked(binding: &str) -> bool {
     UNCHECKED_BINDINGS.iter().any(|kind| binding.contains(kind))
 }
 
+/// Returns the first variable or config setting that `srun` would not check or honour.
 fn setting_not_for_srun() -> Result<Option<String>> {
-    // `sbatch --gpus-per-task` exports `per_task`, which always fits.
+    // `sbatch --gpus-per-task` exports a `per_task` binding by itself, and that binding always fits.
     for name in ["SLURM_GPU_BIND", "SLURM_TRES_BIND"] {
         let binding = variable(name).unwrap_or_default();
         if is_unchecked(&binding.replace("per_task", "")) {

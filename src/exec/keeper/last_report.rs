@@ -3,16 +3,18 @@
 use steprun_discover::brackets::without_domain;
 use steprun_ledger::Usage;
 use steprun_plan::message::Notice;
+use steprun_pmi as pmi;
 
 use crate::exec::AdmittedStep;
 use crate::exec::supervise::messages::Messages;
 use crate::multinode::outer::variable;
-use crate::pmi;
 use crate::render::gather::gather;
 use crate::render::step_report::{self, NodeUsage, OfJob};
 
-/// Empty if another node is to print the report. `launcher` is this copy's PMI connection, and
-/// `ends_all` says that this node's end will have the other nodes' tasks killed.
+/// Returns the text of `--report`, or an empty string if another of the step's nodes prints it.
+///
+/// `launcher` is this node's PMI connection to `srun`. `ends_all` says that `srun` will kill the other
+/// nodes' tasks when this node's steprun exits, so that their reports cannot be waited for.
 pub fn text(
     admitted: &AdmittedStep<'_>,
     usage: Usage,
@@ -23,7 +25,7 @@ pub fn text(
     let host = nix::unistd::gethostname().unwrap_or_default();
     let ours = NodeUsage {
         host: without_domain(&host.to_string_lossy()).into(),
-        // The node that prints the report has no need of the command.
+        // The report does not show the command, so the command is not sent to other nodes.
         usage: Usage { command: None, ..usage },
         of_job: of_job(admitted),
     };
@@ -34,7 +36,7 @@ pub fn text(
     {
         match gather(srun, (admitted.world.node_rank, nodes), &ours, ends_all) {
             Ok(all) => {
-                // Each node numbers its own steps, so this is named as in `%s`.
+                // Each node numbers its own steps, so the report names the step by Slurm's id.
                 let id = format!("srun{}", variable("SLURM_STEP_ID").unwrap_or_default());
                 return step_report::text(&id, &all, nodes);
             }
@@ -46,7 +48,8 @@ pub fn text(
     step_report::text(&admitted.ticket.step_id, &[ours], nodes)
 }
 
-/// What the step had only because its job did.
+/// Returns which of the step's resources were simply all the job's. Advice about those is for the job's
+/// request, not the step's.
 fn of_job(admitted: &AdmittedStep<'_>) -> OfJob {
     let plan = &admitted.plan;
     let facts = admitted.step.facts;
@@ -62,7 +65,8 @@ fn of_job(admitted: &AdmittedStep<'_>) -> OfJob {
     }
 }
 
-/// Whether other steps are likely to run beside this one, so that it says little of what the job needs.
+/// Whether other steps probably run beside this step. If so, this step's usage says little about
+/// what the whole job needs.
 fn is_one_of_several(admitted: &AdmittedStep<'_>) -> bool {
     let plan = &admitted.plan;
     let facts = admitted.step.facts;

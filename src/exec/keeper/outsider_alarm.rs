@@ -1,4 +1,5 @@
-//! Warns a step whose GPUs are being measured when an outsider appears on a GPU that it holds.
+//! Warns when a process that steprun did not start appears on a GPU that the step holds. Only a step
+//! whose GPUs are being measured anyway gets this warning.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,7 @@ use crate::step::gpu_state::GpuState;
 pub struct OutsiderAlarm<'a> {
     facts: &'a Facts,
     plan: &'a Plan,
-    /// The processes of the last snapshot, each with its GPU. `None` before the first snapshot.
+    /// The GPU and process id of each process in the driver's last snapshot. `None` before the first.
     known: Option<HashSet<(NodeIndex, u32)>>,
 }
 
@@ -23,7 +24,8 @@ impl<'a> OutsiderAlarm<'a> {
         Self { facts, plan, known: None }
     }
 
-    /// `snapshot` has the plan's GPUs, in order. The ledger is read only if it has a new process.
+    /// Returns a warning for each outsider that is new in `snapshot`, which has the driver's view of each
+    /// GPU of the plan. The ledger is read only if the snapshot shows a new process.
     pub fn warnings(&mut self, snapshot: &[Activity]) -> Vec<Notice> {
         let Facts { config, node, allocation, .. } = self.facts;
         if snapshot.is_empty() || !self.facts.may_ask_driver() || !self.facts.can_have_outsiders {
@@ -39,7 +41,7 @@ impl<'a> OutsiderAlarm<'a> {
         let known = match self.known.replace(present.clone()) {
             Some(known) => known,
             None if self.plan.hold.parts.is_empty() => HashSet::new(),
-            // A part is let in beside the outsiders that are there already.
+            // A step with a part of a GPU was admitted beside the outsiders that were there already.
             None => return Vec::new(),
         };
         if present.is_subset(&known) {
@@ -51,7 +53,8 @@ impl<'a> OutsiderAlarm<'a> {
         let mut warnings = Vec::new();
         for (gpu, activity) in held {
             for outsider in GpuState::of(gpu, &Ok(activity.clone()), &holds).outsiders() {
-                // A process that has ended since the snapshot has no name, and may have been a holder's.
+                // A process that has ended since the snapshot has no program name. It may have belonged
+                // to a step, so it is not reported.
                 if outsider.program.is_some()
                     && outsider.pid.is_some_and(|pid| !known.contains(&(gpu, pid)))
                 {

@@ -4,9 +4,11 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::rc::Rc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use steprun_discover::input::FileKind;
+use steprun_plan::message::Refusal;
+use steprun_pmi as pmi;
 
 use super::KeeperContext;
 use crate::containers;
@@ -17,10 +19,9 @@ use crate::exec::launch::export::{self, Environment};
 use crate::exec::launch::gate::{Gate, Released};
 use crate::exec::launch::program::Program;
 use crate::exec::launch::streams::{Stdio, Streams, copy_of, null};
-use crate::pmi;
 use crate::step::facts::Facts;
 
-/// What a step's prologs, tasks and epilogs all start from.
+/// Forks a step's prologs, tasks and epilogs, each on its task's CPUs and GPUs.
 pub struct Spawner<'a> {
     pub admitted: &'a AdmittedStep<'a>,
     pub context: KeeperContext<'a>,
@@ -29,7 +30,7 @@ pub struct Spawner<'a> {
 }
 
 impl<'a> Spawner<'a> {
-    /// Returns them running, with the files that their standard output goes to.
+    /// Starts each task's prolog. Also returns, for each, the file that collects its standard output.
     pub fn start_prologs(&self, program: &Program) -> Result<(Released, Vec<Rc<File>>)> {
         let mut outputs = Vec::new();
         for _ in &self.admitted.plan.tasks {
@@ -38,28 +39,28 @@ impl<'a> Spawner<'a> {
         Ok((self.start_hooks(program, &outputs)?, outputs))
     }
 
-    /// Their output joins our errors, and not the tasks' results.
+    /// Starts each task's epilog. The epilogs write to steprun's standard error, not to the tasks' output.
     pub fn start_epilogs(&self, program: &Program) -> Result<Released> {
         let errors = Rc::new(copy_of(io::stderr())?);
         self.start_hooks(program, &vec![errors; self.admitted.plan.tasks.len()])
     }
 
+    /// Starts `program` once for each task, with that task's entry of `outputs` as its standard output.
     fn start_hooks(&self, program: &Program, outputs: &[Rc<File>]) -> Result<Released> {
-        let (mut gate, input) = (Gate::new(self.defaults)?, Rc::new(null()?));
+        let mut gate = Gate::new(self.defaults)?;
+        let input = Rc::new(null()?);
         for (rank, output) in outputs.iter().enumerate() {
             let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
-            self.fork(
-                &mut gate,
-                rank,
-                &child,
-                &Image::new(program, self.environment.with(&self.variables(rank)?)),
-            )?;
+            let variables = self.variables(rank)?;
+            let image = Image::new(program, self.environment.with(&variables));
+            self.fork(&mut gate, rank, &child, &image)?;
         }
         self.gather(&mut gate)?;
         gate.open()
     }
 
-    /// What a task's process needs, and the variables that it gets on top of the environment.
+    /// Opens the streams of the task of this local rank. Returns what its process needs after the fork,
+    /// and the variables that it gets on top of the common environment.
     pub fn prepare(
         &self,
         rank: usize,
@@ -71,8 +72,9 @@ impl<'a> Spawner<'a> {
         child.on_terminal = self.context.terminal.is_some() && global_rank == 0;
         let mut variables = self.variables(rank)?;
         if let Some(server) = pmi {
-            child.passed =
-                self.admitted.peers.passes_sockets().then(|| server.connect(rank)).transpose()?;
+            if self.admitted.peers.passes_sockets() {
+                child.passed = Some(server.connect(rank)?);
+            }
             for (name, value) in server.variables(rank, child.passed.as_ref()) {
                 variables.set(name.as_ref(), value.as_ref().map(AsRef::as_ref))?;
             }
@@ -80,7 +82,7 @@ impl<'a> Spawner<'a> {
         Ok((child, variables))
     }
 
-    /// Forks the process of this local rank, in its cgroups.
+    /// Forks the process of this local rank inside its task's cgroups. The process waits at `gate`.
     pub fn fork(
         &self,
         gate: &mut Gate<'_>,
@@ -92,15 +94,15 @@ impl<'a> Spawner<'a> {
         gate.fork(child, image)
     }
 
-    /// After the last fork: returns when every process is set up.
+    /// Called after the last fork. Returns when every forked process is set up and waits at `gate`.
     pub fn gather(&self, gate: &mut Gate<'_>) -> Result<()> {
         self.context.cgroups.move_keeper(None)?;
         gate.gather()
     }
 
     fn child(&self, rank: usize, stdio: Stdio) -> Child<'a> {
-        let (task, cgroup_fds) =
-            (&self.admitted.plan.tasks[rank], self.context.cgroups.task_fds(rank));
+        let task = &self.admitted.plan.tasks[rank];
+        let cgroup_fds = self.context.cgroups.task_fds(rank);
         Child { task, cgroup_fds, stdio, on_terminal: false, passed: None }
     }
 
@@ -127,16 +129,19 @@ impl<'a> Spawner<'a> {
     }
 }
 
-/// Returns what the prolog prints.
+/// Applies the `export` and `unset` lines of a task prolog's `output` to the task's `variables`.
+/// Returns the text of its `print` lines.
 pub fn apply_prolog_output(
     mut output: &File,
     child: &Child<'_>,
     variables: &mut Environment,
 ) -> Result<Vec<u8>> {
-    let size = FileKind::PROLOG_OUTPUT.check_size(output.metadata()?.len());
-    size.map_err(|cause| {
-        anyhow!("the task prolog wrote too much: {cause}\nsend its other output elsewhere")
-    })?;
+    if let Err(cause) = FileKind::PROLOG_OUTPUT.check_size(output.metadata()?.len()) {
+        bail!(
+            Refusal::cannot_start(format!("the task prolog wrote too much: {cause}"))
+                .remedy("send its other output elsewhere")
+        );
+    }
     let mut text = Vec::new();
     output.rewind()?;
     output.read_to_end(&mut text)?;

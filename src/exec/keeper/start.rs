@@ -1,4 +1,4 @@
-//! From no task to all of them running, with their relays.
+//! Starts all of a step's tasks or none, with the processes that relay their input and output.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,78 +14,89 @@ use super::cancellable;
 use super::spawner::{Spawner, apply_prolog_output};
 use crate::exec::AdmittedStep;
 use crate::exec::commands::Commands;
-use crate::exec::launch::child::Image;
+use crate::exec::launch::child::{Child, Image};
+use crate::exec::launch::export::Environment;
 use crate::exec::launch::gate::{Gate, Released};
 use crate::exec::launch::streams::{Streams, copy_of, pipe};
 use crate::exec::relay;
 use crate::exec::supervise::watch::Supervisor;
 use crate::exit;
 
-/// After a fork, each page that we write is copied. So this many tasks are prepared, and then forked.
+/// After a fork, the kernel copies each page that the keeper writes to. Preparing this many tasks
+/// first, and then forking them all, keeps that copying small.
 const BATCH: usize = 32;
 
+/// The result of trying to start a step's tasks.
 pub enum Start {
+    /// Every task is running.
     Released(Released),
-    /// The step was ended while the tasks were being set up, and has this status.
+    /// The step was ended while its tasks were being set up, and exits with this status.
     CalledOff(u8),
 }
 
+/// A task whose streams are open, and that has not been forked yet.
+struct PreparedTask<'a> {
+    rank: usize,
+    child: Child<'a>,
+    /// The variables that the task gets on top of the common environment.
+    variables: Environment,
+}
+
+/// Text that a task's prolog wants printed on the task's standard output.
+struct PrologText {
+    text: Vec<u8>,
+    /// The task's standard output, or `None` if the task uses steprun's own.
+    output: Option<Rc<File>>,
+}
+
+/// Forks every task, and lets them all exec once all are set up, here and on the step's other nodes.
+/// If anything fails before then, no task's program runs.
 pub fn start_tasks(
     spawner: &Spawner<'_>,
     commands: &Commands,
     mut streams: Streams<'_>,
-    prologs: Vec<Rc<File>>,
+    prolog_outputs: Vec<Rc<File>>,
     supervisor: &mut Supervisor<'_>,
 ) -> Result<Start> {
-    let Spawner { admitted, defaults, environment, context } = *spawner;
+    let Spawner { admitted, defaults, context, .. } = *spawner;
+    let tasks = admitted.plan.tasks.len();
     let mut gate = Gate::new(defaults)?;
-    let (mut prologs, mut to_print) = (prologs.into_iter(), Vec::new());
-    let (tasks, mut batch) = (admitted.plan.tasks.len(), Vec::new());
+    let mut prolog_outputs = prolog_outputs.into_iter();
+    let mut prolog_texts = Vec::new();
+    let mut batch = Vec::new();
     for rank in 0..tasks {
         let (child, mut variables) = open_files(admitted, context, || {
             spawner.prepare(rank, &mut streams, supervisor.pmi.as_mut())
         })?;
-        if let Some(output) = prologs.next() {
-            to_print.push((
-                apply_prolog_output(&output, &child, &mut variables)?,
-                child.stdio[1].clone(),
-            ));
+        if let Some(output) = prolog_outputs.next() {
+            let text = apply_prolog_output(&output, &child, &mut variables)?;
+            prolog_texts.push(PrologText { text, output: child.stdio[1].clone() });
         }
-        let cannot_wait = child.has_own_descriptors() || rank + 1 == tasks;
-        batch.push((child, commands.of(rank), variables));
-        if cannot_wait || batch.len() == BATCH {
-            let images: Vec<Image<'_>> = (batch.iter())
-                .map(|(_, program, variables)| Image::new(program, environment.with(variables)))
-                .collect();
-            for (forked, ((child, ..), image)) in
-                (rank + 1 - batch.len()..).zip(batch.iter().zip(&images))
-            {
-                spawner.fork(&mut gate, forked, child, image)?;
-            }
-            drop(images);
-            batch.clear();
-            if rank + 1 == tasks {
-                spawner.gather(&mut gate)?;
-            }
-            if let Some(status) = called_off(admitted, supervisor)? {
-                return Ok(Start::CalledOff(status));
-            }
+        // A task with descriptors of its own is forked at once, so that few are open at a time.
+        let is_last = rank + 1 == tasks;
+        let ends_batch = is_last || child.has_own_descriptors() || batch.len() + 1 == BATCH;
+        batch.push(PreparedTask { rank, child, variables });
+        if !ends_batch {
+            continue;
+        }
+        fork_batch(spawner, commands, &mut gate, &batch)?;
+        batch.clear();
+        if is_last {
+            spawner.gather(&mut gate)?;
+        }
+        if let Some(status) = called_off(admitted, supervisor)? {
+            return Ok(Start::CalledOff(status));
         }
     }
+
     start_relays(spawner, &mut streams, supervisor)
         .context("cannot make a process to relay input and output")?;
     cancellable(context.launcher, || {
+        // Committing the output files empties them, so the prologs' text is written afterwards.
         admitted.peers.together(supervisor.pmi.as_mut(), || streams.files.commit())?;
-        // Only now, since the files have just been emptied.
-        to_print.into_iter().try_for_each(|(text, output)| {
-            match output.as_deref() {
-                Some(mut file) => file.write_all(&text),
-                None => copy_of(io::stdout())?.write_all(&text),
-            }
-            .context("cannot write what the task prolog prints")
-        })
+        print_prolog_texts(prolog_texts).context("cannot write what the task prolog prints")
     })?;
-    // The other nodes may have kept us waiting.
+    // The wait for the other nodes may have been long, so look for a signal once more.
     if let Some(status) = called_off(admitted, supervisor)? {
         return Ok(Start::CalledOff(status));
     }
@@ -93,7 +104,35 @@ pub fn start_tasks(
     gate.open().map(Start::Released)
 }
 
-/// Runs `work`, which opens the files of `-i`, `-o` and `-e` if there are any.
+/// Builds the `exec` arguments of all the tasks of `batch`, and only then forks them.
+fn fork_batch(
+    spawner: &Spawner<'_>,
+    commands: &Commands,
+    gate: &mut Gate<'_>,
+    batch: &[PreparedTask<'_>],
+) -> Result<()> {
+    let mut images = Vec::new();
+    for task in batch {
+        images.push(Image::new(commands.of(task.rank), spawner.environment.with(&task.variables)));
+    }
+    for (task, image) in batch.iter().zip(&images) {
+        spawner.fork(gate, task.rank, &task.child, image)?;
+    }
+    Ok(())
+}
+
+fn print_prolog_texts(texts: Vec<PrologText>) -> Result<()> {
+    for PrologText { text, output } in texts {
+        match output.as_deref() {
+            Some(mut file) => file.write_all(&text)?,
+            None => copy_of(io::stdout())?.write_all(&text)?,
+        }
+    }
+    Ok(())
+}
+
+/// Runs `work`, which opens the files of `-i`, `-o` and `-e`. Opening a file can block, so if the step
+/// has any, the launcher can cancel the wait.
 pub fn open_files<T>(
     admitted: &AdmittedStep<'_>,
     context: KeeperContext<'_>,
@@ -102,7 +141,8 @@ pub fn open_files<T>(
     if admitted.step.targets.has_files() { cancellable(context.launcher, work) } else { work() }
 }
 
-/// The step's status, if no task may start any more.
+/// Returns the step's exit status if no task may start any more: the time is up, a signal has asked
+/// the step to end, or the launcher has been killed.
 fn called_off(admitted: &AdmittedStep<'_>, supervisor: &mut Supervisor<'_>) -> Result<Option<u8>> {
     let time_limit = admitted.step.spec.ending().policy().time_limit;
     if time_limit.is_some_and(|limit| supervisor.started.elapsed() >= limit) {
@@ -114,6 +154,7 @@ fn called_off(admitted: &AdmittedStep<'_>, supervisor: &mut Supervisor<'_>) -> R
     Ok(supervisor.signals.request_to_end()?.or(killed).map(exit::for_signal))
 }
 
+/// Forks the processes that label the tasks' output and copy their input, if the step needs any.
 #[expect(unsafe_code)]
 fn start_relays(
     spawner: &Spawner<'_>,
@@ -126,7 +167,7 @@ fn start_relays(
         set_blocking(&writer, false)?;
         let gatherer = &mut streams.gatherer;
         gatherer.add(reader, Some(String::new()), &copy_of(io::stderr())?, "standard error")?;
-        // SAFETY: these are all the descriptors that it has.
+        // SAFETY: `descriptors` lists every descriptor that the gatherer owns.
         let relay = unsafe { relay::spawn(logger, gatherer.descriptors(), || gatherer.run()) }?;
         supervisor.gatherer = Some(relay);
         supervisor.messages.relay = Some(writer);
@@ -134,11 +175,11 @@ fn start_relays(
     for mut feeder in std::mem::take(&mut streams.feeders) {
         let descriptors = feeder.descriptors();
         let feed = || {
-            // Only the shell's foreground job may read the terminal.
+            // Only the shell's foreground job may read the terminal, so the feeder joins that job.
             let _ = setpgid(Pid::from_raw(0), spawner.context.launcher_group);
             feeder.run(logger)
         };
-        // SAFETY: these are all the descriptors that it has.
+        // SAFETY: `descriptors` lists every descriptor that the feeder owns.
         supervisor.feeders.push(unsafe { relay::spawn(logger, descriptors, feed) }?);
     }
     supervisor.pty = streams.pty.take();

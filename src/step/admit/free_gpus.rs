@@ -1,4 +1,5 @@
-//! Planning and holding with the driver's view of the GPUs. Every way of starting a step uses this.
+//! Brings the GPU driver's view into admission, so that a step is not given a faulty GPU or one that a
+//! process outside steprun is using.
 
 use std::cell::RefCell;
 
@@ -14,36 +15,38 @@ use steprun_plan::{Allocation, Held, Inputs, NoPlan, Plan, Planner};
 use crate::step::facts::Facts;
 use crate::step::gpu_state::{GpuState, GpuUse, Outsider};
 
-/// A step's planner, together with what the driver has told it.
+/// A step's planner, together with the GPU faults that the driver last reported.
 pub struct CheckedPlanner<'a> {
     facts: &'a Facts,
     inputs: Inputs<'a>,
     planner: Planner<'a>,
-    /// The node with the faults that the last snapshot showed, if it showed any.
+    /// A copy of the node with its faulty GPUs marked, if the driver's last snapshot showed any.
     with_faults: RefCell<Option<Node>>,
 }
 
 impl<'a> CheckedPlanner<'a> {
-    /// Refuses a step that would not fit even an idle job. It does not ask the driver.
+    /// Refuses a step that would not fit even if nothing else were running. The driver is not asked.
     pub fn new(facts: &'a Facts, inputs: Inputs<'a>) -> Result<Self, Refusal> {
         Ok(Self { facts, inputs, planner: Planner::new(inputs)?, with_faults: RefCell::default() })
     }
 
-    /// The plan for a job in which nothing else runs.
+    /// Returns the plan that the step would get if nothing else were running.
     pub fn idle(&self) -> &Plan {
         self.planner.idle()
     }
 
-    /// Plans beside `held`, in which the ledger has counted faulty GPUs as taken.
+    /// Plans the step around what other steps hold. The ledger has listed faulty GPUs in `held` as taken.
     pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
         let plan = self.planner.beside(held)?;
         let with_faults = self.with_faults.borrow();
         let Some(node) = &*with_faults else { return Ok(plan) };
-        // The ledger is only asking whether a new snapshot is worth taking.
+        // A plan has a faulty GPU only when the ledger leaves the faults out of `held`, to learn whether
+        // it is worth asking the driver again. Such a plan is never carried out.
         if plan.hold.gpus.iter().any(|&gpu| node[gpu].fault.is_some()) {
             return Ok(plan);
         }
-        // A runtime may leave a faulty GPU out of its count, so the tasks need other variables.
+        // CUDA may skip a faulty GPU when it numbers the devices, which shifts the indices after it. So
+        // the step is planned again on the node with the faults marked, and its tasks get UUIDs.
         let mut allocation: Allocation = self.inputs.allocation.clone();
         allocation.gpus.retain(|&gpu| node[gpu].fault.is_none());
         let faults = node.faults_of(self.inputs.allocation.gpus.iter().copied());
@@ -59,6 +62,7 @@ impl<'a> CheckedPlanner<'a> {
         }
     }
 
+    /// Remembers which GPUs the driver's `snapshot` shows to be faulty, and the UUIDs of the others.
     fn note_faults(&self, snapshot: &[Result<Activity, Failure>], states: &[GpuState]) {
         let mut node = self.inputs.node.clone();
         let mut has_faults = false;
@@ -82,11 +86,12 @@ impl GpuCheck for CheckedPlanner<'_> {
             return false;
         }
         let takes_new_gpus = plan.hold.gpus.iter().any(|gpu| !held_around.contains(gpu));
-        // Among GPUs that are the job's alone, only health and compute mode can change the plan.
+        // A manager's job has no outsiders to avoid. There the driver is worth asking only if the step
+        // could take other GPUs in place of a faulty one.
         let has_choice = plan.gpus.len() < self.inputs.allocation.gpus.len()
             && (!plan.hold.gpus.is_empty() || self.inputs.request.overlap);
-        // A step that inherits a whole machine's GPUs and deals them to its tasks would put one task
-        // on a lost card.
+        // A step that inherits all the machine's GPUs and binds a task to each must be checked too, or
+        // one task could be bound to a GPU that has fallen off the bus.
         let deals_gpus = self.inputs.request.opens_gpu_by_rank
             || plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
         let deals_inherited_gpus =
@@ -106,21 +111,24 @@ impl GpuCheck for CheckedPlanner<'_> {
 
         let mut findings = GpuFindings::default();
         for (&gpu, state) in gpus.iter().zip(states) {
-            let whole = |kind, text| GpuObstacle { gpu, memory: None, kind, text };
             match state {
                 GpuState::Faulty(cause) => {
                     let text = format!("GPU {gpu} cannot be used: {cause}");
-                    findings.obstacles.push(whole(ObstacleKind::Fault, text));
+                    findings.obstacles.push(on_whole_gpu(gpu, ObstacleKind::Fault, text));
                 }
                 GpuState::Unchecked(cause) => {
                     let text = format!("GPU {gpu} could not be checked: {cause}");
-                    findings.obstacles.push(whole(ObstacleKind::Unchecked, text));
+                    findings.obstacles.push(on_whole_gpu(gpu, ObstacleKind::Unchecked, text));
                 }
                 GpuState::Sound(used) => {
                     if used.is_exclusive && used.is_held {
                         let text =
                             format!("GPU {gpu} runs one process at a time, by its compute mode");
-                        findings.obstacles.push(whole(ObstacleKind::ExclusiveMode, text));
+                        findings.obstacles.push(on_whole_gpu(
+                            gpu,
+                            ObstacleKind::ExclusiveMode,
+                            text,
+                        ));
                     }
                     if self.facts.can_have_outsiders && !held_around.contains(&gpu) {
                         let outsiders = used.outsiders.iter();
@@ -138,6 +146,13 @@ impl GpuCheck for CheckedPlanner<'_> {
     }
 }
 
+/// Returns an obstacle that keeps steps off the whole of `gpu`.
+fn on_whole_gpu(gpu: NodeIndex, kind: ObstacleKind, text: String) -> GpuObstacle {
+    GpuObstacle { gpu, memory: None, kind, text }
+}
+
+/// Describes an outsider as an obstacle. If the outsider is an ancestor of this process, as a notebook
+/// that calls steprun is, waiting for it to end would be in vain, so it has a kind of its own.
 fn obstacle(gpu: NodeIndex, outsider: &Outsider, used: &GpuUse) -> GpuObstacle {
     let is_ancestor =
         outsider.program.is_some() && ancestors().any(|it| Some(it.id) == outsider.pid);

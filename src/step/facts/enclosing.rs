@@ -1,12 +1,14 @@
-//! A step that a task starts through `env -i`, or in a container, is still inside that task's step.
+//! Finds the step that encloses this steprun when the environment no longer names it, as when a task
+//! runs steprun through `env -i` or in a container.
 
 use steprun_discover::machine::Machine;
 use steprun_ledger::EnclosingHolder;
 
 use crate::config::Config;
 
-/// Sets the variables by which a nested step knows its parent, if they have been cleared. The
-/// ledger knows what the parent step has, but not how that is divided among its tasks.
+/// Sets `STEPRUN_STEP_ID` and the other variables by which a nested step knows its parent, if they have
+/// been cleared. They then describe the whole parent step, because the ledger does not record what
+/// each of the parent's tasks has.
 pub fn restore_variables(config: &Config, node: &Machine) {
     if !node.live || std::env::var_os("STEPRUN_STEP_ID").is_some() {
         return;
