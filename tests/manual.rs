@@ -1,7 +1,5 @@
 //! The manual says what the programs do: its examples run, and its man pages match the flags.
 
-extern crate support;
-
 use std::fs;
 use std::os::unix::process::CommandExt;
 
@@ -9,14 +7,17 @@ use clap::{Command, CommandFactory};
 use clap_mangen::Man;
 use support::{NOBODY, Outcome, Run, Site, is_root, isolated, project};
 
-/// In a man page, what follows this line is not generated.
+/// The line in a man page after which nothing is generated from the flags.
 const BY_HAND: &str = ".\\\" DESCRIPTION, and the sections from here on, are written by hand.\n";
 
+/// Returns a man page's section DESCRIPTION, which is written by hand.
 fn description(page: &str) -> &str {
     let Some(start) = page.find(".SH DESCRIPTION\n") else { return "" };
     &page[start..=start + page[start..].find("\n.SH ").unwrap()]
 }
 
+/// Returns the part of a man page that is generated from the program's flags, with `description` in
+/// it.
 fn generated(mut command: Command, description: &str) -> String {
     command = command.disable_help_subcommand(true);
     command.build();
@@ -30,15 +31,18 @@ fn generated(mut command: Command, description: &str) -> String {
         |command: &Command| command.clone().render_usage().to_string().replace("Usage: ", "");
     page.extend(format!(".SH SYNOPSIS\n{}\n{description}", usage(&command)).bytes());
     man.render_options_section(&mut page).unwrap();
-    for subcommand in command.get_subcommands().filter(|it| !it.is_hide_set()) {
+    for subcommand in command.get_subcommands().filter(|command| !command.is_hide_set()) {
         let mut options = Vec::new();
         Man::new(subcommand.clone()).render_options_section(&mut options).unwrap();
-        let (name, about) = (subcommand.get_name(), subcommand.get_about().unwrap());
-        let (title, usage) = (name.to_uppercase(), usage(subcommand));
+        let name = subcommand.get_name();
+        let about = subcommand.get_about().unwrap();
+        let title = name.to_uppercase();
+        let usage = usage(subcommand);
         let heading = format!(".SH \"STEPCTL {title}\"\n{usage}\n.PP\n{about}.\n");
         page.extend(String::from_utf8(options).unwrap().replace(".SH OPTIONS\n", &heading).bytes());
     }
-    // Each part comes with the same definition of the apostrophe.
+    // clap_mangen starts every section with the same two lines, which define the apostrophe. Keep
+    // only the first copy.
     let page = String::from_utf8(page).unwrap();
     let preamble: String = page.split_inclusive('\n').take(2).collect();
     preamble.clone() + &page.replace(&preamble, "")
@@ -64,7 +68,8 @@ fn the_man_pages_match_the_flags() {
     }
 }
 
-/// Each command of a page's `console` blocks, and the lines shown after it.
+/// Returns each command in a page's `console` blocks, with the lines of output that the page shows
+/// for it.
 fn examples(page: &str) -> Vec<(String, Vec<&str>)> {
     let mut examples: Vec<(String, Vec<&str>)> = Vec::new();
     for line in page
@@ -83,7 +88,8 @@ fn examples(page: &str) -> Vec<(String, Vec<&str>)> {
     examples
 }
 
-/// `...` stands for any lines, or at the end of a line for the rest of it.
+/// Whether the printed lines match those that the manual shows. There, a line `...` stands for any
+/// lines, and `...` at the end of a line for the rest of that line.
 fn matches(shown: &[&str], printed: &[&str]) -> bool {
     match shown {
         [] => printed.is_empty(),
@@ -98,7 +104,8 @@ fn matches(shown: &[&str], printed: &[&str]) -> bool {
     }
 }
 
-/// An example succeeds, unless it shows a refusal. It may not leave out all that it prints.
+/// Whether an example behaved as the manual shows. It must exit with 0, or with 125 if it shows an
+/// error. The shown output must not be only `...`.
 fn is_as_shown(shown: &[&str], status: Option<i32>, printed: &str) -> bool {
     let is_refusal = shown.iter().any(|line| line.contains(": error: "));
     (shown.is_empty() || shown.iter().any(|line| *line != "..."))
@@ -119,7 +126,8 @@ fn an_example_that_fails_or_shows_nothing_does_not_pass() {
 fn the_examples_print_what_the_pages_show() {
     isolated(|| {
         let pages = fs::read_dir(project("docs")).unwrap().map(|entry| entry.unwrap().path());
-        let (mut count, mut wrong) = (0, String::new());
+        let mut count = 0;
+        let mut wrong = String::new();
         for path in pages.chain([project("README.md")]) {
             let site = Site::new();
             site.write("config.toml", format!("state_dir = {:?}\ngpu = []", site.path("state")));

@@ -1,6 +1,6 @@
-//! What becomes of a command that starts a container, as `--dry-run` shows it.
+//! How steprun rewrites a command that starts a container, as `--dry-run` shows it.
 
-use crate::support::{Outcome, Run, Site, project};
+use support::{Outcome, Run, Site, project};
 
 fn dry_run(node: &str, flags: &str, command: &str) -> Outcome {
     let site = Site::new();
@@ -13,12 +13,14 @@ fn on_nvidia(flags: &str, command: &str) -> Outcome {
     dry_run(&node, flags, command)
 }
 
+/// Returns the command that each task would run, from the output of `--dry-run`.
 #[track_caller]
 fn commands(outcome: Outcome) -> Vec<String> {
     let stdout = outcome.succeeds().stdout;
     stdout.lines().filter_map(|line| Some(line.split_once(" runs: ")?.1.to_owned())).collect()
 }
 
+/// Asserts that the first task's command has each of `wanted` and none of `unwanted`.
 #[track_caller]
 fn assert_has(outcome: Outcome, wanted: &[&str], unwanted: &[&str]) {
     let command = commands(outcome).remove(0);
@@ -125,14 +127,16 @@ fn what_would_take_more_than_the_task_has_or_outlive_it_is_refused() {
     }
 }
 
+/// Returns the JSON that describes an AMD GPU with this render node.
+fn amd_gpu(minor: u32) -> String {
+    let device =
+        format!(r#"{{"file": "/dev/dri/renderD{minor}", "major": 226, "minor": {minor}}}"#);
+    format!(r#"{{"vendor": "amd", "devices": [{device}]}}"#)
+}
+
 #[test]
 fn amds_gpus_are_given_as_files() {
-    let gpu = |minor| {
-        let device =
-            format!(r#"{{"file": "/dev/dri/renderD{minor}", "major": 226, "minor": {minor}}}"#);
-        format!(r#"{{"vendor": "amd", "devices": [{device}]}}"#)
-    };
-    let node = format!(r#"{{"cores": ["0"], "gpus": [{}, {}]}}"#, gpu(128), gpu(129));
+    let node = format!(r#"{{"cores": ["0"], "gpus": [{}, {}]}}"#, amd_gpu(128), amd_gpu(129));
     let expected = "podman run --device /dev/dri/renderD129 --device /dev/kfd \
         --env NVIDIA_VISIBLE_DEVICES=void --env ROCR_VISIBLE_DEVICES=0 \
         --env HIP_VISIBLE_DEVICES=0 --cpuset-cpus 0 x";

@@ -1,9 +1,9 @@
-//! A container that runs outside the step, with a script in place of Docker's client and daemon.
+//! Containers that run outside the step, with scripts in place of Docker's client and daemon.
 
-use crate::support::{Outcome, Run, Site, StandInDriver, isolated};
+use support::{Outcome, Run, Site, StandInDriver, isolated};
 
-/// `docker run ... image` has `serve` in [`DAEMON`] run `./container`. While the file `hung` exists, no
-/// command answers.
+/// A stand-in for Docker's client. `docker run` leaves a request for `serve` in [`DAEMON`], which
+/// then runs `./container`. While the file `hung` exists, no command answers.
 const CLIENT: &str = r#"#!/bin/sh
 while [ -e hung ]; do sleep 0.05; done
 case $1 in
@@ -15,6 +15,7 @@ kill) kill -9 "$(cat pid)"; rm pid ;;
 esac
 "#;
 
+/// Shell functions for the tests' scripts, among them `serve`, which stands in for Docker's daemon.
 const DAEMON: &str = r#"
     until_true() {
         for _ in $(seq 6000); do ! eval "$1" || return 0; sleep 0.02; done
@@ -32,7 +33,8 @@ const DAEMON: &str = r#"
 
 fn with_docker(site: Site) -> Site {
     site.write("client", CLIENT);
-    // By another process: a file that we had open for writing could be busy in a fork of ours.
+    // Another process makes the copy. If this process wrote it, a fork by another test's thread
+    // could keep it open for writing, and running it would fail with `ETXTBSY`.
     site.shell("install client docker").run().succeeds();
     site.write("info", r#"{"CPUSet": true, "MemoryLimit": true}"#);
     site.write("container", "");
@@ -109,7 +111,8 @@ fn however_the_step_ends_its_container_ends_before_its_gpu_is_free() {
             ("env A=1 timeout 600 docker run image", "kill -9 $step"),
             ("sh -c 'steprun docker run image; :'", "kill -9 $step"),
         ] {
-            // The daemon is slow, so the step would have ended by now if it did not wait for it.
+            // The daemon hangs while the step is being ended. The step must wait for the daemon,
+            // and keep its GPU meanwhile.
             let script = format!(
                 "steprun -G1 {step} & step=$!; serve; touch hung; {end} &
                  until_true 'pgrep -f \"docker ps\" >/dev/null'; gpu
@@ -135,11 +138,12 @@ fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container()
 #[test]
 fn the_hold_outlasts_a_daemon_that_hangs_before_the_container_has_a_process() {
     isolated(|| {
-        // Either every command hangs, or the container is listed and only orders about it hang.
-        let hung_orders = CLIENT
+        // Two kinds of hang: every command hangs, or `docker ps` lists the container and only
+        // `kill` and `rm` hang.
+        let hangs_except_ps = CLIENT
             .replace("while [ -e hung ]", "while [ -e hung ] && [ $1 != ps ]")
             .replace("[ ! -e pid ] ||", "[ ! -e pid ] && [ ! -e hung ] ||");
-        for client in [CLIENT, &hung_orders] {
+        for client in [CLIENT, &hangs_except_ps] {
             let site = site().set("containers.timeout", "3");
             site.write("client", client);
             let script = "install client docker; steprun -G1 docker run image & step=$!
@@ -218,29 +222,23 @@ fn podmans_pause_process_is_left_alone() {
     });
 }
 
-mod root {
-    mod compiler {
-        use super::super::*;
-
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn a_containers_use_of_the_gpu_is_the_steps() {
-            isolated(|| {
-                let site = with_docker(Site::new().discovering_gpus());
-                site.write("container", "echo $((6 << 30)) >/dev/shm/use0.$$");
-                let script = format!(
-                    "{DAEMON}
-                     steprun --gpu-memory=8G docker run image & step=$!; serve
-                     stepctl gpus | grep -c outsider || :
-                     steprun -I --gpu-memory=8G echo beside; kill $step; wait $step || :
-                     rm request /dev/shm/use0.*
-                     steprun --gpu-memory=4G --report docker run image & step=$!; serve
-                     wait $step || echo $?"
-                );
-                let driver = StandInDriver { gpus: 1, fault: "", real_devices: true };
-                let outcome = driver.shell(&site, &script).run().says(&["it uses 6G on GPU 0"]);
-                assert_lines(outcome, &["0", "beside", "137"]);
-            });
-        }
-    }
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn a_containers_use_of_the_gpu_is_the_steps() {
+    isolated(|| {
+        let site = with_docker(Site::new().discovering_gpus());
+        site.write("container", "echo $((6 << 30)) >/dev/shm/use0.$$");
+        let script = format!(
+            "{DAEMON}
+             steprun --gpu-memory=8G docker run image & step=$!; serve
+             stepctl gpus | grep -c outsider || :
+             steprun -I --gpu-memory=8G echo beside; kill $step; wait $step || :
+             rm request /dev/shm/use0.*
+             steprun --gpu-memory=4G --report docker run image & step=$!; serve
+             wait $step || echo $?"
+        );
+        let driver = StandInDriver { gpus: 1, fault: "", real_devices: true };
+        let outcome = driver.shell(&site, &script).run().says(&["it uses 6G on GPU 0"]);
+        assert_lines(outcome, &["0", "beside", "137"]);
+    });
 }

@@ -1,7 +1,5 @@
 //! Containers: the commands that steprun rewrites, the tasks' variables, and the real runtimes.
 
-extern crate support;
-
 mod commands;
 mod daemon;
 mod manual;

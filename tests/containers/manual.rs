@@ -1,7 +1,9 @@
-//! The `sh` examples of the manual's page, run as written with a script in place of each runtime.
+//! Runs the `sh` examples of `docs/containers.md` as written, with a script in place of each
+//! runtime.
 
-use crate::support::{Run, Site, project};
+use support::{Run, Site, project};
 
+/// A stand-in for every container runtime. It prints its name and its arguments.
 const RUNTIME: &str = r#"#!/bin/sh
 case $1 in
 info) echo '{"CPUSet": true, "MemoryLimit": true}' ;;

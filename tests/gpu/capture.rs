@@ -1,4 +1,5 @@
-//! A copy of what the kernel and the driver say of this machine, laid out as `--topology` reads it.
+//! Saves what the kernel and NVIDIA's driver say about this machine, in the layout that
+//! `--topology` reads.
 
 use std::fmt::Debug;
 use std::fs;
@@ -8,10 +9,10 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use serde_json::{Value, json};
+use support::{Run, Site};
 
 use crate::cards::{CARDS, Card, NVML, START_TIMES, nvml_cards};
 use crate::occupant::Occupant;
-use crate::support::{Run, Site};
 
 const FILES: &str = "
     /proc/devices /proc/meminfo /proc/bus/pci/devices /proc/self/cgroup /proc/self/mounts
@@ -28,7 +29,7 @@ pub fn copy_kernel_files(site: &Site, root: &Path) {
         FILES.replace('\n', " ")
     );
     for path in site.shell(&list).run().succeeds().stdout.lines() {
-        // Some are not on every machine, and some can only be written.
+        // Some of these files do not exist on every machine, and some are write-only.
         let Ok(contents) = fs::read(path) else { continue };
         let copy = root.join(&path[1..]);
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
@@ -38,11 +39,12 @@ pub fn copy_kernel_files(site: &Site, root: &Path) {
     fs::write(root.join("devices.txt"), devices.stdout).unwrap();
 }
 
-/// Each call's answer, or its error.
+/// Returns, as text, the answer or the error of each NVML call for each card.
 pub fn nvml_answers() -> String {
     let describe = |Card { uuid, device, .. }: &Card| {
         let link = |number| device.link_wrapper_for(number);
-        let links = (0..20).map(|it| (link(it).is_active(), link(it).remote_pci_info()));
+        let links =
+            (0..20).map(|number| (link(number).is_active(), link(number).remote_pci_info()));
         let answers: [(&str, &dyn Debug); 10] = [
             ("name", &device.name()),
             ("PCI", &device.pci_info()),
@@ -61,7 +63,8 @@ pub fn nvml_answers() -> String {
     format!("driver: {:?}\nGPUs: {:?}\n{cards}", NVML.sys_driver_version(), NVML.device_count())
 }
 
-/// How long NVML takes to start, and what it shows of a card that is idle and of one that is in use.
+/// Returns how long NVML takes to start, and what it shows of the first card while that is idle,
+/// runs CUDA and runs OpenGL.
 pub fn driver_figures(site: &Site) -> Value {
     let card = &CARDS[0];
     let mut views = json!({"uuid": card.uuid, "pci": card.pci, "idle": view(card, None)});
@@ -80,7 +83,8 @@ pub fn driver_figures(site: &Site) -> Value {
     })
 }
 
-/// `program_id` shows whether the lists have the process ids of this PID namespace.
+/// Returns a card's memory and process lists as NVML shows them now. Comparing `program_id` with
+/// the lists tells whether they have the PIDs of this PID namespace.
 fn view(card: &Card, program: Option<&Occupant>) -> Value {
     let memory = card.device.memory_info().ok();
     json!({

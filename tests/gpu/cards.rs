@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
-
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 /// How long NVML took to start, and then to give a handle for every card. Without persistence mode,
-/// those wake the GPUs.
+/// these calls wake the GPUs.
 pub static START_TIMES: OnceLock<[Duration; 2]> = OnceLock::new();
 
-/// It stays started, which spares each task the seconds that a GPU can take to wake.
+/// The tests' own NVML. It stays initialised, which spares each task the seconds that a GPU can
+/// take to wake.
 pub static NVML: LazyLock<Nvml> = LazyLock::new(|| {
     let began = Instant::now();
     let nvml = Nvml::init().expect("these tests need NVIDIA's driver and NVML");
@@ -26,28 +26,31 @@ pub static NVML: LazyLock<Nvml> = LazyLock::new(|| {
 
 pub struct Card {
     pub uuid: String,
-    /// As sysfs spells it.
+    /// The card's PCI address, as sysfs spells it.
     pub pci: String,
     pub device: Device<'static>,
 }
 
-/// Those that this process can open, in PCI order.
-pub fn nvml_cards() -> Vec<Card> {
-    let card = |index| {
-        let device = match NVML.device_by_index(index) {
-            Err(NvmlError::NoPermission) => return None,
-            device => device.unwrap(),
-        };
-        let at = device.pci_info().unwrap();
-        let pci = format!("{:04x}:{:02x}:{:02x}.0", at.domain, at.bus, at.device);
-        Some(Card { uuid: device.uuid().unwrap(), pci, device })
+/// Returns the card with this NVML index, or `None` if this process may not open it.
+fn card_at(index: u32) -> Option<Card> {
+    let device = match NVML.device_by_index(index) {
+        Err(NvmlError::NoPermission) => return None,
+        device => device.unwrap(),
     };
-    let mut cards: Vec<Card> = (0..NVML.device_count().unwrap()).filter_map(card).collect();
+    let at = device.pci_info().unwrap();
+    let pci = format!("{:04x}:{:02x}:{:02x}.0", at.domain, at.bus, at.device);
+    Some(Card { uuid: device.uuid().unwrap(), pci, device })
+}
+
+/// Returns the cards that this process can open, in PCI order.
+pub fn nvml_cards() -> Vec<Card> {
+    let mut cards: Vec<Card> = (0..NVML.device_count().unwrap()).filter_map(card_at).collect();
     cards.sort_by(|a, b| a.pci.cmp(&b.pci));
     cards
 }
 
-/// The same, once CUDA has been seen to work on just those. There is at least one.
+/// The cards that the tests use, of which there is at least one. The first use checks that CUDA
+/// works on exactly the cards that NVML shows.
 pub static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
     let cards = nvml_cards();
     assert!(!cards.is_empty(), "these tests need a GPU, and NVML shows none");
@@ -58,7 +61,7 @@ pub static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
     cards
 });
 
-/// As the probe prints them.
+/// Returns the cards' UUIDs, separated by commas as the probe prints them.
 pub fn uuids<'a>(cards: impl IntoIterator<Item = &'a Card>) -> String {
     cards.into_iter().map(|card| card.uuid.as_str()).collect::<Vec<_>>().join(",")
 }

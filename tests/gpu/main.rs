@@ -1,7 +1,5 @@
 //! The real programs on real NVIDIA GPUs. `tests/gpu/build` packs these tests for such a machine.
 
-extern crate support;
-
 mod capture;
 mod cards;
 mod gpu;

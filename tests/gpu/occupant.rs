@@ -3,13 +3,15 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
-use crate::cards::Card;
-use crate::support::{Outcome, Site};
+use support::{Outcome, Site};
 
-/// The status of `graphics` where EGL is missing.
+use crate::cards::Card;
+
+/// The exit status of the program `graphics` on a machine without EGL.
 const NO_EGL: i32 = 77;
 
-/// Its input is a pipe, and it ends when that closes.
+/// A running program that uses a card. The program ends when its standard input is closed, which
+/// dropping this value does.
 pub struct Occupant(Child);
 
 impl Occupant {
@@ -25,19 +27,20 @@ impl Occupant {
         Err(child.wait_with_output().unwrap().into())
     }
 
-    /// `command` must run `probe hold`.
+    /// Starts a command that runs `probe hold`, and waits until the probe is using its card.
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
         Self::try_start(command).unwrap()
     }
 
-    /// A CUDA program that steprun did not start.
+    /// Starts a CUDA program on the card, outside steprun.
     #[track_caller]
     pub fn computing(site: &Site, card: &Card) -> Self {
         Self::start(site.command("probe").arg("hold").env("CUDA_VISIBLE_DEVICES", &card.uuid))
     }
 
-    /// An OpenGL program that steprun did not start. The error says why this machine has none.
+    /// Starts an OpenGL program on the card, outside steprun. The error says why this machine
+    /// cannot run one.
     pub fn drawing(site: &Site, card: &Card, mebibytes: usize) -> Result<Self, String> {
         let mut graphics = site.command("graphics");
         graphics.arg(&card.uuid).arg(mebibytes.to_string());

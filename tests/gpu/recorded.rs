@@ -1,10 +1,10 @@
-//! The capture that `run` saved on a machine with one H100, under driver 580.
+//! Tests on a capture that `tests/gpu/run` saved on a machine with one H100, under driver 580.
 //!
-//! Its host name and UUID are made neutral. Its mounts, its cgroup and `stepctl.txt` are left out.
+//! The capture's host name and UUID were replaced. Its mounts, its cgroup and `stepctl.txt` were
+//! left out.
 
 use serde_json::{Value, json};
-
-use crate::support::{Run, Site, StandInDriver, isolated, project};
+use support::{Run, Site, StandInDriver, isolated, project};
 
 /// Unpacks the capture, and returns what NVML said of the card.
 fn unpack(site: &Site) -> Value {
@@ -28,7 +28,8 @@ fn the_kernels_files_give_the_card_that_nvml_gave() {
     assert_eq!(gpu["fault"], Value::Null);
 }
 
-/// Shell commands that make the stand-in driver show the processes and the memory of `view`.
+/// Returns shell commands that make the stand-in driver show the processes and the memory use
+/// recorded in `view`.
 fn replay(view: &Value) -> String {
     let mut uses = Vec::new();
     for (list, kind) in [("compute_processes", "C"), ("graphics_processes", "G")] {

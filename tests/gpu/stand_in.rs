@@ -1,8 +1,10 @@
-//! The tests of `gpu/` pass on a sound stand-in for the driver, and fail on one with a fault.
+//! Tests the GPU tests: they must pass on a sound stand-in for NVIDIA's driver, and fail on a
+//! stand-in with a fault.
 
-use crate::support::{Outcome, Run, Site, StandInDriver, isolated, project};
+use support::{Outcome, Run, Site, StandInDriver, isolated, project};
 
-/// Lays the programs out as `tests/gpu/build` does, and runs `setup` and then those tests.
+/// Lays the programs out as `tests/gpu/build` does, runs the shell commands `setup`, and then runs
+/// the GPU tests that match `filter`.
 fn run_tests(driver: &StandInDriver<'_>, setup: &str, filter: &str) -> Outcome {
     let site = Site::new();
     site.install_programs();
@@ -12,7 +14,8 @@ fn run_tests(driver: &StandInDriver<'_>, setup: &str, filter: &str) -> Outcome {
     let paths = [project("tests/gpu"), std::env::current_exe().unwrap()];
     site.shell(pack).args(paths).run().succeeds();
     let as_user = if driver.real_devices { "" } else { "unshare --map-user=1000 --map-group=1000" };
-    // A new /proc, as in a PID namespace, would not have the stand-in's files.
+    // The tests that make a PID namespace are left out, since their new /proc would lack the
+    // stand-in's files.
     let run = format!("{as_user} bin/run . --skip=in_a_container {filter}");
     let outcome = driver.shell(&site, &format!("{setup}\n{run}")).run();
     assert!(site.path("capture.tar.gz").exists(), "{outcome:#?}");
@@ -23,7 +26,8 @@ fn stand_in(gpus: usize, fault: &str) -> StandInDriver<'_> {
     StandInDriver { gpus, fault, real_devices: false }
 }
 
-/// No test fails, and the last line starts with `verdict`.
+/// Asserts that the GPU tests ran and exited with `status`, and that their last line starts with
+/// `verdict`.
 #[track_caller]
 fn assert_ends(outcome: &Outcome, status: i32, verdict: &str) {
     let said = &outcome.stdout;
@@ -32,18 +36,19 @@ fn assert_ends(outcome: &Outcome, status: i32, verdict: &str) {
     assert!(outcome.status == Some(status) && has_run && has_verdict, "{said}{}", outcome.stderr);
 }
 
-/// Each test whose name starts with one of `names` fails.
+/// Asserts that, for each of `names`, a GPU test whose name starts so fails on this driver.
 #[track_caller]
 fn assert_caught(driver: &StandInDriver<'_>, setup: &str, names: &[&str]) {
     let outcome = run_tests(driver, setup, &names.join(" ")).exits(1);
     for name in names {
+        let start = format!("test gpu::{name}");
         let has_failed =
-            |line: &str| line.starts_with(&format!("test gpu::{name}")) && line.ends_with("FAILED");
-        assert!(outcome.stdout.lines().any(has_failed), "{name}:\n{}", outcome.stdout);
+            outcome.stdout.lines().any(|line| line.starts_with(&start) && line.ends_with("FAILED"));
+        assert!(has_failed, "{name}:\n{}", outcome.stdout);
     }
 }
 
-/// Puts `flags` before those of every step.
+/// Returns shell commands that replace steprun by a wrapper that adds `flags` to every step.
 fn launcher_that_adds(flags: &str) -> String {
     format!(
         "mv bin/steprun bin/real; printf '#!/bin/sh\\nexec real {flags} \"$@\"' >bin/steprun; chmod +x bin/steprun"
@@ -96,21 +101,16 @@ fn each_fails_on_the_fault_that_it_looks_for() {
     });
 }
 
-mod root {
-    mod compiler {
-        use super::super::*;
-
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn they_pass_under_the_device_filter_and_fail_if_it_stops_nothing() {
-            isolated(|| {
-                let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
-                // The live check opens the devices, and no driver is behind these.
-                let others = "gpu:: --skip=the_live_check";
-                let outcome = run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others);
-                assert_ends(&outcome, 0, "PASSED IN PART");
-                assert_caught(&driver(1, "opens-all"), "", &["the_filter", "helper"]);
-            });
-        }
-    }
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn they_pass_under_the_device_filter_and_fail_if_it_stops_nothing() {
+    isolated(|| {
+        let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
+        // `stepctl check --live` opens the device files, which have no real driver behind them
+        // here.
+        let others = "gpu:: --skip=the_live_check";
+        let outcome = run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others);
+        assert_ends(&outcome, 0, "PASSED IN PART");
+        assert_caught(&driver(1, "opens-all"), "", &["the_filter", "helper"]);
+    });
 }

@@ -1,9 +1,9 @@
-//! `stepctl check` on a hook that is missing or wrong, and as a node's health check.
+//! What `stepctl check` says when a manager's hook is missing or wrong, and when it serves as a
+//! node's health check.
 
 use std::os::unix::net::UnixListener;
 
 use steprun::config::KEYS;
-
 use support::{Run, Site, programs, project};
 
 #[test]

@@ -1,4 +1,5 @@
-//! The starter as Grid Engine's `starter_method`, with no prolog. This one only counts GPUs.
+//! `steprun-starter` as the `starter_method` of a real Grid Engine. There is no prolog, so Grid
+//! Engine only counts GPUs and does not choose them.
 
 use support::managers::{Manager, assert_that_cancelling_ends_every_task};
 use support::packages::{assert_no_cgroup_is_left, install, shell};
@@ -41,26 +42,28 @@ fn qdel_leaves_no_process_no_cgroup_and_no_hold() {
     GRID_ENGINE.job("bob", "-l gpu=4").run("probe devices").prints(&["0,1,2,3"]);
 }
 
+/// Submits a job as alice. Returns what `qsub` printed, and the job's output.
+fn qsub(site: &Site, words: &str) -> (String, String) {
+    let qsub = "runuser -u alice -- qsub -N job -cwd -o out -j y";
+    let said = shell(&format!("cd {:?}; rm -f out; {qsub} {words}; echo $?", site.path("")));
+    (said.stdout, site.read("out"))
+}
+
 #[test]
 #[ignore = "needs a guest with the starter under Grid Engine"]
 fn a_job_has_its_shell_words_and_status_and_a_failed_start_is_the_error_state() {
     with_starter("");
     let site = Site::new();
-    let qsub = |words: &str| {
-        let qsub = "runuser -u alice -- qsub -N job -cwd -o out -j y";
-        let said = shell(&format!("cd {:?}; rm -f out; {qsub} {words}; echo $?", site.path("")));
-        (said.stdout, site.read("out"))
-    };
     site.write("script", "shopt login_shell | xargs; printf '[%s]' \"$@\"; exit 7");
-    let (said, out) = qsub("-sync y script 'a b' -n || echo status $?");
+    let (said, out) = qsub(&site, "-sync y script 'a b' -n || echo status $?");
     assert!(said.contains("status 7") && out.ends_with("login_shell on\n[a b][-n]"), "{said}{out}");
-    assert!(qsub("-sync y -b y 'echo $((2 + 3));' echo six").1.ends_with("5\nsix\n"));
+    assert!(qsub(&site, "-sync y -b y 'echo $((2 + 3));' echo six").1.ends_with("5\nsix\n"));
     let qrsh = "runuser -u alice -- qrsh -now n -l gpu=1 -v QRSH_WRAPPER=/usr/bin/steprun-starter";
     shell(&format!("cd /; {qrsh} 'true </dev/gpu0 && echo own; cat /dev/gpu1 2>&- || echo no'"))
         .prints(&["own", "no"]);
 
     with_starter("gres = 7");
-    qsub("script");
+    qsub(&site, "script");
     eventually("the job is in error", || shell("qstat -u alice").stdout.contains("Eqw"));
     assert!(site.read("out").contains("steprun-starter: error: "), "{}", site.read("out"));
     shell("qdel -u alice");

@@ -1,10 +1,10 @@
 //! Real tasks get the GPUs and CPUs of the plan.
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 const SHOW: &str = "printenv CUDA_VISIBLE_DEVICES";
 
-/// A job with one of the node's two GPUs, and two tasks.
+/// Returns a step that prints its GPUs, in a job that has two tasks and one of the node's two GPUs.
 fn job(site: &Site, flags: &str) -> std::process::Command {
     site.write("job.json", r#"{"job": "4711", "gpus": [0], "tasks": 2, "cpus_per_task": 2}"#);
     site.steprun(&format!("--allocation job.json -O {flags} {SHOW}"))
@@ -52,7 +52,7 @@ fn asking_for_no_gpu_gives_none_in_every_mode() {
     }
 }
 
-fn bound(site: &Site, binding: &str) -> crate::support::Outcome {
+fn bound(site: &Site, binding: &str) -> support::Outcome {
     site.steprun(&format!("-l -O -n4 --gres=gpu:4 --gpu-bind={binding} {SHOW}")).run()
 }
 
@@ -92,35 +92,32 @@ fn the_kernel_has_each_task_on_the_cpus_of_the_dry_run() {
         .prints(&[&expected[0], &expected[1]]);
 }
 
-mod guest {
-    use super::*;
+/// Runs two tasks with `--mem-bind=<flag>`. Each prints its NUMA memory policy.
+fn memory_policies(flag: &str) -> support::Outcome {
+    Site::new()
+        .script(
+            &format!("-l -n2 --mem-bind={flag}"),
+            "head -1 /proc/self/numa_maps | cut -d' ' -f2",
+        )
+        .run()
+}
 
-    #[test]
-    #[ignore = "needs the guest"]
-    fn memory_comes_from_the_nodes_that_mem_bind_names() {
-        let policy = |flag| {
-            Site::new()
-                .script(
-                    &format!("-l -n2 --mem-bind={flag}"),
-                    "head -1 /proc/self/numa_maps | cut -d' ' -f2",
-                )
-                .run()
-        };
-        policy("map_mem:1,0").prints(&["0: bind:1", "1: bind:0"]);
-        policy("prefer,map_mem:1,0").prints(&["0: prefer:1", "1: prefer:0"]);
-    }
+#[test]
+#[ignore = "needs the guest"]
+fn memory_comes_from_the_nodes_that_mem_bind_names() {
+    memory_policies("map_mem:1,0").prints(&["0: bind:1", "1: bind:0"]);
+    memory_policies("prefer,map_mem:1,0").prints(&["0: prefer:1", "1: prefer:0"]);
+}
 
-    #[test]
-    #[ignore = "needs the guest"]
-    fn four_tasks_have_cpus_of_their_own_without_overcommitting() {
-        let script =
-            "echo $CUDA_VISIBLE_DEVICES $(grep Cpus_allowed_list /proc/self/status | cut -f2)";
-        let site = Site::new().with_gpus(4);
-        site.script("-l -n4 --gres=gpu:4 --gpu-bind=map_gpu:3,2,1,0", script).run().prints(&[
-            "0: 3 0-3",
-            "1: 2 4-7",
-            "2: 1 8-11",
-            "3: 0 12-15",
-        ]);
-    }
+#[test]
+#[ignore = "needs the guest"]
+fn four_tasks_have_cpus_of_their_own_without_overcommitting() {
+    let script = "echo $CUDA_VISIBLE_DEVICES $(grep Cpus_allowed_list /proc/self/status | cut -f2)";
+    let site = Site::new().with_gpus(4);
+    site.script("-l -n4 --gres=gpu:4 --gpu-bind=map_gpu:3,2,1,0", script).run().prints(&[
+        "0: 3 0-3",
+        "1: 2 4-7",
+        "2: 1 8-11",
+        "3: 0 12-15",
+    ]);
 }

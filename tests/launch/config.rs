@@ -1,7 +1,8 @@
-//! The layered config, and what it says of a file that is wrong.
+//! The layers of the config, and the errors for a config file that is wrong.
 
-use crate::support::{Outcome, Run, Site, project};
+use support::{Outcome, Run, Site, project};
 
+/// Plans a step on the example lab's node, with this text as its config file.
 fn with(config: impl AsRef<[u8]>, flags: &str) -> Outcome {
     let site = Site::new();
     site.write("mine.toml", config);
@@ -143,26 +144,22 @@ fn the_example_config_states_the_defaults_and_names_every_key() {
     }
 }
 
-mod root {
-    use super::*;
+/// Runs a step with `config` as the site's config, in an `/etc` that only this command sees.
+fn on_site(site: &Site, config: &str, flags: &str) -> Outcome {
+    site.write("site.toml", config);
+    let script = format!(
+        "mount -t tmpfs none /etc && install -D site.toml /etc/steprun/config.toml && exec steprun {flags}"
+    );
+    site.command("unshare").args(["--mount", "sh", "-c", &script]).run()
+}
 
-    /// With the site's file in an `/etc` that only this command sees.
-    fn on_site(site: &Site, config: &str, flags: &str) -> Outcome {
-        site.write("site.toml", config);
-        let script = format!(
-            "mount -t tmpfs none /etc && install -D site.toml /etc/steprun/config.toml && exec steprun {flags}"
-        );
-        site.command("unshare").args(["--mount", "sh", "-c", &script]).run()
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn the_sites_file_comes_first_and_its_locks_bind_the_users_file() {
-        let site = Site::new().with_gpus(2);
-        assert_eq!(gpus(on_site(&site, "gres.inherit = 'none'", "--dry-run --json")), 0);
-        let site = site.set("gres.inherit", "'all'").set("locked", "[]");
-        assert_eq!(gpus(on_site(&site, "gres.inherit = 'none'", "--dry-run --json")), 2);
-        on_site(&site, "locked = ['gres.inherit']\ngres.inherit = 'none'", "true")
-            .is_refused(&["/etc/steprun/config.toml locks"]);
-    }
+#[test]
+#[ignore = "needs root"]
+fn the_sites_file_comes_first_and_its_locks_bind_the_users_file() {
+    let site = Site::new().with_gpus(2);
+    assert_eq!(gpus(on_site(&site, "gres.inherit = 'none'", "--dry-run --json")), 0);
+    let site = site.set("gres.inherit", "'all'").set("locked", "[]");
+    assert_eq!(gpus(on_site(&site, "gres.inherit = 'none'", "--dry-run --json")), 2);
+    on_site(&site, "locked = ['gres.inherit']\ngres.inherit = 'none'", "true")
+        .is_refused(&["/etc/steprun/config.toml locks"]);
 }

@@ -1,11 +1,12 @@
-//! What a task inherits, and what it must not.
+//! What a task inherits from its caller, and what it must not inherit from steprun.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
-/// Every way that the launcher can stand between the user and a task.
+/// Flags for each way in which steprun can start a task: alone, with others, with a hold and a
+/// relay, and on a pseudo-terminal.
 const SHAPES: [&str; 4] = ["", "-O -n2", "--gres=gpu:1 -l", "-O -n2 -u -o /dev/stdout"];
 
 #[test]
@@ -20,7 +21,8 @@ fn no_descriptor_or_signal_state_of_ours_reaches_a_task() {
                 step.stdout.lines().map(|line| line.trim_start_matches("0: ")).collect();
             seen.sort_unstable();
             seen.dedup();
-            // The one by which a hold outlasts a launcher and a keeper that are killed.
+            // A step that holds a GPU passes descriptor 100 to its tasks on purpose. It keeps the
+            // hold alive if steprun's own processes are killed.
             seen.retain(|&line| line != "100" || !shape.contains("--gres"));
             assert_eq!(seen, plain.sorted_lines(), "{shape}");
         }
@@ -50,20 +52,24 @@ fn arguments_and_variables_are_passed_byte_for_byte() {
     assert_eq!(output.stdout, [odd.as_bytes(), b"/-K1/", odd.as_bytes()].concat());
 }
 
+/// Runs a step with `--export=<list>` and the variables `A` and `B` set. The task prints some
+/// variables.
+fn exported(site: &Site, list: &str) -> support::Outcome {
+    let script = "echo $A/$B/$C/$STEPRUN_RANK/$CUDA_VISIBLE_DEVICES";
+    site.script(&format!("--export={list}"), script).env("A", "a").env("B", "b").run()
+}
+
 #[test]
 fn export_keeps_and_sets_what_it_lists() {
     let site = Site::new().with_gpus(1);
-    let show = |list: &str| {
-        let script = "echo $A/$B/$C/$STEPRUN_RANK/$CUDA_VISIBLE_DEVICES";
-        site.script(&format!("--export={list}"), script).env("A", "a").env("B", "b").run()
-    };
-    show("ALL").prints(&["a/b//0/0"]);
-    show("NONE").prints(&["///0/0"]);
-    show("A,C=c").prints(&["a//c/0/0"]);
-    show("ALL,B=x=y,C='1,2'").prints(&["a/x=y/1,2/0/0"]);
-    show("NONE,A").is_refused(&["NONE"]);
-    show("ALL,=x").is_refused(&["not the name"]);
-    show("ALL,CUDA_VISIBLE_DEVICES=3").is_refused(&["CUDA_VISIBLE_DEVICES", "--gpu-bind"]);
+    exported(&site, "ALL").prints(&["a/b//0/0"]);
+    exported(&site, "NONE").prints(&["///0/0"]);
+    exported(&site, "A,C=c").prints(&["a//c/0/0"]);
+    exported(&site, "ALL,B=x=y,C='1,2'").prints(&["a/x=y/1,2/0/0"]);
+    exported(&site, "NONE,A").is_refused(&["NONE"]);
+    exported(&site, "ALL,=x").is_refused(&["not the name"]);
+    exported(&site, "ALL,CUDA_VISIBLE_DEVICES=3")
+        .is_refused(&["CUDA_VISIBLE_DEVICES", "--gpu-bind"]);
 }
 
 #[test]

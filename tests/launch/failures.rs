@@ -3,9 +3,9 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::support::{NOBODY, Outcome, Run, Site, isolated, other_processes};
+use support::{NOBODY, Outcome, Run, Site, isolated, other_processes};
 
-/// A step that holds a GPU, has output files, and whose tasks would leave a mark.
+/// The flags of a step that holds a GPU and has an output file for each task.
 const STEP: &str = "-O -n3 --gres=gpu:1 -l -o out.%t";
 
 fn site() -> Site {
@@ -14,6 +14,8 @@ fn site() -> Site {
     site
 }
 
+/// Runs a launch that must fail. Asserts that no task ran, no output file was made or changed, no
+/// process is left and the GPU is free.
 #[track_caller]
 fn leaves_nothing(site: &Site, command: &mut Command) -> Outcome {
     let outcome = command.run();
@@ -83,51 +85,45 @@ fn a_flag_for_slurms_jobs_is_sent_to_sbatch_only_where_there_is_one() {
     };
     for flag in ["--partition", "--relative", "--bcast"] {
         let said = refused(flag).says(&["leave it out"]).stderr;
-        assert!(!["sbatch", "srun -", "sbcast"].iter().any(|it| said.contains(it)), "{said}");
+        assert!(!["sbatch", "srun -", "sbcast"].iter().any(|word| said.contains(word)), "{said}");
     }
     site.shell("install /dev/null sbatch").run().succeeds();
     refused("--partition").says(&["give it to sbatch"]);
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root"]
-    fn when_a_fork_fails() {
-        isolated(|| {
-            // A uid of its own, since the limit counts all of a user's processes.
-            let uid = NOBODY - 4321;
-            // The keeper, each of three tasks, and the relay, in turn.
-            for limit in 1..=5 {
-                let site = site();
-                std::os::unix::fs::chown(site.path("out.0"), Some(uid), None).unwrap();
-                site.shell("mkdir -m 1777 state").run().succeeds();
-                let mut step = site.command("prlimit");
-                step.arg(format!("--nproc={limit}")).arg(site.install_programs().join("steprun"));
-                step.args(STEP.split(' '))
-                    .args(["/bin/touch", "ran"])
-                    .uid(uid)
-                    .gid(uid)
-                    .env("PATH", "/usr/bin");
-                leaves_nothing(&site, &mut step).is_refused(&["cannot make"]);
-            }
-        });
-    }
-
-    #[test]
-    #[ignore = "needs root and strace"]
-    fn when_the_affinity_cannot_be_set() {
-        isolated(|| {
+#[test]
+#[ignore = "needs root"]
+fn when_a_fork_fails() {
+    isolated(|| {
+        // Use a uid that nothing else has, since `RLIMIT_NPROC` counts all of a user's processes.
+        let uid = NOBODY - 4321;
+        // With each higher limit, a later fork fails: of the keeper, of each of the three tasks,
+        // and of the output relay.
+        for limit in 1..=5 {
             let site = site();
-            let fail = "strace -f -o /dev/null -e inject=sched_setaffinity:error=EINVAL";
-            leaves_nothing(
-                &site,
-                &mut site.shell(&format!("exec {fail} steprun {STEP} touch ran")),
-            )
+            std::os::unix::fs::chown(site.path("out.0"), Some(uid), None).unwrap();
+            site.shell("mkdir -m 1777 state").run().succeeds();
+            let mut step = site.command("prlimit");
+            step.arg(format!("--nproc={limit}")).arg(site.install_programs().join("steprun"));
+            step.args(STEP.split(' '))
+                .args(["/bin/touch", "ran"])
+                .uid(uid)
+                .gid(uid)
+                .env("PATH", "/usr/bin");
+            leaves_nothing(&site, &mut step).is_refused(&["cannot make"]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root and strace"]
+fn when_the_affinity_cannot_be_set() {
+    isolated(|| {
+        let site = site();
+        let fail = "strace -f -o /dev/null -e inject=sched_setaffinity:error=EINVAL";
+        leaves_nothing(&site, &mut site.shell(&format!("exec {fail} steprun {STEP} touch ran")))
             .is_refused(&["pinned"]);
-        });
-    }
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
-//! `-o`, `-e` and `--open-mode`.
+//! The tasks' output files: `-o`, `-e` and `--open-mode`.
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 const BOTH: &str = "echo out$STEPRUN_RANK; echo err$STEPRUN_RANK >&2";
 
@@ -76,7 +76,8 @@ fn naming_one_of_our_own_streams_does_not_empty_the_log_behind_it() {
 fn with_no_manager_no_step_empties_anothers_file() {
     for pattern in ["run-%j", "%x-%j", "%A_%a", "%J"] {
         let site = Site::new();
-        // Step ids start again with the state directory, as after a reboot or on another machine.
+        // Removing the state directory makes step ids start again, as after a reboot or on another
+        // machine.
         let script = format!(
             "mkdir out; for boot in 1 2; do rm -rf state
                for i in 1 2 3; do steprun -o out/{pattern} echo $boot$i & done; wait

@@ -1,6 +1,6 @@
-//! The command line as a whole.
+//! How steprun reads its command line, and the errors for wrong flags.
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 #[test]
 fn malformed_flags_are_refused_by_name() {

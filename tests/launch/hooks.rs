@@ -1,6 +1,6 @@
-//! `--task-prolog` and `--task-epilog`.
+//! The programs that run before and after each task: `--task-prolog` and `--task-epilog`.
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 fn with_hook(body: &str) -> Site {
     let site = Site::new().with_gpus(2);

@@ -1,11 +1,11 @@
-//! Standard input.
+//! How the tasks get standard input, and that what they do not read is left for the next command.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
 #[test]
 fn every_task_gets_all_of_a_pipe_or_a_file() {
@@ -77,7 +77,8 @@ fn input_that_no_task_reads_is_left_for_the_next_command() {
     site.shell("seq 5 | while read f; do steprun -O -n2 --gres=gpu:2 sleep .1; echo $f; done")
         .run()
         .prints(&["1", "2", "3", "4", "5"]);
-    // The shell's `read` and `head -c` take no more than they use.
+    // The tasks use the shell's `read` and `head -c`, because those take no more input than they
+    // use.
     let reads_a_line = "[ $STEPRUN_RANK = 0 ] || { read f; echo task $f; }";
     site.shell(&format!("seq 3 | {{ steprun -O -n2 sh -c '{reads_a_line}'; cat; }}"))
         .run()

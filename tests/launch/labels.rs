@@ -1,10 +1,11 @@
-//! `-l`: lines never interleave or get lost, and memory stays bounded.
+//! Labelled output (`-l`): the tasks' lines never mix or get lost, and steprun's memory stays
+//! bounded.
 
 use std::collections::HashMap;
 
-use crate::support::{Rng, Run, Site};
+use support::{Rng, Run, Site};
 
-/// Far less than the output of the tests that run under it.
+/// A shell command that limits memory to 64 MiB, far less than the output of the tests that use it.
 const CAP_MEMORY: &str = "ulimit -v 65536";
 
 #[test]
@@ -32,7 +33,8 @@ fn steps_that_share_a_pipe_do_not_mix_their_lines() {
 
 #[test]
 fn binary_output_is_changed_only_by_the_labels_and_a_last_newline() {
-    let (site, mut rng) = (Site::new(), Rng::with_seed(7));
+    let site = Site::new();
+    let mut rng = Rng::with_seed(7);
     let mut data: Vec<u8> = (0..1_000_000).map(|_| rng.u8(..)).collect();
     data.push(0);
     site.write("data", &data);
@@ -64,7 +66,8 @@ fn long_lines_of_two_tasks_never_share_a_line() {
 fn a_task_in_the_middle_of_a_long_line_may_wait_for_another() {
     let site = Site::new();
     let wait_for = |file| format!("until [ -e {file} ]; do sleep 0.05; done");
-    let (first, second) = (wait_for("written"), wait_for("begun"));
+    let first = wait_for("written");
+    let second = wait_for("begun");
     site.write("0", format!("head -c 500000 /dev/zero; touch begun; {first}"));
     site.write("1", format!("{second}; seq 100000; touch written"));
     let output = site.script("-l -O -n2", ". ./$STEPRUN_RANK").run().succeeds().stdout;
@@ -107,7 +110,7 @@ fn a_thousand_tasks_run_under_the_usual_limit_and_still_see_it() {
 
 #[test]
 fn an_endless_line_from_a_process_left_behind_does_not_keep_the_step_going() {
-    crate::support::isolated(|| {
+    support::isolated(|| {
         let task = "{ head -c 500000 /dev/zero; touch begun; cat /dev/zero; } & until [ -e begun ]; do sleep 0.02; done";
         let step = format!("timeout 100 steprun -l --grace=1 sh -c '{task}' >/dev/null");
         Site::new().shell(&step).run().succeeds();

@@ -1,9 +1,8 @@
-//! `--multi-prog`.
+//! The file of `--multi-prog`, which gives each rank its own command.
 
 use steprun::exec::launch::multi_prog::MultiProg;
 use steprun_plan::limits::MAX_TASKS;
-
-use crate::support::{Outcome, Run, Site};
+use support::{Outcome, Run, Site};
 
 fn run(file: &str, extra: &str) -> Outcome {
     let site = Site::new();

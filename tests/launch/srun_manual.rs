@@ -1,11 +1,13 @@
-//! Every flag and input variable in the manual of Slurm 25.11's `srun`, inside a job.
+//! What steprun does, inside a job, with every flag and input variable in the manual of Slurm
+//! 25.11's `srun`.
 
 use std::process::Command;
 
-use crate::support::{Run, Site};
+use support::{Run, Site};
 
-/// What each does is tested with its subject.
-const OBEYED: &str = "--chdir=. -D. --cpu-bind=none --cpus-per-gpu=1,--gres=gpu:1 -c1 -mblock \
+/// The flags of `srun` that steprun implements. Here they only have to be accepted; other tests
+/// check what each does.
+const IMPLEMENTED: &str = "--chdir=. -D. --cpu-bind=none --cpus-per-gpu=1,--gres=gpu:1 -c1 -mblock \
     --error=none --exact -xother --exclusive --export=ALL --gpu-bind=none -G1 --gpus-per-node=1 \
     --gpus-per-socket=1 --gpus-per-task=1 --gres=none --gres-flags=allow-task-sharing \
     --hint=nomultithread -I --input=none -Ja --jobid=7 -K -l --mem=0 --mem-bind=none \
@@ -15,6 +17,8 @@ const OBEYED: &str = "--chdir=. -D. --cpu-bind=none --cpus-per-gpu=1,--gres=gpu:
     --task-prolog=true --threads-per-core=1 -t1 --tres-bind=gres/gpu:none --tres-per-task=cpu=1 \
     -u -v -W1 --help -V --accel-bind=gn";
 
+/// The flags of `srun` that steprun accepts and ignores, because they do not matter to a step
+/// inside a job.
 const HARMLESS: &str = "-Aa --acctg-freq=1 --bb=a --bbf=a -bnow --cluster-constraint=a -Ma \
     --comment,a --consolidate-segments --contiguous -S1 --cores-per-socket=1 --deadline=a \
     --delay-boot=1 -dsingleton -X --extra=a -H -La --mail-type=ALL --mail-user=a --mcs-label=a \
@@ -24,6 +28,7 @@ const HARMLESS: &str = "-Aa --acctg-freq=1 --bb=a --bbf=a -bnow --cluster-constr
     --spread-segments --stepmgr --switches=1 --thread-spec=1 --time-min=1 --tmp=1 --treewidth=2 \
     --use-min-nodes --wckey=a --x11 --whole";
 
+/// The flags of `srun` that steprun refuses here, because it cannot do what they ask.
 const REFUSED: &str = "--bcast --bcast-exclude --compress --constraint -C --container \
     --container-id --cpu-freq --epilog --external-launcher --extra-node-info -B --gpu-freq \
     --het-group --network --no-allocate -Z --nodefile -F --oom-kill-step --profile --prolog \
@@ -39,7 +44,7 @@ fn in_job(site: &Site, words: &str) -> Command {
 #[test]
 fn each_flag_is_obeyed_or_harmless_or_refused_by_name() {
     let site = Site::new().with_gpus(1);
-    for flags in OBEYED.split_whitespace() {
+    for flags in IMPLEMENTED.split_whitespace() {
         in_job(&site, &format!("{} --dry-run true", flags.replace(',', " "))).run().succeeds();
     }
     for flags in HARMLESS.split_whitespace() {
@@ -50,31 +55,36 @@ fn each_flag_is_obeyed_or_harmless_or_refused_by_name() {
     }
 }
 
+/// Runs `script` as a step of a job, with `variable`, which is `NAME=value`, and `MINE=kept` set.
+fn with_variable(site: &Site, variable: &str, script: &str) -> support::Outcome {
+    let (name, value) = variable.split_once('=').unwrap();
+    in_job(site, "sh -c").arg(script).env(name, value).env("MINE", "kept").run()
+}
+
 #[test]
 fn each_variable_that_changes_a_step_is_obeyed_or_named() {
     let site = Site::new().with_gpus(1);
-    let with = |variable: &str, script: &str| {
-        let (name, value) = variable.split_once('=').unwrap();
-        in_job(&site, "sh -c").arg(script).env(name, value).env("MINE", "kept").run()
-    };
     for name in ["SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV"] {
-        with(&format!("{name}=NONE"), "echo ${MINE-gone}").prints(&["gone"]);
+        with_variable(&site, &format!("{name}=NONE"), "echo ${MINE-gone}").prints(&["gone"]);
     }
     for name in ["SLURM_WORKING_DIR", "SLURM_REMOTE_CWD"] {
-        with(&format!("{name}=/usr"), "pwd").prints(&["/usr"]);
+        with_variable(&site, &format!("{name}=/usr"), "pwd").prints(&["/usr"]);
     }
     for name in ["SLURM_EXACT", "SLURM_EXCLUSIVE"] {
-        with(&format!("{name}=1"), "stepctl steps --job=7 | grep -c holds.CPU").prints(&["1"]);
+        with_variable(&site, &format!("{name}=1"), "stepctl steps --job=7 | grep -c holds.CPU")
+            .prints(&["1"]);
     }
-    with("SLURM_MPI_TYPE=pmi2", "echo $PMI_SIZE").prints(&["1"]);
-    with("SLURM_IMMEDIATE=soon", "").is_refused(&["SLURM_IMMEDIATE"]);
-    with("SLURM_SIGNAL=soon", "").is_refused(&["SLURM_SIGNAL"]);
+    with_variable(&site, "SLURM_MPI_TYPE=pmi2", "echo $PMI_SIZE").prints(&["1"]);
+    with_variable(&site, "SLURM_IMMEDIATE=soon", "").is_refused(&["SLURM_IMMEDIATE"]);
+    with_variable(&site, "SLURM_SIGNAL=soon", "").is_refused(&["SLURM_SIGNAL"]);
     let steps = in_job(&site, "-c1 stepctl steps --job=7").env("SLURM_OVERLAP", "1").run().stdout;
     assert!(steps.contains("shares GPU 0, CPU"), "{steps}");
     let named = "SLURM_BCAST SLURM_CPU_FREQ_REQ SLURM_GPU_FREQ SLURM_EPILOG SLURM_PROLOG \
         SLURM_PROFILE SLURM_RESV_PORTS SLURM_STEP_GRES SRUN_CONTAINER SRUN_CONTAINER_ID";
     for name in named.split_whitespace() {
-        with(&format!("{name}=1"), "").succeeds().says(&[&format!("{name} is not read")]);
+        with_variable(&site, &format!("{name}=1"), "")
+            .succeeds()
+            .says(&[&format!("{name} is not read")]);
     }
 }
 

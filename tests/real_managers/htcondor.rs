@@ -1,4 +1,5 @@
-//! HTCondor, which names GPUs by short UUIDs. Their minor numbers run against PCI order.
+//! Jobs of a real HTCondor, which names GPUs by short UUIDs. In this guest, the GPUs' minor numbers
+//! run against PCI order.
 
 use support::managers::{Manager, PROBE_AND_STAY, assert_that_cancelling_ends_every_task};
 

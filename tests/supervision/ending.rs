@@ -2,11 +2,13 @@
 
 use std::process::Stdio;
 
-use crate::nothing_is_left;
-use crate::support::{Run, Site, isolated};
+use support::{Run, Site, isolated};
 
-/// Task 0 waits until task 1 is ready, and then runs `first`.
-fn pair(site: &Site, flags: &str, first: &str, second_prepares: &str) -> crate::support::Outcome {
+use crate::nothing_is_left;
+
+/// Runs a step of two tasks. Task 1 runs `second_prepares` and then sleeps. Task 0 waits for that,
+/// and then runs `first`.
+fn pair(site: &Site, flags: &str, first: &str, second_prepares: &str) -> support::Outcome {
     let script = format!(
         "if [ $STEPRUN_RANK = 0 ]; then until [ -e ready ]; do sleep 0.02; done; rm ready; {first}; \
          else {second_prepares}; sleep 1000 & touch ready; wait; fi"
@@ -159,19 +161,25 @@ fn a_service_stays_up_as_a_background_step() {
     });
 }
 
+/// Runs a step with `-K` whose task 0 fails, while task 1 runs `app` under a wrapper script.
+/// `on_term` is what `app` does on `SIGTERM`.
+fn fail_beside_wrapped_app(site: &Site, flags: &str, on_term: &str) -> support::Outcome {
+    let wrapper = format!(
+        "[ $STEPRUN_RANK = 1 ] && sh app '{on_term}'; until rm ready 2>&-; do sleep 0.02; done; exit 3"
+    );
+    site.script(&format!("-O -n2 -K {flags}"), &wrapper).run().exits(3)
+}
+
 #[test]
 fn the_grace_period_is_for_the_program_under_a_wrapper_too() {
     isolated(|| {
         let site = Site::new();
         site.write("app", "trap \"$1\" TERM; touch ready; while :; do sleep 0.1; done");
-        let step = |flags: &str, on_term: &str| {
-            let wrapper = format!(
-                "[ $STEPRUN_RANK = 1 ] && sh app '{on_term}'; until rm ready 2>&-; do sleep 0.02; done; exit 3"
-            );
-            site.script(&format!("-O -n2 -K {flags}"), &wrapper).run().exits(3)
-        };
-        assert_eq!(step("--grace=1000", "sleep 0.5; echo saved; exit").stdout, "saved\n");
-        step("--grace=1", "").says(&["--grace"]);
+        assert_eq!(
+            fail_beside_wrapped_app(&site, "--grace=1000", "sleep 0.5; echo saved; exit").stdout,
+            "saved\n"
+        );
+        fail_beside_wrapped_app(&site, "--grace=1", "").says(&["--grace"]);
         nothing_is_left();
     });
 }
@@ -191,39 +199,33 @@ fn the_time_limit_holds_while_nobody_reads_our_own_messages() {
     });
 }
 
-mod root {
-    use super::*;
+#[test]
+#[ignore = "needs root"]
+fn a_containers_init_and_a_process_that_joined_it_both_end() {
+    isolated(|| {
+        // The init of a PID namespace cannot be reaped before the namespace's other process is.
+        // Both are orphaned here, so the keeper has to reap both.
+        let script = "unshare -pf sleep 1000 & a=$!
+            until init=$(pgrep -P $a -x sleep); do sleep 0.02; done
+            nsenter -p -t $init sleep 1000 & b=$!
+            until pgrep -P $b -x sleep; do sleep 0.02; done
+            kill -KILL $a $b; wait";
+        Site::new().with_gpus(1).script("--gres=gpu:1 --grace=0", script).run().succeeds();
+        nothing_is_left();
+    });
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn a_containers_init_and_a_process_that_joined_it_both_end() {
-        isolated(|| {
-            // The init cannot be reaped until the other is, and both become the keeper's children.
-            let script = "unshare -pf sleep 1000 & a=$!
-                until init=$(pgrep -P $a -x sleep); do sleep 0.02; done
-                nsenter -p -t $init sleep 1000 & b=$!
-                until pgrep -P $b -x sleep; do sleep 0.02; done
-                kill -KILL $a $b; wait";
-            Site::new().with_gpus(1).script("--gres=gpu:1 --grace=0", script).run().succeeds();
-            nothing_is_left();
-        });
-    }
-
-    /// `strace` holds us after each `kill`, so that the daemon leaves its group at the worst moment.
-    #[test]
-    #[ignore = "needs root and strace"]
-    fn a_daemon_that_calls_setsid_while_it_is_being_killed_is_ended() {
-        isolated(|| {
-            let site = Site::new();
-            site.write(
-                "task",
-                "(until grep -q SIGKILL calls; do :; done; exec setsid sleep 1000) &",
-            );
-            let slowly =
-                "strace -f -o calls -e trace=kill,getpgid -e inject=kill:delay_exit=500000";
-            site.shell(&format!("{slowly} steprun --grace=0 sh task")).run().succeeds();
-            assert!(site.read("calls").contains("DELAYED"));
-            nothing_is_left();
-        });
-    }
+/// `strace` delays steprun after each `kill`, so that the daemon leaves its process group between
+/// two of them.
+#[test]
+#[ignore = "needs root and strace"]
+fn a_daemon_that_calls_setsid_while_it_is_being_killed_is_ended() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("task", "(until grep -q SIGKILL calls; do :; done; exec setsid sleep 1000) &");
+        let slowly = "strace -f -o calls -e trace=kill,getpgid -e inject=kill:delay_exit=500000";
+        site.shell(&format!("{slowly} steprun --grace=0 sh task")).run().succeeds();
+        assert!(site.read("calls").contains("DELAYED"));
+        nothing_is_left();
+    });
 }

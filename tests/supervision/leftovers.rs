@@ -2,9 +2,9 @@
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use support::{Run, Site, eventually, isolated};
 
 use crate::nothing_is_left;
-use crate::support::{Run, Site, eventually, isolated};
 
 #[test]
 fn a_process_substitution_finishes_its_output() {

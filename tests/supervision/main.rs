@@ -1,6 +1,4 @@
-//! Seeing tasks to their end. Every test here has a PID namespace of its own.
-
-extern crate support;
+//! How steprun supervises tasks until they end. Every test here runs in a PID namespace of its own.
 
 mod ending;
 mod leftovers;
@@ -15,6 +13,7 @@ fn nothing_is_left() {
     assert_eq!(other_processes(), [] as [String; 0]);
 }
 
+/// Waits until exactly `count` processes have this name.
 #[track_caller]
 fn until_there_are(count: usize, name: &str) {
     eventually(&format!("there are {count} of {name}"), || {
@@ -22,6 +21,7 @@ fn until_there_are(count: usize, name: &str) {
     });
 }
 
+/// Waits until all processes with this name are stopped, or until none is if `stopped` is false.
 #[track_caller]
 fn until_stopped(name: &str, stopped: bool) {
     eventually(&format!("{name} is stopped: {stopped}"), || {

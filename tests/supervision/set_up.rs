@@ -4,11 +4,12 @@ use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use support::{Outcome, Run, Site, eventually, isolated, other_processes};
 
-use crate::support::{Outcome, Run, Site, eventually, isolated, other_processes};
 use crate::until_there_are;
 
-/// A step that holds the GPU, and waits for a writer of its table who never comes.
+/// Starts a step that takes the GPU and then blocks while it opens its `--multi-prog` file, a FIFO
+/// with no writer.
 fn blocked(site: &Site, flags: &str) -> Child {
     site.shell("rm -f table; mkfifo table").run().succeeds();
     let mut step = site.steprun(&format!("-J stuck --gres=gpu:1 {flags} --multi-prog table"));
@@ -65,8 +66,9 @@ fn a_signal_during_set_up_starts_no_task_and_spares_the_files() {
         let site = Site::new();
         site.write("log", "old");
         for flags in ["", "-o log"] {
-            // The table is written once the signal is pending in the process that reads it. The task
-            // would inherit it blocked, and so leave its mark even if it were then signalled.
+            // The `--multi-prog` FIFO is written only once SIGTERM is pending in the process that
+            // reads it. A task would inherit SIGTERM blocked, so a task that started by mistake
+            // would survive to leave its file.
             let script = format!(
                 "rm -f table; mkfifo table
                  env --block-signal=TERM steprun {flags} --multi-prog table & step=$!

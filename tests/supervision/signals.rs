@@ -1,18 +1,18 @@
-//! Signals sent to the launcher.
+//! What happens when the steprun process that the user started gets a signal.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
+use support::{Outcome, Run, Site, eventually, isolated, other_processes, processes};
 
-use crate::support::{Outcome, Run, Site, eventually, isolated, other_processes, processes};
 use crate::{nothing_is_left, until_stopped, until_there_are};
 
-/// The plainest step, and one with a hold and a relay.
+/// Flags and task counts: the simplest step, and a step with a hold and an output relay.
 const SHAPES: [(&str, usize); 2] = [("", 1), ("-l -O -n2 --gres=gpu:1", 2)];
 
-/// Returns once each task has a `sleep` under it.
+/// Starts a step in a new process group, and waits until each task has a `sleep` as its child.
 fn start(site: &Site, (flags, tasks): (&str, usize), script: &str) -> (Child, Pid) {
     let step = site
         .script(flags, script)
@@ -107,7 +107,8 @@ fn stopping_the_launcher_stops_the_tasks_until_it_is_continued() {
 fn a_signal_during_a_prolog_starts_no_task_unless_it_is_ignored() {
     isolated(|| {
         let site = Site::new();
-        // USR1 is passed on after HUP, so by then the keeper has seen both.
+        // The script sends SIGHUP and then SIGUSR1 to the keeper. When SIGUSR1 comes back to the
+        // script, the keeper has handled both.
         site.write(
             "body",
             "#!/bin/sh\ntrap : HUP; trap 'exit 0' USR1; kill -HUP $PPID; kill -USR1 $PPID; while :; do sleep 0.1 & wait; done",

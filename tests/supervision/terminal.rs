@@ -6,24 +6,30 @@ use std::process::Child;
 
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::pty::openpty;
+use support::{Run, Site, eventually, isolated, processes};
 
-use crate::support::{Run, Site, eventually, isolated, processes};
 use crate::{until_stopped, until_there_are};
 
 const PROMPT: &str = "ready> ";
 
+/// An interactive `bash` on a pseudo-terminal, which the test types at and reads from.
 struct Session {
     site: Site,
+    /// The master side of the pseudo-terminal.
     keyboard: File,
+    /// The slave side of the pseudo-terminal, which the shell uses.
     line: File,
+    /// The output that `sees` has not matched yet.
     screen: String,
     shell: Child,
 }
 
 impl Session {
     fn open() -> Self {
-        let (site, pty) = (Site::new().with_gpus(1), openpty(None, None).unwrap());
-        let (keyboard, line) = (File::from(pty.master), File::from(pty.slave));
+        let site = Site::new().with_gpus(1);
+        let pty = openpty(None, None).unwrap();
+        let keyboard = File::from(pty.master);
+        let line = File::from(pty.slave);
         let stream = || line.try_clone().unwrap();
         let mut shell = site.command("setsid");
         shell.args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("PS1", PROMPT);
@@ -39,7 +45,8 @@ impl Session {
         self
     }
 
-    /// Waits for `text`, and forgets all up to its end.
+    /// Waits until `text` appears on the terminal, and discards the output up to the end of that
+    /// text.
     #[track_caller]
     fn sees(&mut self, text: &str) -> &mut Self {
         eventually(&format!("the screen shows {text:?}"), || {
@@ -142,7 +149,8 @@ fn a_labelled_step_in_the_background_outlives_its_terminal() {
     });
 }
 
-/// Types a line and a half at a step that reads only the line before them.
+/// Starts a step whose task reads one line. Types that line, and then a line and a half more that
+/// no task reads.
 fn type_ahead(flags: &str) -> Session {
     let mut session = Session::open();
     session
@@ -159,12 +167,13 @@ fn type_ahead(flags: &str) -> Session {
 fn keys_that_no_task_reads_reach_the_shell_or_are_reported() {
     isolated(|| {
         let setting = std::fs::read_to_string("/proc/sys/dev/tty/legacy_tiocsti");
-        let is_forbidden = setting.is_ok_and(|it| it == "0\n") && !crate::support::is_root();
+        let is_forbidden = setting.is_ok_and(|it| it == "0\n") && !support::is_root();
         for flags in ["", "-O -n2"] {
-            match is_forbidden {
-                true => type_ahead(flags).sees("takes no input back"),
-                false => type_ahead(flags).sees("42\r").types(" 8))\n").sees("56\r"),
-            };
+            if is_forbidden {
+                type_ahead(flags).sees("takes no input back");
+            } else {
+                type_ahead(flags).sees("42\r").types(" 8))\n").sees("56\r");
+            }
         }
     });
 }

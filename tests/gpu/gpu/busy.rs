@@ -1,13 +1,13 @@
-//! Whether a card is free: each way of using one that the ledger does not show.
+//! A card is not given to a step while something uses it that the ledger does not show.
 
 use std::process::Command;
 
 use serde_json::Value;
+use support::{Run, Site, eventually, is_root, skip};
 
 use super::{gpu_at, not_installed, site};
 use crate::cards::{CARDS, Card};
 use crate::occupant::Occupant;
-use crate::support::{Run, Site, eventually, is_root, skip};
 
 const IN_USE: &str = "outside steprun";
 
@@ -15,7 +15,7 @@ fn card() -> &'static Card {
     &CARDS[0]
 }
 
-/// The flags of a step that takes the card at once, or is refused.
+/// Returns the flags of a step that takes the first card at once, or is refused.
 fn take_card(site: &Site) -> String {
     let node = site.stepctl("node --json").run().json();
     let gpus = node["gpus"].as_array().unwrap();
@@ -23,6 +23,7 @@ fn take_card(site: &Site) -> String {
     format!("-I --gpu-list={index}")
 }
 
+/// Returns the first card's entry in `stepctl gpus --json`.
 fn shown(site: &Site) -> Value {
     let all = site.stepctl("gpus --json").run().json();
     all["gpus"].as_array().unwrap().iter().find(|gpu| gpu["uuid"] == *card().uuid).unwrap().clone()
@@ -34,29 +35,32 @@ fn assert_is_in_use(site: &Site) {
     assert_ne!(shown(site)["state"], "free");
 }
 
-/// The driver frees a process's memory some time after the process has ended.
+/// Waits until the first card is free, and runs a step on it. The driver frees a process's memory
+/// only some time after the process has ended.
 #[track_caller]
 fn assert_becomes_free(site: &Site) {
     eventually("the card is free", || shown(site)["state"] == "free");
     site.steprun(&format!("{} probe", take_card(site))).run().prints(&[&card().uuid]);
 }
 
-/// Runs `script` with process ids of its own, as in a container. `None` if that is not allowed.
+fn unshared(site: &Site, script: &str) -> Command {
+    let mut unshare = site.command("unshare");
+    if !is_root() {
+        unshare.arg("--map-current-user");
+    }
+    unshare.args(["--pid", "--fork", "--mount-proc", "sh", "-c", script]);
+    unshare
+}
+
+/// Returns a command that runs `script` in a new PID namespace, as in a container. If the machine
+/// does not allow that, reports a skip and returns `None`.
 fn in_pid_namespace(site: &Site, script: &str) -> Option<Command> {
-    let unshare = |script: &str| {
-        let mut unshare = site.command("unshare");
-        if !is_root() {
-            unshare.arg("--map-current-user");
-        }
-        unshare.args(["--pid", "--fork", "--mount-proc", "sh", "-c", script]);
-        unshare
-    };
-    let trial = unshare("true").run();
+    let trial = unshared(site, "true").run();
     if trial.status != Some(0) {
         skip(&format!("a PID namespace: {}", trial.stderr.trim()));
         return None;
     }
-    Some(unshare(script))
+    Some(unshared(site, script))
 }
 
 #[test]
@@ -91,22 +95,22 @@ fn a_notebook_does_not_get_the_card_that_it_uses_for_a_step_that_it_starts() {
     notebook.run().is_refused(&[IN_USE]);
 }
 
+/// Runs `steprun --per-rank` on the first card, as the only rank of Open MPI.
+fn run_as_rank(site: &Site) -> support::Outcome {
+    let mut rank = site.steprun(&format!("--per-rank {} probe", take_card(site)));
+    for (name, value) in [("RANK", "0"), ("SIZE", "1"), ("LOCAL_RANK", "0"), ("LOCAL_SIZE", "1")] {
+        rank.env(format!("OMPI_COMM_WORLD_{name}"), value);
+    }
+    rank.run()
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_rank_does_not_get_a_card_that_an_outsider_uses() {
     let site = site("none");
-    let rank = || {
-        let mut rank = site.steprun(&format!("--per-rank {} probe", take_card(&site)));
-        for (name, value) in
-            [("RANK", "0"), ("SIZE", "1"), ("LOCAL_RANK", "0"), ("LOCAL_SIZE", "1")]
-        {
-            rank.env(format!("OMPI_COMM_WORLD_{name}"), value);
-        }
-        rank.run()
-    };
-    rank().prints(&[&card().uuid]);
+    run_as_rank(&site).prints(&[&card().uuid]);
     let _outsider = Occupant::computing(&site, card());
-    rank().is_refused(&[IN_USE]);
+    run_as_rank(&site).is_refused(&[IN_USE]);
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use std::os::unix::process::CommandExt;
 
 use serde_json::json;
+use support::{NOBODY, Run, is_root, skip};
 
 use super::{has_filter, site};
 use crate::cards::{CARDS, uuids};
-use crate::support::{NOBODY, Run, is_root, skip};
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
@@ -28,7 +28,7 @@ fn the_helper_keeps_a_users_task_from_other_cards() {
         step.args(["/usr/bin/env", "-u", "CUDA_VISIBLE_DEVICES", "bin/probe"]);
         step.uid(NOBODY).gid(NOBODY).run()
     };
-    // With no helper, the task gets out.
+    // Without the helper there is no device filter, so the task can use every card.
     escape("--gres=none").prints(&[&uuids(&*CARDS)]);
 
     let _helper = site.start_helper();

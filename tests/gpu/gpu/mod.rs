@@ -1,4 +1,5 @@
-//! Each task is the probe, which prints the UUIDs of the cards that it could use.
+//! The tests that need a real GPU. Most tasks run `probe`, which prints the UUIDs of the cards that
+//! it could use.
 
 mod busy;
 mod helper;
@@ -8,12 +9,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
+use support::{NOBODY, Outcome, Run, Site, eventually, skip};
 
 use crate::capture;
 use crate::cards::{CARDS, Card, uuids};
-use crate::support::{NOBODY, Outcome, Run, Site, eventually, skip};
 
-/// A site whose GPUs are discovered, with this `confine.devices`.
+/// Returns a site that discovers the machine's GPUs, with `confine.devices` set to `scope`.
 fn site(scope: &str) -> Site {
     Site::new().discovering_gpus().set("confine.devices", &format!("'{scope}'"))
 }
@@ -28,13 +29,15 @@ fn has_filter() -> bool {
     devices["state"] == "enforced"
 }
 
-/// Reports a test as incomplete for want of software that a GPU's machine need not have.
+/// Reports a test as incomplete because optional software, such as PyTorch, is not installed.
+/// Unlike `skip`, this never fails the test.
 fn not_installed(what: &str) {
-    // Past the harness, which hides what a passing test prints.
+    // The harness hides `eprintln!` in a passing test, but not a direct write.
     std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 
-/// Without the device filter, and where it can be made, with it around the step and each task.
+/// Runs `test` without a device filter and, if this machine allows one, also with a filter around
+/// the step and with a filter around each task.
 fn each_site(test: impl Fn(&Site)) {
     let scopes = if has_filter() { &["none", "step", "task"][..] } else { &["none"] };
     for scope in scopes {
@@ -48,7 +51,8 @@ fn in_job_of(site: &Site, card: &Card, words: &str) -> Outcome {
     site.steprun(&format!("--allocation job.json {words}")).run()
 }
 
-/// A task for each card. No task is right by merely taking the first GPU, or its rank's.
+/// Runs a step with one task for each card, bound in reverse order. A task that merely took the
+/// first GPU, or the GPU of its rank, would then be caught.
 fn mapped_backwards(site: &Site, words: &str) -> Outcome {
     let count = CARDS.len();
     let map: Vec<String> = (0..count).rev().map(|gpu| gpu.to_string()).collect();
@@ -61,7 +65,7 @@ fn assert_ranks_see(outcome: Outcome, each: impl Iterator<Item = String>) {
     let outcome = outcome.succeeds();
     let mut seen: Vec<&str> = outcome.stdout.lines().map(str::trim_start).collect();
     seen.sort_by_key(|line| line.split(':').next().unwrap().parse::<usize>().ok());
-    let expected: Vec<_> = each.enumerate().map(|(rank, it)| format!("{rank}: {it}")).collect();
+    let expected: Vec<_> = each.enumerate().map(|(rank, line)| format!("{rank}: {line}")).collect();
     assert_eq!(seen, expected, "{outcome:#?}");
 }
 
@@ -72,8 +76,10 @@ fn backwards() -> impl Iterator<Item = String> {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_saved_capture_describes_this_machine() {
-    let (site, archive) = (site("none"), std::env::var_os("STEPRUN_TEST_CAPTURE"));
-    // In two parts: the first shows procfs before NVML wakes the GPUs, and is kept if NVML fails.
+    let site = site("none");
+    let archive = std::env::var_os("STEPRUN_TEST_CAPTURE");
+    // The capture is saved twice. The first copy has procfs as it is before NVML wakes the GPUs,
+    // and remains if NVML then fails.
     let archive = archive.map_or(site.path("capture.tar.gz"), Into::into);
     let save = || site.command("tar").arg("-czf").arg(&archive).arg("capture").run().succeeds();
     capture::copy_kernel_files(&site, &site.path("capture"));
@@ -100,6 +106,14 @@ fn the_saved_capture_describes_this_machine() {
     assert!(figures["seconds_to_start_nvml"].as_f64().unwrap() > 0.0);
     let cuda = &figures["first_card"]["with_a_cuda_program"];
     assert!(cuda["used_bytes"].as_u64().unwrap() >= 2 << 30, "{figures:#}");
+}
+
+/// Returns the first card's index, if `stepctl gpus` shows a process outside steprun on that card.
+fn index_if_outsider_is_seen(site: &Site) -> Option<String> {
+    let shown = site.stepctl("gpus --json").run().json();
+    let mut gpus = shown["gpus"].as_array().unwrap().iter();
+    let gpu = gpus.find(|gpu| gpu["uuid"] == *CARDS[0].uuid && gpu["state"] == "outsider")?;
+    Some(gpu["index"].to_string())
 }
 
 fn gpu_at<'a>(node: &'a Value, pci: &str) -> Option<&'a Value> {
@@ -158,15 +172,19 @@ fn uuids_name_the_same_cards() {
     });
 }
 
+/// Runs the command with `CUDA_VISIBLE_DEVICES` set to `list`, counted in PCI order.
+fn with_list(mut command: Command, list: &str) -> Outcome {
+    command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env("CUDA_VISIBLE_DEVICES", list).run()
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn an_inherited_list_means_what_it_means_to_cuda() {
-    let (last, reversed) = (CARDS.len() - 1, uuids(CARDS.iter().rev()));
-    let (index, uuid) = (last.to_string(), &CARDS[last].uuid);
+    let last = CARDS.len() - 1;
+    let reversed = uuids(CARDS.iter().rev());
+    let index = last.to_string();
+    let uuid = &CARDS[last].uuid;
     let cut_short = format!("{last},-1,0");
-    let with_list = |mut command: Command, list: &str| {
-        command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env("CUDA_VISIBLE_DEVICES", list).run()
-    };
     let lists = [&index, uuid, &uuid[..12], &reversed, &cut_short, "", "-1"];
     let alone = lists.map(|list| with_list(site("none").command("probe"), list).succeeds().stdout);
     assert_eq!(alone[1].trim(), uuid);
@@ -189,33 +207,39 @@ fn a_nested_step_sees_its_tasks_card() {
     });
 }
 
+/// Starts a step that holds one GPU, prints the GPU's UUID and then waits for a line of input.
+fn start_holder(site: &Site) -> Child {
+    let mut step = site.script("--gres=gpu:1", "probe && read -r line");
+    step.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+}
+
+fn card_of(step: &mut Child) -> String {
+    BufReader::new(step.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
+}
+
+fn end(mut step: Child) {
+    writeln!(step.stdin.take().unwrap()).unwrap();
+    assert!(step.wait().unwrap().success());
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_held_card_goes_to_no_other_step_until_it_is_free() {
     let site = site("none");
-    let start = || {
-        let mut step = site.script("--gres=gpu:1", "probe && read -r line");
-        step.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
-    };
-    let card_of = |step: &mut Child| {
-        BufReader::new(step.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
-    };
-    let end = |mut step: Child| {
-        writeln!(step.stdin.take().unwrap()).unwrap();
-        assert!(step.wait().unwrap().success());
-    };
-    let mut holders: Vec<Child> = CARDS.iter().map(|_| start()).collect();
+    let mut holders: Vec<Child> = CARDS.iter().map(|_| start_holder(&site)).collect();
     let mut held: Vec<String> = holders.iter_mut().map(card_of).collect();
     let freed = held.last().unwrap().clone();
     held.sort_by_key(|uuid| CARDS.iter().position(|card| card.uuid == *uuid));
     assert_eq!(held.join(","), uuids(&*CARDS));
 
     site.steprun("-I --gres=gpu:1 probe").run().is_refused(&["held"]);
-    let mut waiter = start();
+    let mut waiter = start_holder(&site);
     eventually("a step waits", || site.stepctl("steps").run().stdout.contains("waiting"));
     end(holders.pop().unwrap());
     assert_eq!(card_of(&mut waiter), freed);
-    holders.into_iter().chain([waiter]).for_each(end);
+    for step in holders.into_iter().chain([waiter]) {
+        end(step);
+    }
 }
 
 #[test]
@@ -245,15 +269,17 @@ fn the_filter_hides_other_cards_from_a_task_that_drops_its_variable() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_report_has_the_memory_that_the_task_used() {
-    let (site, last) = (site("none"), CARDS.last().unwrap());
-    // Where NVML has another PID namespace's ids, the figure is the whole card's.
+    let site = site("none");
+    let last = CARDS.last().unwrap();
+    // If NVML reports the PIDs of another PID namespace, steprun reports the whole card's memory,
+    // so allow for what was in use before.
     let before = last.device.memory_info().unwrap().used;
     let outcome = in_job_of(&site, last, "--report --gres=gpu:1 probe 5").prints(&[&last.uuid]);
     let line = outcome.stderr.lines().find(|line| line.starts_with("  GPU "));
     assert!(line.is_some_and(|line| !line.contains("unknown")), "{outcome:#?}");
     let usage = site.stepctl("usage --json --allocation job.json").run().json();
     let peak = usage["steps"][0]["gpus"][0]["peak_memory_bytes"].as_u64().unwrap();
-    // The probe's 1 GiB, and its context.
+    // The probe allocates 1 GiB, and its CUDA context takes some more.
     assert!((1 << 30..(4 << 30) + before).contains(&peak), "{before} before {usage}");
 }
 
@@ -264,13 +290,8 @@ fn a_step_waits_for_an_outsider_and_a_part_fits_beside_it() {
     let mut by_hand = site.command("probe");
     let mut by_hand =
         by_hand.arg("120").env("CUDA_VISIBLE_DEVICES", &CARDS[0].uuid).spawn().unwrap();
-    let gpus = || site.stepctl("gpus --json").run().json()["gpus"].take();
-    let is_there = |gpu: &Value| gpu["uuid"] == *CARDS[0].uuid && gpu["state"] == "outsider";
-    let index = || {
-        gpus().as_array().unwrap().iter().find(|it| is_there(it)).map(|it| it["index"].to_string())
-    };
-    eventually("it is seen", || index().is_some());
-    let list = format!("--gpu-list={}", index().unwrap());
+    eventually("the outsider is seen", || index_if_outsider_is_seen(&site).is_some());
+    let list = format!("--gpu-list={}", index_if_outsider_is_seen(&site).unwrap());
     site.steprun(&format!("-I {list} probe")).run().is_refused(&["used outside steprun"]);
     site.steprun(&format!("-I {list} --gpu-memory=3G probe")).run().prints(&[&CARDS[0].uuid]);
     let mut waiter = site.steprun(&format!("{list} probe")).stdout(Stdio::null()).spawn().unwrap();

@@ -1,8 +1,10 @@
-//! PyTorch, where the `python3` on the `PATH` has it.
+//! PyTorch on real GPUs. The test is reported as incomplete if the `python3` on the `PATH` lacks
+//! PyTorch.
+
+use support::Run;
 
 use super::{has_filter, not_installed, site};
 use crate::cards::CARDS;
-use crate::support::Run;
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
