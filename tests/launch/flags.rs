@@ -8,7 +8,7 @@ fn malformed_flags_are_refused_by_name() {
     let faults: &[(&str, &[&str])] = &[
         ("--frobnicate true", &["--frobnicate"]),
         ("-n many true", &["many"]),
-        ("-t 5m true", &["--time", "MM:SS"]),
+        ("-t 5x true", &["--time", "MM:SS"]),
         ("-K2 true", &["--kill-on-bad-exit"]),
         ("--gres-inherit=some true", &["some", "require"]),
         ("--gpu=1 true", &["--gpus", "--gpu-bind"]),

@@ -16,7 +16,7 @@ pub struct Comparison {
 const REFUSALS: [(&str, &str); 13] = [
     ("-n17", "needs 17 CPUs for 17 tasks"),
     ("-c17", "needs 17 CPUs (1 task"),
-    ("gpu:5", "needs 5 GPUs, and the job has 4"),
+    ("gpu:5", "needs 5 GPUs, and the machine has 4"),
     ("a100:3", "too few of that type"),
     ("-n3 -c2 --gpu-bind=per_task:2", "needs 6 GPUs for 3 tasks"),
     ("map_gpu:3,2,1,4,3", "GPU 4 is out of range"),
