@@ -1,9 +1,9 @@
-//! Containers and Kubernetes pods.
+//! Tests of reading the allocation of a container or a Kubernetes pod.
 
 use serde_json::json;
+use support::Run;
 
 use crate::slurm::BATCH;
-use crate::support::Run;
 use crate::{WithVariables, four_gpus, host, job, visible};
 
 const POD: &str = "KUBERNETES_SERVICE_HOST=cluster";
@@ -38,7 +38,8 @@ fn a_managers_job_outranks_the_pod_that_its_node_is() {
     assert_eq!(job(&four_gpus(), &format!("{POD};{BATCH}"))["manager"], "slurm");
 }
 
-/// `set_up` moves its shell under a quota of 2.5 CPUs and a limit of 256M.
+/// Checks that a pod's cgroup limits become its allocation. `set_up` is shell code that must move
+/// the shell into a cgroup with a quota of 2.5 CPUs and a memory limit of 256M.
 fn limits_are_the_allocation(set_up: &str) {
     let site = four_gpus().set("cpu.unit", "'thread'");
     let within =
@@ -52,31 +53,27 @@ fn limits_are_the_allocation(set_up: &str) {
     within("steprun --mem=300M echo ran").is_refused(&["256M"]);
 }
 
-mod guest {
-    #[test]
-    #[ignore = "needs the guest"]
-    fn a_pods_quota_and_memory_limit_are_its_allocation() {
-        super::limits_are_the_allocation(
-            "pod=/sys/fs/cgroup/pod; mkdir -p $pod/app; echo 250000 100000 > $pod/cpu.max
-             echo 256M > $pod/memory.max; echo $$ > $pod/app/cgroup.procs",
-        );
-        for cgroup in ["/sys/fs/cgroup/pod/app", "/sys/fs/cgroup/pod"] {
-            std::fs::remove_dir(cgroup).unwrap();
-        }
+#[test]
+#[ignore = "needs the guest"]
+fn a_pods_quota_and_memory_limit_are_its_allocation_under_cgroup_v2() {
+    limits_are_the_allocation(
+        "pod=/sys/fs/cgroup/pod; mkdir -p $pod/app; echo 250000 100000 > $pod/cpu.max
+         echo 256M > $pod/memory.max; echo $$ > $pod/app/cgroup.procs",
+    );
+    for cgroup in ["/sys/fs/cgroup/pod/app", "/sys/fs/cgroup/pod"] {
+        std::fs::remove_dir(cgroup).unwrap();
     }
 }
 
-mod guest_v1 {
-    #[test]
-    #[ignore = "needs a guest with cgroup v1"]
-    fn a_pods_quota_and_memory_limit_are_its_allocation() {
-        super::limits_are_the_allocation(
-            "cpu=/sys/fs/cgroup/cpu/pod memory=/sys/fs/cgroup/memory/pod; mkdir -p $cpu $memory
-             echo 250000 > $cpu/cpu.cfs_quota_us; echo 256M > $memory/memory.limit_in_bytes
-             echo $$ > $cpu/tasks; echo $$ > $memory/tasks",
-        );
-        for cgroup in ["/sys/fs/cgroup/cpu/pod", "/sys/fs/cgroup/memory/pod"] {
-            std::fs::remove_dir(cgroup).unwrap();
-        }
+#[test]
+#[ignore = "needs a guest with cgroup v1"]
+fn a_pods_quota_and_memory_limit_are_its_allocation_under_cgroup_v1() {
+    limits_are_the_allocation(
+        "cpu=/sys/fs/cgroup/cpu/pod memory=/sys/fs/cgroup/memory/pod; mkdir -p $cpu $memory
+         echo 250000 > $cpu/cpu.cfs_quota_us; echo 256M > $memory/memory.limit_in_bytes
+         echo $$ > $cpu/tasks; echo $$ > $memory/tasks",
+    );
+    for cgroup in ["/sys/fs/cgroup/cpu/pod", "/sys/fs/cgroup/memory/pod"] {
+        std::fs::remove_dir(cgroup).unwrap();
     }
 }

@@ -1,10 +1,10 @@
-//! `--allocation`, and a process with no manager.
+//! Tests of `--allocation` files, and of a process that is in no manager's job.
 
 use std::fs::File;
 
 use serde_json::json;
+use support::{Outcome, Run, Site, project};
 
-use crate::support::{Outcome, Run, Site, project};
 use crate::{WithVariables, first_cpu, four_gpus, job, our_cpus, visible};
 
 const NODE: &str = r#"{"version": 1, "memory": "64G", "cores": ["0,4", "1,5", "2,6", "3,7"],

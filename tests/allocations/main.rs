@@ -1,6 +1,5 @@
-//! Where the job's CPUs, GPUs and defaults come from, and what tasks are told of them.
-
-extern crate support;
+//! Tests of where a job's CPUs, GPUs and defaults are read from, and of what tasks are told about
+//! them.
 
 mod containers;
 mod file;

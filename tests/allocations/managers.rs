@@ -1,10 +1,11 @@
-//! The managers other than Slurm, from variables and files as their docs and source describe them.
+//! Tests of reading jobs of the managers other than Slurm, from variables and files as each
+//! manager's documentation and source describe them.
 
 use serde_json::{Value, json};
 use steprun_discover::machine::Machine;
+use support::{Run, Site};
 
 use crate::slurm::BATCH;
-use crate::support::{Run, Site};
 use crate::{WithVariables, first_cpu, four_gpus, host, job, our_cpus, visible};
 
 const PBS: &str = "PBS_JOBID=81.head;PBS_NODEFILE=nodes;NCPUS=1";
@@ -15,9 +16,11 @@ const GRID_ENGINE: &str = "JOB_ID=84;SGE_ROOT=/sge;SGE_TASK_ID=undefined;NSLOTS=
 const HTCONDOR: &str = "_CONDOR_MACHINE_AD=machine.ad;_CONDOR_JOB_AD=job.ad";
 const FLUX: &str = "FLUX_JOB_ID=ƒ2Ab;FLUX_URI=local:///run/flux/local;FLUX_JOB_NNODES=1";
 
-/// A job of one slot on this host, with GPUs 1 and 2, as each manager's files describe it.
+/// Makes a test site with each manager's files for a job that has one slot on this host, and GPUs 1
+/// and 2.
 fn site() -> Site {
-    let (site, host) = (four_gpus(), host());
+    let site = four_gpus();
+    let host = host();
     site.write("nodes", format!("{host}.cluster.example\n"));
     site.write("gpus", format!("{host}-gpu2\n{host}-gpu1\nother-gpu0\n"));
     site.write(
@@ -79,8 +82,10 @@ fn under_each_manager_a_job_that_was_given_no_gpu_has_none() {
 #[test]
 fn a_count_of_cpus_is_kept_to_and_said_to_be_shared() {
     let site = site().set("cpu.unit", "'thread'");
-    let (node, ours) = (Machine::discover(Some(&[])).unwrap(), our_cpus());
-    // A test that is itself bound to one core has a set, as far as anyone can tell.
+    let node = Machine::discover(Some(&[])).unwrap();
+    let ours = our_cpus();
+    // If this test is itself bound to one core, steprun takes that core to be the job's set of
+    // CPUs, and has no count to keep to.
     let is_one_core = node.cores.iter().any(|core| ours.is_subset(core));
     let has_a_set = ours.len() == 1 || is_one_core && ours != node.cpus();
     for variables in [BATCH, TORQUE, LSF, GRID_ENGINE, HTCONDOR] {
@@ -108,7 +113,8 @@ fn a_managers_binding_pins_the_tasks() {
 
 #[test]
 fn a_wrapped_rank_stays_within_a_job_that_is_bound_by_affinity_alone() {
-    let (site, cpu) = (site(), our_cpus().iter().last().unwrap());
+    let site = site();
+    let cpu = our_cpus().iter().last().unwrap();
     let rank = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_LOCAL_RANK=0 \
         OMPI_COMM_WORLD_LOCAL_SIZE=1 steprun --per-rank printenv STEPRUN_CPUS; exit";
     site.write("job.sh", rank);
@@ -120,7 +126,8 @@ fn a_wrapped_rank_stays_within_a_job_that_is_bound_by_affinity_alone() {
 
 #[test]
 fn host_lists_give_the_nodes_and_this_ones_slots() {
-    let (site, host) = (site(), host());
+    let site = site();
+    let host = host();
     let slots = "gives 5000 CPUs";
     site.write("nodes", format!("{}far\nfar\n", format!("{host}-ib0\r\n").repeat(5000)));
     site.write("pe", format!("far 2 all.q@far UNDEFINED\n{host} 5000 all.q@{host} UNDEFINED\n"));
@@ -185,7 +192,8 @@ fn a_task_of_pbsdsh_on_the_first_node_finds_the_node_file_that_no_variable_names
 
 #[test]
 fn a_flux_batch_script_is_a_job_without_a_job_id() {
-    let (site, instance) = (site(), "FLUX_URI=local:///tmp/flux-Xy12/local-0");
+    let site = site();
+    let instance = "FLUX_URI=local:///tmp/flux-Xy12/local-0";
     let batch = job(&site, &format!("{instance};FLUX_ENCLOSING_ID=ƒ9;CUDA_VISIBLE_DEVICES=3"));
     assert_eq!([&batch["job"], &batch["gpus"]], [&json!("ƒ9"), &json!([3])]);
     assert_eq!(job(&site, instance)["job"], "flux-Xy12");
@@ -202,7 +210,8 @@ fn a_login_shells_variables_are_no_job() {
 #[test]
 fn the_innermost_manager_is_the_job() {
     let site = site();
-    // Shells stand in for the daemons, under their names.
+    // Copies of the shell, named as the managers' daemons are, stand in for those daemons in the
+    // process tree.
     let within = |outer: &str, inner: &str| {
         let script = format!(
             "ln -sf /bin/sh {outer}; ln -sf /bin/sh {inner}; ./{outer} -c \"./{inner} -c 'stepctl job --json; exit'; exit\""
@@ -253,7 +262,8 @@ fn a_rank_on_another_node_does_without_the_first_nodes_files() {
 
 #[test]
 fn a_flux_instance_in_a_job_without_gpus_has_none() {
-    let (site, instance) = (site(), "FLUX_URI=local:///tmp/flux-Xy12/local-0");
+    let site = site();
+    let instance = "FLUX_URI=local:///tmp/flux-Xy12/local-0";
     assert_eq!(job(&site, &format!("{instance};{PBS}"))["gpus"], json!([]));
     let script = "ln -s /bin/sh slurmstepd; ./slurmstepd -c 'stepctl job --json; exit'";
     assert_eq!(site.shell(script).with(instance).run().json()["gpus"], json!([]));

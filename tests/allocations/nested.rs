@@ -1,9 +1,9 @@
-//! Steps that tasks start, and jobs that they submit.
+//! Tests of steps that another step's tasks start, and of jobs that tasks submit.
 
 use serde_json::json;
+use support::Run;
 
 use crate::slurm::{BATCH, TWO_GPUS};
-use crate::support::Run;
 use crate::{WithVariables, four_gpus};
 
 #[test]

@@ -1,17 +1,18 @@
-//! A login on a node whose GPUs a manager hands out.
+//! Tests of a login outside any job, on a node whose GPUs a resource manager hands out.
+
+use support::{Outcome, Run, Site, is_root, isolated};
 
 use crate::four_gpus;
-use crate::support::{Outcome, Run, Site, is_root, isolated};
 
-/// `daemon NAME` starts a process of that name as init's child, and `under PARENT NAME` as its
-/// grandchild.
+/// Two shell functions. `daemon NAME` starts a process called NAME as a child of init. `under
+/// PARENT NAME` starts it as a child of a process called PARENT, which is a child of init.
 const FUNCTIONS: &str = r#"
     runs() { until grep -qsx $1 /proc/[0-9]*/comm; do sleep 0.01; done; }
     daemon() { ln -s /bin/sleep $1; (./$1 600 & echo $! >pid); runs $1; }
     under() { ln -s /bin/sh $1; ln -s /bin/sleep $2; (./$1 -c "./$2 600; :" &); runs $2; }
 "#;
 
-/// Runs `script` as the init of a machine whose /run and /etc are empty.
+/// Runs `script` as the init process of a new PID namespace, in which /run and /etc are empty.
 fn on_node(site: &Site, script: &str) -> Outcome {
     let mut command = site.command("unshare");
     if !is_root() {
@@ -81,18 +82,14 @@ fn a_client_or_a_stale_pid_file_is_no_daemon() {
     });
 }
 
-mod guest_gridengine {
-    #[test]
-    #[ignore = "needs a guest with Grid Engine"]
-    fn the_real_daemon_keeps_its_gpus_from_a_login() {
-        support::managers::assert_that_a_login_gets_no_gpu("sge_execd");
-    }
+#[test]
+#[ignore = "needs a guest with Grid Engine"]
+fn the_real_sge_execd_keeps_its_gpus_from_a_login() {
+    support::managers::assert_that_a_login_gets_no_gpu("sge_execd");
 }
 
-mod guest_htcondor {
-    #[test]
-    #[ignore = "needs a guest with HTCondor"]
-    fn the_real_daemon_keeps_its_gpus_from_a_login() {
-        support::managers::assert_that_a_login_gets_no_gpu("condor_startd");
-    }
+#[test]
+#[ignore = "needs a guest with HTCondor"]
+fn the_real_condor_startd_keeps_its_gpus_from_a_login() {
+    support::managers::assert_that_a_login_gets_no_gpu("condor_startd");
 }

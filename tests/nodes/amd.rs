@@ -1,10 +1,10 @@
-//! What ROCm needs of a node, and which of its variables a task gets.
+//! Tests of AMD's GPUs: what ROCm needs of a node, and which of ROCm's variables a task gets.
 
 use serde_json::json;
+use support::{Run, isolated};
 
 use crate::column;
 use crate::machine::{KFD, Machine};
-use crate::support::{Run, isolated};
 
 const SHOW: &str = "sh -c 'echo ${ROCR_VISIBLE_DEVICES-unset} ${HIP_VISIBLE_DEVICES-unset}'";
 
@@ -68,7 +68,8 @@ fn cards_in_different_partition_modes_work_under_a_device_cgroup() {
         }
         let whole = machine.live("stepctl node --json").run().json();
         for (own, index) in [(4, "4"), (7, "0"), (8, "7")] {
-            // File modes stand in for the cgroup, which KFD obeys.
+            // Unreadable files stand in for a device cgroup. KFD refuses to describe a GPU that the
+            // reader's cgroup denies.
             for node in 1..=9 {
                 machine.set_mode(
                     &format!("{KFD}/{node}/properties"),
@@ -88,7 +89,8 @@ fn cards_in_different_partition_modes_work_under_a_device_cgroup() {
     });
 }
 
-/// A machine whose only GPU is an APU with this PCI device id, and this much VRAM and GTT in MiB.
+/// Makes a machine whose only GPU is an APU with this PCI device id, and with this much VRAM and
+/// GTT (system memory that the APU may map), in MiB.
 fn with_apu(device: u32, vram: u64, gtt: u64) -> Machine {
     let machine = Machine::new(1, 1, 1);
     machine.kfd(1, 0xc5, 0, device, 128);
@@ -111,7 +113,7 @@ fn strix_halo_is_a_gpu_with_the_memory_that_it_can_use() {
         for flags in ["", "--gres=gpu:1", "--gpu-memory=60G"] {
             machine.live(&format!("steprun {flags} {SHOW}")).run().prints(&["0 0"]);
         }
-        // The firmware may set most of the memory aside as VRAM instead.
+        // On another machine, the firmware may set most of the memory aside as the APU's VRAM.
         let machine = with_apu(STRIX_HALO, 64 << 10, 32 << 10);
         assert_eq!(column(&machine.recorded().json(), "memory"), json!(["64G"]));
     });
@@ -139,19 +141,15 @@ fn an_apu_is_left_out_beside_a_card_even_if_that_has_no_driver() {
     assert_eq!(column(&machine.recorded().json(), "vendor"), json!(["nvidia"]));
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root"]
-    fn an_apu_in_a_gpu_entry_has_the_memory_that_it_can_use() {
-        isolated(|| {
-            let machine = with_apu(STRIX_HALO, 512, 96 << 10);
-            let config = machine.site.read("config.toml");
-            machine.site.write("config.toml", config + "\n[[gpu]]\nfile = '/dev/dri/renderD128'\n");
-            let script = "rm /dev/dri/renderD128; mknod /dev/dri/renderD128 c 226 128
-                steprun --gpu-memory=60G printenv STEPRUN_GPUS";
-            machine.live(script).run().prints(&["0"]);
-        });
-    }
+#[test]
+#[ignore = "needs root"]
+fn an_apu_in_a_gpu_entry_has_the_memory_that_it_can_use() {
+    isolated(|| {
+        let machine = with_apu(STRIX_HALO, 512, 96 << 10);
+        let config = machine.site.read("config.toml");
+        machine.site.write("config.toml", config + "\n[[gpu]]\nfile = '/dev/dri/renderD128'\n");
+        let script = "rm /dev/dri/renderD128; mknod /dev/dri/renderD128 c 226 128
+            steprun --gpu-memory=60G printenv STEPRUN_GPUS";
+        machine.live(script).run().prints(&["0"]);
+    });
 }

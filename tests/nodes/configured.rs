@@ -1,9 +1,11 @@
-//! GPUs from `[[gpu]]` entries.
+//! Tests of GPUs that the config lists in `[[gpu]]` entries.
 
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use serde_json::json;
+use support::{Run, Site, isolated};
 
 use crate::column;
-use crate::support::{Run, Site};
+use crate::machine::Machine;
 
 #[test]
 fn entries_replace_discovery_in_their_own_order() {
@@ -29,54 +31,47 @@ fn an_entry_that_is_not_a_gpu_of_its_own_is_refused() {
     }
 }
 
-mod root {
-    use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+#[test]
+#[ignore = "needs root"]
+fn gpus_whose_files_the_user_may_not_open_do_not_vanish_in_silence() {
+    let site = Site::new().with_device_files(1);
+    site.install_programs();
+    let job = |mode: &str| {
+        let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
+        let script = format!("chmod 755 .; chmod {mode} gpu0; {nobody} bin/stepctl job");
+        site.shell(&script).run().succeeds()
+    };
+    job("660").says(&["can open none of the node's GPUs", "gpu0"]);
+    assert_eq!(job("666").stderr, "");
+}
 
-    use crate::machine::Machine;
-    use crate::support::{Run, Site, isolated};
-
-    #[test]
-    #[ignore = "needs root"]
-    fn gpus_whose_files_the_user_may_not_open_do_not_vanish_in_silence() {
-        let site = Site::new().with_device_files(1);
-        site.install_programs();
-        let job = |mode: &str| {
-            let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
-            let script = format!("chmod 755 .; chmod {mode} gpu0; {nobody} bin/stepctl job");
-            site.shell(&script).run().succeeds()
+#[test]
+#[ignore = "needs root"]
+fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
+    isolated(|| {
+        let machine = Machine::new(1, 1, 1);
+        let policy = machine.site.read("config.toml");
+        let list = |minors: &[u32]| {
+            let entries: String =
+                minors.iter().map(|it| format!("[[gpu]]\nfile = '/dev/nvidia{it}'\n")).collect();
+            machine.site.write("config.toml", format!("{policy}{entries}"));
         };
-        job("660").says(&["can open none of the node's GPUs", "gpu0"]);
-        assert_eq!(job("666").stderr, "");
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
-        isolated(|| {
-            let machine = Machine::new(1, 1, 1);
-            let policy = machine.site.read("config.toml");
-            let list = |minors: &[u32]| {
-                let entries: String = minors
-                    .iter()
-                    .map(|it| format!("[[gpu]]\nfile = '/dev/nvidia{it}'\n"))
-                    .collect();
-                machine.site.write("config.toml", format!("{policy}{entries}"));
-            };
-            for (bus, minor) in [(1, 2), (2, 1), (3, 0)] {
-                machine.nvidia(bus, minor, &format!("GPU-{bus}"), "0");
-            }
-            // These are only looked at, never opened.
-            for minor in [0, 1, 2, 255] {
-                let file = machine.path(&format!("dev/nvidia{minor}"));
-                let _ = std::fs::remove_file(&file);
-                mknod(&file, SFlag::S_IFCHR, Mode::S_IRWXU, makedev(195, minor)).unwrap();
-            }
-            // The GPU on bus 1 is left out, and CUDA still calls it 0.
-            list(&[0, 1]);
-            let plan = machine.live("steprun --dry-run --json").run().json();
-            assert_eq!(plan["tasks"][0]["env"]["CUDA_VISIBLE_DEVICES"], "2,1");
-            list(&[255]);
-            machine.live("stepctl node").run().is_refused(&["not the file of a GPU"]);
-        });
-    }
+        for (bus, minor) in [(1, 2), (2, 1), (3, 0)] {
+            machine.nvidia(bus, minor, &format!("GPU-{bus}"), "0");
+        }
+        // The device files need no driver behind them, since steprun only reads their numbers
+        // and never opens them.
+        for minor in [0, 1, 2, 255] {
+            let file = machine.path(&format!("dev/nvidia{minor}"));
+            let _ = std::fs::remove_file(&file);
+            mknod(&file, SFlag::S_IFCHR, Mode::S_IRWXU, makedev(195, minor)).unwrap();
+        }
+        // The config leaves out the GPU on PCI bus 1, but CUDA still counts that GPU as its
+        // device 0.
+        list(&[0, 1]);
+        let plan = machine.live("steprun --dry-run --json").run().json();
+        assert_eq!(plan["tasks"][0]["env"]["CUDA_VISIBLE_DEVICES"], "2,1");
+        list(&[255]);
+        machine.live("stepctl node").run().is_refused(&["not the file of a GPU"]);
+    });
 }

@@ -1,8 +1,9 @@
-//! Containers that have the device files of GPUs that are not theirs.
+//! Tests of containers that have the device files of GPUs which belong to other containers.
+
+use support::{Outcome, Run, isolated};
 
 use crate::drivers::SHOW;
 use crate::machine::Machine;
-use crate::support::{Outcome, Run, isolated};
 
 const POD: &str = "KUBERNETES_SERVICE_HOST=cluster";
 

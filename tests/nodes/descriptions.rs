@@ -1,10 +1,10 @@
-//! `--topology` as JSON and as hwloc's XML.
+//! Tests of `--topology` files, in steprun's JSON and in hwloc's XML.
 
 use std::fs;
 
 use serde_json::{Value, json};
+use support::{Run, Site, project};
 
-use crate::support::{Run, Site, project};
 use crate::{column, node_at, node_of};
 
 pub const EXPORT: &str = include_str!("export.xml");
@@ -81,7 +81,8 @@ fn an_export_gives_cards_and_tiles_but_no_bmc_or_switch() {
 
 #[test]
 fn a_numa_node_with_only_memory_can_be_bound_to_in_an_export_and_in_its_json() {
-    let (site, node) = (Site::new(), node_of(EXPORT).json());
+    let site = Site::new();
+    let node = node_of(EXPORT).json();
     assert_eq!(node["memory_only_numa"], json!([0, 9]));
     for description in [EXPORT.to_owned(), node.to_string()] {
         site.write("node", description);
@@ -104,7 +105,8 @@ fn a_version_1_export_leaves_out_offline_cpus() {
     assert_eq!((&node["sockets"], &node["l3"]), (&json!(["0,2"]), &json!(["0,2"])));
 }
 
-/// An export with an AMD card for each of `cards`, whose devices have these names and `info`s.
+/// Returns an hwloc export with an AMD card for each element of `cards`. Each of a card's runtime
+/// devices is given as its name, and the name and value of its `<info>` element.
 fn amd_export(cards: &[&[(&str, &str, &str)]]) -> String {
     let device = |(name, key, value): &(&str, &str, &str)| {
         format!("<object type='OSDev' name='{name}'><info name='{key}' value='{value}'/></object>")
@@ -128,7 +130,8 @@ fn an_export_gives_partitions_and_only_the_uuids_that_tell_gpus_apart() {
         &[("opencl0d5", "", ""), ("opencl0d6", "", "")],
     ]))
     .json();
-    let (first, second) = (json!({"partition": 0}), json!({"partition": 1}));
+    let first = json!({"partition": 0});
+    let second = json!({"partition": 1});
     assert_eq!(column(&node, "part"), json!([first, second, first, second, null, first, second]));
     assert_eq!(column(&node, "order"), json!([null, null, null, null, 4, 5, 6]));
     let uuids =

@@ -1,21 +1,24 @@
-//! The real programs on a machine whose drivers are stand-ins: made-up files, and nvml.c.
+//! Tests of the real programs on a machine whose GPU drivers are stand-ins: made-up files in /sys
+//! and /proc, and the NVML library that is built from nvml.c.
 
 use serde_json::json;
+use support::{Run, Site, isolated};
 
 use crate::column;
 use crate::machine::{Machine, information_of};
-use crate::support::{Run, Site, isolated};
 
 pub const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
 pub const SHOW: &str = "printenv CUDA_VISIBLE_DEVICES";
 
-/// The four GPUs of nvml.c, with minors in the reverse of PCI order.
+/// Runs `test` on a machine with the four NVIDIA GPUs of the stand-in NVML. Their minor numbers are
+/// in the reverse of PCI order.
 pub fn on_nvidia(test: impl FnOnce(&Machine)) {
     isolated(|| {
         let machine = Machine::new(1, 1, 1);
         (1..=4).for_each(|bus| machine.nvidia(bus, 4 - u32::from(bus), UNKNOWN_UUID, "0-8191"));
         machine.install_nvml();
-        // So that the tests can count the other starts of NVML.
+        // The search for other programs on the GPUs would start NVML. It is turned off so that
+        // tests can count how often NVML starts for other reasons.
         machine.configure("gres.outsiders = 'ignore'");
         test(&machine);
     });
@@ -118,7 +121,8 @@ fn links_are_asked_for_once_in_a_boot() {
     });
 }
 
-/// Plants false answers where the step looks for its own, and has `disown` change the file.
+/// Plants false answers in the step's cache of NVML's answers, runs the command `disown` on the
+/// cache file, and returns whether a step then believes the file.
 fn planted_answers_are_believed(machine: &Machine, disown: &str) -> bool {
     let step = format!("steprun --gpu-ids=uuid --gres=gpu:1 {SHOW}");
     let plant = format!("sed -i s/GPU-10/GPU-false/ state/.nvml-0; cd state; {disown}; cd ..");
@@ -136,19 +140,12 @@ fn kept_answers_that_another_user_could_have_written_are_not_believed() {
     });
 }
 
-mod root {
-    mod compiler {
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn root_does_not_believe_the_answers_that_a_user_left() {
-            crate::drivers::on_nvidia(|machine| {
-                assert!(!crate::drivers::planted_answers_are_believed(
-                    machine,
-                    "chown 1000 .nvml-0"
-                ));
-            });
-        }
-    }
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn root_does_not_believe_the_answers_that_a_user_left() {
+    crate::drivers::on_nvidia(|machine| {
+        assert!(!crate::drivers::planted_answers_are_believed(machine, "chown 1000 .nvml-0"));
+    });
 }
 
 #[test]
@@ -160,7 +157,8 @@ fn mps_clients_are_given_uuids() {
         seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "").prints(&["GPU-10"]);
         seen("", "--export=ALL,CUDA_MPS_PIPE_DIRECTORY=pipes").prints(&["GPU-10"]);
         seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "--gpu-ids=index").prints(&["0"]);
-        // The working directory stays reachable when a new /tmp covers it. The checkout may not.
+        // The programs are copied into the working directory, which stays reachable when a new /tmp
+        // is mounted. The checkout might be hidden by that mount.
         machine.site.install_programs();
         let daemon = "PATH=bin:$PATH; mount --no-mtab -t tmpfs tmp /tmp; mkdir /tmp/nvidia-mps; \
             touch /tmp/nvidia-mps/control; STEPRUN_CONFIG=config.toml LD_LIBRARY_PATH=/proc/self/cwd";
@@ -254,7 +252,8 @@ fn amd_and_intel_tasks_get_their_runtimes_indices() {
     });
 }
 
-/// Runs a step that lasts until the sampler has read `count` GPUs, and returns its report.
+/// Runs a step that lasts until the GPU sampler has made `count` readings, and returns the step's
+/// usage report.
 fn report(machine: &Machine, setting: &str, count: usize) -> String {
     machine.site.write("samples", "");
     let wait = format!("until [ $(wc -l <samples) -ge {count} ]; do sleep 0.05; done");
@@ -270,7 +269,8 @@ fn the_report_has_each_gpus_use_and_peak_or_says_that_it_is_unknown() {
         machine.write(&format!("{amd}/gpu_busy_percent"), "55");
         machine.write(&format!("{amd}/mem_info_vram_used"), "2147483648");
         machine.drm(10, "8086:56c0", "i915", 129, "0");
-        // Into the third round, so that two have been sent.
+        // Nine readings reach into the sampler's third round, so two complete rounds have been
+        // sent.
         let report = report(machine, "NVML_MIG=1", 9);
         for line in [
             "GPU 0   busy unknown, peak memory 3G",
@@ -332,10 +332,12 @@ fn in_a_container_the_hosts_process_ids_from_kfd_are_not_taken_for_ours() {
         let card = machine.amd(1, 1, 128, "0-8191");
         machine.write(&format!("{card}/mem_info_vram_used"), "2147483648");
         machine.write("sys/class/kfd/kfd/topology/nodes/1/gpu_id", "100");
-        // On the host, the step's process has the id that this test has in its own PID namespace.
+        // KFD lists the step's process under its id on the host. That id is made equal to the id of
+        // this test, an unrelated process in the step's PID namespace.
         let host_id = std::process::id();
         machine.write(&format!("sys/class/kfd/kfd/proc/{host_id}/vram_100"), "2147483648");
-        // The load is a FIFO, so the task goes on until samples have been taken.
+        // The file with the GPU's load is a FIFO, so the task that writes to the file goes on until
+        // the sampler has read its samples.
         let load = machine.path(&format!("{card}/gpu_busy_percent"));
         nix::unistd::mkfifo(&load, nix::sys::stat::Mode::S_IRWXU).unwrap();
         let task = format!("for sample in 1 2 3; do echo 55 >{}; sleep 0.5; done", load.display());

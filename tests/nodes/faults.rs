@@ -1,14 +1,14 @@
-//! A GPU that cannot be used affects only the steps that need it.
+//! Tests that a GPU which cannot be used affects only the steps that need that GPU.
 
 use std::time::{Duration, SystemTime};
 
 use nix::sys::stat::Mode;
 use serde_json::json;
+use support::{Outcome, Run};
 
 use crate::column;
 use crate::drivers::{SHOW, UNKNOWN_UUID, on_nvidia};
 use crate::machine::{Machine, information_of};
-use crate::support::{Outcome, Run};
 
 fn seen(machine: &Machine, setting: &str, flags: &str) -> Outcome {
     machine.live(&format!("{setting} steprun {flags} {SHOW}")).run()
@@ -18,7 +18,8 @@ fn in_job_of(gpus: &str) -> String {
     format!("SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS={gpus} CUDA_VISIBLE_DEVICES={gpus}")
 }
 
-/// With `setting`, GPU 0 has a fault that `cause` describes.
+/// Checks a machine on which the variable `setting` gives GPU 0 a fault. Steps that need GPU 0 must
+/// be refused with `cause`, and other steps must run.
 fn only_steps_that_need_gpu_0_are_affected(machine: &Machine, setting: &str, cause: &str) {
     let said = ["GPU 0 cannot be used", cause];
     let in_job = |gpus, flags| seen(machine, &format!("{setting} {}", in_job_of(gpus)), flags);
@@ -58,7 +59,8 @@ fn a_gpu_whose_procfs_hangs_is_given_to_no_step() {
     on_nvidia(|machine| {
         machine.remove(&information_of(1));
         nix::unistd::mkfifo(&machine.path(&information_of(1)), Mode::S_IRWXU).unwrap();
-        // These wait a thirtieth of the driver's timeout, and `timeout` would end a full wait.
+        // Steps that do not need the hung GPU wait only a thirtieth of the driver's timeout. If one
+        // waited the full 90 seconds, `timeout` would end it and the test would fail.
         let patient = "STEPRUN_DRIVER_TIMEOUT=90 timeout 60";
         seen(machine, patient, "--gres=none").prints(&[""]);
         seen(machine, patient, "--gres=gpu:1").prints(&["GPU-20"]);
@@ -73,7 +75,8 @@ fn a_step_that_needs_a_slow_gpu_waits_for_it() {
         let path = machine.path(&information_of(1));
         std::fs::rename(&path, machine.site.path("information")).unwrap();
         nix::unistd::mkfifo(&path, Mode::S_IRWXU).unwrap();
-        // The first reader gets nothing, and the file is in order once that one has given up.
+        // The first reader of the GPU's `information` file hangs on a FIFO. The real file then
+        // takes the FIFO's place, so a second try succeeds.
         let slow = format!(
             "(exec 3>{0}; mv information {0}; sleep 600) >/dev/null 2>&1 &",
             path.display()

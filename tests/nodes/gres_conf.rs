@@ -1,13 +1,14 @@
-//! `stepctl node --gres-conf`.
+//! Tests of `stepctl node --gres-conf`, which turns Slurm's gres.conf into `[[gpu]]` entries.
 
 use serde_json::{Value, json};
+use support::{Outcome, Run, Site};
 
 use crate::column;
 use crate::machine::Machine;
-use crate::support::{Outcome, Run, Site};
 
 const EXAMPLE: &str = include_str!("../../examples/gres.conf");
-/// The kernel's numbers alternate between the sockets.
+/// A node whose CPU numbers alternate between its two sockets, so that the kernel's numbers differ
+/// from Slurm's core numbers.
 const NODE: &str = r#"{"name": "lab.example.org", "cores": ["0,4", "1,5", "2,6", "3,7"],
     "sockets": ["0,2,4,6", "1,3,5,7"]}"#;
 

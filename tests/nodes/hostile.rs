@@ -1,14 +1,15 @@
-//! Damaged and malicious topologies, under limits on memory and CPU time.
+//! Tests that damaged and malicious `--topology` files are refused within limits on memory and CPU
+//! time.
 
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use nix::sys::stat::Mode;
 use serde_json::json;
+use support::{Outcome, Rng, Run, Site};
 
 use crate::descriptions::EXPORT;
 use crate::machine::{CPUS, Machine, NUMA};
-use crate::support::{Outcome, Rng, Run, Site};
 
 fn limited(topology: &Path) -> Outcome {
     let script = "ulimit -v 262144 && ulimit -t 20 && exec stepctl node --topology \"$1\"";

@@ -1,6 +1,5 @@
-//! The node: descriptions, discovery, drivers, visibility variables and the picture.
-
-extern crate support;
+//! Tests of how steprun learns about a node: descriptions, discovery, GPU drivers, visibility
+//! variables and the picture that `stepctl node` draws.
 
 mod amd;
 mod configured;
@@ -33,7 +32,7 @@ fn node_of(description: impl AsRef<[u8]>) -> Outcome {
     node_at(&site.write("node", description))
 }
 
-/// `key` of each GPU.
+/// Returns the value of `key` for each GPU in a node's JSON, as an array.
 fn column(node: &Value, key: &str) -> Value {
     node["gpus"].as_array().unwrap().iter().map(|gpu| gpu[key].clone()).collect()
 }

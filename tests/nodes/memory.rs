@@ -1,7 +1,8 @@
-//! NUMA nodes that hold a GPU's memory, as on Grace Hopper.
+//! Tests of NUMA nodes that hold a GPU's memory, as on Grace Hopper.
+
+use support::Run;
 
 use crate::machine::{Machine, NUMA};
-use crate::support::Run;
 
 #[test]
 fn a_gpus_numa_node_can_be_bound_to_and_is_not_host_memory() {

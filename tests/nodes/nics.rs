@@ -1,9 +1,10 @@
-//! Network cards: finding them, and `--nic-bind`.
+//! Tests of finding a node's network cards, and of binding tasks to them with `--nic-bind`.
+
+use support::{Run, Site, project};
 
 use crate::machine::Machine;
-use crate::support::{Run, Site, project};
 
-/// `variable` of each task.
+/// Returns the value that each task of a step with these flags gets in `variable`.
 fn named(site: &Site, flags: &str, variable: &str) -> Vec<String> {
     let plan = site.steprun(&format!("--json {flags}")).run().json();
     let of_task = |task: &serde_json::Value| task["env"][variable].as_str().unwrap_or("-").into();
@@ -12,7 +13,8 @@ fn named(site: &Site, flags: &str, variable: &str) -> Vec<String> {
 
 #[test]
 fn a_task_gets_all_the_cards_that_are_up_and_nearest_to_its_gpu() {
-    let (machine, site) = (Machine::new(2, 2, 1), Site::new());
+    let machine = Machine::new(2, 2, 1);
+    let site = Site::new();
     for (bus, cpus) in [(1, "0-1"), (2, "0-1"), (3, "2-3")] {
         machine.nvidia(bus, u32::from(bus), &format!("GPU-{bus}"), cpus);
     }
@@ -44,8 +46,9 @@ fn a_task_gets_all_the_cards_that_are_up_and_nearest_to_its_gpu() {
     assert!(site.steprun(&step).run().stdout.contains("GPU 0: mlx5_0 mlx5_1"));
 }
 
-/// Two GPUs, each on a socket of its own. The first shares a PCI switch with the first of `cards`.
-/// A card is a name, a link layer, a speed in Gb/s and its nearest CPUs.
+/// Makes a machine with two GPUs, each on a socket of its own, and with these network cards. The
+/// first GPU shares a PCI switch with the first card. Each card is given as its name, its link
+/// layer, its speed in Gb/s and its nearest CPUs.
 fn with_cards(cards: &[(&str, &str, u32, &str)]) -> Machine {
     let machine = Machine::new(2, 2, 1);
     machine.nvidia(1, 0, "GPU-1", "0-1");
@@ -81,7 +84,8 @@ fn all_ranks_get_cards_of_one_fabric_the_fastest() {
         named(&Site::new(), &step, variable)
     };
     let nvswitch_port = ("mlx5_0", "InfiniBand", 100, "0-1");
-    // The EFA cards win by their number even if they report no more speed than that port.
+    // AWS's EFA cards are chosen because there are more of them, even if they report no more speed
+    // than the InfiniBand port that manages the NVSwitches.
     for gbps in [400, 100] {
         let machine = with_cards(&[
             nvswitch_port,
@@ -106,30 +110,25 @@ fn all_ranks_get_cards_of_one_fabric_the_fastest() {
 
 #[test]
 fn a_node_with_no_card_or_with_a_bad_one_is_refused() {
-    let (site, lab) = (Site::new(), project("examples/lab.json"));
+    let site = Site::new();
+    let lab = project("examples/lab.json");
     let step = site.steprun(&format!("--topology {} --nic-bind=closest", lab.display())).run();
     step.is_refused(&["no RDMA or Slingshot card"]);
     site.write("node", r#"{"cores": ["0"], "nics": [{"name": "a,b"}]}"#);
     site.steprun("--topology node").run().is_refused(&["not the name of a network card"]);
 }
 
-mod shared {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs ../shared"]
-    fn exports_have_their_cards() {
-        let step = |file: &str| {
-            let file = project("../shared/topologies/flux").join(file);
-            format!(
-                "--topology {} -n4 --gpu-bind=map_gpu:0,1,2,3 --nic-bind=closest",
-                file.display()
-            )
-        };
-        // The first GPU is at 0000:4e:00.0, and the third has no card on its switch.
-        let cards = named(&Site::new(), &step("ipa20.xml"), "UCX_NET_DEVICES");
-        assert_eq!(cards, ["mlx5_0:1,mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "mlx5_3:1"]);
-        let cards = named(&Site::new(), &step("tuo.SPX.xml"), "FI_CXI_DEVICE_NAME");
-        assert_eq!(cards, ["cxi0", "cxi1", "cxi2", "cxi3"]);
-    }
+#[test]
+#[ignore = "needs ../shared"]
+fn exports_have_their_cards() {
+    let step = |file: &str| {
+        let file = project("../shared/topologies/flux").join(file);
+        format!("--topology {} -n4 --gpu-bind=map_gpu:0,1,2,3 --nic-bind=closest", file.display())
+    };
+    // On this recorded machine, the first GPU is at 0000:4e:00.0, and the third GPU has no
+    // network card on its PCI switch.
+    let cards = named(&Site::new(), &step("ipa20.xml"), "UCX_NET_DEVICES");
+    assert_eq!(cards, ["mlx5_0:1,mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "mlx5_3:1"]);
+    let cards = named(&Site::new(), &step("tuo.SPX.xml"), "FI_CXI_DEVICE_NAME");
+    assert_eq!(cards, ["cxi0", "cxi1", "cxi2", "cxi3"]);
 }

@@ -1,8 +1,7 @@
-//! The picture of a node, and of a plan on it.
+//! Tests of the text picture of a node, and of a step's placement on that node.
 
 use serde_json::json;
-
-use crate::support::{Rng, Run, Site, project};
+use support::{Rng, Run, Site, project};
 
 fn draw(site: &Site, node: &str, step: Option<&str>) -> String {
     let mut command = match step {
@@ -53,11 +52,13 @@ fn a_nodes_name_cannot_drive_the_terminal() {
 
 #[test]
 fn any_node_fits_100_columns_and_shows_every_cpu_and_gpu() {
-    let (site, mut rng) = (Site::new(), Rng::with_seed(11));
+    let site = Site::new();
+    let mut rng = Rng::with_seed(11);
     for round in 0..24 {
         let (cores, threads) =
             if round == 0 { (128, 2) } else { (8 * rng.usize(1..40), rng.usize(1..5)) };
-        let (first, domains) = (rng.usize(..2) * 5000, 1 << rng.usize(..4));
+        let first = rng.usize(..2) * 5000;
+        let domains = 1 << rng.usize(..4);
         let cpus_of = |of: &dyn Fn(usize) -> bool| {
             let cpus = (0..cores * threads).filter(|cpu| of(cpu % cores));
             cpus.map(|cpu| (first + cpu).to_string()).collect::<Vec<_>>().join(",")

@@ -1,14 +1,14 @@
-//! Discovery, on made-up /sys and /proc trees.
+//! Tests of discovering a node, on made-up copies of /sys and /proc.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
 use serde_json::{Value, json};
+use support::{NOBODY, Outcome, Run, is_root};
 
 use crate::column;
 use crate::machine::{CPUS, KFD, Machine, NUMA, information_of};
-use crate::support::{NOBODY, Outcome, Run, is_root};
 
 fn files(node: &Value) -> Value {
     column(node, "devices").as_array().unwrap().iter().map(|it| it[0]["file"].clone()).collect()
@@ -17,7 +17,8 @@ fn files(node: &Value) -> Value {
 #[test]
 fn more_than_1024_cpus_are_found_from_one_file_for_each_core() {
     let machine = Machine::new(2, 130, 4);
-    // What discovery does not need is not there to be read.
+    // The directories of CPUs that discovery should not need are removed, so that reading one would
+    // fail.
     (260..1040).for_each(|cpu| machine.remove(&format!("{CPUS}/cpu{cpu}")));
     for cpu in (1..260).filter(|&cpu| cpu != 130) {
         machine.remove(&format!("{CPUS}/cpu{cpu}/cache"));
@@ -90,7 +91,8 @@ fn amd_gpus_keep_kfds_order_beside_their_pci_order() {
     assert_eq!(node["gpus"][0]["uuid"], "GPU-00000000000000c1");
 }
 
-/// File modes stand in for the cgroup's denial, so root must not be the reader.
+/// Runs discovery while the given KFD nodes cannot be read. File modes stand in for a cgroup's
+/// denial, so the reader must not be root.
 fn with_kfd_denying(machine: &Machine, nodes: &[u32]) -> Outcome {
     for node in nodes {
         let path = machine.path(&format!("{KFD}/{node}/properties"));

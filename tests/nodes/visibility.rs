@@ -1,17 +1,18 @@
-//! The variables that show GPUs to each vendor's runtime, written and read.
+//! Tests of writing and reading the variables that show GPUs to each vendor's runtime, such as
+//! `CUDA_VISIBLE_DEVICES`.
 
 use serde_json::json;
 use steprun_discover::machine::inherited::inherited;
 use steprun_plan::node::visibility::variables;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::policy::GpuIds;
+use support::{Rng, Run, Site};
 
 use crate::machine::Machine;
-use crate::support::{Rng, Run, Site};
 
 const NVIDIA: &str =
     r#"{"uuid": "GPU-aa"}, {"uuid": "GPU-ab"}, {"uuid": "GPU-b"}, {"uuid": "GPU-c"}"#;
-/// KFD's order is the reverse of the PCI order.
+/// AMD GPUs whose order in the KFD driver, by which ROCm counts, is the reverse of their PCI order.
 const AMD: &str = r#"{"vendor": "amd", "order": 5}, {"vendor": "amd", "order": 4, "uuid": "GPU-b"},
     {"vendor": "amd", "order": 3}, {"vendor": "amd", "order": 2}"#;
 const INTEL: &str = r#"{"vendor": "intel", "pci": "18:00.0", "part": {"tile": 0}},
@@ -30,7 +31,8 @@ fn indices(numbers: &[usize]) -> Vec<NodeIndex> {
     numbers.iter().copied().map(NodeIndex).collect()
 }
 
-/// What is set, as `NAME=VALUE` words.
+/// Returns the visibility variables that would be set for a task that is to see the GPUs `visible`,
+/// as `NAME=VALUE` words.
 fn set(node: &Node, openable: &[usize], visible: &[usize], ids: GpuIds) -> String {
     match variables(node, &indices(openable), &indices(visible), ids) {
         Ok(all) => {
@@ -215,7 +217,8 @@ fn beside_mig_instances_an_index_counts_cards_unless_their_order_is_in_doubt() {
             |gi| format!(r#"{{"pci": "04:00.0", "part": {{"mig": {{"gi": {gi}, "ci": 0}}}}}}"#);
         node(&format!(r#"{}, {}, {{"pci": "{pci}"}}"#, instance(1), instance(2)))
     };
-    let (card_first, card_last) = (beside_a_card_at("03:00.0"), beside_a_card_at("05:00.0"));
+    let card_first = beside_a_card_at("03:00.0");
+    let card_last = beside_a_card_at("05:00.0");
     for (node, list, expected) in [
         (&card_first, "0", &[2][..]),
         (&card_first, "1", &[0]),

@@ -1,6 +1,8 @@
-//! steprun started once on each node by another launcher, whose variables are written out here.
+//! Tests of steprun when another launcher starts it once on each node. The launchers' variables are
+//! set by hand.
 
-use crate::support::{Run, Site, eventually, isolated};
+use support::{Run, Site, eventually, isolated};
+
 use crate::{RANKS, SLURM_JOB, open_mpi, srun, under};
 
 #[test]
@@ -12,7 +14,8 @@ fn the_second_of_two_copies_numbers_its_tasks_after_the_firsts() {
         "PALS_RANKID=1 PMI_SIZE=2 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1",
         "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2 FLUX_TASK_LOCAL_ID=0",
         "PBS_TASKNUM=3 PBS_NODENUM=1 PBS_NUM_NODES=2",
-        // mpirun's daemon is itself a task of srun, with another rank.
+        // In a Slurm job, mpirun's daemon is itself a task of srun, so this process also has srun's
+        // variables, with another rank.
         &format!("{} {}", srun(2, 1, [1, 2]), open_mpi(1, 2, 0, 1)),
     ] {
         under(launcher, Site::new().script("-n2 -O", RANKS)).run().prints(&["2/4 0", "3/4 1"]);

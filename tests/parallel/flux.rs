@@ -1,22 +1,25 @@
-//! Jobs of Flux, with a stand-in `flux` command that answers as that of Flux 0.88 does.
+//! Tests in Flux jobs, with a stand-in `flux` command that answers as that of Flux 0.88 does.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use crate::support::{Outcome, Run, Site};
+use support::{Outcome, Run, Site};
+
 use crate::under;
 
 const REPORT: &str = "sh -c 'echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_GPUS'";
 
-/// Brokers 3 and 9 have GPUs 2 and 3, and broker 5, which is the job's second node, has GPU 1.
+/// A Flux job's resource set. Brokers 3 and 9 have GPUs 2 and 3. Broker 5, which is the job's
+/// second node, has GPU 1.
 const RESOURCES: &str = r#"{"version": 1, "execution": {"R_lite": [
     {"rank": "3,9", "children": {"core": "0-1", "gpu": "2-3"}},
     {"rank": "5", "children": {"core": "0", "gpu": "1"}}]}}"#;
 
-/// A node of four GPUs, in an instance of two nodes. The job `f1` has this raw task map, which
-/// this node's copy of its event log lacks until a task writes to the job's key-value store.
+/// Makes a node of four GPUs in a Flux instance of two nodes, where the job `f1` has the given raw
+/// task map. This node's copy of the job's event log lacks the map until a task writes to the job's
+/// key-value store.
 fn site_with_flux(task_map: &str) -> Site {
     let site = Site::new().with_gpus(4);
     site.write(
@@ -43,7 +46,7 @@ fn run(site: &Site, variables: &str, command: &str) -> Outcome {
     under(variables, site.shell(&format!("PATH=$PWD:$PATH; {command}"))).run()
 }
 
-/// The variables of a task in a job of five tasks on three nodes.
+/// Returns the variables that Flux gives one task of a job with five tasks on three nodes.
 fn task(rank: usize, local_rank: usize, gpus: &str) -> String {
     format!(
         "FLUX_JOB_ID=f1 FLUX_KVS_NAMESPACE=job-1 FLUX_JOB_SIZE=5 FLUX_JOB_NNODES=3 FLUX_TASK_RANK={rank} \
@@ -108,7 +111,8 @@ fn a_batch_script_knows_how_many_nodes_its_job_has() {
     run(&site, batch, "steprun echo ran").prints(&["ran"]).says(&["one node", "no broker"]);
 }
 
-/// Serves PMI-1 to one rank as if the others were always ready, and returns its last command.
+/// Serves PMI-1 to one rank as if the other ranks were always ready, and returns the last command
+/// that the rank sent.
 fn last_pmi_command(mut socket: &UnixStream) -> String {
     let mut values = HashMap::new();
     let mut last_command = String::new();

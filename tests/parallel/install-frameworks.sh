@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs PyTorch, Lightning and JAX, for the `slow::` tests, outside the checkout. They come from
+# Installs PyTorch, Lightning and JAX, for the `frameworks::` tests, outside the checkout. They come from
 # conda-forge, whose PyTorch for CPUs does not bring gigabytes of CUDA with it.
 set -eu
 

@@ -1,15 +1,13 @@
-//! Parallel programs, outer launchers and steps on several nodes.
-
-extern crate support;
+//! Tests of parallel programs, of steprun under other launchers, and of steps on several nodes.
 
 mod copies;
 mod flux;
+mod frameworks;
 mod mpi;
 mod per_rank;
 mod ports;
 mod protocol;
 mod scripted_pmi;
-mod slow;
 mod torch;
 
 use std::process::Command;

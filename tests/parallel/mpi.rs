@@ -1,10 +1,12 @@
-//! Real MPI libraries and launchers, which `install-mpi.sh` installs. All talk stays on this node.
+//! Tests with real MPI libraries and launchers, which `install-mpi.sh` installs. All their traffic
+//! stays on this node.
 
 use std::path::Path;
 use std::process::Command;
 
+use support::{Run, Site, isolated, project};
+
 use crate::ports::STRAY_CALLS;
-use crate::support::{Run, Site, isolated, project};
 
 const SUMS: [&str; 3] =
     ["rank 0 of 3: sum 6, GPU 2", "rank 1 of 3: sum 6, GPU 0", "rank 2 of 3: sum 6, GPU 1"];
@@ -12,14 +14,15 @@ const BINDING: &str = "-O --gpu-bind=map_gpu:2,0,1";
 
 /// One release of an MPI library.
 struct Library {
-    /// The command lines of its compiler and its launcher.
+    /// The command line of the library's compiler wrapper.
     compiler: String,
     launcher: String,
-    /// The `--mpi` flag that names its protocol.
+    /// The `--mpi` flag that selects the start-up protocol of this library.
     flag: &'static str,
 }
 
-/// The compiler and the launcher of a library that `install-mpi.sh` has taken from conda-forge.
+/// Returns the commands of the compiler and the launcher of an MPI library that `install-mpi.sh`
+/// has taken from conda-forge.
 fn from_conda(name: &str) -> (String, String) {
     let usual = || format!("{}/.cache", std::env::var("HOME").unwrap());
     let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| usual());
@@ -28,7 +31,7 @@ fn from_conda(name: &str) -> (String, String) {
     (format!("{prefix}/bin/mpicc -Wl,-rpath,{prefix}/lib"), format!("{prefix}/bin/mpirun"))
 }
 
-/// Versions 4 and 5.
+/// Returns MPICH's versions 4 and 5.
 fn mpich() -> [Library; 2] {
     let library = |compiler: &str, launcher: &str| Library {
         compiler: format!("MPICH_CC=cc {compiler}"),
@@ -39,11 +42,12 @@ fn mpich() -> [Library; 2] {
     [library("mpicc.mpich", "mpirun.mpich"), library(&compiler_5, &launcher_5)]
 }
 
-/// Versions 4 and 5.
+/// Returns Open MPI's versions 4 and 5.
 fn open_mpi() -> [Library; 2] {
     let library = |compiler: &str, launcher: &str| Library {
         compiler: format!("OMPI_CC=cc {compiler}"),
-        // Version 5 will not use the loopback device while the network has another.
+        // Open MPI 5 will not use the loopback device while another network device exists, so its
+        // launcher runs in a network namespace of its own.
         launcher: format!(
             "unshare --map-root-user --net sh -ec 'ip link set lo up; exec \"$@\"' - \
              {launcher} --allow-run-as-root --map-by slot --oversubscribe --mca oob_tcp_if_include lo \
@@ -59,9 +63,9 @@ fn libraries() -> impl Iterator<Item = Library> {
     mpich().into_iter().chain(open_mpi())
 }
 
-/// A site with `./app` in it.
+/// Makes a test site in which `source` has been compiled to `./app`.
 fn site_with(compiler: &str, source: &str, libraries: &str) -> Site {
-    // The harness shows this if the test fails.
+    // The test harness shows the compiler's name if the test fails.
     println!("with {compiler}");
     let site = Site::new().with_gpus(3);
     let source = project("tests/parallel/programs").join(source);
@@ -76,7 +80,8 @@ fn line(site: &Site, script: &str) -> Command {
     command
 }
 
-/// Each way for each library to be started by steprun.
+/// Runs `test` once for each MPI library and each way in which steprun can start that library's
+/// programs.
 fn with_each_mpi(test: impl Fn(&Site, &str)) {
     isolated(|| {
         Site::new().shell("mount -t tmpfs shm /dev/shm").run().succeeds();
@@ -84,7 +89,8 @@ fn with_each_mpi(test: impl Fn(&Site, &str)) {
             let site = site_with(&compiler, "allreduce.c", "");
             test(&site, "steprun -n3");
             test(&site, &format!("steprun -n3 {flag}"));
-            // MPICH 5 leaves a segment of its own after an abort, under its own launcher too.
+            // MPICH 5 leaves a shared memory segment behind after an abort, even under its own
+            // launcher, so its segments are not counted.
             assert_eq!(site.shell("ls /dev/shm | grep -v ^mpich_shm_").run().stdout, "");
         }
     });
@@ -93,7 +99,8 @@ fn with_each_mpi(test: impl Fn(&Site, &str)) {
 #[test]
 #[ignore = "needs MPI"]
 fn a_sweeps_items_side_by_side_are_each_a_world() {
-    // No item ends before all the ranks of all four have been through MPI.
+    // Each of the sweep's four items waits until all twelve ranks have finished with MPI, so the
+    // items must really run side by side.
     let task =
         "./app | cut -d, -f1 && echo >>done && until [ $(wc -l <done) = 12 ]; do sleep 0.1; done";
     with_each_mpi(|site, steprun| {
@@ -212,7 +219,8 @@ fn open_mpi_5_may_give_local_ranks_in_another_order_than_ranks() {
 #[ignore = "needs MPI"]
 fn copies_under_hydra_get_global_ranks_and_one_master() {
     isolated(|| {
-        // To Hydra these are two nodes; it forks both here.
+        // MPICH's launcher, Hydra, takes the two host names for two nodes, but starts both on this
+        // machine.
         let launcher =
             "mpirun.mpich -launcher fork -iface lo -hosts 127.0.0.1,127.0.0.2 -ppn 1 -n 2";
         let report = "echo $MASTER_PORT $RANK/$WORLD_SIZE $GROUP_RANK";

@@ -1,6 +1,8 @@
-//! `--per-rank`, under launchers whose variables are written out here.
+//! Tests of `--per-rank`, where another launcher starts steprun once for each rank. The launchers'
+//! variables are set by hand.
 
-use crate::support::{Run, Site, isolated};
+use support::{Run, Site, isolated};
+
 use crate::{beneath, open_mpi, srun, under};
 
 const REPORT: &str = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $STEPRUN_LOCAL_RANK $CUDA_VISIBLE_DEVICES";
@@ -97,7 +99,8 @@ fn the_nearest_launcher_counts_whatever_variables_were_copied_into_its_job() {
     let rank = "steprun --per-rank -O --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES";
     let flux = "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=1";
     let slurm = srun(3, 1, [2, 2]) + " SLURM_STEP_GPUS=0,1 SLURM_GPUS_ON_NODE=2";
-    let (mpich, ompi) = ("PMI_RANK=1 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1", open_mpi(0, 1, 0, 1));
+    let mpich = "PMI_RANK=1 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
+    let ompi = open_mpi(0, 1, 0, 1);
     for (daemons, variables) in [
         (["hydra_pmi_proxy", "flux-shell"], format!("{mpich} {flux}")),
         (["mpirun", "flux-shell"], format!("{ompi} {flux}")),
@@ -127,7 +130,8 @@ fn a_split_by_mpich_is_refused_even_where_the_plan_would_fit() {
 
 #[test]
 fn under_flux_it_plans_from_the_shells_cpus_and_not_from_the_tasks() {
-    let (site, cpus) = (Site::new(), steprun_discover::job::affinity().unwrap());
+    let site = Site::new();
+    let cpus = steprun_discover::job::affinity().unwrap();
     let flux =
         "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
     let pin = cpus.first().unwrap();
@@ -151,7 +155,8 @@ fn a_nodes_number_is_right_or_refused() {
         under(&format!("{launcher} {more} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
     };
     let nodes = |count: usize| format!("OMPI_MCA_orte_num_nodes={count}");
-    // The last of three nodes with 4, 2 and 2 ranks looks like the last of four with 2.
+    // To its own ranks, the last of three nodes with 4, 2 and 2 ranks looks like the last of four
+    // nodes with 2 ranks each.
     group(open_mpi(6, 8, 0, 2), &nodes(3)).is_refused(&["has 2 of 8 ranks", "export GROUP_RANK"]);
     group(open_mpi(6, 8, 0, 2), "").is_refused(&["how many there are", "-N"]);
     group(open_mpi(6, 8, 0, 2), "GROUP_RANK=2 GROUP_WORLD_SIZE=3").prints(&["2/3"]);
@@ -200,7 +205,8 @@ fn gpus_that_may_be_this_ranks_own_are_not_divided_again() {
         rank(launcher, "2,3", "").prints(&["2,3"]);
         rank(launcher, "0,1,2,3", each).prints(&["0"]);
     }
-    // The node has not three for each of two ranks.
+    // The node does not have three GPUs for each of its two ranks, so a list of three GPUs must be
+    // the whole job's and not one rank's.
     rank(flux, "1,2,3", each).prints(&["1"]);
 }
 

@@ -1,13 +1,17 @@
-//! The ports that a step of several tasks is offered with no flag, called by scripts.
+//! Tests of the PMI and PMIx ports that steprun opens for any step of several tasks. Shell scripts
+//! stand in for the clients.
 
-use crate::support::{Run, Site, isolated};
+use support::{Run, Site, isolated};
+
 use crate::{open_mpi, under};
 
-/// Calls the PMIx port, and names the step as a task's greeting does.
+/// Shell code that connects to the PMIx port and sends the step's name, as a real task's first
+/// message does.
 const CALL_PMIX: &str =
     "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}; echo $PMIX_NAMESPACE >&3";
 
-/// Calls both ports as a port scanner does, and then as a browser does. The last call stays silent.
+/// Shell code that connects to the PMI and PMIx ports as a port scanner does, and then as a web
+/// browser does. Its last connection sends nothing.
 pub const STRAY_CALLS: &str = r#"trap '' PIPE
     for port in ${PMIX_SERVER_URI4##*:} ${PMI_PORT##*:}; do
         : <>/dev/tcp/127.0.0.1/$port
@@ -23,7 +27,8 @@ fn a_stray_request_is_dropped_and_the_step_goes_on() {
         let site = Site::new();
         site.write("task", STRAY_CALLS);
         site.steprun("-O -n2 bash task").run().prints(&["dropped"; 4]);
-        // Here even a task's own call would end the step, since its other node is out of reach.
+        // This steprun is one of two nodes and cannot reach the other, so a real PMI request would
+        // end the step. Stray connections still must not.
         let one_of_two_nodes = open_mpi(0, 2, 0, 1);
         under(&one_of_two_nodes, site.steprun("-O -n2 bash task")).run().prints(&["dropped"; 4]);
     });
@@ -65,19 +70,15 @@ fn a_program_whose_pmi_cannot_be_had_does_not_run_as_copies_of_rank_0() {
     });
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root"]
-    fn another_user_gets_no_answer() {
-        isolated(|| {
-            let site = Site::new();
-            let call = "exec 3<>/dev/tcp/${PMI_PORT/:/\\/}; trap '' PIPE
-                echo cmd=initack pmiid=$PMI_ID >&3; read -r reply <&3; echo ${reply:-dropped}";
-            site.write("call", call);
-            site.steprun("-O -n2 bash call").run().prints(&["cmd=initack"; 2]);
-            site.steprun("-O -n2 setpriv --reuid=7001 bash call").run().prints(&["dropped"; 2]);
-        });
-    }
+#[test]
+#[ignore = "needs root"]
+fn another_user_gets_no_answer() {
+    isolated(|| {
+        let site = Site::new();
+        let call = "exec 3<>/dev/tcp/${PMI_PORT/:/\\/}; trap '' PIPE
+            echo cmd=initack pmiid=$PMI_ID >&3; read -r reply <&3; echo ${reply:-dropped}";
+        site.write("call", call);
+        site.steprun("-O -n2 bash call").run().prints(&["cmd=initack"; 2]);
+        site.steprun("-O -n2 setpriv --reuid=7001 bash call").run().prints(&["dropped"; 2]);
+    });
 }

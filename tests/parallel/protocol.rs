@@ -1,11 +1,10 @@
-//! The PMI server against clients that wait, leave early, babble and flood.
+//! Tests of the PMI server against clients that wait, leave early, send nonsense or send too much.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use steprun_pmi::{Abort, Ranks, Server};
-
-use crate::support::Rng;
+use support::Rng;
 
 const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1\n";
 

@@ -1,6 +1,7 @@
-//! `--mpi=pmi2` with shell scripts for clients, and copies that meet through it.
+//! Tests of `--mpi=pmi2` with shell scripts as its clients, and of several stepruns that coordinate
+//! through their launcher's PMI.
 
-use crate::support::{Outcome, Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
 const ASK: &str = r#"ask() { echo "$1" >&"$PMI_FD"; read -r reply <&"$PMI_FD"; }"#;
 
@@ -37,7 +38,8 @@ fn a_flood_ends_the_step() {
     });
 }
 
-/// Has each task of a step stand for a node, as a copy of steprun under MPICH's launcher.
+/// Shell code that makes a task look like the only process that MPICH's launcher started on its
+/// node.
 const AS_A_NODE: &str = "unset STEPRUN_STEP_ID; export MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
 
 #[test]
@@ -74,7 +76,8 @@ fn a_rank_that_has_met_the_others_passes_the_launchers_pmi_on_to_its_program() {
 #[test]
 fn ranks_that_meet_find_that_their_nodes_differ() {
     isolated(|| {
-        // Nodes of 2, 1 and 1 ranks, each of which fits an even layout.
+        // The nodes have 2, 1 and 1 ranks. Seen alone, each node could be part of a layout in which
+        // all nodes are alike.
         let script = "unset STEPRUN_STEP_ID
             export MPI_LOCALRANKID=$((PMI_RANK == 1)) MPI_LOCALNRANKS=$((PMI_RANK < 2 ? 2 : 1))
             steprun --per-rank --mpi=torch -O printenv GROUP_RANK";

@@ -1,9 +1,11 @@
-//! The variables of `--mpi=torch`. `slow` runs the frameworks themselves.
+//! Tests of the variables that `--mpi=torch` sets. The module `frameworks` runs the real
+//! frameworks.
 
 use std::collections::BTreeSet;
 use std::net::TcpListener;
 
-use crate::support::{Run, Site, eventually, isolated};
+use support::{Run, Site, eventually, isolated};
+
 use crate::{open_mpi, srun, under};
 
 const MASTER: &str = "echo $MASTER_ADDR:$MASTER_PORT";
@@ -81,7 +83,8 @@ fn a_failure_ends_the_step_unless_told_not_to() {
     });
 }
 
-/// Each rank, and the GPU that it gets by opening device `LOCAL_RANK`.
+/// Shell code that prints the task's rank, and the GPU that the task would get by opening device
+/// `LOCAL_RANK`.
 const OPENED: &str = "echo $RANK:$(echo $CUDA_VISIBLE_DEVICES, | cut -d, -f$((LOCAL_RANK + 1)))";
 
 #[test]

@@ -1,14 +1,16 @@
-//! PyTorch, Lightning and JAX on CPUs, which `install-frameworks.sh` installs.
+//! Tests with the real PyTorch, Lightning and JAX on CPUs, which `install-frameworks.sh` installs.
 
 use std::path::PathBuf;
 
-use crate::support::{Run, Site, isolated, project};
+use support::{Run, Site, isolated, project};
 
-/// Two copies under a launcher that takes them for two nodes.
+/// The start of a command that runs two stepruns, which take themselves to be on two nodes under
+/// MPICH's launcher.
 const TWO_NODES: &str = "steprun --mpi=pmi2 -O -n2 env -u STEPRUN_STEP_ID \
     MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 MASTER_ADDR=127.0.0.1";
 
-/// Runs `script` with `$APP` for the program, in a network that has only the loopback device.
+/// Runs `script` with the Python program in `$APP`, in a network namespace that has only the
+/// loopback device. Returns the sums that the ranks print.
 fn sums(script: &str, program: &str) -> Vec<String> {
     let usual =
         || PathBuf::from(std::env::var_os("HOME").unwrap()).join(".cache/steprun/frameworks");
