@@ -5,6 +5,7 @@
 extern crate support;
 
 mod compare;
+mod detached;
 mod footprint;
 mod neighbour;
 mod peers;
@@ -12,7 +13,7 @@ mod sweep;
 
 use support::machine;
 
-const PARTS: [(&str, fn()); 12] = [
+const PARTS: [(&str, fn()); 14] = [
     ("one", peers::one_task),
     ("large", peers::on_a_large_node),
     ("confined", peers::one_confined_task),
@@ -22,6 +23,8 @@ const PARTS: [(&str, fn()); 12] = [
     ("output", peers::output),
     ("sweep", sweep::against_other_queues),
     ("large-sweep", sweep::confined_and_larger),
+    ("detached", detached::against_pueue_and_gflow),
+    ("usage", detached::usage_of_a_long_history),
     ("memory", footprint::memory),
     ("idle", footprint::wake_ups),
     ("neighbour", neighbour::beside_a_flood),

@@ -63,7 +63,7 @@ pub fn run(spec: &StepSpec, invocation: Invocation<'_>, observer: &dyn Observer)
 
     // A steprun that `srun` has started has its caller's flags, but the caller has detached already.
     if spec.sweep.detach && handoff.is_none() && !spec.is_dry_run() {
-        return match detach::start(spec.logger())? {
+        return match detach::start(spec)? {
             Side::Caller(status) => Ok(status),
             Side::Step(caller) => gather_and_run(spec, items, invocation, &caller),
         };

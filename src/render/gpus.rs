@@ -113,19 +113,19 @@ impl MachineView<'_> {
 
 impl GpuView<'_> {
     /// The amount of this GPU's memory that `step` holds, if the step holds only a part of the GPU.
-    fn part_held_by(&self, step: &StepView) -> Option<Bytes> {
+    pub fn part_held_by(&self, step: &StepView) -> Option<Bytes> {
         step.claim.as_ref()?.parts.get(&self.index).copied()
     }
 
-    fn used_bytes(&self) -> Option<u64> {
+    pub fn used_bytes(&self) -> Option<u64> {
         self.activity.as_ref()?.used_bytes
     }
 
-    fn busy_percent(&self) -> Option<u64> {
+    pub fn busy_percent(&self) -> Option<u64> {
         self.activity.as_ref()?.busy_percent
     }
 
-    fn total_bytes(&self) -> Option<u64> {
+    pub fn total_bytes(&self) -> Option<u64> {
         let total = match self.gpu.memory {
             Some(Bytes(configured)) => configured,
             None => self.activity.as_ref()?.total_bytes?,
@@ -141,7 +141,7 @@ impl GpuView<'_> {
     }
 
     /// The word for the GPU in the `STATE` column and in the JSON.
-    fn state(&self) -> &'static str {
+    pub fn state(&self) -> &'static str {
         if self.fault().is_some() {
             return "fault";
         }

@@ -10,7 +10,7 @@ use steprun_plan::message::{counted, printable};
 use super::advice::advice;
 use super::columns;
 use super::logger::user_name;
-use super::usage::{self, UNKNOWN, joined, labelled, percent, share, size, time};
+use super::usage::{self, UNKNOWN, clock_time, joined, labelled, percent, share, size, time};
 
 /// The most steps that the table lists, so that the text is short enough for a mail.
 const MAX_ROWS: usize = 50;
@@ -218,8 +218,8 @@ impl<'a> JobUsage<'a> {
         if left_out > 0 {
             text += &format!("The last {MAX_ROWS} steps; --json has them all:\n");
         }
-        let header: [&str; 10] =
-            joined(&[&["STEP", "NAME", "USER"], &usage::COLUMNS, &["COMMAND"]]);
+        let header: [&str; 11] =
+            joined(&[&["STEP", "NAME", "USER", "STARTED"], &usage::COLUMNS, &["COMMAND"]]);
         text + &columns(header, self.steps[left_out..].iter().map(row))
     }
 
@@ -264,8 +264,9 @@ impl<'a> JobUsage<'a> {
     }
 }
 
-fn row(step: &Usage) -> [String; 10] {
-    let identity = [step.step.clone(), step.name.clone(), user_name(step.uid)];
+fn row(step: &Usage) -> [String; 11] {
+    let identity =
+        [step.step.clone(), step.name.clone(), user_name(step.uid), clock_time(step.started)];
     let command = step.command.as_ref().map_or("-".into(), |command| format!("{command:.60}"));
     joined(&[&identity, &usage::cells(step), &[command]])
 }

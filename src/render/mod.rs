@@ -9,6 +9,7 @@ pub mod gpus;
 mod job_advice;
 pub mod job_usage;
 pub mod logger;
+pub mod metrics;
 pub mod picture;
 pub mod plan;
 pub mod slurm_usage;

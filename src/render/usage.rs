@@ -1,5 +1,6 @@
 //! The figures and table cells that all usage reports share.
 
+use chrono::{DateTime, Local};
 use steprun_ledger::{EndedBy, Usage};
 use steprun_plan::units::Bytes;
 
@@ -76,6 +77,15 @@ pub fn percent(share: Option<f64>) -> String {
 /// Formats a number of bytes with a unit, such as `1.2G`.
 pub fn size(bytes: Option<u64>) -> String {
     bytes.map_or(UNKNOWN.into(), |bytes| Bytes(bytes).rounded())
+}
+
+/// Formats a moment in the local time zone, such as `Jan 2 14:05`.
+pub fn clock_time(seconds_since_1970: u64) -> String {
+    let seconds = i64::try_from(seconds_since_1970).unwrap_or(i64::MAX);
+    match DateTime::from_timestamp(seconds, 0) {
+        Some(moment) => moment.with_timezone(&Local).format("%b %-d %H:%M").to_string(),
+        None => UNKNOWN.into(),
+    }
 }
 
 /// Formats a duration, such as `0.25s`, `3m05s` or `26h03m`.

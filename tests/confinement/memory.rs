@@ -32,7 +32,7 @@ fn the_jobs_limit_is_not_taken_for_the_steps(job: &Job, limit: &Path) {
     fs::write(limit, "40M").unwrap();
     let step = format!("exec steprun --report --mem=500M {}", eat("64M"));
     let outcome = job.batch(&guest_site(), &step).run().exits(128 + 9);
-    assert!(!outcome.says(&["the job or the node ran out"]).stderr.contains("--mem"));
+    assert!(!outcome.says(&["the kernel killed part of the step"]).stderr.contains("--mem"));
 }
 
 fn swap_does_not_extend_the_limit(job: &Job) {

@@ -1,9 +1,19 @@
 //! `--async`, and `stepctl wait`, `logs` and `cancel`.
 
-use crate::lines;
-use crate::support::{Outcome, Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
-fn run(site: &Site, script: &str) -> Outcome {
+use crate::{lines, on_gpus};
+
+/// A shell function, `until_true CONDITION`, which waits for the condition for at most two minutes.
+pub const UNTIL: &str = r#"
+    until_true() {
+        for _ in $(seq 6000); do ! eval "$1" || return 0; sleep 0.02; done
+        echo "never true: $1" >&2; exit 1
+    }
+"#;
+
+/// Runs a shell script in the site, with the site's directory as the home that detached steps use.
+pub fn run(site: &Site, script: &str) -> Outcome {
     site.shell(script).env("HOME", site.path("")).run()
 }
 
@@ -75,7 +85,8 @@ fn a_cancelled_step_has_failed_even_if_it_exits_with_0_and_says_who_cancelled_it
             assert_eq!(output.matches(&cancelled).count(), 1, "{output}");
             assert!(output.contains("saved"), "{output}");
             let step = &run(&site, "stepctl usage --failed --json").json()["steps"][0];
-            assert_eq!((&step["status"], &step["ended_by"]), (&143.into(), &"cancel".into()));
+            assert_eq!(step["status"], 143);
+            assert_eq!(step["ended_by"], "cancel");
         }
     });
 }
@@ -85,12 +96,10 @@ fn stepctl_cancel_fails_an_attached_step_too_but_a_plain_signal_does_not() {
     isolated(|| {
         let site = Site::new();
         site.write("task", SAVER);
-        let end_by = |command: &str| {
-            let start = "rm -f up; steprun sh task & until [ -e up ]; do sleep 0.02; done";
-            run(&site, &format!("{start}; {command}; wait $!"))
-        };
-        end_by("stepctl cancel sh").exits(143).says(&["cancelled by", "(stepctl cancel)"]);
-        end_by("stepctl signal sh").prints(&["saved"]);
+        let start = "rm -f up; steprun sh task & until [ -e up ]; do sleep 0.02; done";
+        let cancelled = run(&site, &format!("{start}; stepctl cancel sh; wait $!"));
+        cancelled.exits(143).says(&["cancelled by", "(stepctl cancel)"]);
+        run(&site, &format!("{start}; stepctl signal sh; wait $!")).prints(&["saved"]);
     });
 }
 
@@ -135,7 +144,7 @@ fn nothing_runs_if_the_caller_is_interrupted_before_it_prints_the_id() {
     isolated(|| {
         for flags in ["", "--array=1-2"] {
             let site = Site::new();
-            // The launcher waits for its config, which comes through a named pipe.
+            // The config comes through a named pipe, which holds the launcher back until the interrupt.
             let script = format!(
                 "mkfifo late.toml
                 env --default-signal=INT steprun --async --config late.toml {flags} touch ran &
@@ -203,64 +212,77 @@ fn a_waiting_detached_step_or_sweep_can_be_stopped_and_is_shown_so() {
     });
 }
 
-mod root {
-    use super::*;
+#[test]
+fn a_name_stands_for_the_unfinished_steps_or_else_for_the_latest() {
+    isolated(|| {
+        let site = Site::new();
+        site.write("task", "echo $1; until [ -e end ]; do sleep 0.02; done; exit $1");
+        let script = "for status in 5 3; do steprun -Q --async -J twin sh task $status; done
+            stepctl logs twin 2>&1 | grep -c '2 steps are named'
+            touch end; stepctl wait 0 1; stepctl logs twin; stepctl wait twin; echo $?";
+        assert_eq!(lines(run(&site, script)), ["0", "1", "1", "3", "3"]);
+    });
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn a_full_home_loses_no_status_and_is_named() {
-        isolated(|| {
-            let site = Site::new();
-            let fill =
-                "mkdir .local; mount -t tmpfs -o size=16k home .local; cat /dev/zero >.local/big";
-            run(&site, fill).says(&["No space left"]);
-            for status in [0, 7] {
-                let script = format!("stepctl wait $(steprun --async sh -c 'exit {status}')");
-                run(&site, &script).exits(status).says(&["is lost until there is room"]);
-            }
-            run(&site, "steprun --async ./gone").exits(127).says(&["no room for the reason"]);
-            run(&site, "umount --lazy .local").succeeds();
-        });
-    }
+#[test]
+fn a_lost_step_of_an_earlier_release_is_called_lost() {
+    let site = Site::new();
+    let script =
+        "old=.local/state/steprun/$(uname -n)/4; mkdir -p $old; touch $old/output $old/status
+        stepctl wait 4";
+    run(&site, script).exits(137).says(&["step 4 is lost"]);
+    run(&site, "stepctl rerun 4").is_refused(&["command line of step 4 was not kept"]);
+}
 
-    mod compiler {
-        use crate::support::isolated;
-        use crate::{lines, on_gpus};
-
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn the_steps_of_a_detached_script_queue_for_gpus_that_others_held_at_its_start() {
-            isolated(|| {
-                // Bob holds one of two GPUs, and then both.
-                for held in [1, 2] {
-                    let script = format!(
-                        "mkdir -m 777 ada
-                        bob steprun --gres=gpu:{held} sh -c '. ./functions; touch up; until_exists end' &
-                        until_exists up
-                        id=$(ada env HOME=$PWD/ada steprun -Q --async sh -c \\
-                            'steprun -Q -G2 printenv STEPRUN_GPUS && steprun -Q -G1 printenv STEPRUN_GPUS')
-                        until_true 'stepctl steps | grep -q waiting || [ -s ada/.local/*/*/*/$id/status ]'
-                        touch end; wait
-                        ada env HOME=$PWD/ada stepctl wait $id; ada env HOME=$PWD/ada stepctl logs $id"
-                    );
-                    assert_eq!(lines(on_gpus(2, &script)), ["0,1", "0"]);
-                }
-            });
+#[test]
+#[ignore = "needs root"]
+fn a_full_home_loses_no_status_and_is_named() {
+    isolated(|| {
+        let site = Site::new();
+        let fill =
+            "mkdir .local; mount -t tmpfs -o size=16k home .local; cat /dev/zero >.local/big";
+        run(&site, fill).says(&["No space left"]);
+        for status in [0, 7] {
+            let script = format!("stepctl wait $(steprun --async sh -c 'exit {status}')");
+            run(&site, &script).exits(status).says(&["is lost until there is room"]);
         }
+        run(&site, "steprun --async ./gone").exits(127).says(&["no room for the reason"]);
+        run(&site, "umount --lazy .local").succeeds();
+    });
+}
 
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn no_one_can_read_or_cancel_another_users_step() {
-            isolated(|| {
-                let script = "umask 0; mkdir ada bob
-                    ada env HOME=$PWD/ada steprun --async --gres=gpu:1 ./task secret; until_exists secret
-                    for home in bob ada; do for verb in logs wait cancel; do
-                        bob env HOME=$PWD/$home stepctl $verb 0 || echo $?
-                    done; done | uniq -c | xargs
-                    bob find ada -name output 2>/dev/null || :
-                    touch secret.end; ada env HOME=$PWD/ada stepctl wait 0";
-                assert_eq!(lines(on_gpus(1, script)), ["0", "6 125"]);
-            });
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn the_steps_of_a_detached_script_queue_for_gpus_that_others_held_at_its_start() {
+    isolated(|| {
+        // Bob holds one of the two GPUs in the first round, and both GPUs in the second.
+        for held in [1, 2] {
+            let script = format!(
+                "mkdir -m 777 ada
+                bob steprun --gres=gpu:{held} sh -c '. ./functions; touch up; until_exists end' &
+                until_exists up
+                id=$(ada env HOME=$PWD/ada steprun -Q --async sh -c \\
+                    'steprun -Q -G2 printenv STEPRUN_GPUS && steprun -Q -G1 printenv STEPRUN_GPUS')
+                until_true 'stepctl steps | grep -q waiting || [ -s ada/.local/*/*/*/$id/status ]'
+                touch end; wait
+                ada env HOME=$PWD/ada stepctl wait $id; ada env HOME=$PWD/ada stepctl logs $id"
+            );
+            assert_eq!(lines(on_gpus(2, &script)), ["0,1", "0"]);
         }
-    }
+    });
+}
+
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn no_one_can_read_or_cancel_another_users_step() {
+    isolated(|| {
+        let script = "umask 0; mkdir ada bob
+            ada env HOME=$PWD/ada steprun --async --gres=gpu:1 ./task secret; until_exists secret
+            for home in bob ada; do for verb in logs wait cancel; do
+                bob env HOME=$PWD/$home stepctl $verb 0 || echo $?
+            done; done | uniq -c | xargs
+            bob find ada -name output 2>/dev/null || :
+            touch secret.end; ada env HOME=$PWD/ada stepctl wait 0";
+        assert_eq!(lines(on_gpus(1, script)), ["0", "6 125"]);
+    });
 }

@@ -150,6 +150,12 @@ impl Invocation {
             arguments: arguments.into_iter().map(OsText::from).collect(),
         })
     }
+
+    /// Returns the word `steprun`, followed by the arguments.
+    pub fn command_line(&self) -> Vec<OsString> {
+        let arguments = self.arguments.iter().map(OsText::to_os_string);
+        std::iter::once("steprun".into()).chain(arguments).collect()
+    }
 }
 
 /// A path or an argument in JSON: a string if it is valid UTF-8, and otherwise a list of bytes.

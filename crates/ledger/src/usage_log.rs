@@ -8,7 +8,7 @@
 //! the machine goes down before the step can append to the logs.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::rc::Rc;
@@ -76,6 +76,9 @@ fn append_line(history: &History, job: &str, readers: Readers, usage: &Usage) ->
     let names = LogNames::of(job, readers);
     let mut log = history.append_to(&names.newer, readers)?;
     let metadata = log.metadata()?;
+    if !is_of_folders_owner(&metadata, &history.folder) {
+        return Err(io::Error::other(format!("{} belongs to another user", names.newer)));
+    }
     if readers == Readers::Owner && metadata.mode() & 0o077 != 0 {
         history.close_earlier_logs()?;
     }
@@ -86,6 +89,12 @@ fn append_line(history: &History, job: &str, readers: Readers, usage: &Usage) ->
     }
     may_grow_to(metadata.len() + 2 * line.len() as u64)?;
     log.write_all(&line)
+}
+
+/// Whether a file belongs to the owner of its folder. Another user's file must neither receive the
+/// owner's commands nor pass for the owner's records, whose commands `stepctl rerun` runs.
+fn is_of_folders_owner(file: &Metadata, folder: &Directory) -> bool {
+    file.uid() == folder.metadata.uid()
 }
 
 /// Renames the full log, whose inode is `inode`, unless another step has just renamed it.
@@ -198,7 +207,10 @@ fn read_log(folder: &Directory, names: &LogNames, log: &mut UsageLog) -> io::Res
         return Ok(false);
     }
     log.is_trimmed |= folder.read_entry(&names.loss_mark)?.is_some();
-    for (file, _) in files.into_iter().flatten() {
+    for (file, metadata) in files.into_iter().flatten() {
+        if !is_of_folders_owner(&metadata, folder) {
+            continue;
+        }
         for line in BufReader::new(file.take(2 * ROTATE_AT_BYTES)).split(b'\n') {
             // After a crash, some file systems show zeros in place of the last lines appended.
             for text in line?.split(|&byte| byte == 0) {
@@ -226,9 +238,9 @@ fn read_interim_records(
         if !name.starts_with(&prefix) || !name.ends_with(INTERIM_SUFFIX) {
             continue;
         }
-        let Some((file, _)) = folder.read_entry(&name)? else { continue };
+        let Some((file, metadata)) = folder.read_entry(&name)? else { continue };
         let is_running = file.try_lock_shared().is_err();
-        if is_running {
+        if is_running || !is_of_folders_owner(&metadata, folder) {
             continue;
         }
         let mut line = Vec::new();

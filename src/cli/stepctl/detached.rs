@@ -1,34 +1,56 @@
 //! `stepctl wait` and `stepctl logs`, for steps that were started with `--async`.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use nix::unistd::geteuid;
 use serde_json::json;
 use steprun_ledger::StepView;
 use steprun_plan::message::{Notice, Refusal};
 
 use super::{JobFlags, JobSteps, LOGGER, print_json};
-use crate::exit;
-use crate::modes::detach::Detached;
+use crate::modes::detach::find::{self, DetachedStep};
+use crate::modes::detach::folder::Ending;
+use crate::step::lookup::{self, Candidate};
 
-/// In a job that was requeued ids begin again, so what is kept may be of an earlier step.
-fn find(job: &JobSteps, id: &str) -> Result<Detached> {
-    let step = Detached::find(job.id.as_deref(), id)?;
-    let is_other = |it: &StepView| it.id == id && it.launcher.is_some();
-    ensure!(
-        !(step.has_ended()? && job.ledger.steps(&job.node)?.iter().any(is_other)),
-        Refusal::bad_flag(format!("step {id} was not started with --async"))
-            .detail(format!("{} is of an earlier step {id}", step.output().display()))
-    );
-    Ok(step)
+/// How long `stepctl logs --follow` sleeps before it looks for more output.
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Returns the detached steps that the ids and names in `words` stand for.
+fn find_steps(job: &JobSteps, words: &[String]) -> Result<Vec<DetachedStep>> {
+    let mut steps = Vec::new();
+    for word in words {
+        let remedy = "give the id that steprun printed, or the name; from outside a job, add --job";
+        steps.extend(find::by_id_or_name(job.id.as_deref(), word, remedy)?);
+    }
+    // The folders are read before the ledger, so a step that ends in between is not refused.
+    let ended: Vec<&DetachedStep> = steps.iter().filter(|step| step.has_ended()).collect();
+    if !ended.is_empty() {
+        ensure_ids_not_reused(&ended, &job.ledger.steps(&job.node)?)?;
+    }
+    Ok(steps)
 }
 
-/// Wait for steps that --async started, and exit with the highest of their statuses
+/// In a job that was requeued, ids begin again. This refuses the id of a detached step that has
+/// ended if that id now belongs to a live step.
+fn ensure_ids_not_reused(ended: &[&DetachedStep], live: &[StepView]) -> Result<(), Refusal> {
+    for step in ended {
+        let id = &step.id;
+        if live.iter().any(|other| other.id == *id && other.launcher.is_some()) {
+            let output = step.folder.output();
+            return Err(Refusal::bad_flag(format!("step {id} was not started with --async"))
+                .detail(format!("{} is the output of an earlier step {id}", output.display())));
+        }
+    }
+    Ok(())
+}
+
+/// Wait for detached steps, and exit with their highest status
 #[derive(clap::Args)]
 pub struct Wait {
-    /// The id that steprun printed
+    /// The id that steprun printed, or the step's name
     #[arg(value_name = "STEP", required = true)]
     steps: Vec<String>,
     #[command(flatten)]
@@ -37,39 +59,39 @@ pub struct Wait {
 
 impl Wait {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
-        let job = self.flags.find()?;
-        let steps = self.steps.iter().map(|step| find(&job, step));
-        let steps = steps.collect::<Result<Vec<_>>>()?;
-        let mut statuses = Vec::new();
-        for (id, step) in self.steps.iter().zip(&steps) {
-            let status = step.wait()?;
-            if status.is_none() {
+        let mut highest_status = 0;
+        let mut ends = Vec::new();
+        for step in find_steps(&self.flags.find()?, &self.steps)? {
+            let id = &step.id;
+            let ending = step.folder.wait()?;
+            if ending == Ending::Lost {
                 LOGGER.say(&Notice::warning(format!(
-                    "step {id} left no status: it was killed with its session or its job, or by a reboot"
+                    "step {id} is lost: a reboot ended it, or it was killed with its session or \
+                     its job; `stepctl rerun {id}` starts it again"
                 )));
             }
-            statuses.push(status.unwrap_or(exit::for_signal(libc::SIGKILL)));
+            let status = ending.status();
+            highest_status = highest_status.max(status);
+            ends.push(json!({"id": id, "status": status, "lost": ending == Ending::Lost}));
         }
         if self.flags.common.json {
-            let ends = self
-                .steps
-                .iter()
-                .zip(&statuses)
-                .map(|(id, status)| json!({"id": id, "status": status}));
-            print_json(out, &json!({"version": 1, "steps": Vec::from_iter(ends)}))?;
+            print_json(out, &json!({"version": 1, "steps": ends}))?;
         }
-        Ok(statuses.into_iter().max().unwrap_or(0))
+        Ok(highest_status)
     }
 }
 
-/// Print the output of a step that --async started
+/// Print the output of a step or sweep that was started with --async
 #[derive(clap::Args)]
 #[command(mut_arg("json", |flag| flag.hide(true).conflicts_with("step")))]
 pub struct Logs {
-    /// Go on printing it until the step has ended
+    /// Keep printing new output until the step has ended
     #[arg(short, long)]
     follow: bool,
-    /// The id that steprun printed
+    /// Of a sweep's output, print only the lines of the item with this index
+    #[arg(long, value_name = "INDEX")]
+    item: Option<u32>,
+    /// The id that steprun printed, or the step's name
     #[arg(value_name = "STEP")]
     step: String,
     #[command(flatten)]
@@ -78,18 +100,61 @@ pub struct Logs {
 
 impl Logs {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
-        let step = find(&self.flags.find()?, &self.step)?;
-        let path = step.output();
-        let mut output =
-            File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let steps = find_steps(&self.flags.find()?, std::slice::from_ref(&self.step))?;
+        let step = lookup::one(&self.step, geteuid().as_raw(), &steps)?.unwrap_or(&steps[0]);
+        let path = step.folder.output();
+        let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let mut output = BufReader::new(file);
+        let mut item_filter = self.item.map(ItemFilter::new);
         loop {
-            let is_last = !self.follow || step.has_ended()?;
-            io::copy(&mut output, out)?;
-            if is_last {
+            // The step's end is checked before the copy, so that the copy has the last output.
+            let is_last_copy = !self.follow || step.has_ended();
+            if let Some(filter) = &mut item_filter {
+                filter.copy(&mut output, out, is_last_copy)?;
+            } else {
+                io::copy(&mut output, out)?;
+            }
+            if is_last_copy {
                 return Ok(0);
             }
             out.flush()?;
-            std::thread::sleep(Duration::from_millis(100));
+            std::thread::sleep(FOLLOW_INTERVAL);
+        }
+    }
+}
+
+/// Picks one item's lines out of a detached sweep's output. Each line of item 3 starts with `[3]`,
+/// or in a grid with the item's values too, as in `[3 lr=0.1]`.
+struct ItemFilter {
+    labels: [String; 2],
+    /// The start of a line whose end the sweep has not written yet.
+    line: Vec<u8>,
+}
+
+impl ItemFilter {
+    fn new(index: u32) -> Self {
+        Self { labels: [format!("[{index}]"), format!("[{index} ")], line: Vec::new() }
+    }
+
+    /// Copies the item's lines. A last line with no newline is kept back unless `is_last_copy`.
+    fn copy(
+        &mut self,
+        output: &mut impl BufRead,
+        out: &mut dyn Write,
+        is_last_copy: bool,
+    ) -> io::Result<()> {
+        loop {
+            output.read_until(b'\n', &mut self.line)?;
+            let is_whole = self.line.ends_with(b"\n");
+            if is_whole || is_last_copy {
+                if self.labels.iter().any(|label| self.line.starts_with(label.as_bytes())) {
+                    out.write_all(&self.line)?;
+                }
+                self.line.clear();
+            }
+            if !is_whole {
+                return Ok(());
+            }
         }
     }
 }

@@ -43,20 +43,8 @@ impl Options {
     }
 
     fn print_once(&self, out: &mut dyn Write, job: &JobSteps, access: &GpuAccess) -> Result<()> {
-        // The driver can take seconds to answer, so the ledger is read second to keep it fresh.
-        let mut answers = job.node.activity(&access.reachable).into_iter();
-        let steps = job.ledger.steps(&job.node)?;
-        let holds = job.ledger.gpu_holds(&job.node)?;
-
-        let mut gpus = Vec::new();
-        for index in job.node.gpu_indices() {
-            let answer = if access.reachable.contains(&index) { answers.next() } else { None };
-            gpus.push(gpu_view(index, answer, job, access, &steps, &holds));
-        }
-        let waiting_steps =
-            steps.iter().filter(|step| step.is_waiting && !step.uses.gpus.is_empty()).count();
-        let view = MachineView { gpus, waiting_steps, restriction: &access.restriction };
-
+        let snapshot = Snapshot::take(job, access)?;
+        let view = snapshot.view(job, access);
         let is_watching = self.watch.is_some();
         if self.flags.common.json && is_watching {
             writeln!(out, "{}", view.json())?;
@@ -71,8 +59,39 @@ impl Options {
     }
 }
 
+/// What the driver and the ledger said about the machine's GPUs at one moment.
+pub struct Snapshot {
+    /// The driver's answer for each GPU that the caller can reach, in ascending order of the GPUs.
+    answers: Vec<Result<Activity, Failure>>,
+    pub steps: Vec<StepView>,
+    holds: Vec<GpuHold>,
+}
+
+impl Snapshot {
+    pub fn take(job: &JobSteps, access: &GpuAccess) -> Result<Self> {
+        // The driver can take seconds to answer, so the ledger is read second to keep it fresh.
+        let answers = job.node.activity(&access.reachable);
+        let steps = job.ledger.steps(&job.node)?;
+        let holds = job.ledger.gpu_holds(&job.node)?;
+        Ok(Self { answers, steps, holds })
+    }
+
+    /// Puts together the driver's answer, the holders and the outsiders of each GPU.
+    pub fn view<'a>(&'a self, job: &'a JobSteps, access: &'a GpuAccess) -> MachineView<'a> {
+        let mut answers = self.answers.iter().cloned();
+        let mut gpus = Vec::new();
+        for index in job.node.gpu_indices() {
+            let answer = if access.reachable.contains(&index) { answers.next() } else { None };
+            gpus.push(gpu_view(index, answer, job, access, &self.steps, &self.holds));
+        }
+        let waiting = self.steps.iter().filter(|step| step.is_waiting);
+        let waiting_steps = waiting.filter(|step| !step.uses.gpus.is_empty()).count();
+        MachineView { gpus, waiting_steps, restriction: &access.restriction }
+    }
+}
+
 /// Which of the machine's GPUs the caller may use, and who has the say over the other GPUs.
-struct GpuAccess {
+pub struct GpuAccess {
     /// The GPUs that a step of the caller could be given.
     usable: Vec<NodeIndex>,
     /// Why `usable` is not all of the machine's GPUs, in words.
@@ -86,7 +105,7 @@ struct GpuAccess {
 }
 
 impl GpuAccess {
-    fn find(flags: &JobFlags, job: &JobSteps) -> Result<Self> {
+    pub fn find(flags: &JobFlags, job: &JobSteps) -> Result<Self> {
         let all_gpus: Vec<NodeIndex> = job.node.gpu_indices().collect();
         let mut access = Self {
             usable: all_gpus.clone(),

@@ -1,4 +1,4 @@
-//! `stepctl job`.
+//! `stepctl job`: shows the job that steprun finds itself in, and where each fact came from.
 
 use std::io::Write;
 
@@ -9,6 +9,10 @@ use steprun_plan::message::{printable, ranges};
 
 use super::{AllocationFlag, Common, LOGGER, TopologyFlag, print_json};
 use crate::step::user::User;
+
+/// A value of more characters than this does not widen its column, so that one long list of nodes
+/// or CPUs does not push all the sources off the screen.
+const MAX_VALUE_WIDTH: usize = 40;
 
 /// Show the job's allocation, and where each fact came from
 #[derive(clap::Args)]
@@ -30,16 +34,18 @@ impl Options {
         if self.common.json {
             print_json(out, &as_json(&allocation, user))?;
         } else {
-            print_table(out, &rows(&allocation, user))?;
+            print_facts(out, &facts(&allocation, user))?;
         }
         Ok(0)
     }
 }
 
 fn as_json(allocation: &Job, user: Option<User>) -> serde_json::Value {
-    let defaults: serde_json::Map<_, _> = (allocation.inherited.iter())
-        .map(|it| (it.flag.to_owned(), json!({"value": it.value, "source": it.source})))
-        .collect();
+    let mut defaults = serde_json::Map::new();
+    for default in &allocation.inherited {
+        let value = json!({"value": default.value, "source": default.source});
+        defaults.insert(default.flag.to_owned(), value);
+    }
     json!({
         "version": 1,
         "manager": allocation.manager,
@@ -57,48 +63,61 @@ fn as_json(allocation: &Job, user: Option<User>) -> serde_json::Value {
     })
 }
 
-/// A fact's name, its value and its source.
-fn rows(allocation: &Job, user: Option<User>) -> Vec<[String; 3]> {
-    let sources = &allocation.sources;
-    let mut rows = Vec::new();
-    let mut add = |name: &str, value: Option<String>, source: Option<&str>| {
-        rows.extend(value.map(|value| [name, &value, source.unwrap_or_default()].map(printable)));
-    };
-    let gpus = ranges(allocation.gpus.iter().map(|gpu| gpu.0));
-    let count = allocation.cpu_count.map(|count| format!("{count} at once"));
-    let user = user.map(|user| format!("uid {}, gid {}", user.identity.uid, user.identity.gid));
-    add("manager", Some(allocation.manager.unwrap_or("none").into()), None);
-    add("job", allocation.job.clone(), sources.job.as_deref());
-    add("inside step", allocation.parent_step.clone(), Some("STEPRUN_STEP_ID"));
-    add(
-        "nodes",
-        sources.nodes.as_ref().map(|_| allocation.nodes.to_string()),
-        sources.nodes.as_deref(),
-    );
-    add("CPUs", Some(allocation.cpus.to_string()), Some(&sources.cpus));
-    add("CPU count", count, sources.cpu_count.as_deref());
-    add("GPUs", Some(if gpus.is_empty() { "none".into() } else { gpus }), Some(&sources.gpus));
-    add("memory", allocation.memory.map(|memory| memory.rounded()), sources.memory.as_deref());
-    add("user", user, None);
-    for default in &allocation.inherited {
-        add(
-            "default",
-            Some(format!("--{}={}", default.flag, default.value)),
-            Some(&default.source),
-        );
-    }
-    rows
+/// One line of the output of `stepctl job`.
+struct Fact {
+    name: &'static str,
+    value: String,
+    /// The variable, file or kernel interface that the value came from. May be empty.
+    source: String,
 }
 
-fn print_table(out: &mut dyn Write, rows: &[[String; 3]]) -> Result<()> {
-    const WIDEST_COLUMN: usize = 40;
-    let width = |column: usize| {
-        let widths = rows.iter().map(|row| row[column].chars().count());
-        widths.filter(|width| *width <= WIDEST_COLUMN).max().unwrap_or(0)
-    };
-    let (names, values) = (width(0), width(1));
-    for [name, value, source] in rows {
-        writeln!(out, "{}", format!("{name:names$}  {value:values$}  {source}").trim_end())?;
+impl Fact {
+    fn new(name: &'static str, value: &str, source: Option<&str>) -> Self {
+        Self { name, value: printable(value), source: printable(source.unwrap_or_default()) }
+    }
+}
+
+fn facts(allocation: &Job, user: Option<User>) -> Vec<Fact> {
+    let sources = &allocation.sources;
+    let mut facts = vec![Fact::new("manager", allocation.manager.unwrap_or("none"), None)];
+    if let Some(job) = &allocation.job {
+        facts.push(Fact::new("job", job, sources.job.as_deref()));
+    }
+    if let Some(step) = &allocation.parent_step {
+        facts.push(Fact::new("inside step", step, Some("STEPRUN_STEP_ID")));
+    }
+    if let Some(source) = &sources.nodes {
+        facts.push(Fact::new("nodes", &allocation.nodes.to_string(), Some(source)));
+    }
+    facts.push(Fact::new("CPUs", &allocation.cpus.to_string(), Some(&sources.cpus)));
+    if let Some(count) = allocation.cpu_count {
+        let count = format!("{count} at once");
+        facts.push(Fact::new("CPU count", &count, sources.cpu_count.as_deref()));
+    }
+    let gpus = ranges(allocation.gpus.iter().map(|gpu| gpu.0));
+    let gpus = if gpus.is_empty() { "none" } else { &gpus };
+    facts.push(Fact::new("GPUs", gpus, Some(&sources.gpus)));
+    if let Some(memory) = allocation.memory {
+        facts.push(Fact::new("memory", &memory.rounded(), sources.memory.as_deref()));
+    }
+    if let Some(user) = user {
+        let ids = format!("uid {}, gid {}", user.identity.uid, user.identity.gid);
+        facts.push(Fact::new("user", &ids, None));
+    }
+    for default in &allocation.inherited {
+        let flag = format!("--{}={}", default.flag, default.value);
+        facts.push(Fact::new("default", &flag, Some(&default.source)));
+    }
+    facts
+}
+
+fn print_facts(out: &mut dyn Write, facts: &[Fact]) -> Result<()> {
+    let name_width = facts.iter().map(|fact| fact.name.len()).max().unwrap_or(0);
+    let value_widths = facts.iter().map(|fact| fact.value.chars().count());
+    let value_width = value_widths.filter(|&width| width <= MAX_VALUE_WIDTH).max().unwrap_or(0);
+    for Fact { name, value, source } in facts {
+        let line = format!("{name:name_width$}  {value:value_width$}  {source}");
+        writeln!(out, "{}", line.trim_end())?;
     }
     Ok(())
 }

@@ -7,7 +7,9 @@ mod flags;
 mod gpus;
 mod help;
 mod job;
+mod metrics;
 mod node;
+mod rerun;
 mod selection;
 mod signal;
 mod steps;
@@ -45,7 +47,9 @@ enum Command {
     Cancel(cancel::Options),
     Wait(detached::Wait),
     Logs(detached::Logs),
+    Rerun(rerun::Options),
     Usage(usage::Options),
+    Metrics(metrics::Options),
     /// Answer a question from steprun's plugin for Slurm
     #[command(hide = true)]
     SlurmHook {
@@ -66,7 +70,9 @@ impl Stepctl {
             Command::Cancel(options) => options.run(out),
             Command::Wait(options) => options.run(out),
             Command::Logs(options) => options.run(out),
+            Command::Rerun(options) => options.run(),
             Command::Usage(options) => options.run(out),
+            Command::Metrics(options) => options.run(out),
             Command::SlurmHook { words } => {
                 let words: Vec<String> =
                     words.iter().map(|word| word.to_string_lossy().into()).collect();

@@ -1,46 +1,51 @@
-//! `stepctl usage`: from the steps' own records on this node, and from Slurm's accounting.
+//! `stepctl usage`: reports what was held and used, from steprun's usage logs on this node and
+//! from Slurm's accounting.
 
 use std::io::Write;
 
 use anyhow::{Result, bail};
+use nix::unistd::geteuid;
 use serde::Serialize;
 use serde_json::json;
-use steprun_ledger::{JobLedger, UsageLog, seconds_since_1970};
+use steprun_discover::accounting::{self, AccountedJob, Query, Unavailable, Waste};
+use steprun_ledger::{EndedBy, JobLedger, Usage, UsageLog, seconds_since_1970};
 use steprun_plan::message::{Notice, Refusal, counted};
 
+use super::selection::parse_user;
 use super::{JobFlags, LOGGER, print_json};
+use crate::modes::detach::find;
+use crate::modes::detach::folder::Ending;
 use crate::render::job_usage::{self, JobUsage};
 use crate::render::usage::time;
-use crate::render::{slurm_usage, waste};
-use steprun_discover::accounting::{self, AccountedJob, Query, Unavailable, Waste};
+use crate::render::{shell_words, slurm_usage, waste};
 
-/// Sum up what jobs and steps held and used
+/// List ended steps or Slurm jobs, with what they held and used
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     flags: JobFlags,
-    /// All that ended in the last so long, as in 7d, 12h or 30m: Slurm's jobs, or else this node's steps
+    /// Show what ended within TIME, such as 7d, 12h or 30m: Slurm's jobs if sacct is installed, and otherwise this machine's steps
     #[arg(long, value_name = "TIME", value_parser = parse_period)]
     #[arg(conflicts_with_all = ["job", "allocation"])]
     since: Option<u64>,
-    /// With --since, rank the users by what they held and left unused
+    /// With --since, sum each user's GPU-hours, CPU-hours and memory, held and unused
     #[arg(long, requires = "since")]
     by_user: bool,
     /// Read only steprun's records on this node, and not Slurm's accounting
     #[arg(long)]
     local: bool,
-    /// Only this user's, by name or uid
+    /// Show only the steps or jobs of this user, given by name or uid
     #[arg(long, value_name = "USER", value_parser = parse_user)]
     user: Option<u32>,
-    /// Only those with this name
+    /// Show only the steps or jobs with this name
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
-    /// Only those that failed
+    /// Show only the steps or jobs that failed or were lost
     #[arg(long)]
     failed: bool,
 }
 
-/// The JSON of the steps' records, with what Slurm knows of the job.
+/// The output of `--json` for one job: steprun's records of the steps, and Slurm's record of the job.
 #[derive(Serialize)]
 struct WithSlurmJobs<'a> {
     #[serde(flatten)]
@@ -48,6 +53,7 @@ struct WithSlurmJobs<'a> {
     slurm_jobs: Vec<AdvisedJob<'a>>,
 }
 
+/// A job from Slurm's accounting in JSON, with the hours that the job left unused and the advice.
 #[derive(Serialize)]
 struct AdvisedJob<'a> {
     #[serde(flatten)]
@@ -70,13 +76,14 @@ impl Options {
         Ok(0)
     }
 
-    /// The period of `--since` and the jobs that ended in it, unless Slurm is not to be asked.
+    /// Returns the seconds of `--since` and the Slurm jobs that ended in that time. Returns `None`
+    /// without `--since`, with `--local`, or if `sacct` is not installed.
     fn recent_slurm_jobs(&self) -> Result<Option<(u64, Vec<AccountedJob>)>> {
         let Some(seconds) = self.since else { return Ok(None) };
         if self.local {
             return Ok(None);
         }
-        // Slurm takes a start in 1970 for none.
+        // sacct treats a start time in 1970 as no start time, so the period is kept well after 1970.
         let seconds = seconds.min(seconds_since_1970() / 2);
         let earliest = seconds_since_1970() - seconds;
         let mut jobs = match accounting::query(&Query::Since { seconds, user: self.user }) {
@@ -107,14 +114,14 @@ impl Options {
             return self.print_users(out, "jobs", runs);
         }
         if self.flags.common.json {
-            let jobs = Vec::from_iter(jobs.iter().map(advised));
+            let jobs: Vec<AdvisedJob> = jobs.iter().map(advised).collect();
             return print_json(out, &json!({"version": 1, "slurm_jobs": jobs}));
         }
         let subject = format!("the last {}", time(period as f64));
         Ok(out.write_all(slurm_usage::ranked_jobs(&subject, jobs).as_bytes())?)
     }
 
-    /// `unit` says what each of `runs` is: `jobs` or `steps`.
+    /// Prints the sums for each user. `unit` is `jobs` or `steps`, whichever `runs` contains.
     fn print_users(
         &self,
         out: &mut dyn Write,
@@ -128,10 +135,10 @@ impl Options {
         Ok(out.write_all(waste::table(&unit.to_uppercase(), &users).as_bytes())?)
     }
 
-    /// One job's steps on this node and, for `--job`, what Slurm knows of the job.
+    /// Prints the steps of one job on this node and, with `--job`, Slurm's record of the job.
     fn print_job(&self, out: &mut dyn Write) -> Result<()> {
         let (id, ledger) = self.ledger()?;
-        let log = self.chosen_steps(&ledger)?;
+        let log = self.chosen_steps(id.as_deref(), &ledger)?;
         if self.by_user {
             return self.print_users(out, "steps", job_usage::waste_of_each(&log.steps));
         }
@@ -153,7 +160,8 @@ impl Options {
         Ok(out.write_all(text.as_bytes())?)
     }
 
-    /// A job that is named needs no look at the node, which may be a login node.
+    /// Returns the id and the ledger of the job to report on. With `--job` the node is not examined,
+    /// because the node may be a login node.
     fn ledger(&self) -> Result<(Option<String>, JobLedger)> {
         let Some(id) = &self.flags.job else {
             let job = self.flags.find()?;
@@ -163,8 +171,12 @@ impl Options {
         Ok((Some(id.clone()), JobLedger::by_id(config.state_dir.as_deref(), id)?))
     }
 
-    fn chosen_steps(&self, ledger: &JobLedger) -> Result<UsageLog> {
+    /// Reads the job's usage logs, and keeps the steps that the flags select.
+    fn chosen_steps(&self, job: Option<&str>, ledger: &JobLedger) -> Result<UsageLog> {
         let mut log = ledger.usage()?;
+        if job.is_none() {
+            mark_lost_detached_steps(&mut log.steps);
+        }
         let earliest = self.since.map_or(0, |period| seconds_since_1970().saturating_sub(period));
         log.steps.retain(|step| {
             self.user.is_none_or(|uid| uid == step.uid)
@@ -177,13 +189,13 @@ impl Options {
             LOGGER.say(&Notice::warning(format!("left out {records}")));
         }
         if log.is_trimmed {
-            LOGGER.say(&Notice::warning("the job's oldest records were dropped to save space"));
+            LOGGER.say(&Notice::warning("the oldest records were dropped to save space"));
         }
         Ok(log)
     }
 
-    /// The jobs that `--job` names. Trouble with `sacct` is only a warning, because Slurm drains a
-    /// node whose epilog fails.
+    /// Returns Slurm's records of the jobs that `--job` names. A failure of `sacct` is only a warning,
+    /// because this command may run in an epilog, and Slurm drains a node whose epilog fails.
     fn slurm_jobs(&self) -> Vec<AccountedJob> {
         let Some(id) = &self.flags.job else { return Vec::new() };
         if self.local || !accounting::is_job_id(id) {
@@ -200,17 +212,46 @@ impl Options {
     }
 }
 
+/// Marks the calling user's detached steps that left no exit status as lost. A lost step that has
+/// no record, because it was still waiting or had only just started, gets a record with no usage.
+fn mark_lost_detached_steps(steps: &mut Vec<Usage>) {
+    let uid = geteuid().as_raw();
+    // A user with no home directory has no detached steps.
+    for lost in find::lost(None).unwrap_or_default() {
+        let Some(submission) = lost.submission else { continue };
+        let first_later = steps.partition_point(|step| step.started < submission.submitted);
+        let mut later = steps[first_later..].iter_mut();
+        let record = match later.find(|step| step.step == lost.id && step.uid == uid) {
+            Some(record) => record,
+            None => {
+                let invocation = submission.invocation;
+                let command = invocation.as_ref().map(|call| shell_words(&call.command_line()));
+                let record = Usage {
+                    version: 1,
+                    step: lost.id,
+                    name: submission.name,
+                    command,
+                    invocation,
+                    uid,
+                    started: submission.submitted,
+                    ..Usage::default()
+                };
+                steps.insert(first_later, record);
+                &mut steps[first_later]
+            }
+        };
+        record.status = Ending::Lost.status();
+        record.ended_by = Some(EndedBy::Lost);
+    }
+}
+
+/// Sorts jobs so that the job that left the most unused comes first.
 fn worst_first(mut jobs: Vec<AccountedJob>) -> Vec<AccountedJob> {
     jobs.sort_by(|one, other| Waste::of(one).worst_first(&Waste::of(other)));
     jobs
 }
 
-fn parse_user(text: &str) -> Result<u32, &'static str> {
-    let named = nix::unistd::User::from_name(text).ok().flatten().map(|user| user.uid.as_raw());
-    named.or(text.parse().ok()).ok_or("there is no such user")
-}
-
-/// The seconds in `7d` and its like.
+/// Reads the value of `--since`, such as `7d`, as a number of seconds.
 fn parse_period(text: &str) -> Result<u64, &'static str> {
     const UNITS: [(char, u64); 5] =
         [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400), ('w', 604_800)];

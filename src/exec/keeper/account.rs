@@ -1,9 +1,9 @@
-//! What a finished step used: its record, and word of a kill for memory.
+//! Measures what a step has used, and writes the step's record for `stepctl usage`.
 
 use std::time::Instant;
 
 use steprun_discover::machine::meter::GpuMeter;
-use steprun_ledger::{EndedBy, Measured, MeasuredGpu, Usage, seconds_since_1970};
+use steprun_ledger::{EndedBy, Invocation, Measured, MeasuredGpu, Usage, seconds_since_1970};
 use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 use steprun_sys::sender::Origin;
@@ -21,7 +21,8 @@ use crate::multinode::outer::variable;
 use crate::render;
 use crate::step::confine::Counters;
 
-/// Records the usage of a step that has ended with `status`, and for `cause` if we ended it.
+/// Appends the record of a step that has ended with `status` to the usage log, and returns the
+/// record. `cause` says why steprun ended the tasks, if it did.
 pub fn record_usage(
     admitted: &AdmittedStep<'_>,
     supervisor: &mut Supervisor<'_>,
@@ -37,50 +38,65 @@ pub fn record_usage(
         ended_by: ended_by(admitted, supervisor.signals, cause),
         ..measure(admitted, supervisor.started, supervisor.meter.as_ref(), &counters)
     };
+    // A container that a daemon runs is outside the step's cgroups, so the figures miss its work.
     if containers.is_some_and(|containers| containers.are_outside) {
         measured.cpu_time = None;
         measured.peak_memory = None;
     }
     warn_of_memory(admitted, &counters, &mut supervisor.messages);
-    let usage = admitted.ticket.usage(&admitted.step.facts.node, &admitted.plan, &measured);
+    let mut usage = usage_record(admitted, &measured);
     if let Err(error) = admitted.ticket.record_usage(&usage) {
         supervisor.messages.say(Notice::warning(format!("{error:#}")));
     }
     supervisor.interim = None;
     supervisor.meter = None;
+    // The report has no use for steprun's command line, and may be sent to another node.
+    usage.invocation = None;
     usage
 }
 
-/// A manager ends a job with `SIGKILL` for all its processes, which leaves none to record the
-/// step's usage. So in a job, a record is written now and kept up to date.
+/// Has the supervisor keep a record of the step's usage so far. That record is all that is left if
+/// the machine goes down, or if a resource manager sends `SIGKILL` to all the step's processes.
 pub fn keep_interim_record<'a>(admitted: &'a AdmittedStep<'_>, supervisor: &mut Supervisor<'a>) {
-    if admitted.step.facts.allocation.job.is_none() {
-        return;
-    }
     let Some(record) = admitted.ticket.interim_record() else { return };
+    let is_in_a_job = admitted.step.facts.allocation.job.is_some();
+    let sudden_end = if is_in_a_job { EndedBy::Kill } else { EndedBy::Lost };
     let Supervisor { cgroups, signals, started, .. } = *supervisor;
-    // The record that the step would deserve if it were killed now.
-    let describe = Box::new(move |meter: Option<&GpuMeter>, peak_resident: Bytes| {
+    let usage_if_killed_now = Box::new(move |meter: Option<&GpuMeter>, peak_resident: Bytes| {
         let counters = cgroups.counters();
         let measured = Measured {
             peak_memory: counters.peak_memory.or_else(|| resident_peak(meter, peak_resident)),
             status: exit::for_signal(libc::SIGKILL),
-            ended_by: ended_by(admitted, signals, None).or(Some(EndedBy::Kill)),
+            ended_by: ended_by(admitted, signals, None).or(Some(sudden_end)),
             ..measure(admitted, started, meter, &counters)
         };
-        admitted.ticket.usage(&admitted.step.facts.node, &admitted.plan, &measured)
+        usage_record(admitted, &measured)
     });
-    supervisor.interim = Some(Interim::new(record, describe));
-    supervisor.update_interim_record();
+    supervisor.interim = Some(Interim::new(record, usage_if_killed_now));
+    // A job can be killed at any moment. Outside a job the record is on a disk, so the first write
+    // is put off until the step has run for a while, and short steps pay nothing.
+    if is_in_a_job {
+        supervisor.update_interim_record();
+    }
 }
 
-/// The higher of `earlier` and what the step's processes have now. `None` before any has started.
-fn resident_peak(meter: Option<&GpuMeter>, earlier: Bytes) -> Option<Bytes> {
-    let peak = earlier.max(descendants::resident_memory(meter.and_then(GpuMeter::sampler)));
-    (peak.0 > 0).then_some(peak)
+/// Puts together the step's plan, its measured figures and the way in which steprun was called.
+fn usage_record(admitted: &AdmittedStep<'_>, measured: &Measured) -> Usage {
+    Usage {
+        invocation: Invocation::of_this_process(),
+        sweep: admitted.step.item.and_then(|spec| spec.item.sweep.clone()),
+        ..admitted.ticket.usage(&admitted.step.facts.node, &admitted.plan, measured)
+    }
 }
 
-/// The figures that the kernel and the GPUs' driver have counted since `started`.
+/// Returns the higher of `earlier_peak` and the memory that the step's processes have resident now.
+/// Returns `None` before any of the step's processes has started.
+fn resident_peak(meter: Option<&GpuMeter>, earlier_peak: Bytes) -> Option<Bytes> {
+    let peak = earlier_peak.max(descendants::resident_memory(meter.and_then(GpuMeter::sampler)));
+    if peak.0 > 0 { Some(peak) } else { None }
+}
+
+/// Returns the figures that the kernel and the GPU driver have counted since `started`.
 fn measure(
     admitted: &AdmittedStep<'_>,
     started: Instant,
@@ -103,12 +119,14 @@ fn measure(
     }
 }
 
-/// Whether a request to end, if one has come, means that the step's work is not done. Nobody
-/// watches a detached step or a sweep's item, so for those any request does.
+/// Whether a signal that asks the step to end counts as a cancellation, which fails the step. The
+/// signal of `stepctl cancel` always counts. Any such signal counts for a detached step or a
+/// sweep's item, because nobody is watching who could tell that the work was cut short.
 pub fn is_cancelled(admitted: &AdmittedStep<'_>, signals: &Signals) -> bool {
     signals.was_cancelled() || admitted.step.spec.sweep.detach || admitted.step.item.is_some()
 }
 
+/// Returns what has ended the step, or `None` if the tasks ended by themselves.
 fn ended_by(
     admitted: &AdmittedStep<'_>,
     signals: &Signals,
@@ -126,22 +144,33 @@ fn ended_by(
     }
 }
 
-/// Slurm's signal does not say why it was sent, so this goes by the limit that the job began with.
+/// Whether the Slurm job's time limit has passed. Slurm's signal does not say why it was sent, so
+/// this compares the clock with the end time that the job had when the step started.
 fn has_job_run_out() -> bool {
     let end = variable("SLURM_JOB_END_TIME").and_then(|time| time.parse::<u64>().ok());
     end.is_some_and(|end| seconds_since_1970() >= end)
 }
 
+/// Warns if the kernel has killed any of the step's processes for lack of memory.
 pub fn warn_of_memory(admitted: &AdmittedStep<'_>, counters: &Counters, messages: &mut Messages) {
-    let figures = [admitted.plan.confinement.memory, counters.peak_memory];
-    let [limit, peak] = figures.map(|bytes| bytes.map_or("unknown".into(), Bytes::rounded));
-    messages.say(Notice::warning(match counters.met_own_limit {
-        None => return,
-        Some(true) => format!(
-            "the step ran out of memory, and the kernel killed part of it: limit {limit}, peak {peak}; ask for more with --mem"
-        ),
-        Some(false) => format!(
-            "the job or the node ran out of memory, and the kernel killed part of the step, whose peak was {peak}; give the job more, or run less beside it"
-        ),
-    }));
+    let Some(met_own_limit) = counters.met_own_limit else { return };
+    let limit = admitted.plan.confinement.memory.map_or("unknown".into(), Bytes::rounded);
+    let peak = counters.peak_memory.map_or("unknown".into(), Bytes::rounded);
+    let text = if met_own_limit {
+        format!(
+            "the step ran out of memory, and the kernel killed part of it: limit {limit}, \
+             peak {peak}; ask for more with --mem"
+        )
+    } else if admitted.step.facts.allocation.job.is_some() {
+        format!(
+            "the job or the node ran out of memory, and the kernel killed part of the step, \
+             whose peak was {peak}; give the job more, or run less beside the step"
+        )
+    } else {
+        format!(
+            "the machine or your session ran out of memory, and the kernel killed part of the \
+             step, whose peak was {peak}; run less beside the step"
+        )
+    };
+    messages.say(Notice::warning(text));
 }

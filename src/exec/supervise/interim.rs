@@ -1,4 +1,4 @@
-//! A record of a step's usage so far, for the case that its manager kills all its processes at once.
+//! Keeps a record of a step's usage so far, in case all the step's processes are killed at once.
 
 use std::time::{Duration, Instant};
 
@@ -23,7 +23,7 @@ pub struct Interim<'a> {
 
 impl<'a> Interim<'a> {
     pub fn new(record: InterimRecord, describe: DescribeUsage<'a>) -> Self {
-        Self { record, describe, due: Instant::now() }
+        Self { record, describe, due: Instant::now() + USUAL_INTERVAL }
     }
 
     /// A failure is not reported: the final record would meet the same one, and does report it.

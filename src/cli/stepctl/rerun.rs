@@ -1,0 +1,170 @@
+//! `stepctl rerun`: runs steprun again with the arguments and the directory of an earlier step.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use steprun_ledger::{Invocation, Usage};
+use steprun_plan::message::{Notice, Refusal, printable};
+
+use super::{JobFlags, JobSteps, LOGGER};
+use crate::modes::detach::find;
+use crate::render::shell_words;
+use crate::step::lookup::{self, Candidate};
+
+/// Start a step again, with the same command line and directory
+#[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.hide(true).conflicts_with("step")))]
+pub struct Options {
+    /// The step's id, or a name for the latest step with that name
+    #[arg(value_name = "STEP")]
+    step: String,
+    /// Flags of steprun that add to the step's flags or replace them, as in -- --mem=20G
+    #[arg(last = true, value_name = "FLAG")]
+    new_flags: Vec<OsString>,
+    #[command(flatten)]
+    flags: JobFlags,
+}
+
+/// A step or sweep of the calling user that is in the usage log or has a detached step's folder.
+struct EarlierStep {
+    id: String,
+    name: String,
+    /// When the step began, in seconds since 1970.
+    began: u64,
+    /// The id of the sweep that the step was an item of.
+    sweep: Option<String>,
+    invocation: Option<Invocation>,
+}
+
+impl Candidate for EarlierStep {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn uid(&self) -> u32 {
+        geteuid().as_raw()
+    }
+
+    fn state(&self) -> String {
+        "ended".into()
+    }
+
+    fn sweep(&self) -> Option<&str> {
+        self.sweep.as_deref()
+    }
+}
+
+impl Options {
+    /// On success this process becomes steprun, so the function returns only with an error.
+    pub fn run(self) -> Result<u8> {
+        let job = self.flags.find()?;
+        let steps = earlier_steps(&job)?;
+        let step = self.choose(&job, &steps)?;
+        let id = &step.id;
+        let Some(invocation) = &step.invocation else {
+            return Err(Refusal::bad_flag(format!("the command line of step {id} was not kept"))
+                .detail("an earlier release of steprun ran the step, or the line was too long")
+                .remedy("start the step by hand; `stepctl usage` shows how its command began")
+                .into());
+        };
+        let directory = PathBuf::from(invocation.directory.to_os_string());
+        let shown_directory = printable(&directory.to_string_lossy());
+        ensure!(
+            directory.is_dir(),
+            Refusal::cannot_start(format!("step {id} ran in {shown_directory}, which is gone"))
+                .remedy("make that directory again, or start the step by hand")
+        );
+        let words = with_new_flags(invocation.command_line(), self.new_flags)?;
+        let line = printable(&shell_words(&words));
+        LOGGER.say(&Notice::note(format!("step {id} again, in {shown_directory}: {line}")));
+
+        let steprun = std::env::current_exe()?.with_file_name("steprun");
+        let mut command = Command::new(&steprun);
+        command.args(&words[1..]).current_dir(&directory).env("PWD", &directory);
+        Err(command.exec()).with_context(|| format!("cannot run {}", steprun.display()))
+    }
+
+    /// Returns the latest of `steps` that has the id or name on the command line.
+    fn choose<'a>(&self, job: &JobSteps, steps: &'a [EarlierStep]) -> Result<&'a EarlierStep> {
+        let word = &self.step;
+        let user = geteuid().as_raw();
+        let step = lookup::all(word, user, steps).pop();
+        let live_steps = job.ledger.steps(&job.node)?;
+        let live = lookup::all(step.map_or(word, |step| &step.id), user, &live_steps);
+        if let Some(live) = live.iter().find(|live| live.uid == user) {
+            let id = &live.id;
+            return Err(Refusal::bad_flag(format!("step {id} has not ended"))
+                .remedy(format!("to start it over, run `stepctl cancel {id}` first"))
+                .into());
+        }
+        let Some(step) = step else {
+            return Err(Refusal::bad_flag(format!("you have run no step {}", printable(word)))
+                .remedy("`stepctl usage` lists the steps that have ended; you can rerun your own")
+                .into());
+        };
+        if let Some(sweep) = &step.sweep {
+            return Err(Refusal::bad_flag(format!(
+                "step {} was an item of sweep {sweep}",
+                step.id
+            ))
+            .remedy(format!(
+                "run `stepctl rerun {sweep}`; if the sweep has a --joblog, add `-- --resume` \
+                     to run only the items that have not succeeded"
+            ))
+            .into());
+        }
+        Ok(step)
+    }
+}
+
+/// Returns the calling user's steps and sweeps, oldest first. A step may be listed more than once.
+fn earlier_steps(job: &JobSteps) -> Result<Vec<EarlierStep>> {
+    let mut steps = Vec::new();
+    for usage in job.ledger.usage()?.steps {
+        // Even root reruns only its own steps: another user's command must not run as root.
+        if usage.uid != geteuid().as_raw() {
+            continue;
+        }
+        let Usage { step: id, name, started: began, sweep, invocation, .. } = usage;
+        // A sweep has no record of its own, and each item's record has the sweep's command line.
+        if let Some(sweep_id) = sweep.clone() {
+            let name = name.clone();
+            steps.push(EarlierStep { id: sweep_id, name, began, sweep: None, invocation });
+            steps.push(EarlierStep { id, name: String::new(), began, sweep, invocation: None });
+        } else {
+            steps.push(EarlierStep { id, name, began, sweep: None, invocation });
+        }
+    }
+    // A detached step that was lost, or that never started its tasks, is not in the usage log.
+    for step in find::all(job.id.as_deref())? {
+        let began = step.submission.as_ref().map_or(0, |submission| submission.submitted);
+        let name = step.name().to_owned();
+        let invocation = step.submission.and_then(|submission| submission.invocation);
+        steps.push(EarlierStep { id: step.id, name, began, sweep: None, invocation });
+    }
+    steps.sort_by_key(|step| (step.began, step.id.parse::<u64>().ok()));
+    Ok(steps)
+}
+
+/// Puts `new_flags` after the flags in `words` and before the tasks' command. Where steprun is
+/// given a flag twice, the later value counts.
+fn with_new_flags(mut words: Vec<OsString>, new_flags: Vec<OsString>) -> Result<Vec<OsString>> {
+    if !new_flags.is_empty() {
+        let matches = crate::cli::steprun::parse(&words)?;
+        let mut end_of_flags =
+            words.len() - matches.get_raw("command").map_or(0, |command| command.len());
+        if words[end_of_flags - 1] == "--" {
+            end_of_flags -= 1;
+        }
+        words.splice(end_of_flags..end_of_flags, new_flags);
+    }
+    Ok(words)
+}

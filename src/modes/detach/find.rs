@@ -1,0 +1,90 @@
+//! Finds the calling user's detached steps, running or ended, by id or by name.
+
+use anyhow::Result;
+use nix::unistd::geteuid;
+use steprun_plan::message::{Refusal, printable};
+
+use super::folder::{self, Ending, Folder, Submission};
+use crate::step::lookup::{self, Candidate};
+
+/// A step or sweep that the calling user has started with `--async`.
+#[derive(Clone)]
+pub struct DetachedStep {
+    pub id: String,
+    pub folder: Folder,
+    pub submission: Option<Submission>,
+}
+
+impl DetachedStep {
+    fn read(job: Option<&str>, id: u64) -> Result<Self> {
+        let id = id.to_string();
+        let folder = Folder::of_step(job, &id)?;
+        Ok(Self { id, submission: folder.submission(), folder })
+    }
+}
+
+impl Candidate for DetachedStep {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn name(&self) -> &str {
+        self.submission.as_ref().map_or("", |submission| &submission.name)
+    }
+
+    fn uid(&self) -> u32 {
+        geteuid().as_raw()
+    }
+
+    fn state(&self) -> String {
+        match self.folder.ending() {
+            Ok(None) => "running or waiting".into(),
+            Ok(Some(Ending::Exited(status))) => format!("ended with status {status}"),
+            Ok(Some(Ending::Lost)) | Err(_) => "lost".into(),
+        }
+    }
+
+    fn has_ended(&self) -> bool {
+        !matches!(self.folder.ending(), Ok(None))
+    }
+}
+
+/// Returns all of the calling user's detached steps in `job`, oldest first.
+pub fn all(job: Option<&str>) -> Result<Vec<DetachedStep>> {
+    folder::ids(job)?.into_iter().map(|id| DetachedStep::read(job, id)).collect()
+}
+
+/// Returns the calling user's detached steps in `job` that have ended with no exit status.
+pub fn lost(job: Option<&str>) -> Result<Vec<DetachedStep>> {
+    let mut steps = Vec::new();
+    for id in folder::ids(job)? {
+        if Folder::of_step(job, &id.to_string())?.is_lost() {
+            steps.push(DetachedStep::read(job, id)?);
+        }
+    }
+    Ok(steps)
+}
+
+/// Returns the detached steps that `word` stands for, oldest first, or a refusal with `remedy`.
+/// A name stands for the unfinished steps of that name or, if all have ended, for the latest.
+pub fn by_id_or_name(job: Option<&str>, word: &str, remedy: &str) -> Result<Vec<DetachedStep>> {
+    // An id is found without reading every folder.
+    if let Ok(id) = word.parse::<u64>()
+        && Folder::of_step(job, &id.to_string())?.exists()
+    {
+        return Ok(vec![DetachedStep::read(job, id)?]);
+    }
+    let mut steps = all(job)?;
+    steps.retain(|step| step.submission.is_some());
+    let found = lookup::all(word, geteuid().as_raw(), &steps);
+    let Some(&latest) = found.last() else { return Err(unknown(job, word).remedy(remedy).into()) };
+    if found.iter().all(|step| step.has_ended()) {
+        return Ok(vec![latest.clone()]);
+    }
+    Ok(found.into_iter().cloned().collect())
+}
+
+fn unknown(job: Option<&str>, word: &str) -> Refusal {
+    let place = job.map_or("on this machine".into(), |job| format!("in job {}", printable(job)));
+    Refusal::bad_flag(format!("you have started no step {} with --async {place}", printable(word)))
+}

@@ -1,0 +1,230 @@
+//! The folder in which a detached step keeps its output, its exit status and its command line.
+//!
+//! The folders are in `${XDG_STATE_HOME:-~/.local/state}/steprun/HOST`, which is on a disk, because
+//! output can be large and must outlast a logout. Only the step's owner can read a folder.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{gethostname, getpid};
+use serde::{Deserialize, Serialize};
+use steprun_ledger::{Invocation, seconds_since_1970};
+use steprun_plan::message::Refusal;
+
+use crate::exit;
+
+/// The file that takes the step's standard output and standard error.
+const OUTPUT: &str = "output";
+
+/// The file that takes the step's exit status. The file is locked while the step's processes live.
+const STATUS: &str = "status";
+
+/// The file that has the step's [`Submission`]. Folders of earlier releases have no such file.
+const SUBMISSION: &str = "step.json";
+
+/// On a full disk, the status file is given a length of this number plus the exit status. Setting
+/// a file's length needs no free space.
+const STATUS_LENGTH_BASE: u64 = 1000;
+
+/// What the user asked for when starting a detached step.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Submission {
+    pub version: u32,
+    pub name: String,
+    /// When `steprun --async` was run, in seconds since 1970.
+    pub submitted: u64,
+    pub invocation: Option<Invocation>,
+}
+
+/// How a detached step has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Exited(u8),
+    /// The step left no exit status: the machine went down, or all the step's processes were killed.
+    Lost,
+}
+
+impl Ending {
+    /// Returns the step's exit status. A lost step counts as killed by `SIGKILL`.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Exited(status) => status,
+            Self::Lost => exit::for_signal(libc::SIGKILL),
+        }
+    }
+}
+
+/// The folder of one detached step or sweep.
+#[derive(Clone)]
+pub struct Folder(PathBuf);
+
+/// Returns the directory that has the calling user's folders. The path has the host's name in it,
+/// because a home directory is often shared between hosts.
+pub fn parent_directory() -> Result<PathBuf> {
+    let state = match std::env::var_os("XDG_STATE_HOME").map(PathBuf::from) {
+        Some(path) if path.is_absolute() => path,
+        _ => {
+            let refusal = Refusal::cannot_start("there is no home for the step's output");
+            let home = std::env::home_dir().ok_or(refusal.remedy("set XDG_STATE_HOME"))?;
+            home.join(".local/state")
+        }
+    };
+    Ok(state.join("steprun").join(gethostname()?))
+}
+
+/// Returns what comes before the step's id in the folder names of `job`'s steps.
+fn name_prefix(job: Option<&str>) -> String {
+    job.map_or(String::new(), |job| format!("job-{job}-"))
+}
+
+/// Returns the ids of the calling user's detached steps in `job`, lowest first.
+pub fn ids(job: Option<&str>) -> Result<Vec<u64>> {
+    let prefix = name_prefix(job);
+    let mut ids = Vec::new();
+    // The directory is missing until the user's first detached step.
+    for entry in fs::read_dir(parent_directory()?).into_iter().flatten().flatten() {
+        if let Some(id) = entry.file_name().to_string_lossy().strip_prefix(&prefix)
+            && let Ok(id) = id.parse()
+        {
+            ids.push(id);
+        }
+    }
+    ids.sort_unstable();
+    Ok(ids)
+}
+
+impl Folder {
+    /// Names the folder of the step with this id. The folder need not exist.
+    pub fn of_step(job: Option<&str>, step: &str) -> Result<Self> {
+        Ok(Self(parent_directory()?.join(name_prefix(job) + step)))
+    }
+
+    /// Makes a folder under a temporary name, for a step that has no id yet. Returns the folder,
+    /// the open output file, and the locked status file.
+    pub fn create() -> Result<(Self, File, StatusFile)> {
+        let submitted = seconds_since_1970();
+        let folder = Self(parent_directory()?.join(format!("starting-{}-{submitted}", getpid())));
+        let (output, status) = match folder.create_files() {
+            Ok(files) => files,
+            Err(error) => {
+                folder.remove();
+                let cause = format!("cannot make {}: {error}", folder.0.display());
+                let remedy = "make room there, or set XDG_STATE_HOME to another directory";
+                return Err(Refusal::cannot_start(cause).remedy(remedy).into());
+            }
+        };
+        Ok((folder, output, StatusFile(status)))
+    }
+
+    fn create_files(&self) -> io::Result<(File, File)> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        let mut new_file = File::options();
+        new_file.append(true).create_new(true);
+        let output = new_file.open(self.output())?;
+        let status = new_file.open(self.0.join(STATUS))?;
+        status.lock()?;
+        Ok((output, status))
+    }
+
+    /// Records the step's name and the calling process's command line. This is the folder's first
+    /// data, so a failure shows that the disk or the user's quota is full.
+    pub fn write_submission(&self, name: String) -> io::Result<()> {
+        // Past `ulimit -f`, a write raises SIGXFSZ, which would kill this process.
+        SigSet::from(Signal::SIGXFSZ).thread_block()?;
+        let submitted = seconds_since_1970();
+        let invocation = Invocation::of_this_process();
+        let submission = Submission { version: 1, name, submitted, invocation };
+        fs::write(self.0.join(SUBMISSION), serde_json::to_string(&submission)? + "\n")
+    }
+
+    /// Returns `None` for a folder of an earlier release, or if the disk was full.
+    pub fn submission(&self) -> Option<Submission> {
+        serde_json::from_slice(&fs::read(self.0.join(SUBMISSION)).ok()?).ok()
+    }
+
+    /// Renames the folder after the step's id, and returns the renamed folder.
+    pub fn rename_for_step(&self, job: Option<&str>, step: &str) -> Result<Self> {
+        let renamed = Self::of_step(job, step)?;
+        // An id can come a second time if the ledger could not be written. The earlier step's
+        // output is then kept under another name.
+        if renamed.exists() {
+            let aside = Self::of_step(job, &format!("{step}-before-{}", seconds_since_1970()))?;
+            fs::rename(&renamed.0, aside.0)?;
+        }
+        fs::rename(&self.0, &renamed.0)
+            .with_context(|| format!("cannot make {}", renamed.0.display()))?;
+        Ok(renamed)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.is_dir()
+    }
+
+    pub fn remove(&self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+
+    pub fn output(&self) -> PathBuf {
+        self.0.join(OUTPUT)
+    }
+
+    /// Returns how the step has ended, or `None` while the step is waiting or running.
+    pub fn ending(&self) -> Result<Option<Ending>> {
+        let path = self.0.join(STATUS);
+        let file = open(&path)?;
+        match file.try_lock_shared() {
+            Ok(()) => Ok(Some(read_ending(file)?)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => {
+                Err(error).with_context(|| format!("cannot lock {}", path.display()))
+            }
+        }
+    }
+
+    /// Sleeps until the step has ended, and returns how the step ended.
+    pub fn wait(&self) -> Result<Ending> {
+        let file = open(&self.0.join(STATUS))?;
+        file.lock_shared()?;
+        read_ending(file)
+    }
+
+    /// Whether the step has ended with no exit status. This takes one system call for a step that
+    /// has a status.
+    pub fn is_lost(&self) -> bool {
+        let is_empty = fs::metadata(self.0.join(STATUS)).is_ok_and(|status| status.len() == 0);
+        is_empty && matches!(self.ending(), Ok(Some(Ending::Lost)))
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_ending(status_file: File) -> Result<Ending> {
+    let status = match status_file.metadata()?.len().checked_sub(STATUS_LENGTH_BASE) {
+        Some(status) => u8::try_from(status).ok(),
+        None => io::read_to_string(status_file).ok().and_then(|text| text.trim().parse().ok()),
+    };
+    Ok(status.map_or(Ending::Lost, Ending::Exited))
+}
+
+/// A step's locked status file. Readers take the step to have ended once every process that
+/// inherited this file has closed it.
+pub struct StatusFile(File);
+
+impl StatusFile {
+    /// Writes the step's exit status, in a way that also works on a full disk.
+    pub fn write(mut self, status: u8) -> io::Result<()> {
+        SigSet::from(Signal::SIGXFSZ).thread_block()?;
+        // A file server may report a full quota only once the data has been sent to it.
+        let line = format!("{status}\n");
+        if self.0.write_all(line.as_bytes()).and_then(|()| self.0.sync_data()).is_err() {
+            self.0.set_len(STATUS_LENGTH_BASE + u64::from(status))?;
+        }
+        Ok(())
+    }
+}
