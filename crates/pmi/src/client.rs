@@ -1,68 +1,86 @@
-//! Just enough of a PMI-1 client for steprun's copies to agree, and swap keys, through their launcher.
+//! A small PMI-1 client. When an outer launcher such as `srun` starts a copy of steprun on each node,
+//! the copies use that launcher's PMI service to wait for each other and to swap data.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::Ranks;
-use super::wire::{Message, Version};
+use crate::Ranks;
+use crate::wire::{Message, Version};
 
-/// In hex, with its key, a piece of a value must fit a line of 1,024 bytes.
+/// Binary data is sent in pieces of this size. A piece in hex, together with its key, must fit in a
+/// PMI-1 line of 1,024 bytes.
 const PIECE_BYTES: usize = 384;
 
-/// How long the launcher has to answer a request of its name service, which waits for no other node.
-const NAME_SERVICE_PATIENCE: Duration = Duration::from_secs(30);
+/// How long the outer launcher may take to answer a request to its name service. Unlike a barrier,
+/// such a request waits for no other node.
+const NAME_SERVICE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A connection to the PMI service of the launcher that has started this process.
 pub struct Client {
     socket: UnixStream,
+    /// The bytes that have been read and do not yet make up a whole reply.
     input: Vec<u8>,
+    /// The name of the launcher's key-value space, which each `put` and `get` must give.
     space: String,
 }
 
 impl Client {
+    /// Starts a PMI-1 session on `socket`, the descriptor that the launcher has named in `PMI_FD`.
     pub fn new(socket: UnixStream) -> Result<Self> {
         let mut client = Self { socket, input: Vec::new(), space: String::new() };
-        client.demand(request("init").with("pmi_version", "1").with("pmi_subversion", "1"))?;
-        let reply = client.demand(request("get_my_kvsname"))?;
-        client.space = reply.text("kvsname").context("it named no key-value space")?.into();
+        client.ask_for_success(
+            request("init").with("pmi_version", "1").with("pmi_subversion", "1"),
+        )?;
+        let reply = client.ask_for_success(request("get_my_kvsname"))?;
+        client.space =
+            reply.text("kvsname").context("the launcher named no key-value space")?.into();
         Ok(client)
     }
 
-    /// `key` and `value` are single words.
+    /// Stores a value, which other processes can read after the next barrier. Neither `key` nor `value`
+    /// may have a space.
     pub fn put(&mut self, key: &str, value: &str) -> Result<()> {
         let put = request("put").with("kvsname", &self.space).with("key", key).with("value", value);
-        self.demand(put).map(drop)
+        self.ask_for_success(put).map(drop)
     }
 
+    /// Waits until every process that the launcher has started has called this too.
     pub fn barrier(&mut self) -> Result<()> {
-        self.demand(request("barrier_in")).map(drop)
+        self.ask_for_success(request("barrier_in")).map(drop)
     }
 
+    /// Returns the value that some process stored under `key` before the last barrier, if any did.
     pub fn get(&mut self, key: &str) -> Result<Option<String>> {
         let reply = self.ask(&request("get").with("kvsname", &self.space).with("key", key))?;
+        if !succeeded(&reply) {
+            return Ok(None);
+        }
+        // Some launchers send further fields after the value, which then read as part of it.
         let word = reply.text("value").and_then(|value| value.split_whitespace().next());
-        Ok(word.filter(|_| succeeded(&reply)).map(Into::into))
+        Ok(word.map(Into::into))
     }
 
-    /// Each node's `part`, once all have called. `round` is a word that no earlier call has used.
-    pub(super) fn gather(
+    /// Sends `part` to all the step's nodes, and returns every node's part once all have called this.
+    /// `round` is a word that is the same on all the nodes, and that no earlier call has used.
+    pub(crate) fn gather(
         &mut self,
         ranks: &Ranks,
         round: &str,
         part: &[u8],
     ) -> Result<Vec<Vec<u8>>> {
         const UNREACHABLE: &str = "cannot reach the step's other nodes";
-        let key = |node, piece| format!("{round}-{node}-{piece}");
         for (number, piece) in pieces(part).iter().enumerate() {
-            self.put(&key(ranks.node, number), piece).context(UNREACHABLE)?;
+            self.put(&piece_key(round, ranks.node, number), piece).context(UNREACHABLE)?;
         }
         self.barrier().context(UNREACHABLE)?;
         let mut all = Vec::new();
         for node in 0..ranks.by_node.len() {
-            all.push(from_pieces(|number| self.get(&key(node, number)))?.context(UNREACHABLE)?);
+            let part = from_pieces(|number| self.get(&piece_key(round, node, number)))?;
+            all.push(part.context(UNREACHABLE)?);
         }
         Ok(all)
     }
@@ -72,12 +90,13 @@ impl Client {
         for (number, piece) in pieces(value).iter().enumerate() {
             let publish = request("publish_name").with("service", format!("{name}-{number}"));
             let reply = self.ask_name_service(&publish.with("port", piece), "publish_result")?;
-            ensure!(reply.text("info") == Some("ok"), "it refused publish_name");
+            ensure!(reply.text("info") == Some("ok"), "the launcher refused publish_name");
         }
         Ok(())
     }
 
-    /// `None` until all of the value has been published.
+    /// Returns the value that some node has published under `name`. Returns `None` until all of the
+    /// value has been published.
     pub fn look_up_name(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
         from_pieces(|number| {
             let look_up = request("lookup_name").with("service", format!("{name}-{number}"));
@@ -86,10 +105,12 @@ impl Client {
         })
     }
 
-    /// A child that served the tasks' MPI through this socket may have been killed while it waited
-    /// for an answer, so any reply other than the `expected` one is passed over.
+    /// Sends a request to the name service, and returns the reply whose `cmd` is `expected`.
+    ///
+    /// A child process that used this socket for the tasks' MPI may have been killed while it waited
+    /// for a reply. That reply is still in the socket, and is skipped.
     fn ask_name_service(&mut self, request: &Message, expected: &str) -> Result<Message> {
-        self.socket.set_read_timeout(Some(NAME_SERVICE_PATIENCE))?;
+        self.socket.set_read_timeout(Some(NAME_SERVICE_TIMEOUT))?;
         let mut reply = self.ask(request)?;
         while reply.text("cmd") != Some(expected) {
             reply = self.receive()?;
@@ -97,26 +118,31 @@ impl Client {
         Ok(reply)
     }
 
-    pub(super) fn descriptor(&self) -> RawFd {
+    pub(crate) fn descriptor(&self) -> RawFd {
         self.socket.as_raw_fd()
     }
 
-    pub(super) fn into_socket(self) -> UnixStream {
+    pub(crate) fn into_socket(self) -> UnixStream {
         self.socket
     }
 
-    /// Has the launcher kill the whole step, this process included.
+    /// Has the outer launcher kill the whole step, this process included.
     pub fn abort(mut self) {
         let _ = self.socket.write_all(&request("abort").with("exitcode", "1").encode());
     }
 
+    /// Ends the PMI session. Some launchers fail the step if a process exits without doing that.
     pub fn finalize(mut self) -> Result<()> {
-        self.demand(request("finalize")).map(drop)
+        self.ask_for_success(request("finalize")).map(drop)
     }
 
-    fn demand(&mut self, request: Message) -> Result<Message> {
+    fn ask_for_success(&mut self, request: Message) -> Result<Message> {
         let reply = self.ask(&request)?;
-        ensure!(succeeded(&reply), "it refused {}", request.text("cmd").unwrap_or_default());
+        ensure!(
+            succeeded(&reply),
+            "the launcher refused {}",
+            request.text("cmd").unwrap_or_default()
+        );
         Ok(reply)
     }
 
@@ -127,20 +153,25 @@ impl Client {
 
     fn receive(&mut self) -> Result<Message> {
         loop {
-            if let Some(reply) =
-                Message::take(&mut self.input).map_err(|it| anyhow!("it sent {it}"))?
-            {
-                return Ok(reply);
+            match Message::take(&mut self.input) {
+                Ok(Some(reply)) => return Ok(reply),
+                Ok(None) => {}
+                Err(sent) => bail!("the launcher sent {sent}"),
             }
             let mut bytes = [0; 1024];
             let count = self.socket.read(&mut bytes)?;
-            ensure!(count > 0, "it closed the connection");
+            ensure!(count > 0, "the launcher closed the connection");
             self.input.extend(&bytes[..count]);
         }
     }
 }
 
-/// `value` as words of hex digits. Only the last is short, and it may have no digit.
+fn piece_key(round: &str, node: usize, piece: usize) -> String {
+    format!("{round}-{node}-{piece}")
+}
+
+/// Encodes `value` as words that PMI-1 can carry, each an `x` and then hex digits. The last word is
+/// always shorter than the others, which marks the end, and so may have no digit.
 fn pieces(value: &[u8]) -> Vec<String> {
     let mut pieces = Vec::new();
     for number in 0..=value.len() / PIECE_BYTES {
@@ -150,12 +181,13 @@ fn pieces(value: &[u8]) -> Vec<String> {
     pieces
 }
 
-/// The value whose [`pieces`] `fetch` gives by their numbers. `None` if one is missing.
+/// Decodes a value that [`pieces`] has encoded. `fetch` returns the word with a given number. Returns
+/// `None` if a word is missing.
 fn from_pieces(mut fetch: impl FnMut(usize) -> Result<Option<String>>) -> Result<Option<Vec<u8>>> {
     let mut value = Vec::new();
     for number in 0.. {
         let Some(piece) = fetch(number)? else { return Ok(None) };
-        let digits = piece.strip_prefix('x').context("it garbled a value")?;
+        let digits = piece.strip_prefix('x').context("the launcher garbled a value")?;
         for pair in digits.as_bytes().chunks(2) {
             value.push(u8::from_str_radix(str::from_utf8(pair)?, 16)?);
         }
@@ -170,6 +202,7 @@ fn request(command: &str) -> Message {
     Message::new(Version::One, command)
 }
 
+/// Whether a reply reports success. Some launchers leave `rc` out of a successful reply.
 fn succeeded(reply: &Message) -> bool {
     reply.get("rc").is_none_or(|code| code == b"0")
 }

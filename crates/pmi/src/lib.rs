@@ -1,4 +1,14 @@
-//! How the tasks of an MPI program find each other: PMI-1 and PMI-2 for MPICH, PMIx for Open MPI.
+//! The services through which the tasks of an MPI program find each other: PMI-1 and PMI-2, which
+//! MPICH uses, and PMIx, which Open MPI uses.
+//!
+//! In each of these protocols, a task stores its network address under a key, waits in a barrier
+//! with all the other tasks, and then reads their keys.
+//!
+//! - A [`Server`] serves the tasks that steprun starts on one node. It runs in the *keeper*, the
+//!   process that is the tasks' parent.
+//! - A [`Client`] talks PMI-1 to the *outer launcher*, such as `srun` or `mpiexec`, if one has
+//!   started steprun. That is how steprun reaches the step's other nodes.
+//! - A [`Relay`] passes the outer launcher's PMI on to a program that steprun runs in its own place.
 
 mod client;
 mod exchange;
@@ -19,29 +29,32 @@ pub use self::relay::Relay;
 pub use self::server::Server;
 pub use self::wire::Message;
 
-/// The exit status of a step that the launcher itself, and not a task, has failed.
+/// The exit status of a step that has failed through steprun's own fault, and not through a task's.
 const LAUNCHER_FAILED: u8 = 125;
 
-/// Why the step must end now.
+/// Advice for users of programs such as Lightning, which call `MPI_Init` without being asked to.
+/// Those users may not know that their tasks have formed an MPI world.
+const KEEP_APART: &str = "the tasks that call MPI_Init are one MPI world; if they are separate programs, give --mpi=none";
+
+/// The reason why a step's MPI program cannot finish, so that the step must be ended now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Abort {
-    /// `None` if no one task is the cause.
+    /// The rank of the task that is at fault, or `None` if no single task is.
     pub rank: Option<usize>,
-    /// The step's exit status.
+    /// The exit status that the step is to have.
     pub status: u8,
-    /// What the task did, to follow "task N".
+    /// What happened. If there is a `rank`, this text is written to follow the words "task N".
     pub reason: String,
 }
 
-/// Programs such as Lightning call `MPI_Init` unasked, so their users may not know of any MPI world.
-const KEEP_APART: &str = "the tasks that call MPI_Init are one MPI world; if they are separate programs, give --mpi=none";
-
 impl Abort {
+    /// Returns the abort for a task that has done something that steprun cannot serve.
     fn failure(rank: usize, reason: &str) -> Self {
         Self { rank: Some(rank), status: 1, reason: reason.into() }
     }
 
-    /// The task has ended or aborted, and the rest of its MPI world cannot go on without it.
+    /// Returns the abort for a task that has ended or called `MPI_Abort`, while the rest of its MPI
+    /// world cannot go on without it.
     fn left_the_world(rank: usize, status: u8, how: &str) -> Self {
         Self { rank: Some(rank), status, reason: format!("{how} ({KEEP_APART})") }
     }
@@ -50,10 +63,12 @@ impl Abort {
         Self::failure(rank, "started two MPI programs at once; to run each alone, give --mpi=none")
     }
 
-    fn of_ours(error: anyhow::Error) -> Self {
+    /// Returns the abort for a failure of steprun's own, in which no task is at fault.
+    fn internal(error: anyhow::Error) -> Self {
         Self { rank: None, status: LAUNCHER_FAILED, reason: format!("{error:#}") }
     }
 
+    /// Returns the abort for a task that has broken the protocol. `sent` describes what it sent.
     fn garbled(rank: usize, sent: &str) -> Self {
         Self::failure(rank, &format!("broke the PMI protocol: it sent {sent}"))
     }
@@ -61,7 +76,9 @@ impl Abort {
 
 impl fmt::Display for Abort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.rank.map_or(Ok(()), |rank| write!(f, "task {rank} "))?;
-        f.write_str(&self.reason)
+        match self.rank {
+            Some(rank) => write!(f, "task {rank} {}", self.reason),
+            None => f.write_str(&self.reason),
+        }
     }
 }

@@ -1,7 +1,7 @@
-//! Lends the launcher's PMI socket to the program that a `--per-rank` steprun becomes.
+//! Passes the outer launcher's PMI service on to the program that `steprun --per-rank` runs in place.
 //!
 //! A launcher expects one `init` and one `finalize` on each socket, and steprun has already sent
-//! the `init` to meet the other ranks. So the program gets a socket of ours. A small process
+//! the `init` to meet the other ranks. So the program gets a new socket. A small process
 //! answers the program's `init`, and carries every other message to the launcher and back.
 
 use std::io::{Read, Write};
@@ -16,52 +16,64 @@ use nix::unistd::{chdir, setsid};
 use steprun_sys::fork;
 use steprun_sys::process::{self, End};
 
-use super::Client;
-use super::wire::{Message, Version};
+use crate::Client;
+use crate::wire::{Message, Version};
 
 const FAILURE: &str = "cannot pass the launcher's PMI socket on to the program";
 
-/// The two ends of the program's socket.
+/// A PMI socket for the program, before the process that serves the socket has been started.
 pub struct Relay {
-    ours: UnixStream,
-    programs: UnixStream,
+    relays_end: UnixStream,
+    programs_end: UnixStream,
     /// Whether to send `finalize` on behalf of a program that ends without using the socket.
     finalizes: bool,
 }
 
 impl Relay {
     pub fn new(finalizes: bool) -> Result<Self> {
-        let (ours, programs) = UnixStream::pair().context(FAILURE)?;
-        Ok(Self { ours, programs, finalizes })
+        let (relays_end, programs_end) = UnixStream::pair().context(FAILURE)?;
+        Ok(Self { relays_end, programs_end, finalizes })
     }
 
-    /// The value of `PMI_FD` for the program.
+    /// Returns the value of `PMI_FD` for the program.
     pub fn descriptor(&self) -> RawFd {
-        self.programs.as_raw_fd()
+        self.programs_end.as_raw_fd()
     }
 
     /// Starts the relay's process, and leaves the program's end open across `exec`.
     #[expect(unsafe_code)]
     pub fn start(self, launcher: Client) -> Result<()> {
-        let kept = vec![self.ours.as_raw_fd(), launcher.descriptor()];
-        let relay = || carry(&self.ours, launcher, self.finalizes).is_err().into();
-        // By two forks, so that the program has no child that it did not start.
-        // SAFETY: this process has one thread, and so has its child. They use only `kept`.
+        let kept = vec![self.relays_end.as_raw_fd(), launcher.descriptor()];
+
+        // The relay is forked by a middle process that exits at once. This process becomes the
+        // program, which must not find a child that it did not start.
+        // SAFETY: this process and the middle process each have one thread. Both children use only
+        // the descriptors in `kept`.
         let middle = unsafe {
             fork::spawn(kept.clone(), || {
-                (detach().is_err() || fork::spawn(kept, relay).is_err()).into()
+                if detach().is_err() {
+                    return 1;
+                }
+                let relay = fork::spawn(kept, || {
+                    let outcome = carry(&self.relays_end, launcher, self.finalizes);
+                    if outcome.is_ok() { 0 } else { 1 }
+                });
+                if relay.is_ok() { 0 } else { 1 }
             })
         };
         let end = process::reap(middle.context(FAILURE)?).ok().flatten().map(|reaped| reaped.end);
-        // There is no status if the launcher left SIGCHLD ignored.
+        // The middle process leaves no status if the outer launcher has set SIGCHLD to be ignored.
         ensure!(matches!(end, None | Some(End::Exited(0))), FAILURE);
-        fcntl(&self.programs, FcntlArg::F_SETFD(FdFlag::empty())).context(FAILURE)?;
-        let _ = self.programs.into_raw_fd();
+
+        // The program's end must stay open, and must survive the exec.
+        fcntl(&self.programs_end, FcntlArg::F_SETFD(FdFlag::empty())).context(FAILURE)?;
+        let _ = self.programs_end.into_raw_fd();
         Ok(())
     }
 }
 
-/// The launcher signals the rank's process group, and waits for the rank's streams to close.
+/// Leaves the program's process group and standard streams. The outer launcher sends signals to that
+/// group, and waits for those streams to close.
 fn detach() -> Result<()> {
     setsid()?;
     chdir("/")?;
@@ -69,7 +81,8 @@ fn detach() -> Result<()> {
     Ok(fork::silence()?)
 }
 
-/// Returns once the program or the launcher has closed its socket.
+/// Answers the program's `init`, and then copies bytes between the program and the outer launcher.
+/// Returns once either has closed its socket.
 fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<()> {
     let mut input = Vec::new();
     let first_request = loop {
@@ -79,7 +92,7 @@ fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<
         let mut bytes = [0; 256];
         let count = program.read(&mut bytes)?;
         if count == 0 {
-            // The program does not use MPI.
+            // The program has ended without using MPI.
             return if finalizes { launcher.finalize() } else { Ok(()) };
         }
         input.extend(&bytes[..count]);
@@ -88,7 +101,8 @@ fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<
     let reply = Message::new(Version::One, "response_to_init");
     let reply = reply.with("pmi_version", "1").with("pmi_subversion", "1");
     if first_request.text("pmi_version") != Some("1") {
-        // The launcher speaks PMI-1 on this socket by now, so the program's MPI_Init must fail.
+        // The program wants PMI-2, but steprun has already chosen PMI-1 on the launcher's socket. The
+        // program's `MPI_Init` must fail, with a message that has no spaces.
         let remedy = "for_PMI-2_under_steprun_export_MASTER_ADDR_and_MASTER_PORT";
         return Ok(program.write_all(&reply.with("rc", "-1").with("msg", remedy).encode())?);
     }
@@ -96,7 +110,8 @@ fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<
 
     let launcher = &launcher.into_socket();
     loop {
-        let mut sockets = [program, launcher].map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
+        let mut sockets =
+            [program, launcher].map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
         poll(&mut sockets, PollTimeout::NONE)?;
         let (mut from, mut to) =
             if sockets[0].any() == Some(true) { (program, launcher) } else { (launcher, program) };

@@ -1,18 +1,21 @@
-//! The keys and values that tasks leave for each other, up to a limit.
+//! The keys and values that a step's tasks store for each other through PMI.
 
 use std::collections::BTreeMap;
 
+/// The most that a step may store on one node. The store is in the keeper's memory, which the step's
+/// own memory limit may not cover.
 const MAX_BYTES: usize = 64 << 20;
-/// About what an entry costs beyond its text.
+/// An estimate of the memory that one entry takes besides its key and its value.
 const ENTRY_BYTES: usize = 192;
 
+/// One of the separate sets of keys that PMI has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Space {
-    /// The key-value space, and the job's attributes.
+    /// The keys that all the step's tasks share, on every node.
     Job,
-    /// PMI-2's node attributes.
+    /// PMI-2's node attributes, which only the tasks on one node share.
     Node,
-    /// `MPI_Publish_name`.
+    /// The names that tasks have registered with `MPI_Publish_name`.
     Names,
 }
 
@@ -27,6 +30,7 @@ impl Store {
         self.entries.get(&(space, key.into())).map(Vec::as_slice)
     }
 
+    /// Stores a value, in place of any that the key has. An error describes the limit that was met.
     pub fn put(&mut self, space: Space, key: &[u8], value: &[u8]) -> Result<(), String> {
         self.remove(space, key);
         if self.bytes + cost(key, value) > MAX_BYTES {
@@ -37,10 +41,11 @@ impl Store {
         Ok(())
     }
 
-    /// Whether it was there.
+    /// Removes a key, and returns whether the key was there.
     pub fn remove(&mut self, space: Space, key: &[u8]) -> bool {
-        let removed = self.entries.remove(&(space, key.into()));
-        removed.inspect(|value| self.bytes -= cost(key, value)).is_some()
+        let Some(value) = self.entries.remove(&(space, key.into())) else { return false };
+        self.bytes -= cost(key, &value);
+        true
     }
 }
 

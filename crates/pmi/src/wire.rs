@@ -1,22 +1,26 @@
-//! The two spellings of a PMI message.
+//! Parses and encodes the messages of PMI-1 and PMI-2.
 //!
-//! PMI-1 is a line: `cmd=get key=a\n`. PMI-2 is a length in six columns, and then
-//! `cmd=kvs-get;key=a;`, with `;;` for a semicolon. The first byte tells which one it is.
+//! A PMI-1 message is one line, such as `cmd=get key=a\n`. A PMI-2 message is a length in six columns,
+//! and then a body such as `cmd=kvs-get;key=a;`, in which `;;` stands for a semicolon. A message's
+//! first byte tells its version, since only PMI-2 starts with a digit or a space.
 
-/// Many times the longest key and value that clients are told they may send.
+/// The longest message that is read. It is many times the longest key and value that clients are
+/// told they may send.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
 const LENGTH_COLUMNS: usize = 6;
 
-/// In PMI-1 these come last, and may hold spaces.
+/// The PMI-1 fields whose values may have spaces. Such a field takes the rest of its line.
 const FREE_TEXT: [&[u8]; 3] = [b"value", b"message", b"error_msg"];
 
+/// The version of the PMI protocol that a message is written in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
     One,
     Two,
 }
 
+/// A PMI request or reply: a list of keys and values, of which the first is normally `cmd`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     pub version: Version,
@@ -28,6 +32,12 @@ impl Message {
         Self { version, fields: Vec::new() }.with("cmd", command)
     }
 
+    /// Returns the message in which a child of the server tells the server that it has failed.
+    pub(crate) fn failure_report(error: &anyhow::Error) -> Self {
+        Self::new(Version::Two, "failed").with("why", format!("{error:#}"))
+    }
+
+    /// Returns the message with one more field at its end.
     pub fn with(mut self, key: &str, value: impl AsRef<[u8]>) -> Self {
         self.fields.push((key.into(), value.as_ref().into()));
         self
@@ -37,13 +47,14 @@ impl Message {
         self.fields.iter().find(|(name, _)| name == key.as_bytes()).map(|(_, value)| &value[..])
     }
 
+    /// Returns the value of the field `key`, if the message has that field and its value is UTF-8.
     pub fn text(&self, key: &str) -> Option<&str> {
         str::from_utf8(self.get(key)?).ok()
     }
 
-    /// Takes the first message off `input`; `None` until all of it is there.
+    /// Removes the first message from `input`, and returns it. Returns `None` if `input` does not yet
+    /// have a whole message. An error describes what the peer has sent instead of a message.
     pub fn take(input: &mut Vec<u8>) -> Result<Option<Self>, String> {
-        let too_long = || format!("a message of more than {MAX_MESSAGE_BYTES} bytes");
         let (version, start, length) = match input.first() {
             None => return Ok(None),
             Some(b'0'..=b'9' | b' ') => {
@@ -52,12 +63,13 @@ impl Message {
                 (Version::Two, LENGTH_COLUMNS, length.ok_or("a message with no length")?)
             }
             Some(_) => {
+                // With no newline yet, the length is one more than has been read so far.
                 let line = input.iter().position(|&byte| byte == b'\n').unwrap_or(input.len());
                 (Version::One, 0, line + 1)
             }
         };
         if length > MAX_MESSAGE_BYTES {
-            return Err(too_long());
+            return Err(format!("a message of more than {MAX_MESSAGE_BYTES} bytes"));
         }
         let Some(body) = input.get(start..start + length) else { return Ok(None) };
         let fields = match version {
@@ -86,6 +98,7 @@ impl Message {
     }
 }
 
+/// Splits the line of a PMI-1 message into its keys and values.
 fn spaced_fields(mut line: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
     let mut fields = Vec::new();
     while !line.is_empty() {
@@ -101,8 +114,10 @@ fn spaced_fields(mut line: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
     fields
 }
 
+/// Splits the body of a PMI-2 message into its keys and values.
 fn semicolon_fields(body: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let (mut fields, mut field) = (Vec::new(), Vec::new());
+    let mut fields = Vec::new();
+    let mut field = Vec::new();
     let mut bytes = body.iter().copied().peekable();
     while let Some(byte) = bytes.next() {
         if byte != b';' || bytes.next_if_eq(&b';').is_some() {
@@ -116,7 +131,7 @@ fn semicolon_fields(body: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
     fields
 }
 
-/// What comes before the first `separator`, and what comes after it.
+/// Returns the bytes before the first `separator`, and the bytes after that separator.
 fn cut(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
     let mut parts = bytes.splitn(2, |&byte| byte == separator);
     (parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
@@ -131,7 +146,8 @@ mod tests {
         for version in [Version::One, Version::Two] {
             for value in ["", "a=b", "; a;;b ;", "key=x value=y"] {
                 let sent = Message::new(version, "put").with("key", "k").with("value", value);
-                let (mut input, mut taken) = (Vec::new(), Vec::new());
+                let mut input = Vec::new();
+                let mut taken = Vec::new();
                 for byte in sent.encode().repeat(2) {
                     input.push(byte);
                     taken.extend(Message::take(&mut input).unwrap());

@@ -1,5 +1,6 @@
-//! The server's side of `libpmix`, by the types and numbers of the PMIx standard's ABI.
-#![allow(unsafe_code, reason = "the library is C's")]
+//! Bindings for the server functions of `libpmix`, which is loaded at run time. The types and the
+//! numbers are those of the PMIx standard's ABI.
+#![allow(unsafe_code, reason = "libpmix is a C library")]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ops::Range;
@@ -10,21 +11,38 @@ use anyhow::{Context, Result, bail, ensure};
 
 const SUCCESS: c_int = 0;
 const NOT_SUPPORTED: c_int = -47;
-/// It is done already, so no callback follows.
+/// `PMIX_OPERATION_SUCCEEDED`: the operation is already complete, so no callback will follow.
 const DONE: c_int = -157;
+/// `PMIX_RANK_WILDCARD`, which stands for all the ranks of a step.
 const EVERY_RANK: u32 = u32::MAX - 1;
 
-/// What the library asks of the launcher. It calls from threads of its own.
+// The `pmix_data_type_t` numbers of the types that steprun passes to the library.
+const PMIX_BOOL: u16 = 1;
+const PMIX_STRING: u16 = 3;
+const PMIX_UINT16: u16 = 13;
+const PMIX_UINT32: u16 = 14;
+const PMIX_INFO: u16 = 24;
+const PMIX_DATA_ARRAY: u16 = 39;
+const PMIX_PROC_RANK: u16 = 40;
+
+/// The callbacks that `libpmix` makes to the program that hosts it. The library makes them from
+/// threads of its own. Ranks count over the whole step.
 pub trait Host: Sync {
+    /// Reports that a task has called `MPI_Init`.
     fn connected(&self, rank: usize);
+    /// Reports that a task has called `MPI_Finalize`.
     fn finalized(&self, rank: usize);
+    /// Reports that a task has called `MPI_Abort`.
     fn aborted(&self, rank: usize, code: i32);
-    /// Every node's `data`, joined. `members` counts the ranks that take part, unless that is all.
+    /// Carries out a barrier across the nodes. Returns the `data` of every node joined together, or
+    /// `None` on failure. `members` is the number of ranks that take part, or `None` for all ranks.
     fn fence(&self, members: Option<usize>, data: &[u8]) -> Option<Vec<u8>>;
 }
 
+/// The receiver of the library's callbacks, which have no argument to carry it in.
 static HOST: OnceLock<&'static dyn Host> = OnceLock::new();
 
+/// The value of one setting or fact that is passed to `libpmix`.
 pub enum Value {
     True,
     Text(String),
@@ -34,12 +52,20 @@ pub enum Value {
     List(Vec<(&'static str, Value)>),
 }
 
+/// The standard's `pmix_proc_t`, which names one task.
 #[repr(C)]
 struct Process {
     namespace: [u8; 256],
     rank: u32,
 }
 
+impl Process {
+    fn new(namespace: &str, rank: usize) -> Self {
+        Self { namespace: padded(namespace), rank: rank as u32 }
+    }
+}
+
+/// The standard's `pmix_info_t`, a key with its value.
 #[repr(C)]
 struct Info {
     key: [u8; 512],
@@ -47,6 +73,7 @@ struct Info {
     value: Typed,
 }
 
+/// The standard's `pmix_value_t`. `kind` says which field of `data` is set.
 #[repr(C)]
 struct Typed {
     kind: u16,
@@ -59,9 +86,11 @@ union Data {
     short: u16,
     number: u32,
     pointer: *const c_void,
+    /// A field that is never used, and gives the union the size that it has in C.
     largest: [usize; 3],
 }
 
+/// The standard's `pmix_data_array_t`.
 #[repr(C)]
 struct Array {
     kind: u16,
@@ -69,35 +98,45 @@ struct Array {
     entries: *const Info,
 }
 
-/// What they point to is never freed: the process serves one step.
+/// Converts keys and values to the library's form. The memory is never freed, which is harmless in a
+/// process that serves only one step.
 fn infos(facts: &[(&str, Value)]) -> &'static [Info] {
-    let info = |(key, value): &(&str, Value)| {
-        let (kind, data) = match value {
-            Value::True => (1, Data { flag: true }),
-            Value::Text(text) => {
-                let text = CString::new(&**text).unwrap_or_default();
-                (3, Data { pointer: text.into_raw().cast() })
-            }
-            Value::Short(number) => (13, Data { short: *number as u16 }),
-            Value::Number(number) => (14, Data { number: *number as u32 }),
-            Value::Rank(rank) => (40, Data { number: *rank as u32 }),
-            Value::List(facts) => {
-                let array = Array { kind: 24, length: facts.len(), entries: infos(facts).as_ptr() };
-                (39, Data { pointer: Box::into_raw(Box::new(array)).cast() })
-            }
-        };
-        Info { key: padded(key), flags: 0, value: Typed { kind, data } }
-    };
-    Vec::from_iter(facts.iter().map(info)).leak()
+    let mut infos = Vec::new();
+    for (key, value) in facts {
+        infos.push(Info { key: padded(key), flags: 0, value: typed(value) });
+    }
+    infos.leak()
 }
 
+fn typed(value: &Value) -> Typed {
+    let (kind, data) = match value {
+        Value::True => (PMIX_BOOL, Data { flag: true }),
+        Value::Text(text) => {
+            let text = CString::new(text.as_str()).unwrap_or_default();
+            (PMIX_STRING, Data { pointer: text.into_raw().cast() })
+        }
+        Value::Short(number) => (PMIX_UINT16, Data { short: *number as u16 }),
+        Value::Number(number) => (PMIX_UINT32, Data { number: *number as u32 }),
+        Value::Rank(rank) => (PMIX_PROC_RANK, Data { number: *rank as u32 }),
+        Value::List(facts) => {
+            let array =
+                Array { kind: PMIX_INFO, length: facts.len(), entries: infos(facts).as_ptr() };
+            (PMIX_DATA_ARRAY, Data { pointer: Box::into_raw(Box::new(array)).cast() })
+        }
+    };
+    Typed { kind, data }
+}
+
+/// Returns `text` as a C string in an array of fixed size, cut short if it does not fit.
 fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = text.bytes().take(N - 1);
     std::array::from_fn(|_| bytes.next().unwrap_or(0))
 }
 
+/// A pointer argument that steprun neither sets nor reads.
 type Unused = *const c_void;
 
+/// The functions that steprun calls in a `libpmix` that it has loaded.
 pub struct Library {
     init: unsafe extern "C" fn(*const Unused, *const Info, usize) -> c_int,
     add_namespace:
@@ -107,24 +146,20 @@ pub struct Library {
 }
 
 impl Library {
+    /// Loads the library from `name`, which is a path or a name for `dlopen` to search for.
     pub fn load(name: &str) -> Result<Self> {
-        // SAFETY: this process has one thread yet. The tasks' variables say the same.
+        // The server must keep its data in the way that the tasks are told to, in their variables.
+        // SAFETY: this process still has only one thread.
         unsafe { std::env::set_var("PMIX_MCA_gds", "hash") };
-        // Its own plugins need its symbols.
-        let (path, flags) = (CString::new(name)?, libc::RTLD_NOW | libc::RTLD_GLOBAL);
-        // SAFETY: it is a string, and the library is the user's or the system's.
+
+        // The library loads plugins of its own, which need its symbols to be global.
+        let path = CString::new(name)?;
+        let flags = libc::RTLD_NOW | libc::RTLD_GLOBAL;
+        // SAFETY: `path` is a C string. The library's code runs as the user whose tasks use it.
         let handle = unsafe { libc::dlopen(path.as_ptr(), flags) };
         ensure!(!handle.is_null(), "{name} cannot be loaded");
-        /// `T` must be the function's type.
-        unsafe fn function<T>(handle: *mut c_void, name: &CStr) -> Result<T> {
-            // SAFETY: the handle is open, and the caller vouches for the type.
-            unsafe {
-                let address = libc::dlsym(handle, name.as_ptr());
-                ensure!(!address.is_null(), "libpmix has no {name:?}");
-                Ok(std::mem::transmute_copy(&address))
-            }
-        }
-        // SAFETY: each field has the type that the standard gives its function.
+
+        // SAFETY: each field has the type that the PMIx standard gives to its function.
         unsafe {
             Ok(Self {
                 init: function(handle, c"PMIx_server_init")?,
@@ -135,43 +170,48 @@ impl Library {
         }
     }
 
+    /// Starts the library's server, with threads of its own. The server's callbacks go to `host`.
     pub fn start(&self, host: &'static dyn Host, settings: &[(&str, Value)]) -> Result<()> {
         HOST.get_or_init(|| host);
-        // Each version has added callbacks, and none has this many.
+        // The library takes a structure of function pointers, in which null means "not supported".
+        // Each version has added to the structure, and none has as many as 64 entries.
         let mut callbacks = vec![null(); 64];
         let ours = [connected as Unused, finalized as Unused, aborted as Unused, fence as Unused];
         callbacks[..ours.len()].copy_from_slice(&ours);
         let settings = infos(settings);
-        // SAFETY: both lists last for ever.
+        // SAFETY: the callbacks and the settings are leaked, and so outlive the library.
         check("start", unsafe {
             (self.init)(callbacks.leak().as_ptr(), settings.as_ptr(), settings.len())
         })
     }
 
-    /// Returns the address at which `ranks` can then call the library.
+    /// Tells the library about the step `name`, whose tasks on this node are `ranks`. Returns the TCP
+    /// address at which the library then accepts those tasks.
     pub fn register(
         &self,
         name: &str,
         ranks: Range<usize>,
         facts: &[(&str, Value)],
     ) -> Result<String> {
-        let process = |rank| Process { namespace: padded(name), rank: rank as u32 };
-        let (first, facts) = (process(ranks.start), infos(facts));
-        let (uid, gid) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-        let (name, count) = (first.namespace.as_ptr(), ranks.len() as c_int);
+        let first = Process::new(name, ranks.start);
+        let namespace = first.namespace.as_ptr();
+        let count = ranks.len() as c_int;
+        let facts = infos(facts);
+        let uid = nix::unistd::geteuid().as_raw();
+        let gid = nix::unistd::getegid().as_raw();
         let mut variables: *mut *const c_char = null_mut();
-        // SAFETY: with no callback each call is over when it returns. The last gives a list of
-        // strings that a null ends.
+        // SAFETY: no callback is passed, so the library is done with each call's arguments when the
+        // call returns. `PMIx_server_setup_fork` gives an array of C strings that ends with a null.
         unsafe {
             let status =
-                (self.add_namespace)(name, count, facts.as_ptr(), facts.len(), null(), null());
+                (self.add_namespace)(namespace, count, facts.as_ptr(), facts.len(), null(), null());
             check("take the step", status)?;
             for rank in ranks {
-                check(
-                    "take a task",
-                    (self.add_client)(&process(rank), uid, gid, null(), null(), null()),
-                )?;
+                let task = Process::new(name, rank);
+                check("take a task", (self.add_client)(&task, uid, gid, null(), null(), null()))?;
             }
+
+            // The library gives its address only in the variables that it makes for a task.
             check("give its address", (self.environment)(&first, &raw mut variables))?;
             let all = (0..).map(|at| *variables.add(at)).take_while(|entry| !entry.is_null());
             let mut all = all.filter_map(|entry| CStr::from_ptr(entry).to_str().ok());
@@ -181,6 +221,20 @@ impl Library {
     }
 }
 
+/// Returns the function `name` of the library that `handle` refers to.
+///
+/// # Safety
+/// `handle` must come from `dlopen`, and `T` must be the type of a pointer to that function.
+unsafe fn function<T>(handle: *mut c_void, name: &CStr) -> Result<T> {
+    // SAFETY: this function's caller guarantees both the handle and the type.
+    unsafe {
+        let address = libc::dlsym(handle, name.as_ptr());
+        ensure!(!address.is_null(), "libpmix has no {name:?}");
+        Ok(std::mem::transmute_copy(&address))
+    }
+}
+
+/// Turns the status of a call to the library into a result. `action` says what the call was for.
 fn check(action: &str, status: c_int) -> Result<()> {
     if ![SUCCESS, DONE].contains(&status) {
         bail!("libpmix cannot {action}: error {status}");
@@ -188,7 +242,8 @@ fn check(action: &str, status: c_int) -> Result<()> {
     Ok(())
 }
 
-// These leave out the last arguments, which C's calling conventions allow.
+// The callbacks below declare only the leading arguments that they use. C's calling conventions
+// allow the library to pass more.
 
 extern "C" fn connected(process: &Process) -> c_int {
     HOST.wait().connected(process.rank as usize);
@@ -200,18 +255,23 @@ extern "C" fn finalized(process: &Process) -> c_int {
     DONE
 }
 
-/// The task gets no answer, and waits to be ended with the others.
+/// The callback for `MPI_Abort`. It never completes the request, so the task that has aborted waits
+/// until steprun ends it together with the other tasks.
 extern "C" fn aborted(process: &Process, _: Unused, code: c_int) -> c_int {
     HOST.wait().aborted(process.rank as usize, code);
     SUCCESS
 }
 
+/// The function that the library calls when it has finished with the result of a fence.
 type Release = extern "C" fn(Box<Vec<u8>>);
+/// The library's `pmix_modex_cbfunc_t`, which steprun calls with the result of a fence.
 type FenceOver = extern "C" fn(c_int, *const u8, usize, usize, Release, Box<Vec<u8>>);
 
-#[expect(clippy::box_collection, reason = "C carries it as one pointer")]
+#[expect(clippy::box_collection, reason = "the library carries the value as one pointer")]
 extern "C" fn release(_: Box<Vec<u8>>) {}
 
+/// The callback for a fence, which is a barrier that also swaps data. The library calls it when all
+/// of this node's tasks have arrived.
 unsafe extern "C" fn fence(
     first: &Process,
     members: usize,
@@ -222,12 +282,16 @@ unsafe extern "C" fn fence(
     over: FenceOver,
     context: usize,
 ) -> c_int {
-    let members = (first.rank != EVERY_RANK).then_some(members);
-    // SAFETY: the library passes that many bytes.
-    let data = (length > 0).then(|| unsafe { std::slice::from_raw_parts(data, length) }.to_vec());
-    // Other nodes may keep it waiting, and the library's thread must go on serving.
+    let members = if first.rank == EVERY_RANK { None } else { Some(members) };
+    let data = match length {
+        0 => Vec::new(),
+        // SAFETY: the library passes `length` bytes at `data`.
+        _ => unsafe { std::slice::from_raw_parts(data, length) }.to_vec(),
+    };
+
+    // The fence waits for other nodes in a new thread, since the library's thread must go on serving.
     let waiter = std::thread::Builder::new().spawn(move || {
-        let all = HOST.wait().fence(members, &data.unwrap_or_default());
+        let all = HOST.wait().fence(members, &data);
         let status = if all.is_some() { SUCCESS } else { NOT_SUPPORTED };
         let all = Box::new(all.unwrap_or_default());
         let start = if all.is_empty() { null() } else { all.as_ptr() };

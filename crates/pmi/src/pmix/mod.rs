@@ -1,6 +1,8 @@
-//! PMIx, for Open MPI. OpenPMIx's library serves it, in a process that starts when a task first calls.
+//! Serves PMIx, which Open MPI uses, by hosting OpenPMIx's own server library.
 //!
-//! Tasks know our port before that library has one, so we carry their bytes to it unread.
+//! Most steps never use PMIx, so the library is loaded only when a task first connects, in a child of
+//! the keeper. The tasks must be given a port before that. They therefore connect to steprun's port,
+//! and the child copies their bytes to and from the library's port.
 
 mod library;
 
@@ -20,125 +22,161 @@ use std::time::SystemTime;
 use anyhow::{Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv};
+use procfs::process::MMapPath;
 use steprun_discover::brackets::without_domain;
 use steprun_discover::processes::Process;
 use steprun_plan::node::visibility::Variable;
 
 use self::library::{Host, Library, Value};
-use super::port::Port;
-use super::wire::{Message, Version};
-use super::{Client, Ranks};
+use crate::port::Port;
+use crate::wire::{Message, Version};
+use crate::{Client, Ranks};
 
+/// The PMIx namespace of the server itself.
 const SERVER_NAME: &str = "steprun";
 
-/// A client takes the newest version of the protocol that has one of these.
+/// The variables that give a task the server's address, one for each version of the PMIx protocol. A
+/// client uses the newest version that it knows and whose variable is set.
 const ADDRESSES: [&str; 4] =
     ["PMIX_SERVER_URI41", "PMIX_SERVER_URI4", "PMIX_SERVER_URI3", "PMIX_SERVER_URI21"];
 
-const DIRECTORY: &str = "steprun-pmix-";
+/// The variables that tell Open MPI 4 and Open MPI 5 where to put their files of shared memory.
+const SHARED_MEMORY_DIRECTORIES: [&str; 2] =
+    ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"];
 
-/// Where the library and Open MPI keep their files, which they leave there after an abort.
+const DIRECTORY_PREFIX: &str = "steprun-pmix-";
+
+/// Returns a new path for the directory in which `libpmix` and Open MPI are to keep a step's files.
+/// Both leave their files behind after an abort, so steprun removes the directory itself.
 pub fn new_directory_name() -> PathBuf {
-    let above = Some(PathBuf::from("/dev/shm")).filter(|it| it.is_dir());
-    // The hasher's secret keys survive `fork`, so a sweep's items all have the same ones.
+    let shared_memory = Path::new("/dev/shm");
+    let parent = if shared_memory.is_dir() { shared_memory.into() } else { std::env::temp_dir() };
+    // Other users must not be able to guess the name. The hasher's random keys survive `fork`, so the
+    // process id and the time are what tell apart steps that were forked from one process.
     let random = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
-    let name = format!("{DIRECTORY}{random:016x}");
-    above.unwrap_or_else(std::env::temp_dir).join(name)
+    let name = format!("{DIRECTORY_PREFIX}{random:016x}");
+    parent.join(name)
 }
 
-pub fn variables(
-    name: &str,
-    rank: usize,
-    port: u16,
-    directory: &Path,
-) -> impl Iterator<Item = Variable> {
-    let address = format!("{SERVER_NAME}.0;tcp4://127.0.0.1:{port}");
-    let others = [
+/// Returns the environment variables through which the task `rank` of the step `name` finds the server.
+pub fn variables(name: &str, rank: usize, port: u16, directory: &Path) -> Vec<Variable> {
+    let mut variables = Vec::new();
+    for variable in ADDRESSES {
+        variables.push((variable, format!("{SERVER_NAME}.0;tcp4://127.0.0.1:{port}")));
+    }
+    variables.extend([
         ("PMIX_NAMESPACE", name.into()),
         ("PMIX_RANK", rank.to_string()),
         ("PMIX_SECURITY_MODE", "native".into()),
         ("PMIX_GDS_MODULE", "hash".into()),
         ("PMIX_MCA_gds", "hash".into()),
         ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC".into()),
-        // Open MPI 4 would run alone under any launcher that it does not know by name.
+        // Without this, Open MPI 4 runs each task alone under a launcher that it does not know by name.
         ("OMPI_MCA_schizo", "ompi".into()),
-    ];
-    let all = ADDRESSES.map(|name| (name, address.clone())).into_iter().chain(others);
-    let is_users = |name| std::env::var(name).is_ok_and(|it| !it.contains(DIRECTORY));
-    let of_memory = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"];
-    let of_memory = of_memory.into_iter().filter(move |&name| !is_users(name));
-    let all = all.chain(of_memory.map(|name| (name, directory.display().to_string())));
-    all.map(|(name, value)| (name, Some(value)))
+    ]);
+    for variable in SHARED_MEMORY_DIRECTORIES {
+        // A directory that the user has chosen is kept. The directory of an outer step is replaced.
+        let is_users = std::env::var(variable).is_ok_and(|path| !path.contains(DIRECTORY_PREFIX));
+        if !is_users {
+            variables.push((variable, directory.display().to_string()));
+        }
+    }
+    variables.into_iter().map(|(name, value)| (name, Some(value))).collect()
 }
 
-/// Whether the caller's first bytes, which this waits for and leaves unread, are a task's greeting.
-/// In every version of the protocol that is one write, which has the name of the task's namespace.
+/// Waits for the first bytes on a new connection, and returns whether they are a PMIx client's
+/// greeting. The bytes are left unread. In every version of the protocol the greeting is one write,
+/// which has the name of the task's namespace in it.
 pub fn is_greeting(caller: &impl AsRawFd, namespace: &str) -> bool {
     let mut bytes = [0; 4096];
     let count = recv(caller.as_raw_fd(), &mut bytes, MsgFlags::MSG_PEEK).unwrap_or(0);
     memchr::memmem::find(&bytes[..count], namespace.as_bytes()).is_some()
 }
 
+/// The state that the threads of the PMIx server's process share.
 struct Step {
     ranks: Ranks,
+    /// The socket on which this process reports to the keeper what the tasks do.
     keeper: Mutex<UnixStream>,
-    /// With how often it has been used.
-    launcher: Mutex<(Option<Client>, usize)>,
-    /// How many calls the library has accepted, and how many have ended.
+    other_nodes: Mutex<OtherNodes>,
+    /// The number of tasks' connections that the library has accepted.
     accepted: AtomicUsize,
+    /// The number of tasks' connections that the library has closed, whether it accepted them or not.
     ended: AtomicUsize,
 }
 
+/// The means to swap data with the step's other nodes.
+struct OtherNodes {
+    launcher: Option<Client>,
+    /// The number of swaps so far, which gives each swap keys of its own.
+    rounds: usize,
+}
+
 impl Step {
-    fn tell(&self, news: Message) {
-        let _ = self.keeper.lock().map(|mut keeper| keeper.write_all(&news.encode()));
+    fn report(&self, report: Message) {
+        if let Ok(mut keeper) = self.keeper.lock() {
+            let _ = keeper.write_all(&report.encode());
+        }
     }
 
+    /// Returns a report about the task `rank`, in which the rank is counted on this node.
     fn about(&self, command: &str, rank: usize) -> Message {
         let here = rank.saturating_sub(self.ranks.first());
         Message::new(Version::Two, command).with("rank", here.to_string())
     }
 
     fn fail(&self, error: &anyhow::Error) {
-        self.tell(Message::new(Version::Two, "failed").with("why", format!("{error:#}")));
+        self.report(Message::failure_report(error));
     }
 
-    /// Each node's `part`.
+    /// Sends `part` to all the step's nodes, and returns every node's part.
     fn gather(&self, part: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (launcher, rounds) = &mut *self.launcher.lock().unwrap();
+        let OtherNodes { launcher, rounds } = &mut *self.other_nodes.lock().unwrap();
         *rounds += 1;
-        match launcher.as_mut().filter(|_| self.ranks.has_other_nodes()) {
-            Some(launcher) => launcher.gather(&self.ranks, &format!("x{rounds}"), part),
-            None => Ok(vec![part.into()]),
+        match launcher {
+            Some(launcher) if self.ranks.has_other_nodes() => {
+                launcher.gather(&self.ranks, &format!("x{rounds}"), part)
+            }
+            _ => Ok(vec![part.into()]),
         }
     }
 }
 
-// The keeper is told before the task goes on, so it has the news by the time that the task ends.
+// Each report is written before the library lets the task go on. So when a task has ended, the keeper
+// can already read whether that task called `MPI_Finalize`.
 impl Host for Step {
     fn connected(&self, rank: usize) {
         self.accepted.fetch_add(1, SeqCst);
-        self.tell(self.about("connected", rank));
+        self.report(self.about("connected", rank));
     }
 
     fn finalized(&self, rank: usize) {
-        self.tell(self.about("finalized", rank));
+        self.report(self.about("finalized", rank));
     }
 
     fn aborted(&self, rank: usize, code: i32) {
-        self.tell(self.about("abort", rank).with("exitcode", code.to_string()));
+        self.report(self.about("abort", rank).with("exitcode", code.to_string()));
     }
 
     fn fence(&self, members: Option<usize>, data: &[u8]) -> Option<Vec<u8>> {
-        // The launcher's barrier takes every node.
-        if self.ranks.has_other_nodes() && members.is_some_and(|it| it != self.ranks.total()) {
+        // The outer launcher's barrier waits for every node, so a fence of only some ranks cannot use it.
+        if self.ranks.has_other_nodes() && members.is_some_and(|count| count != self.ranks.total())
+        {
             return None;
         }
-        self.gather(data).inspect_err(|error| self.fail(error)).ok().map(|all| all.concat())
+        match self.gather(data) {
+            Ok(parts) => Some(parts.concat()),
+            Err(error) => {
+                self.fail(&error);
+                None
+            }
+        }
     }
 }
 
-/// Returns only if it fails.
+/// Serves PMIx on `port` until this process is killed. Returns only with an error.
+///
+/// `callers` are the connections that the keeper has already accepted on the port.
 pub fn serve(
     ranks: &Ranks,
     directory: &Path,
@@ -149,16 +187,20 @@ pub fn serve(
 ) -> Result<()> {
     let library = Library::load(tasks_own_library().as_deref().unwrap_or("libpmix.so.2"));
     let remedy = "install OpenPMIx, or use `mpirun steprun --per-rank ...`";
-    let library = library.map_err(|it| anyhow!("its program speaks PMIx, and {it}; {remedy}"))?;
+    let library =
+        library.map_err(|cause| anyhow!("its program speaks PMIx, and {cause}; {remedy}"))?;
+
+    // Start the library's server. Its threads use `step` for as long as this process lives.
     let step: &'static Step = Box::leak(Box::new(Step {
         ranks: ranks.clone(),
         keeper: keeper.try_clone()?.into(),
-        launcher: (launcher, 0).into(),
+        other_nodes: OtherNodes { launcher, rounds: 0 }.into(),
         accepted: 0.into(),
         ended: 0.into(),
     }));
     let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    let (host, directory) = (without_domain(&host), &*directory.to_string_lossy());
+    let host = without_domain(&host);
+    let directory = &*directory.to_string_lossy();
     let settings = [
         ("pmix.srv.nspace", Value::Text(SERVER_NAME.into())),
         ("pmix.srv.rank", Value::Rank(0)),
@@ -167,10 +209,14 @@ pub fn serve(
         ("pmix.sys.tmpdir", Value::Text(directory.into())),
     ];
     library.start(step, &settings)?;
+
+    // Describe the step to the library, which takes the names of all its nodes.
     let hosts = step.gather(host.as_bytes())?;
-    let hosts = Vec::from_iter(hosts.iter().map(|it| String::from_utf8_lossy(it).into_owned()));
+    let hosts = Vec::from_iter(hosts.iter().map(|name| String::from_utf8_lossy(name).into_owned()));
     let here = ranks.first()..ranks.first() + ranks.here();
     let address = library.register(&ranks.name, here, &description(ranks, &hosts, directory))?;
+
+    // Give each connection a thread that copies its bytes to and from the library.
     loop {
         for caller in callers {
             let address = address.clone();
@@ -181,46 +227,59 @@ pub fn serve(
             })?;
         }
         poll(&mut [PollFd::new(port.listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
-        callers = port.own_callers()?;
+        callers = port.accept_own_users()?;
     }
 }
 
-/// The one that a task has loaded speaks its version for certain, and may be the only one here.
+/// Returns the path of the `libpmix` that one of the tasks has loaded. That library is sure to know the
+/// task's version of the protocol, and may be the only `libpmix` on the node.
 fn tasks_own_library() -> Option<String> {
     let keeper = std::os::unix::process::parent_id();
-    let ids = std::fs::read_dir("/proc").ok()?.flatten();
-    let ids = ids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let is_task =
-        |&id: &u32| Process::with_id(id).is_some_and(|it| it.line().any(|it| it.id == keeper));
-    ids.filter(is_task).find_map(|id| {
-        let maps = std::fs::read_to_string(format!("/proc/{id}/maps")).ok()?;
-        let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-        // A task in a container may have one that is not ours to see.
-        let mut ours =
-            paths.filter(|path| path.contains("/libpmix.so") && Path::new(path).exists());
-        ours.next().map(str::to_owned)
-    })
+    for process in Process::all() {
+        let id = process.id;
+        let descends_from_keeper = process.line().any(|ancestor| ancestor.id == keeper);
+        if descends_from_keeper && let Some(library) = library_mapped_by(id) {
+            return Some(library);
+        }
+    }
+    None
 }
 
-/// What Open MPI asks of its launcher, under the keys of the PMIx standard.
-fn description(ranks: &Ranks, hosts: &[String], directory: &str) -> Vec<(&'static str, Value)> {
-    let (mut lists, mut places) = (Vec::new(), Vec::new());
-    for (node, &count) in ranks.by_node.iter().enumerate() {
-        let own = (places.len()..).take(count);
-        lists.push(Vec::from_iter(own.map(|rank| rank.to_string())).join(","));
-        places.extend((0..count).map(|local| (node, local)));
+/// Returns the path of the `libpmix` that the process `id` has mapped, if this process can open it.
+fn library_mapped_by(id: u32) -> Option<String> {
+    for mapping in procfs::process::Process::new(id as i32).ok()?.maps().ok()? {
+        let MMapPath::Path(path) = mapping.pathname else { continue };
+        // A task in a container may have a library at a path that does not exist outside it.
+        let text = path.to_string_lossy();
+        if text.contains("/libpmix.so") && path.exists() {
+            return Some(text.into_owned());
+        }
     }
-    let of_rank = |(rank, &(node, local)): (usize, &(usize, usize))| {
-        let facts = vec![
-            ("pmix.rank", Value::Rank(rank)),
-            ("pmix.appnum", Value::Number(0)),
-            ("pmix.lrank", Value::Short(local)),
-            ("pmix.nrank", Value::Short(local)),
-            ("pmix.nodeid", Value::Number(node)),
-            ("pmix.hname", Value::Text(hosts[node].clone())),
-        ];
-        ("pmix.pdata", Value::List(facts))
-    };
+    None
+}
+
+/// Returns the facts about a step that Open MPI asks its launcher for, under the PMIx standard's keys.
+fn description(ranks: &Ranks, hosts: &[String], directory: &str) -> Vec<(&'static str, Value)> {
+    // For each node, its ranks as a list such as `4,5,6`.
+    let mut lists = Vec::new();
+    let mut facts_of_tasks = Vec::new();
+    for (node, &count) in ranks.by_node.iter().enumerate() {
+        let mut list = Vec::new();
+        for local_rank in 0..count {
+            let rank = facts_of_tasks.len();
+            list.push(rank.to_string());
+            let task = vec![
+                ("pmix.rank", Value::Rank(rank)),
+                ("pmix.appnum", Value::Number(0)),
+                ("pmix.lrank", Value::Short(local_rank)),
+                ("pmix.nrank", Value::Short(local_rank)),
+                ("pmix.nodeid", Value::Number(node)),
+                ("pmix.hname", Value::Text(hosts[node].clone())),
+            ];
+            facts_of_tasks.push(("pmix.pdata", Value::List(task)));
+        }
+        lists.push(list.join(","));
+    }
     let mut facts = vec![
         ("pmix.jobid", Value::Text(ranks.name.clone())),
         ("pmix.univ.size", Value::Number(ranks.total())),
@@ -237,17 +296,18 @@ fn description(ranks: &Ranks, hosts: &[String], directory: &str) -> Vec<(&'stati
         ("pmix.nsdir", Value::Text(directory.into())),
         ("pmix.tdir.rmclean", Value::True),
     ];
-    facts.extend(places.iter().enumerate().map(of_rank));
+    facts.extend(facts_of_tasks);
     facts
 }
 
-/// Carries one task's bytes to the library at `address` and back, until either closes its end.
+/// Copies bytes between one task and the library at `address`, until either closes its connection.
 fn relay(step: &Step, task: TcpStream, address: &str) -> io::Result<()> {
     if !is_greeting(&task, &step.ranks.name) {
         let _ = task.shutdown(Shutdown::Both);
         return Ok(());
     }
-    // Never closed on a failure of ours, since a task that is turned away would run alone as rank 0.
+    // The task's connection stays open if this function fails. A task of Open MPI whose connection is
+    // closed goes on alone, as rank 0 of a world of its own.
     let task = ManuallyDrop::new(task);
     let server = TcpStream::connect(address)?;
     server.set_nodelay(true)?;
@@ -257,6 +317,8 @@ fn relay(step: &Step, task: TcpStream, address: &str) -> io::Result<()> {
             server.shutdown(Shutdown::Write)
         })?;
         let _ = io::copy(&mut &server, &mut &*task);
+
+        // If the library has closed more connections than it has accepted, it has rejected this task.
         if step.ended.fetch_add(1, SeqCst) >= step.accepted.load(SeqCst) {
             let cause = "libpmix has turned a task away; use `mpirun steprun --per-rank ...`";
             step.fail(&anyhow!(cause));
