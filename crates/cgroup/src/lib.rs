@@ -32,7 +32,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::host::{Host, Offer, OfferedParent, OfferedParent as Place, Wanted};
+pub use self::host::{Host, Offer, OfferedParent, Wanted};
 pub use self::locate::{Hierarchy, Membership};
 pub use self::orphan::Orphan;
 pub use self::slurm::SlurmStep;

@@ -1,5 +1,7 @@
-//! Without `ConstrainDevices`, Slurm leaves every GPU open. Each task then has the helper deny it
-//! those that are not its step's.
+//! Keeps a task of plain `srun` from opening GPUs that are not its step's.
+//!
+//! Without `ConstrainDevices`, Slurm leaves every GPU of the node open to every task. The plugin then
+//! has each task ask `steprun-helper` for a device filter, with the requests that are written here.
 
 use anyhow::{Result, bail, ensure};
 use steprun_cgroup::{CgroupSpec, Wanted};
@@ -10,21 +12,23 @@ use steprun_helper::protocol::{self, Request};
 use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::{HIP, SELECTORS};
 
-use super::order;
+use super::direct;
 use crate::config::Config;
 use crate::multinode::outer::variable;
 use crate::step::confine;
 
-/// Whether Slurm hands out GPUs and leaves the others open. Where it hands out none, a step that
-/// was given none still has the use of them all.
-pub fn is_left_to_us() -> bool {
+/// Whether Slurm hands out GPUs, but leaves open those that it has not given to a step.
+///
+/// On a cluster where Slurm hands out no GPUs at all, every step is meant to have the use of them.
+pub fn slurm_leaves_gpus_open() -> bool {
     slurm_conf::hands_out_gpus() && !slurm_conf::constrains_devices()
 }
 
-/// Orders the filter. `step_gpus` are Slurm's numbers for the step's GPUs on this node.
-pub fn order_filter(step_gpus: &[usize]) -> Result<()> {
+/// Directs the plugin to put this task behind a device filter. `step_gpus` has Slurm's numbers for
+/// the GPUs that the step has on this node.
+pub fn direct_filter(step_gpus: &[usize]) -> Result<()> {
     let config = Config::load(None, false)?;
-    match order_requests(&config, step_gpus) {
+    match direct_requests(&config, step_gpus) {
         Err(error) if config.confine.required => {
             bail!(Refusal::unconfined(format!("confine.required is set, and {error:#}")))
         }
@@ -32,71 +36,80 @@ pub fn order_filter(step_gpus: &[usize]) -> Result<()> {
     }
 }
 
-fn order_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
+fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
+    // A missing helper is a fault only if the site's config shows that it expects one.
     let socket = config.helper.0.as_ref();
-    let is_expected =
-        config.confine.required || socket.is_some() && config.origin("confine.helper").is_some();
+    let names_a_socket = socket.is_some() && config.origin("confine.helper").is_some();
     let socket = socket.filter(|socket| socket.exists());
-    if socket.is_none() && !is_expected {
+    if socket.is_none() && !names_a_socket && !config.confine.required {
         return Ok(());
     }
+
+    // No filter is needed if the task can open no more GPUs than its step has.
     let node = Machine::discover_quickly(config.gpus.as_deref())?;
     if node.openable_gpus().len() <= step_gpus.len() {
         return Ok(());
     }
     let Some(socket) = socket else { bail!("no helper is there to deny the step other GPUs") };
-    let are_plain =
+
+    // Slurm's numbers can be matched to device files only among whole GPUs of one vendor.
+    let are_alike =
         node.gpus.iter().all(|gpu| gpu.part.is_none() && gpu.vendor == node.gpus[0].vendor);
     ensure!(
-        are_plain || step_gpus.is_empty(),
+        are_alike || step_gpus.is_empty(),
         "the other GPUs stay open, as they are partitioned or of several vendors; \
          set ConstrainDevices=yes in cgroup.conf"
     );
 
     let denied = confine::denied(&node, &numbered_gpus(&node, step_gpus)?);
     let wanted = Wanted { cpus: false, devices: true, memory: false };
-    let probe = Request::Probe { wanted, devices: denied.clone() };
-    let create = Request::Create(CgroupSpec { denied, ..CgroupSpec::default() });
-    let mut requests = Vec::new();
-    for request in [probe, create, Request::Enter(0)] {
-        requests.push(protocol::encode(&request)?);
-    }
-    order("helper", socket.display());
+    let requests = [
+        protocol::encode(&Request::Probe { wanted, devices: denied.clone() })?,
+        protocol::encode(&Request::Create(CgroupSpec { denied, ..CgroupSpec::default() }))?,
+        protocol::encode(&Request::Enter(0))?,
+    ];
+    direct("helper", socket.display());
     for request in requests {
-        order("request", request);
+        direct("request", request);
     }
     if config.confine.required {
-        order("require-helper", "");
+        direct("require-helper", "");
     }
     Ok(())
 }
 
-/// Orders the values that the GPU variables must have behind the filter, where a runtime numbers
-/// only the GPUs that it can open. `changed` has the variables that we have already set.
-pub fn order_renumbering(step_gpus: &[usize], changed: &[(&str, String)]) {
+/// Gives the plugin the values that `CUDA_VISIBLE_DEVICES` and its like must have behind the filter,
+/// where a GPU runtime numbers only the GPUs that it can open.
+///
+/// `changed` has the variables that this hook has already given new values.
+pub fn direct_renumbering(step_gpus: &[usize], changed: &[(&str, String)]) {
     for name in SELECTORS {
-        let ours = changed.iter().find(|(other, _)| *other == name);
-        let Some(list) = ours.map(|(_, list)| list.clone()).or_else(|| variable(name)) else {
+        // `HIP_VISIBLE_DEVICES` counts among the GPUs of `ROCR_VISIBLE_DEVICES`, and Slurm never sets it.
+        if name == HIP {
             continue;
+        }
+        let list = match changed.iter().find(|(other, _)| *other == name) {
+            Some((_, list)) => Some(list.clone()),
+            None => variable(name),
         };
-        // HIP's variable counts within ROCr's, and Slurm does not set it.
-        if name != HIP
+        if let Some(list) = list
             && let Some(renumbered) = renumbered(&list, step_gpus)
         {
-            order("filtered-variable", format_args!("{name}={renumbered}"));
+            direct("filtered-variable", format_args!("{name}={renumbered}"));
         }
     }
 }
 
-/// `None` unless `list` has Slurm's numbers of the step's GPUs. UUIDs need no change.
+/// Replaces each of Slurm's GPU numbers in `list` with that GPU's position among the step's GPUs.
+/// Returns `None` if the list has anything else, such as UUIDs, which need no change.
 fn renumbered(list: &str, step_gpus: &[usize]) -> Option<String> {
-    let mut places = Vec::new();
+    let mut positions = Vec::new();
     for entry in list.split(',') {
         let number: usize = entry.parse().ok()?;
         if !step_gpus.contains(&number) {
             return None;
         }
-        places.push(step_gpus.iter().filter(|&&other| other < number).count().to_string());
+        positions.push(step_gpus.iter().filter(|&&other| other < number).count().to_string());
     }
-    Some(places.join(","))
+    Some(positions.join(","))
 }

@@ -1,6 +1,12 @@
-//! What the Slurm plugin, `crates/spank`, asks of `stepctl`: once in `srun`, and then in each task.
+//! `stepctl slurm-hook`: decides what the Slurm plugin (`crates/spank`) does with a step that plain
+//! `srun` starts.
 //!
-//! Slurm makes the step and picks its GPUs. We refuse, change an option, or move a task's CPUs.
+//! The plugin runs this command as the user, once in `srun` and then once in each task. Slurm still
+//! creates the step and chooses its GPUs. This code can refuse the step, change an option of `srun`,
+//! move a task to other CPUs, or have the helper deny a task other steps' GPUs.
+//!
+//! The command changes nothing itself. It prints *directives*, lines of the form `@VERB ARGUMENT`,
+//! which the plugin carries out.
 
 mod binding;
 mod filter;
@@ -18,34 +24,39 @@ use steprun_plan::message::{Level, Refusal, printable};
 use self::binding::Binding;
 use crate::render::logger::Logger;
 
-/// The plugin carries it from `srun` to the tasks.
+/// The variable in which the hook in `srun` passes a JSON list of [`NodeWork`] to the hook in each task.
 const FOR_TASKS: &str = "SLURM_STEPRUN";
 const LOGGER: Logger = Logger { program: "steprun", level: Level::Note };
 
-/// What is left for the tasks to do of a step, or of one part of a heterogeneous step.
+/// The checks and changes that can be made only on the nodes, once Slurm has chosen the step's GPUs.
+/// A heterogeneous step has one such value for each of its parts.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-struct Part {
+struct NodeWork {
+    /// The GPU binding to check against each node's GPUs and tasks.
     binding: Option<Binding>,
-    /// `gres.inherit` is "require", so the step is refused if it has any GPU.
+    /// Whether the step is refused if Slurm gives it any GPU. That is so if the step has asked for
+    /// no GPU, and the config's `gres.inherit` forbids it to inherit the job's GPUs.
     must_have_no_gpu: bool,
-    /// The step is to have no GPU, so none should open.
+    /// Whether the step is meant to have no GPU, so that its tasks are to be denied all GPUs.
     deny_gpus: bool,
-    /// Slurm leaves open the GPUs that are not the step's, so the tasks must close them.
+    /// Whether the tasks are to be denied the GPUs that are not the step's. That is needed where
+    /// Slurm is configured without `ConstrainDevices`.
     deny_other_gpus: bool,
-    /// The flags to place it by, if `slurm.place` applies.
+    /// The `srun` options by which to choose each task's CPUs, if the config's `slurm.place` applies.
     placement: Option<Vec<(String, String)>>,
-    /// The step had `--cpu-bind=verbose`, and the tasks print their CPUs in Slurm's stead.
+    /// Whether each task prints its CPUs in Slurm's place, because of `--cpu-bind=verbose`.
     prints_cpus: bool,
-    /// The plugin could not read `srun`'s options, or could not run `stepctl` there.
+    /// Whether nothing was checked in `srun`, because the plugin could not read `srun`'s options or
+    /// could not run `stepctl`. Only the plugin sets this field.
     #[serde(skip_serializing)]
     is_unchecked: bool,
 }
 
-/// Prints the plugin's orders. The last says whether the step may go on.
+/// Runs the hook that `words` name, and prints its directives. The last is `@go` or `@refuse`.
 ///
 /// A [`Refusal`] stops the step. Any other error is a fault in the site's set-up, and the plugin's
-/// `on_error` says what becomes of the step.
+/// setting `on_error` then says what becomes of the step.
 pub fn run(words: &[String]) {
     let outcome = match words {
         [hook, options @ ..] if hook == "srun" => srun::run(options),
@@ -54,9 +65,10 @@ pub fn run(words: &[String]) {
     };
     if let Err(error) = outcome {
         if let Some(refusal) = error.downcast_ref::<Refusal>() {
+            // The directive has what the plugin sends to syslog. The lines after it are for the user.
             let kind = serde_json::json!(refusal.kind);
             let kind = kind.as_str().unwrap_or_default();
-            order("refusal", format_args!("{kind} {}", printable(&refusal.cause)));
+            direct("refusal", format_args!("{kind} {}", printable(&refusal.cause)));
             LOGGER.error(&error);
             println!("@refuse");
             return;
@@ -66,16 +78,19 @@ pub fn run(words: &[String]) {
     println!("@go");
 }
 
+/// Has the plugin report a fault in the site's set-up to the user and to syslog.
 fn report_fault(error: &anyhow::Error) {
-    order("fault", printable(format!("{error:#}").lines().next().unwrap_or_default()));
+    direct("fault", printable(format!("{error:#}").lines().next().unwrap_or_default()));
 }
 
-fn order(verb: &str, text: impl Display) {
-    println!("@{verb} {text}");
+/// Prints one directive for the plugin.
+fn direct(verb: &str, argument: impl Display) {
+    println!("@{verb} {argument}");
 }
 
-fn parts() -> Result<Vec<Part>> {
-    let text = std::env::var(FOR_TASKS).unwrap_or("[]".into());
+/// Returns the work that the hook in `srun` has recorded so far, one entry for each part of the step.
+fn recorded_work() -> Result<Vec<NodeWork>> {
+    let Ok(text) = std::env::var(FOR_TASKS) else { return Ok(Vec::new()) };
     serde_json::from_str(&text)
         .with_context(|| format!("{FOR_TASKS} is not from this version of steprun"))
 }

@@ -1,7 +1,8 @@
-//! `slurm.place`: each task keeps the GPUs that Slurm gave it, and gets the step's CPUs beside them.
+//! Carries out the config's `slurm.place`: each task keeps the GPUs that Slurm has given it, and moves
+//! to those of the step's CPUs that are near these GPUs.
 //!
-//! Only a task knows its own GPUs. So each adds a line to a file that they share, which is our
-//! standard input, and all make the same plan from it.
+//! Only a task knows its own GPUs. So each task adds a line to a file that all the node's tasks share,
+//! and waits for the other lines. Every task then computes the same plan, and takes its own share.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,145 +13,215 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::{self, CpuSource, Job};
 use steprun_discover::machine::Machine;
-use steprun_plan::message::Notice;
+use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Gpu, Node};
 use steprun_plan::policy::{Cpu, CpuUnit, Policy};
 use steprun_plan::request::Request;
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Allocation, Enforceable, Inputs, Planner};
 
-use super::{LOGGER, order};
+use super::{LOGGER, direct};
 use crate::config::Config;
 use crate::multinode::outer::{self, variable};
 
-const SHARED: &str = "/proc/self/fd/0";
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The file that the node's tasks share. The plugin passes it to `stepctl` as standard input.
+const SHARED_FILE: &str = "/proc/self/fd/0";
+/// How long a task waits for the node's other tasks to write their lines.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What Slurm has given a task.
+/// The CPUs and GPUs that Slurm has given one task.
 #[derive(Serialize, Deserialize)]
-struct Given {
+struct TaskResources {
     cpus: CpuSet,
-    /// Each one's identity, and the CPUs near it. Tasks behind filters may number them differently.
-    gpus: Vec<(String, CpuSet)>,
+    gpus: Vec<TaskGpu>,
 }
 
-/// Orders this task's move, if there are `flags` to place the step by. With `prints_cpus`, the task
-/// prints its CPUs whether or not it has moved.
+/// One GPU of a task. It is not given by number, since tasks behind different device filters number
+/// the same GPU differently.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct TaskGpu {
+    identity: String,
+    nearby_cpus: CpuSet,
+}
+
+/// One line of the shared file: what a task has been given, or why it could not find that out.
+#[derive(Serialize, Deserialize)]
+struct TaskReport {
+    rank: usize,
+    resources: Result<TaskResources, String>,
+}
+
+/// Directs the plugin to move this task to its CPUs, if there are `flags` to place the step by. With
+/// `prints_cpus`, the task prints its CPUs whether or not it has been moved.
 pub fn place(rank: usize, tasks: usize, flags: Option<&[(String, String)]>, prints_cpus: bool) {
-    let is_verbose =
-        prints_cpus || variable("SLURM_CPU_BIND_VERBOSE").is_some_and(|it| it == "verbose");
-    let verbosity = if is_verbose { "verbose" } else { "quiet" };
-    match flags.map(|flags| cpus_of_tasks(rank, tasks, flags)) {
-        Some(Ok(all)) => {
-            let words = Vec::from_iter(all[rank].words().iter().map(u64::to_string));
-            order("cpus", words.join(" "));
-            export_masks(&all, verbosity);
-            if is_verbose {
-                print_mask(rank, &all[rank]);
+    if let Some(flags) = flags {
+        match cpus_of_tasks(rank, tasks, flags) {
+            Ok(cpus) => return direct_move(rank, &cpus, prints_cpus),
+            // Every task meets the same error, and one warning for the node is enough.
+            Err(error) if rank == 0 => {
+                let cause = format!("{error:#}");
+                let cause = cause.lines().next().unwrap_or_default();
+                LOGGER.say(&Notice::warning(format!("the tasks keep Slurm's CPUs: {cause}")));
             }
-            return;
+            Err(_) => {}
         }
-        Some(Err(error)) if rank == 0 => {
-            let cause = format!("{error:#}");
-            let cause = cause.lines().next().unwrap_or_default();
-            LOGGER.say(&Notice::warning(format!("the tasks keep Slurm's CPUs: {cause}")));
-        }
-        Some(Err(_)) | None => {}
     }
     if prints_cpus && let Ok(cpus) = job::affinity() {
         print_mask(rank, &cpus);
     }
 }
 
-/// Replaces the variables in which Slurm has described its own binding of the node's tasks.
-fn export_masks(all: &[CpuSet], verbosity: &str) {
-    let masks = Vec::from_iter(all.iter().map(|cpus| format!("0x{}", cpus.to_mask()))).join(",");
-    order("variable", format_args!("SLURM_CPU_BIND={verbosity},mask_cpu:{masks}"));
-    order("variable", format_args!("SLURM_CPU_BIND_LIST={masks}"));
-    order("variable", "SLURM_CPU_BIND_TYPE=mask_cpu:");
-    order("variable", format_args!("SLURM_CPU_BIND_VERBOSE={verbosity}"));
+/// Directs the plugin to pin this task to `cpus_of_tasks[rank]`, and to replace the variables in
+/// which Slurm has described its own binding of the node's tasks.
+fn direct_move(rank: usize, cpus_of_tasks: &[CpuSet], prints_cpus: bool) {
+    let own = &cpus_of_tasks[rank];
+    let words: Vec<String> = own.words().iter().map(u64::to_string).collect();
+    direct("cpus", words.join(" "));
+
+    let is_verbose =
+        prints_cpus || variable("SLURM_CPU_BIND_VERBOSE").is_some_and(|value| value == "verbose");
+    let verbosity = if is_verbose { "verbose" } else { "quiet" };
+    let masks = list_of_masks(cpus_of_tasks);
+    direct("variable", format_args!("SLURM_CPU_BIND={verbosity},mask_cpu:{masks}"));
+    direct("variable", format_args!("SLURM_CPU_BIND_LIST={masks}"));
+    direct("variable", "SLURM_CPU_BIND_TYPE=mask_cpu:");
+    direct("variable", format_args!("SLURM_CPU_BIND_VERBOSE={verbosity}"));
+    if is_verbose {
+        print_mask(rank, own);
+    }
 }
 
-/// Prints the line of `--cpu-bind=verbose` in Slurm's form, which users' scripts parse.
+/// Writes sets of numbers as `mask_cpu` and `mask_gpu` take them, such as `0x3,0xc`.
+fn list_of_masks(sets: &[CpuSet]) -> String {
+    let masks: Vec<String> = sets.iter().map(|set| format!("0x{}", set.to_mask())).collect();
+    masks.join(",")
+}
+
+/// Has the task print the line of `--cpu-bind=verbose` in Slurm's form, which users' scripts parse.
 fn print_mask(local_rank: usize, cpus: &CpuSet) {
     let node = variable("SLURMD_NODENAME").unwrap_or_default();
     let rank = variable("SLURM_PROCID").unwrap_or_default();
     let task = format!("task {rank:>2} {local_rank:>2} [{}]", parent_id());
-    order("print", format_args!("cpu-bind=MASK - {node}, {task}: mask 0x{} set", cpus.to_mask()));
+    direct("print", format_args!("cpu-bind=MASK - {node}, {task}: mask 0x{} set", cpus.to_mask()));
 }
 
-/// The CPUs of each of this node's tasks, in the order of their ranks.
+/// Returns the CPUs that each of this node's tasks is to have, in the order of their ranks.
 fn cpus_of_tasks(rank: usize, tasks: usize, flags: &[(String, String)]) -> Result<Vec<CpuSet>> {
-    let found = look_around();
-    // The others wait for a line even from a task that has failed.
-    let own = found.as_ref().map(|(_, _, given)| given).map_err(|error| format!("{error:#}"));
-    let all = exchange(rank, tasks, own)?;
-    let (config, machine, _) = found?;
+    // The other tasks wait for this task's line, so a line is written even after a failure.
+    let (config, machine, own) = match read_own_resources() {
+        Ok(found) => found,
+        Err(error) => {
+            swap_reports(TaskReport { rank, resources: Err(format!("{error:#}")) }, tasks)?;
+            return Err(error);
+        }
+    };
+    let all = swap_reports(TaskReport { rank, resources: Ok(own) }, tasks)?;
 
-    let mut gpus: Vec<&(String, CpuSet)> = Vec::new();
-    let mut masks = Vec::new();
+    // Number the step's GPUs in the order in which the tasks have them.
+    let mut step_gpus: Vec<&TaskGpu> = Vec::new();
+    let mut gpus_of_tasks: Vec<CpuSet> = Vec::new();
     for task in &all {
-        gpus.extend(Vec::from_iter(task.gpus.iter().filter(|gpu| !gpus.contains(gpu))));
-        let own: CpuSet = (0..gpus.len()).filter(|&at| task.gpus.contains(gpus[at])).collect();
-        masks.push(format!("0x{}", own.to_mask()));
+        for gpu in &task.gpus {
+            if !step_gpus.contains(&gpu) {
+                step_gpus.push(gpu);
+            }
+        }
+        let indices = (0..step_gpus.len()).filter(|&index| task.gpus.contains(step_gpus[index]));
+        gpus_of_tasks.push(indices.collect());
     }
-    let (count, binding) = (tasks.to_string(), format!("mask_gpu:{}", masks.join(",")));
+
+    // Write the request that steprun would get for these tasks, bound to the GPUs that they have.
+    let count = tasks.to_string();
+    let binding = format!("mask_gpu:{}", list_of_masks(&gpus_of_tasks));
     let mut words = vec![("ntasks", Some(count.as_str()))];
-    words.extend(flags.iter().map(|(name, value)| (name.as_str(), Some(value.as_str()))));
-    if all.iter().any(|task| task.gpus.len() < gpus.len()) {
+    for (name, value) in flags {
+        words.push((name, Some(value)));
+    }
+    if all.iter().any(|task| task.gpus.len() < step_gpus.len()) {
         words.push(("gpu-bind", Some(&binding)));
     }
-    let gpus = gpus.iter().map(|(_, cpus)| Gpu { cpus: cpus.clone(), ..Gpu::default() }).collect();
-    let node = &Node { gpus, ..machine.node };
-    let allocation = &Allocation { cpus: cpus_of_step(&all)?, ..Allocation::whole(node) };
-    let (request, enforceable) = (&Request::new(&words, &[])?, &Enforceable::nothing(""));
-    let plan = |unit| {
-        let cpu = Cpu { unit, reserve_per_gpu: 0, ..config.cpu.clone() };
-        let policy = &Policy { cpu, ..Policy::default() };
-        let planner = Planner::new(Inputs { node, allocation, policy, request, enforceable });
-        planner.map(|planner| {
-            Vec::from_iter(planner.idle().tasks.iter().map(|task| task.cpus.clone()))
-        })
-    };
-    // Slurm has already fitted these tasks in, perhaps by splitting cores.
-    Ok(plan(config.cpu.unit).or_else(|_| plan(CpuUnit::Thread))?)
+
+    // Plan on a node that has only the step's GPUs, within the step's CPUs.
+    let gpus = step_gpus.iter().map(|gpu| Gpu { cpus: gpu.nearby_cpus.clone(), ..Gpu::default() });
+    let node = Node { gpus: gpus.collect(), ..machine.node };
+    let allocation = Allocation { cpus: cpus_of_step(&all)?, ..Allocation::whole(&node) };
+    let request = Request::new(&words, &[])?;
+    let cpu = Cpu { reserve_per_gpu: 0, ..config.cpu };
+    if let Ok(cpus) = plan_cpus(&node, &allocation, &request, cpu.clone()) {
+        return Ok(cpus);
+    }
+    // Slurm has already fitted these tasks in. If whole cores do not suffice, it has split cores.
+    Ok(plan_cpus(&node, &allocation, &request, Cpu { unit: CpuUnit::Thread, ..cpu })?)
 }
 
-fn look_around() -> Result<(Config, Machine, Given)> {
+/// Runs steprun's planner, and returns the CPUs that it gives each task.
+fn plan_cpus(
+    node: &Node,
+    allocation: &Allocation,
+    request: &Request,
+    cpu: Cpu,
+) -> Result<Vec<CpuSet>, Refusal> {
+    let policy = &Policy { cpu, ..Policy::default() };
+    let enforceable = &Enforceable::nothing("");
+    let planner = Planner::new(Inputs { node, allocation, policy, request, enforceable })?;
+    Ok(planner.idle().tasks.iter().map(|task| task.cpus.clone()).collect())
+}
+
+/// Reads the config, the node, and the CPUs and GPUs that Slurm has given this task.
+fn read_own_resources() -> Result<(Config, Machine, TaskResources)> {
     let config = Config::load(None, false)?;
     let node = Machine::discover_quickly(config.gpus.as_deref())?;
-    let own = Job::find(&node, None, CpuSource::Process)?;
-    let gpus = own.gpus.iter().map(|&gpu| (node.gpu_identity(gpu), node[gpu].cpus.clone()));
-    let given = Given { cpus: job::affinity()?, gpus: gpus.collect() };
-    Ok((config, node, given))
+    let mut gpus = Vec::new();
+    for &gpu in &Job::find(&node, None, CpuSource::Process)?.gpus {
+        gpus.push(TaskGpu {
+            identity: node.gpu_identity(gpu),
+            nearby_cpus: node[gpu].cpus.clone(),
+        });
+    }
+    let resources = TaskResources { cpus: job::affinity()?, gpus };
+    Ok((config, node, resources))
 }
 
-/// What every task has, in the order of their ranks.
-fn exchange(rank: usize, tasks: usize, own: Result<&Given, String>) -> Result<Vec<Given>> {
-    let line = serde_json::to_string(&(rank, own))? + "\n";
-    File::options().append(true).open(SHARED)?.write_all(line.as_bytes())?;
-    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_micros(250));
+/// Adds this task's report to the shared file, and waits for the reports of all the node's `tasks`.
+/// Returns what each task has been given, in the order of their ranks.
+fn swap_reports(own: TaskReport, tasks: usize) -> Result<Vec<TaskResources>> {
+    // The line is appended in one write, so that it cannot be mixed with another task's.
+    let line = serde_json::to_string(&own)? + "\n";
+    File::options().append(true).open(SHARED_FILE)?.write_all(line.as_bytes())?;
+
+    let mut reports: Vec<TaskReport> = Vec::new();
+    for line in read_when_complete(tasks)?.lines() {
+        reports.push(serde_json::from_str(line)?);
+    }
+    reports.sort_by_key(|report| report.rank);
+    reports.into_iter().map(|report| report.resources.map_err(anyhow::Error::msg)).collect()
+}
+
+/// Returns the text of the shared file, once it has a line from each of `tasks` tasks.
+fn read_when_complete(tasks: usize) -> Result<String> {
+    let deadline = Instant::now() + TIMEOUT;
+    let mut pause = Duration::from_micros(250);
     loop {
-        let text = fs::read_to_string(SHARED)?;
+        let text = fs::read_to_string(SHARED_FILE)?;
         if text.matches('\n').count() >= tasks {
-            let lines = text.lines().map(serde_json::from_str::<(usize, Result<Given, String>)>);
-            let mut lines: Vec<_> = lines.collect::<Result<_, _>>()?;
-            lines.sort_by_key(|(rank, _)| *rank);
-            return lines.into_iter().map(|(_, it)| it.map_err(anyhow::Error::msg)).collect();
+            return Ok(text);
         }
-        ensure!(Instant::now() < deadline, "a task has not started in {} s", PATIENCE.as_secs());
+        ensure!(Instant::now() < deadline, "a task has not started in {} s", TIMEOUT.as_secs());
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
     }
 }
 
-/// Its cpuset, under `ConstrainCores`. Otherwise only what Slurm has bound its tasks to is sure.
-fn cpus_of_step(all: &[Given]) -> Result<CpuSet> {
+/// Returns the CPUs that the step has on this node.
+fn cpus_of_step(tasks: &[TaskResources]) -> Result<CpuSet> {
+    // Under `ConstrainCores`, the step's CPUs are its cpuset.
     let count = outer::number(&["SLURM_CPUS_ON_NODE"])?.context("Slurm gives no count of CPUs")?;
-    let (cpuset, bound) = (job::cpuset()?, all.iter().map(|task| &task.cpus).collect::<CpuSet>());
+    let cpuset = job::cpuset()?;
     if cpuset.len() <= count {
         return Ok(cpuset);
     }
+    // Otherwise, only the CPUs that Slurm has bound the tasks to are known to be the step's.
+    let bound: CpuSet = tasks.iter().map(|task| &task.cpus).collect();
     ensure!(bound != cpuset, "Slurm has not bound the step, so its CPUs are unknown");
     Ok(bound)
 }

@@ -1,4 +1,7 @@
-//! In `srun`, before the step exists: the site's inheritance mode, and the bindings that cannot fit.
+//! The hook that runs in `srun`, before the step exists.
+//!
+//! It applies the site's rule for steps that ask for no GPU, refuses a GPU binding that cannot fit,
+//! and records what is left to do on the nodes.
 
 use std::os::unix::process::parent_id;
 
@@ -7,64 +10,90 @@ use steprun_discover::slurm_conf;
 use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::policy::{BadBinding, DeviceScope, Inherit, Origin};
-use steprun_plan::request::GpuBind;
 
 use super::binding::Binding;
-use super::flags::Flags;
-use super::{LOGGER, Part, filter, order, parts, report_fault};
+use super::flags::SrunFlags;
+use super::{LOGGER, NodeWork, direct, filter, recorded_work, report_fault};
 use crate::config::Config;
 
-/// What MPI launchers start on each node. The ranks have only what these inherit.
-const DAEMONS: [&str; 5] = ["hydra_bstrap_proxy", "hydra_pmi_proxy", "orted", "pmi_proxy", "prted"];
+/// The programs that an MPI launcher has `srun` start on each node, and that then start the ranks.
+const MPI_DAEMONS: [&str; 5] =
+    ["hydra_bstrap_proxy", "hydra_pmi_proxy", "orted", "pmi_proxy", "prted"];
 
+/// The `srun` options, besides `--cpus-per-task`, that say how tasks are laid over cores and sockets.
+const LAYOUT_OPTIONS: [&str; 4] =
+    ["hint", "ntasks-per-core", "ntasks-per-socket", "threads-per-core"];
+
+/// Prints the directives for one step, or for one part of a heterogeneous step. `words` are the
+/// options that are set in `srun`.
 pub fn run(words: &[String]) -> Result<()> {
-    let flags = &Flags(words);
-    if flags.get("interactive").is_some() || starts_a_launchers_daemons(flags) {
+    // The shell of `salloc` and the daemons of `mpirun` ask for no GPU, but must keep all of the
+    // job's GPUs for the programs that they start.
+    let flags = &SrunFlags(words);
+    if flags.is_set("interactive") || starts_mpi_daemons(flags) {
         return Ok(());
     }
+
     let mut config = load_config()?;
     config.apply_flag("gres.inherit", "--gres-inherit", flags.typed("gres-inherit"))?;
+
+    // The rule on inheriting the job's GPUs applies only to a step that says nothing about GPUs.
     let mode = if flags.states_gpus() { Inherit::All } else { config.gres.inherit };
     let has_no_gpu = flags.asks_for_no_gpu() || mode == Inherit::None;
     let filters_gpus = config.confine.devices != DeviceScope::None;
-    let mut part = Part {
+    let mut work = NodeWork {
         binding: Binding::of(flags, config.gres.bad_binding == BadBinding::Warn),
-        must_have_no_gpu: inherit(flags, &config, mode)?,
+        must_have_no_gpu: apply_inheritance(flags, &config, mode)?,
         deny_gpus: filters_gpus && has_no_gpu,
-        deny_other_gpus: filters_gpus && filter::is_left_to_us(),
-        ..Part::default()
+        deny_other_gpus: filters_gpus && filter::slurm_leaves_gpus_open(),
+        ..NodeWork::default()
     };
-    if config.slurm_place && !has_no_gpu {
-        part.placement = placement(flags);
-        part.prints_cpus = part.placement.is_some() && take_over_verbose(flags);
+
+    if config.slurm_place && !has_no_gpu && !binds_cpus_itself(flags) {
+        work.placement = Some(placement_options(flags));
+        work.prints_cpus = take_over_verbose(flags);
     }
-    if let Some(binding) = &part.binding {
+
+    if let Some(binding) = &work.binding {
         if !binding.only_warns {
-            check(binding, flags, has_no_gpu)?;
+            check_binding(binding, flags, has_no_gpu)?;
         }
-        let respelled = flags.get("tres-bind").and_then(|all| binding.respelled(all));
-        respelled.inspect(|all| order("option", format_args!("tres-bind={all}")));
+        if let Some(tres_bind) = flags.get("tres-bind")
+            && let Some(respelled) = binding.respelled()
+        {
+            let old = format!("gpu:{}", binding.text);
+            let new = format!("gpu:{respelled}");
+            direct("option", format_args!("tres-bind={}", tres_bind.replacen(&old, &new, 1)));
+        }
     }
-    let mut parts = parts()?;
-    if part != Part::default() || !parts.is_empty() {
-        let earlier = flags.get("part").and_then(|count| count.parse().ok()).unwrap_or(0);
-        parts.resize_with(earlier, Part::default);
-        parts.push(part);
-        order("for-tasks", serde_json::to_string(&parts)?);
+    record_for_nodes(work, flags)
+}
+
+/// Adds `work` to the list that the tasks get. If no part of the step has any work for the nodes,
+/// there is no list, and the plugin does not run `stepctl` there.
+fn record_for_nodes(work: NodeWork, flags: &SrunFlags) -> Result<()> {
+    let mut parts = recorded_work()?;
+    if work == NodeWork::default() && parts.is_empty() {
+        return Ok(());
     }
+    // The plugin passes the number of earlier parts as `part`. They may have recorded nothing.
+    let earlier_parts = flags.get("part").and_then(|count| count.parse().ok()).unwrap_or(0);
+    parts.resize_with(earlier_parts, NodeWork::default);
+    parts.push(work);
+    direct("for-tasks", serde_json::to_string(&parts)?);
     Ok(())
 }
 
-/// A fault in the user's own config or variables refuses the step. With a fault in the site's, the
-/// step's binding is still checked, and nothing is done that the site may have turned off.
+/// Loads the config. An error in the user's own config or variables refuses the step.
+///
+/// An error in the site's config is reported as a fault, and the step goes on with the defaults. Its
+/// GPU binding is then still checked, but it gets no device filter, which the site may have turned off.
 fn load_config() -> Result<Config> {
     let error = match Config::load(None, false) {
         Ok(config) => return Ok(config),
         Err(error) => error,
     };
-    let Err(site_error) = Config::load_for_site() else {
-        return Err(error);
-    };
+    let Err(site_error) = Config::load_for_site() else { return Err(error) };
     report_fault(&site_error);
     let mut config = Config::default();
     config.apply_variables(|name| std::env::var_os(name))?;
@@ -72,68 +101,102 @@ fn load_config() -> Result<Config> {
     Ok(config)
 }
 
-fn starts_a_launchers_daemons(flags: &Flags) -> bool {
+/// Whether an MPI launcher has run this `srun`, to start its own daemon on each node.
+fn starts_mpi_daemons(flags: &SrunFlags) -> bool {
+    if flags.is_set("external-launcher") {
+        return true;
+    }
+    // Older launchers do not pass that flag, so look at the command line of `srun`, the parent. Its
+    // words need not be UTF-8.
     let line = std::fs::read(format!("/proc/{}/cmdline", parent_id())).unwrap_or_default();
-    let mut names =
-        line.split(|&byte| byte == 0).filter_map(|it| it.rsplit(|&it| it == b'/').next());
-    flags.get("external-launcher").is_some()
-        || names.any(|name| DAEMONS.iter().any(|daemon| daemon.as_bytes() == name))
+    let line = String::from_utf8_lossy(&line);
+    let mut names = line.split('\0').filter_map(|word| word.rsplit('/').next());
+    names.any(|name| MPI_DAEMONS.contains(&name))
 }
 
-/// Returns whether only the nodes can tell that the step has GPUs which it must ask for.
-fn inherit(flags: &Flags, config: &Config, mode: Inherit) -> Result<bool> {
-    let how = |count| format!("--gres=gpu:{count} takes the job's");
+/// Applies `mode`, the config's `gres.inherit`, to the step. Returns whether the nodes must refuse the
+/// step if it turns out to have a GPU, because that cannot be settled in `srun`.
+fn apply_inheritance(flags: &SrunFlags, config: &Config, mode: Inherit) -> Result<bool> {
     match (mode, flags.gpus_of_job()) {
-        (Inherit::All, _) | (_, Some(0)) => {}
-        (Inherit::Require, None) => return Ok(true),
-        // `--gres=none` would take the step's other resources away.
-        _ if flags.get("gres").is_some() => return Ok(true),
-        (Inherit::Require, Some(count)) => bail!(Refusal::must_state_gpus(&how(count))),
+        (Inherit::All, _) | (_, Some(0)) => Ok(false),
+        (Inherit::Require, None) => Ok(true),
+        // The step's `--gres` names other resources, which `--gres=none` would take away.
+        _ if flags.is_set("gres") => Ok(true),
+        (Inherit::Require, Some(count)) => bail!(Refusal::must_state_gpus(&how_to_take(count))),
         (Inherit::None, count) => {
-            order("option", "gres=none");
+            direct("option", "gres=none");
+            // A user who has chosen this mode, by a flag or a variable, needs no note about it.
             let origin = config.origin("gres.inherit");
-            let is_chosen = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
-            if let Some(count) = count.filter(|_| !is_chosen && flags.get("quiet").is_none()) {
-                LOGGER.say(&Notice::inherits_no_gpu(&how(count)));
+            let is_users_choice = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
+            if let Some(count) = count
+                && !is_users_choice
+                && !flags.is_set("quiet")
+            {
+                LOGGER.say(&Notice::inherits_no_gpu(&how_to_take(count)));
             }
+            Ok(false)
         }
     }
-    Ok(false)
 }
 
-/// Refuses what would be wrong however Slurm laid the step out.
-fn check(binding: &Binding, flags: &Flags, has_no_gpu: bool) -> Result<(), Refusal> {
-    let is_list = binding.parse()?.is_some_and(|it| matches!(it.value, GpuBind::List(_)));
-    let first = |count| Vec::from_iter(0..count);
-    let (tasks, gpus) = match (flags.most_tasks(), flags.most_gpus()) {
-        (_, gpus) if has_no_gpu || gpus == Some(0) => return binding.check(2, &[], true),
-        (Some(tasks), Some(gpus)) => (tasks, gpus),
-        _ => return Ok(()),
-    };
-    // On several nodes, one has fewer tasks. For a list, that turns a stray entry into a spare one.
-    if !(flags.is_on_one_node() || is_list && (binding.is_typed || !binding.has_own_tasks)) {
+/// Returns the advice on how a step can ask for all of the `count` GPUs that its job has.
+pub(super) fn how_to_take(count: usize) -> String {
+    format!("--gres=gpu:{count} takes the job's")
+}
+
+/// Refuses a GPU binding that would be wrong however Slurm laid the step out. The nodes check every
+/// other case, once the layout is known.
+fn check_binding(binding: &Binding, flags: &SrunFlags, has_no_gpu: bool) -> Result<(), Refusal> {
+    let is_list = binding.is_list()?;
+
+    // With no GPU the number of tasks does not matter. Two are assumed, as one alone is never bound.
+    let most_gpus = flags.most_gpus();
+    if has_no_gpu || most_gpus == Some(0) {
+        return binding.check(2, &[], true);
+    }
+    let Some(tasks) = flags.most_tasks() else { return Ok(()) };
+    let Some(gpus) = most_gpus else { return Ok(()) };
+
+    // On several nodes, each node has fewer tasks and GPUs than these totals. Only a list that was
+    // written for this step's tasks is then sure to be wrong on the nodes if it is wrong for the totals.
+    let is_list_for_this_step = is_list && (binding.is_typed || !binding.has_own_tasks);
+    if !flags.is_on_one_node() && !is_list_for_this_step {
         return Ok(());
     }
-    binding.check(tasks, &first(gpus), true).or_else(|refusal| {
-        // Otherwise a list has the node's own numbers for GPUs that are not chosen yet.
-        let is_sure = !is_list || slurm_conf::constrains_devices();
-        let may_fit = !is_sure && binding.check(tasks, &first(MAX_GPUS), true).is_ok();
-        if may_fit { Ok(()) } else { Err(refusal) }
-    })
+    let Err(refusal) = binding.check(tasks, &numbers_below(gpus), true) else { return Ok(()) };
+
+    // Without `ConstrainDevices`, a list has the node's own numbers for GPUs, and the step's GPUs are
+    // not chosen yet. The list is then refused only if no GPUs at all could make it fit.
+    if is_list
+        && !slurm_conf::constrains_devices()
+        && binding.check(tasks, &numbers_below(MAX_GPUS), true).is_ok()
+    {
+        return Ok(());
+    }
+    Err(refusal)
 }
 
-/// Slurm records these options together with `--cpu-bind`, so resetting that flag would undo them.
-const SHAPE_OPTIONS: [&str; 4] =
-    ["hint", "ntasks-per-core", "ntasks-per-socket", "threads-per-core"];
+fn numbers_below(count: usize) -> Vec<usize> {
+    (0..count).collect()
+}
 
-/// The flags to place the step by. `None` if the step gives a binding of CPUs.
-fn placement(flags: &Flags) -> Option<Vec<(String, String)>> {
-    let binds = flags.get("cpu-bind").is_some_and(|it| !is_verbose(it) && !is_quiet(it))
-        || flags.typed("distribution").is_some_and(|order| order.contains(':'))
-        || flags.get("mem-bind").or(flags.get("overcommit")).is_some();
-    let kept = ["cpus-per-task"].into_iter().chain(SHAPE_OPTIONS);
-    let given = kept.filter_map(|name| Some((name.into(), flags.get(name)?.into())));
-    (!binds).then(|| given.collect())
+/// Whether the step has its own wishes for its tasks' CPUs, which `slurm.place` must not override.
+fn binds_cpus_itself(flags: &SrunFlags) -> bool {
+    flags.get("cpu-bind").is_some_and(|value| !is_verbose(value) && !is_quiet(value))
+        || flags.typed("distribution").is_some_and(|value| value.contains(':'))
+        || flags.is_set("mem-bind")
+        || flags.is_set("overcommit")
+}
+
+/// Returns the names and values of the step's options that bear on which CPUs each task gets.
+fn placement_options(flags: &SrunFlags) -> Vec<(String, String)> {
+    let mut options = Vec::new();
+    for name in ["cpus-per-task"].into_iter().chain(LAYOUT_OPTIONS) {
+        if let Some(value) = flags.get(name) {
+            options.push((name.into(), value.into()));
+        }
+    }
+    options
 }
 
 fn is_verbose(cpu_bind: &str) -> bool {
@@ -144,13 +207,14 @@ fn is_quiet(cpu_bind: &str) -> bool {
     matches!(cpu_bind.to_lowercase().as_str(), "quiet" | "q")
 }
 
-/// Under `--cpu-bind=verbose` Slurm prints each task's mask before we move the task. This takes the
-/// flag from Slurm where that changes nothing else, and returns whether it has.
-fn take_over_verbose(flags: &Flags) -> bool {
-    let has_shape = SHAPE_OPTIONS.iter().any(|name| flags.get(name).is_some());
-    if has_shape || !flags.get("cpu-bind").is_some_and(is_verbose) {
+/// Takes `--cpu-bind=verbose` away from Slurm, which would print each task's CPUs before the plugin
+/// has moved the task. Returns whether it has, in which case the tasks must print their CPUs.
+fn take_over_verbose(flags: &SrunFlags) -> bool {
+    // Slurm stores the layout options together with `--cpu-bind`, and a reset would undo them too.
+    let has_layout = LAYOUT_OPTIONS.iter().any(|name| flags.is_set(name));
+    if has_layout || !flags.get("cpu-bind").is_some_and(is_verbose) {
         return false;
     }
-    order("reset-option", "cpu-bind");
+    direct("reset-option", "cpu-bind");
     true
 }

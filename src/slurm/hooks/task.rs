@@ -1,89 +1,122 @@
-//! In each task, before its program: what only the node can tell. All its tasks come to one verdict.
+//! The hook that runs in each task, before the task's program starts.
+//!
+//! It makes the checks that need the GPUs which Slurm has chosen on this node. The checks use only
+//! facts about the whole step, so all the node's tasks come to the same verdict.
 
 use anyhow::Result;
 use steprun_discover::job::{PerNode, gpu_binding_in_tres};
+use steprun_discover::slurm_conf;
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::visibility::{HIP, SELECTORS};
 use steprun_plan::policy::BadBinding;
 use steprun_plan::request::GpuBind;
 
 use super::binding::Binding;
-use super::{LOGGER, Part, filter, order, parts, placement};
+use super::srun::how_to_take;
+use super::{LOGGER, NodeWork, direct, filter, placement, recorded_work};
 use crate::config::Config;
 use crate::multinode::outer::variable;
 
-/// The GPU variables that we have changed, and their new values.
-type Changed = Vec<(&'static str, String)>;
+/// The names and new values of those variables, such as `CUDA_VISIBLE_DEVICES`, that this hook changes.
+type ChangedVariables = Vec<(&'static str, String)>;
 
-/// This task's place, and Slurm's numbers for the step's GPUs on this node.
+/// The task that the hook runs for, and what its step has on this node.
 struct Task {
+    /// The task's rank among the step's tasks on this node.
     rank: usize,
+    /// The number of the step's tasks on this node.
     tasks: usize,
-    gpus: Vec<usize>,
+    /// Slurm's numbers for the step's GPUs on this node.
+    step_gpus: Vec<usize>,
 }
 
-pub fn run(rank: &str, tasks: &str, gpus: &str) -> Result<()> {
-    let gpus = gpus.split(',').filter_map(|id| id.parse().ok()).collect();
-    let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, gpus };
-    let Some(mut part) = own_part(parts()?) else { return Ok(()) };
-    if part.is_unchecked {
+/// Prints the directives for one task. The arguments are the text of the fields of [`Task`].
+pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
+    let step_gpus = step_gpus.split(',').filter_map(|id| id.parse().ok()).collect();
+    let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, step_gpus };
+    let Some(mut work) = work_for_this_node(recorded_work()?) else { return Ok(()) };
+
+    // If nothing could be checked in `srun`, the binding that Slurm applies here still can be.
+    if work.is_unchecked {
         let config = Config::load_for_site().unwrap_or_default();
         let only_warns = config.gres.bad_binding == BadBinding::Warn;
-        part.binding = slurms_binding().and_then(|it| Binding::of_unchecked_step(it, only_warns));
+        work.binding =
+            applied_binding().and_then(|text| Binding::of_unchecked_step(text, only_warns));
     }
-    let changed = task.check(&part).map_err(on_this_node)?;
+
+    let changed = task.check(&work).map_err(naming_this_node)?;
     for (name, list) in &changed {
-        order("variable", format_args!("{name}={list}"));
+        direct("variable", format_args!("{name}={list}"));
     }
-    let flags = if task.gpus.is_empty() { None } else { part.placement.as_deref() };
-    placement::place(task.rank, task.tasks, flags, part.prints_cpus);
-    if part.deny_other_gpus || part.deny_gpus && task.gpus.is_empty() {
-        filter::order_renumbering(&task.gpus, &changed);
-        filter::order_filter(&task.gpus)?;
+
+    // A step with no GPU has nothing to be placed near.
+    let has_gpus = !task.step_gpus.is_empty();
+    let placement_options = if has_gpus { work.placement.as_deref() } else { None };
+    placement::place(task.rank, task.tasks, placement_options, work.prints_cpus);
+
+    if work.deny_other_gpus || (work.deny_gpus && !has_gpus) {
+        filter::direct_renumbering(&task.step_gpus, &changed);
+        filter::direct_filter(&task.step_gpus)?;
     }
     Ok(())
 }
 
-/// The GPU binding that Slurm applies on this node.
-fn slurms_binding() -> Option<String> {
+/// Returns the GPU binding that Slurm applies on this node, in the form that `--gpu-bind` takes.
+fn applied_binding() -> Option<String> {
     gpu_binding_in_tres(&variable("SLURMD_TRES_BIND")?)
 }
 
-/// Slurm tells a task nothing of its part in a heterogeneous step but its binding. Where several
-/// parts may be this node's, only what they agree on is done.
-fn own_part(parts: Vec<Part>) -> Option<Part> {
-    let ours = slurms_binding();
-    let is_ours = |part: &Part| {
-        let binding = part.binding.as_ref();
-        binding.map(|it| it.text.clone()) == ours
-            || binding.and_then(|it| it.respelled(&format!("gpu:{}", it.text)))
-                == Some(format!("gpu:{}", ours.as_deref().unwrap_or_default()))
-    };
-    let (is_only, has_ours) = (parts.len() == 1, parts.iter().any(is_ours));
-    let may_be_ours =
-        |part: &Part| is_only || if has_ours { is_ours(part) } else { part.binding.is_none() };
-    parts.into_iter().filter(may_be_ours).reduce(|one, other| Part {
+/// Picks, from the work for each part of a heterogeneous step, the work for this node's part.
+///
+/// Slurm does not tell a task which part it is in, so the part is recognised by its GPU binding. If
+/// several parts could be this node's, their work is merged.
+fn work_for_this_node(mut parts: Vec<NodeWork>) -> Option<NodeWork> {
+    if parts.len() > 1 {
+        let applied = applied_binding();
+        if parts.iter().any(|part| has_binding(part, applied.as_deref())) {
+            parts.retain(|part| has_binding(part, applied.as_deref()));
+        } else {
+            // The binding that Slurm applies is an implied one, which is not recorded for any part.
+            parts.retain(|part| part.binding.is_none());
+        }
+    }
+    parts.into_iter().reduce(merge)
+}
+
+/// Whether `applied` is the GPU binding of `part`, either as it was given or as it was respelled.
+fn has_binding(part: &NodeWork, applied: Option<&str>) -> bool {
+    match (&part.binding, applied) {
+        (None, None) => true,
+        (Some(binding), Some(applied)) => {
+            binding.text == applied || binding.respelled().as_deref() == Some(applied)
+        }
+        _ => false,
+    }
+}
+
+/// Merges the work of two parts, either of which may be this node's. A task is refused or moved only
+/// if both parts call for that. Denying GPUs that are not the step's is right for either part.
+fn merge(one: NodeWork, other: NodeWork) -> NodeWork {
+    NodeWork {
         binding: one.binding,
         must_have_no_gpu: one.must_have_no_gpu && other.must_have_no_gpu,
         deny_gpus: one.deny_gpus || other.deny_gpus,
         deny_other_gpus: one.deny_other_gpus || other.deny_other_gpus,
         prints_cpus: one.prints_cpus || other.prints_cpus,
         is_unchecked: one.is_unchecked || other.is_unchecked,
-        placement: one.placement.filter(|flags| Some(flags) == other.placement.as_ref()),
-    })
+        placement: if one.placement == other.placement { one.placement } else { None },
+    }
 }
 
 impl Task {
-    fn check(&self, part: &Part) -> Result<Changed, Refusal> {
-        if part.must_have_no_gpu && !self.gpus.is_empty() {
-            let how = format!("--gres=gpu:{} takes the job's", self.gpus.len());
-            return Err(Refusal::must_state_gpus(&how));
+    /// Refuses the step if it has GPUs that it did not ask for, or a GPU binding that does not fit.
+    fn check(&self, work: &NodeWork) -> Result<ChangedVariables, Refusal> {
+        if work.must_have_no_gpu && !self.step_gpus.is_empty() {
+            return Err(Refusal::must_state_gpus(&how_to_take(self.step_gpus.len())));
         }
-        let Some(binding) = &part.binding else { return Ok(Vec::new()) };
-        let counts = variable("SLURM_STEP_TASKS_PER_NODE").and_then(|it| PerNode::parse(&it).ok());
-        let has_most_tasks = counts.is_some_and(|it| it.each().all(|tasks| tasks <= self.tasks));
-        let numbers = self.numbers();
-        match binding.check(self.tasks, &numbers, has_most_tasks) {
+        let Some(binding) = &work.binding else { return Ok(Vec::new()) };
+        let numbers = self.numbers_in_lists();
+        match binding.check(self.tasks, &numbers, self.node_has_most_tasks()) {
             Err(refusal) if binding.only_warns => self.warn(&refusal),
             Err(refusal) => return Err(refusal),
             Ok(()) if self.tasks == 1 && binding.is_typed => {
@@ -94,52 +127,74 @@ impl Task {
         Ok(Vec::new())
     }
 
-    /// What a list calls the GPUs: their places in the step under `ConstrainDevices`, and else the
-    /// node's numbers. The one task of a node is ours to bind, so it goes by the same.
-    fn numbers(&self) -> Vec<usize> {
-        match steprun_discover::slurm_conf::constrains_devices() {
-            true => (0..self.gpus.len()).collect(),
-            false => self.gpus.clone(),
+    /// Whether it is known that no other node has more of the step's tasks than this node.
+    fn node_has_most_tasks(&self) -> bool {
+        let Some(list) = variable("SLURM_STEP_TASKS_PER_NODE") else { return false };
+        PerNode::parse(&list).is_ok_and(|counts| counts.each().all(|tasks| tasks <= self.tasks))
+    }
+
+    /// Returns the numbers by which `map_gpu` and `mask_gpu` name the step's GPUs. Under
+    /// `ConstrainDevices` Slurm counts the step's GPUs from 0, and otherwise uses the node's numbers.
+    fn numbers_in_lists(&self) -> Vec<usize> {
+        if slurm_conf::constrains_devices() {
+            (0..self.step_gpus.len()).collect()
+        } else {
+            self.step_gpus.clone()
         }
     }
 
-    /// Its first line is the one that a site counts in `slurmd`'s log.
+    /// Prints a refusal as warnings, from the node's first task only. A site that is trying the rule
+    /// out counts the lines with "would refuse" in `slurmd`'s log.
     fn warn(&self, refusal: &Refusal) {
-        let lines = [format!("would refuse step {}: {}", step_id(), refusal.cause)];
-        for line in lines.iter().chain(&refusal.details).filter(|_| self.rank == 0) {
-            LOGGER.say(&Notice::warning(line));
+        if self.rank != 0 {
+            return;
+        }
+        LOGGER.say(&Notice::warning(format!("would refuse step {}: {}", step_id(), refusal.cause)));
+        for detail in &refusal.details {
+            LOGGER.say(&Notice::warning(detail));
         }
     }
 }
 
-/// Slurm ignores the binding of a node's only task, which would then use the step's first GPU.
-fn bind_lone_task(binding: &Binding, numbers: &[usize]) -> Result<Changed, Refusal> {
+/// Narrows the GPU variables of a node's only task to the first entry of its `map_gpu` or `mask_gpu`
+/// list. Slurm ignores the binding of such a task, which would then use the step's first GPU.
+fn bind_lone_task(binding: &Binding, numbers: &[usize]) -> Result<ChangedVariables, Refusal> {
     let mut changed = Vec::new();
     let Some(GpuBind::List(list)) = binding.parse()?.map(|given| given.value) else {
         return Ok(changed);
     };
-    let own = list.entries[0].members.as_deref().unwrap_or_default();
+    let own_numbers = list.entries[0].members.as_deref().unwrap_or_default();
     for name in SELECTORS {
-        let all = variable(name).unwrap_or_default();
-        if all.split(',').count() == numbers.len() && !all.is_empty() && name != HIP {
-            let kept = all.split(',').zip(numbers).filter(|(_, number)| own.contains(number));
-            changed.push((name, Vec::from_iter(kept.map(|(entry, _)| entry)).join(",")));
+        // Change only a variable in which Slurm has listed all of the step's GPUs.
+        let value = variable(name).unwrap_or_default();
+        if name == HIP || value.is_empty() || value.split(',').count() != numbers.len() {
+            continue;
         }
+        let mut kept = Vec::new();
+        for (entry, number) in value.split(',').zip(numbers) {
+            if own_numbers.contains(number) {
+                kept.push(entry);
+            }
+        }
+        changed.push((name, kept.join(",")));
     }
     Ok(changed)
 }
 
+/// Returns the step's id as Slurm writes it, `JOB.STEP`.
 fn step_id() -> String {
-    ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variable(name).unwrap_or_default()).join(".")
+    let job = variable("SLURM_JOB_ID").unwrap_or_default();
+    let step = variable("SLURM_STEP_ID").unwrap_or_default();
+    format!("{job}.{step}")
 }
 
-fn has_other_nodes() -> bool {
-    variable("SLURM_STEP_NUM_NODES").is_none_or(|nodes| nodes != "1")
-}
-
-fn on_this_node(refusal: Refusal) -> Refusal {
-    match variable("SLURMD_NODENAME").filter(|_| has_other_nodes()) {
-        Some(node) => Refusal { cause: format!("on {node}, {}", refusal.cause), ..refusal },
-        None => refusal,
+/// Adds this node's name to a refusal, if the step has other nodes.
+fn naming_this_node(refusal: Refusal) -> Refusal {
+    let is_on_one_node = variable("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1");
+    match variable("SLURMD_NODENAME") {
+        Some(node) if !is_on_one_node => {
+            Refusal { cause: format!("on {node}, {}", refusal.cause), ..refusal }
+        }
+        _ => refusal,
     }
 }

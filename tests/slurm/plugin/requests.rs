@@ -45,7 +45,9 @@ fn srun_refuses_only_what_no_layout_could_fit() {
     for (options, binding, goes) in [
         ("--ntasks=2 --gres=gres/gpu:a100:2", "map:0,2", false),
         ("--ntasks=2 --gres=gres/gpu:a:1,gres/gpu:b:2", "map:0,2", true),
-        ("--ntasks=2 --gres=gres/gpu:2080ti", "map:0,2", true),
+        ("--ntasks=2 --gres=gres/gpu:2080ti", "map:0,0", true),
+        ("--ntasks=2 --gres=gres/gpu:2080ti", "map:0,2", false),
+        ("--ntasks=2 --gpus=99999999999999", "map:0,2", true),
         ("--ntasks=2 --gres=gres/shard:1", "map:0,2", true),
         ("--ntasks=2 --gres=gres/gpu:1 --exclusive=exclusive", "map:0,1", true),
         ("--ntasks=4 --gres=gres/gpu:2 --nodes=2", "per_task:1", true),
@@ -72,10 +74,11 @@ fn a_list_that_slurm_would_misread_is_spelled_as_it_reads_it() {
 }
 
 #[test]
-fn a_users_text_cannot_become_an_order() {
+fn a_users_text_cannot_become_a_directive() {
     let said = in_srun(&Site::new(), "'--tres-bind=gres/gpu:x\n@go\n'");
-    let orders = Vec::from_iter(said.stdout.lines().map(|line| line.split(' ').next().unwrap()));
-    assert_eq!(orders, ["@refusal", "@refuse"]);
+    let directives =
+        Vec::from_iter(said.stdout.lines().map(|line| line.split(' ').next().unwrap()));
+    assert_eq!(directives, ["@refusal", "@refuse"]);
     assert!(!said.stderr.lines().any(|line| line.starts_with('@')), "{said:?}");
 }
 

@@ -285,19 +285,3 @@ fn read_bounded(file: File) -> io::Result<Vec<u8>> {
     file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
-
-// The former interface, until `src/cli/steprun` has moved to `begin`.
-pub type Line = ManagerFlags;
-pub type Order = UserSetup;
-pub type FromRoot = RootHandover;
-pub fn take(
-    parse_flags: impl FnOnce() -> Option<ManagerFlags>,
-    parse_files: impl FnOnce(&[u8], &Configs) -> Result<Option<UserSetup>>,
-) -> (Option<Vec<u8>>, Result<Option<RootHandover>>) {
-    let (allocation, outcome) = begin(parse_flags, parse_files);
-    let outcome = outcome.map_err(|error| match error {
-        CallError::BadAllocation(failure) => io::Error::other(failure).into(),
-        CallError::BadConfig(failure) | CallError::CannotStart(failure) => failure.into(),
-    });
-    (allocation, outcome)
-}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
-use steprun_cgroup::{Obstacle, Place};
+use steprun_cgroup::{Obstacle, OfferedParent};
 use steprun_discover::machine::Machine;
 use steprun_ledger::Location;
 use steprun_plan::message::printable;
@@ -79,12 +79,14 @@ struct LedgerSummary {
 }
 
 impl Enforcement {
-    fn new(is_on: bool, place: &Result<Place, Obstacle>, by: &'static str) -> Self {
+    fn new(is_on: bool, place: &Result<OfferedParent, Obstacle>, by: &'static str) -> Self {
         if !is_on {
             return Self::Off;
         }
         match place.clone() {
-            Ok(Place { cgroup_version, parent }) => Self::Enforced { cgroup_version, parent, by },
+            Ok(OfferedParent { cgroup_version, parent }) => {
+                Self::Enforced { cgroup_version, parent, by }
+            }
             Err(why) => Self::Advisory { reason: why.cause, remedy: why.remedy },
         }
     }
