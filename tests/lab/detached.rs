@@ -231,6 +231,7 @@ fn a_lost_step_of_an_earlier_release_is_called_lost() {
         "old=.local/state/steprun/$(uname -n)/4; mkdir -p $old; touch $old/output $old/status
         stepctl wait 4";
     run(&site, script).exits(137).says(&["step 4 is lost"]);
+    run(&site, "stepctl usage --since=1h | grep -c '^4 .* lost'").prints(&["1"]);
     run(&site, "stepctl rerun 4").is_refused(&["command line of step 4 was not kept"]);
 }
 

@@ -218,7 +218,7 @@ fn mark_lost_detached_steps(steps: &mut Vec<Usage>) {
     let uid = geteuid().as_raw();
     // A user with no home directory has no detached steps.
     for lost in find::lost(None).unwrap_or_default() {
-        let Some(submission) = lost.submission else { continue };
+        let submission = lost.submission.unwrap_or_else(|| lost.folder.unknown_submission());
         let first_later = steps.partition_point(|step| step.started < submission.submitted);
         let mut later = steps[first_later..].iter_mut();
         let record = match later.find(|step| step.step == lost.id && step.uid == uid) {

@@ -5,7 +5,7 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -141,9 +141,17 @@ impl Folder {
         fs::write(self.0.join(SUBMISSION), serde_json::to_string(&submission)? + "\n")
     }
 
-    /// Returns `None` for a folder of an earlier release, or if the disk was full.
+    /// Returns `None` for a folder of an earlier release, or after a full disk or a crash.
     pub fn submission(&self) -> Option<Submission> {
         serde_json::from_slice(&fs::read(self.0.join(SUBMISSION)).ok()?).ok()
+    }
+
+    /// Stands in for the submission of a lost step whose `step.json` is missing or garbled. The
+    /// step's status file was never written, so that file's time is when the step was submitted.
+    pub fn unknown_submission(&self) -> Submission {
+        let made = fs::metadata(self.0.join(STATUS)).map_or(0, |status| status.mtime());
+        let submitted = u64::try_from(made).unwrap_or(0);
+        Submission { version: 1, name: "?".into(), submitted, invocation: None }
     }
 
     /// Renames the folder after the step's id, and returns the renamed folder.
