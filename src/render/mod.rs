@@ -4,7 +4,6 @@
 //! and do not read the node, the ledger or the network themselves.
 
 mod advice;
-pub mod gather;
 pub mod gpus;
 mod job_advice;
 pub mod job_usage;

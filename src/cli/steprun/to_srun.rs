@@ -148,6 +148,8 @@ fn flag_not_for_srun(matches: &ArgMatches) -> Option<String> {
         let value = value.to_string_lossy();
         let is_ours_alone = match name {
             "mpi" => value == "torch",
+            // srun has no units for a time, as in `2h`. Its own words, such as `infinite`, have no digit.
+            "time" => value.contains(char::is_alphabetic) && value.contains(char::is_numeric),
             "gres" => value.contains(['.', '/', '%']),
             _ => BINDING_FLAGS.contains(&name) && is_unchecked(&value),
         };

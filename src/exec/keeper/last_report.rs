@@ -5,10 +5,10 @@ use steprun_ledger::Usage;
 use steprun_plan::message::Notice;
 use steprun_pmi as pmi;
 
+use super::all_nodes;
 use crate::exec::AdmittedStep;
 use crate::exec::supervise::messages::Messages;
 use crate::multinode::outer::variable;
-use crate::render::gather::gather;
 use crate::render::step_report::{self, NodeUsage, OfJob};
 
 /// Returns the text of `--report`, or an empty string if another of the step's nodes prints it.
@@ -34,7 +34,7 @@ pub fn text(
         && nodes > 1
         && admitted.peers.is_under_srun()
     {
-        match gather(srun, (admitted.world.node_rank, nodes), &ours, ends_all) {
+        match all_nodes::collect(srun, admitted.world.node_rank, nodes, &ours, ends_all) {
             Ok(all) => {
                 // Each node numbers its own steps, so the report names the step by Slurm's id.
                 let id = format!("srun{}", variable("SLURM_STEP_ID").unwrap_or_default());

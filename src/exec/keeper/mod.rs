@@ -4,6 +4,7 @@
 //! The keeper ends by `_exit`, so it never runs the code that follows the fork in the launcher.
 
 mod account;
+mod all_nodes;
 mod hooks;
 mod last_report;
 mod outsider_alarm;

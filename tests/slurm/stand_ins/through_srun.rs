@@ -149,6 +149,7 @@ fn a_line_that_only_srun_can_lay_out_goes_to_it_unless_that_would_lose_a_check()
         ("SLURM_GPU_BIND=map_gpu:1,0", "-n4 -O -m cyclic a", "SLURM_GPU_BIND"),
         ("", "-n1 a : --gres=gpu:0.5 b", "--gres=gpu:0.5"),
         ("", "--het-group=1 --report a", "--report"),
+        ("", "--het-group=1 --time=2h a", "--time=2h"),
         ("STEPRUN_GRES_INHERIT=none", "--het-group=1 a", "gres.inherit"),
     ] {
         in_job(&site, &format!("{job} {variables}"), line).run().is_refused(&[phrase]);
