@@ -11,6 +11,7 @@ use crate::multinode::outer::{NodeBarrier, SrunHandoff};
 use crate::multinode::parallel::Peers;
 use crate::multinode::parallel::nodes::NodeLayout;
 use crate::slurm;
+use crate::slurm::spread::ExactSize;
 use crate::spec::Mpi;
 use crate::step::Step;
 use crate::step::admit::{Admission, hold_request, notices};
@@ -40,8 +41,9 @@ pub fn run(step: Step<'_>, surroundings: Surroundings<'_>) -> Result<u8> {
     let mut confiner = Confiner::find(&facts.config, &facts.node, channel)?;
 
     if let Some(spread) = &layout.spread {
-        if !spread.may_stay || slurm::spread::is_sized(facts, spread) {
-            return through_srun::spread(step, confiner, &layout, spread);
+        let size = ExactSize::of(facts, spread);
+        if !spread.may_stay || size.is_some() {
+            return through_srun::spread(step, confiner, &layout, spread, size);
         }
         layout = NodeLayout::this_node(facts);
     }

@@ -15,6 +15,7 @@ use crate::exec::launcher;
 use crate::multinode::outer::SrunHandoff;
 use crate::multinode::parallel::nodes::{NodeLayout, Spread};
 use crate::slurm::handover::{Caller, Handover};
+use crate::slurm::spread::{ExactSize, SpreadCall};
 use crate::slurm::this_node::{self, Outcome};
 use crate::step::Step;
 use crate::step::admit::{Admission, hold_request, ledger};
@@ -27,12 +28,14 @@ pub fn spread(
     mut confiner: Confiner,
     layout: &NodeLayout,
     spread: &Spread,
+    size: Option<ExactSize>,
 ) -> Result<u8> {
     let Step { spec, facts, logger, .. } = step;
-    let call = slurm::spread::call(spec, facts, &confiner, spread)?;
+    let SpreadCall { call, dry_run_note } =
+        slurm::spread::call(spec, facts, &confiner, spread, size)?;
     logger.say(&call.description());
     if spec.is_dry_run() {
-        logger.say_all(&slurm::spread::describe(facts, &confiner, spread)?);
+        logger.say_all(&dry_run_note);
         confiner.by_slurm = call.handoff.limits;
         return dry_run::show(step, &layout.request, &confiner.enforceable());
     }
@@ -48,7 +51,7 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
         let enforceable = confiner.enforceable();
         let status = dry_run::show(step, &layout.request, &enforceable)?;
         let admission = Admission::new(step, &layout.request, &enforceable)?;
-        logger.say(&this_node::call(spec, facts, &confiner, admission.idle_plan())?.description());
+        logger.say(&this_node::call(spec, facts, &confiner, admission.idle_plan()).description());
         return Ok(status);
     }
 
@@ -59,7 +62,7 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
     let (ticket, plan) = plain::admit(step, &confiner, layout, &request)?;
     let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: arrived.elapsed() };
 
-    let call = this_node::call(spec, facts, &confiner, &plan)?;
+    let call = this_node::call(spec, facts, &confiner, &plan);
     logger.say(&call.description());
     confiner.disconnect();
     let mut handover = Handover::new(plan, name, predecessor.clone());

@@ -1,8 +1,9 @@
-//! The `srun` command that starts copies of this steprun.
+//! Builds the `srun` command that starts a copy of this steprun on each of a step's nodes.
 
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use steprun_plan::Plan;
 use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 
@@ -11,8 +12,9 @@ use crate::multinode::outer::{SrunHandoff, variable};
 use crate::spec::StepSpec;
 use crate::step::facts::Facts;
 
-/// `srun` would apply these variables to the copies: it would leave them a part of a node, label
-/// their lines twice, or end them early. The copies get them back, for their tasks.
+/// The variables that are hidden from `srun`. It would apply them to the copies of steprun, and so
+/// give a copy only part of its node, label lines twice, or end a copy early. Each copy gets the
+/// variables back, and applies them to its tasks.
 const NOT_FOR_SRUN: &str = "\
     SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_CORE SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_NODE \
     SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_TRES SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK \
@@ -22,16 +24,19 @@ const NOT_FOR_SRUN: &str = "\
     SLURM_OVERCOMMIT SLURM_EXACT SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR \
     SLURM_OVERLAP SLURM_MEM_PER_GPU SLURM_BCAST SRUN_CONTAINER SRUN_CONTAINER_ID";
 
-/// How [`GpuRequest::Every`] is asked for. Given as a flag, it would make `srun` warn.
+/// The variable that is set to ask for [`GpuRequest::Every`]. The equivalent flag would make `srun`
+/// print a warning.
 const EVERY_GPU: &str = "SLURM_GPUS_PER_SOCKET";
 
-/// Stands for a lone colon in the copies' command line. `srun` would begin another part of the step
-/// at the colon, even after `--`.
+/// The word that stands for a lone colon in the copies' command line. At a real colon, `srun` would
+/// begin another part of a heterogeneous step, even after `--`.
 pub(super) const ESCAPED_COLON: &str = "\u{1}:";
 
-/// In a heterogeneous job, `srun` also reads each variable with this ending for the first part.
+/// The suffix under which `srun` also reads each of its variables for the first part of a
+/// heterogeneous job.
 const OF_FIRST_PART: &str = "_HET_GROUP_0";
 
+/// A call of `srun` that has not been made yet: its flags, and what the copies of steprun are told.
 #[derive(Clone)]
 pub struct SrunCall {
     flags: Vec<String>,
@@ -40,7 +45,8 @@ pub struct SrunCall {
 }
 
 impl SrunCall {
-    /// A step with a copy on each of `tasks.len()` nodes. `tasks` are those that each copy starts.
+    /// Begins a call that starts a copy of steprun on `tasks.len()` nodes. `tasks` has the number
+    /// of tasks that each copy is to start.
     pub fn new(spec: &StepSpec, facts: &Facts, tasks: Vec<usize>) -> Self {
         let mut flags = vec![
             format!("--nodes={}", tasks.len()),
@@ -58,39 +64,41 @@ impl SrunCall {
         for flag in spec.implied.iter() {
             handoff.variables.push((flag.variable.into(), variable(flag.variable)));
         }
-        // `--job-name` changes this variable, which under `srun` only a user's own `-J` does.
+        // The `--job-name` above changes SLURM_JOB_NAME. Tasks must see the job's name there, as
+        // they do under plain `srun`, unless the user gave `-J`.
         if spec.step.job_name.is_none() {
             handoff.variables.push(("SLURM_JOB_NAME".into(), variable("SLURM_JOB_NAME")));
         }
         Self { flags, gpus: GpuRequest::AsTheJob, handoff }
     }
 
-    /// A step of one copy, which has all that the job has on the node `host` and waits for no
-    /// other step. The copy works out its own tasks. `gpus` is the number to ask for, if that may not
-    /// be the job's number on this node.
-    pub fn on_node(
+    /// Returns a call for each of `hosts`, for a sweep whose items each have `plan`. Each call
+    /// starts one copy of steprun, which has all the job's CPUs on its host and waits for no other
+    /// step.
+    pub fn for_each_host(
         spec: &StepSpec,
         facts: &Facts,
-        host: &str,
-        gpus: Option<usize>,
-    ) -> Result<Self> {
-        let mut call = Self::new(spec, facts, vec![1]);
-        call.share_node(host);
-        call.add("--ntasks=1");
-        call.keep_narrowing(facts);
-        call.ask_for_gpus(&match gpus {
-            None => GpuRequest::all(facts, 1)?,
-            Some(0) => GpuRequest::None,
-            Some(count) => GpuRequest::OnEachNode(format!("gpu:{count}")),
-        });
-        Ok(call)
+        plan: &Plan,
+        hosts: &[String],
+    ) -> Result<Vec<Self>> {
+        let gpus = GpuRequest::for_each_host(plan, facts, hosts, spec.logger())?;
+        let mut calls = Vec::new();
+        for (host, gpus) in hosts.iter().zip(gpus) {
+            let mut call = Self::new(spec, facts, vec![1]);
+            call.share_node(host);
+            call.add("--ntasks=1");
+            call.keep_narrowing(facts);
+            call.ask_for_gpus(gpus);
+            calls.push(call);
+        }
+        Ok(calls)
     }
 
     pub fn add(&mut self, flag: impl Into<String>) {
         self.flags.push(flag.into());
     }
 
-    /// Asks for all the job's CPUs on `host`, beside any other step there.
+    /// Asks for all the job's CPUs on `host`, shared with any other Slurm step that runs there.
     pub(super) fn share_node(&mut self, host: &str) {
         self.add(format!("--nodelist={host}"));
         for flag in ["--overlap", "--whole", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0"] {
@@ -98,8 +106,8 @@ impl SrunCall {
         }
     }
 
-    /// For copies that plan for themselves with all the job's GPUs: gives them the variable by
-    /// which the user has narrowed those, which Slurm would overwrite.
+    /// Passes on to the copies a variable such as `CUDA_VISIBLE_DEVICES` with which the user has
+    /// narrowed the job's GPUs. Slurm would overwrite that variable.
     pub(super) fn keep_narrowing(&mut self, facts: &Facts) {
         if let Some(name) = facts.allocation.narrowed_by {
             let value = std::env::var(name).ok();
@@ -107,27 +115,29 @@ impl SrunCall {
         }
     }
 
-    pub(super) fn ask_for_gpus(&mut self, request: &GpuRequest) {
-        self.gpus = request.clone();
+    pub(super) fn ask_for_gpus(&mut self, request: GpuRequest) {
+        self.gpus = request;
     }
 
-    /// For a call whose count may have got too few of the job's GPUs: the same call with no count.
+    /// Returns the same call with [`GpuRequest::Every`] in place of a count of GPUs, to try if
+    /// Slurm gave the first call too few. Returns `None` if the change could not help.
     pub fn with_every_gpu(&self, facts: &Facts) -> Option<Self> {
         let has_count = matches!(self.gpus, GpuRequest::AsTheJob | GpuRequest::OnEachNode(_));
         let may_help = has_count && gpus::count_of_job(facts) > 1;
-        may_help.then(|| Self { gpus: GpuRequest::Every, ..self.clone() })
+        if may_help { Some(Self { gpus: GpuRequest::Every, ..self.clone() }) } else { None }
     }
 
     fn all_flags(&self) -> Vec<String> {
         self.flags.iter().cloned().chain(self.gpus.flag()).collect()
     }
 
-    /// Asks for `limit` on each node. Slurm takes 0 for all of the job's memory, not set aside.
+    /// Asks for `limit` bytes of memory on each node. Slurm takes 0 to mean that the step may use
+    /// all the job's memory, with none set aside for it.
     pub(super) fn ask_for_memory(&mut self, limit: Bytes) {
         self.add(format!("--mem={}", limit.0.div_ceil(1 << 20)));
     }
 
-    /// The line that `--dry-run` and `--verbose` print.
+    /// Returns the `srun` command line as `--dry-run` and `--verbose` print it.
     pub fn description(&self) -> Notice {
         let variable = match self.gpus {
             GpuRequest::Every => format!("{EVERY_GPU}=1 "),
@@ -137,12 +147,13 @@ impl SrunCall {
         Notice::detail(format!("as a Slurm step: {variable}srun {flags} steprun ..."))
     }
 
-    /// The copies get this process's own command line.
+    /// Returns the command to run. Each copy of steprun gets the same arguments as this process.
     pub fn command(&self, spec: &StepSpec) -> Result<Command> {
         let mut srun = Command::new("srun");
         srun.args(self.all_flags());
         srun.arg(std::env::current_exe().context("cannot find steprun's own program")?);
-        // These flags came from variables. They are for the copies to obey, and not for srun.
+        // These flags were implied by `srun`'s input variables. The copies must act on them and
+        // `srun` must not, so they move from the environment to the copies' arguments.
         for flag in spec.implied.iter() {
             srun.arg(&flag.word).env_remove(flag.variable);
         }

@@ -1,4 +1,5 @@
-//! What a copy that `srun` has started does before anything else.
+//! The first things that steprun does when it is a copy that `srun` has started for another
+//! steprun.
 
 use std::ffi::OsString;
 
@@ -10,13 +11,16 @@ use crate::multinode::outer::{self, SrunHandoff};
 
 /// How this steprun came to run.
 pub enum Start {
-    /// A user, a script or a manager ran it.
+    /// A user, a script or a resource manager ran this steprun.
     ByUser,
-    /// It is one of the copies of a step that has other nodes than its caller's, and plans for itself.
+    /// This steprun is one node's copy in a step that is not confined to its caller's node. The
+    /// copy makes its own plan.
     Spread(SrunHandoff),
-    /// It is the copy of a step on its caller's node, and has been handed the admitted step.
+    /// This steprun is the copy for a step on its caller's own node. The caller has already planned
+    /// and admitted the step, and has handed it over.
     HandedOver(SrunHandoff, Box<Caller>),
-    /// It is the second task that Slurm wants before it applies a mask of GPUs, and has nothing to do.
+    /// This steprun is a second Slurm task, started only because Slurm ignores a GPU mask for a
+    /// node's only task. It exits at once.
     OnlyForMask,
 }
 
@@ -47,9 +51,11 @@ impl Start {
     }
 }
 
-/// Gives a copy its caller's variables and, on the caller's node, its descriptors.
+/// Finds out how this steprun was started. A copy that `srun` started takes over its caller's
+/// variables and, on the caller's own node, its caller's descriptors.
 ///
 /// # Safety
+///
 /// The process must have one thread, and no value in it may own a descriptor yet.
 #[expect(unsafe_code)]
 pub unsafe fn begin(handoff: Option<SrunHandoff>) -> Result<Start> {

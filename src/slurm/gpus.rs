@@ -1,88 +1,161 @@
-//! How to ask `srun` for GPUs.
+//! Decides which GPUs to ask `srun` for, and how to spell that request.
 
 use std::collections::BTreeMap;
 
+use steprun_discover::job::JobRecord;
+use steprun_discover::slurm_conf;
 use steprun_plan::Plan;
-use steprun_plan::message::Refusal;
+use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Gpu, NodeIndex};
-use steprun_plan::request::Request;
+use steprun_plan::policy::DeviceScope;
+use steprun_plan::request::{GpuEntry, Request};
 
 use crate::multinode::outer;
 use crate::multinode::parallel::task_counts::job_layout;
+use crate::render::logger::Logger;
 use crate::step::facts::Facts;
 
-/// Slurm reads a mask into a C `int`, and compares it with one that has a bit for each of the node's GPUs.
+/// The most GPUs that a node can have for `mask_gpu` to work. Slurm reads the mask into a C `int`,
+/// and compares it with an `int` that has a bit for each of the node's GPUs.
 const MAX_GPUS_FOR_MASK: usize = 30;
 
+/// The GPUs that a Slurm step is to have, in a form that `srun` accepts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GpuRequest {
-    /// No flag, so that Slurm repeats the job's own request, with any other generic resources.
+    /// `srun` gets no flag, so Slurm repeats the job's own request, with any other generic
+    /// resources.
     AsTheJob,
+    /// `srun` gets `--gres=none`.
     None,
-    /// The value of `--gres`, such as `gpu:a100:2`.
+    /// `srun` gets `--gres` with this value, such as `gpu:a100:2`.
     OnEachNode(String),
-    /// Every GPU that the job has on each node, however many that is. Slurm gives them to a step
-    /// that has a count for each socket, which it ignores. It is the last choice, because `sacct`
-    /// can then show the step with each GPU twice.
+    /// The step gets every GPU that the job has on each node, however many that is. Slurm does this
+    /// for a step that has a count of GPUs for each socket, and ignores the count. This is the last
+    /// choice, because `sacct` can then show the step with each GPU twice.
     Every,
 }
 
 impl GpuRequest {
-    /// All the GPUs that the job has on `nodes` of its nodes.
-    pub fn all(facts: &Facts, nodes: usize) -> Result<Self, Refusal> {
-        let allocation = &facts.allocation;
-        let here = count_of_job(facts);
-        // A GPU that the job has as shards cannot be asked for whole.
-        let is_shared = outer::variable("SLURM_SHARDS_ON_NODE").is_some();
-        if here == 0 || is_shared {
-            return Ok(Self::AsTheJob);
-        }
-        let is_far = |gpu: &NodeIndex| !facts.node[*gpu].cpus.intersects(&allocation.cpus);
-        if count_can_fall_short(facts) && of_job(facts).iter().any(is_far) {
-            return Ok(Self::Every);
-        }
-        let on_each_node = Self::OnEachNode(format!("gpu:{here}"));
-        let has_whole_node = here == facts.node.gpus.len();
-        let by_task = ["gpus-per-task", "ntasks-per-gpu"];
-        let is_by_task = allocation.inherited.iter().any(|default| by_task.contains(&default.flag));
-        if allocation.nodes <= 1 {
-            // An exclusive job has all the node's GPUs, however few it asked for.
-            return Ok(if is_by_task || has_whole_node { on_each_node } else { Self::AsTheJob });
-        }
-
-        let is_even = if is_by_task {
-            let layout = job_layout()?;
-            layout.iter().all(|&tasks| tasks == layout[0])
-        } else if let Some(total) = outer::variable("SLURM_GPUS") {
-            let average = (here * allocation.nodes).to_string();
-            // If this node has the average, so have the others: where there is only one other, or
-            // where no node can have fewer GPUs than this one, or more.
-            total.rsplit(':').next() == Some(&average)
-                && (allocation.nodes == 2 || here == 1 || has_whole_node)
-        } else if has_whole_node {
-            // The job may be exclusive, and then nodes of another kind have another number of GPUs.
-            let cpus = outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?;
-            cpus.iter().all(|&count| count == cpus[0])
-        } else if nodes == allocation.nodes {
-            return Ok(Self::AsTheJob);
-        } else {
-            true
-        };
-        Ok(if is_even { on_each_node } else { Self::Every })
+    /// Whether the step should ask for [`Self::None`]: its plan has no GPU, the job has some, and
+    /// the site wants a step kept from the GPUs that are not its own.
+    pub fn should_be_none(plan: &Plan, facts: &Facts) -> bool {
+        plan.gpus.is_empty() && count_of_job(facts) > 0 && may_deny_gpus(facts)
     }
 
-    /// As [`Self::all`], for this node alone, whose count is known.
-    pub fn all_here(facts: &Facts) -> Result<Self, Refusal> {
-        Ok(match Self::all(facts, 1)? {
-            Self::Every if facts.allocation.nodes > 1 => {
-                Self::OnEachNode(format!("gpu:{}", count_of_job(facts)))
+    /// Asks for all the GPUs that the job has on `nodes` of its nodes, whichever nodes Slurm picks.
+    pub fn all(facts: &Facts, nodes: usize) -> Result<Self, Refusal> {
+        if let Some(request) = Self::all_without_a_count(facts, nodes) {
+            return Ok(request);
+        }
+        let here = count_of_job(facts);
+        let is_even = is_even_by_variables(facts)?;
+        if is_even == Some(false) {
+            return Ok(Self::Every);
+        }
+        let needs_record = is_even.is_none() || slurm_conf::hands_out_other_devices();
+        let record = if needs_record { read_record(facts).ok() } else { None };
+        Ok(match record {
+            Some(record) if record.has_on_every_node(here) => {
+                Self::counted(here, &record.other_devices_on_every_node())
             }
-            request => request,
+            None if is_even == Some(true) => Self::counted(here, &[]),
+            _ => Self::Every,
         })
     }
 
-    /// As many GPUs on each node as `plan` has, of the types that `request` names, for Slurm to
-    /// choose. `None` if the step may not have just any of the job's GPUs.
+    /// Asks for all the GPUs that the job has on this node.
+    pub fn all_here(facts: &Facts) -> Self {
+        Self::all_without_a_count(facts, 1).unwrap_or_else(|| Self::counted_here(facts))
+    }
+
+    /// Asks for all the GPUs that the job has on this node, in a way that `--tres-bind` can refer
+    /// to. Slurm applies a binding only to GPUs that the step itself has asked for.
+    pub fn all_here_for_mask(facts: &Facts) -> Self {
+        match Self::all_here(facts) {
+            Self::AsTheJob => Self::counted_here(facts),
+            request => request,
+        }
+    }
+
+    /// Returns a request for each of `hosts`, for a sweep that runs one Slurm step on each. A step
+    /// gets all the job's GPUs on its host, or none if the items' `plan` has none.
+    pub fn for_each_host(
+        plan: &Plan,
+        facts: &Facts,
+        hosts: &[String],
+        logger: Logger,
+    ) -> Result<Vec<Self>, Refusal> {
+        if Self::should_be_none(plan, facts) {
+            return Ok(vec![Self::None; hosts.len()]);
+        }
+        if facts.allocation.nodes <= 1 || !has_whole_gpus(facts) {
+            return Ok(vec![Self::all_here(facts); hosts.len()]);
+        }
+        // Slurm does not refuse a step that asks for more GPUs than its node has. The step waits
+        // forever, so each node's count is taken from the job's record.
+        let record = match read_record(facts) {
+            Ok(record) => record,
+            Err(error) => {
+                logger.say(&Notice::warning(format!(
+                    "{error:#}; the sweep takes every node to have as many GPUs as this one"
+                )));
+                return Ok(vec![Self::all(facts, 1)?; hosts.len()]);
+            }
+        };
+        let mut requests = Vec::new();
+        for host in hosts {
+            requests.push(match record.gpu_count_on(host) {
+                Some(0) => Self::None,
+                Some(count) => Self::counted(count, &record.other_devices_on(host)),
+                None => Self::Every,
+            });
+        }
+        Ok(requests)
+    }
+
+    /// Returns the request for all the job's GPUs on `nodes` of its nodes, in the cases where a
+    /// count is not needed or would not work.
+    fn all_without_a_count(facts: &Facts, nodes: usize) -> Option<Self> {
+        if !has_whole_gpus(facts) {
+            return Some(Self::AsTheJob);
+        }
+        let allocation = &facts.allocation;
+        let has_far_gpu =
+            of_job(facts).iter().any(|&gpu| !facts.node[gpu].cpus.intersects(&allocation.cpus));
+        if has_far_gpu && count_can_fall_short(facts) {
+            return Some(Self::Every);
+        }
+        // Repeating the job's request gives too few GPUs if that request was for each task, since
+        // steprun's Slurm step has one task on a node. It can also give too few in an exclusive
+        // job, which has all the node's GPUs however few it asked for.
+        if is_by_task(facts) || has_whole_node(facts) {
+            return None;
+        }
+        let is_by_node = nodes == allocation.nodes && outer::variable("SLURM_GPUS").is_none();
+        if allocation.nodes <= 1 || is_by_node { Some(Self::AsTheJob) } else { None }
+    }
+
+    /// Asks for the job's number of GPUs on this node.
+    fn counted_here(facts: &Facts) -> Self {
+        let count = count_of_job(facts);
+        if slurm_conf::hands_out_other_devices()
+            && let Some(job) = &facts.allocation.slurm
+            && let Ok(record) = read_record(facts)
+        {
+            return Self::counted(count, &record.other_devices_on(&job.node_name));
+        }
+        Self::counted(count, &[])
+    }
+
+    /// Asks for `count` GPUs on each node. A step that gives `--gres` gets only what it lists, so
+    /// the job's `other_devices`, such as `nic:1`, are listed too.
+    fn counted(count: usize, other_devices: &[&str]) -> Self {
+        let gpus = format!("gpu:{count}");
+        Self::OnEachNode([&[gpus.as_str()], other_devices].concat().join(","))
+    }
+
+    /// Asks for as many GPUs on each node as `plan` has, of the types that `request` names, and
+    /// leaves the choice of GPUs to Slurm. Returns `None` if the step needs particular GPUs.
     pub fn like(plan: &Plan, request: &Request, facts: &Facts) -> Option<Self> {
         let Facts { node, allocation, .. } = facts;
         if plan.gpus.is_empty() {
@@ -101,7 +174,7 @@ impl GpuRequest {
         let counts = [&request.gpus, &request.gpus_per_node, &request.gpus_per_task];
         let mut counts = counts.into_iter().flatten().flat_map(|given| &given.value.0);
         if is_one_kind || counts.all(|count| count.kind.is_none()) {
-            return Some(Self::OnEachNode(format!("gpu:{}", plan.gpus.len())));
+            return Some(Self::counted(plan.gpus.len(), &[]));
         }
         let mut by_type = BTreeMap::<&str, usize>::new();
         for gpu in &plan.gpus {
@@ -111,6 +184,7 @@ impl GpuRequest {
         Some(Self::OnEachNode(entries.collect::<Vec<_>>().join(",")))
     }
 
+    /// Returns the flag that makes this request of `srun`, if the request takes a flag.
     pub fn flag(&self) -> Option<String> {
         match self {
             Self::AsTheJob | Self::Every => None,
@@ -120,8 +194,65 @@ impl GpuRequest {
     }
 }
 
-/// The GPUs that Slurm gave the job on this node. A variable may leave the step fewer.
-fn of_job(facts: &Facts) -> Vec<NodeIndex> {
+/// Whether the site's config lets steprun keep a step from the GPUs that are not the step's own.
+pub fn may_deny_gpus(facts: &Facts) -> bool {
+    facts.config.confine.devices != DeviceScope::None
+}
+
+fn read_record(facts: &Facts) -> anyhow::Result<JobRecord> {
+    JobRecord::read(facts.allocation.job.as_deref().unwrap_or_default())
+}
+
+/// Whether the job has GPUs on this node that a step can ask for by a count. A GPU that the job has
+/// as shards cannot be asked for whole.
+fn has_whole_gpus(facts: &Facts) -> bool {
+    count_of_job(facts) > 0 && outer::variable("SLURM_SHARDS_ON_NODE").is_none()
+}
+
+/// Whether the job asked for its GPUs in proportion to its tasks.
+fn is_by_task(facts: &Facts) -> bool {
+    let mut defaults = facts.allocation.inherited.iter();
+    defaults.any(|default| matches!(default.flag, "gpus-per-task" | "ntasks-per-gpu"))
+}
+
+fn has_whole_node(facts: &Facts) -> bool {
+    count_of_job(facts) == facts.node.gpus.len()
+}
+
+/// Whether the job has as many GPUs on every node as on this node. Returns `None` if the job's
+/// variables leave that open, so that only the job's record can tell.
+fn is_even_by_variables(facts: &Facts) -> Result<Option<bool>, Refusal> {
+    let nodes = facts.allocation.nodes;
+    let here = count_of_job(facts);
+    if nodes <= 1 {
+        return Ok(Some(true));
+    }
+    if is_by_task(facts) {
+        return Ok(Some(are_all_equal(&job_layout()?)));
+    }
+    let is_certain = if let Some(total) = outer::variable("SLURM_GPUS") {
+        if GpuEntry::parse_unnamed(&total).count() != Ok(here * nodes) {
+            return Ok(Some(false));
+        }
+        // This node has the average. So have the other nodes if there is only one other, or if no
+        // node can have fewer GPUs than this node, or more.
+        nodes == 2 || here == 1 || has_whole_node(facts)
+    } else if has_whole_node(facts) {
+        // The job may be exclusive. Its nodes are taken to be of one kind if their CPUs agree.
+        are_all_equal(&outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?)
+    } else {
+        true
+    };
+    Ok(if is_certain { Some(true) } else { None })
+}
+
+fn are_all_equal(counts: &[usize]) -> bool {
+    counts.iter().all(|&count| count == counts[0])
+}
+
+/// Returns the GPUs that Slurm gave the job on this node. A variable such as `CUDA_VISIBLE_DEVICES`
+/// may leave the step fewer.
+pub fn of_job(facts: &Facts) -> Vec<NodeIndex> {
     let allocation = &facts.allocation;
     match &allocation.slurm {
         Some(job) if !job.gpu_ids.is_empty() => job.gpu_ids.iter().map(|&(gpu, _)| gpu).collect(),
@@ -133,16 +264,16 @@ pub fn count_of_job(facts: &Facts) -> usize {
     of_job(facts).len()
 }
 
-/// Whether an overlapping step that counts all the job's GPUs can get fewer. In a job of one node,
-/// Slurm up to 26.05 first gives a step the GPUs that are beside idle cores of the job. If it needs
-/// more, it can then give the same ones again.
+/// Whether an overlapping step that asks for the job's full count of GPUs can get fewer. In a job
+/// of one node, Slurm up to 26.05 first gives a step the GPUs that are beside idle cores of the
+/// job. If the step needs more, Slurm can give it the same GPUs a second time.
 fn count_can_fall_short(facts: &Facts) -> bool {
     let gpus = of_job(facts);
-    let is_elsewhere = |gpu: &NodeIndex| facts.node[*gpu].cpus != facts.node[gpus[0]].cpus;
-    facts.allocation.nodes <= 1 && gpus.iter().any(is_elsewhere)
+    facts.allocation.nodes <= 1
+        && gpus.iter().any(|&gpu| facts.node[gpu].cpus != facts.node[gpus[0]].cpus)
 }
 
-/// Whether [`Mask::of`] can name any of the job's GPUs on this node.
+/// Whether a `mask_gpu` binding can select any subset of the job's GPUs on this node.
 pub fn can_mask(facts: &Facts) -> bool {
     let Facts { node, allocation, .. } = facts;
     let numbered = allocation.slurm.as_ref().map_or(0, |job| job.gpu_ids.len());
@@ -160,6 +291,7 @@ pub struct Mask {
 }
 
 impl Mask {
+    /// Returns the mask that selects the GPUs of `plan`.
     pub fn of(plan: &Plan, facts: &Facts) -> Self {
         let mut of_job = facts.allocation.slurm.clone().unwrap_or_default().gpu_ids;
         of_job.sort_by_key(|&(_, id)| id);

@@ -1,7 +1,8 @@
-//! The socket between a caller and the copy that `srun` starts on the caller's own node.
+//! The socket over which a steprun (the caller) hands an admitted step to the copy of itself that
+//! `srun` starts on the same node.
 //!
 //! The caller sends a [`Handover`] and then its descriptors. The copy answers with [`HOLDS`] once
-//! the hold is its own, and at its end with [`ENDED`] and the step's exit status.
+//! it has taken over the step's hold in the ledger, and finally with [`ENDED`] and the exit status.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{OwnedFd, RawFd};
@@ -16,17 +17,20 @@ use steprun_ledger::Predecessor;
 use steprun_plan::Plan;
 use steprun_sys::descriptor;
 
+/// The byte by which the copy says that it now holds the step's resources in the ledger.
 pub(super) const HOLDS: u8 = b'H';
+/// The byte by which the copy says that the step has ended. The next byte is the exit status.
 pub(super) const ENDED: u8 = b'E';
 
-/// An admitted step.
+/// A step that the caller has planned and admitted, as it is sent to the copy.
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
     pub plan: Plan,
     /// The name under which the caller and the copy share the step's hold in the ledger.
     pub launch: String,
     pub predecessor: Predecessor,
-    /// The number that each of the descriptors which follow is to have in the copy.
+    /// The descriptor number that the copy must give each of the descriptors that are sent after
+    /// this message.
     pub(super) descriptors: Vec<RawFd>,
 }
 
@@ -35,7 +39,8 @@ impl Handover {
         Self { plan, launch, predecessor, descriptors: Vec::new() }
     }
 
-    /// `sources` are the caller's own numbers for `self.descriptors`.
+    /// Sends the step and then the descriptors `sources`, which become `self.descriptors` in the
+    /// copy.
     pub(super) fn send(&self, mut socket: &UnixStream, sources: &[RawFd]) -> Result<()> {
         let text = serde_json::to_vec(self)?;
         socket.write_all(&text.len().to_ne_bytes())?;
@@ -61,13 +66,18 @@ pub(super) fn listen(name: &str) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// The process at the other end. Anyone can reach an abstract socket, so it must be this user's.
+/// Returns the process at the other end of the socket, if that process is this user's. Any user can
+/// connect to an abstract socket.
 pub(super) fn own_peer(socket: &UnixStream) -> Option<Pid> {
     let peer = getsockopt(socket, sockopt::PeerCredentials).ok()?;
-    (peer.uid() == geteuid().as_raw() && peer.pid() > 0).then(|| Pid::from_raw(peer.pid()))
+    if peer.uid() != geteuid().as_raw() || peer.pid() <= 0 {
+        return None;
+    }
+    Some(Pid::from_raw(peer.pid()))
 }
 
-/// The copy's end of the socket.
+/// The copy's connection to the steprun that called `srun`, and the step that came over that
+/// connection.
 pub struct Caller {
     socket: UnixStream,
     pub handover: Handover,
@@ -86,7 +96,8 @@ impl Caller {
         let handover =
             Handover::receive(&socket).context("the steprun that called srun has ended")?;
 
-        // Each descriptor is first put above all the numbers that are wanted, to be in the way of none.
+        // Each received descriptor is first moved above all the wanted numbers, so that installing
+        // one descriptor cannot close another.
         let least = handover.descriptors.iter().max().map_or(0, |highest| highest + 1);
         let socket = UnixStream::from(descriptor::move_up(OwnedFd::from(socket), least)?);
         for &number in &handover.descriptors {
@@ -97,7 +108,8 @@ impl Caller {
         Ok(Self { socket, handover })
     }
 
-    /// Lets the caller give up its share of the hold.
+    /// Tells the caller that this copy holds the step's resources, so that the caller can drop its
+    /// own hold.
     pub fn say_that_we_hold(&self) {
         self.say(&[HOLDS]);
     }
@@ -106,8 +118,8 @@ impl Caller {
         self.say(&[ENDED, status]);
     }
 
-    /// Slurm kills a cancelled job's script, and with it the caller, while the tasks still have
-    /// their grace time. So the caller's absence is no error.
+    /// Writes to the caller, and ignores a failure. When a job is cancelled, Slurm kills its script
+    /// and so the caller, while the tasks still have their grace time.
     fn say(&self, message: &[u8]) {
         let _ = (&self.socket).write_all(message);
     }

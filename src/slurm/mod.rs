@@ -15,7 +15,6 @@ mod gpus;
 pub mod handover;
 pub mod hooks;
 mod limits;
-pub mod node_gpus;
 pub mod spread;
 pub mod this_node;
 
@@ -26,8 +25,9 @@ use crate::exec::launch::program::Program;
 use crate::spec::StepSpec;
 use crate::step::facts::Facts;
 
-/// Whether a step on this node is to be a Slurm step. It is not inside a task, which is in one
-/// already. Warns if it should be one and there is no `srun`.
+/// Whether a step on this node should be started through `srun`. A step inside a task is not, since
+/// that task is in a Slurm step already. If `srun` should be used but is missing, this prints a
+/// warning and returns false.
 pub fn starts_steps(spec: &StepSpec, facts: &Facts) -> bool {
     let allocation = &facts.allocation;
     let is_outside_tasks = allocation.slurm.as_ref().is_some_and(|job| !job.within_step);
@@ -49,7 +49,8 @@ pub fn has_srun() -> bool {
     Program::find(&["srun".into()], std::env::var_os("PATH").as_deref()).is_ok()
 }
 
-/// The warning for a step that is started directly because of `cause`.
+/// Returns the warning for a step that is started directly, and not through `srun`, because of
+/// `cause`.
 pub fn without_srun(cause: &str) -> Notice {
     Notice::warning(format!(
         "{cause}, so this is not a Slurm step: sacct will not list it, and its tasks get no signal \

@@ -1,11 +1,10 @@
-//! The caller of a step that has other nodes: it becomes `srun`, and each copy plans for itself.
+//! Starts a step that may run on other nodes of a Slurm job. This process becomes `srun`, and the
+//! copy of steprun on each node makes its own plan.
 
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result, ensure};
-use steprun_plan::Plan;
 use steprun_plan::message::{Notice, Refusal};
-use steprun_plan::policy::DeviceScope;
 use steprun_plan::request::{Memory, value};
 
 use super::call::SrunCall;
@@ -17,72 +16,120 @@ use crate::step::Step;
 use crate::step::confine::Confiner;
 use crate::step::facts::Facts;
 
-/// The call that starts the step. Its hand-off says what Slurm will enforce.
+/// The CPUs and GPUs that an `--exact` step asks Slurm for on each node. Such a step takes no more
+/// than it holds, so Slurm can choose its nodes.
+pub struct ExactSize {
+    cpus: usize,
+    gpus: GpuRequest,
+}
+
+impl ExactSize {
+    /// Returns `None` if the step must ask for all that the job has on the step's nodes.
+    pub fn of(facts: &Facts, spread: &Spread) -> Option<Self> {
+        let Spread { fullest: plan, request, .. } = spread;
+        // Slurm lets no two such steps share a GPU, so the step must hold every GPU that it uses.
+        if !spread.may_be_sized || plan.gpus != plan.hold.gpus {
+            return None;
+        }
+        // In a job that has its own `--threads-per-core`, Slurm counts only the threads that the
+        // tasks run on, and not the other threads of the cores that the step holds.
+        let counts_cores = request.threads_per_core.as_ref().is_some_and(|threads| !threads.asked);
+        let cpus = if counts_cores { plan.cpus.len() } else { plan.hold.cpus.len() };
+        if cpus == 0 {
+            return None;
+        }
+        Some(Self { cpus, gpus: GpuRequest::like(plan, request, facts)? })
+    }
+}
+
+/// The call of `srun` that starts a step on its nodes.
+pub struct SpreadCall {
+    pub call: SrunCall,
+    /// A note for `--dry-run`, if Slurm may give the step other resources than the picture shows.
+    pub dry_run_note: Option<Notice>,
+}
+
+/// Builds the call of `srun` for the step. The call's hand-off tells the copies which limits Slurm
+/// will enforce.
 pub fn call(
     spec: &StepSpec,
     facts: &Facts,
     confiner: &Confiner,
     spread: &Spread,
-) -> Result<SrunCall> {
+    size: Option<ExactSize>,
+) -> Result<SpreadCall> {
     let Spread { tasks, fullest, request, .. } = spread;
     let mut call = SrunCall::new(spec, facts, tasks.clone());
     call.add(format!("--ntasks={}", tasks.len()));
     call.add("--ntasks-per-node=1");
-    // The copies meet through PMI, so that a refusal on one node starts nothing on any.
+    // The copies coordinate through PMI, so that a refusal on one node starts nothing on any node.
     call.add("--mpi=pmi2");
     for flag in &spread.host_flags {
         call.add(flag);
     }
-
     call.keep_narrowing(facts);
-    let (gpus, is_exact) = gpus_to_ask_for(facts, confiner, spread)?;
-    let exact_size = size(facts, spread);
-    if let Some((cpus, gpus)) = &exact_size {
-        call.add("--exact");
-        call.add(format!("--cpus-per-task={cpus}"));
-        call.ask_for_gpus(gpus);
-    } else {
-        call.add("--whole");
-        call.ask_for_gpus(&gpus);
-    }
-    call.handoff.limits.devices =
-        (is_exact || exact_size.is_some()) && limits::denies_other_gpus(facts);
 
-    // Slurm takes one amount of memory for all the step's nodes.
+    let is_sized = size.is_some();
+    let (gpus, gets_only_own_gpus) = match size {
+        Some(ExactSize { cpus, gpus }) => {
+            call.add("--exact");
+            call.add(format!("--cpus-per-task={cpus}"));
+            (gpus, true)
+        }
+        None => {
+            call.add("--whole");
+            gpus_on_whole_nodes(facts, confiner, spread)?
+        }
+    };
+    call.ask_for_gpus(gpus);
+    call.handoff.limits.devices = gets_only_own_gpus && limits::denies_other_gpus(facts);
+
+    // Slurm takes one amount of memory for all the step's nodes, so it can enforce the step's limit
+    // only if that limit is the same on every node.
     let is_for_node = matches!(value(&request.memory), Some(Memory::Step(_)));
     let is_same_on_all = spread.is_even() || is_for_node;
-    let limit = fullest.memory.filter(|_| facts.config.confine.memory && is_same_on_all);
-    let asked = if exact_size.is_some() { Some(fullest.hold.memory) } else { limit };
+    let limit = if facts.config.confine.memory && is_same_on_all { fullest.memory } else { None };
+    let asked = if is_sized { Some(fullest.hold.memory) } else { limit };
     if let Some(amount) = asked {
         call.ask_for_memory(amount);
     }
     call.handoff.limits.memory =
         limit.is_some() && asked == limit && limits::limits_memory(confiner);
 
-    // Steps that hold something on several nodes could each get one node, and wait for ever for the
-    // other. So Slurm makes those take turns. A step that holds nothing must never wait.
+    // Two steps that hold resources on several nodes could each get one node, and wait forever for
+    // the other node. Without `--overlap`, Slurm makes such steps take turns. A step that holds
+    // nothing must never wait, so it overlaps.
     if request.overlap || fullest.hold.is_empty() {
         call.add("--overlap");
     }
     add_flags_for_all_nodes(&mut call, spec);
-    Ok(call)
+
+    let has_some_of_the_gpus = (1..gpus::count_of_job(facts)).contains(&fullest.gpus.len());
+    let note = if is_sized {
+        Some("Slurm chooses the step's nodes, CPUs and GPUs, so they may be others than these")
+    } else if gets_only_own_gpus && has_some_of_the_gpus {
+        Some("Slurm chooses the step's GPUs, so they may be others than these")
+    } else {
+        None
+    };
+    Ok(SpreadCall { call, dry_run_note: note.map(Notice::note) })
 }
 
-/// What a step that gets whole nodes asks for, and whether that is just the GPUs that it will have.
-fn gpus_to_ask_for(
+/// Returns the GPUs to ask for in a step that takes all the job's CPUs on its nodes, and whether
+/// Slurm will then give the step only the GPUs that the step is meant to have.
+fn gpus_on_whole_nodes(
     facts: &Facts,
     confiner: &Confiner,
     spread: &Spread,
 ) -> Result<(GpuRequest, bool)> {
     let plan = &spread.fullest;
-    let of_job = gpus::count_of_job(facts);
-    let may_deny = facts.config.confine.devices != DeviceScope::None;
-    if plan.gpus.is_empty() && of_job > 0 && may_deny {
+    if GpuRequest::should_be_none(plan, facts) {
         return Ok((GpuRequest::None, true));
     }
-    // With a filter of its own, each copy chooses among all the job's GPUs on its node.
-    let needs_slurms_filter = may_deny && confiner.offer.devices.is_err();
-    let is_counted = !plan.hold.gpus.is_empty() || plan.gpus.len() < of_job;
+    // A copy that can make a device filter itself is given all the job's GPUs on its node, and
+    // chooses among them. Otherwise only Slurm can keep the step to some of the GPUs.
+    let needs_slurms_filter = gpus::may_deny_gpus(facts) && confiner.offer.devices.is_err();
+    let is_counted = !plan.hold.gpus.is_empty() || plan.gpus.len() < gpus::count_of_job(facts);
     let is_same_on_all = spread.is_even() || spread.request.gpus_per_node.is_some();
     if needs_slurms_filter
         && is_counted
@@ -92,24 +139,6 @@ fn gpus_to_ask_for(
         return Ok((request, true));
     }
     Ok((GpuRequest::all(facts, spread.tasks.len())?, !is_counted))
-}
-
-/// For an `--exact` step, the CPUs and GPUs to ask for on each node.
-fn size(facts: &Facts, spread: &Spread) -> Option<(usize, GpuRequest)> {
-    let Spread { fullest: plan, request, .. } = spread;
-    let gpus = GpuRequest::like(plan, request, facts)?;
-    // The job's own count of threads per core makes Slurm count cores.
-    let counts_cores = request.threads_per_core.as_ref().is_some_and(|threads| !threads.asked);
-    let Plan { cpus, hold, .. } = plan;
-    let cpus = if counts_cores { cpus } else { &hold.cpus };
-    // Slurm lets no two steps share a GPU, so the step must hold all that it has.
-    (spread.may_be_sized && plan.gpus == hold.gpus && !cpus.is_empty())
-        .then_some((cpus.len(), gpus))
-}
-
-/// Whether Slurm will be asked for just what the step holds, and so may choose its nodes.
-pub fn is_sized(facts: &Facts, spread: &Spread) -> bool {
-    size(facts, spread).is_some()
 }
 
 /// Adds the step's flags that only `srun` can apply across the nodes.
@@ -129,21 +158,7 @@ fn add_flags_for_all_nodes(call: &mut SrunCall, spec: &StepSpec) {
     }
 }
 
-/// For `--dry-run`, whose picture is of the plan that this node would make with all the job's GPUs.
-pub fn describe(facts: &Facts, confiner: &Confiner, spread: &Spread) -> Result<Option<Notice>> {
-    let (_, is_exact) = gpus_to_ask_for(facts, confiner, spread)?;
-    let is_chosen = (1..gpus::count_of_job(facts)).contains(&spread.fullest.gpus.len());
-    let text = if is_sized(facts, spread) {
-        "Slurm chooses the step's nodes, CPUs and GPUs, so they may be others than these"
-    } else if is_exact && is_chosen {
-        "Slurm chooses the step's GPUs, so they may be others than these"
-    } else {
-        return Ok(None);
-    };
-    Ok(Some(Notice::note(text)))
-}
-
-/// Replaces this process with `srun`. It returns only an error.
+/// Replaces this process with `srun`. The function returns only if that fails.
 pub fn exec(step: Step<'_>, call: &SrunCall) -> Result<u8> {
     let spec = step.spec;
     ensure!(

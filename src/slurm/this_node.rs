@@ -1,7 +1,7 @@
-//! The caller of a step on this node alone: it has `srun` start a copy, hands the admitted step to
-//! that copy, and passes signals on to it until `srun` has ended.
+//! Starts a step on this node as a Slurm step. This process (the caller) has `srun` start a copy of
+//! steprun, hands the admitted step to that copy, and passes signals on until `srun` has ended.
 //!
-//! The step overlaps all others as far as Slurm knows, because the ledger keeps steps apart.
+//! The Slurm step is started with `--overlap`, because steprun's ledger already keeps steps apart.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -19,6 +19,7 @@ use nix::sys::termios::{SetArg, tcgetattr, tcsetattr};
 use nix::unistd::Pid;
 use steprun_ledger::Ticket;
 use steprun_plan::Plan;
+use steprun_plan::message::Refusal;
 use steprun_plan::policy::DeviceScope;
 use steprun_sys::{descriptor, process};
 
@@ -37,10 +38,11 @@ use crate::spec::targets::{Target, Targets};
 use crate::step::confine::{Confiner, SlurmLimits};
 use crate::step::facts::Facts;
 
-/// How long the relay of a terminal's input gets to put back the lines that no task has read.
+/// How long the process that relays a terminal's input is given, at the step's end, to put back the
+/// lines that no task has read.
 const FEEDER_PATIENCE: Duration = Duration::from_secs(1);
 
-/// What Slurm can enforce for any step on this node.
+/// Returns the limits that Slurm can enforce on a step on this node.
 pub fn limits(facts: &Facts, confiner: &Confiner) -> SlurmLimits {
     SlurmLimits {
         devices: gpus::can_mask(facts) && limits::denies_other_gpus(facts),
@@ -48,66 +50,68 @@ pub fn limits(facts: &Facts, confiner: &Confiner) -> SlurmLimits {
     }
 }
 
-/// A name that no other step on this host has, for the step's socket and its shared hold.
+/// Returns a name that no other step on this host has. It names the socket to the copy, and the
+/// hold that the caller and the copy share in the ledger.
 pub fn launch_name() -> String {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default();
     format!("steprun-{}-{}", std::process::id(), now.as_nanos())
 }
 
-/// The call that gets Slurm to enforce its part of `plan`.
-pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) -> Result<SrunCall> {
+/// Builds the call of `srun` under which Slurm enforces as much of `plan` as it can.
+pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) -> SrunCall {
     let mut call = SrunCall::new(spec, facts, vec![plan.tasks.len()]);
     call.handoff.limits = confiner.by_slurm;
-    // Tasks are not to take the step for one of several nodes, or see the mask below.
+    // The tasks must not inherit these variables. They would make a task think that the step has
+    // several nodes, or show it the GPU mask that is set below.
     for name in [SrunHandoff::VARIABLE, "SLURMD_TRES_BIND"] {
         call.handoff.variables.push((name.into(), None));
     }
     let host = facts.allocation.slurm.as_ref().map_or("", |job| &job.node_name);
     call.share_node(host);
-    // The copy reads the caller's own standard input.
+    // The copy is handed the caller's own standard input, so `srun` must not read from it.
     call.add("--input=none");
     if let Some(limit) = plan.memory.filter(|_| facts.config.confine.memory) {
         call.ask_for_memory(limit);
     }
 
     let of_job = gpus::count_of_job(facts);
-    let may_deny = facts.config.confine.devices != DeviceScope::None;
     let is_filtered_by_slurm =
         plan.confinement.devices == DeviceScope::Step && confiner.offer.devices.is_err();
-    if plan.gpus.is_empty() && of_job > 0 && may_deny {
+    if GpuRequest::should_be_none(plan, facts) {
         call.add("--ntasks=1");
-        call.ask_for_gpus(&GpuRequest::None);
+        call.ask_for_gpus(GpuRequest::None);
     } else if plan.gpus.len() < of_job && is_filtered_by_slurm {
-        // A count would give every overlapping step the job's first GPUs, so the step's own are
-        // named by a mask. Slurm ignores the mask of a node's only task, so it is asked for a
-        // second, which ends at once.
+        // Asking for a count would give every overlapping step the job's first GPUs, so the step
+        // asks for all the GPUs and selects its own with a mask. Slurm ignores the mask if a node
+        // has only one task, so a second task is started, which exits at once.
         let mask = Mask::of(plan, facts);
         call.add("--ntasks=2");
         call.add("--overcommit");
-        call.ask_for_gpus(&match GpuRequest::all_here(facts)? {
-            GpuRequest::AsTheJob => GpuRequest::OnEachNode(format!("gpu:{of_job}")),
-            request => request,
-        });
+        call.ask_for_gpus(GpuRequest::all_here_for_mask(facts));
         call.add(format!("--tres-bind=gres/gpu:mask_gpu:{:#x}", mask.bits));
-        // Under a mask, Slurm counts this variable from 0 and not in the node's numbers.
+        // Under a mask, Slurm numbers the GPUs in SLURM_STEP_GPUS from 0. The tasks should see the
+        // node's numbers.
         call.handoff.variables.push(("SLURM_STEP_GPUS".into(), Some(mask.ids)));
     } else {
         call.add("--ntasks=1");
-        call.ask_for_gpus(&GpuRequest::all_here(facts)?);
+        call.ask_for_gpus(GpuRequest::all_here(facts));
     }
-    Ok(call)
+    call
 }
 
+/// How an attempt to run a step through `srun` ended.
 pub enum Outcome {
-    /// With the status for the shell.
+    /// The step ran or was cancelled, and steprun should exit with this status.
     Ended(u8),
-    /// `srun` ended before any copy had the step, so no task has started.
+    /// `srun` ended before a copy of steprun had taken the step, so no task has started.
     NotStarted,
-    /// The copy has said why it cannot take the step, and ended. No task has started.
+    /// The copy of steprun has printed why it cannot take the step, and has ended. No task has
+    /// started.
     Declined,
 }
 
-/// Runs the step that `handover` describes. `ticket` is given up once the copy has the hold.
+/// Runs the step that `handover` describes through `srun`, and waits for its end. `ticket` is the
+/// caller's hold in the ledger, and is dropped once the copy holds the resources.
 pub fn run(
     spec: &StepSpec,
     targets: &Targets,
@@ -119,16 +123,20 @@ pub fn run(
     let listener = listener.context("cannot make a socket for srun's task")?;
     call.handoff.caller = Some(handover.launch.clone());
     let signals = Signals::block()?;
-    let srun = start(call.command(spec)?).context("cannot run srun\nadd --local")?;
+    let srun = start(call.command(spec)?).map_err(|error| {
+        Refusal::cannot_start(format!("cannot run srun: {error}")).remedy("add --local")
+    })?;
 
     let (socket, copy) = match wait_for_copy(&listener, srun, &signals)? {
         Arrival::Copy(socket, copy) => (socket, copy),
-        // A signal has ended the Slurm step, as `scancel` does, so it must not start in another way.
+        // A signal has ended the Slurm step, as after `scancel`. The step must not be tried again
+        // without `srun`.
         Arrival::SrunEnded(status) if status > exit::for_signal(0) => {
             return Ok(Outcome::Ended(status));
         }
         Arrival::SrunEnded(_) => {
-            // A signal that has come meanwhile, as when the job is cancelled, now ends this process.
+            // Signals are unblocked, so that one which came meanwhile, as when the job is
+            // cancelled, ends this process.
             signals.original_mask.thread_set_mask()?;
             return Ok(Outcome::NotStarted);
         }
@@ -143,16 +151,18 @@ pub fn run(
     };
     drop(listener);
 
-    let terminal_mode = tcgetattr(io::stdin()).ok().filter(|_| spec.task.pty);
+    let terminal_mode = if spec.task.pty { tcgetattr(io::stdin()).ok() } else { None };
     let typed_input = relay_terminal(spec, targets)?;
     handover.descriptors = descriptor::passed_on()?;
-    // That of `--status-fd` has been marked to close on exec, so that no task inherits it.
+    // The descriptor of `--status-fd` is not among those, since it has been marked close-on-exec to
+    // keep it from the tasks.
     handover.descriptors.extend(spec.inputs.status_fd.filter(|&it| it > libc::STDERR_FILENO));
     let mut sources = handover.descriptors.clone();
     if let Some(input) = &typed_input {
         replace_stdin(&mut sources, input.reader.as_raw_fd());
     }
-    // A copy that cannot take the step says why, and ends.
+    // A failure to send needs no message here. A copy that cannot take the step prints the reason
+    // itself, and ends.
     let _ = handover.send(&socket, &sources);
     let feeder = typed_input.map(|input| input.feeder);
 
@@ -160,11 +170,13 @@ pub fn run(
     if let Some(feeder) = feeder {
         wait_for_feeder(feeder, &signals)?;
     }
-    // A copy that was killed has left the terminal in raw mode.
+    // With `--pty`, a copy that was killed has left the terminal in raw mode, so the mode is
+    // restored here.
     if let (Some(mode), None) = (terminal_mode, ending.of_copy) {
         let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &mode);
     }
-    // srun has a status of its own for a step in which the kernel killed anything for memory.
+    // The copy's status is preferred. `srun` reports a status of its own if the OOM killer ended
+    // any process of the step.
     let status = ending.of_copy.unwrap_or(ending.of_srun);
     if ticket.is_some() && status == exit::REFUSED && signals.end_origin().is_none() {
         signals.original_mask.thread_set_mask()?;
@@ -177,9 +189,11 @@ pub fn run(
     Ok(Outcome::Ended(status))
 }
 
+/// Makes `srun` depend on this process alone.
+///
 /// `srun` answers `SIGINT` and `SIGTERM` by killing its step, so it gets a process group of its
-/// own, which the terminal and `scancel --full` do not signal. When `srun` itself is killed, Slurm
-/// kills the step, so it dies with the caller.
+/// own, which neither the terminal nor `scancel --full` signals. `srun` is also killed if this
+/// process dies, and Slurm then kills the step.
 #[expect(unsafe_code)]
 pub fn tie_to_caller(srun: &mut Command) {
     srun.process_group(0);
@@ -197,11 +211,13 @@ fn start(mut srun: Command) -> io::Result<Pid> {
     Ok(Pid::from_raw(srun.stdin(Stdio::null()).spawn()?.id() as i32))
 }
 
+/// The first thing that happened while the caller waited for the copy to connect.
 enum Arrival {
+    /// The copy with this process id has connected.
     Copy(UnixStream, Pid),
-    /// With this status.
+    /// `srun` has ended with this status.
     SrunEnded(u8),
-    /// This signal asked the step to end.
+    /// The caller got this signal, which asks the step to end.
     Interrupted(i32),
 }
 
@@ -227,13 +243,17 @@ fn wait_for_copy(listener: &UnixListener, srun: Pid, signals: &Signals) -> Resul
     }
 }
 
+/// A process that copies the terminal's input into a pipe, and the end of that pipe from which the
+/// step reads.
 struct TypedInput {
     feeder: Pid,
     reader: OwnedFd,
 }
 
-/// The copy is outside the terminal's session, so it could read the terminal even while the step is
-/// a background job. A child of the caller, which job control applies to, reads it into a pipe.
+/// If the step's input is a terminal, starts a child that reads the terminal into a pipe.
+///
+/// The copy is outside the terminal's session, so job control would not stop it from reading the
+/// terminal while the step is a background job. Job control does apply to a child of the caller.
 #[expect(unsafe_code)]
 fn relay_terminal(spec: &StepSpec, targets: &Targets) -> Result<Option<TypedInput>> {
     let reads_stdin = matches!(targets.input, Target::All | Target::Only(_));
@@ -265,8 +285,9 @@ fn wait_for_feeder(feeder: Pid, signals: &Signals) -> Result<()> {
     Ok(())
 }
 
+/// The exit statuses of the copy of steprun and of `srun`.
 struct Ending {
-    /// `None` if the copy was killed.
+    /// The status that the copy reported, or `None` if the copy was killed.
     of_copy: Option<u8>,
     of_srun: u8,
 }
@@ -280,31 +301,34 @@ fn supervise(
     signals: &Signals,
 ) -> Result<Ending> {
     socket.set_nonblocking(true)?;
-    let mut heard = Vec::new();
+    let mut received = Vec::new();
     let mut is_open = true;
     loop {
-        let news = is_open.then(|| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
-        let signal = signals.wait(news, None)?;
+        let readable =
+            if is_open { Some(PollFd::new(socket.as_fd(), PollFlags::POLLIN)) } else { None };
+        let signal = signals.wait(readable, None)?;
         let srun_end = process::reap_if_ended(srun)?;
-        match socket.read_to_end(&mut heard) {
+        match socket.read_to_end(&mut received) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => is_open = false,
         }
-        if heard.first() == Some(&HOLDS) {
+        if received.first() == Some(&HOLDS) {
             *ticket = None;
         }
-        let of_copy = match heard[..] {
+        let of_copy = match received[..] {
             [ENDED, status] | [HOLDS, ENDED, status] => Some(status),
             _ => None,
         };
         if let Some(srun) = srun_end {
             return Ok(Ending { of_copy, of_srun: exit::for_end(srun.end) });
         }
-        // Once the copy has ended, its process id may be another's.
+        // Once the copy has ended it must not be signalled, since its process id may have been
+        // reused.
         let copy_lives = is_open && of_copy.is_none();
         match signal {
             None | Some(libc::SIGCHLD) => {}
-            // The copy does not inherit our choice to ignore a signal, as under `nohup`.
+            // A signal that the caller ignores, as under `nohup`, is not passed on. The copy was
+            // started by Slurm, and would not ignore it.
             Some(signal) if process::is_ignored(signal) => {}
             Some(signal) if copy_lives => signals.forward(copy, signal),
             Some(signal) if signals::asks_to_end(signal) => process::signal(srun, libc::SIGTERM),

@@ -42,6 +42,18 @@ fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>> {
     Ok(prefixes.into_iter().map(|prefix| prefix + rest).collect())
 }
 
+/// Returns the first name in `list`, without expanding the others.
+pub fn first(list: &str) -> Option<String> {
+    let mut name = String::new();
+    let mut rest = *patterns(list).first()?;
+    while let Some(Bracket { before, ranges, after }) = Bracket::first_in(rest).ok()? {
+        name += before;
+        name += &ranges.first()?.spelled().next()?;
+        rest = after;
+    }
+    Some(name + rest)
+}
+
 fn ensure_short(heads: &[String], tail: &str) -> Result<()> {
     let are_short = heads.iter().all(|head| head.len() + tail.len() <= MAX_NAME_BYTES);
     ensure!(are_short, "a name in it is longer than {MAX_NAME_BYTES} bytes");
@@ -187,6 +199,19 @@ mod tests {
         for other in ["r1n8", "r1n03", "r3n08", "r1n", "r1n08x", "bigger", ""] {
             assert!(!contains(list, other).unwrap(), "{other}");
         }
+    }
+
+    #[test]
+    fn the_first_name_keeps_its_padding_and_its_suffix() {
+        for (list, expected) in [
+            ("a", "a"),
+            ("a-1,b[1-2]", "a-1"),
+            ("gpu-[007-012,020],b", "gpu-007"),
+            ("r[1,3]n[04-05].ib,x[1-2]", "r1n04.ib"),
+        ] {
+            assert_eq!(first(list).as_deref(), Some(expected));
+        }
+        assert_eq!(first("a[1"), None);
     }
 
     #[test]

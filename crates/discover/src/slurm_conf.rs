@@ -85,6 +85,23 @@ pub fn hands_out_gpus() -> bool {
     types.split(',').any(|name| name.eq_ignore_ascii_case("gpu"))
 }
 
+/// Whether a generic resource (GRES) of this name stands for GPUs or for shares of GPUs.
+pub fn is_gpu_resource(name: &str) -> bool {
+    ["gpu", "shard", "mps"].iter().any(|known| name.eq_ignore_ascii_case(known))
+}
+
+/// Whether `gres.conf` has device files for a resource other than GPUs, such as network cards.
+pub fn hands_out_other_devices() -> bool {
+    let types = last_value(&SLURM_CONF, "GresTypes").unwrap_or("gpu");
+    if types.split(',').all(is_gpu_resource) {
+        return false;
+    }
+    lines_beside("gres.conf").iter().any(|line| {
+        let has_files = ["File", "MultipleFiles"].iter().any(|key| field(line, key).is_some());
+        has_files && field(line, "Name").is_some_and(|name| !is_gpu_resource(name))
+    })
+}
+
 /// Returns the options that apply to the `slurmd` of one node, in lower case: the cluster's
 /// `SlurmdParameters`, and the `Parameters` on the node's own `NodeName` line.
 pub fn slurmd_parameters(node_name: &str) -> Vec<String> {

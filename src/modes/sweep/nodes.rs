@@ -1,16 +1,13 @@
 //! The Slurm steps that a sweep's items run in: one on each of the job's nodes.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
 use steprun_plan::message::Notice;
-use steprun_plan::policy::DeviceScope;
 
 use super::this_node;
-use crate::multinode::outer::{Outer, SrunHandoff, variable};
+use crate::multinode::outer::{Outer, SrunHandoff};
 use crate::multinode::parallel::hosts::Hosts;
 use crate::multinode::parallel::task_counts::idle_plan;
-use crate::slurm::{self, SrunCall, node_gpus};
+use crate::slurm::{self, SrunCall};
 use crate::spec::StepSpec;
 use crate::step::facts::Facts;
 
@@ -42,22 +39,11 @@ impl SlurmSteps {
         };
 
         let nodes = hosts.names()?;
-        let has_gpus = !facts.allocation.gpus.is_empty();
-        let has_shards = variable("SLURM_SHARDS_ON_NODE").is_some();
-        let gpus_by_node = if has_gpus && plan.gpus.is_empty() && may_deny_gpus(facts) {
-            HashMap::from_iter(nodes.iter().map(|node| (node.clone(), 0)))
-        } else if has_gpus && !has_shards && facts.allocation.nodes > 1 {
-            count_gpus(spec, facts)
-        } else {
-            HashMap::new()
-        };
-        let mut calls = Vec::new();
-        for node in &nodes {
-            let mut call = SrunCall::on_node(spec, facts, node, gpus_by_node.get(node).copied())?;
+        let mut calls = SrunCall::for_each_host(spec, facts, &plan, &nodes)?;
+        for call in &mut calls {
             call.handoff.sweep_from = Some(this_node(facts));
             // To their tasks, the items are steps of one node that no `srun` has spread.
             call.handoff.variables.push((SrunHandoff::VARIABLE.into(), None));
-            calls.push(call);
         }
         Ok(Some(Self { nodes, calls, has_ours: hosts.has_ours }))
     }
@@ -73,18 +59,4 @@ impl SlurmSteps {
         notices.extend(self.calls.first().map(SrunCall::description));
         notices
     }
-}
-
-fn may_deny_gpus(facts: &Facts) -> bool {
-    facts.config.confine.devices != DeviceScope::None
-}
-
-fn count_gpus(spec: &StepSpec, facts: &Facts) -> HashMap<String, usize> {
-    let job = facts.allocation.job.as_deref().unwrap_or_default();
-    node_gpus::count_by_node(job).unwrap_or_else(|error| {
-        spec.logger().say(&Notice::warning(format!(
-            "{error:#}; the sweep takes every node to have as many GPUs as this one"
-        )));
-        HashMap::new()
-    })
 }

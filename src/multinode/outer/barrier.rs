@@ -1,4 +1,5 @@
-//! The copies of one step meet through their launcher's PMI socket, before any starts a task.
+//! Lets the copies of steprun on a step's nodes wait for each other before any starts a task. The
+//! copies talk through the PMI socket of the launcher that started them.
 
 use std::os::fd::OwnedFd;
 
@@ -8,7 +9,8 @@ use steprun_plan::message::Refusal;
 use super::number;
 use crate::pmi;
 
-/// What tells a program of a PMI server. Tasks must not inherit one that is used up.
+/// Returns the variables that tell an MPI program where its PMI or PMIx server is. Tasks must not
+/// inherit these if steprun has already used the launcher's socket.
 pub fn pmi_variables() -> impl Iterator<Item = &'static str> {
     "PMI_FD PMI_RANK PMI_SIZE PMI_JOBID PMI_PORT PMI_ID PMIX_NAMESPACE PMIX_RANK PMIX_VERSION \
      PMIX_SERVER_URI PMIX_SERVER_URI2 PMIX_SERVER_URI21 PMIX_SERVER_URI3 PMIX_SERVER_URI4 \
@@ -16,18 +18,23 @@ pub fn pmi_variables() -> impl Iterator<Item = &'static str> {
         .split(' ')
 }
 
+/// The PMI key under which a copy that refuses the step puts its host's name.
 const REFUSED: &str = "steprun-refused";
 const UNREACHABLE: &str = "cannot reach the step's other nodes through the launcher's PMI_FD";
 
-/// Dropped before `into_client`, it tells the other copies at their next `agree` that this one has refused.
+/// A barrier among the copies of steprun that make up one step.
+///
+/// If this value is dropped without [`Self::into_client`], the other copies learn at their next
+/// [`Self::agree`] that this copy has refused the step.
 pub struct NodeBarrier {
     client: Option<pmi::Client>,
-    /// Each round's word has its own key, as a launcher need not let a key be put twice.
+    /// How many times the copies have met. Each meeting uses a new PMI key, since a launcher need
+    /// not allow a key to be put twice.
     round: usize,
 }
 
 impl NodeBarrier {
-    /// `None` if the launcher gave us no socket.
+    /// Connects to the launcher's PMI socket. Returns `None` if the launcher did not set `PMI_FD`.
     pub fn join() -> Result<Option<Self>> {
         let Some(descriptor) = number(&["PMI_FD"])? else { return Ok(None) };
         let socket = steprun_sys::descriptor::claim(descriptor as i32).context(UNREACHABLE)?;
@@ -35,19 +42,13 @@ impl NodeBarrier {
         Ok(Some(Self { client: Some(client), round: 0 }))
     }
 
-    /// Waits for every copy, and fails if any refused. One copy may bring a word for all.
+    /// Waits for every copy of steprun, and fails if any has refused the step. One copy may pass a
+    /// `word`, which is returned to all the copies.
     pub fn agree(&mut self, word: Option<&str>) -> Result<Option<String>> {
         let mut client = self.client.take().context(UNREACHABLE)?;
         self.round += 1;
         let key = &format!("steprun-word-{}", self.round);
-        let mut exchange = || -> Result<_> {
-            word.map(|word| client.put(key, word)).transpose()?;
-            client.barrier()?;
-            let heard = (client.get(REFUSED)?, client.get(key)?);
-            // Or a quick copy's refusal in the next round could be heard by a slow one in this.
-            client.barrier().map(|()| heard)
-        };
-        let (refuser, word) = exchange().context(UNREACHABLE)?;
+        let (refuser, word) = exchange(&mut client, key, word).context(UNREACHABLE)?;
         if let Some(host) = refuser {
             let _ = client.finalize();
             bail!(Refusal::bad_launcher(format!(
@@ -58,17 +59,43 @@ impl NodeBarrier {
         Ok(word)
     }
 
-    /// For the tasks' MPI library to reach the other nodes by.
+    /// Ends the barrier and returns its PMI connection, through which the tasks' MPI library can
+    /// reach the other nodes.
     pub fn into_client(mut self) -> Option<pmi::Client> {
         self.client.take()
     }
 }
 
+/// Takes part in one meeting of the copies. Returns the host of a copy that has refused, and the value of `key`.
+fn exchange(
+    client: &mut pmi::Client,
+    key: &str,
+    word: Option<&str>,
+) -> Result<(Option<String>, Option<String>)> {
+    if let Some(word) = word {
+        client.put(key, word)?;
+    }
+    client.barrier()?;
+    let refuser = client.get(REFUSED)?;
+    let word = client.get(key)?;
+    // Without a second barrier, a quick copy's refusal at the next meeting could be read by a slow
+    // copy that is still in this meeting.
+    client.barrier()?;
+    Ok((refuser, word))
+}
+
+/// Attends the next meeting of the copies in order to tell them that this copy has refused.
+fn announce_refusal(mut client: pmi::Client) -> Result<()> {
+    client.put(REFUSED, &host_name())?;
+    client.barrier()?;
+    client.barrier()?;
+    client.finalize()
+}
+
 impl Drop for NodeBarrier {
     fn drop(&mut self) {
-        if let Some(mut client) = self.client.take() {
-            let told = client.put(REFUSED, &host_name()).and_then(|()| client.barrier());
-            let _ = told.and_then(|()| client.barrier()).and_then(|()| client.finalize());
+        if let Some(client) = self.client.take() {
+            let _ = announce_refusal(client);
         }
     }
 }

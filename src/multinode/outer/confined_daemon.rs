@@ -1,6 +1,8 @@
-//! In a Slurm job, `mpirun` has `srun` start one daemon on each other node. That `srun` reads the
-//! job's `--cpus-per-task` from the environment, so the daemon, and all the ranks beneath it, get
-//! only the CPUs of one task. No process can leave that step's cpuset.
+//! Refuses a common mistake with `mpirun` in a Slurm job.
+//!
+//! `mpirun` has `srun` start one daemon on each other node. That `srun` reads the job's
+//! `--cpus-per-task` from the environment, so the daemon and all the ranks beneath it get only the
+//! CPUs of one task. No process can leave that Slurm step's cpuset.
 
 use steprun_discover::processes::{self, Process};
 use steprun_plan::message::{Refusal, counted};
@@ -15,8 +17,8 @@ const REMOTE_DAEMONS: [&str; 4] = ["prted", "orted", "hydra_pmi_proxy", "pmi_pro
 const CPUS_PER_TASK: [&str; 2] = ["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"];
 
 impl Outer {
-    /// Refuses `tasks` on this node that would share the CPUs which the job meant for one of them.
-    /// Tasks for which `request` asks for CPUs may run if those fit.
+    /// Refuses if this node's `tasks` would have to share the CPUs that the job meant for one task.
+    /// They are allowed if `request` gives `--cpus-per-task` and the tasks fit.
     pub fn ensure_daemon_is_not_confined(
         &self,
         request: &Request,
@@ -43,12 +45,16 @@ impl Outer {
         ))
     }
 
-    /// False where the user has run `mpirun` itself inside a small step, and so has chosen its CPUs.
+    /// Whether the MPI launcher started this node's daemon from another node. A user who runs
+    /// `mpirun` itself inside a small Slurm step has chosen that step's CPUs on purpose.
     fn daemon_was_started_remotely(&self) -> bool {
-        let is_remote_daemon = |it: Process| REMOTE_DAEMONS.contains(&it.program.as_str());
-        let is_mpirun =
-            |it: Process| it.program.starts_with("mpirun") || it.program.starts_with("mpiexec");
-        self.launcher.daemon().is_some_and(is_remote_daemon)
-            && !processes::ancestors().any(is_mpirun)
+        self.launcher
+            .daemon()
+            .is_some_and(|daemon| REMOTE_DAEMONS.contains(&daemon.program.as_str()))
+            && !processes::ancestors().any(|process| is_mpirun(&process))
     }
+}
+
+fn is_mpirun(process: &Process) -> bool {
+    process.program.starts_with("mpirun") || process.program.starts_with("mpiexec")
 }

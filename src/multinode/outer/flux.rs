@@ -1,4 +1,5 @@
-//! Where Flux has placed a job's tasks and GPUs. A task's variables give only the job's totals.
+//! Asks Flux where it has placed a job's tasks and GPUs. A task's variables give only the job's
+//! totals.
 
 use std::ops::RangeInclusive;
 use std::thread;
@@ -15,8 +16,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Fills in this node's number and its count of tasks. Both stay unknown if the totals do not
-/// settle them and Flux cannot be asked, as in a container that has no `flux` command.
+/// Fills in this node's number in the Flux job, and its count of tasks. Both stay unknown if they
+/// do not follow from the job's totals and Flux cannot be asked, as in a container that has no
+/// `flux` command.
 pub(super) fn count_tasks(outer: &mut Outer) -> Result<(), Refusal> {
     outer.nodes = number(&["FLUX_JOB_NNODES"])?.filter(|&nodes| nodes > 0);
     if outer.nodes == Some(1) {
@@ -51,8 +53,9 @@ fn job_info(key: &str) -> Option<String> {
 
 /// Returns the job's task map in its raw form. Flux logs the map once every task has started.
 ///
-/// `flux job taskmap JOBID` waits for the same event, but for ever if this node's copy of the log
-/// is stale (see `refresh_event_log`). So we read the log, and have that command convert the map.
+/// `flux job taskmap JOBID` waits for the same event, but waits forever if this node's copy of the
+/// log is stale (see [`refresh_event_log`]). So steprun reads the log itself, and uses that command
+/// only to convert the map.
 fn task_map(is_first_on_node: bool) -> Option<String> {
     let deadline = Instant::now() + PATIENCE;
     let mut pause = FIRST_PAUSE;
@@ -73,10 +76,12 @@ fn task_map(is_first_on_node: bool) -> Option<String> {
     None
 }
 
-/// In Flux 0.88, a broker that first reads a job's key-value store just as the store changes can
-/// miss that change, and keeps its stale copy until the next one. A write of ours is such a change.
+/// Writes a key to the job's key-value store, to bring this node's copy of the event log up to
+/// date. In Flux 0.88, a broker that first reads the store just as the store changes can miss that
+/// change, and keeps its stale copy until the next change.
 fn refresh_event_log() {
-    // This variable names the job's own store. Without it, the key would go in the instance's.
+    // FLUX_KVS_NAMESPACE names the job's own store. Without it, the key would be written to the
+    // store of the whole Flux instance.
     if variable("FLUX_KVS_NAMESPACE").is_some() {
         let _ = flux_command::ask(&["kvs", "put", "steprun.refresh=1"], PATIENCE);
     }

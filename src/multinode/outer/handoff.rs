@@ -1,13 +1,17 @@
-//! What the copies of steprun that `srun` starts are told, such as how many tasks each node runs.
+//! The message that a steprun passes, in an environment variable, to the copies of itself that
+//! `srun` starts.
 
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::Job;
+use steprun_plan::limits::MAX_TASKS;
 use steprun_plan::message::Refusal;
 
 use super::{unusable, variable};
 use crate::step::confine::SlurmLimits;
 use crate::step::facts::JobDefaults;
 
+/// The version of the hand-off's format. A node with another release of steprun refuses a hand-off
+/// of another version.
 const VERSION: u32 = 2;
 
 /// What a steprun tells the copies of itself that it has `srun` start, one on each node.
@@ -16,17 +20,19 @@ pub struct SrunHandoff {
     version: u32,
     /// The number of tasks on each node.
     pub tasks: Vec<usize>,
-    /// The job's defaults, which a task of `srun` cannot tell from that step's own shape.
+    /// The job's default flags and memory. A copy cannot read these itself, since `srun` replaces
+    /// the job's variables with those of its own step.
     #[serde(flatten)]
     pub job_defaults: JobDefaults,
-    /// Variables that `srun` must not see or would change, and the value that each is to have in
-    /// the copy. `None` is unset.
+    /// Variables that are hidden from `srun` or that `srun` would change, each with the value that
+    /// it must have in the copy. `None` means that the copy unsets the variable.
     pub variables: Vec<(String, Option<String>)>,
-    /// What Slurm has been asked to enforce.
+    /// The limits that Slurm has been asked to enforce on the step.
     pub limits: SlurmLimits,
     /// For a step on the caller's own node, the name of the caller's abstract socket.
     pub caller: Option<String>,
-    /// Makes the copy the runner of a sweep's items. It is the name of the sweep's own node.
+    /// If set, the copy runs items of a sweep. The value is the name of the node on which the sweep
+    /// itself runs.
     pub sweep_from: Option<String>,
 }
 
@@ -45,16 +51,17 @@ impl SrunHandoff {
         }
     }
 
-    /// What the steprun that called `srun` left for this copy.
+    /// Returns the hand-off in this process's environment, if another steprun left one there.
     pub fn received() -> Result<Option<Self>, Refusal> {
         let Some(text) = variable(Self::VARIABLE) else { return Ok(None) };
-        let handoff = serde_json::from_str::<Self>(&text).ok().filter(|handoff| {
-            let is_sane = |tasks: &usize| (1..=steprun_plan::limits::MAX_TASKS).contains(tasks);
-            handoff.version == VERSION && handoff.tasks.iter().all(is_sane)
-        });
-        handoff
-            .map(Some)
-            .ok_or_else(|| unusable(Self::VARIABLE, &text, "from this version of steprun"))
+        match serde_json::from_str::<Self>(&text) {
+            Ok(handoff) if handoff.is_valid() => Ok(Some(handoff)),
+            _ => Err(unusable(Self::VARIABLE, &text, "from this version of steprun")),
+        }
+    }
+
+    fn is_valid(&self) -> bool {
+        self.version == VERSION && self.tasks.iter().all(|tasks| (1..=MAX_TASKS).contains(tasks))
     }
 
     /// Gives this process the variables that the job's script had.
@@ -64,7 +71,7 @@ impl SrunHandoff {
     #[expect(unsafe_code)]
     pub unsafe fn restore_variables(&self) {
         for (name, value) in &self.variables {
-            // The library panics at a name or value that no environment can hold.
+            // `set_var` and `remove_var` panic on a name or value that no environment can hold.
             let has_nul = value.as_ref().is_some_and(|value| value.contains('\0'));
             if name.is_empty() || name.contains(['=', '\0']) || has_nul {
                 continue;
@@ -72,24 +79,30 @@ impl SrunHandoff {
             match value {
                 // SAFETY: the caller vouches that no other thread reads the environment.
                 Some(value) => unsafe { std::env::set_var(name, value) },
-                // SAFETY: as above.
+                // SAFETY: the caller vouches that no other thread reads the environment.
                 None => unsafe { std::env::remove_var(name) },
             }
         }
     }
 }
 
-/// Deals `tasks` to the nodes in turn, passing over a node that is full until all are.
+/// Deals `tasks` to the nodes one at a time, and returns each node's count. After the first round,
+/// a node that has reached its `room` is skipped. Once all nodes are full, the remaining tasks are
+/// dealt to all of them again.
 pub fn deal(tasks: usize, room: &[usize]) -> Vec<usize> {
     let mut dealt = vec![0; room.len()];
     let mut open: Vec<usize> = (0..room.len()).collect();
     let mut left = tasks;
     while left > 0 && !open.is_empty() {
-        open.iter().take(left).for_each(|&node| dealt[node] += 1);
+        for &node in open.iter().take(left) {
+            dealt[node] += 1;
+        }
         left = left.saturating_sub(open.len());
         open.retain(|&node| dealt[node] < room[node]);
     }
-    (0..room.len()).cycle().take(left).for_each(|node| dealt[node] += 1);
+    for node in (0..room.len()).cycle().take(left) {
+        dealt[node] += 1;
+    }
     dealt
 }
 

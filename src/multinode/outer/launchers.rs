@@ -1,4 +1,5 @@
-//! The launchers that may start steprun, and the variables by which each numbers its copies.
+//! The table of launchers that may start steprun, such as `mpirun` and `srun`, with the variables
+//! in which each numbers the processes that it starts.
 
 use steprun_discover::job::CpuSource;
 use steprun_discover::processes::{self, Process};
@@ -6,35 +7,44 @@ use steprun_plan::message::Refusal;
 
 use super::{Outer, flux, number, split, variable};
 
+/// How to recognise one launcher, and how to read a process's rank under that launcher. Where a
+/// field lists several variables, the first that is set is used.
 pub struct Launcher {
     pub name: &'static str,
-    /// Whether this process has the variables of one that it started.
+    /// Whether this process has the variables that the launcher gives to the processes it starts.
     pub(super) is_here: fn() -> bool,
-    /// How the names of its copies' parents begin.
+    /// The beginnings of the names of the programs that are the parents of the launcher's
+    /// processes.
     daemons: &'static [&'static str],
-    /// If it starts jobs too, with a copy of the submitter's environment: what marks one.
+    /// For a launcher that is also a resource manager, the variable that is set in its jobs. Such a
+    /// job inherits its submitter's environment, which may have stale variables of other launchers.
     job: Option<&'static str>,
+    /// Checks whether the launcher has already divided the node's GPUs among its ranks.
     pub(super) check_gpus: split::GpuCheck,
-    /// Of each list of variables, the first that is set counts.
+    /// The variables that hold the process's rank among all nodes.
     pub(super) rank: &'static [&'static str],
     pub(super) size: &'static [&'static str],
     pub(super) local_rank: &'static [&'static str],
     pub(super) local_size: &'static [&'static str],
-    /// Works out what it has no variable for.
+    /// Fills in the facts about the launch that the launcher has no simple variable for.
     pub(super) complete: fn(&mut Outer) -> Result<(), Refusal>,
-    /// Together, these tell one launch from another.
+    /// The variables whose values together tell one launch from another.
     pub(super) identity: &'static [&'static str],
-    /// Where the job's CPUs are to be read under it.
+    /// Returns where the job's CPUs must be read from under this launcher.
     pub cpu_source: fn() -> CpuSource,
-    /// The command that starts one copy on each node, with all of the job's CPUs there.
+    /// The command that makes this launcher start one process on each node, with all the job's CPUs
+    /// there.
     pub once_per_node: &'static str,
-    /// How to stop it from dividing a node among its ranks.
+    /// Advice to the user on how to stop this launcher from dividing a node's CPUs among its ranks.
     pub keep_cpus_whole: &'static str,
+    /// Advice to the user on how to stop this launcher from dividing a node's GPUs, if it can
+    /// divide them.
     pub keep_gpus_whole: Option<&'static str>,
 }
 
-/// Where the process tree does not say which of two is the inner one, the earlier row is: an MPI
-/// launcher starts its daemons through the manager's, whose variables then describe the daemons.
+/// Every supported launcher. If this process has the variables of two launchers, and the process
+/// tree does not show which is the inner one, the earlier row wins. An MPI launcher starts its
+/// daemons through the manager's launcher, whose variables then describe only those daemons.
 pub static LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "Open MPI",
@@ -46,14 +56,14 @@ pub static LAUNCHERS: [Launcher; 6] = [
         size: &["OMPI_COMM_WORLD_SIZE"],
         local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
         local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
-        complete: |outer| number(&["OMPI_MCA_orte_num_nodes"]).map(|it| outer.nodes = it),
+        complete: count_open_mpi_nodes,
         identity: &["PMIX_NAMESPACE"],
         cpu_source: || CpuSource::Cpuset,
         once_per_node: "mpirun --map-by ppr:1:node --bind-to none",
         keep_cpus_whole: "give mpirun --bind-to none",
         keep_gpus_whole: None,
     },
-    // Ahead of MPICH, whose variables PALS's users export for oneCCL.
+    // PALS comes before MPICH, because users of PALS export MPICH's variables for Intel's oneCCL.
     Launcher {
         name: "PALS",
         is_here: || variable("PALS_RANKID").is_some(),
@@ -64,7 +74,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         size: &["PMI_SIZE"],
         local_rank: &["PALS_LOCAL_RANKID"],
         local_size: &["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"],
-        complete: |outer| number(&["PALS_NODEID"]).map(|node| outer.node_rank = node),
+        complete: find_pals_node,
         identity: &["PALS_APID"],
         cpu_source: || CpuSource::Cpuset,
         once_per_node: "mpiexec --ppn 1 --cpu-bind none",
@@ -100,7 +110,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &[],
         complete: flux::count_tasks,
         identity: &["FLUX_URI", "FLUX_JOB_ID"],
-        cpu_source: truth_under_flux,
+        cpu_source: cpu_source_under_flux,
         once_per_node: "flux run -N NODES --tasks-per-node=1",
         keep_cpus_whole: "drop -o cpu-affinity=per-task",
         keep_gpus_whole: Some("drop -o gpu-affinity=per-task or =map"),
@@ -117,7 +127,7 @@ pub static LAUNCHERS: [Launcher; 6] = [
         local_size: &[],
         complete: count_slurm_tasks,
         identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-        cpu_source: truth_under_srun,
+        cpu_source: cpu_source_under_srun,
         once_per_node: "srun -N NODES -n NODES --ntasks-per-node=1 --whole --cpu-bind=none",
         keep_cpus_whole: "give srun --cpu-bind=none",
         keep_gpus_whole: Some(
@@ -126,7 +136,8 @@ pub static LAUNCHERS: [Launcher; 6] = [
     },
     Launcher {
         name: "pbsdsh",
-        // The job's script is task 1. PBS Pro writes the others' numbers in hex.
+        // In PBS, task 1 is the job's script, and is not started by pbsdsh. PBS Pro writes task
+        // numbers in hexadecimal with leading zeros.
         is_here: || variable("PBS_TASKNUM").is_some_and(|task| task.trim_start_matches('0') != "1"),
         daemons: &["pbs_mom"],
         job: Some("PBS_JOBID"),
@@ -145,9 +156,9 @@ pub static LAUNCHERS: [Launcher; 6] = [
 ];
 
 impl Launcher {
-    /// Whether the launcher should get PMI's `finalize` for a rank that has ended without sending
-    /// it. Most would think that the rank had failed. Flux does not, and it kills the whole job if
-    /// it cannot deliver its reply because the rank has ended.
+    /// Whether steprun should send PMI's `finalize` for a rank that has ended without sending that
+    /// message. Most launchers would otherwise think that the rank had failed. Flux does not, and
+    /// it kills the whole job if it cannot deliver its reply to a rank that has ended.
     pub fn needs_finalize(&self) -> bool {
         self.name != FLUX
     }
@@ -156,29 +167,32 @@ impl Launcher {
         self.daemons.iter().any(|name| process.program.starts_with(name))
     }
 
+    /// Returns the nearest ancestor of this process that is one of the launcher's programs.
     pub fn daemon(&self) -> Option<Process> {
         processes::ancestors().find(|process| self.runs_as(process))
     }
 }
 
-/// Which of the `eligible` launchers started us. Variables alone cannot say: after
-/// `mpiexec flux start`, every task of `flux run` has MPICH's local rank 0.
+/// Returns the launcher that started this process, if that launcher is `eligible`. Variables alone
+/// cannot show which launcher that is: after `mpiexec flux start`, every task of `flux run` also
+/// has MPICH's variables, with local rank 0.
 pub(super) fn innermost(eligible: impl Fn(&Launcher) -> bool) -> Option<&'static Launcher> {
-    let has_started_us = |launcher: &&Launcher| eligible(launcher) && (launcher.is_here)();
-    let first = LAUNCHERS.iter().find(has_started_us)?;
-    let is_around = |it: &&Launcher| (it.is_here)() || it.job.and_then(variable).is_some();
-    let around: Vec<_> = LAUNCHERS.iter().filter(is_around).collect();
-    let nearest = || {
-        processes::ancestors()
-            .find_map(|process| around.iter().copied().find(|it| it.runs_as(&process)))
-    };
-    match (around.len() > 1).then(nearest).flatten() {
-        Some(launcher) => Some(launcher).filter(has_started_us),
-        None => Some(first),
+    let first = LAUNCHERS.iter().find(|launcher| eligible(launcher) && (launcher.is_here)())?;
+    let around: Vec<&Launcher> = LAUNCHERS
+        .iter()
+        .filter(|launcher| (launcher.is_here)() || launcher.job.and_then(variable).is_some())
+        .collect();
+    if around.len() > 1 {
+        for process in processes::ancestors() {
+            if let Some(&nearest) = around.iter().find(|launcher| launcher.runs_as(&process)) {
+                return if eligible(nearest) && (nearest.is_here)() { Some(nearest) } else { None };
+            }
+        }
     }
+    Some(first)
 }
 
-/// How a job of this manager starts one steprun on each of its nodes.
+/// Returns the command that starts one steprun on each node of a job of this manager.
 pub fn once_per_node(manager: &str) -> &'static str {
     let name = if manager == "flux" { FLUX } else { "Open MPI" };
     LAUNCHERS.iter().find(|launcher| launcher.name == name).map_or("", |it| it.once_per_node)
@@ -187,22 +201,28 @@ pub fn once_per_node(manager: &str) -> &'static str {
 pub const SRUN: &str = "srun";
 const FLUX: &str = "Flux";
 
-/// The shell of `srun --pty` has a task's variables, but launches steps as a batch script does.
+/// Whether this process is a task of `srun`. The shell of `srun --pty` does not count. It has a
+/// task's variables, but its user starts steps from it as from a batch script.
 fn is_task_of_srun() -> bool {
-    // The variable alone is also in the tasks of an srun that such a shell runs.
-    let is_shell =
-        || variable("SLURM_PTY_PORT").is_some() && std::fs::File::open("/dev/tty").is_ok();
-    variable("SLURM_STEP_NUM_TASKS").is_some() && !is_shell()
+    if variable("SLURM_STEP_NUM_TASKS").is_none() {
+        return false;
+    }
+    // The tasks of an `srun` that such a shell runs inherit SLURM_PTY_PORT, but have no terminal.
+    let is_shell = variable("SLURM_PTY_PORT").is_some() && std::fs::File::open("/dev/tty").is_ok();
+    !is_shell
 }
 
-/// Flux makes no cpuset. Its shell's affinity is the job; where that is hidden, ours must do.
-fn truth_under_flux() -> CpuSource {
+/// Returns where the job's CPUs are read under Flux. Flux makes no cpuset, and the affinity of
+/// `flux-shell` is the job's CPUs. If that process cannot be seen, this process's own affinity is
+/// used.
+fn cpu_source_under_flux() -> CpuSource {
     let sees_shell = processes::ancestors().any(|process| process.program == "flux-shell");
     if sees_shell { CpuSource::Cpuset } else { CpuSource::Process }
 }
 
-/// Tasks that all have one mask have the step's CPUs, even at a site that makes no cpuset.
-fn truth_under_srun() -> CpuSource {
+/// Returns where the job's CPUs are read under `srun`. If all the tasks have the same CPU mask,
+/// that mask is the whole step's, even at a site that makes no cpuset.
+fn cpu_source_under_srun() -> CpuSource {
     let masks = variable("SLURM_CPU_BIND_LIST").unwrap_or_default();
     let first = masks.split(',').next();
     if masks.split(',').all(|mask| Some(mask) == first) {
@@ -217,5 +237,15 @@ fn count_slurm_tasks(outer: &mut Outer) -> Result<(), Refusal> {
     outer.nodes = number(&["SLURM_STEP_NUM_NODES"])?;
     let tasks = super::counts_by_node("SLURM_STEP_TASKS_PER_NODE")?;
     outer.local_size = outer.node_rank.and_then(|node| tasks.get(node).copied());
+    Ok(())
+}
+
+fn count_open_mpi_nodes(outer: &mut Outer) -> Result<(), Refusal> {
+    outer.nodes = number(&["OMPI_MCA_orte_num_nodes"])?;
+    Ok(())
+}
+
+fn find_pals_node(outer: &mut Outer) -> Result<(), Refusal> {
+    outer.node_rank = number(&["PALS_NODEID"])?;
     Ok(())
 }

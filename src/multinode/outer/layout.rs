@@ -1,7 +1,8 @@
-//! Which node a rank is on, under a launcher that does not number its nodes.
+//! Works out which node a rank is on, under a launcher that does not number its nodes.
 //!
-//! Such a launcher deals ranks to its nodes in turn, some number at a time: a node's whole share
-//! (block), one (cyclic), or a number between. Each rank that we know of rules some numbers out.
+//! Such a launcher deals ranks to its nodes in turn, in blocks of some size: a node's whole share
+//! (block distribution), one rank (cyclic), or a size in between. Each rank and local rank that is
+//! seen on this node rules out some block sizes.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -17,12 +18,14 @@ use super::{Launcher, Outer, number, value_in};
 const PATIENCE: Duration = Duration::from_secs(2);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
+/// What could be worked out about the number of this node within a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeRank {
     Known(usize),
-    /// Too few ranks can be seen to be sure. This is by the deal in the largest blocks that fits.
+    /// Too few of the node's ranks can be seen to be sure. This is the node's number if the ranks
+    /// were dealt in the largest blocks that fit the ranks seen.
     Likely(usize),
-    /// No even deal fits.
+    /// The ranks seen fit no way of dealing the same number of ranks to every node.
     Unknown,
 }
 
@@ -30,10 +33,12 @@ pub enum NodeRank {
 type Ranks = (usize, usize);
 
 impl Outer {
-    /// `GROUP_RANK` and `GROUP_WORLD_SIZE`, for one of `size` ranks of which this node has `here`.
+    /// Returns this node's number and the number of nodes, for PyTorch's `GROUP_RANK` and
+    /// `GROUP_WORLD_SIZE`. The launch has `size` ranks, of which this node has `here`.
     ///
-    /// One node cannot see that the others differ from it. But where all know the number of nodes,
-    /// or compare their guesses at it (`is_compared`), some rank refuses an uneven layout.
+    /// A node cannot see whether the other nodes have as many ranks as it has. An uneven layout is
+    /// still refused by some rank, provided that all ranks know the number of nodes or will compare
+    /// their guesses at that number (`is_compared`).
     pub fn node_among_nodes(
         &self,
         job: &Job,
@@ -42,50 +47,57 @@ impl Outer {
         is_compared: bool,
     ) -> Result<(usize, usize), Refusal> {
         let stated_nodes = self.nodes.or(stated_nodes);
-        let exported = || Ok(number(&["GROUP_RANK"])?.zip(number(&["GROUP_WORLD_SIZE"])?));
         if let Some(known) = self.node_rank.zip(stated_nodes) {
             return Ok(known);
         } else if here == size {
             return Ok((0, 1));
-        } else if let Some(given) = exported()?.filter(|_| job.parent_step.is_none()) {
+        } else if let Some(given) = number(&["GROUP_RANK"])?.zip(number(&["GROUP_WORLD_SIZE"])?)
+            && job.parent_step.is_none()
+        {
             return Ok(given);
         }
         let name = self.launcher.name;
-        let unknown = |why: String| {
-            Refusal::bad_launcher(format!("--mpi=torch cannot number the nodes: {why}"))
-                .remedy("or export GROUP_RANK and GROUP_WORLD_SIZE to each rank")
-        };
-        let of_job = Some(job.nodes).filter(|nodes| nodes * here == size);
-        let Some(nodes) = stated_nodes.or(of_job).or(is_compared.then_some(size / here)) else {
+        let nodes = if let Some(nodes) = stated_nodes {
+            nodes
+        } else if job.nodes * here == size {
+            job.nodes
+        } else if is_compared {
+            size / here
+        } else {
             let why = format!("{name} does not say how many there are");
-            return Err(unknown(why).detail("give their number with -N"));
+            return Err(cannot_number_nodes(why).detail("give their number with -N"));
         };
         if nodes * here != size {
             let why =
                 format!("this one has {here} of {}, and others differ", counted(size, "rank"));
-            return Err(unknown(why).detail("give every node the same number of ranks"));
+            return Err(cannot_number_nodes(why).detail("give every node the same number of ranks"));
         }
         match self.node_rank.map_or_else(|| self.infer_node_rank(nodes, here), NodeRank::Known) {
             NodeRank::Known(node) => Ok((node, nodes)),
             NodeRank::Likely(_) => {
                 let why = format!("rank {} cannot see its node's other ranks in /proc", self.rank);
-                Err(unknown(why).detail(format!("run steprun in the PID namespace of {name}")))
+                Err(cannot_number_nodes(why)
+                    .detail(format!("run steprun in the PID namespace of {name}")))
             }
-            NodeRank::Unknown => Err(unknown(format!("{name} did not deal the ranks evenly"))
-                .detail("deal them to the nodes in blocks, or in turn")),
+            NodeRank::Unknown => {
+                Err(cannot_number_nodes(format!("{name} did not deal the ranks evenly"))
+                    .detail("deal them to the nodes in blocks, or in turn"))
+            }
         }
     }
 
-    /// Among `nodes` that have `here` ranks each.
+    /// Works out this node's number among `nodes` nodes that have `here` ranks each. If this
+    /// process's own rank leaves the answer open, the ranks of its sibling processes are read from
+    /// `/proc`.
     pub fn infer_node_rank(&self, nodes: usize, here: usize) -> NodeRank {
         let own = (self.rank, self.local_rank.unwrap_or(0));
         let mut found = node_of(&[own], nodes, here);
-        let is_open = |found| matches!(found, NodeRank::Likely(_));
-        let Some(daemon) = is_open(found).then(|| self.launcher.daemon()).flatten() else {
+        if !matches!(found, NodeRank::Likely(_)) {
             return found;
-        };
+        }
+        let Some(daemon) = self.launcher.daemon() else { return found };
         let deadline = Instant::now() + PATIENCE;
-        while is_open(found) && Instant::now() < deadline {
+        while matches!(found, NodeRank::Likely(_)) && Instant::now() < deadline {
             thread::sleep(LOOK_INTERVAL);
             let siblings = daemon.children().filter_map(|child| self.launcher.ranks_of(&child));
             found = node_of(&siblings.chain([own]).collect::<Vec<_>>(), nodes, here);
@@ -95,31 +107,55 @@ impl Outer {
 }
 
 impl Launcher {
-    /// Until it has exec'd, a child has its daemon's variables, which may be an outer launch's.
+    /// Reads the rank and local rank from the environment of another process that this launcher
+    /// started.
     fn ranks_of(&self, process: &Process) -> Option<Ranks> {
-        let environment = process.environment().filter(|_| !self.runs_as(process))?;
-        let value = |name: &&str| value_in(&environment, name);
-        let number = |names: &[&str]| names.iter().find_map(value)?.parse().ok();
-        number(self.rank).zip(number(self.local_rank))
+        // Until a child of the daemon has called exec, it shows the daemon's variables, which may
+        // be those of an enclosing launch.
+        if self.runs_as(process) {
+            return None;
+        }
+        let environment = process.environment()?;
+        number_in(&environment, self.rank).zip(number_in(&environment, self.local_rank))
     }
 }
 
-/// The node that all of `seen` are on.
+/// Parses the first of the variables `names` that is set in another process's environment.
+fn number_in(environment: &str, names: &[&str]) -> Option<usize> {
+    names.iter().find_map(|name| value_in(environment, name))?.parse().ok()
+}
+
+fn cannot_number_nodes(why: String) -> Refusal {
+    Refusal::bad_launcher(format!("--mpi=torch cannot number the nodes: {why}"))
+        .remedy("or export GROUP_RANK and GROUP_WORLD_SIZE to each rank")
+}
+
+/// Works out the number of the node that has all the ranks in `seen`.
 fn node_of(seen: &[Ranks], nodes: usize, here: usize) -> NodeRank {
-    let dealt = |at_a_time: usize| {
-        let node = seen.first()?.0 / at_a_time % nodes;
-        let rank_of =
-            |local: usize| (local / at_a_time * nodes + node) * at_a_time + local % at_a_time;
-        seen.iter().all(|&(rank, local)| local < here && rank_of(local) == rank).then_some(node)
-    };
-    let mut fitting = (1..=here).rev().filter(|&size| here.is_multiple_of(size)).filter_map(dealt);
-    // Part of an uneven node can look like a cyclic deal, and the rest of it like another.
-    let is_credible = dealt(here).is_some() || BTreeSet::from_iter(seen).len() == here;
+    let block_sizes = (1..=here).rev().filter(|&size| here.is_multiple_of(size));
+    let mut fitting = block_sizes.filter_map(|size| node_if_dealt_in(size, seen, nodes, here));
+    // Some of the ranks of an uneven node can fit one cyclic deal while the rest fit another. So
+    // any deal but the plain block deal is believed only once all the node's ranks have been seen.
+    let is_credible = node_if_dealt_in(here, seen, nodes, here).is_some()
+        || BTreeSet::from_iter(seen).len() == here;
     match fitting.next() {
         None => NodeRank::Unknown,
         Some(node) if is_credible && fitting.all(|other| other == node) => NodeRank::Known(node),
         Some(node) => NodeRank::Likely(node),
     }
+}
+
+/// Returns the node that has the ranks in `seen` if ranks were dealt in blocks of `block`, or
+/// `None` if those ranks do not fit such a deal.
+fn node_if_dealt_in(block: usize, seen: &[Ranks], nodes: usize, here: usize) -> Option<usize> {
+    let (first_rank, _) = seen.first()?;
+    let node = first_rank / block % nodes;
+    for &(rank, local) in seen {
+        if local >= here || rank != (local / block * nodes + node) * block + local % block {
+            return None;
+        }
+    }
+    Some(node)
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Where rank 0 of a PyTorch program listens: an address and a port that every node arrives at.
+//! Chooses PyTorch's `MASTER_ADDR` and `MASTER_PORT`, where rank 0 listens. Every node of the step
+//! must arrive at the same two values.
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -9,34 +10,38 @@ use nix::sys::socket::sockopt::ReuseAddr;
 use nix::sys::socket::{
     AddressFamily, SockFlag, SockType, SockaddrIn, UnixAddr, bind, getsockname, setsockopt, socket,
 };
+use steprun_discover::brackets;
 use steprun_ledger::stable_hash;
 use steprun_plan::message::Refusal;
 
 use super::barrier::host_name;
 use super::{NodeBarrier, Outer, SRUN, unusable, variable};
 
-/// Below the kernel's own range and torchrun's 29400 and 29500.
+/// The ports that a port derived from a job's id can be. They lie below the kernel's ephemeral
+/// ports, and below the ports 29400 and 29500 that `torchrun` uses.
 const DERIVED_PORTS: Range<u64> = 15_000..29_000;
 
+/// The address and port on which rank 0 of a PyTorch program will listen.
 pub struct Master {
     pub address: String,
     pub port: u16,
-    /// Keeps other steps off the port while this value lives.
+    /// Sockets that keep other steps from taking the port while this value lives.
     _reservation: Vec<OwnedFd>,
 }
 
 impl Master {
-    /// For a step on one node: any free port.
+    /// Takes any free port on the loopback address, for a step of one node.
     pub fn on_this_node() -> Result<Self> {
         Self::reserve(Ipv4Addr::LOCALHOST.to_string(), 0)
     }
 
-    /// Whether the user has named both, so that the copies need not meet.
+    /// Whether the user has set both `MASTER_ADDR` and `MASTER_PORT`, so that the nodes need not
+    /// agree on them.
     pub fn is_given() -> bool {
         variable("MASTER_ADDR").is_some() && variable("MASTER_PORT").is_some()
     }
 
-    /// Rank 0 takes a free port, and tells the others.
+    /// Has rank 0 take a free port, and tell the other copies of steprun through `barrier`.
     pub fn agreed(outer: &Outer, barrier: &mut NodeBarrier) -> Result<Self> {
         if outer.rank == 0 {
             let address = variable("MASTER_ADDR").unwrap_or_else(|| own_address(outer));
@@ -50,35 +55,25 @@ impl Master {
         Ok(Self { address: address.into(), port: port.parse()?, _reservation: Vec::new() })
     }
 
-    /// With no way to talk, each copy works out the same answer from the launcher's variables.
+    /// Works the address and port out from the launcher's variables, for copies of steprun that
+    /// have no way to talk. Every copy gets the same answer.
     pub fn derived(outer: &Outer) -> Result<Self> {
-        let unknown = |name: &str, example: &str| {
-            let launcher = outer.launcher.name;
-            Refusal::bad_launcher(format!("--mpi=torch cannot learn {name} from {launcher}"))
-                .remedy(format!("have {launcher} export {name} to every node, as {example}"))
-        };
-        let address = (variable("MASTER_ADDR").or_else(|| first_host(outer)))
-            .ok_or_else(|| unknown("MASTER_ADDR", "the name of rank 0's host"))?;
-        let port = (given_port()?.or_else(|| outer.identity().map(|parts| port_for(&parts))))
-            .ok_or_else(|| unknown("MASTER_PORT", "a port that is free on rank 0's host"))?;
+        let address = variable("MASTER_ADDR")
+            .or_else(|| first_host(outer))
+            .ok_or_else(|| cannot_learn(outer, "MASTER_ADDR", "the name of rank 0's host"))?;
+        let port =
+            given_port()?.or_else(|| outer.identity().map(|parts| port_for(&parts))).ok_or_else(
+                || cannot_learn(outer, "MASTER_PORT", "a port that is free on rank 0's host"),
+            )?;
         if outer.rank == 0 {
             return Self::reserve(address, port);
         }
         Ok(Self { address, port, _reservation: Vec::new() })
     }
 
-    /// Binds the port and never listens. The kernel then gives it to nobody who asks for a free
-    /// one, while a server with `SO_REUSEADDR`, as PyTorch's and JAX's are, can still take it.
+    /// Reserves `port` for rank 0, or any free port if `port` is 0.
     fn reserve(address: String, port: u16) -> Result<Self> {
-        let reserved = || -> nix::Result<_> {
-            let holder =
-                socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-            setsockopt(&holder, ReuseAddr, &true)?;
-            bind(holder.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
-            let port = getsockname::<SockaddrIn>(holder.as_raw_fd())?.port();
-            Ok((port, vec![holder, claim(&format!("port {port}"))?]))
-        };
-        let (port, _reservation) = reserved().map_err(|error| {
+        let (port, _reservation) = bind_without_listening(port).map_err(|error| {
             Refusal::bad_launcher(format!(
                 "cannot have port {port} for MASTER_PORT: {}",
                 error.desc()
@@ -89,11 +84,30 @@ impl Master {
     }
 }
 
-/// Takes a name that only one process on this node can have, until the descriptor closes.
+/// Binds a TCP port and never listens on it. The kernel then gives the port to nobody who asks for
+/// a free port, while a server with `SO_REUSEADDR`, such as PyTorch's or JAX's, can still take it.
+/// Returns the port and the sockets that keep it reserved.
+fn bind_without_listening(port: u16) -> nix::Result<(u16, Vec<OwnedFd>)> {
+    let holder = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    setsockopt(&holder, ReuseAddr, &true)?;
+    bind(holder.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
+    let port = getsockname::<SockaddrIn>(holder.as_raw_fd())?.port();
+    Ok((port, vec![holder, claim(&format!("port {port}"))?]))
+}
+
+fn cannot_learn(outer: &Outer, name: &str, example: &str) -> Refusal {
+    let launcher = outer.launcher.name;
+    Refusal::bad_launcher(format!("--mpi=torch cannot learn {name} from {launcher}"))
+        .remedy(format!("have {launcher} export {name} to every node, as {example}"))
+}
+
+/// Takes a name that only one process on this node can have at a time, by binding an abstract
+/// socket. The name is free again once the returned descriptor is closed.
 pub fn claim(name: &str) -> nix::Result<OwnedFd> {
     let holder = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     let address = UnixAddr::new_abstract(format!("steprun/{:x}", stable_hash(name)).as_bytes())?;
-    bind(holder.as_raw_fd(), &address).map(|()| holder)
+    bind(holder.as_raw_fd(), &address)?;
+    Ok(holder)
 }
 
 fn given_port() -> Result<Option<u16>, Refusal> {
@@ -114,22 +128,15 @@ fn first_host(outer: &Outer) -> Option<String> {
     if is_on_one_node(outer) {
         return Some(own_address(outer));
     }
-    variable("SLURM_STEP_NODELIST").filter(|_| outer.launcher.name == SRUN).map(|it| first_of(&it))
-}
-
-/// The first name in a host list such as `r[1-2]n[03-04,7],x`.
-fn first_of(list: &str) -> String {
-    let mut name = String::new();
-    let mut rest = list;
-    while let Some((prefix, bracket)) = rest.split_once('[').filter(|(it, _)| !it.contains(',')) {
-        let (ranges, after) = bracket.split_once(']').unwrap_or((bracket, ""));
-        name.extend([prefix, ranges.split([',', '-']).next().unwrap_or_default()]);
-        rest = after;
+    if outer.launcher.name != SRUN {
+        return None;
     }
-    name + rest.split(',').next().unwrap_or_default()
+    brackets::first(&variable("SLURM_STEP_NODELIST")?)
 }
 
-/// A last part that is a number is added as it is, so that a job's steps never share a port.
+/// Derives a port from the values that identify a launch. If the last value is a number, such as
+/// Slurm's step id, it is added to the hash of the others. So the steps of one job never share a
+/// port.
 fn port_for(identity: &[String]) -> u16 {
     let step = identity.last().and_then(|last| last.parse::<u32>().ok());
     let job = stable_hash(&identity[..identity.len() - usize::from(step.is_some())].join(" "));
@@ -142,18 +149,6 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-
-    #[test]
-    fn the_first_host_keeps_its_padding_and_its_suffix() {
-        for (list, first) in [
-            ("a", "a"),
-            ("a-1,b[1-2]", "a-1"),
-            ("gpu-[007-012,020],b", "gpu-007"),
-            ("r[1,3]n[04-05].ib,x[1-2]", "r1n04.ib"),
-        ] {
-            assert_eq!(first_of(list), first);
-        }
-    }
 
     #[test]
     fn the_steps_of_a_job_have_different_ports() {

@@ -1,4 +1,6 @@
-//! The launcher around steprun, which is the only way that a step reaches another node.
+//! The outer launcher: a program such as `mpirun` or `srun` that has started this steprun, and
+//! usually other copies of it too. steprun has no network transport, so a step reaches other nodes
+//! only through such a launcher.
 
 mod barrier;
 mod confined_daemon;
@@ -20,15 +22,16 @@ pub use self::launchers::{Launcher, SRUN, once_per_node};
 pub use self::layout::NodeRank;
 pub use self::master::{Master, claim};
 
-/// Names, in a task's environment, the launcher that started the task's steprun.
+/// The variable that tells a task which outer launcher started the task's steprun.
 pub const OUTER_VARIABLE: &str = "STEPRUN_OUTER";
 
-/// This process, as one of the copies that an outer launcher started.
+/// This process's position among the processes that an outer launcher started. An optional field is
+/// `None` if the launcher does not give that figure.
 #[derive(Clone, Copy)]
 pub struct Outer {
     pub launcher: &'static Launcher,
     pub rank: usize,
-    /// These are `None` where the launcher does not say.
+    /// How many processes the launcher started on all nodes together.
     pub size: Option<usize>,
     pub local_rank: Option<usize>,
     pub local_size: Option<usize>,
@@ -37,18 +40,32 @@ pub struct Outer {
 }
 
 impl Outer {
-    /// Within a task, only a launcher that the task ran counts: not one around the task's own
-    /// step, and not the Slurm variables that steprun itself sets.
+    /// Returns this process's position under its outer launcher, or `None` if no launcher started
+    /// it.
+    ///
+    /// Inside a task of another step, only a launcher that the task itself ran counts. The
+    /// variables of a launcher around that step, and the Slurm variables that steprun gives its
+    /// tasks, are ignored.
     pub fn find(allocation: &Job) -> Result<Option<Self>, Refusal> {
         let within_task = allocation.parent_step.is_some();
-        let spent = variable(OUTER_VARIABLE).filter(|_| within_task);
         let under_srun =
             !within_task && allocation.slurm.as_ref().is_some_and(|job| job.within_step);
-        let unspent = || LAUNCHERS.iter().take_while(|it| spent.as_deref() != Some(it.name));
-        let eligible = |launcher: &Launcher| {
-            unspent().any(|it| it.name == launcher.name) && (launcher.name != SRUN || under_srun)
+        // Inner launchers come first in the table, so the launchers that a task could have run are
+        // those before the launcher of the enclosing step.
+        let of_enclosing_step = if within_task { variable(OUTER_VARIABLE) } else { None };
+        let mut eligible = Vec::new();
+        for launcher in &LAUNCHERS {
+            if of_enclosing_step.as_deref() == Some(launcher.name) {
+                break;
+            }
+            if launcher.name != SRUN || under_srun {
+                eligible.push(launcher.name);
+            }
+        }
+        let Some(launcher) = launchers::innermost(|launcher| eligible.contains(&launcher.name))
+        else {
+            return Ok(None);
         };
-        let Some(launcher) = launchers::innermost(eligible) else { return Ok(None) };
         let Some(rank) = number(launcher.rank)? else { return Ok(None) };
         let mut outer = Self {
             launcher,
@@ -64,14 +81,14 @@ impl Outer {
         Ok(Some(outer))
     }
 
+    /// Refuses a rank, size and local rank that contradict each other.
     fn check(&self) -> Result<(), Refusal> {
         // Open MPI 5 gives local ranks in the order in which it maps processes to sockets or cores,
-        // so any but rank 0 may have a local rank above its rank.
-        let is_reordered =
-            |local| self.rank > 0 && self.local_size.is_some_and(|size| local < size);
+        // so any rank but 0 may have a local rank above its rank.
+        let may_be_reordered = self.rank > 0 && self.local_size > self.local_rank;
         let fault = match (self.size, self.local_rank) {
             (Some(size), _) if self.rank >= size => format!("rank {} of {size}", self.rank),
-            (_, Some(local)) if local > self.rank && !is_reordered(local) => {
+            (_, Some(local)) if local > self.rank && !may_be_reordered => {
                 format!("rank {} and local rank {local}", self.rank)
             }
             _ => return Ok(()),
@@ -81,8 +98,9 @@ impl Outer {
             .remedy(format!("do not change {}", [*rank, size, local_rank].concat().join(", "))))
     }
 
-    /// How many copies this node has. If the launcher does not say, this is an even share of the
-    /// launch, so that every copy on the node can tell that it is not alone.
+    /// Returns how many copies of steprun the launcher started on this node. If the launcher does
+    /// not say, an even share of all the copies is assumed, so that each copy can still tell that
+    /// it is not alone.
     pub fn copies_here(&self) -> usize {
         let even_share = match (self.size, self.nodes) {
             (Some(size), Some(nodes)) if nodes > 0 => size.div_ceil(nodes),
@@ -91,35 +109,40 @@ impl Outer {
         self.local_size.unwrap_or(even_share).max(self.local_rank.unwrap_or(0) + 1)
     }
 
-    /// The variables by which a parallel program finds this launcher.
+    /// Returns those of this process's variables through which a parallel program would find the
+    /// launcher.
     pub fn contact_variables(&self) -> impl Iterator<Item = &'static str> {
         let names = self.launcher.rank.iter().copied().chain(["PMI_FD", "PMIX_RANK"]);
         names.filter(|name| variable(name).is_some())
     }
 
-    /// The same for every copy of this launch, and for no other. `None` if the launcher has none.
+    /// Returns values that are the same for every process of this launch, and differ from those of
+    /// any other launch. Returns `None` if the launcher sets no such values.
     pub fn identity(&self) -> Option<Vec<String>> {
         let parts: Option<Vec<_>> = self.launcher.identity.iter().map(|it| variable(it)).collect();
         parts.filter(|parts| !parts.is_empty())
     }
 }
 
-/// Where `--per-rank` reads the job's CPUs.
+/// Returns where `--per-rank` must read the job's CPUs from, under the launcher that started this
+/// process.
 pub fn cpu_source() -> CpuSource {
     launchers::innermost(|_| true).map_or(CpuSource::Process, |launcher| (launcher.cpu_source)())
 }
 
+/// Returns the value of an environment variable. An empty variable counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
     Some(value.to_string_lossy().into_owned())
 }
 
-/// A variable's value in another process's `environment`.
+/// Returns a variable's value in `environment`, which is the text of another process's
+/// `/proc/PID/environ`.
 fn value_in<'a>(environment: &'a str, name: &str) -> Option<&'a str> {
     environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// The first of these variables that is set.
+/// Parses the first of the variables `names` that is set, as a whole number.
 pub fn number(names: &[&str]) -> Result<Option<usize>, Refusal> {
     let Some((name, text)) = names.iter().find_map(|name| Some((name, variable(name)?))) else {
         return Ok(None);
@@ -128,13 +151,16 @@ pub fn number(names: &[&str]) -> Result<Option<usize>, Refusal> {
     Ok(Some(number as usize))
 }
 
-/// One of Slurm's lists, such as `2(x3),1`, written out. Empty if it is not set.
+/// Expands a Slurm variable such as `2(x3),1` into a count for each node. The list is empty if the
+/// variable is not set.
 pub fn counts_by_node(name: &str) -> Result<Vec<usize>, Refusal> {
     let Some(text) = variable(name) else { return Ok(Vec::new()) };
     let counts =
         PerNode::parse(&text).map(|counts| counts.each().take(MAX_TASKS + 1).collect::<Vec<_>>());
-    (counts.ok().filter(|counts| counts.len() <= MAX_TASKS))
-        .ok_or_else(|| unusable(name, &text, "a list of counts such as 2(x3),1"))
+    match counts {
+        Ok(counts) if counts.len() <= MAX_TASKS => Ok(counts),
+        _ => Err(unusable(name, &text, "a list of counts such as 2(x3),1")),
+    }
 }
 
 fn unusable(name: &str, text: &str, expected: &str) -> Refusal {

@@ -1,5 +1,6 @@
-//! Whether the launcher has already divided the node. Ranks that saw different parts of it would
-//! make plans that do not fit together.
+//! Checks whether the outer launcher has already divided the node's CPUs or GPUs among its ranks.
+//! Under `--per-rank` every rank plans the whole node, and ranks that saw different parts of the
+//! node would make plans that do not fit together.
 
 use steprun_discover::job::{CpuSource, Job};
 use steprun_plan::message::Refusal;
@@ -8,12 +9,14 @@ use steprun_plan::node::visibility::SELECTORS;
 
 use super::{Launcher, Outer, SRUN, flux, number, value_in, variable};
 
-/// An error if this rank has only some of the job's GPUs on this node. If it may have, the
-/// refusal for a plan that divides them.
+/// The result of checking whether a launcher has divided the node's GPUs. `Err` means that it has,
+/// and `Ok(None)` that it has not. `Ok(Some(refusal))` means that it may have, and the refusal
+/// applies only if the step's own plan divides the GPUs too.
 type Verdict = Result<Option<Refusal>, Refusal>;
 pub(super) type GpuCheck = fn(&Outer, &Job) -> Verdict;
 
 impl Outer {
+    /// Checks that this rank sees all of the job's CPUs and GPUs on the node.
     pub fn ensure_node_is_whole(&self, allocation: &Job) -> Verdict {
         if self.copies_here() == 1 {
             return Ok(None);
@@ -28,15 +31,17 @@ impl Outer {
         Ok(doubt)
     }
 
-    /// For a plan that failed, perhaps because of a split that does not show.
-    pub fn with_advice(&self, mut refusal: Refusal, node: &Node, ours: &Job) -> Refusal {
-        let (Launcher { name, keep_cpus_whole, keep_gpus_whole, .. }, ranks) =
-            (self.launcher, self.copies_here());
+    /// Adds advice to the refusal of a plan that did not fit, if the job's share of the node is
+    /// small enough that the launcher may have divided the node without steprun noticing.
+    pub fn with_advice(&self, mut refusal: Refusal, node: &Node, job: &Job) -> Refusal {
+        let Launcher { name, keep_cpus_whole, keep_gpus_whole, .. } = self.launcher;
+        let ranks = self.copies_here();
         for (kind, remedy, ours, all) in [
-            ("GPUs", *keep_gpus_whole, ours.gpus.len(), node.gpus.len()),
-            ("CPUs", Some(*keep_cpus_whole), ours.cpus.len(), node.cpus().len()),
+            ("GPUs", *keep_gpus_whole, job.gpus.len(), node.gpus.len()),
+            ("CPUs", Some(*keep_cpus_whole), job.cpus.len(), node.cpus().len()),
         ] {
-            if let Some(remedy) = remedy.filter(|_| ranks > 1 && ours > 0 && ours * ranks <= all) {
+            let may_be_one_share = ranks > 1 && ours > 0 && ours * ranks <= all;
+            if may_be_one_share && let Some(remedy) = remedy {
                 refusal =
                     refusal.detail(format!("if {name} has already split the {kind}: {remedy}"));
             }
@@ -45,26 +50,31 @@ impl Outer {
     }
 }
 
+/// Checks whether `srun` has divided the GPUs, by comparing this rank's with `SLURM_GPUS_ON_NODE`.
 pub(super) fn by_srun(srun: &Outer, allocation: &Job) -> Verdict {
-    match (allocation.gpus.len(), number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0)) {
-        (ours, all) if ours >= all => Ok(None),
-        (ours, all) => Err(split(srun, &format!(": this rank has {ours} of the node's {all}"))),
+    let ours = allocation.gpus.len();
+    let all = number(&["SLURM_GPUS_ON_NODE"])?.unwrap_or(0);
+    if ours < all {
+        return Err(split(srun, &format!(": this rank has {ours} of the node's {all}")));
     }
+    Ok(None)
 }
 
-/// The options show in its daemon's title, with a negative number if they were not given.
+/// Checks whether MPICH's launcher has divided the GPUs. Its GPU options show in its daemon's
+/// command line, with a negative number if the user did not give them.
 pub(super) fn by_mpich(mpich: &Outer, allocation: &Job) -> Verdict {
     let title = mpich.launcher.daemon().and_then(|daemon| daemon.title()).unwrap_or_default();
-    let value = |option: &str| title.split('\0').skip_while(|word| *word != option).nth(1);
-    let is_given = |&option: &&str| value(option).is_some_and(|it| it.parse::<u32>().is_ok());
-    match ["--gpus-per-proc", "--gpu-subdevs-per-proc"].into_iter().find(is_given) {
-        Some(option) => Err(split(mpich, &format!(", by {option}"))),
-        None => by_variable(mpich, allocation),
+    for option in ["--gpus-per-proc", "--gpu-subdevs-per-proc"] {
+        let value = title.split('\0').skip_while(|word| *word != option).nth(1);
+        if value.is_some_and(|value| value.parse::<u32>().is_ok()) {
+            return Err(split(mpich, &format!(", by {option}")));
+        }
     }
+    by_variable(mpich, allocation)
 }
 
-/// Flux sets the visibility variable itself: to all of the job's GPUs on the node, or with its
-/// option `gpu-affinity` to each rank's own.
+/// Checks whether Flux has divided the GPUs. Flux sets the visibility variable itself, either to
+/// all the job's GPUs on the node or, with its option `gpu-affinity`, to each rank's own.
 pub(super) fn by_flux(outer: &Outer, allocation: &Job) -> Verdict {
     let Some(list) = narrowing_variable(allocation).and_then(variable) else { return Ok(None) };
     let node_has_as_many_for_each_rank =
@@ -75,14 +85,16 @@ pub(super) fn by_flux(outer: &Outer, allocation: &Job) -> Verdict {
     by_variable(outer, allocation)
 }
 
-/// A list in a visibility variable is every rank's if the launcher's daemon has it too.
+/// Checks whether a variable such as `CUDA_VISIBLE_DEVICES` may differ between the ranks. If the
+/// launcher's daemon has the same value, every rank has inherited that value.
 pub(super) fn by_variable(outer: &Outer, allocation: &Job) -> Verdict {
     let Some(name) = narrowing_variable(allocation) else { return Ok(None) };
     let of_daemon = outer.launcher.daemon().and_then(|daemon| daemon.environment());
     if of_daemon.is_some_and(|all| value_in(&all, name) == variable(name).as_deref()) {
         return Ok(None);
     }
-    let (ours, open) = (allocation.gpus.len(), allocation.openable_gpus.len());
+    let ours = allocation.gpus.len();
+    let open = allocation.openable_gpus.len();
     let Launcher { name: launcher, keep_gpus_whole, .. } = outer.launcher;
     let undo = keep_gpus_whole.map(|undo| format!("{undo}, and ")).unwrap_or_default();
     let cause = format!("{launcher} or a script may have already split the GPUs");
@@ -94,6 +106,8 @@ pub(super) fn by_variable(outer: &Outer, allocation: &Job) -> Verdict {
     ))
 }
 
+/// Returns the visibility variable that leaves this rank some, but not all, of the GPUs that it can
+/// open.
 fn narrowing_variable(allocation: &Job) -> Option<&'static str> {
     let has_some = (1..allocation.openable_gpus.len()).contains(&allocation.gpus.len());
     SELECTORS.into_iter().find(|name| has_some && allocation.sources.gpus.ends_with(name))

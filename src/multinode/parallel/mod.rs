@@ -1,4 +1,5 @@
-//! How the tasks of a parallel program find each other: `--mpi`.
+//! How the tasks of a parallel program find each other (`--mpi`): which PMI server they get, and
+//! where PyTorch's rank 0 listens. The submodules decide which nodes a step runs on.
 
 pub mod hosts;
 pub mod nodes;
@@ -7,7 +8,8 @@ pub mod task_counts;
 use std::cell::RefCell;
 
 use anyhow::{Context, Result, ensure};
-use steprun_plan::message::Refusal;
+use steprun_discover::refusal::OrRefuse;
+use steprun_plan::message::{Refusal, RefusalKind};
 use steprun_plan::node::visibility::Variable;
 
 use crate::multinode::World;
@@ -19,24 +21,29 @@ use crate::spec::OpenMode;
 use crate::spec::targets::Targets;
 use crate::spec::{Mpi, StepSpec};
 
-/// What ties this process's tasks to the rest of their program.
+/// The connections between this steprun's tasks and the other tasks of their parallel program.
 pub struct Peers {
     outer: Option<Outer>,
     master: Option<Master>,
-    /// Open until the tasks are released.
+    /// The barrier with the step's other nodes. It exists until the tasks are released to run.
     barrier: RefCell<Option<NodeBarrier>>,
-    /// The launcher's PMI socket is used up, or is one rank's where we have several.
+    /// Whether the outer launcher's PMI variables are removed from the tasks' environment. That is
+    /// so if steprun has used the launcher's socket itself, or if several tasks would share one
+    /// rank's socket.
     hides_pmi: bool,
-    /// The kind of PMI that the tasks get from us.
+    /// The kind of PMI server that steprun runs for its tasks, if any.
     serves: Option<Mpi>,
-    /// Takes the place of the launcher's PMI socket, for a rank that has used that to meet the others.
+    /// Under `--per-rank`, a relay that gives the program a fresh PMI socket after steprun has used
+    /// the launcher's socket to meet the other ranks.
     relay: RefCell<Option<pmi::Relay>>,
-    /// The launcher's PMI socket, once the tasks are released, if we serve them no PMI.
+    /// The connection to the launcher's PMI, kept after the tasks are released if steprun runs no
+    /// PMI server that would take the connection over.
     launcher: RefCell<Option<pmi::Client>>,
 }
 
 impl Peers {
-    /// `copies` counts the stepruns of this step, and `tasks` those that this one starts.
+    /// Sets up the connections of a step, and waits for its other nodes if it has a barrier. The
+    /// step consists of `copies` stepruns, and this steprun starts `tasks` tasks.
     pub fn gather(
         mpi: Mpi,
         outer: Option<Outer>,
@@ -44,19 +51,25 @@ impl Peers {
         tasks: usize,
         mut barrier: Option<NodeBarrier>,
     ) -> Result<Self> {
-        let among = outer.as_ref().filter(|_| copies > 1);
+        let among = if copies > 1 { outer.as_ref() } else { None };
         if mpi == Mpi::Torch && among.is_some() && barrier.is_none() && !Master::is_given() {
-            barrier = NodeBarrier::join().map_err(|error| {
-                Refusal::bad_launcher(format!("{error:#}"))
-                    .remedy("it serves one step; for another, export MASTER_ADDR and MASTER_PORT")
-            })?;
+            barrier =
+                NodeBarrier::join().or_refuse(RefusalKind::BadLauncher).map_err(|refusal| {
+                    refusal.remedy(
+                        "it serves one step; for another, export MASTER_ADDR and MASTER_PORT",
+                    )
+                })?;
         }
         let master = match (mpi, among, &mut barrier) {
             (Mpi::Torch, None, _) => Some(Master::on_this_node()?),
             (Mpi::Torch, Some(outer), Some(barrier)) => Some(Master::agreed(outer, barrier)?),
             (Mpi::Torch, Some(outer), None) => Some(Master::derived(outer)?),
-            // The long wait, for other steps' holds, is best done while signals can end it.
-            (_, _, Some(barrier)) => barrier.agree(None).map(|_| None)?,
+            // Other nodes may wait long for other steps to end. This node waits for them here,
+            // where a signal can still interrupt the wait.
+            (_, _, Some(barrier)) => {
+                barrier.agree(None)?;
+                None
+            }
             (_, _, None) => None,
         };
         let is_ours_to_serve = tasks > 1 || barrier.is_some() && copies > 1;
@@ -69,14 +82,14 @@ impl Peers {
             master,
             barrier: barrier.into(),
             hides_pmi,
-            serves: serves.then_some(mpi),
+            serves: if serves { Some(mpi) } else { None },
             relay: None.into(),
             launcher: None.into(),
         })
     }
 
-    /// For `--per-rank`, where this process becomes one of `ranks` tasks. The launcher's PMI stays
-    /// the program's, even if we have used it.
+    /// Sets up the connections for `--per-rank`, where this process becomes one of `ranks` tasks.
+    /// The program keeps the outer launcher's PMI, through a relay if steprun has used that socket.
     pub fn gather_as_rank(mpi: Mpi, outer: Outer, ranks: usize) -> Result<Self> {
         let peers = Self::gather(mpi, Some(outer), ranks, 1, None)?;
         if !peers.meets_others() {
@@ -86,38 +99,50 @@ impl Peers {
         Ok(Self { hides_pmi: false, serves: None, relay, ..peers })
     }
 
-    /// Whether each task gets a socket for PMI, and not a port.
+    /// Whether each task inherits a connected PMI socket, instead of being given a port to connect
+    /// to.
     pub fn passes_sockets(&self) -> bool {
         self.serves == Some(Mpi::Pmi2)
     }
 
-    /// `tasks` are those of each node.
+    /// Starts the PMI server for this node's tasks, if they get one. `tasks` has the number of
+    /// tasks on each of the step's nodes, and `node` is this node's position among them.
     pub fn server(&self, tasks: &[usize], node: usize) -> Result<Option<pmi::Server>> {
-        // A process id alone repeats between containers that share /dev/shm.
+        if self.serves.is_none() {
+            return Ok(None);
+        }
+        // The server's name includes the time, because containers that share /dev/shm can have the
+        // same process ids.
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
-        let of_launch = self.outer.filter(|_| tasks.len() > 1).and_then(|outer| outer.identity());
+        let of_launch =
+            if tasks.len() > 1 { self.outer.and_then(|outer| outer.identity()) } else { None };
         let id = of_launch.map_or(format!("{}-{now}", std::process::id()), |parts| parts.join("-"));
         let ranks = pmi::Ranks { name: format!("steprun-{id}"), by_node: tasks.into(), node };
-        self.serves.map(|_| pmi::Server::new(ranks, self.passes_sockets())).transpose()
+        Ok(Some(pmi::Server::new(ranks, self.passes_sockets())?))
     }
 
-    /// Each copy of a PyTorch step takes the other nodes to be like its own. Those that meet check.
+    /// Checks that all the nodes of a PyTorch step agree on its numbers of tasks and nodes. Each
+    /// node works those out by assuming that the others are like itself. Nodes with no barrier
+    /// cannot check.
     pub fn ensure_one_world(&self, world: &World) -> Result<()> {
         let mut barrier = self.barrier.borrow_mut();
-        let Some(barrier) = barrier.as_mut().filter(|_| self.master.is_some()) else {
+        let Some(barrier) = barrier.as_mut() else { return Ok(()) };
+        if self.master.is_none() {
             return Ok(());
-        };
+        }
         let ours = format!("{}/{}", world.tasks, world.nodes);
         let is_first = self.outer.is_some_and(|outer| outer.rank == 0);
+        let of_first_node = barrier.agree(if is_first { Some(&ours) } else { None })?;
         ensure!(
-            barrier.agree(is_first.then_some(&ours))?.is_some_and(|first| first == ours),
+            of_first_node == Some(ours),
             Refusal::bad_launcher("this node and the first have different numbers of tasks")
                 .remedy("give every node the same number, or start the step with srun")
         );
         Ok(())
     }
 
-    /// Copies that never meet cannot know when the others have emptied a file that they share.
+    /// Refuses an output file that several nodes would truncate and write, unless the nodes have a
+    /// barrier. Without one, a node could truncate the file after another has begun to write.
     pub fn ensure_outputs_safe(
         &self,
         spec: &StepSpec,
@@ -138,11 +163,13 @@ impl Peers {
         Ok(())
     }
 
+    /// Whether this steprun has a barrier with the step's other nodes.
     pub fn meets_others(&self) -> bool {
         self.barrier.borrow().is_some()
     }
 
-    /// Runs `commit` once every node is ready to, and returns once every node has.
+    /// Runs `commit` once every node of the step is ready, and returns once every node has run its
+    /// own. The connection to the launcher then goes to `server`, if there is a server.
     pub fn together(
         &self,
         server: Option<&mut pmi::Server>,
@@ -160,7 +187,8 @@ impl Peers {
         Ok(())
     }
 
-    /// The connection that [`Self::together`] had no server to give to.
+    /// Returns the connection to the launcher's PMI, if [`Self::together`] had no server to give it
+    /// to.
     pub fn take_launcher(&self) -> Option<pmi::Client> {
         self.launcher.take()
     }
@@ -169,7 +197,8 @@ impl Peers {
         self.outer.is_some_and(|outer| outer.launcher.name == crate::multinode::outer::SRUN)
     }
 
-    /// After a fork, in the process that does not start the tasks.
+    /// Gives up the barrier without telling the other nodes of a refusal. After the fork, the
+    /// process that does not start the tasks calls this.
     pub fn leave_to_keeper(&self) {
         std::mem::forget(self.barrier.take());
     }

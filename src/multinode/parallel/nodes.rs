@@ -1,4 +1,4 @@
-//! Which nodes a step runs on, and which of its tasks are this node's.
+//! Decides which nodes a step runs on, and how many of its tasks run on this node.
 
 use std::os::fd::OwnedFd;
 
@@ -17,33 +17,37 @@ use crate::spec::StepSpec;
 use crate::step::Step;
 use crate::step::facts::Facts;
 
+/// How a step's tasks are divided among its nodes, as seen from this node.
 pub struct NodeLayout {
-    /// This node's part.
+    /// The step's request, narrowed to the tasks that run on this node.
     pub request: Request,
     pub outer: Option<Outer>,
     pub nodes: usize,
     node_rank: usize,
-    /// Each node's tasks. Empty if all have as many as this one's plan comes to.
+    /// The number of tasks on each node. If this is empty, every node has as many as this node's
+    /// plan.
     tasks: Vec<usize>,
-    /// Shows a second copy on this node that it is not the first.
+    /// A name that this process holds on its node, so that a second copy of steprun started here by
+    /// the same launch can tell that it is not alone.
     _claim: Option<OwnedFd>,
-    /// Set if `srun` is to take the step to other nodes, or may.
+    /// Set if `srun` must take the step to other nodes, or may do so.
     pub spread: Option<Spread>,
 }
 
-/// A step of a Slurm job that is not bound to this node alone.
+/// A step of a Slurm job that may run on other nodes than this one.
 pub struct Spread {
     /// The number of tasks on each node.
     pub tasks: Vec<usize>,
     /// The request of the node that has the most tasks.
     pub request: Request,
-    /// The plan that this node makes for that request in an idle job.
+    /// The plan that this node would make for `request`, if no other step were running.
     pub fullest: Plan,
     /// The flags that keep `srun` to the nodes of `-w` and `-x`.
     pub host_flags: Vec<String>,
-    /// Slurm may be asked for only what the step holds, and so choose its nodes.
+    /// Whether Slurm may be asked for only the CPUs and GPUs that the step holds, and so may choose
+    /// the step's nodes.
     pub may_be_sized: bool,
-    /// The step has one node, which may be this one.
+    /// Whether the step needs only one node, and this node is allowed.
     pub may_stay: bool,
 }
 
@@ -54,17 +58,20 @@ impl Spread {
     }
 }
 
-/// The error for a step of a Slurm job whose ranks only `srun` can deal to the nodes.
+/// The error for a step of a Slurm job whose `--distribution` only `srun` can carry out. The
+/// command line is then passed to `srun` unchanged.
 #[derive(Debug)]
 pub struct RanksOverNodes;
 
 impl std::fmt::Display for RanksOverNodes {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("steprun numbers tasks node by node\ngive -m block")
+        f.write_str("steprun numbers tasks node by node; give -m block")
     }
 }
 
 impl NodeLayout {
+    /// Decides the step's layout. `handoff` is set in a copy of steprun that `srun` started, whose
+    /// caller has decided the layout already.
     pub fn settle(step: Step<'_>, handoff: Option<&SrunHandoff>) -> Result<Self> {
         let Step { spec, facts, .. } = step;
         let is_described = spec.inputs.topology.is_some();
@@ -96,7 +103,7 @@ impl NodeLayout {
         Ok(layout)
     }
 
-    /// A step that has all its tasks on this node, and no launcher around it.
+    /// Returns the layout of a step that has all its tasks on this node, and no outer launcher.
     pub fn this_node(facts: &Facts) -> Self {
         Self {
             request: facts.request.clone(),
@@ -123,30 +130,32 @@ impl NodeLayout {
         if self.tasks.is_empty() { vec![plan.tasks.len(); self.nodes] } else { self.tasks.clone() }
     }
 
+    /// Returns this node's position among all the step's nodes and tasks.
     pub fn world(&self, plan: &Plan) -> World {
         let Self { nodes, node_rank, .. } = *self;
-        let before = |node: usize| match self.tasks.get(..node) {
-            Some(earlier) if !self.tasks.is_empty() => earlier.iter().sum(),
-            _ => node * plan.tasks.len(),
-        };
-        World { nodes, node_rank, first_rank: before(node_rank), tasks: before(nodes) }
+        let tasks = self.tasks_by_node(plan);
+        let first_rank = tasks.iter().take(node_rank).sum();
+        World { nodes, node_rank, first_rank, tasks: tasks.iter().sum() }
     }
 
-    /// Copies that say `-N1` are steps of their own, which only holds keep apart.
+    /// Returns a warning if an outer launcher started several stepruns on this node that may get
+    /// the same CPUs or GPUs. With `-N1` each is a step of its own, kept apart only by what it
+    /// holds.
     pub fn sharing(&self, plan: &Plan) -> Option<Notice> {
-        let outer = self.outer.filter(|outer| outer.copies_here() > 1 && !self.request.overlap)?;
-        let is_apart = !plan.hold.cpus.is_empty() && plan.hold.gpus == plan.gpus;
-        (!is_apart).then(|| {
-            Notice::warning(format!(
-                "{} started {} copies on this node, which may all get the same CPUs or GPUs; \
-                 ask for this step's own with -c and --gres, or add --overlap",
-                outer.launcher.name,
-                outer.copies_here()
-            ))
-        })
+        let outer = self.outer?;
+        let holds_all_it_uses = !plan.hold.cpus.is_empty() && plan.hold.gpus == plan.gpus;
+        if outer.copies_here() <= 1 || self.request.overlap || holds_all_it_uses {
+            return None;
+        }
+        Some(Notice::warning(format!(
+            "{} started {} copies on this node, which may all get the same CPUs or GPUs; \
+             ask for this step's own with -c and --gres, or add --overlap",
+            outer.launcher.name,
+            outer.copies_here()
+        )))
     }
 
-    /// We are one of the copies that a steprun had `srun` start.
+    /// Takes this node's share of the layout that the steprun which called `srun` has decided.
     fn join(&mut self, handoff: &SrunHandoff) -> Result<()> {
         let nodes = handoff.tasks.len();
         let Some(outer) = self.outer.filter(|outer| outer.size == Some(nodes)) else {
@@ -154,25 +163,28 @@ impl NodeLayout {
                 format!("{} is set, but srun did not start this copy", SrunHandoff::VARIABLE);
             bail!(Refusal::bad_launcher(cause).remedy("unset it"));
         };
-        (self.nodes, self.node_rank) = (nodes, outer.rank);
+        self.nodes = nodes;
+        self.node_rank = outer.rank;
         self.share(handoff.tasks.clone())
     }
 
-    /// The user's own launcher started us, once on each node.
+    /// Works out the layout when the user's own launcher, such as `mpirun`, has started one steprun
+    /// on each node.
     fn join_outer_launch(&mut self, outer: Outer, facts: &Facts, logger: Logger) -> Result<()> {
-        let (name, asked_nodes) = (outer.launcher.name, self.request.nodes());
-        let crowded = |copies: String| {
-            Refusal::bad_launcher(format!("{name} started {copies} of steprun on this node"))
-                .detail("each would plan the whole node, and they would use the same CPUs and GPUs")
-                .detail("to bind each of them as one rank, add --per-rank")
-                .detail("to run each as a step of its own, add -N1")
-                .remedy(format!("for one copy on each node, use {}", outer.launcher.once_per_node))
-        };
-        ensure!(outer.copies_here() == 1, crowded(format!("{} copies", outer.copies_here())));
+        let name = outer.launcher.name;
+        let asked_nodes = self.request.nodes();
+        ensure!(
+            outer.copies_here() == 1,
+            too_many_copies(&outer, &format!("{} copies", outer.copies_here()))
+        );
         if outer.local_rank.is_none() {
             let claim = outer::claim(&format!("{:?} node {}", outer.identity(), outer.rank));
-            self._claim = Some(claim.map_err(|_| crowded("more than one copy".into()))?);
-            let of_job = facts.allocation.sources.nodes.as_ref().map(|_| facts.allocation.nodes);
+            self._claim = Some(claim.map_err(|_| too_many_copies(&outer, "more than one copy"))?);
+            let of_job = if facts.allocation.sources.nodes.is_some() {
+                Some(facts.allocation.nodes)
+            } else {
+                None
+            };
             self.nodes = asked_nodes.or(outer.size).or(of_job).unwrap_or(0);
         } else {
             self.nodes = outer.size.or(asked_nodes).unwrap_or(0);
@@ -196,7 +208,8 @@ impl NodeLayout {
         }
         self.node_rank = outer.rank;
         let cpus = affinity()?;
-        // A manager may bind the whole job by affinity, the launcher's daemon included.
+        // A narrow affinity is the launcher's doing only if the launcher's daemon has a different
+        // one. Some managers bind the whole job by affinity, the daemon included.
         if (outer.launcher.cpu_source)() == CpuSource::Cpuset
             && cpus != cpuset()?
             && outer.launcher.daemon().and_then(|daemon| daemon.affinity()) != Some(cpus)
@@ -217,7 +230,8 @@ impl NodeLayout {
         Ok(outer.ensure_daemon_is_not_confined(&self.request, tasks.map_or(1, |it| it.value))?)
     }
 
-    /// Deals the step's tasks to its nodes, and checks this node's part.
+    /// Deals the step's tasks to its nodes, and checks that this node's share would fit on this
+    /// node.
     fn spread_over_nodes(&mut self, step: Step<'_>, hosts: &Hosts) -> Result<()> {
         let Step { spec, facts, .. } = step;
         let allocation = &facts.allocation;
@@ -258,7 +272,8 @@ impl NodeLayout {
         }
         let mut request = facts.request.clone();
         request.narrow_to_node(self.tasks.iter().copied().max().unwrap_or(1), self.nodes)?;
-        // A node with more tasks than this one may also have more of the job's CPUs and GPUs.
+        // The largest share may not fit on this node and still be right, since another node may
+        // have more of the job's CPUs and GPUs.
         let (fullest, is_known) = match idle_plan(facts, &request) {
             Ok(plan) => (plan, true),
             Err(_) => (here, false),
@@ -274,6 +289,7 @@ impl NodeLayout {
         Ok(())
     }
 
+    /// Records the number of tasks on each node, and narrows the request to this node's tasks.
     fn share(&mut self, tasks: Vec<usize>) -> Result<()> {
         self.request.narrow_to_node(tasks[self.node_rank], self.nodes)?;
         self.tasks = tasks;
@@ -281,8 +297,8 @@ impl NodeLayout {
     }
 }
 
-/// Whether Slurm may be asked for only what the step holds, and so choose its nodes. The step must
-/// say `--exact`, as it would to `srun`, and need nothing that only this node has.
+/// Whether Slurm may be asked for only what the step holds, and so choose the step's nodes. The
+/// step must say `--exact`, as it would to `srun`, and must need nothing that only this node has.
 fn may_size(step: Step<'_>) -> bool {
     let spec = step.spec;
     let Facts { request, allocation, user, .. } = step.facts;
@@ -296,7 +312,8 @@ fn may_size(step: Step<'_>) -> bool {
         && !(request.overlap || names_its_own || is_attached || is_listened_to)
 }
 
-/// As for `srun`: `-N`, or else as many of the job's nodes as there are tasks for.
+/// Returns how many nodes the step wants. As with `srun`, that is `-N`, or else as many of the
+/// job's nodes as there are tasks for.
 fn wanted_nodes(facts: &Facts, hosts: &Hosts, is_described: bool) -> Result<usize, Refusal> {
     let Facts { request, allocation, .. } = facts;
     let had = allocation.nodes.max(1);
@@ -312,6 +329,16 @@ fn wanted_nodes(facts: &Facts, hosts: &Hosts, is_described: bool) -> Result<usiz
     }
 }
 
+/// Returns the refusal for a launcher that started several stepruns on one node.
+fn too_many_copies(outer: &Outer, copies: &str) -> Refusal {
+    let name = outer.launcher.name;
+    Refusal::bad_launcher(format!("{name} started {copies} of steprun on this node"))
+        .detail("each would plan the whole node, and they would use the same CPUs and GPUs")
+        .detail("to bind each of them as one rank, add --per-rank")
+        .detail("to run each as a step of its own, add -N1")
+        .remedy(format!("for one copy on each node, use {}", outer.launcher.once_per_node))
+}
+
 fn too_many_nodes(wanted: usize, allocation: &Job) -> Refusal {
     let has = match (&allocation.parent_step, &allocation.job) {
         (Some(_), _) => "a step inside a task has only that task's node".into(),
@@ -322,13 +349,15 @@ fn too_many_nodes(wanted: usize, allocation: &Job) -> Refusal {
         .remedy("lower -N, or run this in a job of that many nodes")
 }
 
-/// The step's `--distribution`, if that numbers its ranks in another way than node by node.
+/// Returns the step's `--distribution`, if that numbers the ranks in another order than node by
+/// node.
 fn order_over_nodes(request: &Request, nodes: usize) -> Option<&Given<Distribution>> {
     let order = request.distribution.as_ref()?;
     let is_by_node = order.value.over_nodes == OverNodes::Block && !order.value.pack;
-    (nodes > 1 && !is_by_node).then_some(order)
+    if nodes > 1 && !is_by_node { Some(order) } else { None }
 }
 
+/// Refuses the flags that work only for a step on this node alone.
 fn ensure_fit_for_nodes(spec: &StepSpec, request: &Request, nodes: usize) -> Result<(), Refusal> {
     let (cause, remedy) = if let Some(order) = order_over_nodes(request, nodes) {
         (

@@ -1,4 +1,4 @@
-//! How many of a step's tasks each of its nodes runs.
+//! Works out how many of a step's tasks each of its nodes runs.
 
 use anyhow::{Result, bail, ensure};
 use steprun_discover::job::Job;
@@ -10,7 +10,8 @@ use steprun_plan::{Enforceable, Plan, Planner};
 use crate::multinode::outer;
 use crate::step::facts::Facts;
 
-/// Each node's tasks, where the flags describe the whole step.
+/// Returns the number of tasks on each of `nodes` nodes, for a request whose flags describe the
+/// whole step and not one node.
 pub fn count_tasks(
     facts: &Facts,
     request: &Request,
@@ -52,25 +53,27 @@ pub fn count_tasks(
     Ok(if is_the_jobs { layout } else { vec![here; nodes] })
 }
 
-/// The job's own count of tasks on each of its nodes, if it states one.
+/// Returns the Slurm job's own number of tasks on each of its nodes. The list is empty if the job
+/// did not ask for a number of tasks.
 pub fn job_layout() -> Result<Vec<usize>, Refusal> {
     let layout = outer::counts_by_node("SLURM_TASKS_PER_NODE")?;
     let is_stated = outer::number(&["SLURM_NTASKS"])? == Some(layout.iter().sum());
     Ok(if is_stated && !layout.contains(&0) { layout } else { Vec::new() })
 }
 
-/// How many tasks each of `nodes` nodes has CPUs for, as far as that is known here.
+/// Returns how many tasks each of `nodes` nodes has CPUs for. A node whose CPUs are unknown has
+/// unlimited room.
 fn room(request: &Request, allocation: &Job, nodes: usize) -> Result<Vec<usize>, Refusal> {
-    let cpus = match allocation.slurm.is_some() && nodes == allocation.nodes {
-        true => outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?,
-        false => Vec::new(),
-    };
+    let has_all_nodes = allocation.slurm.is_some() && nodes == allocation.nodes;
+    let cpus =
+        if has_all_nodes { outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")? } else { Vec::new() };
     let each = value(&request.cpus_per_task).copied().unwrap_or(1);
     let most = asked(&request.tasks_per_node).map_or(usize::MAX, |most| most.value);
     Ok((0..nodes).map(|node| cpus.get(node).map_or(most, |cpus| most.min(cpus / each))).collect())
 }
 
-/// What `request` comes to on this node, if it fits. Each copy sees to its own confinement.
+/// Returns the plan for `request` on this node if no other step were running. Confinement is
+/// assumed to be available, since the steprun on each node checks that for itself.
 pub fn idle_plan(facts: &Facts, request: &Request) -> Result<Plan, Refusal> {
     Ok(Planner::new(facts.inputs(request, &Enforceable::EVERYTHING))?.idle().clone())
 }

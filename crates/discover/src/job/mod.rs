@@ -32,7 +32,8 @@ use self::kernel::Kernel;
 pub use self::kernel::{affinity, cpuset};
 pub use self::managers::grid_engine::GPU_RESOURCES as GRID_ENGINE_GPUS;
 pub use self::managers::slurm::{
-    ImpliedFlag, PerNode, SlurmJob, gpu_binding_in_tres, gpus_in_tres, is_outside_its_slurm_job,
+    ImpliedFlag, JobRecord, PerNode, SlurmJob, gpu_binding_in_tres, gpus_in_tres,
+    is_outside_its_slurm_job,
 };
 use self::variables::Variables;
 use crate::machine::Machine;

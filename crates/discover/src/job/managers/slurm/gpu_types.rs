@@ -1,19 +1,19 @@
-//! The types that Slurm gives the job's GPUs. A site may name them as it likes, such as `a100l`
-//! for an A100 of 80G, and its users write that name in their flags.
+//! Finds the types that Slurm gives the job's GPUs. A site may name types as it likes, such as
+//! `a100l` for an A100 of 80G, and its users write those names in their flags.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::process::{Command, Stdio};
 
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::request::{GpuCounts, Request};
 use steprun_plan::units::CpuSet;
 
-use super::{SlurmJob, lists};
+use super::{JobRecord, SlurmJob, lists};
 use crate::job::Job;
 use crate::job::variables::Variables;
 use crate::machine::gres_conf;
-use crate::{brackets, slurm_conf};
+use crate::slurm_conf;
 
+/// Slurm's type name for each GPU.
 type Types = BTreeMap<NodeIndex, String>;
 
 impl Job {
@@ -27,43 +27,50 @@ impl Job {
             .gpus
             .iter()
             .all(|&gpu| node[gpu].kind == first.kind && node[gpu].model == first.model);
-        let is_our_name =
-            |name: &str| first.kind.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name));
-        if request.gpu_types().all(|name| are_alike && is_our_name(name)) {
+        let own_name = first.kind.as_deref().unwrap_or_default();
+        if request.gpu_types().all(|name| are_alike && name.eq_ignore_ascii_case(own_name)) {
             return;
         }
 
         let mut types = in_gres_conf(node, slurm);
-        let covers_the_job = |types: &Types| self.gpus.iter().all(|gpu| types.contains_key(gpu));
-        // An exclusive job has all of a node's GPUs, whatever type it asked for.
-        if !covers_the_job(&types)
+        // An exclusive job has all of a node's GPUs, whatever type it asked for. So the type that
+        // the job asked for is believed only if the job's GPUs are all alike.
+        if !self.has_all_gpus_in(&types)
             && are_alike
             && let Some(name) = only_type_asked_for(&Variables::Ours)
         {
             types = self.gpus.iter().map(|&gpu| (gpu, name.clone())).collect();
         }
-        if !covers_the_job(&types)
-            && let Some(report) = job_details(&Variables::Ours)
+        if !self.has_all_gpus_in(&types)
+            && let Some(id) = super::job(&Variables::Ours)
+            && let Ok(record) = JobRecord::read(&id.value)
         {
-            types.extend(in_job_details(&report, slurm));
+            types.extend(in_job_record(&record, slurm));
         }
         types.retain(|gpu, _| self.gpus.contains(gpu));
         self.gpu_types = types;
     }
+
+    fn has_all_gpus_in(&self, types: &Types) -> bool {
+        self.gpus.iter().all(|gpu| types.contains_key(gpu))
+    }
 }
 
 /// Returns the `Type=` that `gres.conf` gives each of the job's GPUs, if the file lists all the
-/// node's. Under `AutoDetect` it often lists none.
+/// node's GPUs. Under `AutoDetect` the file often lists none.
 fn in_gres_conf(node: &Node, slurm: &SlurmJob) -> Types {
-    let Some(main) = slurm_conf::find() else { return Types::new() };
-    let text = slurm_conf::lines(&main.with_file_name("gres.conf")).join("\n");
+    let text = slurm_conf::lines_beside("gres.conf").join("\n");
     let entries = gres_conf::entries(&text, &slurm.node_name, node).unwrap_or_default();
-    if entries.len() != node.gpus.len() {
-        return Types::new();
+    let mut types = Types::new();
+    if entries.len() == node.gpus.len() {
+        // The entries are in the order of Slurm's GPU numbers.
+        for &(gpu, id) in &slurm.gpu_ids {
+            if let Some(kind) = entries.get(id).and_then(|entry| entry.kind.clone()) {
+                types.insert(gpu, kind);
+            }
+        }
     }
-    // The entries are in the order of Slurm's numbers.
-    let typed = |&(gpu, id): &(NodeIndex, usize)| Some((gpu, entries.get(id)?.kind.clone()?));
-    slurm.gpu_ids.iter().filter_map(typed).collect()
+    types
 }
 
 /// Returns the type that the job asked Slurm for, if its variables name exactly one.
@@ -79,35 +86,18 @@ fn only_type_asked_for(variables: &Variables) -> Option<String> {
     if names.len() == 1 { names.pop_first() } else { None }
 }
 
-fn job_details(variables: &Variables) -> Option<String> {
-    let mut scontrol = Command::new("scontrol");
-    scontrol.args(["--details", "--", "show", "job", &super::job(variables)?.value]);
-    let output = scontrol.stdin(Stdio::null()).output().ok()?;
-    Some(String::from_utf8_lossy(&output.stdout).into_owned())
-}
-
-/// Reads this node's line of `scontrol --details show job`, which is like
-/// `Nodes=n[1-2] CPU_IDs=0-7 Mem=256 GRES=gpu:v100:2(IDX:0-1),gpu:a100:1(IDX:2)`.
-fn in_job_details(report: &str, slurm: &SlurmJob) -> Types {
+/// Returns the type that Slurm's record of the job gives each of the job's GPUs on this node.
+fn in_job_record(record: &JobRecord, slurm: &SlurmJob) -> Types {
     let mut types = Types::new();
-    for line in report.lines() {
-        let field = |key: &str| line.split_whitespace().find_map(|word| word.strip_prefix(key));
-        let (Some(nodes), Some(gres)) = (field("Nodes="), field("GRES=")) else { continue };
-        if !brackets::contains(nodes, &slurm.node_name).unwrap_or(false) {
-            continue;
-        }
-        for (name, ids) in gres.split(')').filter_map(typed_gpus) {
-            for (gpu, _) in slurm.gpu_ids.iter().filter(|(_, id)| ids.contains(*id)) {
-                types.insert(*gpu, name.into());
+    for entry in record.gpus_on(&slurm.node_name).unwrap_or_default() {
+        let Some(kind) = entry.kind else { continue };
+        // Slurm writes a list of GPU numbers as the kernel writes a list of CPUs.
+        let Some(Ok(ids)) = entry.indices.map(str::parse::<CpuSet>) else { continue };
+        for &(gpu, id) in &slurm.gpu_ids {
+            if ids.contains(id) {
+                types.insert(gpu, kind.into());
             }
         }
     }
     types
-}
-
-/// Returns the type and Slurm's GPU numbers from text that ends as `gpu:v100:2(IDX:0-1` does.
-fn typed_gpus(text: &str) -> Option<(&str, CpuSet)> {
-    let (resources, ids) = text.split_once("(IDX:")?;
-    let (name, _count) = resources.rsplit(',').next()?.strip_prefix("gpu:")?.split_once(':')?;
-    Some((name, ids.parse().ok()?))
 }

@@ -5,6 +5,7 @@ mod gpu_types;
 mod lists;
 mod mig;
 mod part;
+mod record;
 
 use anyhow::{Context as _, Result};
 use steprun_plan::message::{Refusal, counted};
@@ -14,6 +15,7 @@ use steprun_plan::units::Bytes;
 pub use self::defaults::ImpliedFlag;
 pub use self::lists::{PerNode, gpu_binding_in_tres, gpus_in_tres};
 use self::part::JobPart;
+pub use self::record::JobRecord;
 use crate::brackets;
 use crate::job::Context;
 use crate::job::grant::{Fact, Grant};
