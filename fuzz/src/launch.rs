@@ -43,7 +43,7 @@ pub fn export(input: &[u8]) {
 
 pub fn prolog(input: &[u8]) {
     let mut changes = Environment::from_pairs(planned()).unwrap();
-    if let Ok(printed) = export::obey_prolog(input, &mut changes, &planned()) {
+    if let Ok(printed) = export::apply_prolog_lines(input, &mut changes, &planned()) {
         check_environment(&inherited(), &changes);
         assert!(printed.len() <= input.len().min(4096));
     }

@@ -1,4 +1,5 @@
-//! What a step's processes run, in which directory and with what environment.
+//! Finds the programs that a step's tasks, prologs and epilogs run, and builds their directory and
+//! common environment.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -23,65 +24,56 @@ use crate::spec::placeholder::Placeholder;
 use crate::step::Step;
 use crate::step::user::User;
 
+/// The programs of a step on this node, and the environment that all its tasks start from.
 pub struct Commands {
     pub environment: Environment,
-    /// One for all tasks, or one for each.
+    /// Either one program for all tasks, or one for each local rank.
     programs: Vec<Program>,
     pub prolog: Option<Program>,
     pub epilog: Option<Program>,
 }
 
 impl Commands {
-    /// Leaves this process in the tasks' directory.
+    /// Finds every program of the step. This also changes this process to the tasks' working
+    /// directory.
     pub fn find(step: Step<'_>, plan: &Plan, world: &World) -> Result<Self> {
         let spec = step.spec;
         let mut environment = enter_surroundings(spec, step.facts.user.as_ref())?;
-        let find = |words: &[OsString]| Program::find(words, environment.get("PATH"));
-        let programs = match spec.command.split_first().filter(|_| spec.task.multi_prog) {
-            None => vec![find(&spec.command)?],
-            Some((file, extra)) => {
-                let text = read_text(file.as_ref(), FileKind::MULTI_PROG)?;
-                let table = MultiProg::parse(&file.to_string_lossy(), &text, world.tasks)?;
-                if let Some(item) = step.item {
-                    ensure_no_placeholder(&table, world.tasks, file, &item.files.placeholder)?;
-                }
-                let ranks = (world.first_rank..).take(plan.tasks.len());
-                let commands = ranks.map(|rank| [&table.command(rank), extra].concat());
-                let mut programs = Vec::new();
-                for command in commands {
-                    ensure_starts_no_container(&command, file)?;
-                    programs.push(find(&command)?);
-                }
-                programs
+        let search_path = environment.get("PATH");
+        let mut programs = Vec::new();
+        if spec.task.multi_prog
+            && let Some((file, extra)) = spec.command.split_first()
+        {
+            let table = read_multi_prog(file, step, world)?;
+            for rank in (world.first_rank..).take(plan.tasks.len()) {
+                let command = [&table.command(rank), extra].concat();
+                ensure_starts_no_container(&command, file)?;
+                programs.push(Program::find(&command, search_path)?);
             }
-        };
-        let find_hook = |name| find(std::slice::from_ref(name));
-        let prolog = spec.task.task_prolog.as_ref().map(find_hook).transpose()?;
-        let epilog = spec.task.task_epilog.as_ref().map(find_hook).transpose()?;
+        } else {
+            programs.push(Program::find(&spec.command, search_path)?);
+        }
+        let prolog = find_hook(spec.task.task_prolog.as_ref(), search_path)?;
+        let epilog = find_hook(spec.task.task_epilog.as_ref(), search_path)?;
         export(&mut environment, step, plan)?;
         Ok(Self { environment, programs, prolog, epilog })
     }
 
-    /// JAX and TensorFlow take most of a GPU's memory as they start, unless they are told not to.
+    /// If the step holds a part of a GPU, sets the variables that keep JAX and TensorFlow within it.
+    /// By default they take most of a GPU's memory as they start. The user's own values are kept.
     pub fn keep_within_parts(&mut self, node: &Node, plan: &Plan) -> Result<()> {
-        /// What CUDA takes for a process, outside the framework's pool.
-        const CONTEXT: Bytes = Bytes::mebibytes(768);
-        let share = |(gpu, part): (&NodeIndex, &Bytes)| {
-            let each =
-                part.0 / plan.tasks.iter().filter(|it| it.gpus.contains(gpu)).count().max(1) as u64;
-            Some(each.saturating_sub(CONTEXT.0).max(each / 2) as f64 / node[*gpu].memory?.0 as f64)
-        };
-        let Some(share) = plan.hold.parts.iter().filter_map(share).reduce(f64::min) else {
-            return Ok(());
-        };
-        let has = |name| self.environment.get(name).is_some();
+        let parts = plan.hold.parts.iter();
+        let shares = parts.filter_map(|(&gpu, &part)| share_of_each_task(node, plan, gpu, part));
+        let Some(share) = shares.reduce(f64::min) else { return Ok(()) };
         let mut defaults = vec![("TF_FORCE_GPU_ALLOW_GROWTH", "true".to_owned())];
-        // JAX fails if its old name is set too. Releases that know only that one at least grow on demand.
-        if !has("XLA_PYTHON_CLIENT_MEM_FRACTION") && !has("XLA_CLIENT_MEM_FRACTION") {
+        // JAX fails if both the old and the new name of its limit are set. Releases that know only the
+        // old name get no limit, but without preallocation they at least take only what they need.
+        let limits = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
+        if limits.iter().all(|name| self.environment.get(name).is_none()) {
             defaults.push(("XLA_CLIENT_MEM_FRACTION", format!("{:.4}", share.max(0.0001))));
             defaults.push(("XLA_PYTHON_CLIENT_PREALLOCATE", "false".into()));
         }
-        defaults.retain(|(name, _)| !has(name));
+        defaults.retain(|(name, _)| self.environment.get(name).is_none());
         for (name, value) in defaults {
             for name in prefixed_names(name).chain([name.to_owned()]) {
                 self.environment.set(name.as_ref(), Some(value.as_ref()))?;
@@ -90,19 +82,49 @@ impl Commands {
         Ok(())
     }
 
-    /// Gives each task's program other arguments. `commands` has those of each task, with its name.
+    /// Replaces each task's command line, and keeps the program file that was found. `commands` has
+    /// a whole command line for each local rank.
     pub fn replace_arguments(&mut self, commands: &[Vec<OsString>]) -> Result<()> {
-        let programs = commands.iter().enumerate().map(|(rank, it)| self.of(rank).with_words(it));
+        let programs =
+            commands.iter().enumerate().map(|(rank, words)| self.of(rank).with_words(words));
         self.programs = programs.collect::<Result<_>>()?;
         Ok(())
     }
 
+    /// Returns the program of the task with this local rank.
     pub fn of(&self, rank: usize) -> &Program {
         self.programs.get(rank).unwrap_or(&self.programs[0])
     }
 }
 
-/// A sweep checks its placeholders before any item starts, and cannot check those in a file.
+/// Returns the fraction of a GPU's memory that a framework may use in each task on that GPU, when the
+/// step holds `part` of it. Returns `None` if the GPU's size is unknown.
+fn share_of_each_task(node: &Node, plan: &Plan, gpu: NodeIndex, part: Bytes) -> Option<f64> {
+    /// The GPU memory that CUDA itself takes for each process, outside the framework's pool.
+    const CONTEXT: Bytes = Bytes::mebibytes(768);
+    let tasks = plan.tasks.iter().filter(|task| task.gpus.contains(&gpu)).count();
+    let of_each = part.0 / tasks.max(1) as u64;
+    let usable = of_each.saturating_sub(CONTEXT.0).max(of_each / 2);
+    Some(usable as f64 / node[gpu].memory?.0 as f64)
+}
+
+/// Finds the program of `--task-prolog` or `--task-epilog`, if that flag was given.
+fn find_hook(name: Option<&OsString>, search_path: Option<&OsStr>) -> Result<Option<Program>> {
+    let Some(name) = name else { return Ok(None) };
+    Ok(Some(Program::find(std::slice::from_ref(name), search_path)?))
+}
+
+fn read_multi_prog(file: &OsStr, step: Step<'_>, world: &World) -> Result<MultiProg> {
+    let text = read_text(file.as_ref(), FileKind::MULTI_PROG)?;
+    let table = MultiProg::parse(&file.to_string_lossy(), &text, world.tasks)?;
+    if let Some(item) = step.item {
+        ensure_no_placeholder(&table, world.tasks, file, &item.files.placeholder)?;
+    }
+    Ok(table)
+}
+
+/// Refuses a sweep's placeholder, such as `{}`, in a `--multi-prog` file. A sweep checks that its
+/// placeholders are safe before any item starts, and cannot do that for a file that is read later.
 fn ensure_no_placeholder(
     table: &MultiProg,
     tasks: usize,
@@ -120,7 +142,8 @@ fn ensure_no_placeholder(
         .remedy("put it there, read $STEPRUN_ITEM, or pick another mark with --placeholder"))
 }
 
-/// A container that `--multi-prog` started would get every GPU, and would outlive the step.
+/// Refuses a `--multi-prog` line that starts a container. Such a line is not rewritten, so its
+/// container would get every GPU and outlive the step.
 fn ensure_starts_no_container(command: &[OsString], file: &OsStr) -> Result<(), Refusal> {
     let Some(line) = CommandLine::parse(command) else { return Ok(()) };
     let program = line.program();
@@ -131,11 +154,12 @@ fn ensure_starts_no_container(command: &[OsString], file: &OsStr) -> Result<(), 
     .remedy(format!("write `steprun` before {program} there, to give it the task's GPUs")))
 }
 
-/// Applies `--export`, and adds an item's variables.
+/// Applies `--export` to the environment, and adds the variables of a sweep's item.
 fn export(environment: &mut Environment, step: Step<'_>, plan: &Plan) -> Result<()> {
     if let Some(list) = &step.spec.task.export {
         environment.export(list, &plan.tasks[0].env)?;
-        // The list is split first, so that an item's commas and quotes stay in the value.
+        // The list is split before the placeholders are filled, so that commas and quotes in an
+        // item stay inside the value.
         if let Some(item) = step.item {
             for (name, value) in assignments(list) {
                 environment
@@ -149,13 +173,16 @@ fn export(environment: &mut Environment, step: Step<'_>, plan: &Plan) -> Result<
     Ok(())
 }
 
-/// What the tasks' environment has in common. Unlike [`Commands::find`], it changes no directory.
+/// Returns the environment that all tasks start from. Unlike [`Commands::find`], this does not
+/// change the working directory.
 pub fn task_environment(step: Step<'_>, plan: &Plan) -> Result<Environment> {
     let mut environment = inherited_environment(step.facts.user.as_ref())?;
     export(&mut environment, step, plan)?;
     Ok(environment)
 }
 
+/// Returns steprun's own environment or, when root starts the step for `user`, the environment
+/// given for that user.
 pub fn inherited_environment(user: Option<&User>) -> Result<Environment> {
     match user {
         Some(user) => {
@@ -170,6 +197,7 @@ pub fn inherited_environment(user: Option<&User>) -> Result<Environment> {
 /// Changes to the tasks' directory, and returns the environment that they start from.
 pub fn enter_surroundings(spec: &StepSpec, user: Option<&User>) -> Result<Environment> {
     let mut environment = inherited_environment(user)?;
+    // With `--allocation -`, standard input was the allocation, and is not for the tasks.
     if spec.inputs.allocation.as_deref() == Some(Path::new("-")) {
         nix::unistd::dup2_stdin(null()?)?;
     }

@@ -14,6 +14,7 @@ use crate::exec::launch::export::Environment;
 use crate::multinode::World;
 use crate::multinode::parallel::Peers;
 
+/// The facts about a step from which its tasks' variables are made.
 #[derive(Clone, Copy)]
 pub struct StepVariables<'a> {
     pub node: &'a Node,
@@ -21,7 +22,7 @@ pub struct StepVariables<'a> {
     pub plan: &'a Plan,
     pub world: &'a World,
     pub step_id: &'a str,
-    /// The ledger's words of `STEPRUN_CONTEXT`.
+    /// The part of `STEPRUN_CONTEXT` by which a nested step finds this step's record in the ledger.
     pub lineage: &'a str,
 }
 
@@ -39,12 +40,13 @@ impl StepVariables<'_> {
         variables
     }
 
-    /// All that differs from the inherited environment for the task of this local rank.
+    /// Returns the variables to set or unset for the task of this local rank.
     pub fn variables(&self, rank: usize) -> Vec<Variable> {
         let task = &self.plan.tasks[rank];
         let memory = self.plan.memory.or(self.allocation.memory);
         let mut context = self.allocation.surroundings.clone() + self.lineage;
-        // A task that is bound to some of the step's GPUs passes on only those.
+        // Tell a nested step which of the job's GPUs this step left out, so that it can still ask
+        // for them. A task that is bound to only some of the step's GPUs offers no others.
         if task.gpus.len() == self.plan.gpus.len() {
             for gpu in &self.plan.left_out_gpus {
                 let _ = write!(context, " left_out={gpu}");
@@ -73,11 +75,13 @@ impl StepVariables<'_> {
     }
 }
 
-/// The word of `STEPRUN_CONTEXT` that says how many tasks share `STEPRUN_MEMORY`, if several do.
+/// The prefix of the word in `STEPRUN_CONTEXT` that says how many tasks share the limit in
+/// `STEPRUN_MEMORY`. The word is present only if several do.
 const SHARING_MEMORY: &str = "sharing_memory=";
 
-/// How many tasks on this node share the step's memory. A nested step with no limit of its own shares
-/// the enclosing step's, and each of that step's tasks is taken to start such a step.
+/// Returns how many tasks on this node share the step's memory limit. A nested step with no limit
+/// of its own shares the enclosing step's, and every task of the enclosing step is assumed to start
+/// such a nested step.
 pub fn tasks_sharing_memory(allocation: &Job, plan: &Plan) -> u64 {
     let own_tasks = plan.tasks.len() as u64;
     if plan.memory.is_some() || allocation.parent_step.is_none() {

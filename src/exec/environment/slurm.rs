@@ -1,14 +1,20 @@
-//! The variables that `srun` gives its tasks, for the programs that find their rank in them.
+//! The `SLURM_*` variables that `srun` would give a task, for programs that find their rank and
+//! resources in them.
+
+use std::fmt::Display;
 
 use steprun_discover::job::SlurmJob;
+use steprun_plan::node::NodeIndex;
 use steprun_plan::node::visibility::Variable;
 
 use super::{StepVariables, comma_separated, set};
 
-/// Every task gets the whole list, so its cost grows with the square of their number.
+/// Above this many tasks on a node, `SLURM_GTIDS` is left unset. Every task gets the whole list, so
+/// the cost grows with the square of the number of tasks.
 const MAX_LISTED_TASKS: usize = 256;
 
-/// They would describe a binding that is not the task's, and an inner `srun` would ask for it.
+/// The variables that are removed from a task's environment. They describe an outer step's binding,
+/// which an `srun` inside the task would ask for again.
 const STALE: [&str; 9] = [
     "SLURM_CPU_BIND",
     "SLURM_CPU_BIND_LIST",
@@ -21,6 +27,7 @@ const STALE: [&str; 9] = [
     "SLURM_MEM_BIND_VERBOSE",
 ];
 
+/// Adds the Slurm variables of the task with this local rank.
 pub fn add(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob, rank: usize) {
     add_ranks(variables, step, job, rank);
     add_resources(variables, step, job, rank);
@@ -32,14 +39,20 @@ fn add_ranks(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob
     let here = plan.tasks.len();
     let per_node = match world.nodes {
         1 => Some(here.to_string()),
-        nodes => (here * nodes == world.tasks).then(|| format!("{here}(x{nodes})")),
+        nodes if here * nodes == world.tasks => Some(format!("{here}(x{nodes})")),
+        // The nodes differ, and only this node's count is known here.
+        _ => None,
     };
-    let ranks_here = world.first_rank..world.first_rank + here;
+    let ranks_here = if here <= MAX_LISTED_TASKS {
+        Some(comma_separated(world.first_rank..world.first_rank + here))
+    } else {
+        None
+    };
     variables.extend([
         set("SLURM_PROCID", world.first_rank + rank),
         set("SLURM_LOCALID", rank),
         set("SLURM_NODEID", world.node_rank),
-        ("SLURM_GTIDS", (here <= MAX_LISTED_TASKS).then(|| comma_separated(ranks_here))),
+        ("SLURM_GTIDS", ranks_here),
         set("SLURM_NTASKS", world.tasks),
         set("SLURM_NPROCS", world.tasks),
         set("SLURM_STEP_NUM_TASKS", world.tasks),
@@ -60,32 +73,50 @@ fn add_ranks(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob
 }
 
 fn add_resources(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob, rank: usize) {
-    let (plan, task) = (step.plan, &step.plan.tasks[rank]);
-    let slurm_id = |gpu| job.gpu_ids.iter().find(|(ours, _)| *ours == gpu).map_or(gpu.0, |it| it.1);
-    let gpu_ids = comma_separated(task.gpus.iter().copied().map(slurm_id));
+    let plan = step.plan;
+    let task = &plan.tasks[rank];
+    let gpu_ids = task.gpus.iter().map(|&gpu| slurm_id(job, gpu));
     variables.extend([
         set("SLURM_CPUS_ON_NODE", plan.cpus.len()),
-        ("SLURM_GPUS_ON_NODE", (!plan.gpus.is_empty()).then(|| plan.gpus.len().to_string())),
-        ("SLURM_STEP_GPUS", (!task.gpus.is_empty()).then_some(gpu_ids)),
+        set_count("SLURM_GPUS_ON_NODE", plan.gpus.len()),
+        set_list("SLURM_STEP_GPUS", gpu_ids),
     ]);
 
-    // An inner srun dies if these disagree. One that srun would not add is only kept up to date.
-    let is_stated = |name| job.stated.contains(&name);
-    let has_count = is_stated("SLURM_CPUS_PER_TASK") || is_stated("SRUN_CPUS_PER_TASK");
-    let cpus = plan.cpus_per_task.or(has_count.then(|| task.cpus.len()));
-    let gpus = Some(task.gpus.len()).filter(|count| *count > 0);
-    let tres = [
-        cpus.map(|count| format!("cpu={count}")),
-        gpus.filter(|_| job.tres_has_gpus).map(|count| format!("gres/gpu={count}")),
-    ];
-    let tres = comma_separated(tres.into_iter().flatten());
-    let updated = |name, count: Option<usize>| {
-        (name, count.filter(|_| is_stated(name)).map(|it| it.to_string()))
-    };
+    // An `srun` inside the task fails if the following variables contradict each other. Those that
+    // `srun` itself would not add get a value only if the job already had them.
+    let had_srun_cpus = job.stated.contains(&"SRUN_CPUS_PER_TASK");
+    let had_cpus = had_srun_cpus || job.stated.contains(&"SLURM_CPUS_PER_TASK");
+    let had_gpus = job.stated.contains(&"SLURM_GPUS_PER_TASK");
+    let cpus = plan.cpus_per_task.unwrap_or(if had_cpus { task.cpus.len() } else { 0 });
+    let gpus = task.gpus.len();
+    let mut tres = Vec::new();
+    if cpus > 0 {
+        tres.push(format!("cpu={cpus}"));
+    }
+    if gpus > 0 && job.tres_has_gpus {
+        tres.push(format!("gres/gpu={gpus}"));
+    }
     variables.extend([
-        ("SLURM_CPUS_PER_TASK", cpus.map(|count| count.to_string())),
-        ("SLURM_TRES_PER_TASK", (!tres.is_empty()).then_some(tres)),
-        updated("SRUN_CPUS_PER_TASK", cpus),
-        updated("SLURM_GPUS_PER_TASK", gpus),
+        set_count("SLURM_CPUS_PER_TASK", cpus),
+        set_list("SLURM_TRES_PER_TASK", tres),
+        set_count("SRUN_CPUS_PER_TASK", if had_srun_cpus { cpus } else { 0 }),
+        set_count("SLURM_GPUS_PER_TASK", if had_gpus { gpus } else { 0 }),
     ]);
+}
+
+/// Returns Slurm's number for a GPU, which can differ from steprun's index.
+fn slurm_id(job: &SlurmJob, gpu: NodeIndex) -> usize {
+    let known = job.gpu_ids.iter().find(|(index, _)| *index == gpu);
+    known.map_or(gpu.0, |(_, id)| *id)
+}
+
+/// Sets a variable to a count, or unsets it if the count is 0.
+fn set_count(name: &'static str, count: usize) -> Variable {
+    if count == 0 { (name, None) } else { set(name, count) }
+}
+
+/// Sets a variable to a comma-separated list, or unsets it if the list is empty.
+fn set_list(name: &'static str, items: impl IntoIterator<Item: Display>) -> Variable {
+    let list = comma_separated(items);
+    if list.is_empty() { (name, None) } else { (name, Some(list)) }
 }

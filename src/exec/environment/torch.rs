@@ -1,17 +1,19 @@
-//! What `torchrun` gives its workers, for `--mpi=torch`.
+//! The variables that `torchrun` gives its workers. steprun sets them for `--mpi=torch`.
 
 use steprun_plan::node::visibility::Variable;
 
 use super::{StepVariables, set};
 
 impl StepVariables<'_> {
-    /// `address` and `port` are where rank 0 will listen.
+    /// Returns `torchrun`'s variables for the task of this local rank. Rank 0 will listen at
+    /// `address` and `port`.
     pub fn torch_variables(&self, rank: usize, address: &str, port: u16) -> Vec<Variable> {
         let world = self.world;
         vec![
             set("RANK", world.global_rank(rank)),
             set("WORLD_SIZE", world.tasks),
-            // Programs open this device, so ranks that share a GPU share the number.
+            // Programs use `LOCAL_RANK` as the index of their GPU, so ranks that share a GPU get
+            // the same number.
             set("LOCAL_RANK", self.plan.tasks[rank].device.unwrap_or(rank)),
             set("LOCAL_WORLD_SIZE", self.plan.tasks.len()),
             set("GROUP_RANK", world.node_rank),
@@ -21,7 +23,8 @@ impl StepVariables<'_> {
             set("ROLE_WORLD_SIZE", world.tasks),
             set("MASTER_ADDR", address),
             set("MASTER_PORT", port),
-            // Lightning and others take this one to mean that the workers are already started.
+            // Lightning and other frameworks take this variable to mean that the workers are
+            // already started.
             set("TORCHELASTIC_RUN_ID", format!("steprun-{port}")),
             set("TORCHELASTIC_RESTART_COUNT", 0),
             set("TORCHELASTIC_MAX_RESTARTS", 0),
@@ -29,10 +32,11 @@ impl StepVariables<'_> {
         ]
     }
 
-    /// Those that yield to the user's own values.
+    /// Returns the variables that are set for PyTorch only if the user has not set them.
     pub fn torch_defaults(&self, rank: usize) -> impl Iterator<Item = Variable> {
         let task = &self.plan.tasks[rank];
-        // torchrun's one thread is for workers that share their CPUs, which ours need not.
+        // `torchrun` sets one OpenMP thread because its workers share all CPUs. Here each task gets
+        // a thread for each CPU of its own.
         let sharing = self.plan.tasks.iter().filter(|other| other.cpus == task.cpus).count();
         let defaults = [
             set("OMP_NUM_THREADS", (task.cpus.len() / sharing).max(1)),

@@ -145,5 +145,5 @@ pub fn apply_prolog_output(
     let mut text = Vec::new();
     output.rewind()?;
     output.read_to_end(&mut text)?;
-    export::obey_prolog(&text, variables, &child.task.env)
+    export::apply_prolog_lines(&text, variables, &child.task.env)
 }

@@ -199,7 +199,7 @@ fn tell_task_ends(admitted: &AdmittedStep<'_>, outcome: &Outcome) {
                 End::Killed(signal) => Some(signal),
                 End::Exited(_) => None,
             },
-            ended_by_steprun: task.by_us,
+            ended_by_steprun: task.ended_by_steprun,
             out_of_memory: task.out_of_memory,
         });
     }

@@ -1,4 +1,5 @@
-//! All that a task's process does between fork and exec. Nothing here allocates.
+//! Everything that a task's process does between `fork` and `exec`. None of that may allocate: the
+//! fork can be a raw `clone3`, which leaves the allocator's state unprepared.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -21,26 +22,33 @@ use super::program::Program;
 use super::streams::Stdio;
 use crate::step::confine::CgroupFds;
 
-/// What is the same for all of a step's tasks.
+/// The process settings that are the same for all of a step's tasks.
 pub struct ChildDefaults {
+    /// The process that forks the tasks. A task is killed when that process dies.
     pub parent: Pid,
-    /// The signal mask that we were started with.
+    /// The signal mask that steprun was started with, which the tasks get back.
     pub signal_mask: SigSet,
+    /// The user's limit on open files, if steprun has raised its own and must restore it for the
+    /// tasks.
     pub open_files: Option<OpenFileLimit>,
+    /// steprun's controlling terminal, if it has one. Each task gives that terminal up.
     pub controlling_terminal: Option<File>,
 }
 
+/// The settings of one task's process.
 pub struct Child<'a> {
     pub task: &'a Task,
     pub cgroup_fds: Option<&'a CgroupFds>,
     pub stdio: Stdio,
-    /// Its standard input is to be its controlling terminal.
+    /// Whether the task starts a new session with its standard input as the controlling terminal,
+    /// as for `--pty`.
     pub on_terminal: bool,
-    /// One more descriptor of ours that it keeps, under the same number.
+    /// A further descriptor that the task keeps across `exec`, under the same number: its PMI
+    /// socket.
     pub passed: Option<OwnedFd>,
 }
 
-/// Where a task's start went wrong.
+/// The part of a task's start that failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Cgroup,
@@ -61,6 +69,7 @@ impl Stage {
         Self::Exec,
     ];
 
+    /// Returns the words that complete "the task could not ...".
     pub fn action(self) -> &'static str {
         match self {
             Self::Cgroup => "enter its cgroup",
@@ -74,56 +83,76 @@ impl Stage {
 }
 
 impl Child<'_> {
-    /// Whether we keep a descriptor open for it alone until it is forked.
+    /// Whether the parent has a descriptor open only for this task, which it can close once the
+    /// task is forked.
     pub fn has_own_descriptors(&self) -> bool {
         self.passed.is_some() || self.stdio.iter().flatten().any(|file| Rc::strong_count(file) == 1)
     }
 
-    /// `born_inside` says that the fork has already put it in its v2 cgroup.
+    /// Prepares the forked process for `exec`. `born_inside` says that `clone3` has already put the
+    /// process in its v2 cgroup.
     pub fn set_up(
         &self,
         defaults: &ChildDefaults,
         born_inside: bool,
     ) -> Result<(), (Stage, Errno)> {
-        let at = |stage| move |errno| (stage, errno);
-        self.leave_our_group(defaults).map_err(at(Stage::Process))?;
-        // Before the affinity, which entering a cpuset resets.
-        self.cgroup_fds
-            .map_or(Ok(()), |cgroup_fds| cgroup_fds.enter(born_inside))
-            .map_err(at(Stage::Cgroup))?;
+        self.start_process_group(defaults).map_err(|errno| (Stage::Process, errno))?;
+        // Entering a cpuset resets the CPU affinity, so the cgroup comes first.
+        if let Some(cgroup_fds) = self.cgroup_fds {
+            cgroup_fds.enter(born_inside).map_err(|errno| (Stage::Cgroup, errno))?;
+        }
         place(self.task)?;
-        self.connect_streams().map_err(at(Stage::Streams))?;
-        defaults.open_files.map_or(Ok(()), OpenFileLimit::restore).map_err(at(Stage::Process))
+        self.connect_streams().map_err(|errno| (Stage::Streams, errno))?;
+        if let Some(limit) = defaults.open_files {
+            limit.restore().map_err(|errno| (Stage::Process, errno))?;
+        }
+        Ok(())
     }
 
-    fn leave_our_group(&self, defaults: &ChildDefaults) -> nix::Result<()> {
+    /// Ties this process's life to its parent's, and makes it the leader of a new process group.
+    fn start_process_group(&self, defaults: &ChildDefaults) -> nix::Result<()> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
+        // The parent may have died before the death signal was set.
         if getppid() != defaults.parent {
             return Err(Errno::ESRCH);
         }
         if self.on_terminal {
-            return setsid().map(drop);
+            setsid()?;
+            return Ok(());
         }
-        // In the background of a terminal, a task that prompts for a password would stop unseen.
-        // Without one it fails, and says so. If the terminal has hung up, it is gone already.
-        let _ = defaults.controlling_terminal.as_ref().map(terminal::detach);
+        // A task in a background process group that prompted for a password would be stopped with
+        // no message. With no controlling terminal, the prompt fails and says so. Detaching fails
+        // only if the terminal has hung up, and then there is nothing to give up.
+        if let Some(terminal) = &defaults.controlling_terminal {
+            let _ = terminal::detach(terminal);
+        }
         setpgid(Pid::from_raw(0), Pid::from_raw(0))
     }
 
     fn connect_streams(&self) -> nix::Result<()> {
         let [input, output, errors] = self.stdio.each_ref().map(Option::as_deref);
-        input.map_or(Ok(()), dup2_stdin)?;
-        output.map_or(Ok(()), dup2_stdout)?;
-        errors.map_or(Ok(()), dup2_stderr)?;
-        input.filter(|_| self.on_terminal).map_or(Ok(()), terminal::attach)?;
-        self.passed
-            .as_ref()
-            .map_or(Ok(0), |passed| fcntl(passed, FcntlArg::F_SETFD(FdFlag::empty())))
-            .map(drop)
+        if let Some(input) = input {
+            dup2_stdin(input)?;
+        }
+        if let Some(output) = output {
+            dup2_stdout(output)?;
+        }
+        if let Some(errors) = errors {
+            dup2_stderr(errors)?;
+        }
+        if self.on_terminal
+            && let Some(input) = input
+        {
+            terminal::attach(input)?;
+        }
+        if let Some(passed) = &self.passed {
+            fcntl(passed, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        }
+        Ok(())
     }
 }
 
-/// A program with all that `execve` needs, gathered before the fork.
+/// The arguments of a task's `execve`, built before the fork so that the child need not allocate.
 pub struct Image<'a> {
     path: &'a CStr,
     arguments: StringArray<'a>,
@@ -136,7 +165,7 @@ impl<'a> Image<'a> {
         Self { path: &program.path, arguments, environment: environment.collect() }
     }
 
-    /// Returns only if it fails.
+    /// Replaces this process by the program. Returns only if `execve` fails.
     pub fn exec(&self, defaults: &ChildDefaults) -> (Stage, Errno) {
         restore_signals(&defaults.signal_mask);
         (Stage::Exec, process::exec(self.path, &self.arguments, &self.environment))
@@ -154,15 +183,18 @@ pub fn place(task: &Task) -> Result<(), (Stage, Errno)> {
     .map_err(|errno| (Stage::MemoryPolicy, errno))
 }
 
-/// Undoes what we and Rust's runtime did to signals.
+/// Gives this process the signal state that steprun was started with. steprun blocks all signals,
+/// and Rust's runtime ignores `SIGPIPE`.
 pub fn restore_signals(mask: &SigSet) {
     process::default_action(libc::SIGPIPE);
     let _ = mask.thread_set_mask();
 }
 
-/// For the ledger, cgroups, signals and whatever we inherited.
-const SPARE: u64 = 48;
+/// The descriptors that steprun needs apart from those for tasks: for its state files, cgroups and
+/// signals, and those that it inherited.
+const SPARE_DESCRIPTORS: u64 = 48;
 
+/// A saved value of `RLIMIT_NOFILE`.
 #[derive(Clone, Copy)]
 pub struct OpenFileLimit {
     soft: u64,
@@ -170,10 +202,11 @@ pub struct OpenFileLimit {
 }
 
 impl OpenFileLimit {
-    /// Returns the limit as it was, if it had to be raised.
+    /// Makes sure that this process can open `per_task` descriptors for each task. If that takes a
+    /// higher soft limit, raises it and returns the original limit.
     pub fn make_room(tasks: usize, per_task: usize) -> Result<Option<Self>> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        let needed = (tasks * per_task) as u64 + SPARE;
+        let needed = (tasks * per_task) as u64 + SPARE_DESCRIPTORS;
         if needed > hard {
             let cause = format!(
                 "{} need {needed} open files, and the hard limit is {hard}",
@@ -190,7 +223,7 @@ impl OpenFileLimit {
         Ok(Some(Self { soft, hard }))
     }
 
-    /// Allocates nothing.
+    /// Sets the saved limit again. This does not allocate, so it is safe between `fork` and `exec`.
     pub fn restore(self) -> nix::Result<()> {
         setrlimit(Resource::RLIMIT_NOFILE, self.soft, self.hard)
     }

@@ -1,19 +1,22 @@
-//! The environment that tasks start from, as `--export` trims it and the plan amends it.
+//! The tasks' environment: the inherited variables, as `--export`, a task prolog and steprun's own
+//! variables change them.
 
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::Variable;
 
 use super::program::c_string;
 use crate::spec::export_list::{assignment, split_outside_quotes};
 
-/// What describes the job is passed on whatever `--export` says, as by `srun`.
+/// Variables with these prefixes describe the job. As with `srun`, they are passed on whatever
+/// `--export` says.
 const ALWAYS_KEPT: [&str; 2] = ["SLURM_", "STEPRUN_"];
 
-/// `NAME=value` strings, or a bare `NAME` where a change removes one.
+/// An environment, or a list of changes to one. Each entry is `NAME=value`, or a bare `NAME` for a
+/// variable that is to be removed.
 #[derive(Clone, Default)]
 pub struct Environment {
     entries: Vec<CString>,
@@ -39,31 +42,35 @@ impl Environment {
         pairs.map(|(name, value)| (name.into(), value.into())).collect()
     }
 
-    /// Adds changes to variables that it does not name yet.
+    /// Appends changes, where `None` removes the variable. The list must not name these variables
+    /// yet.
     pub fn extend(&mut self, changes: Vec<(String, Option<String>)>) -> Result<()> {
         self.entries.extend(Self::from_pairs(changes)?.entries);
         Ok(())
     }
 
+    /// Sets a variable, or with `None` marks it for removal.
     pub fn set(&mut self, name: &OsStr, value: Option<&OsStr>) -> Result<()> {
-        // Only an inherited name may start with it.
-        ensure!(!name.as_bytes().starts_with(b"="), "{name:?} is not the name of a variable");
+        // An inherited name may start with `=`, but a name that is set here may not.
+        if name.as_bytes().starts_with(b"=") {
+            bail!(invalid_name(name));
+        }
         self.entries.retain(|entry| name_of(entry) != name.as_bytes());
         self.entries.push(entry(name, value)?);
         Ok(())
     }
 
-    /// Keeps and sets what `--export=list` says. `planned` are not the user's to set.
+    /// Keeps and sets the variables that `--export=<list>` names. Setting one of `planned`, which
+    /// carry the task's binding, is refused.
     pub fn export(&mut self, list: &OsStr, planned: &[Variable]) -> Result<()> {
         let items = split_outside_quotes(list.as_bytes());
-        let has = |word: &str| items.iter().any(|item| item.eq_ignore_ascii_case(word.as_bytes()));
-        if has("NONE") && items.len() > 1 {
+        if has_keyword(&items, "NONE") && items.len() > 1 {
             bail!(
                 Refusal::bad_flag("--export=NONE cannot be combined with anything")
                     .remedy("list only the variables to pass on")
             );
         }
-        if !has("ALL") {
+        if !has_keyword(&items, "ALL") {
             self.entries.retain(|entry| {
                 let name = name_of(entry);
                 items.iter().any(|item| item == name)
@@ -77,7 +84,7 @@ impl Environment {
         Ok(())
     }
 
-    /// These entries with `changes` made.
+    /// Returns the `NAME=value` strings of this environment after `changes` are applied.
     pub fn with<'a>(&'a self, changes: &'a Self) -> impl Iterator<Item = &'a CStr> {
         let names: Vec<&[u8]> = changes.entries.iter().map(|change| name_of(change)).collect();
         let kept = self.entries.iter().filter(move |entry| !names.contains(&name_of(entry)));
@@ -86,9 +93,14 @@ impl Environment {
     }
 }
 
-/// A variable that carries the binding may not be overruled behind the plan's back.
+fn has_keyword(items: &[Vec<u8>], keyword: &str) -> bool {
+    items.iter().any(|item| item.eq_ignore_ascii_case(keyword.as_bytes()))
+}
+
+/// Refuses if `who`, such as `--export`, would change one of the `planned` variables. Those carry
+/// the task's binding, as `CUDA_VISIBLE_DEVICES` does.
 pub fn ensure_not_planned(who: &str, name: &OsStr, planned: &[Variable]) -> Result<()> {
-    if planned.iter().any(|(ours, _)| name == *ours) {
+    if planned.iter().any(|(planned_name, _)| name == *planned_name) {
         let cause = format!("{who} changes {}, which steprun sets from the plan", name.display());
         bail!(
             Refusal::bad_flag(cause)
@@ -98,9 +110,15 @@ pub fn ensure_not_planned(who: &str, name: &OsStr, planned: &[Variable]) -> Resu
     Ok(())
 }
 
+fn invalid_name(name: &OsStr) -> Refusal {
+    Refusal::cannot_start(format!("{name:?} is not the name of a variable"))
+        .remedy("write NAME=value, with a name that is not empty and has no =")
+}
+
+/// Returns `NAME=value`, or the bare `NAME` if there is no value.
 fn entry(name: &OsStr, value: Option<&OsStr>) -> Result<CString> {
     if name.is_empty() || name.as_bytes()[1..].contains(&b'=') {
-        bail!("{name:?} is not the name of a variable");
+        bail!(invalid_name(name));
     }
     let mut text = OsString::with_capacity(name.len() + value.map_or(0, OsStr::len) + 2);
     text.push(name);
@@ -116,11 +134,13 @@ fn name_of(entry: &CStr) -> &[u8] {
     &bytes[..memchr::memchr(b'=', bytes).unwrap_or(bytes.len())]
 }
 
-/// It is written before anything reads the task's pipe, so it must fit in the smallest.
+/// The limit on a task prolog's `print` text. The text is written to the task's output before
+/// anything reads that, so it must fit in the smallest pipe.
 const MAX_PRINTED_BYTES: usize = libc::PIPE_BUF;
 
-/// Makes the `export NAME=value` and `unset NAME` changes, and returns the `print` lines.
-pub fn obey_prolog(
+/// Reads a task prolog's output as Slurm does. Its `export NAME=value` and `unset NAME` lines are
+/// added to `changes`, and the text of its `print` lines is returned.
+pub fn apply_prolog_lines(
     output: &[u8],
     changes: &mut Environment,
     planned: &[Variable],
@@ -139,9 +159,9 @@ pub fn obey_prolog(
             changes.set(name, Some(value))?;
         }
     }
-    ensure!(
-        printed.len() <= MAX_PRINTED_BYTES,
-        "the task prolog prints more than {MAX_PRINTED_BYTES} bytes\nwrite the rest to standard error"
-    );
+    if printed.len() > MAX_PRINTED_BYTES {
+        let cause = format!("the task prolog prints more than {MAX_PRINTED_BYTES} bytes");
+        bail!(Refusal::cannot_start(cause).remedy("write the rest to standard error"));
+    }
     Ok(printed)
 }

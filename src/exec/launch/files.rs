@@ -1,4 +1,5 @@
-//! The files that `-o`, `-e` and `-i` name. A launch that fails leaves them as it found them.
+//! Opens the files that `-o`, `-e` and `-i` name. A launch that fails leaves the files as it found
+//! them.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -6,44 +7,69 @@ use std::os::fd::RawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
+use steprun_plan::message::Refusal;
 use steprun_sys::descriptor::{duplicate, is_passed_on, is_writable, set_blocking};
 
 use crate::spec::OpenMode;
 
-/// Until it is committed, dropping this removes the files and directories that it made.
+/// The changes made so far to a step's output files. Dropping this value before [`Self::commit`]
+/// undoes them.
 #[derive(Default)]
 pub struct OutputFiles {
     created: Vec<PathBuf>,
     directories: Vec<PathBuf>,
+    /// The existing files that are to be truncated, which is put off until the tasks are sure to
+    /// start.
     to_empty: Vec<PathBuf>,
-    /// Earlier output that was moved aside: where it is, and where it was.
+    /// Files with earlier output that were renamed: the new path, and the original path.
     moved: Vec<(PathBuf, PathBuf)>,
 }
 
 impl OutputFiles {
-    /// Always for appending, so that tasks and steps that share a file never write over each other.
+    /// Opens an output file. It is always opened with `O_APPEND`, so that tasks and steps that share
+    /// a file never write over each other.
     pub fn open(&mut self, path: &Path, mode: OpenMode) -> Result<File> {
-        // Opening /dev/stdout anew would empty the job's log, or write over it.
-        let passed = descriptor_named(path).filter(|&number| is_passed_on(number));
-        if let Some(stream) =
-            passed.map(duplicate).transpose()?.filter(|stream| is_writable(stream))
+        // Opening /dev/stdout again would truncate the batch job's log, or write over it.
+        if let Some(number) = descriptor_named(path)
+            && is_passed_on(number)
         {
-            return Ok(stream);
+            let stream = duplicate(number)?;
+            if is_writable(&stream) {
+                return Ok(stream);
+            }
         }
         if mode == OpenMode::KeepBeside {
-            let moved = move_aside(path);
-            self.moved.extend(moved.with_context(|| {
+            let moved = move_aside(path).with_context(|| {
                 format!("cannot keep the earlier output in {} beside it", path.display())
-            })?);
+            })?;
+            self.moved.extend(moved);
         }
-        let missing =
-            path.ancestors().skip(1).take_while(|it| *it != Path::new("") && !it.exists());
-        for directory in Vec::from_iter(missing).into_iter().rev() {
-            // If this fails, so does the opening, unless another step has just made it.
-            self.directories.extend(fs::create_dir(directory).ok().map(|()| directory.into()));
+        self.create_directories_for(path);
+        let file = self.create_or_open(path).map_err(|error| cannot_write(path, &error))?;
+        let found = file.metadata()?;
+        if mode == OpenMode::Truncate && found.is_file() && found.len() > 0 {
+            self.to_empty.push(path.into());
         }
-        let opened = match open(OpenOptions::new().append(true).create_new(true), path) {
+        Ok(file)
+    }
+
+    /// Makes the missing directories above a file. A failure is left for the opening of the file to
+    /// report, since it may only mean that another step has just made the same directory.
+    fn create_directories_for(&mut self, path: &Path) {
+        let parents = path.ancestors().skip(1);
+        let missing: Vec<&Path> =
+            parents.take_while(|parent| *parent != Path::new("") && !parent.exists()).collect();
+        for directory in missing.into_iter().rev() {
+            if fs::create_dir(directory).is_ok() {
+                self.directories.push(directory.into());
+            }
+        }
+    }
+
+    /// Opens a file for appending, and remembers it if it had to be created.
+    fn create_or_open(&mut self, path: &Path) -> io::Result<File> {
+        match open(OpenOptions::new().append(true).create_new(true), path) {
             Ok(file) => {
                 self.created.push(path.into());
                 Ok(file)
@@ -52,23 +78,11 @@ impl OutputFiles {
                 open(OpenOptions::new().append(true).create(true), path)
             }
             Err(error) => Err(error),
-        };
-        let file = opened.map_err(|error| {
-            let remedy = match error.raw_os_error() {
-                Some(libc::ENOENT) => "\nits directory cannot be made",
-                Some(libc::ENXIO) => "\nif it is a named pipe, start its reader first",
-                _ => "",
-            };
-            anyhow!("cannot write to {}: {error}{remedy}", path.display())
-        })?;
-        let found = file.metadata()?;
-        if mode == OpenMode::Truncate && found.is_file() && found.len() > 0 {
-            self.to_empty.push(path.into());
         }
-        Ok(file)
     }
 
-    /// The tasks are about to run.
+    /// Truncates the files that are to start empty, and keeps all other changes. Call this just
+    /// before the tasks are released.
     pub fn commit(&mut self) -> Result<()> {
         for path in &self.to_empty {
             nix::unistd::truncate(path, 0)
@@ -95,14 +109,23 @@ impl Drop for OutputFiles {
     }
 }
 
+fn cannot_write(path: &Path, error: &io::Error) -> Refusal {
+    let refusal = Refusal::cannot_start(format!("cannot write to {}: {error}", path.display()));
+    match error.raw_os_error() {
+        Some(libc::ENOENT) => refusal.detail("its directory cannot be made"),
+        Some(libc::ENXIO) => refusal.remedy("if it is a named pipe, start its reader first"),
+        _ => refusal,
+    }
+}
+
 /// Renames a file that is not empty to the first free name of `NAME.try1`, `NAME.try2` and so on.
 /// Returns the new name and the old, with symbolic links resolved.
 fn move_aside(path: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
     if !path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0) {
         return Ok(None);
     }
-    // The other nodes of the step do the same at the same time. The first to get the lock moves
-    // the file, and the others then find that the name leads to a new one.
+    // The step's other nodes try to rename the same file at the same time. The first to get the
+    // lock renames it, and the others then find that the path leads to a new file.
     let Ok(file) = File::options().append(true).open(path) else { return Ok(None) };
     let _ = file.lock();
     let locked = file.metadata()?;
@@ -123,6 +146,7 @@ fn move_aside(path: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
     }
 }
 
+/// Opens the file of `-i`, which must not be a directory.
 pub fn open_input(path: &Path) -> Result<File> {
     let file = open(OpenOptions::new().read(true), path).and_then(|file| {
         if file.metadata()?.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { Ok(file) }
@@ -130,7 +154,9 @@ pub fn open_input(path: &Path) -> Result<File> {
     file.with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Never waits for the other end of a named pipe, which may be waiting for the tasks.
+/// Opens a file without waiting for the other end of a FIFO, whose process may itself be waiting
+/// for the tasks. A path such as `/dev/fd/7` may name only a descriptor that the user passed to
+/// steprun.
 fn open(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     if descriptor_named(path).is_some_and(|number| !is_passed_on(number)) {
         return Err(io::Error::other("no such descriptor was passed to the step"));
@@ -140,9 +166,13 @@ fn open(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
+/// Returns the descriptor that a path such as `/dev/stdout` or `/dev/fd/7` stands for.
 fn descriptor_named(path: &Path) -> Option<RawFd> {
-    let streams = (0..).zip(["/dev/stdin", "/dev/stdout", "/dev/stderr"]);
-    let stream = streams.filter(|(_, name)| path == Path::new(name)).map(|(number, _)| number);
-    let listed = |list| path.strip_prefix(list).ok()?.to_str()?.parse().ok();
-    stream.chain(["/dev/fd", "/proc/self/fd"].into_iter().filter_map(listed)).next()
+    for (number, name) in [(0, "/dev/stdin"), (1, "/dev/stdout"), (2, "/dev/stderr")] {
+        if path == Path::new(name) {
+            return Some(number);
+        }
+    }
+    let name = path.strip_prefix("/dev/fd").or_else(|_| path.strip_prefix("/proc/self/fd")).ok()?;
+    name.to_str()?.parse().ok()
 }

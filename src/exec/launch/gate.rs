@@ -1,4 +1,5 @@
-//! The gate at which forked tasks wait until all of them are set up.
+//! The start gate: each forked task waits here, just before `exec`, until all of the step's tasks
+//! are set up.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -18,92 +19,122 @@ use super::child::{Child, ChildDefaults, Image, Stage};
 use super::streams::pipe;
 use crate::exit;
 
-/// Dropping a gate that was never opened kills those who wait at it.
+/// Forks the tasks' processes and holds them back. Dropping a gate that was never opened kills the
+/// processes that wait at it.
 pub struct Gate<'a> {
     defaults: &'a ChildDefaults,
+    /// The forked processes, in the order of their local ranks.
     waiting: Vec<Pid>,
-    /// Each child writes a byte to this when it is set up, and closes it.
-    arrivals: (File, Option<File>),
-    failures: (File, File),
+    /// Each child writes one byte to this pipe when it is set up, and then closes its end.
+    arrivals_reader: File,
+    arrivals_writer: Option<File>,
+    /// A child that fails writes a [`Failure`] to this pipe.
+    failures_reader: File,
+    failures_writer: File,
+    /// The children wait until this eventfd becomes readable.
     open: EventFd,
-    /// Until a bare fork has failed.
+    /// Whether to fork with a raw `clone3`, which can start the child inside its cgroup. This is
+    /// turned off after the first failure.
     forks_bare: bool,
 }
 
 impl<'a> Gate<'a> {
     pub fn new(defaults: &'a ChildDefaults) -> Result<Self> {
-        let (reader, writer) = pipe()?;
-        let failures = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        let (arrivals_reader, arrivals_writer) = pipe()?;
+        let (failures_reader, failures_writer) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         Ok(Self {
             defaults,
             waiting: Vec::new(),
-            arrivals: (reader, Some(writer)),
-            failures: (failures.0.into(), failures.1.into()),
+            arrivals_reader,
+            arrivals_writer: Some(arrivals_writer),
+            failures_reader: failures_reader.into(),
+            failures_writer: failures_writer.into(),
             open: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
             forks_bare: true,
         })
     }
 
-    /// Forks the next rank's process. Allocates little: after a fork, each page that we write is copied.
+    /// Forks the process of the next local rank. Keep allocation between calls small: after a fork,
+    /// the kernel copies each page that the parent writes to.
     pub fn fork(&mut self, child: &Child<'_>, image: &Image<'_>) -> Result<()> {
         let rank = self.waiting.len();
         if let Some(pid) = self.fork_for(child).map_err(|errno| no_process(rank, errno))? {
             self.waiting.push(pid);
             return Ok(());
         }
-        let ready = child.set_up(self.defaults, self.forks_bare).and_then(|()| self.wait());
-        let (stage, errno) = ready.err().unwrap_or_else(|| image.exec(self.defaults));
-        Failure { rank, stage, errno }.send(&self.failures.1);
+        // Only the child gets here. It must not allocate, and never returns.
+        let ready =
+            child.set_up(self.defaults, self.forks_bare).and_then(|()| self.wait_in_child());
+        let (stage, errno) = match ready {
+            Ok(()) => image.exec(self.defaults),
+            Err(failure) => failure,
+        };
+        Failure { rank, stage, errno }.send(&self.failures_writer);
         process::exit_now(exit::CANNOT_RUN)
     }
 
+    /// Forks. Returns the child's PID in the parent, and `None` in the child.
     #[expect(unsafe_code)]
     fn fork_for(&mut self, child: &Child<'_>) -> nix::Result<Option<Pid>> {
-        let unified = child.cgroup_fds.and_then(|cgroup_fds| cgroup_fds.v2.as_ref());
         if self.forks_bare {
-            // SAFETY: the child goes on in `Gate::fork`, which only makes system calls and never returns.
-            let fork =
-                || unsafe { process::fork_bare(unified.map(|(directory, _)| directory.as_fd())) };
-            let is_first_in_cgroup = unified.is_some() && self.waiting.is_empty();
-            match if is_first_in_cgroup { surviving(fork) } else { fork() } {
-                // An old kernel, a seccomp filter, or a right that only the opened file has.
-                Err(_) => self.forks_bare = false,
-                forked => return forked,
+            let unified = child.cgroup_fds.and_then(|cgroup_fds| cgroup_fds.v2.as_ref());
+            let cgroup = unified.map(|(directory, _)| directory.as_fd());
+            let forked = if cgroup.is_some() && self.waiting.is_empty() {
+                // SAFETY: the child only makes system calls, here and in `Gate::fork`, and never returns.
+                checking_survival(|| unsafe { process::fork_bare(cgroup) })
+            } else {
+                // SAFETY: the child only makes system calls, in `Gate::fork`, and never returns.
+                unsafe { process::fork_bare(cgroup) }
+            };
+            if forked.is_ok() {
+                return forked;
             }
+            // The kernel may be too old, a seccomp filter may forbid `clone3`, or this user may enter
+            // the cgroup only through the `cgroup.procs` that the helper has opened.
+            self.forks_bare = false;
         }
         // SAFETY: the keeper has one thread.
         unsafe { steprun_sys::fork::fork() }
     }
 
-    /// In the child.
-    fn wait(&mut self) -> Result<(), (Stage, Errno)> {
-        let _ = self.arrivals.1.take().map(|mut arrivals| arrivals.write(&[0]));
+    /// Tells the parent that this child is set up, and waits until the gate is opened.
+    fn wait_in_child(&mut self) -> Result<(), (Stage, Errno)> {
+        if let Some(mut arrivals) = self.arrivals_writer.take() {
+            let _ = arrivals.write(&[0]);
+        }
         let mut open = [PollFd::new(self.open.as_fd(), PollFlags::POLLIN)];
-        poll(&mut open, PollTimeout::NONE).map(drop).map_err(|errno| (Stage::Process, errno))
+        poll(&mut open, PollTimeout::NONE).map_err(|errno| (Stage::Process, errno))?;
+        Ok(())
     }
 
-    /// Returns when every child is set up, or one has failed to be.
+    /// Waits until every forked child is set up. Fails if a child has failed or was killed.
     pub fn gather(&mut self) -> Result<()> {
-        self.arrivals.1 = None;
+        self.arrivals_writer = None;
         let expected = self.waiting.len() as u64;
-        if io::copy(&mut (&self.arrivals.0).take(expected), &mut io::sink())? == expected {
+        let arrived = io::copy(&mut (&self.arrivals_reader).take(expected), &mut io::sink())?;
+        if arrived == expected {
             return Ok(());
         }
-        let killed = Refusal::cannot_start("a task was killed while it was being set up")
-            .remedy("if there is a memory limit, raise it");
-        Err(Failure::receive(&self.failures.0).map_or(killed, Failure::refusal).into())
+        let refusal = match Failure::receive(&self.failures_reader) {
+            Some(failure) => failure.refusal(),
+            None => Refusal::cannot_start("a task was killed while it was being set up")
+                .remedy("if there is a memory limit, raise it"),
+        };
+        Err(refusal.into())
     }
 
+    /// Lets all the waiting children `exec` their programs.
     pub fn open(mut self) -> Result<Released> {
-        let failures = self.failures.0.try_clone()?;
+        let failures = self.failures_reader.try_clone()?;
         self.open.write(1).map_err(|errno| anyhow!("cannot release the tasks: {errno}"))?;
         Ok(Released::new(std::mem::take(&mut self.waiting), failures))
     }
 }
 
-/// Some kernels, 6.1.170 among them, kill each child of `CLONE_INTO_CGROUP` at birth if
-/// `cgroup.kill` was ever written in its parent's cgroup. This makes that an error.
-fn surviving(fork: impl FnOnce() -> nix::Result<Option<Pid>>) -> nix::Result<Option<Pid>> {
+/// Calls `fork`, and returns an error if the child dies before it runs. Some kernels, 6.1.170 among
+/// them, kill each child of `CLONE_INTO_CGROUP` at once if `cgroup.kill` was ever written in the
+/// parent's cgroup.
+fn checking_survival(fork: impl FnOnce() -> nix::Result<Option<Pid>>) -> nix::Result<Option<Pid>> {
     let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
     let Some(child) = fork()? else {
         let _ = write(writer, &[0]);
@@ -119,26 +150,33 @@ fn surviving(fork: impl FnOnce() -> nix::Result<Option<Pid>>) -> nix::Result<Opt
 
 impl Drop for Gate<'_> {
     fn drop(&mut self) {
-        self.waiting.iter().for_each(|&child| process::signal(child, libc::SIGKILL));
-        self.waiting.iter().for_each(|&child| drop(process::reap(child)));
+        for &child in &self.waiting {
+            process::signal(child, libc::SIGKILL);
+        }
+        for &child in &self.waiting {
+            let _ = process::reap(child);
+        }
     }
 }
 
-/// A child's last word. Its rank is local.
+/// What a forked child reports before it exits, if its set-up or its `exec` fails.
 #[derive(Clone, Copy)]
 pub struct Failure {
+    /// The task's local rank.
     pub rank: usize,
     pub stage: Stage,
     pub errno: Errno,
 }
 
 impl Failure {
-    /// Allocates nothing.
+    /// Writes the report to the pipe. This does not allocate, so it is safe between `fork` and
+    /// `exec`.
     pub fn send(self, mut pipe: &File) {
         let [a, b, c, d] = (self.rank as u32).to_ne_bytes();
         let _ = pipe.write(&[a, b, c, d, self.stage as u8, self.errno as u8]);
     }
 
+    /// Reads one report from the non-blocking pipe, if there is one.
     pub fn receive(mut pipe: &File) -> Option<Self> {
         let mut record = [0; 6];
         pipe.read_exact(&mut record).ok()?;
@@ -160,13 +198,15 @@ impl Failure {
     }
 }
 
+/// Returns the refusal for a failed fork of this rank's process.
 pub fn no_process(rank: usize, errno: Errno) -> Refusal {
     Refusal::cannot_start(format!("cannot make a process for task {rank}: {}", errno.desc()))
         .remedy("run fewer tasks, or raise the limit on processes (ulimit -u, pids.max)")
 }
 
+/// The processes that a gate has let through.
 pub struct Released {
-    /// In the order of their ranks.
+    /// The processes, in the order of their local ranks.
     pub pids: Vec<Pid>,
     failures: File,
     first_failure: Cell<Option<Failure>>,
@@ -177,7 +217,7 @@ impl Released {
         Self { pids, failures, first_failure: Cell::new(None) }
     }
 
-    /// The first task whose exec has failed, if any has by now.
+    /// Returns the first failure of `exec` that any of the processes has reported so far.
     pub fn failure(&self) -> Option<Failure> {
         self.first_failure.update(|first| first.or_else(|| Failure::receive(&self.failures)));
         self.first_failure.get()

@@ -1,4 +1,5 @@
-//! Starting the tasks: all are forked and set up, and only then is any released.
+//! Starts a step's tasks. Every task's process is forked and set up first, and only then is any of
+//! them allowed to `exec`, so a failure starts none.
 
 pub mod child;
 pub mod export;

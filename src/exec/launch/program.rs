@@ -1,4 +1,5 @@
-//! A command, found before anything is forked.
+//! Finds a task's program in `PATH` before anything is forked, so that a missing program starts no
+//! task.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -14,13 +15,14 @@ use crate::exit::NotRunnable;
 /// What `execvp` searches when there is no `PATH`.
 const DEFAULT_PATH: &str = "/usr/bin:/bin";
 
+/// The file to execute and its arguments, starting with the program's name.
 pub struct Program {
     pub path: CString,
     pub arguments: Vec<CString>,
 }
 
 impl Program {
-    /// Looks for the first of `words` as a shell would.
+    /// Looks up the first of `words` in `search_path`, as a shell would.
     pub fn find(words: &[OsString], search_path: Option<&OsStr>) -> Result<Self> {
         let name = words.first().context("there is no command to run")?;
         let arguments = words.iter().map(|word| c_string(word)).collect::<Result<_>>()?;
@@ -28,12 +30,13 @@ impl Program {
         Ok(Self { path: c_string(path.as_os_str())?, arguments })
     }
 
-    /// The same file, run with other arguments.
+    /// Returns the same program file with other arguments.
     pub fn with_words(&self, words: &[OsString]) -> Result<Self> {
         let arguments = words.iter().map(|word| c_string(word)).collect::<Result<_>>()?;
         Ok(Self { path: self.path.clone(), arguments })
     }
 
+    /// Returns the error for an `execve` of this program that failed with `errno`.
     pub fn rejected(&self, errno: Errno) -> NotRunnable {
         NotRunnable::Rejected(OsStr::from_bytes(self.path.as_bytes()).into(), errno)
     }
@@ -52,10 +55,10 @@ fn locate(name: &OsStr, search_path: &OsStr) -> Result<PathBuf, NotRunnable> {
     let searching = candidates.len() > 1;
     let mut rejected = None;
     for path in candidates {
-        match check(&path) {
+        match check_executable(&path) {
             Ok(()) => return Ok(path),
             Err(Errno::ENOENT | Errno::ENOTDIR) => {}
-            // A directory of PATH that we may not search says nothing about the command.
+            // As in a shell, a directory of `PATH` that cannot be searched is skipped.
             Err(_) if searching && !path.is_file() => {}
             Err(errno) => rejected = rejected.or(Some(NotRunnable::Rejected(path, errno))),
         }
@@ -63,7 +66,7 @@ fn locate(name: &OsStr, search_path: &OsStr) -> Result<PathBuf, NotRunnable> {
     Err(rejected.unwrap_or_else(|| NotRunnable::NotFound(name.into())))
 }
 
-fn check(path: &Path) -> nix::Result<()> {
+fn check_executable(path: &Path) -> nix::Result<()> {
     access(path, AccessFlags::X_OK)?;
     if stat(path)?.st_mode & libc::S_IFMT == libc::S_IFDIR { Err(Errno::EISDIR) } else { Ok(()) }
 }

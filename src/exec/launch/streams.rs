@@ -1,7 +1,7 @@
-//! Which descriptor each task gets for its input, output and errors.
+//! Chooses the descriptors that each task gets as its standard input, output and error.
 //!
-//! A task gets the file or our own stream directly wherever it can. A relay stands between only
-//! for labels, pseudo-terminals and input that has to be copied.
+//! Wherever possible, a task gets the file, or steprun's own stream, directly. A relay process
+//! stands in between only for labels, pseudo-terminals and input that has to be copied.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Seek, SeekFrom};
@@ -18,32 +18,37 @@ use crate::exec::relay::terminal::{Pty, RawMode};
 use crate::spec::targets::{Names, Pattern, Target, Targets};
 use crate::spec::{OpenMode, TaskFlags};
 
-/// Standard input, output and error. `None` leaves a task with ours.
+/// A task's standard input, output and error. With `None`, the task inherits steprun's.
 pub type Stdio = [Option<Rc<File>>; 3];
 
-/// How the tasks that get a common input come by it.
+/// How an input reaches the tasks that are to read it.
 enum Input {
-    /// They can all read one descriptor; `None` is our own.
+    /// The tasks share one descriptor. `None` is steprun's own standard input.
     Shared(Option<Rc<File>>),
-    /// Each opens the file anew, and starts at this offset.
+    /// The file is opened again for each task, at this offset, so that each task reads all of it.
     Reopened(File, u64),
-    /// By the last of the feeders.
-    Fed,
+    /// An input relay copies the input to a pipe for each task. That relay is the last of the
+    /// step's feeders.
+    Relayed,
 }
 
+/// Opens the tasks' streams one task at a time, and collects the work for the relay processes.
 pub struct Streams<'a> {
     flags: &'a TaskFlags,
     targets: &'a Targets,
     names: Names<'a>,
     terminal: Option<&'a RawMode>,
     input: Input,
+    /// The input relays to start.
     pub feeders: Vec<Feeder>,
-    /// The output files that all tasks share, once opened.
+    /// The file that was last opened for standard output, and for standard error. Tasks share it
+    /// unless its name differs for each task.
     shared: [Option<Rc<File>>; 2],
     null: Option<Rc<File>>,
     pub files: OutputFiles,
+    /// The output relay. It is started only if a stream has been added to it.
     pub gatherer: Gatherer,
-    /// Our end of task 0's terminal, with `--pty`.
+    /// With `--pty`, the master side of task 0's pseudo-terminal.
     pub pty: Option<File>,
 }
 
@@ -63,7 +68,9 @@ impl<'a> Streams<'a> {
             Target::File(pattern) if !pattern.is_per_task() => {
                 choose_input(Some(open_input(&pattern.expand(&names, 0))?), tasks, &mut feeders)?
             }
-            Target::File(pattern) if !pattern.expand(&names, first_rank).is_file() => Input::Fed,
+            Target::File(pattern) if !pattern.expand(&names, first_rank).is_file() => {
+                Input::Relayed
+            }
             Target::File(_) | Target::Nobody => Input::Shared(None),
         };
         Ok(Self {
@@ -81,16 +88,19 @@ impl<'a> Streams<'a> {
         })
     }
 
-    /// How many descriptors we keep open for each task, at most.
+    /// Returns the most descriptors that steprun keeps open for each task.
     pub fn descriptors_per_task(&self) -> usize {
-        let relayed = self.flags.label || self.flags.unbuffered;
-        let own_file =
-            |target: &&Target| matches!(target, Target::File(pattern) if pattern.is_per_task());
-        let outputs = 2 + self.targets.outputs.iter().filter(own_file).count();
-        let inputs = 1 + usize::from(own_file(&&self.targets.input));
-        usize::from(relayed) * outputs + usize::from(matches!(self.input, Input::Fed)) * inputs
+        let mut count = 0;
+        if self.flags.label || self.flags.unbuffered {
+            count += 2 + self.targets.outputs.iter().filter(|target| is_per_task(target)).count();
+        }
+        if matches!(self.input, Input::Relayed) {
+            count += 1 + usize::from(is_per_task(&self.targets.input));
+        }
+        count
     }
 
+    /// Opens the streams of the task with this global rank. With `--pty`, only task 0 has any.
     pub fn for_task(&mut self, rank: usize) -> Result<Stdio> {
         match self.terminal {
             Some(terminal) if rank == 0 => self.on_terminal(terminal),
@@ -100,14 +110,14 @@ impl<'a> Streams<'a> {
     }
 
     fn on_terminal(&mut self, terminal: &RawMode) -> Result<Stdio> {
-        let Pty { ours, theirs } = Pty::like(terminal).context("cannot make a pseudo-terminal")?;
+        let Pty { master, slave } = Pty::like(terminal).context("cannot make a pseudo-terminal")?;
         if let Some(feeder) = self.feeders.last_mut() {
-            feeder.add_terminal(ours.try_clone()?)?;
+            feeder.add_terminal(master.try_clone()?)?;
         }
-        self.gatherer.add(ours.try_clone()?, None, &copy_of(io::stdout())?, "standard output")?;
-        self.pty = Some(ours);
-        let theirs = Some(Rc::new(theirs));
-        Ok([theirs.clone(), theirs.clone(), theirs])
+        self.gatherer.add(master.try_clone()?, None, &copy_of(io::stdout())?, "standard output")?;
+        self.pty = Some(master);
+        let slave = Some(Rc::new(slave));
+        Ok([slave.clone(), slave.clone(), slave])
     }
 
     fn input(&mut self, rank: usize) -> Result<Option<Rc<File>>> {
@@ -123,7 +133,7 @@ impl<'a> Streams<'a> {
         let file = match &mut self.input {
             Input::Shared(file) => return Ok(file.clone()),
             Input::Reopened(file, offset) => reopen(file, *offset)?,
-            Input::Fed => {
+            Input::Relayed => {
                 let (reader, writer) = pipe()?;
                 self.feeders.last_mut().context("the input has no relay")?.add(rank, writer)?;
                 reader
@@ -132,7 +142,8 @@ impl<'a> Streams<'a> {
         Ok(Some(Rc::new(file)))
     }
 
-    /// `stream` is 0 for output and 1 for errors.
+    /// Opens one output stream of a task: `stream` is 0 for standard output and 1 for standard
+    /// error.
     fn output(&mut self, stream: usize, rank: usize) -> Result<Option<Rc<File>>> {
         let (file, name) = match &self.targets.outputs[stream] {
             Target::Nobody => return self.null(),
@@ -158,22 +169,20 @@ impl<'a> Streams<'a> {
             None if stream == 0 => Rc::new(copy_of(io::stdout())?),
             None => Rc::new(copy_of(io::stderr())?),
         };
-        let (reader, writer) = match on_pty {
-            true => Pty::transparent()
-                .map(|pty| (pty.ours, pty.theirs))
-                .context("cannot make a pseudo-terminal")?,
-            false => pipe()?,
+        let (reader, writer) = if on_pty {
+            let pty = Pty::transparent().context("cannot make a pseudo-terminal")?;
+            (pty.master, pty.slave)
+        } else {
+            pipe()?
         };
-        self.gatherer.add(
-            reader,
-            self.flags.label.then(|| format!("{rank}: ")),
-            &destination,
-            &name,
-        )?;
+        let label = if self.flags.label { Some(format!("{rank}: ")) } else { None };
+        self.gatherer.add(reader, label, &destination, &name)?;
         self.shared[stream] = Some(destination);
         Ok(Some(Rc::new(writer)))
     }
 
+    /// Decides what happens to an existing output file. The items of a sweep append to a file that
+    /// they share, whatever `--open-mode` says.
     fn open_mode(&self, pattern: &Pattern) -> OpenMode {
         match (self.names.item, self.flags.open_mode) {
             (Some(item), _) if !pattern.is_per_item(item) => OpenMode::Append,
@@ -190,9 +199,15 @@ impl<'a> Streams<'a> {
     }
 }
 
-/// `named` is the file of `-i`, if there is one.
+fn is_per_task(target: &Target) -> bool {
+    matches!(target, Target::File(pattern) if pattern.is_per_task())
+}
+
+/// Decides how `readers` tasks each get all of one input, and adds a relay to `feeders` if that takes
+/// one. `named` is the file of `-i`; without it, the input is steprun's own.
 fn choose_input(named: Option<File>, readers: usize, feeders: &mut Vec<Feeder>) -> Result<Input> {
-    // Tasks are not in the terminal's foreground group, so even a single one cannot read it.
+    // Tasks are not in the terminal's foreground process group, so even a single task needs a relay
+    // to read a terminal.
     if named.is_none() && readers == 1 && !io::stdin().is_terminal() {
         return Ok(Input::Shared(None));
     }
@@ -206,9 +221,10 @@ fn choose_input(named: Option<File>, readers: usize, feeders: &mut Vec<Feeder>) 
         return Ok(Input::Reopened(source, offset));
     }
     feeders.push(Feeder::new(source)?);
-    Ok(Input::Fed)
+    Ok(Input::Relayed)
 }
 
+/// Opens the same file again, so that the new descriptor has an offset of its own.
 fn reopen(file: &File, offset: u64) -> Result<File> {
     let mut copy = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
     copy.seek(SeekFrom::Start(offset))?;
@@ -224,6 +240,7 @@ pub fn pipe() -> Result<(File, File)> {
     Ok((OwnedFd::from(reader).into(), OwnedFd::from(writer).into()))
 }
 
+/// Duplicates a descriptor.
 pub fn copy_of(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }

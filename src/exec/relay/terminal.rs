@@ -16,8 +16,8 @@ use steprun_sys::terminal::{copy_window_size, push_input};
 
 /// The two sides of a pseudo-terminal.
 pub struct Pty {
-    pub ours: File,
-    pub theirs: File,
+    pub master: File,
+    pub slave: File,
 }
 
 impl Pty {
@@ -25,26 +25,29 @@ impl Pty {
     /// stdio buffers less when it writes to a terminal.
     pub fn transparent() -> io::Result<Self> {
         let pty = Self::open()?;
-        tcsetattr(&pty.theirs, SetArg::TCSANOW, &raw(tcgetattr(&pty.theirs)?))?;
+        tcsetattr(&pty.slave, SetArg::TCSANOW, &raw(tcgetattr(&pty.slave)?))?;
         Ok(pty)
     }
 
     /// Opens a pseudo-terminal with the size and the original mode of the user's terminal.
     pub fn like(terminal: &RawMode) -> io::Result<Self> {
         let pty = Self::open()?;
-        tcsetattr(&pty.theirs, SetArg::TCSANOW, &terminal.original)?;
-        copy_window_size(stdin(), &pty.ours)?;
+        tcsetattr(&pty.slave, SetArg::TCSANOW, &terminal.original)?;
+        copy_window_size(stdin(), &pty.master)?;
         Ok(pty)
     }
 
     fn open() -> io::Result<Self> {
-        let ours = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC)?;
-        grantpt(&ours)?;
-        unlockpt(&ours)?;
+        let master = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC)?;
+        grantpt(&master)?;
+        unlockpt(&master)?;
         let mut options = OpenOptions::new();
-        let theirs =
-            options.read(true).write(true).custom_flags(libc::O_NOCTTY).open(ptsname_r(&ours)?)?;
-        Ok(Self { ours: OwnedFd::from(ours).into(), theirs })
+        let slave = options
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NOCTTY)
+            .open(ptsname_r(&master)?)?;
+        Ok(Self { master: OwnedFd::from(master).into(), slave })
     }
 }
 

@@ -1,4 +1,5 @@
-//! Getting the last output to a reader who may never read it. Time limits and signals still work.
+//! Delivers the step's last output after the tasks have ended. The reader of that output may never
+//! read it, so time limits and signals still apply while waiting.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -15,22 +16,26 @@ use super::watch::{Supervisor, is_due};
 use crate::exit;
 use crate::spec::EndPolicy;
 
-/// A feeder ends once no process has its pipes, unless a task has handed one outside the step.
+/// How long to wait for the input relays to exit. A relay exits once no process has its pipes open,
+/// which may never happen if a task has handed its input to a process outside the step.
 const FEEDER_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Supervisor<'_> {
-    /// Lets the relay deliver what it has. Returns the step's status if that does not succeed.
+    /// Waits until the output relay has written everything. If output is lost, returns the status
+    /// that the step should exit with.
     pub fn finish_relays(&mut self, policy: EndPolicy) -> Result<Option<u8>> {
         self.finish_feeders()?;
         self.messages.relay = None;
-        let soon = Instant::now() + policy.grace;
-        let time_limit = policy.time_limit.map(|limit| soon.max(self.started + limit));
-        self.give_up_at = self.asked_to_end.map(|_| soon).or(time_limit);
+        let after_grace = Instant::now() + policy.grace;
+        let time_limit = self.time_limit(policy).map(|limit| limit.max(after_grace));
+        self.give_up_at = if self.asked_to_end.is_some() { Some(after_grace) } else { time_limit };
         let Some(gatherer) = self.gatherer else { return Ok(None) };
         loop {
             if let Some(reaped) = process::reap_if_ended(gatherer)? {
-                return Ok(self.is_failed_relay(&reaped).then_some(exit::REFUSED));
-            } else if !self.wait_for_reader(None)? {
+                let has_failed = self.note_relay_end(&reaped);
+                return Ok(if has_failed { Some(exit::REFUSED) } else { None });
+            }
+            if !self.wait_for_reader(None)? {
                 break;
             }
         }
@@ -44,7 +49,8 @@ impl Supervisor<'_> {
         Ok(Some(self.asked_to_end.map_or(exit::OUT_OF_TIME, exit::for_signal)))
     }
 
-    /// Lets each leave its source at the first byte that no task has read.
+    /// Waits briefly for the input relays, so that each can leave its stream at the first byte that
+    /// no task has read.
     fn finish_feeders(&mut self) -> Result<()> {
         self.give_up_at = Some(Instant::now() + FEEDER_PATIENCE);
         for feeder in std::mem::take(&mut self.feeders) {
@@ -59,13 +65,13 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Writes the messages that had to wait, and then `report`, to standard error.
+    /// Writes the deferred messages, and then `report`, to standard error.
     pub fn say_last(&mut self, report: &str) -> Result<()> {
         let text = self.messages.take_deferred() + report;
         for piece in text.as_bytes().chunks(libc::PIPE_BUF) {
             while !stderr_has_room() {
-                let room = |stderr| PollFd::new(stderr, PollFlags::POLLOUT);
-                if !self.wait_for_reader(Some(room(io::stderr().as_fd())))? {
+                let stderr = io::stderr();
+                if !self.wait_for_reader(Some(PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)))? {
                     return Ok(());
                 }
             }
@@ -74,16 +80,17 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Sleeps until something happens. Returns false, at once, if it is time to give up.
+    /// Sleeps until a signal arrives, `progress` is ready or `give_up_at` passes. Returns false,
+    /// without sleeping, if it is time to give up.
     fn wait_for_reader(&mut self, progress: Option<PollFd<'_>>) -> Result<bool> {
         if self.is_orphaned() || is_due(self.give_up_at) {
             return Ok(false);
         }
-        match self.signals.wait(progress, self.give_up_at)? {
-            Some(signal) if signals::asks_to_end(signal) => {
-                (self.asked_to_end, self.give_up_at) = (Some(signal), Some(Instant::now()));
-            }
-            _ => {}
+        if let Some(signal) = self.signals.wait(progress, self.give_up_at)?
+            && signals::asks_to_end(signal)
+        {
+            self.asked_to_end = Some(signal);
+            self.give_up_at = Some(Instant::now());
         }
         Ok(true)
     }

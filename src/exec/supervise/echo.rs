@@ -1,37 +1,41 @@
-//! One signal that reaches a Slurm step's copy of steprun by two ways.
+//! Drops the second copy of a signal that reaches a Slurm step by two routes.
 //!
-//! When Slurm cancels a job it signals the job's script and each step. A script that is steprun, or
-//! that passes signals on to it, sends the step the same signal again. Many programs take a second
-//! `SIGTERM` for an order to stop saving their work.
+//! When Slurm cancels a job, it signals both the job's script and each step. If the script is
+//! steprun itself, or passes signals on to steprun, the step gets the same signal again. Many
+//! programs take a second `SIGTERM` as a command to stop saving their work.
 
 use std::time::{Duration, Instant};
 
-/// How long after a signal the same one from the other side counts as its echo.
+/// How long after a signal the same signal by the other route counts as a duplicate.
 const WINDOW: Duration = Duration::from_secs(3);
 
+/// Remembers recent signals, to recognise their duplicates.
 #[derive(Default)]
 pub struct Echoes {
-    /// The signals that were let through and have not been echoed.
-    heard: Vec<Heard>,
+    /// The recent signals that were let through and whose duplicate has not come yet.
+    recent: Vec<RecentSignal>,
 }
 
-struct Heard {
+struct RecentSignal {
     signal: i32,
     is_from_parent: bool,
     at: Instant,
 }
 
 impl Echoes {
-    /// Whether `signal` only repeats one that has just come. The parent is `slurmstepd`.
+    /// Whether `signal` duplicates one that has just come by the other route. If not, it is
+    /// remembered. `is_from_parent` says that `slurmstepd` sent it, and not the job's script.
     pub fn is_echo(&mut self, signal: i32, is_from_parent: bool) -> bool {
-        self.heard.retain(|heard| heard.at.elapsed() < WINDOW);
-        let is_original =
-            |heard: &Heard| heard.signal == signal && heard.is_from_parent != is_from_parent;
-        if let Some(place) = self.heard.iter().position(is_original) {
-            self.heard.remove(place);
+        self.recent.retain(|recent| recent.at.elapsed() < WINDOW);
+        let original = self
+            .recent
+            .iter()
+            .position(|recent| recent.signal == signal && recent.is_from_parent != is_from_parent);
+        if let Some(place) = original {
+            self.recent.remove(place);
             return true;
         }
-        self.heard.push(Heard { signal, is_from_parent, at: Instant::now() });
+        self.recent.push(RecentSignal { signal, is_from_parent, at: Instant::now() });
         false
     }
 }

@@ -1,14 +1,17 @@
-//! What the tasks leave running gets time to end by itself, then `SIGTERM`, then `SIGKILL`.
+//! Ends the processes that the tasks leave running. These leftovers first get time to end by
+//! themselves, then `SIGTERM`, and then `SIGKILL`.
 //!
-//! The `gzip` of `> >(gzip >out.gz)` is still writing when its task has ended.
+//! The first wait matters: the `gzip` of `> >(gzip >out.gz)` is still writing when its task has
+//! ended.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fs;
+
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::{Pid, getpgid, getpgrp};
 use steprun_discover::machine::meter::GpuMeter;
+use steprun_discover::processes::Process;
 use steprun_plan::message::Notice;
 use steprun_sys::process;
 
@@ -21,10 +24,18 @@ use crate::containers::guard::is_working_guard;
 /// A wait that lasts longer than this is explained to the user.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
 
+/// Returns words for a message, such as "what the tasks left running (gzip, sleep)".
+fn describe(noun: &str, left: &[Pid]) -> String {
+    format!("what the {noun}s left running ({})", names(left))
+}
+
 impl Supervisor<'_> {
+    /// Waits for the processes that the tasks left running, and signals those that outstay
+    /// `--grace`.
     pub(super) fn end_leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
         self.let_leftovers_finish(tasks)?;
-        // In a step that we have ended, they share the tasks' grace period.
+        // If steprun itself ended the step, the leftovers get only what remains of the tasks' grace
+        // period.
         let kill_at = match tasks.cause {
             None => Some(Instant::now() + tasks.policy.grace),
             Some(_) => tasks.kill_at,
@@ -35,30 +46,34 @@ impl Supervisor<'_> {
         }
         self.killed_leftovers = true;
         let noun = tasks.policy.noun;
-        let what = |left: &[Pid]| format!("what the {noun}s left running ({})", names(left));
-        self.messages.say(Notice::warning(format!("ending {}", what(&left))));
-        let mut told = HashSet::new();
+        self.messages.say(Notice::warning(format!("ending {}", describe(noun, &left))));
+        let mut signalled = HashSet::new();
         while !left.is_empty() {
-            for group in self.groups_of(&left).into_iter().filter(|&group| told.insert(group)) {
-                process::signal_members(group, libc::SIGCONT);
-                process::signal_members(group, libc::SIGTERM);
+            for group in self.groups_of(&left) {
+                if signalled.insert(group) {
+                    process::signal_members(group, libc::SIGCONT);
+                    process::signal_members(group, libc::SIGTERM);
+                }
             }
             if is_due(kill_at) {
-                let text = format!("killing {}, which outlasted SIGTERM (--grace)", what(&left));
+                let text =
+                    format!("killing {}, which outlasted SIGTERM (--grace)", describe(noun, &left));
                 self.messages.say(Notice::warning(text));
-                left.iter().for_each(|&child| process::signal_group(child, libc::SIGKILL));
+                for &child in &left {
+                    process::signal_group(child, libc::SIGKILL);
+                }
                 break;
             }
-            self.sleep_beside(&left, kill_at)?;
+            self.wait_for_signal(&left, kill_at)?;
             left = self.leftovers(tasks);
         }
         Ok(())
     }
 
-    /// Returns when the leftovers have ended, their time is up, or a signal asks for the end.
-    /// One that sleeps has as long as one that works: it may be about to save a result.
+    /// Waits until the leftovers have ended, their time is up, or a signal asks the step to end. A
+    /// sleeping process gets as long as a busy one, since it may be about to save a result.
     fn let_leftovers_finish(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
-        let time_limit = tasks.policy.time_limit.map(|limit| self.started + limit);
+        let time_limit = self.time_limit(tasks.policy);
         let until = time_limit.into_iter().fold(Instant::now() + tasks.policy.grace, Instant::min);
         let mut explain_at = Some(Instant::now() + EXPLAIN_AFTER);
         loop {
@@ -69,40 +84,48 @@ impl Supervisor<'_> {
             if is_due(explain_at) {
                 explain_at = None;
                 self.messages.say(Notice::note(format!(
-                    "waiting for what the {}s left running ({}), for up to {} s (--grace)",
-                    tasks.policy.noun,
-                    names(&left),
+                    "waiting for {}, for up to {} s (--grace)",
+                    describe(tasks.policy.noun, &left),
                     tasks.policy.grace.as_secs()
                 )));
             }
-            if self.sleep_beside(&left, Some(until))? {
+            if self.wait_for_signal(&left, Some(until))? {
                 return Ok(());
             }
         }
     }
 
-    /// Our children that the tasks or hooks left. None if the launcher was killed: they get no time then.
+    /// Returns the children that the tasks, prologs or epilogs left running. The list is empty if the
+    /// launcher was killed, because then nothing is waited for.
     fn leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Vec<Pid> {
         let mut left = children();
-        if !left.is_empty() {
-            self.reap(tasks);
-            left = children();
+        if left.is_empty() {
+            return left;
         }
-        let sampler = self.meter.as_ref().and_then(GpuMeter::sampler);
-        let is_left = |child: &Pid| {
-            let serves_mpi = self.pmi.as_ref().is_some_and(|pmi| pmi.children.contains(child));
-            let is_ours = self.is_relay(*child) || Some(*child) == sampler || serves_mpi;
-            let is_spared = self.spared.contains(child)
-                || process::is_podman_pause(*child)
-                || is_working_guard(*child);
-            !is_ours && !is_spared
-        };
-        left.retain(|child| is_left(child) && !self.is_orphaned());
+        self.reap(tasks);
+        if self.is_orphaned() {
+            return Vec::new();
+        }
+        left = children();
+        left.retain(|&child| !self.serves_step(child) && !self.is_spared(child));
         left
     }
 
-    /// Passes a signal on, and returns true if it asks for the step's end instead.
-    fn sleep_beside(&mut self, left: &[Pid], until: Option<Instant>) -> Result<bool> {
+    /// Whether the child is one of steprun's own: a relay, the GPU sampler or a PMI process.
+    fn serves_step(&self, child: Pid) -> bool {
+        self.is_relay(child)
+            || self.meter.as_ref().and_then(GpuMeter::sampler) == Some(child)
+            || self.pmi.as_ref().is_some_and(|pmi| pmi.children.contains(&child))
+    }
+
+    /// Whether the child is meant to outlive the tasks.
+    fn is_spared(&self, child: Pid) -> bool {
+        self.spared.contains(&child) || process::is_podman_pause(child) || is_working_guard(child)
+    }
+
+    /// Sleeps until a signal arrives, but at most a second and not past `until`. Returns true if the
+    /// signal asks the step to end. Any other signal is passed on to the processes in `left`.
+    fn wait_for_signal(&mut self, left: &[Pid], until: Option<Instant>) -> Result<bool> {
         let until = until.into_iter().fold(Instant::now() + LOOK_INTERVAL, Instant::min);
         match self.signals.wait(None, Some(until))? {
             None | Some(libc::SIGCHLD) => {}
@@ -111,23 +134,30 @@ impl Supervisor<'_> {
                 return Ok(true);
             }
             Some(signal) => {
-                let groups = self.groups_of(left);
-                groups.into_iter().for_each(|group| process::signal_members(group, signal));
+                for group in self.groups_of(left) {
+                    process::signal_members(group, signal);
+                }
             }
         }
         Ok(false)
     }
 
-    /// A group's id cannot become another's while a child of ours is in it.
+    /// Returns the process groups of these children, except steprun's own groups. They are safe to
+    /// signal: a group's id cannot be reused while an unreaped child is in it.
     fn groups_of(&self, children: &[Pid]) -> BTreeSet<Pid> {
-        let ours = [Some(getpgrp()), getpgid(Some(self.launcher)).ok()];
+        let own_groups = [Some(getpgrp()), getpgid(Some(self.launcher)).ok()];
         let groups = children.iter().filter_map(|&child| getpgid(Some(child)).ok());
-        groups.filter(|&group| !ours.contains(&Some(group))).collect()
+        groups.filter(|&group| !own_groups.contains(&Some(group))).collect()
     }
 }
 
+/// Returns up to eight different program names from these processes and their descendants.
 fn names(children: &[Pid]) -> String {
-    let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).ok();
-    let names: BTreeSet<String> = with_descendants(children.to_vec()).filter_map(name).collect();
-    names.iter().take(8).map(|name| name.trim_end()).collect::<Vec<_>>().join(", ")
+    let mut names = BTreeSet::new();
+    for pid in with_descendants(children.to_vec()) {
+        if let Some(process) = Process::with_id(pid.as_raw() as u32) {
+            names.insert(process.program);
+        }
+    }
+    names.into_iter().take(8).collect::<Vec<_>>().join(", ")
 }

@@ -1,4 +1,5 @@
-//! What we say while tasks run. It never blocks, and never lands in the middle of a labelled line.
+//! steprun's own messages while tasks run. Writing one never blocks, and never splits a task's
+//! labelled line.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,14 +10,16 @@ use steprun_plan::message::Notice;
 
 use crate::render::logger::Logger;
 
-/// What could not be said at once is kept for the step's end.
+/// Writes a step's messages to standard error. A message that cannot be written at once is deferred
+/// until the step ends.
 pub struct Messages {
     logger: Logger,
-    /// What each line starts with.
+    /// The words that begin each message, such as `step 3 (train)`.
     subject: String,
-    /// A pipe to the output relay, if there is one. Closing it tells the relay to finish.
+    /// A pipe to the output relay, if the step has one. Messages then go through the relay, and
+    /// closing the pipe tells the relay to finish.
     pub relay: Option<File>,
-    /// The terminal is raw, and a task's.
+    /// Whether all messages are deferred, because a task is using the terminal in raw mode.
     pub held_back: bool,
     deferred: String,
 }
@@ -39,6 +42,7 @@ impl Messages {
         }
     }
 
+    /// Returns the deferred messages, for the caller to write.
     pub fn take_deferred(&mut self) -> String {
         std::mem::take(&mut self.deferred)
     }
@@ -52,7 +56,8 @@ impl Drop for Messages {
     }
 }
 
-/// For `PIPE_BUF` bytes, if it is a pipe.
+/// Whether a write to standard error would not block. For a pipe, this holds for up to `PIPE_BUF`
+/// bytes.
 pub fn stderr_has_room() -> bool {
     poll(&mut [PollFd::new(io::stderr().as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
 }

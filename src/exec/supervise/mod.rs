@@ -1,4 +1,5 @@
-//! Seeing the tasks to their end: signals, time limits, and nothing left behind.
+//! Supervises running tasks until they end: passes signals on, keeps time limits, and ends whatever
+//! the tasks leave running. The event loop is in `watch`.
 
 mod delivery;
 pub mod descendants;

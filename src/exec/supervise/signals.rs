@@ -1,4 +1,5 @@
-//! Signals as events. No handler is ever installed: they are blocked, and read from a descriptor.
+//! Receives signals as events. No handler is installed: all signals are blocked, and read from a
+//! signalfd.
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::AsFd;
@@ -16,36 +17,44 @@ use steprun_sys::sender::{self, Origin, Sender};
 use super::echo::Echoes;
 use super::messages::Messages;
 
-/// From the launcher to a keeper that may be blocked. Linux never sends it, and it dumps no core.
+/// The signal by which the launcher kills a keeper process that may be blocked, such as in opening
+/// a FIFO. Linux never sends `SIGSTKFLT` itself, and it dumps no core.
 pub const CANCEL: Signal = Signal::SIGSTKFLT;
 
-/// These are about our own reading and writing, so they mean nothing to a task.
-const OURS_ALONE: [i32; 5] =
+/// The signals that are never passed on to tasks, because they concern only steprun's own processes
+/// and their reads and writes.
+const NOT_FOR_TASKS: [i32; 5] =
     [libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTIN, libc::SIGTTOU, CANCEL as i32];
 
+/// This process's signalfd, and what is known from the signals read so far.
 pub struct Signals {
     descriptor: SignalFd,
+    /// The signal mask that steprun was started with.
     pub original_mask: SigSet,
+    /// Whether a `SIGINT` has come from Ctrl-C, and not from `kill`.
     interrupted_from_terminal: Cell<bool>,
-    /// Where the latest request to end came from. A cancellation is never forgotten.
+    /// Where the latest signal that asks the step to end came from. Once this is `stepctl cancel`,
+    /// later signals do not change it.
     end_origin: Cell<Option<Origin>>,
     announcer: RefCell<Option<Announcer>>,
+    /// The filter for duplicate signals, which is set only inside a Slurm step.
     echoes: RefCell<Option<Echoes>>,
 }
 
-/// Says who has cancelled a step.
+/// The means to print, once, who has cancelled the step.
 struct Announcer {
-    /// The process that does so. Its forks get the same signals, and stay silent.
+    /// The process that prints the message. Its forks get the same signals, and stay silent.
     process: Pid,
     messages: Messages,
     is_detached: bool,
 }
 
 impl Signals {
+    /// Blocks all signals, and opens a signalfd for them.
     pub fn block() -> nix::Result<Self> {
         let all = SigSet::all();
         let original_mask = all.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        // If it were left ignored, the kernel would discard the tasks' exit statuses.
+        // If the caller left `SIGCHLD` ignored, the kernel would discard the tasks' exit statuses.
         process::default_action(libc::SIGCHLD);
         let descriptor =
             SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
@@ -59,14 +68,14 @@ impl Signals {
         })
     }
 
-    /// In a task of Slurm: from now on, a signal that comes both from Slurm and by way of the job's
-    /// script is read once.
+    /// From now on, reads a signal only once if it comes both from Slurm and through the job's
+    /// script. Call this in a steprun that `srun` has started.
     pub fn drop_echoes(&self) {
         self.echoes.replace(Some(Echoes::default()));
     }
 
-    /// Whether a signal that has come as a message only repeats one from Slurm. If not, the same
-    /// signal from Slurm will be taken for its echo.
+    /// Whether a signal that the job's script passed on over a socket duplicates one from Slurm. If
+    /// it does not, the same signal from Slurm will count as the duplicate.
     pub fn is_relayed_echo(&self, signal: i32) -> bool {
         self.echoes.borrow_mut().as_mut().is_some_and(|echoes| echoes.is_echo(signal, false))
     }
@@ -74,19 +83,20 @@ impl Signals {
     fn is_echo(&self, received: &siginfo) -> bool {
         let mut echoes = self.echoes.borrow_mut();
         let Some(echoes) = echoes.as_mut() else { return false };
-        // Only a process's signal can be an echo. The kernel's own have positive codes.
+        // Only a signal sent by a process can be a duplicate. The kernel's own have a positive
+        // `si_code`.
         let is_from_parent = received.ssi_pid as i32 == getppid().as_raw();
         let signal = received.ssi_signo as i32;
         received.ssi_code <= 0 && signal != libc::SIGCHLD && echoes.is_echo(signal, is_from_parent)
     }
 
-    /// Has this process say who cancels it, when that happens. For a detached step, any request
-    /// to end is a cancellation.
+    /// Makes this process print who cancels the step, when that happens. For a detached step, any
+    /// signal from outside that asks it to end counts as a cancellation.
     pub fn name_canceller(&self, messages: Messages, is_detached: bool) {
         self.announcer.replace(Some(Announcer { process: getpid(), messages, is_detached }));
     }
 
-    /// Where the request to end came from, if there has been one.
+    /// Returns where the signal that asked the step to end came from, if there has been one.
     pub fn end_origin(&self) -> Option<Origin> {
         self.end_origin.get()
     }
@@ -96,7 +106,8 @@ impl Signals {
         self.end_origin() == Some(Origin::Cancellation)
     }
 
-    /// Sends a signal that we have read on to a child, with its origin if it is a request to end.
+    /// Sends a received signal on to a child. A signal that asks the step to end also carries its
+    /// origin.
     pub fn forward(&self, child: Pid, signal: i32) {
         match self.end_origin() {
             Some(origin) if asks_to_end(signal) => drop(sender::send(child, signal, origin)),
@@ -119,7 +130,8 @@ impl Signals {
         }
     }
 
-    /// Sleeps until a signal comes, `other` is ready or `deadline` passes.
+    /// Sleeps until a signal arrives, `other` is ready or `deadline` passes. Returns the signal,
+    /// unless it is a duplicate or concerns only steprun.
     pub fn wait(
         &self,
         other: Option<PollFd<'_>>,
@@ -128,14 +140,14 @@ impl Signals {
         self.wait_for_any(other.into_iter().collect(), deadline)
     }
 
-    /// As [`Self::wait`], until any of `others` is ready.
+    /// Like [`Self::wait`], but wakes when any of `others` is ready.
     pub fn wait_for_any(
         &self,
         others: Vec<PollFd<'_>>,
         deadline: Option<Instant>,
     ) -> nix::Result<Option<i32>> {
-        let ours = PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN);
-        let mut waits: Vec<_> = [ours].into_iter().chain(others).collect();
+        let signal_arrival = PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN);
+        let mut waits: Vec<_> = [signal_arrival].into_iter().chain(others).collect();
         let left =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
         match ppoll(&mut waits, left, None) {
@@ -153,10 +165,14 @@ impl Signals {
         if asks_to_end(number) {
             self.note_request_to_end(Sender::of(&received));
         }
-        Ok(Some(number).filter(|number| !OURS_ALONE.contains(number)))
+        if NOT_FOR_TASKS.contains(&number) {
+            return Ok(None);
+        }
+        Ok(Some(number))
     }
 
-    /// A signal that has already come and asks the step to end. If none has, all are left unread.
+    /// Returns a pending signal that asks the step to end, without waiting. If there is none, the
+    /// other pending signals are left unread.
     pub fn request_to_end(&self) -> nix::Result<Option<i32>> {
         while process::pending_signals().iter().any(|signal| asks_to_end(signal as i32)) {
             if let Some(signal) = self.wait(None, None)?.filter(|&signal| asks_to_end(signal)) {
@@ -166,7 +182,8 @@ impl Signals {
         Ok(None)
     }
 
-    /// A shell breaks out of a loop on Ctrl-C only if the command itself dies of it.
+    /// After Ctrl-C, kills this process with `SIGINT`. A shell leaves a loop on Ctrl-C only if the
+    /// command itself dies of that signal.
     pub fn die_if_interrupted(&self) {
         if self.interrupted_from_terminal.get() {
             let _ =
@@ -180,12 +197,14 @@ pub fn suspend() {
     let _ = raise(Signal::SIGSTOP);
 }
 
-/// Whether the sender wants the step to end, and the user has not ruled that out, as with `nohup`.
+/// Whether the signal is one that asks a process to end, and was not ignored when steprun started,
+/// as `SIGHUP` is under `nohup`.
 pub fn asks_to_end(signal: i32) -> bool {
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&signal)
         && !process::is_ignored(signal)
 }
 
+/// Returns a name such as `SIGTERM`, or "signal 40" for a signal that has none.
 pub fn name(signal: i32) -> String {
     Signal::try_from(signal)
         .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())

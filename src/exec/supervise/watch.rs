@@ -1,4 +1,5 @@
-//! The supervisor's event loop.
+//! The event loop that supervises a step's tasks. It sleeps until a signal, a PMI request or a
+//! deadline, and never polls.
 
 use std::fs::File;
 use std::io;
@@ -29,75 +30,83 @@ use crate::step::confine::Confined;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Everything that the keeper, the parent process of the tasks, tracks while they run.
 pub struct Supervisor<'a> {
     pub plan: &'a Plan,
+    /// The global rank of this node's first task.
     pub first_rank: usize,
     pub cgroups: &'a Confined,
     pub signals: &'a Signals,
+    /// The steprun process that the user started, which is this process's parent.
     pub launcher: Pid,
+    /// The moment from which `--time` counts.
     pub started: Instant,
     pub messages: Messages,
-    /// The relays, until they are reaped.
+    /// The output relay's process, until it is reaped.
     pub gatherer: Option<Pid>,
+    /// The input relays' processes, until they are reaped.
     pub feeders: Vec<Pid>,
-    /// What the prologs left running, which is kept for the epilogs.
+    /// The processes that the task prologs left running. They are kept until the epilogs have run.
     pub spared: Vec<Pid>,
-    /// `--signal`, until it is sent.
+    /// The signal that `--signal` asks for and the time to send it, until it has been sent.
     pub advance_signal: Option<(i32, Instant)>,
+    /// With `--pty`, the master side of task 0's pseudo-terminal.
     pub pty: Option<File>,
     pub pmi: Option<pmi::Server>,
-    /// With this we wake each second to sample, and without it never.
+    /// The sampler of the GPUs' use. With a meter the loop wakes every second, and without one it
+    /// wakes only for events.
     pub meter: Option<GpuMeter>,
     pub judge_gpus: Option<GpuJudge<'a>>,
-    /// Kept up to date only in a manager's job.
+    /// The record of the step's usage so far, in case steprun is killed before it writes the final
+    /// one.
     pub interim: Option<Interim<'a>>,
-    /// The best figures that can be had without a cgroup.
+    /// The highest resident memory seen for the tasks' processes. The report uses it if the step
+    /// has no memory cgroup.
     pub peak_resident: Bytes,
+    /// The CPU time of the reaped processes, except the relays. The report uses it if no cgroup
+    /// counts CPU time.
     pub cpu_time: Duration,
     /// The signal by which the step was asked to end.
     pub asked_to_end: Option<i32>,
-    /// Processes that the tasks or hooks left running had to be ended.
+    /// Whether processes that the tasks, prologs or epilogs left running had to be signalled.
     pub killed_leftovers: bool,
-    /// When we stop waiting for someone to read what is left to deliver.
+    /// When to stop waiting for a reader to take the step's last output.
     pub give_up_at: Option<Instant>,
 }
 
-/// Returns what to tell the user about each snapshot that the meter takes.
+/// A function that is given each of the meter's snapshots of the GPUs, and returns the warnings to
+/// print.
 pub type GpuJudge<'a> = Box<dyn FnMut(&[Activity]) -> Vec<Notice> + 'a>;
 
 impl Supervisor<'_> {
-    /// Returns when every released process has ended.
+    /// Supervises the released processes until all of them have ended.
     pub fn watch(&mut self, released: &Released, policy: EndPolicy) -> Result<Outcome> {
         let mut tasks = RunningTasks::new(released, policy);
-        let mut sample_at = self.meter.as_ref().map(|_| Instant::now());
-        while tasks.goes_on() {
-            let time_limit = policy.time_limit.map(|limit| self.started + limit);
-            let to_end =
-                [time_limit, tasks.wait_until].map(|at| at.filter(|_| tasks.cause.is_none()));
+        let mut sample_at = if self.meter.is_some() { Some(Instant::now()) } else { None };
+        while tasks.is_any_left() {
             let signal_at = self.advance_signal.map(|(_, at)| at);
             let record_at = self.interim.as_ref().map(|interim| interim.due);
-            let others = [tasks.kill_at, sample_at, signal_at, record_at];
-            let next = to_end.into_iter().chain(others).flatten().min();
+            let deadlines = [self.next_ending_deadline(&tasks), sample_at, signal_at, record_at];
             let pmi = self.pmi.as_ref().map(|pmi| PollFd::new(pmi.as_fd(), PollFlags::POLLIN));
-            match self.signals.wait(pmi, next)? {
+            match self.signals.wait(pmi, deadlines.into_iter().flatten().min())? {
                 Some(libc::SIGCHLD) => self.reap(&mut tasks),
                 Some(signal) => self.pass_on(signal, &tasks),
                 None => {}
             }
-            if let Some(Err(abort)) = self.pmi.as_mut().map(pmi::Server::serve) {
+            if let Some(server) = &mut self.pmi
+                && let Err(abort) = server.serve()
+            {
                 self.abort(&mut tasks, &abort);
             }
-            if let Some((signal, _)) = self.advance_signal.take_if(|_| is_due(signal_at)) {
+            if let Some((signal, at)) = self.advance_signal
+                && is_due(Some(at))
+            {
+                self.advance_signal = None;
                 tasks.signal(signal);
             }
-            self.keep_deadlines(&mut tasks, to_end);
-            if let Some(meter) = self.meter.as_mut().filter(|_| is_due(sample_at)) {
-                let snapshot = meter.sample();
-                for warning in self.judge_gpus.iter_mut().flat_map(|judge| judge(&snapshot)) {
-                    self.messages.say(warning);
-                }
-                self.peak_resident =
-                    self.peak_resident.max(descendants::resident_memory(meter.sampler()));
+            self.keep_deadlines(&mut tasks);
+            if is_due(sample_at) {
+                self.sample_usage();
                 sample_at = Some(Instant::now() + SAMPLE_INTERVAL);
                 self.end_if_past_its_part(&mut tasks);
             }
@@ -112,33 +121,63 @@ impl Supervisor<'_> {
         Ok(tasks.outcome())
     }
 
-    /// No kernel limits a part of a GPU, and the steps beside it would fail for the memory that it took.
+    /// Samples the GPUs and the tasks' resident memory, and prints any warning about the GPUs.
+    fn sample_usage(&mut self) {
+        let Some(meter) = &mut self.meter else { return };
+        let snapshot = meter.sample();
+        if let Some(judge) = &mut self.judge_gpus {
+            for warning in judge(&snapshot) {
+                self.messages.say(warning);
+            }
+        }
+        self.peak_resident = self.peak_resident.max(descendants::resident_memory(meter.sampler()));
+    }
+
+    /// Ends the step if it uses more memory on a GPU than the part that it holds. The kernel cannot
+    /// enforce that limit, and the other steps on the GPU would run out of memory.
     fn end_if_past_its_part(&mut self, tasks: &mut RunningTasks<'_>) {
+        if tasks.cause.is_some() {
+            return;
+        }
         let readings = self.meter.as_ref().map(GpuMeter::readings).unwrap_or_default();
-        let overrun = self.plan.gpus.iter().zip(readings).find_map(|(gpu, reading)| {
-            let (&part, used) = (self.plan.hold.parts.get(gpu)?, reading.peak_memory?);
-            (used > part).then_some((gpu, part.rounded(), used.rounded()))
-        });
-        if let Some((gpu, part, used)) = overrun.filter(|_| tasks.cause.is_none()) {
-            self.messages.say(Notice::warning(format!(
-                "ending the step: it uses {used} on GPU {gpu}, and its part is {part}; ask for more with --gpu-memory"
-            )));
-            tasks.end(Cause::Aborted(exit::for_signal(libc::SIGKILL)));
+        for (gpu, reading) in self.plan.gpus.iter().zip(readings) {
+            if let Some(&part) = self.plan.hold.parts.get(gpu)
+                && let Some(used) = reading.peak_memory
+                && used > part
+            {
+                self.messages.say(Notice::warning(format!(
+                    "ending the step: it uses {} on GPU {gpu}, and its part is {}; ask for more with --gpu-memory",
+                    used.rounded(),
+                    part.rounded()
+                )));
+                tasks.end(Cause::Aborted(exit::for_signal(libc::SIGKILL)));
+                return;
+            }
         }
     }
 
-    fn keep_deadlines(
-        &mut self,
-        tasks: &mut RunningTasks<'_>,
-        [time_limit, wait_until]: [Option<Instant>; 2],
-    ) {
-        if !tasks.goes_on() {
+    /// Returns when the step's `--time` runs out.
+    pub(super) fn time_limit(&self, policy: EndPolicy) -> Option<Instant> {
+        policy.time_limit.map(|limit| self.started + limit)
+    }
+
+    /// Returns the next time at which the tasks are due to get `SIGTERM` or `SIGKILL`.
+    fn next_ending_deadline(&self, tasks: &RunningTasks<'_>) -> Option<Instant> {
+        if tasks.cause.is_some() {
+            return tasks.kill_at;
+        }
+        [self.time_limit(tasks.policy), tasks.wait_until].into_iter().flatten().min()
+    }
+
+    /// Signals the tasks, with a warning, if `--time`, `--wait` or `--grace` has run out.
+    fn keep_deadlines(&mut self, tasks: &mut RunningTasks<'_>) {
+        if !tasks.is_any_left() {
             return;
         }
-        let warning = if is_due(time_limit) && tasks.cause.is_none() {
+        let warning = if is_due(self.time_limit(tasks.policy)) && tasks.cause.is_none() {
             tasks.end(Cause::OutOfTime);
             format!("out of time (--time): ending {}", tasks.still_running())
-        } else if is_due(wait_until) && tasks.cause.is_none() {
+        } else if is_due(tasks.wait_until) && tasks.cause.is_none() {
             tasks.end(Cause::TaskEnded);
             format!(
                 "the wait after the first task's end is over (--wait): ending {}",
@@ -153,6 +192,7 @@ impl Supervisor<'_> {
         self.messages.say(Notice::warning(warning));
     }
 
+    /// Passes a signal on to the tasks. With `--pty`, `SIGWINCH` resizes task 0's terminal instead.
     fn pass_on(&mut self, signal: i32, tasks: &RunningTasks<'_>) {
         match &self.pty {
             Some(pty) if signal == libc::SIGWINCH => drop(copy_window_size(io::stdin(), pty)),
@@ -165,22 +205,27 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Reaps every child that has ended, and acts on each end.
     pub(super) fn reap(&mut self, tasks: &mut RunningTasks<'_>) {
-        // We are told of the launcher's death by the same signal.
+        // The launcher's death also arrives as `SIGCHLD`, which is this process's parent-death
+        // signal.
         if self.is_orphaned() {
             tasks.kill();
             tasks.cause = Some(Cause::LauncherKilled);
         }
         while let Ok(Some(reaped)) = process::reap_any() {
-            self.pmi.iter_mut().for_each(|pmi| pmi.children.retain(|&it| it != reaped.pid));
+            if let Some(server) = &mut self.pmi {
+                server.children.retain(|&child| child != reaped.pid);
+            }
             if !self.is_relay(reaped.pid) {
                 self.cpu_time += reaped.cpu_time;
             }
             if let Some(rank) = tasks.running.remove(&reaped.pid) {
                 self.note_end(tasks, rank, &reaped);
                 self.tell_pmi(tasks, rank);
-            } else if self.is_failed_relay(&reaped) {
-                // With -K, a task that met the relay's closed pipe may have come first.
+            } else if self.note_relay_end(&reaped) {
+                // With `-K`, a task that died of the relay's closed pipe may have been reaped
+                // first. The relay's failure is the real cause.
                 tasks.end(Cause::OutputFailed);
                 if tasks.cause == Some(Cause::TaskEnded) {
                     tasks.cause = Some(Cause::OutputFailed);
@@ -189,9 +234,11 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Tells the PMI server that a task has ended, and ends the step if other tasks would wait for it.
     fn tell_pmi(&mut self, tasks: &mut RunningTasks<'_>, rank: usize) {
-        let ended = self.pmi.as_mut().zip(tasks.ends[rank]);
-        if let Some(Err(abort)) = ended.map(|(server, task)| server.task_ended(rank, task.status()))
+        if let Some(server) = &mut self.pmi
+            && let Some(task) = tasks.ends[rank]
+            && let Err(abort) = server.task_ended(rank, task.status())
         {
             self.abort(tasks, &abort);
         }
@@ -208,11 +255,14 @@ impl Supervisor<'_> {
         self.gatherer == Some(child) || self.feeders.contains(&child)
     }
 
-    pub(super) fn is_failed_relay(&mut self, reaped: &Reaped) -> bool {
+    /// Forgets the reaped child if it was a relay. Returns true if it was a relay and has failed.
+    pub(super) fn note_relay_end(&mut self, reaped: &Reaped) -> bool {
         let was_relay = self.is_relay(reaped.pid);
-        self.gatherer.take_if(|gatherer| *gatherer == reaped.pid);
+        if self.gatherer == Some(reaped.pid) {
+            self.gatherer = None;
+        }
         self.feeders.retain(|&feeder| feeder != reaped.pid);
-        if let (true, End::Killed(signal)) = (was_relay, reaped.end) {
+        if was_relay && let End::Killed(signal) = reaped.end {
             self.messages.relay = None;
             let killer = signals::name(signal);
             self.messages.say(Notice::warning(format!(
@@ -222,18 +272,23 @@ impl Supervisor<'_> {
         was_relay && reaped.end != End::Exited(0)
     }
 
+    /// Records how a task ended, starts `--wait`, and after a failure applies `-K`.
     fn note_end(&mut self, tasks: &mut RunningTasks<'_>, rank: usize, reaped: &Reaped) {
-        let mut task =
-            TaskEnd { end: reaped.end, by_us: tasks.cause.is_some(), out_of_memory: false };
-        // A shell passes the killing of its child on as a status.
+        let mut task = TaskEnd {
+            end: reaped.end,
+            ended_by_steprun: tasks.cause.is_some(),
+            out_of_memory: false,
+        };
+        // Go by the status 137 and not by the signal, because a wrapper shell exits with 137 when
+        // the OOM killer takes its child.
         task.out_of_memory = task.status() == exit::for_signal(libc::SIGKILL)
-            && !task.by_us
+            && !task.ended_by_steprun
             && self.cgroups.counters().oom_kills > Some(0);
         tasks.ends[rank] = Some(task);
         tasks.summed_peaks += reaped.peak_resident_bytes;
         tasks.wait_until =
             tasks.wait_until.or(tasks.policy.wait_after_first.map(|wait| Instant::now() + wait));
-        if task.status() == 0 || task.by_us {
+        if task.status() == 0 || task.ended_by_steprun {
             return;
         }
         if tasks.released.failure().is_some() {
@@ -243,11 +298,13 @@ impl Supervisor<'_> {
             tasks.end(Cause::TaskEnded);
         }
         let expected = self.asked_to_end.is_some() || task.end == End::Killed(libc::SIGPIPE);
-        if !expected && !std::mem::replace(&mut tasks.named_a_failure, true) {
+        if !expected && !tasks.has_named_failure {
+            tasks.has_named_failure = true;
             self.name_failure(tasks, rank, task);
         }
     }
 
+    /// Prints which task failed, on which GPUs and how.
     fn name_failure(&mut self, tasks: &RunningTasks<'_>, rank: usize, task: TaskEnd) {
         let gpus = match ranges(self.plan.tasks[rank].gpus.iter().map(|gpu| gpu.0)) {
             none if none.is_empty() => none,
@@ -270,6 +327,7 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Whether the launcher, this process's parent, has died.
     pub fn is_orphaned(&self) -> bool {
         getppid() != self.launcher
     }
