@@ -153,7 +153,7 @@ fn split_words<'a>(
         }
     }
     if let Some(open) = quote {
-        return Err(format!("a {open} is never has_line_for_rest"));
+        return Err(format!("a {open} is never closed"));
     }
     if in_word {
         pieces.push(Piece::EndOfWord);
