@@ -1,15 +1,14 @@
-//! `stepctl check`.
+//! Tests of what `stepctl check` says about the config, the ledger and confinement.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
-
-use crate::job::{Job, as_nobody, confined_site};
-use crate::support::{Run, Site};
+use support::cgroups::{Job, as_nobody, confined_site};
+use support::{Run, Site};
 
 #[test]
-fn it_names_the_config_its_locks_and_what_is_turned_off() {
+fn check_names_the_config_its_locks_and_what_is_turned_off() {
     let site = Site::new().set("locked", "['gres.inherit']");
     let file = site.path("config.toml");
     let found = site.stepctl("check --json").run().json();
@@ -43,43 +42,40 @@ fn a_ledger_that_only_we_can_write_is_single_user() {
     assert!(text.contains("single-user") && text.contains("1777"), "{text}");
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root"]
-    fn root_is_told_where_steps_are_confined_and_nothing_is_made() {
-        let (job, site) = (Job::new(), confined_site(2));
-        fs::create_dir(site.path("state")).unwrap();
-        fs::set_permissions(site.path("state"), Permissions::from_mode(0o1777)).unwrap();
-        let found = job.batch(&site, "stepctl check --json").run().json();
-        for (part, controller) in [("cpus", "cpuset"), ("devices", "devices")] {
-            let (version, parent) =
-                job.find(controller).map_or_else(|| (2, job.v2()), |v1| (1, v1));
-            let expected = json!({"state": "enforced", "by": "steprun", "cgroup_version": version, "parent": parent});
-            assert_eq!(found["confinement"][part], expected);
-        }
-        assert_eq!(found["ledger"]["shared"], true);
-        job.assert_as_found();
+#[test]
+#[ignore = "needs root"]
+fn root_is_told_where_steps_are_confined_and_nothing_is_made() {
+    let job = Job::new();
+    let site = confined_site(2);
+    fs::create_dir(site.path("state")).unwrap();
+    fs::set_permissions(site.path("state"), Permissions::from_mode(0o1777)).unwrap();
+    let found = job.batch(&site, "stepctl check --json").run().json();
+    for (part, controller) in [("cpus", "cpuset"), ("devices", "devices")] {
+        let (version, parent) = job.find(controller).map_or_else(|| (2, job.v2()), |v1| (1, v1));
+        let expected = json!({"state": "enforced", "by": "steprun", "cgroup_version": version, "parent": parent});
+        assert_eq!(found["confinement"][part], expected);
     }
+    assert_eq!(found["ledger"]["shared"], true);
+    job.assert_as_found();
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn a_user_is_told_what_is_advisory_and_how_to_get_it() {
-        let (job, site) = (Job::new(), confined_site(2));
-        site.install_programs();
-        let check = format!("{} bin/stepctl check", as_nobody());
-        let text = job.batch(&site, &check).run().exits(1).stdout;
-        assert!(text.contains("sets confine.devices, which cannot be enforced"), "{text}");
-        assert!(text.contains("devices  advisory     only root may filter devices"), "{text}");
-        assert!(text.contains("to enforce it, start steprun-helper"), "{text}");
+#[test]
+#[ignore = "needs root"]
+fn a_user_is_told_what_is_advisory_and_how_to_get_it() {
+    let job = Job::new();
+    let site = confined_site(2);
+    site.install_programs();
+    let check = format!("{} bin/stepctl check", as_nobody());
+    let text = job.batch(&site, &check).run().exits(1).stdout;
+    assert!(text.contains("sets confine.devices, which cannot be enforced"), "{text}");
+    assert!(text.contains("devices  advisory     only root may filter devices"), "{text}");
+    assert!(text.contains("to enforce it, start steprun-helper"), "{text}");
 
-        let lines = site.read("config.toml");
-        let by_default = Vec::from_iter(lines.lines().filter(|line| !line.starts_with("confine.")));
-        site.write("config.toml", format!("confine.helper = false\n{}", by_default.join("\n")));
-        assert!(job.batch(&site, &check).run().succeeds().stdout.contains("devices  advisory"));
+    let lines = site.read("config.toml");
+    let by_default = Vec::from_iter(lines.lines().filter(|line| !line.starts_with("confine.")));
+    site.write("config.toml", format!("confine.helper = false\n{}", by_default.join("\n")));
+    assert!(job.batch(&site, &check).run().succeeds().stdout.contains("devices  advisory"));
 
-        let site = site.set("confine.required", "true");
-        assert!(job.batch(&site, &check).run().exits(1).stdout.contains("REFUSED"));
-    }
+    let site = site.set("confine.required", "true");
+    assert!(job.batch(&site, &check).run().exits(1).stdout.contains("REFUSED"));
 }

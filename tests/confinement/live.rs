@@ -1,9 +1,9 @@
-//! `stepctl check --live`.
+//! Tests of `stepctl check --live`, which launches real steps and has their tasks try to break out.
 
 use std::fs;
 
-use crate::job::{Job, confined_site};
-use crate::support::{Outcome, Run, Site, StandInDriver, isolated};
+use support::cgroups::{Job, confined_site};
+use support::{Outcome, Run, Site, StandInDriver, isolated};
 
 #[track_caller]
 fn assert_shows(outcome: &Outcome, lines: &[&str]) {
@@ -38,12 +38,16 @@ fn cuda_is_asked_which_gpu_each_task_sees() {
     });
 }
 
+/// Whether `stepctl check --live` tries a step whose tasks get the GPUs in reverse order.
+fn maps_backwards(site: &Site) -> bool {
+    site.stepctl("check --live").run().succeeds().stdout.contains("backwards")
+}
+
 #[test]
 fn intel_gpus_are_mapped_backwards_only_where_the_runtime_can_show_that() {
-    let intel = |site: Site, file| site.with_gpu(&format!("file = '{file}'\nvendor = 'intel'"));
-    let site = ["/dev/zero", "/dev/full"].into_iter().fold(Site::new(), intel);
-    let maps_backwards =
-        |site: &Site| site.stepctl("check --live").run().succeeds().stdout.contains("backwards");
+    let site = Site::new()
+        .with_gpu("file = '/dev/zero'\nvendor = 'intel'")
+        .with_gpu("file = '/dev/full'\nvendor = 'intel'");
     assert!(maps_backwards(&site));
     assert!(!maps_backwards(&site.set("gres.visible", "'step'")));
 }
@@ -81,28 +85,26 @@ fn a_step_that_does_not_run_fails_the_check_with_its_message() {
     );
 }
 
-mod root {
-    use super::*;
+#[test]
+#[ignore = "needs root"]
+fn each_gpus_confinement_is_proved() {
+    let job = Job::new();
+    let site = confined_site(3).set("confine.devices", "'task'");
+    let outcome = job.batch(&site, "stepctl check --live").run().succeeds();
+    let mapped = ["task 0: opens GPU 2", "task 0: is denied GPUs 0-1"];
+    assert_shows(&outcome, &["cannot leave CPU", "is denied GPUs 0-2", "is denied GPUs 0,2"]);
+    assert_shows(&outcome, &mapped);
+    job.assert_as_found();
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn each_gpus_confinement_is_proved() {
-        let (job, site) = (Job::new(), confined_site(3).set("confine.devices", "'task'"));
-        let outcome = job.batch(&site, "stepctl check --live").run().succeeds();
-        let mapped = ["task 0: opens GPU 2", "task 0: is denied GPUs 0-1"];
-        assert_shows(&outcome, &["cannot leave CPU", "is denied GPUs 0-2", "is denied GPUs 0,2"]);
-        assert_shows(&outcome, &mapped);
-        job.assert_as_found();
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn a_launcher_that_does_not_confine_is_caught() {
-        let (job, site) = (Job::new(), confined_site(2));
-        let programs = site.install_programs();
-        fs::rename(programs.join("steprun"), programs.join("real")).unwrap();
-        site.write("wrapper", "#!/bin/sh\nexec bin/real --confine-devices=none \"$@\"\n");
-        let script = "install wrapper bin/steprun && bin/stepctl check --live";
-        assert_shows(&job.batch(&site, script).run().exits(1), &["FAILED     can open GPU 1 too"]);
-    }
+#[test]
+#[ignore = "needs root"]
+fn a_launcher_that_does_not_confine_is_caught() {
+    let job = Job::new();
+    let site = confined_site(2);
+    let programs = site.install_programs();
+    fs::rename(programs.join("steprun"), programs.join("real")).unwrap();
+    site.write("wrapper", "#!/bin/sh\nexec bin/real --confine-devices=none \"$@\"\n");
+    let script = "install wrapper bin/steprun && bin/stepctl check --live";
+    assert_shows(&job.batch(&site, script).run().exits(1), &["FAILED     can open GPU 1 too"]);
 }

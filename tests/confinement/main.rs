@@ -1,6 +1,5 @@
-//! The real programs under real cgroups. The tasks try to break out.
-
-extern crate support;
+//! Tests of the cgroups that steprun makes by itself. The steps run in real cgroups, and their tasks
+//! try to break out.
 
 mod cases;
 mod check;
@@ -12,5 +11,3 @@ mod memory;
 mod old_kernels;
 mod parents;
 mod users;
-
-use support::{cgroups as job, running};

@@ -1,21 +1,23 @@
-//! The helper's own command line.
+//! Tests of the command line of `steprun-helper`.
 
-use crate::support::{Run, Site, programs};
+use support::{Outcome, Run, Site, programs};
+
+fn run_helper(site: &Site, flags: &str) -> Outcome {
+    site.command(programs().join("steprun-helper")).args(flags.split(' ')).run()
+}
 
 #[test]
 fn a_flags_value_may_follow_a_space_or_an_equals_sign() {
     let site = Site::confined();
-    let run =
-        |flags: &str| site.command(programs().join("steprun-helper")).args(flags.split(' ')).run();
     for flags in
         ["--device /dev/zero --listen a=b --help", "--device=/dev/zero --listen=a=b --help"]
     {
-        assert!(run(flags).succeeds().stdout.starts_with("usage:"));
+        assert!(run_helper(&site, flags).succeeds().stdout.starts_with("usage:"));
     }
     for flags in ["--device /a=b", "--device=/a=b"] {
-        run(flags).exits(125).says(&[r#""/a=b" is not a character device"#]);
+        run_helper(&site, flags).exits(125).says(&[r#""/a=b" is not a character device"#]);
     }
     for flags in ["--device", "--listen=", "--devices=/dev/zero"] {
-        run(flags).exits(125).says(&["cannot read", "usage:"]);
+        run_helper(&site, flags).exits(125).says(&["cannot read", "usage:"]);
     }
 }

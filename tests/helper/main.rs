@@ -1,22 +1,22 @@
-//! `steprun-helper`: users' steps that try to break out, and clients that are not steprun.
-
-extern crate support;
+//! Tests of `steprun-helper`, with users' steps that try to break out of their cgroups, and with
+//! clients that send requests which steprun never would.
 
 mod beside;
 mod client;
 mod failures;
 mod flags;
-mod guest_systemd;
 mod other_users;
 mod requests;
 mod steps;
+mod systemd;
 
 use std::process::Command;
 
-use job::{Job, as_nobody, confined_site};
-use support::{Run, Site, cgroups as job, running};
+use support::cgroups::{Job, as_nobody, confined_site};
+use support::{Run, Site};
 
-/// Two GPUs, a ledger that all share, and the programs where any user can run them.
+/// Returns a site with two stand-in GPUs, a state directory that all users share, and a copy of the
+/// programs that any user can run.
 fn site() -> Site {
     let site = confined_site(2).with_helper_socket();
     site.install_programs();
@@ -24,12 +24,13 @@ fn site() -> Site {
     site
 }
 
-/// An ordinary user's `line`, in a job's script.
+/// Returns a command that runs `line` as an ordinary user, from a script in the cgroups of `job`.
 fn as_user(job: &Job, site: &Site, line: &str) -> Command {
     job.batch(site, &format!("{} bin/{line}", as_nobody()))
 }
 
-/// Tries to join each cgroup above the task's own, and prints `stayed` if none lets it.
+/// A shell script that tries to move itself to each cgroup above its own. It prints `stayed` if every
+/// attempt has failed.
 const LEAVE: &str = r#"before=$(cat /proc/self/cgroup)
     for path in $(cut -d: -f3 /proc/self/cgroup | sort -u); do
         while [ -n "$path" ]; do

@@ -1,11 +1,12 @@
-//! The installed package, on a machine that has booted with systemd and runs Slurm.
+//! Tests of the helper as the package installs it, on a machine that has booted with systemd and runs Slurm.
 
 use std::process::Command;
 use std::sync::Once;
 
+use support::cgroups::site_with;
+use support::{Outcome, Run, Site, eventually, project};
+
 use crate::LEAVE;
-use crate::job::site_with;
-use crate::support::{Outcome, Run, Site, eventually, project};
 
 const STEP: &str = "steprun -c2 --gres=gpu:1 --mem=50M sh task >out 2>&1";
 
@@ -13,12 +14,13 @@ fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin").run().succeeds()
 }
 
-/// A directory in which `task` waits for `go`, and then tries all that it must not be able to do.
+/// Installs the package, and returns a site with a script `task`. The script waits for the file `go`,
+/// and then tries to open another GPU, widen its CPUs, leave its cgroups and exceed its memory.
 fn site() -> Site {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
-        let (package, unit) =
-            (project("target/debug-package"), "/etc/systemd/system/steprun-helper.service.d");
+        let package = project("target/debug-package");
+        let unit = "/etc/systemd/system/steprun-helper.service.d";
         shell(&format!(
             "mkdir {unit}
              printf '[Service]\\nExecStart=\\nExecStart=steprun-helper' >{unit}/gpus.conf
@@ -34,13 +36,14 @@ fn site() -> Site {
     site
 }
 
-/// `start` is run by root, and must have alice run `STEP` in the site.
+/// Checks that a step stays confined while systemd reloads and the helper restarts. `start` is a shell
+/// command for root, and must have the user alice run `STEP` in the site's directory.
 fn is_confined_through_a_reload_and_a_restart(site: &Site, start: &str) {
     std::thread::scope(|scope| {
         let starter = scope.spawn(|| shell(&format!("cd {:?}; {start} || :", site.path(""))));
         eventually("the task starts", || site.path("ready").exists() || starter.is_finished());
         shell("systemctl daemon-reload; systemctl restart steprun-helper");
-        // This too has systemd set up a unit's cgroup again.
+        // Setting a property is another way to make systemd set up a unit's cgroup again.
         shell("systemctl set-property --runtime step.service CPUWeight=100 || :");
         site.write("go", "");
         let started = starter.join().unwrap();
