@@ -4,14 +4,14 @@
 //! Making and changing cgroups is the work of the `steprun-cgroup` crate, which root also runs.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cgroups_rs::fs::cgroup::get_cgroups_relative_paths;
 use cgroups_rs::fs::cpu::CpuController;
 use cgroups_rs::fs::memory::MemController;
-use cgroups_rs::fs::{MaxValue, flat_keyed_to_hashmap};
+use cgroups_rs::fs::{MaxValue, flat_keyed_to_hashmap, parse_max_value};
 use steprun_plan::units::Bytes;
 
 use crate::job::Fact;
@@ -58,22 +58,19 @@ impl Cgroups {
     /// Returns the tightest memory limit on these cgroups or on any cgroup above them.
     pub fn memory_limit(&self) -> Option<Fact<Bytes>> {
         let mut limits = Vec::new();
-        for cgroup in self.with_ancestors(V2) {
-            let settings = memory_controller(&cgroup, true).get_mem();
-            if let Some(MaxValue::Value(bytes)) = settings.ok().and_then(|settings| settings.max) {
-                limits.push((bytes, cgroup.join("memory.max")));
+        for (controller, name) in [(V2, "memory.max"), ("memory", "memory.limit_in_bytes")] {
+            for cgroup in self.with_ancestors(controller) {
+                // Only the limit's own file is read. `MemController` would read a dozen files for
+                // the same figure, and a launch in a container would pay for that.
+                let file = cgroup.join(name);
+                if let Ok(text) = fs::read_to_string(&file)
+                    && let Ok(MaxValue::Value(bytes @ 0..NO_LIMIT)) = parse_max_value(&text)
+                {
+                    limits.push(Fact::new(Bytes(bytes as u64), file.to_string_lossy()));
+                }
             }
         }
-        // Cgroup v1 reports the ancestors' tightest limit itself, so one cgroup is enough to read.
-        if let Some(cgroup) = self.with_ancestors("memory").into_iter().find(|path| path.is_dir()) {
-            let memory = memory_controller(&cgroup, false).memory_stat();
-            limits.push((memory.limit_in_bytes, cgroup.join("memory.limit_in_bytes")));
-            limits.push((memory.stat.hierarchical_memory_limit, cgroup.join("memory.stat")));
-        }
-        // `cgroups-rs` gives 0 for a file that is missing.
-        limits.retain(|(bytes, _)| (1..NO_LIMIT).contains(bytes));
-        let (bytes, file) = limits.into_iter().min_by_key(|(bytes, _)| *bytes)?;
-        Some(Fact::new(Bytes(bytes as u64), file.to_string_lossy()))
+        limits.into_iter().min_by_key(|limit| limit.value)
     }
 
     /// Returns the tightest CPU quota on these cgroups or above them, rounded up to whole CPUs.
@@ -96,10 +93,6 @@ impl Cgroups {
         let levels = Path::new(path.trim_start_matches('/')).ancestors();
         levels.map(|level| hierarchy.join(level)).collect()
     }
-}
-
-fn memory_controller(cgroup: &Path, is_v2: bool) -> MemController {
-    MemController::new(cgroup.into(), cgroup.into(), is_v2)
 }
 
 /// Returns how many CPUs' worth of time one cgroup may use, or `None` if it has no quota.
@@ -150,7 +143,7 @@ impl Counters {
             MemoryLimitOn::SameCgroup => cgroup,
             MemoryLimitOn::Parent => cgroup.parent().unwrap_or(cgroup),
         };
-        let controller = memory_controller(limited, is_v2);
+        let controller = MemController::new(limited.into(), limited.into(), is_v2);
         let memory = controller.memory_stat();
         // `cgroups-rs` gives 0 for the peak on a kernel that does not record peaks.
         if memory.max_usage_in_bytes > 0 {

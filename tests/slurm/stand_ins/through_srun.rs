@@ -209,3 +209,47 @@ fn under_another_manager_the_refusal_gives_the_line_to_use() {
     under(&job, site.steprun("-n2 true")).run().is_refused(&["2 nodes", "-N1", "ppr:1:node"]);
     under(&job, site.script("-N1", RANKS)).run().prints(&["0/1 0"]);
 }
+
+/// Returns how a step on all the job's nodes asks `srun` for GPUs, and whether it ran `scontrol`.
+/// `record` is what a stand-in for `scontrol` prints.
+fn gpu_request(site: &Site, job: &str, record: &str) -> (String, bool) {
+    site.write("script", format!("#!/bin/sh\ntouch asked\necho '{record}'\n"));
+    site.shell("rm -f asked; install script tools/scontrol").run().succeeds();
+    let mut step = in_job(site, &format!("SLURM_JOB_GPUS=0,1 {job}"), "-O true");
+    let called = step.env("SLURM_CONF", site.path("slurm.conf")).run().succeeds().stdout;
+    let environment = site.read("environment");
+    let mut words = called.lines().chain(environment.lines());
+    let request = words.find(|word| word.starts_with("--gres") || word.contains("PER_SOCKET=1"));
+    (request.unwrap_or_default().into(), site.path("asked").exists())
+}
+
+#[test]
+fn slurm_is_asked_for_the_jobs_gpus_only_if_its_variables_leave_a_doubt() {
+    const EVERY_GPU: &str = "SLURM_GPUS_PER_SOCKET=1";
+    let even = "Nodes=n[1-3] GRES=gpu:2(IDX:0-1)";
+    let uneven =
+        "Nodes=n1 GRES=gpu:2(IDX:0-1)\nNodes=n2 GRES=gpu:3(IDX:0-2)\nNodes=n3 GRES=gpu:1(IDX:0)";
+    let site = site().with_gpus(3);
+    site.write("slurm.conf", "GresTypes=gpu");
+    for (job, record, request, is_asked) in [
+        ("", "", "", false),
+        ("SLURM_GPUS=4", "", "--gres=gpu:2", false),
+        ("SLURM_GPUS=3", "", EVERY_GPU, false),
+        ("SLURM_JOB_NUM_NODES=3 SLURM_GPUS=6", even, "--gres=gpu:2", true),
+        ("SLURM_JOB_NUM_NODES=3 SLURM_GPUS=6", uneven, EVERY_GPU, true),
+        ("SLURM_JOB_NUM_NODES=3 SLURM_GPUS=6", "", EVERY_GPU, true),
+    ] {
+        assert_eq!(gpu_request(&site, job, record), (request.into(), is_asked), "{job} {record}");
+    }
+}
+
+#[test]
+fn a_step_that_counts_its_gpus_keeps_the_jobs_other_devices() {
+    let site = site().with_gpus(3);
+    let record = "Nodes=n[1-2] GRES=gpu:2(IDX:0-1),nic:1(IDX:0),disk(CNT:5)";
+    site.write("slurm.conf", "GresTypes=gpu,nic,disk");
+    site.write("gres.conf", "Name=disk Count=9");
+    assert_eq!(gpu_request(&site, "SLURM_GPUS=4", record), ("--gres=gpu:2".into(), false));
+    site.write("gres.conf", "Name=nic File=/dev/infiniband/uverbs0");
+    assert_eq!(gpu_request(&site, "SLURM_GPUS=4", record), ("--gres=gpu:2,nic:1".into(), true));
+}
