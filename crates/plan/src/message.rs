@@ -1,26 +1,29 @@
-//! Refusals and notices, and the phrases that they share.
+//! Refusals, which say why a step did not start, notices about steps that do start, and helpers for
+//! wording both.
 
 use std::fmt;
 
-/// How many details a refusal prints.
+/// The most detail lines that a refusal prints. The rest are only counted.
 const MAX_DETAILS: usize = 32;
 
-/// Why nothing was started. It prints as a line for its cause, each detail and its remedy.
+/// Why a step was not started. It is displayed as a line for the cause, a line for each detail, and
+/// a line for the remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
-    /// What a program can go by.
+    /// The category of the refusal, which programs can test without parsing the text.
     pub kind: RefusalKind,
-    /// One line.
+    /// What is wrong, in one line.
     pub cause: String,
-    /// Each fault that was found.
+    /// A line for each separate fault, or for each fact that explains the cause.
     pub details: Vec<String>,
-    /// What to do about it.
+    /// What the user can do to get the step started.
     pub remedy: Option<String>,
 }
 
+/// Defines [`RefusalKind`], and for each kind a constructor of [`Refusal`], from one table.
 macro_rules! kinds {
     ($($kind:ident $constructor:ident $meaning:literal)*) => {
-        /// Which sort of thing was wrong. It is serialised by its constructor's name.
+        /// The category of a refusal. In JSON it is the variant's name in snake case.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
         #[serde(rename_all = "snake_case")]
         #[non_exhaustive]
@@ -45,26 +48,26 @@ kinds! {
     BadGpuBinding bad_gpu_binding "A GPU binding does not fit the step."
     BadCpuBinding bad_cpu_binding "A CPU or memory binding does not fit the step."
     NoFit no_fit "The request would not fit even an idle job."
-    Busy busy "Other steps hold what it needs, and it cannot wait."
-    BadLedger bad_ledger "Holds cannot be read or recorded."
-    Unconfined unconfined "Confinement is required or was planned, and cannot be had."
+    Busy busy "Other steps hold what the step needs, and the step may not wait."
+    BadLedger bad_ledger "The record of which step holds what cannot be read or written."
+    Unconfined unconfined "Confinement is required or was planned, and cannot be set up."
     BadLauncher bad_launcher "The step cannot run across its nodes, or under its outer launcher."
     CannotStart cannot_start "A command, a file or a process could not be set up."
 }
 
 impl Refusal {
-    /// With no detail and no remedy.
+    /// Returns a refusal that has only a cause, with no details and no remedy.
     pub fn new(kind: RefusalKind, cause: impl Into<String>) -> Self {
         Self { kind, cause: cause.into(), details: Vec::new(), remedy: None }
     }
 
-    /// Adds a fault.
+    /// Adds a line to the refusal's details.
     pub fn detail(mut self, detail: impl Into<String>) -> Self {
         self.details.push(detail.into());
         self
     }
 
-    /// Sets what to do.
+    /// Sets the refusal's advice on what the user can do.
     pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
         self.remedy = Some(remedy.into());
         self
@@ -80,27 +83,31 @@ impl fmt::Display for Refusal {
         if self.details.len() > MAX_DETAILS {
             write!(f, "\nand {} more", self.details.len() - MAX_DETAILS)?;
         }
-        self.remedy.iter().try_for_each(|remedy| write!(f, "\n{}", printable(remedy)))
+        if let Some(remedy) = &self.remedy {
+            write!(f, "\n{}", printable(remedy))?;
+        }
+        Ok(())
     }
 }
 
 impl std::error::Error for Refusal {}
 
-/// One line about a step that goes ahead.
+/// A one-line message about a step that does start.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
     pub level: Level,
     pub text: String,
 }
 
-/// How much a notice matters, the most first.
+/// How important a notice is, which decides when it is printed. The most important level sorts
+/// first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
-    /// Always printed.
+    /// A notice that is always printed.
     Warning,
-    /// Silenced by `--quiet`.
+    /// A notice that is printed unless `--quiet` is given.
     Note,
-    /// Printed with `--verbose` and `--dry-run`.
+    /// A notice that is printed only with `--verbose` or `--dry-run`.
     Detail,
 }
 
@@ -118,7 +125,7 @@ impl Notice {
     }
 }
 
-/// `text` with its control characters spelled out, so that it cannot drive a terminal.
+/// Returns `text` with its control characters escaped, so that printing it cannot drive a terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -132,12 +139,12 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// `1 task`, `4 tasks`.
+/// Returns a count with its noun in the singular or plural, such as `1 task` or `4 tasks`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Ascending numbers as the kernel writes CPU lists: `0-3,8`.
+/// Formats ascending numbers as the kernel formats CPU lists, such as `0-3,8`.
 pub fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
     let mut runs: Vec<(usize, usize)> = Vec::new();
     for number in numbers {
@@ -146,13 +153,15 @@ pub fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
             _ => runs.push((number, number)),
         }
     }
-    let spell = |&(first, last): &(usize, usize)| {
-        if first == last { first.to_string() } else { format!("{first}-{last}") }
-    };
-    runs.iter().map(spell).collect::<Vec<_>>().join(",")
+    let mut parts = Vec::with_capacity(runs.len());
+    for (first, last) in runs {
+        parts.push(if first == last { first.to_string() } else { format!("{first}-{last}") });
+    }
+    parts.join(",")
 }
 
-/// `GPU 2`, `GPUs 0-3`, `no GPU`.
+/// Names numbered things for a message, such as `GPU 2`, `GPUs 0-3` or `no GPU`. The numbers must
+/// ascend.
 pub fn named(noun: &str, numbers: impl IntoIterator<Item = usize>) -> String {
     let numbers: Vec<usize> = numbers.into_iter().collect();
     match numbers.len() {

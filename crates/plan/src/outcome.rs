@@ -1,4 +1,4 @@
-//! What the planner answers.
+//! The planner's results: a [`Plan`], or the reason why there is [`NoPlan`] yet.
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -12,51 +12,64 @@ use crate::units::{Bytes, CpuSet};
 /// Why a step cannot start now.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NoPlan {
-    /// It would not fit even an idle job.
+    /// The step cannot run, and waiting for other steps would not help.
     Refused(Refusal),
-    /// It fits once other steps end. The value is all that it could use of each kind that it is
-    /// short of, and how much memory it needs if it is short of that.
+    /// The step fits once other steps end. If it is short of CPUs or GPUs, the value has all the
+    /// CPUs or GPUs that it could use. If it is short of memory, the value has the amount that it
+    /// needs.
     Busy(Resources),
 }
 
-/// What a launcher is to carry out. Its serialized form is only for another process of this build.
+/// Which CPUs, GPUs and memory a step and each of its tasks get. The serialized form is only for
+/// passing a plan to another process of the same build.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// The step's CPUs (its cpuset) and GPUs, ascending.
+    /// The CPUs of the whole step, which become its cpuset.
     pub cpus: CpuSet,
+    /// The GPUs of the whole step, in ascending order.
     pub gpus: Vec<NodeIndex>,
-    /// Other users' GPUs that a step which inherits every GPU leaves out of its variables. No device
-    /// filter keeps it from them, so that the steps inside it can queue for them.
+    /// For a step that inherits every GPU, the GPUs that other users hold. These are left out of
+    /// the tasks' variables, but no device filter denies them, so that nested steps can queue for
+    /// them.
     pub left_out_gpus: Vec<NodeIndex>,
-    /// The step's memory limit, enforced or not.
+    /// The step's memory limit, whether or not the kernel can enforce it.
     pub memory: Option<Bytes>,
+    /// What the step keeps other steps from holding while it runs.
     pub hold: Resources,
     pub confinement: Confinement,
-    /// `-c` or the job's default for it, before any rounding.
+    /// The value of `--cpus-per-task` or the job's default for it, before rounding to whole cores.
     pub cpus_per_task: Option<usize>,
-    /// In the order of their local ranks.
+    /// The step's tasks on this node, in the order of their local ranks.
     pub tasks: Vec<Task>,
     #[serde(skip)]
     pub notices: Vec<Notice>,
 }
 
 impl Plan {
-    /// The GPUs that a device filter around the whole step leaves open, ascending.
+    /// Returns the GPUs that a device filter around the whole step leaves open, in ascending order.
     pub fn unfiltered_gpus(&self) -> Vec<NodeIndex> {
         let mut gpus = [&self.gpus[..], &self.left_out_gpus].concat();
         gpus.sort_unstable();
         gpus
     }
 
-    /// The step's GPUs as the tasks first name them, and then those that no task has.
+    /// Returns the step's GPUs in the order of the first task that has each, followed by the GPUs
+    /// that no task has.
     pub fn gpus_in_task_order(&self) -> Vec<NodeIndex> {
-        let mut listed = vec![false; self.gpus.iter().max().map_or(0, |gpu| gpu.0 + 1)];
-        let gpus = self.tasks.iter().flat_map(|task| &task.gpus).chain(&self.gpus);
-        gpus.copied().filter(|gpu| !std::mem::replace(&mut listed[gpu.0], true)).collect()
+        let mut is_listed = vec![false; self.gpus.iter().max().map_or(0, |gpu| gpu.0 + 1)];
+        let mut ordered = Vec::with_capacity(self.gpus.len());
+        for &gpu in self.tasks.iter().flat_map(|task| &task.gpus).chain(&self.gpus) {
+            if !is_listed[gpu.0] {
+                is_listed[gpu.0] = true;
+                ordered.push(gpu);
+            }
+        }
+        ordered
     }
 }
 
-/// What will be enforced: wanted by the policy, possible here, and with something to keep out.
+/// Which limits the kernel will enforce on a step. A limit is enforced if the site's policy wants
+/// it, the host can do it, and there is something to keep the step from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Confinement {
     pub cpus: bool,
@@ -64,30 +77,33 @@ pub struct Confinement {
     pub memory: Option<Bytes>,
 }
 
-/// One task's part of the plan.
+/// The CPUs, GPUs, memory policy and variables of one task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub cpus: CpuSet,
     pub gpus: Vec<NodeIndex>,
-    /// The GPUs that its variables show, in their order: its own, or with `gres.visible` the step's.
+    /// The GPUs that `CUDA_VISIBLE_DEVICES` and its relatives show the task, in that order. These
+    /// are the task's own GPUs or, under `--gpu-visible=step`, all the step's.
     pub visible_gpus: Vec<NodeIndex>,
-    /// Under `--mpi=torch`, where its one GPU is among those that it sees.
+    /// Under `--mpi=torch`, the position of the task's own GPU in `visible_gpus`.
     pub device: Option<usize>,
-    /// The NUMA nodes of its CPUs.
+    /// The ids of the NUMA nodes that the task's CPUs are in.
     pub numa: Vec<usize>,
     pub memory_policy: Option<MemoryPolicy>,
-    /// The visibility variables, and OpenMP's if asked for.
+    /// The environment variables that select the task's GPUs and, if asked for, its network cards
+    /// and OpenMP places.
     #[serde(deserialize_with = "read_variables")]
     pub env: Vec<Variable>,
 }
 
-/// The names of variables are static, so those that are read are never freed.
+/// Deserializes a task's environment variables. Their names must be `&'static str`, so the names
+/// that are read are leaked.
 fn read_variables<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<Variable>, D::Error> {
     let variables = Vec::<(String, Option<String>)>::deserialize(reader)?;
     Ok(variables.into_iter().map(|(name, value)| (&*name.leak(), value)).collect())
 }
 
-/// What `--mem-bind` comes to: NUMA node ids for `set_mempolicy`.
+/// A task's NUMA memory policy under `--mem-bind`, with the node ids for `set_mempolicy`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum MemoryPolicy {
     Bind(Vec<usize>),

@@ -8,20 +8,21 @@ use serde::{Deserialize, Serialize};
 use crate::message::{Notice, Refusal};
 use crate::units::Bytes;
 
-/// The default is that of a site with no config.
+/// The settings of the site's config that affect planning. The default is that of a site with no
+/// config file.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub gres: Gres,
     pub cpu: Cpu,
     pub memory: Memory,
     pub confine: Confine,
-    /// Where each key that is not at its default was set, by its dotted name.
+    /// For each config key that is not at its default, its dotted name and where it was set.
     pub origins: Vec<(&'static str, Origin)>,
-    /// Each locked key, and the file that locks it.
+    /// Each config key that users may not change, and the config file that locks it.
     pub locks: Vec<(&'static str, PathBuf)>,
 }
 
-/// What set a key.
+/// The file, environment variable or flag that set a config key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     SiteFile(PathBuf),
@@ -31,47 +32,48 @@ pub enum Origin {
 }
 
 impl Policy {
-    /// `None` if `key` is at its default.
+    /// Returns where a config key was set, or `None` if the key is at its default.
     pub fn origin(&self, key: &str) -> Option<&Origin> {
         self.origins.iter().rev().find(|(name, _)| *name == key).map(|(_, origin)| origin)
     }
 
-    /// The file that keeps a request from changing `key`.
+    /// Returns the config file that locks `key` against changes by users, if any file does.
     pub fn locked_by(&self, key: &str) -> Option<&PathBuf> {
         self.locks.iter().find(|(name, _)| *name == key).map(|(_, file)| file)
     }
 }
 
-/// The `gres.` keys.
+/// The config keys that start with `gres.`, which are about GPUs.
 #[derive(Clone, Debug, Default)]
 pub struct Gres {
     pub inherit: Inherit,
     pub bad_binding: BadBinding,
     pub visible: Visible,
     pub ids: GpuIds,
-    /// Not a key. A task that cannot open every GPU gets UUIDs, whatever `ids` says, because it can
-    /// hand its list to a program that counts them all, such as a container daemon.
+    /// Whether a task that cannot open every GPU gets UUIDs in its variables, whatever `ids` says.
+    /// Such a task could pass an index to a container daemon, which counts all the GPUs and would
+    /// pick another one. No config key sets this field.
     pub uuids_behind_filter: bool,
     pub amd_variables: AmdVariables,
     pub outside_jobs: OutsideJobs,
     pub outsiders: Outsiders,
 }
 
-/// The `cpu.` keys.
+/// The config keys that start with `cpu.`.
 #[derive(Clone, Debug, Default)]
 pub struct Cpu {
     pub unit: CpuUnit,
-    /// `None` uses every thread.
+    /// The most hardware threads to use in each core. `None` means every thread.
     pub threads_per_core: Option<usize>,
     pub reserve_per_gpu: usize,
     /// Whether each L3 cache counts as a socket, as under Slurm's `l3cache_as_socket`.
     pub l3_as_socket: bool,
     /// Whether each NUMA node counts as a socket, as under Slurm's `numa_node_as_socket`. No config
-    /// key sets it, and `l3_as_socket` comes first.
+    /// key sets this field, and `l3_as_socket` takes precedence over it.
     pub numa_as_socket: bool,
 }
 
-/// The `memory.` keys.
+/// The config keys that start with `memory.`.
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     pub per_cpu: Option<Bytes>,
@@ -79,7 +81,7 @@ pub struct Memory {
     pub reserve_per_gpu: Bytes,
 }
 
-/// The `confine.` keys.
+/// The config keys that start with `confine.`, which say what cgroups enforce.
 #[derive(Clone, Debug)]
 pub struct Confine {
     pub devices: DeviceScope,
@@ -94,39 +96,91 @@ impl Default for Confine {
     }
 }
 
-macro_rules! choices {
-    ($(#[$doc:meta] $name:ident { $default:ident $(, $other:ident)* })*) => {$(
-        #[$doc]
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-        #[serde(rename_all = "lowercase")]
-        pub enum $name {
-            /// The default.
-            #[default]
-            $default,
-            $(#[doc = concat!("`", stringify!($other), "`, in lower case.")] $other),*
-        }
-    )*};
+/// Which of its job's GPUs a step gets if it asks for none (`gres.inherit`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Inherit {
+    #[default]
+    All,
+    None,
+    /// A step that does not say which GPUs it wants is refused.
+    Require,
 }
 
-choices! {
-    /// What a step that asks for no GPUs gets of its job's.
-    Inherit { All, None, Require }
-    /// What a `--gpu-bind` list that does not fit the step leads to.
-    BadBinding { Error, Warn }
-    /// Whose GPUs a task sees.
-    Visible { Task, Step }
-    /// How the visibility variables name GPUs.
-    GpuIds { Index, Uuid }
-    /// Which of `ROCR_VISIBLE_DEVICES` and `HIP_VISIBLE_DEVICES` name a task's AMD GPUs.
-    AmdVariables { Both, Rocr, Hip }
-    /// Whether a step in no job may have GPUs that a manager's node daemon hands out.
-    OutsideJobs { Refuse, Allow }
-    /// What a step does about a GPU that a process outside steprun computes on.
-    Outsiders { Avoid, Ignore }
-    /// What a task's share of CPUs is rounded up to.
-    CpuUnit { Core, Thread }
-    /// What the device filter surrounds.
-    DeviceScope { Step, Task, None }
+/// What happens to a step whose GPU map or mask does not fit it (`gres.bad_binding`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BadBinding {
+    #[default]
+    Error,
+    /// The step runs with the GPUs that srun would give its tasks, and each fault gets a warning.
+    Warn,
+}
+
+/// Whether a task's variables show only its own GPUs, or all of its step's (`gres.visible`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Visible {
+    #[default]
+    Task,
+    Step,
+}
+
+/// How `CUDA_VISIBLE_DEVICES` and its relatives name GPUs (`gres.ids`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GpuIds {
+    #[default]
+    Index,
+    Uuid,
+}
+
+/// Which of `ROCR_VISIBLE_DEVICES` and `HIP_VISIBLE_DEVICES` name a task's AMD GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AmdVariables {
+    #[default]
+    Both,
+    Rocr,
+    Hip,
+}
+
+/// Whether a step outside any job may use GPUs on a node where a resource manager hands them out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OutsideJobs {
+    #[default]
+    Refuse,
+    Allow,
+}
+
+/// What a step does about a GPU that a process outside steprun is using (`gres.outsiders`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outsiders {
+    #[default]
+    Avoid,
+    Ignore,
+}
+
+/// Whether tasks get whole cores, or single hardware threads (`cpu.unit`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CpuUnit {
+    #[default]
+    Core,
+    Thread,
+}
+
+/// Whether the device filter, which denies access to other GPUs, surrounds the whole step, each
+/// task, or nothing (`confine.devices`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceScope {
+    #[default]
+    Step,
+    Task,
+    None,
 }
 
 impl fmt::Display for Origin {
@@ -139,7 +193,8 @@ impl fmt::Display for Origin {
 }
 
 impl Refusal {
-    /// Under [`Inherit::Require`]. `how` says how to ask for the job's GPUs.
+    /// Returns the refusal of a step that asks for no GPUs under `gres.inherit = "require"`. `how`
+    /// tells the user how to ask for the job's GPUs.
     pub fn must_state_gpus(how: &str) -> Self {
         let cause = "the step must say which GPUs it wants, as gres.inherit is \"require\"";
         Self::gpus_unstated(cause).remedy(format!("{how}, and --gres=none takes none"))
@@ -147,12 +202,14 @@ impl Refusal {
 }
 
 impl Notice {
-    /// Under [`Inherit::None`]. `how` says how to ask for the job's GPUs.
+    /// Returns the note for a step that gets no GPU under `gres.inherit = "none"`. `how` tells the
+    /// user how to ask for the job's GPUs.
     pub fn inherits_no_gpu(how: &str) -> Self {
         Self::note(format!("this step has no GPU, as gres.inherit is \"none\"; {how}"))
     }
 }
 
+/// Returns the refusal of a flag that would change a config key that `file` has locked.
 pub(crate) fn locked(flag: impl Display, key: &str, file: &Path) -> Refusal {
     Refusal::locked(format!("{flag} would change {key}, which is locked by {}", file.display()))
         .remedy("drop the flag, or ask the site's admin")

@@ -1,4 +1,5 @@
-//! What every node must satisfy, wherever it came from, before a plan can rest on it.
+//! Checks that a description of a node is consistent, whether it came from a file or from sysfs,
+//! before a plan relies on it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -9,16 +10,16 @@ use crate::limits::{MAX_CPUS, MAX_GPUS};
 use crate::units::CpuSet;
 
 impl Node {
-    /// The node in its canonical order, or what is contradictory in it.
+    /// Returns the node with its lists in canonical order, or an error that says what in it is
+    /// contradictory.
     pub fn checked(mut self) -> Result<Self> {
         self.version = Some(1);
         self.check_layout()?;
         self.check_gpus(&self.cpus())?;
         self.check_identities()?;
         for nic in &self.nics {
-            let is_plain = |sign: char| sign.is_ascii_alphanumeric() || "_-.".contains(sign);
             ensure!(
-                !nic.name.is_empty() && nic.name.chars().all(is_plain),
+                is_plain_name(&nic.name, "_-."),
                 "{:?} is not the name of a network card, such as mlx5_0",
                 nic.name
             );
@@ -32,10 +33,12 @@ impl Node {
         Ok(self)
     }
 
+    /// Checks that cores, sockets, caches and NUMA nodes do not overlap, and sorts each of those
+    /// lists.
     fn check_layout(&mut self) -> Result<()> {
         ensure!(
             !self.cores.is_empty(),
-            crate::message::Refusal::bad_node("it has no cores")
+            crate::message::Refusal::bad_node("the node has no cores")
                 .remedy("list each core's CPUs, as in \"cores\": [\"0,2\", \"1,3\"]")
         );
         let cpus = self.cpus();
@@ -51,7 +54,9 @@ impl Node {
         if let Some(pair) = self.numa.windows(2).find(|pair| pair[0].id == pair[1].id) {
             bail!("NUMA node {} is listed twice", pair[0].id);
         }
-        if let Some(numa) = self.numa.last().filter(|numa| numa.id >= MAX_CPUS) {
+        if let Some(numa) = self.numa.last()
+            && numa.id >= MAX_CPUS
+        {
             bail!("NUMA node {} is past the limit of {MAX_CPUS}", numa.id);
         }
         for id in &self.memory_only_numa {
@@ -64,7 +69,8 @@ impl Node {
         Ok(())
     }
 
-    /// The ledger would take two GPUs of one identity for one.
+    /// Refuses two GPUs with the same identity, because a step that held one would seem to hold
+    /// both.
     fn check_identities(&self) -> Result<()> {
         let mut owners = HashMap::new();
         for index in self.gpu_indices() {
@@ -75,9 +81,10 @@ impl Node {
         Ok(())
     }
 
+    /// Checks each GPU and its links, and records every link at both of its ends.
     fn check_gpus(&mut self, cpus: &CpuSet) -> Result<()> {
         let count = self.gpus.len();
-        ensure!(count + self.unlisted.len() <= MAX_GPUS, "it has more than {MAX_GPUS} GPUs");
+        ensure!(count + self.unlisted.len() <= MAX_GPUS, "the node has more than {MAX_GPUS} GPUs");
         let mut owners = HashMap::new();
         let mut links = vec![BTreeSet::new(); count];
         for (index, gpu) in self.gpus.iter_mut().enumerate() {
@@ -94,11 +101,14 @@ impl Node {
                 links[peer].insert(NodeIndex(index));
             }
         }
-        self.gpus.iter_mut().zip(links).for_each(|(gpu, links)| gpu.links = Vec::from_iter(links));
+        for (gpu, links) in self.gpus.iter_mut().zip(links) {
+            gpu.links = Vec::from_iter(links);
+        }
         Ok(())
     }
 }
 
+/// Checks that the CPU sets under a node file's `key` do not overlap, and have only CPUs in `all`.
 fn check_disjoint<'a>(
     key: &str,
     sets: impl Iterator<Item = &'a CpuSet>,
@@ -113,19 +123,30 @@ fn check_disjoint<'a>(
     Ok(())
 }
 
+/// Checks one GPU's nearest CPUs and names, and rewrites its PCI address in the form that sysfs
+/// uses.
 fn check_gpu(gpu: &mut Gpu, cpus: &CpuSet) -> Result<()> {
-    ensure!(gpu.cpus.is_subset(cpus), "it is near CPU {}, which this node lacks", &gpu.cpus - cpus);
+    ensure!(
+        gpu.cpus.is_subset(cpus),
+        "the GPU is near CPU {}, which this node lacks",
+        &gpu.cpus - cpus
+    );
     if let Some(pci) = &mut gpu.pci {
         *pci = pci_address(pci)
             .with_context(|| format!("{pci:?} is not a PCI address; write as in 0000:04:00.0"))?;
     }
-    // Both are written into lists and flags.
+    // A GPU's type and UUID are written into comma-separated variables and flags.
     for (key, value) in [("type", &gpu.kind), ("uuid", &gpu.uuid)] {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.+/".contains(c);
-        if let Some(value) = value.as_ref().filter(|it| it.is_empty() || !it.chars().all(is_plain))
+        if let Some(value) = value
+            && !is_plain_name(value, "-_.+/")
         {
             bail!("its {key} is {value:?}; use only letters, digits and - _ . + /");
         }
     }
     Ok(())
+}
+
+/// Whether `name` is not empty, and has only ASCII letters, digits and the given punctuation.
+fn is_plain_name(name: &str, punctuation: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }

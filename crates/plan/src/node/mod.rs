@@ -1,4 +1,4 @@
-//! A machine's CPUs, memory and GPUs.
+//! The description of a node: its CPUs, memory, GPUs and network cards.
 
 mod consistency;
 mod gpu;
@@ -18,49 +18,51 @@ use crate::limits::{MAX_CPUS, MAX_GPUS, at_most};
 use crate::message::named;
 use crate::units::{Bytes, CpuSet};
 
-/// Its serialised form is steprun's node file. Plan only with one that is [`checked`](Self::checked).
+/// A node's CPUs, memory, GPUs and network cards. Its serialized form is steprun's node file. Plan
+/// only with a node that has been [`checked`](Self::checked).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Node {
-    /// Of the file that it was read from; 1 once it is checked.
+    /// The format version of the node file that was read. It is 1 once the node has been checked.
     pub version: Option<u32>,
-    /// The host's name.
+    /// The node's host name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Not counting the GPUs'.
+    /// The size of the node's main memory, not counting any GPU's memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Bytes>,
-    /// Each core's threads. These sets are disjoint and not empty, as are those of the next three.
+    /// The hardware threads of each core. No set is empty, and no two sets overlap.
     #[serde(deserialize_with = "at_most::<_, _, MAX_CPUS>")]
     pub cores: Vec<CpuSet>,
-    /// This and the next two may be empty, and need not cover every CPU.
+    /// The CPUs of each socket. The list may be empty, and need not cover every CPU.
     #[serde(deserialize_with = "at_most::<_, _, MAX_CPUS>")]
     pub sockets: Vec<CpuSet>,
-    /// The CPUs that share each L3 cache.
+    /// The CPUs that share each L3 cache. The list may be empty, and need not cover every CPU.
     #[serde(deserialize_with = "at_most::<_, _, MAX_CPUS>")]
     pub l3: Vec<CpuSet>,
-    /// The NUMA nodes that have CPUs.
+    /// The NUMA nodes that have CPUs. The list may be empty, and need not cover every CPU.
     #[serde(deserialize_with = "at_most::<_, _, MAX_CPUS>")]
     pub numa: Vec<Numa>,
-    /// The ids of the others: a GPU's memory, CXL or HBM.
+    /// The ids of the NUMA nodes that have memory but no CPUs, such as a GPU's memory, CXL or HBM.
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_CPUS>")]
     pub memory_only_numa: Vec<usize>,
-    /// By [`NodeIndex`].
+    /// The GPUs that steps can be given, indexed by [`NodeIndex`].
     #[serde(deserialize_with = "at_most::<_, _, MAX_GPUS>")]
     pub gpus: Vec<Gpu>,
-    /// GPUs that no step is given, but that tasks can open, so that their runtimes count them:
-    /// integrated graphics, other containers' GPUs, and those that the `[[gpu]]` entries leave out.
+    /// GPUs that no step is given but that tasks can open, and that CUDA or another runtime
+    /// therefore counts. These are integrated graphics, other containers' GPUs, and GPUs that the
+    /// config's `[[gpu]]` entries leave out.
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_GPUS>")]
     pub unlisted: Vec<Gpu>,
-    /// The fast network cards, by name.
+    /// The node's RDMA and Slingshot network cards, sorted by name.
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "at_most::<_, _, MAX_GPUS>")]
     pub nics: Vec<Nic>,
-    /// Whether tasks will run on it, as they will not on a mere description.
+    /// Whether this is the real node that the tasks will run on, and not a description from a file.
     #[serde(skip)]
     pub live: bool,
 }
 
-/// A NUMA node, by the kernel's id.
+/// A NUMA node: the kernel's id for it, and its CPUs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Numa {
@@ -76,36 +78,45 @@ impl Index<NodeIndex> for Node {
 }
 
 impl Node {
-    /// Every online CPU.
+    /// Returns every online CPU of the node.
     pub fn cpus(&self) -> CpuSet {
         self.cores.iter().collect()
     }
 
-    /// A line for those of `gpus` that have each fault.
+    /// Returns a message line for each distinct fault among `gpus`, naming the GPUs that have that
+    /// fault.
     pub fn faults_of(&self, gpus: impl IntoIterator<Item = NodeIndex>) -> Vec<String> {
         let mut by_fault: BTreeMap<&str, Vec<NodeIndex>> = BTreeMap::new();
         for gpu in gpus {
-            self[gpu].fault.iter().for_each(|fault| by_fault.entry(fault).or_default().push(gpu));
+            if let Some(fault) = &self[gpu].fault {
+                by_fault.entry(fault).or_default().push(gpu);
+            }
         }
-        let line =
-            |(fault, gpus): (_, Vec<_>)| format!("{} cannot be used: {fault}", named_gpus(&gpus));
-        by_fault.into_iter().map(line).collect()
+        by_fault
+            .into_iter()
+            .map(|(fault, gpus)| format!("{} cannot be used: {fault}", named_gpus(&gpus)))
+            .collect()
     }
 
     pub fn gpu_indices(&self) -> impl Iterator<Item = NodeIndex> + use<> {
         (0..self.gpus.len()).map(NodeIndex)
     }
 
-    /// A name that every process on this machine agrees on. The PCI address comes first because
-    /// the driver tells a UUID only to some processes, at some times.
+    /// Returns a name for a GPU that every process on this machine agrees on. The PCI address is
+    /// preferred, because the driver reveals a GPU's UUID only to some processes, at some times.
     pub fn gpu_identity(&self, index: NodeIndex) -> String {
         let gpu = &self[index];
-        let device = || gpu.devices.last().map(|it| format!("char-{}:{}", it.major, it.minor));
-        gpu.address().or_else(device).or_else(|| gpu.uuid.clone()).unwrap_or(index.to_string())
+        if let Some(address) = gpu.address() {
+            address
+        } else if let Some(device) = gpu.devices.last() {
+            format!("char-{}:{}", device.major, device.minor)
+        } else {
+            gpu.uuid.clone().unwrap_or(index.to_string())
+        }
     }
 }
 
-/// `no GPU`, `GPU 2`, `GPUs 0-1,3`.
+/// Names some GPUs for a message, such as `no GPU`, `GPU 2` or `GPUs 0-1,3`.
 pub fn named_gpus(gpus: &[NodeIndex]) -> String {
     named("GPU", gpus.iter().map(|gpu| gpu.0).collect::<BTreeSet<_>>())
 }

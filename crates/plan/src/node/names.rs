@@ -1,49 +1,65 @@
-//! The names that people and drivers give GPUs: PCI addresses and types.
+//! Normalizes the names that people and drivers give GPUs: PCI addresses, and model names.
 
-/// `text` as sysfs would write it, if it is a PCI address: `00000000:3B:00.0` or `3b:00.0`.
+/// Rewrites a PCI address such as `00000000:3B:00.0` or `3b:00.0` in the form that sysfs uses.
+/// Returns `None` if `text` is not a PCI address.
 pub fn pci_address(text: &str) -> Option<String> {
-    let hex = |digits: &str, most: u32| {
-        let number = u32::from_str_radix(digits, 16).ok()?;
-        (number <= most && !digits.starts_with('+')).then_some(number)
-    };
     let (rest, function) = text.split_once('.')?;
     let (rest, slot) = rest.rsplit_once(':')?;
     let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-    let (domain, bus) = (hex(domain, u32::MAX)?, hex(bus, 0xff)?);
-    Some(format!("{domain:04x}:{bus:02x}:{:02x}.{}", hex(slot, 0x1f)?, hex(function, 7)?))
+    let domain = hex_up_to(domain, u32::MAX)?;
+    let bus = hex_up_to(bus, 0xff)?;
+    let slot = hex_up_to(slot, 0x1f)?;
+    let function = hex_up_to(function, 7)?;
+    Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"))
 }
 
-/// The short name that sites give a model: `v100` for `Tesla V100-SXM2-16GB`.
+fn hex_up_to(digits: &str, most: u32) -> Option<u32> {
+    let number = u32::from_str_radix(digits, 16).ok()?;
+    if number > most || digits.starts_with('+') { None } else { Some(number) }
+}
+
+/// Returns the short type that sites use for a model of GPU, such as `v100` for `Tesla
+/// V100-SXM2-16GB`.
 pub fn type_of_model(model: &str) -> Option<String> {
+    const EDITIONS: [&str; 5] = ["ti", "super", "ada", "xt", "xtx"];
+    // The PCI database names the chip first, and the product in brackets after it, as in `GV100GL
+    // [Tesla V100 SXM2 16GB]`.
+    let product = model.rsplit('[').next()?.to_ascii_lowercase();
+    let words = product.split(|c: char| !c.is_ascii_alphanumeric());
+    let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
+    // A name can list several products, as in `Pro VII/Instinct MI50`. The type starts after the
+    // last brand that comes before the model number.
+    let number = words.iter().position(|word| has_digit(word)).unwrap_or(0);
+    let start = (0..number).rfind(|&index| is_brand(&words, index)).unwrap_or(0);
+
+    let mut kind = String::new();
+    let mut has_number = false;
+    for index in (start..words.len()).filter(|&index| !is_brand(&words, index)) {
+        let word = words[index];
+        if has_number && !EDITIONS.contains(&word) {
+            break;
+        }
+        kind += word;
+        has_number |= has_digit(word);
+    }
+    // In --gres, a type that had only digits would be read as a count of GPUs.
+    if kind.contains(|c: char| c.is_ascii_alphabetic()) { Some(kind) } else { None }
+}
+
+fn has_digit(word: &str) -> bool {
+    word.contains(|c: char| c.is_ascii_digit())
+}
+
+/// Whether the word at `index` of a GPU's model name is a vendor's or a product line's name. The
+/// first word may be only the end of one, because ROCm SMI can cut a name's start, as in `deon
+/// Instinct MI50`.
+fn is_brand(words: &[&str], index: usize) -> bool {
     const BRANDS: [&str; 12] = [
         "nvidia", "tesla", "geforce", "quadro", "amd", "radeon", "instinct", "intel", "r", "data",
         "center", "gpu",
     ];
-    const EDITIONS: [&str; 5] = ["ti", "super", "ada", "xt", "xtx"];
-    // The PCI database puts the chip first: `GV100GL [Tesla V100 SXM2 16GB]`.
-    let product = model.rsplit('[').next()?.to_ascii_lowercase();
-    let words = product.split(|c: char| !c.is_ascii_alphanumeric());
-    let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
-    // ROCm SMI can cut a name's start: `deon Instinct MI50`.
-    let is_brand = |(place, word): &(usize, &str)| {
-        BRANDS.iter().any(|brand| brand == word || *place == 0 && brand.ends_with(word))
-    };
-    // What comes before the number's own brand is another product's: `Pro VII/Instinct MI50`.
-    let numbered = words.iter().position(|word| word.contains(|c: char| c.is_ascii_digit()));
-    let words = words.into_iter().enumerate();
-    let brand = words.clone().take(numbered.unwrap_or(0)).rfind(is_brand);
-    let words = words.skip(brand.map_or(0, |(place, _)| place)).filter(|word| !is_brand(word));
-    let mut words = words.map(|(_, word)| word);
-    let mut kind = String::new();
-    for word in words.by_ref() {
-        kind += word;
-        if word.contains(|c: char| c.is_ascii_digit()) {
-            break;
-        }
-    }
-    kind.extend(words.take_while(|word| EDITIONS.contains(word)));
-    // A type of digits alone would be read as a count.
-    kind.contains(|c: char| c.is_ascii_alphabetic()).then_some(kind)
+    let word = words[index];
+    BRANDS.iter().any(|&brand| brand == word || (index == 0 && brand.ends_with(word)))
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Network cards, and the variables that name them to UCX and libfabric.
+//! A node's fast network cards, and the environment variables that select cards for UCX and
+//! libfabric.
 
 use std::collections::BTreeMap;
 
@@ -8,29 +9,31 @@ use super::visibility::Variable;
 use super::{Node, NodeIndex};
 use crate::units::CpuSet;
 
-/// An RDMA or Slingshot device.
+/// An RDMA or Slingshot network card.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Nic {
-    /// The kernel's, such as `mlx5_0` or `cxi0`.
+    /// The kernel's name for the network card, such as `mlx5_0` or `cxi0`.
     pub name: String,
     /// The number of the card's first active port. `None` means port 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u32>,
-    /// That port's link layer, as sysfs names it: `InfiniBand`, or `Ethernet` for RoCE.
+    /// The link layer of the card's first active port, as sysfs names it: `InfiniBand`, or
+    /// `Ethernet` for RoCE.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link_layer: Option<String>,
-    /// That port's speed, in whole gigabits a second.
+    /// The speed of the card's first active port, in whole gigabits a second.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gbps: Option<u32>,
-    /// The nearest CPUs.
+    /// The CPUs that are nearest to the network card.
     pub cpus: CpuSet,
-    /// The GPUs that share a PCI bridge with it, and no lower one with another card.
+    /// The GPUs that are behind the same PCI bridge as this network card, and have no nearer
+    /// network card.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<NodeIndex>,
 }
 
-/// The interface through which programs use a card.
+/// The libfabric provider through which programs use a network card.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Provider {
     Verbs,
@@ -49,15 +52,16 @@ impl Nic {
         }
     }
 
-    /// Cards that differ in any of these are taken to be on different networks. The ports that
-    /// manage an NVSwitch differ from a node's real InfiniBand cards only in speed.
+    /// Returns a key that is equal for network cards that are taken to be on the same network.
+    /// Speed is part of the key, because the ports that manage an NVSwitch differ from a node's
+    /// real InfiniBand cards only in speed.
     fn fabric(&self) -> (Provider, Option<&str>, Option<u32>) {
         (self.provider(), self.link_layer.as_deref(), self.gbps)
     }
 
-    /// Returns those of `cards` that are on the fastest fabric: the one whose cards have the most
-    /// speed in sum or, where a speed is unknown, the one with the most cards. Ranks on different
-    /// fabrics could not reach each other.
+    /// Returns the `cards` that are on the fastest network, because ranks on different networks
+    /// could not reach each other. The fastest network is the one whose cards have the greatest
+    /// total speed or, if a speed is unknown, the one with the most cards.
     pub fn on_fastest_fabric(cards: &[Self]) -> Vec<&Self> {
         let speeds_are_known = cards.iter().all(|card| card.gbps.is_some());
         let mut totals = BTreeMap::new();
@@ -65,7 +69,8 @@ impl Nic {
             let speed = if speeds_are_known { card.gbps.unwrap_or(0) } else { 1 };
             *totals.entry(card.fabric()).or_insert(0) += u64::from(speed);
         }
-        // Between equal sums, Slingshot or EFA wins, then faster cards, then InfiniBand over RoCE.
+        // Between networks of equal total speed, Slingshot or EFA wins, then the network with
+        // faster cards, and then InfiniBand over RoCE.
         let fastest =
             totals.into_iter().max_by_key(|&((provider, _, gbps), total)| (total, provider, gbps));
         let fastest = fastest.map(|(fabric, _)| fabric);
@@ -74,15 +79,16 @@ impl Nic {
 }
 
 impl Node {
-    /// Returns the cards of the fastest fabric that are nearest to `gpu`. These are all that are
-    /// equally near, since UCX would lose a rail if it were given only one.
+    /// Returns the network cards of the fastest network that are nearest to `gpu`. All the cards
+    /// that are equally near are returned, since UCX would lose a rail if it were given only one.
     pub fn nics_near(&self, gpu: NodeIndex) -> Vec<&Nic> {
         let mut on_its_bridge = Nic::on_fastest_fabric(&self.nics);
         on_its_bridge.retain(|nic| nic.gpus.contains(&gpu));
         if on_its_bridge.is_empty() { self.nics_near_cpus(&self[gpu].cpus) } else { on_its_bridge }
     }
 
-    /// Returns the fastest fabric's cards beside `cpus`, or else on their sockets, or else all.
+    /// Returns the network cards of the fastest network that are beside `cpus`. If there are none,
+    /// returns the cards on the same sockets as `cpus`, and failing that all the cards.
     fn nics_near_cpus(&self, cpus: &CpuSet) -> Vec<&Nic> {
         let sockets = self.sockets.iter().filter(|socket| socket.intersects(cpus)).collect();
         let mut nics = Nic::on_fastest_fabric(&self.nics);
@@ -95,7 +101,9 @@ impl Node {
         nics
     }
 
-    /// For a task. NCCL has none: it finds its own cards, and all ranks must see the same.
+    /// Returns the UCX or libfabric variables that select the network cards nearest to a task's
+    /// GPUs or, if it has none, to its CPUs. No variable is set for NCCL, which finds its own cards
+    /// and needs all ranks to see the same ones.
     pub(crate) fn nic_variables(&self, gpus: &[NodeIndex], cpus: &CpuSet) -> Vec<Variable> {
         let mut nics = Vec::from_iter(gpus.iter().flat_map(|&gpu| self.nics_near(gpu)));
         if gpus.is_empty() {

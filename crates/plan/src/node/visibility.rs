@@ -1,10 +1,11 @@
-//! The variables through which each vendor's runtime is told which GPUs to use.
+//! The environment variables, such as `CUDA_VISIBLE_DEVICES`, that tell each vendor's GPU runtime
+//! which GPUs a task may use.
 
 use super::{Gpu, Node, NodeIndex, Vendor};
 use crate::message::Refusal;
 use crate::policy::{AmdVariables, GpuIds};
 
-/// A variable to set or, with no value, to remove.
+/// The name of an environment variable, with the value to set it to, or `None` to remove it.
 pub type Variable = (&'static str, Option<String>);
 
 pub const CUDA: &str = "CUDA_VISIBLE_DEVICES";
@@ -17,25 +18,29 @@ pub const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
 pub const LEVEL_ZERO_ORDER: &str = "ZE_ENABLE_PCI_ID_DEVICE_ORDER";
 pub const HIERARCHY: &str = "ZE_FLAT_DEVICE_HIERARCHY";
 
-/// Every variable that selects GPUs. Those that a task is not given are removed.
+/// Every environment variable that selects GPUs. steprun removes from a task's environment each of
+/// these that it does not set.
 pub const SELECTORS: [&str; 5] = [CUDA, ROCR, HIP, OPENCL, LEVEL_ZERO];
 
-/// Whether the variable selects GPUs, or says how a selector is to be read.
+/// Whether the environment variable of this name selects GPUs, or changes how such a variable is
+/// read.
 pub fn is_about_gpus(name: &str) -> bool {
     SELECTORS.contains(&name) || [CUDA_ORDER, LEVEL_ZERO_ORDER, HIERARCHY].contains(&name)
 }
 
-/// How one vendor's runtime is told its GPUs.
+/// How one vendor's GPU runtime (CUDA, ROCm or Level Zero) is told which GPUs to use.
 pub struct Runtime {
     pub vendor: Vendor,
-    /// Lists the visible GPUs.
+    /// The name of the environment variable that lists the visible GPUs.
     list: &'static str,
-    /// Its value for no GPU.
+    /// The value of the list variable that hides every GPU.
     none: &'static str,
     takes_uuids: bool,
-    /// Whether it numbers the visible GPUs in the list's order, and not in its own.
+    /// Whether the runtime numbers the visible GPUs in the order of its list variable. If not, it
+    /// keeps its own order.
     pub follows_the_list: bool,
-    /// What else must be set for the list to mean what we mean, given the node and the list's length.
+    /// Returns the other variables that must be set for the runtime to read the GPU list as steprun
+    /// means it, given the node and the number of GPUs in the list.
     companions: fn(&Node, usize) -> Vec<(&'static str, String)>,
 }
 
@@ -54,81 +59,110 @@ const RUNTIMES: [Runtime; 3] = [
         none: "",
         takes_uuids: true,
         follows_the_list: true,
-        companions: |_, count| {
-            vec![(HIP, (0..count).map(|index| index.to_string()).collect::<Vec<_>>().join(","))]
-        },
+        companions: hip_indices,
     },
     Runtime {
         vendor: Vendor::Intel,
         list: LEVEL_ZERO,
-        // An empty mask means all.
+        // Level Zero reads an empty mask as all GPUs, so an index that no GPU has is used instead.
         none: "10000",
         takes_uuids: false,
         follows_the_list: false,
-        companions: |node, _| {
-            let flat = node.gpus.iter().any(Gpu::is_tile).then(|| (HIERARCHY, "FLAT".into()));
-            // Strict PCI order would count integrated graphics first, if the runtime supports it.
-            let is_strict = !node.gpus.iter().chain(&node.unlisted).any(Gpu::is_intel_integrated);
-            flat.into_iter().chain([(LEVEL_ZERO_ORDER, u8::from(is_strict).to_string())]).collect()
-        },
+        companions: level_zero_numbering,
     },
 ];
 
-/// Those of the vendors that the node has.
+/// Returns a `HIP_VISIBLE_DEVICES` that selects all `count` GPUs. HIP counts from 0 among the GPUs
+/// that `ROCR_VISIBLE_DEVICES` leaves.
+fn hip_indices(_: &Node, count: usize) -> Vec<(&'static str, String)> {
+    let indices: Vec<String> = (0..count).map(|index| index.to_string()).collect();
+    vec![(HIP, indices.join(","))]
+}
+
+/// Returns the variables that make Level Zero number Intel GPUs and their tiles as steprun does.
+fn level_zero_numbering(node: &Node, _: usize) -> Vec<(&'static str, String)> {
+    let mut variables = Vec::new();
+    if node.gpus.iter().any(Gpu::is_tile) {
+        variables.push((HIERARCHY, "FLAT".into()));
+    }
+    // In strict PCI order, integrated graphics would come first, but only where the runtime
+    // supports that chip. In the runtime's default order it always comes last.
+    let has_integrated = node.gpus.iter().chain(&node.unlisted).any(Gpu::is_intel_integrated);
+    variables.push((LEVEL_ZERO_ORDER, if has_integrated { "0" } else { "1" }.into()));
+    variables
+}
+
+/// Returns the runtime of each vendor that has a GPU in the node.
 pub fn runtimes_of(node: &Node) -> impl Iterator<Item = &'static Runtime> {
     RUNTIMES.iter().filter(|runtime| node.gpus.iter().any(|gpu| gpu.vendor == runtime.vendor))
 }
 
-/// A GPU that a runtime counts. An unlisted one has no index.
+/// A GPU that a runtime such as CUDA counts when it numbers devices.
 #[derive(Clone, Copy)]
 pub struct Counted<'a> {
+    /// The GPU's node index, or `None` for a GPU that no step is given, such as integrated
+    /// graphics.
     pub index: Option<NodeIndex>,
     pub gpu: &'a Gpu,
 }
 
-/// The GPUs that `vendor`'s runtime finds in a process that can open `openable`, in its order.
+/// Returns the GPUs that `vendor`'s runtime finds in a process that can open the `openable` GPUs,
+/// in the order in which the runtime numbers them.
 pub fn counted<'a>(node: &'a Node, openable: &[NodeIndex], vendor: Vendor) -> Vec<Counted<'a>> {
     let mut is_open = vec![false; node.gpus.len()];
-    openable.iter().for_each(|index| is_open[index.0] = true);
-    // No filter can part the tiles of a card.
-    let shares_a_card = |gpu: &Gpu| {
-        gpu.is_tile() && gpu.pci.is_some() && openable.iter().any(|&open| node[open].pci == gpu.pci)
-    };
-    // Nor can it deny a card whose driver would not tell its file.
-    let has_unknown_file = |gpu: &Gpu| gpu.fault.is_some() && gpu.devices.is_empty();
-    let listed = node
-        .gpu_indices()
-        .filter(|&it| is_open[it.0] || shares_a_card(&node[it]) || has_unknown_file(&node[it]))
-        .map(|index| Counted { index: Some(index), gpu: &node[index] });
-    let unlisted = node.unlisted.iter().map(|gpu| Counted { index: None, gpu });
-    let mut all: Vec<_> = listed.chain(unlisted).filter(|it| it.gpu.vendor == vendor).collect();
-    all.sort_by_key(|Counted { gpu, .. }| {
+    for index in openable {
+        is_open[index.0] = true;
+    }
+    let mut found = Vec::new();
+    for index in node.gpu_indices() {
+        if is_open[index.0] || escapes_device_filter(node, &node[index], openable) {
+            found.push(Counted { index: Some(index), gpu: &node[index] });
+        }
+    }
+    found.extend(node.unlisted.iter().map(|gpu| Counted { index: None, gpu }));
+    found.retain(|counted| counted.gpu.vendor == vendor);
+    found.sort_by_key(|Counted { gpu, .. }| {
         (gpu.order.unwrap_or(usize::MAX), gpu.is_intel_integrated(), gpu.bus_order())
     });
-    all
+    found
 }
 
-/// Whether a runtime reads this entry of its list as a UUID, and not as an index.
+/// Whether a device filter that allows only the `openable` GPUs would still fail to deny `gpu`. The
+/// tiles of an Intel card share one device file, and the device file of a faulty GPU may be
+/// unknown.
+fn escapes_device_filter(node: &Node, gpu: &Gpu, openable: &[NodeIndex]) -> bool {
+    let shares_an_open_card = gpu.is_tile()
+        && gpu.pci.is_some()
+        && openable.iter().any(|&open| node[open].pci == gpu.pci);
+    shares_an_open_card || (gpu.fault.is_some() && gpu.devices.is_empty())
+}
+
+/// Whether a GPU runtime reads this entry of a list such as `CUDA_VISIBLE_DEVICES` as a UUID, and
+/// not as an index.
 pub fn is_uuid(entry: &str) -> bool {
     entry.starts_with("GPU-") || entry.starts_with("MIG-")
 }
 
-/// The variable that lists a vendor's visible GPUs.
+/// Returns the name of the environment variable that lists a vendor's visible GPUs.
 pub fn list_variable(vendor: Vendor) -> Option<&'static str> {
     RUNTIMES.iter().find(|runtime| runtime.vendor == vendor).map(|runtime| runtime.list)
 }
 
-/// For a node on which no step can have a GPU: hides those that it leaves unlisted and, with
-/// `every_vendor`, any that discovery cannot see.
+/// Returns the variables that hide GPUs from a task on a node that has no GPU to give to steps.
+/// They hide the node's unlisted GPUs, such as integrated graphics, and with `every_vendor` also
+/// any GPU that steprun failed to discover.
 pub fn hidden(node: &Node, every_vendor: bool) -> Vec<Variable> {
-    let is_at_risk = |runtime: &&Runtime| {
-        every_vendor || node.unlisted.iter().any(|gpu| gpu.vendor == runtime.vendor)
-    };
-    RUNTIMES.iter().filter(is_at_risk).map(|it| (it.list, Some(it.none.into()))).collect()
+    let mut variables = Vec::new();
+    for runtime in &RUNTIMES {
+        if every_vendor || node.unlisted.iter().any(|gpu| gpu.vendor == runtime.vendor) {
+            variables.push((runtime.list, Some(runtime.none.into())));
+        }
+    }
+    variables
 }
 
-/// What shows exactly `visible`, in that order, to a process that can open `openable`.
-/// A node with no GPUs has no vendor whose variables these would be: see [`hidden`].
+/// Returns the variables that show exactly the `visible` GPUs, in that order, to a process that can
+/// open the `openable` GPUs. For a node with no GPUs the list is empty; see [`hidden`].
 pub fn variables(
     node: &Node,
     openable: &[NodeIndex],
@@ -137,28 +171,12 @@ pub fn variables(
 ) -> Result<Vec<Variable>, Refusal> {
     let mut variables: Vec<Variable> = Vec::new();
     for runtime in runtimes_of(node) {
-        let counted = counted(node, openable, runtime.vendor);
-        let doubt = counted.iter().find_map(|it| doubt_from(node, it.gpu, counted.len()));
-        let name = |&index: &NodeIndex| match counted.iter().position(|it| it.index == Some(index))
-        {
-            None => Err(Refusal::bad_node(format!("GPU {index} cannot be opened by this process"))),
-            Some(_) if doubt.is_some() || ids == GpuIds::Uuid => uuid(node, index, runtime, doubt),
-            Some(place) => Ok(place.to_string()),
-        };
-        let ours = visible.iter().filter(|&&index| node[index].vendor == runtime.vendor);
-        if !runtime.follows_the_list && !ours.clone().is_sorted() {
-            return Err(Refusal::bad_node(format!(
-                "{} cannot put GPUs in the order of the tasks",
-                runtime.list
-            ))
-            .remedy("bind the tasks to GPUs in ascending order, or use --gpu-visible=task"));
-        }
-        let names = ours.map(name).collect::<Result<Vec<_>, _>>()?;
+        let names = name_gpus(node, runtime, openable, visible, ids)?;
         let list = if names.is_empty() { runtime.none.into() } else { names.join(",") };
         variables.push((runtime.list, Some(list)));
-        variables.extend(
-            (runtime.companions)(node, names.len()).into_iter().map(|(name, it)| (name, Some(it))),
-        );
+        for (name, value) in (runtime.companions)(node, names.len()) {
+            variables.push((name, Some(value)));
+        }
     }
     for selector in SELECTORS {
         if !node.gpus.is_empty() && variables.iter().all(|(name, _)| *name != selector) {
@@ -168,33 +186,71 @@ pub fn variables(
     Ok(variables)
 }
 
-/// Whether a task on this node may have to be given UUIDs, whatever `gres.ids` says.
+/// Returns the index or UUID by which `runtime` knows each of its vendor's GPUs among `visible`.
+/// UUIDs are used if `ids` asks for them, or if an index might name the wrong GPU.
+fn name_gpus(
+    node: &Node,
+    runtime: &Runtime,
+    openable: &[NodeIndex],
+    visible: &[NodeIndex],
+    ids: GpuIds,
+) -> Result<Vec<String>, Refusal> {
+    let mut gpus = visible.to_vec();
+    gpus.retain(|&index| node[index].vendor == runtime.vendor);
+    if !runtime.follows_the_list && !gpus.is_sorted() {
+        let cause = format!("{} cannot put GPUs in the order of the tasks", runtime.list);
+        let remedy = "bind the tasks to GPUs in ascending order, or use --gpu-visible=task";
+        return Err(Refusal::bad_node(cause).remedy(remedy));
+    }
+    let found = counted(node, openable, runtime.vendor);
+    let doubt = found.iter().find_map(|counted| why_no_index(node, counted.gpu, found.len()));
+    let mut names = Vec::with_capacity(gpus.len());
+    for index in gpus {
+        let Some(position) = found.iter().position(|counted| counted.index == Some(index)) else {
+            return Err(Refusal::bad_node(format!("GPU {index} cannot be opened by this process")));
+        };
+        if doubt.is_some() || ids == GpuIds::Uuid {
+            names.push(uuid(node, index, runtime, doubt)?);
+        } else {
+            names.push(position.to_string());
+        }
+    }
+    Ok(names)
+}
+
+/// Whether a task on this node may have to be given its GPUs by UUID, whatever `gres.ids` says.
 pub fn may_need_uuids(node: &Node) -> bool {
     node.gpus
         .iter()
         .chain(&node.unlisted)
-        .any(|gpu| doubt_from(node, gpu, node.gpus.len()).is_some())
+        .any(|gpu| why_no_index(node, gpu, node.gpus.len()).is_some())
 }
 
-/// Why no index can be proved among `count` GPUs of which this is one.
-fn doubt_from(node: &Node, gpu: &Gpu, count: usize) -> Option<&'static str> {
+/// Returns the reason why GPUs cannot safely be named by index to a runtime that finds `count`
+/// GPUs, of which `gpu` is one. Returns `None` if `gpu` gives no such reason.
+fn why_no_index(node: &Node, gpu: &Gpu, count: usize) -> Option<&'static str> {
     let is_unplaced = node.live && gpu.pci.is_none() && gpu.uuid.is_some() && count > 1;
     if gpu.is_mig() {
         Some("with MIG on, CUDA takes nothing else")
     } else if gpu.fault.is_some() {
         Some("its index depends on whether the runtime counts a GPU that cannot be used")
+    } else if is_unplaced {
+        Some("the order of the GPUs is unknown")
     } else {
-        is_unplaced.then_some("the order of the GPUs is unknown")
+        None
     }
 }
 
-/// Leaves the list of AMD GPUs in the one variable that the site chose.
+/// Applies `gres.amd_variables`, by leaving the list of AMD GPUs only in the variable that the site
+/// chose.
 pub fn choose_amd(variables: &mut [Variable], choice: AmdVariables) {
-    let value = |name| variables.iter().find(|it| it.0 == name).and_then(|it| it.1.clone());
     let (rocr, hip) = match choice {
-        AmdVariables::Hip => (None, value(ROCR)),
-        // With no variable of its own, HIP would obey the one that is meant for CUDA.
-        AmdVariables::Rocr if value(CUDA).is_none() => (value(ROCR), None),
+        AmdVariables::Hip => (None, value_of(variables, ROCR)),
+        // Without HIP_VISIBLE_DEVICES, HIP would follow CUDA_VISIBLE_DEVICES, which is meant for
+        // the node's NVIDIA GPUs.
+        AmdVariables::Rocr if value_of(variables, CUDA).is_none() => {
+            (value_of(variables, ROCR), None)
+        }
         AmdVariables::Rocr | AmdVariables::Both => return,
     };
     for (name, value) in variables {
@@ -206,6 +262,13 @@ pub fn choose_amd(variables: &mut [Variable], choice: AmdVariables) {
     }
 }
 
+fn value_of(variables: &[Variable], name: &str) -> Option<String> {
+    let (_, value) = variables.iter().find(|(other, _)| *other == name)?;
+    value.clone()
+}
+
+/// Returns the UUID by which `runtime` knows a GPU, or a refusal if there is no usable UUID.
+/// `doubt` is the reason why an index cannot be used instead, if there is one.
 fn uuid(
     node: &Node,
     index: NodeIndex,
@@ -213,20 +276,23 @@ fn uuid(
     doubt: Option<&str>,
 ) -> Result<String, Refusal> {
     let remedy = "use --gpu-ids=index";
-    match &node[index].uuid {
-        _ if !runtime.takes_uuids => {
-            Err(Refusal::bad_node(format!("{} does not take UUIDs", runtime.list)).remedy(remedy))
+    let variable = runtime.list;
+    if !runtime.takes_uuids {
+        return Err(Refusal::bad_node(format!("{variable} does not take UUIDs")).remedy(remedy));
+    }
+    match (&node[index].uuid, doubt) {
+        (Some(uuid), _) if is_uuid(uuid) => Ok(uuid.clone()),
+        // Without its prefix, a runtime would read the UUID's first digits as an index.
+        (Some(uuid), _) => {
+            let cause = format!("GPU {index} has the UUID {uuid}, which {variable} does not take");
+            Err(Refusal::bad_node(cause)
+                .remedy("in a node file, give it whole, with its GPU- or MIG-"))
         }
-        Some(uuid) if is_uuid(uuid) => Ok(uuid.clone()),
-        // A runtime would read its first digits as an index.
-        Some(uuid) => Err(Refusal::bad_node(format!(
-            "GPU {index} has the UUID {uuid}, which {} does not take",
-            runtime.list
-        ))
-        .remedy("in a node file, give it whole, with its GPU- or MIG-")),
-        None => Err(match doubt {
-            Some(doubt) => Refusal::bad_node(format!("GPU {index} has no known UUID, and {doubt}")),
-            None => Refusal::bad_node(format!("GPU {index} has no known UUID")).remedy(remedy),
-        }),
+        (None, Some(doubt)) => {
+            Err(Refusal::bad_node(format!("GPU {index} has no known UUID, and {doubt}")))
+        }
+        (None, None) => {
+            Err(Refusal::bad_node(format!("GPU {index} has no known UUID")).remedy(remedy))
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! What the kernel will be asked to enforce, and what stays advisory.
+//! Decides which of the cpuset, the device filter and the memory limit the kernel will be asked to
+//! enforce for a step, and which stay advisory.
 
 use super::context::{Context, Findings};
 use super::shape::{Shape, StepGpus};
@@ -9,33 +10,45 @@ use crate::request::contradiction;
 use crate::units::{Bytes, CpuSet};
 use crate::{Confinement, Enforceable, Task};
 
+/// The config key that sets whether the device filter surrounds the step, each task, or nothing.
 const DEVICES: &str = "confine.devices";
 
-/// One of the three parts of the confinement.
+/// One way of confining a step: the cpuset, the device filter or the memory limit.
 struct Mechanism<'a> {
+    /// What messages call the mechanism, such as `the cpuset`.
     name: String,
+    /// The config key that turns the mechanism on or off.
     key: &'static str,
     turned_on: bool,
-    /// Whether there is anything to keep out.
+    /// Whether the node has anything that the mechanism would keep the step from.
     needed: bool,
+    /// `Ok` if the kernel can enforce the mechanism on this host, or else the reason why not.
     possible: &'a Result<(), String>,
-    /// The flag that asks for it.
+    /// The flag on the command line that asks for the mechanism, if there is one.
     flag: Option<String>,
 }
 
-/// Returns [`Plan::left_out_gpus`](crate::Plan::left_out_gpus). A step has none if its user asked
-/// for a filter by flag, or if each of its tasks is to be filtered.
+/// Whether `--confine-devices` on the command line set the scope of the device filter.
+fn is_scope_set_by_flag(context: &Context) -> bool {
+    matches!(context.policy.origin(DEVICES), Some(Origin::Flag(_)))
+}
+
+/// Returns other users' GPUs that an inheriting step leaves out of its variables, but is not denied
+/// by its device filter (see [`Plan::left_out_gpus`](crate::Plan::left_out_gpus)). There are none
+/// if a flag asks for the filter, or if each task gets a filter of its own.
 pub fn left_out_gpus(context: &Context, shape: &Shape, step_gpus: &[NodeIndex]) -> Vec<NodeIndex> {
     let StepGpus::Inherited(inherited) = &shape.gpus else { return Vec::new() };
     let scope = context.policy.confine.devices;
-    let by_flag = matches!(context.policy.origin(DEVICES), Some(Origin::Flag(_)));
-    let is_bound = shape.binding.is_some() && scope == DeviceScope::Task;
-    if is_bound || by_flag && scope != DeviceScope::None {
+    let filters_each_task = shape.binding.is_some() && scope == DeviceScope::Task;
+    let is_filter_asked_for = is_scope_set_by_flag(context) && scope != DeviceScope::None;
+    if filters_each_task || is_filter_asked_for {
         return Vec::new();
     }
     inherited.iter().copied().filter(|gpu| !step_gpus.contains(gpu)).collect()
 }
 
+/// Returns what the kernel will enforce for a step with these CPUs, GPUs and memory, and adds a
+/// notice about each mechanism. Refuses the step if `confine.required` is set and cannot be met.
 pub fn decide(
     context: &Context,
     cpus: &CpuSet,
@@ -45,16 +58,18 @@ pub fn decide(
     memory: Option<Bytes>,
     findings: &mut Findings,
 ) -> Result<Confinement, Refusal> {
-    let (policy, possible) = (&context.policy.confine, context.enforceable);
-    let by_flag = matches!(context.policy.origin(DEVICES), Some(Origin::Flag(_)));
+    let policy = &context.policy.confine;
+    let possible = context.enforceable;
+    let by_flag = is_scope_set_by_flag(context);
     let tasks_differ = tasks.iter().any(|task| task.gpus.len() < gpus.len());
     let mut scope = device_scope(context, by_flag, tasks_differ)?;
     if scope == DeviceScope::Task
         && !policy.required
-        && let (Ok(()), Err(why)) = (&possible.devices, &possible.task_devices)
+        && possible.devices.is_ok()
+        && let Err(why) = &possible.task_devices
     {
         let text = format!("the device filter between tasks is not enforced, only advisory: {why}");
-        findings.say(if by_flag { Notice::warning(text) } else { Notice::detail(text) });
+        findings.add(if by_flag { Notice::warning(text) } else { Notice::detail(text) });
         scope = DeviceScope::Step;
     }
     let cpuset = Mechanism {
@@ -65,19 +80,7 @@ pub fn decide(
         possible: &possible.cpus,
         flag: None,
     };
-    let filter = (!context.node.gpus.is_empty()).then(|| Mechanism {
-        name: "the device filter".into(),
-        key: DEVICES,
-        turned_on: scope != DeviceScope::None,
-        needed: scope == DeviceScope::Task
-            || gpus.len() + left_out_gpus.len() < context.node.gpus.len(),
-        possible: if scope == DeviceScope::Task {
-            &possible.task_devices
-        } else {
-            &possible.devices
-        },
-        flag: (by_flag && scope != DeviceScope::None).then(|| "--confine-devices".into()),
-    });
+    let filter = device_filter(context, scope, gpus.len() + left_out_gpus.len());
     let limit = memory.map(|limit| Mechanism {
         name: format!("the memory limit of {limit}"),
         key: "confine.memory",
@@ -87,54 +90,102 @@ pub fn decide(
         flag: context.request.memory.as_ref().map(ToString::to_string),
     });
 
-    let parts = [Some(cpuset), filter, limit];
-    let unmet = parts.iter().flatten().filter(|part| part.turned_on && policy.required);
-    let unmet: Vec<String> = unmet
-        .filter_map(|part| Some(format!("{}: {}", part.name, part.possible.as_ref().err()?)))
-        .collect();
-    if !unmet.is_empty() {
-        let refusal =
-            Refusal::unconfined("confine.required is set, and the step cannot be confined here");
-        let refusal = unmet.into_iter().fold(refusal, Refusal::detail);
-        return Err(refusal.remedy("`stepctl check` says how to get what is missing"));
+    if policy.required {
+        ensure_possible([Some(&cpuset), filter.as_ref(), limit.as_ref()].into_iter().flatten())?;
     }
-    let [cpus, devices, limited] =
-        parts.map(|part| part.is_some_and(|part| part.is_enforced(findings)));
-    Ok(Confinement {
-        cpus,
-        devices: if devices { scope } else { DeviceScope::None },
-        memory: memory.filter(|_| limited),
+    let mut confinement = Confinement { cpus: false, devices: DeviceScope::None, memory: None };
+    confinement.cpus = cpuset.is_enforced();
+    findings.notices.extend(cpuset.notice());
+    if let Some(filter) = filter {
+        findings.notices.extend(filter.notice());
+        if filter.is_enforced() {
+            confinement.devices = scope;
+        }
+    }
+    if let Some(limit) = limit {
+        findings.notices.extend(limit.notice());
+        if limit.is_enforced() {
+            confinement.memory = memory;
+        }
+    }
+    Ok(confinement)
+}
+
+/// Describes the device filter of a step that may open `open_gpus` of the node's GPUs. Returns
+/// `None` if the node has no GPUs.
+fn device_filter<'a>(
+    context: &'a Context,
+    scope: DeviceScope,
+    open_gpus: usize,
+) -> Option<Mechanism<'a>> {
+    if context.node.gpus.is_empty() {
+        return None;
+    }
+    let turned_on = scope != DeviceScope::None;
+    let is_for_each_task = scope == DeviceScope::Task;
+    let possible = context.enforceable;
+    let is_asked_for = turned_on && is_scope_set_by_flag(context);
+    Some(Mechanism {
+        name: "the device filter".into(),
+        key: DEVICES,
+        turned_on,
+        needed: is_for_each_task || open_gpus < context.node.gpus.len(),
+        possible: if is_for_each_task { &possible.task_devices } else { &possible.devices },
+        flag: if is_asked_for { Some("--confine-devices".into()) } else { None },
     })
 }
 
-impl Mechanism<'_> {
-    /// Says whether it is, and why not.
-    fn is_enforced(&self, findings: &mut Findings) -> bool {
-        let name = &self.name;
-        let obstacle = match self.possible {
-            _ if !self.turned_on => Some(format!("{} turns it off", self.key)),
-            possible => possible.clone().err(),
-        };
-        if obstacle.as_deref() == Some(Enforceable::NO_HOST) {
-            return false;
+/// Applies `confine.required`: refuses the step if a mechanism that is turned on cannot be
+/// enforced.
+fn ensure_possible<'a>(mechanisms: impl Iterator<Item = &'a Mechanism<'a>>) -> Result<(), Refusal> {
+    let mut refusal =
+        Refusal::unconfined("confine.required is set, and the step cannot be confined here");
+    for mechanism in mechanisms {
+        if mechanism.turned_on
+            && let Err(why) = mechanism.possible
+        {
+            refusal = refusal.detail(format!("{}: {why}", mechanism.name));
         }
-        findings.say(match (&obstacle, &self.flag) {
-            (Some(why), Some(flag)) => {
+    }
+    if refusal.details.is_empty() {
+        return Ok(());
+    }
+    Err(refusal.remedy("`stepctl check` says how to get what is missing"))
+}
+
+impl Mechanism<'_> {
+    fn is_enforced(&self) -> bool {
+        self.turned_on && self.needed && self.possible.is_ok()
+    }
+
+    /// Returns a notice that says whether the mechanism is enforced, and if not, why. The notice is
+    /// a warning if a flag asked for the mechanism in vain.
+    fn notice(&self) -> Option<Notice> {
+        let Self { name, key, .. } = self;
+        if !self.turned_on {
+            return Some(match &self.flag {
+                Some(flag) => Notice::warning(format!(
+                    "{flag} is not enforced, only advisory: {key} turns it off"
+                )),
+                None => Notice::detail(format!("{name} is off, by {key}")),
+            });
+        }
+        Some(match (self.possible, &self.flag) {
+            (Err(why), _) if why == Enforceable::NO_HOST => return None,
+            (Err(why), Some(flag)) => {
                 Notice::warning(format!("{flag} is not enforced, only advisory: {why}"))
             }
-            (Some(_), None) if !self.turned_on => {
-                Notice::detail(format!("{name} is off, by {}", self.key))
-            }
-            (Some(why), None) => Notice::detail(format!("{name} is advisory: {why}")),
-            (None, _) if self.needed => Notice::detail(format!("{name} is enforced")),
-            (None, _) => {
+            (Err(why), None) => Notice::detail(format!("{name} is advisory: {why}")),
+            (Ok(()), _) if self.needed => Notice::detail(format!("{name} is enforced")),
+            (Ok(()), _) => {
                 Notice::detail(format!("{name} is not needed: there is nothing to keep out"))
             }
-        });
-        self.needed && obstacle.is_none()
+        })
     }
 }
 
+/// Returns whether the device filter surrounds the step, each task, or nothing. A filter for each
+/// task is used only if `tasks_differ`, which means that some task lacks one of the step's GPUs.
 fn device_scope(
     context: &Context,
     by_flag: bool,
@@ -144,20 +195,28 @@ fn device_scope(
     if policy.confine.devices != DeviceScope::Task {
         return Ok(policy.confine.devices);
     }
-    let setting = if by_flag { "--confine-devices=task" } else { "confine.devices = \"task\"" };
-    match (
-        context.request.gres_flags.as_ref().filter(|flags| flags.value.task_sharing),
-        policy.locked_by(DEVICES),
-    ) {
-        _ if !tasks_differ => Ok(DeviceScope::Step),
-        (Some(flags), Some(file)) => Err(locked(flags, DEVICES, file)),
-        (Some(flags), None) if by_flag && flags.asked => Err(contradiction(flags, setting)),
-        (Some(_), None) if !by_flag => Ok(DeviceScope::Step),
-        _ if policy.gres.visible == Visible::Step => {
-            Err(contradiction("--gpu-visible=step", setting)
-                .detail("each task would be shown GPUs that it cannot open")
-                .remedy("use --confine-devices=step or --gpu-visible=task"))
-        }
-        _ => Ok(DeviceScope::Task),
+    if !tasks_differ {
+        return Ok(DeviceScope::Step);
     }
+    let setting = if by_flag { "--confine-devices=task" } else { "confine.devices = \"task\"" };
+    if let Some(flags) = &context.request.gres_flags
+        && flags.value.task_sharing
+    {
+        if let Some(file) = policy.locked_by(DEVICES) {
+            return Err(locked(flags, DEVICES, file));
+        }
+        // allow-task-sharing overrides the config, but not --confine-devices on the command line.
+        if !by_flag {
+            return Ok(DeviceScope::Step);
+        }
+        if flags.asked {
+            return Err(contradiction(flags, setting));
+        }
+    }
+    if policy.gres.visible == Visible::Step {
+        return Err(contradiction("--gpu-visible=step", setting)
+            .detail("each task would be shown GPUs that it cannot open")
+            .remedy("use --confine-devices=step or --gpu-visible=task"));
+    }
+    Ok(DeviceScope::Task)
 }

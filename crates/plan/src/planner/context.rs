@@ -1,9 +1,10 @@
-//! What every stage of the planner reads, and what the stages find on the way.
+//! The [`Context`] that every stage of the planner reads, and the [`Findings`] that the stages add
+//! to.
 
 use std::ops::Deref;
 
 use super::size_classes::size_classes;
-use super::topology::{Reach, Topology};
+use super::topology::{NearCpus, Topology};
 use crate::message::{Notice, Refusal};
 use crate::node::NodeIndex;
 use crate::policy::{CpuUnit, locked};
@@ -11,32 +12,35 @@ use crate::request::asked;
 use crate::units::CpuSet;
 use crate::{Held, Inputs, Resources};
 
-/// The [`Inputs`], whose fields it lends, and what follows from them.
+/// The planner's inputs, and facts derived from them that several stages need. It dereferences to
+/// [`Inputs`], so `context.node` and `context.request` work.
 pub struct Context<'a> {
     inputs: Inputs<'a>,
     pub held: &'a Held,
     pub topology: Topology<'a>,
-    /// `usize::MAX` is every thread.
+    /// The most hardware threads that the step uses in each core. `usize::MAX` means every thread.
     pub threads_per_core: usize,
-    /// By node index.
-    reaches: Vec<Reach>,
-    /// By node index. See [`size_classes`].
+    /// The CPUs near each GPU, indexed by the GPU's node index.
+    near_cpus: Vec<NearCpus>,
+    /// Each GPU's class of memory size (see [`size_classes`]), indexed by the GPU's node index.
     size_classes: Vec<usize>,
-    /// By node index: the CPUs that are set aside for each GPU.
+    /// The CPUs that `cpu.reserve_per_gpu` sets aside for each GPU, indexed by the GPU's node
+    /// index. The list is empty if nothing is reserved.
     pub reserves: Vec<CpuSet>,
-    /// By CPU number: how many running steps are pinned to it.
+    /// How many running steps are pinned to each CPU, indexed by CPU number.
     pins: Vec<usize>,
 }
 
+/// What the planner's stages have found so far, apart from the plan itself.
 #[derive(Clone, Default)]
 pub struct Findings {
     pub notices: Vec<Notice>,
-    /// What the step has to wait for.
-    pub short: Resources,
+    /// The resources that other steps hold and that this step has to wait for.
+    pub shortage: Resources,
 }
 
 impl Findings {
-    pub fn say(&mut self, notice: Notice) {
+    pub fn add(&mut self, notice: Notice) {
         self.notices.push(notice);
     }
 }
@@ -56,7 +60,7 @@ impl<'a> Context<'a> {
             inputs,
             held,
             threads_per_core: threads_per_core(inputs)?,
-            reaches: inputs.node.gpus.iter().map(|gpu| topology.reach(&gpu.cpus)).collect(),
+            near_cpus: inputs.node.gpus.iter().map(|gpu| topology.near_cpus(&gpu.cpus)).collect(),
             size_classes: size_classes(inputs.node),
             reserves: Vec::new(),
             pins: count_pins(&held.pinned),
@@ -64,16 +68,17 @@ impl<'a> Context<'a> {
         })
     }
 
-    pub fn reach(&self, gpu: NodeIndex) -> &Reach {
-        &self.reaches[gpu.0]
+    pub fn near_cpus(&self, gpu: NodeIndex) -> &NearCpus {
+        &self.near_cpus[gpu.0]
     }
 
     pub fn size_class(&self, gpu: NodeIndex) -> usize {
         self.size_classes[gpu.0]
     }
 
-    /// Whether `gpu` is of the type that a count names, by our name for it or by the manager's.
-    /// `None` is any type. A name that the manager gives to some GPUs means those alone.
+    /// Whether `gpu` has the type that a flag names, where `None` means any type. If the resource
+    /// manager uses that name for some GPUs, only those GPUs match. Otherwise the name is compared
+    /// with steprun's own name for the GPU's type.
     pub fn is_of_type(&self, gpu: NodeIndex, kind: Option<&str>) -> bool {
         let Some(kind) = kind else { return true };
         let managers_types = &self.allocation.gpu_types;
@@ -83,64 +88,83 @@ impl<'a> Context<'a> {
         name.is_some_and(|name| name.eq_ignore_ascii_case(kind))
     }
 
-    pub fn reach_of_all(&self, gpus: &[NodeIndex]) -> Reach {
-        gpus.iter().map(|&gpu| self.reach(gpu)).collect()
+    /// Returns the CPUs that are near any of `gpus`.
+    pub fn near_cpus_of_all(&self, gpus: &[NodeIndex]) -> NearCpus {
+        gpus.iter().map(|&gpu| self.near_cpus(gpu)).collect()
     }
 
+    /// Returns the CPUs that `cpu.reserve_per_gpu` sets aside for `gpus`.
     pub fn reserved_for(&self, gpus: &[NodeIndex]) -> CpuSet {
         gpus.iter().filter_map(|gpu| self.reserves.get(gpu.0)).collect()
     }
 
+    /// Returns all the CPUs of the sockets that `gpus` are attached to.
     pub fn sockets_of(&self, gpus: &[NodeIndex]) -> CpuSet {
-        gpus.iter().map(|&gpu| self.topology.sockets_in(self.reach(gpu))).collect()
+        gpus.iter().map(|&gpu| self.topology.sockets_in(self.near_cpus(gpu))).collect()
     }
 
-    /// The sockets that `enforce-binding` keeps the users of `gpus` on, if it applies.
+    /// Returns the CPUs that `--gres-flags=enforce-binding` allows a task with these GPUs. Returns
+    /// `None` if that flag is not given, or if the GPUs' sockets are unknown.
     pub fn enforced_sockets(&self, gpus: &[NodeIndex]) -> Option<CpuSet> {
         self.request.enforced_binding()?;
-        Some(self.sockets_of(gpus)).filter(|cpus| !cpus.is_empty())
+        let cpus = self.sockets_of(gpus);
+        if cpus.is_empty() { None } else { Some(cpus) }
     }
 
-    /// Orders CPUs by how much other steps use them: 0 is idle, 1 an idle thread of a core in use.
+    /// Returns how much other steps use a CPU. 0 means idle, 1 means an idle thread of a core that
+    /// is in use, and each step that is pinned to the CPU itself adds 2.
     pub fn load(&self, cpu: usize) -> usize {
-        let pins = |cpu: usize| self.pins.get(cpu).copied().unwrap_or(0);
         let core = self.topology.cores.get(self.topology.core_of(cpu));
         let is_core_used = self.policy.cpu.unit == CpuUnit::Core
-            && core.is_some_and(|core| core.threads.iter().any(|&thread| pins(thread) > 0));
-        2 * pins(cpu) + usize::from(is_core_used)
+            && core.is_some_and(|core| core.threads.iter().any(|&thread| self.pins_on(thread) > 0));
+        2 * self.pins_on(cpu) + usize::from(is_core_used)
     }
 
-    /// What a step stays off even when it holds nothing. Under a manager, all of the job is its.
+    fn pins_on(&self, cpu: usize) -> usize {
+        self.pins.get(cpu).copied().unwrap_or(0)
+    }
+
+    /// Returns what other users' steps hold, which a step avoids even if it holds nothing itself.
+    /// Returns `None` under a resource manager, where the whole allocation belongs to the job.
     pub fn other_users(&self) -> Option<&Resources> {
-        self.allocation.manager.is_none().then_some(&self.held.by_other_users)
+        match self.allocation.manager {
+            Some(_) => None,
+            None => Some(&self.held.by_other_users),
+        }
     }
 
-    /// The CPUs that a step may not come to hold now.
+    /// Returns the CPUs that other steps hold or are waiting for, and that this step may not hold.
     pub fn taken_cpus(&self) -> CpuSet {
         &self.held.all.cpus | &self.held.awaited.cpus
     }
 
-    /// How many CPUs the job's steps may use at once.
+    /// Returns how many CPUs the job's steps may use at once, or `usize::MAX` if there is no limit.
     pub fn cpu_budget(&self) -> usize {
         self.allocation.cpu_count.unwrap_or(usize::MAX)
     }
 
+    /// Whether a task of another step started this step.
     pub fn is_nested(&self) -> bool {
         self.allocation.parent_step.is_some()
     }
 
-    /// Whose resources the step is cut from, for messages.
+    /// Returns what messages call the step's allocation, such as "the job" or "the machine".
     pub fn owner(&self) -> &'static str {
         self.allocation.owner(self.node)
     }
 }
 
+/// Given the CPUs of each running step, returns how many steps each CPU has, by CPU number.
 fn count_pins(steps: &[CpuSet]) -> Vec<usize> {
     let mut pins = vec![0; steps.iter().map(|cpus| cpus.words().len() * 64).max().unwrap_or(0)];
-    steps.iter().flat_map(CpuSet::iter).for_each(|cpu| pins[cpu] += 1);
+    for cpu in steps.iter().flat_map(CpuSet::iter) {
+        pins[cpu] += 1;
+    }
     pins
 }
 
+/// Returns the most hardware threads that the step uses in each core, from the request or else the
+/// site's config. Refuses a flag that changes a locked setting or that no core can meet.
 fn threads_per_core(inputs: Inputs) -> Result<usize, Refusal> {
     const KEY: &str = "cpu.threads_per_core";
     let Inputs { node, policy, request, .. } = inputs;
@@ -157,6 +181,8 @@ fn threads_per_core(inputs: Inputs) -> Result<usize, Refusal> {
             return Err(Refusal::no_fit(cause).remedy(format!("use at most {widest}")));
         }
     }
-    let given = request.threads_per_core.as_ref().filter(|_| policy.locked_by(KEY).is_none());
-    Ok(given.map_or(configured, |given| given.value))
+    match &request.threads_per_core {
+        Some(threads) if policy.locked_by(KEY).is_none() => Ok(threads.value),
+        _ => Ok(configured),
+    }
 }

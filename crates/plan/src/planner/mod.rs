@@ -1,4 +1,9 @@
-//! Who gets which CPUs and GPUs: a pure function of the node, the job, the policy and the request.
+//! The planner, which decides which CPUs and GPUs each task gets. It is a pure function of the
+//! node, the job's allocation, the site's policy and the request.
+//!
+//! [`shape`] turns the flags into numbers of tasks, GPUs and CPUs. [`search`] then tries choices of
+//! GPUs, and for each one [`plan_with_gpus`] places the CPUs and the memory and decides what the
+//! kernel is to enforce.
 
 mod advice;
 mod confinement;
@@ -23,14 +28,15 @@ use crate::message::Refusal;
 use crate::node::NodeIndex;
 use crate::{Held, Inputs, NoPlan, Plan, Resources, Task};
 
-/// A step that is known to fit its job, once the job is idle.
+/// Plans one step, which is known to fit its job when no other step runs there.
 pub struct Planner<'a> {
     inputs: Inputs<'a>,
     idle: Plan,
 }
 
 impl<'a> Planner<'a> {
-    /// Refuses a step that could never run, so that none waits only to be refused.
+    /// Plans the step for an idle job. A step that could never run is refused here, so that no step
+    /// waits in the queue only to be refused.
     pub fn new(inputs: Inputs<'a>) -> Result<Self, Refusal> {
         match place(inputs, &Held::default()) {
             Ok(idle) => Ok(Self { inputs, idle }),
@@ -39,69 +45,87 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// The plan for a job in which no other step runs.
+    /// Returns the step's plan for a job in which no other step runs.
     pub fn idle(&self) -> &Plan {
         &self.idle
     }
 
-    /// The plan beside other steps. Only a step that holds nothing, and so cannot wait, is refused.
+    /// Returns the step's plan given what other steps hold, or else what the step has to wait for.
+    /// Only a step that holds nothing, and so cannot wait, can be refused here.
     pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
         if *held == Held::default() {
             return Ok(self.idle.clone());
         }
-        let Plan { cpus, gpus, hold, .. } = &self.idle;
         match place(self.inputs, held) {
-            // It waits for what it would inherit from other users, or else for what it would hold.
-            Err(NoPlan::Refused(_)) if !hold.is_empty() => {
-                let (theirs, mut gpus) = (&held.by_other_users, gpus.clone());
-                gpus.retain(|gpu| hold.gpus.is_empty() && theirs.gpus.contains(gpu));
-                let cpus = &(cpus - &hold.cpus) & &theirs.cpus;
-                let inherited = Resources { cpus, gpus, ..Resources::default() };
-                Err(NoPlan::Busy(if inherited.is_empty() { hold.clone() } else { inherited }))
+            Err(NoPlan::Refused(_)) if !self.idle.hold.is_empty() => {
+                Err(NoPlan::Busy(self.resources_to_wait_for(held)))
             }
             outcome => outcome,
         }
     }
+
+    /// Returns what a step waits for when it fits an idle job but is refused beside other steps:
+    /// the CPUs and GPUs that it would inherit and that other users hold, or else all that it would
+    /// hold.
+    fn resources_to_wait_for(&self, held: &Held) -> Resources {
+        let Plan { cpus, gpus, hold, .. } = &self.idle;
+        let other_users = &held.by_other_users;
+        let inherited_cpus = cpus - &hold.cpus;
+        let mut inherited =
+            Resources { cpus: &inherited_cpus & &other_users.cpus, ..Resources::default() };
+        if hold.gpus.is_empty() {
+            inherited.gpus.extend(gpus.iter().filter(|gpu| other_users.gpus.contains(gpu)));
+        }
+        if inherited.is_empty() { hold.clone() } else { inherited }
+    }
 }
 
-/// [`Planner::beside`], for a step that is planned once.
+/// Plans a step once, given what other steps hold. A caller that plans again whenever the holds
+/// change should keep a [`Planner`].
 pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
     Planner::new(inputs).map_err(NoPlan::Refused)?.beside(held)
 }
 
-/// How many GPUs the step would have in an idle job. It places nothing, so `plan` may yet refuse.
+/// Returns how many GPUs the step would have in an idle job. Nothing is placed, so [`plan`] may
+/// still refuse the step.
 pub fn gpu_count(inputs: Inputs<'_>) -> Result<usize, Refusal> {
-    let (idle, findings) = (&Held::default(), &mut Findings::default());
-    Ok(Shape::of(&Context::new(inputs, idle)?, findings)?.gpus.count())
+    let idle = Held::default();
+    let context = Context::new(inputs, &idle)?;
+    Ok(Shape::of(&context, &mut Findings::default())?.gpus.count())
 }
 
-/// The planner's one pass: the step's shape, and then the best choice of GPUs and CPUs for it.
+/// Runs the planner once: counts the step's tasks, GPUs and CPUs, and then finds the best choice of
+/// GPUs and CPUs for those counts.
 fn place(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
     let mut findings = Findings::default();
     let mut context = Context::new(inputs, held).map_err(NoPlan::Refused)?;
     context.reserves = cpus::reserves(&context, &mut findings);
     let shape = Shape::of(&context, &mut findings).map_err(NoPlan::Refused)?;
-    let plan = search::best(&context, &shape, &mut findings).map_err(NoPlan::Refused)?;
-    if findings.short.is_empty() {
+    let plan = search::best_plan(&context, &shape, &mut findings).map_err(NoPlan::Refused)?;
+    if findings.shortage.is_empty() {
         Ok(Plan { notices: findings.notices, ..plan })
     } else {
-        Err(NoPlan::Busy(findings.short))
+        Err(NoPlan::Busy(findings.shortage))
     }
 }
 
-/// The plan for one choice of GPUs. A stage that finds too little free records the shortage and
-/// goes on as in an idle job, so that a step never waits for one thing only to be refused for another.
-fn solve(
+/// Returns the plan that results from one choice of GPUs.
+///
+/// A stage that finds too few free resources records the shortage in `findings`, and carries on as
+/// if the job were idle. A step therefore never waits for one resource only to be refused for
+/// another.
+fn plan_with_gpus(
     context: &Context,
     shape: &Shape,
     step_gpus: Vec<NodeIndex>,
-    lots: gpus::Lots,
+    gpu_groups: gpus::GpuGroups,
     findings: &mut Findings,
 ) -> Result<Plan, Refusal> {
-    let mut task_gpus = gpus::for_tasks(context, shape, &step_gpus, lots, findings)?;
+    let mut task_gpus = gpus::for_tasks(context, shape, &step_gpus, gpu_groups, findings)?;
+    // With no binding every task has all the step's GPUs, but may be expected to use only one.
     let opened = gpus::opened_by_rank(context, shape, &step_gpus);
-    let beside = opened.as_ref().unwrap_or(&task_gpus);
-    let mut cpus = cpus::place(context, shape, &step_gpus, beside, findings)?;
+    let gpus_in_use = opened.as_ref().unwrap_or(&task_gpus);
+    let mut cpus = cpus::place(context, shape, &step_gpus, gpus_in_use, findings)?;
     gpus::pair_with_cpus(context, shape, &step_gpus, &mut task_gpus, &mut cpus);
     cpus::check_enforced_binding(context, &cpus, &task_gpus)?;
     cpus::widen(context, &mut cpus, findings);
@@ -149,9 +173,11 @@ fn solve(
         notices: Vec::new(),
     };
     variables::set(context, &mut plan)?;
-    if let Some(devices) = gpus::devices(context, shape, &plan) {
-        plan.tasks.iter_mut().zip(devices).for_each(|(task, device)| task.device = Some(device));
+    if let Some(devices) = gpus::device_numbers(context, shape, &plan) {
+        for (task, device) in plan.tasks.iter_mut().zip(devices) {
+            task.device = Some(device);
+        }
     }
-    advice::give(context, shape, &plan, &cpus.eligible, cpus.follows_gpus, findings);
+    advice::add_notices(context, shape, &plan, &cpus.eligible, cpus.follows_gpus, findings);
     Ok(plan)
 }

@@ -1,23 +1,47 @@
-//! Chooses GPUs and CPUs together: each choice of GPUs is judged by the whole plan that it gives.
+//! Chooses a step's GPUs and CPUs together, by judging each choice of GPUs by the whole plan that
+//! results from it.
 //!
-//! The first choice nearly always does. Others are tried while the best plan so far is refused,
-//! would wait for CPUs that other GPUs might spare it, or is poor. A plan that runs is never given
-//! up for one whose GPUs have a worse [`Rank`].
+//! The first choice nearly always does. Other choices are tried while the best plan so far is
+//! refused, would wait for CPUs that other GPUs might spare it, or puts a task far from its GPUs. A
+//! plan that can run is never given up for one whose GPUs have worse [`SetDrawbacks`].
 
 use super::context::{Context, Findings};
-use super::gpus::ranking::Rank;
+use super::gpus::ranking::SetDrawbacks;
 use super::shape::Shape;
-use super::{advice, gpus, solve};
+use super::{advice, gpus, plan_with_gpus};
 use crate::Plan;
 use crate::message::Refusal;
 use crate::node::NodeIndex;
 use crate::units::CpuSet;
 
-/// How much is tried, in plans times their size: for one that can run, and for a better one.
+/// The most work to spend on finding a plan that can run. Work is the number of plans tried times
+/// the size of the problem.
 const WORK_TO_FIT: usize = 1 << 20;
+/// The most work, in plans tried times the size of the problem, to spend on improving a plan that
+/// can already run.
 const WORK_TO_IMPROVE: usize = 1 << 16;
 
-/// The best first.
+/// One way to give a step its GPUs.
+struct Choice {
+    step_gpus: Vec<NodeIndex>,
+    /// How the step's GPUs are grouped for its tasks. It is empty unless a binding counts GPUs.
+    gpu_groups: gpus::GpuGroups,
+}
+
+impl Choice {
+    /// Returns the drawbacks of the step's GPUs, and then of the GPUs that its tasks are bound to,
+    /// which may be fewer.
+    fn drawbacks(&self, context: &Context, shape: &Shape) -> [SetDrawbacks; 2] {
+        let mut bound = self.gpu_groups.concat();
+        bound.sort_unstable();
+        [
+            SetDrawbacks::of(context, shape, &self.step_gpus),
+            SetDrawbacks::of(context, shape, &bound),
+        ]
+    }
+}
+
+/// How good the result of planning with one choice of GPUs is. The least value is the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Grade {
     Runs { flaws: usize },
@@ -25,81 +49,111 @@ enum Grade {
     Refused,
 }
 
-pub fn best(context: &Context, shape: &Shape, findings: &mut Findings) -> Result<Plan, Refusal> {
-    let steps = gpus::for_step(context, shape, findings)?;
-    let mut choices = steps
-        .flat_map(|step| gpus::splits(context, shape, &step).map(move |lots| (step.clone(), lots)));
-    let attempt = |(step, lots)| {
-        let mut found = findings.clone();
-        let plan = solve(context, shape, step, lots, &mut found);
+/// The result of planning a step with one choice of GPUs.
+struct Attempt {
+    grade: Grade,
+    plan: Result<Plan, Refusal>,
+    findings: Findings,
+}
+
+impl Attempt {
+    /// Plans the step with `choice`, and adds what is found to a copy of the `earlier` findings.
+    fn with(choice: Choice, context: &Context, shape: &Shape, earlier: &Findings) -> Self {
+        let mut findings = earlier.clone();
+        let plan =
+            plan_with_gpus(context, shape, choice.step_gpus, choice.gpu_groups, &mut findings);
         let grade = match &plan {
-            Ok(_) if !found.short.is_empty() => Grade::Waits,
-            Ok(plan) => Grade::Runs { flaws: advice::flaws(context, shape, plan) },
+            Ok(_) if !findings.shortage.is_empty() => Grade::Waits,
+            Ok(plan) => Grade::Runs { flaws: advice::count_flaws(context, shape, plan) },
             Err(_) => Grade::Refused,
         };
-        (grade, plan, found)
-    };
-    let job = context.allocation;
-    let size = job.cpus.len() + shape.tasks + job.gpus.len().pow(2);
-    let gpus_limit_cpus =
-        context.request.enforced_binding().is_some() || !context.reserved_for(&job.gpus).is_empty();
+        Self { grade, plan, findings }
+    }
 
-    let first = choices.next().expect("there is one at least");
-    let first_rank = rank(context, shape, &first);
-    let mut best_rank = first_rank;
-    let (mut grade, mut plan, mut found) = attempt(first);
-    let mut awaited = CpuSet::new();
+    fn runs(&self) -> bool {
+        matches!(self.grade, Grade::Runs { .. })
+    }
+
+    /// Returns how much work to spend on other choices of GPUs while this attempt is the best, or
+    /// `None` if no other choice can help. `is_fallback` says that the first choice did not fit,
+    /// and that this attempt has worse GPUs.
+    fn work_worth_spending(
+        &self,
+        context: &Context,
+        shape: &Shape,
+        is_fallback: bool,
+    ) -> Option<usize> {
+        let Ok(plan) = &self.plan else { return Some(WORK_TO_FIT) };
+        if self.grade == Grade::Waits {
+            let shortage = &self.findings.shortage;
+            let lacks_only_cpus = shortage.gpus.is_empty() && shortage.memory.0 == 0;
+            return if lacks_only_cpus && gpus_limit_cpus(context) {
+                Some(WORK_TO_FIT)
+            } else {
+                None
+            };
+        }
+        // A GPU map or mask must name the same GPUs however the tasks' CPUs turn out.
+        let may_improve = !shape.has_gpu_list() && advice::is_poor(context, shape, plan);
+        if is_fallback || may_improve { Some(WORK_TO_IMPROVE) } else { None }
+    }
+}
+
+/// Whether the choice of GPUs decides which CPUs the step may have, as it does under
+/// `enforce-binding` or `cpu.reserve_per_gpu`.
+fn gpus_limit_cpus(context: &Context) -> bool {
+    context.request.enforced_binding().is_some()
+        || !context.reserved_for(&context.allocation.gpus).is_empty()
+}
+
+/// Returns the best plan among the choices of GPUs that are tried, and adds its notices and
+/// shortages to `findings`.
+pub fn best_plan(
+    context: &Context,
+    shape: &Shape,
+    findings: &mut Findings,
+) -> Result<Plan, Refusal> {
+    let mut choices = gpus::for_step(context, shape, findings)?.flat_map(|step_gpus| {
+        gpus::groupings(context, shape, &step_gpus)
+            .map(move |gpu_groups| Choice { step_gpus: step_gpus.clone(), gpu_groups })
+    });
+    let job = context.allocation;
+    let problem_size = job.cpus.len() + shape.tasks + job.gpus.len().pow(2);
+
+    let first = choices.next().expect("a step has at least one choice of GPUs");
+    let first_drawbacks = first.drawbacks(context, shape);
+    let mut best_drawbacks = first_drawbacks;
+    let mut best = Attempt::with(first, context, shape, findings);
+    // A step that must wait can start as soon as the CPUs for any one choice of GPUs are free.
+    let mut awaited_cpus = CpuSet::new();
     for tried in 1.. {
-        let lacks_only_cpus = found.short.gpus.is_empty() && found.short.memory.0 == 0;
-        let is_poor = |plan: &Plan| advice::is_poor(context, shape, plan);
-        // The first choice did not fit, and the GPUs that took its place are worse ones.
-        let is_second_best = best_rank > first_rank;
-        let work = match grade {
-            Grade::Runs { .. } if is_second_best => WORK_TO_IMPROVE,
-            // A GPU map or mask must name the same GPUs however the tasks' CPUs turn out.
-            Grade::Runs { .. } if shape.has_gpu_list() => break,
-            Grade::Runs { .. } if plan.as_ref().is_ok_and(is_poor) => WORK_TO_IMPROVE,
-            Grade::Runs { .. } => break,
-            Grade::Waits if !(gpus_limit_cpus && lacks_only_cpus) => break,
-            Grade::Waits | Grade::Refused => WORK_TO_FIT,
-        };
+        let is_fallback = best_drawbacks > first_drawbacks;
+        let Some(work) = best.work_worth_spending(context, shape, is_fallback) else { break };
         let Some(choice) = choices.next() else { break };
-        if tried * size > work {
-            if gpus_limit_cpus {
+        if tried * problem_size > work {
+            if gpus_limit_cpus(context) {
                 let note = format!("only {tried} choices of GPUs were tried");
-                plan = plan.map_err(|refusal| refusal.detail(note));
+                best.plan = best.plan.map_err(|refusal| refusal.detail(note));
             }
             break;
         }
-        let other_rank = rank(context, shape, &choice);
-        if matches!(grade, Grade::Runs { .. }) && other_rank > best_rank {
+        let drawbacks = choice.drawbacks(context, shape);
+        if best.runs() && drawbacks > best_drawbacks {
             continue;
         }
-        let other = attempt(choice);
-        if other.0 == Grade::Waits {
-            awaited |= &other.2.short.cpus;
+        let other = Attempt::with(choice, context, shape, findings);
+        if other.grade == Grade::Waits {
+            awaited_cpus |= &other.findings.shortage.cpus;
         }
-        let runs_on_better_gpus =
-            is_second_best && other_rank < best_rank && matches!(other.0, Grade::Runs { .. });
-        if other.0 < grade || runs_on_better_gpus {
-            (grade, plan, found) = other;
-            best_rank = other_rank;
+        let runs_on_better_gpus = is_fallback && drawbacks < best_drawbacks && other.runs();
+        if other.grade < best.grade || runs_on_better_gpus {
+            best = other;
+            best_drawbacks = drawbacks;
         }
     }
-    if grade == Grade::Waits {
-        found.short.cpus |= &awaited;
+    if best.grade == Grade::Waits {
+        best.findings.shortage.cpus |= &awaited_cpus;
     }
-    *findings = found;
-    plan
-}
-
-/// Ranks the step's GPUs, and then those that its tasks are bound to, which may be fewer.
-fn rank(
-    context: &Context,
-    shape: &Shape,
-    (step, lots): &(Vec<NodeIndex>, gpus::Lots),
-) -> [Rank; 2] {
-    let mut bound = lots.concat();
-    bound.sort_unstable();
-    [Rank::of(context, shape, step), Rank::of(context, shape, &bound)]
+    *findings = best.findings;
+    best.plan
 }

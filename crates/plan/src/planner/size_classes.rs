@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use crate::node::Node;
 
-/// For each GPU, by node index, how many distinctly larger sizes the node has. The largest GPUs are
-/// in class 0, as are those of unknown size.
+/// Returns each GPU's size class, indexed by node index. A GPU's class is the number of distinctly
+/// larger memory sizes on the node, so the largest GPUs are in class 0. A GPU of unknown size is in
+/// class 0 too.
 ///
-/// Sizes within an eighth of each other share a class: ECC, or a driver's own reserve, takes a few
-/// percent of a card, and that is no reason to split a linked pair.
+/// Sizes within an eighth of each other share a class. ECC, or a driver's own reserve, takes a few
+/// percent of a card's memory, and that is no reason to split a linked pair of cards.
 pub fn size_classes(node: &Node) -> Vec<usize> {
     let sizes: BTreeSet<u64> = node.gpus.iter().filter_map(|gpu| Some(gpu.memory?.0)).collect();
     let mut smallest_of_class: Vec<u64> = Vec::new();

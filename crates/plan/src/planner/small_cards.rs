@@ -1,5 +1,5 @@
-//! Cards that are much smaller than the others, such as a workstation's display card. A step gets
-//! one only if it names the card's type or index.
+//! GPUs that have much less memory than the others, such as a workstation's display card. A step
+//! gets such a GPU only if it names the GPU's type or index.
 
 use std::fmt::Display;
 
@@ -8,7 +8,7 @@ use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
 use crate::request::{GpuBind, value};
 
-/// Returns the job's much smaller cards, less those that the step or the job has asked for.
+/// Returns the job's much smaller GPUs, except those that the step or the job names.
 fn passed_over(context: &Context) -> Vec<NodeIndex> {
     let request = context.request;
     if context.allocation.names_gpus || request.gpu_list.is_some() {
@@ -19,20 +19,25 @@ fn passed_over(context: &Context) -> Vec<NodeIndex> {
     cards
 }
 
-/// A card is much smaller if it has less than a quarter of the memory of every other card, or less
-/// than a tenth of the largest's. MIG instances and partitions were made small on purpose.
+/// Returns the job's GPUs that have less than a quarter of the memory of every other GPU, or less
+/// than a tenth of the largest GPU's. MIG instances and partitions are small on purpose, and are
+/// never returned.
 fn much_smaller(context: &Context) -> Vec<NodeIndex> {
     let mut cards: Vec<(u64, NodeIndex)> = Vec::new();
     for &index in &context.allocation.gpus {
         let gpu = &context.node[index];
-        if let (None, Some(size)) = (gpu.part, gpu.memory) {
+        if gpu.part.is_none()
+            && let Some(size) = gpu.memory
+        {
             cards.push((size.0, index));
         }
     }
     cards.sort_unstable();
-    let (Some(&(second_smallest, _)), Some(&(largest, _))) = (cards.get(1), cards.last()) else {
+    if cards.len() < 2 {
         return Vec::new();
-    };
+    }
+    let (second_smallest, _) = cards[1];
+    let (largest, _) = cards[cards.len() - 1];
     cards.retain(|&(size, _)| size < second_smallest / 4 || size < largest / 10);
     cards.into_iter().map(|(_, index)| index).collect()
 }
@@ -43,7 +48,8 @@ pub fn countable(context: &Context) -> Vec<NodeIndex> {
     context.allocation.gpus.iter().copied().filter(|gpu| !small.contains(gpu)).collect()
 }
 
-/// Returns the job's GPUs for a step that inherits them.
+/// Returns the GPUs that a step inherits when it asks for none: the job's, less any that are much
+/// smaller than the others.
 pub fn inheritable(context: &Context, findings: &mut Findings) -> Vec<NodeIndex> {
     // The entries of a GPU map or mask are indices, which would shift if a card were left out.
     if matches!(value(&context.request.gpu_bind), Some(GpuBind::List(_))) {
@@ -51,7 +57,7 @@ pub fn inheritable(context: &Context, findings: &mut Findings) -> Vec<NodeIndex>
     }
     let small = passed_over(context);
     if !small.is_empty() {
-        findings.say(Notice::detail(format!(
+        findings.add(Notice::detail(format!(
             "leaving out {}, much smaller than the others; --gpu-list takes any GPU",
             named_gpus(&small)
         )));

@@ -1,12 +1,17 @@
-//! The transportation problem: meets every demand from limited supplies at the least total cost.
+//! Solves the transportation problem: how to meet every demand from limited supplies at the least
+//! total cost.
 //!
-//! This is what makes placement a decision for the whole step. Each demand is met along shortest
-//! augmenting paths, which move earlier demands aside where that costs less in sum.
+//! The planner uses the solver to share CPUs or GPUs out among all of a step's tasks at once, so
+//! that an early task does not take what a later task needs more. Each demand is met along shortest
+//! augmenting paths, which move earlier demands to other supplies where that lowers the total cost.
 
 pub type Cost = i128;
 
-/// For each demand, the supplies that meet it and how much each gives, in their order. Among
-/// equally cheap supplies the first is used. The supplies must be enough.
+/// Meets `demands` from `supplies`, whose sum must be large enough. `cost(demand, supply)` is the
+/// cost of one unit. Among equally cheap supplies, the first is used.
+///
+/// Returns, for each demand, the index of each supply that it draws on and the amount drawn, in the
+/// order of the supplies.
 pub fn solve(
     demands: &[usize],
     supplies: &[usize],
@@ -27,42 +32,58 @@ pub fn solve(
     }
     let mut shares = vec![Vec::new(); demands.len()];
     for (supply, takers) in network.takers.iter().enumerate() {
-        takers.iter().for_each(|&(demand, amount)| shares[demand].push((supply, amount)));
+        for &(demand, amount) in takers {
+            shares[demand].push((supply, amount));
+        }
     }
     shares
 }
 
+/// The state of the transportation solver: which demands draw on which supplies so far.
 struct Network<F> {
+    /// How much of each supply no demand has drawn yet.
     left: Vec<usize>,
-    /// For each supply, the demands that draw on it and how much.
+    /// For each supply, the index of each demand that draws on that supply, and the amount drawn.
     takers: Vec<Vec<(usize, usize)>>,
-    /// A surcharge on each exhausted supply, at which all its takers still like it best.
+    /// A surcharge on each exhausted supply. With the surcharges added to the costs, every demand
+    /// draws only on its cheapest supplies, so Dijkstra's search meets no negative edge.
     prices: Vec<Cost>,
+    /// The number of demands.
     demands: usize,
     cost: F,
 }
 
-/// The cheapest known way to a supply: `taker` moves onto it, leaving the supply `from`.
+/// The cheapest known path to one supply in Dijkstra's search. In the path's last move, the demand
+/// `taker` starts to draw on this supply, and gives up as much of the supply `from`.
 #[derive(Clone, Copy)]
-struct Way {
+struct Route {
     length: Cost,
     taker: usize,
     from: Option<usize>,
+    /// Whether the search has proved that no cheaper path to this supply exists.
     settled: bool,
 }
 
 impl<F: Fn(usize, usize) -> Cost> Network<F> {
-    /// Meets up to `wanted` of `demand`, and returns how much.
+    /// Meets up to `wanted` units of `demand` along the cheapest path, and returns how many units
+    /// it met.
     fn augment(&mut self, demand: usize, wanted: usize) -> usize {
-        let (ways, end) = self.shortest_ways(demand);
-        for (price, way) in self.prices.iter_mut().zip(&ways).filter(|(_, way)| way.settled) {
-            *price += ways[end].length - way.length;
+        let (routes, end) = self.shortest_routes(demand);
+        for (price, route) in self.prices.iter_mut().zip(&routes) {
+            if route.settled {
+                *price += routes[end].length - route.length;
+            }
         }
-        let path = || std::iter::successors(Some(end), |&supply| ways[supply].from);
-        let movable = path().filter_map(|to| Some(*self.drawn(ways[to].from?, ways[to].taker)));
-        let amount = movable.fold(wanted, usize::min).min(self.left[end]);
-        for to in path() {
-            let Way { taker, from, .. } = ways[to];
+        let path: Vec<usize> =
+            std::iter::successors(Some(end), |&supply| routes[supply].from).collect();
+        let mut amount = wanted.min(self.left[end]);
+        for &to in &path {
+            if let Some(from) = routes[to].from {
+                amount = amount.min(*self.drawn(from, routes[to].taker));
+            }
+        }
+        for to in path {
+            let Route { taker, from, .. } = routes[to];
             *self.drawn(to, taker) += amount;
             if let Some(from) = from {
                 *self.drawn(from, taker) -= amount;
@@ -73,47 +94,55 @@ impl<F: Fn(usize, usize) -> Cost> Network<F> {
         amount
     }
 
-    /// Dijkstra's search from `demand`, up to the first supply that has something left.
-    fn shortest_ways(&self, demand: usize) -> (Vec<Way>, usize) {
-        let priced = |taker, supply: usize| (self.cost)(taker, supply) + self.prices[supply];
-        let direct = |supply| Way {
-            length: priced(demand, supply),
-            taker: demand,
-            from: None,
-            settled: false,
-        };
-        let mut ways: Vec<Way> = (0..self.left.len()).map(direct).collect();
+    /// Runs Dijkstra's search from `demand` until it reaches a supply that is not exhausted.
+    /// Returns the route to every supply, and the index of the supply that was reached.
+    fn shortest_routes(&self, demand: usize) -> (Vec<Route>, usize) {
+        let mut routes = Vec::with_capacity(self.left.len());
+        for supply in 0..self.left.len() {
+            let length = self.cost_with_price(demand, supply);
+            routes.push(Route { length, taker: demand, from: None, settled: false });
+        }
         let mut seen = vec![false; self.demands];
         seen[demand] = true;
         loop {
-            let open = (0..ways.len()).filter(|&supply| !ways[supply].settled);
-            let nearest = open.min_by_key(|&supply| (ways[supply].length, self.left[supply] == 0));
-            let nearest = nearest.expect("the supplies are enough");
+            let nearest = (0..routes.len())
+                .filter(|&supply| !routes[supply].settled)
+                .min_by_key(|&supply| (routes[supply].length, self.left[supply] == 0))
+                .expect("the supplies are enough for the demands");
             if self.left[nearest] > 0 {
-                return (ways, nearest);
+                return (routes, nearest);
             }
-            ways[nearest].settled = true;
+            routes[nearest].settled = true;
             for &(taker, _) in &self.takers[nearest] {
-                if std::mem::replace(&mut seen[taker], true) {
+                if seen[taker] {
                     continue;
                 }
-                let base = ways[nearest].length - priced(taker, nearest);
-                for (supply, way) in ways.iter_mut().enumerate().filter(|(_, way)| !way.settled) {
-                    let length = base + priced(taker, supply);
-                    if length < way.length {
-                        *way = Way { length, taker, from: Some(nearest), settled: false };
+                seen[taker] = true;
+                let base = routes[nearest].length - self.cost_with_price(taker, nearest);
+                for (supply, route) in routes.iter_mut().enumerate() {
+                    if route.settled {
+                        continue;
+                    }
+                    let length = base + self.cost_with_price(taker, supply);
+                    if length < route.length {
+                        *route = Route { length, taker, from: Some(nearest), settled: false };
                     }
                 }
             }
         }
     }
 
+    fn cost_with_price(&self, demand: usize, supply: usize) -> Cost {
+        (self.cost)(demand, supply) + self.prices[supply]
+    }
+
+    /// Returns the amount that `demand` draws on `supply`, adding an entry of 0 if there is none.
     fn drawn(&mut self, supply: usize, demand: usize) -> &mut usize {
         let takers = &mut self.takers[supply];
-        let place = takers.iter().position(|&(taker, _)| taker == demand).unwrap_or_else(|| {
+        let index = takers.iter().position(|&(taker, _)| taker == demand).unwrap_or(takers.len());
+        if index == takers.len() {
             takers.push((demand, 0));
-            takers.len() - 1
-        });
-        &mut takers[place].1
+        }
+        &mut takers[index].1
     }
 }

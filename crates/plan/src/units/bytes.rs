@@ -1,13 +1,14 @@
-//! Amounts of memory, written as `srun --mem` takes them.
+//! AmountVisitors of memory, written as `srun --mem` takes them.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+/// Each unit of memory that srun takes, with the power of two that it stands for.
 const UNITS: [(char, u32); 4] = [('T', 40), ('G', 30), ('M', 20), ('K', 10)];
 
-/// It is written and read with a unit: `16G`.
+/// An amount of memory in bytes. As text it has a binary unit, as in `16G`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bytes(pub u64);
 
@@ -16,11 +17,13 @@ impl Bytes {
         Self(count.saturating_mul(1 << 20))
     }
 
+    /// Multiplies the amount, saturating at the largest value that can be stored.
     pub fn times(self, factor: usize) -> Self {
         Self(self.0.saturating_mul(factor as u64))
     }
 
-    /// For people, not for reading back: `1.2G`.
+    /// Formats the amount to one decimal place, such as `1.2G`, for people to read. The text cannot
+    /// be parsed back.
     pub fn rounded(self) -> String {
         let (unit, shift) =
             UNITS.into_iter().find(|(_, shift)| self.0 >> shift > 0).unwrap_or(UNITS[3]);
@@ -29,41 +32,48 @@ impl Bytes {
     }
 }
 
-/// Exact, in the largest unit that divides it.
+/// Formats an amount of memory exactly, in the largest unit that divides it.
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 == 0 {
+            return f.pad("0");
+        }
         match UNITS.into_iter().find(|(_, shift)| self.0.trailing_zeros() >= *shift) {
-            _ if self.0 == 0 => f.pad("0"),
             Some((unit, shift)) => f.pad(&format!("{}{unit}", self.0 >> shift)),
             None => f.pad(&format!("{}B", self.0)),
         }
     }
 }
 
-/// A whole number and a binary unit (`16G`, `16gb`, `16 GiB`); with no unit, mebibytes.
+/// Parses a whole number and a binary unit, such as `16G`, `16gb` or `16 GiB`. As in srun, a number
+/// with no unit means mebibytes.
 impl FromStr for Bytes {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let malformed = || {
-            format!(
-                "\"{text}\" is not an amount of memory; write a whole number and K, M, G or T, as in 16G"
-            )
-        };
         let upper = text.trim().to_ascii_uppercase();
         let (digits, unit) =
             upper.split_at(upper.find(|c: char| !c.is_ascii_digit()).unwrap_or(upper.len()));
-        let shift = match unit.trim_start() {
-            "" => 20,
-            "B" => 0,
-            unit => {
-                let spells = |letter| matches!(unit.strip_prefix(letter), Some("" | "B" | "IB"));
-                UNITS.into_iter().find(|(letter, _)| spells(*letter)).ok_or_else(malformed)?.1
-            }
+        let (Ok(count), Some(shift)) = (digits.parse::<u64>(), shift_of(unit.trim_start())) else {
+            return Err(format!(
+                "\"{text}\" is not an amount of memory; write a whole number and K, M, G or T, as in 16G"
+            ));
         };
-        let count: u64 = digits.parse().map_err(|_| malformed())?;
         let bytes = count.checked_mul(1 << shift);
         bytes.map(Self).ok_or_else(|| format!("\"{text}\" is more memory than a machine can have"))
+    }
+}
+
+/// Returns the power of two that an upper-case unit of memory, such as `G`, `GB` or `GIB`, stands
+/// for.
+fn shift_of(unit: &str) -> Option<u32> {
+    match unit {
+        "" => Some(20),
+        "B" => Some(0),
+        _ => UNITS
+            .into_iter()
+            .find(|&(letter, _)| matches!(unit.strip_prefix(letter), Some("" | "B" | "IB")))
+            .map(|(_, shift)| shift),
     }
 }
 
@@ -75,8 +85,8 @@ impl Serialize for Bytes {
 
 impl<'de> Deserialize<'de> for Bytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Amount;
-        impl de::Visitor<'_> for Amount {
+        struct AmountVisitor;
+        impl de::Visitor<'_> for AmountVisitor {
             type Value = Bytes;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -87,9 +97,11 @@ impl<'de> Deserialize<'de> for Bytes {
                 text.parse().map_err(E::custom)
             }
 
-            // A bare number might be bytes or mebibytes, and a wrong guess is a factor of a million.
+            // A number with no unit is refused. It might mean bytes or mebibytes, and a wrong guess
+            // would be out by a factor of a million.
             fn visit_u64<E: de::Error>(self, count: u64) -> Result<Bytes, E> {
-                // As mebibytes 2^26 is 64T, and as bytes 64M: few jobs have more or less.
+                // The error suggests the likelier unit. 2^26 mebibytes is 64T and 2^26 bytes is
+                // 64M, and few jobs have more than the first or less than the second.
                 let (unit, amount) = match count {
                     ..0x400_0000 => ("mebibytes", format!("{count}M")),
                     _ => ("bytes", Bytes(count).to_string()),
@@ -98,12 +110,15 @@ impl<'de> Deserialize<'de> for Bytes {
             }
 
             fn visit_i64<E: de::Error>(self, count: i64) -> Result<Bytes, E> {
-                let negative =
-                    |_| E::invalid_value(de::Unexpected::Signed(count), &"an amount above 0");
-                self.visit_u64(count.try_into().map_err(negative)?)
+                match u64::try_from(count) {
+                    Ok(count) => self.visit_u64(count),
+                    Err(_) => {
+                        Err(E::invalid_value(de::Unexpected::Signed(count), &"an amount above 0"))
+                    }
+                }
             }
         }
-        deserializer.deserialize_any(Amount)
+        deserializer.deserialize_any(AmountVisitor)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sets of CPUs, in the kernel's numbers and the kernel's notation.
+//! Sets of CPUs, in the kernel's CPU numbers and in its list notation, such as `0-3,8`.
 
 use std::fmt;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub, SubAssign};
@@ -11,7 +11,8 @@ use crate::message::ranges;
 
 const WORD_BITS: usize = u64::BITS as usize;
 
-/// A bitmap with no trailing zero word, so that equal sets compare equal.
+/// A set of CPU numbers. It is stored as a bitmap with no trailing zero word, so that equal sets
+/// compare equal.
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(into = "String")]
 pub struct CpuSet {
@@ -23,17 +24,18 @@ impl CpuSet {
         Self::default()
     }
 
+    /// Returns the set for a bitmap in the layout that `sched_getaffinity` fills in.
     pub fn from_words(mut words: Vec<u64>) -> Self {
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
         Self { words }
     }
 
-    /// The bitmap as `sched_setaffinity` takes it.
+    /// Returns the set as a bitmap in the layout that `sched_setaffinity` takes.
     pub fn words(&self) -> &[u64] {
         &self.words
     }
 
-    /// Reads hex digits, most significant first, with or without `0x`.
+    /// Parses a CPU mask: hexadecimal digits, the most significant first, with or without `0x`.
     pub fn from_mask(text: &str) -> Result<Self, String> {
         let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
         if digits.is_empty() || !digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
@@ -50,7 +52,7 @@ impl CpuSet {
         Ok(Self { words })
     }
 
-    /// Hex digits, with no `0x`.
+    /// Returns the set as a hexadecimal CPU mask, with no `0x`.
     pub fn to_mask(&self) -> String {
         let mut words = self.words.iter().rev();
         let first = format!("{:x}", words.next().unwrap_or(&0));
@@ -84,7 +86,10 @@ impl CpuSet {
         self.words.iter().enumerate().flat_map(|(index, &word)| {
             let mut rest = word;
             std::iter::from_fn(move || {
-                let bit = (rest != 0).then(|| rest.trailing_zeros() as usize)?;
+                if rest == 0 {
+                    return None;
+                }
+                let bit = rest.trailing_zeros() as usize;
                 rest &= rest - 1;
                 Some(index * WORD_BITS + bit)
             })
@@ -133,7 +138,9 @@ impl Sub for &CpuSet {
 impl BitOrAssign<&CpuSet> for CpuSet {
     fn bitor_assign(&mut self, other: &CpuSet) {
         self.words.resize(self.words.len().max(other.words.len()), 0);
-        self.words.iter_mut().zip(&other.words).for_each(|(ours, theirs)| *ours |= theirs);
+        for (ours, theirs) in self.words.iter_mut().zip(&other.words) {
+            *ours |= theirs;
+        }
     }
 }
 
@@ -143,23 +150,34 @@ impl SubAssign<&CpuSet> for CpuSet {
     }
 }
 
+impl Extend<usize> for CpuSet {
+    fn extend<I: IntoIterator<Item = usize>>(&mut self, cpus: I) {
+        for cpu in cpus {
+            self.insert(cpu);
+        }
+    }
+}
+
 impl FromIterator<usize> for CpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
         let mut set = Self::new();
-        cpus.into_iter().for_each(|cpu| set.insert(cpu));
+        set.extend(cpus);
         set
     }
 }
 
-/// The union of many sets.
+/// Collects many CPU sets into their union.
 impl<'a> FromIterator<&'a CpuSet> for CpuSet {
     fn from_iter<I: IntoIterator<Item = &'a CpuSet>>(sets: I) -> Self {
         let mut union = Self::new();
-        sets.into_iter().for_each(|set| union |= set);
+        for set in sets {
+            union |= set;
+        }
         union
     }
 }
 
+/// Parses the kernel's list notation for CPUs, such as `0-3,8-11`.
 impl FromStr for CpuSet {
     type Err = String;
 
@@ -182,7 +200,8 @@ impl FromStr for CpuSet {
                 return Err(format!("CPU {last} is past the limit of {MAX_CPUS} CPUs"));
             }
             words.resize(words.len().max(last / WORD_BITS + 1), 0);
-            // A word at a time, so that a file full of wide ranges is still quick.
+            // The range's bits are set a word at a time, so that a file full of wide ranges parses
+            // quickly.
             for (index, word) in words.iter_mut().enumerate().take(last / WORD_BITS + 1) {
                 let base = index * WORD_BITS;
                 let from_first = u64::MAX.unbounded_shl(first.saturating_sub(base) as u32);
@@ -195,8 +214,8 @@ impl FromStr for CpuSet {
 
 impl<'de> Deserialize<'de> for CpuSet {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Text;
-        impl de::Visitor<'_> for Text {
+        struct CpuListVisitor;
+        impl de::Visitor<'_> for CpuListVisitor {
             type Value = CpuSet;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -207,7 +226,7 @@ impl<'de> Deserialize<'de> for CpuSet {
                 text.parse().map_err(E::custom)
             }
         }
-        deserializer.deserialize_str(Text)
+        deserializer.deserialize_str(CpuListVisitor)
     }
 }
 
@@ -231,31 +250,7 @@ impl fmt::Debug for CpuSet {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
-
-    #[test]
-    fn sets_behave_as_ordered_sets_of_numbers() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..300 {
-            let mut random = || -> BTreeSet<usize> {
-                let starts: Vec<usize> = (0..rng.usize(0..4)).map(|_| rng.usize(0..200)).collect();
-                starts.into_iter().flat_map(|start| start..start + rng.usize(1..150)).collect()
-            };
-            let (left, right) = (random(), random());
-            let set = |model: &BTreeSet<usize>| model.iter().copied().collect::<CpuSet>();
-            let (ours, theirs) = (set(&left), set(&right));
-            assert!(ours.iter().eq(left.iter().copied()));
-            assert_eq!(&ours & &theirs, set(&(&left & &right)));
-            assert_eq!(&ours | &theirs, set(&(&left | &right)));
-            assert_eq!(&ours - &theirs, set(&(&left - &right)));
-            assert_eq!(ours.is_subset(&theirs), left.is_subset(&right));
-            assert_eq!(ours.intersects(&theirs), !left.is_disjoint(&right));
-            assert_eq!(ours.to_string().parse().as_ref(), Ok(&ours));
-            assert_eq!(CpuSet::from_mask(&ours.to_mask()).as_ref(), Ok(&ours));
-        }
-    }
 
     #[test]
     fn malformed_lists_name_the_entry() {

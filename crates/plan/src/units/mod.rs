@@ -1,4 +1,4 @@
-//! The quantities and names that every stage speaks in.
+//! Amounts of memory and sets of CPUs, which every stage of steprun uses.
 
 mod bytes;
 mod cpu_set;

@@ -1,4 +1,4 @@
-//! Which way the tasks are laid over the CPUs: dealt in an order that a flag names, or near their GPUs.
+//! Lays a step's tasks over its CPUs, either in an order that a flag names or near the tasks' GPUs.
 
 use std::collections::BTreeSet;
 
@@ -14,173 +14,232 @@ use crate::planner::topology::{NEAREST, NUMA};
 use crate::request::{CpuBind, DealOrder, Domain, value};
 use crate::units::CpuSet;
 
-/// The CPUs of each task, and whether they follow its GPUs.
-pub type Layout = (Vec<CpuSet>, bool);
+/// The CPUs of each task of a step.
+pub struct Layout {
+    pub tasks: Vec<CpuSet>,
+    /// Whether each task was placed beside its GPUs. If not, a flag dictated the tasks' CPUs.
+    pub follows_gpus: bool,
+}
 
-/// `None` if the tasks do not fit in `cpus`.
-pub fn lay_out(
+/// Lays the tasks over `cpus`, giving each task `share` of them. Returns `None` if the tasks do not
+/// fit.
+///
+/// Tasks get a smaller share if that keeps every task on the sockets of its GPUs, and one of these
+/// holds: `enforce-binding` requires it, `closest` would otherwise move a task to another GPU, or
+/// the GPUs were chosen for their links. For the last two, the share is at most halved.
+pub fn lay_out_near_gpus(
+    context: &Context,
+    shape: &Shape,
+    share: &CpuShare,
+    step_gpus: &[NodeIndex],
+    task_gpus: &[Vec<NodeIndex>],
+    cpus: &CpuSet,
+) -> Option<Layout> {
+    let layout = lay_out(context, shape, share, task_gpus, cpus)?;
+    let Some(fewest_cpus) = how_far_to_shrink(context, shape, &layout, step_gpus, task_gpus) else {
+        return Some(layout);
+    };
+    // The shares descend, and if a share fits on the GPUs' sockets then so does a smaller one.
+    let shares = share::smaller(context, shape, share);
+    let first_that_fits = shares.partition_point(|share| {
+        lay_out_on_gpu_sockets(context, shape, share, task_gpus, cpus).is_none()
+    });
+    if let Some(share) = shares.get(first_that_fits)
+        && let Some(smaller) = lay_out_on_gpu_sockets(context, shape, share, task_gpus, cpus)
+        && smaller.tasks[0].len() >= fewest_cpus
+    {
+        return Some(smaller);
+    }
+    Some(layout)
+}
+
+/// Returns the fewest CPUs that each task may be cut down to in order to stay beside its GPUs, or
+/// `None` if `layout` is good as it is.
+fn how_far_to_shrink(
+    context: &Context,
+    shape: &Shape,
+    layout: &Layout,
+    step_gpus: &[NodeIndex],
+    task_gpus: &[Vec<NodeIndex>],
+) -> Option<usize> {
+    if !layout.follows_gpus {
+        return None;
+    }
+    let tasks = &layout.tasks;
+    if shape.binding.is_some() && first_task_off_socket(context, tasks, task_gpus).is_some() {
+        return Some(1);
+    }
+    let breaks_closest = matches!(value(&shape.binding), Some(Binding::Closest))
+        && !have_closest_gpus(context, step_gpus, tasks, task_gpus);
+    if breaks_closest || is_crowded_off_linked_gpus(context, shape, tasks, task_gpus) {
+        return Some(tasks[0].len().div_ceil(2));
+    }
+    None
+}
+
+/// Lays the tasks over `cpus`, but returns `None` if a task would have a CPU off its GPUs' sockets.
+fn lay_out_on_gpu_sockets(
     context: &Context,
     shape: &Shape,
     share: &CpuShare,
     task_gpus: &[Vec<NodeIndex>],
     cpus: &CpuSet,
 ) -> Option<Layout> {
-    let mut slots = slots::cut(&context.topology, cpus, share.size, share.seats)?;
+    let layout = lay_out(context, shape, share, task_gpus, cpus)?;
+    for (task_cpus, gpus) in layout.tasks.iter().zip(task_gpus) {
+        let sockets = context.sockets_of(gpus);
+        if !sockets.is_empty() && !task_cpus.is_subset(&sockets) {
+            return None;
+        }
+    }
+    Some(layout)
+}
+
+/// Lays the tasks over `cpus`, preferring the CPUs that other steps use least. Returns `None` if
+/// the tasks do not fit.
+fn lay_out(
+    context: &Context,
+    shape: &Shape,
+    share: &CpuShare,
+    task_gpus: &[Vec<NodeIndex>],
+    cpus: &CpuSet,
+) -> Option<Layout> {
+    let disjoint_tasks = share.disjoint_tasks;
+    let mut slots = slots::cut(&context.topology, cpus, share.size, disjoint_tasks)?;
     for slot in &mut slots.all {
         slot.load = slot.cpus.iter().map(|&cpu| context.load(cpu)).max().unwrap_or(0);
     }
-    let among = |slots: &Slots| arrange(context, shape, share.seats, task_gpus, slots);
-    let is_loaded = slots.all.iter().any(|slot| slot.load > 0);
-    let is_dealt = dealing_order(context, shape).is_some();
-    let quietest = is_loaded.then(|| among(&slots.least_loaded(share.seats, is_dealt))).flatten();
-    let is_allowed = |(tasks, follows_gpus): &Layout| {
-        !follows_gpus || off_socket(context, tasks, task_gpus).is_none()
-    };
-    quietest.filter(is_allowed).or_else(|| among(&slots))
+    if slots.all.iter().any(|slot| slot.load > 0) {
+        let is_dealt = dealing_of_flags(context, shape).is_some();
+        let quietest = slots.least_loaded(disjoint_tasks, is_dealt);
+        // Idle CPUs come before near ones, unless that would break enforce-binding.
+        if let Some(layout) = fill_slots(context, shape, disjoint_tasks, task_gpus, &quietest)
+            && (!layout.follows_gpus
+                || first_task_off_socket(context, &layout.tasks, task_gpus).is_none())
+        {
+            return Some(layout);
+        }
+    }
+    fill_slots(context, shape, disjoint_tasks, task_gpus, &slots)
 }
 
-/// The level of the domains that flags deal CPUs over, and the orders over domains and cores.
-fn dealing_order(
-    context: &Context,
-    shape: &Shape,
-) -> Option<(usize, DealOrder, Option<DealOrder>)> {
-    let (request, socket) = (context.request, context.topology.socket_level);
-    if let Some(order) = value(&request.distribution)
-        && let Some(sockets) = order.sockets
+/// Returns the order in which `--distribution` or `--cpu-bind` deals CPUs to tasks, or `None` if no
+/// flag dictates an order.
+fn dealing_of_flags(context: &Context, shape: &Shape) -> Option<Dealing> {
+    let request = context.request;
+    let socket_level = context.topology.socket_level;
+    if let Some(distribution) = value(&request.distribution)
+        && let Some(sockets) = distribution.sockets
     {
-        return Some((socket, sockets, order.cores));
+        let cores = distribution.cores.unwrap_or(sockets);
+        return Some(Dealing { cores, ..Dealing::new(socket_level, sockets) });
     }
-    match value(&request.cpu_bind).filter(|_| shape.binding.is_none()) {
-        Some(CpuBind::To(Domain::Socket)) => Some((socket, DealOrder::Cyclic, None)),
-        Some(CpuBind::To(Domain::Ldom)) => Some((NUMA, DealOrder::Cyclic, None)),
+    // A task that is bound to GPUs takes the socket or NUMA node of those GPUs.
+    if shape.binding.is_some() {
+        return None;
+    }
+    match value(&request.cpu_bind) {
+        Some(CpuBind::To(Domain::Socket)) => Some(Dealing::new(socket_level, DealOrder::Cyclic)),
+        Some(CpuBind::To(Domain::Ldom)) => Some(Dealing::new(NUMA, DealOrder::Cyclic)),
         _ => None,
     }
 }
 
-fn arrange(
+/// Gives each task its slots: in the order that flags dictate, or else near the task's GPUs. Tasks
+/// beyond the first `disjoint_tasks` reuse the same CPUs.
+fn fill_slots(
     context: &Context,
     shape: &Shape,
-    seats: usize,
+    disjoint_tasks: usize,
     task_gpus: &[Vec<NodeIndex>],
     slots: &Slots,
 ) -> Option<Layout> {
-    let most = shape.tasks_per_socket.filter(|_| seats == shape.tasks);
-    let dealt = |level, domains, cores: Option<DealOrder>| {
-        let dealing = Dealing { level, domains, cores: cores.unwrap_or(domains), most };
-        Some((dealing.deal(slots, seats)?.into_iter().cycle().take(shape.tasks).collect(), false))
-    };
-    if let Some((level, domains, cores)) = dealing_order(context, shape) {
-        return dealt(level, domains, cores);
-    }
-    let tasks =
-        near::place(context, slots, task_gpus, seats, |gpus| context.enforced_sockets(gpus));
-    match most {
-        Some(most) if !keeps_to_sockets(context, &tasks, most) => {
-            dealt(context.topology.socket_level, DealOrder::Block, None)
+    // An overcommitted step ignores --ntasks-per-socket.
+    let max_tasks = if disjoint_tasks == shape.tasks { shape.tasks_per_socket } else { None };
+    let dealing = match dealing_of_flags(context, shape) {
+        Some(dealing) => dealing,
+        None => {
+            let tasks = near::place(context, slots, task_gpus, disjoint_tasks, |gpus| {
+                context.enforced_sockets(gpus)
+            });
+            if max_tasks.is_none_or(|most| keeps_socket_limit(context, &tasks, most)) {
+                return Some(Layout { tasks, follows_gpus: true });
+            }
+            Dealing::new(context.topology.socket_level, DealOrder::Block)
         }
-        _ => Some((tasks, true)),
-    }
+    };
+    let dealt = Dealing { max_tasks, ..dealing }.deal(slots, disjoint_tasks)?;
+    let tasks = dealt.into_iter().cycle().take(shape.tasks).collect();
+    Some(Layout { tasks, follows_gpus: false })
 }
 
-/// The first task that breaks `enforce-binding`, and its CPUs that do.
-pub fn off_socket(
+/// Under `--gres-flags=enforce-binding`, returns the rank of the first task that has CPUs off its
+/// GPUs' sockets, and those CPUs.
+pub fn first_task_off_socket(
     context: &Context,
     tasks: &[CpuSet],
     task_gpus: &[Vec<NodeIndex>],
 ) -> Option<(usize, CpuSet)> {
-    tasks.iter().zip(task_gpus).enumerate().find_map(|(rank, (cpus, gpus))| {
-        let off = cpus - &context.enforced_sockets(gpus)?;
-        (!off.is_empty()).then_some((rank, off))
-    })
+    for (rank, (cpus, gpus)) in tasks.iter().zip(task_gpus).enumerate() {
+        if let Some(sockets) = context.enforced_sockets(gpus)
+            && !cpus.is_subset(&sockets)
+        {
+            return Some((rank, cpus - &sockets));
+        }
+    }
+    None
 }
 
-/// Whether each task is on one socket, and no socket has more than `most`.
-fn keeps_to_sockets(context: &Context, tasks: &[CpuSet], most: usize) -> bool {
+/// Whether each task is within one socket, and no socket has more than `most` tasks.
+fn keeps_socket_limit(context: &Context, tasks: &[CpuSet], most: usize) -> bool {
     context.topology.sockets().iter().all(|socket| {
         let here: Vec<&CpuSet> = tasks.iter().filter(|cpus| cpus.intersects(socket)).collect();
         here.len() <= most && here.iter().all(|cpus| cpus.is_subset(socket))
     })
 }
 
-/// The share fits the job's CPUs, so only a limit on each socket can leave no layout.
+/// Returns the refusal of a step whose tasks cannot be laid out. The job is known to have enough
+/// CPUs by then, so the cause must be `--ntasks-per-socket`.
 pub fn crowded_sockets(context: &Context, shape: &Shape) -> Refusal {
-    let limit = context.request.tasks_per_socket.as_ref().map(|limit| format!(" with {limit}"));
     let tasks = counted(shape.tasks, "task");
-    Refusal::no_fit(format!(
-        "{tasks} cannot fit {}'s sockets{}",
-        context.owner(),
-        limit.unwrap_or_default()
-    ))
-    .remedy("run fewer tasks, give each fewer CPUs, or raise --ntasks-per-socket")
+    let mut cause = format!("{tasks} cannot fit the sockets of {}", context.owner());
+    if let Some(limit) = &context.request.tasks_per_socket {
+        cause += &format!(" with {limit}");
+    }
+    Refusal::no_fit(cause)
+        .remedy("run fewer tasks, give each fewer CPUs, or raise --ntasks-per-socket")
 }
 
-/// `lay_out`, with the largest share that meets `enforce-binding`, that leaves `closest` no task to
-/// move to another GPU, or that fits beside GPUs which were chosen for their links.
-/// For the last two, the share is at most halved.
-pub fn lay_out_beside(
-    context: &Context,
-    shape: &Shape,
-    share: &CpuShare,
-    step_gpus: &[NodeIndex],
-    lots: &[Vec<NodeIndex>],
-    cpus: &CpuSet,
-) -> Option<Layout> {
-    let (tasks, follows_gpus) = lay_out(context, shape, share, lots, cpus)?;
-    let least = match value(&shape.binding).filter(|_| follows_gpus) {
-        Some(_) if off_socket(context, &tasks, lots).is_some() => 1,
-        Some(Binding::Closest) if !are_closest(context, step_gpus, &tasks, lots) => {
-            tasks[0].len().div_ceil(2)
-        }
-        _ if follows_gpus && is_crowded_off_linked_gpus(context, shape, &tasks, lots) => {
-            tasks[0].len().div_ceil(2)
-        }
-        _ => return Some((tasks, follows_gpus)),
-    };
-
-    let on_sockets = |share: &CpuShare| {
-        let is_on = |(cpus, lot): (&CpuSet, &Vec<NodeIndex>)| {
-            let sockets = context.sockets_of(lot);
-            sockets.is_empty() || cpus.is_subset(&sockets)
-        };
-        lay_out(context, shape, share, lots, cpus)
-            .filter(|(tasks, _)| tasks.iter().zip(lots).all(is_on))
-    };
-    let shares = share::smaller(context, shape, share);
-    let largest = shares.get(shares.partition_point(|share| on_sockets(share).is_none()));
-    let smaller = largest.and_then(on_sockets).filter(|(tasks, _)| tasks[0].len() >= least);
-    smaller.or(Some((tasks, follows_gpus)))
-}
-
-/// Whether the step has picked linked GPUs out of more, and the tasks' shares of the job's CPUs are
-/// so large that one of those tasks has no CPU on the socket of its GPUs.
+/// Whether the step chose linked GPUs out of more, and its tasks have so many CPUs each that a task
+/// on a linked GPU has no CPU on that GPU's socket.
 fn is_crowded_off_linked_gpus(
     context: &Context,
     shape: &Shape,
     tasks: &[CpuSet],
-    lots: &[Vec<NodeIndex>],
+    task_gpus: &[Vec<NodeIndex>],
 ) -> bool {
     let leaves_some = shape.gpus.count() < context.allocation.gpus.len();
     if !leaves_some || shape.has_gpu_list() || matches!(shape.gpus, StepGpus::Inherited(_)) {
         return false;
     }
-    let in_use: BTreeSet<NodeIndex> = lots.iter().flatten().copied().collect();
-    tasks.iter().zip(lots).any(|(cpus, lot)| {
-        let sockets = context.sockets_of(lot);
-        let mut peers = lot.iter().flat_map(|&gpu| &context.node[gpu].links);
+    let in_use: BTreeSet<NodeIndex> = task_gpus.iter().flatten().copied().collect();
+    tasks.iter().zip(task_gpus).any(|(cpus, gpus)| {
+        let sockets = context.sockets_of(gpus);
+        let mut peers = gpus.iter().flat_map(|&gpu| &context.node[gpu].links);
         !sockets.is_empty() && !sockets.intersects(cpus) && peers.any(|peer| in_use.contains(peer))
     })
 }
 
-/// Whether no task has a GPU that is farther from it than another of the step's.
-pub fn are_closest(
+/// Whether each task's GPUs are as near to the task's CPUs as any of the step's GPUs is.
+pub fn have_closest_gpus(
     context: &Context,
-    step: &[NodeIndex],
+    step_gpus: &[NodeIndex],
     tasks: &[CpuSet],
-    lots: &[Vec<NodeIndex>],
+    task_gpus: &[Vec<NodeIndex>],
 ) -> bool {
-    tasks.iter().zip(lots).all(|(cpus, lot)| {
-        let distance = |gpu: &NodeIndex| context.reach(*gpu).distance_to(cpus);
-        let worst = lot.iter().map(distance).max();
-        worst == Some(NEAREST) || worst == step.iter().map(distance).min()
+    tasks.iter().zip(task_gpus).all(|(cpus, gpus)| {
+        let farthest = gpus.iter().map(|&gpu| context.near_cpus(gpu).distance_to(cpus)).max();
+        let distances = step_gpus.iter().map(|&gpu| context.near_cpus(gpu).distance_to(cpus));
+        farthest == Some(NEAREST) || farthest == distances.min()
     })
 }

@@ -1,4 +1,4 @@
-//! `--distribution`: deals CPUs over sockets and cores in srun's orders, like cards.
+//! Deals CPUs to tasks like cards, in the block and cyclic orders of srun's `--distribution`.
 
 use std::collections::VecDeque;
 
@@ -7,67 +7,89 @@ use crate::planner::topology::CORE;
 use crate::request::DealOrder;
 use crate::units::CpuSet;
 
+/// An order in which to deal CPUs to tasks. A "domain" here is a socket or a NUMA node.
 pub struct Dealing {
-    /// The level of the domains: sockets, or NUMA nodes.
+    /// The topology level of the domains that CPUs are dealt from: sockets, or NUMA nodes.
     pub level: usize,
+    /// When to move on to the next socket or NUMA node.
     pub domains: DealOrder,
+    /// When to move on to the next core within a socket or NUMA node.
     pub cores: DealOrder,
-    /// The most tasks in a domain. With a limit, no task straddles two.
-    pub most: Option<usize>,
+    /// The most tasks on each socket or NUMA node. With such a limit, no task straddles two.
+    pub max_tasks: Option<usize>,
 }
 
-/// What is left of a socket or NUMA node. The core whose turn it is comes first.
-struct Domain<'a> {
+/// The CPUs of one socket or NUMA node that have not been dealt to a task yet.
+struct Undealt<'a> {
+    /// The undealt CPUs of each core. The core whose turn is next comes first.
     cores: VecDeque<&'a [Slot]>,
-    slots: usize,
-    tasks: usize,
+    slots_left: usize,
+    tasks_started: usize,
 }
 
 impl Dealing {
-    pub fn deal(&self, slots: &Slots, tasks: usize) -> Option<Vec<CpuSet>> {
-        let mut domains: VecDeque<Domain> = slots::domains(&slots.all, self.level)
-            .map(|slots| Domain {
-                cores: slots::domains(slots, CORE).collect(),
-                slots: slots.len(),
-                tasks: 0,
-            })
-            .collect();
-        (0..tasks).map(|_| self.one_task(&mut domains, slots.per_task)).collect()
+    /// Returns a dealing that uses the same order for sockets or NUMA nodes as for cores, with no
+    /// limit on tasks.
+    pub fn new(level: usize, order: DealOrder) -> Self {
+        Self { level, domains: order, cores: order, max_tasks: None }
     }
 
-    fn one_task(&self, domains: &mut VecDeque<Domain>, size: usize) -> Option<CpuSet> {
-        let order = match (self.most, self.domains) {
-            (Some(_), DealOrder::FullCyclic) => DealOrder::Cyclic,
-            (_, order) => order,
-        };
-        if let Some(most) = self.most {
-            domains.retain(|domain| domain.tasks < most && domain.slots >= size);
+    /// Returns the CPUs of each of `tasks` tasks, or `None` if the tasks do not fit.
+    pub fn deal(&self, slots: &Slots, tasks: usize) -> Option<Vec<CpuSet>> {
+        let mut domains = VecDeque::new();
+        for domain in slots::domains(&slots.all, self.level) {
+            let cores = slots::domains(domain, CORE).collect();
+            domains.push_back(Undealt { cores, slots_left: domain.len(), tasks_started: 0 });
         }
-        if order == DealOrder::Cyclic {
-            domains
-                .rotate_left(domains.iter().position(|domain| domain.slots >= size).unwrap_or(0));
+        let mut dealt = Vec::with_capacity(tasks);
+        for _ in 0..tasks {
+            dealt.push(self.deal_one_task(&mut domains, slots.per_task)?);
         }
-        domains.front_mut()?.tasks += 1;
+        Some(dealt)
+    }
+
+    /// Takes `size` threads or cores for one task. `domains` has the sockets or NUMA nodes in the
+    /// order of their turns.
+    fn deal_one_task(&self, domains: &mut VecDeque<Undealt>, size: usize) -> Option<CpuSet> {
+        let mut order = self.domains;
+        if let Some(most) = self.max_tasks {
+            // Under a limit on tasks, each task stays within one socket or NUMA node.
+            domains.retain(|domain| domain.tasks_started < most && domain.slots_left >= size);
+            if order == DealOrder::FullCyclic {
+                order = DealOrder::Cyclic;
+            }
+        }
+        if order == DealOrder::Cyclic
+            && let Some(first_with_room) =
+                domains.iter().position(|domain| domain.slots_left >= size)
+        {
+            domains.rotate_left(first_with_room);
+        }
+        domains.front_mut()?.tasks_started += 1;
         let mut cpus = CpuSet::new();
         for taken in 1..=size {
-            let moves_on = |order| {
-                order == DealOrder::FullCyclic || (order == DealOrder::Cyclic && taken == size)
-            };
+            let is_task_complete = taken == size;
             let mut domain = domains.pop_front()?;
-            let (slot, rest) = domain.cores.pop_front()?.split_first()?;
-            slot.cpus.iter().for_each(|&cpu| cpus.insert(cpu));
-            domain.slots -= 1;
-            if !rest.is_empty() {
-                put_back(&mut domain.cores, rest, moves_on(self.cores));
+            let (slot, rest_of_core) = domain.cores.pop_front()?.split_first()?;
+            cpus.extend(slot.cpus.iter().copied());
+            domain.slots_left -= 1;
+            if !rest_of_core.is_empty() {
+                put_back(&mut domain.cores, rest_of_core, self.cores, is_task_complete);
             }
-            if domain.slots > 0 {
-                put_back(domains, domain, moves_on(order));
+            if domain.slots_left > 0 {
+                put_back(domains, domain, order, is_task_complete);
             }
         }
         Some(cpus)
     }
 }
 
-fn put_back<T>(queue: &mut VecDeque<T>, item: T, last: bool) {
-    if last { queue.push_back(item) } else { queue.push_front(item) }
+/// Returns a core, socket or NUMA node to its queue after a CPU was taken from it: to the back if
+/// `order` now moves on to the next one, and otherwise to the front.
+fn put_back<T>(queue: &mut VecDeque<T>, item: T, order: DealOrder, is_task_complete: bool) {
+    match order {
+        DealOrder::FullCyclic => queue.push_back(item),
+        DealOrder::Cyclic if is_task_complete => queue.push_back(item),
+        DealOrder::Cyclic | DealOrder::Block => queue.push_front(item),
+    }
 }

@@ -1,8 +1,9 @@
-//! The default layout: each task as near its GPUs as the whole step allows, and compact.
+//! The default layout of tasks, which puts each task as near its GPUs as the whole step allows, and
+//! keeps each task's CPUs together.
 //!
-//! Tasks with the same needs form a group, and neighbouring slots that every group likes equally
-//! form a stretch. The transport solver says how much of each stretch a group gets, so its work
-//! depends on the node's structure and not on the number of tasks.
+//! Tasks that prefer the same CPUs form a group. Neighbouring slots (cores or threads) that cost
+//! every group the same form a stretch. The transportation solver decides how much of each stretch
+//! each group gets, so its work depends on the node's structure and not on the number of tasks.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,199 +11,264 @@ use std::ops::Range;
 use super::slots::{self, Slot, Slots};
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
-use crate::planner::topology::{ANY_DISTANCE, CORE, Reach, cost};
+use crate::planner::topology::{ANY_DISTANCE, CORE, Distance, NearCpus, cost};
 use crate::planner::transport::{self, Cost};
 use crate::units::CpuSet;
 
-/// Where the tasks of a group would like to be.
+/// Which CPUs a task prefers, given its GPUs.
 #[derive(PartialEq)]
 struct Preference {
+    /// The CPUs that `cpu.reserve_per_gpu` sets aside for the task's GPUs.
     reserved: CpuSet,
-    reach: Reach,
+    near: NearCpus,
+    /// The CPUs that `--gres-flags=enforce-binding` keeps the task on, if that flag applies.
     enforced: Option<CpuSet>,
 }
 
 impl Preference {
-    /// Leaving the enforced CPUs outweighs any load, and load outweighs any distance.
+    /// Returns the cost of giving a task this core or thread. Breaking `enforce-binding` outweighs
+    /// any load from other steps, and load outweighs any distance from the task's GPUs.
     fn cost(&self, slot: &Slot) -> Cost {
         const MAX_LOAD: usize = 1023;
-        // The reserve is one more ring, inside the nearest.
-        let distance = |&cpu: &usize| {
-            if self.reserved.contains(cpu) { 0 } else { 1 + self.reach.distance(cpu) }
-        };
-        let is_off = |cpus: &CpuSet| slot.cpus.iter().any(|&cpu| !cpus.contains(cpu));
-        let load = if self.enforced.as_ref().is_some_and(is_off) { MAX_LOAD + 1 } else { 0 }
-            + slot.load.min(MAX_LOAD);
-        load as Cost * ANY_DISTANCE + cost(slot.cpus.iter().map(distance).min().unwrap_or(0))
+        let mut load = slot.load.min(MAX_LOAD);
+        if let Some(enforced) = &self.enforced
+            && slot.cpus.iter().any(|&cpu| !enforced.contains(cpu))
+        {
+            load += MAX_LOAD + 1;
+        }
+        let distance = slot.cpus.iter().map(|&cpu| self.distance(cpu)).min().unwrap_or(0);
+        load as Cost * ANY_DISTANCE + cost(distance)
+    }
+
+    /// Returns a CPU's distance from the task's GPUs. CPUs that are reserved for those GPUs count
+    /// as nearer than any other.
+    fn distance(&self, cpu: usize) -> Distance {
+        if self.reserved.contains(cpu) { 0 } else { 1 + self.near.distance(cpu) }
     }
 }
 
-/// The CPUs of each task. Tasks past `seats` share the CPUs again, in rounds. `enforced` gives the
-/// CPUs that a task with some GPUs must keep to.
+/// Returns the CPUs of each task, as near to the task's GPUs as can be.
+///
+/// The slots have room for `disjoint_tasks` tasks. If there are more tasks, they use the same CPUs
+/// again, in rounds. Given a task's GPUs, `enforced` returns the CPUs that the task must keep to.
 pub fn place(
     context: &Context,
     slots: &Slots,
     task_gpus: &[Vec<NodeIndex>],
-    seats: usize,
+    disjoint_tasks: usize,
     enforced: impl Fn(&[NodeIndex]) -> Option<CpuSet>,
 ) -> Vec<CpuSet> {
-    let (preferences, group_of) = groups(task_gpus, |gpus| Preference {
+    let (preferences, group_of) = group_tasks(task_gpus, |gpus| Preference {
         reserved: context.reserved_for(gpus),
-        reach: context.reach_of_all(gpus),
+        near: context.near_cpus_of_all(gpus),
         enforced: enforced(gpus),
     });
     let stretches = stretches(&slots.all, &preferences);
     let mut ranks: Vec<usize> = (0..task_gpus.len()).collect();
     if preferences.len() > 1 {
-        // Every round gets its part of every group.
+        // When tasks share CPUs in rounds, every round gets an equal part of the tasks of each GPU.
         ranks.sort_by_key(|&rank| group_of[rank]);
-        let rounds = ranks.len().div_ceil(seats);
+        let rounds = ranks.len().div_ceil(disjoint_tasks);
         ranks = (0..rounds)
             .flat_map(|round| ranks.iter().copied().skip(round).step_by(rounds))
             .collect();
     }
     let mut tasks = vec![CpuSet::new(); ranks.len()];
+    // Rounds whose tasks have the same preferences get the same CPUs, so each is solved only once.
     let mut solved: BTreeMap<Vec<usize>, Vec<CpuSet>> = BTreeMap::new();
-    for round in ranks.chunks(seats) {
-        let members = round.iter().map(|&rank| group_of[rank]).collect();
-        let placed = solved
-            .entry(members)
-            .or_insert_with_key(|members| solve(slots, &stretches, members, turn(context)));
-        round.iter().zip(placed).for_each(|(&rank, cpus)| tasks[rank].clone_from(cpus));
+    for round in ranks.chunks(disjoint_tasks) {
+        let groups = round.iter().map(|&rank| group_of[rank]).collect();
+        let placed = solved.entry(groups).or_insert_with_key(|groups| {
+            place_round(slots, &stretches, groups, job_offset(context))
+        });
+        for (&rank, cpus) in round.iter().zip(placed) {
+            tasks[rank].clone_from(cpus);
+        }
     }
     tasks
 }
 
-/// Jobs that have a count of CPUs and no set may not share a ledger, as in containers. So that they
-/// do not all start at the first CPU, consecutive jobs take turns by the numbers in their ids.
-fn turn(context: &Context) -> usize {
-    let id = context.allocation.job.as_deref().filter(|_| context.allocation.cpu_count.is_some());
-    let numbers = id.unwrap_or_default().split(|c: char| !c.is_ascii_digit());
+/// Returns the sum of the numbers in the job's id, which decides where on the node the job's CPUs
+/// start.
+///
+/// This applies only to jobs that have a count of CPUs and no set of them. Such jobs may be unable
+/// to see each other's steps, as in containers, and would otherwise all start at the first CPU.
+fn job_offset(context: &Context) -> usize {
+    let allocation = context.allocation;
+    if allocation.cpu_count.is_none() {
+        return 0;
+    }
+    let id = allocation.job.as_deref().unwrap_or_default();
+    let numbers = id.split(|character: char| !character.is_ascii_digit());
     numbers.filter_map(|digits| digits.parse().ok()).fold(0, usize::wrapping_add)
 }
 
-/// The distinct preferences, and which each task has.
-fn groups(
+/// Groups tasks that prefer the same CPUs. Returns each group's preference, and for each task the
+/// index of its group.
+fn group_tasks(
     task_gpus: &[Vec<NodeIndex>],
     preference_of: impl Fn(&[NodeIndex]) -> Preference,
 ) -> (Vec<Preference>, Vec<usize>) {
     let mut preferences: Vec<Preference> = Vec::new();
-    let mut known: BTreeMap<&[NodeIndex], usize> = BTreeMap::new();
-    let mut group_of = Vec::with_capacity(task_gpus.len());
-    for gpus in task_gpus {
-        group_of.push(*known.entry(gpus).or_insert_with(|| {
+    let mut group_of_gpus: BTreeMap<&[NodeIndex], usize> = BTreeMap::new();
+    let mut group_of_task = Vec::with_capacity(task_gpus.len());
+    for gpus in task_gpus.iter().map(Vec::as_slice) {
+        if !group_of_gpus.contains_key(gpus) {
             let preference = preference_of(gpus);
-            preferences.iter().position(|other| *other == preference).unwrap_or_else(|| {
+            let known = preferences.iter().position(|other| *other == preference);
+            group_of_gpus.insert(gpus, known.unwrap_or(preferences.len()));
+            if known.is_none() {
                 preferences.push(preference);
-                preferences.len() - 1
-            })
-        }));
+            }
+        }
+        group_of_task.push(group_of_gpus[gpus]);
     }
-    (preferences, group_of)
+    (preferences, group_of_task)
 }
 
+/// A run of neighbouring cores or threads, among which no task has a preference.
 struct Stretch {
     slots: Range<usize>,
-    /// Of one slot, to each group.
+    /// For each group of tasks, the cost of giving that group one core or thread of the stretch.
     costs: Vec<Cost>,
 }
 
+/// Splits `slots` into runs of neighbours that cost each group of tasks the same.
 fn stretches(slots: &[Slot], preferences: &[Preference]) -> Vec<Stretch> {
     let mut stretches: Vec<Stretch> = Vec::new();
-    for (at, slot) in slots.iter().enumerate() {
+    for (index, slot) in slots.iter().enumerate() {
         let costs: Vec<Cost> = preferences.iter().map(|preference| preference.cost(slot)).collect();
         match stretches.last_mut() {
             Some(last) if last.costs == costs => last.slots.end += 1,
-            _ => stretches.push(Stretch { slots: at..at + 1, costs }),
+            _ => stretches.push(Stretch { slots: index..index + 1, costs }),
         }
     }
     stretches
 }
 
-/// Disjoint CPUs for tasks of these groups.
-fn solve(slots: &Slots, stretches: &[Stretch], group_of: &[usize], turn: usize) -> Vec<CpuSet> {
-    let mut members = vec![Vec::new(); stretches[0].costs.len()];
-    group_of.iter().enumerate().for_each(|(task, &group)| members[group].push(task));
-    let demands: Vec<usize> = members.iter().map(|tasks| tasks.len() * slots.per_task).collect();
-    let supplies: Vec<usize> = stretches.iter().map(|stretch| stretch.slots.len()).collect();
-    // Among equally near stretches, those beside a group's best keep it in one piece.
-    let best = |group: usize| (0..stretches.len()).min_by_key(|&at| stretches[at].costs[group]);
-    let homes: Vec<usize> = (0..members.len()).filter_map(best).collect();
-    let shares = transport::solve(&demands, &supplies, |group, at| {
-        stretches[at].costs[group] + at.abs_diff(homes[group]).pow(2) as Cost
-    });
+/// A number of consecutive cores or threads that go to one task.
+#[derive(Clone, Copy)]
+struct Piece {
+    task: usize,
+    size: usize,
+}
 
-    // For each stretch, the tasks that have slots in it and how many.
-    let mut pieces: Vec<Vec<(usize, usize)>> = vec![Vec::new(); stretches.len()];
-    let mut order: Vec<usize> = (0..members.len()).collect();
-    order.sort_by_key(|&group| homes[group]);
-    for group in order {
-        let mut given = 0;
-        for &(at, amount) in &shares[group] {
-            let end = given + amount;
-            while given < end {
-                let size = (slots.per_task - given % slots.per_task).min(end - given);
-                pieces[at].push((members[group][given / slots.per_task], size));
-                given += size;
-            }
-        }
-    }
-
+/// Returns disjoint CPUs for some tasks, where `group_of` has the index of each task's group. A
+/// job's `offset` shifts the tasks along where there is room to spare.
+fn place_round(
+    slots: &Slots,
+    stretches: &[Stretch],
+    group_of: &[usize],
+    offset: usize,
+) -> Vec<CpuSet> {
     let mut tasks = vec![CpuSet::new(); group_of.len()];
-    for (stretch, pieces) in stretches.iter().zip(pieces).filter(|(_, pieces)| !pieces.is_empty()) {
-        let needed: usize = pieces.iter().map(|&(_, size)| size).sum();
-        let skipped = turn % (stretch.slots.len() / needed) * needed;
+    for (stretch, pieces) in stretches.iter().zip(share_out(stretches, group_of, slots.per_task)) {
+        if pieces.is_empty() {
+            continue;
+        }
+        let needed: usize = pieces.iter().map(|piece| piece.size).sum();
+        let skipped = offset % (stretch.slots.len() / needed) * needed;
         let slots = &slots.all[stretch.slots.clone()][skipped..];
-        for (&(task, size), start) in pieces.iter().zip(starts(slots, &pieces)) {
-            let cpus = slots[start..start + size].iter().flat_map(|slot| &slot.cpus);
-            cpus.for_each(|&cpu| tasks[task].insert(cpu));
+        for (piece, start) in pieces.iter().zip(starts(slots, &pieces)) {
+            for slot in &slots[start..start + piece.size] {
+                tasks[piece.task].extend(slot.cpus.iter().copied());
+            }
         }
     }
     tasks
 }
 
-/// Where each piece, a task and a size, begins. Spare slots are skipped to keep pieces within the
-/// smallest kind of domain that there is room for.
-pub fn starts(slots: &[Slot], pieces: &[(usize, usize)]) -> Vec<usize> {
-    let levels: Vec<Domains> = (0..=CORE).map(|level| Domains::of(slots, level)).collect();
-    let aligned_to = |levels: &[Domains]| {
-        let mut at = 0;
-        let start = |&(_, size): &(usize, usize)| {
-            if let Some(domains) = levels.iter().rev().find(|domains| domains.suit(size)) {
-                while *domains.ends.get(at)? < at + size {
-                    at = domains.ends[at];
-                }
+/// Decides how many cores or threads of each stretch each task gets, at the least total cost.
+/// Returns, for each stretch, the pieces that it is cut into.
+fn share_out(stretches: &[Stretch], group_of: &[usize], per_task: usize) -> Vec<Vec<Piece>> {
+    let mut tasks_of_group = vec![Vec::new(); stretches[0].costs.len()];
+    for (task, &group) in group_of.iter().enumerate() {
+        tasks_of_group[group].push(task);
+    }
+    let demands: Vec<usize> = tasks_of_group.iter().map(|tasks| tasks.len() * per_task).collect();
+    let supplies: Vec<usize> = stretches.iter().map(|stretch| stretch.slots.len()).collect();
+    // A group's home is its cheapest run of CPUs. Between equally cheap runs, the one nearer the
+    // home wins, which keeps the group's CPUs together.
+    let homes: Vec<usize> = (0..tasks_of_group.len())
+        .filter_map(|group| (0..stretches.len()).min_by_key(|&index| stretches[index].costs[group]))
+        .collect();
+    let shares = transport::solve(&demands, &supplies, |group, index| {
+        stretches[index].costs[group] + index.abs_diff(homes[group]).pow(2) as Cost
+    });
+
+    let mut pieces = vec![Vec::new(); stretches.len()];
+    let mut groups: Vec<usize> = (0..tasks_of_group.len()).collect();
+    groups.sort_by_key(|&group| homes[group]);
+    for group in groups {
+        let mut given = 0;
+        for &(index, amount) in &shares[group] {
+            let end = given + amount;
+            while given < end {
+                let size = (per_task - given % per_task).min(end - given);
+                pieces[index].push(Piece { task: tasks_of_group[group][given / per_task], size });
+                given += size;
             }
-            at += size;
-            (at <= slots.len()).then_some(at - size)
-        };
-        pieces.iter().map(start).collect::<Option<Vec<usize>>>()
-    };
-    let mut attempts = (0..=levels.len()).rev();
-    attempts.find_map(|depth| aligned_to(&levels[..depth])).expect("the pieces fit end to end")
+        }
+    }
+    pieces
 }
 
-/// The sockets, NUMA nodes, caches or cores that some slots fall into.
-struct Domains {
+/// Returns the index in `slots` at which each piece begins. Where there are spare slots, some are
+/// skipped so that a piece does not straddle a core, a cache, a NUMA node or a socket.
+fn starts(slots: &[Slot], pieces: &[Piece]) -> Vec<usize> {
+    let levels: Vec<Boundaries> = (0..=CORE).map(|level| Boundaries::of(slots, level)).collect();
+    // Respect the boundaries of every level if there is room, and else give up the finest first.
+    (0..=levels.len())
+        .rev()
+        .find_map(|depth| aligned_starts(pieces, &levels[..depth], slots.len()))
+        .expect("the pieces fit end to end")
+}
+
+/// Returns where each piece begins if it is kept within a socket, NUMA node, cache or core of the
+/// finest of `levels` that suits its size. Returns `None` if the pieces then need more than
+/// `slot_count` slots.
+fn aligned_starts(
+    pieces: &[Piece],
+    levels: &[Boundaries],
+    slot_count: usize,
+) -> Option<Vec<usize>> {
+    let mut starts = Vec::with_capacity(pieces.len());
+    let mut next = 0;
+    for piece in pieces {
+        if let Some(boundaries) = levels.iter().rev().find(|level| level.suits(piece.size)) {
+            while *boundaries.ends.get(next)? < next + piece.size {
+                next = boundaries.ends[next];
+            }
+        }
+        starts.push(next);
+        next += piece.size;
+    }
+    if next <= slot_count { Some(starts) } else { None }
+}
+
+/// Where the sockets, the NUMA nodes, the caches or the cores end, within a list of slots.
+struct Boundaries {
     level: usize,
-    /// For each slot, where its domain ends.
+    /// For each slot, the index just past the end of that slot's socket, NUMA node, cache or core.
     ends: Vec<usize>,
+    /// The number of slots in the largest socket, NUMA node, cache or core.
     longest: usize,
 }
 
-impl Domains {
+impl Boundaries {
     fn of(slots: &[Slot], level: usize) -> Self {
-        let mut domains = Self { level, ends: Vec::with_capacity(slots.len()), longest: 0 };
+        let mut boundaries = Self { level, ends: Vec::with_capacity(slots.len()), longest: 0 };
         for run in slots::domains(slots, level) {
-            let end = domains.ends.len() + run.len();
-            domains.ends.resize(end, end);
-            domains.longest = domains.longest.max(run.len());
+            let end = boundaries.ends.len() + run.len();
+            boundaries.ends.resize(end, end);
+            boundaries.longest = boundaries.longest.max(run.len());
         }
-        domains
+        boundaries
     }
 
-    /// One core is filled before the next, so only a piece of just its size looks for a whole one.
-    fn suit(&self, size: usize) -> bool {
+    /// Whether a task's piece of `size` slots should be kept within these boundaries. Threads fill
+    /// one core before the next, so only a piece of exactly a core's size is aligned to a core.
+    fn suits(&self, size: usize) -> bool {
         if self.level == CORE { size == self.longest } else { size <= self.longest }
     }
 }

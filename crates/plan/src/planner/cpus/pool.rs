@@ -1,28 +1,31 @@
-//! The CPUs that a step may be placed on, and why they are fewer than the job's.
+//! Works out which of the job's CPUs a step may be placed on, and remembers why the others are left
+//! out.
 
 use super::near;
-use super::slots::{self, Size};
+use super::slots::{self, TaskSize};
 use crate::message::{Notice, Refusal, counted, named};
 use crate::node::NodeIndex;
 use crate::planner::context::{Context, Findings};
 use crate::planner::shape::Shape;
-use crate::planner::topology::Core;
 use crate::policy::CpuUnit;
 use crate::request::value;
 use crate::units::CpuSet;
 
-pub struct Pool {
-    /// What the step may run on, were the job idle.
+/// The CPUs that a step may be placed on.
+pub struct CpuPool {
+    /// The CPUs that the step could run on if no other step of the job held any.
     pub allowed: CpuSet,
-    /// The threads of `allowed` that tasks are given unless a list names others.
+    /// The CPUs of `allowed` that are handed to tasks, which leaves out the hardware threads beyond
+    /// `--threads-per-core`. A CPU map or mask may still name any CPU of `allowed`.
     pub usable: CpuSet,
-    /// How many were left out because other users hold them.
+    /// How many of the job's CPUs were left out because other users' steps hold them.
     pub of_other_users: usize,
-    /// What was left out, for a refusal.
+    /// A line for each reason why CPUs were left out, to be added to a refusal.
     reasons: Vec<String>,
 }
 
-impl Pool {
+impl CpuPool {
+    /// Returns the CPUs that a step with these GPUs may be placed on.
     pub fn of(
         context: &Context,
         shape: &Shape,
@@ -37,21 +40,26 @@ impl Pool {
             reasons: Vec::new(),
         };
 
+        // A step may run on the CPUs that are reserved for its GPUs, but may hold those CPUs only
+        // if it holds the GPUs too.
         let entitled = if shape.holds_cpus && !shape.holds_gpus { &[] } else { gpus };
         let reserved =
             &context.reserved_for(&context.allocation.gpus) - &context.reserved_for(entitled);
         pool.leave_out(&reserved, "kept for steps that ask for their GPUs, by cpu.reserve_per_gpu");
 
-        if let Some(theirs) = context.other_users().filter(|_| !shape.holds_cpus)
-            && let Some(cpus) = pool.leave_out(&theirs.cpus, "held by other users")
+        if !shape.holds_cpus
+            && let Some(other_users) = context.other_users()
+            && pool.allowed.intersects(&other_users.cpus)
         {
-            pool.of_other_users = (job & &theirs.cpus).len();
-            findings.say(Notice::note(format!("leaving out {cpus}, held by other users")));
+            let cpus = named("CPU", (&pool.allowed & &other_users.cpus).iter());
+            findings.add(Notice::note(format!("leaving out {cpus}, held by other users")));
+            pool.leave_out(&other_users.cpus, "held by other users");
+            pool.of_other_users = (job & &other_users.cpus).len();
         }
         if let Some(sockets) = context.enforced_sockets(gpus) {
             pool.leave_out(&(job - &sockets), "off the GPUs' sockets, under enforce-binding");
         }
-        pool.usable = pool.usable_threads(context, shape);
+        pool.choose_usable_threads(context, shape);
         if let Some(count) = context.allocation.cpu_count {
             pool.reasons.push(format!(
                 "{} may use {} at once",
@@ -62,35 +70,44 @@ impl Pool {
         pool
     }
 
-    /// Names those of `cpus` that were in the pool, if any.
-    fn leave_out(&mut self, cpus: &CpuSet, reason: &str) -> Option<String> {
-        let names =
-            self.allowed.intersects(cpus).then(|| named("CPU", (&self.allowed & cpus).iter()))?;
-        self.reasons.push(format!("{names}: {reason}"));
-        self.allowed -= cpus;
-        Some(names)
+    /// Removes `cpus` from the pool, and records the reason if any of them were in it.
+    fn leave_out(&mut self, cpus: &CpuSet, reason: &str) {
+        let removed = &self.allowed & cpus;
+        if !removed.is_empty() {
+            self.reasons.push(format!("{}: {reason}", named("CPU", removed.iter())));
+            self.allowed -= cpus;
+        }
     }
 
-    fn usable_threads(&mut self, context: &Context, shape: &Shape) -> CpuSet {
-        let (request, topology) = (context.request, &context.topology);
-        let each = value(&shape.cpus_per_task).copied().unwrap_or(1);
-        let for_tasks =
-            value(&request.tasks_per_core).filter(|&&most| most > 1).map(|most| most * each);
-        let limit = context.threads_per_core.min(for_tasks.unwrap_or(usize::MAX));
-        let mut usable = topology.first_threads(&self.allowed, limit);
-        if usable.len() < self.allowed.len() {
+    /// Sets `usable` to the allowed CPUs that `--threads-per-core`, `--ntasks-per-core` and
+    /// `--hint` leave to the tasks.
+    fn choose_usable_threads(&mut self, context: &Context, shape: &Shape) {
+        let request = context.request;
+        let topology = &context.topology;
+        let mut limit = context.threads_per_core;
+        if let Some(&tasks) = value(&request.tasks_per_core)
+            && tasks > 1
+        {
+            let each = value(&shape.cpus_per_task).copied().unwrap_or(1);
+            limit = limit.min(tasks * each);
+        }
+        self.usable = topology.first_threads(&self.allowed, limit);
+        if self.usable.len() < self.allowed.len() {
             self.reasons.push(format!("the step uses {} of each core", counted(limit, "thread")));
         }
         if request.one_core_per_socket {
-            let first_of =
-                |cores: &[Core]| cores.iter().find_map(|core| core.among(&usable).next());
-            usable = topology.cores_by_socket().filter_map(first_of).collect();
+            let mut first_of_each_socket = CpuSet::new();
+            for cores in topology.cores_by_socket() {
+                let threads = cores.iter().flat_map(|core| core.threads_in(&self.usable));
+                first_of_each_socket.extend(threads.take(1));
+            }
+            self.usable = first_of_each_socket;
             self.reasons.push("memory_bound uses one core of each socket".into());
         }
-        usable
     }
 
-    /// What a step on `cpus` keeps others off: whole cores, unless threads are handed out singly.
+    /// Returns the CPUs that a step running on `cpus` must hold. These are whole cores, unless
+    /// hardware threads are handed out singly.
     pub fn footprint(&self, context: &Context, cpus: &CpuSet) -> CpuSet {
         let shares_cores =
             context.policy.cpu.unit == CpuUnit::Thread && self.usable == self.allowed;
@@ -100,7 +117,8 @@ impl Pool {
         &context.topology.whole_cores(cpus) & &self.allowed
     }
 
-    /// The part of `allowed` that the step can have now.
+    /// Returns the allowed CPUs that the step can have now, given what other steps hold and wait
+    /// for.
     pub fn free(&self, context: &Context, shape: &Shape) -> CpuSet {
         if !shape.holds_cpus {
             return self.allowed.clone();
@@ -108,35 +126,42 @@ impl Pool {
         &self.allowed - &self.footprint(context, &(&context.taken_cpus() & &self.allowed))
     }
 
+    /// Adds to a refusal the reasons why the step cannot use all of the job's CPUs.
     pub fn explain(&self, refusal: Refusal) -> Refusal {
         self.reasons.iter().fold(refusal, Refusal::detail)
     }
 }
 
-/// The CPUs set aside for each GPU, by node index; or nothing.
+/// Returns the CPUs that `cpu.reserve_per_gpu` sets aside for each GPU, indexed by the GPU's node
+/// index. The list is empty if nothing is reserved.
 pub fn reserves(context: &Context, findings: &mut Findings) -> Vec<CpuSet> {
-    let (job, gpus) = (&context.allocation.cpus, &context.allocation.gpus);
+    let job = &context.allocation.cpus;
+    let gpus = &context.allocation.gpus;
     let each = context.policy.cpu.reserve_per_gpu.min(job.len());
-    // The parent's own placement has already respected the reserves.
+    // A nested step's CPUs are its parent task's, which already respect the reserves.
     if each == 0 || gpus.is_empty() || context.is_nested() {
         return Vec::new();
     }
     let size = match context.policy.cpu.unit {
-        CpuUnit::Core => Size::CoresFor(each),
-        CpuUnit::Thread => Size::Threads(each),
+        CpuUnit::Core => TaskSize::CoresFor(each),
+        CpuUnit::Thread => TaskSize::Threads(each),
     };
-    let lots: Vec<_> = gpus.iter().map(|&gpu| vec![gpu]).collect();
-    let placed = slots::cut(&context.topology, job, size, gpus.len())
-        .map(|slots| near::place(context, &slots, &lots, gpus.len(), |_| None));
-    let total = context.allocation.cpu_count.unwrap_or(job.len());
-    let Some(placed) = placed.filter(|sets| sets.iter().map(CpuSet::len).sum::<usize>() < total)
-    else {
-        findings.say(Notice::note(
-            "cpu.reserve_per_gpu lapses: the reserves would leave the job no other CPU",
-        ));
-        return Vec::new();
-    };
-    let mut reserves = vec![CpuSet::new(); context.node.gpus.len()];
-    gpus.iter().zip(placed).for_each(|(gpu, cpus)| reserves[gpu.0] = cpus);
-    reserves
+    // Each reserve is placed as if it were a task that has that one GPU.
+    let task_gpus: Vec<_> = gpus.iter().map(|&gpu| vec![gpu]).collect();
+    if let Some(slots) = slots::cut(&context.topology, job, size, gpus.len()) {
+        let placed = near::place(context, &slots, &task_gpus, gpus.len(), |_| None);
+        let reserved: usize = placed.iter().map(CpuSet::len).sum();
+        if reserved < context.allocation.cpu_count.unwrap_or(job.len()) {
+            let mut reserves = vec![CpuSet::new(); context.node.gpus.len()];
+            for (gpu, cpus) in gpus.iter().zip(placed) {
+                reserves[gpu.0] = cpus;
+            }
+            return reserves;
+        }
+    }
+    findings.add(Notice::note(format!(
+        "cpu.reserve_per_gpu lapses: the reserves would leave {} no other CPU",
+        context.owner()
+    )));
+    Vec::new()
 }

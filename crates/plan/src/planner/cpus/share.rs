@@ -1,8 +1,8 @@
-//! How many CPUs each task gets. It is decided for the idle job, so that a step has the same size
-//! whenever it runs.
+//! Decides how many CPUs each task gets. The number is decided as if the job were idle, so that a
+//! step has the same size whenever it runs.
 
-use super::pool::Pool;
-use super::slots::{self, Size};
+use super::pool::CpuPool;
+use super::slots::{self, TaskSize};
 use crate::message::{Notice, Refusal, counted};
 use crate::planner::context::{Context, Findings};
 use crate::planner::shape::Shape;
@@ -10,136 +10,178 @@ use crate::policy::CpuUnit;
 use crate::request::{CpuBind, Domain, value};
 use crate::units::CpuSet;
 
+/// How many CPUs each task of a step gets.
 pub struct CpuShare {
-    pub size: Size,
-    /// How many tasks have disjoint CPUs: all of them, unless the step is overcommitted.
-    pub seats: usize,
+    pub size: TaskSize,
+    /// How many tasks can have CPUs of their own. That is all the tasks, unless the step is
+    /// overcommitted.
+    pub disjoint_tasks: usize,
 }
 
 impl CpuShare {
+    /// Returns each task's share of `pool`, or refuses a step for which the pool is too small.
     pub fn of(
         context: &Context,
         shape: &Shape,
-        pool: &Pool,
+        pool: &CpuPool,
         findings: &mut Findings,
     ) -> Result<Self, Refusal> {
-        let (request, tasks) = (context.request, shape.tasks);
+        let request = context.request;
+        let tasks = shape.tasks;
         let budget = context.cpu_budget();
-        let threads = pool.usable.len().min(budget);
-        let each = counted_cpus(context, shape);
-        if threads < tasks * each.unwrap_or(1) {
-            if threads == 0 || !request.overcommit {
-                return Err(too_few(context, shape, pool, threads));
+        let available = pool.usable.len().min(budget);
+        let fixed = fixed_cpus_per_task(context, shape);
+        if available < tasks * fixed.unwrap_or(1) {
+            if available == 0 || !request.overcommit {
+                return Err(too_few(context, shape, pool, available));
             }
-            let each = each.unwrap_or(1).min(threads);
-            return Ok(Self { size: Size::Threads(each), seats: threads / each });
+            let each = fixed.unwrap_or(1).min(available);
+            return Ok(Self { size: TaskSize::Threads(each), disjoint_tasks: available / each });
         }
 
-        let in_threads = each
-            .unwrap_or_else(|| even_share(context, shape, &pool.usable).clamp(1, budget / tasks));
-        let widths = context.topology.cores.iter().map(|core| core.among(&pool.usable).count());
-        let widest = widths.max().unwrap_or(1);
-        let fits = |size| slots::cut(&context.topology, &pool.usable, size, tasks).map(|_| size);
-        // Equal cores suit a limit on each socket, where equal threads may straddle them.
-        let may_round_up = each.is_some() || shape.tasks_per_socket.is_none();
-        let is_in_budget = in_threads.next_multiple_of(widest) * tasks <= budget;
-        let rounded_up =
-            || fits(Size::CoresFor(in_threads)).filter(|_| may_round_up && is_in_budget);
-        let rounded_down = || {
-            let cores = context.topology.first_threads(&pool.usable, 1);
-            let cores = even_share(context, shape, &cores).min(budget / tasks / widest);
-            fits(Size::Cores(cores)).filter(|_| each.is_none())
+        let threads = match fixed {
+            Some(each) => each,
+            None => even_share(context, shape, &pool.usable).clamp(1, budget / tasks),
         };
-        let size = wants_cores(context, each.is_some())
-            .then(|| rounded_up().or_else(rounded_down))
-            .flatten();
-
-        if let (None, Some(limit)) = (size, &request.tasks_per_core)
+        if wants_cores(context, fixed.is_some())
+            && let Some(size) = in_whole_cores(context, shape, pool, threads, fixed.is_some())
+        {
+            if fixed.is_some()
+                && request.cpu_bind.is_none()
+                && !threads.is_multiple_of(widest_core(context, pool))
+            {
+                findings.add(Notice::detail(format!(
+                    "{} for each task is rounded up to whole cores; --cpu-unit=thread gives exactly {threads}",
+                    counted(threads, "CPU")
+                )));
+            }
+            return Ok(Self { size, disjoint_tasks: tasks });
+        }
+        if let Some(limit) = &request.tasks_per_core
             && limit.value == 1
             && !request.overcommit
         {
-            let cause = format!(
-                "{limit}: {} has too few cores for {}",
-                context.owner(),
-                counted(tasks, "task")
-            );
-            return Err(pool.explain(Refusal::no_fit(cause)).remedy("run fewer tasks, or drop it"));
+            let owner = context.owner();
+            let cause =
+                format!("{limit}: {owner} has too few cores for {}", counted(tasks, "task"));
+            let remedy = "run fewer tasks, or drop --ntasks-per-core";
+            return Err(pool.explain(Refusal::no_fit(cause)).remedy(remedy));
         }
-        if let (Some(_), Some(each), None) = (size, each, &request.cpu_bind)
-            && !each.is_multiple_of(widest)
-        {
-            findings.say(Notice::detail(format!(
-                "{} for each task is rounded up to whole cores; --cpu-unit=thread gives exactly {each}",
-                counted(each, "CPU")
-            )));
-        }
-        Ok(Self { size: size.unwrap_or(Size::Threads(in_threads)), seats: tasks })
+        Ok(Self { size: TaskSize::Threads(threads), disjoint_tasks: tasks })
     }
 }
 
-/// The shares below `share`, the largest first, if no count fixes it.
+/// Rounds a share of `threads` hardware threads for each task to whole cores: up if that fits, and
+/// otherwise down, unless the number `is_fixed` by a flag. Returns `None` if neither fits.
+fn in_whole_cores(
+    context: &Context,
+    shape: &Shape,
+    pool: &CpuPool,
+    threads: usize,
+    is_fixed: bool,
+) -> Option<TaskSize> {
+    let topology = &context.topology;
+    let tasks = shape.tasks;
+    let budget = context.cpu_budget();
+    let widest = widest_core(context, pool);
+    // Under --ntasks-per-socket an even share is not rounded up, since the larger tasks might no
+    // longer fit within their sockets.
+    let may_round_up = is_fixed || shape.tasks_per_socket.is_none();
+    let rounded_up = TaskSize::CoresFor(threads);
+    if may_round_up
+        && threads.next_multiple_of(widest) * tasks <= budget
+        && slots::cut(topology, &pool.usable, rounded_up, tasks).is_some()
+    {
+        return Some(rounded_up);
+    }
+    if is_fixed {
+        return None;
+    }
+    let one_thread_of_each_core = topology.first_threads(&pool.usable, 1);
+    let cores = even_share(context, shape, &one_thread_of_each_core).min(budget / tasks / widest);
+    let rounded_down = TaskSize::Cores(cores);
+    slots::cut(topology, &pool.usable, rounded_down, tasks)?;
+    Some(rounded_down)
+}
+
+/// Returns the most hardware threads that the step can use in any one core.
+fn widest_core(context: &Context, pool: &CpuPool) -> usize {
+    let cores = context.topology.cores.iter();
+    cores.map(|core| core.threads_in(&pool.usable).count()).max().unwrap_or(1)
+}
+
+/// Returns the shares of CPUs that are smaller than `share`, the largest first. There are none if a
+/// flag fixes the number of CPUs for each task.
 pub fn smaller(context: &Context, shape: &Shape, share: &CpuShare) -> Vec<CpuShare> {
-    let widest = context
-        .topology
-        .cores
-        .iter()
-        .filter(|core| core.among(&context.allocation.cpus).next().is_some())
-        .map(|core| core.threads.len())
-        .max();
-    let parts_of_a_core =
-        if context.request.tasks_per_core.is_some() { 0 } else { widest.unwrap_or(0) };
-    let below = |count: usize, size: fn(usize) -> Size| (1..count).rev().map(size);
-    let sizes: Vec<Size> = match share.size {
-        _ if counted_cpus(context, shape).is_some() => Vec::new(),
-        Size::Threads(count) => below(count, Size::Threads).collect(),
-        Size::Cores(count) => {
-            below(count, Size::Cores).chain(below(parts_of_a_core, Size::Threads)).collect()
-        }
-        Size::CoresFor(count) => {
-            below(count, Size::CoresFor).chain(below(parts_of_a_core, Size::Threads)).collect()
-        }
+    if fixed_cpus_per_task(context, shape).is_some() {
+        return Vec::new();
+    }
+    let mut sizes: Vec<TaskSize> = match share.size {
+        TaskSize::Threads(count) => (1..count).rev().map(TaskSize::Threads).collect(),
+        TaskSize::Cores(count) => (1..count).rev().map(TaskSize::Cores).collect(),
+        TaskSize::CoresFor(count) => (1..count).rev().map(TaskSize::CoresFor).collect(),
     };
+    // Below one whole core come parts of a core, unless --ntasks-per-core forbids sharing a core.
+    if !matches!(share.size, TaskSize::Threads(_)) && context.request.tasks_per_core.is_none() {
+        let job_cpus = &context.allocation.cpus;
+        let cores = context.topology.cores.iter();
+        let job_cores = cores.filter(|core| core.threads_in(job_cpus).next().is_some());
+        let widest = job_cores.map(|core| core.threads.len()).max().unwrap_or(0);
+        sizes.extend((1..widest).rev().map(TaskSize::Threads));
+    }
     sizes.into_iter().map(|size| CpuShare { size, ..*share }).collect()
 }
 
-/// The threads for each task, where they are not an even share. As under srun, it is one by default
-/// wherever tasks are bound to a kind of domain.
-fn counted_cpus(context: &Context, shape: &Shape) -> Option<usize> {
+/// Returns the number of hardware threads for each task if flags fix that number, or `None` if
+/// tasks share the CPUs evenly. As in srun, the number defaults to 1 when `--cpu-bind` is given.
+fn fixed_cpus_per_task(context: &Context, shape: &Shape) -> Option<usize> {
     let request = context.request;
     let is_bound = match value(&request.cpu_bind) {
         Some(CpuBind::To(Domain::Step)) => false,
-        // A count in place of a set leaves no CPUs to widen to but those that the tasks are given.
+        // A job with only a count of CPUs has none to widen a task to but those that its tasks are
+        // given, so its tasks get an even share.
         Some(CpuBind::To(Domain::Socket | Domain::Ldom)) => context.allocation.cpu_count.is_none(),
         binding => binding.is_some(),
     };
     let shares_cores = value(&request.tasks_per_core).is_some_and(|&most| most > 1);
-    value(&shape.cpus_per_task)
-        .copied()
-        .or((shape.asks_cpus || is_bound || shares_cores).then_some(1))
+    match value(&shape.cpus_per_task) {
+        Some(&each) => Some(each),
+        None if shape.asks_cpus || is_bound || shares_cores => Some(1),
+        None => None,
+    }
 }
 
-fn wants_cores(context: &Context, is_counted: bool) -> bool {
+/// Whether each task should get whole cores, and not single hardware threads. `is_fixed` says that
+/// flags fix the number of CPUs for each task.
+fn wants_cores(context: &Context, is_fixed: bool) -> bool {
     let request = context.request;
     match (value(&request.tasks_per_core), value(&request.cpu_bind)) {
         (Some(1), _) => true,
         (Some(_), _) | (_, Some(CpuBind::To(Domain::Thread))) => false,
         (_, Some(CpuBind::To(Domain::Core))) => true,
-        _ => context.policy.cpu.unit == CpuUnit::Core && !(request.deals_cpus() && is_counted),
+        _ => context.policy.cpu.unit == CpuUnit::Core && !(request.deals_cpus() && is_fixed),
     }
 }
 
-/// How many of `units` each task can have, with all equal.
+/// Returns how many of `units` (threads, or one thread for each core) every task can have, if all
+/// tasks get the same number and keep to `--ntasks-per-socket`.
 fn even_share(context: &Context, shape: &Shape, units: &CpuSet) -> usize {
     let share = units.len() / shape.tasks;
     let Some(most) = shape.tasks_per_socket else { return share };
     let sockets = context.topology.cores_by_socket();
     let sizes: Vec<usize> =
-        sockets.map(|cores| cores.iter().flat_map(|core| core.among(units)).count()).collect();
-    let seats = |share: usize| sizes.iter().map(|size| (size / share).min(most)).sum::<usize>();
-    (1..=share).rev().find(|&share| seats(share) >= shape.tasks).unwrap_or(0)
+        sockets.map(|cores| cores.iter().flat_map(|core| core.threads_in(units)).count()).collect();
+    for share in (1..=share).rev() {
+        let tasks_that_fit: usize = sizes.iter().map(|size| (size / share).min(most)).sum();
+        if tasks_that_fit >= shape.tasks {
+            return share;
+        }
+    }
+    0
 }
 
-fn too_few(context: &Context, shape: &Shape, pool: &Pool, threads: usize) -> Refusal {
+/// Returns the refusal of a step that needs more CPUs than the `threads` that it can have.
+fn too_few(context: &Context, shape: &Shape, pool: &CpuPool, threads: usize) -> Refusal {
     let tasks = counted(shape.tasks, "task");
     let need = match &shape.cpus_per_task {
         Some(each) => format!("{} ({tasks} with {each})", counted(each.value * shape.tasks, "CPU")),
@@ -156,7 +198,7 @@ fn too_few(context: &Context, shape: &Shape, pool: &Pool, threads: usize) -> Ref
     let has = if threads == job {
         format!("has {job}")
     } else {
-        format!("has {threads} for it, of {job}")
+        format!("has {threads} for the step, of {job}")
     };
     pool.explain(Refusal::no_fit(format!("the step needs {need}, and {} {has}", context.owner())))
         .remedy("ask for fewer, or let tasks share CPUs with --overcommit")

@@ -1,97 +1,117 @@
-//! Cuts CPUs into the pieces that tasks are given: threads, or whole cores.
+//! Cuts a set of CPUs into slots, which are the units that tasks are given: single hardware
+//! threads, or whole cores.
 
 use crate::planner::topology::{Address, NUMA, Topology};
 use crate::units::CpuSet;
 
-/// What one task takes.
+/// How much of the node's CPUs one task takes.
 #[derive(Clone, Copy)]
-pub enum Size {
+pub enum TaskSize {
     Threads(usize),
     Cores(usize),
-    /// As many whole cores as have this many threads.
+    /// As many whole cores as it takes to have this many hardware threads.
     CoresFor(usize),
 }
 
+/// The smallest unit of CPUs that a task is given: one hardware thread or one core. On a node whose
+/// cores differ in width, a slot can be several cores.
 #[derive(Clone)]
 pub struct Slot {
-    /// Not empty.
+    /// The slot's CPU numbers, of which there is at least one.
     pub cpus: Vec<usize>,
     pub address: Address,
-    /// How much other steps use it. It is 0 as cut.
+    /// How much other steps use the slot's CPUs. [`cut`] leaves this at 0.
     pub load: usize,
 }
 
-/// In the topology's order.
+/// The cores or threads that a step can be laid out on, in topology order, and how many of them
+/// each task takes.
 pub struct Slots {
     pub all: Vec<Slot>,
     pub per_task: usize,
 }
 
 impl Slots {
-    /// The least loaded slots that are enough for `tasks`. All that are as loaded as the last are
-    /// kept, unless `is_exact` and some are less so.
+    /// Returns the slots that other steps use least, keeping enough for `tasks` tasks. Slots that
+    /// tie with the last one needed are all kept, so that the caller has a choice. With `is_exact`
+    /// they are dropped, unless all the slots kept are equally loaded.
     pub fn least_loaded(&self, tasks: usize, is_exact: bool) -> Self {
         let mut order: Vec<usize> = (0..self.all.len()).collect();
-        order.sort_by_key(|&at| self.all[at].load);
+        order.sort_by_key(|&index| self.all[index].load);
         let needed = tasks * self.per_task;
-        let [least, most] = [0, needed - 1].map(|place| self.all[order[place]].load);
-        order.retain(|&at| self.all[at].load <= most);
+        let least = self.all[order[0]].load;
+        let most = self.all[order[needed - 1]].load;
+        order.retain(|&index| self.all[index].load <= most);
         if is_exact && least < most {
             order.truncate(needed);
         }
         order.sort_unstable();
-        Self { all: order.iter().map(|&at| self.all[at].clone()).collect(), ..*self }
+        Self { all: order.iter().map(|&index| self.all[index].clone()).collect(), ..*self }
     }
 }
 
-/// `None` if `cpus` are too few for `tasks` of this size.
-pub fn cut(topology: &Topology, cpus: &CpuSet, size: Size, tasks: usize) -> Option<Slots> {
-    let cores = || {
-        let cores = topology.cores.iter();
-        let slots = cores.map(|core| Slot {
-            cpus: core.among(cpus).collect(),
-            address: core.address,
-            load: 0,
-        });
-        slots.filter(|slot| !slot.cpus.is_empty())
-    };
-    let (all, per_task): (Vec<Slot>, usize) = match size {
-        Size::Cores(count) => (cores().collect(), count),
-        Size::Threads(count) => {
-            let threads = |Slot { cpus, address, load }| {
-                cpus.into_iter().map(move |cpu| Slot { cpus: vec![cpu], address, load })
-            };
-            (cores().flat_map(threads).collect(), count)
+/// Cuts `cpus` into slots for tasks of the given size. Returns `None` if there are too few CPUs for
+/// `tasks` such tasks.
+pub fn cut(topology: &Topology, cpus: &CpuSet, size: TaskSize, tasks: usize) -> Option<Slots> {
+    let mut cores = Vec::new();
+    for core in &topology.cores {
+        let threads: Vec<usize> = core.threads_in(cpus).collect();
+        if !threads.is_empty() {
+            cores.push(Slot { cpus: threads, address: core.address, load: 0 });
         }
-        Size::CoresFor(threads) => {
-            let all: Vec<Slot> = cores().collect();
-            let counts = || all.iter().map(|core| threads.div_ceil(core.cpus.len()));
-            match (counts().min()?, counts().max()?) {
-                (least, most) if least == most => (all, most),
-                _ => {
-                    let within = |numa| joined(numa, threads);
-                    let apart: Vec<Slot> = domains(&all, NUMA).flat_map(within).collect();
-                    (if apart.len() >= tasks { apart } else { joined(&all, threads) }, 1)
-                }
-            }
-        }
+    }
+    let slots = match size {
+        TaskSize::Cores(count) => Slots { all: cores, per_task: count },
+        TaskSize::Threads(count) => Slots { all: split_into_threads(&cores), per_task: count },
+        TaskSize::CoresFor(threads) => cores_for(cores, threads, tasks)?,
     };
-    (per_task > 0 && all.len() >= per_task * tasks).then_some(Slots { all, per_task })
+    if slots.per_task == 0 || slots.all.len() < slots.per_task * tasks {
+        return None;
+    }
+    Some(slots)
 }
 
-/// The runs of slots that share a socket, a NUMA node, a cache or a core.
+fn split_into_threads(cores: &[Slot]) -> Vec<Slot> {
+    let mut threads = Vec::new();
+    for core in cores {
+        threads.extend(core.cpus.iter().map(|&cpu| Slot { cpus: vec![cpu], ..*core }));
+    }
+    threads
+}
+
+/// Returns slots that give each of `tasks` tasks whole cores with at least `threads` hardware
+/// threads. Returns `None` if there are no cores.
+fn cores_for(cores: Vec<Slot>, threads: usize, tasks: usize) -> Option<Slots> {
+    let cores_needed = cores.iter().map(|core| threads.div_ceil(core.cpus.len()));
+    let fewest = cores_needed.clone().min()?;
+    if Some(fewest) == cores_needed.max() {
+        return Some(Slots { all: cores, per_task: fewest });
+    }
+    // The cores differ in width, so tasks need different numbers of them. Each slot becomes the
+    // cores for one task, within one NUMA node if that leaves enough slots.
+    let mut all: Vec<Slot> =
+        domains(&cores, NUMA).flat_map(|numa| join_cores(numa, threads)).collect();
+    if all.len() < tasks {
+        all = join_cores(&cores, threads);
+    }
+    Some(Slots { all, per_task: 1 })
+}
+
+/// Splits `slots` into runs that share a socket, a NUMA node, a cache or a core, as `level` says.
 pub fn domains(slots: &[Slot], level: usize) -> impl Iterator<Item = &[Slot]> {
     slots.chunk_by(move |one, next| one.address[..=level] == next.address[..=level])
 }
 
-/// Where cores differ in width, tasks need different numbers of them: each slot is then the run of
-/// cores that one task needs.
-fn joined(cores: &[Slot], threads: usize) -> Vec<Slot> {
-    let (mut slots, mut open) = (Vec::new(), None);
+/// Joins consecutive cores into slots of at least `threads` hardware threads each. Cores that are
+/// left over at the end are dropped.
+fn join_cores(cores: &[Slot], threads: usize) -> Vec<Slot> {
+    let mut slots: Vec<Slot> = Vec::new();
     for core in cores {
-        let slot = open.get_or_insert(Slot { cpus: Vec::new(), ..*core });
-        slot.cpus.extend(&core.cpus);
-        slots.extend(open.take_if(|slot| slot.cpus.len() >= threads));
+        match slots.last_mut() {
+            Some(last) if last.cpus.len() < threads => last.cpus.extend(&core.cpus),
+            _ => slots.push(core.clone()),
+        }
     }
+    slots.pop_if(|last| last.cpus.len() < threads);
     slots
 }

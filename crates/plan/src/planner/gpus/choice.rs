@@ -1,4 +1,9 @@
-//! The first choice: picks some GPUs out of more, one at a time, each time the one of most merit.
+//! Makes the planner's first choice of GPUs, greedily: it picks one GPU at a time, each time the
+//! candidate with the greatest [`Merit`].
+//!
+//! GPUs are picked in groups. The GPUs of one group will be used from the same CPUs, usually by one
+//! task. A group's first GPU is picked for the free CPUs near it, and the others for being near the
+//! first or linked to it.
 
 use std::cmp::Reverse;
 
@@ -11,210 +16,289 @@ use crate::policy::CpuUnit;
 use crate::request::GpuCounts;
 use crate::units::CpuSet;
 
-/// One GPU to be picked.
+/// The requirements on one GPU that has yet to be picked.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Want<'a> {
+pub struct WantedGpu<'a> {
+    /// The type that the GPU must have. `None` means any type.
     kind: Option<&'a str>,
+    /// For `--gpus-per-socket`, the CPUs of the socket that the GPU must be on.
     socket: Option<&'a CpuSet>,
 }
 
-impl<'a> Want<'a> {
-    /// `counts`, `times` over, each time on the next of `sockets` if there are any.
-    pub fn each_of(counts: &'a GpuCounts, times: usize, sockets: &'a [CpuSet]) -> Vec<Self> {
-        let once = |time: usize| {
-            counts.0.iter().flat_map(move |of_type| {
-                let want = Want { kind: of_type.kind.as_deref(), socket: sockets.get(time) };
-                std::iter::repeat_n(want, of_type.count)
-            })
-        };
-        (0..times).flat_map(once).collect()
+impl<'a> WantedGpu<'a> {
+    /// Returns an entry for each GPU in `counts`, repeated `times` times. If `sockets` is not
+    /// empty, each repetition must be on the next of those sockets.
+    pub fn list(counts: &'a GpuCounts, times: usize, sockets: &'a [CpuSet]) -> Vec<Self> {
+        let mut wanted = Vec::new();
+        for repetition in 0..times {
+            for of_type in &counts.0 {
+                let gpu = Self { kind: of_type.kind.as_deref(), socket: sockets.get(repetition) };
+                wanted.extend(std::iter::repeat_n(gpu, of_type.count));
+            }
+        }
+        wanted
     }
 
+    /// Whether `gpu` has the required type and socket. A GPU whose location is unknown counts as
+    /// being on any socket.
     pub fn is_met_by(&self, context: &Context, gpu: NodeIndex) -> bool {
-        let reach = context.reach(gpu);
-        let is_on = |socket: &CpuSet| !reach.is_known() || reach.nearest().intersects(socket);
-        context.is_of_type(gpu, self.kind) && self.socket.is_none_or(is_on)
+        let near = context.near_cpus(gpu);
+        context.is_of_type(gpu, self.kind)
+            && self.socket.is_none_or(|cpus| !near.is_known() || near.nearest().intersects(cpus))
     }
 }
 
-/// What speaks for a GPU as the next pick, the weightiest first. The greatest is the best.
+/// How good a GPU would be as the next pick. Fields are compared in order, and the greatest merit
+/// wins.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Merit {
     drawbacks: Reverse<Drawbacks>,
-    /// Left at its default unless links come before CPUs.
+    /// The GPU's links, if links matter more to this step than nearby CPUs do. Otherwise zeros.
     links_before_cpus: Links,
-    /// How many of the CPUs that its task needs are free in each ring around it.
+    /// How many of the CPUs that the GPU's task needs are free, at each distance from the GPU.
     room: Rings<usize>,
     distance_to_free_cpus: Reverse<Distance>,
-    links_to_mates: usize,
-    distance_to_first_mate: Reverse<Distance>,
+    links_to_group: usize,
+    distance_to_first_of_group: Reverse<Distance>,
     links: Links,
     neighbours: usize,
     index: Reverse<NodeIndex>,
 }
 
+/// How many direct links, such as NVLinks, a candidate GPU has to other GPUs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Links {
-    to_mates: usize,
+    /// Links to GPUs that were already picked for the same task.
+    to_group: usize,
+    /// Links to all the GPUs that were already picked for the step.
     to_chosen: usize,
-    /// To other candidates that could be picked later.
+    /// Links to other candidate GPUs that could be picked later.
     onward: usize,
 }
 
-/// One of the ascending `candidates` for each want. Each `together` wants serve the same CPUs, and
-/// their GPUs are "mates": the first is picked for the free CPUs near it, and the others for being
-/// near the first.
-pub fn choose(
-    context: &Context,
-    shape: &Shape,
-    fixed_cpus: Option<&CpuSet>,
-    candidates: &[NodeIndex],
-    wants: &[Want],
-    together: usize,
-) -> Option<Vec<NodeIndex>> {
-    let (free, needed) =
-        fixed_cpus.map_or_else(|| cpu_need(context, shape), |cpus| (cpus.clone(), cpus.len()));
-    let groups = wants.len().div_ceil(together.max(1));
-    let need = (needed / groups.max(1)).max(1);
-    // If every candidate will be picked, all that is left to decide is which of them are mates.
-    let leaves_some = wants.len() < candidates.len();
-    let links_first = leaves_some && links_come_before_cpus(context, shape);
-    // A GPU map or mask must name the same GPUs however many CPUs the tasks have, as under srun.
-    let minds_room = !shape.has_gpu_list();
-    // With all the job's CPUs, a step is as near to one GPU as to another.
-    let has_all_cpus = shape.cpus_per_task.is_none() && together == wants.len();
-
-    let mut options: Vec<Candidate> =
-        candidates.iter().map(|&gpu| Candidate::new(context, gpu, &free)).collect();
-    for option in &mut options {
-        if leaves_some {
-            option.drawbacks = Drawbacks::of(context, option.gpu);
-        }
-        if minds_room && shape.cpus_per_task.is_some() && together > 1 {
-            let nearest = context.reach(option.gpu).nearest();
-            let beside = candidates.iter().filter(|&&gpu| context.reach(gpu).nearest() == nearest);
-            option.neighbours = beside.take(together).count();
-        }
-    }
-    let mut unclaimed: Rings<CpuSet> = std::array::from_fn(|_| free.clone());
-    let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wants.len());
-    for (place, want) in wants.iter().enumerate() {
-        let first_mate = chosen.get(place - place % together).copied();
-        if first_mate.is_none() {
-            options.iter_mut().for_each(|option| option.links_to_mates = 0);
-        }
-        let merit = |option: &Candidate| {
-            let later_picks = wants.len() - place - 1;
-            let links = Links {
-                to_mates: option.links_to_mates,
-                to_chosen: option.links_to_chosen,
-                onward: onward_links(context, option, &options).take(later_picks).count(),
-            };
-            let mut room = NO_ROOM;
-            let mut distance_to_first_mate = NEAREST;
-            match first_mate {
-                None if minds_room => room = option.room.map(|room| room.min(need)),
-                Some(mate) if minds_room && !has_all_cpus => {
-                    let mates_cpus = context.reach(mate).nearest();
-                    distance_to_first_mate = context.reach(option.gpu).distance_to(mates_cpus);
-                }
-                _ => {}
-            }
-            Merit {
-                drawbacks: Reverse(option.drawbacks),
-                links_before_cpus: if links_first { links } else { Links::default() },
-                room,
-                distance_to_free_cpus: Reverse(option.distance),
-                links_to_mates: links.to_mates,
-                distance_to_first_mate: Reverse(distance_to_first_mate),
-                links,
-                neighbours: option.neighbours,
-                index: Reverse(option.gpu),
-            }
-        };
-        let suitable = (0..options.len()).filter(|&at| want.is_met_by(context, options[at].gpu));
-        let gpu = options.remove(suitable.max_by_key(|&at| merit(&options[at]))?).gpu;
-        if first_mate.is_none() {
-            claim(context, gpu, need, &mut unclaimed, &mut options);
-        }
-        for to in &context.node[gpu].links {
-            if let Ok(at) = options.binary_search_by_key(to, |option| option.gpu) {
-                options[at].links_to_mates += 1;
-                options[at].links_to_chosen += 1;
-            }
-        }
-        chosen.push(gpu);
-    }
-    Some(chosen)
-}
-
-/// Returns the candidates that `option` is linked to and that would be as good a pick as it is. In
-/// a mesh, counting these leads to GPUs that are all linked to each other, and not to a mere ring.
-fn onward_links<'a>(
-    context: &'a Context,
-    option: &'a Candidate,
-    options: &'a [Candidate],
-) -> impl Iterator<Item = &'a Candidate> {
-    let peers = context.node[option.gpu].links.iter();
-    let places = peers.filter_map(|peer| options.binary_search_by_key(peer, |it| it.gpu).ok());
-    places.map(|at| &options[at]).filter(|peer| {
-        peer.drawbacks <= option.drawbacks && peer.links_to_chosen >= option.links_to_chosen
-    })
-}
-
-/// Takes `need` CPUs from each ring around `gpu`: tasks too large for their GPUs' nearest CPUs
-/// still compete for a NUMA node or a socket.
-fn claim(
-    context: &Context,
-    gpu: NodeIndex,
-    need: usize,
-    unclaimed: &mut Rings<CpuSet>,
-    options: &mut [Candidate],
-) {
-    for (ring, unclaimed) in unclaimed.iter_mut().enumerate() {
-        let around = |gpu| &context.reach(gpu).rings()[ring];
-        let claimed: CpuSet = (around(gpu) & &*unclaimed).iter().take(need).collect();
-        *unclaimed -= &claimed;
-        for option in options.iter_mut() {
-            option.room[ring] -= (around(option.gpu) & &claimed).len();
-        }
-    }
-}
-
-const NO_ROOM: Rings<usize> = [0; 4];
-
+/// A GPU that has not been picked yet, and what is known in its favour.
 struct Candidate {
     gpu: NodeIndex,
     drawbacks: Drawbacks,
-    /// From the nearest free CPU.
+    /// The distance from the GPU to the nearest free CPU.
     distance: Distance,
-    /// How many CPUs around it no GPU picked so far has claimed.
+    /// At each distance from the GPU, how many free CPUs are not yet claimed for a GPU that was
+    /// picked.
     room: Rings<usize>,
-    /// Its links to the GPUs picked so far, and to those of them picked for the same CPUs.
+    /// How many of the GPUs picked so far this GPU is linked to.
     links_to_chosen: usize,
-    links_to_mates: usize,
-    /// The candidates beside the same CPUs, as far as one task could use them.
+    /// How many of the GPUs picked so far for the current task this GPU is linked to.
+    links_to_group: usize,
+    /// How many candidate GPUs are beside the same CPUs as this GPU, up to the number that one task
+    /// uses.
     neighbours: usize,
 }
 
 impl Candidate {
-    fn new(context: &Context, gpu: NodeIndex, free: &CpuSet) -> Self {
-        let reach = context.reach(gpu);
+    fn new(context: &Context, gpu: NodeIndex, free_cpus: &CpuSet) -> Self {
+        let near = context.near_cpus(gpu);
         Self {
             gpu,
             drawbacks: Drawbacks::default(),
-            distance: reach.distance_to(free),
-            room: reach.rings().each_ref().map(|ring| (ring & free).len()),
+            distance: near.distance_to(free_cpus),
+            room: near.rings().each_ref().map(|ring| (ring & free_cpus).len()),
             links_to_chosen: 0,
-            links_to_mates: 0,
+            links_to_group: 0,
             neighbours: 0,
         }
     }
 }
 
-/// One CPU to stand for each free core or thread, and how many of those the step needs. Those
-/// that other steps are pinned to count only if the idle ones are too few.
-fn cpu_need(context: &Context, shape: &Shape) -> (CpuSet, usize) {
+/// The state of a greedy choice of GPUs, between one pick and the next.
+struct Picker<'a> {
+    context: &'a Context<'a>,
+    /// The GPUs that have not been picked yet, in ascending order.
+    candidates: Vec<Candidate>,
+    /// For each distance from a GPU, the free CPUs that are not yet claimed for a GPU that was
+    /// picked.
+    unclaimed: Rings<CpuSet>,
+    /// How many cores or threads are needed beside each task's GPUs.
+    cpus_per_group: usize,
+    /// Whether links between GPUs matter more than the CPUs beside them.
+    links_first: bool,
+    /// Whether a task's first GPU is picked for the number of free CPUs around it.
+    minds_room: bool,
+    /// Whether a task's later GPUs are picked for being near its first GPU.
+    keeps_group_together: bool,
+}
+
+/// Picks one of `candidates`, which must ascend, for each entry of `wanted`. Each run of
+/// `group_size` entries is for the same CPUs. `dictated_cpus` has the step's CPUs, if flags have
+/// already fixed them. Returns `None` if some entry cannot be met.
+pub fn choose(
+    context: &Context,
+    shape: &Shape,
+    dictated_cpus: Option<&CpuSet>,
+    candidates: &[NodeIndex],
+    wanted: &[WantedGpu],
+    group_size: usize,
+) -> Option<Vec<NodeIndex>> {
+    let mut picker =
+        Picker::new(context, shape, dictated_cpus, candidates, wanted.len(), group_size);
+    let mut chosen: Vec<NodeIndex> = Vec::with_capacity(wanted.len());
+    for (position, requirements) in wanted.iter().enumerate() {
+        let first_of_group = chosen.get(position - position % group_size).copied();
+        let later_picks = wanted.len() - position - 1;
+        chosen.push(picker.pick(requirements, first_of_group, later_picks)?);
+    }
+    Some(chosen)
+}
+
+impl<'a> Picker<'a> {
+    fn new(
+        context: &'a Context<'a>,
+        shape: &Shape,
+        dictated_cpus: Option<&CpuSet>,
+        gpus: &[NodeIndex],
+        count: usize,
+        group_size: usize,
+    ) -> Self {
+        let (free_cpus, cpus_needed) = match dictated_cpus {
+            Some(cpus) => (cpus.clone(), cpus.len()),
+            None => free_and_needed_cpus(context, shape),
+        };
+        let groups = count.div_ceil(group_size.max(1));
+        // If every candidate GPU will be picked, all that is left to decide is how they are
+        // grouped.
+        let leaves_some = count < gpus.len();
+        // A GPU map or mask must name the same GPUs however many CPUs the tasks have, as under
+        // srun.
+        let minds_room = !shape.has_gpu_list();
+        // A step that has all the job's CPUs is as near to one GPU as to another.
+        let has_all_cpus = shape.cpus_per_task.is_none() && group_size == count;
+
+        let mut candidates = Vec::with_capacity(gpus.len());
+        for &gpu in gpus {
+            let mut candidate = Candidate::new(context, gpu, &free_cpus);
+            if leaves_some {
+                candidate.drawbacks = Drawbacks::of(context, gpu);
+            }
+            if minds_room && shape.cpus_per_task.is_some() && group_size > 1 {
+                let nearest = context.near_cpus(gpu).nearest();
+                let beside =
+                    gpus.iter().filter(|&&gpu| context.near_cpus(gpu).nearest() == nearest);
+                candidate.neighbours = beside.take(group_size).count();
+            }
+            candidates.push(candidate);
+        }
+        Self {
+            context,
+            candidates,
+            unclaimed: std::array::from_fn(|_| free_cpus.clone()),
+            cpus_per_group: (cpus_needed / groups.max(1)).max(1),
+            links_first: leaves_some && links_come_before_cpus(context, shape),
+            minds_room,
+            keeps_group_together: minds_room && !has_all_cpus,
+        }
+    }
+
+    /// Removes and returns the best candidate GPU that meets `requirements`. `first_of_group` is
+    /// the first GPU that was picked for the same task, or `None` if this pick starts a new task.
+    fn pick(
+        &mut self,
+        requirements: &WantedGpu,
+        first_of_group: Option<NodeIndex>,
+        later_picks: usize,
+    ) -> Option<NodeIndex> {
+        if first_of_group.is_none() {
+            for candidate in &mut self.candidates {
+                candidate.links_to_group = 0;
+            }
+        }
+        let (best, _) = (self.candidates.iter().enumerate())
+            .filter(|(_, candidate)| requirements.is_met_by(self.context, candidate.gpu))
+            .max_by_key(|(_, candidate)| self.merit(candidate, first_of_group, later_picks))?;
+        let gpu = self.candidates.remove(best).gpu;
+        if first_of_group.is_none() {
+            self.claim_cpus_around(gpu);
+        }
+        for &peer in &self.context.node[gpu].links {
+            if let Some(index) = self.index_of(peer) {
+                self.candidates[index].links_to_group += 1;
+                self.candidates[index].links_to_chosen += 1;
+            }
+        }
+        Some(gpu)
+    }
+
+    fn merit(
+        &self,
+        candidate: &Candidate,
+        first_of_group: Option<NodeIndex>,
+        later_picks: usize,
+    ) -> Merit {
+        let links = Links {
+            to_group: candidate.links_to_group,
+            to_chosen: candidate.links_to_chosen,
+            onward: self.count_onward_links(candidate, later_picks),
+        };
+        let mut room = Rings::default();
+        let mut distance_to_first = NEAREST;
+        match first_of_group {
+            None if self.minds_room => {
+                room = candidate.room.map(|cpus| cpus.min(self.cpus_per_group));
+            }
+            Some(first) if self.keeps_group_together => {
+                let beside_first = self.context.near_cpus(first).nearest();
+                distance_to_first = self.context.near_cpus(candidate.gpu).distance_to(beside_first);
+            }
+            _ => {}
+        }
+        Merit {
+            drawbacks: Reverse(candidate.drawbacks),
+            links_before_cpus: if self.links_first { links } else { Links::default() },
+            room,
+            distance_to_free_cpus: Reverse(candidate.distance),
+            links_to_group: links.to_group,
+            distance_to_first_of_group: Reverse(distance_to_first),
+            links,
+            neighbours: candidate.neighbours,
+            index: Reverse(candidate.gpu),
+        }
+    }
+
+    /// Counts, up to `limit`, the other candidate GPUs that `candidate` is linked to and that would
+    /// be as good a pick. In a mesh, this count leads to GPUs that are all linked to each other,
+    /// and not to a mere ring.
+    fn count_onward_links(&self, candidate: &Candidate, limit: usize) -> usize {
+        let links = self.context.node[candidate.gpu].links.iter();
+        let peers = links.filter_map(|&gpu| Some(&self.candidates[self.index_of(gpu)?]));
+        let good_peers = peers.filter(|peer| {
+            peer.drawbacks <= candidate.drawbacks
+                && peer.links_to_chosen >= candidate.links_to_chosen
+        });
+        good_peers.take(limit).count()
+    }
+
+    /// Claims one task's CPUs at each distance from `gpu`, so that later picks do not count them as
+    /// free. The outer rings matter because tasks too large for their GPUs' nearest CPUs still
+    /// compete for a NUMA node or a socket.
+    fn claim_cpus_around(&mut self, gpu: NodeIndex) {
+        for (ring, unclaimed) in self.unclaimed.iter_mut().enumerate() {
+            let around = &self.context.near_cpus(gpu).rings()[ring];
+            let claimed: CpuSet = (around & &*unclaimed).iter().take(self.cpus_per_group).collect();
+            *unclaimed -= &claimed;
+            for candidate in &mut self.candidates {
+                let around_candidate = &self.context.near_cpus(candidate.gpu).rings()[ring];
+                candidate.room[ring] -= (around_candidate & &claimed).len();
+            }
+        }
+    }
+
+    fn index_of(&self, gpu: NodeIndex) -> Option<usize> {
+        self.candidates.binary_search_by_key(&gpu, |candidate| candidate.gpu).ok()
+    }
+}
+
+/// Returns a set with one CPU for each free core (or each free thread, under `cpu.unit =
+/// "thread"`), and how many of these the step needs. CPUs that other steps are pinned to are
+/// included only if the idle CPUs are too few.
+fn free_and_needed_cpus(context: &Context, shape: &Shape) -> (CpuSet, usize) {
     let mut free = context.allocation.cpus.clone();
     if shape.holds_cpus {
         free -= &context.taken_cpus();
@@ -224,12 +308,12 @@ fn cpu_need(context: &Context, shape: &Shape) -> (CpuSet, usize) {
         CpuUnit::Core => context.topology.first_threads(&free, 1),
         CpuUnit::Thread => threads.clone(),
     };
-    let width = threads.len().div_ceil(units.len().max(1)).max(1);
-    let total = match &shape.cpus_per_task {
-        Some(each) => each.value.div_ceil(width) * shape.tasks,
+    let threads_per_unit = threads.len().div_ceil(units.len().max(1)).max(1);
+    let needed = match &shape.cpus_per_task {
+        Some(each) => each.value.div_ceil(threads_per_unit) * shape.tasks,
         None if shape.asks_cpus => shape.tasks,
         None => units.len(),
     };
     let idle: CpuSet = units.iter().filter(|&cpu| context.load(cpu) == 0).collect();
-    (if idle.len() >= total { idle } else { units }, total)
+    if idle.len() >= needed { (idle, needed) } else { (units, needed) }
 }

@@ -1,79 +1,120 @@
-//! Lists every way to pick some GPUs out of more, but for those that differ only by equal GPUs.
+//! Lists every way to pick some GPUs out of more, for when the planner's first choice gives a poor
+//! plan or none. Choices that differ only by interchangeable GPUs are listed once.
 
-use super::choice::Want;
+use super::choice::WantedGpu;
 use super::ranking::Drawbacks;
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::topology::SAME_NUMA;
 
-/// Ends a search that meets only dead ends.
-const MAX_PICKS: usize = 1 << 16;
+/// The most partial choices of GPUs to visit. The limit ends a search that meets only dead ends.
+const MAX_VISITS: usize = 1 << 16;
 
-/// One of the ascending `candidates` for each want, depth first. Each `together` wants are one
-/// lot. All lots want the same, and their order does not count.
-pub fn every_choice<'a>(
-    context: &'a Context,
+/// An iterator over the ways to pick GPUs, found by a depth-first search.
+pub struct EveryChoice<'a> {
+    context: &'a Context<'a>,
     candidates: Vec<NodeIndex>,
-    wants: Vec<Want<'a>>,
-    together: usize,
-) -> impl Iterator<Item = Vec<NodeIndex>> {
-    let mut picked = Vec::new();
-    // The picks yet to be tried: for which want, and which GPU. The search starts from none.
-    let mut open = vec![None];
-    let pick = move || {
-        if let Some((want, gpu)) = open.pop()? {
-            picked.truncate(want);
-            picked.push(gpu);
-        }
-        if picked.len() == wants.len() {
-            return Some(Some(picked.clone()));
-        }
-        let next = next_picks(context, &candidates, &wants, together, &picked);
-        open.extend(next.into_iter().rev().map(|gpu| Some((picked.len(), gpu))));
-        Some(None)
-    };
-    std::iter::from_fn(pick).take(MAX_PICKS).flatten()
+    wanted: Vec<WantedGpu<'a>>,
+    group_size: usize,
+    /// The GPUs of the partial choice that the search visited last.
+    picked: Vec<NodeIndex>,
+    /// The branches of the search that have yet to be visited, the next one last. Each is a
+    /// position in `picked`, and the GPU to put there.
+    pending: Vec<(usize, NodeIndex)>,
+    visits: usize,
 }
 
-/// So that no choice is listed twice, the GPUs for a lot's equal wants ascend, as do the lots'
-/// first GPUs, and of equal neighbours the lowest is taken.
-fn next_picks(
-    context: &Context,
-    candidates: &[NodeIndex],
-    wants: &[Want],
-    together: usize,
-    picked: &[NodeIndex],
-) -> Vec<NodeIndex> {
-    let (place, want) = (picked.len(), &wants[picked.len()]);
-    let lot = place - place % together;
-    let (before, end) = match place == lot {
-        true => (place.checked_sub(together), wants.len()),
-        false => ((lot..place).rfind(|&earlier| wants[earlier] == *want), lot + together),
-    };
-    let mut free = candidates.to_vec();
-    free.retain(|gpu| before.is_none_or(|before| picked[before] < *gpu) && !picked.contains(gpu));
-    let mut next = Vec::new();
-    let mut left = free.iter().filter(|&&gpu| want.is_met_by(context, gpu)).count();
-    let needed = wants[place..end].iter().filter(|later| *later == want).count();
-    for (at, &gpu) in free.iter().enumerate().filter(|(_, gpu)| want.is_met_by(context, **gpu)) {
-        let repeats = at > 0 && are_equal(context, free[at - 1], gpu);
-        next.extend((left >= needed && !repeats).then_some(gpu));
-        left -= 1;
+impl<'a> EveryChoice<'a> {
+    /// Lists the ways to pick one of `candidates`, which must ascend, for each entry of `wanted`.
+    /// Each run of `group_size` entries is for one task. All tasks must want the same GPUs, so that
+    /// the order of the tasks does not matter.
+    pub fn new(
+        context: &'a Context<'a>,
+        candidates: Vec<NodeIndex>,
+        wanted: Vec<WantedGpu<'a>>,
+        group_size: usize,
+    ) -> Self {
+        let picked = Vec::new();
+        Self { context, candidates, wanted, group_size, picked, pending: Vec::new(), visits: 0 }
     }
-    next
+
+    /// Returns the GPUs that may extend the partial choice in `picked`.
+    ///
+    /// Three rules keep a choice from being listed twice. Within one task, GPUs with the same
+    /// requirements ascend. The tasks' first GPUs ascend. Of interchangeable neighbours, only the
+    /// lowest is tried.
+    fn next_picks(&self) -> Vec<NodeIndex> {
+        let Self { context, wanted, picked, .. } = self;
+        let position = picked.len();
+        let requirements = &wanted[position];
+        let group_start = position - position % self.group_size;
+        let (must_exceed, end) = if position == group_start {
+            (position.checked_sub(self.group_size), wanted.len())
+        } else {
+            let same = (group_start..position).rfind(|&earlier| wanted[earlier] == *requirements);
+            (same, group_start + self.group_size)
+        };
+        let mut free = self.candidates.clone();
+        free.retain(|gpu| !picked.contains(gpu));
+        if let Some(earlier) = must_exceed {
+            free.retain(|&gpu| gpu > picked[earlier]);
+        }
+
+        // A GPU is worth trying only if enough suitable GPUs are left from it onward.
+        let needed = wanted[position..end].iter().filter(|later| *later == requirements).count();
+        let mut left = free.iter().filter(|&&gpu| requirements.is_met_by(context, gpu)).count();
+        let mut picks = Vec::new();
+        for (index, &gpu) in free.iter().enumerate() {
+            if !requirements.is_met_by(context, gpu) {
+                continue;
+            }
+            let is_repeat = index > 0 && are_interchangeable(context, free[index - 1], gpu);
+            if left >= needed && !is_repeat {
+                picks.push(gpu);
+            }
+            left -= 1;
+        }
+        picks
+    }
 }
 
-/// Whether neither GPU is preferred to the other, and a plan with one fits, or has a far task, just
-/// when the plan with the other does.
-fn are_equal(context: &Context, one: NodeIndex, other: NodeIndex) -> bool {
-    let traits = |index: NodeIndex| {
-        let (gpu, numa) = (&context.node[index], &context.reach(index).rings()[SAME_NUMA as usize]);
-        let types = (&gpu.kind, context.allocation.gpu_types.get(&index), gpu.vendor);
-        let cpus = (numa, context.sockets_of(&[index]), context.reserved_for(&[index]));
-        (types, Drawbacks::of(context, index), cpus)
-    };
-    let links_to_third = |index: NodeIndex| {
-        context.node[index].links.iter().filter(move |&&peer| peer != one && peer != other)
-    };
-    traits(one) == traits(other) && links_to_third(one).eq(links_to_third(other))
+impl Iterator for EveryChoice<'_> {
+    type Item = Vec<NodeIndex>;
+
+    fn next(&mut self) -> Option<Vec<NodeIndex>> {
+        while self.visits < MAX_VISITS {
+            // The search's first visit is to the empty choice.
+            if self.visits > 0 {
+                let (position, gpu) = self.pending.pop()?;
+                self.picked.truncate(position);
+                self.picked.push(gpu);
+            }
+            self.visits += 1;
+            if self.picked.len() == self.wanted.len() {
+                return Some(self.picked.clone());
+            }
+            for gpu in self.next_picks().into_iter().rev() {
+                self.pending.push((self.picked.len(), gpu));
+            }
+        }
+        None
+    }
+}
+
+/// Whether swapping two GPUs cannot make a plan better or worse: they have the same type,
+/// drawbacks, nearby CPUs and links to other GPUs.
+fn are_interchangeable(context: &Context, one: NodeIndex, other: NodeIndex) -> bool {
+    let node = context.node;
+    let managers_types = &context.allocation.gpu_types;
+    let numa = SAME_NUMA as usize;
+    let links_of_one = node[one].links.iter().filter(|&&peer| peer != other);
+    let links_of_other = node[other].links.iter().filter(|&&peer| peer != one);
+    node[one].kind == node[other].kind
+        && node[one].vendor == node[other].vendor
+        && managers_types.get(&one) == managers_types.get(&other)
+        && Drawbacks::of(context, one) == Drawbacks::of(context, other)
+        && context.near_cpus(one).rings()[numa] == context.near_cpus(other).rings()[numa]
+        && context.sockets_of(&[one]) == context.sockets_of(&[other])
+        && context.reserved_for(&[one]) == context.reserved_for(&[other])
+        && links_of_one.eq(links_of_other)
 }

@@ -1,99 +1,134 @@
-//! GPUs for tasks whose CPUs are already fixed, as by `--cpu-bind` or `--distribution`.
+//! Assigns GPUs to tasks whose CPUs are already fixed, as they are by `--cpu-bind` or
+//! `--distribution`.
 
 use std::collections::BTreeMap;
 
 use crate::node::NodeIndex;
 use crate::planner::context::Context;
-use crate::planner::topology::{Reach, cost};
+use crate::planner::topology::{NearCpus, cost};
 use crate::planner::transport::{self, Cost};
 use crate::request::GpuCounts;
 use crate::units::CpuSet;
 
-/// `each` for every task, as near as can be in sum, with at most `sharers` tasks on a GPU.
+/// Gives every task `each` of the step's GPUs, so that the total distance between tasks and their
+/// GPUs is least. At most `tasks_per_gpu` tasks get the same GPU.
 pub fn counted(
     context: &Context,
-    step: &[NodeIndex],
+    step_gpus: &[NodeIndex],
     tasks: &[CpuSet],
     each: &GpuCounts,
-    sharers: usize,
+    tasks_per_gpu: usize,
 ) -> Vec<Vec<NodeIndex>> {
-    let mut lots = vec![Vec::new(); tasks.len()];
+    let mut task_gpus = vec![Vec::new(); tasks.len()];
     for of_type in &each.0 {
-        let suits = |gpu: &NodeIndex| context.is_of_type(*gpu, of_type.kind.as_deref());
-        let gpus: Vec<NodeIndex> = step.iter().copied().filter(suits).collect();
-        let groups = alike(context, &gpus, tasks, |reach, cpus| {
-            cpus.iter().map(|&cpu| cost(reach.distance(cpu))).sum::<Cost>() / cpus.len() as Cost
-        });
+        let mut gpus = step_gpus.to_vec();
+        gpus.retain(|&gpu| context.is_of_type(gpu, of_type.kind.as_deref()));
+        let classes = classify_tasks(context, &gpus, tasks, mean_cost);
         let demands: Vec<usize> =
-            groups.iter().map(|(_, ranks)| ranks.len() * of_type.count).collect();
-        let shares = transport::solve(&demands, &vec![sharers; gpus.len()], |group, gpu| {
-            groups[group].0[gpu]
-        });
-        for ((_, ranks), shares) in groups.iter().zip(shares) {
-            let mut places =
+            classes.iter().map(|class| class.ranks.len() * of_type.count).collect();
+        let supplies = vec![tasks_per_gpu; gpus.len()];
+        let shares =
+            transport::solve(&demands, &supplies, |class, gpu| classes[class].distances[gpu]);
+        for (class, shares) in classes.iter().zip(shares) {
+            let mut given =
                 shares.iter().flat_map(|&(gpu, times)| std::iter::repeat_n(gpus[gpu], times));
-            ranks.iter().for_each(|&rank| lots[rank].extend(places.by_ref().take(of_type.count)));
-        }
-    }
-    lots.iter_mut().for_each(|lot| lot.sort_unstable());
-    lots
-}
-
-/// Each task's nearest GPUs, spread evenly where several are equally near.
-pub fn closest(context: &Context, step: &[NodeIndex], tasks: &[CpuSet]) -> Vec<Vec<NodeIndex>> {
-    let groups = alike(context, step, tasks, |reach, cpus| {
-        cpus.iter().map(|&cpu| reach.distance(cpu)).min()
-    });
-    let mut lots = vec![Vec::new(); tasks.len()];
-    // For each of the step's GPUs, the tasks that it is among the nearest of.
-    let mut nearest_to = vec![Vec::new(); step.len()];
-    let mut load = vec![0; step.len()];
-    let mut choices: Vec<(Vec<usize>, &Vec<usize>)> = Vec::new();
-    for (distances, ranks) in &groups {
-        let least = distances.iter().min();
-        choices
-            .push(((0..step.len()).filter(|&at| Some(&distances[at]) == least).collect(), ranks));
-    }
-    // Those with the least choice go first.
-    choices.sort_by_key(|(nearest, _)| nearest.len());
-    for (nearest, ranks) in choices {
-        nearest.iter().for_each(|&at| nearest_to[at].push(ranks));
-        for &rank in ranks {
-            if let Some(&at) = nearest.iter().min_by_key(|&&at| load[at]) {
-                load[at] += 1;
-                lots[rank].push(step[at]);
+            for &rank in &class.ranks {
+                task_gpus[rank].extend(given.by_ref().take(of_type.count));
             }
         }
     }
-    for at in (0..step.len()).filter(|&at| load[at] == 0) {
-        if let Some(&rank) =
-            nearest_to[at].iter().copied().flatten().min_by_key(|&&rank| lots[rank].len())
-        {
-            lots[rank].push(step[at]);
-        }
+    for gpus in &mut task_gpus {
+        gpus.sort_unstable();
     }
-    lots
+    task_gpus
 }
 
-/// The ranks, grouped by what `measure` says of each GPU, in the order of their first ranks.
-fn alike<M: Ord>(
+/// Returns the mean distance cost of a task's CPUs from a GPU. With the mean, a task with many CPUs
+/// has no more claim to a GPU than a task with few.
+fn mean_cost(near: &NearCpus, cpus: &[usize]) -> Cost {
+    cpus.iter().map(|&cpu| cost(near.distance(cpu))).sum::<Cost>() / cpus.len() as Cost
+}
+
+/// Gives each task its nearest GPUs, for `--gpu-bind=closest`. Where several GPUs are equally near,
+/// tasks are spread evenly over them.
+pub fn closest(
+    context: &Context,
+    step_gpus: &[NodeIndex],
+    tasks: &[CpuSet],
+) -> Vec<Vec<NodeIndex>> {
+    let classes = classify_tasks(context, step_gpus, tasks, |near, cpus| {
+        cpus.iter().map(|&cpu| near.distance(cpu)).min()
+    });
+    let mut choices: Vec<(Vec<usize>, &[usize])> =
+        classes.iter().map(|class| (class.nearest_gpus(), class.ranks.as_slice())).collect();
+    // The tasks that have the fewest GPUs to choose from choose first.
+    choices.sort_by_key(|(nearest, _)| nearest.len());
+
+    let mut task_gpus = vec![Vec::new(); tasks.len()];
+    let mut tasks_on_gpu = vec![0; step_gpus.len()];
+    // For each of the step's GPUs, the ranks of the tasks that have no nearer GPU.
+    let mut nearby_ranks = vec![Vec::new(); step_gpus.len()];
+    for (nearest, ranks) in choices {
+        for &gpu in &nearest {
+            nearby_ranks[gpu].push(ranks);
+        }
+        for &rank in ranks {
+            if let Some(&gpu) = nearest.iter().min_by_key(|&&gpu| tasks_on_gpu[gpu]) {
+                tasks_on_gpu[gpu] += 1;
+                task_gpus[rank].push(step_gpus[gpu]);
+            }
+        }
+    }
+    // A GPU that no task took goes to the nearby task that has the fewest GPUs so far.
+    for gpu in (0..step_gpus.len()).filter(|&gpu| tasks_on_gpu[gpu] == 0) {
+        let ranks = nearby_ranks[gpu].iter().copied().flatten();
+        if let Some(&rank) = ranks.min_by_key(|&&rank| task_gpus[rank].len()) {
+            task_gpus[rank].push(step_gpus[gpu]);
+        }
+    }
+    task_gpus
+}
+
+/// Tasks that are all equally far from each GPU, and so are interchangeable when GPUs are assigned.
+struct TaskClass<D> {
+    /// How far these tasks are from each GPU, in the order in which the GPUs were given.
+    distances: Vec<D>,
+    /// The ranks of the tasks, ascending.
+    ranks: Vec<usize>,
+}
+
+impl<D: Ord> TaskClass<D> {
+    /// Returns the positions in `distances` of the GPUs that are nearest to these tasks.
+    fn nearest_gpus(&self) -> Vec<usize> {
+        let least = self.distances.iter().min();
+        (0..self.distances.len()).filter(|&gpu| Some(&self.distances[gpu]) == least).collect()
+    }
+}
+
+/// Sorts tasks into classes by their `distance` from each of `gpus`. The classes are in the order
+/// of their lowest ranks.
+fn classify_tasks<D: Ord>(
     context: &Context,
     gpus: &[NodeIndex],
     tasks: &[CpuSet],
-    measure: impl Fn(&Reach, &[usize]) -> M,
-) -> Vec<(Vec<M>, Vec<usize>)> {
+    distance: impl Fn(&NearCpus, &[usize]) -> D,
+) -> Vec<TaskClass<D>> {
+    // Many tasks can have the same CPUs, so each distinct set of CPUs is measured once.
     let mut by_cpus: BTreeMap<&[u64], Vec<usize>> = BTreeMap::new();
     for (rank, cpus) in tasks.iter().enumerate() {
         by_cpus.entry(cpus.words()).or_default().push(rank);
     }
-    let mut by_measure: BTreeMap<Vec<M>, Vec<usize>> = BTreeMap::new();
+    let mut by_distances: BTreeMap<Vec<D>, Vec<usize>> = BTreeMap::new();
     for ranks in by_cpus.into_values() {
         let cpus: Vec<usize> = tasks[ranks[0]].iter().collect();
-        let measures = gpus.iter().map(|&gpu| measure(context.reach(gpu), &cpus)).collect();
-        by_measure.entry(measures).or_default().extend(ranks);
+        let distances = gpus.iter().map(|&gpu| distance(context.near_cpus(gpu), &cpus)).collect();
+        by_distances.entry(distances).or_default().extend(ranks);
     }
-    let mut groups: Vec<_> = by_measure.into_iter().collect();
-    groups.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
-    groups.sort_by_key(|(_, ranks)| ranks[0]);
-    groups
+    let mut classes = Vec::new();
+    for (distances, mut ranks) in by_distances {
+        ranks.sort_unstable();
+        classes.push(TaskClass { distances, ranks });
+    }
+    classes.sort_by_key(|class| class.ranks[0]);
+    classes
 }

@@ -1,4 +1,5 @@
-//! `map_gpu` and `mask_gpu`: every fault in the list is reported at once, and nothing starts.
+//! Applies `--gpu-bind=map_gpu` and `mask_gpu`. Every fault in the list is reported at once, and no
+//! task starts.
 
 use crate::message::{Notice, Refusal, RefusalKind, counted, named, ranges};
 use crate::node::NodeIndex;
@@ -8,8 +9,12 @@ use crate::policy::BadBinding;
 use crate::request::{Given, List, StepIndex, asked};
 use crate::units::CpuSet;
 
+/// The most faults of one GPU map or mask that get a warning each, under `gres.bad_binding =
+/// "warn"`.
 const MAX_WARNINGS: usize = 32;
 
+/// Returns each task's GPUs under a GPU map or mask, whose numbers count the GPUs in `step`. A list
+/// with faults is refused, unless `gres.bad_binding = "warn"` asks for srun's behaviour.
 pub fn apply(
     context: &Context,
     binding: &Given<&List>,
@@ -19,11 +24,14 @@ pub fn apply(
 ) -> Result<Vec<Vec<NodeIndex>>, Refusal> {
     let list = binding.value;
     let mut faults = lists::faults(list, tasks, "GPU", |index| index < step.len(), "out of range");
-    // The job's list was written for the job's number of tasks, which a flag may override.
-    let is_spare = |fault: &Fault| fault.kind == FaultKind::Spare;
-    if !binding.asked && asked(&context.request.tasks).is_some() && faults.iter().any(is_spare) {
-        faults.retain(|fault| !is_spare(fault));
-        findings.say(Notice::note(format!("using {binding} as far as {}", counted(tasks, "task"))));
+    // The job's default list was written for the job's number of tasks. If --ntasks asks for fewer
+    // tasks, the list's extra entries are no fault.
+    if !binding.asked
+        && asked(&context.request.tasks).is_some()
+        && faults.iter().any(|fault| fault.kind == FaultKind::Spare)
+    {
+        faults.retain(|fault| fault.kind != FaultKind::Spare);
+        findings.add(Notice::note(format!("using {binding} as far as {}", counted(tasks, "task"))));
     }
     let tolerated = context.policy.gres.bad_binding == BadBinding::Warn
         && faults.iter().all(|fault| fault.kind != FaultKind::Malformed);
@@ -36,20 +44,19 @@ pub fn apply(
             FaultKind::Stray => "using the rest of the mask, or else the first GPU",
             _ => "ignoring it",
         };
-        findings.say(Notice::warning(format!("{binding}: {}; {outcome}", fault.text)));
+        findings.add(Notice::warning(format!("{binding}: {}; {outcome}", fault.text)));
     }
     if faults.len() > MAX_WARNINGS {
         let more = counted(faults.len() - MAX_WARNINGS, "more fault");
-        findings.say(Notice::warning(format!("{binding}: and {more}")));
+        findings.add(Notice::warning(format!("{binding}: and {more}")));
     }
-    let lot = |members: &[usize]| {
-        let gpus: Vec<_> = members.iter().filter_map(|&index| at(step, StepIndex(index))).collect();
-        if gpus.is_empty() { vec![step[0]] } else { gpus }
-    };
-    Ok(list.spread(&lists::members(list).map(lot).collect::<Vec<_>>(), tasks))
+    let entries: Vec<Vec<NodeIndex>> =
+        lists::members(list).map(|indices| gpus_of_entry(step, indices)).collect();
+    Ok(list.spread(&entries, tasks))
 }
 
-/// `gpus` are the numbers that the list knows the step's GPUs by, ascending.
+/// Returns the refusal of a GPU map or mask that has `faults`. `gpus` has the numbers by which the
+/// list names the step's GPUs, ascending.
 pub fn refusal(
     binding: &Given<&List>,
     tasks: usize,
@@ -57,36 +64,48 @@ pub fn refusal(
     faults: Vec<Fault>,
 ) -> Refusal {
     let size = format!("{}, {}", counted(tasks, "task"), named("GPU", gpus.iter().copied()));
-    let remedy = match gpus.iter().copied().eq(0..gpus.len()) {
-        true => remedy(binding, tasks, gpus.len(), &faults),
-        false => "here a list has the node's own numbers: use those, or --gpus-per-task".into(),
+    let remedy = if gpus.iter().copied().eq(0..gpus.len()) {
+        remedy(binding, tasks, gpus.len(), &faults)
+    } else {
+        "here a list has the node's own numbers: use those, or --gpus-per-task".into()
     };
     lists::refusal(RefusalKind::BadGpuBinding, binding, &size, faults).remedy(remedy)
 }
 
-fn at(step: &[NodeIndex], index: StepIndex) -> Option<NodeIndex> {
+/// Returns the GPUs that one entry of a map or mask names. As in srun, indices that are out of
+/// range are dropped, and an entry that is left empty gets the step's first GPU.
+fn gpus_of_entry(step: &[NodeIndex], indices: &[usize]) -> Vec<NodeIndex> {
+    let gpus: Vec<_> = indices.iter().filter_map(|&index| gpu_at(step, StepIndex(index))).collect();
+    if gpus.is_empty() { vec![step[0]] } else { gpus }
+}
+
+fn gpu_at(step: &[NodeIndex], index: StepIndex) -> Option<NodeIndex> {
     step.get(index.0).copied()
 }
 
+/// Returns advice on how to correct a GPU map or mask for a step with `tasks` tasks and `gpus`
+/// GPUs.
 fn remedy(binding: &Given<&List>, tasks: usize, gpus: usize, faults: &[Fault]) -> String {
     let list = binding.value;
-    let mask = |members: CpuSet| format!("0x{}", members.to_mask());
     if !binding.asked {
-        return "correct it, or override it with --gpu-bind".into();
+        return "correct the list, or override it with --gpu-bind".into();
     }
     if !lists::is_map(list) {
-        return format!("use masks from 0x1 to {}, one for each task", mask((0..gpus).collect()));
+        let all: CpuSet = (0..gpus).collect();
+        return format!("use masks from 0x1 to 0x{}, one for each task", all.to_mask());
     }
     let plain = format!("use indices {}, one for each task", ranges(0..gpus));
     if tasks > 1 || faults.iter().any(|fault| fault.kind != FaultKind::Spare) {
         return plain;
     }
+    // A map with several entries for a single task was probably meant to give that task all of
+    // them.
     let named: CpuSet =
         lists::members(list).flatten().copied().filter(|&index| index < gpus).collect();
     let or_drop = if named.len() == gpus { ", or drop --gpu-bind" } else { "" };
     format!(
-        "{plain}; to give one task all {}, use --gpu-bind=mask_gpu:{}{or_drop}",
+        "{plain}; to give one task all {}, use --gpu-bind=mask_gpu:0x{}{or_drop}",
         named.len(),
-        mask(named.clone())
+        named.to_mask()
     )
 }

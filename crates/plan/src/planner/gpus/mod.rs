@@ -1,4 +1,4 @@
-//! Which GPUs the step gets, and which of those each task gets.
+//! Decides which GPUs a step gets ([`step`]), and which of those GPUs each task gets ([`tasks`]).
 
 mod check;
 mod choice;
@@ -12,7 +12,9 @@ mod tasks;
 
 pub use self::check::check_gpu_binding;
 pub use self::step::for_step;
-pub use self::tasks::{Lots, devices, for_tasks, opened_by_rank, pair_with_cpus, splits};
+pub use self::tasks::{
+    GpuGroups, device_numbers, for_tasks, groupings, opened_by_rank, pair_with_cpus,
+};
 use crate::node::NodeIndex;
 
 fn sorted(gpus: &[NodeIndex]) -> Vec<NodeIndex> {

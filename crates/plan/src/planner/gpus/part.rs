@@ -1,6 +1,6 @@
-//! Steps that hold part of each of their GPUs' memory.
+//! Steps that hold only a part of each GPU's memory, and share the GPU with other such steps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::ranking::Drawbacks;
 use crate::message::Refusal;
@@ -8,21 +8,28 @@ use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::Context;
 use crate::units::Bytes;
 
-/// What the step would hold of `gpu`. `None` if it asks for no part, or the size is unknown.
+/// Returns how much of `gpu`'s memory the step would hold. Returns `None` if the step asks for
+/// whole GPUs, or if the GPU's size is unknown.
 fn amount(context: &Context, gpu: NodeIndex) -> Option<Bytes> {
     Some(context.request.gpu_part.as_ref()?.value.of(context.node[gpu].memory?))
 }
 
-/// What it holds of each of `gpus`; nothing if it holds them whole.
+/// Returns how much memory the step holds of each of `gpus`. The map is empty if it holds them
+/// whole.
 pub fn amounts(context: &Context, gpus: &[NodeIndex]) -> BTreeMap<NodeIndex, Bytes> {
     gpus.iter().filter_map(|&gpu| Some((gpu, amount(context, gpu)?))).collect()
 }
 
-/// Those of `gpus` that the step's part would fit on, were they idle.
-pub fn large_enough(context: &Context, gpus: Vec<NodeIndex>) -> Result<Vec<NodeIndex>, Refusal> {
-    let Some(part) = context.request.gpu_part.as_ref().filter(|_| !gpus.is_empty()) else {
+/// Returns the `gpus` that have as much memory as the step asks for on each GPU. Refuses the step
+/// if no GPU is large enough, or if no GPU's size is known.
+pub fn large_enough(
+    context: &Context,
+    mut gpus: Vec<NodeIndex>,
+) -> Result<Vec<NodeIndex>, Refusal> {
+    let Some(part) = &context.request.gpu_part else { return Ok(gpus) };
+    if gpus.is_empty() {
         return Ok(gpus);
-    };
+    }
     let Some(largest) = gpus.iter().filter_map(|&gpu| context.node[gpu].memory).max() else {
         let cause = format!("{part} needs the size of {}, which is unknown", named_gpus(&gpus));
         return Err(
@@ -33,31 +40,35 @@ pub fn large_enough(context: &Context, gpus: Vec<NodeIndex>) -> Result<Vec<NodeI
         let cause = format!("{part} does not fit the largest GPU, which has {}", largest.rounded());
         return Err(Refusal::no_fit(cause).remedy("ask for less, or for whole GPUs with --gres"));
     }
-    let fits = |&gpu: &NodeIndex| {
-        amount(context, gpu).is_some_and(|it| Some(it) <= context.node[gpu].memory)
-    };
-    Ok(gpus.into_iter().filter(fits).collect())
+    gpus.retain(|&gpu| context.node[gpu].memory.is_some_and(|size| part.value.of(size) <= size));
+    Ok(gpus)
 }
 
-/// What would be left of `gpu` beside the others' parts and ours. `None` if ours does not fit.
+/// Returns how many bytes of `gpu`'s memory would be left after other steps' parts and this step's
+/// part. Returns `None` if this step's part does not fit.
 pub fn room_left(context: &Context, gpu: NodeIndex) -> Option<u64> {
     let others = &context.held.all;
     let taken = if others.gpus.contains(&gpu) { others.parts.get(&gpu)?.0 } else { 0 };
     context.node[gpu].memory?.0.checked_sub(taken)?.checked_sub(amount(context, gpu)?.0)
 }
 
-/// Ever larger sets of `free`, to choose from in turn: the fullest first, so that whole cards stay free.
+/// Returns ever larger subsets of the `free` GPUs, for the caller to choose from in turn. The first
+/// subset has only the fullest GPUs, so that parts are packed together and whole GPUs stay free.
 pub fn fullest_first(context: &Context, free: &[NodeIndex]) -> Vec<Vec<NodeIndex>> {
-    let rank = |&gpu: &NodeIndex| {
-        let drawbacks = Drawbacks::of(context, gpu);
-        let is_whole = !context.held.all.gpus.contains(&gpu);
-        (drawbacks.failed_before, is_whole, drawbacks.barely_used, room_left(context, gpu))
-    };
-    let mut ranks: Vec<_> = free.iter().map(rank).collect();
-    ranks.sort_unstable();
-    ranks.dedup();
-    ranks
-        .into_iter()
-        .map(|most| free.iter().copied().filter(|gpu| rank(gpu) <= most).collect())
-        .collect()
+    let limits: BTreeSet<_> = free.iter().map(|&gpu| packing_order(context, gpu)).collect();
+    let mut subsets = Vec::new();
+    for limit in limits {
+        let mut subset = free.to_vec();
+        subset.retain(|&gpu| packing_order(context, gpu) <= limit);
+        subsets.push(subset);
+    }
+    subsets
+}
+
+/// Returns a key that sorts GPUs by how well they suit a step that holds part of one, the best
+/// first.
+fn packing_order(context: &Context, gpu: NodeIndex) -> (bool, bool, bool, Option<u64>) {
+    let drawbacks = Drawbacks::of(context, gpu);
+    let is_unheld = !context.held.all.gpus.contains(&gpu);
+    (drawbacks.failed_before, is_unheld, drawbacks.barely_used, room_left(context, gpu))
 }

@@ -1,5 +1,5 @@
-//! Which free GPUs a step would rather have, before its CPUs are looked at: large before small,
-//! alike before mixed, idle before barely used, and linked before unlinked.
+//! Which free GPUs a step prefers, before its CPUs are considered: large before small, alike before
+//! mixed, idle before barely used, and linked before unlinked.
 
 use std::cmp::Reverse;
 
@@ -9,7 +9,8 @@ use crate::node::NodeIndex;
 use crate::planner::context::Context;
 use crate::planner::shape::Shape;
 
-/// What counts against one GPU, the weightiest first. The least is the best.
+/// What counts against choosing one GPU. Fields are compared in order, and the least value is the
+/// best GPU.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Drawbacks {
     pub failed_before: bool,
@@ -28,21 +29,23 @@ impl Drawbacks {
     }
 }
 
-/// What counts against a set of GPUs, the weightiest first. The least is the best.
+/// What counts against choosing a set of GPUs. Fields are compared in order, and the least value is
+/// the best set.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank {
+pub struct SetDrawbacks {
     failed_before: usize,
-    /// A program that runs on several GPUs can use no more of each than the smallest has.
+    /// The size class of the set's smallest GPU. It matters most, because a program that runs on
+    /// several GPUs can use no more memory on each than the smallest has.
     class_of_smallest: usize,
     is_mixed: bool,
     sum_of_classes: usize,
     barely_used: usize,
-    /// Counted only where [`links_come_before_cpus`].
+    /// The number of links between the set's GPUs, or 0 unless [`links_come_before_cpus`].
     links: Reverse<usize>,
 }
 
-impl Rank {
-    /// `gpus` must ascend.
+impl SetDrawbacks {
+    /// Returns the drawbacks of the set `gpus`, which must be in ascending order.
     pub fn of(context: &Context, shape: &Shape, gpus: &[NodeIndex]) -> Self {
         let each: Vec<Drawbacks> = gpus.iter().map(|&gpu| Drawbacks::of(context, gpu)).collect();
         let mut links = 0;
@@ -61,8 +64,9 @@ impl Rank {
     }
 }
 
-/// A step whose flags say how many CPUs it needs, or where, takes GPUs that have those CPUs beside
-/// them. Any other step takes linked GPUs, and so does one whose GPU list decides where tasks go.
+/// Whether the step prefers GPUs that are linked to each other over GPUs that have free CPUs
+/// nearby. It does, unless its flags say how many CPUs it needs or where. A step with a GPU map or
+/// mask always prefers links.
 pub fn links_come_before_cpus(context: &Context, shape: &Shape) -> bool {
     let request = context.request;
     let places_cpus =
@@ -70,18 +74,20 @@ pub fn links_come_before_cpus(context: &Context, shape: &Shape) -> bool {
     shape.has_gpu_list() || !(shape.asks_cpus || places_cpus)
 }
 
-/// Returns the sets to pick `count` GPUs from, of which the first is all the `candidates`.
+/// Returns the sets of GPUs from which to try picking `count` GPUs. The first set is all the
+/// `candidates`.
 ///
-/// Picking one GPU at a time finds the largest, but may miss a set that is alike, or one whose
-/// members are all linked. So each group of alike GPUs is a shortlist too, as is each GPU with
-/// those that it is linked to.
+/// Picking one GPU at a time finds the largest GPUs, but may miss a set whose members are alike or
+/// all linked. So each group of alike GPUs is a shortlist too, and so is each GPU together with the
+/// GPUs that it is linked to.
 pub fn shortlists(
     context: &Context,
     shape: &Shape,
     candidates: &[NodeIndex],
     count: usize,
 ) -> Vec<Vec<NodeIndex>> {
-    /// More than any real machine has, to bound the work for a made-up one.
+    /// The most sets of GPUs to try. No real machine needs more; the limit bounds the work for a
+    /// made-up node.
     const MAX_SHORTLISTS: usize = 24;
 
     let mut shortlists = vec![candidates.to_vec()];
@@ -117,6 +123,7 @@ fn alike_groups(context: &Context, gpus: &[NodeIndex]) -> Vec<Vec<NodeIndex>> {
     groups
 }
 
+/// Whether two GPUs have the same vendor, type, model and class of memory size.
 fn are_alike(context: &Context, one: NodeIndex, other: NodeIndex) -> bool {
     let first = &context.node[one];
     let second = &context.node[other];

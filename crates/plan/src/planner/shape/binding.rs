@@ -1,4 +1,5 @@
-//! Which GPU binding applies, of those that flags and the job name or imply.
+//! Decides which GPU binding applies to a step, among those that flags and the job's defaults name
+//! or imply.
 
 use super::gpu_count::StepGpus;
 use crate::message::Refusal;
@@ -6,16 +7,21 @@ use crate::planner::context::Context;
 use crate::planner::lists;
 use crate::request::{Given, GpuBind, GpuCounts, List, asked, value};
 
-/// [`GpuBind`], with what the other flags imply.
+/// How a step's GPUs are shared out among its tasks: `--gpu-bind`, combined with what
+/// `--gpus-per-task` and `--ntasks-per-gpu` imply.
 #[derive(Clone)]
 pub enum Binding {
     Closest,
+    /// This many tasks share each GPU.
     Single(usize),
+    /// Each task has this many GPUs of its own.
     PerTask(GpuCounts),
+    /// A `map_gpu` or `mask_gpu` list names each task's GPUs.
     List(List),
 }
 
-/// `None` gives each task all the step's GPUs.
+/// Returns the step's GPU binding, or `None` if every task gets all the step's GPUs. `by_exact`
+/// says that `--exact` turned the job's GPUs per task into a request.
 pub fn of(
     context: &Context,
     tasks: usize,
@@ -24,40 +30,23 @@ pub fn of(
 ) -> Result<Option<Given<Binding>>, Refusal> {
     let request = context.request;
     if gpus.count() == 0 {
-        return match asked(&request.gpu_bind).filter(|flag| flag.value != GpuBind::None) {
-            Some(flag) => Err(Refusal::bad_gpu_binding(format!(
-                "{flag} binds GPUs, and this step has no GPUs"
-            ))
-            .remedy(match context.allocation.gpus.len() {
-                0 => format!("{} has none: drop the flag", context.owner()),
-                count => format!("ask for them, as with --gres=gpu:{count}, or drop the flag"),
-            })),
-            None => Ok(None),
-        };
+        ensure_no_binding_flag(context)?;
+        return Ok(None);
     }
-    // The job's count for each task gives way to a flag that asks for another number in all.
-    let stands = |asked: bool, total: usize| {
-        asked || matches!(gpus, StepGpus::Inherited(_)) || total == gpus.count()
-    };
-    let per_task = request.gpus_per_task.as_ref().filter(|each| each.value.total() > 0);
-    let per_task = per_task
-        .filter(|each| stands(each.asked, each.value.total() * tasks))
-        .map(|each| each.with(Binding::PerTask(each.value.clone())));
-    let per_gpu = (request.tasks_per_gpu.as_ref())
-        .filter(|each| stands(each.asked, tasks.div_ceil(each.value)))
-        .map(|each| each.with(Binding::Single(each.value)));
-    let implied = per_task.or(per_gpu);
+    let implied = implied_binding(context, tasks, gpus);
 
     let Some(explicit) = &request.gpu_bind else { return Ok(implied) };
+    // A count of GPUs by task on the command line overrides the job's default binding.
     let overridden = !explicit.asked && asked(&implied).is_some();
     let binding = match &explicit.value {
-        // The job's own per_task is only its --gpus-per-task again.
-        GpuBind::PerTask(each) if overridden || !stands(explicit.asked, each * tasks) => {
+        // A job's default of per_task:N only repeats the job's --gpus-per-task, and lapses with it.
+        GpuBind::PerTask(each) if overridden || !applies(explicit.asked, each * tasks, gpus) => {
             return Ok(implied);
         }
         GpuBind::None | GpuBind::Single(_) if overridden => return Ok(implied),
         GpuBind::None => return Ok(None),
-        // Counted GPUs are already the closest, and stay each task's own.
+        // GPUs that are counted by task are already chosen to be the closest, and each task keeps
+        // its own.
         GpuBind::Closest if implied.is_some() => return Ok(implied),
         GpuBind::Closest => Binding::Closest,
         GpuBind::Single(each) => Binding::Single(*each),
@@ -67,7 +56,7 @@ pub fn of(
         },
         GpuBind::List(list)
             if (overridden || by_exact && !explicit.asked)
-                && !agrees(list, &implied, gpus.count()) =>
+                && !list_agrees(list, &implied, gpus.count()) =>
         {
             return Ok(implied);
         }
@@ -76,8 +65,47 @@ pub fn of(
     Ok(Some(explicit.with(binding)))
 }
 
-/// Whether the job's list gives each task as many of the step's GPUs as a flag implies.
-fn agrees(list: &List, implied: &Option<Given<Binding>>, gpus: usize) -> bool {
+/// Refuses a `--gpu-bind` flag in a step that has no GPUs. The job's default binding is ignored.
+fn ensure_no_binding_flag(context: &Context) -> Result<(), Refusal> {
+    let Some(flag) = asked(&context.request.gpu_bind) else { return Ok(()) };
+    if flag.value == GpuBind::None {
+        return Ok(());
+    }
+    let remedy = match context.allocation.gpus.len() {
+        0 => format!("{} has none: drop the flag", context.owner()),
+        count => format!("ask for them, as with --gres=gpu:{count}, or drop the flag"),
+    };
+    let cause = format!("{flag} binds GPUs, and this step has no GPUs");
+    Err(Refusal::bad_gpu_binding(cause).remedy(remedy))
+}
+
+/// Returns the binding that `--gpus-per-task` or `--ntasks-per-gpu` implies, if either applies.
+fn implied_binding(context: &Context, tasks: usize, gpus: &StepGpus) -> Option<Given<Binding>> {
+    let request = context.request;
+    if let Some(each) = &request.gpus_per_task
+        && each.value.total() > 0
+        && applies(each.asked, each.value.total() * tasks, gpus)
+    {
+        return Some(each.with(Binding::PerTask(each.value.clone())));
+    }
+    if let Some(each) = &request.tasks_per_gpu
+        && applies(each.asked, tasks.div_ceil(each.value), gpus)
+    {
+        return Some(each.with(Binding::Single(each.value)));
+    }
+    None
+}
+
+/// Whether a count of GPUs by task, which comes to `total` GPUs, applies to the step. A flag always
+/// applies. The job's default gives way to a flag that asks for a different total.
+fn applies(is_flag: bool, total: usize, gpus: &StepGpus) -> bool {
+    is_flag || matches!(gpus, StepGpus::Inherited(_)) || total == gpus.count()
+}
+
+/// Whether the job's GPU map or mask stays within the step's `gpus` GPUs, and gives each task as
+/// many GPUs as the `implied` binding does.
+fn list_agrees(list: &List, implied: &Option<Given<Binding>>, gpus: usize) -> bool {
     let each = if let Some(Binding::PerTask(each)) = value(implied) { each.total() } else { 1 };
-    lists::members(list).all(|lot| lot.len() == each && lot.iter().all(|&index| index < gpus))
+    lists::members(list)
+        .all(|indices| indices.len() == each && indices.iter().all(|&index| index < gpus))
 }

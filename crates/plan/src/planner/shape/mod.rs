@@ -1,28 +1,33 @@
-//! The step in numbers: how many tasks, GPUs and CPUs, and which of them it asks for or inherits.
+//! Turns a request into numbers: how many tasks, GPUs and CPUs the step has, and which of these the
+//! step asks for or merely inherits.
 
 mod binding;
 mod gpu_count;
 
 pub use self::binding::Binding;
-pub use self::gpu_count::{GpuAsk, StepGpus};
+pub use self::gpu_count::{GpuDemand, StepGpus};
 use super::context::{Context, Findings};
 use super::small_cards;
 use crate::limits::MAX_TASKS;
 use crate::message::{Notice, Refusal, counted};
 use crate::request::{Given, GpuBind, asked, contradiction, value};
-use crate::units::CpuSet;
 
+/// A step's size and bindings, worked out from its flags and the job's defaults, before any
+/// particular CPU or GPU is chosen.
 pub struct Shape {
     pub tasks: usize,
     pub tasks_per_socket: Option<usize>,
     pub gpus: StepGpus,
+    /// Whether the step keeps other steps off its GPUs, and waits for free GPUs.
     pub holds_gpus: bool,
-    /// `None` gives each task all the step's GPUs.
+    /// How the step's GPUs are shared out. `None` gives every task all the step's GPUs.
     pub binding: Option<Given<Binding>>,
-    /// `None` shares the CPUs out.
+    /// The number of CPUs for each task. `None` shares the job's CPUs out evenly among the tasks.
     pub cpus_per_task: Option<Given<usize>>,
-    /// Whether the step is its tasks' CPUs alone, and not all the job's.
+    /// Whether a flag asks for CPUs. If so, the step has only its tasks' CPUs, and not all the
+    /// job's.
     pub asks_cpus: bool,
+    /// Whether the step keeps other steps off its CPUs, and waits for free CPUs.
     pub holds_cpus: bool,
 }
 
@@ -33,7 +38,7 @@ impl Shape {
         let by_flag = total.is_some()
             || asked(&request.gpus_per_task).is_some()
             || asked(&request.tasks_per_gpu).is_some();
-        // --exact asks for what the job gives each task.
+        // With no flag that counts GPUs, --exact asks for as many GPUs as the job gives each task.
         let by_exact = request.exact
             && !by_flag
             && !context.allocation.gpus.is_empty()
@@ -46,7 +51,7 @@ impl Shape {
             None => Some(StepGpus::Inherited(gpu_count::inherited(context, findings)?)),
         };
         let tasks = task_count(context, known.as_ref())?;
-        let gpus = gpu_count::reconciled(context, known, tasks, by_exact)?;
+        let gpus = gpu_count::with_counts_by_task(context, known, tasks, by_exact)?;
         let cpus_per_task = cpus_per_task(context, tasks, gpus.count())?;
         let asks_cpus = request.exact || cpus_per_task.as_ref().is_some_and(|cpus| cpus.asked);
         Ok(Self {
@@ -67,53 +72,73 @@ impl Shape {
     }
 }
 
+/// Returns the number of tasks on this node. The first of these that applies decides: a flag that
+/// counts tasks, the step's GPUs divided by `--gpus-per-task`, a PyTorch rank for each GPU that was
+/// asked for, the job's default, a PyTorch rank for each inherited GPU, and 1.
 fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refusal> {
     let request = context.request;
-    if let (Some(tasks), Some(most)) = (asked(&request.tasks), asked(&request.tasks_per_node))
+    if let Some(tasks) = asked(&request.tasks)
+        && let Some(most) = asked(&request.tasks_per_node)
         && tasks.value > most.value
     {
         return Err(contradiction(tasks, most));
     }
-    let gpu_count = gpus.map_or_else(|| small_cards::countable(context).len(), StepGpus::count);
-    let on_each_gpu = request.tasks_per_gpu.as_ref().filter(|_| gpu_count > 0);
-    let on_each_gpu = on_each_gpu.map(|each| each.with(each.value * gpu_count));
-    let with_gpus_each = asked(&request.gpus_per_task)
-        .filter(|each| each.value.total() > 0 && gpus.is_some())
-        .map(|each| each.with((gpu_count / each.value.total()).max(1)));
-
-    let (tasks, per_node) = (&request.tasks, &request.tasks_per_node);
-    let by_flag = asked(tasks).or(asked(per_node)).or(asked(&on_each_gpu));
-    let by_gpus = with_gpus_each.as_ref();
-    let by_job = tasks.as_ref().or(per_node.as_ref()).or(on_each_gpu.as_ref());
-    let by_job = by_job.filter(|_| !context.is_nested());
-    let ranks = gpus.and_then(|gpus| one_rank_for_each(context, gpus));
-    let by_ranks = match (gpus, ranks) {
-        (Some(StepGpus::Asked(ask)), Some(ranks)) => on_each_gpu.clone().or(Some(ask.with(ranks))),
+    let gpu_count = match gpus {
+        Some(gpus) => gpus.count(),
+        None => small_cards::countable(context).len(),
+    };
+    let by_tasks_per_gpu = match &request.tasks_per_gpu {
+        Some(each) if gpu_count > 0 => Some(each.with(each.value * gpu_count)),
         _ => None,
     };
-    match by_flag.or(by_gpus).or(by_ranks.as_ref()).or(by_job) {
+    let by_gpus_per_task = match asked(&request.gpus_per_task) {
+        Some(each) if each.value.total() > 0 && gpus.is_some() => {
+            Some(each.with((gpu_count / each.value.total()).max(1)))
+        }
+        _ => None,
+    };
+    let torch_ranks = gpus.and_then(|gpus| torch_rank_count(context, gpus));
+    let by_torch = match (gpus, torch_ranks) {
+        (Some(StepGpus::Asked(demand)), Some(ranks)) => {
+            by_tasks_per_gpu.clone().or(Some(demand.with(ranks)))
+        }
+        _ => None,
+    };
+
+    let counts = [&request.tasks, &request.tasks_per_node, &by_tasks_per_gpu];
+    let by_flag = counts.into_iter().find_map(asked);
+    // The job's number of tasks was for the outer step, and does not apply to a nested step.
+    let by_job = if context.is_nested() { None } else { counts.into_iter().flatten().next() };
+    match by_flag.or(by_gpus_per_task.as_ref()).or(by_torch.as_ref()).or(by_job) {
         Some(tasks) if tasks.value > MAX_TASKS => {
             Err(Refusal::bad_flag(format!("{tasks} is past the limit of {MAX_TASKS} tasks")))
         }
-        tasks => Ok(tasks.map(|tasks| tasks.value).or(ranks).unwrap_or(1)),
+        Some(tasks) => Ok(tasks.value),
+        None => Ok(torch_ranks.unwrap_or(1)),
     }
 }
 
-/// How many ranks of a PyTorch program the GPUs are for, unless a binding counts otherwise.
-fn one_rank_for_each(context: &Context, gpus: &StepGpus) -> Option<usize> {
+/// Under `--mpi=torch`, returns how many ranks the step's GPUs are enough for. Returns `None`
+/// without that flag, with no GPUs, or if `--gpu-bind` counts or lists GPUs itself.
+fn torch_rank_count(context: &Context, gpus: &StepGpus) -> Option<usize> {
     let request = context.request;
     let is_plain =
         matches!(value(&request.gpu_bind), None | Some(GpuBind::None | GpuBind::Closest));
     let count = match (gpus, context.other_users()) {
-        (StepGpus::Inherited(all), Some(theirs)) => {
-            all.iter().filter(|gpu| !theirs.gpus.contains(gpu)).count()
+        (StepGpus::Inherited(all), Some(other_users)) => {
+            all.iter().filter(|gpu| !other_users.gpus.contains(gpu)).count()
         }
         _ => gpus.count(),
     };
+    if !request.opens_gpu_by_rank || !is_plain || count == 0 {
+        return None;
+    }
     let each = value(&request.gpus_per_task).map_or(1, |each| each.total().max(1));
-    (request.opens_gpu_by_rank && is_plain && count > 0).then_some((count / each).max(1))
+    Some((count / each).max(1))
 }
 
+/// Returns the number of CPUs for each task, from `--cpus-per-task` or `--cpus-per-gpu`, or `None`
+/// if neither applies.
 fn cpus_per_task(
     context: &Context,
     tasks: usize,
@@ -130,12 +155,17 @@ fn cpus_per_task(
     }
     if each.asked && total < tasks && !request.overcommit {
         let cause = format!("{each} gives {} to {tasks} tasks", counted(total, "CPU"));
-        return Err(Refusal::bad_flag(cause).remedy("raise it, or add --overcommit"));
+        return Err(Refusal::bad_flag(cause).remedy("raise --cpus-per-gpu, or add --overcommit"));
     }
-    Ok((gpus > 0).then(|| each.with((total / tasks).max(1))))
+    if gpus == 0 {
+        return Ok(None);
+    }
+    Ok(Some(each.with((total / tasks).max(1))))
 }
 
-/// The job's own limit lapses where it cannot be kept: a manager may call a NUMA node a socket.
+/// Returns the most tasks that a socket may have. If the limit is only the job's default and the
+/// step cannot keep to it, the limit lapses with a note, because a resource manager may mean NUMA
+/// nodes when it says sockets.
 fn socket_limit(
     context: &Context,
     tasks: usize,
@@ -143,12 +173,18 @@ fn socket_limit(
     findings: &mut Findings,
 ) -> Option<usize> {
     let limit = context.request.tasks_per_socket.as_ref()?;
+    if limit.asked {
+        return Some(limit.value);
+    }
     let each = value(cpus_per_task).copied().unwrap_or(1);
-    let seats =
-        |socket: &CpuSet| ((socket & &context.allocation.cpus).len() / each).min(limit.value);
-    if !limit.asked && context.topology.sockets().iter().map(seats).sum::<usize>() < tasks {
-        findings
-            .say(Notice::note(format!("{limit} lapses: this step does not fit the sockets so")));
+    let mut tasks_that_fit = 0;
+    for socket in context.topology.sockets() {
+        let cpus = (&socket & &context.allocation.cpus).len();
+        tasks_that_fit += (cpus / each).min(limit.value);
+    }
+    if tasks_that_fit < tasks {
+        let note = format!("{limit} lapses: this step's tasks do not fit the sockets under it");
+        findings.add(Notice::note(note));
         return None;
     }
     Some(limit.value)
