@@ -39,6 +39,8 @@
 #![forbid(unsafe_code)]
 
 mod inputs;
+#[doc(hidden)]
+pub mod invariants;
 pub mod limits;
 pub mod message;
 pub mod node;

@@ -126,11 +126,7 @@ fn check_disjoint<'a>(
 /// Checks one GPU's nearest CPUs and names, and rewrites its PCI address in the form that sysfs
 /// uses.
 fn check_gpu(gpu: &mut Gpu, cpus: &CpuSet) -> Result<()> {
-    ensure!(
-        gpu.cpus.is_subset(cpus),
-        "the GPU is near CPU {}, which this node lacks",
-        &gpu.cpus - cpus
-    );
+    ensure!(gpu.cpus.is_subset(cpus), "it is near CPU {}, which this node lacks", &gpu.cpus - cpus);
     if let Some(pci) = &mut gpu.pci {
         *pci = pci_address(pci)
             .with_context(|| format!("{pci:?} is not a PCI address; write as in 0000:04:00.0"))?;

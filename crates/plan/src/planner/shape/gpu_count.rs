@@ -117,7 +117,7 @@ pub fn inherited(context: &Context, findings: &mut Findings) -> Result<Vec<NodeI
 
 fn how_to_ask_for_gpus(context: &Context) -> String {
     let gpus = small_cards::countable(context);
-    format!("--gres=gpu:{} takes {} of {}", gpus.len(), named_gpus(&gpus), context.owner())
+    format!("--gres=gpu:{} takes {}", gpus.len(), named_gpus(&gpus))
 }
 
 /// Combines the GPUs that are `known` from a total or from inheritance with the flags that count

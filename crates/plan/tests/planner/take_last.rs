@@ -1,5 +1,9 @@
-//! GPUs that are free, but that a step would rather not have.
+//! GPUs that are free but that a step should avoid, because they are barely used or because the
+//! same work failed on them before.
 
+use proptest::collection::vec;
+use proptest::proptest;
+use proptest::sample::select;
 use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 use steprun_plan::{Held, TakeLast};
@@ -10,13 +14,15 @@ use crate::random;
 const BARELY_USED: TakeLast = TakeLast::BarelyUsed;
 const FAILED: TakeLast = TakeLast::FailedBefore;
 
+/// Returns the GPUs that a step gets when it has these reasons to avoid some GPUs.
 fn gpus(case: &Case, reasons: &[(usize, TakeLast)]) -> Vec<usize> {
     let take_last = reasons.iter().map(|&(gpu, reason)| (NodeIndex(gpu), reason)).collect();
     let plan = case.plan(&Held { take_last, ..Held::default() }).unwrap();
     plan.gpus.iter().map(|gpu| gpu.0).collect()
 }
 
-/// The lab's four GPUs, in two linked pairs, with these sizes in GiB.
+/// Returns a step on a node with four GPUs in two linked pairs, whose memory sizes are given in
+/// GiB.
 fn lab(flags: &str, sizes: [u64; 4]) -> Case {
     let mut case = Case::example("lab", flags);
     for (index, gpu) in case.node.gpus.iter_mut().enumerate() {
@@ -45,19 +51,15 @@ fn a_retry_takes_any_other_gpu_first() {
 }
 
 #[test]
-fn no_step_waits_or_is_refused_on_this_account() {
-    for mut rng in random::seeds(2_000) {
-        let case = random::case(&mut rng);
+fn no_step_waits_or_is_refused_because_it_would_rather_avoid_a_gpu() {
+    let reasons = vec(select(&[None, Some(BARELY_USED), Some(FAILED)][..]), 6);
+    proptest!(random::config(2_000), |(case in random::case(), reasons in reasons)| {
         let mut held = Held::default();
-        for gpu in case.node.gpu_indices() {
-            if let Some(reason) = [None, Some(BARELY_USED), Some(FAILED)][rng.usize(..3)] {
+        for (gpu, reason) in case.node.gpu_indices().zip(reasons) {
+            if let Some(reason) = reason {
                 held.take_last.insert(gpu, reason);
             }
         }
-        assert_eq!(
-            case.plan(&held).is_ok(),
-            case.plan(&Held::default()).is_ok(),
-            "{case:?} {held:?}"
-        );
-    }
+        assert_eq!(case.plan(&held).is_ok(), case.plan(&Held::default()).is_ok());
+    });
 }

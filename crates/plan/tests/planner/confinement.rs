@@ -1,9 +1,15 @@
-//! What a plan asks the kernel to enforce.
+//! Which of the cpuset, the device filter and the memory limit a plan asks the kernel to enforce.
 
 use steprun_plan::policy::DeviceScope;
 use steprun_plan::{Enforceable, Held, NoPlan};
 
 use crate::case::{Case, says};
+
+/// Returns what the device filter surrounds for a step with these flags, or `None` if the step is
+/// refused.
+fn scope(case: &Case, flags: &str) -> Option<DeviceScope> {
+    Some(case.with(flags).plan(&Held::default()).ok()?.confinement.devices)
+}
 
 #[test]
 fn only_what_has_something_to_keep_out_is_confined() {
@@ -26,9 +32,6 @@ fn only_what_has_something_to_keep_out_is_confined() {
 fn a_filter_for_each_task_is_made_only_where_tasks_differ_and_may_not_share() {
     let mut case = Case::example("lab", "");
     case.policy.confine.devices = DeviceScope::Task;
-    let scope = |case: &Case, flags| {
-        case.with(flags).plan(&Held::default()).map(|plan| plan.confinement.devices).ok()
-    };
     let sharing = "-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing";
     assert_eq!(scope(&case, "-n4 --gpus-per-task=1"), Some(DeviceScope::Task));
     assert_eq!(scope(&case, "-n2 --gpu-bind=mask_gpu:0xf,1"), Some(DeviceScope::Task));

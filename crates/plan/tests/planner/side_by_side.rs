@@ -1,54 +1,66 @@
-//! Plans beside what other steps hold.
+//! Plans for a step that starts while other steps hold, or wait for, some of the job's resources.
 
+use std::cell::Cell;
+
+use proptest::collection::vec;
+use proptest::proptest;
+use steprun_plan::invariants::{add_hold, is_sorted_subset};
 use steprun_plan::node::{NodeIndex, Vendor};
 use steprun_plan::policy::{CpuUnit, Visible};
 use steprun_plan::units::Bytes;
 use steprun_plan::{Held, NoPlan, Plan, Resources};
 
 use crate::case::{Case, says};
-use crate::common::{add, is_within};
 use crate::random;
 
 #[test]
 fn steps_never_hold_the_same_thing_and_wait_only_for_what_can_come() {
-    let (mut beside, mut waited) = (0, 0);
-    for mut rng in random::seeds(1_000) {
-        let (job, mut held) = (random::case(&mut rng), Held::default());
-        for _ in 0..6 {
-            let case = job.with(&random::flags(&mut rng));
+    let started_beside_others = Cell::new(0);
+    let waited = Cell::new(0);
+    proptest!(random::config(1_000), |(job in random::case(), steps in vec(random::flags(), 6))| {
+        let mut held = Held::default();
+        for flags in &steps {
+            let case = job.with(flags);
             let idle = case.plan(&Held::default());
             match case.plan(&held) {
                 Ok(plan) => {
                     case.check_bounds(&plan, &held);
-                    assert!(!case.has("--overlap") || plan.hold.is_empty(), "{case:?}");
-                    beside += usize::from(!plan.hold.is_empty() && !held.all.is_empty());
-                    add(&mut held.all, &plan.hold);
-                    assert!(Some(held.all.memory) <= case.node.memory, "{case:?} {held:?}");
-                    assert!(
-                        held.all.cpus.len() <= job.allocation.cpu_count.unwrap_or(usize::MAX),
-                        "{case:?}"
-                    );
+                    assert!(!case.has("--overlap") || plan.hold.is_empty());
+                    if !plan.hold.is_empty() && !held.all.is_empty() {
+                        started_beside_others.set(started_beside_others.get() + 1);
+                    }
+                    add_hold(&mut held.all, &plan.hold);
+                    assert!(Some(held.all.memory) <= case.node.memory);
+                    assert!(held.all.cpus.len() <= job.allocation.cpu_count.unwrap_or(usize::MAX));
                 }
                 Err(NoPlan::Busy(wanted)) => {
-                    assert!(!wanted.is_empty() && !held.all.is_empty(), "{case:?}");
-                    assert!(idle.is_ok_and(|plan| !plan.hold.is_empty()), "{case:?} {held:?}");
-                    waited += 1;
+                    assert!(!wanted.is_empty() && !held.all.is_empty());
+                    assert!(idle.is_ok_and(|plan| !plan.hold.is_empty()));
+                    waited.set(waited.get() + 1);
                 }
-                Err(NoPlan::Refused(_)) => assert!(idle.is_err(), "{case:?} {held:?}"),
+                Err(NoPlan::Refused(_)) => assert!(idle.is_err()),
             }
         }
-    }
-    assert!(beside > 100 && waited > 100, "{beside} {waited}");
+    });
+    let counts = [started_beside_others.get(), waited.get()];
+    assert!(counts.iter().all(|&count| count > 100), "{counts:?}");
 }
 
-/// Starts such steps until one has to wait.
+/// Starts copies of a step, adding each copy's hold to `held`, until a copy has to wait. Returns
+/// the plans of the copies that started.
 fn fill(case: &Case, held: &mut Held) -> Vec<Plan> {
-    let next = || match case.plan(held) {
-        Ok(plan) => Some(plan).inspect(|plan| add(&mut held.all, &plan.hold)),
-        Err(NoPlan::Busy(_)) => None,
-        Err(refused) => panic!("{refused:?}"),
-    };
-    std::iter::from_fn(next).take(100).collect()
+    let mut plans = Vec::new();
+    while plans.len() < 100 {
+        match case.plan(held) {
+            Ok(plan) => {
+                add_hold(&mut held.all, &plan.hold);
+                plans.push(plan);
+            }
+            Err(NoPlan::Busy(_)) => break,
+            Err(refused) => panic!("{refused:?}"),
+        }
+    }
+    plans
 }
 
 #[test]
@@ -85,7 +97,8 @@ fn gpu_steps_start_beside_all_the_cpu_work_that_fits_or_waits() {
 
 #[test]
 fn a_waiter_claims_only_the_kind_of_gpu_that_it_can_use() {
-    let (case, mut held) = (Case::example("smt", "--gres=gpu:gp100:1"), Held::default());
+    let case = Case::example("smt", "--gres=gpu:gp100:1");
+    let mut held = Held::default();
     fill(&case, &mut held);
     let gpus = vec![NodeIndex(6), NodeIndex(7)];
     assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { gpus, ..Resources::default() })));
@@ -93,8 +106,9 @@ fn a_waiter_claims_only_the_kind_of_gpu_that_it_can_use() {
 
 #[test]
 fn a_step_that_inherits_never_waits() {
-    let (mut case, mut held) = (Case::example("lab", "-c4 --gres=gpu:1"), Held::default());
-    add(&mut held.all, &case.when_idle().hold);
+    let mut case = Case::example("lab", "-c4 --gres=gpu:1");
+    let mut held = Held::default();
+    add_hold(&mut held.all, &case.when_idle().hold);
     case.flags.clear();
     let plan = case.plan(&held).unwrap();
     assert_eq!((plan.cpus.len(), plan.gpus.len(), plan.hold.is_empty()), (8, 4, true));
@@ -119,7 +133,8 @@ fn a_step_that_holds_cpus_waits_for_just_the_gpus_that_it_would_inherit_from_oth
 
 #[test]
 fn memory_is_waited_for_and_no_one_takes_what_an_earlier_step_awaits() {
-    let (case, mut held) = (Case::example("lab", "--mem=60000M"), Held::default());
+    let case = Case::example("lab", "--mem=60000M");
+    let mut held = Held::default();
     assert_eq!(fill(&case, &mut held).len(), 2);
     let memory = Bytes::mebibytes(60_000);
     assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { memory, ..Resources::default() })));
@@ -138,8 +153,9 @@ fn memory_is_waited_for_and_no_one_takes_what_an_earlier_step_awaits() {
 
 #[test]
 fn a_step_takes_the_gpu_that_has_free_cpus_beside_it() {
-    let (case, mut held) = (Case::example("lab", "--gres=none -c4"), Held::default());
-    add(&mut held.all, &case.when_idle().hold);
+    let case = Case::example("lab", "--gres=none -c4");
+    let mut held = Held::default();
+    add_hold(&mut held.all, &case.when_idle().hold);
     assert_eq!(case.with("--gres=gpu:1 -c2").plan(&held).unwrap().gpus, [NodeIndex(2)]);
     assert_eq!(case.with("--gres=gpu:1").plan(&held).unwrap().gpus, [NodeIndex(0)]);
     let Err(NoPlan::Busy(wanted)) = case.with("-c1 --cpu-bind=map_cpu:1").plan(&held) else {
@@ -150,8 +166,9 @@ fn a_step_takes_the_gpu_that_has_free_cpus_beside_it() {
 
 #[test]
 fn overlap_shares_with_ones_own_steps_but_not_with_other_users() {
-    let (mut case, mut held) = (Case::example("lab", "--gres=gpu:4"), Held::default());
-    add(&mut held.all, &case.when_idle().hold);
+    let mut case = Case::example("lab", "--gres=gpu:4");
+    let mut held = Held::default();
+    add_hold(&mut held.all, &case.when_idle().hold);
     case.allocation.manager = None;
     assert_eq!(case.with("--gres=gpu:1 --overlap").plan(&held).unwrap().gpus, [NodeIndex(0)]);
     assert!(
@@ -172,15 +189,17 @@ fn overlap_shares_with_ones_own_steps_but_not_with_other_users() {
 
 #[test]
 fn an_overlapping_step_gets_the_same_cpus_whatever_ones_own_steps_hold() {
-    let (case, mut held) = (Case::example("lab", "-c2"), Held::default());
-    add(&mut held.all, &case.when_idle().hold);
+    let case = Case::example("lab", "-c2");
+    let mut held = Held::default();
+    add_hold(&mut held.all, &case.when_idle().hold);
     assert_eq!(held.all.cpus.to_string(), "0,4");
     assert_eq!(case.with("-c2 --overlap").plan(&held).unwrap().cpus, held.all.cpus);
 }
 
 #[test]
 fn a_waiter_claims_all_the_cpus_that_it_could_use() {
-    let (case, mut held) = (Case::example("lab", "-c2"), Held::default());
+    let case = Case::example("lab", "-c2");
+    let mut held = Held::default();
     fill(&case, &mut held);
     let cpus = case.node.cpus();
     assert_eq!(case.plan(&held), Err(NoPlan::Busy(Resources { cpus, ..Resources::default() })));
@@ -194,17 +213,19 @@ fn a_step_that_no_free_gpu_suits_waits_for_one_that_does() {
     let held = Held { all: near.clone(), ..Held::default() };
     for held in [held, Held { awaited: near.clone(), ..Held::default() }] {
         let Err(NoPlan::Busy(wanted)) = case.plan(&held) else { panic!("{held:?}") };
-        assert!(!wanted.is_empty() && is_within(&wanted.gpus, &near.gpus), "{wanted:?}");
+        assert!(!wanted.is_empty() && is_sorted_subset(&wanted.gpus, &near.gpus), "{wanted:?}");
     }
 }
 
 #[test]
 fn a_step_does_not_wait_for_other_users_whose_end_would_have_it_refused() {
-    let (mut case, mut held) = (Case::example("lab", "--gres=gpu:4 -c4"), Held::default());
+    let mut case = Case::example("lab", "--gres=gpu:4 -c4");
+    let mut held = Held::default();
     case.allocation.manager = None;
-    add(&mut held.all, &case.when_idle().hold);
+    add_hold(&mut held.all, &case.when_idle().hold);
     held.by_other_users = held.all.clone();
-    // It inherits 4 CPUs now, and would inherit 8 when its turn came.
+    // This step inherits 4 CPUs now, but would inherit 8 when its turn came, and then its memory
+    // would not fit.
     let greedy = case.with("--gres=gpu:1 --mem-per-cpu=20000M");
     let Err(NoPlan::Refused(refusal)) = greedy.plan(&held) else { panic!("it waits") };
     assert_eq!(refusal.to_string(), greedy.refusal());
@@ -215,7 +236,9 @@ fn a_step_does_not_wait_for_other_users_whose_end_would_have_it_refused() {
 #[test]
 fn a_step_passes_over_a_nearer_gpu_that_its_runtime_cannot_list_first() {
     let mut case = Case::example("lab", "-n1 -c2 --gres=gpu:4 --gpus-per-task=1");
-    case.node.gpus.iter_mut().for_each(|gpu| gpu.vendor = Vendor::Intel);
+    for gpu in &mut case.node.gpus {
+        gpu.vendor = Vendor::Intel;
+    }
     case.allocation.cpus = "2-3,6-7".parse().unwrap();
     assert_eq!(case.when_idle().tasks[0].gpus, [NodeIndex(2)]);
     case.policy.gres.visible = Visible::Step;
@@ -224,9 +247,10 @@ fn a_step_passes_over_a_nearer_gpu_that_its_runtime_cannot_list_first() {
 
 #[test]
 fn a_step_that_holds_a_gpu_waits_for_cpus_while_other_users_hold_them_all() {
-    let (mut case, mut held) = (Case::example("lab", "--gres=none -c8"), Held::default());
+    let mut case = Case::example("lab", "--gres=none -c8");
+    let mut held = Held::default();
     case.allocation.manager = None;
-    add(&mut held.all, &case.when_idle().hold);
+    add_hold(&mut held.all, &case.when_idle().hold);
     held.by_other_users = held.all.clone();
     assert_eq!(case.with("-G1").plan(&held), Err(NoPlan::Busy(held.all.clone())));
     let Err(NoPlan::Refused(refusal)) = case.with("").plan(&held) else { panic!("it waits") };

@@ -1,22 +1,27 @@
-//! Plans beside steps that are pinned to CPUs, whether or not they hold them.
+//! Plans for a step that starts while other steps' tasks are pinned to CPUs, whether or not those
+//! steps hold the CPUs.
 
+use proptest::collection::vec;
+use proptest::proptest;
+use proptest::sample::select;
+use steprun_plan::invariants::add_hold;
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Held, Plan};
 
 use crate::case::Case;
-use crate::common::add;
 use crate::random;
 
 fn cpus_of(plan: &Plan) -> CpuSet {
     plan.tasks.iter().map(|task| &task.cpus).collect()
 }
 
-/// The CPUs of `count` such steps, each started beside those before it.
+/// Starts `count` copies of a step, each while the earlier copies still run. Returns the CPUs of
+/// each copy, as in `0,8 / 1,9`.
 fn one_after_another(case: &Case, count: usize) -> String {
     let mut held = Held::default();
     for _ in 0..count {
         let plan = case.plan(&held).unwrap();
-        add(&mut held.all, &plan.hold);
+        add_hold(&mut held.all, &plan.hold);
         held.pinned.push(cpus_of(&plan));
     }
     held.pinned.iter().map(ToString::to_string).collect::<Vec<_>>().join(" / ")
@@ -48,28 +53,27 @@ fn jobs_of_one_cpu_fill_the_cores_and_then_their_other_threads() {
 
 #[test]
 fn no_task_is_on_a_used_core_while_another_idles() {
-    for mut rng in random::seeds(500) {
-        let (cores, tasks) = (rng.usize(4..=12), rng.usize(1..=3));
-        let node = random::node(&mut rng, cores, &[2], 3);
-        let flags = ["", "-c2", "--gpus-per-task=1", "-m block:cyclic", "--gpu-bind=closest"];
-        let flags = format!("-n{tasks} --cpu-bind=cores {}", rng.choice(flags).unwrap());
-        let used: CpuSet = node.cores.iter().filter(|_| rng.u8(..3) > 0).collect();
-        let case = Case::new(node, &flags);
+    let node = random::node(4..=12, &[&[2]], 3..=3);
+    let flags =
+        select(&["", "-c2", "--gpus-per-task=1", "-mblock:cyclic", "--gpu-bind=closest"][..]);
+    let step = (1..=3, flags);
+    proptest!(random::config(500), |(node in node, (tasks, flags) in step, used in random::subset(0.67))| {
+        let used: CpuSet = used.of(&node.cores);
+        let case = Case::new(node, &format!("-n{tasks} --cpu-bind=cores {flags}"));
         let held = Held { pinned: vec![used.clone()], ..Held::default() };
-        let ours = cpus_of(&case.plan(&held).unwrap());
-        assert!(!ours.intersects(&used) || &ours | &used == case.node.cpus(), "{case:?} {used}");
-    }
+        let cpus = cpus_of(&case.plan(&held).unwrap());
+        assert!(!cpus.intersects(&used) || &cpus | &used == case.node.cpus());
+    });
 }
 
 #[test]
-fn no_step_waits_or_is_refused_for_them() {
-    for mut rng in random::seeds(1_000) {
-        let case = random::case(&mut rng);
-        let mut some = || case.node.cpus().iter().filter(|_| rng.bool()).collect();
-        let held = Held { pinned: vec![some(), some()], ..Held::default() };
+fn no_step_waits_or_is_refused_because_other_steps_are_pinned() {
+    proptest!(random::config(1_000), |(case in random::case(), steps in vec(random::subset(0.5), 2))| {
+        let pinned = steps.iter().map(|step| step.of(case.node.cpus().iter())).collect();
+        let held = Held { pinned, ..Held::default() };
         match case.plan(&held) {
             Ok(plan) => case.check_bounds(&plan, &held),
-            refused => assert_eq!(refused, case.plan(&Held::default()), "{case:?}"),
+            refused => assert_eq!(refused, case.plan(&Held::default())),
         }
-    }
+    });
 }
