@@ -29,7 +29,7 @@ fn a_part_or_a_list_that_could_never_fit_is_refused() {
     for (flags, cause) in [
         ("--gpu-memory=81G", "the largest GPU, which has 80G"),
         ("--gpu-memory=20G -G2", "only GPU 2 would do"),
-        ("--gpu-memory=0", "a part cannot be empty"),
+        ("--gpu-memory=0", "a part of a GPU cannot be empty"),
         ("--gres=gpu:1.5", "between 0 and 1"),
         ("--gres=gpu:1/0", "between 0 and 1"),
         ("--gpus=0.5", "write --gres=gpu:0.25 alone"),

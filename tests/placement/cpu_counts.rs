@@ -133,8 +133,10 @@ fn whole_cores_are_rounded_down_when_rounding_up_would_not_fit() {
 fn a_refusal_says_what_was_left_out_and_nothing_else() {
     let refusal = Job::on("lab").run("-c9").is_refused(&["and the job has 8\n"]);
     assert_eq!(refusal.stderr.lines().count(), 2);
-    Job::on("lab")
-        .refuses("-n3 --hint=memory_bound", &["has 2 for the step, of 8", "one core of each socket"]);
+    Job::on("lab").refuses(
+        "-n3 --hint=memory_bound",
+        &["has 2 for the step, of 8", "one core of each socket"],
+    );
     Job::on("lab").refuses("-n3 --gres=gpu:1 --cpus-per-gpu=2", &["gives 2 CPUs to 3 tasks"]);
     assert_eq!(Job::on("lab").cpus("-n2 --gres=gpu:1 --cpus-per-gpu=2 --cpu-unit=thread"), "0 / 4");
 }

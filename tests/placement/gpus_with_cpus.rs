@@ -32,6 +32,19 @@ fn closest_gives_each_gpu_as_many_tasks_or_says_that_it_cannot() {
 }
 
 #[test]
+fn a_choice_of_gpus_is_judged_by_the_gpus_that_its_tasks_end_up_with() {
+    // GPUs 0 and 1 are alike, but the limit on each socket makes the tasks take GPUs of both types.
+    // Then the pair that leaves no task far must win.
+    let job = Job::described(
+        r#"{"cores": ["0", "1", "2", "3", "4", "5"], "sockets": ["0-1", "2-5"],
+            "numa": [{"id": 0, "cpus": "0"}, {"id": 1, "cpus": "1"}, {"id": 2, "cpus": "2-3"}, {"id": 3, "cpus": "4-5"}],
+            "gpus": [{"cpus": "4-5", "type": "b", "links": [2]}, {"cpus": "2-3", "type": "b", "links": [3]},
+                     {"type": "a"}, {"cpus": "1", "type": "a"}]}"#,
+    );
+    assert!(!job.text("-n4 -G3 --gpu-bind=single:2 --ntasks-per-socket=2").contains("is far"));
+}
+
+#[test]
 fn overcommitted_tasks_keep_their_gpus_in_order() {
     let job = Job::described(r#"{"cores": ["0", "1"], "gpus": [{}, {}, {}, {}]}"#);
     assert_eq!(job.gpus("-O -n4 --gpus-per-task=1"), "0 / 1 / 2 / 3");

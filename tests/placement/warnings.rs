@@ -94,7 +94,8 @@ fn the_advice_for_a_far_task_names_its_cause() {
     job.tells("-n4 --gpu-bind=map:0,1", &["task 2", "a smaller -c"]);
     job.tells("--gpu-bind=map:3 --cpu-bind=map_cpu:0", &["drop --cpu-bind"]);
     job.tells("--gpu-bind=map:3 --cpu-bind=map_cpu:0 -m block:block", &["drop --cpu-bind"]);
-    job.given(r#"{"cpus": "0-1"}"#).tells("--gpu-bind=map:3", &["the job has no CPU near that GPU"]);
+    job.given(r#"{"cpus": "0-1"}"#)
+        .tells("--gpu-bind=map:3", &["the job has no CPU near that GPU"]);
     let beside = "--gpu-bind=map:5 --cpu-bind=map_cpu:0";
     assert!(!Job::on("frontier").text(beside).contains("is far"));
     assert!(!Job::described(r#"{"cores": ["0"], "gpus": [{}]}"#).text("").contains("is far"));

@@ -28,16 +28,25 @@ struct Choice {
     gpu_groups: gpus::GpuGroups,
 }
 
+/// What counts against a step's GPUs, and then against the GPUs that its tasks are bound to, which
+/// may be fewer. The least value is the best.
+type ChoiceDrawbacks = [SetDrawbacks; 2];
+
+fn drawbacks_of<'a>(
+    context: &Context,
+    shape: &Shape,
+    step_gpus: &[NodeIndex],
+    bound_gpus: impl Iterator<Item = &'a NodeIndex>,
+) -> ChoiceDrawbacks {
+    let mut bound: Vec<NodeIndex> = bound_gpus.copied().collect();
+    bound.sort_unstable();
+    bound.dedup();
+    [SetDrawbacks::of(context, shape, step_gpus), SetDrawbacks::of(context, shape, &bound)]
+}
+
 impl Choice {
-    /// Returns the drawbacks of the step's GPUs, and then of the GPUs that its tasks are bound to,
-    /// which may be fewer.
-    fn drawbacks(&self, context: &Context, shape: &Shape) -> [SetDrawbacks; 2] {
-        let mut bound = self.gpu_groups.concat();
-        bound.sort_unstable();
-        [
-            SetDrawbacks::of(context, shape, &self.step_gpus),
-            SetDrawbacks::of(context, shape, &bound),
-        ]
+    fn drawbacks(&self, context: &Context, shape: &Shape) -> ChoiceDrawbacks {
+        drawbacks_of(context, shape, &self.step_gpus, self.gpu_groups.iter().flatten())
     }
 }
 
@@ -52,6 +61,7 @@ enum Grade {
 /// The result of planning a step with one choice of GPUs.
 struct Attempt {
     grade: Grade,
+    drawbacks: ChoiceDrawbacks,
     plan: Result<Plan, Refusal>,
     findings: Findings,
 }
@@ -59,6 +69,8 @@ struct Attempt {
 impl Attempt {
     /// Plans the step with `choice`, and adds what is found to a copy of the `earlier` findings.
     fn with(choice: Choice, context: &Context, shape: &Shape, earlier: &Findings) -> Self {
+        let mut drawbacks = choice.drawbacks(context, shape);
+        let counts_gpus_by_task = !choice.gpu_groups.is_empty();
         let mut findings = earlier.clone();
         let plan =
             plan_with_gpus(context, shape, choice.step_gpus, choice.gpu_groups, &mut findings);
@@ -67,7 +79,13 @@ impl Attempt {
             Ok(plan) => Grade::Runs { flaws: advice::count_flaws(context, shape, plan) },
             Err(_) => Grade::Refused,
         };
-        Self { grade, plan, findings }
+        // Tasks whose CPUs are dictated by flags may have ended up with other GPUs of the step than
+        // the choice gave them.
+        if counts_gpus_by_task && let Ok(plan) = &plan {
+            let bound = plan.tasks.iter().flat_map(|task| &task.gpus);
+            drawbacks = drawbacks_of(context, shape, &plan.gpus, bound);
+        }
+        Self { grade, drawbacks, plan, findings }
     }
 
     fn runs(&self) -> bool {
@@ -121,13 +139,12 @@ pub fn best_plan(
     let problem_size = job.cpus.len() + shape.tasks + job.gpus.len().pow(2);
 
     let first = choices.next().expect("a step has at least one choice of GPUs");
-    let first_drawbacks = first.drawbacks(context, shape);
-    let mut best_drawbacks = first_drawbacks;
     let mut best = Attempt::with(first, context, shape, findings);
+    let first_drawbacks = best.drawbacks;
     // A step that must wait can start as soon as the CPUs for any one choice of GPUs are free.
     let mut awaited_cpus = CpuSet::new();
     for tried in 1.. {
-        let is_fallback = best_drawbacks > first_drawbacks;
+        let is_fallback = best.drawbacks > first_drawbacks;
         let Some(work) = best.work_worth_spending(context, shape, is_fallback) else { break };
         let Some(choice) = choices.next() else { break };
         if tried * problem_size > work {
@@ -137,18 +154,19 @@ pub fn best_plan(
             }
             break;
         }
-        let drawbacks = choice.drawbacks(context, shape);
-        if best.runs() && drawbacks > best_drawbacks {
+        if best.runs() && choice.drawbacks(context, shape) > best.drawbacks {
             continue;
         }
         let other = Attempt::with(choice, context, shape, findings);
+        if best.runs() && other.drawbacks > best.drawbacks {
+            continue;
+        }
         if other.grade == Grade::Waits {
             awaited_cpus |= &other.findings.shortage.cpus;
         }
-        let runs_on_better_gpus = is_fallback && drawbacks < best_drawbacks && other.runs();
+        let runs_on_better_gpus = is_fallback && other.drawbacks < best.drawbacks && other.runs();
         if other.grade < best.grade || runs_on_better_gpus {
             best = other;
-            best_drawbacks = drawbacks;
         }
     }
     if best.grade == Grade::Waits {
