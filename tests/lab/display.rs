@@ -147,3 +147,24 @@ fn cancel_ends_all_the_steps_of_one_user_and_no_others() {
         assert_eq!(lines(on_gpus(2, script)), expected);
     });
 }
+
+#[test]
+fn with_no_manager_messages_speak_of_no_job() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let _holder = start(&site, "-G2");
+        for (mut command, expected) in [
+            (site.steprun("-G3 true"), "the machine"),
+            (site.steprun("-c9000 true"), "CPU"),
+            (site.steprun("-I -G1 true"), "held by step 0"),
+            (site.steprun("-w elsewhere true"), "--nodelist names elsewhere"),
+            (site.steprun("--gres=none --report true"), "ended with status 0"),
+            (site.stepctl("cancel 7"), "no step \"7\""),
+            (site.stepctl("usage"), "this machine"),
+        ] {
+            let outcome = command.run();
+            let printed = outcome.stdout + &outcome.stderr;
+            assert!(printed.contains(expected) && !printed.contains("job"), "{printed}");
+        }
+    });
+}

@@ -67,7 +67,10 @@ pub fn deny(cgroup: &Path, denied: &Denied) -> Result<()> {
         // the same numbers. The kernel reports success, and leaves a wildcard rule as it was.
         if let Some(rule) = allowed.lines().find(|rule| is_wildcard_for(rule, major, minor)) {
             let cause = format!("cgroup v1 cannot deny device {major}:{minor} beneath `{rule}`");
-            obstacle(cause, "allow the job's devices one by one, or use --confine-devices=none")?
+            obstacle(
+                cause,
+                "allow the parent cgroup's devices one by one, or use --confine-devices=none",
+            )?
         }
         write(cgroup, "devices.deny", &format!("c {major}:{minor} rwm"))?;
     }

@@ -59,7 +59,7 @@ impl Hosts {
         if let Some(stray) = wanted.iter().find(|name| !has_host(&all, name)) {
             let cause =
                 format!("--nodelist names {stray}, and from here a step can have only {reachable}");
-            return Err(Refusal::bad_flag(cause).remedy("name nodes of this job"));
+            return Err(Refusal::bad_flag(cause).remedy("name only those, or drop --nodelist"));
         }
         if let Some(both) = wanted.iter().find(|name| has_host(&unwanted, name)) {
             return Err(Refusal::bad_flag(format!("--nodelist and --exclude both name {both}")));

@@ -215,7 +215,7 @@ impl NodeLayout {
             && outer.launcher.daemon().and_then(|daemon| daemon.affinity()) != Some(cpus)
         {
             logger.say(&Notice::note(format!(
-                "{name} pinned steprun to CPUs {}; for all of the job's, use {}",
+                "{name} pinned steprun to CPUs {}; for all the available CPUs, use {}",
                 facts.allocation.cpus, outer.launcher.once_per_node
             )));
         }

@@ -61,7 +61,7 @@ pub fn check_memory_nodes(request: &Request, plan: &Plan) -> Result<Option<Notic
         return Ok(None);
     }
     let cause = format!(
-        "{binding}: the job can take no memory from NUMA node {}, only from {}",
+        "{binding}: this process can take no memory from NUMA node {}, only from {}",
         ranges(forbidden),
         ranges(allowed)
     );

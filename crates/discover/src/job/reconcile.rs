@@ -193,7 +193,7 @@ fn narrow_to_visible(allocation: &mut Job, grant: &Grant, context: Context) -> R
         let both = format!("{variable} names {shown}, but {source} gives {given}");
         if left.is_empty() {
             return Err(Refusal::bad_job(both).remedy(format!(
-                "do not set {variable}: steprun sets it for each task, from the job's GPUs"
+                "do not set {variable}: steprun sets it for each task, from the step's GPUs"
             )));
         }
         if !grant.within_task {
