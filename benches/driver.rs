@@ -1,10 +1,9 @@
-//! What asking a slow GPU driver costs a launch and a sweep, and what a long queue costs while idle.
+//! Measures what a slow GPU driver costs a launch and a sweep, and the CPU time that a long queue
+//! uses while it waits.
 //!
 //! The driver is the tests' stand-in. Each case runs this program again, in a mount namespace that
 //! has the stand-in's GPUs. Idle CPU time is that of every process but this one, so run the
 //! benchmark in a PID namespace of its own.
-
-extern crate support;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -60,11 +59,14 @@ fn slow_driver() {
 
     let began = Instant::now();
     let mut steps: Vec<Child> = (0..GPUS).map(|_| start_holder("--gres=gpu:1")).collect();
-    steps.iter_mut().for_each(wait_until_running);
+    for step in &mut steps {
+        wait_until_running(step);
+    }
     report_starts(&format!("{GPUS} launches at once, until all have begun"), began, "5 s");
-    steps.into_iter().for_each(end_holder);
+    end_steps(steps);
 }
 
+/// Prints how often NVML was started since the last call, and the time since `began`.
 fn report_starts(what: &str, began: Instant, target: &str) {
     let seconds = began.elapsed().as_secs_f64();
     let starts = fs::read_to_string("/dev/shm/starts").unwrap().lines().count();
@@ -87,8 +89,11 @@ fn wait_until_running(holder: &mut Child) {
     assert_eq!(read.unwrap(), 1);
 }
 
-fn end_holder(mut holder: Child) {
-    assert!(holder.wait().unwrap().success());
+/// Closes each step's input in turn, and waits for the step to succeed.
+fn end_steps(steps: impl IntoIterator<Item = Child>) {
+    for mut step in steps {
+        assert!(step.wait().unwrap().success());
+    }
 }
 
 fn behind_an_outsider() {
@@ -97,20 +102,22 @@ fn behind_an_outsider() {
     let waiters = measure_queue("an outsider", 0);
     outsider.kill().unwrap();
     outsider.wait().unwrap();
-    waiters.into_iter().for_each(end_holder);
+    end_steps(waiters);
 }
 
-/// One of the two GPUs is held, and the other is kept free for a step that waits for both.
+/// Measures a queue behind a large step: one of two GPUs is held, and the other is kept free for a
+/// step that waits for both.
 fn behind_a_large_step() {
     let mut holder = start_holder("--gres=gpu:1");
     wait_until_running(&mut holder);
     let large = steprun("--gres=gpu:2 true").spawn().unwrap();
     wait_for_waiters(1);
     let waiters = measure_queue("a large step", 1);
-    [holder, large].into_iter().chain(waiters).for_each(end_holder);
+    end_steps([holder, large].into_iter().chain(waiters));
 }
 
-/// Grows a queue to each length, and returns its steps. `ahead` steps are waiting already.
+/// Grows a queue to the short and then the long length, prints its idle CPU time at each, and
+/// returns its steps. `ahead` other steps are already waiting.
 fn measure_queue(obstacle: &str, ahead: usize) -> Vec<Child> {
     let mut waiters = Vec::new();
     let [short, long] = [SHORT_QUEUE, LONG_QUEUE].map(|length| {
@@ -136,7 +143,8 @@ fn wait_for_waiters(count: usize) {
     });
 }
 
-/// The CPU time of the other processes, with that of the children which they have reaped.
+/// Returns the CPU time of all other processes in the PID namespace, including that of the children
+/// that they have reaped.
 fn cpu_time() -> Duration {
     let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as u32;
     let mut total = Duration::ZERO;
@@ -144,7 +152,7 @@ fn cpu_time() -> Duration {
         let own = clock_getcpuclockid(process.pid).and_then(|clock| clock.now());
         let stat = fs::read_to_string(format!("/proc/{}/stat", process.pid));
         let (Ok(own), Ok(stat)) = (own, stat) else { continue };
-        // `cutime` and `cstime` are the 14th and 15th fields after the name.
+        // In `/proc/PID/stat`, `cutime` and `cstime` are the 14th and 15th fields after the name.
         let fields = stat.rsplit_once(") ").unwrap().1.split(' ').skip(13).take(2);
         let ticks: u64 = fields.map(|field| field.parse::<u64>().unwrap()).sum();
         total += Duration::from(own) + Duration::from_secs(ticks) / ticks_per_second;

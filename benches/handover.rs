@@ -1,10 +1,8 @@
-//! How soon a freed GPU reaches the next of 200 waiting steps, and what waiting costs.
+//! Measures how soon a freed GPU reaches the next of 200 waiting steps, and what the waiting costs.
 //!
 //! A hand-over runs from the last instant of one task to the first of the next, so it includes the
 //! end of one step and the launch of another. The peer is a queue of `flock` commands on one file:
 //! the kernel's own hand-over, with nothing to plan.
-
-extern crate support;
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
@@ -25,21 +23,24 @@ struct Figures {
     idle_wakeups: u64,
 }
 
+/// Returns the peer's launcher: `flock` on one file, to which a command is yet to be added.
+fn flock(site: &Site) -> Command {
+    let mut flock = site.command("flock");
+    flock.arg("gpu");
+    flock
+}
+
 fn main() {
     if std::env::args().nth(1).as_deref() == Some("task") {
         let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap());
         return println!("{}", now.as_nanos());
     }
-    let (mut ours, mut theirs) = (Figures::default(), Figures::default());
+    let mut ours = Figures::default();
+    let mut theirs = Figures::default();
     for _ in 0..ROUNDS {
         let site = Site::new().with_gpus(1);
         queue(&site, || site.steprun("-Q --gres=gpu:1"), &mut ours);
-        let flock = || {
-            let mut flock = site.command("flock");
-            flock.arg("gpu");
-            flock
-        };
-        queue(&site, flock, &mut theirs);
+        queue(&site, || flock(&site), &mut theirs);
     }
     println!("{WAITERS} waiters, {ROUNDS} rounds; CPU and wake-ups are of all waiters while idle");
     println!("           median      90th      99th   idle CPU  wake-ups");
@@ -47,14 +48,23 @@ fn main() {
         figures.handovers.sort_unstable();
         let at = |percent: usize| figures.handovers[figures.handovers.len() * percent / 100];
         let Figures { idle_cpu, idle_wakeups, .. } = figures;
-        let (median, high, highest) = (at(50), at(90), at(99));
+        let median = at(50);
+let high = at(90);
+let highest = at(99);
         println!("{name:<7} {median:>9.2?} {high:>9.2?} {highest:>9.2?} {idle_cpu:>10.2?} {idle_wakeups:>9}");
         median.as_secs_f64()
     });
     println!("steprun's median is {:.2} times flock's", medians[0] / medians[1]);
 }
 
-/// Queues the waiters behind one holder, watches them sleep, and lets them all through.
+/// Starts a command that waits for its turn, and then appends the time to the file `times`.
+fn start_waiter(site: &Site, launcher: impl Fn() -> Command) -> Child {
+    let times = File::options().append(true).open(site.path("times")).unwrap();
+    launcher().arg(std::env::current_exe().unwrap()).arg("task").stdout(times).spawn().unwrap()
+}
+
+/// Queues many commands of `launcher` behind one that holds the resource. Measures what they cost
+/// while they wait, and then the time of each hand-over.
 fn queue(site: &Site, launcher: impl Fn() -> Command, figures: &mut Figures) {
     site.write("times", "");
     site.write("held", "");
@@ -62,11 +72,7 @@ fn queue(site: &Site, launcher: impl Fn() -> Command, figures: &mut Figures) {
     holder.args(["sh", "-c", "echo > held; exec cat"]).stdin(Stdio::piped());
     let mut holder = holder.spawn().unwrap();
     eventually("the holder runs", || !site.read("held").is_empty());
-    let start_waiter = |_| {
-        let times = File::options().append(true).open(site.path("times")).unwrap();
-        launcher().arg(std::env::current_exe().unwrap()).arg("task").stdout(times).spawn().unwrap()
-    };
-    let mut waiters: Vec<Child> = (0..WAITERS).map(start_waiter).collect();
+    let mut waiters: Vec<Child> = (0..WAITERS).map(|_| start_waiter(site, &launcher)).collect();
 
     eventually("all are asleep", || waiters.iter().all(is_asleep));
     sleep(Duration::from_millis(500));
@@ -87,16 +93,19 @@ fn is_asleep(process: &Child) -> bool {
     fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap().contains(") S ")
 }
 
-/// The nanoseconds that the processes have run, and how many times they have slept.
+fn cpu_time(process: &Child) -> u64 {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(process.id() as i32));
+    Duration::from(clock.unwrap().now().unwrap()).as_nanos() as u64
+}
+
+fn sleeps(process: &Child) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+    count.unwrap().trim().parse::<u64>().unwrap()
+}
+
+/// Returns the CPU time of the processes in nanoseconds, and their number of voluntary context
+/// switches.
 fn scheduled(processes: &[Child]) -> [u64; 2] {
-    let cpu_time = |process: &Child| {
-        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(process.id() as i32));
-        Duration::from(clock.unwrap().now().unwrap()).as_nanos() as u64
-    };
-    let sleeps = |process: &Child| {
-        let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-        count.unwrap().trim().parse::<u64>().unwrap()
-    };
     [processes.iter().map(cpu_time).sum(), processes.iter().map(sleeps).sum()]
 }

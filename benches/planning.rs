@@ -1,6 +1,7 @@
 //! How long planning takes on a node of 4,096 CPUs and 64 GPUs: `cargo bench --bench planning`.
 //!
-//! It fails if 4,096 tasks take over 50 ms, or over fifteen times as long as a tenth as many.
+//! The benchmark fails if planning 4,096 tasks takes over 50 ms, or over fifteen times as long as
+//! planning a tenth as many.
 
 use std::hint::black_box;
 use std::process::ExitCode;
@@ -21,7 +22,7 @@ const LONGEST: Duration = Duration::from_millis(50);
 const STEEPEST: f64 = 15.0;
 
 #[derive(Parser)]
-struct Line {
+struct CommandLine {
     #[command(flatten)]
     flags: PlacementFlags,
 }
@@ -50,15 +51,17 @@ fn main() -> ExitCode {
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// 8 sockets, 32 NUMA nodes and 256 caches, of cores with 2 threads. Two GPUs are near each NUMA
-/// node, in the opposite order.
+/// Divides the node's cores into `count` equal groups, and returns the CPUs of each group.
+fn split(count: usize) -> Vec<CpuSet> {
+    let cores = CPUS / 2 / count;
+    let domain =
+        |index| (index * cores..(index + 1) * cores).flat_map(|core| [core, core + CPUS / 2]);
+    (0..count).map(|index| domain(index).collect()).collect()
+}
+
+/// Returns a node of 8 sockets, 32 NUMA nodes and 256 L3 caches, whose cores have 2 threads. Two
+/// GPUs are near each NUMA node, and the GPUs are numbered in the opposite order to the NUMA nodes.
 fn node() -> Node {
-    let split = |count: usize| -> Vec<CpuSet> {
-        let cores = CPUS / 2 / count;
-        let domain =
-            |index| (index * cores..(index + 1) * cores).flat_map(|core| [core, core + CPUS / 2]);
-        (0..count).map(|index| domain(index).collect()).collect()
-    };
     let numa = split(GPUS / 2);
     let gpu = |index: usize| Gpu { cpus: numa[(GPUS - 1 - index) / 2].clone(), ..Gpu::default() };
     Node {
@@ -72,7 +75,7 @@ fn node() -> Node {
 }
 
 fn median_time(node: &Node, flags: &str) -> Duration {
-    let line = Line::parse_from(["steprun"].into_iter().chain(flags.split(' ')));
+    let line = CommandLine::parse_from(["steprun"].into_iter().chain(flags.split(' ')));
     let gpus: Vec<_> = node.gpu_indices().collect();
     let inputs = Inputs {
         node,
@@ -95,7 +98,8 @@ fn median_time(node: &Node, flags: &str) -> Duration {
     times[times.len() / 2]
 }
 
-/// Planning never waits, so this is its time on an idle machine, whatever else runs on this one.
+/// Returns this process's CPU time. Planning never waits, so its CPU time equals its wall time on
+/// an idle machine, whatever else runs on this one.
 fn cpu_time() -> Duration {
     let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
     Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)

@@ -7,7 +7,7 @@ import pbs
 
 STARTER = "/usr/bin/steprun-starter"
 
-# False where PBS's cgroup hook picks each job's CPUs and GPUs.
+# Set this to False if PBS's own cgroup hook picks each job's CPUs and GPUs.
 PBS_ONLY_COUNTS = True
 
 
@@ -61,7 +61,8 @@ def prepare(event: Any) -> list[str]:
         event.env["STEPRUN_STARTER_CPUS"] = str(total(chunks, "ncpus"))
         event.env["STEPRUN_STARTER_GPUS"] = str(total(chunks, "ngpus"))
     else:
-        # The job may have been submitted with these variables.
+        # Clear the starter's variables, since the user may have submitted the job with values of
+        # their own.
         event.env["STEPRUN_STARTER_CPUS"] = ""
         event.env["STEPRUN_STARTER_GPUS"] = ""
     # For a script or an interactive job, progname is the user's shell and argv is empty. PBS then

@@ -1,15 +1,17 @@
-//! Timing two commands in turn, so that a change in the machine's pace falls on both.
+//! Times two commands alternately, so that a change in the machine's speed affects both alike.
 
 use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Prints the ratio of our time to theirs: the median of the rounds, and the quartiles.
+/// Prints the ratio of steprun's time, `ours`, to the peer's, `theirs`: the median of the rounds,
+/// and the quartiles.
 pub fn compare(what: &str, target: &str, rounds: usize, ours: &mut Command, theirs: &mut Command) {
     compare_with_pauses(Duration::ZERO, what, target, rounds, ours, theirs);
 }
 
-/// For a peer whose daemon is still tidying up when it returns, which would slow the next run.
+/// Like [`compare`], with a pause before each run. Use it for a peer whose daemon is still tidying
+/// up when the command returns, which would slow the next run.
 pub fn compare_with_pauses(
     pause: Duration,
     what: &str,
@@ -18,23 +20,37 @@ pub fn compare_with_pauses(
     ours: &mut Command,
     theirs: &mut Command,
 ) {
-    let seconds = |command: &mut Command| {
-        std::thread::sleep(pause);
-        seconds(command)
-    };
-    let mut pair = |round: usize| match round % 2 {
-        0 => (seconds(ours), seconds(theirs)),
-        _ => {
-            let first = seconds(theirs);
-            (seconds(ours), first)
-        }
-    };
-    pair(0);
-    let pairs: Vec<(f64, f64)> = (0..rounds).map(pair).collect();
-    let milliseconds = |pick: fn(&(f64, f64)) -> f64| quartiles(pairs.iter().map(pick))[1] * 1e3;
-    let times =
-        format!("{:.2} ms / {:.2} ms", milliseconds(|pair| pair.0), milliseconds(|pair| pair.1));
+    // The first round only warms the caches.
+    time_both(0, pause, ours, theirs);
+    let mut pairs = Vec::new();
+    for round in 0..rounds {
+        pairs.push(time_both(round, pause, ours, theirs));
+    }
+    let [_, our_median, _] = quartiles(pairs.iter().map(|pair| pair.0));
+    let [_, their_median, _] = quartiles(pairs.iter().map(|pair| pair.1));
+    let times = format!("{:.2} ms / {:.2} ms", our_median * 1e3, their_median * 1e3);
     print_ratio(what, target, pairs.iter().map(|(ours, theirs)| ours / theirs), &times);
+}
+
+/// Returns the seconds that `ours` and `theirs` take. They take turns to go first.
+fn time_both(
+    round: usize,
+    pause: Duration,
+    ours: &mut Command,
+    theirs: &mut Command,
+) -> (f64, f64) {
+    if round.is_multiple_of(2) {
+        let our_time = seconds_after(pause, ours);
+        (our_time, seconds_after(pause, theirs))
+    } else {
+        let their_time = seconds_after(pause, theirs);
+        (seconds_after(pause, ours), their_time)
+    }
+}
+
+fn seconds_after(pause: Duration, command: &mut Command) -> f64 {
+    std::thread::sleep(pause);
+    seconds(command)
 }
 
 pub fn print_ratio(what: &str, target: &str, ratios: impl Iterator<Item = f64>, remark: &str) {

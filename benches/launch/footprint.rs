@@ -1,4 +1,4 @@
-//! What the launcher's own processes cost while a step runs.
+//! Measures the memory and the wake-ups of steprun's own processes while a step runs.
 
 use std::fs;
 use std::process::{Child, Stdio};
@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-
-use crate::support::{Site, eventually, processes};
+use support::{Site, eventually, processes};
 
 pub fn memory() {
     let site = Site::new().with_gpus(1);
@@ -17,8 +16,8 @@ pub fn memory() {
     {
         let step = start(&site, flags, tasks);
         let megabytes = |kibibytes: u64| kibibytes as f64 * 1024.0 / 1e6;
-        let together = megabytes(of_ours("smaps_rollup", "Pss:").sum());
-        let largest = megabytes(of_ours("status", "VmHWM:").max().unwrap());
+        let together = megabytes(of_steprun("smaps_rollup", "Pss:").sum());
+        let largest = megabytes(of_steprun("status", "VmHWM:").max().unwrap());
         let what = format!("memory, {}", if flags.is_empty() { "one task" } else { flags });
         println!(
             "{what:<46} {together:.1} MB in all, {largest:.1} MB at the largest's peak  target {target}"
@@ -27,24 +26,27 @@ pub fn memory() {
     }
 }
 
+/// Sleeps for `pause` seconds, and returns the voluntary context switches of steprun's processes.
+fn switches_after(pause: u64) -> u64 {
+    sleep(Duration::from_secs(pause));
+    of_steprun("status", "voluntary_ctxt_switches:").sum::<u64>()
+}
+
 pub fn wake_ups() {
     let site = Site::new().with_gpus(1);
     let running = start(&site, "-O -n2 --gres=gpu:1 -l", 2);
     let waiting = site.steprun("-Q --gres=gpu:1 true").spawn().unwrap();
-    let switches = |pause| {
-        sleep(Duration::from_secs(pause));
-        of_ours("status", "voluntary_ctxt_switches:").sum::<u64>()
-    };
-    let before = switches(1);
+    let before = switches_after(1);
     println!(
         "{:<46} {}  target 0",
         "wake-ups in 5 s, one step running, one waiting",
-        switches(5) - before
+        switches_after(5) - before
     );
     stop([waiting, running]);
 }
 
-/// With a pipe for input, so that several tasks need every relay.
+/// Starts a step of sleeping tasks. Its input is a pipe, so that a step of several tasks also has
+/// an input relay.
 fn start(site: &Site, flags: &str, tasks: usize) -> Child {
     let step = site.steprun(&format!("{flags} sleep 1000")).stdin(Stdio::piped()).spawn().unwrap();
     eventually("the tasks run", || {
@@ -60,8 +62,8 @@ fn stop(steps: impl IntoIterator<Item = Child>) {
     }
 }
 
-/// A figure from a file in `/proc`, for the launcher, its keeper and its relays.
-fn of_ours(file: &'static str, key: &'static str) -> impl Iterator<Item = u64> {
+/// Returns the number after `key` in `/proc/PID/<file>`, for each of steprun's own processes.
+fn of_steprun(file: &'static str, key: &'static str) -> impl Iterator<Item = u64> {
     let ours = processes()
         .into_iter()
         .filter(|each| ["steprun", "stepkeeper"].contains(&each.name.as_str()));

@@ -1,6 +1,6 @@
 //! steprun beside its peers, in the same run. `benches/run` installs them and runs this.
 //!
-//! With arguments, it runs only the parts that they name.
+//! With arguments, this program runs only the parts that they name.
 
 extern crate support;
 
@@ -10,8 +10,6 @@ mod footprint;
 mod neighbour;
 mod peers;
 mod sweep;
-
-use support::machine;
 
 const PARTS: [(&str, fn()); 14] = [
     ("one", peers::one_task),
@@ -42,14 +40,17 @@ fn main() {
         ["two-nodes", items] => sweep::submit_to_two_nodes(items),
         ["in-two-node-job", items] => sweep::against_a_loop_of_srun(items),
         ["in-job", bin] => peers::in_a_job(bin),
-        ref chosen => PARTS
-            .iter()
-            .filter(|(name, _)| chosen.is_empty() || chosen.contains(name))
-            .for_each(|(_, part)| part()),
+        ref chosen => {
+            for (name, part) in PARTS {
+                if chosen.is_empty() || chosen.contains(&name) {
+                    part();
+                }
+            }
+        }
     }
 }
 
-/// This program, as a task or a peer.
+/// Returns the path of this program, which some benchmarks run as a task or as a peer.
 fn ourselves() -> String {
     std::env::current_exe().unwrap().display().to_string()
 }

@@ -1,4 +1,4 @@
-//! How long a launch takes, against other ways to do the same.
+//! Measures how long a launch takes, against other ways to do the same.
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -6,13 +6,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde_json::json;
+use support::machine::Machine;
+use support::{Helper, NOBODY, Run, Site, programs, project};
 
 use crate::compare::{compare, compare_with_pauses};
-use crate::machine::Machine;
 use crate::ourselves;
-use crate::support::{Helper, NOBODY, Run, Site, programs, project};
 
-/// By its path, so that no one's search of `PATH` is timed.
+/// The task of every launch. It is named by its path, so that no search of `PATH` is timed.
 const TRUE: &str = "/usr/bin/true";
 const CONFINED: &str = "-c1 --gres=gpu:1";
 
@@ -27,7 +27,8 @@ fn taskset(site: &Site) -> Command {
     command(site, &format!("/usr/bin/taskset -c 0 {TRUE}"))
 }
 
-/// Installed, as its peers are. In the guest, the build directory is a slow shared one.
+/// Returns a command that runs a copy of steprun in the site's directory. In a guest, the build
+/// directory is a slow shared mount, while the peers are on the local disk.
 fn installed(site: &Site, words: &str) -> Command {
     let program = site.path("bin/steprun");
     if !program.exists() {
@@ -36,14 +37,16 @@ fn installed(site: &Site, words: &str) -> Command {
     command(site, &format!("{} {words}", program.display()))
 }
 
-/// As a user runs it: no config, the node discovered, and the default ledger.
+/// Returns a steprun command as a user would run it: with no config, the node discovered, and the
+/// default ledger.
 fn plain(site: &Site, words: &str) -> Command {
     let mut step = installed(site, words);
     step.env_remove("STEPRUN_CONFIG");
     step
 }
 
-/// Two stand-in GPUs, and a ledger in memory, as `/run/steprun` is.
+/// Returns a confined site with two stand-in GPUs, and the directory of its ledger, which is in
+/// memory as `/run/steprun` is.
 pub fn confined_site() -> (Site, tempfile::TempDir) {
     let ledger = tempfile::tempdir_in("/dev/shm").unwrap();
     let site =
@@ -103,7 +106,8 @@ pub fn one_confined_task() {
     );
 }
 
-/// Runs this program again, where `/sys` shows 2 sockets of 64 cores of 2 threads.
+/// Runs this program again, in a mount namespace where `/sys` shows 2 sockets of 64 cores with 2
+/// threads each.
 pub fn on_a_large_node() {
     let machine = Machine::new(2, 64, 2);
     let mount = "mount --no-mtab --rbind root/sys/devices/system /sys/devices/system";
@@ -124,7 +128,7 @@ pub fn in_a_large_node() {
     );
 }
 
-/// The step is an ordinary user's, and so is its peer.
+/// Returns a confined step of the user `nobody`, after checking that the helper really confines it.
 fn users_step(site: &Site) -> Command {
     let mut step = installed(site, &format!("{CONFINED} {TRUE}"));
     let mut dry_run = installed(site, &format!("{CONFINED} --dry-run --json"));
@@ -144,10 +148,12 @@ fn site_with_helper() -> (Site, tempfile::TempDir, Helper) {
 
 pub fn through_the_helper() {
     let (site, _ledger, _helper) = site_with_helper();
-    let (ours, theirs) = (&mut users_step(&site), &mut taskset(&site));
+    let ours = &mut users_step(&site);
+    let theirs = &mut taskset(&site);
     theirs.uid(NOBODY);
     compare("a user's confined task / taskset", "5", 500, ours, theirs);
-    // The kernel's first move of a process after a pause waits for an RCU grace period.
+    // After a pause, the kernel's first move of a process between cgroups waits for an RCU grace
+    // period.
     compare_with_pauses(
         Duration::from_millis(100),
         "the same, after a pause / taskset",
@@ -163,11 +169,13 @@ pub fn in_a_guest_with_systemd() {
     let scope = format!(
         "/usr/bin/systemd-run --scope --quiet -p AllowedCPUs=0 -p DevicePolicy=closed {TRUE}"
     );
-    let (ours, theirs) = (&mut users_step(&site), &mut command(&site, &scope));
+    let ours = &mut users_step(&site);
+    let theirs = &mut command(&site, &scope);
     compare("a user's confined task / systemd-run --scope", "1", 20, ours, theirs);
 }
 
-/// Through `MPI_Init`, an all-reduce and `MPI_Finalize`.
+/// Times whole MPI programs, from `MPI_Init` through an all-reduce to `MPI_Finalize`, against each
+/// library's own launcher.
 pub fn mpi_programs() {
     let site = Site::new();
     for (mpi, flags) in [
@@ -198,11 +206,13 @@ pub fn many_tasks() {
     compare("2,560 tasks / 256 tasks", "12", 9, &mut step(2560), &mut step(256));
 }
 
-/// The limit: `posix_spawn` each, then wait for each.
+/// The least that any launcher could do: `posix_spawn` each task, and then wait for each.
 pub fn bare_loop(count: usize) {
     let mut task = Command::new(TRUE);
     let children: Vec<_> = (0..count).map(|_| task.spawn().unwrap()).collect();
-    children.into_iter().for_each(|mut child| assert!(child.wait().unwrap().success()));
+    for mut child in children {
+        assert!(child.wait().unwrap().success());
+    }
 }
 
 pub fn output() {
@@ -225,12 +235,12 @@ pub fn output() {
     );
 }
 
-/// The peers that need a machine of their own.
+/// Compares steprun with the peers that need a machine of their own, and so run in a guest.
 pub fn in_the_guest() {
     let (site, _ledger) = confined_site();
     let ours = &mut installed(&site, &format!("{CONFINED} {TRUE}"));
     compare("one confined task / taskset", "3.5", 50, ours, &mut taskset(&site));
-    // As little of a container as gives a cpuset and a device filter.
+    // The smallest OCI container that has a cpuset and a device filter.
     let container = json!({
         "ociVersion": "1.0.0", "root": {"path": "root"},
         "process": {"args": [TRUE], "cwd": "/", "user": {"uid": 0, "gid": 0}},
@@ -266,14 +276,24 @@ pub fn in_the_guest() {
     outcome.succeeds();
 }
 
-/// Both start one step of a job that is already running.
+fn step_of(launcher: &str, flags: &str) -> Command {
+    let mut step = Command::new(launcher);
+    step.args(flags.split(' ')).arg(TRUE).stdin(std::process::Stdio::null());
+    step
+}
+
+/// Returns a command that writes `line` to `plugstack.conf` and then runs `srun`. No restart is
+/// needed, since both `srun` and `slurmstepd` read that file for each step.
+fn with_plugins(line: &str, flags: &str) -> Command {
+    let script = format!("echo {line} >/etc/slurm/plugstack.conf; exec srun {flags} {TRUE}");
+    let mut step = Command::new("sh");
+    step.args(["-c", &script]).stdin(std::process::Stdio::null());
+    step
+}
+
+/// Compares steprun with `srun`, each starting one step in a Slurm job that is already running.
 pub fn in_a_job(bin: &str) {
     let steprun = &format!("{bin}/steprun");
-    let step = |launcher: &str, flags: &str| {
-        let mut step = Command::new(launcher);
-        step.args(flags.split(' ')).arg(TRUE).stdin(std::process::Stdio::null());
-        step
-    };
     let pause = Duration::from_secs(1);
     for (ours, theirs, target) in [
         ("-n1", "-n1", "1.3"),
@@ -281,20 +301,14 @@ pub fn in_a_job(bin: &str) {
         ("-n1 --local", "-n1", "-"),
     ] {
         let name = format!("steprun {ours} / srun");
-        let srun = &mut step("/usr/bin/srun", theirs);
-        compare_with_pauses(pause, &name, target, 20, &mut step(steprun, ours), srun);
+        let srun = &mut step_of("/usr/bin/srun", theirs);
+        compare_with_pauses(pause, &name, target, 20, &mut step_of(steprun, ours), srun);
     }
 
-    // Both `srun` and `slurmstepd` read the file at each step.
-    let with_plugins = |line: &str, flags: &str| {
-        let script = format!("echo {line} >/etc/slurm/plugstack.conf; exec srun {flags} {TRUE}");
-        let mut step = Command::new("sh");
-        step.args(["-c", &script]).stdin(std::process::Stdio::null());
-        step
-    };
     let line = &format!("required {bin}/steprun.so stepctl={bin}/stepctl");
     for (name, flags) in [("srun", "-n1"), ("srun with a list", "-n2 --gpu-bind=map_gpu:1,0")] {
-        let (ours, theirs) = (&mut with_plugins(line, flags), &mut with_plugins("", flags));
+        let ours = &mut with_plugins(line, flags);
+        let theirs = &mut with_plugins("", flags);
         compare_with_pauses(pause, &format!("{name}, plugin / none"), "1.1", 20, ours, theirs);
     }
 }

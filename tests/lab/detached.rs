@@ -1,4 +1,4 @@
-//! `--async`, and `stepctl wait`, `logs` and `cancel`.
+//! Detached steps: `steprun --async`, and `stepctl wait`, `logs` and `cancel`.
 
 use support::{Outcome, Run, Site, isolated};
 

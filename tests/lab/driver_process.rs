@@ -1,9 +1,11 @@
-//! One process asks the driver for a launch, a wait or a sweep, and is replaced when it must be.
+//! A single process talks to the GPU driver for a whole launch, wait or sweep. It is replaced if it
+//! dies or hangs.
 
-use crate::support::isolated;
+use support::isolated;
+
 use crate::{lines, on_plain_gpus};
 
-/// Prints how often NVML has been started since the last call.
+/// A shell function, `starts`, that prints how often NVML has been started since its last call.
 const STARTS: &str = "starts() { wc -l </dev/shm/starts; rm /dev/shm/starts; }";
 
 #[test]
@@ -58,7 +60,8 @@ fn the_timeout_governs_a_slow_start_and_an_unchecked_gpu_is_not_taken() {
     });
 }
 
-/// Makes the procfs file of GPU 0 keep its first reader waiting for `seconds`, and no later reader.
+/// Returns shell commands that make the first read of GPU 0's procfs file take `seconds`. Later
+/// reads are quick.
 fn slow_procfs(seconds: u32) -> String {
     format!(
         "file=driver/nvidia/gpus/0000:01:00.0/information; mv $file information; mkfifo $file

@@ -1,6 +1,7 @@
 //! A step gets only a GPU that the driver shows to be free and sound.
 
-use crate::support::{StandInDriver, isolated};
+use support::{StandInDriver, isolated};
+
 use crate::{lines, on_plain_gpus};
 
 const ONE_GPU: &str = "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS";

@@ -17,8 +17,9 @@ mod walk;
 
 use support::{Outcome, Run, Site, StandInDriver};
 
-/// For the scripts of `on_gpus`. `use GPU GIB` makes the shell that calls it compute on a GPU.
-/// `occupy GPU MIB KIND` starts another process there, of a kind that `driver.c` knows.
+/// Shell functions for the scripts of `on_gpus`. `use GPU GIB` makes the calling shell count as
+/// computing on that GPU. `occupy GPU MIB KIND` starts another process on it, of a kind that
+/// `tests/support/driver.c` lists.
 const FUNCTIONS: &str = r#"
     as() { uid=$1; shift; setpriv --reuid $uid --regid $uid --clear-groups "$@"; }
     ada() { as 7001 "$@"; }
@@ -33,14 +34,14 @@ const FUNCTIONS: &str = r#"
     until_waiting() { until_true "[ \$(stepctl steps | grep -c waiting) = $1 ]"; }
 "#;
 
-/// Runs `script` as root, on a stand-in for NVIDIA's driver whose GPUs have 16G each. `./task NAME
-/// [GIB]` computes on its GPU, writes that GPU's index to NAME, and stays until there is NAME.end.
-/// Only inside `isolated`.
+/// Runs `script` as root, on a stand-in for NVIDIA's driver whose GPUs have 16G each. In the
+/// script, `./task NAME [GIB]` computes on its GPU, writes that GPU's index to the file NAME, and
+/// stays until the file NAME.end exists. Call this only inside `isolated`.
 fn on_gpus(gpus: usize, script: &str) -> Outcome {
     on_driver(&StandInDriver { gpus, fault: "", real_devices: true }, script)
 }
 
-/// As `on_gpus`, for a script that has one user and no device filter, and so needs no root.
+/// Like `on_gpus`, for a script that has one user and no device filter, and so needs no root.
 fn on_plain_gpus(gpus: usize, script: &str) -> Outcome {
     on_driver(&StandInDriver { gpus, fault: "", real_devices: false }, script)
 }
@@ -58,7 +59,7 @@ fn on_driver(driver: &StandInDriver<'_>, script: &str) -> Outcome {
     driver.shell(&site, &format!("{set_up}\n{script}")).run()
 }
 
-/// The lines of output, in their order.
+/// Asserts that the program succeeded, and returns its lines of output in their order.
 #[track_caller]
 fn lines(outcome: Outcome) -> Vec<String> {
     outcome.succeeds().stdout.lines().map(Into::into).collect()

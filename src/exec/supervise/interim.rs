@@ -6,13 +6,16 @@ use steprun_discover::machine::meter::GpuMeter;
 use steprun_ledger::{InterimRecord, Usage};
 use steprun_plan::units::Bytes;
 
-/// How old the figures of a step that is killed with no warning can be.
+/// How often the record is written. The figures of a step that is killed with no warning can be
+/// this old.
 const USUAL_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Once the step has been asked to end, `SIGKILL` may come at any moment.
+/// How often the record is written once the step has been asked to end, when `SIGKILL` may come at
+/// any moment.
 const ENDING_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Makes the record, from the GPUs' meter and the highest resident memory that has been seen.
+/// A function that makes the usage record, from the GPUs' meter and the highest resident memory
+/// seen so far.
 pub type DescribeUsage<'a> = Box<dyn Fn(Option<&GpuMeter>, Bytes) -> Usage + 'a>;
 
 pub struct Interim<'a> {
@@ -26,7 +29,8 @@ impl<'a> Interim<'a> {
         Self { record, describe, due: Instant::now() + USUAL_INTERVAL }
     }
 
-    /// A failure is not reported: the final record would meet the same one, and does report it.
+    /// Writes the record again. A failure is ignored, because writing the final record would fail
+    /// in the same way, and that is reported.
     pub fn update(&mut self, meter: Option<&GpuMeter>, peak_resident: Bytes, is_ending: bool) {
         let _ = self.record.update(&(self.describe)(meter, peak_resident));
         self.due = Instant::now() + if is_ending { ENDING_INTERVAL } else { USUAL_INTERVAL };
