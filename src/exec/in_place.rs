@@ -3,10 +3,14 @@
 //! No launcher stays behind to give such a step's hold back. So a small keeper is left beside the
 //! task, which starts nothing and only waits for the task and its descendants to end.
 
-use std::time::Duration;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{chdir, getpid, setsid};
 use steprun_ledger::Ticket;
 use steprun_plan::Task;
@@ -64,10 +68,33 @@ fn detach() -> Result<()> {
 
 /// The whole life of the keeper that stays beside `task`.
 fn keep_hold(ticket: Ticket, task: &ProcessHandle) -> ! {
+    // If the record cannot be watched, the hold still has to last until the task has ended.
+    let _ = keep_record_while_task_runs(&ticket, task);
     task.wait_for_end();
     while ticket.has_own_processes() {
+        ticket.keep_record();
         std::thread::sleep(LOOK_INTERVAL);
     }
     drop(ticket);
     process::exit_now(0)
+}
+
+/// Writes the step's record again whenever someone removes the record, until `task` has ended.
+fn keep_record_while_task_runs(ticket: &Ticket, task: &ProcessHandle) -> Result<()> {
+    let ProcessHandle::Descriptor(pidfd) = task else { return Ok(()) };
+    // The ledger has the kernel send SIGCHLD when a file is removed from the state directory.
+    let sigchld = SigSet::from(Signal::SIGCHLD);
+    sigchld.thread_block()?;
+    let removals = SignalFd::with_flags(&sigchld, SfdFlags::SFD_NONBLOCK)?;
+    loop {
+        let check_at = ticket.keep_record();
+        let timeout = check_at.map(|time| time.saturating_duration_since(Instant::now()).into());
+        let mut events =
+            [pidfd.as_fd(), removals.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
+        ppoll(&mut events, timeout, None)?;
+        if events[0].any().unwrap_or(true) {
+            return Ok(());
+        }
+        removals.read_signal()?;
+    }
 }

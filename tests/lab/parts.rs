@@ -76,7 +76,7 @@ mod root {
                     bob stepctl gpus | grep -c '7001: step 0 (task), 4G\\|7002: step 1 (task), 8G'
                     ada steprun --gpu-list=0 ./task big & until_waiting 1
                     touch b.end; until_true '! stepctl steps | grep -q \"8G on GPU 0\"'
-                    bob steprun -I --gpu-memory=1G true || echo $?
+                    ada steprun -I --gpu-memory=1G true || echo $?
                     touch a.end c.end; until_exists big; cat big; touch big.end whole.end; wait";
                 assert_eq!(lines(on_gpus(2, script)), ["0", "0", "1", "0", "125", "2", "125", "0"]);
             });

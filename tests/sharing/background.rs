@@ -121,14 +121,16 @@ pub fn states(site: &Site) -> String {
     listed(site).iter().map(pair).collect::<Vec<_>>().join(" ")
 }
 
-/// The records and bells in the state directory.
+/// Returns the names of the records and FIFOs in the state directory.
 pub fn step_files(site: &Site) -> Vec<String> {
     let entries = fs::read_dir(site.path("state")).unwrap();
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let is_kept = |name: &String| {
-        name.starts_with("user-") || name.ends_with(".count") || name.ends_with(".roster")
-    };
-    names.filter(|name| !is_kept(name)).collect()
+    names.filter(|name| !name.starts_with("user-") && !name.ends_with(".count")).collect()
+}
+
+/// Adds the flag that puts a step in the job which the site's file `job.json` describes.
+pub fn in_job(flags: &str) -> String {
+    format!("--allocation job.json {flags}")
 }
 
 /// A line of `/proc/PID/status`, or nothing if there is no such process.

@@ -1,12 +1,12 @@
-//! Many steps over four GPUs, each with a random fate, and a count of all that went wrong.
+//! Runs many steps over four GPUs, gives each step a random fate, and counts all that went wrong.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, RwLock};
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
@@ -16,19 +16,25 @@ use nix::unistd::Pid;
 
 use crate::background::{listed, process_status};
 use crate::orphans::kill_up_to;
-use crate::support::{Rng, Run, Site};
+use support::{Rng, Run, Site, eventually};
 
+/// How many lines of output each task writes.
 const LINES: usize = 200;
 
-/// With no step ending for this long, some step is starved or stuck.
+/// Keeps two blows apart that the ledger does not promise to survive together: removing a step's record,
+/// and killing both the step's launcher and its keeper. Only a GPU driver could show such a step's
+/// remaining processes, and these tests have no driver. A removal takes the lock for writing.
+static RECORDS_ARE_IN_PLACE: RwLock<()> = RwLock::new(());
+
+/// If no step ends for this long, some step is starved or stuck, and the test fails.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 
-/// The first task of a holding step locks a file for each of its GPUs, and leaves a daemon with
-/// those locks. So a lock is refused if any process of the GPU's last holder is still alive. One with
-/// half a GPU shares that lock, and takes one of the GPU's two others.
+/// The script that each task runs. The first task of a step that holds GPUs locks a file for each GPU, and
+/// starts a daemon that inherits the locks. So a lock is refused if any process of the GPU's previous step
+/// is still alive. A step with half a GPU takes a shared lock on that file, and locks one of two more files.
 const TASK: &str = r#"
     set -- /proc/$$/fd/*
-    # Each holding step around a task passes it one.
+    # A task inherits one descriptor, from 100 up, for each enclosing step that holds resources.
     for number in 100 101; do [ ! -e /proc/$$/fd/$number ] || shift; done
     [ $# = "$DESCRIPTORS" ] || echo "$*" >> extra-descriptors
     if [ "$HOLDS$STEPRUN_RANK" = yes0 ]; then
@@ -52,26 +58,38 @@ const TASK: &str = r#"
     [ "$STEPRUN_RANK" != 0 ] || { echo "ready $$ $PPID ${!:-0}"; read -r _; }
     exit 0"#;
 
+/// What the test does to one step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
     Finishes,
-    /// These two come at any moment: while the launcher starts, waits, launches or ends.
+    /// The launcher gets this signal at a random moment: while it starts, waits, launches or ends.
     Signalled(Signal),
+    /// The launcher gets `SIGSTOP` and then `SIGCONT`, each at a random moment.
     Paused,
-    /// These five come once the task runs.
     LauncherKilled,
     KeeperKilled,
     TaskKilled,
-    /// Every launcher and keeper at once. The task's daemon lives on for a while.
+    /// All of steprun's processes for the step are killed at once. The task's daemon lives a while longer.
     AllKilled,
-    /// With `AllKilled` too, before or after, in some cases.
+    /// Every step's record is removed. In half of the cases the step then meets the fate `AllKilled` too.
     DirectoryEmptied,
+    /// Nobody reads the step's output.
     ClosedPipe,
-    /// These two need the mounts that the soak makes.
+    /// The state directory is full when the step starts. The test must have mounted a small file system.
     FullDirectory,
+    /// The step sees the state directory read-only. The test must have made the mount and `read-only.toml`.
     ReadOnlyDirectory,
 }
 
+impl Fate {
+    /// Whether the fate comes only once the step's task is running.
+    fn strikes_running_task(self) -> bool {
+        use Fate::*;
+        matches!(self, LauncherKilled | KeeperKilled | TaskKilled | AllKilled | DirectoryEmptied)
+    }
+}
+
+/// All that went wrong in one run. A sound run leaves every field at its default.
 #[derive(Debug, Default, PartialEq)]
 pub struct Faults {
     double_bookings: usize,
@@ -80,15 +98,16 @@ pub struct Faults {
     leaked_descriptors: usize,
     leaked_holds: usize,
     leaked_files: String,
-    /// Steps that should have succeeded and did not, or that panicked.
+    /// A description of each step that panicked, or that should have succeeded and did not.
     wrong_endings: Vec<String>,
 }
 
+/// One run of many steps.
 pub struct Churn<'a> {
     pub site: &'a Site,
-    /// Makes a `steprun` command with no arguments yet, for any of the users.
+    /// Makes a `steprun` command with no arguments yet, which may run as any of the test's users.
     pub steprun: &'a (dyn Fn(&mut Rng) -> Command + Sync),
-    /// The directory that has the ledger's files, or each user's directory of them.
+    /// The state directory, or the directory that contains each user's state directory.
     pub state: &'a Path,
     pub steps: usize,
     pub at_once: usize,
@@ -96,24 +115,28 @@ pub struct Churn<'a> {
 }
 
 impl Churn<'_> {
-    /// Only inside `isolated`.
+    /// Runs all the steps. The caller must be inside `isolated`, because this kills processes.
     pub fn run(&self) -> Faults {
         let baseline = self.site.shell("set -- /proc/$$/fd/*; printf $#").run().stdout;
         let locks = "for n in 0 1 2 3; do touch lock$n lock${n}a lock${n}b; done
             touch double-bookings extra-descriptors; chmod 666 lock* d*s e*s";
         self.site.shell(locks).run().succeeds();
-        let (next, ended, ran) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicUsize::new(0));
+        let next = AtomicUsize::new(0);
+        let ended = AtomicUsize::new(0);
+        let ran = AtomicUsize::new(0);
         let faults = Mutex::new(Faults::default());
-        let work = || {
-            while let seed = next.fetch_add(1, Relaxed)
-                && seed < self.steps
-            {
-                ran.fetch_add(self.one_step(seed as u64, &baseline, &faults).into(), Relaxed);
-                ended.fetch_add(1, Relaxed);
-            }
-        };
         scope(|scope| {
-            (0..self.at_once).for_each(|_| drop(scope.spawn(work)));
+            for _ in 0..self.at_once {
+                scope.spawn(|| {
+                    while let seed = next.fetch_add(1, Relaxed)
+                        && seed < self.steps
+                    {
+                        let has_run = self.one_step(seed as u64, &baseline, &faults);
+                        ran.fetch_add(has_run.into(), Relaxed);
+                        ended.fetch_add(1, Relaxed);
+                    }
+                });
+            }
             self.watch(&ended);
         });
         let ran = ran.into_inner();
@@ -122,22 +145,25 @@ impl Churn<'_> {
         self.count_leaks(faults.into_inner().unwrap())
     }
 
+    /// Waits until all the steps have ended, and ends the test if they stop making progress.
     fn watch(&self, ended: &AtomicUsize) {
-        let (mut count, mut since) = (0, Instant::now());
+        let mut count = 0;
+        let mut since = Instant::now();
         while count < self.steps {
             sleep(Duration::from_millis(100));
             if ended.load(Relaxed) > count {
-                (count, since) = (ended.load(Relaxed), Instant::now());
+                count = ended.load(Relaxed);
+                since = Instant::now();
             } else if since.elapsed() > STUCK_AFTER {
                 let steps = self.site.stepctl("steps").run().stdout;
                 eprintln!("stuck after {count} steps:\n{steps}{:#?}", other_processes());
-                // A panic would wait for the stuck threads.
+                // A panic would not end the test, because the scope would wait for the stuck threads.
                 std::process::exit(1);
             }
         }
     }
 
-    /// Returns whether its task was seen to run.
+    /// Starts one random step, inflicts its fate, and notes any fault. Returns whether its task was seen to run.
     fn one_step(&self, seed: u64, descriptors: &str, faults: &Mutex<Faults>) -> bool {
         let rng = &mut Rng::with_seed(seed);
         let fate = (self.fate)(rng);
@@ -150,15 +176,17 @@ impl Churn<'_> {
         };
         let (shape, tasks) = [("-n1", 1), ("-n1 -l", 1), ("-n2 -O -l", 2)][rng.usize(..3)];
         let mut command = (self.steprun)(rng);
-        // An outer step that holds nothing, and one that holds what the inner one shares out.
+        // Some steps run inside an outer step, which holds either nothing or two GPUs for the inner step.
         let outer = ["-n1", "--gres=gpu:2"].get(rng.usize(..8));
         command.args(outer.iter().flat_map(|flag| [flag, "steprun"]));
-        // A sweep's items read no input, so they wait for no other fate.
+        // A sweep's items read no input and end at once, so a sweep cannot have a fate that needs a running task.
         let may_sweep = matches!(fate, Fate::Finishes | Fate::Signalled(_) | Fate::Paused);
         let items =
             if may_sweep && outer.is_none() && holds != "no" && rng.u8(..6) == 0 { 3 } else { 1 };
-        command.args((items > 1).then(|| format!("--array=1-{items}")));
-        // With no grace, the task's daemon is not waited for.
+        if items > 1 {
+            command.arg(format!("--array=1-{items}"));
+        }
+        // With --grace=0, the step kills its task's daemon at once when the task has ended.
         command.args(request.split(' ').chain(shape.split(' '))).args([
             "--grace=0",
             "sh",
@@ -185,7 +213,7 @@ impl Churn<'_> {
             sleep(Duration::from_millis(rng.u64(..20)));
             let _ = fs::remove_file(&ballast);
         }
-        let (lines, has_run) = self.meet(fate, &mut launcher, rng);
+        let (lines, has_run) = self.meet(fate, &mut launcher, outer.is_some(), rng);
         let mut errors = String::new();
         launcher.stderr.take().unwrap().read_to_string(&mut errors).unwrap();
         let status = launcher.wait().unwrap();
@@ -194,11 +222,11 @@ impl Churn<'_> {
             fate,
             Fate::Finishes | Fate::Paused | Fate::FullDirectory | Fate::ReadOnlyDirectory
         );
-        // A step that holds nothing is left only the GPUs that no other user holds.
+        // A step that holds nothing gets only the GPUs that no other user holds, which may be too few.
         let had_too_few =
             (outer == Some(&"-n1") || holds == "no") && errors.contains("held by other users");
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
-        // A sweep can be refused after some items. It has the output of those that it calls done.
+        // A sweep can be refused after some items have run. The output of the finished items must be whole.
         let done =
             (1..items).find(|done| errors.contains(&format!("{done} of {items} items done")));
         let is_rightly_refused = (had_no_ledger || had_too_few)
@@ -217,7 +245,7 @@ impl Churn<'_> {
     }
 
     fn count_leaks(&self, faults: Faults) -> Faults {
-        // A killed launcher's keeper closes its output a moment before it is gone.
+        // The keeper of a killed launcher closes the step's output a moment before the keeper exits.
         let start = Instant::now();
         while !other_processes().is_empty() && start.elapsed() < Duration::from_secs(30) {
             sleep(Duration::from_millis(10));
@@ -226,7 +254,7 @@ impl Churn<'_> {
             double_bookings: self.site.read("double-bookings").lines().count(),
             leaked_descriptors: self.site.read("extra-descriptors").lines().count(),
             leaked_processes: other_processes(),
-            // A killed step cannot remove its own dead record. The next reader does, as here.
+            // A killed step cannot remove its own record. Listing the steps removes such records.
             leaked_holds: listed(self.site).len(),
             leaked_files: self
                 .site
@@ -242,30 +270,43 @@ impl Churn<'_> {
 }
 
 impl Churn<'_> {
-    /// Returns how many whole lines came, and whether the task was seen to run.
-    fn meet(&self, fate: Fate, launcher: &mut Child, rng: &mut Rng) -> (usize, bool) {
+    /// Reads a step's output, and inflicts `fate` on the step. Returns how many whole lines of output came,
+    /// and whether the step's task was seen to run.
+    fn meet(
+        &self,
+        fate: Fate,
+        launcher: &mut Child,
+        is_nested: bool,
+        rng: &mut Rng,
+    ) -> (usize, bool) {
         let pid = Pid::from_raw(launcher.id() as i32);
-        let (mut input, output) = (launcher.stdin.take(), launcher.stdout.take().unwrap());
-        let waits_for_task = matches!(
-            fate,
-            Fate::LauncherKilled
-                | Fate::KeeperKilled
-                | Fate::TaskKilled
-                | Fate::AllKilled
-                | Fate::DirectoryEmptied
-        );
-        input.take_if(|_| !waits_for_task);
-        let mut at_any_moment = |signal| {
-            pause(rng);
-            kill(pid, signal).unwrap();
-        };
+        let output = launcher.stdout.take().unwrap();
+        // The task runs until its input is closed.
+        let mut input = launcher.stdin.take();
+        if !fate.strikes_running_task() {
+            input = None;
+        }
+        let mut _records_stay_in_place = None;
         match fate {
-            Fate::Signalled(signal) => at_any_moment(signal),
-            Fate::Paused => [SIGSTOP, SIGCONT].into_iter().for_each(at_any_moment),
+            Fate::Signalled(signal) => {
+                pause(rng);
+                // When an outer step's launcher is killed, the whole step inside it is killed at once.
+                if is_nested && signal == SIGKILL {
+                    _records_stay_in_place = Some(RECORDS_ARE_IN_PLACE.read().unwrap());
+                }
+                kill(pid, signal).unwrap();
+            }
+            Fate::Paused => {
+                for signal in [SIGSTOP, SIGCONT] {
+                    pause(rng);
+                    kill(pid, signal).unwrap();
+                }
+            }
             Fate::ClosedPipe => return (0, false),
             _ => {}
         }
-        let (mut lines, mut has_run) = (0, false);
+        let mut lines = 0;
+        let mut has_run = false;
         for line in BufReader::new(output).lines().map(Result::unwrap) {
             let unlabelled = line.strip_prefix("0: ").or(line.strip_prefix("1: ")).unwrap_or(&line);
             match unlabelled.split(' ').collect::<Vec<_>>()[..] {
@@ -275,11 +316,21 @@ impl Churn<'_> {
                     let [task, keeper, daemon] =
                         [task, keeper, daemon].map(|id| Pid::from_raw(id.parse().unwrap()));
                     match fate {
-                        Fate::LauncherKilled => kill(pid, SIGKILL).unwrap(),
+                        Fate::LauncherKilled => {
+                            if is_nested {
+                                _records_stay_in_place = Some(RECORDS_ARE_IN_PLACE.read().unwrap());
+                            }
+                            kill(pid, SIGKILL).unwrap();
+                        }
                         Fate::KeeperKilled => kill(keeper, SIGKILL).unwrap(),
                         Fate::TaskKilled => kill(task, SIGKILL).unwrap(),
                         Fate::AllKilled | Fate::DirectoryEmptied => {
-                            self.destroy(fate, [pid, keeper, daemon], rng);
+                            if fate == Fate::DirectoryEmptied {
+                                self.empty_state_directory(rng);
+                            }
+                            if fate == Fate::AllKilled || rng.bool() {
+                                kill_steprun_then_daemon([pid, keeper, task, daemon], rng);
+                            }
                             input = None;
                         }
                         _ => {}
@@ -292,36 +343,52 @@ impl Churn<'_> {
         (lines, has_run)
     }
 
-    /// The pauses give other steps the time to take the GPU, if they wrongly can.
-    fn destroy(&self, fate: Fate, [launcher, keeper, daemon]: [Pid; 3], rng: &mut Rng) {
-        const KILL: bool = true;
-        let orders: [&[bool]; 4] = [&[KILL], &[!KILL], &[!KILL, KILL], &[KILL, !KILL]];
-        let blows = orders[if fate == Fate::AllKilled { 0 } else { rng.usize(1..4) }];
-        for &blow in blows {
-            if blow == KILL {
-                kill_up_to(keeper, launcher);
-            } else {
-                // It fails where a step makes a file in a directory that is about to go.
-                self.site.command("find").arg(self.state).args(["-mindepth", "1", "-delete"]).run();
-            }
-            pause(rng);
-        }
-        if blows.contains(&KILL) && daemon.as_raw() != 0 {
-            kill(daemon, SIGKILL).unwrap();
-        }
+    /// Removes every step's record, and waits until the running steps have written their records again.
+    fn empty_state_directory(&self, rng: &mut Rng) {
+        let _no_step_is_killed_whole = RECORDS_ARE_IN_PLACE.write().unwrap();
+        // `find` fails if a step creates a file in a directory that is about to be removed.
+        self.site.command("find").arg(self.state).args(["-mindepth", "1", "-delete"]).run();
+        pause(rng);
+        eventually("every record is back", || {
+            !self.site.stepctl("steps").run().succeeds().stderr.contains("was removed")
+        });
     }
 }
 
+/// Kills a step's launcher and keeper, and after a pause the daemon that its task started. The pause gives
+/// other steps the time to take the step's GPU, if the ledger wrongly lets them.
+fn kill_steprun_then_daemon([launcher, keeper, task, daemon]: [Pid; 4], rng: &mut Rng) {
+    let _records_stay_in_place = RECORDS_ARE_IN_PLACE.read().unwrap();
+    kill_up_to(keeper, launcher);
+    pause(rng);
+    // The task of a step that holds nothing starts no daemon, and reports pid 0.
+    if daemon.as_raw() != 0 {
+        kill(daemon, SIGKILL).unwrap();
+        eventually("the step's processes end", || !is_alive(daemon) && !is_alive(task));
+    }
+}
+
+fn is_alive(pid: Pid) -> bool {
+    process_status(pid, "State").starts_with(['R', 'S', 'D', 'T'])
+}
+
+/// Sleeps for a random time of up to a quarter of a second. Short times are the most likely.
 fn pause(rng: &mut Rng) {
     let longest = 1 << rng.u8(8..19);
     sleep(Duration::from_micros(rng.u64(..longest)));
 }
 
-/// All in the PID namespace but its init and the test.
+/// Describes each process in the PID namespace, except its init and the test itself.
 fn other_processes() -> Vec<String> {
-    let entries = fs::read_dir("/proc").unwrap().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
-    let others = pids.filter(|&pid| pid != 1 && pid != std::process::id() as i32);
-    let describe = |pid| ["Pid", "PPid", "Name", "State"].map(|key| process_status(pid, key));
-    others.map(|pid| describe(Pid::from_raw(pid)).join(" ")).collect()
+    let mut descriptions = Vec::new();
+    for entry in fs::read_dir("/proc").unwrap().flatten() {
+        if let Ok(pid) = entry.file_name().to_string_lossy().parse::<i32>()
+            && pid != 1
+            && pid != std::process::id() as i32
+        {
+            let keys = ["Pid", "PPid", "Name", "State"];
+            descriptions.push(keys.map(|key| process_status(Pid::from_raw(pid), key)).join(" "));
+        }
+    }
+    descriptions
 }

@@ -5,19 +5,27 @@ use std::process::Command;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::background::{Step, listed, process_status, states, step_files};
+use crate::background::{Step, in_job, is_stopped, listed, process_status, states, step_files};
 use crate::support::{Run, Site, eventually, isolated};
 
-/// Leaves behind a process that has none of its task's descriptors, variables, group or session.
+/// A script that starts a daemon with none of its task's descriptors, variables, group or session.
 const DAEMON: &str =
     "env -i setsid bash -c 'echo $$ >daemon; exec sleep 600 100<&- 101<&-' <&- >&- 2>&- &
     until [ -s daemon ]; do sleep 0.01; done; exec \"$@\"";
 
-/// Starts a step with `steprun`, kills all its launchers and keepers at once, and returns the
-/// process that lives on.
-pub fn orphan(site: &Site, mut steprun: Command) -> Pid {
+/// Starts a step with the command `steprun`, kills all of steprun's own processes for the step at once,
+/// and returns the step's daemon, which lives on.
+pub fn orphan(site: &Site, steprun: Command) -> Pid {
+    kill_all_but_daemon(site, start_with_daemon(site, steprun))
+}
+
+fn start_with_daemon(site: &Site, mut steprun: Command) -> Step<'_> {
     steprun.args(["sh", "-c", &format!("shift 3; {DAEMON}"), "sh"]);
-    let step = Step::spawn(site, "killed", steprun).started();
+    Step::spawn(site, "killed", steprun).started()
+}
+
+/// Kills the step's launcher and keeper, waits for its task to end, and returns the pid in the file `daemon`.
+fn kill_all_but_daemon(site: &Site, step: Step) -> Pid {
     kill_up_to(step.keeper(), step.pid());
     let task = step.task();
     step.status();
@@ -25,14 +33,19 @@ pub fn orphan(site: &Site, mut steprun: Command) -> Pid {
     Pid::from_raw(site.read("daemon").trim().parse().unwrap())
 }
 
-/// Kills a process and its ancestors as far as `last`. Stopped first, so that none gets to tidy up.
+/// Kills the process `first` and its ancestors as far as `last`. All the processes are stopped first, so
+/// that no process gets to clean up after another.
 pub fn kill_up_to(first: Pid, last: Pid) {
-    let parent = |&pid: &Pid| {
-        (pid != last).then(|| Pid::from_raw(process_status(pid, "PPid").parse().unwrap()))
-    };
-    let processes: Vec<Pid> = std::iter::successors(Some(first), parent).collect();
+    let mut processes = vec![first];
+    while let Some(&child) = processes.last()
+        && child != last
+    {
+        processes.push(Pid::from_raw(process_status(child, "PPid").parse().unwrap()));
+    }
     for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
-        processes.iter().for_each(|&pid| _ = kill(pid, signal));
+        for &pid in &processes {
+            let _ = kill(pid, signal);
+        }
     }
 }
 
@@ -53,7 +66,7 @@ fn a_gpu_is_not_handed_out_while_a_process_of_a_killed_step_lives() {
 }
 
 #[test]
-fn nor_while_one_lives_whose_limits_were_reset_as_by_su() {
+fn a_process_whose_limits_were_reset_as_by_su_still_keeps_a_killed_steps_gpu() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let script =
@@ -61,12 +74,9 @@ fn nor_while_one_lives_whose_limits_were_reset_as_by_su() {
         let mut steprun = site.steprun("--gres=gpu:1");
         steprun.args(["bash", "-c", script, "bash"]);
         let step = Step::spawn(&site, "killed", steprun).started();
-        kill_up_to(step.keeper(), step.pid());
-        let task = step.task();
-        step.status();
-        eventually("its task ends", || !process_status(task, "State").starts_with(['R', 'S']));
+        let daemon = kill_all_but_daemon(&site, step);
         site.steprun("-I --gres=gpu:1 true").run().is_refused(&["step 0 was killed"]);
-        kill(Pid::from_raw(site.read("daemon").trim().parse().unwrap()), Signal::SIGKILL).unwrap();
+        kill(daemon, Signal::SIGKILL).unwrap();
         site.steprun("--gres=gpu:1 true").run().succeeds();
     });
 }
@@ -82,45 +92,36 @@ fn a_killed_nested_step_keeps_the_gpu_that_it_had_from_its_parent() {
     });
 }
 
-#[test]
-fn a_killed_step_whose_record_is_removed_too_keeps_everyone_out() {
-    isolated(|| {
-        for removal in ["rm state/*.holds", "rm -r state/*", "rm -r state"] {
-            let site = Site::new().with_gpus(1);
-            let daemon = orphan(&site, site.steprun("--gres=gpu:1"));
-            site.shell(removal).run().succeeds();
-            let refused = site.steprun("-I --gres=gpu:1 true").run();
-            refused.is_refused(&["everything counts as held", &daemon.to_string()]);
-            let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1");
-            kill(daemon, Signal::SIGKILL).unwrap();
-            waiter.started().finish();
-        }
+/// Ways to remove a step's record. The loop repeats an `rm` that a step's new record made fail.
+const REMOVALS: [&str; 3] =
+    ["rm state/*.holds", "until rm -r state/*; do :; done", "until rm -r state; do :; done"];
+
+fn wait_for_record_of_a_holder(site: &Site) {
+    eventually("the record is written again", || {
+        site.shell("grep -q claim state/*.holds").status().unwrap().success()
     });
 }
 
 #[test]
 fn a_hold_stands_and_its_waiter_runs_when_the_state_directory_is_emptied() {
-    for removal in ["rm state/*.holds", "rm -r state/*", "rm -r state"] {
+    for removal in REMOVALS {
         let site = Site::new().with_gpus(2).set("cpu.unit", "'thread'");
         site.write("job.json", r#"{"memory": "100M"}"#);
-        let flags = |flags| format!("--allocation job.json {flags}");
         site.steprun("true").run().succeeds();
-        let holder = Step::running(&site, "holder", &flags("--gres=gpu:1 -c1 --mem=60M"));
+        let holder = Step::running(&site, "holder", &in_job("--gres=gpu:1 -c1 --mem=60M"));
         let before = listed(&site).remove(0);
         site.shell(removal).run().succeeds();
+        site.steprun(&in_job("-I --gres=gpu:2 true")).run().is_refused(&["held by step"]);
+        wait_for_record_of_a_holder(&site);
         let after = listed(&site).remove(0);
-        assert!(
-            ["id", "uid", "state", "pid", "holds"].iter().all(|key| after[key] == before[key]),
-            "{after}"
-        );
-        site.steprun(&flags("-I --gres=gpu:1 --mem=40M printenv STEPRUN_GPUS"))
-            .run()
-            .prints(&["1"]);
-        site.steprun(&flags("-I --gres=gpu:2 true")).run().is_refused(&["held by step 1"]);
+        for key in ["id", "name", "uid", "state", "since", "holds"] {
+            assert_eq!(after[key], before[key], "{key}");
+        }
+        let mut beside = site.steprun(&in_job("-I --gres=gpu:1 --mem=40M printenv STEPRUN_GPUS"));
+        beside.run().prints(&["1"]);
 
-        let waiter = Step::waiting(&site, "waiter", &flags("--gres=gpu:2"));
-        // The waiter may write its record again in the middle of it.
-        site.shell("until rm -r state; do :; done").run().succeeds();
+        let waiter = Step::waiting(&site, "waiter", &in_job("--gres=gpu:2"));
+        site.shell(removal).run().succeeds();
         holder.finish();
         waiter.started().finish();
         for name in ["holder", "waiter"] {
@@ -131,12 +132,51 @@ fn a_hold_stands_and_its_waiter_runs_when_the_state_directory_is_emptied() {
 }
 
 #[test]
-fn a_step_whose_record_is_removed_can_still_be_signalled() {
+fn a_removed_record_keeps_everyone_out_until_a_stopped_keeper_writes_it_again() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        kill(holder.keeper(), Signal::SIGSTOP).unwrap();
+        eventually("the keeper stops", || is_stopped(holder.keeper()));
+        site.shell("rm -r state").run().succeeds();
+        let refused = site.steprun("-I --gres=gpu:1 true").run();
+        refused.is_refused(&[
+            "was removed",
+            "everything counts as held",
+            &holder.pid().to_string(),
+        ]);
+        let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1");
+        kill(holder.keeper(), Signal::SIGCONT).unwrap();
+        let waiter = waiter.started();
+        assert_eq!([holder.gpus(), waiter.gpus()], ["0", "1"]);
+        holder.finish();
+        waiter.finish();
+        assert_eq!(step_files(&site), [""; 0]);
+    });
+}
+
+#[test]
+fn a_rewritten_record_outlives_a_kill_as_the_first_would_have() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let step = start_with_daemon(&site, site.steprun("--gres=gpu:1"));
+        site.shell(REMOVALS[2]).run().succeeds();
+        wait_for_record_of_a_holder(&site);
+        let daemon = kill_all_but_daemon(&site, step);
+        site.steprun("-I --gres=gpu:1 true").run().is_refused(&["step 0 was killed"]);
+        kill(daemon, Signal::SIGKILL).unwrap();
+        site.steprun("--gres=gpu:1 true").run().succeeds();
+    });
+}
+
+#[test]
+fn a_step_whose_record_was_removed_can_still_be_signalled_by_name() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let holder = Step::running(&site, "holder", "--gres=gpu:1");
-        site.shell("rm -r state/*").run().succeeds();
-        site.stepctl("signal 0").run().succeeds();
+        site.shell(REMOVALS[1]).run().succeeds();
+        wait_for_record_of_a_holder(&site);
+        site.stepctl("signal holder").run().succeeds();
         assert_eq!(holder.status(), Some(143));
     });
 }

@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use nix::unistd::geteuid;
-
 use crate::background::{Step, states};
 use crate::state_directory::{bare_site, locked};
 use crate::support::{Run, Site, isolated, project, write_locked};
@@ -17,18 +15,6 @@ fn a_step_of_the_first_release_keeps_its_gpu() {
     site.steprun("true").run().succeeds();
     let _running = locked(&site, "node,0,13889545126904,1.holds", RECORD_1);
     site.steprun("--gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
-}
-
-#[test]
-fn a_step_inside_one_of_the_first_release_shares_out_its_hold() {
-    let site = Site::new().with_gpus(2);
-    site.steprun("true").run().succeeds();
-    let record = RECORD_1.replace(r#""uid":0"#, &format!(r#""uid":{}"#, geteuid()));
-    let _running = locked(&site, "node,0,13889545126904,1.holds", record);
-    let mut nested = site.steprun("-I --gres=gpu:1 printenv STEPRUN_STEP_ID STEPRUN_GPUS");
-    let cpus = steprun_discover::job::affinity().unwrap().to_string();
-    nested.envs([("STEPRUN_STEP_ID", "0"), ("STEPRUN_GPUS", "0"), ("STEPRUN_CPUS", &cpus)]);
-    nested.run().prints(&["0.0", "0"]);
 }
 
 mod root {

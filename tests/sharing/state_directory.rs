@@ -104,7 +104,6 @@ fn garbage_that_is_no_live_hold_stops_no_one() {
         symlink(path(13), path(13)).unwrap();
         fs::create_dir(path(14)).unwrap();
     }
-    site.write("state/marks.roster", &garbage[2]);
     site.steprun("-I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["0"]);
     assert!(listed(&site).is_empty());
 }
@@ -145,7 +144,6 @@ fn nothing_is_written_through_a_planted_link_or_fifo() {
         fs::create_dir(site.path("victims")).unwrap();
         site.write("victims/file", "precious");
         plant(&site, "state/node,steps.count");
-        plant(&site, "state/marks.roster");
         symlink(site.path("victims"), site.path(&format!("state/user-{}", geteuid()))).unwrap();
         for id in ["0", "1"] {
             site.steprun("--gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&[id]);

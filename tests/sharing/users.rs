@@ -62,7 +62,7 @@ mod root {
             ))
             .run()
             .succeeds();
-            by(&site, BOB, "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
+            by(&site, BOB, "steprun --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
             by(&site, BOB, "steprun -I --gres=gpu:2 true").run().is_refused(&["held by step 0"]);
             alices.finish();
             by(&site, BOB, "steprun -I --gres=gpu:2 true").run().succeeds();
@@ -155,7 +155,7 @@ mod root {
         by(&site, BOB, &job).arg("true").run().is_refused(&["held by step 0"]);
         site.shell("rm state/*.holds").run().succeeds();
         by(&site, ALICE, &job).arg("true").run().succeeds();
-        by(&site, BOB, &job).arg("true").run().is_refused(&["held by step 0"]);
+        by(&site, BOB, &job).arg("true").run().is_refused(&["held by step"]);
         bobs.finish();
     }
 

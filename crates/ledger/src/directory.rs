@@ -1,54 +1,66 @@
-//! How to touch files in a directory that other users can write.
+//! Safe access to files in a directory that other users can write.
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::dir::Dir;
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat};
+use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::stat::{Mode, mkdirat, umask};
+use nix::sys::stat::{Mode, fstatat, mkdirat, umask};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
-/// The owner that a user namespace shows for a user who is not in it.
+/// The uid that a user namespace shows for a file whose owner is not mapped into the namespace.
 const UNMAPPED_UID: u32 = 65534;
 const STICKY: u32 = 0o1000;
+const WRITABLE_BY_GROUP: u32 = 0o020;
 const WRITABLE_BY_ALL: u32 = 0o002;
 
-/// An open directory. Everything is reached through it by a single name, never through a link.
+/// An open directory. Its files are reached through its descriptor, and never through a symbolic link.
 pub struct Directory {
     pub path: PathBuf,
+    /// The directory's metadata at the time when the directory was opened.
     pub metadata: Metadata,
     handle: File,
 }
 
 impl Directory {
+    /// Creates the directory `path` with exactly `mode`, and any missing parents with mode 755.
     pub fn create(path: &Path, mode: u32) -> io::Result<()> {
-        let make = |path, mode| fs::DirBuilder::new().recursive(true).mode(mode).create(path);
-        // Not by chmod afterwards: a step that came in between would take it for single-user.
+        // The umask is cleared so that no chmod is needed. Another step that found the directory
+        // before a chmod would take the directory for a private one.
         let users_mask = umask(Mode::empty());
-        let parent = path.parent().map_or(Ok(()), |parent| make(parent, 0o755));
-        let made = parent.and_then(|()| make(path, mode));
+        let outcome = create_with_parents(path, mode);
         umask(users_mask);
-        made
+        outcome
     }
 
+    /// Opens `path`. A symbolic link at `path` is followed only if root or the caller owns the link.
     pub fn open(path: PathBuf) -> io::Result<Self> {
-        let with = |flags| File::options().read(true).custom_flags(flags).open(&path);
-        let handle = match with(libc::O_DIRECTORY | libc::O_NOFOLLOW) {
+        let handle = match open_directory(&path, libc::O_NOFOLLOW) {
             Err(error) if error.kind() == ErrorKind::NotADirectory => {
-                // A link is followed only if no other user can have put it there.
                 let link = fs::symlink_metadata(&path)?;
                 if link.is_symlink() && !is_ours_or_roots(link.uid()) {
                     return Err(io::Error::other(format!("it is a link of uid {}", link.uid())));
                 }
-                with(libc::O_DIRECTORY)
+                open_directory(&path, 0)?
             }
-            opened => opened,
-        }?;
+            opened => opened?,
+        };
         Ok(Self { path, metadata: handle.metadata()?, handle })
+    }
+
+    /// Opens the same directory as a new open file, which shares no lock or offset with `self`.
+    pub fn open_again(&self) -> io::Result<File> {
+        self.open_entry(".", OFlag::O_RDONLY | OFlag::O_DIRECTORY)
+    }
+
+    /// Whether the directory's path still leads to the directory that was opened.
+    pub fn is_still_at_its_path(&self) -> bool {
+        fs::metadata(&self.path)
+            .is_ok_and(|now| now.dev() == self.metadata.dev() && now.ino() == self.metadata.ino())
     }
 
     pub fn subdirectory(&self, name: &str) -> io::Result<Self> {
@@ -64,58 +76,72 @@ impl Directory {
         self.handle.set_permissions(Permissions::from_mode(mode))
     }
 
+    /// Whether the calling user owns the directory.
     pub fn is_ours(&self) -> bool {
         self.metadata.uid() == geteuid().as_raw()
     }
 
-    /// Whether other users can add their steps.
+    /// Whether the directory's mode lets other users add the records of their steps.
     pub fn is_shared(&self) -> bool {
-        let by_group = self.metadata.mode() & STICKY != 0 && self.metadata.mode() & 0o020 != 0;
-        by_group || self.metadata.mode() & WRITABLE_BY_ALL != 0
+        let mode = self.metadata.mode();
+        let is_shared_by_group = mode & STICKY != 0 && mode & WRITABLE_BY_GROUP != 0;
+        is_shared_by_group || mode & WRITABLE_BY_ALL != 0
     }
 
-    /// Why another user could remove our records, if one could.
+    /// Explains how another user could remove the caller's files here. `None` if no user could.
     pub fn weakness(&self) -> Option<String> {
-        let (owner, mode) = (self.metadata.uid(), self.metadata.mode());
+        let owner = self.metadata.uid();
+        let mode = self.metadata.mode();
         if !is_ours_or_roots(owner) {
-            return Some(format!(
-                "it belongs to uid {owner}, who could remove other users' records"
-            ));
+            Some(format!("it belongs to uid {owner}, who could remove other users' records"))
+        } else if mode & WRITABLE_BY_ALL != 0 && mode & STICKY == 0 {
+            Some("it is not sticky (chmod +t), so anyone could remove another's records".into())
+        } else {
+            None
         }
-        (mode & WRITABLE_BY_ALL != 0 && mode & STICKY == 0)
-            .then(|| "it is not sticky (chmod +t), so anyone could remove another's records".into())
     }
 
+    /// Lists the directory, without hidden names. The list is empty if the directory's owner has
+    /// removed the directory or made it unreadable.
     pub fn names(&self) -> io::Result<Vec<String>> {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let opened = Dir::openat(&self.handle, ".", flags, Mode::empty()).map_err(Into::into);
+        let Some(listing) = unless_absent(opened)? else { return Ok(Vec::new()) };
         let mut names = Vec::new();
-        // Its owner may have removed it, or closed it to us.
-        let listing = Dir::openat(&self.handle, ".", flags, Mode::empty()).map_err(Into::into);
-        for entry in unless_absent(listing)?.into_iter().flatten() {
-            let entry = entry?;
-            let name = entry.file_name().to_str().ok().filter(|name| !name.starts_with('.'));
-            names.extend(name.map(str::to_owned));
+        for entry in listing {
+            if let Ok(name) = entry?.file_name().to_str()
+                && !name.starts_with('.')
+            {
+                names.push(name.to_owned());
+            }
         }
         Ok(names)
     }
 
-    /// Follows no link, and waits for no FIFO or lease. A new file is closed to other users.
+    /// Opens the file `name` without following a link, and without blocking on a FIFO or a lease.
+    /// A file that this call creates has mode 600.
     pub fn open_entry(&self, name: &str, flags: OFlag) -> io::Result<File> {
         let safely = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
         Ok(openat(&self.handle, name, flags | safely, Mode::S_IRUSR | Mode::S_IWUSR)?.into())
     }
 
-    /// `None` for what is gone, not a plain file, or closed to us. A failure of our own, such as
-    /// running out of descriptors, is an error: it must not make a hold look free.
+    /// Opens a regular file for reading. Returns `None` if the file is missing, unreadable or not a
+    /// regular file. Any other failure, such as running out of descriptors, is an error, because a
+    /// record that is skipped would make its resources look free.
     pub fn read_entry(&self, name: &str) -> io::Result<Option<(File, Metadata)>> {
         let Some(file) = unless_absent(self.open_entry(name, OFlag::O_RDONLY))? else {
             return Ok(None);
         };
         let metadata = file.metadata()?;
-        Ok(metadata.is_file().then_some((file, metadata)))
+        if metadata.is_file() { Ok(Some((file, metadata))) } else { Ok(None) }
     }
 
-    /// Does nothing to what is gone already, or is another user's.
+    /// Returns the uid that owns the file `name`, or `None` if the file is missing.
+    pub fn owner_of(&self, name: &str) -> Option<u32> {
+        fstatat(&self.handle, name, AtFlags::AT_SYMLINK_NOFOLLOW).ok().map(|status| status.st_uid)
+    }
+
+    /// Removes the file `name`. A file that is missing or that belongs to another user is no error.
     pub fn remove(&self, name: &str) {
         let _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir);
     }
@@ -125,24 +151,43 @@ impl Directory {
     }
 }
 
+fn create_with_parents(path: &Path, mode: u32) -> io::Result<()> {
+    if let Some(parent) = path.parent() {
+        DirBuilder::new().recursive(true).mode(0o755).create(parent)?;
+    }
+    DirBuilder::new().recursive(true).mode(mode).create(path)
+}
+
+fn open_directory(path: &Path, flags: i32) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECTORY | flags).open(path)
+}
+
+/// Turns the errors that another user's file can cause, such as `EACCES` or `ELOOP`, into `None`.
 fn unless_absent<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
     use Errno::{EACCES, EAGAIN, ELOOP, ENODEV, ENOENT, ENOTDIR, ENXIO, EPERM};
-    opened.map(Some).or_else(|error| match error.raw_os_error().map(Errno::from_raw) {
-        Some(ENOENT | ENOTDIR | EACCES | EPERM | ELOOP | ENXIO | ENODEV | EAGAIN) => Ok(None),
-        _ => Err(error),
-    })
+    match opened {
+        Ok(value) => Ok(Some(value)),
+        Err(error) => match error.raw_os_error().map(Errno::from_raw) {
+            Some(ENOENT | ENOTDIR | EACCES | EPERM | ELOOP | ENXIO | ENODEV | EAGAIN) => Ok(None),
+            _ => Err(error),
+        },
+    }
 }
 
-/// In a user namespace, the machine's root cannot be told from its other users.
+/// Whether the uid `owner` is the caller or root. Inside a user namespace the machine's root appears
+/// as the unmapped uid, so that uid is trusted there too.
 fn is_ours_or_roots(owner: u32) -> bool {
-    let maps_every_user = |map: String| map.split_whitespace().nth(2) == Some("4294967295");
-    owner == 0
-        || owner == geteuid().as_raw()
-        || owner == UNMAPPED_UID
-            && !fs::read_to_string("/proc/self/uid_map").map_or(true, maps_every_user)
+    owner == 0 || owner == geteuid().as_raw() || (owner == UNMAPPED_UID && is_in_user_namespace())
 }
 
-/// Past `ulimit -f` a write does not fail: it kills the writer.
+/// Whether the caller is in a user namespace that maps only some of the machine's users.
+fn is_in_user_namespace() -> bool {
+    let Ok(map) = fs::read_to_string("/proc/self/uid_map") else { return false };
+    map.split_whitespace().nth(2) != Some("4294967295")
+}
+
+/// Fails if `ulimit -f` forbids a file of `size` bytes. A write past that limit would not return an
+/// error: the kernel would kill the writer with `SIGXFSZ`.
 pub fn may_grow_to(size: u64) -> io::Result<()> {
     let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
     if size <= limit { Ok(()) } else { Err(io::Error::other("`ulimit -f` is too low")) }

@@ -1,51 +1,45 @@
-//! Finds the step that this process is in by its mark, for when the task's variables are gone.
+//! Finds the step that the calling process runs in, when `env -i` has removed the task's variables.
 
 use std::path::Path;
 
-use nix::unistd::getpid;
 use steprun_plan::Resources;
 use steprun_plan::node::Node;
 
-use crate::mark;
+use crate::mark::Mark;
 use crate::name::{self, Kind};
-use crate::record::Found;
+use crate::nesting::Lineage;
+use crate::record::{OpenedRecord, gpu_identities};
 use crate::state::State;
 
-/// The innermost running step that holds something and that this process descends from.
+/// The innermost running step that holds resources and that the calling process descends from.
 pub struct EnclosingHolder {
     pub step_id: String,
     pub job: Option<String>,
-    /// What the step runs on, held or not.
+    /// The CPUs, GPUs and memory that the step runs on, held or not.
     pub uses: Resources,
-    /// The ledger's words of its tasks' `STEPRUN_CONTEXT`.
+    /// The words that the ledger adds to `STEPRUN_CONTEXT` for the step's tasks.
     pub lineage: String,
 }
 
 impl EnclosingHolder {
+    /// Looks for the record that has the calling process's mark.
     pub fn find(state_dir: Option<&Path>, node: &Node) -> Option<Self> {
-        if !mark::is_marked() {
-            return None;
-        }
-        let ours = mark::marked_process(getpid()).ok()??.mark;
-        for entry in State::find(state_dir).ok()?.entries().ok()? {
-            if entry.name.kind != Kind::Holds {
-                continue;
+        let own_mark = Mark::of_this_process()?;
+        for path in State::find(state_dir).ok()?.records().ok()? {
+            if path.name.kind == Kind::Holds
+                && let Ok(Some(opened)) = OpenedRecord::open(&path)
+                && let Some(record) = opened.contents
+                && record.mark == Some(own_mark)
+            {
+                let mut holders = record.ancestors.clone();
+                holders.push(own_mark);
+                return Some(Self {
+                    job: name::job_of_key(&path.name.job),
+                    step_id: path.name.step,
+                    uses: record.uses.resolve(&gpu_identities(node)),
+                    lineage: Lineage::of_holders(holders).to_string(),
+                });
             }
-            let Ok(Some(Found { record: Some(record), .. })) = Found::open(&entry) else {
-                continue;
-            };
-            if record.mark != Some(ours) {
-                continue;
-            }
-            let identities: Vec<String> =
-                node.gpu_indices().map(|gpu| node.gpu_identity(gpu)).collect();
-            let holders = record.ancestors.iter().chain([&ours]);
-            return Some(Self {
-                job: name::job_of_key(&entry.name.job),
-                step_id: entry.name.step,
-                uses: record.uses.resolve(&identities),
-                lineage: holders.map(|mark| format!(" holder={}", mark.0)).collect(),
-            });
         }
         None
     }

@@ -1,5 +1,5 @@
-//! The driver's view of the GPUs, as admission uses it. A GPU is free only if the ledger and the
-//! driver both say so. The ledger does not ask drivers itself: its caller gives it a [`GpuCheck`].
+//! The GPU driver's part in admitting a step. A GPU is free only if the ledger and the driver both
+//! say so. This crate never calls a driver: the caller passes in a [`GpuCheck`].
 
 use nix::unistd::Pid;
 use steprun_plan::message::Refusal;
@@ -7,21 +7,22 @@ use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 use steprun_plan::{Held, NoPlan, Plan, Resources, TakeLast};
 
+use crate::admission::Planner;
 use crate::mark::{self, Mark};
 use crate::nesting::OtherSteps;
-use crate::obstacles::total;
-pub use crate::obstacles::{GpuObstacle, ObstacleKind};
+use crate::resources::total;
 use crate::survey::OtherStep;
 
-/// In both of its questions, `held_around` has the GPUs that the steps around this one hold.
+/// Asks the GPU driver about the GPUs that a step could take. In each method, `held_around` lists the
+/// GPUs that are held by the steps which the calling step runs inside.
 pub trait GpuCheck {
-    /// Whether the driver has to be asked before this plan is carried out.
+    /// Whether the driver has to be asked before `plan` is carried out.
     fn is_needed(&self, plan: &Plan, held_around: &[NodeIndex]) -> bool;
 
-    /// Takes one snapshot of all the GPUs that the step could have.
+    /// Takes one snapshot of the driver's view of all the GPUs that the step could have.
     fn look(&self, holds: &[GpuHold], held_around: &[NodeIndex]) -> GpuFindings;
 
-    /// Says that the step is going to sleep, and will not look again soon.
+    /// Announces that the step is going to sleep, so the process that talks to the driver may end.
     fn rest(&self);
 }
 
@@ -29,7 +30,7 @@ pub trait GpuCheck {
 #[derive(Clone)]
 pub struct GpuHold {
     pub gpu: NodeIndex,
-    /// `None` if the step holds the whole GPU.
+    /// How much of the GPU's memory the step holds. `None` if the step holds the whole GPU.
     pub part: Option<Bytes>,
     mark: Mark,
 }
@@ -46,14 +47,50 @@ impl GpuHold {
         holds
     }
 
-    /// Whether the process carries the mark of the step that has this hold.
+    /// Whether process `pid` belongs to the step that has this hold.
     pub fn has_process(&self, pid: u32) -> bool {
         let found = mark::marked_process(Pid::from_raw(pid as i32)).ok().flatten();
         found.is_some_and(|process| process.mark == self.mark)
     }
 }
 
-/// What one snapshot adds to the ledger.
+/// Something that only the GPU driver knows of, and that keeps steps off a GPU or off a part of a GPU.
+pub struct GpuObstacle {
+    pub gpu: NodeIndex,
+    /// How much of the GPU's memory the obstacle takes. `None` if the obstacle takes the whole GPU.
+    pub memory: Option<Bytes>,
+    pub kind: ObstacleKind,
+    /// A clause for messages, such as `GPU 0 is used outside steprun by ada's python, process 4242`.
+    pub text: String,
+}
+
+/// Why the GPU driver's view keeps a step off a GPU.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ObstacleKind {
+    /// A program that does not hold the GPU in this ledger is using the GPU.
+    Outsider,
+    /// A process that started the calling step is using the GPU, and is probably waiting for the step.
+    Ancestor,
+    /// The GPU's compute mode allows one process at a time, and another step holds a part of the GPU.
+    ExclusiveMode,
+    /// The driver did not answer in time for the GPU.
+    Unchecked,
+    /// The driver says that the GPU cannot be used.
+    Fault,
+}
+
+impl GpuObstacle {
+    /// Expresses the obstacle as resources, as if a step held them.
+    fn claim(&self) -> Resources {
+        let mut claim = Resources { gpus: vec![self.gpu], ..Resources::default() };
+        if let Some(memory) = self.memory {
+            claim.parts.insert(self.gpu, memory);
+        }
+        claim
+    }
+}
+
+/// What one snapshot of the GPU driver shows that the ledger does not.
 #[derive(Default)]
 pub struct GpuFindings {
     pub obstacles: Vec<GpuObstacle>,
@@ -62,8 +99,8 @@ pub struct GpuFindings {
 }
 
 impl GpuFindings {
-    /// Returns `held` with each obstacle added as if it were a hold.
-    pub(crate) fn beside(&self, held: &Held) -> Held {
+    /// Returns `held` with each obstacle added as if a step held the obstacle's GPU.
+    pub(crate) fn added_to(&self, held: &Held) -> Held {
         let claims: Vec<Resources> = self.obstacles.iter().map(GpuObstacle::claim).collect();
         let mut held = Held { all: total(claims.iter().chain([&held.all])), ..held.clone() };
         held.take_last.extend(self.barely_used.iter().map(|&gpu| (gpu, TakeLast::BarelyUsed)));
@@ -78,34 +115,51 @@ impl GpuFindings {
         self.of_kinds(&[ObstacleKind::Fault, ObstacleKind::Unchecked]).next().is_some()
     }
 
+    /// Returns the GPUs, and the parts of GPUs, that would stay unavailable if every step ended.
+    pub(crate) fn occupied(&self) -> Resources {
+        use ObstacleKind::{Ancestor, Fault, Outsider, Unchecked};
+        self.total_of(&[Outsider, Ancestor, Unchecked, Fault])
+    }
+
     fn of_kinds(&self, kinds: &[ObstacleKind]) -> impl Iterator<Item = &GpuObstacle> {
         self.obstacles.iter().filter(|obstacle| kinds.contains(&obstacle.kind))
     }
 
-    /// Refuses a step that is kept out by obstacles which no wait would remove.
-    pub(crate) fn ensure_wait_can_end(
-        &self,
-        planner: &dyn Fn(&Held) -> Result<Plan, NoPlan>,
-    ) -> Result<(), Refusal> {
-        let lasting: Vec<&GpuObstacle> =
-            self.of_kinds(&[ObstacleKind::Fault, ObstacleKind::Ancestor]).collect();
-        let claims: Vec<Resources> = lasting.iter().map(|obstacle| obstacle.claim()).collect();
-        let held = Held { all: total(&claims), ..Held::default() };
-        let Err(NoPlan::Busy(wanted)) = planner(&held) else { return Ok(()) };
-        let mut in_the_way = lasting.into_iter().filter(|it| wanted.gpus.contains(&it.gpu));
+    fn total_of(&self, kinds: &[ObstacleKind]) -> Resources {
+        let claims: Vec<Resources> = self.of_kinds(kinds).map(GpuObstacle::claim).collect();
+        total(&claims)
+    }
+
+    /// Refuses a step that would wait for ever: for a faulty GPU, or for a GPU that is used by a process
+    /// which started the step.
+    pub(crate) fn ensure_wait_can_end(&self, planner: Planner) -> Result<(), Refusal> {
+        const LASTING: [ObstacleKind; 2] = [ObstacleKind::Fault, ObstacleKind::Ancestor];
+        let all = self.total_of(&LASTING);
+        if all.is_empty() {
+            return Ok(());
+        }
+        let Err(NoPlan::Busy(wanted)) = planner(&Held { all, ..Held::default() }) else {
+            return Ok(());
+        };
+        let mut in_the_way =
+            self.of_kinds(&LASTING).filter(|obstacle| wanted.gpus.contains(&obstacle.gpu));
         let Some(first) = in_the_way.next() else { return Ok(()) };
-        let refusal = match first.kind {
+        let mut refusal = match first.kind {
             ObstacleKind::Ancestor => Refusal::busy(&first.text)
                 .detail("that process started this step, so a wait for it might never end")
                 .remedy("free its GPU memory first, or share the GPU: --gpu-memory or --overlap"),
             _ => Refusal::bad_node(&first.text)
                 .remedy("put that right, or ask for other GPUs; `stepctl gpus` shows them"),
         };
-        Err(in_the_way.fold(refusal, |refusal, obstacle| refusal.detail(&obstacle.text)))
+        for obstacle in in_the_way {
+            refusal = refusal.detail(&obstacle.text);
+        }
+        Err(refusal)
     }
 }
 
 impl OtherSteps<'_> {
+    /// Asks the GPU driver for a snapshot, and tells the driver's reader which GPUs these steps hold.
     pub(crate) fn look_at_gpus(&self, check: &dyn GpuCheck) -> GpuFindings {
         check.look(&GpuHold::all_of(self.holders.iter().copied()), &self.held_around())
     }

@@ -1,25 +1,35 @@
-//! The ledger: what the steps of a job hold and wait for, with no daemon.
+//! The ledger: what the steps of a job hold and wait for, kept in a directory with no daemon.
 //!
-//! It is a directory with a `record` for each step. `queue` is how a step gets in, and `wake_fifo` is
-//! how it sleeps until it can. A hold also stands without its record, by `locked_claim`, and without
-//! its launcher, by `mark`; `survey` puts the three together.
+//! Each step has a `record` file, which the step keeps locked. A step enters the ledger through
+//! [`Ledger::admit`], and leaves when its [`Ticket`] is dropped. `stepctl` reads through [`JobLedger`].
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `state`, `directory`, `name`, `record` | where the files are, what they are called and what they contain |
+//! | `survey` | reads the records, and decides which holds still stand |
+//! | `mark`, `presence` | what shows a hold when its record is unlocked, and when its record is removed |
+//! | `admission` | plans, claims, and waits; `wake_fifo` is how a waiting step sleeps |
+//! | `queue` | which waiting step goes first, and which step may pass |
+//! | `nesting`, `gpu_check` | what the steps around a step, and the GPU driver, change about a plan |
+//! | `counter`, `history`, `usage`, `usage_log` | step ids, and what finished steps used |
 #![forbid(unsafe_code)]
 
+mod admission;
 mod counter;
 mod directory;
 mod enclosing;
+mod explain;
 mod gpu_check;
 mod history;
-mod locked_claim;
 mod locks;
 mod mark;
 mod name;
 mod nesting;
 mod observe;
-mod obstacles;
+mod presence;
 mod queue;
 mod record;
-mod roster;
+mod resources;
 mod state;
 mod survey;
 #[cfg(test)]
@@ -30,10 +40,12 @@ mod usage_log;
 mod used_ids;
 mod wake_fifo;
 
+use std::cell::RefCell;
 use std::io::{self, ErrorKind};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use nix::unistd::geteuid;
@@ -41,16 +53,18 @@ use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Held, NoPlan, Plan};
 
+use self::admission::{Admission, Attempt, Failure, Planner};
 pub use self::enclosing::EnclosingHolder;
 pub use self::gpu_check::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
 pub use self::name::Name;
-use self::name::{Kind, Scope};
+use self::name::Scope;
 use self::nesting::{Lineage, OtherSteps};
 pub use self::observe::{JobLedger, Location, StepView};
-pub use self::obstacles::{describe, describe_wait, total};
-use self::queue::{Admission, Failure, Planner};
+use self::queue::Queue;
+use self::queue::order::Waiter;
 pub use self::record::{Record, SweepProgress};
-use self::state::{Choice, State};
+pub use self::resources::{describe, describe_wait, total};
+use self::state::State;
 use self::survey::Survey;
 pub use self::ticket::Ticket;
 pub use self::usage::{EndedBy, GpuUsage, Invocation, Measured, MeasuredGpu, OsText, Usage};
@@ -59,121 +73,187 @@ pub use self::usage_log::{InterimRecord, UsageLog};
 const MAX_NAME_CHARS: usize = 64;
 const MAX_COMMAND_CHARS: usize = 200;
 
-/// A step that the ledger cannot number takes this plus its process id.
+/// A step that cannot get an id from the ledger has this number plus its process id as its id.
 const FIRST_UNRECORDED_ID: u64 = 1_000_000_000;
 
-/// How often a step begins again because its directory was removed as it wrote there.
+/// The most times in a row that an admission starts over because the state directory was removed.
 const MAX_RESTARTS: usize = 16;
 
+/// The ledger as a launcher sees it. One value can admit any number of steps, one after another.
 pub struct Ledger<'a> {
+    /// The config's `state_dir`.
     state_dir: Option<&'a Path>,
     node: &'a Node,
     allocation: &'a Allocation,
     scope: Scope,
     lineage: Lineage,
+    /// `Node::gpu_identity` of each of the node's GPUs.
+    identities: Vec<String>,
+    /// The directories that the latest admission opened, which the next admission uses again.
+    open_state: RefCell<Option<Rc<State>>>,
 }
 
-/// A step that wants to run.
+/// What the ledger needs to know about a step that wants to run, apart from the step's plan.
 #[derive(Clone, Default)]
 pub struct HoldRequest {
-    /// `-J`, or else the command's name.
+    /// The step's name: the value of `-J`, or else the name of the command.
     pub name: String,
-    /// How long it will wait; `None` is for ever.
+    /// How long the step is willing to wait. `None` means for ever.
     pub patience: Option<Duration>,
-    /// Applicants that name the same launch are the ranks of one step, and share one hold.
+    /// A name for the launch, if several processes are admitted as one step, such as the ranks of
+    /// `--per-rank`. All requests with the same launch name share one hold.
     pub launch: Option<String>,
-    /// The admission of this same step that it takes over from.
+    /// Set if the same step has been admitted before, and is to keep its id.
     pub predecessor: Option<Predecessor>,
     pub time_limit: Option<Duration>,
-    /// The id of the sweep that it is an item of.
+    /// The id of the sweep that the step is an item of.
     pub sweep: Option<String>,
-    /// It is not the sweep's first, and lets other steps take a turn.
+    /// Text that tells the step from the other items of its sweep, such as `item 7`.
+    pub label: Option<String>,
+    /// Whether the step lets other waiting steps go first once, as all but a sweep's first item do.
     pub gives_way: bool,
-    /// The GPUs on which earlier tries of the step failed. It takes them only if no other is free.
+    /// The GPUs on which earlier tries of the step failed. The step takes these GPUs last.
     pub avoided_gpus: Vec<NodeIndex>,
+    /// The `--dependency` that the step is still waiting for. `stepctl` lists such a step as waiting.
+    pub dependency: Option<String>,
+    /// The exported variable, such as `CUDA_VISIBLE_DEVICES`, that keeps the step from some of the job's
+    /// GPUs. A step that waits for GPUs names the variable.
+    pub narrowed_by: Option<&'static str>,
+    /// If true, the admitting process does not receive the running step's signals from `stepctl`. A fork
+    /// must then call [`Ticket::receive_signals_here`].
+    pub keeper_receives_signals: bool,
 }
 
-/// What a step keeps when it is admitted a second time, as in the process that it is handed to.
+/// What a step keeps from its first admission when it is admitted again, as after a hand-over to `srun`.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Predecessor {
     pub step_id: String,
     pub waited: Duration,
 }
 
-/// What the ledger needs of the program around it.
+/// A caller's own way to sleep while a step waits. The function returns when one of the descriptors is
+/// readable or hung up, or at the deadline. The result is true if anything but the deadline ended the sleep.
+pub type SleepHook<'a> = &'a dyn Fn(&[BorrowedFd], Option<Instant>) -> Result<bool>;
+
+/// The functions of the calling program that an admission uses.
 #[derive(Clone, Copy)]
 pub struct Calls<'a> {
+    /// Shows a message to the user.
     pub say: &'a dyn Fn(&Notice),
-    /// With the step's id, once it is queued. An error spares it the wait.
+    /// Called with the step's id when the step is first queued. An error ends the admission.
     pub before_waiting: &'a dyn Fn(&str) -> Result<()>,
-    /// `None` to go by the ledger alone.
+    /// Asks the GPU driver. With `None`, the ledger alone decides whether a GPU is free.
     pub gpus: Option<&'a dyn GpuCheck>,
+    /// Replaces the ledger's own sleep and signal handling, so that the caller's event loop keeps running
+    /// while a step waits. An error from the function ends the admission.
+    pub sleep: Option<SleepHook<'a>>,
 }
 
 impl<'a> Calls<'a> {
-    /// With nothing to do before a wait, and no driver to ask.
+    /// Makes calls that only show messages: nothing is done before a wait, and no GPU driver is asked.
     pub fn saying(say: &'a dyn Fn(&Notice)) -> Self {
-        Self { say, before_waiting: &|_| Ok(()), gpus: None }
+        Self { say, before_waiting: &|_| Ok(()), gpus: None, sleep: None }
     }
 }
 
 impl<'a> Ledger<'a> {
+    /// Prepares to use the ledger for the job that has `allocation`. No file is opened yet.
     pub fn new(
         state_dir: Option<&'a Path>,
         node: &'a Node,
         allocation: &'a Allocation,
     ) -> Result<Self> {
-        let (scope, lineage) = (Scope::of(allocation)?, Lineage::of(node, allocation));
-        Ok(Self { state_dir, node, allocation, scope, lineage })
+        Ok(Self {
+            state_dir,
+            node,
+            allocation,
+            scope: Scope::of(allocation)?,
+            lineage: Lineage::of(node, allocation),
+            identities: record::gpu_identities(node),
+            open_state: RefCell::default(),
+        })
     }
 
-    /// Waits until `plan` fits beside the other steps, and takes what it holds.
+    /// Waits until the function `plan` finds room beside the other steps, and records what the plan holds.
     pub fn admit(
         &self,
         request: &HoldRequest,
         calls: Calls,
         plan: impl Fn(&Held) -> Result<Plan, NoPlan>,
     ) -> Result<(Ticket, Plan)> {
-        let (mut admission, say) = (Admission::new(self, request, calls, &plan), calls.say);
-        let (mut restarts, mut warning) = (0, None);
-        let trouble = loop {
-            // Anew after each sleep, since the directory may have been removed or installed.
-            let state = match State::create(self.state_dir) {
-                Ok(state) => Rc::new(state),
+        let mut admission = Admission::new(self, request, calls, &plan);
+        let mut restarts = 0;
+        let ledger_fault = loop {
+            let state = match self.writable_state(calls) {
+                Ok(state) => state,
                 Err(refusal) if self.state_dir.is_some() => return Err(refusal.into()),
-                Err(trouble) => break trouble,
+                Err(refusal) => break refusal,
             };
-            match state.weakness() {
-                Some(weakness) if geteuid().is_root() => {
-                    let refusal = state.unusable(&io::Error::other(weakness));
-                    anyhow::ensure!(state.choice != Choice::Configured, refusal);
-                    break refusal;
-                }
-                Some(weakness) if warning.is_none() => {
-                    let path = state.path.display();
-                    let text = format!("the state directory {path} is unsafe: {weakness}");
-                    say(warning.insert(Notice::warning(text)));
-                }
-                _ => {}
-            }
-            match admission.try_to_enter(&state) {
-                Ok(Some(admitted)) => return Ok(admitted),
-                Ok(None) => restarts = 0,
+            match admission.attempt(&state) {
+                Ok(Attempt::Admitted(admitted)) => return Ok(*admitted),
+                Ok(Attempt::TryAgain) => restarts = 0,
                 Err(Failure::Refused(error)) => return Err(error),
-                Err(Failure::Ledger(error))
-                    if error.kind() == ErrorKind::NotFound && restarts < MAX_RESTARTS =>
-                {
-                    restarts += 1
+                Err(Failure::Ledger(error)) => {
+                    if error.kind() != ErrorKind::NotFound || restarts == MAX_RESTARTS {
+                        break state.unusable(&error);
+                    }
+                    restarts += 1;
                 }
-                Err(Failure::Ledger(error)) => break state.unusable(&error),
             }
         };
         drop(admission);
-        self.run_unrecorded(trouble, request, say, &plan)
+        self.admit_unrecorded(ledger_fault, request, calls, &plan)
     }
 
-    /// Keeps later steps from getting any of these ids, which files outside the ledger still bear.
-    /// A ledger that cannot be written is left for [`Self::admit`] to report.
+    /// Returns the open state directory. It is opened again if it was removed or installed meanwhile.
+    fn writable_state(&self, calls: Calls) -> Result<Rc<State>, Refusal> {
+        if let Some(state) = &*self.open_state.borrow()
+            && state.is_current()
+        {
+            return Ok(state.clone());
+        }
+        let state = Rc::new(State::create(self.state_dir)?);
+        if let Some(weakness) = state.weakness() {
+            if geteuid().is_root() {
+                return Err(state.unusable(&io::Error::other(weakness)));
+            }
+            let text =
+                format!("the state directory {} is unsafe: {weakness}", state.path.display());
+            (calls.say)(&Notice::warning(text));
+        }
+        self.open_state.replace(Some(state.clone()));
+        Ok(state)
+    }
+
+    /// Lets a step that holds nothing run without a record, when the ledger is full or read-only.
+    fn admit_unrecorded(
+        &self,
+        ledger_fault: Refusal,
+        request: &HoldRequest,
+        calls: Calls,
+        planner: Planner,
+    ) -> Result<(Ticket, Plan)> {
+        let user = geteuid().as_raw();
+        let held = match State::find(self.state_dir) {
+            Ok(_) => self.held_now(user)?,
+            Err(_) => Held::default(),
+        };
+        match planner(&held) {
+            Ok(plan) if plan.hold.is_empty() => {
+                let id = self.scope.step_id(FIRST_UNRECORDED_ID + u64::from(std::process::id()));
+                let text = format!("{}; step {id} is not recorded", ledger_fault.cause);
+                (calls.say)(&Notice::warning(text));
+                Ok((Ticket::unrecorded(id, request, user, self.lineage.clone()), plan))
+            }
+            Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
+            _ => Err(ledger_fault
+                .detail("a step cannot hold anything without a record there")
+                .into()),
+        }
+    }
+
+    /// Keeps later steps from getting any of these ids, which files outside the ledger still use. A ledger
+    /// that cannot be written is no error here, because [`Self::admit`] will report the fault.
     pub fn avoid_ids(&self, ids: impl IntoIterator<Item = u64>) {
         if let Some(highest) = ids.into_iter().filter(|&id| id < FIRST_UNRECORDED_ID).max()
             && let Ok(state) = State::create(self.state_dir)
@@ -182,21 +262,28 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// The ledger's words of `STEPRUN_CONTEXT`, for the tasks of a step that has no ticket.
+    /// Returns the words that the ledger adds to `STEPRUN_CONTEXT`, for a step that has no ticket.
     pub fn lineage(&self) -> String {
         self.lineage.to_string()
     }
 
-    fn survey<'s>(&'s self, state: &'s State, user: u32, ours: Option<&'s Name>) -> Survey<'s> {
-        Survey { state, scope: &self.scope, node: self.node, user, ours }
+    fn survey<'s>(
+        &'s self,
+        state: &'s State,
+        user: u32,
+        own_record: Option<&'s Name>,
+    ) -> Survey<'s> {
+        let Self { scope, node, identities, .. } = self;
+        Survey { state, scope, node, identities, user, own_record }
     }
 
-    /// What a step that arrived now would find.
+    /// Returns what other steps would keep from a step of `user` that arrived now with no time limit.
     pub fn held_now(&self, user: u32) -> Result<Held, Refusal> {
         self.look_now(user, |_, held| held)
     }
 
-    /// What a step that arrived now would get, by the ledger and the driver. It takes nothing.
+    /// Returns the plan that a step of `user` would get now, by the ledger and the GPU driver. Nothing is
+    /// held, and nothing is written.
     pub fn plan_now(
         &self,
         user: u32,
@@ -210,65 +297,54 @@ impl<'a> Ledger<'a> {
             }
             let findings = others.look_at_gpus(check);
             findings.ensure_wait_can_end(planner).map_err(NoPlan::Refused)?;
-            planner(&findings.beside(&held))
+            planner(&findings.added_to(&held))
         })
     }
 
+    /// Reads the ledger once as a newly arrived step would, and passes the result to `conclude`.
     fn look_now<T>(
         &self,
         user: u32,
         conclude: impl FnOnce(&OtherSteps, Held) -> T,
     ) -> Result<T, Refusal> {
         let state = State::find(self.state_dir)?;
-        let survey = self.survey(&state, user, None);
-        let outcome = survey.list().and_then(|listing| {
-            let waiters = survey.read(&listing, |name| name.kind == Kind::Waits)?;
-            let others = self.others(&listing.holders, user);
-            let pinned = survey::pins(&listing.entries)?;
-            Ok(conclude(&others, Held { pinned, ..others.held(&others.ahead(&waiters)) }))
-        });
-        outcome.map_err(|error| state.unusable(&error))
+        self.read_as_newcomer(&state, user, conclude).map_err(|error| state.unusable(&error))
     }
 
-    /// A full or read-only ledger need not stop a step that holds nothing.
-    fn run_unrecorded(
+    fn read_as_newcomer<T>(
         &self,
-        trouble: Refusal,
-        request: &HoldRequest,
-        say: &dyn Fn(&Notice),
-        planner: Planner,
-    ) -> Result<(Ticket, Plan)> {
-        let held = match State::find(self.state_dir) {
-            Ok(_) => self.held_now(geteuid().as_raw())?,
-            Err(_) => Held::default(),
+        state: &State,
+        user: u32,
+        conclude: impl FnOnce(&OtherSteps, Held) -> T,
+    ) -> io::Result<T> {
+        let survey = self.survey(state, user, None);
+        let listing = survey.list()?;
+        let others = OtherSteps::new(self, &listing.holders, user);
+        let mut waiters = survey.read_waiters(&listing)?;
+        waiters.retain(|waiter| others.queues_with(waiter));
+        let queue = Queue::new(&survey, &listing, &waiters);
+        let newcomer =
+            Waiter { user, arrival: name::now(), queued: queue.now, ..Waiter::default() };
+        let ahead = queue.ahead_of(newcomer);
+        let held = Held {
+            awaited: total(ahead.iter().map(|step| &step.reserved)),
+            pinned: survey::pins(&listing.records)?,
+            ..others.held()
         };
-        match planner(&held) {
-            Ok(plan) if plan.hold.is_empty() => {
-                let id = self.scope.step_id(FIRST_UNRECORDED_ID + u64::from(std::process::id()));
-                say(&Notice::warning(format!("{}; step {id} is not recorded", trouble.cause)));
-                Ok((Ticket::unrecorded(id, request, self.lineage.clone()), plan))
-            }
-            Err(NoPlan::Refused(refusal)) => Err(refusal.into()),
-            _ => Err(trouble.detail("a step cannot hold anything without a record there").into()),
-        }
+        Ok(conclude(&others, held))
     }
 }
 
-/// The directory that this user's records go in, made if it is not there.
+/// Returns the directory that this user's records go in, and creates the directory if it is missing.
 pub fn state_directory(configured: Option<&Path>) -> Option<PathBuf> {
     State::create(configured).ok().map(|state| state.path)
 }
 
-/// Whether the process is of a step that holds something, even one whose launcher has gone.
-pub fn is_of_a_holder(pid: u32) -> bool {
-    mark::marked_process(nix::unistd::Pid::from_raw(pid as i32)).is_ok_and(|it| it.is_some())
-}
-
 pub fn seconds_since_1970() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+    queue::since_1970(SystemTime::now()).as_secs()
 }
 
-/// Cuts a name as it is written, and again as it is read, since the writer may be anyone.
+/// Cuts a step's name to a safe length. Readers cut names too, because any user can write a record.
 fn shortened(name: &str) -> String {
     name.chars().take(MAX_NAME_CHARS).collect()
 }
@@ -277,13 +353,16 @@ fn shortened_command(command: &str) -> String {
     command.chars().take(MAX_COMMAND_CHARS).collect()
 }
 
-/// Sorts `9` before `10`, and `3.0` after `3`.
+/// Returns a sort key for a step id, which puts `9` before `10`, and `3.0` after `3`.
 fn id_order(id: &str) -> Vec<u64> {
     id.split('.').filter_map(|part| part.parse().ok()).collect()
 }
 
-/// FNV-1a. Unlike the standard library's hash, it is the same in every build.
+/// Hashes text with FNV-1a. Unlike the standard library's hash, the result is the same in every build.
 pub fn stable_hash(text: &str) -> u64 {
-    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
+    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
+    for byte in text.bytes() {
+        hash = (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    }
+    hash
 }

@@ -1,92 +1,98 @@
-//! The number that every process of a holding step carries, so that its hold can outlive a
-//! launcher and a keeper that are both killed.
+//! The process mark: a number that every process of a step carries if the step holds resources.
+//! The mark lets a hold outlive steprun's own processes when those are killed.
 //!
-//! It is the soft `RLIMIT_LOCKS`, which Linux does not enforce. Unlike a descriptor, a variable or
-//! a process group, it survives `close_fds`, `env -i` and `setsid`, and any user can read it.
+//! The mark is stored in the soft `RLIMIT_LOCKS`, which Linux does not enforce. Unlike a descriptor,
+//! a variable or a process group, a limit survives `close_fds`, `env -i` and `setsid`, and any user
+//! can read the limit in `/proc`.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::{Pid, geteuid};
+use procfs::FromRead;
+use procfs::process::{LimitValue, Limits, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::name::Name;
 use crate::stable_hash;
 
-/// A mark is a hash of its ledger and job, followed by a hash of its record's name.
+/// The high part of a mark is a hash of the ledger and the job, with this many bits.
 const JOB_BITS: u32 = 20;
+/// The low part of a mark is a hash of the record's file name, with this many bits.
 const STEP_BITS: u32 = 23;
-pub const BITS: u32 = JOB_BITS + STEP_BITS;
+const BITS: u32 = JOB_BITS + STEP_BITS;
 
-/// The high bits of a limit that is a mark.
+/// The bits above the mark in `RLIMIT_LOCKS`, which tell a mark from a limit that a user has set.
 const TAG: u64 = 0x57e9;
 
-/// The kernel's fixed number for the PID namespace that contains all others.
+/// The inode number that Linux gives the initial PID namespace, from which every process is visible.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
+/// The most times that one search for marked processes lists `/proc`.
 const MAX_LISTINGS: usize = 100;
 
+/// The number that identifies the processes of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mark(pub u64);
 
 impl Mark {
+    /// Returns the mark of the step whose record has the file name `name`.
     pub fn of(ledger: &str, name: &Name) -> Self {
-        Self(job_hash(ledger, &name.job) << STEP_BITS | top_bits(&name.to_string(), STEP_BITS))
+        Self(Self::range_of_job(ledger, &name.job).start | top_bits(&name.to_string(), STEP_BITS))
     }
 
-    pub fn is_of_job(self, ledger: &str, job: &str) -> bool {
-        self.0 >> STEP_BITS == job_hash(ledger, job)
+    /// Returns the range in which the marks of all steps of `job` lie.
+    pub fn range_of_job(ledger: &str, job: &str) -> Range<u64> {
+        let start = top_bits(&format!("{ledger},{job}"), JOB_BITS) << STEP_BITS;
+        start..start + (1 << STEP_BITS)
     }
 
-    /// Marks this process, and all that it starts from now on.
+    /// Marks the calling process, and every process that the caller starts from now on.
     pub fn apply(self) -> nix::Result<()> {
         setrlimit(Resource::RLIMIT_LOCKS, TAG << BITS | self.0, RLIM_INFINITY)
     }
 
-    /// From the text of `/proc/PID/limits`.
-    fn read(limits: &str) -> Option<Self> {
-        let (_, figures) = limits.split_once("Max file locks")?;
-        let limit: u64 = figures.split_whitespace().next()?.parse().ok()?;
-        (limit >> BITS == TAG).then_some(Self(limit & ((1 << BITS) - 1)))
+    /// Returns the mark of the calling process, if the process has a mark.
+    pub fn of_this_process() -> Option<Self> {
+        let (soft_limit, _) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
+        Self::from_limit(soft_limit)
+    }
+
+    fn from_limit(limit: u64) -> Option<Self> {
+        if limit >> BITS == TAG { Some(Self(limit & ((1 << BITS) - 1))) } else { None }
     }
 }
 
-fn job_hash(ledger: &str, job: &str) -> u64 {
-    top_bits(&format!("{ledger},{job}"), JOB_BITS)
-}
-
-/// The multiplication spreads a difference in the text's last byte to the hash's top bits.
-pub fn top_bits(text: &str, bits: u32) -> u64 {
+/// Hashes `text` to a number of `bits` bits.
+fn top_bits(text: &str, bits: u32) -> u64 {
+    // The multiplication spreads a difference in the text's last byte to the hash's top bits.
     stable_hash(text).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)
 }
 
-/// The PID namespace in which the processes that we mark can be found. `None` if a hard limit
-/// keeps us from marking them.
+/// Returns the PID namespace in which this step's marked processes can be found. Returns `None` if a
+/// hard `RLIMIT_LOCKS` prevents marking the processes.
 pub fn namespace_of_marks() -> Option<u64> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
-    pid_namespace().filter(|_| hard == RLIM_INFINITY)
-}
-
-/// Whether this process has a mark. Unlike [`marked_process`], it reads no file.
-pub fn is_marked() -> bool {
-    getrlimit(Resource::RLIMIT_LOCKS).is_ok_and(|(soft, _)| soft >> BITS == TAG)
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
+    if hard_limit == RLIM_INFINITY { pid_namespace() } else { None }
 }
 
 fn pid_namespace() -> Option<u64> {
     fs::metadata("/proc/self/ns/pid").ok().map(|namespace| namespace.ino())
 }
 
-/// Whether `marked_processes` would find this user's processes in that PID namespace.
+/// Whether `/proc` shows the caller the processes that user `uid` runs in the PID namespace `namespace`.
 pub fn are_visible(uid: u32, namespace: u64) -> bool {
-    // Under hidepid a user can read only their own, and so not init's.
+    // With the `hidepid` mount option, a user cannot read other users' processes, such as init.
     let sample = if uid == geteuid().as_raw() { "/proc/self/limits" } else { "/proc/1/limits" };
     pid_namespace().is_some_and(|ours| ours == namespace || ours == INITIAL_PID_NAMESPACE)
         && fs::File::open(sample).is_ok()
 }
 
+/// A live process that carries a step's mark.
 #[derive(Clone, Copy)]
 pub struct MarkedProcess {
     pub mark: Mark,
@@ -95,71 +101,72 @@ pub struct MarkedProcess {
     pub uid: u32,
 }
 
-/// Every live process with a mark, as far as `/proc` shows them.
+/// Returns every live process with a mark that `/proc` shows to the caller.
 pub fn marked_processes() -> io::Result<Vec<MarkedProcess>> {
-    let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
+    let mut seen = BTreeSet::new();
+    let mut found = Vec::new();
     for _ in 0..MAX_LISTINGS {
-        // One that ends before it is read may have left a child that this listing lacks.
-        let mut has_one_ended = false;
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids: Vec<i32> =
-            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        for pid in pids.into_iter().filter(|&pid| seen.insert(pid)) {
-            match marked_process(Pid::from_raw(pid)) {
+        // A process that ends before we read its limits may have started a child that this listing
+        // of /proc lacks. In that case /proc is listed again.
+        let mut has_process_ended = false;
+        for pid in process_ids() {
+            if !seen.insert(pid) {
+                continue;
+            }
+            match marked_process(pid) {
                 Ok(process) => found.extend(process),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
-                Err(error) if has_ended(&error) => has_one_ended = true,
+                Err(error) if means_process_ended(&error) => has_process_ended = true,
                 Err(error) => return Err(error),
             }
         }
-        if !has_one_ended {
+        if !has_process_ended {
             break;
         }
     }
     Ok(found)
 }
 
-fn has_ended(error: &io::Error) -> bool {
+/// Lists `/proc`. Unlike `procfs::process::all_processes`, this keeps processes that end meanwhile.
+fn process_ids() -> Vec<Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    numbers.map(Pid::from_raw).collect()
+}
+
+fn means_process_ended(error: &io::Error) -> bool {
     error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH)
 }
 
+/// Returns `None` if process `pid` has no mark, and a `NotFound` error if the process has ended.
 pub fn marked_process(pid: Pid) -> io::Result<Option<MarkedProcess>> {
-    let limits = fs::read_to_string(format!("/proc/{pid}/limits"))?;
-    if limits.is_empty() {
-        return Err(ErrorKind::NotFound.into());
-    }
-    let Some(mark) = Mark::read(&limits) else { return Ok(None) };
+    let limits: Limits = read_process_file(pid, "limits")?;
+    let LimitValue::Value(limit) = limits.max_file_locks.soft_limit else { return Ok(None) };
+    let Some(mark) = Mark::from_limit(limit) else { return Ok(None) };
+    // Rootless Podman leaves a pause process running for ever, which is no part of the step.
     if steprun_sys::process::is_podman_pause(pid) {
         return Ok(None);
     }
     let uid = fs::metadata(format!("/proc/{pid}"))?.uid();
-    match Status::of(pid)? {
-        // A process whose first thread has ended shows as a zombie while its others run.
-        Status { state: 'Z' | 'X', threads: ..=1, .. } => Err(ErrorKind::NotFound.into()),
-        Status { parent, .. } => Ok(Some(MarkedProcess { mark, pid, parent, uid })),
+    let stat: Stat = read_process_file(pid, "stat")?;
+    // A process whose first thread has ended shows as a zombie while its other threads run.
+    if matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1 {
+        return Err(ErrorKind::NotFound.into());
     }
+    Ok(Some(MarkedProcess { mark, pid, parent: Pid::from_raw(stat.ppid), uid }))
 }
 
+/// Whether a signal such as `SIGSTOP` has stopped the process.
 pub fn is_stopped(pid: Pid) -> bool {
-    Status::of(pid).is_ok_and(|status| status.state == 'T')
+    read_process_file(pid, "stat").is_ok_and(|stat: Stat| stat.state == 'T')
 }
 
-struct Status {
-    state: char,
-    parent: Pid,
-    threads: u32,
-}
-
-impl Status {
-    fn of(pid: Pid) -> io::Result<Self> {
-        // "12 (a name) S 11 ...", where the name may hold any bytes.
-        let stat = fs::read(format!("/proc/{pid}/stat"))?;
-        let parse = |stat: &str| {
-            let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-            let state = fields.next()?.chars().next()?;
-            let parent = Pid::from_raw(fields.next()?.parse().ok()?);
-            Some(Self { state, parent, threads: fields.nth(15)?.parse().ok()? })
-        };
-        parse(&String::from_utf8_lossy(&stat)).ok_or(ErrorKind::NotFound.into())
+/// Parses `/proc/PID/FILE`. The kernel gives an empty file for a process that is exiting, which
+/// becomes a `NotFound` error.
+fn read_process_file<T: FromRead>(pid: Pid, file: &str) -> io::Result<T> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}"))?;
+    if bytes.is_empty() {
+        return Err(ErrorKind::NotFound.into());
     }
+    T::from_read(bytes.as_slice()).map_err(io::Error::other)
 }

@@ -1,5 +1,7 @@
-//! Which of the job's other steps are in a step's way. It queues with all of them, but shares out
-//! what the steps that it runs inside hold, and so cannot wait for those.
+//! Steps inside steps: which of the job's other steps are in a nested step's way.
+//!
+//! A step that a task starts queues with all the job's steps. But the nested step divides up the
+//! resources that the steps around it hold, so those holds do not count against it.
 
 use std::fmt;
 
@@ -9,201 +11,235 @@ use steprun_plan::{Allocation, Held, Resources};
 
 use crate::Ledger;
 use crate::mark::Mark;
-use crate::obstacles::{once_per_launch, total, touch};
-use crate::survey::{Condition, OtherStep};
+use crate::resources::{compete, total};
+use crate::survey::{Condition, OtherStep, once_per_launch};
 
-/// What a step tells those that its tasks start, as words of `STEPRUN_CONTEXT`.
+/// What a step passes on to the steps that its tasks start, as words in `STEPRUN_CONTEXT`.
 #[derive(Clone, Default)]
 pub struct Lineage {
-    /// The holders that they run inside, outermost first.
+    /// The marks of the resource-holding steps around the task, outermost first.
     pub holders: Vec<Mark>,
+    /// The memory of the whole job. A nested step's own allocation shows only its parent's memory.
     job_memory: Option<Bytes>,
 }
 
 impl Lineage {
+    /// Reads the lineage of the calling process from `STEPRUN_CONTEXT`.
     pub fn of(node: &Node, allocation: &Allocation) -> Self {
-        let context =
-            allocation.parent_step.as_ref().and_then(|_| std::env::var("STEPRUN_CONTEXT").ok());
-        let context = context.unwrap_or_default();
-        let numbers =
-            |key| context.split(' ').filter_map(move |word| word.strip_prefix(key)?.parse().ok());
-        Self {
-            holders: numbers("holder=").map(Mark).collect(),
-            job_memory: numbers("memory=").next().map(Bytes).or(allocation.memory).or(node.memory),
+        let mut lineage =
+            Self { holders: Vec::new(), job_memory: allocation.memory.or(node.memory) };
+        if allocation.parent_step.is_none() {
+            return lineage;
         }
+        for word in std::env::var("STEPRUN_CONTEXT").unwrap_or_default().split(' ') {
+            let Some((key, value)) = word.split_once('=') else { continue };
+            match (key, value.parse()) {
+                ("holder", Ok(number)) => lineage.holders.push(Mark(number)),
+                ("memory", Ok(number)) => lineage.job_memory = Some(Bytes(number)),
+                _ => {}
+            }
+        }
+        lineage
+    }
+
+    /// Makes a lineage of which only the enclosing steps' marks are known.
+    pub fn of_holders(holders: Vec<Mark>) -> Self {
+        Self { holders, job_memory: None }
     }
 }
 
 impl fmt::Display for Lineage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.holders.iter().try_for_each(|mark| write!(f, " holder={}", mark.0))?;
-        self.job_memory.iter().try_for_each(|memory| write!(f, " memory={}", memory.0))
+        for mark in &self.holders {
+            write!(f, " holder={}", mark.0)?;
+        }
+        if let Some(memory) = self.job_memory {
+            write!(f, " memory={}", memory.0)?;
+        }
+        Ok(())
     }
 }
 
-/// The job's holders, as one step sees them.
+/// The job's resource-holding steps, divided by whether the calling step runs inside them.
 pub struct OtherSteps<'a> {
     ledger: &'a Ledger<'a>,
+    /// The uid of the calling step's user.
     user: u32,
-    /// Outermost first.
+    /// The resource-holding steps that the calling step runs inside, outermost first.
     ancestors: Vec<&'a OtherStep>,
+    /// The resource-holding steps that the calling step competes with.
     pub holders: Vec<&'a OtherStep>,
 }
 
-impl<'a> Ledger<'a> {
-    pub(super) fn others(
-        &'a self,
-        holders: impl IntoIterator<Item = &'a OtherStep>,
-        user: u32,
-    ) -> OtherSteps<'a> {
-        let path = self.scope.parent.as_ref().map(|id| format!("{id}."));
-        let is_ancestor = |step: &&OtherStep| {
-            // Ids begin again when the directory is emptied, so they serve only without a mark.
-            let has_no_mark = step.entry.is_some() && step.record.mark.is_none();
-            let begins_our_id =
-                path.as_ref().is_some_and(|it| it.starts_with(&format!("{}.", step.id)));
-            self.lineage.holders.contains(&step.mark)
-                || has_no_mark && step.record.uid == user && begins_our_id
-        };
-        let (mut ancestors, mut holders): (Vec<_>, Vec<_>) =
-            holders.into_iter().partition(is_ancestor);
-        // The other ranks of a launch that we are inside have the same hold.
-        let launches: Vec<_> = ancestors.iter().filter_map(|step| step.launch()).collect();
-        ancestors.extend(
-            holders.extract_if(.., |it| it.launch().is_some_and(|it| launches.contains(&it))),
-        );
-        ancestors.sort_by_key(|step| self.lineage.holders.iter().position(|it| *it == step.mark));
-        OtherSteps { ledger: self, user, ancestors, holders }
-    }
+/// Whether `step` was started, directly or not, by a task of `holder`.
+fn is_inside(step: &OtherStep, holder: &OtherStep) -> bool {
+    step.record.ancestors.contains(&holder.mark)
 }
 
-fn is_inside(step: &OtherStep, holder: &OtherStep) -> bool {
-    let by_id = || step.id.strip_prefix(&holder.id).is_some_and(|rest| rest.starts_with('.'));
-    step.record.ancestors.contains(&holder.mark) || holder.record.mark.is_none() && by_id()
+/// Whether the step holds all the memory that it may use. Steps inside such a step take their memory
+/// from that step's hold, and not from the job.
+fn is_memory_pool(step: &OtherStep) -> bool {
+    !step.is_claim_unknown && step.claim.memory >= step.record.uses.memory.max(Bytes(1))
+}
+
+fn total_memory<'s>(steps: impl IntoIterator<Item = &'s OtherStep>) -> u64 {
+    total(once_per_launch(steps).into_iter().map(|step| &step.claim)).memory.0
+}
+
+/// Whether `waiter` needs resources that `holder` holds, and does not run inside `holder`.
+fn blocks(holder: &OtherStep, waiter: &OtherStep) -> bool {
+    compete(&holder.claim, &waiter.claim) && !is_inside(waiter, holder)
+}
+
+fn includes(steps: &[&OtherStep], step: &OtherStep) -> bool {
+    steps.iter().any(|listed| listed.mark == step.mark)
 }
 
 impl<'a> OtherSteps<'a> {
-    /// The waiters that we may not pass. Inside a holder those are only the ones inside it too:
-    /// any other may be waiting for it, or behind one that is, while it waits for us.
-    pub fn ahead<'w>(
-        &self,
-        waiters: impl IntoIterator<Item = &'w OtherStep>,
-    ) -> Vec<&'w OtherStep> {
-        let is_ahead = |waiter: &&OtherStep| {
-            waiter.condition != Condition::Stopped
-                && self.ancestors.last().is_none_or(|holder| is_inside(waiter, holder))
-        };
-        waiters.into_iter().filter(is_ahead).collect()
+    pub fn new(
+        ledger: &'a Ledger<'a>,
+        all_holders: impl IntoIterator<Item = &'a OtherStep>,
+        user: u32,
+    ) -> Self {
+        let marks_around = &ledger.lineage.holders;
+        let (mut ancestors, mut holders): (Vec<&OtherStep>, Vec<&OtherStep>) =
+            all_holders.into_iter().partition(|step| marks_around.contains(&step.mark));
+        // If an enclosing step is one rank of a `--per-rank` launch, the other ranks have the same hold.
+        let launches: Vec<_> = ancestors.iter().filter_map(|step| step.launch()).collect();
+        ancestors.extend(
+            holders.extract_if(.., |step| step.launch().is_some_and(|it| launches.contains(&it))),
+        );
+        ancestors.sort_by_key(|step| marks_around.iter().position(|mark| *mark == step.mark));
+        Self { ledger, user, ancestors, holders }
     }
 
-    /// The GPUs that the steps around this one hold.
+    /// Whether the calling step has to queue with `waiter`. A stopped step is always passed. A nested
+    /// step also goes ahead of steps that are queued outside its parent: those steps may be waiting for
+    /// the parent to end, and the parent is waiting for the nested step.
+    pub fn queues_with(&self, waiter: &OtherStep) -> bool {
+        waiter.condition != Condition::Stopped
+            && self.ancestors.last().is_none_or(|parent| is_inside(waiter, parent))
+    }
+
+    /// Returns the GPUs that are held by the steps which the calling step runs inside.
     pub fn held_around(&self) -> Vec<NodeIndex> {
         total(self.ancestors.iter().map(|holder| &holder.claim)).gpus
     }
 
-    pub fn held(&self, waiters: &[&OtherStep]) -> Held {
-        let others = self.holders.iter().filter(|holder| holder.record.uid != self.user);
-        // An unknown claim must not leave a step that holds nothing without a CPU to run on.
-        let (unknown, known): (Vec<&OtherStep>, _) = others.partition(|it| it.is_claim_unknown);
-        let mut by_other_users = total(known.iter().map(|holder| &holder.claim));
-        if let Some(holder) = unknown.first() {
-            let ours = self.held_around();
-            by_other_users.gpus =
-                holder.claim.gpus.iter().filter(|it| !ours.contains(it)).copied().collect();
-        }
+    /// Sums up the other steps' holds for the planner. Waiting steps and pinned CPUs are not included.
+    pub fn held(&self) -> Held {
         let mut all = total(self.holders.iter().map(|holder| &holder.claim));
-        // Where a step around us has a part, the GPU's other parts are beside that, and not in our way.
-        let around = self.ancestors.iter().rfind(|holder| !holder.claim.parts.is_empty());
-        if let Some(around) = around {
-            let inside = self.holders.iter().filter(|holder| is_inside(holder, around));
-            let inside = total(inside.map(|holder| &holder.claim));
-            let is_ours = |gpu: &NodeIndex| around.claim.parts.contains_key(gpu);
-            for others in [&mut all, &mut by_other_users] {
-                others.gpus.retain(|gpu| !is_ours(gpu));
-                others.parts.retain(|gpu, _| !is_ours(gpu));
+        let mut by_other_users = self.held_by_other_users();
+        // If an enclosing step holds a part of a GPU, the calling step divides up that part. Other parts
+        // of the same GPU are then not in the way, unless their steps are inside the enclosing step too.
+        if let Some(outer) = self.ancestors.iter().rfind(|holder| !holder.claim.parts.is_empty()) {
+            for resources in [&mut all, &mut by_other_users] {
+                resources.gpus.retain(|gpu| !outer.claim.parts.contains_key(gpu));
+                resources.parts.retain(|gpu, _| !outer.claim.parts.contains_key(gpu));
             }
-            all = Resources { memory: all.memory, ..total([&all, &inside]) };
+            let siblings = self.holders.iter().filter(|holder| is_inside(holder, outer));
+            let held_by_siblings = total(siblings.map(|holder| &holder.claim));
+            all = total([&all, &held_by_siblings]);
         }
-        let awaited = total(once_per_launch(waiters.iter().copied()).map(|waiter| &waiter.claim));
-        Held {
-            all: Resources { memory: self.memory_gone(&self.holders), ..all },
-            by_other_users,
-            awaited,
-            ..Held::default()
-        }
+        all.memory = self.memory_taken();
+        Held { all, by_other_users, ..Held::default() }
     }
 
-    /// How much of our allocation's memory these steps take. A step inside one that holds its
-    /// whole limit takes from that, and any other from the job.
-    fn memory_gone(&self, steps: &[&OtherStep]) -> Bytes {
+    fn held_by_other_users(&self) -> Resources {
+        let of_other_users = self.holders.iter().filter(|holder| holder.record.uid != self.user);
+        let (unknown, known): (Vec<&OtherStep>, Vec<&OtherStep>) =
+            of_other_users.partition(|holder| holder.is_claim_unknown);
+        let mut held = total(known.iter().map(|holder| &holder.claim));
+        // A step with an unreadable record counts as having every GPU here, but no CPUs. Otherwise a
+        // step that asks for nothing would have no CPU to run on.
+        if let Some(holder) = unknown.first() {
+            let held_around = self.held_around();
+            held.gpus = holder.claim.gpus.clone();
+            held.gpus.retain(|gpu| !held_around.contains(gpu));
+        }
+        held
+    }
+
+    /// Returns how much of the calling step's allocation of memory the other steps have taken.
+    fn memory_taken(&self) -> Bytes {
         let Ledger { allocation, node, scope, lineage, .. } = self.ledger;
-        let holds_its_limit = |step: &&&OtherStep| {
-            !step.is_claim_unknown && step.claim.memory >= step.record.uses.memory.max(Bytes(1))
+        let own_pool = self.ancestors.iter().copied().rfind(|step| is_memory_pool(step));
+        let in_pool = self.holders.iter().copied().filter(|step| self.draws_on(own_pool, step));
+        let taken_from_pool = total_memory(in_pool);
+
+        // The calling step's allocation may be smaller than the pool. Other steps fill the rest first.
+        let pool_size = match own_pool {
+            Some(pool) => pool.claim.memory,
+            None => lineage.job_memory.unwrap_or_default(),
         };
-        let pools: Vec<&OtherStep> =
-            self.ancestors.iter().chain(steps).filter(holds_its_limit).copied().collect();
-        let our_pool = self.ancestors.iter().rfind(holds_its_limit).copied();
-        let is_in_our_pool = |step: &OtherStep| {
-            let is_within = |step: &OtherStep| our_pool.is_none_or(|pool| is_inside(step, pool));
-            step.is_claim_unknown
-                || is_within(step)
-                    && !pools.iter().any(|pool| is_within(pool) && is_inside(step, pool))
-        };
-        let sum = |is_counted: &dyn Fn(&OtherStep) -> bool| {
-            let once = once_per_launch(steps.iter().copied().filter(|step| is_counted(step)));
-            once.fold(0, |sum: u64, step| sum.saturating_add(step.claim.memory.0))
-        };
-        let size =
-            our_pool.map(|pool| pool.claim.memory).or(lineage.job_memory).unwrap_or_default();
-        let beyond_ours =
-            size.0.saturating_sub(allocation.memory.or(node.memory).unwrap_or(size).0);
-        let is_sibling = |step: &OtherStep| {
-            scope.parent.is_some()
-                && step.name().is_some_and(|it| it.parent() == scope.parent.as_deref())
-        };
-        Bytes(sum(&is_in_our_pool).saturating_sub(beyond_ours).max(sum(&is_sibling)))
+        let allocated = allocation.memory.or(node.memory).unwrap_or(pool_size);
+        let outside_allocation = pool_size.0.saturating_sub(allocated.0);
+        let taken = taken_from_pool.saturating_sub(outside_allocation);
+
+        // Steps with the same parent as the calling step take their memory from the same allocation.
+        let Some(parent) = scope.parent.as_deref() else { return Bytes(taken) };
+        let holders = self.holders.iter().copied();
+        let siblings =
+            holders.filter(|step| step.name().and_then(|it| it.parent()) == Some(parent));
+        Bytes(taken.max(total_memory(siblings)))
     }
 
-    /// A holder that we would wait for for ever, if there is one: it waits, through a step inside
-    /// it, for a holder that we are inside, and no other step's end could help either of us.
+    /// Whether `step` takes its memory directly from the hold of the step `pool`, or directly from the
+    /// job if `pool` is `None`.
+    fn draws_on(&self, pool: Option<&OtherStep>, step: &OtherStep) -> bool {
+        if step.is_claim_unknown {
+            return true;
+        }
+        let has_nearer_pool = self.all_holders().any(|nearer| {
+            is_memory_pool(nearer)
+                && is_inside(step, nearer)
+                && pool.is_none_or(|pool| is_inside(nearer, pool))
+        });
+        pool.is_none_or(|pool| is_inside(step, pool)) && !has_nearer_pool
+    }
+
+    fn all_holders(&self) -> impl Iterator<Item = &'a OtherStep> {
+        self.ancestors.iter().chain(&self.holders).copied()
+    }
+
+    /// Detects a deadlock between nested steps, and returns a step that holds some of `wanted` and will
+    /// never end. Such a step contains a waiting step, which waits for a step around the calling step.
     pub fn deadlock(&self, wanted: &Resources, waiters: &[OtherStep]) -> Option<&'a OtherStep> {
-        let all = || self.ancestors.iter().chain(&self.holders).copied();
-        let blocks = |holder: &OtherStep, waiter: &OtherStep| {
-            touch(&holder.claim, &waiter.claim) && !is_inside(waiter, holder)
-        };
-        // Holders that may be stuck. Each round takes out those that might yet end.
-        let mut stuck: Vec<&OtherStep> = all().collect();
+        let mut in_our_way = self.holders.clone();
+        in_our_way.retain(|holder| compete(&holder.claim, wanted));
+        // At first every holder is assumed to be stuck. Each round clears the holders that can still end.
+        let mut stuck: Vec<&OtherStep> = self.all_holders().collect();
         loop {
-            let is_stuck = |holder: &OtherStep| stuck.iter().any(|it| it.mark == holder.mark);
-            let waits_for_ever = |waiter: &&OtherStep| {
-                let mut blockers = all().filter(|holder| blocks(holder, waiter)).peekable();
-                blockers.peek().is_some() && blockers.all(is_stuck)
-            };
-            let hopeless: Vec<&OtherStep> = waiters.iter().filter(waits_for_ever).collect();
-            let ours: Vec<_> = self.holders.iter().filter(|it| touch(&it.claim, wanted)).collect();
-            if !ours.iter().all(|holder| is_stuck(holder)) {
+            if !in_our_way.iter().all(|holder| includes(&stuck, holder)) {
                 return None;
             }
-            let still = self
-                .holders
-                .iter()
-                .filter(|it| is_stuck(it) && hopeless.iter().any(|waiter| is_inside(waiter, it)));
-            let still: Vec<&OtherStep> = self.ancestors.iter().chain(still).copied().collect();
-            if still.len() == stuck.len() {
-                let waits_for_us =
-                    |waiter: &&OtherStep| self.ancestors.iter().any(|it| blocks(it, waiter));
-                return ours
-                    .first()
-                    .filter(|_| hopeless.iter().any(waits_for_us))
-                    .map(|holder| **holder);
+            let hopeless: Vec<&OtherStep> =
+                waiters.iter().filter(|waiter| self.is_blocked_only_by(&stuck, waiter)).collect();
+            let mut still_stuck = self.ancestors.clone();
+            for &holder in &self.holders {
+                if includes(&stuck, holder) && hopeless.iter().any(|it| is_inside(it, holder)) {
+                    still_stuck.push(holder);
+                }
             }
-            stuck = still;
+            if still_stuck.len() == stuck.len() {
+                let waits_for_us = hopeless
+                    .iter()
+                    .any(|waiter| self.ancestors.iter().any(|outer| blocks(outer, waiter)));
+                return if waits_for_us { in_our_way.first().copied() } else { None };
+            }
+            stuck = still_stuck;
         }
     }
 
-    /// Whether `holder`, from a later listing, was in this one.
+    /// Whether some step is in the way of `waiter`, and every step in its way is among `stuck`.
+    fn is_blocked_only_by(&self, stuck: &[&OtherStep], waiter: &OtherStep) -> bool {
+        let mut blockers = self.all_holders().filter(|holder| blocks(holder, waiter)).peekable();
+        blockers.peek().is_some() && blockers.all(|holder| includes(stuck, holder))
+    }
+
+    /// Whether `holder`, which comes from a later reading of the ledger, is among these steps.
     pub fn includes(&self, holder: &OtherStep) -> bool {
-        self.ancestors.iter().chain(&self.holders).any(|known| known.mark == holder.mark)
+        includes(&self.ancestors, holder) || includes(&self.holders, holder)
     }
 
     pub fn is_inside_a_holder(&self) -> bool {

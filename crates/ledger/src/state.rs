@@ -1,4 +1,4 @@
-//! Where the ledger is: the directory that this user writes, and all those that it reads.
+//! The state directory: where this user writes records, and where other users' records are read.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -11,54 +11,79 @@ use nix::unistd::{geteuid, linkat};
 use steprun_plan::message::Refusal;
 
 use crate::directory::Directory;
-use crate::name::{self, Name};
+use crate::name::{self, Kind, Name};
 
+/// The state directory that the packages install for all users.
 pub const INSTALLED: &str = "/run/steprun";
 
-/// With nothing installed, each user has a directory in the first of these, and reads everyone's.
-/// Not TMPDIR or XDG_RUNTIME_DIR, which differ between processes.
+/// Where no state directory is installed, each user has a directory in the first of these places that
+/// exists. `TMPDIR` and `XDG_RUNTIME_DIR` would not do, because they differ between processes.
 const BASES: [&str; 2] = ["/dev/shm", "/tmp"];
 const USER_PREFIX: &str = "steprun-";
 const USER_MODE: u32 = 0o755;
 
-/// How many names a user tries for their directory, where others have taken the first.
+/// How many names a user tries for a directory of their own, if other users have taken the usual name.
 const MAX_NAMES: usize = 64;
 
-/// Any user can make more, and must not use up our descriptors with them.
+/// The most directories that a reader keeps open. Without a limit, a user could create enough
+/// directories to use up the reader's descriptors.
 const MAX_DIRECTORIES: usize = 256;
 
-/// How the directory that we write came to be the one.
+/// Which kind of state directory is in use.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Choice {
+    /// The directory that `state_dir` names in the config.
     Configured,
+    /// `/run/steprun`, which all users write.
     Installed,
+    /// `/dev/shm/steprun-UID`. Each user writes their own directory and reads everyone's.
     PerUser,
 }
 
+/// The open directories of one ledger.
 pub struct State {
     pub choice: Choice,
+    /// The path of the directory that this user writes records in.
     pub path: PathBuf,
-    /// The directory that we write. `None` if it is yet to be made.
+    /// The directory at `path`, or `None` if the directory does not exist yet.
     home: Option<Rc<Directory>>,
-    /// Has each user's directory. `None` with a `state_dir`.
+    /// `/dev/shm` or `/tmp`, which contains each user's directory. `None` if `state_dir` is configured.
     base: Option<Rc<Directory>>,
-    /// Each bears the locks of `locked_claim`. A container may share one and not the other.
+    /// The directories in which steps take their presence locks: the state directory, which a
+    /// container may share, and a directory that outlasts the removal of the state directory.
     pub lock_directories: Vec<Rc<Directory>>,
-    /// Tells this ledger from another on the machine, also after a reboot.
+    /// Text that tells this ledger from any other ledger on the machine, even after a reboot.
     pub key: String,
-    /// Tells this ledger's marks from those of another, even one at the same path in a container.
+    /// Text that goes into this ledger's process marks. Unlike `key`, the text differs from that of a
+    /// container's private ledger at the same path.
     pub mark_key: String,
-    /// Only a step that is to run makes files.
+    /// False for a caller that only reads the ledger, and so must create no file.
     may_create: bool,
 }
 
-/// A file of the ledger, and where it is.
+/// The name of a record's file, and the directory that contains the file.
 #[derive(Clone)]
-pub struct Entry {
+pub struct RecordPath {
     pub name: Name,
     pub directory: Rc<Directory>,
 }
 
+impl RecordPath {
+    /// Removes the record and the FIFO beside it, as far as the caller has the right to.
+    pub fn remove(&self) {
+        if self.name.kind != Kind::Runs {
+            self.directory.remove(&self.name.with_kind(Kind::WakeFifo).to_string());
+        }
+        self.directory.remove(&self.name.to_string());
+    }
+
+    /// Returns the uid that owns the record's file, or `None` if the file is gone.
+    pub fn owner(&self) -> Option<u32> {
+        self.directory.owner_of(&self.name.to_string())
+    }
+}
+
+/// Makes the refusal for a state directory that cannot be read or written.
 pub fn unusable(path: &Path, error: &io::Error) -> Refusal {
     Refusal::bad_ledger(format!("cannot use the state directory {}: {error}", path.display()))
         .remedy("repair it, or set state_dir in the config to a directory that you can write")
@@ -73,7 +98,7 @@ fn open_if_there(path: &Path) -> Result<Option<Rc<Directory>>, Refusal> {
 }
 
 impl State {
-    /// Creates nothing.
+    /// Opens the ledger's directories for reading, and creates nothing. `configured` is `state_dir`.
     pub fn find(configured: Option<&Path>) -> Result<Self, Refusal> {
         let path = configured.unwrap_or(Path::new(INSTALLED));
         let home = open_if_there(path)?;
@@ -88,37 +113,29 @@ impl State {
             may_create: false,
         };
         if path == Path::new(INSTALLED) {
-            // Also beside an installed directory: steps from before it was made may still run.
+            // The users' own directories are read even if /run/steprun exists, because steps that
+            // started before the installation may still be running.
             state.base = BASES.iter().find_map(|base| open_if_there(base.as_ref()).ok()?);
             state.lock_directories.extend(state.base.clone());
         } else {
-            let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-            // The parent outlasts a removal of the whole directory.
-            let parent = real.parent().and_then(|parent| open_if_there(parent).ok()?);
+            let real_path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+            let parent = real_path.parent().and_then(|parent| open_if_there(parent).ok()?);
             state.lock_directories.extend(parent);
-            state.key = real.to_string_lossy().into();
+            state.key = real_path.to_string_lossy().into();
         }
         if let (Choice::Installed, None, Some(base)) = (state.choice, &state.home, &state.base) {
             (state.path, state.home) = own_directory(base)?;
             state.choice = Choice::PerUser;
         }
-        // A container can have the host's processes, and a directory of its own at the same path.
-        // The file system tells the two apart, and stays the same if the directory is made anew.
-        let holder = match state.choice {
-            Choice::PerUser => state.base.as_ref(),
-            _ => state.lock_directories.first(),
-        };
-        let file_system = holder.map_or(0, |directory| directory.metadata.dev());
-        state.mark_key = format!("{}@{file_system}", state.key);
+        // A container can see the host's processes and still have a private directory at the same
+        // path. The device number tells the two ledgers apart, and survives `rm -r` of the directory.
+        let device = state.lock_directories.first().map_or(0, |directory| directory.metadata.dev());
+        state.mark_key = format!("{}@{device}", state.key);
         Ok(state)
     }
 
-    /// Finds the same ledger again, and makes our directory if it has been removed.
-    pub fn reopen(&self) -> Result<Self, Refusal> {
-        Self::create((self.choice == Choice::Configured).then_some(&self.path))
-    }
-
-    /// Makes our directory if it is not there.
+    /// Opens the ledger's directories for a step that will write a record, and creates this user's
+    /// directory if it is missing.
     pub fn create(configured: Option<&Path>) -> Result<Self, Refusal> {
         let mut state = Self::find(configured)?;
         if state.home.is_none() {
@@ -130,7 +147,8 @@ impl State {
             Directory::create(&state.path, mode).map_err(|error| state.unusable(&error))?;
             state = Self::find(configured)?;
         }
-        if let Some(home) = state.home.as_ref().filter(|_| state.choice == Choice::PerUser)
+        if state.choice == Choice::PerUser
+            && let Some(home) = &state.home
             && home.metadata.mode() & 0o777 != USER_MODE
         {
             home.set_mode(USER_MODE).map_err(|error| state.unusable(&error))?;
@@ -138,109 +156,154 @@ impl State {
         Ok(Self { may_create: true, ..state })
     }
 
+    /// Opens the same ledger again, and creates this user's directory if it has been removed.
+    pub fn reopen(&self) -> Result<Self, Refusal> {
+        Self::create(self.configured_path())
+    }
+
+    /// Opens the same ledger again for reading, and creates nothing.
+    pub fn find_again(&self) -> Result<Self, Refusal> {
+        Self::find(self.configured_path())
+    }
+
+    fn configured_path(&self) -> Option<&Path> {
+        if self.choice == Choice::Configured { Some(&self.path) } else { None }
+    }
+
+    /// False if the state directory has been removed or replaced since it was opened, or if
+    /// `/run/steprun` has been installed meanwhile.
+    pub fn is_current(&self) -> bool {
+        if self.choice == Choice::PerUser && Path::new(INSTALLED).exists() {
+            return false;
+        }
+        self.home.as_ref().is_some_and(|home| home.is_still_at_its_path())
+    }
+
     pub fn unusable(&self, error: &io::Error) -> Refusal {
         unusable(&self.path, error)
     }
 
+    /// Returns the directory that this user writes records in.
     pub fn home(&self) -> io::Result<&Rc<Directory>> {
         self.home.as_ref().ok_or(ErrorKind::NotFound.into())
     }
 
-    /// Whether other users' steps are in this ledger. One that root's config names is made so.
+    /// Whether other users' steps are in this ledger. A configured directory that does not exist yet
+    /// will be shared if root creates the directory.
     pub fn is_shared(&self) -> bool {
-        self.choice == Choice::PerUser
-            || self.home.as_ref().map_or(geteuid().is_root(), |home| home.is_shared())
+        match &self.home {
+            _ if self.choice == Choice::PerUser => true,
+            Some(home) => home.is_shared(),
+            None => geteuid().is_root(),
+        }
     }
 
-    /// Why another user could remove our records, if one could.
+    /// Explains how another user could remove this user's records. `None` if no user could.
     pub fn weakness(&self) -> Option<String> {
-        self.home.as_ref().filter(|_| self.choice != Choice::PerUser)?.weakness()
+        if self.choice == Choice::PerUser { None } else { self.home.as_ref()?.weakness() }
     }
 
-    /// Ours first. Another user's that cannot be opened is left out: their holds have locks too.
+    /// Opens each directory that may contain records, beginning with this user's directory. Another
+    /// user's directory that cannot be opened is left out.
     pub fn directories(&self) -> io::Result<impl Iterator<Item = Rc<Directory>>> {
-        let names = self.base.as_ref().map_or(Ok(Vec::new()), |base| base.names())?;
-        let others = names.into_iter().filter(|name| is_user_directory(name)).filter_map(|name| {
-            let base = self.base.as_ref()?;
-            let is_home = self.home.is_some() && base.path.join(&name) == self.path;
-            (!is_home).then(|| base.subdirectory(&name).ok().map(Rc::new))?
-        });
+        let names = match &self.base {
+            Some(base) => base.names()?,
+            None => Vec::new(),
+        };
+        let others = names.into_iter().filter_map(|name| self.open_other_users_directory(&name));
         Ok(self.home.iter().cloned().chain(others))
     }
 
-    /// Every record, of every job, in order of arrival.
-    pub fn entries(&self) -> io::Result<Vec<Entry>> {
-        let (mut entries, mut kept_open) = (Vec::new(), 0);
+    fn open_other_users_directory(&self, name: &str) -> Option<Rc<Directory>> {
+        let base = self.base.as_ref()?;
+        if !name.strip_prefix(USER_PREFIX).is_some_and(name::is_id) {
+            return None;
+        }
+        if self.home.is_some() && base.path.join(name) == self.path {
+            return None;
+        }
+        base.subdirectory(name).ok().map(Rc::new)
+    }
+
+    /// Lists the records of every job, in the order in which their steps arrived.
+    pub fn records(&self) -> io::Result<Vec<RecordPath>> {
+        let mut records = Vec::new();
+        let mut directories_kept_open = 0;
         for directory in self.directories()? {
             let names = match directory.names() {
                 Err(_) if directory.path != self.path => continue,
                 names => names?,
             };
-            let names = names.into_iter().filter_map(|name| Name::parse(&name));
-            let records = names.filter(|name| name.kind != name::Kind::WakeFifo);
-            let before = entries.len();
-            entries.extend(records.map(|name| Entry { name, directory: directory.clone() }));
-            kept_open += usize::from(entries.len() > before);
-            if kept_open == MAX_DIRECTORIES {
+            let count_before = records.len();
+            for name in names.iter().filter_map(|name| Name::parse(name)) {
+                if name.kind != Kind::WakeFifo {
+                    records.push(RecordPath { name, directory: directory.clone() });
+                }
+            }
+            if records.len() > count_before {
+                directories_kept_open += 1;
+            }
+            if directories_kept_open == MAX_DIRECTORIES {
                 break;
             }
         }
-        entries.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(entries)
+        records.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(records)
     }
 
-    /// A file that all the ledger's users can write.
+    /// Opens a file that all users of the ledger can write, such as the counter of step ids.
     pub fn open_communal(&self, name: &str, flags: OFlag) -> io::Result<File> {
-        let (directory, name) = match self.base.as_ref().filter(|_| self.choice == Choice::PerUser)
-        {
-            Some(base) => (base, format!("{USER_PREFIX}{name}")),
-            None => (self.home()?, name.into()),
-        };
-        open_communal_in(directory, &name, flags, self.may_create)
+        match (self.choice, &self.base) {
+            (Choice::PerUser, Some(base)) => {
+                open_communal_in(base, &format!("{USER_PREFIX}{name}"), flags, self.may_create)
+            }
+            _ => open_communal_in(self.home()?, name, flags, self.may_create),
+        }
     }
 }
 
-/// Opens a file in `directory` that all users can write.
+/// Opens the file `name` in `directory`, provided that the file has mode 666.
 pub fn open_communal_in(
     directory: &Directory,
     name: &str,
     flags: OFlag,
     may_create: bool,
 ) -> io::Result<File> {
-    // Never with O_CREAT, which fs.protected_regular refuses on another user's file.
+    // O_CREAT is not used, because fs.protected_regular refuses that flag on another user's file.
     let file = match directory.open_entry(name, flags) {
         Err(error) if error.kind() == ErrorKind::NotFound && may_create => {
-            create_communal(directory, name).and_then(|()| directory.open_entry(name, flags))
+            create_communal(directory, name)?;
+            directory.open_entry(name, flags)?
         }
-        opened => opened,
-    }?;
-    // Were it a hard link, it would be to a file that anyone could have written anyway.
+        opened => opened?,
+    };
+    // The check of the mode makes a planted hard link harmless: anyone could write its target anyway.
     let metadata = file.metadata()?;
     let is_open_to_all = metadata.is_file() && metadata.mode() & 0o777 == 0o666;
     if is_open_to_all { Ok(file) } else { Err(ErrorKind::InvalidData.into()) }
 }
 
-/// Under another name first, so that no step finds it before its mode is set.
+/// Creates a file with mode 666. The file gets its name last, so no step finds it with another mode.
 fn create_communal(directory: &Directory, name: &str) -> io::Result<()> {
-    let (draft, at) = (format!("{name}.{}", name::now()), directory.handle());
+    let draft = format!("{name}.{}", name::now());
     let file = directory.open_entry(&draft, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
     if file.set_permissions(Permissions::from_mode(0o666)).is_ok() {
-        let _ = linkat(at, draft.as_str(), at, name, AtFlags::empty());
+        let handle = directory.handle();
+        // The link fails if another step has created the file first, which is just as good.
+        let _ = linkat(handle, draft.as_str(), handle, name, AtFlags::empty());
     }
     directory.remove(&draft);
     Ok(())
 }
 
-fn is_user_directory(name: &str) -> bool {
-    name.strip_prefix(USER_PREFIX).is_some_and(name::is_id)
-}
-
-/// The first of our names that is free or ours. Another user may have taken one, or be our uid in
-/// another user namespace.
+/// Returns the path of this user's directory in `base`, and the directory if it exists. The usual
+/// name may belong to another user, such as a user who has the same uid in another user namespace.
+/// The names `steprun-UID.1`, `steprun-UID.2` and so on are then tried.
 fn own_directory(base: &Directory) -> Result<(PathBuf, Option<Rc<Directory>>), Refusal> {
-    let first = format!("{USER_PREFIX}{}", geteuid());
-    let others = (1..MAX_NAMES).map(|attempt| format!("{first}.{attempt}"));
-    for name in [first.clone()].into_iter().chain(others) {
+    let usual_name = format!("{USER_PREFIX}{}", geteuid());
+    for attempt in 0..MAX_NAMES {
+        let name =
+            if attempt == 0 { usual_name.clone() } else { format!("{usual_name}.{attempt}") };
         match base.subdirectory(&name) {
             Ok(ours) if ours.is_ours() => return Ok((ours.path.clone(), Some(Rc::new(ours)))),
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -249,5 +312,5 @@ fn own_directory(base: &Directory) -> Result<(PathBuf, Option<Rc<Directory>>), R
             _ => {}
         }
     }
-    Err(unusable(&base.path.join(first), &io::Error::other("it is not a directory of ours")))
+    Err(unusable(&base.path.join(usual_name), &io::Error::other("it is not a directory of ours")))
 }

@@ -1,52 +1,67 @@
-//! Finding the job's other steps. A hold stands while any of three things shows that it may be in
-//! use: a locked record, a locked claim, or a process with its mark.
+//! Reading the ledger to find the job's other steps, and deciding which holds still stand.
+//!
+//! A hold stands while any of three signs shows that a process of its step may be alive:
+//! - the step's record is locked, by its launcher or by the keeper process that supervises its tasks;
+//! - a task still has the descriptor of the record that the tasks inherited;
+//! - a process carries the step's [`Mark`].
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
 
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::Pid;
 use steprun_plan::Resources;
 use steprun_plan::node::Node;
 use steprun_plan::units::{Bytes, CpuSet};
 
-use crate::locked_claim::{self, Window};
 use crate::mark::{self, Mark, MarkedProcess};
 use crate::name::{Kind, Name, Scope};
-use crate::record::{self, Found, Record};
-use crate::roster::Roster;
-use crate::state::{Entry, State};
-use crate::wake_fifo;
+use crate::record::{OpenedRecord, Record};
+use crate::state::{RecordPath, State};
+use crate::{presence, wake_fifo};
 
-/// Stands for an id or a name that was lost with a record.
+/// What is shown in place of a step's id or name when the step's record cannot be read.
 const UNKNOWN: &str = "?";
 
-/// Another step, and what it holds or waits for.
+/// How long a reader waits for a running step to write its removed record again.
+const WAIT_FOR_REWRITE: Duration = Duration::from_secs(2);
+/// How often a reader lists the ledger while it waits for a removed record to be written again.
+const REWRITE_CHECK_INTERVAL: Duration = Duration::from_millis(25);
+
+/// A step that a reader has found in the ledger, with what the step holds or waits for.
+#[derive(Clone)]
 pub struct OtherStep {
     pub id: String,
-    /// `None` if its record has been removed.
-    pub entry: Option<Entry>,
-    /// Of its record. Root's may be for another user's step.
-    pub owner: Option<u32>,
+    /// Where the step's record is. `None` if the record has been removed.
+    pub path: Option<RecordPath>,
     pub mark: Mark,
-    /// All but `uid` is blank if the record has been removed, or cannot be read.
-    pub record: Record,
+    /// The step's record. If the record is removed or unreadable, only the `uid` field is meaningful.
+    pub record: Rc<Record>,
+    /// The modification time of the step's record: when the step started, or when it was queued.
+    pub modified: SystemTime,
+    /// What the step holds or waits for.
     pub claim: Resources,
-    /// Whether `claim` is the whole node only because what it holds cannot be told.
+    /// True if the step's record cannot be read. `claim` is then the whole node, to be safe.
     pub is_claim_unknown: bool,
     pub condition: Condition,
+    /// The process that receives the step's signals, if that process is alive and visible.
     pub launcher: Option<Pid>,
-    /// Looked for only if its record is removed or unlocked.
+    /// The processes with the step's mark. They are looked up only if the record is removed or unlocked.
     pub processes: Vec<MarkedProcess>,
 }
 
+/// Whether anything unusual has happened to a step in the ledger.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Condition {
     Sound,
-    /// A waiter that a signal has stopped.
+    /// The step is waiting, and a signal has stopped its launcher.
     Stopped,
-    /// Its launcher and keeper are dead. Some of its `processes` live, or they cannot be seen.
+    /// steprun's own processes for the step are dead, but other processes of the step may be alive.
     Orphaned,
+    /// The step is running, but its record has been removed and not yet written again.
+    RecordRemoved,
 }
 
 impl OtherStep {
@@ -54,275 +69,349 @@ impl OtherStep {
         self.name().is_some_and(|name| name.kind == Kind::Waits)
     }
 
+    /// Returns the file name of the step's record.
     pub fn name(&self) -> Option<&Name> {
-        self.entry.as_ref().map(|entry| &entry.name)
+        self.path.as_ref().map(|path| &path.name)
     }
 
-    /// The launch that it is a rank of, and whose it is.
+    /// Returns the launch's name and user, if several records share this step's hold, as the ranks of
+    /// `--per-rank` do.
     pub fn launch(&self) -> Option<(&str, u32)> {
-        self.record.joint.as_ref().map(|joint| joint.launch.as_str()).zip(self.owner)
+        Some((self.record.shared_launch.as_ref()?.launch.as_str(), self.record.uid))
     }
 
-    pub fn path(&self) -> Option<PathBuf> {
-        self.entry.as_ref().map(|entry| entry.directory.path.join(entry.name.to_string()))
+    pub fn file_path(&self) -> Option<PathBuf> {
+        self.path.as_ref().map(|path| path.directory.path.join(path.name.to_string()))
     }
 
-    /// The record whose FIFO is hung up when it ends, if there is one.
-    pub fn fifo(&self) -> Option<&Entry> {
-        self.entry.as_ref().filter(|_| self.condition != Condition::Orphaned)
+    /// Returns the record whose FIFO will report the step's end. Returns `None` if no FIFO will.
+    pub fn record_to_sleep_on(&self) -> Option<&RecordPath> {
+        if self.condition == Condition::Orphaned { None } else { self.path.as_ref() }
     }
-}
 
-pub struct Survey<'a> {
-    pub state: &'a State,
-    pub scope: &'a Scope,
-    pub node: &'a Node,
-    pub user: u32,
-    /// Our last record. All of our step's are left out.
-    pub ours: Option<&'a Name>,
-}
-
-/// One reading of the ledger.
-pub struct Listing {
-    /// The records of every job, in order of arrival.
-    pub entries: Vec<Entry>,
-    /// Our job's.
-    pub holders: Vec<OtherStep>,
-    /// `Node::gpu_identity` of each GPU.
-    pub identities: Vec<String>,
-    pub roster: Roster,
-}
-
-impl Listing {
-    pub fn has(&self, entry: &Entry) -> bool {
-        self.entries.binary_search_by(|ours| ours.name.cmp(&entry.name)).is_ok()
-    }
-}
-
-impl Survey<'_> {
-    pub fn list(&self) -> io::Result<Listing> {
-        // In the reverse of the order in which a step posts them, and so of that in which it takes
-        // them back. A mark that has no record, and is still there afterwards, has then lost it.
-        let roster = Roster::open(self.state);
-        let listed = match roster.marks() {
-            Some(marks) => marks,
-            None => self.search_for_marks(&roster)?,
+    /// Makes a step about which nothing is known yet, and which therefore claims the whole node.
+    fn unknown(node: &Node, mark: Mark, uid: u32, condition: Condition) -> Self {
+        let claim = Resources {
+            cpus: node.cpus(),
+            gpus: node.gpu_indices().collect(),
+            memory: Bytes(u64::MAX),
+            ..Resources::default()
         };
-        let locked = self.locked_marks();
-        let mut entries = self.state.entries()?;
-        entries.retain(|entry| !self.ours.is_some_and(|ours| ours.is_same_step(&entry.name)));
-        let identities = self.node.gpu_indices().map(|gpu| self.node.gpu_identity(gpu)).collect();
-        let mut listing = Listing { entries, holders: Vec::new(), identities, roster };
-        let mut holders = self.read(&listing, |name| name.kind == Kind::Holds)?;
-
-        let ours = self.ours.map(|name| Mark::of(&self.state.mark_key, name));
-        let unrecorded = |marks: &[Mark], holders: &[OtherStep]| -> BTreeSet<Mark> {
-            let known: BTreeSet<Mark> = holders.iter().map(|it| it.mark).chain(ours).collect();
-            let of_job =
-                marks.iter().filter(|it| it.is_of_job(&self.state.mark_key, &self.scope.job));
-            of_job.filter(|mark| !known.contains(mark)).copied().collect()
-        };
-        holders
-            .extend(unrecorded(&locked, &holders).into_iter().filter_map(|it| self.by_locks(it)));
-        for mark in unrecorded(&listed, &holders) {
-            if listing.roster.marks().is_none_or(|marks| marks.contains(&mark)) {
-                holders.push(self.unknown(mark, Condition::Orphaned));
-            }
-        }
-
-        if holders.iter().any(|holder| holder.fifo().is_none()) {
-            let processes = mark::marked_processes()?;
-            holders.retain_mut(|holder| self.is_in_use(holder, &processes));
-            let in_use = processes.iter().map(|it| it.mark).chain(holders.iter().map(|it| it.mark));
-            let in_use: BTreeSet<Mark> = in_use.chain(locked).chain(ours).collect();
-            listed
-                .iter()
-                .filter(|it| !in_use.contains(it))
-                .for_each(|&it| listing.roster.remove(it));
-        }
-        // A step whose outer holder has gone keeps what it runs on, which was that holder's.
-        let marks: BTreeSet<Mark> = holders.iter().map(|holder| holder.mark).collect();
-        for holder in &mut holders {
-            if !holder.record.ancestors.iter().all(|mark| marks.contains(mark)) {
-                holder.claim.gpus = holder.record.uses.resolve(&listing.identities).gpus;
-            }
-        }
-        listing.holders = holders;
-        Ok(listing)
-    }
-
-    /// The steps of our job among the entries with such a name. One that holds nothing is left
-    /// out if its record cannot be read.
-    pub fn read(
-        &self,
-        listing: &Listing,
-        is_wanted: impl Fn(&Name) -> bool,
-    ) -> io::Result<Vec<OtherStep>> {
-        let mut steps = Vec::new();
-        for entry in &listing.entries {
-            if entry.name.job == self.scope.job && is_wanted(&entry.name) {
-                steps.extend(self.open(entry, listing)?.filter(|step| self.counts(step.owner)));
-            }
-        }
-        Ok(steps)
-    }
-
-    /// Removes what killed steps have left, in any job.
-    pub fn sweep(&self, listing: &Listing) -> io::Result<()> {
-        let us = geteuid();
-        let mut orphans = Vec::new();
-        for entry in &listing.entries {
-            if entry.name.kind != Kind::Holds || entry.name.job != self.scope.job {
-                orphans.extend(self.open(entry, listing)?.filter(|step| {
-                    step.fifo().is_none() && (us.is_root() || step.owner == Some(us.as_raw()))
-                }));
-            }
-        }
-        if !orphans.is_empty() {
-            let processes = mark::marked_processes()?;
-            for mut orphan in orphans {
-                if !self.is_in_use(&mut orphan, &processes) {
-                    listing.roster.remove(orphan.mark);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn counts(&self, owner: Option<u32>) -> bool {
-        owner.map_or(self.scope.is_communal, |owner| self.scope.counts_owner(owner, self.user))
-    }
-
-    fn locked_marks(&self) -> Vec<Mark> {
-        let directories = self.state.lock_directories.iter();
-        directories.flat_map(|directory| locked_claim::marks(directory.handle())).collect()
-    }
-
-    /// Locks first: a step has those before any of its processes has its mark.
-    fn search_for_marks(&self, roster: &Roster) -> io::Result<Vec<Mark>> {
-        let mut marks = self.locked_marks();
-        marks.extend(mark::marked_processes()?.iter().map(|process| process.mark));
-        marks.extend(
-            self.ours
-                .filter(|it| it.kind == Kind::Holds)
-                .map(|it| Mark::of(&self.state.mark_key, it)),
-        );
-        roster.complete(&marks);
-        Ok(roster.marks().unwrap_or(marks))
-    }
-
-    fn open(&self, entry: &Entry, listing: &Listing) -> io::Result<Option<OtherStep>> {
-        let Some(found) = Found::open(entry)? else { return Ok(None) };
-        let launcher = found.launcher();
-        let condition = match entry.name.kind {
-            _ if !found.is_locked => Condition::Orphaned,
-            Kind::Waits if launcher.is_some_and(mark::is_stopped) => Condition::Stopped,
-            _ => Condition::Sound,
-        };
-        if condition == Condition::Stopped {
-            wake_fifo::wake_for(entry);
-        }
-        let mark = found.record.as_ref().and_then(|record| record.mark);
-        let mut step = OtherStep {
-            id: entry.name.step.clone(),
-            entry: Some(entry.clone()),
-            owner: Some(found.owner),
-            launcher,
-            ..self.unknown(mark.unwrap_or(Mark::of(&self.state.mark_key, &entry.name)), condition)
-        };
-        match found.record {
-            Some(record) => {
-                step.claim = record.claim.resolve(&listing.identities);
-                (step.record, step.is_claim_unknown) = (record, false);
-            }
-            None if entry.name.kind == Kind::Holds => step.record.uid = found.owner,
-            None => return Ok(None),
-        }
-        Ok(Some(step))
-    }
-
-    fn by_locks(&self, mark: Mark) -> Option<OtherStep> {
-        let mut directories = self.state.lock_directories.iter();
-        let (claim, number) =
-            directories.find_map(|it| Window::of(it.handle(), mark).read(self.node))?;
-        let id = number.map_or(UNKNOWN.into(), |number| number.to_string());
-        Some(OtherStep {
-            id,
-            claim,
-            is_claim_unknown: false,
-            ..self.unknown(mark, Condition::Sound)
-        })
-    }
-
-    fn unknown(&self, mark: Mark, condition: Condition) -> OtherStep {
-        let gpus = self.node.gpu_indices().collect();
-        OtherStep {
+        Self {
             id: UNKNOWN.into(),
-            entry: None,
-            owner: None,
+            path: None,
             mark,
-            record: Record { name: UNKNOWN.into(), uid: u32::MAX, ..Record::default() },
-            claim: Resources {
-                cpus: self.node.cpus(),
-                gpus,
-                memory: Bytes(u64::MAX),
-                ..Resources::default()
-            },
+            record: Rc::new(Record { name: UNKNOWN.into(), uid, ..Record::default() }),
+            modified: SystemTime::UNIX_EPOCH,
+            claim,
             is_claim_unknown: true,
             condition,
             launcher: None,
             processes: Vec::new(),
         }
     }
+}
 
-    /// Gives the holder its processes, and removes the record of one that is found to have ended.
-    /// `processes` must have been read after the record was.
-    fn is_in_use(&self, holder: &mut OtherStep, processes: &[MarkedProcess]) -> bool {
-        if holder.fifo().is_some() {
-            return true;
+/// Keeps only the first record of each launch whose ranks share one hold, and all other steps.
+pub fn once_per_launch<'s>(steps: impl IntoIterator<Item = &'s OtherStep>) -> Vec<&'s OtherStep> {
+    let mut launches = BTreeSet::new();
+    let mut kept = Vec::new();
+    for step in steps {
+        match step.launch() {
+            Some(launch) if !launches.insert(launch) => {}
+            _ => kept.push(step),
         }
-        holder.processes = processes.iter().filter(|it| it.mark == holder.mark).copied().collect();
-        let Some(entry @ Entry { name, directory }) = &holder.entry else {
-            // Anyone can take locks or a mark, so only a process's owner says whose they are.
-            // That it is root says nothing: anyone can start a setuid program.
-            let counts_anyone = self.scope.is_communal || self.user == 0;
-            holder.processes.retain(|process| counts_anyone || process.uid == self.user);
-            holder.owner = holder.processes.iter().map(|process| process.uid).max();
-            holder.record.uid = holder.owner.unwrap_or(u32::MAX);
-            return self.counts(holder.owner)
-                && (holder.owner.is_some() || holder.condition != Condition::Orphaned);
+    }
+    kept
+}
+
+/// A reader of one job's part of the ledger.
+pub struct Survey<'a> {
+    pub state: &'a State,
+    pub scope: &'a Scope,
+    pub node: &'a Node,
+    /// `Node::gpu_identity` of each of the node's GPUs.
+    pub identities: &'a [String],
+    /// The uid of the user on whose behalf the ledger is read.
+    pub user: u32,
+    /// The name of the reading step's latest record. The reading step's own records are left out.
+    pub own_record: Option<&'a Name>,
+}
+
+/// The result of reading the ledger once.
+pub struct Listing {
+    /// The records of every job on the node, in order of arrival.
+    pub records: Vec<RecordPath>,
+    /// The steps of the reader's job whose holds stand.
+    pub holders: Vec<OtherStep>,
+}
+
+impl Listing {
+    pub fn contains(&self, path: &RecordPath) -> bool {
+        self.records.binary_search_by(|listed| listed.name.cmp(&path.name)).is_ok()
+    }
+}
+
+impl Survey<'_> {
+    /// Lists the ledger, and reads the record of each step of the job that holds resources.
+    pub fn list(&self) -> io::Result<Listing> {
+        self.list_reusing(&[])
+    }
+
+    /// Like [`Self::list`], but does not read the records of the steps in `known` a second time.
+    pub fn list_reusing(&self, known: &[OtherStep]) -> io::Result<Listing> {
+        let records = self.records()?;
+        let mut holders = self.read_holders(&records, known)?;
+        let unlisted = self.holders_missing_from(&holders)?;
+        holders.extend(unlisted);
+        drop_ended_orphans(&mut holders)?;
+
+        // A nested step runs on GPUs that its outer step held. If the outer step has gone, the nested
+        // step's hold must cover those GPUs.
+        let marks: BTreeSet<Mark> = holders.iter().map(|holder| holder.mark).collect();
+        for holder in &mut holders {
+            if !holder.record.ancestors.iter().all(|mark| marks.contains(mark)) {
+                holder.claim.gpus = holder.record.uses.resolve(self.identities).gpus;
+            }
+        }
+        Ok(Listing { records, holders })
+    }
+
+    fn records(&self) -> io::Result<Vec<RecordPath>> {
+        let mut records = self.state.records()?;
+        if let Some(own) = self.own_record {
+            records.retain(|path| !own.is_same_step(&path.name));
+        }
+        Ok(records)
+    }
+
+    fn read_holders(
+        &self,
+        records: &[RecordPath],
+        known: &[OtherStep],
+    ) -> io::Result<Vec<OtherStep>> {
+        let mut holders = Vec::new();
+        for path in self.of_job(records, Kind::Holds) {
+            match known.iter().find(|step| step.name() == Some(&path.name)) {
+                Some(step) if step.condition == Condition::Sound => holders.push(step.clone()),
+                _ => holders.extend(self.read_one(path)?),
+            }
+        }
+        Ok(holders)
+    }
+
+    /// Finds the steps that have a presence lock and are not among `holders`. Such a step has either
+    /// just started, or has had its record removed and is given a moment to write the record again.
+    fn holders_missing_from(&self, holders: &[OtherStep]) -> io::Result<Vec<OtherStep>> {
+        let mut known: BTreeSet<Mark> = holders.iter().map(|holder| holder.mark).collect();
+        known.extend(self.own_record.map(|name| Mark::of(&self.state.mark_key, name)));
+        let mut missing = presence::unknown_marks(self.state, &self.scope.job, &known);
+        if missing.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut found = self.find_records_of(&mut missing, self)?;
+        if missing.is_empty() {
+            return Ok(found);
+        }
+
+        let mut without_record = self.identify_by_processes(&missing)?;
+        missing = without_record.iter().map(|step| step.mark).collect();
+        let give_up_at = Instant::now() + WAIT_FOR_REWRITE;
+        while !missing.is_empty() && Instant::now() < give_up_at {
+            std::thread::sleep(REWRITE_CHECK_INTERVAL);
+            // The state directory itself may have been removed and created anew.
+            let state = self.state.find_again().map_err(io::Error::other)?;
+            found.extend(self.find_records_of(&mut missing, &Survey { state: &state, ..*self })?);
+        }
+        without_record.retain(|step| missing.contains(&step.mark));
+        found.extend(without_record);
+        Ok(found)
+    }
+
+    /// Lists the ledger through `reader`, and returns the steps whose mark is in `missing`. Their marks
+    /// are taken out of `missing`, and so are the marks of steps that have ended.
+    fn find_records_of(
+        &self,
+        missing: &mut BTreeSet<Mark>,
+        reader: &Survey,
+    ) -> io::Result<Vec<OtherStep>> {
+        let mut found = Vec::new();
+        for path in reader.of_job(&reader.records()?, Kind::Holds) {
+            if let Some(step) = reader.open(path)?
+                && missing.remove(&step.mark)
+                && self.scope.counts_owner(step.record.uid, self.user)
+            {
+                found.push(step);
+            }
+        }
+        missing.retain(|&mark| presence::is_locked(self.state, mark));
+        Ok(found)
+    }
+
+    /// Describes the running steps with these marks, which have no record, by their processes. In a
+    /// resource manager's job, a step counts only if the job's user owns one of its processes, because
+    /// any user can take a presence lock.
+    fn identify_by_processes(&self, marks: &BTreeSet<Mark>) -> io::Result<Vec<OtherStep>> {
+        let counts_every_user = self.scope.is_communal || self.user == 0;
+        let mut all_processes = mark::marked_processes()?;
+        all_processes.retain(|process| counts_every_user || process.uid == self.user);
+        let mut steps = Vec::new();
+        for &mark in marks {
+            let processes = with_mark(&all_processes, mark);
+            // The highest uid is taken, because root owns a setuid program that any user has started.
+            let owner = processes.iter().map(|process| process.uid).max();
+            if owner.is_some() || self.scope.is_communal {
+                let uid = owner.unwrap_or(u32::MAX);
+                let step = OtherStep::unknown(self.node, mark, uid, Condition::RecordRemoved);
+                steps.push(OtherStep { processes, ..step });
+            }
+        }
+        Ok(steps)
+    }
+
+    /// Returns the records in `records` that belong to the reader's job and are of this kind.
+    pub fn of_job<'r>(
+        &self,
+        records: &'r [RecordPath],
+        kind: Kind,
+    ) -> impl Iterator<Item = &'r RecordPath> {
+        records.iter().filter(move |path| path.name.kind == kind && path.name.job == self.scope.job)
+    }
+
+    /// Reads the given records. A step that holds nothing is left out if its record is unreadable.
+    pub fn read<'r>(
+        &self,
+        records: impl IntoIterator<Item = &'r RecordPath>,
+    ) -> io::Result<Vec<OtherStep>> {
+        let mut steps = Vec::new();
+        for path in records {
+            steps.extend(self.read_one(path)?);
+        }
+        Ok(steps)
+    }
+
+    /// Reads the records of all the job's waiting steps.
+    pub fn read_waiters(&self, listing: &Listing) -> io::Result<Vec<OtherStep>> {
+        self.read(self.of_job(&listing.records, Kind::Waits))
+    }
+
+    /// Reads a record, and returns its step if the record's owner counts in the reader's job.
+    fn read_one(&self, path: &RecordPath) -> io::Result<Option<OtherStep>> {
+        Ok(self.open(path)?.filter(|step| self.scope.counts_owner(step.record.uid, self.user)))
+    }
+
+    /// Removes the records that killed steps of any job have left behind.
+    pub fn remove_dead_records(&self, listing: &Listing) -> io::Result<()> {
+        let mut orphans = Vec::new();
+        for path in &listing.records {
+            // Making the listing has already dealt with the holders of the reader's own job.
+            if path.name.kind == Kind::Holds && path.name.job == self.scope.job {
+                continue;
+            }
+            if let Some(step) = self.open(path)?
+                && step.condition == Condition::Orphaned
+                && (self.user == 0 || step.record.uid == self.user)
+            {
+                orphans.push(step);
+            }
+        }
+        drop_ended_orphans(&mut orphans)
+    }
+
+    fn open(&self, path: &RecordPath) -> io::Result<Option<OtherStep>> {
+        let Some(opened) = OpenedRecord::open(path)? else { return Ok(None) };
+        let launcher = opened.launcher();
+        let condition = if !opened.is_locked {
+            Condition::Orphaned
+        } else if path.name.kind == Kind::Waits && launcher.is_some_and(mark::is_stopped) {
+            // A stopped step cannot wake the steps that sleep behind it, so the reader does.
+            wake_fifo::wake_sleepers_on(path);
+            Condition::Stopped
+        } else {
+            Condition::Sound
         };
-        let Record { mark, pid_namespace, uid, .. } = holder.record;
-        let is_visible =
-            mark.is_none() || pid_namespace.is_some_and(|it| mark::are_visible(uid, it));
-        let is_open = || Found::open(entry).ok().flatten().is_some_and(|it| it.is_open_in_a_task());
-        let has_ended = is_visible && holder.processes.is_empty() && !is_open();
-        if has_ended {
-            record::remove(directory, name);
+        let stored_mark = opened.contents.as_ref().and_then(|record| record.mark);
+        let mark = stored_mark.unwrap_or_else(|| Mark::of(&self.state.mark_key, &path.name));
+        let id = path.name.step.clone();
+        match opened.contents {
+            Some(record) => Ok(Some(OtherStep {
+                id,
+                path: Some(path.clone()),
+                mark,
+                claim: record.claim.resolve(self.identities),
+                record,
+                modified: opened.modified,
+                is_claim_unknown: false,
+                condition,
+                launcher,
+                processes: Vec::new(),
+            })),
+            None if path.name.kind == Kind::Holds => {
+                let unknown = OtherStep::unknown(self.node, mark, opened.owner, condition);
+                Ok(Some(OtherStep { id, path: Some(path.clone()), launcher, ..unknown }))
+            }
+            None => Ok(None),
         }
-        !has_ended
     }
 }
 
-/// The CPUs that the tasks of each running step among `entries` are pinned to.
-pub fn pins<'e>(entries: impl IntoIterator<Item = &'e Entry>) -> io::Result<Vec<CpuSet>> {
-    let mut pins = Vec::new();
-    for entry in entries.into_iter().filter(|entry| entry.name.kind != Kind::Waits) {
-        let record = Found::open(entry)?.filter(|it| it.is_locked).and_then(|it| it.record);
-        pins.extend(record.map(|record| record.pinned).filter(|cpus| !cpus.is_empty()));
-    }
-    Ok(pins)
+fn with_mark(processes: &[MarkedProcess], mark: Mark) -> Vec<MarkedProcess> {
+    processes.iter().filter(|process| process.mark == mark).copied().collect()
 }
 
-/// Lets the steps that sleep behind a stopped waiter see that they may pass it.
-pub fn wake_those_behind_stopped(state: &State, job: &str) -> io::Result<()> {
-    for entry in state.entries()? {
-        if entry.name.kind == Kind::Waits
-            && entry.name.job == job
-            && Found::open(&entry)?.and_then(|it| it.launcher()).is_some_and(mark::is_stopped)
-        {
-            wake_fifo::wake_for(&entry);
+/// Looks up the processes of each step whose record is unlocked. A step that has no process left is
+/// taken out of `holders`, and its record is removed.
+fn drop_ended_orphans(holders: &mut Vec<OtherStep>) -> io::Result<()> {
+    if holders.iter().all(|holder| holder.condition != Condition::Orphaned) {
+        return Ok(());
+    }
+    // The processes are read after the records, so that every process of these steps is included.
+    let processes = mark::marked_processes()?;
+    for mut holder in std::mem::take(holders) {
+        if holder.condition == Condition::Orphaned {
+            holder.processes = with_mark(&processes, holder.mark);
+            if let Some(path) = &holder.path
+                && has_ended(&holder, path)
+            {
+                path.remove();
+                continue;
+            }
         }
+        holders.push(holder);
     }
     Ok(())
+}
+
+/// Whether it is certain that a step whose record is unlocked has no process left.
+fn has_ended(orphan: &OtherStep, path: &RecordPath) -> bool {
+    let Record { mark, pid_namespace, uid, .. } = *orphan.record;
+    let would_see_processes = match (mark, pid_namespace) {
+        (None, _) => true,
+        (Some(_), Some(namespace)) => mark::are_visible(uid, namespace),
+        (Some(_), None) => false,
+    };
+    if !would_see_processes || !orphan.processes.is_empty() {
+        return false;
+    }
+    match OpenedRecord::open(path) {
+        Ok(Some(opened)) => !opened.is_open_in_a_task(),
+        Ok(None) => true,
+        Err(_) => false,
+    }
+}
+
+/// Returns the CPUs that the tasks of each running step among `records` are pinned to.
+pub fn pins<'r>(records: impl IntoIterator<Item = &'r RecordPath>) -> io::Result<Vec<CpuSet>> {
+    let mut pins = Vec::new();
+    for path in records {
+        if path.name.kind != Kind::Waits
+            && let Some(opened) = OpenedRecord::open(path)?
+            && opened.is_locked
+            && let Some(record) = opened.contents
+            && !record.pinned.is_empty()
+        {
+            pins.push(record.pinned.clone());
+        }
+    }
+    Ok(pins)
 }

@@ -9,7 +9,6 @@ use steprun_plan::request::Request;
 use steprun_plan::units::{Bytes, CpuSet};
 use steprun_plan::{Enforceable, Inputs, plan};
 
-use crate::name::Name;
 use crate::*;
 
 const GPUS: usize = 3;

@@ -1,13 +1,13 @@
-//! How a waiter sleeps until a record ends.
+//! How a waiting step sleeps until another step ends.
 //!
-//! One thread cannot block on several locks, and inotify allows a user only 128 instances. So a
-//! record that others may wait for has a FIFO beside it, which its step keeps open for writing.
-//! However the step ends, the kernel hangs up on those who listen. A FIFO only says "look again":
-//! the lock is the truth.
+//! One thread cannot block on several file locks, and inotify allows each user only 128 instances. So
+//! a record that other steps may wait for has a FIFO beside it, which the record's step keeps open for
+//! writing. However that step ends, the kernel reports a hang-up to the FIFO's readers. A wake-up only
+//! means that the ledger should be read again: the record's lock says whether the step has ended.
 
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
@@ -21,141 +21,182 @@ use nix::unistd::mkfifoat;
 use steprun_sys::process;
 use steprun_sys::sender::Sender;
 
-use crate::directory::Directory;
 use crate::name::{Kind, Name};
-use crate::state::Entry;
+use crate::state::RecordPath;
 
-/// Leaves room under the usual limit of 1,024 descriptors.
+/// The most FIFOs that a step sleeps on, which leaves room under the usual limit of 1,024 descriptors.
 const MAX_FIFOS: usize = 900;
 
-/// How soon a waiter looks again at a record whose FIFO it cannot rely on. That is nearly always
-/// one whose step is half way through exiting, and otherwise one that was killed or removed.
+/// How soon a waiting step first reads the ledger again when it cannot rely on another step's FIFO.
+/// The delay starts short, because that other step is nearly always in the middle of exiting.
 const SHORTEST_DELAY: Duration = Duration::from_micros(100);
+/// The longest time between two readings of the ledger by a step that has no FIFO to rely on.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
+/// The open FIFO beside a record.
 pub struct WakeFifo(File);
 
 impl WakeFifo {
-    /// Among several users' steps, any of them may write to a waiter's FIFO, for `wake_for`.
-    pub fn create(directory: &Directory, record: &Name, is_communal: bool) -> io::Result<Self> {
-        let mode = if is_communal && record.kind == Kind::Waits { 0o666 } else { 0o644 };
-        let name = record.with_kind(Kind::WakeFifo).to_string();
-        mkfifoat(directory.handle(), name.as_str(), Mode::S_IRUSR | Mode::S_IWUSR)?;
-        let opened = directory.open_entry(&name, OFlag::O_RDWR);
-        opened
-            .and_then(|fifo| fifo.set_permissions(Permissions::from_mode(mode)).map(|()| fifo))
-            .map(Self)
-            .inspect_err(|_| directory.remove(&name))
+    /// Creates the FIFO beside the record at `path`. Where several users share the job, any of them may
+    /// write to a waiting step's FIFO, so that they can wake the steps behind a stopped step.
+    pub fn create(path: &RecordPath, is_communal: bool) -> io::Result<Self> {
+        let mode = if is_communal && path.name.kind == Kind::Waits { 0o666 } else { 0o644 };
+        let name = path.name.with_kind(Kind::WakeFifo).to_string();
+        mkfifoat(path.directory.handle(), name.as_str(), Mode::S_IRUSR | Mode::S_IWUSR)?;
+        let fifo = path.directory.open_entry(&name, OFlag::O_RDWR)?;
+        fifo.set_permissions(Permissions::from_mode(mode))?;
+        Ok(Self(fifo))
     }
 
-    /// For when a fork still has it open. There is plenty, since each late listener takes a byte.
+    /// Opens the FIFO beside another step's record. Returns `None` for a file that is not a FIFO, and
+    /// for a hard link, which could lead to another program's FIFO.
+    fn open(path: &RecordPath, access: OFlag) -> Option<Self> {
+        let name = path.name.with_kind(Kind::WakeFifo).to_string();
+        let fifo = path.directory.open_entry(&name, access).ok()?;
+        let metadata = fifo.metadata().ok()?;
+        if metadata.file_type().is_fifo() && metadata.nlink() == 1 {
+            Some(Self(fifo))
+        } else {
+            None
+        }
+    }
+
+    /// Wakes the FIFO's readers even though a fork of the writer may keep the FIFO open. Many bytes are
+    /// written, because each reader that comes late consumes one byte in `is_unwritten`.
     pub fn wake(&self) {
         let _ = (&self.0).write(&[0; 512]);
     }
 
+    /// Whether the FIFO is empty and still has a writer, so that a reader would sleep on it.
     pub fn is_unwritten(&self) -> bool {
         (&self.0).read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
-}
 
-fn open(Entry { name, directory }: &Entry, access: OFlag) -> Option<WakeFifo> {
-    let fifo = directory.open_entry(&name.with_kind(Kind::WakeFifo).to_string(), access).ok()?;
-    let metadata = fifo.metadata().ok()?;
-    (metadata.file_type().is_fifo() && metadata.nlink() == 1).then_some(WakeFifo(fifo))
-}
-
-/// Wakes those that sleep behind a waiter that is stopped, and so cannot.
-pub fn wake_for(waiter: &Entry) {
-    open(waiter, OFlag::O_RDWR).iter().for_each(WakeFifo::wake);
-}
-
-#[derive(Default)]
-pub struct Sleeper {
-    /// The records whose FIFOs have let us down, and for how long we last slept on that account.
-    unreliable: Vec<Name>,
-    delay: Option<Duration>,
-}
-
-impl Sleeper {
-    /// Returns when one of `records` may have ended, or at the deadline. `None` is a step with no
-    /// FIFO. Ctrl-Z, Ctrl-C and their like have their usual effect, but only after `step_aside`.
-    /// That is given the sender of the signal, if another process has asked the step to end.
-    ///
-    /// The result is true if the deadline came, and every record is known to be still there.
-    pub fn sleep(
-        &mut self,
-        records: &[Option<&Entry>],
-        deadline: Option<Instant>,
-        step_aside: impl FnOnce(Option<Sender>),
-    ) -> io::Result<bool> {
-        let interruptions = Interruptions::hold_back()?;
-        self.unreliable.retain(|name| records.iter().flatten().any(|it| it.name == *name));
-        let mut fifos = Vec::new();
-        for entry in records.iter().flatten() {
-            if !self.unreliable.contains(&entry.name) {
-                let fifo = (fifos.len() < MAX_FIFOS).then(|| open(entry, OFlag::O_RDONLY));
-                match fifo.flatten().filter(WakeFifo::is_unwritten) {
-                    Some(WakeFifo(fifo)) => fifos.push((&entry.name, fifo)),
-                    None => self.unreliable.push(entry.name.clone()),
-                }
-            }
-        }
-        let longer = self.delay.map_or(SHORTEST_DELAY, |delay| LONGEST_DELAY.min(delay * 2));
-        self.delay = (fifos.len() < records.len()).then_some(longer);
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-
-        let sources =
-            fifos.iter().map(|(_, fifo)| fifo.as_fd()).chain([interruptions.source.as_fd()]);
-        let mut polled: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        match ppoll(&mut polled, self.delay.into_iter().chain(left).min().map(Into::into), None) {
-            Ok(_) | Err(Errno::EINTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let is_ready = |fd: &PollFd| fd.any().unwrap_or(true);
-        let was_quiet = self.delay.is_none() && !polled.iter().any(is_ready);
-        // A FIFO wakes us once. One whose record lives on must not keep us spinning.
-        let woken = fifos.iter().zip(&polled).filter(|(_, fd)| is_ready(fd));
-        for ((name, _), _) in woken {
-            self.unreliable.push((*name).clone());
-            self.delay = None;
-        }
-        if polled.last().is_some_and(is_ready) {
-            step_aside(interruptions.canceller()?);
-        }
-        Ok(was_quiet)
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
-/// Keeps the signals that would stop or end a waiter pending, and visible, until it is dropped.
-struct Interruptions {
+/// Wakes the waiting step whose record is at `path`, and the steps that sleep behind that step.
+pub fn wake_sleepers_on(path: &RecordPath) {
+    if let Some(fifo) = WakeFifo::open(path, OFlag::O_RDWR) {
+        fifo.wake();
+    }
+}
+
+/// Remembers, from one sleep of a waiting step to the next, which FIFOs are no use.
+#[derive(Default)]
+pub struct FifoWatcher {
+    /// The records whose FIFO is missing, or has woken the step although the record is still there.
+    unreliable: Vec<Name>,
+    /// How long the last sleep was allowed to be because of an unreliable FIFO.
+    delay: Option<Duration>,
+}
+
+/// The FIFOs that a waiting step has opened for one sleep.
+pub struct OpenFifos {
+    fifos: Vec<(Name, WakeFifo)>,
+    /// When the step must read the ledger again, if some watched step has no FIFO to report its end.
+    pub look_again_at: Option<Instant>,
+}
+
+impl OpenFifos {
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.fifos.iter().map(|(_, fifo)| fifo.descriptor()).collect()
+    }
+}
+
+impl FifoWatcher {
+    /// Opens the FIFO of each of `records`. An element that is `None` stands for a step with no FIFO.
+    pub fn open(&mut self, records: &[Option<&RecordPath>]) -> OpenFifos {
+        self.unreliable.retain(|name| records.iter().flatten().any(|path| path.name == *name));
+        let mut fifos = Vec::new();
+        for path in records.iter().flatten() {
+            if self.unreliable.contains(&path.name) {
+                continue;
+            }
+            if fifos.len() < MAX_FIFOS
+                && let Some(fifo) = WakeFifo::open(path, OFlag::O_RDONLY)
+                && fifo.is_unwritten()
+            {
+                fifos.push((path.name.clone(), fifo));
+            } else {
+                self.unreliable.push(path.name.clone());
+            }
+        }
+        self.delay = match self.delay {
+            _ if fifos.len() == records.len() => None,
+            None => Some(SHORTEST_DELAY),
+            Some(delay) => Some(LONGEST_DELAY.min(delay * 2)),
+        };
+        OpenFifos { fifos, look_again_at: self.delay.map(|delay| Instant::now() + delay) }
+    }
+
+    /// Notes which FIFOs woke the step. `is_ready` has one element for each of `open.descriptors()`.
+    pub fn note_wake_ups(&mut self, open: &OpenFifos, is_ready: &[bool]) {
+        for ((name, _), &is_ready) in open.fifos.iter().zip(is_ready) {
+            if is_ready {
+                // A FIFO stays readable, so sleeping on the same FIFO again would be a busy loop.
+                self.unreliable.push(name.clone());
+                self.delay = None;
+            }
+        }
+    }
+}
+
+/// Sleeps until a descriptor is readable or hung up, or until `deadline`. Returns for each descriptor
+/// whether it is ready.
+pub fn wait_for_any(
+    descriptors: &[BorrowedFd],
+    deadline: Option<Instant>,
+) -> io::Result<Vec<bool>> {
+    let mut polled: Vec<PollFd> =
+        descriptors.iter().map(|&descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
+    let timeout =
+        deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+    match ppoll(&mut polled, timeout, None) {
+        Ok(_) | Err(Errno::EINTR) => Ok(polled.iter().map(|fd| fd.any().unwrap_or(true)).collect()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Blocks the signals that would stop or end a waiting step, so that the step can leave the queue
+/// first. A pending signal has its usual effect when this value is dropped.
+pub struct BlockedSignals {
     source: SignalFd,
     mask_before: SigSet,
 }
 
-impl Interruptions {
-    fn hold_back() -> io::Result<Self> {
+impl BlockedSignals {
+    pub fn block() -> io::Result<Self> {
         let mask_before = SigSet::thread_get_mask()?;
         let signals = [Signal::SIGTSTP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
         let signals: SigSet =
-            signals.into_iter().filter(|&one| !mask_before.contains(one)).collect();
+            signals.into_iter().filter(|&signal| !mask_before.contains(signal)).collect();
         let source =
             SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         signals.thread_block()?;
         Ok(Self { source, mask_before })
     }
 
-    /// The process that sent the pending signal, if that will end us. The signal stays pending.
-    fn canceller(&self) -> io::Result<Option<Sender>> {
+    /// Returns a descriptor that is readable while one of the blocked signals is pending.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.source.as_fd()
+    }
+
+    /// Returns the sender of the pending signal, if another process sent the signal and the signal will
+    /// end the step. The signal stays pending.
+    pub fn canceller(&self) -> io::Result<Option<Sender>> {
         let Some(received) = self.source.read_signal()? else { return Ok(None) };
         let signal = Signal::try_from(received.ssi_signo as i32)?;
         raise(signal)?;
         let sender = Sender::of(&received);
-        let ends_us = signal != Signal::SIGTSTP && !process::is_ignored(signal as i32);
-        Ok((ends_us && sender.is_outside_process()).then_some(sender))
+        let ends_step = signal != Signal::SIGTSTP && !process::is_ignored(signal as i32);
+        if ends_step && sender.is_outside_process() { Ok(Some(sender)) } else { Ok(None) }
     }
 }
 
-impl Drop for Interruptions {
+impl Drop for BlockedSignals {
     fn drop(&mut self) {
         let _ = self.mask_before.thread_set_mask();
     }

@@ -7,6 +7,8 @@
 pub mod bpf;
 #[cfg(feature = "launch")]
 pub mod descriptor;
+#[cfg(feature = "launch")]
+pub mod directory_watch;
 pub mod fork;
 #[cfg(feature = "launch")]
 pub mod placement;

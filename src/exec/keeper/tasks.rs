@@ -279,6 +279,7 @@ fn new_supervisor<'a>(
     messages.held_back = context.terminal.is_some();
     Supervisor {
         plan: &admitted.plan,
+        ticket: &admitted.ticket,
         first_rank: admitted.world.first_rank,
         cgroups: context.cgroups,
         signals: context.signals,

@@ -11,6 +11,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::unistd::{Pid, getppid};
 use steprun_discover::machine::activity::Activity;
 use steprun_discover::machine::meter::GpuMeter;
+use steprun_ledger::Ticket;
 use steprun_plan::Plan;
 use steprun_plan::message::{Notice, ranges};
 use steprun_plan::units::Bytes;
@@ -33,6 +34,8 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Everything that the keeper, the parent process of the tasks, tracks while they run.
 pub struct Supervisor<'a> {
     pub plan: &'a Plan,
+    /// The step's entry in the ledger, whose record is written again if someone removes the file.
+    pub ticket: &'a Ticket,
     /// The global rank of this node's first task.
     pub first_rank: usize,
     pub cgroups: &'a Confined,
@@ -86,7 +89,9 @@ impl Supervisor<'_> {
         while tasks.is_any_left() {
             let signal_at = self.advance_signal.map(|(_, at)| at);
             let record_at = self.interim.as_ref().map(|interim| interim.due);
-            let deadlines = [self.next_ending_deadline(&tasks), sample_at, signal_at, record_at];
+            let check_ledger_at = self.ticket.keep_record();
+            let ending_at = self.next_ending_deadline(&tasks);
+            let deadlines = [ending_at, sample_at, signal_at, record_at, check_ledger_at];
             let pmi = self.pmi.as_ref().map(|pmi| PollFd::new(pmi.as_fd(), PollFlags::POLLIN));
             match self.signals.wait(pmi, deadlines.into_iter().flatten().min())? {
                 Some(libc::SIGCHLD) => self.reap(&mut tasks),

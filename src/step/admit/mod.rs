@@ -71,6 +71,7 @@ impl<'a> Admission<'a> {
                 Ok(())
             },
             gpus: Some(&self.planner),
+            sleep: None,
         };
         driver::keep();
         let admitted = ledger(facts)?.admit(request, calls, |held| self.planner.beside(held));
@@ -156,6 +157,7 @@ pub fn hold_request(step: Step<'_>) -> HoldRequest {
         predecessor: step.predecessor.cloned(),
         time_limit: spec.ending().policy().time_limit,
         gives_way: step.is_later_item(),
+        narrowed_by: step.facts.allocation.narrowed_by,
         ..HoldRequest::default()
     };
     if let Some(item) = step.item {

@@ -1,0 +1,123 @@
+//! Acting on another process's step: signalling the step, and moving it forward in the queue.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::Signal;
+use nix::unistd::geteuid;
+use steprun_sys::process::ProcessHandle;
+use steprun_sys::sender::Origin;
+
+use super::{JobLedger, StepView};
+use crate::mark::{self, MarkedProcess};
+use crate::name::Kind;
+use crate::record::{OpenedRecord, Promotion};
+use crate::state::RecordPath;
+use crate::wake_fifo;
+
+/// How long a waiting step is given to act on a request to move forward in the queue.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often `stepctl` looks whether a waiting step has moved forward in the queue.
+const MOVE_CHECK_INTERVAL: Duration = Duration::from_millis(5);
+
+impl JobLedger {
+    /// Sends `signal` to the step's launcher, which passes the signal on to the tasks. If the step has no
+    /// launcher, the signal goes to the step's remaining processes.
+    pub fn signal(&self, step: &StepView, signal: Signal) -> Result<()> {
+        self.send(step, signal, None)
+    }
+
+    /// Asks the step to end, with a `SIGTERM` that the step recognizes as a cancellation.
+    pub fn cancel(&self, step: &StepView) -> Result<()> {
+        self.send(step, Signal::SIGTERM, Some(Origin::Cancellation))?;
+        self.signal(step, Signal::SIGCONT)
+    }
+
+    fn send(&self, step: &StepView, signal: Signal, origin: Option<Origin>) -> Result<()> {
+        if !step.processes.is_empty() {
+            for process in &step.processes {
+                signal_marked(process, signal, origin)?;
+            }
+            return Ok(());
+        }
+        let (_, record) = self.present_record(step)?.context("it has ended")?;
+        let Some(pid) = record.launcher() else {
+            bail!("its launcher has died, or is in a PID namespace that cannot be seen from here");
+        };
+        let launcher = ProcessHandle::open(pid).context("it has ended")?;
+        // If the same pid still has the record's lock, the handle is not to a later process with that pid.
+        ensure!(record.launcher() == Some(pid), "it has ended");
+        // A forged record must not lead root to signal a process that the record's owner could not signal.
+        if geteuid().is_root() && record.owner != 0 {
+            let process_owner = std::fs::metadata(format!("/proc/{pid}")).map(|it| it.uid());
+            ensure!(process_owner.ok() == Some(record.owner), "process {pid} is not its owner's");
+        }
+        signal_process(&launcher, signal, origin)
+    }
+
+    /// Opens the step's newest record. The step may have written another record since it was listed.
+    fn present_record(&self, step: &StepView) -> Result<Option<(RecordPath, OpenedRecord)>> {
+        let Some(listed) = &step.record else { return Ok(None) };
+        for path in self.state.records()?.into_iter().rev() {
+            if listed.is_same_step(&path.name)
+                && let Ok(Some(record)) = OpenedRecord::open(&path)
+                && record.owner == step.uid
+            {
+                return Ok(Some((path, record)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Moves a waiting step ahead of its user's other steps. If the caller is root, the step moves ahead of
+    /// all users' steps. Returns once the step has taken its new place, or has started.
+    pub fn move_to_top(&self, step: &StepView) -> Result<()> {
+        let promotion = if geteuid().is_root() {
+            Promotion::AheadOfAllSteps
+        } else {
+            Promotion::AheadOfOwnSteps
+        };
+        let Some((path, record)) = self.present_record(step)? else { bail!("it has ended") };
+        ensure!(path.name.kind == Kind::Waits, "it has started");
+        record.request(promotion)?;
+        wake_fifo::wake_sleepers_on(&path);
+
+        // The step moves by removing its record and writing a new record, which has the same id.
+        let give_up_at = Instant::now() + MOVE_TIMEOUT;
+        loop {
+            let records = self.state.records()?;
+            let mut names = records.iter().map(|present| &present.name);
+            if names.any(|name| {
+                name.job == path.name.job && name.step == step.id && name.serial > path.name.serial
+            }) {
+                return Ok(());
+            }
+            let is_alive = step.launcher.is_some_and(|pid| ProcessHandle::open(pid).is_ok());
+            if path.owner().is_none() && !is_alive {
+                return Ok(());
+            }
+            ensure!(Instant::now() < give_up_at, "it does not answer");
+            std::thread::sleep(MOVE_CHECK_INTERVAL);
+        }
+    }
+}
+
+/// Signals a process that carries a step's mark. A process that has ended meanwhile is no error.
+fn signal_marked(process: &MarkedProcess, signal: Signal, origin: Option<Origin>) -> Result<()> {
+    let Ok(handle) = ProcessHandle::open(process.pid) else { return Ok(()) };
+    // The mark is read again once the handle is open, in case the pid now belongs to another process.
+    match mark::marked_process(process.pid) {
+        Ok(Some(now)) if now.mark == process.mark => signal_process(&handle, signal, origin),
+        _ => Ok(()),
+    }
+}
+
+fn signal_process(process: &ProcessHandle, signal: Signal, origin: Option<Origin>) -> Result<()> {
+    let sent = match origin {
+        Some(origin) => process.signal_from(origin, signal),
+        None => process.signal(signal),
+    };
+    Ok(sent.map_err(io::Error::from)?)
+}

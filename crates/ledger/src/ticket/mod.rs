@@ -1,0 +1,134 @@
+//! A running step's entry in the ledger, from the step's admission until its end.
+
+mod running;
+mod usage;
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+pub use self::running::RunningStep;
+use crate::nesting::Lineage;
+use crate::record::SweepProgress;
+use crate::{HoldRequest, mark, seconds_since_1970, shortened};
+
+/// Proof that a step has been admitted. The step's hold lasts while any fork of the admitting process
+/// keeps the ticket, and ends when any fork drops the ticket. Dropping it again in another fork is harmless.
+pub struct Ticket {
+    /// The step's id, such as `3`, or `3.0` for a step that a task of step 3 started.
+    pub step_id: String,
+    name: String,
+    uid: u32,
+    /// When the step was admitted, in seconds since 1970.
+    started: u64,
+    waited: Duration,
+    lineage: Lineage,
+    /// `None` for a step that holds nothing and runs without a record, because the ledger is unwritable.
+    running: Option<RefCell<RunningStep>>,
+}
+
+impl Ticket {
+    /// Makes the ticket of a step that runs without a record.
+    pub(crate) fn unrecorded(
+        step_id: String,
+        request: &HoldRequest,
+        uid: u32,
+        lineage: Lineage,
+    ) -> Self {
+        Self {
+            step_id,
+            name: shortened(&request.name),
+            uid,
+            started: seconds_since_1970(),
+            waited: Duration::ZERO,
+            lineage,
+            running: None,
+        }
+    }
+
+    pub(crate) fn new(mut running: RunningStep, mut lineage: Lineage, waited: Duration) -> Self {
+        running.is_admitted = true;
+        lineage.holders.extend(running.mark());
+        let record = running.record.contents();
+        Self {
+            step_id: running.record.name().step.clone(),
+            name: record.name.clone(),
+            uid: record.uid,
+            started: record.since,
+            waited,
+            lineage,
+            running: Some(RefCell::new(running)),
+        }
+    }
+
+    /// Ties the step's hold to the calling process and to every process that it starts, by the process
+    /// mark and by an inherited descriptor. Does nothing for a step that holds no resources.
+    pub fn mark_processes(&self) {
+        let Some(running) = &self.running else { return };
+        let running = running.borrow();
+        if let Some(mark) = running.mark() {
+            // If a hard limit forbids the mark, the record says so, and the hold of a killed step stands.
+            let _ = mark.apply();
+            let _ = running.record.pass_to_descendants();
+        }
+    }
+
+    /// Makes the calling process the one to which `stepctl` sends the step's signals. The step must have
+    /// been admitted with `HoldRequest::keeper_receives_signals`.
+    pub fn receive_signals_here(&self) {
+        if let Some(running) = &self.running {
+            let _ = running.borrow().record.receive_signals_here();
+        }
+    }
+
+    /// Closes the ticket's descriptors without ending the hold, in a fork that has no part in the step.
+    pub fn close_in_fork(self) {
+        if let Some(running) = &self.running {
+            running.borrow_mut().record.is_disowned = true;
+        }
+    }
+
+    /// Writes the step's record again if someone has removed the record. The process that supervises the
+    /// tasks calls this whenever it wakes, and at the returned time at the latest. If the result is `None`,
+    /// the process will get `SIGCHLD` when there is a reason to call again.
+    pub fn keep_record(&self) -> Option<Instant> {
+        self.running.as_ref()?.borrow_mut().keep_record()
+    }
+
+    /// Publishes a sweep's counts of items for `stepctl steps`.
+    pub fn show(&self, progress: &SweepProgress) {
+        if let Some(running) = &self.running {
+            let _ = running.borrow().record.show_progress(progress);
+        }
+    }
+
+    /// Whether someone has removed the step's record, so that `stepctl` no longer lists the step.
+    pub fn is_unlisted(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.borrow().record.is_removed())
+    }
+
+    /// Writes the step's removed record again at once, with the same step id.
+    pub fn list_again(&mut self) -> Result<()> {
+        match &mut self.running {
+            Some(running) => running.get_mut().write_record_again(),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether any process carries the step's mark. Returns true if `/proc` cannot be read.
+    pub fn has_own_processes(&self) -> bool {
+        let Some(mark) = self.running.as_ref().and_then(|running| running.borrow().mark()) else {
+            return false;
+        };
+        match mark::marked_processes() {
+            Ok(processes) => processes.iter().any(|process| process.mark == mark),
+            Err(_) => true,
+        }
+    }
+
+    /// Returns the words that the ledger adds to `STEPRUN_CONTEXT` for the step's tasks.
+    pub fn lineage(&self) -> String {
+        self.lineage.to_string()
+    }
+}
