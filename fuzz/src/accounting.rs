@@ -1,4 +1,4 @@
-//! What `sacct` prints, in which users choose the names of jobs.
+//! The fuzz target for the output of Slurm's `sacct`, which includes job names that users chose.
 
 use steprun::render::slurm_usage;
 use steprun_discover::accounting;

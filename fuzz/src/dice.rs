@@ -1,8 +1,12 @@
-//! Choices that the fuzzer's bytes make. Once they run out, every choice is the first.
+//! Turns the fuzzer's input bytes into choices, so that a target can build structured values from
+//! them.
 
+/// The bytes of the fuzzer's input that have not been used for a choice yet. Once the bytes run
+/// out, every choice is the first option.
 pub struct Dice<'a>(pub &'a [u8]);
 
 impl Dice<'_> {
+    /// Returns a number that is less than `sides`.
     pub fn below(&mut self, sides: usize) -> usize {
         self.0.split_off_first().map_or(0, |&byte| usize::from(byte) % sides)
     }
@@ -15,9 +19,10 @@ impl Dice<'_> {
         choices[self.below(choices.len())]
     }
 
-    /// Some of `all`, by the bits of two bytes.
+    /// Returns a subset of `all`, chosen by the bits of the next two input bytes.
     pub fn some<T, C: FromIterator<T>>(&mut self, all: impl Iterator<Item = T>) -> C {
         let dropped = self.below(256) | self.below(256) << 8;
-        all.enumerate().filter(|(at, _)| dropped >> (at % 16) & 1 == 0).map(|it| it.1).collect()
+        let kept = all.enumerate().filter(|(index, _)| dropped >> (index % 16) & 1 == 0);
+        kept.map(|(_, member)| member).collect()
     }
 }

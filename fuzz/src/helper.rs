@@ -1,9 +1,11 @@
-//! What any user can send to root.
+//! The fuzz target for requests to `steprun-helper`, which runs as root and which any user can
+//! write to.
 
 use steprun_cgroup::filter;
 use steprun_helper::protocol::{Request, parse};
 
-/// A spec that passes the check means to the kernel what it says.
+/// Checks that a request survives a round trip through JSON, and that a cgroup specification which
+/// passes the helper's check means the same to the kernel.
 pub fn request(input: &[u8]) {
     let Ok(request) = parse::<Request>(input) else { return };
     let again = serde_json::json!({"version": 1, "body": request}).to_string();
@@ -14,11 +16,14 @@ pub fn request(input: &[u8]) {
     if spec.check().is_err() {
         return;
     }
-    // The kernel reads an empty set on v2 as all of the parent's.
+    // On cgroup v2, the kernel reads an empty cpuset as all of the parent's CPUs or memory nodes.
     assert!(spec.cpus.iter().chain(&spec.memory_nodes).all(|ids| !ids.is_empty()));
     let fixed = filter::program(&Default::default()).len();
     let program = filter::program(&spec.denied);
     let compared = program[fixed - 2..program.len() - 2].iter().step_by(2);
-    let denied = compared.map(|it| it.immediate as u32).map(|it| (it >> 20, it & 0xf_ffff));
+    // The device filter compares device numbers packed as the kernel packs them, with 20 bits for
+    // the minor.
+    let packed = compared.map(|instruction| instruction.immediate as u32);
+    let denied = packed.map(|device| (device >> 20, device & 0xf_ffff));
     assert!(denied.eq(spec.denied));
 }

@@ -1,4 +1,5 @@
-//! What the kernel writes: cgroups' limits, the mount table, and trees of sysfs and procfs.
+//! Fuzz targets for text that the kernel writes: cgroup limits, the mount table, and the files of
+//! sysfs and procfs.
 
 use std::fs;
 use std::path::{Component, Path};
@@ -10,40 +11,46 @@ use steprun_discover::machine::Machine;
 use crate::support::{NODES, with_environment};
 use crate::{jobs, nodes};
 
-/// Files are parted by `|`, and each starts with its name and a `=`.
+/// Splits an input into files. A `|` separates the files, and each file starts with its name and a
+/// `=`.
 fn files_in(input: &[u8]) -> Vec<(String, String)> {
     let text = String::from_utf8_lossy(input);
     let files = text.split('|').filter_map(|file| file.trim_start().split_once('=')).take(64);
     files.map(|(name, text)| (name.into(), text.into())).collect()
 }
 
-/// In a pod. A fuzzing build reads each file from the variable of its name.
+/// Reads the cgroup limits of a Kubernetes pod. In a fuzzing build, each cgroup file is read from
+/// the environment variable that has the file's name.
 pub fn cgroup_limits(input: &[u8]) {
-    let (node, pod) = (&NODES[0], vec![("KUBERNETES_SERVICE_HOST".into(), "x".into())]);
+    let node = &NODES[0];
+    let pod = vec![("KUBERNETES_SERVICE_HOST".into(), "x".into())];
     with_environment(&files_in(input), || {
         jobs::check(node, Job::supposing(node, "n1", &node.cpus(), &[], pod).unwrap());
     });
 }
 
-/// `/proc/self/cgroup`, a `|`, and `/proc/self/mountinfo`.
+/// Finds this process's cgroup directory. The input is the text of `/proc/self/cgroup`, a `|`, and
+/// the text of `/proc/self/mountinfo`.
 pub fn mounts(input: &[u8]) {
     let mut files = input.splitn(2, |&byte| byte == b'|');
-    let (memberships, mounts) = (files.next().unwrap(), files.next().unwrap_or_default());
+    let memberships = files.next().unwrap();
+    let mounts = files.next().unwrap_or_default();
     let topmost = b"\n1 1 0:1 / /top rw - cgroup2 none rw\n";
-    let supposing = |lines: &[u8], mounts: Vec<u8>| Membership {
-        lines: lines.into(),
-        mounts: mounts.into(),
-        movable: Vec::new(),
-    };
     for hierarchy in Hierarchy::ALL {
-        let _ = supposing(memberships, mounts.into()).directory(hierarchy);
+        let _ = membership(memberships, mounts.into()).directory(hierarchy);
     }
-    // Whatever was mounted before it, the last mount of the whole hierarchy shows our cgroup.
-    let covered = supposing(b"0::/job/a", [mounts, topmost].concat());
+    // The last mount of the whole cgroup hierarchy decides where the process's cgroup is found,
+    // whatever was mounted before it.
+    let covered = membership(b"0::/job/a", [mounts, topmost].concat());
     assert_eq!(covered.directory(Hierarchy::V2).unwrap(), Path::new("/top/job/a"));
 }
 
-/// A recorded node, in a temporary directory. Capitals stand for the long paths.
+fn membership(cgroups: &[u8], mounts: Vec<u8>) -> Membership {
+    Membership { lines: cgroups.into(), mounts: mounts.into(), movable: Vec::new() }
+}
+
+/// Writes the input's files to a temporary directory, and reads that as a recorded node's `sys` and
+/// `proc`.
 pub fn tree(input: &[u8]) {
     let root = std::env::temp_dir().join(format!("steprun-fuzz-{}", std::process::id()));
     fs::create_dir(&root).unwrap();
@@ -57,9 +64,13 @@ pub fn tree(input: &[u8]) {
     }
     let node = Machine::load(&root);
     fs::remove_dir_all(&root).unwrap();
-    node.iter().for_each(|it| nodes::check(it));
+    if let Ok(node) = node {
+        nodes::check(&node);
+    }
 }
 
+/// Short names that an input may use for long paths in sysfs and procfs, so that the fuzzer can
+/// find them.
 const DIRECTORIES: [(&str, &str); 6] = [
     ("CPU", "sys/devices/system/cpu"),
     ("NUMA", "sys/devices/system/node"),
@@ -69,6 +80,7 @@ const DIRECTORIES: [(&str, &str); 6] = [
     ("NVIDIA", "proc/driver/nvidia"),
 ];
 
+/// Whether a path stays below the directory that it is joined to.
 fn descends(path: &Path) -> bool {
     path.components().all(|part| matches!(part, Component::Normal(_)))
 }

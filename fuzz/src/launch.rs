@@ -1,4 +1,5 @@
-//! `--export`, a prolog's output, `--multi-prog` files and file name patterns.
+//! Fuzz targets for `--export`, the output of a task prolog, `--multi-prog` files, and the file
+//! name patterns of `--output`.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -20,7 +21,8 @@ fn inherited() -> Environment {
     Environment::from_pairs(pairs.map(|(name, value)| (name, Some(value)))).unwrap()
 }
 
-/// Every name is there once, and the plan's variables are as it set them.
+/// Checks that a task's environment has each name only once, and still has the GPU variables as the
+/// plan set them.
 fn check_environment(base: &Environment, changes: &Environment) {
     let mut names = HashSet::new();
     for entry in base.with(changes).map(|entry| entry.to_bytes()) {
@@ -36,8 +38,7 @@ pub fn export(input: &[u8]) {
     if environment.export(OsStr::from_bytes(input), &planned()).is_ok() {
         check_environment(&environment, &Environment::from_pairs(planned()).unwrap());
         assert!(environment.get("SLURM_JOB_ID").is_some());
-        let mentions = |byte| input.contains(&byte);
-        assert!(environment.get("A").is_none() || mentions(b'A') || mentions(b'a'));
+        assert!(environment.get("A").is_none() || input.contains(&b'A') || input.contains(&b'a'));
     }
 }
 
@@ -59,16 +60,30 @@ pub fn multi_prog(input: &[u8]) {
                 continue;
             }
         };
-        // Written out again with every character escaped, a command is the same command.
+        // A command that is written out again with every character quoted must parse to the same
+        // words.
         let command = file.command(tasks - 1);
-        let escaped = |word: &OsStr| -> String {
-            let escape = |c| if c == '\'' { "\\'".into() } else { format!("'{c}'") };
-            word.to_str().unwrap().chars().map(escape).chain(["'' ".into()]).collect()
-        };
-        let line: String = command.iter().map(|word| escaped(word)).collect();
+        let line: String = command.iter().map(|word| quoted(word)).collect();
         assert!(!command.is_empty());
         assert_eq!(MultiProg::parse("file", &format!("0 {line}"), 1).unwrap().command(0), command);
     }
+}
+
+/// Returns a word for a `--multi-prog` file with each character quoted separately, followed by a
+/// space.
+fn quoted(word: &OsStr) -> String {
+    let mut text = String::new();
+    for character in word.to_str().unwrap().chars() {
+        match character {
+            '\'' => text += "\\'",
+            _ => text += &format!("'{character}'"),
+        }
+    }
+    text + "'' "
+}
+
+fn count_slashes(name: &[u8]) -> usize {
+    name.iter().filter(|&&byte| byte == b'/').count()
 }
 
 pub fn pattern(input: &[u8]) {
@@ -82,6 +97,5 @@ pub fn pattern(input: &[u8]) {
     let [first, second] = [1, 10].map(|rank| pattern.expand(&names, rank).into_os_string());
     assert_eq!(first != second, pattern.is_per_task());
     assert!(!first.is_empty());
-    let slashes = |name: &[u8]| name.iter().filter(|&&byte| byte == b'/').count();
-    assert_eq!(slashes(first.as_bytes()), slashes(input));
+    assert_eq!(count_slashes(first.as_bytes()), count_slashes(input));
 }

@@ -1,4 +1,5 @@
-//! What any user can put in the state directory: file names, records and usage lines.
+//! Fuzz targets for what any user can write to steprun's state directory: the names and contents of
+//! steps' records, and lines of the usage log.
 
 use steprun::render::job_usage::JobUsage;
 use steprun::render::step_report::{self, NodeUsage};
@@ -6,7 +7,8 @@ use steprun_ledger::{Name, Record, Usage, UsageLog};
 
 use crate::support::assert_printable;
 
-/// A record has one name only.
+/// Checks that the file name of a step's record has only one spelling, so that two files cannot
+/// stand for the same step.
 pub fn name(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     if let Some(name) = Name::parse(&text) {

@@ -1,8 +1,7 @@
-//! One libFuzzer program for all targets. `fuzz/run` builds and drives it.
+//! One libFuzzer program that contains every fuzz target. The variable `FUZZ_TARGET` picks the
+//! target, and `fuzz/run` builds and drives the program.
 #![no_main]
 
-#[path = "../../tests/planner_properties/common.rs"]
-mod common;
 mod accounting;
 mod dice;
 mod helper;
@@ -26,7 +25,7 @@ use nix::time::{ClockId, clock_gettime};
 
 type Target = fn(&[u8]);
 
-/// Each has a file of its name in `seeds`.
+/// Each fuzz target's name and function. The folder `seeds` has a file of the same name for each.
 const TARGETS: &[(&str, Target)] = &[
     ("allocation", jobs::allocation_file),
     ("brackets", nodes::bracket_list),
@@ -57,11 +56,12 @@ const TARGETS: &[(&str, Target)] = &[
     ("visibility", jobs::visibility),
 ];
 
-/// CPU time. Instrumented code is some 25 times slower, so linear work on a stretched input can
-/// take seconds. Quadratic work takes minutes.
+/// The most CPU time that one input may take. Instrumented code is some 25 times slower than
+/// normal, so even linear work on a 128 KiB input can take seconds. Quadratic work takes minutes.
 const SLOWEST: Duration = Duration::from_secs(10);
 
-/// The most that the kernel takes in one argument or variable.
+/// The size to which inputs are stretched. It is the most that the kernel allows in one argument or
+/// environment variable.
 const STRETCHED_BYTES: usize = 128 << 10;
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
@@ -86,7 +86,8 @@ fn cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap().into()
 }
 
-/// `input` with a short piece repeated many times. Small inputs never show quadratic work.
+/// Returns `input` with a short piece of it repeated many times. Small inputs would never reveal
+/// that a parser takes quadratic time.
 fn stretched(input: &[u8]) -> Vec<u8> {
     let mut hasher = DefaultHasher::new();
     input.hash(&mut hasher);

@@ -1,4 +1,5 @@
-//! Descriptions of nodes: JSON, hwloc's XML, and `gres.conf` with its bracketed lists.
+//! Fuzz targets for descriptions of a node: JSON, hwloc's XML, and Slurm's `gres.conf` with its
+//! bracketed lists such as `n[1-4]`.
 
 use std::collections::HashSet;
 
@@ -12,13 +13,17 @@ use crate::invariants::{Case, check_picture};
 use crate::support::{NODES, assert_printable};
 
 pub fn description(input: &[u8]) {
-    Machine::parse(&String::from_utf8_lossy(input)).iter().for_each(|it| check(it));
+    if let Ok(node) = Machine::parse(&String::from_utf8_lossy(input)) {
+        check(&node);
+    }
 }
 
+/// Checks that a node survives a round trip through JSON, can be drawn, and can have ordinary steps
+/// planned on it.
 pub fn check(node: &Node) {
     let read_back = Machine::parse(&serde_json::to_string(node).unwrap()).unwrap();
     assert_eq!(&*read_back, node);
-    // The ledger would take two GPUs of one name for one.
+    // If two GPUs had the same identity, a step that held one would seem to hold both.
     let names: HashSet<String> = node.gpu_indices().map(|gpu| node.gpu_identity(gpu)).collect();
     assert_eq!(names.len(), node.gpus.len(), "{names:?}");
     check_picture(&picture::draw(node, None));
@@ -37,7 +42,8 @@ pub fn gres_conf(input: &[u8]) {
     assert!(entries.iter().flat_map(|entry| &entry.cpus).all(|cpus| cpus.is_subset(&node.cpus())));
 }
 
-/// A list contains just what it expands to.
+/// Checks that testing whether a list such as `n[1-4]` contains a name agrees with expanding the
+/// list.
 pub fn bracket_list(input: &[u8]) {
     let list = String::from_utf8_lossy(input);
     let has_n1 = brackets::contains(&list, "n1");

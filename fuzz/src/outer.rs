@@ -1,4 +1,5 @@
-//! The variables of the launchers that start steprun.
+//! The fuzz target for the environment variables of launchers that start steprun, such as `srun`
+//! and `mpirun`.
 
 use steprun::multinode::outer::{self, Master, NodeRank, Outer, SrunHandoff};
 use steprun_discover::job::Job;
@@ -6,12 +7,13 @@ use steprun_plan::limits::MAX_TASKS;
 
 use crate::support::{NODES, variables_in, with_environment};
 
-/// Lines of `NAME=value`.
+/// Reads a launcher's rank and size from an input that has lines of `NAME=value`.
 pub fn launchers(input: &[u8]) {
     let variables = variables_in(input);
-    // With no visibility variable among these, nothing asks Flux.
-    let is_of_the_job = |name: &str| name.starts_with("SLURM") || name.starts_with("STEPRUN");
-    let of_job = variables.iter().filter(|(name, _)| is_of_the_job(name)).cloned().collect();
+    // The job is read from Slurm's and steprun's variables only. A variable such as
+    // CUDA_VISIBLE_DEVICES could make steprun run a Flux command.
+    let mut of_job = variables.clone();
+    of_job.retain(|(name, _)| name.starts_with("SLURM") || name.starts_with("STEPRUN"));
     let node = &NODES[0];
     let gpus: Vec<_> = node.gpu_indices().collect();
     let job = Job::supposing(node, "n1", &node.cpus(), &gpus, of_job).unwrap_or_default();
@@ -35,13 +37,14 @@ fn check(outer: &Outer, job: &Job) {
     assert!(outer.local_rank.is_none_or(|local| local < outer.copies_here()));
     let _ = outer.ensure_node_is_whole(job);
     let here = outer.copies_here();
-    if let Some(nodes) =
-        outer.size.map(|size| size / here).filter(|it| *it > 0 && here <= MAX_TASKS)
+    let nodes = outer.size.unwrap_or(0) / here;
+    if nodes > 0
+        && here <= MAX_TASKS
         && let NodeRank::Known(node) | NodeRank::Likely(node) = outer.infer_node_rank(nodes, here)
     {
         assert!(node < nodes && outer.rank < nodes * here);
     }
-    // Rank 0 would bind the port.
+    // Rank 0 is skipped, because working out the rendezvous address for it would bind a real port.
     if outer.rank > 0
         && let Ok(master) = Master::derived(outer)
     {

@@ -1,4 +1,5 @@
-//! The planner, reached from a command line, from a config, and on made-up nodes and jobs.
+//! Fuzz targets that reach the planner from a command line, from a config file, and with made-up
+//! nodes and jobs.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -6,21 +7,22 @@ use std::os::unix::ffi::OsStringExt;
 use clap::FromArgMatches;
 use steprun::config::Config;
 use steprun::spec::StepSpec;
+use steprun_plan::invariants::add_hold;
 use steprun_plan::node::{Gpu, Node, NodeIndex, Numa, Vendor};
 use steprun_plan::policy::{BadBinding, CpuUnit, DeviceScope, Inherit, Visible};
 use steprun_plan::units::{Bytes, CpuSet};
 use steprun_plan::{Enforceable, Held, InheritedFlag};
 
-use crate::common::{add, flags};
 use crate::dice::Dice;
 use crate::invariants::Case;
-use crate::support::NODES;
+use crate::support::{NODES, placement_flags};
 
-/// Each flag's values. A `#` stands for a number.
+/// Each flag's long name and the values that the fuzzer can give it. A `#` in a value stands for a
+/// digit.
 const FLAGS: [(&str, &str); 23] = [
     ("ntasks", "# # 1#"),
     ("cpus-per-task", "#"),
-    ("gres", "gpu:# gpu:1 gpu:a:# gpu:a:#,gpu:b:# none"),
+    ("gres", "gpu:# gpu:1 gpu:a:# gpu:a:#,gpu:b:# gpu:all gpu:a:all none"),
     ("gpus-per-task", "1 # a:1 a:1,b:1"),
     ("gpu-bind", "none closest single:# per_task:# map_gpu:0,# map_gpu:#*#,0 mask_gpu:#,#"),
     (
@@ -49,7 +51,7 @@ const FLAGS: [(&str, &str); 23] = [
     ("cpus-per-task", "1"),
 ];
 
-/// Words are split at spaces.
+/// Parses the input as steprun's command line, split into words at spaces, and plans the step.
 pub fn command_line(input: &[u8]) {
     let words = [&b"steprun"[..]].into_iter().chain(input.split(|&byte| byte == b' '));
     let words: Vec<OsString> = words.map(|word| OsString::from_vec(word.into())).collect();
@@ -62,6 +64,7 @@ pub fn command_line(input: &[u8]) {
         .check(&spec.placement, &Held::default());
 }
 
+/// Parses the input as a config file, and plans ordinary steps under that config.
 pub fn config(input: &[u8]) {
     let mut config = Config::default();
     if config.apply_file("file".as_ref(), &String::from_utf8_lossy(input)).is_err() {
@@ -75,17 +78,19 @@ pub fn config(input: &[u8]) {
     Case { policy: config.policy, ..Case::whole(&NODES[0]) }.try_usual_steps();
 }
 
-/// A node, a job and a policy, and then steps that each meet what the earlier ones hold.
+/// Builds a node, a job and a policy from the input, and then plans up to six steps, each beside
+/// what the earlier steps hold.
 pub fn steps_side_by_side(input: &[u8]) {
     let dice = &mut Dice(input);
     let node = node(dice);
     let case = job(dice, &node);
     let mut held = Held::default();
     for _ in 0..6 {
-        let mut line: String = (0..dice.below(5))
-            .map(|_| flag(dice))
-            .map(|(name, value)| format!("--{name}={value} "))
-            .collect();
+        let mut line = String::new();
+        for _ in 0..dice.below(5) {
+            let (name, value) = flag(dice);
+            line += &format!("--{name}={value} ");
+        }
         line +=
             dice.pick(&["", "", "", "--overcommit", "--exact", "--overlap", "--omp", "-O --exact"]);
         if std::env::var_os("FUZZ_SHOW").is_some() {
@@ -93,14 +98,14 @@ pub fn steps_side_by_side(input: &[u8]) {
             let node = serde_json::to_string(&node).unwrap();
             eprintln!("{node}\n{allocation:?}\n{inherited:?}\n{policy:?}\n{held:?}\n{line}\n");
         }
-        let Some(plan) = case.check(&flags(&line), &held) else { continue };
+        let Some(plan) = case.check(&placement_flags(&line), &held) else { continue };
         match dice.below(6) {
-            4 => add(&mut held.awaited, &plan.hold),
+            4 => add_hold(&mut held.awaited, &plan.hold),
             5 if case.allocation.manager.is_none() => {
-                add(&mut held.all, &plan.hold);
-                add(&mut held.by_other_users, &plan.hold);
+                add_hold(&mut held.all, &plan.hold);
+                add_hold(&mut held.by_other_users, &plan.hold);
             }
-            _ => add(&mut held.all, &plan.hold),
+            _ => add_hold(&mut held.all, &plan.hold),
         }
         if dice.0.is_empty() {
             break;
@@ -111,38 +116,58 @@ pub fn steps_side_by_side(input: &[u8]) {
 fn flag(dice: &mut Dice) -> (&'static str, String) {
     let (name, values) = dice.pick(&FLAGS);
     let pattern = dice.pick(&values.split(' ').collect::<Vec<_>>());
-    let fill = |c| if c == '#' { dice.pick(b"1212343568").into() } else { c };
-    (name, pattern.chars().map(fill).collect())
+    let mut value = String::new();
+    for character in pattern.chars() {
+        value.push(if character == '#' { dice.pick(b"1212343568").into() } else { character });
+    }
+    (name, value)
 }
 
-/// Sockets, NUMA nodes and caches are cut independently, so they need not nest or cover the node.
+/// Builds a node. Its sockets, NUMA nodes and caches are cut independently of each other, so they
+/// need not nest, or cover every core.
 fn node(dice: &mut Dice) -> Node {
-    let (count, widths) = (1 + dice.below(16), dice.pick(&[[1, 1], [2, 2], [4, 4], [2, 1]]));
+    let count = 1 + dice.below(16);
+    let widths = dice.pick(&[[1, 1], [2, 2], [4, 4], [2, 1]]);
     let (core_stride, thread_stride) = dice.pick(&[(4, 1), (1, 16), (1, 64)]);
-    let core =
-        |core: usize| (0..widths[core % 2]).map(move |it| core * core_stride + it * thread_stride);
-    let cores: Vec<CpuSet> = (0..count).map(|at| core(at).collect()).collect();
-    let [sockets, l3, numa] = [(); 3].map(|()| {
-        let parts = cores.chunks(count.div_ceil(1 + dice.below(5)));
-        let kept = dice.pick(&[usize::MAX, usize::MAX, usize::MAX, 1, 0]);
-        parts.take(kept).map(|part| part.iter().collect()).collect::<Vec<CpuSet>>()
-    });
-    let nowhere = CpuSet::new();
-    let homes: Vec<&CpuSet> = sockets.iter().chain(&numa).chain(&l3).chain([&nowhere]).collect();
-    let (gpus, vendor) = (dice.below(9), dice.pick(&Vendor::ALL));
-    let gpu = |index: usize| Gpu {
-        vendor,
-        cpus: dice.pick(&homes).clone(),
-        kind: Some(dice.pick(&["a", "a", "b"]).into()),
-        order: (vendor == Vendor::Amd).then_some(index ^ 1),
-        links: Vec::from_iter((index ^ 2 < gpus).then_some(NodeIndex(index ^ 2))),
-        ..Gpu::default()
-    };
-    let gpus = (0..gpus).map(gpu).collect();
+    let mut cores: Vec<CpuSet> = Vec::new();
+    for core in 0..count {
+        let threads = 0..widths[core % 2];
+        cores.push(threads.map(|thread| core * core_stride + thread * thread_stride).collect());
+    }
+    let sockets = group_cores(dice, &cores);
+    let l3 = group_cores(dice, &cores);
+    let numa = group_cores(dice, &cores);
+
+    let unknown = CpuSet::new();
+    let homes: Vec<&CpuSet> = sockets.iter().chain(&numa).chain(&l3).chain([&unknown]).collect();
+    let gpu_count = dice.below(9);
+    let vendor = dice.pick(&Vendor::ALL);
+    let mut gpus = Vec::new();
+    for index in 0..gpu_count {
+        let cpus = dice.pick(&homes).clone();
+        let kind = Some(dice.pick(&["a", "a", "b"]).into());
+        let mut gpu = Gpu { vendor, cpus, kind, ..Gpu::default() };
+        if vendor == Vendor::Amd {
+            gpu.order = Some(index ^ 1);
+        }
+        if index ^ 2 < gpu_count {
+            gpu.links.push(NodeIndex(index ^ 2));
+        }
+        gpus.push(gpu);
+    }
     let numa = numa.into_iter().enumerate().map(|(id, cpus)| Numa { id, cpus }).collect();
     Node { memory: Some(Bytes::mebibytes(64)), cores, sockets, l3, numa, gpus, ..Node::default() }
 }
 
+/// Groups cores into up to five sockets, NUMA nodes or caches. Sometimes only the first group is
+/// kept, or none.
+fn group_cores(dice: &mut Dice, cores: &[CpuSet]) -> Vec<CpuSet> {
+    let groups = cores.chunks(cores.len().div_ceil(1 + dice.below(5)));
+    let kept = dice.pick(&[usize::MAX, usize::MAX, usize::MAX, 1, 0]);
+    groups.take(kept).map(|group| group.iter().collect()).collect()
+}
+
+/// Builds a job on `node`, with its allocation, its defaults for flags, and the site's policy.
 fn job<'a>(dice: &mut Dice, node: &'a Node) -> Case<'a> {
     let mut case = Case::whole(node);
     let Case { allocation, inherited, policy, enforceable, .. } = &mut case;

@@ -1,14 +1,16 @@
-//! What three tasks send to the PMI server.
+//! The fuzz target for steprun's PMI server, which reads messages from three tasks.
 
 use steprun_pmi::{Exchange, Message, Ranks};
 
 const TASKS: usize = 3;
 
-/// A `|` passes the word to the next task, and a `!` from a task is its end.
+/// Feeds the PMI server. In the input, a `|` switches to the next task, and a lone `!` means that
+/// the task has exited.
 pub fn conversation(input: &[u8]) {
     let mut exchange = Exchange::new(Ranks { name: "kvs".into(), by_node: vec![TASKS], node: 0 });
     let mut unread: [Vec<u8>; TASKS] = Default::default();
-    let (mut unanswered, mut ended) = ([0usize; TASKS], [false; TASKS]);
+    let mut unanswered = [0usize; TASKS];
+    let mut ended = [false; TASKS];
     for (rank, sent) in (0..TASKS).cycle().zip(input.split(|&byte| byte == b'|')) {
         if ended[rank] {
             continue;
@@ -20,7 +22,7 @@ pub fn conversation(input: &[u8]) {
                 Err(abort) => return assert_ne!(abort.status, 0),
             }
         }
-        // The server reads a little at a time.
+        // The real PMI server reads at most 4096 bytes at a time, so messages arrive in pieces.
         for piece in sent.chunks(4096) {
             unread[rank].extend(piece);
             loop {
@@ -36,7 +38,7 @@ pub fn conversation(input: &[u8]) {
                 for (to, reply) in exchange.outbox.drain(..) {
                     unanswered[to] =
                         unanswered[to].checked_sub(1).expect("a request for each reply");
-                    is_one_message(&reply);
+                    assert_is_one_message(&reply);
                 }
                 assert!(unanswered.iter().all(|&requests| requests <= 1));
             }
@@ -44,8 +46,9 @@ pub fn conversation(input: &[u8]) {
     }
 }
 
-/// One task's value must not turn into a second reply to another.
-fn is_one_message(reply: &Message) {
+/// Checks that a PMI reply encodes as exactly one message. Otherwise a value that one task stored
+/// could inject a second reply into another task's stream.
+fn assert_is_one_message(reply: &Message) {
     let mut wire = reply.encode();
     if let Ok(read) = Message::take(&mut wire) {
         let read = read.expect("a whole reply");

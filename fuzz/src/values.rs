@@ -1,4 +1,5 @@
-//! CPU lists and masks, amounts of memory and time limits, each against a plain model.
+//! Fuzz targets for CPU lists and masks, amounts of memory, and time limits. Each result is
+//! compared with a simpler parser's.
 
 use steprun::spec::TimeLimit;
 use steprun_plan::limits::MAX_CPUS;
@@ -14,7 +15,7 @@ pub fn cpus(input: &[u8]) {
             listed[ends[0]..=ends[ends.len() - 1]].fill(true);
         }
         assert!(set.iter().all(|cpu| listed[cpu]));
-        assert_eq!(set.len(), listed.split(|&is| is).count() - 1);
+        assert_eq!(set.len(), listed.iter().filter(|&&is_listed| is_listed).count());
         reads_back(&set);
     }
     if let Ok(set) = CpuSet::from_mask(&text) {
@@ -24,6 +25,7 @@ pub fn cpus(input: &[u8]) {
     }
 }
 
+/// Checks that a CPU set survives a round trip through both a list and a mask.
 fn reads_back(set: &CpuSet) {
     assert_eq!(set.to_string().parse().as_ref(), Ok(set));
     assert_eq!(CpuSet::from_mask(&set.to_mask()).as_ref(), Ok(set));

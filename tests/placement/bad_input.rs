@@ -1,7 +1,9 @@
-//! Malformed and absurd values are refused by name.
+//! A flag or an allocation file with a malformed or absurd value is refused, and the error quotes
+//! the value.
+
+use support::{Run, Site};
 
 use crate::job::Job;
-use crate::support::{Run, Site};
 
 #[test]
 fn a_malformed_value_is_refused_with_its_flag_and_the_cause() {

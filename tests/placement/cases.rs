@@ -1,9 +1,12 @@
-//! What Slurm's users reported, and what steprun does instead.
+//! Problems with GPU and CPU binding that Slurm's users have reported, and what steprun does in
+//! each case.
+
+use support::{Outcome, Run, Site};
 
 use crate::job::Job;
-use crate::support::{Outcome, Run, Site};
 
-/// A job with one GPU and two tasks, whose step prints each task's GPUs.
+/// Runs a step that prints each task's `CUDA_VISIBLE_DEVICES`, in a job with one GPU and two tasks.
+/// `variable` is the value for `STEPRUN_GRES_INHERIT`, if any.
 fn print_gpus(site: &Site, flags: &str, variable: Option<&str>) -> Outcome {
     site.write("job.json", r#"{"job": "1", "gpus": [0], "tasks": 2}"#);
     let mut step =
@@ -51,6 +54,8 @@ fn a_step_can_decline_gpus_in_every_mode() {
     }
 }
 
+/// Runs four tasks on four GPUs with this `--gpu-bind`, at a site whose `gres.bad_binding` is
+/// `mode`. Each task prints its GPUs.
 fn bind(mode: &str, binding: &str) -> Outcome {
     let site = Site::new().with_gpus(4).set("gres.bad_binding", &format!("'{mode}'"));
     site.steprun(&format!(

@@ -1,4 +1,5 @@
-//! `--cpu-bind`, `--distribution` and the limits on tasks in a socket or core.
+//! How `--cpu-bind`, `--distribution`, `--ntasks-per-socket` and `--ntasks-per-core` place tasks on
+//! CPUs.
 
 use crate::job::Job;
 
@@ -45,7 +46,8 @@ fn a_cpu_outside_the_step_is_refused_with_a_list_that_works() {
 
 #[test]
 fn a_spare_entry_is_only_a_warning() {
-    let (job, flags) = (Job::on("lab"), "--cpu-bind=map_cpu:1,99999999999,3");
+    let job = Job::on("lab");
+    let flags = "--cpu-bind=map_cpu:1,99999999999,3";
     job.tells(flags, &["warning", "entry 2: there is no task for it"]);
     assert_eq!(job.cpus(flags), "1");
 }
@@ -172,7 +174,8 @@ fn rank_ldom_is_refused_where_the_job_is_in_no_numa_node() {
 
 #[test]
 fn tasks_bound_to_too_few_cores_share_no_cpu_unless_overcommitted() {
-    let (job, flags) = (Job::on("smt"), "-n3 -c5 --cpu-bind=cores");
+    let job = Job::on("smt");
+    let flags = "-n3 -c5 --cpu-bind=cores";
     assert_eq!(job.cpus(flags), "0-2,8-9 / 3-4,10-12 / 5-7,13-14");
     job.tells(flags, &["too few cores"]);
     assert_eq!(job.cpus(&format!("{flags} -O")), "0-2,8-10 / 2-4,10-12 / 5-7,13-14");

@@ -1,6 +1,11 @@
-//! How many CPUs each task gets, and where they lie by default.
+//! How many CPUs each task gets, and where those CPUs are when no flag says.
 
 use crate::job::Job;
+
+/// Returns the CPUs that a step with these flags holds on the node `lab`.
+fn held_cpus(flags: &str) -> String {
+    Job::on("lab").plan(flags)["hold"]["cpus"].as_str().unwrap().to_owned()
+}
 
 #[test]
 fn cpus_are_shared_out_equally_in_whole_cores_while_there_are_enough() {
@@ -96,7 +101,8 @@ fn reserves_are_whole_cores_and_lapse_when_they_would_take_everything() {
     let job = Job::on("32-cpus").set("cpu.reserve_per_gpu", "1");
     assert_eq!(job.cpus("--gres=none"), "2-7,10-15,18-23,26-31");
     assert_eq!(job.cpus("-c4 --gres=gpu:1"), "0,2,16,18");
-    // It has the GPUs without holding them, so it may run on their reserves but not hold those.
+    // A step that inherits GPUs may run on the CPUs that are reserved for those GPUs, but may not
+    // hold those CPUs.
     assert_eq!(job.cpus(""), "0-31");
     assert_eq!(job.cpus("-c2"), "2,18");
 
@@ -115,13 +121,11 @@ fn openmp_is_told_only_on_request() {
 
 #[test]
 fn a_step_holds_whole_cores_unless_threads_are_handed_out_singly() {
-    let holds =
-        |flags: &str| Job::on("lab").plan(flags)["hold"]["cpus"].as_str().unwrap().to_owned();
-    assert_eq!(holds("-c1 --cpu-bind=threads"), "0,4");
-    assert_eq!(holds("-c1 --cpu-unit=thread"), "0");
-    assert_eq!(holds("-c1 --cpu-unit=thread --hint=nomultithread"), "0,4");
-    assert_eq!(holds("-c1 --overlap"), "");
-    assert_eq!(holds("--gres=gpu:1"), "");
+    assert_eq!(held_cpus("-c1 --cpu-bind=threads"), "0,4");
+    assert_eq!(held_cpus("-c1 --cpu-unit=thread"), "0");
+    assert_eq!(held_cpus("-c1 --cpu-unit=thread --hint=nomultithread"), "0,4");
+    assert_eq!(held_cpus("-c1 --overlap"), "");
+    assert_eq!(held_cpus("--gres=gpu:1"), "");
 }
 
 #[test]

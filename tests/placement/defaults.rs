@@ -1,8 +1,15 @@
-//! What the job says about its steps is a default: it asks for nothing, and gives way to flags.
+//! The job's own settings, such as its number of tasks, are defaults for its steps. A default holds
+//! no resources, and a flag overrides it.
 
 use crate::job::Job;
 
+/// An allocation file for a job of four tasks, each with two CPUs and one GPU.
 const SHAPED: &str = r#"{"tasks": 4, "cpus_per_task": 2, "gpus_per_task": 1}"#;
+
+/// Returns the GPUs that a step holds on the node `lab`, in a job with this allocation file.
+fn held_gpus(allocation: &str, flags: &str) -> String {
+    Job::on("lab").given(allocation).plan(flags)["hold"]["gpus"].to_string()
+}
 
 #[test]
 fn a_bare_step_has_the_jobs_shape() {
@@ -65,7 +72,8 @@ fn the_jobs_per_task_binding_lapses_in_a_step_with_too_few_gpus_for_it() {
 
 #[test]
 fn one_entry_that_does_not_suit_a_flag_sets_the_jobs_whole_list_aside() {
-    let (one_each, two) = ("-n2 --gpus-per-task=1", "-n1 --gpus-per-task=2");
+    let one_each = "-n2 --gpus-per-task=1";
+    let two = "-n1 --gpus-per-task=2";
     for (list, flags) in
         [("map_gpu:1,3", one_each), ("mask_gpu:0x2,0x3", one_each), ("mask_gpu:0x5", two)]
     {
@@ -97,10 +105,12 @@ fn a_count_for_each_task_overrides_the_jobs_binding() {
 
 #[test]
 fn exact_asks_for_the_jobs_gpus_for_each_task_unless_a_flag_counts_them() {
-    let held = |job: &str, flags| Job::on("lab").given(job).plan(flags)["hold"]["gpus"].to_string();
-    assert_eq!(held(SHAPED, "-n2 --exact"), "[0,1]");
-    assert_eq!(held(SHAPED, "-n1 --exact --gres=gpu:3"), "[0,1,2]");
-    assert_eq!(held(SHAPED, "-n1 --exact --gres=none"), "[]");
-    assert_eq!(held("{}", "-n1 --exact"), "[]");
-    assert_eq!(held(r#"{"gpus_per_task": 1, "gpu_bind": "map_gpu:3,2,1,0"}"#, "--exact"), "[0]");
+    assert_eq!(held_gpus(SHAPED, "-n2 --exact"), "[0,1]");
+    assert_eq!(held_gpus(SHAPED, "-n1 --exact --gres=gpu:3"), "[0,1,2]");
+    assert_eq!(held_gpus(SHAPED, "-n1 --exact --gres=none"), "[]");
+    assert_eq!(held_gpus("{}", "-n1 --exact"), "[]");
+    assert_eq!(
+        held_gpus(r#"{"gpus_per_task": 1, "gpu_bind": "map_gpu:3,2,1,0"}"#, "--exact"),
+        "[0]"
+    );
 }

@@ -1,9 +1,11 @@
-//! Command lines from sites' guides and public bug reports.
+//! Command lines that are taken from computing centres' user guides and from public bug reports.
+
+use support::{Run, Site, project};
 
 use crate::job::Job;
-use crate::support::{Run, Site, project};
 
-/// Frontier keeps the first core of each L3 cache for the system, and uses one thread of each core.
+/// Returns a job like one on the Frontier supercomputer, which keeps the first core of each L3
+/// cache for the system and uses one thread of each core.
 fn frontier(node: std::path::PathBuf) -> Job {
     let cpus: Vec<String> =
         (0..16).map(|cache| format!("{}-{}", cache * 8 + 1, cache * 8 + 7)).collect();
@@ -31,13 +33,11 @@ fn frontiers_lines_work_on_its_layout() {
     frontiers_lines_work(&frontier(project("examples/frontier.json")));
 }
 
-mod shared {
-    #[test]
-    #[ignore = "needs ../shared"]
-    fn frontiers_lines_work_on_the_recorded_node() {
-        let node = crate::support::shared("topologies/hwloc-xml/eas-tioga.xml");
-        super::frontiers_lines_work(&super::frontier(node));
-    }
+#[test]
+#[ignore = "needs ../shared"]
+fn frontiers_lines_work_on_the_recorded_node() {
+    let node = support::shared("topologies/hwloc-xml/eas-tioga.xml");
+    frontiers_lines_work(&frontier(node));
 }
 
 #[test]
@@ -62,7 +62,8 @@ fn a_slurm_job_with_no_gpus_has_none_on_a_gpu_node() {
 
 #[test]
 fn an_amd_gpu_is_named_once_and_counted_from_zero_within() {
-    let (job, flags) = (Job::on("frontier"), "--gpu-bind=map_gpu:5");
+    let job = Job::on("frontier");
+    let flags = "--gpu-bind=map_gpu:5";
     assert_eq!(job.variable(flags, "ROCR_VISIBLE_DEVICES"), "5");
     assert_eq!(job.variable(flags, "HIP_VISIBLE_DEVICES"), "0");
     assert_eq!(job.variable(flags, "CUDA_VISIBLE_DEVICES"), "unset");

@@ -101,7 +101,8 @@ fn enforce_binding_keeps_tasks_on_their_gpus_sockets() {
 
 #[test]
 fn tasks_are_not_shown_gpus_that_they_are_denied() {
-    let (job, flags) = (Job::on("lab"), "-n2 --gpus-per-task=1 --confine-devices=task");
+    let job = Job::on("lab");
+    let flags = "-n2 --gpus-per-task=1 --confine-devices=task";
     job.refuses(
         &format!("{flags} --gpu-visible=step"),
         &["--gpu-visible=step", "--confine-devices=task"],

@@ -1,8 +1,9 @@
-//! Which GPUs a step takes when it has a choice.
+//! Which GPUs a step takes when more are free than it needs, given where its tasks' CPUs can go.
 
 use crate::job::Job;
 
-/// Two sockets of four cores, with these GPUs.
+/// Returns a job on a node with two sockets of four cores. `gpus` has the GPUs' JSON objects, in
+/// which `LEFT` or `RIGHT` puts a GPU on the first or the second socket.
 fn node(gpus: &str) -> Job {
     let cores = r#"["0", "1", "2", "3", "4", "5", "6", "7"]"#;
     let gpus = gpus.replace("LEFT", r#""cpus": "0-3""#).replace("RIGHT", r#""cpus": "4-7""#);
@@ -37,7 +38,8 @@ fn tasks_too_large_for_their_gpus_caches_take_gpus_of_different_numa_nodes() {
         assert_eq!(job.gpus(&format!("-n4 {flags}")), "4 / 2 / 6 / 0", "{flags}");
     }
     assert_eq!(job.cpus("-n2 -c32 --gpus-per-task=1"), "16-31,80-95 / 48-63,112-127");
-    // Tasks that fit their caches, or that ask for no CPUs, still get linked pairs.
+    // Tasks that fit in the L3 cache beside their GPU, or that ask for no CPUs, still get linked
+    // pairs of GPUs.
     assert_eq!(job.gpus("-n4 --gpus-per-task=1"), "2 / 3 / 0 / 1");
     assert_eq!(job.gpus("-n2 -c16 --gpus-per-task=1"), "0 / 1");
 }
@@ -108,7 +110,8 @@ fn tasks_that_a_limit_spreads_over_sockets_get_gpus_on_each() {
 
 #[test]
 fn a_tasks_gpus_are_linked_to_each_other_before_those_of_another_task() {
-    // A chain, 5-3-1-0-2-4, has one way to make three linked pairs.
+    // The GPUs are linked in the chain 5-3-1-0-2-4, which can be cut into three linked pairs in
+    // only one way.
     let job = node(r#"{"links": [1, 2]}, {"links": [3]}, {"links": [4]}, {"links": [5]}, {}, {}"#);
     assert_eq!(job.gpus("-n3 --gpus-per-task=2"), "0,1 / 2,4 / 3,5");
 }

@@ -1,4 +1,4 @@
-//! How many GPUs a step gets, and which.
+//! How many GPUs a step gets for each flag that counts GPUs.
 
 use crate::job::Job;
 
@@ -51,7 +51,7 @@ fn each_task_gets_its_own_mix_of_types() {
 #[test]
 fn a_step_prefers_gpus_near_its_cpus() {
     assert_eq!(Job::on("lab").given(r#"{"cpus": "2-3"}"#).gpus("--gres=gpu:1"), "2");
-    // Two tasks that share the whole node are best served from both sockets.
+    // Two tasks that share all the node's CPUs get a GPU on each socket.
     assert_eq!(Job::on("lab").gpus("-n2 --gpus-per-task=1"), "0 / 2");
 }
 

@@ -1,6 +1,13 @@
-//! Which GPUs go to tasks whose CPUs a list has fixed.
+//! Which GPUs each task gets when a CPU map or mask has already fixed the tasks' CPUs.
 
 use crate::job::Job;
+
+/// Returns the GPU of each of two tasks that are on different sockets, on a node with these GPUs.
+fn gpus_of_tasks_on_cpus_0_and_1(gpus: &str) -> String {
+    let cpus = r#""cores": ["0", "1", "2", "3", "4"], "l3": ["0,2", "1,3", "4"], "sockets": ["0,2", "1,3-4"]"#;
+    let job = Job::described(&format!(r#"{{{cpus}, "gpus": [{gpus}]}}"#));
+    job.gpus("-n2 --gpu-bind=per_task:1 --cpu-bind=map_cpu:0,1")
+}
 
 #[test]
 fn the_closest_gpus_are_those_beside_any_of_a_tasks_cpus() {
@@ -15,7 +22,7 @@ fn tasks_share_out_their_closest_gpus_evenly() {
 
 #[test]
 fn a_large_task_has_no_more_claim_to_a_gpu_than_a_small_one() {
-    // All of task 0 is beside GPU 0, and three quarters of task 1.
+    // Task 0's only CPU is beside GPU 0, and so are three of task 1's four CPUs.
     let job = Job::on("lab").given(r#"{"gpus": [0, 2]}"#);
     assert_eq!(job.gpus("-n2 --gpus-per-task=1 --cpu-bind=mask_cpu:1,36"), "0 / 2");
 }
@@ -30,12 +37,13 @@ fn one_cpu_among_a_gpus_nearest_outweighs_several_in_its_cache() {
 
 #[test]
 fn an_earlier_rank_gives_up_its_gpu_only_where_the_step_gains() {
-    let flags = "-n2 --gpu-bind=per_task:1 --cpu-bind=map_cpu:0,1";
-    let gpus = |gpus: &str| {
-        let cpus = r#""cores": ["0", "1", "2", "3", "4"], "l3": ["0,2", "1,3", "4"], "sockets": ["0,2", "1,3-4"]"#;
-        Job::described(&format!(r#"{{{cpus}, "gpus": [{gpus}]}}"#)).gpus(flags)
-    };
-    assert_eq!(gpus(r#"{"cpus": "0-1"}, {"cpus": "0"}"#), "1 / 0");
-    assert_eq!(gpus(r#"{"cpus": "0-1"}, {"cpus": "0"}, {"cpus": "1"}"#), "0 / 2");
-    assert_eq!(gpus(r#"{"cpus": "0-1"}, {"cpus": "2-3"}, {"cpus": "4"}"#), "0 / 1");
+    assert_eq!(gpus_of_tasks_on_cpus_0_and_1(r#"{"cpus": "0-1"}, {"cpus": "0"}"#), "1 / 0");
+    assert_eq!(
+        gpus_of_tasks_on_cpus_0_and_1(r#"{"cpus": "0-1"}, {"cpus": "0"}, {"cpus": "1"}"#),
+        "0 / 2"
+    );
+    assert_eq!(
+        gpus_of_tasks_on_cpus_0_and_1(r#"{"cpus": "0-1"}, {"cpus": "2-3"}, {"cpus": "4"}"#),
+        "0 / 1"
+    );
 }

@@ -1,5 +1,5 @@
-//! Which of the free GPUs a step takes: large before small, alike before mixed, linked before
-//! unlinked, and all of these before a share of CPUs that no flag asked for.
+//! Which of the free GPUs a step prefers: large before small, alike before mixed, and linked before
+//! unlinked. All of these preferences come before nearness to CPUs that no flag asked for.
 
 use serde_json::{Value, json};
 
@@ -8,13 +8,14 @@ use crate::job::Job;
 const LEFT: &str = "0-3";
 const RIGHT: &str = "4-7";
 
-/// Two sockets of four cores, with these GPUs.
+/// Returns a job on a node with two sockets of four cores, and with these GPUs.
 fn node(gpus: Value) -> Job {
     let cores = ["0", "1", "2", "3", "4", "5", "6", "7"];
     Job::described(&json!({"cores": cores, "sockets": [LEFT, RIGHT], "gpus": gpus}).to_string())
 }
 
-/// A node whose GPUs have these types and sizes, as in `t400:2G a6000:48G`.
+/// Returns a job on a node whose GPUs have the listed types and memory sizes, as in `t400:2G
+/// a6000:48G`.
 fn cards(list: &str) -> Job {
     let cards = list.split(' ').map(|card| card.split_once(':').unwrap());
     node(cards.map(|(kind, size)| json!({"type": kind, "memory": size})).collect())
@@ -73,7 +74,8 @@ fn a_step_takes_large_before_small_and_then_alike_before_mixed() {
         ("c:80G b:48G b:48G", 2, "[1,2]"),
         ("a:48G b:48G b:48G a:24G", 2, "[1,2]"),
         ("a:48G b:48G c:80G", 2, "[0,2]"),
-        // ECC takes a little of a card, which does not make it a smaller one.
+        // ECC takes a few percent of a GPU's memory, and that does not make the GPU count as a
+        // smaller one.
         ("a:45G a:48G a:48G", 2, "[0,1]"),
     ] {
         for flags in ["", "-c1", "--gpus-per-task=1", "--mpi=torch"] {
@@ -120,7 +122,8 @@ fn cpus_that_a_flag_asks_for_come_before_links() {
 
 #[test]
 fn in_a_cube_mesh_four_gpus_are_all_linked_to_each_other() {
-    // As in a DGX-1: each socket's four are all linked, and each has one link to the other socket.
+    // As in a DGX-1, the four GPUs of each socket are all linked to each other, and each GPU has
+    // one link to a GPU of the other socket.
     let gpus = (0..8).map(|gpu: usize| {
         let links = [gpu ^ 1, gpu ^ 2, gpu ^ 3, gpu ^ 4];
         json!({"cpus": if gpu < 4 { LEFT } else { RIGHT }, "links": links})
@@ -146,14 +149,16 @@ fn a_gpu_list_names_the_same_gpus_whatever_the_cpus() {
 
 #[test]
 fn cores_ascend_with_rank_where_the_program_picks_its_gpu() {
-    // As on Perlmutter, whose first GPU is beside the last NUMA node.
+    // As on the Perlmutter supercomputer, the first GPU is beside the last CPUs, and the last GPU
+    // beside the first CPUs.
     let job = node(json!([{"cpus": "6-7"}, {"cpus": "4-5"}, {"cpus": "2-3"}, {"cpus": "0-1"}]));
     for flags in ["-c2 --cpu-bind=cores", "-c2", "", "-c2 --gpus-per-task=1"] {
         let flags = format!("-n4 --gpu-bind=none {flags}");
         assert_eq!(job.cpus(&flags), "0-1 / 2-3 / 4-5 / 6-7", "{flags}");
     }
     assert_eq!(job.cpus("-n4 --gpu-bind=none --cpu-bind=cores"), "0 / 2 / 4 / 6");
-    // These programs open the device that their rank numbers.
+    // With no --gpu-bind, or with --mpi=torch, task i is expected to open GPU i, and so is placed
+    // beside that GPU.
     for flags in ["-n4", "-n4 --gpu-bind=none --mpi=torch"] {
         assert_eq!(job.cpus(flags), "6-7 / 4-5 / 2-3 / 0-1", "{flags}");
     }

@@ -1,4 +1,7 @@
-//! GPUs and CPUs are chosen together.
+//! Cases in which a good plan needs the step's GPUs and CPUs to be chosen together, and not one
+//! after the other.
+
+use support::shared;
 
 use crate::job::Job;
 
@@ -76,24 +79,19 @@ fn a_cache_can_count_as_a_socket() {
     assert_eq!(job.cpus("--gres=gpu:1 --gres-flags=enforce-binding"), "48-55");
 }
 
-mod shared {
-    use crate::job::Job;
-    use crate::support::shared;
+#[test]
+#[ignore = "needs ../shared"]
+fn a_step_is_not_refused_while_other_gpus_fit() {
+    let job = Job::at(shared("topologies/hwloc-xml/epyc-corona.xml"))
+        .given(r#"{"cpus": "5-43,53-91", "gpus": [0, 1, 3]}"#);
+    assert_eq!(job.gpus("-n2 -c28 --gpus-per-task=1 --gres-flags=enforce-binding"), "0 / 3");
+}
 
-    #[test]
-    #[ignore = "needs ../shared"]
-    fn a_step_is_not_refused_while_other_gpus_fit() {
-        let job = Job::at(shared("topologies/hwloc-xml/epyc-corona.xml"))
-            .given(r#"{"cpus": "5-43,53-91", "gpus": [0, 1, 3]}"#);
-        assert_eq!(job.gpus("-n2 -c28 --gpus-per-task=1 --gres-flags=enforce-binding"), "0 / 3");
-    }
-
-    #[test]
-    #[ignore = "needs ../shared"]
-    fn closest_puts_two_of_six_tasks_on_each_of_three_gpus() {
-        let job = Job::at(shared("topologies/hwloc-xml/g4dnmetal.xml"));
-        let flags = "-n6 --gres=gpu:3 --gpu-bind=closest";
-        assert_eq!(job.gpus(flags), "0 / 0 / 1 / 1 / 4 / 4");
-        assert!(!job.text(flags).contains("warning"));
-    }
+#[test]
+#[ignore = "needs ../shared"]
+fn closest_puts_two_of_six_tasks_on_each_of_three_gpus() {
+    let job = Job::at(shared("topologies/hwloc-xml/g4dnmetal.xml"));
+    let flags = "-n6 --gres=gpu:3 --gpu-bind=closest";
+    assert_eq!(job.gpus(flags), "0 / 0 / 1 / 1 / 4 / 4");
+    assert!(!job.text(flags).contains("warning"));
 }

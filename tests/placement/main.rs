@@ -1,7 +1,5 @@
 //! Who gets which CPUs, GPUs and memory, as `steprun --dry-run` shows it on described nodes.
 
-extern crate support;
-
 mod bad_input;
 mod beside_others;
 mod cases;

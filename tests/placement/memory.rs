@@ -1,7 +1,8 @@
-//! Memory limits and `--mem-bind`.
+//! A step's memory limit and hold, and the NUMA nodes that `--mem-bind` gives each task.
 
 use crate::job::Job;
 
+/// Asserts that a step with these flags has this memory limit, or `none`.
 fn limits(job: &Job, flags: &str, limit: &str) {
     assert_eq!(job.plan(flags)["step"]["memory"].as_str().unwrap_or("none"), limit, "{flags}");
 }

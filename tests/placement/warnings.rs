@@ -1,7 +1,13 @@
-//! A legal but poor plan gets a line that names the better flag.
+//! A plan that is valid but will perform poorly gets a warning, which names a better flag.
+
+use support::{Outcome, Run, Site};
 
 use crate::job::Job;
-use crate::support::{Run, Site};
+
+/// Really runs a step with these flags, and asserts that it succeeds.
+fn launch(site: &Site, flags: &str) -> Outcome {
+    site.steprun(&format!("{flags} true")).run().succeeds()
+}
 
 #[test]
 fn a_task_far_from_its_gpu() {
@@ -63,19 +69,16 @@ fn good_plans_get_none() {
 #[test]
 fn a_launch_hears_of_them_unless_it_is_quiet() {
     let site = Site::new().with_gpus(2);
-    let launch = |flags| site.steprun(&format!("{flags} true")).run().succeeds();
-    launch("--gres=gpu:2 --gpu-bind=map_gpu:0").says(&["warning: no task has GPU 1"]);
-    assert_eq!(launch("-Q --gres=gpu:2 --gpu-bind=map_gpu:0").stderr, "");
+    launch(&site, "--gres=gpu:2 --gpu-bind=map_gpu:0").says(&["warning: no task has GPU 1"]);
+    assert_eq!(launch(&site, "-Q --gres=gpu:2 --gpu-bind=map_gpu:0").stderr, "");
 }
 
 #[test]
 fn a_launch_is_not_told_of_gpus_that_it_merely_inherits() {
     let site = Site::new().with_gpus(2);
     site.write("job.json", r#"{"gpus_per_task": 1}"#);
-    let launch =
-        |flags| site.steprun(&format!("--allocation job.json {flags} true")).run().succeeds();
-    assert_eq!(launch("").stderr, "");
-    launch("-v").says(&["no task has GPU 1"]);
+    assert_eq!(launch(&site, "--allocation job.json").stderr, "");
+    launch(&site, "--allocation job.json -v").says(&["no task has GPU 1"]);
 }
 
 #[test]
@@ -146,7 +149,8 @@ fn a_cpu_in_the_gpus_numa_node_is_near_enough_to_advise_a_smaller_count() {
 
 #[test]
 fn a_task_that_a_flag_sends_to_another_socket_is_advised_to_drop_it() {
-    let (job, step) = (Job::on("lab").given(r#"{"gpus": [0, 1]}"#), "-n2 -c2");
+    let job = Job::on("lab").given(r#"{"gpus": [0, 1]}"#);
+    let step = "-n2 -c2";
     assert!(!job.text(step).contains("warning"));
     for (flag, value) in [("--ntasks-per-socket", "1"), ("--cpu-bind", "sockets")] {
         let flags = format!("{step} {flag}={value}");
