@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::Error as _;
 use toml::de::{Error, ValueDeserializer};
 
-use super::{Config, ContainerTimeout, HelperSocket, SlurmSteps};
+use super::{Config, ContainerTimeout, HelperSocket, SlurmSteps, TimeLimit};
 
 /// One config key, such as `gres.inherit`.
 pub struct Key {
@@ -53,6 +53,8 @@ pub const KEYS: &[Key] = &[
     key!("memory.per_cpu", None, memory.per_cpu, plain),
     key!("memory.per_gpu", None, memory.per_gpu, plain),
     key!("memory.reserve_per_gpu", None, memory.reserve_per_gpu, plain),
+    key!("time.default", None, time.default, time_limit),
+    key!("time.max", None, time.max, time_limit),
     key!("confine.devices", None, confine.devices, plain),
     key!("confine.cpus", None, confine.cpus, plain),
     key!("confine.memory", None, confine.memory, plain),
@@ -91,6 +93,22 @@ fn cpu_count(value: ValueDeserializer<'_>) -> Result<usize, Error> {
     const MOST: usize = steprun_plan::limits::MAX_CPUS;
     let count = usize::deserialize(value).ok().filter(|&count| count <= MOST);
     count.ok_or_else(|| Error::custom(format!("write a whole number up to {MOST}, with no quotes")))
+}
+
+/// Parses a time in any form that `--time` takes. A number with no quotes is minutes, as in Slurm.
+fn time_limit(value: ValueDeserializer<'_>) -> Result<Option<Duration>, Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "write a time in quotes, such as \"30m\", \"12h\" or \"2d\"")]
+    enum Written {
+        Minutes(u32),
+        Text(String),
+    }
+    let text = match Written::deserialize(value)? {
+        Written::Minutes(minutes) => minutes.to_string(),
+        Written::Text(text) => text,
+    };
+    let TimeLimit(limit) = text.parse().map_err(Error::custom)?;
+    Ok(limit)
 }
 
 fn container_timeout(value: ValueDeserializer<'_>) -> Result<ContainerTimeout, Error> {

@@ -4,6 +4,7 @@
 mod file;
 mod keys;
 mod layers;
+mod time;
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use steprun_plan::policy::Policy;
 
 pub use self::keys::KEYS;
 pub use self::layers::PolicyFlags;
+pub use self::time::{SiteTimeLimits, TimeLimit};
 
 /// Every config key's value. The keys that the planner needs are in its [`Policy`], to which a
 /// config dereferences.
@@ -34,6 +36,7 @@ pub struct Config {
     pub slurm_place: bool,
     pub slurm_steps: SlurmSteps,
     pub mpi: DefaultMpi,
+    pub time: SiteTimeLimits,
     pub container_timeout: ContainerTimeout,
 }
 

@@ -7,9 +7,10 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{chdir, getpid, setsid};
 use steprun_ledger::Ticket;
@@ -22,6 +23,9 @@ use super::launch::child;
 /// How often the keeper looks for processes that the task has left running. They are not the
 /// keeper's children, so no signal says when they end.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The time between `SIGTERM` and `SIGKILL` for a step that has outlasted the config's time limit.
+const GRACE: Duration = Duration::from_secs(30);
 
 /// Gives this process the CPU affinity and the memory policy that the plan has for `task`.
 pub fn pin(task: &Task) -> Result<()> {
@@ -68,33 +72,49 @@ fn detach() -> Result<()> {
 
 /// The whole life of the keeper that stays beside `task`.
 fn keep_hold(ticket: Ticket, task: &ProcessHandle) -> ! {
-    // If the record cannot be watched, the hold still has to last until the task has ended.
-    let _ = keep_record_while_task_runs(&ticket, task);
-    task.wait_for_end();
-    while ticket.has_own_processes() {
-        ticket.keep_record();
-        std::thread::sleep(LOOK_INTERVAL);
+    // Even if the keeper cannot supervise the step, the hold has to last until the step has ended.
+    if supervise(&ticket, task).is_err() {
+        task.wait_for_end();
+        while ticket.has_own_processes() {
+            std::thread::sleep(LOOK_INTERVAL);
+        }
     }
     drop(ticket);
     process::exit_now(0)
 }
 
-/// Writes the step's record again whenever someone removes the record, until `task` has ended.
-fn keep_record_while_task_runs(ticket: &Ticket, task: &ProcessHandle) -> Result<()> {
-    let ProcessHandle::Descriptor(pidfd) = task else { return Ok(()) };
+/// Returns when `task` and all that it started have ended. Meanwhile this writes the step's record again if
+/// someone removes the record, and ends the step's processes at a time limit that the config has set.
+fn supervise(ticket: &Ticket, task: &ProcessHandle) -> Result<()> {
     // The ledger has the kernel send SIGCHLD when a file is removed from the state directory.
     let sigchld = SigSet::from(Signal::SIGCHLD);
     sigchld.thread_block()?;
     let removals = SignalFd::with_flags(&sigchld, SfdFlags::SFD_NONBLOCK)?;
-    loop {
-        let check_at = ticket.keep_record();
-        let timeout = check_at.map(|time| time.saturating_duration_since(Instant::now()).into());
-        let mut events =
-            [pidfd.as_fd(), removals.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
-        ppoll(&mut events, timeout, None)?;
-        if events[0].any().unwrap_or(true) {
-            return Ok(());
+    let mut end_at = ticket.time_limit().map(|limit| Instant::now() + limit);
+    let mut ending_signal = Signal::SIGTERM;
+    let mut has_task_ended = false;
+    while !has_task_ended || ticket.has_own_processes() {
+        if end_at.is_some_and(|time| time <= Instant::now()) {
+            ticket.signal_own_processes(ending_signal);
+            ending_signal = Signal::SIGKILL;
+            end_at = Some(Instant::now() + GRACE);
         }
-        removals.read_signal()?;
+        let deadline = ticket.keep_record().into_iter().chain(end_at).min();
+        match task {
+            _ if has_task_ended => std::thread::sleep(LOOK_INTERVAL),
+            ProcessHandle::Id(pid) => {
+                std::thread::sleep(LOOK_INTERVAL);
+                has_task_ended = kill(*pid, None) == Err(Errno::ESRCH);
+            }
+            ProcessHandle::Descriptor(pidfd) => {
+                let timeout = deadline.map(|time| time.saturating_duration_since(Instant::now()));
+                let sources = [pidfd.as_fd(), removals.as_fd()];
+                let mut events = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+                ppoll(&mut events, timeout.map(Into::into), None)?;
+                has_task_ended = events[0].any().unwrap_or(true);
+                removals.read_signal()?;
+            }
+        }
     }
+    Ok(())
 }

@@ -28,7 +28,7 @@ pub fn check(step: Step<'_>, layout: &NodeLayout, plan: &Plan) -> Result<()> {
     targets.ensure_ranks_exist(world.tasks)?;
     terminal(spec)?;
     if let Some(signal) = spec.ending.signal {
-        signal.schedule(spec.ending().policy().time_limit)?;
+        signal.schedule(step.end_policy(plan).time_limit)?;
     }
 
     // A refusal before an item starts ends its whole sweep. If the item has paths of its own, a

@@ -12,12 +12,14 @@ pub mod observer;
 pub mod user;
 
 use steprun_ledger::Predecessor;
+use steprun_plan::Plan;
 
 use self::facts::Facts;
 use self::observer::Observer;
+use crate::config::SiteTimeLimits;
 use crate::render::logger::Logger;
 use crate::spec::targets::Targets;
-use crate::spec::{ItemSpec, StepSpec};
+use crate::spec::{EndPolicy, ItemSpec, StepSpec};
 
 /// What every stage of one step is given. The ways to start a step differ only in what they put here.
 #[derive(Clone, Copy)]
@@ -56,6 +58,25 @@ impl<'a> Step<'a> {
     /// Returns the step that runs one item of this sweep.
     pub fn for_item(self, item: &'a ItemSpec, observer: &'a dyn Observer) -> Self {
         Self { spec: &item.spec, item: Some(item), predecessor: None, observer, ..self }
+    }
+
+    /// Returns the rules for ending the step's tasks. A step with no `--time` may get the site's limit.
+    pub fn end_policy(&self, plan: &Plan) -> EndPolicy {
+        let mut policy = self.spec.ending().policy();
+        if self.spec.ending().time.is_none() {
+            policy.time_limit = self.site_time_limits(plan).implied().map(|(limit, _)| limit);
+        }
+        policy
+    }
+
+    /// Returns the config's time limits if they apply: to a step that holds a GPU outside a resource
+    /// manager's job. A manager's job has a time limit of its own.
+    fn site_time_limits(&self, plan: &Plan) -> SiteTimeLimits {
+        if self.facts.allocation.job.is_none() && !plan.hold.gpus.is_empty() {
+            self.facts.config.time
+        } else {
+            SiteTimeLimits::default()
+        }
     }
 
     /// Whether the step is an item of a sweep, other than the sweep's first.

@@ -279,7 +279,7 @@ impl<'a> Ledger<'a> {
 
     /// Returns what other steps would keep from a step of `user` that arrived now with no time limit.
     pub fn held_now(&self, user: u32) -> Result<Held, Refusal> {
-        self.look_now(user, |_, held| held)
+        self.look_now(user, None, |_, held| held)
     }
 
     /// Returns the plan that a step of `user` would get now, by the ledger and the GPU driver. Nothing is
@@ -287,10 +287,11 @@ impl<'a> Ledger<'a> {
     pub fn plan_now(
         &self,
         user: u32,
+        time_limit: Option<Duration>,
         check: &dyn GpuCheck,
         planner: Planner,
     ) -> Result<Result<Plan, NoPlan>, Refusal> {
-        self.look_now(user, |others, held| {
+        self.look_now(user, time_limit, |others, held| {
             let plan = planner(&held)?;
             if !check.is_needed(&plan, &others.held_around()) {
                 return Ok(plan);
@@ -305,16 +306,19 @@ impl<'a> Ledger<'a> {
     fn look_now<T>(
         &self,
         user: u32,
+        time_limit: Option<Duration>,
         conclude: impl FnOnce(&OtherSteps, Held) -> T,
     ) -> Result<T, Refusal> {
         let state = State::find(self.state_dir)?;
-        self.read_as_newcomer(&state, user, conclude).map_err(|error| state.unusable(&error))
+        self.read_as_newcomer(&state, user, time_limit, conclude)
+            .map_err(|error| state.unusable(&error))
     }
 
     fn read_as_newcomer<T>(
         &self,
         state: &State,
         user: u32,
+        time_limit: Option<Duration>,
         conclude: impl FnOnce(&OtherSteps, Held) -> T,
     ) -> io::Result<T> {
         let survey = self.survey(state, user, None);
@@ -323,8 +327,13 @@ impl<'a> Ledger<'a> {
         let mut waiters = survey.read_waiters(&listing)?;
         waiters.retain(|waiter| others.queues_with(waiter));
         let queue = Queue::new(&survey, &listing, &waiters);
-        let newcomer =
-            Waiter { user, arrival: name::now(), queued: queue.now, ..Waiter::default() };
+        let newcomer = Waiter {
+            user,
+            arrival: name::now(),
+            queued: queue.now,
+            time_limit,
+            ..Waiter::default()
+        };
         let ahead = queue.ahead_of(newcomer);
         let held = Held {
             awaited: total(ahead.iter().map(|step| &step.reserved)),

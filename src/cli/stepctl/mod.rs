@@ -13,6 +13,7 @@ mod rerun;
 mod selection;
 mod signal;
 mod steps;
+mod update;
 mod usage;
 
 use std::ffi::OsString;
@@ -45,6 +46,7 @@ enum Command {
     Gpus(gpus::Options),
     Signal(signal::Options),
     Cancel(cancel::Options),
+    Update(update::Options),
     Wait(detached::Wait),
     Logs(detached::Logs),
     Rerun(rerun::Options),
@@ -68,6 +70,7 @@ impl Stepctl {
             Command::Gpus(options) => options.run(out),
             Command::Signal(options) => options.run(out),
             Command::Cancel(options) => options.run(out),
+            Command::Update(options) => options.run(out),
             Command::Wait(options) => options.run(out),
             Command::Logs(options) => options.run(out),
             Command::Rerun(options) => options.run(),

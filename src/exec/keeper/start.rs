@@ -144,7 +144,7 @@ pub fn open_files<T>(
 /// Returns the step's exit status if no task may start any more: the time is up, a signal has asked
 /// the step to end, or the launcher has been killed.
 fn called_off(admitted: &AdmittedStep<'_>, supervisor: &mut Supervisor<'_>) -> Result<Option<u8>> {
-    let time_limit = admitted.step.spec.ending().policy().time_limit;
+    let time_limit = admitted.step.end_policy(&admitted.plan).time_limit;
     if time_limit.is_some_and(|limit| supervisor.started.elapsed() >= limit) {
         supervisor.messages.relay = None;
         supervisor.messages.say(Notice::warning("out of time (--time) before any task started"));

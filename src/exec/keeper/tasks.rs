@@ -34,7 +34,7 @@ use crate::step::observer::TaskEnd;
 /// Starts the step's tasks, and returns the step's exit status when they have all ended.
 pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8> {
     let AdmittedStep { step, plan, world, peers, .. } = admitted;
-    let policy = step.spec.ending().policy();
+    let policy = step.end_policy(plan);
     let mut supervisor = new_supervisor(admitted, context);
     let advance_signal = match step.spec.ending.signal {
         Some(signal) => Some(signal.schedule(policy.time_limit)?),
@@ -106,7 +106,7 @@ fn finish(
 ) -> Result<u8> {
     let Spawner { admitted, context, .. } = *spawner;
     let step = admitted.step;
-    let policy = step.spec.ending().policy();
+    let policy = step.end_policy(&admitted.plan);
     if let Some(meter) = &mut supervisor.meter {
         meter.stop();
     }

@@ -44,6 +44,9 @@ impl<'a> Admission<'a> {
         enforceable: &'a Enforceable,
     ) -> Result<Self, Refusal> {
         let planner = CheckedPlanner::new(step.facts, step.facts.inputs(request, enforceable))?;
+        if let Some(asked) = step.spec.ending().time {
+            step.site_time_limits(planner.idle()).ensure_allows(asked)?;
+        }
         Ok(Self { step, planner })
     }
 
@@ -73,6 +76,7 @@ impl<'a> Admission<'a> {
             gpus: Some(&self.planner),
             sleep: None,
         };
+        let request = &HoldRequest { time_limit: self.time_limit(), ..request.clone() };
         driver::keep();
         let admitted = ledger(facts)?.admit(request, calls, |held| self.planner.beside(held));
 
@@ -86,8 +90,26 @@ impl<'a> Admission<'a> {
             _ => driver::release(),
         }
         let (ticket, plan) = admitted?;
+        self.announce_site_time_limit(logger);
         observer.admitted(&facts.allocation, &ticket.step_id, &plan);
         Ok((ticket, plan))
+    }
+
+    /// Returns the step's `--time`, or else the time limit that the config gives the step.
+    fn time_limit(&self) -> Option<Duration> {
+        self.step.end_policy(self.idle_plan()).time_limit
+    }
+
+    /// Tells the user of a time limit that comes from the config, so that the step's end is no surprise.
+    fn announce_site_time_limit(&self, logger: Logger) {
+        if self.step.spec.ending().time.is_none()
+            && let Some((limit, key)) = self.step.site_time_limits(self.idle_plan()).implied()
+        {
+            let limit = humantime::format_duration(limit);
+            let text =
+                format!("the step has no --time, so it ends after {limit} ({key} in the config)");
+            logger.say(&Notice::note(text));
+        }
     }
 
     /// Admits a process that will become its program by `exec`. All the processes that give the same
@@ -130,7 +152,7 @@ impl<'a> Admission<'a> {
     fn plan_now(&self) -> Result<Result<Plan, NoPlan>> {
         let facts = self.step.facts;
         let plan_beside = |held: &Held| self.planner.beside(held);
-        Ok(ledger(facts)?.plan_now(facts.uid(), &self.planner, &plan_beside)?)
+        Ok(ledger(facts)?.plan_now(facts.uid(), self.time_limit(), &self.planner, &plan_beside)?)
     }
 
     /// A sweep's later items wait as a matter of course, so they do not print that they wait.
@@ -155,7 +177,6 @@ pub fn hold_request(step: Step<'_>) -> HoldRequest {
         name: spec.step_name(),
         patience: spec.step.immediate.map(|seconds| Duration::from_secs(seconds.into())),
         predecessor: step.predecessor.cloned(),
-        time_limit: spec.ending().policy().time_limit,
         gives_way: step.is_later_item(),
         narrowed_by: step.facts.allocation.narrowed_by,
         ..HoldRequest::default()

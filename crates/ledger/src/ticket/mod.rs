@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::sys::signal::{Signal, kill};
 
 pub use self::running::RunningStep;
 use crate::nesting::Lineage;
@@ -125,6 +126,21 @@ impl Ticket {
             Ok(processes) => processes.iter().any(|process| process.mark == mark),
             Err(_) => true,
         }
+    }
+
+    /// Sends `signal` to every process that carries the step's mark.
+    pub fn signal_own_processes(&self, signal: Signal) {
+        let own_mark = self.running.as_ref().and_then(|running| running.borrow().mark());
+        for process in mark::marked_processes().unwrap_or_default() {
+            if Some(process.mark) == own_mark {
+                let _ = kill(process.pid, signal);
+            }
+        }
+    }
+
+    /// Returns the time limit with which the step was admitted.
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.running.as_ref()?.borrow().record.contents().time_limit.map(Duration::from_secs)
     }
 
     /// Returns the words that the ledger adds to `STEPRUN_CONTEXT` for the step's tasks.

@@ -12,7 +12,7 @@ const NEEDS_NO_WARNING: [&str; 6] =
     ["gres.inherit", "gres.bad_binding", "confine.helper", "gpu", "state_dir", "report"];
 
 /// For each of steprun's config keys that has a counterpart in Slurm, the nearest Slurm setting.
-const SLURM_SETTINGS: [(&str, &str); 15] = [
+const SLURM_SETTINGS: [(&str, &str); 17] = [
     ("gres.ids", "Flags=env_uuid in gres.conf"),
     ("gres.amd_variables", "Flags=amd_gpu_env in gres.conf"),
     ("gres.outside_jobs", "pam_slurm_adopt"),
@@ -23,6 +23,8 @@ const SLURM_SETTINGS: [(&str, &str); 15] = [
     ("memory.per_cpu", "DefMemPerCPU"),
     ("memory.per_gpu", "DefMemPerGPU"),
     ("memory.reserve_per_gpu", "MaxMemPerCPU"),
+    ("time.default", "DefaultTime of a partition"),
+    ("time.max", "MaxTime of a partition"),
     ("confine.devices", "ConstrainDevices in cgroup.conf"),
     ("confine.cpus", "ConstrainCores in cgroup.conf"),
     ("confine.memory", "ConstrainRAMSpace in cgroup.conf"),

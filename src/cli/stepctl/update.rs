@@ -1,0 +1,77 @@
+//! `stepctl update`: changes a step that has already been submitted.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use serde_json::json;
+use steprun_ledger::StepView;
+use steprun_plan::message::{Notice, Refusal};
+
+use super::{JobFlags, JobSteps, LOGGER, print_json};
+use crate::render::steps::owner;
+use crate::step::lookup;
+
+/// Move a waiting step forward in the queue
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+pub struct Options {
+    /// Let the step start before your other waiting steps; for root, before all users' steps
+    #[arg(long, group = "change")]
+    top: bool,
+    /// A step's id, or the name of one of your steps
+    #[arg(value_name = "STEP")]
+    step: String,
+    #[command(flatten)]
+    flags: JobFlags,
+}
+
+impl Options {
+    pub fn run(self, out: &mut dyn Write) -> Result<u8> {
+        let job = self.flags.find()?;
+        let steps = job.ledger.steps(&job.node)?;
+        let caller = geteuid();
+        let step = lookup::one(&self.step, caller.as_raw(), &steps)?
+            .ok_or_else(|| lookup::not_running(&self.step))?;
+        ensure!(
+            step.uid == caller.as_raw() || caller.is_root(),
+            Refusal::bad_flag(format!("step {} is {}'s", step.id, owner(step)))
+                .remedy("only they or root can change it")
+        );
+        let mut position = None;
+        if self.top {
+            position = move_to_top(&job, step, &steps)?;
+        }
+        if self.flags.common.json {
+            print_json(out, &json!({"version": 1, "step": step.id, "position": position}))?;
+        } else if let Some(position) = position {
+            LOGGER
+                .say(&Notice::note(format!("step {} is number {position} in the queue", step.id)));
+        }
+        Ok(0)
+    }
+}
+
+/// Moves a waiting step, or the item of a sweep that is waiting now, to the front of the queue. Returns the
+/// new position in the queue, or `None` if the step has started meanwhile.
+fn move_to_top(job: &JobSteps, step: &StepView, steps: &[StepView]) -> Result<Option<usize>> {
+    let Some(queued) = queued_part_of(step, steps) else {
+        let (state, remedy) = match (&step.dependency, step.state) {
+            (Some(_), _) => ("is waiting for its --dependency", "move it once it is in the queue"),
+            (None, "stopped") => ("is stopped", "continue it with `stepctl signal -s CONT`"),
+            (None, _) => ("is not waiting", "`stepctl steps` shows which steps wait"),
+        };
+        return Err(Refusal::bad_flag(format!("step {} {state}", step.id)).remedy(remedy).into());
+    };
+    job.ledger.move_to_top(queued).with_context(|| format!("cannot move step {}", step.id))?;
+    let steps_now = job.ledger.steps(&job.node)?;
+    Ok(queued_part_of(step, &steps_now).and_then(|moved| moved.position))
+}
+
+/// Finds `step` among `steps` if the step is in the queue. For a sweep, finds its item that is in the queue.
+fn queued_part_of<'a>(step: &StepView, steps: &'a [StepView]) -> Option<&'a StepView> {
+    steps.iter().find(|other| {
+        let is_step_or_item = other.id == step.id || other.sweep.as_ref() == Some(&step.id);
+        is_step_or_item && other.uid == step.uid && other.position.is_some()
+    })
+}
