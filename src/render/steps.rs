@@ -94,6 +94,9 @@ impl ListedStep<'_> {
 
 /// Says what a step holds, shares or waits for, as in `holds GPU 0, CPUs 0-3`.
 fn resources(step: &StepView) -> String {
+    if let Some(dependency) = &step.dependency {
+        return format!("waits for {dependency}");
+    }
     match &step.claim {
         None => "may hold anything".into(),
         Some(claim) if step.is_waiting => format!("waits for {}", describe_wait(claim, &step.uses)),
@@ -176,6 +179,7 @@ fn step_json(step: &StepView) -> Value {
         "tasks": null,
         "uses": null,
         "holds": null,
+        "dependency": step.dependency,
         "waits_for": null,
     });
     let claim = step.claim.as_ref().map_or(Value::Null, resources_json);

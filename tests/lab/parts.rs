@@ -105,7 +105,7 @@ mod root {
                     ada steprun --report --gpu-memory=4G ./task greedy 6 || echo $?
                     sleep 2; touch modest.end; wait
                     stepctl usage --json --user=7002 | grep -c 'peak_memory_bytes\": 2147483648'
-                    stepctl usage --failed | grep -c '7001  *137 .* ./task greedy 6$'
+                    stepctl usage --failed | grep -c '7001 .* 137 .* ./task greedy 6$'
                     stepctl usage --name=other";
                 let said = on_gpus(1, script).says(&[
                     "it uses 6G on GPU 0, and its part is 4G",

@@ -13,6 +13,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::rc::Rc;
 
+use anyhow::Context;
 use nix::fcntl::renameat;
 
 use crate::directory::{Directory, may_grow_to};
@@ -57,13 +58,19 @@ impl LogNames {
 }
 
 /// Adds a step's record to the calling user's logs for `job`.
-pub fn append(state: &State, job: &str, usage: &Usage) -> io::Result<()> {
-    let history = History::for_usage(state, job)?;
-    append_line(&history, job, Readers::Owner, usage)?;
+pub fn append(state: &State, job: &str, usage: &Usage) -> anyhow::Result<()> {
+    let history =
+        History::for_usage(state, job).with_context(|| state.path.display().to_string())?;
+    append_to_logs(state, &history, job, usage)
+        .with_context(|| history.folder.path.display().to_string())
+}
+
+fn append_to_logs(state: &State, history: &History, job: &str, usage: &Usage) -> io::Result<()> {
+    append_line(history, job, Readers::Owner, usage)?;
     if state.is_shared() {
         let mut public = usage.clone();
         public.remove_private_fields();
-        append_line(&history, job, Readers::Everyone, &public)?;
+        append_line(history, job, Readers::Everyone, &public)?;
     }
     Ok(())
 }
@@ -121,14 +128,9 @@ pub struct InterimRecord {
 
 impl InterimRecord {
     /// Names the record. No file is made until the first update, so a short step pays nothing.
-    pub(crate) fn create(
-        state: &Rc<State>,
-        job: &str,
-        step: &str,
-        started: u64,
-    ) -> io::Result<Self> {
+    pub(crate) fn new(state: &Rc<State>, job: &str, step: &str, started: u64) -> Self {
         let name = format!("{job},{step}-{started}{INTERIM_SUFFIX}");
-        Ok(Self { state: state.clone(), job: job.into(), name, created: None })
+        Self { state: state.clone(), job: job.into(), name, created: None }
     }
 
     /// Overwrites the record. Readers take only the file's first line, so the tail of an earlier,

@@ -45,14 +45,14 @@ impl Ticket {
     }
 
     /// Returns a file for what the step has used so far, which is read if the step is killed. Returns
-    /// `None` if the file cannot be made.
+    /// `None` for a step that runs without a record in the ledger.
     pub fn interim_record(&self) -> Option<InterimRecord> {
         let running = self.running.as_ref()?.borrow();
         let job = &running.record.name().job;
-        InterimRecord::create(&running.state, job, &self.step_id, self.started).ok()
+        Some(InterimRecord::new(&running.state, job, &self.step_id, self.started))
     }
 
-    /// Appends `usage` to the job's usage log. A failure deserves a warning, but no other exit status.
+    /// Appends `usage` to the job's usage log. The caller warns of a failure, and keeps the step's status.
     pub fn record_usage(&self, usage: &Usage) -> Result<()> {
         let Some(running) = &self.running else { return Ok(()) };
         let running = running.borrow();
@@ -63,8 +63,7 @@ impl Ticket {
         } else {
             usage_log::append(&running.state, job, usage)
         };
-        let path = running.state.path.display();
-        appended.with_context(|| format!("cannot record the step's usage in {path}"))
+        appended.context("cannot record the step's usage")
     }
 }
 
