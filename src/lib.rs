@@ -15,5 +15,3 @@ pub mod render;
 pub mod slurm;
 pub mod spec;
 pub mod step;
-
-use steprun_pmi as pmi;

@@ -2,8 +2,6 @@
 //!
 //! With arguments, this program runs only the parts that they name.
 
-extern crate support;
-
 mod compare;
 mod detached;
 mod footprint;

@@ -245,7 +245,8 @@ impl<'a> GpuRequest<'a> {
                     "see that `nvidia-smi -L` lists it, or choose another with --gpu-list",
                 ));
             }
-            let mut files: Vec<&Path> = gpu.devices.iter().map(|it| it.file.as_path()).collect();
+            let mut files: Vec<&Path> =
+                gpu.devices.iter().map(|device| device.file.as_path()).collect();
             if gpu.vendor == Vendor::Amd {
                 files.push(AMD_COMPUTE_DEVICE.as_ref());
             }

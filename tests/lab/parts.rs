@@ -1,6 +1,8 @@
 //! `--gpu-memory`, fractions and `--gpu-list`.
 
-use crate::support::{Run, Site};
+use support::{Run, Site, isolated};
+
+use crate::{lines, on_gpus};
 
 /// Two GPUs of 16G, and one of 80G.
 fn site() -> Site {
@@ -59,61 +61,53 @@ fn frameworks_are_kept_within_the_part_unless_the_user_has_said_otherwise() {
     site.script("--gres=gpu:1", show).run().exits(1);
 }
 
-mod root {
-    mod compiler {
-        use crate::support::isolated;
-        use crate::{lines, on_gpus};
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn two_users_parts_fill_one_card_and_never_starve_a_step_that_wants_it_whole() {
+    isolated(|| {
+        let script = "
+            start() { $1 steprun $3 ./task $2 & until_exists $2; cat $2; }
+            start ada a --gres=gpu:0.25; start bob b --gpu-memory=8G
+            start ada whole --gres=gpu:1; start bob c --gres=gpu:0.25
+            ada steprun -I --gpu-memory=1G true || echo $?
+            bob stepctl gpus | grep -c '7001: step 0 (task), 4G\\|7002: step 1 (task), 8G'
+            ada steprun --gpu-list=0 ./task big & until_waiting 1
+            touch b.end; until_true '! stepctl steps | grep -q \"8G on GPU 0\"'
+            ada steprun -I --gpu-memory=1G true || echo $?
+            touch a.end c.end; until_exists big; cat big; touch big.end whole.end; wait";
+        assert_eq!(lines(on_gpus(2, script)), ["0", "0", "1", "0", "125", "2", "125", "0"]);
+    });
+}
 
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn two_users_parts_fill_one_card_and_never_starve_a_step_that_wants_it_whole() {
-            isolated(|| {
-                let script = "
-                    start() { $1 steprun $3 ./task $2 & until_exists $2; cat $2; }
-                    start ada a --gres=gpu:0.25; start bob b --gpu-memory=8G
-                    start ada whole --gres=gpu:1; start bob c --gres=gpu:0.25
-                    ada steprun -I --gpu-memory=1G true || echo $?
-                    bob stepctl gpus | grep -c '7001: step 0 (task), 4G\\|7002: step 1 (task), 8G'
-                    ada steprun --gpu-list=0 ./task big & until_waiting 1
-                    touch b.end; until_true '! stepctl steps | grep -q \"8G on GPU 0\"'
-                    ada steprun -I --gpu-memory=1G true || echo $?
-                    touch a.end c.end; until_exists big; cat big; touch big.end whole.end; wait";
-                assert_eq!(lines(on_gpus(2, script)), ["0", "0", "1", "0", "125", "2", "125", "0"]);
-            });
-        }
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn a_part_fits_beside_an_outsider_only_if_there_is_room_and_a_nested_step_keeps_it() {
+    isolated(|| {
+        let script = "bob env STEPRUN_GPUS=0 ./task bobs 9 & until_exists bobs
+            ada steprun -I --gpu-memory=8G true || echo $?
+            bob steprun --gpu-memory=2G ./task beside & until_exists beside
+            ada steprun -I --gpu-memory=5G steprun printenv STEPRUN_GPUS
+            ada steprun -I --gpu-memory=5G steprun -I --gres=gpu:1 printenv STEPRUN_GPUS
+            touch bobs.end beside.end; wait";
+        assert_eq!(lines(on_gpus(1, script)), ["125", "0", "0"]);
+    });
+}
 
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn a_part_fits_beside_an_outsider_only_if_there_is_room_and_a_nested_step_keeps_it() {
-            isolated(|| {
-                let script = "bob env STEPRUN_GPUS=0 ./task bobs 9 & until_exists bobs
-                    ada steprun -I --gpu-memory=8G true || echo $?
-                    bob steprun --gpu-memory=2G ./task beside & until_exists beside
-                    ada steprun -I --gpu-memory=5G steprun printenv STEPRUN_GPUS
-                    ada steprun -I --gpu-memory=5G steprun -I --gres=gpu:1 printenv STEPRUN_GPUS
-                    touch bobs.end beside.end; wait";
-                assert_eq!(lines(on_gpus(1, script)), ["125", "0", "0"]);
-            });
-        }
-
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn a_step_past_its_part_is_ended_and_its_neighbour_is_measured_alone() {
-            isolated(|| {
-                let script =
-                    "bob steprun --report --gpu-memory=10G ./task modest 2 & until_exists modest
-                    ada steprun --report --gpu-memory=4G ./task greedy 6 || echo $?
-                    sleep 2; touch modest.end; wait
-                    stepctl usage --json --user=7002 | grep -c 'peak_memory_bytes\": 2147483648'
-                    stepctl usage --failed | grep -c '7001 .* 137 .* ./task greedy 6$'
-                    stepctl usage --name=other";
-                let said = on_gpus(1, script).says(&[
-                    "it uses 6G on GPU 0, and its part is 4G",
-                    "4G was not enough: try --gpu-memory=8G",
-                    "had 10G of GPU memory, used 2G: try --gpu-memory=3G",
-                ]);
-                assert_eq!(lines(said), ["137", "2", "1", "this machine: no step has finished"]);
-            });
-        }
-    }
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn a_step_past_its_part_is_ended_and_its_neighbour_is_measured_alone() {
+    isolated(|| {
+        let script = "bob steprun --report --gpu-memory=10G ./task modest 2 & until_exists modest
+            ada steprun --report --gpu-memory=4G ./task greedy 6 || echo $?
+            sleep 2; touch modest.end; wait
+            stepctl usage --json --user=7002 | grep -c 'peak_memory_bytes\": 2147483648'
+            stepctl usage --failed | grep -c '7001 .* 137 .* ./task greedy 6$'
+            stepctl usage --name=other";
+        let said = on_gpus(1, script).says(&[
+            "it uses 6G on GPU 0, and its part is 4G",
+            "4G was not enough: try --gpu-memory=8G",
+            "had 10G of GPU memory, used 2G: try --gpu-memory=3G",
+        ]);
+        assert_eq!(lines(said), ["137", "2", "1", "this machine: no step has finished"]);
+    });
 }

@@ -1,7 +1,5 @@
 //! Starting real tasks: what they get, what is refused, and that a refusal leaves nothing.
 
-extern crate support;
-
 mod binding;
 mod config;
 mod environment;

@@ -32,7 +32,7 @@ pub trait NameService {
     fn look_up(&mut self, name: &str) -> Result<Option<Vec<u8>>>;
 }
 
-impl NameService for crate::pmi::Client {
+impl NameService for steprun_pmi::Client {
     fn publish(&mut self, name: &str, value: &[u8]) -> Result<()> {
         self.publish_name(name, value)
     }

@@ -15,6 +15,7 @@ use steprun_ledger::Ticket;
 use steprun_plan::Plan;
 use steprun_plan::message::{Notice, ranges};
 use steprun_plan::units::Bytes;
+use steprun_pmi as pmi;
 use steprun_sys::process::{self, End, Reaped};
 use steprun_sys::terminal::copy_window_size;
 
@@ -25,7 +26,6 @@ use super::signals::{self, Signals};
 use super::tasks::{Cause, Outcome, RunningTasks, TaskEnd};
 use crate::exec::launch::gate::Released;
 use crate::exit;
-use crate::pmi;
 use crate::spec::EndPolicy;
 use crate::step::confine::Confined;
 

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, bail};
 use steprun_plan::message::Refusal;
+use steprun_pmi as pmi;
 
 use super::number;
-use crate::pmi;
 
 /// Returns the variables that tell an MPI program where its PMI or PMIx server is. Tasks must not
 /// inherit these if steprun has already used the launcher's socket.

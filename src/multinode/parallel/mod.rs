@@ -11,12 +11,12 @@ use anyhow::{Context, Result, ensure};
 use steprun_discover::refusal::OrRefuse;
 use steprun_plan::message::{Refusal, RefusalKind};
 use steprun_plan::node::visibility::Variable;
+use steprun_pmi as pmi;
 
 use crate::multinode::World;
 use crate::multinode::outer::{
     Master, NodeBarrier, OUTER_VARIABLE, Outer, SrunHandoff, pmi_variables, variable,
 };
-use crate::pmi;
 use crate::spec::OpenMode;
 use crate::spec::targets::Targets;
 use crate::spec::{Mpi, StepSpec};
