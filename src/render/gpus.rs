@@ -9,7 +9,7 @@ use steprun_plan::node::{Gpu, NodeIndex, named_gpus};
 use steprun_plan::units::Bytes;
 
 use super::columns;
-use super::steps::{duration, owner, seconds_in_state, seconds_left};
+use super::steps::{duration, name_with_label, owner, seconds_in_state, seconds_left};
 
 const HEADER: [&str; 6] = ["GPU", "TYPE", "STATE", "MEMORY", "LOAD", "USED BY"];
 
@@ -227,6 +227,7 @@ impl GpuView<'_> {
         json!({
             "id": step.id,
             "name": step.name,
+            "label": step.label,
             "uid": step.uid,
             "since": step.since,
             "part_bytes": self.part_held_by(step).map(|part| part.0),
@@ -241,7 +242,7 @@ fn step_text(step: &StepView, share: Option<String>) -> String {
     if let Some(sweep) = &step.sweep {
         text += &format!(" of sweep {sweep}");
     }
-    text += &format!(" ({})", step.name);
+    text += &format!(" ({})", name_with_label(step));
     if let Some(share) = share {
         text += &format!(", {share}");
     }

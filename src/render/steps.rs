@@ -8,7 +8,7 @@ use steprun_plan::Resources;
 
 use super::columns;
 use super::logger::user_name;
-use super::usage::time;
+use super::usage::{clock_time, time};
 
 const HEADER: [&str; 7] = ["STEP", "NAME", "USER", "STATE", "TIME", "LEFT", "RESOURCES"];
 
@@ -68,10 +68,20 @@ impl ListedStep<'_> {
         }
     }
 
-    fn row(&self) -> [String; 7] {
+    /// The step's own row and, for a sweep, a row for each item that is running.
+    fn rows(&self) -> Vec<[String; 7]> {
+        let mut rows = vec![self.row(name_with_label(self.step))];
+        for item in self.running_items() {
+            let label = item.label.as_ref().unwrap_or(&item.name);
+            rows.push(ListedStep { step: item, items: Vec::new() }.row(format!("└ {label}")));
+        }
+        rows
+    }
+
+    fn row(&self, name: String) -> [String; 7] {
         [
             self.step.id.clone(),
-            self.step.name.clone(),
+            name,
             owner(self.step),
             self.state().into(),
             seconds_in_state(self.step).map_or("?".into(), duration),
@@ -99,10 +109,36 @@ fn resources(step: &StepView) -> String {
     }
     match &step.claim {
         None => "may hold anything".into(),
-        Some(claim) if step.is_waiting => format!("waits for {}", describe_wait(claim, &step.uses)),
+        Some(claim) if step.is_waiting => wait_text(step, claim),
         Some(claim) if claim.is_empty() && step.uses.is_empty() => "holds nothing".into(),
         Some(claim) if claim.is_empty() => format!("shares {}", describe(&step.uses)),
         Some(claim) => format!("holds {}", describe(claim)),
+    }
+}
+
+/// Says what a queued step waits for, why, and where the step stands, as in
+/// `waits for 1 of GPUs 0-3 (held by steps 0, 1); next in the queue; expected Jan 2 14:05`.
+fn wait_text(step: &StepView, wanted: &Resources) -> String {
+    let mut text = format!("waits for {}", describe_wait(wanted, &step.uses));
+    if let Some(reason) = &step.reason {
+        text += &format!(" ({reason})");
+    }
+    match step.position {
+        Some(1) => text += "; next in the queue",
+        Some(position) => text += &format!("; number {position} in the queue"),
+        None => {}
+    }
+    if let Some(start) = step.expected_start {
+        text += &format!("; expected {}", clock_time(start));
+    }
+    text
+}
+
+/// The step's name, followed by its label if the step is an item of a sweep: `train, lr=0.1`.
+pub fn name_with_label(step: &StepView) -> String {
+    match &step.label {
+        Some(label) => format!("{}, {label}", step.name),
+        None => step.name.clone(),
     }
 }
 
@@ -156,7 +192,7 @@ pub fn sweep_text(progress: &SweepProgress, running: usize, elapsed: u64) -> Str
 
 /// The table of `stepctl steps`.
 pub fn text(steps: &[StepView]) -> String {
-    columns(HEADER, with_items_under_sweeps(steps).iter().map(ListedStep::row))
+    columns(HEADER, with_items_under_sweeps(steps).iter().flat_map(ListedStep::rows))
 }
 
 /// The output of `stepctl steps --json`. `job` is the job's id, or `None` outside a job.
@@ -171,6 +207,7 @@ fn step_json(step: &StepView) -> Value {
     let mut json = json!({
         "id": step.id,
         "name": step.name,
+        "label": step.label,
         "uid": step.uid,
         "state": step.state,
         "since": step.since,
@@ -179,8 +216,11 @@ fn step_json(step: &StepView) -> Value {
         "tasks": null,
         "uses": null,
         "holds": null,
-        "dependency": step.dependency,
         "waits_for": null,
+        "dependency": step.dependency,
+        "position": step.position,
+        "reason": step.reason,
+        "expected_start": step.expected_start,
     });
     let claim = step.claim.as_ref().map_or(Value::Null, resources_json);
     if step.is_waiting {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nix::pty::{Winsize, openpty};
 use support::running::Running;
-use support::{Run, Site, isolated};
+use support::{Run, Site, eventually, isolated};
 
 use crate::{lines, on_gpus, on_plain_gpus};
 
@@ -165,6 +165,36 @@ fn with_no_manager_messages_speak_of_no_job() {
             let outcome = command.run();
             let printed = outcome.stdout + &outcome.stderr;
             assert!(printed.contains(expected) && !printed.contains("job"), "{printed}");
+        }
+    });
+}
+
+#[test]
+fn a_waiting_step_shows_why_it_waits_and_where_it_stands() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let holder = start(&site, "-G1 --time=2h");
+        let mut waiters = Vec::new();
+        for name in ["first", "second"] {
+            waiters.push(site.steprun(&format!("-Q -J {name} -G1 true")).spawn().unwrap());
+            eventually("the step waits", || site.stepctl("steps").run().stdout.contains(name));
+        }
+        let table = site.stepctl("steps").run().succeeds().stdout;
+        let rows: Vec<&str> = table.lines().collect();
+        assert!(
+            rows[2].contains("GPU 0 (held by step 0); next in the queue; expected "),
+            "{table}"
+        );
+        assert!(rows[3].contains("; number 2 in the queue"), "{table}");
+
+        let listed = site.stepctl("steps --json").run().json();
+        let steps = &listed["steps"];
+        assert_eq!(steps[1]["reason"], "held by step 0");
+        assert_eq!(steps[1]["expected_start"], steps[0]["since"].as_u64().unwrap() + 7200);
+        assert_eq!(steps[2]["position"], 2);
+        holder.finish();
+        for mut waiter in waiters {
+            assert!(waiter.wait().unwrap().success());
         }
     });
 }
