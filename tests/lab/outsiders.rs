@@ -57,3 +57,22 @@ fn a_step_behind_steps_asks_no_driver_and_waits_out_one_that_hangs() {
         assert_eq!(lines(on_gpus(1, script)), ["0", "recovered", "started"]);
     });
 }
+
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn a_large_step_keeps_no_gpu_free_while_an_outsider_is_in_its_way() {
+    isolated(|| {
+        // Ada's large step first waits for a holder, then for the outsider too, and then for the holder alone.
+        let script = format!(
+            "bob steprun --gpu-list=2 ./task held & until_exists held
+             ada steprun -G3 ./task large & until_waiting 1
+             bob steprun -I -G1 true || echo $?
+             {BY_HAND}
+             bob steprun -G1 printenv STEPRUN_GPUS
+             touch bobs.end; until_true '! bob steprun -I -G1 true'
+             touch held.end; until_exists large; touch large.end; wait"
+        );
+        let said = on_gpus(3, &script).says(&["is now waiting", "GPU 0 is used outside steprun"]);
+        assert_eq!(lines(said), ["125", "1"]);
+    });
+}

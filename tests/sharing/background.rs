@@ -1,4 +1,4 @@
-//! Steps that run until the test lets them end.
+//! Steps that run in the background until the test lets them end, and what `stepctl` lists of them.
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
@@ -6,9 +6,10 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
+use support::{Run, Site, eventually};
 
-use crate::support::{Run, Site, eventually};
-
+/// A step with one task. The task notes what it was given in the file `NAME.started`, and then runs until
+/// its standard input is closed. The step's messages go to the file `NAME.errors`.
 pub struct Step<'a> {
     site: &'a Site,
     name: String,
@@ -16,17 +17,17 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// A step that is known to have started.
+    /// Launches a step with these flags, and returns once its task has started.
     pub fn running(site: &'a Site, name: &str, flags: &str) -> Self {
         Self::spawn(site, name, site.steprun(flags)).started()
     }
 
-    /// A step that is known to be in the queue.
+    /// Launches a step with these flags, and returns once the step has said that it is waiting.
     pub fn waiting(site: &'a Site, name: &str, flags: &str) -> Self {
         Self::spawn(site, name, site.steprun(flags)).queued()
     }
 
-    /// Its one task writes down what it was given, and runs until its standard input ends.
+    /// Adds the task's command to `steprun`, a command that has only flags so far, and starts the command.
     pub fn spawn(site: &'a Site, name: &str, mut steprun: Command) -> Self {
         let script = format!(
             "echo \"$STEPRUN_STEP_ID;$STEPRUN_GPUS;$STEPRUN_CPUS;$$;$PPID\" > {name}.started; exec cat"
@@ -60,6 +61,7 @@ impl<'a> Step<'a> {
         self.site.read(&format!("{}.started", self.name)).ends_with('\n')
     }
 
+    /// Returns one of the semicolon-separated fields that the task wrote when it started.
     fn given(&self, field: usize) -> String {
         let line = self.site.read(&format!("{}.started", self.name));
         line.trim_end().split(';').nth(field).unwrap().into()
@@ -97,28 +99,44 @@ impl<'a> Step<'a> {
         kill(self.pid(), signal).unwrap();
     }
 
+    /// Closes the task's input, and asserts that the step then succeeds.
     #[track_caller]
     pub fn finish(mut self) {
         assert!(self.launcher.wait().unwrap().success(), "{}", self.errors());
     }
 
-    /// Waits for it to end without having let it. `None` if a signal ended the launcher.
+    /// Waits for the step to end, without closing the task's input. Returns the launcher's exit status, or
+    /// `None` if a signal ended the launcher.
     pub fn status(mut self) -> Option<i32> {
         eventually("the step ends", || self.launcher.try_wait().unwrap().is_some());
         self.launcher.wait().unwrap().code()
     }
 }
 
-/// What `stepctl steps --json` lists.
+/// Lets each of the steps end, and asserts that each step succeeds.
+#[track_caller]
+pub fn finish_all<'a>(steps: impl IntoIterator<Item = Step<'a>>) {
+    for step in steps {
+        step.finish();
+    }
+}
+
+/// Returns the steps that `stepctl steps --json` lists.
 pub fn listed(site: &Site) -> Vec<Value> {
     site.stepctl("steps --json").run().json()["steps"].as_array().unwrap().clone()
 }
 
-/// `name:state` of each listed step, in order.
+/// Returns `name:state` for each step that `stepctl steps` lists, separated by spaces.
 pub fn states(site: &Site) -> String {
-    let word = |step: &Value, key| step[key].as_str().unwrap().to_owned();
-    let pair = |step: &Value| word(step, "name") + ":" + &word(step, "state");
-    listed(site).iter().map(pair).collect::<Vec<_>>().join(" ")
+    let mut pairs = Vec::new();
+    for step in listed(site) {
+        pairs.push(format!(
+            "{}:{}",
+            step["name"].as_str().unwrap(),
+            step["state"].as_str().unwrap()
+        ));
+    }
+    pairs.join(" ")
 }
 
 /// Returns the names of the records and FIFOs in the state directory.
@@ -133,7 +151,7 @@ pub fn in_job(flags: &str) -> String {
     format!("--allocation job.json {flags}")
 }
 
-/// A line of `/proc/PID/status`, or nothing if there is no such process.
+/// Returns the value of `key` in `/proc/PID/status`, or an empty string if there is no such process.
 pub fn process_status(pid: Pid, key: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let value = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));

@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
+use support::{Rng, Run, Site, eventually};
 
 use crate::background::{listed, process_status};
 use crate::orphans::kill_up_to;
-use support::{Rng, Run, Site, eventually};
 
 /// How many lines of output each task writes.
 const LINES: usize = 200;

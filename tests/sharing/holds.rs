@@ -1,10 +1,10 @@
-//! What a step holds, and whom that keeps out.
+//! Which resources a step holds, and which other steps its hold keeps waiting.
 
 use serde_json::json;
 use steprun_plan::units::CpuSet;
+use support::{Run, Site};
 
-use crate::background::{Step, listed, step_files};
-use crate::support::{Run, Site};
+use crate::background::{Step, finish_all, listed, step_files};
 
 fn all_cpus() -> CpuSet {
     steprun_discover::job::affinity().unwrap()
@@ -171,7 +171,7 @@ fn a_waiter_is_told_how_much_it_waits_for_and_who_holds_each_kind() {
     assert_eq!(waiter.errors(), format!("steprun: step 2 is waiting for {awaited}\n"));
     let table = site.stepctl("steps").run().stdout;
     assert!(table.contains(&format!("waits for 1 of GPUs 0-1, {one_cpu}\n")), "{table}");
-    [has_gpus, has_cpus].into_iter().for_each(Step::finish);
+    finish_all([has_gpus, has_cpus]);
     waiter.started().finish();
 }
 
@@ -201,7 +201,7 @@ fn stepctl_shows_who_holds_and_who_waits() {
     for (line, words) in table.lines().zip(rows) {
         assert!(words.iter().all(|word| line.contains(word)), "{table}");
     }
-    [holder, sharer].into_iter().for_each(Step::finish);
+    finish_all([holder, sharer]);
     waiter.started().finish();
 }
 

@@ -1,4 +1,4 @@
-//! Steps side by side: holds, the queue, the state directory, and what `stepctl` shows of them.
+//! Tests of steps that run side by side: holds, the queue, the state directory and `stepctl`.
 
 extern crate support;
 
@@ -17,7 +17,6 @@ mod signals;
 mod state_directory;
 mod stress;
 mod sweep;
+mod turns;
 mod usage;
 mod users;
-
-use support::cgroups as job;

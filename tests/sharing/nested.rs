@@ -1,9 +1,12 @@
-//! Steps that tasks start: they share out what the steps around them hold, and queue for the rest.
+//! Nested steps, which another step's task starts. A nested step divides up what its enclosing steps hold,
+//! and queues with all other steps for anything else.
 
-use crate::background::{Step, states};
-use crate::support::{Run, Site, eventually};
+use support::{Run, Site, eventually};
 
-/// A step inside one with the `outer` flags. It starts once the file `go` is there.
+use crate::background::{Step, finish_all, states};
+
+/// Starts a step with the `outer` flags. Its task waits for the file `go`, and then starts a nested step with
+/// the `inner` flags.
 fn inside<'a>(site: &'a Site, name: &str, outer: &str, inner: &str) -> Step<'a> {
     let script = format!("until [ -e go ]; do sleep 0.01; done; exec steprun {inner} \"$@\"");
     let mut steprun = site.script(&format!("-J around-{name} {outer}"), &script);
@@ -52,7 +55,7 @@ fn a_nested_step_queues_with_everyone_for_what_no_ancestor_holds() {
     holder.finish();
     let cousin = cousin.started();
     assert_eq!(cousin.gpus(), "0");
-    [nested, cousin].into_iter().for_each(Step::finish);
+    finish_all([nested, cousin]);
 }
 
 #[test]
@@ -65,7 +68,7 @@ fn memory_counts_once_and_against_whoever_holds_it() {
     site.steprun("--allocation job.json -I --mem=20M true").run().succeeds();
     site.steprun("--allocation job.json -I --mem=21M true").run().is_refused(&["21M of memory"]);
     site.steprun("--allocation job.json --mem=20M steprun -I --mem=20M true").run().succeeds();
-    [in_holder, in_job].into_iter().for_each(Step::finish);
+    finish_all([in_holder, in_job]);
 }
 
 #[test]

@@ -4,9 +4,9 @@ use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use support::{Run, Site, eventually, isolated};
 
 use crate::background::{Step, in_job, is_stopped, listed, process_status, states, step_files};
-use crate::support::{Run, Site, eventually, isolated};
 
 /// A script that starts a daemon with none of its task's descriptors, variables, group or session.
 const DAEMON: &str =
@@ -181,21 +181,17 @@ fn a_step_whose_record_was_removed_can_still_be_signalled_by_name() {
     });
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root"]
-    fn a_killed_steps_hold_stands_where_its_processes_cannot_be_seen() {
-        isolated(|| {
-            let site = Site::new().with_gpus(1);
-            let daemon = orphan(&site, site.steprun("--gres=gpu:1"));
-            let in_container =
-                || site.shell("unshare -pf --mount-proc steprun -I --gres=gpu:1 true").run();
-            in_container().is_refused(&["cannot be seen from here", "stepctl steps", ".holds"]);
-            kill(daemon, Signal::SIGKILL).unwrap();
-            eventually("its end is seen", || listed(&site).is_empty());
-            in_container().succeeds();
-        });
-    }
+#[test]
+#[ignore = "needs root"]
+fn a_killed_steps_hold_stands_where_its_processes_cannot_be_seen() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let daemon = orphan(&site, site.steprun("--gres=gpu:1"));
+        let in_container =
+            || site.shell("unshare -pf --mount-proc steprun -I --gres=gpu:1 true").run();
+        in_container().is_refused(&["cannot be seen from here", "stepctl steps", ".holds"]);
+        kill(daemon, Signal::SIGKILL).unwrap();
+        eventually("its end is seen", || listed(&site).is_empty());
+        in_container().succeeds();
+    });
 }

@@ -2,12 +2,14 @@
 
 use std::process::Command;
 
-use crate::background::{Step, listed, states, step_files};
-use crate::support::{Run, Site, eventually, isolated};
+use support::{Run, Site, eventually, isolated};
 
-/// Local rank `rank` of the two of Open MPI's launch `launch`.
-fn rank(site: &Site, launch: &str, rank: usize, flags: &str) -> Command {
-    // The test's steps say -n1, which is not for --per-rank.
+use crate::background::{Step, finish_all, listed, states, step_files};
+
+/// Returns a `steprun --per-rank` command with the variables that Open MPI's `mpirun` gives to rank `rank` of
+/// two ranks. `launch` is the launch's PMIx namespace.
+pub fn rank(site: &Site, launch: &str, rank: usize, flags: &str) -> Command {
+    // `shift` drops the -n1 that `Step::spawn` adds, because --per-rank does not take that flag.
     let mut steprun = site.shell(&format!("shift; exec steprun --per-rank -O {flags} \"$@\""));
     steprun.arg("sh").env("PMIX_NAMESPACE", launch);
     for (name, value) in [("RANK", rank), ("SIZE", 2), ("LOCAL_RANK", rank), ("LOCAL_SIZE", 2)] {
@@ -43,12 +45,12 @@ fn a_late_rank_has_the_place_and_the_plan_of_the_first() {
     let first = Step::spawn(&site, "first", rank(&site, "app", 0, "--gpus-per-task=1")).queued();
     let between = Step::waiting(&site, "between", "--gres=gpu:3");
     let [a, b, c] = holders;
-    [b, c].into_iter().for_each(Step::finish);
+    finish_all([b, c]);
     let first = first.started();
     a.finish();
     let second = Step::spawn(&site, "second", rank(&site, "app", 1, "--gpus-per-task=1")).started();
     assert_eq!([first.gpus(), second.gpus()], ["1", "2"]);
-    [first, second].into_iter().for_each(Step::finish);
+    finish_all([first, second]);
     between.started().finish();
 }
 
@@ -62,7 +64,7 @@ fn launches_that_start_together_take_turns_whole() {
         let ranks =
             launches.remove(launches.iter().position(has_begun).unwrap()).map(Step::started);
         assert!(ranks[0].gpus() != ranks[1].gpus() && !launches.iter().any(has_begun));
-        ranks.into_iter().for_each(Step::finish);
+        finish_all(ranks);
     }
 }
 

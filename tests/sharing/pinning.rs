@@ -1,12 +1,13 @@
-//! Steps that do not hold their CPUs are still not pinned onto each other while others idle.
+//! Steps that do not hold their CPUs are still pinned to different CPUs, as long as any CPUs are unused.
 
 use steprun_discover::machine::Machine;
 use steprun_plan::units::CpuSet;
+use support::Site;
 
-use crate::background::Step;
-use crate::support::Site;
+use crate::background::{Step, finish_all};
 
-/// Starts a step with each set of variables, all at once. Returns their GPUs and CPUs.
+/// Starts one step for each element of `jobs`, which lists environment variables, all at once. Asserts that
+/// the steps have no CPU in common, and returns each step's GPUs and CPUs.
 fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSet)> {
     let spawn = |(number, variables): (usize, &String)| {
         let mut steprun = site.steprun(flags);
@@ -17,7 +18,7 @@ fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSe
     let steps: Vec<Step> = steps.into_iter().map(Step::started).collect();
     let given: Vec<(String, CpuSet)> =
         steps.iter().map(|it| (it.gpus(), it.cpus().parse().unwrap())).collect();
-    steps.into_iter().for_each(Step::finish);
+    finish_all(steps);
     let together: CpuSet = given.iter().map(|(_, cpus)| cpus).collect();
     assert_eq!(
         together.len(),
@@ -27,7 +28,7 @@ fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSe
     given
 }
 
-/// Up to four, so that each step can have one of its own.
+/// Returns how many whole cores the test may use, but at most 4.
 fn cores() -> usize {
     let node = Machine::discover(Some(&[])).unwrap();
     let ours = steprun_discover::job::affinity().unwrap();
@@ -43,7 +44,8 @@ fn steps_that_are_bound_to_a_core_each_get_another() {
 #[test]
 fn jobs_that_have_only_a_count_of_cpus_are_kept_apart() {
     let cpus = steprun_discover::job::affinity().unwrap().len();
-    // Ids that leave the same remainder by any number of cores.
+    // These job ids are multiples of the number of CPUs, so a choice by job id alone would give every job
+    // the same CPU.
     let job = |number| format!("SLURM_JOB_ID={} SLURM_CPUS_ON_NODE=1", (number + 1) * cpus);
     side_by_side(&Site::new(), "", &(0..cores()).map(job).collect::<Vec<_>>());
 }
@@ -58,29 +60,25 @@ fn the_steps_of_such_a_job_stay_within_its_count_together() {
     };
     let steps = ["a", "b", "c"].map(spawn).map(Step::started);
     assert_eq!(steps.each_ref().map(Step::cpus), [(); 3].map(|()| steps[0].cpus()));
-    steps.into_iter().for_each(Step::finish);
+    finish_all(steps);
 }
 
-mod guest {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs the guest"]
-    fn steps_that_have_their_cpu_count_from_the_job_each_get_cpus_beside_their_gpu() {
-        let near = ["0-3", "0-3", "8-11", "8-11"];
-        let site = near.iter().enumerate().fold(Site::new(), |site, (gpu, cpus)| {
-            site.with_gpu(&format!("file = '/dev/gpu{gpu}'\ncpus = '{cpus}'"))
-        });
-        nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &{
-            let mut cpus = nix::sched::CpuSet::new();
-            (0..4).chain(8..12).for_each(|cpu| cpus.set(cpu).unwrap());
-            cpus
-        })
-        .unwrap();
-        let job = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_CPUS_PER_TASK=2 SLURM_CPUS_ON_NODE=8 SLURM_JOB_GPUS=0,1,2,3";
-        for (gpu, cpus) in side_by_side(&site, "--gres=gpu:1", &vec![job.into(); 4]) {
-            let beside: CpuSet = near[gpu.parse::<usize>().unwrap()].parse().unwrap();
-            assert!(cpus.len() == 2 && cpus.is_subset(&beside), "GPU {gpu}, CPUs {cpus}");
-        }
+#[test]
+#[ignore = "needs the guest"]
+fn steps_that_have_their_cpu_count_from_the_job_each_get_cpus_beside_their_gpu() {
+    let near = ["0-3", "0-3", "8-11", "8-11"];
+    let site = near.iter().enumerate().fold(Site::new(), |site, (gpu, cpus)| {
+        site.with_gpu(&format!("file = '/dev/gpu{gpu}'\ncpus = '{cpus}'"))
+    });
+    nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &{
+        let mut cpus = nix::sched::CpuSet::new();
+        (0..4).chain(8..12).for_each(|cpu| cpus.set(cpu).unwrap());
+        cpus
+    })
+    .unwrap();
+    let job = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_CPUS_PER_TASK=2 SLURM_CPUS_ON_NODE=8 SLURM_JOB_GPUS=0,1,2,3";
+    for (gpu, cpus) in side_by_side(&site, "--gres=gpu:1", &vec![job.into(); 4]) {
+        let beside: CpuSet = near[gpu.parse::<usize>().unwrap()].parse().unwrap();
+        assert!(cpus.len() == 2 && cpus.is_subset(&beside), "GPU {gpu}, CPUs {cpus}");
     }
 }

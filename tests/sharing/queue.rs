@@ -1,11 +1,11 @@
-//! The order in which waiting steps start.
+//! The order in which one user's waiting steps start, and how those steps sleep.
 
 use nix::sys::signal::Signal;
+use support::{Run, Site, eventually, isolated};
 
-use crate::background::{Step, is_stopped, process_status, states, step_files};
-use crate::support::{Run, Site, eventually, isolated};
+use crate::background::{Step, finish_all, in_job, is_stopped, process_status, states, step_files};
 
-/// A waiter blocks signals only around its sleep.
+/// Whether a waiting step is in its sleep, which is the only time that the step blocks signals.
 fn is_asleep(waiter: &Step) -> bool {
     let status = |key| process_status(waiter.pid(), key);
     status("SigBlk") != "0000000000000000" && status("State").starts_with('S')
@@ -57,15 +57,14 @@ fn a_step_passes_those_that_wait_for_something_else() {
 fn a_step_that_needs_two_things_is_not_starved_of_each_in_turn() {
     let site = Site::new().with_gpus(1);
     site.write("job.json", r#"{"memory": "100M"}"#);
-    let flags = |flags| format!("--allocation job.json {flags}");
-    let has_gpu = Step::running(&site, "has_gpu", &flags("--gres=gpu:1"));
-    let both = Step::waiting(&site, "both", &flags("--gres=gpu:1 --mem=100M"));
-    let has_memory = Step::running(&site, "has_memory", &flags("--gres=none --mem=100M"));
+    let has_gpu = Step::running(&site, "has_gpu", &in_job("--gres=gpu:1"));
+    let both = Step::waiting(&site, "both", &in_job("--gres=gpu:1 --mem=100M"));
+    let has_memory = Step::running(&site, "has_memory", &in_job("--gres=none --mem=100M"));
     has_gpu.finish();
     eventually("it waits for both", || {
         site.stepctl("steps").run().stdout.contains("waits for GPU 0, 100M of memory")
     });
-    site.steprun(&flags("-I --gres=gpu:1 true")).run().is_refused(&["1 step waiting ahead"]);
+    site.steprun(&in_job("-I --gres=gpu:1 true")).run().is_refused(&["1 step waiting ahead"]);
     has_memory.finish();
     both.started().finish();
 }
@@ -103,7 +102,7 @@ fn a_suspended_waiter_lets_others_pass_and_keeps_its_place() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let holder = Step::running(&site, "holder", "--gres=gpu:1");
-        // In a process group of its own, as a shell's job is: the kernel stops no orphaned group.
+        // The step gets its own process group, like a shell's job. SIGTSTP does not stop an orphaned group.
         let mut steprun = site.steprun("--gres=gpu:1");
         steprun.process_group(0);
         let suspended = Step::spawn(&site, "suspended", steprun).queued();
@@ -164,11 +163,10 @@ fn what_is_kept_free_for_a_waiter_goes_to_others_once_it_is_stopped() {
 fn a_waiter_starts_when_its_memory_fits_beside_what_those_ahead_wait_for() {
     let site = Site::new().with_gpus(4);
     site.write("job.json", r#"{"memory": "24G"}"#);
-    let flags = |flags| format!("--allocation job.json {flags}");
-    let has_gpus = Step::running(&site, "has_gpus", &flags("--gres=gpu:4"));
-    let has_memory = Step::running(&site, "has_memory", &flags("--mem=20G"));
-    let both = Step::waiting(&site, "both", &flags("--gres=gpu:1 --mem=5G"));
-    let small = Step::waiting(&site, "small", &flags("--mem=5G"));
+    let has_gpus = Step::running(&site, "has_gpus", &in_job("--gres=gpu:4"));
+    let has_memory = Step::running(&site, "has_memory", &in_job("--mem=20G"));
+    let both = Step::waiting(&site, "both", &in_job("--gres=gpu:1 --mem=5G"));
+    let small = Step::waiting(&site, "small", &in_job("--mem=5G"));
     eventually("it sleeps", || is_asleep(&small));
     has_memory.finish();
     small.started().finish();
@@ -208,7 +206,7 @@ fn a_waiter_with_few_descriptors_still_gets_its_turn() {
     let mut holders = holders.into_iter().rev();
     holders.next().unwrap().finish();
     waiter.started().finish();
-    holders.for_each(Step::finish);
+    finish_all(holders);
 }
 
 #[test]
@@ -237,5 +235,5 @@ fn a_step_that_has_waited_changes_directory_once() {
     std::fs::create_dir(site.path("work")).unwrap();
     let _waiter = Step::waiting(&site, "waiter", "--gres=gpu:1 -D work");
     drop(holder);
-    crate::support::eventually("it starts", || site.path("work/waiter.started").exists());
+    support::eventually("it starts", || site.path("work/waiter.started").exists());
 }

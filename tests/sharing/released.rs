@@ -1,10 +1,11 @@
-//! What earlier releases wrote in the state directory, which outlasts an upgrade. Never edit these.
+//! The files and running steps of earlier releases, which outlast an upgrade. Never edit the stored texts here.
 
 use std::fs;
 
+use support::{Run, Site, isolated, project, write_locked};
+
 use crate::background::{Step, states};
 use crate::state_directory::{bare_site, locked};
-use crate::support::{Run, Site, isolated, project, write_locked};
 
 const RECORD_1: &str = r#"{"version":1,"file":"node,0,13889545126904,1.holds","name":"train","uid":0,"since":1798220799,"tasks":1,"claim":{"cpus":"","gpus":["char-1:5"],"memory":"0"},"uses":{"cpus":"0-1","gpus":["char-1:5"],"memory":"0"}}"#;
 const USAGE_1: &str = r#"{"version":1,"step":"0","name":"train","uid":0,"started":1798220799,"waited_seconds":0.0,"seconds":0.006,"status":0,"tasks":1,"cpus":2,"held_cpus":false,"cpu_seconds":0.002,"memory_limit_bytes":null,"held_memory":false,"peak_memory_bytes":2043904,"oom_kills":null,"gpus":[{"index":0,"busy":null,"peak_memory_bytes":null}]}"#;
@@ -17,66 +18,54 @@ fn a_step_of_the_first_release_keeps_its_gpu() {
     site.steprun("--gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root"]
-    fn the_first_releases_single_user_directory_is_read() {
-        isolated(|| {
-            let site = bare_site(2);
-            site.shell("install -d -m 700 /dev/shm/steprun-0 /dev/shm/steprun-0/user-0")
-                .run()
-                .succeeds();
-            let record = std::path::Path::new("/dev/shm/steprun-0/node,0,13889545126904,1.holds");
-            fs::write(record, RECORD_1).unwrap();
-            fs::write("/dev/shm/steprun-0/user-0/node,usage", USAGE_1).unwrap();
-            let _running = write_locked(record);
-            site.steprun("--gres=gpu:1 printenv STEPRUN_GPUS STEPRUN_STEP_ID")
-                .run()
-                .prints(&["1", "1"]);
-            assert_eq!(states(&site), "train:running");
-            assert_eq!(site.stepctl("usage --json").run().json()["total"]["steps"], 2);
-        });
-    }
-}
-
-mod slow {
-    use super::*;
-
-    const FIRST_RELEASE: &str = "e4459ca";
-
-    #[test]
-    #[ignore = "needs the git history and minutes"]
-    fn steps_of_the_first_release_and_of_this_one_queue_together() {
-        let build = format!(
-            "mkdir -p target/released && git archive {FIRST_RELEASE} | tar -xC target/released &&
-             cd target/released && cargo build --quiet --locked --bins --target-dir target"
-        );
-        std::process::Command::new("sh")
-            .args(["-c", &build])
-            .current_dir(project(""))
+#[test]
+#[ignore = "needs root"]
+fn the_first_releases_single_user_directory_is_read() {
+    isolated(|| {
+        let site = bare_site(2);
+        site.shell("install -d -m 700 /dev/shm/steprun-0 /dev/shm/steprun-0/user-0")
             .run()
             .succeeds();
-        let site = Site::new().with_gpus(1);
-        // That release has no such key.
-        site.shell("grep -v ^confine.helper config.toml > old.toml").run().succeeds();
-        let old = |words: &str| {
-            let mut steprun = site.command(project("target/released/target/debug/steprun"));
-            steprun.args(words.split(' ')).env("STEPRUN_CONFIG", site.path("old.toml"));
-            steprun
-        };
-        old("-J ended true").run().succeeds();
-        let first = Step::spawn(&site, "first", old("--gres=gpu:1")).started();
-        let second = Step::waiting(&site, "second", "--gres=gpu:1");
-        let third = Step::spawn(&site, "third", old("--gres=gpu:1")).queued();
-        assert_eq!(states(&site), "first:running second:waiting third:waiting");
-        assert_eq!(site.stepctl("usage --json").run().json()["steps"][0]["name"], "ended");
-        first.finish();
-        let second = second.started();
-        assert_eq!(states(&site), "second:running third:waiting");
-        second.finish();
-        third.started().finish();
-        old("--gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&["4.0"]);
-    }
+        let record = std::path::Path::new("/dev/shm/steprun-0/node,0,13889545126904,1.holds");
+        fs::write(record, RECORD_1).unwrap();
+        fs::write("/dev/shm/steprun-0/user-0/node,usage", USAGE_1).unwrap();
+        let _running = write_locked(record);
+        site.steprun("--gres=gpu:1 printenv STEPRUN_GPUS STEPRUN_STEP_ID")
+            .run()
+            .prints(&["1", "1"]);
+        assert_eq!(states(&site), "train:running");
+        assert_eq!(site.stepctl("usage --json").run().json()["total"]["steps"], 2);
+    });
+}
+
+const FIRST_RELEASE: &str = "e4459ca";
+
+#[test]
+#[ignore = "needs the git history and minutes"]
+fn steps_of_the_first_release_and_of_this_one_queue_together() {
+    let build = format!(
+        "mkdir -p target/released && git archive {FIRST_RELEASE} | tar -xC target/released &&
+         cd target/released && cargo build --quiet --locked --bins --target-dir target"
+    );
+    std::process::Command::new("sh").args(["-c", &build]).current_dir(project("")).run().succeeds();
+    let site = Site::new().with_gpus(1);
+    // The first release does not know the config key `confine.helper`.
+    site.shell("grep -v ^confine.helper config.toml > old.toml").run().succeeds();
+    let old = |words: &str| {
+        let mut steprun = site.command(project("target/released/target/debug/steprun"));
+        steprun.args(words.split(' ')).env("STEPRUN_CONFIG", site.path("old.toml"));
+        steprun
+    };
+    old("-J ended true").run().succeeds();
+    let first = Step::spawn(&site, "first", old("--gres=gpu:1")).started();
+    let second = Step::waiting(&site, "second", "--gres=gpu:1");
+    let third = Step::spawn(&site, "third", old("--gres=gpu:1")).queued();
+    assert_eq!(states(&site), "first:running second:waiting third:waiting");
+    assert_eq!(site.stepctl("usage --json").run().json()["steps"][0]["name"], "ended");
+    first.finish();
+    let second = second.started();
+    assert_eq!(states(&site), "second:running third:waiting");
+    second.finish();
+    third.started().finish();
+    old("--gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&["4.0"]);
 }

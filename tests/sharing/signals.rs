@@ -1,9 +1,9 @@
-//! `stepctl signal`.
+//! Sending signals to steps with `stepctl signal`.
 
 use serde_json::json;
+use support::{Run, Site, eventually, isolated};
 
 use crate::background::{Step, is_stopped, listed, states};
-use crate::support::{Run, Site, eventually, isolated};
 
 #[test]
 fn a_signal_reaches_every_task_by_any_spelling() {
@@ -82,19 +82,15 @@ fn mistakes_signal_nothing() {
     });
 }
 
-mod root {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs root and strace"]
-    fn a_step_is_signalled_on_a_kernel_without_pidfds() {
-        isolated(|| {
-            let site = Site::new();
-            let step = Step::running(&site, "old", "");
-            let without = "strace -o calls -e inject=pidfd_open:error=ENOSYS";
-            site.shell(&format!("{without} stepctl signal old")).run().succeeds();
-            assert!(site.read("calls").contains("INJECTED"));
-            assert_eq!(step.status(), Some(143));
-        });
-    }
+#[test]
+#[ignore = "needs root and strace"]
+fn a_step_is_signalled_on_a_kernel_without_pidfds() {
+    isolated(|| {
+        let site = Site::new();
+        let step = Step::running(&site, "old", "");
+        let without = "strace -o calls -e inject=pidfd_open:error=ENOSYS";
+        site.shell(&format!("{without} stepctl signal old")).run().succeeds();
+        assert!(site.read("calls").contains("INJECTED"));
+        assert_eq!(step.status(), Some(143));
+    });
 }

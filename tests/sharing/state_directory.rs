@@ -1,16 +1,17 @@
-//! Where the ledger is, and what may be found there.
+//! Where the state directory is, and how steps cope with garbage, links and a full disk in that directory.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use nix::sys::stat::Mode;
 use nix::unistd::{geteuid, mkfifo};
+use support::{NOBODY, Run, Site, isolated, write_locked};
 
 use crate::background::{Step, listed, states, step_files};
-use crate::support::{Run, Site, write_locked};
 
-/// With a state directory that is shared, as an installed one is.
+/// Returns a site whose state directory every user can write, like an installed `/run/steprun`.
 pub fn shared_site(gpus: usize) -> Site {
     let site = Site::new().with_gpus(gpus);
     fs::create_dir(site.path("state")).unwrap();
@@ -18,13 +19,13 @@ pub fn shared_site(gpus: usize) -> Site {
     site
 }
 
-/// A file that counts as a live record for as long as it is open.
+/// Writes and locks a file in the state directory. The file counts as a live step's record while it is open.
 pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
     write_locked(&site.write(&format!("state/{name}"), contents))
 }
 
-/// With no `state_dir`, and with a `/run`, a `/dev/shm` and a `/var/tmp` that are the test's own.
-/// Only as root, in the mount namespace that comes with `isolated`.
+/// Returns a site with no `state_dir`, and mounts empty file systems on `/run`, `/dev/shm` and `/var/tmp`.
+/// The caller must be root, and inside `isolated`, which provides a mount namespace.
 pub fn bare_site(gpus: usize) -> Site {
     let site = Site::new().with_gpus(gpus).of_16g_each();
     let config = site.read("config.toml");
@@ -58,7 +59,7 @@ fn a_directory_where_anyone_could_remove_a_record_is_not_taken_quietly() {
     site.steprun("true").run().says(&["chmod +t"]).exits(if geteuid().is_root() { 125 } else { 0 });
 }
 
-/// The text of a holder's record, and what it might be turned into.
+/// Returns texts that no step can read as a record: empty, cut short, of a later version, and garbage.
 fn spoilt_records(site: &Site) -> Vec<Vec<u8>> {
     let record = site.script("--gres=gpu:1", "cat state/*.holds").run().succeeds().stdout;
     let later = record.replace(r#""version":1"#, r#""version":2"#);
@@ -203,88 +204,80 @@ fn the_files_of_long_finished_jobs_are_removed() {
     long.finish();
 }
 
-/// These mount, in the mount namespace that comes with `isolated`.
-mod root {
-    use std::path::Path;
+#[test]
+#[ignore = "needs root"]
+fn one_user_needs_no_set_up_whatever_tmpdir_says() {
+    isolated(|| {
+        let site = bare_site(1);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        let mut elsewhere = site.steprun("-I --gres=gpu:1 true");
+        elsewhere.envs(["TMPDIR", "XDG_RUNTIME_DIR", "HOME"].map(|name| (name, site.path(""))));
+        elsewhere.run().is_refused(&["held by step 0"]);
+        assert!(!Path::new("/run/steprun").exists());
+        assert!(site.stepctl("check").run().stdout.contains("shared"));
+        holder.finish();
+    });
+}
 
-    use super::*;
-    use crate::support::{NOBODY, isolated};
+#[test]
+#[ignore = "needs root"]
+fn the_installed_directory_is_used_when_it_is_there() {
+    isolated(|| {
+        let site = bare_site(1);
+        site.shell("install -d -m 1777 /run/steprun").run().succeeds();
+        let listing = site.steprun("--gres=gpu:1 ls /run/steprun /dev/shm").run().succeeds();
+        assert!(listing.stdout.starts_with("/dev/shm:\n\n"), "{listing:?}");
+        assert!(listing.stdout.contains(".holds"), "{listing:?}");
+    });
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn one_user_needs_no_set_up_whatever_tmpdir_says() {
-        isolated(|| {
+#[test]
+#[ignore = "needs root"]
+fn steps_from_before_and_after_an_installation_exclude_each_other() {
+    isolated(|| {
+        let site = bare_site(1);
+        let holder = Step::running(&site, "holder", "--gres=gpu:1");
+        let before = Step::waiting(&site, "before", "--gres=gpu:1");
+        site.shell("install -d -m 1777 /run/steprun").run().succeeds();
+        let after = Step::waiting(&site, "after", "--gres=gpu:1");
+        holder.finish();
+        let before = before.started();
+        assert_eq!(states(&site), "before:running after:waiting");
+        before.finish();
+        after.started().finish();
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_directory_or_link_that_another_user_made_in_our_name_is_not_used() {
+    isolated(|| {
+        let site = bare_site(1);
+        fs::create_dir("/run/roots").unwrap();
+        for plant in ["mkdir /dev/shm/steprun-0", "ln -s /run/roots /dev/shm/steprun-0"] {
+            let script = format!("rm -rf /dev/shm/*; {plant}; chown -h {NOBODY} /dev/shm/*");
+            site.shell(&script).run().succeeds();
+            let written = "--gres=gpu:1 find /dev/shm/steprun-0 /run/roots -mindepth 1";
+            site.steprun(written).run().prints(&[]);
+            assert!(Path::new("/dev/shm/steprun-0.1").is_dir());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_full_or_read_only_directory_stops_only_steps_that_would_hold() {
+    isolated(|| {
+        for (spoil, cause) in [
+            ("cat /dev/zero > /run/steprun/ballast; true", "No space left"),
+            ("mount -o remount,ro /run/steprun", "Read-only"),
+        ] {
             let site = bare_site(1);
-            let holder = Step::running(&site, "holder", "--gres=gpu:1");
-            let mut elsewhere = site.steprun("-I --gres=gpu:1 true");
-            elsewhere.envs(["TMPDIR", "XDG_RUNTIME_DIR", "HOME"].map(|name| (name, site.path(""))));
-            elsewhere.run().is_refused(&["held by step 0"]);
-            assert!(!Path::new("/run/steprun").exists());
-            assert!(site.stepctl("check").run().stdout.contains("shared"));
-            holder.finish();
-        });
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn the_installed_directory_is_used_when_it_is_there() {
-        isolated(|| {
-            let site = bare_site(1);
-            site.shell("install -d -m 1777 /run/steprun").run().succeeds();
-            let listing = site.steprun("--gres=gpu:1 ls /run/steprun /dev/shm").run().succeeds();
-            assert!(listing.stdout.starts_with("/dev/shm:\n\n"), "{listing:?}");
-            assert!(listing.stdout.contains(".holds"), "{listing:?}");
-        });
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn steps_from_before_and_after_an_installation_exclude_each_other() {
-        isolated(|| {
-            let site = bare_site(1);
-            let holder = Step::running(&site, "holder", "--gres=gpu:1");
-            let before = Step::waiting(&site, "before", "--gres=gpu:1");
-            site.shell("install -d -m 1777 /run/steprun").run().succeeds();
-            let after = Step::waiting(&site, "after", "--gres=gpu:1");
-            holder.finish();
-            let before = before.started();
-            assert_eq!(states(&site), "before:running after:waiting");
-            before.finish();
-            after.started().finish();
-        });
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn a_directory_or_link_that_another_user_made_in_our_name_is_not_used() {
-        isolated(|| {
-            let site = bare_site(1);
-            fs::create_dir("/run/roots").unwrap();
-            for plant in ["mkdir /dev/shm/steprun-0", "ln -s /run/roots /dev/shm/steprun-0"] {
-                let script = format!("rm -rf /dev/shm/*; {plant}; chown -h {NOBODY} /dev/shm/*");
-                site.shell(&script).run().succeeds();
-                let written = "--gres=gpu:1 find /dev/shm/steprun-0 /run/roots -mindepth 1";
-                site.steprun(written).run().prints(&[]);
-                assert!(Path::new("/dev/shm/steprun-0.1").is_dir());
-            }
-        });
-    }
-
-    #[test]
-    #[ignore = "needs root"]
-    fn a_full_or_read_only_directory_stops_only_steps_that_would_hold() {
-        isolated(|| {
-            for (spoil, cause) in [
-                ("cat /dev/zero > /run/steprun/ballast; true", "No space left"),
-                ("mount -o remount,ro /run/steprun", "Read-only"),
-            ] {
-                let site = bare_site(1);
-                let mount = "mkdir /run/steprun && mount -t tmpfs -o size=64k state /run/steprun";
-                site.shell(&format!("{mount} && steprun true && {spoil}")).run().succeeds();
-                site.steprun("--gres=gpu:1 echo").run().is_refused(&["/run/steprun", cause]);
-                site.steprun("echo ran").run().prints(&["ran"]).says(&[cause, "not recorded"]);
-                site.shell("ls /run/steprun | grep -E 'holds|runs|bell'").run().exits(1);
-            }
-        });
-    }
+            let mount = "mkdir /run/steprun && mount -t tmpfs -o size=64k state /run/steprun";
+            site.shell(&format!("{mount} && steprun true && {spoil}")).run().succeeds();
+            site.steprun("--gres=gpu:1 echo").run().is_refused(&["/run/steprun", cause]);
+            site.steprun("echo ran").run().prints(&["ran"]).says(&[cause, "not recorded"]);
+            site.shell("ls /run/steprun | grep -E 'holds|runs|bell'").run().exits(1);
+        }
+    });
 }

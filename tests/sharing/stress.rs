@@ -1,11 +1,11 @@
-//! The stress test and the soak.
+//! Stress tests and longer soak tests, which run many steps and kill some of the steps at random.
 
 use nix::sys::signal::Signal::*;
+use support::cgroups::Job;
+use support::{Rng, Run, Site, isolated};
 
 use crate::churn::{Churn, Fate, Faults};
-use crate::job::Job;
 use crate::state_directory::bare_site;
-use crate::support::{Rng, Run, Site, isolated};
 use crate::users::{ALICE, BOB, by};
 
 fn kills(rng: &mut Rng) -> Fate {
@@ -26,7 +26,7 @@ fn kills_and_losses(rng: &mut Rng) -> Fate {
     }
 }
 
-/// Two users, on a machine where nothing is installed. Only inside `isolated`.
+/// Runs two users' steps on a machine with no installed state directory. The caller must be inside `isolated`.
 fn unconfined_lab_churn(steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate) {
     let site = &bare_site(4);
     site.install_programs();
@@ -36,7 +36,7 @@ fn unconfined_lab_churn(steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate
     assert_eq!(faults, Faults::default());
 }
 
-/// Runs the steps with cgroups, inside a job's, and counts those that are left too.
+/// Runs steps that get cgroups beneath a job's cgroup, and also asserts that no step's cgroup is left behind.
 fn confined_churn(site: &Site, steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate) {
     let job = Job::new();
     let steprun = || {
@@ -49,7 +49,7 @@ fn confined_churn(site: &Site, steps: usize, at_once: usize, fate: fn(&mut Rng) 
     let faults =
         Churn { site, steprun: &|_| steprun(), state: &site.path("state"), steps, at_once, fate }
             .run();
-    // As with records, the next step removes the empty cgroup of one that was killed outright.
+    // One more step is run, because the empty cgroup of a killed step is removed by the next step.
     listing();
     println!("{faults:#?}\nleaked cgroups: {:?}", job.children());
     assert_eq!((faults, job.children()), (Faults::default(), Vec::new()));
@@ -72,77 +72,69 @@ fn a_thousand_steps_with_random_kills_never_share_a_gpu() {
     });
 }
 
-mod root {
-    use super::*;
+#[test]
+#[ignore = "needs root"]
+fn confined_steps_with_random_kills_leave_no_cgroup() {
+    isolated(|| {
+        confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 80, 20, kills)
+    });
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn confined_steps_with_random_kills_leave_no_cgroup() {
-        isolated(|| {
-            confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 80, 20, kills)
-        });
-    }
+#[test]
+#[ignore = "needs root"]
+fn two_users_with_nothing_installed_never_share_a_gpu() {
+    isolated(|| unconfined_lab_churn(100, 16, kills_and_losses));
+}
 
-    #[test]
-    #[ignore = "needs root"]
-    fn two_users_with_nothing_installed_never_share_a_gpu() {
-        isolated(|| unconfined_lab_churn(100, 16, kills_and_losses));
+fn signals_too(rng: &mut Rng) -> Fate {
+    match rng.u8(..100) {
+        0..10 => Fate::Signalled([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGQUIT][rng.usize(..5)]),
+        10..15 => Fate::ClosedPipe,
+        15..17 => Fate::Paused,
+        _ => kills_and_losses(rng),
     }
 }
 
-mod slow {
-    use super::*;
-
-    fn signals_too(rng: &mut Rng) -> Fate {
-        match rng.u8(..100) {
-            0..10 => Fate::Signalled([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGQUIT][rng.usize(..5)]),
-            10..15 => Fate::ClosedPipe,
-            15..17 => Fate::Paused,
-            _ => kills_and_losses(rng),
-        }
+fn everything(rng: &mut Rng) -> Fate {
+    match rng.u8(..100) {
+        0..2 => Fate::ReadOnlyDirectory,
+        2 => Fate::FullDirectory,
+        _ => signals_too(rng),
     }
+}
 
-    fn everything(rng: &mut Rng) -> Fate {
-        match rng.u8(..100) {
-            0..2 => Fate::ReadOnlyDirectory,
-            2 => Fate::FullDirectory,
-            _ => signals_too(rng),
-        }
-    }
+fn soak_steps() -> usize {
+    std::env::var("STEPRUN_SOAK_STEPS").map_or(20_000, |steps| steps.parse().unwrap())
+}
 
-    fn soak_steps() -> usize {
-        std::env::var("STEPRUN_SOAK_STEPS").map_or(20_000, |steps| steps.parse().unwrap())
-    }
+#[test]
+#[ignore = "needs root and minutes"]
+fn a_thousand_confined_steps_with_random_kills_leave_nothing() {
+    isolated(|| {
+        confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 1000, 200, kills)
+    });
+}
 
-    #[test]
-    #[ignore = "needs root and minutes"]
-    fn a_thousand_confined_steps_with_random_kills_leave_nothing() {
-        isolated(|| {
-            confined_churn(&Site::confined().with_device_files(4).of_16g_each(), 1000, 200, kills)
-        });
-    }
+#[test]
+#[ignore = "needs root and minutes"]
+fn soak_of_two_users_with_nothing_installed() {
+    isolated(|| unconfined_lab_churn(soak_steps(), 32, signals_too));
+}
 
-    #[test]
-    #[ignore = "needs root and minutes"]
-    fn soak_of_two_users_with_nothing_installed() {
-        isolated(|| unconfined_lab_churn(soak_steps(), 32, signals_too));
-    }
-
-    #[test]
-    #[ignore = "needs root and minutes"]
-    fn soak_of_confined_steps() {
-        isolated(|| {
-            let steps = soak_steps();
-            let site = Site::confined().with_device_files(4).of_16g_each();
-            // In the mount namespace that comes with `isolated`. The usage log needs the room.
-            let set_up = format!(
-                "mkdir state view && mount -t tmpfs -o size={}k state state &&
-                 mount --bind -o ro state view && sed 's|/state\"|/view\"|' config.toml > read-only.toml",
-                1024 + (steps / 2).min(34_000)
-            );
-            site.shell(&set_up).run().succeeds();
-            confined_churn(&site, steps, 32, everything);
-            site.shell("umount view state").run().succeeds();
-        });
-    }
+#[test]
+#[ignore = "needs root and minutes"]
+fn soak_of_confined_steps() {
+    isolated(|| {
+        let steps = soak_steps();
+        let site = Site::confined().with_device_files(4).of_16g_each();
+        // The mounts end with the mount namespace of `isolated`. The tmpfs has room for the steps' usage log.
+        let set_up = format!(
+            "mkdir state view && mount -t tmpfs -o size={}k state state &&
+             mount --bind -o ro state view && sed 's|/state\"|/view\"|' config.toml > read-only.toml",
+            1024 + (steps / 2).min(34_000)
+        );
+        site.shell(&set_up).run().succeeds();
+        confined_churn(&site, steps, 32, everything);
+        site.shell("umount view state").run().succeeds();
+    });
 }

@@ -1,47 +1,45 @@
-//! A shell's loop of one-GPU steps, on a machine with cores and sockets enough for it.
+//! A shell loop that starts many one-GPU steps, in a virtual machine with 16 CPUs in two sockets.
 
-mod guest {
-    use steprun_plan::units::CpuSet;
+use steprun_plan::units::CpuSet;
+use support::{Run, Site, eventually};
 
-    use crate::background::{listed, step_files};
-    use crate::support::{Run, Site, eventually};
+use crate::background::{listed, step_files};
 
-    /// Two GPUs by each of the guest's sockets.
-    const NEAR: [&str; 4] = ["0-7", "0-7", "8-15", "8-15"];
+/// The CPUs near each of four GPUs. Each of the virtual machine's two sockets has two GPUs.
+const NEAR: [&str; 4] = ["0-7", "0-7", "8-15", "8-15"];
 
-    #[test]
-    #[ignore = "needs the guest"]
-    fn each_step_gets_a_free_gpu_and_the_cpus_beside_it() {
-        let site = NEAR.iter().enumerate().fold(Site::confined(), |site, (gpu, cpus)| {
-            site.with_gpu(&format!("file = '/dev/gpu{gpu}'\ncpus = '{cpus}'"))
-        });
-        let train = "#!/bin/sh
-            mkdir in-use$STEPRUN_GPUS && : < /dev/gpu$STEPRUN_GPUS || exit
-            echo $STEPRUN_GPUS $(sed -n 's/^Cpus_allowed_list://p' /proc/$$/status) > $1
-            until [ -e go ]; do sleep 0.5; done
-            rmdir in-use$STEPRUN_GPUS";
-        site.write("train", train);
-        site.shell("chmod +x train; mkdir data; cd data; touch $(seq 10)").run().succeeds();
-        let the_loop = "for f in data/*; do steprun -n1 --gres=gpu:1 -c4 ./train $f & done; wait";
-        let mut sweep = site.shell(the_loop).spawn().unwrap();
+#[test]
+#[ignore = "needs the guest"]
+fn each_step_gets_a_free_gpu_and_the_cpus_beside_it() {
+    let site = NEAR.iter().enumerate().fold(Site::confined(), |site, (gpu, cpus)| {
+        site.with_gpu(&format!("file = '/dev/gpu{gpu}'\ncpus = '{cpus}'"))
+    });
+    let train = "#!/bin/sh
+        mkdir in-use$STEPRUN_GPUS && : < /dev/gpu$STEPRUN_GPUS || exit
+        echo $STEPRUN_GPUS $(sed -n 's/^Cpus_allowed_list://p' /proc/$$/status) > $1
+        until [ -e go ]; do sleep 0.5; done
+        rmdir in-use$STEPRUN_GPUS";
+    site.write("train", train);
+    site.shell("chmod +x train; mkdir data; cd data; touch $(seq 10)").run().succeeds();
+    let the_loop = "for f in data/*; do steprun -n1 --gres=gpu:1 -c4 ./train $f & done; wait";
+    let mut sweep = site.shell(the_loop).spawn().unwrap();
 
-        let given = || -> Vec<(usize, CpuSet)> {
-            let parse = |line: &str| {
-                let (gpu, cpus) = line.split_once(' ')?;
-                Some((gpu.parse().ok()?, cpus.parse().ok()?))
-            };
-            (1..=10).filter_map(|file| parse(&site.read(&format!("data/{file}")))).collect()
+    let given = || -> Vec<(usize, CpuSet)> {
+        let parse = |line: &str| {
+            let (gpu, cpus) = line.split_once(' ')?;
+            Some((gpu.parse().ok()?, cpus.parse().ok()?))
         };
-        eventually("four run and six wait", || listed(&site).len() == 10 && given().len() >= 4);
-        let together: CpuSet = given().iter().map(|(_, cpus)| cpus).collect();
-        assert_eq!((given().len(), together.len()), (4, 16));
+        (1..=10).filter_map(|file| parse(&site.read(&format!("data/{file}")))).collect()
+    };
+    eventually("four run and six wait", || listed(&site).len() == 10 && given().len() >= 4);
+    let together: CpuSet = given().iter().map(|(_, cpus)| cpus).collect();
+    assert_eq!((given().len(), together.len()), (4, 16));
 
-        site.write("go", "");
-        assert!(sweep.wait().unwrap().success());
-        assert_eq!(given().len(), 10);
-        for (gpu, cpus) in given() {
-            assert!(cpus.len() == 4 && cpus.is_subset(&NEAR[gpu].parse().unwrap()), "{gpu} {cpus}");
-        }
-        assert_eq!(step_files(&site), [""; 0]);
+    site.write("go", "");
+    assert!(sweep.wait().unwrap().success());
+    assert_eq!(given().len(), 10);
+    for (gpu, cpus) in given() {
+        assert!(cpus.len() == 4 && cpus.is_subset(&NEAR[gpu].parse().unwrap()), "{gpu} {cpus}");
     }
+    assert_eq!(step_files(&site), [""; 0]);
 }

@@ -1,4 +1,4 @@
-//! Races and garbage, which the real programs meet too seldom to show.
+//! Tests of races and of garbled files, which are too rare to provoke through the real programs.
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,7 +14,7 @@ use crate::*;
 const GPUS: usize = 3;
 const MEMORY: Bytes = Bytes::mebibytes(100);
 
-/// Admits a step with these flags, and calls `meanwhile` between each reading and its plan.
+/// Admits a step with these flags. `meanwhile` is called after each reading of the ledger, before the step plans.
 fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
     let flags = flags.split(' ').map(|flag| flag.trim_start_matches('-').split_once('='));
     let flags: Vec<_> = flags.flatten().map(|(name, value)| (name, Some(value))).collect();
