@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use steprun_discover::input::{FileKind, read_text, text_of};
 use steprun_discover::refusal::OrRefuse;
 use steprun_discover::slurm_conf;
@@ -74,7 +74,7 @@ impl Config {
     }
 
     /// Reads the files that [`Self::files`] returns, and then applies the environment variables.
-    pub fn load(file: Option<&Path>, is_described: bool) -> Result<Self> {
+    pub fn load(file: Option<&Path>, is_described: bool) -> Result<Self, Refusal> {
         let mut config = Self::read(Self::files(file, is_described))?;
         config.apply_variables(|name| std::env::var_os(name))?;
         if !is_described && let Ok(node) = std::env::var("SLURMD_NODENAME") {
@@ -95,11 +95,11 @@ impl Config {
     }
 
     /// Reads only the site's file, for decisions that a job's environment must not influence.
-    pub fn load_for_site() -> Result<Self> {
+    pub fn load_for_site() -> Result<Self, Refusal> {
         Self::read(Self::site_file())
     }
 
-    fn read(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
+    fn read(files: impl IntoIterator<Item = PathBuf>) -> Result<Self, Refusal> {
         let mut config = Self::default();
         for path in files {
             config.apply_file(
@@ -113,7 +113,7 @@ impl Config {
     /// Builds the config from the files that root read before it became the job's user, and then
     /// from the environment. Confinement is required in such a step, unless one of the files says
     /// otherwise.
-    pub fn load_from_root(files: &Configs) -> Result<Self> {
+    pub fn load_from_root(files: &Configs) -> Result<Self, Refusal> {
         let mut config = Self::default();
         config.confine.required = true;
         for (path, bytes) in files {
@@ -136,7 +136,10 @@ impl Config {
     ///
     /// A key that its variable has set already is left alone. When a manager starts a step for a
     /// user, the manager's environment is applied first, and so wins over the user's.
-    pub fn apply_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {
+    pub fn apply_variables(
+        &mut self,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<(), Refusal> {
         for key in KEYS {
             if let Some(name) = key.variable
                 && self.origin(key.name) != Some(&Origin::Variable(name))
@@ -150,7 +153,7 @@ impl Config {
     }
 
     /// Sets the keys for which flags were given. Flags are the last layer.
-    pub fn apply_flags(&mut self, flags: &PolicyFlags) -> Result<()> {
+    pub fn apply_flags(&mut self, flags: &PolicyFlags) -> Result<(), Refusal> {
         self.apply_flag("gres.inherit", "--gres-inherit", flags.gres_inherit.as_deref())?;
         self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding.as_deref())?;
         self.apply_flag("gres.visible", "--gpu-visible", flags.gpu_visible.as_deref())?;
@@ -167,10 +170,11 @@ impl Config {
         name: &str,
         flag: &'static str,
         value: Option<&str>,
-    ) -> Result<()> {
+    ) -> Result<(), Refusal> {
         let Some(value) = value else { return Ok(()) };
-        let key = keys::named(name).with_context(|| format!("there is no config key {name}"))?;
-        Ok(self.set_word(key, value, Origin::Flag(flag))?)
+        let key = keys::named(name)
+            .ok_or_else(|| Refusal::bad_config(format!("there is no config key {name}")))?;
+        self.set_word(key, value, Origin::Flag(flag))
     }
 
     /// Sets `key` from the text of a variable or a flag.

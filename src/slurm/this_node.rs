@@ -70,7 +70,9 @@ pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) ->
     call.share_node(host);
     // The copy is handed the caller's own standard input, so `srun` must not read from it.
     call.add("--input=none");
-    if let Some(limit) = plan.memory.filter(|_| facts.config.confine.memory) {
+    if facts.config.confine.memory
+        && let Some(limit) = plan.memory
+    {
         call.ask_for_memory(limit);
     }
 

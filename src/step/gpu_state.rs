@@ -155,7 +155,8 @@ fn owner_of(process: &GpuProcess, activity: &Activity, holds: &[&GpuHold]) -> Ow
 /// Whether `process` or one of its ancestors belongs to a step that holds the GPU. Ancestors count
 /// because a nested step or `su` replaces the mark by which a step's processes are recognised.
 fn is_of_a_holder(process: Process, holds: &[&GpuHold]) -> bool {
-    !holds.is_empty() && process.line().any(|it| holds.iter().any(|hold| hold.has_process(it.id)))
+    !holds.is_empty()
+        && process.with_ancestors().any(|it| holds.iter().any(|hold| hold.has_process(it.id)))
 }
 
 fn is_display_server(process: &GpuProcess) -> bool {

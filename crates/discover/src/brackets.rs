@@ -154,7 +154,7 @@ impl Range {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let range =
             Self { first: first.parse().ok()?, last: last.parse().ok()?, digits: first.len() };
-        (range.first <= range.last && range.digits <= MAX_DIGITS).then_some(range)
+        if range.first <= range.last && range.digits <= MAX_DIGITS { Some(range) } else { None }
     }
 
     fn len(&self) -> usize {

@@ -36,7 +36,7 @@ pub fn ancestors() -> impl Iterator<Item = Process> {
     let parent_id = std::os::unix::process::parent_id();
     // What a fuzzer finds must not depend on the processes that started the fuzzer.
     let parent = if cfg!(fuzzing) { None } else { Process::with_id(parent_id) };
-    parent.into_iter().flat_map(Process::line)
+    parent.into_iter().flat_map(Process::with_ancestors)
 }
 
 /// Returns the id of every process that `/proc` lists.
@@ -100,7 +100,7 @@ impl Process {
     }
 
     /// Returns this process, then its parent, and so on up to init.
-    pub fn line(self) -> impl Iterator<Item = Self> {
+    pub fn with_ancestors(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), Self::parent)
     }
 
@@ -163,7 +163,7 @@ impl Process {
 
     /// Whether this process, or any process above it, has the id `ancestor`.
     fn reaches_ancestor(self, ancestor: u32) -> bool {
-        self.line().any(|process| process.id == ancestor)
+        self.with_ancestors().any(|process| process.id == ancestor)
     }
 
     /// Returns the variables that the process started with, as `NAME=value` each ended by a NUL.

@@ -25,7 +25,7 @@ pub struct Common {
 
 impl Common {
     pub fn config(&self) -> Result<Config> {
-        Config::load(self.config.as_deref(), false)
+        Ok(Config::load(self.config.as_deref(), false)?)
     }
 }
 
@@ -41,8 +41,8 @@ impl TopologyFlag {
     /// Returns the described machine, or this machine if `--topology` was not given.
     pub fn node(&self, config: &Config) -> Result<Machine> {
         match &self.topology {
-            Some(path) => Machine::load(path),
-            None => Machine::discover(config.gpus.as_deref()),
+            Some(path) => Ok(Machine::load(path)?),
+            None => Ok(Machine::discover(config.gpus.as_deref())?),
         }
     }
 

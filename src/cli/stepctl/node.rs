@@ -40,11 +40,11 @@ impl Options {
 
     fn node(&self) -> Result<Machine> {
         if let Some(path) = &self.topology.topology {
-            return Machine::load(path);
+            return Ok(Machine::load(path)?);
         }
         // The entries for `gres.conf` are to replace the config's entries, so those are not read.
         if self.gres_conf.is_some() {
-            return Machine::discover(None);
+            return Ok(Machine::discover(None)?);
         }
         driver::keep();
         let mut node = Machine::survey(self.common.config()?.gpus.as_deref())?;

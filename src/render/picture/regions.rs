@@ -1,6 +1,6 @@
 //! Sorts the node's cores and GPUs into the regions that the picture draws as boxes.
 
-use steprun_discover::machine::Places;
+use steprun_discover::machine::CpuGroups;
 use steprun_plan::node::{Node, NodeIndex, Numa};
 use steprun_plan::units::CpuSet;
 
@@ -23,9 +23,9 @@ pub struct CacheGroup<'a> {
 /// Returns a region for each NUMA node, or for each socket if the node has no NUMA nodes. The
 /// regions have no GPUs until [`place_gpus`] is called.
 pub fn of(node: &Node) -> Vec<Region<'_>> {
-    let sockets = Places::of(&node.sockets);
-    let caches = Places::of(&node.l3);
-    let numa = Places::of(node.numa.iter().map(|numa| &numa.cpus));
+    let sockets = CpuGroups::of(&node.sockets);
+    let caches = CpuGroups::of(&node.l3);
+    let numa = CpuGroups::of(node.numa.iter().map(|numa| &numa.cpus));
     let areas = if node.numa.is_empty() { &sockets } else { &numa };
     let mut regions = Vec::new();
     for cores in grouped(node.cores.iter().collect(), areas) {
@@ -37,7 +37,7 @@ pub fn of(node: &Node) -> Vec<Region<'_>> {
 
 /// The title of a region. `area` is the position of the region's NUMA node in `node.numa`, or of
 /// its socket on a node without NUMA, or `None` for cores that are in no NUMA node or socket.
-fn title(node: &Node, area: Option<usize>, sockets: &Places) -> String {
+fn title(node: &Node, area: Option<usize>, sockets: &CpuGroups) -> String {
     match area {
         None if node.numa.is_empty() && node.sockets.is_empty() => "cores".into(),
         None => "other cores".into(),
@@ -56,13 +56,13 @@ fn title(node: &Node, area: Option<usize>, sockets: &Places) -> String {
 
 /// Groups cores by the socket, cache or NUMA node that `places` puts each core in. The cores that
 /// are in none of the places make up the last group.
-fn grouped<'a>(mut cores: Vec<&'a CpuSet>, places: &Places) -> Vec<Vec<&'a CpuSet>> {
+fn grouped<'a>(mut cores: Vec<&'a CpuSet>, places: &CpuGroups) -> Vec<Vec<&'a CpuSet>> {
     cores.sort_by_cached_key(|core| places.first_of(core).unwrap_or(usize::MAX));
     let groups = cores.chunk_by(|core, next| places.first_of(core) == places.first_of(next));
     groups.map(<[_]>::to_vec).collect()
 }
 
-fn cache_groups<'a>(cores: Vec<&'a CpuSet>, caches: &Places) -> Vec<CacheGroup<'a>> {
+fn cache_groups<'a>(cores: Vec<&'a CpuSet>, caches: &CpuGroups) -> Vec<CacheGroup<'a>> {
     let mut groups = grouped(cores.clone(), caches);
     if groups.iter().all(|group| group.len() < FEWEST_CORES_IN_A_DRAWN_CACHE) {
         groups = vec![cores];
@@ -79,7 +79,7 @@ pub fn place_gpus(node: &Node, regions: &mut [Region<'_>]) -> Vec<NodeIndex> {
         regions.iter_mut().flat_map(|region| &mut region.caches).collect();
     let group_cpus: Vec<CpuSet> =
         groups.iter().map(|group| group.cores.iter().copied().collect()).collect();
-    let places = Places::of(&group_cpus);
+    let places = CpuGroups::of(&group_cpus);
     let mut unplaced = Vec::new();
     for gpu in node.gpu_indices() {
         let near = if node[gpu].cpus.is_empty() { &all_cpus } else { &node[gpu].cpus };

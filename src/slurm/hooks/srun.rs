@@ -6,6 +6,7 @@
 use std::os::unix::process::parent_id;
 
 use anyhow::{Result, bail};
+use steprun_discover::processes::Process;
 use steprun_discover::slurm_conf;
 use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::message::{Notice, Refusal};
@@ -93,8 +94,8 @@ fn load_config() -> Result<Config> {
         Ok(config) => return Ok(config),
         Err(error) => error,
     };
-    let Err(site_error) = Config::load_for_site() else { return Err(error) };
-    report_fault(&site_error);
+    let Err(site_error) = Config::load_for_site() else { return Err(error.into()) };
+    report_fault(&site_error.into());
     let mut config = Config::default();
     config.apply_variables(|name| std::env::var_os(name))?;
     config.confine.devices = DeviceScope::None;
@@ -106,10 +107,8 @@ fn starts_mpi_daemons(flags: &SrunFlags) -> bool {
     if flags.is_set("external-launcher") {
         return true;
     }
-    // Older launchers do not pass that flag, so look at the command line of `srun`, the parent. Its
-    // words need not be UTF-8.
-    let line = std::fs::read(format!("/proc/{}/cmdline", parent_id())).unwrap_or_default();
-    let line = String::from_utf8_lossy(&line);
+    // Older launchers do not pass that flag, so look at the command line of `srun`, the parent.
+    let line = Process::with_id(parent_id()).and_then(|srun| srun.title()).unwrap_or_default();
     let mut names = line.split('\0').filter_map(|word| word.rsplit('/').next());
     names.any(|name| MPI_DAEMONS.contains(&name))
 }

@@ -104,7 +104,7 @@ fn memory_peaks_by_node(steps: &[Row<'_>]) -> Option<Vec<u64>> {
         }
     }
     let peaks = Vec::from_iter(changes.into_values().map(highest_sum));
-    peaks.iter().any(|&peak| peak > 0).then_some(peaks)
+    if peaks.iter().any(|&peak| peak > 0) { Some(peaks) } else { None }
 }
 
 /// Returns the highest running total of a list of changes, each with its time.

@@ -67,11 +67,6 @@ impl AllocationFile {
         Refusal::bad_job(format!("bad allocation in {}: {fault}", self.name))
     }
 
-    /// `name` says where `text` came from.
-    pub fn named(name: String, text: &str) -> Result<Self> {
-        Ok(Self { name, ..Self::parse(text)? })
-    }
-
     pub fn parse(text: &str) -> Result<Self> {
         ensure!(!text.trim().is_empty(), "it is empty; for the whole node, write {{}}");
         // Serde would read `[]` as an allocation with no keys, which would grant the whole node.

@@ -20,7 +20,7 @@ mod variables;
 use std::ops::{Deref, DerefMut};
 
 use anyhow::Result;
-use steprun_plan::message::{Notice, RefusalKind};
+use steprun_plan::message::{Notice, Refusal, RefusalKind};
 use steprun_plan::{Allocation, InheritedFlag};
 
 use self::enclosing_step::EnclosingStep;
@@ -116,14 +116,14 @@ impl Job {
         node: &Machine,
         file: Option<AllocationFile>,
         cpu_source: CpuSource,
-    ) -> Result<Self> {
+    ) -> Result<Self, Refusal> {
         let variables = &match cpu_source {
             CpuSource::Described => Variables::Given(Vec::new()),
             CpuSource::Process | CpuSource::Cpuset => Variables::Ours,
         };
         let kernel = &Kernel::ask(node, cpu_source).or_refuse(RefusalKind::BadJob)?;
         let job = Self::find_in(Context { node, kernel, variables }, file, cpu_source);
-        Ok(job.or_refuse(RefusalKind::BadJob)?)
+        job.or_refuse(RefusalKind::BadJob)
     }
 
     /// Finds the allocation of a made-up process on a described node, for the fuzzer.

@@ -9,7 +9,7 @@ use steprun_plan::message::{Refusal, ranges};
 use steprun_plan::node::Node;
 use steprun_plan::units::CpuSet;
 
-use super::{GpuEntry, Places};
+use super::{CpuGroups, GpuEntry};
 use crate::brackets;
 use crate::input::check_utf8;
 
@@ -125,7 +125,7 @@ fn logical_lines(text: &str) -> impl Iterator<Item = (usize, String)> {
 fn logical_cores(node: &Node) -> Vec<&CpuSet> {
     let numa = node.numa.iter().map(|numa| &numa.cpus).collect();
     let levels: [Vec<&CpuSet>; 3] = [node.sockets.iter().collect(), numa, node.l3.iter().collect()];
-    let levels = levels.map(|groups| (Places::of(groups.iter().copied()), groups));
+    let levels = levels.map(|groups| (CpuGroups::of(groups.iter().copied()), groups));
     let mut cores: Vec<&CpuSet> = node.cores.iter().collect();
     cores.sort_by_cached_key(|&core| {
         let around =

@@ -67,20 +67,18 @@ impl From<Node> for Machine {
 impl Machine {
     /// Reads this machine. If the config has `[[gpu]]` entries, they are passed as `configured` and
     /// replace the GPUs that would be discovered.
-    pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self> {
-        Ok(sysfs::machine(&Tree::live(), configured, Effort::Launch)
-            .or_refuse(RefusalKind::BadNode)?)
+    pub fn discover(configured: Option<&[GpuEntry]>) -> Result<Self, Refusal> {
+        sysfs::machine(&Tree::live(), configured, Effort::Launch).or_refuse(RefusalKind::BadNode)
     }
 
     /// Reads this machine as [`Self::discover`] does, but marks a GPU that is slow to answer as
     /// faulty instead of waiting for it.
-    pub fn discover_quickly(configured: Option<&[GpuEntry]>) -> Result<Self> {
-        Ok(sysfs::machine(&Tree::live(), configured, Effort::Quick)
-            .or_refuse(RefusalKind::BadNode)?)
+    pub fn discover_quickly(configured: Option<&[GpuEntry]>) -> Result<Self, Refusal> {
+        sysfs::machine(&Tree::live(), configured, Effort::Quick).or_refuse(RefusalKind::BadNode)
     }
 
     /// Reads this machine with everything that its GPU drivers can tell, however long they take.
-    pub fn survey(configured: Option<&[GpuEntry]>) -> Result<Self> {
+    pub fn survey(configured: Option<&[GpuEntry]>) -> Result<Self, Refusal> {
         let mut node = sysfs::machine(&Tree::live(), configured, Effort::Survey)
             .or_refuse(RefusalKind::BadNode)?;
         let failure = match node.learn_from_nvml("check the GPUs") {
@@ -93,7 +91,7 @@ impl Machine {
     }
 
     /// Fills in the network cards. Discovery leaves them out, since only `--nic-bind` needs them.
-    pub fn learn_nics(&mut self) -> Result<()> {
+    pub fn learn_nics(&mut self) -> Result<(), Refusal> {
         if self.live {
             self.node.nics =
                 nics::in_sysfs(&Tree::live(), &self.node).or_refuse(RefusalKind::BadNode)?;
@@ -103,15 +101,13 @@ impl Machine {
 
     /// Reads the description that `--topology` names: steprun's JSON, hwloc's XML, or a directory
     /// with a recorded copy of sysfs and procfs.
-    pub fn load(path: &Path) -> Result<Self> {
+    pub fn load(path: &Path) -> Result<Self, Refusal> {
         let node = if path.is_dir() {
             Tree::recorded(path).and_then(|tree| sysfs::machine(&tree, None, Effort::Survey))
         } else {
             Self::parse(&read_text(path, FileKind::TOPOLOGY).or_refuse(RefusalKind::BadNode)?)
         };
-        Ok(node
-            .with_context(|| format!("topology {}", path.display()))
-            .or_refuse(RefusalKind::BadNode)?)
+        node.with_context(|| format!("topology {}", path.display())).or_refuse(RefusalKind::BadNode)
     }
 
     /// Parses a description of a node, in steprun's JSON or hwloc's XML.
@@ -161,9 +157,9 @@ pub struct GpuEntry {
 
 /// An index from each CPU to the group that contains the CPU, where the groups are a node's
 /// sockets, caches or NUMA nodes.
-pub struct Places(HashMap<usize, usize>);
+pub struct CpuGroups(HashMap<usize, usize>);
 
-impl Places {
+impl CpuGroups {
     /// Indexes groups of CPUs that do not overlap.
     pub fn of<'a>(groups: impl IntoIterator<Item = &'a CpuSet>) -> Self {
         let mut group_of_cpu = HashMap::new();

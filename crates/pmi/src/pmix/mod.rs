@@ -237,7 +237,7 @@ fn tasks_own_library() -> Option<String> {
     let keeper = std::os::unix::process::parent_id();
     for process in Process::all() {
         let id = process.id;
-        let descends_from_keeper = process.line().any(|ancestor| ancestor.id == keeper);
+        let descends_from_keeper = process.with_ancestors().any(|ancestor| ancestor.id == keeper);
         if descends_from_keeper && let Some(library) = library_mapped_by(id) {
             return Some(library);
         }
