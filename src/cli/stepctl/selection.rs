@@ -41,12 +41,18 @@ pub fn sweep_key(step: &StepView) -> Option<(u32, &str)> {
 }
 
 /// Leaves out the items of a chosen sweep, because the sweep passes signals on to its items. Puts
-/// waiting steps first, because ending a running step would let a waiting step start.
+/// waiting steps first, from the back of the queue: ending a step wakes the steps that wait behind
+/// that step, and could let one of them start.
 fn in_signal_order(mut steps: Vec<&StepView>) -> Vec<&StepView> {
     let chosen: HashSet<_> = steps.iter().map(|step| key(step)).collect();
     steps.retain(|step| sweep_key(step).is_none_or(|sweep| !chosen.contains(&sweep)));
-    steps.sort_by_key(|step| !step.is_waiting);
-    steps
+    let (mut waiting, running): (Vec<_>, Vec<_>) =
+        steps.into_iter().partition(|step| step.is_waiting);
+    // A step that waits for a `--dependency` has no position yet, and counts as the last in line.
+    waiting.sort_by_key(|step| step.position.unwrap_or(usize::MAX));
+    waiting.reverse();
+    waiting.extend(running);
+    waiting
 }
 
 /// Reads the value of a `--user` flag: a user's name, or a uid.

@@ -26,23 +26,28 @@ impl JobLedger {
     /// Sends `signal` to the step's launcher, which passes the signal on to the tasks. If the step has no
     /// launcher, the signal goes to the step's remaining processes.
     pub fn signal(&self, step: &StepView, signal: Signal) -> Result<()> {
-        self.send(step, signal, None)
+        self.send(step, &[(signal, None)])
     }
 
     /// Asks the step to end, with a `SIGTERM` that the step recognizes as a cancellation.
     pub fn cancel(&self, step: &StepView) -> Result<()> {
-        self.send(step, Signal::SIGTERM, Some(Origin::Cancellation))?;
-        self.signal(step, Signal::SIGCONT)
+        self.send(step, &[(Signal::SIGTERM, Some(Origin::Cancellation)), (Signal::SIGCONT, None)])
     }
 
-    fn send(&self, step: &StepView, signal: Signal, origin: Option<Origin>) -> Result<()> {
+    /// Sends each of `signals` to the step in turn. A signal's `Origin` tells the step why it was sent.
+    fn send(&self, step: &StepView, signals: &[(Signal, Option<Origin>)]) -> Result<()> {
         if !step.processes.is_empty() {
-            for process in &step.processes {
-                signal_marked(process, signal, origin)?;
+            for &(signal, origin) in signals {
+                for process in &step.processes {
+                    signal_marked(process, signal, origin)?;
+                }
             }
             return Ok(());
         }
-        let (_, record) = self.present_record(step)?.context("it has ended")?;
+        let record = match listed_record(step) {
+            Some(record) => record,
+            None => self.present_record(step)?.context("it has ended")?.1,
+        };
         let Some(pid) = record.launcher() else {
             bail!("its launcher has died, or is in a PID namespace that cannot be seen from here");
         };
@@ -54,14 +59,17 @@ impl JobLedger {
             let process_owner = std::fs::metadata(format!("/proc/{pid}")).map(|it| it.uid());
             ensure!(process_owner.ok() == Some(record.owner), "process {pid} is not its owner's");
         }
-        signal_process(&launcher, signal, origin)
+        for &(signal, origin) in signals {
+            signal_process(&launcher, signal, origin)?;
+        }
+        Ok(())
     }
 
     /// Opens the step's newest record. The step may have written another record since it was listed.
     fn present_record(&self, step: &StepView) -> Result<Option<(RecordPath, OpenedRecord)>> {
         let Some(listed) = &step.record else { return Ok(None) };
         for path in self.state.records()?.into_iter().rev() {
-            if listed.is_same_step(&path.name)
+            if listed.name.is_same_step(&path.name)
                 && let Ok(Some(record)) = OpenedRecord::open(&path)
                 && record.owner == step.uid
             {
@@ -102,6 +110,13 @@ impl JobLedger {
             std::thread::sleep(MOVE_CHECK_INTERVAL);
         }
     }
+}
+
+/// Opens the record under which the step was listed, if the step's launcher still has that record. This
+/// spares reading the whole state directory for each step, which is slow when many steps are signalled.
+fn listed_record(step: &StepView) -> Option<OpenedRecord> {
+    let record = OpenedRecord::open(step.record.as_ref()?).ok()??;
+    if record.owner == step.uid && record.launcher().is_some() { Some(record) } else { None }
 }
 
 /// Signals a process that carries a step's mark. A process that has ended meanwhile is no error.

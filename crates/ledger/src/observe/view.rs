@@ -13,6 +13,7 @@ use crate::queue::Queue;
 use crate::queue::order::{self, Start, Waiter};
 use crate::record::SweepProgress;
 use crate::resources::compete;
+use crate::state::RecordPath;
 use crate::survey::{Condition, Listing, OtherStep, Survey};
 use crate::{explain, shortened};
 
@@ -51,8 +52,8 @@ pub struct StepView {
     pub reason: Option<String>,
     /// The earliest start of a queued step, in seconds since 1970, if the running steps' time limits tell.
     pub expected_start: Option<u64>,
-    /// The file name of the step's record.
-    pub(super) record: Option<Name>,
+    /// Where the step's record was when the step was listed.
+    pub(super) record: Option<RecordPath>,
     /// The processes to signal, for a step that has no launcher to pass a signal on.
     pub(super) processes: Vec<MarkedProcess>,
 }
@@ -87,7 +88,7 @@ pub fn read_steps(survey: &Survey) -> io::Result<Vec<StepView>> {
 
 fn is_view_of(view: &StepView, step: &OtherStep) -> bool {
     let (Some(one), Some(other)) = (&view.record, step.name()) else { return false };
-    one.is_same_step(other) && view.uid == step.record.uid
+    one.name.is_same_step(other) && view.uid == step.record.uid
 }
 
 /// Applies the rules of the queue, and returns each queued step's standing by the name of its record.
@@ -208,7 +209,7 @@ fn view(step: OtherStep, standing: Option<Standing>, identities: &[String]) -> S
         position: standing.as_ref().map(|standing| standing.position),
         expected_start: standing.as_ref().and_then(|standing| standing.expected_start),
         reason: standing.and_then(|standing| standing.reason),
-        record: step.name().cloned(),
+        record: step.path.clone(),
         processes,
     }
 }
