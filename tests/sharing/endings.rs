@@ -2,9 +2,9 @@
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use support::{Run, Site, eventually, isolated};
 
 use crate::background::{Step, listed, step_files};
-use crate::support::{Run, Site, eventually, isolated};
 
 /// A step whose task leaves a daemon on the GPU, and a waiter that fails if it finds it there.
 fn hand_over_after(blow: impl FnOnce(&Step)) {

@@ -1,7 +1,5 @@
 //! Tests of steps that run side by side: holds, the queue, the state directory and `stepctl`.
 
-extern crate support;
-
 mod background;
 mod churn;
 mod endings;
