@@ -18,9 +18,8 @@ use crate::exec::launch::multi_prog::MultiProg;
 use crate::exec::launch::program::Program;
 use crate::exec::launch::streams::null;
 use crate::multinode::World;
-use crate::spec::StepSpec;
 use crate::spec::export_list::assignments;
-use crate::spec::placeholder::Placeholder;
+use crate::spec::{Placeholder, Placeholders, StepSpec};
 use crate::step::Step;
 use crate::step::user::User;
 
@@ -118,7 +117,7 @@ fn read_multi_prog(file: &OsStr, step: Step<'_>, world: &World) -> Result<MultiP
     let text = read_text(file.as_ref(), FileKind::MULTI_PROG)?;
     let table = MultiProg::parse(&file.to_string_lossy(), &text, world.tasks)?;
     if let Some(item) = step.item {
-        ensure_no_placeholder(&table, world.tasks, file, &item.files.placeholder)?;
+        ensure_no_placeholder(&table, world.tasks, file, &item.files.placeholders)?;
     }
     Ok(table)
 }
@@ -129,17 +128,17 @@ fn ensure_no_placeholder(
     table: &MultiProg,
     tasks: usize,
     file: &OsStr,
-    placeholder: &Placeholder,
+    placeholders: &Placeholders,
 ) -> Result<(), Refusal> {
-    let mut words = (0..tasks).flat_map(|rank| table.command(rank));
-    if !words.any(|word| placeholder.is_in(word)) {
-        return Ok(());
+    for word in (0..tasks).flat_map(|rank| table.command(rank)) {
+        let Some(&found) = placeholders.found_in(&word).first() else { continue };
+        let Placeholder { mark, variable, .. } = found;
+        let file = file.display();
+        return Err(Refusal::bad_flag(format!("{file} has {mark}, which is not replaced there"))
+            .detail(format!("words after the file's name go to every program, and may have {mark}"))
+            .remedy(format!("put it there, read ${variable}, or pick a mark with --placeholder")));
     }
-    let mark = placeholder.as_str();
-    let cause = format!("{} has {mark}, which does not stand for the item there", file.display());
-    Err(Refusal::bad_flag(cause)
-        .detail(format!("words after the file's name go to every program, and may have {mark}"))
-        .remedy("put it there, read $STEPRUN_ITEM, or pick another mark with --placeholder"))
+    Ok(())
 }
 
 /// Refuses a `--multi-prog` line that starts a container. Such a line is not rewritten, so its
@@ -162,8 +161,7 @@ fn export(environment: &mut Environment, step: Step<'_>, plan: &Plan) -> Result<
         // item stay inside the value.
         if let Some(item) = step.item {
             for (name, value) in assignments(list) {
-                environment
-                    .set(&name, Some(&item.files.placeholder.fill(value, &item.files.text)))?;
+                environment.set(&name, Some(&item.files.placeholders.fill(value)))?;
             }
         }
     }

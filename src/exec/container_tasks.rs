@@ -72,6 +72,11 @@ pub fn prepare(step: Step<'_>, plan: &Plan, step_id: &str) -> Result<Option<Cont
     Ok(Some(containers))
 }
 
+/// Whether the step's command is `docker run` or the like.
+pub fn starts_container(step: Step<'_>) -> bool {
+    command_line_or_warn(step).is_some()
+}
+
 fn command_line(spec: &StepSpec) -> Option<CommandLine> {
     if spec.task.multi_prog { None } else { CommandLine::parse(&spec.command) }
 }

@@ -10,6 +10,7 @@ pub mod container_tasks;
 pub mod environment;
 pub mod in_place;
 mod keeper;
+mod keeper_watch;
 pub mod launch;
 pub mod launcher;
 pub mod preflight;
@@ -18,10 +19,8 @@ pub mod supervise;
 
 use steprun_ledger::Ticket;
 use steprun_plan::Plan;
-use steprun_plan::node::NodeIndex;
 
 use self::supervise::messages::Messages;
-use self::supervise::signals::Signals;
 use crate::containers::Containers;
 use crate::multinode::World;
 use crate::multinode::parallel::Peers;
@@ -57,15 +56,5 @@ impl AdmittedStep<'_> {
             self.messages().say(warning);
             std::mem::forget(self.ticket);
         }
-    }
-}
-
-/// Tells the step's observer if the step was cancelled or has failed. The launcher and the keeper
-/// both call this, because a signal may have reached only one of them.
-fn tell_observer(step: Step<'_>, gpus: &[NodeIndex], signals: &Signals, has_succeeded: bool) {
-    if signals.end_origin().is_some() {
-        step.observer.cancelled();
-    } else if !has_succeeded {
-        step.observer.failed_on(gpus);
     }
 }

@@ -21,7 +21,7 @@ pub fn show(step: Step<'_>, request: &Request, enforceable: &Enforceable) -> Res
         Ok(plan) => plan,
         Err(NoPlan::Refused(refusal)) => bail!(refusal),
         Err(NoPlan::Busy(_)) => {
-            let text = "this step would wait for others; this is its plan for an idle job";
+            let text = "this step would wait for others; this is its plan for when nothing is held";
             logger.say(&Notice::note(text));
             admission.idle_plan().clone()
         }
@@ -47,6 +47,7 @@ fn as_json(step: Step<'_>, plan: &Plan, commands: &[Vec<OsString>]) -> Result<St
     for (rank, words) in commands.iter().enumerate() {
         json["tasks"][rank]["command"] = words.iter().map(|word| word.to_string_lossy()).collect();
     }
+    step.observer.add_to_dry_run(&mut json);
     Ok(serde_json::to_string_pretty(&json)? + "\n")
 }
 

@@ -4,26 +4,28 @@
 //! | --- | --- |
 //! | `plain` | one step, which this process launches |
 //! | `through_srun` | one step of a Slurm job, which `srun` launches |
-//! | `sweep` | a step for each item of `--array` or `--each-line` |
+//! | `sweep` | a step for each item of `--array`, `--each-line` or a grid |
 //! | `detach` | any of those in the background, for `--async` |
 //! | `per_rank` | one rank of an outer launcher, which this process becomes |
 //! | `starter` | a manager's whole job, which this process becomes |
 //! | `dry_run` | nothing: it shows the plan |
+//!
+//! `stages` has the steps from admission to launch that several of those share.
 
 pub mod detach;
 mod dry_run;
 mod per_rank;
 mod plain;
+mod stages;
 pub mod starter;
 pub mod sweep;
 mod through_srun;
 
 use anyhow::{Context, Result, ensure};
 use steprun_discover::job::{AllocationFile, CpuSource};
-use steprun_discover::refusal::OrRefuse;
 use steprun_helper::call::RootHandover;
 use steprun_plan::Enforceable;
-use steprun_plan::message::{Notice, Refusal, RefusalKind};
+use steprun_plan::message::{Notice, Refusal};
 
 use self::detach::Side;
 use self::plain::Surroundings;
@@ -54,7 +56,7 @@ pub fn run(spec: &StepSpec, invocation: Invocation<'_>, observer: &dyn Observer)
     let handoff = invocation.start.handoff();
     let mut items = None;
     if spec.sweep.is_sweep() && handoff.is_none() {
-        items = Some(Items::read(&spec.sweep).or_refuse(RefusalKind::BadFlag)?);
+        items = Some(Items::read(&spec.sweep)?);
     }
     ensure!(
         invocation.user.is_none() || !(spec.sweep.detach || spec.sweep.is_sweep()),
@@ -98,7 +100,7 @@ fn gather_and_run(
     if let Some(coordinators_node) = coordinators_node {
         return sweep::serve(step, coordinators_node);
     }
-    if let Some(items) = &items {
+    if let Some(items) = items {
         return sweep::run(step, items);
     }
     if let Start::HandedOver(handoff, caller) = start {
@@ -110,7 +112,7 @@ fn gather_and_run(
     let mut step = step;
     if spec.sweep.is_sweep() {
         let from_variables =
-            Item::from_variables().context("srun has lost the item's variables")?;
+            Item::from_variables(&spec.sweep).context("srun has lost the item's variables")?;
         item = ItemSpec::new(spec, from_variables);
         step = step.for_item(&item, observer);
     }

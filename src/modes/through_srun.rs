@@ -10,7 +10,7 @@ use steprun_ledger::{Calls, HoldRequest, Predecessor};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::named_gpus;
 
-use super::{dry_run, plain};
+use super::{dry_run, stages};
 use crate::exec::launcher;
 use crate::multinode::outer::SrunHandoff;
 use crate::multinode::parallel::nodes::{NodeLayout, Spread};
@@ -59,7 +59,7 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
     let name = this_node::launch_name();
     let request = HoldRequest { launch: Some(name.clone()), ..hold_request(step) };
     let arrived = Instant::now();
-    let (ticket, plan) = plain::admit(step, &confiner, layout, &request)?;
+    let (ticket, plan) = stages::admit(step, &confiner, layout, &request)?;
     let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: arrived.elapsed() };
 
     let call = this_node::call(spec, facts, &confiner, &plan);
@@ -84,7 +84,7 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
     // Slurm would have enforced, so the step is planned again, under the same id.
     logger.say(&slurm::without_srun("srun did not start the step"));
     confiner.by_slurm = SlurmLimits::default();
-    plain::admit_and_launch(Step { predecessor: Some(&predecessor), ..step }, &confiner, layout)
+    stages::admit_and_launch(Step { predecessor: Some(&predecessor), ..step }, &confiner, layout)
 }
 
 /// In the copy that `srun` has started on its caller's node: runs the step that the caller admitted.
@@ -117,5 +117,5 @@ pub fn take_over(step: Step<'_>, handoff: &SrunHandoff, caller: &Caller) -> Resu
     caller.say_that_we_hold();
 
     let layout = NodeLayout::this_node(facts);
-    launcher::run(plain::meet_other_nodes(step, &layout, ticket, plan, None)?, &confiner)
+    launcher::run(stages::meet_other_nodes(step, &layout, ticket, plan, None)?, &confiner)
 }

@@ -94,9 +94,9 @@ impl ListedStep<'_> {
         let mut step = step_json(self.step);
         step["seconds_left"] = self.seconds_left().into();
         step["sweep"] = Value::Null;
-        if let Some(SweepProgress { items, done, failed, .. }) = &self.step.progress {
+        if let Some(SweepProgress { items, done, failed, limit, .. }) = &self.step.progress {
             let steps: Vec<Value> = self.items.iter().map(|item| step_json(item)).collect();
-            step["sweep"] = json!({"items": items, "done": done, "failed": failed, "steps": steps});
+            step["sweep"] = json!({"items": items, "done": done, "failed": failed, "limit": limit, "steps": steps});
         }
         step
     }
@@ -176,8 +176,12 @@ fn estimate_seconds_left(progress: &SweepProgress, elapsed: u64) -> Option<u64> 
 }
 
 fn item_counts(progress: &SweepProgress, running: usize) -> String {
-    let SweepProgress { done, items, failed, .. } = progress;
-    format!("{done} of {items} done, {failed} failed, {running} running")
+    let SweepProgress { done, items, failed, limit, .. } = progress;
+    let counts = format!("{done} of {items} done, {failed} failed, {running} running");
+    match limit {
+        Some(limit) => format!("{counts}, at most {limit} at once"),
+        None => counts,
+    }
 }
 
 /// Sums up a sweep that has run for `elapsed` seconds, as in

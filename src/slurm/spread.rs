@@ -166,9 +166,8 @@ pub fn exec(step: Step<'_>, call: &SrunCall) -> Result<u8> {
         Refusal::bad_flag("--async is for a step on this node alone")
             .remedy("give -N1 and no -w, or use & and wait")
     );
-    step.observer.leaving_for_srun();
     let mut srun = call.command(spec)?;
-    srun.envs(step.item.iter().flat_map(|item| item.item.variables()));
+    srun.envs(step.item.iter().flat_map(|item| item.item.variables_for_srun()));
     steprun_discover::machine::driver::release();
     Err(srun.exec()).context("cannot run srun, which takes a step to the job's other nodes")
 }

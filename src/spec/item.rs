@@ -5,16 +5,19 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 use steprun_plan::node::NodeIndex;
 
-use super::StepSpec;
-use super::placeholder::Placeholder;
+use super::placeholder::ITEM_VARIABLE;
 use super::targets::{ITEM_INDEX_VARIABLE, SWEEP_VARIABLE};
+use super::{ItemContent, ItemValues, Placeholders, StepSpec, SweepFlags, parameter_variable};
+
+/// The variable that tells an item's tasks which try of the item they are, from 1.
+const ATTEMPT_VARIABLE: &str = "STEPRUN_ITEM_ATTEMPT";
+/// The variable that lists a grid's parameters, with commas, for a steprun that `srun` starts.
+const PARAMETER_NAMES_VARIABLE: &str = "STEPRUN_ITEM_PARAMS";
 
 /// One try of one item of a sweep, as the sweep hands it out.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Item {
-    pub index: u32,
-    /// The text that replaces `{}`: the item's index, or its line of `--each-line`.
-    pub text: OsString,
+    pub values: ItemValues,
     /// The number of this try, counted from 1.
     pub attempt: u32,
     /// The sweep's id in this node's ledger. It is `None` for an item that spans several nodes,
@@ -31,27 +34,50 @@ pub struct Item {
 }
 
 impl Item {
-    const TEXT: &str = "STEPRUN_ITEM";
-    const ATTEMPT: &str = "STEPRUN_ITEM_ATTEMPT";
-
     /// Returns the environment variables that tell the item's tasks which item they run.
-    pub fn variables(&self) -> [(&'static str, OsString); 4] {
-        [
-            (Self::TEXT, self.text.clone()),
-            (ITEM_INDEX_VARIABLE, self.index.to_string().into()),
-            (Self::ATTEMPT, self.attempt.to_string().into()),
-            (SWEEP_VARIABLE, self.array_id.clone().into()),
-        ]
+    pub fn variables(&self) -> Vec<(String, OsString)> {
+        let mut variables = vec![
+            (ITEM_VARIABLE.into(), self.values.text()),
+            (ITEM_INDEX_VARIABLE.into(), self.values.index.to_string().into()),
+            (ATTEMPT_VARIABLE.into(), self.attempt.to_string().into()),
+            (SWEEP_VARIABLE.into(), self.array_id.clone().into()),
+        ];
+        for (name, value) in self.values.parameters() {
+            variables.push((parameter_variable(name), value.into()));
+        }
+        variables
+    }
+
+    /// Returns the variables from which [`Self::from_variables`] reads the item on another node.
+    pub fn variables_for_srun(&self) -> Vec<(String, OsString)> {
+        let names: Vec<&str> = self.values.parameters().iter().map(|(name, _)| &**name).collect();
+        let mut variables = self.variables();
+        variables.push((PARAMETER_NAMES_VARIABLE.into(), names.join(",").into()));
+        variables
     }
 
     /// Reads the item back from the environment, in a steprun that `srun` has started to run it.
-    pub fn from_variables() -> Option<Self> {
+    pub fn from_variables(sweep: &SweepFlags) -> Option<Self> {
+        let content = if sweep.is_grid() {
+            let mut parameters = Vec::new();
+            for name in std::env::var(PARAMETER_NAMES_VARIABLE).ok()?.split(',') {
+                parameters.push((name.into(), std::env::var(parameter_variable(name)).ok()?));
+            }
+            ItemContent::Parameters(parameters)
+        } else if sweep.each_line.is_some() {
+            ItemContent::Line(std::env::var_os(ITEM_VARIABLE)?)
+        } else {
+            ItemContent::Number
+        };
+        let index = std::env::var(ITEM_INDEX_VARIABLE).ok()?.parse().ok()?;
         Some(Self {
-            index: std::env::var(ITEM_INDEX_VARIABLE).ok()?.parse().ok()?,
-            text: std::env::var_os(Self::TEXT)?,
-            attempt: std::env::var(Self::ATTEMPT).ok()?.parse().ok()?,
+            values: ItemValues { index, content },
+            attempt: std::env::var(ATTEMPT_VARIABLE).ok()?.parse().ok()?,
+            sweep: None,
+            slurm_step: None,
             array_id: std::env::var(SWEEP_VARIABLE).ok()?,
-            ..Self::default()
+            failed_gpus: Vec::new(),
+            is_first: false,
         })
     }
 }
@@ -59,26 +85,27 @@ impl Item {
 /// A sweep's item, with the sweep's flags filled in for it.
 pub struct ItemSpec {
     pub item: Item,
-    /// The sweep's flags, with the item's text in place of `{}` in the command, `-J` and `-D`.
+    /// The sweep's flags, with the item's values in place of the placeholders in the command, `-J`
+    /// and `-D`.
     pub spec: StepSpec,
     pub files: ItemFiles,
-    /// Whether the item's text chooses the program, the directory or an output file. If so, a
+    /// Whether the item's values choose the program, the directory or an output file. If so, a
     /// missing program or directory says nothing about the sweep's other items.
     pub has_own_paths: bool,
 }
 
-/// What a sweep's item needs in order to name and open its input and output files.
+/// What a sweep's item needs in order to name, open and label its input and output files.
 #[derive(Clone, Debug)]
 pub struct ItemFiles {
-    pub placeholder: Placeholder,
-    /// The item's text, which replaces the placeholder in file names.
-    pub text: OsString,
+    pub placeholders: Placeholders,
+    /// The text that `--label` puts before the task's rank in each line of output.
+    pub output_prefix: String,
     /// The Slurm step that the items on this node share. Each node numbers its own steps, so `%s`
     /// includes the Slurm step to keep the nodes' files apart.
     pub slurm_step: Option<String>,
-    /// Whether `-J` has the placeholder, so that `%x` differs from item to item.
+    /// Whether `-J` has a placeholder, so that `%x` differs from item to item.
     pub has_own_name: bool,
-    /// Whether `-D` has the placeholder, so that a relative file name differs from item to item.
+    /// Whether `-D` has a placeholder, so that a relative file name differs from item to item.
     pub has_own_directory: bool,
     /// Whether the item's output file may hold the output of an earlier try, which must be kept.
     pub keeps_earlier_output: bool,
@@ -92,44 +119,46 @@ impl ItemSpec {
         let is_in_job_array =
             std::env::var_os("SLURM_ARRAY_TASK_ID").is_some_and(|id| !id.is_empty());
         let files = ItemFiles {
+            output_prefix: item.values.output_prefix(),
             keeps_earlier_output: item.attempt > 1 || sweep.sweep.resume || is_in_job_array,
             slurm_step: item.slurm_step.clone(),
-            ..ItemFiles::new(sweep, item.text.clone())
+            ..ItemFiles::new(sweep, item.values.placeholders(sweep.sweep.placeholder.as_deref()))
         };
-        let placeholder = &files.placeholder;
+        let placeholders = &files.placeholders;
         let paths = [sweep.command.first(), sweep.task.output.as_ref(), sweep.task.error.as_ref()];
         let has_own_paths = files.has_own_directory
-            || paths.into_iter().flatten().any(|path| placeholder.is_in(path));
+            || paths.into_iter().flatten().any(|path| placeholders.occur_in(path));
 
         let mut spec = sweep.clone();
         if let Some(name) = &mut spec.step.job_name {
-            *name = placeholder.fill(&name, &item.text).to_string_lossy().into_owned();
+            *name = placeholders.fill(&name).to_string_lossy().into_owned();
         }
         for word in &mut spec.command {
-            *word = placeholder.fill(&word, &item.text);
+            *word = placeholders.fill(&word);
         }
         if let Some(directory) = &mut spec.task.chdir {
-            *directory = placeholder.fill(&directory, &item.text).into();
+            *directory = placeholders.fill(&directory).into();
+        }
+        // The items of a detached sweep share one log, in which only labels tell their lines apart.
+        if spec.sweep.detach && spec.task.output.is_none() && spec.task.error.is_none() {
+            spec.task.label = true;
         }
         Self { item, spec, files, has_own_paths }
     }
 }
 
 impl ItemFiles {
-    /// Describes the files of the first try of `sweep`'s item with this `text`.
-    pub fn new(sweep: &StepSpec, text: OsString) -> Self {
-        let placeholder = sweep.sweep.placeholder();
+    /// Describes the files of the first try of the item of `sweep` that has these `placeholders`.
+    pub fn new(sweep: &StepSpec, placeholders: Placeholders) -> Self {
+        let name = sweep.step.job_name.as_ref();
+        let directory = sweep.task.chdir.as_ref();
         Self {
-            has_own_name: sweep.step.job_name.as_ref().is_some_and(|name| placeholder.is_in(name)),
-            has_own_directory: sweep
-                .task
-                .chdir
-                .as_ref()
-                .is_some_and(|path| placeholder.is_in(path)),
+            has_own_name: name.is_some_and(|name| placeholders.occur_in(name)),
+            has_own_directory: directory.is_some_and(|path| placeholders.occur_in(path)),
+            output_prefix: String::new(),
             keeps_earlier_output: false,
             slurm_step: None,
-            placeholder,
-            text,
+            placeholders,
         }
     }
 }

@@ -8,7 +8,7 @@ pub mod export_list;
 mod help;
 mod item;
 mod parallel;
-pub mod placeholder;
+mod placeholder;
 mod placement;
 mod sweep;
 pub mod targets;
@@ -26,6 +26,9 @@ use steprun_plan::message::{Level, Refusal};
 pub use self::ending::{EndPolicy, EndingFlags};
 pub use self::item::{Item, ItemFiles, ItemSpec};
 pub use self::parallel::{Mpi, ParallelFlags};
+pub use self::placeholder::{
+    ItemContent, ItemValues, Placeholder, Placeholders, WordPart, parameter_variable,
+};
 pub use self::placement::PlacementFlags;
 pub use self::sweep::SweepFlags;
 pub use self::task::{OpenMode, TaskFlags};
@@ -114,6 +117,18 @@ pub struct InputFlags {
 }
 
 impl StepSpec {
+    /// Works out what the typed flags mean for a sweep. With `--each-line` and no command, `sh` runs
+    /// each line.
+    pub fn with_sweep_defaults(mut self) -> Self {
+        self.sweep.ends_on_failure = self.ending.kill_on_bad_exit == Some(1);
+        if self.sweep.each_line.is_some() && self.command.is_empty() && !self.task.multi_prog {
+            let mark = self.sweep.placeholder.as_deref().unwrap_or("{}");
+            self.command = ["sh", "-c", "--", mark].map(OsString::from).into();
+            self.sweep.lines_are_commands = true;
+        }
+        self
+    }
+
     /// Whether the plan is only to be shown. A step cannot run on a node that `--topology` describes.
     pub fn is_dry_run(&self) -> bool {
         self.step.dry_run || self.inputs.topology.is_some()
@@ -165,12 +180,17 @@ impl StepSpec {
         self.step_name()
     }
 
-    /// Returns the name under which the step is listed: `-J`, or else the program's file name.
+    /// Returns the name under which the step is listed: `-J`, or else the name of the program or of
+    /// the sweep's file of commands.
     pub fn step_name(&self) -> String {
         if let Some(name) = &self.step.job_name {
             return name.clone();
         }
-        let program = self.command.first().and_then(|program| Path::new(program).file_name());
-        program.unwrap_or_default().to_string_lossy().into_owned()
+        let path = match (&self.sweep.each_line, self.command.first()) {
+            (Some(file), _) if self.sweep.lines_are_commands && file != Path::new("-") => file,
+            (_, Some(program)) => Path::new(program),
+            (_, None) => return String::new(),
+        };
+        path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 }

@@ -1,9 +1,10 @@
-//! Where a step's input comes from and its output goes, as the flags say.
+//! Where a step's input comes from and its output goes: the values of `-i`, `-o` and `-e`.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use nix::unistd::{AccessFlags, access};
@@ -14,9 +15,20 @@ use steprun_plan::message::{Refusal, counted};
 use super::{ItemFiles, TaskFlags};
 use crate::render::logger::user_name;
 
-/// `-i`, `-o` and `-e`, parsed.
+/// The letters that may follow `%` in a file name.
+const FIELD_LETTERS: &str = "AabJjNnstux";
+/// The most digits that a field such as `%4t` is padded to. `srun` has the same limit.
+const MAX_FIELD_WIDTH: usize = 10;
+
+/// The variable that gives the tasks of a sweep's item the value of `%A`.
+pub const SWEEP_VARIABLE: &str = "STEPRUN_SWEEP";
+/// The variable that gives the tasks of a sweep's item the value of `%a`.
+pub const ITEM_INDEX_VARIABLE: &str = "STEPRUN_ITEM_INDEX";
+
+/// The parsed values of `-i`, `-o` and `-e`.
 pub struct Targets {
     pub input: Target,
+    /// The targets of standard output and of standard error, in that order.
     pub outputs: [Target; 2],
 }
 
@@ -31,23 +43,28 @@ impl Targets {
         })
     }
 
+    /// Whether any of the three streams goes to or comes from a file.
     pub fn has_files(&self) -> bool {
-        self.outputs.iter().chain([&self.input]).any(|it| matches!(it, Target::File(_)))
+        self.outputs.iter().chain([&self.input]).any(|target| matches!(target, Target::File(_)))
     }
 
+    /// Whether the nodes of a step would all write to one output file.
     pub fn shares_a_file_between_nodes(&self) -> bool {
-        self.outputs.iter().any(|it| matches!(it, Target::File(name) if !name.is_per_node()))
+        self.output_patterns().any(|pattern| !pattern.is_per_node())
     }
 
-    /// Missing ones are made when the step starts.
+    fn output_patterns(&self) -> impl Iterator<Item = &Pattern> {
+        self.outputs.iter().filter_map(|target| match target {
+            Target::File(pattern) => Some(pattern),
+            _ => None,
+        })
+    }
+
+    /// Refuses an output file whose directory is missing and could not be made. This makes nothing:
+    /// missing directories are made when the step starts.
     pub fn ensure_directories_can_exist(&self) -> Result<()> {
-        for target in &self.outputs {
-            if let Target::File(pattern) = target
-                && let Some(directory) = pattern.fixed_directory().filter(|path| !path.is_dir())
-                && let Some(above) =
-                    directory.ancestors().find(|path| path.components().as_path().exists())
-                && !(above.is_dir() && access(above, AccessFlags::W_OK).is_ok())
-            {
+        for directory in self.output_patterns().filter_map(Pattern::fixed_directory) {
+            if !directory.is_dir() && !can_be_made(&directory) {
                 let cause = format!("cannot make the directory {}", directory.display());
                 bail!(Refusal::bad_flag(cause).remedy("name a place that you may write in"));
             }
@@ -55,69 +72,75 @@ impl Targets {
         Ok(())
     }
 
+    /// Refuses a value such as `-o 4`, which names a rank, in a step of too few `tasks`.
     pub fn ensure_ranks_exist(&self, tasks: usize) -> Result<()> {
-        for (flag, target) in ["--input", "--output", "--error"].iter().zip([
-            &self.input,
-            &self.outputs[0],
-            &self.outputs[1],
-        ]) {
+        let [output, error] = &self.outputs;
+        for (flag, target) in [("--input", &self.input), ("--output", output), ("--error", error)] {
             if let Target::Only(rank) = *target
                 && rank >= tasks
             {
-                let cause = format!(
-                    "{flag}={rank}: there is no rank {rank} in a step of {}",
-                    counted(tasks, "task")
-                );
-                bail!(
-                    Refusal::bad_flag(cause)
-                        .remedy(format!("for a file of that name, write ./{rank}"))
-                );
+                let size = counted(tasks, "task");
+                let cause = format!("{flag}={rank}: there is no rank {rank} in a step of {size}");
+                let remedy = format!("for a file of that name, write ./{rank}");
+                bail!(Refusal::bad_flag(cause).remedy(remedy));
             }
         }
         Ok(())
     }
 }
 
-/// `srun` pads to no more than this.
-const MAX_WIDTH: usize = 10;
-const LETTERS: &str = "AabJjNnstux";
+/// Whether the nearest existing ancestor of `directory` is a directory that this user may write in.
+fn can_be_made(directory: &Path) -> bool {
+    // `components` drops a final slash, with which the path of a plain file would not exist.
+    match directory.ancestors().find(|path| path.components().as_path().exists()) {
+        Some(ancestor) => ancestor.is_dir() && access(ancestor, AccessFlags::W_OK).is_ok(),
+        None => true,
+    }
+}
 
+/// What one of the tasks' standard streams is connected to.
 pub enum Target {
-    /// Every task shares our own stream.
+    /// Every task has steprun's own stream.
     All,
+    /// Every task has `/dev/null`.
     Nobody,
-    /// The task of this global rank has our stream.
+    /// The task with this global rank has steprun's own stream, and the others have `/dev/null`.
     Only(usize),
     File(Pattern),
 }
 
 impl Target {
+    /// Parses the value of `flag`, which is `all`, `none`, a rank or a file name pattern.
     pub fn parse(flag: &str, value: Option<&OsStr>) -> Result<Self, Refusal> {
         let Some(value) = value else { return Ok(Self::All) };
-        let rank =
-            value.to_str().filter(|text| !text.starts_with('+')).and_then(|text| text.parse().ok());
-        Ok(match rank {
-            Some(rank) => Self::Only(rank),
-            None if value.eq_ignore_ascii_case("all") => Self::All,
-            None if value.eq_ignore_ascii_case("none") => Self::Nobody,
-            None => Self::File(Pattern::parse(value.as_bytes()).map_err(|cause| {
-                Refusal::bad_flag(format!("{flag}={}: {cause}", value.display())).remedy(
-                    "the fields are %A %a %b %J %j %N %n %s %t %u %x; write %% for a percent sign",
-                )
-            })?),
+        if let Some(text) = value.to_str()
+            && !text.starts_with('+')
+            && let Ok(rank) = text.parse()
+        {
+            return Ok(Self::Only(rank));
+        }
+        if value.eq_ignore_ascii_case("all") {
+            return Ok(Self::All);
+        }
+        if value.eq_ignore_ascii_case("none") {
+            return Ok(Self::Nobody);
+        }
+        Pattern::parse(value.as_bytes()).map(Self::File).map_err(|cause| {
+            Refusal::bad_flag(format!("{flag}={}: {cause}", value.display())).remedy(
+                "the fields are %A %a %b %J %j %N %n %s %t %u %x; write %% for a percent sign",
+            )
         })
     }
 }
 
-pub struct Pattern(Vec<Piece>);
+/// A file name with fields such as `%j` and `%t`, as `srun` takes it.
+pub struct Pattern(Vec<PatternPiece>);
 
-enum Piece {
-    /// Never empty.
+enum PatternPiece {
+    /// Bytes of the name itself, of which there is at least one.
     Text(Vec<u8>),
-    Field {
-        letter: char,
-        width: usize,
-    },
+    /// A field such as `%4t`, whose value is padded with zeros to `width` characters.
+    Field { letter: char, width: usize },
 }
 
 impl Pattern {
@@ -125,79 +148,101 @@ impl Pattern {
         if text.iter().all(|&byte| byte == b'\\') {
             return Err("the file name is empty".into());
         }
-        // As with srun, a backslash anywhere turns the fields off.
+        // As with srun, a backslash anywhere turns the fields off, and is not part of the name.
         if text.contains(&b'\\') {
-            let text = text.iter().copied().filter(|&byte| byte != b'\\');
-            return Ok(Self(vec![Piece::Text(text.collect())]));
+            let name = text.iter().copied().filter(|&byte| byte != b'\\');
+            return Ok(Self(vec![PatternPiece::Text(name.collect())]));
         }
         let mut pieces = Vec::new();
         let mut bytes = text.iter().copied().peekable();
         while let Some(byte) = bytes.next() {
-            if byte != b'%' || bytes.next_if_eq(&b'%').is_some() {
+            let is_literal = byte != b'%' || bytes.next_if_eq(&b'%').is_some();
+            if is_literal {
                 match pieces.last_mut() {
-                    Some(Piece::Text(text)) => text.push(byte),
-                    _ => pieces.push(Piece::Text(vec![byte])),
+                    Some(PatternPiece::Text(text)) => text.push(byte),
+                    _ => pieces.push(PatternPiece::Text(vec![byte])),
                 }
                 continue;
             }
             let mut width = 0;
             while let Some(digit) = bytes.next_if(u8::is_ascii_digit) {
-                width = (width * 10 + usize::from(digit - b'0')).min(MAX_WIDTH);
+                width = (width * 10 + usize::from(digit - b'0')).min(MAX_FIELD_WIDTH);
             }
-            match bytes.next().map(char::from) {
-                Some(letter) if LETTERS.contains(letter) => {
-                    pieces.push(Piece::Field { letter, width })
-                }
-                Some(letter) => return Err(format!("%{letter} is not a field")),
-                None => return Err("it ends in the middle of a field".into()),
+            let letter = char::from(bytes.next().ok_or("it ends in the middle of a field")?);
+            if !FIELD_LETTERS.contains(letter) {
+                return Err(format!("%{letter} is not a field"));
             }
+            pieces.push(PatternPiece::Field { letter, width });
         }
         Ok(Self(pieces))
     }
 
-    pub fn is_per_task(&self) -> bool {
-        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't', .. }))
+    /// Whether the name has a field with one of these letters.
+    fn has_field(&self, letters: &str) -> bool {
+        self.0.iter().any(|piece| match piece {
+            PatternPiece::Field { letter, .. } => letters.contains(*letter),
+            PatternPiece::Text(_) => false,
+        })
     }
 
+    /// Whether each task has a file of its own.
+    pub fn is_per_task(&self) -> bool {
+        self.has_field("t")
+    }
+
+    /// Whether no two nodes of a step share a file.
     pub fn is_per_node(&self) -> bool {
-        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 't' | 'n' | 'N', .. }))
+        self.has_field("tnN")
     }
 
     /// Whether each item of a sweep has a file of its own.
     pub fn is_per_item(&self, item: &ItemFiles) -> bool {
-        self.has_number_of_item() || self.depends_on_text_of(item)
+        self.has_number_of_item() || self.depends_on_values_of(item)
     }
 
-    /// Whether the name has the item's number or its step's id, which no other item has.
+    /// Whether the name has the number of a sweep's item or the id of the item's step.
     pub fn has_number_of_item(&self) -> bool {
-        self.0.iter().any(|piece| matches!(piece, Piece::Field { letter: 'a' | 's' | 'J', .. }))
+        self.has_field("asJ")
     }
 
-    /// Whether the item's text is in the file's path: directly, or through `-J` or `-D`.
-    pub fn depends_on_text_of(&self, item: &ItemFiles) -> bool {
-        let is_absolute = matches!(self.0.first(), Some(Piece::Text(text)) if text[0] == b'/');
-        let has_item = self.0.iter().any(|piece| match piece {
-            Piece::Text(text) => item.placeholder.is_in(OsStr::from_bytes(text)),
-            Piece::Field { letter, .. } => *letter == 'x' && item.has_own_name,
+    /// Whether an item's values are in the file's path: directly, or through `-J` or `-D`.
+    pub fn depends_on_values_of(&self, item: &ItemFiles) -> bool {
+        let has_placeholder = self.0.iter().any(|piece| match piece {
+            PatternPiece::Text(text) => item.placeholders.occur_in(OsStr::from_bytes(text)),
+            PatternPiece::Field { .. } => false,
         });
-        has_item || (item.has_own_directory && !is_absolute)
+        let is_absolute = self.leading_text().starts_with(b"/");
+        has_placeholder
+            || (item.has_own_name && self.has_field("x"))
+            || (item.has_own_directory && !is_absolute)
     }
 
-    /// The directory that the name starts with, as far as no field is in it.
+    /// Returns the part of the name that comes before its first field.
+    fn leading_text(&self) -> &[u8] {
+        match self.0.first() {
+            Some(PatternPiece::Text(text)) => text,
+            _ => &[],
+        }
+    }
+
+    /// Returns the directories at the start of the name, up to the first that has a field.
     pub fn fixed_directory(&self) -> Option<PathBuf> {
-        let Some(Piece::Text(text)) = self.0.first() else { return None };
-        Some(OsStr::from_bytes(&text[..=memchr::memrchr(b'/', text)?]).into())
+        let text = self.leading_text();
+        let last_slash = memchr::memrchr(b'/', text)?;
+        Some(OsStr::from_bytes(&text[..=last_slash]).into())
     }
 
+    /// Returns the file's path for the task with this global rank.
     pub fn expand(&self, names: &Names<'_>, rank: usize) -> PathBuf {
         let mut path = Vec::new();
         for piece in &self.0 {
             match (piece, names.item) {
-                (Piece::Text(text), None) => path.extend(text),
-                (Piece::Text(text), Some(item)) => path
-                    .extend(item.placeholder.fill(OsStr::from_bytes(text), &item.text).as_bytes()),
-                (&Piece::Field { letter, width }, _) => {
-                    path.extend(part_of_a_name(&names.field(letter, width, rank)).bytes())
+                (PatternPiece::Text(text), None) => path.extend(text),
+                (PatternPiece::Text(text), Some(item)) => {
+                    path.extend(item.placeholders.fill(OsStr::from_bytes(text)).into_vec());
+                }
+                (&PatternPiece::Field { letter, width }, _) => {
+                    path.extend(as_part_of_a_name(&names.field(letter, width, rank)).bytes());
                 }
             }
         }
@@ -205,9 +250,9 @@ impl Pattern {
     }
 }
 
-/// A field fills part of one name, and never leads into another directory. So a slash becomes `_`,
-/// and so does a value that could make the name empty, `.` or `..`.
-fn part_of_a_name(value: &str) -> String {
+/// Keeps a field's value from leading into another directory. A slash becomes `_`, and so does a
+/// value that could make a name empty, `.` or `..`.
+fn as_part_of_a_name(value: &str) -> String {
     match value {
         "" | "." => "_".into(),
         ".." => "__".into(),
@@ -215,23 +260,24 @@ fn part_of_a_name(value: &str) -> String {
     }
 }
 
-/// What `%j` stands for in the files of this step.
-pub fn job_field(allocation: &Allocation, step: &str) -> String {
+/// Returns what `%j` stands for in the file names of the step with this id.
+pub fn job_field(allocation: &Allocation, step_id: &str) -> String {
     match (&allocation.job, allocation.manager) {
-        // A pod outlasts many runs of a script, and its name can come again.
-        (Some(pod), Some("kubernetes")) => format!("{pod}-{}", unique_job(step)),
+        // A Kubernetes pod outlasts many runs of a script, and a later pod can have the same name.
+        (Some(pod), Some("kubernetes")) => format!("{pod}-{}", with_random_suffix(step_id)),
         (Some(job), _) => job.clone(),
-        (None, _) => unique_job(step),
+        (None, _) => with_random_suffix(step_id),
     }
 }
 
-/// The variables that give an item's tasks the values of `%A` and `%a`.
-pub const SWEEP_VARIABLE: &str = "STEPRUN_SWEEP";
-pub const ITEM_INDEX_VARIABLE: &str = "STEPRUN_ITEM_INDEX";
+/// Makes a step's id unique among all the users and machines that may write to one directory.
+fn with_random_suffix(step_id: &str) -> String {
+    format!("{step_id}-{:010x}", RandomState::new().hash_one(step_id) >> 24)
+}
 
-/// The values of `%A` and `%a`: those of the sweep's item that we are in, or else of Slurm's job
-/// array. An item's variables count only if we `may_be_in_an_item`, since they also reach the jobs
-/// that an item submits.
+/// Returns the values of `%A` and `%a` from the environment: those of the sweep's item that this
+/// step runs in, or else those of Slurm's job array. An item's variables also reach the batch jobs
+/// that the item submits, so they count only if the step `may_be_in_an_item`.
 pub fn enclosing_array(
     variable: impl Fn(&str) -> Option<String>,
     may_be_in_an_item: bool,
@@ -243,19 +289,17 @@ pub fn enclosing_array(
     variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID"))
 }
 
-/// `%j` where there is no job. Step ids alone repeat after a reboot, and between the users and the
-/// machines that write to one directory.
-fn unique_job(step: &str) -> String {
-    format!("{step}-{:010x}", RandomState::new().hash_one(step) >> 24)
-}
-
-/// What the fields stand for.
+/// The values of the `%` fields in a step's file names.
 pub struct Names<'a> {
+    /// The value of `%j`.
     pub job: &'a str,
+    /// The value of `%s`.
     pub step: &'a str,
+    /// The value of `%x`.
     pub name: &'a str,
+    /// The value of `%n`.
     pub node_rank: usize,
-    /// `%A` and `%a`, in a sweep or a job array.
+    /// The values of `%A` and `%a`, in a sweep or a Slurm job array.
     pub array: Option<(&'a str, &'a str)>,
     pub item: Option<&'a ItemFiles>,
 }
@@ -263,26 +307,30 @@ pub struct Names<'a> {
 impl Names<'_> {
     fn field(&self, letter: char, width: usize, rank: usize) -> String {
         let (array_job, array_index) = self.array.unwrap_or((self.job, "0"));
-        let padded = |number: &dyn std::fmt::Display| format!("{number:0>width$}");
         let step = match self.item.and_then(|item| item.slurm_step.as_ref()) {
-            Some(of_slurm) => format!("srun{of_slurm}.{}", self.step),
+            Some(slurm_step) => format!("srun{slurm_step}.{}", self.step),
             None => self.step.to_owned(),
         };
         match letter {
-            'A' => padded(&array_job),
-            'a' => padded(&array_index),
-            'b' => padded(&array_index.chars().last().unwrap_or('0')),
-            'J' => format!("{}.{step}", padded(&self.job)),
-            'j' => padded(&self.job),
-            'n' => padded(&self.node_rank),
-            's' => padded(&step),
-            't' => padded(&rank),
+            'A' => padded(array_job, width),
+            'a' => padded(array_index, width),
+            'b' => padded(array_index.chars().last().unwrap_or('0'), width),
+            'J' => format!("{}.{step}", padded(self.job, width)),
+            'j' => padded(self.job, width),
+            'n' => padded(self.node_rank, width),
+            's' => padded(step, width),
+            't' => padded(rank, width),
             'x' => self.name.to_owned(),
             'N' => {
                 let host = nix::unistd::gethostname().unwrap_or_default();
                 without_domain(&host.to_string_lossy()).to_owned()
             }
+            // The only other field is `%u`.
             _ => user_name(nix::unistd::getuid().as_raw()),
         }
     }
+}
+
+fn padded(value: impl Display, width: usize) -> String {
+    format!("{value:0>width$}")
 }

@@ -1,7 +1,6 @@
 //! Who is told what becomes of a step.
 
 use serde::Serialize;
-use steprun_plan::node::NodeIndex;
 use steprun_plan::{Allocation, Plan};
 
 /// The program that started a step and follows its progress: the reader of `--status-fd`, the
@@ -17,9 +16,6 @@ pub trait Observer {
     /// The step has its plan and holds what it needs. No task has started yet.
     fn admitted(&self, job: &Allocation, step_id: &str, plan: &Plan) {}
 
-    /// This process is about to become `srun`, which starts the step on several nodes.
-    fn leaving_for_srun(&self) {}
-
     /// All the step's tasks have ended, and this is how one of them did.
     fn task_ended(&self, task: &TaskEnd) {}
 
@@ -29,8 +25,8 @@ pub trait Observer {
     /// The step ended because a signal asked it to.
     fn cancelled(&self) {}
 
-    /// The step ran on `gpus` and failed, with no signal asking it to end.
-    fn failed_on(&self, gpus: &[NodeIndex]) {}
+    /// `--dry-run --json` is about to print `plan`, to which the observer may add keys.
+    fn add_to_dry_run(&self, plan: &mut serde_json::Value) {}
 
     /// steprun refused the step, or could not start or supervise it.
     fn error(&self, error: &anyhow::Error) {}

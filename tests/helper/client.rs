@@ -15,7 +15,7 @@ use crate::site;
 
 /// Asks the helper to deny this process the site's second GPU, with the requests that the plugin sends.
 fn confine(site: &Site) -> anyhow::Result<()> {
-    let wanted = Wanted { cpus: false, devices: true, memory: false };
+    let wanted = Wanted { cpus: false, devices: true, memory: false, caller_stays: false };
     let requests = [
         Request::Probe { wanted, devices: [(1, 7)].into() },
         Request::Create(CgroupSpec { denied: [(1, 7)].into(), ..CgroupSpec::default() }),

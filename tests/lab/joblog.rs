@@ -1,4 +1,4 @@
-//! `--joblog` and `--resume`.
+//! A sweep's job log (`--joblog`), and resuming from it (`--resume`).
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
@@ -6,38 +6,49 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Rng, Run, Site, eventually, isolated, other_processes};
+use support::{Rng, Run, Site, eventually, isolated, other_processes};
 
 fn logged(site: &Site) -> Vec<Value> {
     site.read("log").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+/// Returns the numbers of the items that the log shows as done.
+fn succeeded(site: &Site) -> BTreeSet<u64> {
+    let successes = logged(site).into_iter().filter(|line| line["status"] == 0);
+    successes.map(|line| line["index"].as_u64().unwrap()).collect()
+}
+
+/// Returns the numbers that the items have written to the file `ran`, in their order.
+fn items_that_ran(site: &Site) -> Vec<u64> {
+    site.read("ran").lines().map(|line| line.parse().unwrap()).collect()
+}
+
 #[test]
 fn a_sweep_that_is_killed_again_and_again_loses_no_item_and_repeats_none_that_was_logged() {
     isolated(|| {
-        let (site, mut rng) = (Site::new().with_gpus(4), Rng::with_seed(13));
-        let sweep =
-            || site.script("--array=1-1000 --gres=gpu:1 --joblog=log --resume", "echo {} >>ran");
-        let ran = || Vec::from_iter(site.read("ran").lines().map(|it| it.parse::<u64>().unwrap()));
-        let done = || {
-            let successes = logged(&site).into_iter().filter(|line| line["status"] == 0);
-            BTreeSet::from_iter(successes.map(|line| line["index"].as_u64().unwrap()))
-        };
+        let site = Site::new().with_gpus(4);
+        let mut rng = Rng::with_seed(13);
+        let mut command =
+            site.script("--array=1-1000 --gres=gpu:1 --joblog=log --resume", "echo {} >>ran");
         for kills in 0.. {
-            let (done_before, ran_before) = (done(), ran().len());
-            let mut launcher = sweep().stderr(Stdio::null()).spawn().unwrap();
+            let done_before = succeeded(&site);
+            let runs_before = items_that_ran(&site).len();
+            let mut sweep = command.stderr(Stdio::null()).spawn().unwrap();
             std::thread::sleep(Duration::from_millis(rng.u64(..50 + 10 * kills)));
-            launcher.kill().unwrap();
-            let status = launcher.wait().unwrap();
+            sweep.kill().unwrap();
+            let status = sweep.wait().unwrap();
             eventually("its items end", || other_processes().is_empty());
-            assert!(ran()[ran_before..].iter().all(|item| !done_before.contains(item)));
+            let new_runs = items_that_ran(&site).split_off(runs_before);
+            assert!(new_runs.iter().all(|item| !done_before.contains(item)));
             if let Some(status) = status.code() {
                 assert!(status == 0 && kills > 3, "{status} after {kills} kills");
                 break;
             }
         }
         let all = BTreeSet::from_iter(1..=1000);
-        assert!(done() == all && BTreeSet::from_iter(ran()) == all && logged(&site).len() == 1000);
+        assert_eq!(succeeded(&site), all);
+        assert_eq!(BTreeSet::from_iter(items_that_ran(&site)), all);
+        assert_eq!(logged(&site).len(), 1000);
     });
 }
 
@@ -64,17 +75,28 @@ fn a_resume_runs_only_what_has_not_succeeded_even_after_a_line_was_cut_short() {
 }
 
 #[test]
-fn a_resume_with_another_command_or_list_is_refused_with_what_differs() {
+fn a_resume_with_another_command_is_refused_and_one_with_more_items_runs_those() {
     let site = Site::new();
-    let resume = |list: &str, command: &str| {
-        site.write("list", list);
-        site.steprun(&format!("--each-line=list --joblog=log --resume {command}")).run()
-    };
-    resume("a\nb\n", "test {} = a").exits(1);
-    resume("a\nb\n", "test {} = b").is_refused(&["another command", "it ran: test {} = a"]);
-    resume("a\nc\n", "test {} = a").is_refused(&["another list", r#"item 2 was "b", and is "c""#]);
-    resume("a\nb\nc", "test {} = a").is_refused(&["it had 2 items, and this has 3"]);
-    resume("a\r\nb", "test {} = a").exits(1);
+    site.steprun("--array=1-2 --joblog=log echo {}").run().succeeds();
+    site.steprun("--array=1-2 --joblog=log --resume echo other {}")
+        .run()
+        .is_refused(&["another command", "it ran: echo {}"]);
+    site.steprun("--array=2-4 --joblog=log --resume echo {}").run().prints(&["3", "4"]);
+}
+
+#[test]
+fn a_second_sweep_on_a_busy_log_says_that_it_waits() {
+    let site = Site::new();
+    let log = std::fs::File::create(site.path("log")).unwrap();
+    log.lock().unwrap();
+    site.steprun("--array=1 --joblog=log true").run().is_refused(&["another sweep is writing log"]);
+
+    let mut second = site.shell("steprun --array=1 --joblog=log --resume touch ran 2>said");
+    let mut second = second.spawn().unwrap();
+    eventually("the second sweep says that it waits", || site.read("said").contains("waits up to"));
+    assert!(!site.path("ran").exists());
+    log.unlock().unwrap();
+    assert!(second.wait().unwrap().success() && site.path("ran").exists());
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod detached;
 mod display;
 mod driver_process;
 mod free_gpus;
+mod grids;
 mod history;
 mod inheriting;
 mod joblog;

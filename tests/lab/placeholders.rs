@@ -1,10 +1,11 @@
-//! `{}` and `--placeholder`, and the files that a sweep's items write.
+//! A sweep's placeholders (`{}` and `--placeholder`), and the files that its items write.
 
-use crate::support::{Outcome, Run, Site};
+use support::{Outcome, Run, Site};
 
+/// An item that would make the file `oops` if a shell read it as code.
 const HOSTILE: &str = "x; touch oops";
 
-/// A sweep over `list`, one item at a time.
+/// Runs a sweep over the lines of `list`, one item at a time.
 fn sweep(site: &Site, list: &str, flags: &str, command: &[&str]) -> Outcome {
     site.write("list", list);
     site.steprun(&format!("--each-line=list --array=%1 {flags}")).args(command).run()

@@ -1,7 +1,9 @@
-//! `--array` and `--each-line`.
+//! Sweeps over `--array` and `--each-line`: their items, failures, limits and signals.
+
+use support::{Outcome, Run, Site, isolated};
 
 use crate::lines;
-use crate::support::{Run, Site, isolated};
+use crate::on_gpus;
 
 #[test]
 fn an_array_is_read_as_sbatch_reads_it() {
@@ -81,19 +83,17 @@ fn the_end_names_what_failed_after_its_retries_and_has_the_highest_status() {
 #[test]
 fn items_run_side_by_side_as_far_as_their_holds_and_the_limit_allow() {
     let site = Site::new().with_gpus(3);
-    let meet = |count| {
-        format!("touch at{{}}; until [ $(ls at? | wc -l) -ge {count} ]; do sleep 0.01; done")
-    };
+    let meet = "touch at{}; until [ $(ls at? | wc -l) -ge 3 ]; do sleep 0.01; done";
     let alone = "mkdir gpu$STEPRUN_GPUS && sleep 0.01 && rmdir gpu$STEPRUN_GPUS";
-    site.script("--array=1-9 -t1 --gres=gpu:1", &format!("{}; {alone}", meet(3))).run().succeeds();
+    site.script("--array=1-9 -t1 --gres=gpu:1", &format!("{meet}; {alone}")).run().succeeds();
     site.script("--array=1-9%1 --gres=gpu:1", "mkdir one && sleep 0.01 && rmdir one")
         .run()
         .succeeds();
-    // In a manager's job, with the placement flags.
+    // A sweep takes the placement flags, and works in a manager's job too.
     let job = "LSB_JOBID=5 LSB_DJOB_NUMPROC=1 CUDA_VISIBLE_DEVICES=1,2";
     let flags = "--array=1-2%1 -O -l -n2 --gres=gpu:2 --gpu-bind=map_gpu:1,0 -o %A_%a";
     let line = format!("{job} steprun {flags} printenv STEPRUN_GPUS && sort 5_2");
-    site.shell(&line).run().prints(&["0: 2", "1: 1"]);
+    site.shell(&line).run().prints(&["[2] 0: 2", "[2] 1: 1"]);
 }
 
 #[test]
@@ -110,14 +110,15 @@ fn on_a_terminal_it_has_a_bar_and_ctrl_c_ends_it_cleanly() {
         site.shell(&format!("({typist}) | TERM=xterm timeout 100 script -qefc '{sweep}' shown"))
             .run()
             .exits(130);
-        let (shown, steps) = (site.read("shown"), site.read("steps"));
+        let shown = site.read("shown");
+        let steps = site.read("steps");
         let end = shown.rsplit("\x1b[r").next().unwrap();
         assert!(
             end.contains("1 of 9 items done; item 2 failed") && !end.contains("running"),
             "{shown:?}"
         );
         assert!(
-            steps.lines().count() == 2
+            steps.lines().count() == 4
                 && steps.contains("1 of 9 done, 1 failed, 2 running; holds GPUs 0-1"),
             "{steps}"
         );
@@ -126,17 +127,12 @@ fn on_a_terminal_it_has_a_bar_and_ctrl_c_ends_it_cleanly() {
     });
 }
 
-mod root {
-    mod compiler {
-        use crate::support::isolated;
-        use crate::{lines, on_gpus};
-
-        #[test]
-        #[ignore = "needs root and a C compiler"]
-        fn beside_a_sweep_of_64_another_users_step_starts_when_the_next_item_ends() {
-            isolated(|| {
-                for gpus in [1, 4] {
-                    let script = format!(
+#[test]
+#[ignore = "needs root and a C compiler"]
+fn beside_a_sweep_of_64_another_users_step_starts_when_the_next_item_ends() {
+    isolated(|| {
+        for gpus in [1, 4] {
+            let script = format!(
                         "ada steprun -J many --array=1-64 --gres=gpu:1 ./task item{{}} & until_exists item{gpus}
                          until_true 'stepctl steps --json | grep -q waiting'
                          bob steprun --gres=gpu:1 ./task bobs & until_waiting 1
@@ -145,12 +141,10 @@ mod root {
                          bob stepctl cancel 0 || echo $?; ada stepctl cancel many; stepctl steps | wc -l",
                         next = gpus + 1
                     );
-                    let said = on_gpus(gpus, &script).says(&["step 0 is 7001's"]);
-                    assert_eq!(lines(said), [&gpus.to_string(), "125", "1"]);
-                }
-            });
+            let said = on_gpus(gpus, &script).says(&["step 0 is 7001's"]);
+            assert_eq!(lines(said), [&gpus.to_string(), "125", "1"]);
         }
-    }
+    });
 }
 
 #[test]
@@ -210,4 +204,142 @@ fn a_retry_prefers_a_gpu_that_the_item_has_not_failed_on() {
     let site = Site::new().with_gpus(3);
     let item = "echo $STEPRUN_GPUS; [ $STEPRUN_GPUS = 2 ]";
     site.script("--array=1 --retries=2 --gres=gpu:1", item).run().prints(&["0", "1", "2"]);
+}
+
+#[test]
+fn with_k_the_first_failure_ends_the_sweep_and_the_items_beside_it() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        site.write(
+            "item",
+            "echo $1 >>ran; [ $1 = 2 ] || { touch asleep; exec sleep 600; }
+            until [ -e asleep ]; do sleep 0.05; done; exit 7",
+        );
+        let said =
+            site.steprun("-K --array=1-9%2 --retries=1 --gres=gpu:1 --joblog=log sh item {}").run();
+        said.exits(7).says(&["-K ends the sweep", "0 of 9 items done; item 2 failed"]);
+        site.shell("sort ran").run().prints(&["1", "2", "2"]);
+        assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 1);
+
+        // A site sets this variable for the tasks within a step, and not for a sweep's items.
+        let mut sweep = site.script("--array=1-2%1", "echo {}; false");
+        sweep.env("SLURM_JOB_ID", "1").env("SLURM_STEP_ID", "0").env("SLURM_KILL_BAD_EXIT", "1");
+        assert_eq!(sweep.run().exits(1).stdout, "1\n2\n");
+    });
+}
+
+/// Runs a script that can use `await CONDITION`, and `sh item N`. That item writes its step's id to
+/// `idN`, and its keeper's process id to `keeperN`, and then stays until there is a file `goN`.
+fn run_with_items(site: &Site, script: &str) -> Outcome {
+    site.write(
+        "item",
+        "trap 'echo $1 >>signalled' USR1; echo $PPID >keeper$1; echo $STEPRUN_STEP_ID >id$1
+        until [ -e go$1 ]; do sleep 0.05; done",
+    );
+    let functions = r#"await() { until eval "$1"; do sleep 0.05; done; }"#;
+    site.command("timeout").args(["100", "sh", "-c", &format!("{functions}\n{script}")]).run()
+}
+
+#[test]
+fn update_changes_how_many_items_run_at_once_and_a_limit_of_0_drains_the_sweep() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let script = "steprun -J many --array=1-6%10 --gres=gpu:1 sh item {} &
+            await '[ -s id1 -a -s id2 ]'; stepctl update many --limit=0; touch go1 go2
+            await 'stepctl steps | grep -q \"2 of 6 done, 0 failed, 0 running, at most 0 at once\"'
+            steprun -I --gres=gpu:2 echo both are free; echo id?
+            stepctl update many --limit=1; await '[ -s id3 ]'
+            steprun -I --gres=gpu:1 echo one is free; echo id?
+            touch go3 go4 go5 go6; wait $!";
+        let said = run_with_items(&site, script).says(&["starts no more items until"]);
+        assert_eq!(lines(said), ["both are free", "id1 id2", "one is free", "id1 id2 id3"]);
+
+        run_with_items(
+            &site,
+            "steprun -J one sh item 7 & await '[ -s id7 ]'
+            stepctl update one --limit=1; status=$?; touch go7; wait; exit $status",
+        )
+        .is_refused(&["is not a sweep"]);
+    });
+}
+
+#[test]
+fn a_signal_for_one_item_reaches_only_that_item() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let script = "steprun -Q --array=1-3 --gres=gpu:1 sh item {} &
+            await '[ -s id1 -a -s id2 ] && ls state | grep -q waits$'
+            stepctl signal -s STOP $(($(cat id2) + 1)) || echo $?
+            stepctl signal -s USR1 $(cat id2); await '[ -s signalled ]'
+            touch go1 go2 go3; wait $! && cat signalled";
+        let said = run_with_items(&site, script).says(&["it is the next item of a sweep"]);
+        assert_eq!(lines(said), ["125", "2"]);
+    });
+}
+
+#[test]
+fn the_sweep_is_the_parent_of_its_keepers_and_ends_the_tasks_of_one_that_is_killed() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        // Item 1 leaves a daemon, which must be gone before item 3 gets the same GPU.
+        site.write(
+            "daemon",
+            "[ $1 != 1 ] || setsid -f sh -c 'echo $$ >daemon.pid; exec sleep 600'
+            [ $1 != 3 ] || [ -e /proc/$(cat daemon.pid) ] || echo the daemon is gone
+            exec sh item $1",
+        );
+        let script = "steprun -Q --array=1-3 --gres=gpu:1 sh daemon {} &
+            await '[ -s id1 -a -s id2 -a -s daemon.pid ]'
+            [ $(ps -o ppid= -p $(cat keeper1)) = $! ] || exit
+            kill -9 $(cat keeper1); await '[ -s id3 ]'; touch go2 go3; wait $!";
+        let said = run_with_items(&site, script).exits(137);
+        let said = said.says(&["keeper was killed by SIGKILL", "2 of 3 items done; item 1 failed"]);
+        assert_eq!(said.stdout, "the daemon is gone\n");
+    });
+}
+
+#[test]
+fn the_sweep_enforces_the_time_limit_of_an_item_that_has_stopped_its_keeper() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let item = "[ {} = 2 ] || { kill -STOP $PPID; sleep 600; }; echo {}";
+        let said = site.script("--array=1-2 --gres=gpu:1 --time=0:02 --grace=0", item).run();
+        assert_eq!(said.exits(124).says(&["its keeper has not ended it"]).stdout, "2\n");
+    });
+}
+
+#[test]
+fn more_items_run_at_once_than_the_sweep_has_descriptors_for() {
+    let site = Site::new();
+    let meet = "touch at{}; until [ $(ls at* | wc -l) = 60 ]; do sleep 0.2; done";
+    site.shell(&format!("ulimit -n 64; steprun --array=1-60%60 -t5 sh -c '{meet}'"))
+        .run()
+        .succeeds();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_items_values_are_shown_to_its_owner_and_only_its_number_to_others() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        site.install_programs();
+        let script = "install -d -m 1777 state
+            as() { uid=$1; shift; setpriv --reuid $uid --regid $uid --clear-groups \"$@\"; }
+            as 7001 bin/steprun -Q --param token=secret --gres=gpu:1 sh item 1 & await '[ -s id1 ]'
+            for uid in 7001 7002; do
+                for table in steps gpus; do as $uid bin/stepctl $table | grep -o 'item 1[:a-z= ]*t\\|item 1'; done
+            done
+            grep -rs secret state; touch go1; wait $!";
+        let owners = "item 1: token=secret";
+        assert_eq!(lines(run_with_items(&site, script)), [owners, owners, "item 1", "item 1"]);
+    });
+}
+
+#[test]
+fn the_log_of_a_detached_sweep_tells_its_items_apart() {
+    isolated(|| {
+        let script = "export XDG_STATE_HOME=$PWD/home
+            id=$(steprun -Q --async --param lr=1,2 echo done) && stepctl wait $id && stepctl logs $id";
+        Site::new().shell(script).run().prints(&["[1 lr=1] 0: done", "[2 lr=2] 0: done"]);
+    });
 }

@@ -22,6 +22,10 @@ pub struct Wanted {
     pub cpus: bool,
     pub devices: bool,
     pub memory: bool,
+    /// Whether the caller must stay in its own cgroup, even if a limit could be had by moving it out.
+    /// A sweep must stay, since the cgroup that it would be moved to ends with one of its items.
+    #[serde(default)]
+    pub caller_stays: bool,
 }
 
 /// For each kind of confinement, the cgroup in which it would be made, or why it cannot be.

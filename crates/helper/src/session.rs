@@ -203,6 +203,9 @@ impl Session<'_> {
             let roots_processes = [getpid(), getppid()].into_iter();
             self.membership.movable.extend(roots_processes.filter(|&pid| pid != caller.pid));
         }
+        if wanted.caller_stays {
+            self.membership.movable.clear();
+        }
         let mut host = Host::probe(&self.membership, wanted, named_parent);
 
         // A step beside the caller's cgroup needs a session that survives when that cgroup is

@@ -12,7 +12,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 
 pub use crate::fork::{default_action, exit_now, signal};
-use crate::sender::{self, Origin};
+use crate::sender;
 
 /// Forks with `clone3`, which needs Linux 5.3 and bypasses the C library's fork handlers. Returns the
 /// child's id in the parent, and `None` in the child.
@@ -190,11 +190,11 @@ impl ProcessHandle {
         }
     }
 
-    /// Sends `signal` to the process, with a value attached from which a steprun can read `origin`.
-    pub fn signal_from(&self, origin: Origin, signal: Signal) -> nix::Result<()> {
+    /// Sends `signal` to the process, with `value` attached as by `sigqueue`.
+    pub fn signal_with_value(&self, signal: Signal, value: usize) -> nix::Result<()> {
         match self {
-            Self::Descriptor(fd) => sender::send_by_pidfd(fd.as_fd(), signal as i32, origin),
-            Self::Id(pid) => sender::send(*pid, signal as i32, origin),
+            Self::Descriptor(fd) => sender::send_by_pidfd(fd.as_fd(), signal as i32, value),
+            Self::Id(pid) => sender::send_value(*pid, signal as i32, value),
         }
     }
 

@@ -22,7 +22,7 @@ pub enum Origin {
 impl Origin {
     /// Returns the `sigqueue` value that stands for this origin. The base is an arbitrary number that
     /// other programs are unlikely to send.
-    fn tag(self) -> usize {
+    pub fn tag(self) -> usize {
         0x57e9_0000 + self as usize
     }
 }
@@ -77,13 +77,18 @@ impl fmt::Display for Sender {
 
 /// Sends `signal` to `receiver`, with a value attached from which [`Sender::of`] reads `origin`.
 pub fn send(receiver: Pid, signal: i32, origin: Origin) -> nix::Result<()> {
-    let value = libc::sigval { sival_ptr: ptr::without_provenance_mut(origin.tag()) };
+    send_value(receiver, signal, origin.tag())
+}
+
+/// Sends `signal` to `receiver`, with `value` attached as by `sigqueue`.
+pub(crate) fn send_value(receiver: Pid, signal: i32, value: usize) -> nix::Result<()> {
+    let value = libc::sigval { sival_ptr: ptr::without_provenance_mut(value) };
     // SAFETY: `sigqueue` passes the value on as a number, and never dereferences it.
     Errno::result(unsafe { libc::sigqueue(receiver.as_raw(), signal, value) }).map(drop)
 }
 
-/// Sends `signal` to the process of `pidfd`, with a value attached that stands for `origin`.
-pub(crate) fn send_by_pidfd(pidfd: BorrowedFd<'_>, signal: i32, origin: Origin) -> nix::Result<()> {
+/// Sends `signal` to the process of `pidfd`, with `value` attached as by `sigqueue`.
+pub(crate) fn send_by_pidfd(pidfd: BorrowedFd<'_>, signal: i32, value: usize) -> nix::Result<()> {
     /// The start of a `siginfo_t` whose code is `SI_QUEUE`. libc has no way to set these fields.
     #[repr(C)]
     struct Queued {
@@ -99,7 +104,7 @@ pub(crate) fn send_by_pidfd(pidfd: BorrowedFd<'_>, signal: i32, origin: Origin) 
     let fields = QueuedFields {
         pid: nix::unistd::getpid().as_raw(),
         uid: nix::unistd::getuid().as_raw(),
-        value: origin.tag(),
+        value,
     };
     // SAFETY: `siginfo_t` is plain integers, for which zero is a value.
     let mut info: libc::siginfo_t = unsafe { mem::zeroed() };

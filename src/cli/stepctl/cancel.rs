@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
 use serde_json::json;
@@ -13,6 +13,7 @@ use steprun_plan::message::{Notice, Refusal};
 
 use super::selection::{self, key, sweep_key};
 use super::{JobFlags, JobSteps, LOGGER, print_json};
+use crate::modes::sweep::request::{SweepRequest, waits_in_its_sweep};
 use crate::render::logger::user_name;
 use crate::render::steps::owner;
 
@@ -43,12 +44,7 @@ impl Options {
         let job = self.flags.find()?;
         let steps = job.ledger.steps(&job.node)?;
         let chosen = self.choose(&steps)?;
-        for step in &chosen {
-            // Signalling fails for a step that has just ended. A step that cannot be signalled
-            // for another reason stays in the ledger, and `wait_for_end` reports that step.
-            let _ = job.ledger.cancel(step);
-        }
-        wait_for_end(&job, &chosen, Duration::from_secs(self.grace.into()))?;
+        cancel_and_wait(&job, &chosen, Duration::from_secs(self.grace.into()))?;
         if self.flags.common.json {
             let ids: Vec<&str> = chosen.iter().map(|step| step.id.as_str()).collect();
             print_json(out, &json!({"version": 1, "steps": ids}))?;
@@ -85,32 +81,55 @@ impl Options {
     }
 }
 
-/// Waits until the cancelled steps, and the items of cancelled sweeps, have left the ledger.
-/// Sends SIGKILL to each step that is still there after `grace`.
-fn wait_for_end(job: &JobSteps, cancelled: &[&StepView], grace: Duration) -> Result<()> {
-    let cancelled: HashSet<_> = cancelled.iter().map(|step| key(step)).collect();
+/// Cancels the `chosen` steps, and waits until they and the items of chosen sweeps have left the
+/// ledger. Sends SIGKILL to each step that is still there after `grace`.
+fn cancel_and_wait(job: &JobSteps, chosen: &[&StepView], grace: Duration) -> Result<()> {
+    let cancelled: HashSet<_> = chosen.iter().map(|step| key(step)).collect();
+    // Signalling fails for a step that has just ended, and for an item whose keeper is just starting.
+    let mut not_reached = chosen.to_vec();
     let kill_at = Instant::now() + grace;
+    let mut steps = job.ledger.steps(&job.node)?;
     loop {
-        let mut remaining = job.ledger.steps(&job.node)?;
-        remaining.retain(|step| {
+        for step in std::mem::take(&mut not_reached) {
+            if !ask_to_end(job, step, &steps) {
+                not_reached.push(step);
+            }
+        }
+        steps = job.ledger.steps(&job.node)?;
+        let remaining = steps.iter().filter(|step| {
             cancelled.contains(&key(step))
                 || sweep_key(step).is_some_and(|sweep| cancelled.contains(&sweep))
         });
+        let remaining: Vec<&StepView> = remaining.collect();
         if remaining.is_empty() {
             return Ok(());
         }
         if Instant::now() >= kill_at {
-            for step in &remaining {
-                kill(job, step, kill_at + KILL_TIMEOUT)?;
+            for step in remaining {
+                kill(job, step, &steps, kill_at + KILL_TIMEOUT)?;
             }
         }
         std::thread::sleep(POLL_INTERVAL);
     }
 }
 
+/// Asks a step to end. Returns false if the request may not have arrived, and should be repeated.
+fn ask_to_end(job: &JobSteps, step: &StepView, all_steps: &[StepView]) -> bool {
+    if !waits_in_its_sweep(step, all_steps) {
+        return job.ledger.cancel(step).is_ok();
+    }
+    let _ = SweepRequest::cancel_item(&step.id).send(&job.ledger, step);
+    let is_still_waiting = all_steps.iter().any(|now| key(now) == key(step) && now.is_waiting);
+    !is_still_waiting
+}
+
 /// Sends SIGKILL to a step. Fails only if the step is still there after `deadline`.
-fn kill(job: &JobSteps, step: &StepView, deadline: Instant) -> Result<()> {
-    let outcome = job.ledger.signal(step, Signal::SIGKILL);
+fn kill(job: &JobSteps, step: &StepView, all_steps: &[StepView], deadline: Instant) -> Result<()> {
+    let outcome = if waits_in_its_sweep(step, all_steps) {
+        Err(anyhow!("its sweep does not answer"))
+    } else {
+        job.ledger.signal(step, Signal::SIGKILL)
+    };
     if Instant::now() <= deadline {
         return Ok(());
     }

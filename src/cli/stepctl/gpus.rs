@@ -12,6 +12,7 @@ use steprun_plan::node::NodeIndex;
 use steprun_plan::policy::OutsideJobs;
 
 use super::{JobFlags, JobSteps, print_json};
+use crate::modes::sweep::label;
 use crate::render::gpus::{GpuCondition, GpuView, MachineView, OutsiderView};
 use crate::step::gpu_state::{GpuState, Outsider};
 
@@ -71,7 +72,8 @@ impl Snapshot {
     pub fn take(job: &JobSteps, access: &GpuAccess) -> Result<Self> {
         // The driver can take seconds to answer, so the ledger is read second to keep it fresh.
         let answers = job.node.activity(&access.reachable);
-        let steps = job.ledger.steps(&job.node)?;
+        let mut steps = job.ledger.steps(&job.node)?;
+        label::reveal(&mut steps);
         let holds = job.ledger.gpu_holds(&job.node)?;
         Ok(Self { answers, steps, holds })
     }

@@ -11,6 +11,7 @@ use steprun_ledger::StepView;
 use steprun_plan::message::Refusal;
 
 use super::{JobFlags, JobSteps, print_json, selection};
+use crate::modes::sweep::request::{SweepRequest, waits_in_its_sweep};
 use crate::spec;
 use crate::step::lookup;
 
@@ -39,7 +40,7 @@ impl Options {
         let mut failure =
             Refusal::bad_flag(format!("could not send {} to every step", self.signal));
         for step in &chosen {
-            if let Err(error) = self.send(&job, step) {
+            if let Err(error) = self.send(&job, step, &steps) {
                 failure = failure.detail(format!("step {}: {error:#}", step.id));
             }
         }
@@ -64,7 +65,14 @@ impl Options {
         selection::named(&self.steps, user, steps)
     }
 
-    fn send(&self, job: &JobSteps, step: &StepView) -> Result<()> {
+    fn send(&self, job: &JobSteps, step: &StepView, all_steps: &[StepView]) -> Result<()> {
+        if waits_in_its_sweep(step, all_steps) {
+            ensure!(
+                [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM].contains(&self.signal),
+                "it is the next item of a sweep, and has no tasks yet; TERM cancels it"
+            );
+            return SweepRequest::cancel_item(&step.id).send(&job.ledger, step);
+        }
         if matches!(self.signal, SIGSTOP | SIGTSTP) {
             return stop(job, step);
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use steprun_plan::message::Notice;
 
 use super::{JobFlags, LOGGER, print_json};
+use crate::modes::sweep::label;
 use crate::render::steps;
 
 /// Show what each step holds or waits for
@@ -18,7 +19,8 @@ pub struct Options {
 impl Options {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
         let job = self.flags.find()?;
-        let steps = job.ledger.steps(&job.node)?;
+        let mut steps = job.ledger.steps(&job.node)?;
+        label::reveal(&mut steps);
         if self.flags.common.json {
             print_json(out, &steps::json(job.id.as_deref(), &steps))?;
         } else {

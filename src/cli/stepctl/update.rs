@@ -1,6 +1,7 @@
 //! `stepctl update`: changes a step that has already been submitted.
 
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
@@ -9,16 +10,25 @@ use steprun_ledger::StepView;
 use steprun_plan::message::{Notice, Refusal};
 
 use super::{JobFlags, JobSteps, LOGGER, print_json};
+use crate::modes::sweep::request::SweepRequest;
 use crate::render::steps::owner;
 use crate::step::lookup;
 
-/// Move a waiting step forward in the queue
+/// How long a sweep has to take up a new limit, and the pause between two requests for that.
+const LIMIT_TIMEOUT: Duration = Duration::from_secs(60);
+const LIMIT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Move a waiting step forward in the queue, or change how many items of a sweep run at once
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
 pub struct Options {
     /// Let the step start before your other waiting steps; for root, before all users' steps
     #[arg(long, group = "change")]
     top: bool,
+    /// Let at most N items of the sweep run at once; with 0, the running items finish, and no more
+    /// start until the limit is raised
+    #[arg(long, value_name = "N", group = "change")]
+    limit: Option<u32>,
     /// A step's id, or the name of one of your steps
     #[arg(value_name = "STEP")]
     step: String,
@@ -38,6 +48,9 @@ impl Options {
             Refusal::bad_flag(format!("step {} is {}'s", step.id, owner(step)))
                 .remedy("only they or root can change it")
         );
+        if let Some(limit) = self.limit {
+            set_limit(&job, step, limit)?;
+        }
         let mut position = None;
         if self.top {
             position = move_to_top(&job, step, &steps)?;
@@ -49,6 +62,40 @@ impl Options {
                 .say(&Notice::note(format!("step {} is number {position} in the queue", step.id)));
         }
         Ok(0)
+    }
+}
+
+/// Has a sweep change how many items it runs at once, and waits until its record shows the new limit.
+fn set_limit(job: &JobSteps, sweep: &StepView, limit: u32) -> Result<()> {
+    let id = &sweep.id;
+    if sweep.progress.is_none() {
+        let remedy = match (&sweep.sweep, &sweep.dependency) {
+            (Some(its_sweep), _) => format!("it is an item of sweep {its_sweep}; name that sweep"),
+            (None, Some(_)) => "a sweep takes a limit once its --dependency has ended".into(),
+            (None, None) => {
+                "in a Slurm job, run this on the node where the sweep was started".into()
+            }
+        };
+        let cause = format!("--limit is for a sweep, and step {id} is not a sweep that runs here");
+        return Err(Refusal::bad_flag(cause).remedy(remedy).into());
+    }
+    let give_up_at = Instant::now() + LIMIT_TIMEOUT;
+    loop {
+        let sent = SweepRequest::SetLimit(limit).send(&job.ledger, sweep);
+        sent.with_context(|| format!("cannot change sweep {id}"))?;
+        std::thread::sleep(LIMIT_RETRY_INTERVAL);
+        let steps = job.ledger.steps(&job.node)?;
+        let Some(now) = steps.iter().find(|step| step.id == *id && step.uid == sweep.uid) else {
+            return Ok(());
+        };
+        if now.progress.as_ref().is_some_and(|progress| progress.limit == Some(limit as usize)) {
+            return Ok(());
+        }
+        ensure!(
+            Instant::now() < give_up_at,
+            Refusal::busy(format!("sweep {id} has not taken up the new limit"))
+                .remedy("if it is stopped, continue it with `stepctl signal -s CONT`")
+        );
     }
 }
 

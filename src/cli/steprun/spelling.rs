@@ -87,6 +87,7 @@ fn with_equals_sign(words: &[OsString], unknown: &str) -> Option<Vec<OsString>> 
 
 /// `typed` is what `words` say by themselves.
 pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
+    let typed = typed.with_sweep_defaults();
     let implied = if typed.parallel.per_rank { Vec::new() } else { ImpliedFlag::all() };
     let mut fitting = Vec::new();
     for flag in implied {
@@ -109,5 +110,7 @@ pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
     }
     let mut all = words.to_vec();
     all.splice(1..1, fitting.iter().map(|flag| flag.word.clone()));
-    Ok(StepSpec { implied: fitting.into(), ..parse_spec(&all)? })
+    // The sweep's settings come from the typed flags alone, so an implied `-K` does not end a sweep.
+    let StepSpec { sweep, command, .. } = typed;
+    Ok(StepSpec { implied: fitting.into(), sweep, command, ..parse_spec(&all)? })
 }

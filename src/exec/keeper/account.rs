@@ -43,7 +43,7 @@ pub fn record_usage(
         measured.cpu_time = None;
         measured.peak_memory = None;
     }
-    warn_of_memory(admitted, &counters, &mut supervisor.messages);
+    MemoryWarning::of(admitted).say_if_killed(&counters, &mut supervisor.messages);
     let mut usage = usage_record(admitted, &measured);
     if let Err(error) = admitted.ticket.record_usage(&usage) {
         supervisor.messages.say(Notice::warning(format!("{error:#}")));
@@ -151,26 +151,39 @@ fn has_job_run_out() -> bool {
     end.is_some_and(|end| seconds_since_1970() >= end)
 }
 
-/// Warns if the kernel has killed any of the step's processes for lack of memory.
-pub fn warn_of_memory(admitted: &AdmittedStep<'_>, counters: &Counters, messages: &mut Messages) {
-    let Some(met_own_limit) = counters.met_own_limit else { return };
-    let limit = admitted.plan.confinement.memory.map_or("unknown".into(), Bytes::rounded);
-    let peak = counters.peak_memory.map_or("unknown".into(), Bytes::rounded);
-    let text = if met_own_limit {
-        format!(
-            "the step ran out of memory, and the kernel killed part of it: limit {limit}, \
+/// What the warning about a kill for lack of memory needs to know of the step.
+pub struct MemoryWarning {
+    limit: Option<Bytes>,
+    is_in_a_job: bool,
+}
+
+impl MemoryWarning {
+    pub fn of(admitted: &AdmittedStep<'_>) -> Self {
+        let is_in_a_job = admitted.step.facts.allocation.job.is_some();
+        Self { limit: admitted.plan.confinement.memory, is_in_a_job }
+    }
+
+    /// Warns if the kernel has killed any of the step's processes for lack of memory.
+    pub fn say_if_killed(&self, counters: &Counters, messages: &mut Messages) {
+        let Some(met_own_limit) = counters.met_own_limit else { return };
+        let limit = self.limit.map_or("unknown".into(), Bytes::rounded);
+        let peak = counters.peak_memory.map_or("unknown".into(), Bytes::rounded);
+        let text = if met_own_limit {
+            format!(
+                "the step ran out of memory, and the kernel killed part of it: limit {limit}, \
              peak {peak}; ask for more with --mem"
-        )
-    } else if admitted.step.facts.allocation.job.is_some() {
-        format!(
-            "the job or the node ran out of memory, and the kernel killed part of the step, \
+            )
+        } else if self.is_in_a_job {
+            format!(
+                "the job or the node ran out of memory, and the kernel killed part of the step, \
              whose peak was {peak}; give the job more, or run less beside the step"
-        )
-    } else {
-        format!(
-            "the machine or your session ran out of memory, and the kernel killed part of the \
+            )
+        } else {
+            format!(
+                "the machine or your session ran out of memory, and the kernel killed part of the \
              step, whose peak was {peak}; run less beside the step"
-        )
-    };
-    messages.say(Notice::warning(text));
+            )
+        };
+        messages.say(Notice::warning(text));
+    }
 }

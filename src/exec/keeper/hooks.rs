@@ -7,8 +7,7 @@ use std::rc::Rc;
 use anyhow::{Result, bail};
 use steprun_plan::message::Notice;
 
-use super::spawner::Spawner;
-use super::tasks::ensure_ran;
+use super::spawner::{Spawner, ensure_ran};
 use crate::exec::launch::program::Program;
 use crate::exec::supervise::tasks::Cause;
 use crate::exec::supervise::watch::Supervisor;

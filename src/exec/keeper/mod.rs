@@ -18,15 +18,29 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getppid, setpgid};
 use steprun_sys::process;
 
-pub use self::account::warn_of_memory;
-use super::launcher::Prepared;
+pub use self::account::MemoryWarning;
+use super::AdmittedStep;
 use super::relay::terminal::RawMode;
 use super::supervise::descendants::Descendants;
 use super::supervise::signals::{CANCEL, Signals};
-use super::{AdmittedStep, tell_observer};
 use crate::containers::Containers;
 use crate::exit;
 use crate::step::confine::Confined;
+
+/// What the launcher sets up before it forks the keeper, which inherits a copy.
+///
+/// Each field undoes its work when it is dropped, in this order: the terminal is restored, the
+/// step's last processes are killed, and then the step's cgroups are removed.
+pub(super) struct Prepared<'a> {
+    /// The user's terminal, which `--pty` has put in raw mode.
+    pub terminal: Option<RawMode>,
+    /// The launcher's descendants. `None` in a sweep, whose descendants belong to many steps.
+    pub descendants: Option<Descendants<'a>>,
+    pub cgroups: Confined,
+    pub launcher: Pid,
+    /// The launcher's process group, which is the job that the user's shell knows.
+    pub launcher_group: Pid,
+}
 
 /// What the keeper has inherited from the launcher, and lends to the code that starts the tasks.
 #[derive(Clone, Copy)]
@@ -77,7 +91,6 @@ pub(super) fn run(
         }
     };
     cgroups.leave_to_launcher();
-    let gpus = admitted.plan.gpus.clone();
     if containers.is_some() && getppid() == launcher {
         // The launcher is alive, and will end the containers before it gives the hold back.
         std::mem::forget(admitted.ticket);
@@ -85,7 +98,10 @@ pub(super) fn run(
     } else {
         admitted.end_hold(containers);
     }
-    tell_observer(step, &gpus, signals, status == 0);
+    // The launcher tells the observer too, because a signal may have reached only one of the two.
+    if signals.end_origin().is_some() {
+        step.observer.cancelled();
+    }
     process::exit_now(status)
 }
 

@@ -147,3 +147,14 @@ pub fn apply_prolog_output(
     output.read_to_end(&mut text)?;
     export::apply_prolog_lines(&text, variables, &child.task.env)
 }
+
+/// Fails if `exec` failed in any of the `released` processes. `program_of` gives a local rank's program.
+pub fn ensure_ran<'p>(
+    released: &Released,
+    program_of: impl Fn(usize) -> &'p Program,
+) -> Result<()> {
+    match released.failure() {
+        Some(failure) => Err(program_of(failure.rank).rejected(failure.errno).into()),
+        None => Ok(()),
+    }
+}

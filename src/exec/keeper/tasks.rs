@@ -13,7 +13,7 @@ use steprun_sys::process::End;
 
 use super::hooks::{self, PrologEnd};
 use super::outsider_alarm::OutsiderAlarm;
-use super::spawner::Spawner;
+use super::spawner::{Spawner, ensure_ran};
 use super::start::{Start, open_files, start_tasks};
 use super::{KeeperContext, account, cancellable, last_report};
 use crate::exec::AdmittedStep;
@@ -21,7 +21,6 @@ use crate::exec::commands::Commands;
 use crate::exec::launch::child::{ChildDefaults, OpenFileLimit};
 use crate::exec::launch::export::Environment;
 use crate::exec::launch::gate::Released;
-use crate::exec::launch::program::Program;
 use crate::exec::launch::streams::Streams;
 use crate::exec::supervise::descendants;
 use crate::exec::supervise::tasks::{Cause, Outcome};
@@ -300,16 +299,5 @@ fn new_supervisor<'a>(
         asked_to_end: None,
         killed_leftovers: false,
         give_up_at: None,
-    }
-}
-
-/// Fails if `exec` failed in any of the `released` processes. `program_of` gives a local rank's program.
-pub fn ensure_ran<'p>(
-    released: &Released,
-    program_of: impl Fn(usize) -> &'p Program,
-) -> Result<()> {
-    match released.failure() {
-        Some(failure) => Err(program_of(failure.rank).rejected(failure.errno).into()),
-        None => Ok(()),
     }
 }

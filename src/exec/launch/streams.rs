@@ -175,7 +175,8 @@ impl<'a> Streams<'a> {
         } else {
             pipe()?
         };
-        let label = if self.flags.label { Some(format!("{rank}: ")) } else { None };
+        let of_item = self.names.item.map_or("", |item| &item.output_prefix);
+        let label = if self.flags.label { Some(format!("{of_item}{rank}: ")) } else { None };
         self.gatherer.add(reader, label, &destination, &name)?;
         self.shared[stream] = Some(destination);
         Ok(Some(Rc::new(writer)))

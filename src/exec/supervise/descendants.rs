@@ -18,7 +18,7 @@ use crate::containers::guard::is_working_guard;
 
 /// How often to look for new children. The kernel sends no signal when it reparents an orphan to a
 /// subreaper.
-pub(super) const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+pub const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a nested step's container guard is spared, to let it end that step's containers.
 const GUARD_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a process may survive `SIGKILL` before a warning names it.
@@ -49,26 +49,44 @@ impl<'a> Descendants<'a> {
 }
 
 impl Drop for Descendants<'_> {
-    /// Kills the descendants one generation at a time. Only direct children are signalled, because
-    /// their PIDs cannot be reused before they are reaped; their own children are adopted for the
-    /// next round. No wait is for one particular child, since a tracee or the init of a PID
-    /// namespace cannot be reaped before certain other processes are.
     fn drop(&mut self) {
-        let warn_at = Instant::now() + SLOW_TO_DIE;
-        let mut has_warned = false;
-        let guards_until = Instant::now() + GUARD_PATIENCE;
+        let mut killer = ChildKiller::start();
+        while !killer.kill_children(&self.inherited, &mut self.messages) {
+            let _ = self.signals.wait(None, Some(Instant::now() + LOOK_INTERVAL));
+        }
+    }
+}
+
+/// Kills the descendants of a subreaper, in as many calls as that takes.
+pub struct ChildKiller {
+    started: Instant,
+    has_warned: bool,
+}
+
+impl ChildKiller {
+    pub fn start() -> Self {
+        Self { started: Instant::now(), has_warned: false }
+    }
+
+    /// Kills the descendants of this process, except the children `spared` and their descendants.
+    /// Returns whether none is left. If some are, call this again on `SIGCHLD` or after
+    /// [`LOOK_INTERVAL`].
+    ///
+    /// Only direct children are signalled, because their PIDs cannot be reused before they are
+    /// reaped; their own children are adopted for the next round. This never waits for a child, since
+    /// a tracee or the init of a PID namespace cannot be reaped before certain other processes are.
+    pub fn kill_children(&mut self, spared: &[Pid], messages: &mut Messages) -> bool {
         loop {
             let mut generation = children();
-            generation.retain(|&child| {
-                !self.inherited.contains(&child) && !process::is_podman_pause(child)
-            });
+            generation
+                .retain(|&child| !spared.contains(&child) && !process::is_podman_pause(child));
             if generation.is_empty() {
-                return;
+                return true;
             }
             for &child in &generation {
                 // Spare a nested step's container guard for a while: only the guard can end that
                 // step's containers.
-                if !(is_working_guard(child) && Instant::now() < guards_until) {
+                if !(is_working_guard(child) && self.started.elapsed() < GUARD_PATIENCE) {
                     process::signal_group(child, libc::SIGKILL);
                 }
             }
@@ -79,13 +97,14 @@ impl Drop for Descendants<'_> {
                 }
             }
             let Some(&dying) = dying.first() else { continue };
-            if !has_warned && Instant::now() >= warn_at && !is_working_guard(dying) {
-                has_warned = true;
-                self.messages.say(Notice::warning(format!(
+            if !self.has_warned && self.started.elapsed() >= SLOW_TO_DIE && !is_working_guard(dying)
+            {
+                self.has_warned = true;
+                messages.say(Notice::warning(format!(
                     "process {dying} has outlived SIGKILL, and the step waits for it: it is another user's, or stuck in a driver"
                 )));
             }
-            let _ = self.signals.wait(None, Some(Instant::now() + LOOK_INTERVAL));
+            return false;
         }
     }
 }

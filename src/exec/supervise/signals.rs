@@ -36,6 +36,8 @@ pub struct Signals {
     /// Where the latest signal that asks the step to end came from. Once this is `stepctl cancel`,
     /// later signals do not change it.
     end_origin: Cell<Option<Origin>>,
+    /// The number that `sigqueue` attached to the signal that was last read.
+    attached_value: Cell<Option<u64>>,
     announcer: RefCell<Option<Announcer>>,
     /// The filter for duplicate signals, which is set only inside a Slurm step.
     echoes: RefCell<Option<Echoes>>,
@@ -63,6 +65,7 @@ impl Signals {
             original_mask,
             interrupted_from_terminal: Cell::new(false),
             end_origin: Cell::new(None),
+            attached_value: Cell::new(None),
             announcer: RefCell::new(None),
             echoes: RefCell::new(None),
         })
@@ -99,6 +102,11 @@ impl Signals {
     /// Returns where the signal that asked the step to end came from, if there has been one.
     pub fn end_origin(&self) -> Option<Origin> {
         self.end_origin.get()
+    }
+
+    /// Returns, once, the number that `sigqueue` attached to the latest signal that had one.
+    pub fn take_attached_value(&self) -> Option<u64> {
+        self.attached_value.take()
     }
 
     /// Whether `stepctl cancel` has asked the step to end.
@@ -155,6 +163,9 @@ impl Signals {
             Err(errno) => return Err(errno),
         }
         let Some(received) = self.descriptor.read_signal()? else { return Ok(None) };
+        if received.ssi_code == libc::SI_QUEUE {
+            self.attached_value.set(Some(received.ssi_ptr));
+        }
         if self.is_echo(&received) {
             return Ok(None);
         }

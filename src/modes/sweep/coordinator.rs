@@ -1,4 +1,5 @@
 //! Decides which of a sweep's items goes to which node, from the events that the runners report.
+//! The coordinator only takes events and gives commands: it starts no process and never waits.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -7,7 +8,7 @@ use anyhow::anyhow;
 use steprun_plan::message::{Notice, counted};
 
 use super::protocol::{Command, Event, ItemEnd};
-use super::tally::{Attempt, Started, Tally};
+use super::tally::{Attempt, StartedAttempt, Tally};
 use crate::exec::supervise::signals;
 use crate::exit;
 use crate::render::logger::Logger;
@@ -15,102 +16,110 @@ use crate::spec::Item;
 
 pub struct Coordinator<'a> {
     pub tally: Tally<'a>,
-    /// Some runner has found an item's request sound.
-    pub is_sound: bool,
-    /// Once this is set, no item is started. It is the sweep's exit status.
+    /// Whether some runner has queued or admitted an item, which shows that the request is valid.
+    pub is_request_valid: bool,
+    /// The sweep's exit status, once the sweep has been stopped. No item starts after that.
     pub stopped_with: Option<u8>,
-    /// The sweep's record is missing from the ledger, so `stepctl` finds only its queued item.
-    pub is_unlisted: bool,
     has_had_a_runner: bool,
     was_asked_to_end: bool,
-    /// What all the items have in common.
-    template: Item,
-    nodes: Vec<Node>,
-    /// Commands that have yet to be sent, each with its node.
+    settings: SweepSettings,
+    nodes: Vec<NodeState>,
+    /// The commands that have yet to be sent, each with the number of its node.
     outbox: Vec<(usize, Command)>,
-    logger: Logger,
 }
 
-/// What the coordinator knows of one runner.
-struct Node {
+/// What the coordinator needs to know about its sweep besides the items.
+pub struct SweepSettings {
+    /// The id of the sweep's own record in the ledger.
+    pub sweep_id: String,
+    /// What `%A` stands for in the items' file names.
+    pub array_id: String,
+    /// Whether the sweep ends once an item has failed its last try, as `-K` asks.
+    pub ends_on_failure: bool,
+    pub logger: Logger,
+}
+
+/// What the coordinator knows of the runner on one node.
+struct NodeState {
     name: String,
     phase: Phase,
-    queue: Queue,
-    /// By the item's index.
-    running: HashMap<u32, Started>,
-    /// How many items may run there at once.
-    room: usize,
+    queued: QueuedItem,
+    /// The tries that are running on the node, by their items' indices.
+    running: HashMap<u32, StartedAttempt>,
+    /// How many items may run on the node at once, if the user has set no limit.
+    room: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
+    /// The node's runner has not reported yet.
     Starting,
+    /// The node takes items.
     Open,
-    /// The node takes no more items, and those that run there are left to end.
+    /// The node takes no more items, and the items that run there are left to end.
     Closed,
     /// The node's items have been asked to end, so they do not count as done.
     Interrupted,
 }
 
-/// A runner's one place for an item that has not started.
-enum Queue {
-    Empty,
+/// The state of a runner's one place for an item that has not started.
+enum QueuedItem {
+    None,
     Offered {
         attempt: Attempt,
+        /// Whether the runner has reported that the item must wait for other steps.
         is_waiting: bool,
     },
-    /// The place is free again when the runner reports the end of the withdrawn item.
+    /// The item has been withdrawn. The place is free once the runner reports that item's end.
     Withdrawn,
 }
 
-impl Node {
-    fn wants_an_item(&self) -> bool {
-        self.phase == Phase::Open
-            && matches!(self.queue, Queue::Empty)
-            && self.running.len() < self.room
+impl NodeState {
+    fn wants_an_item(&self, has_user_limit: bool) -> bool {
+        let has_room = has_user_limit || self.room.is_none_or(|room| self.running.len() < room);
+        self.phase == Phase::Open && matches!(self.queued, QueuedItem::None) && has_room
     }
 
     fn is_offered(&self, position: usize) -> bool {
-        matches!(&self.queue, Queue::Offered { attempt, .. } if attempt.position == position)
+        matches!(&self.queued, QueuedItem::Offered { attempt, .. } if attempt.position == position)
     }
 
     fn is_idle(&self) -> bool {
-        matches!(self.queue, Queue::Empty) && self.running.is_empty()
+        matches!(self.queued, QueuedItem::None) && self.running.is_empty()
     }
 
-    /// Returns the offered try, and leaves `next` in its place. Changes nothing if there is none.
-    fn take_offer(&mut self, next: Queue) -> Option<Attempt> {
-        let Queue::Offered { attempt, .. } = &self.queue else { return None };
+    /// Returns the try that the node has been offered, and leaves `replacement` in its place.
+    /// Changes nothing if the node has no offer.
+    fn take_offer(&mut self, replacement: QueuedItem) -> Option<Attempt> {
+        let QueuedItem::Offered { attempt, .. } = &self.queued else { return None };
         let attempt = attempt.clone();
-        self.queue = next;
+        self.queued = replacement;
         Some(attempt)
     }
 }
 
 impl<'a> Coordinator<'a> {
-    pub fn new(tally: Tally<'a>, template: Item, logger: Logger) -> Self {
+    pub fn new(tally: Tally<'a>, settings: SweepSettings) -> Self {
         Self {
             tally,
-            is_sound: false,
+            is_request_valid: false,
             stopped_with: None,
-            is_unlisted: false,
             has_had_a_runner: false,
             was_asked_to_end: false,
-            template,
+            settings,
             nodes: Vec::new(),
             outbox: Vec::new(),
-            logger,
         }
     }
 
-    /// Starts to hand the items that are left to runners on these nodes.
+    /// Starts to hand the remaining items to runners on these nodes.
     pub fn begin_on(&mut self, node_names: &[String]) {
-        let nodes = node_names.iter().map(|name| Node {
+        let nodes = node_names.iter().map(|name| NodeState {
             name: name.clone(),
             phase: Phase::Starting,
-            queue: Queue::Empty,
+            queued: QueuedItem::None,
             running: HashMap::new(),
-            room: usize::MAX,
+            room: None,
         });
         self.nodes = nodes.collect();
         self.stopped_with = None;
@@ -121,59 +130,65 @@ impl<'a> Coordinator<'a> {
         !self.has_had_a_runner && !self.was_asked_to_end
     }
 
+    /// Whether no item is running or queued, and no more items will start.
     pub fn is_over(&self) -> bool {
         let would_start_more = self.stopped_with.is_none() && self.tally.has_more();
-        !would_start_more && self.nodes.iter().all(Node::is_idle)
+        !would_start_more && self.nodes.iter().all(NodeState::is_idle)
     }
 
-    pub fn running(&self) -> usize {
+    pub fn running_count(&self) -> usize {
         self.nodes.iter().map(|node| node.running.len()).sum()
     }
 
-    /// Gives an item to each node that can take one, and returns all that is to be sent.
+    /// Offers an item to each node that can take one. Returns all the commands that are to be sent,
+    /// each with the number of its node.
     pub fn take_commands(&mut self) -> Vec<(usize, Command)> {
         while let Some(node) = self.next_node()
             && let Some(attempt) = self.tally.hand_out().or_else(|| self.waiting_attempt())
         {
             let item = self.item_for(node, &attempt);
-            self.nodes[node].queue = Queue::Offered { attempt, is_waiting: false };
+            self.nodes[node].queued = QueuedItem::Offered { attempt, is_waiting: false };
             self.outbox.push((node, Command::Queue(item)));
         }
         std::mem::take(&mut self.outbox)
     }
 
-    /// Of the nodes that can take an item, the one that runs the fewest.
+    /// Returns the node that runs the fewest items, among the nodes that can take an item.
     fn next_node(&self) -> Option<usize> {
-        // Until one item is known to be sound, a second would only repeat the first's refusal.
-        let is_trying_first = !self.is_sound && !self.nodes.iter().all(Node::is_idle);
+        // Until the request is known to be valid, a second item would only repeat the refusal.
+        let is_trying_first = !self.is_request_valid && !self.nodes.iter().all(NodeState::is_idle);
         if self.stopped_with.is_some() || is_trying_first {
             return None;
         }
-        let wanting = (0..self.nodes.len()).filter(|&node| self.nodes[node].wants_an_item());
-        wanting.min_by_key(|&node| self.nodes[node].running.len())
+        let has_user_limit = self.tally.progress.limit.is_some();
+        (0..self.nodes.len())
+            .filter(|&node| self.nodes[node].wants_an_item(has_user_limit))
+            .min_by_key(|&node| self.nodes[node].running.len())
     }
 
-    /// A try that waits on a full node. Another node may have room for it sooner.
+    /// Returns a try that waits on a full node. Another node may have room for that try sooner.
     fn waiting_attempt(&self) -> Option<Attempt> {
-        self.nodes.iter().find_map(|node| match &node.queue {
-            Queue::Offered { attempt, is_waiting: true } => Some(attempt.clone()),
+        self.nodes.iter().find_map(|node| match &node.queued {
+            QueuedItem::Offered { attempt, is_waiting: true } => Some(attempt.clone()),
             _ => None,
         })
     }
 
     fn item_for(&self, node: usize, attempt: &Attempt) -> Item {
-        let index = self.tally.items.indices[attempt.position];
-        let failed_here = attempt.failed_on.iter().filter(|it| it.0 == self.nodes[node].name);
+        let node_name = &self.nodes[node].name;
+        let failures_here = attempt.failed_on.iter().filter(|(name, _)| name == node_name);
         Item {
-            index,
-            text: self.tally.items.text(index),
+            values: self.tally.items.values(attempt.position),
             attempt: attempt.number,
-            failed_gpus: failed_here.map(|(_, gpu)| *gpu).collect(),
-            is_first: !self.is_sound,
-            ..self.template.clone()
+            sweep: Some(self.settings.sweep_id.clone()),
+            slurm_step: None,
+            array_id: self.settings.array_id.clone(),
+            failed_gpus: failures_here.map(|(_, gpu)| *gpu).collect(),
+            is_first: !self.is_request_valid,
         }
     }
 
+    /// Takes in an event from the runner on this node.
     pub fn handle(&mut self, node: usize, event: Event) {
         match event {
             Event::Ready => {
@@ -181,8 +196,8 @@ impl<'a> Coordinator<'a> {
                 self.has_had_a_runner = true;
             }
             Event::Waiting => {
-                self.is_sound = true;
-                if let Queue::Offered { is_waiting, .. } = &mut self.nodes[node].queue {
+                self.is_request_valid = true;
+                if let QueuedItem::Offered { is_waiting, .. } = &mut self.nodes[node].queued {
                     *is_waiting = true;
                 }
             }
@@ -197,17 +212,20 @@ impl<'a> Coordinator<'a> {
             Event::Interrupted(signal) => {
                 self.close(node, Phase::Interrupted, exit::for_signal(signal));
             }
+            Event::LimitRequested(limit) => self.set_limit(limit),
             Event::Lost(status) => self.note_loss(node, status),
             Event::OutputFailed(cause) => {
                 self.fail(&anyhow!("cannot write the items' output: {cause}"));
                 // An item that ends from now on may have lost output, so it does not count as done.
-                self.nodes.iter_mut().for_each(|node| node.phase = Phase::Interrupted);
+                for node in &mut self.nodes {
+                    node.phase = Phase::Interrupted;
+                }
                 self.signal(libc::SIGTERM);
             }
         }
     }
 
-    /// Passes a signal on to every node.
+    /// Passes a signal on to every node. A signal that asks the items to end also stops the sweep.
     pub fn signal(&mut self, signal: i32) {
         if signals::asks_to_end(signal) {
             self.was_asked_to_end = true;
@@ -218,88 +236,102 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Starts no more items. The sweep's first error is printed.
+    /// Changes how many items may run at once. Items that are already running go on.
+    pub fn set_limit(&mut self, limit: u32) {
+        let limit = limit as usize;
+        if self.tally.progress.limit == Some(limit) {
+            return;
+        }
+        self.tally.progress.limit = Some(limit);
+        let id = &self.settings.sweep_id;
+        self.settings.logger.say(&Notice::note(if limit == 0 {
+            format!("sweep {id} starts no more items until `stepctl update {id} --limit=N`")
+        } else {
+            format!("sweep {id} now runs at most {} at once", counted(limit, "item"))
+        }));
+        if self.tally.is_over_limit() {
+            self.withdraw_all();
+        }
+    }
+
+    /// Stops the sweep because of an error of its own. Only the first such error is printed.
     fn fail(&mut self, error: &anyhow::Error) {
         if self.stopped_with != Some(exit::REFUSED) {
-            self.logger.error(error);
+            self.settings.logger.error(error);
         }
         self.stopped_with = Some(exit::REFUSED);
-        self.stop(exit::REFUSED);
+        self.withdraw_all();
     }
 
+    /// Starts no more items. The sweep will exit with `status`, unless it was stopped before.
     fn stop(&mut self, status: u8) {
         self.stopped_with.get_or_insert(status);
-        for node in 0..self.nodes.len() {
-            if let Some(attempt) = self.withdraw(node) {
-                self.take_back(attempt);
-            }
-        }
+        self.withdraw_all();
     }
 
+    /// Lets the item that this node has admitted start there, and withdraws it from other nodes.
     fn start(&mut self, node: usize, step: Option<String>, room: Option<usize>) {
-        self.is_sound = true;
-        let Some(attempt) = self.nodes[node].take_offer(Queue::Empty) else { return };
+        self.is_request_valid = true;
+        let Some(attempt) = self.nodes[node].take_offer(QueuedItem::None) else { return };
         self.outbox.push((node, Command::Start));
-        self.withdraw_everywhere(attempt.position);
-        let index = self.tally.items.indices[attempt.position];
-        let node = &mut self.nodes[node];
-        let started = Started { attempt, node: node.name.clone(), step, at: Instant::now() };
-        node.running.insert(index, started);
-        if self.tally.items.most_at_once.is_none() {
-            node.room = room.unwrap_or(usize::MAX);
-        }
+        self.withdraw_from_every_node(attempt.position);
+        let index = self.tally.items.index(attempt.position);
+        let started = self.started_now(node, attempt, step);
+        self.nodes[node].running.insert(index, started);
+        self.nodes[node].room = room;
     }
 
+    fn started_now(&self, node: usize, attempt: Attempt, step: Option<String>) -> StartedAttempt {
+        let node = self.nodes[node].name.clone();
+        StartedAttempt { attempt, node, step, started_at: Instant::now() }
+    }
+
+    /// Takes in the end of a queued item, which was withdrawn, refused or cancelled.
     fn note_end_before_start(&mut self, node: usize, end: ItemEnd) {
-        let Some(attempt) = self.nodes[node].take_offer(Queue::Empty) else {
-            self.nodes[node].queue = Queue::Empty;
+        let Some(attempt) = self.nodes[node].take_offer(QueuedItem::None) else {
+            self.nodes[node].queued = QueuedItem::None;
             return;
         };
-        if end.was_cancelled && self.is_unlisted {
-            // `stepctl cancel NAME` meant the whole sweep, and found only this item.
-            self.take_back(attempt);
-            self.signal(libc::SIGTERM);
-        } else if end.status == exit::REFUSED {
-            // The item has printed why it was refused. This node would refuse the others too.
+        if end.status == exit::REFUSED {
+            // The runner has printed why the item was refused. That node would refuse every other
+            // item too, so it gets no more.
             self.take_back(attempt);
             self.close(node, Phase::Closed, end.status);
             if self.stopped_with.is_none() {
-                let name = &self.nodes[node].name;
-                self.logger.say(&Notice::warning(format!("the sweep goes on without {name}")));
+                self.warn(format!("the sweep goes on without {}", self.nodes[node].name));
             }
-        } else if !self.is_sound && !end.was_cancelled {
+        } else if !self.is_request_valid && !end.was_cancelled {
             // The program that all the items share cannot be run.
             self.take_back(attempt);
             self.stop(end.status);
         } else {
-            self.withdraw_everywhere(attempt.position);
-            let node = self.nodes[node].name.clone();
-            self.record(Started { attempt, node, step: None, at: Instant::now() }, end, false);
+            self.withdraw_from_every_node(attempt.position);
+            let started = self.started_now(node, attempt, None);
+            self.record(started, end, false);
         }
     }
 
-    /// The node's items are not tried again in this sweep: a node that is only cut off may still be
-    /// running them.
+    /// Takes in the loss of a node's runner. The items that ran on that node are not tried again in
+    /// this sweep, since a node that is only cut off may still be running them.
     fn note_loss(&mut self, node: usize, srun_status: u8) {
         let status = if srun_status == 0 { exit::REFUSED } else { srun_status };
         let was_stopped = self.stopped_with.is_some();
         self.close(node, Phase::Interrupted, status);
-        self.nodes[node].queue = Queue::Empty;
+        self.nodes[node].queued = QueuedItem::None;
         let lost = std::mem::take(&mut self.nodes[node].running);
         let name = &self.nodes[node].name;
         let text = format!("the sweep's step on {name} has ended with status {status}");
         if !lost.is_empty() {
-            let items = counted(lost.len(), "item");
-            self.logger.say(&Notice::warning(format!("{text}, and {items} there did not finish")));
+            self.warn(format!("{text}, and {} there did not finish", counted(lost.len(), "item")));
         } else if !was_stopped {
-            self.logger.say(&Notice::warning(text));
+            self.warn(text);
         }
         for (index, started) in lost {
             self.record(started, ItemEnd { index, status, ..ItemEnd::default() }, true);
         }
     }
 
-    /// Gives the node no more items. If it was the last, the sweep stops with `status`.
+    /// Gives the node no more items. If no other node takes items, the sweep stops with `status`.
     fn close(&mut self, node: usize, phase: Phase, status: u8) {
         self.nodes[node].phase = phase;
         if let Some(attempt) = self.withdraw(node) {
@@ -310,13 +342,22 @@ impl<'a> Coordinator<'a> {
         }
     }
 
+    /// Withdraws the node's queued item, and returns that try.
     fn withdraw(&mut self, node: usize) -> Option<Attempt> {
-        let attempt = self.nodes[node].take_offer(Queue::Withdrawn)?;
+        let attempt = self.nodes[node].take_offer(QueuedItem::Withdrawn)?;
         self.outbox.push((node, Command::Withdraw));
         Some(attempt)
     }
 
-    fn withdraw_everywhere(&mut self, position: usize) {
+    fn withdraw_all(&mut self) {
+        for node in 0..self.nodes.len() {
+            if let Some(attempt) = self.withdraw(node) {
+                self.take_back(attempt);
+            }
+        }
+    }
+
+    fn withdraw_from_every_node(&mut self, position: usize) {
         for node in 0..self.nodes.len() {
             if self.nodes[node].is_offered(position) {
                 self.withdraw(node);
@@ -331,9 +372,20 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    fn record(&mut self, started: Started, end: ItemEnd, is_interrupted: bool) {
+    fn record(&mut self, started: StartedAttempt, end: ItemEnd, is_interrupted: bool) {
+        let status = end.status;
         if let Err(error) = self.tally.record(started, end, is_interrupted) {
             self.fail(&error);
         }
+        let has_failure = !self.tally.failed.is_empty();
+        if has_failure && self.settings.ends_on_failure && self.stopped_with.is_none() {
+            self.warn("an item has failed, so -K ends the sweep".into());
+            self.stop(status);
+            self.signal(libc::SIGTERM);
+        }
+    }
+
+    fn warn(&self, text: String) {
+        self.settings.logger.say(&Notice::warning(text));
     }
 }

@@ -11,17 +11,18 @@ use crate::slurm::{self, SrunCall};
 use crate::spec::StepSpec;
 use crate::step::facts::Facts;
 
+/// The nodes of a Slurm job that a sweep uses, and how to start a runner on each.
 pub struct SlurmSteps {
     pub nodes: Vec<String>,
-    /// For each node, the call that starts its runner.
+    /// For each node, the call of `srun` that starts the node's runner.
     pub calls: Vec<SrunCall>,
-    /// This node is one of them.
+    /// Whether the node that the sweep was started on is among `nodes`.
     pub has_ours: bool,
 }
 
 impl SlurmSteps {
-    /// `None` if this process is to run the items itself: where steps are not Slurm's, and where
-    /// each item has several nodes and so is a Slurm step of its own.
+    /// Returns `None` if this process is to run the items itself. That is so outside a Slurm job, with
+    /// `--local`, and where each item has several nodes and so is a Slurm step of its own.
     pub fn plan(spec: &StepSpec, facts: &Facts) -> Result<Option<Self>> {
         let asked_nodes = facts.request.nodes();
         if asked_nodes > Some(1)
@@ -42,13 +43,13 @@ impl SlurmSteps {
         let mut calls = SrunCall::for_each_host(spec, facts, &plan, &nodes)?;
         for call in &mut calls {
             call.handoff.sweep_from = Some(this_node(facts));
-            // To their tasks, the items are steps of one node that no `srun` has spread.
+            // Without this variable, an item's tasks see a step of one node that no `srun` has spread.
             call.handoff.variables.push((SrunHandoff::VARIABLE.into(), None));
         }
         Ok(Some(Self { nodes, calls, has_ours: hosts.has_ours }))
     }
 
-    /// For `--dry-run` and `--verbose`.
+    /// Returns what `--dry-run` and `--verbose` print about the sweep's Slurm steps.
     pub fn describe(&self) -> Vec<Notice> {
         let mut notices = Vec::new();
         if self.nodes.len() > 1 {

@@ -1,275 +1,263 @@
-//! The checks, made before any item starts, that each placeholder is meant and that an item stays text.
+//! The checks of a sweep's placeholders, which are made before any item starts. They refuse braces
+//! that may mean something else, and any item that would be read as code or lead out of a directory.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::Result;
 use steprun_plan::message::Refusal;
 
+use super::braces;
 use super::items::Items;
-use super::scripts::{self, Environment, Script};
+use super::scripts::{self, Script, Variables};
 use crate::render::shell_words;
-use crate::spec::OpenMode;
-use crate::spec::StepSpec;
 use crate::spec::export_list::assignments;
-use crate::spec::placeholder::Placeholder;
 use crate::spec::targets::{Names, Pattern, Target};
+use crate::spec::{ItemFiles, ItemValues, OpenMode, Placeholder, Placeholders, StepSpec, WordPart};
 
-/// With letters and digits, the characters that mean nothing to a shell inside a word.
+/// Besides letters and digits, the characters that mean nothing to a shell inside a word.
 const PLAIN_PUNCTUATION: &str = "%+,-./:=@_";
 
-pub fn check(spec: &StepSpec, items: &Items) -> Result<()> {
-    let placeholder = spec.sweep.placeholder();
-    if spec.sweep.placeholder.is_none() {
-        for word in words_with_placeholders(spec) {
-            ensure_braces_are_clear(&word.to_string_lossy())?;
-        }
+/// Checks every word of the command line that may have a placeholder against every item.
+pub fn check(spec: &StepSpec, items: &Items) -> Result<(), Refusal> {
+    let Some(first_item) = items.iter().next() else {
+        return Ok(());
+    };
+    let chosen_mark = spec.sweep.placeholder.as_deref();
+    let checker = Checker { spec, items, marks: first_item.placeholders(chosen_mark) };
+    for word in words_with_placeholders(spec) {
+        braces::check(&word.to_string_lossy(), &first_item, chosen_mark)?;
     }
     if let Some(list) = &spec.task.export {
-        ensure_only_in_values(list, &placeholder)?;
+        checker.check_export(list)?;
     }
     for script in scripts::find(&spec.command) {
-        ensure_no_item_is_code(&script, &placeholder, items)?;
+        checker.check_script(&script)?;
     }
-    if let Some(directory) = &spec.task.chdir {
-        ensure_inside("--chdir", directory.as_ref(), true, &placeholder, items)?;
+    if let Some(directory) = &spec.task.chdir
+        && !checker.marks.is_whole_word(directory)
+    {
+        checker.ensure_stays_inside("--chdir", directory.as_ref())?;
     }
-    let task = &spec.task;
-    let files = [("--input", &task.input), ("--output", &task.output), ("--error", &task.error)];
-    for (flag, name) in files {
-        let Some(name) = name else { continue };
-        let Target::File(pattern) = Target::parse(flag, Some(name))? else { continue };
-        if placeholder.as_str().contains(['%', '\\']) && placeholder.is_in(name) {
-            let cause = format!("in {flag}, a placeholder cannot have a % or a backslash");
-            return Err(Refusal::bad_flag(cause).remedy("pick another, such as @@").into());
-        }
-        let is_input = flag == "--input";
-        let without_backslashes = name.as_bytes().iter().copied().filter(|&it| it != b'\\');
-        let name = Vec::from_iter(without_backslashes);
-        ensure_inside(flag, OsStr::from_bytes(&name), is_input, &placeholder, items)?;
-        if !is_input && task.open_mode != Some(OpenMode::Append) {
-            ensure_a_file_each(flag, &pattern, spec, items)?;
-        }
-    }
-    Ok(())
+    checker.check_file("--input", spec.task.input.as_deref())?;
+    checker.check_file("--output", spec.task.output.as_deref())?;
+    checker.check_file("--error", spec.task.error.as_deref())
 }
 
+/// Returns the words of the command line in which placeholders are replaced.
 fn words_with_placeholders(spec: &StepSpec) -> Vec<OsString> {
-    let task = &spec.task;
     let mut words = spec.command.clone();
-    words.extend(
-        [&task.export, &task.input, &task.output, &task.error].into_iter().flatten().cloned(),
-    );
-    words.extend(task.chdir.clone().map(OsString::from));
+    words.extend(spec.task.export.clone());
+    words.extend(spec.task.input.clone());
+    words.extend(spec.task.output.clone());
+    words.extend(spec.task.error.clone());
+    words.extend(spec.task.chdir.clone().map(OsString::from));
     words.extend(spec.step.job_name.clone().map(OsString::from));
     words
 }
 
-/// Refuses `{}` inside other braces, as in JSON, and the replacement strings of GNU parallel.
-fn ensure_braces_are_clear(word: &str) -> Result<(), Refusal> {
-    const REMEDY: &str = "to leave all braces alone, pick another mark for the item, as in \
-        --placeholder=@@";
-    // For each brace that is still open: where it is, and whether `{}` has come since.
-    let mut open: Vec<(usize, bool)> = Vec::new();
-    for (at, brace) in word.match_indices(['{', '}']) {
-        if brace == "{" {
-            open.push((at, false));
-            continue;
+struct Checker<'a> {
+    spec: &'a StepSpec,
+    items: &'a Items,
+    /// The first item's placeholders, which have the same marks as those of every other item.
+    marks: Placeholders,
+}
+
+impl Checker<'_> {
+    fn placeholders_of(&self, item: &ItemValues) -> Placeholders {
+        item.placeholders(self.spec.sweep.placeholder.as_deref())
+    }
+
+    /// Refuses a placeholder in a variable's name, where an item could choose which variable is set.
+    fn check_export(&self, list: &OsStr) -> Result<(), Refusal> {
+        let in_list = self.marks.found_in(list);
+        let in_values: usize =
+            assignments(list).iter().map(|(_, value)| self.marks.found_in(value).len()).sum();
+        if in_values == in_list.len() {
+            return Ok(());
         }
-        let Some((start, has_placeholder)) = open.pop() else { continue };
-        let inside = &word[start + 1..at];
-        if has_placeholder {
-            let cause =
-                format!("in {word:.80}, {{}} is inside other braces, and may not mean the item");
-            return Err(Refusal::bad_flag(cause).remedy(REMEDY));
-        } else if inside.is_empty() {
-            if let Some((_, outer_has_placeholder)) = open.last_mut() {
-                *outer_has_placeholder = true;
-            }
-        } else if is_of_gnu_parallel(inside) && !word[..start].ends_with('$') {
-            let cause =
-                format!("{{{inside:.40}}} is a placeholder of GNU parallel, not of steprun");
-            return Err(Refusal::bad_flag(cause)
-                .detail("{} is the whole item, and $STEPRUN_ITEM_INDEX is its number")
-                .detail(
-                    r#"a shell can take an item apart, as in sh -c 'echo "${STEPRUN_ITEM%.*}"'"#,
-                )
-                .remedy(REMEDY));
+        let mark = &self.marks.all()[0].mark;
+        Err(Refusal::bad_flag("in --export, a placeholder can only be in a variable's value")
+            .remedy(format!("name the variable, as in --export=ALL,SEED={mark}")))
+    }
+
+    /// Refuses an item whose value would change the meaning of the script that it is put into.
+    fn check_script(&self, script: &Script) -> Result<(), Refusal> {
+        // With `sh -c {}`, each item is meant to be a script.
+        if self.marks.is_whole_word(&script.code) || !self.marks.occur_in(&script.code) {
+            return Ok(());
         }
-    }
-    Ok(())
-}
-
-/// Whether GNU parallel would replace these characters and the braces around them.
-fn is_of_gnu_parallel(inside: &str) -> bool {
-    let column = inside.strip_prefix('-').unwrap_or(inside);
-    let modifier = match column.starts_with(|first| ('1'..='9').contains(&first)) {
-        true => column.trim_start_matches(|it: char| it.is_ascii_digit()),
-        false => inside,
-    };
-    let is_perl = modifier.len() > 1 && modifier.starts_with('=') && modifier.ends_with('=');
-    is_perl || ["", ".", "/", "//", "/."].contains(&modifier) || ["#", "%"].contains(&inside)
-}
-
-/// An item may be in a variable's value, and cannot choose which variables are set.
-fn ensure_only_in_values(list: &OsStr, placeholder: &Placeholder) -> Result<(), Refusal> {
-    let in_values = assignments(list).into_iter().map(|(_, value)| placeholder.count_in(value));
-    if in_values.sum::<usize>() == placeholder.count_in(list) {
-        return Ok(());
-    }
-    let mark = placeholder.as_str();
-    Err(Refusal::bad_flag(format!("in --export, {mark} can only be in a variable's value"))
-        .remedy(format!("name the variable, as in --export=ALL,SEED={mark}")))
-}
-
-fn ensure_no_item_is_code(
-    script: &Script,
-    placeholder: &Placeholder,
-    items: &Items,
-) -> Result<(), Refusal> {
-    // With `sh -c {}`, each item is meant to be a script.
-    if script.code == placeholder.as_str() || !placeholder.is_in(&script.code) {
-        return Ok(());
-    }
-    let Some(&index) = items.indices.iter().find(|&&index| !is_plain_word(&items.text(index)))
-    else {
-        return Ok(());
-    };
-    let program = &script.program;
-    let cause = format!("line {index} is not a plain word, and {program} would read it as code");
-    let mut refusal = Refusal::bad_flag(cause).detail(quote_line(items, index));
-    if script.environment == Environment::MayBeDropped {
-        refusal = refusal.detail(
-            "containers, sudo and login shells get STEPRUN_ITEM only if it is passed on, \
-             as by docker's -e STEPRUN_ITEM",
-        );
-    }
-    Err(refusal.remedy(remedy_for(script, placeholder)))
-}
-
-/// The remedy must not be a script that runs with an empty item, such as `rm -r out/`.
-fn remedy_for(script: &Script, placeholder: &Placeholder) -> String {
-    if let Some(variable) = script.variable {
-        return format!("in place of {}, use {variable}", placeholder.as_str());
-    }
-    let (word, in_quotes) = match script.environment {
-        Environment::Kept => ("$STEPRUN_ITEM", "${STEPRUN_ITEM}"),
-        Environment::MayBeDropped => ("${STEPRUN_ITEM:?}", "${STEPRUN_ITEM:?}"),
-        Environment::Remote => {
-            let example = r#"bash -c 'ssh HOST ls "${STEPRUN_ITEM@Q}"'"#;
-            return format!("have a shell on this host quote the item, as in {example}");
-        }
-    };
-    let code = with_shell_variable(&script.code, placeholder, word, in_quotes);
-    format!("write the script with the variable: {}", shell_words(&[code.into()]))
-}
-
-fn is_plain_word(text: &OsStr) -> bool {
-    text.to_str().is_some_and(|text| {
-        text.chars().all(|it| it.is_alphanumeric() || PLAIN_PUNCTUATION.contains(it))
-    })
-}
-
-/// Rewrites a shell's script to read the item from its variable, quoted as each place needs.
-/// The variable is spelled `word` where it gets quotes of its own, and otherwise `in_quotes`.
-fn with_shell_variable(
-    script: &str,
-    placeholder: &Placeholder,
-    word: &str,
-    in_quotes: &str,
-) -> String {
-    let mut pieces = script.split(placeholder.as_str()).peekable();
-    let mut rewritten = String::new();
-    let mut open_quote = None;
-    while let Some(piece) = pieces.next() {
-        rewritten += piece;
-        let mut characters = piece.chars();
-        while let Some(character) = characters.next() {
-            match (character, open_quote) {
-                ('\\', None | Some('"')) => drop(characters.next()),
-                ('\'' | '"', None) => open_quote = Some(character),
-                _ if open_quote == Some(character) => open_quote = None,
-                _ => {}
+        for item in self.items.iter() {
+            let placeholders = self.placeholders_of(&item);
+            let in_script = placeholders.found_in(script.code.as_ref());
+            if let Some(placeholder) = in_script.iter().find(|it| !is_plain_word(&it.value)) {
+                return Err(self.refuse_code(script, &item, placeholder));
             }
         }
-        if pieces.peek().is_some() {
-            rewritten += &match open_quote {
-                None => format!(r#""{word}""#),
-                Some('"') => in_quotes.into(),
-                Some(_) => format!(r#"'"{word}"'"#),
+        Ok(())
+    }
+
+    fn refuse_code(&self, script: &Script, item: &ItemValues, unsafe_one: &Placeholder) -> Refusal {
+        let Placeholder { mark, variable, .. } = unsafe_one;
+        let subject = if self.items.is_grid() {
+            format!("{mark} of {}", item.public_label())
+        } else {
+            item.public_label()
+        };
+        let program = &script.program;
+        let cause = format!("{subject} is not a plain word, and {program} would read it as code");
+        let mut refusal = Refusal::bad_flag(cause).detail(item.label());
+        if script.variables == Variables::MayBeDropped {
+            refusal = refusal.detail(format!(
+                "containers, sudo and login shells get {variable} only if it is passed on, \
+                 as by docker's -e {variable}"
+            ));
+        }
+        refusal.remedy(if let Some(expression) = script.expression_for(variable) {
+            format!("in place of {mark}, use {expression}")
+        } else if script.variables == Variables::Lost {
+            let example = format!(r#"bash -c 'ssh HOST ls "${{{variable}@Q}}"'"#);
+            format!("have a shell on this host quote the item, as in {example}")
+        } else {
+            let code = with_shell_variables(script, &self.marks);
+            format!("write the script with the variable: {}", shell_words(&[code.into()]))
+        })
+    }
+
+    /// Checks the value of `--input`, `--output` or `--error`.
+    fn check_file(&self, flag: &str, name: Option<&OsStr>) -> Result<(), Refusal> {
+        let Some(name) = name else { return Ok(()) };
+        let Target::File(pattern) = Target::parse(flag, Some(name))? else { return Ok(()) };
+        if self.marks.found_in(name).iter().any(|it| it.mark.contains(['%', '\\'])) {
+            let cause = format!("in {flag}, a placeholder cannot have a % or a backslash");
+            return Err(Refusal::bad_flag(cause).remedy("pick another mark, such as @@"));
+        }
+        // As with srun, the backslashes in a pattern are not part of the file's name.
+        let bytes = name.as_bytes().iter().copied().filter(|&byte| byte != b'\\');
+        let name = OsString::from_vec(bytes.collect());
+        let is_input = flag == "--input";
+        if !(is_input && self.marks.is_whole_word(&name)) {
+            self.ensure_stays_inside(flag, &name)?;
+        }
+        if !is_input && self.spec.task.open_mode != Some(OpenMode::Append) {
+            self.ensure_a_file_each(flag, &pattern)?;
+        }
+        Ok(())
+    }
+
+    /// Refuses an item whose value would lead out of the directory that `path` names.
+    fn ensure_stays_inside(&self, flag: &str, path: &OsStr) -> Result<(), Refusal> {
+        if !self.marks.occur_in(path) {
+            return Ok(());
+        }
+        let as_typed = count_ways_out(path);
+        for item in self.items.iter() {
+            if count_ways_out(&self.placeholders_of(&item).fill(path)) > as_typed {
+                let cause = format!(
+                    "{} would lead out of the directory in {flag}={}",
+                    item.public_label(),
+                    path.display()
+                );
+                return Err(Refusal::bad_flag(cause)
+                    .detail(item.label())
+                    .remedy("list paths with no leading / and no .., or name output files by %a"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses two items whose values give them the same output file, which the second would empty.
+    fn ensure_a_file_each(&self, flag: &str, pattern: &Pattern) -> Result<(), Refusal> {
+        let mut files = ItemFiles::new(self.spec, self.marks.clone());
+        if pattern.has_number_of_item() || !pattern.depends_on_values_of(&files) {
+            return Ok(());
+        }
+        let name_template = self.spec.step.job_name.clone().unwrap_or_default();
+        let directory_template = self.spec.task.chdir.clone().unwrap_or_default();
+        let mut index_by_path: HashMap<PathBuf, u32> = HashMap::new();
+        for item in self.items.iter() {
+            files.placeholders = self.placeholders_of(&item);
+            let step_name = files.placeholders.fill(&name_template);
+            let names = Names {
+                job: "0",
+                step: "0",
+                name: &step_name.to_string_lossy(),
+                node_rank: 0,
+                array: None,
+                item: Some(&files),
             };
+            let directory = files.placeholders.fill(&directory_template);
+            let path = Path::new(".").join(directory).join(pattern.expand(&names, 0));
+            if let Some(earlier) = index_by_path.insert(path, item.index) {
+                let cause = format!(
+                    "{}s {earlier} and {} would have the same file for {flag}",
+                    item.noun(),
+                    item.index
+                );
+                return Err(Refusal::bad_flag(cause)
+                    .detail(item.label())
+                    .remedy("add %a, the item's number, to the file's name"));
+            }
         }
+        Ok(())
     }
-    rewritten
 }
 
-/// Refuses an item that would lead out of the directory that `name` gives. Where the item
-/// `may_be_whole_path` and is all of `name`, there is no such directory.
-fn ensure_inside(
-    flag: &str,
-    name: &OsStr,
-    may_be_whole_path: bool,
-    placeholder: &Placeholder,
-    items: &Items,
-) -> Result<(), Refusal> {
-    if !placeholder.is_in(name) || (may_be_whole_path && name == placeholder.as_str()) {
-        return Ok(());
-    }
-    let as_typed = ways_out(name);
-    for &index in &items.indices {
-        if ways_out(&placeholder.fill(name, &items.text(index))) > as_typed {
-            let cause = format!(
-                "line {index} would lead out of the directory in {flag}={}",
-                name.display()
-            );
-            return Err(Refusal::bad_flag(cause)
-                .detail(quote_line(items, index))
-                .remedy("list paths with no leading / and no .., or name output files by %a"));
-        }
-    }
-    Ok(())
+fn is_plain_word(value: &OsStr) -> bool {
+    let Some(text) = value.to_str() else { return false };
+    text.chars().all(|c| c.is_alphanumeric() || PLAIN_PUNCTUATION.contains(c))
 }
 
 /// Counts the `..` components of a path, and its leading slash.
-fn ways_out(path: &OsStr) -> usize {
+fn count_ways_out(path: &OsStr) -> usize {
     let components = Path::new(path).components();
     components.filter(|it| matches!(it, Component::ParentDir | Component::RootDir)).count()
 }
 
-/// Refuses two items whose text gives them the same output file, which the second would empty.
-fn ensure_a_file_each(
-    flag: &str,
-    pattern: &Pattern,
-    spec: &StepSpec,
-    items: &Items,
-) -> Result<(), Refusal> {
-    let mut item = crate::spec::ItemFiles::new(spec, OsString::new());
-    if pattern.has_number_of_item() || !pattern.depends_on_text_of(&item) {
-        return Ok(());
+/// Rewrites a shell's script to read variables in place of placeholders, each quoted as its place
+/// in the script requires.
+fn with_shell_variables(script: &Script, placeholders: &Placeholders) -> String {
+    let mut rewritten = String::new();
+    let mut open_quote = None;
+    for part in placeholders.split(script.code.as_ref()) {
+        let variable = match part {
+            WordPart::Placeholder(placeholder) => &placeholder.variable,
+            WordPart::Literal(bytes) => {
+                let text = String::from_utf8_lossy(bytes);
+                open_quote = quote_open_after(&text, open_quote);
+                rewritten += &text;
+                continue;
+            }
+        };
+        let expansion = if script.variables == Variables::MayBeDropped {
+            // `:?` stops a script such as `rm -r out/$STEPRUN_ITEM` if the variable has been lost.
+            format!("${{{variable}:?}}")
+        } else if open_quote == Some('"') {
+            format!("${{{variable}}}")
+        } else {
+            format!("${variable}")
+        };
+        rewritten += &match open_quote {
+            None => format!(r#""{expansion}""#),
+            Some('"') => expansion,
+            Some(_) => format!(r#"'"{expansion}"'"#),
+        };
     }
-    let name_template = spec.step.job_name.clone().unwrap_or_default();
-    let directory_template = spec.task.chdir.clone().unwrap_or_default();
-    let mut index_by_path: HashMap<PathBuf, u32> = HashMap::new();
-    for &index in &items.indices {
-        item.text = items.text(index);
-        let name = item.placeholder.fill(&name_template, &item.text);
-        let name = &name.to_string_lossy();
-        let names =
-            Names { job: "0", step: "0", name, node_rank: 0, array: None, item: Some(&item) };
-        let directory = item.placeholder.fill(&directory_template, &item.text);
-        let path = Path::new(".").join(directory).join(pattern.expand(&names, 0));
-        if let Some(earlier) = index_by_path.insert(path, index) {
-            let cause = format!("lines {earlier} and {index} would have the same file for {flag}");
-            return Err(Refusal::bad_flag(cause)
-                .detail(quote_line(items, index))
-                .remedy("add %a to the file's name"));
-        }
-    }
-    Ok(())
+    rewritten
 }
 
-fn quote_line(items: &Items, index: u32) -> String {
-    format!("line {index}: {:.200}", items.text(index).to_string_lossy())
+/// Returns the quote that is open after a shell has read `text`, given the quote open before it.
+fn quote_open_after(text: &str, mut open_quote: Option<char>) -> Option<char> {
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        if character == '\\' && open_quote != Some('\'') {
+            characters.next();
+        } else if open_quote == Some(character) {
+            open_quote = None;
+        } else if open_quote.is_none() && ['\'', '"'].contains(&character) {
+            open_quote = Some(character);
+        }
+    }
+    open_quote
 }

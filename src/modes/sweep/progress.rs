@@ -1,4 +1,4 @@
-//! A sweep's progress bar. It has the terminal's last row, and the items' output scrolls above that.
+//! A sweep's progress bar, which has the terminal's last row while the items' output scrolls above.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -10,53 +10,72 @@ use crate::render::steps::sweep_text;
 
 const BAR_WIDTH: usize = 20;
 
-/// Dropping it gives the row back.
-pub struct Bar {
+// The VT100 control sequences that the bar is drawn with.
+const SAVE_CURSOR: &str = "\x1b7";
+const RESTORE_CURSOR: &str = "\x1b8";
+const DOWN_OR_SCROLL: &str = "\x1bD";
+const CURSOR_UP: &str = "\x1b[A";
+const ERASE_LINE: &str = "\x1b[K";
+const SCROLL_ALL_ROWS: &str = "\x1b[r";
+
+/// The progress bar on standard error. Dropping the bar gives the terminal its last row back.
+pub struct ProgressBar {
     is_wanted: bool,
-    /// The terminal's height, while we have its last row.
-    rows: Option<u16>,
+    /// The number of the terminal's last row, while the bar is shown there.
+    shown_in_row: Option<u16>,
 }
 
-impl Bar {
+impl ProgressBar {
     pub fn new(is_quiet: bool) -> Self {
         let can_draw = std::env::var("TERM").is_ok_and(|kind| kind != "dumb");
-        Self { is_wanted: !is_quiet && can_draw && io::stderr().is_terminal(), rows: None }
+        Self { is_wanted: !is_quiet && can_draw && io::stderr().is_terminal(), shown_in_row: None }
     }
 
+    /// Whether standard error is a terminal on which the user wants to see the bar.
     pub fn is_wanted(&self) -> bool {
         self.is_wanted
     }
 
+    /// Draws the bar, or removes it if the sweep is no longer the terminal's foreground job.
     pub fn draw(&mut self, progress: &SweepProgress, running: usize, seconds: u64) {
-        let is_ours = self.is_wanted && tcgetpgrp(io::stderr()) == Ok(getpgrp());
-        let size = window_size(io::stderr()).ok().filter(|size| is_ours && size.ws_row > 2);
-        let Some(libc::winsize { ws_row: rows, ws_col: columns, .. }) = size else {
+        if !self.is_wanted || tcgetpgrp(io::stderr()) != Ok(getpgrp()) {
             return self.clear();
+        }
+        let size = match window_size(io::stderr()) {
+            Ok(size) if size.ws_row > 2 => size,
+            _ => return self.clear(),
         };
-        if self.rows.replace(rows) != Some(rows) {
-            // Makes room, and has only the rows above the last scroll.
-            write(&format!("\x1bD\x1b7\x1b[1;{}r\x1b8\x1b[A", rows - 1));
+        let last_row = size.ws_row;
+        if self.shown_in_row != Some(last_row) {
+            let scroll_upper_rows = format!("\x1b[1;{}r", last_row - 1);
+            write(&[DOWN_OR_SCROLL, SAVE_CURSOR, &scroll_upper_rows, RESTORE_CURSOR, CURSOR_UP]);
+            self.shown_in_row = Some(last_row);
         }
         let filled = BAR_WIDTH * (progress.done + progress.failed) / progress.items.max(1);
-        let text = sweep_text(progress, running, seconds);
-        let (line, width) =
-            (format!("[{:BAR_WIDTH$}] {text}", "#".repeat(filled)), usize::from(columns));
-        write(&format!("\x1b7\x1b[{rows};1H\x1b[K{line:.width$}\x1b8"));
+        let counts = sweep_text(progress, running, seconds);
+        let line = format!("[{:BAR_WIDTH$}] {counts}", "#".repeat(filled));
+        let line = format!("{line:.width$}", width = usize::from(size.ws_col));
+        write(&[SAVE_CURSOR, &go_to_row(last_row), ERASE_LINE, &line, RESTORE_CURSOR]);
     }
 
     pub fn clear(&mut self) {
-        if let Some(rows) = self.rows.take() {
-            write(&format!("\x1b7\x1b[r\x1b[{rows};1H\x1b[K\x1b8"));
+        if let Some(row) = self.shown_in_row.take() {
+            write(&[SAVE_CURSOR, SCROLL_ALL_ROWS, &go_to_row(row), ERASE_LINE, RESTORE_CURSOR]);
         }
     }
 }
 
-impl Drop for Bar {
+impl Drop for ProgressBar {
     fn drop(&mut self) {
         self.clear();
     }
 }
 
-fn write(text: &str) {
-    let _ = io::stderr().write_all(text.as_bytes());
+fn go_to_row(row: u16) -> String {
+    format!("\x1b[{row};1H")
+}
+
+/// Writes the pieces in one system call, so that no item's output comes between them.
+fn write(pieces: &[&str]) {
+    let _ = io::stderr().write_all(pieces.concat().as_bytes());
 }

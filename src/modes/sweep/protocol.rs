@@ -1,33 +1,33 @@
-//! What a sweep's coordinator and its runners tell each other.
+//! The messages between a sweep's coordinator and its runners.
 //!
 //! A runner has at most one queued item, which waits in its node's ledger. Once the ledger has
 //! admitted that item, it still starts only on [`Command::Start`]. So the coordinator can queue one
-//! item on several nodes, and run it on whichever has room first.
+//! item on several nodes, and run it on whichever node has room first.
 
 use serde::{Deserialize, Serialize};
 use steprun_plan::node::NodeIndex;
 
 use crate::spec::Item;
 
-/// From the coordinator to a runner.
+/// A message from a sweep's coordinator to the runner on one node.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// Sent only to a runner that has no queued item.
+    /// Has the runner ask its ledger to admit this item. The runner must have no queued item.
     Queue(Item),
-    /// Lets the queued item start, after [`Event::Admitted`].
+    /// Lets the queued item start. It answers [`Event::Admitted`].
     Start,
-    /// Ends the queued item without starting it. The runner still reports [`Event::Ended`].
+    /// Drops the queued item without starting it. The runner still reports [`Event::Ended`].
     Withdraw,
-    /// Passes a signal on to the items.
+    /// Has the runner pass this signal on to its running items.
     Signal(i32),
 }
 
-/// From a runner to the coordinator.
+/// A message from the runner on one node to the sweep's coordinator.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    /// The runner is up, and takes commands.
+    /// The runner has started, and takes commands.
     Ready,
-    /// The queued item is sound, and waits for other steps to end.
+    /// The queued item's request is valid, and the item waits for other steps to end.
     Waiting,
     /// The queued item holds what it needs, and waits for [`Command::Start`].
     Admitted {
@@ -36,23 +36,35 @@ pub enum Event {
         /// How many items the node has room for. `None` if the items' holds decide that.
         room: Option<usize>,
     },
+    /// An item has ended, or the queued item has been refused or withdrawn.
     Ended(ItemEnd),
-    /// The runner has passed this signal on, which asks its items to end.
+    /// The runner has passed on this signal, which asks all its items to end.
     Interrupted(i32),
-    /// The runner has gone, and `srun` ended with this status.
+    /// `stepctl update --limit` has asked for this limit, in the process that runs a local sweep.
+    LimitRequested(u32),
+    /// The runner has gone, and its `srun` has ended with this status.
     Lost(u8),
     /// The coordinator cannot write the output that the runners send it, for this reason.
     OutputFailed(String),
 }
 
-/// How the launcher of an item ended, whether or not it had started the item's tasks.
+impl Event {
+    /// The end of the queued item with this index, which the coordinator or a signal has withdrawn.
+    pub fn withdrawn(index: u32) -> Self {
+        let status = crate::exit::for_signal(libc::SIGTERM);
+        Self::Ended(ItemEnd { index, status, ..ItemEnd::default() })
+    }
+}
+
+/// How one try of an item ended, whether or not its tasks had started.
 #[derive(Default, Serialize, Deserialize)]
 pub struct ItemEnd {
     pub index: u32,
     pub status: u8,
-    /// A signal asked the item's step to end, as `stepctl cancel` does.
+    /// Whether a signal asked the item's step to end, as `stepctl cancel` does.
     pub was_cancelled: bool,
-    /// Processes that the tasks left running were still there after `--grace`, and were ended.
+    /// Whether the tasks left processes running, which were killed after `--grace`.
     pub killed_leftovers: bool,
+    /// The GPUs that the item had.
     pub gpus: Vec<NodeIndex>,
 }

@@ -1,4 +1,4 @@
-//! The coordinator's end of the runners that `srun` has started, one on each node of a Slurm job.
+//! The coordinator's end of a sweep in a Slurm job, where `srun` starts a runner on each node.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -13,97 +13,93 @@ use nix::unistd::Pid;
 use steprun_sys::descriptor::set_blocking;
 use steprun_sys::fork;
 
-use super::Runners;
 use super::protocol::{Command, Event};
-use super::stream::{Incoming, Message, encode_command};
+use super::stream::{IncomingStream, RunnerMessage, encode_command};
 use crate::exec::launch::streams::copy_of;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 use crate::slurm::this_node::tie_to_caller;
 
-/// How long a runner has to answer a request to end. Then its `srun` gets `SIGTERM`, and after as
-/// long again `SIGKILL`. Slurm itself takes minutes to notice that a node has failed.
+/// How long a runner has to answer a request to end, before its `srun` gets `SIGTERM`. After as
+/// long again, that `srun` gets `SIGKILL`. Slurm itself takes minutes to notice a failed node.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// The runners on the nodes of a Slurm job, which the coordinator knows by their nodes' numbers.
 pub struct RemoteRunners {
-    links: Vec<Link>,
-    /// Our standard output, which gets the items'. `None` once a write has failed.
+    links: Vec<SrunLink>,
+    /// The sweep's standard output, which gets the items' output. `None` once a write has failed.
     output: Option<File>,
 }
 
-/// One `srun`, and the pipes to its standard input and output.
-struct Link {
-    /// `None` once it has been reaped.
+/// The `srun` that has started one node's runner, and the pipes to its standard input and output.
+struct SrunLink {
+    /// The `srun` process, or `None` once it has been reaped.
     srun: Option<Child>,
+    /// The runner's standard input, or `None` once either side has closed it.
     commands: Option<ChildStdin>,
     /// Commands that the pipe had no room for. Waiting for room could deadlock with a runner that
-    /// is waiting for us to read its items' output.
+    /// is itself waiting for the coordinator to read the items' output.
     unsent: Vec<u8>,
-    messages: Incoming,
+    messages: IncomingStream,
+    /// Whether the runner has ever written anything.
     has_answered: bool,
-    /// When `srun` gets which signal, unless the runner is heard from before.
-    give_up: Option<(Instant, i32)>,
+    /// The signal that `srun` gets unless the runner answers first.
+    ultimatum: Option<Ultimatum>,
+}
+
+#[derive(Clone, Copy)]
+struct Ultimatum {
+    signal: i32,
+    deadline: Instant,
+}
+
+impl Ultimatum {
+    fn after(delay: Duration, signal: i32) -> Self {
+        Self { signal, deadline: Instant::now() + delay }
+    }
 }
 
 impl RemoteRunners {
-    /// Starts an `srun` for each node.
+    /// Runs the given `srun` command of each node.
     pub fn start(sruns: Vec<process::Command>) -> Result<Self> {
-        let links = sruns.into_iter().map(Link::start).collect::<io::Result<_>>();
-        let links = links.context("cannot run srun, which takes a sweep to the job's nodes")?;
+        let mut links = Vec::new();
+        for srun in sruns {
+            let link = SrunLink::start(srun);
+            links.push(link.context("cannot run srun, which takes a sweep to the job's nodes")?);
+        }
         Ok(Self { links, output: Some(copy_of(io::stdout())?) })
     }
 
-    /// Tells the runners that the sweep is over, and waits until Slurm has ended their steps.
-    pub fn finish(mut self, signals: &Signals) -> Result<()> {
-        for link in &mut self.links {
-            link.commands = None;
-            link.give_up.get_or_insert((Instant::now() + PATIENCE, libc::SIGTERM));
-        }
-        loop {
-            self.receive();
-            if self.links.iter().all(|link| link.srun.is_none()) {
-                return Ok(());
-            }
-            let next = self.links.iter().filter_map(|link| Some(link.give_up?.0)).min();
-            let signal = signals.wait_for_any(self.descriptors(), next)?;
-            if signal.is_some_and(signals::asks_to_end) {
-                for link in &mut self.links {
-                    link.give_up = Some((Instant::now(), libc::SIGKILL));
-                }
-            }
-        }
-    }
-}
-
-impl Runners for RemoteRunners {
-    fn send(&mut self, node: usize, command: Command) {
+    pub fn send(&mut self, node: usize, command: &Command) {
         let link = &mut self.links[node];
-        if let Command::Signal(signal) = command
+        if let Command::Signal(signal) = *command
             && signals::asks_to_end(signal)
             && link.srun.is_some()
         {
-            // An `srun` that is still waiting for its step has no items to be patient with.
+            // An `srun` that is still waiting for Slurm to start its step has no items to wait for.
             let patience = if link.has_answered { PATIENCE } else { Duration::ZERO };
-            link.give_up.get_or_insert((Instant::now() + patience, libc::SIGTERM));
+            link.ultimatum.get_or_insert(Ultimatum::after(patience, libc::SIGTERM));
         }
-        link.unsent.extend(encode_command(&command));
+        link.unsent.extend(encode_command(command));
         link.flush();
     }
 
-    fn receive(&mut self) -> Vec<(usize, Event)> {
+    /// Returns the events that have come since the last call, each with its node. Never blocks on
+    /// a runner.
+    pub fn receive(&mut self) -> Vec<(usize, Event)> {
         let mut events = Vec::new();
-        let mut outputs = Vec::new();
+        let mut output = Vec::new();
         for (node, link) in self.links.iter_mut().enumerate() {
             for message in link.receive() {
                 match message {
-                    Message::Event(event) => events.push((node, event)),
-                    Message::Output(output) => outputs.extend(output),
+                    RunnerMessage::Event(event) => events.push((node, event)),
+                    RunnerMessage::Output(bytes) => output.extend(bytes),
                 }
             }
         }
-        // Before the events are handled, so that no item is logged as done before its output is out.
+        // The output is written first, so that no item is logged as done before its output is out.
         if let Some(file) = &mut self.output
-            && let Err(error) = file.write_all(&outputs)
+            && let Err(error) = file.write_all(&output)
         {
             self.output = None;
             events.insert(0, (0, Event::OutputFailed(error.to_string())));
@@ -111,7 +107,8 @@ impl Runners for RemoteRunners {
         events
     }
 
-    fn descriptors(&self) -> Vec<PollFd<'_>> {
+    /// Returns the descriptors to poll. There may be new events when one is ready, or on `SIGCHLD`.
+    pub fn descriptors(&self) -> Vec<PollFd<'_>> {
         let mut descriptors = Vec::new();
         for link in self.links.iter().filter(|link| link.srun.is_some()) {
             descriptors.extend(link.messages.descriptor());
@@ -123,70 +120,103 @@ impl Runners for RemoteRunners {
         }
         descriptors
     }
+
+    /// Tells the runners that the sweep is over, and waits until Slurm has ended their steps.
+    pub fn finish(mut self, signals: &Signals) -> Result<()> {
+        for link in &mut self.links {
+            link.commands = None;
+            link.ultimatum.get_or_insert(Ultimatum::after(PATIENCE, libc::SIGTERM));
+        }
+        loop {
+            self.receive();
+            if self.links.iter().all(|link| link.srun.is_none()) {
+                return Ok(());
+            }
+            let live_links = self.links.iter().filter(|link| link.srun.is_some());
+            let deadline = live_links.filter_map(|link| Some(link.ultimatum?.deadline)).min();
+            let signal = signals.wait_for_any(self.descriptors(), deadline)?;
+            if signal.is_some_and(signals::asks_to_end) {
+                for link in &mut self.links {
+                    link.ultimatum = Some(Ultimatum::after(Duration::ZERO, libc::SIGKILL));
+                }
+            }
+        }
+    }
 }
 
-impl Link {
+impl SrunLink {
     fn start(mut srun: process::Command) -> io::Result<Self> {
         tie_to_caller(&mut srun);
         let mut child = srun.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let (Some(commands), Some(messages)) = (child.stdin.take(), child.stdout.take()) else {
-            return Err(ErrorKind::BrokenPipe.into());
-        };
+        let commands = child.stdin.take().ok_or(ErrorKind::BrokenPipe)?;
+        let messages = child.stdout.take().ok_or(ErrorKind::BrokenPipe)?;
         set_blocking(&commands, false)?;
         Ok(Self {
             srun: Some(child),
             commands: Some(commands),
             unsent: Vec::new(),
-            messages: Incoming::new(messages)?,
+            messages: IncomingStream::new(messages)?,
             has_answered: false,
-            give_up: None,
+            ultimatum: None,
         })
     }
 
+    /// Writes as much of the unsent commands as the pipe has room for.
     fn flush(&mut self) {
         while let Some(commands) = &mut self.commands
             && !self.unsent.is_empty()
         {
             match commands.write(&self.unsent) {
-                Ok(count) => drop(self.unsent.drain(..count)),
+                Ok(count) => {
+                    self.unsent.drain(..count);
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                // `srun` has ended, which is reported when it is reaped.
+                // `srun` has ended. The coordinator learns of that when `srun` is reaped.
                 Err(_) => self.commands = None,
             }
         }
     }
 
-    fn receive(&mut self) -> Vec<Message> {
+    fn receive(&mut self) -> Vec<RunnerMessage> {
         self.flush();
         let Some(srun) = &mut self.srun else { return Vec::new() };
         let pid = Pid::from_raw(srun.id() as i32);
-        let status = match srun.try_wait() {
-            Ok(None) => None,
-            Ok(Some(status)) => {
-                status.code().map(|code| code as u8).or(status.signal().map(exit::for_signal))
+        let exit_status = exit_status_of(srun);
+        if self.messages.read() {
+            self.has_answered = true;
+            if self.commands.is_some() {
+                self.ultimatum = None;
             }
-            Err(_) => Some(exit::REFUSED),
-        };
-        let mut is_heard = self.messages.read();
-        self.has_answered |= is_heard;
-        if is_heard && self.commands.is_some() {
-            self.give_up = None;
         }
-        // Only the last time is the pipe read to its end: a talkative item would keep us here.
-        while is_heard && status.is_some() {
-            is_heard = self.messages.read();
+        // While `srun` lives the pipe is read only once, or an item that never stops printing
+        // would keep the coordinator here.
+        while exit_status.is_some() && self.messages.read() {}
+
+        let mut messages = Vec::new();
+        while let Some(message) = self.messages.next_message() {
+            messages.push(message);
         }
-        let mut messages = Vec::from_iter(std::iter::from_fn(|| self.messages.next_message()));
-        if let Some(status) = status {
+        if let Some(status) = exit_status {
             self.srun = None;
-            self.give_up = None;
-            messages.push(Message::Event(Event::Lost(status)));
-        } else if let Some((at, signal)) = self.give_up
-            && at <= Instant::now()
+            messages.push(RunnerMessage::Event(Event::Lost(status)));
+        } else if let Some(Ultimatum { signal, deadline }) = self.ultimatum
+            && deadline <= Instant::now()
         {
             fork::signal(pid, signal);
-            self.give_up = Some((Instant::now() + PATIENCE, libc::SIGKILL));
+            self.ultimatum = Some(Ultimatum::after(PATIENCE, libc::SIGKILL));
         }
         messages
+    }
+}
+
+/// Reaps `srun` if it has ended, and returns its status as a shell would.
+fn exit_status_of(srun: &mut Child) -> Option<u8> {
+    let Ok(ended) = srun.try_wait() else {
+        return Some(exit::REFUSED);
+    };
+    let status = ended?;
+    match status.signal() {
+        Some(signal) => Some(exit::for_signal(signal)),
+        None => status.code().map(|code| code as u8),
     }
 }

@@ -1,171 +1,299 @@
-//! Runs a sweep's items on this node, each as a step whose launcher is a fork of this process.
+//! The runner: the launcher of all of a sweep's items on one node.
 //!
-//! The same runner serves a local sweep, inside the coordinator's process, and a node of a Slurm
-//! job, inside the steprun that `srun` started there.
+//! The runner takes each item through the same stages as a plain step: admission, cgroups, and the
+//! fork of a keeper. What is the same for all items, such as the node's facts, the open ledger and
+//! the GPU driver's process, is set up once.
 
-use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
-use std::os::fd::AsFd;
+use std::cell::{OnceCell, RefCell};
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use nix::poll::{PollFd, PollFlags};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, dup2_stdin, getpid, getppid, setpgid};
-use serde::de::DeserializeOwned;
-use steprun_sys::descriptor::set_blocking;
+use steprun_ledger::{HoldRequest, Ledger, Ticket};
+use steprun_plan::Plan;
 use steprun_sys::fork;
-use steprun_sys::process::{self, End};
 
-use super::item_observer::{Progress, Remark, RunnerPipes};
-use super::protocol::{Command, Event, ItemEnd};
-use super::{Reach, Runners};
+use super::event_loop::{Controller, EventLoop, Verdict};
+use super::protocol::{Event, ItemEnd};
+use super::remarks::{ItemObserver, RemarkPipe};
+use super::running::{ItemProcess, RunningItem, RunningItems};
+use super::{Reach, label};
 use crate::exec::launch::streams::null;
-use crate::exec::supervise::signals::{self, Signals};
+use crate::exec::supervise::signals::Signals;
+use crate::exec::{container_tasks, launcher, preflight};
 use crate::exit;
+use crate::modes::plain::{self, Surroundings};
+use crate::modes::stages;
+use crate::multinode::parallel::nodes::NodeLayout;
 use crate::spec::{Item, ItemSpec};
 use crate::step::Step;
+use crate::step::admit::{self, Admission, hold_request, notices};
+use crate::step::confine::Confiner;
 
-pub struct Runner<'a> {
+/// How many descriptors the runner allows for each item that it keeps the hold and cgroups of.
+const DESCRIPTORS_PER_ITEM: u64 = 24;
+
+/// Runs the items that `controller` sends, until it has finished and the last item has ended.
+pub fn run(
+    sweep: Step<'_>,
+    reach: Reach,
+    signals: &Signals,
+    controller: &mut dyn Controller,
+) -> Result<()> {
+    // Items that run side by side cannot share the sweep's input.
+    dup2_stdin(null()?)?;
+    sweep.facts.share_driver();
+    let confiner = Confiner::for_many_steps(&sweep.facts.config, &sweep.facts.node)?;
+    sweep.logger.say_all(&confiner.warning);
+    let remarks = RemarkPipe::new()?;
+    let (open_file_limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let runner = Runner {
+        sweep,
+        reach,
+        signals,
+        ledger: admit::ledger(sweep.facts)?,
+        confiner,
+        layout: OnceCell::new(),
+        most_keepers: (open_file_limit / DESCRIPTORS_PER_ITEM) as usize,
+        remarks: &remarks,
+        event_loop: RefCell::new(EventLoop::new(RunningItems::new(&remarks)?, controller, signals)),
+    };
+    let outcome = runner.run_items();
+    runner.event_loop.borrow_mut().running.kill_all(signals);
+    outcome
+}
+
+struct Runner<'a> {
+    /// The sweep's own step, whose flags still have their placeholders.
     sweep: Step<'a>,
     reach: Reach,
     signals: &'a Signals,
-    /// How many CPUs the job has on this node.
-    cpus: usize,
-    launchers: HashMap<Pid, Launcher>,
-    queued: Option<Queued>,
-    /// The pipe that all launchers and keepers write their [`Remark`]s to.
-    remarks: BufReader<PipeReader>,
-    remarks_writer: PipeWriter,
-    events: Vec<Event>,
+    ledger: Ledger<'a>,
+    confiner: Confiner,
+    /// The nodes and tasks of an item, which are worked out for the first item.
+    layout: OnceCell<NodeLayout>,
+    /// How many running items this process can be the launcher of, within its limit on open files.
+    most_keepers: usize,
+    remarks: &'a RemarkPipe,
+    event_loop: RefCell<EventLoop<'a>>,
 }
 
-/// A child of ours that runs one item.
-struct Launcher {
-    stage: Stage,
-    /// What is known so far of how the item ends.
-    end: ItemEnd,
-}
+/// The error that ends the admission of an item which has been withdrawn or cancelled.
+#[derive(Debug)]
+struct CalledOff;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    NotStarted,
-    Running,
-    /// The item has several nodes, and `srun` runs it.
-    RunningBySrun,
-}
-
-/// The launcher that has not been told to start yet.
-struct Queued {
-    launcher: Pid,
-    /// `None` once the launcher has been admitted, which is its last news.
-    news: Option<BufReader<PipeReader>>,
-    /// A byte on this pipe lets the launcher start.
-    permission: PipeWriter,
-    next_stage: Stage,
-}
-
-impl<'a> Runner<'a> {
-    pub fn new(sweep: Step<'a>, reach: Reach, signals: &'a Signals) -> Result<Self> {
-        let (remarks, remarks_writer) = io::pipe()?;
-        set_blocking(&remarks, false)?;
-        Ok(Self {
-            sweep,
-            reach,
-            signals,
-            cpus: sweep.facts.allocation.cpu_count.unwrap_or(sweep.facts.allocation.cpus.len()),
-            launchers: HashMap::new(),
-            queued: None,
-            remarks: BufReader::new(remarks),
-            remarks_writer,
-            events: vec![Event::Ready],
-        })
+impl std::fmt::Display for CalledOff {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the item was called off before it started")
     }
+}
 
-    pub fn carry_out(&mut self, command: Command) {
-        match command {
-            Command::Queue(item) => {
-                let index = item.index;
-                if let Err(error) = self.queue(item) {
+impl Runner<'_> {
+    fn run_items(&self) -> Result<()> {
+        loop {
+            let Some(item) = self.event_loop.borrow_mut().wait_for_item()? else {
+                return Ok(());
+            };
+            let index = item.values.index;
+            let started = self.start_item(item);
+            let mut event_loop = self.event_loop.borrow_mut();
+            let verdict = event_loop.admitting.take();
+            match started {
+                Ok(running) => event_loop.running.add(running),
+                Err(error) if error.is::<CalledOff>() => {
+                    let status = exit::for_signal(libc::SIGTERM);
+                    let was_cancelled = matches!(verdict, Some(Verdict::Cancelled));
+                    let end = ItemEnd { index, status, was_cancelled, ..ItemEnd::default() };
+                    event_loop.report(Event::Ended(end))?;
+                }
+                Err(error) => {
                     self.sweep.logger.error(&error);
-                    let end = ItemEnd { index, status: exit::REFUSED, ..ItemEnd::default() };
-                    self.events.push(Event::Ended(end));
+                    let status = exit::for_error(&error);
+                    event_loop.report(Event::Ended(ItemEnd {
+                        index,
+                        status,
+                        ..ItemEnd::default()
+                    }))?;
                 }
             }
-            Command::Start => self.start_queued(),
-            Command::Withdraw => {
-                if let Some(queued) = self.queued.take() {
-                    terminate(queued.launcher);
-                }
-            }
-            Command::Signal(signal) => self.pass_on(signal),
         }
     }
 
-    /// Returns what has happened since the last call. Never blocks.
-    pub fn take_events(&mut self) -> Vec<Event> {
-        self.read_news();
-        while let Ok(Some(reaped)) = process::reap_any() {
-            self.read_news();
-            self.read_remarks();
-            self.note_end(reaped.pid, reaped.end);
+    /// Waits for the item's hold and for the coordinator's permission, and starts the item.
+    fn start_item(&self, item: Item) -> Result<RunningItem> {
+        let index = item.values.index;
+        let item = ItemSpec::new(self.sweep.spec, item);
+        let observer = ItemObserver { index, pipe: self.remarks };
+        let mut step = self.sweep.for_item(&item, &observer);
+        step.facts.share_driver();
+        let facts_read_again = step.facts.with_late_gpus_tried_again(step.spec);
+        let mut ledger_for_new_facts = None;
+        if let Some(facts) = &facts_read_again {
+            step.facts = facts;
+            ledger_for_new_facts = Some(admit::ledger(facts)?);
         }
-        std::mem::take(&mut self.events)
-    }
 
-    pub fn is_idle(&self) -> bool {
-        self.launchers.is_empty()
-    }
+        let layout = self.layout(step)?;
+        if layout.spread.is_some() {
+            self.ask_permission(Event::Admitted { step: None, room: Some(1) })?;
+            let srun = self.fork_launcher(step, || plain::run(step, Surroundings::default()))?;
+            return Ok(RunningItem::new(ItemProcess::Srun(srun), index, None, Vec::new()));
+        }
 
-    /// Becomes ready when the queued item has news. The end of an item comes as `SIGCHLD`.
-    pub fn news_descriptor(&self) -> Option<PollFd<'_>> {
-        let news = self.queued.as_ref()?.news.as_ref()?;
-        Some(PollFd::new(news.get_ref().as_fd(), PollFlags::POLLIN))
-    }
-
-    #[expect(unsafe_code)]
-    fn queue(&mut self, item: Item) -> Result<()> {
-        self.sweep.facts.share_driver();
-        let (news, news_writer) = io::pipe()?;
-        set_blocking(&news, false)?;
-        let (permission_reader, permission) = io::pipe()?;
-        let remarks = self.remarks_writer.try_clone()?;
-        let runner = getpid();
-        // SAFETY: this process has one thread.
-        let Some(launcher) =
-            unsafe { fork::fork() }.context("cannot make a process for an item")?
-        else {
-            drop(permission);
-            let pipes = RunnerPipes {
-                progress: Some(news_writer).into(),
-                permission: permission_reader,
-                remarks,
-                launcher: std::process::id(),
-            };
-            let status = match self.become_launcher(runner) {
-                Ok(()) => self.launch(item, &pipes),
-                Err(_) => exit::REFUSED,
-            };
-            // The fork must not drop anything of the sweep's, such as its record in the ledger.
-            fork::exit_now(status)
+        let ledger = ledger_for_new_facts.as_ref().unwrap_or(&self.ledger);
+        let (ticket, plan) = self.admit(step, layout, ledger)?;
+        let step_id = Some(ticket.step_id.clone());
+        let gpus = plan.gpus.clone();
+        self.ask_permission(Event::Admitted { step: step_id.clone(), room: room(step, &plan) })?;
+        notices::announce(step, &layout.request, &plan, layout.sharing(&plan))?;
+        let process = if self.needs_own_launcher(step, layout) {
+            self.start_launcher(step, layout, ticket, plan)?
+        } else {
+            self.start_keeper(step, layout, ticket, plan)?
         };
-        let end = ItemEnd { index: item.index, ..ItemEnd::default() };
-        self.launchers.insert(launcher, Launcher { stage: Stage::NotStarted, end });
-        let news = Some(BufReader::new(news));
-        self.queued = Some(Queued { launcher, news, permission, next_stage: Stage::Running });
+        Ok(RunningItem::new(process, index, step_id, gpus))
+    }
+
+    fn layout(&self, step: Step<'_>) -> Result<&NodeLayout> {
+        if let Some(layout) = self.layout.get() {
+            return Ok(layout);
+        }
+        let mut layout = NodeLayout::this_node(step.facts);
+        if self.reach == Reach::AsAsked {
+            let as_asked = NodeLayout::settle(step, None)?;
+            if !as_asked.spread.as_ref().is_some_and(|spread| spread.may_stay) {
+                layout = as_asked;
+            }
+        }
+        Ok(self.layout.get_or_init(|| layout))
+    }
+
+    /// Takes the item's hold. While the item waits, the event loop keeps running.
+    fn admit(
+        &self,
+        step: Step<'_>,
+        layout: &NodeLayout,
+        ledger: &Ledger,
+    ) -> Result<(Ticket, Plan)> {
+        let enforceable = self.confiner.enforceable();
+        let admission = Admission::new(step, &layout.request, &enforceable)?;
+        // A mistake such as a missing program shows in the first item, and then stops the sweep.
+        if !step.is_later_item() {
+            preflight::check(step, layout, admission.idle_plan())?;
+        }
+        let request = HoldRequest { keeper_receives_signals: true, ..hold_request(step) };
+        admission.take_hold(
+            ledger,
+            &request,
+            &|step_id| self.note_queued(step_id),
+            Some(&|descriptors, deadline| self.sleep_in_queue(descriptors, deadline)),
+        )
+    }
+
+    fn note_queued(&self, step_id: &str) -> Result<()> {
+        // The helper serves only so many connections of one user, and a wait may be long.
+        self.confiner.disconnect();
+        let mut event_loop = self.event_loop.borrow_mut();
+        event_loop.admitting = Some(Verdict::Pending { step_id: Some(step_id.into()) });
+        event_loop.report(Event::Waiting)?;
+        ensure!(event_loop.is_verdict_pending(), CalledOff);
         Ok(())
     }
 
-    /// Runs the item in this process, prints any error, and returns the exit status.
-    fn launch(&self, item: Item, pipes: &RunnerPipes) -> u8 {
-        let item = ItemSpec::new(self.sweep.spec, item);
-        let mut step = self.sweep.for_item(&item, pipes);
-        let facts_read_again = step.facts.with_late_gpus_tried_again(step.spec);
-        step.facts = facts_read_again.as_ref().unwrap_or(step.facts);
-        super::launch(step, self.reach).unwrap_or_else(|error| {
-            step.logger.error(&error);
-            exit::for_error(&error)
-        })
+    fn sleep_in_queue(
+        &self,
+        descriptors: &[BorrowedFd],
+        deadline: Option<Instant>,
+    ) -> Result<bool> {
+        let mut event_loop = self.event_loop.borrow_mut();
+        let has_item_ended = event_loop.sleep(descriptors, deadline)?;
+        ensure!(event_loop.is_verdict_pending(), CalledOff);
+        Ok(has_item_ended)
+    }
+
+    /// Reports that the item is `admitted`, and returns when the coordinator lets the item start.
+    fn ask_permission(&self, admitted: Event) -> Result<()> {
+        let mut event_loop = self.event_loop.borrow_mut();
+        event_loop.report(admitted)?;
+        while event_loop.is_verdict_pending() {
+            event_loop.sleep(&[], None)?;
+        }
+        if !matches!(event_loop.admitting, Some(Verdict::MayStart)) {
+            bail!(CalledOff);
+        }
+        Ok(())
+    }
+
+    /// Whether the item's launcher must be a process of its own. The launcher of a container waits
+    /// for the container's engine and is known to it by its process id, and the launcher of one node
+    /// among several waits for the other nodes. The runner can do neither for many items at once.
+    fn needs_own_launcher(&self, step: Step<'_>, layout: &NodeLayout) -> bool {
+        container_tasks::starts_container(step)
+            || layout.nodes > 1
+            || self.confiner.serves_one_step()
+            || self.event_loop.borrow().running.count() >= self.most_keepers
+    }
+
+    /// Makes the item's cgroups and forks its keeper, with this process as its launcher.
+    fn start_keeper(
+        &self,
+        step: Step<'_>,
+        layout: &NodeLayout,
+        ticket: Ticket,
+        plan: Plan,
+    ) -> Result<ItemProcess> {
+        let admitted = stages::meet_other_nodes(step, layout, ticket, plan, None)?;
+        let launched =
+            launcher::start_beside_others(admitted, &self.confiner, self.signals, |it| {
+                self.event_loop.borrow_mut().running.disown_in_fork();
+                take_item_over(step, &it.ticket);
+            })?;
+        Ok(ItemProcess::Keeper(Box::new(launched)))
+    }
+
+    /// Forks a launcher for the item alone, and leaves the item's hold to that launcher.
+    fn start_launcher(
+        &self,
+        step: Step<'_>,
+        layout: &NodeLayout,
+        ticket: Ticket,
+        plan: Plan,
+    ) -> Result<ItemProcess> {
+        let mut ticket = Some(ticket);
+        let pid = self.fork_launcher(step, || {
+            let ticket = ticket.take().context("the item has lost its hold")?;
+            take_item_over(step, &ticket);
+            let confiner = Confiner::for_many_steps(&step.facts.config, &step.facts.node)?;
+            launcher::run(stages::meet_other_nodes(step, layout, ticket, plan, None)?, &confiner)
+        })?;
+        if let Some(ticket) = ticket {
+            ticket.close_in_fork();
+        }
+        Ok(ItemProcess::Launcher(pid))
+    }
+
+    /// Forks a child that runs `launch`, prints any error, and exits with the item's status.
+    fn fork_launcher(&self, step: Step<'_>, launch: impl FnOnce() -> Result<u8>) -> Result<Pid> {
+        let runner = getpid();
+        // SAFETY: the runner's process has one thread.
+        #[expect(unsafe_code)]
+        if let Some(child) = unsafe { fork::fork() }.context("cannot make a process for an item")? {
+            return Ok(child);
+        }
+        self.event_loop.borrow_mut().running.disown_in_fork();
+        let status = match self.become_launcher(runner).and_then(|()| launch()) {
+            Ok(status) => status,
+            Err(error) => {
+                step.logger.error(&error);
+                exit::for_error(&error)
+            }
+        };
+        // The child must not drop anything of the sweep's, such as the sweep's record in the ledger.
+        fork::exit_now(status)
     }
 
     fn become_launcher(&self, runner: Pid) -> Result<()> {
@@ -173,123 +301,27 @@ impl<'a> Runner<'a> {
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         ensure!(getppid() == runner, "the sweep was killed");
-        dup2_stdin(null()?)?;
         Ok(self.signals.original_mask.thread_set_mask()?)
     }
-
-    fn start_queued(&mut self) {
-        let Some(mut queued) = self.queued.take() else { return };
-        // The write fails only if the launcher has died, and its end is reported as any other.
-        let _ = queued.permission.write_all(b"1");
-        if let Some(launcher) = self.launchers.get_mut(&queued.launcher) {
-            launcher.stage = queued.next_stage;
-        }
-    }
-
-    fn pass_on(&mut self, signal: i32) {
-        let asks_to_end = signals::asks_to_end(signal);
-        if asks_to_end {
-            self.events.push(Event::Interrupted(signal));
-        }
-        let is_for_all = [libc::SIGTSTP, libc::SIGCONT, libc::SIGKILL].contains(&signal);
-        for (&pid, launcher) in &self.launchers {
-            // Most signals would end a waiting launcher by accident, and `srun` wants SIGINT twice.
-            if launcher.stage == Stage::Running {
-                // With its origin, so that the item's usage record can say that Slurm ended it.
-                self.signals.forward(pid, signal);
-            } else if is_for_all {
-                fork::signal(pid, signal);
-            } else if asks_to_end {
-                terminate(pid);
-            }
-        }
-    }
-
-    fn read_news(&mut self) {
-        let Some(queued) = &mut self.queued else { return };
-        while let Some(pipe) = &mut queued.news {
-            let progress = match read_line(pipe) {
-                Ok(Some(news)) => news,
-                Err(_) => return,
-                Ok(None) => {
-                    queued.news = None;
-                    return;
-                }
-            };
-            let event = match progress {
-                Progress::Queued => Event::Waiting,
-                Progress::Admitted { step, holds, tasks } => {
-                    let one_task_for_each_cpu = (self.cpus / tasks).max(1);
-                    let room = if holds { None } else { Some(one_task_for_each_cpu) };
-                    Event::Admitted { step: Some(step), room }
-                }
-                Progress::LeavingForSrun => {
-                    queued.next_stage = Stage::RunningBySrun;
-                    Event::Admitted { step: None, room: Some(1) }
-                }
-            };
-            if matches!(event, Event::Admitted { .. }) {
-                queued.news = None;
-            }
-            self.events.push(event);
-        }
-    }
-
-    fn read_remarks(&mut self) {
-        while let Ok(Some((launcher, remark))) = read_line::<(i32, Remark)>(&mut self.remarks) {
-            let Some(Launcher { end, .. }) = self.launchers.get_mut(&Pid::from_raw(launcher))
-            else {
-                continue;
-            };
-            match remark {
-                Remark::Cancelled => end.was_cancelled = true,
-                Remark::KilledLeftovers => end.killed_leftovers = true,
-                Remark::FailedOn(gpus) => end.gpus = gpus,
-            }
-        }
-    }
-
-    fn note_end(&mut self, pid: Pid, how: End) {
-        self.queued.take_if(|queued| queued.launcher == pid);
-        let Some(Launcher { stage, mut end }) = self.launchers.remove(&pid) else { return };
-        end.status = exit::for_end(how);
-        end.was_cancelled |= match how {
-            // A waiting launcher dies of the signal, and `stepctl cancel` ends with SIGKILL.
-            End::Killed(signal) => signal == libc::SIGKILL || signals::asks_to_end(signal),
-            // Only the status tells that an item was cancelled on the nodes that `srun` took it to.
-            End::Exited(status) => {
-                stage == Stage::RunningBySrun && status == exit::for_signal(libc::SIGTERM)
-            }
-        };
-        self.events.push(Event::Ended(end));
-    }
 }
 
-/// A local sweep has one runner, which is its node 0.
-impl Runners for Runner<'_> {
-    fn send(&mut self, _node: usize, command: Command) {
-        self.carry_out(command);
+/// In the fork that runs an item: makes this process the one that `stepctl` signals for the item,
+/// and the one whose descendants carry the item's hold.
+fn take_item_over(step: Step<'_>, ticket: &Ticket) {
+    if let Some(item) = step.item {
+        label::attach(&item.item.values);
     }
-
-    fn receive(&mut self) -> Vec<(usize, Event)> {
-        self.take_events().into_iter().map(|event| (0, event)).collect()
-    }
-
-    fn descriptors(&self) -> Vec<PollFd<'_>> {
-        self.news_descriptor().into_iter().collect()
-    }
+    admit::tie_hold_to_this_process(step.facts, ticket);
+    ticket.receive_signals_here();
 }
 
-/// Ends a child even if it is stopped.
-fn terminate(child: Pid) {
-    fork::signal(child, libc::SIGTERM);
-    fork::signal(child, libc::SIGCONT);
-}
-
-/// Reads a line of JSON that was written in one piece. Fails if there is none yet, and returns
-/// `None` if the pipe has been closed.
-fn read_line<T: DeserializeOwned>(pipe: &mut BufReader<PipeReader>) -> io::Result<Option<T>> {
-    let mut line = String::new();
-    pipe.read_line(&mut line)?;
-    Ok(serde_json::from_str(&line).ok())
+/// Returns how many items with this plan the node has room for, or `None` if their holds decide
+/// that. Items that hold nothing run one task for each CPU.
+fn room(step: Step<'_>, plan: &Plan) -> Option<usize> {
+    if !plan.hold.is_empty() {
+        return None;
+    }
+    let job = &step.facts.allocation;
+    let cpus = job.cpu_count.unwrap_or(job.cpus.len());
+    Some((cpus / plan.tasks.len()).max(1))
 }

@@ -3,161 +3,241 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-/// A piece of code in a command.
+/// A piece of code in a command, such as the argument of `python -c`.
 pub struct Script {
-    /// The code, without the flag that it may be joined to.
+    /// The code, without the option that it may be joined to.
     pub code: String,
     /// The name of the program that reads the code.
     pub program: String,
-    /// How the language reads `STEPRUN_ITEM`. `None` for a shell.
-    pub variable: Option<&'static str>,
-    pub environment: Environment,
+    pub variables: Variables,
+    language: Language,
 }
 
-/// Whether a piece of code runs with the task's variables.
+impl Script {
+    /// Returns the code that reads an environment variable in this script's language, or `None` if
+    /// the language is a shell's.
+    pub fn expression_for(&self, variable: &str) -> Option<String> {
+        match self.language {
+            Language::Shell => None,
+            Language::ReadsVariableBy(template) => Some(template.replace("NAME", variable)),
+        }
+    }
+}
+
+/// What becomes of the task's environment variables on the way to a script.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Environment {
+pub enum Variables {
     Kept,
-    /// Another program starts the code, and may drop variables as `docker run` and `sudo` do.
+    /// Another program starts the script, and may drop variables as `docker run` and `sudo` do.
     MayBeDropped,
-    /// The code runs on another host, with none of them.
-    Remote,
+    /// The script runs on another host, which gets none of the variables.
+    Lost,
+}
+
+#[derive(Clone, Copy)]
+enum Language {
+    Shell,
+    /// A language in which this expression reads the environment variable `NAME`.
+    ReadsVariableBy(&'static str),
 }
 
 /// Where on its command line a program takes code.
-enum Code {
+enum CodeIn {
     /// In the first operand, if one of the options is `-c`.
     OperandAfterC,
-    /// In the first operand, unless an option `-f` names a file of code. Also after `-e`.
+    /// In the first operand, unless the option `-f` names a file of code; and in the value of `-e`.
     Operand,
-    /// In the value of one of these options, before the first operand.
-    Option { letters: &'static str, names: &'static [&'static str] },
-    /// In the value of one of these options, which may follow operands.
-    OptionAnywhere { letters: &'static str, names: &'static [&'static str] },
-    /// In all the operands after the first, which are joined into one shell command.
-    AfterHost,
+    /// In the value of one of these options, if it comes before the first operand.
+    Option(&'static [&'static str]),
+    /// In the value of one of these options, which may also follow operands.
+    OptionAnywhere(&'static [&'static str]),
+    /// In all the operands after the host's name, which are joined into one shell command.
+    OperandsAfterHost,
 }
 
+/// A program that takes code on its command line.
 struct Interpreter {
     /// The program's names, with no version number.
     names: &'static [&'static str],
-    code: Code,
-    /// Its other one-letter options that take a value.
+    code: CodeIn,
+    /// The program's one-letter options that take a value which is not code.
     letters_with_value: &'static str,
-    variable: Option<&'static str>,
+    language: Language,
 }
 
-const fn interpreter(
-    names: &'static [&'static str],
-    code: Code,
-    letters_with_value: &'static str,
-    variable: Option<&'static str>,
-) -> Interpreter {
-    Interpreter { names, code, letters_with_value, variable }
-}
-
-const fn option(letters: &'static str, names: &'static [&'static str]) -> Code {
-    Code::Option { letters, names }
-}
-
-const fn anywhere(letters: &'static str, names: &'static [&'static str]) -> Code {
-    Code::OptionAnywhere { letters, names }
-}
-
-const SHELLS: &[&str] =
-    &["sh", "ash", "bash", "csh", "dash", "ksh", "mksh", "rbash", "tcsh", "yash", "zsh"];
-
-#[rustfmt::skip]
 const INTERPRETERS: [Interpreter; 16] = [
-    interpreter(SHELLS, Code::OperandAfterC, "oO", None),
-    interpreter(&["fish"], option("c", &["--command"]), "", None),
-    interpreter(&["su", "runuser", "sg", "flock"], anywhere("c", &["--command"]), "", None),
-    interpreter(&["sbatch"], anywhere("", &["--wrap"]), "", None),
-    interpreter(&["ssh"], Code::AfterHost, "BbcDEeFIiJLlmOoPpQRSWw", None),
-    interpreter(&["python", "pypy", "ipython"], option("c", &[]), "WX", Some(r#"os.environ["STEPRUN_ITEM"]"#)),
-    interpreter(&["perl"], option("eE", &[]), "IMmF", Some("$ENV{STEPRUN_ITEM}")),
-    interpreter(&["ruby"], option("e", &[]), "CEIr", Some(r#"ENV["STEPRUN_ITEM"]"#)),
-    interpreter(&["node", "nodejs", "bun"], option("ep", &["--eval", "--print"]), "r", Some("process.env.STEPRUN_ITEM")),
-    interpreter(&["julia"], option("eE", &["--eval", "--print"]), "CJLpt", Some(r#"ENV["STEPRUN_ITEM"]"#)),
-    interpreter(&["R", "Rscript"], option("e", &[]), "", Some(r#"Sys.getenv("STEPRUN_ITEM")"#)),
-    interpreter(&["php"], option("r", &["--run"]), "cd", Some(r#"getenv("STEPRUN_ITEM")"#)),
-    interpreter(&["lua", "luajit"], option("e", &[]), "l", Some(r#"os.getenv("STEPRUN_ITEM")"#)),
-    interpreter(&["matlab", "octave"], anywhere("", &["-batch", "-r", "--eval"]), "", Some(r#"getenv("STEPRUN_ITEM")"#)),
-    interpreter(&["awk", "gawk", "mawk"], Code::Operand, "Fv", Some(r#"ENVIRON["STEPRUN_ITEM"]"#)),
-    interpreter(&["sed"], Code::Operand, "l", Some(r#"awk and ENVIRON["STEPRUN_ITEM"]"#)),
+    Interpreter {
+        names: &["sh", "ash", "bash", "csh", "dash", "ksh", "mksh", "rbash", "tcsh", "yash", "zsh"],
+        code: CodeIn::OperandAfterC,
+        letters_with_value: "oO",
+        language: Language::Shell,
+    },
+    Interpreter {
+        names: &["fish"],
+        code: CodeIn::Option(&["-c", "--command"]),
+        letters_with_value: "",
+        language: Language::Shell,
+    },
+    Interpreter {
+        names: &["su", "runuser", "sg", "flock"],
+        code: CodeIn::OptionAnywhere(&["-c", "--command"]),
+        letters_with_value: "",
+        language: Language::Shell,
+    },
+    Interpreter {
+        names: &["sbatch"],
+        code: CodeIn::OptionAnywhere(&["--wrap"]),
+        letters_with_value: "",
+        language: Language::Shell,
+    },
+    Interpreter {
+        names: &["ssh"],
+        code: CodeIn::OperandsAfterHost,
+        letters_with_value: "BbcDEeFIiJLlmOoPpQRSWw",
+        language: Language::Shell,
+    },
+    Interpreter {
+        names: &["python", "pypy", "ipython"],
+        code: CodeIn::Option(&["-c"]),
+        letters_with_value: "WX",
+        language: Language::ReadsVariableBy(r#"os.environ["NAME"]"#),
+    },
+    Interpreter {
+        names: &["perl"],
+        code: CodeIn::Option(&["-e", "-E"]),
+        letters_with_value: "IMmF",
+        language: Language::ReadsVariableBy("$ENV{NAME}"),
+    },
+    Interpreter {
+        names: &["ruby"],
+        code: CodeIn::Option(&["-e"]),
+        letters_with_value: "CEIr",
+        language: Language::ReadsVariableBy(r#"ENV["NAME"]"#),
+    },
+    Interpreter {
+        names: &["node", "nodejs", "bun"],
+        code: CodeIn::Option(&["-e", "-p", "--eval", "--print"]),
+        letters_with_value: "r",
+        language: Language::ReadsVariableBy("process.env.NAME"),
+    },
+    Interpreter {
+        names: &["julia"],
+        code: CodeIn::Option(&["-e", "-E", "--eval", "--print"]),
+        letters_with_value: "CJLpt",
+        language: Language::ReadsVariableBy(r#"ENV["NAME"]"#),
+    },
+    Interpreter {
+        names: &["R", "Rscript"],
+        code: CodeIn::Option(&["-e"]),
+        letters_with_value: "",
+        language: Language::ReadsVariableBy(r#"Sys.getenv("NAME")"#),
+    },
+    Interpreter {
+        names: &["php"],
+        code: CodeIn::Option(&["-r", "--run"]),
+        letters_with_value: "cd",
+        language: Language::ReadsVariableBy(r#"getenv("NAME")"#),
+    },
+    Interpreter {
+        names: &["lua", "luajit"],
+        code: CodeIn::Option(&["-e"]),
+        letters_with_value: "l",
+        language: Language::ReadsVariableBy(r#"os.getenv("NAME")"#),
+    },
+    Interpreter {
+        names: &["matlab", "octave"],
+        code: CodeIn::OptionAnywhere(&["-batch", "-r", "--eval"]),
+        letters_with_value: "",
+        language: Language::ReadsVariableBy(r#"getenv("NAME")"#),
+    },
+    Interpreter {
+        names: &["awk", "gawk", "mawk"],
+        code: CodeIn::Operand,
+        letters_with_value: "Fv",
+        language: Language::ReadsVariableBy(r#"ENVIRON["NAME"]"#),
+    },
+    Interpreter {
+        names: &["sed"],
+        code: CodeIn::Operand,
+        letters_with_value: "l",
+        language: Language::ReadsVariableBy(r#"awk and ENVIRON["NAME"]"#),
+    },
 ];
 
-/// Any word may be the interpreter, since wrappers such as `env`, `conda run` and
-/// `apptainer exec` come before it.
+/// Returns all the code in a command. Any word may name the interpreter, since wrappers such as
+/// `env`, `conda run` and `apptainer exec` can come first.
 pub fn find(command: &[OsString]) -> Vec<Script> {
-    let words = Vec::from_iter(command.iter().map(|word| word.to_string_lossy().into_owned()));
+    let words: Vec<String> = command.iter().map(|word| word.to_string_lossy().into()).collect();
     let mut scripts = Vec::new();
-    for (start, word) in words.iter().enumerate() {
+    for (position, word) in words.iter().enumerate() {
         let program = Path::new(word).file_name().unwrap_or_default().to_string_lossy();
-        let name = program.trim_end_matches(|it: char| it.is_ascii_digit() || it == '.');
+        let name = program.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
         let Some(interpreter) = INTERPRETERS.iter().find(|it| it.names.contains(&name)) else {
             continue;
         };
-        let environment = match interpreter.code {
-            Code::AfterHost => Environment::Remote,
-            _ if start > 0 || ["su", "runuser"].contains(&name) => Environment::MayBeDropped,
-            _ => Environment::Kept,
+        let variables = if matches!(interpreter.code, CodeIn::OperandsAfterHost) {
+            Variables::Lost
+        } else if position > 0 || ["su", "runuser"].contains(&name) {
+            Variables::MayBeDropped
+        } else {
+            Variables::Kept
         };
-        for code in interpreter.code_in(&words[start + 1..]) {
-            scripts.push(Script {
-                code,
-                program: program.to_string(),
-                variable: interpreter.variable,
-                environment,
-            });
+        for code in interpreter.code_in(&words[position + 1..]) {
+            let program = program.to_string();
+            scripts.push(Script { code, program, variables, language: interpreter.language });
         }
     }
     scripts
 }
 
 impl Interpreter {
-    /// Returns each piece of code in `arguments`.
+    /// Whether the value of this option, such as `-c` or `--eval`, is code.
+    fn takes_code_after(&self, option: &str) -> bool {
+        match self.code {
+            CodeIn::Option(options) | CodeIn::OptionAnywhere(options) => options.contains(&option),
+            CodeIn::Operand => ["-e", "--expression", "--source"].contains(&option),
+            CodeIn::OperandAfterC | CodeIn::OperandsAfterHost => false,
+        }
+    }
+
+    /// Returns each piece of code in the arguments that follow the program's name.
     fn code_in(&self, arguments: &[String]) -> Vec<String> {
-        let (code_letters, code_names): (&str, &[&str]) = match self.code {
-            Code::Option { letters, names } | Code::OptionAnywhere { letters, names } => {
-                (letters, names)
-            }
-            Code::Operand => ("e", &["--expression", "--source"]),
-            Code::OperandAfterC | Code::AfterHost => ("", &[]),
-        };
         let mut found = Vec::new();
         let mut letters_seen = String::new();
         let mut follows_long_option = false;
         let mut rest = arguments.iter().map(String::as_str);
         while let Some(word) = rest.next() {
-            // We do not know which long options take a value, so the word after one may be either.
+            // The table does not say which long options take a value, so the word after a long
+            // option may be that option's value or an operand.
             let may_be_a_value = std::mem::take(&mut follows_long_option);
-            let (name, joined) = word.split_once('=').unwrap_or((word, ""));
-            if code_names.contains(&name) {
-                found.extend(value(joined, &mut rest));
+            let (option, joined) = word.split_once('=').unwrap_or((word, ""));
+            if self.takes_code_after(option) {
+                found.extend(option_value(joined, &mut rest));
             } else if word.starts_with("--") {
                 follows_long_option = joined.is_empty() && word != "--";
             } else if let Some(letters) = word.strip_prefix(['-', '+']) {
-                for (at, letter) in letters.char_indices() {
+                for (offset, letter) in letters.char_indices() {
                     letters_seen.push(letter);
-                    let joined = &letters[at + letter.len_utf8()..];
-                    // `node -pe CODE` has two letters for one piece of code.
-                    if code_letters.contains(letter) && joined != "e" {
-                        found.extend(value(joined, &mut rest));
+                    let joined = &letters[offset + letter.len_utf8()..];
+                    // In `node -pe CODE`, the `e` is a second option and not the code of `-p`.
+                    if self.takes_code_after(&format!("-{letter}")) && joined != "e" {
+                        found.extend(option_value(joined, &mut rest));
                         break;
                     } else if self.letters_with_value.contains(letter) {
-                        value(joined, &mut rest);
+                        option_value(joined, &mut rest);
                         break;
                     }
                 }
             } else {
                 match self.code {
-                    Code::OptionAnywhere { .. } => {}
-                    Code::OperandAfterC if letters_seen.contains('c') => return vec![word.into()],
-                    Code::Operand if !letters_seen.contains('f') && found.is_empty() => {
+                    CodeIn::OptionAnywhere(_) => {}
+                    CodeIn::OperandAfterC if letters_seen.contains('c') => {
                         return vec![word.into()];
                     }
-                    Code::AfterHost => return vec![Vec::from_iter(rest).join(" ")],
+                    CodeIn::Operand if !letters_seen.contains('f') && found.is_empty() => {
+                        return vec![word.into()];
+                    }
+                    CodeIn::OperandsAfterHost => return vec![rest.collect::<Vec<_>>().join(" ")],
                     _ if may_be_a_value => {}
                     _ => break,
                 }
@@ -167,7 +247,7 @@ impl Interpreter {
     }
 }
 
-/// An option's value: the text that is `joined` to it, or else the next word.
-fn value<'a>(joined: &'a str, rest: &mut impl Iterator<Item = &'a str>) -> Option<String> {
+/// Returns an option's value: the text that is `joined` to the option, or else the next word.
+fn option_value<'a>(joined: &'a str, rest: &mut impl Iterator<Item = &'a str>) -> Option<String> {
     if joined.is_empty() { rest.next().map(String::from) } else { Some(joined.into()) }
 }

@@ -1,131 +1,83 @@
-//! The steprun that `srun` has started on a node, which runs a sweep's items there as it is told.
+//! The steprun that `srun` has started on one node of a Slurm job, which runs a sweep's items there
+//! for the coordinator.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::poll::PollFd;
 use nix::unistd::dup2_stdout;
 
-use super::protocol::Command;
-use super::runner::Runner;
-use super::stream::{Incoming, encode_event, encode_output};
-use super::{Reach, enter_ledger, this_node};
+use super::event_loop::Controller;
+use super::protocol::{Command, Event};
+use super::stream::{IncomingStream, encode_event, encode_output};
+use super::{Reach, enter_ledger, runner, this_node};
 use crate::exec::launch::streams::copy_of;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 use crate::multinode::outer::variable;
 use crate::step::Step;
 
-struct Server<'a> {
-    runner: Runner<'a>,
+/// A runner's connection to the coordinator, over the standard streams that `srun` has given it.
+struct CoordinatorLink<'a> {
     signals: &'a Signals,
-    commands: Incoming,
+    commands: IncomingStream,
     /// The pipe that is the items' standard output.
-    items_output: Incoming,
-    /// What was our standard output. `None` once the coordinator no longer reads it.
+    items_output: IncomingStream,
+    /// This process's original standard output. `None` once the coordinator no longer reads it.
     to_coordinator: Option<File>,
-    /// The id that the sweep has in this node's ledger, if that is not the coordinator's ledger.
-    local_id: Option<String>,
-    /// The signal by which Slurm has asked this step to end.
-    ended_by: Option<i32>,
+    /// The sweep's id in this node's ledger, unless the coordinator runs on this node.
+    local_sweep_id: Option<String>,
+    /// The signals that this process has received, and the items have not been sent yet.
+    unsent_signals: Vec<i32>,
     has_asked_items_to_end: bool,
+    grace: Duration,
+    state: LinkState,
 }
 
-/// Returns when the coordinator has closed our standard input, or Slurm has asked this step to
-/// end, and no item is left.
+#[derive(Clone, Copy)]
+enum LinkState {
+    Connected,
+    /// The coordinator has gone. The items have been asked to end, and are killed at this time.
+    Orphaned {
+        kill_at: Instant,
+    },
+    /// Slurm has asked this step to end with this signal, and will kill the items itself.
+    EndedBySlurm(i32),
+}
+
+/// Runs the items that the coordinator sends. Returns when no item is left, and either the
+/// coordinator has closed this process's standard input or Slurm has asked this step to end.
 pub fn serve(step: Step<'_>, coordinators_node: &str) -> Result<u8> {
-    let Step { spec, facts, .. } = step;
-    let is_beside_coordinator = coordinators_node == this_node(facts);
+    let is_beside_coordinator = coordinators_node == this_node(step.facts);
     let ticket = if is_beside_coordinator { None } else { Some(enter_ledger(step)?) };
-    let grace = spec.ending().policy().grace;
     let signals = &Signals::block()?;
     signals.drop_echoes();
     let to_coordinator = copy_of(io::stdout())?;
     let (items_output, writer) = io::pipe()?;
     dup2_stdout(writer)?;
-    let mut server = Server {
-        runner: Runner::new(step, Reach::ThisNode, signals)?,
+    let mut link = CoordinatorLink {
         signals,
-        commands: Incoming::new(copy_of(io::stdin())?)?,
-        items_output: Incoming::new(items_output)?,
+        commands: IncomingStream::new(copy_of(io::stdin())?)?,
+        items_output: IncomingStream::new(items_output)?,
         to_coordinator: Some(to_coordinator),
-        local_id: ticket.as_ref().map(|ticket| ticket.step_id.clone()),
-        ended_by: None,
+        local_sweep_id: ticket.as_ref().map(|ticket| ticket.step_id.clone()),
+        unsent_signals: Vec::new(),
         has_asked_items_to_end: false,
+        grace: step.spec.ending().policy().grace,
+        state: LinkState::Connected,
     };
-    let mut kill_at = None;
-    loop {
-        server.carry_out_commands()?;
-        server.report();
-        let is_orphaned = server.commands.is_closed() || server.to_coordinator.is_none();
-        if server.runner.is_idle() && (is_orphaned || server.ended_by.is_some()) {
-            return Ok(server.ended_by.map_or(0, exit::for_signal));
-        }
-        // The coordinator is killed as soon as the batch script has ended, as at the job's time
-        // limit. The items keep the time that Slurm gives them, or else have --grace.
-        if server.ended_by.is_some() {
-            kill_at = None;
-        } else if is_orphaned && kill_at.is_none() {
-            if !server.has_asked_items_to_end {
-                server.relay(libc::SIGTERM);
-            }
-            kill_at = Some(Instant::now() + grace);
-        } else if kill_at.is_some_and(|at| at <= Instant::now()) {
-            server.signal(libc::SIGKILL);
-            kill_at = Some(Instant::now() + grace.max(Duration::from_secs(1)));
-        }
-        let descriptors = [
-            server.commands.descriptor(),
-            server.items_output.descriptor(),
-            server.runner.news_descriptor(),
-        ];
-        match signals.wait_for_any(descriptors.into_iter().flatten().collect(), kill_at)? {
-            None | Some(libc::SIGCHLD | libc::SIGWINCH) => {}
-            Some(signal) => {
-                if signals::asks_to_end(signal) {
-                    server.ended_by = Some(signal);
-                }
-                server.signal(signal);
-            }
-        }
+    runner::run(step, Reach::ThisNode, signals, &mut link)?;
+    match link.state {
+        LinkState::EndedBySlurm(signal) => Ok(exit::for_signal(signal)),
+        LinkState::Connected | LinkState::Orphaned { .. } => Ok(0),
     }
 }
 
-impl Server<'_> {
-    fn carry_out_commands(&mut self) -> Result<()> {
-        self.commands.read();
-        while let Some(command) =
-            self.commands.next_command().context("the sweep's commands are garbled")?
-        {
-            match command {
-                Command::Signal(signal) => self.relay(signal),
-                Command::Queue(mut item) => {
-                    item.sweep = self.local_id.clone().or(item.sweep);
-                    item.slurm_step = variable("SLURM_STEP_ID");
-                    self.runner.carry_out(Command::Queue(item));
-                }
-                other => self.runner.carry_out(other),
-            }
-        }
-        Ok(())
-    }
-
-    fn signal(&mut self, signal: i32) {
-        self.has_asked_items_to_end |= signals::asks_to_end(signal);
-        self.runner.carry_out(Command::Signal(signal));
-    }
-
-    /// Passes on a signal that is not Slurm's, unless Slurm has just sent the same.
-    fn relay(&mut self, signal: i32) {
-        if !self.signals.is_relayed_echo(signal) {
-            self.signal(signal);
-        }
-    }
-
-    /// Sends the runner's events, after all the output that the items wrote before them.
-    fn report(&mut self) {
-        let events = self.runner.take_events();
+impl CoordinatorLink<'_> {
+    /// Sends the runner's events, after all the output that the items wrote before those events.
+    fn send(&mut self, events: &[Event]) {
         self.items_output.read();
         let output = self.items_output.take_bytes();
         let mut bytes = if output.is_empty() { Vec::new() } else { encode_output(&output) };
@@ -135,5 +87,94 @@ impl Server<'_> {
         {
             self.to_coordinator = None;
         }
+    }
+
+    fn receive(&mut self) -> Result<Vec<Command>> {
+        let mut commands = Vec::new();
+        self.commands.read();
+        while let Some(command) =
+            self.commands.next_command().context("the sweep's commands are garbled")?
+        {
+            match command {
+                Command::Signal(signal) => self.relay(signal),
+                // The coordinator sent this item before it learnt that this node's step is ending.
+                Command::Queue(item) if !matches!(self.state, LinkState::Connected) => {
+                    self.send(&[Event::withdrawn(item.values.index)]);
+                }
+                Command::Queue(mut item) => {
+                    item.sweep = self.local_sweep_id.clone().or(item.sweep);
+                    item.slurm_step = variable("SLURM_STEP_ID");
+                    commands.push(Command::Queue(item));
+                }
+                Command::Start | Command::Withdraw => commands.push(command),
+            }
+        }
+        Ok(commands)
+    }
+
+    /// Passes on a signal that did not come from Slurm, unless Slurm has just sent the same signal.
+    fn relay(&mut self, signal: i32) {
+        if !self.signals.is_relayed_echo(signal) {
+            self.signal_items(signal);
+        }
+    }
+
+    fn signal_items(&mut self, signal: i32) {
+        self.has_asked_items_to_end |= signals::asks_to_end(signal);
+        self.unsent_signals.push(signal);
+    }
+
+    /// Ends the items if the coordinator has gone. Slurm kills the coordinator as soon as the batch
+    /// script has ended, as at the job's time limit. The items then have `--grace` to end, unless
+    /// Slurm signals this step too, which gives them Slurm's own grace time.
+    fn end_items_if_orphaned(&mut self, commands: &mut Vec<Command>) {
+        let has_lost_coordinator = self.commands.is_closed() || self.to_coordinator.is_none();
+        match self.state {
+            LinkState::Connected if has_lost_coordinator => {
+                commands.push(Command::Withdraw);
+                if !self.has_asked_items_to_end {
+                    self.relay(libc::SIGTERM);
+                }
+                self.state = LinkState::Orphaned { kill_at: Instant::now() + self.grace };
+            }
+            LinkState::Orphaned { kill_at } if kill_at <= Instant::now() => {
+                self.signal_items(libc::SIGKILL);
+                let pause = self.grace.max(Duration::from_secs(1));
+                self.state = LinkState::Orphaned { kill_at: Instant::now() + pause };
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Controller for CoordinatorLink<'_> {
+    fn exchange(&mut self, events: Vec<Event>) -> Result<Vec<Command>> {
+        self.send(&events);
+        let mut commands = self.receive()?;
+        self.end_items_if_orphaned(&mut commands);
+        commands.extend(self.unsent_signals.drain(..).map(Command::Signal));
+        Ok(commands)
+    }
+
+    fn take_signal(&mut self, signal: i32) {
+        if signals::asks_to_end(signal) {
+            self.state = LinkState::EndedBySlurm(signal);
+        }
+        self.signal_items(signal);
+    }
+
+    fn prepare_to_sleep(&mut self) -> Option<Instant> {
+        match self.state {
+            LinkState::Orphaned { kill_at } => Some(kill_at),
+            LinkState::Connected | LinkState::EndedBySlurm(_) => None,
+        }
+    }
+
+    fn descriptors(&self) -> Vec<PollFd<'_>> {
+        self.commands.descriptor().into_iter().chain(self.items_output.descriptor()).collect()
+    }
+
+    fn has_finished(&self) -> bool {
+        !matches!(self.state, LinkState::Connected)
     }
 }

@@ -1,9 +1,9 @@
-//! How commands, events and the items' output travel over `srun`'s standard streams.
+//! How a sweep's commands, events and output travel over the standard streams of `srun`.
 //!
-//! The runner's standard input has a line of JSON for each command. Its standard output has a
-//! marked line for each event, and each piece of the items' output after a marked line with the
-//! piece's length. Every message ends with a newline, since Slurm passes on only whole lines. The
-//! items' errors go to the runner's standard error, and need no framing.
+//! A runner's standard input has a line of JSON for each command. The runner's standard output has
+//! a marked line for each event, and each piece of the items' output after a marked line that gives
+//! the piece's length. Every message ends with a newline, since Slurm passes on only whole lines.
+//! The items' errors go to the runner's standard error, and need no framing.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -17,9 +17,10 @@ use super::protocol::{Command, Event};
 const EVENT_MARK: &str = "steprun-event ";
 const OUTPUT_MARK: &str = "steprun-output ";
 
-/// What a runner writes to its standard output.
-pub enum Message {
+/// What a sweep's runner writes to its standard output.
+pub enum RunnerMessage {
     Event(Event),
+    /// Bytes that the items have written to their standard output.
     Output(Vec<u8>),
 }
 
@@ -32,7 +33,8 @@ pub fn encode_event(event: &Event) -> Vec<u8> {
 }
 
 pub fn encode_output(output: &[u8]) -> Vec<u8> {
-    [format!("{OUTPUT_MARK}{}\n", output.len()).as_bytes(), output, b"\n"].concat()
+    let heading = format!("{OUTPUT_MARK}{}\n", output.len());
+    [heading.as_bytes(), output, b"\n"].concat()
 }
 
 fn json_line(mark: &str, value: &impl serde::Serialize) -> Vec<u8> {
@@ -40,73 +42,82 @@ fn json_line(mark: &str, value: &impl serde::Serialize) -> Vec<u8> {
     format!("{mark}{json}\n").into_bytes()
 }
 
-/// The reading end of a stream, with what has come of the next message.
-pub struct Incoming {
-    /// `None` once the writer has closed it.
-    source: Option<File>,
+/// The reading end of a pipe, with the bytes that have been read from it and not yet decoded.
+pub struct IncomingStream {
+    /// The pipe, or `None` once its writer has closed it.
+    pipe: Option<File>,
     received: Vec<u8>,
 }
 
-impl Incoming {
-    pub fn new(source: impl Into<OwnedFd>) -> io::Result<Self> {
-        let source = File::from(source.into());
-        set_blocking(&source, false)?;
-        Ok(Self { source: Some(source), received: Vec::new() })
+impl IncomingStream {
+    pub fn new(pipe: impl Into<OwnedFd>) -> io::Result<Self> {
+        let pipe = File::from(pipe.into());
+        set_blocking(&pipe, false)?;
+        Ok(Self { pipe: Some(pipe), received: Vec::new() })
     }
 
     pub fn is_closed(&self) -> bool {
-        self.source.is_none()
+        self.pipe.is_none()
     }
 
+    /// Returns the descriptor to poll for more bytes, unless the pipe is closed.
     pub fn descriptor(&self) -> Option<PollFd<'_>> {
-        Some(PollFd::new(self.source.as_ref()?.as_fd(), PollFlags::POLLIN))
+        Some(PollFd::new(self.pipe.as_ref()?.as_fd(), PollFlags::POLLIN))
     }
 
-    /// Reads all that is in the pipe now, without blocking. Returns whether anything came.
+    /// Reads all that is in the pipe now, without blocking. Returns whether any byte came.
     pub fn read(&mut self) -> bool {
-        let Some(source) = &mut self.source else { return false };
-        // A read of no bytes could not tell an empty pipe from a closed one.
-        let mut buffer = vec![0; queued_bytes(&*source).unwrap_or(0).max(libc::PIPE_BUF)];
-        match source.read(&mut buffer) {
+        let Some(pipe) = &mut self.pipe else { return false };
+        // The buffer is never empty: a read of no bytes cannot tell an empty pipe from a closed one.
+        let mut buffer = vec![0; queued_bytes(&*pipe).unwrap_or(0).max(libc::PIPE_BUF)];
+        match pipe.read(&mut buffer) {
             Ok(count) if count > 0 => {
                 self.received.extend(&buffer[..count]);
-                return true;
+                true
             }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            _ => self.source = None,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => false,
+            _ => {
+                self.pipe = None;
+                false
+            }
         }
-        false
     }
 
-    /// Returns all that has been read, for a stream that is not divided into messages.
+    /// Returns all the bytes that have been read, for a stream that is not divided into messages.
     pub fn take_bytes(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.received)
     }
 
-    /// Returns the next command, if all of it has been read.
+    /// Returns the coordinator's next command, if the whole command has been read.
     pub fn next_command(&mut self) -> serde_json::Result<Option<Command>> {
-        let Some(end) = memchr::memchr(b'\n', &self.received) else { return Ok(None) };
-        let line = Vec::from_iter(self.received.drain(..=end));
+        let Some(newline) = memchr::memchr(b'\n', &self.received) else { return Ok(None) };
+        let line: Vec<u8> = self.received.drain(..=newline).collect();
         serde_json::from_slice(&line).map(Some)
     }
 
-    /// Returns the next message, if all of it has been read. A line with no mark, such as one that
-    /// the site's task prolog prints, is output.
-    pub fn next_message(&mut self) -> Option<Message> {
+    /// Returns the runner's next message, if the whole message has been read. A line with no mark,
+    /// such as a line that the site's task prolog prints, counts as output.
+    pub fn next_message(&mut self) -> Option<RunnerMessage> {
         let line_length = memchr::memchr(b'\n', &self.received)? + 1;
         let line = String::from_utf8_lossy(&self.received[..line_length]);
-        let event = line.strip_prefix(EVENT_MARK).and_then(|json| serde_json::from_str(json).ok());
-        let length = line.strip_prefix(OUTPUT_MARK).and_then(|it| it.trim().parse::<u32>().ok());
-        let (message, taken) = match (event, length) {
-            (Some(event), _) => (Message::Event(event), line_length),
-            (None, Some(length)) => {
-                let end = line_length + length as usize;
-                let with_newline = self.received.get(line_length..=end)?;
-                (Message::Output(with_newline[..length as usize].into()), end + 1)
+        if let Some(json) = line.strip_prefix(EVENT_MARK)
+            && let Ok(event) = serde_json::from_str(json)
+        {
+            self.received.drain(..line_length);
+            return Some(RunnerMessage::Event(event));
+        }
+        if let Some(digits) = line.strip_prefix(OUTPUT_MARK)
+            && let Ok(length) = digits.trim().parse::<u32>()
+        {
+            let output_end = line_length + length as usize;
+            // The newline that follows the output has not come yet.
+            if self.received.len() <= output_end {
+                return None;
             }
-            (None, None) => (Message::Output(self.received[..line_length].into()), line_length),
-        };
-        self.received.drain(..taken);
-        Some(message)
+            let output = self.received[line_length..output_end].to_vec();
+            self.received.drain(..=output_end);
+            return Some(RunnerMessage::Output(output));
+        }
+        Some(RunnerMessage::Output(self.received.drain(..line_length).collect()))
     }
 }

@@ -1,69 +1,81 @@
-//! What a sweep says at its end.
+//! What a sweep prints when it ends: how many items are done, which failed, and how to go on.
 
 use std::time::Duration;
 
 use steprun_plan::message::{Notice, counted, ranges};
 
-use super::coordinator::Coordinator;
-use super::items::Items;
 use super::tally::Tally;
-use crate::render::logger::Logger;
 use crate::render::usage::time;
+use crate::spec::ItemContent;
 
-/// How many failed lines are printed whole.
-const MAX_QUOTED: usize = 10;
+/// How many failed items have their text printed.
+const MAX_QUOTED_ITEMS: usize = 10;
 
-/// A sweep that has gone well says so only if it `is_watched`, or had nothing left to do.
-pub fn say(sweep: &Coordinator, id: &str, elapsed: Duration, is_watched: bool, logger: Logger) {
-    let Tally { progress, items, failed, with_killed_leftovers, .. } = &sweep.tally;
-    if !with_killed_leftovers.is_empty() {
-        logger.say(&Notice::warning(format!(
-            "sweep {id}: what {} left running was ended after --grace, so its work may be unfinished",
-            named(items, with_killed_leftovers)
+/// Returns the lines to print. A sweep whose items have all succeeded says so only if it
+/// `is_watched` on a terminal or in a log, or had nothing left to do.
+pub fn summarise(
+    tally: &Tally,
+    sweep_id: &str,
+    elapsed: Duration,
+    is_watched: bool,
+) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    if !tally.with_killed_leftovers.is_empty() {
+        notices.push(Notice::warning(format!(
+            "sweep {sweep_id}: what {} left running was ended after --grace, so its work may be \
+             unfinished",
+            name_items(tally, &tally.with_killed_leftovers)
         )));
     }
-    let done = format!("sweep {id}: {} of {} done", progress.done, counted(progress.items, "item"));
+    let progress = &tally.progress;
+    let items = counted(progress.items, "item");
+    let mut headline = format!("sweep {sweep_id}: {} of {items} done", progress.done);
     if progress.done == progress.items {
         if is_watched || progress.done == progress.done_before {
-            logger.say(&Notice::note(format!("{done}, in {}", time(elapsed.as_secs_f64()))));
+            notices.push(Notice::note(format!("{headline}, in {}", time(elapsed.as_secs_f64()))));
         }
-        return;
+        return notices;
     }
-    if !sweep.is_sound && failed.is_empty() {
-        return;
+    if !tally.failed.is_empty() {
+        headline += &format!("; {} failed", name_items(tally, &tally.failed));
     }
-    if failed.is_empty() {
-        logger.say(&Notice::warning(done));
-    } else {
-        logger.say(&Notice::warning(format!("{done}; {} failed", named(items, failed))));
-    }
-    if items.are_lines() {
-        for index in sorted_indices(items, failed).into_iter().take(MAX_QUOTED) {
-            let text = items.text(index as u32);
-            logger.say(&Notice::warning(format!("line {index}: {:.200}", text.to_string_lossy())));
+    notices.push(Notice::warning(headline));
+    for position in sorted_by_index(tally, &tally.failed).into_iter().take(MAX_QUOTED_ITEMS) {
+        let item = tally.items.values(position);
+        if !matches!(item.content, ItemContent::Number) {
+            notices.push(Notice::warning(item.label()));
         }
     }
-    logger.say(&Notice::warning(how_to_go_on(&sweep.tally)));
+    notices.push(Notice::warning(how_to_go_on(tally)));
+    notices
 }
 
-fn how_to_go_on(Tally { items, log, done, .. }: &Tally) -> String {
-    if log.is_some() {
+fn how_to_go_on(tally: &Tally) -> String {
+    if tally.log.is_some() {
         return "to run the rest, give the same command with --resume".into();
     }
-    let left = Vec::from_iter((0..done.len()).filter(|&position| !done[position]));
-    let limit = items.most_at_once.map(|most| format!("%{most}")).unwrap_or_default();
-    format!("to run the rest, give --array={}{limit}", ranges(sorted_indices(items, &left)))
+    let not_done: Vec<usize> = (0..tally.done.len()).filter(|&at| !tally.done[at]).collect();
+    let mut advice = format!("to run the rest, give --array={}", index_ranges(tally, &not_done));
+    if let Some(limit) = tally.items.most_at_once {
+        advice += &format!("%{limit}");
+    }
+    advice
 }
 
-/// Names the items at these positions, as in "item 3" or "lines 3-4,6".
-fn named(items: &Items, positions: &[usize]) -> String {
-    let noun = if items.are_lines() { "line" } else { "item" };
+/// Names the items at these positions, as in "item 3" or "lines 3-4,6". There must be at least one.
+fn name_items(tally: &Tally, positions: &[usize]) -> String {
+    let noun = tally.items.values(positions[0]).noun();
     let plural = if positions.len() == 1 { "" } else { "s" };
-    format!("{noun}{plural} {}", ranges(sorted_indices(items, positions)))
+    format!("{noun}{plural} {}", index_ranges(tally, positions))
 }
 
-fn sorted_indices(items: &Items, positions: &[usize]) -> Vec<usize> {
-    let mut indices = Vec::from_iter(positions.iter().map(|&at| items.indices[at] as usize));
-    indices.sort_unstable();
-    indices
+fn index_ranges(tally: &Tally, positions: &[usize]) -> String {
+    let sorted = sorted_by_index(tally, positions);
+    ranges(sorted.into_iter().map(|position| tally.items.index(position) as usize))
+}
+
+fn sorted_by_index(tally: &Tally, positions: &[usize]) -> Vec<usize> {
+    let mut sorted = positions.to_vec();
+    sorted.sort_unstable_by_key(|&position| tally.items.index(position));
+    sorted
 }

@@ -1,4 +1,4 @@
-//! Which of a sweep's items are done, which have failed, and which is tried next.
+//! Keeps count of a sweep's items: which are done, which have failed, and which is tried next.
 
 use std::time::Instant;
 
@@ -7,51 +7,53 @@ use steprun_ledger::{SweepProgress, seconds_since_1970};
 use steprun_plan::node::NodeIndex;
 
 use super::items::Items;
-use super::joblog::{JobLog, LoggedEnd};
+use super::joblog::{JobLog, LoggedTry};
 use super::protocol::ItemEnd;
 
 /// One try of an item.
 #[derive(Clone)]
 pub struct Attempt {
-    /// The item's position in the list.
+    /// The item's position in the list of items.
     pub position: usize,
-    /// 1 for the first try.
+    /// Which try of the item this is, from 1.
     pub number: u32,
-    /// The GPUs on which earlier tries failed, each with the name of its node.
+    /// The GPUs on which earlier tries of the item failed, each with the name of its node.
     pub failed_on: Vec<(String, NodeIndex)>,
 }
 
-/// A try, with where and when it began.
-pub struct Started {
+/// A try of an item that has started, with where and when it started.
+pub struct StartedAttempt {
     pub attempt: Attempt,
     pub node: String,
+    /// The id of the item's step on that node, if it got one.
     pub step: Option<String>,
-    pub at: Instant,
+    pub started_at: Instant,
 }
 
+/// The state of all of a sweep's items, and the job log that records it.
 pub struct Tally<'a> {
     pub items: &'a Items,
     pub log: Option<JobLog>,
     pub progress: SweepProgress,
-    /// For each position in the list, whether that item has succeeded.
+    /// For each position in the list of items, whether that item has succeeded.
     pub done: Vec<bool>,
-    /// The positions of the items that have had all their tries, or were cancelled.
+    /// The positions of the items that have failed all their tries, or were cancelled.
     pub failed: Vec<usize>,
-    /// The positions of the items that are done, but whose leftover processes had to be ended.
+    /// The positions of the items that succeeded, but whose leftover processes had to be killed.
     pub with_killed_leftovers: Vec<usize>,
-    /// The highest status among the items that are not done.
+    /// The highest exit status among the items that did not succeed.
     pub highest_status: u8,
     most_retries: u32,
-    /// The first position that has not been handed out.
+    /// The position of the first item that has not been handed out yet.
     next_position: usize,
-    /// Tries that are handed out before any new item.
+    /// Retries and tries that were taken back. They are handed out before any new item.
     pending: Vec<Attempt>,
     /// How many tries have been handed out and have not ended.
     handed_out: usize,
 }
 
 impl<'a> Tally<'a> {
-    /// `done` marks the items that succeeded before a `--resume`.
+    /// `done` marks the items that had succeeded before a `--resume`.
     pub fn new(items: &'a Items, log: Option<JobLog>, done: Vec<bool>, most_retries: u32) -> Self {
         let done_before = done.iter().filter(|&&is_done| is_done).count();
         let mut tally = Self {
@@ -62,6 +64,7 @@ impl<'a> Tally<'a> {
                 done: done_before,
                 done_before,
                 failed: 0,
+                limit: items.most_at_once,
             },
             done,
             failed: Vec::new(),
@@ -76,14 +79,19 @@ impl<'a> Tally<'a> {
         tally
     }
 
-    /// Whether some try has yet to be handed out.
+    /// Whether any try has yet to be handed out.
     pub fn has_more(&self) -> bool {
         !self.pending.is_empty() || self.next_position < self.done.len()
     }
 
-    /// Returns the next try, unless there is none or `%N` allows no more at once.
+    /// Whether more tries have been handed out than the limit allows, since it has been lowered.
+    pub fn is_over_limit(&self) -> bool {
+        self.progress.limit.is_some_and(|limit| self.handed_out > limit)
+    }
+
+    /// Returns the next try to run, unless there is none or the limit allows no more at once.
     pub fn hand_out(&mut self) -> Option<Attempt> {
-        let is_at_limit = self.items.most_at_once.is_some_and(|most| self.handed_out >= most);
+        let is_at_limit = self.progress.limit.is_some_and(|limit| self.handed_out >= limit);
         if is_at_limit || !self.has_more() {
             return None;
         }
@@ -103,17 +111,23 @@ impl<'a> Tally<'a> {
         }
     }
 
-    /// Takes back a try that never started.
+    /// Takes back a try that was handed out and never started.
     pub fn take_back(&mut self, attempt: Attempt) {
         self.handed_out -= 1;
         self.pending.push(attempt);
     }
 
-    /// Logs and counts the end of a try. An item that `is_interrupted` is left for `--resume`.
-    pub fn record(&mut self, started: Started, end: ItemEnd, is_interrupted: bool) -> Result<()> {
+    /// Logs and counts the end of a try. An item that `is_interrupted` is neither done nor failed,
+    /// and is left for `--resume`.
+    pub fn record(
+        &mut self,
+        started: StartedAttempt,
+        end: ItemEnd,
+        is_interrupted: bool,
+    ) -> Result<()> {
         self.handed_out -= 1;
         self.write_to_log(&started, &end, is_interrupted)?;
-        let Started { mut attempt, node, .. } = started;
+        let StartedAttempt { mut attempt, node, .. } = started;
         if is_interrupted {
             self.highest_status = self.highest_status.max(end.status);
         } else if end.status == 0 {
@@ -134,21 +148,28 @@ impl<'a> Tally<'a> {
         Ok(())
     }
 
-    fn write_to_log(&self, started: &Started, end: &ItemEnd, interrupted: bool) -> Result<()> {
+    fn write_to_log(
+        &self,
+        started: &StartedAttempt,
+        end: &ItemEnd,
+        is_interrupted: bool,
+    ) -> Result<()> {
         let Some(log) = &self.log else { return Ok(()) };
-        let time = started.at.elapsed();
-        log.append(LoggedEnd {
-            index: end.index,
-            item: self.items.text(end.index).to_string_lossy().into(),
+        let item = self.items.values(started.attempt.position);
+        let duration = started.started_at.elapsed();
+        log.append(LoggedTry {
+            index: item.index,
+            item: item.text().to_string_lossy().into(),
+            params: item.parameters().iter().cloned().collect(),
             status: end.status,
-            interrupted,
-            cancelled: end.was_cancelled && !interrupted && end.status != 0,
+            interrupted: is_interrupted,
+            cancelled: end.was_cancelled && !is_interrupted && end.status != 0,
             killed_leftovers: end.killed_leftovers,
             attempt: started.attempt.number,
             node: Some(started.node.clone()),
             step: started.step.clone(),
-            started: seconds_since_1970() - time.as_secs(),
-            seconds: time.as_millis() as f64 / 1000.0,
+            started: seconds_since_1970() - duration.as_secs(),
+            seconds: duration.as_millis() as f64 / 1000.0,
         })
     }
 }

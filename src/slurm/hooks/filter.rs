@@ -62,7 +62,7 @@ fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
     );
 
     let denied = confine::denied(&node, &numbered_gpus(&node, step_gpus)?);
-    let wanted = Wanted { cpus: false, devices: true, memory: false };
+    let wanted = Wanted { cpus: false, devices: true, memory: false, caller_stays: false };
     let requests = [
         protocol::encode(&Request::Probe { wanted, devices: denied.clone() })?,
         protocol::encode(&Request::Create(CgroupSpec { denied, ..CgroupSpec::default() }))?,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use steprun_discover::machine::driver;
-use steprun_ledger::{Calls, HoldRequest, Ledger, Ticket};
+use steprun_ledger::{Calls, HoldRequest, Ledger, SleepHook, Ticket};
 use steprun_plan::message::{Level, Notice, Refusal};
 use steprun_plan::request::Request;
 use steprun_plan::{Enforceable, Held, NoPlan, Plan};
@@ -65,32 +65,20 @@ impl<'a> Admission<'a> {
         before_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<(Ticket, Plan)> {
         let Step { facts, observer, .. } = self.step;
-        let logger = self.logger_of_waiting();
-        let calls = Calls {
-            say: &|notice: &Notice| logger.say(notice),
-            before_waiting: &|step_id: &str| {
-                before_waiting()?;
-                observer.queued(&facts.allocation, step_id);
-                Ok(())
-            },
-            gpus: Some(&self.planner),
-            sleep: None,
+        let on_queued = |step_id: &str| {
+            before_waiting()?;
+            observer.queued(&facts.allocation, step_id);
+            Ok(())
         };
-        let request = &HoldRequest { time_limit: self.time_limit(), ..request.clone() };
-        driver::keep();
-        let admitted = ledger(facts)?.admit(request, calls, |held| self.planner.beside(held));
+        let admitted = self.take_hold(&ledger(facts)?, request, &on_queued, None);
 
         // A hold that has a launch name is shared, and this process is not the one that runs the
         // tasks. The process that does will mark itself, and measure the GPUs if need be.
         match &admitted {
-            Ok((ticket, _)) if request.launch.is_none() => {
-                facts.finish_with_driver();
-                ticket.mark_processes();
-            }
+            Ok((ticket, _)) if request.launch.is_none() => tie_hold_to_this_process(facts, ticket),
             _ => driver::release(),
         }
         let (ticket, plan) = admitted?;
-        self.announce_site_time_limit(logger);
         observer.admitted(&facts.allocation, &ticket.step_id, &plan);
         Ok((ticket, plan))
     }
@@ -110,6 +98,30 @@ impl<'a> Admission<'a> {
                 format!("the step has no --time, so it ends after {limit} ({key} in the config)");
             logger.say(&Notice::note(text));
         }
+    }
+
+    /// The part of [`Self::admit`] that a sweep does for each of its items. The hold is tied to no
+    /// process yet, and the GPU driver's process is left running. While the step waits, `sleep` is
+    /// called in place of the ledger's own sleep.
+    pub fn take_hold(
+        &self,
+        ledger: &Ledger,
+        request: &HoldRequest,
+        on_queued: &dyn Fn(&str) -> Result<()>,
+        sleep: Option<SleepHook>,
+    ) -> Result<(Ticket, Plan)> {
+        let logger = self.logger_of_waiting();
+        let calls = Calls {
+            say: &|notice: &Notice| logger.say(notice),
+            before_waiting: on_queued,
+            gpus: Some(&self.planner),
+            sleep,
+        };
+        let request = HoldRequest { time_limit: self.time_limit(), ..request.clone() };
+        driver::keep();
+        let admitted = ledger.admit(&request, calls, |held| self.planner.beside(held))?;
+        self.announce_site_time_limit(logger);
+        Ok(admitted)
     }
 
     /// Admits a process that will become its program by `exec`. All the processes that give the same
@@ -165,6 +177,13 @@ impl<'a> Admission<'a> {
     }
 }
 
+/// Makes the hold of `ticket` last as long as this process or any process that it starts. This
+/// process also lets go of the GPU driver, unless the step's GPUs are to be measured.
+pub fn tie_hold_to_this_process(facts: &Facts, ticket: &Ticket) {
+    facts.finish_with_driver();
+    ticket.mark_processes();
+}
+
 /// Opens the ledger that this step's job, or this machine if there is no job, keeps its holds in.
 pub fn ledger(facts: &Facts) -> Result<Ledger<'_>> {
     Ledger::new(facts.config.state_dir.as_deref(), &facts.node, &facts.allocation)
@@ -183,6 +202,7 @@ pub fn hold_request(step: Step<'_>) -> HoldRequest {
     };
     if let Some(item) = step.item {
         request.sweep = item.item.sweep.clone();
+        request.label = Some(item.item.values.public_label());
         request.avoided_gpus = item.item.failed_gpus.clone();
     }
     request

@@ -58,19 +58,34 @@ impl Confiner {
     /// Finds out what can be enforced, and changes no cgroup. `from_root` is the connection to
     /// root that steprun has when a resource manager has started it for a user.
     pub fn find(config: &Config, node: &Node, from_root: Option<Channel>) -> Result<Self> {
-        if let Some(channel) = from_root {
-            return Self::by_private_session(channel, config, node);
+        match from_root {
+            Some(channel) => Self::by_private_session(channel, wanted(config), node),
+            None => Self::find_for(wanted(config), config, node),
         }
+    }
 
+    /// As [`Self::find`], for a sweep, which makes the cgroups of many steps that overlap in time.
+    pub fn for_many_steps(config: &Config, node: &Node) -> Result<Self> {
+        Self::find_for(Wanted { caller_stays: true, ..wanted(config) }, config, node)
+    }
+
+    /// Whether [`Self::create`] can be called only once, because a private session makes the cgroups.
+    pub fn serves_one_step(&self) -> bool {
+        matches!(&self.maker, Maker::Helper(helper) if !helper.is_daemon())
+    }
+
+    fn find_for(wanted: Wanted, config: &Config, node: &Node) -> Result<Self> {
         // Slurm kills all the processes of a job at once, so steprun could not remove its cgroups
         // afterwards. Root can start a process that leaves the job, and removes them from outside.
-        let own_cgroups = Membership::ours();
+        let mut own_cgroups = Membership::ours();
         if geteuid().is_root() && SlurmStep::around(&own_cgroups).is_some() {
             let channel = start_private_session(0, config.cgroup_parent.clone())?;
-            return Self::by_private_session(channel, config, node);
+            return Self::by_private_session(channel, wanted, node);
         }
 
-        let wanted = wanted(config);
+        if wanted.caller_stays {
+            own_cgroups.movable.clear();
+        }
         let host = Host::probe(&own_cgroups, wanted, config.cgroup_parent.as_deref());
         let lacks_a_wanted_part = (wanted.cpus && host.cpus.is_err())
             || (wanted.devices && host.devices.is_err())
@@ -79,7 +94,7 @@ impl Confiner {
 
         // The daemon takes no path from a client, so it cannot use a configured parent cgroup.
         if lacks_a_wanted_part && config.cgroup_parent.is_none() {
-            return Ok(ourselves.or_daemon(config, node));
+            return Ok(ourselves.or_daemon(wanted, config, node));
         }
         Ok(ourselves)
     }
@@ -90,7 +105,7 @@ impl Confiner {
         let none = obstacle("only the helper confines a whole job", "start steprun-helper");
         let host =
             Host { cpus: none.clone(), devices: none.clone(), memory: none, named_parent: None };
-        Self::by_ourselves(host).or_daemon(config, node)
+        Self::by_ourselves(host).or_daemon(wanted(config), config, node)
     }
 
     fn new(offer: Offer, maker: Maker) -> Self {
@@ -101,16 +116,16 @@ impl Confiner {
         Self::new(host.offer(), Maker::Ourselves(Box::new(host)))
     }
 
-    fn by_private_session(channel: Channel, config: &Config, node: &Node) -> Result<Self> {
-        let (helper, offer) = Helper::over(channel, probe_request(config, node))
+    fn by_private_session(channel: Channel, wanted: Wanted, node: &Node) -> Result<Self> {
+        let (helper, offer) = Helper::over(channel, probe_request(wanted, node))
             .context("root cannot confine the step")?;
         Ok(Self::new(offer, Maker::Helper(helper)))
     }
 
     /// Returns a `Confiner` that uses `steprun-helper` if that daemon answers, and `self` if not.
-    fn or_daemon(mut self, config: &Config, node: &Node) -> Self {
+    fn or_daemon(mut self, wanted: Wanted, config: &Config, node: &Node) -> Self {
         let Some(socket) = &config.helper.0 else { return self };
-        match Helper::connect_to_daemon(socket, probe_request(config, node)) {
+        match Helper::connect_to_daemon(socket, probe_request(wanted, node)) {
             Ok(Some((helper, offer))) => Self::new(offer, Maker::Helper(helper)),
             Ok(None) => self,
             Err(error) => {
@@ -182,13 +197,13 @@ impl Confiner {
 fn wanted(config: &Config) -> Wanted {
     let policy = &config.confine;
     let devices = policy.devices != DeviceScope::None;
-    Wanted { cpus: policy.cpus, devices, memory: policy.memory }
+    Wanted { cpus: policy.cpus, devices, memory: policy.memory, caller_stays: false }
 }
 
 /// Returns the first request to the helper. The step's GPUs are not chosen yet, so the request
 /// asks about denying any GPU of the node.
-fn probe_request(config: &Config, node: &Node) -> Request {
-    Request::Probe { wanted: wanted(config), devices: denied(node, &[]) }
+fn probe_request(wanted: Wanted, node: &Node) -> Request {
+    Request::Probe { wanted, devices: denied(node, &[]) }
 }
 
 /// Returns whether one kind of confinement can be had, with the reason as the planner takes it.

@@ -31,15 +31,23 @@ impl JobLedger {
 
     /// Asks the step to end, with a `SIGTERM` that the step recognizes as a cancellation.
     pub fn cancel(&self, step: &StepView) -> Result<()> {
-        self.send(step, &[(Signal::SIGTERM, Some(Origin::Cancellation)), (Signal::SIGCONT, None)])
+        self.send(
+            step,
+            &[(Signal::SIGTERM, Some(Origin::Cancellation.tag())), (Signal::SIGCONT, None)],
+        )
     }
 
-    /// Sends each of `signals` to the step in turn. A signal's `Origin` tells the step why it was sent.
-    fn send(&self, step: &StepView, signals: &[(Signal, Option<Origin>)]) -> Result<()> {
+    /// Sends `signal` to the step's launcher, with `value` attached as by `sigqueue`.
+    pub fn signal_with_value(&self, step: &StepView, signal: Signal, value: u64) -> Result<()> {
+        self.send(step, &[(signal, Some(value as usize))])
+    }
+
+    /// Sends each of `signals` to the step in turn. A value attached to a signal says why it was sent.
+    fn send(&self, step: &StepView, signals: &[(Signal, Option<usize>)]) -> Result<()> {
         if !step.processes.is_empty() {
-            for &(signal, origin) in signals {
+            for &(signal, value) in signals {
                 for process in &step.processes {
-                    signal_marked(process, signal, origin)?;
+                    signal_marked(process, signal, value)?;
                 }
             }
             return Ok(());
@@ -59,8 +67,8 @@ impl JobLedger {
             let process_owner = std::fs::metadata(format!("/proc/{pid}")).map(|it| it.uid());
             ensure!(process_owner.ok() == Some(record.owner), "process {pid} is not its owner's");
         }
-        for &(signal, origin) in signals {
-            signal_process(&launcher, signal, origin)?;
+        for &(signal, value) in signals {
+            signal_process(&launcher, signal, value)?;
         }
         Ok(())
     }
@@ -120,18 +128,18 @@ fn listed_record(step: &StepView) -> Option<OpenedRecord> {
 }
 
 /// Signals a process that carries a step's mark. A process that has ended meanwhile is no error.
-fn signal_marked(process: &MarkedProcess, signal: Signal, origin: Option<Origin>) -> Result<()> {
+fn signal_marked(process: &MarkedProcess, signal: Signal, value: Option<usize>) -> Result<()> {
     let Ok(handle) = ProcessHandle::open(process.pid) else { return Ok(()) };
     // The mark is read again once the handle is open, in case the pid now belongs to another process.
     match mark::marked_process(process.pid) {
-        Ok(Some(now)) if now.mark == process.mark => signal_process(&handle, signal, origin),
+        Ok(Some(now)) if now.mark == process.mark => signal_process(&handle, signal, value),
         _ => Ok(()),
     }
 }
 
-fn signal_process(process: &ProcessHandle, signal: Signal, origin: Option<Origin>) -> Result<()> {
-    let sent = match origin {
-        Some(origin) => process.signal_from(origin, signal),
+fn signal_process(process: &ProcessHandle, signal: Signal, value: Option<usize>) -> Result<()> {
+    let sent = match value {
+        Some(value) => process.signal_with_value(signal, value),
         None => process.signal(signal),
     };
     Ok(sent.map_err(io::Error::from)?)

@@ -120,6 +120,9 @@ pub struct SweepProgress {
     /// How many items had already succeeded when the sweep was started with `--resume`.
     pub done_before: usize,
     pub failed: usize,
+    /// How many items may run at once, if `--array=%N` or `stepctl update --limit` has set a limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<usize>,
 }
 
 /// What a waiting step tells the other steps in the queue.

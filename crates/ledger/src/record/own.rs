@@ -121,11 +121,12 @@ impl OwnRecord {
         locks::set_for_this_process(&self.file, SIGNAL_RECEIVER_BYTE)
     }
 
-    /// Updates a sweep's counts by overwriting the record. That is safe because the counts only grow,
-    /// so the text never gets shorter, and because no hold depends on a sweep's own record.
+    /// Updates a sweep's counts by overwriting the record, which is safe because no hold depends on a
+    /// sweep's own record. Spaces at the end cover the earlier text if a lower limit has fewer digits.
     pub fn show_progress(&self, progress: &SweepProgress) -> io::Result<()> {
         let record = Record { progress: Some(progress.clone()), ..Record::clone(&self.contents) };
-        self.file.write_all_at(text_of(&record)?.as_bytes(), 0)
+        let text = text_of(&record)? + &" ".repeat(usize::MAX.ilog10() as usize);
+        self.file.write_all_at(text.as_bytes(), 0)
     }
 
     /// Opens a locked descriptor of the record that every process started from now on inherits.

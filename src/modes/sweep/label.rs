@@ -1,0 +1,51 @@
+//! Shows the values of a running item to the sweep's owner and to root, and to nobody else.
+//!
+//! Every user can read the ledger, and an item's values may be secret, as a signed URL is. So an
+//! item's record has only its number. The item's keeper keeps an empty memory file open whose name
+//! has the values, and the kernel shows that name in `/proc` only to the keeper's owner and to root.
+
+use std::fs;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::Pid;
+use steprun_ledger::StepView;
+
+use crate::spec::{ItemContent, ItemValues};
+
+const NAME_PREFIX: &str = "steprun-item ";
+/// The longest name that `memfd_create` accepts.
+const MAX_NAME_BYTES: usize = 249;
+
+/// Attaches the item's full label to this process, for as long as the process lives.
+pub(super) fn attach(item: &ItemValues) {
+    if matches!(item.content, ItemContent::Number) {
+        return;
+    }
+    let mut name = format!("{NAME_PREFIX}{}", item.label());
+    while name.len() > MAX_NAME_BYTES {
+        name.pop();
+    }
+    // If this fails, `stepctl` shows only the item's number.
+    std::mem::forget(memfd_create(name.as_str(), MFdFlags::MFD_CLOEXEC));
+}
+
+/// Gives each running item among `steps` its full label, if this user may read that label.
+pub fn reveal(steps: &mut [StepView]) {
+    for step in steps.iter_mut().filter(|step| step.label.is_some() && !step.is_waiting) {
+        if let Some(label) = step.launcher.and_then(attached_to) {
+            step.label = Some(label);
+        }
+    }
+}
+
+fn attached_to(process: Pid) -> Option<String> {
+    for descriptor in fs::read_dir(format!("/proc/{process}/fd")).ok()?.flatten() {
+        let Ok(target) = fs::read_link(descriptor.path()) else { continue };
+        let target = target.to_string_lossy();
+        let name = target.strip_prefix("/memfd:").and_then(|it| it.strip_suffix(" (deleted)"));
+        if let Some(label) = name.and_then(|name| name.strip_prefix(NAME_PREFIX)) {
+            return Some(label.into());
+        }
+    }
+    None
+}
