@@ -11,7 +11,7 @@ use serde_json::json;
 use steprun_sys::bpf::Descendants;
 use support::cgroups::{Job, as_nobody, attach_filter};
 use support::running::Running;
-use support::{Run, Site, eventually, isolated, other_processes};
+use support::{Helper, Run, Site, eventually, isolated, other_processes};
 
 use crate::requests::{Client, cgroups};
 
@@ -119,5 +119,23 @@ fn killing_the_callers_cgroup_kills_the_step_even_if_its_keeper_is_stopped() {
         }
         drop(step);
         eventually("all is gone", || other_processes() == ["steprun-helper"] && login.steps() == 0);
+    });
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_helper_that_cannot_copy_device_filters_makes_no_cgroup_beside_its_caller() {
+    isolated(|| {
+        let login = Login::new("user-7.slice");
+        attach_filter(&login.session, 8, Descendants::Refused);
+        let helper = "setpriv --bounding-set=-sys_admin steprun-helper --listen helper.sock";
+        let _helper = Helper(login.site.shell(&format!("exec {helper}")).spawn().unwrap());
+        eventually("the helper has its socket", || login.site.path("helper.sock").exists());
+        let step = "bin/steprun -v --mem=200M sh opens /dev/random";
+        eventually("the helper answers", || {
+            !login.shell(step).run().stderr.contains("without the helper")
+        });
+        login.shell(step).run().prints(&["EPERM"]).says(&["cannot copy its device filters"]);
+        assert_eq!(login.steps(), 0);
     });
 }

@@ -251,3 +251,26 @@ fn a_user_at_the_limit_is_refused_and_others_are_served() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs the guest"]
+fn ending_a_step_kills_nothing_beneath_the_cgroup_that_its_client_was_moved_to() {
+    isolated(|| {
+        let site = site();
+        let job = Job::new();
+        job.delegate();
+        let _helper = site.start_helper();
+        in_job(&job, || {
+            // This process is alone in the job, so the helper moves it into a child cgroup.
+            let first = Client::probed(&site, true);
+            assert!(first.ask(json!({"create": {"memory_bytes": 1 << 30}})).contains("created"));
+            assert!(cgroups().contains("/steprun-"));
+            let second = Client::probed(&site, true);
+            second.confine(json!({"memory_bytes": 1 << 30}));
+
+            // The helper closes the connection when it has finished with the first step.
+            first.0.send(&json!("done")).unwrap();
+            assert!(first.0.receive::<Value>(Duration::from_secs(120)).unwrap().is_none());
+        });
+    });
+}

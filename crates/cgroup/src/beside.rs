@@ -4,7 +4,8 @@
 //! limit. A sibling can have one, but must not become a way out of the caller's own limits:
 //!
 //! - The limits of the common parent, and of every cgroup above it, hold for both siblings.
-//! - The cpuset and the device filters of the caller's cgroup are copied to the step's.
+//! - The cpuset and the device filters of the caller's cgroup are copied to the step's. A process
+//!   that has no right to copy device filters makes no sibling.
 //! - Any other limit on the caller's cgroup rules a sibling out, since a copy would double it.
 //! - A manager may look only in the caller's cgroup for processes to kill, so the step is killed
 //!   when the caller's cgroup has become empty.
@@ -15,10 +16,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
+use nix::errno::Errno;
 use steprun_sys::bpf;
 
 use crate::v2::V2Parent;
-use crate::{Hierarchy, Membership, Obstacle, cgroup, files, obstacle, slurm};
+use crate::{Hierarchy, Membership, Obstacle, cgroup, files, filter, obstacle, slurm};
 
 /// A sibling's name ends with this text, and then the inode number of its caller's cgroup.
 const SUFFIX_START: &str = ".beside-";
@@ -56,9 +58,30 @@ pub fn parent(caller: &Membership) -> Option<Result<V2Parent, Obstacle>> {
         return Some(obstacle(cause, "start steprun alone in a cgroup"));
     }
 
+    if !can_copy_filters(&origin) {
+        let path = origin.display();
+        let cause = format!(
+            "{path} holds processes, and root cannot copy its device filters to a cgroup beside it"
+        );
+        return Some(obstacle(
+            cause,
+            "allow root's process CAP_SYS_ADMIN, CAP_NET_ADMIN and the bpf call",
+        ));
+    }
     let mut parent = V2Parent::at(parent.into(), Some(origin.clone()), &[]);
     parent.sibling_suffix = Some(suffix_for(&origin).ok()?);
     Some(parent.offering("memory"))
+}
+
+/// Whether this process can list the BPF programs of `cgroup`, and attach its device filters to
+/// another cgroup. A process that cannot must assume that the cgroup has a filter or a firewall.
+fn can_copy_filters(cgroup: &Path) -> bool {
+    match bpf::try_call() {
+        Ok(()) => filter::in_force(cgroup).is_ok(),
+        // A kernel without BPF has no filter to copy.
+        Err(Errno::ENOSYS) => true,
+        Err(_) => false,
+    }
 }
 
 /// Whether `cgroup` is the slice in which systemd keeps all of one user's processes.

@@ -33,6 +33,10 @@ const MARKER_PREFIX: &str = "steprun.enabled.";
 /// hold a lock on it, so after that the controllers are left on.
 const DISABLE_ATTEMPTS: usize = 50;
 
+/// How often the processes that were moved out of a parent cgroup are listed and moved back. The
+/// pauses in between double, and add up to 0.8 seconds.
+const RETURN_ATTEMPTS: u32 = 14;
+
 /// A cgroup v2 controller that steps use.
 #[derive(Clone, Copy)]
 pub struct Controller {
@@ -168,23 +172,39 @@ impl Drop for EnabledControllers {
         // The parent can take processes again only after its controllers are off.
         self.disable_if_last();
 
-        // Move the processes in the refuge, which are the launcher and its forks, back to the parent.
-        let Some(refuge) = self.refuge.take() else { return };
+        // Dropping the refuge would kill the processes in it and beneath it, which are not the step's.
+        // So a refuge that cannot be emptied is left, for a later step to remove as an orphan.
+        if let Some(refuge) = self.refuge.take()
+            && !move_back(&refuge, &self.parent)
+        {
+            std::mem::forget(refuge);
+        }
+    }
+}
+
+/// Moves the processes in `refuge`, which are the launcher and its forks, back to `parent`. Returns
+/// whether `refuge` and all the cgroups beneath it are then empty.
+fn move_back(refuge: &Cgroup, parent: &Path) -> bool {
+    // A process may fork before it is moved, and the kernel does not move a process that is exiting.
+    for attempt in 0..RETURN_ATTEMPTS {
         let processes = files::read(&refuge.path, "cgroup.procs").unwrap_or_default();
         let mut any_is_stranded = false;
         for process in processes.lines() {
-            if let Err(error) = files::write(&self.parent, "cgroup.procs", process)
+            if let Err(error) = files::write(parent, "cgroup.procs", process)
                 && !is_no_such_process(&error)
             {
                 any_is_stranded = true;
             }
         }
-
-        // Dropping the refuge would kill what is left in it. A later step removes it as an orphan.
         if any_is_stranded {
-            std::mem::forget(refuge);
+            return false;
         }
+        if refuge.is_empty() {
+            return true;
+        }
+        sleep(Duration::from_micros(50 << attempt));
     }
+    false
 }
 
 fn is_no_such_process(error: &anyhow::Error) -> bool {

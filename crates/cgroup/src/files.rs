@@ -1,4 +1,7 @@
 //! Reads and writes the directories and control files of a cgroup file system.
+//!
+//! Root uses plain paths here, even in a tree that is delegated to a user. A cgroup file system has
+//! no symbolic or hard links, so a user cannot make a path in it lead to a file elsewhere.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};

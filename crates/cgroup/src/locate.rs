@@ -26,7 +26,8 @@ impl Hierarchy {
 
 /// The cgroups that one process is in.
 pub struct Membership {
-    /// The text of that process's `/proc/PID/cgroup`.
+    /// The text of that process's `/proc/PID/cgroup`. The kernel writes the paths from the root of
+    /// the reader's cgroup namespace, so a client gains nothing by making a namespace of its own.
     pub lines: Vec<u8>,
     /// The text of `/proc/self/mountinfo`, read when first needed. The helper looks up a client's
     /// cgroups in the helper's own mounts, which the client cannot change.
@@ -55,6 +56,7 @@ impl Membership {
     pub(crate) fn find(&self, hierarchy: Hierarchy) -> Option<ProcEntry<'_>> {
         for line in self.lines.split(|&byte| byte == b'\n') {
             // A line is `ID:CONTROLLERS:PATH`. The path may have colons, and need not be UTF-8.
+            // The kernel allows no newline in a cgroup's name, so a user cannot forge a line.
             let fields: Vec<&[u8]> = line.splitn(3, |&byte| byte == b':').collect();
             let [_id, controllers, path] = fields[..] else { continue };
             let is_match = match hierarchy {

@@ -175,8 +175,9 @@ fn as_v2(parent: Option<&ParentCgroup>) -> Option<&V2Parent> {
 /// Returns the device filters of the cgroup that the step's processes will leave, if they leave one.
 fn filters_to_carry(parent: &V2Parent) -> Result<Vec<ProgramId>> {
     match &parent.left_behind {
-        // Without the right to use BPF, filters cannot be carried. The helper's systemd unit has that
-        // right, and a process that makes its own cgroups could make the same move without steprun.
+        // Without the right to use BPF, filters cannot be carried. `beside::parent` then offers no
+        // sibling, so the parent is a `confine.cgroup_parent`. Whoever names that parent could move
+        // a process there without steprun.
         Some(origin) if bpf::try_call().is_ok() => filter::in_force(origin),
         _ => Ok(Vec::new()),
     }

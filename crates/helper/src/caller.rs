@@ -26,8 +26,12 @@ impl Caller {
     /// nothing, because a process of another user is refused here, and a session refuses a process
     /// in other cgroups.
     pub fn find(pid: Pid, uid: u32) -> Result<Self> {
+        // The kernel gives a sender's id in the helper's PID namespace. It gives 0, which has no
+        // directory, for a process that the helper cannot see.
         let directory = File::open(format!("/proc/{pid}")).context("the caller cannot be seen")?;
         let caller = Self { pid, directory };
+        // A process chooses its own name, but `status` shows a newline in the name as `\n`. So a user
+        // cannot forge this line.
         let expected = format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}");
         let status = caller.read("status")?;
         let has_uid = status.split(|&byte| byte == b'\n').any(|line| line == expected.as_bytes());

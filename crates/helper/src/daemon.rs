@@ -1,6 +1,7 @@
 //! The daemon `steprun-helper`, which accepts connections from any user and forks a session for each.
 //!
-//! The daemon itself never reads from a connection, so no client can stall or crash it.
+//! The daemon itself never reads from a connection, so no client can stall or crash it. All that
+//! the daemon reads about a client is in `/proc`, to find out which user the client counts against.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -138,7 +139,8 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
         let _ = children.read_signal();
         may_have_orphans |= reap(&mut sessions);
 
-        // A client that has already gone, or a lack of descriptors, must not end the daemon.
+        // A client that has already gone, or a lack of descriptors, must not end the daemon. A Unix
+        // socket keeps a closed connection in its queue, so `accept` does not block after `poll`.
         if ready[0].any() == Some(true)
             && let Ok((stream, _)) = listener.accept()
         {
@@ -168,7 +170,8 @@ fn start_session(
     sessions: &mut Sessions,
     extra_devices: &Denied,
 ) -> Result<()> {
-    // The kernel records who connected. The session serves only that uid.
+    // The kernel records who connected. The session serves only that uid. The call cannot fail on
+    // an accepted Unix socket, so a client cannot end the daemon through this error.
     let peer = socket::getsockopt(&stream, sockopt::PeerCredentials)?;
     let account = Account::of(&peer);
     let kept = vec![stream.as_raw_fd()];

@@ -64,7 +64,7 @@ fn unreadable(config: &Path) -> String {
 fn ensure_only_root_can_change(opened: &File, path: &Path, config: &Path) -> Result<()> {
     let metadata = opened.metadata()?;
     // In a sticky directory such as /tmp, others cannot replace root's entries. A link's mode
-    // means nothing.
+    // means nothing. An ACL that lets another user write shows in the group's bits of the mode.
     let is_sticky = metadata.is_dir() && metadata.mode() & libc::S_ISVTX != 0;
     let others_can_write = metadata.mode() & 0o022 != 0 && !metadata.is_symlink() && !is_sticky;
     if metadata.uid() == 0 && !others_can_write {

@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 use steprun_cgroup::Obstacle;
 
 /// An error, as the one line that gives its cause and the one line that says what to do about it.
+///
+/// Version 1 of the protocol sends a failure as one string: the cause and then, if there is a remedy,
+/// a newline and the remedy. Helpers and clients of different releases rely on that form.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
 pub struct Failure {
     pub cause: String,
     pub remedy: Option<String>,
@@ -33,6 +37,22 @@ impl Failure {
     }
 }
 
+impl From<Failure> for String {
+    fn from(failure: Failure) -> Self {
+        // The reader would take a newline in the cause, as in a path, for the start of the remedy.
+        Failure { cause: failure.cause.replace('\n', " "), ..failure }.to_string()
+    }
+}
+
+impl From<String> for Failure {
+    fn from(text: String) -> Self {
+        match text.split_once('\n') {
+            Some((cause, remedy)) => Self { cause: cause.into(), remedy: Some(remedy.into()) },
+            None => Self { cause: text, remedy: None },
+        }
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.remedy {
@@ -55,7 +75,21 @@ mod tests {
         let sent = crate::encode(&in_helper).unwrap();
         let received: Failure = crate::parse(sent.as_bytes()).unwrap();
         let in_client = Failure::of(&anyhow::Error::new(received).context("no step"));
-        assert_eq!(in_client.cause, "no step: cannot limit memory: a\nb is full");
+        assert_eq!(in_client.cause, "no step: cannot limit memory: a b is full");
         assert_eq!(in_client.remedy.as_deref(), Some("empty it"));
+    }
+
+    #[test]
+    fn a_refusal_is_read_and_written_as_released_programs_do() {
+        for (text, cause, remedy) in [
+            ("it is full", "it is full", None),
+            (r"it is full\nempty it", "it is full", Some("empty it")),
+        ] {
+            let packet = format!(r#"{{"version":1,"body":{{"refused":"{text}"}}}}"#);
+            let reply: crate::Reply = crate::parse(packet.as_bytes()).unwrap();
+            assert_eq!(crate::encode(&reply).unwrap(), packet);
+            let crate::Reply::Refused(failure) = reply else { panic!("{reply:?}") };
+            assert_eq!((failure.cause.as_str(), failure.remedy.as_deref()), (cause, remedy));
+        }
     }
 }

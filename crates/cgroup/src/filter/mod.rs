@@ -63,7 +63,8 @@ fn repeated_slurm_filter(task: &Path) -> Option<ProgramId> {
     let own = bpf::own_device_filters(File::open(task).ok()?.as_fd()).ok()?;
     let [filter] = own[..] else { return None };
 
-    // Two programs have the same tag if they have the same instructions.
+    // Two programs have the same tag if they have the same instructions. A tag has only 64 bits,
+    // which is enough because only root can attach a filter, so no user can look for a collision.
     let tag = bpf::tag(filter).ok()?;
     let above = in_force(task.parent()?).ok()?;
     let is_repeat = above.iter().any(|&other| bpf::tag(other) == Ok(tag));

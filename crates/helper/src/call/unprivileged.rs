@@ -1,5 +1,8 @@
-//! Runs a parser in a child process that is `nobody`, so that a fault in the parser cannot give
-//! root's privilege to whoever wrote its input.
+//! Runs a parser in a child process that is `nobody`, so that a fault in the parser does not run as
+//! root.
+//!
+//! Root still acts on the parser's answer. A parser that its input had taken over could name any
+//! user but root, other limits, another `state_dir` and another `confine.cgroup_parent`.
 
 use std::io::{self, BufReader};
 use std::os::fd::AsRawFd;
