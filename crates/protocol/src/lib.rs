@@ -21,7 +21,7 @@ use steprun_cgroup::{CgroupPaths, CgroupSpec, Denied, Offer, Wanted};
 pub use self::failure::Failure;
 
 /// The version of the protocol. A message of any other version is refused. A helper goes on running
-/// across an upgrade, so a change to the JSON of any request or reply needs a new version.
+/// across an upgrade, so a change that an older helper or client cannot parse needs a new version.
 const VERSION: u32 = 1;
 /// The largest message that is read. The limit bounds the memory that a user can make root use.
 const MAX_PACKET_BYTES: usize = 128 << 10;

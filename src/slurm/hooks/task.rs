@@ -3,10 +3,10 @@
 //! It makes the checks that need the GPUs which Slurm has chosen on this node. The checks use only
 //! facts about the whole step, so all the node's tasks come to the same verdict.
 
-use anyhow::Result;
+use anyhow::{Error, Result, anyhow};
 use steprun_discover::job::{PerNode, gpu_binding_in_tres};
 use steprun_discover::slurm_conf;
-use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::message::{Notice, Refusal, RefusalKind};
 use steprun_plan::node::visibility::{HIP, SELECTORS};
 use steprun_plan::policy::BadBinding;
 use steprun_plan::request::GpuBind;
@@ -56,9 +56,21 @@ pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
 
     if work.deny_other_gpus || (work.deny_gpus && !has_gpus) {
         filter::direct_renumbering(&task.step_gpus, &changed);
-        filter::direct_filter(&task.step_gpus)?;
+        filter::direct_filter(&task.step_gpus).map_err(refusal_or_fault)?;
     }
     Ok(())
+}
+
+/// Decides whether a failure to prepare the device filter refuses the step. It does if the filter is
+/// required, or if the user's own config is wrong. A node or a site's config that cannot be read is a
+/// fault of the site's, although the code that reads those returns a [`Refusal`].
+fn refusal_or_fault(error: Error) -> Error {
+    let kind = error.downcast_ref::<Refusal>().map(|refusal| refusal.kind);
+    let is_users_fault = Config::load(None, false).is_err() && Config::load_for_site().is_ok();
+    if kind == Some(RefusalKind::Unconfined) || is_users_fault {
+        return error;
+    }
+    anyhow!("{error:#}")
 }
 
 /// Returns the GPU binding that Slurm applies on this node, in the form that `--gpu-bind` takes.

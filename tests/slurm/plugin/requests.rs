@@ -110,3 +110,17 @@ fn other_gpus_are_denied_only_where_slurm_hands_gpus_out_and_leaves_them_open() 
         assert_eq!(said.contains(r#""deny_other_gpus":true"#), denies, "{slurm_conf}: {said}");
     }
 }
+
+#[test]
+fn a_node_that_cannot_be_read_is_a_fault_unless_the_filter_is_required() {
+    for (required, first, last) in
+        [("false", "@fault ", "@go\n"), ("true", "@refusal unconfined ", "@refuse\n")]
+    {
+        let site = Site::new().with_helper_socket().set("confine.required", required);
+        let site = site.with_gpu("file = '/dev/missing-gpu'");
+        let mut hook = site.stepctl("slurm-hook -- task 0 1 0");
+        let said = hook.env("SLURM_STEPRUN", r#"[{"deny_other_gpus":true}]"#).run().stdout;
+        assert!(said.starts_with(first) && said.ends_with(last), "{said}");
+        assert!(said.contains("missing-gpu"), "{said}");
+    }
+}
