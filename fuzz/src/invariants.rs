@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use steprun::spec::PlacementFlags;
 use steprun::render::{self, picture};
+use steprun::spec::PlacementFlags;
 use steprun_discover::machine::Machine;
 use steprun_discover::machine::inherited::inherited;
 use steprun_plan::invariants::assert_within_bounds;
@@ -44,8 +44,9 @@ impl<'a> Case<'a> {
     /// Plans and checks two ordinary steps: one with no flags, and one with a GPU and a CPU for
     /// each of two tasks.
     pub fn try_usual_steps(&self) {
-        static USUAL: LazyLock<[PlacementFlags; 2]> =
-            LazyLock::new(|| ["", "-n2 -c1 --gpus-per-task=1 --mem-bind=local"].map(placement_flags));
+        static USUAL: LazyLock<[PlacementFlags; 2]> = LazyLock::new(|| {
+            ["", "-n2 -c1 --gpus-per-task=1 --mem-bind=local"].map(placement_flags)
+        });
         for flags in USUAL.iter() {
             self.check(flags, &Held::default());
         }
@@ -69,7 +70,10 @@ impl<'a> Case<'a> {
                 return None;
             }
             Err(NoPlan::Busy(wanted)) => {
-                assert!(!wanted.is_empty() && *held != Held::default(), "the step waits for nothing");
+                assert!(
+                    !wanted.is_empty() && *held != Held::default(),
+                    "the step waits for nothing"
+                );
                 let later = steprun_plan::plan(inputs, &Held::default());
                 assert!(later.is_ok_and(|plan| !plan.hold.is_empty()), "the step waits in vain");
                 return None;
@@ -121,7 +125,9 @@ impl<'a> Case<'a> {
 /// Checks that a plan gives the numbers of tasks, CPUs and GPUs that the request's flags ask for.
 fn check_request(request: &Request, plan: &Plan) {
     let tasks = &plan.tasks;
-    assert!(!tasks.is_empty() && asked(&request.tasks).is_none_or(|count| count.value == tasks.len()));
+    assert!(
+        !tasks.is_empty() && asked(&request.tasks).is_none_or(|count| count.value == tasks.len())
+    );
     assert!(!request.overlap || plan.hold.is_empty());
     if !request.overcommit && request.cpu_bind.is_none() {
         let all: CpuSet = tasks.iter().map(|task| &task.cpus).collect();

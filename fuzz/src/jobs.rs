@@ -19,7 +19,9 @@ const FILE_VARIABLES: [&str; 5] =
 
 pub fn allocation_file(input: &[u8]) {
     let Ok(file) = AllocationFile::parse(&String::from_utf8_lossy(input)) else { return };
-    if let Ok((_, Some(user))) = steprun::step::facts::read_allocation(Some("".as_ref()), Some(input)) {
+    if let Ok((_, Some(user))) =
+        steprun::step::facts::read_allocation(Some("".as_ref()), Some(input))
+    {
         let user = user.identity;
         let ids = [user.uid, user.gid].into_iter().chain(user.groups.iter().flatten().copied());
         assert!(ids.into_iter().all(|id| id != 0 && id != u32::MAX));
@@ -52,7 +54,9 @@ pub fn managers(input: &[u8]) {
     }
     let affinity = if input[0] & 0x40 == 0 { node.cpus() } else { "1-2,5".parse().unwrap() };
     if let Ok(allocation) = Job::supposing(node, "n1", &affinity, &openable, variables) {
-        assert!(allocation.cpus.is_subset(&affinity) && is_sorted_subset(&allocation.gpus, &openable));
+        assert!(
+            allocation.cpus.is_subset(&affinity) && is_sorted_subset(&allocation.gpus, &openable)
+        );
         check(node, allocation);
     }
 }
@@ -73,7 +77,9 @@ pub fn check(node: &Node, Job { allocation, inherited, .. }: Job) {
 pub fn visibility(input: &[u8]) {
     let Some((node, openable, given)) = split_input(input) else { return };
     let mut environment: HashMap<String, String> = given.into_iter().collect();
-    let Ok(Some((left, _))) = inherited::inherited(node, &openable, &|name| environment.get(name).cloned()) else {
+    let Ok(Some((left, _))) =
+        inherited::inherited(node, &openable, &|name| environment.get(name).cloned())
+    else {
         return;
     };
     assert!(is_sorted_subset(&left, &openable));

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use steprun::render::picture;
-use steprun_discover::brackets;
+use steprun_discover::host_list;
 use steprun_discover::machine::{Machine, gres_conf};
 use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::node::Node;
@@ -46,11 +46,11 @@ pub fn gres_conf(input: &[u8]) {
 /// list.
 pub fn bracket_list(input: &[u8]) {
     let list = String::from_utf8_lossy(input);
-    let has_n1 = brackets::contains(&list, "n1");
-    let Ok(names) = brackets::expand(&list, 64) else { return };
+    let has_n1 = host_list::contains(&list, "n1");
+    let Ok(names) = host_list::expand(&list, 64) else { return };
     assert!(names.len() <= 64);
     assert_eq!(has_n1.unwrap(), names.iter().any(|name| name == "n1"));
     for name in [names.first(), names.last()].into_iter().flatten() {
-        assert!(brackets::contains(&list, name).unwrap(), "{list} lacks {name}");
+        assert!(host_list::contains(&list, name).unwrap(), "{list} lacks {name}");
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use nix::unistd::{AccessFlags, access};
-use steprun_discover::brackets::without_domain;
+use steprun_discover::host_list::without_domain;
 use steprun_plan::Allocation;
 use steprun_plan::message::{Refusal, counted};
 

@@ -5,10 +5,10 @@
 //! The results are the plain values that the planner takes.
 
 pub mod accounting;
-pub mod brackets;
 pub mod cgroups;
 pub mod flux_command;
 pub mod gpu_runtime;
+pub mod host_list;
 pub mod input;
 pub mod job;
 pub mod machine;

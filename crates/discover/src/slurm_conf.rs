@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::brackets;
+use crate::host_list;
 use crate::input::{FileKind, read_text};
 
 /// The directories in which packages, a configless `slurmd` and a build from source keep
@@ -111,7 +111,7 @@ pub fn slurmd_parameters(node_name: &str) -> Vec<String> {
         let Some(nodes) = field(line, "NodeName") else { continue };
         if nodes.eq_ignore_ascii_case("DEFAULT") {
             by_default = field(line, "Parameters").or(by_default);
-        } else if brackets::contains(nodes, node_name).unwrap_or(false) {
+        } else if host_list::contains(nodes, node_name).unwrap_or(false) {
             of_node = field(line, "Parameters").or(by_default);
         }
     }

@@ -1,6 +1,6 @@
 //! The text of `--report`, for this node or for all the step's nodes.
 
-use steprun_discover::brackets::without_domain;
+use steprun_discover::host_list::without_domain;
 use steprun_ledger::Usage;
 use steprun_plan::message::Notice;
 use steprun_pmi as pmi;

@@ -10,7 +10,7 @@ use nix::sys::socket::sockopt::ReuseAddr;
 use nix::sys::socket::{
     AddressFamily, SockFlag, SockType, SockaddrIn, UnixAddr, bind, getsockname, setsockopt, socket,
 };
-use steprun_discover::brackets;
+use steprun_discover::host_list;
 use steprun_ledger::stable_hash;
 use steprun_plan::message::Refusal;
 
@@ -131,7 +131,7 @@ fn first_host(outer: &Outer) -> Option<String> {
     if outer.launcher.name != SRUN {
         return None;
     }
-    brackets::first(&variable("SLURM_STEP_NODELIST")?)
+    host_list::first(&variable("SLURM_STEP_NODELIST")?)
 }
 
 /// Derives a port from the values that identify a launch. If the last value is a number, such as

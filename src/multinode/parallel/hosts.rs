@@ -1,7 +1,7 @@
 //! Works out which of its job's nodes a step may use, from `--nodelist`, `--exclude` and `--jobid`.
 
 use anyhow::{Context, Result};
-use steprun_discover::brackets::{expand, is_same_host};
+use steprun_discover::host_list::{expand, is_same_host};
 use steprun_discover::job::Job;
 use steprun_discover::refusal::OrRefuse;
 use steprun_plan::limits::MAX_TASKS;

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::brackets;
+use crate::host_list;
 
 use super::job::AccountedJob;
 use super::row::Row;
@@ -99,7 +99,7 @@ fn memory_peaks_by_node(steps: &[Row<'_>]) -> Option<Vec<u64>> {
         let bytes = i128::from(per_task) * tasks_per_node as i128;
         let started = step.started?;
         let ended = step.ended?.max(started.saturating_add(1));
-        for node in brackets::expand(step.node_list, MAX_NODES).ok()? {
+        for node in host_list::expand(step.node_list, MAX_NODES).ok()? {
             changes.entry(node).or_default().extend([(started, bytes), (ended, -bytes)]);
         }
     }

@@ -9,7 +9,7 @@ use steprun_plan::message::Refusal;
 
 use super::Context;
 use super::grant::Fact;
-use crate::brackets::without_domain;
+use crate::host_list::without_domain;
 
 /// The variables in which MPI launchers give each process its rank.
 const MPI_RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID"];

@@ -10,7 +10,7 @@ use steprun_plan::node::Node;
 use steprun_plan::units::CpuSet;
 
 use super::{CpuGroups, GpuEntry};
-use crate::brackets;
+use crate::host_list;
 use crate::input::check_utf8;
 
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -179,7 +179,7 @@ impl<'a> GresLine<'a> {
     /// Whether the line applies to `host`. A line with no `NodeName` applies to every host.
     fn is_for(&self, host: &str) -> Result<bool> {
         let Some(list) = self.get("nodename") else { return Ok(true) };
-        brackets::contains_host(list, host).context("NodeName")
+        host_list::contains_host(list, host).context("NodeName")
     }
 
     fn gpus(&self, cores: &[&CpuSet]) -> Result<Vec<GpuEntry>> {
@@ -220,11 +220,11 @@ impl<'a> GresLine<'a> {
     fn files(&self) -> Result<Vec<String>> {
         let files = match (self.get("file").or(self.get("files")), self.get("multiplefiles")) {
             (None, None) => Vec::new(),
-            (Some(list), None) => brackets::expand(list, MAX_GPUS).context("File")?,
+            (Some(list), None) => host_list::expand(list, MAX_GPUS).context("File")?,
             // All the files in `MultipleFiles` belong to one GPU. The file that no other GPU shares
             // is the render node or, for a MIG instance, the last file.
             (None, Some(list)) => {
-                let files = brackets::expand(list, MAX_GPUS).context("MultipleFiles")?;
+                let files = host_list::expand(list, MAX_GPUS).context("MultipleFiles")?;
                 Vec::from_iter(files.into_iter().max_by_key(|file| file.contains("renderD")))
             }
             (Some(_), Some(_)) => bail!("it has both File and MultipleFiles"),

@@ -23,7 +23,7 @@ use anyhow::{Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv};
 use procfs::process::MMapPath;
-use steprun_discover::brackets::without_domain;
+use steprun_discover::host_list::without_domain;
 use steprun_discover::processes::Process;
 use steprun_plan::node::visibility::Variable;
 

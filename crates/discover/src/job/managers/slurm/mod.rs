@@ -16,7 +16,7 @@ pub use self::defaults::ImpliedFlag;
 pub use self::lists::{PerNode, gpu_binding_in_tres, gpus_in_tres};
 use self::part::JobPart;
 pub use self::record::JobRecord;
-use crate::brackets;
+use crate::host_list;
 use crate::job::Context;
 use crate::job::grant::{Fact, Grant};
 use crate::job::hosts::not_a_node_of_the_job;
@@ -104,7 +104,7 @@ fn check_host(context: Context, job_part: JobPart) -> Result<()> {
     }
     let Some(list) = lists.into_iter().find_map(|name| variables.text(name)) else { return Ok(()) };
     let name = node_name(context);
-    let is_listed = brackets::contains_host(&list.value, &name).context(list.source.clone())?;
+    let is_listed = host_list::contains_host(&list.value, &name).context(list.source.clone())?;
     let refusal = if !is_listed {
         not_a_node_of_the_job(&name, &list.source, &list.value)
     } else if !is_started_by_slurm(variables) {

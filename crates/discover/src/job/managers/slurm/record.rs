@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use steprun_plan::request::GpuEntry;
 
-use crate::{brackets, slurm_conf};
+use crate::{host_list, slurm_conf};
 
 /// The generic resources (GRES) that a job has on each of its nodes.
 pub struct JobRecord {
@@ -87,7 +87,7 @@ impl JobRecord {
     }
 
     fn group_of(&self, node: &str) -> Option<&NodeGroup> {
-        self.groups.iter().find(|group| brackets::contains(&group.nodes, node).unwrap_or(false))
+        self.groups.iter().find(|group| host_list::contains(&group.nodes, node).unwrap_or(false))
     }
 }
 
