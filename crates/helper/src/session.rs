@@ -139,6 +139,8 @@ impl Session<'_> {
     fn serve(&mut self, channel: &Channel) -> Result<Ending> {
         loop {
             match channel.receive(self.receive_timeout()) {
+                // The sender of `Done` is not checked, since the request moves no process. Closing
+                // the connection would end the session too.
                 Ok(Some((Request::Done, _))) => return Ok(Ending::Done),
                 Ok(Some((request, sender))) => channel.send(&self.answer(request, sender)?)?,
                 Ok(None) => return Ok(Ending::Abandoned),
