@@ -1,6 +1,7 @@
 //! The files and running steps of earlier releases, which outlast an upgrade. Never edit the stored texts here.
 
 use std::fs;
+use std::process::Command;
 
 use support::{Run, Site, isolated, project, write_locked};
 
@@ -38,28 +39,22 @@ fn the_first_releases_single_user_directory_is_read() {
     });
 }
 
-const FIRST_RELEASE: &str = "e4459ca";
+/// The commit of the latest release, whose steps may still be running after an upgrade.
+const LAST_RELEASE: &str = "635651e";
 
 #[test]
 #[ignore = "needs the git history and minutes"]
-fn steps_of_the_first_release_and_of_this_one_queue_together() {
+fn steps_of_the_last_release_and_of_this_one_queue_together() {
     let build = format!(
-        "mkdir -p target/released && git archive {FIRST_RELEASE} | tar -xC target/released &&
-         cd target/released && cargo build --quiet --locked --bins --target-dir target"
+        "mkdir -p target/last-release && git archive {LAST_RELEASE} | tar -xC target/last-release &&
+         cd target/last-release && cargo build --quiet --locked --bins --target-dir target"
     );
-    std::process::Command::new("sh").args(["-c", &build]).current_dir(project("")).run().succeeds();
+    Command::new("sh").args(["-c", &build]).current_dir(project("")).run().succeeds();
     let site = Site::new().with_gpus(1);
-    // The first release does not know the config key `confine.helper`.
-    site.shell("grep -v ^confine.helper config.toml > old.toml").run().succeeds();
-    let old = |words: &str| {
-        let mut steprun = site.command(project("target/released/target/debug/steprun"));
-        steprun.args(words.split(' ')).env("STEPRUN_CONFIG", site.path("old.toml"));
-        steprun
-    };
-    old("-J ended true").run().succeeds();
-    let first = Step::spawn(&site, "first", old("--gres=gpu:1")).started();
+    old(&site, "-J ended true").run().succeeds();
+    let first = Step::spawn(&site, "first", old(&site, "--gres=gpu:1")).started();
     let second = Step::waiting(&site, "second", "--gres=gpu:1");
-    let third = Step::spawn(&site, "third", old("--gres=gpu:1")).queued();
+    let third = Step::spawn(&site, "third", old(&site, "--gres=gpu:1")).queued();
     assert_eq!(states(&site), "first:running second:waiting third:waiting");
     assert_eq!(site.stepctl("usage --json").run().json()["steps"][0]["name"], "ended");
     first.finish();
@@ -67,5 +62,12 @@ fn steps_of_the_first_release_and_of_this_one_queue_together() {
     assert_eq!(states(&site), "second:running third:waiting");
     second.finish();
     third.started().finish();
-    old("--gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_STEP_ID").run().prints(&["4.0"]);
+    old(&site, "--gres=gpu:1 steprun -I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["0"]);
+}
+
+/// Returns a command that runs the last release's `steprun` with `words`.
+fn old(site: &Site, words: &str) -> Command {
+    let mut steprun = site.command(project("target/last-release/target/debug/steprun"));
+    steprun.args(words.split(' '));
+    steprun
 }

@@ -2,15 +2,16 @@
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, fstatat, mkdirat, umask};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
+use rustix::fs::RawDir;
 
 /// The uid that a user namespace shows for a file whose owner is not mapped into the namespace.
 const UNMAPPED_UID: u32 = 65534;
@@ -104,18 +105,25 @@ impl Directory {
     /// Lists the directory, without hidden names. The list is empty if the directory's owner has
     /// removed the directory or made it unreadable.
     pub fn names(&self) -> io::Result<Vec<String>> {
-        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let opened = Dir::openat(&self.handle, ".", flags, Mode::empty()).map_err(Into::into);
-        let Some(listing) = unless_absent(opened)? else { return Ok(Vec::new()) };
-        let mut names = Vec::new();
-        for entry in listing {
-            if let Ok(name) = entry?.file_name().to_str()
-                && !name.starts_with('.')
-            {
-                names.push(name.to_owned());
-            }
+        match unless_absent(self.open_again())? {
+            Some(handle) => read_names(&handle),
+            None => Ok(Vec::new()),
         }
-        Ok(names)
+    }
+
+    /// Opens and lists the subdirectory `name`. Returns `None` if no name in it passes `is_wanted`. That
+    /// case takes only four system calls, which matters because every launch looks in every user's directory.
+    pub fn list_subdirectory(
+        &self,
+        name: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> io::Result<Option<(Self, Vec<String>)>> {
+        let handle = self.open_entry(name, OFlag::O_RDONLY | OFlag::O_DIRECTORY)?;
+        let names = read_names(&handle)?;
+        if !names.iter().any(|name| is_wanted(name)) {
+            return Ok(None);
+        }
+        Ok(Some((Self { path: self.path.join(name), metadata: handle.metadata()?, handle }, names)))
     }
 
     /// Opens the file `name` without following a link, and without blocking on a FIFO or a lease.
@@ -149,6 +157,27 @@ impl Directory {
     pub fn handle(&self) -> &File {
         &self.handle
     }
+}
+
+/// Reads the names in a newly opened directory, without hidden names. This calls `getdents` directly,
+/// because `fdopendir` would add three system calls and a large allocation to each listing.
+fn read_names(directory: &File) -> io::Result<Vec<String>> {
+    let mut buffer = [MaybeUninit::uninit(); 8192];
+    let mut entries = RawDir::new(directory, &mut buffer);
+    let mut names = Vec::new();
+    while let Some(entry) = entries.next() {
+        let entry = match entry {
+            // The directory has been removed since it was opened.
+            Err(rustix::io::Errno::NOENT) => break,
+            entry => entry?,
+        };
+        if let Ok(name) = entry.file_name().to_str()
+            && !name.starts_with('.')
+        {
+            names.push(name.to_owned());
+        }
+    }
+    Ok(names)
 }
 
 fn create_with_parents(path: &Path, mode: u32) -> io::Result<()> {

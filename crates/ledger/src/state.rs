@@ -206,45 +206,43 @@ impl State {
     /// Opens each directory that may contain records, beginning with this user's directory. Another
     /// user's directory that cannot be opened is left out.
     pub fn directories(&self) -> io::Result<impl Iterator<Item = Rc<Directory>>> {
-        let names = match &self.base {
-            Some(base) => base.names()?,
-            None => Vec::new(),
-        };
-        let others = names.into_iter().filter_map(|name| self.open_other_users_directory(&name));
+        let others = self
+            .other_users_directory_names()?
+            .into_iter()
+            .filter_map(|name| self.base.as_ref()?.subdirectory(&name).ok().map(Rc::new));
         Ok(self.home.iter().cloned().chain(others))
     }
 
-    fn open_other_users_directory(&self, name: &str) -> Option<Rc<Directory>> {
-        let base = self.base.as_ref()?;
-        if !name.strip_prefix(USER_PREFIX).is_some_and(name::is_id) {
-            return None;
+    /// Returns the names, in `/dev/shm` or `/tmp`, of the state directories that this user does not write.
+    fn other_users_directory_names(&self) -> io::Result<Vec<String>> {
+        let Some(base) = &self.base else { return Ok(Vec::new()) };
+        let mut names = base.names()?;
+        names.retain(|name| name.strip_prefix(USER_PREFIX).is_some_and(name::is_id));
+        if self.home.is_some() {
+            names.retain(|name| base.path.join(name) != self.path);
         }
-        if self.home.is_some() && base.path.join(name) == self.path {
-            return None;
-        }
-        base.subdirectory(name).ok().map(Rc::new)
+        Ok(names)
     }
 
     /// Lists the records of every job, in the order in which their steps arrived.
     pub fn records(&self) -> io::Result<Vec<RecordPath>> {
+        let mut listed = Vec::new();
+        if let Some(home) = &self.home {
+            listed.push((home.clone(), home.names()?));
+        }
+        for directory_name in self.other_users_directory_names()? {
+            if listed.len() < MAX_DIRECTORIES
+                && let Some(base) = &self.base
+                && let Ok(Some((directory, names))) =
+                    base.list_subdirectory(&directory_name, |name| record_name(name).is_some())
+            {
+                listed.push((Rc::new(directory), names));
+            }
+        }
         let mut records = Vec::new();
-        let mut directories_kept_open = 0;
-        for directory in self.directories()? {
-            let names = match directory.names() {
-                Err(_) if directory.path != self.path => continue,
-                names => names?,
-            };
-            let count_before = records.len();
-            for name in names.iter().filter_map(|name| Name::parse(name)) {
-                if name.kind != Kind::WakeFifo {
-                    records.push(RecordPath { name, directory: directory.clone() });
-                }
-            }
-            if records.len() > count_before {
-                directories_kept_open += 1;
-            }
-            if directories_kept_open == MAX_DIRECTORIES {
-                break;
+        for (directory, names) in listed {
+            for name in names.iter().filter_map(|name| record_name(name)) {
+                records.push(RecordPath { name, directory: directory.clone() });
             }
         }
         records.sort_by(|one, other| one.name.cmp(&other.name));
@@ -260,6 +258,11 @@ impl State {
             _ => open_communal_in(self.home()?, name, flags, self.may_create),
         }
     }
+}
+
+/// Parses the name of a record's file. Returns `None` for any other file, including a record's FIFO.
+fn record_name(file_name: &str) -> Option<Name> {
+    Name::parse(file_name).filter(|name| name.kind != Kind::WakeFifo)
 }
 
 /// Opens the file `name` in `directory`, provided that the file has mode 666.
