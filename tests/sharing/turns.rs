@@ -205,3 +205,17 @@ fn the_sites_time_limit_ends_a_step_a_sweeps_item_and_a_rank() {
         eventually("the hold ends", || step_files(&site).is_empty());
     });
 }
+
+#[test]
+fn top_moves_the_waiting_item_of_a_sweep() {
+    let site = Site::new().with_gpus(1);
+    let holder = Step::running(&site, "holder", "-G1");
+    let waiter = Step::waiting(&site, "waiter", "-G1");
+    let mut sweep = site.steprun("-Q -J grid -G1 --array=1-2 touch item{}").spawn().unwrap();
+    eventually("an item waits", || site.stepctl("update grid --top").run().status == Some(0));
+    holder.finish();
+    let waiter = waiter.started();
+    assert!(site.path("item1").exists() && !site.path("item2").exists());
+    waiter.finish();
+    assert!(sweep.wait().unwrap().success());
+}

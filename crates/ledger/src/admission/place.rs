@@ -86,13 +86,13 @@ impl Admission<'_> {
             && let Some(name) = first.name()
             && name.arrival <= arrival
         {
-            // A record's name cannot have an arrival time of 0.
-            arrival = name.arrival.saturating_sub(1).max(1);
+            arrival = name.arrival;
             // The user's turn stays where it was in relation to other users.
             self.place.queued_at = first.modified;
         }
         self.place.has_to_give_way = false;
-        self.change_arrival(arrival);
+        // A record's name cannot have an arrival time of 0.
+        self.change_arrival(arrival.saturating_sub(1).max(1));
         Ok(())
     }
 

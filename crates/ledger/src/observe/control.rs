@@ -19,6 +19,8 @@ use crate::wake_fifo;
 
 /// How long a waiting step is given to act on a request to move forward in the queue.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long `stepctl` waits for the new record of a step that has left its old place in the queue.
+const NEW_RECORD_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often `stepctl` looks whether a waiting step has moved forward in the queue.
 const MOVE_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -95,28 +97,33 @@ impl JobLedger {
         } else {
             Promotion::AheadOfOwnSteps
         };
-        let Some((path, record)) = self.present_record(step)? else { bail!("it has ended") };
-        ensure!(path.name.kind == Kind::Waits, "it has started");
-        record.request(promotion)?;
-        wake_fifo::wake_sleepers_on(&path);
-
-        // The step moves by removing its record and writing a new record, which has the same id.
+        // The step moves by replacing its record with a record that has an earlier arrival time. If the step
+        // replaces its record for another reason first, the request is lost and has to be made again.
         let give_up_at = Instant::now() + MOVE_TIMEOUT;
-        loop {
-            let records = self.state.records()?;
-            let mut names = records.iter().map(|present| &present.name);
-            if names.any(|name| {
-                name.job == path.name.job && name.step == step.id && name.serial > path.name.serial
-            }) {
-                return Ok(());
+        let mut asked_through = None;
+        while let Some((path, record)) = self.present_record(step)?
+            && path.name.kind == Kind::Waits
+        {
+            ensure!(Instant::now() < give_up_at, "its launcher does not answer");
+            if asked_through.as_ref() != Some(&path.name) {
+                record.request(promotion)?;
+                wake_fifo::wake_sleepers_on(&path);
+                asked_through = Some(path.name);
             }
-            let is_alive = step.launcher.is_some_and(|pid| ProcessHandle::open(pid).is_ok());
-            if path.owner().is_none() && !is_alive {
-                return Ok(());
-            }
-            ensure!(Instant::now() < give_up_at, "it does not answer");
             std::thread::sleep(MOVE_CHECK_INTERVAL);
         }
+
+        // The step has no record for a moment while it moves. It has none at all if it has ended meanwhile.
+        let give_up_at = Instant::now() + NEW_RECORD_TIMEOUT;
+        while Instant::now() < give_up_at && !self.has_record_with_id(&step.id)? {
+            std::thread::sleep(MOVE_CHECK_INTERVAL);
+        }
+        Ok(())
+    }
+
+    fn has_record_with_id(&self, id: &str) -> io::Result<bool> {
+        let records = self.state.records()?;
+        Ok(records.iter().any(|path| path.name.job == self.scope.job && path.name.step == id))
     }
 }
 

@@ -236,3 +236,31 @@ fn no_step_starves_and_no_gpu_idles_while_a_step_that_may_use_it_waits() {
         );
     }
 }
+
+#[test]
+fn a_users_steps_that_passed_a_waiting_step_do_not_count_against_that_step() {
+    const SECOND: u64 = 1_000_000_000;
+    let large = Waiter {
+        user: 0,
+        arrival: 100 * SECOND,
+        queued: Duration::from_secs(100),
+        ..Waiter::default()
+    };
+    let rival = Waiter {
+        user: 1,
+        arrival: 300 * SECOND,
+        queued: Duration::from_secs(300),
+        ..Waiter::default()
+    };
+    let waiters = [large, rival];
+    for (holder_arrived, expected) in [(50, [1, 0]), (200, [0, 1])] {
+        let holder = Holder {
+            user: 0,
+            arrival: holder_arrived * SECOND,
+            started: Duration::from_secs(holder_arrived),
+            gpu_share: WHOLE_GPU,
+            ..Holder::default()
+        };
+        assert_eq!(order(Duration::from_secs(400), &[holder], &waiters), expected);
+    }
+}
