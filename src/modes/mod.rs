@@ -28,6 +28,7 @@ use steprun_plan::Enforceable;
 use steprun_plan::message::{Notice, Refusal};
 
 use self::detach::Side;
+use self::detach::dependency::{self, Outcome, RecordKeptUntilAdmission};
 use self::plain::Surroundings;
 use self::sweep::items::Items;
 use crate::multinode::outer::{self, NodeBarrier};
@@ -59,7 +60,8 @@ pub fn run(spec: &StepSpec, invocation: Invocation<'_>, observer: &dyn Observer)
         items = Some(Items::read(&spec.sweep)?);
     }
     ensure!(
-        invocation.user.is_none() || !(spec.sweep.detach || spec.sweep.is_sweep()),
+        invocation.user.is_none()
+            || !(spec.sweep.detach || spec.sweep.is_sweep() || spec.step.dependency.is_some()),
         Refusal::bad_flag("a manager's call is for one step, which it waits for")
     );
 
@@ -73,7 +75,7 @@ pub fn run(spec: &StepSpec, invocation: Invocation<'_>, observer: &dyn Observer)
     gather_and_run(spec, items, invocation, observer)
 }
 
-/// Reads the node and the job, and calls the mode that the flags ask for.
+/// Reads the node and the job, waits for any `--dependency`, and runs the step.
 fn gather_and_run(
     spec: &StepSpec,
     items: Option<Items>,
@@ -94,6 +96,37 @@ fn gather_and_run(
     detach::prepare(spec, &facts)?;
     let step = Step::new(spec, &targets, &facts, observer);
 
+    // A steprun that `srun` has started does not wait for `--dependency`, since its caller has.
+    if let Some(dependencies) = &spec.step.dependency
+        && handoff.is_none()
+    {
+        match dependency::wait(step, dependencies)? {
+            Outcome::AlreadyMet => {}
+            Outcome::Cancelled(status) => return Ok(status),
+            Outcome::Waited(ticket) => {
+                // The wait may have taken days, so the node and the config are read again.
+                let facts = gather_facts(spec, &invocation)?;
+                let (observer, predecessor) = RecordKeptUntilAdmission::new(observer, ticket);
+                let mut step = Step::new(spec, &targets, &facts, &observer);
+                step.predecessor = Some(&predecessor);
+                return run_mode(step, items, invocation, barrier);
+            }
+        }
+    }
+    run_mode(step, items, invocation, barrier)
+}
+
+/// Calls the mode that the flags ask for.
+fn run_mode(
+    step: Step<'_>,
+    items: Option<Items>,
+    invocation: Invocation<'_>,
+    barrier: Option<NodeBarrier>,
+) -> Result<u8> {
+    let Step { spec, facts, observer, .. } = step;
+    let start = invocation.start;
+    let handoff = start.handoff();
+    let coordinators_node = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
     if spec.parallel.per_rank {
         return per_rank::run(step);
     }
@@ -117,7 +150,7 @@ fn gather_and_run(
         step = step.for_item(&item, observer);
     }
     let facts_read_again = await_late_gpus_if_needed(step);
-    step.facts = facts_read_again.as_ref().unwrap_or(&facts);
+    step.facts = facts_read_again.as_ref().unwrap_or(facts);
     plain::run(step, Surroundings { handoff, barrier, from_root: invocation.from_root })
 }
 

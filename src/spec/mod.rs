@@ -3,6 +3,7 @@
 //! Each file declares one group of flags. A `StepSpec` says only what was asked for: whatever a
 //! step learns or acquires while it runs is kept elsewhere.
 
+mod dependency;
 mod ending;
 pub mod export_list;
 mod help;
@@ -23,6 +24,7 @@ use std::rc::Rc;
 use steprun_discover::job::ImpliedFlag;
 use steprun_plan::message::{Level, Refusal};
 
+pub use self::dependency::{Dependencies, DependencyType};
 pub use self::ending::{EndPolicy, EndingFlags};
 pub use self::item::{Item, ItemFiles, ItemSpec};
 pub use self::parallel::{Mpi, ParallelFlags};
@@ -94,6 +96,10 @@ pub struct StepFlags {
     #[arg(short = 'I', long, value_name = "SECONDS", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "0")]
     pub immediate: Option<u32>,
+    /// First wait for steps that you started with --async: afterok:STEP, afternotok:STEP or
+    /// afterany:STEP, joined by commas if all must be met, or by ? if one is enough
+    #[arg(short = 'd', long, value_name = "LIST", conflicts_with = "per_rank")]
+    pub dependency: Option<Dependencies>,
 }
 
 #[derive(Clone, Debug, Default, clap::Args)]

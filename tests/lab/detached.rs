@@ -287,3 +287,13 @@ fn no_one_can_read_or_cancel_another_users_step() {
         assert_eq!(lines(on_gpus(1, script)), ["0", "6 125"]);
     });
 }
+
+#[test]
+fn logs_labels_the_lines_of_a_sweeps_items_and_picks_out_one_item() {
+    let site = Site::new();
+    let script = "stepctl wait $(steprun -Q --async --array=1,12 printf 'a\\nb{}')
+        stepctl logs 0 --item=1; stepctl logs 0 | grep -c '^.12. '
+        stepctl wait $(steprun -Q --async -J grid --param lr=0.1,0.2 echo {lr})
+        stepctl logs -f grid --item=2";
+    assert_eq!(lines(run(&site, script)), ["[1] 0: a", "[1] 0: b1", "2", "[2 lr=0.2] 0: 0.2"]);
+}

@@ -33,6 +33,7 @@ fn detached_steps_that_a_crash_or_a_shutdown_ended_are_lost_and_can_be_rerun() {
                 assert_eq!(step["ended_by"], "lost", "{usage}");
             }
             run(&site, "stepctl usage | grep -c ' lost '").prints(&["2"]);
+            run(&site, "steprun -d afterok:train true").is_refused(&["step 0 (train) is lost"]);
 
             let script = "stepctl rerun train; stepctl rerun 1; stepctl wait 100 101
                 stepctl logs train; stepctl logs queued";

@@ -2,6 +2,7 @@
 
 extern crate support;
 
+mod chains;
 mod detached;
 mod display;
 mod driver_process;

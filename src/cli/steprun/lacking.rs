@@ -18,7 +18,7 @@ const HARMLESS: &str = "comment= E,preserve-env propagate[=] whole X,disable-sta
 /// them, and so does steprun.
 const OF_A_JOB: &str = "A,account= b,begin= bb= bbf= M,clusters= cluster-constraint= \
     consolidate-segments contiguous cores-per-socket= S,core-spec= deadline= delay-boot= \
-    d,dependency= extra= H,hold L,licenses= mail-type= mail-user= mcs-label= mincpus= nice[=] \
+    extra= H,hold L,licenses= mail-type= mail-user= mcs-label= mincpus= nice[=] \
     s,oversubscribe p,partition= power= prefer= priority= q,qos= reboot reservation= resources= \
     segment= sockets-per-node= spread-job spread-segments stepmgr switches= thread-spec= time-min= \
     tmp= use-min-nodes wckey= x11[=]";

@@ -5,6 +5,7 @@
 //! The recorder's child is the step's launcher, which starts nothing until the id has been printed.
 
 mod caller;
+pub mod dependency;
 pub mod find;
 pub mod folder;
 
