@@ -39,6 +39,13 @@ pub struct Dependencies {
     /// True if the conditions were joined by `?`, so that any one condition is enough. False if
     /// they were joined by commas, so that all the conditions must be met.
     pub is_any_enough: bool,
+    /// A type in the list that only Slurm's jobs have, such as `singleton`.
+    pub type_of_slurm_only: Option<&'static str>,
+}
+
+impl Dependencies {
+    /// The remedy for a dependency type that steprun does not have.
+    pub const REMEDY: &str = "write afterok:STEP, afternotok:STEP or afterany:STEP";
 }
 
 impl FromStr for Dependencies {
@@ -53,7 +60,13 @@ impl FromStr for Dependencies {
             return Err("join the conditions either by commas or by question marks".into());
         }
         let mut conditions = Vec::new();
+        let mut type_of_slurm_only = None;
         for group in text.split([',', '?']) {
+            let type_name = group.split(':').next().unwrap_or_default().to_ascii_lowercase();
+            if let Some(&name) = TYPES_OF_SLURM_ONLY.iter().find(|name| **name == type_name) {
+                type_of_slurm_only = Some(name);
+                continue;
+            }
             let (kind, steps) = parse_group(group)?;
             for step in steps.split(':') {
                 if step.is_empty() {
@@ -62,7 +75,7 @@ impl FromStr for Dependencies {
                 conditions.push(Dependency { kind, step: step.into() });
             }
         }
-        Ok(Self { conditions, is_any_enough })
+        Ok(Self { conditions, is_any_enough, type_of_slurm_only })
     }
 }
 
@@ -76,12 +89,7 @@ fn parse_group(group: &str) -> Result<(DependencyType, &str), String> {
     if let Some(&(_, kind)) = TYPE_NAMES.iter().find(|(name, _)| *name == type_name) {
         return Ok((kind, steps));
     }
-    let cause = if TYPES_OF_SLURM_ONLY.contains(&type_name.as_str()) {
-        format!("steprun does not have Slurm's dependency type {type_name}")
-    } else {
-        format!("\"{type_name}\" is not a dependency type")
-    };
-    Err(format!("{cause}\nwrite afterok:STEP, afternotok:STEP or afterany:STEP"))
+    Err(format!("\"{type_name}\" is not a dependency type\n{}", Dependencies::REMEDY))
 }
 
 impl fmt::Display for DependencyType {

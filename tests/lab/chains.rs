@@ -86,7 +86,7 @@ fn a_name_stands_for_all_unfinished_steps_of_that_name() {
 fn a_sweep_can_wait_for_a_step_and_a_step_for_a_sweep() {
     isolated(|| {
         let script = "gate prepare 0
-            after afterok:prepare -J grid --array=1-3 --gres=gpu:1 sh -c 'ls prepare.end && touch $STEPRUN_ITEM.$STEPRUN_SWEEP_ID'
+            after afterok:prepare -J grid --array=1-3 --gres=gpu:1 sh -c 'ls prepare.end && touch $STEPRUN_ITEM.${STEPRUN_SWEEP%-*}'
             touch prepare.end; steprun -Q --dependency=afterok:grid sh -c 'echo [123].*'";
         assert_eq!(chain(script), ["0", "1", "1.1 2.1 3.1"]);
     });

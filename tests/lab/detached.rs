@@ -31,7 +31,7 @@ fn a_step_outlives_its_terminal_and_its_status_and_output_outlive_it() {
             stepctl steps | grep -c 'running .* \\(59m\\|1h00m\\)\\|waiting .* 0 of 2 done'
             stepctl logs -f 0 >followed & touch go
             stepctl wait 0 $second; echo $?; wait; stepctl wait 0; echo $?
-            grep -v steprun followed; stepctl logs $second | grep ^item";
+            grep -v steprun followed; stepctl logs $second | grep -o 'item [12]$'";
         let expected = ["0", "1", "2", "7", "7", "begun", "ended", "item 1", "item 2"];
         assert_eq!(lines(run(&site, script)), expected);
     });

@@ -44,6 +44,14 @@ pub enum Outcome {
 /// Waits until the conditions in `dependencies` are met, and refuses the step if they cannot be.
 /// A dry run checks the conditions, and does not wait.
 pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
+    if let Some(name) = dependencies.type_of_slurm_only {
+        // Inside a job, srun accepts such a type and ignores it, so a line of srun's keeps working.
+        if step.facts.allocation.slurm.is_some() && dependencies.conditions.is_empty() {
+            return Ok(Outcome::AlreadyMet);
+        }
+        let cause = format!("steprun does not have Slurm's dependency type {name}");
+        bail!(Refusal::bad_flag(cause).remedy(Dependencies::REMEDY));
+    }
     let job = step.facts.allocation.job.as_deref();
     let mut conditions = Conditions::resolve(job, dependencies)?;
     if conditions.check()? {
@@ -266,6 +274,10 @@ impl Observer for RecordKeptUntilAdmission<'_> {
 
     fn cancelled(&self) {
         self.inner.cancelled();
+    }
+
+    fn add_to_dry_run(&self, plan: &mut serde_json::Value) {
+        self.inner.add_to_dry_run(plan);
     }
 
     fn error(&self, error: &anyhow::Error) {
