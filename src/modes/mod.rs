@@ -106,7 +106,7 @@ fn gather_and_run(
             Outcome::Waited(ticket) => {
                 // The wait may have taken days, so the node and the config are read again.
                 let facts = gather_facts(spec, &invocation)?;
-                let (observer, predecessor) = RecordKeptUntilAdmission::new(observer, ticket);
+                let (observer, predecessor) = RecordKeptUntilAdmission::new(observer, *ticket);
                 let mut step = Step::new(spec, &targets, &facts, &observer);
                 step.predecessor = Some(&predecessor);
                 return run_mode(step, items, invocation, barrier);

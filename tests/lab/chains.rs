@@ -141,3 +141,15 @@ fn a_step_that_could_never_fit_is_refused_before_it_waits() {
         assert_eq!(chain(script), ["0", "125"]);
     });
 }
+
+#[test]
+fn an_old_detached_step_does_not_stand_in_for_an_attached_step_of_the_same_name() {
+    isolated(|| {
+        let script = "stepctl wait $(steprun -Q --async -J train true)
+            steprun -J train sh -c 'touch up; exec sleep 600' & until_true '[ -e up ]'
+            { steprun -d afterok:train true; stepctl wait train; } 2>&1 |
+                grep -c 'step 1 was not started with --async'
+            stepctl cancel 1";
+        assert_eq!(chain(script), ["2"]);
+    });
+}

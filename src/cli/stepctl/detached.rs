@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 use serde_json::json;
-use steprun_ledger::StepView;
-use steprun_plan::message::{Notice, Refusal};
+use steprun_plan::message::Notice;
 
 use super::{JobFlags, JobSteps, LOGGER, print_json};
 use crate::modes::detach::find::{self, DetachedStep};
@@ -20,31 +19,9 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Returns the detached steps that the ids and names in `words` stand for.
 fn find_steps(job: &JobSteps, words: &[String]) -> Result<Vec<DetachedStep>> {
-    let mut steps = Vec::new();
-    for word in words {
-        let remedy = "give the id that steprun printed, or the name; from outside a job, add --job";
-        steps.extend(find::by_id_or_name(job.id.as_deref(), word, remedy)?);
-    }
-    // The folders are read before the ledger, so a step that ends in between is not refused.
-    let ended: Vec<&DetachedStep> = steps.iter().filter(|step| step.has_ended()).collect();
-    if !ended.is_empty() {
-        ensure_ids_not_reused(&ended, &job.ledger.steps(&job.node)?)?;
-    }
-    Ok(steps)
-}
-
-/// In a job that was requeued, ids begin again. This refuses the id of a detached step that has
-/// ended if that id now belongs to a live step.
-fn ensure_ids_not_reused(ended: &[&DetachedStep], live: &[StepView]) -> Result<(), Refusal> {
-    for step in ended {
-        let id = &step.id;
-        if live.iter().any(|other| other.id == *id && other.launcher.is_some()) {
-            let output = step.folder.output();
-            return Err(Refusal::bad_flag(format!("step {id} was not started with --async"))
-                .detail(format!("{} is the output of an earlier step {id}", output.display())));
-        }
-    }
-    Ok(())
+    let words: Vec<&str> = words.iter().map(String::as_str).collect();
+    let remedy = "give the id that steprun printed, or the name; from outside a job, add --job";
+    Ok(find::each(job.id.as_deref(), &words, &job.ledger, &job.node, remedy)?.concat())
 }
 
 /// Wait for detached steps, and exit with their highest status

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use steprun_discover::machine::driver;
-use steprun_ledger::{Calls, HoldRequest, Predecessor, Ticket};
+use steprun_ledger::{Calls, HoldRequest, JobLedger, Predecessor, Ticket};
 use steprun_plan::message::{Notice, Refusal, printable};
 use steprun_plan::{Allocation, Plan};
 
@@ -21,6 +21,7 @@ use crate::spec::{Dependencies, DependencyType};
 use crate::step::Step;
 use crate::step::admit::{self, Admission};
 use crate::step::confine::Confiner;
+use crate::step::facts::Facts;
 use crate::step::lookup::Candidate;
 use crate::step::observer::{Observer, TaskEnd};
 
@@ -36,7 +37,7 @@ pub enum Outcome {
     /// The step goes on without having waited.
     AlreadyMet,
     /// The conditions are now met. The ticket is the ledger record with which the step waited.
-    Waited(Ticket),
+    Waited(Box<Ticket>),
     /// A signal has ended the wait, and steprun must exit with this status.
     Cancelled(u8),
 }
@@ -52,8 +53,7 @@ pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
         let cause = format!("steprun does not have Slurm's dependency type {name}");
         bail!(Refusal::bad_flag(cause).remedy(Dependencies::REMEDY));
     }
-    let job = step.facts.allocation.job.as_deref();
-    let mut conditions = Conditions::resolve(job, dependencies)?;
+    let mut conditions = Conditions::resolve(step.facts, dependencies)?;
     if conditions.check()? {
         return Ok(Outcome::AlreadyMet);
     }
@@ -97,7 +97,7 @@ pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
         }
     }
     signals.original_mask.thread_set_mask()?;
-    Ok(Outcome::Waited(ticket))
+    Ok(Outcome::Waited(ticket.into()))
 }
 
 /// Refuses a step that asks for more than the machine has, so that the mistake shows before the
@@ -145,12 +145,16 @@ struct Condition {
 }
 
 impl Conditions {
-    fn resolve(job: Option<&str>, dependencies: &Dependencies) -> Result<Self> {
+    fn resolve(facts: &Facts, dependencies: &Dependencies) -> Result<Self> {
+        let job = facts.allocation.job.as_deref();
+        let words: Vec<&str> =
+            dependencies.conditions.iter().map(|dependency| dependency.step.as_str()).collect();
+        let ledger = JobLedger::of(facts.config.state_dir.as_deref(), &facts.allocation)?;
         let remedy =
             "--dependency takes the id or the name of a step that you started with --async";
+        let found = find::each(job, &words, &ledger, &facts.node, remedy)?;
         let mut open = Vec::new();
-        for dependency in &dependencies.conditions {
-            let steps = find::by_id_or_name(job, &dependency.step, remedy)?;
+        for (dependency, steps) in dependencies.conditions.iter().zip(found) {
             open.push(Condition { kind: dependency.kind, steps, failure: None });
         }
         Ok(Self { open, is_any_enough: dependencies.is_any_enough })

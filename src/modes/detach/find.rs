@@ -1,8 +1,10 @@
 //! Finds the calling user's detached steps, running or ended, by id or by name.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use nix::unistd::geteuid;
+use steprun_ledger::JobLedger;
 use steprun_plan::message::{Refusal, printable};
+use steprun_plan::node::Node;
 
 use super::folder::{self, Ending, Folder, Submission};
 use crate::step::lookup::{self, Candidate};
@@ -67,7 +69,7 @@ pub fn lost(job: Option<&str>) -> Result<Vec<DetachedStep>> {
 
 /// Returns the detached steps that `word` stands for, oldest first, or a refusal with `remedy`.
 /// A name stands for the unfinished steps of that name or, if all have ended, for the latest.
-pub fn by_id_or_name(job: Option<&str>, word: &str, remedy: &str) -> Result<Vec<DetachedStep>> {
+fn by_id_or_name(job: Option<&str>, word: &str, remedy: &str) -> Result<Vec<DetachedStep>> {
     // An id is found without reading every folder.
     if let Ok(id) = word.parse::<u64>()
         && Folder::of_step(job, &id.to_string())?.exists()
@@ -82,6 +84,43 @@ pub fn by_id_or_name(job: Option<&str>, word: &str, remedy: &str) -> Result<Vec<
         return Ok(vec![latest.clone()]);
     }
     Ok(found.into_iter().cloned().collect())
+}
+
+/// Returns the detached steps that the ids and names in `words` stand for, as a list for each word.
+///
+/// A word is refused if its detached steps have all ended and a live step has that name or id. The
+/// user then means the live step, which is not detached. An id can come twice in a requeued job.
+pub fn each(
+    job: Option<&str>,
+    words: &[&str],
+    ledger: &JobLedger,
+    node: &Node,
+    remedy: &str,
+) -> Result<Vec<Vec<DetachedStep>>> {
+    let mut lists = Vec::new();
+    let mut ended = Vec::new();
+    for &word in words {
+        let steps = by_id_or_name(job, word, remedy)?;
+        if steps.iter().all(Candidate::has_ended) {
+            ended.push((word, steps[0].folder.output()));
+        }
+        lists.push(steps);
+    }
+    if ended.is_empty() {
+        return Ok(lists);
+    }
+    // The ledger is read after the folders, so that a step which ends in between is not refused.
+    let live = ledger.steps(node)?;
+    for (word, output) in ended {
+        let namesakes = lookup::all(word, geteuid().as_raw(), &live);
+        if let Some(step) = namesakes.iter().find(|step| step.launcher.is_some()) {
+            bail!(
+                Refusal::bad_flag(format!("step {} was not started with --async", step.id))
+                    .detail(format!("{} is the output of an earlier step", output.display()))
+            );
+        }
+    }
+    Ok(lists)
 }
 
 fn unknown(job: Option<&str>, word: &str) -> Refusal {
