@@ -1,27 +1,115 @@
-//! Runs the commands of `docs/lab.md` as they are written, as two users on eight stand-in GPUs.
+//! Runs the commands of `docs/lab.md` as they are written, by two users on eight stand-in GPUs.
 
 use support::{isolated, project};
 
 use crate::on_gpus;
 
-/// Shell commands that make stand-ins for the programs that the page runs. They also define
-/// `shows`, which succeeds if each pattern on its input matches a line of the file `out`.
+/// Makes the programs that the page runs, and defines the shell functions that check the page.
+/// `train` and `jupyter` use their GPU until the file `end` exists. `docker` stands in for Docker,
+/// and lists the GPUs that its `--gpus` option names. `shows` succeeds if each pattern on its input
+/// matches a whole line of the file `out`.
 const SET_UP: &str = r#"
-    echo '#!/bin/sh
-    . ./functions; use 0 5; until_exists end' >notebook
-    echo '#!/bin/sh
-    . ./functions; echo training "$@"; use $STEPRUN_GPUS 3; until_exists end' >train
-    chmod 755 notebook train; install -d -o 7001 home7001; install -d -o 7002 home7002
+    cat >train <<'END'
+#!/bin/sh
+. ./functions; echo training "$@"; use $STEPRUN_GPUS 3; until_exists end
+END
+    cat >evaluate <<'END'
+#!/bin/sh
+touch evaluated
+END
+    cat >bin/jupyter <<'END'
+#!/bin/sh
+. ./functions; echo 'Jupyter Server is running at http://localhost:8888/lab?token=0'
+trap 'rm /dev/shm/use*.$$; exit' TERM
+use ${STEPRUN_GPUS:-$CUDA_VISIBLE_DEVICES} 5; until_exists end
+END
+    cat >bin/docker <<'END'
+#!/bin/sh
+[ "$1" != info ] || echo '{"CPUSet": true, "MemoryLimit": true}'
+for word; do case $word in device=GPU-*) echo "GPU 0: Tesla T4 (UUID: ${word#device=})" ;; esac; done
+END
+    mkdir /dev/pts; mount -t devpts -o ptmxmode=666 none /dev/pts; ln -s pts/ptmx /dev/ptmx
+    chmod 755 train evaluate bin/jupyter bin/docker
+    install -d -o 7001 home7001; install -d -o 7002 home7002
+    retry() { for _ in $(seq 1200); do ! try || return 0; sleep 0.1; done; return 1; }
     shows() { while read -r line; do grep -qxE -- "$line" out || return 1; done; }
-    fail() { cat out >&2; touch end; exit 1; }
+    fail() { echo "$1 printed:" >&2; cat out >&2; touch end; exit 1; }
 "#;
 
-/// Turns a line of output that the page shows into a pattern for `grep -E`. `...` stands for any
-/// text, and a space for any number of spaces.
+/// Lets all the steps end. Then prints how many items of the grid succeeded, and whether the last
+/// step of the chain ran.
+const FINISH: &str = r#"
+    touch end; until_true '[ $(stepctl steps | wc -l) = 1 ]'
+    grep -c '"status":0' grid.log; ls evaluated
+"#;
+
+/// One command of the page.
+#[derive(Default)]
+struct Example {
+    /// The uid in the command's prompt.
+    user: String,
+    command: String,
+    /// The lines that the page shows after `> `, which are typed into the command.
+    typed: Vec<String>,
+    /// A regular expression for each line of output that the page shows.
+    patterns: Vec<String>,
+}
+
+fn examples(page: &str) -> Vec<Example> {
+    let mut examples: Vec<Example> = Vec::new();
+    for block in page.split("```shell-session\n").skip(1) {
+        for line in block.split("```").next().unwrap().lines() {
+            if let Some(typed) = line.strip_prefix("> ") {
+                examples.last_mut().unwrap().typed.push(typed.into());
+            } else if let Some((user, command)) = line.split_once("$ ") {
+                let example =
+                    Example { user: user.into(), command: command.into(), ..Example::default() };
+                examples.push(example);
+            } else {
+                examples.last_mut().unwrap().patterns.push(pattern(line));
+            }
+        }
+    }
+    examples
+}
+
+/// Turns a line of the page into a regular expression. `...` stands for any text, and a run of
+/// spaces for any number of spaces.
 fn pattern(shown: &str) -> String {
-    let words: Vec<&str> = shown.split_whitespace().collect();
-    let line = words.join(" +").replace("...", ".*");
-    line.replace(['[', ']', '(', ')', '{', '}', '$', '\''], ".") + " *"
+    let words: Vec<String> = shown
+        .split_whitespace()
+        .map(|word| word.replace(['[', ']', '(', ')', '{', '}', '$', '?', '\''], "."))
+        .collect();
+    words.join(" +").replace("...", ".*") + " *"
+}
+
+impl Example {
+    /// Returns shell code that runs the command, and ends the script if the output is not as shown.
+    fn script(&self) -> String {
+        let Self { user, command, .. } = self;
+        // `script` gives a terminal to a command that is typed into.
+        let shell = if self.typed.is_empty() { "sh -c" } else { "script -qe /dev/null -c" };
+        let mut run =
+            format!("as {user} env XDG_STATE_HOME=$PWD/home{user} {shell} '{command}' >out 2>&1");
+        if !self.typed.is_empty() {
+            // The shell's terminal puts a prompt or control characters before each line of output.
+            let clean = r"sed -i 's/\r$//; s/.*\r//; s/.*[$] //' out";
+            run = format!("printf '%s\\n' {} | {run} && {clean}", quoted(&self.typed));
+        }
+        if !self.patterns.is_empty() {
+            run += &format!(" && printf '%s\\n' {} | shows", quoted(&self.patterns));
+        }
+        // A command that only looks is repeated, since the steps before it take a moment to start.
+        let only_looks = ["gpus", "logs", "steps", "usage"]
+            .iter()
+            .any(|subcommand| command.starts_with(&format!("stepctl {subcommand}")));
+        let attempt = if only_looks { "retry" } else { "try" };
+        format!("try() {{ {run}; }}\n{attempt} || fail '{command}'\n")
+    }
+}
+
+fn quoted(lines: &[String]) -> String {
+    lines.iter().map(|line| format!("'{line}' ")).collect()
 }
 
 #[test]
@@ -29,27 +117,8 @@ fn pattern(shown: &str) -> String {
 fn the_walk_for_a_lab_goes_as_its_page_says() {
     let page = std::fs::read_to_string(project("docs/lab.md")).unwrap();
     let page = page.replace("ada", "7001").replace("bob", "7002");
-    let blocks = page.split("```shell-session\n").skip(1);
-    let mut commands: Vec<(&str, &str, String)> = Vec::new();
-    for line in blocks.flat_map(|rest| rest.split("```").next().unwrap().lines()) {
-        match line.split_once("$ ") {
-            Some((user, command)) => commands.push((user, command, String::new())),
-            None => commands.last_mut().unwrap().2 += &format!(" '{}'", pattern(line)),
-        }
-    }
-    let mut script = SET_UP.to_owned();
-    for (user, command, shown) in &commands {
-        let check = if shown.is_empty() { ":" } else { "shows" };
-        script += &format!(
-            "try() {{ as {user} env XDG_STATE_HOME=$PWD/home{user} sh -c '{command}' >out 2>&1 &&
-                printf '%s\\n' {shown} | {check}; }}\n"
-        );
-        // A command that only looks, such as `stepctl steps`, is repeated until it matches, because
-        // the effect of the command before it takes a moment.
-        let only_looks = command.starts_with("stepctl") && !command.contains("cancel");
-        script += if only_looks { "(until_true try) || fail\n" } else { "try || fail\n" };
-    }
-    script += "touch end; until_true '! stepctl steps | grep -q running'
-        grep '\"status\":0' seeds.log | wc -l";
-    isolated(|| drop(on_gpus(8, &script).prints(&["40"])));
+    let walk: String = examples(&page).iter().map(Example::script).collect();
+    isolated(|| {
+        on_gpus(8, &format!("{SET_UP}{walk}{FINISH}")).prints(&["16", "evaluated"]);
+    });
 }
