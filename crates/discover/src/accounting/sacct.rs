@@ -38,6 +38,11 @@ impl fmt::Display for Unavailable {
     }
 }
 
+fn is_sacct_in_path() -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|directory| directory.join("sacct").exists())
+}
+
 /// Whether Slurm could have a job with this id: `4711`, `4711_3` or `4711+1`.
 pub fn is_job_id(text: &str) -> bool {
     text.splitn(2, ['_', '+'])
@@ -64,6 +69,9 @@ pub fn query(query: &Query<'_>) -> Result<Vec<AccountedJob>, Unavailable> {
     sacct.env("SLURM_TIME_FORMAT", "%s").stdin(Stdio::null());
     let output = sacct.output().map_err(|error| match error.kind() {
         ErrorKind::NotFound => Unavailable::NotInstalled,
+        // A search of PATH also fails with EACCES if PATH has a directory that this user cannot
+        // enter, as is common after `su`.
+        ErrorKind::PermissionDenied if !is_sacct_in_path() => Unavailable::NotInstalled,
         _ => Unavailable::Failed(format!("cannot run sacct: {error}")),
     })?;
     let said = String::from_utf8_lossy(&output.stderr);
