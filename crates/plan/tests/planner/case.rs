@@ -119,6 +119,12 @@ fn name_and_value(word: &str) -> (&str, Option<&str>) {
     }
 }
 
+/// Returns the CPUs of each task, as in `0-1 / 2-3`.
+pub fn task_cpus(plan: &Plan) -> String {
+    let tasks: Vec<String> = plan.tasks.iter().map(|task| task.cpus.to_string()).collect();
+    tasks.join(" / ")
+}
+
 /// Whether one of the plan's notices contains `phrase`.
 pub fn says(plan: &Plan, phrase: &str) -> bool {
     plan.notices.iter().any(|notice| notice.text.contains(phrase))

@@ -8,7 +8,7 @@ use steprun_plan::request::Request;
 use steprun_plan::units::Bytes;
 use steprun_plan::{Enforceable, Inputs, Plan, Planner};
 
-use crate::case::{Case, says};
+use crate::case::{Case, says, task_cpus};
 
 /// Returns the CPUs of a step in the job with this id, which may use any `count` CPUs of the node.
 fn cpus_in_counted_job(job: &str, flags: &str, count: usize) -> String {
@@ -102,6 +102,14 @@ fn the_jobs_limit_on_each_socket_lapses_where_it_cannot_be_kept() {
     assert!(says(&plan_with_socket_limit("3", "1", "-c2", "0-15"), "lapses"));
     assert!(says(&plan_with_socket_limit("3", "2", "-c5", "0-15"), "lapses"));
     assert!(says(&plan_with_socket_limit("2", "1", "-c2", "0-3"), "lapses"));
+}
+
+#[test]
+fn a_numa_node_counts_as_a_socket_where_slurm_says_so() {
+    let mut case = Case::example("frontier", "-n2 --cpu-bind=sockets --hint=nomultithread");
+    assert_eq!(task_cpus(&case.when_idle()), "0-63 / 0-63");
+    case.policy.cpu.numa_as_socket = true;
+    assert_eq!(task_cpus(&case.when_idle()), "0-15 / 16-31");
 }
 
 #[test]

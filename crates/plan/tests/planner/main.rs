@@ -4,6 +4,8 @@
 //! The random cases are the same in every run. `PROPTEST_CASES=100000` asks for more of them, and
 //! `PROPTEST_RNG_SEED` for others.
 
+mod advice;
+mod boundaries;
 mod case;
 mod confinement;
 mod cpu_sets;
@@ -11,7 +13,10 @@ mod gpu_choice;
 mod invariants;
 mod kinds_of_job;
 mod locality;
+mod parts;
 mod pinned;
 mod random;
+mod search;
 mod side_by_side;
 mod take_last;
+mod variables;

@@ -5,6 +5,7 @@ use proptest::collection::vec;
 use proptest::proptest;
 use proptest::sample::select;
 use steprun_plan::invariants::add_hold;
+use steprun_plan::node::NodeIndex;
 use steprun_plan::units::CpuSet;
 use steprun_plan::{Held, Plan};
 
@@ -42,6 +43,23 @@ fn idle_cpus_come_before_near_ones_unless_binding_is_enforced() {
     assert_eq!(one_after_another(&case, 6), "0,4 / 1,5 / 2,6 / 3,7 / 0,4 / 1,5");
     case.flags += " --gres-flags=enforce-binding";
     assert_eq!(one_after_another(&case, 4), "0,4 / 1,5 / 0,4 / 1,5");
+}
+
+#[test]
+fn a_step_prefers_the_gpu_whose_nearest_cpus_are_idle() {
+    // GPUs 0 and 1 are beside different L3 caches of one NUMA node.
+    let case = Case::example("frontier", "-G1").inheriting(&[("cpus-per-task", "2")]);
+    let held = Held { pinned: vec![case.node.gpus[0].cpus.clone()], ..Held::default() };
+    let plan = case.plan(&held).unwrap();
+    assert_eq!(plan.gpus, [NodeIndex(1)]);
+    assert!(cpus_of(&plan).is_subset(&case.node.gpus[1].cpus));
+}
+
+#[test]
+fn a_step_that_needs_every_core_gets_the_used_ones_too() {
+    let case = Case::example("lab", "-n4");
+    let held = Held { pinned: vec!["0,4".parse().unwrap()], ..Held::default() };
+    assert_eq!(cpus_of(&case.plan(&held).unwrap()), case.node.cpus());
 }
 
 #[test]

@@ -1,0 +1,44 @@
+//! How far the planner searches beyond its first choice of GPUs, and what a step waits for when no
+//! choice can run.
+
+use serde_json::json;
+use steprun_plan::{Held, NoPlan, Resources};
+
+use crate::case::Case;
+
+const ENFORCED: &str = "-G1 -c4 --gres-flags=enforce-binding";
+
+/// Returns what a step has to wait for while other steps hold `held`.
+#[track_caller]
+fn awaited(case: &Case, held: Resources) -> Resources {
+    match case.plan(&Held { all: held, ..Held::default() }) {
+        Err(NoPlan::Busy(awaited)) => awaited,
+        other => panic!("the step does not wait: {other:?}"),
+    }
+}
+
+#[test]
+fn a_step_that_lacks_only_cpus_waits_for_those_beside_any_gpu() {
+    let case = Case::example("lab", ENFORCED);
+    let held = Resources { cpus: case.node.cpus(), ..Resources::default() };
+    assert_eq!(awaited(&case, held).cpus.to_string(), "0-7");
+}
+
+#[test]
+fn a_step_that_also_lacks_a_gpu_leaves_the_other_sockets_cpus_to_later_steps() {
+    let case = Case::example("lab", ENFORCED);
+    let gpus = case.allocation.gpus.clone();
+    let held = Resources { cpus: case.node.cpus(), gpus, ..Resources::default() };
+    assert_eq!(awaited(&case, held).cpus.to_string(), "0-1,4-5");
+}
+
+#[test]
+fn a_search_among_thousands_of_choices_is_cut_short_and_says_so() {
+    // Each of the 128 GPUs is beside a different core, so no two of the 8,128 pairs are equivalent.
+    let cores: Vec<String> = (0..128).map(|cpu| cpu.to_string()).collect();
+    let gpus: Vec<_> = cores.iter().map(|cpu| json!({"cpus": cpu})).collect();
+    let node = json!({"cores": cores, "gpus": gpus}).to_string();
+    let refusal = Case::described(&node, "-n2 -c2 -G2 --gres-flags=enforce-binding").refusal();
+    // The search may do 2^20 units of work, and each plan costs 128 CPUs + 2 tasks + 128² GPUs.
+    assert!(refusal.contains("only 64 choices of GPUs were tried"), "{refusal}");
+}
