@@ -210,8 +210,8 @@ fn without_gpu_flags(line: &CommandLine, gpus: &mut GpuRequest<'_>) -> Result<Ve
     Ok(kept)
 }
 
-/// Returns the options that pass on the variables that keep JAX and TensorFlow within a part of a
-/// GPU. `--env NAME` copies the task's value, if the task has one.
+/// Returns the container options that pass on the variables that keep JAX, TensorFlow and PyTorch
+/// within a part of a GPU. `--env NAME` copies the task's value, if the task has one.
 fn gpu_part_flags(step: StepResources<'_>) -> Vec<Flag> {
     let mut flags = Vec::new();
     for name in variables::PART_VARIABLES {

@@ -17,7 +17,8 @@ pub const NVIDIA_RUNTIME: &str = "NVIDIA_VISIBLE_DEVICES";
 
 /// The variables that steprun sets for a step that holds a part of a GPU, to keep frameworks within
 /// that part.
-pub const PART_VARIABLES: [&str; 4] = [
+pub const PART_VARIABLES: [&str; 5] = [
+    "PYTORCH_ALLOC_CONF",
     "TF_FORCE_GPU_ALLOW_GROWTH",
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",

@@ -58,18 +58,29 @@ impl Commands {
         Ok(Self { environment, programs, prolog, epilog })
     }
 
-    /// If the step holds a part of a GPU, sets the variables that keep JAX and TensorFlow within it.
-    /// By default they take most of a GPU's memory as they start. The user's own values are kept.
+    /// If the step holds a part of a GPU, sets the variables that keep JAX, TensorFlow and PyTorch
+    /// within that part. By default they take as much of a GPU's memory as they like. The user's
+    /// own values are kept.
     pub fn keep_within_parts(&mut self, node: &Node, plan: &Plan) -> Result<()> {
         let parts = plan.hold.parts.iter();
         let shares = parts.filter_map(|(&gpu, &part)| share_of_each_task(node, plan, gpu, part));
         let Some(share) = shares.reduce(f64::min) else { return Ok(()) };
+        let fraction = format!("{:.4}", share.max(0.0001));
         let mut defaults = vec![("TF_FORCE_GPU_ALLOW_GROWTH", "true".to_owned())];
-        // JAX fails if both the old and the new name of its limit are set. Releases that know only the
+        // PyTorch before 2.10 fails on this limit if it is in PYTORCH_CUDA_ALLOC_CONF, but ignores
+        // it in PYTORCH_ALLOC_CONF. PyTorch reads only one of its three variables, so the limit
+        // cannot be added beside the user's own settings.
+        let settings = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"];
+        if settings.iter().all(|name| self.environment.get(name).is_none()) {
+            defaults
+                .push(("PYTORCH_ALLOC_CONF", format!("per_process_memory_fraction:{fraction}")));
+        }
+        // JAX fails if both the old and the new name of its limit are set. Releases that know only
+        // the
         // old name get no limit, but without preallocation they at least take only what they need.
         let limits = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
         if limits.iter().all(|name| self.environment.get(name).is_none()) {
-            defaults.push(("XLA_CLIENT_MEM_FRACTION", format!("{:.4}", share.max(0.0001))));
+            defaults.push(("XLA_CLIENT_MEM_FRACTION", fraction));
             defaults.push(("XLA_PYTHON_CLIENT_PREALLOCATE", "false".into()));
         }
         defaults.retain(|(name, _)| self.environment.get(name).is_none());
@@ -96,7 +107,8 @@ impl Commands {
     }
 }
 
-/// Returns the fraction of a GPU's memory that a framework may use in each task on that GPU, when the
+/// Returns the fraction of a GPU's memory that a framework may use in each task on that GPU, when
+/// the
 /// step holds `part` of it. Returns `None` if the GPU's size is unknown.
 fn share_of_each_task(node: &Node, plan: &Plan, gpu: NodeIndex, part: Bytes) -> Option<f64> {
     /// The GPU memory that CUDA itself takes for each process, outside the framework's pool.

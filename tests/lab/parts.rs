@@ -48,8 +48,21 @@ fn a_part_or_a_list_that_could_never_fit_is_refused() {
 }
 
 #[test]
+fn pytorch_is_limited_only_through_the_variable_that_old_releases_ignore() {
+    let site = site();
+    let show = "env | grep ^PYTORCH_";
+    let limit = "PYTORCH_ALLOC_CONF=per_process_memory_fraction:0.4531";
+    site.script("--gres=gpu:0.5", show).run().prints(&[limit]);
+    for own in ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"] {
+        site.script("--gres=gpu:0.5", show).env(own, "").run().prints(&[&format!("{own}=")]);
+    }
+    site.script("--gres=gpu:1", show).run().exits(1);
+}
+
+#[test]
 fn frameworks_are_kept_within_the_part_unless_the_user_has_said_otherwise() {
-    let (site, show) = (site(), "env | grep -E '^(XLA|TF)_'");
+    let site = site();
+    let show = "env | grep -E '^(XLA|TF)_'";
     site.script("--gres=gpu:0.5", show).run().prints(&[
         "TF_FORCE_GPU_ALLOW_GROWTH=true",
         "XLA_CLIENT_MEM_FRACTION=0.4531",

@@ -2,9 +2,10 @@
 //! choice can run.
 
 use serde_json::json;
+use steprun_plan::node::NodeIndex;
 use steprun_plan::{Held, NoPlan, Resources};
 
-use crate::case::Case;
+use crate::case::{Case, says};
 
 const ENFORCED: &str = "-G1 -c4 --gres-flags=enforce-binding";
 
@@ -15,6 +16,15 @@ fn awaited(case: &Case, held: Resources) -> Resources {
         Err(NoPlan::Busy(awaited)) => awaited,
         other => panic!("the step does not wait: {other:?}"),
     }
+}
+
+#[test]
+fn closest_looks_past_a_first_choice_that_leaves_a_gpu_with_no_task() {
+    // With GPUs 0-2, both tasks would be on the first socket, and GPU 2 would be closest to
+    // neither.
+    let plan = Case::example("lab", "-n2 -c2 -G3 --gpu-bind=closest").when_idle();
+    assert_eq!(plan.gpus, [0, 2, 3].map(NodeIndex));
+    assert!(!says(&plan, "no task has"));
 }
 
 #[test]

@@ -109,6 +109,7 @@ fn lay_out(
     for slot in &mut slots.all {
         slot.load = slot.cpus.iter().map(|&cpu| context.load(cpu)).max().unwrap_or(0);
     }
+    // This test only saves work: when no CPU is in use, the least used CPUs are all the CPUs.
     if slots.all.iter().any(|slot| slot.load > 0) {
         let is_dealt = dealing_of_flags(context, shape).is_some();
         let quietest = slots.least_loaded(disjoint_tasks, is_dealt);
