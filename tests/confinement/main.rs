@@ -10,4 +10,5 @@ mod live;
 mod memory;
 mod old_kernels;
 mod parents;
+mod sweeps;
 mod users;

@@ -200,6 +200,7 @@ fn with_no_command_each_line_is_a_shell_command_and_a_mended_file_resumes() {
     assert_eq!(lines(resume(mended)), ["new", "b", "mended"]);
     resume(mended).prints(&[]);
 
+    resume("echo a\u{a0}b").says(&["line 1 has a no-break space"]);
     resume("echo a \\\n  b\n").is_refused(&["line 1 of jobs.txt ends with a backslash"]);
     site.write("jobs.txt", "stepctl steps");
     assert!(site.steprun("--each-line=jobs.txt").run().succeeds().stdout.contains("jobs.txt"));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use steprun_plan::message::Refusal;
+use steprun_plan::message::{Notice, Refusal};
 
 use super::{MAX_ITEMS, MAX_TEXT_BYTES, line_ending, name_of_file, read_file};
 
@@ -48,6 +48,20 @@ impl Lines {
 
     pub fn text(&self, number: u32) -> &OsStr {
         OsStr::from_bytes(&self.contents[self.spans[number as usize - 1].clone()])
+    }
+
+    /// Warns of a no-break space in a command. A command that was pasted from a web page or a chat
+    /// can have one, and it looks like a space.
+    pub fn warning(&self) -> Option<Notice> {
+        if !self.are_commands {
+            return None;
+        }
+        let number = (1..=self.count() as u32).find(|&number| {
+            self.is_item(number) && self.text(number).to_string_lossy().contains('\u{a0}')
+        })?;
+        Some(Notice::warning(format!(
+            "line {number} has a no-break space, which sh does not take for the end of a word"
+        )))
     }
 
     /// Whether the line is to be run. Blank lines are not, nor are the comments among commands.

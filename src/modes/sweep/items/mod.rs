@@ -56,7 +56,9 @@ impl Items {
         };
         let mut notices = Vec::new();
         let source = if let Some(path) = &flags.each_line {
-            ItemSource::Lines(Lines::read(path, flags.lines_are_commands)?)
+            let lines = Lines::read(path, flags.lines_are_commands)?;
+            notices.extend(lines.warning());
+            ItemSource::Lines(lines)
         } else if flags.is_grid() {
             ItemSource::Grid(Grid::read(flags.param_file.as_deref(), &flags.param, &mut notices)?)
         } else {
