@@ -92,7 +92,11 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
 
     watch_gpus(admitted, &mut supervisor);
     let outcome = supervisor.watch(&released, policy)?;
-    finish(&spawner, &commands, &released, &outcome, &mut supervisor)
+    let status = finish(&spawner, &commands, &released, &outcome, &mut supervisor);
+    // The keeper is about to exit. Freeing the tasks' environment first would cost a page fault for
+    // each page that holds a variable, since the fork of the tasks has write-protected those pages.
+    std::mem::forget(commands);
+    status
 }
 
 /// Does all that follows the end of the last task, and returns the step's exit status.
