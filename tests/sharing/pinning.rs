@@ -9,12 +9,12 @@ use crate::background::{Step, finish_all};
 /// Starts one step for each element of `jobs`, which lists environment variables, all at once. Asserts that
 /// the steps have no CPU in common, and returns each step's GPUs and CPUs.
 fn side_by_side(site: &Site, flags: &str, jobs: &[String]) -> Vec<(String, CpuSet)> {
-    let spawn = |(number, variables): (usize, &String)| {
+    let mut steps = Vec::new();
+    for (number, variables) in jobs.iter().enumerate() {
         let mut steprun = site.steprun(flags);
         steprun.envs(variables.split(' ').filter_map(|pair| pair.split_once('=')));
-        Step::spawn(site, &format!("step{number}"), steprun)
-    };
-    let steps: Vec<Step> = jobs.iter().enumerate().map(spawn).collect();
+        steps.push(Step::spawn(site, &format!("step{number}"), steprun));
+    }
     let steps: Vec<Step> = steps.into_iter().map(Step::started).collect();
     let given: Vec<(String, CpuSet)> =
         steps.iter().map(|it| (it.gpus(), it.cpus().parse().unwrap())).collect();

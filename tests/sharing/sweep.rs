@@ -8,6 +8,19 @@ use crate::background::{listed, step_files};
 /// The CPUs near each of four GPUs. Each of the virtual machine's two sockets has two GPUs.
 const NEAR: [&str; 4] = ["0-7", "0-7", "8-15", "8-15"];
 
+/// Returns the GPU and the CPUs that each step so far has written to its data file.
+fn given(site: &Site) -> Vec<(usize, CpuSet)> {
+    let mut given = Vec::new();
+    for file in 1..=10 {
+        if let Some((gpu, cpus)) = site.read(&format!("data/{file}")).split_once(' ')
+            && let (Ok(gpu), Ok(cpus)) = (gpu.parse(), cpus.parse())
+        {
+            given.push((gpu, cpus));
+        }
+    }
+    given
+}
+
 #[test]
 #[ignore = "needs the guest"]
 fn each_step_gets_a_free_gpu_and_the_cpus_beside_it() {
@@ -24,21 +37,14 @@ fn each_step_gets_a_free_gpu_and_the_cpus_beside_it() {
     let the_loop = "for f in data/*; do steprun -n1 --gres=gpu:1 -c4 ./train $f & done; wait";
     let mut sweep = site.shell(the_loop).spawn().unwrap();
 
-    let given = || -> Vec<(usize, CpuSet)> {
-        let parse = |line: &str| {
-            let (gpu, cpus) = line.split_once(' ')?;
-            Some((gpu.parse().ok()?, cpus.parse().ok()?))
-        };
-        (1..=10).filter_map(|file| parse(&site.read(&format!("data/{file}")))).collect()
-    };
-    eventually("four run and six wait", || listed(&site).len() == 10 && given().len() >= 4);
-    let together: CpuSet = given().iter().map(|(_, cpus)| cpus).collect();
-    assert_eq!((given().len(), together.len()), (4, 16));
+    eventually("four run and six wait", || listed(&site).len() == 10 && given(&site).len() >= 4);
+    let together: CpuSet = given(&site).iter().map(|(_, cpus)| cpus).collect();
+    assert_eq!((given(&site).len(), together.len()), (4, 16));
 
     site.write("go", "");
     assert!(sweep.wait().unwrap().success());
-    assert_eq!(given().len(), 10);
-    for (gpu, cpus) in given() {
+    assert_eq!(given(&site).len(), 10);
+    for (gpu, cpus) in given(&site) {
         assert!(cpus.len() == 4 && cpus.is_subset(&NEAR[gpu].parse().unwrap()), "{gpu} {cpus}");
     }
     assert_eq!(step_files(&site), [""; 0]);

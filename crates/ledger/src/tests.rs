@@ -28,18 +28,16 @@ fn admit(state: &Path, flags: &str, meanwhile: impl Fn()) -> (Ticket, Plan) {
         memory: Some(MEMORY),
         ..Allocation::default()
     };
-    let (policy, enforceable) = (&Default::default(), &Enforceable::nothing("a test"));
+    let policy = &Default::default();
+    let enforceable = &Enforceable::nothing("a test");
     let inputs = Inputs { node, allocation, policy, request, enforceable };
     let request = HoldRequest { name: "test".into(), ..HoldRequest::default() };
-    let say = &|_: &Notice| ();
-    let planner = |held: &Held| {
+    let ledger = Ledger::new(Some(state), node, allocation).unwrap();
+    let admitted = ledger.admit(&request, Calls::saying(&|_| ()), |held| {
         meanwhile();
         plan(inputs, held)
-    };
-    Ledger::new(Some(state), node, allocation)
-        .unwrap()
-        .admit(&request, Calls::saying(say), planner)
-        .unwrap()
+    });
+    admitted.unwrap()
 }
 
 #[test]
@@ -53,26 +51,54 @@ fn a_step_that_is_overtaken_while_it_plans_plans_again() {
     assert_eq!([rivals_plan.gpus[0].0, plan.gpus[0].0], [0, 1]);
 }
 
+/// What the racing threads' steps hold at any moment, as the threads themselves count it.
+#[derive(Default)]
+struct InUse {
+    gpus: [AtomicBool; GPUS],
+    memory_bytes: AtomicU64,
+}
+
+fn dawdle() {
+    std::thread::sleep(Duration::from_micros(200));
+}
+
+/// Admits 50 random steps one after another, and asserts that each step's resources were not in use.
+fn race(state: &Path, in_use: &InUse, seed: u64) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    for _ in 0..50 {
+        let flags = ["--gres=gpu:1", "--gres=gpu:2", "--mem=60M", "--gres=gpu:1 --mem=30M"];
+        let (ticket, Plan { hold, .. }) = admit(state, flags[rng.usize(..flags.len())], dawdle);
+        for gpu in &hold.gpus {
+            assert!(!in_use.gpus[gpu.0].swap(true, SeqCst));
+        }
+        assert!(in_use.memory_bytes.fetch_add(hold.memory.0, SeqCst) + hold.memory.0 <= MEMORY.0);
+        dawdle();
+        in_use.memory_bytes.fetch_sub(hold.memory.0, SeqCst);
+        for gpu in &hold.gpus {
+            in_use.gpus[gpu.0].store(false, SeqCst);
+        }
+        drop(ticket);
+    }
+}
+
 #[test]
 fn racing_steps_never_hold_more_than_there_is() {
-    let state = tempfile::tempdir().unwrap();
-    let (taken, memory) = ([const { AtomicBool::new(false) }; GPUS], AtomicU64::new(0));
-    let race = |seed| {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        for _ in 0..50 {
-            let flags = ["--gres=gpu:1", "--gres=gpu:2", "--mem=60M", "--gres=gpu:1 --mem=30M"];
-            let dawdle = || std::thread::sleep(Duration::from_micros(200));
-            let (ticket, plan) = admit(state.path(), flags[rng.usize(..flags.len())], dawdle);
-            let hold = plan.hold;
-            assert!(hold.gpus.iter().all(|gpu| !taken[gpu.0].swap(true, SeqCst)));
-            assert!(memory.fetch_add(hold.memory.0, SeqCst) + hold.memory.0 <= MEMORY.0);
-            dawdle();
-            memory.fetch_sub(hold.memory.0, SeqCst);
-            hold.gpus.iter().for_each(|gpu| taken[gpu.0].store(false, SeqCst));
-            drop(ticket);
+    let state = &tempfile::tempdir().unwrap();
+    let in_use = &InUse::default();
+    std::thread::scope(|scope| {
+        for seed in 0..6 {
+            scope.spawn(move || race(state.path(), in_use, seed));
         }
-    };
-    std::thread::scope(|scope| (0..6).for_each(|seed| drop(scope.spawn(move || race(seed)))));
+    });
+}
+
+/// Returns `text` with a scrap inserted at a random place, or put in place of one character.
+fn mangled(rng: &mut fastrand::Rng, text: &str) -> String {
+    let scraps = ["", "0", "9", "-", "+", ",", ".", "\"", "1e999", "99999999999999999999", "é"];
+    let at = rng.usize(..text.len());
+    let mut text = text.to_owned();
+    text.replace_range(at..at + rng.usize(..2), scraps[rng.usize(..scraps.len())]);
+    text
 }
 
 #[test]
@@ -85,25 +111,19 @@ fn what_is_read_from_a_mangled_file_or_name_is_written_back_the_same() {
     let name = names.into_iter().find(|name| name.ends_with(".holds")).unwrap();
     let record = std::fs::read_to_string(state.path().join(&name)).unwrap();
 
-    let mut rng = fastrand::Rng::with_seed(1);
-    let mut mangled = |text: &str| {
-        let (at, mut text) = (rng.usize(..text.len()), text.to_owned());
-        let scraps = ["", "0", "9", "-", "+", ",", ".", "\"", "1e999", "99999999999999999999", "é"];
-        text.replace_range(at..at + rng.usize(..2), scraps[rng.usize(..scraps.len())]);
-        text
-    };
+    let rng = &mut fastrand::Rng::with_seed(1);
     let mut readable = [0; 3];
     for _ in 0..3000 {
-        let text = mangled(&name);
+        let text = mangled(rng, &name);
         if let Some(name) = Name::parse(&text) {
             assert_eq!(name.to_string(), text);
             readable[0] += 1;
         }
-        if let Some(record) = Record::parse(mangled(&record).as_bytes()) {
+        if let Some(record) = Record::parse(mangled(rng, &record).as_bytes()) {
             assert_eq!(Record::parse(&serde_json::to_vec(&record).unwrap()), Some(record));
             readable[1] += 1;
         }
-        if let Some(usage) = Usage::parse(mangled(&usage).as_bytes()) {
+        if let Some(usage) = Usage::parse(mangled(rng, &usage).as_bytes()) {
             assert_eq!(Usage::parse(&serde_json::to_vec(&usage).unwrap()), Some(usage));
             readable[2] += 1;
         }
