@@ -68,7 +68,9 @@ fn against_hyperqueue(site: &Site, sweep: &mut Command) {
     let mut times = String::new();
     for _ in 0..3 {
         let ours = seconds(sweep);
-        let theirs: f64 = hyperqueue.run().succeeds().stdout.trim().parse().unwrap();
+        // HyperQueue's server prints a table about itself before the script prints the time.
+        let printed = hyperqueue.run().succeeds().stdout;
+        let theirs: f64 = printed.lines().last().unwrap().parse().unwrap();
         ratios.push(ours / theirs);
         times = format!("last round {:.2} ms / {:.2} ms", ours * 1e3, theirs * 1e3);
     }
