@@ -11,17 +11,13 @@ use support::{Site, eventually, processes};
 
 pub fn memory() {
     let site = Site::new().with_gpus(1);
-    for (flags, tasks, target) in
-        [("", 1, 5), ("--gres=gpu:1 -l", 1, 5), ("-O -n1000 --gres=gpu:1 -l", 1000, 16)]
-    {
+    for (flags, tasks) in [("", 1), ("--gres=gpu:1 -l", 1), ("-O -n1000 --gres=gpu:1 -l", 1000)] {
         let step = start(&site, flags, tasks);
         let megabytes = |kibibytes: u64| kibibytes as f64 * 1024.0 / 1e6;
         let together = megabytes(of_steprun("smaps_rollup", "Pss:").sum());
         let largest = megabytes(of_steprun("status", "VmHWM:").max().unwrap());
         let what = format!("memory, {}", if flags.is_empty() { "one task" } else { flags });
-        println!(
-            "{what:<46} {together:.1} MB in all, {largest:.1} MB at the largest's peak  target {target}"
-        );
+        println!("{what:<46} {together:.1} MB in all, {largest:.1} MB at the largest's peak");
         stop([step]);
     }
 }

@@ -9,8 +9,9 @@ mod neighbour;
 mod peers;
 mod sweep;
 
-const PARTS: [(&str, fn()); 14] = [
+const PARTS: [(&str, fn()); 15] = [
     ("one", peers::one_task),
+    ("release", peers::against_the_last_release),
     ("large", peers::on_a_large_node),
     ("confined", peers::one_confined_task),
     ("helper", peers::through_the_helper),

@@ -60,7 +60,7 @@ pub fn confined_site() -> (Site, tempfile::TempDir) {
 pub fn one_task() {
     let site = Site::new();
     let ours = &mut plain(&site, TRUE);
-    compare("one task / taskset", "2.2", 2000, ours, &mut taskset(&site));
+    compare("one task / taskset", "-", 2000, ours, &mut taskset(&site));
     compare(
         "for scale, true alone / taskset",
         "-",
@@ -76,18 +76,17 @@ pub fn one_task() {
         &mut taskset(&site),
     );
     let peers = [
-        ("hwloc-bind", "-", "/usr/bin/hwloc-bind pu:0 --"),
-        ("MPICH's mpirun", "-", "/usr/bin/mpirun.mpich -hosts localhost -iface lo -n 1"),
+        ("hwloc-bind", "/usr/bin/hwloc-bind pu:0 --"),
+        ("MPICH's mpirun", "/usr/bin/mpirun.mpich -hosts localhost -iface lo -n 1"),
         (
             "Open MPI's mpirun",
-            "0.05",
             "/usr/bin/mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo -n 1",
         ),
     ];
-    for (name, target, line) in peers {
+    for (name, line) in peers {
         compare(
             &format!("one task / {name}"),
-            target,
+            "-",
             30,
             ours,
             &mut command(&site, &format!("{line} {TRUE}")),
@@ -95,11 +94,33 @@ pub fn one_task() {
     }
 }
 
+/// Times a launch against the same launch by the last release, which `benches/run` has built.
+///
+/// The first launch has no config and uses the default ledger, as a user's would. For the confined
+/// launch each program has a config and a ledger of its own.
+pub fn against_the_last_release() {
+    let release = project("target/last-release/target/release/steprun");
+    for (what, flags) in [("one task", ""), ("one confined task", CONFINED)] {
+        let (our_site, _our_ledger) = confined_site();
+        let (their_site, _their_ledger) = confined_site();
+        their_site.install_programs();
+        std::fs::copy(&release, their_site.path("bin/steprun")).unwrap();
+        let ours = &mut installed(&our_site, &format!("{flags} {TRUE}"));
+        let theirs = &mut installed(&their_site, &format!("{flags} {TRUE}"));
+        if flags.is_empty() {
+            for step in [&mut *ours, &mut *theirs] {
+                step.env_remove("STEPRUN_CONFIG");
+            }
+        }
+        compare(&format!("{what} / the last release"), "1", 2000, ours, theirs);
+    }
+}
+
 pub fn one_confined_task() {
     let (site, _ledger) = confined_site();
     compare(
         "one confined task / taskset",
-        "3.5",
+        "-",
         500,
         &mut installed(&site, &format!("{CONFINED} {TRUE}")),
         &mut taskset(&site),
@@ -121,7 +142,7 @@ pub fn in_a_large_node() {
     let site = Site::new();
     compare(
         "one task, 256 CPUs / taskset",
-        "4.4",
+        "-",
         1000,
         &mut plain(&site, TRUE),
         &mut taskset(&site),
@@ -151,7 +172,7 @@ pub fn through_the_helper() {
     let ours = &mut users_step(&site);
     let theirs = &mut taskset(&site);
     theirs.uid(NOBODY);
-    compare("a user's confined task / taskset", "5", 500, ours, theirs);
+    compare("a user's confined task / taskset", "-", 500, ours, theirs);
     // After a pause, the kernel's first move of a process between cgroups waits for an RCU grace
     // period.
     compare_with_pauses(
@@ -239,7 +260,7 @@ pub fn output() {
 pub fn in_the_guest() {
     let (site, _ledger) = confined_site();
     let ours = &mut installed(&site, &format!("{CONFINED} {TRUE}"));
-    compare("one confined task / taskset", "3.5", 50, ours, &mut taskset(&site));
+    compare("one confined task / taskset", "-", 50, ours, &mut taskset(&site));
     // The smallest OCI container that has a cpuset and a device filter.
     let container = json!({
         "ociVersion": "1.0.0", "root": {"path": "root"},

@@ -14,7 +14,7 @@ use cgroups_rs::fs::memory::MemController;
 use cgroups_rs::fs::{MaxValue, flat_keyed_to_hashmap, parse_max_value};
 use steprun_plan::units::Bytes;
 
-use crate::job::Fact;
+use crate::fact::Fact;
 
 const MOUNT_POINT: &str = "/sys/fs/cgroup";
 

@@ -6,6 +6,7 @@
 
 pub mod accounting;
 pub mod cgroups;
+mod fact;
 pub mod flux_command;
 pub mod gpu_runtime;
 pub mod host_list;

@@ -1,8 +1,8 @@
-//! Reading flags in all the ways that `srun` takes them.
+//! Parses steprun's flags in every spelling that `srun` accepts, some of which clap does not.
 
 use std::ffi::OsString;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 use steprun_discover::job::ImpliedFlag;
@@ -12,8 +12,9 @@ use super::lacking;
 use crate::multinode::outer::variable;
 use crate::spec::StepSpec;
 
+/// Returns clap's description of steprun's command line.
 pub fn command() -> Command {
-    // srun's --threads would otherwise be taken as short for --threads-per-core.
+    // Without this hidden flag, clap would take srun's `--threads` as short for `--threads-per-core`.
     let threads =
         Arg::new("threads").long("threads").hide(true).value_parser(lacking::refuse_threads);
     StepSpec::command().arg(threads)
@@ -27,42 +28,49 @@ pub fn parse(words: &[OsString]) -> Result<ArgMatches> {
     parse_with(words, &[])
 }
 
-/// `ignored` are flags of `srun` that steprun accepts and does nothing about.
+/// Parses `words`, and skips the `ignored` flags of `srun`. When clap stops at a flag that it does not
+/// know, this either respells or ignores that flag and tries again, or explains the flag to the user.
 pub fn parse_with(words: &[OsString], ignored: &[Arg]) -> Result<ArgMatches> {
     let mut error = match command().args(ignored).try_get_matches_from(words) {
         Ok(matches) => return Ok(matches),
         Err(error) => error,
     };
-    // The first can list every flag, and the second advises running a mistyped flag as the command.
+    // clap's usage line can list every flag, and its tip is to pass a mistyped flag on as the command.
     error.remove(ContextKind::Usage);
     error.remove(ContextKind::Suggested);
-    let unknown =
-        error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
-    let Some(unknown) = unknown.map(ToString::to_string) else { return Err(error.into()) };
+    let unknown = match (error.kind(), error.get(ContextKind::InvalidArg)) {
+        (ErrorKind::UnknownArgument, Some(flag)) => flag.to_string(),
+        _ => bail!(error),
+    };
+
     if let Some(respelled) = with_equals_sign(words, &unknown) {
         return parse_with(&respelled, ignored);
     }
-    let is_new = |flag: &Arg| ignored.iter().all(|known| known.get_id() != flag.get_id());
-    if let Some(flag) = lacking::ignored(&unknown, &command()).filter(is_new) {
+    if let Some(flag) = lacking::ignored(&unknown, &command())
+        && ignored.iter().all(|known| known.get_id() != flag.get_id())
+    {
         return parse_with(words, &[ignored, &[flag]].concat());
     }
+    if let Some(refusal) = lacking::refusal(&unknown, &command()) {
+        bail!(refusal);
+    }
     let is_near_one_of_ours = error.get(ContextKind::SuggestedArg).is_some();
-    let of_site = || lacking::of_site(&unknown, &words[1..], is_near_one_of_ours);
-    Err(lacking::refusal(&unknown, &command()).or_else(of_site).map_or(error.into(), Into::into))
+    match lacking::of_site(&unknown, &words[1..], is_near_one_of_ours) {
+        Some(refusal) => bail!(refusal),
+        None => bail!(error),
+    }
 }
 
-/// To `srun`, a lone colon begins another part of the step. This refuses such a step where there is
-/// no `srun` to pass it to. Outside a job, `tr : x` must stay possible.
+/// Refuses a heterogeneous step, in which `srun` takes a lone colon to begin another part. Outside a
+/// Slurm job a colon counts only if a flag such as `-n` follows it, so that `steprun tr : x` still runs.
 pub fn ensure_one_part(words: &[OsString], command: &[OsString]) -> Result<()> {
-    let is_after_dashes = words[..words.len() - command.len()].last().is_some_and(|it| it == "--");
-    let is_count = |word: &OsString| {
-        let word = word.to_string_lossy();
-        ["-n", "-N", "--ntasks", "--nodes", "--het-group"].iter().any(|it| word.starts_with(it))
-    };
+    let flags = &words[..words.len() - command.len()];
+    let is_after_dashes = flags.last().is_some_and(|word| word == "--");
     let is_in_job = variable("SLURM_JOB_ID").is_some();
-    let begins_part = |pair: &[OsString]| pair[0] == ":" && (is_in_job || is_count(&pair[1]));
+    let has_parts =
+        command.windows(2).any(|pair| pair[0] == ":" && (is_in_job || is_size_flag(&pair[1])));
     ensure!(
-        is_after_dashes || !command.windows(2).any(begins_part),
+        is_after_dashes || !has_parts,
         Refusal::bad_flag("a lone colon begins another part of a step, and steprun runs one part")
             .detail("for several programs in one step, use --multi-prog, or srun")
             .remedy("to pass the colon to the command, put -- before that")
@@ -70,38 +78,60 @@ pub fn ensure_one_part(words: &[OsString], command: &[OsString]) -> Result<()> {
     Ok(())
 }
 
-/// `-K1` and `-I60` have an optional value with nothing before it, which clap takes for the flags
-/// `-1` and `-6`. The first such word is the one it stopped at, so it is not the command's.
+/// Whether `word` is one of the flags with which a part of a heterogeneous step usually begins.
+fn is_size_flag(word: &OsString) -> bool {
+    let word = word.to_string_lossy();
+    ["-n", "-N", "--ntasks", "--nodes", "--het-group"].iter().any(|flag| word.starts_with(flag))
+}
+
+/// Respells `-K1` as `-K=1`, and `-I60` as `-I=60`. clap needs the equals sign before an optional value,
+/// and without it reports the `unknown` flag `-1` or `-6`. Only the first such word is respelled, since
+/// a later one may belong to the command.
 fn with_equals_sign(words: &[OsString], unknown: &str) -> Option<Vec<OsString>> {
     let digit = unknown.strip_prefix('-').filter(|rest| rest.parse::<u8>().is_ok())?;
-    words.iter().enumerate().find_map(|(index, word)| {
-        let word = word.to_str().filter(|word| word.starts_with('-') && !word.starts_with("--"))?;
-        let (flags, value) = word.split_at(word.find(|c: char| c.is_ascii_digit())?);
-        (flags.ends_with(['K', 'I']) && value.starts_with(digit)).then(|| {
+    for (index, word) in words.iter().enumerate() {
+        let Some(word) = word.to_str() else { continue };
+        let Some(first_digit) = word.find(|c: char| c.is_ascii_digit()) else { continue };
+        let (flags, value) = word.split_at(first_digit);
+        let is_short_flag = word.starts_with('-') && !word.starts_with("--");
+        if is_short_flag && flags.ends_with(['K', 'I']) && value.starts_with(digit) {
             let mut respelled = words.to_vec();
             respelled[index] = format!("{flags}={value}").into();
-            respelled
-        })
+            return Some(respelled);
+        }
+    }
+    None
+}
+
+/// Parses one flag that a Slurm variable stands for, as if it were the whole command line of `program`.
+fn parse_implied(program: &OsString, flag: &ImpliedFlag) -> Result<StepSpec, Refusal> {
+    parse_spec(&[program.clone(), flag.word.clone()]).map_err(|error| {
+        // clap gives its message only as text, of which the first line is the cause.
+        let message = error.to_string();
+        let cause = message.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        Refusal::bad_flag(format!("{}: {cause}", flag.variable))
+            .remedy("correct or unset that variable")
     })
 }
 
-/// `typed` is what `words` say by themselves.
+/// Whether the `typed` flags rule out the one flag of `implied`: `--pty` rules out redirection, and a
+/// typed `--exact` or `--overlap` rules out another.
+fn is_overruled(implied: &StepSpec, typed: &StepSpec) -> bool {
+    let task = &implied.task;
+    let redirects =
+        task.label || task.input.is_some() || task.output.is_some() || task.error.is_some();
+    (typed.task.pty && redirects)
+        || (implied.placement.says_how_to_share() && typed.placement.says_how_to_share())
+}
+
+/// Adds the flags that Slurm's input variables stand for, such as `-l` for `SLURM_LABELIO`, to the
+/// `typed` flags. `words` is the command line that `typed` was parsed from.
 pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
     let typed = typed.with_sweep_defaults();
     let implied = if typed.parallel.per_rank { Vec::new() } else { ImpliedFlag::all() };
     let mut fitting = Vec::new();
     for flag in implied {
-        let alone = parse_spec(&[words[0].clone(), flag.word.clone()]).map_err(|error| {
-            let cause = error.to_string();
-            let cause = cause.lines().next().unwrap_or_default().trim_start_matches("error: ");
-            anyhow!("{}: {cause}\ncorrect or unset that variable", flag.variable)
-        })?;
-        let task = &alone.task;
-        let redirects = task.label
-            || task.input.as_ref().or(task.output.as_ref()).or(task.error.as_ref()).is_some();
-        let is_outranked =
-            alone.placement.says_how_to_share() && typed.placement.says_how_to_share();
-        if !(typed.task.pty && redirects || is_outranked) {
+        if !is_overruled(&parse_implied(&words[0], &flag)?, &typed) {
             fitting.push(flag);
         }
     }

@@ -7,10 +7,11 @@ use steprun_plan::node::{NodeIndex, named_gpus};
 use steprun_plan::units::{Bytes, CpuSet};
 
 use super::Context;
-use super::grant::{Fact, Grant, gpu_at};
+use super::grant::{Grant, gpu_at};
 use super::kernel::Kernel;
 use super::managers::SurroundingJob;
 use super::variables::numbers;
+use crate::fact::Fact;
 use crate::machine::inherited::inherited;
 
 /// The step whose task started this process, and what that task was given.

@@ -11,7 +11,8 @@ use steprun_plan::message::{Refusal, RefusalKind};
 use steprun_plan::node::NodeIndex;
 use steprun_plan::units::{Bytes, CpuSet};
 
-use super::grant::{Fact, Grant, gpu_at};
+use super::grant::{Grant, gpu_at};
+use crate::fact::Fact;
 use crate::input::{FileKind, read_text, text_of};
 use crate::machine::Machine;
 use crate::refusal::OrRefuse;

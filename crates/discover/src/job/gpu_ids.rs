@@ -9,8 +9,9 @@ use steprun_plan::node::visibility::{self, SELECTORS};
 use steprun_plan::node::{Gpu, NodeIndex, Vendor, named_gpus};
 
 use super::Context;
-use super::grant::{Fact, Grant, gpu_at};
+use super::grant::{Grant, gpu_at};
 use super::variables::{Variables, numbers};
+use crate::fact::Fact;
 use crate::machine::Machine;
 use crate::machine::inherited::{inherited, inherited_in_order};
 

@@ -8,7 +8,7 @@ use anyhow::Result;
 use steprun_plan::message::Refusal;
 
 use super::Context;
-use super::grant::Fact;
+use crate::fact::Fact;
 use crate::host_list::without_domain;
 
 /// The variables in which MPI launchers give each process its rank.

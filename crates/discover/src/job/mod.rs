@@ -26,7 +26,6 @@ use steprun_plan::{Allocation, InheritedFlag};
 use self::enclosing_step::EnclosingStep;
 pub use self::file::AllocationFile;
 pub use self::gpu_ids::numbered_gpus;
-pub(crate) use self::grant::Fact;
 use self::grant::Grant;
 use self::kernel::Kernel;
 pub use self::kernel::{affinity, cpuset};

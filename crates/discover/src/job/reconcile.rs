@@ -6,8 +6,9 @@ use steprun_plan::message::{Notice, Refusal, counted};
 use steprun_plan::node::{NodeIndex, named_gpus};
 use steprun_plan::units::CpuSet;
 
-use super::grant::{Fact, Grant, spell_cpus};
+use super::grant::{Grant, spell_cpus};
 use super::{Context, Job};
+use crate::fact::Fact;
 use crate::machine::forbidden_file;
 use crate::machine::inherited::inherited_in_order;
 

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::Context;
 use steprun_plan::message::Refusal;
 
-use super::grant::Fact;
+use crate::fact::Fact;
 use crate::input::{FileKind, text_of};
 
 /// The environment that a job is read from.

@@ -11,8 +11,9 @@ use steprun_plan::node::visibility::is_uuid;
 use steprun_plan::node::{Gpu, Vendor};
 
 use crate::cgroups::Cgroups;
+use crate::fact::Fact;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 
 /// The directory in which NVIDIA's device plugin for Kubernetes mounts a file for each of the pod's
 /// GPUs, under its `volume-mounts` strategy.

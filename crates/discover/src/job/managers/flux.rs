@@ -7,9 +7,10 @@ use anyhow::{Result, anyhow};
 use steprun_plan::message::{Notice, Refusal};
 
 use crate::cgroups::Cgroups;
+use crate::fact::Fact;
 use crate::flux_command;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::job::variables::{Variables, positive};
 
 pub const NAME: &str = "flux";

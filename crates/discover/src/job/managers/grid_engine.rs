@@ -6,8 +6,9 @@ use steprun_plan::message::Refusal;
 use steprun_plan::units::CpuSet;
 
 use crate::cgroups::Cgroups;
+use crate::fact::Fact;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::job::hosts::{HostSlots, host_file};
 use crate::job::variables::{Variables, number, positive};
 use crate::machine::hwloc_bitmap;

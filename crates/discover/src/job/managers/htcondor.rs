@@ -3,8 +3,9 @@
 use anyhow::{Context as _, Result};
 use steprun_plan::units::Bytes;
 
+use crate::fact::Fact;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::job::variables::Variables;
 
 /// Returns the path of the slot's ClassAd file. The file is in the job's own scratch directory, so

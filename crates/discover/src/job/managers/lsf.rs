@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use crate::cgroups::Cgroups;
+use crate::fact::Fact;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::job::hosts::HostSlots;
 use crate::job::variables::{Variables, number, positive};
 

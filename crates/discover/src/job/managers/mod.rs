@@ -14,8 +14,9 @@ use anyhow::Result;
 use steprun_plan::units::CpuSet;
 
 use super::Context;
-use super::grant::{Fact, Grant};
+use super::grant::Grant;
 use super::variables::Variables;
+use crate::fact::Fact;
 use crate::processes::{self, Process};
 
 /// Every supported manager. If this process has the variables of two managers, and the process tree

@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Context as _, Result};
 
 use crate::cgroups::Cgroups;
+use crate::fact::Fact;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::job::hosts::{HostSlots, ThisHost};
 use crate::job::variables::{Variables, number, positive};
 

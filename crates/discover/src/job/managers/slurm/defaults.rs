@@ -8,7 +8,8 @@ use steprun_plan::message::{Notice, Refusal};
 
 use super::lists::{self, PerNode};
 use super::part::JobPart;
-use crate::job::grant::{Fact, Grant};
+use crate::fact::Fact;
+use crate::job::grant::Grant;
 use crate::job::variables::{Variables, number, positive};
 
 /// The variables that give `--cpus-per-task`, the stronger first. Under Slurm 22.05 and 23.02,

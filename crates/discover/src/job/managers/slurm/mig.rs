@@ -9,8 +9,9 @@ use steprun_plan::message::Refusal;
 use steprun_plan::node::NodeIndex;
 use steprun_plan::node::visibility::{CUDA, SELECTORS};
 
+use crate::fact::Fact;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::machine::Machine;
 
 /// Gives the job the GPUs and MIG instances that Slurm means by the numbers `ids`.

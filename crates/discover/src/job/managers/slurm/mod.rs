@@ -16,9 +16,10 @@ pub use self::defaults::ImpliedFlag;
 pub use self::lists::{PerNode, gpu_binding_in_tres, gpus_in_tres};
 use self::part::JobPart;
 pub use self::record::JobRecord;
+use crate::fact::Fact;
 use crate::host_list;
 use crate::job::Context;
-use crate::job::grant::{Fact, Grant};
+use crate::job::grant::Grant;
 use crate::job::hosts::not_a_node_of_the_job;
 use crate::job::variables::{Variables, number, numbers, positive};
 
