@@ -64,12 +64,8 @@ impl ConfigFile<'_> {
             let span = name.span();
             let name = format!("{prefix}{name}");
             if let Some(key) = keys::named(&name) {
-                let has_changed = (key.set)(config, value.into()).map_err(|error| {
-                    self.fault(
-                        error.span().unwrap_or(span),
-                        &format!("{name}: {}", error.message()),
-                    )
-                })?;
+                let has_changed = (key.set)(config, value.into())
+                    .map_err(|error| self.value_fault(&name, span, &error))?;
                 config.record_origin(key, has_changed, self.origin.clone())?;
             } else if keys::within(&name).next().is_none() {
                 return Err(self
@@ -107,7 +103,19 @@ impl ConfigFile<'_> {
         Ok(())
     }
 
-    /// Returns the refusal for a file that is not valid TOML. Two common mistakes get a clearer
+    /// Returns the refusal for a value that the key `name` does not accept. `span` is the key's
+    /// position in the file.
+    fn value_fault(&self, name: &str, span: Range<usize>, error: &toml::de::Error) -> Refusal {
+        let message = error.message();
+        let refusal = self.fault(error.span().unwrap_or(span), &format!("{name}: {message}"));
+        // TOML makes a key that was appended to the file a field of the last `[[gpu]]` table.
+        if message.starts_with("unknown field") {
+            return refusal.remedy("if the key is not a GPU's, move it above the first table");
+        }
+        refusal
+    }
+
+    /// Returns the refusal for a file that is not valid TOML. Common mistakes get a clearer
     /// message than the parser's own.
     fn syntax_fault(&self, error: &toml::de::Error) -> Refusal {
         let span = error.span().unwrap_or_default();
@@ -122,6 +130,13 @@ impl ConfigFile<'_> {
         if message.starts_with("invalid float") || message.starts_with("invalid boolean") {
             return self
                 .fault(span, "a value must be quoted, unless it is a number, true or false");
+        }
+        // TOML does not allow the header `[gres]` after a key such as `gres.inherit`.
+        if message.starts_with("duplicate key") && line.trim_start().starts_with('[') {
+            let table = self.text.get(span.clone()).unwrap_or_default();
+            let cause = format!("earlier lines already set {table}.KEY, or have [{table}]");
+            let remedy = format!("move those keys below [{table}], each without \"{table}.\"");
+            return self.fault(span, &cause).remedy(remedy);
         }
         self.fault(span, message)
     }

@@ -60,6 +60,14 @@ fn root_is_told_where_steps_are_confined_and_nothing_is_made() {
 }
 
 #[test]
+fn the_check_says_how_many_gpus_it_found() {
+    let text = Site::new().with_gpus(2).stepctl("check").run().stdout;
+    assert!(text.contains("gpus     2 found"), "{text}");
+    let text = Site::new().stepctl("check").run().stdout;
+    assert!(text.contains("gpus     none") && text.contains("[[gpu]]"), "{text}");
+}
+
+#[test]
 #[ignore = "needs root"]
 fn a_user_is_told_what_is_advisory_and_how_to_get_it() {
     let job = Job::new();

@@ -125,8 +125,8 @@ fn a_bad_request_is_refused_with_its_cause_and_leaves_nothing() {
                 (json!({"cpus": []}), "is empty"),
                 (json!({"memory_nodes": [77]}), "asks for memory node 77"),
                 (json!({"memory_bytes": 1}), "turned off"),
-                (json!({"denied": [[1, 3]]}), "1:3 is not a GPU's"),
-                (json!({"task_filters": [[[1, 9]]]}), "1:9 is not a GPU's"),
+                (json!({"denied": [[1, 3]]}), "1:3 is not of a GPU driver"),
+                (json!({"task_filters": [[[1, 9]]]}), "1:9 is not of a GPU driver"),
                 // The BPF filter packs both numbers into 32 bits, where this minor would change the major.
                 (json!({"denied": [[195, 4 << 20]]}), "there can be no device"),
                 (json!({"task_filters": vec![[[1, 5]]; 65]}), "64 task filters"),

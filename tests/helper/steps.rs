@@ -100,5 +100,5 @@ fn a_gpu_that_the_helper_was_not_told_of_leaves_only_the_filter_advisory() {
     as_user(&job, &site, "steprun -v -c1 --gres=gpu:1 sh widest")
         .run()
         .prints(&["0"])
-        .says(&["device filter is advisory: device 1:9 is not a GPU's", "--device"]);
+        .says(&["device filter is advisory: device 1:9 is not of a GPU driver", "--device"]);
 }

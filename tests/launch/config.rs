@@ -36,6 +36,8 @@ fn a_malformed_file_is_refused_with_the_line_and_the_cause() {
         ("report\u{a0}= true", &["line 1", "'\\u{a0}' is not a plain space"]),
         ("\ngres.inherit = “none”", &["line 2", "'“' is not a plain space or quote"]),
         ("report = true\nreport = false", &["line 2", "duplicate"]),
+        ("gres.ids = 'uuid'\n[gres]", &["line 2", "set gres.KEY", "below [gres]"]),
+        ("[[gpu]]\nfile = '/dev/null'\nlocked = []", &["line 3", "above the first table"]),
     ];
     for (config, phrases) in faults {
         with(config, "").is_refused(&["mine.toml"]).says(phrases);
@@ -133,15 +135,20 @@ fn the_example_config_states_the_defaults_and_names_every_key() {
     with(&uncommented, "").succeeds();
     let manual = std::fs::read_to_string(project("man/steprun.toml.5")).unwrap();
     for key in steprun::config::KEYS {
-        let last = key.name.rsplit('.').next().unwrap();
-        assert!(
-            uncommented.contains(&format!("\n{last} = "))
-                || uncommented.contains(&format!("[[{last}]]")),
-            "{}",
-            key.name
-        );
-        assert!(manual.contains(key.name), "{}", key.name);
+        let name = key.name;
+        let is_shown = uncommented.contains(&format!("\n{name} = "))
+            || uncommented.contains(&format!("[[{name}]]"));
+        assert!(is_shown, "{name}");
+        assert!(manual.contains(name), "{name}");
     }
+}
+
+#[test]
+fn a_key_as_the_manual_writes_it_works_at_either_end_of_the_example_config() {
+    let example = std::fs::read_to_string(project("examples/config.toml")).unwrap();
+    let line = "gres.inherit = 'none'\n";
+    assert_eq!(gpus(with(format!("{line}{example}"), "")), 0);
+    assert_eq!(gpus(with(format!("{example}{line}"), "")), 0);
 }
 
 /// Runs a step with `config` as the site's config, in an `/etc` that only this command sees.

@@ -24,6 +24,7 @@ fn an_entry_that_is_not_a_gpu_of_its_own_is_refused() {
         ("file = '/dev/no-such-gpu'", "/dev/no-such-gpu: No such file"),
         ("file = '/dev'", "not a character device"),
         ("file = '/dev/../dev/zero'", "the same device as /dev/zero"),
+        ("file = '/dev/zero'", "has [[gpu]] file /dev/zero twice"),
         ("file = '/dev/full'\ncpus = '8191'", "near CPU 8191"),
         ("file = '/dev/full'\nvendor = 'arm'", "arm"),
     ] {

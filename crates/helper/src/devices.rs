@@ -26,7 +26,7 @@ pub fn ensure_are_gpus(devices: &Denied, extra_devices: &Denied) -> Result<()> {
         let is_gpu = major == NVIDIA_MAJOR
             || major == DRM_MAJOR
             || drivers.lines().any(|line| line.trim() == mig_driver);
-        ensure!(is_gpu, "device {major}:{minor} is not a GPU's");
+        ensure!(is_gpu, "device {major}:{minor} is not of a GPU driver that the helper knows");
     }
     Ok(())
 }

@@ -224,7 +224,8 @@ impl Session<'_> {
         // If the node has a GPU that the helper may not deny, no filter is offered. The client then
         // learns that before it plans its step, and not when it asks for the cgroups.
         if let Err(error) = self.ensure_may_deny(devices) {
-            let remedy = "start steprun-helper with --device FILE for it";
+            let remedy =
+                "give the helper --device FILE for each [[gpu]] file: see steprun-helper(8)";
             host.devices = obstacle(error.to_string(), remedy);
         }
 

@@ -24,6 +24,9 @@ use crate::step::confine::{Confiner, Maker};
 pub struct CheckReport {
     version: u32,
     config: ConfigSummary,
+    /// The number of GPUs that were found. JSON leaves this out, as `stepctl node --json` lists them.
+    #[serde(skip)]
+    gpu_count: usize,
     confinement: Confinement,
     ledger: LedgerSummary,
     hooks: Vec<Hook>,
@@ -161,6 +164,7 @@ impl CheckReport {
         Self {
             version: 1,
             config: ConfigSummary::new(config),
+            gpu_count: node.gpus.len(),
             confinement,
             ledger,
             hooks,
@@ -186,6 +190,12 @@ impl CheckReport {
         row(out, "config", "valid", if files.is_empty() { "all defaults" } else { &files })?;
         for (key, file) in &self.config.locked {
             row(out, "", "", &format!("{key} is locked by {file}"))?;
+        }
+        if self.gpu_count == 0 {
+            row(out, "gpus", "none", "so no step gets a GPU, and no GPU is denied to a step")?;
+            row(out, "", "", "if this node has GPUs, list them as [[gpu]]: see steprun.toml(5)")?;
+        } else {
+            row(out, "gpus", &format!("{} found", self.gpu_count), "`stepctl node` lists them")?;
         }
         self.confinement.cpus.print(out, "cpus")?;
         self.confinement.devices.print(out, "devices")?;

@@ -25,14 +25,13 @@ pub fn gpus(
     for entry in entries {
         let device = device(entry).with_context(|| entry_name(entry))?;
         if let Some(twin) = devices.iter().find(|other| other.numbers() == device.numbers()) {
-            bail!(
-                Refusal::bad_node(format!(
-                    "{} is the same device as {}",
-                    entry_name(entry),
-                    twin.file.display()
-                ))
-                .remedy("list each GPU once")
-            );
+            let name = entry_name(entry);
+            let cause = if twin.file == entry.file {
+                format!("the config has {name} twice")
+            } else {
+                format!("{name} is the same device as {}", twin.file.display())
+            };
+            bail!(Refusal::bad_node(cause).remedy("list each GPU once"));
         }
         devices.push(device);
     }
