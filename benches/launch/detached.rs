@@ -38,7 +38,8 @@ const GFLOW: Queue = Queue {
     start: r#"mkdir -p .config/gflow
         printf '[daemon]\nhost = "127.0.0.1"\n[executor]\ntype = "process"\n' >.config/gflow/gflow.toml
         gflowd start; until ginfo; do sleep 0.1; done"#,
-    submit: "gbatch /usr/bin/true",
+    // gbatch would read a path as the name of a script.
+    submit: "gbatch true",
     drain: "until [ $(gqueue --all --states Finished --output csv | wc -l) -gt 200 ]; do sleep 0.1; done",
 };
 
