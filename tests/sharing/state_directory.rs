@@ -5,6 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::unistd::{geteuid, mkfifo};
 use support::{NOBODY, Run, Site, isolated, write_locked};
@@ -245,6 +246,29 @@ fn steps_from_before_and_after_an_installation_exclude_each_other() {
         assert_eq!(states(&site), "before:running after:waiting");
         before.finish();
         after.started().finish();
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_hold_stands_when_its_record_goes_and_another_kind_of_directory_comes_into_use() {
+    isolated(|| {
+        let install = "install -d -m 1777 /run/steprun";
+        for (before, change) in [
+            (install, "rm -r /run/steprun".to_owned()),
+            ("true", format!("{install}; rm -r /dev/shm/*")),
+        ] {
+            let site = bare_site(1);
+            site.shell(before).run().succeeds();
+            let holder = Step::running(&site, "holder", "--gres=gpu:1");
+            // A stopped keeper cannot write the record again before the second step looks.
+            kill(holder.keeper(), Signal::SIGSTOP).unwrap();
+            site.shell(&change).run().succeeds();
+            site.steprun("-I --gres=gpu:1 true").run().is_refused(&["held by step"]);
+            kill(holder.keeper(), Signal::SIGCONT).unwrap();
+            holder.finish();
+            site.steprun("--gres=gpu:1 true").run().succeeds();
+        }
     });
 }
 

@@ -62,14 +62,16 @@ pub fn is_locked(state: &State, mark: Mark) -> bool {
 
 /// Returns the marks of the steps of `job` that have a presence lock and are not in `known`.
 pub fn unknown_marks(state: &State, job: &str, known: &BTreeSet<Mark>) -> BTreeSet<Mark> {
-    let job_marks = Mark::range_of_job(&state.mark_key, job);
     let mut gaps = Vec::new();
-    let mut start = job_marks.start;
-    for mark in known.range(Mark(job_marks.start)..Mark(job_marks.end)) {
-        gaps.push(start..mark.0);
-        start = mark.0 + 1;
+    for key in state.mark_keys_in_use() {
+        let job_marks = Mark::range_of_job(&key, job);
+        let mut start = job_marks.start;
+        for mark in known.range(Mark(job_marks.start)..Mark(job_marks.end)) {
+            gaps.push(start..mark.0);
+            start = mark.0 + 1;
+        }
+        gaps.push(start..job_marks.end);
     }
-    gaps.push(start..job_marks.end);
 
     let mut unknown = BTreeSet::new();
     for directory in &state.lock_directories {

@@ -1,5 +1,6 @@
 //! The state directory: where this user writes records, and where other users' records are read.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -130,8 +131,27 @@ impl State {
         // A container can see the host's processes and still have a private directory at the same
         // path. The device number tells the two ledgers apart, and survives `rm -r` of the directory.
         let device = state.lock_directories.first().map_or(0, |directory| directory.metadata.dev());
-        state.mark_key = format!("{}@{device}", state.key);
+        state.mark_key = state.mark_key_on(device);
         Ok(state)
+    }
+
+    fn mark_key_on(&self, device: u64) -> String {
+        format!("{}@{device}", self.key)
+    }
+
+    /// Returns each `mark_key` that a running step of this ledger may have. A step that started before
+    /// `/run/steprun` was installed or removed has the key of the directory that was in use then.
+    pub fn mark_keys_in_use(&self) -> BTreeSet<String> {
+        let mut keys = BTreeSet::from([self.mark_key.clone()]);
+        let Some(base) = &self.base else { return keys };
+        keys.insert(self.mark_key_on(base.metadata.dev()));
+        if self.choice == Choice::PerUser
+            && let Some(parent) = Path::new(INSTALLED).parent()
+            && let Ok(parent) = fs::metadata(parent)
+        {
+            keys.insert(self.mark_key_on(parent.dev()));
+        }
+        keys
     }
 
     /// Opens the ledger's directories for a step that will write a record, and creates this user's
