@@ -123,6 +123,24 @@ fn share(site: Site) {
 
 #[test]
 #[ignore = "needs root"]
+fn a_step_that_sees_only_some_gpus_agrees_with_the_other_steps_on_whose_turn_it_is() {
+    let site = lab(2);
+    // Like a container that was given one GPU, this config lacks the last of the machine's GPUs.
+    let config = site.read("config.toml");
+    site.write("container.toml", config.rsplit_once("[[gpu]]").unwrap().0);
+    let alices = |name| Step::spawn(&site, name, by(&site, ALICE, "exec steprun -G1"));
+    let roots = Step::running(&site, "roots", "-G1");
+    let unseen = alices("unseen").started();
+    let second = alices("second").queued();
+    let contained = by(&site, BOB, "STEPRUN_CONFIG=container.toml exec steprun -G1");
+    let contained = Step::spawn(&site, "contained", contained).queued();
+    roots.finish();
+    contained.started().finish();
+    finish_all([second.started(), unseen]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn no_user_can_free_spoil_or_signal_anothers_step() {
     isolated(|| {
         let site = lab(1);

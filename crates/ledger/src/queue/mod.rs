@@ -10,11 +10,10 @@ use std::time::{Duration, SystemTime};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use steprun_plan::Resources;
-use steprun_plan::node::Node;
 
 use self::order::{Holder, WHOLE_GPU, Waiter};
 use crate::name::{Kind, Name};
-use crate::record::{OpenedRecord, gpu_indices};
+use crate::record::{DeviceClaim, OpenedRecord, gpu_indices};
 use crate::state::{RecordPath, State};
 use crate::survey::{Listing, OtherStep, Survey, once_per_launch};
 use crate::{mark, wake_fifo};
@@ -47,7 +46,7 @@ impl<'s> Queue<'s> {
         let steps = once_per_launch(waiting);
         Self {
             now: since_1970(SystemTime::now()),
-            holders: running.iter().map(|step| holder(survey.node, step, &running)).collect(),
+            holders: running.iter().map(|step| holder(step, &running)).collect(),
             waiters: steps.iter().map(|step| waiter(survey, step)).collect(),
             steps,
         }
@@ -76,11 +75,12 @@ pub fn since_1970(time: SystemTime) -> Duration {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
 
-fn holder(node: &Node, step: &OtherStep, running: &[&OtherStep]) -> Holder {
+fn holder(step: &OtherStep, running: &[&OtherStep]) -> Holder {
     // GPUs that a nested step has from a step around it already count against the user.
-    let mut counted = step.claim.clone();
+    let mut counted = Vec::from_iter(&step.record.claim.gpus);
     for outer in running.iter().filter(|outer| step.record.ancestors.contains(&outer.mark)) {
-        counted.gpus.retain(|gpu| !outer.claim.gpus.contains(gpu));
+        let outers_gpus = &outer.record.claim.gpus;
+        counted.retain(|gpu| outers_gpus.iter().all(|held| held.device() != gpu.device()));
     }
     let end = step.record.time_limit.map(|limit| step.record.since.saturating_add(limit));
     Holder {
@@ -89,7 +89,7 @@ fn holder(node: &Node, step: &OtherStep, running: &[&OtherStep]) -> Holder {
         started: since_1970(step.modified),
         ends: end.map(Duration::from_secs),
         holds: step.claim.clone(),
-        gpu_share: gpu_share(node, &counted),
+        gpu_share: gpu_share(counted),
     }
 }
 
@@ -103,7 +103,7 @@ pub fn waiter(survey: &Survey, step: &OtherStep) -> Waiter {
         queued: since_1970(step.modified),
         time_limit: step.record.time_limit.map(Duration::from_secs),
         wanted: step.claim.clone(),
-        gpu_share: gpu_share(survey.node, &needed),
+        gpu_share: gpu_share(&step.record.uses.gpus),
         needed,
         occupied_gpus: gpu_indices(&state.occupied_gpus, survey.identities),
         is_behind_outsider: state.is_behind_outsider,
@@ -112,18 +112,18 @@ pub fn waiter(survey: &Survey, step: &OtherStep) -> Waiter {
     }
 }
 
-/// Counts the GPUs in `resources`, in units of [`WHOLE_GPU`]. A part counts as its share of the GPU's memory.
-pub fn gpu_share(node: &Node, resources: &Resources) -> u64 {
-    let mut share = 0;
-    for &gpu in &resources.gpus {
-        share += match (resources.parts.get(&gpu), node[gpu].memory) {
-            (Some(part), Some(size)) if part.0 < size.0 => {
-                part.0.saturating_mul(WHOLE_GPU) / size.0
-            }
+/// Counts claimed GPUs, in units of [`WHOLE_GPU`]. The count comes from the record alone, and so includes
+/// GPUs that the reader cannot see, as from a container. If two waiting steps counted differently, each
+/// could take the other to be ahead, and neither would start.
+fn gpu_share<'c>(gpus: impl IntoIterator<Item = &'c DeviceClaim>) -> u64 {
+    let mut total = 0;
+    for gpu in gpus {
+        total += match gpu {
+            DeviceClaim::Part { share: Some(share), .. } => WHOLE_GPU.min(*share),
             _ => WHOLE_GPU,
         };
     }
-    share
+    total
 }
 
 /// The records of a job's waiting steps, listed by a step that is about to release its hold.

@@ -16,6 +16,7 @@ use steprun_plan::units::{Bytes, CpuSet};
 pub use self::opened::OpenedRecord;
 pub use self::own::{OwnRecord, WriteOptions};
 use crate::mark::Mark;
+use crate::queue::order::WHOLE_GPU;
 
 pub const VERSION: u32 = 1;
 
@@ -171,7 +172,14 @@ pub struct Claim {
 #[serde(untagged)]
 pub enum DeviceClaim {
     Whole(String),
-    Part { device: String, memory: Bytes },
+    Part {
+        device: String,
+        memory: Bytes,
+        /// `memory` as a share of the GPU's memory, in units of [`WHOLE_GPU`]. `None` if the size of the
+        /// GPU is unknown, and in the record of an older program.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        share: Option<u64>,
+    },
 }
 
 impl DeviceClaim {
@@ -198,7 +206,11 @@ impl Claim {
         for gpu in &resources.gpus {
             let device = node.gpu_identity(*gpu);
             gpus.push(match resources.parts.get(gpu) {
-                Some(&memory) => DeviceClaim::Part { device, memory },
+                Some(&memory) => {
+                    let size = node[*gpu].memory.unwrap_or_default();
+                    let share = memory.0.saturating_mul(WHOLE_GPU).checked_div(size.0);
+                    DeviceClaim::Part { device, memory, share }
+                }
                 None => DeviceClaim::Whole(device),
             });
         }
