@@ -1,5 +1,6 @@
 //! `stepctl rerun`: runs steprun again with the arguments and the directory of an earlier step.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -127,18 +128,18 @@ impl Options {
 
 /// Returns the calling user's steps and sweeps, oldest first. A step may be listed more than once.
 fn earlier_steps(job: &JobSteps) -> Result<Vec<EarlierStep>> {
+    let mut records = job.ledger.usage()?.steps;
+    // Even root reruns only its own steps: another user's command must not run as root.
+    records.retain(|usage| usage.uid == geteuid().as_raw());
+    let sweep_names = sweep_names(&records);
     let mut steps = Vec::new();
-    for usage in job.ledger.usage()?.steps {
-        // Even root reruns only its own steps: another user's command must not run as root.
-        if usage.uid != geteuid().as_raw() {
-            continue;
-        }
+    for usage in records {
         let Usage { step: id, name, started: began, sweep, invocation, .. } = usage;
         // A sweep has no record of its own, and each item's record has the sweep's command line.
         if let Some(sweep_id) = sweep.clone() {
-            let name = name.clone();
+            steps.push(EarlierStep { id, name, began, sweep, invocation: None });
+            let name = sweep_names[&sweep_id].clone();
             steps.push(EarlierStep { id: sweep_id, name, began, sweep: None, invocation });
-            steps.push(EarlierStep { id, name: String::new(), began, sweep, invocation: None });
         } else {
             steps.push(EarlierStep { id, name, began, sweep: None, invocation });
         }
@@ -152,6 +153,21 @@ fn earlier_steps(job: &JobSteps) -> Result<Vec<EarlierStep>> {
     }
     steps.sort_by_key(|step| (step.began, step.id.parse::<u64>().ok()));
     Ok(steps)
+}
+
+/// Returns the name of each sweep in `records`, by the sweep's id. A sweep whose items have different
+/// names, as with `-J run-{}`, gets an empty name, so that one item's name does not rerun all the items.
+fn sweep_names(records: &[Usage]) -> HashMap<String, String> {
+    let mut names = HashMap::new();
+    for usage in records {
+        if let Some(sweep) = &usage.sweep {
+            let name = names.entry(sweep.clone()).or_insert_with(|| usage.name.clone());
+            if *name != usage.name {
+                name.clear();
+            }
+        }
+    }
+    names
 }
 
 /// Puts `new_flags` after the flags in `words` and before the tasks' command. Where steprun is

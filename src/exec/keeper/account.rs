@@ -8,7 +8,7 @@ use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 use steprun_sys::sender::Origin;
 
-use crate::containers::Containers;
+use super::KeeperContext;
 use crate::exec::AdmittedStep;
 use crate::exec::supervise::descendants;
 use crate::exec::supervise::interim::Interim;
@@ -28,7 +28,7 @@ pub fn record_usage(
     supervisor: &mut Supervisor<'_>,
     status: u8,
     cause: Option<Cause>,
-    containers: Option<&Containers>,
+    context: KeeperContext<'_>,
 ) -> Usage {
     let counters = supervisor.cgroups.counters();
     let mut measured = Measured {
@@ -39,12 +39,12 @@ pub fn record_usage(
         ..measure(admitted, supervisor.started, supervisor.meter.as_ref(), &counters)
     };
     // A container that a daemon runs is outside the step's cgroups, so the figures miss its work.
-    if containers.is_some_and(|containers| containers.are_outside) {
+    if context.containers.is_some_and(|containers| containers.are_outside) {
         measured.cpu_time = None;
         measured.peak_memory = None;
     }
     MemoryWarning::of(admitted).say_if_killed(&counters, &mut supervisor.messages);
-    let mut usage = usage_record(admitted, &measured);
+    let mut usage = usage_record(admitted, context.invocation, &measured);
     if let Err(error) = admitted.ticket.record_usage(&usage) {
         supervisor.messages.say(Notice::warning(format!("{error:#}")));
     }
@@ -57,7 +57,11 @@ pub fn record_usage(
 
 /// Has the supervisor keep a record of the step's usage so far. That record is all that is left if
 /// the machine goes down, or if a resource manager sends `SIGKILL` to all the step's processes.
-pub fn keep_interim_record<'a>(admitted: &'a AdmittedStep<'_>, supervisor: &mut Supervisor<'a>) {
+pub fn keep_interim_record<'a>(
+    admitted: &'a AdmittedStep<'_>,
+    invocation: Option<&'a Invocation>,
+    supervisor: &mut Supervisor<'a>,
+) {
     let Some(record) = admitted.ticket.interim_record() else { return };
     let is_in_a_job = admitted.step.facts.allocation.job.is_some();
     let sudden_end = if is_in_a_job { EndedBy::Kill } else { EndedBy::Lost };
@@ -70,7 +74,7 @@ pub fn keep_interim_record<'a>(admitted: &'a AdmittedStep<'_>, supervisor: &mut 
             ended_by: ended_by(admitted, signals, None).or(Some(sudden_end)),
             ..measure(admitted, started, meter, &counters)
         };
-        usage_record(admitted, &measured)
+        usage_record(admitted, invocation, &measured)
     });
     supervisor.interim = Some(Interim::new(record, usage_if_killed_now));
     // A job can be killed at any moment. Outside a job the record is on a disk, so the first write
@@ -81,9 +85,13 @@ pub fn keep_interim_record<'a>(admitted: &'a AdmittedStep<'_>, supervisor: &mut 
 }
 
 /// Puts together the step's plan, its measured figures and the way in which steprun was called.
-fn usage_record(admitted: &AdmittedStep<'_>, measured: &Measured) -> Usage {
+fn usage_record(
+    admitted: &AdmittedStep<'_>,
+    invocation: Option<&Invocation>,
+    measured: &Measured,
+) -> Usage {
     Usage {
-        invocation: Invocation::of_this_process(),
+        invocation: invocation.cloned(),
         sweep: admitted.step.item.and_then(|spec| spec.item.sweep.clone()),
         ..admitted.ticket.usage(&admitted.step.facts.node, &admitted.plan, measured)
     }

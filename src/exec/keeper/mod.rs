@@ -16,6 +16,7 @@ use anyhow::{Result, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getppid, setpgid};
+use steprun_ledger::Invocation;
 use steprun_sys::process;
 
 pub use self::account::MemoryWarning;
@@ -54,6 +55,8 @@ struct KeeperContext<'a> {
     pub launcher: Pid,
     /// The launcher's process group, which is the job that the user's shell knows.
     pub launcher_group: Pid,
+    /// How steprun was called, noted before the keeper enters the directory of `--chdir`.
+    pub invocation: Option<&'a Invocation>,
 }
 
 /// The whole life of the keeper, which exits with the step's status.
@@ -71,6 +74,7 @@ pub(super) fn run(
         prepared;
     // This value is about the launcher's children. The keeper adopts its own below.
     std::mem::forget(of_launcher);
+    let invocation = Invocation::of_this_process();
     let context = KeeperContext {
         signals,
         cgroups: &cgroups,
@@ -78,6 +82,7 @@ pub(super) fn run(
         terminal: terminal.as_ref(),
         launcher,
         launcher_group,
+        invocation: invocation.as_ref(),
     };
     let outcome = run_tasks(&admitted, context);
 

@@ -81,7 +81,7 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
         }
     }
 
-    account::keep_interim_record(admitted, &mut supervisor);
+    account::keep_interim_record(admitted, context.invocation, &mut supervisor);
     supervisor.pmi = pmi_server;
     supervisor.advance_signal = advance_signal;
     let released = match start_tasks(&spawner, &commands, streams, prolog_outputs, &mut supervisor)?
@@ -145,8 +145,7 @@ fn finish(
     }
 
     let status = result.as_ref().map_or_else(exit::for_error, |status| *status);
-    let usage =
-        account::record_usage(admitted, supervisor, status, outcome.cause, context.containers);
+    let usage = account::record_usage(admitted, supervisor, status, outcome.cause, context);
     let mut report = String::new();
     if step.spec.step.report || step.facts.config.report {
         // With -K, srun kills the other nodes' tasks as soon as this node's steprun has exited.
