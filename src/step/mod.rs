@@ -11,7 +11,7 @@ pub mod lookup;
 pub mod observer;
 pub mod user;
 
-use steprun_ledger::Predecessor;
+use steprun_ledger::{Predecessor, is_inside_gpu_holder};
 use steprun_plan::Plan;
 
 use self::facts::Facts;
@@ -72,11 +72,15 @@ impl<'a> Step<'a> {
     /// Returns the config's time limits if they apply: to a step that holds a GPU outside a resource
     /// manager's job. A manager's job has a time limit of its own.
     fn site_time_limits(&self, plan: &Plan) -> SiteTimeLimits {
-        if self.facts.allocation.job.is_none() && !plan.hold.gpus.is_empty() {
-            self.facts.config.time
-        } else {
-            SiteTimeLimits::default()
+        let Facts { config, node, allocation, .. } = self.facts;
+        if allocation.job.is_some() || plan.hold.gpus.is_empty() {
+            return SiteTimeLimits::default();
         }
+        // A nested step shares out GPUs for which the step around it has already been given a time.
+        if is_inside_gpu_holder(node, allocation) {
+            return SiteTimeLimits { default: None, ..config.time };
+        }
+        config.time
     }
 
     /// Whether the step is an item of a sweep, other than the sweep's first.

@@ -33,11 +33,12 @@ impl EnclosingHolder {
             {
                 let mut holders = record.ancestors.clone();
                 holders.push(own_mark);
+                let holds_gpus = !record.claim.gpus.is_empty();
                 return Some(Self {
                     job: name::job_of_key(&path.name.job),
                     step_id: path.name.step,
                     uses: record.uses.resolve(&gpu_identities(node)),
-                    lineage: Lineage::of_holders(holders).to_string(),
+                    lineage: Lineage::of_holders(holders, holds_gpus).to_string(),
                 });
             }
         }

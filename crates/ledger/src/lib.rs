@@ -349,6 +349,11 @@ pub fn state_directory(configured: Option<&Path>) -> Option<PathBuf> {
     State::create(configured).ok().map(|state| state.path)
 }
 
+/// Whether the calling process descends from a task of a step that holds a GPU.
+pub fn is_inside_gpu_holder(node: &Node, allocation: &Allocation) -> bool {
+    Lineage::of(node, allocation).holds_gpus
+}
+
 pub fn seconds_since_1970() -> u64 {
     queue::since_1970(SystemTime::now()).as_secs()
 }

@@ -19,6 +19,8 @@ use crate::survey::{Condition, OtherStep, once_per_launch};
 pub struct Lineage {
     /// The marks of the resource-holding steps around the task, outermost first.
     pub holders: Vec<Mark>,
+    /// Whether any of the steps around the task holds a GPU.
+    pub holds_gpus: bool,
     /// The memory of the whole job. A nested step's own allocation shows only its parent's memory.
     job_memory: Option<Bytes>,
 }
@@ -26,8 +28,7 @@ pub struct Lineage {
 impl Lineage {
     /// Reads the lineage of the calling process from `STEPRUN_CONTEXT`.
     pub fn of(node: &Node, allocation: &Allocation) -> Self {
-        let mut lineage =
-            Self { holders: Vec::new(), job_memory: allocation.memory.or(node.memory) };
+        let mut lineage = Self { job_memory: allocation.memory.or(node.memory), ..Self::default() };
         if allocation.parent_step.is_none() {
             return lineage;
         }
@@ -35,6 +36,7 @@ impl Lineage {
             let Some((key, value)) = word.split_once('=') else { continue };
             match (key, value.parse()) {
                 ("holder", Ok(number)) => lineage.holders.push(Mark(number)),
+                ("holds-gpus", _) => lineage.holds_gpus = true,
                 ("memory", Ok(number)) => lineage.job_memory = Some(Bytes(number)),
                 _ => {}
             }
@@ -42,9 +44,9 @@ impl Lineage {
         lineage
     }
 
-    /// Makes a lineage of which only the enclosing steps' marks are known.
-    pub fn of_holders(holders: Vec<Mark>) -> Self {
-        Self { holders, job_memory: None }
+    /// Makes a lineage from the enclosing steps' records, which do not have the job's memory.
+    pub fn of_holders(holders: Vec<Mark>, holds_gpus: bool) -> Self {
+        Self { holders, holds_gpus, job_memory: None }
     }
 }
 
@@ -52,6 +54,9 @@ impl fmt::Display for Lineage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for mark in &self.holders {
             write!(f, " holder={}", mark.0)?;
+        }
+        if self.holds_gpus {
+            f.write_str(" holds-gpus=1")?;
         }
         if let Some(memory) = self.job_memory {
             write!(f, " memory={}", memory.0)?;

@@ -52,6 +52,7 @@ impl Ticket {
         running.is_admitted = true;
         lineage.holders.extend(running.mark());
         let record = running.record.contents();
+        lineage.holds_gpus |= !record.claim.gpus.is_empty();
         Self {
             step_id: running.record.name().step.clone(),
             name: record.name.clone(),
