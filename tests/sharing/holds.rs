@@ -170,7 +170,10 @@ fn a_waiter_is_told_how_much_it_waits_for_and_who_holds_each_kind() {
     let awaited = format!("1 of GPUs 0-1 (held by step 0) and {one_cpu} (held by step 1)");
     assert_eq!(waiter.errors(), format!("steprun: step 2 is waiting for {awaited}\n"));
     let table = site.stepctl("steps").run().stdout;
-    assert!(table.contains(&format!("waits for 1 of GPUs 0-1, {one_cpu}\n")), "{table}");
+    assert!(
+        table.contains(&format!("waits for 1 of GPUs 0-1, {one_cpu} (held by steps 0, 1)")),
+        "{table}"
+    );
     finish_all([has_gpus, has_cpus]);
     waiter.started().finish();
 }
