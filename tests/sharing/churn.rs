@@ -308,8 +308,7 @@ impl Churn<'_> {
         let mut lines = 0;
         let mut has_run = false;
         for line in BufReader::new(output).lines().map(Result::unwrap) {
-            let unlabelled = line.strip_prefix("0: ").or(line.strip_prefix("1: ")).unwrap_or(&line);
-            match unlabelled.split(' ').collect::<Vec<_>>()[..] {
+            match without_label(&line).split(' ').collect::<Vec<_>>()[..] {
                 ["line", number] if number.parse::<usize>().is_ok() => lines += 1,
                 ["ready", task, keeper, daemon] => {
                     has_run = true;
@@ -366,6 +365,13 @@ fn kill_steprun_then_daemon([launcher, keeper, task, daemon]: [Pid; 4], rng: &mu
         kill(daemon, SIGKILL).unwrap();
         eventually("the step's processes end", || !is_alive(daemon) && !is_alive(task));
     }
+}
+
+/// Removes the label that `-l` puts before a line: the task's rank, and before that a sweep's item.
+fn without_label(line: &str) -> &str {
+    let line =
+        ["[1] ", "[2] ", "[3] "].iter().find_map(|item| line.strip_prefix(item)).unwrap_or(line);
+    line.strip_prefix("0: ").or(line.strip_prefix("1: ")).unwrap_or(line)
 }
 
 fn is_alive(pid: Pid) -> bool {
