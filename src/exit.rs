@@ -58,7 +58,10 @@ impl fmt::Display for NotRunnable {
         write!(f, "cannot run {name}: ")?;
         f.write_str(match self {
             Self::NotFound(_) => return f.write_str(&explain_missing_program(&name)),
-            Self::Rejected(_, Errno::EACCES) => "permission denied\nsee that it is executable",
+            Self::Rejected(_, Errno::EACCES) => {
+                "permission denied\n\
+                 make the file executable with chmod +x, or put its interpreter, such as python, first"
+            }
             Self::Rejected(_, Errno::EISDIR) => "it is a directory",
             Self::Rejected(_, Errno::ENOEXEC) => {
                 "it is not a program\nstart a script with #!/bin/sh"
@@ -87,12 +90,24 @@ fn explain_missing_program(name: &str) -> String {
         format!("steprun does not start a shell; for one, write: sh -c {}", single_quoted(name))
     } else if name.contains(' ') {
         format!("if that is a program and its arguments, leave out the quotes: {name}")
-    } else if name.parse::<u32>().is_ok() {
-        "if it is the value of -I or -K, join them, as in -I30 or --immediate=30".into()
+    } else if name.starts_with(|first: char| first.is_ascii_digit()) && name.parse::<f64>().is_ok()
+    {
+        "if that number is a flag's value, leave out the space, as in -I30 or --param lr=0.1,0.01"
+            .into()
     } else if name.contains('/') {
         return cause.into();
+    } else if name == "cd" {
+        "cd is part of the shell; run it before steprun, or give steprun -D DIRECTORY".into()
+    } else if ["source", ".", "export", "module"].contains(&name) {
+        format!(
+            "{name} is part of the shell; run it before steprun, which passes on the environment"
+        )
+    } else if name.ends_with(".py") {
+        format!("for a Python script, write: python {name}")
     } else {
-        "for a file in this directory, put ./ first".into()
+        "check the spelling, and that the program's environment is activated\n\
+         for a program in this directory, put ./ first"
+            .into()
     };
     format!("{cause}\n{remedy}")
 }
@@ -113,6 +128,11 @@ fn assignment_remedy(word: &str, variable: &str) -> String {
         let line = single_quoted(word);
         format!(
             "put the assignment before steprun, or for a whole command line write: sh -c {line}"
+        )
+    } else if variable.contains(|letter: char| letter.is_ascii_lowercase()) {
+        format!(
+            "put the assignment before steprun: {word} steprun ...\n\
+             for a grid, give each parameter one --param with all its values: --param {variable}=1,2,3"
         )
     } else {
         format!("put the assignment before steprun: {word} steprun ...")

@@ -10,12 +10,14 @@
 //! | `starter` | a manager's whole job, which this process becomes |
 //! | `dry_run` | nothing: it shows the plan |
 //!
-//! `stages` has the steps from admission to launch that several of those share.
+//! `stages` has the steps from admission to launch that several of those share, and `slips` has the
+//! notes on a command line that is probably not what its user meant.
 
 pub mod detach;
 mod dry_run;
 mod per_rank;
 mod plain;
+mod slips;
 mod stages;
 pub mod starter;
 pub mod sweep;

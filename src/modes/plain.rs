@@ -5,7 +5,7 @@ use steprun_helper::call::RootHandover;
 use steprun_plan::Enforceable;
 
 use super::stages::{admit, meet_other_nodes};
-use super::{dry_run, through_srun};
+use super::{dry_run, slips, through_srun};
 use crate::exec::launcher;
 use crate::multinode::outer::{NodeBarrier, SrunHandoff};
 use crate::multinode::parallel::nodes::NodeLayout;
@@ -61,6 +61,9 @@ pub fn run(step: Step<'_>, surroundings: Surroundings<'_>) -> Result<u8> {
         return dry_run::show(step, &layout.request, &confiner.enforceable());
     }
 
+    if facts.allocation.job.is_none() {
+        step.logger.say_all(&slips::note(step.spec));
+    }
     let (ticket, plan) = admit(step, &confiner, &layout, &hold_request(step))?;
     let admitted = meet_other_nodes(step, &layout, ticket, plan, barrier)?;
     // Closing this descriptor tells root that the wait is over, and starts root's clock for `--time`.

@@ -10,10 +10,14 @@ use steprun_plan::message::{counted, printable};
 use super::advice::advice;
 use super::columns;
 use super::logger::user_name;
+use super::table::terminal_width;
 use super::usage::{self, UNKNOWN, clock_time, joined, labelled, percent, share, size, time};
 
 /// The most steps that the table lists, so that the text is short enough for a mail.
 const MAX_ROWS: usize = 50;
+
+/// The width of the narrowest terminal that has room for all the columns of the table.
+const WIDTH_FOR_ALL_COLUMNS: u16 = 110;
 
 /// A job's steps and their sums. Serializing this value gives the output of `stepctl usage --json`.
 #[derive(Serialize)]
@@ -220,7 +224,13 @@ impl<'a> JobUsage<'a> {
         }
         let header: [&str; 11] =
             joined(&[&["STEP", "NAME", "USER", "STARTED"], &usage::COLUMNS, &["COMMAND"]]);
-        text + &columns(header, self.steps[left_out..].iter().map(row))
+        let rows = self.steps[left_out..].iter().map(row);
+        if terminal_width().is_some_and(|width| width < WIDTH_FOR_ALL_COLUMNS) {
+            text += &columns(without_figures(header), rows.map(without_figures));
+            return text
+                + "For each step's CPU, memory and GPU use, widen the terminal or add `| less -S`.\n";
+        }
+        text + &columns(header, rows)
     }
 
     /// Formats a line each for the time, the CPUs, the memory and any GPUs.
@@ -262,6 +272,12 @@ impl<'a> JobUsage<'a> {
         let longest = advised.max_by(|one, other| one.seconds.total_cmp(&other.seconds))?;
         Some(format!("step {}: {}", printable(&longest.step), advice(longest)?))
     }
+}
+
+/// Leaves the figures on CPUs, memory and GPUs out of the table's header or out of a row.
+fn without_figures<Cell>(cells: [Cell; 11]) -> [Cell; 7] {
+    let [step, name, user, started, status, time, .., command] = cells;
+    [step, name, user, started, status, time, command]
 }
 
 fn row(step: &Usage) -> [String; 11] {

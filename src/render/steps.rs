@@ -117,7 +117,7 @@ fn resources(step: &StepView) -> String {
 }
 
 /// Says what a queued step waits for, why, and where the step stands, as in
-/// `waits for 1 of GPUs 0-3 (held by steps 0, 1); next in the queue; expected Jan 2 14:05`.
+/// `waits for 1 of GPUs 0-3 (held by steps 0, 1); next in the queue; expected by Jan 2 14:05`.
 fn wait_text(step: &StepView, wanted: &Resources) -> String {
     let mut text = format!("waits for {}", describe_wait(wanted, &step.uses));
     if let Some(reason) = &step.reason {
@@ -129,7 +129,7 @@ fn wait_text(step: &StepView, wanted: &Resources) -> String {
         None => {}
     }
     if let Some(start) = step.expected_start {
-        text += &format!("; expected {}", clock_time(start));
+        text += &format!("; expected by {}", clock_time(start));
     }
     text
 }

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Local};
 use steprun_ledger::{EndedBy, Usage};
+use steprun_plan::message::ranges;
 use steprun_plan::units::Bytes;
 
 /// The word that a report prints for a figure that could not be measured.
@@ -50,9 +51,13 @@ pub fn status(usage: &Usage) -> String {
 }
 
 /// Formats the load of each of a step's GPUs after its index on the node, such as `0:93% 1:0%`.
+/// If no load was measured, the GPUs share one entry, such as `0-7:unknown`.
 pub fn gpu_loads(usage: &Usage) -> String {
     if usage.gpus.is_empty() {
         return "-".into();
+    }
+    if usage.gpus.iter().all(|gpu| gpu.busy.is_none()) {
+        return format!("{}:{UNKNOWN}", ranges(usage.gpus.iter().map(|gpu| gpu.index.0)));
     }
     let loads: Vec<String> =
         usage.gpus.iter().map(|gpu| format!("{}:{}", gpu.index, percent(gpu.busy))).collect();

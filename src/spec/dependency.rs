@@ -89,7 +89,11 @@ fn parse_group(group: &str) -> Result<(DependencyType, &str), String> {
     if let Some(&(_, kind)) = TYPE_NAMES.iter().find(|(name, _)| *name == type_name) {
         return Ok((kind, steps));
     }
-    Err(format!("\"{type_name}\" is not a dependency type\n{}", Dependencies::REMEDY))
+    let mut error = format!("\"{type_name}\" is not a dependency type\n{}", Dependencies::REMEDY);
+    if !group.contains(':') {
+        error += &format!("\nif that is a step's name, write --dependency=afterok:{group}");
+    }
+    Err(error)
 }
 
 impl fmt::Display for DependencyType {

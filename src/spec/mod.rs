@@ -148,7 +148,8 @@ impl StepSpec {
         }
         if self.command.is_empty() {
             return Err(Refusal::bad_flag("there is no command to run")
-                .remedy("name one, or see the plan with --dry-run"));
+                .detail("put a command after the flags, as in: steprun -G1 python train.py")
+                .remedy("--dry-run shows the plan with no command, and -h has more examples"));
         }
         Ok(())
     }

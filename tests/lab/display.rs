@@ -49,6 +49,17 @@ fn tables_fit_a_terminal_and_keep_each_row_on_one_line_in_a_pipe() {
 }
 
 #[test]
+fn usage_leaves_out_the_figures_on_a_narrow_terminal() {
+    let site = Site::new().with_gpus(4);
+    site.steprun("-G4 -J training echo --learning-rate 0.001 --seed 2").run().succeeds();
+    let narrow = on_terminal(80, site.stepctl("usage"));
+    assert!(widest_line(&narrow) <= 80, "{narrow}");
+    assert!(narrow.contains("COMMAND") && narrow.contains("widen the terminal"), "{narrow}");
+    let wide = on_terminal(160, site.stepctl("usage"));
+    assert!(wide.contains("0-3:unknown") && !wide.contains("widen"), "{wide}");
+}
+
+#[test]
 fn the_picture_of_a_node_and_a_plan_fit_a_terminal() {
     let site = Site::new();
     let topology = format!("--topology={}", support::project("examples/frontier.json").display());
@@ -160,6 +171,7 @@ fn with_no_manager_messages_speak_of_no_job() {
             (site.steprun("-w elsewhere true"), "--nodelist names elsewhere"),
             (site.steprun("--gres=none --report true"), "ended with status 0"),
             (site.stepctl("cancel 7"), "no step \"7\""),
+            (site.stepctl("update 0 --limit=2"), "is not a sweep"),
             (site.stepctl("usage"), "this machine"),
         ] {
             let outcome = command.run();

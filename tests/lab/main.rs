@@ -14,6 +14,7 @@ mod joblog;
 mod outsiders;
 mod parts;
 mod placeholders;
+mod slips;
 mod sweeps;
 mod walk;
 

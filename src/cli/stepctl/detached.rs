@@ -1,7 +1,7 @@
 //! `stepctl wait` and `stepctl logs`, for steps that were started with `--async`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,6 +10,7 @@ use serde_json::json;
 use steprun_plan::message::Notice;
 
 use super::{JobFlags, JobSteps, LOGGER, print_json};
+use crate::exec::launch::program::Program;
 use crate::modes::detach::find::{self, DetachedStep};
 use crate::modes::detach::folder::Ending;
 use crate::step::lookup::{self, Candidate};
@@ -20,8 +21,20 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 /// Returns the detached steps that the ids and names in `words` stand for.
 fn find_steps(job: &JobSteps, words: &[String]) -> Result<Vec<DetachedStep>> {
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
-    let remedy = "give the id that steprun printed, or the name; from outside a job, add --job";
+    let remedy = if job.id.is_none() && has_resource_manager() {
+        "give the id that steprun printed, or the name; from outside a job, add --job"
+    } else {
+        "give the id or the name of your own step, as `stepctl steps` or `stepctl usage` shows it"
+    };
     Ok(find::each(job.id.as_deref(), &words, &job.ledger, &job.node, remedy)?.concat())
+}
+
+/// Whether the command with which a resource manager takes jobs is installed.
+fn has_resource_manager() -> bool {
+    let search_path = std::env::var_os("PATH");
+    ["sbatch", "qsub", "bsub", "flux", "condor_submit"]
+        .into_iter()
+        .any(|name| Program::find(&[name.into()], search_path.as_deref()).is_ok())
 }
 
 /// Wait for detached steps, and exit with their highest status
@@ -48,6 +61,12 @@ impl Wait {
                 )));
             }
             let status = ending.status();
+            // A script reads the exit status, but a person at a terminal does not see it.
+            if status != 0 && ending != Ending::Lost && io::stderr().is_terminal() {
+                LOGGER.say(&Notice::note(format!(
+                    "step {id} ended with status {status}; `stepctl logs {id}` shows its output"
+                )));
+            }
             highest_status = highest_status.max(status);
             ends.push(json!({"id": id, "status": status, "lost": ending == Ending::Lost}));
         }

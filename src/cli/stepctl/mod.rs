@@ -5,6 +5,7 @@ mod check;
 mod detached;
 mod flags;
 mod gpus;
+mod guesses;
 mod help;
 mod job;
 mod metrics;
@@ -93,7 +94,8 @@ fn print_json(out: &mut dyn Write, value: &impl serde::Serialize) -> Result<()> 
 /// Runs `stepctl` with this process's arguments, and returns the exit status.
 pub fn main() -> u8 {
     super::conclude(LOGGER, || {
-        let matches = help::with_examples(Stepctl::command()).try_get_matches()?;
+        let command = help::with_examples(Stepctl::command());
+        let matches = command.try_get_matches().map_err(guesses::explain)?;
         let mut out = BufWriter::new(io::stdout().lock());
         let status = Stepctl::from_arg_matches(&matches)?.run(&mut out)?;
         out.flush()?;

@@ -72,9 +72,10 @@ fn set_limit(job: &JobSteps, sweep: &StepView, limit: u32) -> Result<()> {
         let remedy = match (&sweep.sweep, &sweep.dependency) {
             (Some(its_sweep), _) => format!("it is an item of sweep {its_sweep}; name that sweep"),
             (None, Some(_)) => "a sweep takes a limit once its --dependency has ended".into(),
-            (None, None) => {
+            (None, None) if job.id.is_some() => {
                 "in a Slurm job, run this on the node where the sweep was started".into()
             }
+            (None, None) => "name a step that has --array, --param or --each-line".into(),
         };
         let cause = format!("--limit is for a sweep, and step {id} is not a sweep that runs here");
         return Err(Refusal::bad_flag(cause).remedy(remedy).into());
@@ -106,6 +107,10 @@ fn move_to_top(job: &JobSteps, step: &StepView, steps: &[StepView]) -> Result<Op
         let (state, remedy) = match (&step.dependency, step.state) {
             (Some(_), _) => ("is waiting for its --dependency", "move it once it is in the queue"),
             (None, "stopped") => ("is stopped", "continue it with `stepctl signal -s CONT`"),
+            (None, _) if step.progress.is_some() => (
+                "is a sweep, and none of its items is in the queue now",
+                "a sweep queues an item only while it has items left and is under its --limit",
+            ),
             (None, _) => ("is not waiting", "`stepctl steps` shows which steps wait"),
         };
         return Err(Refusal::bad_flag(format!("step {} {state}", step.id)).remedy(remedy).into());

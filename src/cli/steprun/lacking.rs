@@ -48,6 +48,14 @@ const LACKING: &[(&str, &str)] = &[
     ("--usage", "use --help"),
 ];
 
+/// Flags that users guess from other programs. Each row has flags, separated by spaces, and the remedy.
+const GUESSED: &[(&str, &str)] = &[
+    ("-g --gpu --ngpus --num-gpus", "for a number of GPUs, write -G1 or --gpus=1"),
+    ("--name", "to name the step, write -J NAME"),
+    ("--detach --background --bg", "to run the step in the background, write --async"),
+    ("--after --depends-on", "to run after another step, write --dependency=afterok:STEP"),
+];
+
 /// Returns the flag of `table` that `flag` names, in full or by an unambiguous beginning.
 fn find_in(table: &'static str, flag: &str, ours: &Command) -> Option<Arg> {
     let mut all = table.split_whitespace().map(parse_entry);
@@ -110,6 +118,11 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
     let flag = flag.split('=').next()?;
     if let Some((name, remedy)) = lacking_flags().find(|(name, _)| *name == flag) {
         return Some(refuse_lacking(name, remedy));
+    }
+    for (guesses, remedy) in GUESSED {
+        if guesses.split_whitespace().any(|guess| guess == flag) {
+            return Some(Refusal::bad_flag(format!("there is no {flag}")).remedy(*remedy));
+        }
     }
     if let Some(arg) = find_in(OF_A_JOB, flag, ours) {
         let name = if flag.starts_with("--") { format!("--{}", arg.get_id()) } else { flag.into() };

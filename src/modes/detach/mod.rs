@@ -133,7 +133,10 @@ fn print_id_or_refusal(
     let folder = draft.rename_for_step(job.as_deref(), &step)?;
     let output = folder.output();
     logger.say(&match written {
-        Ok(()) => Notice::note(format!("step {step} writes to {}", output.display())),
+        Ok(()) => Notice::note(format!(
+            "`stepctl logs {step}` shows the output, which step {step} writes to {}",
+            output.display()
+        )),
         Err(error) => Notice::warning(format!(
             "what step {step} writes to {} is lost until there is room: {error}",
             output.display()

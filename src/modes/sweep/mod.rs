@@ -27,6 +27,7 @@ mod runner;
 mod running;
 mod scripts;
 mod serve;
+mod slips;
 mod stream;
 mod summary;
 mod tally;
@@ -66,6 +67,7 @@ pub fn run(step: Step<'_>, mut items: Items) -> Result<u8> {
         spec.ensure_can_launch()?;
     }
     placeholders::check(spec, &items)?;
+    logger.say_all(&slips::notices(spec, &items));
     let slurm_steps = SlurmSteps::plan(spec, facts)?;
     if spec.is_dry_run() {
         return preview::show(step, items, slurm_steps.as_ref());

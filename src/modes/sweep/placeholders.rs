@@ -46,7 +46,7 @@ pub fn check(spec: &StepSpec, items: &Items) -> Result<(), Refusal> {
 }
 
 /// Returns the words of the command line in which placeholders are replaced.
-fn words_with_placeholders(spec: &StepSpec) -> Vec<OsString> {
+pub fn words_with_placeholders(spec: &StepSpec) -> Vec<OsString> {
     let mut words = spec.command.clone();
     words.extend(spec.task.export.clone());
     words.extend(spec.task.input.clone());

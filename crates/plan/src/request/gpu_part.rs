@@ -31,6 +31,11 @@ impl GpuPart {
 
 /// Parses the value of `--gpu-memory`.
 pub fn parse_memory(text: &str) -> Result<GpuPart, String> {
+    // A number with no unit is in megabytes, as in Slurm's sizes. A CUDA context alone takes a few
+    // hundred megabytes, so a smaller number was meant as gigabytes.
+    if let Ok(number @ 1..=255) = text.parse::<u32>() {
+        return Err(format!("with no unit, that is only {number} megabytes; write {number}G"));
+    }
     match text.parse()? {
         Bytes(0) => Err("a part of a GPU cannot be empty; for no GPU, write --gres=none".into()),
         amount => Ok(GpuPart::Memory(amount)),

@@ -201,7 +201,10 @@ fn eligible(
     {
         let cause =
             format!("{list} names GPU {stray}, and {} has {}", context.owner(), named_gpus(job));
-        return Err(Refusal::no_fit(cause).remedy("`stepctl gpus` lists the GPUs"));
+        let is_hidden =
+            is_narrowed_by_shell(context) && context.allocation.openable_gpus.contains(stray);
+        let remedy = if is_hidden { UNSET_THE_VARIABLE } else { "`stepctl gpus` lists the GPUs" };
+        return Err(Refusal::no_fit(cause).remedy(remedy));
     }
     small_cards::ensure_enough_others(context, demand, count)?;
     let listed = value(&request.gpu_list).cloned();
@@ -219,6 +222,20 @@ fn eligible(
     Ok(gpus)
 }
 
+/// The remedy for a step that lacks GPUs because of a variable in the user's shell.
+const UNSET_THE_VARIABLE: &str =
+    "unset CUDA_VISIBLE_DEVICES, or the variable like it that hides GPUs; `stepctl gpus` names it";
+
+/// Whether, with no resource manager, an exported variable such as `CUDA_VISIBLE_DEVICES` keeps the
+/// step from some of the machine's GPUs.
+fn is_narrowed_by_shell(context: &Context) -> bool {
+    let allocation = &context.allocation;
+    allocation.manager.is_none()
+        && !context.is_nested()
+        && allocation.names_gpus
+        && allocation.gpus.len() < allocation.openable_gpus.len()
+}
+
 /// Returns the refusal of a step whose job lacks `count` GPUs of the right types or on the right
 /// sockets. The refusal lists the job's GPUs by type.
 fn too_few(context: &Context, demand: &Given<GpuDemand>, count: usize) -> Refusal {
@@ -228,6 +245,8 @@ fn too_few(context: &Context, demand: &Given<GpuDemand>, count: usize) -> Refusa
     if job.is_empty() {
         let remedy = if context.node.gpus.is_empty() {
             "this node has no GPUs; `stepctl node` shows what was found".to_owned()
+        } else if is_narrowed_by_shell(context) {
+            UNSET_THE_VARIABLE.to_owned()
         } else if context.allocation.manager.is_none() && !context.is_nested() {
             "`stepctl gpus` shows the machine's GPUs, and which this shell may use".to_owned()
         } else {
@@ -247,12 +266,25 @@ fn too_few(context: &Context, demand: &Given<GpuDemand>, count: usize) -> Refusa
     for &gpu in job {
         by_type.entry(type_names(context, gpu)).or_default().push(gpu);
     }
-    let mut refusal = Refusal::no_fit(cause).remedy("ask for no more than that");
+    let remedy = if is_narrowed_by_shell(context) {
+        UNSET_THE_VARIABLE
+    } else if count <= job.len() && sockets == 0 {
+        "ask for what is listed here, or leave out the type"
+    } else {
+        "ask for no more than that"
+    };
+    let mut refusal = Refusal::no_fit(cause).remedy(remedy);
+    if count > job.len() && by_type.keys().all(|kind| kind == UNTYPED) {
+        return refusal.detail(format!("it has {}", named_gpus(job)));
+    }
     for (kind, gpus) in by_type {
         refusal = refusal.detail(format!("it has {} {kind}: {}", gpus.len(), named_gpus(&gpus)));
     }
     refusal
 }
+
+/// What messages call a GPU whose type is not known.
+const UNTYPED: &str = "untyped";
 
 /// Returns the name of a GPU's type for a message. If the resource manager's name for the type
 /// differs from steprun's, both are given.
@@ -262,6 +294,6 @@ fn type_names(context: &Context, gpu: NodeIndex) -> String {
             format!("{managers} (or {own})")
         }
         (Some(name), _) | (None, Some(name)) => name.clone(),
-        (None, None) => "untyped".into(),
+        (None, None) => UNTYPED.into(),
     }
 }
