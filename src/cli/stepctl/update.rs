@@ -18,7 +18,7 @@ use crate::step::lookup;
 const LIMIT_TIMEOUT: Duration = Duration::from_secs(60);
 const LIMIT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Move a waiting step forward in the queue, or change how many items of a sweep run at once
+/// Move a step forward in the queue, or limit a sweep's running items
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
 pub struct Options {
