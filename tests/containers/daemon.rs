@@ -242,3 +242,20 @@ fn a_containers_use_of_the_gpu_is_the_steps() {
         assert_lines(outcome, &["0", "beside", "137"]);
     });
 }
+
+#[test]
+fn the_container_of_a_sweeps_item_ends_before_its_gpu_is_free() {
+    isolated(|| {
+        // The sweep is step 0, and its item is step 1.
+        for end in
+            ["stepctl cancel 0", "stepctl cancel 1", "kill -9 $sweep", "pkill -9 -x stepkeeper"]
+        {
+            let script = format!(
+                r#"steprun -Q --array=1 -G1 docker run image 2>/dev/null & sweep=$!
+                serve; gpu; {end}
+                steprun -Q -G1 sh -c '[ -e pid ] || echo ended'"#
+            );
+            assert_lines(run(&site(), &script), &["held", "ended"]);
+        }
+    });
+}
