@@ -51,7 +51,7 @@ const LACKING: &[(&str, &str)] = &[
 /// Flags that users guess from other programs. Each row has flags, separated by spaces, and the remedy.
 const GUESSED: &[(&str, &str)] = &[
     ("-g --ngpus --num-gpus", "for a number of GPUs, write -G1 or --gpus=1"),
-    ("--gpu", "for a number of GPUs, write -G1; --help has the rest, such as --gpu-bind"),
+    ("--gpu", "for a number of GPUs, write -G1 or --gpus=1; --help has --gpu-bind and the rest"),
     ("--name", "to name the step, write -J NAME"),
     ("--detach --background --bg", "to run the step in the background, write --async"),
     ("--after --depends-on", "to run after another step, write --dependency=afterok:STEP"),
