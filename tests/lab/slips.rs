@@ -125,3 +125,13 @@ fn steps_can_list_one_users_steps() {
         assert!(!listed(uid + 1).contains("mine"));
     });
 }
+
+#[test]
+fn rerun_takes_steprun_flags_with_no_dashes_before_them() {
+    let site = Site::new();
+    let rerun =
+        |words: &str| site.stepctl(&format!("rerun {words}")).env("HOME", site.path("")).run();
+    site.steprun("-J greet echo hello").run().succeeds();
+    rerun("greet -l").succeeds().prints(&["0: hello"]);
+    rerun("greet other").is_refused(&["other is not a flag", "one step at a time"]);
+}

@@ -23,8 +23,8 @@ pub struct Options {
     /// The step's id, or a name for the latest step with that name
     #[arg(value_name = "STEP")]
     step: String,
-    /// Flags of steprun that add to the step's flags or replace them, as in -- --mem=20G
-    #[arg(last = true, value_name = "FLAG")]
+    /// Flags of steprun that add to the step's flags or replace them, as in --mem=20G
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "FLAG")]
     new_flags: Vec<OsString>,
     #[command(flatten)]
     flags: JobFlags,
@@ -66,6 +66,17 @@ impl Candidate for EarlierStep {
 impl Options {
     /// On success this process becomes steprun, so the function returns only with an error.
     pub fn run(self) -> Result<u8> {
+        if let Some(word) = self.new_flags.first() {
+            // Put among the step's flags, a word that is no flag would become the step's program.
+            ensure!(
+                word.as_encoded_bytes().starts_with(b"-"),
+                Refusal::bad_flag(format!(
+                    "{} is not a flag of steprun",
+                    printable(&word.to_string_lossy())
+                ))
+                .remedy("rerun one step at a time, and put only steprun's flags after the step")
+            );
+        }
         let job = self.flags.find()?;
         let steps = earlier_steps(&job)?;
         let step = self.choose(&job, &steps)?;

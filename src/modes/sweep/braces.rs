@@ -93,7 +93,8 @@ fn check_in_grid(word: &str, item: &ItemValues) -> Result<(), Refusal> {
             continue;
         };
         let (first_name, _) = &item.parameters()[0];
-        return Err(Refusal::bad_flag(cause).detail(list_marks(item, None)).remedy(format!(
+        let marks = format!("{}; each parameter needs its own --param", list_marks(item, None));
+        return Err(Refusal::bad_flag(cause).detail(marks).remedy(format!(
             "to leave all braces alone, give --placeholder=@@ and write @@{first_name}@@"
         )));
     }
