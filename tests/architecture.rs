@@ -110,7 +110,8 @@ fn quoted(text: &str) -> Vec<String> {
     text.split('`').skip(1).step_by(2).map(String::from).collect()
 }
 
-/// Returns the cells of each row of the page's table whose first column is headed `heading`.
+/// Returns the cells of each row of the table in `docs/architecture.md` whose first column is
+/// headed `heading`.
 fn table(heading: &str) -> Vec<Vec<String>> {
     let page = page();
     let lines = page.lines().skip_while(|line| !line.starts_with(&format!("| {heading} |")));
@@ -121,7 +122,8 @@ fn table(heading: &str) -> Vec<Vec<String>> {
     table
 }
 
-/// Returns the folder of each crate that the page lists, with the crates that the page lets it use.
+/// Returns the folder of each crate that `docs/architecture.md` lists, with the crates that the
+/// page lets it use.
 fn crates() -> Vec<(String, Vec<String>)> {
     let rows = table("crate").into_iter();
     rows.map(|row| (quoted(&row[0])[0].replace("steprun-", "crates/"), quoted(&row[2]))).collect()
@@ -170,7 +172,8 @@ fn each_crate_uses_only_those_that_the_page_allows() {
         let allowed = allowed.iter().map(String::as_str);
         assert_eq!(BTreeSet::from_iter(used), BTreeSet::from_iter(allowed), "{folder}");
         assert!(!dependencies.contains_key("clap"), "{folder}");
-        // Only `discover` reads cgroups and `/proc` through a library. Root's crates must stay small.
+        // Only the crate `discover` may depend on `cgroups-rs`, so that the crates that run as root
+        // stay small.
         let reads_cgroups = dependencies.contains_key("cgroups-rs");
         assert_eq!(reads_cgroups, folder == "crates/discover", "{folder}");
     }

@@ -29,8 +29,8 @@ fn the_manuals_map_has_exactly_the_test_programs() {
     assert_eq!(mapped, programs);
 }
 
-/// Fails as a test would, while a step runs whose launcher and keeper are stopped. One of the step's
-/// processes has left its session and cleared its environment.
+/// Panics as a failing test would, while a step runs and both of steprun's own processes for it are
+/// stopped. One of the step's processes has called `setsid` and cleared its environment.
 fn fail_beside_a_stopped_step(site: &Site) {
     let task = "setsid env -i sleep 1000 & cat /proc/self/cgroup >cgroups
         read _ _ _ launcher _ </proc/$PPID/stat; kill -STOP $PPID $launcher; echo; wait";
@@ -41,8 +41,8 @@ fn fail_beside_a_stopped_step(site: &Site) {
     std::panic::panic_any(site.read("cgroups"));
 }
 
-/// Runs the failing test on its own thread, as the harness would. Returns the lines of
-/// `/proc/PID/cgroup` that its task had.
+/// Runs `fail_beside_a_stopped_step` on its own thread, as the harness would. Returns the lines of
+/// `/proc/PID/cgroup` that the step's task had.
 fn run_failing_test(new_site: fn() -> Site) -> String {
     let failure = thread::spawn(move || fail_beside_a_stopped_step(&new_site())).join();
     *failure.unwrap_err().downcast().unwrap()

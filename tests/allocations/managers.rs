@@ -16,8 +16,8 @@ const GRID_ENGINE: &str = "JOB_ID=84;SGE_ROOT=/sge;SGE_TASK_ID=undefined;NSLOTS=
 const HTCONDOR: &str = "_CONDOR_MACHINE_AD=machine.ad;_CONDOR_JOB_AD=job.ad";
 const FLUX: &str = "FLUX_JOB_ID=ƒ2Ab;FLUX_URI=local:///run/flux/local;FLUX_JOB_NNODES=1";
 
-/// Makes a test site with each manager's files for a job that has one slot on this host, and GPUs 1
-/// and 2.
+/// Makes a test fixture with each manager's files for a job that has one slot on this host, and
+/// GPUs 1 and 2.
 fn site() -> Site {
     let site = four_gpus();
     let host = host();
@@ -85,7 +85,7 @@ fn a_count_of_cpus_is_kept_to_and_said_to_be_shared() {
     let node = Machine::discover(Some(&[])).unwrap();
     let ours = our_cpus();
     // If this test is itself bound to one core, steprun takes that core to be the job's set of
-    // CPUs, and has no count to keep to.
+    // CPUs, and ignores the job's count of CPUs.
     let is_one_core = node.cores.iter().any(|core| ours.is_subset(core));
     let has_a_set = ours.len() == 1 || is_one_core && ours != node.cpus();
     for variables in [BATCH, TORQUE, LSF, GRID_ENGINE, HTCONDOR] {

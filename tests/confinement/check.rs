@@ -1,4 +1,5 @@
-//! Tests of what `stepctl check` says about the config, the ledger and confinement.
+//! Tests of what `stepctl check` says about the config, the ledger of held resources and
+//! confinement.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;

@@ -46,7 +46,8 @@ fn the_next_step_removes_what_a_killed_launcher_left() {
         let site = confined_site(2);
         let script = format!(r#"exec {STEP} sh -c "echo $$ \$PPID; exec cat""#);
         let step = Running::start(&mut job.batch(&site, &script));
-        // The launcher is stopped first. Otherwise it could clean up after the keeper's death.
+        // steprun is stopped first. Otherwise it could remove the step's cgroups when its child,
+        // the tasks' supervisor `stepkeeper`, is killed.
         let (launcher, keeper) = step.first_line.split_once(' ').unwrap();
         site.shell(&format!("kill -STOP {launcher}; kill -9 {keeper} {launcher}")).run().succeeds();
         drop(step);
@@ -65,7 +66,8 @@ fn a_cgroup_that_cannot_be_made_starts_nothing_and_leaves_nothing() {
         let site = guest_site().with_device_files(3);
         let flags = "-n2 -c1 --gpus-per-task=1 --confine-devices=task";
         let script = format!("{steprun} {flags} echo started");
-        // Each higher limit on the number of cgroups lets the launch fail one cgroup later.
+        // The limit on the number of cgroups rises by one in each round, so that the launch fails
+        // at each of its cgroups in turn.
         let mut limit = 0;
         loop {
             let job = Job::new();

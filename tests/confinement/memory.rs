@@ -1,4 +1,5 @@
-//! Tests of a step's memory limit, and of what steprun reports when the kernel kills a task there.
+//! Tests of a step's memory limit, and of what steprun reports when the kernel kills a task at that
+//! limit.
 
 use std::fs;
 use std::path::Path;

@@ -3,12 +3,13 @@
 use support::cgroups::{Job, as_nobody, confined_site, guest_site};
 use support::{Run, Site, eventually, isolated};
 
-/// An item that says which GPUs it can open, writes its keeper's and its own process id to `atN`,
-/// and stays until there is a file `goN`.
+/// The script of a sweep's item N. It prints which GPUs it can open, writes its parent's and its
+/// own process id to the file `atN`, and stays until there is a file `goN`.
 const ITEM: &str = "echo $(sh opens gpu0 gpu1); echo $PPID $$ >new$1; mv new$1 at$1
     until [ -e go$1 ]; do sleep 0.05; done";
 
-/// Returns a site for `ITEM` whose programs and state directory any user can use.
+/// Returns `site` with a helper socket, and with programs and a state directory that any user can
+/// use.
 fn site_for_users(site: Site) -> Site {
     let site = site.with_helper_socket();
     site.install_programs();
@@ -21,7 +22,7 @@ fn site_for_users(site: Site) -> Site {
 #[ignore = "needs root"]
 fn whichever_of_a_sweep_and_a_keeper_is_killed_the_tasks_end_and_the_cgroups_go() {
     isolated(|| {
-        // Root makes its own cgroups, and the helper makes those of the user nobody.
+        // Root's sweep makes its own cgroups. For the user `nobody`, `steprun-helper` makes them.
         for user in [String::new(), as_nobody()] {
             let job = Job::new();
             let site = site_for_users(confined_site(2));

@@ -1,5 +1,5 @@
-//! Tests of confinement without the helper, for three kinds of caller: a user with no rights, a user
-//! with a delegated cgroup, and root on a user's behalf.
+//! Tests of confinement without `steprun-helper`, for three kinds of user who run steprun: a user
+//! with no rights, a user with a delegated cgroup, and root on a user's behalf.
 
 use serde_json::json;
 use support::cgroups::{Job, as_nobody, confined_site, guest_site};

@@ -33,8 +33,8 @@ const DAEMON: &str = r#"
 
 fn with_docker(site: Site) -> Site {
     site.write("client", CLIENT);
-    // Another process makes the copy. If this process wrote it, a fork by another test's thread
-    // could keep it open for writing, and running it would fail with `ETXTBSY`.
+    // A child process copies the script to `docker`. If this process wrote it, a fork by another
+    // test's thread could keep it open for writing, and running it would fail with `ETXTBSY`.
     site.shell("install client docker").run().succeeds();
     site.write("info", r#"{"CPUSet": true, "MemoryLimit": true}"#);
     site.write("container", "");
@@ -111,8 +111,8 @@ fn however_the_step_ends_its_container_ends_before_its_gpu_is_free() {
             ("env A=1 timeout 600 docker run image", "kill -9 $step"),
             ("sh -c 'steprun docker run image; :'", "kill -9 $step"),
         ] {
-            // The daemon hangs while the step is being ended. The step must wait for the daemon,
-            // and keep its GPU meanwhile.
+            // Docker's daemon hangs while the step is being ended. The step must wait for the
+            // daemon, and keep its GPU meanwhile.
             let script = format!(
                 "steprun -G1 {step} & step=$!; serve; touch hung; {end} &
                  until_true 'pgrep -f \"docker ps\" >/dev/null'; gpu

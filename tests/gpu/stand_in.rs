@@ -106,8 +106,8 @@ fn each_fails_on_the_fault_that_it_looks_for() {
 fn they_pass_under_the_device_filter_and_fail_if_it_stops_nothing() {
     isolated(|| {
         let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
-        // `stepctl check --live` opens the device files, which have no real driver behind them
-        // here.
+        // The test of `stepctl check --live` is skipped, because it opens the device files, which
+        // have no real driver behind them here.
         let others = "gpu:: --skip=the_live_check";
         let outcome = run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others);
         assert_ends(&outcome, 0, "PASSED IN PART");

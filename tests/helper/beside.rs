@@ -18,8 +18,8 @@ use crate::requests::{Client, cgroups};
 /// A command that uses 100 MiB of memory.
 const HOG: &str = "dd if=/dev/zero of=/dev/null bs=100M count=1";
 
-/// The cgroups of a login as systemd makes them: a slice with one session in it. Both are made inside
-/// `job`, which removes them at the end.
+/// The cgroups of a login as systemd makes them: a slice with one login session in it. Both are
+/// made inside `job`, which removes them at the end.
 struct Login {
     site: Site,
     job: Job,
@@ -38,7 +38,8 @@ impl Login {
         Self { site, job, session }
     }
 
-    /// Returns a command that runs `line` as an ordinary user, from a shell in the session's cgroup.
+    /// Returns a command that runs `line` as an ordinary user, from a shell in the login session's
+    /// cgroup.
     fn shell(&self, line: &str) -> Command {
         self.site.shell(&format!(
             "echo 0 >{:?}/cgroup.procs; {} {line}; exit $?",
@@ -47,7 +48,7 @@ impl Login {
         ))
     }
 
-    /// Returns the number of cgroups that steprun has made beside the session's.
+    /// Returns the number of cgroups that steprun has made beside the login session's cgroup.
     fn steps(&self) -> usize {
         let entries = fs::read_dir(self.session.parent().unwrap()).unwrap().flatten();
         entries.filter(|entry| entry.file_name().to_str().unwrap().starts_with("steprun")).count()
@@ -113,7 +114,8 @@ fn killing_the_callers_cgroup_kills_the_step_even_if_its_keeper_is_stopped() {
         login.site.write("task", "setsid sleep 1000 & kill -STOP $PPID; echo; wait");
         let step = Running::start(&mut login.shell("bin/steprun --mem=30M setsid sh task"));
         assert_eq!(login.steps(), 1);
-        // The session's processes are killed one by one, since older kernels have no `cgroup.kill`.
+        // The login session's processes are killed one by one, since older kernels have no
+        // `cgroup.kill`.
         for id in fs::read_to_string(login.session.join("cgroup.procs")).unwrap().lines() {
             let _ = kill(Pid::from_raw(id.parse().unwrap()), SIGKILL);
         }

@@ -13,7 +13,8 @@ use crate::failures::listen;
 use crate::requests::{as_uid, in_job};
 use crate::site;
 
-/// Asks the helper to deny this process the site's second GPU, with the requests that the plugin sends.
+/// Asks the helper to deny this process the test's second GPU, with the requests that the Slurm
+/// plugin sends.
 fn confine(site: &Site) -> anyhow::Result<()> {
     let wanted = Wanted { cpus: false, devices: true, memory: false, caller_stays: false };
     let requests = [

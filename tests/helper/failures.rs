@@ -21,7 +21,8 @@ fn ids_of(names: &[&str]) -> Vec<Pid> {
     named.map(|process| process.pid).collect()
 }
 
-/// Listens at the path of the site's helper, so that a test can play the helper's part.
+/// Listens on the socket where the test's steps look for `steprun-helper`, so that the test can
+/// pose as the helper.
 pub fn listen(site: &Site) -> OwnedFd {
     let listener =
         socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)
@@ -121,7 +122,8 @@ fn what_a_killed_step_leaves_stays_confined_and_its_cgroups_go_after_it() {
         site.write("left", "until [ -e go ]; do sleep 0.1; done; sh opens gpu0 gpu1 >saw");
         site.write("task", "setsid sh left <&- >&- 2>&- & echo; cat");
         let step = Running::start(&mut as_user(&job, &site, "steprun --gres=gpu:1 sh task"));
-        // The launcher and the keeper are stopped first, so that neither can clean up after the other.
+        // steprun and its child `stepkeeper` are both stopped before they are killed, so that
+        // neither can clean up after the other.
         let launcher_and_keeper = ids_of(&["steprun", "stepkeeper"]);
         for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
             for &process in &launcher_and_keeper {

@@ -15,8 +15,8 @@ use std::process::Command;
 use support::cgroups::{Job, as_nobody, confined_site};
 use support::{Run, Site};
 
-/// Returns a site with two stand-in GPUs, a state directory that all users share, and a copy of the
-/// programs that any user can run.
+/// Returns a test fixture with two stand-in GPUs, a state directory that all users share, and a
+/// copy of the programs that any user can run.
 fn site() -> Site {
     let site = confined_site(2).with_helper_socket();
     site.install_programs();

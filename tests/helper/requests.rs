@@ -127,7 +127,8 @@ fn a_bad_request_is_refused_with_its_cause_and_leaves_nothing() {
                 (json!({"memory_bytes": 1}), "turned off"),
                 (json!({"denied": [[1, 3]]}), "1:3 is not of a GPU driver"),
                 (json!({"task_filters": [[[1, 9]]]}), "1:9 is not of a GPU driver"),
-                // The BPF filter packs both numbers into 32 bits, where this minor would change the major.
+                // The BPF filter packs a device's major and minor numbers into 32 bits, where a
+                // minor this large would change the major.
                 (json!({"denied": [[195, 4 << 20]]}), "there can be no device"),
                 (json!({"task_filters": vec![[[1, 5]]; 65]}), "64 task filters"),
                 (json!({"cpus": [0], "pid": 1}), "unknown field `pid`"),
@@ -196,7 +197,8 @@ fn asking_again_for_less_confinement_gains_nothing_and_stays_in_the_job() {
             let first = Client::probed(&site, false);
             let second = Client::probed(&site, false);
             first.confine(json!({"cpus": [0], "denied": [[1, 7]]}));
-            // The second connection was probed from the job's cgroups, which this process has since left.
+            // The second connection sent its `probe` request while this process was in the job's
+            // cgroups. The process has since left those, so the helper must refuse.
             second.is_refused(json!({"create": {"cpus": [1]}}), "other cgroups");
             Client::probed(&site, false)
                 .is_refused(json!({"create": {"cpus": [1]}}), "asks for CPU 1");
@@ -268,7 +270,8 @@ fn ending_a_step_kills_nothing_beneath_the_cgroup_that_its_client_was_moved_to()
             let second = Client::probed(&site, true);
             second.confine(json!({"memory_bytes": 1 << 30}));
 
-            // The helper closes the connection when it has finished with the first step.
+            // The helper closes the connection when it has finished cleaning up after that
+            // connection's step.
             first.0.send(&json!("done")).unwrap();
             assert!(first.0.receive::<Value>(Duration::from_secs(120)).unwrap().is_none());
         });

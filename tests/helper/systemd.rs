@@ -14,8 +14,9 @@ fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin").run().succeeds()
 }
 
-/// Installs the package, and returns a site with a script `task`. The script waits for the file `go`,
-/// and then tries to open another GPU, widen its CPUs, leave its cgroups and exceed its memory.
+/// Installs the package, and returns a test fixture with a script `task`. The script waits for the
+/// file `go`, and then tries to open another GPU, widen its CPUs, leave its cgroups and exceed its
+/// memory.
 fn site() -> Site {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
@@ -36,8 +37,8 @@ fn site() -> Site {
     site
 }
 
-/// Checks that a step stays confined while systemd reloads and the helper restarts. `start` is a shell
-/// command for root, and must have the user alice run `STEP` in the site's directory.
+/// Checks that a step stays confined while systemd reloads and the helper restarts. `start` is a
+/// shell command for root, and must have the user alice run `STEP` in the test's directory.
 fn is_confined_through_a_reload_and_a_restart(site: &Site, start: &str) {
     std::thread::scope(|scope| {
         let starter = scope.spawn(|| shell(&format!("cd {:?}; {start} || :", site.path(""))));

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use support::{Run, Site, programs, project};
 
-/// PBS's `exec_vnode` for a job with more CPUs than any machine has, so that the starter holds no
-/// CPUs for it.
+/// PBS's `exec_vnode` for a job with more CPUs than any machine has, so that `steprun-starter`
+/// reserves no CPUs for the job.
 const WHOLE_NODE: &str = "(n1:ncpus=99999)";
 
 /// Starts a job on the host `n1`, with the hook calling `starter`.

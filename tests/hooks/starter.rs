@@ -30,8 +30,8 @@ fn each_manager_hears_of_a_failure_in_its_own_way() {
     site.shell("JOB_ID=1 SGE_JOB_SPOOL_DIR=. steprun-starter").run().exits(100);
 }
 
-/// Runs `script` with the site's config installed as the machine's. In the script, `start
-/// NAME=value… WORDS` runs a user's job through the starter.
+/// Runs `script` with the test's config installed in `/etc/steprun`. In the script, `start
+/// NAME=value… WORDS` runs a user's job through `steprun-starter`.
 fn on_node(script: &str) -> Outcome {
     let site = Site::confined().with_device_files(3).with_helper_socket();
     site.install_programs();

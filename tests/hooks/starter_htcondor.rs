@@ -1,4 +1,4 @@
-//! The starter as HTCondor's `USER_JOB_WRAPPER`.
+//! Tests of `steprun-starter` as HTCondor's `USER_JOB_WRAPPER`.
 
 use support::eventually;
 use support::managers::{Manager, assert_that_cancelling_ends_every_task};

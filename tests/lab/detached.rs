@@ -12,7 +12,8 @@ pub const UNTIL: &str = r#"
     }
 "#;
 
-/// Runs a shell script in the site, with the site's directory as the home that detached steps use.
+/// Runs a shell script in the test's directory, which is also the home directory that detached
+/// steps use.
 pub fn run(site: &Site, script: &str) -> Outcome {
     site.shell(script).env("HOME", site.path("")).run()
 }
@@ -144,7 +145,8 @@ fn nothing_runs_if_the_caller_is_interrupted_before_it_prints_the_id() {
     isolated(|| {
         for flags in ["", "--array=1-2"] {
             let site = Site::new();
-            // The config comes through a named pipe, which holds the launcher back until the interrupt.
+            // The config comes through a named pipe, which keeps steprun waiting until it has been
+            // sent `SIGINT`.
             let script = format!(
                 "mkfifo late.toml
                 env --default-signal=INT steprun --async --config late.toml {flags} touch ran &

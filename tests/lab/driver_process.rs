@@ -98,7 +98,8 @@ fn a_step_tries_a_slow_card_again_before_it_queues_for_a_busy_one() {
 #[test]
 fn a_sweep_replaces_a_driver_process_that_has_died() {
     isolated(|| {
-        // The third item kills the process that runs NVML, and the sixth both of the driver's processes.
+        // The sweep's third item kills the process that runs NVML. The sixth kills both of the
+        // `stepdriver` processes, through which steprun asks the GPU driver.
         let script = "occupy 0 9000 C
             steprun --gres=gpu:1 --array=1-12 sh -c 'echo $STEPRUN_GPUS; case $0 in
                 3) kill -9 $(tail -1 /dev/shm/starts);; 6) pkill -9 -x stepdriver;; esac' {} | uniq
@@ -121,7 +122,8 @@ fn one_waiter_watches_for_an_outsider_and_a_stopped_one_is_relieved() {
     });
 }
 
-/// A sweep whose items go on until one of them gets GPU 0.
+/// A sweep whose items each print their GPU. They take 0.1 seconds each until one of them has been
+/// given GPU 0.
 const UNTIL_GPU_0: &str = "steprun --gres=gpu:1 --array=1-150%1 sh -c \
     'rm -f /dev/shm/stuck0; [ -e used ] || sleep 0.1; [ $STEPRUN_GPUS = 1 ] || touch used; \
      echo $STEPRUN_GPUS' | uniq";

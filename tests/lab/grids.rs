@@ -157,7 +157,8 @@ fn a_file_that_cannot_be_read_with_certainty_is_refused_with_its_line() {
 fn a_grid_that_is_killed_extended_and_resumed_runs_exactly_what_had_not_succeeded() {
     isolated(|| {
         let site = Site::new();
-        // The first time, item (b, 1) fails, and the sweep is killed while item (b, 3) runs.
+        // In the sweep's first run, its item (b, 1) fails, and the sweep is killed while item (b,
+        // 3) runs.
         site.write(
             "item",
             "echo $1$2 >>ran; echo $1$2
@@ -177,7 +178,8 @@ fn a_grid_that_is_killed_extended_and_resumed_runs_exactly_what_had_not_succeede
         let extended = format!("--param model=a,b,c --param seed=1-5 {flags}");
         site.steprun(&extended).run().succeeds();
         assert_eq!(site.read("ran").replace('\n', " "), "a5 b1 b3 b4 b5 c1 c2 c3 c4 c5 ");
-        // The new value has not given item (b, 2) another number, nor its file to another item.
+        // Adding values to the sweep's parameters has not renumbered its item (b, 2), or given that
+        // item's output file to another item.
         assert_eq!(site.read("out/6"), "b2\n");
         site.shell("cat out/? out/?? | sort -u | wc -l").run().prints(&["15"]);
 

@@ -1,4 +1,5 @@
-//! A lab's machine: outsiders, parts of a GPU, sweeps and detached steps.
+//! Tests of a lab's shared machine: GPU processes outside steprun, steps that take part of a GPU,
+//! sweeps and detached steps.
 
 extern crate support;
 
@@ -56,7 +57,8 @@ fn on_driver(driver: &StandInDriver<'_>, script: &str) -> Outcome {
     let task =
         "use $STEPRUN_GPUS ${2:-1}; echo $STEPRUN_GPUS >$1.new; mv $1.new $1; until_exists $1.end";
     site.write("task", format!("#!/bin/sh\n. ./functions; {task}"));
-    // A busy host must not make a card look slow.
+    // The GPU driver gets a long timeout, so that a busy test host does not make steprun take a GPU
+    // for hung.
     let set_up = "export STEPRUN_DRIVER_TIMEOUT=120
         install -d -m 1777 state; chmod 755 task; PATH=$PWD/bin:$PATH; . ./functions";
     driver.shell(&site, &format!("{set_up}\n{script}")).run()

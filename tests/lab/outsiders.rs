@@ -62,7 +62,8 @@ fn a_step_behind_steps_asks_no_driver_and_waits_out_one_that_hangs() {
 #[ignore = "needs root and a C compiler"]
 fn a_large_step_keeps_no_gpu_free_while_an_outsider_is_in_its_way() {
     isolated(|| {
-        // Ada's large step first waits for a holder, then for the outsider too, and then for the holder alone.
+        // Ada's step of three GPUs first waits for Bob's step, then also for a process outside
+        // steprun, and then again for Bob's step alone.
         let script = format!(
             "bob steprun --gpu-list=2 ./task held & until_exists held
              ada steprun -G3 ./task large & until_waiting 1

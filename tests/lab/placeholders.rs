@@ -2,7 +2,7 @@
 
 use support::{Outcome, Run, Site};
 
-/// An item that would make the file `oops` if a shell read it as code.
+/// A line of a sweep's input that would make the file `oops` if a shell read it as code.
 const HOSTILE: &str = "x; touch oops";
 
 /// Runs a sweep over the lines of `list`, one item at a time.
@@ -107,7 +107,8 @@ fn a_placeholder_works_in_the_environment_the_directory_the_name_and_the_files()
     sweep(&site, "a\nb", "-J run-{} -o %x.out", &["echo", "{}"]).succeeds();
     assert_eq!(site.read("run-b.out"), "b\n");
 
-    // An item whose directory is missing fails alone, also if it is the first or has to wait.
+    // A sweep's item whose working directory is missing fails without ending the sweep, even if it
+    // is the first item or has to wait for a GPU.
     let site = site.with_gpus(1);
     site.write("list", "gone\nsub\nlost\no");
     let said = site.steprun("--each-line=list --gres=gpu:1 -D {} -o here echo {}").run();
@@ -178,7 +179,7 @@ fn an_items_file_has_its_last_try_and_earlier_ones_are_kept_beside_it() {
         .succeeds();
     assert_eq!(site.read("r3"), "try 1\ntry 2\ntry 3\n");
 
-    // An item that cannot start leaves the earlier output where it was.
+    // A sweep's item that cannot start leaves the output file of its earlier run in place.
     site.steprun("--array=2 --joblog=newer --resume -o r%a.csv -e /proc/version/%a true")
         .run()
         .exits(125);

@@ -221,15 +221,17 @@ fn with_k_the_first_failure_ends_the_sweep_and_the_items_beside_it() {
         site.shell("sort ran").run().prints(&["1", "2", "2"]);
         assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 1);
 
-        // A site sets this variable for the tasks within a step, and not for a sweep's items.
+        // A cluster sets `SLURM_KILL_BAD_EXIT` for the tasks within a step, so the variable must
+        // not end a sweep when one item fails.
         let mut sweep = site.script("--array=1-2%1", "echo {}; false");
         sweep.env("SLURM_JOB_ID", "1").env("SLURM_STEP_ID", "0").env("SLURM_KILL_BAD_EXIT", "1");
         assert_eq!(sweep.run().exits(1).stdout, "1\n2\n");
     });
 }
 
-/// Runs a script that can use `await CONDITION`, and `sh item N`. That item writes its step's id to
-/// `idN`, and its keeper's process id to `keeperN`, and then stays until there is a file `goN`.
+/// Runs a script that can use `await CONDITION`, and `sh item N`. As a sweep's item, `sh item N`
+/// writes its step's id to `idN`, and the process id of its supervisor `stepkeeper` to `keeperN`,
+/// and then stays until there is a file `goN`.
 fn run_with_items(site: &Site, script: &str) -> Outcome {
     site.write(
         "item",
@@ -281,7 +283,7 @@ fn a_signal_for_one_item_reaches_only_that_item() {
 fn the_sweep_is_the_parent_of_its_keepers_and_ends_the_tasks_of_one_that_is_killed() {
     isolated(|| {
         let site = Site::new().with_gpus(2);
-        // Item 1 leaves a daemon, which must be gone before item 3 gets the same GPU.
+        // The sweep's item 1 leaves a daemon, which must be gone before item 3 gets the same GPU.
         site.write(
             "daemon",
             "[ $1 != 1 ] || setsid -f sh -c 'echo $$ >daemon.pid; exec sleep 600'

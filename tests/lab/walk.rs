@@ -4,7 +4,7 @@ use support::{isolated, project};
 
 use crate::on_gpus;
 
-/// Makes the programs that the page runs, and defines the shell functions that check the page.
+/// Makes the programs that `docs/lab.md` runs, and defines the shell functions that check the page.
 /// `train` and `jupyter` use their GPU until the file `end` exists. `docker` stands in for Docker,
 /// and lists the GPUs that its `--gpus` option names. `shows` succeeds if each pattern on its input
 /// matches a whole line of the file `out`.
@@ -43,15 +43,15 @@ const FINISH: &str = r#"
     grep -c '"status":0' grid.log; ls evaluated
 "#;
 
-/// One command of the page.
+/// One command that `docs/lab.md` shows.
 #[derive(Default)]
 struct Example {
-    /// The uid in the command's prompt.
+    /// The uid of the user whom the manual shows in the command's prompt.
     user: String,
     command: String,
-    /// The lines that the page shows after `> `, which are typed into the command.
+    /// The lines that the manual shows after `> `, which are typed into the command.
     typed: Vec<String>,
-    /// A regular expression for each line of output that the page shows.
+    /// A regular expression for each line of output that the manual shows.
     patterns: Vec<String>,
 }
 
@@ -73,8 +73,8 @@ fn examples(page: &str) -> Vec<Example> {
     examples
 }
 
-/// Turns a line of the page into a regular expression. `...` stands for any text, and a run of
-/// spaces for any number of spaces.
+/// Turns a line of output from the manual into a regular expression. `...` stands for any text, and
+/// a run of spaces for any number of spaces.
 fn pattern(shown: &str) -> String {
     let words: Vec<String> = shown
         .split_whitespace()
@@ -99,7 +99,8 @@ impl Example {
         if !self.patterns.is_empty() {
             run += &format!(" && printf '%s\\n' {} | shows", quoted(&self.patterns));
         }
-        // A command that only looks is repeated, since the steps before it take a moment to start.
+        // A read-only `stepctl` command is retried until its output matches the manual's, since the
+        // steps before it take a moment to start.
         let only_looks = ["gpus", "logs", "steps", "usage"]
             .iter()
             .any(|subcommand| command.starts_with(&format!("stepctl {subcommand}")));

@@ -151,7 +151,7 @@ fn a_key_as_the_manual_writes_it_works_at_either_end_of_the_example_config() {
     assert_eq!(gpus(with(format!("{example}{line}"), "")), 0);
 }
 
-/// Runs a step with `config` as the site's config, in an `/etc` that only this command sees.
+/// Runs a step with `config` as the machine-wide config, in an `/etc` that only this command sees.
 fn on_site(site: &Site, config: &str, flags: &str) -> Outcome {
     site.write("site.toml", config);
     let script = format!(

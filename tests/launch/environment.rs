@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use support::{Run, Site};
 
-/// Flags for each way in which steprun can start a task: alone, with others, with a hold and a
-/// relay, and on a pseudo-terminal.
+/// Flags for each way in which steprun can start a task: alone, beside other tasks, with a reserved
+/// GPU and labelled output, and on a pseudo-terminal.
 const SHAPES: [&str; 4] = ["", "-O -n2", "--gres=gpu:1 -l", "-O -n2 -u -o /dev/stdout"];
 
 #[test]
@@ -21,8 +21,8 @@ fn no_descriptor_or_signal_state_of_ours_reaches_a_task() {
                 step.stdout.lines().map(|line| line.trim_start_matches("0: ")).collect();
             seen.sort_unstable();
             seen.dedup();
-            // A step that holds a GPU passes descriptor 100 to its tasks on purpose. It keeps the
-            // hold alive if steprun's own processes are killed.
+            // A step that holds a GPU passes descriptor 100 to its tasks on purpose. That
+            // descriptor keeps the GPU reserved if steprun's own processes are killed.
             seen.retain(|&line| line != "100" || !shape.contains("--gres"));
             assert_eq!(seen, plain.sorted_lines(), "{shape}");
         }

@@ -97,8 +97,8 @@ fn when_a_fork_fails() {
     isolated(|| {
         // Use a uid that nothing else has, since `RLIMIT_NPROC` counts all of a user's processes.
         let uid = NOBODY - 4321;
-        // With each higher limit, a later fork fails: of the keeper, of each of the three tasks,
-        // and of the output relay.
+        // With each higher limit on processes, a later fork fails: that of the tasks' supervisor,
+        // of each of the three tasks, and of the output relay.
         for limit in 1..=5 {
             let site = site();
             std::os::unix::fs::chown(site.path("out.0"), Some(uid), None).unwrap();

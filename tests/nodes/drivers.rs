@@ -121,7 +121,7 @@ fn links_are_asked_for_once_in_a_boot() {
     });
 }
 
-/// Plants false answers in the step's cache of NVML's answers, runs the command `disown` on the
+/// Plants false answers in steprun's cache of NVML's answers, runs the command `disown` on the
 /// cache file, and returns whether a step then believes the file.
 fn planted_answers_are_believed(machine: &Machine, disown: &str) -> bool {
     let step = format!("steprun --gpu-ids=uuid --gres=gpu:1 {SHOW}");
@@ -269,8 +269,8 @@ fn the_report_has_each_gpus_use_and_peak_or_says_that_it_is_unknown() {
         machine.write(&format!("{amd}/gpu_busy_percent"), "55");
         machine.write(&format!("{amd}/mem_info_vram_used"), "2147483648");
         machine.drm(10, "8086:56c0", "i915", 129, "0");
-        // Nine readings reach into the sampler's third round, so two complete rounds have been
-        // sent.
+        // The GPU sampler reads each GPU once a round. Nine readings reach into its third round, so
+        // it has sent two complete rounds for the usage report.
         let report = report(machine, "NVML_MIG=1", 9);
         for line in [
             "GPU 0   busy unknown, peak memory 3G",

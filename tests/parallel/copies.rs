@@ -1,5 +1,5 @@
-//! Tests of steprun when another launcher starts it once on each node. The launchers' variables are
-//! set by hand.
+//! Tests of steprun when a launcher such as `mpirun` starts it once on each node. The launchers'
+//! variables are set by hand.
 
 use support::{Run, Site, eventually, isolated};
 

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use support::{Run, Site, isolated, project};
 
-/// The start of a command that runs two stepruns, which take themselves to be on two nodes under
-/// MPICH's launcher.
+/// The start of a command that runs two stepruns, whose variables say that MPICH's `mpiexec`
+/// started them on two nodes.
 const TWO_NODES: &str = "steprun --mpi=pmi2 -O -n2 env -u STEPRUN_STEP_ID \
     MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 MASTER_ADDR=127.0.0.1";
 

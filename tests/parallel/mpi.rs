@@ -63,7 +63,7 @@ fn libraries() -> impl Iterator<Item = Library> {
     mpich().into_iter().chain(open_mpi())
 }
 
-/// Makes a test site in which `source` has been compiled to `./app`.
+/// Makes a test fixture in which `source` has been compiled to `./app`.
 fn site_with(compiler: &str, source: &str, libraries: &str) -> Site {
     // The test harness shows the compiler's name if the test fails.
     println!("with {compiler}");
@@ -134,7 +134,7 @@ fn ranks_given_torchs_variables_are_still_one_mpi_world() {
                 format!("{launcher} -n 3 steprun --per-rank -Q --mpi=torch --gpu-visible=task");
             line(&site, &format!("{rank} {BINDING} ./app")).run().prints(&SUMS);
             line(&site, &format!("{rank} -O ./app abort")).run().exits(42);
-            // A program that never calls MPI_Init must not look to the launcher like one that failed.
+            // A program that never calls MPI_Init must not look to `mpirun` like one that failed.
             line(&site, &format!("{rank} -O printenv RANK")).run().prints(&["0", "1", "2"]);
         }
     });

@@ -1,5 +1,5 @@
-//! Tests of `--per-rank`, where another launcher starts steprun once for each rank. The launchers'
-//! variables are set by hand.
+//! Tests of `--per-rank`, where a launcher such as `mpirun` starts steprun once for each rank. The
+//! launchers' variables are set by hand.
 
 use support::{Run, Site, isolated};
 

@@ -1,5 +1,5 @@
 //! Tests of `--mpi=pmi2` with shell scripts as its clients, and of several stepruns that coordinate
-//! through their launcher's PMI.
+//! through the PMI of the MPI launcher that started them.
 
 use support::{Outcome, Run, Site, isolated};
 

@@ -38,8 +38,8 @@ fn tasks_too_large_for_their_gpus_caches_take_gpus_of_different_numa_nodes() {
         assert_eq!(job.gpus(&format!("-n4 {flags}")), "4 / 2 / 6 / 0", "{flags}");
     }
     assert_eq!(job.cpus("-n2 -c32 --gpus-per-task=1"), "16-31,80-95 / 48-63,112-127");
-    // Tasks that fit in the L3 cache beside their GPU, or that ask for no CPUs, still get linked
-    // pairs of GPUs.
+    // A task that fits in the cores of the L3 cache beside its GPU, or that asks for no CPUs, does
+    // not keep the step from getting GPUs in linked pairs.
     assert_eq!(job.gpus("-n4 --gpus-per-task=1"), "2 / 3 / 0 / 1");
     assert_eq!(job.gpus("-n2 -c16 --gpus-per-task=1"), "0 / 1");
 }

@@ -37,7 +37,7 @@ impl Job {
         self
     }
 
-    /// Sets a key in the site's config to a TOML value.
+    /// Sets a key in the test's config to a TOML value.
     pub fn set(self, key: &str, value: &str) -> Self {
         Self { site: self.site.set(key, value), ..self }
     }

@@ -1,4 +1,4 @@
-//! A step's memory limit and hold, and the NUMA nodes that `--mem-bind` gives each task.
+//! A step's memory limit and reservation, and the NUMA nodes that `--mem-bind` gives each task.
 
 use crate::job::Job;
 

@@ -30,8 +30,8 @@ fn one_task_for_each_gpu_gets_an_equal_share_as_near_as_can_be() {
         assert_eq!(cpus.iter().collect::<CpuSet>(), node.cpus(), "{name}");
         assert!(cpus.iter().all(|share| share.len() * gpus.len() == node.cpus().len()), "{name}");
         assert!(cpus.is_sorted_by_key(CpuSet::first), "{name}");
-        // On these nodes, the best plan gives every CPU that is near a GPU to a task that has
-        // such a GPU.
+        // On these recorded nodes, the best plan gives each CPU that is near any GPU to a task
+        // whose GPU is near that CPU.
         let near = cpus.iter().zip(&gpus).map(|(cpus, &gpu)| (cpus & &node.gpus[gpu].cpus).len());
         let near_any: CpuSet = node.gpus.iter().map(|gpu| &gpu.cpus).collect();
         assert_eq!(near.sum::<usize>(), near_any.len(), "{name}");

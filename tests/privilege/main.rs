@@ -8,13 +8,14 @@ use std::process::Command;
 use serde_json::{Value, json};
 use support::{NOBODY, Outcome, Run, Site, eventually, isolated, other_processes, project};
 
-/// The uid and gid of the user that the manager starts steps for. They are not those of `nobody`,
-/// whom root's parsers run as, so a launcher that became the wrong user is noticed.
+/// The uid and gid of the user that the manager starts steps for. They differ from those of
+/// `nobody`, as whom root's steprun parses its input, so the tests notice if steprun becomes the
+/// wrong user.
 const USER: u32 = 4711;
 const SECRET: &str = "only root may read this";
 
-/// Returns a site with two stand-in GPUs. Only root may read its file `secret`, run its program `tool`,
-/// or enter its directory `vault`.
+/// Returns a test fixture with two stand-in GPUs. Only root may read its file `secret`, run its
+/// program `tool`, or enter its directory `vault`.
 fn site() -> Site {
     let site = Site::confined().with_device_files(2);
     let script = format!(
@@ -37,12 +38,14 @@ fn call(site: &Site, flags: &str, user: Value) -> Command {
     site.shell(&format!("exec steprun --allocation - {flags} <job.json"))
 }
 
-/// Runs a manager's call in which the user's own flags and command are the words of `args`.
+/// Runs steprun as root for a user, as a resource manager would. The user's own flags and command
+/// are the words of `args`.
 fn as_user(site: &Site, args: &str) -> Outcome {
     call(site, "", json!({"args": args.split(' ').collect::<Vec<_>>()})).run()
 }
 
-/// Runs a manager's call with the manager's `flags`, in which the user's command is a shell script.
+/// Runs steprun as root with `flags`, as a resource manager would. The user's command is the shell
+/// script `script`.
 fn script(site: &Site, flags: &str, script: &str) -> Outcome {
     call(site, flags, json!({"args": ["sh", "-c", script]})).run()
 }
@@ -60,7 +63,8 @@ fn the_task_has_the_users_identity_and_no_capability() {
     // The gid differs from the uid, so that mixing the two up is noticed.
     let user = json!({"uid": 4711, "gid": 4712, "groups": [100, 200], "args": ["sh", "-c", probe]});
     call(&site, "", user);
-    // This manager has arranged for its capabilities to survive a change of uid.
+    // `setpriv` stands in for a resource manager that has arranged for its capabilities to survive
+    // a change of uid.
     let manager =
         "setpriv --groups 0 --inh-caps +chown --ambient-caps +chown --securebits +no_setuid_fixup";
     let none = "0000000000000000";
@@ -272,7 +276,8 @@ fn root_trusts_no_config_that_another_could_have_changed() {
         "cp config.toml used; chmod 666 used",
         "ln -s config.toml used; chown -h nobody used",
         "mkdir theirs; cp config.toml theirs; chown nobody theirs; ln -s theirs/config.toml used",
-        // In the last two cases, only the link in the middle of a chain can be replaced.
+        // In the last two cases, only the link in the middle of a chain of symbolic links to the
+        // config can be replaced by a user other than root.
         "ln -s config.toml middle; chown -h nobody middle; ln -s middle used",
         "mkdir theirs; ln -s ../config.toml theirs/middle; chown nobody theirs; ln -s theirs/middle used",
     ];
@@ -299,7 +304,8 @@ fn root_follows_its_own_links_to_a_config_but_not_for_ever() {
 fn root_parses_no_allocation_itself_when_it_cannot_make_the_parser() {
     let site = site();
     site.write("job.json", "malformed");
-    // One free descriptor is enough to read the file, but not for the pipe from the parser.
+    // One free descriptor is enough to read the allocation file, but not for the pipe from the
+    // unprivileged process that would parse it.
     let outcome = site
         .shell("exec prlimit --nofile=4 steprun --allocation job.json echo ran")
         .run()

@@ -105,8 +105,8 @@ impl<'a> Step<'a> {
         assert!(self.launcher.wait().unwrap().success(), "{}", self.errors());
     }
 
-    /// Waits for the step to end, without closing the task's input. Returns the launcher's exit status, or
-    /// `None` if a signal ended the launcher.
+    /// Waits for the step to end, without closing the task's input. Returns steprun's exit status,
+    /// or `None` if a signal ended steprun.
     pub fn status(mut self) -> Option<i32> {
         eventually("the step ends", || self.launcher.try_wait().unwrap().is_some());
         self.launcher.wait().unwrap().code()
@@ -146,7 +146,7 @@ pub fn step_files(site: &Site) -> Vec<String> {
     names.filter(|name| !name.starts_with("user-") && !name.ends_with(".count")).collect()
 }
 
-/// Adds the flag that puts a step in the job which the site's file `job.json` describes.
+/// Adds the flag that puts a step in the job which the test's file `job.json` describes.
 pub fn in_job(flags: &str) -> String {
     format!("--allocation job.json {flags}")
 }

@@ -1,4 +1,5 @@
-//! Runs many steps over four GPUs, gives each step a random fate, and counts all that went wrong.
+//! Runs many steps over four GPUs, does something random to each step, such as killing it, and
+//! counts all that went wrong.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -21,9 +22,10 @@ use crate::orphans::kill_up_to;
 /// How many lines of output each task writes.
 const LINES: usize = 200;
 
-/// Keeps two blows apart that the ledger does not promise to survive together: removing a step's record,
-/// and killing both the step's launcher and its keeper. Only a GPU driver could show such a step's
-/// remaining processes, and these tests have no driver. A removal takes the lock for writing.
+/// Keeps apart two faults that steprun does not promise to survive together: the removal of a
+/// step's record, and the killing of both of steprun's own processes for the step. After both, only
+/// a GPU driver could show the step's remaining processes, and these tests have no driver. A
+/// removal takes the lock for writing.
 static RECORDS_ARE_IN_PLACE: RwLock<()> = RwLock::new(());
 
 /// If no step ends for this long, some step is starved or stuck, and the test fails.
@@ -62,16 +64,18 @@ const TASK: &str = r#"
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
     Finishes,
-    /// The launcher gets this signal at a random moment: while it starts, waits, launches or ends.
+    /// The step's `steprun` process gets this signal at a random moment: while it starts, waits,
+    /// launches or ends.
     Signalled(Signal),
-    /// The launcher gets `SIGSTOP` and then `SIGCONT`, each at a random moment.
+    /// The step's `steprun` process gets `SIGSTOP` and then `SIGCONT`, each at a random moment.
     Paused,
     LauncherKilled,
     KeeperKilled,
     TaskKilled,
     /// All of steprun's processes for the step are killed at once. The task's daemon lives a while longer.
     AllKilled,
-    /// Every step's record is removed. In half of the cases the step then meets the fate `AllKilled` too.
+    /// Every step's record is removed. In half of the cases steprun's processes for this step are
+    /// then killed, as in `AllKilled`.
     DirectoryEmptied,
     /// Nobody reads the step's output.
     ClosedPipe,
@@ -82,14 +86,15 @@ pub enum Fate {
 }
 
 impl Fate {
-    /// Whether the fate comes only once the step's task is running.
+    /// Whether the test inflicts this fault only once the step's task is running.
     fn strikes_running_task(self) -> bool {
         use Fate::*;
         matches!(self, LauncherKilled | KeeperKilled | TaskKilled | AllKilled | DirectoryEmptied)
     }
 }
 
-/// All that went wrong in one run. A sound run leaves every field at its default.
+/// All that went wrong in one stress run of many steps. A sound run leaves every field at its
+/// default.
 #[derive(Debug, Default, PartialEq)]
 pub struct Faults {
     double_bookings: usize,
@@ -163,7 +168,8 @@ impl Churn<'_> {
         }
     }
 
-    /// Starts one random step, inflicts its fate, and notes any fault. Returns whether its task was seen to run.
+    /// Starts one random step, does to it what its random `Fate` says, and notes any fault. Returns
+    /// whether its task was seen to run.
     fn one_step(&self, seed: u64, descriptors: &str, faults: &Mutex<Faults>) -> bool {
         let rng = &mut Rng::with_seed(seed);
         let fate = (self.fate)(rng);
@@ -179,7 +185,8 @@ impl Churn<'_> {
         // Some steps run inside an outer step, which holds either nothing or two GPUs for the inner step.
         let outer = ["-n1", "--gres=gpu:2"].get(rng.usize(..8));
         command.args(outer.iter().flat_map(|flag| [flag, "steprun"]));
-        // A sweep's items read no input and end at once, so a sweep cannot have a fate that needs a running task.
+        // A sweep's items read no input and end at once, so a sweep cannot be given a fault that
+        // needs a running task.
         let may_sweep = matches!(fate, Fate::Finishes | Fate::Signalled(_) | Fate::Paused);
         let items =
             if may_sweep && outer.is_none() && holds != "no" && rng.u8(..6) == 0 { 3 } else { 1 };
@@ -245,7 +252,8 @@ impl Churn<'_> {
     }
 
     fn count_leaks(&self, faults: Faults) -> Faults {
-        // The keeper of a killed launcher closes the step's output a moment before the keeper exits.
+        // When steprun is killed, its child `stepkeeper` closes the step's output a moment before
+        // it exits, so wait for leftover processes to end.
         let start = Instant::now();
         while !other_processes().is_empty() && start.elapsed() < Duration::from_secs(30) {
             sleep(Duration::from_millis(10));
@@ -290,7 +298,8 @@ impl Churn<'_> {
         match fate {
             Fate::Signalled(signal) => {
                 pause(rng);
-                // When an outer step's launcher is killed, the whole step inside it is killed at once.
+                // When an outer step's `steprun` process is killed, the whole nested step is killed
+                // at once. No step's record may be removed meanwhile.
                 if is_nested && signal == SIGKILL {
                     _records_stay_in_place = Some(RECORDS_ARE_IN_PLACE.read().unwrap());
                 }
@@ -354,8 +363,9 @@ impl Churn<'_> {
     }
 }
 
-/// Kills a step's launcher and keeper, and after a pause the daemon that its task started. The pause gives
-/// other steps the time to take the step's GPU, if the ledger wrongly lets them.
+/// Kills both of steprun's own processes for a step, and after a pause the daemon that the step's
+/// task started. The pause gives other steps the time to take the step's GPU, if steprun wrongly
+/// counts it as free.
 fn kill_steprun_then_daemon([launcher, keeper, task, daemon]: [Pid; 4], rng: &mut Rng) {
     let _records_stay_in_place = RECORDS_ARE_IN_PLACE.read().unwrap();
     kill_up_to(keeper, launcher);
@@ -367,7 +377,8 @@ fn kill_steprun_then_daemon([launcher, keeper, task, daemon]: [Pid; 4], rng: &mu
     }
 }
 
-/// Removes the label that `-l` puts before a line: the task's rank, and before that a sweep's item.
+/// Removes the label that `-l` puts before a line: the task's rank, and before that the number of a
+/// sweep's item.
 fn without_label(line: &str) -> &str {
     let line =
         ["[1] ", "[2] ", "[3] "].iter().find_map(|item| line.strip_prefix(item)).unwrap_or(line);

@@ -1,4 +1,4 @@
-//! However a step ends, its hold lasts as long as its tasks and no longer.
+//! However a step ends, its resources stay reserved as long as its tasks and no longer.
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -6,13 +6,15 @@ use support::{Run, Site, eventually, isolated};
 
 use crate::background::{Step, listed, step_files};
 
-/// A step whose task leaves a daemon on the GPU, and a waiter that fails if it finds it there.
+/// Starts a step whose task leaves a daemon on the GPU, and ends that step with `blow`. A second
+/// step waits for the GPU, and fails if it finds the daemon still there.
 fn hand_over_after(blow: impl FnOnce(&Step)) {
     let site = Site::new().with_gpus(1);
     site.write("daemon", "exec 9> gpu; flock 9; setsid sleep 600 & exec \"$@\"");
     site.write("check", "flock -n gpu true && exec \"$@\"");
     let wrapped = |name, wrapper| {
-        // The step's own flags come first, and its task's command follows the wrapper.
+        // `shift 3` drops the words that `Step::spawn` puts before the task's command, so that the
+        // wrapper script runs that command.
         let script = format!("shift 3; exec steprun --gres=gpu:1 sh {wrapper} \"$@\"");
         let mut steprun = site.shell(&script);
         steprun.arg("sh");
@@ -53,7 +55,8 @@ fn the_kernel_frees_the_hold_of_a_step_that_is_killed_whole() {
         let holder = Step::running(&site, "holder", "--gres=gpu:1");
         let waiter = Step::waiting(&site, "waiter", "--gres=gpu:1");
         let processes = [holder.pid(), holder.keeper(), holder.task()];
-        // Stopped first, so that none of them gets to tidy up.
+        // The step's processes are all stopped before they are killed, so that none of them gets to
+        // clean up.
         for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
             processes.iter().rev().for_each(|&pid: &Pid| kill(pid, signal).unwrap());
         }

@@ -32,7 +32,8 @@ fn append_to_log(site: &Site, bytes: &[u8]) {
     log.write_all(bytes).unwrap();
 }
 
-/// Kills the launcher, the keeper and the task of a step before any of them can react.
+/// Kills a step's task and both of steprun's own processes for the step, before any of them can
+/// react.
 fn kill_whole(step: &Step) {
     let processes = [step.pid(), step.keeper(), step.task()];
     for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
@@ -96,7 +97,8 @@ fn a_usage_log_does_not_grow_without_end() {
         let length = log.metadata().unwrap().len();
         log.set_len(32 << 20).unwrap();
         site.steprun(&format!("-J {name} true")).run().succeeds();
-        // The padding has caused the rotation, and would only make reading slow.
+        // The padding has made steprun rotate the usage log. Cut the padding off, since it would
+        // only make reading slow.
         log.set_len(length).unwrap();
     }
     let usage = site.stepctl("usage --json").run().says(&["oldest records were dropped"]).json();

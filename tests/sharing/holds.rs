@@ -1,4 +1,4 @@
-//! Which resources a step holds, and which other steps its hold keeps waiting.
+//! Which resources a step holds, and which other steps must wait for those resources.
 
 use serde_json::json;
 use steprun_plan::units::CpuSet;

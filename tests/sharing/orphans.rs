@@ -1,4 +1,5 @@
-//! A hold lasts while a process of its step lives, whatever becomes of its launcher and its record.
+//! A step's resources stay reserved while any of its processes lives, even if steprun is killed or
+//! the step's record is removed.
 
 use std::process::Command;
 
@@ -24,7 +25,8 @@ fn start_with_daemon(site: &Site, mut steprun: Command) -> Step<'_> {
     Step::spawn(site, "killed", steprun).started()
 }
 
-/// Kills the step's launcher and keeper, waits for its task to end, and returns the pid in the file `daemon`.
+/// Kills both of steprun's own processes for the step, waits for the step's task to end, and
+/// returns the pid in the file `daemon`.
 fn kill_all_but_daemon(site: &Site, step: Step) -> Pid {
     kill_up_to(step.keeper(), step.pid());
     let task = step.task();
@@ -92,7 +94,8 @@ fn a_killed_nested_step_keeps_the_gpu_that_it_had_from_its_parent() {
     });
 }
 
-/// Ways to remove a step's record. The loop repeats an `rm` that a step's new record made fail.
+/// Ways to remove a step's record. An `rm -r` is retried, since it fails if a step writes its
+/// record again meanwhile.
 const REMOVALS: [&str; 3] =
     ["rm state/*.holds", "until rm -r state/*; do :; done", "until rm -r state; do :; done"];
 

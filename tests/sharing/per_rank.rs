@@ -1,4 +1,5 @@
-//! The ranks that an outer launcher starts with `--per-rank` hold and wait as one step.
+//! The ranks that a launcher such as `mpirun` starts with `--per-rank` reserve resources and wait
+//! for them as one step.
 
 use std::process::Command;
 

@@ -5,7 +5,8 @@ use support::{Run, Site, eventually, isolated};
 
 use crate::background::{Step, finish_all, in_job, is_stopped, process_status, states, step_files};
 
-/// Whether a waiting step is in its sleep, which is the only time that the step blocks signals.
+/// Whether a waiting step is asleep in the queue, which is the only time that the step blocks
+/// signals.
 fn is_asleep(waiter: &Step) -> bool {
     let status = |key| process_status(waiter.pid(), key);
     status("SigBlk") != "0000000000000000" && status("State").starts_with('S')

@@ -12,7 +12,8 @@ use support::{NOBODY, Run, Site, isolated, write_locked};
 
 use crate::background::{Step, listed, states, step_files};
 
-/// Returns a site whose state directory every user can write, like an installed `/run/steprun`.
+/// Returns a test fixture whose state directory every user can write, like an installed
+/// `/run/steprun`.
 pub fn shared_site(gpus: usize) -> Site {
     let site = Site::new().with_gpus(gpus);
     fs::create_dir(site.path("state")).unwrap();
@@ -25,8 +26,9 @@ pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
     write_locked(&site.write(&format!("state/{name}"), contents))
 }
 
-/// Returns a site with no `state_dir`, and mounts empty file systems on `/run`, `/dev/shm` and `/var/tmp`.
-/// The caller must be root, and inside `isolated`, which provides a mount namespace.
+/// Returns a test fixture with no `state_dir`, and mounts empty file systems on `/run`, `/dev/shm`
+/// and `/var/tmp`. The caller must be root, and inside `isolated`, which provides a mount
+/// namespace.
 pub fn bare_site(gpus: usize) -> Site {
     let site = Site::new().with_gpus(gpus).of_16g_each();
     let config = site.read("config.toml");
@@ -261,7 +263,8 @@ fn a_hold_stands_when_its_record_goes_and_another_kind_of_directory_comes_into_u
             let site = bare_site(1);
             site.shell(before).run().succeeds();
             let holder = Step::running(&site, "holder", "--gres=gpu:1");
-            // A stopped keeper cannot write the record again before the second step looks.
+            // The first step's supervisor, `stepkeeper`, is stopped so that it cannot rewrite the
+            // step's record before the second step looks for it.
             kill(holder.keeper(), Signal::SIGSTOP).unwrap();
             site.shell(&change).run().succeeds();
             site.steprun("-I --gres=gpu:1 true").run().is_refused(&["held by step"]);

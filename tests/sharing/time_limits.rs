@@ -1,4 +1,5 @@
-//! The config's `time.default` and `time.max`, for nested steps and for a step whose keeper is stopped.
+//! The config's `time.default` and `time.max`, for nested steps and for a step whose supervisor,
+//! `stepkeeper`, is stopped.
 
 use support::{Run, Site, isolated};
 

@@ -37,7 +37,8 @@ fn the_user_who_holds_the_fewest_gpus_goes_first() {
     assert!(!b1.errors().contains("ahead"), "{}", b1.errors());
     a1.finish();
     let b1 = b1.started();
-    // Each user now holds one GPU, and Alice has just had a turn.
+    // When `a2` ends, each user holds one GPU. Bob goes next, since it is Alice's step that has
+    // just ended.
     a2.finish();
     let b2 = b2.started();
     a3.finish();
@@ -87,7 +88,8 @@ fn behind_a_step_with_no_time_limit_only_steps_of_half_an_hour_pass() {
     let second = spawn(&site, BOB, "second", "-G1 --time=30").queued();
     short.finish();
     let second = second.started();
-    // The large step can now start when `second` ends, so a step that would end later may not pass.
+    // The large step can now start when `second` ends, so a step that would end later may not
+    // overtake it in the queue.
     holder.finish();
     by(&site, BOB, "steprun -I -G1 --time=30 true").run().is_refused(&["waiting ahead"]);
     by(&site, BOB, "steprun -I -G1 --time=5 true").run().succeeds();

@@ -22,7 +22,7 @@ pub fn by(site: &Site, uid: u32, script: &str) -> Command {
     command
 }
 
-/// Returns a site with a shared state directory, and with programs that any user can run.
+/// Returns a test fixture with a shared state directory, and with programs that any user can run.
 pub fn lab(gpus: usize) -> Site {
     let site = shared_site(gpus);
     site.install_programs();
@@ -41,7 +41,8 @@ fn two_users_share_the_node_with_nothing_installed() {
     isolated(|| share(bare_lab(2)));
 }
 
-/// Returns a site with no installed state directory, and with programs that any user can run.
+/// Returns a test fixture with no installed state directory, and with programs that any user can
+/// run.
 fn bare_lab(gpus: usize) -> Site {
     let site = bare_site(gpus);
     site.install_programs();

@@ -204,7 +204,7 @@ fn the_time_limit_holds_while_nobody_reads_our_own_messages() {
 fn a_containers_init_and_a_process_that_joined_it_both_end() {
     isolated(|| {
         // The init of a PID namespace cannot be reaped before the namespace's other process is.
-        // Both are orphaned here, so the keeper has to reap both.
+        // Both are orphaned here, so the tasks' supervisor has to reap both.
         let script = "unshare -pf sleep 1000 & a=$!
             until init=$(pgrep -P $a -x sleep); do sleep 0.02; done
             nsenter -p -t $init sleep 1000 & b=$!
@@ -216,7 +216,7 @@ fn a_containers_init_and_a_process_that_joined_it_both_end() {
 }
 
 /// `strace` delays steprun after each `kill`, so that the daemon leaves its process group between
-/// two of them.
+/// two of steprun's `kill` calls.
 #[test]
 #[ignore = "needs root and strace"]
 fn a_daemon_that_calls_setsid_while_it_is_being_killed_is_ended() {

@@ -9,7 +9,7 @@ use support::{Outcome, Run, Site, eventually, isolated, other_processes, process
 
 use crate::{nothing_is_left, until_stopped, until_there_are};
 
-/// Flags and task counts: the simplest step, and a step with a hold and an output relay.
+/// Flags and task counts: the simplest step, and a step with a reserved GPU and labelled output.
 const SHAPES: [(&str, usize); 2] = [("", 1), ("-l -O -n2 --gres=gpu:1", 2)];
 
 /// Starts a step in a new process group, and waits until each task has a `sleep` as its child.
@@ -107,8 +107,8 @@ fn stopping_the_launcher_stops_the_tasks_until_it_is_continued() {
 fn a_signal_during_a_prolog_starts_no_task_unless_it_is_ignored() {
     isolated(|| {
         let site = Site::new();
-        // The script sends SIGHUP and then SIGUSR1 to the keeper. When SIGUSR1 comes back to the
-        // script, the keeper has handled both.
+        // The script sends SIGHUP and then SIGUSR1 to its parent, the tasks' supervisor. When the
+        // supervisor has forwarded SIGUSR1 to the script, it has handled both signals.
         site.write(
             "body",
             "#!/bin/sh\ntrap : HUP; trap 'exit 0' USR1; kill -HUP $PPID; kill -USR1 $PPID; while :; do sleep 0.1 & wait; done",

@@ -36,8 +36,8 @@ pub fn as_nobody() -> String {
     format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups")
 }
 
-/// Adds the scripts for `sh opens FILE...` and `sh widest` to a site, and has it count CPUs by
-/// thread.
+/// Adds the scripts for `sh opens FILE...` and `sh widest` to the test's directory, and has steprun
+/// count CPUs by thread.
 pub fn site_with(site: Site) -> Site {
     for (name, script) in TASK_SCRIPTS {
         site.write(name, script);
@@ -45,12 +45,14 @@ pub fn site_with(site: Site) -> Site {
     site.set("cpu.unit", "'thread'")
 }
 
-/// Returns a site with a cpuset, a device filter and this many stand-in GPUs. Needs root.
+/// Returns a test fixture whose steps get a cpuset, a device filter and this many stand-in GPUs.
+/// Needs root.
 pub fn confined_site(gpus: usize) -> Site {
     site_with(Site::confined().with_device_files(gpus))
 }
 
-/// Returns a confined site that also limits memory. Tests may set memory limits only in a guest.
+/// Returns a test fixture whose steps get a cpuset, a device filter and a memory limit. Tests may
+/// set memory limits only in a guest.
 pub fn guest_site() -> Site {
     assert!(is_guest(), "this test needs the guest");
     site_with(Site::confined()).set("confine.memory", "true")
@@ -127,8 +129,8 @@ impl Job {
         site.shell(&format!("{entry}{script}\nexit $?"))
     }
 
-    /// Configures the site to make its steps' cgroups in the job's v2 cgroup. Their devices are
-    /// then filtered by BPF, even on a host that also has cgroup v1.
+    /// Configures steprun to make its steps' cgroups in the job's v2 cgroup. Their devices are then
+    /// filtered by BPF, even on a host that also has cgroup v1.
     pub fn on_v2(&self, site: Site) -> Site {
         site.set("confine.cgroup_parent", &format!("{:?}", self.v2()))
     }

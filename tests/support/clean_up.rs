@@ -16,15 +16,17 @@ use nix::unistd::Pid;
 use crate::cgroups::remove_tree;
 use crate::processes;
 
-/// How long to go on killing. Only a process that is stuck in the kernel lasts that long.
+/// How long to go on killing a failed test's processes. Only a process that is stuck in the kernel
+/// lasts that long.
 const KILL_LIMIT: Duration = Duration::from_secs(10);
 
 thread_local! {
-    /// The directories of the sites that the test on this thread has made.
+    /// The scratch directory of each `Site` that the test on this thread has made.
     static SITES: RefCell<Vec<PathBuf>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Arranges that a panic on this thread ends the processes of the site in `directory`.
+/// Arranges that a panic on this thread ends the processes that were started from the test's
+/// scratch directory, `directory`.
 pub fn on_panic(directory: &Path) {
     static HOOK: Once = Once::new();
     HOOK.call_once(install_hook);
@@ -46,7 +48,8 @@ fn install_hook() {
 fn end_processes_of(sites: &[PathBuf]) {
     let deadline = Instant::now() + KILL_LIMIT;
     let mut cgroups = BTreeSet::new();
-    // A process may fork before it is killed, so look again until there is none.
+    // A process may fork before it is killed, so look again until none of the test's processes is
+    // left.
     loop {
         let victims = processes_of(sites);
         if victims.is_empty() || Instant::now() > deadline {
@@ -65,8 +68,8 @@ fn end_processes_of(sites: &[PathBuf]) {
     }
 }
 
-/// Returns the processes whose environment names one of the sites, and all their descendants.
-/// Every command of a site has the site's directory in `STEPRUN_CONFIG`.
+/// Returns the processes whose environment names one of the test directories `sites`, and all their
+/// descendants. Every command that a test starts has the test's directory in `STEPRUN_CONFIG`.
 fn processes_of(sites: &[PathBuf]) -> BTreeSet<Pid> {
     let all = processes();
     let mut found = BTreeSet::new();

@@ -1,4 +1,4 @@
-//! Starts a `steprun-helper` daemon that serves only one test's site.
+//! Starts a `steprun-helper` daemon that serves only one test.
 
 use std::path::Path;
 use std::process::Child;
@@ -16,8 +16,8 @@ impl Site {
         self.set("confine.helper", &socket)
     }
 
-    /// Starts a helper that is allowed to deny the site's stand-in GPUs, and waits until it
-    /// listens.
+    /// Starts a `steprun-helper` that is allowed to deny the test's stand-in GPUs, and waits until
+    /// it listens.
     pub fn start_helper(&self) -> Helper {
         let socket = self.path("helper.sock");
         let mut command = self.command(programs().join("steprun-helper"));

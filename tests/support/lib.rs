@@ -64,8 +64,8 @@ pub fn skip(what: &str) {
     std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 
-/// For a test that works both with and without root, but differently. A test that cannot work
-/// without root says `#[ignore = "needs root"]`.
+/// Whether the test runs as root. This is for a test that works both with and without root, but
+/// differently. A test that cannot work without root says `#[ignore = "needs root"]`.
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }

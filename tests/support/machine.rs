@@ -11,7 +11,8 @@ pub const CPUS: &str = "sys/devices/system/cpu";
 pub const NUMA: &str = "sys/devices/system/node";
 pub const KFD: &str = "sys/class/kfd/kfd/topology/nodes";
 
-/// A tree of made-up `/sys`, `/proc` and `/dev` files, in the folder `root` of a site.
+/// A tree of made-up `/sys`, `/proc` and `/dev` files, in the folder `root` of the test's
+/// directory.
 pub struct Machine {
     pub site: Site,
 }
@@ -175,7 +176,7 @@ impl Machine {
         fs::set_permissions(self.path(path), fs::Permissions::from_mode(mode)).unwrap();
     }
 
-    /// Adds a line at the top of the site's config.
+    /// Adds a line at the top of the test's config.
     pub fn configure(&self, line: &str) {
         self.site.write("config.toml", format!("{line}\n{}", self.site.read("config.toml")));
     }

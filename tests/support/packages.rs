@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use crate::{Outcome, Run, project};
 
-/// The site's config, which the package installs.
+/// The path of the machine-wide config, which the package installs.
 pub const CONFIG: &str = "/etc/steprun/config.toml";
 
 /// Runs a script as the guest's root, with only installed programs on its `PATH`, and asserts that
@@ -15,8 +15,8 @@ pub fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin").run().succeeds()
 }
 
-/// Writes `keys` to the site's config, before the guest's own list of GPUs. The first call also
-/// installs the packages, starts the helper and runs the shell command `hook`.
+/// Writes `keys` to the machine-wide config, before the guest's own list of GPUs. The first call
+/// also installs the packages, starts the helper and runs the shell command `hook`.
 pub fn install(hook: &str, keys: &str) {
     static GPUS: OnceLock<String> = OnceLock::new();
     let gpus = GPUS.get_or_init(|| {

@@ -30,7 +30,8 @@ pub fn other_processes() -> Vec<String> {
     processes().into_iter().map(|process| process.name).collect()
 }
 
-/// Returns `None` if the entry of `/proc` is not a process, or if the process has just ended.
+/// Reads the process that an entry of `/proc` describes. Returns `None` if the entry is not a
+/// process, or if the process has just ended.
 fn read_process(entry: &fs::DirEntry) -> Option<Process> {
     let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
     let stat = fs::read_to_string(entry.path().join("stat")).ok()?;

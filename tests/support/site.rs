@@ -1,4 +1,4 @@
-//! A scratch site for one test: a working directory, a config and a ledger that no other test
+//! The fixture of one test: a working directory, a config and a state directory that no other test
 //! shares.
 
 use std::ffi::OsStr;
@@ -18,7 +18,7 @@ pub const NOBODY: u32 = 65534;
 /// Devices that anyone can open, to stand in for GPUs where nothing is confined.
 const OPEN_DEVICES: [&str; 4] = ["/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
-/// One test's directory and config. Its methods make commands that run there. Dropping the site
+/// One test's directory and config. Its methods make commands that run there. Dropping this value
 /// removes its files.
 pub struct Site {
     directory: TempDir,
@@ -41,7 +41,7 @@ impl Drop for Site {
 }
 
 impl Site {
-    /// Makes a site with no GPUs and no cgroups, which behaves the same for any user on any
+    /// Makes a test fixture with no GPUs and no cgroups, which behaves the same for any user on any
     /// machine.
     pub fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
@@ -56,7 +56,8 @@ impl Site {
             .set("confine.helper", "false")
     }
 
-    /// Makes a site whose steps get a cpuset and a device filter, but no memory limit. Needs root.
+    /// Makes a test fixture whose steps get a cpuset and a device filter, but no memory limit.
+    /// Needs root.
     pub fn confined() -> Self {
         assert!(super::is_root(), "this test needs root");
         Self::new().set("confine.devices", "'step'").set("confine.cpus", "true")
@@ -90,7 +91,7 @@ impl Site {
         self
     }
 
-    /// Adds up to four stand-in GPUs, as the device files `gpu0`, `gpu1` and so on in the site's
+    /// Adds up to four stand-in GPUs, as the device files `gpu0`, `gpu1` and so on in the test's
     /// directory. They have the device numbers of `OPEN_DEVICES`, so they open unless a filter
     /// denies them. Needs root.
     pub fn with_device_files(mut self, count: usize) -> Self {
@@ -103,7 +104,8 @@ impl Site {
         self
     }
 
-    /// Gives 16G of memory to each GPU added so far, so that steps can ask for a part of it.
+    /// Gives 16G of memory to each GPU added so far, so that steps can ask for part of a GPU's
+    /// memory.
     pub fn of_16g_each(mut self) -> Self {
         for gpu in self.gpus.iter_mut().flatten() {
             gpu.push_str("\nmemory = '16G'");
@@ -124,17 +126,17 @@ impl Site {
         self
     }
 
-    /// Removes the file in `/var/tmp` that says which step ids this site has used.
+    /// Removes the file in `/var/tmp` that says which step ids this test has used.
     pub fn forget_used_ids(&self) {
         let _ = fs::remove_file(format!("/var/tmp/steprun-ids{}", self.suffix_on_disk()));
     }
 
-    /// The folder in `/var/tmp` that has the usage logs of the user `uid` in this site.
+    /// The folder in `/var/tmp` that has the usage logs of the user `uid` for this test.
     pub fn history_folder(&self, uid: u32) -> PathBuf {
         format!("/var/tmp/steprun-history{}-{uid}", self.suffix_on_disk()).into()
     }
 
-    /// The hash of the state directory's path, which steprun adds to the names of the site's files
+    /// The hash of the state directory's path, which steprun adds to the names of this test's files
     /// in `/var/tmp`.
     fn suffix_on_disk(&self) -> String {
         let quoted = self.keys.iter().find(|(key, _)| key == "state_dir").map(|(_, path)| path);
@@ -151,7 +153,7 @@ impl Site {
         self.path(name)
     }
 
-    /// Returns the text of a file in the site's directory, or an empty string if there is no such
+    /// Returns the text of a file in the test's directory, or an empty string if there is no such
     /// file.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
@@ -183,7 +185,7 @@ impl Site {
         command
     }
 
-    /// Returns a command that runs `program` in the site's directory, with the site's config. The
+    /// Returns a command that runs `program` in the test's directory, with the test's config. The
     /// environment is cleared, so that the program does not find itself in a manager's job.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);

@@ -1,4 +1,5 @@
-//! Running the programs with the variables that a manager or a launcher would have set.
+//! Running the programs with the variables that a resource manager or a launcher such as `mpirun`
+//! would have set.
 
 use std::process::Command;
 
@@ -24,7 +25,7 @@ pub fn host() -> String {
     nix::unistd::gethostname().unwrap().into_string().unwrap()
 }
 
-/// Returns a site with four stand-in GPUs.
+/// Returns a test fixture with four stand-in GPUs.
 pub fn four_gpus() -> Site {
     Site::new().with_gpus(4)
 }
@@ -44,8 +45,8 @@ pub fn visible(site: &Site, flags: &str, variables: &str) -> Vec<String> {
     outcome.sorted_lines().into_iter().map(String::from).collect()
 }
 
-/// Adds an outer launcher's variables to the command. They are `NAME=value` words, separated by
-/// spaces.
+/// Adds the variables of a launcher such as `mpirun` to the command. They are `NAME=value` words,
+/// separated by spaces.
 pub fn under(variables: &str, mut command: Command) -> Command {
     command.envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()));
     command

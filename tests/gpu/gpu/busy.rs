@@ -1,4 +1,4 @@
-//! A card is not given to a step while something uses it that the ledger does not show.
+//! A GPU is not given to a step while a process that no running step accounts for is using it.
 
 use std::process::Command;
 

@@ -14,7 +14,8 @@ use support::{NOBODY, Outcome, Run, Site, eventually, skip};
 use crate::capture;
 use crate::cards::{CARDS, Card, uuids};
 
-/// Returns a site that discovers the machine's GPUs, with `confine.devices` set to `scope`.
+/// Returns a test fixture in which steprun discovers the machine's GPUs, with `confine.devices` set
+/// to `scope`.
 fn site(scope: &str) -> Site {
     Site::new().discovering_gpus().set("confine.devices", &format!("'{scope}'"))
 }
@@ -78,8 +79,8 @@ fn backwards() -> impl Iterator<Item = String> {
 fn the_saved_capture_describes_this_machine() {
     let site = site("none");
     let archive = std::env::var_os("STEPRUN_TEST_CAPTURE");
-    // The capture is saved twice. The first copy has procfs as it is before NVML wakes the GPUs,
-    // and remains if NVML then fails.
+    // The capture of this machine's files is archived more than once. The first archive has procfs
+    // as it is before NVML wakes the GPUs, and remains if NVML then fails.
     let archive = archive.map_or(site.path("capture.tar.gz"), Into::into);
     let save = || site.command("tar").arg("-czf").arg(&archive).arg("capture").run().succeeds();
     capture::copy_kernel_files(&site, &site.path("capture"));
@@ -272,7 +273,7 @@ fn the_report_has_the_memory_that_the_task_used() {
     let site = site("none");
     let last = CARDS.last().unwrap();
     // If NVML reports the PIDs of another PID namespace, steprun reports the whole card's memory,
-    // so allow for what was in use before.
+    // so allow for the memory that was in use before the step.
     let before = last.device.memory_info().unwrap().used;
     let outcome = in_job_of(&site, last, "--report --gres=gpu:1 probe 5").prints(&[&last.uuid]);
     let line = outcome.stderr.lines().find(|line| line.starts_with("  GPU "));

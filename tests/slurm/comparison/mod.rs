@@ -12,7 +12,8 @@ pub struct Comparison {
     difference: Option<&'static str>,
 }
 
-/// For each command line that steprun refuses: a part of that line, and a part of the message.
+/// For each command line that steprun refuses: a piece of that line, and a piece of the error
+/// message.
 const REFUSALS: [(&str, &str); 13] = [
     ("-n17", "needs 17 CPUs for 17 tasks"),
     ("-c17", "needs 17 CPUs (1 task"),

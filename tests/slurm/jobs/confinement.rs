@@ -6,8 +6,8 @@ use support::{Run, Site, eventually};
 const JOB: &str = "--quiet -n1 -c4 --mem=200M --gres=gpu:v100:2";
 const STEP: &str = "steprun -n1 -c1 --gres=gpu:1";
 
-/// Returns a site whose config lists only the job's two GPUs, so that only Slurm's filter denies
-/// the node's other two.
+/// Returns a test fixture whose config lists only the job's two GPUs, so that only Slurm's filter
+/// denies the node's other two.
 fn site() -> Site {
     let site = guest_site().with_gpu("file = '/dev/gpu0'").with_gpu("file = '/dev/gpu1'");
     site.write("task", r#"test "$(sh widest)" = $STEPRUN_CPUS && sh opens /dev/gpu[0-3]"#);

@@ -6,7 +6,7 @@ use serde_json::Value;
 use support::slurm::SLURM;
 use support::{Run, Site, eventually};
 
-/// Writes `script` to the file `item` in the site, whose directory the job can also use. Returns
+/// Writes `script` to the file `item` in the test's directory, which the job can also use. Returns
 /// the start of a command line that changes to that directory.
 fn with_item(site: &Site, script: &str) -> String {
     let until_exists = "until_exists() { until [ -e $1 ]; do sleep 0.2; done; }";
@@ -28,7 +28,8 @@ fn as_root(script: &str) {
 fn each_item_goes_to_a_node_with_room_in_one_step_for_each_node_and_one_log() {
     let job = SLURM.job("alice", "-N2 -c2 --gres=gpu:v100:1");
     let site = Site::new();
-    // Item 1 keeps its node's only GPU until the other node has run all the others.
+    // The sweep's item 1 keeps its node's only GPU until the other node has run all the other
+    // items.
     let cd = with_item(
         &site,
         "[ $1 != 1 ] || for other in 2 3 4 5 6; do until_exists ran$other; done
@@ -47,7 +48,8 @@ fn each_item_goes_to_a_node_with_room_in_one_step_for_each_node_and_one_log() {
     job.run(&format!("{cd} ls out-* | wc -l")).prints(&["7"]);
     job.run("srun -N1 -n1 printenv SLURM_STEP_ID").prints(&["2"]);
 
-    // Any bytes must survive the trip through `srun`, in an item and in its output.
+    // Any bytes must survive the trip through `srun`, in the value of a sweep's item and in the
+    // item's output.
     let long = "x".repeat(100_000).into_bytes();
     let list = [&b"caf\xe9 'a' $b\n"[..], &long, b"\nsteprun-event \"Ready\"\n"].concat();
     site.write("list", &list);

@@ -12,7 +12,7 @@ struct Failure {
     /// A part of the command line, which no other line has.
     flags: &'static str,
     status: i32,
-    /// A part of the message.
+    /// A part of the error message that the command line must give.
     says: &'static str,
 }
 
@@ -20,8 +20,8 @@ const fn fails(flags: &'static str, status: i32, says: &'static str) -> Failure 
     Failure { flags, status, says }
 }
 
-/// The lines that fail with or without `ConstrainDevices`. Status 125 is the plugin's refusal. The
-/// other statuses and their messages are Slurm's own.
+/// The `srun` command lines that fail with or without `ConstrainDevices`. Status 125 is the
+/// plugin's refusal. The other statuses and their messages are Slurm's own.
 const FAILURES: [Failure; 12] = [
     fails("-n17", 1, "More processors requested than permitted"),
     fails("-c17", 1, "Requested nodes are busy"),
@@ -38,7 +38,7 @@ const FAILURES: [Failure; 12] = [
 ];
 
 /// Without `ConstrainDevices`, Slurm reads a list of GPUs by the node's numbers, not the step's. So
-/// these lines name GPUs that their step does not have.
+/// these `srun` command lines name GPUs that their step does not have.
 const FAILURES_WITH_OPEN_DEVICES: [Failure; 1] =
     [fails("a100:2 --gpu-bind=map_gpu:1,0", 125, "does not specify any")];
 

@@ -154,7 +154,8 @@ fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
     assert_eq!(syslog.take(), [""; 0]);
 
     with_plugin("");
-    // From outside the job, only the node can tell that this binding is wrong.
+    // `srun` runs outside the job here, so only the plugin on the compute node can tell that the
+    // GPU binding is wrong.
     let outside = format!(
         "runuser -u alice -- srun --chdir=/ --jobid={} -n2 --gpu-bind=map_gpu:0,7 true",
         job.id

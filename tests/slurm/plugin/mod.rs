@@ -12,13 +12,14 @@ use support::managers::Job;
 use support::packages::{CONFIG, assert_no_cgroup_is_left, install, shell};
 use support::{Outcome, project};
 
-/// Installs the plugin as required, and puts `keys` in the site's config.
+/// Installs the plugin as `required` in `plugstack.conf`, and puts `keys` in
+/// `/etc/steprun/config.toml`.
 fn with_plugin(keys: &str) {
     with_plugin_line("required steprun.so", keys);
 }
 
-/// Installs the plugin with `line` as all of `plugstack.conf`, and puts `keys` in the site's
-/// config.
+/// Installs the plugin with `line` as all of `plugstack.conf`, and puts `keys` in
+/// `/etc/steprun/config.toml`.
 fn with_plugin_line(line: &str, keys: &str) {
     install("", keys);
     fs::write("/etc/slurm/plugstack.conf", format!("{line}\n")).unwrap();

@@ -101,7 +101,8 @@ fn a_dead_helper_stops_a_step_only_if_confinement_is_required() {
     with_plugin(&format!("confine.helper = {socket:?}"));
     let job = SLURM.job("alice", "-n2 -c2 --gres=gpu:a100:2");
     let step = job.run(&format!("srun {}", task()));
-    // Slurm's own filter needs no helper.
+    // With `ConstrainDevices`, Slurm's own device filter confines the task, so there is no warning
+    // that `steprun-helper` does not answer.
     let warnings = if constrains_devices() { 0 } else { 1 };
     assert_eq!(step.stderr.matches("warning: on guest, the helper at").count(), warnings);
     assert_eq!(places(step, false), "2,3 / 2,3");
@@ -152,7 +153,8 @@ fn a_lone_srun_has_the_same_rules() {
     assert_eq!(places(lone("-n1"), false), "");
     assert_eq!(places(lone("-n1 --gres=gpu:v100:2"), false), "0,1");
     lone("--gres=gpu:2 -n2 --gpu-bind=map_gpu:0,5").is_refused(&["GPU 5 is out of range"]);
-    // From outside its job, only the node knows that the step would have a GPU.
+    // When `srun` joins a job from outside it, only the plugin on the compute node knows that the
+    // step would get a GPU.
     let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1");
     let joining = format!("--jobid={}", job.id);
     lone(&joining).is_refused(&["must say which GPUs"]);
@@ -179,7 +181,8 @@ fn a_wrong_binding_starts_nothing_wherever_it_comes_from() {
     let all_four = "srun -n1 --gres=gpu:4 --gpu-bind=map_gpu:0,1,2,3";
     is_refused(&job, all_four, &["to give one task all 4"]);
     is_refused(&job, "srun -n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks"]);
-    // Only the node knows how many GPUs this step has.
+    // `srun` runs outside the job here, so only the plugin on the compute node knows how many GPUs
+    // the step has.
     lone(&format!("--jobid={} -n2 --gpu-bind=map_gpu:0,7", job.id)).is_refused(&["GPU 7 is out"]);
 
     // Without the plugin, Slurm would read the mask `c` as 0, and would not bind the only task of a

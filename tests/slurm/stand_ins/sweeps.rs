@@ -1,9 +1,10 @@
-//! Sweeps in a made-up Slurm job of the nodes `n1` and `n2`. A stand-in for `srun` starts each
-//! node's runner on this machine. `tests/slurm/jobs/sweeps.rs` uses the real `srun`.
+//! Sweeps in a made-up Slurm job of the nodes `n1` and `n2`. A stand-in for `srun` starts, on this
+//! machine, the steprun that runs each node's items. `tests/slurm/jobs/sweeps.rs` uses the real
+//! `srun`.
 
 use support::{Outcome, Run, Site, isolated};
 
-/// A stand-in for `srun` that logs its call. Before the command, it sources the site's file
+/// A stand-in for `srun` that logs its call. Before the command, it sources the test's file
 /// `on-NODE` if there is one.
 const SRUN: &str = r#"#!/bin/sh
 while [ "${1#--}" != "$1" ]; do
@@ -65,7 +66,8 @@ fn each_node_is_asked_once_for_the_gpus_that_the_job_has_there() {
 fn a_node_that_refuses_the_items_is_left_out() {
     let site = site();
     site.write("on-n2", "export SLURM_STEP_GPUS=0");
-    // Item 1 stays until the other node has been offered an item.
+    // The sweep's item 1 stays until the sweep has said that it goes on without the other node,
+    // which refuses the items.
     site.write("item", "echo $SLURMD_NODENAME; until grep -q without said; do sleep 0.05; done");
     in_job(&site, "steprun --array=1-3 --gres=gpu:2 sh item 2>said").prints(&["n1", "n1", "n1"]);
     assert!(site.read("said").contains("the sweep goes on without n2"));
@@ -100,8 +102,8 @@ fn cancelling_a_detached_sweep_ends_its_items_on_every_node() {
             "item",
             "trap 'echo saved; exit' TERM; touch at-$SLURMD_NODENAME; while :; do sleep 0.1; done",
         );
-        // Give each node one GPU, so that the first item fills its node and the second goes to the
-        // other node.
+        // Give each node one GPU, so that the sweep's first item fills its node and the second goes
+        // to the other node.
         site.write("on-n1", "export SLURM_STEP_GPUS=1");
         site.write("on-n2", "export SLURM_STEP_GPUS=0");
         let script = "export XDG_STATE_HOME=$PWD/home

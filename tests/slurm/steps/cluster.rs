@@ -46,7 +46,7 @@ fn start_helper() {
     });
 }
 
-/// Runs `command` as alice, in the site's directory and with the variables that her jobs inherit.
+/// Runs `command` as alice, in the test's directory and with the variables that her jobs inherit.
 pub fn as_alice(site: &Site, launcher: Launcher, command: &str) -> Outcome {
     let helper = match launcher {
         Launcher::SteprunWithHelper => {

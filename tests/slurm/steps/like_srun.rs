@@ -54,8 +54,8 @@ impl CheckpointingJob {
     }
 }
 
-/// Starts a job for each launcher on one node and on two, and waits until all their tasks are ready
-/// for signals.
+/// Starts a job on one node and on two, for each way of launching a step, and waits until all their
+/// tasks are ready for signals.
 fn checkpointing_jobs(options: &str) -> Vec<CheckpointingJob> {
     let mut jobs = Vec::new();
     for nodes in [1, 2] {
@@ -120,7 +120,7 @@ fn tasks_get_time_to_save_when_their_job_is_requeued() {
 }
 
 /// Slurm signals both the batch script and the step. A task must get the signal once, even if the
-/// script passes its own on to steprun.
+/// script forwards the signal that it got to steprun.
 #[test]
 #[ignore = "needs a guest for Slurm's steps"]
 fn a_script_that_passes_signals_on_does_not_double_them() {

@@ -1,11 +1,11 @@
-//! The GPU types of a site's Slurm, such as `a100l`, work in steprun's flags beside the types that
-//! steprun knows.
+//! The GPU types of a cluster's Slurm, such as `a100l`, work in steprun's flags beside the types
+//! that steprun knows.
 
 use support::slurm::BATCH;
 use support::variables::WithVariables;
 use support::{Outcome, Run, Site};
 
-/// Returns a site with three GPUs, all of type `a100` in steprun's config.
+/// Returns a test fixture with three GPUs, all of type `a100` in steprun's config.
 fn site() -> Site {
     let mut site = Site::new();
     for file in ["zero", "full", "random"] {
