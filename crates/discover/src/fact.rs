@@ -14,7 +14,7 @@ impl<T> Fact<T> {
         Self { value, source: source.into() }
     }
 
-    /// Makes this value the default of one of steprun's flags.
+    /// Makes this value the default for steprun's command-line flag `flag`.
     pub fn as_default(&self, flag: &'static str) -> InheritedFlag
     where
         T: ToString,

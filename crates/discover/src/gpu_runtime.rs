@@ -77,7 +77,7 @@ impl Runtime {
     pub fn shown_gpus(&self) -> Result<Vec<ShownGpu>, Unanswered> {
         // SAFETY: these are the vendor's libraries, found as any GPU program would find them.
         let library = self.libraries.iter().find_map(|name| unsafe { Library::new(name) }.ok());
-        // The library starts threads, so it must never be unloaded.
+        // The GPU runtime library starts threads, so it must never be unloaded.
         let library = Box::leak(Box::new(library.ok_or(Unanswered::NotInstalled)?));
 
         let init: Symbol<unsafe extern "C" fn(c_uint) -> c_int>;

@@ -42,7 +42,7 @@ fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>> {
     Ok(prefixes.into_iter().map(|prefix| prefix + rest).collect())
 }
 
-/// Returns the first name in `list`, without expanding the others.
+/// Returns the first name in a Slurm host list, without expanding the others.
 pub fn first(list: &str) -> Option<String> {
     let mut name = String::new();
     let mut rest = *patterns(list).first()?;
@@ -75,10 +75,11 @@ pub fn contains_host(list: &str, host: &str) -> Result<bool> {
     Ok(contains(list, host)? || contains(list, without_domain(host))?)
 }
 
-/// Whether one pattern stands for `name`.
+/// Whether one pattern of a host list, such as `gpu[01-04]`, includes `name`.
 fn matches(mut pattern: &str, name: &str) -> Result<bool> {
-    // Digits may follow a bracket, as in `n[1-2]0`, so a bracket's number can end at several places
-    // in the name. `remainders` has what is left of the name after each of those places.
+    // In a host list pattern such as `n[1-2]0`, digits may follow a bracket, so the bracket's
+    // number can end at several places in `name`. `remainders` has what is left of `name` after
+    // each of those places.
     let mut remainders = if name.len() <= MAX_NAME_BYTES { vec![name] } else { Vec::new() };
     while let Some(Bracket { before, ranges, after }) = Bracket::first_in(pattern)? {
         let mut shorter = Vec::new();
@@ -99,7 +100,8 @@ fn matches(mut pattern: &str, name: &str) -> Result<bool> {
     Ok(remainders.contains(&pattern))
 }
 
-/// Splits a list into its patterns, at the commas that are outside brackets.
+/// Splits a Slurm host list into its patterns, such as `gpu[01-04,07]`, at the commas that are
+/// outside brackets.
 fn patterns(list: &str) -> Vec<&str> {
     let mut patterns = Vec::new();
     let mut start = 0;
@@ -120,7 +122,8 @@ fn patterns(list: &str) -> Vec<&str> {
     patterns
 }
 
-/// One bracketed set of numbers in a pattern, with the pattern's text before and after it.
+/// One bracketed set of numbers in a host list pattern such as `gpu[01-04]`, with the pattern's
+/// text before and after it.
 struct Bracket<'a> {
     before: &'a str,
     ranges: Vec<Range>,

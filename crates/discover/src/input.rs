@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs::{Encoding, UTF_8};
 
-/// What a file holds, and the size past which it is refused.
+/// A kind of input file, and the size past which a file of that kind is refused.
 #[derive(Clone, Copy)]
 pub struct FileKind {
     name: &'static str,
@@ -34,7 +34,7 @@ impl FileKind {
     /// million ranks.
     pub const FROM_MANAGER: Self = Self { name: "a manager's file", mebibytes: 64 };
 
-    /// A file of a sweep's items, with room for a million lines of `--each-line`.
+    /// A file of values to run a command for, as with `--each-line`, with room for a million lines.
     pub const LIST: Self = Self { name: "a list of items", mebibytes: 128 };
 
     /// Fails if a file of `bytes` bytes is too large for this kind of file.
@@ -86,8 +86,9 @@ fn bytes_of(source: impl Read, kind: FileKind) -> Result<Vec<u8>> {
 pub fn text_of(source: impl Read, kind: FileKind) -> Result<String> {
     let bytes = bytes_of(source, kind)?;
     let (text, _, malformed) = UTF_8.decode(&bytes);
-    // JSON has no comments, and a U+FFFD in valid JSON may be intended. So JSON is checked here,
-    // where it is known whether a byte was replaced.
+    // A byte that is not UTF-8 has been replaced by U+FFFD, a character that valid JSON may also
+    // contain on purpose. So JSON is checked here, where it is still known whether a byte was
+    // replaced. JSON has no comments in which such a byte would be harmless.
     if malformed && text.trim_start().starts_with('{') {
         for (number, line) in (1..).zip(text.lines()) {
             check_utf8(line).map_err(|cause| anyhow!("line {number}: {cause}"))?;
@@ -96,7 +97,7 @@ pub fn text_of(source: impl Read, kind: FileKind) -> Result<String> {
     Ok(text.into_owned())
 }
 
-/// Refuses a part of a file in which [`text_of`] replaced a byte.
+/// Refuses a part of a file in which [`text_of`] replaced a byte that was not UTF-8.
 pub fn check_utf8(part: &str) -> Result<(), &'static str> {
     if part.contains(REPLACEMENT_CHARACTER) {
         return Err("it has a byte that is not UTF-8; save the file as UTF-8");

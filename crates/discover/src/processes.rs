@@ -18,15 +18,16 @@ pub struct Process {
     pub program: String,
 }
 
-/// The upper 32 bits of every value that [`container_tag`] returns.
+/// The upper 32 bits of the `RLIMIT_RTTIME` value by which steprun recognises the processes in a
+/// step's container. See [`container_tag`].
 const CONTAINER_TAG: u64 = 0x57e9;
 
 /// Returns the value of `RLIMIT_RTTIME` that marks a container's processes as belonging to the step
-/// whose launcher has the process id `launcher`.
+/// whose `steprun` command has the process id `launcher`.
 ///
-/// A container's processes descend from its daemon, not from the launcher. A resource limit serves
-/// as the mark because children inherit it, it survives `env -i`, and any user can read it. As a
-/// limit on real-time CPU time the value is three years, so it restricts nothing.
+/// A container's processes descend from its daemon, not from steprun. A resource limit is used
+/// because children inherit it, it survives `env -i`, and any user can read it. As a limit on
+/// real-time CPU time the value is three years, so it restricts nothing.
 pub fn container_tag(launcher: u32) -> u64 {
     CONTAINER_TAG << 32 | u64::from(launcher)
 }
@@ -138,8 +139,8 @@ impl Process {
         self.status().is_some_and(|status| status.sigcgt >> (signal - 1) & 1 == 1)
     }
 
-    /// For a process in a step's container, returns the process id of the step's launcher. See
-    /// [`container_tag`].
+    /// For a process in a step's container, returns the process id of the `steprun` command that
+    /// started the step. See [`container_tag`].
     pub fn container_launcher(&self) -> Option<u32> {
         match self.directory()?.limits().ok()?.max_realtime_timeout.soft_limit {
             LimitValue::Value(limit) if limit >> 32 == CONTAINER_TAG => Some(limit as u32),
@@ -149,8 +150,8 @@ impl Process {
 
     /// Whether the process belongs to the step whose supervising process has the id `keeper`.
     ///
-    /// That is so if the process descends from the keeper, or runs in a container that a daemon
-    /// started for that step or for a step nested in that step.
+    /// That is so if the process descends from that supervising process, or runs in a container
+    /// that a daemon started for that step or for a step nested in that step.
     pub fn is_of_step(self, keeper: u32) -> bool {
         let launcher = self.container_launcher();
         if self.reaches_ancestor(keeper) {

@@ -10,7 +10,7 @@ use steprun_plan::message::{Refusal, RefusalKind};
 pub trait OrRefuse<T> {
     /// Makes a refusal whose cause starts with the error's context, outermost first.
     ///
-    /// If the error at the root is a refusal already, its kind, details and remedy are kept. Any
+    /// If the innermost error is a refusal already, its kind, details and remedy are kept. Any
     /// other error, such as one from the kernel or a parser, is given `kind`.
     fn or_refuse(self, kind: RefusalKind) -> Result<T, Refusal>;
 }

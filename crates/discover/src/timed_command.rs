@@ -1,8 +1,8 @@
 //! Runs the client of another program, such as `docker` or `flux`, with a deadline. Such a client
 //! hangs if its daemon does.
 //!
-//! The crates for this job wait in a second thread or install a `SIGCHLD` handler, and steprun's
-//! processes, which fork and read signals from a descriptor, can have neither.
+//! Existing crates for timing out a command wait in a second thread or install a `SIGCHLD` handler,
+//! and steprun's processes, which fork and read signals from a descriptor, can have neither.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -37,14 +37,14 @@ impl std::error::Error for NoAnswer {}
 /// Runs `command` and returns its standard output. The command's process group is killed once
 /// `patience` has passed. Error messages refer to the command as `name`.
 pub fn output(command: &mut Command, name: &str, patience: Duration) -> Result<String> {
-    // The output goes to memory files. A pipe would be kept open by any process that the client
-    // leaves behind.
+    // The command's output goes to memory files. A pipe would be kept open by any process that the
+    // command leaves behind.
     let output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
     let errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
-    // If SIGCHLD were left ignored, the kernel would discard the client's exit status.
+    // If SIGCHLD were left ignored, the kernel would discard the command's exit status.
     process::default_action(libc::SIGCHLD);
-    // The client is killed if this process dies. A hung client would otherwise count as a live
-    // process of the step, and keep the step's GPUs held.
+    // The command is killed if this process dies. A hung command would otherwise count as a live
+    // process of the step, and keep the step's GPUs reserved.
     //
     // SAFETY: between fork and exec the closure makes one system call.
     #[expect(unsafe_code)]

@@ -1,5 +1,5 @@
-//! A small PMI-1 client. When an outer launcher such as `srun` starts a copy of steprun on each node,
-//! the copies use that launcher's PMI service to wait for each other and to swap data.
+//! A small PMI-1 client. When an outer launcher such as `srun` starts steprun once on each node,
+//! those steprun processes use that launcher's PMI service to wait for each other and to swap data.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -15,21 +15,23 @@ use crate::wire::{Message, Version};
 /// PMI-1 line of 1,024 bytes.
 const PIECE_BYTES: usize = 384;
 
-/// How long the outer launcher may take to answer a request to its name service. Unlike a barrier,
-/// such a request waits for no other node.
+/// How long the `srun` or `mpiexec` that started steprun may take to answer a request to its PMI
+/// name service. Unlike a barrier, such a request waits for no other node.
 const NAME_SERVICE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A connection to the PMI service of the launcher that has started this process.
+/// A connection to the PMI service of the `srun` or `mpiexec` that has started this process.
 pub struct Client {
     socket: UnixStream,
     /// The bytes that have been read and do not yet make up a whole reply.
     input: Vec<u8>,
-    /// The name of the launcher's key-value space, which each `put` and `get` must give.
+    /// The name of the PMI key-value space of `srun` or `mpiexec`, which each `put` and `get` must
+    /// give.
     space: String,
 }
 
 impl Client {
-    /// Starts a PMI-1 session on `socket`, the descriptor that the launcher has named in `PMI_FD`.
+    /// Starts a PMI-1 session on `socket`, the descriptor that `srun` or `mpiexec` has named in
+    /// `PMI_FD`.
     pub fn new(socket: UnixStream) -> Result<Self> {
         let mut client = Self { socket, input: Vec::new(), space: String::new() };
         client.ask_for_success(
@@ -48,7 +50,7 @@ impl Client {
         self.ask_for_success(put).map(drop)
     }
 
-    /// Waits until every process that the launcher has started has called this too.
+    /// Waits until every process that `srun` or `mpiexec` has started has entered this PMI barrier.
     pub fn barrier(&mut self) -> Result<()> {
         self.ask_for_success(request("barrier_in")).map(drop)
     }
@@ -59,13 +61,15 @@ impl Client {
         if !succeeded(&reply) {
             return Ok(None);
         }
-        // Some launchers send further fields after the value, which then read as part of it.
+        // Some PMI servers send further fields after `value`, and those are parsed as part of the
+        // value. So only its first word is kept.
         let word = reply.text("value").and_then(|value| value.split_whitespace().next());
         Ok(word.map(Into::into))
     }
 
-    /// Sends `part` to all the step's nodes, and returns every node's part once all have called this.
-    /// `round` is a word that is the same on all the nodes, and that no earlier call has used.
+    /// Sends the bytes `part` to all the step's nodes, and returns the bytes that each node has
+    /// sent, once all have called this. `round` is a word that is the same on all the nodes, and
+    /// that no earlier call has used.
     pub(crate) fn gather(
         &mut self,
         ranks: &Ranks,
@@ -126,12 +130,13 @@ impl Client {
         self.socket
     }
 
-    /// Has the outer launcher kill the whole step, this process included.
+    /// Has the `srun` or `mpiexec` that started steprun kill the whole step, this process included.
     pub fn abort(mut self) {
         let _ = self.socket.write_all(&request("abort").with("exitcode", "1").encode());
     }
 
-    /// Ends the PMI session. Some launchers fail the step if a process exits without doing that.
+    /// Ends the PMI session. Some MPI launchers fail the step if a process exits without doing
+    /// that.
     pub fn finalize(mut self) -> Result<()> {
         self.ask_for_success(request("finalize")).map(drop)
     }
@@ -202,7 +207,7 @@ fn request(command: &str) -> Message {
     Message::new(Version::One, command)
 }
 
-/// Whether a reply reports success. Some launchers leave `rc` out of a successful reply.
+/// Whether a PMI reply reports success. Some PMI servers leave `rc` out of a successful reply.
 fn succeeded(reply: &Message) -> bool {
     reply.get("rc").is_none_or(|code| code == b"0")
 }

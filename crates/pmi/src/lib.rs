@@ -48,13 +48,14 @@ pub struct Abort {
 }
 
 impl Abort {
-    /// Returns the abort for a task that has done something that steprun cannot serve.
+    /// Returns the reason to end the step, for a task that has done something that steprun cannot
+    /// serve.
     fn failure(rank: usize, reason: &str) -> Self {
         Self { rank: Some(rank), status: 1, reason: reason.into() }
     }
 
-    /// Returns the abort for a task that has ended or called `MPI_Abort`, while the rest of its MPI
-    /// world cannot go on without it.
+    /// Returns the reason to end the step, for a task that has ended or called `MPI_Abort`, while
+    /// the rest of its MPI world cannot go on without it.
     fn left_the_world(rank: usize, status: u8, how: &str) -> Self {
         Self { rank: Some(rank), status, reason: format!("{how} ({KEEP_APART})") }
     }
@@ -63,12 +64,14 @@ impl Abort {
         Self::failure(rank, "started two MPI programs at once; to run each alone, give --mpi=none")
     }
 
-    /// Returns the abort for a failure of steprun's own, in which no task is at fault.
+    /// Returns the reason to end the step, for a failure of steprun's own, in which no task is at
+    /// fault.
     fn internal(error: anyhow::Error) -> Self {
         Self { rank: None, status: LAUNCHER_FAILED, reason: format!("{error:#}") }
     }
 
-    /// Returns the abort for a task that has broken the protocol. `sent` describes what it sent.
+    /// Returns the reason to end the step, for a task that has broken the PMI protocol. `sent`
+    /// describes what it sent.
     fn garbled(rank: usize, sent: &str) -> Self {
         Self::failure(rank, &format!("broke the PMI protocol: it sent {sent}"))
     }

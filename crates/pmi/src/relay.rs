@@ -1,8 +1,9 @@
-//! Passes the outer launcher's PMI service on to the program that `steprun --per-rank` runs in place.
+//! Passes the PMI service of an outer launcher, such as `srun`, on to the program that
+//! `steprun --per-rank` execs.
 //!
 //! A launcher expects one `init` and one `finalize` on each socket, and steprun has already sent
-//! the `init` to meet the other ranks. So the program gets a new socket. A small process
-//! answers the program's `init`, and carries every other message to the launcher and back.
+//! the `init` to meet the other ranks. So the program gets a new socket. A small process answers
+//! the program's `init`, and carries every other message to the launcher and back.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, RawFd};
@@ -21,11 +22,12 @@ use crate::wire::{Message, Version};
 
 const FAILURE: &str = "cannot pass the launcher's PMI socket on to the program";
 
-/// A PMI socket for the program, before the process that serves the socket has been started.
+/// A PMI socket for the program that steprun is about to exec. The process that relays the socket
+/// to `srun` or `mpiexec` has not been started yet.
 pub struct Relay {
     relays_end: UnixStream,
     programs_end: UnixStream,
-    /// Whether to send `finalize` on behalf of a program that ends without using the socket.
+    /// Whether to send PMI's `finalize` on behalf of a program that ends without using the socket.
     finalizes: bool,
 }
 
@@ -35,18 +37,20 @@ impl Relay {
         Ok(Self { relays_end, programs_end, finalizes })
     }
 
-    /// Returns the value of `PMI_FD` for the program.
+    /// Returns the value of `PMI_FD` for the program that steprun is about to exec.
     pub fn descriptor(&self) -> RawFd {
         self.programs_end.as_raw_fd()
     }
 
-    /// Starts the relay's process, and leaves the program's end open across `exec`.
+    /// Starts the process that relays PMI messages between `launcher` and the program that steprun
+    /// is about to exec. The program's end of its socket is left open across that `exec`.
     #[expect(unsafe_code)]
     pub fn start(self, launcher: Client) -> Result<()> {
         let kept = vec![self.relays_end.as_raw_fd(), launcher.descriptor()];
 
-        // The relay is forked by a middle process that exits at once. This process becomes the
-        // program, which must not find a child that it did not start.
+        // The process that relays PMI is forked by a middle process that exits at once. This
+        // process goes on to exec the user's program, which must not find a child that it did not
+        // start.
         // SAFETY: this process and the middle process each have one thread. Both children use only
         // the descriptors in `kept`.
         let middle = unsafe {
@@ -62,18 +66,19 @@ impl Relay {
             })
         };
         let end = process::reap(middle.context(FAILURE)?).ok().flatten().map(|reaped| reaped.end);
-        // The middle process leaves no status if the outer launcher has set SIGCHLD to be ignored.
+        // The intermediate child of the double fork leaves no exit status if `srun` or `mpiexec`
+        // has set SIGCHLD to be ignored.
         ensure!(matches!(end, None | Some(End::Exited(0))), FAILURE);
 
-        // The program's end must stay open, and must survive the exec.
+        // The user program's end of the PMI socket must stay open, and must survive the exec.
         fcntl(&self.programs_end, FcntlArg::F_SETFD(FdFlag::empty())).context(FAILURE)?;
         let _ = self.programs_end.into_raw_fd();
         Ok(())
     }
 }
 
-/// Leaves the program's process group and standard streams. The outer launcher sends signals to that
-/// group, and waits for those streams to close.
+/// Detaches this process from the user program's process group and standard streams. `srun` or
+/// `mpiexec` sends signals to that group, and waits for those streams to close.
 fn detach() -> Result<()> {
     setsid()?;
     chdir("/")?;
@@ -81,8 +86,8 @@ fn detach() -> Result<()> {
     Ok(fork::silence()?)
 }
 
-/// Answers the program's `init`, and then copies bytes between the program and the outer launcher.
-/// Returns once either has closed its socket.
+/// Answers the user program's PMI `init`, and then copies bytes between the program and `srun` or
+/// `mpiexec`. Returns once either has closed its socket.
 fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<()> {
     let mut input = Vec::new();
     let first_request = loop {
@@ -101,8 +106,8 @@ fn carry(mut program: &UnixStream, launcher: Client, finalizes: bool) -> Result<
     let reply = Message::new(Version::One, "response_to_init");
     let reply = reply.with("pmi_version", "1").with("pmi_subversion", "1");
     if first_request.text("pmi_version") != Some("1") {
-        // The program wants PMI-2, but steprun has already chosen PMI-1 on the launcher's socket. The
-        // program's `MPI_Init` must fail, with a message that has no spaces.
+        // The program wants PMI-2, but steprun has already chosen PMI-1 on its socket to `srun` or
+        // `mpiexec`. The program's `MPI_Init` must fail, with a message that has no spaces.
         let remedy = "for_PMI-2_under_steprun_export_MASTER_ADDR_and_MASTER_PORT";
         return Ok(program.write_all(&reply.with("rc", "-1").with("msg", remedy).encode())?);
     }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// The most that a step may store on one node. The store is in the keeper's memory, which the step's
-/// own memory limit may not cover.
+/// The most bytes of PMI keys and values that a step may store on one node. They are kept in the
+/// memory of the step's supervising process, which the step's own memory limit may not cover.
 const MAX_BYTES: usize = 64 << 20;
 /// An estimate of the memory that one entry takes besides its key and its value.
 const ENTRY_BYTES: usize = 192;
@@ -30,7 +30,8 @@ impl Store {
         self.entries.get(&(space, key.into())).map(Vec::as_slice)
     }
 
-    /// Stores a value, in place of any that the key has. An error describes the limit that was met.
+    /// Stores a value, in place of any that the key has. Fails if the step's keys and values would
+    /// exceed `MAX_BYTES`.
     pub fn put(&mut self, space: Space, key: &[u8], value: &[u8]) -> Result<(), String> {
         self.remove(space, key);
         if self.bytes + cost(key, value) > MAX_BYTES {

@@ -4,8 +4,8 @@
 //! and then a body such as `cmd=kvs-get;key=a;`, in which `;;` stands for a semicolon. A message's
 //! first byte tells its version, since only PMI-2 starts with a digit or a space.
 
-/// The longest message that is read. It is many times the longest key and value that clients are
-/// told they may send.
+/// The longest PMI message that is read. It is many times the longest key and value that clients
+/// are told they may send.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
 const LENGTH_COLUMNS: usize = 6;
@@ -32,7 +32,8 @@ impl Message {
         Self { version, fields: Vec::new() }.with("cmd", command)
     }
 
-    /// Returns the message in which a child of the server tells the server that it has failed.
+    /// Returns the message in which a child process of the PMI server tells the server that it has
+    /// failed.
     pub(crate) fn failure_report(error: &anyhow::Error) -> Self {
         Self::new(Version::Two, "failed").with("why", format!("{error:#}"))
     }
@@ -63,7 +64,8 @@ impl Message {
                 (Version::Two, LENGTH_COLUMNS, length.ok_or("a message with no length")?)
             }
             Some(_) => {
-                // With no newline yet, the length is one more than has been read so far.
+                // If the PMI-1 line has no newline yet, its length is taken to be one byte more
+                // than has been read, so that the message counts as incomplete.
                 let line = input.iter().position(|&byte| byte == b'\n').unwrap_or(input.len());
                 (Version::One, 0, line + 1)
             }

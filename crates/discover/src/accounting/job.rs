@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-/// One run of a job. A figure of use is `None` until the job has ended, and where the site does
-/// not gather it.
+/// One run of a job. A figure of resource use, such as peak memory, is `None` until the job has
+/// ended, and where the site does not gather it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct AccountedJob {
     /// The job's id as `sacct` shows it: `4711`, `4711_3` in an array, or `4711+1` in a
@@ -21,7 +21,8 @@ pub struct AccountedJob {
     pub nodes: usize,
     /// The number of tasks in the job's largest step.
     pub tasks: usize,
-    /// The job's CPUs on all its nodes together. `memory_bytes` and `gpus` are totals too.
+    /// The number of the job's CPUs. This, `memory_bytes` and `gpus` are each a total over all the
+    /// job's nodes.
     pub cpus: usize,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,

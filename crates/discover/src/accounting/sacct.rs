@@ -14,7 +14,7 @@ pub enum Query<'a> {
     /// The job with this id, or all the jobs of an array or a heterogeneous job.
     Job(&'a str),
     /// Every run of any job in the last `seconds`. With no `user`, the jobs of all the users whom
-    /// the caller may see.
+    /// `sacct` lets this user see.
     Since { seconds: u64, user: Option<u32> },
 }
 
@@ -50,8 +50,8 @@ pub fn is_job_id(text: &str) -> bool {
 }
 
 pub fn query(query: &Query<'_>) -> Result<Vec<AccountedJob>, Unavailable> {
-    // The delimiter is random because users choose their jobs' names. With a delimiter that they
-    // could predict, a name could forge a row.
+    // The delimiter between `sacct`'s fields is random because users choose their jobs' names. With
+    // a delimiter that they could predict, a name could forge a row.
     let delimiter = format!("|{:08x}|", RandomState::new().hash_one(()) as u32);
     let mut sacct = Command::new("sacct");
     sacct.args(["--noheader", "--parsable2", "--noconvert"]);

@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use super::job::AccountedJob;
 
-/// What one or more jobs held, and what they are known to have left unused. An unused figure covers
-/// only the jobs whose use was measured, and is `None` if no job's use was measured.
+/// The CPU, GPU and memory hours that one or more jobs were allocated, and how many of those hours
+/// are known to have gone unused. A figure of unused hours covers only the jobs whose use was
+/// measured, and is `None` if no job's use was measured.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Waste {
     pub gpu_hours_held: f64,
@@ -63,7 +64,8 @@ fn in_hours(seconds: f64) -> f64 {
     seconds / SECONDS_PER_HOUR
 }
 
-/// Returns how much of `held` was not used, or `None` if the use is unknown.
+/// Returns how much of `held`, the amount of a resource that a job was allocated, was not used, or
+/// `None` if the use is unknown.
 pub fn unused(held: f64, used: Option<f64>) -> Option<f64> {
     used.map(|used| (held - used).max(0.0))
 }

@@ -20,8 +20,8 @@ pub struct EnclosingStep {
     job: Option<Fact<String>>,
     cpus: Fact<CpuSet>,
     gpus: Fact<Vec<NodeIndex>>,
-    /// Whether `gpus` includes GPUs that the task's visibility variables leave out. Those variables
-    /// must then not narrow the inner step.
+    /// Whether `gpus` includes GPUs that the enclosing task's `CUDA_VISIBLE_DEVICES` and the like
+    /// leave out. If so, those variables must not take GPUs from the nested step.
     is_widened: bool,
     memory: Option<Fact<Bytes>>,
 }
@@ -36,8 +36,9 @@ pub fn surroundings_of(kernel: &Kernel, jobs: &[SurroundingJob]) -> String {
     words.join(" ")
 }
 
-/// Returns the GPUs that the enclosing step left out of its variables only because other users held
-/// them. There are none if the task has since chosen GPUs itself, by changing those variables.
+/// Returns the GPUs that the enclosing step left out of `CUDA_VISIBLE_DEVICES` and the like only
+/// because other users held them. There are none if the task has since chosen GPUs itself, by
+/// changing those variables.
 fn left_out_gpus(
     Context { node, kernel, variables }: Context,
     recorded: &str,
@@ -65,9 +66,9 @@ impl EnclosingStep {
         surroundings: &str,
     ) -> Result<Option<Self>, Refusal> {
         let Some(id) = variables.get("STEPRUN_STEP_ID") else { return Ok(None) };
-        // `sbatch` and `qsub -V` copy a task's variables into a new job, where they mean nothing.
-        // So the variables count only if the step recorded this host and every job that this
-        // process is in. The step may have recorded more jobs, whose variables --export has
+        // `sbatch` and `qsub -V` copy a task's `STEPRUN_*` variables into a new job, where they
+        // mean nothing. So the variables count only if `STEPRUN_CONTEXT` names this host and every
+        // job that this process is in. It may name further jobs, whose variables --export has
         // removed.
         let recorded =
             variables.get("STEPRUN_CONTEXT").unwrap_or_else(|| surroundings_of(kernel, &[]));
@@ -99,7 +100,7 @@ impl EnclosingStep {
         }))
     }
 
-    /// Returns the enclosing task's share as the grant of the inner step.
+    /// Returns the enclosing task's CPUs, GPUs and memory as all that the nested step may use.
     pub fn grant(self, manager: Option<&'static str>) -> Grant {
         Grant {
             manager,
@@ -114,8 +115,9 @@ impl EnclosingStep {
         }
     }
 
-    /// Confines what an `--allocation` file grants to the enclosing task's share. A step that
-    /// reached outside its task would wait forever for what its own parent step holds.
+    /// Confines what an `--allocation` file grants to the CPUs, GPUs and memory of the task that
+    /// started this steprun. A nested step that reached outside its task would wait forever for
+    /// what its own parent step holds.
     pub fn narrow(self, mut file: Grant) -> Result<Grant, Refusal> {
         if self.is_widened {
             file.ignored_variables.extend(SELECTORS);

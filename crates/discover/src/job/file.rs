@@ -44,8 +44,8 @@ pub struct AllocationFile {
 }
 
 impl AllocationFile {
-    /// Reads and parses the file at `path`, where `-` is standard input. If root has read the file
-    /// already, its bytes are passed as `contents` and the file is not opened.
+    /// Reads and parses the file at `path`, where `-` is standard input. If the file was already
+    /// read while running as root, its bytes are passed as `contents` and the file is not opened.
     ///
     /// Also returns the file's text, from which the caller reads the `user` object.
     pub fn read(path: &Path, contents: Option<&[u8]>) -> Result<(Self, String), Refusal> {
@@ -63,7 +63,8 @@ impl AllocationFile {
         Ok((Self { name, ..file }, text))
     }
 
-    /// Returns the refusal for a fault in a part of the file that the caller parses itself.
+    /// Returns the refusal for a fault in a part of the `--allocation` file that the calling code
+    /// parses itself.
     pub fn refusal(&self, fault: impl fmt::Display) -> Refusal {
         Refusal::bad_job(format!("bad allocation in {}: {fault}", self.name))
     }
@@ -108,7 +109,7 @@ impl AllocationFile {
         Ok(grant)
     }
 
-    /// Returns the words by which messages refer to one key of the file.
+    /// Returns the words by which messages refer to one key of the `--allocation` file.
     fn source(&self, key: &str) -> String {
         format!("\"{key}\" in {}", self.name)
     }

@@ -50,8 +50,8 @@ impl Grant {
         let ids = without_repeats(&as_exported);
         let from_zero: Vec<usize> = (0..ids.len()).collect();
 
-        // A visibility variable that lists the manager's numbers, or as many numbers counted from
-        // 0, only repeats the job's GPUs.
+        // A variable such as `CUDA_VISIBLE_DEVICES` adds nothing if it lists the manager's own
+        // numbers for the job's GPUs, or just counts those GPUs from 0.
         let mut renumbering_variable = None;
         for variable in SELECTORS {
             let Some(Ok(listed)) = variables.get(variable).map(|value| numbers(&value)) else {
@@ -90,8 +90,8 @@ impl Grant {
             kernel.gpus.clone()
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
-            // Inside a device filter around a whole step, a variable that counts from 0 may name
-            // the right GPUs, and then no warning is due.
+            // If a device filter surrounds a whole step, a `CUDA_VISIBLE_DEVICES` that counts from
+            // 0 may still name exactly the job's GPUs. In that case no warning is needed.
             if let Some(variable) = renumbering_variable
                 && context.shown_order_of(&gpus).is_none()
             {
@@ -120,8 +120,9 @@ impl Grant {
         Ok(is_any_set)
     }
 
-    /// Does what [`Self::give_visible_gpus`] does, and adds a note if no variable is set. With this
-    /// manager, an unset variable may only mean that the site hands out whole nodes.
+    /// Gives the job the GPUs in `CUDA_VISIBLE_DEVICES` and the like, as
+    /// [`Self::give_visible_gpus`] does, and adds a note for the user if no such variable is set.
+    /// Under `manager`, an unset variable may only mean that the site hands out whole nodes.
     pub fn give_visible_gpus_or_say(&mut self, context: Context, manager: &str) -> Result<()> {
         if !self.give_visible_gpus(context)?
             && let Some(variable) = runtime_variable(context.node)
@@ -136,8 +137,8 @@ impl Grant {
 }
 
 impl Context<'_> {
-    /// Reads the visibility variables as a manager means them. Managers number GPUs in PCI order,
-    /// as `nvidia-smi` does, whatever order CUDA would choose.
+    /// Reads `CUDA_VISIBLE_DEVICES` and the like as a resource manager means them. Managers number
+    /// GPUs in PCI order, as `nvidia-smi` does, whatever order CUDA would choose.
     fn visible_to_a_manager(self) -> Result<Option<(Vec<NodeIndex>, &'static str)>, Refusal> {
         let in_pci_order = |name: &str| match name {
             "CUDA_DEVICE_ORDER" => Some("PCI_BUS_ID".into()),
@@ -165,8 +166,8 @@ impl Context<'_> {
         Some(Notice::warning(format!("{variable}={list} {fault}; using {}", named_gpus(shown))))
     }
 
-    /// If the visibility variables, read as a manager means them, name exactly `gpus`, returns
-    /// those GPUs in the variables' order.
+    /// If `CUDA_VISIBLE_DEVICES` and the like, with their numbers read in PCI order, name exactly
+    /// `gpus`, returns those GPUs in the variables' order.
     pub(super) fn shown_order_of(self, gpus: &[NodeIndex]) -> Option<Vec<NodeIndex>> {
         let (shown, _) = self.visible_to_a_manager().ok()??;
         if are_same_gpus(&shown, gpus) { Some(shown) } else { None }
@@ -234,7 +235,7 @@ fn with_runtime_number(node: &Machine, variables: &Variables, id: usize) -> Resu
         return among_hidden_gpus(node, id);
     }
     let in_pci_order = gpu_at(node, id).map_err(|fault| anyhow!(fault))?;
-    // Managers number NVIDIA's GPUs in PCI order, which is also the node's order.
+    // Managers number NVIDIA's GPUs in PCI order, which is also the order of steprun's GPU indices.
     if node[in_pci_order].vendor == Vendor::Nvidia {
         return Ok(vec![in_pci_order]);
     }

@@ -1,4 +1,5 @@
-//! What a file or a manager says that the job has, before the kernel is asked.
+//! What an `--allocation` file or a resource manager says that the job has, before that is checked
+//! against the CPUs and GPUs that the kernel allows.
 
 use steprun_plan::InheritedFlag;
 use steprun_plan::message::Notice;
@@ -24,10 +25,10 @@ pub struct Grant {
     pub gpus: Option<Fact<Vec<NodeIndex>>>,
     pub memory: Option<Fact<Bytes>>,
     /// Whether this process is one task of a step. A task normally has less than the job was
-    /// granted, so that is not worth a warning.
+    /// granted, so a shortfall is not worth a warning.
     pub within_task: bool,
-    /// The visibility variables, such as `CUDA_VISIBLE_DEVICES`, that must not narrow `gpus` any
-    /// further, because they only repeat `gpus` or would be misread.
+    /// The visibility variables, such as `CUDA_VISIBLE_DEVICES`, that must not take any GPU away
+    /// from the job, because they only repeat `gpus` or would be misread.
     pub ignored_variables: Vec<&'static str>,
     pub inherited: Vec<InheritedFlag>,
     /// The id of the steprun step whose task started this process.

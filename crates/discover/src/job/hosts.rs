@@ -76,8 +76,8 @@ impl ThisHost {
         Self(names.iter().flatten().map(|name| without_domain(name).to_owned()).collect())
     }
 
-    /// Whether a name in a manager's list means this host. Managers list a host with or without its
-    /// domain, or by the name of its InfiniBand interface, as in `gpu7-ib0`.
+    /// Whether a name in a manager's list means this host. Resource managers list a host with or
+    /// without its domain, or by the name of its InfiniBand interface, as in `gpu7-ib0`.
     pub fn is(&self, listed: &str) -> bool {
         let listed = without_domain(listed);
         let without_interface =

@@ -39,7 +39,7 @@ use crate::machine::Machine;
 use crate::refusal::OrRefuse;
 
 /// The job that a step runs in: the planner's [`Allocation`], to which it dereferences, and the
-/// facts that only the launcher needs.
+/// facts that are needed only to launch the step.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub allocation: Allocation,
@@ -94,8 +94,8 @@ pub enum CpuSource {
     /// The cpuset of this process. An outer launcher such as `mpirun` has narrowed the affinity, so
     /// the affinity no longer shows the job's CPUs.
     Cpuset,
-    /// The node's description (`--topology`). The environment and the kernel are not consulted at
-    /// all.
+    /// The CPUs come from the node's description (`--topology`). The environment and the kernel are
+    /// not consulted at all.
     Described,
 }
 
@@ -125,7 +125,8 @@ impl Job {
         job.or_refuse(RefusalKind::BadJob)
     }
 
-    /// Finds the allocation of a made-up process on a described node, for the fuzzer.
+    /// Finds the allocation of a made-up process on a node that was read from a description, for
+    /// the fuzzer.
     #[cfg(fuzzing)]
     pub fn supposing(
         node: &Machine,

@@ -101,8 +101,8 @@ impl Daemon {
             && Process::with_id(1).is_some_and(|init| self.is_at_or_under(&init))
     }
 
-    /// Whether the daemon is `process`, a child of `process`, or a child of the daemon's parent
-    /// program running beneath `process`.
+    /// Whether the manager's daemon is `process` or a child of `process`. The search also goes down
+    /// through any child that runs the program which starts the daemon.
     fn is_at_or_under(&self, process: &Process) -> bool {
         if self.is(process) {
             return true;

@@ -14,7 +14,7 @@ use crate::machine::inherited::inherited_in_order;
 
 const MAX_JOB_ID_BYTES: usize = 200;
 
-/// Returns the part of `grant` that this process can really use.
+/// Returns a job with those CPUs, GPUs and memory in `grant` that this process can really use.
 pub fn with_kernel(grant: Grant, context: Context) -> Result<Job> {
     let mut allocation = Job::default();
     if let Some(job) = &grant.job {
@@ -92,7 +92,7 @@ fn settle_cpus(
     Ok(())
 }
 
-/// Says that two sources give different CPUs.
+/// Returns a message which says that `source` and `other` disagree about the job's CPUs.
 fn cpu_mismatch(source: &str, granted: &CpuSet, other: &str, other_cpus: &CpuSet) -> String {
     format!("{source} gives {}, but {other} has {}", spell_cpus(granted), spell_cpus(other_cpus))
 }
@@ -151,8 +151,8 @@ fn settle_gpus(
     gpus.sort_unstable();
     gpus.dedup();
     // A granted GPU that cannot be opened is not just left out, since the indices in a --gpu-bind
-    // list would then mean other GPUs. A GPU with a known fault is kept here, and is refused later
-    // to the steps that need that GPU.
+    // list would then mean other GPUs. A GPU with a known fault is kept here, and a step that needs
+    // that GPU is refused later.
     if gpus.iter().any(|&gpu| !kernel.gpus.contains(&gpu) && node[gpu].fault.is_none()) {
         let granted = named_gpus(&gpus);
         let open = named_gpus(&kernel.gpus);

@@ -15,7 +15,8 @@ use crate::input::{FileKind, text_of};
 pub enum Variables {
     /// The environment of this process.
     Ours,
-    /// A made-up environment of names and values, for a described node or a test.
+    /// A made-up environment of names and values, for a node that is read from `--topology` or a
+    /// test.
     Given(Vec<(String, String)>),
 }
 

@@ -14,8 +14,8 @@ impl Machine {
         self.live && (self.nvml_knows(gpu) || gpu.vendor == Vendor::Amd && gpu.pci.is_some())
     }
 
-    /// Takes a snapshot of `gpus`, and touches no other GPU. A GPU that has no driver to ask, as
-    /// when NVIDIA's library is not installed, shows no activity.
+    /// Takes a snapshot of the load, memory and processes of `gpus`, and touches no other GPU. A
+    /// GPU that has no driver to ask, as when NVIDIA's library is not installed, shows no activity.
     pub fn activity(&self, gpus: &[NodeIndex]) -> Vec<Result<Activity, Failure>> {
         let watched: Vec<NodeIndex> =
             gpus.iter().copied().filter(|&it| self.can_watch(it)).collect();

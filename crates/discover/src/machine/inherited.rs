@@ -36,8 +36,8 @@ pub fn inherited(
     Ok(left)
 }
 
-/// Returns what [`inherited`] does, but with each vendor's GPUs in the order in which that vendor's
-/// runtime would number them.
+/// Returns the GPUs that `CUDA_VISIBLE_DEVICES` and the like leave visible, as [`inherited`] does,
+/// but with each vendor's GPUs in the order in which that vendor's runtime would number them.
 pub fn inherited_in_order(
     node: &Machine,
     openable: &[NodeIndex],
@@ -111,7 +111,7 @@ fn as_cuda<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_
             .remedy("unset it, or name them by UUID"));
     }
     // NVIDIA does not document where CUDA counts a card in MIG mode, and some users have found such
-    // cards counted last. The list must mean the same GPUs in both orders.
+    // cards counted last. CUDA_VISIBLE_DEVICES must mean the same GPUs in both orders.
     let mut mig_last = cards.clone();
     mig_last.sort_by_key(|&place| counted[place].gpu.is_mig());
     if mig_last != cards
@@ -200,11 +200,13 @@ fn leading_number(entry: &str) -> Option<usize> {
 fn as_rocm<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_>) -> Narrowed<'a> {
     let has_nvidia = node.gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia);
     let outer = variable(ROCR).map(|list| (ROCR, list));
-    // HIP also reads CUDA's variable, but on a node with NVIDIA's GPUs that variable is about those.
+    // HIP also reads CUDA_VISIBLE_DEVICES, but on a node that has NVIDIA's GPUs that variable is
+    // taken to be meant only for NVIDIA's.
     let inner_names: &[&'static str] =
         if has_nvidia { &[HIP, OPENCL] } else { &[HIP, CUDA, OPENCL] };
     let inner = inner_names.iter().find_map(|&name| Some((name, variable(name)?)));
-    // Managers export the same list under several names, and mean it to be applied only once.
+    // Resource managers export the same list of GPUs in several variables, and mean it to be
+    // applied only once.
     let inner = inner.filter(|(_, list)| outer.as_ref().is_none_or(|(_, same)| same != list));
     let mut left = counted.to_vec();
     let mut source = None;

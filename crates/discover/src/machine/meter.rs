@@ -1,5 +1,5 @@
-//! Measures how much a step's own processes use its GPUs, for the usage report and for the limits
-//! on parts of a GPU.
+//! Measures how much a step's own processes use its GPUs, for the usage report and for the GPU
+//! memory limits of steps that share a GPU.
 
 use std::thread;
 use std::time::Duration;
@@ -53,15 +53,16 @@ struct Share {
 /// cannot block the step's supervisor.
 pub struct GpuMeter {
     tallies: Vec<Tally>,
-    /// Whether the step holds only parts of its GPUs. A figure for a whole GPU then says nothing
-    /// about the step.
+    /// Whether the step has reserved only some of each GPU's memory, and may share those GPUs with
+    /// other steps. A figure for a whole GPU then says nothing about the step.
     is_shared: bool,
     sampler: Sampler,
 }
 
 /// The state of the child process that takes the samples.
 enum Sampler {
-    /// The child will be started by the first call of [`GpuMeter::sample`].
+    /// The child process that samples the GPUs will be started by the first call of
+    /// [`GpuMeter::sample`].
     NotStarted {
         node: Box<Machine>,
         gpus: Vec<NodeIndex>,
@@ -70,12 +71,14 @@ enum Sampler {
         child: Child,
         channel: Channel,
     },
-    /// There is no child, because no GPU can be measured or the meter has been stopped.
+    /// No child process samples the GPUs, because no GPU can be measured or measuring has been
+    /// stopped.
     Off,
 }
 
 impl GpuMeter {
-    /// Prepares to measure `gpus`. `is_shared` says that the step holds only parts of them.
+    /// Prepares to measure `gpus`. `is_shared` says that the step has reserved only some of each
+    /// GPU's memory, so that other steps may use the same GPUs.
     pub fn start(node: &Machine, gpus: &[NodeIndex], is_shared: bool) -> Self {
         let sampler = if gpus.iter().any(|&gpu| node.can_watch(gpu)) {
             Sampler::NotStarted { node: Box::new(node.clone()), gpus: gpus.to_vec() }
@@ -124,8 +127,8 @@ impl GpuMeter {
         }
     }
 
-    /// Collects the last samples and ends the sampling process. The supervisor would otherwise take
-    /// that process for one that a task left behind.
+    /// Collects the last samples and ends the sampling process. The step's supervisor would
+    /// otherwise take that process for one that a task left behind.
     pub fn stop(&mut self) {
         if matches!(self.sampler, Sampler::Running { .. }) {
             self.sample();
@@ -170,7 +173,8 @@ fn keep_sampling(node: &Machine, gpus: &[NodeIndex], keeper: u32, is_shared: boo
     }
 }
 
-/// Returns the part of a GPU's activity that is due to the descendants of `keeper`.
+/// Returns the part of a GPU's activity that is due to the descendants of the process `keeper`,
+/// which supervises the step.
 fn own_share(whole: &Activity, keeper: u32, is_shared: bool) -> Share {
     let mut own: Vec<&GpuProcess> = Vec::new();
     let mut has_others = false;
@@ -183,8 +187,8 @@ fn own_share(whole: &Activity, keeper: u32, is_shared: bool) -> Share {
             None => has_unidentified = true,
         }
     }
-    // The driver may leave the step's processes out of its list, or list them by ids from another
-    // PID namespace. Then only the figures of the whole GPU are known.
+    // The GPU driver may leave the step's processes out of its list, or list them by ids from
+    // another PID namespace. In that case only the figures of the whole GPU are known.
     if own.is_empty() && (has_unidentified || !has_others) {
         if is_shared {
             return Share::default();

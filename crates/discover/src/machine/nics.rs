@@ -18,8 +18,8 @@ pub fn beside_gpus(
 ) -> Vec<Nic> {
     cards.sort_by_cached_key(|(nic, _)| (nic.name.len(), nic.name.clone()));
     let (mut nics, bridges): (Vec<Nic>, Vec<Bridges>) = cards.into_iter().unzip();
-    // Tasks are given only cards of the fastest fabric. A nearer card of another fabric must not
-    // take a GPU from those cards.
+    // Tasks are given only network cards of the fastest fabric. So each GPU is paired with the
+    // nearest of those cards, even if a card of another fabric is nearer.
     let fastest = Nic::on_fastest_fabric(&nics);
     let usable: Vec<usize> = (0..nics.len()).filter(|&at| fastest.contains(&&nics[at])).collect();
     for gpu in node.gpu_indices() {

@@ -61,7 +61,7 @@ impl Answers {
         Ok(known)
     }
 
-    /// Returns the cached answers that can still be believed.
+    /// Returns those of NVML's cached answers about cards that are not out of date.
     fn cached(&self) -> BTreeMap<String, Answer> {
         let (mut cards, age): (BTreeMap<String, Card>, _) =
             self.cache_directory.as_deref().and_then(nvml_cache::read).unwrap_or_default();
@@ -74,8 +74,8 @@ impl Answers {
     }
 }
 
-/// Returns the card if its answer may be cached. A card that is faulty or in MIG mode is asked
-/// about on every launch, so that a repair or a change of mode is seen at once.
+/// Returns the card if NVML's answer about it may be cached. A card that is faulty or in MIG mode
+/// is asked about on every launch, so that a repair or a change of mode is seen at once.
 fn to_cache(answer: &Answer) -> Option<&Card> {
     answer.as_ref().ok().filter(|card| card.is_in_mig_mode != Some(true))
 }

@@ -17,8 +17,8 @@ use nix::unistd::{AccessFlags, faccessat, read};
 use steprun_plan::units::CpuSet;
 
 const PAGE: usize = 4096;
-// The limits on a file's size and a directory's entries guard against a hostile recording. They are
-// far above anything on a real machine.
+// The limits on a file's size and a directory's entries guard against a hostile copy of sysfs and
+// procfs. They are far above anything on a real machine.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_ENTRIES: usize = 1 << 16;
 
@@ -29,7 +29,7 @@ pub struct Tree {
     fd: Option<OwnedFd>,
     /// The directory's path as messages show it. It is empty or ends in a slash.
     path: String,
-    /// Whether the files are this machine's own, and not a recording.
+    /// Whether the files are this machine's own, and not a recorded copy of sysfs and procfs.
     pub live: bool,
 }
 
@@ -118,7 +118,7 @@ impl Tree {
     }
 
     /// Reads a set of CPUs that sysfs offers in two files, as a list and as a mask. The mask is
-    /// read only if the list is missing, as it can be in a recording.
+    /// read only if the list is missing, as it can be in a recorded copy of sysfs.
     pub fn cpus(&self, directory: &str, [list, mask]: [&str; 2]) -> Result<Option<CpuSet>> {
         if let Some(cpus) = self.cpu_list(&format!("{directory}/{list}"))? {
             return Ok(Some(cpus));
@@ -153,7 +153,7 @@ impl Tree {
     }
 
     fn open(&self, path: &str, mut flags: OFlag) -> Result<Option<OwnedFd>> {
-        // A recording could contain a FIFO, and opening that must not block.
+        // A recorded copy of sysfs could contain a FIFO, and opening that must not block.
         flags.set(OFlag::O_NONBLOCK, !self.live);
         flags |= OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
         match self.at(path, |fd, path| openat(fd, path, flags, Mode::empty())) {

@@ -12,8 +12,8 @@ use crate::store::{Space, Store};
 use crate::wire::Message;
 use crate::{Abort, Ranks};
 
-/// The PMI service of one node. The caller feeds it messages, and sends on what it leaves in
-/// `outbox` and `keys_to_share`.
+/// The PMI service of one node. The code that owns the sockets passes in each message, and sends
+/// out the replies and keys that are left in `outbox` and `keys_to_share`.
 pub struct Exchange {
     ranks: Ranks,
     tasks: Vec<TaskState>,
@@ -36,7 +36,7 @@ pub struct Exchange {
     pub outbox: Vec<(usize, Message)>,
 }
 
-/// How far one task has come.
+/// How far one task has come through `MPI_Init`, PMI's barriers and `MPI_Finalize`.
 #[derive(Clone, Copy, Default)]
 struct TaskState {
     /// Whether a program of the task has called `MPI_Init`.
@@ -130,7 +130,8 @@ impl Exchange {
         self.ensure_no_task_waits_in_vain()
     }
 
-    /// Returns the rank that a child's report is about, if that is a rank of this node.
+    /// Returns the rank that a report from one of the PMI server's child processes is about, if
+    /// that is a rank of this node.
     fn rank_in(&self, report: &Message) -> Option<usize> {
         let rank = report.text("rank")?.parse().ok()?;
         if rank < self.tasks.len() { Some(rank) } else { None }
@@ -151,8 +152,9 @@ impl Exchange {
             self.first_ended_without_mpi.get_or_insert(EndedTask { rank, status });
         }
 
-        // Other tasks may be waiting for this task inside the MPI library, where steprun cannot see
-        // it. The step's status must then show a failure, even if this task's status does not.
+        // Other tasks may be waiting for the task that has ended inside the MPI library, where
+        // steprun cannot see it. The step's status must then show a failure, even if the ended
+        // task's status does not.
         let others_go_on = self.tasks.iter().any(|task| !task.ended && !task.finalized);
         if self.tasks[rank].is_inside_mpi() && (others_go_on || self.ranks.has_other_nodes()) {
             let how = "ended without calling MPI_Finalize";
@@ -174,7 +176,8 @@ impl Exchange {
         if !self.barrier.is_empty() {
             return Some(first_ended);
         }
-        // A node attribute can still be set for as long as any task is running and not waiting.
+        // A task that waits for a PMI-2 node attribute is not stuck yet if some other task, which
+        // could set the attribute, is still running and not waiting.
         if !self.attribute_waiters.is_empty()
             && self.tasks.iter().all(|task| task.ended || task.waiting)
         {
@@ -186,7 +189,8 @@ impl Exchange {
     }
 }
 
-/// Returns the abort for a task that has called `MPI_Abort`.
+/// Returns the reason and exit status with which to end the step, for a task that has called
+/// `MPI_Abort`.
 fn requested_abort(rank: usize, request: &Message) -> Abort {
     let code: i64 = request.text("exitcode").and_then(|code| code.parse().ok()).unwrap_or(1);
     // An exit status has 8 bits, and a code such as 256 must not turn into success.

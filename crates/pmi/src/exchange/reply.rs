@@ -19,7 +19,7 @@ pub fn failure(request: &Message, why: &str) -> Message {
     start_of_reply(request).with("rc", "-1").with(key, why)
 }
 
-/// Returns the reply to a request for a key's value. `None` means that there is no such key.
+/// Returns the reply to a PMI request for a key's value. `None` means that there is no such key.
 pub fn lookup(request: &Message, value: Option<&[u8]>) -> Message {
     match (value, request.version) {
         (Some(value), Version::One) if value.contains(&b'\n') => failure(request, NEEDS_PMI2),
@@ -32,7 +32,8 @@ pub fn lookup(request: &Message, value: Option<&[u8]>) -> Message {
 
 fn start_of_reply(request: &Message) -> Message {
     let reply = Message::new(request.version, &reply_command(request));
-    // A client with several threads names the thread that asks, and expects that name back.
+    // A PMI-2 client with several threads names the asking thread in `thrid`, and expects that name
+    // back in the reply.
     match request.get("thrid") {
         Some(thread) => reply.with("thrid", thread),
         None => reply,

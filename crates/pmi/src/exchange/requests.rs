@@ -9,7 +9,8 @@ const MAX_NAME_BYTES: usize = 256;
 /// The longest value that clients are told they may store.
 const MAX_VALUE_BYTES: usize = 1024;
 
-/// A description of what a task has sent against the protocol, written to follow "it sent".
+/// A description of what a task has sent that breaks the PMI protocol, worded to follow "it sent"
+/// in an error message.
 type Garbled = String;
 
 impl Exchange {
@@ -141,7 +142,8 @@ impl Exchange {
         }
     }
 
-    /// Marks a task as waiting. A task may wait for one thing at a time, which bounds the queues.
+    /// Marks a task as waiting. A task may wait for one thing at a time, which bounds the lists of
+    /// waiting tasks.
     fn begin_waiting(&mut self, rank: usize) -> Result<(), Garbled> {
         if self.tasks[rank].waiting {
             return Err("a request to wait while it was already waiting".into());

@@ -39,7 +39,8 @@ pub trait Host: Sync {
     fn fence(&self, members: Option<usize>, data: &[u8]) -> Option<Vec<u8>>;
 }
 
-/// The receiver of the library's callbacks, which have no argument to carry it in.
+/// The object that handles `libpmix`'s callbacks. It is a global because the callbacks have no
+/// argument to carry it in.
 static HOST: OnceLock<&'static dyn Host> = OnceLock::new();
 
 /// The value of one setting or fact that is passed to `libpmix`.
@@ -98,8 +99,8 @@ struct Array {
     entries: *const Info,
 }
 
-/// Converts keys and values to the library's form. The memory is never freed, which is harmless in a
-/// process that serves only one step.
+/// Converts keys and values to `libpmix`'s `pmix_info_t`. The memory is never freed, which is
+/// harmless in a process that serves only one step.
 fn infos(facts: &[(&str, Value)]) -> &'static [Info] {
     let mut infos = Vec::new();
     for (key, value) in facts {
@@ -148,11 +149,12 @@ pub struct Library {
 impl Library {
     /// Loads the library from `name`, which is a path or a name for `dlopen` to search for.
     pub fn load(name: &str) -> Result<Self> {
-        // The server must keep its data in the way that the tasks are told to, in their variables.
+        // `libpmix`'s server must use the same data store (`gds`) that the tasks' environment tells
+        // the tasks to use.
         // SAFETY: this process still has only one thread.
         unsafe { std::env::set_var("PMIX_MCA_gds", "hash") };
 
-        // The library loads plugins of its own, which need its symbols to be global.
+        // `libpmix` loads plugins of its own, which need its symbols to be global.
         let path = CString::new(name)?;
         let flags = libc::RTLD_NOW | libc::RTLD_GLOBAL;
         // SAFETY: `path` is a C string. The library's code runs as the user whose tasks use it.
@@ -170,22 +172,22 @@ impl Library {
         }
     }
 
-    /// Starts the library's server, with threads of its own. The server's callbacks go to `host`.
+    /// Starts `libpmix`'s server, with threads of its own. The server's callbacks go to `host`.
     pub fn start(&self, host: &'static dyn Host, settings: &[(&str, Value)]) -> Result<()> {
         HOST.get_or_init(|| host);
-        // The library takes a structure of function pointers, in which null means "not supported".
+        // `libpmix` takes a structure of function pointers, in which null means "not supported".
         // Each version has added to the structure, and none has as many as 64 entries.
         let mut callbacks = vec![null(); 64];
         let ours = [connected as Unused, finalized as Unused, aborted as Unused, fence as Unused];
         callbacks[..ours.len()].copy_from_slice(&ours);
         let settings = infos(settings);
-        // SAFETY: the callbacks and the settings are leaked, and so outlive the library.
+        // SAFETY: the callbacks and the settings are leaked, and so outlive `libpmix`.
         check("start", unsafe {
             (self.init)(callbacks.leak().as_ptr(), settings.as_ptr(), settings.len())
         })
     }
 
-    /// Tells the library about the step `name`, whose tasks on this node are `ranks`. Returns the TCP
+    /// Tells `libpmix` about the step `name`, whose tasks on this node are `ranks`. Returns the TCP
     /// address at which the library then accepts those tasks.
     pub fn register(
         &self,
@@ -211,7 +213,8 @@ impl Library {
                 check("take a task", (self.add_client)(&task, uid, gid, null(), null(), null()))?;
             }
 
-            // The library gives its address only in the variables that it makes for a task.
+            // `libpmix` reveals its server's address only in the environment variables that it
+            // makes for a task.
             check("give its address", (self.environment)(&first, &raw mut variables))?;
             let all = (0..).map(|at| *variables.add(at)).take_while(|entry| !entry.is_null());
             let mut all = all.filter_map(|entry| CStr::from_ptr(entry).to_str().ok());
@@ -234,7 +237,7 @@ unsafe fn function<T>(handle: *mut c_void, name: &CStr) -> Result<T> {
     }
 }
 
-/// Turns the status of a call to the library into a result. `action` says what the call was for.
+/// Turns the status of a call to `libpmix` into a result. `action` says what the call was for.
 fn check(action: &str, status: c_int) -> Result<()> {
     if ![SUCCESS, DONE].contains(&status) {
         bail!("libpmix cannot {action}: error {status}");
@@ -262,7 +265,7 @@ extern "C" fn aborted(process: &Process, _: Unused, code: c_int) -> c_int {
     SUCCESS
 }
 
-/// The function that the library calls when it has finished with the result of a fence.
+/// The function that `libpmix` calls when it has finished with the result of a fence.
 type Release = extern "C" fn(Box<Vec<u8>>);
 /// The library's `pmix_modex_cbfunc_t`, which steprun calls with the result of a fence.
 type FenceOver = extern "C" fn(c_int, *const u8, usize, usize, Release, Box<Vec<u8>>);
@@ -289,7 +292,8 @@ unsafe extern "C" fn fence(
         _ => unsafe { std::slice::from_raw_parts(data, length) }.to_vec(),
     };
 
-    // The fence waits for other nodes in a new thread, since the library's thread must go on serving.
+    // The fence waits for other nodes in a new thread, since `libpmix`'s own thread must go on
+    // serving the tasks.
     let waiter = std::thread::Builder::new().spawn(move || {
         let all = HOST.wait().fence(members, &data);
         let status = if all.is_some() { SUCCESS } else { NOT_SUPPORTED };

@@ -1,8 +1,8 @@
 //! Serves PMIx, which Open MPI uses, by hosting OpenPMIx's own server library.
 //!
-//! Most steps never use PMIx, so the library is loaded only when a task first connects, in a child of
-//! the keeper. The tasks must be given a port before that. They therefore connect to steprun's port,
-//! and the child copies their bytes to and from the library's port.
+//! Most steps never use PMIx, so the library is loaded only when a task first connects, in a child
+//! of the step's supervising process. The tasks must be given a port before that. They therefore
+//! connect to steprun's port, and the child copies their bytes to and from the library's port.
 
 mod library;
 
@@ -71,11 +71,13 @@ pub fn variables(name: &str, rank: usize, port: u16, directory: &Path) -> Vec<Va
         ("PMIX_GDS_MODULE", "hash".into()),
         ("PMIX_MCA_gds", "hash".into()),
         ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC".into()),
-        // Without this, Open MPI 4 runs each task alone under a launcher that it does not know by name.
+        // Without this variable, Open MPI 4 runs each task as a separate MPI world under a launcher
+        // that it does not know by name.
         ("OMPI_MCA_schizo", "ompi".into()),
     ]);
     for variable in SHARED_MEMORY_DIRECTORIES {
-        // A directory that the user has chosen is kept. The directory of an outer step is replaced.
+        // If the user has chosen a directory for Open MPI's shared memory, it is kept. A directory
+        // that an enclosing steprun step has chosen is replaced.
         let is_users = std::env::var(variable).is_ok_and(|path| !path.contains(DIRECTORY_PREFIX));
         if !is_users {
             variables.push((variable, directory.display().to_string()));
@@ -96,19 +98,21 @@ pub fn is_greeting(caller: &impl AsRawFd, namespace: &str) -> bool {
 /// The state that the threads of the PMIx server's process share.
 struct Step {
     ranks: Ranks,
-    /// The socket on which this process reports to the keeper what the tasks do.
+    /// The socket on which this process reports to the step's supervising process what the tasks
+    /// do.
     keeper: Mutex<UnixStream>,
     other_nodes: Mutex<OtherNodes>,
-    /// The number of tasks' connections that the library has accepted.
+    /// The number of tasks' connections that `libpmix` has accepted.
     accepted: AtomicUsize,
-    /// The number of tasks' connections that the library has closed, whether it accepted them or not.
+    /// The number of tasks' connections that `libpmix` has closed, whether it accepted them or not.
     ended: AtomicUsize,
 }
 
 /// The means to swap data with the step's other nodes.
 struct OtherNodes {
     launcher: Option<Client>,
-    /// The number of swaps so far, which gives each swap keys of its own.
+    /// How many times data has been exchanged with the other nodes. The number makes the PMI keys
+    /// of each exchange unique.
     rounds: usize,
 }
 
@@ -119,7 +123,8 @@ impl Step {
         }
     }
 
-    /// Returns a report about the task `rank`, in which the rank is counted on this node.
+    /// Returns a report to the step's supervising process about the task `rank`. In the report, the
+    /// rank counts from 0 on this node.
     fn about(&self, command: &str, rank: usize) -> Message {
         let here = rank.saturating_sub(self.ranks.first());
         Message::new(Version::Two, command).with("rank", here.to_string())
@@ -129,7 +134,8 @@ impl Step {
         self.report(Message::failure_report(error));
     }
 
-    /// Sends `part` to all the step's nodes, and returns every node's part.
+    /// Sends the bytes `part` to all the step's nodes, and returns the bytes that each node has
+    /// sent.
     fn gather(&self, part: &[u8]) -> Result<Vec<Vec<u8>>> {
         let OtherNodes { launcher, rounds } = &mut *self.other_nodes.lock().unwrap();
         *rounds += 1;
@@ -142,8 +148,8 @@ impl Step {
     }
 }
 
-// Each report is written before the library lets the task go on. So when a task has ended, the keeper
-// can already read whether that task called `MPI_Finalize`.
+// Each report to the step's supervising process is written before `libpmix` lets the task go on. So
+// when a task has ended, the supervisor can already read whether that task called `MPI_Finalize`.
 impl Host for Step {
     fn connected(&self, rank: usize) {
         self.accepted.fetch_add(1, SeqCst);
@@ -159,7 +165,8 @@ impl Host for Step {
     }
 
     fn fence(&self, members: Option<usize>, data: &[u8]) -> Option<Vec<u8>> {
-        // The outer launcher's barrier waits for every node, so a fence of only some ranks cannot use it.
+        // The PMI barrier of `srun` or `mpiexec` waits for every node, so a PMIx fence of only some
+        // ranks cannot use it.
         if self.ranks.has_other_nodes() && members.is_some_and(|count| count != self.ranks.total())
         {
             return None;
@@ -176,7 +183,7 @@ impl Host for Step {
 
 /// Serves PMIx on `port` until this process is killed. Returns only with an error.
 ///
-/// `callers` are the connections that the keeper has already accepted on the port.
+/// `callers` are the connections that the parent process has already accepted on the port.
 pub fn serve(
     ranks: &Ranks,
     directory: &Path,
@@ -190,7 +197,7 @@ pub fn serve(
     let library =
         library.map_err(|cause| anyhow!("its program speaks PMIx, and {cause}; {remedy}"))?;
 
-    // Start the library's server. Its threads use `step` for as long as this process lives.
+    // Start `libpmix`'s server. Its threads use `step` for as long as this process lives.
     let step: &'static Step = Box::leak(Box::new(Step {
         ranks: ranks.clone(),
         keeper: keeper.try_clone()?.into(),
@@ -210,13 +217,13 @@ pub fn serve(
     ];
     library.start(step, &settings)?;
 
-    // Describe the step to the library, which takes the names of all its nodes.
+    // Describe the step to `libpmix`. That needs the names of all the step's nodes.
     let hosts = step.gather(host.as_bytes())?;
     let hosts = Vec::from_iter(hosts.iter().map(|name| String::from_utf8_lossy(name).into_owned()));
     let here = ranks.first()..ranks.first() + ranks.here();
     let address = library.register(&ranks.name, here, &description(ranks, &hosts, directory))?;
 
-    // Give each connection a thread that copies its bytes to and from the library.
+    // Give each task's connection a thread that copies its bytes to and from `libpmix`'s own port.
     loop {
         for caller in callers {
             let address = address.clone();
@@ -300,7 +307,8 @@ fn description(ranks: &Ranks, hosts: &[String], directory: &str) -> Vec<(&'stati
     facts
 }
 
-/// Copies bytes between one task and the library at `address`, until either closes its connection.
+/// Copies bytes between one task and `libpmix`'s server at `address`, until either closes its
+/// connection.
 fn relay(step: &Step, task: TcpStream, address: &str) -> io::Result<()> {
     if !is_greeting(&task, &step.ranks.name) {
         let _ = task.shutdown(Shutdown::Both);
@@ -318,7 +326,7 @@ fn relay(step: &Step, task: TcpStream, address: &str) -> io::Result<()> {
         })?;
         let _ = io::copy(&mut &server, &mut &*task);
 
-        // If the library has closed more connections than it has accepted, it has rejected this task.
+        // If `libpmix` has closed more connections than it has accepted, it has rejected this task.
         if step.ended.fetch_add(1, SeqCst) >= step.accepted.load(SeqCst) {
             let cause = "libpmix has turned a task away; use `mpirun steprun --per-rank ...`";
             step.fail(&anyhow!(cause));

@@ -1,8 +1,9 @@
-//! The child processes of the PMI server, which do the work that could block the keeper.
+//! The child processes of the PMI server, which do the work that could block the step's supervising
+//! process.
 //!
-//! One child serves PMIx, from the first PMIx call until the step ends. Another child is started for
-//! each PMI barrier of a step on several nodes, to swap keys with the other nodes. Each child reports
-//! to the server over a socket, in PMI-2 messages.
+//! One child serves PMIx, from the first PMIx call until the step ends. Another child is started
+//! for each PMI barrier of a step on several nodes, to swap keys with the other nodes. Each child
+//! reports to the server over a socket, in PMI-2 messages.
 
 use std::fs::DirBuilder;
 use std::io::Write;
@@ -31,8 +32,9 @@ impl Server {
         for (_, caller) in self.connections.extract_if(|_, other| other.peer == Peer::PmixCaller) {
             self.epoll.delete(&caller.socket)?;
             callers.push(TcpStream::from(caller.socket.try_clone()?));
-            // The connection stays open in the keeper too, in case the child fails. If it were
-            // closed, Open MPI would run each task alone, as rank 0 of a world of its own.
+            // This process keeps its own descriptor of the task's connection, in case the child
+            // that serves PMIx fails. If the connection were closed, Open MPI would run each task
+            // alone, as rank 0 of a world of its own.
             std::mem::forget(caller.socket);
         }
 
@@ -48,7 +50,8 @@ impl Server {
         })?;
         self.pmix_server = Some(connection);
 
-        // The port stays open in the keeper too, so that no task's connection is ever refused.
+        // This process keeps the PMIx port open after handing it to the child, so that no task's
+        // connection is ever refused.
         std::mem::forget(port);
         Ok(())
     }
@@ -68,7 +71,8 @@ impl Server {
         Ok(())
     }
 
-    /// Fails if the step has other nodes, and there is no outer launcher to reach them through.
+    /// Fails if the step has other nodes, and there is no `srun` or `mpiexec` above steprun to
+    /// reach them through.
     pub(super) fn ensure_other_nodes_in_reach(&self) -> Result<()> {
         ensure!(
             self.launcher.is_some() || !self.ranks.has_other_nodes(),
@@ -81,8 +85,9 @@ impl Server {
 
     /// Forks a child that runs `work`, and returns the id of the server's connection to the child.
     ///
-    /// `work` is given the connection to the outer launcher, and the child's end of the connection
-    /// to the server. Besides those, the child has only the descriptors `kept`.
+    /// `work` is given the connection to the `srun` or `mpiexec` that started steprun, and the
+    /// child's end of the connection to the server. Besides those, the child has only the
+    /// descriptors `kept`.
     #[expect(unsafe_code)]
     fn start_child(
         &mut self,
@@ -93,7 +98,7 @@ impl Server {
         kept.push(childs_end.as_raw_fd());
         kept.extend(self.launcher.as_ref().map(Client::descriptor));
 
-        // SAFETY: the keeper has one thread, and `kept` has every descriptor that the child uses.
+        // SAFETY: this process has one thread, and `kept` has every descriptor that the child uses.
         let spawned = unsafe {
             fork::spawn(kept, || {
                 let _ = prctl::set_pdeathsig(Signal::SIGKILL);

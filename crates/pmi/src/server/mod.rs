@@ -1,7 +1,7 @@
 //! The sockets on which steprun serves the MPI libraries of one node's tasks.
 //!
-//! The server runs inside the keeper's event loop, so it never blocks. All its sockets are behind
-//! one epoll descriptor, which that loop polls.
+//! The server runs inside the event loop of the step's supervising process, so it never blocks. All
+//! its sockets are behind one epoll descriptor, which that loop polls.
 
 mod children;
 
@@ -27,7 +27,7 @@ use crate::{Abort, Client, Ranks, pmix};
 
 const READ_BYTES: usize = 4096;
 /// The most sockets that one call of `Server::serve` reads, so that busy tasks cannot keep the
-/// keeper from its other work.
+/// step's supervising process from its other work.
 const SOCKETS_PER_TURN: usize = 64;
 /// The number of reads that empties the socket of a task that has ended. There is a limit because a
 /// process that the task has left behind could go on writing for ever.
@@ -36,7 +36,7 @@ const READS_TO_DRAIN: usize = 64;
 /// The variable that tells MPICH which version of PMI to use.
 const MPICH_PMI_VERSION: &str = "MPIR_CVAR_PMI_VERSION";
 
-/// The number that epoll reports for a socket. The two ports have the first two numbers.
+/// The number that epoll reports for a socket. The PMI port is 0 and the PMIx port is 1.
 type ConnectionId = u64;
 const PMI_PORT: ConnectionId = 0;
 const PMIX_PORT: ConnectionId = 1;
@@ -48,19 +48,21 @@ pub struct Server {
     ranks: Ranks,
     /// The port for PMI-1 and PMI-2. There is none if each task inherits a connected socket instead.
     pmi_port: Option<Port>,
-    /// The port for PMIx, until the first task greets on it and a child takes the port over.
+    /// The port for PMIx, until the first task sends a PMIx greeting and a child process takes the
+    /// port over.
     pmix_port: Option<Port>,
     /// The directory for the PMIx server's files. It is made only if that server is started.
     pmix_directory: PathBuf,
     connections: HashMap<ConnectionId, Connection>,
     last_id: ConnectionId,
-    /// Each task's PMI connection, by rank.
+    /// Each task's PMI connection, indexed by the task's rank on this node.
     task_connections: Vec<Option<ConnectionId>>,
     /// The connection to the child that serves PMIx, if that child has been started.
     pmix_server: Option<ConnectionId>,
     /// The state of the PMI service. It is `None` after an abort, when no request is answered.
     exchange: Option<Exchange>,
-    /// The connection to the outer launcher, through which the step's other nodes are reached.
+    /// The connection to the `srun` or `mpiexec` that started steprun, through which the step's
+    /// other nodes are reached.
     pub launcher: Option<Client>,
     /// The number of PMI barriers in which this node has shared its keys with the other nodes.
     barriers: usize,
@@ -110,8 +112,8 @@ impl Server {
         })
     }
 
-    /// Makes a PMI socket for a task, and returns the task's end. That descriptor closes on exec, so
-    /// the task's process must clear that flag.
+    /// Makes a PMI socket for a task, and returns the task's end. That descriptor closes on exec,
+    /// so the task's process must clear `FD_CLOEXEC`.
     pub fn connect(&mut self, rank: usize) -> Result<OwnedFd> {
         let failure = format!("cannot make a PMI socket for task {rank}");
         let (servers_end, tasks_end) = UnixStream::pair().context(failure.clone())?;
@@ -186,7 +188,8 @@ impl Server {
         }
     }
 
-    /// Stops answering the tasks. Returns `abort` as an error, unless there has been an earlier one.
+    /// Stops answering the tasks. Returns `abort` as an error, unless the step has been aborted
+    /// already.
     fn stop_serving(&mut self, abort: Abort) -> Result<(), Abort> {
         // New connections are left waiting, and not refused. A task of Open MPI whose connection is
         // refused goes on alone, as rank 0 of a world of its own.
@@ -229,7 +232,8 @@ impl Server {
         Ok(())
     }
 
-    /// Handles all that is waiting on a connection, up to a limit.
+    /// Handles all the messages that are waiting on a connection, in at most `READS_TO_DRAIN`
+    /// reads.
     fn drain(&mut self, id: ConnectionId) -> Result<(), Abort> {
         for _ in 0..READS_TO_DRAIN {
             if !self.read(id)? {
@@ -268,7 +272,7 @@ impl Server {
             }
             Ok(count) => count,
         };
-        // After an abort, input is read and thrown away.
+        // Once the step has been aborted, what the tasks send is read and thrown away.
         if self.exchange.is_some() {
             connection.input.extend(&bytes[..count]);
         }
@@ -304,7 +308,8 @@ impl Server {
                 return Err(Abort::garbled(rank, "requests without reading the replies"));
             }
         }
-        // A child that has done its work exits, and that must not be taken for its death.
+        // A child process exits once it has done its work. Its connection is dropped first, so that
+        // the exit is not mistaken for a crash.
         if child_is_done {
             self.disconnect(id);
         }
@@ -361,8 +366,8 @@ impl Server {
         Ok(())
     }
 
-    /// Returns the rank, counted on this node, that a caller says it has. Returns `None` if the
-    /// message names no rank of this node.
+    /// Returns the rank, counted on this node, that a newly connected PMI client says it has.
+    /// Returns `None` if the message names no rank of this node.
     fn rank_claimed_by(&self, message: &Message) -> Option<usize> {
         let in_step: usize = message.text("pmiid").or(message.text("pmirank"))?.parse().ok()?;
         let on_node = in_step.checked_sub(self.ranks.first())?;

@@ -31,7 +31,7 @@ pub fn read(context: Context) -> Result<Grant> {
     // A privileged pod sees the host's whole cgroup tree, so the top cgroup is not the pod's.
     let cgroups = if is_pod { Cgroups::of_this_process() } else { Cgroups::topmost() };
     let mut grant = Grant {
-        // A quota of as many CPUs as this process can use, or more, limits nothing.
+        // A cgroup CPU quota of as many CPUs as this process can use, or more, limits nothing.
         cpu_count: cgroups
             .cpu_quota()
             .filter(|count| (1..kernel.cpus.len()).contains(&count.value)),
@@ -96,7 +96,7 @@ fn is_uuid_or_index(name: &str) -> bool {
 }
 
 /// Whether the container is privileged. A privileged container may have every capability, and other
-/// containers are seldom allowed both of the two that are checked here.
+/// containers are seldom allowed both `CAP_SYS_MODULE` and `CAP_SYS_ADMIN`.
 fn is_privileged() -> bool {
     [CapabilitySet::SYS_MODULE, CapabilitySet::SYS_ADMIN]
         .into_iter()

@@ -15,7 +15,7 @@ use crate::job::variables::{Variables, positive};
 
 pub const NAME: &str = "flux";
 
-/// How long a step waits for the local broker to tell its instance's size.
+/// How long a step waits for the local Flux broker to say how many nodes its Flux instance has.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The address of the cluster's system instance of Flux. Having this address in `FLUX_URI` does not
@@ -71,8 +71,8 @@ pub fn read(context: Context) -> Result<Grant> {
             ))),
         }
     }
-    // A Flux instance that was started by hand with `flux start`, outside any job, keeps every GPU
-    // that its process can open.
+    // Under a Flux instance that was started by hand with `flux start`, outside any job, steps may
+    // use every GPU that this process can open.
     if is_task || variables.has("FLUX_ENCLOSING_ID") || super::is_in_job_other_than(NAME, variables)
     {
         grant.give_visible_gpus_or_say(context, "Flux")?;

@@ -59,8 +59,8 @@ pub fn read(context: Context) -> Result<Grant> {
     // feature usually run a prolog that exports `SGE_GPU`.
     let names = GPU_RESOURCES.map(|name| format!("SGE_HGR_{name}"));
     let names = names.iter().map(String::as_str).chain(["SGE_GPU"]);
-    // If the resource is a plain consumable, the variable has an amount such as 2.000000 and no
-    // ids.
+    // If Grid Engine's GPU resource is a plain consumable, `SGE_HGR_<resource>` has an amount such
+    // as 2.000000 and no ids.
     let mut lists = names.filter_map(|name| variables.text(name));
     match lists.find(|list| !list.value.contains('.') || list.value.parse::<f64>().is_err()) {
         Some(list) => grant.give_named_gpus(context, list)?,

@@ -8,8 +8,8 @@ use crate::job::Context;
 use crate::job::grant::Grant;
 use crate::job::variables::Variables;
 
-/// Returns the path of the slot's ClassAd file. The file is in the job's own scratch directory, so
-/// the path identifies the job.
+/// Returns the path of the HTCondor slot's ClassAd file. The file is in the job's own scratch
+/// directory, so the path identifies the job.
 pub fn job_key(variables: &Variables) -> Option<String> {
     variables.get("_CONDOR_MACHINE_AD")
 }
@@ -49,7 +49,7 @@ impl ClassAd {
         Some(Fact::new(value.trim_matches('"').to_owned(), source))
     }
 
-    /// Returns a numeric attribute, rounded up. A slot can have a fraction of a CPU.
+    /// Returns a numeric ClassAd attribute, rounded up. A slot can have a fraction of a CPU.
     fn amount(&self, attribute: &str) -> Result<Option<Fact<usize>>> {
         let Some(Fact { value, source }) = self.text(attribute) else { return Ok(None) };
         let amount = value.parse::<f64>().ok().filter(|amount| amount.is_finite() && *amount > 0.0);

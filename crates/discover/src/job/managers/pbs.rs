@@ -29,8 +29,9 @@ pub fn read(context: Context) -> Result<Grant> {
     };
     // PBS's node file has a line for each MPI rank (`mpiprocs`), not for each CPU.
     if let Some(HostSlots { nodes, slots_here: ranks }) = host_slots(context)? {
-        // NCPUS holds `ompthreads`, which is at most the chunk's CPUs, so it is only a lower bound
-        // on the job's CPUs. It is used only where no cpuset shows the job's real CPUs.
+        // PBS sets NCPUS to `ompthreads`, which is at most the CPUs of a `select` chunk, so it is
+        // only a lower bound on the job's CPUs. It is used only where no cpuset shows the job's
+        // real CPUs.
         if kernel.cpus == node.cpus() {
             let threads = variables.read("NCPUS", positive)?;
             grant.cpu_count = threads.into_iter().chain([ranks.clone()]).max_by_key(|it| it.value);

@@ -1,10 +1,10 @@
 //! The driver process, a child that makes every call into a GPU driver.
 //!
 //! A call into a hung driver cannot be interrupted, and NVML starts threads and keeps devices open.
-//! In a child, none of that reaches the launcher or its tasks.
+//! In a child, none of that reaches steprun or its tasks.
 //!
-//! NVML can take seconds to start. By default the child ends as soon as it has answered, so that
-//! a caller that goes on to exec leaves nothing behind. Between [`keep`] and [`release`] one child
+//! NVML can take seconds to start. By default the child ends as soon as it has answered, so that a
+//! process that goes on to exec leaves nothing behind. Between [`keep`] and [`release`] one child
 //! answers every question, and after [`share`] it also answers the forks of this process.
 
 mod amd_activity;
@@ -72,25 +72,26 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// The driver process's answer to one question, before it is parsed into the question's own type.
+/// An answer from the child process that calls the GPU driver, before it is parsed into the
+/// question's own type.
 type Answer = Result<serde_json::Value, Failure>;
 
-/// How long to wait for each answer.
+/// How long to wait for each answer from a GPU driver.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Patience {
     /// Wait for the whole of `STEPRUN_DRIVER_TIMEOUT`.
     Full,
-    /// Wait for a thirtieth of `STEPRUN_DRIVER_TIMEOUT`, and at least a second. This suits a caller
-    /// that will ask again if it turns out to need the GPU.
+    /// Wait for a thirtieth of `STEPRUN_DRIVER_TIMEOUT`, and at least a second. This suits code
+    /// that will ask the GPU driver again if it turns out to need the GPU.
     Brief,
 }
 
-/// The timeouts for one round of questions to the driver process.
+/// The timeouts for one round of questions to the child process that calls the GPU driver.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Limits {
-    /// How long the driver process has to start.
+    /// How long the child process that calls the GPU driver has to start.
     start: Duration,
-    /// How long the driver process has to answer each question.
+    /// How long the child process that calls the GPU driver has to answer each question.
     answer: Duration,
 }
 
@@ -116,15 +117,15 @@ impl Limits {
     }
 }
 
-/// The ways in which this process can reach a driver process.
+/// The ways in which this process can reach a driver process, the child that calls GPU drivers.
 #[derive(Default)]
 struct Connection {
-    /// The driver process that is shared with related processes. It is preferred for as long as it
-    /// works.
+    /// The process that calls GPU drivers for this process and its relatives together. For as long
+    /// as it works, it is used in preference to a child of this process's own.
     shared: Option<SharedSession>,
-    /// The driver process that belongs to this process alone.
+    /// The child that calls GPU drivers for this process alone.
     own: Session,
-    /// Whether this process's own driver process stays alive between questions.
+    /// Whether this process's own child for calling GPU drivers stays alive between questions.
     is_kept: bool,
 }
 
@@ -132,8 +133,9 @@ thread_local! {
     static CONNECTION: RefCell<Connection> = RefCell::default();
 }
 
-/// Returns an answer for each question. A GPU that hangs or crashes the driver process spoils only
-/// its own answer, since a new process takes the other questions.
+/// Has a child process put each question to the GPU driver, and returns the answers. A GPU that
+/// hangs or crashes that child spoils only its own answer, since a new child takes the other
+/// questions.
 pub(super) fn ask<T: DeserializeOwned>(
     questions: &[Question],
     patience: Patience,
@@ -163,26 +165,26 @@ impl Connection {
     }
 }
 
-/// Keeps the driver process alive between questions. The caller must call [`release`] before an
-/// exec.
+/// Keeps the child process that calls GPU drivers alive between questions. This process must call
+/// [`release`] before an exec.
 pub fn keep() {
     CONNECTION.with_borrow_mut(|connection| connection.is_kept = true);
 }
 
-/// Ends the driver process that belongs to this process alone. The next question starts a new one.
-/// A shared driver process is left running.
+/// Ends the child that calls GPU drivers for this process alone. The next question starts a new
+/// child. A child that is shared with other processes is left running.
 pub fn rest() {
     CONNECTION.with_borrow_mut(|connection| connection.own.end_process());
 }
 
-/// Ends the driver process. In a fork that uses its parent's shared driver process, this only
-/// closes the connection.
+/// Ends the child process that calls GPU drivers. In a fork that shares such a child with its
+/// parent, this only closes the connection.
 pub fn release() {
     CONNECTION.take();
 }
 
-/// Lets later forks of this process use its driver process. If sharing fails, each fork starts a
-/// driver process of its own.
+/// Lets later forks of this process use its driver process, the child that calls GPU drivers. If
+/// sharing fails, each fork starts a driver process of its own.
 ///
 /// A repeated call costs one system call, and restarts the shared process if that has died.
 pub fn share() {
@@ -193,8 +195,8 @@ pub fn share() {
     });
 }
 
-/// If NVML has been started, keeps it running for the step's [meter](super::meter). Otherwise ends
-/// the driver process.
+/// If NVML has been started, keeps the child process that runs NVML alive, for the
+/// [meter](super::meter) that samples the step's GPU use. Otherwise ends that child.
 pub fn leave_for_meter() {
     if CONNECTION.with_borrow(|connection| connection.own.has_nvml()) {
         share();
@@ -202,8 +204,8 @@ pub fn leave_for_meter() {
     rest();
 }
 
-/// Returns the socket to the shared driver process, if there is one. A new child must keep that
-/// socket open in order to call [`ask`].
+/// Returns the socket to the shared process that calls GPU drivers, if there is one. A new child
+/// must keep that socket open in order to call [`ask`].
 pub(super) fn descriptor_for_child() -> Option<RawFd> {
     rest();
     CONNECTION.with_borrow(|connection| connection.shared.as_ref().map(SharedSession::descriptor))

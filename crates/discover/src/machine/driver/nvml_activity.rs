@@ -52,8 +52,8 @@ fn recovery_action(card: &Device<'_>) -> Option<&'static str> {
 }
 
 fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
-    // The processes are listed before the memory is read. In the other order, a process that ends
-    // in between would leave memory that no listed process accounts for.
+    // The GPU's processes are listed before its used memory is read. In the other order, a process
+    // that ends in between would leave memory that no listed process accounts for.
     let mut processes = processes(device)?;
     let memory = if_supported(device.memory_info())?;
     let compute_mode = match if_supported(device.compute_mode())? {
@@ -81,8 +81,8 @@ fn read(device: &Device<'_>, address: &str) -> Result<Activity, NvmlError> {
     })
 }
 
-/// Turns the errors which mean that this GPU, driver or user does not get a figure into `None`. Any
-/// other error is a failure of the GPU.
+/// Returns `None` for an NVML error which only means that the figure is not available on this GPU,
+/// with this driver or to this user. Any other error is a failure of the GPU.
 fn if_supported<T>(outcome: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match outcome {
         Ok(value) => Ok(Some(value)),
@@ -113,7 +113,7 @@ fn processes(device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
             list(|count, room| nvml_try(unsafe { function(device.handle(), count, room) }))
         });
         // Under gVisor all processes have the same id. So an equal id marks a duplicate only if it
-        // came from an earlier list.
+        // came from another of NVML's process lists.
         let earlier = all.len();
         for info in if_supported(listed)?.unwrap_or_default() {
             match all[..earlier].iter_mut().find(|process| process.pid == info.pid) {
@@ -164,7 +164,7 @@ fn process(info: &ProcessInfo, is_graphics: bool) -> GpuProcess {
 }
 
 /// Fills in how busy each process keeps the GPU. The call is slow, and is skipped for a GPU with
-/// one process, whose load is the GPU's.
+/// one process, since that process accounts for the GPU's whole load.
 fn add_loads(device: &Device<'_>, processes: &mut [GpuProcess]) {
     if processes.len() < 2 {
         return;

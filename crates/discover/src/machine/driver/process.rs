@@ -65,9 +65,9 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // The child is checked before each signal, because a supervisor may have reaped it and its
-        // id may have been reused. A child that is stuck in the kernel does not die, and is left
-        // behind after about a second.
+        // The child is checked before each signal, because other code in this process may have
+        // reaped it and its id may have been reused. A child that is stuck in the kernel does not
+        // die, and is left behind after about a second.
         let mut pause = Duration::from_micros(20);
         while self.is_running() && pause < Duration::from_secs(1) {
             let _ = kill(self.0, Signal::SIGKILL);

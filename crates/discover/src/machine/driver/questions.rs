@@ -10,20 +10,22 @@ use super::process::Channel;
 use super::{Answer, Failure, amd_activity, nvidia_procfs, nvml_activity, nvml_cards};
 use crate::machine::tree::Tree;
 
-/// A request to the driver process. Each variant's comment says what the answer is.
+/// A request to the child process that calls GPU drivers. Each variant's comment says what the
+/// answer is.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Question {
     /// Starts NVML, unless NVML is running already. The answer is `()`.
     StartNvml,
-    /// The text of the procfs file of the NVIDIA card at this PCI address.
+    /// Asks for the text of the procfs file of the NVIDIA card at this PCI address.
     Information(String),
-    /// How many cards NVML lists.
+    /// Asks how many cards NVML lists.
     CardCount,
-    /// The [`nvml_cards::Card`] with this index in NVML.
+    /// Asks for the facts ([`nvml_cards::Card`]) about the card with this index in NVML.
     CardByIndex(u32),
-    /// The [`nvml_cards::Card`] at this PCI address.
+    /// Asks for the facts ([`nvml_cards::Card`]) about the NVIDIA card at this PCI address.
     CardByAddress(String),
-    /// The GPU's [`Activity`](super::snapshot::Activity).
+    /// Asks for the GPU's load, memory and processes, as an
+    /// [`Activity`](super::snapshot::Activity).
     Activity(Box<Gpu>),
 }
 
@@ -48,8 +50,8 @@ impl Question {
     }
 }
 
-/// The main loop of the driver process. It first sends an empty message to show that it has
-/// started, and then answers questions until the socket closes.
+/// The main loop of the child process that calls GPU drivers. It first sends an empty message to
+/// show that it has started, and then answers questions until the socket closes.
 pub fn answer_all(socket: UnixStream) {
     let mut channel = Channel::new(socket);
     let mut library = None;

@@ -12,14 +12,16 @@ use super::process::{Channel, Child};
 use super::questions::{Question, answer_all};
 use super::{Answer, Failure, Limits, TIMEOUT_VARIABLE};
 
-/// How many times the pause doubles before a card that did not answer is asked again.
+/// A GPU that did not answer its driver is asked again only after a pause, which doubles with each
+/// further failure. This is the most times that the pause doubles.
 const MAX_DOUBLINGS: u32 = 5;
 
-/// A driver process that is started on demand, and a record of the cards that did not answer.
+/// A child process that calls GPU drivers and is started on demand, and a record of the cards that
+/// did not answer.
 #[derive(Default)]
 pub struct Session {
     process: Option<DriverProcess>,
-    /// The cards that did not answer, keyed by [`Question::subject`].
+    /// The GPU cards about which the driver did not answer, keyed by [`Question::subject`].
     silences: HashMap<String, Silence>,
 }
 
@@ -29,13 +31,14 @@ struct DriverProcess {
     has_nvml: bool,
 }
 
-/// How this process is related to the driver process, which decides how the driver process is
-/// ended.
+/// How this process is related to the process that calls GPU drivers, which decides how that
+/// process is ended.
 enum Owner {
-    /// The driver process is a child of this process, and is killed when the value is dropped.
+    /// The process that calls GPU drivers is a child of this process, and is killed when the value
+    /// is dropped.
     Parent(Child),
-    /// This process is a fork of the driver process's parent. It kills the driver process through a
-    /// pidfd, and the parent reaps it.
+    /// This process is a fork of the parent of the process that calls GPU drivers. The fork kills
+    /// that process through a pidfd, and the parent reaps it.
     Fork(ProcessHandle),
 }
 
@@ -60,8 +63,8 @@ impl Session {
             return Err(silence.failure.clone());
         }
         let mut outcome = self.exchange(question, limits);
-        // The driver process may have been killed while it was idle, which says nothing about this
-        // card. So the question is tried once more with a new process.
+        // The child that calls the GPU driver may have been killed while it was idle, which says
+        // nothing about this card. So the question is tried once more with a new process.
         if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::TimedOut) {
             self.end_process();
             outcome = self.exchange(question, limits);
@@ -78,8 +81,8 @@ impl Session {
         }
     }
 
-    /// Sends one question and waits for the answer. The driver process and NVML are started first
-    /// if need be.
+    /// Sends one question to the child process that calls GPU drivers, and waits for the answer.
+    /// That child and NVML are started first if need be.
     fn exchange(&mut self, question: &Question, limits: Limits) -> io::Result<Answer> {
         let starts_nvml = matches!(question, Question::StartNvml);
         if question.needs_nvml()
@@ -99,8 +102,8 @@ impl Session {
         Ok(answer)
     }
 
-    /// Records that `subject` did not answer, sets when to try again, and returns the failure to
-    /// report.
+    /// Records that `subject`, a GPU card or NVML as a whole, did not answer, sets when to try
+    /// again, and returns the failure to report.
     fn note_silence(&mut self, subject: String, error: &io::Error, waited: Duration) -> Failure {
         let failure = Failure::Unanswered(match error.kind() {
             ErrorKind::TimedOut => format!(
@@ -135,13 +138,13 @@ impl Session {
         }
     }
 
-    /// The socket to the driver process, if one is running.
+    /// The socket to the child process that calls GPU drivers, if one is running.
     pub fn descriptor(&self) -> Option<RawFd> {
         self.process.as_ref().map(|process| process.channel.descriptor())
     }
 
-    /// Takes over the driver process. This is called in a fork of the process that started the
-    /// driver process.
+    /// Takes over the child process that calls GPU drivers. This is called in a fork of the process
+    /// that started that child.
     pub fn inherit(&mut self) {
         if let Some(process) = &mut self.process
             && let Owner::Parent(child) = &process.owner
@@ -151,8 +154,8 @@ impl Session {
         }
     }
 
-    /// Gives the driver process up to a fork that has inherited it. The caller keeps the returned
-    /// child only in order to reap it.
+    /// Gives up the child process that calls GPU drivers, after a fork has taken that child over.
+    /// The child is returned only so that this process can reap it.
     pub fn into_child(self) -> Option<Child> {
         match self.process?.owner {
             Owner::Parent(child) => Some(child),

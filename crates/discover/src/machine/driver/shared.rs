@@ -1,4 +1,5 @@
-//! Shares one driver process among several processes, such as the items of a sweep.
+//! Shares one driver process, the child that calls GPU drivers, among several *askers*, such as the
+//! steps of one `--array`.
 //!
 //! A server process stands between the askers and the driver process. The server never calls a
 //! driver itself, so it can replace a hung driver process and remember which cards do not answer.
@@ -17,30 +18,33 @@ use super::process::{Channel, Child};
 use super::session::Session;
 use super::{Answer, Limits, Question};
 
-/// How many timeouts an asker allows for each answer, since the server may be serving others first.
+/// How many GPU driver timeouts a client of the shared server waits for each answer, since the
+/// server may be serving other clients first.
 const TIMEOUTS_IN_A_QUEUE: u32 = 4;
-/// How long the server waits to read from or write to an asker. An asker that has been stopped must
-/// not hold up the others.
+/// How long the server that shares access to GPU drivers waits to read from or write to a client. A
+/// client that has been stopped must not hold up the others.
 const ASKER_LIMIT: Duration = Duration::from_secs(1);
 
-/// A connection to the server that shares a driver process. Forks inherit the connection.
+/// A connection to the server through which several processes share one child that calls GPU
+/// drivers. Forks inherit the connection.
 pub struct SharedSession {
     socket: UnixStream,
     server: Child,
-    /// The driver process that was already running when the server started. It is still a child of
-    /// this process, which must reap it.
+    /// The process for calling GPU drivers that was already running when sharing began. It is still
+    /// a child of this process, which must reap it.
     _first_process: Option<Child>,
 }
 
 impl SharedSession {
-    /// Starts the server, which takes over the driver process of `session`.
+    /// Forks the server through which several processes ask GPU drivers. The server takes over from
+    /// `session` the child process that makes the driver calls.
     pub fn start(mut session: Session) -> io::Result<Self> {
         let (server, socket) = Child::start(session.descriptor(), |it| serve(&it, &mut session))?;
         Ok(Self { socket, server, _first_process: session.into_child() })
     }
 
-    /// Whether the server is still running. In any process but the server's parent, the answer is
-    /// false.
+    /// Whether the shared server for questions to GPU drivers is still running. In any process but
+    /// the server's parent, the answer is false.
     pub fn is_running(&self) -> bool {
         self.server.is_running()
     }
@@ -67,8 +71,8 @@ impl SharedSession {
 fn serve(socket: &UnixStream, session: &mut Session) {
     session.inherit();
     while let Some(asker) = next_asker(socket) {
-        // A failure to serve one asker, which may have been killed, must not affect the other
-        // askers.
+        // A failure to serve one client, which may have been killed, must not affect the other
+        // clients.
         let _ = serve_one(asker, session);
     }
 }
@@ -83,8 +87,8 @@ fn serve_one(asker: UnixStream, session: &mut Session) -> io::Result<()> {
     Ok(())
 }
 
-/// Waits for an asker to pass a socket to the server. Returns `None` once every asker has closed
-/// the shared socket.
+/// Waits for a client to pass a socket over `socket`, which all the clients share. Returns `None`
+/// once every client has closed the shared socket.
 #[expect(unsafe_code)]
 fn next_asker(socket: &UnixStream) -> Option<UnixStream> {
     let mut byte = [0];

@@ -15,29 +15,32 @@ use crate::machine::pci::{gpu_vendor, hex, id_pair, is_gpu_class};
 
 /// The names of the hwloc distance matrices that describe links between GPUs.
 const LINK_MATRICES: [&str; 2] = ["NVLinkBandwidth", "XGMIBandwidth"];
-/// The limit on runtime devices and on a matrix's rows. It is well above the limit on GPUs, since a
-/// card has a device for each runtime and tile, and a matrix also has rows for switches and CPUs.
+/// The most GPU runtime devices, and the most rows in a matrix of links, that an hwloc export may
+/// have. It is well above the limit on GPUs, since a card has a device for each runtime and tile,
+/// and a matrix also has rows for switches and CPUs.
 const MAX_OBJECTS: usize = 16 * MAX_GPUS;
 
 /// The GPUs and links that have been seen so far in an hwloc export.
 #[derive(Default)]
 pub struct Gpus {
     cards: Vec<Card>,
-    /// For the `gp_index` of each runtime's device, the position of that device's card in `cards`.
+    /// Maps hwloc's `gp_index` of each GPU runtime's device, such as `cuda0`, to the position of
+    /// that device's card in `cards`.
     card_of: HashMap<u64, usize>,
     /// The pairs of positions in `cards` that have a link between them.
     links: BTreeSet<(usize, usize)>,
-    /// For each row of the matrix that is being read, the position of its card in `cards`.
+    /// For each row of hwloc's matrix of GPU links that is being read, the position of its card in
+    /// `cards`.
     rows: Vec<Option<usize>>,
-    /// How many values of the matrix that is being read have been seen.
+    /// How many values have been read so far from the current matrix of GPU links.
     values: usize,
 }
 
 /// A PCI device that is a GPU card. A card with tiles or partitions becomes several GPUs.
 #[derive(Default)]
 struct Card {
-    /// The OpenCL platform whose devices are recorded in `places`. Other platforms may list the
-    /// same card again, and are ignored.
+    /// The OpenCL platform whose devices give this card's position in ROCm's order. Other platforms
+    /// may list the same card again, and are ignored.
     platform: Option<String>,
     gpu: Gpu,
     /// The card's PCI address, as the export spells it.
@@ -109,8 +112,8 @@ impl Gpus {
         Ok(())
     }
 
-    /// Returns the card whose PCI device is the nearest of the open elements, if that device is a
-    /// GPU.
+    /// Returns the GPU card of the innermost PCI device among the enclosing XML elements `open`, or
+    /// `None` if that device is not a GPU.
     fn enclosing_card(&mut self, open: &[Element]) -> Option<&mut Card> {
         let bus_id = open.iter().rev().find_map(|object| object.get("pci_busid"))?;
         self.cards.last_mut().filter(|card| card.bus_id == bus_id)

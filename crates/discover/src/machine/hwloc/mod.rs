@@ -118,7 +118,7 @@ impl Export {
         }
         let coreless = &threads - &node.cpus();
         node.cores.extend(coreless.iter().map(|cpu| CpuSet::from_iter([cpu])));
-        // hwloc gives a NUMA node that has only memory the CPUs that are near it. Each CPU really
+        // For a NUMA node that has only memory, hwloc lists the nearby CPUs. Each CPU really
         // belongs to the smallest NUMA node that lists it.
         node.numa.sort_by_cached_key(|numa| (numa.cpus.len(), numa.id));
         let mut unplaced = threads.clone();

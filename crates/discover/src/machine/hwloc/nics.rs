@@ -72,7 +72,8 @@ fn pci_type(device: &Element) -> &str {
     device.get("pci_type").unwrap_or_default()
 }
 
-/// Returns the bus ranges of the PCI bridges among the open elements, outermost first.
+/// Returns the bus ranges of the PCI bridges among the enclosing XML elements `open`, outermost
+/// first.
 fn bridges_among(open: &[Element]) -> Bridges {
     let bridges = open.iter().filter(|object| object.kind() == "Bridge");
     bridges.map(|bridge| format!("{:.40}", bridge.get("bridge_pci").unwrap_or_default())).collect()

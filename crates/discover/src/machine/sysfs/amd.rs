@@ -28,8 +28,8 @@ const DIRECT_WEIGHT: u64 = 15;
 /// A GPU that KFD lists, with its PCI device id.
 type KfdGpu = (Gpu, u32);
 
-/// Adds AMD's GPUs to `found`. Integrated graphics is added as unlisted, so that tasks do not get
-/// it.
+/// Adds AMD's GPUs to `found`. Integrated graphics is added to `found.unlisted`, the GPUs that
+/// tasks are not given.
 pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
     // `numbers` gets KFD's node number for each GPU, ascending. `gpus` lacks the GPUs that this
     // process's cgroup denies, since KFD will not describe those.
@@ -68,8 +68,9 @@ pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
     Ok(())
 }
 
-/// Decides about AMD's integrated graphics on a machine with no other GPU. An APU that ROCm
-/// supports becomes the node's GPU. Any other stays hidden, with a notice that says how to use it.
+/// Decides whether tasks get AMD's integrated graphics, on a machine with no other GPU. An APU that
+/// ROCm supports becomes the node's GPU. Any other stays hidden, with a notice that says how to use
+/// it.
 pub(super) fn offer_integrated_graphics(tree: &Tree, found: &mut Found) {
     let Some(place) = found.unlisted.iter().position(|gpu| gpu.vendor == Vendor::Amd) else {
         return;
@@ -194,8 +195,9 @@ fn with_denied(tree: &Tree, mut described: Vec<KfdGpu>, numbers: &[usize]) -> Re
         }
     }
     gpus.extend(described);
-    // KFD and DRM both number cards in the order of probing. If the described GPUs bear that out,
-    // the denied GPUs get their KFD numbers from their positions.
+    // KFD and DRM both number cards in the order of probing. If the GPUs that KFD has described
+    // bear that out, the GPUs that this process's cgroup denies get their KFD numbers from their
+    // positions in DRM's order.
     let orders_agree = gpus
         .iter()
         .zip(numbers)

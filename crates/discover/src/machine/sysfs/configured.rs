@@ -11,7 +11,8 @@ use steprun_plan::node::{Device, Gpu, Vendor};
 
 use crate::machine::GpuEntry;
 
-/// Returns the GPUs that the entries list, and the machine's real GPUs that the entries leave out.
+/// Returns the GPUs that the config's `[[gpu]]` entries list, and the machine's real GPUs that the
+/// entries leave out.
 ///
 /// An entry that names a real GPU's device file takes its other facts from `discover`. The entries
 /// alone are not enough, since their order need not be the order in which the vendor's runtime
@@ -40,7 +41,8 @@ pub fn gpus(
         unlisted.iter().flat_map(|gpu| &gpu.devices).map(|it| it.major).collect();
     let mut gpus = Vec::new();
     for (entry, device) in entries.iter().zip(devices) {
-        // The device file of a card with tiles or MIG instances stands for all of those.
+        // The device file of a card with tiles or MIG instances stands for all of the card's tiles
+        // or instances.
         let mut named: Vec<Gpu> = unlisted
             .extract_if(.., |gpu| gpu.devices.iter().any(|own| own.numbers() == device.numbers()))
             .collect();
@@ -59,18 +61,19 @@ pub fn gpus(
     Ok((gpus, unlisted))
 }
 
-/// Returns the words by which messages refer to an entry.
+/// Returns the words by which messages refer to a `[[gpu]]` entry of the config.
 fn entry_name(entry: &GpuEntry) -> String {
     format!("[[gpu]] file {}", entry.file.display())
 }
 
-/// Whether the device file could belong to a GPU driver, so that discovery is worth its cost.
+/// Whether the device file could belong to a GPU driver, so that asking the drivers for their GPUs
+/// is worth its cost.
 fn may_be_real(device: &Device) -> bool {
     [Device::NVIDIA_MAJOR, Device::DRM_MAJOR].contains(&device.major)
         || device.file.starts_with("/dev/nvidia-caps")
 }
 
-/// Looks up the device numbers of the file that an entry names.
+/// Looks up the device numbers of the file that a `[[gpu]]` entry of the config names.
 fn device(entry: &GpuEntry) -> Result<Device> {
     let status = match fs::metadata(&entry.file) {
         Ok(status) => status,
@@ -91,8 +94,8 @@ fn device(entry: &GpuEntry) -> Result<Device> {
     })
 }
 
-/// Overrides the facts about `gpu` with those that its entry states. `is_real` says that a driver
-/// described the GPU.
+/// Overrides the facts about `gpu` with those that its `[[gpu]]` entry in the config states.
+/// `is_real` says that a driver described the GPU.
 fn amended(mut gpu: Gpu, is_real: bool, entry: &GpuEntry) -> Result<Gpu> {
     if let Some(name) = &entry.vendor {
         let vendor = Vendor::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name));

@@ -42,12 +42,13 @@ impl Found {
 /// How much time discovery may take.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// Like `Launch`, except that a GPU which is slow to answer is marked as faulty.
+    /// Discovers as much as `Launch` does, except that a GPU which is slow to answer is marked as
+    /// faulty.
     Quick,
-    /// Enough for a launch. The PCI bus is searched for GPUs that lack a driver only if no driver
-    /// offers a GPU.
+    /// Discovers only what launching a step needs. The PCI bus is searched for GPUs that lack a
+    /// driver only if no driver offers a GPU.
     Launch,
-    /// Everything that sysfs can tell, for `stepctl node` and `stepctl check`.
+    /// Discovers everything that sysfs can tell, for `stepctl node` and `stepctl check`.
     Survey,
 }
 
@@ -128,8 +129,8 @@ fn drivers(tree: &Tree, online: &CpuSet, effort: Effort) -> Result<Found> {
 }
 
 /// Returns a placeholder GPU for each GPU driver that is loaded. With `gpu = []` in the config no
-/// driver is asked anything, since it may be hung. The placeholders make sure that its GPUs are
-/// still hidden from tasks.
+/// driver is asked anything, since it may be hung. The placeholders make sure that each driver's
+/// GPUs are still hidden from tasks.
 fn one_for_each_driver(tree: &Tree) -> Vec<Gpu> {
     let signs = [
         (Vendor::Nvidia, "proc/driver/nvidia"),

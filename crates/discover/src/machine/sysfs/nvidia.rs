@@ -83,8 +83,8 @@ fn read_information(
 fn card(address: String, device: Device, information: &str) -> Gpu {
     let uuid = field(information, "GPU UUID:");
     let model = field(information, "Model:");
-    // A sound card lacks its UUID until it is initialised, and lacks its model if it is newer than
-    // the driver. Only a card that lacks both has been lost.
+    // A healthy GPU lacks its UUID until it is initialised, and lacks its model if it is newer than
+    // the driver. Only a GPU that lacks both counts as lost by the driver.
     let is_lost = model == Some("Unknown") && uuid.is_some_and(|uuid| uuid.contains('?'));
     Gpu {
         pci: Some(address),
@@ -121,8 +121,8 @@ fn device(is_live: bool, minor: u32) -> Device {
     Device { file, major, minor }
 }
 
-/// Finds owners for the `/dev/nvidiaN` files, given by their `minors`, that no card in procfs has
-/// claimed.
+/// Assigns cards to the `/dev/nvidiaN` files, given by their `minors`, that match no card in
+/// procfs.
 ///
 /// Such a file belongs to a card that the driver did not describe, or to a card that a container's
 /// procfs hides but that CUDA still counts. No step is given either kind of card, so it does not
@@ -158,8 +158,8 @@ fn account_for_files(
     if on_bus.is_empty() && access::dev_is_the_hosts() {
         return Ok(());
     }
-    // The hidden cards get PCI addresses only if all of them can be opened. Otherwise it is unknown
-    // which of the cards on the bus CUDA counts.
+    // The NVIDIA cards that a container's procfs hides get PCI addresses only if all of them can be
+    // opened. Otherwise it is unknown which of the cards on the bus CUDA counts.
     let access = access::Access::default();
     if on_bus.len() == hidden.len() && hidden.iter().all(|gpu| access.can_open(gpu)) {
         for (gpu, card) in hidden.iter_mut().zip(&on_bus) {

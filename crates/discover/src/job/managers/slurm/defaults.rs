@@ -42,8 +42,8 @@ pub fn add(grant: &mut Grant, variables: &Variables, job_part: JobPart) -> Resul
         ("cpu-bind", cpu_bind),
         ("mem-bind", unless_reported(variables, "SLURM_MEM_BIND")),
     ];
-    // In a task of `srun`, the remaining variables describe that whole Slurm step, of which this
-    // process has only one task's share. So they give no defaults there.
+    // In a task of `srun`, variables such as SLURM_NTASKS describe that whole Slurm step, of which
+    // this process has only one task's share. So they give no defaults to steprun's flags there.
     if job_part != JobPart::Step {
         let nodes = grant.nodes.as_ref().map_or(1, |nodes| nodes.value);
         let gpus_per_task = variables
@@ -94,7 +94,7 @@ fn unless_reported(variables: &Variables, name: &str) -> Option<Fact<String>> {
     if whole.value == parts.join(",") { None } else { Some(whole) }
 }
 
-/// Returns `SLURM_HINT`, unless a variable that says the same thing more exactly is set. `srun`
+/// Returns `SLURM_HINT`, unless a more exact variable about CPU binding or threads is set. `srun`
 /// ignores the hint in that case too.
 fn hint(variables: &Variables, cpu_bind: Option<&Fact<String>>) -> Option<Fact<String>> {
     let binds = cpu_bind.is_some_and(|it| !matches!(&*it.value, "v" | "verbose" | "q" | "quiet"));
@@ -166,7 +166,8 @@ fn distribution(variables: &Variables) -> Option<Fact<String>> {
     })
 }
 
-/// Returns the part of the variable `name` that the function `part` picks out.
+/// Applies the function `part` to the value of the environment variable `name`, and returns the
+/// piece of that value which the function picks out.
 fn part_of(
     variables: &Variables,
     name: &str,
@@ -214,7 +215,7 @@ pub struct ImpliedFlag {
 
 impl ImpliedFlag {
     /// Returns the flags that this process's variables imply in a Slurm job. Inside a task there
-    /// are none, since the launcher of that task has already acted on the variables.
+    /// are none, since whatever started that task has already acted on `srun`'s input variables.
     pub fn all() -> Vec<Self> {
         let mut flags = Vec::new();
         if super::job(&Variables::Ours).is_none() || var_os("STEPRUN_STEP_ID").is_some() {

@@ -17,9 +17,10 @@ use crate::slurm_conf;
 type Types = BTreeMap<NodeIndex, String>;
 
 impl Job {
-    /// In a Slurm job, fills in `gpu_types` if they could change which GPUs `request` gets.
+    /// In a Slurm job, fills in `gpu_types`, Slurm's type name for each GPU, if those names could
+    /// change which GPUs `request` gets.
     ///
-    /// The sources are tried cheapest first, and only the last makes a call to `slurmctld`.
+    /// The sources of the names are tried cheapest first, and only the last calls `slurmctld`.
     pub fn learn_gpu_types(&mut self, node: &Node, request: &Request) {
         let (Some(slurm), Some(&first)) = (&self.slurm, self.gpus.first()) else { return };
         let first = &node[first];
@@ -63,7 +64,7 @@ fn in_gres_conf(node: &Node, slurm: &SlurmJob) -> Types {
     let entries = gres_conf::entries(&text, &slurm.node_name, node).unwrap_or_default();
     let mut types = Types::new();
     if entries.len() == node.gpus.len() {
-        // The entries are in the order of Slurm's GPU numbers.
+        // The entries from gres.conf are in the order of Slurm's GPU numbers.
         for &(gpu, id) in &slurm.gpu_ids {
             if let Some(kind) = entries.get(id).and_then(|entry| entry.kind.clone()) {
                 types.insert(gpu, kind);

@@ -32,7 +32,8 @@ pub fn give_gpus(grant: &mut Grant, context: Context, ids: Fact<Vec<usize>>) -> 
 
     let mut gpus = Vec::new();
     if kernel.gpus.len() == ids.value.len() {
-        // A device filter leaves exactly the job's GPUs open.
+        // This process can open just as many GPUs as Slurm granted, so a device filter is in force
+        // and the GPUs that can be opened are the job's.
         gpus.clone_from(&kernel.gpus);
         gpus.sort_by_key(|&gpu| node[gpu].is_mig());
     } else {

@@ -25,7 +25,8 @@ use crate::job::variables::{Variables, number, numbers, positive};
 
 pub const NAME: &str = "slurm";
 
-/// The job's variables that describe its tasks. They become wrong in a step whose tasks differ.
+/// The Slurm job's variables that describe its tasks. They become wrong in a step that has other
+/// task settings than the job.
 const TASK_VARIABLES: [&str; 4] =
     ["SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK"];
 
