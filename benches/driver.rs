@@ -105,8 +105,8 @@ fn behind_an_outsider() {
     end_steps(waiters);
 }
 
-/// Measures a queue behind a large step: one of two GPUs is held, and the other is kept free for a
-/// step that waits for both.
+/// Measures the idle CPU time of steps that queue behind a large step. A running step has one of
+/// two GPUs, and the other GPU is kept free for the large step, which waits for both.
 fn behind_a_large_step() {
     let mut holder = start_holder("--gres=gpu:1");
     wait_until_running(&mut holder);
@@ -116,8 +116,9 @@ fn behind_a_large_step() {
     end_steps([holder, large].into_iter().chain(waiters));
 }
 
-/// Grows a queue to the short and then the long length, prints its idle CPU time at each, and
-/// returns its steps. `ahead` other steps are already waiting.
+/// Queues `SHORT_QUEUE` steps for a GPU and then grows the queue to `LONG_QUEUE`. Prints the CPU
+/// time that the waiting steps use at each length, and returns the steps. `ahead` other steps are
+/// already waiting.
 fn measure_queue(obstacle: &str, ahead: usize) -> Vec<Child> {
     let mut waiters = Vec::new();
     let [short, long] = [SHORT_QUEUE, LONG_QUEUE].map(|length| {

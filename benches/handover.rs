@@ -23,7 +23,8 @@ struct Figures {
     idle_wakeups: u64,
 }
 
-/// Returns the peer's launcher: `flock` on one file, to which a command is yet to be added.
+/// Returns `flock` on one file, which is the queue that steprun's is compared with. The command for
+/// `flock` to run is yet to be added.
 fn flock(site: &Site) -> Command {
     let mut flock = site.command("flock");
     flock.arg("gpu");
@@ -57,14 +58,16 @@ let highest = at(99);
     println!("steprun's median is {:.2} times flock's", medians[0] / medians[1]);
 }
 
-/// Starts a command that waits for its turn, and then appends the time to the file `times`.
+/// Starts a command that waits for its turn in the queue of `launcher` (steprun or `flock`), and
+/// then appends the time to the file `times`.
 fn start_waiter(site: &Site, launcher: impl Fn() -> Command) -> Child {
     let times = File::options().append(true).open(site.path("times")).unwrap();
     launcher().arg(std::env::current_exe().unwrap()).arg("task").stdout(times).spawn().unwrap()
 }
 
-/// Queues many commands of `launcher` behind one that holds the resource. Measures what they cost
-/// while they wait, and then the time of each hand-over.
+/// Queues many commands of `launcher` (steprun or `flock`) behind one that has the GPU or the lock.
+/// Measures what they cost while they wait, and then the time from each one's end to the next one's
+/// start.
 fn queue(site: &Site, launcher: impl Fn() -> Command, figures: &mut Figures) {
     site.write("times", "");
     site.write("held", "");

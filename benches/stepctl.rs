@@ -23,14 +23,14 @@ const ROUNDS: usize = 5;
 /// How much there is of each thing that `stepctl` has to read.
 #[derive(Clone, Copy)]
 struct Size {
-    /// The number of GPUs. A running step holds each GPU.
+    /// The number of GPUs. Every GPU is taken by a running step.
     gpus: usize,
-    /// The number of CPUs of the described node.
+    /// The number of CPUs in the benchmark's made-up node.
     cpus: usize,
     waiting_steps: usize,
-    /// The number of detached steps that have ended.
+    /// The number of background (`--async`) steps that have ended.
     detached_steps: usize,
-    /// The size of one detached step's output.
+    /// The size of one background (`--async`) step's output.
     log_megabytes: usize,
     /// The number of ended steps in the usage log.
     history: usize,
@@ -59,7 +59,8 @@ fn main() {
     }
 }
 
-/// Returns each command's words with its time, on a machine of the given size.
+/// Returns the arguments of each `stepctl` command with the time that it takes, on a machine of the
+/// given size.
 fn time_every_command(size: Size) -> Vec<(&'static str, Duration)> {
     let (site, _terminals) = site_with_gpus(size.gpus);
     site.write("node.json", described_node(size).to_string());
@@ -106,7 +107,7 @@ fn time_every_command(size: Size) -> Vec<(&'static str, Duration)> {
     times
 }
 
-/// Returns a site with `count` stand-in GPUs, and the descriptors that keep their devices alive.
+/// Returns a test setup with `count` fake GPUs, and the descriptors that keep their devices alive.
 fn site_with_gpus(count: usize) -> (Site, Vec<OwnedFd>) {
     let mut site = Site::new();
     let mut terminals = Vec::new();
@@ -133,7 +134,8 @@ fn described_node(size: Size) -> Value {
     json!({"cores": cores, "numa": numa, "gpus": gpus})
 }
 
-/// Runs detached steps named `ended`, and a step named `talker` whose output is a sweep's.
+/// Runs background (`--async`) steps to their end: many named `ended`, and one named `talker` that
+/// prints many lines with labels such as `[1]`, as a sweep does.
 fn run_detached_steps(site: &Site, size: Size) {
     for _ in 0..size.detached_steps {
         site.steprun("-Q --async -J ended --gres=none true").run().succeeds();

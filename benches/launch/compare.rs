@@ -4,14 +4,15 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Prints the ratio of steprun's time, `ours`, to the peer's, `theirs`: the median of the rounds,
-/// and the quartiles.
+/// Times steprun's command, `ours`, and another program's, `theirs`, `rounds` times each. Prints
+/// the median and the quartiles of the ratio of their times.
 pub fn compare(what: &str, target: &str, rounds: usize, ours: &mut Command, theirs: &mut Command) {
     compare_with_pauses(Duration::ZERO, what, target, rounds, ours, theirs);
 }
 
-/// Like [`compare`], with a pause before each run. Use it for a peer whose daemon is still tidying
-/// up when the command returns, which would slow the next run.
+/// Compares two commands' times as [`compare`] does, with a pause before each run. Use it for a
+/// program whose daemon is still tidying up when the command returns, which would slow the next
+/// run.
 pub fn compare_with_pauses(
     pause: Duration,
     what: &str,
@@ -32,7 +33,7 @@ pub fn compare_with_pauses(
     print_ratio(what, target, pairs.iter().map(|(ours, theirs)| ours / theirs), &times);
 }
 
-/// Returns the seconds that `ours` and `theirs` take. They take turns to go first.
+/// Returns the seconds that `ours` and `theirs` take. The two commands take turns to go first.
 fn time_both(
     round: usize,
     pause: Duration,

@@ -1,4 +1,5 @@
-//! Detached steps against the queues pueue and gflow, and `stepctl usage` on a long history.
+//! Times background (`--async`) steps against the job queues pueue and gflow, and times
+//! `stepctl usage` on a long history of ended steps.
 
 use std::fs;
 use std::process::Command;
@@ -9,17 +10,20 @@ use crate::compare::{compare, print_ratio};
 
 const ROUNDS: usize = 3;
 
-/// The shell commands with which one queue takes part in the benchmark.
+/// The shell commands with which one job queue (steprun, pueue or gflow) takes part in the
+/// benchmark.
 struct Queue {
-    /// Starts the queue's daemon, if it has one. This is not timed.
+    /// The shell command that starts the job queue's daemon, if it has one. This is not timed.
     start: &'static str,
-    /// Submits one trivial job, and prints the job's id.
+    /// The shell command that submits one trivial job, and prints the job's id.
     submit: &'static str,
-    /// Returns once all the jobs have succeeded. The file `ids` has the output of `submit`.
+    /// The shell command that returns once all the submitted jobs have succeeded. The file `ids`
+    /// has the output of `submit`.
     drain: &'static str,
 }
 
-/// Four steps run at once, because the site has four GPUs.
+/// The commands that use steprun as a job queue. Four steps run at once, because the benchmark's
+/// node has four GPUs.
 const STEPRUN: Queue = Queue {
     start: ":",
     submit: "steprun -Q --async --gres=gpu:1 /usr/bin/true",
@@ -38,7 +42,7 @@ const GFLOW: Queue = Queue {
     start: r#"mkdir -p .config/gflow
         printf '[daemon]\nhost = "127.0.0.1"\n[executor]\ntype = "process"\n' >.config/gflow/gflow.toml
         gflowd start; until ginfo; do sleep 0.1; done"#,
-    // gbatch would read a path as the name of a script.
+    // `true` is not given by its path, which gflow's `gbatch` would read as the name of a script.
     submit: "gbatch true",
     drain: "until [ $(gqueue --all --states Finished --output csv | wc -l) -gt 200 ]; do sleep 0.1; done",
 };
@@ -81,8 +85,8 @@ pub fn against_pueue_and_gflow() {
     }
 }
 
-/// Returns a site whose usage log has `count` copies of a real step's record, each with its own id.
-/// Half of the records are in the log's older file, as after a rotation.
+/// Returns a test directory whose log of ended steps has `count` copies of a real step's record,
+/// each with its own id. Half of the records are in the log's older file, as after a rotation.
 fn site_with_history(count: usize) -> Site {
     let site = Site::new().with_gpus(1);
     site.steprun("--gres=gpu:1 /usr/bin/true --learning-rate 0.001").run().succeeds();

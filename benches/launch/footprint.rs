@@ -41,8 +41,8 @@ pub fn wake_ups() {
     stop([waiting, running]);
 }
 
-/// Starts a step of sleeping tasks. Its input is a pipe, so that a step of several tasks also has
-/// an input relay.
+/// Starts a step of sleeping tasks. Its input is a pipe, so that a step of several tasks also runs
+/// the relay that forwards stdin to the tasks.
 fn start(site: &Site, flags: &str, tasks: usize) -> Child {
     let step = site.steprun(&format!("{flags} sleep 1000")).stdin(Stdio::piped()).spawn().unwrap();
     eventually("the tasks run", || {

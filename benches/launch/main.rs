@@ -1,6 +1,7 @@
-//! steprun beside its peers, in the same run. `benches/run` installs them and runs this.
+//! Benchmarks steprun against comparable programs, in the same run. `benches/run` installs those
+//! programs and runs this one.
 //!
-//! With arguments, this program runs only the parts that they name.
+//! With arguments, this program runs only the benchmarks that they name.
 
 mod compare;
 mod detached;
@@ -49,7 +50,8 @@ fn main() {
     }
 }
 
-/// Returns the path of this program, which some benchmarks run as a task or as a peer.
+/// Returns the path of this program, which some benchmarks run as a task, or as the command that
+/// steprun is compared with.
 fn ourselves() -> String {
     std::env::current_exe().unwrap().display().to_string()
 }

@@ -45,8 +45,9 @@ fn speed(site: &Site) -> f64 {
         .unwrap()
 }
 
-/// Returns a step's speed beside the flood as a fraction of its speed without it. The neighbouring
-/// step exists during both runs, so that the measured step gets the same CPU in both.
+/// Returns a step's speed while a neighbouring step floods the node with threads, as a fraction of
+/// its speed without the flood. The neighbouring step exists during both runs, so that the measured
+/// step gets the same CPU in both.
 fn speed_kept(site: &Site) -> f64 {
     let mut command = site.steprun(&format!("-Q -c1 {} flood", ourselves()));
     let mut neighbour = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -71,8 +72,8 @@ pub fn spin() {
     println!("{work}");
 }
 
-/// The neighbour's task: after the first line of its input, asks for every CPU and spins on many
-/// threads, until its input ends.
+/// The task of the step that disturbs the measured step: after the first line of its input, asks
+/// for every CPU and spins on many threads, until its input ends.
 pub fn flood() {
     let mut input = std::io::stdin().lines();
     println!("ready");

@@ -12,7 +12,8 @@ use support::{Helper, NOBODY, Run, Site, programs, project};
 use crate::compare::{compare, compare_with_pauses};
 use crate::ourselves;
 
-/// The task of every launch. It is named by its path, so that no search of `PATH` is timed.
+/// The program that every timed launch runs. It is named by its path, so that no search of `PATH`
+/// is timed.
 const TRUE: &str = "/usr/bin/true";
 const CONFINED: &str = "-c1 --gres=gpu:1";
 
@@ -27,8 +28,9 @@ fn taskset(site: &Site) -> Command {
     command(site, &format!("/usr/bin/taskset -c 0 {TRUE}"))
 }
 
-/// Returns a command that runs a copy of steprun in the site's directory. In a guest, the build
-/// directory is a slow shared mount, while the peers are on the local disk.
+/// Returns a command that runs steprun from a copy of its binary in the test directory. In a
+/// virtual machine, the build directory is a slow shared mount, while the programs that steprun is
+/// compared with are on the local disk.
 fn installed(site: &Site, words: &str) -> Command {
     let program = site.path("bin/steprun");
     if !program.exists() {
@@ -38,15 +40,15 @@ fn installed(site: &Site, words: &str) -> Command {
 }
 
 /// Returns a steprun command as a user would run it: with no config, the node discovered, and the
-/// default ledger.
+/// default state directory.
 fn plain(site: &Site, words: &str) -> Command {
     let mut step = installed(site, words);
     step.env_remove("STEPRUN_CONFIG");
     step
 }
 
-/// Returns a confined site with two stand-in GPUs, and the directory of its ledger, which is in
-/// memory as `/run/steprun` is.
+/// Returns a test setup whose steps are confined by cgroups and which has two fake GPUs. Also
+/// returns its state directory, which is in memory as `/run/steprun` is.
 pub fn confined_site() -> (Site, tempfile::TempDir) {
     let ledger = tempfile::tempdir_in("/dev/shm").unwrap();
     let site =
@@ -96,8 +98,9 @@ pub fn one_task() {
 
 /// Times a launch against the same launch by the last release, which `benches/run` has built.
 ///
-/// The first launch has no config and uses the default ledger, as a user's would. For the confined
-/// launch each program has a config and a ledger of its own.
+/// The first launch has no config and uses the default state directory, as a user's would. For the
+/// launch that is confined by cgroups, each of the two builds has a config and a state directory of
+/// its own.
 pub fn against_the_last_release() {
     let release = project("target/last-release/target/release/steprun");
     for (what, flags) in [("one task", ""), ("one confined task", CONFINED)] {
@@ -149,7 +152,8 @@ pub fn in_a_large_node() {
     );
 }
 
-/// Returns a confined step of the user `nobody`, after checking that the helper really confines it.
+/// Returns a confined step of the user `nobody`, after checking that `steprun-helper`, the service
+/// of root's that makes cgroups, really confines it.
 fn users_step(site: &Site) -> Command {
     let mut step = installed(site, &format!("{CONFINED} {TRUE}"));
     let mut dry_run = installed(site, &format!("{CONFINED} --dry-run --json"));
@@ -196,7 +200,7 @@ pub fn in_a_guest_with_systemd() {
 }
 
 /// Times whole MPI programs, from `MPI_Init` through an all-reduce to `MPI_Finalize`, against each
-/// library's own launcher.
+/// MPI library's own `mpirun` or `mpiexec`.
 pub fn mpi_programs() {
     let site = Site::new();
     for (mpi, flags) in [
@@ -227,7 +231,8 @@ pub fn many_tasks() {
     compare("2,560 tasks / 256 tasks", "12", 9, &mut step(2560), &mut step(256));
 }
 
-/// The least that any launcher could do: `posix_spawn` each task, and then wait for each.
+/// A baseline that does the least that any task launcher could do: `posix_spawn` each task, and
+/// then wait for each.
 pub fn bare_loop(count: usize) {
     let mut task = Command::new(TRUE);
     let children: Vec<_> = (0..count).map(|_| task.spawn().unwrap()).collect();
@@ -256,7 +261,8 @@ pub fn output() {
     );
 }
 
-/// Compares steprun with the peers that need a machine of their own, and so run in a guest.
+/// Compares steprun with the programs that need a machine of their own, and so run in a virtual
+/// machine.
 pub fn in_the_guest() {
     let (site, _ledger) = confined_site();
     let ours = &mut installed(&site, &format!("{CONFINED} {TRUE}"));

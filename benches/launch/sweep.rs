@@ -1,4 +1,5 @@
-//! A sweep of trivial items on four GPUs, against other programs that run four commands at once.
+//! Times a sweep (one steprun command that runs many steps) of trivial commands on four GPUs,
+//! against other programs that run four commands at once.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -13,15 +14,17 @@ const GNU_PARALLEL: &str =
 const TASK_SPOOLER: &str = "export TS_SOCKET=$PWD/socket; tsp -S 4
     for item in $(seq 1000); do tsp -n /usr/bin/true $item; done; tsp -w; tsp -K";
 
-/// Installs the programs in `site`, and gives it a ledger in memory, as `/run/steprun` is. The
-/// ledger is removed when the returned directory is dropped.
+/// Installs steprun's programs in the test directory `site`, and gives them a state directory in
+/// memory, as `/run/steprun` is. The state directory is removed when the returned `TempDir` is
+/// dropped.
 fn installed(site: Site) -> (Site, tempfile::TempDir) {
     let ledger = tempfile::tempdir_in("/dev/shm").unwrap();
     site.install_programs();
     (site.set("state_dir", &format!("{:?}", ledger.path())), ledger)
 }
 
-/// A sweep of this many items, each of which holds a GPU. `wrapper` is a command to run it under.
+/// Returns a steprun command that runs a sweep of `items` steps, each of which takes a GPU.
+/// `wrapper` is a command to run it under.
 fn our_sweep(site: &Site, wrapper: &str, items: usize) -> Command {
     let flags = format!("-Q --gres=gpu:1 --joblog=log --array=1-{items}");
     site.shell(&format!("rm -f log; exec {wrapper} bin/steprun {flags} /usr/bin/true {{}}"))
@@ -57,8 +60,9 @@ pub fn confined_and_larger() {
     }
 }
 
-/// HyperQueue's script reports its own time, which leaves out the start of its server. That server
-/// listens on every address, so it gets a network namespace with only a loopback interface.
+/// Compares a steprun sweep with the same work under HyperQueue. HyperQueue's script reports its
+/// own time, which leaves out the start of its server. That server listens on every address, so it
+/// gets a network namespace with only a loopback interface.
 fn against_hyperqueue(site: &Site, sweep: &mut Command) {
     let python = format!("{}/.cache/steprun/hyperqueue/bin/python", std::env::var("HOME").unwrap());
     let mut hyperqueue = site.command("unshare");
@@ -77,12 +81,14 @@ fn against_hyperqueue(site: &Site, sweep: &mut Command) {
     print_ratio("sweep of 1,000 / HyperQueue", "0.5", ratios.into_iter(), &times);
 }
 
-/// `srun --exact` for each item, with as many at once as the job has CPUs. Starting them all at
-/// once would be slower still: Slurm has a step that cannot start wait before it asks again.
+/// A shell loop that runs `srun --exact` `$ITEMS` times, with as many at once as the job has CPUs.
+/// Starting them all at once would be slower still: Slurm has a step that cannot start wait before
+/// it asks again.
 const SRUN_LOOP: &str = "seq $ITEMS | xargs -P $(($SLURM_JOB_NUM_NODES * $SLURM_CPUS_ON_NODE)) -I{} \
     srun -Q --exact -N1 -n1 -c1 /usr/bin/true {}";
 
-/// Submits a job that runs [`against_a_loop_of_srun`]. This runs in a guest with two Slurm nodes.
+/// Submits a job that runs [`against_a_loop_of_srun`]. This runs in a virtual machine with two
+/// Slurm nodes.
 pub fn submit_to_two_nodes(items: &str) {
     let site = Site::new();
     site.install_programs();
@@ -94,7 +100,8 @@ pub fn submit_to_two_nodes(items: &str) {
     outcome.succeeds();
 }
 
-/// Compares a sweep with a loop of `srun`, from the script of a Slurm job that has two nodes.
+/// Times `items` short steps run as one steprun sweep against a loop of `srun`, from the script of
+/// a Slurm job that has two nodes.
 pub fn against_a_loop_of_srun(items: &str) {
     let sweep =
         "rm -f log; exec bin/steprun -Q -n1 -c1 --joblog=log --array=1-$ITEMS /usr/bin/true {}";
@@ -110,7 +117,7 @@ pub fn against_a_loop_of_srun(items: &str) {
     assert_eq!(items_by_node.len(), 2, "the sweep did not use both nodes");
 }
 
-/// A shell that runs `script` with the number of items in `$ITEMS`.
+/// Returns a shell that runs `script`, with the number of steps to launch in `$ITEMS`.
 fn shell(script: &str, items: &str) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-c", script]).env("ITEMS", items);

@@ -6,7 +6,7 @@
 pub struct Dice<'a>(pub &'a [u8]);
 
 impl Dice<'_> {
-    /// Returns a number that is less than `sides`.
+    /// Returns a number that is less than `sides`, taken from the fuzzer's input.
     pub fn below(&mut self, sides: usize) -> usize {
         self.0.split_off_first().map_or(0, |&byte| usize::from(byte) % sides)
     }

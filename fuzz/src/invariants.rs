@@ -19,7 +19,8 @@ use crate::support::{assert_printable, placement_flags};
 /// would only slow the fuzzer down.
 const MOST_TASKS_PRINTED: usize = 256;
 
-/// Everything that steps are planned from, except their flags and other steps' holds.
+/// Everything that steps are planned from, except their flags and the resources that other steps
+/// have reserved.
 pub struct Case<'a> {
     pub node: &'a Node,
     pub allocation: Allocation,

@@ -12,8 +12,8 @@ use steprun_plan::policy::GpuIds;
 use crate::invariants::Case;
 use crate::support::{NODES, Variables, file_with, variables_in};
 
-/// Resource managers' variables that name a file. The target points them all at a file with the
-/// fuzzer's text, so that no real file is opened.
+/// Resource managers' variables that name a file. The fuzz target points them all at a file with
+/// the fuzzer's text, so that no real file is opened.
 const FILE_VARIABLES: [&str; 5] =
     ["PBS_NODEFILE", "PBS_GPUFILE", "PE_HOSTFILE", "_CONDOR_MACHINE_AD", "_CONDOR_JOB_AD"];
 

@@ -7,7 +7,8 @@ use steprun_plan::limits::MAX_TASKS;
 
 use crate::support::{NODES, variables_in, with_environment};
 
-/// Reads a launcher's rank and size from an input that has lines of `NAME=value`.
+/// Reads the rank and the number of ranks that `srun` or `mpirun` would give steprun, from an input
+/// that has lines of `NAME=value`.
 pub fn launchers(input: &[u8]) {
     let variables = variables_in(input);
     // The job is read from Slurm's and steprun's variables only. A variable such as
@@ -44,7 +45,8 @@ fn check(outer: &Outer, job: &Job) {
     {
         assert!(node < nodes && outer.rank < nodes * here);
     }
-    // Rank 0 is skipped, because working out the rendezvous address for it would bind a real port.
+    // Rank 0 is skipped, because working out PyTorch's `MASTER_ADDR` and `MASTER_PORT` for it would
+    // bind a real port.
     if outer.rank > 0
         && let Ok(master) = Master::derived(outer)
     {

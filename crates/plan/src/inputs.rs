@@ -58,7 +58,8 @@ pub struct Resources {
     pub cpus: CpuSet,
     /// The GPUs, in ascending order.
     pub gpus: Vec<NodeIndex>,
-    /// For each of `gpus` that is shared with other steps, how much of its memory is held.
+    /// For each of `gpus` that is shared with other steps, how much of that GPU's memory the step
+    /// reserves.
     pub parts: BTreeMap<NodeIndex, Bytes>,
     pub memory: Bytes,
 }
@@ -72,11 +73,12 @@ impl Resources {
 /// What the other steps on the node hold, wait for and run on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Held {
-    /// Everything that other steps hold.
+    /// All the CPUs, GPUs and memory that other steps have reserved.
     pub all: Resources,
-    /// What the steps of other users hold. It is included in `all`.
+    /// The CPUs, GPUs and memory that other users' steps have reserved. They are included in `all`.
     pub by_other_users: Resources,
-    /// What the steps earlier in the queue are waiting for. A later step may not hold any of it.
+    /// The CPUs, GPUs and memory that steps earlier in the queue are waiting for. A later step may
+    /// not reserve any of them.
     pub awaited: Resources,
     /// For each running step on the node, of any job, all the CPUs that its tasks are pinned to.
     pub pinned: Vec<CpuSet>,

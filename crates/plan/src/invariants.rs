@@ -4,7 +4,8 @@
 use crate::node::{Node, NodeIndex};
 use crate::{Allocation, Held, Plan, Resources};
 
-/// Adds a step's hold of whole GPUs, CPUs and memory to the `sum` that other steps hold.
+/// Adds the whole GPUs, the CPUs and the memory that one step has reserved, `hold`, to the `sum` of
+/// what other steps have reserved.
 pub fn add_hold(sum: &mut Resources, hold: &Resources) {
     sum.cpus |= &hold.cpus;
     sum.gpus.extend(&hold.gpus);

@@ -28,13 +28,14 @@ pub struct Plan {
     pub cpus: CpuSet,
     /// The GPUs of the whole step, in ascending order.
     pub gpus: Vec<NodeIndex>,
-    /// For a step that inherits every GPU, the GPUs that other users hold. These are left out of
-    /// the tasks' variables, but no device filter denies them, so that nested steps can queue for
-    /// them.
+    /// For a step that gets every GPU without asking, the GPUs that other users have reserved.
+    /// These are left out of variables such as `CUDA_VISIBLE_DEVICES`, but no device filter denies
+    /// them, so that steps started by this step's tasks can queue for them.
     pub left_out_gpus: Vec<NodeIndex>,
     /// The step's memory limit, whether or not the kernel can enforce it.
     pub memory: Option<Bytes>,
-    /// What the step keeps other steps from holding while it runs.
+    /// The CPUs, GPUs and memory that the step reserves while it runs, so that no other step can
+    /// reserve them.
     pub hold: Resources,
     pub confinement: Confinement,
     /// The value of `--cpus-per-task` or the job's default for it, before rounding to whole cores.
@@ -69,7 +70,7 @@ impl Plan {
 }
 
 /// Which limits the kernel will enforce on a step. A limit is enforced if the site's policy wants
-/// it, the host can do it, and there is something to keep the step from.
+/// it, the host can do it, and the node has CPUs, GPUs or memory that the step should be kept from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Confinement {
     pub cpus: bool,

@@ -50,9 +50,10 @@ pub struct Gres {
     pub bad_binding: BadBinding,
     pub visible: Visible,
     pub ids: GpuIds,
-    /// Whether a task that cannot open every GPU gets UUIDs in its variables, whatever `ids` says.
-    /// Such a task could pass an index to a container daemon, which counts all the GPUs and would
-    /// pick another one. No config key sets this field.
+    /// Whether a task that cannot open every GPU gets UUIDs and not indices in variables such as
+    /// `CUDA_VISIBLE_DEVICES`, whatever `gres.ids` says. Such a task could pass an index to a
+    /// container daemon, which counts all the GPUs and would pick another one. No config key sets
+    /// this field.
     pub uuids_behind_filter: bool,
     pub amd_variables: AmdVariables,
     pub outside_jobs: OutsideJobs,

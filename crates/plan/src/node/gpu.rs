@@ -31,11 +31,13 @@ pub struct Gpu {
     pub model: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
-    /// Where the vendor's runtime counts this GPU. A runtime counts GPUs by ascending `order`, then
-    /// by PCI address, and then as the node lists them.
+    /// A sort key for this GPU's place in the device numbering of its vendor's runtime, such as
+    /// CUDA. A runtime counts GPUs by ascending `order`, then by PCI address, and then as the node
+    /// lists them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<usize>,
-    /// The size of the GPU's own memory, which steps can hold parts of.
+    /// The size of the GPU's own memory, which several steps can share by each reserving some of
+    /// it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Bytes>,
     /// The device files that a process must open to use the GPU. The MIG instances, partitions or

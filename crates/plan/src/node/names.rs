@@ -27,8 +27,8 @@ pub fn type_of_model(model: &str) -> Option<String> {
     let product = model.rsplit('[').next()?.to_ascii_lowercase();
     let words = product.split(|c: char| !c.is_ascii_alphanumeric());
     let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
-    // A name can list several products, as in `Pro VII/Instinct MI50`. The type starts after the
-    // last brand that comes before the model number.
+    // A GPU's model name can list several products, as in `Pro VII/Instinct MI50`. The type starts
+    // after the last brand that comes before the model number.
     let number = words.iter().position(|word| has_digit(word)).unwrap_or(0);
     let start = (0..number).rfind(|&index| is_brand(&words, index)).unwrap_or(0);
 

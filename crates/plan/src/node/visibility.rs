@@ -33,11 +33,12 @@ pub struct Runtime {
     pub vendor: Vendor,
     /// The name of the environment variable that lists the visible GPUs.
     list: &'static str,
-    /// The value of the list variable that hides every GPU.
+    /// The value that hides every GPU when it is set in the runtime's variable, such as
+    /// `CUDA_VISIBLE_DEVICES`.
     none: &'static str,
     takes_uuids: bool,
-    /// Whether the runtime numbers the visible GPUs in the order of its list variable. If not, it
-    /// keeps its own order.
+    /// Whether the runtime numbers the visible GPUs in the order in which a variable such as
+    /// `CUDA_VISIBLE_DEVICES` lists them. If not, the runtime keeps its own order.
     pub follows_the_list: bool,
     /// Returns the other variables that must be set for the runtime to read the GPU list as steprun
     /// means it, given the node and the number of GPUs in the list.
@@ -85,8 +86,8 @@ fn level_zero_numbering(node: &Node, _: usize) -> Vec<(&'static str, String)> {
     if node.gpus.iter().any(Gpu::is_tile) {
         variables.push((HIERARCHY, "FLAT".into()));
     }
-    // In strict PCI order, integrated graphics would come first, but only where the runtime
-    // supports that chip. In the runtime's default order it always comes last.
+    // In strict PCI order, integrated graphics would come first, but only where Intel's Level Zero
+    // runtime supports that chip. In Level Zero's default order the chip always comes last.
     let has_integrated = node.gpus.iter().chain(&node.unlisted).any(Gpu::is_intel_integrated);
     variables.push((LEVEL_ZERO_ORDER, if has_integrated { "0" } else { "1" }.into()));
     variables
@@ -218,7 +219,8 @@ fn name_gpus(
     Ok(names)
 }
 
-/// Whether a task on this node may have to be given its GPUs by UUID, whatever `gres.ids` says.
+/// Whether a task on this node may have to be given its GPUs by UUID, whatever the config key
+/// `gres.ids` says.
 pub fn may_need_uuids(node: &Node) -> bool {
     node.gpus
         .iter()
@@ -282,7 +284,8 @@ fn uuid(
     }
     match (&node[index].uuid, doubt) {
         (Some(uuid), _) if is_uuid(uuid) => Ok(uuid.clone()),
-        // Without its prefix, a runtime would read the UUID's first digits as an index.
+        // A GPU's UUID that lacks its `GPU-` or `MIG-` prefix is refused, because a runtime would
+        // read its first digits as an index.
         (Some(uuid), _) => {
             let cause = format!("GPU {index} has the UUID {uuid}, which {variable} does not take");
             Err(Refusal::bad_node(cause)

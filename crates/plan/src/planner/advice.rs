@@ -52,8 +52,8 @@ pub fn is_poor(context: &Context, shape: &Shape, plan: &Plan) -> bool {
 
 /// Counts the flaws of a plan, so that plans can be compared. Fewer is better.
 ///
-/// Under a GPU binding, each GPU that is far from its task counts. Otherwise one near GPU would
-/// hide the task's far ones.
+/// Under a GPU binding, each GPU that is far from its task counts. Counting only the tasks that are
+/// far from all their GPUs would let one near GPU hide a task's far ones.
 pub fn count_flaws(context: &Context, shape: &Shape, plan: &Plan) -> usize {
     let mut flaws = imbalance(context, shape, plan);
     for task in &plan.tasks {
@@ -82,7 +82,7 @@ fn is_bound_to_closest(shape: &Shape) -> bool {
     matches!(value(&shape.binding), Some(Binding::Closest))
 }
 
-/// Whether a task has GPUs, and is far from every one of them.
+/// Whether a task has GPUs, and has no CPU in the NUMA node of any of them.
 fn is_far(context: &Context, task: &Task) -> bool {
     !task.gpus.is_empty() && task.gpus.iter().all(|&gpu| is_far_from(context, task, gpu))
 }
@@ -116,7 +116,7 @@ fn uneven_gpus_warning(context: &Context, shape: &Shape, plan: &Plan) -> Option<
     let loads = tasks_on_each_gpu(context, plan);
     let &(least, lightest) = loads.iter().min()?;
     let &(most, heaviest) = loads.iter().max()?;
-    // A GPU with no task at all has a warning of its own.
+    // A GPU with no task at all is reported by a separate warning about idle GPUs.
     if least == 0 || most <= least + 1 {
         return None;
     }
@@ -166,7 +166,7 @@ fn far_tasks_warning(context: &Context, plan: &Plan, follows_gpus: bool) -> Opti
     Some(format!("task {rank} on {cpus} is far from its {gpus}{others}; {remedy}"))
 }
 
-/// Returns advice that fits the reason why a task is far from its GPUs.
+/// Returns advice that fits the reason why a task's CPUs are far from its GPUs.
 fn remedy_for_far_task(context: &Context, task: &Task, follows_gpus: bool) -> String {
     let request = context.request;
     let near = context.near_cpus_of_all(&task.gpus);

@@ -15,27 +15,32 @@ const DEVICES: &str = "confine.devices";
 
 /// One way of confining a step: the cpuset, the device filter or the memory limit.
 struct Mechanism<'a> {
-    /// What messages call the mechanism, such as `the cpuset`.
+    /// What messages call this way of confining a step, such as `the cpuset`.
     name: String,
-    /// The config key that turns the mechanism on or off.
+    /// The config key that turns this cgroup limit (the cpuset, device filter or memory limit) on
+    /// or off.
     key: &'static str,
     turned_on: bool,
-    /// Whether the node has anything that the mechanism would keep the step from.
+    /// Whether the node has any CPUs, GPUs or memory that this cgroup limit would keep the step
+    /// from.
     needed: bool,
-    /// `Ok` if the kernel can enforce the mechanism on this host, or else the reason why not.
+    /// `Ok` if the kernel can enforce this cgroup limit on this host, or else the reason why not.
     possible: &'a Result<(), String>,
-    /// The flag on the command line that asks for the mechanism, if there is one.
+    /// The flag on the command line that asks for this cgroup limit to be enforced, if there is
+    /// one.
     flag: Option<String>,
 }
 
-/// Whether `--confine-devices` on the command line set the scope of the device filter.
+/// Whether `--confine-devices` on the command line chose what the device filter surrounds: the
+/// step, each task, or nothing.
 fn is_scope_set_by_flag(context: &Context) -> bool {
     matches!(context.policy.origin(DEVICES), Some(Origin::Flag(_)))
 }
 
-/// Returns other users' GPUs that an inheriting step leaves out of its variables, but is not denied
-/// by its device filter (see [`Plan::left_out_gpus`](crate::Plan::left_out_gpus)). There are none
-/// if a flag asks for the filter, or if each task gets a filter of its own.
+/// For a step that gets its GPUs without asking, returns the GPUs that are left out of its
+/// `CUDA_VISIBLE_DEVICES` because other users have reserved them, but that its device filter still
+/// allows (see [`Plan::left_out_gpus`](crate::Plan::left_out_gpus)). There are none if a flag asks
+/// for the filter, or if each task gets a filter of its own.
 pub fn left_out_gpus(context: &Context, shape: &Shape, step_gpus: &[NodeIndex]) -> Vec<NodeIndex> {
     let StepGpus::Inherited(inherited) = &shape.gpus else { return Vec::new() };
     let scope = context.policy.confine.devices;
@@ -48,7 +53,8 @@ pub fn left_out_gpus(context: &Context, shape: &Shape, step_gpus: &[NodeIndex]) 
 }
 
 /// Returns what the kernel will enforce for a step with these CPUs, GPUs and memory, and adds a
-/// notice about each mechanism. Refuses the step if `confine.required` is set and cannot be met.
+/// notice about each of the cpuset, the device filter and the memory limit. Refuses the step if
+/// `confine.required` is set and cannot be met.
 pub fn decide(
     context: &Context,
     cpus: &CpuSet,
@@ -135,8 +141,8 @@ fn device_filter<'a>(
     })
 }
 
-/// Applies `confine.required`: refuses the step if a mechanism that is turned on cannot be
-/// enforced.
+/// Applies `confine.required`: refuses the step if the config turns on a cpuset, device filter or
+/// memory limit that the kernel cannot enforce.
 fn ensure_possible<'a>(mechanisms: impl Iterator<Item = &'a Mechanism<'a>>) -> Result<(), Refusal> {
     let mut refusal =
         Refusal::unconfined("confine.required is set, and the step cannot be confined here");
@@ -158,8 +164,9 @@ impl Mechanism<'_> {
         self.turned_on && self.needed && self.possible.is_ok()
     }
 
-    /// Returns a notice that says whether the mechanism is enforced, and if not, why. The notice is
-    /// a warning if a flag asked for the mechanism in vain.
+    /// Returns a notice that says whether this cgroup limit (the cpuset, device filter or memory
+    /// limit) is enforced, and if not, why. The notice is a warning if a flag asked for the limit
+    /// in vain.
     fn notice(&self) -> Option<Notice> {
         let Self { name, key, .. } = self;
         if !self.turned_on {
@@ -205,7 +212,8 @@ fn device_scope(
         if let Some(file) = policy.locked_by(DEVICES) {
             return Err(locked(flags, DEVICES, file));
         }
-        // allow-task-sharing overrides the config, but not --confine-devices on the command line.
+        // --gres-flags=allow-task-sharing overrides a device filter for each task that the config
+        // asks for, but not one that --confine-devices asks for on the command line.
         if !by_flag {
             return Ok(DeviceScope::Step);
         }

@@ -31,7 +31,8 @@ pub struct Context<'a> {
     pins: Vec<usize>,
 }
 
-/// What the planner's stages have found so far, apart from the plan itself.
+/// What the planner's stages have found so far apart from the plan itself: notices for the user,
+/// and the resources that the step must wait for.
 #[derive(Clone, Default)]
 pub struct Findings {
     pub notices: Vec<Notice>,
@@ -124,8 +125,9 @@ impl<'a> Context<'a> {
         self.pins.get(cpu).copied().unwrap_or(0)
     }
 
-    /// Returns what other users' steps hold, which a step avoids even if it holds nothing itself.
-    /// Returns `None` under a resource manager, where the whole allocation belongs to the job.
+    /// Returns the resources that other users' steps have reserved, which a step avoids even if it
+    /// reserves nothing itself. Returns `None` under a resource manager, where the whole allocation
+    /// belongs to the job.
     pub fn other_users(&self) -> Option<&Resources> {
         match self.allocation.manager {
             Some(_) => None,
@@ -133,7 +135,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Returns the CPUs that other steps hold or are waiting for, and that this step may not hold.
+    /// Returns the CPUs that other steps have reserved or are waiting for, and that this step
+    /// therefore may not reserve.
     pub fn taken_cpus(&self) -> CpuSet {
         &self.held.all.cpus | &self.held.awaited.cpus
     }

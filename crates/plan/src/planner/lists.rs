@@ -19,13 +19,14 @@ pub enum FaultKind {
     Malformed,
     /// The list entry names nothing, or names a CPU, GPU or NUMA node that the step does not have.
     Stray,
-    /// The list has more entries than the step has tasks, and this entry has no task.
+    /// The map or mask has more entries than the step has tasks, and this entry has no task.
     Spare,
 }
 
-/// Returns every fault of a list for a step with `tasks` tasks. `noun` says what the list names,
-/// and `step_has` whether the step has a given number. For a number that the step lacks, the
-/// message is `noun`, the number, "is" and `lacking`, as in "GPU 4 is out of range".
+/// Returns every fault of a `map_*` or `mask_*` list for a step with `tasks` tasks. `noun` says
+/// what the list names, and `step_has` whether the step has a given number. For a number that the
+/// step lacks, the message is `noun`, the number, "is" and `lacking`, as in "GPU 4 is out of
+/// range".
 pub fn faults(
     list: &List,
     tasks: usize,
@@ -77,7 +78,8 @@ fn faults_of_entry(
     faults
 }
 
-/// Returns the numbers that each entry of a list names. A malformed entry names no numbers.
+/// Returns the numbers that each entry of a `map_*` or `mask_*` list names. A malformed entry names
+/// no numbers.
 pub fn members(list: &List) -> impl Iterator<Item = &[usize]> {
     list.entries.iter().map(|entry| entry.members.as_deref().unwrap_or_default())
 }
@@ -105,8 +107,8 @@ pub fn check(
     Ok(())
 }
 
-/// Returns the refusal of a flag's list, with a line for each fault. `step` says what the step has,
-/// such as `4 tasks, GPUs 0-3`.
+/// Returns the refusal of a flag's `map_*` or `mask_*` list, with a line for each fault. `step`
+/// says what the step has, such as `4 tasks, GPUs 0-3`.
 pub fn refusal(kind: RefusalKind, flag: &dyn Display, step: &str, faults: Vec<Fault>) -> Refusal {
     let mut refusal = Refusal::new(kind, format!("{flag} does not fit this step ({step})"));
     refusal.details = faults.into_iter().map(|fault| fault.text).collect();

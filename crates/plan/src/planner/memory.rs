@@ -7,7 +7,7 @@ use crate::node::NodeIndex;
 use crate::request::{Given, Memory};
 use crate::units::Bytes;
 
-/// How much memory a step may use, and how much it keeps other steps from holding.
+/// How much memory a step may use, and how much it reserves so that other steps cannot reserve it.
 pub struct StepMemory {
     pub limit: Option<Bytes>,
     pub hold: Bytes,
@@ -26,15 +26,15 @@ impl JobMemory {
         Self { total, reserve_per_gpu: reserve_per_gpu(context, total, findings) }
     }
 
-    /// Returns the job's memory less the reserves of `gpus` GPUs, or `None` if the total is
-    /// unknown.
+    /// Returns the job's memory less what `memory.reserve_per_gpu` sets aside for `gpus` GPUs, or
+    /// `None` if the total is unknown.
     fn without_reserves_of(&self, gpus: usize) -> Option<Bytes> {
         Some(Bytes(self.total?.0 - self.reserve_per_gpu.times(gpus).0))
     }
 }
 
-/// Returns the memory limit and the hold of a step with `cpus` CPUs and these GPUs. If the step has
-/// to wait for memory, the shortage is recorded in `findings`.
+/// Returns the memory limit of a step with `cpus` CPUs and these GPUs, and how much memory the step
+/// reserves. If the step has to wait for memory, the shortage is recorded in `findings`.
 pub fn for_step(
     context: &Context,
     shape: &Shape,
@@ -45,8 +45,8 @@ pub fn for_step(
     let request = context.request;
     let job_gpus = context.allocation.gpus.len();
     let job = JobMemory::of(context, findings);
-    // A step that holds a GPU holds that GPU's reserve of memory too. Otherwise other steps could
-    // take the reserve while the GPU is in use.
+    // A step that reserves a GPU also reserves the main memory that `memory.reserve_per_gpu` sets
+    // aside for that GPU. Otherwise other steps could take that memory while the GPU is in use.
     let held_gpus = if shape.holds_gpus { gpus } else { &[] };
     let own_reserve = job.reserve_per_gpu.times(held_gpus.len());
     let ceiling = job.without_reserves_of(job_gpus - gpus.len());
@@ -92,8 +92,8 @@ fn amount_asked_for(flag: &Given<Memory>, cpus: usize, gpus: usize) -> Result<By
     }
 }
 
-/// Refuses an amount of memory that the job does not have once the reserves of `other_gpus` GPUs
-/// are set aside.
+/// Refuses an amount of memory that the job does not have once `memory.reserve_per_gpu` is set
+/// aside for each of the `other_gpus` GPUs.
 fn ensure_fits_idle_job(
     context: &Context,
     job: &JobMemory,
@@ -118,8 +118,9 @@ fn ensure_fits_idle_job(
     Err(refusal.remedy(format!("ask for at most {most} in all")))
 }
 
-/// Whether `amount` fits beside the memory that other steps hold or wait for, and beside the
-/// reserves of the GPUs that no step holds. `own_gpus` are the GPUs that this step will hold.
+/// Whether `amount` fits beside the memory that other steps have taken or wait for, and beside what
+/// `memory.reserve_per_gpu` sets aside for the GPUs that are still free. `own_gpus` are the GPUs
+/// that this step will take.
 fn is_free_now(context: &Context, job: &JobMemory, amount: Bytes, own_gpus: &[NodeIndex]) -> bool {
     let held = context.held;
     let job_gpus = context.allocation.gpus.iter();
@@ -133,7 +134,8 @@ fn is_free_now(context: &Context, job: &JobMemory, amount: Bytes, own_gpus: &[No
 fn reserve_per_gpu(context: &Context, total: Option<Bytes>, findings: &mut Findings) -> Bytes {
     let each = context.policy.memory.reserve_per_gpu;
     let all = each.times(context.allocation.gpus.len());
-    // A nested step's memory is its parent's, which already leaves the reserves out.
+    // A nested step's memory is its parent's, to which `memory.reserve_per_gpu` was already
+    // applied.
     if all.0 == 0 || context.is_nested() {
         return Bytes(0);
     }

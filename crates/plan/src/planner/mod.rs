@@ -51,7 +51,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the step's plan given what other steps hold, or else what the step has to wait for.
-    /// Only a step that holds nothing, and so cannot wait, can be refused here.
+    /// Only a step that reserves no CPUs, GPUs or memory, and so never queues, can be refused here.
     pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
         if *held == Held::default() {
             return Ok(self.idle.clone());
@@ -65,8 +65,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns what a step waits for when it fits an idle job but is refused beside other steps:
-    /// the CPUs and GPUs that it would inherit and that other users hold, or else all that it would
-    /// hold.
+    /// the CPUs and GPUs that it would get without asking but that other users have reserved, or if
+    /// there are none, everything that it would reserve.
     fn resources_to_wait_for(&self, held: &Held) -> Resources {
         let Plan { cpus, gpus, hold, .. } = &self.idle;
         let other_users = &held.by_other_users;
@@ -80,8 +80,8 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// Plans a step once, given what other steps hold. A caller that plans again whenever the holds
-/// change should keep a [`Planner`].
+/// Plans a step once, given what other steps hold. Code that plans again whenever other steps start
+/// or end should keep a [`Planner`].
 pub fn plan(inputs: Inputs<'_>, held: &Held) -> Result<Plan, NoPlan> {
     Planner::new(inputs).map_err(NoPlan::Refused)?.beside(held)
 }

@@ -1,9 +1,10 @@
 //! Chooses a step's GPUs and CPUs together, by judging each choice of GPUs by the whole plan that
 //! results from it.
 //!
-//! The first choice nearly always does. Other choices are tried while the best plan so far is
-//! refused, would wait for CPUs that other GPUs might spare it, or puts a task far from its GPUs. A
-//! plan that can run is never given up for one whose GPUs have worse [`SetDrawbacks`].
+//! The first choice of GPUs is nearly always good enough. Other choices are tried while the best
+//! plan so far is refused, would wait for CPUs that other GPUs might spare it, or puts a task far
+//! from its GPUs. A plan that can run is never given up for one whose GPUs have worse
+//! [`SetDrawbacks`].
 
 use super::context::{Context, Findings};
 use super::gpus::ranking::SetDrawbacks;
@@ -14,17 +15,18 @@ use crate::message::Refusal;
 use crate::node::NodeIndex;
 use crate::units::CpuSet;
 
-/// The most work to spend on finding a plan that can run. Work is the number of plans tried times
-/// the size of the problem.
+/// The most work to spend on trying choices of GPUs until a plan can run. Work is the number of
+/// plans tried times the size of the problem, which grows with the CPUs, tasks and GPUs.
 const WORK_TO_FIT: usize = 1 << 20;
-/// The most work, in plans tried times the size of the problem, to spend on improving a plan that
-/// can already run.
+/// The most work to spend on trying other GPUs to improve a plan that can already run. Work is the
+/// number of plans tried times the size of the problem, which grows with the CPUs, tasks and GPUs.
 const WORK_TO_IMPROVE: usize = 1 << 16;
 
 /// One way to give a step its GPUs.
 struct Choice {
     step_gpus: Vec<NodeIndex>,
-    /// How the step's GPUs are grouped for its tasks. It is empty unless a binding counts GPUs.
+    /// How the step's GPUs are grouped for its tasks. It is empty unless the binding is of a kind
+    /// such as `per_task:N` or `single:N`.
     gpu_groups: gpus::GpuGroups,
 }
 
@@ -80,7 +82,7 @@ impl Attempt {
             Err(_) => Grade::Refused,
         };
         // Tasks whose CPUs are dictated by flags may have ended up with other GPUs of the step than
-        // the choice gave them.
+        // they were first assigned, so the GPUs that they really have are judged.
         if counts_gpus_by_task && let Ok(plan) = &plan {
             let bound = plan.tasks.iter().flat_map(|task| &task.gpus);
             drawbacks = drawbacks_of(context, shape, &plan.gpus, bound);

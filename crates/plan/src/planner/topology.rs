@@ -129,7 +129,8 @@ impl<'a> Topology<'a> {
         self.node.numa.iter().map(|numa| (numa.id, numa.cpus.clone())).collect()
     }
 
-    /// Given a GPU's nearest CPUs, returns the widening rings of CPUs around that GPU.
+    /// Given a GPU's nearest CPUs, returns four ever wider sets of CPUs around that GPU: those
+    /// CPUs, and the CPUs of their L3 caches, NUMA nodes and sockets.
     pub fn near_cpus(&self, nearest: &CpuSet) -> NearCpus {
         let l3 = widened(nearest, &self.node.l3);
         let numa = &l3 | &widened(nearest, self.node.numa.iter().map(|numa| &numa.cpus));
@@ -174,7 +175,7 @@ pub struct NearCpus(Rings<CpuSet>);
 pub type Rings<T> = [T; 4];
 
 /// How far a CPU is from a GPU, from 0 for one of the GPU's nearest CPUs to 4 for a CPU on another
-/// socket. It is the number of rings of [`NearCpus`] that do not contain the CPU.
+/// socket. In between, 1 means the same L3 cache, 2 the same NUMA node, and 3 the same socket.
 pub type Distance = u8;
 pub const NEAREST: Distance = 0;
 pub const SAME_NUMA: Distance = 2;
@@ -204,7 +205,8 @@ impl NearCpus {
     }
 }
 
-/// Unites the CPUs near several GPUs, ring by ring.
+/// Unites the CPUs near several GPUs, separately for each degree of nearness: nearest CPUs, L3
+/// cache, NUMA node and socket.
 impl<'a> FromIterator<&'a NearCpus> for NearCpus {
     fn from_iter<I: IntoIterator<Item = &'a NearCpus>>(gpus: I) -> Self {
         let mut union = Self::default();
@@ -217,9 +219,9 @@ impl<'a> FromIterator<&'a NearCpus> for NearCpus {
     }
 }
 
-/// Returns the cost of giving a task one CPU at this distance from its GPUs. One more CPU in an
-/// inner ring outweighs any number of CPUs in outer rings. The low 42 bits of a cost are left free
-/// for breaking ties.
+/// Returns the cost of giving a task one CPU at this distance from its GPUs. Getting one more CPU
+/// within a given distance of the GPUs outweighs any gain at greater distances. The low 42 bits of
+/// a cost are left free for breaking ties.
 pub fn cost(distance: Distance) -> Cost {
     const BITS_PER_RING: u8 = 14;
     (0..distance).map(|ring| 1 << (42 + BITS_PER_RING * (REMOTE - ring))).sum()

@@ -41,14 +41,15 @@ pub fn solve(
 
 /// The state of the transportation solver: which demands draw on which supplies so far.
 struct Network<F> {
-    /// How much of each supply no demand has drawn yet.
+    /// For each supply in the transportation problem, the amount that is not yet assigned to any
+    /// demand.
     left: Vec<usize>,
     /// For each supply, the index of each demand that draws on that supply, and the amount drawn.
     takers: Vec<Vec<(usize, usize)>>,
     /// A surcharge on each exhausted supply. With the surcharges added to the costs, every demand
     /// draws only on its cheapest supplies, so Dijkstra's search meets no negative edge.
     prices: Vec<Cost>,
-    /// The number of demands.
+    /// The number of demands (the consumers) in the transportation problem.
     demands: usize,
     cost: F,
 }
@@ -60,7 +61,7 @@ struct Route {
     length: Cost,
     taker: usize,
     from: Option<usize>,
-    /// Whether the search has proved that no cheaper path to this supply exists.
+    /// Whether Dijkstra's search has proved that no cheaper path to this supply exists.
     settled: bool,
 }
 

@@ -16,8 +16,8 @@ pub fn resolve(request: &mut Request, flags: &[(&str, Option<&str>)]) -> Result<
     drop_job_totals(request);
     add_implied_gpu_count(request)?;
     if asked(&request.tasks).is_some() {
-        // The job's limits on tasks describe how its own number of tasks was laid out, so they do
-        // not apply to a step that has another number.
+        // The job's --ntasks-per-node, -socket and -core describe how the job's own number of tasks
+        // was laid out, so they do not apply to a step that gives its own --ntasks.
         drop_job_default(&mut request.tasks_per_node);
         drop_job_default(&mut request.tasks_per_socket);
         drop_job_default(&mut request.tasks_per_core);

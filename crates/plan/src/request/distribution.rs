@@ -17,7 +17,8 @@ pub struct Distribution {
     pub cores: Option<DealOrder>,
 }
 
-/// How ranks are dealt to nodes. The planner places one node's tasks, so its caller applies this.
+/// How ranks are dealt to nodes. The planner places only one node's tasks, so the code that spreads
+/// a step over nodes applies this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OverNodes {
     Block,
@@ -28,11 +29,11 @@ pub enum OverNodes {
 /// When `--distribution` moves on to the next socket or core as it hands out CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DealOrder {
-    /// `block`: move on when the current socket or core is full.
+    /// `block`: take CPUs from the next socket or core only when the current one is full.
     Block,
-    /// `cyclic`: move on after each task.
+    /// `cyclic`: take each task's CPUs from the next socket or core in turn.
     Cyclic,
-    /// `fcyclic`: move on after each CPU.
+    /// `fcyclic`: take each single CPU from the next socket or core in turn.
     FullCyclic,
 }
 
@@ -58,7 +59,8 @@ impl FromStr for Distribution {
         };
         let mut sockets = parse_order(levels.get(1).copied())?;
         if levels.len() > 1 && sockets.is_none() {
-            // A `*` for sockets stands for srun's default.
+            // In --distribution, a `*` for the order over sockets stands for srun's default,
+            // cyclic.
             sockets = Some(DealOrder::Cyclic);
         }
         let cores = parse_order(levels.get(2).copied())?;

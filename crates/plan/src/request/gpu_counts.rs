@@ -41,7 +41,7 @@ impl GpuCounts {
         Ok(counts)
     }
 
-    /// Checks one entry of a flag's list, and adds its GPUs to the counts.
+    /// Checks one entry of a list such as `--gpus=a100:2,v100:1`, and adds its GPUs to the counts.
     fn add(&mut self, entry: GpuEntry) -> Result<(), String> {
         if gpu_part::is_fraction(entry.amount) {
             return Err(
@@ -89,7 +89,8 @@ pub struct AllGpus {
 pub enum Gres {
     /// A number of whole GPUs, from `gpu[:TYPE][:N],...` or `none`.
     Whole(GpuCounts),
-    /// A part of one GPU, from `gpu[:TYPE]:FRACTION`. The count of 1 carries the GPU's type.
+    /// A part of one GPU, from `gpu[:TYPE]:FRACTION`. The first field is always a count of 1, and
+    /// is there to give the GPU's type.
     Part(GpuCounts, GpuPart),
     All(AllGpus),
 }

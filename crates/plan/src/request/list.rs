@@ -40,7 +40,8 @@ pub struct ListEntry {
 }
 
 impl List {
-    /// Parses a list. Only a list that is too long is an error; a malformed entry is kept.
+    /// Parses the list of a `map_*` or `mask_*` binding. Only a list that is too long is an error;
+    /// a malformed entry is kept.
     pub fn parse(text: &str, notation: Notation) -> Result<Self, String> {
         if text.len() > MAX_LIST_BYTES || text.split(',').count() > MAX_TASKS {
             return Err(format!("the limit is {MAX_TASKS} entries in {MAX_LIST_BYTES} bytes"));
@@ -59,8 +60,8 @@ impl List {
         Ok(Self { notation, entries })
     }
 
-    /// Given a value for each entry of the list, returns the value for each of `tasks` tasks. A
-    /// list that is too short wraps around.
+    /// Given a value for each entry of this map or mask, returns the value for each of `tasks`
+    /// tasks. A list that is too short wraps around.
     pub fn spread<T: Clone>(&self, values: &[T], tasks: usize) -> Vec<T> {
         let repeated = self
             .entries

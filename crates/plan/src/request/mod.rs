@@ -106,7 +106,8 @@ impl Request {
     ) -> Result<Self, Refusal> {
         let mut request = Self::default();
         for InheritedFlag { flag, value, source } in inherited {
-            // A default that a flag replaces is not parsed, so the flag gets round a malformed one.
+            // A job's default that a flag replaces is not parsed, so the user can get round a
+            // malformed default by giving the flag.
             if !flags.iter().any(|(name, value)| name == flag && value.is_some()) {
                 request.read(flag, &Given::text(source, value, false))?;
             }
@@ -125,8 +126,8 @@ impl Request {
     /// Returns the request of a step with one task that holds `cpus` CPUs and `gpus` GPUs. With
     /// `None` the task inherits the allocation's CPUs or GPUs, and does not hold them.
     ///
-    /// This is for a caller that has counts and no command line. Refusals call the counts "the
-    /// job's request".
+    /// This is for code that has counts and no command line. Refusals call the counts "the job's
+    /// request".
     pub fn one_task(cpus: Option<NonZeroUsize>, gpus: Option<usize>) -> Self {
         let source = Given { value: (), asked: true, spelling: "the job's request".into() };
         Self {
@@ -213,17 +214,19 @@ impl<T> Given<T> {
 }
 
 impl<'a> Given<&'a str> {
-    /// Returns the text for a flag that takes no value, such as `--overlap`.
+    /// Returns the unparsed setting for a flag that takes no value, such as `--overlap`. Its value
+    /// is `1`.
     fn switch(flag: &str) -> Self {
         Self { value: "1", asked: true, spelling: format!("--{flag}") }
     }
 
-    /// Returns the text of the flag, variable or file key called `name`. Messages quote only the
-    /// start of a long value.
+    /// Returns the unparsed `value` of the flag, variable or file key called `name`, with the
+    /// spelling by which messages quote it. Messages quote only the start of a long value.
     fn text(name: &str, value: &'a str, asked: bool) -> Self {
         const QUOTED_CHARS: usize = 256;
         let ellipsis = if value.chars().nth(QUOTED_CHARS).is_some() { "..." } else { "" };
-        // A key in a file has a name of several words, such as `"gpu_bind" in job.json`.
+        // A name with a space in it describes a key in a file, such as `"gpu_bind" in job.json`,
+        // and is shown after the value.
         let spelling = if name.contains(' ') {
             format!("{value:.QUOTED_CHARS$}{ellipsis} ({name})")
         } else {

@@ -1,4 +1,4 @@
-//! AmountVisitors of memory, written as `srun --mem` takes them.
+//! Amounts of memory, written as `srun --mem` takes them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -97,8 +97,8 @@ impl<'de> Deserialize<'de> for Bytes {
                 text.parse().map_err(E::custom)
             }
 
-            // A number with no unit is refused. It might mean bytes or mebibytes, and a wrong guess
-            // would be out by a factor of a million.
+            // An amount of memory with no unit is refused. It might mean bytes or mebibytes, and a
+            // wrong guess would be out by a factor of a million.
             fn visit_u64<E: de::Error>(self, count: u64) -> Result<Bytes, E> {
                 // The error suggests the likelier unit. 2^26 mebibytes is 64T and 2^26 bytes is
                 // 64M, and few jobs have more than the first or less than the second.

@@ -43,7 +43,8 @@ impl Case {
         Self::described(&std::fs::read_to_string(path).unwrap(), flags)
     }
 
-    /// Returns a step with other flags in the same job.
+    /// Returns a copy of this test case, with the same node and job, whose step has `flags`
+    /// instead.
     pub fn with(&self, flags: &str) -> Self {
         Self { flags: flags.into(), ..self.clone() }
     }

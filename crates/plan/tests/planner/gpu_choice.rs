@@ -12,7 +12,7 @@ use steprun_plan::{Held, NoPlan, Task};
 use crate::case::Case;
 use crate::random;
 
-/// Generates a job that has an uneven part of a node's cores, and all the node's GPUs.
+/// Generates a job that has a random subset of a node's cores, and all the node's GPUs.
 fn job() -> impl Strategy<Value = Case> {
     (random::node(6..=20, &[&[1], &[2]], 3..=6), random::subset(0.67)).prop_map(|(node, kept)| {
         let mut case = Case::new(node, "");
@@ -182,8 +182,8 @@ fn no_other_gpus_would_be_accepted_or_leave_fewer_tasks_far() {
     proptest!(random::config(1_500), |(job in job(), (tasks, gpus) in counts, flags in placement_flags())| {
         let case = job.with(&format!("-n{tasks} --gres=gpu:{gpus} {flags}"));
         let far = far_tasks(&case);
-        // Under closest, using every GPU matters more than nearness. A map's GPUs do not depend on
-        // the CPUs at all.
+        // Under --gpu-bind=closest, using every GPU matters more than keeping tasks near their
+        // GPUs. Under map_gpu, a task's GPUs do not depend on its CPUs at all.
         let may_be_far = far < usize::MAX && (case.has("closest") || case.has("map_gpu"));
         if far == 0 || may_be_far {
             return Ok(());
@@ -192,7 +192,8 @@ fn no_other_gpus_would_be_accepted_or_leave_fewer_tasks_far() {
         for gpus in subsets(&case.allocation.gpus, gpus) {
             let mut forced = case.clone();
             forced.allocation.gpus = gpus;
-            // The planner may rightly prefer GPUs that are alike or linked to GPUs that are near.
+            // The planner may rightly prefer GPUs of one type, or GPUs with more links between
+            // them, over GPUs that are nearer to the tasks' CPUs.
             if merit_of_gpus(&forced).is_some_and(|other| Some(other) < merit) {
                 continue;
             }

@@ -16,7 +16,7 @@ use crate::random;
 /// nearest, and that are in the same L3 cache, NUMA node and socket. A greater score is better.
 type Score = [usize; 4];
 
-/// Returns the score of one task that has these GPUs and CPUs.
+/// Returns a score for how near one task's `cpus` are to its `gpus`.
 fn score(node: &Node, gpus: &[NodeIndex], cpus: &CpuSet) -> Score {
     let nearest: CpuSet = gpus.iter().map(|&gpu| &node[gpu].cpus).collect();
     let numa: Vec<CpuSet> = node.numa.iter().map(|numa| numa.cpus.clone()).collect();
@@ -57,8 +57,8 @@ fn search(scores: &[Vec<Score>], needs: &mut [usize]) -> Option<Score> {
     best
 }
 
-/// Returns the best score that any layout reaches, for tasks with these GPUs and `cores` cores
-/// each.
+/// Returns the best score for nearness of CPUs to GPUs that any layout reaches, for tasks with
+/// these GPUs and `cores` cores each.
 fn best_score(node: &Node, task_gpus: &[Vec<NodeIndex>], cores: usize) -> Score {
     let mut scores = Vec::new();
     for core in &node.cores {
@@ -117,7 +117,8 @@ fn no_choice_of_gpus_and_layout_has_more_cpus_nearest_their_gpu() {
             best = best.max(best_score(&case.node, &task_gpus, cores));
         }
         let found = score_of_plan(&case.node, &case.when_idle());
-        // When there are GPUs to spare, the planner's choice is only the best for the nearest CPUs.
+        // When there are GPUs to spare, the planner's choice of GPUs is optimal only in the first
+        // number of the score, which counts the tasks' CPUs that are among their GPUs' nearest.
         let levels = if tasks == case.node.gpus.len() { 4 } else { 1 };
         assert_eq!(found[..levels], best[..levels]);
     });

@@ -6,8 +6,8 @@ use steprun_plan::units::Bytes;
 
 use crate::case::Case;
 
-/// Returns the GPU that a step of 10 GiB gets among four GPUs with these sizes in GiB, when other
-/// steps hold `parts`. Each part is a GPU's index and a number of GiB.
+/// Returns the GPU that a step asking for 10 GiB of GPU memory gets among four GPUs with these
+/// sizes in GiB. Each of `parts` is a GPU's index and the GiB that other steps have reserved on it.
 fn gpu_for_part(sizes: [u64; 4], parts: &[(usize, u64)]) -> usize {
     let mut case = Case::example("lab", "--gpu-memory=10G");
     for (gpu, size) in case.node.gpus.iter_mut().zip(sizes) {

@@ -49,6 +49,7 @@ fn a_search_among_thousands_of_choices_is_cut_short_and_says_so() {
     let gpus: Vec<_> = cores.iter().map(|cpu| json!({"cpus": cpu})).collect();
     let node = json!({"cores": cores, "gpus": gpus}).to_string();
     let refusal = Case::described(&node, "-n2 -c2 -G2 --gres-flags=enforce-binding").refusal();
-    // The search may do 2^20 units of work, and each plan costs 128 CPUs + 2 tasks + 128² GPUs.
+    // The search for a choice of GPUs may do 2^20 units of work, and each plan costs 128 CPUs + 2
+    // tasks + 128² GPUs.
     assert!(refusal.contains("only 64 choices of GPUs were tried"), "{refusal}");
 }

@@ -46,8 +46,8 @@ fn steps_never_hold_the_same_thing_and_wait_only_for_what_can_come() {
     assert!(counts.iter().all(|&count| count > 100), "{counts:?}");
 }
 
-/// Starts copies of a step, adding each copy's hold to `held`, until a copy has to wait. Returns
-/// the plans of the copies that started.
+/// Starts copies of a step, adding the resources that each copy reserves to `held`, until a copy
+/// has to wait. Returns the plans of the copies that started.
 fn fill(case: &Case, held: &mut Held) -> Vec<Plan> {
     let mut plans = Vec::new();
     while plans.len() < 100 {
@@ -224,8 +224,8 @@ fn a_step_does_not_wait_for_other_users_whose_end_would_have_it_refused() {
     case.allocation.manager = None;
     add_hold(&mut held.all, &case.when_idle().hold);
     held.by_other_users = held.all.clone();
-    // This step inherits 4 CPUs now, but would inherit 8 when its turn came, and then its memory
-    // would not fit.
+    // This step asks for no CPUs. It would get the 4 that are free now, but all 8 once the other
+    // user's step ended, and at 20000M for each CPU its memory would then not fit.
     let greedy = case.with("--gres=gpu:1 --mem-per-cpu=20000M");
     let Err(NoPlan::Refused(refusal)) = greedy.plan(&held) else { panic!("it waits") };
     assert_eq!(refusal.to_string(), greedy.refusal());

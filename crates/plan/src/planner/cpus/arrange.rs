@@ -21,12 +21,13 @@ pub struct Layout {
     pub follows_gpus: bool,
 }
 
-/// Lays the tasks over `cpus`, giving each task `share` of them. Returns `None` if the tasks do not
-/// fit.
+/// Lays the tasks over `cpus`, giving each task as many CPUs as `share` says. Returns `None` if the
+/// tasks do not fit.
 ///
-/// Tasks get a smaller share if that keeps every task on the sockets of its GPUs, and one of these
-/// holds: `enforce-binding` requires it, `closest` would otherwise move a task to another GPU, or
-/// the GPUs were chosen for their links. For the last two, the share is at most halved.
+/// Tasks get fewer CPUs if that keeps every task on the sockets of its GPUs, and one of these is
+/// true: `--gres-flags=enforce-binding` requires it, `--gpu-bind=closest` would otherwise move a
+/// task to another GPU, or the GPUs were chosen for their links. In the last two cases, each task
+/// keeps at least half of its CPUs.
 pub fn lay_out_near_gpus(
     context: &Context,
     shape: &Shape,
@@ -39,7 +40,8 @@ pub fn lay_out_near_gpus(
     let Some(fewest_cpus) = how_far_to_shrink(context, shape, &layout, step_gpus, task_gpus) else {
         return Some(layout);
     };
-    // The shares descend, and if a share fits on the GPUs' sockets then so does a smaller one.
+    // These are ever smaller numbers of CPUs for each task. If one fits on the GPUs' sockets then
+    // so does every smaller one, so a binary search finds the largest that fits.
     let shares = share::smaller(context, shape, share);
     let first_that_fits = shares.partition_point(|share| {
         lay_out_on_gpu_sockets(context, shape, share, task_gpus, cpus).is_none()
@@ -113,7 +115,8 @@ fn lay_out(
     if slots.all.iter().any(|slot| slot.load > 0) {
         let is_dealt = dealing_of_flags(context, shape).is_some();
         let quietest = slots.least_loaded(disjoint_tasks, is_dealt);
-        // Idle CPUs come before near ones, unless that would break enforce-binding.
+        // Idle CPUs are preferred to CPUs near the tasks' GPUs, unless that would break
+        // --gres-flags=enforce-binding.
         if let Some(layout) = fill_slots(context, shape, disjoint_tasks, task_gpus, &quietest)
             && (!layout.follows_gpus
                 || first_task_off_socket(context, &layout.tasks, task_gpus).is_none())
@@ -146,8 +149,8 @@ fn dealing_of_flags(context: &Context, shape: &Shape) -> Option<Dealing> {
     }
 }
 
-/// Gives each task its slots: in the order that flags dictate, or else near the task's GPUs. Tasks
-/// beyond the first `disjoint_tasks` reuse the same CPUs.
+/// Gives each task its cores or threads from `slots`: in the order that flags dictate, or else near
+/// the task's GPUs. Tasks beyond the first `disjoint_tasks` reuse the same CPUs.
 fn fill_slots(
     context: &Context,
     shape: &Shape,
@@ -211,8 +214,9 @@ pub fn crowded_sockets(context: &Context, shape: &Shape) -> Refusal {
         .remedy("run fewer tasks, give each fewer CPUs, or raise --ntasks-per-socket")
 }
 
-/// Whether the step chose linked GPUs out of more, and its tasks have so many CPUs each that a task
-/// on a linked GPU has no CPU on that GPU's socket.
+/// Whether the step asked for only some of the job's GPUs and got GPUs with direct links between
+/// them (such as NVLink), but its tasks have so many CPUs each that a task on a linked GPU has no
+/// CPU on that GPU's socket.
 fn is_crowded_off_linked_gpus(
     context: &Context,
     shape: &Shape,

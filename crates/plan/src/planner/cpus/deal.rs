@@ -11,9 +11,11 @@ use crate::units::CpuSet;
 pub struct Dealing {
     /// The topology level of the domains that CPUs are dealt from: sockets, or NUMA nodes.
     pub level: usize,
-    /// When to move on to the next socket or NUMA node.
+    /// When to start taking CPUs from the next socket or NUMA node: once the current one is full,
+    /// after each task, or after each CPU.
     pub domains: DealOrder,
-    /// When to move on to the next core within a socket or NUMA node.
+    /// When to start taking CPUs from the next core of a socket or NUMA node: once the current core
+    /// is full, after each task, or after each CPU.
     pub cores: DealOrder,
     /// The most tasks on each socket or NUMA node. With such a limit, no task straddles two.
     pub max_tasks: Option<usize>,
@@ -21,15 +23,16 @@ pub struct Dealing {
 
 /// The CPUs of one socket or NUMA node that have not been dealt to a task yet.
 struct Undealt<'a> {
-    /// The undealt CPUs of each core. The core whose turn is next comes first.
+    /// For each core, the CPUs that no task has been given yet. The core whose turn is next comes
+    /// first.
     cores: VecDeque<&'a [Slot]>,
     slots_left: usize,
     tasks_started: usize,
 }
 
 impl Dealing {
-    /// Returns a dealing that uses the same order for sockets or NUMA nodes as for cores, with no
-    /// limit on tasks.
+    /// Returns a way to hand CPUs to tasks that uses `order` both across sockets or NUMA nodes and
+    /// across cores, with no limit on the tasks in each socket or NUMA node.
     pub fn new(level: usize, order: DealOrder) -> Self {
         Self { level, domains: order, cores: order, max_tasks: None }
     }
@@ -53,7 +56,8 @@ impl Dealing {
     fn deal_one_task(&self, domains: &mut VecDeque<Undealt>, size: usize) -> Option<CpuSet> {
         let mut order = self.domains;
         if let Some(most) = self.max_tasks {
-            // Under a limit on tasks, each task stays within one socket or NUMA node.
+            // Under a limit such as --ntasks-per-socket, each task stays within one socket or NUMA
+            // node.
             domains.retain(|domain| domain.tasks_started < most && domain.slots_left >= size);
             if order == DealOrder::FullCyclic {
                 order = DealOrder::Cyclic;
@@ -85,7 +89,8 @@ impl Dealing {
 }
 
 /// Returns a core, socket or NUMA node to its queue after a CPU was taken from it: to the back if
-/// `order` now moves on to the next one, and otherwise to the front.
+/// `order` says that the next CPU comes from another core, socket or NUMA node, and otherwise to
+/// the front.
 fn put_back<T>(queue: &mut VecDeque<T>, item: T, order: DealOrder, is_task_complete: bool) {
     match order {
         DealOrder::FullCyclic => queue.push_back(item),

@@ -52,7 +52,8 @@ fn listed_cpus(
         let remedy = format!("--cpu-bind={} would do", corrected(list, tasks, pool));
         return Err(pool.explain(refusal).remedy(remedy));
     }
-    // An entry that has no task was not checked, and may name a number too large for a CPU set.
+    // An entry of the CPU map or mask beyond the step's last task was not checked, and may name a
+    // number too large for a CPU set.
     let entries: Vec<CpuSet> = lists::members(list).map(|cpus| allowed_among(cpus, pool)).collect();
     Ok(list.spread(&entries, tasks))
 }

@@ -34,7 +34,7 @@ pub struct CpuPlacement {
     pub usable: CpuSet,
     /// All the CPUs that the step's tasks could have been given, used to advise on a better layout.
     pub eligible: CpuSet,
-    /// The CPUs that the step keeps other steps from holding.
+    /// The CPUs that the step reserves, so that no other step can reserve them.
     pub hold: CpuSet,
     /// Whether each task was placed beside its GPUs. If not, flags dictated the CPUs, and the GPUs
     /// may still be reassigned to suit them.

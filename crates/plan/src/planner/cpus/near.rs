@@ -66,7 +66,8 @@ pub fn place(
     let stretches = stretches(&slots.all, &preferences);
     let mut ranks: Vec<usize> = (0..task_gpus.len()).collect();
     if preferences.len() > 1 {
-        // When tasks share CPUs in rounds, every round gets an equal part of the tasks of each GPU.
+        // Under --overcommit, tasks are placed in rounds that each reuse the same CPUs. Each GPU's
+        // tasks are spread evenly over the rounds.
         ranks.sort_by_key(|&rank| group_of[rank]);
         let rounds = ranks.len().div_ceil(disjoint_tasks);
         ranks = (0..rounds)
@@ -74,7 +75,8 @@ pub fn place(
             .collect();
     }
     let mut tasks = vec![CpuSet::new(); ranks.len()];
-    // Rounds whose tasks have the same preferences get the same CPUs, so each is solved only once.
+    // Overcommitted tasks are placed in rounds that reuse the CPUs. Rounds whose tasks prefer the
+    // same CPUs get the same layout, so that layout is worked out only once.
     let mut solved: BTreeMap<Vec<usize>, Vec<CpuSet>> = BTreeMap::new();
     for round in ranks.chunks(disjoint_tasks) {
         let groups = round.iter().map(|&rank| group_of[rank]).collect();
@@ -126,14 +128,16 @@ fn group_tasks(
     (preferences, group_of_task)
 }
 
-/// A run of neighbouring cores or threads, among which no task has a preference.
+/// A run of neighbouring cores or threads, which are all equally good for any one task.
 struct Stretch {
     slots: Range<usize>,
-    /// For each group of tasks, the cost of giving that group one core or thread of the stretch.
+    /// For each group of tasks that prefer the same CPUs, the cost of giving that group one of this
+    /// run of neighbouring cores or threads.
     costs: Vec<Cost>,
 }
 
-/// Splits `slots` into runs of neighbours that cost each group of tasks the same.
+/// Splits `slots` into runs of neighbouring cores or threads that are equally good under each of
+/// the tasks' `preferences`.
 fn stretches(slots: &[Slot], preferences: &[Preference]) -> Vec<Stretch> {
     let mut stretches: Vec<Stretch> = Vec::new();
     for (index, slot) in slots.iter().enumerate() {
@@ -153,8 +157,9 @@ struct Piece {
     size: usize,
 }
 
-/// Returns disjoint CPUs for some tasks, where `group_of` has the index of each task's group. A
-/// job's `offset` shifts the tasks along where there is room to spare.
+/// Returns disjoint CPUs for some tasks. `group_of` has the index of each task's group, where the
+/// tasks of a group prefer the same CPUs. Where there are CPUs to spare, `offset` shifts the tasks
+/// to later CPUs, so that different jobs start at different CPUs.
 fn place_round(
     slots: &Slots,
     stretches: &[Stretch],
@@ -178,8 +183,9 @@ fn place_round(
     tasks
 }
 
-/// Decides how many cores or threads of each stretch each task gets, at the least total cost.
-/// Returns, for each stretch, the pieces that it is cut into.
+/// Decides how many cores or threads each task gets from each stretch (a run of equally good
+/// neighbouring CPUs), at the least total cost. Returns, for each stretch, the tasks that get some
+/// of it and how much.
 fn share_out(stretches: &[Stretch], group_of: &[usize], per_task: usize) -> Vec<Vec<Piece>> {
     let mut tasks_of_group = vec![Vec::new(); stretches[0].costs.len()];
     for (task, &group) in group_of.iter().enumerate() {
@@ -187,8 +193,8 @@ fn share_out(stretches: &[Stretch], group_of: &[usize], per_task: usize) -> Vec<
     }
     let demands: Vec<usize> = tasks_of_group.iter().map(|tasks| tasks.len() * per_task).collect();
     let supplies: Vec<usize> = stretches.iter().map(|stretch| stretch.slots.len()).collect();
-    // A group's home is its cheapest run of CPUs. Between equally cheap runs, the one nearer the
-    // home wins, which keeps the group's CPUs together.
+    // The home of a group of tasks is the run of CPUs that suits the group best. Between runs that
+    // suit it equally, the one nearer the home wins, which keeps the group's CPUs together.
     let homes: Vec<usize> = (0..tasks_of_group.len())
         .filter_map(|group| (0..stretches.len()).min_by_key(|&index| stretches[index].costs[group]))
         .collect();
@@ -213,20 +219,22 @@ fn share_out(stretches: &[Stretch], group_of: &[usize], per_task: usize) -> Vec<
     pieces
 }
 
-/// Returns the index in `slots` at which each piece begins. Where there are spare slots, some are
-/// skipped so that a piece does not straddle a core, a cache, a NUMA node or a socket.
+/// Returns the index in `slots` at which each of `pieces`, one task's run of consecutive cores or
+/// threads, begins. Where there are cores or threads to spare, some are skipped so that a piece
+/// does not straddle a core, a cache, a NUMA node or a socket.
 fn starts(slots: &[Slot], pieces: &[Piece]) -> Vec<usize> {
     let levels: Vec<Boundaries> = (0..=CORE).map(|level| Boundaries::of(slots, level)).collect();
-    // Respect the boundaries of every level if there is room, and else give up the finest first.
+    // If there is room, keep each task's CPUs from straddling sockets, NUMA nodes, caches and
+    // cores. Otherwise give these up one at a time, starting with cores.
     (0..=levels.len())
         .rev()
         .find_map(|depth| aligned_starts(pieces, &levels[..depth], slots.len()))
         .expect("the pieces fit end to end")
 }
 
-/// Returns where each piece begins if it is kept within a socket, NUMA node, cache or core of the
-/// finest of `levels` that suits its size. Returns `None` if the pieces then need more than
-/// `slot_count` slots.
+/// Returns where each of `pieces` (one task's run of cores or threads) begins, if each is kept
+/// within the smallest unit among `levels` that suits its size: a core, cache, NUMA node or socket.
+/// Returns `None` if the pieces then need more than `slot_count` cores or threads.
 fn aligned_starts(
     pieces: &[Piece],
     levels: &[Boundaries],
@@ -246,12 +254,15 @@ fn aligned_starts(
     if next <= slot_count { Some(starts) } else { None }
 }
 
-/// Where the sockets, the NUMA nodes, the caches or the cores end, within a list of slots.
+/// Where the sockets, the NUMA nodes, the caches or the cores end, within a list of the cores or
+/// threads that tasks can be given.
 struct Boundaries {
     level: usize,
-    /// For each slot, the index just past the end of that slot's socket, NUMA node, cache or core.
+    /// For each core or thread in the list that tasks are placed on, the index just past the end of
+    /// its socket, NUMA node, cache or core.
     ends: Vec<usize>,
-    /// The number of slots in the largest socket, NUMA node, cache or core.
+    /// The number of cores or threads that tasks can be given in the largest socket, NUMA node,
+    /// cache or core.
     longest: usize,
 }
 
@@ -266,8 +277,9 @@ impl Boundaries {
         boundaries
     }
 
-    /// Whether a task's piece of `size` slots should be kept within these boundaries. Threads fill
-    /// one core before the next, so only a piece of exactly a core's size is aligned to a core.
+    /// Whether a task's run of `size` cores or threads should be kept within one of these sockets,
+    /// NUMA nodes, caches or cores. Threads fill one core before the next, so only a run of exactly
+    /// a core's size is aligned to a core.
     fn suits(&self, size: usize) -> bool {
         if self.level == CORE { size == self.longest } else { size <= self.longest }
     }

@@ -40,8 +40,8 @@ impl CpuPool {
             reasons: Vec::new(),
         };
 
-        // A step may run on the CPUs that are reserved for its GPUs, but may hold those CPUs only
-        // if it holds the GPUs too.
+        // A step may run on the CPUs that `cpu.reserve_per_gpu` sets aside for its GPUs. But it may
+        // keep other steps off those CPUs only if it also keeps them off the GPUs.
         let entitled = if shape.holds_cpus && !shape.holds_gpus { &[] } else { gpus };
         let reserved =
             &context.reserved_for(&context.allocation.gpus) - &context.reserved_for(entitled);
@@ -70,7 +70,8 @@ impl CpuPool {
         pool
     }
 
-    /// Removes `cpus` from the pool, and records the reason if any of them were in it.
+    /// Removes `cpus` from the set that the step may be placed on, and records the reason if any of
+    /// them were in it.
     fn leave_out(&mut self, cpus: &CpuSet, reason: &str) {
         let removed = &self.allowed & cpus;
         if !removed.is_empty() {
@@ -106,8 +107,8 @@ impl CpuPool {
         }
     }
 
-    /// Returns the CPUs that a step running on `cpus` must hold. These are whole cores, unless
-    /// hardware threads are handed out singly.
+    /// Returns the CPUs that a step running on `cpus` must reserve to keep other steps off them.
+    /// These are whole cores, unless hardware threads are handed out singly.
     pub fn footprint(&self, context: &Context, cpus: &CpuSet) -> CpuSet {
         let shares_cores =
             context.policy.cpu.unit == CpuUnit::Thread && self.usable == self.allowed;
@@ -138,7 +139,8 @@ pub fn reserves(context: &Context, findings: &mut Findings) -> Vec<CpuSet> {
     let job = &context.allocation.cpus;
     let gpus = &context.allocation.gpus;
     let each = context.policy.cpu.reserve_per_gpu.min(job.len());
-    // A nested step's CPUs are its parent task's, which already respect the reserves.
+    // A nested step's CPUs are its parent task's, to which `cpu.reserve_per_gpu` was already
+    // applied.
     if each == 0 || gpus.is_empty() || context.is_nested() {
         return Vec::new();
     }
@@ -146,7 +148,8 @@ pub fn reserves(context: &Context, findings: &mut Findings) -> Vec<CpuSet> {
         CpuUnit::Core => TaskSize::CoresFor(each),
         CpuUnit::Thread => TaskSize::Threads(each),
     };
-    // Each reserve is placed as if it were a task that has that one GPU.
+    // The CPUs to set aside for each GPU are chosen as they would be for a task that has only that
+    // GPU.
     let task_gpus: Vec<_> = gpus.iter().map(|&gpu| vec![gpu]).collect();
     if let Some(slots) = slots::cut(&context.topology, job, size, gpus.len()) {
         let placed = near::place(context, &slots, &task_gpus, gpus.len(), |_| None);

@@ -19,7 +19,8 @@ pub struct CpuShare {
 }
 
 impl CpuShare {
-    /// Returns each task's share of `pool`, or refuses a step for which the pool is too small.
+    /// Returns how many of the CPUs in `pool` each task gets, or refuses a step for which the pool
+    /// is too small.
     pub fn of(
         context: &Context,
         shape: &Shape,
@@ -84,8 +85,8 @@ fn in_whole_cores(
     let tasks = shape.tasks;
     let budget = context.cpu_budget();
     let widest = widest_core(context, pool);
-    // Under --ntasks-per-socket an even share is not rounded up, since the larger tasks might no
-    // longer fit within their sockets.
+    // Under --ntasks-per-socket a number of CPUs per task that no flag fixed is not rounded up to
+    // whole cores, since the larger tasks might no longer fit within their sockets.
     let may_round_up = is_fixed || shape.tasks_per_socket.is_none();
     let rounded_up = TaskSize::CoresFor(threads);
     if may_round_up
@@ -110,8 +111,8 @@ fn widest_core(context: &Context, pool: &CpuPool) -> usize {
     cores.map(|core| core.threads_in(&pool.usable).count()).max().unwrap_or(1)
 }
 
-/// Returns the shares of CPUs that are smaller than `share`, the largest first. There are none if a
-/// flag fixes the number of CPUs for each task.
+/// Returns the possible numbers of CPUs for each task that are smaller than `share`, the largest
+/// first. There are none if a flag fixes the number of CPUs for each task.
 pub fn smaller(context: &Context, shape: &Shape, share: &CpuShare) -> Vec<CpuShare> {
     if fixed_cpus_per_task(context, shape).is_some() {
         return Vec::new();
@@ -121,7 +122,8 @@ pub fn smaller(context: &Context, shape: &Shape, share: &CpuShare) -> Vec<CpuSha
         TaskSize::Cores(count) => (1..count).rev().map(TaskSize::Cores).collect(),
         TaskSize::CoresFor(count) => (1..count).rev().map(TaskSize::CoresFor).collect(),
     };
-    // Below one whole core come parts of a core, unless --ntasks-per-core forbids sharing a core.
+    // After one whole core for each task, the next smaller sizes are some of a core's hardware
+    // threads, unless --ntasks-per-core forbids sharing a core.
     if !matches!(share.size, TaskSize::Threads(_)) && context.request.tasks_per_core.is_none() {
         let job_cpus = &context.allocation.cpus;
         let cores = context.topology.cores.iter();
@@ -138,8 +140,9 @@ fn fixed_cpus_per_task(context: &Context, shape: &Shape) -> Option<usize> {
     let request = context.request;
     let is_bound = match value(&request.cpu_bind) {
         Some(CpuBind::To(Domain::Step)) => false,
-        // A job with only a count of CPUs has none to widen a task to but those that its tasks are
-        // given, so its tasks get an even share.
+        // Binding to sockets or NUMA nodes normally gives a task one CPU and then widens it to the
+        // step's other CPUs there. A job with only a count of CPUs, and no set of them, has no such
+        // other CPUs, so its tasks split the count evenly instead.
         Some(CpuBind::To(Domain::Socket | Domain::Ldom)) => context.allocation.cpu_count.is_none(),
         binding => binding.is_some(),
     };

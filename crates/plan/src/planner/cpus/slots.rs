@@ -17,10 +17,11 @@ pub enum TaskSize {
 /// cores differ in width, a slot can be several cores.
 #[derive(Clone)]
 pub struct Slot {
-    /// The slot's CPU numbers, of which there is at least one.
+    /// The CPU numbers of this thread, core or group of cores. There is at least one.
     pub cpus: Vec<usize>,
     pub address: Address,
-    /// How much other steps use the slot's CPUs. [`cut`] leaves this at 0.
+    /// How much other steps use these CPUs, where 0 means idle. It starts at 0, and the caller of
+    /// [`cut`] fills it in.
     pub load: usize,
 }
 
@@ -32,9 +33,9 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// Returns the slots that other steps use least, keeping enough for `tasks` tasks. Slots that
-    /// tie with the last one needed are all kept, so that the caller has a choice. With `is_exact`
-    /// they are dropped, unless all the slots kept are equally loaded.
+    /// Returns the cores or threads that other steps use least, keeping enough for `tasks` tasks.
+    /// Spare ones that are no busier than the last one needed are kept too, to leave a choice. With
+    /// `is_exact` the spare ones are dropped, unless all those kept are equally busy.
     pub fn least_loaded(&self, tasks: usize, is_exact: bool) -> Self {
         let mut order: Vec<usize> = (0..self.all.len()).collect();
         order.sort_by_key(|&index| self.all[index].load);
@@ -50,8 +51,8 @@ impl Slots {
     }
 }
 
-/// Cuts `cpus` into slots for tasks of the given size. Returns `None` if there are too few CPUs for
-/// `tasks` such tasks.
+/// Cuts `cpus` into slots (the threads or cores that are handed out) for tasks of the given size.
+/// Returns `None` if there are too few CPUs for `tasks` such tasks.
 pub fn cut(topology: &Topology, cpus: &CpuSet, size: TaskSize, tasks: usize) -> Option<Slots> {
     let mut cores = Vec::new();
     for core in &topology.cores {
@@ -79,16 +80,17 @@ fn split_into_threads(cores: &[Slot]) -> Vec<Slot> {
     threads
 }
 
-/// Returns slots that give each of `tasks` tasks whole cores with at least `threads` hardware
-/// threads. Returns `None` if there are no cores.
+/// Returns a division of `cores` that gives each of `tasks` tasks whole cores with at least
+/// `threads` hardware threads. Returns `None` if there are no cores.
 fn cores_for(cores: Vec<Slot>, threads: usize, tasks: usize) -> Option<Slots> {
     let cores_needed = cores.iter().map(|core| threads.div_ceil(core.cpus.len()));
     let fewest = cores_needed.clone().min()?;
     if Some(fewest) == cores_needed.max() {
         return Some(Slots { all: cores, per_task: fewest });
     }
-    // The cores differ in width, so tasks need different numbers of them. Each slot becomes the
-    // cores for one task, within one NUMA node if that leaves enough slots.
+    // The cores have different numbers of threads, so tasks need different numbers of cores. The
+    // cores are joined into groups that each serve one task, and each group stays within one NUMA
+    // node if that leaves enough groups.
     let mut all: Vec<Slot> =
         domains(&cores, NUMA).flat_map(|numa| join_cores(numa, threads)).collect();
     if all.len() < tasks {
@@ -97,12 +99,13 @@ fn cores_for(cores: Vec<Slot>, threads: usize, tasks: usize) -> Option<Slots> {
     Some(Slots { all, per_task: 1 })
 }
 
-/// Splits `slots` into runs that share a socket, a NUMA node, a cache or a core, as `level` says.
+/// Splits the cores or threads in `slots` into runs that share a socket, a NUMA node, a cache or a
+/// core, as `level` says.
 pub fn domains(slots: &[Slot], level: usize) -> impl Iterator<Item = &[Slot]> {
     slots.chunk_by(move |one, next| one.address[..=level] == next.address[..=level])
 }
 
-/// Joins consecutive cores into slots of at least `threads` hardware threads each. Cores that are
+/// Joins consecutive cores into groups of at least `threads` hardware threads each. Cores that are
 /// left over at the end are dropped.
 fn join_cores(cores: &[Slot], threads: usize) -> Vec<Slot> {
     let mut slots: Vec<Slot> = Vec::new();

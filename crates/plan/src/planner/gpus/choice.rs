@@ -53,9 +53,11 @@ impl<'a> WantedGpu<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Merit {
     drawbacks: Reverse<Drawbacks>,
-    /// The GPU's links, if links matter more to this step than nearby CPUs do. Otherwise zeros.
+    /// The counts of the GPU's direct links (such as NVLinks) to other GPUs, if links matter more
+    /// to this step than nearby CPUs do. Otherwise the counts are zero.
     links_before_cpus: Links,
-    /// How many of the CPUs that the GPU's task needs are free, at each distance from the GPU.
+    /// How many of the CPUs that the GPU's task needs are free among the GPU's nearest CPUs, and in
+    /// its L3 cache, NUMA node and socket.
     room: Rings<usize>,
     distance_to_free_cpus: Reverse<Distance>,
     links_to_group: usize,
@@ -68,11 +70,14 @@ struct Merit {
 /// How many direct links, such as NVLinks, a candidate GPU has to other GPUs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Links {
-    /// Links to GPUs that were already picked for the same task.
+    /// How many direct links (such as NVLinks) this GPU has to GPUs that were already picked for
+    /// the same task.
     to_group: usize,
-    /// Links to all the GPUs that were already picked for the step.
+    /// How many direct links (such as NVLinks) this GPU has to GPUs that were already picked for
+    /// the step.
     to_chosen: usize,
-    /// Links to other candidate GPUs that could be picked later.
+    /// How many direct links (such as NVLinks) this GPU has to other candidate GPUs that could be
+    /// picked later.
     onward: usize,
 }
 
@@ -82,8 +87,8 @@ struct Candidate {
     drawbacks: Drawbacks,
     /// The distance from the GPU to the nearest free CPU.
     distance: Distance,
-    /// At each distance from the GPU, how many free CPUs are not yet claimed for a GPU that was
-    /// picked.
+    /// How many free CPUs there are among the GPU's nearest CPUs, and in its L3 cache, NUMA node
+    /// and socket, less those already set aside for GPUs that were picked earlier.
     room: Rings<usize>,
     /// How many of the GPUs picked so far this GPU is linked to.
     links_to_chosen: usize,
@@ -114,8 +119,8 @@ struct Picker<'a> {
     context: &'a Context<'a>,
     /// The GPUs that have not been picked yet, in ascending order.
     candidates: Vec<Candidate>,
-    /// For each distance from a GPU, the free CPUs that are not yet claimed for a GPU that was
-    /// picked.
+    /// The free CPUs that are not yet set aside for the tasks of the GPUs picked so far. There is a
+    /// set for each degree of nearness to a GPU: nearest CPUs, L3 cache, NUMA node and socket.
     unclaimed: Rings<CpuSet>,
     /// How many cores or threads are needed beside each task's GPUs.
     cpus_per_group: usize,
@@ -128,8 +133,9 @@ struct Picker<'a> {
 }
 
 /// Picks one of `candidates`, which must ascend, for each entry of `wanted`. Each run of
-/// `group_size` entries is for the same CPUs. `dictated_cpus` has the step's CPUs, if flags have
-/// already fixed them. Returns `None` if some entry cannot be met.
+/// `group_size` entries is for GPUs that will be used from the same CPUs, usually by one task.
+/// `dictated_cpus` has the step's CPUs, if flags have already fixed them. Returns `None` if some
+/// entry cannot be met.
 pub fn choose(
     context: &Context,
     shape: &Shape,
@@ -163,8 +169,8 @@ impl<'a> Picker<'a> {
             None => free_and_needed_cpus(context, shape),
         };
         let groups = count.div_ceil(group_size.max(1));
-        // If every candidate GPU will be picked, all that is left to decide is how they are
-        // grouped.
+        // If every candidate GPU will be picked, all that is left to decide is which GPUs go
+        // together to one task.
         let leaves_some = count < gpus.len();
         // A GPU map or mask must name the same GPUs however many CPUs the tasks have, as under
         // srun.
@@ -264,7 +270,7 @@ impl<'a> Picker<'a> {
 
     /// Counts, up to `limit`, the other candidate GPUs that `candidate` is linked to and that would
     /// be as good a pick. In a mesh, this count leads to GPUs that are all linked to each other,
-    /// and not to a mere ring.
+    /// and not to GPUs that are each linked only to two neighbours.
     fn count_onward_links(&self, candidate: &Candidate, limit: usize) -> usize {
         let links = self.context.node[candidate.gpu].links.iter();
         let peers = links.filter_map(|&gpu| Some(&self.candidates[self.index_of(gpu)?]));
@@ -275,9 +281,10 @@ impl<'a> Picker<'a> {
         good_peers.take(limit).count()
     }
 
-    /// Claims one task's CPUs at each distance from `gpu`, so that later picks do not count them as
-    /// free. The outer rings matter because tasks too large for their GPUs' nearest CPUs still
-    /// compete for a NUMA node or a socket.
+    /// Sets aside one task's worth of CPUs among `gpu`'s nearest CPUs, and in its L3 cache, NUMA
+    /// node and socket, so that later picks of GPUs do not count them as free. The wider sets
+    /// matter because tasks too large for their GPUs' nearest CPUs still compete for a NUMA node or
+    /// a socket.
     fn claim_cpus_around(&mut self, gpu: NodeIndex) {
         for (ring, unclaimed) in self.unclaimed.iter_mut().enumerate() {
             let around = &self.context.near_cpus(gpu).rings()[ring];

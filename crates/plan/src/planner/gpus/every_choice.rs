@@ -41,8 +41,8 @@ impl<'a> EveryChoice<'a> {
     /// Returns the GPUs that may extend the partial choice in `picked`.
     ///
     /// Three rules keep a choice from being listed twice. Within one task, GPUs with the same
-    /// requirements ascend. The tasks' first GPUs ascend. Of interchangeable neighbours, only the
-    /// lowest is tried.
+    /// requirements are picked in ascending order of index. So are the first GPUs of successive
+    /// tasks. Of consecutive GPUs that are interchangeable, only the lowest is tried.
     fn next_picks(&self) -> Vec<NodeIndex> {
         let Self { context, wanted, picked, .. } = self;
         let position = picked.len();
@@ -60,7 +60,8 @@ impl<'a> EveryChoice<'a> {
             free.retain(|&gpu| gpu > picked[earlier]);
         }
 
-        // A GPU is worth trying only if enough suitable GPUs are left from it onward.
+        // A GPU is worth trying only if enough suitable GPUs are left, counting it and those with
+        // higher indices.
         let needed = wanted[position..end].iter().filter(|later| *later == requirements).count();
         let mut left = free.iter().filter(|&&gpu| requirements.is_met_by(context, gpu)).count();
         let mut picks = Vec::new();

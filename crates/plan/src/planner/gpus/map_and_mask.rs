@@ -24,8 +24,8 @@ pub fn apply(
 ) -> Result<Vec<Vec<NodeIndex>>, Refusal> {
     let list = binding.value;
     let mut faults = lists::faults(list, tasks, "GPU", |index| index < step.len(), "out of range");
-    // The job's default list was written for the job's number of tasks. If --ntasks asks for fewer
-    // tasks, the list's extra entries are no fault.
+    // The job's default GPU map or mask was written for the job's number of tasks. If --ntasks asks
+    // for fewer tasks, the list's extra entries are no fault.
     if !binding.asked
         && asked(&context.request.tasks).is_some()
         && faults.iter().any(|fault| fault.kind == FaultKind::Spare)
@@ -98,8 +98,8 @@ fn remedy(binding: &Given<&List>, tasks: usize, gpus: usize, faults: &[Fault]) -
     if tasks > 1 || faults.iter().any(|fault| fault.kind != FaultKind::Spare) {
         return plain;
     }
-    // A map with several entries for a single task was probably meant to give that task all of
-    // them.
+    // A `map_gpu` list with several entries in a step of one task was probably meant to give that
+    // task all the listed GPUs.
     let named: CpuSet =
         lists::members(list).flatten().copied().filter(|&index| index < gpus).collect();
     let or_drop = if named.len() == gpus { ", or drop --gpu-bind" } else { "" };

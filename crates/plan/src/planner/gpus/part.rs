@@ -44,8 +44,9 @@ pub fn large_enough(
     Ok(gpus)
 }
 
-/// Returns how many bytes of `gpu`'s memory would be left after other steps' parts and this step's
-/// part. Returns `None` if this step's part does not fit.
+/// Returns how many bytes of `gpu`'s memory would be left after the amounts that other steps have
+/// reserved and the amount that this step asks for. Returns `None` if this step's amount does not
+/// fit.
 pub fn room_left(context: &Context, gpu: NodeIndex) -> Option<u64> {
     let others = &context.held.all;
     let taken = if others.gpus.contains(&gpu) { others.parts.get(&gpu)?.0 } else { 0 };
@@ -53,7 +54,8 @@ pub fn room_left(context: &Context, gpu: NodeIndex) -> Option<u64> {
 }
 
 /// Returns ever larger subsets of the `free` GPUs, for the caller to choose from in turn. The first
-/// subset has only the fullest GPUs, so that parts are packed together and whole GPUs stay free.
+/// subset has only the fullest GPUs, so that steps that need only some of a GPU's memory are packed
+/// together and whole GPUs stay free.
 pub fn fullest_first(context: &Context, free: &[NodeIndex]) -> Vec<Vec<NodeIndex>> {
     let limits: BTreeSet<_> = free.iter().map(|&gpu| packing_order(context, gpu)).collect();
     let mut subsets = Vec::new();
@@ -65,8 +67,8 @@ pub fn fullest_first(context: &Context, free: &[NodeIndex]) -> Vec<Vec<NodeIndex
     subsets
 }
 
-/// Returns a key that sorts GPUs by how well they suit a step that holds part of one, the best
-/// first.
+/// Returns a key that sorts GPUs by how well they suit a step that reserves only some of a GPU's
+/// memory, the best first.
 fn packing_order(context: &Context, gpu: NodeIndex) -> (bool, bool, bool, Option<u64>) {
     let drawbacks = Drawbacks::of(context, gpu);
     let is_unheld = !context.held.all.gpus.contains(&gpu);

@@ -34,13 +34,15 @@ impl Drawbacks {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SetDrawbacks {
     failed_before: usize,
-    /// The size class of the set's smallest GPU. It matters most, because a program that runs on
-    /// several GPUs can use no more memory on each than the smallest has.
+    /// The memory size class of the set's smallest GPU, where 0 is the node's largest size. The
+    /// smallest GPU decides, because a program that runs on several GPUs can use no more memory on
+    /// each than the smallest has.
     class_of_smallest: usize,
     is_mixed: bool,
     sum_of_classes: usize,
     barely_used: usize,
-    /// The number of links between the set's GPUs, or 0 unless [`links_come_before_cpus`].
+    /// The number of links between the set's GPUs, such as NVLinks. It is 0 if the step cares more
+    /// about nearby CPUs than about links (see [`links_come_before_cpus`]).
     links: Reverse<usize>,
 }
 

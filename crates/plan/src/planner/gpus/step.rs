@@ -32,8 +32,9 @@ pub fn for_step<'a>(
     }
 }
 
-/// Returns the GPUs that a step inherits from `gpus`, which are those that no other user holds.
-/// Adds a note if GPUs are left out, or if another step holds one that is inherited.
+/// Returns the GPUs that a step with no GPU flag gets: those of `gpus` that no other user has
+/// reserved. Adds a note if GPUs are left out, or if another step has reserved one that this step
+/// gets.
 fn inherited(
     context: &Context,
     shape: &Shape,
@@ -187,8 +188,9 @@ impl<'a> Chooser<'a> {
     }
 }
 
-/// Returns the job's GPUs that the step may choose from, after `--gpu-list`, the rule for much
-/// smaller cards and the size of a part of a GPU. Refuses the step if fewer than `count` are left.
+/// Returns the job's GPUs that the step may choose from, leaving out GPUs that `--gpu-list` omits,
+/// cards much smaller than the rest that the step does not name, and GPUs with less memory than the
+/// step asks for on each. Refuses the step if fewer than `count` are left.
 fn eligible(
     context: &Context,
     demand: &Given<GpuDemand>,
@@ -222,7 +224,8 @@ fn eligible(
     Ok(gpus)
 }
 
-/// The remedy for a step that lacks GPUs because of a variable in the user's shell.
+/// The remedy for a step that lacks GPUs because the user's shell exports a variable such as
+/// `CUDA_VISIBLE_DEVICES`.
 const UNSET_THE_VARIABLE: &str =
     "unset CUDA_VISIBLE_DEVICES, or the variable like it that hides GPUs; `stepctl gpus` names it";
 

@@ -24,9 +24,9 @@ pub type GpuGroups = Vec<Vec<NodeIndex>>;
 
 static ONE_GPU: LazyLock<GpuCounts> = LazyLock::new(|| GpuCounts::any(1));
 
-/// Returns the ways to split the step's GPUs into groups for a binding that counts GPUs by task,
-/// the most promising way first. If the binding does not count GPUs, or the GPUs cannot be split
-/// so, the only way returned has no groups.
+/// Returns the ways to split the step's GPUs into groups for a binding such as `per_task:N` or
+/// `single:N`, the most promising way first. If the step has another kind of binding, or the GPUs
+/// cannot be split so, the only way returned has no groups.
 pub fn groupings<'a>(
     context: &'a Context,
     shape: &'a Shape,
@@ -125,7 +125,8 @@ pub fn pair_with_cpus(
     task_gpus: &mut GpuGroups,
     cpus: &mut CpuPlacement,
 ) {
-    // Overcommitted tasks take the CPUs in rounds, so their ranks keep the order of the GPUs.
+    // Overcommitted tasks reuse the same CPUs, so their ranks stay in the order of their GPUs and
+    // are not sorted by CPU.
     let may_reorder = cpus.follows_gpus && !cpus.is_overcommitted;
     if may_reorder && program_picks_its_gpu(context, shape) {
         cpus.tasks.sort_by_cached_key(|cpus| context.topology.position(cpus));
@@ -201,8 +202,8 @@ fn device_of_unbound_task(
     if tasks == gpus || (tasks < gpus && is_torch) {
         return Some(rank);
     }
-    // PyTorch ranks share GPUs that were asked for. Ranks that outnumber GPUs that they merely
-    // inherit may well use no GPU at all.
+    // PyTorch ranks that outnumber the step's GPUs share them, but only if a flag asked for the
+    // GPUs. A step that got its GPUs without asking may well use no GPU at all.
     if is_torch && matches!(shape.gpus, StepGpus::Asked(_)) {
         return Some(rank * gpus / tasks);
     }

@@ -36,17 +36,19 @@ pub fn of(
     let implied = implied_binding(context, tasks, gpus);
 
     let Some(explicit) = &request.gpu_bind else { return Ok(implied) };
-    // A count of GPUs by task on the command line overrides the job's default binding.
+    // --gpus-per-task or --ntasks-per-gpu on the command line overrides the job's default GPU
+    // binding.
     let overridden = !explicit.asked && asked(&implied).is_some();
     let binding = match &explicit.value {
-        // A job's default of per_task:N only repeats the job's --gpus-per-task, and lapses with it.
+        // A job's default of per_task:N only repeats the job's --gpus-per-task, so it is dropped
+        // whenever that default does not apply to the step.
         GpuBind::PerTask(each) if overridden || !applies(explicit.asked, each * tasks, gpus) => {
             return Ok(implied);
         }
         GpuBind::None | GpuBind::Single(_) if overridden => return Ok(implied),
         GpuBind::None => return Ok(None),
-        // GPUs that are counted by task are already chosen to be the closest, and each task keeps
-        // its own.
+        // With --gpus-per-task or --ntasks-per-gpu, each task's GPUs are already the closest ones,
+        // so --gpu-bind=closest changes nothing and each task keeps its own GPUs.
         GpuBind::Closest if implied.is_some() => return Ok(implied),
         GpuBind::Closest => Binding::Closest,
         GpuBind::Single(each) => Binding::Single(*each),
@@ -96,8 +98,9 @@ fn implied_binding(context: &Context, tasks: usize, gpus: &StepGpus) -> Option<G
     None
 }
 
-/// Whether a count of GPUs by task, which comes to `total` GPUs, applies to the step. A flag always
-/// applies. The job's default gives way to a flag that asks for a different total.
+/// Whether a setting such as `--gpus-per-task`, which comes to `total` GPUs for all the tasks,
+/// applies to the step. A flag always applies. The job's default gives way to a flag that asks for
+/// a different total.
 fn applies(is_flag: bool, total: usize, gpus: &StepGpus) -> bool {
     is_flag || matches!(gpus, StepGpus::Inherited(_)) || total == gpus.count()
 }

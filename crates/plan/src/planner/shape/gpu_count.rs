@@ -97,7 +97,8 @@ pub fn inherited(context: &Context, findings: &mut Findings) -> Result<Vec<NodeI
     }
     let origin = context.policy.origin("gres.inherit");
     let is_users_choice = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
-    // The site's mode was applied to the outer step, so a nested step gets all its parent's GPUs.
+    // The config's `gres.inherit` was already applied to the parent step, so a nested step gets all
+    // its parent's GPUs.
     let mode = if context.is_nested() && !is_users_choice {
         Inherit::All
     } else {
@@ -120,9 +121,9 @@ fn how_to_ask_for_gpus(context: &Context) -> String {
     format!("--gres=gpu:{} takes {}", gpus.len(), named_gpus(&gpus))
 }
 
-/// Combines the GPUs that are `known` from a total or from inheritance with the flags that count
-/// GPUs by task, and refuses flags that disagree. With `by_exact`, the job's counts by task are
-/// treated as flags.
+/// Combines `known`, the GPUs that a flag such as `--gres` asks for or that the step gets without
+/// asking, with `--gpus-per-task` or `--ntasks-per-gpu`, and refuses flags that disagree. With
+/// `by_exact` (for `--exact`), the job's defaults for those two are treated as flags.
 pub fn with_counts_by_task(
     context: &Context,
     known: Option<StepGpus>,

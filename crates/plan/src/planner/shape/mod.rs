@@ -107,7 +107,8 @@ fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refus
 
     let counts = [&request.tasks, &request.tasks_per_node, &by_tasks_per_gpu];
     let by_flag = counts.into_iter().find_map(asked);
-    // The job's number of tasks was for the outer step, and does not apply to a nested step.
+    // The job's number of tasks was meant for the parent step, and does not apply to a step that is
+    // started from inside one of the parent's tasks.
     let by_job = if context.is_nested() { None } else { counts.into_iter().flatten().next() };
     match by_flag.or(by_gpus_per_task.as_ref()).or(by_torch.as_ref()).or(by_job) {
         Some(tasks) if tasks.value > MAX_TASKS => {
