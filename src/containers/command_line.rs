@@ -34,7 +34,8 @@ impl Flag {
         self.value.as_deref().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Whether a switch is on. The list has the spellings of false that Go's flag parser accepts.
+    /// Whether this option, a switch such as `--rm`, is on. It is off only if its value is one of
+    /// the spellings of false that Go's flag parser accepts.
     pub fn is_on(&self) -> bool {
         !["0", "f", "F", "false", "False", "FALSE"].contains(&self.text().as_str())
     }
@@ -108,8 +109,8 @@ impl CommandLine {
         self.client[0].to_string_lossy().into_owned()
     }
 
-    /// Returns the words that begin another command, such as `ps`, to the same daemon or container
-    /// store.
+    /// Returns the runtime's program and options with which to send another command, such as `ps`,
+    /// to the same daemon or container store.
     pub fn client(&self) -> Vec<OsString> {
         let mut words = self.client.clone();
         // Podman's storage options may stand before any subcommand. Docker's `--storage-opt` means

@@ -13,7 +13,7 @@ use steprun_discover::timed_command::{self, NoAnswer};
 pub struct Client {
     /// The program, and the options that choose the daemon.
     pub words: Vec<OsString>,
-    /// The client's whole environment.
+    /// The whole environment that the `docker` or `podman` program is run with.
     pub variables: Vec<(OsString, OsString)>,
     pub directory: PathBuf,
     /// How long each command may take: `containers.timeout`.

@@ -21,7 +21,7 @@ const CDI_KINDS: [(&str, Vendor); 3] = [
     ("intel.com/gpu=", Vendor::Intel),
 ];
 
-/// ROCm needs this file beside each GPU's own.
+/// ROCm needs this device file as well as each GPU's own device file.
 const AMD_COMPUTE_DEVICE: &str = "/dev/kfd";
 
 /// The variable that tells AMD's runtime for Docker which GPUs to give a container.
@@ -31,8 +31,8 @@ const AMD_RUNTIME: &str = "AMD_VISIBLE_DEVICES";
 pub struct GpuRequest<'a> {
     node: &'a Node,
     task: &'a Task,
-    /// The task's GPUs that the options name. `None` means that no option is about GPUs, and the
-    /// container then gets all of the task's.
+    /// The task's GPUs that the user's container options name. `None` means that no option is about
+    /// GPUs, and the container then gets all of the task's.
     named: Option<Vec<NodeIndex>>,
     /// Whether NVIDIA GPUs are passed by their CDI names, in place of Docker's `--gpus`.
     uses_cdi: bool,
@@ -81,7 +81,7 @@ impl<'a> GpuRequest<'a> {
     }
 
     /// Whether the option mounts a directory of GPU device files. A mount of all of `/dev` does not
-    /// count: it is kept, since the container may need the other files there.
+    /// count: that mount is kept, since the container may need the other files there.
     fn mounts_gpu_directory(&self, flag: &Flag) -> bool {
         mount_source(flag)
             .is_some_and(|source| source != Path::new("/dev") && self.has_gpus(&source))
@@ -126,8 +126,9 @@ impl<'a> GpuRequest<'a> {
         Ok(())
     }
 
-    /// Reads `--device`. A CDI name or a directory is replaced. A single device file is kept,
-    /// unless it belongs to a GPU that is not the task's.
+    /// Reads `--device`. Returns true, to have the option replaced, if it gives GPUs by a CDI name
+    /// or a directory. A single device file is kept, unless it belongs to a GPU that is not the
+    /// task's.
     fn take_device(&mut self, flag: &Flag) -> Result<bool, Refusal> {
         let text = flag.text();
         for (kind, vendor) in CDI_KINDS {
@@ -167,7 +168,8 @@ impl<'a> GpuRequest<'a> {
         owners
     }
 
-    /// Reads `--env`, which is replaced if its variable chooses GPUs.
+    /// Reads a container's `--env` option. Returns true, to have steprun replace the option, if its
+    /// variable chooses GPUs.
     fn take_variable(&mut self, flag: &Flag) -> Result<bool, Refusal> {
         let text = flag.text();
         let name = text.split('=').next().unwrap_or_default();
@@ -182,8 +184,8 @@ impl<'a> GpuRequest<'a> {
         let planned = self.task.env.iter().find(|(planned_name, _)| *planned_name == name);
         let tasks_value = planned.and_then(|(_, value)| value.as_deref());
         match text.split_once('=').map(|(_, value)| value) {
-            // The user passes on the task's own value. That counts the host's GPUs, so it is replaced
-            // by a value that counts the container's.
+            // A bare `--env NAME` would copy the task's own value of this GPU variable. That value
+            // numbers the host's GPUs, so it is replaced by one that numbers the container's.
             None => {}
             value if value == tasks_value => {}
             Some(value) if name == NVIDIA_RUNTIME => self.add_named(flag, value, Vendor::Nvidia)?,

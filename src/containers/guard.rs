@@ -27,7 +27,8 @@ use steprun_sys::fork;
 use super::engine::Client;
 
 const PROCESS_NAME: &std::ffi::CStr = c"stepguard";
-/// The guard's name once it has told the step that the daemon does not answer.
+/// The process name that the containers' guard takes once it has told its step that the container
+/// daemon does not answer.
 const LINGERING_NAME: &std::ffi::CStr = c"stepguard-late";
 
 /// How many rounds of listing and ending containers are always tried: one to kill them, one to
@@ -39,7 +40,8 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// shows no handler, because they use `sigwait`.
 const INITS: [&str; 5] = ["catatonit", "docker-init", "dumb-init", "podman-init", "tini"];
 
-/// The guard's reply when no container is left. Any other reply is the text of an error.
+/// The reply that the guard process, which ends a step's containers, sends when no container is
+/// left. Any other reply is the text of an error.
 const ALL_ENDED: &[u8] = b"\n";
 
 /// A step's containers, which Docker or podman finds by their label.
@@ -49,7 +51,8 @@ pub struct LabelledContainers {
     pub label: String,
     /// Whether the user gave `--rm`. If not, a container that has run is kept for its logs.
     pub are_removed: bool,
-    /// The step's launcher. The containers' processes carry its PID in their `RLIMIT_RTTIME`.
+    /// The steprun process that the user started. The containers' processes carry its PID in their
+    /// `RLIMIT_RTTIME`, by which they can be found in `/proc`.
     pub launcher: Pid,
 }
 
@@ -58,10 +61,12 @@ impl LabelledContainers {
     fn end(&self) -> Result<()> {
         let deadline = Instant::now() + self.client.patience;
         let mut last_failure = anyhow!("it is still listed after it was killed");
-        // On a slow machine the deadline may pass before there has been time to kill and remove.
+        // On a slow machine the deadline may pass before there has been time to kill and remove the
+        // containers, so a few rounds are always tried.
         for round in 0.. {
             if round >= LEAST_ROUNDS && !self.may_have_processes() {
-                // No process of the containers is left, so the engine's list is merely out of date.
+                // No process of the containers is left, so Docker's or podman's list of containers
+                // is merely out of date.
                 return Ok(());
             } else if round >= LEAST_ROUNDS && Instant::now() >= deadline {
                 break;
@@ -84,7 +89,7 @@ impl LabelledContainers {
                 (true, true) => return Ok(()),
             };
             // `kill` and `rm` also fail when the container has just ended by itself, so a failure
-            // is only remembered.
+            // is remembered, and is not yet an error.
             match outcome {
                 Err(error) if error.is::<NoAnswer>() => return Err(error),
                 Err(error) => last_failure = error,
@@ -151,7 +156,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// Forks the guard, and waits until it is in its own session.
+    /// Forks the guard process that will end `containers`, and waits until it has called `setsid`.
     pub fn start(containers: LabelledContainers) -> Result<Self> {
         let (socket, guards_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(containers.client.patience * LEAST_ROUNDS))?;
@@ -164,7 +169,8 @@ impl Guard {
         }
         .context("cannot make the containers' guard")?;
         drop(guards_end);
-        // No container may start while a signal to the launcher's group could still kill the guard.
+        // Wait until the guard, the process that ends the containers, has left steprun's process
+        // group. No container may start while a signal to that group could still kill the guard.
         (&socket).read_exact(&mut [0]).context("the containers' guard did not start")?;
         Ok(Self { pid, containers, socket })
     }
@@ -175,7 +181,8 @@ impl Guard {
         let _ = self.socket.shutdown(Shutdown::Write);
         let mut reply = [0; 1024];
         match recv(self.socket.as_raw_fd(), &mut reply, MsgFlags::MSG_PEEK) {
-            // The guard was killed or stopped, so this process ends the containers itself.
+            // The guard process, which should end the containers, was killed or stopped, so this
+            // process ends the containers itself.
             Ok(0) | Err(_) => self.containers.end(),
             Ok(length) if reply[..length] == *ALL_ENDED => Ok(()),
             Ok(length) => bail!("{}", String::from_utf8_lossy(&reply[..length])),
@@ -191,7 +198,8 @@ impl Guard {
     }
 }
 
-/// Whether the process is a container guard that has not yet replied to its step.
+/// Whether the process is a guard that ends a step's containers, and has not yet told its step the
+/// result.
 pub fn is_working_guard(pid: Pid) -> bool {
     Process::with_id(pid.as_raw() as u32)
         .is_some_and(|process| process.program.as_bytes() == PROCESS_NAME.to_bytes())
@@ -244,7 +252,8 @@ fn wait_for_end(
             Ok(0) => {
                 kill_at = None;
                 if !containers.acts_on_sigterm() {
-                    // If this fails, the second attempt at the step's end reports the error.
+                    // A failure to end the containers is ignored here. They are ended again when
+                    // the step ends, and that attempt reports the error.
                     let _ = containers.end();
                 }
             }

@@ -63,11 +63,12 @@ pub struct Containers {
 }
 
 impl Containers {
-    /// Rewrites each task's command and, for Docker or podman, starts the guard.
+    /// Rewrites each task's command and, for Docker or podman, starts the guard process that will
+    /// end the containers.
     ///
-    /// Call this in the launcher, after it has taken the step's `RLIMIT_LOCKS` mark and before it
-    /// joins any cgroup of the step. A user's first call of podman starts a long-lived pause
-    /// process, which must stay outside the step.
+    /// Call this in the steprun that the user started, after it has set the `RLIMIT_LOCKS` value
+    /// that identifies the step's processes, and before it joins any cgroup of the step. A user's
+    /// first call of podman starts a long-lived pause process, which must stay outside the step.
     pub fn prepare(
         line: &CommandLine,
         step: StepResources<'_>,
@@ -216,7 +217,7 @@ fn gpu_part_flags(step: StepResources<'_>) -> Vec<Flag> {
     let mut flags = Vec::new();
     for name in variables::PART_VARIABLES {
         // A step nested in a step that holds a part of a GPU holds no part itself, but inherits the
-        // variables.
+        // variables that keep frameworks within that part.
         let is_inherited = step.is_nested && std::env::var_os(name).is_some();
         if is_inherited || !step.plan.hold.parts.is_empty() {
             flags.push(Flag::new("--env", name));

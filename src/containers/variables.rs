@@ -38,7 +38,8 @@ const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman/podman.sock"];
 pub fn of_task(node: &Node, task: &Task, with_copies: bool) -> Vec<(String, Option<String>)> {
     let mut variables = prefixed_selectors(task, with_copies);
     variables.push(("STEPRUN_GPU_UUIDS".into(), uuids(node, &task.gpus)));
-    // The planner sets CUDA's variable on every node that has an NVIDIA GPU to show or to hide.
+    // The planner sets `CUDA_VISIBLE_DEVICES` on every node that has an NVIDIA GPU, whether or not
+    // the task gets one.
     if let Some((_, Some(for_cuda))) = task.env.iter().find(|(name, _)| *name == CUDA) {
         let mut gpus = task.visible_gpus.clone();
         gpus.retain(|&gpu| node[gpu].vendor == Vendor::Nvidia);

@@ -67,17 +67,17 @@ impl Commands {
         let Some(share) = shares.reduce(f64::min) else { return Ok(()) };
         let fraction = format!("{:.4}", share.max(0.0001));
         let mut defaults = vec![("TF_FORCE_GPU_ALLOW_GROWTH", "true".to_owned())];
-        // PyTorch before 2.10 fails on this limit if it is in PYTORCH_CUDA_ALLOC_CONF, but ignores
-        // it in PYTORCH_ALLOC_CONF. PyTorch reads only one of its three variables, so the limit
-        // cannot be added beside the user's own settings.
+        // PyTorch before 2.10 fails on the memory limit `per_process_memory_fraction` if that is in
+        // PYTORCH_CUDA_ALLOC_CONF, but ignores it in PYTORCH_ALLOC_CONF. PyTorch reads only one of
+        // these three variables, so the limit cannot be added beside the user's own settings.
         let settings = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"];
         if settings.iter().all(|name| self.environment.get(name).is_none()) {
             defaults
                 .push(("PYTORCH_ALLOC_CONF", format!("per_process_memory_fraction:{fraction}")));
         }
-        // JAX fails if both the old and the new name of its limit are set. Releases that know only
-        // the
-        // old name get no limit, but without preallocation they at least take only what they need.
+        // JAX fails if both the old and the new name of its variable for a GPU memory limit are
+        // set. Releases that know only the old name get no limit, but without preallocation they at
+        // least take only what they need.
         let limits = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
         if limits.iter().all(|name| self.environment.get(name).is_none()) {
             defaults.push(("XLA_CLIENT_MEM_FRACTION", fraction));
@@ -169,8 +169,8 @@ fn ensure_starts_no_container(command: &[OsString], file: &OsStr) -> Result<(), 
 fn export(environment: &mut Environment, step: Step<'_>, plan: &Plan) -> Result<()> {
     if let Some(list) = &step.spec.task.export {
         environment.export(list, &plan.tasks[0].env)?;
-        // The list is split before the placeholders are filled, so that commas and quotes in an
-        // item stay inside the value.
+        // The list of `--export` is split before placeholders such as `{}` are filled, so that
+        // commas and quotes in a sweep's item stay inside the variable's value.
         if let Some(item) = step.item {
             for (name, value) in assignments(list) {
                 environment.set(&name, Some(&item.files.placeholders.fill(value)))?;

@@ -47,7 +47,8 @@ pub fn prepare(step: Step<'_>, plan: &Plan, step_id: &str) -> Result<Option<Cont
     let mut directory = PathBuf::from(if user.is_some() { "/" } else { "." });
     directory.extend(user.and_then(|user| user.cwd.as_ref()));
     directory.extend(&spec.task.chdir);
-    // A missing directory or runtime is not reported here. The keeper reports it, as for any command.
+    // A missing directory or runtime is not reported here. The keeper process reports it when it
+    // starts the tasks, as for any command.
     if !directory.is_dir() {
         return Ok(None);
     }
@@ -84,7 +85,8 @@ fn command_line(spec: &StepSpec) -> Option<CommandLine> {
 fn command_line_or_warn(step: Step<'_>) -> Option<CommandLine> {
     let spec = step.spec;
     let line = command_line(spec);
-    // Of a sweep's items, only the first prints this warning.
+    // Of a sweep's items, only the first warns that the command seems to start a container through
+    // another program.
     if line.is_none() && !step.is_later_item() {
         step.logger.say_all(&containers::warning_of_hidden_container(&spec.command));
     }

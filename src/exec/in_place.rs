@@ -20,8 +20,8 @@ use steprun_sys::{descriptor, fork};
 
 use super::launch::child;
 
-/// How often the keeper looks for processes that the task has left running. They are not the
-/// keeper's children, so no signal says when they end.
+/// How often the keeper process that stays beside a task looks for processes that the task has left
+/// running. They are not the keeper's children, so no signal says when they end.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The time between `SIGTERM` and `SIGKILL` for a step that has outlasted the config's time limit.
@@ -32,8 +32,8 @@ pub fn pin(task: &Task) -> Result<()> {
     child::place(task).map_err(|(stage, errno)| anyhow!("cannot {}: {errno}", stage.action()))
 }
 
-/// Hands `ticket` to a new keeper, which gives the hold back when this process and everything that
-/// it starts have ended.
+/// Hands `ticket` to a newly forked keeper process, which releases the step's resources when this
+/// process and everything that it starts have ended.
 #[expect(unsafe_code)]
 pub fn leave_hold_with_keeper(ticket: Ticket) -> Result<()> {
     let task = ProcessHandle::open(getpid())?;
@@ -70,9 +70,11 @@ fn detach() -> Result<()> {
     Ok(fork::silence()?)
 }
 
-/// The whole life of the keeper that stays beside `task`.
+/// The main function of the keeper process that stays beside `task`, and releases the step's
+/// resources once the task and its descendants have ended.
 fn keep_hold(ticket: Ticket, task: &ProcessHandle) -> ! {
-    // Even if the keeper cannot supervise the step, the hold has to last until the step has ended.
+    // Even if this process cannot supervise the step, the step's resources must stay reserved until
+    // the step has ended.
     if supervise(&ticket, task).is_err() {
         task.wait_for_end();
         while ticket.has_own_processes() {

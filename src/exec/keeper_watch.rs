@@ -17,8 +17,9 @@ use crate::exit;
 use crate::spec::EndPolicy;
 use crate::step::confine::Confined;
 
-/// How long the keeper has to act on a signal or the time limit. After that the launcher assumes
-/// that the keeper is blocked on a file, and sends it `CANCEL`.
+/// How long the keeper process, which supervises the tasks, has to act on a signal or the time
+/// limit. After that its parent assumes that the keeper is blocked on a file, and sends it
+/// `CANCEL`.
 const KEEPER_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Returns how long after the time limit the launcher kills the keeper. That allows four grace
@@ -40,13 +41,16 @@ pub struct KeeperWatch {
     memory_warning: MemoryWarning,
 }
 
-/// Where a step stands with its `--time`, as its launcher sees it.
+/// Where a step stands with its `--time`, as seen by the parent of the process that supervises the
+/// tasks.
 #[derive(Clone, Copy, PartialEq)]
 enum TimeLimitState {
     Unlimited,
-    /// The keeper should have acted on the time limit by this time.
+    /// The step's time limit is still ahead. The keeper process, which supervises the tasks, should
+    /// have acted on the limit by this instant.
     RunsOutAt(Instant),
-    /// The time has run out, and the keeper is killed if it is still there at this time.
+    /// The step's time limit has passed. The keeper process, which supervises the tasks, is killed
+    /// if it is still alive at this instant.
     KillAt(Instant),
     /// The keeper was still there long after the time limit, as when a task has stopped it with
     /// `SIGSTOP`, and the launcher has killed it.
@@ -89,7 +93,8 @@ impl KeeperWatch {
         self.cancel_at.into_iter().chain(of_time_limit).min()
     }
 
-    /// Sends `CANCEL` or `SIGKILL` to a keeper that is late. The keeper must not have been reaped.
+    /// Sends `CANCEL` or `SIGKILL` to a keeper process that is late in acting on a signal or on the
+    /// step's time limit. The keeper must not have been reaped.
     pub fn act_on_deadlines(&mut self) {
         match self.time_limit {
             TimeLimitState::RunsOutAt(time) if is_due(Some(time)) => {
@@ -121,7 +126,8 @@ impl KeeperWatch {
         if self.time_limit == TimeLimitState::Killed {
             return Ok(exit::OUT_OF_TIME);
         }
-        // `CANCEL` kills the keeper only while the keeper is blocked on a file.
+        // The `CANCEL` signal kills the keeper process only while that process is blocked on a
+        // file.
         if signal == CANCEL as i32 {
             if let Some(signal) = self.asked_to_end {
                 return Ok(exit::for_signal(signal));

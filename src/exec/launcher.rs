@@ -49,7 +49,8 @@ pub fn block_signals(facts: &Facts) -> Result<Signals> {
     Ok(signals)
 }
 
-/// Runs an admitted step to its end, and returns its exit status. The hold has been given back by then.
+/// Runs an admitted step to its end, and returns its exit status. The step's resources have been
+/// released by then.
 pub fn run(admitted: AdmittedStep<'_>, confiner: &Confiner) -> Result<u8> {
     let step = admitted.step;
     let containers = container_tasks::prepare(step, &admitted.plan, &admitted.ticket.step_id)?;
@@ -88,8 +89,8 @@ fn confine_and_fork<'a>(
     if let Some(terminal) = &prepared.terminal {
         terminal.enter();
     }
-    // A signal that has arrived already must stop the step here. The keeper could start the tasks
-    // before the launcher had passed the signal on.
+    // A signal that has arrived already must stop the step here, before the fork. The child could
+    // otherwise start the tasks before this process had passed the signal on.
     if let Some(signal) = signals.request_to_end()? {
         return Ok(Forked::CalledOff(signal));
     }
@@ -133,8 +134,9 @@ fn follow_keeper(
     signals: &Signals,
 ) -> Result<u8> {
     admitted.peers.leave_to_keeper();
-    // A manager follows SIGTERM with a SIGKILL of every process, the containers' guard included. So
-    // in a manager's job the guard gets SIGTERM too, and stops the containers while it still can.
+    // A manager follows SIGTERM with a SIGKILL of every process, including the guard process that
+    // ends the step's containers. So in a manager's job the guard gets SIGTERM too, and stops the
+    // containers while it still can.
     let guard = match (containers, &admitted.step.facts.allocation.job) {
         (Some(Containers { guard: Some(guard), .. }), Some(_)) => Some(guard.pid),
         _ => None,
@@ -184,9 +186,9 @@ fn suspend(terminal: Option<&RawMode>) {
     }
 }
 
-/// The launcher's share of a running step, for a launcher that has other steps too. Dropping this
-/// value removes the step's cgroups and then gives the hold back, so the step's processes must have
-/// ended by then.
+/// What a sweep's process keeps for one of the steps that it runs side by side. Dropping this value
+/// removes the step's cgroups and then releases the step's resources, so the step's processes must
+/// have ended by then.
 pub struct LaunchedStep {
     pub keeper: KeeperWatch,
     pub cgroups: Confined,
@@ -206,7 +208,8 @@ pub fn start_beside_others(
     let prepared = confine(&admitted, confiner)?;
     let Some(keeper) = fork_keeper()? else {
         in_keeper(&admitted);
-        // `stepctl` signals this keeper directly, so only the keeper can say who has cancelled it.
+        // `stepctl` signals this step's keeper process directly, and not its parent, so only the
+        // keeper can say who has cancelled the step.
         signals.name_canceller(admitted.messages(), admitted.step.spec.sweep.detach);
         keeper::run(admitted, prepared, None, signals)
     };
@@ -216,7 +219,8 @@ pub fn start_beside_others(
 }
 
 impl LaunchedStep {
-    /// In a fork that has no part in this step: lets go of the step without ending anything of it.
+    /// Drops this value without releasing the step's resources or removing its cgroups. Call this
+    /// in a forked child that has nothing to do with this step.
     pub fn disown_in_fork(self) {
         self.ticket.close_in_fork();
         std::mem::forget((self.keeper, self.cgroups, self.peers));

@@ -35,7 +35,7 @@ pub struct AdmittedStep<'a> {
     /// The number of tasks on each of the step's nodes.
     pub tasks_by_node: Vec<usize>,
     pub peers: Peers,
-    /// The step's entry in the ledger. Dropping the ticket gives the hold back.
+    /// The step's entry in the ledger. Dropping it releases the step's GPUs, CPUs and memory.
     pub ticket: Ticket,
 }
 
@@ -47,8 +47,9 @@ impl AdmittedStep<'_> {
         Messages::new(self.step.logger, subject)
     }
 
-    /// Ends the step's containers, and then gives the hold back. If a container may still be running,
-    /// the hold is not given back here, and lasts for as long as any process of the step does.
+    /// Ends the step's containers, and then releases the step's GPUs, CPUs and memory. If a
+    /// container may still be running, those stay reserved for as long as any process of the step
+    /// lives.
     fn end_hold(self, containers: Option<Containers>) {
         if let Some(containers) = containers
             && let Err(warning) = containers.end()

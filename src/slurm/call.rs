@@ -1,4 +1,5 @@
-//! Builds the `srun` command that starts a copy of this steprun on each of a step's nodes.
+//! Builds the `srun` command that starts another steprun, with the same command line, on each of a
+//! step's nodes.
 
 use std::process::Command;
 
@@ -12,9 +13,9 @@ use crate::multinode::outer::{SrunHandoff, variable};
 use crate::spec::StepSpec;
 use crate::step::facts::Facts;
 
-/// The variables that are hidden from `srun`. It would apply them to the copies of steprun, and so
-/// give a copy only part of its node, label lines twice, or end a copy early. Each copy gets the
-/// variables back, and applies them to its tasks.
+/// The variables that are hidden from `srun`. It would apply them to the stepruns that it starts,
+/// and so give one only part of its node, label lines twice, or end one early. Each of those
+/// stepruns gets the variables back, and applies them to its tasks.
 const NOT_FOR_SRUN: &str = "\
     SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_CORE SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_NODE \
     SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_TRES SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK \
@@ -24,19 +25,20 @@ const NOT_FOR_SRUN: &str = "\
     SLURM_OVERCOMMIT SLURM_EXACT SLURM_EXCLUSIVE SLURM_LABELIO SLURM_REMOTE_CWD SLURM_WORKING_DIR \
     SLURM_OVERLAP SLURM_MEM_PER_GPU SLURM_BCAST SRUN_CONTAINER SRUN_CONTAINER_ID";
 
-/// The variable that is set to ask for [`GpuRequest::Every`]. The equivalent flag would make `srun`
-/// print a warning.
+/// The variable that is set to ask `srun` for every GPU that the job has on each node
+/// ([`GpuRequest::Every`]). The equivalent flag would make `srun` print a warning.
 const EVERY_GPU: &str = "SLURM_GPUS_PER_SOCKET";
 
-/// The word that stands for a lone colon in the copies' command line. At a real colon, `srun` would
-/// begin another part of a heterogeneous step, even after `--`.
+/// The word that stands for a lone colon in the command line of the stepruns that `srun` starts. At
+/// a real colon, `srun` would begin another part of a heterogeneous step, even after `--`.
 pub(super) const ESCAPED_COLON: &str = "\u{1}:";
 
 /// The suffix under which `srun` also reads each of its variables for the first part of a
 /// heterogeneous job.
 const OF_FIRST_PART: &str = "_HET_GROUP_0";
 
-/// A call of `srun` that has not been made yet: its flags, and what the copies of steprun are told.
+/// A call of `srun` that has not been made yet: its flags, and what the stepruns that it starts are
+/// told.
 #[derive(Clone)]
 pub struct SrunCall {
     flags: Vec<String>,
@@ -45,8 +47,8 @@ pub struct SrunCall {
 }
 
 impl SrunCall {
-    /// Begins a call that starts a copy of steprun on `tasks.len()` nodes. `tasks` has the number
-    /// of tasks that each copy is to start.
+    /// Begins a call of `srun` that starts one steprun on each of `tasks.len()` nodes. `tasks` has
+    /// the number of tasks that each of those stepruns is to start.
     pub fn new(spec: &StepSpec, facts: &Facts, tasks: Vec<usize>) -> Self {
         let mut flags = vec![
             format!("--nodes={}", tasks.len()),
@@ -64,16 +66,16 @@ impl SrunCall {
         for flag in spec.implied.iter() {
             handoff.variables.push((flag.variable.into(), variable(flag.variable)));
         }
-        // The `--job-name` above changes SLURM_JOB_NAME. Tasks must see the job's name there, as
-        // they do under plain `srun`, unless the user gave `-J`.
+        // The `--job-name` that steprun gives `srun` changes SLURM_JOB_NAME. Tasks must see the
+        // job's name there, as they do under plain `srun`, unless the user gave `-J`.
         if spec.step.job_name.is_none() {
             handoff.variables.push(("SLURM_JOB_NAME".into(), variable("SLURM_JOB_NAME")));
         }
         Self { flags, gpus: GpuRequest::AsTheJob, handoff }
     }
 
-    /// Returns a call for each of `hosts`, for a sweep whose items each have `plan`. Each call
-    /// starts one copy of steprun, which has all the job's CPUs on its host and waits for no other
+    /// Returns a call of `srun` for each of `hosts`, for a sweep whose items each have `plan`. Each
+    /// call starts one steprun, which has all the job's CPUs on its host and waits for no other
     /// step.
     pub fn for_each_host(
         spec: &StepSpec,
@@ -106,8 +108,8 @@ impl SrunCall {
         }
     }
 
-    /// Passes on to the copies a variable such as `CUDA_VISIBLE_DEVICES` with which the user has
-    /// narrowed the job's GPUs. Slurm would overwrite that variable.
+    /// Passes on, to the stepruns that `srun` starts, a variable such as `CUDA_VISIBLE_DEVICES`
+    /// with which the user has narrowed the job's GPUs. Slurm would overwrite that variable.
     pub(super) fn keep_narrowing(&mut self, facts: &Facts) {
         if let Some(name) = facts.allocation.narrowed_by {
             let value = std::env::var(name).ok();
@@ -119,8 +121,8 @@ impl SrunCall {
         self.gpus = request;
     }
 
-    /// Returns the same call with [`GpuRequest::Every`] in place of a count of GPUs, to try if
-    /// Slurm gave the first call too few. Returns `None` if the change could not help.
+    /// Returns this call of `srun` with [`GpuRequest::Every`] in place of a count of GPUs, to try
+    /// if Slurm gave the first call too few. Returns `None` if the change could not help.
     pub fn with_every_gpu(&self, facts: &Facts) -> Option<Self> {
         let has_count = matches!(self.gpus, GpuRequest::AsTheJob | GpuRequest::OnEachNode(_));
         let may_help = has_count && gpus::count_of_job(facts) > 1;
@@ -147,13 +149,15 @@ impl SrunCall {
         Notice::detail(format!("as a Slurm step: {variable}srun {flags} steprun ..."))
     }
 
-    /// Returns the command to run. Each copy of steprun gets the same arguments as this process.
+    /// Returns the `srun` command to run. Each steprun that it starts gets the same arguments as
+    /// this process.
     pub fn command(&self, spec: &StepSpec) -> Result<Command> {
         let mut srun = Command::new("srun");
         srun.args(self.all_flags());
         srun.arg(std::env::current_exe().context("cannot find steprun's own program")?);
-        // These flags were implied by `srun`'s input variables. The copies must act on them and
-        // `srun` must not, so they move from the environment to the copies' arguments.
+        // These flags were implied by `srun`'s input variables. The stepruns that `srun` starts
+        // must act on them and `srun` must not, so they move from the environment to those
+        // stepruns' arguments.
         for flag in spec.implied.iter() {
             srun.arg(&flag.word).env_remove(flag.variable);
         }

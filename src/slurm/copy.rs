@@ -1,5 +1,4 @@
-//! The first things that steprun does when it is a copy that `srun` has started for another
-//! steprun.
+//! The first things that steprun does when `srun` has started it on behalf of another steprun.
 
 use std::ffi::OsString;
 
@@ -13,10 +12,10 @@ use crate::multinode::outer::{self, SrunHandoff};
 pub enum Start {
     /// A user, a script or a resource manager ran this steprun.
     ByUser,
-    /// This steprun is one node's copy in a step that is not confined to its caller's node. The
-    /// copy makes its own plan.
+    /// Another steprun had `srun` start this one, on one node of a step that is not limited to the
+    /// other steprun's node. This steprun makes its own plan.
     Spread(SrunHandoff),
-    /// This steprun is the copy for a step on its caller's own node. The caller has already planned
+    /// Another steprun on this same node had `srun` start this one. The other has already planned
     /// and admitted the step, and has handed it over.
     HandedOver(SrunHandoff, Box<Caller>),
     /// This steprun is a second Slurm task, started only because Slurm ignores a GPU mask for a
@@ -51,8 +50,8 @@ impl Start {
     }
 }
 
-/// Finds out how this steprun was started. A copy that `srun` started takes over its caller's
-/// variables and, on the caller's own node, its caller's descriptors.
+/// Finds out how this steprun was started. If another steprun had `srun` start it, it takes over
+/// that steprun's variables and, on the same node, that steprun's descriptors.
 ///
 /// # Safety
 ///

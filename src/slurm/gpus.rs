@@ -234,11 +234,12 @@ fn is_even_by_variables(facts: &Facts) -> Result<Option<bool>, Refusal> {
         if GpuEntry::parse_unnamed(&total).count() != Ok(here * nodes) {
             return Ok(Some(false));
         }
-        // This node has the average. So have the other nodes if there is only one other, or if no
-        // node can have fewer GPUs than this node, or more.
+        // This node has the job's average number of GPUs. So have the other nodes if there is only
+        // one other, or if no node can have fewer GPUs than this node, or none can have more.
         nodes == 2 || here == 1 || has_whole_node(facts)
     } else if has_whole_node(facts) {
-        // The job may be exclusive. Its nodes are taken to be of one kind if their CPUs agree.
+        // The job may be exclusive. Its nodes are taken to be of one kind if the job has the same
+        // number of CPUs on each.
         are_all_equal(&outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?)
     } else {
         true

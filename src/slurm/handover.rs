@@ -1,8 +1,9 @@
-//! The socket over which a steprun (the caller) hands an admitted step to the copy of itself that
-//! `srun` starts on the same node.
+//! The socket over which a steprun hands an admitted step to the second steprun that it has `srun`
+//! start on the same node.
 //!
-//! The caller sends a [`Handover`] and then its descriptors. The copy answers with [`HOLDS`] once
-//! it has taken over the step's hold in the ledger, and finally with [`ENDED`] and the exit status.
+//! The first sends a [`Handover`] and then its descriptors. The second answers with [`HOLDS`] once
+//! it has taken over the step's resources in the ledger, and finally with [`ENDED`] and the exit
+//! status.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{OwnedFd, RawFd};
@@ -17,20 +18,24 @@ use steprun_ledger::Predecessor;
 use steprun_plan::Plan;
 use steprun_sys::descriptor;
 
-/// The byte by which the copy says that it now holds the step's resources in the ledger.
+/// The byte by which the steprun that `srun` started says that it now holds the step's resources in
+/// the ledger.
 pub(super) const HOLDS: u8 = b'H';
-/// The byte by which the copy says that the step has ended. The next byte is the exit status.
+/// The byte by which the steprun that `srun` started says that the step has ended. The next byte is
+/// the exit status.
 pub(super) const ENDED: u8 = b'E';
 
-/// A step that the caller has planned and admitted, as it is sent to the copy.
+/// A step that one steprun has planned and admitted, as it is sent to the steprun that `srun`
+/// starts to run it.
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
     pub plan: Plan,
-    /// The name under which the caller and the copy share the step's hold in the ledger.
+    /// The name under which the step's resources are reserved in the ledger, both for the steprun
+    /// that called `srun` and for the steprun that `srun` starts.
     pub launch: String,
     pub predecessor: Predecessor,
-    /// The descriptor number that the copy must give each of the descriptors that are sent after
-    /// this message.
+    /// The descriptor number that the steprun that `srun` starts must give each of the descriptors
+    /// that are sent after this message.
     pub(super) descriptors: Vec<RawFd>,
 }
 
@@ -40,7 +45,7 @@ impl Handover {
     }
 
     /// Sends the step and then the descriptors `sources`, which become `self.descriptors` in the
-    /// copy.
+    /// receiving steprun.
     pub(super) fn send(&self, mut socket: &UnixStream, sources: &[RawFd]) -> Result<()> {
         let text = serde_json::to_vec(self)?;
         socket.write_all(&text.len().to_ne_bytes())?;
@@ -76,15 +81,16 @@ pub(super) fn own_peer(socket: &UnixStream) -> Option<Pid> {
     Some(Pid::from_raw(peer.pid()))
 }
 
-/// The copy's connection to the steprun that called `srun`, and the step that came over that
-/// connection.
+/// The connection from a steprun that `srun` started to the steprun that called `srun`, and the
+/// step that came over that connection.
 pub struct Caller {
     socket: UnixStream,
     pub handover: Handover,
 }
 
 impl Caller {
-    /// Receives the step, and makes the caller's descriptors this process's own.
+    /// Receives the step from the steprun that called `srun`, and makes that steprun's descriptors
+    /// this process's own.
     ///
     /// # Safety
     /// No value in this process may own a descriptor yet.
@@ -108,8 +114,8 @@ impl Caller {
         Ok(Self { socket, handover })
     }
 
-    /// Tells the caller that this copy holds the step's resources, so that the caller can drop its
-    /// own hold.
+    /// Tells the steprun that called `srun` that this process now holds the step's resources, so
+    /// that the other can let go of them.
     pub fn say_that_we_hold(&self) {
         self.say(&[HOLDS]);
     }
@@ -118,8 +124,8 @@ impl Caller {
         self.say(&[ENDED, status]);
     }
 
-    /// Writes to the caller, and ignores a failure. When a job is cancelled, Slurm kills its script
-    /// and so the caller, while the tasks still have their grace time.
+    /// Writes to the steprun that called `srun`, and ignores a failure. When a job is cancelled,
+    /// Slurm kills its script and so that steprun, while the tasks still have their grace time.
     fn say(&self, message: &[u8]) {
         let _ = (&self.socket).write_all(message);
     }

@@ -1,5 +1,5 @@
 //! Starts a step that may run on other nodes of a Slurm job. This process becomes `srun`, and the
-//! copy of steprun on each node makes its own plan.
+//! steprun that `srun` starts on each node makes its own plan.
 
 use std::os::unix::process::CommandExt;
 
@@ -27,7 +27,8 @@ impl ExactSize {
     /// Returns `None` if the step must ask for all that the job has on the step's nodes.
     pub fn of(facts: &Facts, spread: &Spread) -> Option<Self> {
         let Spread { fullest: plan, request, .. } = spread;
-        // Slurm lets no two such steps share a GPU, so the step must hold every GPU that it uses.
+        // Slurm lets no two `--exact` steps share a GPU, so the step must hold every GPU that it
+        // uses.
         if !spread.may_be_sized || plan.gpus != plan.hold.gpus {
             return None;
         }
@@ -49,8 +50,8 @@ pub struct SpreadCall {
     pub dry_run_note: Option<Notice>,
 }
 
-/// Builds the call of `srun` for the step. The call's hand-off tells the copies which limits Slurm
-/// will enforce.
+/// Builds the call of `srun` for the step. The call tells the stepruns that `srun` starts which
+/// limits Slurm will enforce.
 pub fn call(
     spec: &StepSpec,
     facts: &Facts,
@@ -62,7 +63,8 @@ pub fn call(
     let mut call = SrunCall::new(spec, facts, tasks.clone());
     call.add(format!("--ntasks={}", tasks.len()));
     call.add("--ntasks-per-node=1");
-    // The copies coordinate through PMI, so that a refusal on one node starts nothing on any node.
+    // The stepruns that `srun` starts coordinate through PMI, so that a refusal on one node starts
+    // nothing on any node.
     call.add("--mpi=pmi2");
     for flag in &spread.host_flags {
         call.add(flag);
@@ -126,8 +128,9 @@ fn gpus_on_whole_nodes(
     if GpuRequest::should_be_none(plan, facts) {
         return Ok((GpuRequest::None, true));
     }
-    // A copy that can make a device filter itself is given all the job's GPUs on its node, and
-    // chooses among them. Otherwise only Slurm can keep the step to some of the GPUs.
+    // If the steprun that `srun` starts can make a device filter itself, it is given all the job's
+    // GPUs on its node, and chooses among them. Otherwise only Slurm can keep the step to some of
+    // the GPUs.
     let needs_slurms_filter = gpus::may_deny_gpus(facts) && confiner.offer.devices.is_err();
     let is_counted = !plan.hold.gpus.is_empty() || plan.gpus.len() < gpus::count_of_job(facts);
     let is_same_on_all = spread.is_even() || spread.request.gpus_per_node.is_some();

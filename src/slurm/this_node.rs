@@ -1,5 +1,5 @@
-//! Starts a step on this node as a Slurm step. This process (the caller) has `srun` start a copy of
-//! steprun, hands the admitted step to that copy, and passes signals on until `srun` has ended.
+//! Starts a step on this node as a Slurm step. This process has `srun` start a second steprun,
+//! hands the admitted step to it, and passes signals on until `srun` has ended.
 //!
 //! The Slurm step is started with `--overlap`, because steprun's ledger already keeps steps apart.
 
@@ -50,8 +50,8 @@ pub fn limits(facts: &Facts, confiner: &Confiner) -> SlurmLimits {
     }
 }
 
-/// Returns a name that no other step on this host has. It names the socket to the copy, and the
-/// hold that the caller and the copy share in the ledger.
+/// Returns a name that no other step on this host has. It names the socket to the steprun that
+/// `srun` starts, and the ledger entry that this process shares with that steprun.
 pub fn launch_name() -> String {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default();
     format!("steprun-{}-{}", std::process::id(), now.as_nanos())
@@ -62,13 +62,14 @@ pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) ->
     let mut call = SrunCall::new(spec, facts, vec![plan.tasks.len()]);
     call.handoff.limits = confiner.by_slurm;
     // The tasks must not inherit these variables. They would make a task think that the step has
-    // several nodes, or show it the GPU mask that is set below.
+    // several nodes, or show it the GPU mask that steprun gives `srun`.
     for name in [SrunHandoff::VARIABLE, "SLURMD_TRES_BIND"] {
         call.handoff.variables.push((name.into(), None));
     }
     let host = facts.allocation.slurm.as_ref().map_or("", |job| &job.node_name);
     call.share_node(host);
-    // The copy is handed the caller's own standard input, so `srun` must not read from it.
+    // The steprun that `srun` starts is handed this process's own standard input, so `srun` must
+    // not read from it.
     call.add("--input=none");
     if facts.config.confine.memory
         && let Some(limit) = plan.memory
@@ -83,16 +84,16 @@ pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) ->
         call.add("--ntasks=1");
         call.ask_for_gpus(GpuRequest::None);
     } else if plan.gpus.len() < of_job && is_filtered_by_slurm {
-        // Asking for a count would give every overlapping step the job's first GPUs, so the step
-        // asks for all the GPUs and selects its own with a mask. Slurm ignores the mask if a node
-        // has only one task, so a second task is started, which exits at once.
+        // Asking `srun` for a count of GPUs would give every overlapping step the job's first GPUs,
+        // so the step asks for all the GPUs and selects its own with a mask. Slurm ignores the mask
+        // if a node has only one task, so a second task is started, which exits at once.
         let mask = Mask::of(plan, facts);
         call.add("--ntasks=2");
         call.add("--overcommit");
         call.ask_for_gpus(GpuRequest::all_here_for_mask(facts));
         call.add(format!("--tres-bind=gres/gpu:mask_gpu:{:#x}", mask.bits));
-        // Under a mask, Slurm numbers the GPUs in SLURM_STEP_GPUS from 0. The tasks should see the
-        // node's numbers.
+        // Under a `mask_gpu` binding, Slurm numbers the GPUs in SLURM_STEP_GPUS from 0. The tasks
+        // should see the node's numbers.
         call.handoff.variables.push(("SLURM_STEP_GPUS".into(), Some(mask.ids)));
     } else {
         call.add("--ntasks=1");
@@ -105,15 +106,16 @@ pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) ->
 pub enum Outcome {
     /// The step ran or was cancelled, and steprun should exit with this status.
     Ended(u8),
-    /// `srun` ended before a copy of steprun had taken the step, so no task has started.
+    /// `srun` ended before the steprun that it starts had taken the step, so no task has started.
     NotStarted,
-    /// The copy of steprun has printed why it cannot take the step, and has ended. No task has
-    /// started.
+    /// The steprun that `srun` started has printed why it cannot take the step, and has ended. No
+    /// task has started.
     Declined,
 }
 
-/// Runs the step that `handover` describes through `srun`, and waits for its end. `ticket` is the
-/// caller's hold in the ledger, and is dropped once the copy holds the resources.
+/// Runs the step that `handover` describes through `srun`, and waits for its end. `ticket` keeps
+/// the step's resources reserved, and is dropped once the steprun that `srun` starts has taken them
+/// over.
 pub fn run(
     spec: &StepSpec,
     targets: &Targets,
@@ -156,15 +158,15 @@ pub fn run(
     let terminal_mode = if spec.task.pty { tcgetattr(io::stdin()).ok() } else { None };
     let typed_input = relay_terminal(spec, targets)?;
     handover.descriptors = descriptor::passed_on()?;
-    // The descriptor of `--status-fd` is not among those, since it has been marked close-on-exec to
-    // keep it from the tasks.
+    // The descriptor of `--status-fd` is added separately to the descriptors that are handed over,
+    // since it has been marked close-on-exec to keep it from the tasks.
     handover.descriptors.extend(spec.inputs.status_fd.filter(|&it| it > libc::STDERR_FILENO));
     let mut sources = handover.descriptors.clone();
     if let Some(input) = &typed_input {
         replace_stdin(&mut sources, input.reader.as_raw_fd());
     }
-    // A failure to send needs no message here. A copy that cannot take the step prints the reason
-    // itself, and ends.
+    // A failure to send needs no message here. If the steprun that `srun` started cannot take the
+    // step, it prints the reason itself, and ends.
     let _ = handover.send(&socket, &sources);
     let feeder = typed_input.map(|input| input.feeder);
 
@@ -172,13 +174,13 @@ pub fn run(
     if let Some(feeder) = feeder {
         wait_for_feeder(feeder, &signals)?;
     }
-    // With `--pty`, a copy that was killed has left the terminal in raw mode, so the mode is
-    // restored here.
+    // With `--pty`, if the steprun that `srun` started was killed, it has left the terminal in raw
+    // mode, so the mode is restored here.
     if let (Some(mode), None) = (terminal_mode, ending.of_copy) {
         let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &mode);
     }
-    // The copy's status is preferred. `srun` reports a status of its own if the OOM killer ended
-    // any process of the step.
+    // Prefer the status from the steprun that `srun` started. `srun` reports a status of its own if
+    // the OOM killer ended any process of the step.
     let status = ending.of_copy.unwrap_or(ending.of_srun);
     if ticket.is_some() && status == exit::REFUSED && signals.end_origin().is_none() {
         signals.original_mask.thread_set_mask()?;
@@ -213,13 +215,14 @@ fn start(mut srun: Command) -> io::Result<Pid> {
     Ok(Pid::from_raw(srun.stdin(Stdio::null()).spawn()?.id() as i32))
 }
 
-/// The first thing that happened while the caller waited for the copy to connect.
+/// The first thing that happened while this process waited for the steprun that `srun` starts to
+/// connect.
 enum Arrival {
-    /// The copy with this process id has connected.
+    /// The steprun that `srun` started has connected, and has this process id.
     Copy(UnixStream, Pid),
     /// `srun` has ended with this status.
     SrunEnded(u8),
-    /// The caller got this signal, which asks the step to end.
+    /// This process got this signal, which asks the step to end.
     Interrupted(i32),
 }
 
@@ -254,8 +257,9 @@ struct TypedInput {
 
 /// If the step's input is a terminal, starts a child that reads the terminal into a pipe.
 ///
-/// The copy is outside the terminal's session, so job control would not stop it from reading the
-/// terminal while the step is a background job. Job control does apply to a child of the caller.
+/// The steprun that `srun` starts is outside the terminal's session, so job control would not stop
+/// it from reading the terminal while the step is a background job. Job control does apply to a
+/// child of this process.
 #[expect(unsafe_code)]
 fn relay_terminal(spec: &StepSpec, targets: &Targets) -> Result<Option<TypedInput>> {
     let reads_stdin = matches!(targets.input, Target::All | Target::Only(_));
@@ -266,7 +270,7 @@ fn relay_terminal(spec: &StepSpec, targets: &Targets) -> Result<Option<TypedInpu
     let mut feeder = Feeder::new(copy_of(io::stdin())?)?;
     feeder.add(0, writer)?;
     let logger = spec.logger();
-    // SAFETY: these are all the descriptors that the feeder has.
+    // SAFETY: these are all the descriptors that `feeder`, the input relay, has.
     let feeder = unsafe { relay::spawn(logger, feeder.descriptors(), || feeder.run(logger)) }?;
     Ok(Some(TypedInput { feeder, reader: reader.into() }))
 }
@@ -287,14 +291,15 @@ fn wait_for_feeder(feeder: Pid, signals: &Signals) -> Result<()> {
     Ok(())
 }
 
-/// The exit statuses of the copy of steprun and of `srun`.
+/// The exit statuses of `srun` and of the steprun that it started.
 struct Ending {
-    /// The status that the copy reported, or `None` if the copy was killed.
+    /// The status reported by the steprun that `srun` started, or `None` if that steprun was
+    /// killed.
     of_copy: Option<u8>,
     of_srun: u8,
 }
 
-/// Passes signals on to the copy, and returns when `srun` has ended.
+/// Passes signals on to the steprun that `srun` started, and returns when `srun` has ended.
 fn supervise(
     mut socket: &UnixStream,
     copy: Pid,
@@ -324,13 +329,13 @@ fn supervise(
         if let Some(srun) = srun_end {
             return Ok(Ending { of_copy, of_srun: exit::for_end(srun.end) });
         }
-        // Once the copy has ended it must not be signalled, since its process id may have been
-        // reused.
+        // Once the steprun that `srun` started has ended, it must not be signalled, since its
+        // process id may have been reused.
         let copy_lives = is_open && of_copy.is_none();
         match signal {
             None | Some(libc::SIGCHLD) => {}
-            // A signal that the caller ignores, as under `nohup`, is not passed on. The copy was
-            // started by Slurm, and would not ignore it.
+            // A signal that this process ignores, as under `nohup`, is not passed on. The steprun
+            // that would get it was started by Slurm, and would not ignore it.
             Some(signal) if process::is_ignored(signal) => {}
             Some(signal) if copy_lives => signals.forward(copy, signal),
             Some(signal) if signals::asks_to_end(signal) => process::signal(srun, libc::SIGTERM),

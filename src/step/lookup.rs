@@ -23,12 +23,14 @@ pub trait Candidate {
     /// One word for the step's state, such as `running` or `failed`, to help the user choose.
     fn state(&self) -> String;
 
-    /// Whether the step has ended. A name prefers the steps that are running or waiting.
+    /// Whether the step has ended. If several steps have the name that the user gave, those that
+    /// are running or waiting are preferred.
     fn has_ended(&self) -> bool {
         false
     }
 
-    /// The id of the sweep that the step is an item of. A name prefers a sweep to its items.
+    /// The id of the sweep that the step is an item of. If a sweep and its items have the name that
+    /// the user gave, the sweep is preferred.
     fn sweep(&self) -> Option<&str> {
         None
     }

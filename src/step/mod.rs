@@ -76,7 +76,8 @@ impl<'a> Step<'a> {
         if allocation.job.is_some() || plan.hold.gpus.is_empty() {
             return SiteTimeLimits::default();
         }
-        // A nested step shares out GPUs for which the step around it has already been given a time.
+        // A nested step gets no default time limit if the enclosing step holds the GPUs, since a
+        // limit for those GPUs already applies to the enclosing step.
         if is_inside_gpu_holder(node, allocation) {
             return SiteTimeLimits { default: None, ..config.time };
         }

@@ -50,7 +50,8 @@ pub fn record_usage(
     }
     supervisor.interim = None;
     supervisor.meter = None;
-    // The report has no use for steprun's command line, and may be sent to another node.
+    // The text of `--report` has no use for steprun's command line, and this usage record may be
+    // sent to another node.
     usage.invocation = None;
     usage
 }
@@ -77,8 +78,9 @@ pub fn keep_interim_record<'a>(
         usage_record(admitted, invocation, &measured)
     });
     supervisor.interim = Some(Interim::new(record, usage_if_killed_now));
-    // A job can be killed at any moment. Outside a job the record is on a disk, so the first write
-    // is put off until the step has run for a while, and short steps pay nothing.
+    // A job can be killed at any moment. Outside a job the record of the step's usage so far is on
+    // a disk, so the first write is put off until the step has run for a while, and short steps pay
+    // nothing.
     if is_in_a_job {
         supervisor.update_interim_record();
     }

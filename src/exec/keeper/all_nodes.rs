@@ -17,12 +17,15 @@ use crate::render::step_report::NodeUsage;
 /// The name that a node publishes to tell the other nodes that it is printing the report.
 const REPORTED: &str = "steprun-reported";
 
-/// The two decisions that the node of a round's even-numbered group can publish about itself.
+/// What a node publishes when it advances, or drops out, in a round of the tournament that finds
+/// the step's last node to end. Of a round's two nodes, only the even-numbered group's publishes
+/// this.
 const ADVANCES: &[u8] = b"on";
 const DROPS_OUT: &[u8] = b"home";
 
-/// How long a node waits for its rival in a round to publish a decision. The rival's tasks have
-/// already ended, so the decision should come at once.
+/// How long a node waits for its rival to publish which of them advances, in the tournament that
+/// finds the step's last node to end. The rival's tasks have already ended, so the decision should
+/// come at once.
 const DECISION_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -73,8 +76,8 @@ fn usage_name(node: usize) -> String {
     format!("steprun-usage-{node}")
 }
 
-/// Plays the tournament for one node. Once every node has called this function, exactly one node
-/// has been given `true`.
+/// Returns whether `node` is the last of the step's nodes to end, which a knockout tournament among
+/// them decides. Once every node has called this function, exactly one node has been given `true`.
 fn is_last_to_end(names: &mut impl NameService, node: usize, nodes: usize) -> Result<bool> {
     let mut group_size = 1;
     while group_size < nodes {
@@ -88,14 +91,16 @@ fn is_last_to_end(names: &mut impl NameService, node: usize, nodes: usize) -> Re
     Ok(true)
 }
 
-/// Returns the group of nodes that `group` meets in a round: 0 meets 1, 2 meets 3, and so on.
+/// Returns the group of nodes that `group` meets in a round of the tournament that finds the step's
+/// last node to end: 0 meets 1, 2 meets 3, and so on.
 fn rival_of(group: usize) -> usize {
     group ^ 1
 }
 
-/// Plays one round of the tournament for the node that `group` has sent, and returns whether that
-/// node advances. Two nodes that arrive together may each see the other's arrival, so the node of
-/// the even-numbered group decides for both, and publishes its decision.
+/// Plays one round of the tournament that finds the step's last node to end. This node plays for
+/// the nodes of `group`, and the result says whether it advances. Two nodes that arrive together
+/// may each see the other's arrival, so the node of the even-numbered group decides for both, and
+/// publishes its decision.
 fn advances(names: &mut impl NameService, group_size: usize, group: usize) -> Result<bool> {
     let rival = rival_of(group);
     names.publish(&format!("steprun-arrived-{group_size}-{group}"), b"")?;
@@ -130,7 +135,8 @@ mod tests {
     #[derive(Default)]
     struct Names(Mutex<HashMap<String, Vec<u8>>>);
 
-    /// Each request to this stand-in takes a random time, so that nodes interleave in many ways.
+    /// Each request to this stand-in for srun's name service takes a random time, so that nodes
+    /// interleave in many ways.
     impl NameService for &Names {
         fn publish(&mut self, name: &str, value: &[u8]) -> Result<()> {
             std::thread::sleep(Duration::from_micros(fastrand::u64(..200)));

@@ -48,8 +48,8 @@ pub fn text(
     step_report::text(&admitted.ticket.step_id, &[ours], nodes)
 }
 
-/// Returns which of the step's resources were simply all the job's. Advice about those is for the job's
-/// request, not the step's.
+/// Returns which of the step's resources are simply all that the job has. For those, the advice in
+/// `--report` is about the job's request, not the step's.
 fn of_job(admitted: &AdmittedStep<'_>) -> OfJob {
     let plan = &admitted.plan;
     let facts = admitted.step.facts;

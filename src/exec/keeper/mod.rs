@@ -35,7 +35,8 @@ use crate::step::confine::Confined;
 pub(super) struct Prepared<'a> {
     /// The user's terminal, which `--pty` has put in raw mode.
     pub terminal: Option<RawMode>,
-    /// The launcher's descendants. `None` in a sweep, whose descendants belong to many steps.
+    /// Kills the launcher process's descendants when dropped. `None` in a sweep, where those
+    /// descendants belong to many steps.
     pub descendants: Option<Descendants<'a>>,
     pub cgroups: Confined,
     pub launcher: Pid,
@@ -72,7 +73,8 @@ pub(super) fn run(
     let step = admitted.step;
     let Prepared { terminal, descendants: of_launcher, cgroups, launcher, launcher_group } =
         prepared;
-    // This value is about the launcher's children. The keeper adopts its own below.
+    // This value would kill the children of the launcher, from which this process was forked. This
+    // process makes a value of its own for its own children.
     std::mem::forget(of_launcher);
     let invocation = Invocation::of_this_process();
     let context = KeeperContext {
@@ -97,13 +99,15 @@ pub(super) fn run(
     };
     cgroups.leave_to_launcher();
     if containers.is_some() && getppid() == launcher {
-        // The launcher is alive, and will end the containers before it gives the hold back.
+        // The launcher, this process's parent, is alive. It will end the containers and only then
+        // release the step's resources, so they must not be released here.
         std::mem::forget(admitted.ticket);
         drop(admitted.peers);
     } else {
         admitted.end_hold(containers);
     }
-    // The launcher tells the observer too, because a signal may have reached only one of the two.
+    // Report the cancellation to the program that follows the step. This process's parent does so
+    // as well, because the signal may have reached only one of the two processes.
     if signals.end_origin().is_some() {
         step.observer.cancelled();
     }

@@ -15,7 +15,8 @@ use crate::step::gpu_state::GpuState;
 pub struct OutsiderAlarm<'a> {
     facts: &'a Facts,
     plan: &'a Plan,
-    /// The GPU and process id of each process in the driver's last snapshot. `None` before the first.
+    /// The GPU and process id of each process in the GPU driver's last snapshot. `None` before the
+    /// first snapshot.
     known: Option<HashSet<(NodeIndex, u32)>>,
 }
 
@@ -24,8 +25,9 @@ impl<'a> OutsiderAlarm<'a> {
         Self { facts, plan, known: None }
     }
 
-    /// Returns a warning for each outsider that is new in `snapshot`, which has the driver's view of each
-    /// GPU of the plan. The ledger is read only if the snapshot shows a new process.
+    /// Returns a warning for each process outside steprun that has newly appeared on the step's
+    /// GPUs in `snapshot`, which has the driver's view of each GPU of the plan. The ledger is read
+    /// only if the snapshot shows a new process.
     pub fn warnings(&mut self, snapshot: &[Activity]) -> Vec<Notice> {
         let Facts { config, node, allocation, .. } = self.facts;
         if snapshot.is_empty() || !self.facts.may_ask_driver() || !self.facts.can_have_outsiders {
@@ -41,7 +43,8 @@ impl<'a> OutsiderAlarm<'a> {
         let known = match self.known.replace(present.clone()) {
             Some(known) => known,
             None if self.plan.hold.parts.is_empty() => HashSet::new(),
-            // A step with a part of a GPU was admitted beside the outsiders that were there already.
+            // A step with a part of a GPU was admitted beside the processes outside steprun that
+            // were on that GPU already, so the first snapshot gives no warning.
             None => return Vec::new(),
         };
         if present.is_subset(&known) {

@@ -82,7 +82,8 @@ impl<'a> Spawner<'a> {
         Ok((child, variables))
     }
 
-    /// Forks the process of this local rank inside its task's cgroups. The process waits at `gate`.
+    /// Forks the process of this local rank inside its task's cgroups. The process waits at `gate`,
+    /// before its `exec`, until all the tasks are set up.
     pub fn fork(
         &self,
         gate: &mut Gate<'_>,

@@ -72,7 +72,8 @@ pub fn start_tasks(
             let text = apply_prolog_output(&output, &child, &mut variables)?;
             prolog_texts.push(PrologText { text, output: child.stdio[1].clone() });
         }
-        // A task with descriptors of its own is forked at once, so that few are open at a time.
+        // Tasks are forked in batches. A task with file descriptors of its own ends its batch, so
+        // that few descriptors are open at a time.
         let is_last = rank + 1 == tasks;
         let ends_batch = is_last || child.has_own_descriptors() || batch.len() + 1 == BATCH;
         batch.push(PreparedTask { rank, child, variables });
@@ -92,11 +93,13 @@ pub fn start_tasks(
     start_relays(spawner, &mut streams, supervisor)
         .context("cannot make a process to relay input and output")?;
     cancellable(context.launcher, || {
-        // Committing the output files empties them, so the prologs' text is written afterwards.
+        // Committing the output files truncates them, so the text that the task prologs want
+        // printed is written only afterwards.
         admitted.peers.together(supervisor.pmi.as_mut(), || streams.files.commit())?;
         print_prolog_texts(prolog_texts).context("cannot write what the task prolog prints")
     })?;
-    // The wait for the other nodes may have been long, so look for a signal once more.
+    // The wait for the other nodes may have been long, so check once more whether a signal has
+    // asked the step to end.
     if let Some(status) = called_off(admitted, supervisor)? {
         return Ok(Start::CalledOff(status));
     }
@@ -131,8 +134,8 @@ fn print_prolog_texts(texts: Vec<PrologText>) -> Result<()> {
     Ok(())
 }
 
-/// Runs `work`, which opens the files of `-i`, `-o` and `-e`. Opening a file can block, so if the step
-/// has any, the launcher can cancel the wait.
+/// Runs `work`, which opens the files of `-i`, `-o` and `-e`. Opening a file can block, so if the
+/// step has any such files, this process's parent can cancel the wait with a signal.
 pub fn open_files<T>(
     admitted: &AdmittedStep<'_>,
     context: KeeperContext<'_>,
@@ -167,7 +170,7 @@ fn start_relays(
         set_blocking(&writer, false)?;
         let gatherer = &mut streams.gatherer;
         gatherer.add(reader, Some(String::new()), &copy_of(io::stderr())?, "standard error")?;
-        // SAFETY: `descriptors` lists every descriptor that the gatherer owns.
+        // SAFETY: `descriptors` lists every descriptor that `gatherer`, the output relay, owns.
         let relay = unsafe { relay::spawn(logger, gatherer.descriptors(), || gatherer.run()) }?;
         supervisor.gatherer = Some(relay);
         supervisor.messages.relay = Some(writer);
@@ -175,11 +178,12 @@ fn start_relays(
     for mut feeder in std::mem::take(&mut streams.feeders) {
         let descriptors = feeder.descriptors();
         let feed = || {
-            // Only the shell's foreground job may read the terminal, so the feeder joins that job.
+            // Only the shell's foreground job may read the terminal, so the process that relays the
+            // tasks' input joins that job's process group.
             let _ = setpgid(Pid::from_raw(0), spawner.context.launcher_group);
             feeder.run(logger)
         };
-        // SAFETY: `descriptors` lists every descriptor that the feeder owns.
+        // SAFETY: `descriptors` lists every descriptor that `feeder`, the input relay, owns.
         supervisor.feeders.push(unsafe { relay::spawn(logger, descriptors, feed) }?);
     }
     supervisor.pty = streams.pty.take();

@@ -75,7 +75,8 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
             PrologEnd::Succeeded(outputs) => prolog_outputs = outputs,
             PrologEnd::CalledOff(status) => return Ok(status),
         }
-        // A daemon that a prolog has started may be the epilog's to stop, so it outlives the tasks.
+        // A daemon that a prolog has started may be meant for the epilog to stop, so it is not
+        // killed when the tasks end.
         if commands.epilog.is_some() {
             supervisor.spared = descendants::children();
         }
@@ -218,7 +219,8 @@ fn find_commands(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Res
     Ok(commands)
 }
 
-/// Has the supervisor measure the step's GPUs, and warn of outsiders on them, if the step asks for that.
+/// Has the supervisor measure the step's GPUs, and warn of processes outside steprun on them, if
+/// the step asks for that.
 fn watch_gpus<'a>(admitted: &'a AdmittedStep<'_>, supervisor: &mut Supervisor<'a>) {
     let facts = admitted.step.facts;
     let plan = &admitted.plan;

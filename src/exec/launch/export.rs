@@ -51,7 +51,8 @@ impl Environment {
 
     /// Sets a variable, or with `None` marks it for removal.
     pub fn set(&mut self, name: &OsStr, value: Option<&OsStr>) -> Result<()> {
-        // An inherited name may start with `=`, but a name that is set here may not.
+        // The name of an inherited variable may start with `=`, but a name that is set here may
+        // not.
         if name.as_bytes().starts_with(b"=") {
             bail!(invalid_name(name));
         }

@@ -124,8 +124,8 @@ fn move_aside(path: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
     if !path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0) {
         return Ok(None);
     }
-    // The step's other nodes try to rename the same file at the same time. The first to get the
-    // lock renames it, and the others then find that the path leads to a new file.
+    // The step's other nodes try to rename the same output file at the same time. The first to get
+    // the lock renames it, and the others then find that the path leads to a new file.
     let Ok(file) = File::options().append(true).open(path) else { return Ok(None) };
     let _ = file.lock();
     let locked = file.metadata()?;

@@ -28,10 +28,10 @@ pub struct Gate<'a> {
     /// Each child writes one byte to this pipe when it is set up, and then closes its end.
     arrivals_reader: File,
     arrivals_writer: Option<File>,
-    /// A child that fails writes a [`Failure`] to this pipe.
+    /// A forked task whose set-up or `exec` fails writes a [`Failure`] to this pipe.
     failures_reader: File,
     failures_writer: File,
-    /// The children wait until this eventfd becomes readable.
+    /// The forked tasks wait, just before `exec`, until this eventfd becomes readable.
     open: EventFd,
     /// Whether to fork with a raw `clone3`, which can start the child inside its cgroup. This is
     /// turned off after the first failure.
@@ -89,8 +89,8 @@ impl<'a> Gate<'a> {
             if forked.is_ok() {
                 return forked;
             }
-            // The kernel may be too old, a seccomp filter may forbid `clone3`, or this user may enter
-            // the cgroup only through the `cgroup.procs` that the helper has opened.
+            // The kernel may be too old, a seccomp filter may forbid `clone3`, or this user may
+            // enter the cgroup only through the `cgroup.procs` that `steprun-helper` has opened.
             self.forks_bare = false;
         }
         // SAFETY: the keeper has one thread.
@@ -204,7 +204,7 @@ pub fn no_process(rank: usize, errno: Errno) -> Refusal {
         .remedy("run fewer tasks, or raise the limit on processes (ulimit -u, pids.max)")
 }
 
-/// The processes that a gate has let through.
+/// The processes that were forked for the tasks, and have now been allowed to `exec`.
 pub struct Released {
     /// The processes, in the order of their local ranks.
     pub pids: Vec<Pid>,

@@ -10,7 +10,7 @@ pub struct MultiProg {
     /// The command of each line, without the list of ranks.
     lines: Vec<Vec<Piece>>,
     /// For each rank: the index of its command in `lines`, and the rank's position in that line's
-    /// list.
+    /// list of ranks.
     by_rank: Vec<(usize, usize)>,
 }
 
@@ -20,7 +20,8 @@ enum Piece {
     Char(char),
     /// `%t`, which stands for the task's rank.
     Rank,
-    /// `%o`, which stands for the rank's position in its line's list.
+    /// `%o`, which stands for the rank's position in the list of ranks on its line of the
+    /// `--multi-prog` file.
     Offset,
     EndOfWord,
 }

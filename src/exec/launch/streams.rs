@@ -27,8 +27,8 @@ enum Input {
     Shared(Option<Rc<File>>),
     /// The file is opened again for each task, at this offset, so that each task reads all of it.
     Reopened(File, u64),
-    /// An input relay copies the input to a pipe for each task. That relay is the last of the
-    /// step's feeders.
+    /// An input relay copies the input to a pipe for each task. That relay is the last entry of
+    /// `Streams::feeders`.
     Relayed,
 }
 

@@ -20,20 +20,22 @@ use crate::render::logger::Logger;
 
 const CANNOT_READ: &str = "cannot read the tasks' input";
 const CHUNK_BYTES: usize = 64 << 10;
-/// How far the fastest task may read ahead of the slowest.
+/// How far the fastest task may read ahead of the slowest, when all the tasks get a copy of one
+/// input.
 const WINDOW_BYTES: usize = 8 << 20;
-/// Once the tasks have read this much, their pipes are enlarged. Speed then matters more than
-/// leaving the stream at the exact byte.
+/// Once the tasks have read this much input, their pipes are enlarged. Speed then matters more than
+/// leaving every unread byte in the input stream for the next command.
 const BULK_BYTES: usize = 1 << 20;
 const STALL_WARNING_MILLISECONDS: u16 = 5_000;
-/// How long to wait before trying the terminal again while steprun is a background job.
+/// How long to wait before trying again to read the terminal while steprun is a background job.
 const BACKGROUND_PAUSE_MILLISECONDS: u16 = 200;
 
 /// The relay's end of one task's standard input.
 struct TaskInput {
     rank: usize,
     pipe: File,
-    /// How many bytes from the start of the relay's window have been written to this task.
+    /// How many bytes from the start of the relay's buffer of input (its window) have been written
+    /// to this task.
     written: usize,
     /// Whether `pipe` is the pseudo-terminal of `--pty`, which does not show how much the task has
     /// read.
@@ -41,8 +43,8 @@ struct TaskInput {
 }
 
 impl TaskInput {
-    /// Returns how many bytes at the end of the window this task has not read. `event` is what
-    /// `poll` has just reported for the task's pipe.
+    /// Returns how many bytes at the end of the relay's buffered input this task has not read.
+    /// `event` is what `poll` has just reported for the task's pipe.
     fn unread_bytes(&self, window_length: usize, event: PollFlags) -> usize {
         if self.is_terminal {
             return 0;
@@ -55,7 +57,8 @@ impl TaskInput {
         unwritten + queued_bytes(&self.pipe).unwrap_or(0)
     }
 
-    /// Writes as much of the rest of the window as the pipe takes without blocking.
+    /// Writes as much of `window`, the buffered input, as this task still lacks and its pipe takes
+    /// without blocking.
     fn write_from(&mut self, window: &VecDeque<u8>) {
         let (front, back) = window.as_slices();
         let due = match self.written.checked_sub(front.len()) {
@@ -77,7 +80,7 @@ pub struct Feeder {
     tasks: Vec<TaskInput>,
     /// The bytes from the stream that some task has yet to get or to read.
     window: VecDeque<u8>,
-    /// How many bytes at the end of the window no task has read yet.
+    /// How many bytes at the end of `window`, the buffered input, no task has read yet.
     unread: usize,
 }
 
@@ -159,8 +162,8 @@ impl Feeder {
         Ok(())
     }
 
-    /// Whether some task has had the whole window, and the stream can give new bytes. Peeking at
-    /// bytes that no task has read would only return the same bytes again.
+    /// Whether some task has had all the buffered input, and the input stream can give new bytes.
+    /// Peeking at bytes that no task has read would only return the same bytes again.
     fn wants_input(&self) -> bool {
         !self.has_ended
             && (self.unread == 0 || self.source.is_terminal())
@@ -183,7 +186,8 @@ impl Feeder {
         Ok(waits.iter().map(|wait| wait.revents().unwrap_or(PollFlags::POLLERR)).collect())
     }
 
-    /// Appends the stream's next bytes to the window. `chunk` is scratch space.
+    /// Appends the input stream's next bytes to `window`, the buffer from which the tasks are fed.
+    /// `chunk` is scratch space.
     fn fill_window(&mut self, chunk: &mut [u8]) -> io::Result<()> {
         if self.tasks.is_empty() {
             return Ok(());
@@ -208,8 +212,9 @@ impl Feeder {
         Ok(())
     }
 
-    /// Writes to the pipes that have room, drops those that are closed, and trims the window.
-    /// Returns how many more bytes the fastest task has read since the last call.
+    /// Writes buffered input to the tasks' pipes that have room, drops the pipes that are closed,
+    /// and discards input that is no longer needed. Returns how many more bytes the fastest task
+    /// has read since the last call.
     fn write_to_tasks(&mut self, events: &[PollFlags]) -> usize {
         let filled = self.window.len();
         let unread_before = self.unread;

@@ -20,11 +20,12 @@ const CHUNK_BYTES: usize = 64 << 10;
 /// The memory for all tasks' unfinished lines together. A line that outgrows its task's share is
 /// passed on in pieces.
 const UNFINISHED_BYTES: usize = 4 << 20;
-/// How long a line that is passed on in pieces may pause before other tasks get their turn. Waiting
-/// for the line's end could deadlock, because its task may be waiting for one of the others.
+/// How long a task's output line that is passed on in pieces may pause before other tasks' output
+/// is written. Waiting for the line's end could deadlock, because its task may be waiting for one
+/// of the others.
 const LONG_LINE_PATIENCE: Duration = Duration::from_secs(1);
-/// A read of fewer bytes than this counts as a pause in a long line. It is below 4,095, the most
-/// that one read of a pseudo-terminal returns.
+/// A read of fewer bytes than this counts as a pause in a task's long output line. The number is
+/// below 4,095, the most that one read of a pseudo-terminal returns.
 const STREAMING_BYTES: usize = 2 << 10;
 /// The most that a pipe can hold, unless root has raised `fs.pipe-max-size`.
 const FULLEST_PIPE_BYTES: usize = 1 << 20;
@@ -35,7 +36,7 @@ struct TaskOutput {
     reader: Option<File>,
     /// The text to put before each line. With `None`, the bytes are passed on untouched.
     label: Option<Vec<u8>>,
-    /// The index of the sink that this stream is written to.
+    /// The index of the output file, among the relay's sinks, that this stream is written to.
     sink: usize,
     /// The start of a line whose newline has not been read yet.
     unfinished: Vec<u8>,
@@ -132,8 +133,8 @@ impl Gatherer {
         Ok(())
     }
 
-    /// Reads a stream once. If that leaves a long line open in its sink, keeps reading the same
-    /// stream until the line ends or pauses, so that other tasks' lines do not split it.
+    /// Reads a stream once. If that leaves a long line unfinished in its output file, keeps reading
+    /// the same stream until the line ends or pauses, so that other tasks' lines do not split it.
     fn pull_to_end_of_line(&mut self, index: usize, ready: &Epoll) -> Result<()> {
         let mut deadline = None;
         let mut pulled_since_end = 0;
@@ -144,7 +145,8 @@ impl Gatherer {
                 return Ok(());
             }
             let Some(reader) = &source.reader else { return Ok(()) };
-            // After the step's end, a process outside the step could keep the line going for ever.
+            // After the step's end, a process outside the step could keep writing one output line
+            // for ever, so only a limited amount more is read.
             if self.has_ended() {
                 pulled_since_end += pulled;
             }
@@ -163,8 +165,8 @@ impl Gatherer {
         }
     }
 
-    /// Whether the step has ended, which the keeper shows by closing the last stream. That stream
-    /// may still hold unread bytes.
+    /// Whether the step has ended, which this relay's parent shows by closing the stream that was
+    /// added last. That stream may still hold unread bytes.
     fn has_ended(&self) -> bool {
         self.sources.last().and_then(|last| last.reader.as_ref()).is_none_or(|last| {
             poll(&mut [PollFd::new(last.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
@@ -236,8 +238,9 @@ impl Gatherer {
         Err(error).with_context(|| format!("cannot write the tasks' output to {name}"))
     }
 
-    /// Closes the tasks' streams to a sink whose reader has gone. The tasks then get `SIGPIPE`, as
-    /// they would without the relay. The last stream stays open, since its end means the step's end.
+    /// Closes the tasks' streams that lead to output `sink`, whose reader has gone. The tasks then
+    /// get `SIGPIPE`, as they would without the relay. The stream that was added last is steprun's
+    /// own and stays open, since its end means the step's end.
     fn close_streams_of(&mut self, sink: usize, ready: &Epoll) -> Result<()> {
         let last = self.sources.len() - 1;
         for source in &mut self.sources[..last] {

@@ -81,7 +81,8 @@ impl Supervisor<'_> {
     }
 
     /// Sleeps until a signal arrives, `progress` is ready or `give_up_at` passes. Returns false,
-    /// without sleeping, if it is time to give up.
+    /// without sleeping, if it is time to give up waiting for a reader to take the step's last
+    /// output.
     fn wait_for_reader(&mut self, progress: Option<PollFd<'_>>) -> Result<bool> {
         if self.is_orphaned() || is_due(self.give_up_at) {
             return Ok(false);

@@ -6,13 +6,15 @@
 
 use std::time::{Duration, Instant};
 
-/// How long after a signal the same signal by the other route counts as a duplicate.
+/// A signal can come both from Slurm and through the job's script. The second counts as a duplicate
+/// if it comes within this time of the first.
 const WINDOW: Duration = Duration::from_secs(3);
 
 /// Remembers recent signals, to recognise their duplicates.
 #[derive(Default)]
 pub struct Echoes {
-    /// The recent signals that were let through and whose duplicate has not come yet.
+    /// The recent signals that were let through and whose duplicate, from Slurm or through the
+    /// job's script, has not come yet.
     recent: Vec<RecentSignal>,
 }
 

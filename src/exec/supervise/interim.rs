@@ -6,12 +6,12 @@ use steprun_discover::machine::meter::GpuMeter;
 use steprun_ledger::{InterimRecord, Usage};
 use steprun_plan::units::Bytes;
 
-/// How often the record is written. The figures of a step that is killed with no warning can be
-/// this old.
+/// How often the record of a step's usage so far is written. The figures of a step that is killed
+/// with no warning can be this old.
 const USUAL_INTERVAL: Duration = Duration::from_secs(30);
 
-/// How often the record is written once the step has been asked to end, when `SIGKILL` may come at
-/// any moment.
+/// How often the record of a step's usage so far is written once the step has been asked to end,
+/// when `SIGKILL` may come at any moment.
 const ENDING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A function that makes the usage record, from the GPUs' meter and the highest resident memory
@@ -29,8 +29,8 @@ impl<'a> Interim<'a> {
         Self { record, describe, due: Instant::now() + USUAL_INTERVAL }
     }
 
-    /// Writes the record again. A failure is ignored, because writing the final record would fail
-    /// in the same way, and that is reported.
+    /// Writes the record of the step's usage so far again. A failure is ignored, because writing
+    /// the final record would fail in the same way, and that is reported.
     pub fn update(&mut self, meter: Option<&GpuMeter>, peak_resident: Bytes, is_ending: bool) {
         let _ = self.record.update(&(self.describe)(meter, peak_resident));
         self.due = Instant::now() + if is_ending { ENDING_INTERVAL } else { USUAL_INTERVAL };

@@ -21,7 +21,8 @@ use super::tasks::RunningTasks;
 use super::watch::{Supervisor, is_due};
 use crate::containers::guard::is_working_guard;
 
-/// A wait that lasts longer than this is explained to the user.
+/// If the wait for processes that the tasks left running lasts longer than this, a message tells
+/// the user why steprun is waiting.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
 
 /// Returns words for a message, such as "what the tasks left running (gzip, sleep)".
@@ -34,8 +35,8 @@ impl Supervisor<'_> {
     /// `--grace`.
     pub(super) fn end_leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
         self.let_leftovers_finish(tasks)?;
-        // If steprun itself ended the step, the leftovers get only what remains of the tasks' grace
-        // period.
+        // If steprun itself ended the step, the processes that the tasks left running get only what
+        // remains of the tasks' grace period.
         let kill_at = match tasks.cause {
             None => Some(Instant::now() + tasks.policy.grace),
             Some(_) => tasks.kill_at,
@@ -70,8 +71,9 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Waits until the leftovers have ended, their time is up, or a signal asks the step to end. A
-    /// sleeping process gets as long as a busy one, since it may be about to save a result.
+    /// Waits until the processes that the tasks left running have ended, their time is up, or a
+    /// signal asks the step to end. A sleeping process gets as long as a busy one, since it may be
+    /// about to save a result.
     fn let_leftovers_finish(&mut self, tasks: &mut RunningTasks<'_>) -> Result<()> {
         let time_limit = self.time_limit(tasks.policy);
         let until = time_limit.into_iter().fold(Instant::now() + tasks.policy.grace, Instant::min);
@@ -95,8 +97,8 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Returns the children that the tasks, prologs or epilogs left running. The list is empty if the
-    /// launcher was killed, because then nothing is waited for.
+    /// Returns the children that the tasks, prologs or epilogs left running. The list is empty if
+    /// this process's parent was killed, because then nothing is waited for.
     fn leftovers(&mut self, tasks: &mut RunningTasks<'_>) -> Vec<Pid> {
         let mut left = children();
         if left.is_empty() {

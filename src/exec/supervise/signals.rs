@@ -45,7 +45,8 @@ pub struct Signals {
 
 /// The means to print, once, who has cancelled the step.
 struct Announcer {
-    /// The process that prints the message. Its forks get the same signals, and stay silent.
+    /// The process that prints who has cancelled the step. Its forks get the same signals, and stay
+    /// silent.
     process: Pid,
     messages: Messages,
     is_detached: bool,
@@ -114,8 +115,8 @@ impl Signals {
         self.end_origin() == Some(Origin::Cancellation)
     }
 
-    /// Sends a received signal on to a child. A signal that asks the step to end also carries its
-    /// origin.
+    /// Sends a received signal on to a child. A signal that asks the step to end also carries where
+    /// it first came from, such as `stepctl cancel`.
     pub fn forward(&self, child: Pid, signal: i32) {
         match self.end_origin() {
             Some(origin) if asks_to_end(signal) => drop(sender::send(child, signal, origin)),

@@ -138,8 +138,8 @@ impl Supervisor<'_> {
         self.peak_resident = self.peak_resident.max(descendants::resident_memory(meter.sampler()));
     }
 
-    /// Ends the step if it uses more memory on a GPU than the part that it holds. The kernel cannot
-    /// enforce that limit, and the other steps on the GPU would run out of memory.
+    /// Ends the step if it uses more of a GPU's memory than the amount that it has reserved. The
+    /// kernel cannot enforce that limit, and the other steps on the GPU would run out of memory.
     fn end_if_past_its_part(&mut self, tasks: &mut RunningTasks<'_>) {
         if tasks.cause.is_some() {
             return;
@@ -229,8 +229,8 @@ impl Supervisor<'_> {
                 self.note_end(tasks, rank, &reaped);
                 self.tell_pmi(tasks, rank);
             } else if self.note_relay_end(&reaped) {
-                // With `-K`, a task that died of the relay's closed pipe may have been reaped
-                // first. The relay's failure is the real cause.
+                // With `-K`, a task that died of the failed output relay's closed pipe may have
+                // been reaped first. The relay's failure is the real cause.
                 tasks.end(Cause::OutputFailed);
                 if tasks.cause == Some(Cause::TaskEnded) {
                     tasks.cause = Some(Cause::OutputFailed);
@@ -332,7 +332,7 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Whether the launcher, this process's parent, has died.
+    /// Whether this process's parent, the steprun that the user started, has died.
     pub fn is_orphaned(&self) -> bool {
         getppid() != self.launcher
     }

@@ -1,5 +1,5 @@
-//! The message that a steprun passes, in an environment variable, to the copies of itself that
-//! `srun` starts.
+//! The message that a steprun passes, in an environment variable, to the stepruns that it has
+//! `srun` start.
 
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::Job;
@@ -10,8 +10,8 @@ use super::{unusable, variable};
 use crate::step::confine::SlurmLimits;
 use crate::step::facts::JobDefaults;
 
-/// The version of the hand-off's format. A node with another release of steprun refuses a hand-off
-/// of another version.
+/// The version of the format of the hand-off, the message to the stepruns that `srun` starts. A
+/// node with another release of steprun refuses a hand-off of another version.
 const VERSION: u32 = 2;
 
 /// What a steprun tells the copies of itself that it has `srun` start, one on each node.
@@ -20,19 +20,21 @@ pub struct SrunHandoff {
     version: u32,
     /// The number of tasks on each node.
     pub tasks: Vec<usize>,
-    /// The job's default flags and memory. A copy cannot read these itself, since `srun` replaces
-    /// the job's variables with those of its own step.
+    /// The job's default flags and memory. The steprun that `srun` starts cannot read these itself,
+    /// since `srun` replaces the job's variables with those of its own step.
     #[serde(flatten)]
     pub job_defaults: JobDefaults,
     /// Variables that are hidden from `srun` or that `srun` would change, each with the value that
-    /// it must have in the copy. `None` means that the copy unsets the variable.
+    /// it must have in the steprun that `srun` starts. `None` means that the variable is to be
+    /// unset there.
     pub variables: Vec<(String, Option<String>)>,
     /// The limits that Slurm has been asked to enforce on the step.
     pub limits: SlurmLimits,
-    /// For a step on the caller's own node, the name of the caller's abstract socket.
+    /// The name of the abstract socket on which the steprun that called `srun` listens. It is set
+    /// only for a step on that steprun's own node.
     pub caller: Option<String>,
-    /// If set, the copy runs items of a sweep. The value is the name of the node on which the sweep
-    /// itself runs.
+    /// If set, the steprun that `srun` starts runs items of a sweep. The value is the name of the
+    /// node on which the sweep itself runs.
     pub sweep_from: Option<String>,
 }
 
@@ -51,7 +53,8 @@ impl SrunHandoff {
         }
     }
 
-    /// Returns the hand-off in this process's environment, if another steprun left one there.
+    /// Returns the message that the steprun which called `srun` has left in this process's
+    /// environment, if there is one.
     pub fn received() -> Result<Option<Self>, Refusal> {
         let Some(text) = variable(Self::VARIABLE) else { return Ok(None) };
         match serde_json::from_str::<Self>(&text) {

@@ -7,30 +7,36 @@ use steprun_plan::message::Refusal;
 
 use super::{Outer, flux, number, split, variable};
 
-/// How to recognise one launcher, and how to read a process's rank under that launcher. Where a
-/// field lists several variables, the first that is set is used.
+/// How to recognise one launcher, such as `mpirun` or `srun`, and how to read a process's rank
+/// under that launcher. Where a field lists several variables, the first that is set is used.
 pub struct Launcher {
     pub name: &'static str,
-    /// Whether this process has the variables that the launcher gives to the processes it starts.
+    /// Whether this process has the variables that this launcher, such as `mpirun`, gives to the
+    /// processes it starts.
     pub(super) is_here: fn() -> bool,
-    /// The beginnings of the names of the programs that are the parents of the launcher's
-    /// processes.
+    /// How the names of this launcher's daemons begin. A daemon, such as `slurmstepd` for `srun`,
+    /// is the parent of the processes that the launcher starts.
     daemons: &'static [&'static str],
-    /// For a launcher that is also a resource manager, the variable that is set in its jobs. Such a
-    /// job inherits its submitter's environment, which may have stale variables of other launchers.
+    /// For a launcher that is part of a resource manager, as `srun` is, the variable that is set in
+    /// its jobs. Such a job inherits its submitter's environment, which may have stale variables of
+    /// other launchers.
     job: Option<&'static str>,
-    /// Checks whether the launcher has already divided the node's GPUs among its ranks.
+    /// Checks whether the launcher, such as `mpirun`, has already divided the node's GPUs among its
+    /// ranks.
     pub(super) check_gpus: split::GpuCheck,
     /// The variables that hold the process's rank among all nodes.
     pub(super) rank: &'static [&'static str],
     pub(super) size: &'static [&'static str],
     pub(super) local_rank: &'static [&'static str],
     pub(super) local_size: &'static [&'static str],
-    /// Fills in the facts about the launch that the launcher has no simple variable for.
+    /// Fills in the facts, such as the number of ranks on this node, that this launcher has no
+    /// simple variable for.
     pub(super) complete: fn(&mut Outer) -> Result<(), Refusal>,
-    /// The variables whose values together tell one launch from another.
+    /// The variables whose values together tell one run of this launcher, such as `mpirun`, from
+    /// another.
     pub(super) identity: &'static [&'static str],
-    /// Returns where the job's CPUs must be read from under this launcher.
+    /// Returns where the job's CPUs must be read from under this launcher, such as `mpirun` or
+    /// `srun`.
     pub cpu_source: fn() -> CpuSource,
     /// The command that makes this launcher start one process on each node, with all the job's CPUs
     /// there.
@@ -167,7 +173,8 @@ impl Launcher {
         self.daemons.iter().any(|name| process.program.starts_with(name))
     }
 
-    /// Returns the nearest ancestor of this process that is one of the launcher's programs.
+    /// Returns the nearest ancestor of this process that is a daemon of this launcher, such as
+    /// `slurmstepd` for `srun`.
     pub fn daemon(&self) -> Option<Process> {
         processes::ancestors().find(|process| self.runs_as(process))
     }
@@ -207,7 +214,8 @@ fn is_task_of_srun() -> bool {
     if variable("SLURM_STEP_NUM_TASKS").is_none() {
         return false;
     }
-    // The tasks of an `srun` that such a shell runs inherit SLURM_PTY_PORT, but have no terminal.
+    // The tasks of an `srun` that is run from the shell of `srun --pty` inherit SLURM_PTY_PORT, but
+    // have no terminal.
     let is_shell = variable("SLURM_PTY_PORT").is_some() && std::fs::File::open("/dev/tty").is_ok();
     !is_shell
 }

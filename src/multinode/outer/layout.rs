@@ -14,11 +14,12 @@ use steprun_plan::message::{Refusal, counted};
 
 use super::{Launcher, Outer, number, value_in};
 
-/// How long the launcher may take to start the node's other ranks.
+/// How long `mpirun` or the like may take to start the node's other ranks.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// What could be worked out about the number of this node within a launch.
+/// What could be worked out about the number of this node among the nodes that `mpirun` or the like
+/// has started ranks on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeRank {
     Known(usize),
@@ -110,8 +111,8 @@ impl Launcher {
     /// Reads the rank and local rank from the environment of another process that this launcher
     /// started.
     fn ranks_of(&self, process: &Process) -> Option<Ranks> {
-        // Until a child of the daemon has called exec, it shows the daemon's variables, which may
-        // be those of an enclosing launch.
+        // Until a child of `mpirun`'s or another launcher's daemon has called exec, it shows the
+        // daemon's variables, which may be those of an enclosing launch.
         if self.runs_as(process) {
             return None;
         }
@@ -134,8 +135,9 @@ fn cannot_number_nodes(why: String) -> Refusal {
 fn node_of(seen: &[Ranks], nodes: usize, here: usize) -> NodeRank {
     let block_sizes = (1..=here).rev().filter(|&size| here.is_multiple_of(size));
     let mut fitting = block_sizes.filter_map(|size| node_if_dealt_in(size, seen, nodes, here));
-    // Some of the ranks of an uneven node can fit one cyclic deal while the rest fit another. So
-    // any deal but the plain block deal is believed only once all the node's ranks have been seen.
+    // If nodes have different numbers of ranks, some of a node's ranks can fit one cyclic
+    // distribution while the rest fit another. So any distribution but the plain block one is
+    // believed only once all the node's ranks have been seen.
     let is_credible = node_if_dealt_in(here, seen, nodes, here).is_some()
         || BTreeSet::from_iter(seen).len() == here;
     match fitting.next() {

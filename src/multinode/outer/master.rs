@@ -41,7 +41,7 @@ impl Master {
         variable("MASTER_ADDR").is_some() && variable("MASTER_PORT").is_some()
     }
 
-    /// Has rank 0 take a free port, and tell the other copies of steprun through `barrier`.
+    /// Has rank 0 take a free port, and tell the step's other steprun processes through `barrier`.
     pub fn agreed(outer: &Outer, barrier: &mut NodeBarrier) -> Result<Self> {
         if outer.rank == 0 {
             let address = variable("MASTER_ADDR").unwrap_or_else(|| own_address(outer));
@@ -55,8 +55,8 @@ impl Master {
         Ok(Self { address: address.into(), port: port.parse()?, _reservation: Vec::new() })
     }
 
-    /// Works the address and port out from the launcher's variables, for copies of steprun that
-    /// have no way to talk. Every copy gets the same answer.
+    /// Works PyTorch's master address and port out from the variables of `mpirun` or the like, for
+    /// steprun processes that have no way to talk to each other. Each gets the same answer.
     pub fn derived(outer: &Outer) -> Result<Self> {
         let address = variable("MASTER_ADDR")
             .or_else(|| first_host(outer))

@@ -25,13 +25,13 @@ pub use self::master::{Master, claim};
 /// The variable that tells a task which outer launcher started the task's steprun.
 pub const OUTER_VARIABLE: &str = "STEPRUN_OUTER";
 
-/// This process's position among the processes that an outer launcher started. An optional field is
-/// `None` if the launcher does not give that figure.
+/// This process's position among the processes that an outer launcher, such as `mpirun` or `srun`,
+/// started. An optional field is `None` if the launcher does not give that figure.
 #[derive(Clone, Copy)]
 pub struct Outer {
     pub launcher: &'static Launcher,
     pub rank: usize,
-    /// How many processes the launcher started on all nodes together.
+    /// How many processes the outer launcher, such as `mpirun`, started on all nodes together.
     pub size: Option<usize>,
     pub local_rank: Option<usize>,
     pub local_size: Option<usize>,
@@ -50,8 +50,9 @@ impl Outer {
         let within_task = allocation.parent_step.is_some();
         let under_srun =
             !within_task && allocation.slurm.as_ref().is_some_and(|job| job.within_step);
-        // Inner launchers come first in the table, so the launchers that a task could have run are
-        // those before the launcher of the enclosing step.
+        // `LAUNCHERS` lists inner launchers, such as `mpirun`, before outer ones, such as `srun`.
+        // So the launchers that a task could have run are those before the launcher of the
+        // enclosing step.
         let of_enclosing_step = if within_task { variable(OUTER_VARIABLE) } else { None };
         let mut eligible = Vec::new();
         for launcher in &LAUNCHERS {
@@ -98,9 +99,9 @@ impl Outer {
             .remedy(format!("do not change {}", [*rank, size, local_rank].concat().join(", "))))
     }
 
-    /// Returns how many copies of steprun the launcher started on this node. If the launcher does
-    /// not say, an even share of all the copies is assumed, so that each copy can still tell that
-    /// it is not alone.
+    /// Returns how many steprun processes the outer launcher, such as `mpirun`, started on this
+    /// node. If the launcher does not say, an even share of all those processes is assumed, so that
+    /// each can still tell that it is not alone.
     pub fn copies_here(&self) -> usize {
         let even_share = match (self.size, self.nodes) {
             (Some(size), Some(nodes)) if nodes > 0 => size.div_ceil(nodes),
@@ -110,7 +111,7 @@ impl Outer {
     }
 
     /// Returns those of this process's variables through which a parallel program would find the
-    /// launcher.
+    /// launcher, such as `mpirun`, that started this process.
     pub fn contact_variables(&self) -> impl Iterator<Item = &'static str> {
         let names = self.launcher.rank.iter().copied().chain(["PMI_FD", "PMIX_RANK"]);
         names.filter(|name| variable(name).is_some())

@@ -9,9 +9,9 @@ use steprun_plan::node::visibility::SELECTORS;
 
 use super::{Launcher, Outer, SRUN, flux, number, value_in, variable};
 
-/// The result of checking whether a launcher has divided the node's GPUs. `Err` means that it has,
-/// and `Ok(None)` that it has not. `Ok(Some(refusal))` means that it may have, and the refusal
-/// applies only if the step's own plan divides the GPUs too.
+/// The result of checking whether a launcher such as `mpirun` has divided the node's GPUs among its
+/// ranks. `Err` means that it has, and `Ok(None)` that it has not. `Ok(Some(refusal))` means that
+/// it may have, and the refusal applies only if the step's own plan divides the GPUs too.
 type Verdict = Result<Option<Refusal>, Refusal>;
 pub(super) type GpuCheck = fn(&Outer, &Job) -> Verdict;
 
@@ -32,7 +32,8 @@ impl Outer {
     }
 
     /// Adds advice to the refusal of a plan that did not fit, if the job's share of the node is
-    /// small enough that the launcher may have divided the node without steprun noticing.
+    /// small enough that `mpirun` or the like may have divided the node among its ranks without
+    /// steprun noticing.
     pub fn with_advice(&self, mut refusal: Refusal, node: &Node, job: &Job) -> Refusal {
         let Launcher { name, keep_cpus_whole, keep_gpus_whole, .. } = self.launcher;
         let ranks = self.copies_here();

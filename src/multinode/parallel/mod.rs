@@ -34,10 +34,10 @@ pub struct Peers {
     /// The kind of PMI server that steprun runs for its tasks, if any.
     serves: Option<Mpi>,
     /// Under `--per-rank`, a relay that gives the program a fresh PMI socket after steprun has used
-    /// the launcher's socket to meet the other ranks.
+    /// the socket from `mpirun` or `srun` to meet the other ranks.
     relay: RefCell<Option<pmi::Relay>>,
-    /// The connection to the launcher's PMI, kept after the tasks are released if steprun runs no
-    /// PMI server that would take the connection over.
+    /// The connection to the PMI server of the `srun` or `mpirun` that started steprun, kept after
+    /// the tasks are released if steprun runs no PMI server that would take the connection over.
     launcher: RefCell<Option<pmi::Client>>,
 }
 
@@ -64,8 +64,8 @@ impl Peers {
             (Mpi::Torch, None, _) => Some(Master::on_this_node()?),
             (Mpi::Torch, Some(outer), Some(barrier)) => Some(Master::agreed(outer, barrier)?),
             (Mpi::Torch, Some(outer), None) => Some(Master::derived(outer)?),
-            // Other nodes may wait long for other steps to end. This node waits for them here,
-            // where a signal can still interrupt the wait.
+            // The step's other nodes may wait long for their resources. This node waits for those
+            // nodes here, where a signal can still interrupt the wait.
             (_, _, Some(barrier)) => {
                 barrier.agree(None)?;
                 None
@@ -169,7 +169,7 @@ impl Peers {
     }
 
     /// Runs `commit` once every node of the step is ready, and returns once every node has run its
-    /// own. The connection to the launcher then goes to `server`, if there is a server.
+    /// own. The connection to `srun` or `mpirun` then goes to `server`, if there is a server.
     pub fn together(
         &self,
         server: Option<&mut pmi::Server>,
@@ -187,8 +187,8 @@ impl Peers {
         Ok(())
     }
 
-    /// Returns the connection to the launcher's PMI, if [`Self::together`] had no server to give it
-    /// to.
+    /// Returns the connection to the PMI server of the `srun` or `mpirun` that started steprun, if
+    /// [`Self::together`] had no server to give it to.
     pub fn take_launcher(&self) -> Option<pmi::Client> {
         self.launcher.take()
     }
@@ -197,8 +197,9 @@ impl Peers {
         self.outer.is_some_and(|outer| outer.launcher.name == crate::multinode::outer::SRUN)
     }
 
-    /// Gives up the barrier without telling the other nodes of a refusal. After the fork, the
-    /// process that does not start the tasks calls this.
+    /// Forgets the barrier with the step's other nodes. Dropping it would tell them that this node
+    /// has refused the step. After steprun forks, the process that does not start the tasks calls
+    /// this.
     pub fn leave_to_keeper(&self) {
         std::mem::forget(self.barrier.take());
     }

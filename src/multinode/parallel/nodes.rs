@@ -27,8 +27,9 @@ pub struct NodeLayout {
     /// The number of tasks on each node. If this is empty, every node has as many as this node's
     /// plan.
     tasks: Vec<usize>,
-    /// A name that this process holds on its node, so that a second copy of steprun started here by
-    /// the same launch can tell that it is not alone.
+    /// An abstract socket whose name only one process on this node can bind. A second steprun that
+    /// the same `mpirun` or `srun` starts here fails to bind it, and so can tell that it is not
+    /// alone.
     _claim: Option<OwnedFd>,
     /// Set if `srun` must take the step to other nodes, or may do so.
     pub spread: Option<Spread>,
@@ -47,7 +48,7 @@ pub struct Spread {
     /// Whether Slurm may be asked for only the CPUs and GPUs that the step holds, and so may choose
     /// the step's nodes.
     pub may_be_sized: bool,
-    /// Whether the step needs only one node, and this node is allowed.
+    /// Whether the step needs only one node, and may run on this node.
     pub may_stay: bool,
 }
 
@@ -70,8 +71,8 @@ impl std::fmt::Display for RanksOverNodes {
 }
 
 impl NodeLayout {
-    /// Decides the step's layout. `handoff` is set in a copy of steprun that `srun` started, whose
-    /// caller has decided the layout already.
+    /// Decides the step's layout. `handoff` is set in a steprun that `srun` started for another
+    /// steprun, which has decided the layout already.
     pub fn settle(step: Step<'_>, handoff: Option<&SrunHandoff>) -> Result<Self> {
         let Step { spec, facts, .. } = step;
         let is_described = spec.inputs.topology.is_some();
@@ -208,8 +209,8 @@ impl NodeLayout {
         }
         self.node_rank = outer.rank;
         let cpus = affinity()?;
-        // A narrow affinity is the launcher's doing only if the launcher's daemon has a different
-        // one. Some managers bind the whole job by affinity, the daemon included.
+        // A narrow affinity is the doing of `mpirun` or the like only if that launcher's daemon has
+        // a different one. Some managers bind the whole job by affinity, the daemon included.
         if (outer.launcher.cpu_source)() == CpuSource::Cpuset
             && cpus != cpuset()?
             && outer.launcher.daemon().and_then(|daemon| daemon.affinity()) != Some(cpus)
@@ -272,8 +273,8 @@ impl NodeLayout {
         }
         let mut request = facts.request.clone();
         request.narrow_to_node(self.tasks.iter().copied().max().unwrap_or(1), self.nodes)?;
-        // The largest share may not fit on this node and still be right, since another node may
-        // have more of the job's CPUs and GPUs.
+        // The largest number of tasks that any node gets may not fit on this node and still be
+        // right, since another node may have more of the job's CPUs and GPUs.
         let (fullest, is_known) = match idle_plan(facts, &request) {
             Ok(plan) => (plan, true),
             Err(_) => (here, false),
@@ -329,7 +330,7 @@ fn wanted_nodes(facts: &Facts, hosts: &Hosts, is_described: bool) -> Result<usiz
     }
 }
 
-/// Returns the refusal for a launcher that started several stepruns on one node.
+/// Returns the refusal for a launcher, such as `mpirun`, that started several stepruns on one node.
 fn too_many_copies(outer: &Outer, copies: &str) -> Refusal {
     let name = outer.launcher.name;
     Refusal::bad_launcher(format!("{name} started {copies} of steprun on this node"))

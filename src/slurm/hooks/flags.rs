@@ -127,7 +127,8 @@ impl SrunFlags<'_> {
         match given[..] {
             [] if is_one_node_job() => self.gpus_of_job(),
             [("gres", list)] if list.eq_ignore_ascii_case("none") => Some(0),
-            // Slurm adds the job's `--gpus-per-node`, from its variable, to the step's `--gres`.
+            // Slurm adds the job's `--gpus-per-node`, from its variable, to the step's `--gres`, so
+            // `--gres` alone does not tell the step's number of GPUs.
             [("gres", _)] if self.is_set("gpus-per-node") => None,
             [("gres", list)] => total_gpus(list, GpuEntry::parse),
             [("gpus" | "gpus-per-node", list)] => {

@@ -65,7 +65,8 @@ pub fn run(words: &[String]) {
     };
     if let Err(error) = outcome {
         if let Some(refusal) = error.downcast_ref::<Refusal>() {
-            // The directive has what the plugin sends to syslog. The lines after it are for the user.
+            // The `@refuse` line has what the plugin sends to syslog. The lines after it are for
+            // the user.
             let kind = serde_json::json!(refusal.kind);
             let kind = kind.as_str().unwrap_or_default();
             direct("refusal", format_args!("{kind} {}", printable(&refusal.cause)));
@@ -83,12 +84,13 @@ fn report_fault(error: &anyhow::Error) {
     direct("fault", printable(format!("{error:#}").lines().next().unwrap_or_default()));
 }
 
-/// Prints one directive for the plugin.
+/// Prints a line of the form `@VERB ARGUMENT`, which the Slurm plugin reads and carries out.
 fn direct(verb: &str, argument: impl Display) {
     println!("@{verb} {argument}");
 }
 
-/// Returns the work that the hook in `srun` has recorded so far, one entry for each part of the step.
+/// Returns the checks and changes that the hook in `srun` has so far left for the nodes to make,
+/// with one entry for each part of a heterogeneous step.
 fn recorded_work() -> Result<Vec<NodeWork>> {
     let Ok(text) = std::env::var(FOR_TASKS) else { return Ok(Vec::new()) };
     serde_json::from_str(&text)

@@ -24,9 +24,11 @@ use super::{LOGGER, direct};
 use crate::config::Config;
 use crate::multinode::outer::{self, variable};
 
-/// The file that the node's tasks share. The plugin passes it to `stepctl` as standard input.
+/// The file that the node's tasks share, to tell each other their CPUs and GPUs. The plugin passes
+/// it to `stepctl` as standard input.
 const SHARED_FILE: &str = "/proc/self/fd/0";
-/// How long a task waits for the node's other tasks to write their lines.
+/// How long a task waits for the node's other tasks to write their CPUs and GPUs to the file that
+/// they all share.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The CPUs and GPUs that Slurm has given one task.
@@ -44,7 +46,8 @@ struct TaskGpu {
     nearby_cpus: CpuSet,
 }
 
-/// One line of the shared file: what a task has been given, or why it could not find that out.
+/// One line of the file that a node's tasks share: the CPUs and GPUs that Slurm has given a task,
+/// or why it could not find that out.
 #[derive(Serialize, Deserialize)]
 struct TaskReport {
     rank: usize,
@@ -107,7 +110,8 @@ fn print_mask(local_rank: usize, cpus: &CpuSet) {
 
 /// Returns the CPUs that each of this node's tasks is to have, in the order of their ranks.
 fn cpus_of_tasks(rank: usize, tasks: usize, flags: &[(String, String)]) -> Result<Vec<CpuSet>> {
-    // The other tasks wait for this task's line, so a line is written even after a failure.
+    // The other tasks wait for this task's line in the file that they all share, so a line is
+    // written even after a failure.
     let (config, machine, own) = match read_own_resources() {
         Ok(found) => found,
         Err(error) => {
@@ -150,7 +154,8 @@ fn cpus_of_tasks(rank: usize, tasks: usize, flags: &[(String, String)]) -> Resul
     if let Ok(cpus) = plan_cpus(&node, &allocation, &request, cpu.clone()) {
         return Ok(cpus);
     }
-    // Slurm has already fitted these tasks in. If whole cores do not suffice, it has split cores.
+    // Slurm has already fitted these tasks into the step's CPUs. If whole cores do not suffice,
+    // Slurm must have split cores, so plan again with single threads.
     Ok(plan_cpus(&node, &allocation, &request, Cpu { unit: CpuUnit::Thread, ..cpu })?)
 }
 
@@ -182,8 +187,8 @@ fn read_own_resources() -> Result<(Config, Machine, TaskResources)> {
     Ok((config, node, resources))
 }
 
-/// Adds this task's report to the shared file, and waits for the reports of all the node's `tasks`.
-/// Returns what each task has been given, in the order of their ranks.
+/// Adds this task's report to the file that the node's tasks share, and waits for the reports of
+/// all the node's `tasks`. Returns what each task has been given, in the order of their ranks.
 fn swap_reports(own: TaskReport, tasks: usize) -> Result<Vec<TaskResources>> {
     // The line is appended in one write, so that it cannot be mixed with another task's.
     let line = serde_json::to_string(&own)? + "\n";
@@ -197,7 +202,8 @@ fn swap_reports(own: TaskReport, tasks: usize) -> Result<Vec<TaskResources>> {
     reports.into_iter().map(|report| report.resources.map_err(anyhow::Error::msg)).collect()
 }
 
-/// Returns the text of the shared file, once it has a line from each of `tasks` tasks.
+/// Returns the text of the file that the node's tasks share, once it has a line from each of
+/// `tasks` tasks.
 fn read_when_complete(tasks: usize) -> Result<String> {
     let deadline = Instant::now() + TIMEOUT;
     let mut pause = Duration::from_micros(250);

@@ -25,8 +25,8 @@ const MPI_DAEMONS: [&str; 5] =
 const LAYOUT_OPTIONS: [&str; 4] =
     ["hint", "ntasks-per-core", "ntasks-per-socket", "threads-per-core"];
 
-/// Prints the directives for one step, or for one part of a heterogeneous step. `words` are the
-/// options that are set in `srun`.
+/// Prints the Slurm plugin's instructions for one step, or for one part of a heterogeneous step.
+/// `words` are the options that are set in `srun`.
 pub fn run(words: &[String]) -> Result<()> {
     // The shell of `salloc` and the daemons of `mpirun` ask for no GPU, but must keep all of the
     // job's GPUs for the programs that they start.
@@ -70,14 +70,15 @@ pub fn run(words: &[String]) -> Result<()> {
     record_for_nodes(work, flags)
 }
 
-/// Adds `work` to the list that the tasks get. If no part of the step has any work for the nodes,
-/// there is no list, and the plugin does not run `stepctl` there.
+/// Adds `work` to the list that the tasks get. If the step has no work for the nodes, in any of its
+/// heterogeneous parts, there is no list, and the plugin does not run `stepctl` there.
 fn record_for_nodes(work: NodeWork, flags: &SrunFlags) -> Result<()> {
     let mut parts = recorded_work()?;
     if work == NodeWork::default() && parts.is_empty() {
         return Ok(());
     }
-    // The plugin passes the number of earlier parts as `part`. They may have recorded nothing.
+    // The plugin passes, as `part`, how many parts of a heterogeneous step come before this one.
+    // Those parts may have recorded no work, so the list is padded.
     let earlier_parts = flags.get("part").and_then(|count| count.parse().ok()).unwrap_or(0);
     parts.resize_with(earlier_parts, NodeWork::default);
     parts.push(work);
@@ -107,7 +108,8 @@ fn starts_mpi_daemons(flags: &SrunFlags) -> bool {
     if flags.is_set("external-launcher") {
         return true;
     }
-    // Older launchers do not pass that flag, so look at the command line of `srun`, the parent.
+    // Older MPI launchers do not pass `--external-launcher`, so look at the command line of `srun`,
+    // the parent.
     let line = Process::with_id(parent_id()).and_then(|srun| srun.title()).unwrap_or_default();
     let mut names = line.split('\0').filter_map(|word| word.rsplit('/').next());
     names.any(|name| MPI_DAEMONS.contains(&name))
@@ -124,7 +126,8 @@ fn apply_inheritance(flags: &SrunFlags, config: &Config, mode: Inherit) -> Resul
         (Inherit::Require, Some(count)) => bail!(Refusal::must_state_gpus(&how_to_take(count))),
         (Inherit::None, count) => {
             direct("option", "gres=none");
-            // A user who has chosen this mode, by a flag or a variable, needs no note about it.
+            // A user who has chosen the mode of `gres.inherit`, by a flag or a variable, needs no
+            // note about its effect.
             let origin = config.origin("gres.inherit");
             let is_users_choice = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
             if let Some(count) = count
@@ -148,7 +151,8 @@ pub(super) fn how_to_take(count: usize) -> String {
 fn check_binding(binding: &Binding, flags: &SrunFlags, has_no_gpu: bool) -> Result<(), Refusal> {
     let is_list = binding.is_list()?;
 
-    // With no GPU the number of tasks does not matter. Two are assumed, as one alone is never bound.
+    // With no GPU the number of tasks does not matter. Two tasks are assumed, because Slurm ignores
+    // the GPU binding of a lone task.
     let most_gpus = flags.most_gpus();
     if has_no_gpu || most_gpus == Some(0) {
         return binding.check(2, &[], true);
@@ -156,16 +160,18 @@ fn check_binding(binding: &Binding, flags: &SrunFlags, has_no_gpu: bool) -> Resu
     let Some(tasks) = flags.most_tasks() else { return Ok(()) };
     let Some(gpus) = most_gpus else { return Ok(()) };
 
-    // On several nodes, each node has fewer tasks and GPUs than these totals. Only a list that was
-    // written for this step's tasks is then sure to be wrong on the nodes if it is wrong for the totals.
+    // On several nodes, each node has fewer tasks and GPUs than the step's totals. Only a `map_gpu`
+    // or `mask_gpu` list that was written for this step's tasks is then sure to be wrong on the
+    // nodes if it is wrong for the totals.
     let is_list_for_this_step = is_list && (binding.is_typed || !binding.has_own_tasks);
     if !flags.is_on_one_node() && !is_list_for_this_step {
         return Ok(());
     }
     let Err(refusal) = binding.check(tasks, &numbers_below(gpus), true) else { return Ok(()) };
 
-    // Without `ConstrainDevices`, a list has the node's own numbers for GPUs, and the step's GPUs are
-    // not chosen yet. The list is then refused only if no GPUs at all could make it fit.
+    // Without `ConstrainDevices`, a `map_gpu` or `mask_gpu` list has the node's own numbers for
+    // GPUs, and the step's GPUs are not chosen yet. The list is then refused only if no choice of
+    // GPUs could make it fit.
     if is_list
         && !slurm_conf::constrains_devices()
         && binding.check(tasks, &numbers_below(MAX_GPUS), true).is_ok()

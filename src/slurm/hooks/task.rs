@@ -30,7 +30,8 @@ struct Task {
     step_gpus: Vec<usize>,
 }
 
-/// Prints the directives for one task. The arguments are the text of the fields of [`Task`].
+/// Prints the Slurm plugin's instructions for one task. The arguments are the text of the fields of
+/// [`Task`].
 pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
     let step_gpus = step_gpus.split(',').filter_map(|id| id.parse().ok()).collect();
     let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, step_gpus };
@@ -88,14 +89,17 @@ fn work_for_this_node(mut parts: Vec<NodeWork>) -> Option<NodeWork> {
         if parts.iter().any(|part| has_binding(part, applied.as_deref())) {
             parts.retain(|part| has_binding(part, applied.as_deref()));
         } else {
-            // The binding that Slurm applies is an implied one, which is not recorded for any part.
+            // The GPU binding that Slurm applies here must be an implied one, as from
+            // `--gpus-per-task`. So keep the parts of the heterogeneous step that have recorded no
+            // binding.
             parts.retain(|part| part.binding.is_none());
         }
     }
     parts.into_iter().reduce(merge)
 }
 
-/// Whether `applied` is the GPU binding of `part`, either as it was given or as it was respelled.
+/// Whether `applied` is the GPU binding of `part`, one part of a heterogeneous step, either as it
+/// was given or as steprun rewrote it for Slurm.
 fn has_binding(part: &NodeWork, applied: Option<&str>) -> bool {
     match (&part.binding, applied) {
         (None, None) => true,
@@ -106,8 +110,9 @@ fn has_binding(part: &NodeWork, applied: Option<&str>) -> bool {
     }
 }
 
-/// Merges the work of two parts, either of which may be this node's. A task is refused or moved only
-/// if both parts call for that. Denying GPUs that are not the step's is right for either part.
+/// Merges the work of two parts of a heterogeneous step, either of which may be this node's. A task
+/// is refused or moved only if both parts call for that. Denying GPUs that are not the step's is
+/// right for either part.
 fn merge(one: NodeWork, other: NodeWork) -> NodeWork {
     NodeWork {
         binding: one.binding,
@@ -155,8 +160,8 @@ impl Task {
         }
     }
 
-    /// Prints a refusal as warnings, from the node's first task only. A site that is trying the rule
-    /// out counts the lines with "would refuse" in `slurmd`'s log.
+    /// Prints a refusal as warnings, from the node's first task only. A site that is trying out the
+    /// check of GPU bindings counts the lines with "would refuse" in `slurmd`'s log.
     fn warn(&self, refusal: &Refusal) {
         if self.rank != 0 {
             return;

@@ -40,8 +40,9 @@ impl<'a> CheckedPlanner<'a> {
         let plan = self.planner.beside(held)?;
         let with_faults = self.with_faults.borrow();
         let Some(node) = &*with_faults else { return Ok(plan) };
-        // A plan has a faulty GPU only when the ledger leaves the faults out of `held`, to learn whether
-        // it is worth asking the driver again. Such a plan is never carried out.
+        // A plan has a faulty GPU only in a trial, in which `held` omits the faulty GPUs. The trial
+        // shows whether it is worth asking the GPU driver if they have recovered. Such a plan is
+        // never carried out.
         if plan.hold.gpus.iter().any(|&gpu| node[gpu].fault.is_some()) {
             return Ok(plan);
         }
@@ -86,12 +87,13 @@ impl GpuCheck for CheckedPlanner<'_> {
             return false;
         }
         let takes_new_gpus = plan.hold.gpus.iter().any(|gpu| !held_around.contains(gpu));
-        // A manager's job has no outsiders to avoid. There the driver is worth asking only if the step
-        // could take other GPUs in place of a faulty one.
+        // In a manager's job, processes outside steprun do not make a GPU busy. There the GPU
+        // driver is worth asking about faults only if the step could take other GPUs in place of a
+        // faulty one.
         let has_choice = plan.gpus.len() < self.inputs.allocation.gpus.len()
             && (!plan.hold.gpus.is_empty() || self.inputs.request.overlap);
-        // A step that inherits all the machine's GPUs and binds a task to each must be checked too, or
-        // one task could be bound to a GPU that has fallen off the bus.
+        // A step that inherits all the machine's GPUs and binds a task to each must have those GPUs
+        // checked for faults, or one task could be bound to a GPU that has fallen off the bus.
         let deals_gpus = self.inputs.request.opens_gpu_by_rank
             || plan.tasks.iter().any(|task| task.gpus.len() < plan.gpus.len());
         let deals_inherited_gpus =
@@ -151,8 +153,9 @@ fn on_whole_gpu(gpu: NodeIndex, kind: ObstacleKind, text: String) -> GpuObstacle
     GpuObstacle { gpu, memory: None, kind, text }
 }
 
-/// Describes an outsider as an obstacle. If the outsider is an ancestor of this process, as a notebook
-/// that calls steprun is, waiting for it to end would be in vain, so it has a kind of its own.
+/// Describes a process outside steprun that uses `gpu` as an obstacle to steps. If that process is
+/// an ancestor of this process, as a notebook that calls steprun is, waiting for it to end would be
+/// in vain, so the obstacle has a kind of its own.
 fn obstacle(gpu: NodeIndex, outsider: &Outsider, used: &GpuUse) -> GpuObstacle {
     let is_ancestor =
         outsider.program.is_some() && ancestors().any(|it| Some(it.id) == outsider.pid);

@@ -72,8 +72,9 @@ impl<'a> Admission<'a> {
         };
         let admitted = self.take_hold(&ledger(facts)?, request, &on_queued, None);
 
-        // A hold that has a launch name is shared, and this process is not the one that runs the
-        // tasks. The process that does will mark itself, and measure the GPUs if need be.
+        // With a launch name, the step's resources are shared with another process, which runs the
+        // tasks. That process will tie the resources to its own life, and measure the GPUs if need
+        // be.
         match &admitted {
             Ok((ticket, _)) if request.launch.is_none() => tie_hold_to_this_process(facts, ticket),
             _ => driver::release(),
@@ -100,9 +101,10 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// The part of [`Self::admit`] that a sweep does for each of its items. The hold is tied to no
-    /// process yet, and the GPU driver's process is left running. While the step waits, `sleep` is
-    /// called in place of the ledger's own sleep.
+    /// The part of [`Self::admit`] that a sweep does for each of its items. The step's resources
+    /// are reserved but not yet tied to the life of any process, and the child that calls the GPU
+    /// driver is left running. While the step waits, `sleep` is called in place of the ledger's own
+    /// sleep.
     pub fn take_hold(
         &self,
         ledger: &Ledger,
@@ -133,8 +135,9 @@ impl<'a> Admission<'a> {
             return Ok(AdmittedInPlace { plan, lineage: ticket.lineage(), ticket: Some(ticket) });
         }
 
-        // Ranks that hold nothing have no record through which to share a plan. Each plans by itself,
-        // so it must use as little as possible that could change between one rank and the next.
+        // Ranks that reserve no resources have no record in the ledger through which to share a
+        // plan. Each plans by itself, so it must use as little as possible that could change
+        // between one rank and the next.
         driver::release();
         let facts = self.step.facts;
         let ledger = ledger(facts)?;
@@ -167,7 +170,8 @@ impl<'a> Admission<'a> {
         Ok(ledger(facts)?.plan_now(facts.uid(), self.time_limit(), &self.planner, &plan_beside)?)
     }
 
-    /// A sweep's later items wait as a matter of course, so they do not print that they wait.
+    /// A sweep's items after the first are expected to wait for resources, so they do not print
+    /// that they wait.
     fn logger_of_waiting(&self) -> Logger {
         if self.step.is_later_item() {
             Logger { level: Level::Warning, ..self.step.logger }

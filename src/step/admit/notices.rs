@@ -44,8 +44,8 @@ pub fn announce(
 /// it is enough that one is allowed, and the result is then a warning.
 pub fn check_memory_nodes(request: &Request, plan: &Plan) -> Result<Option<Notice>, Refusal> {
     let Some(binding) = &request.mem_bind else { return Ok(None) };
-    // Where a seccomp filter forbids this question it also forbids the binding, and the task
-    // reports that failure itself.
+    // Where a seccomp filter forbids asking for the allowed NUMA nodes, it also forbids
+    // `--mem-bind`, and the task reports that failure itself.
     let Ok(allowed) = placement::allowed_memory_nodes() else { return Ok(None) };
     let mut forbidden = BTreeSet::new();
     let mut a_task_has_no_node = false;

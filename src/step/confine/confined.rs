@@ -25,7 +25,8 @@ pub struct Confined {
     pub(super) step: CgroupPaths,
     /// The cgroup of the Slurm task that steprun runs as, if Slurm enforces the memory limit.
     pub(super) slurm_task: Option<CgroupPaths>,
-    /// For each rank, an index into `StepCgroups::leaves`. Empty if no task has its own filter.
+    /// For each rank, an index into `StepCgroups::leaves`. Empty if no task has a device filter of
+    /// its own.
     pub(super) leaf_of_rank: Vec<usize>,
     pub(super) way_in: WayIn,
 }
@@ -40,8 +41,9 @@ pub(super) enum WayIn {
         fds: Vec<CgroupFds>,
         _cgroups: Box<StepCgroups>,
     },
-    /// Root made the cgroups, and root moves only the process that asks. So the keeper, which is
-    /// the tasks' parent, has itself moved into a task's cgroups before it forks that task.
+    /// Root's helper process made the cgroups, and it moves only the process that asks to be moved.
+    /// So the keeper, which is the tasks' parent, has itself moved into a task's cgroups before it
+    /// forks that task.
     KeeperIsMoved {
         channel: Channel,
         /// The index into `StepCgroups::leaves` of the cgroups that the keeper was last moved to.
@@ -61,9 +63,9 @@ impl Confined {
         Some(&fds[self.leaf_of(rank)])
     }
 
-    /// Has root move this process, the parent of the tasks, into the cgroups of the task `rank`,
-    /// or with `None` into the cgroups of the whole step. Does nothing if the tasks can enter
-    /// their cgroups by themselves. An error is a refusal of the kind `Unconfined`.
+    /// Has root's helper process move this process, the parent of the tasks, into the cgroups of
+    /// the task `rank`, or with `None` into the cgroups of the whole step. Does nothing if the
+    /// tasks can enter their cgroups by themselves. An error is a refusal of the kind `Unconfined`.
     pub fn move_keeper(&self, rank: Option<usize>) -> Result<()> {
         let WayIn::KeeperIsMoved { channel, current_leaf } = &self.way_in else { return Ok(()) };
         let leaf = rank.map_or(0, |rank| self.leaf_of(rank));
@@ -75,9 +77,10 @@ impl Confined {
         Ok(())
     }
 
-    /// Gives up this value in a process that may be inside the step's cgroups. If root has moved
-    /// this process there, the cgroups cannot be removed until it has exited, so their removal is
-    /// left to this process's parent or to root. Otherwise the cgroups are removed now.
+    /// Gives up this value in a process that may be inside the step's cgroups. If root's helper
+    /// process has moved this process there, the cgroups cannot be removed until it has exited, so
+    /// their removal is left to this process's parent or to the helper. Otherwise the cgroups are
+    /// removed now.
     pub fn leave_to_launcher(self) {
         if matches!(self.way_in, WayIn::KeeperIsMoved { .. }) {
             std::mem::forget(self);

@@ -9,13 +9,17 @@ use steprun_cgroup::{CgroupSpec, Offer};
 use steprun_helper::protocol::client::{Closed, ask, connect};
 use steprun_helper::protocol::{Channel, Reply, Request};
 
-/// Either the `steprun-helper` daemon, or a private session: a root process for this step alone.
+/// Either the `steprun-helper` daemon, or a root process that serves this step alone (a private
+/// session).
 pub struct Helper {
-    /// The daemon's socket. `None` means a private session, to which there is no second connection.
+    /// The socket of the `steprun-helper` daemon. `None` means that a root process serves this step
+    /// alone, and there can be no second connection to it.
     socket: Option<PathBuf>,
-    /// The request that must be the first on each connection.
+    /// The request that asks the root helper what it can enforce. It must be the first on each
+    /// connection.
     probe: Request,
-    /// A connection on which `probe` has been answered, and no cgroups have been made yet.
+    /// A connection to the root helper on which `probe` has been answered, and no cgroups have been
+    /// made yet.
     channel: RefCell<Option<Channel>>,
 }
 
@@ -45,15 +49,17 @@ impl Helper {
         self.socket.is_some()
     }
 
-    /// Closes the connection to the daemon, since each connection counts against the user's limit.
-    /// [`Self::create`] connects again. A private session stays connected.
+    /// Closes the connection to the `steprun-helper` daemon, which limits how many connections each
+    /// user has open. [`Self::create`] connects again. A connection to a root process that serves
+    /// only this step is kept.
     pub fn disconnect(&self) {
         if self.is_daemon() {
             self.channel.take();
         }
     }
 
-    /// Asks for the cgroups of `spec`. Returns the connection that belongs to them, and the reply.
+    /// Asks the root helper to make the cgroups of `spec`. Returns the connection that belongs to
+    /// them, and the reply.
     pub fn create(&self, spec: CgroupSpec) -> Result<(Channel, Reply)> {
         let request = Request::Create(spec);
         if let Some(channel) = self.channel.take() {

@@ -55,8 +55,8 @@ pub enum Maker {
 }
 
 impl Confiner {
-    /// Finds out what can be enforced, and changes no cgroup. `from_root` is the connection to
-    /// root that steprun has when a resource manager has started it for a user.
+    /// Finds out what can be enforced, and changes no cgroup. `from_root` is the connection to a
+    /// root process that steprun has when a resource manager has started it for a user.
     pub fn find(config: &Config, node: &Node, from_root: Option<Channel>) -> Result<Self> {
         match from_root {
             Some(channel) => Self::by_private_session(channel, wanted(config), node),
@@ -69,14 +69,16 @@ impl Confiner {
         Self::find_for(Wanted { caller_stays: true, ..wanted(config) }, config, node)
     }
 
-    /// Whether [`Self::create`] can be called only once, because a private session makes the cgroups.
+    /// Whether [`Self::create`] can be called only once, because the cgroups are made by a root
+    /// process that serves one step alone.
     pub fn serves_one_step(&self) -> bool {
         matches!(&self.maker, Maker::Helper(helper) if !helper.is_daemon())
     }
 
     fn find_for(wanted: Wanted, config: &Config, node: &Node) -> Result<Self> {
         // Slurm kills all the processes of a job at once, so steprun could not remove its cgroups
-        // afterwards. Root can start a process that leaves the job, and removes them from outside.
+        // afterwards. A steprun that runs as root can start a process that leaves the job, and
+        // removes them from outside.
         let mut own_cgroups = Membership::ours();
         if geteuid().is_root() && SlurmStep::around(&own_cgroups).is_some() {
             let channel = start_private_session(0, config.cgroup_parent.clone())?;
@@ -92,7 +94,8 @@ impl Confiner {
             || (wanted.memory && host.memory.is_err());
         let ourselves = Self::by_ourselves(host);
 
-        // The daemon takes no path from a client, so it cannot use a configured parent cgroup.
+        // The `steprun-helper` daemon takes no path from a client, so it cannot use a configured
+        // parent cgroup.
         if lacks_a_wanted_part && config.cgroup_parent.is_none() {
             return Ok(ourselves.or_daemon(wanted, config, node));
         }
@@ -176,7 +179,8 @@ impl Confiner {
                 let fds = cgroups.leaves.iter().map(CgroupFds::open).collect::<Result<_>>()?;
                 (step, may_swap, WayIn::TasksEnter { fds, _cgroups: Box::new(cgroups) })
             }
-            // A step with nothing to enforce need not use up one of its user's connections.
+            // A step with nothing to enforce need not use up one of the connections to
+            // `steprun-helper` that its user is allowed.
             Maker::Helper(helper) if helper.is_daemon() && spec == CgroupSpec::default() => {
                 helper.disconnect();
                 (CgroupPaths::default(), false, WayIn::NoCgroups)
@@ -200,13 +204,14 @@ fn wanted(config: &Config) -> Wanted {
     Wanted { cpus: policy.cpus, devices, memory: policy.memory, caller_stays: false }
 }
 
-/// Returns the first request to the helper. The step's GPUs are not chosen yet, so the request
-/// asks about denying any GPU of the node.
+/// Returns the first request to the root helper, which asks what it can enforce. The step's GPUs
+/// are not chosen yet, so the request asks about denying any GPU of the node.
 fn probe_request(wanted: Wanted, node: &Node) -> Request {
     Request::Probe { wanted, devices: denied(node, &[]) }
 }
 
-/// Returns whether one kind of confinement can be had, with the reason as the planner takes it.
+/// Returns `Ok` if one kind of confinement can be had, and otherwise the cause and the remedy as
+/// one string for the planner.
 fn availability<T>(offered: &Result<T, Obstacle>) -> Result<(), String> {
     match offered {
         Ok(_) => Ok(()),

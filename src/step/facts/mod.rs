@@ -21,8 +21,9 @@ use crate::config::Config;
 use crate::spec::{Mpi, StepSpec};
 use crate::step::user::User;
 
-/// Parses the file of `--allocation`, and the `user` object in it. In a manager's call, root has
-/// already read the file, and `read_by_root` holds its bytes.
+/// Parses the file of `--allocation`, and the `user` object in it. When a resource manager calls
+/// steprun as root for a user, the file was read before root's rights were dropped, and
+/// `read_by_root` holds its bytes.
 pub fn read_allocation(
     path: Option<&Path>,
     read_by_root: Option<&[u8]>,
@@ -54,18 +55,21 @@ pub struct Facts {
     pub request: Request,
     /// The user for whom a resource manager has called steprun as root.
     pub user: Option<User>,
-    /// Whether the step's GPUs are measured while it runs, for `--report` or to enforce a GPU part.
+    /// Whether the step's GPUs are measured while it runs, for `--report` or to keep the step
+    /// within the GPU memory that it has reserved.
     pub is_metered: bool,
     /// Whether a process that steprun did not start makes a GPU busy. It does not in a manager's
     /// job, whose GPUs are its own whatever else runs on them.
     pub can_have_outsiders: bool,
-    /// Kept so that the job can be found again, if a slow GPU makes steprun read the node again.
+    /// Where the job is described. This is kept so that the job can be found again, if steprun
+    /// reads the node again because a GPU was slow to answer.
     sources: Option<JobSources>,
 }
 
 impl Facts {
     /// Reads the config, the node and the job. Notes about the node and the job are printed if
-    /// `prints_notices` is set. `configs_from_root` are the config files of a manager's call.
+    /// `prints_notices` is set. `configs_from_root` are the config files that were read as root,
+    /// when a resource manager calls steprun for a user.
     ///
     /// The child process that calls the GPU driver is left running, and admission ends it. A caller
     /// that execs without being admitted must call `driver::release`.
@@ -204,8 +208,9 @@ impl Facts {
         }
     }
 
-    /// For a sweep's item: reads the node again if a GPU was too slow to answer when the sweep began.
-    /// The driver process pauses between its tries of such a GPU, so most items do not wait for it.
+    /// For a sweep's item: reads the node again if a GPU was too slow to answer when the sweep
+    /// began. The child that calls the GPU driver queries such a GPU only now and then, so most
+    /// items do not wait for an answer.
     pub fn with_late_gpus_tried_again(&self, spec: &StepSpec) -> Option<Self> {
         if !self.node.has_late_gpus {
             return None;
