@@ -122,7 +122,8 @@ fn assigned_variable(word: &str) -> Option<&str> {
 
 fn assignment_remedy(word: &str, variable: &str) -> String {
     if variable.ends_with("_VISIBLE_DEVICES") {
-        // Set inside the step, the variable would move the tasks off the GPUs that the step holds.
+        // If the user set a variable such as `CUDA_VISIBLE_DEVICES` inside the step, it would move
+        // the tasks off the GPUs that the step holds.
         format!("steprun sets {variable} for each task; to choose the GPUs, use --gpu-list")
     } else if word.contains(' ') {
         let line = single_quoted(word);

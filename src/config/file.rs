@@ -1,4 +1,4 @@
-//! Applies one TOML config file on top of the settings that earlier layers made.
+//! Applies one TOML config file on top of the defaults and of any config file that was read before.
 
 use std::ops::Range;
 use std::path::Path;
@@ -24,7 +24,8 @@ struct ConfigFile<'a> {
     origin: Origin,
 }
 
-/// Sets the keys that `text` has, and then locks those in its `locked` list against later layers.
+/// Sets the config keys that `text` has, and then locks those in its `locked` list, so that no
+/// later file, variable or flag can change them.
 pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Result<(), Refusal> {
     let file = ConfigFile { path, text, origin };
     let mut table = DeTable::parse(text).map_err(|error| file.syntax_fault(&error))?.into_inner();

@@ -110,9 +110,9 @@ impl Config {
         Ok(config)
     }
 
-    /// Builds the config from the files that root read before it became the job's user, and then
-    /// from the environment. Confinement is required in such a step, unless one of the files says
-    /// otherwise.
+    /// Builds the config of a step that a resource manager starts as root for a user: from the
+    /// files that steprun read while still root, and then from the environment. Confinement by
+    /// cgroups is required in that step, unless one of the files says otherwise.
     pub fn load_from_root(files: &Configs) -> Result<Self, Refusal> {
         let mut config = Self::default();
         config.confine.required = true;
@@ -152,7 +152,7 @@ impl Config {
         Ok(())
     }
 
-    /// Sets the keys for which flags were given. Flags are the last layer.
+    /// Sets the config keys for which flags were given. Flags override files and variables.
     pub fn apply_flags(&mut self, flags: &PolicyFlags) -> Result<(), Refusal> {
         self.apply_flag("gres.inherit", "--gres-inherit", flags.gres_inherit.as_deref())?;
         self.apply_flag("gres.bad_binding", "--bad-binding", flags.bad_binding.as_deref())?;
@@ -185,8 +185,8 @@ impl Config {
         self.record_origin(key, has_changed, origin)
     }
 
-    /// Records which layer has just set `key`, and refuses if that changed a locked key. Setting a
-    /// locked key to the value that it already has is allowed.
+    /// Records which file, variable or flag has just set `key`, and refuses if that changed a
+    /// locked key. Setting a locked key to the value that it already has is allowed.
     pub(super) fn record_origin(
         &mut self,
         key: &Key,

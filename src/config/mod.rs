@@ -23,7 +23,8 @@ pub use self::time::{SiteTimeLimits, TimeLimit};
 pub struct Config {
     pub policy: Policy,
     pub state_dir: Option<PathBuf>,
-    /// Whether the usage report is printed after every step.
+    /// Whether the report of what a step had and used is printed after every step, as with
+    /// `--report`.
     pub report: bool,
     /// The `[[gpu]]` entries. If this is set, the entries replace the GPUs that would be
     /// discovered.

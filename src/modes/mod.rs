@@ -50,7 +50,8 @@ pub struct Invocation<'a> {
     pub allocation_file: Option<AllocationFile>,
     /// The user for whom a resource manager has called steprun as root.
     pub user: Option<User>,
-    /// In such a call, the config files that root has read, and the connection to root's process.
+    /// If a resource manager has run steprun as root: the config files that were read as root, and
+    /// the connection to the process that has stayed root.
     pub from_root: Option<RootHandover>,
 }
 
@@ -67,7 +68,8 @@ pub fn run(spec: &StepSpec, invocation: Invocation<'_>, observer: &dyn Observer)
         Refusal::bad_flag("a manager's call is for one step, which it waits for")
     );
 
-    // A steprun that `srun` has started has its caller's flags, but the caller has detached already.
+    // A steprun that `srun` has started gets `--async` along with the other flags, but must not
+    // detach: the steprun that called `srun` has done so already.
     if spec.sweep.detach && handoff.is_none() && !spec.is_dry_run() {
         return match detach::start(spec)? {
             Side::Caller(status) => Ok(status),
@@ -88,7 +90,8 @@ fn gather_and_run(
     let handoff = start.handoff();
     let coordinators_node = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
 
-    // The nodes of a step meet first, so that a refusal on one node from here on reaches the others.
+    // The nodes of a step connect to each other first, so that a refusal on one node from here on
+    // reaches the others.
     let mut barrier = None;
     if matches!(start, Start::Spread(_)) && coordinators_node.is_none() {
         barrier = NodeBarrier::join()?;
@@ -98,7 +101,8 @@ fn gather_and_run(
     detach::prepare(spec, &facts)?;
     let step = Step::new(spec, &targets, &facts, observer);
 
-    // A steprun that `srun` has started does not wait for `--dependency`, since its caller has.
+    // A steprun that `srun` has started does not wait for `--dependency`, since the steprun that
+    // called `srun` has waited already.
     if let Some(dependencies) = &spec.step.dependency
         && handoff.is_none()
     {
@@ -106,7 +110,8 @@ fn gather_and_run(
             Outcome::AlreadyMet => {}
             Outcome::Cancelled(status) => return Ok(status),
             Outcome::Waited(ticket) => {
-                // The wait may have taken days, so the node and the config are read again.
+                // The wait for `--dependency` may have taken days, so the node and the config are
+                // read again.
                 let facts = gather_facts(spec, &invocation)?;
                 let (observer, predecessor) = RecordKeptUntilAdmission::new(observer, *ticket);
                 let mut step = Step::new(spec, &targets, &facts, &observer);
@@ -171,14 +176,16 @@ fn gather_facts(spec: &StepSpec, invocation: &Invocation<'_>) -> Result<Facts> {
         defaults: invocation.start.handoff().map(|handoff| handoff.job_defaults.clone()),
     };
     let configs = invocation.from_root.as_ref().map(|from_root| &from_root.configs);
-    // Under `--per-rank` only a node's first rank prints the notes on the node and the job. For a step
-    // that was handed over, the steprun that called `srun` has printed them.
+    // Under `--per-rank` only a node's first rank prints the notes on the node and the job. A
+    // steprun that `srun` has started to take a step over prints none, because the steprun that
+    // called `srun` has printed them.
     let prints_notices = !spec.parallel.per_rank && invocation.start.caller().is_none();
     Facts::gather(spec, sources, configs, prints_notices)
 }
 
-/// A GPU that was slow to answer has been left out. If the step would have to queue for the other
-/// GPUs, this reads the node again with the driver's full timeout, since the slow GPU may be idle.
+/// A GPU whose driver was slow to answer has been left out of the node's GPUs. If the step would
+/// have to queue for the other GPUs, this reads the node again with the driver's full timeout,
+/// since the slow GPU may be idle.
 fn await_late_gpus_if_needed(step: Step<'_>) -> Option<Facts> {
     let Step { spec, facts, .. } = step;
     let may_wait = spec.step.immediate.is_none() && !spec.is_dry_run();

@@ -1,4 +1,5 @@
-//! `--per-rank`: every rank on a node makes the same plan, takes its own part, and execs.
+//! `--per-rank`: each rank that mpirun or srun starts on a node works out the same placement, binds
+//! itself to its own CPUs and GPUs, and execs its program.
 
 use std::ffi::CString;
 
@@ -87,8 +88,8 @@ pub fn run(mut step: Step<'_>) -> Result<u8> {
     become_task(step, &plan, &lineage, outer, local_rank)
 }
 
-/// Returns a name that all the ranks of this launch on this node work out alike, and that no other
-/// launch has. The ranks share one hold under that name.
+/// Returns a name that all the ranks of one mpirun or srun on this node work out alike, and that no
+/// other launch has. The ranks reserve their GPUs and CPUs together under that name.
 fn launch_name(outer: &Outer) -> String {
     let identity = outer.identity();
     let common_ancestor = match outer.launcher.daemon() {
@@ -137,7 +138,8 @@ fn become_task(
         .remedy("give the number of nodes with -N")
     );
     let tasks = all_ranks.unwrap_or(ranks_here);
-    // The ranks meet first, so that a refusal in one rank from here on reaches the others.
+    // The ranks connect to each other first, so that a refusal in one rank from here on reaches the
+    // others.
     let peers = Peers::gather_as_rank(spec.parallel.mpi, outer, tasks)?;
     let (node_rank, nodes) = if is_torch {
         let stated = facts.request.nodes();
@@ -157,7 +159,8 @@ fn become_task(
         Some(id) if outer.launcher.name == SRUN => id.to_string(),
         _ => "0".into(),
     };
-    // The outer launcher's MPI library reads Slurm's variables, so steprun must not rewrite them.
+    // The MPI library of ranks that mpirun or srun has started reads Slurm's variables, so steprun
+    // must not rewrite them.
     let allocation = &Job { slurm: None, ..facts.allocation.clone() };
     let node = &facts.node;
     let of_step =
@@ -183,7 +186,7 @@ fn become_task(
     Err(program.rejected(errno).into())
 }
 
-/// Returns how many ranks the outer launcher has started on this node.
+/// Returns how many ranks mpirun, srun or their like has started on this node.
 fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
     let name = outer.launcher.name;
     let stated = asked(&request.tasks_per_node).map(|tasks| tasks.value);

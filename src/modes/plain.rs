@@ -1,4 +1,4 @@
-//! One step, from its facts to its exit status: the stages of the architecture page, in order.
+//! Runs one ordinary step through all its stages, from choosing its nodes to its exit status.
 
 use anyhow::Result;
 use steprun_helper::call::RootHandover;
@@ -22,7 +22,8 @@ pub struct Surroundings<'a> {
     pub handoff: Option<&'a SrunHandoff>,
     /// The connection by which the step's nodes start together or not at all.
     pub barrier: Option<NodeBarrier>,
-    /// In a manager's call, the connection to the process that has stayed root.
+    /// If a resource manager has run steprun as root, the connection to the process that stayed
+    /// root.
     pub from_root: Option<RootHandover>,
 }
 
@@ -66,7 +67,8 @@ pub fn run(step: Step<'_>, surroundings: Surroundings<'_>) -> Result<u8> {
     }
     let (ticket, plan) = admit(step, &confiner, &layout, &hold_request(step))?;
     let admitted = meet_other_nodes(step, &layout, ticket, plan, barrier)?;
-    // Closing this descriptor tells root that the wait is over, and starts root's clock for `--time`.
+    // If a resource manager has run steprun as root, closing this descriptor tells the process that
+    // stayed root that the step has left the queue, and starts that process's clock for `--time`.
     drop(waiting);
     launcher::run(admitted, &confiner)
 }

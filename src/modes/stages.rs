@@ -13,13 +13,15 @@ use crate::step::Step;
 use crate::step::admit::{Admission, hold_request, notices};
 use crate::step::confine::Confiner;
 
-/// Runs a step that has no other node to meet.
+/// Waits for a step's resources and launches it, for a step that need not start together with other
+/// nodes.
 pub fn admit_and_launch(step: Step<'_>, confiner: &Confiner, layout: &NodeLayout) -> Result<u8> {
     let (ticket, plan) = admit(step, confiner, layout, &hold_request(step))?;
     launcher::run(meet_other_nodes(step, layout, ticket, plan, None)?, confiner)
 }
 
-/// Waits for the step's turn, takes its hold, and prints what there is to say about its plan.
+/// Waits for the step's turn, reserves its GPUs, CPUs and memory, and prints any notes on its
+/// placement.
 pub fn admit(
     step: Step<'_>,
     confiner: &Confiner,
@@ -30,13 +32,14 @@ pub fn admit(
     let enforceable = confiner.enforceable();
     let admission = Admission::new(step, &layout.request, &enforceable)?;
 
-    // A mistake such as a missing program must show before the user stops watching. For a detached
-    // step that is now; for any other step, it is before a wait.
+    // A mistake such as a missing program must show before the user stops watching. So a detached
+    // step is checked now, and any other step before it waits in the queue.
     if step.spec.sweep.detach {
         preflight::check(step, layout, admission.idle_plan())?;
     }
     let (ticket, plan) = admission.admit(request, &|| {
-        // The helper serves only so many connections of one user, and a wait may be long.
+        // Root's helper process serves only so many connections of one user, and the wait for
+        // resources may be long.
         confiner.disconnect();
         preflight::check(step, layout, admission.idle_plan())
     })?;
@@ -54,7 +57,8 @@ pub fn meet_other_nodes<'a>(
 ) -> Result<AdmittedStep<'a>> {
     let world = layout.world(&plan);
     let mut mpi = step.spec.parallel.mpi.or(step.facts.config.mpi);
-    // An item of one task is a program of its own, even if its sweep runs inside a task of an MPI step.
+    // A sweep's item that has one task is a program of its own and no MPI rank, even if the sweep
+    // runs inside a task of an MPI step.
     if step.item.is_some() && world.tasks == 1 && mpi == Mpi::Auto {
         mpi = Mpi::None;
     }

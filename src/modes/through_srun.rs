@@ -22,7 +22,8 @@ use crate::step::admit::{Admission, hold_request, ledger};
 use crate::step::confine::{Confiner, SlurmLimits};
 use crate::{exit, slurm};
 
-/// Becomes the `srun` that takes the step to its nodes. Each node's copy plans and waits for itself.
+/// Becomes the `srun` that starts a steprun on each of the step's nodes. Each of those places its
+/// own tasks and waits for its own resources.
 pub fn spread(
     step: Step<'_>,
     mut confiner: Confiner,
@@ -43,7 +44,8 @@ pub fn spread(
     slurm::spread::exec(step, &call)
 }
 
-/// Admits a step that has only this node, and hands it to a copy of steprun that `srun` starts here.
+/// Reserves the resources of a step that has only this node, and hands the step to a second steprun
+/// that `srun` starts here.
 pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -> Result<u8> {
     let Step { spec, targets, facts, logger, .. } = step;
     confiner.by_slurm = this_node::limits(facts, &confiner);
@@ -55,7 +57,8 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
         return Ok(status);
     }
 
-    // The hold is taken under a launch name, by which the copy will share it.
+    // The step's resources are reserved under a unique name, by which the steprun that `srun`
+    // starts will share the reservation.
     let name = this_node::launch_name();
     let request = HoldRequest { launch: Some(name.clone()), ..hold_request(step) };
     let arrived = Instant::now();
@@ -87,7 +90,8 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
     stages::admit_and_launch(Step { predecessor: Some(&predecessor), ..step }, &confiner, layout)
 }
 
-/// In the copy that `srun` has started on its caller's node: runs the step that the caller admitted.
+/// In a steprun that `srun` has started on the node of the steprun that called `srun`: runs the
+/// step for which that first steprun has reserved resources.
 pub fn take_over(step: Step<'_>, handoff: &SrunHandoff, caller: &Caller) -> Result<u8> {
     let Step { facts, logger, .. } = step;
     let Handover { plan, launch, predecessor, .. } = &caller.handover;
@@ -103,7 +107,8 @@ pub fn take_over(step: Step<'_>, handoff: &SrunHandoff, caller: &Caller) -> Resu
     let mut confiner = Confiner::find(&facts.config, &facts.node, None)?;
     confiner.by_slurm = handoff.limits;
 
-    // The step has been admitted already. Under the caller's launch name, this joins the caller's hold.
+    // The steprun that called `srun` has reserved the step's resources already. This request joins
+    // that reservation, by giving the same name.
     let request = HoldRequest {
         launch: Some(launch.clone()),
         predecessor: Some(predecessor.clone()),

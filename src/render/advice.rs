@@ -9,7 +9,7 @@ use super::usage::{cpu_efficiency, size};
 /// A step is advised to ask for less of a resource if it used at most this share of the resource.
 pub const LITTLE: f64 = 0.25;
 
-/// The shortest run, in seconds, from which a program's use of CPUs and GPUs is judged.
+/// The shortest run, in seconds, for which advice is given on a program's use of CPUs and GPUs.
 pub const TELLING_SECONDS: f64 = 2.0;
 
 /// A GPU counts as idle if it was busy for less than this share of the step's time.

@@ -21,7 +21,7 @@ pub struct MachineView<'a> {
     pub gpus: Vec<GpuView<'a>>,
     /// The number of steps that are waiting for a GPU.
     pub waiting_steps: usize,
-    /// Why the caller may use only some of the GPUs, as in `CUDA_VISIBLE_DEVICES is set`.
+    /// Why this user may use only some of the GPUs, as in `CUDA_VISIBLE_DEVICES is set`.
     pub restriction: &'a str,
 }
 
@@ -29,7 +29,7 @@ pub struct MachineView<'a> {
 pub struct GpuView<'a> {
     pub index: NodeIndex,
     pub gpu: &'a Gpu,
-    /// Whether a step that the caller starts could be given this GPU.
+    /// Whether a step that is started from where `stepctl` runs could be given this GPU.
     pub is_usable_here: bool,
     /// The driver's figures for the GPU. `None` if the driver failed or could not be asked.
     pub activity: Option<Activity>,
@@ -50,7 +50,7 @@ pub enum GpuCondition {
     InUse,
     /// The GPU cannot be used, or the driver did not answer for the GPU. The text gives the cause.
     Fault(String),
-    /// The caller cannot open the GPU's device file, so the driver was not asked about the GPU.
+    /// This process cannot open the GPU's device file, so the driver was not asked about the GPU.
     OutOfReach,
 }
 
@@ -62,7 +62,7 @@ pub struct OutsiderView {
     pub uid: Option<u32>,
     pub program: Option<String>,
     pub memory_bytes: Option<u64>,
-    /// The outsider in words, such as `ada's python, process 4242, 9G`.
+    /// A process outside steprun that uses the GPU, in words: `ada's python, process 4242, 9G`.
     #[serde(skip)]
     pub text: String,
 }
@@ -92,8 +92,8 @@ impl MachineView<'_> {
         text
     }
 
-    /// The output of `--json`. `gpus` has the GPUs that the caller may use, and `other_gpus` has
-    /// the rest of the machine's GPUs.
+    /// The output of `stepctl gpus --json`. `gpus` has the GPUs that this user may use, and
+    /// `other_gpus` has the rest of the machine's GPUs.
     pub fn json(&self) -> Value {
         let usable: Vec<Value> = self.usable_gpus().map(GpuView::json).collect();
         let others: Vec<Value> =
@@ -168,7 +168,8 @@ impl GpuView<'_> {
         format!("[{bar:BAR_WIDTH$}] {used}/{}", Bytes(total).rounded())
     }
 
-    /// The lines of the `USED BY` column: the GPU's fault, and then each step and each outsider.
+    /// The lines of the `USED BY` column: the GPU's fault, then each step on the GPU, and then each
+    /// process outside steprun that uses it.
     fn users(&self) -> Vec<String> {
         let mut users = Vec::new();
         if let Some(fault) = self.fault() {
@@ -187,7 +188,7 @@ impl GpuView<'_> {
     }
 
     /// The GPU's row, and a further row for each of the GPU's users after the first. With
-    /// `marks_usable`, a `*` follows the index of a GPU that the caller may use.
+    /// `marks_usable`, a `*` follows the index of a GPU that a step started here could be given.
     fn rows(&self, marks_usable: bool) -> Vec<[String; 6]> {
         let mut users = self.users().into_iter();
         let mark = if marks_usable && self.is_usable_here { "*" } else { "" };

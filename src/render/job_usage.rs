@@ -24,7 +24,8 @@ const WIDTH_FOR_ALL_COLUMNS: u16 = 110;
 pub struct JobUsage<'a> {
     version: u32,
     job: Option<&'a str>,
-    /// False if any record was unreadable, or has been dropped to keep the log small.
+    /// False if the usage record of any step was unreadable, or has been dropped to keep the log
+    /// small.
     complete: bool,
     total: Total,
     steps: &'a [Usage],
@@ -66,7 +67,8 @@ impl Total {
             if gpu_holders.is_charged(step) {
                 total.gpu_seconds_held += gpu_seconds_had(step);
             }
-            // The outer step's figures already include everything else about a nested step.
+            // A nested step's time and use are already counted in the figures of the step that it
+            // ran in.
             if step.is_nested() {
                 continue;
             }
@@ -90,7 +92,8 @@ impl Total {
         }
     }
 
-    /// Adds a step to the plain sums and to the maximums.
+    /// Adds a step's times and counts to the job's sums, and its memory figures to the job's
+    /// maximums.
     fn add(&mut self, step: &Usage) {
         self.steps += 1;
         self.failed_steps += usize::from(step.has_failed());
@@ -156,8 +159,8 @@ impl<'a> Holders<'a> {
         Self { holds, ids: holders.map(|step| (step.uid, step.step.as_str())).collect() }
     }
 
-    /// Whether `step` held the resource and no step around it did. A nested step that shares out
-    /// its outer step's hold is not counted a second time.
+    /// Whether `step` held the resource, and is not nested in a step that also held it. A nested
+    /// step only shares out what its outer step holds, so it is not counted a second time.
     fn is_charged(&self, step: &Usage) -> bool {
         let mut outer_ids = step.step.match_indices('.').map(|(end, _)| &step.step[..end]);
         (self.holds)(step) && !outer_ids.any(|id| self.ids.contains(&(step.uid, id)))
@@ -233,7 +236,7 @@ impl<'a> JobUsage<'a> {
         text + &columns(header, rows)
     }
 
-    /// Formats a line each for the time, the CPUs, the memory and any GPUs.
+    /// Formats the job's totals, with a line each for the time, the CPUs, the memory and any GPUs.
     fn sums(&self) -> String {
         let total = &self.total;
         let times =
@@ -266,7 +269,7 @@ impl<'a> JobUsage<'a> {
         text
     }
 
-    /// Returns the advice for the longest of the steps that get any.
+    /// Returns the advice on what to request for the longest-running step that gets any advice.
     fn advice_for_longest_step(&self) -> Option<String> {
         let advised = self.steps.iter().filter(|step| advice(step).is_some());
         let longest = advised.max_by(|one, other| one.seconds.total_cmp(&other.seconds))?;

@@ -87,7 +87,8 @@ fn busiest(nodes: &[NodeUsage]) -> Option<NodeUsage> {
     Some(combined)
 }
 
-/// Copies into `combined` the figures of each resource of which `node` used more.
+/// For each resource of which `node` used more than `combined` shows, copies the figures of `node`
+/// into `combined`.
 fn keep_higher_figures(combined: &mut NodeUsage, node: &NodeUsage) {
     let most = &mut combined.usage;
     let usage = &node.usage;

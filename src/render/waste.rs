@@ -1,4 +1,5 @@
-//! The table of `stepctl usage --by-user`: the hours that each user held, and left unused.
+//! The table of `stepctl usage --by-user`: the hours of GPUs, CPUs and memory that each user held,
+//! and left unused.
 
 use std::collections::BTreeMap;
 
@@ -12,18 +13,20 @@ use super::usage::{UNKNOWN, joined};
 pub const COLUMNS: [&str; 6] =
     ["GPU-HOURS", "UNUSED", "CPU-HOURS", "UNUSED", "GIB-HOURS", "UNUSED"];
 
-/// The hours that one user held and left unused, summed over the user's jobs or steps.
+/// The hours of GPUs, CPUs and memory that one user held and left unused, summed over the user's
+/// jobs or steps.
 #[derive(Serialize)]
 pub struct UserWaste {
     user: String,
-    /// How many jobs or steps the sums cover.
+    /// How many jobs or steps are summed in this user's hours.
     runs: usize,
     #[serde(flatten)]
     waste: Waste,
 }
 
-/// Sums the jobs or steps of each user. The user who left the most unused comes first, and users
-/// who are equal in that are ordered by the GPU-hours that they held.
+/// Sums the jobs or steps of each user. The most wasteful user comes first, by unused GPU-hours,
+/// then CPU-hours, then memory. Users who are equal in those are ordered by the GPU-hours that they
+/// held.
 pub fn by_user(runs: impl IntoIterator<Item = (String, Waste)>) -> Vec<UserWaste> {
     let mut sums: BTreeMap<String, (usize, Waste)> = BTreeMap::new();
     for (user, waste) in runs {

@@ -43,7 +43,8 @@ pub struct EndPolicy {
     pub wait_after_first: Option<Duration>,
     /// The time between `SIGTERM` and `SIGKILL`.
     pub grace: Duration,
-    /// Whether the background processes that they leave running are ended too.
+    /// Whether background processes that the tasks, prologs or epilogs leave running are ended with
+    /// them.
     pub ends_leftovers: bool,
 }
 

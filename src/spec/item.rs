@@ -18,7 +18,7 @@ const PARAMETER_NAMES_VARIABLE: &str = "STEPRUN_ITEM_PARAMS";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Item {
     pub values: ItemValues,
-    /// The number of this try, counted from 1.
+    /// Which try of the sweep's item this is, counted from 1.
     pub attempt: u32,
     /// The sweep's id in this node's ledger. It is `None` for an item that spans several nodes,
     /// once `srun` has started the item there.
@@ -34,7 +34,7 @@ pub struct Item {
 }
 
 impl Item {
-    /// Returns the environment variables that tell the item's tasks which item they run.
+    /// Returns the environment variables that tell the tasks of a sweep's item which item they run.
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let mut variables = vec![
             (ITEM_VARIABLE.into(), self.values.text()),
@@ -107,7 +107,8 @@ pub struct ItemFiles {
     pub has_own_name: bool,
     /// Whether `-D` has a placeholder, so that a relative file name differs from item to item.
     pub has_own_directory: bool,
-    /// Whether the item's output file may hold the output of an earlier try, which must be kept.
+    /// Whether the output file of a sweep's item may have an earlier try's output, which must be
+    /// kept.
     pub keeps_earlier_output: bool,
 }
 

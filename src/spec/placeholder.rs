@@ -130,7 +130,8 @@ pub enum WordPart<'a> {
     Placeholder(&'a Placeholder),
 }
 
-/// All the placeholders of one item. The items of a sweep have the same marks, and other values.
+/// All the placeholders of one item of a sweep, such as `{lr}`, with their values. Every item of
+/// the sweep has the same placeholders, with other values.
 #[derive(Clone, Debug)]
 pub struct Placeholders(Vec<Placeholder>);
 

@@ -100,9 +100,9 @@ fn can_be_made(directory: &Path) -> bool {
 
 /// What one of the tasks' standard streams is connected to.
 pub enum Target {
-    /// Every task has steprun's own stream.
+    /// Every task is connected to steprun's own standard input, output or error.
     All,
-    /// Every task has `/dev/null`.
+    /// Every task's stream is connected to `/dev/null`.
     Nobody,
     /// The task with this global rank has steprun's own stream, and the others have `/dev/null`.
     Only(usize),
@@ -137,7 +137,7 @@ impl Target {
 pub struct Pattern(Vec<PatternPiece>);
 
 enum PatternPiece {
-    /// Bytes of the name itself, of which there is at least one.
+    /// Literal bytes of a file name pattern, between its `%` fields. There is at least one byte.
     Text(Vec<u8>),
     /// A field such as `%4t`, whose value is padded with zeros to `width` characters.
     Field { letter: char, width: usize },
@@ -148,7 +148,8 @@ impl Pattern {
         if text.iter().all(|&byte| byte == b'\\') {
             return Err("the file name is empty".into());
         }
-        // As with srun, a backslash anywhere turns the fields off, and is not part of the name.
+        // As with srun, a backslash anywhere in a file name turns its `%` fields off, and is not
+        // part of the name.
         if text.contains(&b'\\') {
             let name = text.iter().copied().filter(|&byte| byte != b'\\');
             return Ok(Self(vec![PatternPiece::Text(name.collect())]));
@@ -177,7 +178,7 @@ impl Pattern {
         Ok(Self(pieces))
     }
 
-    /// Whether the name has a field with one of these letters.
+    /// Whether the file name has a `%` field, such as `%t`, with one of these letters.
     fn has_field(&self, letters: &str) -> bool {
         self.0.iter().any(|piece| match piece {
             PatternPiece::Field { letter, .. } => letters.contains(*letter),
@@ -217,7 +218,7 @@ impl Pattern {
             || (item.has_own_directory && !is_absolute)
     }
 
-    /// Returns the part of the name that comes before its first field.
+    /// Returns the part of the file name that comes before its first `%` field.
     fn leading_text(&self) -> &[u8] {
         match self.0.first() {
             Some(PatternPiece::Text(text)) => text,
@@ -225,7 +226,7 @@ impl Pattern {
         }
     }
 
-    /// Returns the directories at the start of the name, up to the first that has a field.
+    /// Returns the directories at the start of the file name, up to the first that has a `%` field.
     pub fn fixed_directory(&self) -> Option<PathBuf> {
         let text = self.leading_text();
         let last_slash = memchr::memrchr(b'/', text)?;
@@ -250,8 +251,8 @@ impl Pattern {
     }
 }
 
-/// Keeps a field's value from leading into another directory. A slash becomes `_`, and so does a
-/// value that could make a name empty, `.` or `..`.
+/// Keeps the value of a file name's `%` field from leading into another directory. A slash becomes
+/// `_`, and so does a value that could make a name empty, `.` or `..`.
 fn as_part_of_a_name(value: &str) -> String {
     match value {
         "" | "." => "_".into(),
@@ -291,13 +292,14 @@ pub fn enclosing_array(
 
 /// The values of the `%` fields in a step's file names.
 pub struct Names<'a> {
-    /// The value of `%j`.
+    /// What `%j` stands for in a file name: the job's id, or outside a job the step's id with a
+    /// random suffix.
     pub job: &'a str,
-    /// The value of `%s`.
+    /// What `%s` stands for in a file name: the step's id.
     pub step: &'a str,
-    /// The value of `%x`.
+    /// What `%x` stands for in a file name: the name of the step or of its Slurm job.
     pub name: &'a str,
-    /// The value of `%n`.
+    /// What `%n` stands for in a file name: this node's rank among the step's nodes.
     pub node_rank: usize,
     /// The values of `%A` and `%a`, in a sweep or a Slurm job array.
     pub array: Option<(&'a str, &'a str)>,
@@ -325,7 +327,7 @@ impl Names<'_> {
                 let host = nix::unistd::gethostname().unwrap_or_default();
                 without_domain(&host.to_string_lossy()).to_owned()
             }
-            // The only other field is `%u`.
+            // The only other field of a file name pattern is `%u`, the user's name.
             _ => user_name(nix::unistd::getuid().as_raw()),
         }
     }

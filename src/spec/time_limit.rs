@@ -39,7 +39,8 @@ impl AdvanceSignal {
             return Err(Refusal::bad_flag(cause).remedy("give --time"));
         };
         let warning = Duration::from_secs(self.seconds.into());
-        // A signal that is sent at once would kill a task that has not installed its handler yet.
+        // If less time is left than `--signal` gives as a warning, the signal would be sent at
+        // once, and would kill a task that has not installed its handler yet.
         if left <= warning {
             let cause = format!("{flag} is already due: {} seconds are left", left.as_secs());
             return Err(Refusal::bad_flag(cause)

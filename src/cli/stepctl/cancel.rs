@@ -57,7 +57,7 @@ impl Options {
         Ok(0)
     }
 
-    /// Returns the steps to cancel. Refuses all of them if the caller may not cancel one of them.
+    /// Returns the steps to cancel. Refuses all of them if this user may not cancel one of them.
     fn choose<'a>(&self, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Refusal> {
         let caller = geteuid();
         let user = self.user.unwrap_or(caller.as_raw());
@@ -81,11 +81,12 @@ impl Options {
     }
 }
 
-/// Cancels the `chosen` steps, and waits until they and the items of chosen sweeps have left the
-/// ledger. Sends SIGKILL to each step that is still there after `grace`.
+/// Cancels the `chosen` steps, and waits until they, and the items of any sweep among them, are no
+/// longer listed. Sends SIGKILL to each step that is still there after `grace`.
 fn cancel_and_wait(job: &JobSteps, chosen: &[&StepView], grace: Duration) -> Result<()> {
     let cancelled: HashSet<_> = chosen.iter().map(|step| key(step)).collect();
-    // Signalling fails for a step that has just ended, and for an item whose keeper is just starting.
+    // Signalling fails for a step that has just ended, and for a sweep's item whose supervising
+    // process is just starting.
     let mut not_reached = chosen.to_vec();
     let kill_at = Instant::now() + grace;
     let mut steps = job.ledger.steps(&job.node)?;

@@ -103,7 +103,8 @@ impl Logs {
         let mut output = BufReader::new(file);
         let mut item_filter = self.item.map(ItemFilter::new);
         loop {
-            // The step's end is checked before the copy, so that the copy has the last output.
+            // Whether the step has ended is checked before its output is read, so that the last
+            // output is not missed.
             let is_last_copy = !self.follow || step.has_ended();
             if let Some(filter) = &mut item_filter {
                 filter.copy(&mut output, out, is_last_copy)?;
@@ -132,7 +133,8 @@ impl ItemFilter {
         Self { labels: [format!("[{index}]"), format!("[{index} ")], line: Vec::new() }
     }
 
-    /// Copies the item's lines. A last line with no newline is kept back unless `is_last_copy`.
+    /// Copies the output lines of the chosen item of a sweep. A last line with no newline is kept
+    /// back unless `is_last_copy`.
     fn copy(
         &mut self,
         output: &mut impl BufRead,

@@ -46,7 +46,8 @@ impl TopologyFlag {
         }
     }
 
-    /// Whether this process's CPU affinity limits the allocation. It does only on this machine.
+    /// Whether this process's CPU affinity limits the allocation. It does not on a machine that
+    /// `--topology` describes.
     pub fn cpu_source(&self) -> CpuSource {
         if self.topology.is_some() { CpuSource::Described } else { CpuSource::Process }
     }
@@ -61,7 +62,7 @@ pub struct AllocationFlag {
 }
 
 impl AllocationFlag {
-    /// Returns what the caller may use on `node`, and the user that the allocation file names.
+    /// Returns what this process may use on `node`, and the user that the allocation file names.
     pub fn allocation(&self, node: &Machine, cpu_source: CpuSource) -> Result<(Job, Option<User>)> {
         let (file, user) = read_allocation(self.allocation.as_deref(), None)?;
         Ok((Job::find(node, file, cpu_source)?, user))
@@ -69,7 +70,7 @@ impl AllocationFlag {
 }
 
 /// The flags of the subcommands that look at steps. They say whose steps: by default those of the
-/// caller's job, or outside a job those of the whole machine.
+/// job that `stepctl` runs in, or outside a job those of the whole machine.
 #[derive(Args)]
 pub struct JobFlags {
     #[command(flatten)]
@@ -86,13 +87,13 @@ pub struct JobSteps {
     /// The job's id. `None` outside a job, where the steps are those of the whole machine.
     pub id: Option<String>,
     pub node: Machine,
-    /// The resources that the caller may use. `None` if `--job` named the job.
+    /// The resources that this process may use. `None` if `--job` named the job.
     pub allocation: Option<Job>,
     pub ledger: JobLedger,
 }
 
 impl JobFlags {
-    /// Finds the job that `--job` names, or else the job that the caller is in.
+    /// Finds the job that `--job` names, or else the job that this process is in.
     pub fn find(&self) -> Result<JobSteps> {
         let config = self.common.config()?;
         let state_dir = config.state_dir.as_deref();

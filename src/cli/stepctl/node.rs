@@ -42,7 +42,8 @@ impl Options {
         if let Some(path) = &self.topology.topology {
             return Ok(Machine::load(path)?);
         }
-        // The entries for `gres.conf` are to replace the config's entries, so those are not read.
+        // The `[[gpu]]` entries made from `gres.conf` are to replace those in the config, so the
+        // config's entries are not used to find the GPUs.
         if self.gres_conf.is_some() {
             return Ok(Machine::discover(None)?);
         }

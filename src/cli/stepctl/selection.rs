@@ -40,9 +40,10 @@ pub fn sweep_key(step: &StepView) -> Option<(u32, &str)> {
     Some((step.uid, step.sweep.as_deref()?))
 }
 
-/// Leaves out the items of a chosen sweep, because the sweep passes signals on to its items. Puts
-/// waiting steps first, from the back of the queue: ending a step wakes the steps that wait behind
-/// that step, and could let one of them start.
+/// Sorts `steps` into the order in which to signal them. Leaves out the items of a sweep that is
+/// itself in `steps`, because the sweep passes signals on to its items. Puts waiting steps first,
+/// from the back of the queue: ending a step wakes the steps that wait behind that step, and could
+/// let one of them start.
 fn in_signal_order(mut steps: Vec<&StepView>) -> Vec<&StepView> {
     let chosen: HashSet<_> = steps.iter().map(|step| key(step)).collect();
     steps.retain(|step| sweep_key(step).is_none_or(|sweep| !chosen.contains(&sweep)));

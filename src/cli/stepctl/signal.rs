@@ -1,4 +1,4 @@
-//! `stepctl signal`: sends a signal to the tasks of steps, by way of each step's launcher.
+//! `stepctl signal`: sends a signal to the tasks of steps, by way of each step's steprun process.
 
 use std::io::Write;
 
@@ -15,8 +15,8 @@ use crate::modes::sweep::request::{SweepRequest, waits_in_its_sweep};
 use crate::spec;
 use crate::step::lookup;
 
-/// The signals that may be sent to a waiting step, besides SIGSTOP and SIGTSTP. A waiting step
-/// has no tasks, so any other signal would do nothing, or end the step's launcher by accident.
+/// The signals that may be sent to a waiting step, besides SIGSTOP and SIGTSTP. A waiting step has
+/// no tasks, so any other signal would do nothing, or end the step's steprun process by accident.
 const FOR_WAITING_STEPS: [Signal; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM, SIGCONT];
 
 /// Send a signal to a step's tasks
@@ -52,7 +52,8 @@ impl Options {
         Ok(0)
     }
 
-    /// Returns the steps to signal. `stepctl signal USR1 3` is refused with the form that works.
+    /// Returns the steps to signal. The mistake `stepctl signal USR1 3`, with no `-s`, is refused
+    /// with a message that shows the right form.
     fn choose<'a>(&self, steps: &'a [StepView]) -> Result<Vec<&'a StepView>, Refusal> {
         let user = geteuid().as_raw();
         for word in &self.steps {
@@ -84,9 +85,9 @@ impl Options {
     }
 }
 
-/// Stops a step. A running step gets SIGTSTP, because its launcher could not pass SIGSTOP on to
-/// the tasks. A waiting step gets SIGSTOP, because the kernel discards SIGTSTP for a process in an
-/// orphaned process group, which a detached step's launcher is.
+/// Stops a step. A running step gets SIGTSTP, because its steprun process could not pass SIGSTOP on
+/// to the tasks. A waiting step gets SIGSTOP, because the kernel discards SIGTSTP for a process in
+/// an orphaned process group, as the steprun of an `--async` step is.
 fn stop(job: &JobSteps, step: &StepView) -> Result<()> {
     if step.is_waiting {
         job.ledger.signal(step, SIGSTOP)?;

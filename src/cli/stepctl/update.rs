@@ -14,7 +14,8 @@ use crate::modes::sweep::request::SweepRequest;
 use crate::render::steps::owner;
 use crate::step::lookup;
 
-/// How long a sweep has to take up a new limit, and the pause between two requests for that.
+/// How long `stepctl update --limit` waits for a sweep to accept a new limit on its running items,
+/// and the pause before it asks the sweep again.
 const LIMIT_TIMEOUT: Duration = Duration::from_secs(60);
 const LIMIT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 

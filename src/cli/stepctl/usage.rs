@@ -121,7 +121,8 @@ impl Options {
         Ok(out.write_all(slurm_usage::ranked_jobs(&subject, jobs).as_bytes())?)
     }
 
-    /// Prints the sums for each user. `unit` is `jobs` or `steps`, whichever `runs` contains.
+    /// Prints the hours of GPUs, CPUs and memory that each user held and left unused. `unit` is
+    /// `jobs` or `steps`, whichever `runs` contains.
     fn print_users(
         &self,
         out: &mut dyn Write,
@@ -245,7 +246,8 @@ fn mark_lost_detached_steps(steps: &mut Vec<Usage>) {
     }
 }
 
-/// Sorts jobs so that the job that left the most unused comes first.
+/// Sorts jobs so that the most wasteful comes first: by unused GPU-hours, then by unused CPU-hours,
+/// and then by unused memory.
 fn worst_first(mut jobs: Vec<AccountedJob>) -> Vec<AccountedJob> {
     jobs.sort_by(|one, other| Waste::of(one).worst_first(&Waste::of(other)));
     jobs

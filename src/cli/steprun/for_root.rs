@@ -1,5 +1,6 @@
-//! The parsing that root needs in a resource manager's call. Root does not parse anything itself: it
-//! runs these functions in a child that has become the user `nobody`, and reads back their results.
+//! The parsing that is needed when a resource manager runs steprun as root for a user. The root
+//! process does not parse anything itself: it runs these functions in a child that has become the
+//! user `nobody`, and reads back their results.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -13,10 +14,13 @@ use crate::config::Config;
 use crate::exec::launcher;
 use crate::step::facts::read_allocation;
 
-/// How much longer than the launcher root waits, before root kills a step that is out of time.
+/// When a resource manager runs steprun as root, the process that stays root kills a step that
+/// outlasts `--time`. It waits this much longer than the step's own steprun process, which goes
+/// first.
 const LAUNCHERS_HEAD_START: Duration = Duration::from_secs(1);
 
-/// Returns the flags that root acts on, or `None` if the command line is wrong or has no `--allocation`.
+/// For a steprun that a resource manager runs as root: returns the flags that the root process acts
+/// on, or `None` if the command line is wrong or has no `--allocation`.
 pub fn parse_flags() -> Option<ManagerFlags> {
     let spec = spelling::parse_spec(&Vec::from_iter(std::env::args_os())).ok()?;
     let inputs = &spec.inputs;
@@ -31,10 +35,11 @@ pub fn parse_flags() -> Option<ManagerFlags> {
     })
 }
 
-/// Returns what root must set up for the allocation's user, or `None` if the allocation names no user.
+/// Returns what steprun, while still root, must set up for the user that the allocation file names,
+/// or `None` if the file names no user.
 pub fn parse_files(allocation: &[u8], configs: &Configs) -> Result<Option<UserSetup>> {
     let (_, user) = read_allocation(Some(Path::new("")), Some(allocation))?;
-    // A fault in a config file is reported later, when the launcher loads the same files.
+    // A fault in a config file is reported later, when steprun loads the same files as the user.
     let Config { state_dir, cgroup_parent, .. } =
         Config::load_from_root(configs).unwrap_or_default();
     Ok(user.map(|user| UserSetup { user: user.identity, state_dir, cgroup_parent }))

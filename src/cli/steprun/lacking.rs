@@ -14,8 +14,8 @@ use crate::render::shell_words;
 const HARMLESS: &str = "comment= E,preserve-env propagate[=] whole X,disable-status \
     quit-on-interrupt k,no-kill[=] msg-timeout= treewidth= slurmd-debug= acctg-freq=";
 
-/// The flags of `srun` that shape a new job, in the notation of `HARMLESS`. Inside a job `srun` ignores
-/// them, and so does steprun.
+/// The flags of `srun` that shape a new job, each written as in `A,account=`. Inside a job `srun`
+/// ignores them, and so does steprun.
 const OF_A_JOB: &str = "A,account= b,begin= bb= bbf= M,clusters= cluster-constraint= \
     consolidate-segments contiguous cores-per-socket= S,core-spec= deadline= delay-boot= \
     extra= H,hold L,licenses= mail-type= mail-user= mcs-label= mincpus= nice[=] \

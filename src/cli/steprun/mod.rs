@@ -24,17 +24,19 @@ use crate::slurm::copy::{self, Start};
 use crate::step::facts;
 use crate::step::observer::Observer;
 
-/// What root has done for a resource manager's call. For any other start, both fields are empty.
+/// What steprun has read and set up as root, when a resource manager has run it as root for a user.
+/// For any other start, both fields are empty.
 struct ManagersCall {
-    /// The bytes of the `--allocation` file, if root has read it.
+    /// The bytes of the `--allocation` file, if steprun read that file while it was still root.
     allocation: Option<Vec<u8>>,
     handover: Result<Option<RootHandover>, CallError>,
 }
 
 /// Runs `steprun`, and returns its exit status.
 pub fn main() -> u8 {
-    // This comes before everything else. If a manager has called steprun as root for a user, root
-    // stays behind in `call::begin`, and the rest of this function runs as that user.
+    // This comes before everything else. If a resource manager has run steprun as root for a user,
+    // a root process stays behind in `call::begin`, and the rest of this function runs as that
+    // user.
     let mut managers_call = ManagersCall { allocation: None, handover: Ok(None) };
     if !process::was_raised_by_exec() {
         let (allocation, handover) = call::begin(for_root::parse_flags, for_root::parse_files);
@@ -47,7 +49,8 @@ pub fn main() -> u8 {
         ensure_unprivileged()?;
         #[expect(unsafe_code)]
         if matches!(managers_call.handover, Ok(None)) {
-            // SAFETY: this process has one thread, and outside a manager's call has opened nothing.
+            // SAFETY: this process has one thread. No resource manager has run it as root, so it
+            // has opened no descriptor yet.
             start = unsafe { copy::begin(SrunHandoff::received()?) }?;
         }
         let outcome = run(managers_call, &start, &mut status_stream);
@@ -88,8 +91,9 @@ fn run(managers_call: ManagersCall, start: &Start, status_stream: &mut StatusStr
     *status_stream = StatusStream::claim(typed.inputs.status_fd)?;
     spelling::ensure_one_part(&words, &typed.command)?;
 
-    // If root has read the allocation, it is parsed before root's error is reported, because parsing
-    // gives the fuller message. If root could not read it, this process must not try as another user.
+    // An allocation file that steprun read while still root is parsed before any error from that
+    // stage is reported, because parsing gives the fuller message. If the file could not be read as
+    // root, this process must not try again as another user.
     let ManagersCall { allocation, handover } = managers_call;
     if let (None, Err(error)) = (&allocation, &handover) {
         bail!(refusal_of_root(error));

@@ -45,9 +45,11 @@ const GPU_BINDING: Flags =
     &["gpu-bind", "tres-bind", "gres-flags", "gpu-visible", "bad-binding", "accel-bind"];
 const CPU_BINDING: Flags = &["cpu-bind", "distribution", "overcommit"];
 const EXACT: Flags = &["exact", "exclusive"];
-/// The flags that give an amount for each task. A user who adds tasks would multiply that amount.
+/// The flags that give an amount of GPUs or CPUs for each task. A user who adds tasks would
+/// multiply the amount that the resource manager has set.
 const PER_TASK: Flags = &["gpus-per-task", "cpus-per-task", "tres-per-task"];
-/// The flags that give an amount for each GPU or CPU. A user who adds those would multiply that amount.
+/// The flags that give an amount for each GPU or CPU. A user who adds GPUs or CPUs would multiply
+/// the amount that the resource manager has set.
 const PER_DEVICE: Flags = &["ntasks-per-gpu", "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"];
 
 /// Each row has flags that a user may give, and the groups of the manager's flags that those could
@@ -102,7 +104,7 @@ fn check(manager: &ArgMatches, user: &ArgMatches) -> Result<()> {
         if !is_for_users || managers_flags.contains(&flag) {
             bail!(refusal(format!("{} is the manager's to set", spell(&flag))));
         }
-        // A shorter grace period only ends the step sooner.
+        // A user may shorten the resource manager's `--grace`, which only ends the step sooner.
         if flag == "grace" && !is_grace_longer {
             continue;
         }
@@ -121,7 +123,8 @@ fn loosened_by(flag: &str, managers_flags: &[String]) -> Option<&'static str> {
             continue;
         }
         for &group in *groups {
-            // If the manager has fixed the number of tasks, its amounts for each task cannot multiply.
+            // If the resource manager has fixed the number of tasks, a user cannot add tasks to
+            // multiply its `--gpus-per-task` and the like.
             if group == PER_TASK && has_task_count {
                 continue;
             }

@@ -43,7 +43,8 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Returns why the command line `words` is for `srun`, if that can be told without reading the node.
+    /// Returns why the command line `words` must be passed on to `srun`, if that can be told
+    /// without reading the node's hardware.
     pub fn of(words: &[OsString]) -> Option<Self> {
         variable("SLURM_JOB_ID")?;
         if !slurm::has_srun() {
@@ -76,8 +77,8 @@ impl Reason {
         }
     }
 
-    /// Returns the refusal of a step that `srun` cannot be given either, because of the flag or the
-    /// setting `obstacle`.
+    /// Returns the refusal of a step that steprun cannot lay out and cannot pass on to `srun`,
+    /// because of the flag or the setting `obstacle`.
     fn refusal(self, obstacle: &str) -> Refusal {
         let cause = format!("{}, and srun does not check or honour {obstacle}", self.text());
         let refusal = Refusal::bad_launcher(cause);
@@ -131,7 +132,8 @@ pub fn pass(words: &[OsString], reason: Reason) -> Result<u8> {
     Err(Command::new("srun").args(&words[1..]).exec()).context("cannot run srun")
 }
 
-/// Returns the first typed flag that `srun` lacks, or would not check.
+/// Returns the first typed flag that `srun` lacks, or whose binding `srun` would accept without
+/// checking that it fits the step.
 fn flag_not_for_srun(matches: &ArgMatches) -> Option<String> {
     for flag in spelling::command().get_arguments() {
         let id = flag.get_id().as_str();

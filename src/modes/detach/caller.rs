@@ -13,19 +13,20 @@ use steprun_sys::fork;
 use crate::exit;
 use crate::step::observer::Observer;
 
-/// The one message that a detached step sends to its caller, as a line of JSON.
+/// The one message that a detached step sends to the waiting `steprun --async`, as a line of JSON.
 #[derive(Serialize, Deserialize)]
 pub struct StepId {
     pub job: Option<String>,
     pub step: String,
 }
 
-/// A pipe to which the caller writes one byte, once it has printed the step's id. Nobody reads the
-/// byte, so that every process which has the pipe can see it.
+/// A pipe to which `steprun --async` writes one byte, once it has printed the step's id. Nobody
+/// reads the byte, so that every process which has the pipe can see it.
 pub struct GoAhead(pub PipeReader);
 
 impl GoAhead {
-    /// Waits for the byte. Returns false if the caller has ended without writing it, as after Ctrl-C.
+    /// Waits until `steprun --async` says that it has printed the step's id. Returns false if that
+    /// process has ended without saying so, as after Ctrl-C.
     pub fn wait(&self) -> bool {
         let mut polled = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
         while poll(&mut polled, PollTimeout::NONE) == Err(Errno::EINTR) {}
@@ -33,7 +34,8 @@ impl GoAhead {
     }
 }
 
-/// The observer of a detached step: the caller, which wants the step's id as soon as there is one.
+/// A detached step's link to the `steprun --async` that the user ran, which wants the step's id as
+/// soon as there is one.
 pub struct WaitingCaller {
     /// The pipe for the step's id. It is `None` once the id has been sent.
     id_pipe: RefCell<Option<PipeWriter>>,
@@ -45,8 +47,9 @@ impl WaitingCaller {
         Self { id_pipe: RefCell::new(Some(id_pipe)), go_ahead }
     }
 
-    /// Sends the step's id, and waits until the caller has printed it. If the caller is interrupted
-    /// first, nobody knows of the step, and this process exits. Later calls do nothing.
+    /// Sends the step's id to the waiting `steprun --async`, and waits until that has printed the
+    /// id. If it is interrupted first, nobody knows of the step, and this process exits. Later
+    /// calls do nothing.
     fn send_id(&self, job: &Allocation, step_id: &str) {
         let Some(mut pipe) = self.id_pipe.take() else { return };
         let id = StepId { job: job.job.clone(), step: step_id.into() };

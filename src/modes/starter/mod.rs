@@ -1,4 +1,5 @@
-//! `steprun-starter`: a manager's job starter. It confines its own process, and becomes the job.
+//! `steprun-starter`, which a resource manager runs in front of each job. It confines its own
+//! process to the job's CPUs and GPUs, and execs the job.
 
 mod grid_engine;
 mod htcondor;
@@ -92,11 +93,13 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
     if wants_filter && let Err(cause) = confiner.enforceable().devices {
         LOGGER.say(&Notice::warning(format!("this job can open every GPU: {cause}")));
     }
-    // The keeper that admission forks must not inherit the connection to the helper.
+    // Reserving the job's resources forks a process, which must not inherit the connection to
+    // root's helper.
     confiner.disconnect();
 
     let mut admitted = admit(&grant, grant.cpu_count, &config, &node, &confiner);
-    // A site may give out more slots than it has CPUs. A job that finds none free shares them all.
+    // A site may give out more slots than it has CPUs. A job that finds no CPU free shares all of
+    // them.
     if let Err(error) = &admitted
         && grant.cpu_count.is_some()
         && matches!(exit::kind_of(error), RefusalKind::Busy | RefusalKind::NoFit)
@@ -107,7 +110,7 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
 
     let cgroups = confiner.create(&facts.node, &plan)?;
     cgroups.move_keeper(None)?;
-    // The helper removes the cgroups once the job's last process has ended.
+    // Root's helper process removes the job's cgroups once the job's last process has ended.
     cgroups.leave_to_launcher();
     in_place::pin(&plan.tasks[0])?;
     exec(command, &facts, &plan)
@@ -141,7 +144,8 @@ impl Grant {
         let cpu_count = cpu_count.filter(|&count| (1..job.cpus.len()).contains(&count));
 
         let allocation = Allocation {
-            // Without a job id, the hold goes in the whole node's ledger, beside those of other jobs.
+            // With no job id, the job's CPUs and GPUs are recorded among the whole node's
+            // reservations, where other jobs see them.
             job: None,
             cpu_count: None,
             memory: None,
@@ -154,8 +158,9 @@ impl Grant {
     }
 }
 
-/// Admits the job as a step of one task, with `cpu_count` CPUs of its own. Every start of one job on
-/// this node shares one hold, which lasts while any of their processes do.
+/// Reserves the job's resources as for a step of one task, with `cpu_count` CPUs of its own. If the
+/// job is started several times on this node, all share one reservation, which lasts while any of
+/// their processes do.
 fn admit(
     grant: &Grant,
     cpu_count: Option<usize>,

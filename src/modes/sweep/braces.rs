@@ -4,8 +4,9 @@ use steprun_plan::message::Refusal;
 
 use crate::spec::{ItemValues, WordPart};
 
-/// Checks one word of the command line. `item` is any of the sweep's items, and `chosen_mark` is
-/// the text of `--placeholder`, if that was given.
+/// Refuses braces in one word of a sweep's command line that may or may not be a placeholder.
+/// `item` is any of the sweep's items, and `chosen_mark` is the text of `--placeholder`, if that
+/// was given.
 pub fn check(word: &str, item: &ItemValues, chosen_mark: Option<&str>) -> Result<(), Refusal> {
     let is_grid = !item.parameters().is_empty();
     match chosen_mark {
@@ -101,7 +102,8 @@ fn check_in_grid(word: &str, item: &ItemValues) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// In a grid with `--placeholder`, refuses a mark that is not around the name of a parameter.
+/// In a sweep over parameters with `--placeholder=@@` or the like, refuses an `@@` that is not
+/// around the name of a parameter.
 fn check_chosen_mark(word: &str, item: &ItemValues, mark: &str) -> Result<(), Refusal> {
     for part in item.placeholders(Some(mark)).split(word.as_ref()) {
         if let WordPart::Literal(bytes) = part
@@ -136,7 +138,7 @@ fn is_of_gnu_parallel(inside: &str) -> bool {
     if ["#", "%"].contains(&inside) {
         return true;
     }
-    // A column's number, such as the 2 of `{2/.}`, may come before the modifier.
+    // In GNU parallel's `{2/.}`, a column's number, here 2, may come before the modifier `/.`.
     let unsigned = inside.strip_prefix('-').unwrap_or(inside);
     let modifier = if unsigned.starts_with(|first| ('1'..='9').contains(&first)) {
         unsigned.trim_start_matches(|c: char| c.is_ascii_digit())

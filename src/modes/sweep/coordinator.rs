@@ -1,5 +1,6 @@
-//! Decides which of a sweep's items goes to which node, from the events that the runners report.
-//! The coordinator only takes events and gives commands: it starts no process and never waits.
+//! A sweep's coordinator, which decides which item goes to which node. It takes events from each
+//! node's runner, the process that launches the items there, and gives commands in return. It
+//! starts no process and never waits.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -16,7 +17,8 @@ use crate::spec::Item;
 
 pub struct Coordinator<'a> {
     pub tally: Tally<'a>,
-    /// Whether some runner has queued or admitted an item, which shows that the request is valid.
+    /// Whether some node has queued or admitted an item, which shows that the sweep's request for
+    /// resources is valid.
     pub is_request_valid: bool,
     /// The sweep's exit status, once the sweep has been stopped. No item starts after that.
     pub stopped_with: Option<u8>,
@@ -24,11 +26,11 @@ pub struct Coordinator<'a> {
     was_asked_to_end: bool,
     settings: SweepSettings,
     nodes: Vec<NodeState>,
-    /// The commands that have yet to be sent, each with the number of its node.
+    /// The commands that the sweep has yet to send to its nodes, each with the number of its node.
     outbox: Vec<(usize, Command)>,
 }
 
-/// What the coordinator needs to know about its sweep besides the items.
+/// What is needed, besides the items themselves, to hand a sweep's items out to nodes.
 pub struct SweepSettings {
     /// The id of the sweep's own record in the ledger.
     pub sweep_id: String,
@@ -39,38 +41,39 @@ pub struct SweepSettings {
     pub logger: Logger,
 }
 
-/// What the coordinator knows of the runner on one node.
+/// What a sweep knows of one of the nodes that run its items.
 struct NodeState {
     name: String,
     phase: Phase,
     queued: QueuedItem,
-    /// The tries that are running on the node, by their items' indices.
+    /// The tries of a sweep's items that are running on the node, by the items' indices.
     running: HashMap<u32, StartedAttempt>,
-    /// How many items may run on the node at once, if the user has set no limit.
+    /// How many of the sweep's items may run on the node at once, if the user has set no limit.
     room: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// The node's runner has not reported yet.
+    /// The process that is to launch the sweep's items on the node has not reported yet.
     Starting,
-    /// The node takes items.
+    /// The node takes more of the sweep's items.
     Open,
-    /// The node takes no more items, and the items that run there are left to end.
+    /// The node takes no more of the sweep's items, and the items that run there are left to end.
     Closed,
-    /// The node's items have been asked to end, so they do not count as done.
+    /// The sweep's items on the node have been asked to end, so they do not count as done.
     Interrupted,
 }
 
-/// The state of a runner's one place for an item that has not started.
+/// A node queues at most one of a sweep's items at a time. This is the state of that one place.
 enum QueuedItem {
     None,
     Offered {
         attempt: Attempt,
-        /// Whether the runner has reported that the item must wait for other steps.
+        /// Whether the node has reported that the sweep's item must wait for other steps to end.
         is_waiting: bool,
     },
-    /// The item has been withdrawn. The place is free once the runner reports that item's end.
+    /// The sweep has taken the queued item back. The node can queue another once it has reported
+    /// that item's end.
     Withdrawn,
 }
 
@@ -88,8 +91,8 @@ impl NodeState {
         matches!(self.queued, QueuedItem::None) && self.running.is_empty()
     }
 
-    /// Returns the try that the node has been offered, and leaves `replacement` in its place.
-    /// Changes nothing if the node has no offer.
+    /// Returns the try of a sweep's item that is queued on this node, and leaves `replacement` in
+    /// its place. Changes nothing if the node has no such try.
     fn take_offer(&mut self, replacement: QueuedItem) -> Option<Attempt> {
         let QueuedItem::Offered { attempt, .. } = &self.queued else { return None };
         let attempt = attempt.clone();
@@ -112,7 +115,7 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Starts to hand the remaining items to runners on these nodes.
+    /// Starts to hand the sweep's remaining items out to these nodes.
     pub fn begin_on(&mut self, node_names: &[String]) {
         let nodes = node_names.iter().map(|name| NodeState {
             name: name.clone(),
@@ -125,12 +128,12 @@ impl<'a> Coordinator<'a> {
         self.stopped_with = None;
     }
 
-    /// Whether the sweep has stopped only because none of its runners could be started.
+    /// Whether the sweep has stopped only because `srun` could start steprun on none of its nodes.
     pub fn has_reached_no_node(&self) -> bool {
         !self.has_had_a_runner && !self.was_asked_to_end
     }
 
-    /// Whether no item is running or queued, and no more items will start.
+    /// Whether none of the sweep's items is running or queued, and no more items will start.
     pub fn is_over(&self) -> bool {
         let would_start_more = self.stopped_with.is_none() && self.tally.has_more();
         !would_start_more && self.nodes.iter().all(NodeState::is_idle)
@@ -140,8 +143,8 @@ impl<'a> Coordinator<'a> {
         self.nodes.iter().map(|node| node.running.len()).sum()
     }
 
-    /// Offers an item to each node that can take one. Returns all the commands that are to be sent,
-    /// each with the number of its node.
+    /// Offers one of the sweep's items to each node that can take one. Returns all the commands
+    /// that are to be sent, each with the number of its node.
     pub fn take_commands(&mut self) -> Vec<(usize, Command)> {
         while let Some(node) = self.next_node()
             && let Some(attempt) = self.tally.hand_out().or_else(|| self.waiting_attempt())
@@ -153,9 +156,10 @@ impl<'a> Coordinator<'a> {
         std::mem::take(&mut self.outbox)
     }
 
-    /// Returns the node that runs the fewest items, among the nodes that can take an item.
+    /// Returns the node that runs the fewest of the sweep's items, among those that can take one.
     fn next_node(&self) -> Option<usize> {
-        // Until the request is known to be valid, a second item would only repeat the refusal.
+        // Until some node has accepted the sweep's request for resources, only one item is offered:
+        // a second item would only repeat the refusal.
         let is_trying_first = !self.is_request_valid && !self.nodes.iter().all(NodeState::is_idle);
         if self.stopped_with.is_some() || is_trying_first {
             return None;
@@ -166,7 +170,8 @@ impl<'a> Coordinator<'a> {
             .min_by_key(|&node| self.nodes[node].running.len())
     }
 
-    /// Returns a try that waits on a full node. Another node may have room for that try sooner.
+    /// Returns a try of a sweep's item that is queued on a full node. Another node may have room
+    /// for that try sooner.
     fn waiting_attempt(&self) -> Option<Attempt> {
         self.nodes.iter().find_map(|node| match &node.queued {
             QueuedItem::Offered { attempt, is_waiting: true } => Some(attempt.clone()),
@@ -188,7 +193,7 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Takes in an event from the runner on this node.
+    /// Takes in an event from the process that launches the sweep's items on this node.
     pub fn handle(&mut self, node: usize, event: Event) {
         match event {
             Event::Ready => {
@@ -216,7 +221,8 @@ impl<'a> Coordinator<'a> {
             Event::Lost(status) => self.note_loss(node, status),
             Event::OutputFailed(cause) => {
                 self.fail(&anyhow!("cannot write the items' output: {cause}"));
-                // An item that ends from now on may have lost output, so it does not count as done.
+                // The sweep cannot write its items' output. An item that ends from now on may have
+                // lost output, so it does not count as done.
                 for node in &mut self.nodes {
                     node.phase = Phase::Interrupted;
                 }
@@ -236,7 +242,7 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Changes how many items may run at once. Items that are already running go on.
+    /// Changes how many of the sweep's items may run at once. Items that are already running go on.
     pub fn set_limit(&mut self, limit: u32) {
         let limit = limit as usize;
         if self.tally.progress.limit == Some(limit) {
@@ -269,7 +275,8 @@ impl<'a> Coordinator<'a> {
         self.withdraw_all();
     }
 
-    /// Lets the item that this node has admitted start there, and withdraws it from other nodes.
+    /// Lets the sweep's item that has got its resources on `node` start there, and takes that item
+    /// out of the other nodes' queues.
     fn start(&mut self, node: usize, step: Option<String>, room: Option<usize>) {
         self.is_request_valid = true;
         let Some(attempt) = self.nodes[node].take_offer(QueuedItem::None) else { return };
@@ -286,14 +293,15 @@ impl<'a> Coordinator<'a> {
         StartedAttempt { attempt, node, step, started_at: Instant::now() }
     }
 
-    /// Takes in the end of a queued item, which was withdrawn, refused or cancelled.
+    /// Takes in the end of a sweep's item that never started: it was withdrawn, refused or
+    /// cancelled.
     fn note_end_before_start(&mut self, node: usize, end: ItemEnd) {
         let Some(attempt) = self.nodes[node].take_offer(QueuedItem::None) else {
             self.nodes[node].queued = QueuedItem::None;
             return;
         };
         if end.status == exit::REFUSED {
-            // The runner has printed why the item was refused. That node would refuse every other
+            // The node has printed why it refused the sweep's item. It would refuse every other
             // item too, so it gets no more.
             self.take_back(attempt);
             self.close(node, Phase::Closed, end.status);
@@ -301,7 +309,7 @@ impl<'a> Coordinator<'a> {
                 self.warn(format!("the sweep goes on without {}", self.nodes[node].name));
             }
         } else if !self.is_request_valid && !end.was_cancelled {
-            // The program that all the items share cannot be run.
+            // The program that all the sweep's items share cannot be run.
             self.take_back(attempt);
             self.stop(end.status);
         } else {
@@ -311,8 +319,9 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Takes in the loss of a node's runner. The items that ran on that node are not tried again in
-    /// this sweep, since a node that is only cut off may still be running them.
+    /// Takes in the loss of the process that launches the sweep's items on `node`. The items that
+    /// ran there are not tried again in this sweep, since a node that is only cut off may still be
+    /// running them.
     fn note_loss(&mut self, node: usize, srun_status: u8) {
         let status = if srun_status == 0 { exit::REFUSED } else { srun_status };
         let was_stopped = self.stopped_with.is_some();
@@ -342,7 +351,7 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Withdraws the node's queued item, and returns that try.
+    /// Takes back the sweep's item that is queued on `node`, and returns that try of the item.
     fn withdraw(&mut self, node: usize) -> Option<Attempt> {
         let attempt = self.nodes[node].take_offer(QueuedItem::Withdrawn)?;
         self.outbox.push((node, Command::Withdraw));
@@ -365,7 +374,8 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Hands a try that did not start back to the tally, unless it is still queued on another node.
+    /// Puts a try of a sweep's item that did not start back among those to hand out, unless it is
+    /// still queued on another node.
     fn take_back(&mut self, attempt: Attempt) {
         if !self.nodes.iter().any(|node| node.is_offered(attempt.position)) {
             self.tally.take_back(attempt);

@@ -1,5 +1,6 @@
-//! The event loop of a sweep's runner. It takes commands, passes signals on, and reports the ends of
-//! items. It keeps running while the next item waits in the ledger, which sleeps by calling it.
+//! The event loop of the process that launches a sweep's items on one node. It takes commands,
+//! passes signals on, and reports the ends of items. It keeps running while the next item waits for
+//! resources, because that wait sleeps by calling this loop.
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
@@ -13,17 +14,18 @@ use super::running::RunningItems;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::spec::Item;
 
-/// The source of a runner's commands: the coordinator in the same process, or the connection to a
-/// coordinator on another node.
+/// What tells a node which of a sweep's items to launch: the sweep's coordinator in the same
+/// process, or the connection to a coordinator on another node.
 pub trait Controller {
-    /// Takes the runner's events, and returns the commands that have come since the last call.
+    /// Takes this node's reports on a sweep's items, and returns the commands for this node that
+    /// have come since the last call.
     fn exchange(&mut self, events: Vec<Event>) -> Result<Vec<Command>>;
 
-    /// Takes a signal that the runner's process has received. The items get the signal only if a
-    /// command says so.
+    /// Takes a signal that the process which launches a sweep's items has received. The items get
+    /// the signal only if a later [`Command::Signal`] says so.
     fn take_signal(&mut self, signal: i32);
 
-    /// Is called before each sleep, and returns the time at which the sleep must end.
+    /// Is called each time before the event loop sleeps, and returns when the sleep must end.
     fn prepare_to_sleep(&mut self) -> Option<Instant>;
 
     /// Returns the descriptors that become ready when there may be new commands.
@@ -31,32 +33,32 @@ pub trait Controller {
         Vec::new()
     }
 
-    /// Whether the runner should return once it has no item left.
+    /// Whether the sweep has no more work for this node, once the items that run here have ended.
     fn has_finished(&self) -> bool;
 }
 
-/// What is to become of the item that the runner is admitting.
+/// Whether the sweep's item that is waiting for resources on this node may start.
 pub enum Verdict {
-    /// The ledger has not admitted the item yet, or the coordinator has not answered.
+    /// The sweep's item has not got its resources yet, or the sweep has not said that it may start.
     Pending {
-        /// The id of the item's step, once the ledger has given it one.
+        /// The id of the step that runs the sweep's item, once the step has been given an id.
         step_id: Option<String>,
     },
-    /// The coordinator lets the item start.
+    /// The sweep lets the waiting item start on this node.
     MayStart,
-    /// The coordinator has withdrawn the item, or a signal has asked all the items to end.
+    /// The sweep has taken the waiting item back, or a signal has asked all the items to end.
     Withdrawn,
-    /// `stepctl cancel` has cancelled the item.
+    /// `stepctl cancel` has cancelled the sweep's waiting item.
     Cancelled,
 }
 
 pub struct EventLoop<'a> {
-    /// The item that the coordinator has sent, and that the runner has not begun to admit.
+    /// The item that the sweep has sent to this node, and that has not yet asked for its resources.
     received: Option<Item>,
-    /// The verdict on the item that the runner is admitting, if there is such an item.
+    /// Whether the sweep's item that is waiting for resources may start. `None` if no item waits.
     pub admitting: Option<Verdict>,
     pub running: RunningItems<'a>,
-    /// The events that the controller has not been given yet.
+    /// The reports on this node's items that have not been passed to the sweep's coordinator yet.
     events: Vec<Event>,
     controller: &'a mut dyn Controller,
     signals: &'a Signals,
@@ -78,10 +80,11 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// Runs the loop until the controller sends an item. Returns `None` when the sweep is over.
+    /// Runs the event loop until the sweep sends this node an item. Returns `None` when the sweep
+    /// is over.
     pub fn wait_for_item(&mut self) -> Result<Option<Item>> {
-        // Signals and ended items are looked for even if an item is at hand, so that a long run of
-        // launches does not delay Ctrl-C.
+        // Signals and ended items are looked for even if the sweep's next item has already come, so
+        // that a long run of launches does not delay Ctrl-C.
         self.exchange()?;
         let mut deadline = Some(Instant::now());
         loop {
@@ -97,13 +100,13 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// Gives the controller an event at once, and carries out the commands that have come.
+    /// Passes `event` to the sweep's coordinator at once, and carries out any commands in return.
     pub fn report(&mut self, event: Event) -> Result<()> {
         self.events.push(event);
         self.exchange()
     }
 
-    /// Whether the item that is being admitted may still start, and has not been told to.
+    /// Whether the sweep's waiting item has been neither allowed to start nor called off yet.
     pub fn is_verdict_pending(&self) -> bool {
         matches!(self.admitting, Some(Verdict::Pending { .. }))
     }
@@ -147,7 +150,8 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// Gives the controller all the events, and carries out its commands, until neither is left.
+    /// Passes all of this node's events to the sweep's coordinator, and carries out its commands,
+    /// until no event and no command is left.
     fn exchange(&mut self) -> Result<()> {
         loop {
             for command in self.controller.exchange(std::mem::take(&mut self.events))? {
@@ -177,14 +181,14 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// Gives the item that is being admitted its verdict, unless it has one already.
+    /// Records whether the sweep's waiting item may start, unless that has been decided already.
     fn decide(&mut self, verdict: Verdict) {
         if self.is_verdict_pending() {
             self.admitting = Some(verdict);
         }
     }
 
-    /// Keeps the queued item from starting, if there is one.
+    /// Keeps the sweep's item that is queued on this node from starting, if there is one.
     fn withdraw(&mut self) {
         match self.received.take() {
             Some(item) => self.events.push(Event::withdrawn(item.values.index)),

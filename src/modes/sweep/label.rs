@@ -16,7 +16,8 @@ const NAME_PREFIX: &str = "steprun-item ";
 /// The longest name that `memfd_create` accepts.
 const MAX_NAME_BYTES: usize = 249;
 
-/// Attaches the item's full label to this process, for as long as the process lives.
+/// Makes the values of a sweep's item readable to its owner and to root, as the name of a memory
+/// file that this process keeps open for as long as it lives.
 pub(super) fn attach(item: &ItemValues) {
     if matches!(item.content, ItemContent::Number) {
         return;
@@ -25,11 +26,13 @@ pub(super) fn attach(item: &ItemValues) {
     while name.len() > MAX_NAME_BYTES {
         name.pop();
     }
-    // If this fails, `stepctl` shows only the item's number.
+    // If the memory file cannot be made, `stepctl` shows only the number of the sweep's item, and
+    // not its values.
     std::mem::forget(memfd_create(name.as_str(), MFdFlags::MFD_CLOEXEC));
 }
 
-/// Gives each running item among `steps` its full label, if this user may read that label.
+/// Gives each running item of a sweep among `steps` a label with its values, such as `lr=0.1`, if
+/// this user may read those values.
 pub fn reveal(steps: &mut [StepView]) {
     for step in steps.iter_mut().filter(|step| step.label.is_some() && !step.is_waiting) {
         if let Some(label) = step.launcher.and_then(attached_to) {

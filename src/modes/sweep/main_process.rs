@@ -1,5 +1,5 @@
-//! The process in which the user has started a sweep. It runs the coordinator, shows the sweep's
-//! progress, and takes the user's signals.
+//! The process in which the user has started a sweep. It hands the items out to nodes, shows the
+//! sweep's progress, and takes the user's signals.
 
 use std::time::{Duration, Instant};
 
@@ -27,15 +27,15 @@ const RECORD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub struct MainProcess<'a> {
     step: Step<'a>,
     coordinator: Coordinator<'a>,
-    /// The sweep's own entry in the ledger, which holds nothing.
+    /// The record by which `stepctl` lists the sweep itself. It reserves no resources.
     ticket: Ticket,
-    /// The counts that the sweep's record in the ledger has now.
+    /// The counts of the sweep's items that were last written to its record, for `stepctl` to show.
     published: Option<SweepProgress>,
     signals: &'a Signals,
     bar: ProgressBar,
     began: Instant,
     redraw_at: Instant,
-    /// Whether `--async` has been told the sweep's id.
+    /// Whether the waiting `steprun --async` has been sent the sweep's id.
     has_told_id: bool,
     /// Whether Ctrl-Z has come, and this process is to stop once it has stopped the items.
     must_suspend: bool,
@@ -66,13 +66,14 @@ impl<'a> MainProcess<'a> {
         }
     }
 
-    /// Launches the remaining items from this process, and returns when they have ended.
+    /// Launches the sweep's remaining items from this process, and returns when they have ended.
     pub fn run_here(&mut self, reach: Reach) -> Result<()> {
         self.coordinator.begin_on(&[this_node(self.step.facts)]);
         runner::run(self.step, reach, self.signals, self)
     }
 
-    /// Hands the remaining items to the runners on these nodes, and returns when they have ended.
+    /// Hands the sweep's remaining items to the steprun that `srun` has started on each of these
+    /// nodes, and returns when the items have ended.
     pub fn run_on_nodes(&mut self, nodes: &[String], mut runners: RemoteRunners) -> Result<()> {
         self.coordinator.begin_on(nodes);
         loop {
@@ -94,7 +95,7 @@ impl<'a> MainProcess<'a> {
         }
     }
 
-    /// Whether the sweep has stopped only because none of its runners could be started.
+    /// Whether the sweep has stopped only because `srun` could start steprun on none of its nodes.
     pub fn has_reached_no_node(&self) -> bool {
         self.coordinator.has_reached_no_node()
     }
@@ -117,8 +118,8 @@ impl<'a> MainProcess<'a> {
         stopped_with.unwrap_or(tally.highest_status)
     }
 
-    /// Takes in the runners' events, and returns the commands that follow from them. Each event and
-    /// each command comes with the number of its node.
+    /// Takes in the nodes' reports on the sweep's items, and returns the commands that follow from
+    /// them. Each event and each command comes with the number of its node.
     fn take_in(&mut self, events: Vec<(usize, Event)>) -> Vec<(usize, Command)> {
         for (node, event) in events {
             self.coordinator.handle(node, event);
@@ -133,7 +134,8 @@ impl<'a> MainProcess<'a> {
     /// Brings the sweep's record up to date, and writes it again if someone has removed it.
     fn publish_progress(&mut self) {
         if self.ticket.is_unlisted() {
-            // A failure is tried again at the next check, and the items report what is wrong.
+            // If the sweep's record cannot be written, the next check tries again. The error is not
+            // printed here, since the sweep's items report what is wrong.
             let _ = self.ticket.list_again();
             self.published = None;
         }
@@ -144,7 +146,8 @@ impl<'a> MainProcess<'a> {
         }
     }
 
-    /// Tells `--async` the sweep's id, now that the request is known to be valid.
+    /// Sends the sweep's id to a waiting `steprun --async`, now that the sweep is known to be
+    /// valid.
     fn tell_id(&mut self) {
         if !self.has_told_id {
             self.has_told_id = true;
@@ -153,7 +156,8 @@ impl<'a> MainProcess<'a> {
     }
 }
 
-/// Outside Slurm, the sweep's one runner is in this process, and is the coordinator's node 0.
+/// Outside Slurm, the process that hands out a sweep's items also launches them, as the sweep's
+/// only node, number 0.
 impl Controller for MainProcess<'_> {
     fn exchange(&mut self, events: Vec<Event>) -> Result<Vec<Command>> {
         let commands = self.take_in(events.into_iter().map(|event| (0, event)).collect());
@@ -187,8 +191,9 @@ impl Controller for MainProcess<'_> {
     }
 }
 
-/// Returns what `%A` stands for in all the items. Inside an element of a job array, or an item of
-/// another sweep, `%A` names that element, since its siblings run sweeps with the same indices.
+/// Returns what `%A` stands for in the file names of all the sweep's items. If the sweep runs in an
+/// element of a Slurm job array, or in an item of another sweep, `%A` names that element, since its
+/// siblings run sweeps with the same indices.
 fn array_id(facts: &Facts, ticket: &Ticket) -> String {
     let is_in_a_task = facts.allocation.parent_step.is_some();
     match enclosing_array(|name| std::env::var(name).ok(), is_in_a_task) {

@@ -95,7 +95,8 @@ pub fn run(step: Step<'_>, mut items: Items) -> Result<u8> {
     Ok(status)
 }
 
-/// Runs the items on the nodes of a Slurm job, or on this node alone if `srun` starts no runner.
+/// Runs the sweep's items on the nodes of a Slurm job, or on this node alone if `srun` can start
+/// steprun on none of them.
 fn run_through_srun(sweep: &mut MainProcess, step: Step<'_>, steps: &SlurmSteps) -> Result<()> {
     step.logger.say_all(&steps.describe());
     let sruns = steps.calls.iter().map(|call| call.command(step.spec)).collect::<Result<_>>()?;

@@ -11,18 +11,20 @@ use crate::slurm::{self, SrunCall};
 use crate::spec::StepSpec;
 use crate::step::facts::Facts;
 
-/// The nodes of a Slurm job that a sweep uses, and how to start a runner on each.
+/// The nodes of a Slurm job that a sweep uses, and the `srun` call that starts steprun on each.
 pub struct SlurmSteps {
     pub nodes: Vec<String>,
-    /// For each node, the call of `srun` that starts the node's runner.
+    /// For each node, the call of `srun` that starts the steprun which launches the sweep's items
+    /// there.
     pub calls: Vec<SrunCall>,
     /// Whether the node that the sweep was started on is among `nodes`.
     pub has_ours: bool,
 }
 
 impl SlurmSteps {
-    /// Returns `None` if this process is to run the items itself. That is so outside a Slurm job, with
-    /// `--local`, and where each item has several nodes and so is a Slurm step of its own.
+    /// Plans one Slurm step on each node to run a sweep's items. Returns `None` if this process is
+    /// to run the items itself. That is so outside a Slurm job, with `--local`, and where each item
+    /// has several nodes and so is a Slurm step of its own.
     pub fn plan(spec: &StepSpec, facts: &Facts) -> Result<Option<Self>> {
         let asked_nodes = facts.request.nodes();
         if asked_nodes > Some(1)
@@ -43,7 +45,9 @@ impl SlurmSteps {
         let mut calls = SrunCall::for_each_host(spec, facts, &plan, &nodes)?;
         for call in &mut calls {
             call.handoff.sweep_from = Some(this_node(facts));
-            // Without this variable, an item's tasks see a step of one node that no `srun` has spread.
+            // The variable by which one steprun instructs another through `srun` is unset for the
+            // sweep's items, so that an item's tasks see a step of one node that no `srun` has
+            // spread.
             call.handoff.variables.push((SrunHandoff::VARIABLE.into(), None));
         }
         Ok(Some(Self { nodes, calls, has_ours: hosts.has_ours }))

@@ -60,7 +60,8 @@ pub fn words_with_placeholders(spec: &StepSpec) -> Vec<OsString> {
 struct Checker<'a> {
     spec: &'a StepSpec,
     items: &'a Items,
-    /// The first item's placeholders, which have the same marks as those of every other item.
+    /// The placeholders of the sweep's first item. Every other item has the same placeholders, such
+    /// as `{lr}`, with other values.
     marks: Placeholders,
 }
 
@@ -84,7 +85,7 @@ impl Checker<'_> {
 
     /// Refuses an item whose value would change the meaning of the script that it is put into.
     fn check_script(&self, script: &Script) -> Result<(), Refusal> {
-        // With `sh -c {}`, each item is meant to be a script.
+        // With `sh -c {}`, each of the sweep's items is meant to be a script.
         if self.marks.is_whole_word(&script.code) || !self.marks.occur_in(&script.code) {
             return Ok(());
         }
@@ -125,7 +126,8 @@ impl Checker<'_> {
         })
     }
 
-    /// Checks the value of `--input`, `--output` or `--error`.
+    /// Checks the file name that the sweep's items get from `--input`, `--output` or `--error`,
+    /// once their values replace its placeholders.
     fn check_file(&self, flag: &str, name: Option<&OsStr>) -> Result<(), Refusal> {
         let Some(name) = name else { return Ok(()) };
         let Target::File(pattern) = Target::parse(flag, Some(name))? else { return Ok(()) };
@@ -209,7 +211,8 @@ fn is_plain_word(value: &OsStr) -> bool {
     text.chars().all(|c| c.is_alphanumeric() || PLAIN_PUNCTUATION.contains(c))
 }
 
-/// Counts the `..` components of a path, and its leading slash.
+/// Counts the ways in which a path can lead out of a directory: its `..` components, and a leading
+/// slash.
 fn count_ways_out(path: &OsStr) -> usize {
     let components = Path::new(path).components();
     components.filter(|it| matches!(it, Component::ParentDir | Component::RootDir)).count()

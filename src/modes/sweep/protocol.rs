@@ -1,55 +1,61 @@
-//! The messages between a sweep's coordinator and its runners.
+//! The messages between a sweep's coordinator, which hands out the items, and the runner that
+//! launches them on each node.
 //!
-//! A runner has at most one queued item, which waits in its node's ledger. Once the ledger has
-//! admitted that item, it still starts only on [`Command::Start`]. So the coordinator can queue one
-//! item on several nodes, and run it on whichever node has room first.
+//! A runner has at most one queued item, which waits for resources on its node. Once that item has
+//! its resources, it still starts only on [`Command::Start`]. So the coordinator can queue one item
+//! on several nodes, and run it on whichever node has room first.
 
 use serde::{Deserialize, Serialize};
 use steprun_plan::node::NodeIndex;
 
 use crate::spec::Item;
 
-/// A message from a sweep's coordinator to the runner on one node.
+/// A message from the process that hands out a sweep's items to a node that launches them.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// Has the runner ask its ledger to admit this item. The runner must have no queued item.
+    /// Has the node queue this item of the sweep for resources. The node must have no queued item.
     Queue(Item),
-    /// Lets the queued item start. It answers [`Event::Admitted`].
+    /// Lets the sweep's item that is queued on the node start. It answers [`Event::Admitted`].
     Start,
-    /// Drops the queued item without starting it. The runner still reports [`Event::Ended`].
+    /// Drops the sweep's queued item without starting it. The node still reports [`Event::Ended`].
     Withdraw,
-    /// Has the runner pass this signal on to its running items.
+    /// Has the node pass this signal on to the sweep's items that run there.
     Signal(i32),
 }
 
-/// A message from the runner on one node to the sweep's coordinator.
+/// A message from a node that launches a sweep's items to the process that hands them out.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    /// The runner has started, and takes commands.
+    /// The process that launches the sweep's items on the node has started, and takes commands.
     Ready,
-    /// The queued item's request is valid, and the item waits for other steps to end.
+    /// The sweep's queued item has a valid request for resources, and waits for other steps to end.
     Waiting,
-    /// The queued item holds what it needs, and waits for [`Command::Start`].
+    /// The sweep's queued item has got its resources, and waits for [`Command::Start`].
     Admitted {
-        /// The id of the item's step. `None` for an item of several nodes, which `srun` starts.
+        /// The id of the step that runs the sweep's item. `None` for an item of several nodes,
+        /// which `srun` starts.
         step: Option<String>,
-        /// How many items the node has room for. `None` if the items' holds decide that.
+        /// How many of the sweep's items may run on the node at once. `None` if the items reserve
+        /// resources, so that what is free decides.
         room: Option<usize>,
     },
-    /// An item has ended, or the queued item has been refused or withdrawn.
+    /// A running item of the sweep has ended, or the queued item has been refused or withdrawn.
     Ended(ItemEnd),
-    /// The runner has passed on this signal, which asks all its items to end.
+    /// The node has passed this signal on to the sweep's items there, and it asks them all to end.
     Interrupted(i32),
-    /// `stepctl update --limit` has asked for this limit, in the process that runs a local sweep.
+    /// `stepctl update --limit` has asked that at most this many items run at once. Only a sweep
+    /// that launches its items in its own process reports this.
     LimitRequested(u32),
-    /// The runner has gone, and its `srun` has ended with this status.
+    /// The process that launched the sweep's items on the node has gone, and its `srun` has ended
+    /// with this status.
     Lost(u8),
-    /// The coordinator cannot write the output that the runners send it, for this reason.
+    /// The sweep cannot write the items' output that its nodes send it, for this reason.
     OutputFailed(String),
 }
 
 impl Event {
-    /// The end of the queued item with this index, which the coordinator or a signal has withdrawn.
+    /// The end of the sweep's item with this index, which the sweep or a signal has called off
+    /// while it was still queued.
     pub fn withdrawn(index: u32) -> Self {
         let status = crate::exit::for_signal(libc::SIGTERM);
         Self::Ended(ItemEnd { index, status, ..ItemEnd::default() })
@@ -65,6 +71,6 @@ pub struct ItemEnd {
     pub was_cancelled: bool,
     /// Whether the tasks left processes running, which were killed after `--grace`.
     pub killed_leftovers: bool,
-    /// The GPUs that the item had.
+    /// The GPUs that the sweep's item had.
     pub gpus: Vec<NodeIndex>,
 }

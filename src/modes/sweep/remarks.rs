@@ -1,4 +1,5 @@
-//! How an item's keeper tells the sweep what the item's exit status cannot say.
+//! How the process that supervises a sweep's item tells the sweep what the item's exit status
+//! cannot say, such as that the item was cancelled.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 
@@ -6,17 +7,17 @@ use steprun_sys::descriptor::set_blocking;
 
 use crate::step::observer::Observer;
 
-/// Something that happened to an item, besides its exit status.
+/// Something that happened to a sweep's item, and that its exit status does not show.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Remark {
-    /// A signal asked the item's step to end.
+    /// A signal asked the step of a sweep's item to end.
     Cancelled,
-    /// The item's tasks left processes running, which the keeper killed.
+    /// The tasks of a sweep's item left processes running, which steprun killed.
     KilledLeftovers,
 }
 
-/// The pipe that all of a node's items write their remarks to. A message is the item's index in four
-/// bytes and the remark in one, and is written whole.
+/// The pipe by which a sweep's items on one node report that they were cancelled or left processes
+/// behind. A message is the item's index in four bytes and the remark in one, and is written whole.
 pub struct RemarkPipe {
     reader: PipeReader,
     writer: PipeWriter,
@@ -29,7 +30,8 @@ impl RemarkPipe {
         Ok(Self { reader, writer })
     }
 
-    /// Returns the next remark with its item's index, or `None` if the pipe is empty.
+    /// Returns the index of a sweep's item and the next thing that it has reported, such as that it
+    /// was cancelled, or `None` if the pipe is empty.
     pub fn next(&self) -> Option<(u32, Remark)> {
         let mut message = [0; 5];
         (&self.reader).read_exact(&mut message).ok()?;
@@ -41,12 +43,14 @@ impl RemarkPipe {
 
     pub fn send(&self, index: u32, remark: Remark) {
         let message = [&index.to_ne_bytes()[..], &[remark as u8]].concat();
-        // The write fails only if the sweep has gone, and then nobody needs the remark.
+        // The write fails only if the sweep has gone, and then nobody needs this report on its
+        // item.
         let _ = (&self.writer).write_all(&message);
     }
 }
 
-/// The observer of an item's step, which passes the step's events on as remarks.
+/// Watches the step of a sweep's item, and tells the sweep if the step was cancelled or left
+/// processes behind.
 pub struct ItemObserver<'a> {
     pub index: u32,
     pub pipe: &'a RemarkPipe,

@@ -1,4 +1,5 @@
-//! The coordinator's end of a sweep in a Slurm job, where `srun` starts a runner on each node.
+//! How a sweep in a Slurm job talks to its runners: the steprun processes that `srun` starts, one
+//! on each node, to launch the sweep's items.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -20,30 +21,34 @@ use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 use crate::slurm::this_node::tie_to_caller;
 
-/// How long a runner has to answer a request to end, before its `srun` gets `SIGTERM`. After as
-/// long again, that `srun` gets `SIGKILL`. Slurm itself takes minutes to notice a failed node.
+/// How long the steprun on one of a sweep's nodes has to answer a request to end, before its `srun`
+/// gets `SIGTERM`. After as long again, that `srun` gets `SIGKILL`. Slurm itself takes minutes to
+/// notice a failed node.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The runners on the nodes of a Slurm job, which the coordinator knows by their nodes' numbers.
+/// The steprun processes that launch a sweep's items on the nodes of a Slurm job, one for each
+/// node. Each is known by its node's number.
 pub struct RemoteRunners {
     links: Vec<SrunLink>,
     /// The sweep's standard output, which gets the items' output. `None` once a write has failed.
     output: Option<File>,
 }
 
-/// The `srun` that has started one node's runner, and the pipes to its standard input and output.
+/// The `srun` that has started steprun on one of a sweep's nodes, and the pipes to its standard
+/// input and output.
 struct SrunLink {
     /// The `srun` process, or `None` once it has been reaped.
     srun: Option<Child>,
-    /// The runner's standard input, or `None` once either side has closed it.
+    /// The standard input of the steprun on the sweep's node, or `None` once either side has closed
+    /// it.
     commands: Option<ChildStdin>,
-    /// Commands that the pipe had no room for. Waiting for room could deadlock with a runner that
-    /// is itself waiting for the coordinator to read the items' output.
+    /// Commands that the pipe to the sweep's node had no room for. Waiting for room could deadlock,
+    /// if that node is itself waiting for this process to read the items' output.
     unsent: Vec<u8>,
     messages: IncomingStream,
-    /// Whether the runner has ever written anything.
+    /// Whether the steprun that `srun` starts on the sweep's node has ever written anything.
     has_answered: bool,
-    /// The signal that `srun` gets unless the runner answers first.
+    /// The signal that `srun` gets at a deadline, unless the steprun that it started answers first.
     ultimatum: Option<Ultimatum>,
 }
 
@@ -76,7 +81,8 @@ impl RemoteRunners {
             && signals::asks_to_end(signal)
             && link.srun.is_some()
         {
-            // An `srun` that is still waiting for Slurm to start its step has no items to wait for.
+            // An `srun` that is still waiting for Slurm to start its step runs none of the sweep's
+            // items, so it is given no time to end them.
             let patience = if link.has_answered { PATIENCE } else { Duration::ZERO };
             link.ultimatum.get_or_insert(Ultimatum::after(patience, libc::SIGTERM));
         }
@@ -84,8 +90,8 @@ impl RemoteRunners {
         link.flush();
     }
 
-    /// Returns the events that have come since the last call, each with its node. Never blocks on
-    /// a runner.
+    /// Returns the events that the sweep's nodes have sent since the last call, each with its
+    /// node's number. Never waits for a node.
     pub fn receive(&mut self) -> Vec<(usize, Event)> {
         let mut events = Vec::new();
         let mut output = Vec::new();
@@ -97,7 +103,8 @@ impl RemoteRunners {
                 }
             }
         }
-        // The output is written first, so that no item is logged as done before its output is out.
+        // The output of the sweep's items is written before their ends are reported, so that no
+        // item is logged as done before its output is out.
         if let Some(file) = &mut self.output
             && let Err(error) = file.write_all(&output)
         {
@@ -121,7 +128,8 @@ impl RemoteRunners {
         descriptors
     }
 
-    /// Tells the runners that the sweep is over, and waits until Slurm has ended their steps.
+    /// Tells the steprun on each node that the sweep is over, and waits until Slurm has ended their
+    /// steps.
     pub fn finish(mut self, signals: &Signals) -> Result<()> {
         for link in &mut self.links {
             link.commands = None;
@@ -171,7 +179,8 @@ impl SrunLink {
                     self.unsent.drain(..count);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                // `srun` has ended. The coordinator learns of that when `srun` is reaped.
+                // `srun` has ended. The sweep learns that it has lost the node when `srun` is
+                // reaped.
                 Err(_) => self.commands = None,
             }
         }
@@ -188,8 +197,8 @@ impl SrunLink {
                 self.ultimatum = None;
             }
         }
-        // While `srun` lives the pipe is read only once, or an item that never stops printing
-        // would keep the coordinator here.
+        // The pipe is drained only after `srun` has ended. Before that it is read once a call, or a
+        // sweep's item that never stops printing would keep this loop going.
         while exit_status.is_some() && self.messages.read() {}
 
         let mut messages = Vec::new();

@@ -10,16 +10,17 @@ use steprun_ledger::{JobLedger, StepView, stable_hash};
 
 use crate::exec::supervise::signals::Signals;
 
-/// The upper halves of the attached number, which say what kind of request it is.
+/// `stepctl` sends a request to a sweep as a 64-bit number attached to a signal. The number's upper
+/// half is one of these constants, and says what kind of request it is.
 const SET_LIMIT: u64 = 0x57e9_0101;
 const CANCEL_ITEM: u64 = 0x57e9_0102;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum SweepRequest {
-    /// Run at most this many items at once.
+    /// Run at most this many of the sweep's items at once.
     SetLimit(u32),
-    /// Cancel the item whose step's id has this hash. An item that is still waiting has no process
-    /// of its own that `stepctl` could signal.
+    /// Cancel the sweep's item whose step id has this hash. An item that is still waiting has no
+    /// process of its own that `stepctl` could signal.
     CancelItem(u32),
 }
 
@@ -37,7 +38,7 @@ impl SweepRequest {
         ledger.signal_with_value(step, Signal::SIGWINCH, kind << 32 | u64::from(argument))
     }
 
-    /// Returns the request that came with the signal that was last read, if there was one.
+    /// Returns the request from `stepctl` that came with the signal that was last read, if any.
     pub(super) fn received(signals: &Signals) -> Option<Self> {
         let value = signals.take_attached_value()?;
         match value >> 32 {

@@ -1,8 +1,8 @@
-//! The runner: the launcher of all of a sweep's items on one node.
+//! The runner: the one process that launches all of a sweep's items on a node.
 //!
-//! The runner takes each item through the same stages as a plain step: admission, cgroups, and the
-//! fork of a keeper. What is the same for all items, such as the node's facts, the open ledger and
-//! the GPU driver's process, is set up once.
+//! The runner takes each item through the same stages as a plain step: it reserves resources, makes
+//! cgroups, and forks a keeper to supervise the tasks. What is the same for all items, such as the
+//! node's facts, the open ledger and the GPU driver's process, is set up once.
 
 use std::cell::{OnceCell, RefCell};
 use std::os::fd::BorrowedFd;
@@ -34,17 +34,19 @@ use crate::step::Step;
 use crate::step::admit::{self, Admission, hold_request, notices};
 use crate::step::confine::Confiner;
 
-/// How many descriptors the runner allows for each item that it keeps the hold and cgroups of.
+/// How many open files are allowed for each running item of a sweep, since this process keeps the
+/// item's reservation and cgroups open.
 const DESCRIPTORS_PER_ITEM: u64 = 24;
 
-/// Runs the items that `controller` sends, until it has finished and the last item has ended.
+/// Runs the sweep's items that `controller` sends to this node, until it sends no more and the last
+/// item has ended.
 pub fn run(
     sweep: Step<'_>,
     reach: Reach,
     signals: &Signals,
     controller: &mut dyn Controller,
 ) -> Result<()> {
-    // Items that run side by side cannot share the sweep's input.
+    // A sweep's items run side by side, so they cannot share the sweep's standard input.
     dup2_stdin(null()?)?;
     sweep.facts.share_driver();
     let confiner = Confiner::for_many_steps(&sweep.facts.config, &sweep.facts.node)?;
@@ -74,15 +76,17 @@ struct Runner<'a> {
     signals: &'a Signals,
     ledger: Ledger<'a>,
     confiner: Confiner,
-    /// The nodes and tasks of an item, which are worked out for the first item.
+    /// The nodes and tasks that each of the sweep's items has. They are worked out for the first
+    /// item.
     layout: OnceCell<NodeLayout>,
-    /// How many running items this process can be the launcher of, within its limit on open files.
+    /// How many of the sweep's items this process can run at once without a further launching
+    /// process for each, within its limit on open files.
     most_keepers: usize,
     remarks: &'a RemarkPipe,
     event_loop: RefCell<EventLoop<'a>>,
 }
 
-/// The error that ends the admission of an item which has been withdrawn or cancelled.
+/// The error that ends a sweep item's wait for resources when the item is withdrawn or cancelled.
 #[derive(Debug)]
 struct CalledOff;
 
@@ -123,7 +127,7 @@ impl Runner<'_> {
         }
     }
 
-    /// Waits for the item's hold and for the coordinator's permission, and starts the item.
+    /// Waits until the sweep's item has its resources and the sweep lets it start, and starts it.
     fn start_item(&self, item: Item) -> Result<RunningItem> {
         let index = item.values.index;
         let item = ItemSpec::new(self.sweep.spec, item);
@@ -172,7 +176,8 @@ impl Runner<'_> {
         Ok(self.layout.get_or_init(|| layout))
     }
 
-    /// Takes the item's hold. While the item waits, the event loop keeps running.
+    /// Waits for the resources of a sweep's item, and reserves them. Signals and the ends of other
+    /// items are still dealt with meanwhile.
     fn admit(
         &self,
         step: Step<'_>,
@@ -195,7 +200,8 @@ impl Runner<'_> {
     }
 
     fn note_queued(&self, step_id: &str) -> Result<()> {
-        // The helper serves only so many connections of one user, and a wait may be long.
+        // Root's helper process serves only so many connections of one user, and the wait for
+        // resources may be long.
         self.confiner.disconnect();
         let mut event_loop = self.event_loop.borrow_mut();
         event_loop.admitting = Some(Verdict::Pending { step_id: Some(step_id.into()) });
@@ -215,7 +221,8 @@ impl Runner<'_> {
         Ok(has_item_ended)
     }
 
-    /// Reports that the item is `admitted`, and returns when the coordinator lets the item start.
+    /// Tells the sweep that its queued item has got resources on this node, and returns when the
+    /// sweep lets the item start here.
     fn ask_permission(&self, admitted: Event) -> Result<()> {
         let mut event_loop = self.event_loop.borrow_mut();
         event_loop.report(admitted)?;
@@ -228,9 +235,10 @@ impl Runner<'_> {
         Ok(())
     }
 
-    /// Whether the item's launcher must be a process of its own. The launcher of a container waits
-    /// for the container's engine and is known to it by its process id, and the launcher of one node
-    /// among several waits for the other nodes. The runner can do neither for many items at once.
+    /// Whether a sweep's item must be launched by a process of its own. The process that launches a
+    /// container waits for the container's engine and is known to it by its process id, and one
+    /// that launches one node among several waits for the other nodes. One process can do neither
+    /// for many items at once.
     fn needs_own_launcher(&self, step: Step<'_>, layout: &NodeLayout) -> bool {
         container_tasks::starts_container(step)
             || layout.nodes > 1
@@ -238,7 +246,8 @@ impl Runner<'_> {
             || self.event_loop.borrow().running.count() >= self.most_keepers
     }
 
-    /// Makes the item's cgroups and forks its keeper, with this process as its launcher.
+    /// Makes the cgroups of a sweep's item, and forks the keeper, which starts and supervises the
+    /// item's tasks. This process goes on watching that keeper.
     fn start_keeper(
         &self,
         step: Step<'_>,
@@ -255,7 +264,8 @@ impl Runner<'_> {
         Ok(ItemProcess::Keeper(Box::new(launched)))
     }
 
-    /// Forks a launcher for the item alone, and leaves the item's hold to that launcher.
+    /// Forks a process that launches only this one item of the sweep, and leaves the item's
+    /// reserved resources to that process.
     fn start_launcher(
         &self,
         step: Step<'_>,
@@ -279,7 +289,7 @@ impl Runner<'_> {
     /// Forks a child that runs `launch`, prints any error, and exits with the item's status.
     fn fork_launcher(&self, step: Step<'_>, launch: impl FnOnce() -> Result<u8>) -> Result<Pid> {
         let runner = getpid();
-        // SAFETY: the runner's process has one thread.
+        // SAFETY: this process has one thread.
         #[expect(unsafe_code)]
         if let Some(child) = unsafe { fork::fork() }.context("cannot make a process for an item")? {
             return Ok(child);
@@ -297,7 +307,8 @@ impl Runner<'_> {
     }
 
     fn become_launcher(&self, runner: Pid) -> Result<()> {
-        // In a process group of its own, an item gets the terminal's signals once, from the sweep.
+        // In a process group of its own, a sweep's item gets the terminal's signals only once, when
+        // the sweep passes them on.
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         ensure!(getppid() == runner, "the sweep was killed");
@@ -305,8 +316,8 @@ impl Runner<'_> {
     }
 }
 
-/// In the fork that runs an item: makes this process the one that `stepctl` signals for the item,
-/// and the one whose descendants carry the item's hold.
+/// In the child that runs a sweep's item: makes this process the one that `stepctl` signals for the
+/// item, and keeps the item's resources reserved while this process's descendants live.
 fn take_item_over(step: Step<'_>, ticket: &Ticket) {
     if let Some(item) = step.item {
         label::attach(&item.item.values);
@@ -315,8 +326,9 @@ fn take_item_over(step: Step<'_>, ticket: &Ticket) {
     ticket.receive_signals_here();
 }
 
-/// Returns how many items with this plan the node has room for, or `None` if their holds decide
-/// that. Items that hold nothing run one task for each CPU.
+/// Returns how many of a sweep's items with this plan may run on the node at once, or `None` if the
+/// items reserve resources, so that what is free decides. Items that reserve nothing run one task
+/// for each CPU.
 fn room(step: Step<'_>, plan: &Plan) -> Option<usize> {
     if !plan.hold.is_empty() {
         return None;

@@ -1,4 +1,5 @@
-//! The items that are running on this node: passing signals to them, and cleaning up after them.
+//! A sweep's items that are running on this node: passing signals to them, and cleaning up after
+//! them.
 
 use std::time::Instant;
 
@@ -18,21 +19,23 @@ use crate::exec::supervise::descendants::{self, ChildKiller, LOOK_INTERVAL};
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 
-/// The child of the runner's process that runs one item.
+/// The child process that runs one of a sweep's items on this node.
 pub enum ItemProcess {
-    /// The item's keeper. The runner is the item's launcher, and shares its hold and its cgroups.
+    /// The process that supervises the tasks of a sweep's item. Its parent, this process, also
+    /// keeps the item's reservation and cgroups open.
     Keeper(Box<LaunchedStep>),
-    /// A launcher of the item's own, which has taken the item's hold over.
+    /// A process that launches only this item of the sweep, and has taken over its reserved
+    /// resources.
     Launcher(Pid),
-    /// The `srun` that runs the item on several nodes.
+    /// The `srun` that runs a sweep's item on several nodes.
     Srun(Pid),
 }
 
 pub struct RunningItem {
     process: ItemProcess,
-    /// The id of the item's step, unless `srun` runs the item.
+    /// The id of the step that runs the sweep's item, unless `srun` runs the item.
     step_id: Option<String>,
-    /// What is known so far about how the item ends.
+    /// What is known so far about how the sweep's item ends, such as whether it was cancelled.
     end: ItemEnd,
 }
 
@@ -58,7 +61,8 @@ impl RunningItem {
             ItemProcess::Keeper(step) => step.keeper.pass_on(signals, signal),
             ItemProcess::Launcher(pid) => signals.forward(*pid, signal),
             ItemProcess::Srun(pid) => {
-                // Most signals would end `srun` by accident, and it wants SIGINT twice to end a step.
+                // Only these signals are passed to `srun` as they are. Most others would end `srun`
+                // by accident, and it wants SIGINT twice to end a step.
                 if [libc::SIGTSTP, libc::SIGCONT, libc::SIGKILL].contains(&signal) {
                     process::signal(*pid, signal);
                 } else if signals::asks_to_end(signal) {
@@ -88,7 +92,8 @@ impl RunningItem {
             },
             ItemProcess::Launcher(_) => self.end.was_cancelled |= is_cancellation,
             ItemProcess::Srun(_) => {
-                // Only the status tells that the item was cancelled on one of its other nodes.
+                // If a sweep's item that spans several nodes was cancelled on another node, only
+                // `srun`'s exit status shows it.
                 let was_terminated = self.end.status == exit::for_signal(libc::SIGTERM);
                 self.end.was_cancelled |= is_cancellation || was_terminated;
             }
@@ -96,20 +101,24 @@ impl RunningItem {
     }
 }
 
-/// All the items that this process has started, and that have not been reported as ended.
+/// All of a sweep's items that this process has started, and has not yet reported as ended.
 pub struct RunningItems<'a> {
     items: Vec<RunningItem>,
-    /// Items whose keepers were killed. They keep their holds until their tasks have been killed too.
+    /// The sweep's items whose supervising process was killed. Their resources stay reserved until
+    /// their tasks have been killed too.
     orphaned: Vec<RunningItem>,
-    /// Kills the tasks of the `orphaned` items, which have become children of this process.
+    /// Kills the tasks of sweep items whose supervising process was killed. Those tasks have become
+    /// children of this process.
     killer: Option<ChildKiller>,
-    /// The children that this process had before its first item, such as the GPU driver's process.
+    /// The children that this process had before it started a sweep's first item, such as the
+    /// process that queries the GPU driver.
     other_children: Vec<Pid>,
     remarks: &'a RemarkPipe,
 }
 
 impl<'a> RunningItems<'a> {
-    /// Makes this process a subreaper, so that the tasks of a killed keeper become its children.
+    /// Makes this process a subreaper, so that the tasks of a sweep's item become its children if
+    /// the process that supervises them is killed.
     pub fn new(remarks: &'a RemarkPipe) -> Result<Self> {
         prctl::set_child_subreaper(true)?;
         let other_children = descendants::children();
@@ -130,7 +139,8 @@ impl<'a> RunningItems<'a> {
         }
     }
 
-    /// Cancels the item that `request` names, if that item has started since `stepctl` saw it wait.
+    /// Cancels the sweep's item that `request` names, if that item is running. It may have started
+    /// since `stepctl` saw it waiting.
     pub fn cancel(&self, request: SweepRequest) {
         for item in &self.items {
             if item.step_id.as_deref().map(SweepRequest::cancel_item) == Some(request) {
@@ -153,8 +163,8 @@ impl<'a> RunningItems<'a> {
         deadlines.into_iter().min()
     }
 
-    /// Reaps the children that have ended, and returns the items that are now over. By then their
-    /// processes have ended, their cgroups are removed and their holds are given back.
+    /// Reaps the children that have ended, and returns the sweep's items that are now over. By then
+    /// their processes have ended, their cgroups are removed and their resources are free.
     pub fn collect_ends(&mut self) -> Vec<ItemEnd> {
         let mut over = Vec::new();
         while let Ok(Some(reaped)) = process::reap_any() {
@@ -178,12 +188,13 @@ impl<'a> RunningItems<'a> {
         if self.kill_orphans() {
             over.append(&mut self.orphaned);
         }
-        // Dropping an item's `LaunchedStep` removes its cgroups, and then gives its hold back.
+        // Dropping the `LaunchedStep` of a sweep's item removes its cgroups, and then frees its
+        // resources.
         over.into_iter().map(|item| item.end).collect()
     }
 
-    /// Kills the processes that the keepers of the orphaned items have left. Returns whether none of
-    /// those processes is left.
+    /// Kills the processes of the sweep's items whose supervising process was killed. Returns
+    /// whether none of those processes is left.
     fn kill_orphans(&mut self) -> bool {
         let Some(RunningItem { process: ItemProcess::Keeper(step), .. }) =
             self.orphaned.first_mut()
@@ -212,7 +223,8 @@ impl<'a> RunningItems<'a> {
         }
     }
 
-    /// In a fork that runs another item: lets go of these items without ending anything of theirs.
+    /// In a child forked to run one item of a sweep: forgets the other running items, without
+    /// ending their processes or freeing their resources.
     pub fn disown_in_fork(&mut self) {
         for item in self.items.drain(..).chain(self.orphaned.drain(..)) {
             if let ItemProcess::Keeper(step) = item.process {
@@ -221,8 +233,8 @@ impl<'a> RunningItems<'a> {
         }
     }
 
-    /// Kills every item and waits for it, when the runner itself cannot go on. Merely dropping the
-    /// items would give their holds back while their tasks still run.
+    /// Kills every running item of the sweep and waits for it, when this process cannot go on.
+    /// Merely dropping the items would free their resources while their tasks still run.
     pub fn kill_all(&mut self, signals: &Signals) {
         while self.count() > 0 {
             for item in &self.items {

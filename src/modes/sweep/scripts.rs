@@ -43,15 +43,17 @@ enum Language {
 
 /// Where on its command line a program takes code.
 enum CodeIn {
-    /// In the first operand, if one of the options is `-c`.
+    /// The program's code is its first operand, if one of the options is `-c`, as for `sh`.
     OperandAfterC,
-    /// In the first operand, unless the option `-f` names a file of code; and in the value of `-e`.
+    /// The program's code is its first operand, unless the option `-f` names a file of code. The
+    /// value of `-e` is code too.
     Operand,
-    /// In the value of one of these options, if it comes before the first operand.
+    /// The program's code is the value of one of these options, if that precedes the first operand.
     Option(&'static [&'static str]),
-    /// In the value of one of these options, which may also follow operands.
+    /// The program's code is the value of one of these options, which may also follow operands.
     OptionAnywhere(&'static [&'static str]),
-    /// In all the operands after the host's name, which are joined into one shell command.
+    /// The program's code is all the operands after the host's name, which are joined into one
+    /// shell command, as for `ssh`.
     OperandsAfterHost,
 }
 
@@ -207,8 +209,8 @@ impl Interpreter {
         let mut follows_long_option = false;
         let mut rest = arguments.iter().map(String::as_str);
         while let Some(word) = rest.next() {
-            // The table does not say which long options take a value, so the word after a long
-            // option may be that option's value or an operand.
+            // steprun does not know which of an interpreter's long options take a value, so the
+            // word after a long option may be that option's value or an operand.
             let may_be_a_value = std::mem::take(&mut follows_long_option);
             let (option, joined) = word.split_once('=').unwrap_or((word, ""));
             if self.takes_code_after(option) {

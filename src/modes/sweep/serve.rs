@@ -1,5 +1,5 @@
-//! The steprun that `srun` has started on one node of a Slurm job, which runs a sweep's items there
-//! for the coordinator.
+//! The steprun that `srun` has started on one node of a Slurm job. It runs the items that a sweep's
+//! main process, the coordinator, sends to that node.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -19,17 +19,20 @@ use crate::exit;
 use crate::multinode::outer::variable;
 use crate::step::Step;
 
-/// A runner's connection to the coordinator, over the standard streams that `srun` has given it.
+/// One node's connection to the process that hands out a sweep's items, over the standard streams
+/// that `srun` has given this process.
 struct CoordinatorLink<'a> {
     signals: &'a Signals,
     commands: IncomingStream,
-    /// The pipe that is the items' standard output.
+    /// The pipe that is the standard output of the sweep's items on this node.
     items_output: IncomingStream,
-    /// This process's original standard output. `None` once the coordinator no longer reads it.
+    /// This process's original standard output, which `srun` carries to the sweep's main process.
+    /// `None` once that process no longer reads it.
     to_coordinator: Option<File>,
-    /// The sweep's id in this node's ledger, unless the coordinator runs on this node.
+    /// The id under which this node lists the sweep, unless the sweep's main process runs on this
+    /// node.
     local_sweep_id: Option<String>,
-    /// The signals that this process has received, and the items have not been sent yet.
+    /// The signals that this process has received, and has not yet passed on to the sweep's items.
     unsent_signals: Vec<i32>,
     has_asked_items_to_end: bool,
     grace: Duration,
@@ -39,16 +42,18 @@ struct CoordinatorLink<'a> {
 #[derive(Clone, Copy)]
 enum LinkState {
     Connected,
-    /// The coordinator has gone. The items have been asked to end, and are killed at this time.
+    /// The sweep's main process has gone. The items on this node have been asked to end, and are
+    /// killed at `kill_at`.
     Orphaned {
         kill_at: Instant,
     },
-    /// Slurm has asked this step to end with this signal, and will kill the items itself.
+    /// Slurm has asked this step to end with this signal, and will kill the sweep's items itself.
     EndedBySlurm(i32),
 }
 
-/// Runs the items that the coordinator sends. Returns when no item is left, and either the
-/// coordinator has closed this process's standard input or Slurm has asked this step to end.
+/// Runs the items that the sweep's main process sends to this node. Returns when no item is left,
+/// and either that process has closed this one's standard input or Slurm has asked this step to
+/// end.
 pub fn serve(step: Step<'_>, coordinators_node: &str) -> Result<u8> {
     let is_beside_coordinator = coordinators_node == this_node(step.facts);
     let ticket = if is_beside_coordinator { None } else { Some(enter_ledger(step)?) };
@@ -76,7 +81,8 @@ pub fn serve(step: Step<'_>, coordinators_node: &str) -> Result<u8> {
 }
 
 impl CoordinatorLink<'_> {
-    /// Sends the runner's events, after all the output that the items wrote before those events.
+    /// Sends `events` to the sweep's main process, after all the output that the sweep's items
+    /// wrote before those events.
     fn send(&mut self, events: &[Event]) {
         self.items_output.read();
         let output = self.items_output.take_bytes();
@@ -97,7 +103,8 @@ impl CoordinatorLink<'_> {
         {
             match command {
                 Command::Signal(signal) => self.relay(signal),
-                // The coordinator sent this item before it learnt that this node's step is ending.
+                // The sweep's main process sent this item before it learnt that this node's step is
+                // ending.
                 Command::Queue(item) if !matches!(self.state, LinkState::Connected) => {
                     self.send(&[Event::withdrawn(item.values.index)]);
                 }
@@ -112,7 +119,8 @@ impl CoordinatorLink<'_> {
         Ok(commands)
     }
 
-    /// Passes on a signal that did not come from Slurm, unless Slurm has just sent the same signal.
+    /// Passes on to the sweep's items a signal that did not come from Slurm, unless Slurm has just
+    /// sent the same signal.
     fn relay(&mut self, signal: i32) {
         if !self.signals.is_relayed_echo(signal) {
             self.signal_items(signal);
@@ -124,9 +132,10 @@ impl CoordinatorLink<'_> {
         self.unsent_signals.push(signal);
     }
 
-    /// Ends the items if the coordinator has gone. Slurm kills the coordinator as soon as the batch
-    /// script has ended, as at the job's time limit. The items then have `--grace` to end, unless
-    /// Slurm signals this step too, which gives them Slurm's own grace time.
+    /// Ends the sweep's items on this node if the sweep's main process has gone. Slurm kills that
+    /// process as soon as the batch script has ended, as at the job's time limit. The items then
+    /// have `--grace` to end, unless Slurm signals this step too, which gives them Slurm's own
+    /// grace time.
     fn end_items_if_orphaned(&mut self, commands: &mut Vec<Command>) {
         let has_lost_coordinator = self.commands.is_closed() || self.to_coordinator.is_none();
         match self.state {

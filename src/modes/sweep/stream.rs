@@ -17,10 +17,10 @@ use super::protocol::{Command, Event};
 const EVENT_MARK: &str = "steprun-event ";
 const OUTPUT_MARK: &str = "steprun-output ";
 
-/// What a sweep's runner writes to its standard output.
+/// What the steprun that `srun` starts on one of a sweep's nodes writes to its standard output.
 pub enum RunnerMessage {
     Event(Event),
-    /// Bytes that the items have written to their standard output.
+    /// Bytes that the sweep's items have written to their standard output.
     Output(Vec<u8>),
 }
 
@@ -88,15 +88,16 @@ impl IncomingStream {
         std::mem::take(&mut self.received)
     }
 
-    /// Returns the coordinator's next command, if the whole command has been read.
+    /// Returns the next command from the sweep's main process, if the whole command has been read.
     pub fn next_command(&mut self) -> serde_json::Result<Option<Command>> {
         let Some(newline) = memchr::memchr(b'\n', &self.received) else { return Ok(None) };
         let line: Vec<u8> = self.received.drain(..=newline).collect();
         serde_json::from_slice(&line).map(Some)
     }
 
-    /// Returns the runner's next message, if the whole message has been read. A line with no mark,
-    /// such as a line that the site's task prolog prints, counts as output.
+    /// Returns the next message from one of a sweep's nodes, if the whole message has been read. A
+    /// line without steprun's prefix, such as one that the site's task prolog prints, counts as
+    /// output.
     pub fn next_message(&mut self) -> Option<RunnerMessage> {
         let line_length = memchr::memchr(b'\n', &self.received)? + 1;
         let line = String::from_utf8_lossy(&self.received[..line_length]);
@@ -110,7 +111,8 @@ impl IncomingStream {
             && let Ok(length) = digits.trim().parse::<u32>()
         {
             let output_end = line_length + length as usize;
-            // The newline that follows the output has not come yet.
+            // A piece of output is followed by a newline that ends its message, and that has not
+            // come yet.
             if self.received.len() <= output_end {
                 return None;
             }

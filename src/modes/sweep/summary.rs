@@ -8,11 +8,11 @@ use super::tally::Tally;
 use crate::render::usage::time;
 use crate::spec::ItemContent;
 
-/// How many failed items have their text printed.
+/// How many failed items have their line or parameters printed in a sweep's final summary.
 const MAX_QUOTED_ITEMS: usize = 10;
 
-/// Returns the lines to print. A sweep whose items have all succeeded says so only if it
-/// `is_watched` on a terminal or in a log, or had nothing left to do.
+/// Returns the lines that a sweep prints when it ends. A sweep whose items have all succeeded says
+/// so only if it `is_watched` on a terminal or in a log, or had nothing left to do.
 pub fn summarise(
     tally: &Tally,
     sweep_id: &str,

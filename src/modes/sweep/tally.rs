@@ -10,22 +10,22 @@ use super::items::Items;
 use super::joblog::{JobLog, LoggedTry};
 use super::protocol::ItemEnd;
 
-/// One try of an item.
+/// One try of a sweep's item, which `--retries` may run several times.
 #[derive(Clone)]
 pub struct Attempt {
-    /// The item's position in the list of items.
+    /// The position of the sweep's item in the list of all its items, from 0.
     pub position: usize,
-    /// Which try of the item this is, from 1.
+    /// Which try of the sweep's item this is, from 1.
     pub number: u32,
     /// The GPUs on which earlier tries of the item failed, each with the name of its node.
     pub failed_on: Vec<(String, NodeIndex)>,
 }
 
-/// A try of an item that has started, with where and when it started.
+/// A try of a sweep's item that has started, with where and when it started.
 pub struct StartedAttempt {
     pub attempt: Attempt,
     pub node: String,
-    /// The id of the item's step on that node, if it got one.
+    /// The id of the step that runs the sweep's item on its node, if the step got an id.
     pub step: Option<String>,
     pub started_at: Instant,
 }
@@ -41,19 +41,21 @@ pub struct Tally<'a> {
     pub failed: Vec<usize>,
     /// The positions of the items that succeeded, but whose leftover processes had to be killed.
     pub with_killed_leftovers: Vec<usize>,
-    /// The highest exit status among the items that did not succeed.
+    /// The highest exit status among the sweep's items that did not succeed.
     pub highest_status: u8,
     most_retries: u32,
-    /// The position of the first item that has not been handed out yet.
+    /// The position of the sweep's first item that has not been handed out to a node yet.
     next_position: usize,
-    /// Retries and tries that were taken back. They are handed out before any new item.
+    /// The retries of a sweep's items, and the tries that a node was offered and did not start.
+    /// They are handed out before any new item.
     pending: Vec<Attempt>,
-    /// How many tries have been handed out and have not ended.
+    /// How many tries of the sweep's items have been handed out to nodes and have not ended.
     handed_out: usize,
 }
 
 impl<'a> Tally<'a> {
-    /// `done` marks the items that had succeeded before a `--resume`.
+    /// Starts to keep count of a sweep's items. `done` is true for each item that had succeeded
+    /// before a `--resume`.
     pub fn new(items: &'a Items, log: Option<JobLog>, done: Vec<bool>, most_retries: u32) -> Self {
         let done_before = done.iter().filter(|&&is_done| is_done).count();
         let mut tally = Self {
@@ -79,17 +81,19 @@ impl<'a> Tally<'a> {
         tally
     }
 
-    /// Whether any try has yet to be handed out.
+    /// Whether any of the sweep's items, or a retry of one, has yet to be handed out to a node.
     pub fn has_more(&self) -> bool {
         !self.pending.is_empty() || self.next_position < self.done.len()
     }
 
-    /// Whether more tries have been handed out than the limit allows, since it has been lowered.
+    /// Whether more of the sweep's items have been handed out to nodes than may run at once,
+    /// because `stepctl update --limit` has lowered that number.
     pub fn is_over_limit(&self) -> bool {
         self.progress.limit.is_some_and(|limit| self.handed_out > limit)
     }
 
-    /// Returns the next try to run, unless there is none or the limit allows no more at once.
+    /// Returns the next try of a sweep's item to run, unless there is none or as many items as may
+    /// run at once are out already.
     pub fn hand_out(&mut self) -> Option<Attempt> {
         let is_at_limit = self.progress.limit.is_some_and(|limit| self.handed_out >= limit);
         if is_at_limit || !self.has_more() {
@@ -111,14 +115,14 @@ impl<'a> Tally<'a> {
         }
     }
 
-    /// Takes back a try that was handed out and never started.
+    /// Takes back a try of a sweep's item that was handed out to a node and never started.
     pub fn take_back(&mut self, attempt: Attempt) {
         self.handed_out -= 1;
         self.pending.push(attempt);
     }
 
-    /// Logs and counts the end of a try. An item that `is_interrupted` is neither done nor failed,
-    /// and is left for `--resume`.
+    /// Logs and counts the end of a try of a sweep's item. An item that `is_interrupted` is neither
+    /// done nor failed, and is left for `--resume`.
     pub fn record(
         &mut self,
         started: StartedAttempt,

@@ -9,12 +9,13 @@ pub struct TitledBox {
     pub lines: Vec<BoxLine>,
 }
 
-/// One line inside a box. The line has up to three fields, which line up across all the boxes.
+/// One line inside a box of the node's picture. The line has up to three fields, which line up
+/// across all the boxes.
 #[derive(Default)]
 pub struct BoxLine {
     /// The numbers of the CPUs that `cells` stands for, such as `0-7`.
     pub label: String,
-    /// The marks of a row of CPUs, with spaces between the marks.
+    /// The short texts that stand for a row of CPUs in the picture, with spaces between them.
     pub cells: String,
     /// The text about a GPU that is drawn to the right of the CPUs.
     pub gpu: String,

@@ -7,32 +7,32 @@ use steprun_plan::{Allocation, Plan};
 
 use super::boxes::{clipped, width};
 
-/// The mark of a CPU that several tasks share.
+/// What the node's picture shows for a CPU that several tasks share.
 const SHARED: &str = "*";
-/// The mark of a CPU that the step could have had, and that no task runs on.
+/// What the node's picture shows for a CPU that the step could have had, and that no task runs on.
 const IDLE: &str = "·";
-/// The mark of a CPU that is outside the step's allocation.
+/// What the node's picture shows for a CPU that is outside the step's allocation.
 const OUTSIDE: &str = "x";
 
-/// The most characters of a GPU's type that a mark shows.
+/// The most characters of a GPU's type that the node's picture shows.
 const WIDEST_GPU_TYPE: usize = 12;
-/// The most characters of the list of a GPU's tasks that a mark shows.
+/// The most characters of the list of a GPU's tasks that the node's picture shows.
 const WIDEST_TASK_LIST: usize = 20;
 
-/// The marks of all the CPUs and GPUs in one picture, and the legend that explains the marks.
+/// The short texts that stand for the CPUs and GPUs in a node's picture, and a legend for them.
 pub struct Marks {
-    /// The mark of each CPU, indexed by the CPU's number.
+    /// The text that stands for each CPU in the picture, indexed by the CPU's number.
     cpus: Vec<String>,
-    /// The mark of each GPU, indexed by the GPU's index on the node.
+    /// The text that stands for each GPU in the picture, indexed by the GPU's index on the node.
     gpus: Vec<String>,
-    /// Whether a CPU's mark is the rank of its task. Otherwise the mark is the CPU's own number.
+    /// Whether the picture shows each CPU as the rank of its task, and not as the CPU's own number.
     pub shows_tasks: bool,
-    /// The phrases of the legend. Only marks that appear in the picture are explained.
+    /// The phrases of the picture's legend. Only symbols that appear in the picture are explained.
     pub legend: Vec<String>,
 }
 
 impl Marks {
-    /// Marks for a picture of the node alone, in which each CPU shows its number.
+    /// The texts for a picture of the node with no step, in which each CPU shows its number.
     pub fn of_node(node: &Node) -> Self {
         let mut cpus = blank_cpu_marks(node);
         for cpu in node.cpus().iter() {
@@ -42,7 +42,8 @@ impl Marks {
         Self { cpus, gpus: gpu_names(node), shows_tasks: false, legend }
     }
 
-    /// Marks for a picture of a step's plan, in which each CPU and GPU shows the task that has it.
+    /// The texts for a picture of a step's plan, in which each CPU and GPU shows the task that has
+    /// it.
     pub fn of_plan(node: &Node, allocation: &Allocation, plan: &Plan) -> Self {
         let cpus = task_marks_of_cpus(node, allocation, plan);
         let mut legend = vec!["columns are cores, numbers are tasks".into()];
@@ -76,14 +77,14 @@ fn widest(texts: &[String]) -> usize {
     texts.iter().map(|text| width(text)).max().unwrap_or(0)
 }
 
-/// The words for a CPU or GPU that is outside the allocation. With no job, the cause is the
-/// caller's affinity, its devices or a variable such as `CUDA_VISIBLE_DEVICES`.
+/// The legend's words for a CPU or GPU that is outside the allocation. With no job, the cause is
+/// this process's affinity, its devices or a variable such as `CUDA_VISIBLE_DEVICES`.
 fn outside(allocation: &Allocation) -> &'static str {
     let is_in_a_job = allocation.job.is_some() || allocation.manager.is_some();
     if is_in_a_job { "not the job's" } else { "not available" }
 }
 
-/// Returns an empty mark for every CPU number up to the node's highest.
+/// Returns an empty text for the picture for every CPU number up to the node's highest.
 fn blank_cpu_marks(node: &Node) -> Vec<String> {
     let count = node.cpus().iter().last().map_or(0, |highest| highest + 1);
     vec![String::new(); count]

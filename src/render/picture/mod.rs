@@ -22,7 +22,7 @@ const MAX_WIDTH: usize = 100;
 const MIN_WIDTH: usize = 72;
 
 const MAX_CORES_IN_A_ROW: usize = 16;
-/// The most characters that the marks of one row of CPUs may take.
+/// The most characters that one row of CPUs may take in the node's picture.
 const MAX_ROW_WIDTH: usize = 64;
 /// The characters of a line that go to a box's borders, its gaps and the longest label of CPUs.
 const WIDTH_AROUND_MARKS: usize = 27;
@@ -116,10 +116,11 @@ fn network_lines(node: &Node) -> Vec<BoxLine> {
     lines
 }
 
-/// Fills the box of a NUMA node or socket. A core is a column of marks, one for each of its threads.
+/// Fills the picture's box for a NUMA node or socket. A core is drawn as a column, with a cell for
+/// each of its hardware threads.
 struct RegionPainter<'a> {
     marks: &'a Marks,
-    /// The width to which each CPU's mark is padded.
+    /// The width to which the text for each CPU in the picture is padded.
     cell_width: usize,
     /// The most cores that fit side by side in a box.
     cores_in_a_row: usize,
@@ -164,7 +165,7 @@ impl<'a> RegionPainter<'a> {
         lines
     }
 
-    /// Returns the line with the mark of each core's hardware thread number `thread`.
+    /// Returns the picture's line that shows hardware thread number `thread` of each of `cores`.
     fn thread_line(&self, cores: &[&CpuSet], thread: usize) -> BoxLine {
         let mut cpus = Vec::new();
         let mut cells = Vec::new();

@@ -16,7 +16,8 @@ use super::probe_task::{ProbeResult, RUNTIMES};
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Ok,
-    /// The task could get past a limit, and `stepctl check` had said that the limit is not enforced.
+    /// The task could get past a limit on its CPUs or GPUs, and `stepctl check` had said that the
+    /// kernel does not enforce that limit here.
     Advisory,
     /// The test could not be made on this node.
     Unchecked,
@@ -38,8 +39,8 @@ impl Verdict {
         Finding { verdict: self, text: text.into() }
     }
 
-    /// The verdict on a task that got past a limit. That is a failure if the kernel was to enforce
-    /// the limit.
+    /// The verdict on a task that got past a limit on its CPUs or GPUs. That is a failure if the
+    /// kernel was to enforce the limit.
     fn of_escape(enforceable: &Result<(), String>) -> Self {
         if enforceable.is_ok() { Self::Failed } else { Self::Advisory }
     }

@@ -70,7 +70,8 @@ impl LiveCheck<'_> {
         Ok(results)
     }
 
-    /// Returns a step with no GPU, a step for each GPU, and a step with a task on each GPU.
+    /// Returns the steps to test with: a step with no GPU, a step for each GPU, and a step with a
+    /// task on each GPU.
     fn test_steps(&self, job: &Job) -> Vec<TestStep> {
         // A step on a single CPU has the most other CPUs to which its task could escape.
         let cpus: CpuSet = job.cpus.iter().take(1).collect();

@@ -32,7 +32,8 @@ pub struct ProbeResult {
 }
 
 impl ProbeResult {
-    /// Makes the observations, in the probe task. `files` are the device files to try to open.
+    /// Runs in a task of `stepctl check --live`, and finds out which CPUs and GPUs the task can
+    /// reach. `files` are the device files to try to open.
     pub fn gather(files: &[PathBuf]) -> Result<Self> {
         let rank = env::var("STEPRUN_LOCAL_RANK").context("not started by steprun")?.parse()?;
         let cpus = affinity()?;
@@ -40,8 +41,8 @@ impl ProbeResult {
         let _ = steprun_sys::placement::set_affinity(&[u64::MAX; MAX_CPUS / 64]);
         let widest_cpus = affinity()?;
 
-        // The runtimes are asked before any file is opened, because CUDA creates NVIDIA's device
-        // files if they are missing.
+        // The GPU runtimes are asked for their GPUs before any device file is opened, because CUDA
+        // creates NVIDIA's device files if they are missing.
         let mut answers = Vec::new();
         for (vendor, runtime) in RUNTIMES {
             if visibility::list_variable(vendor).and_then(env::var_os).is_some() {

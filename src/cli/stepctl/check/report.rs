@@ -71,12 +71,14 @@ enum Enforcement {
     Off,
 }
 
-/// Where the records of the steps' holds are kept, and whether all users share that directory.
+/// The directory in which steps record the resources that they hold, and whether all users share
+/// that directory.
 #[derive(Serialize)]
 struct LedgerSummary {
     directory: String,
     shared: bool,
-    /// The directory that root would have to create for all users to share one ledger.
+    /// The directory that root would have to create for all users' steps to see what the others
+    /// hold.
     #[serde(skip)]
     to_share: String,
 }

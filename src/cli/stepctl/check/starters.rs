@@ -10,13 +10,15 @@ const TIMEOUT_SECONDS: &str = "20";
 /// How to check a resource manager that can run a program in front of each job.
 struct Manager {
     name: &'static str,
-    /// A program of the manager. The manager is checked only if this program is in `PATH`.
+    /// A program of the resource manager, which is checked only if this program is in `PATH`.
     program: &'static str,
-    /// A shell script that prints the manager's setting for the starter, one line for each queue.
+    /// A shell script that prints which program the resource manager runs in front of each job, one
+    /// line for each queue.
     script: &'static str,
-    /// The text that each line of the script's output has if the starter is installed.
+    /// The text that each line of the resource manager's settings has if `steprun-starter` is set
+    /// up.
     expected: &'static str,
-    /// How an admin installs the starter for this manager.
+    /// How an admin sets this resource manager up to start jobs through `steprun-starter`.
     remedy: &'static str,
 }
 
@@ -81,7 +83,8 @@ impl Manager {
         Hook { manager: self.name, state, text }
     }
 
-    /// Runs the manager's script and returns its output, which is empty if the script failed.
+    /// Returns the resource manager's settings for starting jobs, as `self.script` prints them. The
+    /// result is empty if the script failed.
     fn settings(&self) -> String {
         let mut command = Command::new("timeout");
         command.args([TIMEOUT_SECONDS, "sh", "-c", self.script]).stdin(Stdio::null());
@@ -91,7 +94,7 @@ impl Manager {
         }
     }
 
-    /// Returns the first path to a starter in `settings` that is not an executable file.
+    /// Returns the first path to `steprun-starter` in `settings` that is not an executable file.
     fn unrunnable_starter<'a>(&self, settings: &'a str) -> Option<&'a str> {
         settings
             .split(|sign: char| sign.is_whitespace() || "\"[],=".contains(sign))

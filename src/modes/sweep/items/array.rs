@@ -11,7 +11,8 @@ const REMEDY: &str = "write indices and ranges, as in 1-40, 0,8-20:4 or 1-40%4";
 pub struct Array {
     /// The indices in ascending order, each once. `None` for `--array=%N`.
     pub indices: Option<Vec<u32>>,
-    /// The `N` of `%N`. As for `sbatch`, `%0` sets no limit.
+    /// How many items may run at once: the `N` of `--array=...%N`. As for `sbatch`, `%0` is no
+    /// limit.
     pub most_at_once: Option<usize>,
 }
 

@@ -10,14 +10,16 @@ use super::dimension::{Dimension, check_name, is_whole_number};
 use super::{MAX_ITEMS, MAX_TEXT_BYTES, table};
 use crate::spec::parameter_variable;
 
-/// The combinations are not stored. Each is worked out from its number.
+/// Every combination of the values of a sweep's parameters. The combinations are not stored: each
+/// is worked out from its number.
 pub struct Grid {
-    /// From one item to the next, the last dimension changes fastest.
+    /// The sweep's parameters. From one item to the next, the last dimension changes fastest.
     dimensions: Vec<Dimension>,
 }
 
 impl Grid {
-    /// `flags` are the values of each `--param`. Remarks about the file are added to `notices`.
+    /// Builds a sweep's grid of parameters. `flags` are the values of each `--param`. Remarks about
+    /// the file of `--param-file` are added to `notices`.
     pub fn read(
         file: Option<&Path>,
         flags: &[String],
@@ -43,7 +45,7 @@ impl Grid {
         self.dimensions.iter().map(Dimension::row_count).fold(1, usize::saturating_mul)
     }
 
-    /// Returns the names and values of the combination with this number, from 1.
+    /// Returns the parameters' names and values in the grid's combination with this number, from 1.
     pub fn parameters(&self, number: u32) -> Vec<(String, String)> {
         let mut parameters = Vec::new();
         let mut items_per_row = self.count();

@@ -64,7 +64,8 @@ impl Lines {
         )))
     }
 
-    /// Whether the line is to be run. Blank lines are not, nor are the comments among commands.
+    /// Whether this line of the `--each-line` file is to be run. Blank lines are not, nor are the
+    /// comments in a file of commands.
     pub fn is_item(&self, number: u32) -> bool {
         let line = self.text(number).as_bytes();
         let is_skipped = line.trim_ascii().is_empty() || (self.are_commands && is_comment(line));
@@ -76,7 +77,7 @@ fn is_comment(line: &[u8]) -> bool {
     line.trim_ascii_start().starts_with(b"#")
 }
 
-/// Returns what is wrong with a line and the remedy, if the line cannot be an item.
+/// Returns what is wrong with a line of `--each-line` and the remedy, if the line cannot be run.
 fn fault_of(line: &[u8], is_command: bool) -> Option<(&'static str, &'static str)> {
     if line.len() > MAX_TEXT_BYTES {
         return Some(("is past the limit of 127 KiB", "put long text in a file, and list that"));

@@ -18,7 +18,8 @@ use crate::spec::{ItemContent, ItemValues, SweepFlags};
 
 /// The most items that a sweep may have.
 const MAX_ITEMS: usize = 1_000_000;
-/// The longest text that an item may have. Linux allows 128 KiB in one argument or variable.
+/// The longest line, or list of parameters, that a sweep's item may have. Linux allows 128 KiB in
+/// one argument or variable.
 const MAX_TEXT_BYTES: usize = 127 << 10;
 
 /// The items of a sweep, in the order in which they start. An item's *position* is its place in
@@ -28,7 +29,7 @@ pub struct Items {
     numbers: Vec<ItemNumbers>,
     /// The `%N` of `--array`: how many items may run at once.
     pub most_at_once: Option<usize>,
-    /// Notes and warnings about how the items were read.
+    /// Notes and warnings about how the sweep's items were read from its flags and files.
     pub notices: Vec<Notice>,
 }
 
@@ -41,14 +42,15 @@ enum ItemSource {
 }
 
 struct ItemNumbers {
-    /// The item's line in the file or its place in the grid, from 1.
+    /// The line of the sweep's item in its file, or the item's place in the parameter grid, from 1.
     in_source: u32,
-    /// The number that the user sees. It differs from `in_source` only in a grid that has grown.
+    /// The number by which the user knows a sweep's item. It differs from the item's place in a
+    /// parameter grid only if the grid has grown before a `--resume`.
     index: u32,
 }
 
 impl Items {
-    /// Reads the items that the flags describe, which may consume standard input.
+    /// Reads the sweep's items that the flags describe, which may consume standard input.
     pub fn read(flags: &SweepFlags) -> Result<Self, Refusal> {
         let array = match &flags.array {
             Some(text) => Array::parse(text)?,
@@ -89,7 +91,7 @@ impl Items {
         self.numbers[position].index
     }
 
-    /// Changes the number that the user sees for an item. The item's values stay the same.
+    /// Changes the number that the user sees for a sweep's item. The item's values stay the same.
     pub fn set_index(&mut self, position: usize, index: u32) {
         self.numbers[position].index = index;
     }
@@ -123,12 +125,13 @@ fn choose(picked: Option<Vec<u32>>, count: usize, noun: &str) -> Result<Vec<u32>
     }
 }
 
-/// Reads a file of items whole, without its byte order mark. `-` is standard input.
+/// Reads the whole file of `--each-line` or `--param-file`, without its byte order mark. `-` is
+/// standard input.
 fn read_file(path: &Path) -> Result<Vec<u8>, Refusal> {
     read_bytes(path, FileKind::LIST).map_err(|error| Refusal::bad_flag(format!("{error:#}")))
 }
 
-/// Returns what messages call a file of items.
+/// Returns what messages call the file of `--each-line` or `--param-file`.
 fn name_of_file(path: &Path) -> String {
     if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
 }

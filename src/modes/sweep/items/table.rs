@@ -11,7 +11,7 @@ use super::{MAX_ITEMS, line_ending, name_of_file, read_file};
 /// The characters that spreadsheets put between cells. The choice depends on the user's language.
 const DELIMITERS: [u8; 3] = [b',', b';', b'\t'];
 
-/// How many lines of title may stand above the header.
+/// How many lines of title may stand above the header row of a CSV file.
 const MAX_TITLE_ROWS: usize = 20;
 
 /// The text of a CSV file, and the name that messages give it.
@@ -127,7 +127,9 @@ impl CsvFile {
                 continue;
             };
             let has_only_names = row.filled_cells().all(|cell| check_name(cell).is_ok());
-            // A bad name in the very first row is better reported than taken for one long cell.
+            // If the CSV file's very first row has a cell that is no valid name, the row still
+            // counts as the header, so that the bad name is reported and the row is not taken for
+            // one long cell.
             if has_only_names || title_rows == 0 {
                 candidates.push((!has_only_names, row.span.start, delimiter, title_rows));
             }
@@ -162,7 +164,8 @@ impl CsvFile {
                 .refuse(row, "has a double quote that is not closed")
                 .remedy("close the quote; inside a quoted value, write \"\" for a quote"));
         }
-        // A header such as `lr, seed` shows that the spaces in this file only lay it out.
+        // A header such as `lr, seed` shows that this CSV file has spaces around its cells only for
+        // layout, and not as part of the values.
         let is_padded = header.cells.iter().any(|name| name != name.trim());
         let mut values = Vec::new();
         for column in 0..row.cells.len().max(header.cells.len()) {

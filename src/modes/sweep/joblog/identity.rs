@@ -16,7 +16,8 @@ use crate::spec::StepSpec;
 pub struct SweepIdentity {
     /// The command with its placeholders, after `-D DIRECTORY` if that flag was given.
     command: String,
-    /// The flags that change what an item computes. The logs of release 0.1.0 lack this key.
+    /// The flags that change what a sweep's item computes. The job logs of release 0.1.0 lack this
+    /// key.
     flags: Option<BTreeMap<String, String>>,
     /// How many items the sweep had. This number may change on `--resume`.
     items: usize,
@@ -51,8 +52,8 @@ impl SweepIdentity {
         Self { command: shell_words(&command), flags: Some(flags), items: items.count() }
     }
 
-    /// Refuses to resume from a line that the sweep `logged` has written to the log at `path`, if
-    /// that sweep computed something else.
+    /// Refuses `--resume` if the sweep `logged`, which wrote a line of the job log at `path`, had
+    /// another command or other flags than this sweep.
     pub fn ensure_same_as(&self, logged: &Self, path: &Path) -> Result<(), Refusal> {
         if logged.command != self.command {
             return Err(refuse_other(path, "command", format!("it ran: {}", logged.command)));

@@ -24,8 +24,8 @@ use crate::spec::StepSpec;
 /// The version of the job log's format, which every line states.
 const VERSION: u32 = 1;
 
-/// How long `--resume` waits for the log's lock. When a sweep is killed, the keepers of its items
-/// keep that lock until they have ended their tasks.
+/// How long `--resume` waits for the job log's lock. When a sweep is killed, the processes that
+/// supervise its items keep that lock until they have ended their tasks.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -47,12 +47,12 @@ pub struct LoggedTry {
     /// The item's tasks left processes running, which were killed after `--grace`.
     #[serde(default)]
     pub killed_leftovers: bool,
-    /// Which try of the item this was, from 1.
+    /// Which try of the sweep's item this was, from 1.
     pub attempt: u32,
     pub node: Option<String>,
-    /// The id of the item's step on its node.
+    /// The id, on its node, of the step that ran the sweep's item.
     pub step: Option<String>,
-    /// When the try started, in seconds since 1970.
+    /// When this try of the sweep's item started, in seconds since 1970.
     pub started: u64,
     pub seconds: f64,
 }
@@ -109,7 +109,8 @@ impl JobLog {
         written.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Cuts off what a crash has left after the last whole line, and ends that line with a newline.
+    /// Cuts off what a crash has left after the job log's last whole line, and ends that line with
+    /// a newline.
     fn mend(&self, contents: &LogContents, logger: Logger) -> Result<()> {
         if !contents.damaged_lines.is_empty() {
             logger.say(&Notice::warning(format!(

@@ -13,7 +13,8 @@ use super::identity::SweepIdentity;
 use super::resume::PastItems;
 use super::{LogLine, VERSION};
 
-/// Room for an item and a command that are both at the kernel's limit, and escaped throughout.
+/// The longest line of a job log that is read. It has room for a sweep's item and a command that
+/// are both as long as the kernel allows, with every character escaped.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 /// The text that every line of a job log starts with. JSON escapes the quotes inside a string, so
 /// this text cannot occur in the middle of a line.

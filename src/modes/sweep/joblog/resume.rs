@@ -25,13 +25,13 @@ impl ItemKey {
     }
 }
 
-/// What the job log says about all the items that have certain values.
+/// What the job log says about the sweep's items that have one same line or set of parameters.
 #[derive(Default)]
 struct PastItem {
-    /// The item's number in its latest try.
+    /// The index that the sweep's item had in its latest try in the job log.
     last_index: u32,
-    /// The item's number in each try that succeeded. A file may list the same line several times,
-    /// and then needs as many successes.
+    /// The index that the sweep's item had in each logged try that succeeded. An `--each-line` file
+    /// may list the same line several times, and then needs as many successes.
     successes: Vec<u32>,
 }
 
@@ -54,8 +54,8 @@ impl PastItems {
     }
 }
 
-/// Returns, for each of the items, whether it has succeeded. The items of a grid also get back the
-/// numbers that they have in the log.
+/// Returns, for each of the sweep's items, whether the job log shows that it has succeeded. The
+/// items of a parameter grid also get back the numbers that they have in the log.
 pub fn find_done_items(mut past_items: PastItems, items: &mut Items) -> Vec<bool> {
     if items.is_grid() {
         restore_indices(&past_items, items);
@@ -63,7 +63,8 @@ pub fn find_done_items(mut past_items: PastItems, items: &mut Items) -> Vec<bool
     for past in past_items.0.values_mut() {
         past.successes.sort_unstable();
     }
-    // Among equal lines, a success first counts for the line that has the same number.
+    // If the `--each-line` file has equal lines, a success in the job log first counts for the line
+    // that has the logged line number.
     let mut done = vec![false; items.count()];
     let mut successes_used: HashMap<ItemKey, usize> = HashMap::new();
     for (position, item) in items.iter().enumerate() {
@@ -75,7 +76,8 @@ pub fn find_done_items(mut past_items: PastItems, items: &mut Items) -> Vec<bool
             *successes_used.entry(key).or_default() += 1;
         }
     }
-    // The successes that are left over belong to lines that have moved in their file.
+    // The job log's successes that matched no line by number belong to lines that have moved in the
+    // `--each-line` file.
     for (position, item) in items.iter().enumerate() {
         let key = ItemKey::of(&item);
         let Some(past) = past_items.0.get(&key) else { continue };
