@@ -154,3 +154,20 @@ fn metrics_give_the_gpus_and_the_steps_but_no_name_or_command() {
         assert!(!metrics.concat().contains("SECRET"), "{metrics:#?}");
     });
 }
+
+#[test]
+fn metrics_cover_every_job_from_outside_and_one_job_from_inside() {
+    isolated(|| {
+        let site = Site::new().with_gpus(3);
+        site.write("a.json", r#"{"job": "a", "gpus": [0]}"#);
+        site.write("b.json", r#"{"job": "b", "gpus": [1]}"#);
+        let script = r#"for job in a b b; do steprun -Q --async --allocation $job.json -G1 sleep 600; done >ids
+            for flags in '' --job=a --allocation=b.json; do
+                stepctl metrics $flags >metrics
+                echo $(grep -c 'state="held"} 1' metrics) $(awk '/^steprun_(gpus_held|steps)/ { print $2 }' metrics)
+            done
+            stepctl cancel --job=a sleep; stepctl cancel --job=b sleep"#;
+        // Each line has the GPUs in the state `held`, the user's GPUs, and the running and waiting steps.
+        assert_eq!(lines(run(&site, script)), ["2 2 2 1", "1 1 1", "1 1 1 1"]);
+    });
+}

@@ -78,6 +78,15 @@ impl Snapshot {
         Ok(Self { answers, steps, holds })
     }
 
+    /// Adds the steps and the holds of all the jobs on the node other than `job`.
+    pub fn add_other_jobs(&mut self, job: &JobSteps) -> Result<()> {
+        for ledger in job.ledger.of_other_jobs()? {
+            self.steps.extend(ledger.steps(&job.node)?);
+            self.holds.extend(ledger.gpu_holds(&job.node)?);
+        }
+        Ok(())
+    }
+
     /// Puts together the driver's answer, the holders and the outsiders of each GPU.
     pub fn view<'a>(&'a self, job: &'a JobSteps, access: &'a GpuAccess) -> MachineView<'a> {
         let mut answers = self.answers.iter().cloned();

@@ -28,7 +28,11 @@ impl Options {
         driver::keep();
         let job = self.flags.find()?;
         let access = GpuAccess::find(&self.flags, &job)?;
-        let snapshot = Snapshot::take(&job, &access)?;
+        let mut snapshot = Snapshot::take(&job, &access)?;
+        // A caller in no job, such as cron, watches the whole node.
+        if job.id.is_none() {
+            snapshot.add_other_jobs(&job)?;
+        }
         let text = metrics::text(&snapshot.view(&job, &access), &snapshot.steps);
         out.write_all(text.as_bytes())?;
         Ok(0)

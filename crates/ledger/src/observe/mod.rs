@@ -4,6 +4,7 @@ mod control;
 mod location;
 mod view;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
@@ -41,6 +42,19 @@ impl JobLedger {
 
     fn open(state_dir: Option<&Path>, scope: Scope) -> Result<Self> {
         Ok(Self { state: State::find(state_dir)?, scope })
+    }
+
+    /// Opens the ledger of every other job that has a running or waiting step on this node.
+    pub fn of_other_jobs(&self) -> Result<Vec<Self>> {
+        let records = self.state.records().map_err(|error| self.state.unusable(&error))?;
+        let mut jobs: BTreeSet<String> = records.into_iter().map(|path| path.name.job).collect();
+        jobs.remove(&self.scope.job);
+        let mut ledgers = Vec::new();
+        for job in jobs {
+            let scope = Scope { job, parent: None, is_communal: true };
+            ledgers.push(Self { state: self.state.find_again()?, scope });
+        }
+        Ok(ledgers)
     }
 
     /// Returns the job's running and waiting steps, in order of arrival.
