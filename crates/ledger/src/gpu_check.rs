@@ -7,10 +7,9 @@ use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 use steprun_plan::{Held, NoPlan, Plan, Resources, TakeLast};
 
-use crate::admission::Planner;
 use crate::mark::{self, Mark};
 use crate::nesting::OtherSteps;
-use crate::resources::total;
+use crate::resources::{Planner, total};
 use crate::survey::OtherStep;
 
 /// Asks the GPU driver about the GPUs that a step could take. In each method, `held_around` lists the

@@ -53,7 +53,7 @@ use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Held, NoPlan, Plan};
 
-use self::admission::{Admission, Attempt, Failure, Planner};
+use self::admission::{Admission, Attempt, Failure};
 pub use self::enclosing::EnclosingHolder;
 pub use self::gpu_check::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
 pub use self::name::Name;
@@ -63,6 +63,7 @@ pub use self::observe::{JobLedger, Location, StepView};
 use self::queue::Queue;
 use self::queue::order::Waiter;
 pub use self::record::{Record, SweepProgress};
+use self::resources::Planner;
 pub use self::resources::{describe, describe_wait, total};
 use self::state::State;
 use self::survey::Survey;

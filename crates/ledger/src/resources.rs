@@ -1,8 +1,14 @@
 //! Adding up, comparing and describing sets of CPUs, GPUs and memory.
 
-use steprun_plan::Resources;
 use steprun_plan::message::ranges;
 use steprun_plan::units::Bytes;
+use steprun_plan::{Held, NoPlan, Plan, Resources};
+
+/// One whole GPU, in the unit in which shares of GPUs are counted.
+pub const WHOLE_GPU: u64 = 1000;
+
+/// A function that plans the step beside what other steps hold and wait for.
+pub type Planner<'a> = &'a dyn Fn(&Held) -> Result<Plan, NoPlan>;
 
 /// Returns the union of the claims' CPUs and GPUs, with the sum of their memory. Parts of one GPU add
 /// up, unless a claim has the whole GPU.

@@ -26,7 +26,7 @@ use crate::name::{self, Kind, Name};
 use crate::nesting::OtherSteps;
 use crate::queue::StepAhead;
 use crate::record::{self, Claim, OwnRecord, Record, SharedLaunch, WriteOptions};
-use crate::resources::total;
+use crate::resources::{Planner, total};
 use crate::state::{RecordPath, State};
 use crate::survey::{Condition, Listing, OtherStep, Survey};
 use crate::ticket::Ticket;
@@ -67,9 +67,6 @@ pub enum Attempt {
     /// The step has slept, or has lost a race for its resources, and should read the ledger again.
     TryAgain,
 }
-
-/// A function that plans the step beside what other steps hold and wait for.
-pub type Planner<'a> = &'a dyn Fn(&Held) -> Result<Plan, NoPlan>;
 
 /// The state of one step, from its arrival until it is admitted or refused.
 pub struct Admission<'a> {

@@ -11,9 +11,10 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use steprun_plan::Resources;
 
-use self::order::{Holder, WHOLE_GPU, Waiter};
+use self::order::{Holder, Waiter};
 use crate::name::{Kind, Name};
 use crate::record::{DeviceClaim, OpenedRecord, gpu_indices};
+use crate::resources::WHOLE_GPU;
 use crate::state::{RecordPath, State};
 use crate::survey::{Listing, OtherStep, Survey, once_per_launch};
 use crate::{mark, wake_fifo};

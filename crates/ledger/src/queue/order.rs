@@ -15,8 +15,7 @@ use steprun_plan::Resources;
 use steprun_plan::node::NodeIndex;
 use steprun_plan::units::Bytes;
 
-/// One whole GPU, in the unit in which shares of GPUs are counted.
-pub const WHOLE_GPU: u64 = 1000;
+use crate::resources::WHOLE_GPU;
 
 /// The longest time limit with which a step may pass a waiting step whose start time is unknown.
 pub const SHORT_STEP: Duration = Duration::from_secs(30 * 60);

@@ -9,7 +9,8 @@ use fastrand::Rng;
 use steprun_plan::Resources;
 use steprun_plan::node::NodeIndex;
 
-use super::order::{Holder, WHOLE_GPU, Waiter, is_predecessor, order, reservations};
+use super::order::{Holder, Waiter, is_predecessor, order, reservations};
+use crate::resources::WHOLE_GPU;
 
 const GPUS: usize = 8;
 const USERS: u32 = 4;

@@ -16,7 +16,7 @@ use steprun_plan::units::{Bytes, CpuSet};
 pub use self::opened::OpenedRecord;
 pub use self::own::{OwnRecord, WriteOptions};
 use crate::mark::Mark;
-use crate::queue::order::WHOLE_GPU;
+use crate::resources::WHOLE_GPU;
 
 pub const VERSION: u32 = 1;
 
