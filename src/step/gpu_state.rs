@@ -64,10 +64,10 @@ impl GpuState {
         match activity {
             Err(failure @ Failure::Unanswered(_)) => Self::Unchecked(one_line(failure)),
             Err(failure) => Self::Faulty(one_line(failure)),
-            Ok(activity) if activity.compute_mode == ComputeMode::Prohibited => Self::Faulty(
-                "its compute mode is PROHIBITED; root can change that with `nvidia-smi -c`".into(),
-            ),
             Ok(activity) => {
+                if let Some(fault) = activity.fault() {
+                    return Self::Faulty(fault.into());
+                }
                 let holds: Vec<&GpuHold> = holds.iter().filter(|hold| hold.gpu == gpu).collect();
                 Self::Sound(GpuUse::of(activity, &holds))
             }

@@ -297,3 +297,12 @@ fn a_display_card_gets_only_the_steps_that_name_it() {
         assert_eq!(said, ["1", "2 on 1,2", "2 on 1,2", "0", "0", "0,2", "125"]);
     });
 }
+
+#[test]
+fn the_check_fails_on_a_card_whose_compute_mode_is_prohibited_but_not_exclusive() {
+    isolated(|| {
+        let script = "touch /dev/shm/exclusive0; stepctl check >said; echo $?
+            touch /dev/shm/prohibited1; stepctl check >said || echo $?; grep -c 'GPU 1: .*PROHIBITED' said";
+        assert_eq!(lines(on_plain_gpus(2, script)), ["0", "1", "1"]);
+    });
+}

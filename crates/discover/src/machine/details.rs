@@ -57,12 +57,16 @@ impl Machine {
     }
 
     /// Takes a snapshot of each GPU that this process can open, and marks a GPU as faulty if its
-    /// snapshot fails.
+    /// snapshot fails or shows a fault.
     pub fn learn_health(&mut self) {
         let gpus = self.openable_gpus();
         for (gpu, activity) in gpus.iter().zip(self.activity(&gpus)) {
-            if let Err(failure) = activity {
-                self.node.gpus[gpu.0].fault = Some(one_line(failure));
+            let fault = match activity {
+                Ok(activity) => activity.fault().map(String::from),
+                Err(failure) => Some(one_line(failure)),
+            };
+            if fault.is_some() {
+                self.node.gpus[gpu.0].fault = fault;
             }
         }
     }

@@ -66,6 +66,16 @@ impl GpuProcess {
 }
 
 impl Activity {
+    /// Says why no step can use the GPU, although the driver has answered for the GPU.
+    pub fn fault(&self) -> Option<&'static str> {
+        if self.compute_mode == ComputeMode::Prohibited {
+            return Some(
+                "its compute mode is PROHIBITED; root can change that with `nvidia-smi -c`",
+            );
+        }
+        None
+    }
+
     /// Returns the amount of GPU memory below which a process is taken not to be a compute job: a
     /// twentieth of the GPU, kept between 1G and 2G. Compositors, terminals and remote desktop
     /// daemons have been seen to use 6M to 600M.
