@@ -139,3 +139,15 @@ fn the_report_advises_on_the_job_unless_the_step_is_likely_one_of_several() {
         assert!(said.contains("ended with status 0") && !said.contains("the job"), "{said}");
     }
 }
+
+#[test]
+fn the_report_speaks_of_a_job_only_inside_a_job() {
+    let site = Site::new().with_gpus(2);
+    site.write("no-job.json", r#"{"memory": "1G"}"#);
+    site.write("job.json", r#"{"job": "7", "memory": "1G"}"#);
+    for flags in ["", "--allocation no-job.json"] {
+        let report = site.steprun(&format!("--report {flags} true")).run().says(&["memory"]).stderr;
+        assert!(!report.contains("the job"), "{report}");
+    }
+    site.steprun("--report --allocation job.json true").run().says(&["had the job's 1G"]);
+}
