@@ -153,3 +153,47 @@ fn an_old_detached_step_does_not_stand_in_for_an_attached_step_of_the_same_name(
         assert_eq!(chain(script), ["2"]);
     });
 }
+
+/// Shell functions that change the times of detached step ID, in the words of `touch -d`:
+/// `submitted ID TIME` and `ended ID TIME`.
+const SET_TIMES: &str = r#"
+    folder() { find "${XDG_STATE_HOME:-$HOME/.local/state}/steprun" -type d -name $1; }
+    submitted() { touch -d "$2" "$(folder $1)/step.json"; }
+    ended() { touch -d "$2" "$(folder $1)/status" "$(folder $1)/output"; }
+"#;
+
+#[test]
+fn a_name_counts_a_step_of_the_same_loop_that_failed_before_the_next_was_submitted() {
+    isolated(|| {
+        let script = "steprun -Q --async -J train false; stepctl wait 0; gate train 0
+            submitted 0 '2020-01-01 10:00:00'; ended 0 '2020-01-01 10:00:01'; submitted 1 '2020-01-01 10:00:02'
+            after afterok:train true 2>&1 | grep -c 'step 0 (train) ended with status 1\\|give their ids'
+            touch train.end; stepctl wait 1
+            steprun -d afterok:train echo never; echo $?; steprun -d afterok:1 echo by-id";
+        assert_eq!(chain(&format!("{SET_TIMES}{script}")), ["0", "1", "2", "125", "by-id"]);
+    });
+}
+
+#[test]
+fn a_name_counts_a_failed_step_that_ran_beside_the_batch_but_not_yesterdays() {
+    isolated(|| {
+        let script = "gate train 1; gate train 0
+            stepctl cancel 0; stepctl wait 0; submitted 0 yesterday
+            steprun -I -d afterok:train true 2>&1 | grep -c 'step 0 (train) ended'
+            ended 0 '23 hours ago'; after afterok:train true
+            touch train.end; stepctl wait 2; echo $?";
+        assert_eq!(chain(&format!("{SET_TIMES}{script}")), ["0", "1", "1", "2", "0"]);
+    });
+}
+
+#[test]
+fn a_rerun_replaces_a_failed_step_in_its_batch() {
+    isolated(|| {
+        let script = "gate train 0; steprun -Q --async -J train test -e mended; stepctl wait 1
+            stepctl rerun 1 --gres=gpu:9; gate train 0 >id
+            steprun -I -d afterok:train true 2>&1 | grep -c 'step 1 (train) ended'
+            touch mended; stepctl rerun 1 >id; id=$(after afterok:train true)
+            touch train.end; stepctl wait $id; echo $?";
+        assert_eq!(chain(script), ["0", "1", "1", "0"]);
+    });
+}

@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
-use steprun_ledger::{Invocation, Usage};
+use steprun_ledger::{Invocation, OsText, Usage};
 use steprun_plan::message::{Notice, Refusal, printable};
 
 use super::{JobFlags, JobSteps, LOGGER};
 use crate::modes::detach::find;
+use crate::modes::detach::folder::Folder;
 use crate::render::shell_words;
 use crate::step::lookup::{self, Candidate};
 
@@ -94,9 +96,14 @@ impl Options {
             Refusal::cannot_start(format!("step {id} ran in {shown_directory}, which is gone"))
                 .remedy("make that directory again, or start the step by hand")
         );
-        let words = with_new_flags(invocation.command_line(), self.new_flags)?;
+        let words = with_new_flags(invocation.command_line(), self.new_flags.clone())?;
+        ensure_inputs_can_be_read_again(id, &words, &self.new_flags, &directory)?;
         let line = printable(&shell_words(&words));
         LOGGER.say(&Notice::note(format!("step {id} again, in {shown_directory}: {line}")));
+
+        let arguments = words[1..].iter().cloned().map(OsText::from).collect();
+        let rerun = Invocation { directory: invocation.directory.clone(), arguments };
+        Folder::of_step(job.id.as_deref(), id)?.note_rerun(&rerun);
 
         let steprun = std::env::current_exe()?.with_file_name("steprun");
         let mut command = Command::new(&steprun);
@@ -179,6 +186,56 @@ fn sweep_names(records: &[Usage]) -> HashMap<String, String> {
         }
     }
     names
+}
+
+/// Refuses the rerun of step `id` if its command line `words` names an input that was used up by the
+/// first run. A flag among `new_flags` is exempt, because the user has just chosen that input.
+fn ensure_inputs_can_be_read_again(
+    id: &str,
+    words: &[OsString],
+    new_flags: &[OsString],
+    directory: &Path,
+) -> Result<()> {
+    // steprun itself explains a command line that does not parse.
+    let Ok(matches) = crate::cli::steprun::parse(words) else { return Ok(()) };
+    for name in ["each_line", "param_file", "allocation", "config", "topology"] {
+        let flag = format!("--{}", name.replace('_', "-"));
+        let is_new = new_flags.iter().any(|word| word.to_string_lossy().starts_with(&flag));
+        if let Some(path) = matches.get_one::<PathBuf>(name)
+            && !is_new
+            && is_stream(path, directory)
+        {
+            let remedy = format!(
+                "put the same input in a file, and run `stepctl rerun {id} -- {flag}=FILE`"
+            );
+            return Err(used_up(id, &flag, path).remedy(remedy).into());
+        }
+    }
+    if matches.get_flag("multi_prog")
+        && let Some(file) = matches.get_raw("command").and_then(|mut command| command.next())
+        && is_stream(Path::new(file), directory)
+    {
+        let refusal = used_up(id, "--multi-prog", Path::new(file));
+        return Err(refusal.remedy("start the step by hand").into());
+    }
+    Ok(())
+}
+
+/// Whether `path` is standard input, another inherited descriptor, the terminal or a named pipe.
+/// A relative `path` starts at `directory`.
+fn is_stream(path: &Path, directory: &Path) -> bool {
+    const STREAMS: [&str; 5] = ["-", "/dev/stdin", "/dev/tty", "/dev/fd", "/proc/self/fd"];
+    let is_pipe = directory.join(path).metadata().is_ok_and(|file| file.file_type().is_fifo());
+    is_pipe || STREAMS.iter().any(|stream| path.starts_with(stream))
+}
+
+fn used_up(id: &str, flag: &str, path: &Path) -> Refusal {
+    let source = if path == Path::new("-") {
+        "standard input".into()
+    } else {
+        printable(&path.to_string_lossy())
+    };
+    Refusal::bad_flag(format!("step {id} read {flag} from {source}, which cannot be read again"))
 }
 
 /// Puts `new_flags` after the flags in `words` and before the tasks' command. Where steprun is

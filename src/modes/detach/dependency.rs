@@ -12,6 +12,7 @@ use steprun_ledger::{Calls, HoldRequest, JobLedger, Predecessor, Ticket};
 use steprun_plan::message::{Notice, Refusal, printable};
 use steprun_plan::{Allocation, Plan};
 
+use super::batch;
 use super::find::{self, DetachedStep};
 use super::folder::Ending;
 use crate::exec::supervise::messages::Messages;
@@ -133,6 +134,8 @@ fn enter_ledger(step: Step<'_>, awaited: &str) -> Result<Ticket> {
 struct Conditions {
     open: Vec<Condition>,
     is_any_enough: bool,
+    /// Whether a name in the conditions stands for more than one step.
+    has_shared_name: bool,
 }
 
 /// One condition of `--dependency`. A name may stand for several steps, which must all comply.
@@ -154,10 +157,15 @@ impl Conditions {
             "--dependency takes the id or the name of a step that you started with --async";
         let found = find::each(job, &words, &ledger, &facts.node, remedy)?;
         let mut open = Vec::new();
-        for (dependency, steps) in dependencies.conditions.iter().zip(found) {
+        for (dependency, mut steps) in dependencies.conditions.iter().zip(found) {
+            // An id stands for one step, and a name for a batch of steps.
+            if steps[0].name() == dependency.step && steps[0].id != dependency.step {
+                steps = batch::around(&steps[0], &find::all(job)?);
+            }
             open.push(Condition { kind: dependency.kind, steps, failure: None });
         }
-        Ok(Self { open, is_any_enough: dependencies.is_any_enough })
+        let has_shared_name = open.iter().any(|condition| condition.steps.len() > 1);
+        Ok(Self { open, is_any_enough: dependencies.is_any_enough, has_shared_name })
     }
 
     /// Looks at the earlier steps. Returns true if the dependent step may start, false if the step
@@ -180,7 +188,11 @@ impl Conditions {
             for failure in failures {
                 refusal = refusal.detail(failure);
             }
-            bail!(refusal.remedy("`stepctl logs` shows a step's output"));
+            let mut remedy = String::from("`stepctl logs` shows a step's output");
+            if self.has_shared_name {
+                remedy += "; to depend on only some steps of a name, give their ids";
+            }
+            bail!(refusal.remedy(remedy));
         }
         Ok(self.open.is_empty())
     }

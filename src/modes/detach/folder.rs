@@ -7,6 +7,7 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
@@ -25,6 +26,9 @@ const STATUS: &str = "status";
 
 /// The file that has the step's [`Submission`]. Folders of earlier releases have no such file.
 const SUBMISSION: &str = "step.json";
+
+/// The file in which `stepctl rerun` notes the [`Invocation`] with which it starts the step again.
+const RERUN: &str = "rerun";
 
 /// On a full disk, the status file is given a length of this number plus the exit status. Setting
 /// a file's length needs no free space.
@@ -152,6 +156,34 @@ impl Folder {
         let made = fs::metadata(self.0.join(STATUS)).map_or(0, |status| status.mtime());
         let submitted = u64::try_from(made).unwrap_or(0);
         Submission { version: 1, name: "?".into(), submitted, invocation: None }
+    }
+
+    /// Notes that the step is being started again. Does nothing for a step that has no folder.
+    pub fn note_rerun(&self, invocation: &Invocation) {
+        if let Ok(text) = serde_json::to_string(invocation) {
+            let _ = fs::write(self.0.join(RERUN), text + "\n");
+        }
+    }
+
+    /// Returns when the step was submitted. Like the folder's other times, this is a file's
+    /// modification time, so the times can be compared even if a file server's clock is wrong.
+    pub fn submitted_at(&self) -> Option<SystemTime> {
+        self.modified(SUBMISSION)
+    }
+
+    /// Returns when a step that has ended wrote its status or, if the step is lost, its last output.
+    pub fn ended_at(&self) -> Option<SystemTime> {
+        self.modified(STATUS).max(self.modified(OUTPUT))
+    }
+
+    /// Returns when, and with which command line, `stepctl rerun` last started the step again.
+    pub fn rerun(&self) -> Option<(SystemTime, Invocation)> {
+        let invocation = serde_json::from_slice(&fs::read(self.0.join(RERUN)).ok()?).ok()?;
+        Some((self.modified(RERUN)?, invocation))
+    }
+
+    fn modified(&self, file: &str) -> Option<SystemTime> {
+        fs::metadata(self.0.join(file)).ok()?.modified().ok()
     }
 
     /// Renames the folder after the step's id, and returns the renamed folder.
