@@ -21,15 +21,15 @@ impl Machine {
         Ok(())
     }
 
-    /// Finds the cards that failed to start. procfs gives such a card no UUID, which is also true of
-    /// a sound card that has not been used yet. Only NVML tells the two apart.
+    /// Finds the cards that failed to start. procfs gives such a card no UUID, which is also true
+    /// of a healthy card that has not been used yet. Only NVML tells the two apart.
     pub fn learn_failed_cards(&mut self) -> Option<Notice> {
         let refusal = self.learn_uuids(&Vec::from_iter(self.gpu_indices())).err()?;
         Some(Notice::detail(one_line(refusal)))
     }
 
-    /// Fills in the memory sizes that neither the config nor discovery has given. If NVML fails,
-    /// the sizes stay unknown and the failure is returned as a notice for `--verbose`.
+    /// Fills in the GPU memory sizes that neither the config nor discovery has given. If NVML
+    /// fails, the sizes stay unknown and the failure is returned as a notice for `--verbose`.
     pub fn learn_sizes(&mut self, gpus: &[NodeIndex]) -> Option<Notice> {
         const PURPOSE: &str = "learn the GPUs' sizes";
         let mut unknown = gpus.to_vec();
@@ -38,7 +38,8 @@ impl Machine {
         if unknown.iter().any(|&gpu| self.nvml_knows(&self[gpu])) {
             failure = self.learn_from_nvml(PURPOSE).err();
         }
-        // The size of a whole NVIDIA card comes from NVML's cached answers, at no further cost.
+        // The memory size of a whole NVIDIA card comes from NVML's cached answers, at no further
+        // cost.
         for &gpu in &unknown {
             if let Ok(Some(Ok(card))) = self.nvml_answer(&self[gpu], PURPOSE)
                 && !self[gpu].is_mig()
@@ -46,7 +47,8 @@ impl Machine {
                 self.node.gpus[gpu.0].memory = card.size.map(Bytes);
             }
         }
-        // The size of a MIG instance or an AMD GPU takes a snapshot of that GPU.
+        // To learn the memory size of a MIG instance or an AMD GPU, the driver has to be asked for
+        // that GPU's current activity.
         unknown.retain(|&gpu| self[gpu].memory.is_none() && self[gpu].fault.is_none());
         unknown.retain(|&gpu| failure.is_none() || self[gpu].vendor != Vendor::Nvidia);
         for (gpu, activity) in unknown.iter().zip(self.activity(&unknown)) {
@@ -132,8 +134,8 @@ impl Machine {
         Vec::from_iter(cards.collect::<BTreeSet<_>>())
     }
 
-    /// Returns every UUID that can mean the GPU. A MIG instance is also meant by its card's UUID,
-    /// and by the name `MIG-GPU-UUID/GI/CI` that drivers before R470 gave it.
+    /// Returns every UUID that can mean the GPU. A MIG instance can also be named by its card's
+    /// UUID, and by the name `MIG-GPU-UUID/GI/CI` that drivers before R470 gave it.
     pub(super) fn uuids_of(&self, gpu: &Gpu) -> Result<Vec<String>, Refusal> {
         let mut uuids = Vec::from_iter(gpu.uuid.clone());
         if (uuids.is_empty() || gpu.is_mig())

@@ -34,14 +34,14 @@ pub enum ComputeMode {
 /// What it means when more of a GPU's memory is in use than its listed processes account for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum UnlistedMemory {
-    /// The memory belongs to a process that steprun cannot see.
+    /// GPU memory that no listed process accounts for belongs to a process that steprun cannot see.
     #[default]
     IsUse,
-    /// The memory may belong to a desktop's programs. AMD's driver, and NVIDIA's under WSL2, never
-    /// list those.
+    /// GPU memory that no listed process accounts for may belong to a desktop's programs. AMD's
+    /// driver, and NVIDIA's under WSL2, never list those.
     MayBeDesktop,
-    /// The memory may be page cache. The GPU's memory is a NUMA node, and Linux keeps pages there
-    /// after their process has ended.
+    /// GPU memory that no listed process accounts for may be page cache. The GPU's memory is a NUMA
+    /// node, and Linux keeps pages there after their process has ended.
     MayBeCache,
 }
 
@@ -88,7 +88,8 @@ impl Activity {
         (self.total_bytes.unwrap_or(0) / 4).max(self.small_bytes())
     }
 
-    /// Whether the process draws and has little memory, as a desktop's programs do.
+    /// Whether the process has a graphics context and uses little GPU memory, as a desktop's
+    /// programs do.
     pub fn is_small_graphics(&self, process: &GpuProcess) -> bool {
         process.is_graphics && process.bytes.unwrap_or(0) < self.small_bytes()
     }
