@@ -110,7 +110,8 @@ fn gpus_held(gpus: &[GpuView]) -> Gauge {
     let mut gauge = Gauge::new("gpus_held", help);
     for gpu in gpus {
         for step in &gpu.holders {
-            // A nested step only shares out what the step around it holds.
+            // A step that was started inside another step only shares out what that outer step
+            // holds, so it is not counted again.
             if gpu.holders.iter().any(|outer| step.id.starts_with(&format!("{}.", outer.id))) {
                 continue;
             }

@@ -1,4 +1,4 @@
-//! `stepctl gpus`: shows every GPU of the machine, and marks the GPUs that the caller may use.
+//! `stepctl gpus`: shows every GPU of the machine, and marks the GPUs that this user may use.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -62,7 +62,7 @@ impl Options {
 
 /// What the driver and the ledger said about the machine's GPUs at one moment.
 pub struct Snapshot {
-    /// The driver's answer for each GPU that the caller can reach, in ascending order of the GPUs.
+    /// The driver's answer for each GPU that this process can open, in ascending order of the GPUs.
     answers: Vec<Result<Activity, Failure>>,
     pub steps: Vec<StepView>,
     holds: Vec<GpuHold>,
@@ -70,7 +70,8 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(job: &JobSteps, access: &GpuAccess) -> Result<Self> {
-        // The driver can take seconds to answer, so the ledger is read second to keep it fresh.
+        // The GPU driver can take seconds to answer, so the steps' records are read after it has
+        // answered, to keep them fresh.
         let answers = job.node.activity(&access.reachable);
         let mut steps = job.ledger.steps(&job.node)?;
         label::reveal(&mut steps);
@@ -87,7 +88,8 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Puts together the driver's answer, the holders and the outsiders of each GPU.
+    /// Puts together, for each GPU, the driver's figures, the steps that hold the GPU, and the
+    /// processes outside steprun that use it.
     pub fn view<'a>(&'a self, job: &'a JobSteps, access: &'a GpuAccess) -> MachineView<'a> {
         let mut answers = self.answers.iter().cloned();
         let mut gpus = Vec::new();
@@ -101,9 +103,9 @@ impl Snapshot {
     }
 }
 
-/// Which of the machine's GPUs the caller may use, and who has the say over the other GPUs.
+/// Which of the machine's GPUs this user may use, and which resource manager hands out the others.
 pub struct GpuAccess {
-    /// The GPUs that a step of the caller could be given.
+    /// The GPUs that a step could be given if it were started from where `stepctl` runs.
     usable: Vec<NodeIndex>,
     /// Why `usable` is not all of the machine's GPUs, in words.
     restriction: String,
@@ -111,7 +113,7 @@ pub struct GpuAccess {
     reachable: Vec<NodeIndex>,
     /// The resource manager that hands out this machine's GPUs, if there is one.
     manager: Option<&'static str>,
-    /// The GPUs that `manager` has given to the caller's own job.
+    /// The GPUs that the resource manager has given to the job that `stepctl` runs in.
     of_own_job: Vec<NodeIndex>,
 }
 
@@ -136,13 +138,14 @@ impl GpuAccess {
         if is_from_file || flags.common.config()?.gres.outside_jobs == OutsideJobs::Allow {
             return Ok(access);
         }
-        // With `--job`, the caller's own job is not the job whose steps are shown.
+        // With `--job`, the job that `stepctl` runs in is not the job whose steps are shown.
         let own_job = match &job.allocation {
             Some(allocation) => allocation.clone(),
             None => Job::find(&job.node, None, CpuSource::Process)?,
         };
         access.manager = node_daemon::around(&own_job, &job.node);
-        // A container's limits come from no manager that hands the other GPUs to jobs.
+        // A container limits which GPUs this process has, but is no resource manager: it does not
+        // hand the other GPUs to jobs.
         if access.manager.is_none() && own_job.manager != Some("container") {
             access.manager = own_job.manager;
             access.of_own_job = own_job.gpus.clone();
@@ -150,13 +153,13 @@ impl GpuAccess {
         Ok(access)
     }
 
-    /// The resource manager that may have given `gpu` to a job other than the caller's.
+    /// The resource manager that may have given `gpu` to a job other than this process's job.
     fn manager_of(&self, gpu: NodeIndex) -> Option<&'static str> {
         if self.of_own_job.contains(&gpu) { None } else { self.manager }
     }
 }
 
-/// Says why a caller with this allocation may use only some of the machine's GPUs.
+/// Says why a process with this allocation may use only some of the machine's GPUs.
 fn restriction(allocation: &Job) -> String {
     if let Some(variable) = allocation.narrowed_by {
         format!("{variable} is set")

@@ -26,18 +26,20 @@ use crate::step::facts::Facts;
 use crate::step::lookup::Candidate;
 use crate::step::observer::{Observer, TaskEnd};
 
-/// How often the earlier steps' status files are checked. A file lock cannot be waited for together
-/// with other locks and with signals.
+/// How often a step with `--dependency` checks whether the steps that it depends on have ended.
+/// Their status files are locked until then, but a file lock cannot be waited for together with
+/// other locks and with signals.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The most of a list of dependencies that `stepctl steps` shows.
+/// The most bytes of a step's list of dependencies that `stepctl steps` shows.
 const MAX_SHOWN_BYTES: usize = 50;
 
 /// How the wait for a step's dependencies has ended.
 pub enum Outcome {
-    /// The step goes on without having waited.
+    /// The conditions of `--dependency` were met from the start, so the step has not waited.
     AlreadyMet,
-    /// The conditions are now met. The ticket is the ledger record with which the step waited.
+    /// The conditions of `--dependency` are now met. The ticket is the record by which `stepctl`
+    /// listed the step while it waited.
     Waited(Box<Ticket>),
     /// A signal has ended the wait, and steprun must exit with this status.
     Cancelled(u8),
@@ -47,7 +49,8 @@ pub enum Outcome {
 /// A dry run checks the conditions, and does not wait.
 pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
     if let Some(name) = dependencies.type_of_slurm_only {
-        // Inside a job, srun accepts such a type and ignores it, so a line of srun's keeps working.
+        // Inside a job, srun accepts a dependency type such as `singleton` and ignores it. steprun
+        // does the same, so that a command line written for srun keeps working.
         if step.facts.allocation.slurm.is_some() && dependencies.conditions.is_empty() {
             return Ok(Outcome::AlreadyMet);
         }
@@ -84,7 +87,8 @@ pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
             bail!(conditions.out_of_patience());
         }
         if ticket.is_unlisted() {
-            // If the record cannot be written now, the next round tries again.
+            // If the waiting step's record cannot be written now, the next round of the wait tries
+            // again.
             let _ = ticket.list_again();
         }
         match signals.wait(None, Some(Instant::now() + CHECK_INTERVAL))? {
@@ -108,7 +112,8 @@ fn ensure_can_ever_start(step: Step<'_>) -> Result<()> {
     if !step.spec.sweep.is_sweep() {
         step.spec.ensure_can_launch()?;
     }
-    // In a job, the step may be spread over several nodes, which only its launch works out.
+    // In a job, the step may be spread over several nodes, which is worked out only at launch. So
+    // the request is checked against this one node only outside a job.
     if facts.allocation.job.is_none() {
         let confiner = Confiner::find(&facts.config, &facts.node, None)?;
         Admission::new(step, &facts.request, &confiner.enforceable())?;
@@ -168,8 +173,8 @@ impl Conditions {
         Ok(Self { open, is_any_enough: dependencies.is_any_enough, has_shared_name })
     }
 
-    /// Looks at the earlier steps. Returns true if the dependent step may start, false if the step
-    /// must wait longer, and a refusal if the step can never start.
+    /// Checks the steps that `--dependency` names. Returns true if the dependent step may start,
+    /// false if the step must wait longer, and a refusal if the step can never start.
     fn check(&mut self) -> Result<bool> {
         for condition in &mut self.open {
             condition.update()?;
@@ -222,7 +227,8 @@ impl Condition {
         self.steps.is_empty() && self.failure.is_none()
     }
 
-    /// Drops the steps that have ended, and notes a failure if one of them ended in the wrong way.
+    /// Drops from this `--dependency` condition the steps that have ended, and notes a failure if
+    /// one of them did not end as the condition requires.
     fn update(&mut self) -> Result<()> {
         for step in std::mem::take(&mut self.steps) {
             let Some(ending) = step.folder.ending()? else {
@@ -262,7 +268,8 @@ pub struct RecordKeptUntilAdmission<'a> {
 }
 
 impl<'a> RecordKeptUntilAdmission<'a> {
-    /// Also returns the id that the step must keep when it is admitted.
+    /// Wraps `inner` so that `ticket`, the record with which the step waited for its dependencies,
+    /// lasts until the step has a new record. Also returns the id that the step must keep.
     pub fn new(inner: &'a dyn Observer, ticket: Ticket) -> (Self, Predecessor) {
         let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: Duration::ZERO };
         (Self { inner, ticket: RefCell::new(Some(ticket)) }, predecessor)

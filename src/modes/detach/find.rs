@@ -70,7 +70,7 @@ pub fn lost(job: Option<&str>) -> Result<Vec<DetachedStep>> {
 /// Returns the detached steps that `word` stands for, oldest first, or a refusal with `remedy`.
 /// A name stands for the unfinished steps of that name or, if all have ended, for the latest.
 fn by_id_or_name(job: Option<&str>, word: &str, remedy: &str) -> Result<Vec<DetachedStep>> {
-    // An id is found without reading every folder.
+    // A step that is named by its id is found without reading every detached step's folder.
     if let Ok(id) = word.parse::<u64>()
         && Folder::of_step(job, &id.to_string())?.exists()
     {
@@ -109,7 +109,8 @@ pub fn each(
     if ended.is_empty() {
         return Ok(lists);
     }
-    // The ledger is read after the folders, so that a step which ends in between is not refused.
+    // The list of live steps is read after the detached steps' folders, so that a detached step
+    // which ends in between is not mistaken for a live step that is not detached.
     let live = ledger.steps(node)?;
     for (word, output) in ended {
         let namesakes = lookup::all(word, geteuid().as_raw(), &live);

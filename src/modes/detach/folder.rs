@@ -30,8 +30,8 @@ const SUBMISSION: &str = "step.json";
 /// The file in which `stepctl rerun` notes the [`Invocation`] with which it starts the step again.
 const RERUN: &str = "rerun";
 
-/// On a full disk, the status file is given a length of this number plus the exit status. Setting
-/// a file's length needs no free space.
+/// If a full disk keeps a detached step from writing its exit status, the status file is given a
+/// length of this number plus the exit status. Setting a file's length needs no free space.
 const STATUS_LENGTH_BASE: u64 = 1000;
 
 /// What the user asked for when starting a detached step.
@@ -66,8 +66,8 @@ impl Ending {
 #[derive(Clone)]
 pub struct Folder(PathBuf);
 
-/// Returns the directory that has the calling user's folders. The path has the host's name in it,
-/// because a home directory is often shared between hosts.
+/// Returns the directory that has the folders of the calling user's detached steps. The path has
+/// the host's name in it, because a home directory is often shared between hosts.
 pub fn parent_directory() -> Result<PathBuf> {
     let state = match std::env::var_os("XDG_STATE_HOME").map(PathBuf::from) {
         Some(path) if path.is_absolute() => path,
@@ -145,7 +145,8 @@ impl Folder {
         fs::write(self.0.join(SUBMISSION), serde_json::to_string(&submission)? + "\n")
     }
 
-    /// Returns `None` for a folder of an earlier release, or after a full disk or a crash.
+    /// Reads what the user asked for when starting this detached step. Returns `None` for a folder
+    /// of an earlier release, or after a full disk or a crash.
     pub fn submission(&self) -> Option<Submission> {
         serde_json::from_slice(&fs::read(self.0.join(SUBMISSION)).ok()?).ok()
     }
@@ -189,8 +190,8 @@ impl Folder {
     /// Renames the folder after the step's id, and returns the renamed folder.
     pub fn rename_for_step(&self, job: Option<&str>, step: &str) -> Result<Self> {
         let renamed = Self::of_step(job, step)?;
-        // An id can come a second time if the ledger could not be written. The earlier step's
-        // output is then kept under another name.
+        // A step's id can be given out a second time if the ledger could not be written. The
+        // earlier step's output is then kept under another name.
         if renamed.exists() {
             let aside = Self::of_step(job, &format!("{step}-before-{}", seconds_since_1970()))?;
             fs::rename(&renamed.0, aside.0)?;

@@ -32,17 +32,20 @@ use crate::step::facts::Facts;
 pub enum Side {
     /// This is the steprun that the user ran, which must now exit with this status.
     Caller(u8),
-    /// This is the step's launcher, which must tell the caller the step's id.
+    /// This is the background process that launches the step. It must send the step's id to the
+    /// steprun that the user ran.
     Step(WaitingCaller),
 }
 
-/// Forks the recorder and the launcher. Returns in the caller and in the launcher.
+/// Forks the two background processes of `--async`: a child that records the step's exit status,
+/// and a grandchild that launches the step. Returns in the original process and in the grandchild.
 #[expect(unsafe_code)]
 pub fn start(spec: &StepSpec) -> Result<Side> {
     let (draft, output, status) = Folder::create()?;
     let (id_reader, id_writer) = io::pipe()?;
     let (go_reader, go_writer) = io::pipe()?;
-    // If SIGCHLD were left ignored, the kernel would discard the launcher's exit status.
+    // If SIGCHLD were left ignored, the kernel would discard the exit status of the child that
+    // launches the step.
     fork::default_action(libc::SIGCHLD);
     // SAFETY: this process has one thread.
     if unsafe { fork::fork() }.context("cannot make a process for the step")?.is_some() {
@@ -56,14 +59,16 @@ pub fn start(spec: &StepSpec) -> Result<Side> {
     // SAFETY: this process has one thread.
     let Some(launcher) = unsafe { fork::fork() }.context("cannot make a process for the step")?
     else {
-        // The launcher keeps the status file locked, in case the recorder is killed.
+        // The process that launches the step keeps the status file locked too, in case its parent,
+        // which records the exit status, is killed.
         std::mem::forget(status);
         return Ok(Side::Step(WaitingCaller::new(id_writer, go_ahead)));
     };
 
     drop(id_writer);
     let _ = record_status(launcher, status);
-    // If the caller was interrupted, no user knows the step's id, and the folder is of no use.
+    // If `steprun --async` was interrupted before it printed the step's id, no user knows the id,
+    // and the step's folder is of no use.
     if !go_ahead.wait() {
         draft.remove();
     }
@@ -84,8 +89,8 @@ fn leave_terminal(output: &File) -> Result<()> {
 
 /// Waits for the launcher to exit, and writes its exit status to the step's status file.
 fn record_status(launcher: Pid, file: StatusFile) -> Result<()> {
-    // The recorder closes its copy of the step's input, so that a program which writes to that
-    // pipe notices when the step closes the pipe.
+    // This process only records the exit status. It closes its descriptor of the step's input, so
+    // that a program which writes to that pipe notices when the step closes the pipe.
     dup2_stdin(null()?)?;
     if let Some(reaped) = process::reap(launcher)? {
         file.write(exit::for_end(reaped.end))?;
@@ -93,8 +98,9 @@ fn record_status(launcher: Pid, file: StatusFile) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a detached step that could not outlive its caller, and keeps the step from getting the
-/// id of an earlier detached step. The launcher calls this function once the job is known.
+/// Refuses a detached step that could not outlive the `steprun --async` that started it, and keeps
+/// the step from getting the id of an earlier detached step. Is called in the background process,
+/// once the job is known.
 pub fn prepare(spec: &StepSpec, facts: &Facts) -> Result<()> {
     if !spec.sweep.detach || spec.is_dry_run() {
         return Ok(());
@@ -113,8 +119,9 @@ pub fn prepare(spec: &StepSpec, facts: &Facts) -> Result<()> {
     Ok(())
 }
 
-/// Waits for the launcher to send the step's id, prints the id, and lets the step go ahead. If the
-/// launcher exits instead, this prints the launcher's refusal. Returns the caller's exit status.
+/// Waits for the background process to send the step's id, prints the id, and lets the step go
+/// ahead. If that process exits instead, this prints its refusal. Returns the exit status of
+/// `steprun --async`.
 fn print_id_or_refusal(
     spec: &StepSpec,
     draft: &Folder,

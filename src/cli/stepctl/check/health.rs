@@ -19,7 +19,7 @@ pub fn is_outside_the_jobs(node: &Machine) -> bool {
     job.is_ok_and(|job| node_daemon::around(&job, node).is_some())
 }
 
-/// Returns a sentence for each fault in the node's config, its helper or its GPUs.
+/// Returns a sentence for each fault in the node's config, its `steprun-helper` or its GPUs.
 pub fn faults(config: &Config, node: &Machine, confiner: &Confiner) -> Vec<String> {
     let mut faults = Vec::new();
     faults.extend(closed_site_config());
@@ -65,7 +65,7 @@ fn closed_site_config() -> Option<String> {
 fn helper_fault(config: &Config, node: &Machine) -> Option<String> {
     let socket = config.helper.0.as_ref()?;
     if !socket.exists() {
-        // A missing socket is a fault only if the config names the socket.
+        // A missing socket of `steprun-helper` is a fault only if the config names the socket.
         config.origin("confine.helper")?;
         return Some(format!("confine.helper names {}, and no helper is there", socket.display()));
     }
