@@ -16,7 +16,8 @@ const FUNCTIONS: &str = r#"
     after() { list=$1; shift; steprun -Q --async --dependency="$list" "$@"; }
 "#;
 
-/// Runs `script` with the functions above on a machine with one GPU, and returns its output's lines.
+/// Runs `script` with the shell functions of `FUNCTIONS` on a machine with one GPU, and returns its
+/// output's lines.
 fn chain(script: &str) -> Vec<String> {
     let site = Site::new().with_gpus(1);
     lines(run(&site, &format!("{UNTIL}{FUNCTIONS}{script}")))

@@ -7,7 +7,7 @@ use crate::{lines, on_plain_gpus};
 const ONE_GPU: &str = "steprun -I --gres=gpu:1 printenv STEPRUN_GPUS";
 /// Prints the state of each GPU on one line.
 const STATES: &str = "stepctl gpus | awk '/^[0-9]+  / { print $3 }' | xargs";
-/// The variables that MPICH's launcher gives to rank `$rank` of two.
+/// The variables that MPICH's launcher gives to rank `$rank` of a job with two ranks.
 const AS_RANK: &str = "PMI_RANK=$rank PMI_SIZE=2 MPI_LOCALRANKID=$rank MPI_LOCALNRANKS=2";
 
 fn uuid(gpu: usize) -> String {

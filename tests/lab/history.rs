@@ -1,4 +1,4 @@
-//! Lost steps, `stepctl rerun` and `stepctl metrics`.
+//! Tests of steps that a reboot has ended, and of `stepctl rerun` and `stepctl metrics`.
 
 use support::{Site, isolated};
 
