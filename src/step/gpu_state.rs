@@ -1,7 +1,8 @@
 //! Is a GPU free? [`GpuState::of`] decides, from the driver's snapshot and the ledger's holds.
 //!
-//! Use of a GPU is explained only by a step that holds that GPU in this ledger. Any other use is called
-//! an outsider's, whoever started it and whether or not the driver lists a process for it.
+//! Use of a GPU is explained only by a step that holds that GPU in this ledger. Any other use
+//! counts as a use from outside steprun (an [`Outsider`]), whoever started it and whether or not
+//! the driver lists a process for it.
 
 use steprun_discover::machine::activity::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
 use steprun_discover::machine::driver::Failure;
@@ -24,8 +25,9 @@ const DISPLAY_SERVERS: [&str; 6] =
 /// A GPU with less memory in use than this is idle. An X server takes 4M of cards with no screen.
 const IDLE_BYTES: u64 = 32 << 20;
 
-/// The size of a small CUDA context. A GPU that lists no process, but has this much memory in use and
-/// is at least `BUSY_PERCENT` busy, has an outsider that cannot be seen from here.
+/// The size of a small CUDA context. A GPU that lists no process, but has this much memory in use
+/// and is at least `BUSY_PERCENT` busy, is used by a process outside steprun that cannot be seen
+/// from here.
 const CONTEXT_BYTES: u64 = 128 << 20;
 const BUSY_PERCENT: u64 = 30;
 
@@ -105,8 +107,8 @@ impl GpuUse {
     fn of(activity: &Activity, holds: &[&GpuHold]) -> Self {
         let mut owners: Vec<Owner> =
             activity.processes.iter().map(|process| owner_of(process, activity, holds)).collect();
-        // Small graphics programs count as the desktop only while their total is small too. A simulator's
-        // many workers do not.
+        // Small graphics programs count as the desktop only while their total GPU memory is small.
+        // So a simulator's many small workers make the GPU busy.
         let is_crowded = bytes_of(Owner::Desktop, activity, &owners) > activity.desktop_bytes();
         let mut outsiders = Vec::new();
         for (process, owner) in activity.processes.iter().zip(&mut owners) {
@@ -153,7 +155,8 @@ fn owner_of(process: &GpuProcess, activity: &Activity, holds: &[&GpuHold]) -> Ow
 }
 
 /// Whether `process` or one of its ancestors belongs to a step that holds the GPU. Ancestors count
-/// because a nested step or `su` replaces the mark by which a step's processes are recognised.
+/// because a nested step or `su` replaces the `RLIMIT_LOCKS` value by which a step's processes are
+/// recognised.
 fn is_of_a_holder(process: Process, holds: &[&GpuHold]) -> bool {
     !holds.is_empty()
         && process.with_ancestors().any(|it| holds.iter().any(|hold| hold.has_process(it.id)))
@@ -184,8 +187,8 @@ fn unlisted_bytes(activity: &Activity) -> u64 {
     activity.used_bytes.unwrap_or(0).saturating_sub(listed_bytes(activity))
 }
 
-/// Returns how much of a GPU's used memory neither a known process nor a step's hold accounts for, or
-/// `None` if that is too little to mean that an outsider is there.
+/// Returns how much of a GPU's used memory neither a known process nor a step's hold accounts for,
+/// or `None` if that is too little to mean that a process outside steprun is using the GPU.
 fn unexplained_bytes(activity: &Activity, owners: &[Owner], holds: &[&GpuHold]) -> Option<u64> {
     // A step that holds the whole GPU accounts for any amount of memory, so this returns `None`.
     let parts: Vec<Bytes> = holds.iter().map(|hold| hold.part).collect::<Option<_>>()?;
@@ -216,7 +219,8 @@ impl Outsider {
         }
     }
 
-    /// Describes the outsider for a message, as in `ada's python, process 4242, 9G`.
+    /// Describes this process, which uses a GPU from outside steprun, for a message, as in
+    /// `ada's python, process 4242, 9G`.
     pub fn text(&self) -> String {
         let who = match (self.pid, self.uid, &self.program) {
             (Some(pid), Some(uid), Some(program)) => {
