@@ -1,4 +1,5 @@
-//! Makes a step's v2 cgroup a sibling of its caller's cgroup, instead of a child.
+//! Makes a step's v2 cgroup a sibling, instead of a child, of the cgroup of the *caller*, the
+//! process that launches the step.
 //!
 //! A v2 cgroup that holds processes, such as a login session's, cannot give its children a memory
 //! limit. A sibling can have one, but must not become a way out of the caller's own limits:
@@ -22,26 +23,30 @@ use steprun_sys::bpf;
 use crate::v2::V2Parent;
 use crate::{Hierarchy, Membership, Obstacle, cgroup, files, filter, obstacle, slurm};
 
-/// A sibling's name ends with this text, and then the inode number of its caller's cgroup.
+/// When a step's cgroup is made as a sibling of the launching process's cgroup, its name ends with
+/// this text and then the inode number of the launching process's cgroup.
 const SUFFIX_START: &str = ".beside-";
 
 /// Some controllers show "no limit" as a number near 2^63, and not as `max`. No real limit is as
 /// large as this number.
 const NO_LIMIT_FROM: f64 = 4e18;
 
-/// Returns the parent of the caller's cgroup, as the place to make a step with a memory limit.
+/// Returns the parent of the cgroup that the process `caller` is in, as the place to make a step's
+/// cgroup with a memory limit. The step's cgroup is then a sibling of the cgroup of `caller`.
 ///
 /// Returns `None` if a sibling is not to be considered on this host, and an [`Obstacle`] if a
 /// sibling would be considered but cannot be made.
 pub fn parent(caller: &Membership) -> Option<Result<V2Parent, Obstacle>> {
-    // The parent must already give its children the memory controller.
+    // The step's cgroup can be a sibling of the launching process's cgroup only if their parent
+    // already gives its children the memory controller.
     let origin = caller.directory(Hierarchy::V2).ok()?;
     if !origin.join("memory.max").exists() {
         return None;
     }
 
-    // The sibling must stay inside a cgroup that accounts for the caller's work: the user's slice,
-    // a Slurm step or a step of steprun's. A sibling of a system service would belong to nobody.
+    // The step's cgroup must stay inside a cgroup that accounts for the launching process's work:
+    // the user's slice, a Slurm step or a step of steprun's. A sibling of a system service's cgroup
+    // would belong to nobody.
     let parent = origin.parent()?;
     let is_accounted_for = cgroup::is_in_a_step(parent)
         || slurm::trusted_step_of(parent).is_some()
@@ -50,7 +55,8 @@ pub fn parent(caller: &Membership) -> Option<Result<V2Parent, Obstacle>> {
         return None;
     }
 
-    // The caller's cgroup must have no restriction that the sibling would be free of.
+    // The launching process's cgroup must have no restriction that the step would escape in a
+    // sibling cgroup.
     if let Some(limit) = first_uncopied_limit(&origin).ok()? {
         let path = origin.display();
         let cause =
@@ -78,7 +84,7 @@ pub fn parent(caller: &Membership) -> Option<Result<V2Parent, Obstacle>> {
 fn can_copy_filters(cgroup: &Path) -> bool {
     match bpf::try_call() {
         Ok(()) => filter::in_force(cgroup).is_ok(),
-        // A kernel without BPF has no filter to copy.
+        // A kernel without BPF has no device filter to copy to the step's cgroup.
         Err(Errno::ENOSYS) => true,
         Err(_) => false,
     }
@@ -110,7 +116,7 @@ fn first_uncopied_limit(cgroup: &Path) -> Result<Option<String>> {
 /// added to later kernels count too. A file that cannot be read counts as a limit.
 fn is_a_limit(cgroup: &Path, name: &str) -> bool {
     let defaults: &[&str] = match name.rsplit('.').next() {
-        // `cpu.max` always has a number, the length of its period.
+        // `cpu.max` has a number, the length of its period, even when it sets no limit.
         Some("max") if name == "cpu.max" => &["max 100000"],
         Some("max" | "high") => {
             let Ok(text) = files::read(cgroup, name) else { return true };
@@ -137,13 +143,15 @@ fn suffix_for(origin: &Path) -> Result<String> {
     Ok(format!("{SUFFIX_START}{}", fs::metadata(origin)?.ino()))
 }
 
-/// Whether the cgroup `step` was made beside a caller's cgroup that is now empty or gone.
+/// Whether the cgroup `step` was made as a sibling of its launching process's cgroup, and that
+/// process's cgroup is now empty or gone.
 pub fn is_abandoned(step: &Path) -> bool {
     let name = files::name(step);
     let Some(suffix_at) = name.find(SUFFIX_START) else { return false };
     let suffix = &name[suffix_at..];
 
-    // The step is killed on this answer, so a list that may lack the caller's cgroup is not used.
+    // A step is killed if its launching process's cgroup is missing from this list, so a list that
+    // may be incomplete is not used.
     let Some(siblings) = step.parent().and_then(files::all_children) else { return false };
     for sibling in &siblings {
         if suffix_for(sibling).is_ok_and(|other| other == suffix) {

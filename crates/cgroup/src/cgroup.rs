@@ -20,7 +20,7 @@ use crate::files;
 /// A step's cgroup is named `steprun-PID-TIME`, after the process that made it.
 const PREFIX: &str = "steprun-";
 /// How often making a cgroup is tried. The owner of a delegated parent can remove each new cgroup
-/// before it is locked, and must not be able to keep root busy for ever.
+/// before it is locked, and must not be able to keep root's helper process busy for ever.
 const CREATE_ATTEMPTS: usize = 1000;
 /// How often removing a cgroup is tried. The pauses in between double, and add up to 0.8 seconds.
 const REMOVE_ATTEMPTS: u32 = 14;
@@ -68,13 +68,15 @@ impl Cgroup {
         let mut pause = Duration::from_micros(100);
         loop {
             // No fork can outrun `cgroup.kill`, but it would not spare this process. It also needs
-            // v2, Linux 5.14 and a cgroup that is not threaded, so its failure is expected.
+            // v2, Linux 5.14 and a cgroup that is not threaded, so a failure to write that file is
+            // normal.
             let members = members(&self.path);
             if !members.is_empty() && !members.contains(&this_process) {
                 let _ = files::write(&self.path, "cgroup.kill", "1");
             }
 
-            // Kill by id too. The loop goes round again for any child that was forked meanwhile.
+            // Kill each process by its id, whether or not `cgroup.kill` has worked. The loop goes
+            // round again for any child that was forked meanwhile.
             let mut may_have_more = false;
             for member in members {
                 // A thread in another PID namespace is listed as 0, which `kill` would take to
@@ -107,7 +109,8 @@ impl Drop for Cgroup {
                     return;
                 }
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => self.kill_members(),
-                // A fork of this process has already removed the cgroup, or this process may not.
+                // A fork of this process has already removed the cgroup, or this process has no
+                // right to remove it.
                 Err(_) => return,
             }
             sleep(Duration::from_micros(50 << attempt));
@@ -115,10 +118,12 @@ impl Drop for Cgroup {
     }
 }
 
-/// Makes the cgroup `path`, and returns its directory open and locked. Returns `None` if the name is
-/// taken, or if another launcher took the new cgroup for an orphan before it could be locked.
+/// Makes the cgroup `path`, and returns its directory open and locked. Returns `None` if the name
+/// is taken, or if another steprun process mistook the new cgroup, not yet locked, for one that a
+/// killed step had left behind.
 fn make_locked(path: &Path) -> io::Result<Option<File>> {
-    // The cgroup is closed to other users at first, so that none of them can take the lock.
+    // The cgroup is closed to other users at first, so that none of them can `flock` its directory
+    // before this process does.
     match DirBuilder::new().mode(0o700).create(path) {
         Ok(()) => {}
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
@@ -157,7 +162,7 @@ pub fn is_in_a_step(path: &Path) -> bool {
     path.ancestors().any(|cgroup| has_step_name(cgroup) && files::has_trusted_owner(cgroup))
 }
 
-/// Removes the empty cgroups that killed launchers have left in `parent`. Kills no process.
+/// Removes the empty cgroups that killed steprun processes have left in `parent`. Kills no process.
 fn remove_empty_orphans(parent: &Path) {
     for child in files::children(parent) {
         if let Some(_lock) = lock_if_orphaned(&child)
@@ -173,8 +178,9 @@ fn lock_if_orphaned(cgroup: &Path) -> Option<File> {
     if !has_step_name(cgroup) {
         return None;
     }
-    // A user can give any cgroup in a delegated tree a step's name, so root takes only cgroups that
-    // root made. The owner is read from the open directory, which the user cannot swap.
+    // A user can give any cgroup in a delegated tree a step's name, so a root process takes over
+    // only cgroups that root made. The owner is read from the open directory, which the user cannot
+    // swap.
     let directory = File::open(cgroup).ok()?;
     if geteuid().is_root() && directory.metadata().ok()?.uid() != 0 {
         return None;

@@ -25,12 +25,14 @@ use crate::{files, lock};
 /// The file that lists, and changes, the controllers that a cgroup gives to its children.
 const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 
-/// An empty cgroup named `steprun.enabled.CONTROLLER` records that a step, and not the site, turned
-/// that controller on. The record is a cgroup because a cgroup file system can hold no other file.
+/// An empty cgroup named `steprun.enabled.CONTROLLER` records that a step, and not the host's
+/// administrator, turned that controller on. The record is a cgroup because a cgroup file system
+/// can hold no other file.
 const MARKER_PREFIX: &str = "steprun.enabled.";
 
-/// How often the exclusive lock is tried, a millisecond apart. Any user who can read the file can
-/// hold a lock on it, so after that the controllers are left on.
+/// How often the exclusive lock on `cgroup.subtree_control` is tried, a millisecond apart, in order
+/// to turn controllers off. Any user who can read the file can hold a lock on it, so after this
+/// many tries the controllers are left on.
 const DISABLE_ATTEMPTS: usize = 50;
 
 /// How often the processes that were moved out of a parent cgroup are listed and moved back. The
@@ -52,7 +54,8 @@ pub const MEMORY: Controller = Controller { name: "memory", file: "memory.max" }
 /// another step is still in the parent.
 pub struct EnabledControllers {
     parent: PathBuf,
-    /// The child cgroup that the parent's own processes have been moved to, if they had to be.
+    /// The child cgroup that the parent's own processes have been moved to, if the parent had to be
+    /// emptied in order to give controllers to its children.
     refuge: Option<Cgroup>,
 }
 
@@ -61,8 +64,9 @@ impl EnabledControllers {
         Self { parent: parent.into(), refuge: None }
     }
 
-    /// Moves `processes`, which must be all that the parent has, into a new child cgroup. The kernel
-    /// lets a cgroup give controllers to ordinary children only while it holds no process itself.
+    /// Moves `processes`, which must be all the processes in the parent cgroup, into a new child
+    /// cgroup. The kernel lets a cgroup give controllers to ordinary children only while it holds
+    /// no process itself.
     pub fn empty_parent(&mut self, processes: &[Pid]) -> Result<()> {
         let refuge = self.refuge.insert(Cgroup::create(&self.parent, "")?);
         for process in processes {
@@ -74,13 +78,16 @@ impl EnabledControllers {
     /// Has the parent give `controllers` to the cgroup `step`, and `step` give them to its own
     /// children. The step's processes must then go in those children.
     pub fn enable(&self, step: &Cgroup, controllers: &[Controller]) -> Result<()> {
-        // Until this function returns, no step that is leaving can turn a controller off.
+        // Until this function returns, a shared lock on this file keeps any step that is ending
+        // from turning a controller off.
         let path = self.parent.join(SUBTREE_CONTROL);
         let (_lock, enabled) = read_with_shared_lock(&path)
             .with_context(|| format!("cannot read {}", path.display()))?;
 
         for Controller { name, file } in controllers {
-            // The marker is made first, so that a step that is killed here still leaves a record.
+            // The marker, an empty cgroup which records that steprun turned the controller on, is
+            // made before the controller is turned on. So a step that is killed in between still
+            // leaves a record.
             let is_off = !enabled.split_whitespace().any(|other| other == *name);
             if is_off {
                 self.make_marker(name)?;
@@ -108,16 +115,18 @@ impl EnabledControllers {
         }
     }
 
-    /// Turns off the controllers that steps have turned on, if no step is left in the parent.
+    /// Turns off the controllers that steps have turned on, if no step is left in the parent
+    /// cgroup.
     fn disable_if_last(&self) {
         for _ in 0..DISABLE_ATTEMPTS {
-            // Most steps can tell without the lock that there is nothing for them to do.
+            // Most steps can tell, without locking `cgroup.subtree_control`, that they have no
+            // controller to turn off.
             if !self.has_markers_and_no_step(&files::children(&self.parent)) {
                 return;
             }
 
-            // Look again under the lock, since a step may have arrived meanwhile. This time the list
-            // of children must be complete.
+            // List the parent's child cgroups again with `cgroup.subtree_control` locked, since a
+            // step may have arrived meanwhile. This time the list must be complete.
             let Ok(control) = files::open_for_writing(&self.parent, SUBTREE_CONTROL) else {
                 return;
             };
@@ -140,19 +149,22 @@ impl EnabledControllers {
     /// cgroup is left.
     fn has_markers_and_no_step(&self, children: &[PathBuf]) -> bool {
         let has_marker = children.iter().any(|child| marked_controller(child).is_some());
-        // A step of any owner counts, since it would lose its limits with the controller. The refuge
-        // is named like a step's cgroup, but has no limits.
+        // A step of any owner counts, since it would lose its limits if the controller were turned
+        // off. The `refuge`, to which the parent cgroup's own processes were moved, is named like a
+        // step's cgroup, but has no limits.
         let refuge = self.refuge.as_ref().map(|refuge| &refuge.path);
         let has_step =
             children.iter().any(|child| cgroup::has_step_name(child) && Some(child) != refuge);
         has_marker && !has_step
     }
 
-    /// Removes the markers among the parent's `children`, and turns off their controllers.
+    /// Removes those of the cgroups `children` which record that steprun turned a controller on,
+    /// and turns those controllers off in the parent cgroup.
     fn disable_marked(&self, children: &[PathBuf]) {
-        // Other programs' cgroups in the parent may have come to rely on a controller, which is then
-        // left on. That is not possible if processes must return from the refuge, or if the
-        // controller makes the parent a threaded domain, in which ordinary cgroups cannot be used.
+        // Other programs' cgroups in the parent cgroup may have come to rely on a controller, which
+        // is then left on. It must be turned off anyway if processes have to be moved back into the
+        // parent, or if it makes the parent a threaded domain, in which ordinary cgroups cannot be
+        // used.
         let has_foreign_child = children.iter().any(|child| marked_controller(child).is_none());
         let must_turn_off = self.refuge.is_some()
             || files::read(&self.parent, "cgroup.type").is_ok_and(|kind| kind == "domain threaded");
@@ -169,11 +181,13 @@ impl EnabledControllers {
 
 impl Drop for EnabledControllers {
     fn drop(&mut self) {
-        // The parent can take processes again only after its controllers are off.
+        // The parent cgroup can take processes again only after it has stopped giving controllers
+        // to its children.
         self.disable_if_last();
 
-        // Dropping the refuge would kill the processes in it and beneath it, which are not the step's.
-        // So a refuge that cannot be emptied is left, for a later step to remove as an orphan.
+        // `refuge` is the cgroup to which the parent cgroup's own processes were moved. Dropping it
+        // would kill the processes in it and beneath it, which are not the step's. So if it cannot
+        // be emptied it is left, for a later step to remove.
         if let Some(refuge) = self.refuge.take()
             && !move_back(&refuge, &self.parent)
         {
@@ -182,8 +196,8 @@ impl Drop for EnabledControllers {
     }
 }
 
-/// Moves the processes in `refuge`, which are the launcher and its forks, back to `parent`. Returns
-/// whether `refuge` and all the cgroups beneath it are then empty.
+/// Moves the processes in the cgroup `refuge`, which are steprun and its forks, back to `parent`.
+/// Returns whether `refuge` and all the cgroups beneath it are then empty.
 fn move_back(refuge: &Cgroup, parent: &Path) -> bool {
     // A process may fork before it is moved, and the kernel does not move a process that is exiting.
     for attempt in 0..RETURN_ATTEMPTS {
@@ -211,8 +225,9 @@ fn is_no_such_process(error: &anyhow::Error) -> bool {
     error.downcast_ref().and_then(io::Error::raw_os_error) == Some(libc::ESRCH)
 }
 
-/// Returns the name of the controller that `cgroup` is the marker of. A marker counts only if root
-/// made it, or the user who could turn the controller off anyway.
+/// If `cgroup` is a marker, an empty cgroup which records that steprun turned a controller on,
+/// returns that controller's name. A marker counts only if root made it, or the user who could turn
+/// the controller off anyway.
 fn marked_controller(cgroup: &Path) -> Option<&str> {
     let controller = cgroup.file_name()?.to_str()?.strip_prefix(MARKER_PREFIX)?;
     let is_genuine = files::has_trusted_owner(cgroup)
@@ -223,7 +238,8 @@ fn marked_controller(cgroup: &Path) -> Option<&str> {
 /// Returns the file, which holds a shared lock until it is closed, and the file's text.
 fn read_with_shared_lock(path: &Path) -> io::Result<(File, String)> {
     let mut file = File::open(path)?;
-    // The user who owns a delegated cgroup could hold the exclusive lock for ever.
+    // The user who owns a delegated cgroup could keep its `cgroup.subtree_control` locked for ever,
+    // so the wait for the lock has a timeout.
     lock::with_timeout(|| try_lock(&file, libc::F_RDLCK))?;
     let mut text = String::new();
     file.read_to_string(&mut text)?;

@@ -22,8 +22,9 @@ pub struct Wanted {
     pub cpus: bool,
     pub devices: bool,
     pub memory: bool,
-    /// Whether the caller must stay in its own cgroup, even if a limit could be had by moving it out.
-    /// A sweep must stay, since the cgroup that it would be moved to ends with one of its items.
+    /// Whether the process that launches the step must stay in its own cgroup, even if moving it
+    /// out would make a limit possible. A process that runs a sweep of many steps must stay, since
+    /// the cgroup that it would be moved to ends with one of those steps.
     #[serde(default)]
     pub caller_stays: bool,
 }
@@ -45,7 +46,8 @@ pub enum ParentCgroup {
     V2(V2Parent),
 }
 
-/// A summary of a [`Host`], which the helper sends to its client.
+/// A summary of where each kind of confinement can be made on this [`Host`], which root's helper
+/// process sends to its client.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
     pub cpus: Result<OfferedParent, Obstacle>,
@@ -65,7 +67,8 @@ impl Host {
     ///
     /// `named` is a v2 cgroup that the config says to use in place of the caller's own.
     pub fn probe(caller: &Membership, wanted: Wanted, named: Option<&Path>) -> Self {
-        // A step inside another step stays there, or it would escape the outer step's limits.
+        // A step that is started inside another step ignores the config's parent cgroup and stays
+        // in the outer step's cgroup, or it would escape the outer step's limits.
         let named_parent = match named {
             Some(path) if !is_inside_a_step(caller) => Some(V2Parent::named(caller, path)),
             _ => None,
@@ -80,9 +83,10 @@ impl Host {
         }
     }
 
-    /// If no memory limit can be made beneath the caller's cgroup, looks for one beside it.
+    /// If no memory limit can be made beneath the cgroup of the process `caller`, looks for a way
+    /// to make the limit in a sibling of that cgroup.
     ///
-    /// Such a step must be killed when the caller's cgroup is emptied. So only a process that
+    /// Such a step must be killed when the cgroup of `caller` is emptied. So only a process that
     /// outlives the processes of that cgroup may use this.
     pub fn or_beside(mut self, caller: &Membership) -> Self {
         if self.memory.is_err()
@@ -121,7 +125,8 @@ fn is_inside_a_step(caller: &Membership) -> bool {
 struct Search<'a> {
     caller: &'a Membership,
     named_parent: Option<Result<V2Parent, Obstacle>>,
-    /// The caller's own v2 cgroup. It is examined once at most, and on a v1 host often not at all.
+    /// The v2 cgroup of the process that launches the step. It is examined once at most, and on a
+    /// v1 host often not at all.
     own_parent: OnceCell<Result<V2Parent, Obstacle>>,
 }
 
@@ -133,8 +138,8 @@ impl Search<'_> {
         }
     }
 
-    /// Finds the parent for a cpuset or a memory limit. The kernel gives a controller either to a
-    /// v1 hierarchy or to v2, and never to both.
+    /// Finds the parent cgroup for a cpuset or a memory limit. The kernel gives a controller either
+    /// to a v1 hierarchy or to v2, and never to both.
     fn for_controller(&self, name: &'static str) -> Result<ParentCgroup, Obstacle> {
         let v1 = Hierarchy::V1(name);
         if self.caller.find(v1).is_some() {
@@ -143,14 +148,15 @@ impl Search<'_> {
         Ok(ParentCgroup::V2(self.v2_parent()?.offering(name)?))
     }
 
-    /// Finds the parent for a device filter. A host can have the v1 `devices` controller and v2's
-    /// BPF filters at the same time.
+    /// Finds the parent cgroup for a device filter. A host can have the v1 `devices` controller and
+    /// v2's BPF filters at the same time.
     fn for_devices(&self) -> Result<ParentCgroup, Obstacle> {
         if !geteuid().is_root() {
             return obstacle("only root may filter devices", "start steprun-helper");
         }
-        // Both versions need CAP_SYS_ADMIN in the host's user namespace. `capget` answers only for
-        // this process's own namespace, so a `bpf` call is the test even where v1 will be used.
+        // On both cgroup v1 and v2, filtering devices needs CAP_SYS_ADMIN in the host's user
+        // namespace. `capget` answers only for this process's own namespace, so a `bpf` call is the
+        // test even where v1 will be used.
         if bpf::try_call() == Err(Errno::EPERM) {
             let cause = "filtering devices takes CAP_SYS_ADMIN on the host, and the bpf call";
             return obstacle(cause, "allow both, or have the container's runtime filter them");
@@ -161,13 +167,15 @@ impl Search<'_> {
             return self.for_bpf_filter();
         }
 
-        // A v1 filter is the quicker to make. It is sure to work only if the parent allows devices
-        // by default, because v1 cannot carve one device out of a rule such as `c 195:* rwm`.
+        // A v1 device filter is quicker to make than a BPF filter. It is sure to work only if the
+        // parent cgroup allows devices by default, because v1 cannot carve one device out of a rule
+        // such as `c 195:* rwm`.
         let directory = self.caller.writable_directory(v1)?;
         if files::read(&directory, "devices.list").is_ok_and(|list| list == v1::ALLOWS_BY_DEFAULT) {
             return Ok(ParentCgroup::V1(directory));
         }
-        // If BPF cannot be used either, `v1::deny` refuses a step that such a rule would affect.
+        // Prefer a BPF filter here. If BPF cannot be used, fall back on cgroup v1, where `v1::deny`
+        // refuses a step if a wildcard rule such as `c 195:* rwm` would leave a denied device open.
         self.for_bpf_filter().or(Ok(ParentCgroup::V1(directory)))
     }
 
@@ -196,7 +204,8 @@ impl ParentCgroup {
         };
         let hierarchy = file_system_of(self.path());
         for cgroup in self.path().ancestors() {
-            // Above the hierarchy's root, files with these names mean nothing to the kernel.
+            // Above the hierarchy's root, files with names such as `cgroup.procs` mean nothing to
+            // the kernel.
             if file_system_of(cgroup) != hierarchy {
                 break;
             }

@@ -1,7 +1,7 @@
 //! Makes and removes a step's cgroups: a cpuset, a memory limit and a device filter, on cgroup v1,
 //! on cgroup v2, or on a host that has both.
 //!
-//! 1. A [`Membership`] says which cgroups the step's launcher is in.
+//! 1. A [`Membership`] says which cgroups the process that launches the step is in.
 //! 2. [`Host::probe`] finds the cgroup in which each kind of confinement can be made, or the
 //!    [`Obstacle`] that rules it out.
 //! 3. [`StepCgroups::create`] makes the cgroups that a [`CgroupSpec`] describes. Dropping the

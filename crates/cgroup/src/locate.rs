@@ -29,11 +29,12 @@ pub struct Membership {
     /// The text of that process's `/proc/PID/cgroup`. The kernel writes the paths from the root of
     /// the reader's cgroup namespace, so a client gains nothing by making a namespace of its own.
     pub lines: Vec<u8>,
-    /// The text of `/proc/self/mountinfo`, read when first needed. The helper looks up a client's
-    /// cgroups in the helper's own mounts, which the client cannot change.
+    /// The text of `/proc/self/mountinfo`, read when first needed. Root's helper process looks up a
+    /// client's cgroups in the helper's own mounts, which the client cannot change.
     pub mounts: OnceCell<Vec<u8>>,
-    /// The processes that may be moved from the v2 cgroup into a child, so that the cgroup can give
-    /// controllers to its children. They are moved only if the cgroup holds no other process.
+    /// The processes that may be moved from their v2 cgroup into a child cgroup, so that the cgroup
+    /// can give controllers to its children. They are moved only if the cgroup holds no other
+    /// process.
     pub movable: Vec<Pid>,
 }
 
@@ -93,7 +94,8 @@ impl Membership {
         self.mounts.get_or_init(|| files::read_bytes("/proc/self/mountinfo").unwrap_or_default())
     }
 
-    /// As [`Self::directory`], but fails unless this process can make a step's cgroup there.
+    /// Returns the directory of the process's cgroup in `hierarchy`. Fails unless this process can
+    /// make a step's cgroup there.
     pub(crate) fn writable_directory(&self, hierarchy: Hierarchy) -> Result<PathBuf, Obstacle> {
         // A new cgroup would have the other controllers of its hierarchy too, with fresh settings.
         if let Hierarchy::V1(name) = hierarchy
@@ -134,7 +136,8 @@ pub fn find_mounted(mountinfo: &[u8], hierarchy: Hierarchy, path: &Path) -> Opti
     // A later mount hides an earlier mount at the same point, so the table is read backwards.
     let mut later_mount_points: Vec<PathBuf> = Vec::new();
     for line in mountinfo.rsplit(|&byte| byte == b'\n') {
-        // proc_pid_mountinfo(5) describes the fields. The number of those in the middle varies.
+        // proc_pid_mountinfo(5) describes the fields of a line. The number of optional fields in
+        // the middle varies.
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         let [_, _, _, root, mount_point, .., file_system, _, options] = fields[..] else {
             continue;

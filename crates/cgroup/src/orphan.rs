@@ -1,4 +1,5 @@
-//! Finds the cgroups of steps whose root process was killed before it could remove them.
+//! Finds the cgroups of steps that were left behind because the privileged process that made them
+//! was killed before it could remove them.
 
 use crate::cgroup::Cgroup;
 use crate::controllers::EnabledControllers;
@@ -11,8 +12,8 @@ const AT_EVERY_ROOT: &[u8] = b"1:cpuset:/\n2:memory:/\n3:devices:/\n0::/";
 /// and removes the cgroup.
 pub struct Orphan {
     cgroup: Cgroup,
-    /// On v2, turns off the controllers that steps turned on in the parent. Fields are dropped in
-    /// order, so that happens after the cgroup has been removed.
+    /// On v2, turns off the controllers that steps turned on in the parent cgroup. Fields are
+    /// dropped in order, so that happens after the step's cgroup has been removed.
     _controllers: Option<EnabledControllers>,
 }
 
@@ -37,7 +38,9 @@ impl Orphan {
         orphans
     }
 
-    /// Whether the step still has processes, and is entitled to go on running.
+    /// Whether the step still has processes, and is entitled to go on running. A step whose cgroup
+    /// is a sibling of its launching process's cgroup may run only until that process's cgroup is
+    /// empty.
     pub fn is_in_use(&self) -> bool {
         !self.cgroup.is_empty() && !beside::is_abandoned(&self.cgroup.path)
     }

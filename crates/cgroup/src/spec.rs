@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 /// The most CPUs that a kernel can be built for. A kernel supports fewer NUMA nodes than that.
 const MAX_IDS: u32 = 8192;
 
-/// The limits of one step. Where a field is `None` or empty, the step has its caller's limit.
+/// The limits of one step. Where a field is `None` or empty, the step keeps the limit of the
+/// process that launches it.
 ///
-/// The helper gets this value from a user, and trusts nothing in it.
+/// Root's helper process gets this value from a user, and trusts nothing in it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct CgroupSpec {
@@ -58,9 +59,9 @@ impl CgroupSpec {
 
 /// Returns the text to write to a new cpuset's `cpus` or `mems` file. `kind` says which of the two.
 ///
-/// `available` is the list that the caller's cgroup, `cgroup`, has in effect. It is the result if
-/// nothing is `asked`. An id outside it is an error: on v2 the kernel would accept that id, and
-/// silently apply another set.
+/// `available` is the list that `cgroup`, the launching process's cgroup, has in effect. It is the
+/// result if nothing is `asked`. An id outside it is an error: on v2 the kernel would accept that
+/// id, and silently apply another set.
 pub fn list_within(
     asked: &Option<IdSet>,
     available: String,

@@ -41,8 +41,8 @@ pub struct StepCgroups {
     /// Whether the step can exceed its memory limit by swapping, on a kernel that does not count
     /// swap by cgroup.
     pub may_swap: bool,
-    /// Whether the v2 cgroup is a sibling of the caller's cgroup. Such a step must be killed when
-    /// the caller's cgroup is emptied.
+    /// Whether the step's v2 cgroup is a sibling of the cgroup of the process that launched the
+    /// step. The step must then be killed when that process's cgroup is emptied.
     pub is_beside: bool,
     v1: Vec<Cgroup>,
     v2: Option<V2Step>,
@@ -52,7 +52,8 @@ impl StepCgroups {
     /// Makes the cgroups that `spec` describes, with no process in them. If this fails at any point,
     /// the cgroups that it has made so far are removed.
     pub fn create(host: &Host, spec: &CgroupSpec) -> Result<Self> {
-        // Before anything is made, see that each limit is sound and has a place to be made in.
+        // Before anything is made, see that each of the step's limits is valid and has a parent
+        // cgroup to be made in.
         spec.check()?;
         let named = host.named_parent.clone().transpose()?;
         let cpus = parent_if(spec.has_cpuset(), &host.cpus)?;
@@ -85,8 +86,9 @@ impl StepCgroups {
             for_v2.denied.clear();
         }
 
-        // A process is in only one v2 cgroup, so the remaining limits all go on one. The parent for
-        // the memory limit takes precedence, since it alone may be above the caller's cgroup.
+        // A process is in only one v2 cgroup, so the limits that v1 does not enforce all go on one
+        // cgroup. The parent cgroup found for the memory limit takes precedence, since it alone may
+        // be above the launching process's cgroup.
         let v2_parent = named.as_ref().or(as_v2(memory)).or(as_v2(cpus)).or(as_v2(devices));
         if let Some(parent) = v2_parent {
             if as_v2(devices).is_some() {
@@ -103,14 +105,16 @@ impl StepCgroups {
                 made.may_swap = sysinfo()?.swap_total() > 0;
             }
 
-            // A step that leaves its caller's cgroup must not leave that cgroup's device filters.
+            // A step whose cgroup is not beneath the launching process's cgroup must not escape
+            // that cgroup's device filters.
             let carried = filters_to_carry(parent)?;
             if !for_v2.denied.is_empty() || !carried.is_empty() {
                 filter::deny(cgroup.directory.as_fd(), &for_v2.denied, &carried)?;
             }
         }
 
-        // Last come the cgroups that processes enter: one set for any task, and one for each filter.
+        // Last come the cgroups that processes enter: one set that any task may use, and one for
+        // each device filter that applies to only some tasks.
         let v2_leaf = made.v2.as_ref().map(|step| step.leaf.clone());
         made.leaves.push(CgroupPaths { v2: v2_leaf, ..made.step.clone() });
         for (index, denied) in spec.task_filters.iter().enumerate() {
@@ -144,8 +148,8 @@ impl StepCgroups {
         Ok(leaf)
     }
 
-    /// Whether the step has processes, and is entitled to go on running. A step that was made beside
-    /// its caller's cgroup is not entitled to once that cgroup is empty.
+    /// Whether the step has processes, and is entitled to go on running. A step whose cgroup is a
+    /// sibling of its launching process's cgroup may run only until that process's cgroup is empty.
     pub fn is_in_use(&self) -> bool {
         let has_processes = self.v1.iter().any(|cgroup| !cgroup.is_empty())
             || self.v2.as_ref().is_some_and(|step| !step.cgroup.is_empty());
@@ -175,9 +179,10 @@ fn as_v2(parent: Option<&ParentCgroup>) -> Option<&V2Parent> {
 /// Returns the device filters of the cgroup that the step's processes will leave, if they leave one.
 fn filters_to_carry(parent: &V2Parent) -> Result<Vec<ProgramId>> {
     match &parent.left_behind {
-        // Without the right to use BPF, filters cannot be carried. `beside::parent` then offers no
-        // sibling, so the parent is a `confine.cgroup_parent`. Whoever names that parent could move
-        // a process there without steprun.
+        // Without the right to use BPF, device filters cannot be copied to the step's cgroup.
+        // `beside::parent` then offers no sibling cgroup, so the step's parent is the one that the
+        // config names in `confine.cgroup_parent`. Whoever names that parent could move a process
+        // there, out of the filters, without steprun.
         Some(origin) if bpf::try_call().is_ok() => filter::in_force(origin),
         _ => Ok(Vec::new()),
     }

@@ -16,14 +16,16 @@ pub fn set_cpuset(parent: &Path, cgroup: &Path, spec: &CgroupSpec) -> Result<()>
     // If the hierarchy was mounted with `mount -t cpuset`, its files have no prefix.
     let prefix = if parent.join("cpuset.cpus").exists() { "cpuset." } else { "" };
 
-    // Beneath a parent that balances load, this flag has no effect on scheduling. While it is set,
-    // though, the kernel rebuilds its scheduling domains when the cpuset is filled or removed.
+    // Beneath a parent cpuset that balances load, `sched_load_balance` has no effect on scheduling.
+    // While it is set, though, the kernel rebuilds its scheduling domains when the cpuset is filled
+    // or removed.
     let load_balance = format!("{prefix}sched_load_balance");
     if read(parent, &load_balance)? == "1" {
         write(cgroup, &load_balance, "0")?;
     }
 
-    // A new v1 cpuset is empty, and takes no process until both of its lists have been written.
+    // A new v1 cpuset is empty, and takes no process until both its `cpus` and its `mems` have been
+    // written.
     for (kind, asked) in [("mems", &spec.memory_nodes), ("cpus", &spec.cpus)] {
         let available = read(parent, &format!("{prefix}effective_{kind}"))?;
         let list = list_within(asked, available, kind, parent)?;
@@ -44,14 +46,15 @@ pub fn set_memory(parent: &Path, cgroup: &Path, bytes: u64) -> Result<()> {
     let limit = bytes.to_string();
     write(cgroup, "memory.limit_in_bytes", &limit)?;
 
-    // A manager may turn the OOM killer off to handle its own limit, and a child inherits that. A
-    // task would then hang for ever at the step's limit, which the manager does not watch.
+    // A resource manager may turn the OOM killer off to handle its own memory limit, and a child
+    // cgroup inherits that. A task would then hang for ever at the step's limit, which the manager
+    // does not watch.
     if files::field(cgroup, "memory.oom_control", "oom_kill_disable") == Some(1) {
         write(cgroup, "memory.oom_control", "0")?;
     }
 
-    // The step must not get round its limit by swapping. If the kernel does not count swap, the
-    // step is kept from swapping at all.
+    // The step must not get round its memory limit by swapping. If the kernel does not count swap,
+    // the step is kept from swapping at all.
     if cgroup.join("memory.memsw.limit_in_bytes").exists() {
         write(cgroup, "memory.memsw.limit_in_bytes", &limit)
     } else {

@@ -2,8 +2,9 @@
 //!
 //! The difficulty is the kernel's rule of "no internal processes". A cgroup that holds processes
 //! cannot give its children the memory controller, and can give the cpuset controller only to
-//! *threaded* children. The caller's own cgroup always holds at least the caller. So the step's
-//! cgroup is threaded where that is enough, and otherwise the caller is moved out of the way.
+//! *threaded* children. The cgroup of the *caller*, the process that launches the step, always
+//! holds at least the caller. So the step's cgroup is threaded where that is enough, and otherwise
+//! the caller is moved out of the way.
 //!
 //! Threaded cgroups have a second merit: their processes stay in the parent's `cgroup.procs`, which
 //! is where Slurm looks for the processes to kill.
@@ -26,10 +27,11 @@ use crate::{CgroupSpec, Hierarchy, Membership, Obstacle, files, locate, obstacle
 #[derive(Clone)]
 pub struct V2Parent {
     pub path: PathBuf,
-    /// The caller's own cgroup, if that is not the parent. The step's processes will leave it.
+    /// The launching process's own cgroup, if that is not the parent of the step's cgroup. The
+    /// step's processes will leave it.
     pub left_behind: Option<PathBuf>,
     /// The ending for the name of the step's cgroup, if that is to be a sibling of `left_behind`.
-    /// The module `beside` has the rules for such a step.
+    /// The module `beside` has the rules for a step with a sibling cgroup.
     pub sibling_suffix: Option<String>,
     occupants: Occupants,
 }
@@ -37,28 +39,29 @@ pub struct V2Parent {
 /// The processes that a parent cgroup holds, which decide what kind of children it can have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Occupants {
-    /// The parent has no process, or is the root cgroup, which may have both processes and
+    /// The parent cgroup has no process, or is the root cgroup, which may have both processes and
     /// controllers. Its children can have any controller.
     NoneThatCount,
-    /// The parent has only steprun's own processes, which can be moved into a child. Its children
-    /// can then have any controller.
+    /// The parent cgroup has only steprun's own processes, which can be moved into a child. Its
+    /// children can then have any controller.
     Movable(Vec<Pid>),
-    /// The parent has processes that must stay, or is part of a threaded subtree. Its children must
-    /// be threaded to have a cpuset, and cannot have a memory limit.
+    /// The parent cgroup has processes that must stay, or is part of a threaded subtree. Its
+    /// children must be threaded to have a cpuset, and cannot have a memory limit.
     Fixed,
-    /// The parent has processes that must stay, and also has processes in an ordinary child. The
-    /// kernel then refuses threaded children, so a new child can have no controller.
+    /// The parent cgroup has processes that must stay, and also has processes in an ordinary child.
+    /// The kernel then refuses threaded children, so a new child can have no controller.
     FixedAndBeneath,
 }
 
 impl V2Parent {
-    /// Returns the caller's own cgroup as the parent.
+    /// Returns the cgroup that the process `caller` is in, as the parent for a step's cgroup.
     pub(crate) fn own(caller: &Membership) -> Result<Self, Obstacle> {
         let path = caller.writable_directory(Hierarchy::V2)?;
 
-        // The caller may be moved into a child only if whoever manages this cgroup will still find
-        // it there. That holds for a user's delegated tree, a step of steprun's, a container and a
-        // systemd unit, each of which is killed together with all the cgroups beneath it.
+        // The launching process may be moved into a child cgroup only if whoever manages its cgroup
+        // will still find it there. That holds for a user's delegated tree, a step of steprun's, a
+        // container and a systemd unit, each of which is killed together with all the cgroups
+        // beneath it.
         let may_move_caller = files::owner(&path).is_some_and(|owner| owner != 0)
             || cgroup::is_in_a_step(&path)
             || caller.is_root(Hierarchy::V2)
@@ -67,7 +70,8 @@ impl V2Parent {
         Ok(Self::at(path, None, movable))
     }
 
-    /// Returns the cgroup that the config's `confine.cgroup_parent` names as the parent.
+    /// Returns the cgroup that the config's `confine.cgroup_parent` names, as the parent for a
+    /// step's cgroup.
     pub(crate) fn named(caller: &Membership, named: &Path) -> Result<Self, Obstacle> {
         let path = match fs::canonicalize(named) {
             Ok(path) => path,
@@ -93,7 +97,8 @@ impl V2Parent {
         Ok(Self::at(path, left_behind, &caller.movable))
     }
 
-    /// Returns the cgroup `path` as the parent. The processes `movable` may be moved out of it.
+    /// Returns the cgroup `path` as the parent for a step's cgroup. The processes `movable` may be
+    /// moved out of it.
     pub(crate) fn at(path: PathBuf, left_behind: Option<PathBuf>, movable: &[Pid]) -> Self {
         Self { occupants: occupants(&path, movable), path, left_behind, sibling_suffix: None }
     }
@@ -120,7 +125,8 @@ impl V2Parent {
         obstacle(cause, "start steprun alone in a delegated cgroup, or set confine.cgroup_parent")
     }
 
-    /// Whether the parent has exactly one child. A directory has two links, and one for each child.
+    /// Whether the parent cgroup has exactly one child. A directory has two links, and one for each
+    /// child.
     fn has_one_child(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|directory| directory.nlink() == 3)
     }
@@ -137,7 +143,8 @@ fn occupants(cgroup: &Path, movable: &[Pid]) -> Occupants {
         // Only the root cgroup has no `cgroup.type`.
         Err(_) => return Occupants::NoneThatCount,
         Ok("domain") => {}
-        // Every other type belongs to a threaded subtree.
+        // Any other value of `cgroup.type` than `domain` means that the cgroup is in a threaded
+        // subtree.
         Ok(_) => return Occupants::Fixed,
     }
     if let Ok(processes) = files::read(cgroup, "cgroup.procs") {
@@ -184,8 +191,9 @@ impl V2Step {
         let cgroup = Cgroup::create(&parent.path, suffix)?;
 
         // Choose between a threaded and an ordinary cgroup. Where both would do, a threaded cgroup
-        // spares moving the caller, which takes milliseconds. It is chosen then only if the parent
-        // has no other child, since the parent's ordinary children would become unusable.
+        // spares moving the launching process, which takes milliseconds. It is chosen then only if
+        // the parent has no other child, since the parent's ordinary children would become
+        // unusable.
         let is_threaded = match parent.occupants {
             Occupants::NoneThatCount | Occupants::FixedAndBeneath => false,
             Occupants::Fixed => true,
@@ -197,8 +205,9 @@ impl V2Step {
             files::write(&cgroup.path, "cgroup.type", "threaded")?;
         }
 
-        // A step beside its caller's cgroup must stay within that cgroup's cpuset, which it does
-        // not inherit. Any other step must stay within its parent's.
+        // A step's cgroup that is a sibling of the launching process's cgroup does not inherit that
+        // cgroup's cpuset, but must stay within it. Any other step's cgroup must stay within its
+        // parent's cpuset.
         let sibling = match &parent.sibling_suffix {
             Some(_) => parent.left_behind.as_deref(),
             None => None,
@@ -206,9 +215,10 @@ impl V2Step {
         let copies_cpuset = sibling.is_some_and(|sibling| sibling.join("cpuset.cpus").exists());
         let bounding_cgroup = sibling.unwrap_or(&parent.path);
 
-        // Choose the controllers. If a later step turned the cpuset controller on in this parent,
-        // kernels as recent as 6.1 would reset the affinity of this step's tasks. So it is turned on
-        // now, except in a parent that has only the caller, where no other step is expected.
+        // Choose the controllers. If a later step turned the cpuset controller on in this parent
+        // cgroup, kernels as recent as 6.1 would reset the affinity of this step's tasks. So it is
+        // turned on now, except in a parent that has only the launching process, where no other
+        // step is expected.
         let has_only_caller = matches!(parent.occupants, Occupants::Movable(_));
         let mut controllers = Vec::new();
         if spec.has_cpuset() || copies_cpuset || (cpusets_are_on_v2 && !has_only_caller) {
@@ -218,7 +228,8 @@ impl V2Step {
             controllers.push(MEMORY);
         }
 
-        // Turn the controllers on. For an ordinary cgroup, the parent must first be emptied.
+        // Turn the controllers on. Unless the step's cgroup is threaded, its parent cgroup must
+        // first be emptied of processes.
         if !controllers.is_empty() {
             if !is_threaded && let Occupants::Movable(processes) = &parent.occupants {
                 enabled.empty_parent(processes)?;
@@ -226,7 +237,8 @@ impl V2Step {
             enabled.enable(&cgroup, &controllers)?;
         }
 
-        // Write the cpuset. A list that is left empty means all that the parent has.
+        // Write the cpuset. A list that is left empty means all the CPUs, or all the memory nodes,
+        // of the parent cgroup.
         for (kind, asked) in [("cpus", &spec.cpus), ("mems", &spec.memory_nodes)] {
             if asked.is_some() || copies_cpuset {
                 let available = files::read(bounding_cgroup, &format!("cpuset.{kind}.effective"))?;

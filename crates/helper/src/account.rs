@@ -1,4 +1,5 @@
-//! Decides which user a connection to the helper counts against, for the limit on sessions.
+//! Decides which user a connection to root's helper counts against. The number of connections that
+//! one user may have open is limited.
 //!
 //! A user with subordinate uids can connect as thousands of uids from a user namespace. All such
 //! connections count against the user who made the namespace.
@@ -15,13 +16,14 @@ use nix::unistd::Pid;
 
 use crate::caller::Caller;
 
-/// The connections that share one limit on sessions.
+/// A group of connections to the helper daemon that count against one limit on open connections.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Account {
     /// The connections of this uid, and those from user namespaces that this uid has made.
     User(u32),
-    /// The process that connected has ended or changed its uid. Neither steprun nor the plugin
-    /// does that, so filling this account takes nothing from their users.
+    /// The process that connected has ended or changed its uid. All such connections share one
+    /// limit. Neither steprun nor its Slurm plugin connects like that, so reaching the limit takes
+    /// nothing from their users.
     Unknown,
 }
 
@@ -31,17 +33,19 @@ impl Account {
     }
 }
 
-/// Returns the uid on the host that answers for the process that has connected.
+/// Returns the uid on the host whose limit on connections the connecting process counts against:
+/// the process's own uid, or that of the ordinary user who made its user namespace.
 fn responsible_uid(peer: &UnixCredentials) -> Result<u32> {
     let caller = Caller::find(Pid::from_raw(peer.pid()), peer.uid())?;
 
-    // A caller whose uids are mapped as the helper's are is an ordinary process of the host.
+    // A connecting process with the same `uid_map` as this daemon is an ordinary process of the
+    // host.
     if caller.read("uid_map")? == fs::read("/proc/self/uid_map")? {
         return Ok(peer.uid());
     }
 
-    // A user can nest namespaces that belong to subordinate uids. So walk up from the caller's user
-    // namespace to the outermost one, whose parent is the helper's own.
+    // A user can nest namespaces that belong to subordinate uids. So walk up from the connecting
+    // process's user namespace to the outermost one, whose parent is this daemon's own.
     let helpers = fs::metadata("/proc/self/ns/user")?.ino();
     let mut namespace = caller.open("ns/user")?;
     loop {
@@ -52,7 +56,8 @@ fn responsible_uid(peer: &UnixCredentials) -> Result<u32> {
         namespace = parent;
     }
     match owner_of(&namespace)? {
-        // Root makes namespaces for many users' containers, which must not share one limit.
+        // Root makes user namespaces for many users' containers, which must not share one limit on
+        // connections.
         0 => Ok(peer.uid()),
         owner => Ok(owner),
     }

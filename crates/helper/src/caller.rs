@@ -22,9 +22,9 @@ impl Caller {
     /// Opens the process `pid`. Fails unless its real, effective, saved and file system uids are all
     /// `uid`, so that a user cannot have a setuid program's process moved.
     ///
-    /// The caller may already have ended, and left its id to another process. That gains a client
-    /// nothing, because a process of another user is refused here, and a session refuses a process
-    /// in other cgroups.
+    /// The client's process may already have ended, and left its id to another process. That gains
+    /// a client nothing, because a process of another user is refused here, and the helper refuses
+    /// a process in other cgroups than its client's.
     pub fn find(pid: Pid, uid: u32) -> Result<Self> {
         // The kernel gives a sender's id in the helper's PID namespace. It gives 0, which has no
         // directory, for a process that the helper cannot see.

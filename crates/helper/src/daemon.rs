@@ -1,4 +1,5 @@
-//! The daemon `steprun-helper`, which accepts connections from any user and forks a session for each.
+//! The daemon `steprun-helper`, which accepts connections from any user and forks a *session* for
+//! each: a root process that makes the cgroups for that client's step.
 //!
 //! The daemon itself never reads from a connection, so no client can stall or crash it. All that
 //! the daemon reads about a client is in `/proc`, to find out which user the client counts against.
@@ -30,7 +31,8 @@ use crate::protocol::{Channel, Failure, Reply};
 use crate::session::{self, Audience};
 
 const USAGE: &str = "usage: steprun-helper [--listen SOCKET] [--device FILE]...";
-/// Each session is a root process, so the number that one user can cause to exist is limited.
+/// The daemon forks a root process, a session, for each connection. So the number of sessions that
+/// one user can cause to exist is limited.
 const MAX_SESSIONS_PER_USER: usize = 512;
 /// The descriptor on which systemd passes the socket of a socket unit.
 const SYSTEMD_SOCKET: RawFd = 3;
@@ -106,7 +108,8 @@ fn listen(path: Option<OsString>) -> Result<OwnedFd> {
     Ok(listener)
 }
 
-/// The running sessions, each with the account that it counts against.
+/// The daemon's running children that each serve one connection, with the user that each counts
+/// against.
 type Sessions = HashMap<Pid, Account>;
 
 /// Accepts connections for ever. Returns only with an error.
@@ -115,12 +118,13 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
     // With this option, the kernel names the sender of each message on every accepted connection.
     socket::setsockopt(listener, sockopt::PassCred, &true)?;
 
-    // The ends of sessions arrive on a descriptor, so that one `poll` waits for them and for clients.
+    // SIGCHLD is read from a descriptor, so that one `poll` waits both for children to end and for
+    // clients to connect.
     SigSet::from(Signal::SIGCHLD).thread_block()?;
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_NONBLOCK)?;
 
     let mut sessions = Sessions::new();
-    // Sessions of an earlier daemon may have been killed, and have left their cgroups behind.
+    // The children of an earlier daemon may have been killed, and have left steps' cgroups behind.
     let mut may_have_orphans = true;
     loop {
         // Removing orphaned cgroups means waiting for their steps to end, so a child does that. If
@@ -135,7 +139,8 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
             [listener.as_fd(), children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = poll(&mut ready, PollTimeout::NONE);
 
-        // Sessions that have ended are forgotten first, so that they do not count against a limit.
+        // Children that have finished serving a connection are forgotten first, so that they do not
+        // count against their user's limit on connections.
         let _ = children.read_signal();
         may_have_orphans |= reap(&mut sessions);
 
@@ -149,8 +154,8 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
     }
 }
 
-/// Forgets the sessions that have ended. Returns whether any of them was killed or crashed, and so
-/// may have left its cgroups behind.
+/// Reaps and forgets the children, one for each connection, that have ended. Returns whether any of
+/// them was killed or crashed, and so may have left its cgroups behind.
 fn reap(sessions: &mut Sessions) -> bool {
     let mut any_was_killed = false;
     while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG))
@@ -163,15 +168,17 @@ fn reap(sessions: &mut Sessions) -> bool {
     any_was_killed
 }
 
-/// Forks a session for a new connection, unless the connection's user is at the limit.
+/// Forks a root process to serve a new connection, unless the connection's user already has the
+/// most connections allowed.
 #[expect(unsafe_code)]
 fn start_session(
     stream: UnixStream,
     sessions: &mut Sessions,
     extra_devices: &Denied,
 ) -> Result<()> {
-    // The kernel records who connected. The session serves only that uid. The call cannot fail on
-    // an accepted Unix socket, so a client cannot end the daemon through this error.
+    // The kernel records who connected. The child that is forked for the connection serves only
+    // that uid. The call cannot fail on an accepted Unix socket, so a client cannot end the daemon
+    // through this error.
     let peer = socket::getsockopt(&stream, sockopt::PeerCredentials)?;
     let account = Account::of(&peer);
     let kept = vec![stream.as_raw_fd()];
@@ -185,18 +192,19 @@ fn start_session(
 
     // If the fork fails, the connection is closed, which the client reports.
     let audience = Audience::Public { extra_devices };
-    // SAFETY: the daemon has one thread, and the session uses only its channel.
+    // SAFETY: the daemon has one thread, and the child uses no descriptor but its connection.
     if let Ok(pid) = unsafe { fork::spawn(kept, || session::run(channel, peer.uid(), audience)) } {
         sessions.insert(pid, account);
     }
     Ok(())
 }
 
-/// Removes the cgroups of sessions that were killed, each once its step has ended.
+/// Removes the steps' cgroups that killed children of the daemon have left behind, each once its
+/// step has ended.
 fn remove_orphans() -> u8 {
     let mut orphans = Orphan::adopt_all();
     while !orphans.is_empty() {
-        // Dropping an orphan removes its cgroup.
+        // Dropping an `Orphan` removes the left-behind cgroup that it stands for.
         orphans.retain(Orphan::is_in_use);
         std::thread::sleep(Duration::from_millis(500));
     }

@@ -25,7 +25,8 @@ pub const LIMITS: [(&str, Resource); 16] = [
     ("rttime", RLIMIT_RTTIME), ("sigpending", RLIMIT_SIGPENDING), ("stack", RLIMIT_STACK),
 ];
 
-/// The parts of the allocation's `user` object that root applies to the step's launcher.
+/// The parts of the allocation's `user` object that are applied, as root, to the process that will
+/// launch the step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub uid: u32,
@@ -38,14 +39,14 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Turns this process from the manager's root into the user, for good. Nothing that the user has
-    /// named may be opened before this returns.
+    /// Turns this process, which a resource manager has run as root, into the step's user, for
+    /// good. Nothing that the user has named may be opened before this returns.
     pub(crate) fn assume(&self) -> Result<()> {
         // No task may run as root. To `setresuid`, -1 means "leave the id as it is", which is root.
         ensure!(is_ordinary_id(self.uid) && is_ordinary_id(self.gid), "the user is root");
 
-        // Leave the manager's session. The user could otherwise open the manager's controlling
-        // terminal, and type into it.
+        // Leave the resource manager's POSIX session. The user could otherwise open the manager's
+        // controlling terminal, and type into it.
         unistd::setsid().context("cannot leave the manager's session")?;
 
         // Ignored and blocked signals are inherited across exec, and tasks must not get the
@@ -57,8 +58,8 @@ impl Identity {
         }
         SigSet::empty().thread_set_mask()?;
 
-        // Managers hide from the OOM killer with a negative adjustment. A task that inherited it
-        // would hang at its memory limit, or have other processes killed in its place.
+        // Resource managers hide from the OOM killer with a negative `oom_score_adj`. A task that
+        // inherited it would hang at its memory limit, or have other processes killed in its place.
         if fs::read("/proc/self/oom_score_adj")?.starts_with(b"-") {
             fs::write("/proc/self/oom_score_adj", "0").context("cannot reset oom_score_adj")?;
         }
@@ -93,7 +94,8 @@ impl Identity {
         let gid = Gid::from_raw(self.gid);
         match unistd::User::from_uid(self.uid.into())? {
             Some(account) => Ok(unistd::getgrouplist(&CString::new(account.name)?, gid)?),
-            // A cluster's nodes need not know its users.
+            // On a cluster the user may be missing from the node's user database, and then gets
+            // only the primary group.
             None => Ok(vec![gid]),
         }
     }
@@ -120,7 +122,7 @@ pub fn drop_privilege(uid: Uid, gid: Gid, groups: &[Gid]) -> Result<()> {
     // be able to trace it or read its memory.
     prctl::set_dumpable(false)?;
 
-    // Prove that the change is final, by trying to undo each part of it.
+    // Prove that the change of user and groups is final, by trying to undo each part of it.
     let regained = unistd::seteuid(Uid::from_raw(0)).is_ok()
         || unistd::setegid(Gid::from_raw(0)).is_ok()
         || unistd::setgroups(groups).is_ok();

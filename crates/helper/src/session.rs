@@ -22,15 +22,18 @@ use crate::caller::Caller;
 use crate::devices::ensure_are_gpus;
 use crate::protocol::{Channel, Failure, Reply, Request};
 
-/// How long a session of the daemon keeps a silent connection while its cgroups have no process.
+/// How long the helper daemon keeps a connection on which no request comes, while the client's
+/// cgroups have no process.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often a session checks whether it is time to kill its step, or to remove the step's cgroups.
+/// How often the helper process that serves one client checks whether it is time to kill the
+/// client's step, or to remove the step's cgroups.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// The most task filters that one step may have. Each costs the kernel a cgroup and a BPF program.
+/// The most device filters for only some of its tasks that one step may have. Each costs the kernel
+/// a cgroup and a BPF program.
 const MAX_TASK_FILTERS: usize = 64;
 const OUT_OF_ORDER: &str = "the requests are out of order";
 
-/// Whom a session serves.
+/// Which kind of client is served by the root process that makes one step's cgroups.
 pub enum Audience<'a> {
     /// Any user who connects to the daemon. Such a user may have only GPUs denied, and the devices
     /// `extra_devices` that the site has listed with `--device`.
@@ -40,11 +43,13 @@ pub enum Audience<'a> {
     Private { cgroup_parent: Option<PathBuf> },
 }
 
-/// How far the client has come with its requests. A session goes through these states in order, and never back.
+/// How far the client has come with its requests. The helper's session with one client goes through
+/// these states in order, and never back.
 enum State {
     /// No request has come yet.
     Connected,
-    /// The process `prober` has been told what can be enforced. Nothing has been changed.
+    /// The process `prober` has been told which kinds of confinement the helper can enforce.
+    /// Nothing has been changed.
     Probed { prober: Pid, host: Box<Host> },
     /// The step's cgroups exist, and are empty.
     Created(StepCgroups),
@@ -61,7 +66,7 @@ impl State {
     }
 }
 
-/// Why a session has stopped taking requests.
+/// Why the helper's session with one client has stopped taking requests.
 enum Ending {
     /// The client said that its step is over.
     Done,
@@ -81,8 +86,8 @@ struct Session<'a> {
     slurm_step: Option<SlurmStep>,
 }
 
-/// Serves the user `uid` on `channel`. Returns the session's exit status, once the step's cgroups
-/// have been removed.
+/// Serves the user `uid` on `channel`. Returns the exit status for this helper process, once the
+/// step's cgroups have been removed.
 pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
     let mut session = Session {
         audience,
@@ -92,26 +97,29 @@ pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
         slurm_step: None,
     };
 
-    // Answer requests. After a refusal the client gets no second try, but its cgroups stay.
+    // Answer requests. Once a request has been refused no further request is read, but any cgroups
+    // already made for the client stay.
     let ending = session.serve(&channel);
     if let Err(error) = &ending {
         let _ = channel.send(&Reply::Refused(Failure::of(error)));
     }
 
-    // A session of the daemon waits for the step's processes to end. If it killed them, a user
-    // could have root kill a setuid program that the user has no right to signal.
+    // When it serves an ordinary user through the daemon, this process waits for the step's
+    // processes to end. If it killed them, a user could have root kill a setuid program that the
+    // user has no right to signal.
     let mut pause = Duration::from_micros(100);
     while !session.is_private() && session.state.has_processes() {
         sleep(pause);
         pause = POLL_INTERVAL.min(pause * 2);
     }
 
-    // A client that entered the cgroups and never said `Done` was killed, or ran its task in place.
+    // A client that entered the cgroups and never said `Done` was killed, or has become its task by
+    // calling exec.
     let said_done = matches!(ending, Ok(Ending::Done));
     let step_was_killed = matches!(session.state, State::Entered(_)) && !said_done;
 
-    // Dropping the state kills what is left in the cgroups, and removes them. Closing the channel
-    // then tells the client that they are gone.
+    // Dropping the state kills the processes left in the step's cgroups, and removes them. Closing
+    // the channel then tells the client that they are gone.
     drop(session.state);
     drop(channel);
 
@@ -156,7 +164,8 @@ impl Session<'_> {
     /// means for ever.
     fn receive_timeout(&self) -> Duration {
         match &self.state {
-            // A step beside its caller's cgroup must be killed soon after that cgroup is emptied.
+            // A step whose cgroup is a sibling of its client's original cgroup must be killed soon
+            // after that original cgroup is emptied.
             State::Entered(cgroups) if cgroups.is_beside => POLL_INTERVAL,
             _ if self.is_private() => Duration::ZERO,
             _ => IDLE_TIMEOUT,
@@ -185,19 +194,22 @@ impl Session<'_> {
             Request::Done => bail!(OUT_OF_ORDER),
         };
 
-        // Both `create` and `enter` may have moved the caller.
+        // The `Create` and `Enter` requests may both have moved the client's process to other
+        // cgroups.
         self.membership.lines = caller.read("cgroup")?;
         Ok(reply)
     }
 
-    /// Finds where each kind of confinement can be made for the caller. Changes nothing on the host.
+    /// Finds where each kind of confinement can be made for the client's process. Changes nothing
+    /// on the host.
     fn probe(&mut self, caller: &Caller, wanted: Wanted, devices: &Denied) -> Result<Reply> {
         ensure!(matches!(self.state, State::Connected), OUT_OF_ORDER);
         self.slurm_step = SlurmStep::around(&self.membership);
 
-        // A v2 cgroup must be empty to give its children the memory controller, so the caller may
-        // have to move into a child. A private session and its parent, root's steprun, are in the
-        // caller's cgroup too, and would have to move with the caller.
+        // A v2 cgroup must be empty to give its children the memory controller, so the client's
+        // process may have to move into a child cgroup. If a steprun that runs as root has forked
+        // this process, both of them are in the client's cgroup too, and would have to move with
+        // the client.
         self.membership.movable = vec![caller.pid];
         let mut named_parent = None;
         if let Audience::Private { cgroup_parent } = &self.audience {
@@ -210,8 +222,9 @@ impl Session<'_> {
         }
         let mut host = Host::probe(&self.membership, wanted, named_parent);
 
-        // A step beside the caller's cgroup needs a session that survives when that cgroup is
-        // killed. A private session does so only under Slurm, where `create` moves it out.
+        // A step in a sibling of its client's cgroup needs this process to survive when the
+        // client's cgroup is killed. If it was forked by steprun and not by the helper daemon, it
+        // survives only under Slurm, where `create` moves it out of Slurm's step.
         if wanted.memory && (!self.is_private() || self.slurm_step.is_some()) {
             host = host.or_beside(&self.membership);
         }
@@ -234,12 +247,13 @@ impl Session<'_> {
         Ok(Reply::Offer(offer))
     }
 
-    /// Makes the step's cgroups.
+    /// Makes the cgroups that `spec` describes for the client's step.
     fn create(&mut self, caller: &Caller, spec: &CgroupSpec) -> Result<Reply> {
         let State::Probed { prober, host } = &self.state else { bail!(OUT_OF_ORDER) };
 
-        // Making the cgroups may move the process that probed, by its id. If that id had passed to
-        // another user's process since, root would move a process that has not asked for it.
+        // Making the cgroups may move the process that sent the `Probe` request, by its id. If that
+        // id had passed to another user's process since, the helper would move a process that has
+        // not asked for it.
         ensure!(*prober == caller.pid, "another process made the first request");
         ensure!(
             spec.task_filters.len() <= MAX_TASK_FILTERS,
@@ -260,7 +274,8 @@ impl Session<'_> {
         Ok(reply)
     }
 
-    /// Moves the caller into the step's cgroups, or into those of one of its task filters.
+    /// Moves the client's process into the step's cgroups, or into the cgroups of a device filter
+    /// that applies to only some of the step's tasks.
     fn enter(&mut self, caller: &Caller, leaf: usize) -> Result<Reply> {
         let (State::Created(cgroups) | State::Entered(cgroups)) = &mut self.state else {
             bail!(OUT_OF_ORDER)
@@ -281,7 +296,7 @@ fn is_timeout(error: &Error) -> bool {
     matches!(error.downcast_ref(), Some(Errno::EAGAIN | Errno::EINTR))
 }
 
-/// Fails if the caller only seems to be in the root cgroup of a v1 hierarchy.
+/// Fails if the client's process only seems to be in the root cgroup of a v1 hierarchy.
 ///
 /// On cgroup v1, `/proc` shows a process whose first thread has exited as being in the root cgroup,
 /// wherever it really is. Moving it to a step beneath the root would take it out of its job.
@@ -298,28 +313,33 @@ fn ensure_not_exiting(caller: &Caller, membership: &Membership) -> Result<()> {
     Ok(())
 }
 
-/// Forks a session for one step, and returns the connection to it. The calling process must be root.
-/// The session answers only processes of the user `uid`.
+/// Forks a root process that makes one step's cgroups, and returns the connection to it. The
+/// calling process must be root. The child answers only processes of the user `uid`.
 #[expect(unsafe_code)]
 pub fn start_private_session(uid: u32, cgroup_parent: Option<PathBuf>) -> Result<Channel> {
     let (ours, theirs) =
         socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-    // With this option, the kernel tells the session which process has sent each message.
+    // With this option, the kernel tells the helper's end of the socket which process has sent each
+    // message.
     socket::setsockopt(&theirs, sockopt::PassCred, &true)?;
     let kept = vec![theirs.as_raw_fd()];
-    // SAFETY: steprun's processes have one thread, and the session uses only its channel.
+    // SAFETY: steprun's processes have one thread, and the child uses no descriptor but its
+    // connection.
     unsafe { fork::spawn(kept, || run_private(Channel(theirs), uid, cgroup_parent)) }
         .context("cannot make a process for the step's cgroups")?;
     Ok(Channel(ours))
 }
 
-/// The life of a private session's process. A failure to detach is no reason to refuse the step.
+/// The main function of the root process that steprun forks to make one step's cgroups. A failure
+/// to detach from steprun's terminal and output is no reason to refuse the step.
 fn run_private(channel: Channel, uid: u32, cgroup_parent: Option<PathBuf>) -> u8 {
-    // The session must outlast the signals that end the step.
+    // This process removes the step's cgroups at the end, so it must outlast the signals that end
+    // the step.
     let _ = SigSet::all().thread_block();
     let _ = setsid();
 
-    // The session must not keep the job's output or working directory open.
+    // This process may outlive the job, and must not keep the job's output or working directory
+    // open.
     let _ = fork::silence();
     let _ = chdir("/");
 

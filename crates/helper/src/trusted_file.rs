@@ -41,7 +41,8 @@ pub fn open(config: &Path) -> Result<File> {
             ensure!(links <= MAX_LINKS, "{}: too many symbolic links", unreadable(config));
             remaining = Path::new(&readlinkat(&found, "")?).join(rest);
         } else if rest.as_os_str().is_empty() {
-            // This is the file. Its name is looked up again to open it, so it is checked again.
+            // The path's last name is the config file itself. Opening it for reading looks the name
+            // up again, so its owner and mode are checked again.
             let for_reading = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
             let file = openat(&directory, name, for_reading, Mode::empty());
             let file = File::from(file.with_context(|| unreadable(config))?);

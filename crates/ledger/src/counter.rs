@@ -64,7 +64,8 @@ fn ids_survive_reboot(scope: &Scope) -> bool {
 /// Opens the counter of `scope` for appending, and returns the file with its length.
 fn open(state: &State, scope: &Scope) -> io::Result<(File, u64)> {
     let name = file_name(&scope.job, scope.parent.as_deref());
-    // Any user can spoil the counter that all users share. Each user then counts alone.
+    // Any user can spoil the counter of step ids that all users share. Each user then gets ids from
+    // a counter of their own.
     if ids_survive_reboot(scope)
         && state.is_shared()
         && let Ok(counter) = state.open_communal(&name, OFlag::O_WRONLY | OFlag::O_APPEND)
@@ -85,10 +86,12 @@ fn checked_length(counter: &File) -> io::Result<u64> {
     Ok(length)
 }
 
-/// Moves an empty counter past the ids that were reserved on disk, and returns its new length.
+/// Moves an empty counter of step ids past the ids that a file in `/var/tmp` shows may have been
+/// used, and returns its new length.
 fn resume_after_reserved_ids(state: &State, counter: &File) -> io::Result<u64> {
     let reserved = used_ids::count(state).unwrap_or(0);
-    // If another step has started the counter meanwhile, the last reserved block is that step's.
+    // If another step has started the counter of step ids meanwhile, the last block of ids reserved
+    // on disk is the block which that step has just reserved.
     let length = checked_length(counter)?;
     if length > 0 || reserved == 0 {
         return Ok(length);

@@ -38,7 +38,8 @@ impl Directory {
         outcome
     }
 
-    /// Opens `path`. A symbolic link at `path` is followed only if root or the caller owns the link.
+    /// Opens `path`. A symbolic link at `path` is followed only if root or this process's user owns
+    /// the link.
     pub fn open(path: PathBuf) -> io::Result<Self> {
         let handle = match open_directory(&path, libc::O_NOFOLLOW) {
             Err(error) if error.kind() == ErrorKind::NotADirectory => {
@@ -89,7 +90,8 @@ impl Directory {
         is_shared_by_group || mode & WRITABLE_BY_ALL != 0
     }
 
-    /// Explains how another user could remove the caller's files here. `None` if no user could.
+    /// Explains how another user could remove the calling user's files from this directory. `None`
+    /// if no user could.
     pub fn weakness(&self) -> Option<String> {
         let owner = self.metadata.uid();
         let mode = self.metadata.mode();
@@ -203,13 +205,13 @@ fn unless_absent<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Whether the uid `owner` is the caller or root. Inside a user namespace the machine's root appears
-/// as the unmapped uid, so that uid is trusted there too.
+/// Whether the uid `owner` is this process's user or root. Inside a user namespace the machine's
+/// root appears as the unmapped uid, so that uid is trusted there too.
 fn is_ours_or_roots(owner: u32) -> bool {
     owner == 0 || owner == geteuid().as_raw() || (owner == UNMAPPED_UID && is_in_user_namespace())
 }
 
-/// Whether the caller is in a user namespace that maps only some of the machine's users.
+/// Whether this process is in a user namespace that maps only some of the machine's users.
 fn is_in_user_namespace() -> bool {
     let Ok(map) = fs::read_to_string("/proc/self/uid_map") else { return false };
     map.split_whitespace().nth(2) != Some("4294967295")

@@ -17,12 +17,14 @@ pub struct EnclosingHolder {
     pub job: Option<String>,
     /// The CPUs, GPUs and memory that the step runs on, held or not.
     pub uses: Resources,
-    /// The words that the ledger adds to `STEPRUN_CONTEXT` for the step's tasks.
+    /// The words that the variable `STEPRUN_CONTEXT` gives the step's tasks, to tell steps that
+    /// they start which running steps they are inside.
     pub lineage: String,
 }
 
 impl EnclosingHolder {
-    /// Looks for the record that has the calling process's mark.
+    /// Looks for the record of the step that the calling process belongs to, by the number that the
+    /// step's processes inherit in `RLIMIT_LOCKS`.
     pub fn find(state_dir: Option<&Path>, node: &Node) -> Option<Self> {
         let own_mark = Mark::of_this_process()?;
         for path in State::find(state_dir).ok()?.records().ok()? {

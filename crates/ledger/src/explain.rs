@@ -64,8 +64,8 @@ pub fn how_to_pass(longest_time: Duration) -> Option<String> {
     ))
 }
 
-/// Says what is wrong with a step that holds resources and that was killed or has no readable record,
-/// and what the user can do. Returns `None` for a sound step.
+/// Says what is wrong with a step that holds resources and that was killed or has no readable
+/// record, and what the user can do. Returns `None` for a step with nothing wrong.
 pub fn trouble(holder: &OtherStep) -> Option<String> {
     if holder.condition == Condition::Sound && !holder.is_claim_unknown {
         return None;

@@ -38,7 +38,8 @@ const KEPT_JOBS: usize = 1000;
 /// The ending of the name of a file that has a running step's usage so far.
 pub const INTERIM_SUFFIX: &str = ".interim";
 
-/// How many of the interim records that killed steps have left are kept in a folder in `/var/tmp`.
+/// How many files of usage so far, left by steps that were killed, are kept in a user's folder in
+/// `/var/tmp`.
 const KEPT_INTERIM_RECORDS: usize = 1000;
 
 /// The name of an empty file whose modification time says when old files were last removed.
@@ -52,14 +53,14 @@ pub enum Readers {
     Everyone,
 }
 
-/// Which of a user's two folders a [`History`] is.
+/// Where a user's folder of usage logs and counters is: in `/var/tmp` or in the state directory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Storage {
     Disk,
     StateDirectory,
 }
 
-/// One of the calling user's two folders, opened for writing.
+/// One of the calling user's two folders for usage logs and counters, opened for writing.
 pub struct History<'a> {
     pub folder: Directory,
     storage: Storage,
@@ -190,7 +191,7 @@ impl<'a> History<'a> {
         for name in self.folder.names()? {
             let Some((job, _)) = name.split_once(',') else { continue };
             let modified = self.modified(&name).unwrap_or(now);
-            // A step that is killed leaves behind the counter of the steps nested inside it.
+            // A step that is killed leaves behind the file that numbers the steps nested inside it.
             if let Some(step) = name.strip_suffix(".count")
                 && !step.ends_with(",steps")
                 && !live_steps.contains(step)
@@ -275,7 +276,7 @@ fn disk_folder_prefix(state: &State) -> String {
     name_on_disk(state, "steprun-history") + "-"
 }
 
-/// Returns `prefix` and the caller's uid, followed by `.1`, `.2` and so on for later attempts.
+/// Returns `prefix` and this process's uid, followed by `.1`, `.2` and so on for later attempts.
 fn folder_name(prefix: &str, attempt: usize) -> String {
     match attempt {
         0 => format!("{prefix}{}", geteuid()),

@@ -20,19 +20,22 @@ use serde::{Deserialize, Serialize};
 use crate::name::Name;
 use crate::stable_hash;
 
-/// The high part of a mark is a hash of the ledger and the job, with this many bits.
+/// A mark is the number that identifies a step's processes. Its high part is a hash of the ledger
+/// and the job, with this many bits.
 const JOB_BITS: u32 = 20;
-/// The low part of a mark is a hash of the record's file name, with this many bits.
+/// The low part of the number that identifies a step's processes is a hash of the file name of the
+/// step's record, with this many bits.
 const STEP_BITS: u32 = 23;
 const BITS: u32 = JOB_BITS + STEP_BITS;
 
-/// The bits above the mark in `RLIMIT_LOCKS`, which tell a mark from a limit that a user has set.
+/// The top bits of a value of `RLIMIT_LOCKS` that identifies a step's processes. They tell such a
+/// value from a limit that a user has set.
 const TAG: u64 = 0x57e9;
 
 /// The inode number that Linux gives the initial PID namespace, from which every process is visible.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-/// The most times that one search for marked processes lists `/proc`.
+/// The most times that one search for steps' processes lists `/proc`.
 const MAX_LISTINGS: usize = 100;
 
 /// The number that identifies the processes of one step.
@@ -40,23 +43,26 @@ const MAX_LISTINGS: usize = 100;
 pub struct Mark(pub u64);
 
 impl Mark {
-    /// Returns the mark of the step whose record has the file name `name`.
+    /// Returns the number that identifies the processes of the step whose record has the file name
+    /// `name`.
     pub fn of(ledger: &str, name: &Name) -> Self {
         Self(Self::range_of_job(ledger, &name.job).start | top_bits(&name.to_string(), STEP_BITS))
     }
 
-    /// Returns the range in which the marks of all steps of `job` lie.
+    /// Returns the range of the numbers that identify the processes of each step of `job`.
     pub fn range_of_job(ledger: &str, job: &str) -> Range<u64> {
         let start = top_bits(&format!("{ledger},{job}"), JOB_BITS) << STEP_BITS;
         start..start + (1 << STEP_BITS)
     }
 
-    /// Marks the calling process, and every process that the caller starts from now on.
+    /// Stores the step's number in the `RLIMIT_LOCKS` of the calling process, from which every
+    /// process that it starts from now on inherits the number.
     pub fn apply(self) -> nix::Result<()> {
         setrlimit(Resource::RLIMIT_LOCKS, TAG << BITS | self.0, RLIM_INFINITY)
     }
 
-    /// Returns the mark of the calling process, if the process has a mark.
+    /// Returns the number in the calling process's `RLIMIT_LOCKS` that identifies its step, if
+    /// there is one.
     pub fn of_this_process() -> Option<Self> {
         let (soft_limit, _) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
         Self::from_limit(soft_limit)
@@ -73,8 +79,8 @@ fn top_bits(text: &str, bits: u32) -> u64 {
     stable_hash(text).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)
 }
 
-/// Returns the PID namespace in which this step's marked processes can be found. Returns `None` if a
-/// hard `RLIMIT_LOCKS` prevents marking the processes.
+/// Returns the PID namespace in which this step's processes can be found by the number in their
+/// `RLIMIT_LOCKS`. Returns `None` if a hard `RLIMIT_LOCKS` prevents storing that number.
 pub fn namespace_of_marks() -> Option<u64> {
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
     if hard_limit == RLIM_INFINITY { pid_namespace() } else { None }
@@ -84,7 +90,8 @@ fn pid_namespace() -> Option<u64> {
     fs::metadata("/proc/self/ns/pid").ok().map(|namespace| namespace.ino())
 }
 
-/// Whether `/proc` shows the caller the processes that user `uid` runs in the PID namespace `namespace`.
+/// Whether `/proc` shows this process the processes that user `uid` runs in the PID namespace
+/// `namespace`.
 pub fn are_visible(uid: u32, namespace: u64) -> bool {
     // With the `hidepid` mount option, a user cannot read other users' processes, such as init.
     let sample = if uid == geteuid().as_raw() { "/proc/self/limits" } else { "/proc/1/limits" };
@@ -92,7 +99,7 @@ pub fn are_visible(uid: u32, namespace: u64) -> bool {
         && fs::File::open(sample).is_ok()
 }
 
-/// A live process that carries a step's mark.
+/// A live process whose `RLIMIT_LOCKS` has the number that identifies a step.
 #[derive(Clone, Copy)]
 pub struct MarkedProcess {
     pub mark: Mark,
@@ -101,7 +108,8 @@ pub struct MarkedProcess {
     pub uid: u32,
 }
 
-/// Returns every live process with a mark that `/proc` shows to the caller.
+/// Returns every live process, among those that `/proc` shows, whose `RLIMIT_LOCKS` identifies a
+/// step.
 pub fn marked_processes() -> io::Result<Vec<MarkedProcess>> {
     let mut seen = BTreeSet::new();
     let mut found = Vec::new();
@@ -138,7 +146,8 @@ fn means_process_ended(error: &io::Error) -> bool {
     error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH)
 }
 
-/// Returns `None` if process `pid` has no mark, and a `NotFound` error if the process has ended.
+/// Returns `None` if the `RLIMIT_LOCKS` of process `pid` identifies no step, and a `NotFound` error
+/// if the process has ended.
 pub fn marked_process(pid: Pid) -> io::Result<Option<MarkedProcess>> {
     let limits: Limits = read_process_file(pid, "limits")?;
     let LimitValue::Value(limit) = limits.max_file_locks.soft_limit else { return Ok(None) };

@@ -11,12 +11,14 @@ use steprun_plan::message::Refusal;
 
 use crate::stable_hash;
 
-/// The longest job key. The limit keeps a file name under the 255 bytes that file systems allow.
+/// The most bytes that a job's id takes up in a file name. The limit keeps a file name under the
+/// 255 bytes that file systems allow.
 const MAX_JOB_BYTES: usize = 64;
 /// The longest id of a step that may start other steps. The limit also keeps file names short.
 const MAX_PARENT_BYTES: usize = 100;
 
-/// The job key on a machine with no resource manager, where the whole node is one job.
+/// What stands for the job's id in file names on a machine with no resource manager, where the
+/// whole node is one job.
 pub const WHOLE_NODE: &str = "node";
 
 /// Which steps queue against the calling step: the steps of the same job.
@@ -118,7 +120,8 @@ pub enum Kind {
     Holds,
     /// The record of a step that runs and holds no resources.
     Runs,
-    /// The FIFO beside a record, on which other steps sleep until the record's step ends.
+    /// The FIFO beside a record, which waiting steps poll to learn that the record's step has
+    /// ended.
     WakeFifo,
 }
 

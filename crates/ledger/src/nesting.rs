@@ -17,16 +17,17 @@ use crate::survey::{Condition, OtherStep, once_per_launch};
 /// What a step passes on to the steps that its tasks start, as words in `STEPRUN_CONTEXT`.
 #[derive(Clone, Default)]
 pub struct Lineage {
-    /// The marks of the resource-holding steps around the task, outermost first.
+    /// The numbers that identify the resource-holding steps that the task runs inside, outermost
+    /// first.
     pub holders: Vec<Mark>,
-    /// Whether any of the steps around the task holds a GPU.
+    /// Whether any of the steps that the task runs inside holds a GPU.
     pub holds_gpus: bool,
     /// The memory of the whole job. A nested step's own allocation shows only its parent's memory.
     job_memory: Option<Bytes>,
 }
 
 impl Lineage {
-    /// Reads the lineage of the calling process from `STEPRUN_CONTEXT`.
+    /// Reads from `STEPRUN_CONTEXT` which running steps the calling process is inside.
     pub fn of(node: &Node, allocation: &Allocation) -> Self {
         let mut lineage = Self { job_memory: allocation.memory.or(node.memory), ..Self::default() };
         if allocation.parent_step.is_none() {
@@ -44,7 +45,8 @@ impl Lineage {
         lineage
     }
 
-    /// Makes a lineage from the enclosing steps' records, which do not have the job's memory.
+    /// Describes the steps that a process runs inside, from those steps' records. The records do
+    /// not say how much memory the job has, so that is left unknown.
     pub fn of_holders(holders: Vec<Mark>, holds_gpus: bool) -> Self {
         Self { holders, holds_gpus, job_memory: None }
     }
@@ -109,7 +111,8 @@ impl<'a> OtherSteps<'a> {
         let marks_around = &ledger.lineage.holders;
         let (mut ancestors, mut holders): (Vec<&OtherStep>, Vec<&OtherStep>) =
             all_holders.into_iter().partition(|step| marks_around.contains(&step.mark));
-        // If an enclosing step is one rank of a `--per-rank` launch, the other ranks have the same hold.
+        // If an enclosing step is one rank of a `--per-rank` launch, the other ranks hold the same
+        // resources, and count as enclosing steps too.
         let launches: Vec<_> = ancestors.iter().filter_map(|step| step.launch()).collect();
         ancestors.extend(
             holders.extract_if(.., |step| step.launch().is_some_and(|it| launches.contains(&it))),
@@ -131,12 +134,14 @@ impl<'a> OtherSteps<'a> {
         total(self.ancestors.iter().map(|holder| &holder.claim)).gpus
     }
 
-    /// Sums up the other steps' holds for the planner. Waiting steps and pinned CPUs are not included.
+    /// Sums up the resources that the other steps hold, for the planner. Waiting steps and pinned
+    /// CPUs are not included.
     pub fn held(&self) -> Held {
         let mut all = total(self.holders.iter().map(|holder| &holder.claim));
         let mut by_other_users = self.held_by_other_users();
-        // If an enclosing step holds a part of a GPU, the calling step divides up that part. Other parts
-        // of the same GPU are then not in the way, unless their steps are inside the enclosing step too.
+        // If an enclosing step holds some of a GPU's memory, the calling step takes its share from
+        // that amount. Other steps' shares of the same GPU are then not in the way, unless those
+        // steps are inside the enclosing step too.
         if let Some(outer) = self.ancestors.iter().rfind(|holder| !holder.claim.parts.is_empty()) {
             for resources in [&mut all, &mut by_other_users] {
                 resources.gpus.retain(|gpu| !outer.claim.parts.contains_key(gpu));
@@ -172,7 +177,9 @@ impl<'a> OtherSteps<'a> {
         let in_pool = self.holders.iter().copied().filter(|step| self.draws_on(own_pool, step));
         let taken_from_pool = total_memory(in_pool);
 
-        // The calling step's allocation may be smaller than the pool. Other steps fill the rest first.
+        // Memory is taken from a pool: what an enclosing step holds, or else the job's memory. The
+        // calling step's allocation may be smaller than the pool. Other steps are counted against
+        // the rest of the pool first.
         let pool_size = match own_pool {
             Some(pool) => pool.claim.memory,
             None => lineage.job_memory.unwrap_or_default(),
@@ -189,8 +196,8 @@ impl<'a> OtherSteps<'a> {
         Bytes(taken.max(total_memory(siblings)))
     }
 
-    /// Whether `step` takes its memory directly from the hold of the step `pool`, or directly from the
-    /// job if `pool` is `None`.
+    /// Whether `step` takes its memory directly from the memory that the step `pool` holds, or
+    /// directly from the job if `pool` is `None`.
     fn draws_on(&self, pool: Option<&OtherStep>, step: &OtherStep) -> bool {
         if step.is_claim_unknown {
             return true;
@@ -212,7 +219,8 @@ impl<'a> OtherSteps<'a> {
     pub fn deadlock(&self, wanted: &Resources, waiters: &[OtherStep]) -> Option<&'a OtherStep> {
         let mut in_our_way = self.holders.clone();
         in_our_way.retain(|holder| compete(&holder.claim, wanted));
-        // At first every holder is assumed to be stuck. Each round clears the holders that can still end.
+        // At first every step that holds resources is assumed to be deadlocked. Each round of the
+        // loop rules out the steps that can still end.
         let mut stuck: Vec<&OtherStep> = self.all_holders().collect();
         loop {
             if !in_our_way.iter().all(|holder| includes(&stuck, holder)) {

@@ -14,10 +14,12 @@ use crate::locks;
 use crate::mark::Mark;
 use crate::state::State;
 
-/// Any user can lock bytes of these directories, so a search gives up after finding this many locks.
+/// Any user can lock bytes of the ledger's directories, so a search gives up after finding this
+/// many locks.
 const MAX_LOCKS: usize = 4096;
 
-/// The presence lock of one step. The lock lasts until `unlock`, or until every fork has closed it.
+/// A lock on one byte of a directory, which shows that a step is running even if its record has
+/// been removed. The lock lasts until `unlock`, or until every fork has closed it.
 pub struct PresenceLock {
     pub mark: Mark,
     directories: Vec<File>,
@@ -30,12 +32,14 @@ impl PresenceLock {
         Ok(lock)
     }
 
-    /// Takes the lock in the directories of `state` too, which may have been created anew.
+    /// Takes the lock which shows that the step is running in the directories of `state` too, which
+    /// may have been created anew.
     pub fn extend_to(&mut self, state: &State) -> io::Result<()> {
         for directory in &state.lock_directories {
             // Each step needs an open file of its own, so that its lock ends with its processes.
             let handle = directory.open_again()?;
-            // On a file system that cannot lock directories, the record alone shows the hold.
+            // On a file system that cannot lock directories, only the step's record shows that the
+            // step holds resources.
             let _ = locks::try_set(&handle, byte_of(self.mark), libc::F_RDLCK);
             self.directories.push(handle);
         }
@@ -54,13 +58,15 @@ fn byte_of(mark: Mark) -> Range<u64> {
     mark.0..mark.0 + 1
 }
 
-/// Whether the step with this mark still has its presence lock.
+/// Whether the step that `mark` identifies still has the lock on a directory which shows that it is
+/// running.
 pub fn is_locked(state: &State, mark: Mark) -> bool {
     let mut directories = state.lock_directories.iter();
     directories.any(|directory| locks::find(directory.handle(), byte_of(mark)).is_some())
 }
 
-/// Returns the marks of the steps of `job` that have a presence lock and are not in `known`.
+/// Returns the identifying numbers of the steps of `job` that a lock on a directory shows to be
+/// running, and that are not in `known`.
 pub fn unknown_marks(state: &State, job: &str, known: &BTreeSet<Mark>) -> BTreeSet<Mark> {
     let mut gaps = Vec::new();
     for key in state.mark_keys_in_use() {
@@ -89,7 +95,8 @@ fn locked_bytes(directory: &File, mut unsearched: Vec<Range<u64>>) -> Vec<u64> {
     {
         let Some(lock) = locks::find(directory, bytes.clone()) else { continue };
         locks_found += 1;
-        // The kernel reports one arbitrary lock at a time, so both sides remain to be searched.
+        // The kernel reports one arbitrary lock at a time, so the bytes on both sides of that lock
+        // remain to be searched.
         unsearched.push(bytes.start..lock.start);
         unsearched.push(lock.end..bytes.end);
         if lock.end - lock.start == 1 {

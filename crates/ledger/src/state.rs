@@ -50,13 +50,14 @@ pub struct State {
     home: Option<Rc<Directory>>,
     /// `/dev/shm` or `/tmp`, which contains each user's directory. `None` if `state_dir` is configured.
     base: Option<Rc<Directory>>,
-    /// The directories in which steps take their presence locks: the state directory, which a
-    /// container may share, and a directory that outlasts the removal of the state directory.
+    /// The directories in which a step locks one byte to show that it is running: the state
+    /// directory, which a container may share, and a directory that outlasts the removal of the
+    /// state directory.
     pub lock_directories: Vec<Rc<Directory>>,
     /// Text that tells this ledger from any other ledger on the machine, even after a reboot.
     pub key: String,
-    /// Text that goes into this ledger's process marks. Unlike `key`, the text differs from that of a
-    /// container's private ledger at the same path.
+    /// Text that goes into the numbers that identify the processes of this ledger's steps. Unlike
+    /// `key`, the text differs from that of a container's private ledger at the same path.
     pub mark_key: String,
     /// False for a caller that only reads the ledger, and so must create no file.
     may_create: bool,
@@ -70,7 +71,7 @@ pub struct RecordPath {
 }
 
 impl RecordPath {
-    /// Removes the record and the FIFO beside it, as far as the caller has the right to.
+    /// Removes the record and the FIFO beside it, as far as this process has the right to.
     pub fn remove(&self) {
         if self.name.kind != Kind::Runs {
             self.directory.remove(&self.name.with_kind(Kind::WakeFifo).to_string());
@@ -139,7 +140,8 @@ impl State {
         format!("{}@{device}", self.key)
     }
 
-    /// Returns each `mark_key` that a running step of this ledger may have. A step that started before
+    /// Returns each `mark_key`, the text that is hashed into the number identifying a step's
+    /// processes, that a running step of this ledger may have. A step that started before
     /// `/run/steprun` was installed or removed has the key of the directory that was in use then.
     pub fn mark_keys_in_use(&self) -> BTreeSet<String> {
         let mut keys = BTreeSet::from([self.mark_key.clone()]);

@@ -43,12 +43,14 @@ pub struct OtherStep {
     pub modified: SystemTime,
     /// What the step holds or waits for.
     pub claim: Resources,
-    /// True if the step's record cannot be read. `claim` is then the whole node, to be safe.
+    /// True if the step's record cannot be read. The step is then taken to hold the whole node, to
+    /// be safe.
     pub is_claim_unknown: bool,
     pub condition: Condition,
     /// The process that receives the step's signals, if that process is alive and visible.
     pub launcher: Option<Pid>,
-    /// The processes with the step's mark. They are looked up only if the record is removed or unlocked.
+    /// The step's processes, found by the number in their `RLIMIT_LOCKS`. They are looked up only
+    /// if the record is removed or unlocked.
     pub processes: Vec<MarkedProcess>,
 }
 
@@ -56,7 +58,7 @@ pub struct OtherStep {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Condition {
     Sound,
-    /// The step is waiting, and a signal has stopped its launcher.
+    /// The step is waiting, and a signal has stopped its steprun process.
     Stopped,
     /// steprun's own processes for the step are dead, but other processes of the step may be alive.
     Orphaned,
@@ -74,8 +76,8 @@ impl OtherStep {
         self.path.as_ref().map(|path| &path.name)
     }
 
-    /// Returns the launch's name and user, if several records share this step's hold, as the ranks of
-    /// `--per-rank` do.
+    /// Returns the launch's name and user, if several records share this step's resources, as the
+    /// ranks of `--per-rank` do.
     pub fn launch(&self) -> Option<(&str, u32)> {
         Some((self.record.shared_launch.as_ref()?.launch.as_str(), self.record.uid))
     }
@@ -89,7 +91,8 @@ impl OtherStep {
         if self.condition == Condition::Orphaned { None } else { self.path.as_ref() }
     }
 
-    /// Makes a step about which nothing is known yet, and which therefore claims the whole node.
+    /// Makes a step about which nothing is known yet, and which is therefore taken to hold the
+    /// whole node.
     fn unknown(node: &Node, mark: Mark, uid: u32, condition: Condition) -> Self {
         let claim = Resources {
             cpus: node.cpus(),
@@ -112,7 +115,8 @@ impl OtherStep {
     }
 }
 
-/// Keeps only the first record of each launch whose ranks share one hold, and all other steps.
+/// Returns `steps` with only the first rank of each `--per-rank` launch, or other group of records
+/// that hold the same resources. All other steps are kept.
 pub fn once_per_launch<'s>(steps: impl IntoIterator<Item = &'s OtherStep>) -> Vec<&'s OtherStep> {
     let mut launches = BTreeSet::new();
     let mut kept = Vec::new();
@@ -130,7 +134,8 @@ pub struct Survey<'a> {
     pub state: &'a State,
     pub scope: &'a Scope,
     pub node: &'a Node,
-    /// `Node::gpu_identity` of each of the node's GPUs.
+    /// A name for each of the node's GPUs that is the same in every process, from
+    /// `Node::gpu_identity`.
     pub identities: &'a [String],
     /// The uid of the user on whose behalf the ledger is read.
     pub user: u32,
@@ -142,7 +147,7 @@ pub struct Survey<'a> {
 pub struct Listing {
     /// The records of every job on the node, in order of arrival.
     pub records: Vec<RecordPath>,
-    /// The steps of the reader's job whose holds stand.
+    /// The steps of the reader's job that still hold resources.
     pub holders: Vec<OtherStep>,
 }
 
@@ -166,8 +171,8 @@ impl Survey<'_> {
         holders.extend(unlisted);
         drop_ended_orphans(&mut holders)?;
 
-        // A nested step runs on GPUs that its outer step held. If the outer step has gone, the nested
-        // step's hold must cover those GPUs.
+        // A nested step runs on GPUs that its outer step held. If the outer step has gone, the
+        // nested step must count as holding those GPUs.
         let marks: BTreeSet<Mark> = holders.iter().map(|holder| holder.mark).collect();
         for holder in &mut holders {
             if !holder.record.ancestors.iter().all(|mark| marks.contains(mark)) {
@@ -200,8 +205,9 @@ impl Survey<'_> {
         Ok(holders)
     }
 
-    /// Finds the steps that have a presence lock and are not among `holders`. Such a step has either
-    /// just started, or has had its record removed and is given a moment to write the record again.
+    /// Finds the steps that a lock on a directory shows to be running, and that are not among
+    /// `holders`. Such a step has either just started, or has had its record removed and is given a
+    /// moment to write the record again.
     fn holders_missing_from(&self, holders: &[OtherStep]) -> io::Result<Vec<OtherStep>> {
         let mut known: BTreeSet<Mark> = holders.iter().map(|holder| holder.mark).collect();
         known.extend(self.own_record.map(|name| Mark::of(&self.state.mark_key, name)));
@@ -228,8 +234,9 @@ impl Survey<'_> {
         Ok(found)
     }
 
-    /// Lists the ledger through `reader`, and returns the steps whose mark is in `missing`. Their marks
-    /// are taken out of `missing`, and so are the marks of steps that have ended.
+    /// Lists the ledger through `reader`, and returns the steps whose identifying numbers are in
+    /// `missing`. Their numbers are taken out of `missing`, and so are the numbers of steps that
+    /// have ended.
     fn find_records_of(
         &self,
         missing: &mut BTreeSet<Mark>,
@@ -248,9 +255,9 @@ impl Survey<'_> {
         Ok(found)
     }
 
-    /// Describes the running steps with these marks, which have no record, by their processes. In a
-    /// resource manager's job, a step counts only if the job's user owns one of its processes, because
-    /// any user can take a presence lock.
+    /// Describes running steps that have no record, from the processes that have one of `marks` in
+    /// their `RLIMIT_LOCKS`. In a resource manager's job, a step counts only if the job's user owns
+    /// one of its processes, because any user can take the lock which shows that a step is running.
     fn identify_by_processes(&self, marks: &BTreeSet<Mark>) -> io::Result<Vec<OtherStep>> {
         let counts_every_user = self.scope.is_communal || self.user == 0;
         let mut all_processes = mark::marked_processes()?;
@@ -258,7 +265,8 @@ impl Survey<'_> {
         let mut steps = Vec::new();
         for &mark in marks {
             let processes = with_mark(&all_processes, mark);
-            // The highest uid is taken, because root owns a setuid program that any user has started.
+            // The step's user is taken to be the highest uid among its processes, because the
+            // process of a setuid program belongs to root whoever has started it.
             let owner = processes.iter().map(|process| process.uid).max();
             if owner.is_some() || self.scope.is_communal {
                 let uid = owner.unwrap_or(u32::MAX);
@@ -304,7 +312,8 @@ impl Survey<'_> {
     pub fn remove_dead_records(&self, listing: &Listing) -> io::Result<()> {
         let mut orphans = Vec::new();
         for path in &listing.records {
-            // Making the listing has already dealt with the holders of the reader's own job.
+            // Listing the ledger has already removed the records of dead steps that held resources
+            // in the reader's own job.
             if path.name.kind == Kind::Holds && path.name.job == self.scope.job {
                 continue;
             }

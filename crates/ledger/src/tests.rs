@@ -62,7 +62,8 @@ fn dawdle() {
     std::thread::sleep(Duration::from_micros(200));
 }
 
-/// Admits 50 random steps one after another, and asserts that each step's resources were not in use.
+/// Admits 50 random steps one after another, and asserts that no other thread's step was using each
+/// step's resources.
 fn race(state: &Path, in_use: &InUse, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
     for _ in 0..50 {
@@ -92,7 +93,8 @@ fn racing_steps_never_hold_more_than_there_is() {
     });
 }
 
-/// Returns `text` with a scrap inserted at a random place, or put in place of one character.
+/// Returns `text` with a short piece of junk inserted at a random place, or put in place of one
+/// character.
 fn mangled(rng: &mut fastrand::Rng, text: &str) -> String {
     let scraps = ["", "0", "9", "-", "+", ",", ".", "\"", "1e999", "99999999999999999999", "é"];
     let at = rng.usize(..text.len());

@@ -227,8 +227,8 @@ impl Usage {
         self.status != 0 || self.ended_by.is_some_and(|cause| cause != EndedBy::Signal)
     }
 
-    /// Whether the step held its GPUs. A record of an earlier release does not say, and is taken
-    /// to have held its GPUs if it has a GPU's size or the size of a part.
+    /// Whether the step held its GPUs. A record of an earlier release does not say, and is taken to
+    /// have held its GPUs if it has a GPU's size or an amount of GPU memory that the step held.
     pub fn holds_gpus(&self) -> bool {
         match self.held_gpus {
             Some(held) => held,

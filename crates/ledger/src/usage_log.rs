@@ -127,7 +127,8 @@ pub struct InterimRecord {
 }
 
 impl InterimRecord {
-    /// Names the record. No file is made until the first update, so a short step pays nothing.
+    /// Chooses the name of the file for the step's usage so far. No file is made until the first
+    /// update, so a short step pays nothing.
     pub(crate) fn new(state: &Rc<State>, job: &str, step: &str, started: u64) -> Self {
         let name = format!("{job},{step}-{started}{INTERIM_SUFFIX}");
         Self { state: state.clone(), job: job.into(), name, created: None }
@@ -175,7 +176,8 @@ pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
 /// Adds the records in one user's folder to `log`.
 fn read_folder(folder: &Directory, job: &str, user: u32, log: &mut UsageLog) -> io::Result<()> {
     let first = log.steps.len();
-    // The interim records come first: a step that ends meanwhile is then found in the log.
+    // The files of steps' usage so far are read before the log, so that a step that ends meanwhile,
+    // and removes its file, is found in the log.
     let mut killed = read_interim_records(folder, job)?;
     if !read_log(folder, &LogNames::of(job, Readers::Owner), log)? {
         read_log(folder, &LogNames::of(job, Readers::Everyone), log)?;
@@ -229,7 +231,8 @@ fn read_log(folder: &Directory, names: &LogNames, log: &mut UsageLog) -> io::Res
     Ok(true)
 }
 
-/// Returns the interim records that killed steps have left, by each step's id and start time.
+/// Returns the records of usage so far that killed steps have left, by each step's id and start
+/// time.
 fn read_interim_records(
     folder: &Directory,
     job: &str,

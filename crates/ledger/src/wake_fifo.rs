@@ -84,12 +84,14 @@ pub fn wake_sleepers_on(path: &RecordPath) {
     }
 }
 
-/// Remembers, from one sleep of a waiting step to the next, which FIFOs are no use.
+/// Remembers, from one sleep of a waiting step to the next, which other steps' FIFOs cannot be
+/// relied on to report those steps' ends.
 #[derive(Default)]
 pub struct FifoWatcher {
     /// The records whose FIFO is missing, or has woken the step although the record is still there.
     unreliable: Vec<Name>,
-    /// How long the last sleep was allowed to be because of an unreliable FIFO.
+    /// The time limit that the last sleep had because some step's FIFO could not be relied on to
+    /// report that step's end.
     delay: Option<Duration>,
 }
 

@@ -1,4 +1,5 @@
-//! Why root's code could not do something, in a form that can be sent to another process.
+//! Why the code that runs as root could not do something, in a form that can be sent to another
+//! process.
 
 use std::fmt;
 

@@ -23,7 +23,8 @@ pub use self::failure::Failure;
 /// The version of the protocol. A message of any other version is refused. A helper goes on running
 /// across an upgrade, so a change that an older helper or client cannot parse needs a new version.
 const VERSION: u32 = 1;
-/// The largest message that is read. The limit bounds the memory that a user can make root use.
+/// The largest message that is read. The limit bounds the memory that a user can make root's helper
+/// process use.
 const MAX_PACKET_BYTES: usize = 128 << 10;
 /// How long a client waits, at the end of its step, for the helper to remove the step's cgroups.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,7 +32,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// What a client asks of the helper. The variants are in the order in which they must be sent.
 ///
 /// A request is always about the process that sends it. No request names a process, a user or a
-/// path, so a client cannot point root at anything but itself.
+/// path, so a client cannot point root's helper at anything but itself.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {

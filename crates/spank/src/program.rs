@@ -44,8 +44,9 @@ impl Answer {
         }
     }
 
-    /// Shows the messages and carries out the directives, in order. `carry_out` is given the verb and
-    /// the argument of each directive that is particular to the hook.
+    /// Shows the messages in the output of `stepctl`, and carries out its directives to the plugin,
+    /// in order. `carry_out` is given the verb and the argument of each directive that is
+    /// particular to the hook.
     ///
     /// A directive that fails is a fault in the site's set-up. The directives after it are skipped,
     /// since they may depend on it.
@@ -64,7 +65,8 @@ impl Answer {
                 ("go", _) => break,
                 ("refuse", _) => return Err(Refused),
                 ("fault", cause) => reporter.fault(cause)?,
-                // The lines that follow are the refusal as the user reads it.
+                // The lines of `stepctl`'s output that follow `@refusal` are the message that tells
+                // the user why the step is refused.
                 ("refusal", text) => {
                     let (kind, cause) = text.split_once(' ').unwrap_or((text, ""));
                     let message = Vec::from_iter(lines.take_while(|line| *line != "@refuse"));
@@ -87,7 +89,8 @@ pub fn unknown_directive(verb: &str) -> String {
     )
 }
 
-/// Runs `command`, and returns its standard output and error together, up to its verdict.
+/// Runs `command`, and returns its standard output and error together, up to the line `@go` or
+/// `@refuse`.
 fn output(command: &mut Command) -> io::Result<Vec<u8>> {
     let (reader, writer) = io::pipe()?;
     let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;
@@ -104,8 +107,8 @@ fn output(command: &mut Command) -> io::Result<Vec<u8>> {
     output
 }
 
-/// Reads until a verdict or the end of the pipe. The end alone would not do, since a process that
-/// `stepctl` has started could keep the pipe open.
+/// Reads until the line `@go` or `@refuse`, or the end of the pipe. The end alone would not do,
+/// since a process that `stepctl` has started could keep the pipe open.
 fn read_until_verdict(mut reader: PipeReader) -> io::Result<Vec<u8>> {
     let deadline = Instant::now() + TIMEOUT;
     let mut output = Vec::new();

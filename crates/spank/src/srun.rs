@@ -11,8 +11,8 @@ use crate::report::{Refused, Reporter, to_stderr};
 use crate::settings::Settings;
 use crate::{FOR_TASKS, inherit, release};
 
-/// steprun sets this variable when it runs `srun` to start a copy of steprun on each node. Those
-/// copies apply the site's rules themselves, so the plugin leaves such a step alone.
+/// steprun sets this variable when it runs `srun` to start another steprun on each node. Those
+/// steprun processes apply the site's rules themselves, so the plugin leaves such a step alone.
 const STARTED_BY_STEPRUN: &str = "STEPRUN_SPREAD";
 
 /// The value of `SLURM_STEPRUN` that tells the tasks that nothing has been checked in `srun`. The tasks

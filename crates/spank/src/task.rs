@@ -23,9 +23,11 @@ struct Step {
     gpus: OsString,
     /// A file in memory, through which the tasks tell each other which CPUs and GPUs Slurm gave them.
     shared_file: Option<OwnedFd>,
-    /// The task that takes this token prints the warnings for all the node's tasks.
+    /// An eventfd that only one task can read. That task prints the warnings for all the node's
+    /// tasks.
     warning_token: Token,
-    /// The task that takes this token prints the refusal for all the node's tasks.
+    /// An eventfd that only one task can read. That task prints why the step is refused, for all
+    /// the node's tasks.
     refusal_token: Token,
 }
 
@@ -37,7 +39,8 @@ impl Token {
         Self(EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).ok())
     }
 
-    /// Returns whether this task is the first to ask. If the eventfd could not be made, every task is.
+    /// Returns whether this task is the first of the node's tasks to take the token. If the token's
+    /// eventfd could not be made, every task counts as the first.
     fn take(self) -> bool {
         self.0.is_none_or(|counter| counter.read().is_ok())
     }
@@ -84,7 +87,8 @@ pub fn check(handle: Handle, settings: &Settings) {
     stepctl.args([rank.to_string(), tasks.to_string()]).arg(gpus);
     stepctl.stdin(shared_file.map_or(Stdio::null(), |file| File::from(file).into()));
 
-    // A task takes a token only when it has something to print, and then keeps the answer.
+    // Only the task that takes a token prints for the node. A task tries to take one only when it
+    // has something to print, and then remembers whether it succeeded.
     let prints_warnings = LazyCell::new(|| warning_token.take());
     let prints_refusal = LazyCell::new(|| refusal_token.take());
     let reporter = Reporter {
@@ -111,13 +115,14 @@ pub fn check(handle: Handle, settings: &Settings) {
 /// The device filter that `stepctl` has asked for.
 #[derive(Default)]
 struct Filter {
-    /// The path of the helper's socket. `None` means that no filter is wanted.
+    /// The path of the helper's socket. `None` means that no device filter is wanted.
     helper: Option<String>,
     /// The requests to send to the helper, as JSON.
     requests: Vec<String>,
-    /// The values, as `NAME=value`, that the variables listing GPUs need once the filter is in force.
+    /// The values, as `NAME=value`, that the variables listing GPUs need once the device filter is
+    /// in force.
     variables: Vec<String>,
-    /// Whether the step is refused if the filter cannot be made.
+    /// Whether the step is refused if the device filter cannot be made.
     is_required: bool,
 }
 
@@ -145,7 +150,8 @@ fn apply_rules(handle: Handle, stepctl: &mut Command, reporter: &Reporter) -> Re
 }
 
 impl Filter {
-    /// Has the helper put this task behind the filter, and then renumbers the task's GPUs.
+    /// Has root's helper put this task in a cgroup with the device filter, and then renumbers the
+    /// task's GPUs.
     fn enter(&self, handle: Handle, reporter: &Reporter) -> Result<(), Refused> {
         let Some(socket) = &self.helper else { return Ok(()) };
         if let Err(cause) = helper::confine(socket, &self.requests) {
@@ -157,8 +163,8 @@ impl Filter {
             return reporter.fault(&cause);
         }
         for assignment in &self.variables {
-            // Behind the filter, CUDA numbers only the GPUs that can be opened. With the old numbers
-            // the task would use the wrong GPU or none, so a failure here refuses the step.
+            // Under a device filter, CUDA numbers only the GPUs that can be opened. With the old
+            // numbers the task would use the wrong GPU or none, so a failure here refuses the step.
             handle.set(assignment).map_err(|cause| reporter.refuse("cannot_start", &cause))?;
         }
         Ok(())

@@ -35,11 +35,11 @@ pub struct Instruction {
 /// values are the kernel's attach flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Descendants {
-    /// No filter can be attached to a cgroup beneath.
+    /// No device filter can be attached to a cgroup beneath the one that has this filter.
     Refused = 0,
-    /// The lower filter runs instead of the upper filter (`BPF_F_ALLOW_OVERRIDE`).
+    /// A descendant cgroup's filter runs instead of its ancestor's filter (`BPF_F_ALLOW_OVERRIDE`).
     Replace = 1,
-    /// Both the lower and the upper filter run (`BPF_F_ALLOW_MULTI`).
+    /// Both a descendant cgroup's filter and its ancestor's filter run (`BPF_F_ALLOW_MULTI`).
     Add = 2,
 }
 
@@ -150,7 +150,8 @@ pub fn effective_device_filters(cgroup: BorrowedFd<'_>) -> nix::Result<Vec<Progr
     query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, QUERY_EFFECTIVE).map(|(ids, _)| ids)
 }
 
-/// Returns how the device filters of `cgroup` itself treat filters beneath, or `None` if it has none.
+/// Returns how the device filters of `cgroup` itself combine with filters on the cgroups beneath
+/// it, or `None` if it has none.
 pub fn attachment(cgroup: BorrowedFd<'_>) -> nix::Result<Option<Descendants>> {
     let (ids, flags) = query(cgroup, ATTACH_TYPE_CGROUP_DEVICE, 0)?;
     if ids.is_empty() {

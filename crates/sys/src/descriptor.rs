@@ -28,7 +28,7 @@ pub fn is_writable(descriptor: impl AsFd) -> bool {
 }
 
 /// Whether the descriptor `number` is open and stays open across exec. Such a descriptor came from
-/// steprun's caller, since every descriptor that steprun opens closes on exec.
+/// the process that ran steprun, since every descriptor that steprun opens closes on exec.
 pub fn is_passed_on(number: RawFd) -> bool {
     // SAFETY: `F_GETFD` touches no memory.
     unsafe { libc::fcntl(number, libc::F_GETFD) == 0 }

@@ -31,7 +31,8 @@ pub(crate) fn probe(cgroup: &Path) -> Result<(), Obstacle> {
         return Ok(());
     }
     let Some(closed) = closed_ancestor(cgroup) else { return Ok(()) };
-    // `make_room` will detach a filter that only repeats the filter of Slurm's step.
+    // A Slurm task's device filter that is only a copy of its Slurm step's filter is no obstacle,
+    // since `make_room` will detach it.
     if repeated_slurm_filter(closed).is_some() {
         return Ok(());
     }
@@ -39,15 +40,15 @@ pub(crate) fn probe(cgroup: &Path) -> Result<(), Obstacle> {
     obstacle(cause, "start steprun outside that cgroup: under Slurm, in the batch script")
 }
 
-/// Returns the cgroup, at or above `cgroup`, whose filter forbids any other filter beneath it. As
-/// in the kernel, only the nearest cgroup that has a filter decides.
+/// Returns the cgroup, at or above `cgroup`, whose device filter forbids any other filter beneath
+/// it. As in the kernel, only the nearest cgroup that has a filter decides.
 fn closed_ancestor(cgroup: &Path) -> Option<&Path> {
     for ancestor in cgroup.ancestors() {
         let directory = File::open(ancestor).ok()?;
         match bpf::attachment(directory.as_fd()) {
             Ok(Some(Descendants::Refused)) => return Some(ancestor),
             Ok(Some(_)) => return None,
-            // This cgroup has no filter, or the path has gone above the cgroup file system.
+            // This cgroup has no device filter, or the path has gone above the cgroup file system.
             Ok(None) | Err(_) => {}
         }
     }
@@ -71,8 +72,9 @@ fn repeated_slurm_filter(task: &Path) -> Option<ProgramId> {
     if is_repeat { Some(filter) } else { None }
 }
 
-/// Lets filters be attached beneath `cgroup`, where only a repeated filter of Slurm's forbids that.
-/// Detaching the repeat opens no device, because the same filter on Slurm's step then runs.
+/// Lets device filters be attached beneath `cgroup`, if all that forbids it is a Slurm task's
+/// filter that is a copy of its Slurm step's filter. Detaching the copy opens no device, because
+/// the filter on Slurm's step then runs.
 pub(crate) fn make_room(cgroup: &Path) -> Result<()> {
     let Some(task) = closed_ancestor(cgroup) else { return Ok(()) };
     let Some(filter) = repeated_slurm_filter(task) else { return Ok(()) };
@@ -89,7 +91,7 @@ pub(crate) fn make_room(cgroup: &Path) -> Result<()> {
     }
 }
 
-/// Returns the filters that run for a process in `cgroup`, wherever they are attached.
+/// Returns the device filters that run for a process in `cgroup`, wherever they are attached.
 pub(crate) fn in_force(cgroup: &Path) -> Result<Vec<ProgramId>> {
     let filters = File::open(cgroup)
         .map_err(anyhow::Error::from)
@@ -102,7 +104,7 @@ pub(crate) fn in_force(cgroup: &Path) -> Result<Vec<ProgramId>> {
 /// The filters that the cgroup inherits stay in force. So do the filters `carried`, which are those
 /// of the cgroup that the step's processes come from, if that is not an ancestor.
 pub(crate) fn deny(cgroup: BorrowedFd<'_>, denied: &Denied, carried: &[ProgramId]) -> Result<()> {
-    // Note every filter that must still run afterwards.
+    // Note every device filter that must still be in force once the step's own filter is attached.
     let mut to_keep = running_in(cgroup)?;
     to_keep.extend(carried);
     to_keep.sort_unstable();
@@ -116,9 +118,9 @@ pub(crate) fn deny(cgroup: BorrowedFd<'_>, denied: &Denied, carried: &[ProgramId
             .context("cannot attach the device filter")?;
     }
 
-    // Attach each filter that should run and does not. The first filter on this cgroup displaces an
-    // inherited filter of Slurm's. If that first filter is a carried one, the displaced filter is
-    // missed only in the second pass.
+    // Attach each device filter that should run and does not. The first filter attached to this
+    // cgroup displaces an inherited filter of Slurm's. If this loop attaches that first filter,
+    // only its second pass notices that Slurm's filter no longer runs.
     for _ in 0..2 {
         let running = running_in(cgroup)?;
         for &id in to_keep.iter().filter(|id| !running.contains(id)) {
@@ -127,14 +129,15 @@ pub(crate) fn deny(cgroup: BorrowedFd<'_>, denied: &Denied, carried: &[ProgramId
         }
     }
 
-    // Take the kernel's word for the outcome, before any process enters the cgroup.
+    // Ask the kernel which device filters are really in force, before any process enters the
+    // cgroup.
     let running = running_in(cgroup)?;
     let keeps_all = to_keep.iter().all(|id| running.contains(id));
     ensure!(keeps_all, "the step's device filter would displace one that is already in force");
     Ok(())
 }
 
-/// As [`in_force`], for a cgroup whose directory is open.
+/// Returns the device filters that run for a process in `cgroup`, wherever they are attached.
 fn running_in(cgroup: BorrowedFd<'_>) -> Result<Vec<ProgramId>> {
     bpf::effective_device_filters(cgroup).context("cannot list device filters")
 }
@@ -147,8 +150,9 @@ fn attach_by_id(cgroup: BorrowedFd<'_>, id: ProgramId) -> nix::Result<()> {
 /// Loads a filter's program into the kernel.
 fn load(program: &[Instruction]) -> nix::Result<OwnedFd> {
     match bpf::load_device_filter(program) {
-        // Before Linux 5.11, all of root's programs count against this process's limit on locked
-        // memory. The limit is lifted only for the call, so that no task inherits the change.
+        // Before Linux 5.11, all of root's BPF programs count against this process's limit on
+        // locked memory. The limit is lifted only for the call, so that no task inherits the
+        // change.
         Err(Errno::EPERM) => {
             let (soft, hard) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
             setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)?;

@@ -58,7 +58,8 @@ pub fn program(denied: &Denied) -> Vec<Instruction> {
         load(MINOR, MINOR_FIELD),
         compute(SHIFT_LEFT, NUMBER, MINOR_BITS),
         instruction(OR_REGISTER, NUMBER, MINOR, 0, 0),
-        // BPF sign-extends a 32-bit constant before it compares, so do the same to the register.
+        // BPF sign-extends a 32-bit constant before it compares, so sign-extend the register's
+        // device number to match.
         compute(SHIFT_LEFT, NUMBER, 32),
         compute(SHIFT_RIGHT_SIGNED, NUMBER, 32),
         compute(SET, VERDICT, DENY),

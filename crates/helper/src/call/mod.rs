@@ -1,9 +1,9 @@
 //! A manager's call: a resource manager runs `steprun --allocation FILE` as root, to start a step
 //! for the user that the allocation names.
 //!
-//! Root reads the files that may be closed to other users, but has unprivileged children parse
-//! them. Root then forks the launcher, which becomes the user and runs the rest of steprun. From
-//! then on root only passes signals to the launcher, and waits for it to end.
+//! steprun's root process reads the files that may be closed to other users, but has unprivileged
+//! children parse them. Root then forks the launcher, which becomes the user and runs the rest of
+//! steprun. From then on root only passes signals to the launcher, and waits for it to end.
 
 mod supervise;
 mod unprivileged;
@@ -29,11 +29,13 @@ use crate::identity::Identity;
 use crate::protocol::{Channel, Failure};
 use crate::{REFUSED, start_private_session, trusted_file};
 
-/// The most that root reads of an allocation or a config. The parsers have lower limits, so a file
-/// that is cut short here is refused by its parser for being too large.
+/// The most that steprun, while it is root, reads of an allocation file or a config file. The
+/// parsers have lower limits, so a file that is cut short here is refused by its parser for being
+/// too large.
 const MAX_FILE_BYTES: u64 = 9 << 20;
 
-/// What root needs to know of the command line and the environment that the manager gave steprun.
+/// What steprun's root process needs to know of the command line and the environment that a
+/// resource manager gave it.
 #[derive(Serialize, Deserialize)]
 pub struct ManagerFlags {
     /// The value of `--allocation`: a path, or `-` for standard input.
@@ -42,36 +44,41 @@ pub struct ManagerFlags {
     pub configs: Vec<OsString>,
     /// The value of `--status-fd`, the descriptor on which the manager is told how the step ended.
     pub status_fd: Option<RawFd>,
-    /// How long after the tasks' start root kills the step itself, if the step has a time limit.
-    /// The launcher normally ends the tasks earlier, but the user can stop the launcher.
+    /// How long after the tasks' start steprun's root process kills the step, if the step has a
+    /// time limit. Its child, which launches the tasks as the user, normally ends them earlier, but
+    /// the user can stop that child.
     pub kill_after: Option<Duration>,
 }
 
-/// The path and the contents of each config file that root has read.
+/// The path and the contents of each config file that steprun has read while it was root.
 pub type Configs = Vec<(PathBuf, Vec<u8>)>;
 
-/// What root needs to know of the allocation and the configs, to start a step as a user.
+/// What steprun's root process needs to know of the allocation file and the config files, to start
+/// a step as a user.
 #[derive(Serialize, Deserialize)]
 pub struct UserSetup {
     pub user: Identity,
-    /// The config's `state_dir`, which root makes if it is missing.
+    /// The config's `state_dir`, which steprun's root process makes if it is missing.
     pub state_dir: Option<PathBuf>,
-    /// The config's `confine.cgroup_parent`, in which root makes the step's cgroup.
+    /// The config's `confine.cgroup_parent`, in which a root process makes the step's cgroup.
     pub cgroup_parent: Option<PathBuf>,
 }
 
-/// What root hands to the launcher, the child process that runs the rest of steprun as the user.
+/// What steprun's root process hands to the launcher, the child process that runs the rest of
+/// steprun as the user.
 pub struct RootHandover {
     /// The config files, which the user may have no right to read.
     pub configs: Configs,
     /// The connection to the root process that makes this step's cgroups.
     pub channel: Channel,
-    /// The launcher closes this pipe when the step has stopped waiting for resources. Root counts
-    /// the step's time limit from that moment.
+    /// The process that launches the tasks closes this pipe when the step has stopped waiting for
+    /// resources. Its parent, steprun's root process, counts the step's time limit from that
+    /// moment.
     pub waiting: PipeWriter,
 }
 
-/// Which part of a manager's call has failed, and why.
+/// What has failed, and why, when a resource manager has run steprun as root to start a user's
+/// step.
 #[derive(Debug)]
 pub enum CallError {
     /// The allocation cannot be read, or is malformed.
@@ -102,12 +109,13 @@ impl CallError {
     }
 }
 
-/// Begins a manager's call, if this process is root and has an `--allocation` flag.
+/// Begins to start a user's step for a resource manager, if this process is root and has an
+/// `--allocation` flag.
 ///
 /// The first value returned is the allocation's bytes, if root has read them. The second is:
 ///
-/// - `Ok(Some(_))` in the launcher, which has become the allocation's user. Root's own process does
-///   not return.
+/// - `Ok(Some(_))` in the forked child that launches the step, which has become the allocation's
+///   user. The parent stays root and does not return.
 /// - `Ok(None)` if no user is named. This process is unchanged.
 /// - `Err(_)` if the call has failed. This process is then no longer root.
 ///
@@ -138,8 +146,8 @@ fn read_and_start(
     parse_files: impl FnOnce(&[u8], &Configs) -> Result<Option<UserSetup>>,
     allocation: &mut Option<Vec<u8>>,
 ) -> Result<Option<RootHandover>, CallError> {
-    // `--a` begins `--allocation` and each of its abbreviations. A launch with no such word is no
-    // manager's call, and is spared the fork of a parser.
+    // `--a` begins `--allocation` and each of its abbreviations. A command line with no such word
+    // names no allocation file, so no child need be forked to parse it.
     let may_have_allocation =
         std::env::args_os().any(|word| word.as_encoded_bytes().starts_with(b"--a"));
     if !geteuid().is_root() || !may_have_allocation {
@@ -151,20 +159,22 @@ fn read_and_start(
         Parsed::Value(Some(flags)) => flags,
         // The command line, which is root's own, is wrong or has no `--allocation`.
         Parsed::Value(None) => return Ok(None),
-        // The root of a container may be unable to change its uid. Such a root can run steps of
-        // its own, and steprun refuses its allocation later if the allocation names a user.
+        // In a container, root may be unable to change its uid. It can still run steps as root, and
+        // steprun refuses the allocation file later if that file names another user.
         Parsed::CannotBecomeNobody => return Ok(None),
     };
 
-    // Root reads the files, which may be closed to other users, but does not look at their bytes.
+    // This process reads the allocation and config files as root, since they may be closed to other
+    // users, but does not parse them.
     let bytes = read_allocation(Path::new(&flags.allocation)).map_err(CallError::bad_allocation)?;
     let allocation = allocation.insert(bytes);
     let configs: Result<Configs> =
         flags.configs.iter().map(|file| read_config(file.as_ref())).collect();
 
-    // Find out from the files whom the step is for. A config that root does not trust is kept from
-    // the parser. The parser's error is dropped, since steprun parses the allocation again without
-    // privilege and then reports the error in full.
+    // Find out from the allocation and config files which user the step is for. A config that
+    // anyone but root could have changed is kept from the parser. The parser's error is dropped,
+    // since steprun parses the allocation again without privilege and then reports the error in
+    // full.
     let no_configs = Configs::new();
     let trusted_configs = configs.as_ref().unwrap_or(&no_configs);
     let parsed = parse_as_nobody(|| parse_files(allocation, trusted_configs).map_err(drop));
@@ -186,16 +196,16 @@ fn read_and_start(
     Ok(Some(handover))
 }
 
-/// Forks the launcher, and returns in the launcher once it has become the user. Root's own process
-/// returns only with an error from before the fork.
+/// Forks the process that launches the step, and returns in that child once it has become the user.
+/// The parent, which stays root, returns only with an error from before the fork.
 #[expect(unsafe_code)]
 fn start_launcher(
     setup: UserSetup,
     flags: &ManagerFlags,
     configs: Configs,
 ) -> Result<RootHandover> {
-    // The state directory is usually in /run, where the user could not make it. If root cannot
-    // either, the launcher reports that when it comes to use the directory.
+    // The state directory is usually in /run, where the user could not make it. If root cannot make
+    // it either, steprun reports that later, as the user, when it comes to use the directory.
     umask(Mode::empty());
     if let Some(state_dir) = &setup.state_dir {
         let _ = make_state_directory(state_dir);
@@ -203,20 +213,23 @@ fn start_launcher(
     // Whatever the manager's umask was, nothing else that root makes is writable by other users.
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
 
-    // Root reads its signals from a signalfd after the fork. Blocking them now means that none is
-    // lost in between. If the manager ignores SIGCHLD, the kernel would discard the launcher's
-    // exit status.
+    // This root process reads its signals from a signalfd after the fork. Blocking them now means
+    // that none is lost in between. If the manager ignores SIGCHLD, the kernel would discard the
+    // child's exit status.
     SigSet::all().thread_block()?;
     fork::default_action(libc::SIGCHLD);
 
-    // If the launcher is killed, its descendants become root's children, which root can kill.
+    // If the child that launches the step is killed, its descendants become children of this root
+    // process, which can then kill them.
     prctl::set_child_subreaper(true)?;
 
-    // The launcher has no privilege, so a root process of its own makes the step's cgroups.
+    // The child that launches the step has no privilege, so a separate root process is forked to
+    // make the step's cgroups.
     let channel = start_private_session(setup.user.uid, setup.cgroup_parent)?;
 
-    // The children that root has by now are no part of the step, and must not be killed with it.
-    // They are that session, and any that the manager's process had before it ran steprun.
+    // The children that this process has by now are no part of the step, and must not be killed
+    // with it. They are the process that makes the step's cgroups, and any children that the
+    // resource manager's process had before it ran steprun.
     let other_children = supervise::children();
     let root = getpid();
     let (tasks_started, waiting) = io::pipe()?;
@@ -230,8 +243,9 @@ fn start_launcher(
         fork::exit_now(status);
     }
 
-    // From here on this process is the launcher. The manager may have left descriptors open that
-    // the user has no right to, so all are closed but the standard streams and the following.
+    // From here on this process is the child that launches the step. The resource manager may have
+    // left descriptors open that the user has no right to, so all are closed but the standard
+    // streams and those in `kept`.
     drop(tasks_started);
     let mut kept = vec![channel.0.as_raw_fd(), waiting.as_raw_fd()];
     kept.extend(flags.status_fd);
@@ -240,8 +254,9 @@ fn start_launcher(
 
     setup.user.assume()?;
 
-    // The launcher must not outlive root, which enforces the time limit. A change of uid clears
-    // this setting, so it comes last, and root may have died before it took effect.
+    // This process must not outlive its root parent, which enforces the step's time limit. A change
+    // of uid clears the parent-death signal, so that is set last, and the parent may have died
+    // before it took effect.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     ensure!(getppid() == root, "root's steprun was killed");
 
@@ -256,16 +271,18 @@ fn make_state_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o1777).create(path)
 }
 
-/// Leaves this process with no privilege, after a call has failed at any point.
+/// Leaves this process with no privilege, after starting a user's step for a resource manager has
+/// failed at any point.
 fn give_up_root() -> Result<()> {
     if geteuid().is_root() {
         return become_nobody();
     }
-    // The launcher has failed after it took the user's uid, and may still have capabilities.
+    // This process has failed after it took the user's uid, and may still have capabilities.
     fork::drop_capabilities().context("cannot drop capabilities")
 }
 
-/// Reads the allocation. Its path is the manager's own word, so root opens it with no check.
+/// Reads the allocation file. The resource manager itself has given the path, so the file is opened
+/// as root with no check.
 fn read_allocation(path: &Path) -> Result<Vec<u8>> {
     let file =
         if path == "-" { fork::duplicate(0).map_err(io::Error::from) } else { File::open(path) };

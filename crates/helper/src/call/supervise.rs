@@ -1,7 +1,9 @@
-//! What root does while the step of a manager's call runs.
+//! What steprun's root process does while a step runs that a resource manager has started for a
+//! user.
 //!
-//! The launcher runs as the user, who can therefore kill it or stop it. Root sees to it that the
-//! step's tasks end all the same, and that the manager is told.
+//! Its child, the launcher, starts the tasks and runs as the user, who can therefore kill it or
+//! stop it. The root process sees to it that the step's tasks end all the same, and that the
+//! manager is told.
 
 use std::fs;
 use std::io::{self, PipeReader, Write};
@@ -24,20 +26,23 @@ use crate::protocol::Channel;
 /// steprun's exit status for a step that has run past its time limit.
 const OUT_OF_TIME: u8 = 124;
 
-/// What became of the launcher.
+/// What became of the launcher, the child process that starts the step's tasks as the user.
 enum LauncherEnd {
-    /// The launcher exited with this status, after it had ended the step's tasks.
+    /// The process that launched the step exited with this status, after it had ended the step's
+    /// tasks.
     Exited(u8),
-    /// The launcher was killed, and may have left tasks running.
+    /// The process that launched the step was killed, and may have left tasks running.
     Killed,
-    /// The launcher is still there, although the step's time limit is well past.
+    /// The process that launched the step is still there, although the step's time limit is well
+    /// past.
     Overdue,
 }
 
-/// Waits for the launcher, ends what is left of its step, and returns the step's exit status.
+/// Waits for the child process that launches the step (the launcher), ends what is left of its
+/// step, and returns the step's exit status.
 ///
 /// `tasks_started` is a pipe that the launcher closes when the step has stopped waiting for
-/// resources. `other_children` are root's children that are no part of the step.
+/// resources. `other_children` are this process's children that are no part of the step.
 pub fn until_end(
     launcher: Pid,
     tasks_started: PipeReader,
@@ -45,16 +50,19 @@ pub fn until_end(
     other_children: &[Pid],
     session: &Channel,
 ) -> u8 {
-    // If root cannot watch the launcher, it must not leave the step running unwatched.
+    // If this root process cannot watch the child that launched the step, it must not leave the
+    // step running unwatched.
     let end = pass_signals(launcher, tasks_started, flags.kill_after);
     let end = end.unwrap_or(LauncherEnd::Killed);
 
-    // Only a launcher that has exited by itself is known to have ended its tasks.
+    // The tasks are known to have ended only if the process that launched them has exited by
+    // itself.
     if !matches!(end, LauncherEnd::Exited(_)) {
         kill_descendants(other_children);
     }
 
-    // The manager may remove its own cgroup as soon as root exits, so the step's cgroups go first.
+    // The resource manager may remove its own cgroup as soon as this process exits, so the step's
+    // cgroups are removed first.
     session.finish();
 
     let (status, cause) = match end {
@@ -68,7 +76,8 @@ pub fn until_end(
     status
 }
 
-/// Passes each signal that root gets to the launcher, until the launcher has ended or is overdue.
+/// Passes each signal that this root process gets to its child that launched the step, until that
+/// child has ended or the step's time limit is well past.
 fn pass_signals(
     launcher: Pid,
     tasks_started: PipeReader,
@@ -89,7 +98,7 @@ fn pass_signals(
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let _ = ppoll(&mut sources, timeout.map(Into::into), None);
 
-        // Time spent waiting for resources does not count against the step's limit.
+        // Time spent waiting for resources does not count against the step's time limit.
         if !has_started && sources[1].any() == Some(true) {
             has_started = true;
             deadline = kill_after.map(|limit| Instant::now() + limit);
@@ -100,7 +109,8 @@ fn pass_signals(
         if signal != libc::SIGCHLD {
             fork::signal(launcher, signal);
             last_passed = Some(signal);
-            // A shell that suspends a job waits for its own child to stop, and that child is root.
+            // A shell that suspends a job waits for its own child to stop. That child is this
+            // process, so this process has to stop as well as pass SIGTSTP on.
             if signal == libc::SIGTSTP {
                 let _ = raise(Signal::SIGSTOP);
             }
@@ -108,11 +118,13 @@ fn pass_signals(
         }
 
         match waitpid(launcher, Some(WaitPidFlag::WNOHANG))? {
-            // The SIGCHLD was for another child, or the launcher has only been stopped.
+            // The SIGCHLD was for another child, or the child that launched the step has only been
+            // stopped.
             WaitStatus::StillAlive => {}
             WaitStatus::Exited(_, status) => return Ok(LauncherEnd::Exited(status as u8)),
-            // The manager's own signal has killed the launcher. Root dies of the same signal, as
-            // the manager expects, and returns only if the manager had set it to be ignored.
+            // The child that launched the step was killed by a signal from the resource manager.
+            // This process dies of the same signal, as the manager expects, and goes on only if the
+            // manager had set the signal to be ignored.
             WaitStatus::Signaled(_, signal, _) if last_passed == Some(signal as i32) => {
                 raise(signal)?;
                 SigSet::from(signal).thread_unblock()?;
@@ -130,10 +142,10 @@ pub fn children() -> Vec<Pid> {
     list.split_whitespace().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect()
 }
 
-/// Kills all of root's descendants, except the children in `spared` and their descendants.
+/// Kills all of this process's descendants, except the children in `spared` and their descendants.
 ///
-/// Root signals only its own children, whose ids cannot pass to another process until root has
-/// reaped them. Root is a subreaper, so a killed child's children are root's in the next round.
+/// This process signals only its own children, whose ids cannot pass to another process until it
+/// has reaped them. It is a subreaper, so a killed child's children are its own in the next round.
 fn kill_descendants(spared: &[Pid]) {
     loop {
         let mut doomed = children();
@@ -151,7 +163,8 @@ fn kill_descendants(spared: &[Pid]) {
     }
 }
 
-/// Tells the manager how the step ended, in place of a launcher that could not.
+/// Tells the resource manager how the step ended, when the process that launched the step could
+/// not.
 fn report(status: u8, cause: &str, status_fd: Option<RawFd>) {
     let _ = writeln!(io::stderr(), "steprun: error: {cause}, so its tasks were killed");
     if let Some(number) = status_fd

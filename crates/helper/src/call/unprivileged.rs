@@ -1,8 +1,8 @@
 //! Runs a parser in a child process that is `nobody`, so that a fault in the parser does not run as
 //! root.
 //!
-//! Root still acts on the parser's answer. A parser that its input had taken over could name any
-//! user but root, other limits, another `state_dir` and another `confine.cgroup_parent`.
+//! The root parent still acts on the parser's answer. A parser that its input had taken over could
+//! name any user but root, other limits, another `state_dir` and another `confine.cgroup_parent`.
 
 use std::io::{self, BufReader};
 use std::os::fd::AsRawFd;
@@ -19,7 +19,7 @@ use crate::identity::drop_privilege;
 pub const NOBODY: u32 = 65534;
 pub const NO_PARSER: &str = "root cannot make the unprivileged process that reads a user's step";
 
-/// What a parser's process sends back to root, as JSON through a pipe.
+/// What a parser's process sends back to its root parent, as JSON through a pipe.
 #[derive(Serialize, Deserialize)]
 pub enum Parsed<T> {
     Value(T),
@@ -47,8 +47,9 @@ pub fn parse_as_nobody<T: Serialize + DeserializeOwned>(
     };
     let child = spawned.context(NO_PARSER)?;
 
-    // Root's copy of `writer` was dropped with the closure, so this read ends when the child does.
-    // The answer tells root all that it needs, and the child's exit status adds nothing.
+    // The parent's copy of `writer` was dropped with the closure, so this read ends when the child
+    // does. The answer tells the parent all that it needs, and the child's exit status adds
+    // nothing.
     let parsed = serde_json::from_reader(BufReader::new(reader));
     let _ = waitpid(child, None);
     parsed.map_err(|_| anyhow!("{NO_PARSER}: that process ended without an answer"))

@@ -20,11 +20,14 @@ use crate::state::State;
 use crate::survey::Listing;
 use crate::ticket::{RunningStep, Ticket};
 
-/// After this many collisions, a step accepts being pinned to the same CPUs as another step.
+/// After clashing this many times with steps that start at the same moment, a step accepts being
+/// pinned to the same CPUs as another step.
 const MAX_PIN_COLLISIONS: u32 = 16;
 
 impl Admission<'_> {
-    /// Makes and claims the same plan as a rank of this step's launch that has already been admitted.
+    /// Makes the same plan as another steprun process that shares this step's resources and has
+    /// already been admitted, such as another rank of `--per-rank`. Records that this process holds
+    /// the plan's resources too.
     pub(super) fn join_launch(
         &mut self,
         state: &Rc<State>,
@@ -39,8 +42,8 @@ impl Admission<'_> {
         for gpu in gpu_indices(&launch.barely_used, identities) {
             held.take_last.insert(gpu, TakeLast::BarelyUsed);
         }
-        // A faulty GPU changes how the other GPUs are named in the tasks' variables, so this rank has to
-        // learn of the fault from the driver too.
+        // A faulty GPU changes how the other GPUs are named in the tasks' variables, so if the
+        // first rank of a launch saw a fault, this rank has to ask the GPU driver about it as well.
         self.has_seen_faults = launch.has_faulty_gpus;
         if let Some(check) = self.calls.gpus
             && launch.has_faulty_gpus
@@ -54,8 +57,9 @@ impl Admission<'_> {
         }
     }
 
-    /// Writes the record of a running step for `plan`, and checks that no other step has claimed the same.
-    /// `planned_with` is all that the planner was given, and `held_by_steps` is what other steps held.
+    /// Writes the record of a running step for `plan`, and checks that no other step has taken the
+    /// same resources. `planned_with` is all that the planner was given, and `held_by_steps` is
+    /// what other steps held.
     pub(super) fn claim(
         &mut self,
         state: &Rc<State>,

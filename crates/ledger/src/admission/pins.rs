@@ -33,13 +33,15 @@ impl Admission<'_> {
         let Some(in_use) = self.cpus_in_use_if_exceeded(&self.pinned_cpus(&plan), listing)? else {
             return Ok(plan);
         };
-        // To keep the job within its count, make the CPUs that the job does not use yet look the busiest.
+        // To keep the job's steps within the number of CPUs that the job was given, make the CPUs
+        // that the job does not use yet look the busiest to the planner.
         let unused = &self.ledger.allocation.cpus - &in_use;
         held.pinned.extend(vec![unused; held.pinned.len() + 1]);
         Ok((self.planner)(held).unwrap_or(plan))
     }
 
-    /// Whether steps that started between the listings `before` and `now` make `own_cpus` a poor choice.
+    /// Whether steps that started between `before` and `now`, two listings of the ledger, are
+    /// pinned so that `own_cpus` has become a poor choice of CPUs for this step's tasks.
     pub(super) fn pins_collide(
         &self,
         own_cpus: &CpuSet,

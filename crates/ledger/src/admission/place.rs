@@ -1,4 +1,5 @@
-//! A step's place in the queue: finding the steps ahead, writing the waiting record, and moving.
+//! A step's place in the queue: finding the steps ahead, writing the waiting record, and moving
+//! forward or back in the queue.
 
 use std::io;
 use std::time::SystemTime;
@@ -25,14 +26,16 @@ pub struct QueuePlace {
     pub arrival: u64,
     /// When the step arrived, in seconds since 1970, for `stepctl steps`.
     since: u64,
-    /// When the step began to wait for its user's next turn, which orders users who hold equally many GPUs.
+    /// When the step began to wait for its user's next turn to start a step. Among users who hold
+    /// equally many GPUs, the user with the earliest time goes first.
     queued_at: SystemTime,
     /// Everything that the step has ever waited for. If this set could shrink, later steps could starve the
     /// step, by taking its CPUs while it waits for a GPU and its GPU while it waits for CPUs.
     pub awaited: Resources,
     /// Whether root has moved the step ahead of all users' steps.
     is_urgent: bool,
-    /// Whether the step is a sweep's item that has not yet let other waiting steps go first.
+    /// Whether the step is one run of a sweep, and has not yet let other waiting steps go first, as
+    /// it must do once.
     has_to_give_way: bool,
 }
 
@@ -49,20 +52,23 @@ impl QueuePlace {
         }
     }
 
-    /// Whether the step has a waiting record that other steps can find and sleep on.
+    /// Whether the step has a waiting record that other steps can find, with a FIFO beside it that
+    /// will wake them when this step leaves the queue.
     pub fn is_intact(&self) -> bool {
         self.record.as_ref().is_some_and(OwnRecord::is_intact)
     }
 
-    /// Returns what the step's waiting record tells other steps about outsiders and urgency.
+    /// Returns what the step's waiting record tells other steps: whether processes outside steprun
+    /// are in the step's way, and whether root has moved the step to the top of the queue.
     pub fn published_state(&self) -> Option<&QueueState> {
         self.record.as_ref()?.contents().queue.as_ref()
     }
 }
 
 impl Admission<'_> {
-    /// Takes in what other processes have set on the step's waiting record: that the step's user has had a
-    /// turn, or a request of `stepctl update --top`.
+    /// Takes in what other processes have set on the step's waiting record: that another step of
+    /// the same user has ended, which counts as the user's turn in the queue, or a request of
+    /// `stepctl update --top`.
     pub(super) fn follow_changes_to_own_record(&mut self, state: &State) -> io::Result<()> {
         let Some(record) = &self.place.record else { return Ok(()) };
         let (queued_at, promotion) = record.queue_marks()?;
@@ -87,7 +93,8 @@ impl Admission<'_> {
             && name.arrival <= arrival
         {
             arrival = name.arrival;
-            // The user's turn stays where it was in relation to other users.
+            // The step takes over the time at which the first step that it overtakes was queued.
+            // Passing its own user's steps then leaves the order between users unchanged.
             self.place.queued_at = first.modified;
         }
         self.place.has_to_give_way = false;
@@ -104,8 +111,9 @@ impl Admission<'_> {
         }
     }
 
-    /// Whether the step is a sweep's item whose turn has come, while a step that arrived later waits for
-    /// the same resources. The item then yields once, or that step would wait for one item more than is fair.
+    /// Whether the step is a sweep's item whose turn has come, while a step that arrived later
+    /// waits for the same resources. The sweep's item then lets the later step go first, once, or
+    /// that step would wait for one item more than is fair.
     pub(super) fn must_give_way(
         &self,
         survey: &Survey,
@@ -143,8 +151,8 @@ impl Admission<'_> {
         survey.read(waiting)
     }
 
-    /// Returns the earliest waiting rank of this step's launch, if that rank arrived before this rank.
-    /// All ranks of a launch have the first rank's place in the queue.
+    /// Returns the earliest waiting rank of this step's `--per-rank` launch, if that rank arrived
+    /// before this rank. All ranks of a launch have the first rank's place in the queue.
     pub(super) fn first_waiting_rank<'s>(&self, waiters: &'s [OtherStep]) -> Option<&'s OtherStep> {
         let first = waiters.iter().find(|step| self.launch_shared_with(step).is_some())?;
         if first.name()?.arrival < self.place.arrival { Some(first) } else { None }
@@ -196,8 +204,8 @@ impl Admission<'_> {
         }
     }
 
-    /// Writes the step's waiting record, unless the present record already says the same. Replacing a
-    /// record wakes the steps that sleep behind this step.
+    /// Writes the step's waiting record, unless the present record already says the same. Replacing
+    /// a record wakes the steps that are queued behind this step.
     pub(super) fn write_waiting_record(
         &mut self,
         state: &State,

@@ -18,7 +18,8 @@ use crate::state::State;
 use crate::survey::{Listing, OtherStep, Survey};
 use crate::wake_fifo::{BlockedSignals, LONGEST_DELAY, wait_for_any};
 
-/// The longest time between two periodic checks by a step far back in the queue.
+/// The longest time between two checks, by a step far back in the queue, of whether it may now be
+/// able to start.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 
 const OUTSIDERS_HINT: &str =
@@ -31,19 +32,23 @@ pub struct Blockage<'s> {
     pub others: OtherSteps<'s>,
     /// The waiting steps that this step may not pass, in the order of the queue.
     pub ahead: Vec<StepAhead<'s>>,
-    /// What the other steps hold, and what the steps ahead wait for.
+    /// The resources that the other steps hold, and those that the steps ahead in the queue wait
+    /// for.
     pub held: Held,
-    /// What the GPU driver showed. Empty if the driver was not asked.
+    /// Which GPUs the GPU driver showed to be in use or faulty. Empty if the driver was not asked.
     pub findings: GpuFindings,
-    /// Whether the driver was asked. The step then asks again every second while it waits. The steps
-    /// behind it find its GPUs reserved in the ledger, so they do not ask the driver.
+    /// Whether the GPU driver was asked which GPUs are in use. The step then asks again every
+    /// second while it waits. The steps behind it find its GPUs reserved in the ledger, so they do
+    /// not ask the driver.
     pub has_asked_driver: bool,
-    /// The modification times of the ledger's directories just before the reading. `None` for the
-    /// reading before the step was queued.
+    /// The modification times of the ledger's directories just before the ledger was read. `None`
+    /// if the step was not yet queued then.
     pub last_changes: Option<Vec<SystemTime>>,
-    /// The rank of this step's launch that is first in the queue, if that is another rank.
+    /// The rank of this step's `--per-rank` launch that is first in the queue, if that is another
+    /// rank.
     pub first_rank: Option<&'s OtherStep>,
-    /// Whether the step fits beside the running steps, so that only the queue or outsiders keep it waiting.
+    /// Whether the step fits beside the running steps, so that only the queue, or processes outside
+    /// steprun that use GPUs, keep it waiting.
     pub fits_beside_holders: bool,
 }
 
@@ -53,9 +58,10 @@ impl<'s> Blockage<'s> {
         self.ahead.iter().rev().filter(|step| compete(&step.reserved, &self.wanted)).collect()
     }
 
-    /// Returns how often the step checks for changes that no FIFO reports: an outsider has come or gone,
-    /// a step ahead has been stopped, or the order of the queue has changed. The interval grows so fast
-    /// with the place in the queue that a queue of any length makes fewer than three checks a second.
+    /// Returns how often the step checks for changes that no FIFO reports: a process outside
+    /// steprun has taken or left a GPU, a step ahead has been stopped, or the order of the queue
+    /// has changed. The interval grows so fast with the place in the queue that a queue of any
+    /// length makes fewer than three checks a second.
     fn check_interval(&self) -> Option<Duration> {
         if self.has_asked_driver {
             Some(LONGEST_DELAY)
@@ -72,13 +78,15 @@ impl<'s> Blockage<'s> {
 #[derive(Default)]
 pub struct Announced {
     wait: bool,
-    /// Whether the step has named an outsider, or another obstacle that the GPU driver showed.
+    /// Whether the step has told the user of a process outside steprun that uses a GPU, or of
+    /// another obstacle that the GPU driver showed.
     pub gpu_obstacles: bool,
-    /// The killed or unreadable steps that the step has named.
+    /// The steps, killed or with an unreadable record, that the waiting step has already told the
+    /// user about.
     troubled_holders: BTreeSet<Mark>,
 }
 
-/// The steps that a waiting step sleeps on.
+/// The other steps whose end wakes a waiting step from its sleep.
 struct Watched<'s> {
     steps: Vec<&'s OtherStep>,
     /// True if `steps` are earlier steps of the same user, which must start or leave before this step can
@@ -89,9 +97,9 @@ struct Watched<'s> {
 /// What ended one sleep.
 #[derive(PartialEq)]
 enum WakeUp {
-    /// The deadline came, and every watched step is known to be still there.
+    /// The sleep reached its deadline, and none of the steps whose end it waited for has ended.
     Deadline,
-    /// A watched step may have ended, or something else may have changed.
+    /// A step whose end the sleep waited for may have ended, or something else may have changed.
     Event,
 }
 
@@ -121,8 +129,8 @@ impl Admission<'_> {
         self.write_waiting_record(survey.state, listing, &blockage.wanted, queue_state)?;
         self.announce_wait(blockage)?;
         if blockage.others.is_inside_a_holder() {
-            // A deadlock is looked for in a listing made after this step was queued. Of two nested steps
-            // that arrive together, at least one then sees the other.
+            // A deadlock is looked for in a listing of the ledger made after this step was queued.
+            // Of two nested steps that arrive together, at least one then sees the other.
             if !was_queued {
                 return Ok(());
             }
@@ -151,7 +159,8 @@ impl Admission<'_> {
         }
     }
 
-    /// Combines the outsiders in `findings` with the outsiders that the steps ahead have reported.
+    /// Returns what this step tells the queue about GPUs that processes outside steprun occupy:
+    /// those in the GPU driver's `findings`, and those that the steps ahead have reported.
     fn state_with_outsiders(&self, blockage: &Blockage, findings: &GpuFindings) -> QueueState {
         let occupied = total([&findings.occupied(), &occupied_ahead(&blockage.ahead)]);
         self.queue_state(occupied, &blockage.wanted)
@@ -163,7 +172,8 @@ impl Admission<'_> {
         watched: &[&OtherStep],
         deadline: Option<Instant>,
     ) -> Result<WakeUp, Failure> {
-        // The descriptor for signals is opened first, because the FIFOs may use up all descriptors.
+        // The descriptor for signals is opened first, because the FIFOs that report other steps'
+        // ends may use up all descriptors.
         let signals =
             if self.calls.sleep.is_none() { Some(BlockedSignals::block()?) } else { None };
         let records: Vec<_> = watched.iter().map(|step| step.record_to_sleep_on()).collect();
@@ -191,8 +201,9 @@ impl Admission<'_> {
         if has_event || is_ready.contains(&true) { Ok(WakeUp::Event) } else { Ok(WakeUp::Deadline) }
     }
 
-    /// Removes the step's record before a pending signal stops or ends the step, so that other steps can
-    /// pass. A stopped step writes the record again when it continues, and has its old place.
+    /// Removes the step's record before a pending signal stops or ends the step, so that other
+    /// steps can pass it in the queue. A stopped step writes the record again when it continues,
+    /// and has its old place.
     fn leave_queue_for_signal(&mut self, signals: &BlockedSignals) -> Result<(), Failure> {
         let canceller = signals.canceller()?;
         if let Some(record) = self.place.record.take()
@@ -205,9 +216,10 @@ impl Admission<'_> {
         Ok(())
     }
 
-    /// Returns when a rank of a `--per-rank` launch should read the ledger again. Nothing wakes a rank if
-    /// another rank took the launch's hold just as this rank was queued. That can only happen early, so the
-    /// rank looks after one second, and then each time that its wait has doubled.
+    /// Returns when a rank of a `--per-rank` launch should read the ledger again. Nothing wakes a
+    /// rank if another rank obtained the launch's resources just as this rank was queued. That can
+    /// only happen early, so the rank looks after one second, and then each time that its wait has
+    /// doubled.
     fn next_look_for_ranks(&self) -> Option<Instant> {
         self.request.launch.as_ref()?;
         Some(Instant::now() + self.arrived.elapsed().max(LONGEST_DELAY))
@@ -222,7 +234,9 @@ impl Admission<'_> {
             return true;
         }
         let (Some(check), true) = (self.calls.gpus, blockage.has_asked_driver) else {
-            // The order between users changes with time, and with steps that this step does not watch.
+            // The order of users in the queue changes with time, and with steps whose end does not
+            // wake this step. So the ledger is read again, unless this step waits behind its own
+            // user's steps.
             return !watched.are_predecessors;
         };
         if blockage.last_changes != Some(last_changes(state)) {
@@ -244,7 +258,8 @@ impl Admission<'_> {
             None => {
                 let mut steps = blockage.others.holders.clone();
                 steps.extend(blockage.ahead.iter().map(|waiter| waiter.step));
-                // The steps in the way come first, in case there are more FIFOs than can be opened.
+                // The steps that have resources which this step wants come first, in case there are
+                // too many steps to open the FIFO of each.
                 steps.sort_by_key(|step| !compete(&step.claim, &blockage.wanted));
                 Watched { steps, are_predecessors: false }
             }
@@ -253,7 +268,8 @@ impl Admission<'_> {
         watched
     }
 
-    /// Looks for a few of the nearest steps ahead that alone keep this step out, and that it can never pass.
+    /// Looks for a few of the nearest steps ahead in the queue that are enough to keep this step
+    /// from starting, and that this step can never pass.
     fn blocking_predecessors<'s>(&self, blockage: &Blockage<'s>) -> Option<Vec<&'s OtherStep>> {
         let mut nearest = blockage.rivals();
         if nearest.is_empty() {
@@ -267,7 +283,8 @@ impl Admission<'_> {
             let awaited = total(nearest[..count].iter().map(|waiter| &waiter.reserved));
             if matches!((self.planner)(&Held { awaited, ..Held::default() }), Err(NoPlan::Busy(_)))
             {
-                // By watching one step more, this step wakes as it moves up, and shortens its check interval.
+                // This step waits for the end of one more step than those that block it. It then
+                // wakes as it moves up the queue, and can begin to check the ledger more often.
                 nearest.truncate(count + usize::from(blockage.fits_beside_holders));
                 return Some(nearest.iter().map(|waiter| waiter.step).collect());
             }
@@ -366,7 +383,8 @@ impl Admission<'_> {
     }
 }
 
-/// Returns the mark and a description of each killed or unreadable step that is in the waiting step's way.
+/// Returns an identifying number and a description for each step that is in the waiting step's way,
+/// and that was killed or has an unreadable record.
 fn troubles(blockage: &Blockage) -> Vec<(Mark, String)> {
     let mut troubles = Vec::new();
     for holder in &blockage.others.holders {
@@ -385,7 +403,8 @@ fn last_changes(state: &State) -> Vec<SystemTime> {
     directories.filter_map(|it| it.handle().metadata().ok()?.modified().ok()).collect()
 }
 
-/// Refuses a nested step whose wait could never end, because the step in its way waits for its parent.
+/// Refuses a nested step whose wait could never end, because the step in its way is itself waiting
+/// for the nested step's parent to end.
 fn ensure_no_deadlock(
     survey: &Survey,
     listing: &Listing,

@@ -25,8 +25,9 @@ const NEW_RECORD_TIMEOUT: Duration = Duration::from_secs(2);
 const MOVE_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 impl JobLedger {
-    /// Sends `signal` to the step's launcher, which passes the signal on to the tasks. If the step has no
-    /// launcher, the signal goes to the step's remaining processes.
+    /// Sends `signal` to the steprun process that launched the step, which passes the signal on to
+    /// the tasks. If the step has no such process, the signal goes to the step's remaining
+    /// processes.
     pub fn signal(&self, step: &StepView, signal: Signal) -> Result<()> {
         self.send(step, &[(signal, None)])
     }
@@ -39,7 +40,8 @@ impl JobLedger {
         )
     }
 
-    /// Sends `signal` to the step's launcher, with `value` attached as by `sigqueue`.
+    /// Sends `signal` to the steprun process that launched the step, with `value` attached as by
+    /// `sigqueue`.
     pub fn signal_with_value(&self, step: &StepView, signal: Signal, value: u64) -> Result<()> {
         self.send(step, &[(signal, Some(value as usize))])
     }
@@ -62,7 +64,8 @@ impl JobLedger {
             bail!("its launcher has died, or is in a PID namespace that cannot be seen from here");
         };
         let launcher = ProcessHandle::open(pid).context("it has ended")?;
-        // If the same pid still has the record's lock, the handle is not to a later process with that pid.
+        // If the same pid still has the lock on the step's record, the process handle just opened
+        // is to the step's own process, and not to a later process with that pid.
         ensure!(record.launcher() == Some(pid), "it has ended");
         // A forged record must not lead root to signal a process that the record's owner could not signal.
         if geteuid().is_root() && record.owner != 0 {
@@ -127,17 +130,20 @@ impl JobLedger {
     }
 }
 
-/// Opens the record under which the step was listed, if the step's launcher still has that record. This
-/// spares reading the whole state directory for each step, which is slow when many steps are signalled.
+/// Opens the record under which the step was listed, if the steprun process that launched the step
+/// still has that record locked. This spares reading the whole state directory for each step, which
+/// is slow when many steps are signalled.
 fn listed_record(step: &StepView) -> Option<OpenedRecord> {
     let record = OpenedRecord::open(step.record.as_ref()?).ok()??;
     if record.owner == step.uid && record.launcher().is_some() { Some(record) } else { None }
 }
 
-/// Signals a process that carries a step's mark. A process that has ended meanwhile is no error.
+/// Signals a process that its `RLIMIT_LOCKS` shows to belong to a step. A process that has ended
+/// meanwhile is no error.
 fn signal_marked(process: &MarkedProcess, signal: Signal, value: Option<usize>) -> Result<()> {
     let Ok(handle) = ProcessHandle::open(process.pid) else { return Ok(()) };
-    // The mark is read again once the handle is open, in case the pid now belongs to another process.
+    // The step's number in the process's `RLIMIT_LOCKS` is read again once the process handle is
+    // open, in case the pid now belongs to another process.
     match mark::marked_process(process.pid) {
         Ok(Some(now)) if now.mark == process.mark => signal_process(&handle, signal, value),
         _ => Ok(()),

@@ -11,7 +11,8 @@ pub struct Location {
     pub path: PathBuf,
     /// Whether other users' steps are in the same ledger.
     pub is_shared: bool,
-    /// Why a step could not record a hold in the directory, or why the hold would not be safe there.
+    /// Why a step could not record its resources in the state directory, or why that record would
+    /// not be safe there.
     pub problem: Option<String>,
 }
 
@@ -33,7 +34,8 @@ impl Location {
     }
 }
 
-/// Says why the caller cannot write in `directory`, or could not create the directory if it is missing.
+/// Says why this process cannot write in `directory`, or could not create the directory if it is
+/// missing.
 fn why_unwritable(directory: &Path) -> Option<String> {
     let nearest = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let error = eaccess(nearest, AccessFlags::W_OK | AccessFlags::X_OK).err()?;

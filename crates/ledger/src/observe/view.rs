@@ -25,7 +25,8 @@ pub struct StepView {
     pub is_waiting: bool,
     /// `running`, `waiting`, `stopped`, or `orphaned` if steprun's own processes for the step were killed.
     pub state: &'static str,
-    /// What is wrong with the step's hold or record, and what the user can do.
+    /// What is wrong with the step, if it was killed or its record is unreadable, and what the user
+    /// can do.
     pub trouble: Option<String>,
     /// When the step began to wait or to run, in seconds since 1970. `None` if its record is unreadable.
     pub since: Option<u64>,
@@ -54,7 +55,7 @@ pub struct StepView {
     pub expected_start: Option<u64>,
     /// Where the step's record was when the step was listed.
     pub(super) record: Option<RecordPath>,
-    /// The processes to signal, for a step that has no launcher to pass a signal on.
+    /// The processes to signal, for a step that has no steprun process left to pass a signal on.
     pub(super) processes: Vec<MarkedProcess>,
 }
 
@@ -91,7 +92,8 @@ fn is_view_of(view: &StepView, step: &OtherStep) -> bool {
     one.name.is_same_step(other) && view.uid == step.record.uid
 }
 
-/// Applies the rules of the queue, and returns each queued step's standing by the name of its record.
+/// Applies the rules of the queue, and returns each queued step's position and reason for waiting,
+/// by the name of its record.
 fn standings(
     survey: &Survey,
     listing: &Listing,
@@ -115,7 +117,8 @@ fn standings(
             Some(&earlier) => Some(format!("behind step {}", queue.steps[earlier].id)),
             None => explain::held_by(&holders, &waiter.wanted),
         };
-        // The estimate ignores how long the steps ahead will run, so only the first of the rivals has one.
+        // The estimate of a start time ignores how long the steps ahead will run. So it is shown
+        // only for a step with no step ahead that waits for the same resources.
         let expected_start = match start {
             Start::At(time) if time > queue.now && nearest_rival.is_none() => Some(time.as_secs()),
             _ => None,
@@ -136,8 +139,9 @@ fn outsider_reason(waiter: &Waiter) -> String {
     }
 }
 
-/// Merges the running ranks of each `--per-rank` launch into one step. The merged step gets the processes
-/// of all its ranks, because a rank has no launcher that could pass a signal on.
+/// Merges the running ranks of each `--per-rank` launch into one step. The merged step gets the
+/// processes of all its ranks, because a rank has no separate steprun process that could pass a
+/// signal on.
 fn with_ranks_joined(all: Vec<OtherStep>) -> io::Result<Vec<OtherStep>> {
     if all.iter().all(|step| step.launch().is_none()) {
         return Ok(all);
@@ -161,14 +165,15 @@ fn with_ranks_joined(all: Vec<OtherStep>) -> io::Result<Vec<OtherStep>> {
     Ok(steps)
 }
 
-/// Chooses which of a step's marked processes get a signal that is meant for the step.
+/// Chooses which of a step's processes get a signal that is meant for the step.
 fn processes_to_signal(step: &OtherStep) -> Vec<MarkedProcess> {
     let mut processes = step.processes.clone();
     if step.condition == Condition::Orphaned {
         // A forged record must not lead root to signal a process that the record's owner could not signal.
         processes.retain(|process| process.uid == step.record.uid);
     } else {
-        // The topmost process with the mark is a launcher or a rank, which deals with its own children.
+        // Only the step's topmost processes are signalled. Each is a steprun process or a
+        // `--per-rank` rank, which deals with its own children.
         processes.retain(|process| !step.processes.iter().any(|other| other.pid == process.parent));
     }
     processes

@@ -22,11 +22,12 @@ pub struct OpenedRecord {
     pub owner: u32,
     /// Whether the process that wrote the record, or a fork of that process, is alive.
     pub is_locked: bool,
-    /// `None` if the record is garbled or of another format version.
+    /// The record's parsed text. `None` if the record is garbled or of another format version.
     pub contents: Option<Rc<Record>>,
     /// The modification time of the record's file.
     pub modified: SystemTime,
-    /// `None` for a record that this process wrote itself, which is never opened a second time.
+    /// The record's open file. `None` for a record that this process wrote itself, which is never
+    /// opened a second time.
     file: Option<File>,
 }
 
@@ -83,9 +84,9 @@ impl OpenedRecord {
         self.file.as_ref().is_some_and(|file| locks::find(file, TASKS_BYTE).is_some())
     }
 
-    /// Returns the process that receives the step's signals, which is usually its launcher. The pid
-    /// comes from a lock, so it cannot be forged. Returns `None` if the process has died, or is in a
-    /// PID namespace that the caller cannot see into.
+    /// Returns the process that receives the step's signals, which is usually the steprun process
+    /// that launched the step. The pid comes from a lock, so it cannot be forged. Returns `None` if
+    /// the process has died, or is in a PID namespace that this process cannot see into.
     pub fn launcher(&self) -> Option<Pid> {
         locks::owning_process(self.file.as_ref()?, SIGNAL_RECEIVER_BYTE)
     }

@@ -93,7 +93,8 @@ impl OwnRecord {
     }
 
     /// Removes and unlocks the record, for this process and all its forks, and wakes the steps that
-    /// sleep on the record. Does nothing if the record is disowned or already withdrawn.
+    /// wait for the record's step to end. Does nothing in a fork that has no part in the step, or
+    /// if the record is already withdrawn.
     pub fn withdraw(&mut self) {
         if self.is_disowned {
             return;
@@ -121,8 +122,9 @@ impl OwnRecord {
         locks::set_for_this_process(&self.file, SIGNAL_RECEIVER_BYTE)
     }
 
-    /// Updates a sweep's counts by overwriting the record, which is safe because no hold depends on a
-    /// sweep's own record. Spaces at the end cover the earlier text if a lower limit has fewer digits.
+    /// Updates a sweep's counts by overwriting the record, which is safe because a sweep's own
+    /// record holds no resources. Spaces at the end cover the earlier text if a lower limit has
+    /// fewer digits.
     pub fn show_progress(&self, progress: &SweepProgress) -> io::Result<()> {
         let record = Record { progress: Some(progress.clone()), ..Record::clone(&self.contents) };
         let text = text_of(&record)? + &" ".repeat(usize::MAX.ilog10() as usize);

@@ -14,8 +14,9 @@ use crate::nesting::Lineage;
 use crate::record::SweepProgress;
 use crate::{HoldRequest, mark, seconds_since_1970, shortened};
 
-/// Proof that a step has been admitted. The step's hold lasts while any fork of the admitting process
-/// keeps the ticket, and ends when any fork drops the ticket. Dropping it again in another fork is harmless.
+/// Proof that a step has been admitted. The step holds its resources while any fork of the
+/// admitting process keeps the ticket, and releases them when any fork drops the ticket. Dropping
+/// it again in another fork is harmless.
 pub struct Ticket {
     /// The step's id, such as `3`, or `3.0` for a step that a task of step 3 started.
     pub step_id: String,
@@ -25,7 +26,8 @@ pub struct Ticket {
     started: u64,
     waited: Duration,
     lineage: Lineage,
-    /// `None` for a step that holds nothing and runs without a record, because the ledger is unwritable.
+    /// The step's record and locks. `None` for a step that holds nothing and runs without a record,
+    /// because the ledger is unwritable.
     running: Option<RefCell<RunningStep>>,
 }
 
@@ -64,13 +66,16 @@ impl Ticket {
         }
     }
 
-    /// Ties the step's hold to the calling process and to every process that it starts, by the process
-    /// mark and by an inherited descriptor. Does nothing for a step that holds no resources.
+    /// Makes the step's resources stay held for as long as the calling process, or any process that
+    /// it starts, lives. Those processes are found by a number in `RLIMIT_LOCKS` and by a
+    /// descriptor, both of which they inherit. Does nothing for a step that holds no resources.
     pub fn mark_processes(&self) {
         let Some(running) = &self.running else { return };
         let running = running.borrow();
         if let Some(mark) = running.mark() {
-            // If a hard limit forbids the mark, the record says so, and the hold of a killed step stands.
+            // A hard `RLIMIT_LOCKS` may forbid storing the number that identifies the step's
+            // processes. The step's record then says so, and if the step is killed its resources
+            // stay held.
             let _ = mark.apply();
             let _ = running.record.pass_to_descendants();
         }
@@ -84,7 +89,8 @@ impl Ticket {
         }
     }
 
-    /// Closes the ticket's descriptors without ending the hold, in a fork that has no part in the step.
+    /// Closes the ticket's descriptors without releasing the step's resources, in a fork that has
+    /// no part in the step.
     pub fn close_in_fork(self) {
         if let Some(running) = &self.running {
             running.borrow_mut().record.is_disowned = true;
@@ -118,7 +124,8 @@ impl Ticket {
         }
     }
 
-    /// Whether any process carries the step's mark. Returns true if `/proc` cannot be read.
+    /// Whether any process has the step's identifying number in its `RLIMIT_LOCKS`. Returns true if
+    /// `/proc` cannot be read.
     pub fn has_own_processes(&self) -> bool {
         let Some(mark) = self.running.as_ref().and_then(|running| running.borrow().mark()) else {
             return false;
@@ -129,7 +136,8 @@ impl Ticket {
         }
     }
 
-    /// Sends `signal` to every process that carries the step's mark.
+    /// Sends `signal` to every process that has the step's identifying number in its
+    /// `RLIMIT_LOCKS`.
     pub fn signal_own_processes(&self, signal: Signal) {
         let own_mark = self.running.as_ref().and_then(|running| running.borrow().mark());
         for process in mark::marked_processes().unwrap_or_default() {
@@ -144,7 +152,8 @@ impl Ticket {
         self.running.as_ref()?.borrow().record.contents().time_limit.map(Duration::from_secs)
     }
 
-    /// Returns the words that the ledger adds to `STEPRUN_CONTEXT` for the step's tasks.
+    /// Returns the words that the variable `STEPRUN_CONTEXT` gives the step's tasks, to tell steps
+    /// that they start which running steps they are inside.
     pub fn lineage(&self) -> String {
         self.lineage.to_string()
     }

@@ -16,7 +16,8 @@ use crate::queue::WaitingRecords;
 use crate::record::OwnRecord;
 use crate::state::State;
 
-/// How long a step runs before it starts to watch the state directory. Shorter steps skip that cost.
+/// How long a step runs before it starts to watch the state directory for the removal of its
+/// record. Shorter steps skip that cost.
 const WATCH_AFTER: Duration = Duration::from_millis(100);
 /// How long a step waits before it rewrites its removed record, so that an `rm -r` can finish first.
 const REWRITE_AFTER: Duration = Duration::from_millis(100);
@@ -34,18 +35,21 @@ enum Upkeep {
     RewriteAt(Instant),
 }
 
-/// A running step's record, and the presence lock of a step that holds resources.
+/// A running step's record and, if the step holds resources, the lock on a directory which shows
+/// that the step is running even if the record is removed.
 pub struct RunningStep {
     pub state: Rc<State>,
     pub record: OwnRecord,
-    /// False while the step may still withdraw its claim because another step has claimed the same resources.
+    /// False while the step may still have to give its resources back, because another step has
+    /// taken the same resources at the same moment.
     pub is_admitted: bool,
     presence: Option<PresenceLock>,
     upkeep: Upkeep,
 }
 
 impl RunningStep {
-    /// Takes the presence lock if `record` is the record of a step that holds resources.
+    /// If `record` is that of a step that holds resources, also takes the lock on a directory which
+    /// shows that the step is running.
     pub fn new(state: &Rc<State>, record: OwnRecord) -> io::Result<Self> {
         let presence = match record.contents().mark {
             Some(mark) => Some(PresenceLock::take(state, mark)?),
@@ -55,7 +59,8 @@ impl RunningStep {
         Ok(Self { state: state.clone(), record, is_admitted: false, presence, upkeep })
     }
 
-    /// Returns the mark for the step's processes. A step that holds no resources has no mark.
+    /// Returns the number that identifies the step's processes in `RLIMIT_LOCKS`. A step that holds
+    /// no resources has none.
     pub fn mark(&self) -> Option<Mark> {
         self.presence.as_ref().map(|presence| presence.mark)
     }
@@ -108,17 +113,20 @@ impl Drop for RunningStep {
         if self.record.is_disowned {
             return;
         }
-        // The launcher and the keeper both drop the step. The second of them finds the record removed.
+        // Both steprun's first process and its fork that supervises the tasks drop this value. The
+        // second to do so finds the step's record removed.
         let is_first_to_end = self.is_admitted && !self.record.is_removed();
         let name = self.record.name();
         let mut waiting = WaitingRecords::default();
         if is_first_to_end && self.presence.is_some() {
             waiting = WaitingRecords::list(&self.state, &name.job).unwrap_or_default();
-            // The turn is noted before the hold ends, so that the steps that wake agree on who is next.
+            // That the user has just had a turn in the queue is noted before the step's resources
+            // are released, so that the steps that wake agree on who is next.
             waiting.note_turn(self.record.contents().uid, name);
         }
-        // The presence lock goes before the record. A reader takes a presence lock with no record for a
-        // running step whose record was removed by mistake.
+        // The lock which shows that the step is running is released before the record is removed. A
+        // reader takes such a lock with no record for a running step whose record was removed by
+        // mistake.
         if let Some(presence) = &self.presence {
             presence.unlock();
         }

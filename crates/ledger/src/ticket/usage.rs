@@ -52,7 +52,8 @@ impl Ticket {
         Some(InterimRecord::new(&running.state, job, &self.step_id, self.started))
     }
 
-    /// Appends `usage` to the job's usage log. The caller warns of a failure, and keeps the step's status.
+    /// Appends `usage` to the job's usage log. If this fails, the calling function warns the user
+    /// and leaves the step's exit status as it is.
     pub fn record_usage(&self, usage: &Usage) -> Result<()> {
         let Some(running) = &self.running else { return Ok(()) };
         let running = running.borrow();
