@@ -15,17 +15,19 @@ use crate::survey::OtherStep;
 /// Asks the GPU driver about the GPUs that a step could take. In each method, `held_around` lists the
 /// GPUs that are held by the steps which the calling step runs inside.
 pub trait GpuCheck {
-    /// Whether the driver has to be asked before `plan` is carried out.
+    /// Whether the GPU driver has to be asked whether the GPUs are free before `plan` is carried
+    /// out.
     fn is_needed(&self, plan: &Plan, held_around: &[NodeIndex]) -> bool;
 
     /// Takes one snapshot of the driver's view of all the GPUs that the step could have.
     fn look(&self, holds: &[GpuHold], held_around: &[NodeIndex]) -> GpuFindings;
 
-    /// Announces that the step is going to sleep, so the process that talks to the driver may end.
+    /// Announces that the step is going to sleep, so the child process that queries the GPU driver
+    /// may end.
     fn rest(&self);
 }
 
-/// One step's hold on one GPU.
+/// One GPU, or an amount of its memory, that one step holds.
 #[derive(Clone)]
 pub struct GpuHold {
     pub gpu: NodeIndex,
@@ -46,7 +48,7 @@ impl GpuHold {
         holds
     }
 
-    /// Whether process `pid` belongs to the step that has this hold.
+    /// Whether process `pid` belongs to the step that holds this GPU.
     pub fn has_process(&self, pid: u32) -> bool {
         let found = mark::marked_process(Pid::from_raw(pid as i32)).ok().flatten();
         found.is_some_and(|process| process.mark == self.mark)
@@ -63,14 +65,15 @@ pub struct GpuObstacle {
     pub text: String,
 }
 
-/// Why the GPU driver's view keeps a step off a GPU.
+/// Why, according to the GPU driver, a step cannot have a GPU.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ObstacleKind {
-    /// A program that does not hold the GPU in this ledger is using the GPU.
+    /// A program is using the GPU without belonging to a step that holds the GPU.
     Outsider,
     /// A process that started the calling step is using the GPU, and is probably waiting for the step.
     Ancestor,
-    /// The GPU's compute mode allows one process at a time, and another step holds a part of the GPU.
+    /// The GPU's compute mode allows one process at a time, and another step holds some of the
+    /// GPU's memory.
     ExclusiveMode,
     /// The driver did not answer in time for the GPU.
     Unchecked,
@@ -79,7 +82,8 @@ pub enum ObstacleKind {
 }
 
 impl GpuObstacle {
-    /// Expresses the obstacle as resources, as if a step held them.
+    /// Returns the GPU, or the amount of its memory, that the obstacle makes unavailable, as if a
+    /// step held it.
     fn claim(&self) -> Resources {
         let mut claim = Resources { gpus: vec![self.gpu], ..Resources::default() };
         if let Some(memory) = self.memory {
@@ -98,7 +102,8 @@ pub struct GpuFindings {
 }
 
 impl GpuFindings {
-    /// Returns `held` with each obstacle added as if a step held the obstacle's GPU.
+    /// Returns `held` with each GPU that the driver showed to be unavailable added, as if a step
+    /// held it.
     pub(crate) fn added_to(&self, held: &Held) -> Held {
         let claims: Vec<Resources> = self.obstacles.iter().map(GpuObstacle::claim).collect();
         let mut held = Held { all: total(claims.iter().chain([&held.all])), ..held.clone() };
@@ -158,7 +163,8 @@ impl GpuFindings {
 }
 
 impl OtherSteps<'_> {
-    /// Asks the GPU driver for a snapshot, and tells the driver's reader which GPUs these steps hold.
+    /// Asks the GPU driver which GPUs are in use or faulty. `check` is told which GPUs the job's
+    /// other steps hold.
     pub(crate) fn look_at_gpus(&self, check: &dyn GpuCheck) -> GpuFindings {
         check.look(&GpuHold::all_of(self.holders.iter().copied()), &self.held_around())
     }

@@ -77,10 +77,12 @@ const MAX_COMMAND_CHARS: usize = 200;
 /// A step that cannot get an id from the ledger has this number plus its process id as its id.
 const FIRST_UNRECORDED_ID: u64 = 1_000_000_000;
 
-/// The most times in a row that an admission starts over because the state directory was removed.
+/// The most times in a row that the attempt to get a step its resources starts over because the
+/// state directory was removed.
 const MAX_RESTARTS: usize = 16;
 
-/// The ledger as a launcher sees it. One value can admit any number of steps, one after another.
+/// The files in which steps record their resources, as used by a steprun process that starts steps.
+/// One value can admit any number of steps, one after another.
 pub struct Ledger<'a> {
     /// The config's `state_dir`.
     state_dir: Option<&'a Path>,
@@ -88,9 +90,11 @@ pub struct Ledger<'a> {
     allocation: &'a Allocation,
     scope: Scope,
     lineage: Lineage,
-    /// `Node::gpu_identity` of each of the node's GPUs.
+    /// A name for each of the node's GPUs that is the same in every process, from
+    /// `Node::gpu_identity`.
     identities: Vec<String>,
-    /// The directories that the latest admission opened, which the next admission uses again.
+    /// The ledger's directories as they were opened for the latest step, kept open for the next
+    /// step.
     open_state: RefCell<Option<Rc<State>>>,
 }
 
@@ -102,7 +106,7 @@ pub struct HoldRequest {
     /// How long the step is willing to wait. `None` means for ever.
     pub patience: Option<Duration>,
     /// A name for the launch, if several processes are admitted as one step, such as the ranks of
-    /// `--per-rank`. All requests with the same launch name share one hold.
+    /// `--per-rank`. All requests with the same launch name share the same resources.
     pub launch: Option<String>,
     /// Set if the same step has been admitted before, and is to keep its id.
     pub predecessor: Option<Predecessor>,
@@ -111,7 +115,8 @@ pub struct HoldRequest {
     pub sweep: Option<String>,
     /// Text that tells the step from the other items of its sweep, such as `item 7`.
     pub label: Option<String>,
-    /// Whether the step lets other waiting steps go first once, as all but a sweep's first item do.
+    /// Whether the step lets other waiting steps go first once. Every item of a sweep does so,
+    /// except the first.
     pub gives_way: bool,
     /// The GPUs on which earlier tries of the step failed. The step takes these GPUs last.
     pub avoided_gpus: Vec<NodeIndex>,
@@ -120,8 +125,9 @@ pub struct HoldRequest {
     /// The exported variable, such as `CUDA_VISIBLE_DEVICES`, that keeps the step from some of the job's
     /// GPUs. A step that waits for GPUs names the variable.
     pub narrowed_by: Option<&'static str>,
-    /// If true, the admitting process does not receive the running step's signals from `stepctl`. A fork
-    /// must then call [`Ticket::receive_signals_here`].
+    /// If true, `stepctl` does not send the running step's signals to the process that calls
+    /// [`Ledger::admit`]. A fork of that process must then call [`Ticket::receive_signals_here`] to
+    /// get them.
     pub keeper_receives_signals: bool,
 }
 
@@ -136,12 +142,14 @@ pub struct Predecessor {
 /// readable or hung up, or at the deadline. The result is true if anything but the deadline ended the sleep.
 pub type SleepHook<'a> = &'a dyn Fn(&[BorrowedFd], Option<Instant>) -> Result<bool>;
 
-/// The functions of the calling program that an admission uses.
+/// The functions of the calling program that the ledger calls while a step obtains or waits for its
+/// resources.
 #[derive(Clone, Copy)]
 pub struct Calls<'a> {
     /// Shows a message to the user.
     pub say: &'a dyn Fn(&Notice),
-    /// Called with the step's id when the step is first queued. An error ends the admission.
+    /// Called with the step's id when the step is first queued. If the function returns an error,
+    /// the step stops waiting and does not run.
     pub before_waiting: &'a dyn Fn(&str) -> Result<()>,
     /// Asks the GPU driver. With `None`, the ledger alone decides whether a GPU is free.
     pub gpus: Option<&'a dyn GpuCheck>,
@@ -151,7 +159,8 @@ pub struct Calls<'a> {
 }
 
 impl<'a> Calls<'a> {
-    /// Makes calls that only show messages: nothing is done before a wait, and no GPU driver is asked.
+    /// Makes a set of callbacks that only shows messages: nothing is done before a wait, and no GPU
+    /// driver is asked.
     pub fn saying(say: &'a dyn Fn(&Notice)) -> Self {
         Self { say, before_waiting: &|_| Ok(()), gpus: None, sleep: None }
     }
@@ -263,7 +272,8 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// Returns the words that the ledger adds to `STEPRUN_CONTEXT`, for a step that has no ticket.
+    /// Returns the words for `STEPRUN_CONTEXT` that tell a nested step which running steps it is
+    /// inside, for the tasks of a step that has not been admitted through the ledger.
     pub fn lineage(&self) -> String {
         self.lineage.to_string()
     }

@@ -10,8 +10,8 @@ pub const WHOLE_GPU: u64 = 1000;
 /// A function that plans the step beside what other steps hold and wait for.
 pub type Planner<'a> = &'a dyn Fn(&Held) -> Result<Plan, NoPlan>;
 
-/// Returns the union of the claims' CPUs and GPUs, with the sum of their memory. Parts of one GPU add
-/// up, unless a claim has the whole GPU.
+/// Returns the union of the CPUs and GPUs in `claims`, with the sum of their memory. Amounts of one
+/// GPU's memory add up, unless one of `claims` has the whole GPU.
 pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
     let mut total = Resources::default();
     let mut whole_gpus = Vec::new();
@@ -31,12 +31,13 @@ pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
     total
 }
 
-/// Whether the two claims have a CPU or a GPU in common.
+/// Whether the two sets of resources have a CPU or a GPU in common.
 pub fn overlap(one: &Resources, other: &Resources) -> bool {
     one.cpus.intersects(&other.cpus) || one.gpus.iter().any(|gpu| other.gpus.contains(gpu))
 }
 
-/// Whether the two claims compete: they have a CPU or a GPU in common, or both include memory.
+/// Whether the two sets of resources compete: they have a CPU or a GPU in common, or both include
+/// memory.
 pub fn compete(one: &Resources, other: &Resources) -> bool {
     overlap(one, other) || (one.memory.0 > 0 && other.memory.0 > 0)
 }

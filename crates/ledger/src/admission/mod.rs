@@ -130,7 +130,8 @@ impl<'a> Admission<'a> {
         let mut outcome = (self.planner)(&held);
         let fits_beside_holders = outcome.is_ok();
 
-        // Plan again without what the steps ahead wait for. A step that holds nothing never queues.
+        // Plan again without the resources that steps ahead in the queue wait for. A step that asks
+        // to hold no resources never queues.
         let waiters = match &outcome {
             Ok(plan) if plan.hold.is_empty() => Vec::new(),
             _ => self.read_waiters(&survey, &listing)?,
@@ -148,7 +149,8 @@ impl<'a> Admission<'a> {
             && self.needs_driver(&outcome, &others, &held, &ahead)
         {
             match first_rank {
-                // Of the waiting ranks of one launch, only the first rank keeps asking the driver.
+                // Of the waiting ranks of one `--per-rank` launch, only the first in the queue
+                // keeps asking the GPU driver whether the GPUs have become free.
                 Some(rank)
                     if self.announced.gpu_obstacles && rank.condition == Condition::Sound =>
                 {
@@ -198,8 +200,9 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// Whether the GPU driver has to be asked. A step that is about to take GPUs asks whether they are
-    /// free. A step that keeps idle GPUs free while it waits asks whether an outsider is in its way anyway.
+    /// Whether the GPU driver has to be asked. A step that is about to take GPUs asks whether they
+    /// are free. A step that keeps idle GPUs free while it waits asks whether a process outside
+    /// steprun would keep it from starting anyway.
     fn needs_driver(
         &self,
         outcome: &Result<Plan, NoPlan>,
@@ -215,7 +218,8 @@ impl<'a> Admission<'a> {
                 let mut kept = wanted.gpus.iter().chain(&self.place.awaited.gpus);
                 let keeps_gpu_idle = kept
                     .any(|gpu| !held.all.gpus.contains(gpu) && !held.awaited.gpus.contains(gpu));
-                // A resource manager's job has no outsiders.
+                // A step that waits in a resource manager's job need not ask the GPU driver, since
+                // no process outside steprun is expected on the job's GPUs.
                 keeps_gpu_idle
                     && self.ledger.scope.is_communal
                     && !self.is_kept_out_by(occupied_ahead(ahead))
@@ -261,7 +265,8 @@ impl<'a> Admission<'a> {
         if step.launch() == Some(own_launch) { step.record.shared_launch.as_ref() } else { None }
     }
 
-    /// Fills in the fields that every record of this step has. `planned_with` is what the planner was given.
+    /// Fills in the fields that every ledger record of this step has. `planned_with` is what the
+    /// planner was given.
     fn new_record(&self, planned_with: &Held) -> Record {
         let request = self.request;
         Record {
@@ -352,7 +357,8 @@ impl<'a> Admission<'a> {
     }
 }
 
-/// Returns the GPUs that the steps ahead have found to be occupied by programs outside steprun.
+/// Returns the GPUs that the steps ahead in the queue have found to be occupied by programs outside
+/// steprun.
 fn occupied_ahead(ahead: &[StepAhead]) -> Resources {
     let behind_outsiders = ahead.iter().filter(|waiter| {
         waiter.step.record.queue.as_ref().is_some_and(|state| state.is_behind_outsider)
@@ -360,8 +366,9 @@ fn occupied_ahead(ahead: &[StepAhead]) -> Resources {
     total(behind_outsiders.map(|waiter| &waiter.reserved))
 }
 
-/// Whether a step that is not among `others` now holds a GPU on which the driver showed an obstacle. The
-/// driver can be slow, and the programs of a step that started meanwhile would look like outsiders.
+/// Whether a step that is not among `others` now holds a GPU that the GPU driver showed to be
+/// unavailable. The driver can be slow, and the programs of a step that started meanwhile would be
+/// mistaken for processes outside steprun.
 fn has_new_holder(
     survey: &Survey,
     others: &OtherSteps,

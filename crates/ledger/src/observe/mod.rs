@@ -34,8 +34,8 @@ impl JobLedger {
         Self::open(state_dir, Scope::of(&Allocation { parent_step: None, ..allocation.clone() })?)
     }
 
-    /// Opens the ledger of the job with the id `job`. The caller may be outside the job, and the job may
-    /// have ended.
+    /// Opens the ledger of the job with the id `job`. The calling process may be outside the job,
+    /// and the job may have ended.
     pub fn by_id(state_dir: Option<&Path>, job: &str) -> Result<Self> {
         Self::open(state_dir, Scope::whole_job(job))
     }
@@ -62,7 +62,7 @@ impl JobLedger {
         self.with_survey(node, view::read_steps)
     }
 
-    /// Returns every hold that the job's steps have on a GPU.
+    /// Returns every GPU, and every amount of a GPU's memory, that one of the job's steps holds.
     pub fn gpu_holds(&self, node: &Node) -> Result<Vec<GpuHold>> {
         self.with_survey(node, |survey| Ok(GpuHold::all_of(&survey.list()?.holders)))
     }

@@ -77,7 +77,8 @@ pub fn since_1970(time: SystemTime) -> Duration {
 }
 
 fn holder(step: &OtherStep, running: &[&OtherStep]) -> Holder {
-    // GPUs that a nested step has from a step around it already count against the user.
+    // A nested step's GPUs that an enclosing step holds have already been counted among the user's
+    // GPUs, and must not count twice.
     let mut counted = Vec::from_iter(&step.record.claim.gpus);
     for outer in running.iter().filter(|outer| step.record.ancestors.contains(&outer.mark)) {
         let outers_gpus = &outer.record.claim.gpus;
@@ -113,9 +114,10 @@ pub fn waiter(survey: &Survey, step: &OtherStep) -> Waiter {
     }
 }
 
-/// Counts claimed GPUs, in units of [`WHOLE_GPU`]. The count comes from the record alone, and so includes
-/// GPUs that the reader cannot see, as from a container. If two waiting steps counted differently, each
-/// could take the other to be ahead, and neither would start.
+/// Counts the GPUs that a step holds or needs, in units of [`WHOLE_GPU`]. The count comes from the
+/// record alone, and so includes GPUs that the reader cannot see, as from a container. If two
+/// waiting steps counted differently, each could take the other to be ahead, and neither would
+/// start.
 fn gpu_share<'c>(gpus: impl IntoIterator<Item = &'c DeviceClaim>) -> u64 {
     let mut total = 0;
     for gpu in gpus {
@@ -138,8 +140,9 @@ impl WaitingRecords {
         Ok(Self(records))
     }
 
-    /// Notes that `user` has just had a turn with the step `ending`, by setting the modification time of
-    /// the user's first waiting record. Other users who hold as few GPUs then go first.
+    /// Notes that `user` has just had a turn in the queue, because the user's step `ending` is
+    /// ending. This is done by setting the modification time of the user's first waiting record.
+    /// Other users who hold as few GPUs then go first.
     pub fn note_turn(&self, user: u32, ending: &Name) {
         let Some(next) = self.0.iter().find(|path| path.owner() == Some(user)) else { return };
         if order::is_predecessor(ending.arrival, next.name.arrival) {
@@ -151,7 +154,8 @@ impl WaitingRecords {
         }
     }
 
-    /// Wakes the steps that sleep behind a stopped waiting step, so that they can pass the stopped step.
+    /// Wakes the steps that are queued behind a stopped waiting step, so that they can pass the
+    /// stopped step.
     pub fn wake_steps_behind_stopped(&self) {
         for path in &self.0 {
             if let Ok(Some(opened)) = OpenedRecord::open(path)

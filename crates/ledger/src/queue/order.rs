@@ -20,8 +20,9 @@ use crate::resources::WHOLE_GPU;
 /// The longest time limit with which a step may pass a waiting step whose start time is unknown.
 pub const SHORT_STEP: Duration = Duration::from_secs(30 * 60);
 
-/// For each period of this length that a user waits without a turn, one GPU that the user holds stops
-/// counting. So a long-lived step, such as a notebook, cannot keep its user's other steps waiting for ever.
+/// For each period of this length that a user waits without a turn, one GPU that the user holds
+/// stops counting against the user's place in the queue. So a long-lived step, such as a notebook,
+/// cannot keep its user's other steps waiting for ever.
 pub const AGING_PERIOD: Duration = Duration::from_secs(60 * 60);
 
 /// Steps that arrive within this many nanoseconds of each other may start in either order, as the steps
@@ -38,7 +39,8 @@ pub struct Holder {
     /// When the step's time limit runs out. `None` if the step has no time limit.
     pub ends: Option<Duration>,
     pub holds: Resources,
-    /// How many GPUs count against the step's user, in units of [`WHOLE_GPU`].
+    /// How many GPUs count against the step's user when the queue is ordered, in units of
+    /// [`WHOLE_GPU`].
     pub gpu_share: u64,
 }
 
@@ -59,11 +61,13 @@ pub struct Waiter {
     pub gpu_share: u64,
     /// The GPUs among `wanted` that programs outside steprun occupy.
     pub occupied_gpus: Vec<NodeIndex>,
-    /// Whether programs outside steprun would keep the step from starting even if every holder ended.
+    /// Whether programs outside steprun would keep the step from starting even if every running
+    /// step ended.
     pub is_behind_outsider: bool,
     /// Whether root has moved the step ahead of all users' steps.
     pub is_urgent: bool,
-    /// Whether an older program launches the step, which yields to every step that arrived earlier.
+    /// Whether an older release of steprun launches the step. That release queues strictly in order
+    /// of arrival.
     pub knows_only_arrival_order: bool,
 }
 
@@ -99,9 +103,10 @@ pub struct Reservation {
     pub passing_limit: Duration,
 }
 
-/// Whether a step that arrived at `arrival` is a predecessor of a waiting step of the same user that
-/// arrived at `waiter_arrival`. Only predecessors count against a waiting step. Otherwise a stream of
-/// short steps that pass the waiting step could keep it at the back of the queue for ever.
+/// Whether a step that arrived at `arrival` is a predecessor of a waiting step of the same user
+/// that arrived at `waiter_arrival`. Only the GPUs of predecessors count against a waiting step's
+/// place in the queue. Otherwise a stream of short steps that pass the waiting step could keep it
+/// at the back of the queue for ever.
 pub fn is_predecessor(arrival: u64, waiter_arrival: u64) -> bool {
     arrival < waiter_arrival.saturating_add(SAME_INSTANT_NANOSECONDS)
 }
@@ -122,7 +127,8 @@ struct UserTally {
 pub fn order(now: Duration, holders: &[Holder], waiters: &[Waiter]) -> Vec<usize> {
     let mut indices: Vec<usize> = (0..waiters.len()).collect();
     indices.sort_by_key(|&index| waiters[index].arrival);
-    // If some steps went by turns and others by arrival, two steps could each yield to the other.
+    // If some steps ordered the queue by users' turns and others by time of arrival, two steps
+    // could each yield to the other. So all go by arrival if any step is from an older release.
     if waiters.iter().any(|waiter| waiter.knows_only_arrival_order) {
         return indices;
     }
@@ -165,8 +171,10 @@ pub fn reservations(
     for (index, start) in ahead.iter().copied().zip(starts(now, holders, waiters, &ahead)) {
         let earlier = &waiters[index];
         if earlier.is_behind_outsider {
-            // The earlier step keeps only the occupied GPUs, and only from steps that could not use them
-            // either. Those steps then sleep behind the earlier step, which alone polls the GPU driver.
+            // The earlier step is blocked by processes outside steprun. It reserves only the GPUs
+            // that those processes occupy, and only against steps that could not use these GPUs
+            // either. Such steps then sleep behind the earlier step, which alone asks the GPU
+            // driver whether the GPUs are free.
             if memory_per_gpu(later) >= memory_per_gpu(earlier) {
                 let gpus = earlier.occupied_gpus.clone();
                 let resources = Resources { gpus, ..Resources::default() };
@@ -218,9 +226,10 @@ fn each_of(resources: &Resources) -> impl Iterator<Item = Resource> {
 /// When each resource becomes available, as far as time limits tell.
 struct Forecast {
     now: Duration,
-    /// For each resource, the times at which its holders end.
+    /// For each resource, the times at which the steps that hold it end.
     holder_ends: BTreeMap<Resource, BTreeSet<Start>>,
-    /// For each resource, the start times of the waiting steps so far that keep the resource free.
+    /// For each resource, the estimated start times of the steps, earlier in the queue, for which
+    /// the resource is kept free.
     waiter_starts: BTreeMap<Resource, BTreeSet<Start>>,
 }
 
@@ -234,7 +243,8 @@ impl Forecast {
         };
         let mut available = Start::At(self.now);
         if let Some(ends) = self.holder_ends.get(&resource) {
-            // A step that needs only some of a resource may fit as soon as the first holder ends.
+            // A step that needs only some of a resource may fit as soon as the first of the steps
+            // that hold the resource ends.
             let end = if needs_only_some { ends.first() } else { ends.last() };
             available = available.max(end.copied().unwrap_or(available));
         }

@@ -93,7 +93,8 @@ impl Lab {
         }
     }
 
-    /// Ends the steps whose time has come. As in the ledger, each notes its user's turn on a waiting step.
+    /// Ends the steps whose time has come. As in the real ledger, a step that ends resets the time
+    /// from which its user counts as waiting for a turn.
     fn end_steps(&mut self) {
         while let Some(index) = self.real_ends.iter().position(|&end| end <= self.now) {
             self.real_ends.remove(index);
@@ -106,8 +107,8 @@ impl Lab {
         }
     }
 
-    /// Lets an outsider take a free GPU about twice a day, and leave after about an hour. Each waiting step
-    /// then reports the outsider, as it would after asking the GPU driver.
+    /// Lets a process outside steprun take a free GPU about twice a day, and leave after about an
+    /// hour. Each waiting step then reports that process, as it would after asking the GPU driver.
     fn move_outsider(&mut self, rng: &mut Rng) {
         match self.outsiders_gpu {
             Some(_) if rng.u8(..12) == 0 => self.outsiders_gpu = None,
@@ -116,7 +117,7 @@ impl Lab {
         }
         for waiter in &mut self.waiters {
             waiter.occupied_gpus = Vec::from_iter(self.outsiders_gpu);
-            // The notebook never ends, so its GPU is as good as missing.
+            // One simulated step, a notebook, never ends, so its GPU is as good as missing.
             waiter.is_behind_outsider = size(waiter) > GPUS - 1 - waiter.occupied_gpus.len();
         }
     }
@@ -164,7 +165,8 @@ impl Lab {
         true
     }
 
-    /// Returns the waiting steps that no outsider is in the way of, in the order of the queue.
+    /// Returns the waiting steps that no process outside steprun keeps from starting, in the order
+    /// of the queue.
     fn keeping_gpus_free(&self) -> Vec<usize> {
         let mut queue = order(self.now, &self.holders, &self.waiters);
         queue.retain(|&index| !self.waiters[index].is_behind_outsider);

@@ -27,8 +27,9 @@ const MAX_BYTES: u64 = 256 << 10;
 const LIFE_BYTE: Range<u64> = 0..1;
 /// The byte of a record that is locked by the one process to which `stepctl` sends the step's signals.
 const SIGNAL_RECEIVER_BYTE: Range<u64> = 1..2;
-/// The byte of a record that is locked through a descriptor which the step's tasks inherit. This lock
-/// finds tasks whose process mark is lost: `su` resets resource limits, but keeps descriptors open.
+/// The byte of a record that is locked through a descriptor which the step's tasks inherit. This
+/// lock finds tasks that have lost the number in `RLIMIT_LOCKS` which identifies their step: `su`
+/// resets resource limits, but keeps descriptors open.
 const TASKS_BYTE: Range<u64> = 2..3;
 
 /// The mode of a record's file while the file is still being written.
@@ -82,11 +83,13 @@ pub struct Record {
     /// The CPUs that the step's tasks are pinned to. Empty if the tasks may use all the job's CPUs.
     #[serde(default)]
     pub pinned: CpuSet,
-    /// The mark on the step's processes. Only a step that holds resources has a mark.
+    /// The number in `RLIMIT_LOCKS` that identifies the step's processes. Only a step that holds
+    /// resources has one.
     pub mark: Option<Mark>,
-    /// The inode number of the PID namespace in which the step's marked processes run.
+    /// The inode number of the PID namespace in which the step's processes run.
     pub pid_namespace: Option<u64>,
-    /// The marks of the resource-holding steps that this step runs inside, outermost first.
+    /// The numbers that identify the resource-holding steps that this step runs inside, outermost
+    /// first.
     #[serde(default)]
     pub ancestors: Vec<Mark>,
     #[serde(rename = "joint")]
@@ -107,7 +110,7 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<SweepProgress>,
     /// What the queue needs to know about a waiting step. The field is missing in the record of an
-    /// older program, which queues strictly in order of arrival.
+    /// older release of steprun, which queues strictly in order of arrival.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<QueueState>,
 }
@@ -139,14 +142,16 @@ pub struct QueueState {
     pub is_behind_outsider: bool,
 }
 
-/// What the steprun processes of one launch have in common, when each process writes a record for the
-/// same hold. That is so for the ranks of `--per-rank`, and for a step that is handed over to `srun`.
+/// What the steprun processes of one launch have in common, when each process writes a record for
+/// the same resources. That is so for the ranks of `--per-rank`, and for a step that is handed over
+/// to `srun`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SharedLaunch {
     /// The name that identifies the launch.
     pub launch: String,
-    /// The fields `all`, `by_other_users` and `awaited` of the `Held` that the launch's first process
-    /// planned with. The other processes plan with the same values, and so get the same plan.
+    /// What other steps held and waited for when the launch's first process made its plan: the
+    /// fields `all`, `by_other_users` and `awaited` of its `Held`. The other processes plan with
+    /// the same values, and so get the same plan.
     pub planned_with: [Claim; 3],
     /// The other steps' pinned CPUs, as the launch's first process saw them when it planned.
     pub planned_pins: Vec<CpuSet>,
@@ -175,8 +180,8 @@ pub enum DeviceClaim {
     Part {
         device: String,
         memory: Bytes,
-        /// `memory` as a share of the GPU's memory, in units of [`WHOLE_GPU`]. `None` if the size of the
-        /// GPU is unknown, and in the record of an older program.
+        /// `memory` as a share of the GPU's memory, in units of [`WHOLE_GPU`]. `None` if the size
+        /// of the GPU is unknown, and in the record of an older release of steprun.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         share: Option<u64>,
     },
@@ -217,8 +222,8 @@ impl Claim {
         Self { cpus: resources.cpus.clone(), gpus, memory: resources.memory }
     }
 
-    /// Converts the claim to node indices. `identities` lists the identity of each of the node's GPUs,
-    /// and a claimed GPU that is not in the list is left out.
+    /// Returns these resources with each GPU given by its index on the node. `identities` lists the
+    /// identity of each of the node's GPUs, and a GPU that is not in the list is left out.
     pub fn resolve(&self, identities: &[String]) -> Resources {
         let mut resources =
             Resources { cpus: self.cpus.clone(), memory: self.memory, ..Resources::default() };
