@@ -1,9 +1,9 @@
-//! Measures what a slow GPU driver costs a launch and a sweep, and the CPU time that a long queue
-//! uses while it waits.
+//! Measures what a slow GPU driver costs one step's launch and a sweep (one command that runs many
+//! steps), and the CPU time that a long queue of steps uses while it waits.
 //!
-//! The driver is the tests' stand-in. Each case runs this program again, in a mount namespace that
-//! has the stand-in's GPUs. Idle CPU time is that of every process but this one, so run the
-//! benchmark in a PID namespace of its own.
+//! The GPU driver is the fake one that the tests use. Each case runs this program again, in a mount
+//! namespace that has the fake driver's GPUs. Idle CPU time is that of every process but this one,
+//! so run the benchmark in a PID namespace of its own.
 
 use std::fs;
 use std::io::{BufRead, BufReader};

@@ -1,4 +1,5 @@
-//! How long planning takes on a node of 4,096 CPUs and 64 GPUs: `cargo bench --bench planning`.
+//! Measures how long planning a step takes on a node of 4,096 CPUs and 64 GPUs:
+//! `cargo bench --bench planning`.
 //!
 //! The benchmark fails if planning 4,096 tasks takes over 50 ms, or over fifteen times as long as
 //! planning a tenth as many.

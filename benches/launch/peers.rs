@@ -1,4 +1,4 @@
-//! Measures how long a launch takes, against other ways to do the same.
+//! Measures how long steprun takes to launch tasks, against other programs that launch tasks.
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -267,7 +267,7 @@ pub fn in_the_guest() {
     let (site, _ledger) = confined_site();
     let ours = &mut installed(&site, &format!("{CONFINED} {TRUE}"));
     compare("one confined task / taskset", "-", 50, ours, &mut taskset(&site));
-    // The smallest OCI container that has a cpuset and a device filter.
+    // steprun is timed against the smallest OCI container that has a cpuset and a device filter.
     let container = json!({
         "ociVersion": "1.0.0", "root": {"path": "root"},
         "process": {"args": [TRUE], "cwd": "/", "user": {"uid": 0, "gid": 0}},

@@ -1,4 +1,4 @@
-//! The fuzz target for the output of Slurm's `sacct`, which includes job names that users chose.
+//! Fuzzes the parser for the output of Slurm's `sacct`, which includes job names that users chose.
 
 use steprun::render::slurm_usage;
 use steprun_discover::accounting;

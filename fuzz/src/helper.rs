@@ -1,11 +1,11 @@
-//! The fuzz target for requests to `steprun-helper`, which runs as root and which any user can
-//! write to.
+//! Fuzzes the requests to `steprun-helper`, which runs as root and which any user can write to.
 
 use steprun_cgroup::filter;
 use steprun_helper::protocol::{Request, parse};
 
-/// Checks that a request survives a round trip through JSON, and that a cgroup specification which
-/// passes the helper's check means the same to the kernel.
+/// Checks that a request to `steprun-helper`, root's service that makes cgroups, survives a round
+/// trip through JSON, and that a cgroup specification which that service accepts means to the
+/// kernel what it means to the service.
 pub fn request(input: &[u8]) {
     let Ok(request) = parse::<Request>(input) else { return };
     let again = serde_json::json!({"version": 1, "body": request}).to_string();

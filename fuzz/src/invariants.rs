@@ -15,8 +15,8 @@ use steprun_plan::{Allocation, Enforceable, Held, InheritedFlag, Inputs, NoPlan,
 
 use crate::support::{assert_printable, placement_flags};
 
-/// A plan with more tasks than this is checked, but is not made a second time or printed, which
-/// would only slow the fuzzer down.
+/// A plan with more tasks than this is checked, but its step is not planned a second time and the
+/// plan is not printed, which would only slow the fuzzer down.
 const MOST_TASKS_PRINTED: usize = 256;
 
 /// Everything that steps are planned from, except their flags and the resources that other steps

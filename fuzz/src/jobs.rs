@@ -1,5 +1,5 @@
-//! Fuzz targets for the sources of a job's allocation: an allocation file, resource managers'
-//! environment variables, and variables such as `CUDA_VISIBLE_DEVICES`.
+//! Fuzzes the sources of a job's allocation: an allocation file, resource managers' environment
+//! variables, and variables such as `CUDA_VISIBLE_DEVICES`.
 
 use std::collections::HashMap;
 

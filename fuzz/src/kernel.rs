@@ -1,5 +1,5 @@
-//! Fuzz targets for text that the kernel writes: cgroup limits, the mount table, and the files of
-//! sysfs and procfs.
+//! Fuzzes the parsers for text that the kernel writes: cgroup limits, the mount table, and the
+//! files of sysfs and procfs.
 
 use std::fs;
 use std::path::{Component, Path};
@@ -49,8 +49,8 @@ fn membership(cgroups: &[u8], mounts: Vec<u8>) -> Membership {
     Membership { lines: cgroups.into(), mounts: mounts.into(), movable: Vec::new() }
 }
 
-/// Writes the input's files to a temporary directory, and reads that as a recorded node's `sys` and
-/// `proc`.
+/// Writes the input's files to a temporary directory, and discovers a node's hardware from that
+/// directory, as if it had copies of the node's `/sys` and `/proc`.
 pub fn tree(input: &[u8]) {
     let root = std::env::temp_dir().join(format!("steprun-fuzz-{}", std::process::id()));
     fs::create_dir(&root).unwrap();

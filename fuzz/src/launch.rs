@@ -1,5 +1,5 @@
-//! Fuzz targets for `--export`, the output of a task prolog, `--multi-prog` files, and the file
-//! name patterns of `--output`.
+//! Fuzzes the parsers for `--export`, the output of a task prolog, `--multi-prog` files, and the
+//! file name patterns of `--output`.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -60,8 +60,8 @@ pub fn multi_prog(input: &[u8]) {
                 continue;
             }
         };
-        // A command that is written out again with every character quoted must parse to the same
-        // words.
+        // A --multi-prog command that is written out again with every character quoted must parse
+        // to the same words.
         let command = file.command(tasks - 1);
         let line: String = command.iter().map(|word| quoted(word)).collect();
         assert!(!command.is_empty());

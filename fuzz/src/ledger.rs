@@ -1,5 +1,5 @@
-//! Fuzz targets for what any user can write to steprun's state directory: the names and contents of
-//! steps' records, and lines of the usage log.
+//! Fuzzes the parsers for what any user can write to steprun's state directory: the names and
+//! contents of the files in which steps record their reservations, and lines of the usage log.
 
 use steprun::render::job_usage::JobUsage;
 use steprun::render::step_report::{self, NodeUsage};
@@ -7,8 +7,8 @@ use steprun_ledger::{Name, Record, Usage, UsageLog};
 
 use crate::support::assert_printable;
 
-/// Checks that the file name of a step's record has only one spelling, so that two files cannot
-/// stand for the same step.
+/// Checks that the name of the file that records a step's reservation has only one spelling, so
+/// that two files cannot stand for the same step.
 pub fn name(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     if let Some(name) = Name::parse(&text) {

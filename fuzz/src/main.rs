@@ -60,8 +60,8 @@ const TARGETS: &[(&str, Target)] = &[
 /// normal, so even linear work on a 128 KiB input can take seconds. Quadratic work takes minutes.
 const SLOWEST: Duration = Duration::from_secs(10);
 
-/// The size to which inputs are stretched. It is the most that the kernel allows in one argument or
-/// environment variable.
+/// The size to which a fuzz input is enlarged, by repeating a piece of it, to reveal slow parsers.
+/// It is the most that the kernel allows in one argument or environment variable.
 const STRETCHED_BYTES: usize = 128 << 10;
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {

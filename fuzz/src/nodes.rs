@@ -1,5 +1,5 @@
-//! Fuzz targets for descriptions of a node: JSON, hwloc's XML, and Slurm's `gres.conf` with its
-//! bracketed lists such as `n[1-4]`.
+//! Fuzzes the parsers for descriptions of a node: JSON, hwloc's XML, and Slurm's `gres.conf` with
+//! its bracketed lists such as `n[1-4]`.
 
 use std::collections::HashSet;
 

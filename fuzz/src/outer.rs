@@ -1,5 +1,5 @@
-//! The fuzz target for the environment variables of launchers that start steprun, such as `srun`
-//! and `mpirun`.
+//! Fuzzes how steprun reads the environment variables that `srun`, `mpirun` and similar programs
+//! set when they start it.
 
 use steprun::multinode::outer::{self, Master, NodeRank, Outer, SrunHandoff};
 use steprun_discover::job::Job;

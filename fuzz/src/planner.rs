@@ -1,5 +1,4 @@
-//! Fuzz targets that reach the planner from a command line, from a config file, and with made-up
-//! nodes and jobs.
+//! Fuzzes the planner from a command line, from a config file, and with made-up nodes and jobs.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;

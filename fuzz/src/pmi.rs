@@ -1,4 +1,4 @@
-//! The fuzz target for steprun's PMI server, which reads messages from three tasks.
+//! Fuzzes steprun's PMI server with messages from three tasks.
 
 use steprun_pmi::{Exchange, Message, Ranks};
 

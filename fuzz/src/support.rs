@@ -1,4 +1,4 @@
-//! Fixtures and assertions that several fuzz targets share.
+//! Provides the fixtures and assertions that several fuzz targets share.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};

@@ -1,4 +1,4 @@
-//! Fuzz targets for CPU lists and masks, amounts of memory, and time limits. Each result is
+//! Fuzzes the parsers for CPU lists and masks, amounts of memory, and time limits. Each result is
 //! compared with a simpler parser's.
 
 use steprun::spec::TimeLimit;

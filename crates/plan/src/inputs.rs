@@ -1,5 +1,6 @@
-//! The planner's inputs, other than the node, the policy and the request, which have their own
-//! modules.
+//! Defines the inputs from which a step's CPUs and GPUs are planned: what its job has, what other
+//! steps have reserved, and what the kernel can enforce. The node, the site's policy and the step's
+//! request have their own modules.
 
 use std::collections::BTreeMap;
 
@@ -87,7 +88,8 @@ pub struct Held {
     pub take_last: BTreeMap<NodeIndex, TakeLast>,
 }
 
-/// Why a step should avoid a GPU that is free. The later variant is the stronger reason.
+/// Why a step should avoid a GPU that is free. The variants are listed from the weaker reason to
+/// the stronger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TakeLast {
     /// Some program has a little of the GPU's memory, too little for the GPU to count as busy. An
@@ -154,7 +156,8 @@ impl Allocation {
         }
     }
 
-    /// Returns `gpus` sorted as [`Self::gpu_order`] lists them, or unchanged if that list is empty.
+    /// Returns `gpus` in the order of an inherited variable such as `CUDA_VISIBLE_DEVICES` (see
+    /// [`Self::gpu_order`]), or unchanged if there is no such variable.
     pub fn in_listed_order(&self, gpus: &[NodeIndex]) -> Vec<NodeIndex> {
         let mut gpus = gpus.to_vec();
         gpus.sort_by_cached_key(|gpu| self.gpu_order.iter().position(|listed| listed == gpu));

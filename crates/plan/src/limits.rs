@@ -1,5 +1,5 @@
-//! The largest numbers of tasks, CPUs and GPUs that steprun accepts, and deserializers that keep
-//! lists within such limits.
+//! Defines the largest numbers of tasks, CPUs and GPUs that steprun accepts, and deserializers that
+//! keep lists within such limits.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,5 +1,5 @@
-//! Refusals, which say why a step did not start, notices about steps that do start, and helpers for
-//! wording both.
+//! Defines the planner's messages to the user: refusals, which say why a step did not start, and
+//! notices about steps that do start. It also has functions that help to word both.
 
 use std::fmt;
 

@@ -1,4 +1,5 @@
-//! The planner's results: a [`Plan`], or the reason why there is [`NoPlan`] yet.
+//! Defines the planner's results: a [`Plan`] of each task's CPUs and GPUs, or the reason why the
+//! step cannot start now ([`NoPlan`]).
 
 use serde::{Deserialize, Deserializer, Serialize};
 

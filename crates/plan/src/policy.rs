@@ -1,4 +1,5 @@
-//! The site's policy. `steprun.toml(5)` describes each setting under its dotted name.
+//! Defines the settings of the site's config that affect how steps are planned. `steprun.toml(5)`
+//! describes each setting under its dotted name.
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
@@ -114,7 +115,8 @@ pub enum Inherit {
 pub enum BadBinding {
     #[default]
     Error,
-    /// The step runs with the GPUs that srun would give its tasks, and each fault gets a warning.
+    /// A step with a faulty GPU map or mask still runs, with the GPUs that srun would give its
+    /// tasks, and each fault gets a warning.
     Warn,
 }
 

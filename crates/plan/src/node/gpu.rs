@@ -1,4 +1,4 @@
-//! The description of one GPU, and the types that identify it.
+//! Defines the description of one GPU, and the types that identify it.
 
 use std::fmt;
 use std::ops::Not;

@@ -1,4 +1,4 @@
-//! The description of a node: its CPUs, memory, GPUs and network cards.
+//! Defines the description of a node: its CPUs, memory, GPUs and network cards.
 
 mod consistency;
 mod gpu;

@@ -1,5 +1,5 @@
-//! A node's fast network cards, and the environment variables that select cards for UCX and
-//! libfabric.
+//! Describes a node's fast network cards, and works out the environment variables that select cards
+//! for UCX and libfabric.
 
 use std::collections::BTreeMap;
 
@@ -15,14 +15,14 @@ use crate::units::CpuSet;
 pub struct Nic {
     /// The kernel's name for the network card, such as `mlx5_0` or `cxi0`.
     pub name: String,
-    /// The number of the card's first active port. `None` means port 1.
+    /// The number of the network card's first active port. `None` means port 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u32>,
-    /// The link layer of the card's first active port, as sysfs names it: `InfiniBand`, or
+    /// The link layer of the network card's first active port, as sysfs names it: `InfiniBand`, or
     /// `Ethernet` for RoCE.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link_layer: Option<String>,
-    /// The speed of the card's first active port, in whole gigabits a second.
+    /// The speed of the network card's first active port, in whole gigabits a second.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gbps: Option<u32>,
     /// The CPUs that are nearest to the network card.

@@ -1,5 +1,5 @@
-//! The environment variables, such as `CUDA_VISIBLE_DEVICES`, that tell each vendor's GPU runtime
-//! which GPUs a task may use.
+//! Works out the environment variables, such as `CUDA_VISIBLE_DEVICES`, that tell each vendor's GPU
+//! runtime which GPUs a task may use.
 
 use super::{Gpu, Node, NodeIndex, Vendor};
 use crate::message::Refusal;
@@ -243,8 +243,8 @@ fn why_no_index(node: &Node, gpu: &Gpu, count: usize) -> Option<&'static str> {
     }
 }
 
-/// Applies `gres.amd_variables`, by leaving the list of AMD GPUs only in the variable that the site
-/// chose.
+/// Applies the config key `gres.amd_variables`, by leaving a task's list of AMD GPUs only in the
+/// variable that the key chooses: `ROCR_VISIBLE_DEVICES` or `HIP_VISIBLE_DEVICES`.
 pub fn choose_amd(variables: &mut [Variable], choice: AmdVariables) {
     let (rocr, hip) = match choice {
         AmdVariables::Hip => (None, value_of(variables, ROCR)),

@@ -1,5 +1,5 @@
-//! Notices about a finished plan: the bindings that `verbose` prints, and warnings about a plan
-//! that is valid but will perform poorly.
+//! Writes the notices about a step's finished plan: the bindings that `verbose` prints, and
+//! warnings about a plan that is valid but will perform poorly.
 
 use super::context::{Context, Findings};
 use super::shape::{Binding, Shape, StepGpus};
@@ -28,8 +28,8 @@ pub fn add_notices(
     let wants_cores = context.policy.cpu.unit == CpuUnit::Core
         && request.tasks_per_core.is_none()
         && !matches!(value(&request.cpu_bind), Some(CpuBind::To(Domain::Thread)));
-    // A warning about GPUs that the step merely inherits, or about a shared core when the user
-    // chose threads, is printed only with --verbose or --dry-run.
+    // A warning about GPUs that the step got without asking, or about tasks sharing a core when the
+    // flags or the config let tasks share cores, is printed only with --verbose or --dry-run.
     let warnings = [
         (far_tasks_warning(context, plan, follows_gpus), asks_gpus || shape.binding.is_some()),
         (idle_gpus_warning(context, plan), asks_gpus || asked(&shape.binding).is_some()),
@@ -214,7 +214,8 @@ fn idle_gpus_warning(context: &Context, plan: &Plan) -> Option<String> {
 /// Returns a warning if two tasks share a core while a core that the step could use has no task.
 fn shared_core_warning(context: &Context, plan: &Plan, eligible: &CpuSet) -> Option<String> {
     let topology = &context.topology;
-    // Tasks that are bound to whole sockets, NUMA nodes or the step share cores by design.
+    // Tasks that are bound to whole sockets, whole NUMA nodes or all the step's CPUs share cores by
+    // design.
     if matches!(
         value(&context.request.cpu_bind),
         Some(CpuBind::To(Domain::Step | Domain::Socket | Domain::Ldom))

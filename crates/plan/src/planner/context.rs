@@ -1,5 +1,5 @@
-//! The [`Context`] that every stage of the planner reads, and the [`Findings`] that the stages add
-//! to.
+//! Defines the inputs that every stage of planning a step reads ([`Context`]), and the notices and
+//! shortages that the stages collect ([`Findings`]).
 
 use std::ops::Deref;
 

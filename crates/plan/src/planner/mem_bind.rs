@@ -19,7 +19,8 @@ pub fn find_numa(context: &Context, tasks: &mut [Task]) {
     }
 }
 
-/// Sets each task's memory policy from `--mem-bind`. The tasks' `numa` must be set already.
+/// Sets each task's memory policy from `--mem-bind`. Each task's NUMA nodes (its `numa` field) must
+/// be set already.
 pub fn apply(
     context: &Context,
     tasks: &mut [Task],

@@ -69,7 +69,8 @@ struct Attempt {
 }
 
 impl Attempt {
-    /// Plans the step with `choice`, and adds what is found to a copy of the `earlier` findings.
+    /// Plans the step with one `choice` of GPUs. The notices and shortages that result are added to
+    /// a copy of those in `earlier`.
     fn with(choice: Choice, context: &Context, shape: &Shape, earlier: &Findings) -> Self {
         let mut drawbacks = choice.drawbacks(context, shape);
         let counts_gpus_by_task = !choice.gpu_groups.is_empty();
@@ -94,9 +95,9 @@ impl Attempt {
         matches!(self.grade, Grade::Runs { .. })
     }
 
-    /// Returns how much work to spend on other choices of GPUs while this attempt is the best, or
-    /// `None` if no other choice can help. `is_fallback` says that the first choice did not fit,
-    /// and that this attempt has worse GPUs.
+    /// Returns how much work to spend on other choices of GPUs while this attempt at a plan is the
+    /// best so far, or `None` if no other choice can help. `is_fallback` says that the first choice
+    /// did not fit, and that this attempt has worse GPUs.
     fn work_worth_spending(
         &self,
         context: &Context,

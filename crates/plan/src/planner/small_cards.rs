@@ -1,5 +1,5 @@
-//! GPUs that have much less memory than the others, such as a workstation's display card. A step
-//! gets such a GPU only if it names the GPU's type or index.
+//! Finds the GPUs that have much less memory than the job's other GPUs, such as a workstation's
+//! display card. A step gets such a GPU only if it names the GPU's type or index.
 
 use std::fmt::Display;
 
@@ -8,7 +8,8 @@ use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::{Context, Findings};
 use crate::request::{GpuBind, value};
 
-/// Returns the job's much smaller GPUs, except those that the step or the job names.
+/// Returns the GPUs that have much less memory than the job's other GPUs, except those that the
+/// step or the job names.
 fn passed_over(context: &Context) -> Vec<NodeIndex> {
     let request = context.request;
     if context.allocation.names_gpus || request.gpu_list.is_some() {
@@ -65,7 +66,8 @@ pub fn inheritable(context: &Context, findings: &mut Findings) -> Vec<NodeIndex>
     countable(context)
 }
 
-/// Refuses a step whose `flag` needs more GPUs than the job has without its much smaller cards.
+/// Refuses a step whose `flag` needs more GPUs than the job has once the GPUs with much less memory
+/// than the rest are left out.
 pub fn ensure_enough_others(
     context: &Context,
     flag: impl Display,

@@ -1,5 +1,5 @@
-//! The node's CPUs as the planner walks them: cores in an order that keeps neighbours together, and
-//! how far each CPU is from a GPU.
+//! Arranges a node's CPUs for the planner: sorts the cores so that neighbours stay together, and
+//! measures how far each CPU is from a GPU.
 
 use super::transport::Cost;
 use crate::node::Node;
@@ -10,8 +10,9 @@ use crate::units::CpuSet;
 pub struct Topology<'a> {
     node: &'a Node,
     pub cores: Vec<Core>,
-    /// Which level of an [`Address`] flags such as `--ntasks-per-socket` treat as a socket. The
-    /// site's config can make it the L3 cache or the NUMA node.
+    /// The level of the CPU topology, as an index into an [`Address`], that counts as a socket for
+    /// flags such as `--ntasks-per-socket`. The site's config can make it the L3 cache or the NUMA
+    /// node.
     pub socket_level: usize,
     /// For each CPU number, the position of that CPU's core in `cores`.
     core_of: Vec<usize>,
@@ -190,7 +191,7 @@ impl NearCpus {
         &self.0[0]
     }
 
-    /// Whether the node says which CPUs the GPUs are near.
+    /// Whether the node's description says which CPUs the GPUs are near.
     pub fn is_known(&self) -> bool {
         !self.nearest().is_empty()
     }
@@ -227,5 +228,6 @@ pub fn cost(distance: Distance) -> Cost {
     (0..distance).map(|ring| 1 << (42 + BITS_PER_RING * (REMOTE - ring))).sum()
 }
 
-/// A cost that is greater than the distance [`cost`] of all of a node's CPUs together.
+/// A cost of placing a task that outweighs any distance between CPUs and GPUs: it is greater than
+/// the distance [`cost`] of all of a node's CPUs together.
 pub const ANY_DISTANCE: Cost = 1 << 112;

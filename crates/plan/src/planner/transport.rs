@@ -46,16 +46,18 @@ struct Network<F> {
     left: Vec<usize>,
     /// For each supply, the index of each demand that draws on that supply, and the amount drawn.
     takers: Vec<Vec<(usize, usize)>>,
-    /// A surcharge on each exhausted supply. With the surcharges added to the costs, every demand
-    /// draws only on its cheapest supplies, so Dijkstra's search meets no negative edge.
+    /// A surcharge on each exhausted supply in the transportation problem. With the surcharges
+    /// added to the costs, every demand draws only on its cheapest supplies, so Dijkstra's search
+    /// meets no negative edge.
     prices: Vec<Cost>,
     /// The number of demands (the consumers) in the transportation problem.
     demands: usize,
     cost: F,
 }
 
-/// The cheapest known path to one supply in Dijkstra's search. In the path's last move, the demand
-/// `taker` starts to draw on this supply, and gives up as much of the supply `from`.
+/// The cheapest known path to one supply of the transportation problem, in Dijkstra's search. In
+/// the path's last move, the demand `taker` starts to draw on this supply, and gives up as much of
+/// the supply `from`.
 #[derive(Clone, Copy)]
 struct Route {
     length: Cost,
@@ -66,8 +68,8 @@ struct Route {
 }
 
 impl<F: Fn(usize, usize) -> Cost> Network<F> {
-    /// Meets up to `wanted` units of `demand` along the cheapest path, and returns how many units
-    /// it met.
+    /// Meets up to `wanted` units of one `demand` of the transportation problem along the cheapest
+    /// path to a supply, and returns how many units it met.
     fn augment(&mut self, demand: usize, wanted: usize) -> usize {
         let (routes, end) = self.shortest_routes(demand);
         for (price, route) in self.prices.iter_mut().zip(&routes) {
@@ -137,7 +139,8 @@ impl<F: Fn(usize, usize) -> Cost> Network<F> {
         (self.cost)(demand, supply) + self.prices[supply]
     }
 
-    /// Returns the amount that `demand` draws on `supply`, adding an entry of 0 if there is none.
+    /// Returns the amount that `demand` draws on `supply` in the transportation problem, adding an
+    /// entry of 0 if there is none.
     fn drawn(&mut self, supply: usize, demand: usize) -> &mut usize {
         let takers = &mut self.takers[supply];
         let index = takers.iter().position(|&(taker, _)| taker == demand).unwrap_or(takers.len());

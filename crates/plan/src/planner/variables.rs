@@ -1,5 +1,5 @@
-//! The environment variables that follow from a plan: which GPUs and network cards each task uses,
-//! and OpenMP's thread count and places.
+//! Sets the environment variables that follow from a plan: which GPUs and network cards each task
+//! uses, and OpenMP's thread count and places.
 
 use std::collections::BTreeMap;
 

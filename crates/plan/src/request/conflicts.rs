@@ -1,5 +1,5 @@
-//! Resolves values that cannot both apply. Two conflicting flags are an error, and a default that
-//! comes from the job gives way to a flag.
+//! Resolves a step's settings that cannot both apply. Two conflicting flags are an error, and a
+//! default that comes from the job gives way to a flag.
 
 use std::fmt::Display;
 
@@ -91,8 +91,9 @@ fn drop_job_totals(request: &mut Request) {
     }
 }
 
-/// Applies what a `--distribution` flag implies. An order over sockets overrides the job's CPU map
-/// or mask. A flag that names only the order over nodes deals over sockets cyclically, as in srun.
+/// Applies what a `--distribution` flag implies. A flag that names an order for taking CPUs from
+/// sockets overrides the job's default CPU map or mask. A flag that names only an order for nodes
+/// takes CPUs from sockets cyclically, as in srun.
 fn resolve_distribution(request: &mut Request) {
     let has_gpu_list = matches!(value(&request.gpu_bind), Some(GpuBind::List(_)));
     let Some(Given { value: distribution, asked: true, .. }) = &mut request.distribution else {

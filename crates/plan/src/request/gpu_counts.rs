@@ -1,4 +1,4 @@
-//! The flags that count GPUs: `--gres`, `--gpus` and its relatives, and `--tres-per-task`.
+//! Parses the flags that count GPUs: `--gres`, `--gpus` and its relatives, and `--tres-per-task`.
 
 use super::gpu_entry::GpuEntry;
 use super::gpu_part::{self, GpuPart};
@@ -68,7 +68,8 @@ impl GpuCounts {
     }
 }
 
-/// Returns the entry's type of GPU in lower case, or an error if the type is malformed.
+/// Returns the type of GPU in an entry such as `a100:2`, in lower case, or an error if the type is
+/// malformed.
 fn checked_type(entry: GpuEntry) -> Result<Option<String>, String> {
     match entry.kind {
         Some(kind) if kind.is_empty() || kind.contains(':') => {

@@ -1,4 +1,4 @@
-//! The workspace's one parser for Slurm's ways of writing a count of GPUs.
+//! Parses Slurm's ways of writing a count of GPUs, for all of steprun's crates.
 //!
 //! | written by | example |
 //! | --- | --- |
@@ -66,12 +66,14 @@ impl<'a> GpuEntry<'a> {
         entries
     }
 
-    /// Returns the amount as a whole number of GPUs, or a message that says why it is not one.
+    /// Returns the amount in an entry such as `gpu:a100:2` as a whole number of GPUs, or a message
+    /// that says why it is not one.
     pub fn count(&self) -> Result<usize, String> {
         number(self.amount, "GPUs", usize::MAX)
     }
 
-    /// Returns the amount as a whole number of GPUs that one node could have.
+    /// Returns the amount in an entry such as `gpu:a100:2` as a whole number of GPUs, or an error
+    /// if it is no such number or is more than one node could have.
     pub(super) fn count_within_limit(&self) -> Result<usize, String> {
         number(self.amount, "GPUs", MAX_GPUS)
     }

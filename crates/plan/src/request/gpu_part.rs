@@ -1,5 +1,5 @@
-//! The flags that ask for part of a GPU, or for GPUs by index: `--gpu-memory`, `--gres=gpu:0.25`
-//! and `--gpu-list`.
+//! Parses the flags that ask for part of a GPU, or for GPUs by index: `--gpu-memory`,
+//! `--gres=gpu:0.25` and `--gpu-list`.
 
 use super::words::is_decimal;
 use crate::limits::MAX_GPUS;

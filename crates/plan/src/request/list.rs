@@ -1,5 +1,5 @@
-//! The lists of the `map_*` and `mask_*` bindings. A list has an entry for each task, and `*N`
-//! after an entry repeats it for N tasks.
+//! Parses the lists in `map_*` and `mask_*` bindings, such as `--gpu-bind=map_gpu:0,1`. A list has
+//! an entry for each task, and `*N` after an entry repeats it for N tasks.
 
 use super::words::is_decimal;
 use crate::limits::MAX_TASKS;
@@ -12,7 +12,7 @@ const MAX_LIST_BYTES: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq)]
 pub struct List {
     pub notation: Notation,
-    /// The entries of the list, of which there is at least one.
+    /// The entries of the `map_*` or `mask_*` list, of which there is at least one.
     pub entries: Vec<ListEntry>,
 }
 
@@ -31,11 +31,12 @@ pub enum Notation {
 /// One comma-separated entry of a `map_*` or `mask_*` list.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListEntry {
-    /// The CPUs, GPUs or NUMA nodes that the entry names, ascending, or why the entry is malformed.
+    /// The CPUs, GPUs or NUMA nodes that this entry of a map or mask names, ascending, or why the
+    /// entry is malformed.
     pub members: Result<Vec<usize>, String>,
-    /// The rank of the first task that the entry applies to.
+    /// The rank of the first task that this entry of a `map_*` or `mask_*` list applies to.
     pub task: usize,
-    /// How many consecutive tasks the entry applies to.
+    /// How many consecutive tasks this entry of a `map_*` or `mask_*` list applies to.
     pub repeat: usize,
 }
 

@@ -1,4 +1,4 @@
-//! What the user asks for: srun's placement flags, parsed into typed values.
+//! Defines what the user asks for in a step: srun's placement flags, parsed into typed values.
 
 mod conflicts;
 mod cpu_bind;
@@ -207,7 +207,8 @@ pub struct Given<T> {
 }
 
 impl<T> Given<T> {
-    /// Returns another value that is attributed to the same flag or variable as this one.
+    /// Returns a setting that has `value`, and that messages attribute to the flag or variable that
+    /// gave `self`.
     pub fn with<U>(&self, value: U) -> Given<U> {
         Given { value, asked: self.asked, spelling: self.spelling.clone() }
     }

@@ -97,7 +97,8 @@ impl Request {
     }
 }
 
-/// Whether a switch is on. A job's variable for a switch can turn it off with `0`, `no` or `false`.
+/// Whether a flag that takes no value, such as `--overlap`, is on. The job's environment variable
+/// for such a flag can turn it off with `0`, `no` or `false`.
 fn is_on(text: &Text) -> bool {
     !matches!(text.value.trim(), "0" | "no" | "false")
 }
@@ -123,8 +124,8 @@ fn set<T: PartialEq>(
     put(field, text, Some(parsed(text, parse)?))
 }
 
-/// Stores a value in `field`, in place of the job's default. If another flag has already set the
-/// field, the two values must be equal.
+/// Stores a flag's value in a `field` of the step's request, in place of the job's default. If
+/// another flag has already set the field, the two values must be equal.
 fn put<T: PartialEq>(
     field: &mut Option<Given<T>>,
     text: &Text,

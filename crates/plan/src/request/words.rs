@@ -1,4 +1,4 @@
-//! Parsers for the numbers and keywords that several flags share.
+//! Parses the numbers and keywords that several flags share.
 
 use crate::limits::{MAX_CPUS, MAX_TASKS};
 
@@ -83,7 +83,8 @@ impl<'a> BindingWords<'a> {
         Ok(binding)
     }
 
-    /// Applies `word` if it is `verbose`, `quiet` or `prefer`, and returns whether it was.
+    /// Applies one `word` of a `--*-bind` flag's value if it is the modifier `verbose`, `quiet` or
+    /// `prefer`, and returns whether it was a modifier.
     fn take_modifier(&mut self, word: &str) -> bool {
         match word.trim().to_ascii_lowercase().as_str() {
             "v" | "verbose" => self.verbose = true,

@@ -1,4 +1,4 @@
-//! Amounts of memory, written as `srun --mem` takes them.
+//! Parses and prints amounts of memory, written as `srun --mem` takes them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -100,8 +100,9 @@ impl<'de> Deserialize<'de> for Bytes {
             // An amount of memory with no unit is refused. It might mean bytes or mebibytes, and a
             // wrong guess would be out by a factor of a million.
             fn visit_u64<E: de::Error>(self, count: u64) -> Result<Bytes, E> {
-                // The error suggests the likelier unit. 2^26 mebibytes is 64T and 2^26 bytes is
-                // 64M, and few jobs have more than the first or less than the second.
+                // The error for an amount of memory with no unit suggests the likelier unit. 2^26
+                // mebibytes is 64T and 2^26 bytes is 64M, and few jobs have more than the first or
+                // less than the second.
                 let (unit, amount) = match count {
                     ..0x400_0000 => ("mebibytes", format!("{count}M")),
                     _ => ("bytes", Bytes(count).to_string()),

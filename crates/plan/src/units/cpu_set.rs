@@ -1,4 +1,5 @@
-//! Sets of CPUs, in the kernel's CPU numbers and in its list notation, such as `0-3,8`.
+//! Stores, parses and prints sets of CPUs, in the kernel's CPU numbers and in its list notation,
+//! such as `0-3,8`.
 
 use std::fmt;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub, SubAssign};

@@ -1,4 +1,4 @@
-//! Amounts of memory and sets of CPUs, which every stage of steprun uses.
+//! Defines the types for amounts of memory and sets of CPUs, which every stage of steprun uses.
 
 mod bytes;
 mod cpu_set;

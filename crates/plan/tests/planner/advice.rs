@@ -1,4 +1,5 @@
-//! Which notices a plan has, and whether a launch prints them or only `--verbose` does.
+//! Tests which notices a step's plan has, and whether a launch prints them or only `--verbose`
+//! does.
 
 use steprun_plan::message::Level;
 use steprun_plan::policy::{CpuUnit, Inherit};

@@ -1,4 +1,4 @@
-//! Requests that are exactly at the limit of one of the planner's rules.
+//! Tests steps whose requests are exactly at the limit of one of the planner's rules.
 
 use steprun_plan::check_gpu_binding;
 use steprun_plan::request::Request;

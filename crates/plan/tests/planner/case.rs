@@ -1,4 +1,4 @@
-//! A test's input to the planner, with the step's flags written as on a command line.
+//! Builds a test's input to the planner, with the step's flags written as on a command line.
 
 use steprun_plan::invariants::assert_within_bounds;
 use steprun_plan::message::Refusal;

@@ -1,4 +1,5 @@
-//! Which of the cpuset, the device filter and the memory limit a plan asks the kernel to enforce.
+//! Tests which of the cpuset, the device filter and the memory limit a plan asks the kernel to
+//! enforce.
 
 use steprun_plan::policy::DeviceScope;
 use steprun_plan::{Enforceable, Held, NoPlan};

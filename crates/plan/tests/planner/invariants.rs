@@ -1,4 +1,5 @@
-//! Properties that every plan for an idle job has, checked on random nodes, jobs and flags.
+//! Checks the properties that every plan for an idle job must have, on random nodes, jobs and
+//! flags.
 
 use std::cell::Cell;
 

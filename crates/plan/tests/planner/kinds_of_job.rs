@@ -1,5 +1,6 @@
-//! Jobs that an allocation file cannot describe: a parent task's resources, a count of CPUs with no
-//! set, a resource manager's defaults, and a machine with no manager.
+//! Tests the planning of steps in jobs that an allocation file cannot describe. The cases are a
+//! step started by another step's task, a job with a number of CPUs but no set of them, a resource
+//! manager's defaults for flags, and a machine with no resource manager.
 
 use std::num::NonZeroUsize;
 

@@ -40,7 +40,8 @@ fn score_of_plan(node: &Node, plan: &Plan) -> Score {
 }
 
 /// Tries every way to give each task the number of cores that it still `needs`, and returns the
-/// best score. `scores` has, for each remaining core, that core's score for each task.
+/// best score for nearness of the cores to the tasks' GPUs. `scores` has, for each remaining core,
+/// that core's score for each task.
 fn search(scores: &[Vec<Score>], needs: &mut [usize]) -> Option<Score> {
     if needs.iter().sum::<usize>() > scores.len() {
         return None;
@@ -118,7 +119,8 @@ fn no_choice_of_gpus_and_layout_has_more_cpus_nearest_their_gpu() {
         }
         let found = score_of_plan(&case.node, &case.when_idle());
         // When there are GPUs to spare, the planner's choice of GPUs is optimal only in the first
-        // number of the score, which counts the tasks' CPUs that are among their GPUs' nearest.
+        // number of the score for nearness, which counts the tasks' CPUs that are among their GPUs'
+        // nearest.
         let levels = if tasks == case.node.gpus.len() { 4 } else { 1 };
         assert_eq!(found[..levels], best[..levels]);
     });

@@ -1,4 +1,4 @@
-//! Which GPU a step gets when it holds only a part of a GPU's memory.
+//! Tests which GPU a step gets when it holds only a part of a GPU's memory.
 
 use steprun_plan::Held;
 use steprun_plan::node::NodeIndex;

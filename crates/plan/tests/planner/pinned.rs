@@ -1,5 +1,5 @@
-//! Plans for a step that starts while other steps' tasks are pinned to CPUs, whether or not those
-//! steps hold the CPUs.
+//! Tests the plan for a step that starts while other steps' tasks are pinned to CPUs, whether or
+//! not those steps hold the CPUs.
 
 use proptest::collection::vec;
 use proptest::proptest;

@@ -1,4 +1,4 @@
-//! proptest strategies for random nodes, jobs, policies and command lines.
+//! Generates, as proptest strategies, random nodes, jobs, policies and command lines.
 
 use std::ops::RangeInclusive;
 
@@ -28,8 +28,8 @@ pub fn config(cases: u32) -> ProptestConfig {
     }
 }
 
-/// Says which members of a list to keep. The pattern repeats, so that it serves a list of any
-/// length.
+/// A random pattern that says which members of a list to keep. The pattern repeats, so that it
+/// serves a list of any length.
 #[derive(Clone, Debug)]
 pub struct Subset(Vec<bool>);
 

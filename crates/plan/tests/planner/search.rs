@@ -1,5 +1,5 @@
-//! How far the planner searches beyond its first choice of GPUs, and what a step waits for when no
-//! choice can run.
+//! Tests how far the planner searches beyond its first choice of GPUs, and what a step waits for
+//! when no choice can run.
 
 use serde_json::json;
 use steprun_plan::node::NodeIndex;
@@ -49,7 +49,7 @@ fn a_search_among_thousands_of_choices_is_cut_short_and_says_so() {
     let gpus: Vec<_> = cores.iter().map(|cpu| json!({"cpus": cpu})).collect();
     let node = json!({"cores": cores, "gpus": gpus}).to_string();
     let refusal = Case::described(&node, "-n2 -c2 -G2 --gres-flags=enforce-binding").refusal();
-    // The search for a choice of GPUs may do 2^20 units of work, and each plan costs 128 CPUs + 2
-    // tasks + 128² GPUs.
+    // The search for a choice of GPUs may do 2^20 units of work, and each plan that it tries costs
+    // 128 + 2 + 128² units: the CPUs, the tasks, and the square of the GPUs.
     assert!(refusal.contains("only 64 choices of GPUs were tried"), "{refusal}");
 }

@@ -1,4 +1,5 @@
-//! Plans for a step that starts while other steps hold, or wait for, some of the job's resources.
+//! Tests the plan for a step that starts while other steps hold, or wait for, some of the job's
+//! resources.
 
 use std::cell::Cell;
 

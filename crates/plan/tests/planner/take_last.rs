@@ -1,5 +1,5 @@
-//! GPUs that are free but that a step should avoid, because they are barely used or because the
-//! same work failed on them before.
+//! Tests that a step avoids free GPUs on which some program has a little memory, or on which an
+//! earlier attempt at the step's work failed.
 
 use proptest::collection::vec;
 use proptest::proptest;

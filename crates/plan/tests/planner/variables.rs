@@ -1,4 +1,4 @@
-//! Which GPUs a task's `CUDA_VISIBLE_DEVICES` names, in what order, and by index or by UUID.
+//! Tests which GPUs a task's `CUDA_VISIBLE_DEVICES` names, in what order, and by index or by UUID.
 
 use steprun_plan::node::NodeIndex;
 use steprun_plan::policy::Visible;

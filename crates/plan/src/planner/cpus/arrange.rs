@@ -40,8 +40,9 @@ pub fn lay_out_near_gpus(
     let Some(fewest_cpus) = how_far_to_shrink(context, shape, &layout, step_gpus, task_gpus) else {
         return Some(layout);
     };
-    // These are ever smaller numbers of CPUs for each task. If one fits on the GPUs' sockets then
-    // so does every smaller one, so a binary search finds the largest that fits.
+    // `shares` has ever smaller numbers of CPUs for each task. If one number fits on the sockets of
+    // the tasks' GPUs then so does every smaller number, so a binary search finds the largest that
+    // fits.
     let shares = share::smaller(context, shape, share);
     let first_that_fits = shares.partition_point(|share| {
         lay_out_on_gpu_sockets(context, shape, share, task_gpus, cpus).is_none()
@@ -111,7 +112,8 @@ fn lay_out(
     for slot in &mut slots.all {
         slot.load = slot.cpus.iter().map(|&cpu| context.load(cpu)).max().unwrap_or(0);
     }
-    // This test only saves work: when no CPU is in use, the least used CPUs are all the CPUs.
+    // If other steps use none of the CPUs, the search for the least used CPUs is skipped. That only
+    // saves work, since the search would return all the CPUs.
     if slots.all.iter().any(|slot| slot.load > 0) {
         let is_dealt = dealing_of_flags(context, shape).is_some();
         let quietest = slots.least_loaded(disjoint_tasks, is_dealt);

@@ -17,7 +17,8 @@ pub struct Dealing {
     /// When to start taking CPUs from the next core of a socket or NUMA node: once the current core
     /// is full, after each task, or after each CPU.
     pub cores: DealOrder,
-    /// The most tasks on each socket or NUMA node. With such a limit, no task straddles two.
+    /// The most tasks on each socket or NUMA node. If this limit is set, each task's CPUs stay
+    /// within one socket or NUMA node.
     pub max_tasks: Option<usize>,
 }
 

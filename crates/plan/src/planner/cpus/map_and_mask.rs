@@ -1,4 +1,4 @@
-//! The types of `--cpu-bind` that dictate each task's CPUs: maps, masks and `rank_ldom`.
+//! Applies the types of `--cpu-bind` that dictate each task's CPUs: maps, masks and `rank_ldom`.
 
 use std::collections::BTreeMap;
 

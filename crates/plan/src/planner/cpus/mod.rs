@@ -88,8 +88,8 @@ pub fn place(
         return Err(pool.explain(Refusal::no_fit(format!("the binding names {} CPUs", used.len()))));
     }
     if !hold.is_empty() && (!hold.is_subset(&free) || held_by_others + hold.len() > budget) {
-        // A step with a CPU map or mask waits for just those CPUs. Any other step could use any
-        // CPU.
+        // A step with a CPU map or mask waits for just the CPUs that the map or mask names. Any
+        // other step waits for enough of all the CPUs that it is allowed.
         let is_fixed = context.request.names_cpus();
         findings.shortage.cpus = if is_fixed { hold.clone() } else { pool.allowed.clone() };
     }

@@ -1,5 +1,5 @@
-//! The default layout of tasks, which puts each task as near its GPUs as the whole step allows, and
-//! keeps each task's CPUs together.
+//! Works out the default layout of tasks on CPUs, which puts each task as near its GPUs as the
+//! whole step allows, and keeps each task's CPUs together.
 //!
 //! Tasks that prefer the same CPUs form a group. Neighbouring slots (cores or threads) that cost
 //! every group the same form a stretch. The transportation solver decides how much of each stretch
@@ -49,8 +49,9 @@ impl Preference {
 
 /// Returns the CPUs of each task, as near to the task's GPUs as can be.
 ///
-/// The slots have room for `disjoint_tasks` tasks. If there are more tasks, they use the same CPUs
-/// again, in rounds. Given a task's GPUs, `enforced` returns the CPUs that the task must keep to.
+/// The cores or threads in `slots` have room for `disjoint_tasks` tasks. If there are more tasks,
+/// they use the same CPUs again, in rounds. Given a task's GPUs, `enforced` returns the CPUs that
+/// the task must keep to.
 pub fn place(
     context: &Context,
     slots: &Slots,
@@ -193,8 +194,9 @@ fn share_out(stretches: &[Stretch], group_of: &[usize], per_task: usize) -> Vec<
     }
     let demands: Vec<usize> = tasks_of_group.iter().map(|tasks| tasks.len() * per_task).collect();
     let supplies: Vec<usize> = stretches.iter().map(|stretch| stretch.slots.len()).collect();
-    // The home of a group of tasks is the run of CPUs that suits the group best. Between runs that
-    // suit it equally, the one nearer the home wins, which keeps the group's CPUs together.
+    // The home of a group of tasks is the run of CPUs that suits the group best. Of other runs that
+    // suit the group equally well, the one nearest to its home is preferred, which keeps the
+    // group's CPUs together.
     let homes: Vec<usize> = (0..tasks_of_group.len())
         .filter_map(|group| (0..stretches.len()).min_by_key(|&index| stretches[index].costs[group]))
         .collect();

@@ -15,12 +15,14 @@ use crate::units::CpuSet;
 pub struct CpuPool {
     /// The CPUs that the step could run on if no other step of the job held any.
     pub allowed: CpuSet,
-    /// The CPUs of `allowed` that are handed to tasks, which leaves out the hardware threads beyond
-    /// `--threads-per-core`. A CPU map or mask may still name any CPU of `allowed`.
+    /// The CPUs that the planner may hand to tasks: those that the step may run on (`allowed`),
+    /// less the hardware threads beyond `--threads-per-core`. A CPU map or mask may still name any
+    /// CPU of `allowed`.
     pub usable: CpuSet,
-    /// How many of the job's CPUs were left out because other users' steps hold them.
+    /// How many of the job's CPUs this step may not use because other users' steps hold them.
     pub of_other_users: usize,
-    /// A line for each reason why CPUs were left out, to be added to a refusal.
+    /// A line for each reason why the step may not use some of the job's CPUs, to be added to a
+    /// refusal.
     reasons: Vec<String>,
 }
 

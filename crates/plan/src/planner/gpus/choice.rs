@@ -27,7 +27,8 @@ pub struct WantedGpu<'a> {
 
 impl<'a> WantedGpu<'a> {
     /// Returns an entry for each GPU in `counts`, repeated `times` times. If `sockets` is not
-    /// empty, each repetition must be on the next of those sockets.
+    /// empty, the GPUs of the first repetition must be on the first socket, those of the second on
+    /// the second, and so on.
     pub fn list(counts: &'a GpuCounts, times: usize, sockets: &'a [CpuSet]) -> Vec<Self> {
         let mut wanted = Vec::new();
         for repetition in 0..times {
@@ -94,8 +95,8 @@ struct Candidate {
     links_to_chosen: usize,
     /// How many of the GPUs picked so far for the current task this GPU is linked to.
     links_to_group: usize,
-    /// How many candidate GPUs are beside the same CPUs as this GPU, up to the number that one task
-    /// uses.
+    /// How many candidate GPUs are beside the same CPUs as this GPU, up to the number of GPUs that
+    /// one task uses.
     neighbours: usize,
 }
 

@@ -18,8 +18,8 @@ pub struct EveryChoice<'a> {
     group_size: usize,
     /// The GPUs of the partial choice that the search visited last.
     picked: Vec<NodeIndex>,
-    /// The branches of the search that have yet to be visited, the next one last. Each is a
-    /// position in `picked`, and the GPU to put there.
+    /// The branches of the search for a step's GPUs that have yet to be visited, the next one last.
+    /// Each is a position in `picked`, and the GPU to put there.
     pending: Vec<(usize, NodeIndex)>,
     visits: usize,
 }
@@ -38,7 +38,7 @@ impl<'a> EveryChoice<'a> {
         Self { context, candidates, wanted, group_size, picked, pending: Vec::new(), visits: 0 }
     }
 
-    /// Returns the GPUs that may extend the partial choice in `picked`.
+    /// Returns the GPUs that may extend the partial choice of a step's GPUs in `picked`.
     ///
     /// Three rules keep a choice from being listed twice. Within one task, GPUs with the same
     /// requirements are picked in ascending order of index. So are the first GPUs of successive

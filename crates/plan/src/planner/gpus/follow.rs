@@ -89,16 +89,19 @@ pub fn closest(
     task_gpus
 }
 
-/// Tasks that are all equally far from each GPU, and so are interchangeable when GPUs are assigned.
+/// A class of tasks whose CPUs have the same distances to the GPUs, so that the tasks are
+/// interchangeable when GPUs are assigned.
 struct TaskClass<D> {
-    /// How far these tasks are from each GPU, in the order in which the GPUs were given.
+    /// The distance from each GPU to the CPUs of any one task in this class of interchangeable
+    /// tasks, in the order in which the GPUs were given.
     distances: Vec<D>,
-    /// The ranks of the tasks, ascending.
+    /// The ranks of the tasks that have the same distances to the GPUs, in ascending order.
     ranks: Vec<usize>,
 }
 
 impl<D: Ord> TaskClass<D> {
-    /// Returns the positions in `distances` of the GPUs that are nearest to these tasks.
+    /// Returns the positions in `distances` of the GPUs that are nearest to the CPUs of the tasks
+    /// in this class of interchangeable tasks.
     fn nearest_gpus(&self) -> Vec<usize> {
         let least = self.distances.iter().min();
         (0..self.distances.len()).filter(|&gpu| Some(&self.distances[gpu]) == least).collect()

@@ -1,4 +1,5 @@
-//! Steps that hold only a part of each GPU's memory, and share the GPU with other such steps.
+//! Finds GPUs for a step that reserves only some of each GPU's memory, and so can share its GPUs
+//! with other steps that also reserve only some.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,5 @@
-//! Which free GPUs a step prefers, before its CPUs are considered: large before small, alike before
-//! mixed, idle before barely used, and linked before unlinked.
+//! Decides which free GPUs a step prefers, before its CPUs are considered: large before small,
+//! alike before mixed, idle before barely used, and linked before unlinked.
 
 use std::cmp::Reverse;
 
@@ -80,8 +80,8 @@ pub fn links_come_before_cpus(context: &Context, shape: &Shape) -> bool {
 /// `candidates`.
 ///
 /// Picking one GPU at a time finds the largest GPUs, but may miss a set whose members are alike or
-/// all linked. So each group of alike GPUs is a shortlist too, and so is each GPU together with the
-/// GPUs that it is linked to.
+/// all linked. So each group of alike GPUs is also one of the sets returned, and so is each GPU
+/// together with the GPUs that it is linked to.
 pub fn shortlists(
     context: &Context,
     shape: &Shape,

@@ -65,8 +65,8 @@ fn sort_by_cpu_order(context: &Context, gpus: &mut [NodeIndex]) {
     gpus.sort_by_cached_key(|&gpu| context.topology.position(context.near_cpus(gpu).nearest()));
 }
 
-/// Returns each task's GPUs, given one result of [`groupings`]. [`pair_with_cpus`] may still
-/// reassign the GPUs once the tasks' CPUs are known.
+/// Returns each task's GPUs, given one way to split the step's GPUs into groups (see
+/// [`groupings`]). [`pair_with_cpus`] may still reassign the GPUs once the tasks' CPUs are known.
 pub fn for_tasks(
     context: &Context,
     shape: &Shape,

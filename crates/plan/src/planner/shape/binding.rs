@@ -21,7 +21,8 @@ pub enum Binding {
 }
 
 /// Returns the step's GPU binding, or `None` if every task gets all the step's GPUs. `by_exact`
-/// says that `--exact` turned the job's GPUs per task into a request.
+/// says that `--exact` made the step treat the job's default `--gpus-per-task` or
+/// `--ntasks-per-gpu` as a flag.
 pub fn of(
     context: &Context,
     tasks: usize,
@@ -41,7 +42,7 @@ pub fn of(
     let overridden = !explicit.asked && asked(&implied).is_some();
     let binding = match &explicit.value {
         // A job's default of per_task:N only repeats the job's --gpus-per-task, so it is dropped
-        // whenever that default does not apply to the step.
+        // whenever the job's --gpus-per-task does not apply to the step.
         GpuBind::PerTask(each) if overridden || !applies(explicit.asked, each * tasks, gpus) => {
             return Ok(implied);
         }

@@ -23,8 +23,8 @@ pub enum StepGpus {
 pub struct GpuDemand {
     pub counts: GpuCounts,
     pub times: usize,
-    /// For `--gpus-per-socket`, the CPUs of the socket that each repetition must be on. Otherwise
-    /// empty.
+    /// For `--gpus-per-socket`, the CPUs of each socket that must supply that many GPUs. Without
+    /// that flag, the list is empty.
     pub sockets: Vec<CpuSet>,
 }
 
@@ -74,7 +74,8 @@ fn count_all(context: &Context, all: &AllGpus) -> GpuCounts {
         Some(listed) => listed.clone(),
         None => small_cards::countable(context),
     };
-    // A GPU in --gpu-list that the job lacks stays in the count, and is refused by name later.
+    // A GPU in --gpu-list that the job lacks still counts towards --gres=gpu:all, so that the step
+    // later gets a refusal that names that GPU.
     gpus.retain(|&gpu| {
         !context.allocation.gpus.contains(&gpu) || context.is_of_type(gpu, all.kind.as_deref())
     });
