@@ -77,8 +77,8 @@ pub struct CommandLine {
 }
 
 impl CommandLine {
-    /// Returns `None` if the command starts no container, or if its runtime needs no options
-    /// changed.
+    /// Parses a command line such as `docker run ...`. Returns `None` if the command starts no
+    /// container, or if its runtime needs no options changed.
     pub fn parse(all_words: &[OsString]) -> Option<Self> {
         let Unwrapped { command: words, variables } = wrappers::unwrap(all_words);
         let wrappers = all_words[..all_words.len() - words.len()].to_vec();
@@ -97,8 +97,8 @@ impl CommandLine {
         Some(Self { syntax, wrappers, variables, client, client_flags, subcommand, flags, rest })
     }
 
-    /// Returns the last option with one of these names that configures the client, not the
-    /// container.
+    /// Returns the last option with one of these names that configures the `docker` or `podman`
+    /// program itself, not the container.
     pub fn client_option(&self, names: &[&str]) -> Option<&Flag> {
         let store = self.flags.iter().filter(|flag| flag.is(self.syntax.store_options));
         self.client_flags.iter().chain(store).rfind(|flag| flag.is(names))
@@ -109,8 +109,8 @@ impl CommandLine {
         self.client[0].to_string_lossy().into_owned()
     }
 
-    /// Returns the runtime's program and options with which to send another command, such as `ps`,
-    /// to the same daemon or container store.
+    /// Returns the container runtime's program and options with which to send another command, such
+    /// as `ps`, to the same daemon or container store.
     pub fn client(&self) -> Vec<OsString> {
         let mut words = self.client.clone();
         // Podman's storage options may stand before any subcommand. Docker's `--storage-opt` means

@@ -21,7 +21,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Runs the client with these arguments, and returns its standard output.
+    /// Runs `docker` or `podman` with these arguments, and returns its standard output.
     pub fn call(&self, arguments: &[&str]) -> Result<String> {
         let name = format!("`{} {}`", self.words[0].display(), arguments[0]);
         let mut command = Command::new(&self.words[0]);
@@ -106,8 +106,8 @@ impl Engine {
         }
     }
 
-    /// Guesses the engine from the client's name. A dry run uses this, because it must not ask a
-    /// daemon.
+    /// Guesses the container engine, Docker or podman, from the program's name. A dry run uses
+    /// this, because it must not ask a daemon.
     pub fn assumed(program: &str) -> Self {
         let is_podman = !program.ends_with("docker");
         Self {

@@ -101,8 +101,8 @@ impl<'a> GpuRequest<'a> {
                     lists_devices = true;
                     self.add_named(flag, list, Vendor::Nvidia)?;
                 }
-                // Accept `device=0,1` even without the inner quotes that Docker needs around the
-                // list.
+                // Accept `device=0,1` even without the inner quotes that Docker needs around a list
+                // in `--gpus`.
                 ("", name) if lists_devices => self.add_named(flag, name, Vendor::Nvidia)?,
                 ("" | "count", count) => match count.parse::<usize>() {
                     Ok(count) => self.take_count(flag, count)?,

@@ -1,8 +1,9 @@
 //! The guard: a process that ends a step's containers when the step ends, however it ends.
 //!
-//! The launcher forks the guard outside the step's cgroups and in a new session, so the guard
-//! survives a `SIGKILL` of steprun's other processes. It inherits the `RLIMIT_LOCKS` value that
-//! marks the step's processes, so the step keeps its GPUs for as long as the guard lives.
+//! The steprun that the user started forks the guard outside the step's cgroups and in a new
+//! session, so the guard survives a `SIGKILL` of steprun's other processes. It inherits the
+//! `RLIMIT_LOCKS` value that marks the step's processes, so the step keeps its GPUs for as long as
+//! the guard lives.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -141,7 +142,7 @@ impl LabelledContainers {
             })
     }
 
-    /// Whether the process belongs to one of the containers, and its parent does not.
+    /// Whether the process belongs to one of the step's containers, and its parent does not.
     fn is_first(&self, process: &Process) -> bool {
         self.owns(process) && !process.parent().is_some_and(|parent| self.owns(&parent))
     }
@@ -175,8 +176,9 @@ impl Guard {
         Ok(Self { pid, containers, socket })
     }
 
-    /// Has the guard end the containers, and waits for its reply. The reply is only peeked, so
-    /// every process with a copy of this handle can call this and gets the same answer.
+    /// Asks the guard process to end the step's containers, and waits for its reply. The reply is
+    /// only peeked, so every process with a copy of this handle can call this and gets the same
+    /// answer.
     pub fn end_containers(&self) -> Result<()> {
         let _ = self.socket.shutdown(Shutdown::Write);
         let mut reply = [0; 1024];
@@ -189,8 +191,9 @@ impl Guard {
         }
     }
 
-    /// Keeps the guard's socket open across `exec`, for a process that is about to become `docker
-    /// run`. The guard then ends the containers when that program exits.
+    /// For a process that is about to become `docker run`: keeps open across `exec` the socket to
+    /// the guard process, which ends the containers once that socket closes, as it does when
+    /// `docker run` exits.
     pub fn leave_to_program(self) -> Result<()> {
         fcntl(&self.socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
         std::mem::forget(self.socket);
@@ -221,8 +224,8 @@ fn run_guard(containers: &LabelledContainers, mut socket: &UnixStream) -> Result
     };
     let _ = socket.write_all(format!("{error:#}").as_bytes());
     prctl::set_name(LINGERING_NAME)?;
-    // A daemon that hangs may still start a container that has no process yet. A daemon that is
-    // down will not.
+    // A container daemon that hangs may still start a container that has no process yet. A daemon
+    // that is down will not.
     while error.is::<NoAnswer>() || containers.may_have_processes() {
         std::thread::sleep(RETRY_INTERVAL);
         match containers.end() {
@@ -233,9 +236,10 @@ fn run_guard(containers: &LabelledContainers, mut socket: &UnixStream) -> Result
     Ok(())
 }
 
-/// Waits until the step shuts down its end of the socket.
+/// Waits, in the guard process that ends a step's containers, until the step shuts down its end of
+/// `socket`.
 ///
-/// In a manager's job, the launcher passes `SIGTERM` on to the guard. The manager's `SIGKILL`
+/// In a resource manager's job, steprun passes `SIGTERM` on to the guard. The manager's `SIGKILL`
 /// follows, and would kill the guard but not a daemon's container. So a container that will not act
 /// on `SIGTERM` is killed halfway between the two signals.
 fn wait_for_end(

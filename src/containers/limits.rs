@@ -58,7 +58,8 @@ impl Limits<'_> {
         Ok(flags)
     }
 
-    /// Returns a message that names the limits that the engine cannot enforce, if there are any.
+    /// Returns a message that names the task's CPU and memory limits that the container engine
+    /// cannot enforce, if there are any.
     pub fn shortfall(&self, engine: &Engine, all_cpus: &CpuSet) -> Option<String> {
         // Without a daemon, the container inherits the task's own limits.
         if !engine.is_daemon {

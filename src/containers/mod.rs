@@ -101,7 +101,7 @@ impl Containers {
         if let Some(job) = step.job {
             step_flags.push(Flag::new("--label", format!("steprun.job={job}")));
         }
-        // The ledger recognises a step's processes by their soft `RLIMIT_LOCKS`. A container that a
+        // steprun recognises a step's processes by their soft `RLIMIT_LOCKS`. A container that a
         // daemon starts does not inherit that limit, so pass it on.
         let (mark, hard_limit) = getrlimit(Resource::RLIMIT_LOCKS)?;
         if mark != RLIM_INFINITY && hard_limit == RLIM_INFINITY {
@@ -160,8 +160,8 @@ pub fn warning_of_hidden_container(words: &[OsString]) -> Option<Notice> {
     None
 }
 
-/// Returns the command that each task would run, without asking a daemon. The labels and limits
-/// that tie a container to a running step are left out.
+/// Returns the container command that each task would run, without asking a container daemon. The
+/// labels and limits that tie a container to a running step are left out.
 pub fn commands(
     line: &CommandLine,
     step: StepResources<'_>,
@@ -192,8 +192,8 @@ fn engine_commands(
         let mut gpus = GpuRequest::new(step.node, task, engine.is_podman);
         let user_flags = without_gpu_flags(line, &mut gpus)?;
         let limits = step.limits(task).flags(&user_flags, engine)?;
-        // steprun's options come last, so that they override the task's own values that podman's
-        // `-e 'CUDA*'` would pass on.
+        // steprun's container options come last, so that they override the task's own values that
+        // podman's `-e 'CUDA*'` would pass on.
         let flags = [user_flags, gpus.flags()?, limits, gpu_part_flags(step), step_flags.to_vec()];
         commands.push(line.with_flags(&flags.concat()));
     }

@@ -9,14 +9,14 @@ use steprun_plan::message::Refusal;
 use super::command_line::CommandLine;
 use super::engine::{Client, Engine};
 
-/// The client options that give the daemon's address.
+/// The options of `docker` and `podman` that give the daemon's address.
 const ADDRESS_OPTIONS: &[&str] = &["-H", "--host", "--url"];
-/// The client options that choose a daemon by a name, which only the client can turn into an
-/// address.
+/// The options of `docker` and `podman` that choose a daemon by a name, which only the client can
+/// turn into an address.
 const NAME_OPTIONS: &[&str] = &["-c", "--connection", "--context"];
 
-/// Refuses if the client's options or variables give the address of another host. Does not contact
-/// the daemon.
+/// Refuses if the options or variables of `docker` or `podman` give the address of a daemon on
+/// another host. Does not contact the daemon.
 pub fn check_address(
     line: &CommandLine,
     variables: &[(OsString, OsString)],
@@ -37,8 +37,9 @@ pub fn check_address(
     }
 }
 
-/// Refuses if a daemon that was chosen by name reports another host's name. The default daemon is
-/// not checked, because its host name also differs when steprun itself runs in a container.
+/// Refuses if a container daemon that was chosen by name reports another host's name. The default
+/// daemon is not checked, because its host name also differs when steprun itself runs in a
+/// container.
 pub fn check_reported_host(
     line: &CommandLine,
     client: &Client,

@@ -1,4 +1,4 @@
-//! The table of container runtimes.
+//! Lists the container runtimes that steprun knows, such as Docker and Apptainer.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;

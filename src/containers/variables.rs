@@ -29,12 +29,13 @@ pub const PART_VARIABLES: [&str; 5] = [
 const DAEMON_VARIABLES: [&str; 4] =
     ["DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINER_CONNECTION"];
 
-/// The daemons' sockets, relative to `/run` for root's daemons and to `$XDG_RUNTIME_DIR` for a
-/// user's own.
+/// The sockets of Docker's and podman's daemons, relative to `/run` for root's daemons and to
+/// `$XDG_RUNTIME_DIR` for a user's own.
 const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman/podman.sock"];
 
 /// Returns the variables that pass a task's GPUs to container runtimes. A variable with no value is
-/// to be removed. `with_copies` is the result of [`needs_copies`].
+/// to be removed. `with_copies` adds the prefixed copies that survive Apptainer's `--cleanenv` (see
+/// [`needs_copies`]).
 pub fn of_task(node: &Node, task: &Task, with_copies: bool) -> Vec<(String, Option<String>)> {
     let mut variables = prefixed_selectors(task, with_copies);
     variables.push(("STEPRUN_GPU_UUIDS".into(), uuids(node, &task.gpus)));

@@ -42,15 +42,15 @@ impl Wrapper {
     }
 }
 
-/// A command line with its wrappers taken off.
+/// A command line with its leading wrapper programs, such as `env` and `timeout`, taken off.
 pub struct Unwrapped<'w> {
     pub command: &'w [OsString],
     /// The variables that the `env` wrappers set, in order.
     pub variables: Vec<(OsString, OsString)>,
 }
 
-/// Removes the wrappers from the start of a command line. Only wrappers whose effect is known are
-/// removed, so `sudo` stays, and so does an `env` with options.
+/// Removes wrapper programs, such as `timeout`, from the start of a command line. Only wrappers
+/// whose effect is known are removed, so `sudo` stays, and so does an `env` with options.
 pub fn unwrap(words: &[OsString]) -> Unwrapped<'_> {
     let mut command = words;
     let mut variables = Vec::new();

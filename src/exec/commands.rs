@@ -69,7 +69,8 @@ impl Commands {
         let mut defaults = vec![("TF_FORCE_GPU_ALLOW_GROWTH", "true".to_owned())];
         // PyTorch before 2.10 fails on the memory limit `per_process_memory_fraction` if that is in
         // PYTORCH_CUDA_ALLOC_CONF, but ignores it in PYTORCH_ALLOC_CONF. PyTorch reads only one of
-        // these three variables, so the limit cannot be added beside the user's own settings.
+        // its three `PYTORCH_*ALLOC_CONF` variables, so the limit cannot be added beside the user's
+        // own settings.
         let settings = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"];
         if settings.iter().all(|name| self.environment.get(name).is_none()) {
             defaults

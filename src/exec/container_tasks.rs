@@ -1,5 +1,5 @@
-//! Connects a step whose command is `docker run` or the like to `crate::containers`: before a wait,
-//! in a dry run, and at the start.
+//! Checks and rewrites a step's command if that is `docker run` or the like. This module calls
+//! `crate::containers` before the step waits for resources, in a dry run, and when the step starts.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -47,8 +47,8 @@ pub fn prepare(step: Step<'_>, plan: &Plan, step_id: &str) -> Result<Option<Cont
     let mut directory = PathBuf::from(if user.is_some() { "/" } else { "." });
     directory.extend(user.and_then(|user| user.cwd.as_ref()));
     directory.extend(&spec.task.chdir);
-    // A missing directory or runtime is not reported here. The keeper process reports it when it
-    // starts the tasks, as for any command.
+    // A missing working directory or container runtime is not reported here. steprun reports it
+    // when it starts the tasks, as for any command.
     if !directory.is_dir() {
         return Ok(None);
     }

@@ -1,7 +1,9 @@
-//! For a process that becomes its task by `exec`, as under `--per-rank` and `steprun-starter`.
+//! Supports a steprun process that becomes its task by `exec`, as under `--per-rank` and
+//! `steprun-starter`.
 //!
-//! No launcher stays behind to give such a step's hold back. So a small keeper is left beside the
-//! task, which starts nothing and only waits for the task and its descendants to end.
+//! After the `exec`, something must still release the step's GPUs, CPUs and memory. So a small
+//! keeper process is left beside the task. It starts nothing, and only waits for the task and its
+//! descendants to end.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -37,7 +39,8 @@ pub fn pin(task: &Task) -> Result<()> {
 #[expect(unsafe_code)]
 pub fn leave_hold_with_keeper(ticket: Ticket) -> Result<()> {
     let task = ProcessHandle::open(getpid())?;
-    // The keeper is a grandchild, so that the task's program has no child that it did not start.
+    // The keeper process, which waits beside the task to release the step's resources, is forked as
+    // a grandchild, so that the task's program has no child that it did not start.
     // SAFETY: this process has one thread.
     let Some(child) = unsafe { fork::fork() }.context("cannot make the rank's keeper")? else {
         if detach().is_err() {
@@ -51,15 +54,17 @@ pub fn leave_hold_with_keeper(ticket: Ticket) -> Result<()> {
         }
     };
     let end = process::reap(child).ok().flatten().map(|reaped| reaped.end);
-    // There is no wait status if the outer launcher has left `SIGCHLD` ignored.
+    // There is no wait status if the program that started steprun, such as `mpirun`, has left
+    // `SIGCHLD` ignored.
     ensure!(matches!(end, None | Some(End::Exited(0))), "cannot make the rank's keeper");
     ticket.mark_processes();
     std::mem::forget(ticket);
     Ok(())
 }
 
-/// Takes the keeper out of the task's session and closes the task's descriptors in it. An outer
-/// launcher signals the task's process group, and waits until the task's streams are closed.
+/// Takes this process, which waits beside the task, out of the task's session, and closes its
+/// copies of the task's descriptors. A program such as `mpirun` or `srun` signals the task's
+/// process group, and waits until the task's streams are closed.
 #[expect(unsafe_code)]
 fn detach() -> Result<()> {
     setsid()?;
@@ -88,7 +93,8 @@ fn keep_hold(ticket: Ticket, task: &ProcessHandle) -> ! {
 /// Returns when `task` and all that it started have ended. Meanwhile this writes the step's record again if
 /// someone removes the record, and ends the step's processes at a time limit that the config has set.
 fn supervise(ticket: &Ticket, task: &ProcessHandle) -> Result<()> {
-    // The ledger has the kernel send SIGCHLD when a file is removed from the state directory.
+    // steprun has asked the kernel to send SIGCHLD when a file, such as this step's record, is
+    // removed from the state directory.
     let sigchld = SigSet::from(Signal::SIGCHLD);
     sigchld.thread_block()?;
     let removals = SignalFd::with_flags(&sigchld, SfdFlags::SFD_NONBLOCK)?;

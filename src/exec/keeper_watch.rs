@@ -1,5 +1,6 @@
-//! How a launcher watches over a step's keeper: it passes signals on, and steps in if the keeper does
-//! not act on a signal or on the time limit.
+//! The steprun that the user started watches over its child, the keeper process, which supervises
+//! the tasks. The parent passes signals on, and steps in if the keeper does not act on a signal or
+//! on the step's time limit.
 
 use std::time::{Duration, Instant};
 
@@ -22,21 +23,24 @@ use crate::step::confine::Confined;
 /// `CANCEL`.
 const KEEPER_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Returns how long after the time limit the launcher kills the keeper. That allows four grace
-/// periods: for the tasks, for their last output, for the epilogs, and for ending the epilogs.
+/// Returns how long after a step's time limit steprun kills the keeper process, which supervises
+/// the tasks. That allows four grace periods: for the tasks, for their last output, for the
+/// epilogs, and for ending the epilogs.
 pub fn overdue_after(policy: EndPolicy) -> Duration {
     KEEPER_PATIENCE + 4 * (policy.grace + KEEPER_PATIENCE)
 }
 
-/// What a launcher knows of one step's keeper. No method of this type waits.
+/// What steprun knows of its child, the keeper process that supervises one step's tasks. No method
+/// of this type waits.
 pub struct KeeperWatch {
     pub pid: Pid,
     pub messages: Messages,
     policy: EndPolicy,
     time_limit: TimeLimitState,
-    /// When the keeper gets `CANCEL`, because it has been asked to end and may be blocked on a file.
+    /// When to send the `CANCEL` signal to the keeper process, which supervises the tasks, because
+    /// that process has been asked to end and may be blocked on a file.
     cancel_at: Option<Instant>,
-    /// The last signal that the launcher has passed on to ask the step to end.
+    /// The last signal that this process has passed on to ask the step to end.
     asked_to_end: Option<i32>,
     memory_warning: MemoryWarning,
 }
@@ -52,8 +56,8 @@ enum TimeLimitState {
     /// The step's time limit has passed. The keeper process, which supervises the tasks, is killed
     /// if it is still alive at this instant.
     KillAt(Instant),
-    /// The keeper was still there long after the time limit, as when a task has stopped it with
-    /// `SIGSTOP`, and the launcher has killed it.
+    /// The keeper process, which supervises the tasks, was killed by its parent because it was
+    /// still there long after the step's time limit, as when a task has stopped it with `SIGSTOP`.
     Killed,
 }
 
@@ -75,7 +79,8 @@ impl KeeperWatch {
         }
     }
 
-    /// Sends a signal that the launcher has received on to the keeper.
+    /// Sends a signal that this process has received on to the keeper process, which supervises the
+    /// tasks.
     pub fn pass_on(&mut self, signals: &Signals, signal: i32) {
         signals.forward(self.pid, signal);
         if signals::asks_to_end(signal) {
@@ -93,8 +98,8 @@ impl KeeperWatch {
         self.cancel_at.into_iter().chain(of_time_limit).min()
     }
 
-    /// Sends `CANCEL` or `SIGKILL` to a keeper process that is late in acting on a signal or on the
-    /// step's time limit. The keeper must not have been reaped.
+    /// Sends `CANCEL` or `SIGKILL` to the keeper process, which supervises the tasks, if it is late
+    /// in acting on a signal or on the step's time limit. The keeper must not have been reaped.
     pub fn act_on_deadlines(&mut self) {
         match self.time_limit {
             TimeLimitState::RunsOutAt(time) if is_due(Some(time)) => {
@@ -116,8 +121,8 @@ impl KeeperWatch {
         }
     }
 
-    /// Returns the step's exit status, given how its keeper has ended. It is an error if the keeper
-    /// was killed by anyone but its launcher.
+    /// Returns the step's exit status, given how the keeper process, which supervised the tasks,
+    /// has ended. It is an error if anyone but this process killed the keeper.
     pub fn status_after(&mut self, end: End, cgroups: &Confined) -> Result<u8> {
         let signal = match end {
             End::Exited(status) => return Ok(status),
@@ -126,8 +131,8 @@ impl KeeperWatch {
         if self.time_limit == TimeLimitState::Killed {
             return Ok(exit::OUT_OF_TIME);
         }
-        // The `CANCEL` signal kills the keeper process only while that process is blocked on a
-        // file.
+        // The `CANCEL` signal kills the keeper process, which supervises the tasks, only while that
+        // process is blocked on a file.
         if signal == CANCEL as i32 {
             if let Some(signal) = self.asked_to_end {
                 return Ok(exit::for_signal(signal));

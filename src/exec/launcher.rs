@@ -1,8 +1,9 @@
-//! The launcher: the process that makes a step's cgroups, forks its keeper, and cleans up after it.
+//! The launcher is the steprun that the user started. It makes a step's cgroups, forks the keeper
+//! process, which supervises the tasks, and cleans up after the keeper.
 //!
-//! The launcher and the keeper share the step's hold and cgroups. If either is killed, the other ends
-//! the tasks first, and only then removes the cgroups and gives the hold back. While the keeper
-//! lives, the launcher does nothing but pass signals on to it.
+//! The launcher and the keeper share the step's reserved resources and cgroups. If either is
+//! killed, the other ends the tasks first, and only then removes the cgroups and releases the
+//! resources. While the keeper lives, the launcher does nothing but pass signals on to it.
 //!
 //! A plain steprun is the launcher of one step, in [`run`]. A sweep is the launcher of all its items,
 //! each of which it starts with [`start_beside_others`].
@@ -27,18 +28,18 @@ use crate::multinode::parallel::Peers;
 use crate::step::confine::{Confined, Confiner};
 use crate::step::facts::Facts;
 
-/// The result of trying to fork the keeper.
+/// The result of trying to fork the keeper process, which supervises the tasks.
 enum Forked<'a> {
     InLauncher {
         prepared: Prepared<'a>,
         keeper: Pid,
     },
     InKeeper(Prepared<'a>),
-    /// This signal asked the step to end before the keeper was forked.
+    /// This signal asked the step to end before the process that starts the tasks was forked.
     CalledOff(i32),
 }
 
-/// Blocks all signals in a launcher, which reads them from the returned value from now on.
+/// Blocks all signals in this process, which reads them from the returned value from now on.
 pub fn block_signals(facts: &Facts) -> Result<Signals> {
     let signals = Signals::block()?;
     let job = &facts.allocation;
@@ -77,7 +78,7 @@ pub fn run(admitted: AdmittedStep<'_>, confiner: &Confiner) -> Result<u8> {
     Ok(status)
 }
 
-/// Makes the step's cgroups, and forks its keeper.
+/// Makes the step's cgroups, and forks the keeper process, which supervises the step's tasks.
 fn confine_and_fork<'a>(
     admitted: &AdmittedStep<'_>,
     confiner: &Confiner,
@@ -100,7 +101,7 @@ fn confine_and_fork<'a>(
     }
 }
 
-/// Makes the step's cgroups, with this process as the step's launcher.
+/// Makes the step's cgroups, in the process that will clean up after the step.
 fn confine<'a>(admitted: &AdmittedStep<'_>, confiner: &Confiner) -> Result<Prepared<'a>> {
     let step = admitted.step;
     let cgroups = confiner.create(&step.facts.node, &admitted.plan)?;
@@ -118,14 +119,16 @@ fn confine<'a>(admitted: &AdmittedStep<'_>, confiner: &Confiner) -> Result<Prepa
     })
 }
 
-/// Returns the keeper's process id in the launcher, and `None` in the keeper.
+/// Forks the keeper process, which supervises the tasks. Returns the child's process id in the
+/// parent, and `None` in the child.
 #[expect(unsafe_code)]
 fn fork_keeper() -> Result<Option<Pid>> {
-    // SAFETY: a launcher has one thread.
+    // SAFETY: this process has one thread.
     unsafe { fork() }.context("cannot make the step's keeper")
 }
 
-/// Waits for the keeper, ends whatever it has left running, and returns the step's exit status.
+/// Waits for the keeper process, which supervises the tasks. Then ends whatever it has left
+/// running, and returns the step's exit status.
 fn follow_keeper(
     admitted: &AdmittedStep<'_>,
     mut prepared: Prepared<'_>,
@@ -143,14 +146,16 @@ fn follow_keeper(
     };
     let mut watch = KeeperWatch::new(keeper, admitted);
     let end = wait_for_keeper(&mut watch, guard, signals, prepared.terminal.as_ref())?;
-    // A keeper that has exited by itself has ended all the step's processes.
+    // If the keeper process, which supervises the tasks, has exited by itself, it has ended all the
+    // step's processes.
     if let (End::Exited(_), Some(descendants)) = (end, &mut prepared.descendants) {
         descendants.spare_all();
     }
     watch.status_after(end, &prepared.cgroups)
 }
 
-/// Passes signals on to the keeper until it has ended. `guard` is a process that also gets `SIGTERM`.
+/// Passes signals on to the keeper process, which supervises the tasks, until it has ended.
+/// `guard`, the process that ends the step's containers, also gets any `SIGTERM`.
 fn wait_for_keeper(
     watch: &mut KeeperWatch,
     guard: Option<Pid>,
@@ -175,7 +180,7 @@ fn wait_for_keeper(
     }
 }
 
-/// Stops the launcher for Ctrl-Z. The shell gets the terminal back in its normal mode meanwhile.
+/// Stops this process for Ctrl-Z. The shell gets the terminal back in its normal mode meanwhile.
 fn suspend(terminal: Option<&RawMode>) {
     if let Some(terminal) = terminal {
         terminal.leave();
@@ -197,8 +202,9 @@ pub struct LaunchedStep {
     ticket: Ticket,
 }
 
-/// Makes the cgroups of a step that has no terminal and no container, and forks the step's keeper,
-/// which first calls `in_keeper`. The caller must be a subreaper, and must watch and reap the keeper.
+/// Makes the cgroups of a step that has no terminal and no container, and forks the keeper process,
+/// which first calls `in_keeper` and then runs the step's tasks. The calling process must be a
+/// subreaper, and must watch and reap the keeper.
 pub fn start_beside_others(
     admitted: AdmittedStep<'_>,
     confiner: &Confiner,
@@ -208,8 +214,8 @@ pub fn start_beside_others(
     let prepared = confine(&admitted, confiner)?;
     let Some(keeper) = fork_keeper()? else {
         in_keeper(&admitted);
-        // `stepctl` signals this step's keeper process directly, and not its parent, so only the
-        // keeper can say who has cancelled the step.
+        // `stepctl` signals the process that supervises this step's tasks directly, and not its
+        // parent, so only that process can say who has cancelled the step.
         signals.name_canceller(admitted.messages(), admitted.step.spec.sweep.detach);
         keeper::run(admitted, prepared, None, signals)
     };

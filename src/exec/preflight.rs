@@ -1,4 +1,5 @@
-//! The mistakes that a step looks for before it waits, so that they do not stop it hours later.
+//! Looks for mistakes, such as a missing program, before a step waits for resources, so that they
+//! do not stop the step hours later.
 
 use std::path::PathBuf;
 

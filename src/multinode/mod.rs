@@ -1,4 +1,5 @@
-//! Steps that span nodes or run under another launcher: their layout, and how their tasks meet.
+//! Lays out the steps that span nodes or run under a launcher such as `mpirun`, and lets their
+//! tasks find each other.
 
 pub mod outer;
 pub mod parallel;

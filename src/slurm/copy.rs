@@ -1,4 +1,4 @@
-//! The first things that steprun does when `srun` has started it on behalf of another steprun.
+//! Sets steprun up when `srun` has started it on behalf of another steprun.
 
 use std::ffi::OsString;
 

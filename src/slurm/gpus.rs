@@ -92,7 +92,7 @@ impl GpuRequest {
             return Ok(vec![Self::all_here(facts); hosts.len()]);
         }
         // Slurm does not refuse a step that asks for more GPUs than its node has. The step waits
-        // forever, so each node's count is taken from the job's record.
+        // forever, so each node's count is taken from Slurm's record of the job.
         let record = match read_record(facts) {
             Ok(record) => record,
             Err(error) => {
@@ -220,7 +220,7 @@ fn has_whole_node(facts: &Facts) -> bool {
 }
 
 /// Whether the job has as many GPUs on every node as on this node. Returns `None` if the job's
-/// variables leave that open, so that only the job's record can tell.
+/// variables leave that open, so that only Slurm's record of the job can tell.
 fn is_even_by_variables(facts: &Facts) -> Result<Option<bool>, Refusal> {
     let nodes = facts.allocation.nodes;
     let here = count_of_job(facts);

@@ -24,7 +24,8 @@ pub struct ExactSize {
 }
 
 impl ExactSize {
-    /// Returns `None` if the step must ask for all that the job has on the step's nodes.
+    /// Returns the CPUs and GPUs that an `--exact` step asks Slurm for on each node, or `None` if
+    /// the step must ask for all that the job has on the step's nodes.
     pub fn of(facts: &Facts, spread: &Spread) -> Option<Self> {
         let Spread { fullest: plan, request, .. } = spread;
         // Slurm lets no two `--exact` steps share a GPU, so the step must hold every GPU that it
@@ -46,7 +47,8 @@ impl ExactSize {
 /// The call of `srun` that starts a step on its nodes.
 pub struct SpreadCall {
     pub call: SrunCall,
-    /// A note for `--dry-run`, if Slurm may give the step other resources than the picture shows.
+    /// A note for `--dry-run`, if Slurm may give the step other resources than the printed plan
+    /// shows.
     pub dry_run_note: Option<Notice>,
 }
 

@@ -61,7 +61,8 @@ pub struct Outsider {
 }
 
 impl GpuState {
-    /// Judges `gpu` from the driver's `activity` for it. `holds` are the ledger's holds on all the GPUs.
+    /// Decides from the driver's `activity` whether `gpu` is faulty, free or in use. `holds` says
+    /// which steps have reserved which of the node's GPUs.
     pub fn of(gpu: NodeIndex, activity: &Result<Activity, Failure>, holds: &[GpuHold]) -> Self {
         match activity {
             Err(failure @ Failure::Unanswered(_)) => Self::Unchecked(one_line(failure)),

@@ -1,4 +1,4 @@
-//! Takes a step from its flags to its plan, its hold and its cgroups.
+//! Takes a step from its flags to its plan, its reserved resources and its cgroups.
 //!
 //! `facts` reads what the step is planned from, `admit` plans it and waits for its turn, and
 //! `confine` makes its cgroups. Each of the ways to start a step, in `modes`, calls these three.
@@ -21,7 +21,8 @@ use crate::render::logger::Logger;
 use crate::spec::targets::Targets;
 use crate::spec::{EndPolicy, ItemSpec, StepSpec};
 
-/// What every stage of one step is given. The ways to start a step differ only in what they put here.
+/// The inputs for planning, admitting and running one step. The ways to start a step, such as alone
+/// or as a sweep's item, differ only in what they put here.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
     pub spec: &'a StepSpec,
@@ -30,7 +31,8 @@ pub struct Step<'a> {
     pub facts: &'a Facts,
     /// The item that this step runs, if the step belongs to a sweep.
     pub item: Option<&'a ItemSpec>,
-    /// An earlier entry in the ledger, whose id and waiting time this step takes over.
+    /// The id and waiting time that this step keeps from an earlier admission, as after a hand-over
+    /// to `srun`.
     pub predecessor: Option<&'a Predecessor>,
     pub observer: &'a dyn Observer,
     pub logger: Logger,

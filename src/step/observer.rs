@@ -1,4 +1,5 @@
-//! Who is told what becomes of a step.
+//! Reports a step's progress to the program that started the step, such as the reader of
+//! `--status-fd`.
 
 use serde::Serialize;
 use steprun_plan::{Allocation, Plan};

@@ -1,4 +1,5 @@
-//! The `user` object of an allocation file, by which a manager that runs as root starts a user's step.
+//! Parses the `user` object of an allocation file, by which a manager that runs as root starts a
+//! user's step.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! The variables that each task gets on top of the user's own.
+//! Builds the environment variables that each task gets on top of the user's own.
 
 mod slurm;
 mod torch;

@@ -23,8 +23,8 @@ impl StepVariables<'_> {
             set("ROLE_WORLD_SIZE", world.tasks),
             set("MASTER_ADDR", address),
             set("MASTER_PORT", port),
-            // Lightning and other frameworks take this variable to mean that the workers are
-            // already started.
+            // Lightning and other frameworks take `TORCHELASTIC_RUN_ID` to mean that the workers
+            // are already started.
             set("TORCHELASTIC_RUN_ID", format!("steprun-{port}")),
             set("TORCHELASTIC_RESTART_COUNT", 0),
             set("TORCHELASTIC_MAX_RESTARTS", 0),

@@ -56,7 +56,7 @@ pub fn record_usage(
     usage
 }
 
-/// Has the supervisor keep a record of the step's usage so far. That record is all that is left if
+/// Makes `supervisor` keep a record of the step's usage so far. That record is all that is left if
 /// the machine goes down, or if a resource manager sends `SIGKILL` to all the step's processes.
 pub fn keep_interim_record<'a>(
     admitted: &'a AdmittedStep<'_>,
@@ -78,15 +78,16 @@ pub fn keep_interim_record<'a>(
         usage_record(admitted, invocation, &measured)
     });
     supervisor.interim = Some(Interim::new(record, usage_if_killed_now));
-    // A job can be killed at any moment. Outside a job the record of the step's usage so far is on
-    // a disk, so the first write is put off until the step has run for a while, and short steps pay
-    // nothing.
+    // A resource manager's job can be killed at any moment, so there the record of the step's usage
+    // so far is written at once. Outside a job that record is on a disk, so the first write is put
+    // off until the step has run for a while, and short steps pay nothing.
     if is_in_a_job {
         supervisor.update_interim_record();
     }
 }
 
-/// Puts together the step's plan, its measured figures and the way in which steprun was called.
+/// Builds the usage log's record from the step's plan, its measured figures and the way in which
+/// steprun was called.
 fn usage_record(
     admitted: &AdmittedStep<'_>,
     invocation: Option<&Invocation>,

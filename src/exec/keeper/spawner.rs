@@ -1,4 +1,4 @@
-//! Forking one process for each task: the tasks themselves, or their prologs or epilogs.
+//! Forks one process for each task: the tasks themselves, or their prologs or epilogs.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -59,8 +59,8 @@ impl<'a> Spawner<'a> {
         gate.open()
     }
 
-    /// Opens the streams of the task of this local rank. Returns what its process needs after the fork,
-    /// and the variables that it gets on top of the common environment.
+    /// Opens the streams of the task of this local rank. Returns what the task's process needs
+    /// after the fork, and the variables that it gets on top of the common environment.
     pub fn prepare(
         &self,
         rank: usize,

@@ -22,8 +22,8 @@ use crate::exec::relay;
 use crate::exec::supervise::watch::Supervisor;
 use crate::exit;
 
-/// After a fork, the kernel copies each page that the keeper writes to. Preparing this many tasks
-/// first, and then forking them all, keeps that copying small.
+/// After a fork, the kernel copies each page that the parent process writes to. Preparing this many
+/// tasks first, and then forking them all, keeps that copying small.
 const BATCH: usize = 32;
 
 /// The result of trying to start a step's tasks.
@@ -145,7 +145,7 @@ pub fn open_files<T>(
 }
 
 /// Returns the step's exit status if no task may start any more: the time is up, a signal has asked
-/// the step to end, or the launcher has been killed.
+/// the step to end, or the steprun that the user started has been killed.
 fn called_off(admitted: &AdmittedStep<'_>, supervisor: &mut Supervisor<'_>) -> Result<Option<u8>> {
     let time_limit = admitted.step.end_policy(&admitted.plan).time_limit;
     if time_limit.is_some_and(|limit| supervisor.started.elapsed() >= limit) {

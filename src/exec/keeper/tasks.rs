@@ -1,4 +1,5 @@
-//! The tasks' whole life, as the keeper sees it: prologs, start, supervision, epilogs and the report.
+//! Takes a step's tasks through their whole life: runs the prologs, starts and supervises the
+//! tasks, runs the epilogs, and prints the report.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -94,8 +95,9 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
     watch_gpus(admitted, &mut supervisor);
     let outcome = supervisor.watch(&released, policy)?;
     let status = finish(&spawner, &commands, &released, &outcome, &mut supervisor);
-    // The keeper is about to exit. Freeing the tasks' environment first would cost a page fault for
-    // each page that holds a variable, since the fork of the tasks has write-protected those pages.
+    // This process is about to exit. Freeing the tasks' environment first would cost a page fault
+    // for each page that holds a variable, since the fork of the tasks has write-protected those
+    // pages.
     std::mem::forget(commands);
     status
 }
@@ -130,7 +132,7 @@ fn finish(
 
     if let Some(program) = &commands.epilog {
         // An epilog must run after its task's container has ended. If a container cannot be ended,
-        // the launcher reports that later.
+        // this process's parent reports that later.
         if let Some(containers) = context.containers {
             let _ = containers.end();
         }
@@ -219,7 +221,7 @@ fn find_commands(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Res
     Ok(commands)
 }
 
-/// Has the supervisor measure the step's GPUs, and warn of processes outside steprun on them, if
+/// Makes `supervisor` measure the step's GPUs, and warn of processes outside steprun on them, if
 /// the step asks for that.
 fn watch_gpus<'a>(admitted: &'a AdmittedStep<'_>, supervisor: &mut Supervisor<'a>) {
     let facts = admitted.step.facts;

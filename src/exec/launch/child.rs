@@ -112,7 +112,7 @@ impl Child<'_> {
     /// Ties this process's life to its parent's, and makes it the leader of a new process group.
     fn start_process_group(&self, defaults: &ChildDefaults) -> nix::Result<()> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        // The parent may have died before the death signal was set.
+        // The parent may have died before `PR_SET_PDEATHSIG` was set.
         if getppid() != defaults.parent {
             return Err(Errno::ESRCH);
         }

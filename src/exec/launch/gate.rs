@@ -89,15 +89,17 @@ impl<'a> Gate<'a> {
             if forked.is_ok() {
                 return forked;
             }
-            // The kernel may be too old, a seccomp filter may forbid `clone3`, or this user may
-            // enter the cgroup only through the `cgroup.procs` that `steprun-helper` has opened.
+            // Use a plain `fork` from now on. The kernel may be too old for `clone3`, a seccomp
+            // filter may forbid that call, or this user may enter the cgroup only through the
+            // `cgroup.procs` that `steprun-helper` has opened.
             self.forks_bare = false;
         }
-        // SAFETY: the keeper has one thread.
+        // SAFETY: this process has one thread.
         unsafe { steprun_sys::fork::fork() }
     }
 
-    /// Tells the parent that this child is set up, and waits until the gate is opened.
+    /// Tells the parent that this child is set up, and waits until the parent lets all the tasks
+    /// `exec`.
     fn wait_in_child(&mut self) -> Result<(), (Stage, Errno)> {
         if let Some(mut arrivals) = self.arrivals_writer.take() {
             let _ = arrivals.write(&[0]);
@@ -169,14 +171,14 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Writes the report to the pipe. This does not allocate, so it is safe between `fork` and
-    /// `exec`.
+    /// Writes this failure to the pipe that the parent process reads. This does not allocate, so it
+    /// is safe between `fork` and `exec`.
     pub fn send(self, mut pipe: &File) {
         let [a, b, c, d] = (self.rank as u32).to_ne_bytes();
         let _ = pipe.write(&[a, b, c, d, self.stage as u8, self.errno as u8]);
     }
 
-    /// Reads one report from the non-blocking pipe, if there is one.
+    /// Reads one forked task's failure from the non-blocking pipe, if a task has written one.
     pub fn receive(mut pipe: &File) -> Option<Self> {
         let mut record = [0; 6];
         pipe.read_exact(&mut record).ok()?;

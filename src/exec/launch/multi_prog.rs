@@ -14,7 +14,7 @@ pub struct MultiProg {
     by_rank: Vec<(usize, usize)>,
 }
 
-/// One element of a line, after quotes and backslashes have been removed.
+/// One element of a line of a `--multi-prog` file, after quotes and backslashes have been removed.
 #[derive(Clone, Copy, PartialEq)]
 enum Piece {
     Char(char),
@@ -163,7 +163,7 @@ fn split_words<'a>(
     Ok(pieces)
 }
 
-/// Joins pieces into text, with `rank` for `%t` and `offset` for `%o`.
+/// Joins the pieces of a `--multi-prog` line into text, with `rank` for `%t` and `offset` for `%o`.
 fn filled(pieces: &[Piece], rank: &str, offset: &str) -> String {
     let mut text = String::new();
     for piece in pieces {

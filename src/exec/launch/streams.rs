@@ -39,14 +39,15 @@ pub struct Streams<'a> {
     names: Names<'a>,
     terminal: Option<&'a RawMode>,
     input: Input,
-    /// The input relays to start.
+    /// The relay processes to start, which copy input to the tasks.
     pub feeders: Vec<Feeder>,
     /// The file that was last opened for standard output, and for standard error. Tasks share it
     /// unless its name differs for each task.
     shared: [Option<Rc<File>>; 2],
     null: Option<Rc<File>>,
     pub files: OutputFiles,
-    /// The output relay. It is started only if a stream has been added to it.
+    /// The relay process that copies the tasks' output. It is started only if a stream has been
+    /// added to it.
     pub gatherer: Gatherer,
     /// With `--pty`, the master side of task 0's pseudo-terminal.
     pub pty: Option<File>,

@@ -113,7 +113,7 @@ impl Feeder {
         Ok(())
     }
 
-    /// Returns the descriptors that the relay process must keep open.
+    /// Returns the descriptors that the process that relays the tasks' input must keep open.
     pub fn descriptors(&self) -> Vec<RawFd> {
         let pipes = self.tasks.iter().map(|task| &task.pipe);
         pipes.chain([&self.source.file]).map(File::as_raw_fd).collect()

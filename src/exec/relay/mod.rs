@@ -33,13 +33,13 @@ pub unsafe fn spawn(
     body: impl FnOnce() -> anyhow::Result<()>,
 ) -> nix::Result<Pid> {
     let parent = getpid();
-    // SAFETY: the keeper has one thread, and the caller vouches for the descriptors.
+    // SAFETY: this process has one thread, and the caller vouches for the descriptors.
     unsafe { fork::spawn(descriptors, || run_child(parent, logger, body)) }
 }
 
 /// Runs in the relay process, and returns its exit status.
 fn run_child(parent: Pid, logger: Logger, body: impl FnOnce() -> anyhow::Result<()>) -> u8 {
-    // The parent may have died before the death signal was set.
+    // The parent may have died before `PR_SET_PDEATHSIG` was set.
     if prctl::set_pdeathsig(Signal::SIGKILL).is_err() || getppid() != parent {
         return exit::REFUSED;
     }

@@ -86,15 +86,16 @@ impl Gatherer {
         Ok(())
     }
 
-    /// Returns the descriptors that the relay process must keep open.
+    /// Returns the descriptors that the process that relays the tasks' output must keep open.
     pub fn descriptors(&self) -> Vec<RawFd> {
         let readers = self.sources.iter().filter_map(|source| source.reader.as_ref());
         readers.chain(self.sinks.iter().map(|sink| &sink.file)).map(File::as_raw_fd).collect()
     }
 
-    /// Copies output until the stream that was added last is closed, which the keeper does when the
-    /// step has ended. Then passes on what the other streams still hold. Their own ends of file may
-    /// never come, since a task can hand its output to a process outside the step.
+    /// Copies the tasks' output until the stream that was added last is closed, which this
+    /// process's parent does when the step has ended. Then passes on what the other streams still
+    /// hold. Their own ends of file may never come, since a task can hand its output to a process
+    /// outside the step.
     pub fn run(&mut self) -> Result<()> {
         self.chunk = vec![0; CHUNK_BYTES];
         let ready = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -226,7 +227,7 @@ impl Gatherer {
         self.flush(self.sources[index].sink, ready)
     }
 
-    /// Writes the bytes in `self.out` to a sink.
+    /// Writes the bytes in `self.out` to the output file with the index `sink`.
     fn flush(&mut self, sink: usize, ready: &Epoll) -> Result<()> {
         let written = self.sinks[sink].write(&self.out);
         self.out.clear();

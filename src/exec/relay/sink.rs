@@ -1,4 +1,4 @@
-//! A file that the output relay writes to.
+//! Writes the tasks' relayed output to one file, pipe or terminal.
 
 use std::fs::{File, FileType};
 use std::io::{self, ErrorKind, Write};

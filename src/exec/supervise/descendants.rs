@@ -19,8 +19,8 @@ use crate::containers::guard::is_working_guard;
 /// How often to look for new children. The kernel sends no signal when it reparents an orphan to a
 /// subreaper.
 pub const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a nested step's guard process is spared from `SIGKILL`, so that it can end that step's
-/// containers.
+/// How long the guard process that ends a nested step's containers is spared from `SIGKILL`, so
+/// that it can finish.
 const GUARD_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a process may survive `SIGKILL` before a warning names it.
 const SLOW_TO_DIE: Duration = Duration::from_secs(30);

@@ -17,8 +17,9 @@ use steprun_sys::sender::{self, Origin, Sender};
 use super::echo::Echoes;
 use super::messages::Messages;
 
-/// The signal by which the launcher kills a keeper process that may be blocked, such as in opening
-/// a FIFO. Linux never sends `SIGSTKFLT` itself, and it dumps no core.
+/// The signal by which steprun kills its keeper process, which supervises the tasks, if that
+/// process may be blocked, such as in opening a FIFO. Linux never sends `SIGSTKFLT` itself, and it
+/// dumps no core.
 pub const CANCEL: Signal = Signal::SIGSTKFLT;
 
 /// The signals that are never passed on to tasks, because they concern only steprun's own processes

@@ -1,5 +1,5 @@
-//! The state of a step's tasks, or of their prologs or epilogs, from their release until the last
-//! has ended.
+//! Tracks the state of a step's tasks, or of their prologs or epilogs, from their start until the
+//! last has ended.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -93,7 +93,7 @@ impl<'a> RunningTasks<'a> {
         self.signal(libc::SIGKILL);
     }
 
-    /// Returns words for what is left, such as "3 tasks", for messages.
+    /// Returns words for the processes that are still running, such as "3 tasks", for messages.
     pub fn still_running(&self) -> String {
         match self.running.len() {
             0 => format!("processes of the {}s", self.policy.noun),

@@ -212,8 +212,8 @@ impl Supervisor<'_> {
 
     /// Reaps every child that has ended, and acts on each end.
     pub(super) fn reap(&mut self, tasks: &mut RunningTasks<'_>) {
-        // The launcher's death also arrives as `SIGCHLD`, which is this process's parent-death
-        // signal.
+        // The death of this process's parent also arrives as `SIGCHLD`, which is this process's
+        // parent-death signal.
         if self.is_orphaned() {
             tasks.kill();
             tasks.cause = Some(Cause::LauncherKilled);

@@ -36,8 +36,8 @@ pub(super) fn count_tasks(outer: &mut Outer) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Whether Flux confirms that `list`, the value of a visibility variable, names exactly the GPUs
-/// that the job has on this node.
+/// Whether Flux confirms that `list`, the value of a variable such as `CUDA_VISIBLE_DEVICES`, names
+/// exactly the GPUs that the job has on this node.
 pub(super) fn names_all_gpus(outer: &Outer, list: &str) -> bool {
     let Some(node) = outer.node_rank else { return false };
     let Some(resources) = job_info("R") else { return false };

@@ -180,9 +180,9 @@ impl Launcher {
     }
 }
 
-/// Returns the launcher that started this process, if that launcher is `eligible`. Variables alone
-/// cannot show which launcher that is: after `mpiexec flux start`, every task of `flux run` also
-/// has MPICH's variables, with local rank 0.
+/// Returns the launcher, such as `mpirun`, that started this process, if that launcher is
+/// `eligible`. Variables alone cannot show which launcher that is: after `mpiexec flux start`,
+/// every task of `flux run` also has MPICH's variables, with local rank 0.
 pub(super) fn innermost(eligible: impl Fn(&Launcher) -> bool) -> Option<&'static Launcher> {
     let first = LAUNCHERS.iter().find(|launcher| eligible(launcher) && (launcher.is_here)())?;
     let around: Vec<&Launcher> = LAUNCHERS

@@ -1,4 +1,5 @@
-//! Works out which node a rank is on, under a launcher that does not number its nodes.
+//! Works out which node a rank is on, under a launcher, such as `mpirun`, that does not number its
+//! nodes.
 //!
 //! Such a launcher deals ranks to its nodes in turn, in blocks of some size: a node's whole share
 //! (block distribution), one rank (cyclic), or a size in between. Each rank and local rank that is
@@ -108,8 +109,8 @@ impl Outer {
 }
 
 impl Launcher {
-    /// Reads the rank and local rank from the environment of another process that this launcher
-    /// started.
+    /// Reads the rank and local rank from the environment of another process that the same `mpirun`
+    /// or the like has started.
     fn ranks_of(&self, process: &Process) -> Option<Ranks> {
         // Until a child of `mpirun`'s or another launcher's daemon has called exec, it shows the
         // daemon's variables, which may be those of an enclosing launch.

@@ -40,8 +40,8 @@ pub struct Outer {
 }
 
 impl Outer {
-    /// Returns this process's position under its outer launcher, or `None` if no launcher started
-    /// it.
+    /// Returns this process's position among those that a launcher such as `mpirun` or `srun`
+    /// started, or `None` if no launcher started it.
     ///
     /// Inside a task of another step, only a launcher that the task itself ran counts. The
     /// variables of a launcher around that step, and the Slurm variables that steprun gives its
@@ -117,16 +117,17 @@ impl Outer {
         names.filter(|name| variable(name).is_some())
     }
 
-    /// Returns values that are the same for every process of this launch, and differ from those of
-    /// any other launch. Returns `None` if the launcher sets no such values.
+    /// Returns values that are the same for every process that one run of `mpirun` or the like has
+    /// started, and differ from those of any other run. Returns `None` if that program sets no such
+    /// values.
     pub fn identity(&self) -> Option<Vec<String>> {
         let parts: Option<Vec<_>> = self.launcher.identity.iter().map(|it| variable(it)).collect();
         parts.filter(|parts| !parts.is_empty())
     }
 }
 
-/// Returns where `--per-rank` must read the job's CPUs from, under the launcher that started this
-/// process.
+/// Returns where `--per-rank` must read the job's CPUs from, under the launcher, such as `mpirun`,
+/// that started this process.
 pub fn cpu_source() -> CpuSource {
     launchers::innermost(|_| true).map_or(CpuSource::Process, |launcher| (launcher.cpu_source)())
 }

@@ -1,6 +1,6 @@
-//! Checks whether the outer launcher has already divided the node's CPUs or GPUs among its ranks.
-//! Under `--per-rank` every rank plans the whole node, and ranks that saw different parts of the
-//! node would make plans that do not fit together.
+//! Checks whether the launcher that started steprun, such as `mpirun`, has already divided the
+//! node's CPUs or GPUs among its ranks. Under `--per-rank` every rank plans the whole node, and
+//! ranks that saw different parts of the node would make plans that do not fit together.
 
 use steprun_discover::job::{CpuSource, Job};
 use steprun_plan::message::Refusal;
@@ -87,7 +87,7 @@ pub(super) fn by_flux(outer: &Outer, allocation: &Job) -> Verdict {
 }
 
 /// Checks whether a variable such as `CUDA_VISIBLE_DEVICES` may differ between the ranks. If the
-/// launcher's daemon has the same value, every rank has inherited that value.
+/// daemon of `mpirun` or the like has the same value, every rank has inherited that value.
 pub(super) fn by_variable(outer: &Outer, allocation: &Job) -> Verdict {
     let Some(name) = narrowing_variable(allocation) else { return Ok(None) };
     let of_daemon = outer.launcher.daemon().and_then(|daemon| daemon.environment());
@@ -107,8 +107,8 @@ pub(super) fn by_variable(outer: &Outer, allocation: &Job) -> Verdict {
     ))
 }
 
-/// Returns the visibility variable that leaves this rank some, but not all, of the GPUs that it can
-/// open.
+/// Returns the variable, such as `CUDA_VISIBLE_DEVICES`, that leaves this rank some, but not all,
+/// of the GPUs that it can open.
 fn narrowing_variable(allocation: &Job) -> Option<&'static str> {
     let has_some = (1..allocation.openable_gpus.len()).contains(&allocation.gpus.len());
     SELECTORS.into_iter().find(|name| has_some && allocation.sources.gpus.ends_with(name))

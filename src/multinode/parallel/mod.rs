@@ -27,9 +27,9 @@ pub struct Peers {
     master: Option<Master>,
     /// The barrier with the step's other nodes. It exists until the tasks are released to run.
     barrier: RefCell<Option<NodeBarrier>>,
-    /// Whether the outer launcher's PMI variables are removed from the tasks' environment. That is
-    /// so if steprun has used the launcher's socket itself, or if several tasks would share one
-    /// rank's socket.
+    /// Whether the PMI variables of the launcher that started steprun, such as `mpirun`, are
+    /// removed from the tasks' environment. That is so if steprun has used the launcher's socket
+    /// itself, or if several tasks would share one rank's socket.
     hides_pmi: bool,
     /// The kind of PMI server that steprun runs for its tasks, if any.
     serves: Option<Mpi>,
@@ -89,7 +89,8 @@ impl Peers {
     }
 
     /// Sets up the connections for `--per-rank`, where this process becomes one of `ranks` tasks.
-    /// The program keeps the outer launcher's PMI, through a relay if steprun has used that socket.
+    /// The program keeps the PMI connection of `mpirun` or the like, through a relay if steprun has
+    /// used that socket.
     pub fn gather_as_rank(mpi: Mpi, outer: Outer, ranks: usize) -> Result<Self> {
         let peers = Self::gather(mpi, Some(outer), ranks, 1, None)?;
         if !peers.meets_others() {
@@ -111,8 +112,8 @@ impl Peers {
         if self.serves.is_none() {
             return Ok(None);
         }
-        // The server's name includes the time, because containers that share /dev/shm can have the
-        // same process ids.
+        // The PMI server's name includes the time, because containers that share /dev/shm can have
+        // the same process ids.
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
         let of_launch =
             if tasks.len() > 1 { self.outer.and_then(|outer| outer.identity()) } else { None };
@@ -169,7 +170,7 @@ impl Peers {
     }
 
     /// Runs `commit` once every node of the step is ready, and returns once every node has run its
-    /// own. The connection to `srun` or `mpirun` then goes to `server`, if there is a server.
+    /// own. The PMI connection to `srun` or `mpirun` then goes to `server`, if there is a server.
     pub fn together(
         &self,
         server: Option<&mut pmi::Server>,
@@ -209,8 +210,9 @@ impl Peers {
         self.master.as_ref()
     }
 
-    /// Returns the variables to set or unset so that a task talks to the right launcher.
-    /// `is_inherited` says whether the task's environment has a variable already.
+    /// Returns the variables to set or unset so that a task talks to the right PMI server,
+    /// steprun's or that of `mpirun` or the like. `is_inherited` says whether the task's
+    /// environment has a variable already.
     pub fn variables(&self, is_inherited: impl Fn(&str) -> bool) -> Vec<Variable> {
         let mut variables = Vec::new();
         if let Some(outer) = &self.outer {

@@ -104,7 +104,8 @@ impl NodeLayout {
         Ok(layout)
     }
 
-    /// Returns the layout of a step that has all its tasks on this node, and no outer launcher.
+    /// Returns the layout of a step that has all its tasks on this node, and was not started by
+    /// `mpirun` or the like.
     pub fn this_node(facts: &Facts) -> Self {
         Self {
             request: facts.request.clone(),
@@ -139,9 +140,9 @@ impl NodeLayout {
         World { nodes, node_rank, first_rank, tasks: tasks.iter().sum() }
     }
 
-    /// Returns a warning if an outer launcher started several stepruns on this node that may get
-    /// the same CPUs or GPUs. With `-N1` each is a step of its own, kept apart only by what it
-    /// holds.
+    /// Returns a warning if a launcher such as `mpirun` started several stepruns on this node that
+    /// may get the same CPUs or GPUs. With `-N1` each is a step of its own, kept apart only by what
+    /// it holds.
     pub fn sharing(&self, plan: &Plan) -> Option<Notice> {
         let outer = self.outer?;
         let holds_all_it_uses = !plan.hold.cpus.is_empty() && plan.hold.gpus == plan.gpus;

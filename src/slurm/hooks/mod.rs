@@ -2,8 +2,9 @@
 //! `srun` starts.
 //!
 //! The plugin runs this command as the user, once in `srun` and then once in each task. Slurm still
-//! creates the step and chooses its GPUs. This code can refuse the step, change an option of `srun`,
-//! move a task to other CPUs, or have the helper deny a task other steps' GPUs.
+//! creates the step and chooses its GPUs. This code can refuse the step, change an option of
+//! `srun`, move a task to other CPUs, or have root's `steprun-helper` deny a task other steps'
+//! GPUs.
 //!
 //! The command changes nothing itself. It prints *directives*, lines of the form `@VERB ARGUMENT`,
 //! which the plugin carries out.

@@ -134,7 +134,8 @@ fn cpus_of_tasks(rank: usize, tasks: usize, flags: &[(String, String)]) -> Resul
         gpus_of_tasks.push(indices.collect());
     }
 
-    // Write the request that steprun would get for these tasks, bound to the GPUs that they have.
+    // Build the steprun flags that describe this node's tasks, each bound to the GPUs that Slurm
+    // has given it, as input for steprun's planner.
     let count = tasks.to_string();
     let binding = format!("mask_gpu:{}", list_of_masks(&gpus_of_tasks));
     let mut words = vec![("ntasks", Some(count.as_str()))];

@@ -70,8 +70,9 @@ pub fn run(words: &[String]) -> Result<()> {
     record_for_nodes(work, flags)
 }
 
-/// Adds `work` to the list that the tasks get. If the step has no work for the nodes, in any of its
-/// heterogeneous parts, there is no list, and the plugin does not run `stepctl` there.
+/// Adds `work` to the list of checks and changes that the Slurm plugin passes to the tasks, to be
+/// made on their nodes. If the step has no work for the nodes, in any of its heterogeneous parts,
+/// there is no list, and the plugin does not run `stepctl` there.
 fn record_for_nodes(work: NodeWork, flags: &SrunFlags) -> Result<()> {
     let mut parts = recorded_work()?;
     if work == NodeWork::default() && parts.is_empty() {

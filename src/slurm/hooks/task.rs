@@ -37,7 +37,8 @@ pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
     let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, step_gpus };
     let Some(mut work) = work_for_this_node(recorded_work()?) else { return Ok(()) };
 
-    // If nothing could be checked in `srun`, the binding that Slurm applies here still can be.
+    // If nothing could be checked in `srun`, the GPU binding that Slurm applies on this node can
+    // still be checked.
     if work.is_unchecked {
         let config = Config::load_for_site().unwrap_or_default();
         let only_warns = config.gres.bad_binding == BadBinding::Warn;

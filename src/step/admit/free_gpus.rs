@@ -40,9 +40,9 @@ impl<'a> CheckedPlanner<'a> {
         let plan = self.planner.beside(held)?;
         let with_faults = self.with_faults.borrow();
         let Some(node) = &*with_faults else { return Ok(plan) };
-        // A plan has a faulty GPU only in a trial, in which `held` omits the faulty GPUs. The trial
-        // shows whether it is worth asking the GPU driver if they have recovered. Such a plan is
-        // never carried out.
+        // Only a trial plan, which treats faulty GPUs as free, can have a faulty GPU. A trial plan
+        // is never carried out. It shows whether it is worth asking the GPU driver if the faulty
+        // GPUs have recovered.
         if plan.hold.gpus.iter().any(|&gpu| node[gpu].fault.is_some()) {
             return Ok(plan);
         }

@@ -55,10 +55,10 @@ impl<'a> Admission<'a> {
         self.planner.idle()
     }
 
-    /// Waits until the step fits, and takes its hold in the ledger.
+    /// Waits until the step fits, and reserves its resources in the ledger.
     ///
     /// `before_waiting` is called once if the step has to queue, and an error from it refuses the
-    /// step. The hold lasts until the ticket is dropped.
+    /// step. The resources stay reserved until the ticket is dropped.
     pub fn admit(
         &self,
         request: &HoldRequest,
@@ -72,9 +72,9 @@ impl<'a> Admission<'a> {
         };
         let admitted = self.take_hold(&ledger(facts)?, request, &on_queued, None);
 
-        // With a launch name, the step's resources are shared with another process, which runs the
-        // tasks. That process will tie the resources to its own life, and measure the GPUs if need
-        // be.
+        // If `request.launch` is set, the step's resources are shared with another process, which
+        // runs the tasks. That process will tie the resources to its own life, and measure the GPUs
+        // if need be.
         match &admitted {
             Ok((ticket, _)) if request.launch.is_none() => tie_hold_to_this_process(facts, ticket),
             _ => driver::release(),
@@ -126,8 +126,8 @@ impl<'a> Admission<'a> {
         Ok(admitted)
     }
 
-    /// Admits a process that will become its program by `exec`. All the processes that give the same
-    /// `launch_name` share one hold and get the same plan.
+    /// Admits a process that will become its program by `exec`. All the processes that give the
+    /// same `launch_name` share one reservation of GPUs, CPUs and memory, and get the same plan.
     pub fn admit_in_place(&self, launch_name: String) -> Result<AdmittedInPlace> {
         if !self.idle_plan().hold.is_empty() {
             let request = HoldRequest { launch: Some(launch_name), ..hold_request(self.step) };
@@ -181,14 +181,16 @@ impl<'a> Admission<'a> {
     }
 }
 
-/// Makes the hold of `ticket` last as long as this process or any process that it starts. This
-/// process also lets go of the GPU driver, unless the step's GPUs are to be measured.
+/// Keeps the resources of `ticket` reserved for as long as this process, or any process that it
+/// starts, lives. This process also lets go of the GPU driver, unless the step's GPUs are to be
+/// measured.
 pub fn tie_hold_to_this_process(facts: &Facts, ticket: &Ticket) {
     facts.finish_with_driver();
     ticket.mark_processes();
 }
 
-/// Opens the ledger that this step's job, or this machine if there is no job, keeps its holds in.
+/// Opens the ledger, the files in which steps record the resources that they hold. It is the job's
+/// ledger, or this machine's if there is no job.
 pub fn ledger(facts: &Facts) -> Result<Ledger<'_>> {
     Ledger::new(facts.config.state_dir.as_deref(), &facts.node, &facts.allocation)
 }

@@ -1,4 +1,4 @@
-//! The last checks of a plan, and what the user is told about it.
+//! Makes the last checks of a step's plan, and tells the user about the plan.
 
 use std::collections::BTreeSet;
 

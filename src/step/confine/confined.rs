@@ -25,8 +25,8 @@ pub struct Confined {
     pub(super) step: CgroupPaths,
     /// The cgroup of the Slurm task that steprun runs as, if Slurm enforces the memory limit.
     pub(super) slurm_task: Option<CgroupPaths>,
-    /// For each rank, an index into `StepCgroups::leaves`. Empty if no task has a device filter of
-    /// its own.
+    /// For each rank, the index in `StepCgroups::leaves` of the cgroups that its task is put in.
+    /// Empty if no task has a device filter of its own.
     pub(super) leaf_of_rank: Vec<usize>,
     pub(super) way_in: WayIn,
 }
@@ -37,7 +37,8 @@ pub(super) enum WayIn {
     NoCgroups,
     /// This process made the cgroups, and each task enters them between its fork and its exec.
     TasksEnter {
-        /// The open files of each entry of `StepCgroups::leaves`.
+        /// The open files through which a task enters its cgroups, for each set of cgroups in
+        /// `StepCgroups::leaves`.
         fds: Vec<CgroupFds>,
         _cgroups: Box<StepCgroups>,
     },
@@ -46,7 +47,8 @@ pub(super) enum WayIn {
     /// forks that task.
     KeeperIsMoved {
         channel: Channel,
-        /// The index into `StepCgroups::leaves` of the cgroups that the keeper was last moved to.
+        /// The index into `StepCgroups::leaves` of the cgroups that this process, the tasks'
+        /// parent, was last moved to.
         current_leaf: Cell<Option<usize>>,
     },
 }

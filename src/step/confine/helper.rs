@@ -24,8 +24,8 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Connects to the daemon, and asks what it can enforce. Returns `None` if there is no socket,
-    /// which means that the site has not installed the daemon.
+    /// Connects to the `steprun-helper` daemon, and asks what it can enforce. Returns `None` if
+    /// there is no socket, which means that the site has not installed the daemon.
     pub fn connect_to_daemon(socket: &Path, probe: Request) -> Result<Option<(Self, Offer)>> {
         let channel = match connect(socket) {
             Ok(channel) => channel,
@@ -65,7 +65,8 @@ impl Helper {
         if let Some(channel) = self.channel.take() {
             match ask(&channel, &request) {
                 Ok(reply) => return Ok((channel, reply)),
-                // The daemon has closed an idle connection or has been restarted, so connect again.
+                // `steprun-helper` has closed an idle connection or has been restarted, so connect
+                // again.
                 Err(error) if self.is_daemon() && error.is::<Closed>() => {}
                 Err(error) => return Err(error),
             }

@@ -16,8 +16,9 @@ fn devices_of(node: &Node, gpus: &[NodeIndex]) -> Denied {
     gpus.iter().flat_map(|&gpu| &node[gpu].devices).map(|device| device.numbers()).collect()
 }
 
-/// Returns the spec of the step's cgroups, and for each rank the number of its task filter, counted
-/// from 1. The list of numbers is empty unless the plan filters devices for each task.
+/// Returns the spec of the step's cgroups, and for each rank the number of its task's device
+/// filter, counted from 1. The list of numbers is empty unless the plan filters devices for each
+/// task.
 pub fn of_plan(node: &Node, plan: &Plan) -> (CgroupSpec, Vec<usize>) {
     let wanted = &plan.confinement;
     let mut spec = CgroupSpec::default();

@@ -27,7 +27,7 @@ pub fn restore_variables(config: &Config, node: &Machine) {
         variables.push(("STEPRUN_MEMORY", holder.uses.memory.to_string()));
     }
     for (name, value) in variables {
-        // SAFETY: the launcher has one thread.
+        // SAFETY: this process has one thread.
         #[expect(unsafe_code)]
         unsafe {
             std::env::set_var(name, value)

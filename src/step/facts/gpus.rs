@@ -20,8 +20,8 @@ use crate::spec::StepSpec;
 use crate::spec::export_list::assignments;
 use crate::step::user::User;
 
-/// Returns how many GPUs the step would take. `None` if that depends on a task count which an outer
-/// launcher has yet to supply, or if the planner will refuse the step.
+/// Returns how many GPUs the step would take. `None` if that depends on a task count which `mpirun`
+/// or the like has yet to supply, or if the planner will refuse the step.
 fn gpu_count(facts: &Facts) -> Option<usize> {
     steprun_plan::gpu_count(facts.inputs(&facts.request, &Enforceable::nothing(""))).ok()
 }

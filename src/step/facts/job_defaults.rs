@@ -1,4 +1,5 @@
-//! What a job's script knows about the job, and a task of `srun` cannot find out.
+//! Carries the settings of a Slurm job that its script can read, and a task of `srun` cannot, to
+//! the stepruns that `srun` starts.
 
 use serde::{Deserialize, Serialize};
 use steprun_discover::job::Job;

@@ -1,4 +1,5 @@
-//! Everything that a step is planned from: the site's config, the node, the job and the request.
+//! Gathers everything that a step is planned from: the site's config, the node, the job and the
+//! request.
 
 mod enclosing;
 mod gpus;
@@ -96,8 +97,8 @@ impl Facts {
     ) -> Result<Self> {
         let mut facts = Self {
             request: spec.placement.request(&[])?,
-            // If the manager only counts GPUs, the job chooses among all the node's, and must avoid
-            // those that are in use.
+            // If the resource manager gives the job only a number of GPUs, and does not say which,
+            // the job chooses among all the node's, and must avoid those that are in use.
             can_have_outsiders: !allocation.names_gpus,
             config,
             node,
