@@ -120,9 +120,11 @@ pub struct Counters {
 /// Which cgroup carries a step's memory limit.
 #[derive(Clone, Copy)]
 pub enum MemoryLimitOn {
-    /// The cgroup that is being read, as when steprun made the step's cgroups.
+    /// The step's memory limit is on the cgroup whose counters are read, as when steprun made the
+    /// step's cgroups.
     SameCgroup,
-    /// The parent of the cgroup that is being read. Slurm limits the parent of its tasks' cgroups.
+    /// The step's memory limit is on the parent of the cgroup whose counters are read. Slurm limits
+    /// the parent of its tasks' cgroups.
     Parent,
 }
 

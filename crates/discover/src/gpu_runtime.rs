@@ -12,7 +12,8 @@ pub struct Runtime {
     /// The file names under which the library is looked for, in order.
     libraries: &'static [&'static str],
     init: &'static str,
-    /// The statuses that the `init` function returns to a process that has no GPU.
+    /// The statuses that CUDA's or HIP's initialisation function returns to a process that has no
+    /// GPU.
     no_gpu: &'static [c_int],
     count: &'static str,
     device: &'static str,

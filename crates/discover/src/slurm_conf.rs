@@ -55,7 +55,8 @@ pub struct MemoryLimit {
     pub covers_swap: bool,
 }
 
-/// Returns `None` if Slurm does not limit a step's memory, or if the config cannot be read.
+/// Returns how Slurm limits a step's memory. Returns `None` if Slurm sets no such limit, or if the
+/// config cannot be read.
 pub fn memory_limit() -> Option<MemoryLimit> {
     let counts_memory = last_value(&SLURM_CONF, "SelectTypeParameters")
         .is_some_and(|parameters| parameters.to_lowercase().contains("memory"));

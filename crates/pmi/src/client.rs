@@ -109,7 +109,8 @@ impl Client {
         })
     }
 
-    /// Sends a request to the name service, and returns the reply whose `cmd` is `expected`.
+    /// Sends a request to the PMI name service of `srun` or `mpiexec`, and returns the reply whose
+    /// `cmd` is `expected`.
     ///
     /// A child process that used this socket for the tasks' MPI may have been killed while it waited
     /// for a reply. That reply is still in the socket, and is skipped.

@@ -88,9 +88,8 @@ fn gpu_seconds(step: &Row<'_>) -> Option<f64> {
     Some(gpus_per_task * step.tasks.max(1) as f64 * f64::from(step.seconds))
 }
 
-/// For each node, the most memory that the steps which ran there at one time can have used
-/// together. `None` if Slurm saw no use at all, as for a job that ended before it was first
-/// sampled.
+/// Returns, for each node, an upper bound on the memory that a job's steps used there at any one
+/// time. `None` if Slurm saw no use at all, as for a job that ended before it was first sampled.
 fn memory_peaks_by_node(steps: &[Row<'_>]) -> Option<Vec<u64>> {
     // For each node, the times at which the job's memory use changes, and by how much.
     let mut changes: HashMap<String, Vec<(u64, i128)>> = HashMap::new();

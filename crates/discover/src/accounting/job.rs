@@ -1,4 +1,4 @@
-//! One job, as Slurm's accounting knows it.
+//! Defines the facts that Slurm's accounting has about one job.
 
 use serde::Serialize;
 

@@ -1,4 +1,4 @@
-//! One line of `sacct`'s output.
+//! Parses one line of `sacct`'s output.
 
 use steprun_plan::request::GpuEntry;
 
@@ -31,8 +31,8 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// Parses one line. Returns `None` for a line that is only the rest of a job's name after a
-    /// line break.
+    /// Parses one line of `sacct`'s output. Returns `None` for a line that is only the rest of a
+    /// job's name after a line break.
     pub fn parse(line: &'a str, delimiter: &str) -> Option<Self> {
         let mut fields = line.split(delimiter);
         Some(Self {

@@ -13,8 +13,8 @@ use super::row::{FIELDS, Row};
 pub enum Query<'a> {
     /// The job with this id, or all the jobs of an array or a heterogeneous job.
     Job(&'a str),
-    /// Every run of any job in the last `seconds`. With no `user`, the jobs of all the users whom
-    /// `sacct` lets this user see.
+    /// Asks `sacct` for every run of any job in the last `seconds`. With no `user`, this covers the
+    /// jobs of all the users whom `sacct` lets this user see.
     Since { seconds: u64, user: Option<u32> },
 }
 

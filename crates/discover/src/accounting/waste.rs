@@ -49,7 +49,8 @@ impl Waste {
         add_if_known(&mut self.memory_gib_hours_unused, other.memory_gib_hours_unused);
     }
 
-    /// Sorts the most wasteful first: by GPUs, which cost the most, then by CPUs and by memory.
+    /// Sorts the largest waste first: by unused GPU hours, which cost the most, then by unused CPU
+    /// hours and memory hours.
     pub fn worst_first(&self, other: &Self) -> std::cmp::Ordering {
         other.rank().partial_cmp(&self.rank()).unwrap_or(std::cmp::Ordering::Equal)
     }

@@ -37,8 +37,8 @@ pub fn surroundings_of(kernel: &Kernel, jobs: &[SurroundingJob]) -> String {
 }
 
 /// Returns the GPUs that the enclosing step left out of `CUDA_VISIBLE_DEVICES` and the like only
-/// because other users held them. There are none if the task has since chosen GPUs itself, by
-/// changing those variables.
+/// because other users' steps had reserved those GPUs. There are none if the task has since chosen
+/// GPUs itself, by changing those variables.
 fn left_out_gpus(
     Context { node, kernel, variables }: Context,
     recorded: &str,
@@ -68,8 +68,8 @@ impl EnclosingStep {
         let Some(id) = variables.get("STEPRUN_STEP_ID") else { return Ok(None) };
         // `sbatch` and `qsub -V` copy a task's `STEPRUN_*` variables into a new job, where they
         // mean nothing. So the variables count only if `STEPRUN_CONTEXT` names this host and every
-        // job that this process is in. It may name further jobs, whose variables --export has
-        // removed.
+        // job that this process is in. `STEPRUN_CONTEXT` may also name other jobs, whose variables
+        // `--export` has removed.
         let recorded =
             variables.get("STEPRUN_CONTEXT").unwrap_or_else(|| surroundings_of(kernel, &[]));
         if surroundings.split(' ').any(|word| !recorded.split(' ').any(|known| known == word)) {

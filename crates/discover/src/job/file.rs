@@ -1,4 +1,5 @@
-//! The `--allocation` file, in which a caller states in JSON what the job has.
+//! Reads the `--allocation` file, in which whoever runs steprun states in JSON which CPUs, GPUs and
+//! memory the job has.
 
 use std::fmt;
 use std::path::Path;
@@ -47,7 +48,7 @@ impl AllocationFile {
     /// Reads and parses the file at `path`, where `-` is standard input. If the file was already
     /// read while running as root, its bytes are passed as `contents` and the file is not opened.
     ///
-    /// Also returns the file's text, from which the caller reads the `user` object.
+    /// Also returns the file's text, from which the calling function reads the `user` object.
     pub fn read(path: &Path, contents: Option<&[u8]>) -> Result<(Self, String), Refusal> {
         let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
         let text = match contents {

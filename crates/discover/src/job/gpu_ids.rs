@@ -65,8 +65,9 @@ impl Grant {
             }
         }
 
-        // Sites number GPUs as the runtime does or by device file. If either numbering gives
-        // exactly the GPUs that this process can open, that numbering is the site's.
+        // Sites number GPUs either as the GPU runtime, such as CUDA, does or by device file. If
+        // either numbering gives exactly the GPUs that this process can open, that numbering is the
+        // site's.
         let by_index = in_runtime_order(node, variables, &ids);
         let readings = [by_index.as_ref().ok().cloned(), by_device_file(node, &ids)];
         let confirmed =
@@ -78,8 +79,9 @@ impl Grant {
             && (renumbering_variable.is_some() || self.within_task && !can_open_all)
         {
             // The manager has hidden the other GPUs with a device filter or a container, so the
-            // GPUs that can be opened are the job's. A task's numbers cannot be trusted: with a
-            // filter for each task, Slurm 24.11 gives every task the first task's numbers.
+            // GPUs that can be opened are the job's. The GPU numbers in a task's variables cannot
+            // be trusted: with a device filter for each task, Slurm 24.11 gives every task the
+            // first task's GPU numbers.
             if !can_open_all && !self.within_task {
                 self.notices.push(Notice::warning(format!(
                     "{source} gives {}, but this process can open {}; using what it can open",
@@ -90,8 +92,9 @@ impl Grant {
             kernel.gpus.clone()
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
-            // If a device filter surrounds a whole step, a `CUDA_VISIBLE_DEVICES` that counts from
-            // 0 may still name exactly the job's GPUs. In that case no warning is needed.
+            // If one cgroup device filter covers all of a step's tasks, a `CUDA_VISIBLE_DEVICES`
+            // that counts from 0 may still name exactly the job's GPUs. In that case no warning
+            // about that variable is needed.
             if let Some(variable) = renumbering_variable
                 && context.shown_order_of(&gpus).is_none()
             {
@@ -229,7 +232,8 @@ fn in_runtime_order(
     Ok(gpus)
 }
 
-/// Returns the GPU that has this number in the vendor's runtime, or all the tiles of such a card.
+/// Returns the GPU that has this number in the vendor's runtime, or all of a card's tiles if the
+/// number means a card that is divided into tiles.
 fn with_runtime_number(node: &Machine, variables: &Variables, id: usize) -> Result<Vec<NodeIndex>> {
     if has_hidden_gpus(node) {
         return among_hidden_gpus(node, id);

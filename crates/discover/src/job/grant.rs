@@ -24,8 +24,8 @@ pub struct Grant {
     /// The job's GPUs. `None` means every GPU that this process can open.
     pub gpus: Option<Fact<Vec<NodeIndex>>>,
     pub memory: Option<Fact<Bytes>>,
-    /// Whether this process is one task of a step. A task normally has less than the job was
-    /// granted, so a shortfall is not worth a warning.
+    /// Whether this process is one task of a step. A task normally has fewer CPUs and GPUs than the
+    /// whole job was granted, so the difference is not worth a warning.
     pub within_task: bool,
     /// The visibility variables, such as `CUDA_VISIBLE_DEVICES`, that must not take any GPU away
     /// from the job, because they only repeat `gpus` or would be misread.

@@ -1,4 +1,4 @@
-//! What the job was given on this node, and by which resource manager.
+//! Works out what the job was given on this node, and by which resource manager.
 //!
 //! A source (an `--allocation` file, an enclosing step, or a manager's variables) first yields a
 //! [`Grant`]: what the source says that the job has. `reconcile` then narrows the grant to what the

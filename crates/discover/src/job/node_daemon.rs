@@ -88,7 +88,8 @@ pub fn around(allocation: &Job, node: &Machine) -> Option<&'static str> {
 }
 
 impl Daemon {
-    /// Looks for the daemon in the cheapest ways first, and among init's children last.
+    /// Whether the resource manager's node daemon is running. The cheapest checks come first, and a
+    /// search of init's children comes last.
     fn is_running(&self) -> bool {
         if self.units.iter().any(|unit| is_unit_active(unit)) {
             return true;
@@ -116,8 +117,9 @@ impl Daemon {
         })
     }
 
-    /// Whether `process` is the daemon. Only a system account's process counts: any user can give a
-    /// process the daemon's name, and a user's private pool has no say over other users' GPUs.
+    /// Whether `process` is the resource manager's node daemon. Only a system account's process
+    /// counts: any user can give a process the daemon's name, and a manager that a user runs
+    /// privately has no say over other users' GPUs.
     fn is(&self, process: &Process) -> bool {
         process.runs(self.program) && process.real_uid().is_some_and(is_system_account)
     }

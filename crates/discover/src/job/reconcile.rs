@@ -111,7 +111,8 @@ fn settle_cpu_count(
         let left = spell_cpus(cpus);
         allocation.notices.push(Notice::warning(format!("{gives}, but {other} has only {left}")));
     }
-    // Sites often count a core as one CPU, and bind the job to all of its threads.
+    // Sites often count a core as one CPU, and bind the job to all the hardware threads of each
+    // core.
     let is_bound = grant.cpus.is_some() || *cpus != node.cpus();
     if *count >= cpus.len()
         || is_bound && *count >= node.cores.iter().filter(|core| core.intersects(cpus)).count()

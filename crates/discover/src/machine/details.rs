@@ -21,8 +21,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Finds the cards that failed to start. procfs gives such a card no UUID, which is also true
-    /// of a healthy card that has not been used yet. Only NVML tells the two apart.
+    /// Finds the NVIDIA cards that failed to start. procfs gives such a card no UUID, which is also
+    /// true of a healthy card that has not been used yet. Only NVML tells the two apart.
     pub fn learn_failed_cards(&mut self) -> Option<Notice> {
         let refusal = self.learn_uuids(&Vec::from_iter(self.gpu_indices())).err()?;
         Some(Notice::detail(one_line(refusal)))

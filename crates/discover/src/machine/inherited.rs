@@ -14,8 +14,8 @@ use super::Machine;
 
 /// A function that returns the value of an environment variable.
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
-/// The GPUs that a runtime would show, in its order, with the name of the variable that selected
-/// them. `None` if no variable narrows that runtime's GPUs.
+/// The GPUs that a GPU runtime such as CUDA would show, in its order, with the name of the
+/// environment variable that selected them. `None` if no variable narrows that runtime's GPUs.
 type Narrowed<'a> = Result<Option<(Vec<Counted<'a>>, &'static str)>, Refusal>;
 
 /// Returns those of the `openable` GPUs that the inherited variables leave visible, in ascending

@@ -127,8 +127,9 @@ impl GpuMeter {
         }
     }
 
-    /// Collects the last samples and ends the sampling process. The step's supervisor would
-    /// otherwise take that process for one that a task left behind.
+    /// Collects the last samples of GPU use and ends the sampling process. The process that
+    /// supervises the step's tasks would otherwise take the sampling process for one that a task
+    /// left behind.
     pub fn stop(&mut self) {
         if matches!(self.sampler, Sampler::Running { .. }) {
             self.sample();

@@ -38,8 +38,8 @@ use self::tree::Tree;
 use crate::input::{FileKind, read_text};
 use crate::refusal::OrRefuse;
 
-/// The planner's [`Node`], to which a machine dereferences, and the state that is needed to ask the
-/// GPU drivers for more facts.
+/// A node's CPUs, memory and GPUs, with the state that is needed to ask the GPU drivers for more
+/// facts. It dereferences to [`Node`], the description from which tasks are placed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Machine {
     pub node: Node,
@@ -127,8 +127,8 @@ impl Machine {
 }
 
 fn from_json(text: &str) -> Result<Node> {
-    // The version is read first, so that the new keys of a later version are not reported as
-    // mistakes.
+    // The format version of a node's JSON description is read first, so that the new keys of a
+    // later version are not reported as mistakes.
     #[derive(Deserialize)]
     struct Versioned {
         version: Option<u32>,

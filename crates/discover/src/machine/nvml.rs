@@ -44,8 +44,9 @@ impl Answers {
         if addresses.is_empty() {
             return Ok(known);
         }
-        // Cards are asked for by address and not by index. That initialises no other card, and an
-        // error is then known to be about the card at that address.
+        // NVML is asked for each GPU card by PCI address and not by index. That way NVML
+        // initialises no other card, and an error is then known to be about the card at that
+        // address.
         let answers = describe_all(addresses.iter().cloned().map(Question::CardByAddress))?;
         let mut is_cache_outdated = false;
         for (address, answer) in addresses.into_iter().zip(answers) {

@@ -22,7 +22,8 @@ pub struct Exchange {
     barrier: Vec<(usize, Message)>,
     /// The ranks that wait for a node attribute to be set, each with its request.
     attribute_waiters: Vec<(usize, Message)>,
-    /// The first task to end. No barrier can open after that.
+    /// The first task to end. After that no PMI barrier can complete, since a barrier needs every
+    /// task.
     first_ended: Option<EndedTask>,
     /// The first task to end without having called `MPI_Init`. Other tasks may wait for that task
     /// where steprun cannot see it: in a PMIx barrier, or in shared memory as under MPICH 5.
@@ -152,9 +153,9 @@ impl Exchange {
             self.first_ended_without_mpi.get_or_insert(EndedTask { rank, status });
         }
 
-        // Other tasks may be waiting for the task that has ended inside the MPI library, where
-        // steprun cannot see it. The step's status must then show a failure, even if the ended
-        // task's status does not.
+        // If a task ends without calling `MPI_Finalize`, other tasks may be waiting for it inside
+        // their MPI library, where steprun cannot see them wait. The step's status must then show a
+        // failure, even if the ended task's status does not.
         let others_go_on = self.tasks.iter().any(|task| !task.ended && !task.finalized);
         if self.tasks[rank].is_inside_mpi() && (others_go_on || self.ranks.has_other_nodes()) {
             let how = "ended without calling MPI_Finalize";
@@ -196,7 +197,8 @@ fn requested_abort(rank: usize, request: &Message) -> Abort {
     // An exit status has 8 bits, and a code such as 256 must not turn into success.
     let status = if code == 0 { 0 } else { (code as u8).max(1) };
 
-    // Clients differ in the name of the field for the text, and some escape the spaces in it.
+    // PMI clients use different field names for the text of an abort message, and some escape the
+    // spaces in that text.
     let mut reason = format!("aborted with code {code}");
     if let Some(text) = ["message", "msg", "error_msg"].iter().find_map(|key| request.get(key)) {
         reason = format!("{reason}: {:.500}", String::from_utf8_lossy(text).replace("\\ ", " "));

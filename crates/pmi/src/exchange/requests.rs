@@ -1,4 +1,5 @@
-//! Answers each command of PMI-1 and PMI-2. Where two names share an arm, the first is PMI-1's.
+//! Answers each command of PMI-1 and PMI-2. Where one `match` arm has two command names, the first
+//! is PMI-1's.
 
 use super::{Exchange, reply};
 use crate::store::Space;
@@ -142,8 +143,8 @@ impl Exchange {
         }
     }
 
-    /// Marks a task as waiting. A task may wait for one thing at a time, which bounds the lists of
-    /// waiting tasks.
+    /// Records that a task waits in a PMI barrier or for a node attribute. A task may wait for one
+    /// thing at a time, which bounds the lists of waiting tasks.
     fn begin_waiting(&mut self, rank: usize) -> Result<(), Garbled> {
         if self.tasks[rank].waiting {
             return Err("a request to wait while it was already waiting".into());

@@ -245,8 +245,8 @@ fn check(action: &str, status: c_int) -> Result<()> {
     Ok(())
 }
 
-// The callbacks below declare only the leading arguments that they use. C's calling conventions
-// allow the library to pass more.
+// The callbacks that steprun gives to `libpmix` declare only the leading arguments that they use.
+// C's calling conventions allow the library to pass more.
 
 extern "C" fn connected(process: &Process) -> c_int {
     HOST.wait().connected(process.rank as usize);

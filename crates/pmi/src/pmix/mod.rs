@@ -148,8 +148,9 @@ impl Step {
     }
 }
 
-// Each report to the step's supervising process is written before `libpmix` lets the task go on. So
-// when a task has ended, the supervisor can already read whether that task called `MPI_Finalize`.
+// A task's call of `MPI_Init` or `MPI_Finalize` is reported to the step's supervising process
+// before `libpmix` lets the task go on. So when a task has ended, the supervising process can
+// already read whether that task called `MPI_Finalize`.
 impl Host for Step {
     fn connected(&self, rank: usize) {
         self.accepted.fetch_add(1, SeqCst);

@@ -84,7 +84,7 @@ enum Peer {
     PmiCaller,
     /// A process that has connected to the PMIx port, and has not yet sent anything.
     PmixCaller,
-    /// The task of this rank.
+    /// The other end of the connection is the task that has this rank on this node.
     Task(usize),
     /// One of the server's own child processes.
     Child,
@@ -217,7 +217,8 @@ impl Server {
 
     /// Accepts the connections that are waiting at the PMI port or at the PMIx port.
     fn accept(&mut self, port_id: ConnectionId) -> Result<()> {
-        // Each task takes a descriptor, and a step may have more tasks than the soft limit allows.
+        // Each task's connection takes a file descriptor, and a step may have more tasks than the
+        // soft limit on open files allows.
         let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
 
@@ -350,7 +351,8 @@ impl Server {
             connection.peer = Peer::Task(rank);
         }
 
-        // In PMI-2, the message that has the rank is also an ordinary request.
+        // In PMI-2, the message in which a client says its rank is also a request that needs an
+        // answer.
         if message.version == Version::Two {
             return self.handle(id, Peer::Task(rank), message);
         }

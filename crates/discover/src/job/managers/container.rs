@@ -19,8 +19,8 @@ use crate::job::grant::Grant;
 /// GPUs, under its `volume-mounts` strategy.
 const MOUNTED_LIST: &str = "/var/run/nvidia-container-devices";
 
-/// Returns the container's limits and GPUs. Outside a container the grant is empty, which means
-/// everything that this process may use.
+/// Returns the container's limits and GPUs. Outside a container the result sets no limit, so the
+/// job gets everything that this process may use.
 pub fn read(context: Context) -> Result<Grant> {
     let Context { kernel, variables, .. } = context;
     let is_pod = variables.has("KUBERNETES_SERVICE_HOST");

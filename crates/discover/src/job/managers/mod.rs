@@ -19,9 +19,10 @@ use super::variables::Variables;
 use crate::fact::Fact;
 use crate::processes::{self, Process};
 
-/// Every supported manager. If this process has the variables of two managers, and the process tree
-/// does not show which job is the inner one, the earlier row wins. Flux and HTCondor's pilot jobs
-/// run inside other managers' jobs, and Slurm can imitate PBS's variables.
+/// Every supported resource manager. If this process has the variables of two managers, and the
+/// process tree does not show which job is the inner one, the earlier row wins. The order matters
+/// because Flux and HTCondor's pilot jobs run inside other managers' jobs, and Slurm can imitate
+/// PBS's variables.
 static MANAGERS: [Manager; 7] = [
     Manager {
         name: flux::NAME,

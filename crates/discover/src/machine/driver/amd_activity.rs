@@ -1,5 +1,5 @@
-//! What sysfs says is running on one of AMD's GPUs. Only the driver process calls this, since reading
-//! amdgpu's files can hang.
+//! Reads from sysfs what is running on one of AMD's GPUs. This module runs only in the child
+//! process that steprun forks to call GPU drivers, since reading amdgpu's files can hang.
 
 use std::os::unix::fs::MetadataExt;
 

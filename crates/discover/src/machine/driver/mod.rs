@@ -40,7 +40,7 @@ const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
 pub enum Failure {
     /// NVIDIA's library is not installed.
     NoLibrary,
-    /// The driver hung or crashed. The same question may be answered another time.
+    /// The GPU driver hung or crashed. It may still answer if it is asked again later.
     Unanswered(String),
     /// NVIDIA's library is installed, but did not start.
     NotStarted { cause: String, remedy: String },
@@ -120,8 +120,8 @@ impl Limits {
 /// The ways in which this process can reach a driver process, the child that calls GPU drivers.
 #[derive(Default)]
 struct Connection {
-    /// The process that calls GPU drivers for this process and its relatives together. For as long
-    /// as it works, it is used in preference to a child of this process's own.
+    /// The connection to a server that asks GPU drivers on behalf of several steprun processes.
+    /// While that server works, this process needs no child of its own to call the drivers.
     shared: Option<SharedSession>,
     /// The child that calls GPU drivers for this process alone.
     own: Session,

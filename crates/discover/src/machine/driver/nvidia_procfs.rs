@@ -1,4 +1,5 @@
-//! The files of NVIDIA's procfs that both discovery and the driver process read.
+//! Reads those files of NVIDIA's procfs that are needed both to discover GPUs and by the child
+//! process that calls GPU drivers.
 
 use anyhow::Result;
 

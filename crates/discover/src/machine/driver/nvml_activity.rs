@@ -1,4 +1,5 @@
-//! What NVML says is running on one of NVIDIA's GPUs. Only the driver process calls this.
+//! Asks NVML what is running on one of NVIDIA's GPUs. This module runs only in the child process
+//! that steprun forks to call GPU drivers.
 
 use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlComputeMode;
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};

@@ -1,5 +1,5 @@
-//! Starts NVML, and reads the facts about a card that do not change while it runs programs. Only
-//! the driver process calls this module.
+//! Starts NVML, and reads the facts about a card that do not change while it runs programs. This
+//! module runs only in the child process that steprun forks to call GPU drivers.
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};

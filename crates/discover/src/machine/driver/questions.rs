@@ -1,4 +1,5 @@
-//! What the driver process can be asked, and the loop in which it answers.
+//! Defines the questions that steprun can put to its child process that calls GPU drivers, and the
+//! loop in which that child answers.
 
 use std::os::unix::net::UnixStream;
 

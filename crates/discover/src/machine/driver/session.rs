@@ -1,4 +1,5 @@
-//! Asks questions of one driver process, and replaces that process when it hangs or dies.
+//! Asks questions of the child process that calls GPU drivers, and replaces that child when it
+//! hangs or dies.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -37,13 +38,13 @@ enum Owner {
     /// The process that calls GPU drivers is a child of this process, and is killed when the value
     /// is dropped.
     Parent(Child),
-    /// This process is a fork of the parent of the process that calls GPU drivers. The fork kills
-    /// that process through a pidfd, and the parent reaps it.
+    /// The process that calls GPU drivers is a sibling of this process. This process kills the
+    /// sibling through a pidfd, and their common parent reaps it.
     Fork(ProcessHandle),
 }
 
-/// A record that a card, or NVML as a whole, did not answer. Each try costs a whole timeout, so the
-/// same subject is not asked again until a pause has passed.
+/// A record that a GPU card, or NVML as a whole, did not answer. Each try costs a whole timeout, so
+/// that card or NVML is not asked again until a pause has passed.
 struct Silence {
     failure: Failure,
     waited: Duration,

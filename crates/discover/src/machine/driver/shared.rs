@@ -87,8 +87,9 @@ fn serve_one(asker: UnixStream, session: &mut Session) -> io::Result<()> {
     Ok(())
 }
 
-/// Waits for a client to pass a socket over `socket`, which all the clients share. Returns `None`
-/// once every client has closed the shared socket.
+/// Waits for a process with questions for the GPU drivers to send a new socket's descriptor over
+/// `socket`, which all those client processes share. Returns `None` once every client has closed
+/// the shared socket.
 #[expect(unsafe_code)]
 fn next_asker(socket: &UnixStream) -> Option<UnixStream> {
     let mut byte = [0];

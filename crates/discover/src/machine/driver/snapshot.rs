@@ -1,4 +1,4 @@
-//! What a driver says is running on one GPU.
+//! Defines the snapshot of what a GPU driver says is running on one GPU.
 
 use serde::{Deserialize, Serialize};
 

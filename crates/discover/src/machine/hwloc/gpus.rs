@@ -154,8 +154,8 @@ impl Gpus {
         // A driver that has no UUID for a GPU reports a UUID of all zeros.
         let is_id = !value.trim_start_matches("GPU").trim_matches(['0', '-']).is_empty();
         match info.get("name").unwrap_or_default() {
-            // The runtime's name for the model is better than the PCI database's. It comes later in
-            // the export, so it replaces that name.
+            // The GPU runtime's name for a GPU model is better than the PCI database's. The
+            // runtime's name comes later in the hwloc export, so it replaces the database's.
             "PCIDevice" | "GPUModel" | "LevelZeroModel" if !value.is_empty() => {
                 *gpu = std::mem::take(gpu).with_model(Some(value));
             }
@@ -175,8 +175,8 @@ impl Gpus {
         }
         for word in text.split_whitespace() {
             if part.name == "indexes" {
-                // A row's id is written as `332`, or as `OSDev:332` in a matrix of several types of
-                // object.
+                // In an hwloc matrix, a row's id is written as `332`, or as `OSDev:332` in a matrix
+                // of several types of object.
                 let id = word.rsplit(':').next().and_then(|id| id.parse().ok());
                 self.rows.push(id.and_then(|id| self.card_of.get(&id).copied()));
                 ensure!(self.rows.len() <= MAX_OBJECTS, "a matrix has over {MAX_OBJECTS} rows");

@@ -48,7 +48,8 @@ impl Nics {
     /// `device` is the PCI device that the interface belongs to.
     fn os_device(&mut self, interface: &Element, device: &Element, open: &[Element]) -> Result<()> {
         let Some(name) = interface.get("name") else { return Ok(()) };
-        // An RDMA device has the type 3 in versions 1 and 2 of the format, and 48 in version 3.
+        // An RDMA device has the type 3 in versions 1 and 2 of hwloc's XML format, and 48 in
+        // version 3.
         let is_rdma = matches!(interface.get("osdev_type"), Some("3" | "48"));
         let name = match name.strip_prefix("hsi").or(name.strip_prefix("hsn")) {
             Some(number) if pci_type(device).contains(CRAY) => format!("cxi{number}"),

@@ -31,8 +31,8 @@ type KfdGpu = (Gpu, u32);
 /// Adds AMD's GPUs to `found`. Integrated graphics is added to `found.unlisted`, the GPUs that
 /// tasks are not given.
 pub(super) fn find(tree: &Tree, found: &mut Found) -> Result<()> {
-    // `numbers` gets KFD's node number for each GPU, ascending. `gpus` lacks the GPUs that this
-    // process's cgroup denies, since KFD will not describe those.
+    // `numbers` gets each GPU's node number in KFD, AMD's compute driver, in ascending order.
+    // `gpus` lacks the GPUs that this process's cgroup denies, since KFD will not describe those.
     let mut numbers = Vec::new();
     let mut gpus = Vec::new();
     for number in tree.numbered(NODES, "")? {
@@ -82,8 +82,9 @@ pub(super) fn offer_integrated_graphics(tree: &Tree, found: &mut Found) {
         let remedy = "to compute on it, list its render node in a [[gpu]] entry of the config";
         found.notices.push(Notice::detail(format!("{hidden}; {remedy}")));
     } else if let Some(fault) = &gpu.fault {
-        // The APU stays hidden. If it were listed as a faulty GPU, every step would be refused on a
-        // laptop that was never set up for ROCm.
+        // AMD's integrated GPU, which ROCm cannot use here, stays hidden from tasks. If it were
+        // listed as a faulty GPU, every step would be refused on a laptop that was never set up for
+        // ROCm.
         found.notices.push(Notice::note(format!("{hidden}: {fault}")));
     } else {
         found.gpus.push(found.unlisted.remove(place));
@@ -195,9 +196,9 @@ fn with_denied(tree: &Tree, mut described: Vec<KfdGpu>, numbers: &[usize]) -> Re
         }
     }
     gpus.extend(described);
-    // KFD and DRM both number cards in the order of probing. If the GPUs that KFD has described
-    // bear that out, the GPUs that this process's cgroup denies get their KFD numbers from their
-    // positions in DRM's order.
+    // KFD, AMD's compute driver, gives no facts about a GPU that this process's cgroup denies, but
+    // DRM still lists its card. Both number cards in the order of probing. So if the two orders
+    // agree for the other GPUs, a denied GPU's KFD number follows from its position in DRM's order.
     let orders_agree = gpus
         .iter()
         .zip(numbers)
@@ -222,8 +223,9 @@ fn partition_counts(tree: &Tree, cards: &[drm::RenderNode], total: usize) -> Res
             Some("DPX") => Some(2),
             Some("TPX") => Some(3),
             Some("QPX") => Some(4),
-            // CPX mode has a partition for each die, and models differ in their number of dies.
-            // Cards with an unknown count share the remaining GPUs equally.
+            // An AMD card in CPX mode has a partition for each die, and models differ in their
+            // number of dies. Cards whose number of partitions is unknown are assumed to have equal
+            // shares of the GPUs that the other cards do not account for.
             _ => None,
         });
     }

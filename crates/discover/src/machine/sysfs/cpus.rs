@@ -34,8 +34,8 @@ pub fn layout(root: &Tree) -> Result<Node> {
     Ok(Node { cores, sockets, l3, numa, memory_only_numa, live: root.live, ..Node::default() })
 }
 
-/// Divides the online CPUs into groups. `group_of` is called only for a CPU that is in none of the
-/// groups found so far.
+/// Divides the online CPUs into groups, such as cores or sockets. `group_of` is called only for a
+/// CPU that is in none of the groups found so far.
 fn groups(
     online: &CpuSet,
     mut group_of: impl FnMut(usize) -> Result<Option<CpuSet>>,

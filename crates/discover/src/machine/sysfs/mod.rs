@@ -42,8 +42,8 @@ impl Found {
 /// How much time discovery may take.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// Discovers as much as `Launch` does, except that a GPU which is slow to answer is marked as
-    /// faulty.
+    /// Discovers only what launching a step needs, and marks a GPU as faulty if its driver is slow
+    /// to answer, instead of waiting.
     Quick,
     /// Discovers only what launching a step needs. The PCI bus is searched for GPUs that lack a
     /// driver only if no driver offers a GPU.

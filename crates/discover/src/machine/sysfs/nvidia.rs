@@ -65,7 +65,7 @@ pub(super) fn find(tree: &Tree, effort: Effort, found: &mut Found) -> Result<()>
 }
 
 /// Reads each card's `information` file. Reading such a file can wake the card and wait for the
-/// driver's lock, so on a live machine the driver process reads it, with a timeout.
+/// driver's lock, so on a live machine a child process reads it, with a timeout.
 fn read_information(
     tree: &Tree,
     addresses: &[String],
@@ -158,8 +158,9 @@ fn account_for_files(
     if on_bus.is_empty() && access::dev_is_the_hosts() {
         return Ok(());
     }
-    // The NVIDIA cards that a container's procfs hides get PCI addresses only if all of them can be
-    // opened. Otherwise it is unknown which of the cards on the bus CUDA counts.
+    // A container's procfs can hide some NVIDIA cards. Their device files are matched to addresses
+    // on the PCI bus only if this process can open all those files. Otherwise it is unknown which
+    // of the cards on the bus CUDA counts.
     let access = access::Access::default();
     if on_bus.len() == hidden.len() && hidden.iter().all(|gpu| access.can_open(gpu)) {
         for (gpu, card) in hidden.iter_mut().zip(&on_bus) {

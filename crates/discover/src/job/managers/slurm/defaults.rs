@@ -12,8 +12,8 @@ use crate::fact::Fact;
 use crate::job::grant::Grant;
 use crate::job::variables::{Variables, number, positive};
 
-/// The variables that give `--cpus-per-task`, the stronger first. Under Slurm 22.05 and 23.02,
-/// users export `SRUN_CPUS_PER_TASK` by hand.
+/// The variables that give a default to `--cpus-per-task`. If both are set, the first wins. Under
+/// Slurm 22.05 and 23.02, users export `SRUN_CPUS_PER_TASK` by hand.
 const CPUS_PER_TASK: [&str; 2] = ["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"];
 
 /// Pairs of a flag and the variable whose value is passed to that flag unchanged.
@@ -223,7 +223,8 @@ impl ImpliedFlag {
         }
         for (variable, flag) in VALUES {
             let value = var_os(variable).unwrap_or_default();
-            // Cray's sites set this MPI type for every job, whether or not the job uses MPI.
+            // Cray's sites set the MPI type `cray_shasta` for every job, whether or not the job
+            // uses MPI.
             let is_site_wide = flag == "--mpi" && value == "cray_shasta";
             if !value.is_empty() && !is_site_wide {
                 flags.push(Self {

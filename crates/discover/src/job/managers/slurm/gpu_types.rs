@@ -74,7 +74,7 @@ fn in_gres_conf(node: &Node, slurm: &SlurmJob) -> Types {
     types
 }
 
-/// Returns the type that the job asked Slurm for, if its variables name exactly one.
+/// Returns the GPU type that the job asked Slurm for, if its variables name exactly one type.
 fn only_type_asked_for(variables: &Variables) -> Option<String> {
     const COUNTS: [&str; 4] =
         ["SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_SOCKET", "SLURM_GPUS_PER_TASK"];

@@ -38,8 +38,8 @@ pub struct SlurmJob {
     pub within_step: bool,
     /// Slurm's number for each of the job's GPUs.
     pub gpu_ids: Vec<(NodeIndex, usize)>,
-    /// Which of the job's variables that describe its tasks, such as `SLURM_CPUS_PER_TASK`, are
-    /// set. A step has to update these for its own tasks.
+    /// The names of the variables that are set in the Slurm job and describe its tasks, such as
+    /// `SLURM_CPUS_PER_TASK`. A step has to update these for its own tasks.
     pub stated: Vec<&'static str>,
     /// Whether `SLURM_TRES_PER_TASK` includes GPUs.
     pub tres_has_gpus: bool,

@@ -99,8 +99,8 @@ impl NodeGroup {
 
     fn other_devices(&self) -> Vec<&str> {
         let mut devices = Vec::new();
-        // Only a resource with device files has a list of indices. The list is empty for a type of
-        // which the job has none.
+        // `scontrol` prints a list of indices, as in `(IDX:0-1)`, only for a GRES that has device
+        // files. The list is empty if the job has no device of that type.
         for text in self.gres.split(')') {
             if let Some((before, indices)) = text.split_once("(IDX:")
                 && !indices.is_empty()
