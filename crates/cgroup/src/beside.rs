@@ -137,8 +137,9 @@ fn has_a_limiting_number(text: &str) -> bool {
     numbers.any(|number| number < NO_LIMIT_FROM)
 }
 
-/// Returns the ending for the name of a step's cgroup that is made beside `origin`. From the name
-/// alone, any process can then find `origin`, even if the step's maker has been killed.
+/// Returns the ending for the name of a step's cgroup that is made as a sibling of `origin`, the
+/// cgroup of the process that launches the step. From the name alone, any process can then find
+/// `origin`, even if the process that made the step's cgroup has been killed.
 fn suffix_for(origin: &Path) -> Result<String> {
     Ok(format!("{SUFFIX_START}{}", fs::metadata(origin)?.ino()))
 }
@@ -150,8 +151,8 @@ pub fn is_abandoned(step: &Path) -> bool {
     let Some(suffix_at) = name.find(SUFFIX_START) else { return false };
     let suffix = &name[suffix_at..];
 
-    // A step is killed if its launching process's cgroup is missing from this list, so a list that
-    // may be incomplete is not used.
+    // A step is killed if its launching process's cgroup is missing from this list of the step's
+    // sibling cgroups, so a list that may be incomplete is not used.
     let Some(siblings) = step.parent().and_then(files::all_children) else { return false };
     for sibling in &siblings {
         if suffix_for(sibling).is_ok_and(|other| other == suffix) {

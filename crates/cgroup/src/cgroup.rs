@@ -1,7 +1,8 @@
 //! One cgroup that steprun has made, from its making to its removal.
 //!
-//! The maker holds an `flock` on the cgroup's directory, and the maker's forks share that lock. A
-//! step's cgroup that can be locked was therefore left behind by a process that was killed.
+//! The process that made the cgroup holds an `flock` on its directory, and that process's forks
+//! share that lock. A step's cgroup that can be locked was therefore left behind by a process that
+//! was killed.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -19,10 +20,11 @@ use crate::files;
 
 /// A step's cgroup is named `steprun-PID-TIME`, after the process that made it.
 const PREFIX: &str = "steprun-";
-/// How often making a cgroup is tried. The owner of a delegated parent can remove each new cgroup
-/// before it is locked, and must not be able to keep root's helper process busy for ever.
+/// How many times making a cgroup is tried. The owner of a delegated parent can remove each new
+/// cgroup before it is locked, and must not be able to keep root's helper process busy for ever.
 const CREATE_ATTEMPTS: usize = 1000;
-/// How often removing a cgroup is tried. The pauses in between double, and add up to 0.8 seconds.
+/// How many times removing a cgroup is tried. The pauses in between double, and add up to 0.8
+/// seconds.
 const REMOVE_ATTEMPTS: u32 = 14;
 
 /// A cgroup that this process owns. Dropping this value kills the processes in the cgroup, and
@@ -37,7 +39,8 @@ impl Cgroup {
     /// Makes a cgroup in `parent`, with a new name that ends in `suffix`.
     pub fn create(parent: &Path, suffix: &str) -> Result<Self> {
         for _ in 0..CREATE_ATTEMPTS {
-            // The name has the time too, because process ids repeat across PID namespaces.
+            // The cgroup's name has the time as well as the process id, because process ids repeat
+            // across PID namespaces.
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
             let name = format!("{PREFIX}{}-{:x}{suffix}", getpid(), now.as_nanos() as u32);
             let path = parent.join(name);

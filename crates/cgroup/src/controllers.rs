@@ -30,13 +30,13 @@ const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 /// can hold no other file.
 const MARKER_PREFIX: &str = "steprun.enabled.";
 
-/// How often the exclusive lock on `cgroup.subtree_control` is tried, a millisecond apart, in order
-/// to turn controllers off. Any user who can read the file can hold a lock on it, so after this
-/// many tries the controllers are left on.
+/// How many times the exclusive lock on `cgroup.subtree_control` is tried, a millisecond apart, in
+/// order to turn controllers off. Any user who can read the file can hold a lock on it, so after
+/// this many tries the controllers are left on.
 const DISABLE_ATTEMPTS: usize = 50;
 
-/// How often the processes that were moved out of a parent cgroup are listed and moved back. The
-/// pauses in between double, and add up to 0.8 seconds.
+/// How many times the processes that were moved out of a parent cgroup are listed and moved back.
+/// The pauses in between double, and add up to 0.8 seconds.
 const RETURN_ATTEMPTS: u32 = 14;
 
 /// A cgroup v2 controller that steps use.

@@ -1,7 +1,8 @@
 //! Finds out which kinds of confinement the kernel can enforce on a process, and in which cgroup
 //! each would be made. Nothing here changes a cgroup.
 //!
-//! The *caller* is the process whose step is to be confined: this process, or the helper's client.
+//! The *caller* is the process whose step is to be confined: this process, or a client of
+//! `steprun-helper`.
 
 use std::cell::OnceCell;
 use std::fs;

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// How long to wait for a lock. The helper's client waits longer than this for a reply, and so is
-/// told the cause.
+/// How long to wait for a file lock. A client of `steprun-helper` waits longer than this for a
+/// reply, and so is told why its request has failed.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Calls `try_lock` again for as long as it fails with `WouldBlock`, for at most [`TIMEOUT`].

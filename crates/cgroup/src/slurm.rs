@@ -47,8 +47,9 @@ struct SlurmStepCgroup {
 }
 
 impl SlurmStep {
-    /// Returns the Slurm step that the process is in. Returns `None` if the process is also inside a
-    /// step of steprun's, since the maker of that outer step cleans up after Slurm.
+    /// Returns the Slurm step that the process is in. Returns `None` if the process is also inside
+    /// a step of steprun's, since the process that made that outer step's cgroups removes any
+    /// cgroups that Slurm leaves behind.
     pub fn around(process: &Membership) -> Option<Self> {
         let mut cgroups = Vec::new();
         for hierarchy in SLURM_ONLY.into_iter().chain(Hierarchy::ALL) {
@@ -82,7 +83,8 @@ impl SlurmStep {
     /// Waits until the Slurm step has no process, and then removes its cgroups. The job's cgroups
     /// are removed too, if they are empty. Kills no process.
     pub fn remove(&self) {
-        // `slurmstepd` is the last process to leave the step, and has read its counters by then.
+        // `slurmstepd` is the last process to leave the step, and has read the counters of the
+        // step's cgroups by then.
         while self.0.iter().any(|cgroup| !cgroup::members(&cgroup.step).is_empty()) {
             sleep(POLL_INTERVAL);
         }
@@ -97,7 +99,8 @@ impl SlurmStep {
                 continue;
             }
             let _ = cgroup::remove_tree(step);
-            // The kernel refuses to remove the job's cgroup while it has another step's.
+            // The kernel refuses to remove the job's cgroup while another Slurm step's cgroup is in
+            // it.
             if let Some(job) = step.parent() {
                 let _ = fs::remove_dir(job);
             }

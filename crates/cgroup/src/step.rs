@@ -35,8 +35,8 @@ impl CgroupPaths {
 pub struct StepCgroups {
     /// The cgroups that have the step's limits and counters.
     pub step: CgroupPaths,
-    /// The cgroups that processes are put in. Entry 0 has only the limits of the whole step. Entry N
-    /// also has the Nth of the spec's `task_filters`.
+    /// The cgroups that processes are put in. Entry 0 has only the limits of the whole step. Entry
+    /// N also has the Nth of the device filters in `CgroupSpec::task_filters`.
     pub leaves: Vec<CgroupPaths>,
     /// Whether the step can exceed its memory limit by swapping, on a kernel that does not count
     /// swap by cgroup.

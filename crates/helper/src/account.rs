@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 
 use crate::caller::Caller;
 
-/// A group of connections to the helper daemon that count against one limit on open connections.
+/// A group of connections to the helper that count against one limit on open connections.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Account {
     /// The connections of this uid, and those from user namespaces that this uid has made.
@@ -38,14 +38,14 @@ impl Account {
 fn responsible_uid(peer: &UnixCredentials) -> Result<u32> {
     let caller = Caller::find(Pid::from_raw(peer.pid()), peer.uid())?;
 
-    // A connecting process with the same `uid_map` as this daemon is an ordinary process of the
+    // A connecting process with the same `uid_map` as the helper is an ordinary process of the
     // host.
     if caller.read("uid_map")? == fs::read("/proc/self/uid_map")? {
         return Ok(peer.uid());
     }
 
     // A user can nest namespaces that belong to subordinate uids. So walk up from the connecting
-    // process's user namespace to the outermost one, whose parent is this daemon's own.
+    // process's user namespace to the outermost one, whose parent is the helper's own.
     let helpers = fs::metadata("/proc/self/ns/user")?.ino();
     let mut namespace = caller.open("ns/user")?;
     loop {

@@ -19,8 +19,9 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Opens the process `pid`. Fails unless its real, effective, saved and file system uids are all
-    /// `uid`, so that a user cannot have a setuid program's process moved.
+    /// Opens the process `pid`. Fails unless its real, effective, saved and file system uids are
+    /// all `uid`, so that a user cannot have the helper move a setuid program's process to another
+    /// cgroup.
     ///
     /// The client's process may already have ended, and left its id to another process. That gains
     /// a client nothing, because a process of another user is refused here, and the helper refuses
@@ -30,8 +31,8 @@ impl Caller {
         // directory, for a process that the helper cannot see.
         let directory = File::open(format!("/proc/{pid}")).context("the caller cannot be seen")?;
         let caller = Self { pid, directory };
-        // A process chooses its own name, but `status` shows a newline in the name as `\n`. So a user
-        // cannot forge this line.
+        // A process chooses its own name, but `status` shows a newline in the name as `\n`. So a
+        // user cannot forge the `Uid:` line.
         let expected = format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}");
         let status = caller.read("status")?;
         let has_uid = status.split(|&byte| byte == b'\n').any(|line| line == expected.as_bytes());

@@ -1,8 +1,9 @@
-//! The daemon `steprun-helper`, which accepts connections from any user and forks a *session* for
-//! each: a root process that makes the cgroups for that client's step.
+//! The helper, `steprun-helper`, accepts connections from any user and forks a *session* for each:
+//! a root process that makes the cgroups for that client's step.
 //!
-//! The daemon itself never reads from a connection, so no client can stall or crash it. All that
-//! the daemon reads about a client is in `/proc`, to find out which user the client counts against.
+//! The helper's main process never reads from a connection, so no client can stall or crash it. All
+//! that it reads about a client is in `/proc`, to find out which user's limit on connections
+//! applies.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -31,8 +32,8 @@ use crate::protocol::{Channel, Failure, Reply};
 use crate::session::{self, Audience};
 
 const USAGE: &str = "usage: steprun-helper [--listen SOCKET] [--device FILE]...";
-/// The daemon forks a root process, a session, for each connection. So the number of sessions that
-/// one user can cause to exist is limited.
+/// The most connections to the helper that one user may have open. There is a limit because the
+/// helper forks a root process for each connection.
 const MAX_SESSIONS_PER_USER: usize = 512;
 /// The descriptor on which systemd passes the socket of a socket unit.
 const SYSTEMD_SOCKET: RawFd = 3;
@@ -98,7 +99,8 @@ fn listen(path: Option<OsString>) -> Result<OwnedFd> {
     let listener =
         socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
 
-    // A daemon that was killed leaves its socket behind. A file of any other kind is not removed.
+    // An earlier run of the helper that was killed leaves its socket behind. A file of any other
+    // kind is not removed.
     if fs::symlink_metadata(&path).is_ok_and(|old| old.file_type().is_socket()) {
         fs::remove_file(&path)?;
     }
@@ -108,8 +110,8 @@ fn listen(path: Option<OsString>) -> Result<OwnedFd> {
     Ok(listener)
 }
 
-/// The daemon's running children that each serve one connection, with the user that each counts
-/// against.
+/// The helper's running children that each serve one connection, with the user whose limit on
+/// connections each counts against.
 type Sessions = HashMap<Pid, Account>;
 
 /// Accepts connections for ever. Returns only with an error.
@@ -124,13 +126,14 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_NONBLOCK)?;
 
     let mut sessions = Sessions::new();
-    // The children of an earlier daemon may have been killed, and have left steps' cgroups behind.
+    // The children of an earlier run of the helper may have been killed, and have left steps'
+    // cgroups behind.
     let mut may_have_orphans = true;
     loop {
         // Removing orphaned cgroups means waiting for their steps to end, so a child does that. If
         // the fork fails, it is tried again in the next round.
         if may_have_orphans {
-            // SAFETY: the daemon has one thread, and `remove_orphans` uses no descriptor.
+            // SAFETY: the helper has one thread, and `remove_orphans` uses no descriptor.
             may_have_orphans = unsafe { fork::spawn(Vec::new(), remove_orphans) }.is_err();
         }
 
@@ -144,7 +147,7 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
         let _ = children.read_signal();
         may_have_orphans |= reap(&mut sessions);
 
-        // A client that has already gone, or a lack of descriptors, must not end the daemon. A Unix
+        // A client that has already gone, or a lack of descriptors, must not end the helper. A Unix
         // socket keeps a closed connection in its queue, so `accept` does not block after `poll`.
         if ready[0].any() == Some(true)
             && let Ok((stream, _)) = listener.accept()
@@ -177,7 +180,7 @@ fn start_session(
     extra_devices: &Denied,
 ) -> Result<()> {
     // The kernel records who connected. The child that is forked for the connection serves only
-    // that uid. The call cannot fail on an accepted Unix socket, so a client cannot end the daemon
+    // that uid. The call cannot fail on an accepted Unix socket, so a client cannot end the helper
     // through this error.
     let peer = socket::getsockopt(&stream, sockopt::PeerCredentials)?;
     let account = Account::of(&peer);
@@ -192,14 +195,14 @@ fn start_session(
 
     // If the fork fails, the connection is closed, which the client reports.
     let audience = Audience::Public { extra_devices };
-    // SAFETY: the daemon has one thread, and the child uses no descriptor but its connection.
+    // SAFETY: the helper has one thread, and the child uses no descriptor but its connection.
     if let Ok(pid) = unsafe { fork::spawn(kept, || session::run(channel, peer.uid(), audience)) } {
         sessions.insert(pid, account);
     }
     Ok(())
 }
 
-/// Removes the steps' cgroups that killed children of the daemon have left behind, each once its
+/// Removes the steps' cgroups that killed children of the helper have left behind, each once its
 /// step has ended.
 fn remove_orphans() -> u8 {
     let mut orphans = Orphan::adopt_all();

@@ -3,9 +3,10 @@
 //! A *session* is a root process that makes one step's cgroups for the client at the other end of a
 //! socket. There are two ways to get a session:
 //!
-//! - The [`daemon`], `steprun-helper`, forks a session for each connection from any user.
-//! - In a resource manager's [`call`], root forks a private session, and the rest of steprun runs
-//!   as the user.
+//! - The helper, `steprun-helper` (module [`daemon`]), forks a session for each connection from any
+//!   user.
+//! - When a resource manager runs steprun as root (module [`call`]), root forks a private session,
+//!   and the rest of steprun runs as the user.
 
 mod account;
 pub mod call;

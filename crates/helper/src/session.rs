@@ -22,8 +22,8 @@ use crate::caller::Caller;
 use crate::devices::ensure_are_gpus;
 use crate::protocol::{Channel, Failure, Reply, Request};
 
-/// How long the helper daemon keeps a connection on which no request comes, while the client's
-/// cgroups have no process.
+/// How long the helper keeps a connection on which no request comes, while the client's cgroups
+/// have no process.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often the helper process that serves one client checks whether it is time to kill the
 /// client's step, or to remove the step's cgroups.
@@ -35,8 +35,8 @@ const OUT_OF_ORDER: &str = "the requests are out of order";
 
 /// Which kind of client is served by the root process that makes one step's cgroups.
 pub enum Audience<'a> {
-    /// Any user who connects to the daemon. Such a user may have only GPUs denied, and the devices
-    /// `extra_devices` that the site has listed with `--device`.
+    /// Any user who connects to the socket of `steprun-helper`. Such a user's device filter may
+    /// deny only GPUs, and the devices `extra_devices` that the site has listed with `--device`.
     Public { extra_devices: &'a Denied },
     /// A steprun that root has run, for itself or for a user. The step's cgroup may be made in the
     /// config's `cgroup_parent`, and the processes that the step leaves behind are killed.
@@ -104,22 +104,22 @@ pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
         let _ = channel.send(&Reply::Refused(Failure::of(error)));
     }
 
-    // When it serves an ordinary user through the daemon, this process waits for the step's
-    // processes to end. If it killed them, a user could have root kill a setuid program that the
-    // user has no right to signal.
+    // When it serves an ordinary user as a child of `steprun-helper`, this process waits for the
+    // step's processes to end. If it killed them, a user could have root kill a setuid program that
+    // the user has no right to signal.
     let mut pause = Duration::from_micros(100);
     while !session.is_private() && session.state.has_processes() {
         sleep(pause);
         pause = POLL_INTERVAL.min(pause * 2);
     }
 
-    // A client that entered the cgroups and never said `Done` was killed, or has become its task by
-    // calling exec.
+    // A client that entered the step's cgroups and never sent the request `Done` was killed, or has
+    // become its task by calling exec.
     let said_done = matches!(ending, Ok(Ending::Done));
     let step_was_killed = matches!(session.state, State::Entered(_)) && !said_done;
 
-    // Dropping the state kills the processes left in the step's cgroups, and removes them. Closing
-    // the channel then tells the client that they are gone.
+    // Dropping `state` kills the processes left in the step's cgroups, and removes the cgroups.
+    // Closing the connection then tells the client that the cgroups are gone.
     drop(session.state);
     drop(channel);
 
@@ -147,8 +147,8 @@ impl Session<'_> {
     fn serve(&mut self, channel: &Channel) -> Result<Ending> {
         loop {
             match channel.receive(self.receive_timeout()) {
-                // The sender of `Done` is not checked, since the request moves no process. Closing
-                // the connection would end the session too.
+                // The sender of a `Done` request is not checked, since the request moves no
+                // process. Closing the connection would have the same effect.
                 Ok(Some((Request::Done, _))) => return Ok(Ending::Done),
                 Ok(Some((request, sender))) => channel.send(&self.answer(request, sender)?)?,
                 Ok(None) => return Ok(Ending::Abandoned),
@@ -223,7 +223,7 @@ impl Session<'_> {
         let mut host = Host::probe(&self.membership, wanted, named_parent);
 
         // A step in a sibling of its client's cgroup needs this process to survive when the
-        // client's cgroup is killed. If it was forked by steprun and not by the helper daemon, it
+        // client's cgroup is killed. If it was forked by steprun and not by `steprun-helper`, it
         // survives only under Slurm, where `create` moves it out of Slurm's step.
         if wanted.memory && (!self.is_private() || self.slurm_step.is_some()) {
             host = host.or_beside(&self.membership);
@@ -283,7 +283,8 @@ impl Session<'_> {
         let paths = cgroups.leaves.get(leaf).context("the step has no such task filter")?.clone();
         ensure_not_exiting(caller, &self.membership)?;
 
-        // The state changes first, because a move can succeed in one hierarchy and fail in the next.
+        // The cgroups are noted as entered before the client's process is moved into them, because
+        // a move can succeed in one hierarchy and fail in the next.
         self.state = State::Entered(mem::take(cgroups));
         for cgroup in paths.v1().chain(&paths.v2) {
             caller.move_into(cgroup)?;

@@ -15,7 +15,7 @@ use crate::used_ids;
 
 const PAGE_BYTES: u64 = 4096;
 
-/// A counter file that is this long has been tampered with.
+/// The file whose length is the next step id has been tampered with if it is this long.
 const MAX_COUNT: u64 = 1 << 40;
 
 /// Takes the next number for a step of `scope`. A nested step's id is its parent's id and this number.
@@ -51,7 +51,8 @@ pub fn skip_past(state: &State, scope: &Scope, used: u64) -> io::Result<()> {
     used_ids::reserve_block_of(state, next)
 }
 
-/// Returns the name of the counter of a job's steps, or of the steps nested inside step `parent`.
+/// Returns the name of the counter file that numbers a job's steps, or the steps nested inside step
+/// `parent`.
 pub fn file_name(job: &str, parent: Option<&str>) -> String {
     format!("{job},{}.count", parent.unwrap_or("steps"))
 }
@@ -61,7 +62,8 @@ fn ids_survive_reboot(scope: &Scope) -> bool {
     scope.job == WHOLE_NODE && scope.parent.is_none()
 }
 
-/// Opens the counter of `scope` for appending, and returns the file with its length.
+/// Opens the file that counts the step ids of `scope` for appending, and returns the file with its
+/// length.
 fn open(state: &State, scope: &Scope) -> io::Result<(File, u64)> {
     let name = file_name(&scope.job, scope.parent.as_deref());
     // Any user can spoil the counter of step ids that all users share. Each user then gets ids from
@@ -100,21 +102,23 @@ fn resume_after_reserved_ids(state: &State, counter: &File) -> io::Result<u64> {
     Ok(reserved)
 }
 
-/// Appends one byte to a counter of about `length` bytes, and returns the offset of that byte.
+/// Appends one byte to the file that counts step ids, which has about `length` bytes, and returns
+/// the offset of that byte.
 fn advance(mut counter: &File, length: u64) -> io::Result<u64> {
     may_grow_to(length + PAGE_BYTES)?;
     counter.write_all(&[0])?;
     let number = counter.stream_position()?.saturating_sub(1);
     if number > 0 && number % PAGE_BYTES == 0 {
-        // Only the file's length matters, so its pages are given back to the file system.
+        // Only the length of the file that counts step ids matters, so its pages are given back to
+        // the file system.
         let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         let _ = fallocate(counter, hole, 0, number as i64);
     }
     Ok(number)
 }
 
-/// Makes the counter at least `length` bytes long. This writes a byte instead of calling
-/// `ftruncate`, which would shorten a counter that another step has just advanced.
+/// Makes the file that counts step ids at least `length` bytes long. This writes a byte instead of
+/// calling `ftruncate`, which would shorten a file that another step has just advanced.
 fn lengthen(counter: &File, length: u64) -> io::Result<()> {
     may_grow_to(length)?;
     // Linux ignores the offset of a write to a file that is in append mode.

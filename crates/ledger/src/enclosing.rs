@@ -17,8 +17,8 @@ pub struct EnclosingHolder {
     pub job: Option<String>,
     /// The CPUs, GPUs and memory that the step runs on, held or not.
     pub uses: Resources,
-    /// The words that the variable `STEPRUN_CONTEXT` gives the step's tasks, to tell steps that
-    /// they start which running steps they are inside.
+    /// The words for the variable `STEPRUN_CONTEXT` of the step's tasks. A step that one of those
+    /// tasks starts learns from them which running steps it is inside.
     pub lineage: String,
 }
 

@@ -1,5 +1,6 @@
-//! The GPU driver's part in admitting a step. A GPU is free only if the ledger and the driver both
-//! say so. This crate never calls a driver: the caller passes in a [`GpuCheck`].
+//! Checks with the GPU driver before a step is given GPUs. A GPU is free only if the ledger and the
+//! driver both say so. This crate never calls a driver: the calling program passes in a
+//! [`GpuCheck`].
 
 use nix::unistd::Pid;
 use steprun_plan::message::Refusal;

@@ -26,27 +26,31 @@ pub const DISK_DIRECTORY: &str = "/var/tmp";
 /// What comes before the uid in the name of a user's folder in the state directory.
 const STATE_FOLDER_PREFIX: &str = "user-";
 
-/// How many names a user tries for a folder, since another user may have taken the first name.
+/// How many names a user tries for their folder of usage logs, since another user may have taken
+/// the first name.
 const MAX_FOLDER_NAMES: usize = 64;
 
-/// A job's files are removed once the job has had no step for this long.
+/// A job's usage logs and counters of step ids are removed once the job has had no step for this
+/// long.
 const KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
-/// A job's files are also removed once this many of the user's jobs are more recent.
+/// A job's usage logs and counters of step ids are removed, whatever their age, once this many of
+/// the user's jobs are more recent.
 const KEPT_JOBS: usize = 1000;
 
 /// The ending of the name of a file that has a running step's usage so far.
 pub const INTERIM_SUFFIX: &str = ".interim";
 
-/// How many files of usage so far, left by steps that were killed, are kept in a user's folder in
-/// `/var/tmp`.
+/// A step that is killed leaves behind a file with what it had used until then. This many of those
+/// files are kept in a user's folder in `/var/tmp`.
 const KEPT_INTERIM_RECORDS: usize = 1000;
 
-/// The name of an empty file whose modification time says when old files were last removed.
+/// The name of an empty file whose modification time says when old usage logs and counters of step
+/// ids were last removed.
 const PRUNED_STAMP: &str = "pruned";
 const PRUNE_EVERY_SECONDS: i64 = 600;
 
-/// Who may read a file in a user's folder, apart from root.
+/// Who may read a file in a user's folder of usage logs, apart from root.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Readers {
     Owner,
@@ -219,7 +223,7 @@ impl<'a> History<'a> {
     }
 }
 
-/// The files that one job has in a user's folder.
+/// The files that one job has in a user's folder of usage logs and counters of step ids.
 #[derive(Default)]
 struct JobFiles {
     /// The latest modification time among the job's files, in seconds since 1970.

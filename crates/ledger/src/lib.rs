@@ -7,9 +7,9 @@
 //! | --- | --- |
 //! | `state`, `directory`, `name`, `record` | where the files are, what they are called and what they contain |
 //! | `survey` | reads the records, and decides which holds still stand |
-//! | `mark`, `presence` | what shows a hold when its record is unlocked, and when its record is removed |
+//! | `mark`, `presence` | what shows that a step holds resources when its record is unlocked or removed |
 //! | `admission` | plans, claims, and waits; `wake_fifo` is how a waiting step sleeps |
-//! | `queue` | which waiting step goes first, and which step may pass |
+//! | `queue` | which waiting step goes first, and which step may overtake another |
 //! | `nesting`, `gpu_check` | what the steps around a step, and the GPU driver, change about a plan |
 //! | `counter`, `history`, `usage`, `usage_log` | step ids, and what finished steps used |
 #![forbid(unsafe_code)]
@@ -138,8 +138,9 @@ pub struct Predecessor {
     pub waited: Duration,
 }
 
-/// A caller's own way to sleep while a step waits. The function returns when one of the descriptors is
-/// readable or hung up, or at the deadline. The result is true if anything but the deadline ended the sleep.
+/// The calling program's own way to sleep while a step waits. The function returns when one of the
+/// descriptors is readable or hung up, or at the deadline. The result is true if anything but the
+/// deadline ended the sleep.
 pub type SleepHook<'a> = &'a dyn Fn(&[BorrowedFd], Option<Instant>) -> Result<bool>;
 
 /// The functions of the calling program that the ledger calls while a step obtains or waits for its
@@ -153,8 +154,8 @@ pub struct Calls<'a> {
     pub before_waiting: &'a dyn Fn(&str) -> Result<()>,
     /// Asks the GPU driver. With `None`, the ledger alone decides whether a GPU is free.
     pub gpus: Option<&'a dyn GpuCheck>,
-    /// Replaces the ledger's own sleep and signal handling, so that the caller's event loop keeps running
-    /// while a step waits. An error from the function ends the admission.
+    /// Replaces the ledger's own sleep and signal handling, so that the calling program's event
+    /// loop keeps running while a step waits. An error from the function ends the admission.
     pub sleep: Option<SleepHook<'a>>,
 }
 
@@ -215,7 +216,8 @@ impl<'a> Ledger<'a> {
         self.admit_unrecorded(ledger_fault, request, calls, &plan)
     }
 
-    /// Returns the open state directory. It is opened again if it was removed or installed meanwhile.
+    /// Returns the open state directory. It is opened again if it was removed or if `/run/steprun`
+    /// was installed meanwhile.
     fn writable_state(&self, calls: Calls) -> Result<Rc<State>, Refusal> {
         if let Some(state) = &*self.open_state.borrow()
             && state.is_current()
@@ -235,7 +237,8 @@ impl<'a> Ledger<'a> {
         Ok(state)
     }
 
-    /// Lets a step that holds nothing run without a record, when the ledger is full or read-only.
+    /// Lets a step that holds nothing run without a record in the ledger, when the ledger is full
+    /// or read-only.
     fn admit_unrecorded(
         &self,
         ledger_fault: Refusal,
@@ -288,7 +291,8 @@ impl<'a> Ledger<'a> {
         Survey { state, scope, node, identities, user, own_record }
     }
 
-    /// Returns what other steps would keep from a step of `user` that arrived now with no time limit.
+    /// Returns the resources that other steps hold or wait for, and that would be unavailable to a
+    /// step of `user` that arrived now with no time limit.
     pub fn held_now(&self, user: u32) -> Result<Held, Refusal> {
         self.look_now(user, None, |_, held| held)
     }

@@ -1,5 +1,6 @@
-//! The process mark: a number that every process of a step carries if the step holds resources.
-//! The mark lets a hold outlive steprun's own processes when those are killed.
+//! The process mark: a number that every process of a step carries if the step holds resources. The
+//! mark lets the step's resources stay held when steprun's own processes are killed and its tasks
+//! live on.
 //!
 //! The mark is stored in the soft `RLIMIT_LOCKS`, which Linux does not enforce. Unlike a descriptor,
 //! a variable or a process group, a limit survives `close_fds`, `env -i` and `setsid`, and any user

@@ -21,7 +21,7 @@ const MAX_PARENT_BYTES: usize = 100;
 /// whole node is one job.
 pub const WHOLE_NODE: &str = "node";
 
-/// Which steps queue against the calling step: the steps of the same job.
+/// The set of steps that compete with the calling step for resources: the steps of the same job.
 #[derive(Clone)]
 pub struct Scope {
     /// The job's id in the form that file names use.

@@ -1,4 +1,4 @@
-//! Steps inside steps: which of the job's other steps are in a nested step's way.
+//! Works out which of the job's other steps are in the way of a nested step.
 //!
 //! A step that a task starts queues with all the job's steps. But the nested step divides up the
 //! resources that the steps around it hold, so those holds do not count against it.
@@ -121,9 +121,10 @@ impl<'a> OtherSteps<'a> {
         Self { ledger, user, ancestors, holders }
     }
 
-    /// Whether the calling step has to queue with `waiter`. A stopped step is always passed. A nested
-    /// step also goes ahead of steps that are queued outside its parent: those steps may be waiting for
-    /// the parent to end, and the parent is waiting for the nested step.
+    /// Whether the calling step has to respect the place of `waiter` in the queue. A stopped step
+    /// is always overtaken. A nested step also goes ahead of steps that are queued outside its
+    /// parent: those steps may be waiting for the parent to end, and the parent is waiting for the
+    /// nested step.
     pub fn queues_with(&self, waiter: &OtherStep) -> bool {
         waiter.condition != Condition::Stopped
             && self.ancestors.last().is_none_or(|parent| is_inside(waiter, parent))
@@ -250,7 +251,8 @@ impl<'a> OtherSteps<'a> {
         blockers.peek().is_some() && blockers.all(|holder| includes(stuck, holder))
     }
 
-    /// Whether `holder`, which comes from a later reading of the ledger, is among these steps.
+    /// Whether `holder`, which comes from a later reading of the ledger, is among the
+    /// resource-holding steps that were found in the earlier reading, from which `self` was made.
     pub fn includes(&self, holder: &OtherStep) -> bool {
         includes(&self.ancestors, holder) || includes(&self.holders, holder)
     }

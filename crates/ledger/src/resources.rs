@@ -1,4 +1,4 @@
-//! Adding up, comparing and describing sets of CPUs, GPUs and memory.
+//! Adds up, compares and describes sets of CPUs, GPUs and memory.
 
 use steprun_plan::message::ranges;
 use steprun_plan::units::Bytes;
@@ -7,7 +7,7 @@ use steprun_plan::{Held, NoPlan, Plan, Resources};
 /// One whole GPU, in the unit in which shares of GPUs are counted.
 pub const WHOLE_GPU: u64 = 1000;
 
-/// A function that plans the step beside what other steps hold and wait for.
+/// A function that plans the step so as to avoid the resources that other steps hold and wait for.
 pub type Planner<'a> = &'a dyn Fn(&Held) -> Result<Plan, NoPlan>;
 
 /// Returns the union of the CPUs and GPUs in `claims`, with the sum of their memory. Amounts of one

@@ -1,4 +1,5 @@
-//! The state directory: where this user writes records, and where other users' records are read.
+//! Finds and opens the state directory, where this user's steps record the resources that they hold
+//! or wait for, and the directories with other users' records.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
@@ -23,11 +24,12 @@ const BASES: [&str; 2] = ["/dev/shm", "/tmp"];
 const USER_PREFIX: &str = "steprun-";
 const USER_MODE: u32 = 0o755;
 
-/// How many names a user tries for a directory of their own, if other users have taken the usual name.
+/// How many names a user tries for a state directory of their own, if other users have taken the
+/// usual name.
 const MAX_NAMES: usize = 64;
 
-/// The most directories that a reader keeps open. Without a limit, a user could create enough
-/// directories to use up the reader's descriptors.
+/// The most state directories that a process reading the ledger keeps open. Without a limit, a user
+/// could create enough directories to use up the reader's descriptors.
 const MAX_DIRECTORIES: usize = 256;
 
 /// Which kind of state directory is in use.
@@ -59,7 +61,7 @@ pub struct State {
     /// Text that goes into the numbers that identify the processes of this ledger's steps. Unlike
     /// `key`, the text differs from that of a container's private ledger at the same path.
     pub mark_key: String,
-    /// False for a caller that only reads the ledger, and so must create no file.
+    /// False for a process that only reads the ledger, and so must create no file.
     may_create: bool,
 }
 
@@ -246,7 +248,7 @@ impl State {
         Ok(names)
     }
 
-    /// Lists the records of every job, in the order in which their steps arrived.
+    /// Lists the ledger's records of every job's steps, in the order in which their steps arrived.
     pub fn records(&self) -> io::Result<Vec<RecordPath>> {
         let mut listed = Vec::new();
         if let Some(home) = &self.home {

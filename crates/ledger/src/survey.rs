@@ -1,9 +1,12 @@
-//! Reading the ledger to find the job's other steps, and deciding which holds still stand.
+//! Reads the ledger to find the job's other steps, and decides which of them still hold their
+//! resources.
 //!
-//! A hold stands while any of three signs shows that a process of its step may be alive:
-//! - the step's record is locked, by its launcher or by the keeper process that supervises its tasks;
+//! A step holds its resources while any of three signs shows that a process of the step may be
+//! alive:
+//! - the step's record is locked, by the steprun process that launched the step or by its fork that
+//!   supervises the tasks;
 //! - a task still has the descriptor of the record that the tasks inherited;
-//! - a process carries the step's [`Mark`].
+//! - a process carries the step's [`Mark`], a number that it inherits in `RLIMIT_LOCKS`.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -25,7 +28,8 @@ use crate::{presence, wake_fifo};
 /// What is shown in place of a step's id or name when the step's record cannot be read.
 const UNKNOWN: &str = "?";
 
-/// How long a reader waits for a running step to write its removed record again.
+/// How long a process that reads the ledger waits for a running step to write its removed record
+/// again.
 const WAIT_FOR_REWRITE: Duration = Duration::from_secs(2);
 /// How often a reader lists the ledger while it waits for a removed record to be written again.
 const REWRITE_CHECK_INTERVAL: Duration = Duration::from_millis(25);
@@ -139,7 +143,8 @@ pub struct Survey<'a> {
     pub identities: &'a [String],
     /// The uid of the user on whose behalf the ledger is read.
     pub user: u32,
-    /// The name of the reading step's latest record. The reading step's own records are left out.
+    /// The name of the latest record of the step that is reading the ledger. That step's own
+    /// records are left out of what is read.
     pub own_record: Option<&'a Name>,
 }
 
@@ -286,7 +291,8 @@ impl Survey<'_> {
         records.iter().filter(move |path| path.name.kind == kind && path.name.job == self.scope.job)
     }
 
-    /// Reads the given records. A step that holds nothing is left out if its record is unreadable.
+    /// Reads the given records in the ledger. A step that holds nothing is left out if its record
+    /// is unreadable.
     pub fn read<'r>(
         &self,
         records: impl IntoIterator<Item = &'r RecordPath>,
@@ -303,7 +309,8 @@ impl Survey<'_> {
         self.read(self.of_job(&listing.records, Kind::Waits))
     }
 
-    /// Reads a record, and returns its step if the record's owner counts in the reader's job.
+    /// Reads a record in the ledger, and returns its step. In a resource manager's job, another
+    /// user's record is ignored, unless the record is root's or root is reading it.
     fn read_one(&self, path: &RecordPath) -> io::Result<Option<OtherStep>> {
         Ok(self.open(path)?.filter(|step| self.scope.counts_owner(step.record.uid, self.user)))
     }
@@ -333,7 +340,8 @@ impl Survey<'_> {
         let condition = if !opened.is_locked {
             Condition::Orphaned
         } else if path.name.kind == Kind::Waits && launcher.is_some_and(mark::is_stopped) {
-            // A stopped step cannot wake the steps that sleep behind it, so the reader does.
+            // A stopped step cannot wake the steps that sleep behind it in the queue, so the
+            // process that reads its record wakes them.
             wake_fifo::wake_sleepers_on(path);
             Condition::Stopped
         } else {
@@ -374,7 +382,8 @@ fn drop_ended_orphans(holders: &mut Vec<OtherStep>) -> io::Result<()> {
     if holders.iter().all(|holder| holder.condition != Condition::Orphaned) {
         return Ok(());
     }
-    // The processes are read after the records, so that every process of these steps is included.
+    // `/proc` is read after the ledger, so that the list has every process of the steps whose
+    // records were found unlocked.
     let processes = mark::marked_processes()?;
     for mut holder in std::mem::take(holders) {
         if holder.condition == Condition::Orphaned {

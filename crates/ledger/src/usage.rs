@@ -14,8 +14,8 @@ use crate::name::is_id;
 /// The version of the format of a usage record.
 pub const VERSION: u32 = 1;
 
-/// A record with a larger figure than this is rejected. Any user can write a record, and one
-/// record must not be able to make a job's sums infinite.
+/// A usage log's record with a larger figure than this is rejected. Any user can write a record,
+/// and one record must not be able to make a job's sums infinite.
 const MAX_FIGURE: f64 = 1e15;
 
 /// What ended a step whose tasks did not end by themselves.
@@ -135,7 +135,8 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    /// A command line of more bytes than this is not kept, so that a record stays small.
+    /// A command line of more bytes than this is not kept, so that the step's record in the usage
+    /// log stays small.
     const MAX_BYTES: usize = 16 << 10;
 
     /// Describes the calling process. Returns `None` if its command line is too long to keep, or
@@ -209,7 +210,7 @@ impl Usage {
         Some(usage)
     }
 
-    /// Returns the record's floating-point figures.
+    /// Returns the floating-point figures in this record of a step's usage.
     fn figures(&self) -> impl Iterator<Item = f64> {
         let times = [Some(self.waited_seconds), Some(self.seconds), self.cpu_seconds];
         let shares = self.gpus.iter().flat_map(|gpu| [gpu.busy, gpu.part_share]);

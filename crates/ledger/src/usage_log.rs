@@ -25,7 +25,8 @@ use crate::usage::Usage;
 /// A log of this size is renamed to `.older`, which drops the previous `.older` file.
 const ROTATE_AT_BYTES: u64 = 32 << 20;
 
-/// The most that is read of an interim record. No real record comes near this size.
+/// The most that is read of the file in which a step keeps its usage so far. No real record comes
+/// near this size.
 const MAX_INTERIM_BYTES: u64 = 1 << 20;
 
 /// What the usage logs say about one job.
@@ -134,8 +135,8 @@ impl InterimRecord {
         Self { state: state.clone(), job: job.into(), name, created: None }
     }
 
-    /// Overwrites the record. Readers take only the file's first line, so the tail of an earlier,
-    /// longer record does no harm.
+    /// Overwrites the file that has the running step's usage so far. Readers take only the file's
+    /// first line, so the tail of an earlier, longer record does no harm.
     pub fn update(&mut self, usage: &Usage) -> io::Result<()> {
         let line = serde_json::to_string(usage)? + "\n";
         may_grow_to(line.len() as u64)?;
@@ -160,7 +161,8 @@ impl Drop for InterimRecord {
     }
 }
 
-/// Reads the records of a job's steps, with only the fields that the uid `user` may see.
+/// Reads the usage logs' records of a job's steps, with only the fields that the uid `user` may
+/// see.
 pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
     let mut log = UsageLog::default();
     history::visit_folders(state, &scope.job, |folder| {
@@ -173,7 +175,7 @@ pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
     Ok(log)
 }
 
-/// Adds the records in one user's folder to `log`.
+/// Adds the records of steps' usage in one user's folder to `log`.
 fn read_folder(folder: &Directory, job: &str, user: u32, log: &mut UsageLog) -> io::Result<()> {
     let first = log.steps.len();
     // The files of steps' usage so far are read before the log, so that a step that ends meanwhile,
@@ -183,7 +185,7 @@ fn read_folder(folder: &Directory, job: &str, user: u32, log: &mut UsageLog) -> 
         read_log(folder, &LogNames::of(job, Readers::Everyone), log)?;
     }
     if !killed.is_empty() {
-        // A step may have been killed just after it had appended its final record.
+        // A step may have been killed just after it had appended its final record to the usage log.
         for step in &log.steps[first..] {
             killed.remove(&(step.step.clone(), step.started));
         }
@@ -192,7 +194,7 @@ fn read_folder(folder: &Directory, job: &str, user: u32, log: &mut UsageLog) -> 
 
     let owner = folder.metadata.uid();
     for step in &mut log.steps[first..] {
-        // A record's uid is believed only if root wrote the record.
+        // The uid in a usage log's record is believed only if root wrote the record.
         if owner != 0 {
             step.uid = owner;
         }

@@ -33,7 +33,8 @@ const SHORTEST_DELAY: Duration = Duration::from_micros(100);
 /// The longest time between two readings of the ledger by a step that has no FIFO to rely on.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
-/// The open FIFO beside a record.
+/// The open FIFO beside a step's record in the ledger, which wakes waiting steps when that step
+/// ends.
 pub struct WakeFifo(File);
 
 impl WakeFifo {

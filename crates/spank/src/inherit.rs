@@ -12,7 +12,7 @@ use crate::slurm::{self, Handle};
 
 const VARIABLE: &str = "STEPRUN_GRES_INHERIT";
 
-/// The flag's value, from Slurm's parsing of the options until a hook uses the value.
+/// The value of `--gres-inherit`, from Slurm's parsing of the options until a hook uses the value.
 static MODE: Mutex<Option<String>> = Mutex::new(None);
 
 /// Registers `--gres-inherit` with the Slurm program that has loaded the plugin.
@@ -41,13 +41,14 @@ extern "C" fn store_mode(_: c_int, value: *const c_char, is_on_node: c_int) -> c
     0
 }
 
-/// Returns the flag's value and forgets it, as each part of a heterogeneous step has its own.
+/// Returns the value of `--gres-inherit` and forgets it, as each part of a heterogeneous step has
+/// its own.
 pub fn take_mode() -> Option<String> {
     MODE.lock().unwrap().take()
 }
 
-/// Puts the flag's value in the environment of `sbatch` or `salloc`, which the job inherits. This is
-/// the only way to reach a shell that `salloc` starts on the login node.
+/// Puts the value of `--gres-inherit` in the environment of `sbatch` or `salloc`, which the job
+/// inherits. This is the only way to reach a shell that `salloc` starts on the login node.
 pub fn export_from_submitter() {
     if let Some(mode) = take_mode() {
         // SAFETY: neither `sbatch` nor `salloc` has started a thread yet.
@@ -55,8 +56,8 @@ pub fn export_from_submitter() {
     }
 }
 
-/// Puts the flag's value in the environment of a batch script, which under `--export=NONE` inherits
-/// nothing from `sbatch`. This runs as root, in `slurmstepd`.
+/// Puts the value of `--gres-inherit` in the environment of a batch script, which under
+/// `--export=NONE` inherits nothing from `sbatch`. This runs as root, in `slurmstepd`.
 pub fn export_to_script(handle: Handle) {
     if let Some(mode) = take_mode()
         && !handle.is_ordinary_step()

@@ -28,8 +28,8 @@ pub struct SrunOptions {
 }
 
 impl SrunOptions {
-    /// Looks up the options and the functions. They are private to Slurm, so call this only after
-    /// `release::ensure_known` has succeeded.
+    /// Looks up `srun`'s parsed options, and the functions that access them. They are private to
+    /// Slurm, so call this only after `release::ensure_known` has succeeded.
     pub fn find() -> Result<Self, String> {
         // SAFETY: each symbol has its field's type in all the Slurm releases that the plugin knows.
         unsafe {

@@ -48,7 +48,8 @@ extern "C" fn set_release() {
     RELEASE.store(release, Ordering::Relaxed);
 }
 
-/// Fails under a release whose private functions may differ from those that the plugin calls.
+/// Fails under a release of Slurm whose private functions may differ from those that the plugin
+/// calls.
 pub fn ensure_known() -> Result<(), String> {
     let interface = interface_function().map(|function| function() >> 16);
     if interface.is_some_and(|interface| KNOWN_INTERFACES.contains(&interface)) {

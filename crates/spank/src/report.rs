@@ -12,7 +12,8 @@ const SITE_FAULT: &str = "site_fault";
 /// A syslog line is cut to this length, because a refusal can quote any amount of a user's text.
 const MAX_SYSLOG_CHARS: usize = 900;
 
-/// The step must not start. The user and syslog have been told why.
+/// An error which says that the plugin has refused to let the step start. The user and syslog have
+/// been told why.
 pub struct Refused;
 
 impl Refused {
@@ -73,7 +74,8 @@ impl Reporter<'_> {
     fn syslog(&self, verdict: &str, kind: &str, cause: &str) {
         let job = self.job.clone().unwrap_or("none".into());
         let line = format!("{verdict} job={} user={} kind={kind}: {cause}", job.display(), user());
-        // The cause may quote the user, who must not be able to start a forged line in the log.
+        // The cause of a refusal may quote text from the user, who must not be able to start a
+        // forged line in syslog.
         let line: String =
             line.replace(char::is_control, " ").chars().take(MAX_SYSLOG_CHARS).collect();
         let line = CString::new(line).unwrap_or_default();

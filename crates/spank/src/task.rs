@@ -87,8 +87,9 @@ pub fn check(handle: Handle, settings: &Settings) {
     stepctl.args([rank.to_string(), tasks.to_string()]).arg(gpus);
     stepctl.stdin(shared_file.map_or(Stdio::null(), |file| File::from(file).into()));
 
-    // Only the task that takes a token prints for the node. A task tries to take one only when it
-    // has something to print, and then remembers whether it succeeded.
+    // Of a node's tasks, only the first to read a shared eventfd, the token, prints warnings or a
+    // refusal. A task tries to take a token only when it has something to print, and then remembers
+    // whether it succeeded.
     let prints_warnings = LazyCell::new(|| warning_token.take());
     let prints_refusal = LazyCell::new(|| refusal_token.take());
     let reporter = Reporter {

@@ -18,7 +18,8 @@ const ATTACH_TYPE_CGROUP_DEVICE: u32 = 6;
 /// Makes `PROG_QUERY` list the programs that a cgroup inherits as well as its own.
 const QUERY_EFFECTIVE: u32 = 1;
 
-/// The most filters that can be listed for one cgroup. With more, a query fails with `ENOSPC`.
+/// The most device filters that can be listed for one cgroup. With more, a query fails with
+/// `ENOSPC`.
 const MAX_FILTERS: usize = 256;
 
 /// One BPF instruction, laid out as the kernel's `struct bpf_insn`.

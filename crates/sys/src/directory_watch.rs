@@ -1,4 +1,5 @@
-//! A signal for when a file is removed from a directory, by Linux's `dnotify`.
+//! Has the kernel signal this process when a file is removed from a directory, by Linux's
+//! `dnotify`.
 //!
 //! inotify would do the same, but each user may have only 128 inotify instances, and closing an
 //! instance blocks for milliseconds.

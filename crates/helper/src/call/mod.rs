@@ -1,9 +1,10 @@
-//! A manager's call: a resource manager runs `steprun --allocation FILE` as root, to start a step
-//! for the user that the allocation names.
+//! Handles the case in which a resource manager runs `steprun --allocation FILE` as root, to start
+//! a step for the user that the allocation names.
 //!
 //! steprun's root process reads the files that may be closed to other users, but has unprivileged
-//! children parse them. Root then forks the launcher, which becomes the user and runs the rest of
-//! steprun. From then on root only passes signals to the launcher, and waits for it to end.
+//! children parse them. Root then forks the launcher, a child process that becomes the user and
+//! runs the rest of steprun. From then on root only passes signals to the launcher, and waits for
+//! it to end.
 
 mod supervise;
 mod unprivileged;
@@ -64,8 +65,8 @@ pub struct UserSetup {
     pub cgroup_parent: Option<PathBuf>,
 }
 
-/// What steprun's root process hands to the launcher, the child process that runs the rest of
-/// steprun as the user.
+/// What steprun's root process hands to its child process, which runs the rest of steprun as the
+/// user.
 pub struct RootHandover {
     /// The config files, which the user may have no right to read.
     pub configs: Configs,
@@ -154,7 +155,7 @@ fn read_and_start(
         return Ok(None);
     }
 
-    // Find out from the command line which files to read.
+    // Find out from the command line which allocation file and config files to read.
     let flags = match parse_as_nobody(parse_flags).map_err(CallError::cannot_start)? {
         Parsed::Value(Some(flags)) => flags,
         // The command line, which is root's own, is wrong or has no `--allocation`.
@@ -180,7 +181,8 @@ fn read_and_start(
     let parsed = parse_as_nobody(|| parse_files(allocation, trusted_configs).map_err(drop));
     let setup = match parsed.map_err(CallError::cannot_start)? {
         Parsed::Value(Ok(Some(setup))) => setup,
-        // The step is root's own, so root may use any config that it likes.
+        // The step is to run as root and not for another user, so its config files need not be ones
+        // that only root can change.
         Parsed::Value(Ok(None)) => return Ok(None),
         Parsed::Value(Err(())) => {
             return Err(CallError::bad_allocation(anyhow!("the allocation cannot be read")));

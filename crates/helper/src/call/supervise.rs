@@ -26,7 +26,7 @@ use crate::protocol::Channel;
 /// steprun's exit status for a step that has run past its time limit.
 const OUT_OF_TIME: u8 = 124;
 
-/// What became of the launcher, the child process that starts the step's tasks as the user.
+/// What became of the child process that starts the step's tasks as the user.
 enum LauncherEnd {
     /// The process that launched the step exited with this status, after it had ended the step's
     /// tasks.

@@ -1,8 +1,8 @@
-//! Claiming a plan's resources without a lock.
+//! Takes the CPUs, GPUs and memory that a step's plan needs, without a lock.
 //!
-//! A step writes its claim, and only then reads the ledger again to check the claim against the other
-//! steps' claims. Of two steps that race for one GPU, at least the second sees the first. That step
-//! withdraws its claim, pauses briefly and plans again.
+//! A step writes a record of these resources in the ledger, and only then reads the other steps'
+//! records again to look for a clash. Of two steps that race for one GPU, at least the second sees
+//! the first. That step withdraws its record, pauses briefly and plans again.
 
 use std::rc::Rc;
 use std::time::Duration;

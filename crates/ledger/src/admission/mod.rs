@@ -1,7 +1,9 @@
-//! Admitting a step: read the ledger, plan beside the other steps, and then claim the plan or wait.
+//! Admits a step: reads the ledger, plans the step's resources around those of other steps, and
+//! then either takes the planned resources or waits.
 //!
-//! No lock surrounds these stages. Any user could hold such a lock for ever, and so could a step that is
-//! stopped with Ctrl-Z. Instead a step writes its claim and then checks the claim, as `claim` describes.
+//! No lock surrounds these stages. Any user could hold such a lock for ever, and so could a step
+//! that is stopped with Ctrl-Z. Instead a step records its resources and then checks that no other
+//! step has recorded the same ones, as the module `claim` describes.
 
 mod claim;
 mod pins;
@@ -38,7 +40,7 @@ const FEW_RECORDS: usize = 8;
 /// In a larger ledger, and within a sweep, only one in this many steps removes the records of dead steps.
 const CLEAN_EVERY: u64 = 32;
 
-/// The most file names that a step tries for one record.
+/// The most file names that a step tries for one of its records in the ledger.
 const MAX_NAME_ATTEMPTS: usize = 16;
 
 /// Why an attempt to admit a step has failed.
@@ -124,7 +126,7 @@ impl<'a> Admission<'a> {
             return self.join_launch(state, &listing, launch);
         }
 
-        // Plan beside the running steps.
+        // Plan this step's resources, leaving out those that running steps hold.
         let others = OtherSteps::new(self.ledger, &listing.holders, self.user);
         let mut held = others.held();
         let mut outcome = (self.planner)(&held);
@@ -240,7 +242,8 @@ impl<'a> Admission<'a> {
         self.idle_plan().map(|plan| plan.hold).unwrap_or_default()
     }
 
-    /// Whether the step could not start while `taken` is taken, even if everything else were free.
+    /// Whether the step could not start while the resources `taken` are unavailable, even if
+    /// everything else were free.
     fn is_kept_out_by(&self, taken: Resources) -> bool {
         if taken.is_empty() {
             return false;
@@ -259,7 +262,8 @@ impl<'a> Admission<'a> {
         (self.planner)(held).unwrap_or(plan)
     }
 
-    /// Returns the launch's shared data if `step` is another rank of the same launch as the calling step.
+    /// If `step` and the calling step are ranks of one launch, as with `--per-rank`, returns the
+    /// data that those ranks share.
     fn launch_shared_with<'s>(&self, step: &'s OtherStep) -> Option<&'s SharedLaunch> {
         let own_launch = (self.request.launch.as_deref()?, self.user);
         if step.launch() == Some(own_launch) { step.record.shared_launch.as_ref() } else { None }
@@ -296,7 +300,8 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// Writes `record` to a new file of this kind, under the step's next serial number.
+    /// Writes `record` to a new file in the ledger, whose name has `kind` and the next serial
+    /// number among the step's records.
     fn write_record(
         &mut self,
         state: &State,
@@ -340,7 +345,8 @@ impl<'a> Admission<'a> {
         let scope = &self.ledger.scope;
         let of_job = listing.records.iter().filter(|path| path.name.job == scope.job);
         let ids_in_use: BTreeSet<&String> = of_job.map(|path| &path.name.step).collect();
-        // The counter gives an id that is in use only after someone has removed or changed the counter.
+        // The counter of step ids can repeat an id that is in use, but only if someone has removed
+        // or changed the counter's file.
         let mut number = next_number(state, scope)?;
         for _ in 0..ids_in_use.len() {
             if !ids_in_use.contains(&scope.step_id(number)) {

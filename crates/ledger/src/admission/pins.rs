@@ -1,4 +1,5 @@
-//! Spreading out steps whose tasks are pinned to CPUs that the steps do not hold.
+//! Spreads steps over the CPUs when their tasks are pinned to CPUs that the steps have not
+//! reserved, and so may share.
 
 use std::io;
 

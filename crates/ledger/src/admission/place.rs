@@ -1,5 +1,5 @@
-//! A step's place in the queue: finding the steps ahead, writing the waiting record, and moving
-//! forward or back in the queue.
+//! Keeps a step's place in the queue: finds the steps ahead, writes the ledger's record that says
+//! the step is waiting, and moves the step forward or back.
 
 use std::io;
 use std::time::SystemTime;
@@ -20,7 +20,7 @@ use crate::survey::{Condition, Listing, OtherStep, Survey};
 /// Where a step stands in the queue. The place outlasts the step's record, so a step whose record is
 /// removed, or that is suspended with Ctrl-Z, gets its old place back.
 pub struct QueuePlace {
-    /// The step's waiting record, while the step has one.
+    /// The record in the ledger which says that the step is waiting, while the step has one.
     pub record: Option<OwnRecord>,
     /// The arrival time in the names of the step's records, which orders the steps of one user.
     pub arrival: u64,
@@ -94,11 +94,11 @@ impl Admission<'_> {
         {
             arrival = name.arrival;
             // The step takes over the time at which the first step that it overtakes was queued.
-            // Passing its own user's steps then leaves the order between users unchanged.
+            // Overtaking its own user's steps then leaves the order between users unchanged.
             self.place.queued_at = first.modified;
         }
         self.place.has_to_give_way = false;
-        // A record's name cannot have an arrival time of 0.
+        // The file name of a step's record in the ledger cannot have an arrival time of 0.
         self.change_arrival(arrival.saturating_sub(1).max(1));
         Ok(())
     }
@@ -158,7 +158,8 @@ impl Admission<'_> {
         if first.name()?.arrival < self.place.arrival { Some(first) } else { None }
     }
 
-    /// Applies the rules of the queue, and returns the steps among `waiters` that this step may not pass.
+    /// Applies the rules of the queue, and returns the steps among `waiters` that this step may not
+    /// overtake.
     pub(super) fn steps_ahead<'s>(
         &self,
         survey: &Survey,

@@ -1,4 +1,4 @@
-//! Waiting: telling the user why a step waits, and sleeping until the step may be able to start.
+//! Tells the user why a step waits for resources, and sleeps until the step may be able to start.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
@@ -30,7 +30,7 @@ pub struct Blockage<'s> {
     /// All the resources that the step could use, of each kind that the step is short of.
     pub wanted: Resources,
     pub others: OtherSteps<'s>,
-    /// The waiting steps that this step may not pass, in the order of the queue.
+    /// The waiting steps that this step may not overtake, in the order of the queue.
     pub ahead: Vec<StepAhead<'s>>,
     /// The resources that the other steps hold, and those that the steps ahead in the queue wait
     /// for.
@@ -94,7 +94,7 @@ struct Watched<'s> {
     are_predecessors: bool,
 }
 
-/// What ended one sleep.
+/// What woke a step that was sleeping while it waited for resources.
 #[derive(PartialEq)]
 enum WakeUp {
     /// The sleep reached its deadline, and none of the steps whose end it waited for has ended.
@@ -201,9 +201,9 @@ impl Admission<'_> {
         if has_event || is_ready.contains(&true) { Ok(WakeUp::Event) } else { Ok(WakeUp::Deadline) }
     }
 
-    /// Removes the step's record before a pending signal stops or ends the step, so that other
-    /// steps can pass it in the queue. A stopped step writes the record again when it continues,
-    /// and has its old place.
+    /// Removes the step's record from the ledger before a pending signal stops or ends the step, so
+    /// that other steps can overtake it in the queue. A stopped step writes the record again when
+    /// it continues, and has its old place.
     fn leave_queue_for_signal(&mut self, signals: &BlockedSignals) -> Result<(), Failure> {
         let canceller = signals.canceller()?;
         if let Some(record) = self.place.record.take()
@@ -269,7 +269,7 @@ impl Admission<'_> {
     }
 
     /// Looks for a few of the nearest steps ahead in the queue that are enough to keep this step
-    /// from starting, and that this step can never pass.
+    /// from starting, and that this step can never overtake.
     fn blocking_predecessors<'s>(&self, blockage: &Blockage<'s>) -> Option<Vec<&'s OtherStep>> {
         let mut nearest = blockage.rivals();
         if nearest.is_empty() {
@@ -283,8 +283,9 @@ impl Admission<'_> {
             let awaited = total(nearest[..count].iter().map(|waiter| &waiter.reserved));
             if matches!((self.planner)(&Held { awaited, ..Held::default() }), Err(NoPlan::Busy(_)))
             {
-                // This step waits for the end of one more step than those that block it. It then
-                // wakes as it moves up the queue, and can begin to check the ledger more often.
+                // Besides the waiting steps that are enough to block it, this step watches one more
+                // step ahead. It is then woken as it moves up the queue, and can begin to check the
+                // ledger more often.
                 nearest.truncate(count + usize::from(blockage.fits_beside_holders));
                 return Some(nearest.iter().map(|waiter| waiter.step).collect());
             }
@@ -292,8 +293,9 @@ impl Admission<'_> {
         None
     }
 
-    /// Whether this step stays behind the waiting step `earlier` however the running steps change. Another
-    /// user's step can lose its turn, and a step with a time limit can pass a larger or longer step.
+    /// Whether this step stays behind the waiting step `earlier` however the running steps change.
+    /// Another user's step can fall back in the queue, and a step with a time limit can overtake a
+    /// larger or longer step.
     fn always_follows(&self, earlier: &OtherStep, needed: &Claim) -> bool {
         if earlier.record.uid != self.user {
             return false;

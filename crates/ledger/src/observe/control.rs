@@ -1,4 +1,4 @@
-//! Acting on another process's step: signalling the step, and moving it forward in the queue.
+//! Acts on another process's step: signals the step, or moves it forward in the queue.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -67,7 +67,8 @@ impl JobLedger {
         // If the same pid still has the lock on the step's record, the process handle just opened
         // is to the step's own process, and not to a later process with that pid.
         ensure!(record.launcher() == Some(pid), "it has ended");
-        // A forged record must not lead root to signal a process that the record's owner could not signal.
+        // A forged record in the ledger must not lead root to signal a process that the record's
+        // owner could not signal.
         if geteuid().is_root() && record.owner != 0 {
             let process_owner = std::fs::metadata(format!("/proc/{pid}")).map(|it| it.uid());
             ensure!(process_owner.ok() == Some(record.owner), "process {pid} is not its owner's");
@@ -116,7 +117,8 @@ impl JobLedger {
             std::thread::sleep(MOVE_CHECK_INTERVAL);
         }
 
-        // The step has no record for a moment while it moves. It has none at all if it has ended meanwhile.
+        // The step has no record in the ledger for a moment while it moves forward in the queue. It
+        // has none at all if it has ended meanwhile.
         let give_up_at = Instant::now() + NEW_RECORD_TIMEOUT;
         while Instant::now() < give_up_at && !self.has_record_with_id(&step.id)? {
             std::thread::sleep(MOVE_CHECK_INTERVAL);

@@ -43,7 +43,7 @@ pub struct StepView {
     pub sweep: Option<String>,
     /// Text that tells the step from the other items of its sweep, such as `item 7`.
     pub label: Option<String>,
-    /// The counts of a sweep's items, if the step is a sweep.
+    /// How many of the sweep's items have ended, if the step is a sweep.
     pub progress: Option<SweepProgress>,
     /// The `--dependency` that the step is still waiting for.
     pub dependency: Option<String>,
@@ -77,7 +77,8 @@ pub fn read_steps(survey: &Survey) -> io::Result<Vec<StepView>> {
 
     let mut views: Vec<StepView> = Vec::new();
     for step in with_ranks_joined(steps)? {
-        // A step has two records for a moment while it changes state. The later record counts.
+        // A step has two records in the ledger for a moment while it changes state. The later
+        // record counts.
         if views.last().is_some_and(|last| is_view_of(last, &step)) {
             views.pop();
         }
@@ -169,7 +170,8 @@ fn with_ranks_joined(all: Vec<OtherStep>) -> io::Result<Vec<OtherStep>> {
 fn processes_to_signal(step: &OtherStep) -> Vec<MarkedProcess> {
     let mut processes = step.processes.clone();
     if step.condition == Condition::Orphaned {
-        // A forged record must not lead root to signal a process that the record's owner could not signal.
+        // A forged record in the ledger must not lead root to signal a process that the record's
+        // owner could not signal.
         processes.retain(|process| process.uid == step.record.uid);
     } else {
         // Only the step's topmost processes are signalled. Each is a steprun process or a

@@ -19,12 +19,14 @@ use crate::state::{RecordPath, State};
 use crate::survey::{Listing, OtherStep, Survey, once_per_launch};
 use crate::{mark, wake_fifo};
 
-/// A waiting step that is ahead of the calling step in the queue, and that the calling step may not pass.
+/// A waiting step that is ahead of the calling step in the queue, and that the calling step may not
+/// overtake.
 pub struct StepAhead<'s> {
     pub step: &'s OtherStep,
     /// The resources that the calling step must leave to the step ahead.
     pub reserved: Resources,
-    /// The longest time limit with which the calling step could have passed the step ahead.
+    /// The longest time limit with which the calling step could have overtaken the step ahead of it
+    /// in the queue.
     pub passing_limit: Duration,
 }
 
@@ -53,7 +55,8 @@ impl<'s> Queue<'s> {
         }
     }
 
-    /// Places the calling step, described by `own`, in the queue. Returns the steps that it may not pass.
+    /// Places the calling step, described by `own`, in the queue. Returns the steps that it may not
+    /// overtake.
     pub fn ahead_of(mut self, own: Waiter) -> Vec<StepAhead<'s>> {
         if self.waiters.is_empty() {
             return Vec::new();
@@ -146,7 +149,8 @@ impl WaitingRecords {
     pub fn note_turn(&self, user: u32, ending: &Name) {
         let Some(next) = self.0.iter().find(|path| path.owner() == Some(user)) else { return };
         if order::is_predecessor(ending.arrival, next.name.arrival) {
-            // The kernel's own idea of "now" for files is too coarse to order two turns.
+            // The kernel's own idea of "now" for files is too coarse to order two users' turns in
+            // the queue.
             let now = TimeSpec::from(since_1970(SystemTime::now()));
             let name = next.name.to_string();
             let flags = UtimensatFlags::NoFollowSymlink;
@@ -154,7 +158,7 @@ impl WaitingRecords {
         }
     }
 
-    /// Wakes the steps that are queued behind a stopped waiting step, so that they can pass the
+    /// Wakes the steps that are queued behind a stopped waiting step, so that they can overtake the
     /// stopped step.
     pub fn wake_steps_behind_stopped(&self) {
         for path in &self.0 {

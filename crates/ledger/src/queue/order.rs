@@ -1,11 +1,12 @@
-//! The rules of the queue, as pure functions: which waiting step goes first, and which may pass.
+//! The rules of the queue, as pure functions: which waiting step goes first, and which may overtake
+//! another.
 //!
 //! Every waiting step applies these rules by itself to the same records, so all steps agree on the
 //! order without a server. All times are durations since 1970.
 //!
 //! - **Turns.** The user who holds the fewest GPUs goes first, and one user's steps keep their order.
-//! - **Passing.** A waiting step keeps the resources that it waits for free. A later step may use them
-//!   only if its time limit is short enough not to delay the waiting step.
+//! - **Overtaking.** A waiting step keeps the resources that it waits for free. A later step may
+//!   use them only if its time limit is short enough not to delay the waiting step.
 //! - **Outsiders.** A step keeps nothing free while a program outside steprun is in its way.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,7 +18,8 @@ use steprun_plan::units::Bytes;
 
 use crate::resources::WHOLE_GPU;
 
-/// The longest time limit with which a step may pass a waiting step whose start time is unknown.
+/// The longest time limit with which a step may overtake a waiting step whose start time is
+/// unknown.
 pub const SHORT_STEP: Duration = Duration::from_secs(30 * 60);
 
 /// For each period of this length that a user waits without a turn, one GPU that the user holds
@@ -25,8 +27,8 @@ pub const SHORT_STEP: Duration = Duration::from_secs(30 * 60);
 /// cannot keep its user's other steps waiting for ever.
 pub const AGING_PERIOD: Duration = Duration::from_secs(60 * 60);
 
-/// Steps that arrive within this many nanoseconds of each other may start in either order, as the steps
-/// of a shell loop do. The step that starts first has not passed the other.
+/// Steps that arrive within this many nanoseconds of each other may start in either order, as the
+/// steps of a shell loop do. The step that starts first has not overtaken the other.
 const SAME_INSTANT_NANOSECONDS: u64 = 1_000_000_000;
 
 /// A running step that holds resources.
@@ -80,7 +82,8 @@ pub enum Start {
 }
 
 impl Start {
-    /// Returns the longest time limit with which another step may pass a step that has this start time.
+    /// Returns the longest time limit with which another step may overtake a waiting step that has
+    /// this start time.
     pub fn passing_limit(self, now: Duration) -> Duration {
         match self {
             Self::At(time) => time.saturating_sub(now),
@@ -99,14 +102,15 @@ pub struct Reservation {
     /// The index of the step ahead, in the list of waiters.
     pub waiter: usize,
     pub resources: Resources,
-    /// The longest time limit with which a step could use the resources anyway.
+    /// The longest time limit with which a step could use the resources even though a step ahead in
+    /// the queue waits for them.
     pub passing_limit: Duration,
 }
 
 /// Whether a step that arrived at `arrival` is a predecessor of a waiting step of the same user
 /// that arrived at `waiter_arrival`. Only the GPUs of predecessors count against a waiting step's
-/// place in the queue. Otherwise a stream of short steps that pass the waiting step could keep it
-/// at the back of the queue for ever.
+/// place in the queue. Otherwise a stream of short steps that overtake the waiting step could keep
+/// it at the back of the queue for ever.
 pub fn is_predecessor(arrival: u64, waiter_arrival: u64) -> bool {
     arrival < waiter_arrival.saturating_add(SAME_INSTANT_NANOSECONDS)
 }
@@ -171,10 +175,10 @@ pub fn reservations(
     for (index, start) in ahead.iter().copied().zip(starts(now, holders, waiters, &ahead)) {
         let earlier = &waiters[index];
         if earlier.is_behind_outsider {
-            // The earlier step is blocked by processes outside steprun. It reserves only the GPUs
-            // that those processes occupy, and only against steps that could not use these GPUs
-            // either. Such steps then sleep behind the earlier step, which alone asks the GPU
-            // driver whether the GPUs are free.
+            // The step that is earlier in the queue is blocked by processes outside steprun. It
+            // reserves only the GPUs that those processes occupy, and only against steps that could
+            // not use these GPUs either. Such steps then sleep behind the earlier step, which alone
+            // asks the GPU driver whether the GPUs are free.
             if memory_per_gpu(later) >= memory_per_gpu(earlier) {
                 let gpus = earlier.occupied_gpus.clone();
                 let resources = Resources { gpus, ..Resources::default() };
@@ -271,9 +275,9 @@ impl Forecast {
     }
 }
 
-/// Estimates when each waiting step could start. `queue` has indices into `waiters`, in the order of
-/// the queue. A step that passes another ends before that step's estimate, so passing never makes an
-/// estimate later, and a large step cannot be starved.
+/// Estimates when each waiting step could start. `queue` has indices into `waiters`, in the order
+/// of the queue. A step that overtakes another ends before that step's estimated start, so
+/// overtaking never makes an estimate later, and a large step cannot be starved.
 pub fn starts(
     now: Duration,
     holders: &[Holder],

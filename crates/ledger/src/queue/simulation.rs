@@ -23,8 +23,8 @@ const LONGEST_STEP: Duration = Duration::from_secs(3 * 60 * 60);
 const TICK: Duration = Duration::from_secs(5 * 60);
 const SIMULATED_TIME: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 
-/// A step that waits for longer than this is starved. The time is enough for every other step in the
-/// queue to run alone, one after another, after being passed for half an hour each.
+/// A step that waits for longer than this is starved. The time is enough for every other step in
+/// the queue to run alone, one after another, after being overtaken for half an hour each.
 const STARVED_AFTER: Duration =
     Duration::from_secs(USERS as u64 * STEPS_PER_USER as u64 * (LONGEST_STEP.as_secs() + 30 * 60));
 
@@ -173,8 +173,9 @@ impl Lab {
         queue
     }
 
-    /// The manual's rule for passing, worked out here without the code under test: the step `later` must end
-    /// before the step `earlier` could start or, where that is unknown, within 30 minutes.
+    /// The manual's rule for overtaking in the queue, worked out here without the code under test:
+    /// the step `later` must end before the step `earlier` could start or, where that is unknown,
+    /// within 30 minutes.
     fn may_pass(&self, later: usize, earlier: usize) -> bool {
         let Some(limit) = self.waiters[later].time_limit else { return false };
         let mut free_at = vec![self.now; self.free_gpus().len()];
@@ -190,7 +191,8 @@ impl Lab {
         }
     }
 
-    /// A step may wait beside enough free GPUs only if a larger step ahead of it forbids passing.
+    /// A step may wait beside enough free GPUs only if a larger step ahead of it in the queue may
+    /// not be overtaken.
     fn assert_no_gpu_idles_needlessly(&self) {
         let free = self.free_gpus().len();
         let queue = self.keeping_gpus_free();
@@ -230,7 +232,8 @@ fn no_step_starves_and_no_gpu_idles_while_a_step_that_may_use_it_waits() {
             lab.assert_no_step_starves();
             lab.now += TICK;
         }
-        // The run has shown something only if large steps ran, and small steps passed them.
+        // The simulation has shown something only if large steps ran, and small steps overtook them
+        // in the queue.
         let large_steps = lab.started_by_size[GPUS - 1];
         assert!(
             large_steps >= 10 && lab.passes >= 100,

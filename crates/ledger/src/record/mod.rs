@@ -20,21 +20,24 @@ use crate::resources::WHOLE_GPU;
 
 pub const VERSION: u32 = 1;
 
-/// The size limit of a record, which has room to list the largest node's CPUs and GPUs twice.
+/// The size limit of a step's record in the ledger, which has room to list the largest node's CPUs
+/// and GPUs twice.
 const MAX_BYTES: u64 = 256 << 10;
 
-/// The byte of a record that its writer locks with an OFD lock, which all the writer's forks share.
+/// The byte of a step's record in the ledger that its writer locks with an OFD lock, which all the
+/// writer's forks share.
 const LIFE_BYTE: Range<u64> = 0..1;
-/// The byte of a record that is locked by the one process to which `stepctl` sends the step's signals.
+/// The byte of a step's record in the ledger that is locked by the one process to which `stepctl`
+/// sends the step's signals.
 const SIGNAL_RECEIVER_BYTE: Range<u64> = 1..2;
-/// The byte of a record that is locked through a descriptor which the step's tasks inherit. This
-/// lock finds tasks that have lost the number in `RLIMIT_LOCKS` which identifies their step: `su`
-/// resets resource limits, but keeps descriptors open.
+/// The byte of a step's record in the ledger that is locked through a descriptor which the step's
+/// tasks inherit. This lock finds tasks that have lost the number in `RLIMIT_LOCKS` which
+/// identifies their step: `su` resets resource limits, but keeps descriptors open.
 const TASKS_BYTE: Range<u64> = 2..3;
 
-/// The mode of a record's file while the file is still being written.
+/// The mode of a step's record in the ledger, while the file is still being written.
 const DRAFT_MODE: u32 = 0o600;
-/// The mode of a complete record, which every user can read.
+/// The mode of a step's complete record in the ledger, which every user can read.
 const MODE: u32 = 0o644;
 
 /// A request from `stepctl update --top` to move a waiting step forward in the queue.
@@ -61,7 +64,7 @@ impl Promotion {
     }
 }
 
-/// The contents of a record's file.
+/// The contents of the file in the ledger that says what one step holds or waits for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub version: u32,
@@ -106,7 +109,8 @@ pub struct Record {
     /// The `--dependency` that the step is still waiting for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dependency: Option<String>,
-    /// The counts of a sweep's items. Only the record of the sweep itself has the counts.
+    /// How many of a sweep's items have ended. Only the record of the sweep itself has these
+    /// counts, and not those of its items.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<SweepProgress>,
     /// What the queue needs to know about a waiting step. The field is missing in the record of an
@@ -147,7 +151,8 @@ pub struct QueueState {
 /// to `srun`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SharedLaunch {
-    /// The name that identifies the launch.
+    /// The name that identifies a launch of several steprun processes that share the same
+    /// resources, such as the ranks of `--per-rank`.
     pub launch: String,
     /// What other steps held and waited for when the launch's first process made its plan: the
     /// fields `all`, `by_other_users` and `awaited` of its `Held`. The other processes plan with

@@ -1,4 +1,4 @@
-//! Reading a record, which any user may have written or tampered with.
+//! Reads a step's record in the ledger, which any user may have written or tampered with.
 
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -16,7 +16,7 @@ use crate::locks;
 use crate::name::Kind;
 use crate::state::RecordPath;
 
-/// A record that has been opened and read.
+/// A step's record in the ledger that has been opened and read.
 pub struct OpenedRecord {
     /// The uid that owns the record's file.
     pub owner: u32,
@@ -58,7 +58,8 @@ impl OpenedRecord {
         if is_draft || is_hard_link {
             return Ok(None);
         }
-        // A record that is unlocked and no longer linked belongs to a step that has just ended normally.
+        // A record in the ledger that is unlocked and no longer linked belongs to a step that has
+        // just ended normally.
         if !is_locked && file.metadata()?.nlink() == 0 {
             return Ok(None);
         }

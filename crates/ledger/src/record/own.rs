@@ -1,4 +1,4 @@
-//! Writing, locking and removing the record of a step that this process launches.
+//! Writes, locks and removes the ledger's record of a step that this process launches.
 
 use std::cell::RefCell;
 use std::fs::{File, Permissions};
@@ -19,13 +19,14 @@ use crate::name::{Kind, Name};
 use crate::state::RecordPath;
 use crate::wake_fifo::WakeFifo;
 
-/// The lowest descriptor number under which tasks inherit the record. Scripts choose lower numbers.
+/// The lowest descriptor number under which tasks inherit the open file of their step's record in
+/// the ledger. Scripts choose lower numbers for their own descriptors.
 const FIRST_TASKS_DESCRIPTOR: i32 = 100;
 
 thread_local! {
-    /// The records that this process has written and still has open. A reader in this process takes
-    /// these records from memory, because closing a second descriptor of a file would make the kernel
-    /// drop the process's lock on the file.
+    /// The ledger's records that this process has written and still has open. A reader in this
+    /// process takes these records from memory, because closing a second descriptor of a file would
+    /// make the kernel drop the process's lock on the file.
     static OWN_RECORDS: RefCell<Vec<Rc<Record>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -34,7 +35,7 @@ pub(super) fn own_contents(file: &str) -> Option<Rc<Record>> {
     OWN_RECORDS.with_borrow(|records| records.iter().find(|record| record.file == file).cloned())
 }
 
-/// The choices that a step has when it writes a record.
+/// The choices that a step has when it writes its record in the ledger.
 #[derive(Clone, Copy)]
 pub struct WriteOptions {
     /// Whether several users queue in this job, and so need to wake each other's waiting steps.
@@ -43,7 +44,8 @@ pub struct WriteOptions {
     pub receives_signals: bool,
 }
 
-/// A record that this process has written. Dropping the value in any fork removes the record.
+/// A step's record in the ledger that this process has written. Dropping the value in any fork
+/// removes the record.
 pub struct OwnRecord {
     pub path: RecordPath,
     contents: Rc<Record>,
@@ -55,8 +57,9 @@ pub struct OwnRecord {
 }
 
 impl OwnRecord {
-    /// Creates, locks and writes a record. An `AlreadyExists` error means that the name cannot be used,
-    /// and that the caller should try the next serial number.
+    /// Creates, locks and writes a step's record in the ledger. An `AlreadyExists` error means that
+    /// the name cannot be used, and that the calling function should try a name with the next
+    /// serial number.
     pub fn write(path: RecordPath, mut record: Record, options: WriteOptions) -> io::Result<Self> {
         record.file = path.name.to_string();
         let text = text_of(&record)?;
@@ -122,19 +125,21 @@ impl OwnRecord {
         locks::set_for_this_process(&self.file, SIGNAL_RECEIVER_BYTE)
     }
 
-    /// Updates a sweep's counts by overwriting the record, which is safe because a sweep's own
-    /// record holds no resources. Spaces at the end cover the earlier text if a lower limit has
-    /// fewer digits.
+    /// Updates the counts of a sweep's items by overwriting its record in the ledger, which is safe
+    /// because a sweep's own record holds no resources. Spaces at the end cover the earlier text if
+    /// the limit on items that run at once has been lowered to a number with fewer digits.
     pub fn show_progress(&self, progress: &SweepProgress) -> io::Result<()> {
         let record = Record { progress: Some(progress.clone()), ..Record::clone(&self.contents) };
         let text = text_of(&record)? + &" ".repeat(usize::MAX.ilog10() as usize);
         self.file.write_all_at(text.as_bytes(), 0)
     }
 
-    /// Opens a locked descriptor of the record that every process started from now on inherits.
+    /// Opens a locked descriptor of the step's record in the ledger, which every process started
+    /// from now on inherits.
     pub fn pass_to_descendants(&self) -> io::Result<()> {
         let file = self.path.directory.open_entry(&self.contents.file, OFlag::O_RDONLY)?;
-        // The file is never closed, because closing it would drop this process's lock on the record.
+        // The file is never closed, because closing it would drop this process's lock on the step's
+        // record in the ledger.
         let file = Box::leak(Box::new(file));
         locks::try_set(file, TASKS_BYTE, libc::F_RDLCK)?;
         fcntl(file, FcntlArg::F_DUPFD(FIRST_TASKS_DESCRIPTOR))?;

@@ -26,13 +26,13 @@ pub struct Ticket {
     started: u64,
     waited: Duration,
     lineage: Lineage,
-    /// The step's record and locks. `None` for a step that holds nothing and runs without a record,
-    /// because the ledger is unwritable.
+    /// The step's record in the ledger, and its locks. `None` for a step that holds nothing and
+    /// runs without a record, because the ledger is unwritable.
     running: Option<RefCell<RunningStep>>,
 }
 
 impl Ticket {
-    /// Makes the ticket of a step that runs without a record.
+    /// Makes the ticket of a step that runs without a record in the ledger.
     pub(crate) fn unrecorded(
         step_id: String,
         request: &HoldRequest,
@@ -104,7 +104,7 @@ impl Ticket {
         self.running.as_ref()?.borrow_mut().keep_record()
     }
 
-    /// Publishes a sweep's counts of items for `stepctl steps`.
+    /// Publishes how many of a sweep's items have ended, for `stepctl steps`.
     pub fn show(&self, progress: &SweepProgress) {
         if let Some(running) = &self.running {
             let _ = running.borrow().record.show_progress(progress);
@@ -152,8 +152,8 @@ impl Ticket {
         self.running.as_ref()?.borrow().record.contents().time_limit.map(Duration::from_secs)
     }
 
-    /// Returns the words that the variable `STEPRUN_CONTEXT` gives the step's tasks, to tell steps
-    /// that they start which running steps they are inside.
+    /// Returns the words for the variable `STEPRUN_CONTEXT` of the step's tasks. A step that one of
+    /// those tasks starts learns from them which running steps it is inside.
     pub fn lineage(&self) -> String {
         self.lineage.to_string()
     }

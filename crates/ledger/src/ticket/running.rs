@@ -1,4 +1,5 @@
-//! The record and the locks of a running step: keeping them in place, and giving them back.
+//! Keeps a running step's record in the ledger and its locks in place, and gives them up when the
+//! step ends.
 
 use std::fs::File;
 use std::io;

@@ -1,4 +1,5 @@
-//! Recording what a step used, through the step's ticket.
+//! Records the resources that a step has used, through the [`Ticket`] that the step got when it was
+//! admitted.
 
 use std::time::Duration;
 
@@ -59,7 +60,8 @@ impl Ticket {
         let running = running.borrow();
         let job = &running.record.name().job;
         let appended = if running.record.is_removed() {
-            // The state directory itself may have been removed together with the record.
+            // The state directory itself may have been removed together with the step's record in
+            // it.
             usage_log::append(&running.state.reopen()?, job, usage)
         } else {
             usage_log::append(&running.state, job, usage)
