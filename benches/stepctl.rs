@@ -83,7 +83,7 @@ fn time_every_command(size: Size) -> Vec<(&'static str, Duration)> {
         "usage --local --since=7d --by-user",
     ];
     for words in on_an_idle_machine {
-        times.push((words, median_time(site.stepctl(words))));
+        times.push((words, median_time(with_own_home(&site, site.stepctl(words)))));
     }
 
     let mut steps = fill_queue(&site, size);
@@ -97,10 +97,13 @@ fn time_every_command(size: Size) -> Vec<(&'static str, Duration)> {
         "signal -s CONT holder waiter",
     ];
     for words in on_a_full_machine {
-        times.push((words, median_time(site.stepctl(words))));
+        times.push((words, median_time(with_own_home(&site, site.stepctl(words)))));
     }
     // Cancelling empties the queue, so this command is timed only once.
-    times.push(("cancel --user", time(&mut site.stepctl(&format!("cancel --user={}", geteuid())))));
+    times.push((
+        "cancel --user",
+        time(&mut with_own_home(&site, site.stepctl(&format!("cancel --user={}", geteuid())))),
+    ));
     for step in &mut steps {
         step.wait().unwrap();
     }
@@ -138,18 +141,18 @@ fn described_node(size: Size) -> Value {
 /// prints many lines with labels such as `[1]`, as a sweep does.
 fn run_detached_steps(site: &Site, size: Size) {
     for _ in 0..size.detached_steps {
-        site.steprun("-Q --async -J ended --gres=none true").run().succeeds();
+        with_own_home(site, site.steprun("-Q --async -J ended --gres=none true")).run().succeeds();
     }
     let lines = r"$(for item in 1 2 3 4; do printf '[%s] %075d\n' $item 0; done)";
     let talk = format!("yes \"{lines}\" | head -c {}M", size.log_megabytes);
-    site.script("-Q --async -J talker --gres=none", &talk).run().succeeds();
-    site.stepctl("wait ended talker").run().succeeds();
+    with_own_home(site, site.script("-Q --async -J talker --gres=none", &talk)).run().succeeds();
+    with_own_home(site, site.stepctl("wait ended talker")).run().succeeds();
 }
 
 /// Replaces the usage log with `count` copies of a real step's record, each with its own id.
 fn fill_history(site: &Site, count: usize) {
     const FIRST_ID: usize = 1_000_000;
-    site.steprun("-J earlier -G1 true --learning-rate 0.001").run().succeeds();
+    with_own_home(site, site.steprun("-J earlier -G1 true --learning-rate 0.001")).run().succeeds();
     let folder = site.history_folder(geteuid().as_raw());
     let log = fs::read_to_string(folder.join("node,usage")).unwrap();
     let mut record: Value = serde_json::from_str(log.lines().last().unwrap()).unwrap();
@@ -161,7 +164,8 @@ fn fill_history(site: &Site, count: usize) {
             write!(file, "\n{record}").unwrap();
         }
     }
-    let total = site.stepctl("usage --local --since=7d --by-user --json").run().json();
+    let total =
+        with_own_home(site, site.stepctl("usage --local --since=7d --by-user --json")).run().json();
     assert_eq!(total["users"][0]["runs"], count);
 }
 
@@ -170,11 +174,12 @@ fn fill_queue(site: &Site, size: Size) -> Vec<Child> {
     let mut steps = Vec::new();
     for (name, count) in [("holder", size.gpus), ("waiter", size.waiting_steps - 1), ("last", 1)] {
         for _ in 0..count {
-            let mut step = site.steprun(&format!("-Q -J {name} -G1 sleep 3600"));
+            let mut step =
+                with_own_home(site, site.steprun(&format!("-Q -J {name} -G1 sleep 3600")));
             steps.push(step.stderr(Stdio::null()).spawn().unwrap());
         }
         eventually("the steps are listed", || {
-            let listed = site.stepctl("steps --json").run().json();
+            let listed = with_own_home(site, site.stepctl("steps --json")).run().json();
             listed["steps"].as_array().unwrap().len() == steps.len()
         });
     }
@@ -194,4 +199,10 @@ fn time(command: &mut Command) -> Duration {
     io::copy(child.stdout.as_mut().unwrap(), &mut io::sink()).unwrap();
     assert!(child.wait().unwrap().success(), "{command:?} failed");
     start.elapsed()
+}
+
+/// Keeps the folders of the benchmark's detached steps out of the real home directory.
+fn with_own_home(site: &Site, mut command: Command) -> Command {
+    command.env("HOME", site.path(""));
+    command
 }

@@ -188,6 +188,15 @@ fn a_name_counts_a_failed_step_that_ran_beside_the_batch_but_not_yesterdays() {
 }
 
 #[test]
+fn waiting_for_a_name_reports_a_step_of_its_batch_that_has_already_failed() {
+    isolated(|| {
+        let script = "gate train 0; steprun -Q --async -J train false; stepctl wait 1; gate train 0
+            touch train.end; stepctl wait train; echo $?";
+        assert_eq!(chain(script), ["0", "1", "2", "1"]);
+    });
+}
+
+#[test]
 fn a_rerun_replaces_a_failed_step_in_its_batch() {
     isolated(|| {
         let script = "gate train 0; steprun -Q --async -J train test -e mended; stepctl wait 1

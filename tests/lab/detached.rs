@@ -215,14 +215,14 @@ fn a_waiting_detached_step_or_sweep_can_be_stopped_and_is_shown_so() {
 }
 
 #[test]
-fn a_name_stands_for_the_unfinished_steps_or_else_for_the_latest() {
+fn logs_takes_the_latest_ended_step_of_a_name_and_wait_takes_the_whole_batch() {
     isolated(|| {
         let site = Site::new();
         site.write("task", "echo $1; until [ -e end ]; do sleep 0.02; done; exit $1");
         let script = "for status in 5 3; do steprun -Q --async -J twin sh task $status; done
             stepctl logs twin 2>&1 | grep -c '2 steps are named'
             touch end; stepctl wait 0 1; stepctl logs twin; stepctl wait twin; echo $?";
-        assert_eq!(lines(run(&site, script)), ["0", "1", "1", "3", "3"]);
+        assert_eq!(lines(run(&site, script)), ["0", "1", "1", "3", "5"]);
     });
 }
 

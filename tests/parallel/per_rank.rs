@@ -187,12 +187,14 @@ fn a_sibling_tells_a_cyclic_layout_from_blocks() {
 
 #[test]
 fn gpus_that_may_be_this_ranks_own_are_not_divided_again() {
-    let site = Site::new().with_gpus(4);
-    site.write("job.json", r#"{"gpus": [2, 3]}"#);
     let flux =
         "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
     let pals = "PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2";
     let rank = |launcher: &str, list: &str, flags: &str| {
+        // Each launch has a ledger of its own. The launches all have the same variables, so a hold
+        // that is still being given back would be taken for that of another rank of this launch.
+        let site = Site::new().with_gpus(4);
+        site.write("job.json", r#"{"gpus": [2, 3]}"#);
         let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
         under(&format!("{launcher} CUDA_VISIBLE_DEVICES={list}"), step).run()
     };

@@ -191,7 +191,8 @@ fn ids_and_gpu_hours_of_all_users_survive_a_logout_and_a_reboot() {
         site.shell("rm -r /dev/shm/*; install -d -m 1777 /run/steprun").run().succeeds();
         by(&site, ALICE, print_id).run().prints(&["200"]);
 
-        let report = by(&site, BOB, "stepctl usage --since=7d --by-user --json").run().json();
+        let report =
+            by(&site, BOB, "stepctl usage --local --since=7d --by-user --json").run().json();
         let mut runs = Vec::new();
         for user in report["users"].as_array().unwrap() {
             assert!(user["gpu_hours_held"].as_f64().unwrap() > 0.0, "{report}");

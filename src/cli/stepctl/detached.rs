@@ -11,6 +11,7 @@ use steprun_plan::message::Notice;
 
 use super::{JobFlags, JobSteps, LOGGER, print_json};
 use crate::exec::launch::program::Program;
+use crate::modes::detach::batch;
 use crate::modes::detach::find::{self, DetachedStep};
 use crate::modes::detach::folder::Ending;
 use crate::step::lookup::{self, Candidate};
@@ -18,15 +19,15 @@ use crate::step::lookup::{self, Candidate};
 /// How long `stepctl logs --follow` sleeps before it looks for more output.
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Returns the detached steps that the ids and names in `words` stand for.
-fn find_steps(job: &JobSteps, words: &[String]) -> Result<Vec<DetachedStep>> {
+/// Returns the detached steps that each id or name in `words` stands for.
+fn find_steps(job: &JobSteps, words: &[String]) -> Result<Vec<Vec<DetachedStep>>> {
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
     let remedy = if job.id.is_none() && has_resource_manager() {
         "give the id that steprun printed, or the name; from outside a job, add --job"
     } else {
         "give the id or the name of your own step, as `stepctl steps` or `stepctl usage` shows it"
     };
-    Ok(find::each(job.id.as_deref(), &words, &job.ledger, &job.node, remedy)?.concat())
+    find::each(job.id.as_deref(), &words, &job.ledger, &job.node, remedy)
 }
 
 /// Whether the command with which a resource manager takes jobs is installed.
@@ -49,9 +50,14 @@ pub struct Wait {
 
 impl Wait {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
+        let job = self.flags.find()?;
+        let mut steps = Vec::new();
+        for (word, found) in self.steps.iter().zip(find_steps(&job, &self.steps)?) {
+            steps.extend(batch::of(job.id.as_deref(), word, found)?);
+        }
         let mut highest_status = 0;
         let mut ends = Vec::new();
-        for step in find_steps(&self.flags.find()?, &self.steps)? {
+        for step in steps {
             let id = &step.id;
             let ending = step.folder.wait()?;
             if ending == Ending::Lost {
@@ -96,7 +102,7 @@ pub struct Logs {
 
 impl Logs {
     pub fn run(self, out: &mut dyn Write) -> Result<u8> {
-        let steps = find_steps(&self.flags.find()?, std::slice::from_ref(&self.step))?;
+        let steps = find_steps(&self.flags.find()?, std::slice::from_ref(&self.step))?.concat();
         let step = lookup::one(&self.step, geteuid().as_raw(), &steps)?.unwrap_or(&steps[0]);
         let path = step.folder.output();
         let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;

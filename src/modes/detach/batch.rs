@@ -5,16 +5,27 @@
 
 use std::time::Duration;
 
-use super::find::DetachedStep;
+use anyhow::Result;
+
+use super::find::{self, DetachedStep};
 use crate::step::lookup::Candidate;
 
 /// Steps that are submitted at most this long after one another are taken to come from one loop,
 /// even if one step has ended before the next is submitted.
 const LOOP_GAP: Duration = Duration::from_secs(5);
 
+/// Returns every step that `word` stands for when it is waited for. `found` are the steps that
+/// [`find::each`] has found for `word`. An id stands for one step, and a name for its whole batch.
+pub fn of(job: Option<&str>, word: &str, found: Vec<DetachedStep>) -> Result<Vec<DetachedStep>> {
+    if found[0].name() != word || found[0].id == word {
+        return Ok(found);
+    }
+    Ok(around(&found[0], &find::all(job)?))
+}
+
 /// Returns the batch that `anchor` is in, oldest first. `steps` are all the user's detached steps,
 /// oldest first. `anchor` is the oldest unfinished step of its name or, if all have ended, the latest.
-pub fn around(anchor: &DetachedStep, steps: &[DetachedStep]) -> Vec<DetachedStep> {
+fn around(anchor: &DetachedStep, steps: &[DetachedStep]) -> Vec<DetachedStep> {
     let namesakes: Vec<&DetachedStep> =
         steps.iter().filter(|step| step.name() == anchor.name()).collect();
     let Some(mut first) = namesakes.iter().position(|step| step.id == anchor.id) else {

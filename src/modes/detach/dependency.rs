@@ -162,11 +162,8 @@ impl Conditions {
             "--dependency takes the id or the name of a step that you started with --async";
         let found = find::each(job, &words, &ledger, &facts.node, remedy)?;
         let mut open = Vec::new();
-        for (dependency, mut steps) in dependencies.conditions.iter().zip(found) {
-            // An id stands for one step, and a name for a batch of steps.
-            if steps[0].name() == dependency.step && steps[0].id != dependency.step {
-                steps = batch::around(&steps[0], &find::all(job)?);
-            }
+        for (dependency, found) in dependencies.conditions.iter().zip(found) {
+            let steps = batch::of(job, &dependency.step, found)?;
             open.push(Condition { kind: dependency.kind, steps, failure: None });
         }
         let has_shared_name = open.iter().any(|condition| condition.steps.len() > 1);

@@ -4,7 +4,7 @@
 //! id and exits. The caller's child, the *recorder*, stays to write down the step's exit status.
 //! The recorder's child is the step's launcher, which starts nothing until the id has been printed.
 
-mod batch;
+pub mod batch;
 mod caller;
 pub mod dependency;
 pub mod find;
