@@ -210,3 +210,24 @@ fn a_waiting_step_shows_why_it_waits_and_where_it_stands() {
         }
     });
 }
+
+#[test]
+fn the_items_of_a_sweep_can_be_told_apart() {
+    isolated(|| {
+        let site = Site::new().with_gpus(2);
+        let mut sweep = site.script("-Q -J grid -G1 --param lr=0.1,0.01", "flock -s gate true");
+        let gate = File::create(site.path("gate")).unwrap();
+        gate.lock().unwrap();
+        let mut sweep = sweep.spawn().unwrap();
+        for (words, last_item) in
+            [("steps", "└ item 2: lr=0.01"), ("gpus", "step 2 of sweep 0 (grid, item 2: lr=0.01)")]
+        {
+            eventually("both items are shown", || {
+                let table = site.stepctl(words).run().succeeds().stdout;
+                table.contains("item 1: lr=0.1") && table.contains(last_item)
+            });
+        }
+        gate.unlock().unwrap();
+        assert!(sweep.wait().unwrap().success());
+    });
+}
