@@ -99,7 +99,7 @@ fn time_every_command(size: Size) -> Vec<(&'static str, Duration)> {
     for words in on_a_full_machine {
         times.push((words, median_time(with_own_home(&site, site.stepctl(words)))));
     }
-    // Cancelling empties the queue, so this command is timed only once.
+    // `stepctl cancel` empties the queue of waiting steps, so it is timed only once.
     times.push((
         "cancel --user",
         time(&mut with_own_home(&site, site.stepctl(&format!("cancel --user={}", geteuid())))),
