@@ -32,7 +32,7 @@ pub fn for_error(error: &anyhow::Error) -> u8 {
     }
 }
 
-/// Returns the kind by which `--status-fd` and the Slurm plugin report `error`.
+/// Returns the category of `error`, as `--status-fd` and steprun's Slurm plugin report it.
 pub fn kind_of(error: &anyhow::Error) -> RefusalKind {
     if let Some(refusal) = error.downcast_ref::<Refusal>() {
         refusal.kind

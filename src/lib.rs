@@ -1,4 +1,5 @@
-//! The inside of steprun's programs. `docs/architecture.md` is the map.
+//! The library behind `steprun`, `stepctl`, `steprun-helper` and `steprun-starter`.
+//! `docs/architecture.md` describes its modules.
 //!
 //! The programs are the interface. The modules are public only for this package's own tests,
 //! benchmarks and fuzzers, and change without notice.

@@ -13,8 +13,8 @@ use super::{Config, ContainerTimeout, HelperSocket, SlurmSteps, TimeLimit};
 /// One config key, such as `gres.inherit`.
 pub struct Key {
     pub name: &'static str,
-    /// The environment variable that also sets the key. Only keys that a user may change in a
-    /// manager's job have such a variable.
+    /// The environment variable that also sets this config key. A key has a variable only if a user
+    /// may change the key in a step that a resource manager starts for that user.
     pub variable: Option<&'static str>,
     /// Parses a value and stores it in the config. Returns whether the stored value has changed.
     pub set: fn(&mut Config, ValueDeserializer<'_>) -> Result<bool, Error>,

@@ -111,8 +111,8 @@ impl Config {
     }
 
     /// Builds the config of a step that a resource manager starts as root for a user: from the
-    /// files that steprun read while still root, and then from the environment. Confinement by
-    /// cgroups is required in that step, unless one of the files says otherwise.
+    /// files that steprun read while still root, and then from the environment. The step must be
+    /// confined by cgroups, unless one of the files says otherwise.
     pub fn load_from_root(files: &Configs) -> Result<Self, Refusal> {
         let mut config = Self::default();
         config.confine.required = true;

@@ -51,7 +51,8 @@ impl Default for SlurmSteps {
     }
 }
 
-/// The path of the socket of the privileged helper, or `None` if the config turns the helper off.
+/// The path of the socket of `steprun-helper`, root's service that makes cgroups for users' steps,
+/// or `None` if the config turns the use of that service off.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HelperSocket(pub Option<PathBuf>);
 

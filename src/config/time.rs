@@ -57,7 +57,8 @@ fn seconds_with_units(text: &str) -> Option<u64> {
     if duration.subsec_nanos() != 0 {
         return None;
     }
-    // The limit of 136 years keeps a deadline from overflowing when it is added to the clock.
+    // A time limit must fit a `u32` of seconds, about 136 years, so that adding the limit to the
+    // clock cannot overflow.
     u32::try_from(duration.as_secs()).ok().map(u64::from)
 }
 

@@ -1,4 +1,5 @@
-//! The ways to start a step. Each is a thin caller of `step`, which admits it, and `exec`, which runs it.
+//! The ways to start a step. Each way has the module `step` reserve the step's resources, and the
+//! module `exec` run the step's tasks.
 //!
 //! | module | what it starts |
 //! | --- | --- |
@@ -123,7 +124,7 @@ fn gather_and_run(
     run_mode(step, items, invocation, barrier)
 }
 
-/// Calls the mode that the flags ask for.
+/// Runs the step in the way that the flags ask for, such as in a sweep or with `--per-rank`.
 fn run_mode(
     step: Step<'_>,
     items: Option<Items>,

@@ -67,8 +67,9 @@ pub fn run(step: Step<'_>, surroundings: Surroundings<'_>) -> Result<u8> {
     }
     let (ticket, plan) = admit(step, &confiner, &layout, &hold_request(step))?;
     let admitted = meet_other_nodes(step, &layout, ticket, plan, barrier)?;
-    // If a resource manager has run steprun as root, closing this descriptor tells the process that
-    // stayed root that the step has left the queue, and starts that process's clock for `--time`.
+    // If a resource manager has run steprun as root, one process has stayed root. Closing this
+    // descriptor tells that process that the step has left the queue, and starts that process's
+    // clock for `--time`.
     drop(waiting);
     launcher::run(admitted, &confiner)
 }

@@ -1,4 +1,5 @@
-//! The stages from a step's admission to its launch, which the ways to start a step have in common.
+//! The stages that the ways to start a step have in common, from reserving the step's resources to
+//! launching its tasks.
 
 use anyhow::Result;
 use steprun_ledger::{HoldRequest, Ticket};
@@ -47,7 +48,8 @@ pub fn admit(
     Ok((ticket, plan))
 }
 
-/// Waits until the step has been admitted on all its nodes, and settles how its tasks find each other.
+/// Waits until the step has got its resources on all its nodes, and settles how its tasks find each
+/// other.
 pub fn meet_other_nodes<'a>(
     step: Step<'a>,
     layout: &NodeLayout,

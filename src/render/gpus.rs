@@ -35,7 +35,7 @@ pub struct GpuView<'a> {
     pub activity: Option<Activity>,
     pub condition: GpuCondition,
     pub holders: Vec<&'a StepView>,
-    /// The steps that run on the GPU without holding it.
+    /// The steps that may run on the GPU without having reserved it.
     pub sharers: Vec<&'a StepView>,
     pub outsiders: Vec<OutsiderView>,
     /// The resource manager that may have given the GPU to another job. That job's steps are not
@@ -43,7 +43,8 @@ pub struct GpuView<'a> {
     pub manager: Option<&'a str>,
 }
 
-/// The verdict on a GPU, from the driver's answer and the steps' holds.
+/// Whether a GPU is free, in use or unusable, judged from the driver's answer and from what the
+/// steps have reserved.
 pub enum GpuCondition {
     Free,
     /// A step holds the GPU, or a program outside steprun is using the GPU.
@@ -54,8 +55,8 @@ pub enum GpuCondition {
     OutOfReach,
 }
 
-/// A program that uses a GPU without holding the GPU through steprun. A field is `None` if neither
-/// the driver nor `/proc` gives the value.
+/// A program that uses a GPU without having reserved the GPU through steprun. A field is `None` if
+/// neither the driver nor `/proc` gives the value.
 #[derive(Serialize)]
 pub struct OutsiderView {
     pub pid: Option<u32>,

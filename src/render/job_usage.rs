@@ -112,7 +112,8 @@ impl Total {
     }
 }
 
-/// The seconds that steps used and had of a resource, over the steps in which use was measured.
+/// How many CPU-seconds or GPU-seconds a job's steps had, and how many they used. Only the steps
+/// whose use was measured count.
 #[derive(Default)]
 struct MeasuredUse {
     used: Option<f64>,
@@ -132,7 +133,7 @@ impl MeasuredUse {
     }
 }
 
-/// Rounds a sum to three decimals, which is the precision of the records.
+/// Rounds a sum to three decimals, which is the precision of the figures in the usage log.
 fn thousandths(figure: f64) -> f64 {
     (figure * 1000.0).round() / 1000.0
 }

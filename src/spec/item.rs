@@ -20,8 +20,8 @@ pub struct Item {
     pub values: ItemValues,
     /// Which try of the sweep's item this is, counted from 1.
     pub attempt: u32,
-    /// The sweep's id in this node's ledger. It is `None` for an item that spans several nodes,
-    /// once `srun` has started the item there.
+    /// The id under which `stepctl` lists the item's sweep on this node. It is `None` in a steprun
+    /// that `srun` has started for an item that spans several nodes.
     pub sweep: Option<String>,
     /// The id of the Slurm step that all the sweep's items on this node run in, if there is one.
     pub slurm_step: Option<String>,
@@ -29,7 +29,8 @@ pub struct Item {
     pub array_id: String,
     /// The GPUs of this node on which earlier tries of the item failed.
     pub failed_gpus: Vec<NodeIndex>,
-    /// Whether this is the sweep's first item, the only one that prints notes about its plan.
+    /// Whether this is the sweep's first item. Only the first item prints notes about the placement
+    /// of its tasks.
     pub is_first: bool,
 }
 
@@ -56,7 +57,8 @@ impl Item {
         variables
     }
 
-    /// Reads the item back from the environment, in a steprun that `srun` has started to run it.
+    /// Reads a sweep's item from the environment, in a steprun that `srun` has started to run that
+    /// item.
     pub fn from_variables(sweep: &SweepFlags) -> Option<Self> {
         let content = if sweep.is_grid() {
             let mut parameters = Vec::new();
@@ -100,8 +102,8 @@ pub struct ItemFiles {
     pub placeholders: Placeholders,
     /// The text that `--label` puts before the task's rank in each line of output.
     pub output_prefix: String,
-    /// The Slurm step that the items on this node share. Each node numbers its own steps, so `%s`
-    /// includes the Slurm step to keep the nodes' files apart.
+    /// The Slurm step that a sweep's items on this node share. Each node numbers its own steps, so
+    /// `%s` in a file name includes the Slurm step to keep the nodes' files apart.
     pub slurm_step: Option<String>,
     /// Whether `-J` has a placeholder, so that `%x` differs from item to item.
     pub has_own_name: bool,
@@ -149,7 +151,8 @@ impl ItemSpec {
 }
 
 impl ItemFiles {
-    /// Describes the files of the first try of the item of `sweep` that has these `placeholders`.
+    /// Returns what is needed to name the input and output files of a sweep's item on its first
+    /// try. `placeholders` has the item's values.
     pub fn new(sweep: &StepSpec, placeholders: Placeholders) -> Self {
         let name = sweep.step.job_name.as_ref();
         let directory = sweep.task.chdir.as_ref();

@@ -276,9 +276,9 @@ fn with_random_suffix(step_id: &str) -> String {
     format!("{step_id}-{:010x}", RandomState::new().hash_one(step_id) >> 24)
 }
 
-/// Returns the values of `%A` and `%a` from the environment: those of the sweep's item that this
-/// step runs in, or else those of Slurm's job array. An item's variables also reach the batch jobs
-/// that the item submits, so they count only if the step `may_be_in_an_item`.
+/// Returns the values of `%A` and `%a` in file names from the environment: those of the sweep's
+/// item that this step runs in, or else those of Slurm's job array. An item's variables also reach
+/// the batch jobs that the item submits, so they count only if the step `may_be_in_an_item`.
 pub fn enclosing_array(
     variable: impl Fn(&str) -> Option<String>,
     may_be_in_an_item: bool,

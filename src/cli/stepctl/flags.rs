@@ -1,4 +1,5 @@
-//! The groups of flags that several of `stepctl`'s subcommands take, and what each group finds.
+//! The groups of flags that several of `stepctl`'s subcommands take, and the code that looks up the
+//! config, the machine or the job that those flags name.
 
 use std::path::PathBuf;
 
@@ -12,7 +13,7 @@ use crate::config::Config;
 use crate::step::facts::read_allocation;
 use crate::step::user::User;
 
-/// The flags that every subcommand takes.
+/// The flags that every subcommand of `stepctl` takes.
 #[derive(Args)]
 pub struct Common {
     /// Print JSON in place of text
@@ -82,7 +83,8 @@ pub struct JobFlags {
     pub job: Option<String>,
 }
 
-/// The job whose steps a subcommand looks at, with the node and the ledger that has those steps.
+/// The job whose steps a `stepctl` subcommand looks at, with the node and the ledger in which the
+/// job's steps are recorded.
 pub struct JobSteps {
     /// The job's id. `None` outside a job, where the steps are those of the whole machine.
     pub id: Option<String>,

@@ -60,7 +60,8 @@ impl Options {
     }
 }
 
-/// What the driver and the ledger said about the machine's GPUs at one moment.
+/// What the GPU driver reported about the machine's GPUs at one moment, and which steps had
+/// reserved those GPUs.
 pub struct Snapshot {
     /// The driver's answer for each GPU that this process can open, in ascending order of the GPUs.
     answers: Vec<Result<Activity, Failure>>,
@@ -70,8 +71,8 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(job: &JobSteps, access: &GpuAccess) -> Result<Self> {
-        // The GPU driver can take seconds to answer, so the steps' records are read after it has
-        // answered, to keep them fresh.
+        // The GPU driver can take seconds to answer. The list of steps is read from the ledger
+        // after the driver has answered, so that the list is fresh.
         let answers = job.node.activity(&access.reachable);
         let mut steps = job.ledger.steps(&job.node)?;
         label::reveal(&mut steps);
@@ -79,7 +80,8 @@ impl Snapshot {
         Ok(Self { answers, steps, holds })
     }
 
-    /// Adds the steps and the holds of all the jobs on the node other than `job`.
+    /// Adds the steps of all the jobs on the node other than `job`, and the resources that those
+    /// steps have reserved.
     pub fn add_other_jobs(&mut self, job: &JobSteps) -> Result<()> {
         for ledger in job.ledger.of_other_jobs()? {
             self.steps.extend(ledger.steps(&job.node)?);
@@ -196,7 +198,7 @@ fn gpu_view<'a>(
         manager: access.manager_of(index),
     };
     for step in steps.iter().filter(|step| !step.is_waiting) {
-        // A step whose record cannot be read may hold any GPU.
+        // If a step's record in the ledger cannot be read, the step may have reserved any GPU.
         if step.claim.as_ref().is_none_or(|claim| claim.gpus.contains(&index)) {
             view.holders.push(step);
         } else if step.uses.gpus.contains(&index) {

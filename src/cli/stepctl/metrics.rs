@@ -29,7 +29,8 @@ impl Options {
         let job = self.flags.find()?;
         let access = GpuAccess::find(&self.flags, &job)?;
         let mut snapshot = Snapshot::take(&job, &access)?;
-        // A caller in no job, such as cron, watches the whole node.
+        // When `stepctl metrics` runs in no job, as from cron, it reports the steps of all the jobs
+        // on the node.
         if job.id.is_none() {
             snapshot.add_other_jobs(&job)?;
         }

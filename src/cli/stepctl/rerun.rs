@@ -153,7 +153,8 @@ fn earlier_steps(job: &JobSteps) -> Result<Vec<EarlierStep>> {
     let mut steps = Vec::new();
     for usage in records {
         let Usage { step: id, name, started: began, sweep, invocation, .. } = usage;
-        // A sweep has no record of its own, and each item's record has the sweep's command line.
+        // The usage log has no record for a sweep itself, but the record of each of the sweep's
+        // items has the sweep's command line.
         if let Some(sweep_id) = sweep.clone() {
             steps.push(EarlierStep { id, name, began, sweep, invocation: None });
             let name = sweep_names[&sweep_id].clone();
@@ -162,7 +163,7 @@ fn earlier_steps(job: &JobSteps) -> Result<Vec<EarlierStep>> {
             steps.push(EarlierStep { id, name, began, sweep: None, invocation });
         }
     }
-    // A detached step that was lost, or that never started its tasks, is not in the usage log.
+    // The usage log lacks a detached step that left no exit status or never started its tasks.
     for step in find::all(job.id.as_deref())? {
         let began = step.submission.as_ref().map_or(0, |submission| submission.submitted);
         let name = step.name().to_owned();

@@ -30,12 +30,13 @@ pub fn of_user(user: u32, steps: &[StepView]) -> Vec<&StepView> {
     in_signal_order(steps.iter().filter(|step| step.uid == user).collect())
 }
 
-/// A step's owner and id. The id alone is not unique, because any user can write a record.
+/// A step's owner and id. The id alone is not unique, because any user can write a step's record
+/// with any id into the ledger.
 pub fn key(step: &StepView) -> (u32, &str) {
     (step.uid, &step.id)
 }
 
-/// The [`key`] of the sweep that `step` is an item of.
+/// The owner and the id of the sweep that `step` is an item of.
 pub fn sweep_key(step: &StepView) -> Option<(u32, &str)> {
     Some((step.uid, step.sweep.as_deref()?))
 }
@@ -49,7 +50,8 @@ fn in_signal_order(mut steps: Vec<&StepView>) -> Vec<&StepView> {
     steps.retain(|step| sweep_key(step).is_none_or(|sweep| !chosen.contains(&sweep)));
     let (mut waiting, running): (Vec<_>, Vec<_>) =
         steps.into_iter().partition(|step| step.is_waiting);
-    // A step that waits for a `--dependency` has no position yet, and counts as the last in line.
+    // A step that waits for a `--dependency` has no position in the queue yet, and counts as the
+    // last in the queue.
     waiting.sort_by_key(|step| step.position.unwrap_or(usize::MAX));
     waiting.reverse();
     waiting.extend(running);

@@ -66,7 +66,8 @@ impl Options {
     }
 }
 
-/// Has a sweep change how many items it runs at once, and waits until its record shows the new limit.
+/// Has a sweep change how many items it runs at once, and waits until the sweep's record in the
+/// ledger shows the new limit.
 fn set_limit(job: &JobSteps, sweep: &StepView, limit: u32) -> Result<()> {
     let id = &sweep.id;
     if sweep.progress.is_none() {

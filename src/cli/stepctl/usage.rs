@@ -213,8 +213,9 @@ impl Options {
     }
 }
 
-/// Marks the calling user's detached steps that left no exit status as lost. A lost step that has
-/// no record, because it was still waiting or had only just started, gets a record with no usage.
+/// Marks the calling user's detached steps that left no exit status as lost. If the usage log lacks
+/// such a step, because the step was still waiting or had only just started, the step is added to
+/// `steps` with no usage.
 fn mark_lost_detached_steps(steps: &mut Vec<Usage>) {
     let uid = geteuid().as_raw();
     // A user with no home directory has no detached steps.

@@ -15,8 +15,8 @@ use crate::exec::launcher;
 use crate::step::facts::read_allocation;
 
 /// When a resource manager runs steprun as root, the process that stays root kills a step that
-/// outlasts `--time`. It waits this much longer than the step's own steprun process, which goes
-/// first.
+/// outlasts `--time`. That process waits this much longer, so that the step's own steprun process
+/// has the first chance to end the step.
 const LAUNCHERS_HEAD_START: Duration = Duration::from_secs(1);
 
 /// For a steprun that a resource manager runs as root: returns the flags that the root process acts

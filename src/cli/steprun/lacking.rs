@@ -57,7 +57,8 @@ const GUESSED: &[(&str, &str)] = &[
     ("--after --depends-on", "to run after another step, write --dependency=afterok:STEP"),
 ];
 
-/// Returns the flag of `table` that `flag` names, in full or by an unambiguous beginning.
+/// Looks a typed `flag` up in `table`, a list of `srun`'s flags. A long flag may be typed in full
+/// or shortened to an unambiguous beginning.
 fn find_in(table: &'static str, flag: &str, ours: &Command) -> Option<Arg> {
     let mut all = table.split_whitespace().map(parse_entry);
     let flag = flag.split('=').next()?;
@@ -151,7 +152,7 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
     Some(refusal.remedy(format!("write {}", meanings.join(" or "))))
 }
 
-/// Returns each flag of `LACKING` with its remedy.
+/// Returns each flag of `srun` that steprun refuses, with advice on what to do instead.
 fn lacking_flags() -> impl Iterator<Item = (&'static str, &'static str)> {
     LACKING.iter().flat_map(|(flags, remedy)| flags.split_whitespace().map(|name| (name, *remedy)))
 }

@@ -77,7 +77,7 @@ fn ensure_unprivileged() -> Result<()> {
 }
 
 /// Parses the flags and runs the step. `status_stream` is opened as soon as `--status-fd` is known,
-/// so that the caller can report any later error on it.
+/// so that the calling function can report any later error on that stream.
 fn run(managers_call: ManagersCall, start: &Start, status_stream: &mut StatusStream) -> Result<u8> {
     if matches!(start, Start::OnlyForMask) {
         return Ok(0);

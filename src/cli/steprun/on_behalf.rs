@@ -1,5 +1,6 @@
-//! Merges a user's flags, which a manager passes in the allocation's `user.args`, with the manager's own
-//! flags. The user may narrow what the manager has set, and may never loosen it.
+//! When a resource manager runs steprun for a user, merges the user's flags, which are in the
+//! allocation file's `user.args`, with the manager's own flags. The user may narrow what the
+//! manager has set, and may never loosen it.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -52,9 +53,9 @@ const PER_TASK: Flags = &["gpus-per-task", "cpus-per-task", "tres-per-task"];
 /// the amount that the resource manager has set.
 const PER_DEVICE: Flags = &["ntasks-per-gpu", "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"];
 
-/// Each row has flags that a user may give, and the groups of the manager's flags that those could
-/// loosen. A user's flag is refused if the manager gave the same flag or one in those groups, or if the
-/// flag is in no row.
+/// Each row has flags that a user may add to a resource manager's call of steprun, and the groups
+/// of the manager's flags that the user's flags could loosen. A user's flag is refused if the
+/// manager gave the same flag or one in those groups, or if the flag is in no row.
 const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (TASKS, &[TASKS, PER_TASK, PER_DEVICE]),
     (GPUS, &[GPUS, PER_TASK, PER_DEVICE]),
@@ -168,7 +169,8 @@ fn spell(flag: &str) -> String {
 mod tests {
     use super::*;
 
-    /// A misspelt name in `USERS_FLAGS` would let a user loosen the flag that was meant.
+    /// A misspelt name in the table `USERS_FLAGS` would let a user loosen a limit that the resource
+    /// manager has set with the rightly spelt flag.
     #[test]
     fn the_table_names_only_flags() {
         let command = spelling::command();

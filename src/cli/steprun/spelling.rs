@@ -114,8 +114,8 @@ fn parse_implied(program: &OsString, flag: &ImpliedFlag) -> Result<StepSpec, Ref
     })
 }
 
-/// Whether the `typed` flags rule out the one flag of `implied`: `--pty` rules out redirection, and a
-/// typed `--exact` or `--overlap` rules out another.
+/// Whether the `typed` flags rule out `implied`, a single flag that came from a Slurm variable:
+/// `--pty` rules out redirection, and a typed `--exact` or `--overlap` rules out an implied one.
 fn is_overruled(implied: &StepSpec, typed: &StepSpec) -> bool {
     let task = &implied.task;
     let redirects =

@@ -15,7 +15,8 @@ use crate::step::lookup::Candidate;
 const LOOP_GAP: Duration = Duration::from_secs(5);
 
 /// Returns every step that `word` stands for when it is waited for. `found` are the steps that
-/// [`find::each`] has found for `word`. An id stands for one step, and a name for its whole batch.
+/// [`find::each`] has found for `word`. An id stands for one step, and a name for all the steps that
+/// were submitted together under that name.
 pub fn of(job: Option<&str>, word: &str, found: Vec<DetachedStep>) -> Result<Vec<DetachedStep>> {
     if found[0].name() != word || found[0].id == word {
         return Ok(found);
@@ -23,8 +24,9 @@ pub fn of(job: Option<&str>, word: &str, found: Vec<DetachedStep>) -> Result<Vec
     Ok(around(&found[0], &find::all(job)?))
 }
 
-/// Returns the batch that `anchor` is in, oldest first. `steps` are all the user's detached steps,
-/// oldest first. `anchor` is the oldest unfinished step of its name or, if all have ended, the latest.
+/// Returns the steps that were submitted together with `anchor` under the same name, as by one
+/// loop, oldest first. `steps` are all the user's detached steps, oldest first. `anchor` is the
+/// oldest unfinished step of its name or, if all have ended, the latest.
 fn around(anchor: &DetachedStep, steps: &[DetachedStep]) -> Vec<DetachedStep> {
     let namesakes: Vec<&DetachedStep> =
         steps.iter().filter(|step| step.name() == anchor.name()).collect();

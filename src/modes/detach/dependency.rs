@@ -38,8 +38,8 @@ const MAX_SHOWN_BYTES: usize = 50;
 pub enum Outcome {
     /// The conditions of `--dependency` were met from the start, so the step has not waited.
     AlreadyMet,
-    /// The conditions of `--dependency` are now met. The ticket is the record by which `stepctl`
-    /// listed the step while it waited.
+    /// The conditions of `--dependency` are now met. The ticket is the step's record in the ledger,
+    /// by which `stepctl` listed the step while it waited.
     Waited(Box<Ticket>),
     /// A signal has ended the wait, and steprun must exit with this status.
     Cancelled(u8),
@@ -87,8 +87,8 @@ pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
             bail!(conditions.out_of_patience());
         }
         if ticket.is_unlisted() {
-            // If the waiting step's record cannot be written now, the next round of the wait tries
-            // again.
+            // If the waiting step's record in the ledger cannot be written now, the next round of
+            // the wait tries again.
             let _ = ticket.list_again();
         }
         match signals.wait(None, Some(Instant::now() + CHECK_INTERVAL))? {
@@ -199,7 +199,8 @@ impl Conditions {
         Ok(self.open.is_empty())
     }
 
-    /// Formats the open conditions with ids in place of names, such as `afterok:3:4,afterany:7`.
+    /// Formats the conditions of `--dependency` that are not met yet, with step ids in place of
+    /// names, such as `afterok:3:4,afterany:7`.
     fn text(&self) -> String {
         let mut texts = Vec::new();
         for condition in self.open.iter().filter(|condition| condition.failure.is_none()) {
@@ -249,7 +250,8 @@ impl Condition {
     }
 }
 
-/// Formats a step as `step 3 (train)`. A step of an earlier release has no known name.
+/// Formats a step as `step 3 (train)`. A step that an earlier release of steprun started has no
+/// known name.
 fn named(step: &DetachedStep) -> String {
     match step.name() {
         "" => format!("step {}", step.id),
@@ -257,16 +259,18 @@ fn named(step: &DetachedStep) -> String {
     }
 }
 
-/// Keeps the record with which a step waited for its dependencies until the step has a new record,
-/// so that `stepctl` finds the step at every moment. All events are passed on to `inner`.
+/// Keeps a step listed in the ledger from the end of its wait for `--dependency` until it is queued
+/// or admitted under a new record, so that `stepctl` finds the step at every moment. All the step's
+/// events are passed on to `inner`.
 pub struct RecordKeptUntilAdmission<'a> {
     inner: &'a dyn Observer,
     ticket: RefCell<Option<Ticket>>,
 }
 
 impl<'a> RecordKeptUntilAdmission<'a> {
-    /// Wraps `inner` so that `ticket`, the record with which the step waited for its dependencies,
-    /// lasts until the step has a new record. Also returns the id that the step must keep.
+    /// Wraps `inner` so that `ticket`, the step's record in the ledger from its wait for
+    /// `--dependency`, lasts until the step has a new record there. Also returns the id that the
+    /// step must keep.
     pub fn new(inner: &'a dyn Observer, ticket: Ticket) -> (Self, Predecessor) {
         let predecessor = Predecessor { step_id: ticket.step_id.clone(), waited: Duration::ZERO };
         (Self { inner, ticket: RefCell::new(Some(ticket)) }, predecessor)

@@ -24,7 +24,8 @@ const OUTPUT: &str = "output";
 /// The file that takes the step's exit status. The file is locked while the step's processes live.
 const STATUS: &str = "status";
 
-/// The file that has the step's [`Submission`]. Folders of earlier releases have no such file.
+/// The file in a detached step's folder that has the step's name and command line. Earlier releases
+/// of steprun wrote no such file.
 const SUBMISSION: &str = "step.json";
 
 /// The file in which `stepctl rerun` notes the [`Invocation`] with which it starts the step again.
@@ -151,8 +152,9 @@ impl Folder {
         serde_json::from_slice(&fs::read(self.0.join(SUBMISSION)).ok()?).ok()
     }
 
-    /// Stands in for the submission of a lost step whose `step.json` is missing or garbled. The
-    /// step's status file was never written, so that file's time is when the step was submitted.
+    /// Makes up a description of a detached step that left no exit status and whose `step.json` is
+    /// missing or garbled. The step's status file was never written, so that file's time is when
+    /// the step was submitted.
     pub fn unknown_submission(&self) -> Submission {
         let made = fs::metadata(self.0.join(STATUS)).map_or(0, |status| status.mtime());
         let submitted = u64::try_from(made).unwrap_or(0);
@@ -190,8 +192,8 @@ impl Folder {
     /// Renames the folder after the step's id, and returns the renamed folder.
     pub fn rename_for_step(&self, job: Option<&str>, step: &str) -> Result<Self> {
         let renamed = Self::of_step(job, step)?;
-        // A step's id can be given out a second time if the ledger could not be written. The
-        // earlier step's output is then kept under another name.
+        // A step's id can be given out a second time if the ledger, which numbers the steps, could
+        // not be written. The earlier step's output is then kept under another name.
         if renamed.exists() {
             let aside = Self::of_step(job, &format!("{step}-before-{}", seconds_since_1970()))?;
             fs::rename(&renamed.0, aside.0)?;

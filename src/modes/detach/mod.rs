@@ -2,7 +2,8 @@
 //!
 //! Three processes take part. The *caller* is the steprun that the user ran; it prints the step's
 //! id and exits. The caller's child, the *recorder*, stays to write down the step's exit status.
-//! The recorder's child is the step's launcher, which starts nothing until the id has been printed.
+//! The recorder's child is the step's launcher, the process that plans and runs the step. It starts
+//! nothing until the id has been printed.
 
 pub mod batch;
 mod caller;
@@ -78,7 +79,7 @@ pub fn start(spec: &StepSpec) -> Result<Side> {
 /// Starts a new session, and sends standard output and standard error to the file `output`.
 fn leave_terminal(output: &File) -> Result<()> {
     setsid()?;
-    // As under nohup, a file or a pipe stays the step's input.
+    // As under nohup, a detached step gives up its standard input only if that is a terminal.
     if io::stdin().is_terminal() {
         dup2_stdin(null()?)?;
     }
@@ -87,7 +88,8 @@ fn leave_terminal(output: &File) -> Result<()> {
     Ok(())
 }
 
-/// Waits for the launcher to exit, and writes its exit status to the step's status file.
+/// Waits for `launcher`, the process that runs a detached step, to exit, and writes its exit status
+/// to the step's status file.
 fn record_status(launcher: Pid, file: StatusFile) -> Result<()> {
     // This process only records the exit status. It closes its descriptor of the step's input, so
     // that a program which writes to that pipe notices when the step closes the pipe.
@@ -159,8 +161,9 @@ fn print_id_or_refusal(
     Ok(0)
 }
 
-/// Copies a refused step's output to standard error, and returns the launcher's exit status.
-/// `write_error` is the error that writing to the step's folder gave, if the disk is full.
+/// Copies the output of a detached step that steprun has refused to standard error, and returns the
+/// step's exit status. `write_error` is the error that writing to the step's folder gave, if the
+/// disk is full.
 fn print_refusal(draft: &Folder, write_error: Option<io::Error>, logger: Logger) -> Result<u8> {
     let status = draft.wait()?.status();
     io::copy(&mut File::open(draft.output())?, &mut io::stderr())?;

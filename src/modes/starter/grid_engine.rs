@@ -25,8 +25,8 @@ pub fn is_starting() -> bool {
     variable("SGE_JOB_SPOOL_DIR").is_some_and(|directory| Path::new(&directory).is_dir())
 }
 
-/// Returns the command that Grid Engine would have run if it had no starter, or `None` under another
-/// manager.
+/// Returns the command that Grid Engine would have run for the job without `steprun-starter`, or
+/// `None` under another resource manager.
 pub fn command(words: &[OsString]) -> Option<Command> {
     if !is_starting() || words.is_empty() {
         return None;

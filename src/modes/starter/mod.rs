@@ -94,7 +94,7 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
         LOGGER.say(&Notice::warning(format!("this job can open every GPU: {cause}")));
     }
     // Reserving the job's resources forks a process, which must not inherit the connection to
-    // root's helper.
+    // `steprun-helper`, root's service that makes cgroups.
     confiner.disconnect();
 
     let mut admitted = admit(&grant, grant.cpu_count, &config, &node, &confiner);
@@ -230,7 +230,8 @@ fn was_started_as_login_shell() -> bool {
     variable("PBS_JOBID").is_some() && name.as_encoded_bytes().starts_with(b"-")
 }
 
-/// Returns the site's config without its rules for steps. A whole job has whatever its manager gave it.
+/// Returns the site's config without its rules for steps, for use on a whole job. A job is to have
+/// all that its resource manager gave it, whatever those rules say.
 fn job_config(site: Config) -> Config {
     let is_filtered = site.confine.devices != DeviceScope::None;
     let devices = if is_filtered { DeviceScope::Step } else { DeviceScope::None };

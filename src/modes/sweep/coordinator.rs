@@ -17,8 +17,8 @@ use crate::spec::Item;
 
 pub struct Coordinator<'a> {
     pub tally: Tally<'a>,
-    /// Whether some node has queued or admitted an item, which shows that the sweep's request for
-    /// resources is valid.
+    /// Whether some node has queued one of the sweep's items or given it resources, which shows
+    /// that the sweep's request for resources is valid.
     pub is_request_valid: bool,
     /// The sweep's exit status, once the sweep has been stopped. No item starts after that.
     pub stopped_with: Option<u8>,
@@ -64,7 +64,8 @@ enum Phase {
     Interrupted,
 }
 
-/// A node queues at most one of a sweep's items at a time. This is the state of that one place.
+/// Which of a sweep's items, if any, is waiting for resources on one node. A node queues at most
+/// one of the items at a time.
 enum QueuedItem {
     None,
     Offered {
@@ -340,7 +341,8 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Gives the node no more items. If no other node takes items, the sweep stops with `status`.
+    /// Gives `node` no more of the sweep's items. If no other node takes items, the sweep stops
+    /// with the exit status `status`.
     fn close(&mut self, node: usize, phase: Phase, status: u8) {
         self.nodes[node].phase = phase;
         if let Some(attempt) = self.withdraw(node) {

@@ -14,8 +14,8 @@ use super::running::RunningItems;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::spec::Item;
 
-/// What tells a node which of a sweep's items to launch: the sweep's coordinator in the same
-/// process, or the connection to a coordinator on another node.
+/// The source of the commands that tell a node which of a sweep's items to launch: the code that
+/// hands the items out, in this process, or the connection to such code on another node.
 pub trait Controller {
     /// Takes this node's reports on a sweep's items, and returns the commands for this node that
     /// have come since the last call.
@@ -58,7 +58,8 @@ pub struct EventLoop<'a> {
     /// Whether the sweep's item that is waiting for resources may start. `None` if no item waits.
     pub admitting: Option<Verdict>,
     pub running: RunningItems<'a>,
-    /// The reports on this node's items that have not been passed to the sweep's coordinator yet.
+    /// The reports on a sweep's items on this node that have not been passed yet to the code that
+    /// hands the items out.
     events: Vec<Event>,
     controller: &'a mut dyn Controller,
     signals: &'a Signals,
@@ -100,7 +101,8 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// Passes `event` to the sweep's coordinator at once, and carries out any commands in return.
+    /// Passes `event` at once to the code that hands out the sweep's items, and carries out any
+    /// commands that come back.
     pub fn report(&mut self, event: Event) -> Result<()> {
         self.events.push(event);
         self.exchange()
@@ -150,8 +152,8 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// Passes all of this node's events to the sweep's coordinator, and carries out its commands,
-    /// until no event and no command is left.
+    /// Passes all of this node's events to the code that hands out the sweep's items, and carries
+    /// out the commands that come back, until no event and no command is left.
     fn exchange(&mut self) -> Result<()> {
         loop {
             for command in self.controller.exchange(std::mem::take(&mut self.events))? {

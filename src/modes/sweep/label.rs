@@ -1,8 +1,9 @@
 //! Shows the values of a running item to the sweep's owner and to root, and to nobody else.
 //!
 //! Every user can read the ledger, and an item's values may be secret, as a signed URL is. So an
-//! item's record has only its number. The item's keeper keeps an empty memory file open whose name
-//! has the values, and the kernel shows that name in `/proc` only to the keeper's owner and to root.
+//! item's record in the ledger has only the item's number. The process that supervises the item's
+//! tasks keeps an empty memory file open whose name has the values, and the kernel shows that name
+//! in `/proc` only to that process's owner and to root.
 
 use std::fs;
 

@@ -27,9 +27,11 @@ const RECORD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub struct MainProcess<'a> {
     step: Step<'a>,
     coordinator: Coordinator<'a>,
-    /// The record by which `stepctl` lists the sweep itself. It reserves no resources.
+    /// The sweep's own record in the ledger, by which `stepctl` lists the sweep. The record
+    /// reserves no resources.
     ticket: Ticket,
-    /// The counts of the sweep's items that were last written to its record, for `stepctl` to show.
+    /// The counts of the sweep's items that were last written to the sweep's record in the ledger,
+    /// for `stepctl` to show.
     published: Option<SweepProgress>,
     signals: &'a Signals,
     bar: ProgressBar,
@@ -100,7 +102,8 @@ impl<'a> MainProcess<'a> {
         self.coordinator.has_reached_no_node()
     }
 
-    /// Prints the sweep's summary, leaves the ledger, and returns the sweep's exit status.
+    /// Prints the sweep's summary, takes the sweep off the list that `stepctl steps` shows, and
+    /// returns the sweep's exit status.
     pub fn finish(mut self) -> u8 {
         self.bar.clear();
         if self.coordinator.stopped_with.is_none() {
@@ -131,11 +134,12 @@ impl<'a> MainProcess<'a> {
         self.coordinator.take_commands()
     }
 
-    /// Brings the sweep's record up to date, and writes it again if someone has removed it.
+    /// Brings the counts of items in the sweep's record in the ledger up to date, for `stepctl` to
+    /// show. Writes the record again if someone has removed it.
     fn publish_progress(&mut self) {
         if self.ticket.is_unlisted() {
-            // If the sweep's record cannot be written, the next check tries again. The error is not
-            // printed here, since the sweep's items report what is wrong.
+            // If the sweep's record in the ledger cannot be written, the next check tries again.
+            // The error is not printed here, since the sweep's items report what is wrong.
             let _ = self.ticket.list_again();
             self.published = None;
         }

@@ -1,8 +1,9 @@
 //! A sweep runs one step for each item of an array, a file or a grid.
 //!
 //! The `coordinator` decides which item goes to which node, and the `tally` counts and logs the
-//! items' ends. On each node a `runner` is the launcher of all the items there: it admits an item,
-//! makes its cgroups and forks its keeper. The two sides exchange the messages of `protocol`.
+//! items' ends. On each node one process, the `runner`, launches all the items there: it reserves
+//! an item's resources, makes its cgroups and forks a process to supervise its tasks. The
+//! coordinator and the runners exchange the messages of `protocol`.
 //!
 //! Outside Slurm, the coordinator and the one runner share the process that the user started. In a
 //! Slurm job, `srun` starts a runner on each of the `nodes`; `serve` is that runner's end of the
@@ -50,7 +51,7 @@ use crate::step::Step;
 use crate::step::admit;
 use crate::step::facts::Facts;
 
-/// Which nodes the step of a sweep's item may have.
+/// Whether a sweep's item must run on this node alone, or may use other nodes of the job.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
     /// The sweep has chosen this node for the item.
@@ -109,7 +110,7 @@ fn run_through_srun(sweep: &mut MainProcess, step: Step<'_>, steps: &SlurmSteps)
 }
 
 /// Gives the sweep a record of its own in this node's ledger, so that `stepctl` can list and name
-/// the sweep. The record holds nothing.
+/// the sweep. The record reserves no resources.
 fn enter_ledger(step: Step<'_>) -> Result<Ticket> {
     let request = HoldRequest {
         name: step.spec.step_name(),

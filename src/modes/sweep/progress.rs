@@ -75,7 +75,8 @@ fn go_to_row(row: u16) -> String {
     format!("\x1b[{row};1H")
 }
 
-/// Writes the pieces in one system call, so that no item's output comes between them.
+/// Writes the pieces of a sweep's progress bar in one system call, so that no output of the sweep's
+/// items comes between them.
 fn write(pieces: &[&str]) {
     let _ = io::stderr().write_all(pieces.concat().as_bytes());
 }

@@ -169,7 +169,8 @@ impl SrunLink {
         })
     }
 
-    /// Writes as much of the unsent commands as the pipe has room for.
+    /// Writes as much of the unsent commands for one of a sweep's nodes as the pipe to that node
+    /// has room for.
     fn flush(&mut self) {
         while let Some(commands) = &mut self.commands
             && !self.unsent.is_empty()
@@ -197,8 +198,8 @@ impl SrunLink {
                 self.ultimatum = None;
             }
         }
-        // The pipe is drained only after `srun` has ended. Before that it is read once a call, or a
-        // sweep's item that never stops printing would keep this loop going.
+        // The pipe from `srun` is drained only after `srun` has ended. Until then it gets one read
+        // at a time, since a sweep's item that never stops printing would keep this loop going.
         while exit_status.is_some() && self.messages.read() {}
 
         let mut messages = Vec::new();

@@ -79,8 +79,8 @@ struct Runner<'a> {
     /// The nodes and tasks that each of the sweep's items has. They are worked out for the first
     /// item.
     layout: OnceCell<NodeLayout>,
-    /// How many of the sweep's items this process can run at once without a further launching
-    /// process for each, within its limit on open files.
+    /// How many of the sweep's items this process can launch itself at once, within its limit on
+    /// open files. Each further item is launched by a child process of its own.
     most_keepers: usize,
     remarks: &'a RemarkPipe,
     event_loop: RefCell<EventLoop<'a>>,
@@ -186,7 +186,8 @@ impl Runner<'_> {
     ) -> Result<(Ticket, Plan)> {
         let enforceable = self.confiner.enforceable();
         let admission = Admission::new(step, &layout.request, &enforceable)?;
-        // A mistake such as a missing program shows in the first item, and then stops the sweep.
+        // A mistake such as a missing program shows in a sweep's first item, and then stops the
+        // sweep.
         if !step.is_later_item() {
             preflight::check(step, layout, admission.idle_plan())?;
         }
@@ -235,10 +236,10 @@ impl Runner<'_> {
         Ok(())
     }
 
-    /// Whether a sweep's item must be launched by a process of its own. The process that launches a
-    /// container waits for the container's engine and is known to it by its process id, and one
-    /// that launches one node among several waits for the other nodes. One process can do neither
-    /// for many items at once.
+    /// Whether a sweep's item must be launched by a process of its own, and not by the process that
+    /// launches the node's other items. That is so, for example, for a container, whose engine must
+    /// be waited for and knows the launching process by its id, and for an item of several nodes,
+    /// which must wait for the other nodes. One process can do neither for many items at once.
     fn needs_own_launcher(&self, step: Step<'_>, layout: &NodeLayout) -> bool {
         container_tasks::starts_container(step)
             || layout.nodes > 1

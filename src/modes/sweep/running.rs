@@ -73,7 +73,7 @@ impl RunningItem {
         }
     }
 
-    /// Works out the item's exit status from the way in which its process has ended.
+    /// Works out the exit status of a sweep's item from the way in which its process has ended.
     fn note_end(&mut self, how: End) {
         self.end.status = exit::for_end(how);
         // `stepctl cancel` sends SIGKILL to an item that outlasts its grace time.

@@ -29,8 +29,8 @@ struct CoordinatorLink<'a> {
     /// This process's original standard output, which `srun` carries to the sweep's main process.
     /// `None` once that process no longer reads it.
     to_coordinator: Option<File>,
-    /// The id under which this node lists the sweep, unless the sweep's main process runs on this
-    /// node.
+    /// The id under which `stepctl` lists the sweep on this node. `None` if the user started the
+    /// sweep on this node, where it has an id already.
     local_sweep_id: Option<String>,
     /// The signals that this process has received, and has not yet passed on to the sweep's items.
     unsent_signals: Vec<i32>,

@@ -1,9 +1,10 @@
 //! How a sweep's commands, events and output travel over the standard streams of `srun`.
 //!
-//! A runner's standard input has a line of JSON for each command. The runner's standard output has
-//! a marked line for each event, and each piece of the items' output after a marked line that gives
-//! the piece's length. Every message ends with a newline, since Slurm passes on only whole lines.
-//! The items' errors go to the runner's standard error, and need no framing.
+//! A runner is the steprun that `srun` starts on a node to launch the sweep's items. Its standard
+//! input has a line of JSON for each command. Its standard output has a line with a fixed prefix
+//! for each event, and each piece of the items' output after a prefixed line that gives the piece's
+//! length. Every message ends with a newline, since Slurm passes on only whole lines. The items'
+//! errors go to the runner's standard error, and need no framing.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -111,8 +112,8 @@ impl IncomingStream {
             && let Ok(length) = digits.trim().parse::<u32>()
         {
             let output_end = line_length + length as usize;
-            // A piece of output is followed by a newline that ends its message, and that has not
-            // come yet.
+            // A message with output of a sweep's items ends with a newline after that output. The
+            // message is incomplete until the newline has come.
             if self.received.len() <= output_end {
                 return None;
             }

@@ -13,7 +13,7 @@ pub struct TitledBox {
 /// across all the boxes.
 #[derive(Default)]
 pub struct BoxLine {
-    /// The numbers of the CPUs that `cells` stands for, such as `0-7`.
+    /// The label before a row of CPUs in the node's picture: their numbers, such as `0-7`.
     pub label: String,
     /// The short texts that stand for a row of CPUs in the picture, with spaces between them.
     pub cells: String,

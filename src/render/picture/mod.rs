@@ -24,7 +24,8 @@ const MIN_WIDTH: usize = 72;
 const MAX_CORES_IN_A_ROW: usize = 16;
 /// The most characters that one row of CPUs may take in the node's picture.
 const MAX_ROW_WIDTH: usize = 64;
-/// The characters of a line that go to a box's borders, its gaps and the longest label of CPUs.
+/// The width, in characters, that a line of the node's picture needs besides its row of CPUs: for a
+/// box's borders, the gaps, and the longest label of CPU numbers.
 const WIDTH_AROUND_MARKS: usize = 27;
 
 /// Draws the node. Without `step`, each CPU shows its own number. With a step's allocation and

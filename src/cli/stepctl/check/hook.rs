@@ -10,7 +10,8 @@ use serde::Serialize;
 pub struct Hook {
     pub manager: &'static str,
     pub state: HookState,
-    /// Where the hook is configured, or else what is wrong and how to put that right.
+    /// Where the resource manager is configured to call steprun, or else what is wrong with that
+    /// configuration and how to put it right.
     pub text: String,
 }
 
@@ -19,7 +20,8 @@ pub struct Hook {
 pub enum HookState {
     Installed,
     Missing,
-    /// The hook is configured, but jobs would fail or would run without steprun's checks.
+    /// The resource manager is configured to call steprun, but in a way that would make jobs fail
+    /// or run without steprun's checks.
     Wrong,
     /// The resource manager did not show its configuration.
     Unknown,

@@ -112,7 +112,8 @@ impl Expected<'_> {
             } else if error == libc::EPERM {
                 denied.extend(forbidden);
             } else {
-                // A device filter answers EPERM, so this open failed before it reached the filter.
+                // A cgroup's device filter answers EPERM. Opening the GPU's device file gave
+                // another error, so the attempt failed before it reached the filter.
                 let text = format!("no filter was asked about {failure}");
                 findings.push(Verdict::Unchecked.about(text));
             }

@@ -140,7 +140,8 @@ impl LiveCheck<'_> {
             command.spawn().with_context(|| format!("cannot run {}", steprun.display()))?;
         if let Some(mut input) = child.stdin.take() {
             let allocation = json!({"version": 1, "cpus": step.cpus, "gpus": step.gpus});
-            // The write fails if steprun has already refused, and steprun's message then says why.
+            // Writing the allocation to steprun's standard input fails if steprun has already
+            // refused the test step, and steprun's message then says why.
             let _ = write!(input, "{allocation}");
         }
         Ok(child.wait_with_output()?)
@@ -189,7 +190,8 @@ impl LiveCheck<'_> {
     }
 }
 
-/// Reads the probe tasks' results, sorted by rank, from output that `--label` has prefixed.
+/// Reads what each task of `stepctl check --live` observed, sorted by rank, from output in which
+/// `--label` has prefixed each line.
 fn probe_results(stdout: &[u8]) -> Vec<ProbeResult> {
     let mut results: Vec<ProbeResult> = Vec::new();
     for line in String::from_utf8_lossy(stdout).lines() {

@@ -17,7 +17,8 @@ use steprun_plan::units::CpuSet;
 /// The GPU runtimes that the probe task can ask which GPUs they see, by vendor.
 pub const RUNTIMES: [(Vendor, &Runtime); 2] = [(Vendor::Nvidia, &CUDA), (Vendor::Amd, &HIP)];
 
-/// What one probe task observed. The task prints this as a line of JSON.
+/// Which CPUs and GPUs one task of `stepctl check --live` could reach. The task prints this as a
+/// line of JSON.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProbeResult {
     pub rank: usize,

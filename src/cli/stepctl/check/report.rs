@@ -65,9 +65,10 @@ struct Confinement {
 enum Enforcement {
     /// The program `by` makes a cgroup for each step beneath the cgroup `parent`.
     Enforced { cgroup_version: u8, parent: String, by: &'static str },
-    /// No cgroup can be made, so tasks get only their CPU affinity and their variables.
+    /// No cgroup can be made, so only CPU affinity and variables such as `CUDA_VISIBLE_DEVICES`
+    /// keep the tasks to their resources.
     Advisory { reason: String, remedy: String },
-    /// The config turns this kind of limit off.
+    /// The config tells steprun not to have the kernel enforce this limit on a step's resources.
     Off,
 }
 
@@ -77,8 +78,8 @@ enum Enforcement {
 struct LedgerSummary {
     directory: String,
     shared: bool,
-    /// The directory that root would have to create for all users' steps to see what the others
-    /// hold.
+    /// The directory that root would have to create so that each user's steps see which resources
+    /// other users' steps have reserved.
     #[serde(skip)]
     to_share: String,
 }

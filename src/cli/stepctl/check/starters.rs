@@ -10,7 +10,8 @@ const TIMEOUT_SECONDS: &str = "20";
 /// How to check a resource manager that can run a program in front of each job.
 struct Manager {
     name: &'static str,
-    /// A program of the resource manager, which is checked only if this program is in `PATH`.
+    /// One of the resource manager's programs. The manager counts as installed, and is checked,
+    /// only if this program is in `PATH`.
     program: &'static str,
     /// A shell script that prints which program the resource manager runs in front of each job, one
     /// line for each queue.

@@ -111,7 +111,8 @@ impl Items {
     }
 }
 
-/// Returns the numbers that `--array` has `picked` out of 1 to `count`, or else all of them.
+/// Returns the numbers of the lines or grid combinations that a sweep runs: those that `--array`
+/// has `picked` out of 1 to `count`, or else all of them.
 fn choose(picked: Option<Vec<u32>>, count: usize, noun: &str) -> Result<Vec<u32>, Refusal> {
     let Some(picked) = picked else {
         return Ok((1..=count as u32).collect());

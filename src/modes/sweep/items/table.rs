@@ -105,7 +105,8 @@ impl CsvFile {
         let all_rows = std::iter::from_fn(move || {
             let mut cells = csv::StringRecord::new();
             let start = reader.position().byte() as usize;
-            // The reader fails only on input errors and bad UTF-8, and text in memory has neither.
+            // The CSV reader fails only on input errors and bad UTF-8, and text in memory has
+            // neither.
             match reader.read_record(&mut cells) {
                 Ok(true) => Some(Row { cells, span: start..reader.position().byte() as usize }),
                 Ok(false) | Err(_) => None,

@@ -74,8 +74,8 @@ pub struct JobLog {
 }
 
 impl JobLog {
-    /// Opens the log, which must be empty unless the sweep has `--resume`. Also returns, for each
-    /// of the items, whether the log shows that it has succeeded.
+    /// Opens the sweep's job log, which must be empty unless the sweep has `--resume`. Also
+    /// returns, for each of the sweep's items, whether the log shows that the item has succeeded.
     pub fn open(path: &Path, spec: &StepSpec, items: &mut Items) -> Result<(Self, Vec<bool>)> {
         let opened = File::options().read(true).append(true).create(true).open(path);
         let file = opened.map_err(|error| cannot_open(path, &error))?;
@@ -119,7 +119,8 @@ impl JobLog {
                 ranges(contents.damaged_lines.iter().copied())
             )));
         }
-        // Text that steprun did not write may be the user's own notes, so it is kept.
+        // Text in the job log that steprun did not write may be the user's own notes, so it is
+        // kept.
         if contents.first_foreign_line.is_none() {
             self.file.set_len(contents.intact_length)?;
         }
@@ -138,7 +139,8 @@ fn cannot_open(path: &Path, error: &std::io::Error) -> Refusal {
     Refusal::cannot_start(format!("cannot open --joblog={}: {error}", path.display()))
 }
 
-/// Takes the log's lock. On a file system that has no locks, the sweep goes on without it.
+/// Locks the job log against other sweeps. On a file system that has no locks, the sweep goes on
+/// without the lock.
 fn lock(file: &File, path: &Path, spec: &StepSpec) -> Result<(), Refusal> {
     let cause = format!("another sweep is writing {}", path.display());
     let deadline = Instant::now() + LOCK_PATIENCE;

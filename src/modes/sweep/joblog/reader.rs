@@ -25,11 +25,11 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 #[derive(Default)]
 pub struct LogContents {
     pub past_items: PastItems,
-    /// The numbers of the lines that cannot be read, wholly or in part.
+    /// The numbers of the job log's lines that cannot be read, wholly or in part.
     pub damaged_lines: Vec<usize>,
     /// The number of the first line with text that does not even start as a job log's lines do.
     pub first_foreign_line: Option<usize>,
-    /// The file's length up to the end of its last record that could be read.
+    /// The job log's length in bytes, up to the end of its last JSON entry that could be read.
     pub intact_length: u64,
 }
 
@@ -84,8 +84,9 @@ fn refuse_line(path: &Path, number: usize) -> Refusal {
         .remedy("delete that line, or name another file")
 }
 
-/// Splits a line wherever a crash can have joined two things: before the start of a record, and
-/// before a run of NUL bytes, which a file system leaves in place of data that it had not written.
+/// Splits a line of a job log wherever a crash can have joined two things: before the start of a
+/// JSON entry, and before a run of NUL bytes, which a file system leaves in place of data that it
+/// had not written.
 fn split_at_damage(line: &[u8]) -> Vec<&[u8]> {
     let mut boundaries = vec![0, line.len()];
     boundaries.extend(memmem::find_iter(line, LINE_START));

@@ -10,7 +10,7 @@ use crate::spec::ItemValues;
 /// The values by which `--resume` recognises an item.
 #[derive(PartialEq, Eq, Hash)]
 enum ItemKey {
-    /// The number of an array's item, or the text of a line.
+    /// The number of an item of `--array`, or the text of a line of the `--each-line` file.
     Text(String),
     /// The values of a grid's item, whatever the order of the parameters.
     Parameters(BTreeMap<String, String>),
@@ -25,7 +25,8 @@ impl ItemKey {
     }
 }
 
-/// What the job log says about the sweep's items that have one same line or set of parameters.
+/// What the job log says about one item of a sweep, or about several items that have equal values,
+/// such as two equal lines of the `--each-line` file.
 #[derive(Default)]
 struct PastItem {
     /// The index that the sweep's item had in its latest try in the job log.
