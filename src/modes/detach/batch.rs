@@ -15,8 +15,8 @@ use crate::step::lookup::Candidate;
 const LOOP_GAP: Duration = Duration::from_secs(5);
 
 /// Returns every step that `word` stands for when it is waited for. `found` are the steps that
-/// [`find::each`] has found for `word`. An id stands for one step, and a name for all the steps that
-/// were submitted together under that name.
+/// [`find::each`] has found for `word`. An id stands for one step, and a name for all the steps
+/// that were submitted together under that name.
 pub fn of(job: Option<&str>, word: &str, found: Vec<DetachedStep>) -> Result<Vec<DetachedStep>> {
     if found[0].name() != word || found[0].id == word {
         return Ok(found);
