@@ -1,4 +1,5 @@
-//! The code has the shape that `docs/architecture.md` gives it.
+//! Tests that steprun's crates and modules depend on each other only as `docs/architecture.md`
+//! says.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -68,7 +69,7 @@ impl Visit<'_> for Module {
     }
 
     fn visit_path(&mut self, path: &syn::Path) {
-        // A path of one part is a local name, or the `crate` of `pub(crate)`.
+        // A Rust path of one segment is a local name, or the `crate` of `pub(crate)`.
         if path.segments.len() > 1 {
             self.paths.push(path.segments.iter().map(|part| part.ident.to_string()).collect());
         }
@@ -129,7 +130,7 @@ fn crates() -> Vec<(String, Vec<String>)> {
     rows.map(|row| (quoted(&row[0])[0].replace("steprun-", "crates/"), quoted(&row[2]))).collect()
 }
 
-/// Returns the modules that import themselves by way of their siblings.
+/// Returns the modules that are in an import cycle with their sibling modules.
 fn in_a_cycle(modules: &[Module]) -> Vec<String> {
     let mut imported_siblings: BTreeMap<RustPath, BTreeSet<RustPath>> = BTreeMap::new();
     for module in modules {

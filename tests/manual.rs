@@ -1,4 +1,5 @@
-//! The manual says what the programs do: its examples run, and its man pages match the flags.
+//! Tests that the manual says what the programs do: its examples run, and its man pages match the
+//! flags.
 
 use std::fs;
 use std::os::unix::process::CommandExt;

@@ -1,4 +1,5 @@
-//! Checks of the tests themselves: their map in the manual, and their clean-up after a failure.
+//! Checks the tests themselves: that `docs/testing.md` lists every test program, and that a failed
+//! test cleans up after itself.
 
 use std::collections::BTreeSet;
 use std::{fs, thread};

@@ -1,4 +1,5 @@
-//! Tests of `--allocation` files, and of a process that is in no manager's job.
+//! Tests of the files that `--allocation` reads, and of what steprun may use when it runs in no
+//! resource manager's job.
 
 use std::fs::File;
 

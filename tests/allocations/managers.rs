@@ -1,5 +1,5 @@
-//! Tests of reading jobs of the managers other than Slurm, from variables and files as each
-//! manager's documentation and source describe them.
+//! Tests of reading the jobs of resource managers other than Slurm, from variables and files as
+//! each manager's documentation and source describe them.
 
 use serde_json::{Value, json};
 use steprun_discover::machine::Machine;
@@ -16,8 +16,8 @@ const GRID_ENGINE: &str = "JOB_ID=84;SGE_ROOT=/sge;SGE_TASK_ID=undefined;NSLOTS=
 const HTCONDOR: &str = "_CONDOR_MACHINE_AD=machine.ad;_CONDOR_JOB_AD=job.ad";
 const FLUX: &str = "FLUX_JOB_ID=ƒ2Ab;FLUX_URI=local:///run/flux/local;FLUX_JOB_NNODES=1";
 
-/// Makes a test fixture with each manager's files for a job that has one slot on this host, and
-/// GPUs 1 and 2.
+/// Makes a test fixture with the files that each resource manager writes for a job that has one
+/// slot on this host, and GPUs 1 and 2.
 fn site() -> Site {
     let site = four_gpus();
     let host = host();
@@ -210,8 +210,8 @@ fn a_login_shells_variables_are_no_job() {
 #[test]
 fn the_innermost_manager_is_the_job() {
     let site = site();
-    // Copies of the shell, named as the managers' daemons are, stand in for those daemons in the
-    // process tree.
+    // Copies of the shell, named as the resource managers' daemons are, stand in for those daemons
+    // in the process tree.
     let within = |outer: &str, inner: &str| {
         let script = format!(
             "ln -sf /bin/sh {outer}; ln -sf /bin/sh {inner}; ./{outer} -c \"./{inner} -c 'stepctl job --json; exit'; exit\""

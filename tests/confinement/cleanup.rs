@@ -66,8 +66,8 @@ fn a_cgroup_that_cannot_be_made_starts_nothing_and_leaves_nothing() {
         let site = guest_site().with_device_files(3);
         let flags = "-n2 -c1 --gpus-per-task=1 --confine-devices=task";
         let script = format!("{steprun} {flags} echo started");
-        // The limit on the number of cgroups rises by one in each round, so that the launch fails
-        // at each of its cgroups in turn.
+        // `cgroup.max.descendants` rises by one in each round, so that the launch fails at the
+        // creation of each of the step's cgroups in turn.
         let mut limit = 0;
         loop {
             let job = Job::new();

@@ -98,8 +98,8 @@ fn a_step_waits_for_a_controller_that_another_is_turning_on() {
     for idle in 0..500 {
         fs::create_dir(job.v2().join(idle.to_string())).unwrap();
     }
-    // Holding this lock pauses the step after it has made its cgroup, and before it reads the list of
-    // controllers.
+    // Locking `cgroup.subtree_control` pauses steprun after it has made the step's cgroup, and
+    // before it reads that file's list of controllers.
     let control = job.v2().join("cgroup.subtree_control");
     let lock = write_locked(&control);
 

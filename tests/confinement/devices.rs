@@ -1,5 +1,6 @@
-//! Tests of the device filter. The stand-in GPUs are device files with the numbers of harmless devices,
-//! such as `/dev/zero` and `/dev/full`, which anyone can open.
+//! Tests of the cgroup device filter that keeps a step from opening other GPUs. The stand-in GPUs
+//! are device files with the numbers of harmless devices, such as `/dev/zero` and `/dev/full`,
+//! which anyone can open.
 
 use std::fs;
 
@@ -104,8 +105,9 @@ fn a_nested_step_narrows_its_parents_filter() {
 const FULL: u32 = 7;
 const RANDOM: u32 = 8;
 
-/// Shows the danger that steprun must avoid: a BPF filter that is simply attached beneath a filter such
-/// as Slurm's replaces that filter, and so opens devices that the manager had denied.
+/// Shows the danger that steprun must avoid: a BPF device filter that is simply attached beneath a
+/// resource manager's filter, such as Slurm's, replaces that filter, and so opens devices that the
+/// manager had denied.
 #[test]
 #[ignore = "needs the guest"]
 fn a_filter_attached_carelessly_lifts_the_managers() {

@@ -8,8 +8,8 @@ use support::{Run, Site, eventually, isolated};
 const ITEM: &str = "echo $(sh opens gpu0 gpu1); echo $PPID $$ >new$1; mv new$1 at$1
     until [ -e go$1 ]; do sleep 0.05; done";
 
-/// Returns `site` with a helper socket, and with programs and a state directory that any user can
-/// use.
+/// Returns the test fixture with a socket configured for `steprun-helper`, and with programs and a
+/// state directory that any user can use.
 fn site_for_users(site: Site) -> Site {
     let site = site.with_helper_socket();
     site.install_programs();
@@ -22,7 +22,8 @@ fn site_for_users(site: Site) -> Site {
 #[ignore = "needs root"]
 fn whichever_of_a_sweep_and_a_keeper_is_killed_the_tasks_end_and_the_cgroups_go() {
     isolated(|| {
-        // Root's sweep makes its own cgroups. For the user `nobody`, `steprun-helper` makes them.
+        // When root runs the sweep, steprun makes the cgroups itself. When the user `nobody` runs
+        // it, `steprun-helper` makes them.
         for user in [String::new(), as_nobody()] {
             let job = Job::new();
             let site = site_for_users(confined_site(2));
@@ -47,8 +48,9 @@ fn whichever_of_a_sweep_and_a_keeper_is_killed_the_tasks_end_and_the_cgroups_go(
     });
 }
 
-/// A single step that is alone in its cgroup moves into a cgroup that ends with the step. A sweep
-/// must not, or the end of one item would take the cgroups of the others with it.
+/// For a single step, a steprun that is alone in its cgroup moves into a child cgroup that is
+/// removed when the step ends. For a sweep it must not, or the end of one of the sweep's items
+/// would remove the cgroups of the other items.
 #[test]
 #[ignore = "needs the guest"]
 fn a_sweep_that_is_alone_in_its_cgroup_stays_there_while_its_items_overlap() {

@@ -1,4 +1,4 @@
-//! How steprun rewrites a command that starts a container, as `--dry-run` shows it.
+//! Tests of how steprun rewrites a command that starts a container, as `--dry-run` shows it.
 
 use support::{Outcome, Run, Site, project};
 

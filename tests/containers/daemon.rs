@@ -1,4 +1,5 @@
-//! Containers that run outside the step, with scripts in place of Docker's client and daemon.
+//! Tests of containers that Docker's daemon runs outside the step's process tree, with scripts in
+//! place of Docker's client and daemon.
 
 use support::{Outcome, Run, Site, StandInDriver, isolated};
 
@@ -246,7 +247,7 @@ fn a_containers_use_of_the_gpu_is_the_steps() {
 #[test]
 fn the_container_of_a_sweeps_item_ends_before_its_gpu_is_free() {
     isolated(|| {
-        // The sweep is step 0, and its item is step 1.
+        // The sweep has the step id 0, and its only item has the step id 1.
         for end in
             ["stepctl cancel 0", "stepctl cancel 1", "kill -9 $sweep", "pkill -9 -x stepkeeper"]
         {

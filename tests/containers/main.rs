@@ -1,4 +1,5 @@
-//! Containers: the commands that steprun rewrites, the tasks' variables, and the real runtimes.
+//! Tests of steps that start containers: the commands that steprun rewrites, the tasks' variables,
+//! and the real container runtimes.
 
 mod commands;
 mod daemon;

@@ -1,5 +1,5 @@
-//! The real Docker, rootless podman and Apptainer, on the guest's stand-in GPUs. Each container
-//! runs `tests/containers/guest/probe`.
+//! Tests with the real Docker, rootless podman and Apptainer, in a virtual machine with stand-in
+//! GPUs. Each container runs `tests/containers/guest/probe`.
 
 use steprun::containers::runtimes::Runtime;
 use support::{Outcome, Run, Site, project};

@@ -1,4 +1,4 @@
-//! The variables that every task gets for the containers that it may start.
+//! Tests of the environment variables that every task gets for the containers that it may start.
 
 use support::{Run, Site, StandInDriver};
 

@@ -29,7 +29,8 @@ pub fn copy_kernel_files(site: &Site, root: &Path) {
         FILES.replace('\n', " ")
     );
     for path in site.shell(&list).run().succeeds().stdout.lines() {
-        // Some of these files do not exist on every machine, and some are write-only.
+        // Some of the kernel's files that are copied do not exist on every machine, and some are
+        // write-only.
         let Ok(contents) = fs::read(path) else { continue };
         let copy = root.join(&path[1..]);
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
@@ -83,8 +84,9 @@ pub fn driver_figures(site: &Site) -> Value {
     })
 }
 
-/// Returns a card's memory and process lists as NVML shows them now. Comparing `program_id` with
-/// the lists tells whether they have the PIDs of this PID namespace.
+/// Returns a card's memory and process lists as NVML shows them now. The result includes the PID of
+/// `program` as `program_id`, so that a reader can tell whether NVML lists the PIDs of this PID
+/// namespace.
 fn view(card: &Card, program: Option<&Occupant>) -> Value {
     let memory = card.device.memory_info().ok();
     json!({

@@ -1,4 +1,4 @@
-//! The machine's GPUs, as NVML and CUDA give them to a program that steprun did not start.
+//! Lists the machine's GPUs, as NVML and CUDA give them to a program that steprun did not start.
 
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
@@ -11,8 +11,8 @@ use support::{Run, Site};
 /// these calls wake the GPUs.
 pub static START_TIMES: OnceLock<[Duration; 2]> = OnceLock::new();
 
-/// The tests' own NVML. It stays initialised, which spares each task the seconds that a GPU can
-/// take to wake.
+/// The NVML handle that the tests themselves use. It stays initialised, which keeps the GPUs awake
+/// and spares each task the seconds that a GPU can take to wake.
 pub static NVML: LazyLock<Nvml> = LazyLock::new(|| {
     let began = Instant::now();
     let nvml = Nvml::init().expect("these tests need NVIDIA's driver and NVML");
@@ -61,7 +61,7 @@ pub static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
     cards
 });
 
-/// Returns the cards' UUIDs, separated by commas as the probe prints them.
+/// Returns the cards' UUIDs, separated by commas as the test program `probe` prints them.
 pub fn uuids<'a>(cards: impl IntoIterator<Item = &'a Card>) -> String {
     cards.into_iter().map(|card| card.uuid.as_str()).collect::<Vec<_>>().join(",")
 }

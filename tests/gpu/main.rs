@@ -1,4 +1,5 @@
-//! The real programs on real NVIDIA GPUs. `tests/gpu/build` packs these tests for such a machine.
+//! Tests of steprun's programs on real NVIDIA GPUs. `tests/gpu/build` packs these tests for a
+//! machine that has such GPUs.
 
 mod capture;
 mod cards;

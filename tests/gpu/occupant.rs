@@ -1,4 +1,4 @@
-//! A program that uses a card until the test drops it.
+//! Runs a program that keeps a GPU in use for as long as a test needs it to.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};

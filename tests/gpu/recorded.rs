@@ -1,12 +1,13 @@
-//! Tests on a capture that `tests/gpu/run` saved on a machine with one H100, under driver 580.
+//! Tests on a recording of the kernel's files and NVML's answers, which `tests/gpu/run` saved on a
+//! machine with one H100, under driver 580.
 //!
-//! The capture's host name and UUID were replaced. Its mounts, its cgroup and `stepctl.txt` were
-//! left out.
+//! The recording's host name and GPU UUID were replaced. Its mounts, its cgroup and `stepctl.txt`
+//! were left out.
 
 use serde_json::{Value, json};
 use support::{Run, Site, StandInDriver, isolated, project};
 
-/// Unpacks the capture, and returns what NVML said of the card.
+/// Unpacks the recording of a machine with one H100, and returns what NVML said of that card.
 fn unpack(site: &Site) -> Value {
     site.command("tar").arg("-xzf").arg(project("tests/gpu/h100.tar.gz")).run().succeeds();
     let mut figures: Value = serde_json::from_str(&site.read("capture/driver.json")).unwrap();

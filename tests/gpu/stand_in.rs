@@ -14,8 +14,8 @@ fn run_tests(driver: &StandInDriver<'_>, setup: &str, filter: &str) -> Outcome {
     let paths = [project("tests/gpu"), std::env::current_exe().unwrap()];
     site.shell(pack).args(paths).run().succeeds();
     let as_user = if driver.real_devices { "" } else { "unshare --map-user=1000 --map-group=1000" };
-    // The tests that make a PID namespace are left out, since their new /proc would lack the
-    // stand-in's files.
+    // The tests that make a PID namespace are left out, since their new /proc would lack the files
+    // of the stand-in GPU driver.
     let run = format!("{as_user} bin/run . --skip=in_a_container {filter}");
     let outcome = driver.shell(&site, &format!("{setup}\n{run}")).run();
     assert!(site.path("capture.tar.gz").exists(), "{outcome:#?}");
@@ -36,7 +36,8 @@ fn assert_ends(outcome: &Outcome, status: i32, verdict: &str) {
     assert!(outcome.status == Some(status) && has_run && has_verdict, "{said}{}", outcome.stderr);
 }
 
-/// Asserts that, for each of `names`, a GPU test whose name starts so fails on this driver.
+/// Asserts that, for each prefix in `names`, a GPU test whose name has that prefix fails on this
+/// stand-in driver.
 #[track_caller]
 fn assert_caught(driver: &StandInDriver<'_>, setup: &str, names: &[&str]) {
     let outcome = run_tests(driver, setup, &names.join(" ")).exits(1);
@@ -106,8 +107,8 @@ fn each_fails_on_the_fault_that_it_looks_for() {
 fn they_pass_under_the_device_filter_and_fail_if_it_stops_nothing() {
     isolated(|| {
         let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
-        // The test of `stepctl check --live` is skipped, because it opens the device files, which
-        // have no real driver behind them here.
+        // The test of `stepctl check --live` is skipped, because it opens the GPUs' device files,
+        // which have no real driver behind them here.
         let others = "gpu:: --skip=the_live_check";
         let outcome = run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others);
         assert_ends(&outcome, 0, "PASSED IN PART");

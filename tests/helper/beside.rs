@@ -1,5 +1,6 @@
-//! Tests of memory limits on cgroup v2 when the caller's cgroup has other processes, as a login
-//! session's has. The helper then makes the step's cgroup beside the caller's, and not beneath it.
+//! Tests of memory limits on cgroup v2 when steprun's own cgroup has other processes, as a login
+//! session's has. `steprun-helper` then makes the step's cgroup beside steprun's, and not beneath
+//! it.
 
 use std::fs;
 use std::path::PathBuf;

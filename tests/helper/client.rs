@@ -1,4 +1,5 @@
-//! Tests of the helper's client library, through which the Slurm plugin has a task confined.
+//! Tests of the client library of `steprun-helper`, through which the Slurm plugin has a task
+//! confined.
 
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
@@ -13,8 +14,8 @@ use crate::failures::listen;
 use crate::requests::{as_uid, in_job};
 use crate::site;
 
-/// Asks the helper to deny this process the test's second GPU, with the requests that the Slurm
-/// plugin sends.
+/// Asks `steprun-helper` to deny this process the test's second GPU, with the requests that the
+/// Slurm plugin sends.
 fn confine(site: &Site) -> anyhow::Result<()> {
     let wanted = Wanted { cpus: false, devices: true, memory: false, caller_stays: false };
     let requests = [

@@ -1,4 +1,5 @@
-//! Tests of what a step does when the helper is absent, hung, killed, of another version, or not root.
+//! Tests of what a step does when `steprun-helper` is absent, hung, killed, of another version, or
+//! not running as root.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;

@@ -1,4 +1,5 @@
-//! Tests in which a client writes its own requests to the helper, and asks for what it must not get.
+//! Tests in which a client writes its own requests to `steprun-helper`, and asks for what it must
+//! not get.
 #![allow(unsafe_code, reason = "a client is a fork that has become a user")]
 
 use std::fs;
@@ -56,7 +57,7 @@ pub fn in_job(job: &Job, body: impl FnOnce()) {
     });
 }
 
-/// A connection to the helper, on which a test can send any JSON as a request.
+/// A connection to `steprun-helper`, on which a test can send any JSON as a request.
 pub struct Client(Channel);
 
 impl Client {
@@ -69,8 +70,8 @@ impl Client {
         Self(Channel(socket))
     }
 
-    /// Connects, and sends the `probe` request that must come first. `memory` says whether the probe
-    /// asks about memory limits.
+    /// Connects to `steprun-helper`, and sends the `probe` request that must come first, which asks
+    /// what the helper can enforce. `memory` says whether that request asks about memory limits.
     pub fn probed(site: &Site, memory: bool) -> Self {
         let client = Self::connect(site);
         let wanted = json!({"cpus": true, "devices": true, "memory": memory});
@@ -166,7 +167,8 @@ fn a_connection_moves_no_process_of_another_user_or_another_job() {
         let job = Job::new();
         let other = Job::new();
         let _helper = site.start_helper();
-        // The connections are root's, since only root can change its uid or its cgroups after connecting.
+        // The test connects to `steprun-helper` as root, since only root can change its uid or its
+        // cgroups after connecting.
         let cases: [(&dyn Fn(), _); 2] = [
             (&|| become_uid(NOBODY), "not a process of uid 0"),
             (&|| enter(&other), "other cgroups"),
@@ -197,8 +199,9 @@ fn asking_again_for_less_confinement_gains_nothing_and_stays_in_the_job() {
             let first = Client::probed(&site, false);
             let second = Client::probed(&site, false);
             first.confine(json!({"cpus": [0], "denied": [[1, 7]]}));
-            // The second connection sent its `probe` request while this process was in the job's
-            // cgroups. The process has since left those, so the helper must refuse.
+            // The second connection sent its opening `probe` request while this process was in the
+            // job's cgroups. The process has since left those cgroups, so `steprun-helper` must
+            // refuse to create a cgroup for it.
             second.is_refused(json!({"create": {"cpus": [1]}}), "other cgroups");
             Client::probed(&site, false)
                 .is_refused(json!({"create": {"cpus": [1]}}), "asks for CPU 1");
@@ -247,7 +250,8 @@ fn a_user_at_the_limit_is_refused_and_others_are_served() {
         crate::as_user(&job, &site, "steprun --gres=gpu:1 sh opens gpu0 gpu1")
             .run()
             .prints(&["open EPERM"]);
-        // The helper closes idle connections, so that a user cannot keep root's processes for ever.
+        // `steprun-helper` closes idle connections, so that a user cannot keep the root processes
+        // that serve those connections alive for ever.
         for client in &kept {
             assert!(matches!(client.0.receive::<Value>(Duration::from_secs(120)), Ok(None)));
         }
@@ -263,14 +267,15 @@ fn ending_a_step_kills_nothing_beneath_the_cgroup_that_its_client_was_moved_to()
         job.delegate();
         let _helper = site.start_helper();
         in_job(&job, || {
-            // This process is alone in the job, so the helper moves it into a child cgroup.
+            // This process is alone in the job's cgroup, so `steprun-helper` moves it into a child
+            // cgroup.
             let first = Client::probed(&site, true);
             assert!(first.ask(json!({"create": {"memory_bytes": 1 << 30}})).contains("created"));
             assert!(cgroups().contains("/steprun-"));
             let second = Client::probed(&site, true);
             second.confine(json!({"memory_bytes": 1 << 30}));
 
-            // The helper closes the connection when it has finished cleaning up after that
+            // `steprun-helper` closes the connection when it has finished cleaning up after that
             // connection's step.
             first.0.send(&json!("done")).unwrap();
             assert!(first.0.receive::<Value>(Duration::from_secs(120)).unwrap().is_none());

@@ -1,4 +1,5 @@
-//! Tests that an ordinary user's steps are confined through the helper, with no flag to ask for that.
+//! Tests that an ordinary user's steps are confined through `steprun-helper`, with no flag to ask
+//! for that.
 
 use support::Run;
 use support::cgroups::{Job, as_nobody};
@@ -67,7 +68,8 @@ fn the_user_can_write_no_file_of_the_steps_cgroups() {
         Running::start(&mut as_user(&job, &site, "steprun -c1 --gres=gpu:1 sh -c 'echo; cat'"));
     assert!(!job.children().is_empty());
     for cgroup in job.children() {
-        // On v1 anyone may write to `cgroup.event_control`, which sets no limit.
+        // On cgroup v1 anyone may write to `cgroup.event_control`. That file sets no limit, so the
+        // search for writable files skips it.
         let find =
             format!("{} find {cgroup:?} -writable ! -name cgroup.event_control", as_nobody());
         site.shell(&find).run().prints(&[]);

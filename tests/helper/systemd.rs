@@ -1,4 +1,5 @@
-//! Tests of the helper as the package installs it, on a machine that has booted with systemd and runs Slurm.
+//! Tests of `steprun-helper` as the package installs it, on a machine that has booted with systemd
+//! and runs Slurm.
 
 use std::process::Command;
 use std::sync::Once;
@@ -37,8 +38,8 @@ fn site() -> Site {
     site
 }
 
-/// Checks that a step stays confined while systemd reloads and the helper restarts. `start` is a
-/// shell command for root, and must have the user alice run `STEP` in the test's directory.
+/// Checks that a step stays confined while systemd reloads and `steprun-helper` restarts. `start`
+/// is a shell command for root, and must have the user alice run `STEP` in the test's directory.
 fn is_confined_through_a_reload_and_a_restart(site: &Site, start: &str) {
     std::thread::scope(|scope| {
         let starter = scope.spawn(|| shell(&format!("cd {:?}; {start} || :", site.path(""))));

@@ -1,5 +1,5 @@
-//! What `stepctl check` says when a manager's hook is missing or wrong, and when it serves as a
-//! node's health check.
+//! Tests of what `stepctl check` says when steprun's hook into a resource manager is missing or
+//! wrong, and when `stepctl check` serves as a node's health check.
 
 use std::os::unix::net::UnixListener;
 

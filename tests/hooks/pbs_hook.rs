@@ -1,4 +1,4 @@
-//! `examples/pbs_hook.py`, under a stand-in for PBS's node daemon.
+//! Tests of `examples/pbs_hook.py`, which is run under a stand-in for PBS's node daemon.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,7 @@ use support::{Run, Site, programs, project};
 /// reserves no CPUs for the job.
 const WHOLE_NODE: &str = "(n1:ncpus=99999)";
 
-/// Starts a job on the host `n1`, with the hook calling `starter`.
+/// Starts a PBS job on the host `n1`, with steprun's PBS hook set to call the program `starter`.
 fn launch(site: &Site, starter: &Path, exec_vnode: &str, job: &[&str]) -> Command {
     let hook = fs::read_to_string(project("examples/pbs_hook.py")).unwrap();
     site.write("hook.py", hook.replace("/usr/bin/steprun-starter", starter.to_str().unwrap()));

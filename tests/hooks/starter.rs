@@ -1,4 +1,5 @@
-//! `steprun-starter` with made-up job variables, which follow the managers' manuals.
+//! Tests of `steprun-starter`, which a resource manager runs in front of each job to confine it.
+//! The jobs' variables are made up, and follow the managers' manuals.
 
 use support::{NOBODY, Outcome, Run, Site, eventually, isolated, other_processes};
 

@@ -1,5 +1,5 @@
-//! `steprun-starter` as the `starter_method` of a real Grid Engine. There is no prolog, so Grid
-//! Engine only counts GPUs and does not choose them.
+//! Tests of `steprun-starter` as the `starter_method` of a real Grid Engine. There is no prolog, so
+//! Grid Engine only counts GPUs and does not choose them.
 
 use support::managers::{Manager, assert_that_cancelling_ends_every_task};
 use support::packages::{assert_no_cgroup_is_left, install, shell};

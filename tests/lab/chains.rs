@@ -1,4 +1,4 @@
-//! `--dependency`: a step that waits for detached steps to end.
+//! Tests of `--dependency`, which makes a step wait for detached steps (`--async`) to end.
 
 use support::{Site, isolated};
 
@@ -155,8 +155,8 @@ fn an_old_detached_step_does_not_stand_in_for_an_attached_step_of_the_same_name(
     });
 }
 
-/// Shell functions that change the times of detached step ID, in the words of `touch -d`:
-/// `submitted ID TIME` and `ended ID TIME`.
+/// Shell functions that change when the detached step ID was submitted or ended:
+/// `submitted ID TIME` and `ended ID TIME`. TIME is written as for `touch -d`.
 const SET_TIMES: &str = r#"
     folder() { find "${XDG_STATE_HOME:-$HOME/.local/state}/steprun" -type d -name $1; }
     submitted() { touch -d "$2" "$(folder $1)/step.json"; }

@@ -1,4 +1,5 @@
-//! Detached steps: `steprun --async`, and `stepctl wait`, `logs` and `cancel`.
+//! Tests of detached steps, which `steprun --async` runs in the background, and of `stepctl wait`,
+//! `logs` and `cancel`.
 
 use support::{Outcome, Run, Site, isolated};
 

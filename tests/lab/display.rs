@@ -1,4 +1,5 @@
-//! What a person sees: tables on a terminal, the whole machine in `stepctl gpus`, and names for ids.
+//! Tests of output that is meant for a person: tables on a terminal, the view of the whole machine
+//! in `stepctl gpus`, and how `stepctl` shows and selects steps.
 
 use std::fs::File;
 use std::io::Read;

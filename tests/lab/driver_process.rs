@@ -1,5 +1,5 @@
-//! A single process talks to the GPU driver for a whole launch, wait or sweep. It is replaced if it
-//! dies or hangs.
+//! Tests that steprun uses a single child process to query the GPU driver for a whole launch, wait
+//! or sweep, and replaces that process if it dies or hangs.
 
 use support::isolated;
 

@@ -1,4 +1,4 @@
-//! A step gets only a GPU that the driver shows to be free and sound.
+//! Tests that a step gets only a GPU that the driver shows to be free and healthy.
 
 use support::{StandInDriver, isolated};
 

@@ -1,4 +1,5 @@
-//! Grids of parameters (`--param`, `--param-file`) and files of commands (`--each-line` alone).
+//! Tests of sweeps over a grid of parameters (`--param`, `--param-file`), and over a file of
+//! commands (`--each-line` with no command).
 
 use std::process::Stdio;
 
@@ -7,7 +8,8 @@ use support::{Outcome, Run, Site, eventually, isolated, other_processes};
 
 use crate::lines;
 
-/// Runs a grid over a CSV file with this text, one item at a time. Each item prints its values.
+/// Runs a sweep whose parameters come from a CSV file with this text, one item at a time. Each of
+/// the sweep's items prints its values.
 fn run_table(site: &Site, csv: impl AsRef<[u8]>) -> Outcome {
     site.write("grid.csv", csv);
     site.steprun("--param-file=grid.csv --array=%1 echo {lr}|{name}").run()

@@ -167,7 +167,8 @@ fn metrics_cover_every_job_from_outside_and_one_job_from_inside() {
                 echo $(grep -c 'state="held"} 1' metrics) $(awk '/^steprun_(gpus_held|steps)/ { print $2 }' metrics)
             done
             stepctl cancel --job=a sleep; stepctl cancel --job=b sleep"#;
-        // Each line has the GPUs in the state `held`, the user's GPUs, and the running and waiting steps.
+        // Each line counts, from `stepctl metrics`, the GPUs in the state `held`, the GPUs that the
+        // user holds, the running steps and the waiting steps.
         assert_eq!(lines(run(&site, script)), ["2 2 2 1", "1 1 1", "1 1 1 1"]);
     });
 }

@@ -1,11 +1,13 @@
-//! A step that inherits every GPU, while other users hold some.
+//! Tests of a step that has no GPU flag, and so would be shown every GPU, while other users' steps
+//! have reserved some GPUs.
 
 use support::isolated;
 
 use crate::{lines, on_gpus};
 
-/// The start of a script in which bob holds GPU 0 of two. It turns the device filter on, which
-/// root's steps get without the helper, and writes a task `show` that prints the GPUs it can use.
+/// The start of a script in which bob's step holds GPU 0 of two. The script turns on the device
+/// filter, which root's steps get without `steprun-helper`, and writes a task `show` that prints
+/// the GPUs it can use.
 const BESIDE_BOB: &str = "bob steprun --gres=gpu:1 ./task bobs & until_exists bobs
     sed -i \"/confine.devices/s/none/step/\" config.toml
     echo 'echo $CUDA_VISIBLE_DEVICES $(for gpu in /dev/nvidia?; do test -r $gpu && echo open; done)' >show";

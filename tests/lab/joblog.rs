@@ -1,4 +1,5 @@
-//! A sweep's job log (`--joblog`), and resuming from it (`--resume`).
+//! Tests of the log in which a sweep records how each item ended (`--joblog`), and of resuming a
+//! sweep from that log (`--resume`).
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
@@ -12,13 +13,13 @@ fn logged(site: &Site) -> Vec<Value> {
     site.read("log").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// Returns the numbers of the items that the log shows as done.
+/// Returns the numbers of the sweep's items that its `--joblog` file shows as done.
 fn succeeded(site: &Site) -> BTreeSet<u64> {
     let successes = logged(site).into_iter().filter(|line| line["status"] == 0);
     successes.map(|line| line["index"].as_u64().unwrap()).collect()
 }
 
-/// Returns the numbers that the items have written to the file `ran`, in their order.
+/// Returns the numbers that the sweep's items have written to the file `ran`, in the order written.
 fn items_that_ran(site: &Site) -> Vec<u64> {
     site.read("ran").lines().map(|line| line.parse().unwrap()).collect()
 }

@@ -1,4 +1,4 @@
-//! How steps treat a GPU on which someone has started a program without steprun.
+//! Tests of how steps treat a GPU on which someone has started a program without steprun.
 
 use support::isolated;
 

@@ -1,10 +1,11 @@
-//! `--gpu-memory`, fractions and `--gpu-list`.
+//! Tests of steps that ask for part of a GPU, with `--gpu-memory` or a fraction, or for particular
+//! GPUs, with `--gpu-list`.
 
 use support::{Run, Site, isolated};
 
 use crate::{lines, on_gpus};
 
-/// Two GPUs of 16G, and one of 80G.
+/// Returns a test fixture with two GPUs of 16G, and one of 80G.
 fn site() -> Site {
     let gpu = |file, size| format!("file = '/dev/{file}'\nmemory = '{size}'");
     let site = Site::new().with_gpu(&gpu("null", "16G")).with_gpu(&gpu("zero", "16G"));

@@ -1,4 +1,5 @@
-//! A sweep's placeholders (`{}` and `--placeholder`), and the files that its items write.
+//! Tests of the placeholders in a sweep's command line (`{}` and `--placeholder`), and of the files
+//! that the sweep's items write.
 
 use support::{Outcome, Run, Site};
 

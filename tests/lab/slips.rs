@@ -1,4 +1,5 @@
-//! The mistakes that a newcomer makes on a lab's machine, and what each is told.
+//! Tests of the mistakes that a newcomer makes on a lab's machine, and of the message that each
+//! mistake gets.
 
 use std::fs::File;
 use std::io::{Read, Write};

@@ -1,4 +1,5 @@
-//! Sweeps over `--array` and `--each-line`: their items, failures, limits and signals.
+//! Tests of sweeps, which run a step once for each item of `--array` or `--each-line`: their
+//! failures, limits and signals.
 
 use support::{Outcome, Run, Site, isolated};
 
@@ -89,7 +90,8 @@ fn items_run_side_by_side_as_far_as_their_holds_and_the_limit_allow() {
     site.script("--array=1-9%1 --gres=gpu:1", "mkdir one && sleep 0.01 && rmdir one")
         .run()
         .succeeds();
-    // A sweep takes the placement flags, and works in a manager's job too.
+    // A sweep accepts the flags that place tasks on CPUs and GPUs, and works inside a resource
+    // manager's job, here LSF's.
     let job = "LSB_JOBID=5 LSB_DJOB_NUMPROC=1 CUDA_VISIBLE_DEVICES=1,2";
     let flags = "--array=1-2%1 -O -l -n2 --gres=gpu:2 --gpu-bind=map_gpu:1,0 -o %A_%a";
     let line = format!("{job} steprun {flags} printenv STEPRUN_GPUS && sort 5_2");
@@ -221,8 +223,8 @@ fn with_k_the_first_failure_ends_the_sweep_and_the_items_beside_it() {
         site.shell("sort ran").run().prints(&["1", "2", "2"]);
         assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 1);
 
-        // A cluster sets `SLURM_KILL_BAD_EXIT` for the tasks within a step, so the variable must
-        // not end a sweep when one item fails.
+        // `SLURM_KILL_BAD_EXIT` is meant for the tasks within one step, so a cluster that sets it
+        // must not end a whole sweep when one of the sweep's items fails.
         let mut sweep = site.script("--array=1-2%1", "echo {}; false");
         sweep.env("SLURM_JOB_ID", "1").env("SLURM_STEP_ID", "0").env("SLURM_KILL_BAD_EXIT", "1");
         assert_eq!(sweep.run().exits(1).stdout, "1\n2\n");

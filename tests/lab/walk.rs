@@ -36,8 +36,8 @@ END
     fail() { echo "$1 printed:" >&2; cat out >&2; touch end; exit 1; }
 "#;
 
-/// Lets all the steps end. Then prints how many items of the grid succeeded, and whether the last
-/// step of the chain ran.
+/// Shell code that lets all the steps of `docs/lab.md` end. It then prints how many items of that
+/// page's parameter sweep succeeded, and whether the last step of its `--dependency` chain ran.
 const FINISH: &str = r#"
     touch end; until_true '[ $(stepctl steps | wc -l) = 1 ]'
     grep -c '"status":0' grid.log; ls evaluated
@@ -87,7 +87,8 @@ impl Example {
     /// Returns shell code that runs the command, and ends the script if the output is not as shown.
     fn script(&self) -> String {
         let Self { user, command, .. } = self;
-        // `script` gives a terminal to a command that is typed into.
+        // The program `script` gives a terminal to a command at which the manual's example types
+        // input.
         let shell = if self.typed.is_empty() { "sh -c" } else { "script -qe /dev/null -c" };
         let mut run =
             format!("as {user} env XDG_STATE_HOME=$PWD/home{user} {shell} '{command}' >out 2>&1");

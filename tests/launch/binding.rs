@@ -1,4 +1,4 @@
-//! Real tasks get the GPUs and CPUs of the plan.
+//! Tests that real tasks get the GPUs and CPUs that steprun planned for them.
 
 use support::{Run, Site};
 

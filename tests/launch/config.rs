@@ -1,4 +1,5 @@
-//! The layers of the config, and the errors for a config file that is wrong.
+//! Tests of how the config's layers override each other, and of the errors for a config file that
+//! is wrong.
 
 use support::{Outcome, Run, Site, project};
 

@@ -1,4 +1,5 @@
-//! What a task inherits from its caller, and what it must not inherit from steprun.
+//! Tests of what a task inherits from the process that ran steprun, and of what it must not inherit
+//! from steprun itself.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

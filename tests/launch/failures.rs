@@ -1,4 +1,5 @@
-//! A failure at any stage of a launch starts no task and leaves nothing.
+//! Tests that a failure at any stage of a launch starts no task, and leaves behind no process,
+//! output file or reserved GPU.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

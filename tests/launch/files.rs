@@ -1,4 +1,4 @@
-//! The tasks' output files: `-o`, `-e` and `--open-mode`.
+//! Tests of the flags for the tasks' output files: `-o`, `-e` and `--open-mode`.
 
 use support::{Run, Site};
 

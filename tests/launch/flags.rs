@@ -1,4 +1,4 @@
-//! How steprun reads its command line, and the errors for wrong flags.
+//! Tests of how steprun reads its command line, and of the errors for wrong flags.
 
 use support::{Run, Site};
 

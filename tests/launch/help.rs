@@ -1,4 +1,5 @@
-//! What a newcomer meets first: the help, and the remedies for a shell's habits.
+//! Tests of what a newcomer meets first: the help text, and the advice that steprun gives when a
+//! command is written as if a shell would run it.
 
 use clap::CommandFactory;
 use support::{Run, Site};

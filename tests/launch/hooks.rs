@@ -1,4 +1,4 @@
-//! The programs that run before and after each task: `--task-prolog` and `--task-epilog`.
+//! Tests of `--task-prolog` and `--task-epilog`, the programs that run before and after each task.
 
 use support::{Run, Site};
 

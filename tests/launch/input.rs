@@ -1,4 +1,5 @@
-//! How the tasks get standard input, and that what they do not read is left for the next command.
+//! Tests of how the tasks get standard input, and that input which they do not read is left for the
+//! command after steprun.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;

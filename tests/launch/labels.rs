@@ -1,5 +1,5 @@
-//! Labelled output (`-l`): the tasks' lines never mix or get lost, and steprun's memory stays
-//! bounded.
+//! Tests that with labelled output (`-l`) the tasks' lines never mix or get lost, and steprun's
+//! memory stays bounded.
 
 use std::collections::HashMap;
 

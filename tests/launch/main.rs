@@ -1,4 +1,5 @@
-//! Starting real tasks: what they get, what is refused, and that a refusal leaves nothing.
+//! Tests of starting real tasks: what the tasks get, which launches are refused, and that a refused
+//! launch leaves nothing behind.
 
 mod binding;
 mod config;

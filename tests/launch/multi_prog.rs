@@ -1,4 +1,4 @@
-//! The file of `--multi-prog`, which gives each rank its own command.
+//! Tests of the file of `--multi-prog`, which gives each rank its own command.
 
 use steprun::exec::launch::multi_prog::MultiProg;
 use steprun_plan::limits::MAX_TASKS;

@@ -1,5 +1,5 @@
-//! What steprun does, inside a job, with every flag and input variable in the manual of Slurm
-//! 25.11's `srun`.
+//! Tests of what steprun does, inside a job, with every flag and input variable in the manual of
+//! Slurm 25.11's `srun`.
 
 use std::process::Command;
 

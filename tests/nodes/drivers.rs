@@ -252,8 +252,8 @@ fn amd_and_intel_tasks_get_their_runtimes_indices() {
     });
 }
 
-/// Runs a step that lasts until the GPU sampler has made `count` readings, and returns the step's
-/// usage report.
+/// Runs a step that lasts until steprun's sampler of GPU usage has made `count` readings, and
+/// returns the step's usage report.
 fn report(machine: &Machine, setting: &str, count: usize) -> String {
     machine.site.write("samples", "");
     let wait = format!("until [ $(wc -l <samples) -ge {count} ]; do sleep 0.05; done");
@@ -269,8 +269,8 @@ fn the_report_has_each_gpus_use_and_peak_or_says_that_it_is_unknown() {
         machine.write(&format!("{amd}/gpu_busy_percent"), "55");
         machine.write(&format!("{amd}/mem_info_vram_used"), "2147483648");
         machine.drm(10, "8086:56c0", "i915", 129, "0");
-        // The GPU sampler reads each GPU once a round. Nine readings reach into its third round, so
-        // it has sent two complete rounds for the usage report.
+        // steprun's sampler of GPU usage reads each GPU once a round. After nine readings the
+        // sampler is in its third round, so it has sent two complete rounds for the usage report.
         let report = report(machine, "NVML_MIG=1", 9);
         for line in [
             "GPU 0   busy unknown, peak memory 3G",
@@ -332,12 +332,12 @@ fn in_a_container_the_hosts_process_ids_from_kfd_are_not_taken_for_ours() {
         let card = machine.amd(1, 1, 128, "0-8191");
         machine.write(&format!("{card}/mem_info_vram_used"), "2147483648");
         machine.write("sys/class/kfd/kfd/topology/nodes/1/gpu_id", "100");
-        // KFD lists the step's process under its id on the host. That id is made equal to the id of
-        // this test, an unrelated process in the step's PID namespace.
+        // AMD's KFD driver lists the step's process under its PID on the host. The test makes that
+        // PID equal to its own, which in the step's PID namespace names an unrelated process.
         let host_id = std::process::id();
         machine.write(&format!("sys/class/kfd/kfd/proc/{host_id}/vram_100"), "2147483648");
-        // The file with the GPU's load is a FIFO, so the task that writes to the file goes on until
-        // the sampler has read its samples.
+        // The GPU's `gpu_busy_percent` file is a FIFO, so the task, which writes values to that
+        // file, lasts until steprun's sampler of GPU usage has read them.
         let load = machine.path(&format!("{card}/gpu_busy_percent"));
         nix::unistd::mkfifo(&load, nix::sys::stat::Mode::S_IRWXU).unwrap();
         let task = format!("for sample in 1 2 3; do echo 55 >{}; sleep 0.5; done", load.display());

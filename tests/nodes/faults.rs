@@ -75,8 +75,8 @@ fn a_step_that_needs_a_slow_gpu_waits_for_it() {
         let path = machine.path(&information_of(1));
         std::fs::rename(&path, machine.site.path("information")).unwrap();
         nix::unistd::mkfifo(&path, Mode::S_IRWXU).unwrap();
-        // The first reader of the GPU's `information` file hangs on a FIFO. The real file then
-        // takes the FIFO's place, so a second try succeeds.
+        // The first process to read the GPU's `information` file in procfs hangs, because the file
+        // is a FIFO. The real file then takes the FIFO's place, so steprun's second try succeeds.
         let slow = format!(
             "(exec 3>{0}; mv information {0}; sleep 600) >/dev/null 2>&1 &",
             path.display()

@@ -1,5 +1,5 @@
-//! Tests that damaged and malicious `--topology` files are refused within limits on memory and CPU
-//! time.
+//! Tests that steprun refuses damaged and malicious `--topology` files, and uses only bounded
+//! memory and CPU time to do so.
 
 use std::os::unix::fs::symlink;
 use std::path::Path;

@@ -1,5 +1,6 @@
-//! Tests of how steprun learns about a node: descriptions, discovery, GPU drivers, visibility
-//! variables and the picture that `stepctl node` draws.
+//! Tests of how steprun learns about a node, from `--topology` files, from the kernel, from GPU
+//! drivers and from variables such as `CUDA_VISIBLE_DEVICES`, and of the picture that
+//! `stepctl node` draws.
 
 mod amd;
 mod configured;

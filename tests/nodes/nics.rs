@@ -84,8 +84,8 @@ fn all_ranks_get_cards_of_one_fabric_the_fastest() {
         named(&Site::new(), &step, variable)
     };
     let nvswitch_port = ("mlx5_0", "InfiniBand", 100, "0-1");
-    // AWS's EFA cards are chosen because there are more of them, even if they report no more speed
-    // than the InfiniBand port that manages the NVSwitches.
+    // steprun chooses AWS's EFA network cards because they are the most numerous kind, even if they
+    // report no more speed than the InfiniBand port that manages the NVSwitches.
     for gbps in [400, 100] {
         let machine = with_cards(&[
             nvswitch_port,

@@ -17,8 +17,8 @@ fn files(node: &Value) -> Value {
 #[test]
 fn more_than_1024_cpus_are_found_from_one_file_for_each_core() {
     let machine = Machine::new(2, 130, 4);
-    // The directories of CPUs that discovery should not need are removed, so that reading one would
-    // fail.
+    // The test removes the sysfs directories of the CPUs that steprun should not need to read, so
+    // that reading one would fail.
     (260..1040).for_each(|cpu| machine.remove(&format!("{CPUS}/cpu{cpu}")));
     for cpu in (1..260).filter(|&cpu| cpu != 130) {
         machine.remove(&format!("{CPUS}/cpu{cpu}/cache"));
@@ -91,8 +91,8 @@ fn amd_gpus_keep_kfds_order_beside_their_pci_order() {
     assert_eq!(node["gpus"][0]["uuid"], "GPU-00000000000000c1");
 }
 
-/// Runs discovery while the given KFD nodes cannot be read. File modes stand in for a cgroup's
-/// denial, so the reader must not be root.
+/// Has steprun discover the machine while the given topology nodes of AMD's KFD driver cannot be
+/// read. File modes stand in for a device cgroup's denial, so the reader must not be root.
 fn with_kfd_denying(machine: &Machine, nodes: &[u32]) -> Outcome {
     for node in nodes {
         let path = machine.path(&format!("{KFD}/{node}/properties"));

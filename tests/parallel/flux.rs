@@ -17,9 +17,9 @@ const RESOURCES: &str = r#"{"version": 1, "execution": {"R_lite": [
     {"rank": "3,9", "children": {"core": "0-1", "gpu": "2-3"}},
     {"rank": "5", "children": {"core": "0", "gpu": "1"}}]}}"#;
 
-/// Makes a node of four GPUs in a Flux instance of two nodes, where the job `f1` has the given raw
-/// task map. This node's copy of the job's event log lacks the map until a task writes to the job's
-/// key-value store.
+/// Makes a test fixture for a node of four GPUs in a Flux instance of two nodes, where the job `f1`
+/// has the given raw task map. This node's copy of the job's event log lacks the map until a task
+/// writes to the job's key-value store.
 fn site_with_flux(task_map: &str) -> Site {
     let site = Site::new().with_gpus(4);
     site.write(

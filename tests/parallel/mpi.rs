@@ -90,7 +90,7 @@ fn with_each_mpi(test: impl Fn(&Site, &str)) {
             test(&site, "steprun -n3");
             test(&site, &format!("steprun -n3 {flag}"));
             // MPICH 5 leaves a shared memory segment behind after an abort, even under its own
-            // launcher, so its segments are not counted.
+            // `mpiexec`, so its segments do not count as leaks.
             assert_eq!(site.shell("ls /dev/shm | grep -v ^mpich_shm_").run().stdout, "");
         }
     });
@@ -134,7 +134,8 @@ fn ranks_given_torchs_variables_are_still_one_mpi_world() {
                 format!("{launcher} -n 3 steprun --per-rank -Q --mpi=torch --gpu-visible=task");
             line(&site, &format!("{rank} {BINDING} ./app")).run().prints(&SUMS);
             line(&site, &format!("{rank} -O ./app abort")).run().exits(42);
-            // A program that never calls MPI_Init must not look to `mpirun` like one that failed.
+            // A program that never calls MPI_Init must not look to `mpirun` like an MPI program
+            // that failed.
             line(&site, &format!("{rank} -O printenv RANK")).run().prints(&["0", "1", "2"]);
         }
     });

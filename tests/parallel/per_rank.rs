@@ -191,8 +191,9 @@ fn gpus_that_may_be_this_ranks_own_are_not_divided_again() {
         "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
     let pals = "PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2";
     let rank = |launcher: &str, list: &str, flags: &str| {
-        // Each launch has a ledger of its own. The launches all have the same variables, so a hold
-        // that is still being given back would be taken for that of another rank of this launch.
+        // Each run of steprun gets a state directory of its own. The runs all have the same
+        // variables, so an earlier run that is still releasing its GPUs would otherwise be taken
+        // for another rank of this run.
         let site = Site::new().with_gpus(4);
         site.write("job.json", r#"{"gpus": [2, 3]}"#);
         let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
@@ -207,8 +208,8 @@ fn gpus_that_may_be_this_ranks_own_are_not_divided_again() {
         rank(launcher, "2,3", "").prints(&["2,3"]);
         rank(launcher, "0,1,2,3", each).prints(&["0"]);
     }
-    // The node does not have three GPUs for each of its two ranks, so a list of three GPUs must be
-    // the whole job's and not one rank's.
+    // The node does not have three GPUs for each of its two ranks, so a list of three GPUs in
+    // `CUDA_VISIBLE_DEVICES` must be the whole job's and not one rank's.
     rank(flux, "1,2,3", each).prints(&["1"]);
 }
 

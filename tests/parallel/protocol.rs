@@ -1,4 +1,5 @@
-//! Tests of the PMI server against clients that wait, leave early, send nonsense or send too much.
+//! Tests of steprun's PMI server against clients that wait, leave early, send nonsense or send too
+//! much.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;

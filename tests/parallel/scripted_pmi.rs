@@ -76,8 +76,8 @@ fn a_rank_that_has_met_the_others_passes_the_launchers_pmi_on_to_its_program() {
 #[test]
 fn ranks_that_meet_find_that_their_nodes_differ() {
     isolated(|| {
-        // The nodes have 2, 1 and 1 ranks. Seen alone, each node could be part of a layout in which
-        // all nodes are alike.
+        // The three nodes have 2, 1 and 1 ranks. No node can tell from its own variables that the
+        // nodes have different numbers of ranks.
         let script = "unset STEPRUN_STEP_ID
             export MPI_LOCALRANKID=$((PMI_RANK == 1)) MPI_LOCALNRANKS=$((PMI_RANK < 2 ? 2 : 1))
             steprun --per-rank --mpi=torch -O printenv GROUP_RANK";

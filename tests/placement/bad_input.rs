@@ -1,5 +1,5 @@
-//! A flag or an allocation file with a malformed or absurd value is refused, and the error quotes
-//! the value.
+//! Tests that a flag or an allocation file with a malformed or absurd value is refused, and that
+//! the error quotes the value.
 
 use support::{Run, Site};
 

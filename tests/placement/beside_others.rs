@@ -1,4 +1,4 @@
-//! Which CPUs and GPUs real, running steps get while other steps run beside them.
+//! Tests of which CPUs and GPUs real, running steps get while other steps run beside them.
 
 use std::os::unix::process::CommandExt;
 

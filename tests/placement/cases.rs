@@ -1,5 +1,5 @@
-//! Problems with GPU and CPU binding that Slurm's users have reported, and what steprun does in
-//! each case.
+//! Tests of what steprun does about the problems with GPU and CPU binding that Slurm's users have
+//! reported.
 
 use support::{Outcome, Run, Site};
 
@@ -54,8 +54,8 @@ fn a_step_can_decline_gpus_in_every_mode() {
     }
 }
 
-/// Runs four tasks on four GPUs with this `--gpu-bind`, at a site whose `gres.bad_binding` is
-/// `mode`. Each task prints its GPUs.
+/// Runs four tasks on four GPUs with this `--gpu-bind`, and with the config key `gres.bad_binding`
+/// set to `mode`. Each task prints its GPUs.
 fn bind(mode: &str, binding: &str) -> Outcome {
     let site = Site::new().with_gpus(4).set("gres.bad_binding", &format!("'{mode}'"));
     site.steprun(&format!(

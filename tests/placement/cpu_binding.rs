@@ -1,5 +1,5 @@
-//! How `--cpu-bind`, `--distribution`, `--ntasks-per-socket` and `--ntasks-per-core` place tasks on
-//! CPUs.
+//! Tests of how `--cpu-bind`, `--distribution`, `--ntasks-per-socket` and `--ntasks-per-core` place
+//! tasks on CPUs.
 
 use crate::job::Job;
 

@@ -1,4 +1,4 @@
-//! Which CPUs a task gets when no flag dictates them.
+//! Tests of which CPUs a task gets when no flag dictates them.
 
 use crate::job::Job;
 

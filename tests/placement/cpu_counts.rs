@@ -1,4 +1,4 @@
-//! How many CPUs each task gets, and where those CPUs are when no flag says.
+//! Tests of how many CPUs each task gets, and of where those CPUs are when no flag says.
 
 use crate::job::Job;
 
@@ -101,8 +101,9 @@ fn reserves_are_whole_cores_and_lapse_when_they_would_take_everything() {
     let job = Job::on("32-cpus").set("cpu.reserve_per_gpu", "1");
     assert_eq!(job.cpus("--gres=none"), "2-7,10-15,18-23,26-31");
     assert_eq!(job.cpus("-c4 --gres=gpu:1"), "0,2,16,18");
-    // A step that inherits GPUs may run on the CPUs that are reserved for those GPUs, but may not
-    // hold those CPUs.
+    // A step with no GPU flag is given the job's GPUs. It may run on the CPUs that
+    // `cpu.reserve_per_gpu` sets aside for those GPUs, but may not take those CPUs for itself
+    // alone, as with `-c`.
     assert_eq!(job.cpus(""), "0-31");
     assert_eq!(job.cpus("-c2"), "2,18");
 

@@ -1,5 +1,5 @@
-//! The job's own settings, such as its number of tasks, are defaults for its steps. A default holds
-//! no resources, and a flag overrides it.
+//! Tests that a job's own settings, such as its number of tasks, are defaults for its steps. Unlike
+//! a flag, a default does not make a step reserve resources, and a flag overrides it.
 
 use crate::job::Job;
 

@@ -1,4 +1,5 @@
-//! Command lines that are taken from computing centres' user guides and from public bug reports.
+//! Tests of command lines that are taken from computing centres' user guides and from public bug
+//! reports.
 
 use support::{Run, Site, project};
 

@@ -1,4 +1,4 @@
-//! Which of the step's GPUs each task gets.
+//! Tests of which of the step's GPUs each task gets.
 
 use crate::job::Job;
 

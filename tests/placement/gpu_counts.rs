@@ -1,4 +1,4 @@
-//! How many GPUs a step gets for each flag that counts GPUs.
+//! Tests of how many GPUs a step gets for each flag that counts GPUs.
 
 use crate::job::Job;
 

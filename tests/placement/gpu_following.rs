@@ -1,4 +1,4 @@
-//! Which GPUs each task gets when a CPU map or mask has already fixed the tasks' CPUs.
+//! Tests of which GPUs each task gets when a CPU map or mask has already fixed the tasks' CPUs.
 
 use crate::job::Job;
 

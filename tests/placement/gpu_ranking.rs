@@ -1,5 +1,6 @@
-//! Which of the free GPUs a step prefers: large before small, alike before mixed, and linked before
-//! unlinked. All of these preferences come before nearness to CPUs that no flag asked for.
+//! Tests of which free GPUs a step prefers: large GPUs before small, GPUs of one type before a mix,
+//! and directly linked GPUs before unlinked. If no flag asks for a number of CPUs, all of these
+//! preferences come before the GPUs' nearness to the step's CPUs.
 
 use serde_json::{Value, json};
 

@@ -1,5 +1,5 @@
-//! Cases in which a good plan needs the step's GPUs and CPUs to be chosen together, and not one
-//! after the other.
+//! Tests of cases in which a good placement needs the step's GPUs and CPUs to be chosen together,
+//! and not one after the other.
 
 use support::shared;
 

@@ -7,8 +7,8 @@ use std::process::Command;
 use serde_json::Value;
 use support::{Outcome, Run, Site, project};
 
-/// A job on a described node. Its methods run `steprun --topology` with some flags, and return
-/// parts of the plan.
+/// A job on a node that a `--topology` file describes. Its methods run `steprun --topology` with
+/// some flags, and return parts of the placement that steprun plans.
 pub struct Job {
     site: Site,
     node: PathBuf,

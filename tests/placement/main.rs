@@ -1,4 +1,5 @@
-//! Who gets which CPUs, GPUs and memory, as `steprun --dry-run` shows it on described nodes.
+//! Tests of which CPUs, GPUs and memory each task gets, as `steprun --dry-run` shows it on nodes
+//! that `--topology` files describe.
 
 mod bad_input;
 mod beside_others;

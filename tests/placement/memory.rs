@@ -1,4 +1,5 @@
-//! A step's memory limit and reservation, and the NUMA nodes that `--mem-bind` gives each task.
+//! Tests of a step's memory limit and reservation, and of the NUMA nodes that `--mem-bind` gives
+//! each task.
 
 use crate::job::Job;
 

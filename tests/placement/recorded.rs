@@ -1,5 +1,5 @@
-//! Plans for real supercomputers' nodes, read from hwloc XML files that were recorded on those
-//! nodes.
+//! Tests of placing tasks on real supercomputers' nodes, which are read from hwloc XML files that
+//! were recorded on those nodes.
 
 use steprun_plan::units::CpuSet;
 use support::shared;
@@ -30,8 +30,8 @@ fn one_task_for_each_gpu_gets_an_equal_share_as_near_as_can_be() {
         assert_eq!(cpus.iter().collect::<CpuSet>(), node.cpus(), "{name}");
         assert!(cpus.iter().all(|share| share.len() * gpus.len() == node.cpus().len()), "{name}");
         assert!(cpus.is_sorted_by_key(CpuSet::first), "{name}");
-        // On these recorded nodes, the best plan gives each CPU that is near any GPU to a task
-        // whose GPU is near that CPU.
+        // On the recorded supercomputers' nodes, the best placement gives each CPU that is near any
+        // GPU to a task whose GPU is near that CPU.
         let near = cpus.iter().zip(&gpus).map(|(cpus, &gpu)| (cpus & &node.gpus[gpu].cpus).len());
         let near_any: CpuSet = node.gpus.iter().map(|gpu| &gpu.cpus).collect();
         assert_eq!(near.sum::<usize>(), near_any.len(), "{name}");

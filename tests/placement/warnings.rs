@@ -1,4 +1,5 @@
-//! A plan that is valid but will perform poorly gets a warning, which names a better flag.
+//! Tests that a placement which is valid but will perform poorly gets a warning that names a better
+//! flag.
 
 use support::{Outcome, Run, Site};
 

@@ -1,5 +1,5 @@
-//! Tests of a manager's call: root runs steprun for an unprivileged user, who tries to get more than
-//! the manager has given.
+//! Tests in which a resource manager runs steprun as root for an unprivileged user, who tries to
+//! get more than the manager has given.
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -8,9 +8,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 use support::{NOBODY, Outcome, Run, Site, eventually, isolated, other_processes, project};
 
-/// The uid and gid of the user that the manager starts steps for. They differ from those of
-/// `nobody`, as whom root's steprun parses its input, so the tests notice if steprun becomes the
-/// wrong user.
+/// The uid and gid of the user for whom the tests start steps as root. They differ from those of
+/// `nobody`, the user as whom a steprun run by root parses its input, so the tests notice if
+/// steprun becomes the wrong user.
 const USER: u32 = 4711;
 const SECRET: &str = "only root may read this";
 
@@ -28,8 +28,9 @@ fn site() -> Site {
     site
 }
 
-/// Writes `job.json`, the allocation of a job that has GPU 0, and returns the manager's command that
-/// reads that file. The keys of `user` are added to the allocation's `user`, or replace its defaults.
+/// Writes `job.json`, the allocation of a job that has GPU 0, and returns the steprun command that
+/// a resource manager would run on that file. The keys of `user` are added to the allocation's
+/// `user`, or replace its defaults.
 fn call(site: &Site, flags: &str, user: Value) -> Command {
     let mut all =
         json!({"uid": USER, "gid": USER, "cwd": site.path(""), "env": {"PATH": "/usr/bin:/bin"}});
@@ -50,7 +51,8 @@ fn script(site: &Site, flags: &str, script: &str) -> Outcome {
     call(site, flags, json!({"args": ["sh", "-c", script]})).run()
 }
 
-/// Returns the events that steprun has written to `--status-fd`, which the tests send to `status`.
+/// Returns the events that steprun has written to `--status-fd`, which the tests redirect to the
+/// file `status`.
 fn events(site: &Site) -> Vec<Value> {
     site.read("status").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }

@@ -1,4 +1,5 @@
-//! Grid Engine, which binds CPUs if asked, and leaves the choice of GPUs to the site's prolog.
+//! Tests in jobs of a real Grid Engine, which binds CPUs if asked, and leaves the choice of GPUs to
+//! the administrator's prolog.
 
 use support::managers::{Manager, PROBE_AND_STAY, assert_that_cancelling_ends_every_task};
 

@@ -1,5 +1,5 @@
-//! Jobs of a real HTCondor, which names GPUs by short UUIDs. In this guest, the GPUs' minor numbers
-//! run against PCI order.
+//! Tests in jobs of a real HTCondor, which names GPUs by short UUIDs. In the tests' virtual
+//! machine, the GPUs' minor numbers are in the reverse of PCI order.
 
 use support::managers::{Manager, PROBE_AND_STAY, assert_that_cancelling_ends_every_task};
 

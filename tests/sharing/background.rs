@@ -1,4 +1,5 @@
-//! Steps that run in the background until the test lets them end, and what `stepctl` lists of them.
+//! Starts steps that run in the background until the test lets them end, and reads what `stepctl`
+//! lists of them.
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
@@ -139,7 +140,8 @@ pub fn states(site: &Site) -> String {
     pairs.join(" ")
 }
 
-/// Returns the names of the records and FIFOs in the state directory.
+/// Returns the names of the files that steps keep in the state directory: their records of what
+/// they hold or wait for, and their FIFOs.
 pub fn step_files(site: &Site) -> Vec<String> {
     let entries = fs::read_dir(site.path("state")).unwrap();
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());

@@ -23,9 +23,9 @@ use crate::orphans::kill_up_to;
 const LINES: usize = 200;
 
 /// Keeps apart two faults that steprun does not promise to survive together: the removal of a
-/// step's record, and the killing of both of steprun's own processes for the step. After both, only
-/// a GPU driver could show the step's remaining processes, and these tests have no driver. A
-/// removal takes the lock for writing.
+/// step's record from the state directory, and the killing of both of steprun's own processes for
+/// the step. After both, only a GPU driver could show the step's remaining processes, and these
+/// tests have no driver. A thread that removes records takes this lock for writing.
 static RECORDS_ARE_IN_PLACE: RwLock<()> = RwLock::new(());
 
 /// If no step ends for this long, some step is starved or stuck, and the test fails.
@@ -74,14 +74,15 @@ pub enum Fate {
     TaskKilled,
     /// All of steprun's processes for the step are killed at once. The task's daemon lives a while longer.
     AllKilled,
-    /// Every step's record is removed. In half of the cases steprun's processes for this step are
-    /// then killed, as in `AllKilled`.
+    /// Every step's record is removed from the state directory. In half of the cases steprun's
+    /// processes for this step are then killed, as in `AllKilled`.
     DirectoryEmptied,
     /// Nobody reads the step's output.
     ClosedPipe,
     /// The state directory is full when the step starts. The test must have mounted a small file system.
     FullDirectory,
-    /// The step sees the state directory read-only. The test must have made the mount and `read-only.toml`.
+    /// The step sees the state directory read-only. The test must have made a read-only mount of
+    /// that directory, and the config `read-only.toml` that names the mount.
     ReadOnlyDirectory,
 }
 
@@ -107,7 +108,7 @@ pub struct Faults {
     wrong_endings: Vec<String>,
 }
 
-/// One run of many steps.
+/// One stress run, which starts many steps and inflicts random faults on them.
 pub struct Churn<'a> {
     pub site: &'a Site,
     /// Makes a `steprun` command with no arguments yet, which may run as any of the test's users.
@@ -162,7 +163,8 @@ impl Churn<'_> {
             } else if since.elapsed() > STUCK_AFTER {
                 let steps = self.site.stepctl("steps").run().stdout;
                 eprintln!("stuck after {count} steps:\n{steps}{:#?}", other_processes());
-                // A panic would not end the test, because the scope would wait for the stuck threads.
+                // A panic would not end the test, because `thread::scope` would wait for the stuck
+                // threads.
                 std::process::exit(1);
             }
         }
@@ -229,7 +231,8 @@ impl Churn<'_> {
             fate,
             Fate::Finishes | Fate::Paused | Fate::FullDirectory | Fate::ReadOnlyDirectory
         );
-        // A step that holds nothing gets only the GPUs that no other user holds, which may be too few.
+        // A step that reserves no GPU is given only the GPUs that no other user has reserved, which
+        // may be too few for its tasks.
         let had_too_few =
             (outer == Some(&"-n1") || holds == "no") && errors.contains("held by other users");
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
@@ -262,7 +265,8 @@ impl Churn<'_> {
             double_bookings: self.site.read("double-bookings").lines().count(),
             leaked_descriptors: self.site.read("extra-descriptors").lines().count(),
             leaked_processes: other_processes(),
-            // A killed step cannot remove its own record. Listing the steps removes such records.
+            // A killed step cannot remove its own record from the state directory. `stepctl steps`
+            // removes the records of dead steps as it lists the live ones.
             leaked_holds: listed(self.site).len(),
             leaked_files: self
                 .site
@@ -299,7 +303,8 @@ impl Churn<'_> {
             Fate::Signalled(signal) => {
                 pause(rng);
                 // When an outer step's `steprun` process is killed, the whole nested step is killed
-                // at once. No step's record may be removed meanwhile.
+                // at once. No step's record may be removed from the state directory meanwhile,
+                // since steprun does not promise to survive both faults together.
                 if is_nested && signal == SIGKILL {
                     _records_stay_in_place = Some(RECORDS_ARE_IN_PLACE.read().unwrap());
                 }
@@ -351,7 +356,8 @@ impl Churn<'_> {
         (lines, has_run)
     }
 
-    /// Removes every step's record, and waits until the running steps have written their records again.
+    /// Removes every step's record from the state directory, and waits until the running steps have
+    /// written their records again.
     fn empty_state_directory(&self, rng: &mut Rng) {
         let _no_step_is_killed_whole = RECORDS_ARE_IN_PLACE.write().unwrap();
         // `find` fails if a step creates a file in a directory that is about to be removed.
@@ -370,7 +376,7 @@ fn kill_steprun_then_daemon([launcher, keeper, task, daemon]: [Pid; 4], rng: &mu
     let _records_stay_in_place = RECORDS_ARE_IN_PLACE.read().unwrap();
     kill_up_to(keeper, launcher);
     pause(rng);
-    // The task of a step that holds nothing starts no daemon, and reports pid 0.
+    // The task of a step that reserves no GPU starts no daemon, and reports the daemon's pid as 0.
     if daemon.as_raw() != 0 {
         kill(daemon, SIGKILL).unwrap();
         eventually("the step's processes end", || !is_alive(daemon) && !is_alive(task));

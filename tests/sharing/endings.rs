@@ -1,4 +1,5 @@
-//! However a step ends, its resources stay reserved as long as its tasks and no longer.
+//! Tests that however a step ends, its resources stay reserved as long as its tasks live and no
+//! longer.
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -1,4 +1,5 @@
-//! The usage logs: what survives a reboot or a crash, how large they grow, and who can read them.
+//! Tests of the logs of ended steps that `stepctl usage` reads: what survives a reboot or a crash,
+//! how large the logs grow, and who can read them.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -97,8 +98,8 @@ fn a_usage_log_does_not_grow_without_end() {
         let length = log.metadata().unwrap().len();
         log.set_len(32 << 20).unwrap();
         site.steprun(&format!("-J {name} true")).run().succeeds();
-        // The padding has made steprun rotate the usage log. Cut the padding off, since it would
-        // only make reading slow.
+        // The test padded the usage log to make steprun rotate it. Cut the padding off now, since
+        // it would only make reading slow.
         log.set_len(length).unwrap();
     }
     let usage = site.stepctl("usage --json").run().says(&["oldest records were dropped"]).json();

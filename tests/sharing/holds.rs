@@ -1,4 +1,5 @@
-//! Which resources a step holds, and which other steps must wait for those resources.
+//! Tests of which resources a step reserves, and of which other steps must wait for those
+//! resources.
 
 use serde_json::json;
 use steprun_plan::units::CpuSet;

@@ -1,4 +1,5 @@
-//! Tests of steps that run side by side: holds, the queue, the state directory and `stepctl`.
+//! Tests of steps that run side by side: how they reserve resources and queue for them, the state
+//! directory in which they record that, and `stepctl`.
 
 mod background;
 mod churn;

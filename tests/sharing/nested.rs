@@ -1,5 +1,5 @@
-//! Nested steps, which another step's task starts. A nested step divides up what its enclosing steps hold,
-//! and queues with all other steps for anything else.
+//! Tests of nested steps, which another step's task starts. A nested step takes its share of what
+//! its enclosing steps have reserved, and queues with all other steps for anything else.
 
 use support::{Run, Site, eventually};
 

@@ -1,5 +1,5 @@
-//! A step's resources stay reserved while any of its processes lives, even if steprun is killed or
-//! the step's record is removed.
+//! Tests that a step's resources stay reserved while any of its processes lives, even if steprun is
+//! killed or the step's record is removed from the state directory.
 
 use std::process::Command;
 
@@ -94,8 +94,8 @@ fn a_killed_nested_step_keeps_the_gpu_that_it_had_from_its_parent() {
     });
 }
 
-/// Ways to remove a step's record. An `rm -r` is retried, since it fails if a step writes its
-/// record again meanwhile.
+/// Shell commands that each remove a step's record from the state directory. An `rm -r` is retried,
+/// since it fails if a step writes its record again meanwhile.
 const REMOVALS: [&str; 3] =
     ["rm state/*.holds", "until rm -r state/*; do :; done", "until rm -r state; do :; done"];
 

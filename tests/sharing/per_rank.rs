@@ -1,5 +1,5 @@
-//! The ranks that a launcher such as `mpirun` starts with `--per-rank` reserve resources and wait
-//! for them as one step.
+//! Tests that the ranks which a launcher such as `mpirun` starts with `steprun --per-rank` reserve
+//! resources and wait for them as one step.
 
 use std::process::Command;
 

@@ -1,4 +1,5 @@
-//! Steps that do not hold their CPUs are still pinned to different CPUs, as long as any CPUs are unused.
+//! Tests that steps which do not reserve their CPUs are still pinned to different CPUs, as long as
+//! any CPUs are unused.
 
 use steprun_discover::machine::Machine;
 use steprun_plan::units::CpuSet;

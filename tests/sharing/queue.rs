@@ -1,4 +1,5 @@
-//! The order in which one user's waiting steps start, and how those steps sleep.
+//! Tests of the order in which one user's waiting steps start, and of how those steps sleep while
+//! they wait.
 
 use nix::sys::signal::Signal;
 use support::{Run, Site, eventually, isolated};

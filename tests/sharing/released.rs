@@ -1,4 +1,5 @@
-//! The files and running steps of earlier releases, which outlast an upgrade. Never edit the stored texts here.
+//! Tests that steprun copes with the files and running steps of earlier releases, which outlast an
+//! upgrade. Never edit the samples of old files that are stored here.
 
 use std::fs;
 use std::process::Command;

@@ -1,9 +1,10 @@
-//! `stepctl rerun` runs the step that was asked for, in the directory that the step was started from.
+//! Tests that `stepctl rerun` runs the step that was asked for, in the directory that the step was
+//! started from.
 
 use support::{Outcome, Run, Site};
 
-/// Runs `script` with the site as its home, so that `stepctl rerun` finds no detached step of the
-/// person who runs the tests.
+/// Runs `script` with the test's directory as `HOME`, so that `stepctl rerun` finds no detached
+/// step of the person who runs the tests.
 fn run(site: &Site, script: &str) -> Outcome {
     site.shell(script).env("HOME", site.path("")).run()
 }

@@ -1,4 +1,4 @@
-//! Sending signals to steps with `stepctl signal`.
+//! Tests of sending signals to steps with `stepctl signal`.
 
 use serde_json::json;
 use support::{Run, Site, eventually, isolated};

@@ -1,4 +1,5 @@
-//! Where the state directory is, and how steps cope with garbage, links and a full disk in that directory.
+//! Tests of where the state directory is, in which steps record what they reserve, and of how steps
+//! cope with garbage, links and a full disk in that directory.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -26,9 +27,9 @@ pub fn locked(site: &Site, name: &str, contents: impl AsRef<[u8]>) -> File {
     write_locked(&site.write(&format!("state/{name}"), contents))
 }
 
-/// Returns a test fixture with no `state_dir`, and mounts empty file systems on `/run`, `/dev/shm`
-/// and `/var/tmp`. The caller must be root, and inside `isolated`, which provides a mount
-/// namespace.
+/// Returns a test fixture whose config has no `state_dir`, and mounts empty file systems on `/run`,
+/// `/dev/shm` and `/var/tmp`. The calling test must run as root, and inside `isolated`, which
+/// provides a mount namespace.
 pub fn bare_site(gpus: usize) -> Site {
     let site = Site::new().with_gpus(gpus).of_16g_each();
     let config = site.read("config.toml");
@@ -62,7 +63,8 @@ fn a_directory_where_anyone_could_remove_a_record_is_not_taken_quietly() {
     site.steprun("true").run().says(&["chmod +t"]).exits(if geteuid().is_root() { 125 } else { 0 });
 }
 
-/// Returns texts that no step can read as a record: empty, cut short, of a later version, and garbage.
+/// Returns file contents that steprun cannot read as a step's record in the state directory: empty,
+/// cut short, of a later version, and garbage.
 fn spoilt_records(site: &Site) -> Vec<Vec<u8>> {
     let record = site.script("--gres=gpu:1", "cat state/*.holds").run().succeeds().stdout;
     let later = record.replace(r#""version":1"#, r#""version":2"#);
@@ -264,7 +266,7 @@ fn a_hold_stands_when_its_record_goes_and_another_kind_of_directory_comes_into_u
             site.shell(before).run().succeeds();
             let holder = Step::running(&site, "holder", "--gres=gpu:1");
             // The first step's supervisor, `stepkeeper`, is stopped so that it cannot rewrite the
-            // step's record before the second step looks for it.
+            // step's record in the state directory before the second step looks for that record.
             kill(holder.keeper(), Signal::SIGSTOP).unwrap();
             site.shell(&change).run().succeeds();
             site.steprun("-I --gres=gpu:1 true").run().is_refused(&["held by step"]);

@@ -26,7 +26,8 @@ fn kills_and_losses(rng: &mut Rng) -> Fate {
     }
 }
 
-/// Runs two users' steps on a machine with no installed state directory. The caller must be inside `isolated`.
+/// Runs a stress test of two users' steps on a machine with no installed state directory. Call this
+/// only inside `isolated`, which gives the test its own namespaces.
 fn unconfined_lab_churn(steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate) {
     let site = &bare_site(4);
     site.install_programs();

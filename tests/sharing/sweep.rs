@@ -1,4 +1,5 @@
-//! A shell loop that starts many one-GPU steps, in a virtual machine with 16 CPUs in two sockets.
+//! Tests a shell loop that starts many one-GPU steps, in a virtual machine with 16 CPUs in two
+//! sockets.
 
 use steprun_plan::units::CpuSet;
 use support::{Run, Site, eventually};

@@ -1,5 +1,5 @@
-//! The config's `time.default` and `time.max`, for nested steps and for a step whose supervisor,
-//! `stepkeeper`, is stopped.
+//! Tests of the config's time limits, `time.default` and `time.max`, for nested steps and for a
+//! step whose supervisor, `stepkeeper`, is stopped.
 
 use support::{Run, Site, isolated};
 

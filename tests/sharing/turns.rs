@@ -1,5 +1,6 @@
-//! The rules of a shared machine's queue: turns between users, short steps that pass a large step,
-//! `stepctl update --top`, and the site's time limits.
+//! Tests of the rules of a shared machine's queue: users take turns, short steps may overtake a
+//! large step, `stepctl update --top` moves a step ahead, and the machine's config limits how long
+//! steps run.
 
 use std::fs::File;
 use std::time::{Duration, SystemTime};
@@ -104,7 +105,8 @@ fn a_users_long_running_step_does_not_starve_the_users_large_step() {
     let bobs = spawn(&site, BOB, "bobs", "-G1").started();
     let large = spawn(&site, ALICE, "large", "-G2").queued();
     let next = spawn(&site, BOB, "next", "-G1").queued();
-    // The times of Alice's records are set back, as if she had waited for two hours.
+    // The modification times of the records of Alice's steps in the state directory are set back,
+    // as if she had waited for two hours.
     for name in step_files(&site) {
         if (name.starts_with("node,0,") || name.starts_with("node,2,")) && !name.ends_with(".bell")
         {

@@ -1,4 +1,4 @@
-//! The figures of `steprun --report` and of `stepctl usage`.
+//! Tests of the figures that `steprun --report` and `stepctl usage` print.
 
 use serde_json::{Value, json};
 use support::{Run, Site};
@@ -96,7 +96,8 @@ fn a_step_whose_program_cannot_run_is_recorded() {
 
 #[test]
 fn time_that_is_held_is_summed_apart_and_a_part_counts_as_its_share() {
-    // Each row has steprun's arguments, how many GPUs the step has, and how many GPUs are held.
+    // Each row has steprun's arguments, how many GPUs the step can use, and how many GPUs it or a
+    // step nested in it reserves.
     for (words, had, held) in [
         ("sleep 0.1", 4.0, 0.0),
         ("--gres=gpu:2 sleep 0.1", 2.0, 2.0),

@@ -1,4 +1,4 @@
-//! Several users who share a machine that has no resource manager.
+//! Tests of several users who share a machine that has no resource manager.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -103,7 +103,8 @@ fn a_step_in_a_user_namespace_queues_with_the_rest() {
     });
 }
 
-/// Asserts that two users' steps exclude each other, queue together, and are listed for both users.
+/// Asserts that two users' steps never get the same GPU, wait in one queue, and are listed for both
+/// users.
 fn share(site: Site) {
     let step = |uid, name| Step::spawn(&site, name, by(&site, uid, "exec steprun --gres=gpu:1"));
     let alices = step(ALICE, "alices").started();

@@ -1,10 +1,10 @@
-//! Everything about Slurm. The tests in `variables` and `stand_ins` run anywhere, and most of the
-//! others run real jobs in a guest.
+//! Tests of steprun with Slurm. The tests in `variables` and `stand_ins` run anywhere, and most of
+//! the others run real jobs in a virtual machine.
 
 mod comparison;
 mod plugin;
 
-/// How steprun reads a job and its defaults from the variables that Slurm sets.
+/// Tests of how steprun reads a job and its defaults from the variables that Slurm sets.
 mod variables {
     mod gpu_types;
     mod job;
@@ -12,14 +12,15 @@ mod variables {
     mod tasks;
 }
 
-/// How steprun calls Slurm's commands, with scripts in place of `srun`, `scontrol` and `sacct`.
+/// Tests of how steprun calls Slurm's commands, with scripts in place of `srun`, `scontrol` and
+/// `sacct`.
 mod stand_ins {
     mod sacct;
     mod sweeps;
     mod through_srun;
 }
 
-/// steprun in the batch scripts of real jobs.
+/// Tests of steprun in the batch scripts of real Slurm jobs.
 mod jobs {
     mod accounting;
     mod confinement;
@@ -31,7 +32,7 @@ mod jobs {
     mod two_nodes;
 }
 
-/// In a real job, each step of steprun is also a step of Slurm.
+/// Tests that in a real Slurm job, each step of steprun is also a step of Slurm.
 mod steps {
     mod cluster;
     mod like_srun;

@@ -1,4 +1,4 @@
-//! Exit statuses, and the ways that steprun ends a step.
+//! Tests of steprun's exit status, and of the ways in which steprun ends a step.
 
 use std::process::Stdio;
 
@@ -203,8 +203,9 @@ fn the_time_limit_holds_while_nobody_reads_our_own_messages() {
 #[ignore = "needs root"]
 fn a_containers_init_and_a_process_that_joined_it_both_end() {
     isolated(|| {
-        // The init of a PID namespace cannot be reaped before the namespace's other process is.
-        // Both are orphaned here, so the tasks' supervisor has to reap both.
+        // The init of a PID namespace cannot be reaped before the namespace's other processes are.
+        // The script orphans an init and one such process, so the tasks' supervisor, `stepkeeper`,
+        // has to reap both.
         let script = "unshare -pf sleep 1000 & a=$!
             until init=$(pgrep -P $a -x sleep); do sleep 0.02; done
             nsenter -p -t $init sleep 1000 & b=$!
@@ -215,8 +216,8 @@ fn a_containers_init_and_a_process_that_joined_it_both_end() {
     });
 }
 
-/// `strace` delays steprun after each `kill`, so that the daemon leaves its process group between
-/// two of steprun's `kill` calls.
+/// `strace` delays steprun after each `kill`, so that a task's background process leaves its
+/// process group between two of steprun's `kill` calls.
 #[test]
 #[ignore = "needs root and strace"]
 fn a_daemon_that_calls_setsid_while_it_is_being_killed_is_ended() {

@@ -1,4 +1,5 @@
-//! Processes that are still running when the last task has ended.
+//! Tests of what steprun does with a step's processes that are still running when the last task has
+//! ended.
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

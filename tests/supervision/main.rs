@@ -1,4 +1,5 @@
-//! How steprun supervises tasks until they end. Every test here runs in a PID namespace of its own.
+//! Tests of how steprun supervises tasks until they end. Each test runs in a PID namespace of its
+//! own.
 
 mod ending;
 mod leftovers;

@@ -1,4 +1,4 @@
-//! A step that is ended before its tasks start, even while it waits for a file.
+//! Tests of a step that is ended before its tasks start, even while steprun is blocked on a file.
 
 use std::process::{Child, Stdio};
 

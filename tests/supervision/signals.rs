@@ -1,4 +1,4 @@
-//! What happens when the steprun process that the user started gets a signal.
+//! Tests of what happens when the steprun process that the user started gets a signal.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
@@ -9,7 +9,8 @@ use support::{Outcome, Run, Site, eventually, isolated, other_processes, process
 
 use crate::{nothing_is_left, until_stopped, until_there_are};
 
-/// Flags and task counts: the simplest step, and a step with a reserved GPU and labelled output.
+/// The flags and task count of each step that is tested: the simplest step, and a step with a
+/// reserved GPU and labelled output.
 const SHAPES: [(&str, usize); 2] = [("", 1), ("-l -O -n2 --gres=gpu:1", 2)];
 
 /// Starts a step in a new process group, and waits until each task has a `sleep` as its child.

@@ -1,4 +1,4 @@
-//! Ctrl-C, Ctrl-Z and `--pty`, typed at an interactive shell on a real terminal.
+//! Tests of Ctrl-C, Ctrl-Z and `--pty`, which are typed at an interactive shell on a real terminal.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -19,7 +19,7 @@ struct Session {
     keyboard: File,
     /// The slave side of the pseudo-terminal, which the shell uses.
     line: File,
-    /// The output that `sees` has not matched yet.
+    /// The terminal's output that the method `sees` has not matched yet.
     screen: String,
     shell: Child,
 }

@@ -94,7 +94,8 @@ impl Job {
                 }
             }
             if controller == "memory" {
-                // systemd turns `use_hierarchy` on, and since Linux 5.11 it is always on.
+                // systemd turns `memory.use_hierarchy` on, so the made-up job's cgroup has it on as
+                // well. Since Linux 5.11 it is always on.
                 fs::write(cgroup.join("memory.use_hierarchy"), "1").unwrap();
             }
         }
@@ -179,7 +180,8 @@ impl Drop for Job {
 /// Removes a cgroup and every cgroup beneath it, as far as they hold no process.
 pub(crate) fn remove_tree(top: &Path) {
     for cgroup in tree(top) {
-        // A process leaves its cgroup a moment after it ends.
+        // A process leaves its cgroup only a moment after it ends, so removing the cgroup is
+        // retried.
         for _ in 0..200 {
             if fs::remove_dir(&cgroup).is_ok() || !cgroup.exists() {
                 break;

@@ -38,7 +38,8 @@ fn install_hook() {
     let print_message = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
         print_message(info);
-        // Some tests fork. The parent decides what a panic in such a child means.
+        // Some tests fork. A panic in a forked child cleans nothing up, since the parent process
+        // decides whether that panic fails the test.
         if process::id() == test_process {
             end_processes_of(&SITES.with_borrow(Vec::clone));
         }

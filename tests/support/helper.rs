@@ -1,16 +1,16 @@
-//! Starts a `steprun-helper` daemon that serves only one test.
+//! Starts a `steprun-helper` that serves only one test.
 
 use std::path::Path;
 use std::process::Child;
 
 use super::{Site, eventually, programs};
 
-/// A running helper daemon. Dropping this value kills the daemon, but not the processes that the
-/// daemon forked for its clients.
+/// A running `steprun-helper`. Dropping this value kills it, but not the processes that it forked
+/// for its clients.
 pub struct Helper(pub Child);
 
 impl Site {
-    /// Configures steprun to use the helper that [`Site::start_helper`] starts.
+    /// Configures steprun to use the `steprun-helper` that [`Site::start_helper`] starts.
     pub fn with_helper_socket(self) -> Self {
         let socket = format!("{:?}", self.path("helper.sock"));
         self.set("confine.helper", &socket)

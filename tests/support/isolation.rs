@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-/// This variable is set for the copy of a test that runs inside the namespace.
+/// The environment variable that is set when a test is run again inside its own PID namespace.
 const INSIDE: &str = "STEPRUN_TEST_ISOLATED";
 
 /// Runs the calling test again, alone in a new PID namespace, and there runs `body`.
@@ -16,7 +16,7 @@ pub fn isolated(body: impl FnOnce()) {
             "{test}: needs `unshare` and the right to make a PID namespace"
         ));
     }
-    // The shell is the namespace's init, and reaps orphans.
+    // The shell is the new PID namespace's init, and reaps orphans.
     let output = unshare()
         .args(["sh", "-c", "\"$@\"; exit $?", "sh"])
         .arg(std::env::current_exe().unwrap())

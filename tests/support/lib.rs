@@ -54,13 +54,13 @@ pub fn programs() -> PathBuf {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 }
 
-/// Reports that `what` is not tested, for a lack that shows only while the test runs. With
-/// `STEPRUN_TEST_NO_SKIP` set, the test fails instead. A need that is known beforehand belongs in
-/// the test's `#[ignore]` reason.
+/// Reports that `what` is not tested, because the test has found while running that this machine
+/// lacks something. With `STEPRUN_TEST_NO_SKIP` set, the test fails instead. A need that is known
+/// beforehand belongs in the test's `#[ignore]` reason.
 #[track_caller]
 pub fn skip(what: &str) {
     assert!(std::env::var_os("STEPRUN_TEST_NO_SKIP").is_none(), "cannot test {what}");
-    // The harness hides `eprintln!` in a passing test, but not a direct write.
+    // Rust's test harness hides `eprintln!` in a passing test, but not a direct write to stderr.
     std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 

@@ -143,8 +143,8 @@ impl Started<'_> {
 /// A task that prints its CPUs and GPUs, and stays until the job's script runs `touch leave`.
 pub const PROBE_AND_STAY: &str = "sh -c 'probe; until [ -e leave ]; do sleep 0.5; done'";
 
-/// Asserts that cancelling `job` ends tasks that ignore signals and have children in other
-/// sessions. `launch` is the start of a command line that starts `tasks` tasks.
+/// Asserts that cancelling `job` ends tasks that ignore signals and have children that called
+/// `setsid`. `launch` is the start of a command line that starts `tasks` tasks.
 pub fn assert_that_cancelling_ends_every_task(job: &Job, launch: &str, tasks: usize) {
     let task = "trap \"\" TERM HUP INT; setsid sleep 7777 & echo ready; exec sleep 7777";
     job.start(&format!("{launch} sh -c '{task}'")).lines(tasks);

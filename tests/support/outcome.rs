@@ -32,8 +32,8 @@ impl From<Output> for Outcome {
     }
 }
 
-/// Whether `phrase` can tell one message from another. A single character cannot, and neither can
-/// words that most of steprun's messages have.
+/// Whether `phrase` is specific enough for a test to recognise a message by. A single character is
+/// not, and neither are words that most of steprun's messages have.
 fn is_telling(phrase: &str) -> bool {
     const COMMON: [&str; 11] =
         ["", "steprun", "stepctl", "error", "warning", "gpu", "cpu", "node", "job", "step", "task"];

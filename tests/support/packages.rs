@@ -1,4 +1,4 @@
-//! Installing steprun's Debian packages in a guest.
+//! Installs steprun's Debian packages in the tests' virtual machine.
 
 use std::fs;
 use std::process::Command;
@@ -15,8 +15,9 @@ pub fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin").run().succeeds()
 }
 
-/// Writes `keys` to the machine-wide config, before the guest's own list of GPUs. The first call
-/// also installs the packages, starts the helper and runs the shell command `hook`.
+/// Writes `keys` to the machine-wide config, before the virtual machine's own list of GPUs. The
+/// first call also installs steprun's packages, starts `steprun-helper` and runs the shell command
+/// `hook`.
 pub fn install(hook: &str, keys: &str) {
     static GPUS: OnceLock<String> = OnceLock::new();
     let gpus = GPUS.get_or_init(|| {

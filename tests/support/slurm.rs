@@ -1,4 +1,5 @@
-//! Slurm for the tests: how to submit a real job in a guest, and the variables of made-up jobs.
+//! Submits real Slurm jobs in the tests' virtual machine, and provides the variables of made-up
+//! Slurm jobs.
 
 use crate::managers::{Job, Manager};
 

@@ -1,5 +1,5 @@
-//! Running the programs with the variables that a resource manager or a launcher such as `mpirun`
-//! would have set.
+//! Runs steprun's programs with the variables that a resource manager or a launcher such as
+//! `mpirun` would have set.
 
 use std::process::Command;
 

@@ -1,4 +1,5 @@
-//! A GPU is not given to a step while a process that no running step accounts for is using it.
+//! Tests that a GPU is not given to a step while a process that belongs to no running step is using
+//! that GPU.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! An ordinary user's steps, confined by `steprun-helper`.
+//! Tests on real GPUs that `steprun-helper` confines an ordinary user's steps.
 
 use std::os::unix::process::CommandExt;
 
@@ -28,7 +28,7 @@ fn the_helper_keeps_a_users_task_from_other_cards() {
         step.args(["/usr/bin/env", "-u", "CUDA_VISIBLE_DEVICES", "bin/probe"]);
         step.uid(NOBODY).gid(NOBODY).run()
     };
-    // Without the helper there is no device filter, so the task can use every card.
+    // Without `steprun-helper` there is no device filter, so the task can use every card.
     escape("--gres=none").prints(&[&uuids(&*CARDS)]);
 
     let _helper = site.start_helper();

@@ -20,7 +20,8 @@ fn site(scope: &str) -> Site {
     Site::new().discovering_gpus().set("confine.devices", &format!("'{scope}'"))
 }
 
-/// Whether a device filter can be made. If not, the test is reported as incomplete.
+/// Whether steprun can make a cgroup device filter on this machine. If not, the calling test is
+/// reported as incomplete.
 fn has_filter() -> bool {
     let found = site("step").stepctl("check --json").run().stdout;
     let devices = &serde_json::from_str::<Value>(&found).unwrap()["confinement"]["devices"];
@@ -33,7 +34,7 @@ fn has_filter() -> bool {
 /// Reports a test as incomplete because optional software, such as PyTorch, is not installed.
 /// Unlike `skip`, this never fails the test.
 fn not_installed(what: &str) {
-    // The harness hides `eprintln!` in a passing test, but not a direct write.
+    // Rust's test harness hides `eprintln!` in a passing test, but not a direct write to stderr.
     std::io::stderr().write_all(format!("skipped {what}\n").as_bytes()).unwrap();
 }
 
@@ -79,8 +80,8 @@ fn backwards() -> impl Iterator<Item = String> {
 fn the_saved_capture_describes_this_machine() {
     let site = site("none");
     let archive = std::env::var_os("STEPRUN_TEST_CAPTURE");
-    // The capture of this machine's files is archived more than once. The first archive has procfs
-    // as it is before NVML wakes the GPUs, and remains if NVML then fails.
+    // The copy of this machine's /sys and /proc files is archived more than once. The first archive
+    // has procfs as it is before NVML wakes the GPUs, and remains if NVML then fails.
     let archive = archive.map_or(site.path("capture.tar.gz"), Into::into);
     let save = || site.command("tar").arg("-czf").arg(&archive).arg("capture").run().succeeds();
     capture::copy_kernel_files(&site, &site.path("capture"));
@@ -280,7 +281,7 @@ fn the_report_has_the_memory_that_the_task_used() {
     assert!(line.is_some_and(|line| !line.contains("unknown")), "{outcome:#?}");
     let usage = site.stepctl("usage --json --allocation job.json").run().json();
     let peak = usage["steps"][0]["gpus"][0]["peak_memory_bytes"].as_u64().unwrap();
-    // The probe allocates 1 GiB, and its CUDA context takes some more.
+    // The test program `probe` allocates 1 GiB of GPU memory, and its CUDA context takes some more.
     assert!((1 << 30..(4 << 30) + before).contains(&peak), "{before} before {usage}");
 }
 

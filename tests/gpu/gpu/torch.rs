@@ -1,5 +1,5 @@
-//! PyTorch on real GPUs. The test is reported as incomplete if the `python3` on the `PATH` lacks
-//! PyTorch.
+//! Tests PyTorch under steprun on real GPUs. The test is reported as incomplete if the `python3` on
+//! the `PATH` lacks PyTorch.
 
 use support::Run;
 

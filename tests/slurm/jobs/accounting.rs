@@ -1,4 +1,5 @@
-//! Usage reports under real Slurm with its accounting, on the nodes `guest` and `second`.
+//! Tests of usage reports under a real Slurm with its accounting, on the nodes `guest` and
+//! `second`.
 
 use std::process::Command;
 

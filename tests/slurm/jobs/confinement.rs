@@ -1,4 +1,5 @@
-//! Root's steps in the cgroups of real Slurm jobs, on cgroup v2 with `ConstrainDevices`.
+//! Tests of steps that root runs in the cgroups of real Slurm jobs, on cgroup v2 with
+//! `ConstrainDevices`.
 
 use support::cgroups::guest_site;
 use support::{Run, Site, eventually};

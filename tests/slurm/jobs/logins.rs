@@ -1,4 +1,4 @@
-//! Steps on a Slurm node that do not have the variables of a job.
+//! Tests of steps that start on a Slurm node without the environment variables of a job.
 
 use support::managers::assert_that_a_login_gets_no_gpu;
 use support::{Run, Site};

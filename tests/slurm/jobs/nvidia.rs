@@ -1,11 +1,11 @@
-//! Slurm numbers GPUs by their device files, and CUDA counts them in PCI order. In this guest the
-//! two orders are opposite.
+//! Tests in a virtual machine where Slurm and CUDA number the GPUs in opposite orders. Slurm
+//! numbers GPUs by their device files, and CUDA counts them in PCI order.
 
 use support::slurm::{SLURM, constrains_devices, neighbour};
 
-/// With no device filter, other jobs use the cards that CUDA finds under Slurm's numbers, not the
-/// device files that Slurm means. steprun must read the numbers as CUDA does, or its steps would
-/// land on those jobs' GPUs.
+/// With no device filter, a job uses the cards that CUDA finds under the GPU numbers that Slurm
+/// gave it, and not the device files that Slurm means. steprun must read those numbers as CUDA
+/// does, or its steps would land on other jobs' GPUs.
 #[test]
 #[ignore = "needs a guest with Slurm's NVIDIA detection"]
 fn tasks_get_the_devices_that_the_job_would_use_without_steprun() {
@@ -38,7 +38,7 @@ fn slurms_names_for_the_jobs_gpus_are_types_too() {
     let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1,gpu:a100:1");
     job.run(&format!("steprun --gres=gpu:a100:1 {count}")).prints(&["2"]);
     job.run("steprun --gres=gpu:a100:2 true").is_refused(&["1 a100 (or v100)"]);
-    // Hide gres.conf, as on a site with `AutoDetect`, where that file names no GPU.
+    // Hide gres.conf, to imitate a cluster with `AutoDetect`, where that file names no GPU.
     let without_gres_conf = "cp /etc/slurm/slurm.conf .; SLURM_CONF=$PWD/slurm.conf";
     job.run(&format!("{without_gres_conf} steprun --local --gres=gpu:a100:1 {count}"))
         .prints(&["2"]);

@@ -1,4 +1,4 @@
-//! Batch jobs on one Slurm node, with `ConstrainDevices` on and off, on cgroup v1 and v2.
+//! Tests in batch jobs on one Slurm node, with `ConstrainDevices` on and off, on cgroup v1 and v2.
 //!
 //! GPUs 0 and 1 are near CPUs 0-7, and 2 and 3 near 8-15. Neighbouring CPUs share a core.
 
@@ -75,8 +75,8 @@ fn two_jobs_share_a_node_and_keep_off_each_others_gpus() {
     alice.run("steprun --gpus=2 probe").is_refused(&["--gpus=2"]);
     bob.run("steprun --gpu-bind=map_gpu:1 probe").is_refused(&["out of range"]);
     alice.run("steprun taskset -c 0-15 probe").prints(&["0@guest cpus=2-3 gpus=1"]);
-    // Some scripts always name device 0. That is the other job's GPU, unless Slurm's filter hides
-    // it.
+    // Some scripts always set `CUDA_VISIBLE_DEVICES=0`. Here device 0 is another job's GPU, unless
+    // Slurm's device filter hides that GPU.
     let hard_coded =
         alice.run("CUDA_VISIBLE_DEVICES=0 steprun probe").prints(&["0@guest cpus=2-3 gpus=1"]);
     if constrains_devices() {
@@ -143,7 +143,8 @@ fn as_root_a_step_is_confined_within_slurms_own_limits() {
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn scancel_ends_every_task() {
-    // Root's step has cgroups of its own, which Slurm's kill must reach into.
+    // A step that root runs has cgroups of its own, and Slurm must still kill the processes in
+    // them.
     for user in ["alice", "root"] {
         let job = SLURM.job(user, SECOND_SOCKET);
         assert_that_cancelling_ends_every_task(&job, "steprun -c2 --gpus-per-task=1", 2);

@@ -1,5 +1,5 @@
-//! Parallel programs in real batch jobs on the guest's two nodes, `guest` and `second`, which have
-//! four GPUs each.
+//! Tests of parallel programs in real batch jobs on a virtual machine's two Slurm nodes, `guest`
+//! and `second`, which have four GPUs each.
 
 use std::process::Command;
 
@@ -115,8 +115,8 @@ fn mpich_and_open_mpi_are_one_world_with_no_flag_and_an_abort_ends_it() {
     }
 }
 
-/// Starts a step with `flags` for each word of `steps`. They have four tasks in all, and each task
-/// stays until all four have started.
+/// Starts a step with `flags` for each word of `steps`, and asserts that the steps run at the same
+/// time. They have four tasks in all, and each task stays until all four have started.
 fn assert_steps_run_together(steps: &str, flags: &str) {
     let task = "echo $(hostname) gpu=$STEPRUN_GPUS | tee -a met; \
             until [ $(wc -l <met) = 4 ]; do sleep 1; done";

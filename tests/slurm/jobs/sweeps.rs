@@ -1,4 +1,5 @@
-//! Sweeps in a Slurm job, whose items run in one Slurm step on each node.
+//! Tests of sweeps in a real Slurm job. On each node, all the sweep's items run within one Slurm
+//! step.
 
 use std::process::Command;
 

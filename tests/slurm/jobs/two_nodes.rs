@@ -1,4 +1,5 @@
-//! One job on two Slurm nodes, `guest` and `second`. The job has different CPUs and GPUs on each.
+//! Tests in one job on two Slurm nodes, `guest` and `second`. The job has different CPUs and GPUs
+//! on each node.
 
 use support::managers::{Job, assert_that_cancelling_ends_every_task};
 use support::slurm::{SLURM, neighbour};

@@ -1,5 +1,5 @@
-//! Runs the command lines of `comparison/lines.txt` through plain `srun` with the plugin installed.
-//! The plugin must not change the result of any correct line.
+//! Runs the command lines of `comparison/lines.txt` through plain `srun` with steprun's SPANK
+//! plugin installed. The plugin must not change the result of any correct line.
 
 use support::Outcome;
 use support::slurm::{SLURM, constrains_devices};
@@ -7,9 +7,10 @@ use support::slurm::{SLURM, constrains_devices};
 use super::{task, with_plugin};
 use crate::comparison::comparisons;
 
-/// A command line that starts no task.
+/// An `srun` command line that must fail before it starts any task.
 struct Failure {
-    /// A part of the command line, which no other line has.
+    /// A piece of the failing `srun` command line that identifies it, since no other tested line
+    /// has that piece.
     flags: &'static str,
     status: i32,
     /// A part of the error message that the command line must give.

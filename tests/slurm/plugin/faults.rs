@@ -1,5 +1,5 @@
-//! Faults in the site's own set-up of the plugin. They must stop neither a step nor one of Slurm's
-//! daemons.
+//! Tests of an administrator's mistakes in setting up steprun's SPANK plugin. Such a mistake must
+//! stop neither a step nor one of Slurm's daemons.
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
@@ -175,7 +175,7 @@ fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
 #[ignore = "needs a guest for the plugin's faults"]
 fn a_health_check_does_not_judge_the_nodes_steps_by_its_own_cgroup() {
     with_plugin("memory.per_cpu = '100M'\nconfine.required = true");
-    // Run the check in a cgroup like a daemon's, whose parent enables no controller for it.
+    // Run `stepctl check` in a cgroup like a daemon's, whose parent enables no controller for it.
     let script = "cd /sys/fs/cgroup; mkdir -p checks/daemon; echo $$ >checks/daemon/cgroup.procs
         /usr/bin/stepctl check";
     let said = shell(script).stdout;

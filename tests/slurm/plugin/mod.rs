@@ -1,4 +1,4 @@
-//! The SPANK plugin, which puts every step of plain `srun` under steprun.
+//! Tests of the SPANK plugin, which puts every step of plain `srun` under steprun.
 
 mod comparison;
 mod faults;

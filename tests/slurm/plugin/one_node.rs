@@ -1,4 +1,5 @@
-//! The plugin under plain `srun` on one node, with `ConstrainDevices` on or off.
+//! Tests of steprun's SPANK plugin under plain `srun` on one node, with `ConstrainDevices` on or
+//! off.
 
 use std::process::Command;
 

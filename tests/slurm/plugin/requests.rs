@@ -1,10 +1,10 @@
-//! What `stepctl slurm-hook` tells the plugin to do, for options that the tests with a real Slurm
-//! do not reach.
+//! Tests of what `stepctl slurm-hook` tells steprun's SPANK plugin to do, for `srun` options that
+//! the tests with a real Slurm do not reach.
 
 use support::{Outcome, Run, Site};
 
-/// Runs the hook as the plugin would for an `srun` with these options, in a job of one node with
-/// two GPUs.
+/// Runs `stepctl slurm-hook` as the SPANK plugin would for an `srun` with these options, in a job
+/// of one node with two GPUs.
 fn in_srun(site: &Site, options: &str) -> Outcome {
     let job = "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=1 SLURM_CPUS_ON_NODE=4 SLURM_JOB_GPUS=2,3";
     site.write("slurm.conf", "TaskPlugin=task/cgroup");

@@ -1,4 +1,5 @@
-//! The plugin under plain `srun` and under MPI's launchers, on the nodes `guest` and `second`.
+//! Tests of steprun's SPANK plugin under plain `srun` and under MPI's launchers, on the nodes
+//! `guest` and `second`.
 
 use support::Outcome;
 use support::managers::Job;

@@ -1,5 +1,5 @@
-//! `stepctl usage` on Slurm's accounting, with a stand-in for `sacct`. The rows here have the form
-//! that the real `sacct` gives in `tests/slurm/jobs/accounting.rs`.
+//! Tests of `stepctl usage` on Slurm's accounting, with a stand-in for `sacct`. The stand-in's rows
+//! have the form that the real `sacct` gives in `tests/slurm/jobs/accounting.rs`.
 
 use serde_json::json;
 use support::{Outcome, Run, Site};

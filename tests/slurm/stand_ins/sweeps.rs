@@ -1,6 +1,6 @@
-//! Sweeps in a made-up Slurm job of the nodes `n1` and `n2`. A stand-in for `srun` starts, on this
-//! machine, the steprun that runs each node's items. `tests/slurm/jobs/sweeps.rs` uses the real
-//! `srun`.
+//! Tests of sweeps in a made-up Slurm job of the nodes `n1` and `n2`. A stand-in for `srun` starts,
+//! on this machine, the steprun that runs each node's share of the sweep's items.
+//! `tests/slurm/jobs/sweeps.rs` uses the real `srun`.
 
 use support::{Outcome, Run, Site, isolated};
 
@@ -17,7 +17,7 @@ export SLURM_STEP_ID=4${SLURMD_NODENAME#n} SLURM_STEP_GPUS=$SLURM_JOB_GPUS
 exec "$@"
 "#;
 
-/// A stand-in for `scontrol`, by which the job has two GPUs on `n1` and one on `n2`.
+/// A stand-in for `scontrol`, which says that the job has two GPUs on `n1` and one on `n2`.
 const SCONTROL: &str = "#!/bin/sh
 echo 'JobId=7 JobName=a
      Nodes=n1 CPU_IDs=0-1 Mem=64 GRES=gpu:v100:2(IDX:0-1)
@@ -66,8 +66,8 @@ fn each_node_is_asked_once_for_the_gpus_that_the_job_has_there() {
 fn a_node_that_refuses_the_items_is_left_out() {
     let site = site();
     site.write("on-n2", "export SLURM_STEP_GPUS=0");
-    // The sweep's item 1 stays until the sweep has said that it goes on without the other node,
-    // which refuses the items.
+    // The sweep's item 1 keeps running until steprun has said that the sweep goes on without the
+    // node `n2`, which has too few GPUs for any item.
     site.write("item", "echo $SLURMD_NODENAME; until grep -q without said; do sleep 0.05; done");
     in_job(&site, "steprun --array=1-3 --gres=gpu:2 sh item 2>said").prints(&["n1", "n1", "n1"]);
     assert!(site.read("said").contains("the sweep goes on without n2"));

@@ -1,5 +1,5 @@
-//! Steps in a made-up job of two nodes. A stand-in for `srun` either records how it was called, or
-//! starts the steprun that `srun` would run on a node.
+//! Tests of steps in a made-up Slurm job of two nodes. A stand-in for `srun` either records how it
+//! was called, or starts the steprun that `srun` would run on a node.
 
 use std::process::Command;
 
@@ -80,7 +80,7 @@ fn a_copy_takes_its_share_and_the_jobs_defaults() {
 }
 
 /// A stand-in for `srun` that saves its flags and runs its command as `slurmstepd` would, with none
-/// of the caller's descriptors.
+/// of the file descriptors of the process that ran `srun`.
 const STARTER: &str = r#"#!/bin/sh
 while [ "${1#--}" != "$1" ]; do echo "$1" >>flags; shift; done
 SLURM_STEP_ID=41 SLURM_LOCALID=0 SLURM_STEP_GPUS=$SLURM_JOB_GPUS "$@" </dev/null >/dev/null 2>&1 7>&-

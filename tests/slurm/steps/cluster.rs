@@ -1,5 +1,5 @@
-//! Submits batch jobs as the user alice, whose steps start through `srun`, steprun, or steprun with
-//! the helper.
+//! Submits batch jobs as the user alice. Their steps start through `srun`, through steprun alone,
+//! or through steprun with `steprun-helper`.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -20,7 +20,8 @@ pub enum Launcher {
 
 pub const STEPRUNS: [Launcher; 2] = [Launcher::Steprun, Launcher::SteprunWithHelper];
 
-/// A submitted job. Its output is in the files `out` and `err` of `site`.
+/// A submitted Slurm job. Its output is in the files `out` and `err` in the directory of the test
+/// fixture `site`.
 pub struct Job {
     pub id: String,
     pub site: Site,
@@ -30,8 +31,8 @@ pub fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).run().succeeds()
 }
 
-/// Starts the helper, once. It serves both nodes, which share a kernel and `/tmp`, and runs until
-/// the guest ends.
+/// Starts `steprun-helper`, once. It serves both Slurm nodes, which share a kernel and `/tmp`, and
+/// runs until the virtual machine ends.
 #[expect(clippy::zombie_processes)]
 fn start_helper() {
     static STARTED: Once = Once::new();

@@ -1,5 +1,5 @@
-//! Runs the same batch scripts with `srun` and with steprun, on one node and on two. Both launchers
-//! are held to the same written expectation.
+//! Runs the same batch scripts with `srun` and with steprun, on one node and on two. Both programs
+//! must give the result that the test expects.
 
 use support::eventually;
 

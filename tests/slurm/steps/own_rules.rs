@@ -1,4 +1,5 @@
-//! steprun's own rules, which `srun` lacks, still hold when steprun has `srun` start the step.
+//! Tests that steprun's own rules, which `srun` lacks, still apply when steprun has `srun` start
+//! the step.
 
 use support::Site;
 

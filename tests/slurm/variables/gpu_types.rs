@@ -1,5 +1,5 @@
-//! The GPU types of a cluster's Slurm, such as `a100l`, work in steprun's flags beside the types
-//! that steprun knows.
+//! Tests that the GPU types of a cluster's Slurm, such as `a100l`, work in steprun's flags beside
+//! the types that steprun knows.
 
 use support::slurm::BATCH;
 use support::variables::WithVariables;

@@ -1,5 +1,5 @@
-//! How steprun reads a Slurm job from its variables, which are written here as Slurm 24.11 sets
-//! them.
+//! Tests of how steprun reads a Slurm job from its variables, which are written here as Slurm 24.11
+//! sets them.
 
 use serde_json::{Value, json};
 use support::slurm::{BATCH, TWO_GPUS};

@@ -1,5 +1,5 @@
-//! The input variables of `srun` that control the tasks' output and ending, such as `SLURM_LABELIO`
-//! and `SLURM_KILL_BAD_EXIT`.
+//! Tests that steprun obeys the input variables of `srun` that control the tasks' output and
+//! ending, such as `SLURM_LABELIO` and `SLURM_KILL_BAD_EXIT`.
 
 use support::variables::WithVariables;
 use support::{Run, Site};

@@ -1,4 +1,4 @@
-//! The `SLURM_*` variables that tasks get.
+//! Tests of the `SLURM_*` variables that steprun gives to tasks.
 
 use support::slurm::{BATCH, TWO_GPUS};
 use support::variables::{WithVariables, four_gpus};
