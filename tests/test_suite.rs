@@ -42,8 +42,8 @@ fn fail_beside_a_stopped_step(site: &Site) {
     std::panic::panic_any(site.read("cgroups"));
 }
 
-/// Runs `fail_beside_a_stopped_step` on its own thread, as the harness would. Returns the lines of
-/// `/proc/PID/cgroup` that the step's task had.
+/// Runs the deliberately failing test `fail_beside_a_stopped_step` on its own thread, as Rust's
+/// test harness would. Returns the lines of `/proc/PID/cgroup` that its step's task had.
 fn run_failing_test(new_site: fn() -> Site) -> String {
     let failure = thread::spawn(move || fail_beside_a_stopped_step(&new_site())).join();
     *failure.unwrap_err().downcast().unwrap()

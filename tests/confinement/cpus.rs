@@ -34,8 +34,8 @@ fn a_task_cannot_spread_over_its_neighbours_cpus() {
 fn a_cgroup_namespace_does_not_lead_above_our_own_cgroup() {
     let job = Job::new();
     let site = confined_site(2).set("confine.required", "true");
-    // In the new namespace `/proc/self/cgroup` calls the job's cgroup `/`, but the mounts still show
-    // the host's root cgroup.
+    // In the new cgroup namespace, `/proc/self/cgroup` calls the job's cgroup `/`, but the cgroup
+    // mounts still show the host's root cgroup.
     let step = "unshare --cgroup steprun -c1 --gres=gpu:1 true";
     job.batch(&site, step).run().is_refused(&["shows our own"]);
     job.assert_as_found();
@@ -94,7 +94,8 @@ fn steps_that_come_and_go_together_are_all_confined() {
 fn a_step_waits_for_a_controller_that_another_is_turning_on() {
     let job = Job::new();
     let site = guest_site();
-    // With many cgroups in the parent, the kernel takes longer to turn a controller on.
+    // Slow down turning a cgroup controller on: the kernel takes longer if the cgroup has many
+    // children.
     for idle in 0..500 {
         fs::create_dir(job.v2().join(idle.to_string())).unwrap();
     }

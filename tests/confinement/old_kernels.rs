@@ -6,7 +6,8 @@ use support::Run;
 use support::cgroups::{Job, confined_site, guest_site};
 use support::running::Running;
 
-/// On Linux 4.18 the newer system calls fail with `ENOSYS`, and under an old seccomp filter with `EPERM`.
+/// On Linux 4.18, system calls that were added later fail with `ENOSYS`. Under an old seccomp
+/// filter they fail with `EPERM`.
 #[test]
 #[ignore = "needs root"]
 fn a_step_is_confined_without_the_calls_that_came_after_linux_4_18() {
@@ -54,8 +55,9 @@ fn a_step_that_gets_a_cpuset_does_not_unpin_the_tasks_of_one_that_has_none() {
 fn steps_start_in_a_cgroup_that_was_once_killed() {
     let job = Job::new();
     let site = guest_site();
-    // Some kernels kill each child of `CLONE_INTO_CGROUP` if its parent's cgroup was once killed.
-    // Before Linux 5.14 there is no `cgroup.kill`, so the write may fail.
+    // Some kernels kill every process that is created with `CLONE_INTO_CGROUP` if `cgroup.kill` was
+    // ever written in its parent process's cgroup. Before Linux 5.14 that file does not exist, so
+    // this write may fail.
     let _ = fs::write(job.v2().join("cgroup.kill"), "1");
     job.batch(&site, "steprun -n2 -c2 sh widest").run().prints(&["0-3"; 2]);
     job.assert_as_found();

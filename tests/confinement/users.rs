@@ -133,7 +133,8 @@ fn root_does_not_confine_a_user_in_a_tree_that_the_user_can_move_out_to() {
     job.assert_as_found();
 }
 
-/// HTCondor makes a job's user the owner of the job's v1 cgroup directories.
+/// The case matters because HTCondor makes a job's user the owner of the job's v1 cgroup
+/// directories, which lets that user make cgroups in them.
 #[test]
 #[ignore = "needs a guest with cgroup v1"]
 fn root_does_not_confine_a_user_who_can_make_a_cgroup_above_the_step() {

@@ -139,8 +139,8 @@ fn a_hung_daemon_lets_the_step_end_and_the_hold_lasts_as_long_as_the_container()
 #[test]
 fn the_hold_outlasts_a_daemon_that_hangs_before_the_container_has_a_process() {
     isolated(|| {
-        // Two kinds of hang: every command hangs, or `docker ps` lists the container and only
-        // `kill` and `rm` hang.
+        // Docker's stand-in hangs in two ways: either every command hangs, or `docker ps` lists the
+        // container and only `docker kill` and `docker rm` hang.
         let hangs_except_ps = CLIENT
             .replace("while [ -e hung ]", "while [ -e hung ] && [ $1 != ps ]")
             .replace("[ ! -e pid ] ||", "[ ! -e pid ] && [ ! -e hung ] ||");

@@ -28,8 +28,8 @@ const ONLY_GPU_2: &str = "opens [2], uses [2], CPUs 3";
 fn site() -> Site {
     let site = Site::new().discovering_gpus().set("containers.timeout", "120");
     site.command(project("tests/containers/guest/start")).run().succeeds();
-    // The tests' `steprun-helper` may deny only the files `gpu0` to `gpu3` in the test's directory,
-    // so link those to the guest's GPUs.
+    // The `steprun-helper` that tests start may deny access only to the device files `gpu0` to
+    // `gpu3` in the test's directory, so link those to the virtual machine's GPUs.
     for gpu in 0..4 {
         let device = format!("/dev/nvidia{gpu}");
         let link = site.path(&format!("gpu{gpu}"));

@@ -29,8 +29,8 @@ pub fn copy_kernel_files(site: &Site, root: &Path) {
         FILES.replace('\n', " ")
     );
     for path in site.shell(&list).run().succeeds().stdout.lines() {
-        // Some of the kernel's files that are copied do not exist on every machine, and some are
-        // write-only.
+        // Skip a file in /sys or /proc that cannot be read: some do not exist on every machine, and
+        // some are write-only.
         let Ok(contents) = fs::read(path) else { continue };
         let copy = root.join(&path[1..]);
         fs::create_dir_all(copy.parent().unwrap()).unwrap();

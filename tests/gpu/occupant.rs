@@ -27,7 +27,8 @@ impl Occupant {
         Err(child.wait_with_output().unwrap().into())
     }
 
-    /// Starts a command that runs `probe hold`, and waits until the probe is using its card.
+    /// Starts a command that runs the test program `probe hold`, and waits until that program is
+    /// using its GPU.
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
         Self::try_start(command).unwrap()

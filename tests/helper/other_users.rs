@@ -31,9 +31,9 @@ fn root_does_not_remove_a_users_cgroup_that_is_named_like_a_step() {
     as_user(&job, &site, "steprun -c1 --gres=gpu:1 sh opens gpu0 gpu1")
         .run()
         .prints(&["open EPERM"]);
-    // On cgroup v2, the cgroup `steprun.enabled.cpuset` may remain beside the cgroups that the user
-    // made. steprun never turns a controller off while any cgroup that is named like a step's,
-    // whoever owns it, may rely on that controller.
+    // On cgroup v2, steprun notes that it turned the cpuset controller on by making a cgroup
+    // `steprun.enabled.cpuset`, which may remain here. steprun never turns a controller off while a
+    // cgroup that is named like a step's, even one that a user made, may rely on that controller.
     eventually("only the user's cgroups are left", || {
         let mut left = job.children();
         left.retain(|cgroup| !cgroup.to_string_lossy().contains("/steprun.enabled."));
@@ -110,8 +110,8 @@ fn a_user_in_a_user_namespace_uses_up_only_that_users_limit() {
                 Client::probed(&site, false);
             });
         });
-        // The user who made the user namespace has reached `steprun-helper`'s limit of 512
-        // connections for each user, even outside that namespace.
+        // Connections from inside a user namespace count against the user who made it. So that user
+        // has now reached `steprun-helper`'s limit of 512 connections, even outside the namespace.
         as_uid(1001, || assert!(Client::connect(&site).answer().contains("may have 512")));
         say_checked.write_all(b"\n").unwrap();
     });

@@ -267,8 +267,8 @@ fn ending_a_step_kills_nothing_beneath_the_cgroup_that_its_client_was_moved_to()
         job.delegate();
         let _helper = site.start_helper();
         in_job(&job, || {
-            // This process is alone in the job's cgroup, so `steprun-helper` moves it into a child
-            // cgroup.
+            // This process is alone in the job's cgroup. So when it asks for a memory limit,
+            // `steprun-helper` moves it into a child cgroup.
             let first = Client::probed(&site, true);
             assert!(first.ask(json!({"create": {"memory_bytes": 1 << 30}})).contains("created"));
             assert!(cgroups().contains("/steprun-"));

@@ -146,8 +146,8 @@ fn nothing_runs_if_the_caller_is_interrupted_before_it_prints_the_id() {
     isolated(|| {
         for flags in ["", "--array=1-2"] {
             let site = Site::new();
-            // The config comes through a named pipe, which keeps steprun waiting until it has been
-            // sent `SIGINT`.
+            // steprun reads its config from a named pipe, and so is still blocked there when the
+            // script sends it `SIGINT`.
             let script = format!(
                 "mkfifo late.toml
                 env --default-signal=INT steprun --async --config late.toml {flags} touch ran &

@@ -162,7 +162,8 @@ fn all_ranks_of_a_launch_keep_off_the_same_gpus() {
             ("occupy 0 51 C+G", "1".to_owned()),
             ("touch /dev/shm/lost0", uuid(1)),
         ] {
-            // The second rank starts while the first is using the GPU.
+            // The loop starts rank 1 only once rank 0's task is using the GPU, so rank 1 finds that
+            // GPU busy.
             let script = format!(
                 "{trouble}
                  for rank in 0 1; do

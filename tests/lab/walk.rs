@@ -84,11 +84,12 @@ fn pattern(shown: &str) -> String {
 }
 
 impl Example {
-    /// Returns shell code that runs the command, and ends the script if the output is not as shown.
+    /// Returns shell code that runs this example's command, and exits if the output differs from
+    /// what the manual shows.
     fn script(&self) -> String {
         let Self { user, command, .. } = self;
-        // The program `script` gives a terminal to a command at which the manual's example types
-        // input.
+        // If the manual's example types input into the command, run the command under `script(1)`,
+        // which gives it a terminal.
         let shell = if self.typed.is_empty() { "sh -c" } else { "script -qe /dev/null -c" };
         let mut run =
             format!("as {user} env XDG_STATE_HOME=$PWD/home{user} {shell} '{command}' >out 2>&1");

@@ -68,8 +68,8 @@ fn cards_in_different_partition_modes_work_under_a_device_cgroup() {
         }
         let whole = machine.live("stepctl node --json").run().json();
         for (own, index) in [(4, "4"), (7, "0"), (8, "7")] {
-            // Unreadable files stand in for a device cgroup. KFD refuses to describe a GPU that the
-            // reader's cgroup denies.
+            // Unreadable files stand in for a device cgroup, since AMD's KFD driver refuses to
+            // describe a GPU that the reading process's cgroup denies.
             for node in 1..=9 {
                 machine.set_mode(
                     &format!("{KFD}/{node}/properties"),
@@ -113,7 +113,8 @@ fn strix_halo_is_a_gpu_with_the_memory_that_it_can_use() {
         for flags in ["", "--gres=gpu:1", "--gpu-memory=60G"] {
             machine.live(&format!("steprun {flags} {SHOW}")).run().prints(&["0 0"]);
         }
-        // On another machine, the firmware may set most of the memory aside as the APU's VRAM.
+        // An APU's firmware may set most of the memory aside as VRAM. steprun must then report that
+        // VRAM as the GPU's memory.
         let machine = with_apu(STRIX_HALO, 64 << 10, 32 << 10);
         assert_eq!(column(&machine.recorded().json(), "memory"), json!(["64G"]));
     });

@@ -121,8 +121,8 @@ fn links_are_asked_for_once_in_a_boot() {
     });
 }
 
-/// Plants false answers in steprun's cache of NVML's answers, runs the command `disown` on the
-/// cache file, and returns whether a step then believes the file.
+/// Plants false answers in steprun's cache of NVML's answers, and runs the shell command `disown`,
+/// which may tamper with the cache file. Returns whether a step then believes the file.
 fn planted_answers_are_believed(machine: &Machine, disown: &str) -> bool {
     let step = format!("steprun --gpu-ids=uuid --gres=gpu:1 {SHOW}");
     let plant = format!("sed -i s/GPU-10/GPU-false/ state/.nvml-0; cd state; {disown}; cd ..");
@@ -157,8 +157,8 @@ fn mps_clients_are_given_uuids() {
         seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "").prints(&["GPU-10"]);
         seen("", "--export=ALL,CUDA_MPS_PIPE_DIRECTORY=pipes").prints(&["GPU-10"]);
         seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "--gpu-ids=index").prints(&["0"]);
-        // The programs are copied into the working directory, which stays reachable when a new /tmp
-        // is mounted. The checkout might be hidden by that mount.
+        // `steprun` and `stepctl` are copied into the working directory, which stays reachable when
+        // the test mounts a new /tmp. That mount might hide the originals in the checkout.
         machine.site.install_programs();
         let daemon = "PATH=bin:$PATH; mount --no-mtab -t tmpfs tmp /tmp; mkdir /tmp/nvidia-mps; \
             touch /tmp/nvidia-mps/control; STEPRUN_CONFIG=config.toml LD_LIBRARY_PATH=/proc/self/cwd";

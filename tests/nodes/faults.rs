@@ -59,8 +59,9 @@ fn a_gpu_whose_procfs_hangs_is_given_to_no_step() {
     on_nvidia(|machine| {
         machine.remove(&information_of(1));
         nix::unistd::mkfifo(&machine.path(&information_of(1)), Mode::S_IRWXU).unwrap();
-        // Steps that do not need the hung GPU wait only a thirtieth of the driver's timeout. If one
-        // waited the full 90 seconds, `timeout` would end it and the test would fail.
+        // Steps that do not need the hung GPU wait for it only a thirtieth of
+        // `STEPRUN_DRIVER_TIMEOUT`. If a step waited the full 90 seconds, `timeout` would end it
+        // and the test would fail.
         let patient = "STEPRUN_DRIVER_TIMEOUT=90 timeout 60";
         seen(machine, patient, "--gres=none").prints(&[""]);
         seen(machine, patient, "--gres=gpu:1").prints(&["GPU-20"]);

@@ -11,7 +11,7 @@ use crate::{column, node_at, node_of};
 
 const EXPECTED: &str = ".expected.json";
 
-/// Returns the paths of the recordings in `folder`, without their extensions.
+/// Returns the paths, without their extensions, of the recordings of real machines in `folder`.
 fn recordings(folder: &str) -> Vec<String> {
     let paths = fs::read_dir(shared(folder)).unwrap().map(|entry| entry.unwrap().path());
     let stem = |path: PathBuf| path.to_str()?.strip_suffix(EXPECTED).map(str::to_owned);

@@ -14,8 +14,8 @@ fn the_second_of_two_copies_numbers_its_tasks_after_the_firsts() {
         "PALS_RANKID=1 PMI_SIZE=2 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1",
         "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2 FLUX_TASK_LOCAL_ID=0",
         "PBS_TASKNUM=3 PBS_NODENUM=1 PBS_NUM_NODES=2",
-        // In a Slurm job, mpirun's daemon is itself a task of srun, so this process also has srun's
-        // variables, with another rank.
+        // In a Slurm job, mpirun's daemon is itself a task of srun. So a steprun that mpirun starts
+        // has srun's variables as well as mpirun's, and the two sets give different ranks.
         &format!("{} {}", srun(2, 1, [1, 2]), open_mpi(1, 2, 0, 1)),
     ] {
         under(launcher, Site::new().script("-n2 -O", RANKS)).run().prints(&["2/4 0", "3/4 1"]);

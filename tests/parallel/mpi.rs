@@ -14,10 +14,11 @@ const BINDING: &str = "-O --gpu-bind=map_gpu:2,0,1";
 
 /// One release of an MPI library.
 struct Library {
-    /// The command line of the library's compiler wrapper.
+    /// The command line of the MPI library's compiler wrapper, such as `mpicc`.
     compiler: String,
     launcher: String,
-    /// The `--mpi` flag that selects the start-up protocol of this library.
+    /// The `--mpi` flag with which steprun speaks the start-up protocol that this MPI library
+    /// needs.
     flag: &'static str,
 }
 
@@ -134,8 +135,8 @@ fn ranks_given_torchs_variables_are_still_one_mpi_world() {
                 format!("{launcher} -n 3 steprun --per-rank -Q --mpi=torch --gpu-visible=task");
             line(&site, &format!("{rank} {BINDING} ./app")).run().prints(&SUMS);
             line(&site, &format!("{rank} -O ./app abort")).run().exits(42);
-            // A program that never calls MPI_Init must not look to `mpirun` like an MPI program
-            // that failed.
+            // When steprun wraps a program that never calls MPI_Init, `mpirun` must not take the
+            // result for an MPI program that failed.
             line(&site, &format!("{rank} -O printenv RANK")).run().prints(&["0", "1", "2"]);
         }
     });

@@ -155,8 +155,8 @@ fn a_nodes_number_is_right_or_refused() {
         under(&format!("{launcher} {more} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
     };
     let nodes = |count: usize| format!("OMPI_MCA_orte_num_nodes={count}");
-    // To its own ranks, the last of three nodes with 4, 2 and 2 ranks looks like the last of four
-    // nodes with 2 ranks each.
+    // From its variables, a rank on the last of three nodes that have 4, 2 and 2 ranks cannot tell
+    // its node from the last of four nodes with 2 ranks each, unless it is given the node count.
     group(open_mpi(6, 8, 0, 2), &nodes(3)).is_refused(&["has 2 of 8 ranks", "export GROUP_RANK"]);
     group(open_mpi(6, 8, 0, 2), "").is_refused(&["how many there are", "-N"]);
     group(open_mpi(6, 8, 0, 2), "GROUP_RANK=2 GROUP_WORLD_SIZE=3").prints(&["2/3"]);

@@ -27,8 +27,9 @@ fn a_stray_request_is_dropped_and_the_step_goes_on() {
         let site = Site::new();
         site.write("task", STRAY_CALLS);
         site.steprun("-O -n2 bash task").run().prints(&["dropped"; 4]);
-        // This steprun runs on one of two nodes and cannot reach the other node, so a real PMI
-        // request would end the step. Stray connections must not end it.
+        // This steprun is told that it runs on one of two nodes, but cannot reach the other node,
+        // so a real PMI request would end the step. Stray connections to the PMI port must not end
+        // it.
         let one_of_two_nodes = open_mpi(0, 2, 0, 1);
         under(&one_of_two_nodes, site.steprun("-O -n2 bash task")).run().prints(&["dropped"; 4]);
     });

@@ -39,8 +39,8 @@ fn tasks_too_large_for_their_gpus_caches_take_gpus_of_different_numa_nodes() {
         assert_eq!(job.gpus(&format!("-n4 {flags}")), "4 / 2 / 6 / 0", "{flags}");
     }
     assert_eq!(job.cpus("-n2 -c32 --gpus-per-task=1"), "16-31,80-95 / 48-63,112-127");
-    // If each task fits in the cores of the L3 cache beside its GPU, or asks for no CPUs, the step
-    // still gets pairs of GPUs that have a direct link.
+    // A step gets pairs of directly linked GPUs if each of its tasks asks for no CPUs, or fits in
+    // the cores of the L3 cache beside that task's GPU.
     assert_eq!(job.gpus("-n4 --gpus-per-task=1"), "2 / 3 / 0 / 1");
     assert_eq!(job.gpus("-n2 -c16 --gpus-per-task=1"), "0 / 1");
 }

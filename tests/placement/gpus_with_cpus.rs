@@ -36,8 +36,8 @@ fn closest_gives_each_gpu_as_many_tasks_or_says_that_it_cannot() {
 
 #[test]
 fn a_choice_of_gpus_is_judged_by_the_gpus_that_its_tasks_end_up_with() {
-    // GPUs 0 and 1 are of one type, but `--ntasks-per-socket` makes the tasks take GPUs of both
-    // types. The plan must then choose GPUs that leave no task far from its GPU.
+    // GPUs 0 and 1 have one type and GPUs 2 and 3 another, and `--ntasks-per-socket` makes the
+    // tasks take GPUs of both types. steprun must still leave no task far from its GPU.
     let job = Job::described(
         r#"{"cores": ["0", "1", "2", "3", "4", "5"], "sockets": ["0-1", "2-5"],
             "numa": [{"id": 0, "cpus": "0"}, {"id": 1, "cpus": "1"}, {"id": 2, "cpus": "2-3"}, {"id": 3, "cpus": "4-5"}],

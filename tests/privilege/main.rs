@@ -278,8 +278,8 @@ fn root_trusts_no_config_that_another_could_have_changed() {
         "cp config.toml used; chmod 666 used",
         "ln -s config.toml used; chown -h nobody used",
         "mkdir theirs; cp config.toml theirs; chown nobody theirs; ln -s theirs/config.toml used",
-        // In the last two cases, only the link in the middle of a chain of symbolic links to the
-        // config can be replaced by a user other than root.
+        // These two cases reach the config through a chain of symbolic links. The chain's middle
+        // link is the only part that a user other than root can replace.
         "ln -s config.toml middle; chown -h nobody middle; ln -s middle used",
         "mkdir theirs; ln -s ../config.toml theirs/middle; chown nobody theirs; ln -s theirs/middle used",
     ];
@@ -499,7 +499,8 @@ fn the_task_has_neither_the_managers_signal_state_nor_its_shelter_from_oom() {
         "/proc/self/oom_score_adj",
     ];
     call(&site, "", json!({"args": probe}));
-    // The root of a container may be unable to lower its OOM score, so that write is allowed to fail.
+    // Inside a container even root may be unable to lower its OOM score, so the write to
+    // `oom_score_adj` is allowed to fail.
     let manager =
         "echo -500 >/proc/$$/oom_score_adj; exec env --ignore-signal=HUP --block-signal=TERM";
     let outcome = site.shell(&format!("{manager} steprun --allocation job.json")).run().succeeds();

@@ -62,7 +62,8 @@ impl<'a> Step<'a> {
         self.site.read(&format!("{}.started", self.name)).ends_with('\n')
     }
 
-    /// Returns one of the semicolon-separated fields that the task wrote when it started.
+    /// Returns one field of what the step's task was given, such as its step id. The task wrote the
+    /// fields to a file when it started, separated by semicolons.
     fn given(&self, field: usize) -> String {
         let line = self.site.read(&format!("{}.started", self.name));
         line.trim_end().split(';').nth(field).unwrap().into()

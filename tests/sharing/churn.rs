@@ -72,17 +72,19 @@ pub enum Fate {
     LauncherKilled,
     KeeperKilled,
     TaskKilled,
-    /// All of steprun's processes for the step are killed at once. The task's daemon lives a while longer.
+    /// All of steprun's own processes for the step are killed at once. A daemon that the step's
+    /// task has started lives a while longer.
     AllKilled,
     /// Every step's record is removed from the state directory. In half of the cases steprun's
     /// processes for this step are then killed, as in `AllKilled`.
     DirectoryEmptied,
     /// Nobody reads the step's output.
     ClosedPipe,
-    /// The state directory is full when the step starts. The test must have mounted a small file system.
+    /// The state directory is full when the step starts. A test that uses this fault must have
+    /// mounted a small file system on that directory.
     FullDirectory,
-    /// The step sees the state directory read-only. The test must have made a read-only mount of
-    /// that directory, and the config `read-only.toml` that names the mount.
+    /// The step sees the state directory read-only. A test that uses this fault must have made a
+    /// read-only mount of that directory, and the config `read-only.toml` that names the mount.
     ReadOnlyDirectory,
 }
 
@@ -170,8 +172,8 @@ impl Churn<'_> {
         }
     }
 
-    /// Starts one random step, does to it what its random `Fate` says, and notes any fault. Returns
-    /// whether its task was seen to run.
+    /// Starts one step with random flags, inflicts a randomly chosen `Fate` on it, such as a kill,
+    /// and adds whatever went wrong to `faults`. Returns whether its task was seen to run.
     fn one_step(&self, seed: u64, descriptors: &str, faults: &Mutex<Faults>) -> bool {
         let rng = &mut Rng::with_seed(seed);
         let fate = (self.fate)(rng);
@@ -236,7 +238,8 @@ impl Churn<'_> {
         let had_too_few =
             (outer == Some(&"-n1") || holds == "no") && errors.contains("held by other users");
         let had_no_ledger = ["No space left", "Read-only"].iter().any(|why| errors.contains(why));
-        // A sweep can be refused after some items have run. The output of the finished items must be whole.
+        // steprun can refuse to go on with a sweep after some of the sweep's items have run. The
+        // output of the finished items must be whole.
         let done =
             (1..items).find(|done| errors.contains(&format!("{done} of {items} items done")));
         let is_rightly_refused = (had_no_ledger || had_too_few)
@@ -360,7 +363,8 @@ impl Churn<'_> {
     /// written their records again.
     fn empty_state_directory(&self, rng: &mut Rng) {
         let _no_step_is_killed_whole = RECORDS_ARE_IN_PLACE.write().unwrap();
-        // `find` fails if a step creates a file in a directory that is about to be removed.
+        // The status of `find` is ignored, since it fails if a running step creates a file in a
+        // directory that `find` is about to remove.
         self.site.command("find").arg(self.state).args(["-mindepth", "1", "-delete"]).run();
         pause(rng);
         eventually("every record is back", || {

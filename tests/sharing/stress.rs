@@ -128,7 +128,8 @@ fn soak_of_confined_steps() {
     isolated(|| {
         let steps = soak_steps();
         let site = Site::confined().with_device_files(4).of_16g_each();
-        // The mounts end with the mount namespace of `isolated`. The tmpfs has room for the steps' usage log.
+        // These mounts vanish with the test's mount namespace. The tmpfs for the state directory is
+        // sized to have room for the log of every step's resource usage.
         let set_up = format!(
             "mkdir state view && mount -t tmpfs -o size={}k state state &&
              mount --bind -o ro state view && sed 's|/state\"|/view\"|' config.toml > read-only.toml",

@@ -9,7 +9,8 @@ use crate::background::{listed, step_files};
 /// The CPUs near each of four GPUs. Each of the virtual machine's two sockets has two GPUs.
 const NEAR: [&str; 4] = ["0-7", "0-7", "8-15", "8-15"];
 
-/// Returns the GPU and the CPUs that each step so far has written to its data file.
+/// Returns the GPU and the CPUs that each step started so far was given, as its task wrote them to
+/// a file in `data/`.
 fn given(site: &Site) -> Vec<(usize, CpuSet)> {
     let mut given = Vec::new();
     for file in 1..=10 {

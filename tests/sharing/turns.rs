@@ -38,8 +38,8 @@ fn the_user_who_holds_the_fewest_gpus_goes_first() {
     assert!(!b1.errors().contains("ahead"), "{}", b1.errors());
     a1.finish();
     let b1 = b1.started();
-    // When `a2` ends, each user holds one GPU. Bob goes next, since it is Alice's step that has
-    // just ended.
+    // When Alice's step `a2` ends, she and Bob hold one GPU each. Bob's waiting step wins the tie,
+    // because the step that has just ended was Alice's.
     a2.finish();
     let b2 = b2.started();
     a3.finish();
@@ -89,8 +89,8 @@ fn behind_a_step_with_no_time_limit_only_steps_of_half_an_hour_pass() {
     let second = spawn(&site, BOB, "second", "-G1 --time=30").queued();
     short.finish();
     let second = second.started();
-    // The large step can now start when `second` ends, so a step that would end later may not
-    // overtake it in the queue.
+    // Once `holder` has ended, the waiting step `large` can start when the step `second` ends. So a
+    // step that would end later than `second` may not overtake `large` in the queue.
     holder.finish();
     by(&site, BOB, "steprun -I -G1 --time=30 true").run().is_refused(&["waiting ahead"]);
     by(&site, BOB, "steprun -I -G1 --time=5 true").run().succeeds();

@@ -66,9 +66,9 @@ fn a_signal_during_set_up_starts_no_task_and_spares_the_files() {
         let site = Site::new();
         site.write("log", "old");
         for flags in ["", "-o log"] {
-            // The `--multi-prog` FIFO is written only once SIGTERM is pending in the process that
-            // reads it. A task would inherit SIGTERM blocked, so a task that started by mistake
-            // would survive to leave its file.
+            // steprun reads its `--multi-prog` file from a FIFO, which the script writes only once
+            // SIGTERM is pending in the reading process. Tasks would inherit SIGTERM blocked, so a
+            // task that started by mistake would survive to create a file that the test looks for.
             let script = format!(
                 "rm -f table; mkfifo table
                  env --block-signal=TERM steprun {flags} --multi-prog table & step=$!

@@ -108,8 +108,9 @@ fn stopping_the_launcher_stops_the_tasks_until_it_is_continued() {
 fn a_signal_during_a_prolog_starts_no_task_unless_it_is_ignored() {
     isolated(|| {
         let site = Site::new();
-        // The script sends SIGHUP and then SIGUSR1 to its parent, the tasks' supervisor. When the
-        // supervisor has forwarded SIGUSR1 to the script, it has handled both signals.
+        // The task prolog sends SIGHUP and then SIGUSR1 to its parent, the process that supervises
+        // the tasks. Once SIGUSR1 is forwarded back to the prolog, the parent has handled both
+        // signals.
         site.write(
             "body",
             "#!/bin/sh\ntrap : HUP; trap 'exit 0' USR1; kill -HUP $PPID; kill -USR1 $PPID; while :; do sleep 0.1 & wait; done",

@@ -64,8 +64,8 @@ fn is_guest() -> bool {
 
 /// The cgroups of a made-up job. Dropping this value removes them, with every cgroup beneath them.
 pub struct Job {
-    /// The job's directory in each hierarchy, by the name of the v1 controller. The empty name
-    /// stands for cgroup v2.
+    /// The job's cgroup directory in each hierarchy, by the name of the v1 controller. The empty
+    /// name stands for cgroup v2.
     cgroups: Vec<(&'static str, PathBuf)>,
 }
 
@@ -136,7 +136,8 @@ impl Job {
         site.set("confine.cgroup_parent", &format!("{:?}", self.v2()))
     }
 
-    /// Attaches a manager's device filter to the job. It denies the character device 1:`minor`.
+    /// Attaches a device filter to the job's cgroup, as a resource manager would. The filter denies
+    /// the character device 1:`minor`.
     pub fn deny(&self, minor: u32, descendants: Descendants) {
         attach_filter(self.v2(), minor, descendants);
     }

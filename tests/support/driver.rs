@@ -9,7 +9,8 @@ use super::{Run, Site, project};
 pub struct StandInDriver<'a> {
     /// The number of GPUs. The first in PCI order has the highest minor number.
     pub gpus: usize,
-    /// The name of a deliberate fault that `driver.c` knows, or empty for a sound driver.
+    /// The name of a deliberate fault for the stand-in GPU driver, as `driver.c` lists them, or
+    /// empty for no fault.
     pub fault: &'a str,
     /// Whether `/dev/nvidiaN` are character devices, which a device filter can deny. Making them
     /// needs root. Otherwise they are plain files.

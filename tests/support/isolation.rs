@@ -26,7 +26,8 @@ pub fn isolated(body: impl FnOnce()) {
         .unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && said.contains(" 1 passed"), "{said}");
-    // Pass on what the test printed, without the lines of the inner test harness.
+    // Print the output of the test's run in its PID namespace, without the status lines that Rust's
+    // test harness added in that run.
     for line in said.lines() {
         if !line.is_empty() && !line.starts_with("test ") && !line.starts_with("running ") {
             println!("{line}");

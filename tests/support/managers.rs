@@ -27,13 +27,14 @@ pub struct Job {
     pub id: String,
     manager: &'static Manager,
     site: Site,
-    /// The FIFO from which the job's script reads the test's commands.
+    /// The FIFO through which the test sends shell commands for the job's batch script to run.
     commands: File,
-    /// The number of commands sent so far. Each command's output files are named by its number.
+    /// The number of shell commands that the test has sent to the job so far. Each command's output
+    /// files are named by its number.
     started: Cell<usize>,
 }
 
-/// A command that is running in a job's script.
+/// A shell command that the test has sent to a job's batch script, and that is running there.
 pub struct Started<'a> {
     job: &'a Job,
     number: usize,

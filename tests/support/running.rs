@@ -12,8 +12,8 @@ pub struct Running {
 }
 
 impl Running {
-    /// Starts the command and waits for its first line of output. After that line, the step's task
-    /// must read its standard input to the end.
+    /// Starts a steprun command and waits for its first line of output. The step's task must print
+    /// that line and then read its standard input to the end, which keeps the step running.
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap());

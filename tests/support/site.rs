@@ -15,7 +15,7 @@ use super::programs;
 /// The uid and gid of the user `nobody`.
 pub const NOBODY: u32 = 65534;
 
-/// Devices that anyone can open, to stand in for GPUs where nothing is confined.
+/// Devices that anyone can open. The tests use them as stand-ins for GPUs.
 const OPEN_DEVICES: [&str; 4] = ["/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
 /// One test's directory and config. Its methods make commands that run there. Dropping this value
@@ -206,8 +206,9 @@ impl Site {
     /// Copies the programs to where any user can run them, and returns that directory.
     pub fn install_programs(&self) -> PathBuf {
         let programs = ["steprun", "stepctl"].map(|name| programs().join(name));
-        // Another process makes the copies. If this process wrote them, a fork by another test's
-        // thread could keep them open for writing, and running them would fail with `ETXTBSY`.
+        // A child process copies the executables. If this process wrote them, a fork by another
+        // test's thread could keep them open for writing, and running them would fail with
+        // `ETXTBSY`.
         let mut install = self.command("install");
         assert!(install.args(["-D", "-t", "bin"]).args(programs).status().unwrap().success());
         self.path("bin")

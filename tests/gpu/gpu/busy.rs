@@ -16,7 +16,8 @@ fn card() -> &'static Card {
     &CARDS[0]
 }
 
-/// Returns the flags of a step that takes the first card at once, or is refused.
+/// Returns the flags of a step that asks for the first GPU, and is refused if that GPU is not free
+/// at once.
 fn take_card(site: &Site) -> String {
     let node = site.stepctl("node --json").run().json();
     let gpus = node["gpus"].as_array().unwrap();

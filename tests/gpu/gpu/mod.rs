@@ -98,7 +98,8 @@ fn the_saved_capture_describes_this_machine() {
     for key in ["name", "cores", "sockets", "l3", "numa"] {
         assert_eq!(recorded[key], live[key], "{key}");
     }
-    // gVisor and WSL2 have GPUs that only NVML lists.
+    // A recording of the kernel's files has only the GPUs that procfs lists. Under gVisor and WSL2
+    // there are GPUs that only NVML lists.
     for Card { uuid, pci, .. } in &*CARDS {
         let is_in_procfs = std::fs::exists(format!("/proc/driver/nvidia/gpus/{pci}")).unwrap();
         assert_eq!(gpu_at(&recorded, pci).is_some(), is_in_procfs, "{pci} in {recorded}");

@@ -3,12 +3,14 @@
 
 use support::{Run, Site, project};
 
-/// One row of `lines.txt`. A result is `CPUS@GPUS` for each task, or `refused`.
+/// One row of `lines.txt`: some flags, and where steprun and `srun` each place the tasks with those
+/// flags. Each placement is `CPUS@GPUS` for every task, or `refused`.
 pub struct Comparison {
     pub flags: &'static str,
     pub steprun: &'static str,
     pub srun: &'static str,
-    /// If the two results differ, the name that `docs/from-srun.md` gives to the difference.
+    /// If steprun and `srun` place the tasks differently, the name that `docs/from-srun.md` gives
+    /// to that difference.
     difference: Option<&'static str>,
 }
 

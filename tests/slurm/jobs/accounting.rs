@@ -6,7 +6,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 use support::{Outcome, Run, Site, eventually, programs, project};
 
-/// A directory from which users submit jobs, with the guest's own steprun config.
+/// A test directory from which jobs are submitted, as on a login node. The jobs use the virtual
+/// machine's installed steprun config, not the test's.
 struct Login(Site);
 
 impl Login {

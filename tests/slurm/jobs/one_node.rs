@@ -132,8 +132,8 @@ fn as_root_a_step_is_confined_within_slurms_own_limits() {
     job.run("steprun -n1 --gres=none probe devices").prints(&[""]);
     job.run("steprun --gpus-per-task=1 --confine-devices=task probe")
         .prints(&["0@guest cpus=8-9 gpus=2", "1@guest cpus=10-11 gpus=3"]);
-    // With a config that omits the two GPUs outside the job, steprun's own filter has no rule for
-    // those GPUs, so only Slurm's can deny them.
+    // This config omits the node's two GPUs that are outside the job. steprun's own device filter
+    // then has no rule for those GPUs, so only Slurm's filter can deny them.
     job.run("sed 1,8d /etc/steprun/config.toml >own.toml; echo {} >all.json").succeeds();
     job.run("env -i PATH=$PATH steprun --config own.toml --allocation all.json --gres=gpu:1 probe devices")
         .prints(&[if constrains_devices() { "2" } else { "0,1,2" }]);
@@ -143,8 +143,8 @@ fn as_root_a_step_is_confined_within_slurms_own_limits() {
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn scancel_ends_every_task() {
-    // A step that root runs has cgroups of its own, and Slurm must still kill the processes in
-    // them.
+    // When root runs a step, steprun makes cgroups for that step. `scancel` must still kill the
+    // processes in those cgroups.
     for user in ["alice", "root"] {
         let job = SLURM.job(user, SECOND_SOCKET);
         assert_that_cancelling_ends_every_task(&job, "steprun -c2 --gpus-per-task=1", 2);

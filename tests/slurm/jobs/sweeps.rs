@@ -128,7 +128,8 @@ fn the_items_of_a_failed_node_are_not_done_and_a_resume_runs_them() {
     log.retain(|line| line["interrupted"] == true);
     assert!(log.len() == 1 && log[0]["item"] == lost && log[0]["node"] == "second", "{log:#?}");
 
-    // The job's variables still name the failed node.
+    // The sweep must run on the remaining node, although the job's variables still name the node
+    // that has failed.
     job.run(&sweep).prints(&["guest"]);
     assert_eq!(site.read("at-guest").trim(), lost);
     site.write("go-second", "");

@@ -11,8 +11,8 @@ const ONE_GPU_EACH: [&str; 4] = [
     "3@second cpus=2-3 gpus=1",
 ];
 
-/// Starts the job while another user's job is on the first node, which pushes this one to that
-/// node's second socket.
+/// Starts a job of two nodes while another user's job is on the first node. On that node, the new
+/// job therefore lands on the second socket.
 fn job(shape: &str) -> Job {
     let _neighbour = neighbour();
     SLURM.job("alice", &format!("-N2 --gres=gpu:2 {shape}"))

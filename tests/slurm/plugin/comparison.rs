@@ -13,7 +13,7 @@ struct Failure {
     /// has that piece.
     flags: &'static str,
     status: i32,
-    /// A part of the error message that the command line must give.
+    /// A part of the error message that the failing `srun` command line must give.
     says: &'static str,
 }
 
@@ -65,7 +65,8 @@ fn every_correct_line_of_the_comparison_keeps_slurms_result() {
     let job = SLURM.job("alice", "--exclusive --gres=gpu:4 --mem=1000");
     let mut surprises = Vec::new();
     for line in comparisons() {
-        // With or without the plugin, srun may wait for more CPUs than the job has.
+        // `--immediate` bounds the wait of an `srun` that asks for more CPUs than the job has. Such
+        // an `srun` may wait whether or not steprun's SPANK plugin is installed.
         let step = job.run(&format!("srun --immediate=30 {} {}", line.flags, task()));
         let is_expected = match expected_failure(line.flags) {
             Some(Failure { status, says, .. }) => {

@@ -26,7 +26,8 @@ impl Syslog {
         Self(socket)
     }
 
-    /// Returns the plugin's syslog messages since the last call, without the text of their causes.
+    /// Returns the messages that steprun's SPANK plugin has sent to syslog since the last call. The
+    /// explanation after a message's colon is cut off.
     fn take(&self) -> Vec<String> {
         let mut messages = Vec::new();
         let mut bytes = [0; 2048];
@@ -154,8 +155,8 @@ fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
     assert_eq!(syslog.take(), [""; 0]);
 
     with_plugin("");
-    // `srun` runs outside the job here, so only the plugin on the compute node can tell that the
-    // GPU binding is wrong.
+    // `srun` runs outside the job here, so only steprun's SPANK plugin on the compute node can tell
+    // that the GPU binding is wrong.
     let outside = format!(
         "runuser -u alice -- srun --chdir=/ --jobid={} -n2 --gpu-bind=map_gpu:0,7 true",
         job.id

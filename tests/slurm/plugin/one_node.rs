@@ -113,7 +113,7 @@ fn a_dead_helper_stops_a_step_only_if_confinement_is_required() {
     }
 }
 
-/// Returns what follows the `@` in each line of `text` that has one.
+/// Returns the GPUs from each line of `text` that has the form `CPUS@GPUS`.
 fn gpus_in(text: &str) -> Vec<String> {
     Vec::from_iter(text.lines().filter_map(|line| Some(line.split_once('@')?.1.to_owned())))
 }
@@ -154,8 +154,8 @@ fn a_lone_srun_has_the_same_rules() {
     assert_eq!(places(lone("-n1"), false), "");
     assert_eq!(places(lone("-n1 --gres=gpu:v100:2"), false), "0,1");
     lone("--gres=gpu:2 -n2 --gpu-bind=map_gpu:0,5").is_refused(&["GPU 5 is out of range"]);
-    // When `srun` joins a job from outside it, only the plugin on the compute node knows that the
-    // step would get a GPU.
+    // When `srun` joins a job from outside it, only steprun's SPANK plugin on the compute node
+    // knows that the step would get a GPU.
     let job = SLURM.job("alice", "-n1 --gres=gpu:v100:1");
     let joining = format!("--jobid={}", job.id);
     lone(&joining).is_refused(&["must say which GPUs"]);
@@ -182,12 +182,12 @@ fn a_wrong_binding_starts_nothing_wherever_it_comes_from() {
     let all_four = "srun -n1 --gres=gpu:4 --gpu-bind=map_gpu:0,1,2,3";
     is_refused(&job, all_four, &["to give one task all 4"]);
     is_refused(&job, "srun -n3 --gpu-bind=per_task:2", &["needs 6 GPUs for 3 tasks"]);
-    // `srun` runs outside the job here, so only the plugin on the compute node knows how many GPUs
-    // the step has.
+    // `srun` runs outside the job here, so only steprun's SPANK plugin on the compute node knows
+    // how many GPUs the step has.
     lone(&format!("--jobid={} -n2 --gpu-bind=map_gpu:0,7", job.id)).is_refused(&["GPU 7 is out"]);
 
-    // Without the plugin, Slurm would read the mask `c` as 0, and would not bind the only task of a
-    // step.
+    // Without steprun's SPANK plugin, Slurm would read the GPU mask `c` as 0, and would ignore
+    // `--gpu-bind` for a step with only one task.
     assert_eq!(gpus(&job, "-n2 --gpu-bind=mask_gpu:c,3"), "2,3 / 0,1");
     assert_eq!(gpus(&job, "-n1 --gpu-bind=map_gpu:2"), "2");
     drop(job);

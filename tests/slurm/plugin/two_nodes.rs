@@ -59,8 +59,8 @@ fn launchers_keep_their_gpus_under_every_mode() {
     let job = SLURM.job("alice", "-N2 --ntasks-per-node=1 -c2 --gres=gpu:v100:1");
     let launchers = [
         "mpiexec.mpich -n 2",
-        // Slurm sets this variable to extra flags for the `srun` that MPICH's `mpiexec` runs. This
-        // case runs `mpiexec` without those flags.
+        // Slurm puts extra flags in `HYDRA_LAUNCHER_EXTRA_ARGS`, for the `srun` that MPICH's
+        // `mpiexec` runs. This case runs `mpiexec` without those flags.
         "HYDRA_LAUNCHER_EXTRA_ARGS= mpiexec.mpich -n 2",
         "mpirun.openmpi -n 2",
         "steprun -N2 -n2 --gres=gpu:1",

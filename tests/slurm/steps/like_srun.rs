@@ -32,7 +32,7 @@ impl CheckpointingJob {
         logs.iter().filter(|log| !log.is_empty()).map(|log| log.replace('\n', " ")).collect()
     }
 
-    /// Waits until the task on each node has logged `word`.
+    /// Waits until the job's task on each node has written `word` to its log file.
     fn wait_for(&self, word: &str) {
         let has_it = || self.logs().iter().filter(|log| log.contains(word)).count() == self.nodes;
         eventually(&format!("{:?} on {} nodes logs {word}", self.launcher, self.nodes), has_it);

@@ -91,8 +91,8 @@ fn in_a_task_of_srun_the_steps_gpus_are_the_job_and_its_shape_is_no_request() {
     assert_eq!(interactive["gpus"], json!([1, 3]));
 }
 
-/// Runs `stepctl job` beneath a shell that stands in for `slurmstepd`, with its name and with
-/// `title` in its process title.
+/// Runs `stepctl job` beneath a shell that stands in for `slurmstepd`. The shell is named
+/// `slurmstepd`, and has `title` in its process title.
 fn job_under_stepd(site: &Site, leaked: &str, title: &str) -> Value {
     let script = format!(
         "ln -sf /bin/bash slurmstepd; exec -a 'slurmstepd: [{title}]' ./slurmstepd -c 'stepctl job --json; exit'"
