@@ -27,7 +27,7 @@ const NO_LIMIT: i64 = 1 << 62;
 /// A set of cgroups, one in each hierarchy. A job's memory and CPU limits are read from these
 /// cgroups if the resource manager's variables do not state those limits.
 pub(crate) struct Cgroups {
-    /// The cgroup's path within each hierarchy, by controller name.
+    /// The path of one cgroup in each cgroup hierarchy, keyed by controller name.
     paths: HashMap<String, String>,
 }
 
@@ -60,9 +60,9 @@ impl Cgroups {
         let mut limits = Vec::new();
         for (controller, name) in [(V2, "memory.max"), ("memory", "memory.limit_in_bytes")] {
             for cgroup in self.with_ancestors(controller) {
-                // Only the file with the memory limit is read. The `MemController` of `cgroups-rs`
-                // would read a dozen files for the same figure, and a launch in a container would
-                // pay for that.
+                // Only the cgroup's file with the memory limit is read. The `MemController` of
+                // `cgroups-rs` would read a dozen files for the same figure, and a launch in a
+                // container would pay for that.
                 let file = cgroup.join(name);
                 if let Ok(text) = fs::read_to_string(&file)
                     && let Ok(MaxValue::Value(bytes @ 0..NO_LIMIT)) = parse_max_value(&text)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// A GPU runtime library, with its own names for the functions that CUDA and HIP have in common.
 pub struct Runtime {
     pub name: &'static str,
-    /// The file names under which the library is looked for, in order.
+    /// The file names under which the CUDA or HIP library is looked for, in order.
     libraries: &'static [&'static str],
     init: &'static str,
     /// The statuses that CUDA's or HIP's initialisation function returns to a process that has no
@@ -17,7 +17,8 @@ pub struct Runtime {
     no_gpu: &'static [c_int],
     count: &'static str,
     device: &'static str,
-    /// The functions that return a GPU's UUID. The first that the library has is used.
+    /// The names of the CUDA or HIP functions that return a GPU's UUID. The first function that the
+    /// library has is used.
     uuid: &'static [&'static str],
     pci: &'static str,
 }
@@ -130,7 +131,7 @@ impl Runtime {
 /// # Safety
 /// `T` must be the type of the function called `name`.
 unsafe fn symbol<'a, T>(library: &'a Library, name: &str) -> Result<Symbol<'a, T>, Unanswered> {
-    // SAFETY: the caller vouches for the type.
+    // SAFETY: this function's caller guarantees that `T` is the type of the symbol `name`.
     unsafe { library.get(name.as_bytes()) }.map_err(|error| Unanswered::Failed(error.to_string()))
 }
 

@@ -22,7 +22,8 @@ pub fn expand(list: &str, limit: usize) -> Result<Vec<String>> {
 }
 
 fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>> {
-    // Each prefix is one way to spell the part of the pattern that comes before `rest`.
+    // Each prefix is one way to spell the part of a host list pattern, such as `n[1-2]x[3-4]`, that
+    // has been expanded so far.
     let mut prefixes = vec![String::new()];
     let mut rest = pattern;
     while let Some(Bracket { before, ranges, after }) = Bracket::first_in(rest)? {

@@ -86,9 +86,10 @@ fn bytes_of(source: impl Read, kind: FileKind) -> Result<Vec<u8>> {
 pub fn text_of(source: impl Read, kind: FileKind) -> Result<String> {
     let bytes = bytes_of(source, kind)?;
     let (text, _, malformed) = UTF_8.decode(&bytes);
-    // A byte that is not UTF-8 has been replaced by U+FFFD, a character that valid JSON may also
-    // contain on purpose. So JSON is checked here, where it is still known whether a byte was
-    // replaced. JSON has no comments in which such a byte would be harmless.
+    // Decoding has replaced each byte that is not UTF-8 by U+FFFD, a character that valid JSON may
+    // also contain on purpose. So a JSON file is checked for such bytes here, where it is still
+    // known whether a byte was replaced. JSON has no comments in which such a byte would be
+    // harmless.
     if malformed && text.trim_start().starts_with('{') {
         for (number, line) in (1..).zip(text.lines()) {
             check_utf8(line).map_err(|cause| anyhow!("line {number}: {cause}"))?;
@@ -97,7 +98,8 @@ pub fn text_of(source: impl Read, kind: FileKind) -> Result<String> {
     Ok(text.into_owned())
 }
 
-/// Refuses a part of a file in which [`text_of`] replaced a byte that was not UTF-8.
+/// Fails if `part`, a piece of a file's text, has the U+FFFD that [`text_of`] puts in place of a
+/// byte that is not UTF-8.
 pub fn check_utf8(part: &str) -> Result<(), &'static str> {
     if part.contains(REPLACEMENT_CHARACTER) {
         return Err("it has a byte that is not UTF-8; save the file as UTF-8");

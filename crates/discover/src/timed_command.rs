@@ -37,14 +37,15 @@ impl std::error::Error for NoAnswer {}
 /// Runs `command` and returns its standard output. The command's process group is killed once
 /// `patience` has passed. Error messages refer to the command as `name`.
 pub fn output(command: &mut Command, name: &str, patience: Duration) -> Result<String> {
-    // The command's output goes to memory files. A pipe would be kept open by any process that the
-    // command leaves behind.
+    // The command's output goes to files in memory (`memfd`), not to pipes. A pipe would be kept
+    // open by any process that the command leaves behind.
     let output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
     let errors = File::from(memfd_create("errors", MFdFlags::MFD_CLOEXEC)?);
     // If SIGCHLD were left ignored, the kernel would discard the command's exit status.
     process::default_action(libc::SIGCHLD);
-    // The command is killed if this process dies. A hung command would otherwise count as a live
-    // process of the step, and keep the step's GPUs reserved.
+    // The external command, such as `docker` or `flux`, is killed if this process dies. A hung
+    // command would otherwise count as a live process of the step, and keep the step's GPUs
+    // reserved.
     //
     // SAFETY: between fork and exec the closure makes one system call.
     #[expect(unsafe_code)]

@@ -43,8 +43,8 @@ impl Client {
         Ok(client)
     }
 
-    /// Stores a value, which other processes can read after the next barrier. Neither `key` nor `value`
-    /// may have a space.
+    /// Stores a value with the PMI service of `srun` or `mpiexec`, where other processes can read
+    /// it after the next barrier. Neither `key` nor `value` may have a space.
     pub fn put(&mut self, key: &str, value: &str) -> Result<()> {
         let put = request("put").with("kvsname", &self.space).with("key", key).with("value", value);
         self.ask_for_success(put).map(drop)
@@ -55,7 +55,8 @@ impl Client {
         self.ask_for_success(request("barrier_in")).map(drop)
     }
 
-    /// Returns the value that some process stored under `key` before the last barrier, if any did.
+    /// Returns the value that some process stored under `key` before the last PMI barrier, if any
+    /// did.
     pub fn get(&mut self, key: &str) -> Result<Option<String>> {
         let reply = self.ask(&request("get").with("kvsname", &self.space).with("key", key))?;
         if !succeeded(&reply) {

@@ -43,7 +43,8 @@ pub struct Abort {
     pub rank: Option<usize>,
     /// The exit status that the step is to have.
     pub status: u8,
-    /// What happened. If there is a `rank`, this text is written to follow the words "task N".
+    /// Why the step must be ended. If there is a `rank`, this text is written to follow the words
+    /// "task N".
     pub reason: String,
 }
 

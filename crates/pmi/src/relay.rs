@@ -27,7 +27,8 @@ const FAILURE: &str = "cannot pass the launcher's PMI socket on to the program";
 pub struct Relay {
     relays_end: UnixStream,
     programs_end: UnixStream,
-    /// Whether to send PMI's `finalize` on behalf of a program that ends without using the socket.
+    /// Whether to send PMI's `finalize` on behalf of a user's program that ends without using its
+    /// PMI socket.
     finalizes: bool,
 }
 
@@ -66,8 +67,8 @@ impl Relay {
             })
         };
         let end = process::reap(middle.context(FAILURE)?).ok().flatten().map(|reaped| reaped.end);
-        // The intermediate child of the double fork leaves no exit status if `srun` or `mpiexec`
-        // has set SIGCHLD to be ignored.
+        // The short-lived child that forks the PMI relay process leaves no exit status if `srun` or
+        // `mpiexec` has set SIGCHLD to be ignored.
         ensure!(matches!(end, None | Some(End::Exited(0))), FAILURE);
 
         // The user program's end of the PMI socket must stay open, and must survive the exec.

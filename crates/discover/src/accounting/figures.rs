@@ -52,7 +52,8 @@ pub fn of_job(job: &Row<'_>, steps: &[Row<'_>]) -> AccountedJob {
         figures.node_peak_memory_bytes = peaks.iter().copied().max();
         figures.peak_memory_bytes = peaks.into_iter().reduce(u64::saturating_add);
     }
-    // NVML cannot measure a MIG instance, for which Slurm may record 0.
+    // NVML cannot measure the load of a MIG instance, so Slurm may record a load of 0 for a busy
+    // instance.
     if figures.gpus > 0 && !job.allocated.has_mig() {
         figures.gpu_seconds_at_most = steps.iter().filter_map(gpu_seconds).reduce(|a, b| a + b);
         let peaks = steps.iter().filter_map(|step| step.highest_use.amount("gres/gpumem"));
@@ -63,7 +64,7 @@ pub fn of_job(job: &Row<'_>, steps: &[Row<'_>]) -> AccountedJob {
 
 /// Whether the step's own end has reached Slurm's database. That can be well after the job's end,
 /// as when the step outlasts `SIGTERM`. Until then, `sacct` shows the step with the job's end time
-/// and state, and with no use.
+/// and state, and with no figures of resource use.
 fn has_reported(step: &Row<'_>, job: &Row<'_>) -> bool {
     let has_use = step.highest_use.amount("mem").is_some();
     step.ended.is_some() && (has_use || step.ended != job.ended || step.state != job.state)
@@ -107,7 +108,8 @@ fn memory_peaks_by_node(steps: &[Row<'_>]) -> Option<Vec<u64>> {
     if peaks.iter().any(|&peak| peak > 0) { Some(peaks) } else { None }
 }
 
-/// Returns the highest running total of a list of changes, each with its time.
+/// Adds up pairs of a time and a change in memory use, in order of time, and returns the highest
+/// total that is reached.
 fn highest_sum(mut changes: Vec<(u64, i128)>) -> u64 {
     changes.sort_unstable();
     let mut sum = 0;

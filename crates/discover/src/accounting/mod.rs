@@ -1,4 +1,5 @@
-//! Reads what Slurm's own accounting knows of jobs: what each held, and how much of that it used.
+//! Reads what Slurm's own accounting knows of jobs: what each was allocated, and how much of that
+//! it used.
 
 mod figures;
 mod job;

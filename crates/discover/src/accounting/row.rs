@@ -23,9 +23,11 @@ pub struct Row<'a> {
     pub node_list: &'a str,
     pub allocated: Tres<'a>,
     pub cpu_seconds: Option<f64>,
-    /// For each resource, the highest use by any one task.
+    /// For each resource that Slurm tracks, such as memory, the highest use by any one of the
+    /// step's tasks.
     pub highest_use: Tres<'a>,
-    /// For each resource, the sum of the use by all tasks.
+    /// For each resource that Slurm tracks, such as memory, the sum of the use by all the step's
+    /// tasks.
     pub total_use: Tres<'a>,
     pub name: &'a str,
 }

@@ -11,7 +11,8 @@ use super::row::{FIELDS, Row};
 
 /// Which jobs to ask `sacct` about.
 pub enum Query<'a> {
-    /// The job with this id, or all the jobs of an array or a heterogeneous job.
+    /// Asks `sacct` for the job with this id, or for all the jobs of an array or a heterogeneous
+    /// job.
     Job(&'a str),
     /// Asks `sacct` for every run of any job in the last `seconds`. With no `user`, this covers the
     /// jobs of all the users whom `sacct` lets this user see.

@@ -1,4 +1,5 @@
-//! Adds up the resources that jobs held and left unused, in hours.
+//! Adds up the resources that Slurm jobs were allocated and left unused, in CPU, GPU and memory
+//! hours.
 
 use serde::Serialize;
 

@@ -117,7 +117,7 @@ impl EnclosingStep {
 
     /// Confines what an `--allocation` file grants to the CPUs, GPUs and memory of the task that
     /// started this steprun. A nested step that reached outside its task would wait forever for
-    /// what its own parent step holds.
+    /// CPUs or GPUs that its own parent step has reserved.
     pub fn narrow(self, mut file: Grant) -> Result<Grant, Refusal> {
         if self.is_widened {
             file.ignored_variables.extend(SELECTORS);

@@ -22,7 +22,7 @@ use crate::refusal::OrRefuse;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AllocationFile {
-    /// What messages call the file: its path, or "standard input".
+    /// What messages call the `--allocation` file: its path, or "standard input".
     #[serde(skip)]
     name: String,
     #[serde(rename = "version", deserialize_with = "known_version")]
@@ -72,7 +72,8 @@ impl AllocationFile {
 
     pub fn parse(text: &str) -> Result<Self> {
         ensure!(!text.trim().is_empty(), "it is empty; for the whole node, write {{}}");
-        // Serde would read `[]` as an allocation with no keys, which would grant the whole node.
+        // Serde would read `[]` as an `--allocation` file with no keys, which would grant the whole
+        // node.
         ensure!(
             text.trim_start().starts_with('{'),
             "it is not a JSON object: it must start with {{, as in {{\"cpus\": \"0-3\", \"gpus\": [0, 1]}}"
@@ -82,7 +83,7 @@ impl AllocationFile {
         Ok(file)
     }
 
-    /// Returns what the file says that the job has on `node`.
+    /// Returns what the `--allocation` file says that the job has on `node`.
     pub(super) fn grant(&self, node: &Machine) -> Result<Grant> {
         let mut grant = Grant {
             manager: Some("file"),
@@ -116,7 +117,7 @@ impl AllocationFile {
     }
 }
 
-/// Finds the node's GPUs that the file lists by index, UUID or PCI address.
+/// Finds the node's GPUs that the `--allocation` file lists by index, UUID or PCI address.
 fn resolve(node: &Machine, names: &[NumberOrName]) -> Result<Vec<NodeIndex>> {
     let mut gpus = Vec::new();
     for name in names {
@@ -134,8 +135,9 @@ fn resolve(node: &Machine, names: &[NumberOrName]) -> Result<Vec<NodeIndex>> {
     Ok(gpus)
 }
 
-/// Reads a key that may be absent but must not be `null`. An absent key means "everything", and
-/// some JSON encoders write `null` for an empty list, which means "nothing".
+/// Reads a key of the `--allocation` file that may be absent but must not be `null`. An absent key
+/// means "everything", and some JSON encoders write `null` for an empty list, which means
+/// "nothing".
 fn not_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {

@@ -50,8 +50,9 @@ impl Grant {
         let ids = without_repeats(&as_exported);
         let from_zero: Vec<usize> = (0..ids.len()).collect();
 
-        // A variable such as `CUDA_VISIBLE_DEVICES` adds nothing if it lists the manager's own
-        // numbers for the job's GPUs, or just counts those GPUs from 0.
+        // A variable such as `CUDA_VISIBLE_DEVICES` must not take GPUs from the job if it only
+        // lists the resource manager's own numbers for the job's GPUs, or just counts those GPUs
+        // from 0.
         let mut renumbering_variable = None;
         for variable in SELECTORS {
             let Some(Ok(listed)) = variables.get(variable).map(|value| numbers(&value)) else {
@@ -78,10 +79,10 @@ impl Grant {
         } else if kernel.gpus.len() == ids.len()
             && (renumbering_variable.is_some() || self.within_task && !can_open_all)
         {
-            // The manager has hidden the other GPUs with a device filter or a container, so the
-            // GPUs that can be opened are the job's. The GPU numbers in a task's variables cannot
-            // be trusted: with a device filter for each task, Slurm 24.11 gives every task the
-            // first task's GPU numbers.
+            // The resource manager has hidden the GPUs outside the job with a device filter or a
+            // container, so the GPUs that can be opened are the job's. The GPU numbers in a task's
+            // variables cannot be trusted: with a device filter for each task, Slurm 24.11 gives
+            // every task the first task's GPU numbers.
             if !can_open_all && !self.within_task {
                 self.notices.push(Notice::warning(format!(
                     "{source} gives {}, but this process can open {}; using what it can open",
@@ -93,8 +94,8 @@ impl Grant {
         } else {
             let gpus = by_index.with_context(|| format!("{source} gives {}", spell_ids(&ids)))?;
             // If one cgroup device filter covers all of a step's tasks, a `CUDA_VISIBLE_DEVICES`
-            // that counts from 0 may still name exactly the job's GPUs. In that case no warning
-            // about that variable is needed.
+            // that counts from 0 may still name exactly the job's GPUs. In that case the user is
+            // not warned that steprun ignores that variable.
             if let Some(variable) = renumbering_variable
                 && context.shown_order_of(&gpus).is_none()
             {
@@ -219,7 +220,8 @@ pub fn numbered_gpus(node: &Machine, ids: &[usize]) -> Result<Vec<NodeIndex>> {
 }
 
 /// Returns the GPUs that the vendor's runtime would take these numbers to mean. Other jobs pass
-/// such numbers straight to the runtime, so any other reading could collide with those jobs.
+/// such numbers straight to the runtime, so reading the numbers in any other way could give this
+/// job their GPUs.
 fn in_runtime_order(
     node: &Machine,
     variables: &Variables,

@@ -28,7 +28,8 @@ pub struct Grant {
     /// whole job was granted, so the difference is not worth a warning.
     pub within_task: bool,
     /// The visibility variables, such as `CUDA_VISIBLE_DEVICES`, that must not take any GPU away
-    /// from the job, because they only repeat `gpus` or would be misread.
+    /// from the job, because they only repeat the resource manager's list of GPUs or would be
+    /// misread.
     pub ignored_variables: Vec<&'static str>,
     pub inherited: Vec<InheritedFlag>,
     /// The id of the steprun step whose task started this process.

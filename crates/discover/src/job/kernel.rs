@@ -1,4 +1,4 @@
-//! The CPUs and GPUs that the kernel lets this process use, whatever a manager says.
+//! Finds the CPUs and GPUs that the kernel lets this process use, whatever a resource manager says.
 
 use anyhow::{Context, Result};
 use steprun_plan::node::NodeIndex;

@@ -52,8 +52,9 @@ pub struct Job {
     pub nodes: usize,
     pub notices: Vec<Notice>,
     pub sources: Sources,
-    /// The value for `STEPRUN_CONTEXT`, which names this host and the managers' jobs that this
-    /// process is in. A nested step compares the value with its own.
+    /// The value for `STEPRUN_CONTEXT`, which names this host and the resource managers' jobs that
+    /// this process is in. A steprun that a task runs compares the inherited value with its own, to
+    /// learn whether it is still inside that task's step.
     pub surroundings: String,
     /// Slurm's own facts about the job. This is set in any Slurm job, even if the allocation came
     /// from a file or an enclosing step.
@@ -89,7 +90,7 @@ impl DerefMut for Job {
 /// Where the CPUs that this process may use are read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CpuSource {
-    /// The CPU affinity of this process.
+    /// The CPUs that this process may use are read from its CPU affinity.
     Process,
     /// The cpuset of this process. An outer launcher such as `mpirun` has narrowed the affinity, so
     /// the affinity no longer shows the job's CPUs.
@@ -125,8 +126,8 @@ impl Job {
         job.or_refuse(RefusalKind::BadJob)
     }
 
-    /// Finds the allocation of a made-up process on a node that was read from a description, for
-    /// the fuzzer.
+    /// Lets the fuzzer find the job of a made-up process, on a node whose CPUs and GPUs come from a
+    /// topology description and not from this machine.
     #[cfg(fuzzing)]
     pub fn supposing(
         node: &Machine,
@@ -154,8 +155,8 @@ impl Job {
         let jobs = managers::jobs_around(variables);
         let surroundings = enclosing_step::surroundings_of(kernel, &jobs);
         let is_for_a_user = file.as_ref().is_some_and(|file| file.user.is_some());
-        // When a manager calls steprun to start a job for a user, that job is new. It is not nested
-        // in any step that the manager itself runs in.
+        // An `--allocation` file that names a user comes from a resource manager that is starting a
+        // new job. That job is not nested in any step that the manager itself runs in.
         let enclosing =
             if is_for_a_user { None } else { EnclosingStep::find(context, &surroundings)? };
         let manager = managers::innermost(&jobs);

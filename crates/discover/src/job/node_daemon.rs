@@ -15,10 +15,11 @@ use crate::processes::Process;
 /// A manager's node daemon, and the ways to tell that the daemon is running.
 struct Daemon {
     program: &'static str,
-    /// The program that starts the daemon. `None` means that init starts it.
+    /// The program that starts the resource manager's daemon. `None` means that init starts the
+    /// daemon.
     parent: Option<&'static str>,
-    /// The systemd units that run only this daemon. An active unit can be seen even where `/proc`
-    /// hides other users' processes.
+    /// The systemd units that run only this resource manager's daemon. An active unit can be seen
+    /// even where `/proc` hides other users' processes.
     units: &'static [&'static str],
     pid_files: &'static [&'static str],
     /// The paths and environment variables whose presence shows that the manager is installed.
@@ -70,8 +71,8 @@ const DAEMONS: [Daemon; 6] = [
     },
 ];
 
-/// Returns the name of the manager's daemon that runs on this node, if there is one and this
-/// process is outside any job.
+/// Returns the name of the resource manager's daemon, such as `slurmd`, that runs on this node, if
+/// there is one and this process is outside any job.
 pub fn around(allocation: &Job, node: &Machine) -> Option<&'static str> {
     let has_no_job = matches!(allocation.manager, None | Some("container"));
     if !(node.live && has_no_job && allocation.parent_step.is_none()) {

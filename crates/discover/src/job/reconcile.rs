@@ -135,7 +135,7 @@ fn settle_gpus(
     Context { node, kernel, .. }: Context,
 ) -> Result<(), Refusal> {
     // A device filter or a container hides GPUs on purpose. A device file whose mode keeps the user
-    // out is more often a mistake, so that case gets a warning.
+    // out is more often a mistake, so a job that can open no GPU for that reason gets a warning.
     if grant.gpus.is_none()
         && kernel.gpus.is_empty()
         && let Some(file) = node.gpus.iter().find_map(forbidden_file)

@@ -193,8 +193,8 @@ fn cluster_scheduler_gives_its_binding_as_a_bitmap_and_has_its_own_resource_map(
 fn a_list_that_agrees_with_the_manager_is_taken_in_silence_on_a_node_of_mixed_gpus() {
     let mut node = node();
     node.gpus[3].model = Some("a faster one".into());
-    // With `--gres-flags=allow-task-sharing`, the device filter surrounds the whole step, and
-    // CUDA_VISIBLE_DEVICES counts the GPUs inside that filter.
+    // With `--gres-flags=allow-task-sharing`, one cgroup device filter covers all the step's tasks,
+    // and CUDA_VISIBLE_DEVICES numbers only the GPUs that the filter allows.
     for (gpu, within) in [(2, 0), (3, 1)] {
         let task = format!("SLURM_STEP_ID=0;SLURM_STEP_GPUS={gpu};CUDA_VISIBLE_DEVICES={within}");
         let job = slurm(&node, &[2, 3], &task).unwrap();

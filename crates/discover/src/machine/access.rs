@@ -30,7 +30,8 @@ pub fn forbidden_file(gpu: &Gpu) -> Option<&Path> {
     }
 }
 
-/// Checks access to GPUs, and reads the mount table at most once for all the checks.
+/// Checks whether this process could open GPUs' device files, and reads the mount table at most
+/// once for all the checks.
 #[derive(Default)]
 pub struct Access {
     dev_is_the_hosts: OnceCell<bool>,

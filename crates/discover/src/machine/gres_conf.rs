@@ -58,10 +58,11 @@ pub fn entries(text: &str, name: &str, node: &Node) -> Result<Vec<GpuEntry>> {
 #[derive(Default)]
 struct HostGpus {
     entries: Vec<GpuEntry>,
-    /// The value of an `AutoDetect` that stands alone on its line, and so applies to every host.
+    /// The value of an `AutoDetect` that stands alone on its line of `gres.conf`, and so applies to
+    /// every host.
     global_detection: Option<String>,
-    /// The value of an `AutoDetect` that shares its line with other keys. This overrides the global
-    /// value.
+    /// The value of an `AutoDetect` that shares its line of `gres.conf` with other keys. This
+    /// overrides an `AutoDetect` that stands alone on a line.
     local_detection: Option<String>,
 }
 
@@ -221,8 +222,8 @@ impl<'a> GresLine<'a> {
         let files = match (self.get("file").or(self.get("files")), self.get("multiplefiles")) {
             (None, None) => Vec::new(),
             (Some(list), None) => host_list::expand(list, MAX_GPUS).context("File")?,
-            // All the files in `MultipleFiles` belong to one GPU. The file that no other GPU shares
-            // is the render node or, for a MIG instance, the last file.
+            // All the files in `MultipleFiles` belong to one GPU. That GPU is identified by the
+            // file that no other GPU shares: its render node or, for a MIG instance, the last file.
             (None, Some(list)) => {
                 let files = host_list::expand(list, MAX_GPUS).context("MultipleFiles")?;
                 Vec::from_iter(files.into_iter().max_by_key(|file| file.contains("renderD")))

@@ -18,9 +18,9 @@ type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// environment variable that selected them. `None` if no variable narrows that runtime's GPUs.
 type Narrowed<'a> = Result<Option<(Vec<Counted<'a>>, &'static str)>, Refusal>;
 
-/// Returns those of the `openable` GPUs that the inherited variables leave visible, in ascending
-/// order, with the name of the variable that narrowed them. Returns `None` if no such variable is
-/// set.
+/// Returns those of the `openable` GPUs that inherited variables such as `CUDA_VISIBLE_DEVICES`
+/// leave visible, in ascending order, with the name of the variable that narrowed them. Returns
+/// `None` if no such variable is set.
 ///
 /// To read indices that a manager wrote, which are always in PCI order, have `variable` return
 /// `PCI_BUS_ID` for `CUDA_DEVICE_ORDER`.
@@ -111,7 +111,8 @@ fn as_cuda<'a>(node: &Machine, counted: &[Counted<'a>], variable: Environment<'_
             .remedy("unset it, or name them by UUID"));
     }
     // NVIDIA does not document where CUDA counts a card in MIG mode, and some users have found such
-    // cards counted last. CUDA_VISIBLE_DEVICES must mean the same GPUs in both orders.
+    // cards counted last. So CUDA_VISIBLE_DEVICES is accepted only if it means the same GPUs
+    // whether such cards are counted in PCI order or last.
     let mut mig_last = cards.clone();
     mig_last.sort_by_key(|&place| counted[place].gpu.is_mig());
     if mig_last != cards

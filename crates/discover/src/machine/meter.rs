@@ -158,7 +158,8 @@ impl Tally {
     }
 }
 
-/// The main loop of the sampling process, which sends samples until the channel closes.
+/// The main loop of the child process that samples a step's GPU use, which sends samples until the
+/// channel closes.
 fn keep_sampling(node: &Machine, gpus: &[NodeIndex], keeper: u32, is_shared: bool, to: &Channel) {
     driver::keep();
     loop {

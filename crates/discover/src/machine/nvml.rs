@@ -22,7 +22,7 @@ pub type Answer = Result<Card, Failure>;
 /// NVML's answers about the node's cards, by PCI address. They are fetched on first use.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Answers {
-    /// The directory in which the answers are cached for later launches.
+    /// The directory in which NVML's answers about GPU cards are cached for later launches.
     pub cache_directory: Option<PathBuf>,
     known: OnceLock<Result<BTreeMap<String, Answer>, Failure>>,
 }
@@ -37,7 +37,8 @@ impl Answers {
         self.known.get_or_init(|| self.ask(addresses())).as_ref()
     }
 
-    /// Takes what it can from the cache, asks NVML about the other cards, and updates the cache.
+    /// Returns NVML's answers about the GPU cards at `addresses`. Cached answers are used where
+    /// they exist, NVML is asked about the other cards, and the cache is updated.
     fn ask(&self, mut addresses: Vec<String>) -> Result<BTreeMap<String, Answer>, Failure> {
         let mut known = self.cached();
         addresses.retain(|address| !known.contains_key(address));

@@ -27,7 +27,8 @@ const MAX_ENTRIES: usize = 1 << 16;
 pub struct Tree {
     /// The open directory. `None` stands for this machine's root directory.
     fd: Option<OwnedFd>,
-    /// The directory's path as messages show it. It is empty or ends in a slash.
+    /// The path by which messages name the directory that sysfs and procfs are read under. It is
+    /// empty or ends in a slash.
     path: String,
     /// Whether the files are this machine's own, and not a recorded copy of sysfs and procfs.
     pub live: bool,

@@ -18,9 +18,10 @@ pub struct Exchange {
     ranks: Ranks,
     tasks: Vec<TaskState>,
     store: Store,
-    /// The ranks that wait in the barrier, each with the reply that it gets when the barrier opens.
+    /// The ranks that wait in the PMI barrier, each with the reply that it gets when the barrier
+    /// opens.
     barrier: Vec<(usize, Message)>,
-    /// The ranks that wait for a node attribute to be set, each with its request.
+    /// The ranks that wait for a PMI-2 node attribute to be set, each with its request.
     attribute_waiters: Vec<(usize, Message)>,
     /// The first task to end. After that no PMI barrier can complete, since a barrier needs every
     /// task.
@@ -33,7 +34,7 @@ pub struct Exchange {
     /// The keys to send to the step's other nodes, once all of this node's tasks are in the barrier.
     /// The other nodes' keys come back through [`Self::handle_report`], which opens the barrier.
     pub keys_to_share: Option<Vec<u8>>,
-    /// The replies that are ready to be sent, each with the rank that it is for.
+    /// The PMI replies that are ready to be sent, each with the rank that it is for.
     pub outbox: Vec<(usize, Message)>,
 }
 
@@ -44,7 +45,8 @@ struct TaskState {
     initialized: bool,
     /// Whether the program that last called `MPI_Init` has also called `MPI_Finalize`.
     finalized: bool,
-    /// Whether the task waits in the barrier, or for a node attribute.
+    /// Whether the task waits in the PMI barrier, or for another task to set a PMI-2 node
+    /// attribute.
     waiting: bool,
     ended: bool,
 }
@@ -104,8 +106,8 @@ impl Exchange {
         self.ensure_no_task_waits_in_vain()
     }
 
-    /// Handles one report from a child process of the server. A report has a key from another node,
-    /// or says what a task has done through PMIx, or says that the child has failed.
+    /// Handles one report from a child process of the PMI server. A report has a key from another
+    /// node, or says what a task has done through PMIx, or says that the child has failed.
     pub(crate) fn handle_report(&mut self, report: &Message) -> Result<(), Abort> {
         match (report.text("cmd"), self.rank_in(report)) {
             (Some("put"), _) => {
@@ -171,7 +173,8 @@ impl Exchange {
         Err(Abort::left_the_world(rank, status.max(1), "ended while other tasks wait for it"))
     }
 
-    /// Returns a task that has ended, and that other tasks would wait for for ever.
+    /// Returns a task that has ended, and that other tasks of the MPI program would never stop
+    /// waiting for.
     fn ended_task_that_is_awaited(&self) -> Option<EndedTask> {
         let first_ended = self.first_ended?;
         if !self.barrier.is_empty() {

@@ -87,7 +87,8 @@ impl Exchange {
         Ok(Some(reply))
     }
 
-    /// Stores a key for this node's tasks now, and for other nodes' tasks at the next barrier.
+    /// Stores a PMI key and its value. This node's tasks can read the value at once, and other
+    /// nodes' tasks after the next barrier.
     fn put(&mut self, key: &[u8], value: &[u8]) -> Result<(), Garbled> {
         self.store.put(Space::Job, key, value)?;
         if self.ranks.has_other_nodes() {
@@ -97,7 +98,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// Has a task wait in the barrier. `reply` is sent to the task when the barrier opens.
+    /// Has a task wait in the PMI barrier. `reply` is sent to the task when the barrier opens.
     fn enter_barrier(&mut self, rank: usize, reply: Message) -> Result<(), Garbled> {
         self.begin_waiting(rank)?;
         self.barrier.push((rank, reply));
@@ -112,7 +113,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// Answers a request for a node attribute. A task may ask to wait until another task sets it.
+    /// Answers a request for a PMI-2 node attribute. A task may ask to wait until another task sets
+    /// the attribute.
     fn get_node_attribute(
         &mut self,
         rank: usize,
@@ -129,7 +131,7 @@ impl Exchange {
         Ok(None)
     }
 
-    /// Answers the tasks whose node attribute has now been set.
+    /// Answers the tasks that have waited for a PMI-2 node attribute which has now been set.
     fn wake_attribute_waiters(&mut self) {
         for (rank, request) in std::mem::take(&mut self.attribute_waiters) {
             let key = request.get("key").unwrap_or_default();

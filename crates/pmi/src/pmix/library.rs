@@ -16,7 +16,7 @@ const DONE: c_int = -157;
 /// `PMIX_RANK_WILDCARD`, which stands for all the ranks of a step.
 const EVERY_RANK: u32 = u32::MAX - 1;
 
-// The `pmix_data_type_t` numbers of the types that steprun passes to the library.
+// The `pmix_data_type_t` numbers of the types that steprun passes to `libpmix`.
 const PMIX_BOOL: u16 = 1;
 const PMIX_STRING: u16 = 3;
 const PMIX_UINT16: u16 = 13;
@@ -53,7 +53,7 @@ pub enum Value {
     List(Vec<(&'static str, Value)>),
 }
 
-/// The standard's `pmix_proc_t`, which names one task.
+/// The PMIx standard's `pmix_proc_t`, which names one task.
 #[repr(C)]
 struct Process {
     namespace: [u8; 256],
@@ -66,7 +66,7 @@ impl Process {
     }
 }
 
-/// The standard's `pmix_info_t`, a key with its value.
+/// The PMIx standard's `pmix_info_t`, a key with its value.
 #[repr(C)]
 struct Info {
     key: [u8; 512],
@@ -74,7 +74,7 @@ struct Info {
     value: Typed,
 }
 
-/// The standard's `pmix_value_t`. `kind` says which field of `data` is set.
+/// The PMIx standard's `pmix_value_t`. `kind` says which field of `data` is set.
 #[repr(C)]
 struct Typed {
     kind: u16,
@@ -91,7 +91,7 @@ union Data {
     largest: [usize; 3],
 }
 
-/// The standard's `pmix_data_array_t`.
+/// The PMIx standard's `pmix_data_array_t`.
 #[repr(C)]
 struct Array {
     kind: u16,
@@ -229,7 +229,8 @@ impl Library {
 /// # Safety
 /// `handle` must come from `dlopen`, and `T` must be the type of a pointer to that function.
 unsafe fn function<T>(handle: *mut c_void, name: &CStr) -> Result<T> {
-    // SAFETY: this function's caller guarantees both the handle and the type.
+    // SAFETY: this function's caller guarantees that `handle` comes from `dlopen`, and that `T` is
+    // the type of a pointer to the function `name`.
     unsafe {
         let address = libc::dlsym(handle, name.as_ptr());
         ensure!(!address.is_null(), "libpmix has no {name:?}");
@@ -267,7 +268,7 @@ extern "C" fn aborted(process: &Process, _: Unused, code: c_int) -> c_int {
 
 /// The function that `libpmix` calls when it has finished with the result of a fence.
 type Release = extern "C" fn(Box<Vec<u8>>);
-/// The library's `pmix_modex_cbfunc_t`, which steprun calls with the result of a fence.
+/// `libpmix`'s `pmix_modex_cbfunc_t`, which steprun calls with the result of a fence.
 type FenceOver = extern "C" fn(c_int, *const u8, usize, usize, Release, Box<Vec<u8>>);
 
 #[expect(clippy::box_collection, reason = "the library carries the value as one pointer")]
@@ -288,7 +289,7 @@ unsafe extern "C" fn fence(
     let members = if first.rank == EVERY_RANK { None } else { Some(members) };
     let data = match length {
         0 => Vec::new(),
-        // SAFETY: the library passes `length` bytes at `data`.
+        // SAFETY: `libpmix` passes `length` bytes at `data`.
         _ => unsafe { std::slice::from_raw_parts(data, length) }.to_vec(),
     };
 

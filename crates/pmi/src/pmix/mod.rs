@@ -35,8 +35,8 @@ use crate::{Client, Ranks};
 /// The PMIx namespace of the server itself.
 const SERVER_NAME: &str = "steprun";
 
-/// The variables that give a task the server's address, one for each version of the PMIx protocol. A
-/// client uses the newest version that it knows and whose variable is set.
+/// The variables that give a task the PMIx server's address, one for each version of the PMIx
+/// protocol. A client uses the newest version that it knows and whose variable is set.
 const ADDRESSES: [&str; 4] =
     ["PMIX_SERVER_URI41", "PMIX_SERVER_URI4", "PMIX_SERVER_URI3", "PMIX_SERVER_URI21"];
 
@@ -51,14 +51,16 @@ const DIRECTORY_PREFIX: &str = "steprun-pmix-";
 pub fn new_directory_name() -> PathBuf {
     let shared_memory = Path::new("/dev/shm");
     let parent = if shared_memory.is_dir() { shared_memory.into() } else { std::env::temp_dir() };
-    // Other users must not be able to guess the name. The hasher's random keys survive `fork`, so the
-    // process id and the time are what tell apart steps that were forked from one process.
+    // Other users must not be able to guess the name of the step's PMIx directory. The hasher's
+    // random keys survive `fork`, so the process id and the time are what tell apart steps that
+    // were forked from one process.
     let random = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
     let name = format!("{DIRECTORY_PREFIX}{random:016x}");
     parent.join(name)
 }
 
-/// Returns the environment variables through which the task `rank` of the step `name` finds the server.
+/// Returns the environment variables through which the task `rank` of the step `name` finds the
+/// PMIx server.
 pub fn variables(name: &str, rank: usize, port: u16, directory: &Path) -> Vec<Variable> {
     let mut variables = Vec::new();
     for variable in ADDRESSES {
@@ -108,7 +110,7 @@ struct Step {
     ended: AtomicUsize,
 }
 
-/// The means to swap data with the step's other nodes.
+/// The connection through which the PMIx server swaps data with the step's other nodes.
 struct OtherNodes {
     launcher: Option<Client>,
     /// How many times data has been exchanged with the other nodes. The number makes the PMI keys
@@ -257,7 +259,8 @@ fn tasks_own_library() -> Option<String> {
 fn library_mapped_by(id: u32) -> Option<String> {
     for mapping in procfs::process::Process::new(id as i32).ok()?.maps().ok()? {
         let MMapPath::Path(path) = mapping.pathname else { continue };
-        // A task in a container may have a library at a path that does not exist outside it.
+        // A task in a container may have its `libpmix` at a path that does not exist outside the
+        // container.
         let text = path.to_string_lossy();
         if text.contains("/libpmix.so") && path.exists() {
             return Some(text.into_owned());

@@ -50,13 +50,14 @@ impl Server {
         })?;
         self.pmix_server = Some(connection);
 
-        // This process keeps the PMIx port open after handing it to the child, so that no task's
-        // connection is ever refused.
+        // This process keeps the PMIx port open after handing it to the child process that serves
+        // PMIx, so that no task's connection is ever refused.
         std::mem::forget(port);
         Ok(())
     }
 
-    /// Starts a child that sends `keys` to the step's other nodes, and reports every node's keys.
+    /// Starts a child that sends `keys` to the step's other nodes, and reports every node's PMI
+    /// keys back to this process.
     pub(super) fn start_sharing(&mut self, keys: &[u8]) -> Result<()> {
         self.ensure_other_nodes_in_reach()?;
         self.barriers += 1;
@@ -83,7 +84,8 @@ impl Server {
         Ok(())
     }
 
-    /// Forks a child that runs `work`, and returns the id of the server's connection to the child.
+    /// Forks a child that runs `work`, and returns the id of the PMI server's connection to the
+    /// child.
     ///
     /// `work` is given the connection to the `srun` or `mpiexec` that started steprun, and the
     /// child's end of the connection to the server. Besides those, the child has only the

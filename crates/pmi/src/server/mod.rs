@@ -66,7 +66,8 @@ pub struct Server {
     pub launcher: Option<Client>,
     /// The number of PMI barriers in which this node has shared its keys with the other nodes.
     barriers: usize,
-    /// The server's child processes that have not been reaped. Whoever reaps one must remove it.
+    /// The PMI server's child processes that have not been reaped. Whoever reaps one must remove
+    /// its id from this list.
     pub children: Vec<Pid>,
 }
 
@@ -77,7 +78,7 @@ struct Connection {
     input: Vec<u8>,
 }
 
-/// Who is at the other end of a connection.
+/// Who is at the other end of a connection to the PMI server.
 #[derive(Clone, Copy, PartialEq)]
 enum Peer {
     /// A process that has connected to the PMI port, and has not yet said its rank.
@@ -86,7 +87,7 @@ enum Peer {
     PmixCaller,
     /// The other end of the connection is the task that has this rank on this node.
     Task(usize),
-    /// One of the server's own child processes.
+    /// The other end of the connection is one of the PMI server's own child processes.
     Child,
 }
 
@@ -146,8 +147,8 @@ impl Server {
         variables
     }
 
-    /// Answers some of the waiting requests, without blocking. The server's descriptor stays readable
-    /// while there are more. Fails, once at most, if the step must be ended.
+    /// Answers some of the tasks' waiting PMI requests, without blocking. The server's descriptor
+    /// stays readable while there are more. Fails, once at most, if the step must be ended.
     pub fn serve(&mut self) -> Result<(), Abort> {
         self.serve_ready_sockets().or_else(|abort| self.stop_serving(abort))
     }
@@ -175,7 +176,7 @@ impl Server {
     }
 
     fn record_end(&mut self, rank: usize, status: u8) -> Result<(), Abort> {
-        // The task's last message, such as `finalize` or `abort`, may not have been read yet.
+        // The task's last PMI message, such as `finalize` or `abort`, may not have been read yet.
         for id in [self.task_connections[rank], self.pmix_server].into_iter().flatten() {
             self.drain(id)?;
         }
@@ -273,12 +274,14 @@ impl Server {
             }
             Ok(count) => count,
         };
-        // Once the step has been aborted, what the tasks send is read and thrown away.
+        // Once the step has been aborted, what the tasks send to the PMI server is read and thrown
+        // away.
         if self.exchange.is_some() {
             connection.input.extend(&bytes[..count]);
         }
 
-        // Handling a message can close the connection, so it is looked up again for each message.
+        // Handling a PMI message can close the connection that carried it, so the connection is
+        // looked up again for each message.
         while let Some(connection) = self.connections.get_mut(&id) {
             let peer = connection.peer;
             match (Message::take(&mut connection.input), peer) {
@@ -291,7 +294,7 @@ impl Server {
         Ok(true)
     }
 
-    /// Handles one message from `peer`, and sends the replies that the message makes ready.
+    /// Handles one PMI message from `peer`, and sends any replies that can now be sent.
     fn handle(&mut self, id: ConnectionId, peer: Peer, message: Message) -> Result<(), Abort> {
         let Some(exchange) = &mut self.exchange else { return Ok(()) };
         let child_is_done = peer == Peer::Child && message.text("cmd") == Some("gathered");
@@ -309,8 +312,8 @@ impl Server {
                 return Err(Abort::garbled(rank, "requests without reading the replies"));
             }
         }
-        // A child process exits once it has done its work. Its connection is dropped first, so that
-        // the exit is not mistaken for a crash.
+        // A child process of the PMI server exits once it has done its work. Its connection is
+        // dropped first, so that the exit is not mistaken for a crash.
         if child_is_done {
             self.disconnect(id);
         }
@@ -338,8 +341,8 @@ impl Server {
         };
         self.ensure_other_nodes_in_reach().map_err(Abort::internal)?;
 
-        // A task may run MPI programs one after another. The end of the earlier program's connection
-        // may not have been read yet.
+        // A task may run MPI programs one after another. The last messages on the earlier program's
+        // PMI connection may not have been read yet.
         if let Some(earlier) = self.task_connections[rank] {
             self.drain(earlier)?;
         }

@@ -31,7 +31,7 @@ pub fn read(context: Context) -> Result<Grant> {
     // A privileged pod sees the host's whole cgroup tree, so the top cgroup is not the pod's.
     let cgroups = if is_pod { Cgroups::of_this_process() } else { Cgroups::topmost() };
     let mut grant = Grant {
-        // A cgroup CPU quota of as many CPUs as this process can use, or more, limits nothing.
+        // A cgroup's CPU quota is ignored unless it is for fewer CPUs than this process may run on.
         cpu_count: cgroups
             .cpu_quota()
             .filter(|count| (1..kernel.cpus.len()).contains(&count.value)),
@@ -49,7 +49,7 @@ pub fn read(context: Context) -> Result<Grant> {
     Ok(grant)
 }
 
-/// Keeps the job to the GPUs in `NVIDIA_VISIBLE_DEVICES`. An ordinary container has device files
+/// Limits the job to the GPUs in `NVIDIA_VISIBLE_DEVICES`. An ordinary container has device files
 /// for its own GPUs only. A privileged container has all the host's, so only that variable says
 /// which GPUs are its own.
 fn give_gpus(grant: &mut Grant, context: Context, is_pod: bool) -> Result<()> {

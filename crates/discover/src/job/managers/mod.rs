@@ -59,13 +59,14 @@ pub struct Manager {
     /// The names of the daemons that start the processes of this manager's jobs.
     daemons: &'static [&'static str],
     /// Returns text that identifies the job, or `None` if the variables are not those of one of
-    /// this manager's jobs.
+    /// this resource manager's jobs.
     job_key: fn(&Variables) -> Option<String>,
-    /// Reads what the manager gave the job on this node.
+    /// Reads what the resource manager gave the job on this node.
     read: fn(Context) -> Result<Grant>,
 }
 
-/// A manager's job whose variables are in this process's environment.
+/// A resource manager's job, such as Slurm's or Flux's, whose variables are in this process's
+/// environment.
 pub struct SurroundingJob {
     pub manager: &'static Manager,
     pub job_key: String,
@@ -99,7 +100,7 @@ impl Manager {
     }
 }
 
-/// Returns every manager's job whose variables are set.
+/// Returns the job of each resource manager whose job variables are set in the environment.
 pub fn jobs_around(variables: &Variables) -> Vec<SurroundingJob> {
     let mut jobs = Vec::new();
     for manager in &MANAGERS {

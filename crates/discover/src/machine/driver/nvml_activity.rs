@@ -17,8 +17,8 @@ use crate::machine::tree::Tree;
 /// the node a reboot.
 const RECOVERY_ACTION: FieldId = FieldId(230);
 
-/// How many processes the first call to NVML has room for. Few GPUs have more, so one call is
-/// usually enough.
+/// How many entries fit in the buffer with which NVML is first asked for a GPU's processes. Few
+/// GPUs have more processes, so one call is usually enough.
 const FIRST_ROOM_FOR_PROCESSES: u32 = 128;
 
 /// Takes a snapshot of an NVIDIA GPU or MIG instance. A card that needs a reset is an error.
@@ -110,11 +110,12 @@ fn processes(device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
     for (function, is_graphics) in lists {
         #[expect(unsafe_code, reason = "nvml-wrapper loses processes that start between its calls")]
         let listed = nvml_sym(function.as_ref()).and_then(|function| {
-            // SAFETY: the handle is valid while `device` is, and `list` gives room for `count`.
+            // SAFETY: NVML's handle is valid while `device` is, and `list` passes a buffer with
+            // room for `count` entries.
             list(|count, room| nvml_try(unsafe { function(device.handle(), count, room) }))
         });
-        // Under gVisor all processes have the same id. So an equal id marks a duplicate only if it
-        // came from another of NVML's process lists.
+        // Under gVisor all processes have the same id. So two entries with one id count as one
+        // process only if they come from different lists of NVML's, such as compute and graphics.
         let earlier = all.len();
         for info in if_supported(listed)?.unwrap_or_default() {
             match all[..earlier].iter_mut().find(|process| process.pid == info.pid) {

@@ -47,7 +47,8 @@ impl Child {
             }
             0
         };
-        // SAFETY: steprun's processes have one thread, and `work` uses only the kept descriptors.
+        // SAFETY: steprun's processes have one thread, and `work` uses only the file descriptors in
+        // `kept`.
         let child = unsafe { fork::spawn(kept, body) }?;
         Ok((Self(child), ours))
     }

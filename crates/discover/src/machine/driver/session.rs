@@ -32,8 +32,8 @@ struct DriverProcess {
     has_nvml: bool,
 }
 
-/// How this process is related to the process that calls GPU drivers, which decides how that
-/// process is ended.
+/// How this process is related to the process that calls GPU drivers, which decides how this
+/// process ends the other.
 enum Owner {
     /// The process that calls GPU drivers is a child of this process, and is killed when the value
     /// is dropped.
@@ -65,7 +65,8 @@ impl Session {
         }
         let mut outcome = self.exchange(question, limits);
         // The child that calls the GPU driver may have been killed while it was idle, which says
-        // nothing about this card. So the question is tried once more with a new process.
+        // nothing about the health of the GPU that the question is about. So the question is tried
+        // once more with a new process.
         if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::TimedOut) {
             self.end_process();
             outcome = self.exchange(question, limits);

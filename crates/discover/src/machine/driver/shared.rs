@@ -18,8 +18,8 @@ use super::process::{Channel, Child};
 use super::session::Session;
 use super::{Answer, Limits, Question};
 
-/// How many GPU driver timeouts a client of the shared server waits for each answer, since the
-/// server may be serving other clients first.
+/// A process that asks GPU drivers through a server shared with other processes waits this many
+/// times the usual timeout for each answer, since the server may be answering the others first.
 const TIMEOUTS_IN_A_QUEUE: u32 = 4;
 /// How long the server that shares access to GPU drivers waits to read from or write to a client. A
 /// client that has been stopped must not hold up the others.
@@ -30,8 +30,9 @@ const ASKER_LIMIT: Duration = Duration::from_secs(1);
 pub struct SharedSession {
     socket: UnixStream,
     server: Child,
-    /// The process for calling GPU drivers that was already running when sharing began. It is still
-    /// a child of this process, which must reap it.
+    /// The process for calling GPU drivers that was already running when this process started the
+    /// server that shares it with other processes. It is still a child of this process, which must
+    /// reap it.
     _first_process: Option<Child>,
 }
 
@@ -71,8 +72,8 @@ impl SharedSession {
 fn serve(socket: &UnixStream, session: &mut Session) {
     session.inherit();
     while let Some(asker) = next_asker(socket) {
-        // A failure to serve one client, which may have been killed, must not affect the other
-        // clients.
+        // A process that has questions for the GPU drivers may have been killed. A failure to
+        // answer one such process must not affect the others.
         let _ = serve_one(asker, session);
     }
 }

@@ -27,7 +27,8 @@ pub struct Gpus {
     /// Maps hwloc's `gp_index` of each GPU runtime's device, such as `cuda0`, to the position of
     /// that device's card in `cards`.
     card_of: HashMap<u64, usize>,
-    /// The pairs of positions in `cards` that have a link between them.
+    /// The pairs of GPU cards that an NVLink or XGMI link joins, each card given by its position in
+    /// `cards`.
     links: BTreeSet<(usize, usize)>,
     /// For each row of hwloc's matrix of GPU links that is being read, the position of its card in
     /// `cards`.
@@ -43,7 +44,7 @@ struct Card {
     /// may list the same card again, and are ignored.
     platform: Option<String>,
     gpu: Gpu,
-    /// The card's PCI address, as the export spells it.
+    /// The card's PCI address, as hwloc's XML export spells it.
     bus_id: String,
     tiles: usize,
     /// For an AMD card, the UUID of each of its ROCm SMI devices. There is one device for each
@@ -194,7 +195,7 @@ impl Gpus {
         Ok(())
     }
 
-    /// Returns the export's GPUs in PCI order, with their links.
+    /// Returns the GPUs of an hwloc export in PCI order, with their links.
     pub fn finish(self, online: &CpuSet) -> Result<Vec<Gpu>> {
         let mut gpus: Vec<(usize, Gpu)> = Vec::new();
         for (place, mut card) in self.cards.into_iter().enumerate() {

@@ -106,7 +106,7 @@ impl Export {
         Ok(())
     }
 
-    /// Assembles the node once the whole export has been read.
+    /// Assembles the node once the whole of hwloc's XML export has been read.
     fn node(self) -> Result<Node> {
         let Self { mut node, threads, gpus, nics, mut numa_ids } = self;
         ensure!(!threads.is_empty(), "it has no CPUs (objects of type PU)");

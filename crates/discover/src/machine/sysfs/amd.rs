@@ -185,7 +185,8 @@ fn with_denied(tree: &Tree, mut described: Vec<KfdGpu>, numbers: &[usize]) -> Re
                 Some(position) => described.remove(position),
                 None => {
                     let mut gpu = card(tree, node.address.clone(), node.minor);
-                    // The card's render node belongs to its first partition only.
+                    // On an AMD card that is split into partitions, the card's render node belongs
+                    // to its first partition only.
                     if place > 0 {
                         gpu.devices.clear();
                     }
@@ -225,7 +226,7 @@ fn partition_counts(tree: &Tree, cards: &[drm::RenderNode], total: usize) -> Res
             Some("QPX") => Some(4),
             // An AMD card in CPX mode has a partition for each die, and models differ in their
             // number of dies. Cards whose number of partitions is unknown are assumed to have equal
-            // shares of the GPUs that the other cards do not account for.
+            // shares of those GPUs in the driver's list that the other cards do not account for.
             _ => None,
         });
     }

@@ -17,7 +17,7 @@ use super::access::Access;
 use super::tree::{Tree, field};
 use super::{GpuEntry, Machine, one_line, pci};
 
-/// What the GPU drivers report.
+/// The GPUs that have been found through the kernel's GPU drivers, and any messages about them.
 #[derive(Default)]
 struct Found {
     gpus: Vec<Gpu>,
@@ -39,7 +39,7 @@ impl Found {
     }
 }
 
-/// How much time discovery may take.
+/// How thoroughly the node's GPUs are discovered, and so how much time that may take.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
     /// Discovers only what launching a step needs, and marks a GPU as faulty if its driver is slow

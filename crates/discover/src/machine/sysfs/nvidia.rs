@@ -121,8 +121,8 @@ fn device(is_live: bool, minor: u32) -> Device {
     Device { file, major, minor }
 }
 
-/// Assigns cards to the `/dev/nvidiaN` files, given by their `minors`, that match no card in
-/// procfs.
+/// Finds a GPU card for each `/dev/nvidiaN` file that matches no card in procfs. `minors` gives the
+/// files by their numbers N.
 ///
 /// Such a file belongs to a card that the driver did not describe, or to a card that a container's
 /// procfs hides but that CUDA still counts. No step is given either kind of card, so it does not
@@ -158,9 +158,9 @@ fn account_for_files(
     if on_bus.is_empty() && access::dev_is_the_hosts() {
         return Ok(());
     }
-    // A container's procfs can hide some NVIDIA cards. Their device files are matched to addresses
-    // on the PCI bus only if this process can open all those files. Otherwise it is unknown which
-    // of the cards on the bus CUDA counts.
+    // A container's procfs can hide some NVIDIA cards. The hidden cards' device files are matched
+    // to addresses on the PCI bus only if this process can open all those files. Otherwise it is
+    // unknown which of the cards on the bus CUDA counts.
     let access = access::Access::default();
     if on_bus.len() == hidden.len() && hidden.iter().all(|gpu| access.can_open(gpu)) {
         for (gpu, card) in hidden.iter_mut().zip(&on_bus) {

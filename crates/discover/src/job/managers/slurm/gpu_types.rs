@@ -35,7 +35,7 @@ impl Job {
 
         let mut types = in_gres_conf(node, slurm);
         // An exclusive job has all of a node's GPUs, whatever type it asked for. So the type that
-        // the job asked for is believed only if the job's GPUs are all alike.
+        // the job asked for is believed only if the job's GPUs are all of one model.
         if !self.has_all_gpus_in(&types)
             && are_alike
             && let Some(name) = only_type_asked_for(&Variables::Ours)

@@ -20,7 +20,8 @@ impl PerNode {
         Ok(Self(runs))
     }
 
-    /// Returns the count for the node that has this index in the job.
+    /// Returns one node's entry in a Slurm list of counts such as `2(x3),1`. `node` is the node's
+    /// index in the job.
     pub fn on(&self, node: usize) -> Option<usize> {
         let mut nodes_so_far = 0;
         for &(count, nodes) in &self.0 {
@@ -32,7 +33,8 @@ impl PerNode {
         None
     }
 
-    /// Returns the count of each node in turn.
+    /// Returns each node's entry in turn from a Slurm list of counts, so that `2(x3),1` gives 2, 2,
+    /// 2 and 1.
     pub fn each(&self) -> impl Iterator<Item = usize> {
         self.0.iter().flat_map(|&(count, nodes)| std::iter::repeat_n(count, nodes))
     }

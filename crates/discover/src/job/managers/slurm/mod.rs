@@ -34,7 +34,7 @@ const TASK_VARIABLES: [&str; 4] =
 #[derive(Clone, Debug, Default)]
 pub struct SlurmJob {
     pub node_name: String,
-    /// Whether this process is already in a step, so that `SLURM_STEP_ID` names that step.
+    /// Whether this process is already in a Slurm step, so that `SLURM_STEP_ID` names that step.
     pub within_step: bool,
     /// Slurm's number for each of the job's GPUs.
     pub gpu_ids: Vec<(NodeIndex, usize)>,

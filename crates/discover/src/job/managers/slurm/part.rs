@@ -11,12 +11,12 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 /// Which part of a Slurm job this process runs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobPart {
-    /// A batch script or an interactive shell.
+    /// This process is in a Slurm job's batch script or interactive shell.
     Job,
     /// A batch script or an interactive shell that has the stale `SLURM_STEP_*` variables of the
     /// step from which the job was submitted.
     JobFromStep,
-    /// A task that `srun` started.
+    /// This process is in a task that `srun` started.
     Step,
 }
 

@@ -36,7 +36,8 @@ impl JobRecord {
 
     fn parse(text: &str, job: &str) -> Self {
         let mut groups = Vec::new();
-        // Given the id of an array's last job, `scontrol` prints all the jobs of the array.
+        // Given the id of an array's last job, `scontrol` prints all the jobs of the array, so the
+        // other jobs' lines must be skipped.
         let mut is_other_job = false;
         for line in text.lines() {
             let Some(first_word) = line.split_whitespace().next() else { continue };
@@ -52,14 +53,14 @@ impl JobRecord {
         Self { groups }
     }
 
-    /// Returns the job's GPUs on `node`, with an entry for each type. Returns `None` if the record
-    /// does not list that node.
+    /// Returns the job's GPUs on `node`, with an entry for each type. Returns `None` if Slurm's
+    /// record of the job does not list that node.
     pub fn gpus_on(&self, node: &str) -> Option<Vec<GpuEntry<'_>>> {
         Some(GpuEntry::all_in(&self.group_of(node)?.gres))
     }
 
-    /// Returns how many GPUs the job has on `node`, or `None` if the record does not list that
-    /// node.
+    /// Returns how many GPUs the job has on `node`, or `None` if Slurm's record of the job does not
+    /// list that node.
     pub fn gpu_count_on(&self, node: &str) -> Option<usize> {
         self.group_of(node).map(NodeGroup::gpu_count)
     }
