@@ -61,18 +61,18 @@ impl std::fmt::Display for Flag {
 /// IMAGE ARGUMENT...`.
 pub struct CommandLine {
     pub syntax: &'static Syntax,
-    /// The words before the runtime's name, such as `timeout 60`.
+    /// The words before the container runtime's name, such as `timeout 60`.
     pub wrappers: Vec<OsString>,
-    /// The variables that an `env` among the wrappers sets.
+    /// The variables that an `env` before the container runtime's name on the command line sets.
     pub variables: Vec<(OsString, OsString)>,
-    /// The runtime's program, and the words of the options before the subcommand.
+    /// The container runtime's program, and the words of the options before the subcommand.
     client: Vec<OsString>,
-    /// The options before the subcommand, parsed.
+    /// The parsed options that stand between `docker` or `podman` and its subcommand.
     client_flags: Vec<Flag>,
     subcommand: &'static [&'static str],
     /// The options after the subcommand, which describe the container.
     pub flags: Vec<Flag>,
-    /// The image, and the command to run in it.
+    /// The container's image, and the command to run in it.
     rest: Vec<OsString>,
 }
 
@@ -104,7 +104,7 @@ impl CommandLine {
         self.client_flags.iter().chain(store).rfind(|flag| flag.is(names))
     }
 
-    /// Returns the runtime's program as the user wrote it, for messages.
+    /// Returns the container runtime's program as the user wrote it, for messages.
     pub fn program(&self) -> String {
         self.client[0].to_string_lossy().into_owned()
     }

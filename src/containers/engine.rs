@@ -11,12 +11,12 @@ use steprun_discover::timed_command::{self, NoAnswer};
 
 /// How to run the user's `docker` or `podman` just as a task would run it.
 pub struct Client {
-    /// The program, and the options that choose the daemon.
+    /// The `docker` or `podman` program, and the options that choose the daemon.
     pub words: Vec<OsString>,
     /// The whole environment that the `docker` or `podman` program is run with.
     pub variables: Vec<(OsString, OsString)>,
     pub directory: PathBuf,
-    /// How long each command may take: `containers.timeout`.
+    /// How long each `docker` or `podman` command may take: the config's `containers.timeout`.
     pub patience: Duration,
 }
 
@@ -47,11 +47,11 @@ pub struct Engine {
     pub is_podman: bool,
     /// Whether a daemon starts the container. The container then inherits nothing from the task.
     pub is_daemon: bool,
-    /// Whether the engine can enforce `--cpuset-cpus`.
+    /// Whether the container engine can enforce `--cpuset-cpus`.
     pub has_cpusets: bool,
-    /// Whether the engine can enforce `--memory`.
+    /// Whether the container engine can enforce `--memory`.
     pub limits_memory: bool,
-    /// The name of the host that the engine runs on.
+    /// The name of the host that the container engine runs on.
     pub host: Option<String>,
     /// Whether Docker's client uses a context other than the default, which may lead to another
     /// host.

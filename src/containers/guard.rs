@@ -48,7 +48,7 @@ const ALL_ENDED: &[u8] = b"\n";
 /// A step's containers, which Docker or podman finds by their label.
 pub struct LabelledContainers {
     pub client: Client,
-    /// The label, as `KEY=VALUE`. No other step's container has it.
+    /// The label of this step's containers, as `KEY=VALUE`. No other step's container has it.
     pub label: String,
     /// Whether the user gave `--rm`. If not, a container that has run is kept for its logs.
     pub are_removed: bool,
@@ -115,7 +115,7 @@ impl LabelledContainers {
         Ok(ids.split_whitespace().map(String::from).collect())
     }
 
-    /// Runs a client command, such as `kill`, on the containers with these ids.
+    /// Runs a `docker` or `podman` command, such as `kill`, on the containers with these ids.
     fn apply(&self, command: &[&str], ids: &[String]) -> Result<()> {
         let mut arguments = command.to_vec();
         arguments.extend(ids.iter().map(String::as_str));

@@ -61,7 +61,7 @@ impl Limits<'_> {
     /// Returns a message that names the task's CPU and memory limits that the container engine
     /// cannot enforce, if there are any.
     pub fn shortfall(&self, engine: &Engine, all_cpus: &CpuSet) -> Option<String> {
-        // Without a daemon, the container inherits the task's own limits.
+        // A container that no daemon starts inherits the task's own limits.
         if !engine.is_daemon {
             return None;
         }

@@ -5,12 +5,12 @@ use std::path::Path;
 
 /// A container runtime that steprun knows.
 pub struct Runtime {
-    /// The file names of the runtime's programs.
+    /// The file names of the container runtime's programs.
     pub programs: &'static [&'static str],
     /// The prefixes with which the runtime passes variables into a container: `APPTAINERENV_NAME`
     /// outside becomes `NAME` inside.
     pub variable_prefixes: &'static [&'static str],
-    /// How to read the runtime's command line. `None` if steprun does not rewrite it.
+    /// How to read the container runtime's command line. `None` if steprun does not rewrite it.
     pub syntax: Option<Syntax>,
 }
 
@@ -18,7 +18,7 @@ pub struct Runtime {
 pub struct Syntax {
     /// The subcommands that start a container.
     pub subcommands: &'static [&'static [&'static str]],
-    /// The options that take no value. Every other option takes one.
+    /// The container runtime's options that take no value. Every other option takes one.
     pub switches: &'static [&'static str],
     /// The options that say where containers are kept, and that may also follow the subcommand.
     pub store_options: &'static [&'static str],
@@ -118,7 +118,7 @@ impl Runtime {
         Self::of(super::wrappers::unwrap(words).command.first()?)
     }
 
-    /// Returns the runtime that `program` belongs to. The name may have a directory.
+    /// Returns the container runtime that `program` belongs to. The name may have a directory.
     pub fn of(program: &OsStr) -> Option<&'static Self> {
         let name = Path::new(program).file_name()?.to_str()?;
         RUNTIMES.iter().find(|runtime| runtime.programs.contains(&name))

@@ -7,7 +7,7 @@ use std::path::Path;
 /// A program that runs a command as the same user, with the same variables and directory.
 struct Wrapper {
     program: &'static str,
-    /// The options whose value is the next word.
+    /// The wrapper program's options whose value is the next word.
     options_with_values: &'static [&'static str],
     /// How many words come between the wrapper's options and the command, such as the duration of
     /// `timeout`.

@@ -26,7 +26,8 @@ use crate::multinode::World;
 use crate::multinode::parallel::Peers;
 use crate::step::Step;
 
-/// A step that has its plan, holds what it needs, and has met its other nodes.
+/// A step that is ready to start: it has its plan, has reserved its resources, and has waited for
+/// its other nodes to get as far.
 pub struct AdmittedStep<'a> {
     pub step: Step<'a>,
     pub plan: Plan,

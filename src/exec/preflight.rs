@@ -32,9 +32,9 @@ pub fn check(step: Step<'_>, layout: &NodeLayout, plan: &Plan) -> Result<()> {
         signal.schedule(step.end_policy(plan).time_limit)?;
     }
 
-    // A refusal before a sweep's item starts ends the whole sweep. If the item has paths of its
-    // own, a fault in those should make only this item fail, so the paths are not checked until the
-    // item has started.
+    // A refusal here would end the whole sweep. If the sweep's item has file paths of its own, a
+    // bad path should make only this item fail, so its paths are not checked until the item has
+    // started.
     if step.item.is_some_and(|item| item.has_own_paths) {
         return Ok(());
     }

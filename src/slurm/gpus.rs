@@ -22,16 +22,17 @@ const MAX_GPUS_FOR_MASK: usize = 30;
 /// The GPUs that a Slurm step is to have, in a form that `srun` accepts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GpuRequest {
-    /// `srun` gets no flag, so Slurm repeats the job's own request, with any other generic
-    /// resources.
+    /// `srun` gets no flag about GPUs, so Slurm repeats the job's own request, with any other
+    /// generic resources.
     AsTheJob,
     /// `srun` gets `--gres=none`.
     None,
     /// `srun` gets `--gres` with this value, such as `gpu:a100:2`.
     OnEachNode(String),
     /// The step gets every GPU that the job has on each node, however many that is. Slurm does this
-    /// for a step that has a count of GPUs for each socket, and ignores the count. This is the last
-    /// choice, because `sacct` can then show the step with each GPU twice.
+    /// for a step that has a count of GPUs for each socket, and ignores the count. steprun uses
+    /// this request only as a last resort, because `sacct` can then show the step with each GPU
+    /// twice.
     Every,
 }
 
@@ -77,8 +78,9 @@ impl GpuRequest {
         }
     }
 
-    /// Returns a request for each of `hosts`, for a sweep that runs one Slurm step on each. A step
-    /// gets all the job's GPUs on its host, or none if the items' `plan` has none.
+    /// Returns the GPUs to ask `srun` for on each of `hosts`, for a sweep that runs one Slurm step
+    /// on each. A step gets all the job's GPUs on its host, or none if `plan`, the plan of the
+    /// sweep's items, has none.
     pub fn for_each_host(
         plan: &Plan,
         facts: &Facts,
@@ -91,8 +93,8 @@ impl GpuRequest {
         if facts.allocation.nodes <= 1 || !has_whole_gpus(facts) {
             return Ok(vec![Self::all_here(facts); hosts.len()]);
         }
-        // Slurm does not refuse a step that asks for more GPUs than its node has. The step waits
-        // forever, so each node's count is taken from Slurm's record of the job.
+        // Slurm does not refuse a step that asks for more GPUs than its node has, but lets the step
+        // wait forever. So each node's number of GPUs is taken from Slurm's record of the job.
         let record = match read_record(facts) {
             Ok(record) => record,
             Err(error) => {
@@ -113,8 +115,8 @@ impl GpuRequest {
         Ok(requests)
     }
 
-    /// Returns the request for all the job's GPUs on `nodes` of its nodes, in the cases where a
-    /// count is not needed or would not work.
+    /// Returns the request for all the job's GPUs on `nodes` of its nodes, in the cases where
+    /// giving `srun` a number of GPUs is not needed or would not work.
     fn all_without_a_count(facts: &Facts, nodes: usize) -> Option<Self> {
         if !has_whole_gpus(facts) {
             return Some(Self::AsTheJob);
@@ -125,9 +127,9 @@ impl GpuRequest {
         if has_far_gpu && count_can_fall_short(facts) {
             return Some(Self::Every);
         }
-        // Repeating the job's request gives too few GPUs if that request was for each task, since
-        // steprun's Slurm step has one task on a node. It can also give too few in an exclusive
-        // job, which has all the node's GPUs however few it asked for.
+        // Letting the step inherit the job's request for GPUs gives too few GPUs if that request
+        // was for each task, since steprun's Slurm step has one task on a node. It can also give
+        // too few in an exclusive job, which has all the node's GPUs however few it asked for.
         if is_by_task(facts) || has_whole_node(facts) {
             return None;
         }
@@ -135,7 +137,8 @@ impl GpuRequest {
         if allocation.nodes <= 1 || is_by_node { Some(Self::AsTheJob) } else { None }
     }
 
-    /// Asks for the job's number of GPUs on this node.
+    /// Returns a request that asks `srun`, by a count, for as many GPUs as the job has on this
+    /// node.
     fn counted_here(facts: &Facts) -> Self {
         let count = count_of_job(facts);
         if slurm_conf::hands_out_other_devices()
@@ -234,12 +237,13 @@ fn is_even_by_variables(facts: &Facts) -> Result<Option<bool>, Refusal> {
         if GpuEntry::parse_unnamed(&total).count() != Ok(here * nodes) {
             return Ok(Some(false));
         }
-        // This node has the job's average number of GPUs. So have the other nodes if there is only
-        // one other, or if no node can have fewer GPUs than this node, or none can have more.
+        // This node has the job's average number of GPUs. Every other node must then have that
+        // number, if the job has only two nodes, or if no node can have fewer GPUs than this node,
+        // or none can have more.
         nodes == 2 || here == 1 || has_whole_node(facts)
     } else if has_whole_node(facts) {
-        // The job may be exclusive. Its nodes are taken to be of one kind if the job has the same
-        // number of CPUs on each.
+        // The job may have been given whole nodes, as by `--exclusive`. Its nodes are assumed to
+        // have equally many GPUs if the job has the same number of CPUs on each.
         are_all_equal(&outer::counts_by_node("SLURM_JOB_CPUS_PER_NODE")?)
     } else {
         true

@@ -28,8 +28,8 @@ impl ExactSize {
     /// the step must ask for all that the job has on the step's nodes.
     pub fn of(facts: &Facts, spread: &Spread) -> Option<Self> {
         let Spread { fullest: plan, request, .. } = spread;
-        // Slurm lets no two `--exact` steps share a GPU, so the step must hold every GPU that it
-        // uses.
+        // Slurm lets no two `--exact` steps share a GPU, so the step can be started with `--exact`
+        // only if it reserves every GPU that it uses.
         if !spread.may_be_sized || plan.gpus != plan.hold.gpus {
             return None;
         }

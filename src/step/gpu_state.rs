@@ -34,7 +34,7 @@ const BUSY_PERCENT: u64 = 30;
 pub enum GpuState {
     /// The driver says that the GPU cannot be used, for this reason.
     Faulty(String),
-    /// The driver did not answer for the GPU, for this reason.
+    /// The GPU driver did not answer a query about the GPU, for this reason.
     Unchecked(String),
     Sound(GpuUse),
 }
@@ -46,14 +46,16 @@ pub struct GpuUse {
     pub outsiders: Vec<Outsider>,
     /// Whether the GPU's compute mode allows only one process, so that no step can share the GPU.
     pub is_exclusive: bool,
-    /// Whether the GPU is free, but has a little memory in use, as by a desktop. An idle GPU is chosen first.
+    /// Whether the GPU is free, but has a little memory in use, as by a desktop. A step gets such a
+    /// GPU only after the GPUs that are completely idle.
     pub is_barely_used: bool,
 }
 
 /// A use of a GPU by something other than a step that holds the GPU. A field is `None` if neither the
 /// driver nor `/proc` tells it.
 pub struct Outsider {
-    /// The driver's id for the process, which in a container may be the host's.
+    /// The process id that the GPU driver reports. If steprun runs in a container, this may be an
+    /// id in the host's PID namespace.
     pub pid: Option<u32>,
     pub uid: Option<u32>,
     pub program: Option<String>,
@@ -130,7 +132,8 @@ impl GpuUse {
         let used_bytes = listed_bytes(activity).saturating_add(unlisted_bytes(activity));
         Self {
             is_held: !holds.is_empty(),
-            // Under MPS the server is the one process, and its clients share the GPU through it.
+            // Exclusive compute mode allows one process on the GPU. If that process is NVIDIA's MPS
+            // server, its clients can still share the GPU through it.
             is_exclusive: activity.compute_mode == ComputeMode::Exclusive
                 && !owners.contains(&Owner::MpsServer),
             is_barely_used: holds.is_empty() && outsiders.is_empty() && used_bytes >= idle_bytes,

@@ -9,7 +9,7 @@ use steprun_plan::message::Refusal;
 /// The most steps that the refusal of an ambiguous name lists.
 const MAX_CANDIDATES_LISTED: usize = 10;
 
-/// What the lookup needs to know about a step, whether the step is in the ledger or has ended.
+/// What must be known about a step, running, waiting or ended, to find it by its id or name.
 pub trait Candidate {
     /// The step's id, such as `12` or `3.0`.
     fn id(&self) -> &str;
@@ -84,7 +84,8 @@ pub fn one<'a, Step: Candidate>(
 ) -> Result<Option<&'a Step>, Refusal> {
     let found = all(word, user, steps);
     let Some(newest) = found.last() else { return Ok(None) };
-    // Ids begin again in a requeued job, and then an id stands for the latest step that had it.
+    // Step ids start over in a requeued job, so an id that several steps share stands for the
+    // latest step that had it.
     if found.len() == 1 || newest.id() == word {
         return Ok(Some(newest));
     }

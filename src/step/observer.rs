@@ -11,7 +11,8 @@ use steprun_plan::{Allocation, Plan};
 /// step, or end the process, which calls the step off.
 #[expect(unused_variables, reason = "the default methods ignore their events")]
 pub trait Observer {
-    /// The step has its id, and is about to wait for other steps.
+    /// The step has its id, and is about to wait for other steps to release the resources that it
+    /// needs.
     fn queued(&self, job: &Allocation, step_id: &str) {}
 
     /// The step has its plan and holds what it needs. No task has started yet.

@@ -46,7 +46,8 @@ impl StepVariables<'_> {
         let memory = self.plan.memory.or(self.allocation.memory);
         let mut context = self.allocation.surroundings.clone() + self.lineage;
         // Tell a nested step which of the job's GPUs this step left out, so that it can still ask
-        // for them. A task that is bound to only some of the step's GPUs offers no others.
+        // for them. If the task is bound to only some of the step's GPUs, its nested steps may use
+        // only the task's GPUs.
         if task.gpus.len() == self.plan.gpus.len() {
             for gpu in &self.plan.left_out_gpus {
                 let _ = write!(context, " left_out={gpu}");

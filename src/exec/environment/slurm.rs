@@ -40,7 +40,7 @@ fn add_ranks(variables: &mut Vec<Variable>, step: &StepVariables, job: &SlurmJob
     let per_node = match world.nodes {
         1 => Some(here.to_string()),
         nodes if here * nodes == world.tasks => Some(format!("{here}(x{nodes})")),
-        // The nodes have different numbers of tasks, and only this node's number is known here.
+        // The nodes have different numbers of tasks, and only this node's count is known here.
         _ => None,
     };
     let ranks_here = if here <= MAX_LISTED_TASKS {
@@ -83,8 +83,8 @@ fn add_resources(variables: &mut Vec<Variable>, step: &StepVariables, job: &Slur
     ]);
 
     // An `srun` inside the task fails if Slurm's variables for the CPUs and GPUs of each task
-    // contradict each other. Those that `srun` itself would not add get a value only if the job
-    // already had them.
+    // contradict each other. So steprun sets those of them that plain `srun` would not add only if
+    // the job already had them.
     let had_srun_cpus = job.stated.contains(&"SRUN_CPUS_PER_TASK");
     let had_cpus = had_srun_cpus || job.stated.contains(&"SLURM_CPUS_PER_TASK");
     let had_gpus = job.stated.contains(&"SLURM_GPUS_PER_TASK");

@@ -14,7 +14,8 @@ use anyhow::{Result, ensure};
 
 use crate::render::step_report::NodeUsage;
 
-/// The name that a node publishes to tell the other nodes that it is printing the report.
+/// The name that a node publishes in `srun`'s name service, to tell the step's other nodes that
+/// this node is printing the step's `--report`.
 const REPORTED: &str = "steprun-reported";
 
 /// What a node publishes when it advances, or drops out, in a round of the tournament that finds

@@ -16,9 +16,10 @@ use crate::spec::EndPolicy;
 
 /// How the task prologs ended.
 pub enum PrologEnd {
-    /// All succeeded. These files hold what each task's prolog wrote to its standard output.
+    /// All the task prologs succeeded. These files hold what each task's prolog wrote to its
+    /// standard output.
     Succeeded(Vec<Rc<File>>),
-    /// The step was ended meanwhile, and exits with this status.
+    /// The step was ended while its task prologs ran, and exits with this status.
     CalledOff(u8),
 }
 

@@ -25,7 +25,8 @@ pub fn text(
     let host = nix::unistd::gethostname().unwrap_or_default();
     let ours = NodeUsage {
         host: without_domain(&host.to_string_lossy()).into(),
-        // The report does not show the command, so the command is not sent to other nodes.
+        // The text of `--report` does not show the command, so the command is not sent to other
+        // nodes.
         usage: Usage { command: None, ..usage },
         of_job: of_job(admitted),
     };

@@ -37,8 +37,8 @@ use crate::step::confine::Confined;
 pub(super) struct Prepared<'a> {
     /// The user's terminal, which `--pty` has put in raw mode.
     pub terminal: Option<RawMode>,
-    /// Kills the descendants of the steprun that the user started when dropped. `None` in a sweep,
-    /// where those descendants belong to many steps.
+    /// A value that, when it is dropped, kills the descendants of the steprun that the user
+    /// started. `None` in a sweep, where those descendants belong to many steps.
     pub descendants: Option<Descendants<'a>>,
     pub cgroups: Confined,
     pub launcher: Pid,

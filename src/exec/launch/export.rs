@@ -42,8 +42,8 @@ impl Environment {
         pairs.map(|(name, value)| (name.into(), value.into())).collect()
     }
 
-    /// Appends changes, where `None` removes the variable. The list must not name these variables
-    /// yet.
+    /// Appends changes of environment variables, where `None` removes the variable. `self` must not
+    /// have entries for these variables yet.
     pub fn extend(&mut self, changes: Vec<(String, Option<String>)>) -> Result<()> {
         self.entries.extend(Self::from_pairs(changes)?.entries);
         Ok(())

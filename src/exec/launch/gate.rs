@@ -23,7 +23,8 @@ use crate::exit;
 /// processes that wait at it.
 pub struct Gate<'a> {
     defaults: &'a ChildDefaults,
-    /// The forked processes, in the order of their local ranks.
+    /// The forked processes that wait to `exec` the tasks' programs, in the order of their local
+    /// ranks.
     waiting: Vec<Pid>,
     /// Each child writes one byte to this pipe when it is set up, and then closes its end.
     arrivals_reader: File,

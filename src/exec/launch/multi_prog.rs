@@ -7,7 +7,7 @@ use steprun_plan::message::{Refusal, counted, ranges};
 
 /// A parsed `--multi-prog` file, which has a command for every rank.
 pub struct MultiProg {
-    /// The command of each line, without the list of ranks.
+    /// The command of each line of the `--multi-prog` file, without the list of ranks.
     lines: Vec<Vec<Piece>>,
     /// For each rank: the index of its command in `lines`, and the rank's position in that line's
     /// list of ranks.

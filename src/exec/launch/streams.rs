@@ -25,7 +25,8 @@ pub type Stdio = [Option<Rc<File>>; 3];
 enum Input {
     /// The tasks share one descriptor. `None` is steprun's own standard input.
     Shared(Option<Rc<File>>),
-    /// The file is opened again for each task, at this offset, so that each task reads all of it.
+    /// The input file is opened again for each task, at this offset, so that each task reads all of
+    /// it.
     Reopened(File, u64),
     /// An input relay copies the input to a pipe for each task. That relay is the last entry of
     /// `Streams::feeders`.

@@ -73,7 +73,7 @@ impl TaskInput {
 /// Copies one input stream to each task.
 pub struct Feeder {
     source: Source,
-    /// Whether the stream has reached its end.
+    /// Whether the input stream that is copied to the tasks has reached its end.
     has_ended: bool,
     /// Whether the last read of the terminal failed because steprun is a background job.
     is_in_background: bool,

@@ -32,9 +32,10 @@ const FULLEST_PIPE_BYTES: usize = 1 << 20;
 
 /// One stream that the relay reads, such as a task's standard output.
 struct TaskOutput {
-    /// The reading end. `None` once the stream has been closed.
+    /// The reading end of the output stream. `None` once the stream has been closed.
     reader: Option<File>,
-    /// The text to put before each line. With `None`, the bytes are passed on untouched.
+    /// The text to put before each line of this output stream. With `None`, the bytes are passed on
+    /// untouched.
     label: Option<Vec<u8>>,
     /// The index of the output file, among the relay's sinks, that this stream is written to.
     sink: usize,
@@ -52,9 +53,9 @@ pub struct Gatherer {
     /// The index in `sinks` for each file, by device and inode. Two names for one file share a
     /// sink, so their lines never mix.
     sink_of_file: HashMap<(u64, u64), usize>,
-    /// The buffer for one read.
+    /// The buffer for one read from a task's output.
     chunk: Vec<u8>,
-    /// The labelled bytes that the next `flush` writes.
+    /// The tasks' output, with its rank labels, that the next `flush` writes.
     out: Vec<u8>,
 }
 
@@ -67,7 +68,8 @@ impl Gatherer {
         self.sources.is_empty()
     }
 
-    /// Adds a stream to be copied to the file `to`. `name` is that file's name in error messages.
+    /// Adds an output stream, such as a task's, to be copied to the file `to`. `name` is that
+    /// file's name in error messages.
     pub fn add(
         &mut self,
         reader: File,
@@ -121,8 +123,8 @@ impl Gatherer {
         Ok(())
     }
 
-    /// Passes on what a stream holds now. Stops after one full pipe, in case a process outside the
-    /// step keeps writing.
+    /// Passes on what a task's output stream holds now. Stops after as many bytes as a pipe can
+    /// hold, in case a process outside the step keeps writing.
     fn drain(&mut self, index: usize, ready: &Epoll) -> Result<()> {
         let mut total = 0;
         while total < FULLEST_PIPE_BYTES {
@@ -174,7 +176,8 @@ impl Gatherer {
         })
     }
 
-    /// Reads a stream once and passes on its complete lines. Returns the number of bytes read.
+    /// Reads a task's output stream once, and writes its complete lines to their output file.
+    /// Returns the number of bytes read.
     fn pull(&mut self, index: usize, ready: &Epoll) -> Result<usize> {
         let share = (UNFINISHED_BYTES / self.sources.len()).clamp(libc::PIPE_BUF, CHUNK_BYTES);
         let source = &mut self.sources[index];

@@ -11,10 +11,11 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 /// An output file, pipe or terminal that several tasks may share.
 pub struct Sink {
     pub file: File,
-    /// The file's name in error messages.
+    /// The output file's name in error messages.
     pub name: String,
     kind: FileType,
-    /// The index of the stream that has begun a line in this file and not yet ended it.
+    /// The index of the task's output stream that has begun a line in this output file and not yet
+    /// ended it.
     pub open_line: Option<usize>,
 }
 
@@ -57,7 +58,7 @@ impl Sink {
                     )?;
                 }
                 // The terminal has hung up. Drop the output and go on: a task that wrote to the
-                // terminal directly would not be killed by this either.
+                // terminal directly would not be killed by a failed write either.
                 Err(error)
                     if error.raw_os_error() == Some(libc::EIO) && self.kind.is_char_device() =>
                 {

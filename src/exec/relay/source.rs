@@ -22,8 +22,8 @@ enum Kind {
 /// An input stream that can be peeked at first and consumed later.
 pub struct Source {
     pub file: File,
-    /// The kind of file, found once at the start, because `isatty` fails on a terminal that has
-    /// hung up.
+    /// The kind of input, such as a pipe or a terminal, found once at the start, because `isatty`
+    /// fails on a terminal that has hung up.
     kind: Kind,
 }
 

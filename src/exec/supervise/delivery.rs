@@ -65,7 +65,8 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Writes the deferred messages, and then `report`, to standard error.
+    /// Writes steprun's messages that could not be written earlier, and then `report`, to standard
+    /// error.
     pub fn say_last(&mut self, report: &str) -> Result<()> {
         let text = self.messages.take_deferred() + report;
         for piece in text.as_bytes().chunks(libc::PIPE_BUF) {

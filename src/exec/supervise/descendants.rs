@@ -31,7 +31,7 @@ pub struct Descendants<'a> {
     signals: &'a Signals,
     messages: Messages,
     /// The children that this process already had, which are not the step's. A shell that execs
-    /// steprun passes on its own, such as the `tee` of `> >(tee log)`.
+    /// steprun leaves its own children to steprun, such as the `tee` of `> >(tee log)`.
     inherited: Vec<Pid>,
 }
 
@@ -85,8 +85,8 @@ impl ChildKiller {
                 return true;
             }
             for &child in &generation {
-                // Spare a nested step's container guard for a while: only the guard can end that
-                // step's containers.
+                // Spare a nested step's guard process for a while: only that process can end the
+                // nested step's containers.
                 if !(is_working_guard(child) && self.started.elapsed() < GUARD_PATIENCE) {
                     process::signal_group(child, libc::SIGKILL);
                 }

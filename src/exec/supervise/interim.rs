@@ -14,8 +14,8 @@ const USUAL_INTERVAL: Duration = Duration::from_secs(30);
 /// when `SIGKILL` may come at any moment.
 const ENDING_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A function that makes the usage record, from the GPUs' meter and the highest resident memory
-/// seen so far.
+/// A function that makes the record of a step's usage, from the measurements of its GPUs and the
+/// highest resident memory seen so far.
 pub type DescribeUsage<'a> = Box<dyn Fn(Option<&GpuMeter>, Bytes) -> Usage + 'a>;
 
 pub struct Interim<'a> {

@@ -42,7 +42,7 @@ impl Messages {
         }
     }
 
-    /// Returns the deferred messages, for the caller to write.
+    /// Returns steprun's messages that could not be written earlier, for the caller to write.
     pub fn take_deferred(&mut self) -> String {
         std::mem::take(&mut self.deferred)
     }

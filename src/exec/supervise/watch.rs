@@ -34,7 +34,8 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Everything that the keeper, the parent process of the tasks, tracks while they run.
 pub struct Supervisor<'a> {
     pub plan: &'a Plan,
-    /// The step's entry in the ledger, whose record is written again if someone removes the file.
+    /// The step's reservation in the ledger. Its file is written again if someone removes that
+    /// file.
     pub ticket: &'a Ticket,
     /// The global rank of this node's first task.
     pub first_rank: usize,
@@ -56,8 +57,8 @@ pub struct Supervisor<'a> {
     /// With `--pty`, the master side of task 0's pseudo-terminal.
     pub pty: Option<File>,
     pub pmi: Option<pmi::Server>,
-    /// The sampler of the GPUs' use. With a meter the loop wakes every second, and without one it
-    /// wakes only for events.
+    /// The sampler of the GPUs' use. If it is set, the loop that supervises the tasks wakes every
+    /// second, and otherwise only for events.
     pub meter: Option<GpuMeter>,
     pub judge_gpus: Option<GpuJudge<'a>>,
     /// The record of the step's usage so far, in case steprun is killed before it writes the final
@@ -77,8 +78,8 @@ pub struct Supervisor<'a> {
     pub give_up_at: Option<Instant>,
 }
 
-/// A function that is given each of the meter's snapshots of the GPUs, and returns the warnings to
-/// print.
+/// A function that is given each periodic sample of the use of the step's GPUs, and returns the
+/// warnings to print.
 pub type GpuJudge<'a> = Box<dyn FnMut(&[Activity]) -> Vec<Notice> + 'a>;
 
 impl Supervisor<'_> {
@@ -229,8 +230,9 @@ impl Supervisor<'_> {
                 self.note_end(tasks, rank, &reaped);
                 self.tell_pmi(tasks, rank);
             } else if self.note_relay_end(&reaped) {
-                // With `-K`, a task that died of the failed output relay's closed pipe may have
-                // been reaped first. The relay's failure is the real cause.
+                // With `-K`, the output relay's failure closes its pipes, and a task that died of
+                // that may have been reaped before the relay. The step's end is still blamed on the
+                // relay.
                 tasks.end(Cause::OutputFailed);
                 if tasks.cause == Some(Cause::TaskEnded) {
                     tasks.cause = Some(Cause::OutputFailed);

@@ -24,8 +24,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeRank {
     Known(usize),
-    /// Too few of the node's ranks can be seen to be sure. This is the node's number if the ranks
-    /// were dealt in the largest blocks that fit the ranks seen.
+    /// The node's number is uncertain, because too few of the node's ranks can be seen. This is the
+    /// node's number if the ranks were dealt in the largest blocks that fit the ranks seen.
     Likely(usize),
     /// The ranks seen fit no way of dealing the same number of ranks to every node.
     Unknown,

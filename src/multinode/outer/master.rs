@@ -25,7 +25,8 @@ const DERIVED_PORTS: Range<u64> = 15_000..29_000;
 pub struct Master {
     pub address: String,
     pub port: u16,
-    /// Sockets that keep other steps from taking the port while this value lives.
+    /// Sockets that keep other steps from taking the port for PyTorch's rank 0 while this value
+    /// lives.
     _reservation: Vec<OwnedFd>,
 }
 

@@ -31,7 +31,8 @@ pub struct NodeLayout {
     /// the same `mpirun` or `srun` starts here fails to bind it, and so can tell that it is not
     /// alone.
     _claim: Option<OwnedFd>,
-    /// Set if `srun` must take the step to other nodes, or may do so.
+    /// How the step is divided among nodes, if `srun` must or may start it on other nodes than this
+    /// one.
     pub spread: Option<Spread>,
 }
 
@@ -39,7 +40,7 @@ pub struct NodeLayout {
 pub struct Spread {
     /// The number of tasks on each node.
     pub tasks: Vec<usize>,
-    /// The request of the node that has the most tasks.
+    /// The step's request for resources, narrowed to the node that has the most tasks.
     pub request: Request,
     /// The plan that this node would make for `request`, if no other step were running.
     pub fullest: Plan,
@@ -210,8 +211,9 @@ impl NodeLayout {
         }
         self.node_rank = outer.rank;
         let cpus = affinity()?;
-        // A narrow affinity is the doing of `mpirun` or the like only if that launcher's daemon has
-        // a different one. Some managers bind the whole job by affinity, the daemon included.
+        // `mpirun` or the like has narrowed this process's CPU affinity only if that launcher's
+        // daemon has a different affinity. Some managers bind the whole job by affinity, the daemon
+        // included.
         if (outer.launcher.cpu_source)() == CpuSource::Cpuset
             && cpus != cpuset()?
             && outer.launcher.daemon().and_then(|daemon| daemon.affinity()) != Some(cpus)
@@ -274,8 +276,8 @@ impl NodeLayout {
         }
         let mut request = facts.request.clone();
         request.narrow_to_node(self.tasks.iter().copied().max().unwrap_or(1), self.nodes)?;
-        // The largest number of tasks that any node gets may not fit on this node and still be
-        // right, since another node may have more of the job's CPUs and GPUs.
+        // It is no error if the tasks of the step's busiest node do not fit on this node, since
+        // another node may have more of the job's CPUs and GPUs.
         let (fullest, is_known) = match idle_plan(facts, &request) {
             Ok(plan) => (plan, true),
             Err(_) => (here, false),
@@ -299,8 +301,9 @@ impl NodeLayout {
     }
 }
 
-/// Whether Slurm may be asked for only what the step holds, and so choose the step's nodes. The
-/// step must say `--exact`, as it would to `srun`, and must need nothing that only this node has.
+/// Whether Slurm may be asked for only the CPUs and GPUs that the step needs, and so may choose the
+/// step's nodes. The step must say `--exact`, as it would to `srun`, and must need nothing that
+/// only this node has.
 fn may_size(step: Step<'_>) -> bool {
     let spec = step.spec;
     let Facts { request, allocation, user, .. } = step.facts;

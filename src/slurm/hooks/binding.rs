@@ -13,21 +13,21 @@ use super::flags::SrunFlags;
 pub struct Binding {
     /// The binding in the form that `--gpu-bind` takes, such as `map_gpu:0,1`.
     pub text: String,
-    /// The name of the option that has set the binding: `gpu-bind` or `tres-bind`.
+    /// The name of the option that has set the GPU binding: `gpu-bind` or `tres-bind`.
     flag: String,
-    /// Whether the binding is on `srun`'s command line. If not, it comes from a variable, such as the
-    /// one that an `#SBATCH` line sets for all the job's steps.
+    /// Whether the GPU binding is on `srun`'s command line. If not, it comes from a variable, such
+    /// as the one that an `#SBATCH` line sets for all the job's steps.
     pub is_typed: bool,
     /// Whether `srun`'s command line sets the number of tasks. A list of GPUs that the step inherits
     /// from its job may then have been written for another number of tasks.
     pub has_own_tasks: bool,
-    /// Whether a wrong binding gives only a warning, because `gres.bad_binding` is `warn`.
+    /// Whether a wrong GPU binding gives only a warning, because `gres.bad_binding` is `warn`.
     pub only_warns: bool,
 }
 
 impl Binding {
-    /// Returns the step's binding. Returns `None` if the step has no binding, or only the binding
-    /// that `--gpus-per-task` implies, which always fits.
+    /// Returns the step's GPU binding. Returns `None` if the step has no binding, or only the
+    /// binding that `--gpus-per-task` implies, which always fits.
     pub fn of(flags: &SrunFlags, only_warns: bool) -> Option<Self> {
         // `srun` copies `--gpu-bind` into `--tres-bind`, so every binding is found in the latter.
         let text = gpu_binding_in_tres(flags.get("tres-bind")?)?;
@@ -51,7 +51,7 @@ impl Binding {
         if binding.is_list() == Ok(true) { Some(binding) } else { None }
     }
 
-    /// Parses the binding as steprun parses its own flag of the same name.
+    /// Parses the GPU binding as steprun parses its own flag of the same name.
     pub fn parse(&self) -> Result<Option<Given<GpuBind>>, Refusal> {
         let (flag, source, value) = match self.flag.as_str() {
             "gpu-bind" => ("gpu-bind", "SLURM_GPU_BIND", self.text.clone()),
@@ -105,14 +105,15 @@ impl Binding {
 fn respell(entry: &str, is_mask: bool) -> String {
     let (number, repeat) = entry.split_at(entry.find('*').unwrap_or(entry.len()));
     let digits = number.trim_start_matches('0');
-    // Slurm reads 0, and any number that starts with `0x`, correctly.
+    // In a list of GPUs, Slurm reads 0, and any number that starts with `0x`, correctly.
     if digits.is_empty() || digits.starts_with(['x', 'X']) {
         return entry.to_owned();
     }
     if !is_mask {
         return format!("{digits}{repeat}");
     }
-    // A mask such as `10` could be meant as decimal or as hex, so Slurm's reading is left to stand.
+    // A GPU mask such as `10` could be meant as decimal or as hex, so it is passed to Slurm
+    // unchanged.
     if digits.bytes().all(|digit| digit.is_ascii_digit()) {
         return entry.to_owned();
     }

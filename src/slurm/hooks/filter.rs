@@ -24,8 +24,8 @@ pub fn slurm_leaves_gpus_open() -> bool {
     slurm_conf::hands_out_gpus() && !slurm_conf::constrains_devices()
 }
 
-/// Directs the plugin to put this task behind a device filter. `step_gpus` has Slurm's numbers for
-/// the GPUs that the step has on this node.
+/// Directs the Slurm plugin to put this task behind a device filter. `step_gpus` has Slurm's
+/// numbers for the GPUs that the step has on this node.
 pub fn direct_filter(step_gpus: &[usize]) -> Result<()> {
     let config = Config::load(None, false)?;
     match direct_requests(&config, step_gpus) {
@@ -37,7 +37,8 @@ pub fn direct_filter(step_gpus: &[usize]) -> Result<()> {
 }
 
 fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
-    // A missing helper is a fault only if the site's config shows that it expects one.
+    // A missing `steprun-helper` is a fault only if the site's config shows that the site expects
+    // that daemon to run.
     let socket = config.helper.0.as_ref();
     let names_a_socket = socket.is_some() && config.origin("confine.helper").is_some();
     let socket = socket.filter(|socket| socket.exists());
@@ -45,14 +46,14 @@ fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
         return Ok(());
     }
 
-    // No filter is needed if the task can open no more GPUs than its step has.
+    // No device filter is needed if the task can open no more GPUs than its step has.
     let node = Machine::discover_quickly(config.gpus.as_deref())?;
     if node.openable_gpus().len() <= step_gpus.len() {
         return Ok(());
     }
     let Some(socket) = socket else { bail!("no helper is there to deny the step other GPUs") };
 
-    // Slurm's numbers can be matched to device files only among whole GPUs of one vendor.
+    // Slurm's GPU numbers can be matched to device files only among whole GPUs of one vendor.
     let are_alike =
         node.gpus.iter().all(|gpu| gpu.part.is_none() && gpu.vendor == node.gpus[0].vendor);
     ensure!(
@@ -78,8 +79,8 @@ fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// Gives the plugin the values that `CUDA_VISIBLE_DEVICES` and its like must have behind the filter,
-/// where a GPU runtime numbers only the GPUs that it can open.
+/// Gives the Slurm plugin the values that `CUDA_VISIBLE_DEVICES` and its like must have behind a
+/// task's device filter, where a GPU runtime numbers only the GPUs that it can open.
 ///
 /// `changed` has the variables that this hook has already given new values.
 pub fn direct_renumbering(step_gpus: &[usize], changed: &[(&str, String)]) {

@@ -51,8 +51,9 @@ impl SrunFlags<'_> {
         self.is_set("jobid")
     }
 
-    /// Returns the value of an option that the user has given for this step. Inside a job, Slurm sets
-    /// variables that repeat the job's request, and those do not count. It never sets `SLURM_GRES`.
+    /// Returns the value of an option that the user has given for this step. Inside a job, Slurm
+    /// sets variables that repeat the job's request, and those do not count. `gres` is the
+    /// exception, because Slurm never sets `SLURM_GRES`.
     fn given_for_step(&self, name: &str) -> Option<&str> {
         if self.is_in_job() && name != "gres" { self.typed(name) } else { self.get(name) }
     }

@@ -80,7 +80,7 @@ pub fn run(words: &[String]) {
     println!("@go");
 }
 
-/// Has the plugin report a fault in the site's set-up to the user and to syslog.
+/// Has the Slurm plugin report a fault in the site's set-up to the user and to syslog.
 fn report_fault(error: &anyhow::Error) {
     direct("fault", printable(format!("{error:#}").lines().next().unwrap_or_default()));
 }

@@ -54,13 +54,15 @@ struct TaskReport {
     resources: Result<TaskResources, String>,
 }
 
-/// Directs the plugin to move this task to its CPUs, if there are `flags` to place the step by. With
-/// `prints_cpus`, the task prints its CPUs whether or not it has been moved.
+/// Directs the Slurm plugin to move this task to CPUs near its GPUs. `flags` has the `srun` options
+/// by which to choose the CPUs, and with `None` the task is not moved. With `prints_cpus`, the task
+/// prints its CPUs whether or not it has been moved.
 pub fn place(rank: usize, tasks: usize, flags: Option<&[(String, String)]>, prints_cpus: bool) {
     if let Some(flags) = flags {
         match cpus_of_tasks(rank, tasks, flags) {
             Ok(cpus) => return direct_move(rank, &cpus, prints_cpus),
-            // Every task meets the same error, and one warning for the node is enough.
+            // Every task meets the same error in choosing its CPUs, and one warning for the node is
+            // enough.
             Err(error) if rank == 0 => {
                 let cause = format!("{error:#}");
                 let cause = cause.lines().next().unwrap_or_default();
@@ -74,8 +76,8 @@ pub fn place(rank: usize, tasks: usize, flags: Option<&[(String, String)]>, prin
     }
 }
 
-/// Directs the plugin to pin this task to `cpus_of_tasks[rank]`, and to replace the variables in
-/// which Slurm has described its own binding of the node's tasks.
+/// Directs the Slurm plugin to pin this task to `cpus_of_tasks[rank]`, and to replace the variables
+/// in which Slurm has described its own binding of the node's tasks.
 fn direct_move(rank: usize, cpus_of_tasks: &[CpuSet], prints_cpus: bool) {
     let own = &cpus_of_tasks[rank];
     let words: Vec<String> = own.words().iter().map(u64::to_string).collect();
@@ -146,7 +148,8 @@ fn cpus_of_tasks(rank: usize, tasks: usize, flags: &[(String, String)]) -> Resul
         words.push(("gpu-bind", Some(&binding)));
     }
 
-    // Plan on a node that has only the step's GPUs, within the step's CPUs.
+    // Give the planner a made-up node that has only the step's GPUs, and let it use only the step's
+    // CPUs.
     let gpus = step_gpus.iter().map(|gpu| Gpu { cpus: gpu.nearby_cpus.clone(), ..Gpu::default() });
     let node = Node { gpus: gpus.collect(), ..machine.node };
     let allocation = Allocation { cpus: cpus_of_step(&all)?, ..Allocation::whole(&node) };
@@ -191,7 +194,7 @@ fn read_own_resources() -> Result<(Config, Machine, TaskResources)> {
 /// Adds this task's report to the file that the node's tasks share, and waits for the reports of
 /// all the node's `tasks`. Returns what each task has been given, in the order of their ranks.
 fn swap_reports(own: TaskReport, tasks: usize) -> Result<Vec<TaskResources>> {
-    // The line is appended in one write, so that it cannot be mixed with another task's.
+    // The task's line is appended in one write, so that it cannot be mixed with another task's.
     let line = serde_json::to_string(&own)? + "\n";
     File::options().append(true).open(SHARED_FILE)?.write_all(line.as_bytes())?;
 
@@ -203,8 +206,8 @@ fn swap_reports(own: TaskReport, tasks: usize) -> Result<Vec<TaskResources>> {
     reports.into_iter().map(|report| report.resources.map_err(anyhow::Error::msg)).collect()
 }
 
-/// Returns the text of the file that the node's tasks share, once it has a line from each of
-/// `tasks` tasks.
+/// Returns the text of the file in which the node's tasks list their CPUs and GPUs, once it has a
+/// line from each of `tasks` tasks.
 fn read_when_complete(tasks: usize) -> Result<String> {
     let deadline = Instant::now() + TIMEOUT;
     let mut pause = Duration::from_micros(250);
@@ -227,7 +230,8 @@ fn cpus_of_step(tasks: &[TaskResources]) -> Result<CpuSet> {
     if cpuset.len() <= count {
         return Ok(cpuset);
     }
-    // Otherwise, only the CPUs that Slurm has bound the tasks to are known to be the step's.
+    // The cpuset is larger than the step, so only the CPUs that Slurm has bound the tasks to are
+    // known to be the step's.
     let bound: CpuSet = tasks.iter().map(|task| &task.cpus).collect();
     ensure!(bound != cpuset, "Slurm has not bound the step, so its CPUs are unknown");
     Ok(bound)

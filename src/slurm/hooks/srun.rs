@@ -122,7 +122,8 @@ fn apply_inheritance(flags: &SrunFlags, config: &Config, mode: Inherit) -> Resul
     match (mode, flags.gpus_of_job()) {
         (Inherit::All, _) | (_, Some(0)) => Ok(false),
         (Inherit::Require, None) => Ok(true),
-        // The step's `--gres` names other resources, which `--gres=none` would take away.
+        // The step's `--gres` names resources other than GPUs, which `--gres=none` would take away.
+        // So the option is kept, and the nodes check whether the step has been given a GPU.
         _ if flags.is_set("gres") => Ok(true),
         (Inherit::Require, Some(count)) => bail!(Refusal::must_state_gpus(&how_to_take(count))),
         (Inherit::None, count) => {
@@ -152,8 +153,8 @@ pub(super) fn how_to_take(count: usize) -> String {
 fn check_binding(binding: &Binding, flags: &SrunFlags, has_no_gpu: bool) -> Result<(), Refusal> {
     let is_list = binding.is_list()?;
 
-    // With no GPU the number of tasks does not matter. Two tasks are assumed, because Slurm ignores
-    // the GPU binding of a lone task.
+    // If the step has no GPU, the check of its GPU binding does not depend on its real number of
+    // tasks. Two tasks are assumed, because Slurm ignores the GPU binding of a lone task.
     let most_gpus = flags.most_gpus();
     if has_no_gpu || most_gpus == Some(0) {
         return binding.check(2, &[], true);
@@ -213,10 +214,12 @@ fn is_quiet(cpu_bind: &str) -> bool {
     matches!(cpu_bind.to_lowercase().as_str(), "quiet" | "q")
 }
 
-/// Takes `--cpu-bind=verbose` away from Slurm, which would print each task's CPUs before the plugin
-/// has moved the task. Returns whether it has, in which case the tasks must print their CPUs.
+/// Removes `--cpu-bind=verbose` from `srun`'s options, since Slurm would print each task's CPUs
+/// before steprun's Slurm plugin has changed them. Returns whether the option was removed, in which
+/// case the tasks must print their CPUs themselves.
 fn take_over_verbose(flags: &SrunFlags) -> bool {
-    // Slurm stores the layout options together with `--cpu-bind`, and a reset would undo them too.
+    // Slurm stores the options that lay tasks over cores and sockets together with `--cpu-bind`, so
+    // resetting `--cpu-bind` would undo those options.
     let has_layout = LAYOUT_OPTIONS.iter().any(|name| flags.is_set(name));
     if has_layout || !flags.get("cpu-bind").is_some_and(is_verbose) {
         return false;

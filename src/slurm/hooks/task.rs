@@ -20,7 +20,7 @@ use crate::multinode::outer::variable;
 /// The names and new values of those variables, such as `CUDA_VISIBLE_DEVICES`, that this hook changes.
 type ChangedVariables = Vec<(&'static str, String)>;
 
-/// The task that the hook runs for, and what its step has on this node.
+/// The task for which the Slurm plugin has run this command, and what its step has on this node.
 struct Task {
     /// The task's rank among the step's tasks on this node.
     rank: usize,
@@ -37,8 +37,8 @@ pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
     let task = Task { rank: rank.parse()?, tasks: tasks.parse()?, step_gpus };
     let Some(mut work) = work_for_this_node(recorded_work()?) else { return Ok(()) };
 
-    // If nothing could be checked in `srun`, the GPU binding that Slurm applies on this node can
-    // still be checked.
+    // If the Slurm plugin could not check the step's options in `srun`, it can still check the GPU
+    // binding that Slurm applies on this node.
     if work.is_unchecked {
         let config = Config::load_for_site().unwrap_or_default();
         let only_warns = config.gres.bad_binding == BadBinding::Warn;
@@ -51,7 +51,7 @@ pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
         direct("variable", format_args!("{name}={list}"));
     }
 
-    // A step with no GPU has nothing to be placed near.
+    // A step with no GPU needs no CPUs chosen near its GPUs.
     let has_gpus = !task.step_gpus.is_empty();
     let placement_options = if has_gpus { work.placement.as_deref() } else { None };
     placement::place(task.rank, task.tasks, placement_options, work.prints_cpus);
@@ -63,9 +63,9 @@ pub fn run(rank: &str, tasks: &str, step_gpus: &str) -> Result<()> {
     Ok(())
 }
 
-/// Decides whether a failure to prepare the device filter refuses the step. It does if the filter is
-/// required, or if the user's own config is wrong. A node or a site's config that cannot be read is a
-/// fault of the site's, although the code that reads those returns a [`Refusal`].
+/// Decides whether a failure to prepare the device filter refuses the step. It does if the filter
+/// is required, or if the user's own config is wrong. A failure to read the node or the site's
+/// config is reported as a fault in the site's set-up, even if `error` is a [`Refusal`].
 fn refusal_or_fault(error: Error) -> Error {
     let kind = error.downcast_ref::<Refusal>().map(|refusal| refusal.kind);
     let is_users_fault = Config::load(None, false).is_err() && Config::load_for_site().is_ok();

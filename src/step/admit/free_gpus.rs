@@ -25,7 +25,8 @@ pub struct CheckedPlanner<'a> {
 }
 
 impl<'a> CheckedPlanner<'a> {
-    /// Refuses a step that would not fit even if nothing else were running. The driver is not asked.
+    /// Refuses a step that would not fit even if nothing else were running. The GPU driver is not
+    /// asked.
     pub fn new(facts: &'a Facts, inputs: Inputs<'a>) -> Result<Self, Refusal> {
         Ok(Self { facts, inputs, planner: Planner::new(inputs)?, with_faults: RefCell::default() })
     }
@@ -35,7 +36,8 @@ impl<'a> CheckedPlanner<'a> {
         self.planner.idle()
     }
 
-    /// Plans the step around what other steps hold. The ledger has listed faulty GPUs in `held` as taken.
+    /// Plans the step on the resources that other steps have left free. `held` has what is taken,
+    /// and counts faulty GPUs as taken.
     pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
         let plan = self.planner.beside(held)?;
         let with_faults = self.with_faults.borrow();

@@ -1,4 +1,5 @@
-//! Admission: a step waits until it fits beside the other steps, and then takes its hold.
+//! Admission: a step waits until it fits beside the other steps, and then reserves its GPUs, CPUs
+//! and memory.
 //!
 //! Every step that holds anything goes through [`Admission::admit`], whether it is a plain step, a
 //! sweep's item, a rank of `--per-rank` or a whole job under `steprun-starter`.
@@ -29,7 +30,8 @@ pub struct Admission<'a> {
 /// The result of admitting a process that will become its program by `exec`.
 pub struct AdmittedInPlace {
     pub plan: Plan,
-    /// The step's entry in the ledger. It is `None` if the step holds nothing.
+    /// The step's reservation in the ledger. It is `None` if the step reserves no GPUs, CPUs or
+    /// memory.
     pub ticket: Option<Ticket>,
     /// The part of `STEPRUN_CONTEXT` that tells a nested step which steps enclose it.
     pub lineage: String,
@@ -101,10 +103,10 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// The part of [`Self::admit`] that a sweep does for each of its items. The step's resources
-    /// are reserved but not yet tied to the life of any process, and the child that calls the GPU
-    /// driver is left running. While the step waits, `sleep` is called in place of the ledger's own
-    /// sleep.
+    /// Waits until the step fits and reserves its resources, as a sweep does for each of its items.
+    /// Unlike [`Self::admit`], this does not tie the resources to the life of any process, and
+    /// leaves running the child that calls the GPU driver. While the step waits, `sleep` is called
+    /// in place of the usual sleep.
     pub fn take_hold(
         &self,
         ledger: &Ledger,
@@ -126,8 +128,9 @@ impl<'a> Admission<'a> {
         Ok(admitted)
     }
 
-    /// Admits a process that will become its program by `exec`. All the processes that give the
-    /// same `launch_name` share one reservation of GPUs, CPUs and memory, and get the same plan.
+    /// Admits a process that will replace itself with the task's program by `exec`. All the
+    /// processes that give the same `launch_name` share one reservation of GPUs, CPUs and memory,
+    /// and get the same plan.
     pub fn admit_in_place(&self, launch_name: String) -> Result<AdmittedInPlace> {
         if !self.idle_plan().hold.is_empty() {
             let request = HoldRequest { launch: Some(launch_name), ..hold_request(self.step) };
@@ -136,8 +139,8 @@ impl<'a> Admission<'a> {
         }
 
         // Ranks that reserve no resources have no record in the ledger through which to share a
-        // plan. Each plans by itself, so it must use as little as possible that could change
-        // between one rank and the next.
+        // plan. Each rank plans by itself, so for the plans to agree, they must depend as little as
+        // possible on what can change, such as the GPUs' current use.
         driver::release();
         let facts = self.step.facts;
         let ledger = ledger(facts)?;

@@ -79,7 +79,8 @@ pub fn local_rank_warning(step: Step<'_>, plan: &Plan) -> Option<Notice> {
     }
     let visible = plan.gpus_in_task_order();
     for (rank, task) in plan.tasks.iter().enumerate() {
-        // For a task with a `device`, steprun sets `LOCAL_RANK` to that device's number.
+        // A task whose `device` is set needs no warning: steprun sets its `LOCAL_RANK` to the
+        // number of one of its own GPUs.
         if task.gpus.is_empty() || task.device.is_some() {
             continue;
         }

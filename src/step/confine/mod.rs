@@ -48,9 +48,9 @@ pub struct Confiner {
 
 /// The process that makes a step's cgroups.
 pub enum Maker {
-    /// This process, with its own rights.
+    /// This process makes the cgroups, with its own rights.
     Ourselves(Box<Host>),
-    /// A root process that this process is connected to.
+    /// A root process makes the cgroups, on a request from this process.
     Helper(Helper),
 }
 

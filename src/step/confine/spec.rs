@@ -35,7 +35,7 @@ pub fn of_plan(node: &Node, plan: &Plan) -> (CgroupSpec, Vec<usize>) {
     let mut filter_of_rank = Vec::new();
     if wanted.devices == DeviceScope::Task {
         for task in &plan.tasks {
-            // Tasks that have the same GPUs share a filter, and so a cgroup.
+            // Tasks that have the same GPUs share a device filter, and so a cgroup.
             let filter = denied(node, &task.gpus);
             match spec.task_filters.iter().position(|other| *other == filter) {
                 Some(index) => filter_of_rank.push(index + 1),

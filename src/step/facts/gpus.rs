@@ -30,8 +30,8 @@ fn gpu_count(facts: &Facts) -> Option<usize> {
 pub fn needs_faulty_gpus(facts: &Facts) -> bool {
     let mut sound: Allocation = facts.allocation.allocation.clone();
     sound.gpus.retain(|&gpu| facts.node[gpu].fault.is_none());
-    // The trial plan uses a node with no faults marked. With a fault, the planner would need the GPUs'
-    // UUIDs, which have not been fetched yet.
+    // Check whether the step fits on a copy of the node with no GPU marked as faulty. If one were
+    // marked, the planner would need the GPUs' UUIDs, which have not been fetched yet.
     let mut node = facts.node.node.clone();
     for gpu in &mut node.gpus {
         gpu.fault = None;

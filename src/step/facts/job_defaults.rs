@@ -26,7 +26,8 @@ impl JobDefaults {
         Self { inherited, job_memory: job.memory }
     }
 
-    /// Gives `job`, as read inside a Slurm step, the defaults and the memory that its script had.
+    /// Gives `job`, as read inside a Slurm step, the default flags and the memory size that the
+    /// job's batch script saw.
     pub fn restore(&self, job: &mut Job) {
         job.inherited.clear();
         for (flag, value, source) in self.inherited.iter().cloned() {

@@ -35,20 +35,23 @@ pub fn read_allocation(
     Ok((Some(file), user))
 }
 
-/// Where a step's job is described, besides the environment and the kernel.
+/// The sources from which steprun reads a step's job, apart from environment variables and the
+/// kernel.
 #[derive(Clone)]
 pub struct JobSources {
-    /// The file of `--allocation`.
+    /// The file of `--allocation`, which describes the job's resources.
     pub file: Option<AllocationFile>,
     /// The user for whom a resource manager has called steprun as root.
     pub user: Option<User>,
     /// Where to read which CPUs the job has.
     pub cpus: CpuSource,
-    /// In a steprun that `srun` has started: the defaults that the job's script had.
+    /// In a steprun that `srun` has started: the job's default flags and memory size, as the job's
+    /// batch script saw them.
     pub defaults: Option<JobDefaults>,
 }
 
-/// The inputs of the planner, read once for a step or for a whole sweep.
+/// The config, node, job and request from which steps are planned, read once for a step or for a
+/// whole sweep.
 pub struct Facts {
     pub config: Config,
     pub node: Machine,
@@ -88,7 +91,8 @@ impl Facts {
         facts
     }
 
-    /// Builds the facts for `steprun-starter`, which has read the node and the job itself.
+    /// Builds the planner's inputs for `steprun-starter`, which has read the node and the job
+    /// itself.
     pub fn for_starter(
         spec: &StepSpec,
         config: Config,
@@ -146,7 +150,8 @@ impl Facts {
         }
         let mut facts = facts?;
 
-        // The notices are printed before any refusal, since they often explain it.
+        // Notes and warnings about the node and the job are printed before any refusal, since they
+        // often explain it.
         let outcome = gpus::learn_of_gpus(&mut facts, spec);
         if prints_notices {
             logger.say_all(facts.notices());
@@ -233,7 +238,8 @@ impl Facts {
         Some(facts)
     }
 
-    /// Whether admission may ask the GPU driver about the health and use of the job's GPUs.
+    /// Whether steprun, in choosing a step's GPUs, may ask the GPU driver about the health and use
+    /// of the job's GPUs.
     pub fn may_ask_driver(&self) -> bool {
         self.config.gres.outsiders == Outsiders::Avoid
             && self.allocation.gpus.iter().any(|&gpu| self.node.can_watch(gpu))
@@ -272,7 +278,8 @@ fn load_config(
         config.apply_flag("gres.visible", "--mpi=torch", Some("step"))?;
     }
     config.apply_flags(&spec.policy)?;
-    // No cgroup can be made on a node that is only described, and that is no reason to refuse its plan.
+    // No cgroup can be made on a node that is only described in a `--topology` file, and that is no
+    // reason to refuse its plan.
     if is_described {
         config.confine.required = false;
     }
