@@ -78,8 +78,8 @@ impl EnabledControllers {
     /// Has the parent give `controllers` to the cgroup `step`, and `step` give them to its own
     /// children. The step's processes must then go in those children.
     pub fn enable(&self, step: &Cgroup, controllers: &[Controller]) -> Result<()> {
-        // Until this function returns, a shared lock on this file keeps any step that is ending
-        // from turning a controller off.
+        // Until this function returns, a shared lock on the parent's `cgroup.subtree_control` keeps
+        // any step that is ending from turning a controller off.
         let path = self.parent.join(SUBTREE_CONTROL);
         let (_lock, enabled) = read_with_shared_lock(&path)
             .with_context(|| format!("cannot read {}", path.display()))?;
@@ -99,8 +99,9 @@ impl EnabledControllers {
                 files::write(&self.parent, SUBTREE_CONTROL, &format!("+{name}"))?;
             }
 
-            // While the step's cgroup passes the controller on, the kernel refuses to turn it off
-            // in the parent. systemd would otherwise do so whenever it reloads.
+            // While the step's cgroup gives the controller to its children, the kernel refuses to
+            // turn the controller off in the parent cgroup. systemd would otherwise do so whenever
+            // it reloads.
             files::write(&step.path, SUBTREE_CONTROL, &format!("+{name}"))?;
         }
         Ok(())
@@ -139,14 +140,15 @@ impl EnabledControllers {
                 return;
             }
 
-            // Closing the file releases the lock, if it was taken.
+            // Closing `cgroup.subtree_control` releases this process's lock on it, if the lock was
+            // taken.
             drop(control);
             sleep(Duration::from_millis(1));
         }
     }
 
-    /// Whether the parent's `children` show that a step turned a controller on, and that no step's
-    /// cgroup is left.
+    /// Whether `children`, the cgroups in one parent cgroup, show that a step turned a controller
+    /// on there, and that no step's cgroup is left.
     fn has_markers_and_no_step(&self, children: &[PathBuf]) -> bool {
         let has_marker = children.iter().any(|child| marked_controller(child).is_some());
         // A step of any owner counts, since it would lose its limits if the controller were turned
@@ -235,7 +237,8 @@ fn marked_controller(cgroup: &Path) -> Option<&str> {
     if is_genuine { Some(controller) } else { None }
 }
 
-/// Returns the file, which holds a shared lock until it is closed, and the file's text.
+/// Opens `path` and takes a shared lock on it, which lasts until the file is closed. Returns the
+/// open file and its text.
 fn read_with_shared_lock(path: &Path) -> io::Result<(File, String)> {
     let mut file = File::open(path)?;
     // The user who owns a delegated cgroup could keep its `cgroup.subtree_control` locked for ever,

@@ -13,8 +13,8 @@ use nix::unistd::geteuid;
 
 /// Reads a file whose text the kernel generates, in fewer system calls than `fs::read` would take.
 pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
-    // Such a file has a size of 0, so `fs::read` would start with tiny reads. `take` keeps
-    // `read_to_end` from asking for that size.
+    // A file whose text the kernel generates has a size of 0, so `fs::read` would start with tiny
+    // reads. `take` keeps `read_to_end` from asking for that size.
     let mut bytes = Vec::with_capacity(2048);
     File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
     Ok(bytes)

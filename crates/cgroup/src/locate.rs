@@ -26,8 +26,9 @@ impl Hierarchy {
 
 /// The cgroups that one process is in.
 pub struct Membership {
-    /// The text of that process's `/proc/PID/cgroup`. The kernel writes the paths from the root of
-    /// the reader's cgroup namespace, so a client gains nothing by making a namespace of its own.
+    /// The text of a process's `/proc/PID/cgroup`. The kernel writes the paths from the root of the
+    /// reader's cgroup namespace, so a client of root's helper process gains nothing by making a
+    /// namespace of its own.
     pub lines: Vec<u8>,
     /// The text of `/proc/self/mountinfo`, read when first needed. Root's helper process looks up a
     /// client's cgroups in the helper's own mounts, which the client cannot change.
@@ -97,7 +98,8 @@ impl Membership {
     /// Returns the directory of the process's cgroup in `hierarchy`. Fails unless this process can
     /// make a step's cgroup there.
     pub(crate) fn writable_directory(&self, hierarchy: Hierarchy) -> Result<PathBuf, Obstacle> {
-        // A new cgroup would have the other controllers of its hierarchy too, with fresh settings.
+        // Several v1 controllers can share a hierarchy. A cgroup made there for one of them would
+        // give the step fresh settings for the others.
         if let Hierarchy::V1(name) = hierarchy
             && let Some(entry) = self.find(hierarchy)
             && entry.controllers != name.as_bytes()

@@ -157,7 +157,8 @@ impl StepCgroups {
     }
 }
 
-/// Returns the parent cgroup for a limit that the step has, and `None` for a limit that it lacks.
+/// Returns `parent`, the cgroup beneath which one kind of limit is enforced, if the step has that
+/// kind of limit. Returns `None` otherwise.
 fn parent_if(
     has_limit: bool,
     parent: &Result<ParentCgroup, Obstacle>,

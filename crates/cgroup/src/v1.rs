@@ -85,7 +85,7 @@ pub fn deny(cgroup: &Path, denied: &Denied) -> Result<()> {
 fn is_wildcard_for(rule: &str, major: u32, minor: u32) -> bool {
     let fields: Vec<&str> = rule.split([' ', ':']).collect();
     let ["c", majors, minors, access] = fields[..] else { return false };
-    // The access `m` allows only `mknod`, and the new file could still not be opened.
+    // A device rule whose access is `m` allows only `mknod`, and does not let the device be opened.
     rule.contains('*') && access != "m" && covers(majors, major) && covers(minors, minor)
 }
 

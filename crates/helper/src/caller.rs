@@ -55,8 +55,9 @@ impl Caller {
 
     /// Moves the process, with all its threads, into `cgroup`.
     pub fn move_into(&self, cgroup: &Path) -> Result<()> {
-        // A cgroup takes a process only by its id. Reading any file through the open directory
-        // shows that the process is still alive, and so that the id is still its own.
+        // A cgroup takes a process only by its id. Reading any file through the process's open
+        // `/proc` directory shows that the process is still alive, and so that the id is still its
+        // own.
         self.read("comm")?;
         files::write(cgroup, "cgroup.procs", &self.pid.to_string())
     }

@@ -130,8 +130,9 @@ fn serve(listener: &UnixListener, extra_devices: &Denied) -> Result<()> {
     // cgroups behind.
     let mut may_have_orphans = true;
     loop {
-        // Removing orphaned cgroups means waiting for their steps to end, so a child does that. If
-        // the fork fails, it is tried again in the next round.
+        // Removing the cgroups that killed helper processes have left behind means waiting for
+        // their steps to end, so a child does that. If the fork fails, it is tried again in the
+        // next round.
         if may_have_orphans {
             // SAFETY: the helper has one thread, and `remove_orphans` uses no descriptor.
             may_have_orphans = unsafe { fork::spawn(Vec::new(), remove_orphans) }.is_err();
@@ -193,7 +194,8 @@ fn start_session(
         return Ok(());
     }
 
-    // If the fork fails, the connection is closed, which the client reports.
+    // If no child can be forked to serve this connection, the connection is closed, which the
+    // client reports.
     let audience = Audience::Public { extra_devices };
     // SAFETY: the helper has one thread, and the child uses no descriptor but its connection.
     if let Ok(pid) = unsafe { fork::spawn(kept, || session::run(channel, peer.uid(), audience)) } {

@@ -46,7 +46,7 @@ pub enum Audience<'a> {
 /// How far the client has come with its requests. The helper's session with one client goes through
 /// these states in order, and never back.
 enum State {
-    /// No request has come yet.
+    /// The client has connected to the helper, and has sent no request yet.
     Connected,
     /// The process `prober` has been told which kinds of confinement the helper can enforce.
     /// Nothing has been changed.
@@ -68,21 +68,21 @@ impl State {
 
 /// Why the helper's session with one client has stopped taking requests.
 enum Ending {
-    /// The client said that its step is over.
+    /// The helper's client said that its step is over.
     Done,
-    /// The client closed the connection or left it idle.
+    /// The helper's client closed the connection or left it idle.
     Abandoned,
 }
 
 struct Session<'a> {
     audience: Audience<'a>,
-    /// The uid that every sender of a request must have.
+    /// The uid that a process must have to send the helper a request on this connection.
     uid: u32,
     state: State,
-    /// The cgroups that the sender of the last request was in afterwards. The sender of the next
-    /// request must be in the same cgroups.
+    /// The cgroups that the client's process was in once the helper had carried out its last
+    /// request. The sender of the next request must be in the same cgroups.
     membership: Membership,
-    /// The Slurm step that the first request came from, if any.
+    /// The Slurm step that the helper's client was in when it sent its first request, if any.
     slurm_step: Option<SlurmStep>,
 }
 
@@ -153,7 +153,8 @@ impl Session<'_> {
                 Ok(Some((request, sender))) => channel.send(&self.answer(request, sender)?)?,
                 Ok(None) => return Ok(Ending::Abandoned),
                 Err(error) if !is_timeout(&error) => return Err(error),
-                // The client is silent, which is normal while its step runs.
+                // The helper's client has sent no request for a while, which is normal while its
+                // step runs.
                 Err(_) if self.state.has_processes() => {}
                 Err(_) => return Ok(Ending::Abandoned),
             }
@@ -261,7 +262,8 @@ impl Session<'_> {
         );
         self.ensure_may_deny(&spec.devices().copied().collect())?;
 
-        // Slurm kills every process in its step's cgroups, and this process must survive to clean up.
+        // Slurm kills every process in its step's cgroups, and this root process must survive to
+        // remove the cgroups that it makes.
         if self.is_private()
             && let Some(slurm_step) = &self.slurm_step
         {

@@ -36,7 +36,8 @@ pub fn open(config: &Path) -> Result<File> {
         ensure_only_root_can_change(&found, &path, config)?;
 
         if found.metadata()?.is_symlink() {
-            // Go on along the link's target, from the same directory.
+            // Go on walking the path through the symbolic link's target, starting from the link's
+            // directory.
             links += 1;
             ensure!(links <= MAX_LINKS, "{}: too many symbolic links", unreadable(config));
             remaining = Path::new(&readlinkat(&found, "")?).join(rest);

@@ -28,7 +28,8 @@ pub fn next_number(state: &State, scope: &Scope) -> io::Result<u64> {
     let length = if is_new { resume_after_reserved_ids(state, &counter)? } else { length };
     let number = advance(&counter, length)?;
     if is_new || number % used_ids::BLOCK == 0 {
-        // Steps still run where /var/tmp cannot be written, as in a read-only container.
+        // Failing to reserve step ids on disk is no error, so that steps still run where /var/tmp
+        // cannot be written, as in a read-only container.
         let _ = used_ids::reserve_block_of(state, number);
     }
     Ok(number)
@@ -57,7 +58,8 @@ pub fn file_name(job: &str, parent: Option<&str>) -> String {
     format!("{job},{}.count", parent.unwrap_or("steps"))
 }
 
-/// Whether the scope is a whole machine with no manager. A job's steps count from 0 in each job.
+/// Whether the ids of the steps in `scope` must not repeat after a reboot, which is so for steps
+/// that are not nested on a machine with no resource manager. In a job, ids count from 0.
 fn ids_survive_reboot(scope: &Scope) -> bool {
     scope.job == WHOLE_NODE && scope.parent.is_none()
 }

@@ -20,7 +20,8 @@ pub trait GpuCheck {
     /// out.
     fn is_needed(&self, plan: &Plan, held_around: &[NodeIndex]) -> bool;
 
-    /// Takes one snapshot of the driver's view of all the GPUs that the step could have.
+    /// Takes one snapshot of what the GPU driver reports about all the GPUs that the step could be
+    /// given.
     fn look(&self, holds: &[GpuHold], held_around: &[NodeIndex]) -> GpuFindings;
 
     /// Announces that the step is going to sleep, so the child process that queries the GPU driver
@@ -59,7 +60,7 @@ impl GpuHold {
 /// Something that only the GPU driver knows of, and that keeps steps off a GPU or off a part of a GPU.
 pub struct GpuObstacle {
     pub gpu: NodeIndex,
-    /// How much of the GPU's memory the obstacle takes. `None` if the obstacle takes the whole GPU.
+    /// How much of the GPU's memory is unavailable to steps. `None` if the whole GPU is.
     pub memory: Option<Bytes>,
     pub kind: ObstacleKind,
     /// A clause for messages, such as `GPU 0 is used outside steprun by ada's python, process 4242`.
@@ -76,9 +77,9 @@ pub enum ObstacleKind {
     /// The GPU's compute mode allows one process at a time, and another step holds some of the
     /// GPU's memory.
     ExclusiveMode,
-    /// The driver did not answer in time for the GPU.
+    /// The GPU driver did not say in time whether this GPU is free.
     Unchecked,
-    /// The driver says that the GPU cannot be used.
+    /// The GPU driver says that the GPU cannot be used.
     Fault,
 }
 

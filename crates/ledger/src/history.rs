@@ -74,7 +74,8 @@ pub struct History<'a> {
 impl<'a> History<'a> {
     /// Opens the folder that takes the usage of `job`'s steps, and makes it if it is missing.
     pub fn for_usage(state: &'a State, job: &str) -> io::Result<Self> {
-        // A container with a read-only root has no /var/tmp to write, and still records usage.
+        // The usage of steps outside any job goes in /var/tmp. If that cannot be written, as in a
+        // container with a read-only root, the usage goes in the state directory.
         if job == WHOLE_NODE
             && let Ok(history) = Self::on_disk(state)
         {
@@ -83,13 +84,14 @@ impl<'a> History<'a> {
         Self::in_state_directory(state)
     }
 
-    /// Opens the calling user's folder in the state directory, and makes it if it is missing.
+    /// Opens the calling user's folder of usage logs and counters in the state directory, and makes
+    /// it if it is missing.
     pub fn in_state_directory(state: &'a State) -> io::Result<Self> {
         let folder = open_own_folder(state.home()?, STATE_FOLDER_PREFIX, 0o755)?;
         Ok(Self { folder, storage: Storage::StateDirectory, state })
     }
 
-    /// Opens the calling user's folder in `/var/tmp`, and makes it if it is missing.
+    /// Opens the calling user's folder of usage logs in `/var/tmp`, and makes it if it is missing.
     fn on_disk(state: &'a State) -> io::Result<Self> {
         let mode = if state.is_shared() { 0o755 } else { 0o700 };
         let parent = Directory::open(DISK_DIRECTORY.into())?;
@@ -155,8 +157,9 @@ impl<'a> History<'a> {
         Some(status.st_mtime)
     }
 
-    /// Removes old files from the folder, unless that was done in the last ten minutes. A failure
-    /// is ignored, because the step that is writing its own file must not suffer from it.
+    /// Removes old files from the user's folder of usage logs and counters, unless that was done in
+    /// the last ten minutes. A failure is ignored, because the step that is writing its own file
+    /// must not suffer from it.
     fn prune_if_due(&self) {
         let now = seconds_since_1970() as i64;
         if let Some(pruned) = self.modified(PRUNED_STAMP)
@@ -248,7 +251,8 @@ pub fn visit_folders(
     {
         let state_owner = state.home().map_or(geteuid().as_raw(), |home| home.metadata.uid());
         for folder in folders_in(&disk, &disk_folder_prefix(state)) {
-            // Anyone can make a folder in /var/tmp, even a user who has no access to the ledger.
+            // Anyone can make a folder of usage logs in /var/tmp. So for a ledger that users do not
+            // share, only the folders of the ledger's owner count.
             if state.is_shared() || folder.metadata.uid() == state_owner {
                 visit(&folder)?;
             }
@@ -280,7 +284,8 @@ fn disk_folder_prefix(state: &State) -> String {
     name_on_disk(state, "steprun-history") + "-"
 }
 
-/// Returns `prefix` and this process's uid, followed by `.1`, `.2` and so on for later attempts.
+/// Returns `prefix` and this process's uid, followed by `.1`, `.2` and so on if `attempt` is above
+/// 0.
 fn folder_name(prefix: &str, attempt: usize) -> String {
     match attempt {
         0 => format!("{prefix}{}", geteuid()),
@@ -288,7 +293,8 @@ fn folder_name(prefix: &str, attempt: usize) -> String {
     }
 }
 
-/// Opens or makes the calling user's folder in `parent`, passing over names that others have taken.
+/// Opens or makes the calling user's folder of usage logs and counters in `parent`, skipping names
+/// that other users have taken.
 fn open_own_folder(parent: &Directory, prefix: &str, mode: u32) -> io::Result<Directory> {
     for attempt in 0..MAX_FOLDER_NAMES {
         let name = folder_name(prefix, attempt);

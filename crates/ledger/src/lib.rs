@@ -108,7 +108,8 @@ pub struct HoldRequest {
     /// A name for the launch, if several processes are admitted as one step, such as the ranks of
     /// `--per-rank`. All requests with the same launch name share the same resources.
     pub launch: Option<String>,
-    /// Set if the same step has been admitted before, and is to keep its id.
+    /// Set if the same step has been admitted before, and is to keep its id, as after a hand-over
+    /// to `srun`.
     pub predecessor: Option<Predecessor>,
     pub time_limit: Option<Duration>,
     /// The id of the sweep that the step is an item of.

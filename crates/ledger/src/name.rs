@@ -53,7 +53,8 @@ impl Scope {
         Self { job: job_key(Some(job)), parent: None, is_communal: true }
     }
 
-    /// Whether a record that belongs to the uid `owner` counts for a reader with the uid `user`.
+    /// Whether a step's record in the ledger that belongs to the uid `owner` is heeded by a process
+    /// with the uid `user`.
     pub fn counts_owner(&self, owner: u32, user: u32) -> bool {
         self.is_communal || owner == user || owner == 0 || user == 0
     }
@@ -114,14 +115,14 @@ pub fn job_of_key(key: &str) -> Option<String> {
 /// What a file in the ledger stands for. The kind is the suffix of the file's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    /// The record of a step that waits for resources.
+    /// The ledger's record of a step that waits for resources.
     Waits,
-    /// The record of a step that runs and holds resources.
+    /// The ledger's record of a step that runs and holds resources.
     Holds,
-    /// The record of a step that runs and holds no resources.
+    /// The ledger's record of a step that runs and holds no resources.
     Runs,
-    /// The FIFO beside a record, which waiting steps poll to learn that the record's step has
-    /// ended.
+    /// The FIFO beside a step's record in the ledger, which waiting steps poll to learn that the
+    /// step has ended.
     WakeFifo,
 }
 
@@ -146,7 +147,7 @@ pub struct Name {
     pub arrival: u64,
     pub job: String,
     pub step: String,
-    /// How many records the step has written so far, including this record.
+    /// How many records the step has written to the ledger so far, including this record.
     pub serial: u32,
     pub kind: Kind,
 }
@@ -175,7 +176,7 @@ impl Name {
         Self { kind, ..self.clone() }
     }
 
-    /// Whether both names belong to records of one step.
+    /// Whether both file names are those of one step's records in the ledger.
     pub fn is_same_step(&self, other: &Self) -> bool {
         self.arrival == other.arrival && self.step == other.step && self.job == other.job
     }

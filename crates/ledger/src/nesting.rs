@@ -161,7 +161,7 @@ impl<'a> OtherSteps<'a> {
         let (unknown, known): (Vec<&OtherStep>, Vec<&OtherStep>) =
             of_other_users.partition(|holder| holder.is_claim_unknown);
         let mut held = total(known.iter().map(|holder| &holder.claim));
-        // A step with an unreadable record counts as having every GPU here, but no CPUs. Otherwise a
+        // A step with an unreadable record is taken to hold every GPU, but no CPUs. Otherwise a
         // step that asks for nothing would have no CPU to run on.
         if let Some(holder) = unknown.first() {
             let held_around = self.held_around();
@@ -179,8 +179,8 @@ impl<'a> OtherSteps<'a> {
         let taken_from_pool = total_memory(in_pool);
 
         // Memory is taken from a pool: what an enclosing step holds, or else the job's memory. The
-        // calling step's allocation may be smaller than the pool. Other steps are counted against
-        // the rest of the pool first.
+        // calling step's allocation may be smaller than the pool. What other steps take from the
+        // pool is counted first against the memory outside that allocation.
         let pool_size = match own_pool {
             Some(pool) => pool.claim.memory,
             None => lineage.job_memory.unwrap_or_default(),
@@ -189,7 +189,8 @@ impl<'a> OtherSteps<'a> {
         let outside_allocation = pool_size.0.saturating_sub(allocated.0);
         let taken = taken_from_pool.saturating_sub(outside_allocation);
 
-        // Steps with the same parent as the calling step take their memory from the same allocation.
+        // The calling step shares its allocation of memory with the other steps nested in its
+        // parent.
         let Some(parent) = scope.parent.as_deref() else { return Bytes(taken) };
         let holders = self.holders.iter().copied();
         let siblings =
@@ -245,7 +246,8 @@ impl<'a> OtherSteps<'a> {
         }
     }
 
-    /// Whether some step is in the way of `waiter`, and every step in its way is among `stuck`.
+    /// Whether at least one step holds resources that `waiter` needs, and every such step is among
+    /// `stuck`.
     fn is_blocked_only_by(&self, stuck: &[&OtherStep], waiter: &OtherStep) -> bool {
         let mut blockers = self.all_holders().filter(|holder| blocks(holder, waiter)).peekable();
         blockers.peek().is_some() && blockers.all(|holder| includes(stuck, holder))

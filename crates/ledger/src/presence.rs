@@ -36,7 +36,8 @@ impl PresenceLock {
     /// may have been created anew.
     pub fn extend_to(&mut self, state: &State) -> io::Result<()> {
         for directory in &state.lock_directories {
-            // Each step needs an open file of its own, so that its lock ends with its processes.
+            // Each step needs to open the directory for itself, so that its lock there, which shows
+            // that the step is running, ends with the step's processes.
             let handle = directory.open_again()?;
             // On a file system that cannot lock directories, only the step's record shows that the
             // step holds resources.

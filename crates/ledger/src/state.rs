@@ -46,9 +46,10 @@ pub enum Choice {
 /// The open directories of one ledger.
 pub struct State {
     pub choice: Choice,
-    /// The path of the directory that this user writes records in.
+    /// The path of the directory that this user writes steps' records in.
     pub path: PathBuf,
-    /// The directory at `path`, or `None` if the directory does not exist yet.
+    /// The open directory in which this user writes steps' records, or `None` if the directory does
+    /// not exist yet.
     home: Option<Rc<Directory>>,
     /// `/dev/shm` or `/tmp`, which contains each user's directory. `None` if `state_dir` is configured.
     base: Option<Rc<Directory>>,
@@ -65,7 +66,8 @@ pub struct State {
     may_create: bool,
 }
 
-/// The name of a record's file, and the directory that contains the file.
+/// The name of the file that is a step's record in the ledger, and the directory that contains the
+/// file.
 #[derive(Clone)]
 pub struct RecordPath {
     pub name: Name,
@@ -73,7 +75,8 @@ pub struct RecordPath {
 }
 
 impl RecordPath {
-    /// Removes the record and the FIFO beside it, as far as this process has the right to.
+    /// Removes a step's record from the ledger, and the FIFO beside it, as far as this process has
+    /// the right to.
     pub fn remove(&self) {
         if self.name.kind != Kind::Runs {
             self.directory.remove(&self.name.with_kind(Kind::WakeFifo).to_string());
@@ -81,7 +84,7 @@ impl RecordPath {
         self.directory.remove(&self.name.to_string());
     }
 
-    /// Returns the uid that owns the record's file, or `None` if the file is gone.
+    /// Returns the uid that owns a step's record in the ledger, or `None` if the file is gone.
     pub fn owner(&self) -> Option<u32> {
         self.directory.owner_of(&self.name.to_string())
     }
@@ -117,8 +120,8 @@ impl State {
             may_create: false,
         };
         if path == Path::new(INSTALLED) {
-            // The users' own directories are read even if /run/steprun exists, because steps that
-            // started before the installation may still be running.
+            // The users' own state directories are read even if /run/steprun exists, because steps
+            // that started before that directory was installed may still be running.
             state.base = BASES.iter().find_map(|base| open_if_there(base.as_ref()).ok()?);
             state.lock_directories.extend(state.base.clone());
         } else {
@@ -284,7 +287,8 @@ impl State {
     }
 }
 
-/// Parses the name of a record's file. Returns `None` for any other file, including a record's FIFO.
+/// Parses the name of a step's record in the ledger. Returns `None` for any other file, including
+/// the FIFO beside a record.
 fn record_name(file_name: &str) -> Option<Name> {
     Name::parse(file_name).filter(|name| name.kind != Kind::WakeFifo)
 }
@@ -304,7 +308,8 @@ pub fn open_communal_in(
         }
         opened => opened?,
     };
-    // The check of the mode makes a planted hard link harmless: anyone could write its target anyway.
+    // The file must have mode 666, so a hard link that another user has planted is harmless: anyone
+    // could write its target anyway.
     let metadata = file.metadata()?;
     let is_open_to_all = metadata.is_file() && metadata.mode() & 0o777 == 0o666;
     if is_open_to_all { Ok(file) } else { Err(ErrorKind::InvalidData.into()) }
@@ -316,7 +321,8 @@ fn create_communal(directory: &Directory, name: &str) -> io::Result<()> {
     let file = directory.open_entry(&draft, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
     if file.set_permissions(Permissions::from_mode(0o666)).is_ok() {
         let handle = directory.handle();
-        // The link fails if another step has created the file first, which is just as good.
+        // Giving the new file its final name fails if another step has just created a file of that
+        // name, which serves just as well.
         let _ = linkat(handle, draft.as_str(), handle, name, AtFlags::empty());
     }
     directory.remove(&draft);

@@ -38,10 +38,11 @@ const REWRITE_CHECK_INTERVAL: Duration = Duration::from_millis(25);
 #[derive(Clone)]
 pub struct OtherStep {
     pub id: String,
-    /// Where the step's record is. `None` if the record has been removed.
+    /// Where the step's record is in the ledger. `None` if the record has been removed.
     pub path: Option<RecordPath>,
     pub mark: Mark,
-    /// The step's record. If the record is removed or unreadable, only the `uid` field is meaningful.
+    /// The step's record in the ledger. If the record is removed or unreadable, only the `uid`
+    /// field is meaningful.
     pub record: Rc<Record>,
     /// The modification time of the step's record: when the step started, or when it was queued.
     pub modified: SystemTime,
@@ -54,7 +55,7 @@ pub struct OtherStep {
     /// The process that receives the step's signals, if that process is alive and visible.
     pub launcher: Option<Pid>,
     /// The step's processes, found by the number in their `RLIMIT_LOCKS`. They are looked up only
-    /// if the record is removed or unlocked.
+    /// if the step's record in the ledger is removed or unlocked.
     pub processes: Vec<MarkedProcess>,
 }
 
@@ -66,7 +67,8 @@ pub enum Condition {
     Stopped,
     /// steprun's own processes for the step are dead, but other processes of the step may be alive.
     Orphaned,
-    /// The step is running, but its record has been removed and not yet written again.
+    /// The step is running, but its record in the ledger has been removed and not yet written
+    /// again.
     RecordRemoved,
 }
 
@@ -75,7 +77,7 @@ impl OtherStep {
         self.name().is_some_and(|name| name.kind == Kind::Waits)
     }
 
-    /// Returns the file name of the step's record.
+    /// Returns the file name of the step's record in the ledger.
     pub fn name(&self) -> Option<&Name> {
         self.path.as_ref().map(|path| &path.name)
     }
@@ -90,7 +92,8 @@ impl OtherStep {
         self.path.as_ref().map(|path| path.directory.path.join(path.name.to_string()))
     }
 
-    /// Returns the record whose FIFO will report the step's end. Returns `None` if no FIFO will.
+    /// Returns the step's record in the ledger, if the FIFO beside that record will wake waiting
+    /// steps when this step ends.
     pub fn record_to_sleep_on(&self) -> Option<&RecordPath> {
         if self.condition == Condition::Orphaned { None } else { self.path.as_ref() }
     }
@@ -150,7 +153,7 @@ pub struct Survey<'a> {
 
 /// The result of reading the ledger once.
 pub struct Listing {
-    /// The records of every job on the node, in order of arrival.
+    /// The ledger's records of the steps of every job on the node, in order of arrival.
     pub records: Vec<RecordPath>,
     /// The steps of the reader's job that still hold resources.
     pub holders: Vec<OtherStep>,

@@ -36,7 +36,7 @@ pub struct UsageLog {
     pub steps: Vec<Usage>,
     /// How many lines were left out because they are garbled or have an unknown format version.
     pub unreadable: usize,
-    /// Whether the oldest records have been dropped to keep a log small.
+    /// Whether the oldest records have been dropped to keep a usage log small.
     pub is_trimmed: bool,
 }
 
@@ -44,7 +44,7 @@ pub struct UsageLog {
 struct LogNames {
     newer: String,
     older: String,
-    /// The name of an empty file that is made when the log's oldest records are first dropped.
+    /// The name of an empty file that is made when a usage log's oldest records are first dropped.
     loss_mark: String,
 }
 
@@ -77,7 +77,8 @@ fn append_to_logs(state: &State, history: &History, job: &str, usage: &Usage) ->
 }
 
 fn append_line(history: &History, job: &str, readers: Readers, usage: &Usage) -> io::Result<()> {
-    // The newline comes first, so that a line that a full disk cut short cannot spoil this line.
+    // The newline comes first, so that this record starts a new line of the usage log even if a
+    // full disk has cut the previous line short.
     let mut line = vec![b'\n'];
     serde_json::to_writer(&mut line, usage)?;
 
@@ -99,8 +100,9 @@ fn append_line(history: &History, job: &str, readers: Readers, usage: &Usage) ->
     log.write_all(&line)
 }
 
-/// Whether a file belongs to the owner of its folder. Another user's file must neither receive the
-/// owner's commands nor pass for the owner's records, whose commands `stepctl rerun` runs.
+/// Whether a file in a folder of usage logs belongs to the folder's owner. Another user's file must
+/// neither receive the owner's commands nor pass for the owner's records, whose commands
+/// `stepctl rerun` runs.
 fn is_of_folders_owner(file: &Metadata, folder: &Directory) -> bool {
     file.uid() == folder.metadata.uid()
 }
@@ -123,7 +125,8 @@ pub struct InterimRecord {
     state: Rc<State>,
     job: String,
     name: String,
-    /// The folder and the file, once the first update has made the file.
+    /// The file with the step's usage so far, and its folder. `None` until the usage is first
+    /// written.
     created: Option<(Directory, File)>,
 }
 
@@ -178,8 +181,8 @@ pub fn read(state: &State, scope: &Scope, user: u32) -> io::Result<UsageLog> {
 /// Adds the records of steps' usage in one user's folder to `log`.
 fn read_folder(folder: &Directory, job: &str, user: u32, log: &mut UsageLog) -> io::Result<()> {
     let first = log.steps.len();
-    // The files of steps' usage so far are read before the log, so that a step that ends meanwhile,
-    // and removes its file, is found in the log.
+    // The files in which running steps keep their usage so far are read before the usage log, so
+    // that a step that ends meanwhile, and removes its file, is found in the log.
     let mut killed = read_interim_records(folder, job)?;
     if !read_log(folder, &LogNames::of(job, Readers::Owner), log)? {
         read_log(folder, &LogNames::of(job, Readers::Everyone), log)?;
@@ -233,8 +236,8 @@ fn read_log(folder: &Directory, names: &LogNames, log: &mut UsageLog) -> io::Res
     Ok(true)
 }
 
-/// Returns the records of usage so far that killed steps have left, by each step's id and start
-/// time.
+/// Returns what killed steps had used until they were killed, from the files that they left behind,
+/// by each step's id and start time.
 fn read_interim_records(
     folder: &Directory,
     job: &str,

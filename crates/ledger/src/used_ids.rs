@@ -34,7 +34,8 @@ pub fn reserve_block_of(state: &State, id: u64) -> io::Result<()> {
         return Err(io::Error::other("the step counter has been tampered with"));
     }
     may_grow_to(end)?;
-    // A write never shortens a file, so steps that reserve at the same time need no lock.
+    // The file's length is the number of reserved step ids. A write never shortens a file, so steps
+    // that reserve ids at the same time need no lock.
     open(state)?.write_all_at(&[0], end - 1)
 }
 
@@ -47,7 +48,8 @@ fn open(state: &State) -> io::Result<File> {
         directory.open_entry(&name, OFlag::O_WRONLY | OFlag::O_CREAT)?
     };
     let metadata = file.metadata()?;
-    // Another user could have made the name a hard link to one of the calling user's files.
+    // Another user could have replaced the file of reserved step ids with a hard link to one of the
+    // calling user's files.
     if !metadata.is_file() || metadata.nlink() > 1 || metadata.len() >= FIRST_UNRECORDED_ID {
         return Err(io::ErrorKind::InvalidData.into());
     }

@@ -62,8 +62,9 @@ impl WakeFifo {
         }
     }
 
-    /// Wakes the FIFO's readers even though a fork of the writer may keep the FIFO open. Many bytes are
-    /// written, because each reader that comes late consumes one byte in `is_unwritten`.
+    /// Wakes the steps that sleep on this step's FIFO, even if a forked process keeps the FIFO
+    /// open. Many bytes are written, because each step that opens the FIFO later consumes one byte
+    /// to find out whether it has been written to.
     pub fn wake(&self) {
         let _ = (&self.0).write(&[0; 512]);
     }
@@ -89,7 +90,8 @@ pub fn wake_sleepers_on(path: &RecordPath) {
 /// relied on to report those steps' ends.
 #[derive(Default)]
 pub struct FifoWatcher {
-    /// The records whose FIFO is missing, or has woken the step although the record is still there.
+    /// The other steps' records in the ledger whose FIFO cannot be relied on to report that step's
+    /// end: the FIFO is missing, or has woken this step although the record is still there.
     unreliable: Vec<Name>,
     /// The time limit that the last sleep had because some step's FIFO could not be relied on to
     /// report that step's end.
@@ -139,7 +141,8 @@ impl FifoWatcher {
     pub fn note_wake_ups(&mut self, open: &OpenFifos, is_ready: &[bool]) {
         for ((name, _), &is_ready) in open.fifos.iter().zip(is_ready) {
             if is_ready {
-                // A FIFO stays readable, so sleeping on the same FIFO again would be a busy loop.
+                // A FIFO that has woken this step stays readable, so sleeping on it again would be
+                // a busy loop.
                 self.unreliable.push(name.clone());
                 self.delay = None;
             }

@@ -40,7 +40,8 @@ impl Failure {
 
 impl From<Failure> for String {
     fn from(failure: Failure) -> Self {
-        // The reader would take a newline in the cause, as in a path, for the start of the remedy.
+        // A failure is sent as its cause, a newline and its remedy. So the cause must have no
+        // newline, even in a path that it quotes.
         Failure { cause: failure.cause.replace('\n', " "), ..failure }.to_string()
     }
 }

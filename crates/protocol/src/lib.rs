@@ -58,7 +58,7 @@ pub enum Reply {
     Created { step: CgroupPaths, may_swap: bool },
     /// The answer to [`Request::Enter`].
     Entered,
-    /// The request has failed. The helper reads no further request on this connection.
+    /// The client's request has failed. The helper reads no further request on this connection.
     Refused(Failure),
 }
 

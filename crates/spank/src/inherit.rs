@@ -29,7 +29,8 @@ extern "C" fn store_mode(_: c_int, value: *const c_char, is_on_node: c_int) -> c
     let value: OsString = unsafe { slurm::text(value) }.unwrap_or_default();
     match value.to_str() {
         Some(mode @ ("all" | "none" | "require")) => *MODE.lock().unwrap() = Some(mode.into()),
-        // An error on a node would fail the whole launch, so a wrong value is ignored there.
+        // An error on a node would fail the whole launch, so a wrong value of `--gres-inherit` is
+        // ignored there.
         _ if is_on_node != 0 => {}
         _ => {
             to_stderr(&format!(

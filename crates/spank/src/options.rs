@@ -65,7 +65,8 @@ impl SrunOptions {
         words
     }
 
-    /// Returns the word for one option, or `None` if the option is not set or is not in [`NAMES`].
+    /// Returns one of `srun`'s options as `--NAME=value` or `NAME=value`, or `None` if the option
+    /// is not set or is not in [`NAMES`].
     ///
     /// # Safety
     /// `option` must be an entry of Slurm's table of options, other than the last.
@@ -76,8 +77,8 @@ impl SrunOptions {
             if !NAMES.split(' ').any(|known| known == name) {
                 return None;
             }
-            // The nodes bind GPUs by `tres-bind`, which `--gpu-bind` and other options fill in
-            // without marking it as set.
+            // `tres-bind` is read even if Slurm does not mark it as set. Slurm's nodes bind GPUs by
+            // that option, and `--gpu-bind` and other options fill it in without marking it.
             if !(self.is_set)(self.parsed, option.name) && name != "tres-bind" {
                 return None;
             }

@@ -35,7 +35,8 @@ impl Answer {
     pub fn of(command: &mut Command) -> Result<Self, String> {
         let program = command.get_program().display().to_string();
         let output = output(command).map_err(|error| format!("cannot run {program}: {error}"))?;
-        // Parts of the text are passed to C functions, which would stop at a NUL byte.
+        // Parts of the output of `stepctl` are passed to C functions, which would stop at a NUL
+        // byte.
         let text = String::from_utf8_lossy(&output).replace('\0', " ");
         match text.lines().last() {
             Some("@go" | "@refuse") => Ok(Self(text)),

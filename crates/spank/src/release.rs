@@ -17,7 +17,7 @@ use crate::slurm::{self, symbol};
 const KNOWN_INTERFACES: RangeInclusive<c_long> = 40..=46;
 const KNOWN_RELEASES: &str = "23.11 to 26.11";
 
-// Slurm identifies a plugin by the next four symbols.
+// Slurm identifies a plugin by four exported symbols, of which `plugin_name` is the first.
 #[unsafe(export_name = "plugin_name")]
 static NAME: [u8; 8] = *b"steprun\0";
 #[unsafe(export_name = "plugin_type")]
@@ -42,7 +42,8 @@ extern "C" fn set_release() {
     let interface = function() >> 16;
     let mut release = release_by_calendar(interface);
     if !KNOWN_INTERFACES.contains(&interface) {
-        // A later Slurm may not keep to two releases a year, but its own plugins state its release.
+        // The release is computed from the API version, assuming two releases a year. A later Slurm
+        // may not keep to that, so its release is read from one of its own plugins.
         release = release_of_slurms_plugins(function).unwrap_or(release);
     }
     RELEASE.store(release, Ordering::Relaxed);

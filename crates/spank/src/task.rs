@@ -71,8 +71,8 @@ pub fn check(handle: Handle, settings: &Settings) {
         return;
     };
 
-    // `stepctl` gets the task's environment. Libraries that the user preloads are meant for the task's
-    // own program, and could break `stepctl`.
+    // `stepctl` gets the task's environment, except the libraries that the user preloads. Those are
+    // meant for the task's own program, and could break `stepctl`.
     let mut stepctl = program::stepctl(settings, "task");
     let environment = handle.environment();
     stepctl.env_clear();
@@ -81,8 +81,8 @@ pub fn check(handle: Handle, settings: &Settings) {
     // Steps that the task starts must not inherit the checks that were meant for this step.
     handle.unset(FOR_TASKS);
 
-    // A batch script can have `SLURM_STEPRUN` too, if a task's prolog submitted the script. The checks
-    // are not meant for such a script.
+    // `SLURM_STEPRUN` asks the plugin to check the tasks of `srun`. A batch script that a task's
+    // prolog has submitted inherits the variable, but must not be checked.
     let Some((rank, tasks)) = handle.local_rank_and_tasks() else { return };
     stepctl.args([rank.to_string(), tasks.to_string()]).arg(gpus);
     stepctl.stdin(shared_file.map_or(Stdio::null(), |file| File::from(file).into()));

@@ -168,7 +168,8 @@ pub fn attachment(cgroup: BorrowedFd<'_>) -> nix::Result<Option<Descendants>> {
 
 /// Whether `cgroup` itself has a program that is no device filter, such as a firewall.
 pub fn has_other_programs(cgroup: BorrowedFd<'_>) -> bool {
-    // Kernels keep adding attach types, so all numbers are tried. A query of an unknown type fails.
+    // Kernels keep adding BPF attach types, so every number below 64 is tried. A query of an
+    // unknown type fails.
     let mut others = (0..64).filter(|&kind| kind != ATTACH_TYPE_CGROUP_DEVICE);
     others.any(|kind| query(cgroup, kind, 0).is_ok_and(|(ids, _)| !ids.is_empty()))
 }

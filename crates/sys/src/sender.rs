@@ -39,7 +39,7 @@ pub struct Sender {
 
 impl Sender {
     pub fn of(received: &siginfo) -> Self {
-        // The kernel's own signals, such as the terminal's, have positive codes.
+        // The kernel's own signals, such as the terminal's, have a positive `si_code`.
         let is_process = received.ssi_code <= 0;
         let is_queued = received.ssi_code == libc::SI_QUEUE;
         let tagged = [Origin::Cancellation, Origin::Root, Origin::Other]

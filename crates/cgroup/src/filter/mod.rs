@@ -59,7 +59,8 @@ fn closed_ancestor(cgroup: &Path) -> Option<&Path> {
 /// instructions as the filter of the task's step. Slurm attaches such a repeat to a task that is
 /// not bound to a subset of its step's GPUs.
 fn repeated_slurm_filter(task: &Path) -> Option<ProgramId> {
-    // Only Slurm's own cgroups qualify, and only if the task has exactly one filter.
+    // A task's device filter counts as a copy of its step's filter only in a cgroup that Slurm has
+    // made, and only if the task has no other filter.
     slurm::trusted_step_of(task)?;
     let own = bpf::own_device_filters(File::open(task).ok()?.as_fd()).ok()?;
     let [filter] = own[..] else { return None };
@@ -83,7 +84,7 @@ pub(crate) fn make_room(cgroup: &Path) -> Result<()> {
         .and_then(|program| bpf::detach_device_filter(directory.as_fd(), program.as_fd()));
     match detached {
         Ok(()) => Ok(()),
-        // Another step in the same Slurm task has just detached the filter.
+        // Another step in the same Slurm task has just detached the task's device filter.
         Err(Errno::ENOENT) => Ok(()),
         Err(errno) => {
             Err(errno).context("cannot detach the repeated device filter of Slurm's task")

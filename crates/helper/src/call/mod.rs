@@ -86,7 +86,8 @@ pub enum CallError {
     BadAllocation(Failure),
     /// A config file cannot be read, or someone other than root can change it.
     BadConfig(Failure),
-    /// A process cannot be made, or cannot become the user.
+    /// steprun cannot fork a process that the step needs, or that process cannot become the step's
+    /// user.
     CannotStart(Failure),
 }
 
@@ -158,7 +159,7 @@ fn read_and_start(
     // Find out from the command line which allocation file and config files to read.
     let flags = match parse_as_nobody(parse_flags).map_err(CallError::cannot_start)? {
         Parsed::Value(Some(flags)) => flags,
-        // The command line, which is root's own, is wrong or has no `--allocation`.
+        // steprun was run as root, with a command line that is wrong or has no `--allocation`.
         Parsed::Value(None) => return Ok(None),
         // In a container, root may be unable to change its uid. It can still run steps as root, and
         // steprun refuses the allocation file later if that file names another user.
@@ -212,7 +213,8 @@ fn start_launcher(
     if let Some(state_dir) = &setup.state_dir {
         let _ = make_state_directory(state_dir);
     }
-    // Whatever the manager's umask was, nothing else that root makes is writable by other users.
+    // Whatever the resource manager's umask was, no file that this root process makes from here on
+    // is writable by other users.
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
 
     // This root process reads its signals from a signalfd after the fork. Blocking them now means
@@ -238,7 +240,8 @@ fn start_launcher(
 
     // SAFETY: steprun has one thread.
     if let Some(launcher) = unsafe { fork::fork() }.context("cannot make the step's launcher")? {
-        // The pipe reports its end only when no process has the writing side open.
+        // The child reports that the step has stopped waiting by closing this pipe. That is seen
+        // only if this process has closed its own copy of the writing side.
         drop(waiting);
         let status =
             supervise::until_end(launcher, tasks_started, flags, &other_children, &channel);

@@ -170,7 +170,8 @@ fn report(status: u8, cause: &str, status_fd: Option<RawFd>) {
     if let Some(number) = status_fd
         && let Ok(mut stream) = fork::duplicate(number)
     {
-        // The line goes out in one write, so that the manager never reads half of it.
+        // The line that reports the step's end goes out in one write, so that the resource manager
+        // never reads half of it.
         let event = serde_json::json!({ "event": "end", "status": status, "version": 1 });
         let _ = stream.write_all(format!("{event}\n").as_bytes());
     }

@@ -47,9 +47,9 @@ pub fn parse_as_nobody<T: Serialize + DeserializeOwned>(
     };
     let child = spawned.context(NO_PARSER)?;
 
-    // The parent's copy of `writer` was dropped with the closure, so this read ends when the child
-    // does. The answer tells the parent all that it needs, and the child's exit status adds
-    // nothing.
+    // Only the child that runs the parser still has the pipe's writing end, so this read ends when
+    // the child does. What the child has written says all that is needed, so its exit status is
+    // ignored.
     let parsed = serde_json::from_reader(BufReader::new(reader));
     let _ = waitpid(child, None);
     parsed.map_err(|_| anyhow!("{NO_PARSER}: that process ended without an answer"))

@@ -43,7 +43,8 @@ impl Admission<'_> {
             held.take_last.insert(gpu, TakeLast::BarelyUsed);
         }
         // A faulty GPU changes how the other GPUs are named in the tasks' variables, so if the
-        // first rank of a launch saw a fault, this rank has to ask the GPU driver about it as well.
+        // first rank of a `--per-rank` launch saw a fault, this rank has to ask the GPU driver
+        // about it as well.
         self.has_seen_faults = launch.has_faulty_gpus;
         if let Some(check) = self.calls.gpus
             && launch.has_faulty_gpus
@@ -130,7 +131,8 @@ impl Admission<'_> {
         if plan.hold.is_empty() || held.all == *held_before {
             return Ok(false);
         }
-        // Memory and a job's count of CPUs are amounts, so only the planner can tell if they still suffice.
+        // Memory and a job's count of CPUs are amounts, so only the planner can tell if enough of
+        // them is still free for this step.
         Ok(overlap(&held.all, &plan.hold) || (self.planner)(&held).is_err())
     }
 }
@@ -143,7 +145,8 @@ fn ranks_differ() -> Refusal {
 /// Sleeps for a random time that grows with each collision, so that two steps do not collide for ever.
 fn pause_after_collision(collisions: u32) {
     let longest_nanoseconds = 200_000 << collisions.min(8);
-    // The last digits of the clock are random enough for this pause.
+    // The last digits of the clock are random enough for the pause after two steps have claimed the
+    // same resources at once.
     let random = name::now().wrapping_mul(0x9e37_79b9);
     std::thread::sleep(Duration::from_nanos(random % longest_nanoseconds));
 }

@@ -79,8 +79,8 @@ pub struct Admission<'a> {
     /// The uid of the step's user.
     user: u32,
     arrived: Instant,
-    /// The name of the step's latest record. A step gets its id with its first record, so a step that is
-    /// refused at once uses up no id.
+    /// The name of the step's latest record in the ledger. A step gets its id with its first
+    /// record, so a step that is refused at once uses up no id.
     name: Option<Name>,
     place: QueuePlace,
     fifo_watcher: FifoWatcher,
@@ -203,8 +203,8 @@ impl<'a> Admission<'a> {
     }
 
     /// Whether the GPU driver has to be asked. A step that is about to take GPUs asks whether they
-    /// are free. A step that keeps idle GPUs free while it waits asks whether a process outside
-    /// steprun would keep it from starting anyway.
+    /// are free. A waiting step that keeps later steps off idle GPUs, to have them itself, asks
+    /// whether a process outside steprun would keep it from starting anyway.
     fn needs_driver(
         &self,
         outcome: &Result<Plan, NoPlan>,

@@ -93,8 +93,8 @@ impl Admission<'_> {
             && name.arrival <= arrival
         {
             arrival = name.arrival;
-            // The step takes over the time at which the first step that it overtakes was queued.
-            // Overtaking its own user's steps then leaves the order between users unchanged.
+            // A step that moves ahead of its own user's steps counts as queued from when the first
+            // of them was queued. The move then leaves the order between users unchanged.
             self.place.queued_at = first.modified;
         }
         self.place.has_to_give_way = false;

@@ -53,7 +53,8 @@ pub struct Blockage<'s> {
 }
 
 impl<'s> Blockage<'s> {
-    /// Returns the steps ahead that wait for resources which this step wants, nearest first.
+    /// Returns the steps ahead in the queue that wait for resources which this step wants, nearest
+    /// first.
     fn rivals(&self) -> Vec<&StepAhead<'s>> {
         self.ahead.iter().rev().filter(|step| compete(&step.reserved, &self.wanted)).collect()
     }
@@ -99,7 +100,8 @@ struct Watched<'s> {
 enum WakeUp {
     /// The sleep reached its deadline, and none of the steps whose end it waited for has ended.
     Deadline,
-    /// A step whose end the sleep waited for may have ended, or something else may have changed.
+    /// The waiting step woke before its deadline: a step in its way may have ended, or something
+    /// else may have changed.
     Event,
 }
 
@@ -283,9 +285,9 @@ impl Admission<'_> {
             let awaited = total(nearest[..count].iter().map(|waiter| &waiter.reserved));
             if matches!((self.planner)(&Held { awaited, ..Held::default() }), Err(NoPlan::Busy(_)))
             {
-                // Besides the waiting steps that are enough to block it, this step watches one more
-                // step ahead. It is then woken as it moves up the queue, and can begin to check the
-                // ledger more often.
+                // This step sleeps until a step ahead of it leaves the queue. Besides those that
+                // are enough to keep it from starting, it watches one more. It is then woken as it
+                // moves up the queue, and can begin to check the ledger more often.
                 nearest.truncate(count + usize::from(blockage.fits_beside_holders));
                 return Some(nearest.iter().map(|waiter| waiter.step).collect());
             }

@@ -53,7 +53,7 @@ pub struct StepView {
     pub reason: Option<String>,
     /// The earliest start of a queued step, in seconds since 1970, if the running steps' time limits tell.
     pub expected_start: Option<u64>,
-    /// Where the step's record was when the step was listed.
+    /// Where the step's record was in the ledger when the step was listed.
     pub(super) record: Option<RecordPath>,
     /// The processes to signal, for a step that has no steprun process left to pass a signal on.
     pub(super) processes: Vec<MarkedProcess>,

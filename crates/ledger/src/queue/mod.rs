@@ -23,19 +23,21 @@ use crate::{mark, wake_fifo};
 /// overtake.
 pub struct StepAhead<'s> {
     pub step: &'s OtherStep,
-    /// The resources that the calling step must leave to the step ahead.
+    /// The resources that the calling step must leave to the step ahead of it in the queue.
     pub reserved: Resources,
     /// The longest time limit with which the calling step could have overtaken the step ahead of it
     /// in the queue.
     pub passing_limit: Duration,
 }
 
-/// The job's running and waiting steps, in the form that the rules in `order` take.
+/// The job's running and waiting steps, in the form that the queue's rules, in the module `order`,
+/// take.
 pub struct Queue<'s> {
     pub now: Duration,
     pub holders: Vec<Holder>,
     pub waiters: Vec<Waiter>,
-    /// The step that each element of `waiters` stands for.
+    /// The waiting steps as they were read from the ledger, in the same order as the field
+    /// `waiters`.
     pub steps: Vec<&'s OtherStep>,
 }
 
@@ -132,7 +134,8 @@ fn gpu_share<'c>(gpus: impl IntoIterator<Item = &'c DeviceClaim>) -> u64 {
     total
 }
 
-/// The records of a job's waiting steps, listed by a step that is about to release its hold.
+/// The ledger's records of a job's waiting steps, listed by a step that is about to release its
+/// resources.
 #[derive(Default)]
 pub struct WaitingRecords(Vec<RecordPath>);
 

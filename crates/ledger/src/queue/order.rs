@@ -99,11 +99,11 @@ impl Start {
 /// Resources that a step must leave alone, because a step ahead in the queue waits for them.
 #[derive(Debug, PartialEq)]
 pub struct Reservation {
-    /// The index of the step ahead, in the list of waiters.
+    /// The index of the step that is ahead in the queue, in the list of waiting steps.
     pub waiter: usize,
     pub resources: Resources,
-    /// The longest time limit with which a step could use the resources even though a step ahead in
-    /// the queue waits for them.
+    /// The longest time limit with which a step may use resources that a step ahead of it in the
+    /// queue waits for.
     pub passing_limit: Duration,
 }
 
@@ -202,7 +202,7 @@ fn memory_per_gpu(waiter: &Waiter) -> Bytes {
     waiter.needed.parts.values().max().copied().unwrap_or(Bytes(u64::MAX))
 }
 
-/// One thing that steps wait for.
+/// One resource that steps can hold or wait for, such as a GPU.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Resource {
     Gpu(NodeIndex),
@@ -247,8 +247,8 @@ impl Forecast {
         };
         let mut available = Start::At(self.now);
         if let Some(ends) = self.holder_ends.get(&resource) {
-            // A step that needs only some of a resource may fit as soon as the first of the steps
-            // that hold the resource ends.
+            // A step that needs only an amount of a resource, such as memory, may fit as soon as
+            // the first of the steps that hold the resource ends.
             let end = if needs_only_some { ends.first() } else { ends.last() };
             available = available.max(end.copied().unwrap_or(available));
         }

@@ -23,8 +23,8 @@ const LONGEST_STEP: Duration = Duration::from_secs(3 * 60 * 60);
 const TICK: Duration = Duration::from_secs(5 * 60);
 const SIMULATED_TIME: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 
-/// A step that waits for longer than this is starved. The time is enough for every other step in
-/// the queue to run alone, one after another, after being overtaken for half an hour each.
+/// A step that waits for longer than this counts as starved. In this time, all the other steps in
+/// the queue could each be overtaken for half an hour and then run alone.
 const STARVED_AFTER: Duration =
     Duration::from_secs(USERS as u64 * STEPS_PER_USER as u64 * (LONGEST_STEP.as_secs() + 30 * 60));
 
@@ -117,7 +117,8 @@ impl Lab {
         }
         for waiter in &mut self.waiters {
             waiter.occupied_gpus = Vec::from_iter(self.outsiders_gpu);
-            // One simulated step, a notebook, never ends, so its GPU is as good as missing.
+            // One simulated step, a notebook, holds a GPU for ever, so waiting steps can count on
+            // only `GPUS - 1` GPUs.
             waiter.is_behind_outsider = size(waiter) > GPUS - 1 - waiter.occupied_gpus.len();
         }
     }

@@ -68,8 +68,8 @@ impl Promotion {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub version: u32,
-    /// The name of the record's file. A hard link to the file has another name, and so is not taken
-    /// for a second step.
+    /// The name of this record's file in the ledger. A hard link to the file has another name, and
+    /// so is not taken for a second step.
     pub file: String,
     /// The step's name: the value of `-J`, or else the name of the command.
     pub name: String,
@@ -123,12 +123,14 @@ pub struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SweepProgress {
     pub items: usize,
-    /// How many items have succeeded, including the items counted in `done_before`.
+    /// How many of a sweep's items have succeeded, including the items counted in `done_before`.
     pub done: usize,
-    /// How many items had already succeeded when the sweep was started with `--resume`.
+    /// How many of a sweep's items had already succeeded when the sweep was started with
+    /// `--resume`.
     pub done_before: usize,
     pub failed: usize,
-    /// How many items may run at once, if `--array=%N` or `stepctl update --limit` has set a limit.
+    /// How many of a sweep's items may run at once, if `--array=%N` or `stepctl update --limit` has
+    /// set a limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limit: Option<usize>,
 }
@@ -154,16 +156,19 @@ pub struct SharedLaunch {
     /// The name that identifies a launch of several steprun processes that share the same
     /// resources, such as the ranks of `--per-rank`.
     pub launch: String,
-    /// What other steps held and waited for when the launch's first process made its plan: the
-    /// fields `all`, `by_other_users` and `awaited` of its `Held`. The other processes plan with
-    /// the same values, and so get the same plan.
+    /// What other steps held and waited for when the first of several steprun processes that share
+    /// one step's resources made its plan: the fields `all`, `by_other_users` and `awaited` of its
+    /// `Held`. The later processes plan with the same values, and so get the same plan.
     pub planned_with: [Claim; 3],
-    /// The other steps' pinned CPUs, as the launch's first process saw them when it planned.
+    /// The CPUs that other steps' tasks were pinned to when the first of several steprun processes
+    /// that share one step's resources made its plan.
     pub planned_pins: Vec<CpuSet>,
-    /// The free GPUs that had a little memory in use, named by `Node::gpu_identity`.
+    /// The GPUs that counted as free although a little of their memory was in use, named by
+    /// `Node::gpu_identity`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub barely_used: Vec<String>,
-    /// Whether the GPU driver reported an unusable GPU to the launch's first process.
+    /// Whether the GPU driver reported an unusable GPU to the first of several steprun processes
+    /// that share one step's resources.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_faulty_gpus: bool,
 }
@@ -246,7 +251,8 @@ impl Claim {
 }
 
 impl Record {
-    /// Returns `None` if the record is garbled, half written or of another format version.
+    /// Parses a step's record in the ledger. Returns `None` if the record is garbled, half written
+    /// or of another format version.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let record: Self = serde_json::from_slice(bytes).ok()?;
         if record.version == VERSION { Some(record) } else { None }

@@ -18,22 +18,25 @@ use crate::state::RecordPath;
 
 /// A step's record in the ledger that has been opened and read.
 pub struct OpenedRecord {
-    /// The uid that owns the record's file.
+    /// The uid that owns a step's record in the ledger.
     pub owner: u32,
-    /// Whether the process that wrote the record, or a fork of that process, is alive.
+    /// Whether the process that wrote the step's record in the ledger, or a fork of that process,
+    /// is alive.
     pub is_locked: bool,
-    /// The record's parsed text. `None` if the record is garbled or of another format version.
+    /// The parsed text of a step's record in the ledger. `None` if the record is garbled or of
+    /// another format version.
     pub contents: Option<Rc<Record>>,
-    /// The modification time of the record's file.
+    /// The modification time of a step's record in the ledger.
     pub modified: SystemTime,
-    /// The record's open file. `None` for a record that this process wrote itself, which is never
-    /// opened a second time.
+    /// The open file of a step's record in the ledger. `None` for a record that this process wrote
+    /// itself, which is never opened a second time.
     file: Option<File>,
 }
 
 impl OpenedRecord {
-    /// Returns `None` if the file stands for no step: the file is gone, half written or a hard link, or
-    /// its step has died and held nothing. The files of such dead steps are removed.
+    /// Opens and reads a step's record in the ledger. Returns `None` if the file stands for no
+    /// step: the file is gone, half written or a hard link, or its step has died and held nothing.
+    /// The files of such dead steps are removed.
     pub fn open(path: &RecordPath) -> io::Result<Option<Self>> {
         let file_name = path.name.to_string();
         if let Some(record) = own_contents(&file_name) {
@@ -42,7 +45,8 @@ impl OpenedRecord {
         let Some((file, metadata)) = path.directory.read_entry(&file_name)? else {
             return Ok(None);
         };
-        // Only a write lock conflicts with this read lock, and only the file's owner can take a write lock.
+        // A read lock on the step's record fails while the step has its write lock there. No other
+        // user can fake that lock, since only the file's owner can take a write lock.
         let is_locked = !locks::try_set(&file, LIFE_BYTE, libc::F_RDLCK)?;
         let length = metadata.len().min(MAX_BYTES);
         let mut bytes = Vec::with_capacity(length as usize);
@@ -63,7 +67,8 @@ impl OpenedRecord {
         if !is_locked && file.metadata()?.nlink() == 0 {
             return Ok(None);
         }
-        // The file's owner says whose step this is. The uid in the text could be forged.
+        // The step's user is the owner of the step's record in the ledger. The uid in the record's
+        // text could be forged.
         let owner = metadata.uid();
         let contents = record.map(|record| Rc::new(Record { uid: owner, ..record }));
         let modified = metadata.modified()?;
@@ -80,7 +85,8 @@ impl OpenedRecord {
         }
     }
 
-    /// Whether a live process still has the descriptor of the record that the step's tasks inherited.
+    /// Whether a live process still has the descriptor, inherited by the step's tasks, of the
+    /// step's record in the ledger.
     pub fn is_open_in_a_task(&self) -> bool {
         self.file.as_ref().is_some_and(|file| locks::find(file, TASKS_BYTE).is_some())
     }
@@ -92,7 +98,7 @@ impl OpenedRecord {
         locks::owning_process(self.file.as_ref()?, SIGNAL_RECEIVER_BYTE)
     }
 
-    /// Asks the waiting step to move forward in the queue. Only the record's owner and root may ask.
+    /// Asks the waiting step to move forward in the queue. Only the step's user and root may ask.
     pub fn request(&self, promotion: Promotion) -> io::Result<()> {
         let file = self.file.as_ref().ok_or(ErrorKind::NotFound)?;
         file.set_permissions(Permissions::from_mode(MODE | promotion.mode_bit()))

@@ -30,7 +30,8 @@ thread_local! {
     static OWN_RECORDS: RefCell<Vec<Rc<Record>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Returns the contents of the record with the name `file`, if this process wrote the record.
+/// Returns the contents of the ledger's record with the name `file`, if this process wrote the
+/// record.
 pub(super) fn own_contents(file: &str) -> Option<Rc<Record>> {
     OWN_RECORDS.with_borrow(|records| records.iter().find(|record| record.file == file).cloned())
 }
@@ -40,7 +41,8 @@ pub(super) fn own_contents(file: &str) -> Option<Rc<Record>> {
 pub struct WriteOptions {
     /// Whether several users queue in this job, and so need to wake each other's waiting steps.
     pub is_communal: bool,
-    /// Whether `stepctl` should send the step's signals to the process that writes the record.
+    /// Whether `stepctl` should send the step's signals to the process that writes the step's
+    /// record in the ledger.
     pub receives_signals: bool,
 }
 
@@ -51,8 +53,8 @@ pub struct OwnRecord {
     contents: Rc<Record>,
     file: File,
     fifo: Option<WakeFifo>,
-    /// True once the record is withdrawn, and in a fork that has no part in the step. Dropping the value
-    /// then only closes descriptors.
+    /// True once the step's record has been removed from the ledger, and in a forked process that
+    /// does no work for the step. Dropping the value then only closes descriptors.
     pub is_disowned: bool,
 }
 
@@ -69,7 +71,8 @@ impl OwnRecord {
             Self { path, contents: Rc::new(record), file, fifo: None, is_disowned: false };
         OWN_RECORDS.with_borrow_mut(|records| records.push(own.contents.clone()));
 
-        // Until the file is locked, a reader may take the file for a dead step's record and remove it.
+        // Until the new record in the ledger is locked, a reader may take it for a dead step's
+        // record and remove it.
         if !locks::try_set(&own.file, LIFE_BYTE, libc::F_WRLCK)? || own.is_removed() {
             return Err(ErrorKind::AlreadyExists.into());
         }
@@ -84,8 +87,8 @@ impl OwnRecord {
         Ok(own)
     }
 
-    /// Writes the same contents to a new file in `directory`, for a running step whose record has been
-    /// removed. The calling process then receives the step's signals.
+    /// Writes a running step's record to a new file in `directory`, after the record has been
+    /// removed from the ledger. The calling process then receives the step's signals.
     pub fn write_again(&mut self, directory: &Rc<Directory>) -> io::Result<()> {
         let mut name = self.path.name.clone();
         name.serial = name.serial.wrapping_add(1);
@@ -95,16 +98,16 @@ impl OwnRecord {
         Ok(())
     }
 
-    /// Removes and unlocks the record, for this process and all its forks, and wakes the steps that
-    /// wait for the record's step to end. Does nothing in a fork that has no part in the step, or
-    /// if the record is already withdrawn.
+    /// Removes and unlocks the step's record in the ledger, for this process and all its forks, and
+    /// wakes the steps that wait for this step to end. Does nothing in a forked process that does
+    /// no work for the step, or if the record is already withdrawn.
     pub fn withdraw(&mut self) {
         if self.is_disowned {
             return;
         }
         self.is_disowned = true;
-        // The file is removed before it is unlocked, because readers take an unlocked record for the
-        // record of a step that was killed.
+        // The step's record is removed from the ledger before it is unlocked, because readers take
+        // an unlocked record for the record of a step that was killed.
         self.path.remove();
         let _ = locks::try_set(&self.file, LIFE_BYTE, libc::F_UNLCK);
         if let Some(fifo) = &self.fifo {
@@ -150,13 +153,15 @@ impl OwnRecord {
         self.file.metadata().is_ok_and(|file| file.nlink() == 0)
     }
 
-    /// Whether other steps can still find the record and sleep on its FIFO. A FIFO that has been
-    /// written to wakes every sleeper at once, so the record must then be replaced.
+    /// Whether other steps can still find this step's record in the ledger, and sleep on the FIFO
+    /// beside it until this step ends. A FIFO that has been written to wakes every sleeper at once,
+    /// so the record must then be replaced.
     pub fn is_intact(&self) -> bool {
         !self.is_removed() && self.fifo.as_ref().is_none_or(WakeFifo::is_unwritten)
     }
 
-    /// Returns the descriptor that becomes readable when another process writes to the record's FIFO.
+    /// Returns the descriptor that becomes readable when another process writes to the FIFO beside
+    /// this step's record in the ledger.
     pub fn fifo(&self) -> Option<BorrowedFd<'_>> {
         self.fifo.as_ref().map(WakeFifo::descriptor)
     }
@@ -174,7 +179,8 @@ impl OwnRecord {
     }
 }
 
-/// Serializes a record, and fails if the text is too large to be written or read.
+/// Serializes a step's record for the ledger, and fails if the text is too large to be written or
+/// read.
 fn text_of(record: &Record) -> io::Result<String> {
     let text = serde_json::to_string(record)? + "\n";
     if text.len() as u64 > MAX_BYTES {

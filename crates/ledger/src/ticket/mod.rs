@@ -32,7 +32,7 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    /// Makes the ticket of a step that runs without a record in the ledger.
+    /// Makes the proof of admission for a step that runs without a record in the ledger.
     pub(crate) fn unrecorded(
         step_id: String,
         request: &HoldRequest,
@@ -89,8 +89,8 @@ impl Ticket {
         }
     }
 
-    /// Closes the ticket's descriptors without releasing the step's resources, in a fork that has
-    /// no part in the step.
+    /// Closes the descriptors of the step's files in the ledger without releasing the step's
+    /// resources, in a forked process that does no work for the step.
     pub fn close_in_fork(self) {
         if let Some(running) = &self.running {
             running.borrow_mut().record.is_disowned = true;
@@ -116,7 +116,7 @@ impl Ticket {
         self.running.as_ref().is_some_and(|running| running.borrow().record.is_removed())
     }
 
-    /// Writes the step's removed record again at once, with the same step id.
+    /// Writes the step's removed record to the ledger again at once, with the same step id.
     pub fn list_again(&mut self) -> Result<()> {
         match &mut self.running {
             Some(running) => running.get_mut().write_record_again(),

@@ -27,12 +27,14 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// What a running step is doing about a possible removal of its record.
 enum Upkeep {
-    /// The step will check its record, and start to watch the state directory, at this time.
+    /// The step will check that its record is still in the ledger, and start to watch the state
+    /// directory, at this time.
     CheckAt(Instant),
     /// The kernel sends `SIGCHLD` when a file is removed from the state directory, for as long as this
     /// descriptor of the directory stays open.
     Watching { _directory: File },
-    /// The record has been removed, and the step will write the record again at this time.
+    /// The step's record has been removed from the ledger, and the step will write the record again
+    /// at this time.
     RewriteAt(Instant),
 }
 
@@ -69,7 +71,8 @@ impl RunningStep {
     /// Rewrites the record of a step that holds resources, if the record has been removed. Returns the
     /// latest time at which to call again, or `None` if `SIGCHLD` will announce the need.
     pub fn keep_record(&mut self) -> Option<Instant> {
-        // No other step depends on the record of a step that holds nothing.
+        // The record of a step that holds no resources is not rewritten, since no other step
+        // depends on it.
         self.presence.as_ref()?;
         loop {
             let now = Instant::now();
@@ -97,7 +100,8 @@ impl RunningStep {
         Ok(directory)
     }
 
-    /// Writes the record again, and first creates the state directory if that has been removed too.
+    /// Writes the step's removed record to the ledger again, and first creates the state directory
+    /// if that has been removed too.
     pub fn write_record_again(&mut self) -> Result<()> {
         if !self.state.is_current() {
             self.state = Rc::new(self.state.reopen()?);
