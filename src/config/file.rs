@@ -41,7 +41,8 @@ pub fn apply(config: &mut Config, path: &Path, text: &str, origin: Origin) -> Re
 }
 
 impl ConfigFile<'_> {
-    /// Refuses a value with a string that was not valid UTF-8 in the file.
+    /// Refuses a config value that contains a string whose bytes in the config file are not valid
+    /// UTF-8.
     fn check_strings(&self, value: &Spanned<DeValue<'_>>) -> Result<(), Refusal> {
         match value.get_ref() {
             DeValue::String(text) => {
@@ -83,7 +84,8 @@ impl ConfigFile<'_> {
         Ok(())
     }
 
-    /// Locks the keys in the file's `locked` list. The name of a table locks all the table's keys.
+    /// Locks the keys in a config file's `locked` list, so that no later file, variable or flag can
+    /// change them. The name of a TOML table locks all the table's keys.
     fn lock(&self, config: &mut Config, names: Spanned<DeValue<'_>>) -> Result<(), Refusal> {
         let span = names.span();
         let Ok(names) = Vec::<String>::deserialize(ValueDeserializer::from(names)) else {
@@ -126,7 +128,7 @@ impl ConfigFile<'_> {
             let cause = format!("{lookalike:?} is not a plain space or quote; type it again");
             return self.fault(span, &cause);
         }
-        // The parser takes an unquoted `none` or `task` for a misspelt `nan` or `true`.
+        // The TOML parser takes an unquoted `none` or `task` for a misspelt `nan` or `true`.
         let message = error.message();
         if message.starts_with("invalid float") || message.starts_with("invalid boolean") {
             return self

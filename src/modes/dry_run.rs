@@ -41,7 +41,8 @@ pub fn show(step: Step<'_>, request: &Request, enforceable: &Enforceable) -> Res
     Ok(0)
 }
 
-/// `commands` has each task's command line if steprun rewrites it, as it does for `docker run`.
+/// Formats a step's plan for `--dry-run --json`. `commands` has each task's command line if steprun
+/// rewrites it, as it does for `docker run`.
 fn as_json(step: Step<'_>, plan: &Plan, commands: &[Vec<OsString>]) -> Result<String> {
     let mut json = serde_json::to_value(render::plan::json(&step.facts.allocation, plan))?;
     for (rank, words) in commands.iter().enumerate() {

@@ -97,7 +97,8 @@ fn launch_name(outer: &Outer) -> String {
         None if identity.is_none() => Some(std::os::unix::process::parent_id()),
         None => None,
     };
-    // A process id means something only within its PID namespace.
+    // The name that the ranks share includes their PID namespace, because the process id in that
+    // name is unique only within the namespace.
     let namespace = match common_ancestor {
         Some(_) => std::fs::read_link("/proc/self/ns/pid").ok(),
         None => None,
@@ -244,7 +245,8 @@ fn warning_of_lost_default(outer: &Outer, allocation: &Job, request: &Request) -
     )))
 }
 
-/// Refuses the flags that need a steprun to stay running beside the task.
+/// Refuses the flags that need a steprun to stay running beside the task, since with `--per-rank`
+/// steprun execs the task's program.
 fn ensure_needs_no_supervisor(spec: &StepSpec, facts: &Facts) -> Result<(), Refusal> {
     let StepSpec { task, ending, step, inputs, parallel, .. } = spec;
     let flags = [

@@ -39,8 +39,8 @@ pub fn admit(
         preflight::check(step, layout, admission.idle_plan())?;
     }
     let (ticket, plan) = admission.admit(request, &|| {
-        // Root's helper process serves only so many connections of one user, and the wait for
-        // resources may be long.
+        // This closes the connection to `steprun-helper`, which limits each user's connections, and
+        // the wait for resources may be long.
         confiner.disconnect();
         preflight::check(step, layout, admission.idle_plan())
     })?;

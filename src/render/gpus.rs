@@ -141,7 +141,7 @@ impl GpuView<'_> {
         }
     }
 
-    /// The word for the GPU in the `STATE` column and in the JSON.
+    /// The word for the GPU in the `STATE` column of `stepctl gpus`, and in its JSON.
     pub fn state(&self) -> &'static str {
         if self.fault().is_some() {
             return "fault";

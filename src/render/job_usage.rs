@@ -13,10 +13,11 @@ use super::logger::user_name;
 use super::table::terminal_width;
 use super::usage::{self, UNKNOWN, clock_time, joined, labelled, percent, share, size, time};
 
-/// The most steps that the table lists, so that the text is short enough for a mail.
+/// The most steps that the table of `stepctl usage` lists, so that the text is short enough for a
+/// mail.
 const MAX_ROWS: usize = 50;
 
-/// The width of the narrowest terminal that has room for all the columns of the table.
+/// The width of the narrowest terminal that has room for all the columns of `stepctl usage`.
 const WIDTH_FOR_ALL_COLUMNS: u16 = 110;
 
 /// A job's steps and their sums. Serializing this value gives the output of `stepctl usage --json`.
@@ -46,7 +47,7 @@ struct Total {
     gpu_seconds_had: f64,
     gpu_seconds_held: f64,
     gpu_busy: Option<f64>,
-    /// The largest memory limit of any one step.
+    /// The largest memory limit of any one of the job's steps.
     memory_limit_bytes: Option<u64>,
     peak_memory_bytes: Option<u64>,
     gpu_peak_memory_bytes: Option<u64>,
@@ -150,7 +151,7 @@ fn gpu_seconds_had(step: &Usage) -> f64 {
 /// The steps that held one kind of resource: CPUs, GPUs or memory.
 struct Holders<'a> {
     holds: fn(&Usage) -> bool,
-    /// The uid and the id of each step that held the resource.
+    /// The uid and the id of each step that held one kind of resource: CPUs, GPUs or memory.
     ids: HashSet<(u32, &'a str)>,
 }
 
@@ -206,7 +207,8 @@ impl<'a> JobUsage<'a> {
         Self { version: 1, job, complete, total: Total::of(&log.steps), steps: &log.steps }
     }
 
-    /// Formats the sums, one line of advice, and a table of the latest steps.
+    /// Formats the report of `stepctl usage`: the sums over a job's steps, one line of advice, and
+    /// a table of the latest steps.
     pub fn text(&self) -> String {
         let subject = match self.job {
             Some(id) => format!("job {}", printable(id)),
@@ -237,7 +239,8 @@ impl<'a> JobUsage<'a> {
         text + &columns(header, rows)
     }
 
-    /// Formats the job's totals, with a line each for the time, the CPUs, the memory and any GPUs.
+    /// Formats the totals of a job's steps, with a line each for the time, the CPUs, the memory and
+    /// any GPUs.
     fn sums(&self) -> String {
         let total = &self.total;
         let times =
@@ -278,7 +281,8 @@ impl<'a> JobUsage<'a> {
     }
 }
 
-/// Leaves the figures on CPUs, memory and GPUs out of the table's header or out of a row.
+/// Leaves the figures on CPUs, memory and GPUs out of the header or a row of the table of
+/// `stepctl usage`.
 fn without_figures<Cell>(cells: [Cell; 11]) -> [Cell; 7] {
     let [step, name, user, started, status, time, .., command] = cells;
     [step, name, user, started, status, time, command]

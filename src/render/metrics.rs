@@ -10,7 +10,8 @@ use super::steps::{owner, seconds_in_state};
 /// The words that `stepctl gpus` has for the state of a GPU.
 const GPU_STATES: [&str; 7] = ["free", "held", "shared", "outsider", "fault", "managed", "unseen"];
 
-/// Formats all the metrics. No metric has a step's name or command in it.
+/// Formats the metrics of the GPUs and the steps for Prometheus. No metric has a step's name or
+/// command in it.
 pub fn text(machine: &MachineView, steps: &[StepView]) -> String {
     let gpus = &machine.gpus;
     let gauges = [
@@ -40,7 +41,7 @@ pub fn text(machine: &MachineView, steps: &[StepView]) -> String {
 struct Gauge {
     name: &'static str,
     help: &'static str,
-    /// The values, by their formatted labels.
+    /// The Prometheus gauge's values, each keyed by its labels as they are printed.
     values: BTreeMap<String, f64>,
 }
 
@@ -49,7 +50,7 @@ impl Gauge {
         Self { name, help, values: BTreeMap::new() }
     }
 
-    /// Adds `amount` to the value that has these labels.
+    /// Adds `amount` to the Prometheus gauge's value that has these labels.
     fn add(&mut self, labels: &[(&str, &str)], amount: f64) {
         let pairs: Vec<String> =
             labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
@@ -68,7 +69,7 @@ impl Gauge {
     }
 }
 
-/// Escapes the three characters that the format does not allow in a label's value.
+/// Escapes the three characters that Prometheus's text format does not allow in a label's value.
 fn escaped(value: &str) -> String {
     value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }

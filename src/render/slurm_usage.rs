@@ -9,7 +9,8 @@ use super::usage::{UNKNOWN, joined, labelled, percent, share, size, time};
 use super::{columns, waste};
 use steprun_discover::accounting::{AccountedJob, Waste};
 
-/// The most jobs that the table lists, so that the text is short enough for a mail.
+/// The most jobs that the table of `stepctl usage` lists, so that the text is short enough for a
+/// mail.
 const MAX_ROWS: usize = 50;
 
 /// Formats what one job held and what the job used, followed by advice on the job's request.

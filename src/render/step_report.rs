@@ -195,7 +195,8 @@ fn node_table(nodes: &[NodeUsage]) -> String {
     let header = ["NODE", "STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE"];
     let rows = nodes.iter().take(MAX_NODES_LISTED).map(node_row);
     let mut text = String::new();
-    // The report goes to standard error, so the width of standard output does not apply.
+    // The table of `--report` goes to standard error, so it is not wrapped to the width of standard
+    // output.
     for line in columns_within(None, header, rows).lines() {
         text += &format!("  {line}\n");
     }

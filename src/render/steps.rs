@@ -68,7 +68,7 @@ impl ListedStep<'_> {
         }
     }
 
-    /// The step's own row and, for a sweep, a row for each item that is running.
+    /// The step's own row in `stepctl steps` and, for a sweep, a row for each item that is running.
     fn rows(&self) -> Vec<[String; 7]> {
         let mut rows = vec![self.row(name_with_label(self.step))];
         for item in self.running_items() {

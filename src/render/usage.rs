@@ -8,7 +8,7 @@ use steprun_plan::units::Bytes;
 /// The word that a report prints for a figure that could not be measured.
 pub const UNKNOWN: &str = "unknown";
 
-/// The titles of the table columns that [`cells`] fills.
+/// The titles of the table columns for what a step had and used, which [`cells`] fills.
 pub const COLUMNS: [&str; 6] = ["STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE"];
 
 /// Returns a step's table cells for the titles in [`COLUMNS`].

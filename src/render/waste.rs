@@ -9,7 +9,7 @@ use steprun_discover::accounting::Waste;
 use super::columns;
 use super::usage::{UNKNOWN, joined};
 
-/// The titles of the table columns that [`cells`] fills.
+/// The titles of the table columns for the hours held and left unused, which [`cells`] fills.
 pub const COLUMNS: [&str; 6] =
     ["GPU-HOURS", "UNUSED", "CPU-HOURS", "UNUSED", "GIB-HOURS", "UNUSED"];
 
@@ -55,7 +55,8 @@ fn row(user: &UserWaste) -> [String; 8] {
     joined(&[&[user.user.clone(), user.runs.to_string()], &cells(&user.waste)])
 }
 
-/// Returns the table cells for the titles in [`COLUMNS`].
+/// Returns the hours of GPUs, CPUs and memory held and left unused, as the table cells for the
+/// titles in [`COLUMNS`].
 pub fn cells(waste: &Waste) -> [String; 6] {
     joined(&[
         &held_and_unused(waste.gpu_hours_held, waste.gpu_hours_unused),

@@ -28,7 +28,7 @@ const TYPES_OF_SLURM_ONLY: [&str; 5] =
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dependency {
     pub kind: DependencyType,
-    /// The id or the name of the earlier step.
+    /// The id or the name of the earlier step that this condition of `--dependency` waits for.
     pub step: String,
 }
 
@@ -36,10 +36,11 @@ pub struct Dependency {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Dependencies {
     pub conditions: Vec<Dependency>,
-    /// True if the conditions were joined by `?`, so that any one condition is enough. False if
-    /// they were joined by commas, so that all the conditions must be met.
+    /// True if the conditions of `--dependency` were joined by `?`, so that any one condition is
+    /// enough. False if they were joined by commas, so that all the conditions must be met.
     pub is_any_enough: bool,
-    /// A type in the list that only Slurm's jobs have, such as `singleton`.
+    /// A dependency type in the value of `--dependency` that only Slurm's jobs have, such as
+    /// `singleton`.
     pub type_of_slurm_only: Option<&'static str>,
 }
 

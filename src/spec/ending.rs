@@ -35,13 +35,15 @@ pub struct EndingFlags {
 pub struct EndPolicy {
     /// What messages call one of the processes, such as "task" or "task prolog".
     pub noun: &'static str,
-    /// How long the processes may run, counted from the step's start.
+    /// How long the tasks, their prologs or their epilogs may run, counted from the step's start.
     pub time_limit: Option<Duration>,
-    /// Whether the failure of one process ends all the others (`--kill-on-bad-exit`).
+    /// Whether the failure of one task, prolog or epilog ends all the others
+    /// (`--kill-on-bad-exit`).
     pub end_on_failure: bool,
-    /// How long the other processes may run after the first has ended (`--wait`).
+    /// How long the other tasks, prologs or epilogs may run after the first of them has ended
+    /// (`--wait`).
     pub wait_after_first: Option<Duration>,
-    /// The time between `SIGTERM` and `SIGKILL`.
+    /// The time between `SIGTERM` and `SIGKILL` when steprun ends a step's processes.
     pub grace: Duration,
     /// Whether background processes that the tasks, prologs or epilogs leave running are ended with
     /// them.

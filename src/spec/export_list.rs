@@ -16,8 +16,8 @@ pub fn assignment(text: &[u8]) -> Option<(&OsStr, &OsStr)> {
     Some((OsStr::from_bytes(&text[..at]), OsStr::from_bytes(&text[at + 1..])))
 }
 
-/// Splits the list at its commas. A value that starts with a quote runs to the closing quote, and
-/// may contain commas.
+/// Splits the value of `--export` at its commas. A value that starts with a quote runs to the
+/// closing quote, and may contain commas.
 pub fn split_outside_quotes(list: &[u8]) -> Vec<Vec<u8>> {
     let mut items = Vec::new();
     let mut item = Vec::new();

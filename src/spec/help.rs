@@ -5,7 +5,8 @@
 
 use clap::{Arg, ArgAction};
 
-/// The layout of both kinds of help. Under `-h`, `{all-args}` is empty, as every flag is hidden.
+/// The layout of both `steprun -h` and `steprun --help`. Under `-h`, `{all-args}` is empty, as
+/// every flag is hidden.
 pub const TEMPLATE: &str = "{about}\n\n{before-help}{all-args}";
 
 /// What `steprun -h` prints after the line that says what steprun is.

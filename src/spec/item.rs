@@ -91,8 +91,8 @@ pub struct ItemSpec {
     /// and `-D`.
     pub spec: StepSpec,
     pub files: ItemFiles,
-    /// Whether the item's values choose the program, the directory or an output file. If so, a
-    /// missing program or directory says nothing about the sweep's other items.
+    /// Whether the values of a sweep's item choose the program, the directory or an output file. If
+    /// so, a missing program or directory says nothing about the sweep's other items.
     pub has_own_paths: bool,
 }
 
@@ -105,9 +105,10 @@ pub struct ItemFiles {
     /// The Slurm step that a sweep's items on this node share. Each node numbers its own steps, so
     /// `%s` in a file name includes the Slurm step to keep the nodes' files apart.
     pub slurm_step: Option<String>,
-    /// Whether `-J` has a placeholder, so that `%x` differs from item to item.
+    /// Whether `-J` has a placeholder, so that `%x` differs between a sweep's items.
     pub has_own_name: bool,
-    /// Whether `-D` has a placeholder, so that a relative file name differs from item to item.
+    /// Whether `-D` has a placeholder, so that a relative file name differs between a sweep's
+    /// items.
     pub has_own_directory: bool,
     /// Whether the output file of a sweep's item may have an earlier try's output, which must be
     /// kept.
@@ -117,8 +118,8 @@ pub struct ItemFiles {
 impl ItemSpec {
     /// Fills `item` into the flags of its `sweep`.
     pub fn new(sweep: &StepSpec, item: Item) -> Self {
-        // Each job of a Slurm job array runs the same items, and the items' file names may not
-        // tell the jobs apart.
+        // Each job of a Slurm job array runs the same items, and two jobs may give an item the same
+        // output file, whose contents must then be kept.
         let is_in_job_array =
             std::env::var_os("SLURM_ARRAY_TASK_ID").is_some_and(|id| !id.is_empty());
         let files = ItemFiles {

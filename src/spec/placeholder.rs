@@ -118,14 +118,15 @@ pub fn parameter_variable(name: &str) -> String {
 pub struct Placeholder {
     /// The text that is replaced, such as `{}` or `{lr}`. It is never empty.
     pub mark: String,
-    /// The environment variable in which the item's tasks find the same value.
+    /// The environment variable in which the tasks of a sweep's item find the value of this
+    /// placeholder.
     pub variable: String,
     pub value: OsString,
 }
 
 /// A part of a word of the command line, as [`Placeholders::split`] divides the word.
 pub enum WordPart<'a> {
-    /// Bytes that are the same for every item.
+    /// Text outside any placeholder, which is the same for every item of a sweep.
     Literal(&'a [u8]),
     Placeholder(&'a Placeholder),
 }

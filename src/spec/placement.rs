@@ -155,7 +155,8 @@ impl PlacementFlags {
         }
     }
 
-    /// Whether a flag says if the step shares its resources with other steps.
+    /// Whether `--overlap`, `--exact` or `--exclusive` was given, to say if the step shares its
+    /// resources with other steps.
     pub fn says_how_to_share(&self) -> bool {
         self.overlap || self.exact || self.exclusive
     }

@@ -43,7 +43,7 @@ impl Targets {
         })
     }
 
-    /// Whether any of the three streams goes to or comes from a file.
+    /// Whether any of the tasks' standard input, output and error goes to or comes from a file.
     pub fn has_files(&self) -> bool {
         self.outputs.iter().chain([&self.input]).any(|target| matches!(target, Target::File(_)))
     }
@@ -91,7 +91,8 @@ impl Targets {
 
 /// Whether the nearest existing ancestor of `directory` is a directory that this user may write in.
 fn can_be_made(directory: &Path) -> bool {
-    // `components` drops a final slash, with which the path of a plain file would not exist.
+    // `components` drops a final slash. With the slash, a plain file that is in the way of the
+    // directory would seem not to exist.
     match directory.ancestors().find(|path| path.components().as_path().exists()) {
         Some(ancestor) => ancestor.is_dir() && access(ancestor, AccessFlags::W_OK).is_ok(),
         None => true,
@@ -104,7 +105,8 @@ pub enum Target {
     All,
     /// Every task's stream is connected to `/dev/null`.
     Nobody,
-    /// The task with this global rank has steprun's own stream, and the others have `/dev/null`.
+    /// The task with this global rank is connected to steprun's own standard input, output or
+    /// error, and the others have `/dev/null`.
     Only(usize),
     File(Pattern),
 }
@@ -186,27 +188,29 @@ impl Pattern {
         })
     }
 
-    /// Whether each task has a file of its own.
+    /// Whether this file name pattern gives each task a file of its own.
     pub fn is_per_task(&self) -> bool {
         self.has_field("t")
     }
 
-    /// Whether no two nodes of a step share a file.
+    /// Whether this file name pattern gives different files to different nodes of a step.
     pub fn is_per_node(&self) -> bool {
         self.has_field("tnN")
     }
 
-    /// Whether each item of a sweep has a file of its own.
+    /// Whether this file name pattern gives each item of a sweep a file of its own.
     pub fn is_per_item(&self, item: &ItemFiles) -> bool {
         self.has_number_of_item() || self.depends_on_values_of(item)
     }
 
-    /// Whether the name has the number of a sweep's item or the id of the item's step.
+    /// Whether the file name pattern has a field for the number of a sweep's item or the id of the
+    /// item's step.
     pub fn has_number_of_item(&self) -> bool {
         self.has_field("asJ")
     }
 
-    /// Whether an item's values are in the file's path: directly, or through `-J` or `-D`.
+    /// Whether the values of a sweep's item are in the path that this file name pattern gives:
+    /// directly, or through `-J` or `-D`.
     pub fn depends_on_values_of(&self, item: &ItemFiles) -> bool {
         let has_placeholder = self.0.iter().any(|piece| match piece {
             PatternPiece::Text(text) => item.placeholders.occur_in(OsStr::from_bytes(text)),
@@ -233,7 +237,7 @@ impl Pattern {
         Some(OsStr::from_bytes(&text[..=last_slash]).into())
     }
 
-    /// Returns the file's path for the task with this global rank.
+    /// Returns the path that this file name pattern gives to the task with this global rank.
     pub fn expand(&self, names: &Names<'_>, rank: usize) -> PathBuf {
         let mut path = Vec::new();
         for piece in &self.0 {

@@ -130,7 +130,7 @@ impl Logs {
 /// or in a grid with the item's values too, as in `[3 lr=0.1]`.
 struct ItemFilter {
     labels: [String; 2],
-    /// The start of a line whose end the sweep has not written yet.
+    /// The start of a line of a sweep's output, whose end the sweep has not written yet.
     line: Vec<u8>,
 }
 

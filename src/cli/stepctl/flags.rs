@@ -39,7 +39,7 @@ pub struct TopologyFlag {
 }
 
 impl TopologyFlag {
-    /// Returns the described machine, or this machine if `--topology` was not given.
+    /// Returns the machine that `--topology` describes, or this machine if that flag was not given.
     pub fn node(&self, config: &Config) -> Result<Machine> {
         match &self.topology {
             Some(path) => Ok(Machine::load(path)?),

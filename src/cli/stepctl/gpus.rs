@@ -109,7 +109,7 @@ impl Snapshot {
 pub struct GpuAccess {
     /// The GPUs that a step could be given if it were started from where `stepctl` runs.
     usable: Vec<NodeIndex>,
-    /// Why `usable` is not all of the machine's GPUs, in words.
+    /// Why this user may use only some of the machine's GPUs, in words.
     restriction: String,
     /// The GPUs about which the driver can be asked, in ascending order.
     reachable: Vec<NodeIndex>,

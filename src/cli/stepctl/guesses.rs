@@ -3,7 +3,8 @@
 use clap::error::{ContextKind, ErrorKind};
 use steprun_plan::message::Refusal;
 
-/// Each row has guessed subcommands, separated by spaces, and what to run instead.
+/// Subcommands that users guess and `stepctl` lacks. Each row has such names, separated by spaces,
+/// and what to run instead.
 const SUBCOMMANDS: &[(&str, &str)] = &[
     ("ls list ps queue status", "`stepctl steps` lists the running and waiting steps"),
     ("kill stop rm remove", "`stepctl cancel STEP` ends a step"),
@@ -13,7 +14,8 @@ const SUBCOMMANDS: &[(&str, &str)] = &[
     ("add run submit", "`steprun --async -G1 COMMAND` starts a step in the background"),
 ];
 
-/// Each row has a subcommand, a flag that the subcommand lacks, and what to run instead.
+/// Flags that users guess for `stepctl`. Each row has a subcommand, a flag that the subcommand
+/// lacks, and what to run instead.
 const FLAGS: &[(&str, &str, &str)] = &[
     ("cancel", "--all", "`stepctl cancel --user=$USER` ends all your steps"),
     ("steps", "--me", "`stepctl steps --user=$USER` lists your steps"),

@@ -10,8 +10,9 @@ use steprun_plan::message::{printable, ranges};
 use super::{AllocationFlag, Common, LOGGER, TopologyFlag, print_json};
 use crate::step::user::User;
 
-/// A value of more characters than this does not widen its column, so that one long list of nodes
-/// or CPUs does not push all the sources off the screen.
+/// In the table of `stepctl job`, a value of more characters than this does not widen its column,
+/// so that one long list of nodes or CPUs does not push the column of the values' sources off the
+/// screen.
 const MAX_VALUE_WIDTH: usize = 40;
 
 /// Show the job's allocation, and where each fact came from
@@ -67,7 +68,8 @@ fn as_json(allocation: &Job, user: Option<User>) -> serde_json::Value {
 struct Fact {
     name: &'static str,
     value: String,
-    /// The variable, file or kernel interface that the value came from. May be empty.
+    /// The variable, file or kernel interface that the value on this line of `stepctl job` came
+    /// from. May be empty.
     source: String,
 }
 

@@ -49,7 +49,8 @@ impl Options {
         }
         driver::keep();
         let mut node = Machine::survey(self.common.config()?.gpus.as_deref())?;
-        // Only the JSON has the size of each GPU's memory, which takes a call to the driver.
+        // Only `stepctl node --json` shows the size of each GPU's memory, which takes a call to the
+        // driver.
         if self.common.json {
             let gpus: Vec<NodeIndex> = node.gpu_indices().collect();
             node.learn_sizes(&gpus);

@@ -66,10 +66,12 @@ impl Candidate for EarlierStep {
 }
 
 impl Options {
-    /// On success this process becomes steprun, so the function returns only with an error.
+    /// Runs `stepctl rerun`. On success this process execs steprun, so the function returns only
+    /// with an error.
     pub fn run(self) -> Result<u8> {
         if let Some(word) = self.new_flags.first() {
-            // Put among the step's flags, a word that is no flag would become the step's program.
+            // The words given to `stepctl rerun` are put among the step's flags, where a word that
+            // is not a flag would be taken for the step's program.
             ensure!(
                 word.as_encoded_bytes().starts_with(b"-"),
                 Refusal::bad_flag(format!(
@@ -111,7 +113,7 @@ impl Options {
         Err(command.exec()).with_context(|| format!("cannot run {}", steprun.display()))
     }
 
-    /// Returns the latest of `steps` that has the id or name on the command line.
+    /// Returns the latest of `steps` whose id or name is the one given to `stepctl rerun`.
     fn choose<'a>(&self, job: &JobSteps, steps: &'a [EarlierStep]) -> Result<&'a EarlierStep> {
         let word = &self.step;
         let user = geteuid().as_raw();
@@ -197,7 +199,7 @@ fn ensure_inputs_can_be_read_again(
     new_flags: &[OsString],
     directory: &Path,
 ) -> Result<()> {
-    // steprun itself explains a command line that does not parse.
+    // If the command line to rerun does not parse, steprun reports that when it is started.
     let Ok(matches) = crate::cli::steprun::parse(words) else { return Ok(()) };
     for name in ["each_line", "param_file", "allocation", "config", "topology"] {
         let flag = format!("--{}", name.replace('_', "-"));

@@ -73,7 +73,8 @@ fn find_in(table: &'static str, flag: &str, ours: &Command) -> Option<Arg> {
     if candidates.len() == 1 && !could_be_ours { candidates.pop() } else { None }
 }
 
-/// Turns an entry of `HARMLESS` or `OF_A_JOB`, such as `k,no-kill[=]`, into a flag for clap.
+/// Turns an entry in the lists of `srun`'s flags that steprun ignores, such as `k,no-kill[=]`, into
+/// a flag for clap.
 fn parse_entry(entry: &'static str) -> Arg {
     let (letter, name) = entry.split_once(',').unwrap_or(("", entry));
     let long = name.trim_end_matches(['[', '=', ']']);

@@ -13,7 +13,8 @@ use steprun_plan::message::Refusal;
 use super::spelling;
 use crate::spec::StepSpec;
 
-/// A group of flags, by their long names. `COMMAND` stands for the command, and `TORCH` for `--mpi=torch`.
+/// A group of steprun's flags, by their long names. In such a list, the constant `COMMAND` stands
+/// for the step's command, and `TORCH` for `--mpi=torch`.
 type Flags = &'static [&'static str];
 
 const COMMAND: &str = "the command";
@@ -66,7 +67,8 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (GPU_BINDING, &[GPU_BINDING, &["gpus-per-task", "tres-per-task", "ntasks-per-gpu"]]),
     (CPU_BINDING, &[CPU_BINDING, CPUS, &["mem-per-cpu"]]),
     (&["gpu-visible"], &[&["confine-devices"]]),
-    // `--mpi=torch` implies a number of tasks, and a value of `--gpu-visible`.
+    // A user's `--mpi=torch` implies a number of tasks and a value of `--gpu-visible`, so it could
+    // loosen the resource manager's flags on amounts, binding and confinement.
     (&[TORCH], &[PER_TASK, PER_DEVICE, GPU_BINDING, &["confine-devices"]]),
     (&["kill-on-bad-exit"], &[&[TORCH]]),
     (&["grace"], &[&["time", "wait", "kill-on-bad-exit", TORCH]]),
@@ -78,8 +80,8 @@ const USERS_FLAGS: &[(Flags, &[Flags])] = &[
     (&["json", "report", "job-name", "nic-bind"], &[]),
 ];
 
-/// Parses the manager's command line, `words`, together with the user's `args`. `command` is the
-/// manager's command, which may be empty.
+/// Parses `words`, the command line with which a resource manager has run steprun, together with
+/// `args`, which the user adds. `command` is the tasks' command in `words`, which may be empty.
 pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Result<StepSpec> {
     let args: Vec<OsString> = args.iter().map(Into::into).collect();
     let users = spelling::parse(&[&words[..1], &args].concat()).context("user.args")?;
@@ -93,7 +95,8 @@ pub fn merge(words: &[OsString], command: &[OsString], args: &[String]) -> Resul
     Ok(merged)
 }
 
-/// Refuses the user's flags if any is the manager's to set, or could loosen one of the manager's.
+/// Refuses the flags that a user adds to a resource manager's call of steprun, if any is for the
+/// manager alone to set, or could loosen a limit that the manager's flags set.
 fn check(manager: &ArgMatches, user: &ArgMatches) -> Result<()> {
     let mut managers_flags = given(manager);
     if std::env::var_os(INHERIT_VARIABLE).is_some_and(|value| !value.is_empty()) {
@@ -116,7 +119,8 @@ fn check(manager: &ArgMatches, user: &ArgMatches) -> Result<()> {
     Ok(())
 }
 
-/// Returns the first of the manager's flags that the user's `flag` could loosen.
+/// Returns the first of the resource manager's flags whose limit the user could loosen by adding
+/// `flag` to the manager's call of steprun.
 fn loosened_by(flag: &str, managers_flags: &[String]) -> Option<&'static str> {
     let has_task_count = managers_flags.iter().any(|given| given == "ntasks");
     for (users_flags, groups) in USERS_FLAGS {

@@ -14,7 +14,8 @@ use crate::spec::StepSpec;
 
 /// Returns clap's description of steprun's command line.
 pub fn command() -> Command {
-    // Without this hidden flag, clap would take srun's `--threads` as short for `--threads-per-core`.
+    // srun's `--threads` is declared as a hidden flag that is always refused. Otherwise clap would
+    // take it as short for `--threads-per-core`.
     let threads =
         Arg::new("threads").long("threads").hide(true).value_parser(lacking::refuse_threads);
     StepSpec::command().arg(threads)
@@ -140,7 +141,8 @@ pub fn with_implied(words: &[OsString], typed: StepSpec) -> Result<StepSpec> {
     }
     let mut all = words.to_vec();
     all.splice(1..1, fitting.iter().map(|flag| flag.word.clone()));
-    // The sweep's settings come from the typed flags alone, so an implied `-K` does not end a sweep.
+    // The sweep's settings come from the typed flags alone, so a `-K` that comes from
+    // `SLURM_KILL_BAD_EXIT` does not end a sweep.
     let StepSpec { sweep, command, .. } = typed;
     Ok(StepSpec { implied: fitting.into(), sweep, command, ..parse_spec(&all)? })
 }

@@ -23,7 +23,8 @@ impl StatusStream {
     /// Takes over the descriptor `number`, so that no task inherits it.
     pub fn claim(number: Option<RawFd>) -> Result<Self, Refusal> {
         let Some(number) = number else { return Ok(Self(None)) };
-        // The number must be of a descriptor that steprun inherited, not one that it has opened itself.
+        // `--status-fd` must name a descriptor that steprun inherited, not one that it has opened
+        // itself.
         if descriptor::is_passed_on(number)
             && let Ok(file) = descriptor::claim(number)
             && descriptor::is_writable(&file)
@@ -34,7 +35,7 @@ impl StatusStream {
             .remedy(format!("open it, as with {number}>status.json")))
     }
 
-    /// Writes the stream's last event, which has steprun's exit status.
+    /// Writes the last event of `--status-fd`, which has steprun's exit status.
     pub fn end(&self, status: u8) {
         self.send("end", || json!({"status": status}));
     }

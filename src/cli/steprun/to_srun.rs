@@ -167,7 +167,8 @@ fn is_unchecked(binding: &str) -> bool {
     UNCHECKED_BINDINGS.iter().any(|kind| binding.contains(kind))
 }
 
-/// Returns the first variable or config setting that `srun` would not check or honour.
+/// Returns the first variable or config setting that `srun` would not check or honour if steprun
+/// passed the step on to `srun`.
 fn setting_not_for_srun() -> Result<Option<String>> {
     // `sbatch --gpus-per-task` exports a `per_task` binding by itself, and that binding always fits.
     for name in ["SLURM_GPU_BIND", "SLURM_TRES_BIND"] {

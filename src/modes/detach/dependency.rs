@@ -41,7 +41,8 @@ pub enum Outcome {
     /// The conditions of `--dependency` are now met. The ticket is the step's record in the ledger,
     /// by which `stepctl` listed the step while it waited.
     Waited(Box<Ticket>),
-    /// A signal has ended the wait, and steprun must exit with this status.
+    /// A signal has ended the step's wait for `--dependency`, and steprun must exit with this
+    /// status.
     Cancelled(u8),
 }
 
@@ -139,16 +140,18 @@ fn enter_ledger(step: Step<'_>, awaited: &str) -> Result<Ticket> {
 struct Conditions {
     open: Vec<Condition>,
     is_any_enough: bool,
-    /// Whether a name in the conditions stands for more than one step.
+    /// Whether a name in `--dependency` stands for more than one step.
     has_shared_name: bool,
 }
 
 /// One condition of `--dependency`. A name may stand for several steps, which must all comply.
 struct Condition {
     kind: DependencyType,
-    /// The steps that have not yet ended in the required way.
+    /// The steps that this condition of `--dependency` names, and that have not yet ended in the
+    /// way that the condition requires.
     steps: Vec<DetachedStep>,
-    /// Says how a step has ended, if that ending has made the condition impossible to meet.
+    /// Says how an earlier step has ended, if that ending has made this condition of `--dependency`
+    /// impossible to meet.
     failure: Option<String>,
 }
 

@@ -18,10 +18,11 @@ use steprun_plan::message::Refusal;
 
 use crate::exit;
 
-/// The file that takes the step's standard output and standard error.
+/// The file in a detached step's folder that takes the step's standard output and standard error.
 const OUTPUT: &str = "output";
 
-/// The file that takes the step's exit status. The file is locked while the step's processes live.
+/// The file in a detached step's folder that takes the step's exit status. The file is locked while
+/// the step's processes live.
 const STATUS: &str = "status";
 
 /// The file in a detached step's folder that has the step's name and command line. Earlier releases
@@ -81,7 +82,8 @@ pub fn parent_directory() -> Result<PathBuf> {
     Ok(state.join("steprun").join(gethostname()?))
 }
 
-/// Returns what comes before the step's id in the folder names of `job`'s steps.
+/// Returns what comes before the step's id in the names of the folders in which `job`'s detached
+/// steps keep their output.
 fn name_prefix(job: Option<&str>) -> String {
     job.map_or(String::new(), |job| format!("job-{job}-"))
 }
@@ -90,7 +92,7 @@ fn name_prefix(job: Option<&str>) -> String {
 pub fn ids(job: Option<&str>) -> Result<Vec<u64>> {
     let prefix = name_prefix(job);
     let mut ids = Vec::new();
-    // The directory is missing until the user's first detached step.
+    // The directory of the detached steps' folders is missing until the user starts such a step.
     for entry in fs::read_dir(parent_directory()?).into_iter().flatten().flatten() {
         if let Some(id) = entry.file_name().to_string_lossy().strip_prefix(&prefix)
             && let Ok(id) = id.parse()
@@ -108,8 +110,8 @@ impl Folder {
         Ok(Self(parent_directory()?.join(name_prefix(job) + step)))
     }
 
-    /// Makes a folder under a temporary name, for a step that has no id yet. Returns the folder,
-    /// the open output file, and the locked status file.
+    /// Makes the folder for a detached step's files, under a temporary name since the step has no
+    /// id yet. Returns the folder, the open output file, and the locked status file.
     pub fn create() -> Result<(Self, File, StatusFile)> {
         let submitted = seconds_since_1970();
         let folder = Self(parent_directory()?.join(format!("starting-{}-{submitted}", getpid())));
@@ -135,8 +137,9 @@ impl Folder {
         Ok((output, status))
     }
 
-    /// Records the step's name and the calling process's command line. This is the folder's first
-    /// data, so a failure shows that the disk or the user's quota is full.
+    /// Records a detached step's name and the calling process's command line. This is the first
+    /// data written to the step's folder, so a failure shows that the disk or the user's quota is
+    /// full.
     pub fn write_submission(&self, name: String) -> io::Result<()> {
         // Past `ulimit -f`, a write raises SIGXFSZ, which would kill this process.
         SigSet::from(Signal::SIGXFSZ).thread_block()?;
@@ -161,20 +164,23 @@ impl Folder {
         Submission { version: 1, name: "?".into(), submitted, invocation: None }
     }
 
-    /// Notes that the step is being started again. Does nothing for a step that has no folder.
+    /// Records in a detached step's folder that `stepctl rerun` is starting the step again. Does
+    /// nothing for a step that has no folder.
     pub fn note_rerun(&self, invocation: &Invocation) {
         if let Ok(text) = serde_json::to_string(invocation) {
             let _ = fs::write(self.0.join(RERUN), text + "\n");
         }
     }
 
-    /// Returns when the step was submitted. Like the folder's other times, this is a file's
-    /// modification time, so the times can be compared even if a file server's clock is wrong.
+    /// Returns the time at which a detached step was submitted. Like the time at which it ended,
+    /// this is a file's modification time, so the times can be compared even if a file server's
+    /// clock is wrong.
     pub fn submitted_at(&self) -> Option<SystemTime> {
         self.modified(SUBMISSION)
     }
 
-    /// Returns when a step that has ended wrote its status or, if the step is lost, its last output.
+    /// Returns the time at which a detached step ended: when it wrote its exit status or, if it
+    /// left none, its last output.
     pub fn ended_at(&self) -> Option<SystemTime> {
         self.modified(STATUS).max(self.modified(OUTPUT))
     }
@@ -189,7 +195,8 @@ impl Folder {
         fs::metadata(self.0.join(file)).ok()?.modified().ok()
     }
 
-    /// Renames the folder after the step's id, and returns the renamed folder.
+    /// Renames a detached step's temporary folder after the step's id, and returns the renamed
+    /// folder.
     pub fn rename_for_step(&self, job: Option<&str>, step: &str) -> Result<Self> {
         let renamed = Self::of_step(job, step)?;
         // A step's id can be given out a second time if the ledger, which numbers the steps, could
@@ -263,7 +270,8 @@ impl StatusFile {
     /// Writes the step's exit status, in a way that also works on a full disk.
     pub fn write(mut self, status: u8) -> io::Result<()> {
         SigSet::from(Signal::SIGXFSZ).thread_block()?;
-        // A file server may report a full quota only once the data has been sent to it.
+        // The exit status is synced after it is written, because a file server may report a full
+        // quota only once the data has been sent to it.
         let line = format!("{status}\n");
         if self.0.write_all(line.as_bytes()).and_then(|()| self.0.sync_data()).is_err() {
             self.0.set_len(STATUS_LENGTH_BASE + u64::from(status))?;

@@ -29,7 +29,8 @@ use crate::spec::StepSpec;
 use crate::step::admit;
 use crate::step::facts::Facts;
 
-/// Which of two processes [`start`] has returned in.
+/// Says in which process [`start`] has returned after the forks of `--async`: the steprun that the
+/// user ran, or the background process that launches the step.
 pub enum Side {
     /// This is the steprun that the user ran, which must now exit with this status.
     Caller(u8),
@@ -156,7 +157,8 @@ fn print_id_or_refusal(
         folder.remove();
         bail!("cannot print the step's id, so the step was not started: {error}");
     }
-    // The write fails if the step has been cancelled meanwhile, which needs no message here.
+    // This write lets the detached step start. It fails if the step has been cancelled meanwhile,
+    // which needs no message here.
     let _ = go_ahead.write_all(b"\n");
     Ok(0)
 }

@@ -23,7 +23,8 @@ pub fn report(file: &Path, text: &str) -> anyhow::Result<()> {
 #[expect(unsafe_code)]
 fn let_search(directory: &Path, uid: u32) -> anyhow::Result<()> {
     const VERSION: u32 = 2;
-    // Each entry is a tag, the rights and a uid, in the kernel's `posix_acl_xattr_entry` format.
+    // Each entry of the ACL is a tag, the rights and a uid, in the kernel's `posix_acl_xattr_entry`
+    // format.
     let entries: [(u16, u16, u32); 5] =
         [(0x01, 7, 0), (0x02, 1, uid), (0x04, 0, 0), (0x10, 1, 0), (0x20, 0, 0)];
     let mut acl = VERSION.to_le_bytes().to_vec();

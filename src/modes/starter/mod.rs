@@ -41,7 +41,8 @@ const LOGGER: Logger = Logger { program: "steprun-starter", level: Level::Warnin
 const CPU_COUNT: &str = "STEPRUN_STARTER_CPUS";
 const GPU_COUNT: &str = "STEPRUN_STARTER_GPUS";
 
-/// How long a job waits for GPUs that the manager has counted as free, but that are still in use.
+/// How long a job waits for GPUs that the resource manager has counted as free, but that are still
+/// in use.
 const GPU_PATIENCE_SECONDS: u32 = 60;
 /// How long a job waits for CPUs of its own: enough for a job that has just ended to give its CPUs back.
 const CPU_PATIENCE_SECONDS: u32 = 2;
@@ -117,7 +118,8 @@ fn start(words: Vec<OsString>) -> Result<Infallible> {
 }
 
 impl Grant {
-    /// Reads what the manager has given the job from this process's environment.
+    /// Reads from this process's environment which CPUs and GPUs the resource manager has given the
+    /// job.
     fn find(node: &Machine) -> Result<Self> {
         let count_from_pbs_hook =
             if variable("PBS_JOBID").is_some() { number(&[GPU_COUNT])? } else { None };
@@ -144,8 +146,8 @@ impl Grant {
         let cpu_count = cpu_count.filter(|&count| (1..job.cpus.len()).contains(&count));
 
         let allocation = Allocation {
-            // With no job id, the job's CPUs and GPUs are recorded among the whole node's
-            // reservations, where other jobs see them.
+            // The job's id is left out on purpose: the job's CPUs and GPUs are then recorded among
+            // the whole node's reservations, where other jobs see them.
             job: None,
             cpu_count: None,
             memory: None,

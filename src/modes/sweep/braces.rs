@@ -17,7 +17,7 @@ pub fn check(word: &str, item: &ItemValues, chosen_mark: Option<&str>) -> Result
     }
 }
 
-/// A `{` and its matching `}` in a word.
+/// A `{` and its matching `}` in a word of a sweep's command line.
 struct BracePair<'a> {
     before: &'a str,
     inside: &'a str,

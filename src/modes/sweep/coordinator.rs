@@ -310,7 +310,8 @@ impl<'a> Coordinator<'a> {
                 self.warn(format!("the sweep goes on without {}", self.nodes[node].name));
             }
         } else if !self.is_request_valid && !end.was_cancelled {
-            // The program that all the sweep's items share cannot be run.
+            // The sweep stops, because the program that all its items run is missing or not
+            // executable.
             self.take_back(attempt);
             self.stop(end.status);
         } else {

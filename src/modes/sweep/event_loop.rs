@@ -25,7 +25,8 @@ pub trait Controller {
     /// the signal only if a later [`Command::Signal`] says so.
     fn take_signal(&mut self, signal: i32);
 
-    /// Is called each time before the event loop sleeps, and returns when the sleep must end.
+    /// Is called each time before a sweep's event loop sleeps, and returns the time at which that
+    /// loop must wake up.
     fn prepare_to_sleep(&mut self) -> Option<Instant>;
 
     /// Returns the descriptors that become ready when there may be new commands.
@@ -113,8 +114,9 @@ impl<'a> EventLoop<'a> {
         matches!(self.admitting, Some(Verdict::Pending { .. }))
     }
 
-    /// Sleeps until a signal or a command comes, one of `descriptors` is ready or `deadline` passes,
-    /// and deals with what has happened. Returns whether an item has ended.
+    /// Sleeps until a signal or one of the sweep's commands for this node comes, one of
+    /// `descriptors` is ready or `deadline` passes, and deals with what has happened. Returns
+    /// whether an item of the sweep has ended.
     pub fn sleep(&mut self, descriptors: &[BorrowedFd], deadline: Option<Instant>) -> Result<bool> {
         let deadlines =
             [deadline, self.controller.prepare_to_sleep(), self.running.next_deadline()];

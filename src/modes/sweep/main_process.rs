@@ -39,7 +39,7 @@ pub struct MainProcess<'a> {
     redraw_at: Instant,
     /// Whether the waiting `steprun --async` has been sent the sweep's id.
     has_told_id: bool,
-    /// Whether Ctrl-Z has come, and this process is to stop once it has stopped the items.
+    /// Whether Ctrl-Z has come, and this process is to stop once it has stopped the sweep's items.
     must_suspend: bool,
 }
 

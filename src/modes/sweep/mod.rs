@@ -54,9 +54,10 @@ use crate::step::facts::Facts;
 /// Whether a sweep's item must run on this node alone, or may use other nodes of the job.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
-    /// The sweep has chosen this node for the item.
+    /// The sweep has chosen this node for its item, which must run on this node alone.
     ThisNode,
-    /// The item has the nodes that its flags and the job give it, as a step outside a sweep has.
+    /// The sweep's item may run on whichever of the job's nodes its flags ask for, like a step
+    /// outside a sweep.
     AsAsked,
 }
 

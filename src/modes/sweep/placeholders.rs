@@ -70,7 +70,8 @@ impl Checker<'_> {
         item.placeholders(self.spec.sweep.placeholder.as_deref())
     }
 
-    /// Refuses a placeholder in a variable's name, where an item could choose which variable is set.
+    /// Refuses a sweep's placeholder in the name of a variable in `--export`, where an item's value
+    /// could choose which variable is set.
     fn check_export(&self, list: &OsStr) -> Result<(), Refusal> {
         let in_list = self.marks.found_in(list);
         let in_values: usize =
@@ -83,7 +84,8 @@ impl Checker<'_> {
             .remedy(format!("name the variable, as in --export=ALL,SEED={mark}")))
     }
 
-    /// Refuses an item whose value would change the meaning of the script that it is put into.
+    /// Refuses a sweep's item whose value, put in place of a placeholder in `script`, would change
+    /// the meaning of that code.
     fn check_script(&self, script: &Script) -> Result<(), Refusal> {
         // With `sh -c {}`, each of the sweep's items is meant to be a script.
         if self.marks.is_whole_word(&script.code) || !self.marks.occur_in(&script.code) {
@@ -148,7 +150,8 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// Refuses an item whose value would lead out of the directory that `path` names.
+    /// Refuses a sweep's item whose value, put in place of a placeholder in `path`, would lead out
+    /// of the directory that `path` names.
     fn ensure_stays_inside(&self, flag: &str, path: &OsStr) -> Result<(), Refusal> {
         if !self.marks.occur_in(path) {
             return Ok(());
@@ -169,7 +172,8 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// Refuses two items whose values give them the same output file, which the second would empty.
+    /// Refuses two of a sweep's items whose values give them the same output file, which the second
+    /// would empty.
     fn ensure_a_file_each(&self, flag: &str, pattern: &Pattern) -> Result<(), Refusal> {
         let mut files = ItemFiles::new(self.spec, self.marks.clone());
         if pattern.has_number_of_item() || !pattern.depends_on_values_of(&files) {
@@ -234,7 +238,8 @@ fn with_shell_variables(script: &Script, placeholders: &Placeholders) -> String 
             }
         };
         let expansion = if script.variables == Variables::MayBeDropped {
-            // `:?` stops a script such as `rm -r out/$STEPRUN_ITEM` if the variable has been lost.
+            // The shell's `:?` stops a script such as `rm -r out/$STEPRUN_ITEM` if a wrapper such
+            // as `sudo` has dropped the variable.
             format!("${{{variable}:?}}")
         } else if open_quote == Some('"') {
             format!("${{{variable}}}")

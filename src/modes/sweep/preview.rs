@@ -17,7 +17,8 @@ use crate::step::Step;
 use crate::step::confine::Confiner;
 use crate::step::observer::Observer;
 
-/// Prints the plan, and lists the items that a launch would run.
+/// For `--dry-run` of a sweep: prints the plan that an item would get, and lists the items that a
+/// launch would run.
 pub fn show(step: Step<'_>, mut items: Items, slurm_steps: Option<&SlurmSteps>) -> Result<u8> {
     let done = match &step.spec.sweep.joblog {
         Some(path) => JobLog::preview(path, step.spec, &mut items)?,

@@ -10,7 +10,7 @@ use crate::render::steps::sweep_text;
 
 const BAR_WIDTH: usize = 20;
 
-// The VT100 control sequences that the bar is drawn with.
+// The VT100 control sequences that a sweep's progress bar is drawn with.
 const SAVE_CURSOR: &str = "\x1b7";
 const RESTORE_CURSOR: &str = "\x1b8";
 const DOWN_OR_SCROLL: &str = "\x1bD";
@@ -21,7 +21,7 @@ const SCROLL_ALL_ROWS: &str = "\x1b[r";
 /// The progress bar on standard error. Dropping the bar gives the terminal its last row back.
 pub struct ProgressBar {
     is_wanted: bool,
-    /// The number of the terminal's last row, while the bar is shown there.
+    /// The number of the terminal's last row, while the sweep's progress bar is shown there.
     shown_in_row: Option<u16>,
 }
 
@@ -31,12 +31,13 @@ impl ProgressBar {
         Self { is_wanted: !is_quiet && can_draw && io::stderr().is_terminal(), shown_in_row: None }
     }
 
-    /// Whether standard error is a terminal on which the user wants to see the bar.
+    /// Whether standard error is a terminal on which the user wants to see a sweep's progress bar.
     pub fn is_wanted(&self) -> bool {
         self.is_wanted
     }
 
-    /// Draws the bar, or removes it if the sweep is no longer the terminal's foreground job.
+    /// Draws a sweep's progress bar, or removes it if the sweep is no longer the terminal's
+    /// foreground job.
     pub fn draw(&mut self, progress: &SweepProgress, running: usize, seconds: u64) {
         if !self.is_wanted || tcgetpgrp(io::stderr()) != Ok(getpgrp()) {
             return self.clear();

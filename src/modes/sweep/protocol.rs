@@ -43,8 +43,8 @@ pub enum Event {
     Ended(ItemEnd),
     /// The node has passed this signal on to the sweep's items there, and it asks them all to end.
     Interrupted(i32),
-    /// `stepctl update --limit` has asked that at most this many items run at once. Only a sweep
-    /// that launches its items in its own process reports this.
+    /// `stepctl update --limit` has asked that at most this many of the sweep's items run at once.
+    /// Only a sweep that launches its items in its own process reports this.
     LimitRequested(u32),
     /// The process that launched the sweep's items on the node has gone, and its `srun` has ended
     /// with this status.

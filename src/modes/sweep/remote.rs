@@ -114,7 +114,8 @@ impl RemoteRunners {
         events
     }
 
-    /// Returns the descriptors to poll. There may be new events when one is ready, or on `SIGCHLD`.
+    /// Returns the pipes to and from a sweep's nodes, for polling. A node may have new events when
+    /// one is ready, or on `SIGCHLD`.
     pub fn descriptors(&self) -> Vec<PollFd<'_>> {
         let mut descriptors = Vec::new();
         for link in self.links.iter().filter(|link| link.srun.is_some()) {
@@ -180,8 +181,8 @@ impl SrunLink {
                     self.unsent.drain(..count);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                // `srun` has ended. The sweep learns that it has lost the node when `srun` is
-                // reaped.
+                // A failed write means that the node's `srun` has ended. The sweep learns that it
+                // has lost the node when `srun` is reaped.
                 Err(_) => self.commands = None,
             }
         }

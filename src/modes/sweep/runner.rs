@@ -70,7 +70,7 @@ pub fn run(
 }
 
 struct Runner<'a> {
-    /// The sweep's own step, whose flags still have their placeholders.
+    /// The sweep as a whole, described as a step whose flags still have placeholders such as `{}`.
     sweep: Step<'a>,
     reach: Reach,
     signals: &'a Signals,
@@ -201,8 +201,8 @@ impl Runner<'_> {
     }
 
     fn note_queued(&self, step_id: &str) -> Result<()> {
-        // Root's helper process serves only so many connections of one user, and the wait for
-        // resources may be long.
+        // This closes the connection to `steprun-helper`, which limits each user's connections, and
+        // the wait for resources may be long.
         self.confiner.disconnect();
         let mut event_loop = self.event_loop.borrow_mut();
         event_loop.admitting = Some(Verdict::Pending { step_id: Some(step_id.into()) });
@@ -287,7 +287,8 @@ impl Runner<'_> {
         Ok(ItemProcess::Launcher(pid))
     }
 
-    /// Forks a child that runs `launch`, prints any error, and exits with the item's status.
+    /// Forks a child that runs `launch`, prints any error, and exits with the status of the sweep's
+    /// item that `launch` has run.
     fn fork_launcher(&self, step: Step<'_>, launch: impl FnOnce() -> Result<u8>) -> Result<Pid> {
         let runner = getpid();
         // SAFETY: this process has one thread.
@@ -303,7 +304,8 @@ impl Runner<'_> {
                 exit::for_error(&error)
             }
         };
-        // The child must not drop anything of the sweep's, such as the sweep's record in the ledger.
+        // The forked child exits without running destructors, which would remove what belongs to
+        // the sweep, such as the sweep's record in the ledger.
         fork::exit_now(status)
     }
 

@@ -76,7 +76,8 @@ impl RunningItem {
     /// Works out the exit status of a sweep's item from the way in which its process has ended.
     fn note_end(&mut self, how: End) {
         self.end.status = exit::for_end(how);
-        // `stepctl cancel` sends SIGKILL to an item that outlasts its grace time.
+        // SIGKILL counts as a cancellation, because `stepctl cancel` sends it to a sweep's item
+        // that outlasts its grace time.
         let is_cancellation = match how {
             End::Killed(signal) => signal == libc::SIGKILL || signals::asks_to_end(signal),
             End::Exited(_) => false,

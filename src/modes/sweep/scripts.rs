@@ -5,9 +5,9 @@ use std::path::Path;
 
 /// A piece of code in a command, such as the argument of `python -c`.
 pub struct Script {
-    /// The code, without the option that it may be joined to.
+    /// The code that a command gives to an interpreter: `print(1)` for `python -c'print(1)'`.
     pub code: String,
-    /// The name of the program that reads the code.
+    /// The name of the interpreter, such as `sh` or `python`, that runs this piece of code.
     pub program: String,
     pub variables: Variables,
     language: Language,
@@ -24,45 +24,50 @@ impl Script {
     }
 }
 
-/// What becomes of the task's environment variables on the way to a script.
+/// Whether the task's environment variables reach a script in its command, such as the argument of
+/// `sh -c` or `ssh`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Variables {
     Kept,
-    /// Another program starts the script, and may drop variables as `docker run` and `sudo` do.
+    /// Another program starts the script in the task's command, and may drop the task's environment
+    /// variables, as `docker run` and `sudo` do.
     MayBeDropped,
-    /// The script runs on another host, which gets none of the variables.
+    /// The script in the task's command runs on another host, as with `ssh`, and gets none of the
+    /// task's environment variables.
     Lost,
 }
 
 #[derive(Clone, Copy)]
 enum Language {
     Shell,
-    /// A language in which this expression reads the environment variable `NAME`.
+    /// A language other than a shell's. The string is the language's expression for the environment
+    /// variable `NAME`, such as `os.environ["NAME"]`.
     ReadsVariableBy(&'static str),
 }
 
 /// Where on its command line a program takes code.
 enum CodeIn {
-    /// The program's code is its first operand, if one of the options is `-c`, as for `sh`.
+    /// The interpreter runs its first operand as code if one of the options is `-c`, as for `sh`.
     OperandAfterC,
-    /// The program's code is its first operand, unless the option `-f` names a file of code. The
-    /// value of `-e` is code too.
+    /// The interpreter runs its first operand as code, unless the option `-f` names a file of code.
+    /// The value of `-e` is code too.
     Operand,
-    /// The program's code is the value of one of these options, if that precedes the first operand.
+    /// The interpreter runs the value of one of these options as code, if the option precedes the
+    /// first operand.
     Option(&'static [&'static str]),
-    /// The program's code is the value of one of these options, which may also follow operands.
+    /// The interpreter runs the value of one of these options as code, even after an operand.
     OptionAnywhere(&'static [&'static str]),
-    /// The program's code is all the operands after the host's name, which are joined into one
-    /// shell command, as for `ssh`.
+    /// The program joins all the operands after the host's name and runs them as one shell command,
+    /// as `ssh` does.
     OperandsAfterHost,
 }
 
 /// A program that takes code on its command line.
 struct Interpreter {
-    /// The program's names, with no version number.
+    /// The names of the interpreter's program, such as `python`, with no version number.
     names: &'static [&'static str],
     code: CodeIn,
-    /// The program's one-letter options that take a value which is not code.
+    /// The interpreter's one-letter options that take a value which is not code.
     letters_with_value: &'static str,
     language: Language,
 }

@@ -47,7 +47,8 @@ enum LinkState {
     Orphaned {
         kill_at: Instant,
     },
-    /// Slurm has asked this step to end with this signal, and will kill the sweep's items itself.
+    /// Slurm has sent this signal to end the Slurm step that runs the sweep's items on this node,
+    /// and will kill those items itself.
     EndedBySlurm(i32),
 }
 
@@ -103,8 +104,8 @@ impl CoordinatorLink<'_> {
         {
             match command {
                 Command::Signal(signal) => self.relay(signal),
-                // The sweep's main process sent this item before it learnt that this node's step is
-                // ending.
+                // The sweep's main process sent this item before it learnt that the Slurm step on
+                // this node is ending, so the item is handed back unstarted.
                 Command::Queue(item) if !matches!(self.state, LinkState::Connected) => {
                     self.send(&[Event::withdrawn(item.values.index)]);
                 }

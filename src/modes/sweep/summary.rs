@@ -62,7 +62,8 @@ fn how_to_go_on(tally: &Tally) -> String {
     advice
 }
 
-/// Names the items at these positions, as in "item 3" or "lines 3-4,6". There must be at least one.
+/// Names the items at these positions in a sweep's list, as in "item 3" or "lines 3-4,6".
+/// `positions` must not be empty.
 fn name_items(tally: &Tally, positions: &[usize]) -> String {
     let noun = tally.items.values(positions[0]).noun();
     let plural = if positions.len() == 1 { "" } else { "s" };

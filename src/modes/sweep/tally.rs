@@ -37,9 +37,11 @@ pub struct Tally<'a> {
     pub progress: SweepProgress,
     /// For each position in the list of items, whether that item has succeeded.
     pub done: Vec<bool>,
-    /// The positions of the items that have failed all their tries, or were cancelled.
+    /// The positions, in the sweep's list, of the items that have failed all their tries, or were
+    /// cancelled.
     pub failed: Vec<usize>,
-    /// The positions of the items that succeeded, but whose leftover processes had to be killed.
+    /// The positions, in the sweep's list, of the items that succeeded, but whose leftover
+    /// processes had to be killed.
     pub with_killed_leftovers: Vec<usize>,
     /// The highest exit status among the sweep's items that did not succeed.
     pub highest_status: u8,

@@ -19,7 +19,7 @@ pub struct BoxLine {
     pub cells: String,
     /// The text about a GPU that is drawn to the right of the CPUs.
     pub gpu: String,
-    /// Whether the line is a dashed rule across the box, in place of the three fields.
+    /// Whether this line of the node's picture is a dashed rule across its box, with no text.
     pub is_rule: bool,
 }
 
@@ -96,7 +96,8 @@ impl Layout {
         layout
     }
 
-    /// Joins the three fields of a line, each padded to its width.
+    /// Joins the fields of a line in the node's picture, each padded to its width: a label, a row
+    /// of CPUs, and a GPU's text.
     fn fields(&self, line: &BoxLine) -> String {
         let mut text = String::new();
         if self.label > 0 {
@@ -110,7 +111,8 @@ impl Layout {
         text
     }
 
-    /// Draws one box with its borders. Blank lines fill the box to `height` lines inside.
+    /// Draws one box of the node's picture with its borders. Blank lines fill the box to `height`
+    /// lines inside.
     fn outline(&self, titled: &TitledBox, height: usize) -> Vec<String> {
         let inside = self.inside;
         let blank = BoxLine::default();

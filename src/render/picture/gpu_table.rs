@@ -9,7 +9,8 @@ use crate::render::table::columns_within;
 
 const HEADER: [&str; 7] = ["GPU", "VENDOR", "TYPE", "PCI", "NEAR CPUS", "LINKED TO", "DEVICE"];
 
-/// The most characters of a cell that the table shows. A list of CPUs can be far longer.
+/// The most characters of a cell that the table of GPUs in `stepctl node` shows. A list of CPUs can
+/// be far longer.
 const WIDEST_CELL: usize = 30;
 
 /// Returns a blank line and the table of the node's GPUs, or nothing if the node has no GPUs.

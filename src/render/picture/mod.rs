@@ -16,9 +16,10 @@ use self::marks::Marks;
 use self::regions::Region;
 use super::table::terminal_width;
 
-/// The picture's width, in characters, in a pipe, in a file and on a wide terminal.
+/// The width of the node's picture, in characters, in a pipe, in a file and on a wide terminal.
 const MAX_WIDTH: usize = 100;
-/// The picture's width on the narrowest terminals. A narrower picture could not show a GPU's tasks.
+/// The width of the node's picture on the narrowest terminals. A narrower picture could not show a
+/// GPU's tasks.
 const MIN_WIDTH: usize = 72;
 
 const MAX_CORES_IN_A_ROW: usize = 16;
@@ -59,7 +60,7 @@ pub fn draw(node: &Node, step: Option<(&Allocation, &Plan)>) -> String {
     format!("{summary}\n{}{}\n", boxes::grid(&all_boxes, width), legend_lines(&legend, width))
 }
 
-/// The most characters that a line of the picture may have.
+/// The most characters that a line of the node's picture may have.
 fn screen_width() -> usize {
     terminal_width().map_or(MAX_WIDTH, usize::from).clamp(MIN_WIDTH, MAX_WIDTH)
 }
@@ -123,7 +124,7 @@ struct RegionPainter<'a> {
     marks: &'a Marks,
     /// The width to which the text for each CPU in the picture is padded.
     cell_width: usize,
-    /// The most cores that fit side by side in a box.
+    /// The most cores that fit side by side in one box of the node's picture.
     cores_in_a_row: usize,
 }
 

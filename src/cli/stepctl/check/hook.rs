@@ -28,7 +28,8 @@ pub enum HookState {
 }
 
 impl HookState {
-    /// The word for the state in the text of `stepctl check`. Capitals mark a failed check.
+    /// The word for the state of a resource manager's call of steprun, in the text of
+    /// `stepctl check`. Capitals mark a failed check.
     pub fn word(self) -> &'static str {
         match self {
             Self::Installed => "installed",

@@ -19,7 +19,7 @@ pub enum Verdict {
     /// The task could get past a limit on its CPUs or GPUs, and `stepctl check` had said that the
     /// kernel does not enforce that limit here.
     Advisory,
-    /// The test could not be made on this node.
+    /// The test of `stepctl check --live` could not be made on this node.
     Unchecked,
     Failed,
 }

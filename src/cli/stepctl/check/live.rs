@@ -46,7 +46,7 @@ pub struct LiveStep {
 struct TestStep {
     title: String,
     cpus: CpuSet,
-    /// The GPU of each task, by rank. A step with no GPUs has one task.
+    /// The GPU of each task of the test step, by rank. A step with no GPUs has one task.
     gpus: Vec<NodeIndex>,
 }
 
@@ -73,7 +73,8 @@ impl LiveCheck<'_> {
     /// Returns the steps to test with: a step with no GPU, a step for each GPU, and a step with a
     /// task on each GPU.
     fn test_steps(&self, job: &Job) -> Vec<TestStep> {
-        // A step on a single CPU has the most other CPUs to which its task could escape.
+        // A test step gets a single CPU, which leaves as many other CPUs as possible for its task
+        // to try to escape to.
         let cpus: CpuSet = job.cpus.iter().take(1).collect();
         let mut steps = Vec::new();
         steps.push(TestStep {

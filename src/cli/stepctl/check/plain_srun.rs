@@ -55,7 +55,8 @@ pub fn unbound_keys(config: &Config) -> Vec<UnboundKey> {
     let mut unbound = Vec::new();
     for key in KEYS.iter().map(|key| key.name) {
         let is_configured = config.origin(key).is_some() || config.locked_by(key).is_some();
-        // The plugin gives plain `srun` a device filter for the whole step, but none for each task.
+        // steprun's Slurm plugin gives plain `srun` a device filter for the whole step, but none
+        // for each task.
         let is_step_filter =
             key == "confine.devices" && config.confine.devices != DeviceScope::Task;
         let needs_no_warning =

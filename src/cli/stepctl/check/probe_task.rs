@@ -38,6 +38,7 @@ impl ProbeResult {
     pub fn gather(files: &[PathBuf]) -> Result<Self> {
         let rank = env::var("STEPRUN_LOCAL_RANK").context("not started by steprun")?.parse()?;
         let cpus = affinity()?;
+        // This asks for every CPU, to see how many the kernel grants. The error is ignored, because
         // `set_affinity` fails whenever the kernel grants fewer CPUs than it was asked for.
         let _ = steprun_sys::placement::set_affinity(&[u64::MAX; MAX_CPUS / 64]);
         let widest_cpus = affinity()?;

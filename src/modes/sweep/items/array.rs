@@ -9,7 +9,7 @@ const REMEDY: &str = "write indices and ranges, as in 1-40, 0,8-20:4 or 1-40%4";
 /// A parsed `--array=INDICES%N`.
 #[derive(Default)]
 pub struct Array {
-    /// The indices in ascending order, each once. `None` for `--array=%N`.
+    /// The indices of `--array` in ascending order, each once. `None` for `--array=%N`.
     pub indices: Option<Vec<u32>>,
     /// How many items may run at once: the `N` of `--array=...%N`. As for `sbatch`, `%0` is no
     /// limit.

@@ -10,7 +10,8 @@ const NAME_RULE: &str =
 /// Parameters whose values change together: one `--param`, or all the columns of `--param-file`.
 pub struct Dimension {
     pub names: Vec<String>,
-    /// The values, row after row. Each row has one value for each name.
+    /// The values of a sweep's parameters, row after row. Each row has one value for each
+    /// parameter.
     pub values: Vec<String>,
 }
 
@@ -23,7 +24,8 @@ impl Dimension {
         &self.values[row * self.names.len()..][..self.names.len()]
     }
 
-    /// Returns the most bytes that one row adds to an item's text, which is `name=value ...`.
+    /// Returns the most bytes that one row of parameter values adds to the text of a sweep's item,
+    /// which is `name=value ...`.
     pub fn longest_text(&self) -> usize {
         let names: usize = self.names.iter().map(|name| name.len() + "= ".len()).sum();
         let rows = self.values.chunks(self.names.len());

@@ -123,7 +123,8 @@ fn parse_assignment(flag: &str) -> Result<Dimension, String> {
     Ok(Dimension { names: vec![name.into()], values })
 }
 
-/// Splits a list at its commas. An entry that starts with a double quote runs to the next quote.
+/// Splits the list of a `--param`'s values at its commas. An entry that starts with a double quote
+/// runs to the next quote.
 fn split_outside_quotes(list: &str) -> Result<Vec<&str>, &'static str> {
     let mut entries = Vec::new();
     let mut rest = list;
@@ -152,8 +153,8 @@ fn as_range(entry: &str) -> Option<(&str, &str, &str)> {
     }
 }
 
-/// Lists the numbers of a range, unless there are more than `room`. All have at least as many digits
-/// as the first, so `007-009` keeps its zeros.
+/// Lists the numbers of a range in `--param`, unless there are more than `room`. All have at least
+/// as many digits as the first, so `007-009` keeps its zeros.
 fn expand_range(first: &str, last: &str, stride: &str, room: usize) -> Result<Vec<String>, String> {
     let too_many = format!("the limit is {MAX_ITEMS} items");
     let (Ok(start), Ok(end), Ok(stride)) =

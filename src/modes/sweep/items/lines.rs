@@ -12,7 +12,7 @@ use super::{MAX_ITEMS, MAX_TEXT_BYTES, line_ending, name_of_file, read_file};
 /// The lines of a file, which are numbered from 1.
 pub struct Lines {
     contents: Vec<u8>,
-    /// Where each line is in `contents`, without its line ending.
+    /// Where each line of the `--each-line` file is in `contents`, without its line ending.
     spans: Vec<Range<usize>>,
     /// Whether each line is a shell command, in which case lines that start with `#` are comments.
     are_commands: bool,

@@ -23,18 +23,19 @@ struct CsvFile {
 /// A row of a CSV file in which at least one cell is not blank.
 struct Row {
     cells: csv::StringRecord,
-    /// The row's place in the file's text, in bytes.
+    /// The row's place in the CSV file's text, in bytes.
     span: std::ops::Range<usize>,
 }
 
 impl Row {
-    /// Returns the cells that are not blank, without the spaces around them.
+    /// Returns the CSV row's cells that are not blank, without the spaces around them.
     fn filled_cells(&self) -> impl Iterator<Item = &str> {
         self.cells.iter().map(str::trim).filter(|cell| !cell.is_empty())
     }
 }
 
-/// Reads the file's columns as parameters. Remarks about how it was read are added to `notices`.
+/// Reads the columns of `--param-file` as a sweep's parameters. Remarks about how the file was read
+/// are added to `notices`.
 pub fn read(path: &Path, notices: &mut Vec<Notice>) -> Result<Dimension, Refusal> {
     let file = CsvFile::read(path)?;
     let (delimiter, title_rows) = file.find_header();
@@ -95,7 +96,7 @@ impl CsvFile {
             .remedy("have the spreadsheet save the file as \"CSV UTF-8\""))
     }
 
-    /// Returns the rows that are not blank.
+    /// Returns the CSV file's rows that are not blank.
     fn rows(&self, delimiter: u8) -> impl Iterator<Item = Row> {
         let mut reader = csv::ReaderBuilder::new()
             .delimiter(delimiter)
@@ -141,7 +142,8 @@ impl CsvFile {
         }
     }
 
-    /// Returns the names of the columns. Spreadsheets also save empty columns, which have no name.
+    /// Returns the names of a CSV file's columns. Spreadsheets also save empty columns, which have
+    /// no name.
     fn names_in(&self, header: &Row) -> Result<Vec<String>, Refusal> {
         let mut names = Vec::new();
         for name in header.filled_cells() {
@@ -156,7 +158,7 @@ impl CsvFile {
         Ok(names)
     }
 
-    /// Returns the row's value for each column that the header names.
+    /// Returns a CSV row's value for each column that the header names.
     fn values_in(&self, row: &Row, header: &Row) -> Result<Vec<String>, Refusal> {
         let raw_text = &self.text.as_bytes()[row.span.clone()];
         let has_line_break = row.cells.iter().any(|cell| cell.contains(['\n', '\r']));

@@ -14,7 +14,7 @@ use crate::spec::StepSpec;
 /// Describes the sweep that wrote a line of the job log.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SweepIdentity {
-    /// The command with its placeholders, after `-D DIRECTORY` if that flag was given.
+    /// The sweep's command with its placeholders, after `-D DIRECTORY` if that flag was given.
     command: String,
     /// The flags that change what a sweep's item computes. The job logs of release 0.1.0 lack this
     /// key.

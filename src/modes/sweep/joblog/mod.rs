@@ -90,7 +90,8 @@ impl JobLog {
         Ok((log, done))
     }
 
-    /// For `--dry-run`: returns which items the log shows as done, and leaves the log as it is.
+    /// For `--dry-run`: returns which of the sweep's items the job log shows as done, and leaves
+    /// the log as it is.
     pub fn preview(path: &Path, spec: &StepSpec, items: &mut Items) -> Result<Vec<bool>> {
         match File::open(path) {
             Ok(file) if file.metadata()?.len() > 0 => {
@@ -160,7 +161,7 @@ fn lock(file: &File, path: &Path, spec: &StepSpec) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Reads a log that is not empty. Only a sweep with `--resume` may use such a log.
+/// Reads a job log that is not empty. Only a sweep with `--resume` may use such a log.
 fn read_to_resume(
     file: &File,
     path: &Path,

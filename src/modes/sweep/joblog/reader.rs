@@ -27,13 +27,15 @@ pub struct LogContents {
     pub past_items: PastItems,
     /// The numbers of the job log's lines that cannot be read, wholly or in part.
     pub damaged_lines: Vec<usize>,
-    /// The number of the first line with text that does not even start as a job log's lines do.
+    /// The number of the job log's first line that steprun cannot have written, because its text
+    /// does not start as steprun's entries do.
     pub first_foreign_line: Option<usize>,
     /// The job log's length in bytes, up to the end of its last JSON entry that could be read.
     pub intact_length: u64,
 }
 
-/// Reads the log at `path`. Refuses the log of another sweep, and a file that is not a log at all.
+/// Reads a sweep's job log at `path`. Refuses the log of another sweep, and a file that is not a
+/// log at all.
 pub fn read(file: &File, path: &Path, sweep: &SweepIdentity) -> Result<LogContents> {
     let mut reader = BufReader::new(file);
     let mut contents = LogContents::default();
