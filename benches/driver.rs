@@ -144,8 +144,8 @@ fn wait_for_waiters(count: usize) {
     });
 }
 
-/// Returns the CPU time of all other processes in the PID namespace, including that of the children
-/// that they have reaped.
+/// Returns the CPU time of every process in the PID namespace but this one, including the CPU time
+/// of the children that those processes have reaped.
 fn cpu_time() -> Duration {
     let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as u32;
     let mut total = Duration::ZERO;

@@ -23,8 +23,8 @@ struct Figures {
     idle_wakeups: u64,
 }
 
-/// Returns `flock` on one file, which is the queue that steprun's is compared with. The command for
-/// `flock` to run is yet to be added.
+/// Returns a `flock` command that locks one file, still without the program to run. A queue of such
+/// commands is the baseline that steprun's queue is compared with.
 fn flock(site: &Site) -> Command {
     let mut flock = site.command("flock");
     flock.arg("gpu");

@@ -20,10 +20,10 @@ use support::{Run, Site, eventually};
 /// How many times each command is timed at each size. The median is printed.
 const ROUNDS: usize = 5;
 
-/// How much there is of each thing that `stepctl` has to read.
+/// The size of the benchmark's machine: how many GPUs, CPUs and steps `stepctl` has to read about.
 #[derive(Clone, Copy)]
 struct Size {
-    /// The number of GPUs. Every GPU is taken by a running step.
+    /// The number of GPUs in the benchmark's made-up node. Every GPU is taken by a running step.
     gpus: usize,
     /// The number of CPUs in the benchmark's made-up node.
     cpus: usize,
@@ -156,7 +156,7 @@ fn fill_history(site: &Site, count: usize) {
     let folder = site.history_folder(geteuid().as_raw());
     let log = fs::read_to_string(folder.join("node,usage")).unwrap();
     let mut record: Value = serde_json::from_str(log.lines().last().unwrap()).unwrap();
-    // Half of the records go in the log's older file, as after a rotation.
+    // Half of the records of ended steps go in the usage log's older file, as after a rotation.
     for (file, ids) in [("node,usage.older", 0..count / 2), ("node,usage", count / 2..count)] {
         let mut file = io::BufWriter::new(fs::File::create(folder.join(file)).unwrap());
         for id in ids {
@@ -169,7 +169,8 @@ fn fill_history(site: &Site, count: usize) {
     assert_eq!(total["users"][0]["runs"], count);
 }
 
-/// Starts a step on every GPU, and queues the waiting steps behind those steps.
+/// Starts a running step on every GPU, and then `size.waiting_steps` more steps that wait for a
+/// GPU.
 fn fill_queue(site: &Site, size: Size) -> Vec<Child> {
     let mut steps = Vec::new();
     for (name, count) in [("holder", size.gpus), ("waiter", size.waiting_steps - 1), ("last", 1)] {
@@ -201,7 +202,8 @@ fn time(command: &mut Command) -> Duration {
     start.elapsed()
 }
 
-/// Keeps the folders of the benchmark's detached steps out of the real home directory.
+/// Sets the command's `HOME` to the test directory, to keep the folders of the benchmark's
+/// background (`--async`) steps out of the real home directory.
 fn with_own_home(site: &Site, mut command: Command) -> Command {
     command.env("HOME", site.path(""));
     command

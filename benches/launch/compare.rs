@@ -21,7 +21,7 @@ pub fn compare_with_pauses(
     ours: &mut Command,
     theirs: &mut Command,
 ) {
-    // The first round only warms the caches.
+    // The two commands run once untimed, to warm the caches.
     time_both(0, pause, ours, theirs);
     let mut pairs = Vec::new();
     for round in 0..rounds {

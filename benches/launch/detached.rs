@@ -17,8 +17,8 @@ struct Queue {
     start: &'static str,
     /// The shell command that submits one trivial job, and prints the job's id.
     submit: &'static str,
-    /// The shell command that returns once all the submitted jobs have succeeded. The file `ids`
-    /// has the output of `submit`.
+    /// The shell command that returns once all the submitted jobs have succeeded. It may read the
+    /// jobs' ids, as they were printed on submission, from the file `ids`.
     drain: &'static str,
 }
 
@@ -42,7 +42,8 @@ const GFLOW: Queue = Queue {
     start: r#"mkdir -p .config/gflow
         printf '[daemon]\nhost = "127.0.0.1"\n[executor]\ntype = "process"\n' >.config/gflow/gflow.toml
         gflowd start; until ginfo; do sleep 0.1; done"#,
-    // `true` is not given by its path, which gflow's `gbatch` would read as the name of a script.
+    // The job's command, `true`, is given without its path, because gflow's `gbatch` would read a
+    // path as the name of a script.
     submit: "gbatch true",
     drain: "until [ $(gqueue --all --states Finished --output csv | wc -l) -gt 200 ]; do sleep 0.1; done",
 };

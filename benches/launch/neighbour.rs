@@ -61,7 +61,8 @@ fn speed_kept(site: &Site) -> f64 {
     beside / alone
 }
 
-/// The measured task: computes for a second, and prints how much work it did.
+/// Runs as the task whose speed is measured: computes for a second, and prints how much work it
+/// did.
 pub fn spin() {
     let start = Instant::now();
     let mut work = 0;
@@ -72,8 +73,8 @@ pub fn spin() {
     println!("{work}");
 }
 
-/// The task of the step that disturbs the measured step: after the first line of its input, asks
-/// for every CPU and spins on many threads, until its input ends.
+/// Runs as the task of a step that disturbs the step being measured. After the first line of its
+/// input, it widens its affinity to every CPU and spins on many threads until its input ends.
 pub fn flood() {
     let mut input = std::io::stdin().lines();
     println!("ready");

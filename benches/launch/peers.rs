@@ -177,8 +177,8 @@ pub fn through_the_helper() {
     let theirs = &mut taskset(&site);
     theirs.uid(NOBODY);
     compare("a user's confined task / taskset", "-", 500, ours, theirs);
-    // After a pause, the kernel's first move of a process between cgroups waits for an RCU grace
-    // period.
+    // A confined launch is also timed with a pause before each run, because after a pause the
+    // kernel's first move of a process between cgroups waits for an RCU grace period.
     compare_with_pauses(
         Duration::from_millis(100),
         "the same, after a pause / taskset",

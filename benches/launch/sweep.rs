@@ -72,7 +72,8 @@ fn against_hyperqueue(site: &Site, sweep: &mut Command) {
     let mut times = String::new();
     for _ in 0..3 {
         let ours = seconds(sweep);
-        // HyperQueue's server prints a table about itself before the script prints the time.
+        // The script that runs the work under HyperQueue prints its time on the last line, after a
+        // table that HyperQueue's server prints about itself.
         let printed = hyperqueue.run().succeeds().stdout;
         let theirs: f64 = printed.lines().last().unwrap().parse().unwrap();
         ratios.push(ours / theirs);

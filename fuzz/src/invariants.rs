@@ -103,8 +103,8 @@ impl<'a> Case<'a> {
     /// read them behind the device filter.
     fn check_visibility(&self, plan: &Plan, task: &Task) {
         let gres = &self.policy.gres;
-        // UUIDs are not checked, because a fuzzed node file may give a GPU a UUID that no runtime
-        // would accept.
+        // A task whose GPUs are named by UUID is not checked, because a fuzzed node file may give a
+        // GPU a UUID that no GPU runtime would accept.
         let by_uuid = gres.ids == GpuIds::Uuid || self.node.gpus.iter().any(Gpu::is_mig);
         let own = if gres.visible == Visible::Step { &plan.gpus } else { &task.gpus };
         let open = match plan.confinement.devices {

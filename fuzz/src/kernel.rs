@@ -69,8 +69,8 @@ pub fn tree(input: &[u8]) {
     }
 }
 
-/// Short names that an input may use for long paths in sysfs and procfs, so that the fuzzer can
-/// find them.
+/// Short names that a fuzz input may use for long paths in sysfs and procfs, since the fuzzer would
+/// hardly guess the whole paths.
 const DIRECTORIES: [(&str, &str); 6] = [
     ("CPU", "sys/devices/system/cpu"),
     ("NUMA", "sys/devices/system/node"),

@@ -25,7 +25,8 @@ use nix::time::{ClockId, clock_gettime};
 
 type Target = fn(&[u8]);
 
-/// Each fuzz target's name and function. The folder `seeds` has a file of the same name for each.
+/// Each fuzz target's name and function. The folder `seeds` has a file of starting inputs for each
+/// target, named after the target.
 const TARGETS: &[(&str, Target)] = &[
     ("allocation", jobs::allocation_file),
     ("brackets", nodes::bracket_list),

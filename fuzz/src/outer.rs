@@ -11,8 +11,8 @@ use crate::support::{NODES, variables_in, with_environment};
 /// that has lines of `NAME=value`.
 pub fn launchers(input: &[u8]) {
     let variables = variables_in(input);
-    // The job is read from Slurm's and steprun's variables only. A variable such as
-    // CUDA_VISIBLE_DEVICES could make steprun run a Flux command.
+    // The fuzz target reads its job from Slurm's and steprun's variables only, because a variable
+    // such as CUDA_VISIBLE_DEVICES could make steprun run a real Flux command.
     let mut of_job = variables.clone();
     of_job.retain(|(name, _)| name.starts_with("SLURM") || name.starts_with("STEPRUN"));
     let node = &NODES[0];
@@ -46,7 +46,7 @@ fn check(outer: &Outer, job: &Job) {
         assert!(node < nodes && outer.rank < nodes * here);
     }
     // Rank 0 is skipped, because working out PyTorch's `MASTER_ADDR` and `MASTER_PORT` for it would
-    // bind a real port.
+    // make the fuzzer bind a real port.
     if outer.rank > 0
         && let Ok(master) = Master::derived(outer)
     {

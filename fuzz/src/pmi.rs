@@ -4,8 +4,8 @@ use steprun_pmi::{Exchange, Message, Ranks};
 
 const TASKS: usize = 3;
 
-/// Feeds the PMI server. In the input, a `|` switches to the next task, and a lone `!` means that
-/// the task has exited.
+/// Sends the fuzzer's input to the PMI server as messages from several tasks. In the input, a `|`
+/// switches to the next task, and a lone `!` means that the task has exited.
 pub fn conversation(input: &[u8]) {
     let mut exchange = Exchange::new(Ranks { name: "kvs".into(), by_node: vec![TASKS], node: 0 });
     let mut unread: [Vec<u8>; TASKS] = Default::default();

@@ -87,7 +87,8 @@ pub fn with_environment(variables: &Variables, work: impl FnOnce()) {
         .collect();
     let list: Vec<_> =
         entries.iter().map(|entry| entry.as_ptr()).chain([std::ptr::null()]).collect();
-    // SAFETY: no other thread reads the environment, the list outlives its use, and a panic aborts.
+    // SAFETY: no other thread reads the environment, the list of variables lives until `environ` is
+    // restored, and a panic aborts.
     unsafe {
         let own = environ;
         environ = list.as_ptr();

@@ -33,8 +33,9 @@ pub struct Enforceable {
 }
 
 impl Enforceable {
-    /// The reason why nothing can be enforced when the node is only described by a file. The reason
-    /// applies to every plan for such a node, so no notice mentions it.
+    /// The reason why the kernel can enforce no limit on a step when the node is only described by
+    /// a file. The reason applies to every plan for such a node, so no message to the user mentions
+    /// it.
     pub const NO_HOST: &str = "the node is only described";
 
     /// A host on which the kernel can enforce every limit.
@@ -95,7 +96,7 @@ pub enum TakeLast {
     /// Some program has a little of the GPU's memory, too little for the GPU to count as busy. An
     /// idle GPU is preferred, unless it is smaller or differs from the step's other GPUs.
     BarelyUsed,
-    /// An earlier attempt at the same work failed on the GPU. Any other GPU is preferred.
+    /// An earlier attempt to run the step's command failed on the GPU. Any other GPU is preferred.
     FailedBefore,
 }
 
@@ -109,16 +110,17 @@ pub struct Allocation {
     pub manager: Option<&'static str>,
     /// The CPUs that the job's steps may run on.
     pub cpus: CpuSet,
-    /// How many of `cpus` the job may use at once, if the manager gives a number of CPUs and not a
-    /// set of them.
+    /// How many of the job's `cpus` the job may use at once, if the resource manager gives a number
+    /// of CPUs and not a set of them.
     pub cpu_count: Option<usize>,
     /// The job's GPUs, in ascending order.
     pub gpus: Vec<NodeIndex>,
-    /// Whether a file, a manager or a variable listed the job's GPUs. If not, the job's GPUs are
-    /// simply all those that can be opened.
+    /// Whether an allocation file, a resource manager or an environment variable listed the job's
+    /// GPUs. If not, the job's GPUs are simply all those that can be opened.
     pub names_gpus: bool,
-    /// The manager's own type for each GPU, where that is known, such as `a100l` in Slurm's
-    /// `gres.conf`. A request may name it in place of the GPU's type in the node.
+    /// The resource manager's own type for each GPU, where that is known, such as `a100l` in
+    /// Slurm's `gres.conf`. A flag may name this type in place of steprun's name for the GPU's
+    /// type.
     pub gpu_types: BTreeMap<NodeIndex, String>,
     /// The job's GPUs in the order of an inherited variable such as `CUDA_VISIBLE_DEVICES`. The
     /// list is empty if there is no such variable.
@@ -172,6 +174,6 @@ pub struct InheritedFlag {
     /// of tasks on this node only.
     pub flag: &'static str,
     pub value: String,
-    /// The environment variable or file key that the default came from, for messages.
+    /// The environment variable or file key that gave the job's default for the flag, for messages.
     pub source: String,
 }

@@ -154,7 +154,8 @@ impl Gpu {
         matches!(self.part, Some(Part::Mig { .. }))
     }
 
-    /// Whether the GPU's device file is present, although the GPU is not this container's.
+    /// Whether the GPU belongs to another container, although its device file is present in the
+    /// container that steprun runs in.
     pub fn is_hidden(&self) -> bool {
         self.fault.as_deref() == Some(Self::HIDDEN)
     }

@@ -40,8 +40,8 @@ pub struct Runtime {
     /// Whether the runtime numbers the visible GPUs in the order in which a variable such as
     /// `CUDA_VISIBLE_DEVICES` lists them. If not, the runtime keeps its own order.
     pub follows_the_list: bool,
-    /// Returns the other variables that must be set for the runtime to read the GPU list as steprun
-    /// means it, given the node and the number of GPUs in the list.
+    /// Returns the other environment variables that a GPU runtime needs in order to read its list
+    /// of visible GPUs as steprun means it, given the node and the number of GPUs in the list.
     companions: fn(&Node, usize) -> Vec<(&'static str, String)>,
 }
 
@@ -93,7 +93,7 @@ fn level_zero_numbering(node: &Node, _: usize) -> Vec<(&'static str, String)> {
     variables
 }
 
-/// Returns the runtime of each vendor that has a GPU in the node.
+/// Returns the GPU runtime (CUDA, ROCm or Level Zero) of each vendor that has a GPU in the node.
 pub fn runtimes_of(node: &Node) -> impl Iterator<Item = &'static Runtime> {
     RUNTIMES.iter().filter(|runtime| node.gpus.iter().any(|gpu| gpu.vendor == runtime.vendor))
 }
@@ -101,8 +101,8 @@ pub fn runtimes_of(node: &Node) -> impl Iterator<Item = &'static Runtime> {
 /// A GPU that a runtime such as CUDA counts when it numbers devices.
 #[derive(Clone, Copy)]
 pub struct Counted<'a> {
-    /// The GPU's node index, or `None` for a GPU that no step is given, such as integrated
-    /// graphics.
+    /// The GPU's index among the node's GPUs, or `None` for a GPU that no step is given, such as
+    /// integrated graphics.
     pub index: Option<NodeIndex>,
     pub gpu: &'a Gpu,
 }

@@ -1,5 +1,5 @@
-//! Defines the inputs that every stage of planning a step reads ([`Context`]), and the notices and
-//! shortages that the stages collect ([`Findings`]).
+//! Defines the inputs that every stage of planning a step reads ([`Context`]), and what the stages
+//! collect ([`Findings`]): notices for the user, and resources that the step must wait for.
 
 use std::ops::Deref;
 

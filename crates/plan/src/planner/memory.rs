@@ -92,8 +92,8 @@ fn amount_asked_for(flag: &Given<Memory>, cpus: usize, gpus: usize) -> Result<By
     }
 }
 
-/// Refuses an amount of memory that the job does not have once `memory.reserve_per_gpu` is set
-/// aside for each of the `other_gpus` GPUs.
+/// Refuses a step that asks for more memory than its job has left once `memory.reserve_per_gpu` is
+/// set aside for each GPU that is not the step's own. `other_gpus` is the number of those GPUs.
 fn ensure_fits_idle_job(
     context: &Context,
     job: &JobMemory,
@@ -134,8 +134,8 @@ fn is_free_now(context: &Context, job: &JobMemory, amount: Bytes, own_gpus: &[No
 fn reserve_per_gpu(context: &Context, total: Option<Bytes>, findings: &mut Findings) -> Bytes {
     let each = context.policy.memory.reserve_per_gpu;
     let all = each.times(context.allocation.gpus.len());
-    // A nested step's memory is its parent's, to which `memory.reserve_per_gpu` was already
-    // applied.
+    // A step that a task of another step started has only that parent step's memory, to which
+    // `memory.reserve_per_gpu` was already applied.
     if all.0 == 0 || context.is_nested() {
         return Bytes(0);
     }

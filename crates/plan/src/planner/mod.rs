@@ -122,7 +122,8 @@ fn plan_with_gpus(
     findings: &mut Findings,
 ) -> Result<Plan, Refusal> {
     let mut task_gpus = gpus::for_tasks(context, shape, &step_gpus, gpu_groups, findings)?;
-    // With no binding every task has all the step's GPUs, but may be expected to use only one.
+    // With no GPU binding every task has all the step's GPUs, but a task may be expected to use
+    // only the GPU that goes with its rank.
     let opened = gpus::opened_by_rank(context, shape, &step_gpus);
     let gpus_in_use = opened.as_ref().unwrap_or(&task_gpus);
     let mut cpus = cpus::place(context, shape, &step_gpus, gpus_in_use, findings)?;

@@ -30,8 +30,8 @@ struct Choice {
     gpu_groups: gpus::GpuGroups,
 }
 
-/// What counts against a step's GPUs, and then against the GPUs that its tasks are bound to, which
-/// may be fewer. The least value is the best.
+/// What counts against one choice of GPUs: first the drawbacks of all the step's GPUs, and then
+/// those of only the GPUs that its tasks are bound to. The least value is the best.
 type ChoiceDrawbacks = [SetDrawbacks; 2];
 
 fn drawbacks_of<'a>(
@@ -69,8 +69,8 @@ struct Attempt {
 }
 
 impl Attempt {
-    /// Plans the step with one `choice` of GPUs. The notices and shortages that result are added to
-    /// a copy of those in `earlier`.
+    /// Plans the step with one `choice` of GPUs. The resulting notices for the user, and the
+    /// resources that the step must wait for, are added to a copy of those in `earlier`.
     fn with(choice: Choice, context: &Context, shape: &Shape, earlier: &Findings) -> Self {
         let mut drawbacks = choice.drawbacks(context, shape);
         let counts_gpus_by_task = !choice.gpu_groups.is_empty();
@@ -82,8 +82,9 @@ impl Attempt {
             Ok(plan) => Grade::Runs { flaws: advice::count_flaws(context, shape, plan) },
             Err(_) => Grade::Refused,
         };
-        // Tasks whose CPUs are dictated by flags may have ended up with other GPUs of the step than
-        // they were first assigned, so the GPUs that they really have are judged.
+        // When flags dictate the tasks' CPUs, the planner may have moved tasks to other GPUs of the
+        // step. The choice of GPUs is therefore rated again, by the GPUs that the tasks really
+        // have.
         if counts_gpus_by_task && let Ok(plan) = &plan {
             let bound = plan.tasks.iter().flat_map(|task| &task.gpus);
             drawbacks = drawbacks_of(context, shape, &plan.gpus, bound);
@@ -95,9 +96,9 @@ impl Attempt {
         matches!(self.grade, Grade::Runs { .. })
     }
 
-    /// Returns how much work to spend on other choices of GPUs while this attempt at a plan is the
-    /// best so far, or `None` if no other choice can help. `is_fallback` says that the first choice
-    /// did not fit, and that this attempt has worse GPUs.
+    /// Returns how much work to spend on planning the step with other choices of GPUs while this
+    /// plan is the best so far, or `None` if no other choice can help. `is_fallback` says that the
+    /// planner's first choice of GPUs did not fit, and that this plan has worse GPUs.
     fn work_worth_spending(
         &self,
         context: &Context,
@@ -114,7 +115,8 @@ impl Attempt {
                 None
             };
         }
-        // A GPU map or mask must name the same GPUs however the tasks' CPUs turn out.
+        // A step with a GPU map or mask does not look for GPUs nearer to its tasks, because the map
+        // or mask must name the same GPUs whichever CPUs the tasks get.
         let may_improve = !shape.has_gpu_list() && advice::is_poor(context, shape, plan);
         if is_fallback || may_improve { Some(WORK_TO_IMPROVE) } else { None }
     }
@@ -127,8 +129,8 @@ fn gpus_limit_cpus(context: &Context) -> bool {
         || !context.reserved_for(&context.allocation.gpus).is_empty()
 }
 
-/// Returns the best plan among the choices of GPUs that are tried, and adds its notices and
-/// shortages to `findings`.
+/// Plans the step with several choices of GPUs, and returns the best plan. That plan's notices for
+/// the user, and the resources that it must wait for, are added to `findings`.
 pub fn best_plan(
     context: &Context,
     shape: &Shape,
@@ -144,7 +146,8 @@ pub fn best_plan(
     let first = choices.next().expect("a step has at least one choice of GPUs");
     let mut best = Attempt::with(first, context, shape, findings);
     let first_drawbacks = best.drawbacks;
-    // A step that must wait can start as soon as the CPUs for any one choice of GPUs are free.
+    // A step that must wait can start as soon as the CPUs for any one choice of GPUs are free, so
+    // it waits for the CPUs of all the choices that are tried.
     let mut awaited_cpus = CpuSet::new();
     for tried in 1.. {
         let is_fallback = best.drawbacks > first_drawbacks;

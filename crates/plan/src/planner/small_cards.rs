@@ -52,7 +52,8 @@ pub fn countable(context: &Context) -> Vec<NodeIndex> {
 /// Returns the GPUs that a step inherits when it asks for none: the job's, less any that are much
 /// smaller than the others.
 pub fn inheritable(context: &Context, findings: &mut Findings) -> Vec<NodeIndex> {
-    // The entries of a GPU map or mask are indices, which would shift if a card were left out.
+    // A step with a GPU map or mask gets even the job's smallest GPUs, because the list's entries
+    // are indices, which would shift if a GPU were left out.
     if matches!(value(&context.request.gpu_bind), Some(GpuBind::List(_))) {
         return context.allocation.gpus.clone();
     }

@@ -44,7 +44,8 @@ struct Network<F> {
     /// For each supply in the transportation problem, the amount that is not yet assigned to any
     /// demand.
     left: Vec<usize>,
-    /// For each supply, the index of each demand that draws on that supply, and the amount drawn.
+    /// For each supply in the transportation problem, the index of each demand that draws on that
+    /// supply, and the amount drawn.
     takers: Vec<Vec<(usize, usize)>>,
     /// A surcharge on each exhausted supply in the transportation problem. With the surcharges
     /// added to the costs, every demand draws only on its cheapest supplies, so Dijkstra's search

@@ -75,8 +75,9 @@ fn add_implied_gpu_count(request: &mut Request) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Drops the totals of GPUs and memory that the job asked its resource manager for, since the
-/// allocation already has them. A default of no GPUs stays, unless a flag counts GPUs.
+/// Removes from a step's request the totals of GPUs and memory that the job asked its resource
+/// manager for, since the job's allocation already reflects them. If the job's default is that a
+/// step gets no GPUs, that default is kept unless a flag counts GPUs.
 fn drop_job_totals(request: &mut Request) {
     drop_job_default(&mut request.gpus);
     drop_job_default(&mut request.gpus_per_socket);

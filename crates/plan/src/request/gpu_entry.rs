@@ -19,7 +19,8 @@ use crate::limits::MAX_GPUS;
 pub struct GpuEntry<'a> {
     /// The type of GPU as it was written, such as `a100`. `None` means any type.
     pub kind: Option<&'a str>,
-    /// The number of GPUs as it was written, or `1` if the entry gives no number.
+    /// The number of GPUs as it was written in an entry such as `gpu:a100:2`, or `1` if the entry
+    /// gives no number.
     pub amount: &'a str,
     /// Slurm's numbers for the GPUs, such as the `0,3` of `scontrol`'s `(IDX:0,3)`.
     pub indices: Option<&'a str>,

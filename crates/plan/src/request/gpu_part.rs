@@ -16,8 +16,8 @@ pub enum GpuPart {
 }
 
 impl GpuPart {
-    /// Returns the amount of memory that this part comes to on a GPU of the given size. A fraction
-    /// is rounded down, so that four quarters fit on one GPU.
+    /// Returns how many bytes this share of a GPU's memory comes to on a GPU of the given size. A
+    /// fraction is rounded down, so that four quarters fit on one GPU.
     pub fn of(self, size: Bytes) -> Bytes {
         match self {
             Self::Memory(amount) => amount,

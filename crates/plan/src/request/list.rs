@@ -19,12 +19,12 @@ pub struct List {
 /// How the entries of a `map_*` or `mask_*` list are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notation {
-    /// Each entry is one number, in decimal or, after `0x`, in hexadecimal.
+    /// Each entry of a `map_*` list is one number, in decimal or, after `0x`, in hexadecimal.
     Map,
-    /// Each entry is a hexadecimal bit mask, with or without `0x`.
+    /// Each entry of a list such as `mask_cpu` is a hexadecimal bit mask, with or without `0x`.
     Mask,
-    /// Each entry is a hexadecimal bit mask. A mask that would mean something else in decimal, such
-    /// as `10`, must have the `0x`.
+    /// Each entry of a `mask_gpu` list is a hexadecimal bit mask. A mask that would mean something
+    /// else in decimal, such as `10`, must start with `0x`.
     GpuMask,
 }
 

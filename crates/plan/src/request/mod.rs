@@ -44,7 +44,8 @@ pub struct Request {
     pub gpus: Option<Given<GpuCounts>>,
     /// `--gpus-per-node`, or a number of GPUs in `--gres`.
     pub gpus_per_node: Option<Given<GpuCounts>>,
-    /// `--gres=gpu:all`. A request that has this has no other count of GPUs for a node or a socket.
+    /// `--gres=gpu:all`. If this is set, the request has no other count of GPUs for a node or a
+    /// socket.
     pub all_gpus: Option<Given<AllGpus>>,
     pub gpus_per_socket: Option<Given<GpuCounts>>,
     pub gpus_per_task: Option<Given<GpuCounts>>,
@@ -166,8 +167,9 @@ impl Request {
         self.gres_flags.as_ref().filter(|flags| flags.value.enforce_binding)
     }
 
-    /// Makes the number of tasks depend on flags alone, so that every node arrives at the same
-    /// number. The job's defaults, and the number of GPUs to inherit, can differ between nodes.
+    /// Makes a step's number of tasks depend on flags alone, so that every node of the step arrives
+    /// at the same number. The job's defaults, and the number of GPUs that the step gets without
+    /// asking, can differ between nodes.
     pub fn count_tasks_by_flags(&mut self) {
         conflicts::drop_job_default(&mut self.tasks);
         conflicts::drop_job_default(&mut self.tasks_per_node);
@@ -226,8 +228,8 @@ impl<'a> Given<&'a str> {
     fn text(name: &str, value: &'a str, asked: bool) -> Self {
         const QUOTED_CHARS: usize = 256;
         let ellipsis = if value.chars().nth(QUOTED_CHARS).is_some() { "..." } else { "" };
-        // A name with a space in it describes a key in a file, such as `"gpu_bind" in job.json`,
-        // and is shown after the value.
+        // If a setting's name has a space in it, the name describes a key in a file, such as
+        // `"gpu_bind" in job.json`, and messages show it after the setting's value.
         let spelling = if name.contains(' ') {
             format!("{value:.QUOTED_CHARS$}{ellipsis} ({name})")
         } else {

@@ -53,7 +53,8 @@ pub fn is_decimal(text: &str) -> bool {
 pub struct BindingWords<'a> {
     pub verbose: bool,
     pub prefer: bool,
-    /// The type of binding, in lower case. It is empty if the value has only modifiers.
+    /// The type of binding in a `--*-bind` flag's value, such as `map_cpu`, in lower case. It is
+    /// empty if the value has only modifiers such as `verbose`.
     pub kind: String,
     pub argument: Option<&'a str>,
 }

@@ -81,7 +81,8 @@ fn small_step() -> impl Strategy<Value = (Node, usize, usize)> {
 
 #[test]
 fn no_layout_is_nearer_to_the_gpus_that_masks_name() {
-    // A greedy layout goes wrong where the GPUs' sets of nearest cores overlap without nesting.
+    // Some cases give the GPUs random sets of nearest cores, because placing tasks greedily goes
+    // wrong where those sets overlap without nesting.
     let scattered = proptest::option::of(vec(random::subset(0.33), 4));
     let masks = vec(any::<Index>(), 4);
     proptest!(random::config(400), |(step in small_step(), scattered in scattered, masks in masks)| {
@@ -105,7 +106,8 @@ fn no_layout_is_nearer_to_the_gpus_that_masks_name() {
 fn no_choice_of_gpus_and_layout_has_more_cpus_nearest_their_gpu() {
     proptest!(random::config(400), |(step in small_step(), unit in random::cpu_unit())| {
         let (mut node, tasks, cores) = step;
-        // The planner would prefer GPUs of one type to nearer GPUs, so the types are removed.
+        // The planner would rather give a step GPUs of one type than GPUs near its CPUs. The test
+        // is about nearness, so it removes the GPUs' types.
         for gpu in &mut node.gpus {
             gpu.kind = None;
         }

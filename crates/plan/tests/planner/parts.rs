@@ -1,4 +1,4 @@
-//! Tests which GPU a step gets when it holds only a part of a GPU's memory.
+//! Tests which GPU a step gets when it reserves only some of a GPU's memory.
 
 use steprun_plan::Held;
 use steprun_plan::node::NodeIndex;

@@ -74,13 +74,15 @@ pub fn node(
 
 /// Generates the numbers to give a node's CPUs: ascending, or scattered with gaps.
 fn cpu_numbers() -> impl Strategy<Value = Vec<usize>> {
-    // Multiplying by a nonzero number modulo a prime is a permutation.
+    // The CPU numbers are scattered by multiplying each by a nonzero number modulo this prime,
+    // which never gives two CPUs the same number.
     const PRIME: usize = 101;
     prop_oneof![Just(1), 2..PRIME]
         .prop_map(|stride| (0..MAX_THREADS).map(|cpu| cpu * stride % PRIME).collect())
 }
 
-/// Builds a core for each of `choices`, which picks that core's number of threads from `widths`.
+/// Builds one core for each of `choices`. The choice picks the core's number of threads from
+/// `widths`, and the threads take their CPU numbers from `numbers` in turn.
 fn number_cores((choices, widths, numbers): (Vec<Index>, &[usize], Vec<usize>)) -> Vec<CpuSet> {
     let mut numbers = numbers.into_iter();
     let mut cores = Vec::new();

@@ -20,8 +20,8 @@ fn awaited(case: &Case, held: Resources) -> Resources {
 
 #[test]
 fn closest_looks_past_a_first_choice_that_leaves_a_gpu_with_no_task() {
-    // With GPUs 0-2, both tasks would be on the first socket, and GPU 2 would be closest to
-    // neither.
+    // The planner's first choice would be GPUs 0-2. Both tasks would then be on the first socket,
+    // and GPU 2 would be closest to neither task.
     let plan = Case::example("lab", "-n2 -c2 -G3 --gpu-bind=closest").when_idle();
     assert_eq!(plan.gpus, [0, 2, 3].map(NodeIndex));
     assert!(!says(&plan, "no task has"));
@@ -44,7 +44,8 @@ fn a_step_that_also_lacks_a_gpu_leaves_the_other_sockets_cpus_to_later_steps() {
 
 #[test]
 fn a_search_among_thousands_of_choices_is_cut_short_and_says_so() {
-    // Each of the 128 GPUs is beside a different core, so no two of the 8,128 pairs are equivalent.
+    // Each of the 128 GPUs is beside a different core, so the planner can skip none of the 8,128
+    // pairs of GPUs as equivalent to another pair.
     let cores: Vec<String> = (0..128).map(|cpu| cpu.to_string()).collect();
     let gpus: Vec<_> = cores.iter().map(|cpu| json!({"cpus": cpu})).collect();
     let node = json!({"cores": cores, "gpus": gpus}).to_string();

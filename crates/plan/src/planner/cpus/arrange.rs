@@ -140,7 +140,8 @@ fn dealing_of_flags(context: &Context, shape: &Shape) -> Option<Dealing> {
         let cores = distribution.cores.unwrap_or(sockets);
         return Some(Dealing { cores, ..Dealing::new(socket_level, sockets) });
     }
-    // A task that is bound to GPUs takes the socket or NUMA node of those GPUs.
+    // If tasks are bound to GPUs, --cpu-bind dictates no order of sockets or NUMA nodes, because
+    // each task takes the socket or NUMA node of its GPUs.
     if shape.binding.is_some() {
         return None;
     }

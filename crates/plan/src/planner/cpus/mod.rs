@@ -43,8 +43,9 @@ pub struct CpuPlacement {
     pub is_overcommitted: bool,
 }
 
-/// Chooses CPUs for a step whose tasks have `task_gpus`. If too few CPUs are free, the shortage is
-/// recorded in `findings` and the CPUs are chosen as if the job were idle.
+/// Chooses CPUs for a step whose tasks have `task_gpus`. If too few CPUs are free, the CPUs that
+/// the step must wait for are recorded in `findings`, and the CPUs are chosen as if no other step
+/// ran in the job.
 pub fn place(
     context: &Context,
     shape: &Shape,

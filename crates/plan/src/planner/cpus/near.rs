@@ -132,8 +132,8 @@ fn group_tasks(
 /// A run of neighbouring cores or threads, which are all equally good for any one task.
 struct Stretch {
     slots: Range<usize>,
-    /// For each group of tasks that prefer the same CPUs, the cost of giving that group one of this
-    /// run of neighbouring cores or threads.
+    /// For each group of tasks that prefer the same CPUs, the cost of giving that group one core or
+    /// thread from this run of neighbouring CPUs.
     costs: Vec<Cost>,
 }
 

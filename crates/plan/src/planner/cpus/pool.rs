@@ -141,8 +141,8 @@ pub fn reserves(context: &Context, findings: &mut Findings) -> Vec<CpuSet> {
     let job = &context.allocation.cpus;
     let gpus = &context.allocation.gpus;
     let each = context.policy.cpu.reserve_per_gpu.min(job.len());
-    // A nested step's CPUs are its parent task's, to which `cpu.reserve_per_gpu` was already
-    // applied.
+    // A step that a task of another step started has only that task's CPUs, to which
+    // `cpu.reserve_per_gpu` was already applied.
     if each == 0 || gpus.is_empty() || context.is_nested() {
         return Vec::new();
     }

@@ -72,8 +72,9 @@ impl CpuShare {
     }
 }
 
-/// Rounds a share of `threads` hardware threads for each task to whole cores: up if that fits, and
-/// otherwise down, unless the number `is_fixed` by a flag. Returns `None` if neither fits.
+/// Rounds each task's `threads` hardware threads to whole cores: up if the tasks then fit, and
+/// otherwise down. A number that a flag fixed (`is_fixed`) is never rounded down. Returns `None` if
+/// the tasks do not fit either way.
 fn in_whole_cores(
     context: &Context,
     shape: &Shape,

@@ -20,8 +20,8 @@ pub struct Slot {
     /// The CPU numbers of this thread, core or group of cores. There is at least one.
     pub cpus: Vec<usize>,
     pub address: Address,
-    /// How much other steps use these CPUs, where 0 means idle. The value starts at 0, and the
-    /// function that calls [`cut`] fills it in.
+    /// How much other steps use this core or thread, where 0 means idle. The value starts at 0, and
+    /// is filled in after [`cut`] has divided the CPUs into cores or threads.
     pub load: usize,
 }
 

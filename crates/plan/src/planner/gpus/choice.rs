@@ -49,16 +49,16 @@ impl<'a> WantedGpu<'a> {
     }
 }
 
-/// How good a GPU would be as the next pick. Fields are compared in order, and the greatest merit
-/// wins.
+/// How good a candidate GPU would be as the next GPU to pick for a step. Fields are compared in
+/// order, and the greatest merit wins.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Merit {
     drawbacks: Reverse<Drawbacks>,
     /// The counts of the GPU's direct links (such as NVLinks) to other GPUs, if links matter more
     /// to this step than nearby CPUs do. Otherwise the counts are zero.
     links_before_cpus: Links,
-    /// How many of the CPUs that the GPU's task needs are free among the GPU's nearest CPUs, and in
-    /// its L3 cache, NUMA node and socket.
+    /// How many free CPUs the task that gets this GPU would find, up to the number that it needs:
+    /// among the GPU's nearest CPUs, and in the GPU's L3 cache, NUMA node and socket.
     room: Rings<usize>,
     distance_to_free_cpus: Reverse<Distance>,
     links_to_group: usize,
@@ -91,9 +91,11 @@ struct Candidate {
     /// How many free CPUs there are among the GPU's nearest CPUs, and in its L3 cache, NUMA node
     /// and socket, less those already set aside for GPUs that were picked earlier.
     room: Rings<usize>,
-    /// How many of the GPUs picked so far this GPU is linked to.
+    /// How many direct links (such as NVLinks) this candidate GPU has to the GPUs that were already
+    /// picked for the step.
     links_to_chosen: usize,
-    /// How many of the GPUs picked so far for the current task this GPU is linked to.
+    /// How many direct links (such as NVLinks) this candidate GPU has to the GPUs that were already
+    /// picked for the current task.
     links_to_group: usize,
     /// How many candidate GPUs are beside the same CPUs as this GPU, up to the number of GPUs that
     /// one task uses.
@@ -127,9 +129,9 @@ struct Picker<'a> {
     cpus_per_group: usize,
     /// Whether links between GPUs matter more than the CPUs beside them.
     links_first: bool,
-    /// Whether a task's first GPU is picked for the number of free CPUs around it.
+    /// Whether the choice of a task's first GPU favours GPUs that have more free CPUs around them.
     minds_room: bool,
-    /// Whether a task's later GPUs are picked for being near its first GPU.
+    /// Whether the choice of a task's second and later GPUs favours GPUs near the task's first GPU.
     keeps_group_together: bool,
 }
 
@@ -173,8 +175,9 @@ impl<'a> Picker<'a> {
         // If every candidate GPU will be picked, all that is left to decide is which GPUs go
         // together to one task.
         let leaves_some = count < gpus.len();
-        // A GPU map or mask must name the same GPUs however many CPUs the tasks have, as under
-        // srun.
+        // Under a GPU map or mask, the free CPUs around a GPU do not affect which GPUs the step
+        // gets. As under srun, the map or mask must name the same GPUs however many CPUs the tasks
+        // have.
         let minds_room = !shape.has_gpu_list();
         // A step that has all the job's CPUs is as near to one GPU as to another.
         let has_all_cpus = shape.cpus_per_task.is_none() && group_size == count;

@@ -16,7 +16,7 @@ pub struct EveryChoice<'a> {
     candidates: Vec<NodeIndex>,
     wanted: Vec<WantedGpu<'a>>,
     group_size: usize,
-    /// The GPUs of the partial choice that the search visited last.
+    /// The GPUs picked so far on the current branch of the search for a step's GPUs.
     picked: Vec<NodeIndex>,
     /// The branches of the search for a step's GPUs that have yet to be visited, the next one last.
     /// Each is a position in `picked`, and the GPU to put there.
@@ -25,9 +25,9 @@ pub struct EveryChoice<'a> {
 }
 
 impl<'a> EveryChoice<'a> {
-    /// Lists the ways to pick one of `candidates`, which must ascend, for each entry of `wanted`.
-    /// Each run of `group_size` entries is for one task. All tasks must want the same GPUs, so that
-    /// the order of the tasks does not matter.
+    /// Lists the ways to pick one GPU from `candidates`, which must ascend, for each entry of
+    /// `wanted`. Each run of `group_size` entries is for one task. All tasks must have the same
+    /// requirements on their GPUs, so that the order of the tasks does not matter.
     pub fn new(
         context: &'a Context<'a>,
         candidates: Vec<NodeIndex>,
@@ -60,8 +60,8 @@ impl<'a> EveryChoice<'a> {
             free.retain(|&gpu| gpu > picked[earlier]);
         }
 
-        // A GPU is worth trying only if enough suitable GPUs are left, counting it and those with
-        // higher indices.
+        // A GPU is worth picking next only if that GPU and the suitable GPUs with higher indices
+        // are enough for the later picks that have the same requirements.
         let needed = wanted[position..end].iter().filter(|later| *later == requirements).count();
         let mut left = free.iter().filter(|&&gpu| requirements.is_met_by(context, gpu)).count();
         let mut picks = Vec::new();
@@ -84,7 +84,8 @@ impl Iterator for EveryChoice<'_> {
 
     fn next(&mut self) -> Option<Vec<NodeIndex>> {
         while self.visits < MAX_VISITS {
-            // The search's first visit is to the empty choice.
+            // The search through choices of GPUs starts with no GPU picked, so its first pass adds
+            // none.
             if self.visits > 0 {
                 let (position, gpu) = self.pending.pop()?;
                 self.picked.truncate(position);

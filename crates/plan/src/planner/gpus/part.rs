@@ -9,14 +9,14 @@ use crate::node::{NodeIndex, named_gpus};
 use crate::planner::context::Context;
 use crate::units::Bytes;
 
-/// Returns how much of `gpu`'s memory the step would hold. Returns `None` if the step asks for
+/// Returns how much of `gpu`'s memory the step would reserve. Returns `None` if the step asks for
 /// whole GPUs, or if the GPU's size is unknown.
 fn amount(context: &Context, gpu: NodeIndex) -> Option<Bytes> {
     Some(context.request.gpu_part.as_ref()?.value.of(context.node[gpu].memory?))
 }
 
-/// Returns how much memory the step holds of each of `gpus`. The map is empty if it holds them
-/// whole.
+/// Returns how much memory the step reserves on each of `gpus`. The map is empty if the step
+/// reserves whole GPUs.
 pub fn amounts(context: &Context, gpus: &[NodeIndex]) -> BTreeMap<NodeIndex, Bytes> {
     gpus.iter().filter_map(|&gpu| Some((gpu, amount(context, gpu)?))).collect()
 }

@@ -47,7 +47,8 @@ pub struct SetDrawbacks {
 }
 
 impl SetDrawbacks {
-    /// Returns the drawbacks of the set `gpus`, which must be in ascending order.
+    /// Returns what counts against giving the step the set `gpus`, such as small or mixed GPUs. The
+    /// set must be in ascending order.
     pub fn of(context: &Context, shape: &Shape, gpus: &[NodeIndex]) -> Self {
         let each: Vec<Drawbacks> = gpus.iter().map(|&gpu| Drawbacks::of(context, gpu)).collect();
         let mut links = 0;
@@ -88,8 +89,8 @@ pub fn shortlists(
     candidates: &[NodeIndex],
     count: usize,
 ) -> Vec<Vec<NodeIndex>> {
-    /// The most sets of GPUs to try. No real machine needs more; the limit bounds the work for a
-    /// made-up node.
+    /// The most sets of GPUs from which the planner tries to pick a step's GPUs. No real machine
+    /// needs more; the limit bounds the work for a made-up node.
     const MAX_SHORTLISTS: usize = 24;
 
     let mut shortlists = vec![candidates.to_vec()];

@@ -73,8 +73,8 @@ fn split_off_other_users(
     gpus.iter().partition(|gpu| context.other_users().is_some_and(|held| held.gpus.contains(gpu)))
 }
 
-/// Returns the sets of free GPUs that meet `demand`. If no set is free now, records the shortage in
-/// `findings`, and returns the sets that would do in an idle job.
+/// Returns the sets of free GPUs that meet `demand`. If no set is free now, records in `findings`
+/// the GPUs that the step must wait for, and returns the sets that would do in an idle job.
 fn choices<'a>(
     context: &'a Context,
     shape: &'a Shape,
@@ -127,7 +127,8 @@ fn group_size(context: &Context, shape: &Shape) -> usize {
         Some(Binding::PerTask(each)) => each.total(),
         Some(_) => count.div_ceil(shape.tasks),
         None if count == shape.tasks => 1,
-        // Under enforce-binding, each task's CPUs must be found on the sockets of the step's GPUs.
+        // Under --gres-flags=enforce-binding, the GPUs are picked in a group for each task, because
+        // each task's CPUs must be found on the sockets of the step's GPUs.
         None if shape.cpus_per_task.is_some() && keeps_to_sockets => count.div_ceil(shape.tasks),
         None => count,
     }
@@ -138,7 +139,7 @@ fn group_size(context: &Context, shape: &Shape) -> usize {
 fn free_now(context: &Context, shape: &Shape, eligible: &[NodeIndex]) -> Vec<NodeIndex> {
     let held = context.held;
     let is_part = context.request.gpu_part.is_some();
-    // A step that holds part of a GPU may share that GPU with another user's step.
+    // A step that reserves only some of a GPU's memory may share that GPU with another user's step.
     let mut free =
         if is_part { eligible.to_vec() } else { split_off_other_users(context, eligible).1 };
     if shape.holds_gpus {
@@ -157,7 +158,8 @@ struct Chooser<'a> {
     context: &'a Context<'a>,
     shape: &'a Shape,
     wanted: Vec<WantedGpu<'a>>,
-    /// How many of the step's GPUs will be used from the same CPUs.
+    /// The step's GPUs are picked in groups of this size. The GPUs of one group will be used from
+    /// the same CPUs, usually by one task, and so should be near each other.
     group_size: usize,
     /// The step's CPUs, if flags fix them whichever GPUs the step gets.
     dictated_cpus: Option<CpuSet>,

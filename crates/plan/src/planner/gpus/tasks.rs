@@ -158,8 +158,9 @@ pub fn pair_with_cpus(
     }
 }
 
-/// For a step with no GPU binding, returns the one GPU that each task is expected to open, so that
-/// the task can be placed beside that GPU. Returns `None` if there is no such expectation.
+/// For a step with no GPU binding, returns the one GPU that each task's program is expected to
+/// open, judging by the task's rank, so that the task can be placed beside that GPU. Returns `None`
+/// if the ranks do not tell.
 pub fn opened_by_rank(
     context: &Context,
     shape: &Shape,

@@ -11,7 +11,7 @@ use crate::units::CpuSet;
 
 /// How a step comes by its GPUs.
 pub enum StepGpus {
-    /// No flag asks for GPUs, so the step gets these GPUs from its job without holding them.
+    /// No flag asks for GPUs, so the step gets these GPUs from its job without reserving them.
     Inherited(Vec<NodeIndex>),
     /// A flag asks for a number of GPUs, which the planner has yet to choose.
     Asked(Given<GpuDemand>),
@@ -62,7 +62,8 @@ pub fn total(context: &Context) -> Result<Option<Given<GpuDemand>>, Refusal> {
         let demand = GpuDemand { counts: each.value.clone(), times: sockets.len(), sockets };
         return Ok(Some(each.with(demand)));
     }
-    // --gres and --gpus agree on the number here, so prefer whichever of them names a type.
+    // If both --gres and --gpus are given, they are known by now to ask for the same number of
+    // GPUs, so whichever of them names a type of GPU is used.
     let totals = [&request.gpus_per_node, &request.gpus].into_iter().flatten();
     let total = totals.max_by_key(|total| is_typed(&total.value));
     Ok(total.map(|total| total.with(repeated(total.value.clone(), 1))))
@@ -79,7 +80,8 @@ fn count_all(context: &Context, all: &AllGpus) -> GpuCounts {
     gpus.retain(|&gpu| {
         !context.allocation.gpus.contains(&gpu) || context.is_of_type(gpu, all.kind.as_deref())
     });
-    // If no GPU matches, asking for one GPU gets the step a refusal that lists the job's GPUs.
+    // If the job has no GPU that --gres=gpu:all matches, the count is 1 and not 0, so that the step
+    // gets a refusal that lists the job's GPUs.
     GpuCounts(vec![GpuCount { kind: all.kind.clone(), count: gpus.len().max(1) }])
 }
 
@@ -98,8 +100,8 @@ pub fn inherited(context: &Context, findings: &mut Findings) -> Result<Vec<NodeI
     }
     let origin = context.policy.origin("gres.inherit");
     let is_users_choice = matches!(origin, Some(Origin::Flag(_) | Origin::Variable(_)));
-    // The config's `gres.inherit` was already applied to the parent step, so a nested step gets all
-    // its parent's GPUs.
+    // A step that a task of another step started gets all the GPUs of that parent, because the
+    // config's `gres.inherit` was already applied to the parent step.
     let mode = if context.is_nested() && !is_users_choice {
         Inherit::All
     } else {

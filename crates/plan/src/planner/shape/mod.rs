@@ -38,7 +38,8 @@ impl Shape {
         let by_flag = total.is_some()
             || asked(&request.gpus_per_task).is_some()
             || asked(&request.tasks_per_gpu).is_some();
-        // With no flag that counts GPUs, --exact asks for as many GPUs as the job gives each task.
+        // If no flag counts GPUs, --exact makes the step ask for the job's default number of GPUs
+        // for each task.
         let by_exact = request.exact
             && !by_flag
             && !context.allocation.gpus.is_empty()
@@ -107,8 +108,8 @@ fn task_count(context: &Context, gpus: Option<&StepGpus>) -> Result<usize, Refus
 
     let counts = [&request.tasks, &request.tasks_per_node, &by_tasks_per_gpu];
     let by_flag = counts.into_iter().find_map(asked);
-    // The job's number of tasks was meant for the parent step, and does not apply to a step that is
-    // started from inside one of the parent's tasks.
+    // A step that is started from inside a task of another step ignores the job's default number of
+    // tasks, which was meant for the outer step.
     let by_job = if context.is_nested() { None } else { counts.into_iter().flatten().next() };
     match by_flag.or(by_gpus_per_task.as_ref()).or(by_torch.as_ref()).or(by_job) {
         Some(tasks) if tasks.value > MAX_TASKS => {
