@@ -147,7 +147,7 @@ pub fn best_plan(
     let mut best = Attempt::with(first, context, shape, findings);
     let first_drawbacks = best.drawbacks;
     // A step that must wait can start as soon as the CPUs for any one choice of GPUs are free, so
-    // it waits for the CPUs of all the choices that are tried.
+    // this set collects the CPUs that the step would wait for under each choice that is tried.
     let mut awaited_cpus = CpuSet::new();
     for tried in 1.. {
         let is_fallback = best.drawbacks > first_drawbacks;
