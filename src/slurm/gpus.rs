@@ -289,7 +289,8 @@ pub fn can_mask(facts: &Facts) -> bool {
 
 /// Some of the job's GPUs on this node, as `srun --tres-bind` names them.
 pub struct Mask {
-    /// A bit for each of the job's GPUs, in the order of Slurm's numbers.
+    /// Bit `i` is set if the step is to have the job's GPU `i`, counting the job's GPUs in the order
+    /// of Slurm's numbers.
     pub bits: u32,
     /// Slurm's numbers for the chosen GPUs, as in `SLURM_STEP_GPUS`.
     pub ids: String,

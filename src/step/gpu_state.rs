@@ -194,7 +194,8 @@ fn unlisted_bytes(activity: &Activity) -> u64 {
 /// Returns how much of a GPU's used memory neither a known process nor a step's hold accounts for,
 /// or `None` if that is too little to mean that a process outside steprun is using the GPU.
 fn unexplained_bytes(activity: &Activity, owners: &[Owner], holds: &[&GpuHold]) -> Option<u64> {
-    // A step that holds the whole GPU accounts for any amount of memory, so this returns `None`.
+    // If a step holds the whole GPU, all the memory in use on that GPU may be the step's own, and
+    // none of it points to a process outside steprun. This then returns `None`.
     let parts: Vec<Bytes> = holds.iter().map(|hold| hold.part).collect::<Option<_>>()?;
     let held = parts.iter().map(|part| part.0).fold(0, u64::saturating_add);
     let room_in_parts = held.saturating_sub(bytes_of(Owner::Holder, activity, owners));

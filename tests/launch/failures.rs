@@ -149,3 +149,21 @@ fn a_program_can_tell_refusals_apart_by_their_kind() {
         assert!(site.read("status").contains(&format!(r#""kind":"{kind}""#)), "{flags}");
     }
 }
+
+#[test]
+fn a_closed_standard_stream_becomes_dev_null_and_not_one_of_stepruns_files() {
+    let site = Site::new();
+    let task = "streams=$(readlink /proc/$$/fd/0 /proc/$$/fd/1 /proc/$$/fd/2); echo $streams >seen";
+    site.write("task", task);
+    site.shell("steprun sh task <&- >&- 2>&-").run().succeeds();
+    assert_eq!(site.read("seen"), "/dev/null /dev/null /dev/null\n");
+}
+
+#[test]
+fn a_message_to_a_closed_pipe_does_not_kill_steprun() {
+    let site = Site::new();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let status = site.steprun("--no-such-flag").stderr(writer).status().unwrap();
+    assert_eq!(status.code(), Some(125));
+}

@@ -151,8 +151,8 @@ pub fn is_abandoned(step: &Path) -> bool {
     let Some(suffix_at) = name.find(SUFFIX_START) else { return false };
     let suffix = &name[suffix_at..];
 
-    // A step is killed if its launching process's cgroup is missing from this list of the step's
-    // sibling cgroups, so a list that may be incomplete is not used.
+    // Root kills a step once the cgroup that the step was launched from is no longer among the
+    // step's sibling cgroups. So if the siblings cannot all be listed, the step is left alone.
     let Some(siblings) = step.parent().and_then(files::all_children) else { return false };
     for sibling in &siblings {
         if suffix_for(sibling).is_ok_and(|other| other == suffix) {

@@ -94,8 +94,8 @@ fn checked_length(counter: &File) -> io::Result<u64> {
 /// used, and returns its new length.
 fn resume_after_reserved_ids(state: &State, counter: &File) -> io::Result<u64> {
     let reserved = used_ids::count(state).unwrap_or(0);
-    // If another step has started the counter of step ids meanwhile, the last block of ids reserved
-    // on disk is the block which that step has just reserved.
+    // The counter file's length is the next step id. If another step has made that length more than
+    // 0 meanwhile, it has already skipped the ids from before the reboot, so its length stands.
     let length = checked_length(counter)?;
     if length > 0 || reserved == 0 {
         return Ok(length);

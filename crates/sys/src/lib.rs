@@ -1,7 +1,7 @@
 //! The system calls that steprun needs and that neither the standard library nor `nix` wraps safely.
 //!
-//! The code that runs as root uses only [`bpf`] and [`fork`]. The other modules are behind the
-//! feature `launch`, which that code does not ask for.
+//! `steprun-helper` uses only [`bpf`] and [`fork`]. The other modules are behind the feature
+//! `launch`, which the helper does not ask for.
 #![allow(unsafe_code)]
 
 pub mod bpf;
@@ -16,5 +16,7 @@ pub mod placement;
 pub mod process;
 #[cfg(feature = "launch")]
 pub mod sender;
+#[cfg(feature = "launch")]
+pub mod startup;
 #[cfg(feature = "launch")]
 pub mod terminal;

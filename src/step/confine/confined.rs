@@ -79,10 +79,8 @@ impl Confined {
         Ok(())
     }
 
-    /// Gives up this value in a process that may be inside the step's cgroups. If root's helper
-    /// process has moved this process there, the cgroups cannot be removed until it has exited, so
-    /// their removal is left to this process's parent or to the helper. Otherwise the cgroups are
-    /// removed now.
+    /// Removes the step's cgroups, unless this process is inside them. A cgroup cannot be removed
+    /// while it has a process, so in that case the parent process or `steprun-helper` removes them later.
     pub fn leave_to_launcher(self) {
         if matches!(self.way_in, WayIn::KeeperIsMoved { .. }) {
             std::mem::forget(self);
