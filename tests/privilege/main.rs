@@ -57,6 +57,15 @@ fn events(site: &Site) -> Vec<Value> {
     site.read("status").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+/// Asserts that no process of the step has outlived steprun. Root's process that removes the cgroups
+/// answers steprun just before it exits, so that process alone is given time to go.
+#[track_caller]
+fn assert_no_process_is_left() {
+    let left = other_processes();
+    assert!(left.is_empty() || left == ["steprun"], "{left:?}");
+    eventually("root's last process has exited", || other_processes().is_empty());
+}
+
 #[test]
 #[ignore = "needs root"]
 fn the_task_has_the_users_identity_and_no_capability() {
@@ -337,7 +346,7 @@ fn the_task_cannot_reach_into_the_keeper_and_killing_it_ends_the_step() {
             .says(&["denied"]);
         script(&site, "--status-fd=3 3>status", "setsid sleep 1000 & kill -KILL $PPID; wait")
             .is_refused(&["keeper"]);
-        assert_eq!(other_processes(), [] as [String; 0]);
+        assert_no_process_is_left();
         assert_eq!(events(&site).last().unwrap()["status"], 125);
     });
 }
@@ -352,7 +361,7 @@ fn stopping_the_keeper_does_not_put_off_the_managers_time_limit() {
         let manager = "timeout -s KILL 60 steprun --allocation job.json --time=0:01 --grace=0";
         site.shell(&format!("{manager} >log 2>&1")).run().exits(124);
         assert!(site.read("log").contains("out of time"));
-        assert_eq!(other_processes(), [] as [String; 0]);
+        assert_no_process_is_left();
     });
 }
 
