@@ -23,14 +23,13 @@ def program_job(count: int) -> Job:
 
 def main() -> None:
     job = program_job(int(sys.argv[1]))
-    with tempfile.TemporaryDirectory() as directory:
-        with LocalCluster(directory, WorkerConfig(cores=4)) as cluster:
-            client = cluster.client()
-            # One task first, so that the worker has connected before the clock starts.
-            client.wait_for_jobs([client.submit(program_job(1))])
-            start = time.monotonic()
-            client.wait_for_jobs([client.submit(job)])
-            print(time.monotonic() - start)
+    with tempfile.TemporaryDirectory() as directory, LocalCluster(directory, WorkerConfig(cores=4)) as cluster:
+        client = cluster.client()
+        # One task first, so that the worker has connected before the clock starts.
+        client.wait_for_jobs([client.submit(program_job(1))])
+        start = time.monotonic()
+        client.wait_for_jobs([client.submit(job)])
+        print(time.monotonic() - start)
 
 
 main()
