@@ -124,7 +124,7 @@ fn a_file_as_a_spreadsheet_saves_it_gives_the_same_items_as_a_clean_one() {
     ] {
         assert_eq!(lines(run_table(&site, csv)), ["1e-3|007", "0.10|a, \"b\""], "{csv:?}");
     }
-    run_table(&site, "Monday\nlr,name\n1,a").says(&["the header of grid.csv is line 2"]);
+    run_table(&site, "Monday,\nlr,name\n1,a").says(&["the header of grid.csv is line 2"]);
     run_table(&site, "lr,name\n1, a ").prints(&["1| a "]);
     run_table(&site, "lr;name\n0,1;a").prints(&["0,1|a"]).says(&["gets as it is, with its comma"]);
 
@@ -229,4 +229,20 @@ fn a_dry_run_lists_the_commands_that_are_left_to_run() {
         grid("--resume --dry-run --json").json()["items"],
         json!([{"index": 2, "item": "x=2", "params": {"x": "2"}, "command": ["test", "2 y", "=", "1 y"]}])
     );
+}
+
+#[test]
+fn a_table_that_could_be_read_in_two_ways_is_refused() {
+    let site = Site::new();
+    for (text, cause) in [
+        ("prompt\na cat\nsunset, oil painting\ncity, at night\n", "or name the only column"),
+        ("prompt\na cat\nsunset; oil painting\ncity; at night\n", "or name the only column"),
+        ("lr, name\n0.1, \"a b\"\n", "a space before a quoted value"),
+    ] {
+        site.write("grid.csv", text);
+        site.steprun("--param-file=grid.csv true").run().is_refused(&[cause]);
+    }
+    site.write("grid.csv", "prompt\n\"sunset, oil painting\"\n");
+    let step = "--param-file=grid.csv printenv STEPRUN_PARAM_PROMPT";
+    site.steprun(step).run().prints(&["sunset, oil painting"]);
 }

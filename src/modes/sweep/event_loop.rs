@@ -91,6 +91,10 @@ impl<'a> EventLoop<'a> {
         let mut deadline = Some(Instant::now());
         loop {
             self.sleep(&[], deadline)?;
+            if self.received.is_some() {
+                // After Ctrl-Z the sweep stops here, before it starts an item that would miss the signal.
+                self.controller.prepare_to_sleep();
+            }
             if let Some(item) = self.received.take() {
                 self.admitting = Some(Verdict::Pending { step_id: None });
                 return Ok(Some(item));

@@ -45,6 +45,7 @@ pub fn read(path: &Path, notices: &mut Vec<Notice>) -> Result<Dimension, Refusal
             .remedy("name the parameters in its first row, and give a row for each item"));
     };
     if title_rows > 0 {
+        file.ensure_title_is_no_header(delimiter, &header)?;
         let line = file.line_of(&header);
         notices.push(Notice::note(format!(
             "the header of {} is line {line}; the text above it is skipped",
@@ -142,6 +143,23 @@ impl CsvFile {
         }
     }
 
+    /// Refuses a CSV file whose first line could be either a title above `header`, or the name of the
+    /// only column, in which case `header` is just a value with a comma or a semicolon in it. A
+    /// spreadsheet saves a real title with empty cells beside it, so such a title is not in doubt.
+    fn ensure_title_is_no_header(&self, delimiter: u8, header: &Row) -> Result<(), Refusal> {
+        let Some(first) = self.rows(delimiter).next() else { return Ok(()) };
+        if first.cells.len() > 1 || check_name(first.cells[0].trim()).is_err() {
+            return Ok(());
+        }
+        let line = self.line_of(header);
+        Err(self
+            .refuse(&first, &format!("could be a title above line {line}, or name the only column"))
+            .detail("if it is a title, remove it")
+            .remedy(
+                "if it names the column, quote each value that has a comma, a semicolon or a tab",
+            ))
+    }
+
     /// Returns the names of a CSV file's columns. Spreadsheets also save empty columns, which have
     /// no name.
     fn names_in(&self, header: &Row) -> Result<Vec<String>, Refusal> {
@@ -180,6 +198,14 @@ impl CsvFile {
                 Some(_) if name.is_empty() => {
                     let fault = format!("has a value in column {}, which has no name", column + 1);
                     return Err(self.refuse_shape(row, header, &fault));
+                }
+                // After a space, the CSV reader takes a quote for part of the value.
+                Some(cell)
+                    if is_padded && cell.starts_with(' ') && cell.trim().starts_with('"') =>
+                {
+                    return Err(self
+                        .refuse(row, "has a space before a quoted value")
+                        .remedy("put the opening quote right after the comma or semicolon"));
                 }
                 Some(cell) if is_padded => values.push(cell.trim().to_owned()),
                 Some(cell) => values.push(cell.to_owned()),
