@@ -347,3 +347,29 @@ fn the_log_of_a_detached_sweep_tells_its_items_apart() {
         Site::new().shell(script).run().prints(&["[1 lr=1] 0: done", "[2 lr=2] 0: done"]);
     });
 }
+
+#[test]
+fn ctrl_z_while_a_sweep_is_starting_items_stops_them_all() {
+    use nix::sys::signal::{Signal, kill};
+    use support::{eventually, processes};
+
+    isolated(|| {
+        let site = Site::new();
+        let mut sweep = site.steprun("-Q --array=1-300%300 sleep 1000").spawn().unwrap();
+        let pid = nix::unistd::Pid::from_raw(sweep.id() as i32);
+        eventually("an item runs", || processes().iter().any(|process| process.name == "sleep"));
+        kill(pid, Signal::SIGTSTP).unwrap();
+        eventually("the sweep stops", || {
+            processes().iter().any(|process| process.pid == pid && process.state == 'T')
+        });
+        eventually("every item has started its task, and every task has stopped", || {
+            let all = processes();
+            let mut keepers = all.iter().filter(|process| process.parent == pid);
+            keepers
+                .all(|keeper| all.iter().any(|task| task.parent == keeper.pid && task.state == 'T'))
+        });
+        kill(pid, Signal::SIGTERM).unwrap();
+        kill(pid, Signal::SIGCONT).unwrap();
+        sweep.wait().unwrap();
+    });
+}
