@@ -8,9 +8,7 @@ use steprun_plan::units::Bytes;
 use super::advice::{advice, is_idle};
 use super::job_advice::{JobUse, Use};
 use super::table::columns_within;
-use super::usage::{
-    UNKNOWN, cpu_efficiency, gpu_loads, labelled, percent, share, size, status, time,
-};
+use super::usage::{COLUMNS, UNKNOWN, cells, joined, labelled, percent, share, size, status, time};
 
 /// The most nodes that the report's table lists. A last line counts the remaining nodes.
 const MAX_NODES_LISTED: usize = 16;
@@ -192,7 +190,7 @@ fn row_for_all_gpus(nodes: &[NodeUsage]) -> String {
 }
 
 fn node_table(nodes: &[NodeUsage]) -> String {
-    let header = ["NODE", "STATUS", "TIME", "CPUS", "CPU USE", "PEAK MEM", "GPU USE"];
+    let header = joined(&[&["NODE"], &COLUMNS]);
     let rows = nodes.iter().take(MAX_NODES_LISTED).map(node_row);
     let mut text = String::new();
     // The table of `--report` goes to standard error, so it is not wrapped to the width of standard
@@ -207,15 +205,7 @@ fn node_table(nodes: &[NodeUsage]) -> String {
 }
 
 fn node_row(NodeUsage { host, usage, .. }: &NodeUsage) -> [String; 7] {
-    [
-        host.clone(),
-        status(usage),
-        time(usage.seconds),
-        usage.cpus.to_string(),
-        percent(cpu_efficiency(usage)),
-        size(usage.peak_memory_bytes),
-        gpu_loads(usage),
-    ]
+    joined(&[std::slice::from_ref(host), &cells(usage)])
 }
 
 /// Returns the advice on the step's own flags, followed by the advice on the job's request.

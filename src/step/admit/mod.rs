@@ -1,8 +1,8 @@
 //! Admission: a step waits until it fits beside the other steps, and then reserves its GPUs, CPUs
 //! and memory.
 //!
-//! Every step that holds anything goes through [`Admission::admit`], whether it is a plain step, a
-//! sweep's item, a rank of `--per-rank` or a whole job under `steprun-starter`.
+//! Every step that holds anything goes through [`Admission::take_hold`], whether it is a plain step,
+//! a sweep's item, a rank of `--per-rank` or a whole job under `steprun-starter`.
 
 mod free_gpus;
 pub mod notices;
