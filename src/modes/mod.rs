@@ -89,12 +89,11 @@ fn gather_and_run(
 ) -> Result<u8> {
     let start = invocation.start;
     let handoff = start.handoff();
-    let coordinators_node = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
 
     // The nodes of a step connect to each other first, so that a refusal on one node from here on
     // reaches the others.
     let mut barrier = None;
-    if matches!(start, Start::Spread(_)) && coordinators_node.is_none() {
+    if matches!(start, Start::Spread(_)) && start.sweep_from().is_none() {
         barrier = NodeBarrier::join()?;
     }
     let targets = Targets::parse(&spec.task)?;
@@ -134,11 +133,10 @@ fn run_mode(
     let Step { spec, facts, observer, .. } = step;
     let start = invocation.start;
     let handoff = start.handoff();
-    let coordinators_node = handoff.and_then(|handoff| handoff.sweep_from.as_deref());
     if spec.parallel.per_rank {
         return per_rank::run(step);
     }
-    if let Some(coordinators_node) = coordinators_node {
+    if let Some(coordinators_node) = start.sweep_from() {
         return sweep::serve(step, coordinators_node);
     }
     if let Some(items) = items {

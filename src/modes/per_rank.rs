@@ -1,8 +1,6 @@
 //! `--per-rank`: each rank that mpirun or srun starts on a node works out the same placement, binds
 //! itself to its own CPUs and GPUs, and execs its program.
 
-use std::ffi::CString;
-
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::SigSet;
 use steprun_discover::job::Job;
@@ -10,12 +8,11 @@ use steprun_ledger::stable_hash;
 use steprun_plan::message::{Level, Notice, Refusal, counted};
 use steprun_plan::request::{Request, asked};
 use steprun_plan::{Enforceable, Plan};
-use steprun_sys::process;
 
 use super::dry_run;
 use crate::containers::variables::{needs_copies, of_task};
 use crate::exec::environment::StepVariables;
-use crate::exec::launch::child;
+use crate::exec::launch::child::Image;
 use crate::exec::launch::export::Environment;
 use crate::exec::launch::program::Program;
 use crate::exec::{commands, container_tasks, in_place};
@@ -181,9 +178,7 @@ fn become_task(
 
     in_place::pin(task).with_context(|| format!("rank {}", outer.rank))?;
     peers.together(None, || Ok(()))?;
-    child::restore_signals(&SigSet::thread_get_mask()?);
-    let arguments = program.arguments.iter().map(CString::as_c_str).collect();
-    let errno = process::exec(&program.path, &arguments, &inherited.with(&changes).collect());
+    let errno = Image::new(&program, inherited.with(changes)).exec(&SigSet::thread_get_mask()?);
     Err(program.rejected(errno).into())
 }
 

@@ -31,6 +31,12 @@ impl Start {
         }
     }
 
+    /// If `srun` has started this steprun to run a sweep's items, returns the name of the node on
+    /// which the user started that sweep.
+    pub fn sweep_from(&self) -> Option<&str> {
+        self.handoff()?.sweep_from.as_deref()
+    }
+
     /// The command line, as the user wrote it.
     pub fn words(&self) -> Vec<OsString> {
         let mut words: Vec<OsString> = std::env::args_os().collect();

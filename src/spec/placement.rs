@@ -146,15 +146,6 @@ pub struct PlacementFlags {
 }
 
 impl PlacementFlags {
-    /// Asks for one task with this many CPUs and GPUs. `None` takes all that the job has.
-    pub fn for_one_task(cpus: Option<usize>, gpus: Option<usize>) -> Self {
-        Self {
-            cpus_per_task: cpus.map(|count| count.to_string()),
-            gres: gpus.map(|count| format!("gpu:{count}")),
-            ..Self::default()
-        }
-    }
-
     /// Whether `--overlap`, `--exact` or `--exclusive` was given, to say if the step shares its
     /// resources with other steps.
     pub fn says_how_to_share(&self) -> bool {

@@ -11,6 +11,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::{Pid, geteuid};
@@ -87,8 +88,10 @@ pub fn namespace_of_marks() -> Option<u64> {
     if hard_limit == RLIM_INFINITY { pid_namespace() } else { None }
 }
 
+/// Returns the inode number of this process's PID namespace, which never changes.
 fn pid_namespace() -> Option<u64> {
-    fs::metadata("/proc/self/ns/pid").ok().map(|namespace| namespace.ino())
+    static INODE: OnceLock<Option<u64>> = OnceLock::new();
+    *INODE.get_or_init(|| fs::metadata("/proc/self/ns/pid").ok().map(|namespace| namespace.ino()))
 }
 
 /// Whether `/proc` shows this process the processes that user `uid` runs in the PID namespace

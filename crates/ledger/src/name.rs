@@ -129,12 +129,17 @@ pub enum Kind {
 impl Kind {
     const ALL: [Self; 4] = [Self::Waits, Self::Holds, Self::Runs, Self::WakeFifo];
 
+    /// Returns the kind that the end of a file's name stands for.
+    pub fn of(file_name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| file_name.ends_with(kind.suffix()))
+    }
+
     fn suffix(self) -> &'static str {
         match self {
-            Self::Waits => "waits",
-            Self::Holds => "holds",
-            Self::Runs => "runs",
-            Self::WakeFifo => "bell",
+            Self::Waits => ".waits",
+            Self::Holds => ".holds",
+            Self::Runs => ".runs",
+            Self::WakeFifo => ".bell",
         }
     }
 }
@@ -154,9 +159,8 @@ pub struct Name {
 
 impl Name {
     pub fn parse(text: &str) -> Option<Self> {
-        let (stem, suffix) = text.rsplit_once('.')?;
-        let kind = Kind::ALL.into_iter().find(|kind| kind.suffix() == suffix)?;
-        let mut fields = stem.split(',');
+        let kind = Kind::of(text)?;
+        let mut fields = text.strip_suffix(kind.suffix())?.split(',');
         let job = fields.next()?;
         let step = fields.next()?;
         let arrival = canonical_number(fields.next()?)?;
@@ -190,7 +194,7 @@ fn canonical_number<T: FromStr>(text: &str) -> Option<T> {
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { arrival, job, step, serial, kind } = self;
-        write!(f, "{job},{step},{arrival},{serial}.{}", kind.suffix())
+        write!(f, "{job},{step},{arrival},{serial}{}", kind.suffix())
     }
 }
 

@@ -290,7 +290,7 @@ impl State {
 /// Parses the name of a step's record in the ledger. Returns `None` for any other file, including
 /// the FIFO beside a record.
 fn record_name(file_name: &str) -> Option<Name> {
-    Name::parse(file_name).filter(|name| name.kind != Kind::WakeFifo)
+    if Kind::of(file_name)? == Kind::WakeFifo { None } else { Name::parse(file_name) }
 }
 
 /// Opens the file `name` in `directory`, provided that the file has mode 666.

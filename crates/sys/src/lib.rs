@@ -17,6 +17,8 @@ pub mod process;
 #[cfg(feature = "launch")]
 pub mod sender;
 #[cfg(feature = "launch")]
+pub mod shared_memory;
+#[cfg(feature = "launch")]
 pub mod startup;
 #[cfg(feature = "launch")]
 pub mod terminal;

@@ -1,6 +1,6 @@
 //! Forks, execs, signals and reaps the processes of a step.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
@@ -45,19 +45,23 @@ pub unsafe fn fork_bare(into: Option<BorrowedFd<'_>>) -> nix::Result<Option<Pid>
 /// that the child need not allocate.
 pub struct StringArray<'a> {
     pointers: Vec<*const c_char>,
-    strings: PhantomData<&'a CStr>,
+    _borrowed: PhantomData<&'a CStr>,
+    _owned: Vec<CString>,
 }
 
-impl<'a> FromIterator<&'a CStr> for StringArray<'a> {
-    fn from_iter<I: IntoIterator<Item = &'a CStr>>(strings: I) -> Self {
-        let pointers = strings.into_iter().map(CStr::as_ptr).chain([ptr::null()]).collect();
-        Self { pointers, strings: PhantomData }
+impl<'a> StringArray<'a> {
+    /// Makes the array of the `borrowed` strings, followed by the `owned` ones.
+    pub fn new(borrowed: impl IntoIterator<Item = &'a CStr>, owned: Vec<CString>) -> Self {
+        let mut pointers: Vec<_> = borrowed.into_iter().map(CStr::as_ptr).collect();
+        pointers.extend(owned.iter().map(|string| string.as_ptr()));
+        pointers.push(ptr::null());
+        Self { pointers, _borrowed: PhantomData, _owned: owned }
     }
 }
 
 /// Replaces this process with the program at `path`. Returns only on failure. Allocates nothing.
 pub fn exec(path: &CStr, arguments: &StringArray<'_>, environment: &StringArray<'_>) -> Errno {
-    // SAFETY: both arrays end with a null pointer, and borrow the strings that they point to.
+    // SAFETY: both arrays end with a null pointer, and own or borrow the strings that they point to.
     unsafe {
         libc::execve(path.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr())
     };

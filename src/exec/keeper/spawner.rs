@@ -51,12 +51,12 @@ impl<'a> Spawner<'a> {
         let input = Rc::new(null()?);
         for (rank, output) in outputs.iter().enumerate() {
             let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
-            let variables = self.variables(rank)?;
-            let image = Image::new(program, self.environment.with(&variables));
+            let image = Image::new(program, self.environment.with(self.variables(rank)?));
             self.fork(&mut gate, rank, &child, &image)?;
         }
         self.gather(&mut gate)?;
-        gate.open()
+        gate.open()?;
+        Ok(gate.into_released())
     }
 
     /// Opens the streams of the task of this local rank. Returns what the task's process needs
@@ -93,6 +93,17 @@ impl<'a> Spawner<'a> {
     ) -> Result<()> {
         self.context.cgroups.move_keeper(Some(rank))?;
         gate.fork(child, image)
+    }
+
+    /// Like [`Self::fork`], for a step's only task on this node.
+    pub fn fork_only_task(
+        &self,
+        gate: &mut Gate<'a>,
+        child: &Child<'a>,
+        image: &Rc<Image<'a>>,
+    ) -> Result<()> {
+        self.context.cgroups.move_keeper(Some(0))?;
+        gate.fork_only_task(child, image)
     }
 
     /// Called after the last fork. Returns when every forked process is set up and waits at `gate`.

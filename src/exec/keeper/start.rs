@@ -15,7 +15,6 @@ use super::spawner::{Spawner, apply_prolog_output};
 use crate::exec::AdmittedStep;
 use crate::exec::commands::Commands;
 use crate::exec::launch::child::{Child, Image};
-use crate::exec::launch::export::Environment;
 use crate::exec::launch::gate::{Gate, Released};
 use crate::exec::launch::streams::{Streams, copy_of, pipe};
 use crate::exec::relay;
@@ -38,8 +37,7 @@ pub enum Start {
 struct PreparedTask<'a> {
     rank: usize,
     child: Child<'a>,
-    /// The variables that the task gets on top of the common environment.
-    variables: Environment,
+    image: Rc<Image<'a>>,
 }
 
 /// Text that a task's prolog wants printed on the task's standard output.
@@ -51,9 +49,9 @@ struct PrologText {
 
 /// Forks every task, and lets them all exec once all are set up, here and on the step's other nodes.
 /// If anything fails before then, no task's program runs.
-pub fn start_tasks(
-    spawner: &Spawner<'_>,
-    commands: &Commands,
+pub fn start_tasks<'a>(
+    spawner: &Spawner<'a>,
+    commands: &'a Commands,
     mut streams: Streams<'_>,
     prolog_outputs: Vec<Rc<File>>,
     supervisor: &mut Supervisor<'_>,
@@ -76,11 +74,12 @@ pub fn start_tasks(
         // that few descriptors are open at a time.
         let is_last = rank + 1 == tasks;
         let ends_batch = is_last || child.has_own_descriptors() || batch.len() + 1 == BATCH;
-        batch.push(PreparedTask { rank, child, variables });
+        let image = Image::new(commands.of(rank), spawner.environment.with(variables));
+        batch.push(PreparedTask { rank, child, image: Rc::new(image) });
         if !ends_batch {
             continue;
         }
-        fork_batch(spawner, commands, &mut gate, &batch)?;
+        fork_batch(spawner, &mut gate, &batch)?;
         batch.clear();
         if is_last {
             spawner.gather(&mut gate)?;
@@ -104,22 +103,26 @@ pub fn start_tasks(
         return Ok(Start::CalledOff(status));
     }
     drop(streams);
-    gate.open().map(Start::Released)
+    gate.open()?;
+    while !gate.wait_for_exec()? {
+        if let Some(status) = called_off(admitted, supervisor)? {
+            return Ok(Start::CalledOff(status));
+        }
+    }
+    Ok(Start::Released(gate.into_released()))
 }
 
-/// Builds the `exec` arguments of all the tasks of `batch`, and only then forks them.
-fn fork_batch(
-    spawner: &Spawner<'_>,
-    commands: &Commands,
-    gate: &mut Gate<'_>,
-    batch: &[PreparedTask<'_>],
+fn fork_batch<'a>(
+    spawner: &Spawner<'a>,
+    gate: &mut Gate<'a>,
+    batch: &[PreparedTask<'a>],
 ) -> Result<()> {
-    let mut images = Vec::new();
-    for task in batch {
-        images.push(Image::new(commands.of(task.rank), spawner.environment.with(&task.variables)));
-    }
-    for (task, image) in batch.iter().zip(&images) {
-        spawner.fork(gate, task.rank, &task.child, image)?;
+    for PreparedTask { rank, child, image } in batch {
+        if spawner.admitted.plan.tasks.len() == 1 {
+            spawner.fork_only_task(gate, child, image)?;
+        } else {
+            spawner.fork(gate, *rank, child, image)?;
+        }
     }
     Ok(())
 }

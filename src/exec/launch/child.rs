@@ -1,7 +1,8 @@
-//! Everything that a task's process does between `fork` and `exec`. None of that may allocate: the
-//! fork can be a raw `clone3`, which leaves the allocator's state unprepared.
+//! Everything that a task's process does between `fork` and `exec`. None of that may allocate, or
+//! write anywhere but on the stack: the process may share its parent's memory, or come from a raw
+//! `clone3`, which leaves the allocator's state unprepared.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -160,15 +161,16 @@ pub struct Image<'a> {
 }
 
 impl<'a> Image<'a> {
-    pub fn new(program: &'a Program, environment: impl Iterator<Item = &'a CStr>) -> Self {
-        let arguments = program.arguments.iter().map(AsRef::as_ref).collect();
-        Self { path: &program.path, arguments, environment: environment.collect() }
+    pub fn new(program: &'a Program, environment: StringArray<'a>) -> Self {
+        let words = program.arguments.iter().map(CString::as_c_str);
+        Self { path: &program.path, arguments: StringArray::new(words, Vec::new()), environment }
     }
 
-    /// Replaces this process by the program. Returns only if `execve` fails.
-    pub fn exec(&self, defaults: &ChildDefaults) -> (Stage, Errno) {
-        restore_signals(&defaults.signal_mask);
-        (Stage::Exec, process::exec(self.path, &self.arguments, &self.environment))
+    /// Replaces this process by the program, which starts with the signals of `mask` blocked.
+    /// Returns only if `execve` fails.
+    pub fn exec(&self, mask: &SigSet) -> Errno {
+        restore_signals(mask);
+        process::exec(self.path, &self.arguments, &self.environment)
     }
 }
 

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Result, bail};
 use steprun_plan::message::Refusal;
 use steprun_plan::node::visibility::Variable;
+use steprun_sys::process::StringArray;
 
 use super::program::c_string;
 use crate::spec::export_list::{assignment, split_outside_quotes};
@@ -85,13 +86,22 @@ impl Environment {
         Ok(())
     }
 
-    /// Returns the `NAME=value` strings of this environment after `changes` are applied.
-    pub fn with<'a>(&'a self, changes: &'a Self) -> impl Iterator<Item = &'a CStr> {
-        let names: Vec<&[u8]> = changes.entries.iter().map(|change| name_of(change)).collect();
-        let kept = self.entries.iter().filter(move |entry| !names.contains(&name_of(entry)));
-        let all = kept.chain(&changes.entries).map(CString::as_c_str);
-        all.filter(|entry| name_of(entry).len() < entry.count_bytes())
+    /// Returns this environment with `changes` applied, in the form that `execve` takes.
+    pub fn with(&self, mut changes: Self) -> StringArray<'_> {
+        let changed: Vec<&[u8]> = changes.entries.iter().map(|change| name_of(change)).collect();
+        let mut kept = Vec::with_capacity(self.entries.len());
+        for entry in &self.entries {
+            if has_value(entry) && !changed.contains(&name_of(entry)) {
+                kept.push(entry.as_c_str());
+            }
+        }
+        changes.entries.retain(|change| has_value(change));
+        StringArray::new(kept, changes.entries)
     }
+}
+
+fn has_value(entry: &CStr) -> bool {
+    entry.to_bytes().contains(&b'=')
 }
 
 fn has_keyword(items: &[Vec<u8>], keyword: &str) -> bool {

@@ -3,6 +3,7 @@
 
 pub mod child;
 pub mod export;
+mod failure;
 pub mod files;
 pub mod gate;
 pub mod multi_prog;

@@ -6,6 +6,7 @@ mod htcondor;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -18,6 +19,7 @@ use steprun_ledger::stable_hash;
 use steprun_plan::message::{Level, Notice, Refusal, RefusalKind};
 use steprun_plan::node::visibility::SELECTORS;
 use steprun_plan::policy::{Confine, Cpu, CpuUnit, DeviceScope, Gres, Inherit, Policy};
+use steprun_plan::request::Request;
 use steprun_plan::{Allocation, Plan};
 
 use crate::config::Config;
@@ -27,7 +29,7 @@ use crate::exit::{self, NotRunnable};
 use crate::multinode::outer::{number, variable};
 use crate::render::logger::Logger;
 use crate::spec::targets::Targets;
-use crate::spec::{PlacementFlags, StepFlags, StepSpec};
+use crate::spec::{StepFlags, StepSpec};
 use crate::step::Step;
 use crate::step::admit::Admission;
 use crate::step::confine::Confiner;
@@ -172,7 +174,6 @@ fn admit(
 ) -> Result<(Facts, Plan)> {
     let patience = if cpu_count.is_some() { CPU_PATIENCE_SECONDS } else { GPU_PATIENCE_SECONDS };
     let spec = StepSpec {
-        placement: PlacementFlags::for_one_task(cpu_count, grant.gpu_count),
         step: StepFlags {
             job_name: Some(format!("job {}", grant.job_id)),
             immediate: Some(patience),
@@ -181,7 +182,9 @@ fn admit(
         ..StepSpec::default()
     };
     let targets = Targets::parse(&spec.task)?;
-    let facts = Facts::for_starter(&spec, config.clone(), node.clone(), grant.allocation.clone())?;
+    let request = Request::one_task(cpu_count.and_then(NonZeroUsize::new), grant.gpu_count);
+    let facts =
+        Facts::for_starter(&spec, request, config.clone(), node.clone(), grant.allocation.clone())?;
     let step = Step { logger: LOGGER, ..Step::new(&spec, &targets, &facts, &Unobserved) };
 
     let launch_name = stable_hash(&format!("{} {}", grant.manager, grant.job_id));

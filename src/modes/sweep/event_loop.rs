@@ -3,7 +3,7 @@
 //! resources, because that wait sleeps by calling this loop.
 
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags};
@@ -12,7 +12,13 @@ use super::protocol::{Command, Event};
 use super::request::SweepRequest;
 use super::running::RunningItems;
 use crate::exec::supervise::signals::{self, Signals};
+use crate::exec::supervise::watch::is_due;
 use crate::spec::Item;
+
+/// How long a sweep waits for one of its own items to end, before it lets the next item queue for
+/// resources that those items hold. Joining and leaving the queue costs a third as much as running a
+/// trivial item, and this spares a sweep of such items that cost.
+const PAUSE_BEFORE_QUEUEING: Duration = Duration::from_millis(5);
 
 /// The source of the commands that tell a node which of a sweep's items to launch: the code that
 /// hands the items out, in this process, or the connection to such code on another node.
@@ -24,6 +30,9 @@ pub trait Controller {
     /// Takes a signal that the process which launches a sweep's items has received. The items get
     /// the signal only if a later [`Command::Signal`] says so.
     fn take_signal(&mut self, signal: i32);
+
+    /// Is called once the items have been sent a signal that [`Self::take_signal`] took.
+    fn act_on_signal(&mut self, _signal: i32) {}
 
     /// Is called each time before a sweep's event loop sleeps, and returns the time at which that
     /// loop must wake up.
@@ -59,6 +68,9 @@ pub struct EventLoop<'a> {
     /// Whether the sweep's item that is waiting for resources may start. `None` if no item waits.
     pub admitting: Option<Verdict>,
     pub running: RunningItems<'a>,
+    /// How many of the sweep's items were running when an item last had to queue for resources.
+    /// `None` if that may no longer be the number that fit on this node.
+    full_at: Option<usize>,
     /// The reports on a sweep's items on this node that have not been passed yet to the code that
     /// hands the items out.
     events: Vec<Event>,
@@ -76,6 +88,7 @@ impl<'a> EventLoop<'a> {
             received: None,
             admitting: None,
             running,
+            full_at: None,
             events: vec![Event::Ready],
             controller,
             signals,
@@ -92,8 +105,7 @@ impl<'a> EventLoop<'a> {
         loop {
             self.sleep(&[], deadline)?;
             if self.received.is_some() {
-                // After Ctrl-Z the sweep stops here, before it starts an item that would miss the signal.
-                self.controller.prepare_to_sleep();
+                self.pause_while_full()?;
             }
             if let Some(item) = self.received.take() {
                 self.admitting = Some(Verdict::Pending { step_id: None });
@@ -104,6 +116,29 @@ impl<'a> EventLoop<'a> {
             }
             deadline = None;
         }
+    }
+
+    /// Sleeps for a moment if the sweep's next item would probably have to queue behind the items that
+    /// are running.
+    fn pause_while_full(&mut self) -> Result<()> {
+        let deadline = Instant::now() + PAUSE_BEFORE_QUEUEING;
+        while self.full_at.is_some_and(|count| self.running.count() >= count) {
+            if is_due(Some(deadline)) {
+                self.full_at = None;
+            } else {
+                self.sleep(&[], Some(deadline))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports that the sweep's next item has joined the queue for resources, as the step `step_id`.
+    pub fn report_queued(&mut self, step_id: &str) -> Result<()> {
+        self.admitting = Some(Verdict::Pending { step_id: Some(step_id.into()) });
+        if self.running.count() > 0 {
+            self.full_at = Some(self.running.count());
+        }
+        self.report(Event::Waiting)
     }
 
     /// Passes `event` at once to the code that hands out the sweep's items, and carries out any
@@ -137,6 +172,7 @@ impl<'a> EventLoop<'a> {
                 // the items too, and an item that ends from it must count as interrupted.
                 self.controller.take_signal(signal);
                 self.exchange()?;
+                self.controller.act_on_signal(signal);
             }
         }
         let ends = self.running.collect_ends();

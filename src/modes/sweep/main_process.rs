@@ -39,8 +39,6 @@ pub struct MainProcess<'a> {
     redraw_at: Instant,
     /// Whether the waiting `steprun --async` has been sent the sweep's id.
     has_told_id: bool,
-    /// Whether Ctrl-Z has come, and this process is to stop once it has stopped the sweep's items.
-    must_suspend: bool,
 }
 
 impl<'a> MainProcess<'a> {
@@ -64,7 +62,6 @@ impl<'a> MainProcess<'a> {
             began: Instant::now(),
             redraw_at: Instant::now(),
             has_told_id: false,
-            must_suspend: false,
         }
     }
 
@@ -79,9 +76,7 @@ impl<'a> MainProcess<'a> {
     pub fn run_on_nodes(&mut self, nodes: &[String], mut runners: RemoteRunners) -> Result<()> {
         self.coordinator.begin_on(nodes);
         loop {
-            for (node, command) in self.take_in(runners.receive()) {
-                runners.send(node, &command);
-            }
+            self.exchange_with(&mut runners);
             if self.coordinator.is_over() {
                 return runners.finish(self.signals);
             }
@@ -92,8 +87,19 @@ impl<'a> MainProcess<'a> {
             }
             match signal {
                 None | Some(libc::SIGCHLD | libc::SIGWINCH) => {}
-                Some(signal) => self.take_signal(signal),
+                Some(signal) => {
+                    self.take_signal(signal);
+                    self.exchange_with(&mut runners);
+                    self.act_on_signal(signal);
+                }
             }
+        }
+    }
+
+    /// Takes in the reports that have come from the nodes, and sends the commands that are due.
+    fn exchange_with(&mut self, runners: &mut RemoteRunners) {
+        for (node, command) in self.take_in(runners.receive()) {
+            runners.send(node, &command);
         }
     }
 
@@ -170,16 +176,18 @@ impl Controller for MainProcess<'_> {
 
     fn take_signal(&mut self, signal: i32) {
         self.coordinator.signal(signal);
-        self.must_suspend |= signal == libc::SIGTSTP;
+    }
+
+    fn act_on_signal(&mut self, signal: i32) {
+        if signal == libc::SIGTSTP {
+            self.publish_progress();
+            self.bar.clear();
+            signals::suspend();
+        }
     }
 
     fn prepare_to_sleep(&mut self) -> Option<Instant> {
         self.publish_progress();
-        if self.must_suspend {
-            self.must_suspend = false;
-            self.bar.clear();
-            signals::suspend();
-        }
         if self.redraw_at <= Instant::now() {
             let progress = &self.coordinator.tally.progress;
             let seconds = self.began.elapsed().as_secs();

@@ -14,7 +14,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, dup2_stdin, getpid, getppid, setpgid};
 use steprun_ledger::{HoldRequest, Ledger, Ticket};
-use steprun_plan::Plan;
+use steprun_plan::{Enforceable, Plan};
 use steprun_sys::fork;
 
 use super::event_loop::{Controller, EventLoop, Verdict};
@@ -58,6 +58,7 @@ pub fn run(
         reach,
         signals,
         ledger: admit::ledger(sweep.facts)?,
+        enforceable: confiner.enforceable(),
         confiner,
         layout: OnceCell::new(),
         most_keepers: (open_file_limit / DESCRIPTORS_PER_ITEM) as usize,
@@ -76,6 +77,7 @@ struct Runner<'a> {
     signals: &'a Signals,
     ledger: Ledger<'a>,
     confiner: Confiner,
+    enforceable: Enforceable,
     /// The nodes and tasks that each of the sweep's items has. They are worked out for the first
     /// item.
     layout: OnceCell<NodeLayout>,
@@ -98,12 +100,13 @@ impl std::fmt::Display for CalledOff {
 
 impl Runner<'_> {
     fn run_items(&self) -> Result<()> {
+        let mut sweeps_admission = None;
         loop {
             let Some(item) = self.event_loop.borrow_mut().wait_for_item()? else {
                 return Ok(());
             };
             let index = item.values.index;
-            let started = self.start_item(item);
+            let started = self.start_item(item, &mut sweeps_admission);
             let mut event_loop = self.event_loop.borrow_mut();
             let verdict = event_loop.admitting.take();
             match started {
@@ -128,18 +131,19 @@ impl Runner<'_> {
     }
 
     /// Waits until the sweep's item has its resources and the sweep lets it start, and starts it.
-    fn start_item(&self, item: Item) -> Result<RunningItem> {
+    /// The first item fills in `sweeps_admission`, which has the plan for an idle node.
+    fn start_item<'s>(
+        &'s self,
+        item: Item,
+        sweeps_admission: &mut Option<Admission<'s>>,
+    ) -> Result<RunningItem> {
         let index = item.values.index;
         let item = ItemSpec::new(self.sweep.spec, item);
         let observer = ItemObserver { index, pipe: self.remarks };
         let mut step = self.sweep.for_item(&item, &observer);
         step.facts.share_driver();
         let facts_read_again = step.facts.with_late_gpus_tried_again(step.spec);
-        let mut ledger_for_new_facts = None;
-        if let Some(facts) = &facts_read_again {
-            step.facts = facts;
-            ledger_for_new_facts = Some(admit::ledger(facts)?);
-        }
+        step.facts = facts_read_again.as_ref().unwrap_or(step.facts);
 
         let layout = self.layout(step)?;
         if layout.spread.is_some() {
@@ -148,8 +152,20 @@ impl Runner<'_> {
             return Ok(RunningItem::new(ItemProcess::Srun(srun), index, None, Vec::new()));
         }
 
-        let ledger = ledger_for_new_facts.as_ref().unwrap_or(&self.ledger);
-        let (ticket, plan) = self.admit(step, layout, ledger)?;
+        let (ticket, plan) = if facts_read_again.is_some() {
+            let admission = Admission::new(step, &layout.request, &self.enforceable)?;
+            self.admit(step, layout, &admission, &admit::ledger(step.facts)?)?
+        } else {
+            let of_sweep = match sweeps_admission {
+                Some(admission) => admission,
+                None => sweeps_admission.insert(Admission::new(
+                    self.sweep,
+                    &layout.request,
+                    &self.enforceable,
+                )?),
+            };
+            self.admit(step, layout, &of_sweep.of_item(step), &self.ledger)?
+        };
         let step_id = Some(ticket.step_id.clone());
         let gpus = plan.gpus.clone();
         self.ask_permission(Event::Admitted { step: step_id.clone(), room: room(step, &plan) })?;
@@ -182,10 +198,9 @@ impl Runner<'_> {
         &self,
         step: Step<'_>,
         layout: &NodeLayout,
+        admission: &Admission<'_>,
         ledger: &Ledger,
     ) -> Result<(Ticket, Plan)> {
-        let enforceable = self.confiner.enforceable();
-        let admission = Admission::new(step, &layout.request, &enforceable)?;
         // A mistake such as a missing program shows in a sweep's first item, and then stops the
         // sweep.
         if !step.is_later_item() {
@@ -205,8 +220,7 @@ impl Runner<'_> {
         // the wait for resources may be long.
         self.confiner.disconnect();
         let mut event_loop = self.event_loop.borrow_mut();
-        event_loop.admitting = Some(Verdict::Pending { step_id: Some(step_id.into()) });
-        event_loop.report(Event::Waiting)?;
+        event_loop.report_queued(step_id)?;
         ensure!(event_loop.is_verdict_pending(), CalledOff);
         Ok(())
     }

@@ -16,6 +16,7 @@ use crate::step::facts::Facts;
 use crate::step::gpu_state::{GpuState, GpuUse, Outsider};
 
 /// A step's planner, together with the GPU faults that the driver last reported.
+#[derive(Clone)]
 pub struct CheckedPlanner<'a> {
     facts: &'a Facts,
     inputs: Inputs<'a>,

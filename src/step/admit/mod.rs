@@ -52,6 +52,15 @@ impl<'a> Admission<'a> {
         Ok(Self { step, planner })
     }
 
+    /// Returns the admission of one `item` of the sweep that `self` was made for. All the items ask
+    /// for the same resources, so they need not be planned again for an idle node.
+    pub fn of_item<'i>(&self, item: Step<'i>) -> Admission<'i>
+    where
+        'a: 'i,
+    {
+        Admission { step: item, planner: self.planner.clone() }
+    }
+
     /// Returns the plan that the step would get if nothing else were running.
     pub fn idle_plan(&self) -> &Plan {
         self.planner.idle()

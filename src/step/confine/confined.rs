@@ -62,7 +62,8 @@ impl Confined {
     /// inherits its cgroups from its parent.
     pub fn task_fds(&self, rank: usize) -> Option<&CgroupFds> {
         let WayIn::TasksEnter { fds, .. } = &self.way_in else { return None };
-        Some(&fds[self.leaf_of(rank)])
+        let fds = &fds[self.leaf_of(rank)];
+        if fds.v1.is_empty() && fds.v2.is_none() { None } else { Some(fds) }
     }
 
     /// Has root's helper process move this process, the parent of the tasks, into the cgroups of

@@ -95,12 +95,13 @@ impl Facts {
     /// itself.
     pub fn for_starter(
         spec: &StepSpec,
+        request: Request,
         config: Config,
         node: Machine,
         allocation: Job,
     ) -> Result<Self> {
         let mut facts = Self {
-            request: spec.placement.request(&[])?,
+            request,
             // If the resource manager gives the job only a number of GPUs, and does not say which,
             // the job chooses among all the node's, and must avoid those that are in use.
             can_have_outsiders: !allocation.names_gpus,
