@@ -98,38 +98,37 @@ impl<'a> EventLoop<'a> {
     /// Runs the event loop until the sweep sends this node an item. Returns `None` when the sweep
     /// is over.
     pub fn wait_for_item(&mut self) -> Result<Option<Item>> {
-        // Signals and ended items are looked for even if the sweep's next item has already come, so
-        // that a long run of launches does not delay Ctrl-C.
         self.exchange()?;
-        let mut deadline = Some(Instant::now());
+        let pause_ends = Instant::now() + PAUSE_BEFORE_QUEUEING;
         loop {
+            let deadline = match &self.received {
+                None if self.is_over() => return Ok(None),
+                None => None,
+                Some(_) if self.is_full() => Some(pause_ends),
+                // Signals and ended items are looked for even if the sweep's next item could start
+                // at once, so that a long run of launches does not delay Ctrl-C.
+                Some(_) => Some(Instant::now()),
+            };
             self.sleep(&[], deadline)?;
-            if self.received.is_some() {
-                self.pause_while_full()?;
+            if is_due(Some(pause_ends)) {
+                self.full_at = None;
             }
-            if let Some(item) = self.received.take() {
+            if !self.is_full()
+                && let Some(item) = self.received.take()
+            {
                 self.admitting = Some(Verdict::Pending { step_id: None });
                 return Ok(Some(item));
             }
-            if self.running.count() == 0 && self.controller.has_finished() {
-                return Ok(None);
-            }
-            deadline = None;
         }
     }
 
-    /// Sleeps for a moment if the sweep's next item would probably have to queue behind the items that
-    /// are running.
-    fn pause_while_full(&mut self) -> Result<()> {
-        let deadline = Instant::now() + PAUSE_BEFORE_QUEUEING;
-        while self.full_at.is_some_and(|count| self.running.count() >= count) {
-            if is_due(Some(deadline)) {
-                self.full_at = None;
-            } else {
-                self.sleep(&[], Some(deadline))?;
-            }
-        }
-        Ok(())
+    /// Whether the sweep's next item would probably have to queue behind the items that are running.
+    fn is_full(&self) -> bool {
+        self.full_at.is_some_and(|count| self.running.count() >= count)
+    }
+
+    fn is_over(&self) -> bool {
+        self.running.count() == 0 && self.controller.has_finished()
     }
 
     /// Reports that the sweep's next item has joined the queue for resources, as the step `step_id`.

@@ -2,6 +2,7 @@
 //! process outside steprun is using.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use steprun_discover::machine::activity::Activity;
 use steprun_discover::machine::driver::{self, Failure};
@@ -12,6 +13,7 @@ use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::units::Bytes;
 use steprun_plan::{Allocation, Held, Inputs, NoPlan, Plan, Planner};
 
+use super::recent_plans::RecentPlans;
 use crate::step::facts::Facts;
 use crate::step::gpu_state::{GpuState, GpuUse, Outsider};
 
@@ -20,7 +22,7 @@ use crate::step::gpu_state::{GpuState, GpuUse, Outsider};
 pub struct CheckedPlanner<'a> {
     facts: &'a Facts,
     inputs: Inputs<'a>,
-    planner: Planner<'a>,
+    plans: Rc<RecentPlans<'a>>,
     /// A copy of the node with its faulty GPUs marked, if the driver's last snapshot showed any.
     with_faults: RefCell<Option<Node>>,
 }
@@ -29,18 +31,19 @@ impl<'a> CheckedPlanner<'a> {
     /// Refuses a step that would not fit even if nothing else were running. The GPU driver is not
     /// asked.
     pub fn new(facts: &'a Facts, inputs: Inputs<'a>) -> Result<Self, Refusal> {
-        Ok(Self { facts, inputs, planner: Planner::new(inputs)?, with_faults: RefCell::default() })
+        let plans = Rc::new(RecentPlans::new(Planner::new(inputs)?));
+        Ok(Self { facts, inputs, plans, with_faults: RefCell::default() })
     }
 
     /// Returns the plan that the step would get if nothing else were running.
     pub fn idle(&self) -> &Plan {
-        self.planner.idle()
+        self.plans.planner.idle()
     }
 
     /// Plans the step on the resources that other steps have left free. `held` has what is taken,
     /// and counts faulty GPUs as taken.
     pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
-        let plan = self.planner.beside(held)?;
+        let plan = self.plans.beside(held)?;
         let with_faults = self.with_faults.borrow();
         let Some(node) = &*with_faults else { return Ok(plan) };
         // Only a trial plan, which treats faulty GPUs as free, can have a faulty GPU. A trial plan

@@ -6,6 +6,7 @@
 
 mod free_gpus;
 pub mod notices;
+mod recent_plans;
 
 use std::time::Duration;
 
@@ -53,7 +54,7 @@ impl<'a> Admission<'a> {
     }
 
     /// Returns the admission of one `item` of the sweep that `self` was made for. All the items ask
-    /// for the same resources, so they need not be planned again for an idle node.
+    /// for the same resources, so they share their plans.
     pub fn of_item<'i>(&self, item: Step<'i>) -> Admission<'i>
     where
         'a: 'i,

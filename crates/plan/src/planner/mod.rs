@@ -29,7 +29,6 @@ use crate::node::NodeIndex;
 use crate::{Held, Inputs, NoPlan, Plan, Resources, Task};
 
 /// Plans one step, which is known to fit its job when no other step runs there.
-#[derive(Clone)]
 pub struct Planner<'a> {
     inputs: Inputs<'a>,
     idle: Plan,
