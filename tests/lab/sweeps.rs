@@ -1,7 +1,8 @@
 //! Tests of sweeps, which run a step once for each item of `--array` or `--each-line`: their
 //! failures, limits and signals.
 
-use support::{Outcome, Run, Site, isolated};
+use support::running::Running;
+use support::{Outcome, Run, Site, eventually, isolated};
 
 use crate::lines;
 use crate::on_gpus;
@@ -372,4 +373,16 @@ fn ctrl_z_while_a_sweep_is_starting_items_stops_them_all() {
         kill(pid, Signal::SIGCONT).unwrap();
         sweep.wait().unwrap();
     });
+}
+
+#[test]
+fn a_sweep_that_had_to_queue_takes_the_gpus_that_become_free() {
+    let site = Site::new().with_gpus(3);
+    let other = Running::start(&mut site.script("--gres=gpu:2", "echo holding; cat"));
+    let until_three_run =
+        "touch started.$STEPRUN_ITEM; until [ -e started.3 ]; do sleep 0.05; done";
+    let mut sweep = site.script("--gres=gpu:1 -t 1 --array=1-3", until_three_run).spawn().unwrap();
+    eventually("the second item waits", || site.stepctl("steps").run().stdout.contains("waiting"));
+    other.finish();
+    assert!(sweep.wait().unwrap().success());
 }

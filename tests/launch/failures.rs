@@ -8,6 +8,8 @@ use support::{NOBODY, Outcome, Run, Site, isolated, other_processes};
 
 /// The flags of a step that holds a GPU and has an output file for each task.
 const STEP: &str = "-O -n3 --gres=gpu:1 -l -o out.%t";
+/// The same for one task, which shares its parent's memory until it calls `exec`.
+const ONE_TASK: &str = "--gres=gpu:1 -l -o out.%t";
 
 fn site() -> Site {
     let site = Site::new().with_gpus(1);
@@ -69,6 +71,26 @@ fn when_exec_fails_for_one_task_the_others_are_ended() {
 }
 
 #[test]
+fn when_exec_fails_for_the_only_task() {
+    let site = Site::new();
+    site.shell("echo words >text; chmod +x text").run().succeeds();
+    site.steprun("./text").run().exits(126).says(&["text", "#!/bin/sh"]);
+}
+
+#[test]
+fn a_task_is_forked_if_it_cannot_share_its_parents_memory() {
+    let site = Site::new();
+    let refusing_clone = r#"
+        #include <errno.h>
+        #include <unistd.h>
+        int clone() { errno = write(1, "refused\n", 8) < 0 ? EIO : EINVAL; return -1; }"#;
+    site.write("clone.c", refusing_clone);
+    site.shell("cc -shared -fPIC -o clone.so clone.c").run().succeeds();
+    let mut step = site.steprun("echo ran");
+    step.env("LD_PRELOAD", site.path("clone.so")).run().prints(&["refused", "ran"]);
+}
+
+#[test]
 fn when_the_hard_limit_on_open_files_is_too_low() {
     isolated(|| {
         let site = site();
@@ -122,8 +144,10 @@ fn when_the_affinity_cannot_be_set() {
     isolated(|| {
         let site = site();
         let fail = "strace -f -o /dev/null -e inject=sched_setaffinity:error=EINVAL";
-        leaves_nothing(&site, &mut site.shell(&format!("exec {fail} steprun {STEP} touch ran")))
-            .is_refused(&["pinned"]);
+        for flags in [STEP, ONE_TASK] {
+            let mut step = site.shell(&format!("exec {fail} steprun {flags} touch ran"));
+            leaves_nothing(&site, &mut step).is_refused(&["pinned", "Invalid argument"]);
+        }
     });
 }
 

@@ -4,6 +4,7 @@ use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use support::running::Running;
 use support::{Outcome, Run, Site, eventually, isolated, other_processes};
 
 use crate::until_there_are;
@@ -80,5 +81,61 @@ fn a_signal_during_set_up_starts_no_task_and_spares_the_files() {
             site.shell(&script).run().exits(143);
             assert_eq!((site.read("log").as_str(), site.path("ran").exists()), ("old", false));
         }
+    });
+}
+
+/// A C program that takes a lease on the file `slow`, so that an `exec` of that file blocks, as on a
+/// file server that does not answer. It creates `asked` once a process is blocked, and gives the lease
+/// up at the end of its input.
+const LEASE_HOLDER: &str = r#"
+    #define _GNU_SOURCE
+    #include <fcntl.h>
+    #include <signal.h>
+    #include <unistd.h>
+    static void note(int signal) { creat("asked", 0600); }
+    int main(void) {
+        signal(SIGIO, note);
+        if (fcntl(open("slow", O_RDONLY), F_SETLEASE, F_WRLCK)) return 1;
+        char byte;
+        return write(1, "leased\n", 7) < 0 || read(0, &byte, 1) < 0;
+    }"#;
+
+/// Starts a step of one task whose `exec` blocks, until the returned lease holder is finished.
+fn blocked_in_exec(site: &Site, flags: &str) -> (Child, Running) {
+    site.write("lease.c", LEASE_HOLDER);
+    site.write("body", "#!/bin/sh\ntouch ran");
+    site.shell("cc -o lease lease.c && install body slow").run().succeeds();
+    let holder = Running::start(&mut site.command(site.path("lease")));
+    let mut step = site.steprun(&format!("--gres=gpu:1 {flags} ./slow"));
+    let step = step.stderr(Stdio::piped()).spawn().unwrap();
+    eventually("the exec is blocked", || site.path("asked").exists());
+    (step, holder)
+}
+
+#[test]
+fn the_time_limit_and_a_signal_end_a_task_whose_exec_blocks() {
+    isolated(|| {
+        for (flags, signal, status) in [("-t 0:02", None, 124), ("", Some(Signal::SIGTERM), 143)] {
+            let site = Site::new().with_gpus(1);
+            let (mut step, holder) = blocked_in_exec(&site, flags);
+            kill(Pid::from_raw(step.id() as i32), signal).unwrap();
+            step.wait().unwrap();
+            holder.finish();
+            ends_and_frees_the_gpu(&site, step).exits(status);
+            assert!(!site.path("ran").exists());
+        }
+    });
+}
+
+#[test]
+fn a_task_whose_exec_is_slow_runs_in_the_end() {
+    isolated(|| {
+        let site = Site::new().with_gpus(1);
+        let (step, holder) = blocked_in_exec(&site, "");
+        // The task's parent wakes once a second while it waits for the `exec`.
+        std::thread::sleep(std::time::Duration::from_millis(1500));
+        holder.finish();
+        ends_and_frees_the_gpu(&site, step).succeeds();
+        assert!(site.path("ran").exists());
     });
 }
