@@ -31,6 +31,10 @@ fn flock(site: &Site) -> Command {
     flock
 }
 
+fn percentile(sorted: &[Duration], percent: usize) -> Duration {
+    sorted[sorted.len() * percent / 100]
+}
+
 fn main() {
     if std::env::args().nth(1).as_deref() == Some("task") {
         let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap());
@@ -47,11 +51,10 @@ fn main() {
     println!("           median      90th      99th   idle CPU  wake-ups");
     let medians = [("steprun", ours), ("flock", theirs)].map(|(name, mut figures)| {
         figures.handovers.sort_unstable();
-        let at = |percent: usize| figures.handovers[figures.handovers.len() * percent / 100];
         let Figures { idle_cpu, idle_wakeups, .. } = figures;
-        let median = at(50);
-let high = at(90);
-let highest = at(99);
+        let median = percentile(&figures.handovers, 50);
+        let high = percentile(&figures.handovers, 90);
+        let highest = percentile(&figures.handovers, 99);
         println!("{name:<7} {median:>9.2?} {high:>9.2?} {highest:>9.2?} {idle_cpu:>10.2?} {idle_wakeups:>9}");
         median.as_secs_f64()
     });

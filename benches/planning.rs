@@ -64,12 +64,16 @@ fn split(count: usize) -> Vec<CpuSet> {
 /// GPUs are near each NUMA node, and the GPUs are numbered in the opposite order to the NUMA nodes.
 fn node() -> Node {
     let numa = split(GPUS / 2);
-    let gpu = |index: usize| Gpu { cpus: numa[(GPUS - 1 - index) / 2].clone(), ..Gpu::default() };
     Node {
         cores: split(CPUS / 2),
         sockets: split(8),
         l3: split(256),
-        gpus: (0..GPUS).map(gpu).collect(),
+        gpus: (0..GPUS)
+            .map(|index: usize| Gpu {
+                cpus: numa[(GPUS - 1 - index) / 2].clone(),
+                ..Gpu::default()
+            })
+            .collect(),
         numa: numa.into_iter().enumerate().map(|(id, cpus)| Numa { id, cpus }).collect(),
         ..Node::default()
     }

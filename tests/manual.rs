@@ -89,6 +89,13 @@ fn examples(page: &str) -> Vec<(String, Vec<&str>)> {
     examples
 }
 
+fn line_matches(shown: &str, printed: &str) -> bool {
+    match shown.strip_suffix("...") {
+        Some(start) => printed.starts_with(start),
+        None => printed.trim_end() == shown.trim_end(),
+    }
+}
+
 /// Whether the printed lines match those that the manual shows. There, a line `...` stands for any
 /// lines, and `...` at the end of a line for the rest of that line.
 fn matches(shown: &[&str], printed: &[&str]) -> bool {
@@ -96,11 +103,8 @@ fn matches(shown: &[&str], printed: &[&str]) -> bool {
         [] => printed.is_empty(),
         ["...", rest @ ..] => (0..=printed.len()).any(|skipped| matches(rest, &printed[skipped..])),
         [line, rest @ ..] => {
-            let is_same = |first: &&str| match line.strip_suffix("...") {
-                Some(start) => first.starts_with(start),
-                None => first.trim_end() == line.trim_end(),
-            };
-            printed.first().is_some_and(is_same) && matches(rest, &printed[1..])
+            printed.first().is_some_and(|first| line_matches(line, first))
+                && matches(rest, &printed[1..])
         }
     }
 }

@@ -9,11 +9,14 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use support::{Site, eventually, processes};
 
+fn megabytes(kibibytes: u64) -> f64 {
+    kibibytes as f64 * 1024.0 / 1e6
+}
+
 pub fn memory() {
     let site = Site::new().with_gpus(1);
     for (flags, tasks) in [("", 1), ("--gres=gpu:1 -l", 1), ("-O -n1000 --gres=gpu:1 -l", 1000)] {
         let step = start(&site, flags, tasks);
-        let megabytes = |kibibytes: u64| kibibytes as f64 * 1024.0 / 1e6;
         let together = megabytes(of_steprun("smaps_rollup", "Pss:").sum());
         let largest = megabytes(of_steprun("status", "VmHWM:").max().unwrap());
         let what = format!("memory, {}", if flags.is_empty() { "one task" } else { flags });

@@ -220,15 +220,20 @@ pub fn mpi_programs() {
 
 pub fn many_tasks() {
     let site = Site::new();
-    let step = |count| plain(&site, &format!("-O -n{count} {TRUE}"));
     compare(
         "256 tasks / bare loop",
         "1.25",
         40,
-        &mut step(256),
+        &mut plain(&site, &format!("-O -n256 {TRUE}")),
         &mut command(&site, &format!("{} bare-loop 256", ourselves())),
     );
-    compare("2,560 tasks / 256 tasks", "12", 9, &mut step(2560), &mut step(256));
+    compare(
+        "2,560 tasks / 256 tasks",
+        "12",
+        9,
+        &mut plain(&site, &format!("-O -n2560 {TRUE}")),
+        &mut plain(&site, &format!("-O -n256 {TRUE}")),
+    );
 }
 
 /// A baseline that does the least that any task launcher could do: `posix_spawn` each task, and

@@ -282,9 +282,8 @@ mod tests {
         assert_is_in_the_manual(&text("3", &[node], 1), expected);
     }
 
-    #[test]
-    fn the_advice_on_a_job_leaves_room_for_each_resources_busiest_node() {
-        let node = |host: &str, cpu_seconds, peak: u64, loads: [f64; 4]| NodeUsage {
+    fn node_usage(host: &str, cpu_seconds: f64, peak_gib: u64, loads: [f64; 4]) -> NodeUsage {
+        NodeUsage {
             host: host.into(),
             usage: Usage {
                 name: "train".into(),
@@ -292,15 +291,19 @@ mod tests {
                 tasks: 2,
                 cpus: 32,
                 cpu_seconds: Some(cpu_seconds),
-                peak_memory_bytes: Some(peak << 30),
+                peak_memory_bytes: Some(peak_gib << 30),
                 gpus: (0..4).map(|index| gpu(index, Some(loads[index]))).collect(),
                 ..Usage::default()
             },
             of_job: OfJob { is_slurm: true, cpus: true, gpus: true, memory_bytes: Some(200 << 30) },
-        };
+        }
+    }
+
+    #[test]
+    fn the_advice_on_a_job_leaves_room_for_each_resources_busiest_node() {
         let nodes = [
-            node("gpu1", 3000.0, 8, [0.9, 0.0, 0.0, 0.0]),
-            node("gpu2", 600.0, 20, [0.8, 0.7, 0.0, 0.0]),
+            node_usage("gpu1", 3000.0, 8, [0.9, 0.0, 0.0, 0.0]),
+            node_usage("gpu2", 600.0, 20, [0.8, 0.7, 0.0, 0.0]),
         ];
         let expected = "steprun: step srun0 (train) ended with status 0 on 2 nodes
   time    10m00s

@@ -96,13 +96,21 @@ fn an_endless_or_bottomless_file_is_refused() {
         .is_refused(&["8 MiB for an allocation"]);
 }
 
+/// Like `described_user`, with a valid uid and gid before `keys`.
+fn with_valid_ids(keys: &str) -> Outcome {
+    described_user(&format!("\"uid\": 1000, \"gid\": 100, {keys}"))
+}
+
+/// Checks an allocation file whose `user` object holds the JSON members in `keys`.
+fn described_user(keys: &str) -> Outcome {
+    described(format!("{{\"user\": {{{keys}}}}}"))
+}
+
 #[test]
 fn a_user_is_unprivileged_and_well_formed() {
-    let user = |keys: &str| described(format!("{{\"user\": {{{keys}}}}}"));
-    let with_ids = |keys: &str| user(&format!("\"uid\": 1000, \"gid\": 100, {keys}"));
     let whole = r#""groups": [27], "args": ["-n2"], "env": {"A": "b"}, "cwd": "/tmp",
         "umask": "027", "limits": {"core": 0, "nofile": [1024, "unlimited"]}"#;
-    assert_eq!(with_ids(whole).json()["user"], json!({"uid": 1000, "gid": 100}));
+    assert_eq!(with_valid_ids(whole).json()["user"], json!({"uid": 1000, "gid": 100}));
     for (ids, cause) in [
         (r#""uid": 0, "gid": 100"#, "user.uid: 0 is root"),
         (r#""uid": -1, "gid": 100"#, "user.uid: -1 is not an id"),
@@ -111,7 +119,7 @@ fn a_user_is_unprivileged_and_well_formed() {
         (r#""uid": 1000, "gid": 0"#, "user.gid: 0 is root"),
         (r#""uid": 1000"#, "missing field `gid`"),
     ] {
-        user(ids).is_refused(&[cause]);
+        described_user(ids).is_refused(&[cause]);
     }
     for (keys, cause) in [
         (r#""groups": [0]"#, "user.groups: 0 is root"),
@@ -123,7 +131,7 @@ fn a_user_is_unprivileged_and_well_formed() {
         (r#""limits": {"nofile": [2, 1]}"#, "above the hard one"),
         (r#""home": "/""#, "unknown field `home`"),
     ] {
-        with_ids(keys).is_refused(&[cause]);
+        with_valid_ids(keys).is_refused(&[cause]);
     }
 }
 
@@ -176,6 +184,11 @@ fn with_no_manager_the_job_is_what_the_process_may_use() {
     site.script("", "env | grep -c ^SLURM_ || :").run().prints(&["0"]);
 }
 
+fn step_with_visible_devices(site: &Site, list: &str) -> Outcome {
+    let mut command = site.steprun("--allocation job.json printenv STEPRUN_GPUS");
+    command.env("CUDA_VISIBLE_DEVICES", list).run()
+}
+
 #[test]
 fn an_inherited_visibility_variable_narrows_and_never_widens() {
     let site = four_gpus();
@@ -183,12 +196,11 @@ fn an_inherited_visibility_variable_narrows_and_never_widens() {
     assert_eq!(visible(&site, "", "CUDA_VISIBLE_DEVICES=2,-1,0"), ["[2]"]);
     assert_eq!(visible(&site, "", "CUDA_VISIBLE_DEVICES="), ["[]"]);
     site.write("job.json", r#"{"gpus": [0, 1]}"#);
-    let under = |list| {
-        let mut command = site.steprun("--allocation job.json printenv STEPRUN_GPUS");
-        command.env("CUDA_VISIBLE_DEVICES", list).run()
-    };
-    under("1,2").prints(&["1"]).says(&["CUDA_VISIBLE_DEVICES names GPUs 1-2", "gives GPUs 0-1"]);
-    under("2").is_refused(&["CUDA_VISIBLE_DEVICES names GPU 2", "gives GPUs 0-1"]);
+    step_with_visible_devices(&site, "1,2")
+        .prints(&["1"])
+        .says(&["CUDA_VISIBLE_DEVICES names GPUs 1-2", "gives GPUs 0-1"]);
+    step_with_visible_devices(&site, "2")
+        .is_refused(&["CUDA_VISIBLE_DEVICES names GPU 2", "gives GPUs 0-1"]);
 }
 
 #[test]

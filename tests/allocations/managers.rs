@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 use steprun_discover::machine::Machine;
-use support::{Run, Site};
+use support::{Outcome, Run, Site};
 
 use crate::slurm::BATCH;
 use crate::{WithVariables, first_cpu, four_gpus, host, job, our_cpus, visible};
@@ -207,21 +207,23 @@ fn a_login_shells_variables_are_no_job() {
     assert_eq!(job(&site(), login)["job"], json!(null));
 }
 
+/// Returns the resource manager that `stepctl job` reports when its parent process is named `inner`
+/// and its grandparent `outer`.
+fn manager_found_beneath(site: &Site, outer: &str, inner: &str) -> Value {
+    let script = format!(
+        "ln -sf /bin/sh {outer}; ln -sf /bin/sh {inner}; ./{outer} -c \"./{inner} -c 'stepctl job --json; exit'; exit\""
+    );
+    site.shell(&script).with(&format!("{BATCH};{FLUX};{HTCONDOR}")).run().json()["manager"].clone()
+}
+
 #[test]
 fn the_innermost_manager_is_the_job() {
     let site = site();
     // Copies of the shell, named as the resource managers' daemons are, stand in for those daemons
     // in the process tree.
-    let within = |outer: &str, inner: &str| {
-        let script = format!(
-            "ln -sf /bin/sh {outer}; ln -sf /bin/sh {inner}; ./{outer} -c \"./{inner} -c 'stepctl job --json; exit'; exit\""
-        );
-        site.shell(&script).with(&format!("{BATCH};{FLUX};{HTCONDOR}")).run().json()["manager"]
-            .clone()
-    };
-    assert_eq!(within("slurmstepd", "flux-broker-0"), "flux");
-    assert_eq!(within("slurmstepd", "condor_starter"), "htcondor");
-    assert_eq!(within("flux-shell", "slurmstepd"), "slurm");
+    assert_eq!(manager_found_beneath(&site, "slurmstepd", "flux-broker-0"), "flux");
+    assert_eq!(manager_found_beneath(&site, "slurmstepd", "condor_starter"), "htcondor");
+    assert_eq!(manager_found_beneath(&site, "flux-shell", "slurmstepd"), "slurm");
     assert_eq!(job(&site, &format!("{BATCH};{PBS}"))["manager"], "slurm", "Slurm imitating PBS");
 }
 
@@ -269,17 +271,24 @@ fn a_flux_instance_in_a_job_without_gpus_has_none() {
     assert_eq!(site.shell(script).with(instance).run().json()["gpus"], json!([]));
 }
 
+fn flux_step_with_visible_devices(site: &Site, list: &str) -> Outcome {
+    let variables = format!("{FLUX};CUDA_VISIBLE_DEVICES={list}");
+    site.steprun("printenv STEPRUN_GPUS").with(&variables).run()
+}
+
 #[test]
 fn a_managers_gpu_that_is_not_there_is_warned_of() {
     let site = site();
-    let step = |list| {
-        let variables = format!("{FLUX};CUDA_VISIBLE_DEVICES={list}");
-        site.steprun("printenv STEPRUN_GPUS").with(&variables).run()
-    };
-    step("1,7").prints(&["1"]).says(&["CUDA_VISIBLE_DEVICES=1,7", "4 GPUs", "using GPU 1"]);
-    step("1,1").prints(&[""]).says(&["CUDA_VISIBLE_DEVICES=1,1 repeats an entry"]);
-    step("7").succeeds().says(&["using no GPU"]);
+    flux_step_with_visible_devices(&site, "1,7").prints(&["1"]).says(&[
+        "CUDA_VISIBLE_DEVICES=1,7",
+        "4 GPUs",
+        "using GPU 1",
+    ]);
+    flux_step_with_visible_devices(&site, "1,1")
+        .prints(&[""])
+        .says(&["CUDA_VISIBLE_DEVICES=1,1 repeats an entry"]);
+    flux_step_with_visible_devices(&site, "7").succeeds().says(&["using no GPU"]);
     for list in ["-1", "", "3,1"] {
-        assert_eq!(step(list).succeeds().stderr, "");
+        assert_eq!(flux_step_with_visible_devices(&site, list).succeeds().stderr, "");
     }
 }

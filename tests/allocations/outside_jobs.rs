@@ -51,19 +51,30 @@ fn a_step_outside_any_job_gets_no_gpu_of_a_managers_node() {
     });
 }
 
+#[track_caller]
+fn assert_runs_on_a_slurm_node(site: Site, step: &str) {
+    on_node(&site, &format!("{SLURM}; {step} echo ran")).prints(&["ran"]);
+}
+
 #[test]
 fn a_managers_node_runs_the_steps_that_take_no_jobs_gpu() {
     isolated(|| {
-        let runs = |site: Site, step: &str| {
-            on_node(&site, &format!("{SLURM}; {step} echo ran")).prints(&["ran"]);
-        };
-        runs(four_gpus(), "steprun --gres=none");
-        runs(four_gpus(), "CUDA_VISIBLE_DEVICES= steprun");
-        runs(four_gpus(), "SLURM_JOB_ID=1 SLURM_JOB_GPUS=1 steprun --gres=gpu:1 steprun");
-        runs(four_gpus(), "echo '{\"gpus\": [1]}' >job; steprun --allocation job steprun");
-        runs(four_gpus().set("gres.inherit", "'none'"), "steprun");
-        runs(four_gpus().set("gres.outside_jobs", "'allow'"), "steprun --gres=gpu:1");
-        runs(Site::new(), "steprun");
+        assert_runs_on_a_slurm_node(four_gpus(), "steprun --gres=none");
+        assert_runs_on_a_slurm_node(four_gpus(), "CUDA_VISIBLE_DEVICES= steprun");
+        assert_runs_on_a_slurm_node(
+            four_gpus(),
+            "SLURM_JOB_ID=1 SLURM_JOB_GPUS=1 steprun --gres=gpu:1 steprun",
+        );
+        assert_runs_on_a_slurm_node(
+            four_gpus(),
+            "echo '{\"gpus\": [1]}' >job; steprun --allocation job steprun",
+        );
+        assert_runs_on_a_slurm_node(four_gpus().set("gres.inherit", "'none'"), "steprun");
+        assert_runs_on_a_slurm_node(
+            four_gpus().set("gres.outside_jobs", "'allow'"),
+            "steprun --gres=gpu:1",
+        );
+        assert_runs_on_a_slurm_node(Site::new(), "steprun");
     });
 }
 

@@ -6,7 +6,7 @@ use std::fs;
 
 use steprun_sys::bpf::Descendants;
 use support::cgroups::{Job, confined_site};
-use support::{Run, Site};
+use support::{Outcome, Run, Site};
 
 /// Runs `test` with the kind of device filter that steprun picks on this host. If the host has cgroup v2,
 /// runs `test` again with a BPF filter.
@@ -45,19 +45,38 @@ fn a_step_that_asks_for_no_gpu_opens_none() {
     });
 }
 
+fn open_each_gpu(job: &Job, site: &Site, scope: &str) -> Outcome {
+    let flags = "-l -O -n3 --gres=gpu:2 --gpu-bind=map_gpu:1,0";
+    let step = format!("steprun {flags} --confine-devices={scope} sh opens gpu0 gpu1 gpu2");
+    job.batch(site, &step).run()
+}
+
 #[test]
 #[ignore = "needs root"]
 fn the_scope_says_whether_a_task_opens_its_siblings_gpus() {
     with_each_filter(3, |job, site| {
-        let run = |scope: &str| {
-            let flags = "-l -O -n3 --gres=gpu:2 --gpu-bind=map_gpu:1,0";
-            let step = format!("steprun {flags} --confine-devices={scope} sh opens gpu0 gpu1 gpu2");
-            job.batch(site, &step).run()
-        };
-        run("task").prints(&["0: EPERM open EPERM", "1: open EPERM EPERM", "2: EPERM open EPERM"]);
-        run("step").prints(&["0: open open EPERM", "1: open open EPERM", "2: open open EPERM"]);
-        run("none").prints(&["0: open open open", "1: open open open", "2: open open open"]);
+        open_each_gpu(job, site, "task").prints(&[
+            "0: EPERM open EPERM",
+            "1: open EPERM EPERM",
+            "2: EPERM open EPERM",
+        ]);
+        open_each_gpu(job, site, "step").prints(&[
+            "0: open open EPERM",
+            "1: open open EPERM",
+            "2: open open EPERM",
+        ]);
+        open_each_gpu(job, site, "none").prints(&[
+            "0: open open open",
+            "1: open open open",
+            "2: open open open",
+        ]);
     });
+}
+
+fn print_visible_devices(job: &Job, site: &Site, scope: &str) -> Outcome {
+    let flags = "--allocation job.json -l -O -n2 --gpu-bind=map_gpu:1,0";
+    let task = "printenv CUDA_VISIBLE_DEVICES";
+    job.batch(site, &format!("steprun {flags} --confine-devices={scope} {task}")).run()
 }
 
 #[test]
@@ -65,14 +84,9 @@ fn the_scope_says_whether_a_task_opens_its_siblings_gpus() {
 fn visibility_indices_count_within_what_the_task_can_open() {
     with_each_filter(3, |job, site| {
         site.write("job.json", r#"{"gpus": [1, 2]}"#);
-        let run = |scope: &str| {
-            let flags = "--allocation job.json -l -O -n2 --gpu-bind=map_gpu:1,0";
-            let task = "printenv CUDA_VISIBLE_DEVICES";
-            job.batch(site, &format!("steprun {flags} --confine-devices={scope} {task}")).run()
-        };
-        run("task").prints(&["0: 0", "1: 0"]);
-        run("step").prints(&["0: 1", "1: 0"]);
-        run("none").prints(&["0: 2", "1: 1"]);
+        print_visible_devices(job, site, "task").prints(&["0: 0", "1: 0"]);
+        print_visible_devices(job, site, "step").prints(&["0: 1", "1: 0"]);
+        print_visible_devices(job, site, "none").prints(&["0: 2", "1: 1"]);
     });
 }
 

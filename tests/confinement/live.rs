@@ -26,14 +26,23 @@ fn check_with_stand_in_driver(fault: &str) -> Outcome {
     StandInDriver { gpus: 3, fault, real_devices: false }.shell(&site, "stepctl check --live").run()
 }
 
+/// Returns the line in which `stepctl check --live` says that CUDA sees the given GPU.
+fn cuda_sees(gpu: usize) -> String {
+    format!("CUDA sees {} at 0000:0{}:00.0\n", uuid(gpu), gpu + 1)
+}
+
 #[test]
 fn cuda_is_asked_which_gpu_each_task_sees() {
     isolated(|| {
         let outcome = check_with_stand_in_driver("").succeeds();
-        let sees = |gpu| format!("CUDA sees {} at 0000:0{}:00.0\n", uuid(gpu), gpu + 1);
-        let mapped =
-            [format!("ok         task 0: {}", sees(2)), format!("ok         task 2: {}", sees(0))];
-        assert_shows(&outcome, &["ok         CUDA sees no GPU", &sees(1), &mapped[0], &mapped[1]]);
+        let mapped = [
+            format!("ok         task 0: {}", cuda_sees(2)),
+            format!("ok         task 2: {}", cuda_sees(0)),
+        ];
+        assert_shows(
+            &outcome,
+            &["ok         CUDA sees no GPU", &cuda_sees(1), &mapped[0], &mapped[1]],
+        );
         assert_shows(&outcome, &["advisory   can open GPUs 0,2 too"]);
     });
 }

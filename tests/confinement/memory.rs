@@ -72,18 +72,25 @@ fn turning_the_controller_off_above_does_not_lift_the_limit() {
     job.batch(&guest_site(), &step).run().exits(137).says(&["limit 32M"]);
 }
 
+fn echo_started(job: &Job, site: &Site, flags: &str) -> Outcome {
+    job.batch(site, &format!("steprun {flags} echo started")).run()
+}
+
 #[test]
 #[ignore = "needs the guest"]
 fn memory_is_bound_only_to_nodes_that_the_job_may_use() {
     let job = Job::new();
     let site = guest_site();
     fs::write(job.v2().join("cpuset.mems"), "0").unwrap();
-    let step = |flags| job.batch(&site, &format!("steprun {flags} echo started")).run();
-    step("--mem-bind=mask_mem:0x3").is_refused(&["no memory from NUMA node 1, only from 0"]);
-    step("--dry-run --mem-bind=map_mem:1").is_refused(&["no memory from NUMA node 1"]);
-    step("-n2 --mem-bind=local").is_refused(&["no memory from NUMA node 1"]);
-    step("--mem-bind=local").prints(&["started"]).says(&["warning", "NUMA node 1"]);
-    assert_eq!(step("--mem-bind=map_mem:0").prints(&["started"]).stderr, "");
+    echo_started(&job, &site, "--mem-bind=mask_mem:0x3")
+        .is_refused(&["no memory from NUMA node 1, only from 0"]);
+    echo_started(&job, &site, "--dry-run --mem-bind=map_mem:1")
+        .is_refused(&["no memory from NUMA node 1"]);
+    echo_started(&job, &site, "-n2 --mem-bind=local").is_refused(&["no memory from NUMA node 1"]);
+    echo_started(&job, &site, "--mem-bind=local")
+        .prints(&["started"])
+        .says(&["warning", "NUMA node 1"]);
+    assert_eq!(echo_started(&job, &site, "--mem-bind=map_mem:0").prints(&["started"]).stderr, "");
 }
 
 #[test]

@@ -53,8 +53,9 @@ fn on_two_gpus(site: &Site, script: &str) -> String {
     let driver = StandInDriver { gpus: 2, fault: "", real_devices: true };
     site.write("show", SHOW);
     let output = driver.shell(site, script).run().succeeds().stdout;
-    let uuid = |gpu| format!("GPU-{}", StandInDriver::uuid(gpu));
-    output.replace(&uuid(0), "A").replace(&uuid(1), "B")
+    output
+        .replace(&format!("GPU-{}", StandInDriver::uuid(0)), "A")
+        .replace(&format!("GPU-{}", StandInDriver::uuid(1)), "B")
 }
 
 #[test]

@@ -40,27 +40,31 @@ pub fn copy_kernel_files(site: &Site, root: &Path) {
     fs::write(root.join("devices.txt"), devices.stdout).unwrap();
 }
 
+fn nvml_answers_for(Card { uuid, device, .. }: &Card) -> String {
+    let links = (0..20).map(|number| {
+        (
+            device.link_wrapper_for(number).is_active(),
+            device.link_wrapper_for(number).remote_pci_info(),
+        )
+    });
+    let answers: [(&str, &dyn Debug); 10] = [
+        ("name", &device.name()),
+        ("PCI", &device.pci_info()),
+        ("minor", &device.minor_number()),
+        ("persistence mode", &device.is_in_persistent_mode()),
+        ("compute mode", &device.compute_mode()),
+        ("MIG mode", &device.mig_mode()),
+        ("MIG slots", &device.mig_device_count()),
+        ("memory", &device.memory_info()),
+        ("utilization", &device.utilization_rates()),
+        ("NVLinks", &links.collect::<Vec<_>>()),
+    ];
+    format!("{uuid}\n{}", answers.map(|(what, it)| format!("  {what}: {it:?}\n")).concat())
+}
+
 /// Returns, as text, the answer or the error of each NVML call for each card.
 pub fn nvml_answers() -> String {
-    let describe = |Card { uuid, device, .. }: &Card| {
-        let link = |number| device.link_wrapper_for(number);
-        let links =
-            (0..20).map(|number| (link(number).is_active(), link(number).remote_pci_info()));
-        let answers: [(&str, &dyn Debug); 10] = [
-            ("name", &device.name()),
-            ("PCI", &device.pci_info()),
-            ("minor", &device.minor_number()),
-            ("persistence mode", &device.is_in_persistent_mode()),
-            ("compute mode", &device.compute_mode()),
-            ("MIG mode", &device.mig_mode()),
-            ("MIG slots", &device.mig_device_count()),
-            ("memory", &device.memory_info()),
-            ("utilization", &device.utilization_rates()),
-            ("NVLinks", &links.collect::<Vec<_>>()),
-        ];
-        format!("{uuid}\n{}", answers.map(|(what, it)| format!("  {what}: {it:?}\n")).concat())
-    };
-    let cards: String = nvml_cards().iter().map(describe).collect();
+    let cards: String = nvml_cards().iter().map(nvml_answers_for).collect();
     format!("driver: {:?}\nGPUs: {:?}\n{cards}", NVML.sys_driver_version(), NVML.device_count())
 }
 

@@ -106,12 +106,19 @@ fn each_fails_on_the_fault_that_it_looks_for() {
 #[ignore = "needs root and a C compiler"]
 fn they_pass_under_the_device_filter_and_fail_if_it_stops_nothing() {
     isolated(|| {
-        let driver = |gpus, fault| StandInDriver { gpus, fault, real_devices: true };
         // The test of `stepctl check --live` is skipped, because it opens the GPUs' device files,
         // which have no real driver behind them here.
         let others = "gpu:: --skip=the_live_check";
-        let outcome = run_tests(&driver(3, ""), "export STEPRUN_TEST_NO_SKIP=1", others);
+        let outcome = run_tests(
+            &StandInDriver { gpus: 3, fault: "", real_devices: true },
+            "export STEPRUN_TEST_NO_SKIP=1",
+            others,
+        );
         assert_ends(&outcome, 0, "PASSED IN PART");
-        assert_caught(&driver(1, "opens-all"), "", &["the_filter", "helper"]);
+        assert_caught(
+            &StandInDriver { gpus: 1, fault: "opens-all", real_devices: true },
+            "",
+            &["the_filter", "helper"],
+        );
     });
 }

@@ -37,14 +37,19 @@ fn two_users_jobs_can_open_only_their_own_gpus_and_condor_rm_leaves_nothing() {
     assert_no_cgroup_is_left();
 }
 
+fn job_log() -> String {
+    std::fs::read_to_string("/tmp/log").unwrap()
+}
+
 #[test]
 #[ignore = "needs a guest with the starter under HTCondor"]
 fn a_failed_start_is_not_the_jobs_own_end() {
     with_starter("gres = 7");
     let submit = "condor_submit -terse /dev/null executable=/bin/true log=/tmp/log -queue 1";
     shell(&format!("cd /tmp; runuser -u alice -- {submit}"));
-    let log = || std::fs::read_to_string("/tmp/log").unwrap();
-    eventually("HTCondor logs the cause", || log().contains("steprun-starter: "));
-    assert!(log().contains("/etc/steprun/config.toml") && !log().contains("Job terminated"));
+    eventually("HTCondor logs the cause", || job_log().contains("steprun-starter: "));
+    assert!(
+        job_log().contains("/etc/steprun/config.toml") && !job_log().contains("Job terminated")
+    );
     shell("condor_rm alice");
 }

@@ -1,7 +1,7 @@
 //! Tests of sweeps over a grid of parameters (`--param`, `--param-file`), and over a file of
 //! commands (`--each-line` with no command).
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 use support::{Outcome, Run, Site, eventually, isolated, other_processes};
@@ -75,25 +75,34 @@ fn a_bad_or_absurd_grid_is_refused_before_any_item_starts() {
     assert!(!site.path("started").exists());
 }
 
+fn grid_with_an_unsafe_name(site: &Site) -> Command {
+    site.steprun("--param lr=0.1 --param name=a,../b;c")
+}
+
 #[test]
 fn a_parameters_value_stays_text_and_unclear_braces_are_refused() {
     let site = Site::new();
-    let grid = || site.steprun("--param lr=0.1 --param name=a,../b;c");
-    grid().args(["sh", "-c", "echo {lr} {name}"]).run().is_refused(&[
+    grid_with_an_unsafe_name(&site).args(["sh", "-c", "echo {lr} {name}"]).run().is_refused(&[
         "{name} of item 2 is not a plain word",
         r#"'echo "$STEPRUN_PARAM_LR" "$STEPRUN_PARAM_NAME"'"#,
     ]);
-    grid()
+    grid_with_an_unsafe_name(&site)
         .args(["python3", "-c", "print('{name}')"])
         .run()
         .is_refused(&[r#"os.environ["STEPRUN_PARAM_NAME"]"#]);
-    grid().args(["sh", "-c", "echo {lr}"]).run().prints(&["0.1", "0.1"]);
-    grid().args(["-o", "d/{name}", "true"]).run().is_refused(&["item 2 would lead out"]);
-    grid()
+    grid_with_an_unsafe_name(&site).args(["sh", "-c", "echo {lr}"]).run().prints(&["0.1", "0.1"]);
+    grid_with_an_unsafe_name(&site)
+        .args(["-o", "d/{name}", "true"])
+        .run()
+        .is_refused(&["item 2 would lead out"]);
+    grid_with_an_unsafe_name(&site)
         .args(["-o", "{lr}.out", "true"])
         .run()
         .is_refused(&["items 1 and 2 would have the same"]);
-    grid().args(["--export={lr}=1", "true"]).run().is_refused(&["only be in a variable's value"]);
+    grid_with_an_unsafe_name(&site)
+        .args(["--export={lr}=1", "true"])
+        .run()
+        .is_refused(&["only be in a variable's value"]);
 
     for (word, cause) in [
         ("{}", "does not say which parameter"),
@@ -102,7 +111,10 @@ fn a_parameters_value_stays_text_and_unclear_braces_are_refused() {
         ("{{lr}}", "has double braces"),
         ("{1}", "GNU parallel"),
     ] {
-        grid().args(["echo", word]).run().is_refused(&[cause, "placeholders are {lr} {name}"]);
+        grid_with_an_unsafe_name(&site)
+            .args(["echo", word])
+            .run()
+            .is_refused(&[cause, "placeholders are {lr} {name}"]);
     }
     site.steprun(r#"--param lr=1 echo {"lr":{lr}} ${HOME}"#).run().prints(&[r#"{"lr":1} ${HOME}"#]);
     site.steprun("--param lr=1 --placeholder=@@ echo {lr} {} @@lr@@").run().prints(&["{lr} {} 1"]);
@@ -190,43 +202,48 @@ fn a_grid_that_is_killed_extended_and_resumed_runs_exactly_what_had_not_succeede
     });
 }
 
+fn resume_commands(site: &Site, commands: &str) -> Outcome {
+    site.write("jobs.txt", commands);
+    site.steprun("--each-line=jobs.txt --array=%1 --joblog=log --resume").run()
+}
+
 #[test]
 fn with_no_command_each_line_is_a_shell_command_and_a_mended_file_resumes() {
     let site = Site::new();
-    let resume = |commands: &str| {
-        site.write("jobs.txt", commands);
-        site.steprun("--each-line=jobs.txt --array=%1 --joblog=log --resume").run()
-    };
-    let said =
-        resume("\u{feff}# Monday\r\nA={} ; echo \"$A\" | cat\r\n\r\n  # no\r\necho b\r\n-x\r\n");
+    let said = resume_commands(
+        &site,
+        "\u{feff}# Monday\r\nA={} ; echo \"$A\" | cat\r\n\r\n  # no\r\necho b\r\n-x\r\n",
+    );
     assert_eq!(said.exits(127).says(&["line 6 failed", "line 6: -x"]).stdout, "{}\nb\n");
     let mended = "echo new\nA={} ; echo \"$A\" | cat\necho b\necho b\necho mended";
-    assert_eq!(lines(resume(mended)), ["new", "b", "mended"]);
-    resume(mended).prints(&[]);
+    assert_eq!(lines(resume_commands(&site, mended)), ["new", "b", "mended"]);
+    resume_commands(&site, mended).prints(&[]);
 
-    resume("echo a\u{a0}b").says(&["line 1 has a no-break space"]);
-    resume("echo a \\\n  b\n").is_refused(&["line 1 of jobs.txt ends with a backslash"]);
+    resume_commands(&site, "echo a\u{a0}b").says(&["line 1 has a no-break space"]);
+    resume_commands(&site, "echo a \\\n  b\n")
+        .is_refused(&["line 1 of jobs.txt ends with a backslash"]);
     site.write("jobs.txt", "stepctl steps");
     assert!(site.steprun("--each-line=jobs.txt").run().succeeds().stdout.contains("jobs.txt"));
+}
+
+fn logged_grid(site: &Site, flags: &str) -> Outcome {
+    let mut grid = site.steprun(&format!("--param x=1,2 --joblog=log {flags}"));
+    grid.args(["test", "{x} y", "=", "1 y"]).run()
 }
 
 #[test]
 fn a_dry_run_lists_the_commands_that_are_left_to_run() {
     let site = Site::new();
-    let grid = |flags: &str| {
-        let mut grid = site.steprun(&format!("--param x=1,2 --joblog=log {flags}"));
-        grid.args(["test", "{x} y", "=", "1 y"]).run()
-    };
-    let listed = grid("--dry-run").succeeds().stdout;
+    let listed = logged_grid(&site, "--dry-run").succeeds().stdout;
     assert!(
         listed.ends_with("item 1: test '1 y' = '1 y'\nitem 2: test '2 y' = '1 y'\n"),
         "{listed}"
     );
     assert!(!site.path("log").exists());
 
-    grid("").exits(1).says(&["item 2: x=2"]);
+    logged_grid(&site, "").exits(1).says(&["item 2: x=2"]);
     assert_eq!(
-        grid("--resume --dry-run --json").json()["items"],
+        logged_grid(&site, "--resume --dry-run --json").json()["items"],
         json!([{"index": 2, "item": "x=2", "params": {"x": "2"}, "command": ["test", "2 y", "=", "1 y"]}])
     );
 }

@@ -2,12 +2,12 @@
 //! sweep from that log (`--resume`).
 
 use std::collections::BTreeSet;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use serde_json::Value;
 
-use support::{Rng, Run, Site, eventually, isolated, other_processes};
+use support::{Outcome, Rng, Run, Site, eventually, isolated, other_processes};
 
 fn logged(site: &Site) -> Vec<Value> {
     site.read("log").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -53,25 +53,28 @@ fn a_sweep_that_is_killed_again_and_again_loses_no_item_and_repeats_none_that_wa
     });
 }
 
+/// Returns a command that runs a script for items 1 to 3 in turn and logs the results. Item 2 fails
+/// unless the file `go` exists.
+fn sweep_of_three(site: &Site, flags: &str) -> Command {
+    site.script(&format!("--array=1-3%1 --joblog=log {flags}"), "echo {}; [ {} != 2 -o -e go ]")
+}
+
 #[test]
 fn a_resume_runs_only_what_has_not_succeeded_even_after_a_line_was_cut_short() {
     let site = Site::new();
-    let sweep = |flags| {
-        site.script(&format!("--array=1-3%1 --joblog=log {flags}"), "echo {}; [ {} != 2 -o -e go ]")
-    };
-    sweep("").run().exits(1).says(&["with --resume"]);
+    sweep_of_three(&site, "").run().exits(1).says(&["with --resume"]);
     let line = &logged(&site)[1];
     assert_eq!([&line["version"], &line["index"], &line["status"], &line["attempt"]], [1, 2, 1, 1]);
-    sweep("").run().is_refused(&["is not empty", "add --resume"]);
+    sweep_of_three(&site, "").run().is_refused(&["is not empty", "add --resume"]);
 
     let log = site.read("log");
     site.write("log", format!("\u{feff}{}", log[..log.len() - 30].replace('\n', "\r\n")));
     site.write("go", "");
-    sweep("--resume").run().prints(&["2", "3"]);
-    sweep("--resume").run().prints(&[]).says(&["3 of 3 items done"]);
+    sweep_of_three(&site, "--resume").run().prints(&["2", "3"]);
+    sweep_of_three(&site, "--resume").run().prints(&[]).says(&["3 of 3 items done"]);
 
     site.write("log", "my notes");
-    sweep("--resume").run().is_refused(&["line 1 of log is not from a --joblog"]);
+    sweep_of_three(&site, "--resume").run().is_refused(&["line 1 of log is not from a --joblog"]);
     assert_eq!(site.read("log"), "my notes");
 }
 
@@ -100,26 +103,33 @@ fn a_second_sweep_on_a_busy_log_says_that_it_waits() {
     assert!(second.wait().unwrap().success() && site.path("ran").exists());
 }
 
+fn resume_two_items(site: &Site, flags: &str) -> Outcome {
+    site.steprun(&format!("--array=1-2 --joblog=log --resume {flags} true")).run()
+}
+
 #[test]
 fn a_resume_with_other_variables_or_input_is_refused_and_one_with_other_limits_is_not() {
     let site = Site::new();
-    let resume = |flags: &str| {
-        site.steprun(&format!("--array=1-2 --joblog=log --resume {flags} true")).run()
-    };
-    resume("--export=ALL,LR=0.1").succeeds();
-    resume("--export=ALL,LR=0.5")
+    resume_two_items(&site, "--export=ALL,LR=0.1").succeeds();
+    resume_two_items(&site, "--export=ALL,LR=0.5")
         .is_refused(&["it had --export=ALL,LR=0.1, and this has --export=ALL,LR=0.5"]);
-    resume("").is_refused(&["and this has no --export"]);
-    resume("--export=ALL,LR=0.1 -i log").is_refused(&["it had no --input"]);
-    resume("--export=ALL,LR=0.1 --task-prolog=true").is_refused(&["another --task-prolog"]);
-    resume("--export=ALL,LR=0.1 -t5 -c1 --retries=1").succeeds().says(&["2 of 2 items done"]);
+    resume_two_items(&site, "").is_refused(&["and this has no --export"]);
+    resume_two_items(&site, "--export=ALL,LR=0.1 -i log").is_refused(&["it had no --input"]);
+    resume_two_items(&site, "--export=ALL,LR=0.1 --task-prolog=true")
+        .is_refused(&["another --task-prolog"]);
+    resume_two_items(&site, "--export=ALL,LR=0.1 -t5 -c1 --retries=1")
+        .succeeds()
+        .says(&["2 of 2 items done"]);
+}
+
+fn resume_four_items(site: &Site) -> Outcome {
+    site.steprun("--array=1-4%1 --joblog=log --resume echo {}").run()
 }
 
 #[test]
 fn a_log_that_a_crash_damaged_resumes_and_runs_again_only_the_items_that_it_lost() {
     let site = Site::new();
-    let resume = || site.steprun("--array=1-4%1 --joblog=log --resume echo {}").run();
-    resume().succeeds();
+    resume_four_items(&site).succeeds();
     let log = site.read("log");
     let [one, two, three, four] = log.split_inclusive('\n').collect::<Vec<_>>()[..] else {
         panic!("{log}");
@@ -135,11 +145,11 @@ fn a_log_that_a_crash_damaged_resumes_and_runs_again_only_the_items_that_it_lost
         (nuls.clone(), &["1", "2", "3", "4"]),
     ] {
         site.write("log", damaged);
-        resume().prints(lost).says(&["log is damaged in line"]);
-        resume().prints(&[]);
+        resume_four_items(&site).prints(lost).says(&["log is damaged in line"]);
+        resume_four_items(&site).prints(&[]);
     }
     site.write("log", format!("{one}{}", two.replace(r#""version":1"#, r#""version":2"#)));
-    resume().is_refused(&["line 2 of log is not from a --joblog of this version"]);
+    resume_four_items(&site).is_refused(&["line 2 of log is not from a --joblog of this version"]);
 }
 
 #[test]

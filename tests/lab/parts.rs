@@ -5,11 +5,14 @@ use support::{Run, Site, isolated};
 
 use crate::{lines, on_gpus};
 
+fn gpu_entry(file: &str, size: &str) -> String {
+    format!("file = '/dev/{file}'\nmemory = '{size}'")
+}
+
 /// Returns a test fixture with two GPUs of 16G, and one of 80G.
 fn site() -> Site {
-    let gpu = |file, size| format!("file = '/dev/{file}'\nmemory = '{size}'");
-    let site = Site::new().with_gpu(&gpu("null", "16G")).with_gpu(&gpu("zero", "16G"));
-    site.with_gpu(&gpu("full", "80G"))
+    let site = Site::new().with_gpu(&gpu_entry("null", "16G")).with_gpu(&gpu_entry("zero", "16G"));
+    site.with_gpu(&gpu_entry("full", "80G"))
 }
 
 #[test]

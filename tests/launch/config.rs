@@ -55,20 +55,26 @@ fn a_missing_or_endless_file_is_refused() {
 #[test]
 fn a_huge_config_is_refused_within_a_limit_on_memory() {
     let site = Site::new();
-    let list = |bytes: usize| format!("locked = [{}]", "1,".repeat(bytes / 2));
     for (bytes, phrase) in [(60_000_000, "1 MiB for a config"), (1_000_000, "a list of keys")] {
-        site.write("huge.toml", list(bytes));
+        site.write("huge.toml", format!("locked = [{}]", "1,".repeat(bytes / 2)));
         let limited = "ulimit -v 1000000; exec steprun --config huge.toml true";
         site.shell(limited).run().is_refused(&["huge.toml", phrase]);
     }
+}
+
+fn hwloc_export(element: &str) -> String {
+    format!("<topology>\n{element}<object type='PU' cpuset='0x1'/></topology>")
+}
+
+fn run_with_latin_1_file(site: &Site, command: &str, text: &str) -> Outcome {
+    site.write("file", text.chars().map(|c| c as u8).collect::<Vec<_>>());
+    site.shell(command).run()
 }
 
 #[test]
 fn a_latin_1_byte_passes_in_a_comment_and_is_refused_with_its_line_in_a_value() {
     let site = Site::new();
     let node = "stepctl node --topology file";
-    let export =
-        |name: &str| format!("<topology>\n{name}<object type='PU' cpuset='0x1'/></topology>");
     for (command, in_comment, in_value) in [
         (
             "steprun --config file true",
@@ -81,16 +87,16 @@ fn a_latin_1_byte_passes_in_a_comment_and_is_refused_with_its_line_in_a_value() 
             "# \u{e9}\nName=gpu File=/dev/null #\u{e9}",
             "#\nName=gpu File=/\u{e9}",
         ),
-        (node, &export("<!-- \u{e9} -->"), &export("<info name='HostName' value='\u{e9}'/>")),
+        (
+            node,
+            &hwloc_export("<!-- \u{e9} -->"),
+            &hwloc_export("<info name='HostName' value='\u{e9}'/>"),
+        ),
         (node, "{\"cores\": [\"0\"]}", "{\"cores\": [\"0\"],\n\"name\": \"\u{e9}\"}"),
         ("steprun --allocation file true", "{}", "{\n\"job\": \"\u{e9}\"}"),
     ] {
-        let run = |text: &str| {
-            site.write("file", text.chars().map(|c| c as u8).collect::<Vec<_>>());
-            site.shell(command).run()
-        };
-        run(in_comment).succeeds();
-        run(in_value).is_refused(&["line 2", "not UTF-8"]);
+        run_with_latin_1_file(&site, command, in_comment).succeeds();
+        run_with_latin_1_file(&site, command, in_value).is_refused(&["line 2", "not UTF-8"]);
     }
 }
 
@@ -104,12 +110,18 @@ fn a_file_saved_on_windows_reads_the_same() {
     );
 }
 
+fn with_inherit_none_in_the_environment(site: &Site, flags: &str) -> Outcome {
+    site.steprun(flags).env("STEPRUN_GRES_INHERIT", "none").run()
+}
+
 #[test]
 fn a_flag_wins_over_a_variable_and_that_over_the_file() {
     let site = Site::new().with_gpus(2).set("gres.inherit", "'require'");
-    let with_variable = |flags| site.steprun(flags).env("STEPRUN_GRES_INHERIT", "none").run();
-    assert_eq!(gpus(with_variable("--dry-run --json")), 0);
-    assert_eq!(gpus(with_variable("--dry-run --json --gres-inherit=all")), 2);
+    assert_eq!(gpus(with_inherit_none_in_the_environment(&site, "--dry-run --json")), 0);
+    assert_eq!(
+        gpus(with_inherit_none_in_the_environment(&site, "--dry-run --json --gres-inherit=all")),
+        2
+    );
     site.steprun("true")
         .env("STEPRUN_GRES_INHERIT", "yes")
         .run()

@@ -62,12 +62,16 @@ fn long_lines_of_two_tasks_never_share_a_line() {
     assert_eq!(totals, [5_000_000; 2]);
 }
 
+/// Returns a shell loop that waits for `file` to exist.
+fn until_exists(file: &str) -> String {
+    format!("until [ -e {file} ]; do sleep 0.05; done")
+}
+
 #[test]
 fn a_task_in_the_middle_of_a_long_line_may_wait_for_another() {
     let site = Site::new();
-    let wait_for = |file| format!("until [ -e {file} ]; do sleep 0.05; done");
-    let first = wait_for("written");
-    let second = wait_for("begun");
+    let first = until_exists("written");
+    let second = until_exists("begun");
     site.write("0", format!("head -c 500000 /dev/zero; touch begun; {first}"));
     site.write("1", format!("{second}; seq 100000; touch written"));
     let output = site.script("-l -O -n2", ". ./$STEPRUN_RANK").run().succeeds().stdout;

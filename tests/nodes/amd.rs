@@ -1,7 +1,7 @@
 //! Tests of AMD's GPUs: what ROCm needs of a node, and which of ROCm's variables a task gets.
 
 use serde_json::json;
-use support::{Run, isolated};
+use support::{Outcome, Run, isolated};
 
 use crate::column;
 use crate::machine::{KFD, Machine};
@@ -17,23 +17,28 @@ fn on_two_cards(test: impl FnOnce(&Machine)) {
     });
 }
 
+#[track_caller]
+fn assert_gpu_steps_are_refused(machine: &Machine, file: &str) {
+    unprivileged_step(machine, "").is_refused(&[file, "--gres=none"]);
+    unprivileged_step(machine, "--gres=gpu:1").is_refused(&[file]);
+    unprivileged_step(machine, "--gres=none").succeeds();
+}
+
+fn unprivileged_step(machine: &Machine, flags: &str) -> Outcome {
+    machine.live_without_privilege(&format!("steprun {flags} true")).run()
+}
+
 #[test]
 fn a_step_in_which_rocm_could_not_start_is_refused_by_the_files_name() {
     on_two_cards(|machine| {
-        let step = |flags| machine.live_without_privilege(&format!("steprun {flags} true")).run();
-        let is_refused_for = |file| {
-            step("").is_refused(&[file, "--gres=none"]);
-            step("--gres=gpu:1").is_refused(&[file]);
-            step("--gres=none").succeeds();
-        };
         machine.set_mode("dev/dri/renderD128", 0o000);
-        is_refused_for("/dev/dri/renderD128");
+        assert_gpu_steps_are_refused(machine, "/dev/dri/renderD128");
         machine.remove("dev/dri/renderD128");
-        step("--gres=gpu:1").succeeds();
+        unprivileged_step(machine, "--gres=gpu:1").succeeds();
         machine.set_mode("dev/kfd", 0o000);
-        is_refused_for("/dev/kfd");
+        assert_gpu_steps_are_refused(machine, "/dev/kfd");
         machine.remove("dev/kfd");
-        is_refused_for("/dev/kfd");
+        assert_gpu_steps_are_refused(machine, "/dev/kfd");
     });
 }
 

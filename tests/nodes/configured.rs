@@ -2,7 +2,7 @@
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use serde_json::json;
-use support::{Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
 use crate::column;
 use crate::machine::Machine;
@@ -32,18 +32,29 @@ fn an_entry_that_is_not_a_gpu_of_its_own_is_refused() {
     }
 }
 
+/// Gives the GPU's device file the given mode, and runs `stepctl job` as the user nobody.
+#[track_caller]
+fn job_seen_by_nobody(site: &Site, mode: &str) -> Outcome {
+    let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
+    let script = format!("chmod 755 .; chmod {mode} gpu0; {nobody} bin/stepctl job");
+    site.shell(&script).run().succeeds()
+}
+
 #[test]
 #[ignore = "needs root"]
 fn gpus_whose_files_the_user_may_not_open_do_not_vanish_in_silence() {
     let site = Site::new().with_device_files(1);
     site.install_programs();
-    let job = |mode: &str| {
-        let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
-        let script = format!("chmod 755 .; chmod {mode} gpu0; {nobody} bin/stepctl job");
-        site.shell(&script).run().succeeds()
-    };
-    job("660").says(&["can open none of the node's GPUs", "gpu0"]);
-    assert_eq!(job("666").stderr, "");
+    job_seen_by_nobody(&site, "660").says(&["can open none of the node's GPUs", "gpu0"]);
+    assert_eq!(job_seen_by_nobody(&site, "666").stderr, "");
+}
+
+/// Writes a config file of the text in `policy`, followed by an entry for each
+/// `/dev/nvidia<minor>`.
+fn configure_gpus(machine: &Machine, policy: &str, minors: &[u32]) {
+    let entries: String =
+        minors.iter().map(|it| format!("[[gpu]]\nfile = '/dev/nvidia{it}'\n")).collect();
+    machine.site.write("config.toml", format!("{policy}{entries}"));
 }
 
 #[test]
@@ -52,11 +63,6 @@ fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
     isolated(|| {
         let machine = Machine::new(1, 1, 1);
         let policy = machine.site.read("config.toml");
-        let list = |minors: &[u32]| {
-            let entries: String =
-                minors.iter().map(|it| format!("[[gpu]]\nfile = '/dev/nvidia{it}'\n")).collect();
-            machine.site.write("config.toml", format!("{policy}{entries}"));
-        };
         for (bus, minor) in [(1, 2), (2, 1), (3, 0)] {
             machine.nvidia(bus, minor, &format!("GPU-{bus}"), "0");
         }
@@ -69,10 +75,10 @@ fn entries_for_real_gpus_are_counted_as_cuda_counts_them() {
         }
         // The config leaves out the GPU on PCI bus 1, but CUDA still counts that GPU as its
         // device 0.
-        list(&[0, 1]);
+        configure_gpus(&machine, &policy, &[0, 1]);
         let plan = machine.live("steprun --dry-run --json").run().json();
         assert_eq!(plan["tasks"][0]["env"]["CUDA_VISIBLE_DEVICES"], "2,1");
-        list(&[255]);
+        configure_gpus(&machine, &policy, &[255]);
         machine.live("stepctl node").run().is_refused(&["not the file of a GPU"]);
     });
 }

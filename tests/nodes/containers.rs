@@ -28,24 +28,31 @@ fn seen(machine: &Machine, setting: &str, flags: &str) -> Outcome {
     machine.live(&format!("{setting} steprun {flags} {SHOW}")).run()
 }
 
+fn slurm_job_with_gpu(gpu: usize) -> String {
+    format!("SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS={gpu}")
+}
+
+fn seen_with_index(machine: &Machine, index: usize) -> Outcome {
+    seen(machine, &format!("CUDA_VISIBLE_DEVICES={index}"), "-G1")
+}
+
 #[test]
 fn a_gpu_that_procfs_lists_among_others_that_open_is_named_by_uuid() {
     on_eight_gpus(|machine| {
         keep_only_gpu_5(machine, in_procfs);
-        let job = |gpu| format!("SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS={gpu}");
         for has_bus in [true, false] {
-            for setting in ["", "CUDA_VISIBLE_DEVICES=GPU-5a", &job(5)] {
+            for setting in ["", "CUDA_VISIBLE_DEVICES=GPU-5a", &slurm_job_with_gpu(5)] {
                 seen(machine, setting, "").prints(&["GPU-5a"]);
             }
             seen(machine, "", "--gres=gpu:1 steprun").prints(&["GPU-5a"]);
-            seen(machine, &job(0), "").is_refused(&["GPU 0 cannot be shown to be one"]);
-            let by_index = |index| seen(machine, &format!("CUDA_VISIBLE_DEVICES={index}"), "-G1");
+            seen(machine, &slurm_job_with_gpu(0), "")
+                .is_refused(&["GPU 0 cannot be shown to be one"]);
             if has_bus {
-                by_index(5).prints(&["GPU-5a"]);
-                by_index(0).is_refused(&["has no GPUs"]);
+                seen_with_index(machine, 5).prints(&["GPU-5a"]);
+                seen_with_index(machine, 0).is_refused(&["has no GPUs"]);
                 machine.remove("sys/bus");
             } else {
-                by_index(0).is_refused(&["does not say which GPUs"]);
+                seen_with_index(machine, 0).is_refused(&["does not say which GPUs"]);
             }
         }
     });
@@ -60,13 +67,17 @@ fn a_container_that_has_only_its_own_files_keeps_indices() {
     });
 }
 
+fn seen_in_a_pod(machine: &Machine, list: &str) -> Outcome {
+    seen(machine, &format!("{POD} NVIDIA_VISIBLE_DEVICES={list}"), "")
+}
+
 #[test]
 fn a_pod_has_the_gpus_that_cdi_names() {
     on_eight_gpus(|machine| {
-        let pod = |list| seen(machine, &format!("{POD} NVIDIA_VISIBLE_DEVICES={list}"), "");
-        pod("nvidia.com/gpu=5").prints(&["5"]);
-        pod("nvidia.com/gpu=1,k8s.device-plugin.nvidia.com/gpu=3").prints(&["1,3"]);
-        pod("nvidia.com/gpu=GPU-6a").prints(&["6"]);
+        seen_in_a_pod(machine, "nvidia.com/gpu=5").prints(&["5"]);
+        seen_in_a_pod(machine, "nvidia.com/gpu=1,k8s.device-plugin.nvidia.com/gpu=3")
+            .prints(&["1,3"]);
+        seen_in_a_pod(machine, "nvidia.com/gpu=GPU-6a").prints(&["6"]);
         let mounted = "/var/run/nvidia-container-devices";
         let mounts = format!(
             "mount --no-mtab -t tmpfs run /var/run; mkdir {mounted}; touch {mounted}/GPU-2a;"

@@ -105,19 +105,22 @@ fn a_version_1_export_leaves_out_offline_cpus() {
     assert_eq!((&node["sockets"], &node["l3"]), (&json!(["0,2"]), &json!(["0,2"])));
 }
 
+fn os_device((name, key, value): &(&str, &str, &str)) -> String {
+    format!("<object type='OSDev' name='{name}'><info name='{key}' value='{value}'/></object>")
+}
+
+fn amd_card(bus: usize, devices: &[(&str, &str, &str)]) -> String {
+    let devices: String = devices.iter().map(os_device).collect();
+    format!(
+        "<object type='PCIDev' pci_busid='0{bus}:00.0' pci_type='0380 [1002:66a1]'>{devices}</object>"
+    )
+}
+
 /// Returns an hwloc export with an AMD card for each element of `cards`. Each of a card's runtime
 /// devices is given as its name, and the name and value of its `<info>` element.
 fn amd_export(cards: &[&[(&str, &str, &str)]]) -> String {
-    let device = |(name, key, value): &(&str, &str, &str)| {
-        format!("<object type='OSDev' name='{name}'><info name='{key}' value='{value}'/></object>")
-    };
-    let card = |(bus, devices): (usize, &&[_])| {
-        let devices: String = devices.iter().map(device).collect();
-        format!(
-            "<object type='PCIDev' pci_busid='0{bus}:00.0' pci_type='0380 [1002:66a1]'>{devices}</object>"
-        )
-    };
-    let cards: String = cards.iter().enumerate().map(card).collect();
+    let cards: String =
+        cards.iter().enumerate().map(|(bus, devices)| amd_card(bus, devices)).collect();
     format!("<topology><object type='PU' cpuset='0x1'/>{cards}</topology>")
 }
 

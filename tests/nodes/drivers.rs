@@ -2,7 +2,7 @@
 //! and /proc, and the NVML library that is built from nvml.c.
 
 use serde_json::json;
-use support::{Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
 use crate::column;
 use crate::machine::{Machine, information_of};
@@ -148,22 +148,30 @@ fn root_does_not_believe_the_answers_that_a_user_left() {
     });
 }
 
+fn seen_with_one_gpu(machine: &Machine, before: &str, flags: &str) -> Outcome {
+    machine.live(&format!("{before} steprun --gres=gpu:1 {flags} {SHOW}")).run()
+}
+
 #[test]
 fn mps_clients_are_given_uuids() {
     on_nvidia(|machine| {
-        let seen = |before: &str, flags: &str| {
-            machine.live(&format!("{before} steprun --gres=gpu:1 {flags} {SHOW}")).run()
-        };
-        seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "").prints(&["GPU-10"]);
-        seen("", "--export=ALL,CUDA_MPS_PIPE_DIRECTORY=pipes").prints(&["GPU-10"]);
-        seen("CUDA_MPS_PIPE_DIRECTORY=pipes", "--gpu-ids=index").prints(&["0"]);
+        seen_with_one_gpu(machine, "CUDA_MPS_PIPE_DIRECTORY=pipes", "").prints(&["GPU-10"]);
+        seen_with_one_gpu(machine, "", "--export=ALL,CUDA_MPS_PIPE_DIRECTORY=pipes")
+            .prints(&["GPU-10"]);
+        seen_with_one_gpu(machine, "CUDA_MPS_PIPE_DIRECTORY=pipes", "--gpu-ids=index")
+            .prints(&["0"]);
         // `steprun` and `stepctl` are copied into the working directory, which stays reachable when
         // the test mounts a new /tmp. That mount might hide the originals in the checkout.
         machine.site.install_programs();
         let daemon = "PATH=bin:$PATH; mount --no-mtab -t tmpfs tmp /tmp; mkdir /tmp/nvidia-mps; \
             touch /tmp/nvidia-mps/control; STEPRUN_CONFIG=config.toml LD_LIBRARY_PATH=/proc/self/cwd";
-        seen(daemon, "").prints(&["GPU-10"]);
+        seen_with_one_gpu(machine, daemon, "").prints(&["GPU-10"]);
     });
+}
+
+fn step_with_nvml_fault(machine: &Machine, setting: &str, fault: &str, count: usize) -> Outcome {
+    let step = format!("{setting} NVML_FAULT={fault} steprun --gres=gpu:{count} {SHOW}");
+    machine.live(&step).run()
 }
 
 #[test]
@@ -173,15 +181,11 @@ fn with_no_procfs_nvml_finds_the_gpus() {
             let machine = Machine::new(1, 1, 1);
             machine.write(device, "");
             machine.install_nvml();
-            let step = |fault: &str, count: usize| {
-                let step =
-                    format!("{setting} NVML_FAULT={fault} steprun --gres=gpu:{count} {SHOW}");
-                machine.live(&step).run()
-            };
-            step("", 4).prints(&["0,1,2,3"]);
-            step("lost", 3).prints(&["GPU-10,GPU-30,GPU-40"]);
-            step("mismatch", 1).is_refused(&[&format!("/{device} is there"), "different versions"]);
-            step("mismatch", 0).prints(&[""]);
+            step_with_nvml_fault(&machine, setting, "", 4).prints(&["0,1,2,3"]);
+            step_with_nvml_fault(&machine, setting, "lost", 3).prints(&["GPU-10,GPU-30,GPU-40"]);
+            step_with_nvml_fault(&machine, setting, "mismatch", 1)
+                .is_refused(&[&format!("/{device} is there"), "different versions"]);
+            step_with_nvml_fault(&machine, setting, "mismatch", 0).prints(&[""]);
         }
     });
 }
@@ -303,6 +307,10 @@ fn rocm_5_with_no_gpu_to_open_testifies_to_none() {
     assert_eq!(probed["answers"], json!([["amd", {"Ok": []}]]));
 }
 
+fn immediate_step(machine: &Machine, flags: &str) -> Outcome {
+    machine.live(&format!("steprun -I {flags} printenv STEPRUN_GPUS")).run()
+}
+
 #[test]
 fn an_outsider_on_an_amd_gpu_is_found_through_sysfs() {
     isolated(|| {
@@ -317,11 +325,10 @@ fn an_outsider_on_an_amd_gpu_is_found_through_sysfs() {
         }
         machine.write("sys/class/kfd/kfd/proc/4000000/vram_100", "10737418240");
         machine.write("sys/class/kfd/kfd/proc/4000000/vram_200", "0");
-        let step = |flags| machine.live(&format!("steprun -I {flags} printenv STEPRUN_GPUS")).run();
-        step("--gres=gpu:1").prints(&["1"]);
-        step("--gpu-memory=6G").prints(&["0"]);
-        step("--gpu-memory=7G").prints(&["1"]);
-        step("--gres=gpu:2").is_refused(&["process 4000000"]);
+        immediate_step(&machine, "--gres=gpu:1").prints(&["1"]);
+        immediate_step(&machine, "--gpu-memory=6G").prints(&["0"]);
+        immediate_step(&machine, "--gpu-memory=7G").prints(&["1"]);
+        immediate_step(&machine, "--gres=gpu:2").is_refused(&["process 4000000"]);
     });
 }
 

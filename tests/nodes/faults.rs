@@ -18,19 +18,22 @@ fn in_job_of(gpus: &str) -> String {
     format!("SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS={gpus} CUDA_VISIBLE_DEVICES={gpus}")
 }
 
+fn seen_in_job(machine: &Machine, setting: &str, gpus: &str, flags: &str) -> Outcome {
+    seen(machine, &format!("{setting} {}", in_job_of(gpus)), flags)
+}
+
 /// Checks a machine on which the variable `setting` gives GPU 0 a fault. Steps that need GPU 0 must
 /// be refused with `cause`, and other steps must run.
 fn only_steps_that_need_gpu_0_are_affected(machine: &Machine, setting: &str, cause: &str) {
     let said = ["GPU 0 cannot be used", cause];
-    let in_job = |gpus, flags| seen(machine, &format!("{setting} {}", in_job_of(gpus)), flags);
     seen(machine, setting, "--gres=gpu:1").prints(&["GPU-20"]).says(&said);
     seen(machine, setting, "").prints(&["GPU-20,GPU-30,GPU-40"]).says(&said);
     seen(machine, setting, "--gres=gpu:4").is_refused(&said);
-    in_job("0", "--gres=gpu:1").is_refused(&said);
-    in_job("0,1", "").is_refused(&said).says(&["--gres=gpu:1"]);
-    in_job("0,1", "--gres=gpu:1").prints(&["GPU-20"]);
-    in_job("0", "--gres=none").prints(&[""]);
-    assert!(!in_job("2", "").prints(&["GPU-30"]).stderr.contains("GPU 0"));
+    seen_in_job(machine, setting, "0", "--gres=gpu:1").is_refused(&said);
+    seen_in_job(machine, setting, "0,1", "").is_refused(&said).says(&["--gres=gpu:1"]);
+    seen_in_job(machine, setting, "0,1", "--gres=gpu:1").prints(&["GPU-20"]);
+    seen_in_job(machine, setting, "0", "--gres=none").prints(&[""]);
+    assert!(!seen_in_job(machine, setting, "2", "").prints(&["GPU-30"]).stderr.contains("GPU 0"));
     let node = machine.live(&format!("{setting} stepctl node --json")).run().says(&said).json();
     assert_eq!(column(&node, "pci")[0], "0000:01:00.0");
 }

@@ -66,10 +66,13 @@ fn a_node_that_autodetects_needs_no_entries_and_an_unknown_one_is_refused() {
     convert(EXAMPLE, "--node-name big7").is_refused(&["no line gives big7", "--node-name"]);
 }
 
+fn device_files(minors: [u32; 4]) -> Value {
+    json!(minors.map(|minor| format!("/dev/nvidia{minor}")))
+}
+
 #[test]
 fn with_autodetect_the_entries_are_in_slurms_order_and_not_the_files() {
     let lines = "Name=gpu File=/dev/nvidia[0,10,2]\nName=gpu File=/dev/nvidia1\n";
-    let files = |minors: [u32; 4]| json!(minors.map(|minor| format!("/dev/nvidia{minor}")));
     for (detection, minors) in [
         ("AutoDetect=nvml", [0, 1, 2, 10]),
         ("NodeName=lab AutoDetect=nvml\nAutoDetect=off", [0, 1, 2, 10]),
@@ -77,7 +80,7 @@ fn with_autodetect_the_entries_are_in_slurms_order_and_not_the_files() {
         ("NodeName=other AutoDetect=nvml", [0, 10, 2, 1]),
     ] {
         let found = entries(&format!("{detection}\n{lines}"));
-        assert_eq!(column(&found, "file"), files(minors), "{detection}");
+        assert_eq!(column(&found, "file"), device_files(minors), "{detection}");
     }
 
     let machine = Machine::new(1, 2, 1);
@@ -87,7 +90,11 @@ fn with_autodetect_the_entries_are_in_slurms_order_and_not_the_files() {
     for (detection, minors) in [("nvml", [2, 10, 0, 1]), ("nvidia", [0, 1, 2, 10])] {
         machine.site.write("gres.conf", format!("AutoDetect={detection}\n{lines}"));
         let found = machine.live("stepctl node --json --gres-conf gres.conf").run().json();
-        assert_eq!(column(&json!({"gpus": found["gpu"]}), "file"), files(minors), "{detection}");
+        assert_eq!(
+            column(&json!({"gpus": found["gpu"]}), "file"),
+            device_files(minors),
+            "{detection}"
+        );
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use nix::sys::stat::Mode;
-use serde_json::json;
+use serde_json::{Value, json};
 use support::{Outcome, Rng, Run, Site};
 
 use crate::descriptions::EXPORT;
@@ -36,42 +36,60 @@ fn an_export_cut_anywhere_is_refused() {
     }
 }
 
+fn topology(body: String) -> String {
+    format!("<topology version=\"2.0\">{body}</topology>")
+}
+
 #[test]
 fn foreign_and_absurd_xml_is_refused() {
-    let within = |body: String| format!("<topology version=\"2.0\">{body}</topology>");
     refused("<html><body/></html>", "XML of <html>, not hwloc's");
     refused("<topology version=\"4.0\"/>", "versions 1 to 3");
-    refused(&within(String::new()), "no CPUs");
+    refused(&topology(String::new()), "no CPUs");
     refused(&EXPORT.repeat(2), "second document");
-    refused(&within("<object>".repeat(1 << 20)), "nested more than");
-    refused(&within(format!("<a {}/>", "b='' ".repeat(1 << 20))), "tag is longer");
-    refused(&within("<object type='Core' cpuset='0x1'/>".repeat(1 << 18)), "more than 8192");
+    refused(&topology("<object>".repeat(1 << 20)), "nested more than");
+    refused(&topology(format!("<a {}/>", "b='' ".repeat(1 << 20))), "tag is longer");
+    refused(&topology("<object type='Core' cpuset='0x1'/>".repeat(1 << 18)), "more than 8192");
     refused(
-        &within(format!("<object type='PU' cpuset='0x1{}'/>", ",".repeat(300))),
+        &topology(format!("<object type='PU' cpuset='0x1{}'/>", ",".repeat(300))),
         "limit of 8192",
     );
-    refused(&within("<object type='PU' cpuset='0xf...f'/>".into()), "not a cpuset");
+    refused(&topology("<object type='PU' cpuset='0xf...f'/>".into()), "not a cpuset");
     let gpu = "<object type='PCIDev' pci_busid='01:00.0' pci_type='0302 [10de:1]'/>";
-    refused(&within(gpu.repeat(2000)), "more than 1024 GPUs");
+    refused(&topology(gpu.repeat(2000)), "more than 1024 GPUs");
+}
+
+/// Describes a GPU whose device file has the major and minor numbers of `/dev/null`.
+fn gpu_numbered_1_3(file: &str) -> Value {
+    json!({"devices": [{"file": file, "major": 1, "minor": 3}]})
 }
 
 #[test]
 fn two_gpus_that_the_ledger_could_not_tell_apart_are_refused() {
-    let gpu = |file| json!({"devices": [{"file": file, "major": 1, "minor": 3}]});
-    let node = json!({"cores": ["0"], "gpus": [gpu("/dev/a"), gpu("/dev/b")]});
+    let node =
+        json!({"cores": ["0"], "gpus": [gpu_numbered_1_3("/dev/a"), gpu_numbered_1_3("/dev/b")]});
     refused(&node.to_string(), "GPUs 0 and 1 are both char-1:3");
     refused(r#"{"cores": ["0"], "gpus": [{"uuid": "1"}, {}]}"#, "GPUs 0 and 1 are both 1");
+}
+
+fn topology_that_uses(entity: &str) -> String {
+    format!("<topology><info name=\"HostName\" value=\"&{entity};\"/></topology>")
 }
 
 #[test]
 fn entities_are_never_expanded() {
     let laughs: String =
         (1..40).map(|it| format!("<!ENTITY e{it} \"&e{0};&e{0};\">", it - 1)).collect();
-    let uses = |entity: &str| {
-        format!("<topology><info name=\"HostName\" value=\"&{entity};\"/></topology>")
-    };
-    refused(&format!("<!DOCTYPE topology [<!ENTITY e0 \"ha\">{laughs}]>{}", uses("e39")), "e39");
-    refused(&format!("<!DOCTYPE topology [<!ENTITY own SYSTEM \"node\">]>{}", uses("own")), "own");
+    refused(
+        &format!("<!DOCTYPE topology [<!ENTITY e0 \"ha\">{laughs}]>{}", topology_that_uses("e39")),
+        "e39",
+    );
+    refused(
+        &format!(
+            "<!DOCTYPE topology [<!ENTITY own SYSTEM \"node\">]>{}",
+            topology_that_uses("own")
+        ),
+        "own",
+    );
 }
 
 #[test]
@@ -132,20 +150,27 @@ fn a_tree_with_parts_missing_is_refused_by_their_names() {
     }
 }
 
+/// Builds a fake sysfs tree in which `trap` creates `file`, and reads the tree under resource
+/// limits.
+fn with_trap_at(file: &str, trap: &dyn Fn(&Path)) -> Outcome {
+    let machine = Machine::new(1, 2, 2);
+    machine.remove(file);
+    trap(&machine.path(file));
+    limited(&machine.path(""))
+}
+
 #[test]
 fn a_tree_of_traps_is_refused() {
     let siblings = format!("{CPUS}/cpu1/topology/thread_siblings_list");
-    let with = |trap: &dyn Fn(&Path)| {
-        let machine = Machine::new(1, 2, 2);
-        machine.remove(&siblings);
-        trap(&machine.path(&siblings));
-        limited(&machine.path(""))
-    };
-    with(&|path| symlink("/dev/zero", path).unwrap()).is_refused(&["too large"]);
-    with(&|path| symlink(path, path).unwrap()).is_refused(&["cannot read", &siblings]);
-    with(&|path| nix::unistd::mkfifo(path, Mode::S_IRWXU).unwrap()).is_refused(&[&siblings]);
-    with(&|path| std::fs::write(path, "0-1").unwrap()).is_refused(&["CPU 0 twice"]);
-    with(&|path| std::fs::write(path, "0-4000000000").unwrap()).is_refused(&["past the limit"]);
+    with_trap_at(&siblings, &|path| symlink("/dev/zero", path).unwrap()).is_refused(&["too large"]);
+    with_trap_at(&siblings, &|path| symlink(path, path).unwrap())
+        .is_refused(&["cannot read", &siblings]);
+    with_trap_at(&siblings, &|path| nix::unistd::mkfifo(path, Mode::S_IRWXU).unwrap())
+        .is_refused(&[&siblings]);
+    with_trap_at(&siblings, &|path| std::fs::write(path, "0-1").unwrap())
+        .is_refused(&["CPU 0 twice"]);
+    with_trap_at(&siblings, &|path| std::fs::write(path, "0-4000000000").unwrap())
+        .is_refused(&["past the limit"]);
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Tests of NUMA nodes that hold a GPU's memory, as on Grace Hopper.
 
-use support::Run;
+use support::{Outcome, Run};
 
 use crate::machine::{Machine, NUMA};
+
+fn plan(machine: &Machine, flags: &str) -> Outcome {
+    machine.site.steprun(&format!("--topology root {flags}")).run()
+}
 
 #[test]
 fn a_gpus_numa_node_can_be_bound_to_and_is_not_host_memory() {
@@ -21,8 +25,7 @@ fn a_gpus_numa_node_can_be_bound_to_and_is_not_host_memory() {
     machine.write("proc/driver/nvidia/gpus/0000:01:00.0/numa_status", "Node: 1\nStatus: online");
     assert_eq!(machine.recorded().json()["memory"], "120G");
 
-    let plan = |flags: &str| machine.site.steprun(&format!("--topology root {flags}")).run();
-    plan("--mem-bind=map_mem:1").succeeds();
-    plan("--mem-bind=map_mem:3").is_refused(&["not on this node"]);
-    plan("--mem=200G").is_refused(&["120G"]);
+    plan(&machine, "--mem-bind=map_mem:1").succeeds();
+    plan(&machine, "--mem-bind=map_mem:3").is_refused(&["not on this node"]);
+    plan(&machine, "--mem=200G").is_refused(&["120G"]);
 }

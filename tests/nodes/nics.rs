@@ -7,8 +7,8 @@ use crate::machine::Machine;
 /// Returns the value that each task of a step with these flags gets in `variable`.
 fn named(site: &Site, flags: &str, variable: &str) -> Vec<String> {
     let plan = site.steprun(&format!("--json {flags}")).run().json();
-    let of_task = |task: &serde_json::Value| task["env"][variable].as_str().unwrap_or("-").into();
-    plan["tasks"].as_array().unwrap().iter().map(of_task).collect()
+    let tasks = plan["tasks"].as_array().unwrap();
+    tasks.iter().map(|task| task["env"][variable].as_str().unwrap_or("-").into()).collect()
 }
 
 #[test]
@@ -76,13 +76,14 @@ fn with_cards(cards: &[(&str, &str, u32, &str)]) -> Machine {
     machine
 }
 
+fn named_for_two_ranks(machine: &Machine, variable: &str) -> Vec<String> {
+    let node = machine.path("").display().to_string();
+    let step = format!("--topology {node} -n2 --gpus-per-task=1 --nic-bind=closest");
+    named(&Site::new(), &step, variable)
+}
+
 #[test]
 fn all_ranks_get_cards_of_one_fabric_the_fastest() {
-    let ranks = |machine: &Machine, variable| {
-        let node = machine.path("").display().to_string();
-        let step = format!("--topology {node} -n2 --gpus-per-task=1 --nic-bind=closest");
-        named(&Site::new(), &step, variable)
-    };
     let nvswitch_port = ("mlx5_0", "InfiniBand", 100, "0-1");
     // steprun chooses AWS's EFA network cards because they are the most numerous kind, even if they
     // report no more speed than the InfiniBand port that manages the NVSwitches.
@@ -92,8 +93,8 @@ fn all_ranks_get_cards_of_one_fabric_the_fastest() {
             ("rdmap1s0", "Unknown", gbps, "0-1"),
             ("rdmap2s0", "Unknown", gbps, "2-3"),
         ]);
-        assert_eq!(ranks(&machine, "FI_EFA_IFACE"), ["rdmap1s0", "rdmap2s0"]);
-        assert_eq!(ranks(&machine, "UCX_NET_DEVICES"), ["-", "-"]);
+        assert_eq!(named_for_two_ranks(&machine, "FI_EFA_IFACE"), ["rdmap1s0", "rdmap2s0"]);
+        assert_eq!(named_for_two_ranks(&machine, "UCX_NET_DEVICES"), ["-", "-"]);
     }
     for other in [nvswitch_port, ("mlx5_0", "Ethernet", 400, "0-1")] {
         let machine = with_cards(&[
@@ -101,11 +102,11 @@ fn all_ranks_get_cards_of_one_fabric_the_fastest() {
             ("mlx5_1", "InfiniBand", 400, "0-1"),
             ("mlx5_2", "InfiniBand", 400, "2-3"),
         ]);
-        assert_eq!(ranks(&machine, "UCX_NET_DEVICES"), ["mlx5_1:1", "mlx5_2:1"]);
+        assert_eq!(named_for_two_ranks(&machine, "UCX_NET_DEVICES"), ["mlx5_1:1", "mlx5_2:1"]);
     }
     let machine =
         with_cards(&[("mlx5_0", "Ethernet", 25, "0-1"), ("mlx5_1", "InfiniBand", 200, "2-3")]);
-    assert_eq!(ranks(&machine, "UCX_NET_DEVICES"), ["mlx5_1:1"; 2]);
+    assert_eq!(named_for_two_ranks(&machine, "UCX_NET_DEVICES"), ["mlx5_1:1"; 2]);
 }
 
 #[test]
@@ -118,17 +119,20 @@ fn a_node_with_no_card_or_with_a_bad_one_is_refused() {
     site.steprun("--topology node").run().is_refused(&["not the name of a network card"]);
 }
 
+/// Returns the flags that plan four ranks on the machine in an hwloc XML file, each with the
+/// network cards closest to its GPU.
+fn four_ranks_on(file: &str) -> String {
+    let file = project("../shared/topologies/flux").join(file);
+    format!("--topology {} -n4 --gpu-bind=map_gpu:0,1,2,3 --nic-bind=closest", file.display())
+}
+
 #[test]
 #[ignore = "needs ../shared"]
 fn exports_have_their_cards() {
-    let step = |file: &str| {
-        let file = project("../shared/topologies/flux").join(file);
-        format!("--topology {} -n4 --gpu-bind=map_gpu:0,1,2,3 --nic-bind=closest", file.display())
-    };
     // On this recorded machine, the first GPU is at 0000:4e:00.0, and the third GPU has no
     // network card on its PCI switch.
-    let cards = named(&Site::new(), &step("ipa20.xml"), "UCX_NET_DEVICES");
+    let cards = named(&Site::new(), &four_ranks_on("ipa20.xml"), "UCX_NET_DEVICES");
     assert_eq!(cards, ["mlx5_0:1,mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "mlx5_3:1"]);
-    let cards = named(&Site::new(), &step("tuo.SPX.xml"), "FI_CXI_DEVICE_NAME");
+    let cards = named(&Site::new(), &four_ranks_on("tuo.SPX.xml"), "FI_CXI_DEVICE_NAME");
     assert_eq!(cards, ["cxi0", "cxi1", "cxi2", "cxi3"]);
 }

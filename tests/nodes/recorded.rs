@@ -14,8 +14,8 @@ const EXPECTED: &str = ".expected.json";
 /// Returns the paths, without their extensions, of the recordings of real machines in `folder`.
 fn recordings(folder: &str) -> Vec<String> {
     let paths = fs::read_dir(shared(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let stem = |path: PathBuf| path.to_str()?.strip_suffix(EXPECTED).map(str::to_owned);
-    let stems: Vec<String> = paths.filter_map(stem).collect();
+    let stems: Vec<String> =
+        paths.filter_map(|path| path.to_str()?.strip_suffix(EXPECTED).map(str::to_owned)).collect();
     assert!(stems.len() >= 6, "{folder} has only {stems:?}");
     stems
 }
@@ -56,11 +56,14 @@ fn every_recorded_tree_reads_as_hwloc_reads_it() {
     }
 }
 
+fn exported_node(name: &str) -> Value {
+    node_at(&shared(&format!("topologies/hwloc-xml/{name}.xml"))).json()
+}
+
 #[test]
 #[ignore = "needs ../shared"]
 fn exports_give_each_gpus_vendor_type_uuid_and_links() {
-    let node = |name: &str| node_at(&shared(&format!("topologies/hwloc-xml/{name}.xml"))).json();
-    let (power8, tioga) = (node("power8gpudistances"), node("eas-tioga"));
+    let (power8, tioga) = (exported_node("power8gpudistances"), exported_node("eas-tioga"));
     assert_eq!(column(&power8, "links"), json!([[1], [0], [3], [2]]));
     assert_eq!(power8["gpus"][0]["type"], "p100");
     assert_eq!(power8["gpus"][0]["uuid"], "GPU-77bf6b9a-6906-5a93-d28b-b77d2c23d1d2");

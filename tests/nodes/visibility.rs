@@ -1,12 +1,12 @@
 //! Tests of writing and reading the variables that show GPUs to each vendor's runtime, such as
 //! `CUDA_VISIBLE_DEVICES`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use steprun_discover::machine::inherited::inherited;
 use steprun_plan::node::visibility::variables;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::policy::GpuIds;
-use support::{Rng, Run, Site};
+use support::{Outcome, Rng, Run, Site};
 
 use crate::machine::Machine;
 
@@ -35,10 +35,11 @@ fn indices(numbers: &[usize]) -> Vec<NodeIndex> {
 /// as `NAME=VALUE` words.
 fn set(node: &Node, openable: &[usize], visible: &[usize], ids: GpuIds) -> String {
     match variables(node, &indices(openable), &indices(visible), ids) {
-        Ok(all) => {
-            let word = |(name, value): (_, Option<String>)| Some(format!("{name}={}", value?));
-            all.into_iter().filter_map(word).collect::<Vec<_>>().join(" ")
-        }
+        Ok(all) => all
+            .into_iter()
+            .filter_map(|(name, value)| Some(format!("{name}={}", value?)))
+            .collect::<Vec<_>>()
+            .join(" "),
         Err(refusal) => refusal.to_string(),
     }
 }
@@ -99,35 +100,49 @@ fn indices_count_what_can_be_opened_in_the_vendors_order() {
     }
 }
 
+fn removed_variables(gpus: &str) -> Vec<&'static str> {
+    let all = variables(&node(gpus), &indices(&ALL), &[], GpuIds::Index).unwrap();
+    all.into_iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name).collect()
+}
+
 #[test]
 fn other_vendors_variables_are_removed() {
-    let removed = |gpus| -> Vec<&str> {
-        let all = variables(&node(gpus), &indices(&ALL), &[], GpuIds::Index).unwrap();
-        all.into_iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name).collect()
-    };
     assert_eq!(
-        removed(NVIDIA),
+        removed_variables(NVIDIA),
         ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"]
     );
-    assert_eq!(removed(AMD), ["CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"]);
+    assert_eq!(
+        removed_variables(AMD),
+        ["CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"]
+    );
 }
 
 #[test]
 fn uuids_are_used_where_they_exist_and_refused_elsewhere() {
-    let by_uuid = |gpus, visible| set(&node(gpus), &ALL, visible, GpuIds::Uuid);
-    assert!(by_uuid(NVIDIA, &[2, 0]).starts_with("CUDA_VISIBLE_DEVICES=GPU-b,GPU-aa "));
-    assert_eq!(by_uuid(AMD, &[1]), "ROCR_VISIBLE_DEVICES=GPU-b HIP_VISIBLE_DEVICES=0");
-    assert!(by_uuid(AMD, &[0]).starts_with("GPU 0 has no known UUID"));
-    assert!(by_uuid(INTEL, &[0]).starts_with("ZE_AFFINITY_MASK does not take UUIDs"));
+    assert!(
+        set(&node(NVIDIA), &ALL, &[2, 0], GpuIds::Uuid)
+            .starts_with("CUDA_VISIBLE_DEVICES=GPU-b,GPU-aa ")
+    );
+    assert_eq!(
+        set(&node(AMD), &ALL, &[1], GpuIds::Uuid),
+        "ROCR_VISIBLE_DEVICES=GPU-b HIP_VISIBLE_DEVICES=0"
+    );
+    assert!(set(&node(AMD), &ALL, &[0], GpuIds::Uuid).starts_with("GPU 0 has no known UUID"));
+    assert!(
+        set(&node(INTEL), &ALL, &[0], GpuIds::Uuid)
+            .starts_with("ZE_AFFINITY_MASK does not take UUIDs")
+    );
 }
 
 #[test]
 fn a_uuid_that_a_runtime_could_read_as_an_index_is_refused() {
     for vendor in ["nvidia", "amd"] {
         let node = node(&format!(r#"{{"vendor": "{vendor}", "uuid": "1a2b3c4d"}}"#));
-        let by = |ids| set(&node, &[0], &[0], ids);
-        assert!(by(GpuIds::Uuid).starts_with("GPU 0 has the UUID 1a2b3c4d, which"), "{vendor}");
-        assert!(by(GpuIds::Index).contains("_VISIBLE_DEVICES=0 "), "{vendor}");
+        assert!(
+            set(&node, &[0], &[0], GpuIds::Uuid).starts_with("GPU 0 has the UUID 1a2b3c4d, which"),
+            "{vendor}"
+        );
+        assert!(set(&node, &[0], &[0], GpuIds::Index).contains("_VISIBLE_DEVICES=0 "), "{vendor}");
     }
 }
 
@@ -179,10 +194,15 @@ fn inherited_lists_are_read_as_each_runtime_reads_them() {
     assert_eq!(read(&node(NVIDIA), &[2, 3], "CUDA_VISIBLE_DEVICES=1"), Some(vec![3]));
 }
 
+/// Returns a function that looks up variables in an environment which holds only `name`.
+fn only_variable(name: &str, value: &str) -> impl Fn(&str) -> Option<String> {
+    move |wanted| (wanted == name).then(|| value.to_owned())
+}
+
 #[test]
 fn an_index_among_unlike_gpus_is_refused_unless_the_order_is_stated() {
     let node = node(r#"{"model": "T4"}, {"model": "A100"}"#);
-    let variable = |name: &str| (name == "CUDA_VISIBLE_DEVICES").then(|| "0".to_owned());
+    let variable = only_variable("CUDA_VISIBLE_DEVICES", "0");
     let refusal = inherited(&node, &indices(&[0, 1]), &variable).unwrap_err().to_string();
     assert!(refusal.contains("export CUDA_DEVICE_ORDER=PCI_BUS_ID"), "{refusal}");
     assert_eq!(
@@ -210,15 +230,18 @@ fn what_a_task_is_given_reads_back_as_its_gpus() {
     }
 }
 
+fn mig_instance(gi: u32) -> String {
+    format!(r#"{{"pci": "04:00.0", "part": {{"mig": {{"gi": {gi}, "ci": 0}}}}}}"#)
+}
+
+fn mig_instances_beside_a_card_at(pci: &str) -> steprun_discover::machine::Machine {
+    node(&format!(r#"{}, {}, {{"pci": "{pci}"}}"#, mig_instance(1), mig_instance(2)))
+}
+
 #[test]
 fn beside_mig_instances_an_index_counts_cards_unless_their_order_is_in_doubt() {
-    let beside_a_card_at = |pci: &str| {
-        let instance =
-            |gi| format!(r#"{{"pci": "04:00.0", "part": {{"mig": {{"gi": {gi}, "ci": 0}}}}}}"#);
-        node(&format!(r#"{}, {}, {{"pci": "{pci}"}}"#, instance(1), instance(2)))
-    };
-    let card_first = beside_a_card_at("03:00.0");
-    let card_last = beside_a_card_at("05:00.0");
+    let card_first = mig_instances_beside_a_card_at("03:00.0");
+    let card_last = mig_instances_beside_a_card_at("05:00.0");
     for (node, list, expected) in [
         (&card_first, "0", &[2][..]),
         (&card_first, "1", &[0]),
@@ -228,19 +251,20 @@ fn beside_mig_instances_an_index_counts_cards_unless_their_order_is_in_doubt() {
         let words = format!("CUDA_VISIBLE_DEVICES={list}");
         assert_eq!(read(node, &[0, 1, 2], &words).as_deref(), Some(expected), "{list}");
     }
-    let variable = |name: &str| (name == "CUDA_VISIBLE_DEVICES").then(|| "1".to_owned());
+    let variable = only_variable("CUDA_VISIBLE_DEVICES", "1");
     let refusal = inherited(&card_last, &indices(&[0, 1, 2]), &variable).unwrap_err().to_string();
     assert!(refusal.contains("MIG mode") && refusal.contains("UUID"), "{refusal}");
 }
 
+fn left_by_a_list_with_a_space(name: &str) -> Vec<NodeIndex> {
+    let variable = only_variable(name, "0, 1");
+    inherited(&node(AMD), &indices(&ALL), &variable).unwrap().unwrap().0
+}
+
 #[test]
 fn a_space_ends_hips_list_and_not_rocrs() {
-    let left = |set: &str| {
-        let variable = |name: &str| (name == set).then(|| "0, 1".to_owned());
-        inherited(&node(AMD), &indices(&ALL), &variable).unwrap().unwrap().0
-    };
-    assert_eq!(left("HIP_VISIBLE_DEVICES"), indices(&[3]));
-    assert_eq!(left("ROCR_VISIBLE_DEVICES"), indices(&[2, 3]));
+    assert_eq!(left_by_a_list_with_a_space("HIP_VISIBLE_DEVICES"), indices(&[3]));
+    assert_eq!(left_by_a_list_with_a_space("ROCR_VISIBLE_DEVICES"), indices(&[2, 3]));
 }
 
 #[test]
@@ -259,34 +283,37 @@ fn intels_integrated_graphics_does_not_take_a_cards_index() {
     assert_eq!(read(&node, &[0, 1], strictly_by_bus), Some(vec![0]));
 }
 
+fn environment_without_gpus(site: &Site, unlisted: &str, flags: &str) -> Value {
+    site.write("node.json", format!(r#"{{"cores": ["0"], "unlisted": [{unlisted}]}}"#));
+    let plan = site.steprun(&format!("--topology node.json --json {flags}")).run().json();
+    plan["tasks"][0]["env"].clone()
+}
+
 #[test]
 fn a_node_that_offers_no_gpu_hides_those_that_it_may_have() {
     let site = Site::new();
-    let environment = |unlisted: &str, flags: &str| {
-        site.write("node.json", format!(r#"{{"cores": ["0"], "unlisted": [{unlisted}]}}"#));
-        let plan = site.steprun(&format!("--topology node.json --json {flags}")).run().json();
-        plan["tasks"][0]["env"].clone()
-    };
-    assert_eq!(environment("", ""), json!({}));
-    assert_eq!(environment("{}", ""), json!({"CUDA_VISIBLE_DEVICES": ""}));
+    assert_eq!(environment_without_gpus(&site, "", ""), json!({}));
+    assert_eq!(environment_without_gpus(&site, "{}", ""), json!({"CUDA_VISIBLE_DEVICES": ""}));
     let all = json!({"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": "", "ZE_AFFINITY_MASK": "10000"});
     for flags in ["--gres=none", "--gres=gpu:0", "--gpus=0"] {
-        assert_eq!(environment("", flags), all, "{flags}");
+        assert_eq!(environment_without_gpus(&site, "", flags), all, "{flags}");
     }
+}
+
+fn visible_devices(site: &Site, given: &str, step: &str) -> Outcome {
+    site.shell(&format!("{given} steprun {step} printenv CUDA_VISIBLE_DEVICES")).run()
 }
 
 #[test]
 fn a_task_keeps_the_order_of_an_inherited_list() {
     let site = Site::new().with_gpus(4);
-    let seen = |given: &str, step: &str| {
-        site.shell(&format!("{given} steprun {step} printenv CUDA_VISIBLE_DEVICES")).run()
-    };
     let list = "CUDA_VISIBLE_DEVICES=2,0";
-    assert_eq!(seen(list, "").prints(&["2,0"]).stderr, "");
-    seen(list, "--gres=gpu:2 steprun").prints(&["2,0"]);
-    seen(list, "-O -n2 --gpu-visible=step").prints(&["2,0", "2,0"]);
-    seen(list, "-O -n2 --gpu-visible=step --gpu-bind=map_gpu:0,1").prints(&["0,2", "0,2"]);
+    assert_eq!(visible_devices(&site, list, "").prints(&["2,0"]).stderr, "");
+    visible_devices(&site, list, "--gres=gpu:2 steprun").prints(&["2,0"]);
+    visible_devices(&site, list, "-O -n2 --gpu-visible=step").prints(&["2,0", "2,0"]);
+    visible_devices(&site, list, "-O -n2 --gpu-visible=step --gpu-bind=map_gpu:0,1")
+        .prints(&["0,2", "0,2"]);
     for job in ["SLURM_JOB_ID=1 SLURM_CPUS_ON_NODE=1 SLURM_JOB_GPUS=0,2", "LSB_JOBID=1"] {
-        seen(&format!("{job} {list}"), "").prints(&["2,0"]);
+        visible_devices(&site, &format!("{job} {list}"), "").prints(&["2,0"]);
     }
 }

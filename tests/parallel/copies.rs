@@ -1,7 +1,7 @@
 //! Tests of steprun when a launcher such as `mpirun` starts it once on each node. The launchers'
 //! variables are set by hand.
 
-use support::{Run, Site, eventually, isolated};
+use support::{Outcome, Run, Site, eventually, isolated};
 
 use crate::{RANKS, SLURM_JOB, open_mpi, srun, under};
 
@@ -22,13 +22,19 @@ fn the_second_of_two_copies_numbers_its_tasks_after_the_firsts() {
     }
 }
 
+/// Runs steprun as the copy that Open MPI's `mpirun` starts on the second of two nodes.
+fn on_the_second_of_two_nodes(site: &Site, flags: &str) -> Outcome {
+    under(&open_mpi(1, 2, 0, 1), site.script(flags, RANKS)).run()
+}
+
 #[test]
 fn with_a_node_count_the_flags_describe_the_whole_step() {
-    let step = |flags| under(&open_mpi(1, 2, 0, 1), Site::new().script(flags, RANKS)).run();
-    step("-O -N2 -n5").prints(&["3/5 0", "4/5 1"]);
-    step("-O -N2 --ntasks-per-node=2").prints(&["2/4 0", "3/4 1"]);
-    step("-O -N1 -n2").prints(&["0/2 0", "1/2 1"]);
-    step("-N3").is_refused(&["--nodes=3", "Open MPI started steprun on 2 nodes"]);
+    on_the_second_of_two_nodes(&Site::new(), "-O -N2 -n5").prints(&["3/5 0", "4/5 1"]);
+    on_the_second_of_two_nodes(&Site::new(), "-O -N2 --ntasks-per-node=2")
+        .prints(&["2/4 0", "3/4 1"]);
+    on_the_second_of_two_nodes(&Site::new(), "-O -N1 -n2").prints(&["0/2 0", "1/2 1"]);
+    on_the_second_of_two_nodes(&Site::new(), "-N3")
+        .is_refused(&["--nodes=3", "Open MPI started steprun on 2 nodes"]);
 }
 
 #[test]
@@ -41,13 +47,22 @@ fn a_launcher_that_keeps_its_size_to_itself_needs_a_node_count() {
     under(pals, Site::new().script("-N3", RANKS)).run().prints(&["1/3 0"]);
 }
 
+fn as_one_of_two_local_copies(site: &Site, flags: &str) -> Outcome {
+    under(&open_mpi(0, 4, 0, 2), site.script(flags, RANKS)).run()
+}
+
 #[test]
 fn several_copies_on_a_node_are_refused_or_warned_unless_they_hold() {
     let site = Site::new();
-    let copy = |flags| under(&open_mpi(0, 4, 0, 2), site.script(flags, RANKS)).run();
-    copy("-n1").is_refused(&["2 copies", "--per-rank", "--map-by ppr:1:node"]);
-    copy("-N1").prints(&["0/1 0"]).says(&["may all get the same CPUs"]);
-    assert_eq!(copy("-N1 -c1").succeeds().stderr, "");
+    as_one_of_two_local_copies(&site, "-n1").is_refused(&[
+        "2 copies",
+        "--per-rank",
+        "--map-by ppr:1:node",
+    ]);
+    as_one_of_two_local_copies(&site, "-N1")
+        .prints(&["0/1 0"])
+        .says(&["may all get the same CPUs"]);
+    assert_eq!(as_one_of_two_local_copies(&site, "-N1 -c1").succeeds().stderr, "");
     under(&srun(4, 0, [4, 4]), site.steprun("true")).run().is_refused(&["4 copies", "-n NODES"]);
 }
 
@@ -80,11 +95,10 @@ fn a_script_or_a_nested_step_is_not_a_copy() {
 #[test]
 fn nodes_that_never_meet_may_not_empty_one_output_file() {
     let site = Site::new();
-    let copy = |flags| under(&open_mpi(1, 2, 0, 1), site.script(flags, RANKS)).run();
     site.write("log", "node 0\n");
-    copy("-o log").is_refused(&["%n", "--open-mode=append"]);
-    copy("-o log --open-mode=append").succeeds();
-    copy("-o log.%n").succeeds();
+    on_the_second_of_two_nodes(&site, "-o log").is_refused(&["%n", "--open-mode=append"]);
+    on_the_second_of_two_nodes(&site, "-o log --open-mode=append").succeeds();
+    on_the_second_of_two_nodes(&site, "-o log.%n").succeeds();
     assert_eq!([site.read("log"), site.read("log.1")], ["node 0\n1/2 0\n", "1/2 0\n"]);
 }
 

@@ -25,27 +25,29 @@ struct Library {
 /// Returns the commands of the compiler and the launcher of an MPI library that `install-mpi.sh`
 /// has taken from conda-forge.
 fn from_conda(name: &str) -> (String, String) {
-    let usual = || format!("{}/.cache", std::env::var("HOME").unwrap());
-    let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| usual());
+    let cache = std::env::var("XDG_CACHE_HOME")
+        .unwrap_or_else(|_| format!("{}/.cache", std::env::var("HOME").unwrap()));
     let prefix = format!("{cache}/steprun/mpi/{name}");
     assert!(Path::new(&prefix).is_dir(), "run tests/parallel/install-mpi.sh first");
     (format!("{prefix}/bin/mpicc -Wl,-rpath,{prefix}/lib"), format!("{prefix}/bin/mpirun"))
 }
 
-/// Returns MPICH's versions 4 and 5.
-fn mpich() -> [Library; 2] {
-    let library = |compiler: &str, launcher: &str| Library {
+fn mpich_library(compiler: &str, launcher: &str) -> Library {
+    Library {
         compiler: format!("MPICH_CC=cc {compiler}"),
         launcher: format!("{launcher} -hosts localhost"),
         flag: "--mpi=pmi2",
-    };
-    let (compiler_5, launcher_5) = from_conda("mpich5");
-    [library("mpicc.mpich", "mpirun.mpich"), library(&compiler_5, &launcher_5)]
+    }
 }
 
-/// Returns Open MPI's versions 4 and 5.
-fn open_mpi() -> [Library; 2] {
-    let library = |compiler: &str, launcher: &str| Library {
+/// Returns MPICH's versions 4 and 5.
+fn mpich() -> [Library; 2] {
+    let (compiler_5, launcher_5) = from_conda("mpich5");
+    [mpich_library("mpicc.mpich", "mpirun.mpich"), mpich_library(&compiler_5, &launcher_5)]
+}
+
+fn open_mpi_library(compiler: &str, launcher: &str) -> Library {
+    Library {
         compiler: format!("OMPI_CC=cc {compiler}"),
         // Open MPI 5 will not use the loopback device while another network device exists, so its
         // launcher runs in a network namespace of its own.
@@ -55,9 +57,16 @@ fn open_mpi() -> [Library; 2] {
              --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
         ),
         flag: "--mpi=pmix",
-    };
+    }
+}
+
+/// Returns Open MPI's versions 4 and 5.
+fn open_mpi() -> [Library; 2] {
     let (compiler_5, launcher_5) = from_conda("openmpi5");
-    [library("mpicc.openmpi", "mpirun.openmpi"), library(&compiler_5, &launcher_5)]
+    [
+        open_mpi_library("mpicc.openmpi", "mpirun.openmpi"),
+        open_mpi_library(&compiler_5, &launcher_5),
+    ]
 }
 
 fn libraries() -> impl Iterator<Item = Library> {

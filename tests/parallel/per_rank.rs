@@ -1,7 +1,7 @@
 //! Tests of `--per-rank`, where a launcher such as `mpirun` starts steprun once for each rank. The
 //! launchers' variables are set by hand.
 
-use support::{Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
 use crate::{beneath, open_mpi, srun, under};
 
@@ -80,15 +80,18 @@ fn what_it_cannot_do_is_refused() {
     site.steprun("--per-rank true").run().is_refused(&["needs a local rank"]);
 }
 
+fn pals_rank(site: &Site, flags: &str) -> Outcome {
+    let pals = "PALS_RANKID=1 PALS_NODEID=1 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=9";
+    let script = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $GROUP_RANK";
+    under(pals, site.script(&format!("--per-rank -O {flags}"), script)).run()
+}
+
 #[test]
 fn a_size_that_the_launcher_keeps_to_itself_is_not_guessed() {
     let site = Site::new();
-    let pals = "PALS_RANKID=1 PALS_NODEID=1 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=9";
-    let script = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $GROUP_RANK";
-    let rank = |flags| under(pals, site.script(&format!("--per-rank -O {flags}"), script)).run();
-    rank("").prints(&["1/"]);
-    rank("--mpi=torch").is_refused(&["WORLD_SIZE", "-N"]);
-    rank("--mpi=torch -N2").prints(&["1/4 1"]);
+    pals_rank(&site, "").prints(&["1/"]);
+    pals_rank(&site, "--mpi=torch").is_refused(&["WORLD_SIZE", "-N"]);
+    pals_rank(&site, "--mpi=torch -N2").prints(&["1/4 1"]);
 }
 
 const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
@@ -115,17 +118,19 @@ fn the_nearest_launcher_counts_whatever_variables_were_copied_into_its_job() {
     under(&instance, beneath(&site, &["mpirun", "flux-broker-0"], script)).run().prints(&["1"]);
 }
 
+fn hydra_rank(site: &Site, option: &str) -> Outcome {
+    let script = "steprun --per-rank -O --gpu-bind=map_gpu:1,0 printenv CUDA_VISIBLE_DEVICES";
+    let command = beneath(site, &[&format!("hydra_pmi_proxy {option}")], script);
+    under(&format!("{HYDRA} CUDA_VISIBLE_DEVICES=2,3"), command).run()
+}
+
 #[test]
 fn a_split_by_mpich_is_refused_even_where_the_plan_would_fit() {
     let site = Site::new().with_gpus(4);
-    let rank = |option: &str| {
-        let script = "steprun --per-rank -O --gpu-bind=map_gpu:1,0 printenv CUDA_VISIBLE_DEVICES";
-        let command = beneath(&site, &[&format!("hydra_pmi_proxy {option}")], script);
-        under(&format!("{HYDRA} CUDA_VISIBLE_DEVICES=2,3"), command).run()
-    };
-    rank("--gpus-per-proc 2").is_refused(&["already split", "drop mpiexec's -gpus-per-proc"]);
-    rank("--gpus-per-proc -2 --gpu-subdevs-per-proc 2").is_refused(&["already split"]);
-    rank("--gpus-per-proc -2 --gpu-subdevs-per-proc -2").prints(&["2"]);
+    hydra_rank(&site, "--gpus-per-proc 2")
+        .is_refused(&["already split", "drop mpiexec's -gpus-per-proc"]);
+    hydra_rank(&site, "--gpus-per-proc -2 --gpu-subdevs-per-proc 2").is_refused(&["already split"]);
+    hydra_rank(&site, "--gpus-per-proc -2 --gpu-subdevs-per-proc -2").prints(&["2"]);
 }
 
 #[test]
@@ -147,25 +152,33 @@ fn an_export_that_cuts_the_rank_off_from_its_launcher_is_refused() {
         .is_refused(&["--export drops PMI_RANK", "ALL"]);
 }
 
+fn torch_group(site: &Site, launcher: String, more: &str) -> Outcome {
+    let script = site.script("--per-rank -O --mpi=torch", "echo $GROUP_RANK/$GROUP_WORLD_SIZE");
+    under(&format!("{launcher} {more} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
+}
+
+/// Returns the variable in which Open MPI gives the job's number of nodes.
+fn node_count(count: usize) -> String {
+    format!("OMPI_MCA_orte_num_nodes={count}")
+}
+
 #[test]
 fn a_nodes_number_is_right_or_refused() {
     let site = Site::new();
-    let group = |launcher: String, more: &str| {
-        let script = site.script("--per-rank -O --mpi=torch", "echo $GROUP_RANK/$GROUP_WORLD_SIZE");
-        under(&format!("{launcher} {more} MASTER_ADDR=n1 MASTER_PORT=9"), script).run()
-    };
-    let nodes = |count: usize| format!("OMPI_MCA_orte_num_nodes={count}");
     // From its variables, a rank on the last of three nodes that have 4, 2 and 2 ranks cannot tell
     // its node from the last of four nodes with 2 ranks each, unless it is given the node count.
-    group(open_mpi(6, 8, 0, 2), &nodes(3)).is_refused(&["has 2 of 8 ranks", "export GROUP_RANK"]);
-    group(open_mpi(6, 8, 0, 2), "").is_refused(&["how many there are", "-N"]);
-    group(open_mpi(6, 8, 0, 2), "GROUP_RANK=2 GROUP_WORLD_SIZE=3").prints(&["2/3"]);
-    group(open_mpi(6, 8, 0, 2), &nodes(4)).prints(&["3/4"]);
-    group(open_mpi(5, 8, 1, 4), &nodes(2)).prints(&["1/2"]);
-    group(open_mpi(1, 2, 1, 2), "").prints(&["0/1"]);
-    group(open_mpi(3, 8, 0, 4), &nodes(2)).is_refused(&["did not deal the ranks evenly"]);
-    group(open_mpi(2, 8, 0, 2), &nodes(4)).is_refused(&["cannot see its node's other ranks"]);
-    group(srun(6, 0, [6, 2]), "").prints(&["1/2"]);
+    torch_group(&site, open_mpi(6, 8, 0, 2), &node_count(3))
+        .is_refused(&["has 2 of 8 ranks", "export GROUP_RANK"]);
+    torch_group(&site, open_mpi(6, 8, 0, 2), "").is_refused(&["how many there are", "-N"]);
+    torch_group(&site, open_mpi(6, 8, 0, 2), "GROUP_RANK=2 GROUP_WORLD_SIZE=3").prints(&["2/3"]);
+    torch_group(&site, open_mpi(6, 8, 0, 2), &node_count(4)).prints(&["3/4"]);
+    torch_group(&site, open_mpi(5, 8, 1, 4), &node_count(2)).prints(&["1/2"]);
+    torch_group(&site, open_mpi(1, 2, 1, 2), "").prints(&["0/1"]);
+    torch_group(&site, open_mpi(3, 8, 0, 4), &node_count(2))
+        .is_refused(&["did not deal the ranks evenly"]);
+    torch_group(&site, open_mpi(2, 8, 0, 2), &node_count(4))
+        .is_refused(&["cannot see its node's other ranks"]);
+    torch_group(&site, srun(6, 0, [6, 2]), "").prints(&["1/2"]);
 }
 
 #[test]
@@ -185,45 +198,51 @@ fn a_sibling_tells_a_cyclic_layout_from_blocks() {
     });
 }
 
+fn gpus_of_a_rank(launcher: &str, list: &str, flags: &str) -> Outcome {
+    // Each run of steprun gets a state directory of its own. The runs all have the same
+    // variables, so an earlier run that is still releasing its GPUs would otherwise be taken
+    // for another rank of this run.
+    let site = Site::new().with_gpus(4);
+    site.write("job.json", r#"{"gpus": [2, 3]}"#);
+    let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
+    under(&format!("{launcher} CUDA_VISIBLE_DEVICES={list}"), step).run()
+}
+
 #[test]
 fn gpus_that_may_be_this_ranks_own_are_not_divided_again() {
     let flux =
         "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_TASK_LOCAL_ID=0";
     let pals = "PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2";
-    let rank = |launcher: &str, list: &str, flags: &str| {
-        // Each run of steprun gets a state directory of its own. The runs all have the same
-        // variables, so an earlier run that is still releasing its GPUs would otherwise be taken
-        // for another rank of this run.
-        let site = Site::new().with_gpus(4);
-        site.write("job.json", r#"{"gpus": [2, 3]}"#);
-        let step = site.steprun(&format!("--per-rank -O {flags} printenv STEPRUN_GPUS"));
-        under(&format!("{launcher} CUDA_VISIBLE_DEVICES={list}"), step).run()
-    };
     let each = "--gpus-per-task=1";
     for (launcher, undo) in
         [(flux, "gpu-affinity"), (pals, "--gpu-bind"), (&open_mpi(0, 2, 0, 2), "steprun alone")]
     {
-        rank(launcher, "2,3", each).is_refused(&["2 of the node's 4", "--allocation", undo]);
-        rank(launcher, "2,3", &format!("{each} --allocation job.json")).prints(&["2"]);
-        rank(launcher, "2,3", "").prints(&["2,3"]);
-        rank(launcher, "0,1,2,3", each).prints(&["0"]);
+        gpus_of_a_rank(launcher, "2,3", each).is_refused(&[
+            "2 of the node's 4",
+            "--allocation",
+            undo,
+        ]);
+        gpus_of_a_rank(launcher, "2,3", &format!("{each} --allocation job.json")).prints(&["2"]);
+        gpus_of_a_rank(launcher, "2,3", "").prints(&["2,3"]);
+        gpus_of_a_rank(launcher, "0,1,2,3", each).prints(&["0"]);
     }
     // The node does not have three GPUs for each of its two ranks, so a list of three GPUs in
     // `CUDA_VISIBLE_DEVICES` must be the whole job's and not one rank's.
-    rank(flux, "1,2,3", each).prints(&["1"]);
+    gpus_of_a_rank(flux, "1,2,3", each).prints(&["1"]);
+}
+
+fn rank_beneath_mpirun(site: &Site, before: &str) -> Outcome {
+    let script = format!("{before} steprun --per-rank -O --gpus-per-task=1 printenv STEPRUN_GPUS");
+    let variables = format!("{} CUDA_VISIBLE_DEVICES=1,2,3", open_mpi(1, 2, 1, 2));
+    under(&variables, beneath(site, &["mpirun"], &script)).run()
 }
 
 #[test]
 fn a_list_that_the_launcher_was_started_with_is_divided_and_one_from_a_script_is_not() {
     let site = Site::new().with_gpus(4);
-    let rank = |before: &str| {
-        let script =
-            format!("{before} steprun --per-rank -O --gpus-per-task=1 printenv STEPRUN_GPUS");
-        let variables = format!("{} CUDA_VISIBLE_DEVICES=1,2,3", open_mpi(1, 2, 1, 2));
-        under(&variables, beneath(&site, &["mpirun"], &script)).run()
-    };
-    rank("").prints(&["2"]);
-    rank("CUDA_VISIBLE_DEVICES=2,3").is_refused(&["may have already split the GPUs"]);
+    rank_beneath_mpirun(&site, "").prints(&["2"]);
+    rank_beneath_mpirun(&site, "CUDA_VISIBLE_DEVICES=2,3")
+        .is_refused(&["may have already split the GPUs"]);
 }
 
 #[test]

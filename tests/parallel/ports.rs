@@ -38,9 +38,11 @@ fn a_stray_request_is_dropped_and_the_step_goes_on() {
 #[test]
 fn mpich_is_told_which_protocol_to_use_unless_the_user_has_said() {
     let site = Site::new();
-    let step = || site.steprun("-O -n2 printenv MPIR_CVAR_PMI_VERSION");
-    step().run().prints(&["1"; 2]);
-    step().env("MPIR_CVAR_PMI_VERSION", "2").run().prints(&["2"; 2]);
+    site.steprun("-O -n2 printenv MPIR_CVAR_PMI_VERSION").run().prints(&["1"; 2]);
+    site.steprun("-O -n2 printenv MPIR_CVAR_PMI_VERSION")
+        .env("MPIR_CVAR_PMI_VERSION", "2")
+        .run()
+        .prints(&["2"; 2]);
 }
 
 #[test]

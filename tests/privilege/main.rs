@@ -212,19 +212,19 @@ fn the_user_cannot_take_a_held_gpu_or_outlive_the_managers_time_limit() {
         .is_refused(&["--grace could loosen the manager's --time"]);
 }
 
+/// Plans a step with the resource manager's flags on the command line and the user's flags in the
+/// allocation file.
+fn plan_with_flags(site: &Site, managers: &str, users: &str) -> Outcome {
+    let flags = format!("--topology {} {managers}", project("examples/lab.json").display());
+    let args: Vec<&str> = users.split(' ').collect();
+    site.write("job.json", json!({"user": {"uid": USER, "gid": USER, "args": args}}).to_string());
+    site.steprun(&format!("--allocation job.json {flags}")).run()
+}
+
 #[test]
 #[ignore = "needs root"]
 fn no_flag_gets_the_user_more_than_the_managers_line_gives() {
     let site = site();
-    let run = |managers: &str, users: &str| {
-        let flags = format!("--topology {} {managers}", project("examples/lab.json").display());
-        let args: Vec<&str> = users.split(' ').collect();
-        site.write(
-            "job.json",
-            json!({"user": {"uid": USER, "gid": USER, "args": args}}).to_string(),
-        );
-        site.steprun(&format!("--allocation job.json {flags}")).run()
-    };
     for (managers, users, loosened) in [
         ("--gres=gpu:1", "-G4", "--gres"),
         ("--gres=none", "--tres-per-task=gres/gpu=1", "--gres"),
@@ -248,7 +248,8 @@ fn no_flag_gets_the_user_more_than_the_managers_line_gives() {
         ("--mpi=torch", "-K0", "--mpi=torch"),
         ("-v", "-Q", "--verbose"),
     ] {
-        run(managers, users).is_refused(&[&format!("could loosen the manager's {loosened}\n")]);
+        plan_with_flags(&site, managers, users)
+            .is_refused(&[&format!("could loosen the manager's {loosened}\n")]);
     }
     for (managers, users) in [
         ("--gres=gpu:2 --mem=1G -t5", "-n2 -c2 --gpu-bind=closest --grace=5 -K -l --mpi=pmi2"),
@@ -256,7 +257,7 @@ fn no_flag_gets_the_user_more_than_the_managers_line_gives() {
         ("-t5", "--overlap --gres=gpu:1"),
         ("--gres=gpu:1", "--grace=600"),
     ] {
-        run(managers, users).succeeds();
+        plan_with_flags(&site, managers, users).succeeds();
     }
 }
 
@@ -264,10 +265,14 @@ fn no_flag_gets_the_user_more_than_the_managers_line_gives() {
 #[ignore = "needs root"]
 fn the_managers_inheritance_variable_outranks_the_users_variable_and_flag() {
     let site = site();
-    let run = |user| call(&site, "", user).env("STEPRUN_GRES_INHERIT", "none").run();
     let show = ["printenv", "CUDA_VISIBLE_DEVICES"];
-    run(json!({"env": {"STEPRUN_GRES_INHERIT": "all"}, "args": show})).prints(&[""]);
-    run(json!({"args": ["--gres-inherit=all", "true"]}))
+    call(&site, "", json!({"env": {"STEPRUN_GRES_INHERIT": "all"}, "args": show}))
+        .env("STEPRUN_GRES_INHERIT", "none")
+        .run()
+        .prints(&[""]);
+    call(&site, "", json!({"args": ["--gres-inherit=all", "true"]}))
+        .env("STEPRUN_GRES_INHERIT", "none")
+        .run()
         .is_refused(&["--gres-inherit is the manager's to set"]);
 }
 
@@ -420,6 +425,11 @@ fn the_managers_signal_reaches_the_tasks() {
     assert_eq!(step.wait().unwrap().code(), Some(7));
 }
 
+fn task_event(rank: u32, status: i32, signal: Value) -> Value {
+    json!({"version": 1, "event": "task", "rank": rank, "status": status, "signal": signal,
+           "ended_by_steprun": false, "out_of_memory": false})
+}
+
 #[test]
 #[ignore = "needs root"]
 fn the_status_stream_has_the_plan_each_tasks_end_and_any_error() {
@@ -429,15 +439,11 @@ fn the_status_stream_has_the_plan_each_tasks_end_and_any_error() {
             .exits(143);
         let seen = events(&site);
         assert_eq!(seen[0]["plan"]["tasks"][1]["gpus"], json!([0]));
-        let task = |rank, status, signal: Value| {
-            json!({"version": 1, "event": "task", "rank": rank, "status": status, "signal": signal,
-                   "ended_by_steprun": false, "out_of_memory": false})
-        };
         assert_eq!(
             seen[1..],
             [
-                task(0, 0, Value::Null),
-                task(1, 143, 15.into()),
+                task_event(0, 0, Value::Null),
+                task_event(1, 143, 15.into()),
                 json!({"version": 1, "event": "end", "status": 143})
             ]
         );

@@ -7,22 +7,23 @@ use support::{Run, Site, eventually, isolated};
 
 use crate::background::{Step, listed, step_files};
 
+fn wrapped_step<'a>(site: &'a Site, name: &str, wrapper: &str) -> Step<'a> {
+    // `shift 3` drops the words that `Step::spawn` puts before the task's command, so that the
+    // wrapper script runs that command.
+    let script = format!("shift 3; exec steprun --gres=gpu:1 sh {wrapper} \"$@\"");
+    let mut steprun = site.shell(&script);
+    steprun.arg("sh");
+    Step::spawn(site, name, steprun)
+}
+
 /// Starts a step whose task leaves a daemon on the GPU, and ends that step with `blow`. A second
 /// step waits for the GPU, and fails if it finds the daemon still there.
 fn hand_over_after(blow: impl FnOnce(&Step)) {
     let site = Site::new().with_gpus(1);
     site.write("daemon", "exec 9> gpu; flock 9; setsid sleep 600 & exec \"$@\"");
     site.write("check", "flock -n gpu true && exec \"$@\"");
-    let wrapped = |name, wrapper| {
-        // `shift 3` drops the words that `Step::spawn` puts before the task's command, so that the
-        // wrapper script runs that command.
-        let script = format!("shift 3; exec steprun --gres=gpu:1 sh {wrapper} \"$@\"");
-        let mut steprun = site.shell(&script);
-        steprun.arg("sh");
-        Step::spawn(&site, name, steprun)
-    };
-    let holder = wrapped("holder", "daemon").started();
-    let waiter = wrapped("waiter", "check").queued();
+    let holder = wrapped_step(&site, "holder", "daemon").started();
+    let waiter = wrapped_step(&site, "waiter", "check").queued();
     blow(&holder);
     waiter.started().finish();
     assert_ne!(holder.status(), Some(0));
@@ -66,18 +67,21 @@ fn the_kernel_frees_the_hold_of_a_step_that_is_killed_whole() {
     });
 }
 
+fn signal_steprun_and_keeper(step: &Step, signal: Signal) {
+    for pid in [step.pid(), step.keeper()] {
+        kill(pid, signal).unwrap();
+    }
+}
+
 #[test]
 fn a_stopped_holder_keeps_its_hold_and_is_in_nobody_elses_way() {
     isolated(|| {
         let site = Site::new().with_gpus(2);
         let holder = Step::running(&site, "holder", "--gres=gpu:1");
-        let signal_both = |signal| {
-            [holder.pid(), holder.keeper()].into_iter().for_each(|pid| kill(pid, signal).unwrap());
-        };
-        signal_both(Signal::SIGSTOP);
+        signal_steprun_and_keeper(&holder, Signal::SIGSTOP);
         site.steprun("-I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["1"]);
         site.steprun("-I --gres=gpu:2 true").run().is_refused(&["held by step 0"]);
-        signal_both(Signal::SIGCONT);
+        signal_steprun_and_keeper(&holder, Signal::SIGCONT);
         holder.finish();
     });
 }

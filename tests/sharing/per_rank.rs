@@ -20,8 +20,13 @@ pub fn rank(site: &Site, launch: &str, rank: usize, flags: &str) -> Command {
 }
 
 fn ranks<'a>(site: &'a Site, launch: &str) -> [Step<'a>; 2] {
-    let steprun = |number| rank(site, launch, number, "--gpus-per-task=1");
-    [0, 1].map(|number| Step::spawn(site, &format!("{launch}{number}"), steprun(number)))
+    [0, 1].map(|number| {
+        Step::spawn(
+            site,
+            &format!("{launch}{number}"),
+            rank(site, launch, number, "--gpus-per-task=1"),
+        )
+    })
 }
 
 #[test]
@@ -55,12 +60,15 @@ fn a_late_rank_has_the_place_and_the_plan_of_the_first() {
     between.started().finish();
 }
 
+fn has_begun(ranks: &[Step; 2]) -> bool {
+    ranks.iter().any(Step::has_started)
+}
+
 #[test]
 fn launches_that_start_together_take_turns_whole() {
     let site = Site::new().with_gpus(3);
     let mut launches = Vec::from(["a", "b", "c", "d"].map(|launch| ranks(&site, launch)));
     while !launches.is_empty() {
-        let has_begun = |ranks: &[Step; 2]| ranks.iter().any(Step::has_started);
         eventually("a launch begins", || launches.iter().any(has_begun));
         let ranks =
             launches.remove(launches.iter().position(has_begun).unwrap()).map(Step::started);

@@ -47,19 +47,23 @@ fn jobs_that_have_only_a_count_of_cpus_are_kept_apart() {
     let cpus = steprun_discover::job::affinity().unwrap().len();
     // These job ids are multiples of the number of CPUs, so a choice by job id alone would give every job
     // the same CPU.
-    let job = |number| format!("SLURM_JOB_ID={} SLURM_CPUS_ON_NODE=1", (number + 1) * cpus);
-    side_by_side(&Site::new(), "", &(0..cores()).map(job).collect::<Vec<_>>());
+    let jobs: Vec<_> = (0..cores())
+        .map(|number| format!("SLURM_JOB_ID={} SLURM_CPUS_ON_NODE=1", (number + 1) * cpus))
+        .collect();
+    side_by_side(&Site::new(), "", &jobs);
+}
+
+fn spawn_in_a_job_of_one_cpu<'a>(site: &'a Site, name: &str) -> Step<'a> {
+    let mut steprun = site.steprun("");
+    steprun.envs([("SLURM_JOB_ID", "7"), ("SLURM_CPUS_ON_NODE", "1")]);
+    Step::spawn(site, name, steprun)
 }
 
 #[test]
 fn the_steps_of_such_a_job_stay_within_its_count_together() {
     let site = Site::new().set("cpu.unit", "'thread'");
-    let spawn = |name| {
-        let mut steprun = site.steprun("");
-        steprun.envs([("SLURM_JOB_ID", "7"), ("SLURM_CPUS_ON_NODE", "1")]);
-        Step::spawn(&site, name, steprun)
-    };
-    let steps = ["a", "b", "c"].map(spawn).map(Step::started);
+    let steps =
+        ["a", "b", "c"].map(|name| spawn_in_a_job_of_one_cpu(&site, name)).map(Step::started);
     assert_eq!(steps.each_ref().map(Step::cpus), [(); 3].map(|()| steps[0].cpus()));
     finish_all(steps);
 }

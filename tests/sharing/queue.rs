@@ -9,8 +9,8 @@ use crate::background::{Step, finish_all, in_job, is_stopped, process_status, st
 /// Whether a waiting step is asleep in the queue, which is the only time that the step blocks
 /// signals.
 fn is_asleep(waiter: &Step) -> bool {
-    let status = |key| process_status(waiter.pid(), key);
-    status("SigBlk") != "0000000000000000" && status("State").starts_with('S')
+    process_status(waiter.pid(), "SigBlk") != "0000000000000000"
+        && process_status(waiter.pid(), "State").starts_with('S')
 }
 
 #[test]
@@ -183,12 +183,11 @@ fn a_release_does_not_wake_the_back_of_the_queue() {
     let [first, second, third] =
         ["first", "second", "third"].map(|name| Step::waiting(&site, name, "--gres=gpu:1"));
     eventually("it sleeps", || is_asleep(&third));
-    let sleeps = || process_status(third.pid(), "voluntary_ctxt_switches");
-    let before = sleeps();
+    let before = process_status(third.pid(), "voluntary_ctxt_switches");
     holder.finish();
     let first = first.started();
     assert_eq!(states(&site), "first:running second:waiting third:waiting");
-    assert_eq!(sleeps(), before);
+    assert_eq!(process_status(third.pid(), "voluntary_ctxt_switches"), before);
     first.finish();
     second.started().finish();
     third.started().finish();

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use nix::sys::signal::{Signal, kill};
@@ -94,21 +94,23 @@ fn a_live_hold_that_cannot_be_read_keeps_everyone_out_and_is_named() {
     assert_eq!(step_files(&site), [""; 0]);
 }
 
+fn record_path(site: &Site, kind: &str, number: usize) -> PathBuf {
+    site.path("state").join(format!("node,9{number},1,1.{kind}"))
+}
+
 #[test]
 fn garbage_that_is_no_live_hold_stops_no_one() {
     let site = shared_site(1);
     let (garbage, mut alive) = (spoilt_records(&site), Vec::new());
     for kind in ["holds", "waits", "runs"] {
-        let name = |number: usize| format!("node,9{number},1,1.{kind}");
-        let path = |number| site.path("state").join(name(number));
         for (at, bytes) in garbage.iter().enumerate() {
-            fs::write(path(at), bytes).unwrap();
-            alive.extend((kind != "holds").then(|| write_locked(&path(at))));
+            fs::write(record_path(&site, kind, at), bytes).unwrap();
+            alive.extend((kind != "holds").then(|| write_locked(&record_path(&site, kind, at))));
         }
-        mkfifo(&path(11), Mode::S_IRWXU).unwrap();
-        symlink("/dev/zero", path(12)).unwrap();
-        symlink(path(13), path(13)).unwrap();
-        fs::create_dir(path(14)).unwrap();
+        mkfifo(&record_path(&site, kind, 11), Mode::S_IRWXU).unwrap();
+        symlink("/dev/zero", record_path(&site, kind, 12)).unwrap();
+        symlink(record_path(&site, kind, 13), record_path(&site, kind, 13)).unwrap();
+        fs::create_dir(record_path(&site, kind, 14)).unwrap();
     }
     site.steprun("-I --gres=gpu:1 printenv STEPRUN_GPUS").run().prints(&["0"]);
     assert!(listed(&site).is_empty());
@@ -184,24 +186,26 @@ fn a_file_size_limit_of_nothing_does_not_kill_the_launcher() {
     site.shell("ulimit -f 0; steprun -c1 echo ran").run().is_refused(&["ulimit -f"]);
 }
 
+/// Writes an allocation file for the job with this id, and returns the flag that names the file.
+fn write_allocation(site: &Site, job: &str) -> String {
+    site.write(&format!("{job}.json"), format!(r#"{{"job": "{job}"}}"#));
+    format!("--allocation {job}.json")
+}
+
 #[test]
 fn the_files_of_long_finished_jobs_are_removed() {
     let site = Site::new();
-    let flags = |job: &str| {
-        site.write(&format!("{job}.json"), format!(r#"{{"job": "{job}"}}"#));
-        format!("--allocation {job}.json")
-    };
     for job in ["old", "recent", "long"] {
-        site.steprun(&flags(job)).arg("true").run().succeeds();
+        site.steprun(&write_allocation(&site, job)).arg("true").run().succeeds();
     }
-    let long = Step::running(&site, "long", &flags("long"));
+    let long = Step::running(&site, "long", &write_allocation(&site, "long"));
     let last_month = SystemTime::now() - Duration::from_secs(30 * 24 * 3600);
     for entry in fs::read_dir(site.path(&history(""))).unwrap().map(Result::unwrap) {
         if !entry.file_name().to_str().unwrap().contains("recent") {
             File::open(entry.path()).unwrap().set_modified(last_month).unwrap();
         }
     }
-    site.steprun(&flags("new")).arg("true").run().succeeds();
+    site.steprun(&write_allocation(&site, "new")).arg("true").run().succeeds();
     for (job, steps) in [("old", 0), ("recent", 1), ("long", 1), ("new", 1)] {
         let usage = site.stepctl(&format!("usage --json --job {job}")).run().json();
         assert_eq!(usage["total"]["steps"], steps, "{job}");

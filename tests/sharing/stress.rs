@@ -1,8 +1,10 @@
 //! Stress tests and longer soak tests, which run many steps and kill some of the steps at random.
 
+use std::process::Command;
+
 use nix::sys::signal::Signal::*;
 use support::cgroups::Job;
-use support::{Rng, Run, Site, isolated};
+use support::{Outcome, Rng, Run, Site, isolated};
 
 use crate::churn::{Churn, Fate, Faults};
 use crate::state_directory::bare_site;
@@ -37,21 +39,35 @@ fn unconfined_lab_churn(steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate
     assert_eq!(faults, Faults::default());
 }
 
+#[track_caller]
+fn cgroups_of_a_step(job: &Job, site: &Site) -> Outcome {
+    steprun_in(job, site).args(["--gres=gpu:1", "cat", "/proc/self/cgroup"]).run().succeeds()
+}
+
+fn steprun_in(job: &Job, site: &Site) -> Command {
+    let mut batch = job.batch(site, "exec steprun \"$@\"");
+    batch.arg("sh");
+    batch
+}
+
 /// Runs steps that get cgroups beneath a job's cgroup, and also asserts that no step's cgroup is left behind.
 fn confined_churn(site: &Site, steps: usize, at_once: usize, fate: fn(&mut Rng) -> Fate) {
     let job = Job::new();
-    let steprun = || {
-        let mut batch = job.batch(site, "exec steprun \"$@\"");
-        batch.arg("sh");
-        batch
-    };
-    let listing = || steprun().args(["--gres=gpu:1", "cat", "/proc/self/cgroup"]).run().succeeds();
-    assert!(listing().stdout.contains("/steprun-"), "steps get no cgroups here");
-    let faults =
-        Churn { site, steprun: &|_| steprun(), state: &site.path("state"), steps, at_once, fate }
-            .run();
+    assert!(
+        cgroups_of_a_step(&job, site).stdout.contains("/steprun-"),
+        "steps get no cgroups here"
+    );
+    let faults = Churn {
+        site,
+        steprun: &|_| steprun_in(&job, site),
+        state: &site.path("state"),
+        steps,
+        at_once,
+        fate,
+    }
+    .run();
     // One more step is run, because the empty cgroup of a killed step is removed by the next step.
-    listing();
+    cgroups_of_a_step(&job, site);
     println!("{faults:#?}\nleaked cgroups: {:?}", job.children());
     assert_eq!((faults, job.children()), (Faults::default(), Vec::new()));
 }

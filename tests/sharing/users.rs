@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
-use support::{Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
 use crate::background::{Step, finish_all, listed, states, step_files};
 use crate::orphans::orphan;
@@ -68,19 +68,22 @@ fn a_hold_stands_when_its_users_files_are_removed_at_logout() {
     });
 }
 
+fn bobs_gpu_step(site: &Site, flags: &str) -> Outcome {
+    by(site, BOB, &format!("steprun {flags} --gres=gpu:1 true")).run()
+}
+
 #[test]
 #[ignore = "needs root"]
 fn another_users_killed_step_holds_until_its_last_process_is_seen_to_end() {
     isolated(|| {
         let site = bare_lab(1);
         let daemon = orphan(&site, by(&site, ALICE, "exec steprun --gres=gpu:1"));
-        let bobs = |flags| by(&site, BOB, &format!("steprun {flags} --gres=gpu:1 true")).run();
-        bobs("-I").is_refused(&[&format!("end: {daemon}")]);
+        bobs_gpu_step(&site, "-I").is_refused(&[&format!("end: {daemon}")]);
         site.shell("mount -o remount,hidepid=2 /proc").run().succeeds();
-        bobs("-I").is_refused(&["cannot be seen from here"]);
+        bobs_gpu_step(&site, "-I").is_refused(&["cannot be seen from here"]);
         site.shell("mount -o remount,hidepid=0 /proc").run().succeeds();
         kill(daemon, Signal::SIGKILL).unwrap();
-        bobs("").succeeds();
+        bobs_gpu_step(&site, "").succeeds();
     });
 }
 
@@ -103,17 +106,20 @@ fn a_step_in_a_user_namespace_queues_with_the_rest() {
     });
 }
 
+fn spawn_gpu_step<'a>(site: &'a Site, uid: u32, name: &str) -> Step<'a> {
+    Step::spawn(site, name, by(site, uid, "exec steprun --gres=gpu:1"))
+}
+
 /// Asserts that two users' steps never get the same GPU, wait in one queue, and are listed for both
 /// users.
 fn share(site: Site) {
-    let step = |uid, name| Step::spawn(&site, name, by(&site, uid, "exec steprun --gres=gpu:1"));
-    let alices = step(ALICE, "alices").started();
+    let alices = spawn_gpu_step(&site, ALICE, "alices").started();
     let inheriting = by(&site, BOB, "steprun printenv STEPRUN_GPUS").run();
     inheriting.prints(&["1"]).says(&["other user"]);
-    let bobs = step(BOB, "bobs").started();
+    let bobs = spawn_gpu_step(&site, BOB, "bobs").started();
     assert_eq!([alices.id(), alices.gpus(), bobs.id(), bobs.gpus()], ["0", "0", "2", "1"]);
 
-    let next = step(BOB, "next").queued();
+    let next = spawn_gpu_step(&site, BOB, "next").queued();
     let seen = by(&site, ALICE, "stepctl steps --json").run().json();
     assert_eq!([0, 1, 2].map(|at| seen["steps"][at]["uid"].clone()), [ALICE, BOB, BOB]);
     alices.finish();
@@ -130,10 +136,9 @@ fn a_step_that_sees_only_some_gpus_agrees_with_the_other_steps_on_whose_turn_it_
     // Like a container that was given one GPU, this config lacks the last of the machine's GPUs.
     let config = site.read("config.toml");
     site.write("container.toml", config.rsplit_once("[[gpu]]").unwrap().0);
-    let alices = |name| Step::spawn(&site, name, by(&site, ALICE, "exec steprun -G1"));
     let roots = Step::running(&site, "roots", "-G1");
-    let unseen = alices("unseen").started();
-    let second = alices("second").queued();
+    let unseen = Step::spawn(&site, "unseen", by(&site, ALICE, "exec steprun -G1")).started();
+    let second = Step::spawn(&site, "second", by(&site, ALICE, "exec steprun -G1")).queued();
     let contained = by(&site, BOB, "STEPRUN_CONFIG=container.toml exec steprun -G1");
     let contained = Step::spawn(&site, "contained", contained).queued();
     roots.finish();

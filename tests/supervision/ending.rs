@@ -104,11 +104,14 @@ fn signal_warns_the_tasks_before_the_steps_or_the_slurm_jobs_time_is_up() {
         site.shell("SLURM_JOB_END_TIME=$(($(date +%s) + 64)) steprun -t 60 --signal=12 sh task")
             .run()
             .prints(&["saved"]);
-        let refused = |flags, phrase| site.script(flags, "echo ran").run().is_refused(&[phrase]);
-        refused("--signal=USR2", "give --time");
-        refused("-t 1 --signal=USR2@120", "60 seconds are left");
-        refused("-t 9 --signal=B:USR2", "leave them out");
-        refused("-t 9 --signal=USR2@soon", "USR1@120");
+        for (flags, phrase) in [
+            ("--signal=USR2", "give --time"),
+            ("-t 1 --signal=USR2@120", "60 seconds are left"),
+            ("-t 9 --signal=B:USR2", "leave them out"),
+            ("-t 9 --signal=USR2@soon", "USR1@120"),
+        ] {
+            site.script(flags, "echo ran").run().is_refused(&[phrase]);
+        }
     });
 }
 

@@ -30,10 +30,14 @@ impl Session {
         let pty = openpty(None, None).unwrap();
         let keyboard = File::from(pty.master);
         let line = File::from(pty.slave);
-        let stream = || line.try_clone().unwrap();
         let mut shell = site.command("setsid");
         shell.args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("PS1", PROMPT);
-        let shell = shell.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
+        let shell = shell
+            .stdin(line.try_clone().unwrap())
+            .stdout(line.try_clone().unwrap())
+            .stderr(line.try_clone().unwrap())
+            .spawn()
+            .unwrap();
         fcntl(&keyboard, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
         let mut session = Self { site, keyboard, line, screen: String::new(), shell };
         session.sees(PROMPT);
@@ -137,9 +141,13 @@ fn a_labelled_step_in_the_background_outlives_its_terminal() {
         for flags in ["-l", "-u"] {
             let pty = openpty(None, None).unwrap();
             fcntl(&pty.master, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).unwrap();
-            let stream = || pty.slave.try_clone().unwrap();
             let mut step = site.steprun(&format!("{flags} --gres=gpu:1 sh train"));
-            let mut step = step.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
+            let mut step = step
+                .stdin(pty.slave.try_clone().unwrap())
+                .stdout(pty.slave.try_clone().unwrap())
+                .stderr(pty.slave.try_clone().unwrap())
+                .spawn()
+                .unwrap();
             eventually("it runs", || site.path("up").exists());
             drop(pty);
             site.write("gone", "");

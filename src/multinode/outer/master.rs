@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn the_steps_of_a_job_have_different_ports() {
-        let port = |step: u32| port_for(&["4711".into(), step.to_string()]);
-        assert_eq!((0..14_000).map(port).collect::<BTreeSet<_>>().len(), 14_000);
+        let ports = (0..14_000_u32).map(|step| port_for(&["4711".into(), step.to_string()]));
+        assert_eq!(ports.collect::<BTreeSet<_>>().len(), 14_000);
     }
 }

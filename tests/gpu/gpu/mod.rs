@@ -6,6 +6,7 @@ mod helper;
 mod torch;
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
@@ -75,6 +76,11 @@ fn backwards() -> impl Iterator<Item = String> {
     CARDS.iter().rev().map(|card| card.uuid.clone())
 }
 
+#[track_caller]
+fn save_capture(site: &Site, archive: &Path) {
+    site.command("tar").arg("-czf").arg(archive).arg("capture").run().succeeds();
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_saved_capture_describes_this_machine() {
@@ -83,14 +89,13 @@ fn the_saved_capture_describes_this_machine() {
     // The copy of this machine's /sys and /proc files is archived more than once. The first archive
     // has procfs as it is before NVML wakes the GPUs, and remains if NVML then fails.
     let archive = archive.map_or(site.path("capture.tar.gz"), Into::into);
-    let save = || site.command("tar").arg("-czf").arg(&archive).arg("capture").run().succeeds();
     capture::copy_kernel_files(&site, &site.path("capture"));
-    save();
+    save_capture(&site, &archive);
     site.write("capture/nvml.txt", capture::nvml_answers());
-    save();
+    save_capture(&site, &archive);
     site.write("capture/driver.json", format!("{:#}\n", capture::driver_figures(&site)));
     site.shell("{ stepctl node --json; stepctl check; } >capture/stepctl.txt 2>&1").run();
-    save();
+    save_capture(&site, &archive);
 
     site.shell("rm -r capture && tar -xzf \"$0\"").arg(&archive).run().succeeds();
     let live = site.stepctl("node --json").run().json();

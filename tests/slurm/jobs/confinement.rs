@@ -21,8 +21,9 @@ fn job_cgroups(site: &Site) -> String {
 
 fn wait_until_slurm_has_cleaned_up(site: &Site) {
     eventually("the job's cgroups are gone", || job_cgroups(site).is_empty());
-    let state = || site.shell("sinfo --noheader --format=%T").run().stdout;
-    eventually("the node is idle", || state() == "idle\n");
+    eventually("the node is idle", || {
+        site.shell("sinfo --noheader --format=%T").run().stdout == "idle\n"
+    });
 }
 
 #[test]

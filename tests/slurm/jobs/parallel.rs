@@ -171,6 +171,11 @@ fn mpi4py_is_one_world_on_each_library() {
     }
 }
 
+/// Counts the lines of output that start with the node's name. Each task prints one such line.
+fn tasks_on(outcome: &Outcome, node: &str) -> usize {
+    outcome.stdout.lines().filter(|line| line.starts_with(node)).count()
+}
+
 #[test]
 #[ignore = "needs a guest with two Slurm nodes and minutes"]
 fn nine_in_ten_published_lines_do_what_they_mean_and_the_rest_are_told_what_to_do() {
@@ -183,12 +188,16 @@ fn nine_in_ten_published_lines_do_what_they_mean_and_the_rest_are_told_what_to_d
         let steprun = env!("CARGO_BIN_EXE_steprun");
         let task = "/bin/sh -c 'read h </proc/sys/kernel/hostname; IFS=,; set -- $STEPRUN_GPUS; echo $h $#'";
         let outcome = sbatch(of_job, &format!("{steprun} {of_step} {task}"));
-        let on = |node| outcome.stdout.lines().filter(|line| line.starts_with(node)).count();
         let mut gpus =
             Vec::from_iter(outcome.stdout.lines().filter_map(|line| line.split(' ').nth(1)));
         gpus.dedup();
-        let did =
-            format!("{},{} x{}", on("guest"), on("second"), gpus.join("/")).replace(",0 ", " ");
+        let did = format!(
+            "{},{} x{}",
+            tasks_on(&outcome, "guest"),
+            tasks_on(&outcome, "second"),
+            gpus.join("/")
+        )
+        .replace(",0 ", " ");
         let count: usize = count.parse().unwrap();
         all += count;
         match meant.strip_prefix("refused: ") {

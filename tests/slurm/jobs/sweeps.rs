@@ -24,6 +24,10 @@ fn as_root(script: &str) {
     Command::new("sh").args(["-ec", script]).run().succeeds();
 }
 
+fn node_of(log: &[Value], index: i32) -> &Value {
+    &log.iter().find(|line| line["index"] == index).unwrap()["node"]
+}
+
 #[test]
 #[ignore = "needs a guest with two Slurm nodes"]
 fn each_item_goes_to_a_node_with_room_in_one_step_for_each_node_and_one_log() {
@@ -40,10 +44,9 @@ fn each_item_goes_to_a_node_with_room_in_one_step_for_each_node_and_one_log() {
     job.run(&format!("{cd} steprun {flags} sh item {{}}")).succeeds();
     let log = logged(&site);
     assert_eq!(log.len(), 7);
-    let node_of = |index| &log.iter().find(|line| line["index"] == index).unwrap()["node"];
     for index in 1..=6 {
-        assert_eq!(node_of(index) == node_of(1), index == 1, "{log:#?}");
-        let expected = format!("{index} {} gpus=0\n", node_of(index).as_str().unwrap());
+        assert_eq!(node_of(&log, index) == node_of(&log, 1), index == 1, "{log:#?}");
+        let expected = format!("{index} {} gpus=0\n", node_of(&log, index).as_str().unwrap());
         assert_eq!(site.read(&format!("ran{index}")), expected);
     }
     job.run(&format!("{cd} ls out-* | wc -l")).prints(&["7"]);

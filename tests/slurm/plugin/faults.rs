@@ -120,8 +120,9 @@ fn restart_slurmd() {
     let command_line = format!("/proc/{}/cmdline", pid.trim());
     eventually("slurmd ends", || fs::read(&command_line).unwrap_or_default().is_empty());
     shell("slurmd </dev/null >/dev/null 2>&1");
-    let status = || Command::new("scontrol").args(["show", "slurmd"]).run();
-    eventually("slurmd answers", || status().stdout.contains("Slurmd PID"));
+    eventually("slurmd answers", || {
+        Command::new("scontrol").args(["show", "slurmd"]).run().stdout.contains("Slurmd PID")
+    });
 }
 
 #[test]
@@ -142,15 +143,18 @@ fn under_an_unknown_release_slurmd_starts_and_steps_run() {
     assert_no_step_is_left(&job);
 }
 
+fn logged_line(job: &Job, verdict: &str, kind: &str) -> [String; 1] {
+    [format!("{verdict} job={} user=alice kind={kind}", job.id)]
+}
+
 #[test]
 #[ignore = "needs a guest for the plugin's faults"]
 fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
     with_plugin("gres.inherit = 'require'");
     let job = job();
     let syslog = Syslog::listen();
-    let line = |verdict, kind| [format!("{verdict} job={} user=alice kind={kind}", job.id)];
     job.run("srun true").is_refused(&["must say which GPUs"]);
-    assert_eq!(syslog.take(), line("refused", "gpus_unstated"));
+    assert_eq!(syslog.take(), logged_line(&job, "refused", "gpus_unstated"));
     job.run("srun --gres=gpu:2 true").succeeds();
     assert_eq!(syslog.take(), [""; 0]);
 
@@ -162,14 +166,14 @@ fn each_refusal_is_logged_once_with_its_job_user_and_kind() {
         job.id
     );
     Command::new("sh").args(["-c", &outside]).run().is_refused(&["GPU 7 is out of range"]);
-    assert_eq!(syslog.take(), line("refused", "bad_gpu_binding"));
+    assert_eq!(syslog.take(), logged_line(&job, "refused", "bad_gpu_binding"));
 
     with_plugin("gres.inherits = 'none'");
     job.run("srun true").succeeds();
-    assert_eq!(syslog.take(), line("allowed", "site_fault"));
+    assert_eq!(syslog.take(), logged_line(&job, "allowed", "site_fault"));
     with_plugin_line(&format!("{REFUSING} stepctl=/missing"), "");
     job.run("srun true").is_refused(&["cannot run /missing"]);
-    assert_eq!(syslog.take(), line("refused", "site_fault"));
+    assert_eq!(syslog.take(), logged_line(&job, "refused", "site_fault"));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Tests of `stepctl usage` on Slurm's accounting, with a stand-in for `sacct`. The stand-in's rows
 //! have the form that the real `sacct` gives in `tests/slurm/jobs/accounting.rs`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use support::{Outcome, Run, Site};
 
 /// The rows that the stand-in for `sacct` prints. `@N` stands for the time N seconds ago. The GPU
@@ -82,16 +82,22 @@ fn a_job_that_never_ran_steprun_gets_a_report_with_advice_on_each_resource() {
     assert_is_in_the_manual(usage(&cluster(), "--job 4711"), expected);
 }
 
+fn job_usage(site: &Site, id: u32) -> Value {
+    usage(site, &format!("--json --job {id}")).json()["slurm_jobs"][0].take()
+}
+
 #[test]
 fn no_advice_rests_on_a_frugal_job_a_running_one_or_figures_that_were_not_gathered() {
     let site = cluster();
-    let job = |id| usage(&site, &format!("--json --job {id}")).json()["slurm_jobs"][0].take();
     for id in [4712, 4714, 4715, 4716] {
-        assert_eq!(job(id)["advice"], json!([]), "{id}");
+        assert_eq!(job_usage(&site, id)["advice"], json!([]), "{id}");
     }
-    assert_eq!(job(4712)["cpu_seconds"], 7.5 * 86_400.0);
-    assert_eq!(job(4712)["gpu_peak_memory_bytes"], 36_266_u64 << 20);
-    assert_eq!(job(4713)["advice"][0], "the job's 500M was not enough: try #SBATCH --mem=1G");
+    assert_eq!(job_usage(&site, 4712)["cpu_seconds"], 7.5 * 86_400.0);
+    assert_eq!(job_usage(&site, 4712)["gpu_peak_memory_bytes"], 36_266_u64 << 20);
+    assert_eq!(
+        job_usage(&site, 4713)["advice"][0],
+        "the job's 500M was not enough: try #SBATCH --mem=1G"
+    );
     let text = usage(&site, "--job 4715").succeeds().stdout;
     assert!(text.contains("CANCELLED\n") && text.matches("unknown").count() == 5, "{text}");
 }

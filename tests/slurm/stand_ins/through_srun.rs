@@ -44,8 +44,9 @@ fn srun_gets_one_copy_for_each_node_and_the_users_words_unchanged() {
         assert!(called[..steprun_at].contains(&flag), "{called:?}");
     }
     let environment = site.read("environment");
-    let is_set = |name| environment.lines().any(|line| line.starts_with(name));
-    assert!(!is_set("SLURM_CPUS_PER_TASK=") && !is_set("SLURM_LABELIO="));
+    for name in ["SLURM_CPUS_PER_TASK=", "SLURM_LABELIO="] {
+        assert!(!environment.lines().any(|line| line.starts_with(name)), "{name}");
+    }
 }
 
 #[test]

@@ -34,8 +34,9 @@ impl CheckpointingJob {
 
     /// Waits until the job's task on each node has written `word` to its log file.
     fn wait_for(&self, word: &str) {
-        let has_it = || self.logs().iter().filter(|log| log.contains(word)).count() == self.nodes;
-        eventually(&format!("{:?} on {} nodes logs {word}", self.launcher, self.nodes), has_it);
+        eventually(&format!("{:?} on {} nodes logs {word}", self.launcher, self.nodes), || {
+            self.logs().iter().filter(|log| log.contains(word)).count() == self.nodes
+        });
     }
 
     /// Waits for the job's end, and asserts on each task's whole log and on the job's state.

@@ -37,9 +37,8 @@ fn tasks_have_their_gpus_in_slurms_numbers() {
 fn the_counts_of_cpus_agree_and_are_what_was_asked_before_rounding() {
     let job = "SLURM_CPUS_PER_TASK=8;SRUN_CPUS_PER_TASK=8;SLURM_TRES_PER_TASK=cpu=8";
     let script = "echo $SLURM_CPUS_PER_TASK $SRUN_CPUS_PER_TASK $SLURM_TRES_PER_TASK";
-    let step = |variables: &str| four_gpus().script("-c1", script).with(variables).run();
-    step(&format!("{BATCH};{job}")).prints(&["1 1 cpu=1"]);
-    step(BATCH).prints(&["1 cpu=1"]);
+    four_gpus().script("-c1", script).with(&format!("{BATCH};{job}")).run().prints(&["1 1 cpu=1"]);
+    four_gpus().script("-c1", script).with(BATCH).run().prints(&["1 cpu=1"]);
     tasks("", "", "CPUS_PER_TASK TRES_PER_TASK").prints(&["- -"]);
 }
 

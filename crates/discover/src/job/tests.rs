@@ -5,15 +5,18 @@ use steprun_plan::node::{Device, Gpu, Node, NodeIndex, Part, Vendor};
 
 use super::*;
 
-/// Returns a node of 8 cores, where core n has the CPUs n and n+8, and of 4 GPUs whose minor
-/// numbers are 2, 3, 0 and 1.
-fn node() -> Node {
-    let gpu = |index: u32| Gpu {
+fn gpu(index: u32) -> Gpu {
+    Gpu {
         uuid: Some(format!("GPU-{index}abcdef0-1111-2222-3333-444444444444")),
         pci: Some(format!("0000:0{index}:00.0")),
         devices: vec![Device { file: "gpu".into(), major: 195, minor: (index + 2) % 4 }],
         ..Gpu::default()
-    };
+    }
+}
+
+/// Returns a node of 8 cores, where core n has the CPUs n and n+8, and of 4 GPUs whose minor
+/// numbers are 2, 3, 0 and 1.
+fn node() -> Node {
     Node {
         cores: (0..8).map(|core| [core, core + 8].into_iter().collect()).collect(),
         gpus: (0..4).map(gpu).collect(),
@@ -150,43 +153,56 @@ fn a_login_adopted_into_a_job_has_what_its_filter_leaves() {
     assert!(find(&node(), "0-1", ALL, "SLURM_JOB_ID=7").unwrap().gpus.is_empty());
 }
 
+fn slurm_job_with_cpu_count(affinity: &str, count: usize) -> Job {
+    let variables = format!("SLURM_JOB_ID=7;SLURM_CPUS_ON_NODE={count}");
+    find(&node(), affinity, ALL, &variables).unwrap()
+}
+
 #[test]
 fn a_count_stands_only_where_the_kernel_gives_no_set() {
-    let with = |affinity, count: usize| {
-        let variables = format!("SLURM_JOB_ID=7;SLURM_CPUS_ON_NODE={count}");
-        find(&node(), affinity, ALL, &variables).unwrap()
-    };
-    assert_eq!(with("0-15", 4).cpu_count, Some(4));
-    assert!(said(&with("0-15", 4)).contains("keeping to 4 of CPUs 0-15"));
-    assert_eq!(with("0-15", 8).cpu_count, Some(8), "as many as cores, but nothing is bound");
-    assert_eq!(with("0-3,8-11", 8).cpu_count, None);
-    assert_eq!(with("0-3,8-11", 4).cpu_count, None, "the site counts cores");
-    assert_eq!(with("0-3,8-11", 2).cpu_count, Some(2));
-    assert!(said(&with("0-1", 4)).contains("gives 4 CPUs, but the affinity has only CPUs 0-1"));
+    assert_eq!(slurm_job_with_cpu_count("0-15", 4).cpu_count, Some(4));
+    assert!(said(&slurm_job_with_cpu_count("0-15", 4)).contains("keeping to 4 of CPUs 0-15"));
+    assert_eq!(
+        slurm_job_with_cpu_count("0-15", 8).cpu_count,
+        Some(8),
+        "as many as cores, but nothing is bound"
+    );
+    assert_eq!(slurm_job_with_cpu_count("0-3,8-11", 8).cpu_count, None);
+    assert_eq!(slurm_job_with_cpu_count("0-3,8-11", 4).cpu_count, None, "the site counts cores");
+    assert_eq!(slurm_job_with_cpu_count("0-3,8-11", 2).cpu_count, Some(2));
+    assert!(
+        said(&slurm_job_with_cpu_count("0-1", 4))
+            .contains("gives 4 CPUs, but the affinity has only CPUs 0-1")
+    );
+}
+
+/// Returns the variables of a Grid Engine job that is bound to the CPUs in `list`.
+fn with_sge_binding(list: &str) -> String {
+    format!("JOB_ID=1;SGE_JOB_SPOOL_DIR=/s;SGE_BINDING={list}")
 }
 
 #[test]
 fn a_set_is_narrowed_to_the_affinity_and_never_widened() {
-    let binding = |list: &str| format!("JOB_ID=1;SGE_JOB_SPOOL_DIR=/s;SGE_BINDING={list}");
-    let job = find(&node(), "0-3", ALL, &binding("2 3 4 5")).unwrap();
+    let job = find(&node(), "0-3", ALL, &with_sge_binding("2 3 4 5")).unwrap();
     assert_eq!(job.cpus.to_string(), "2-3");
     assert!(said(&job).contains("SGE_BINDING gives CPUs 2-5, but the affinity has CPUs 0-3"));
-    let error = find(&node(), "0-3", ALL, &binding("4 5")).unwrap_err().to_string();
+    let error = find(&node(), "0-3", ALL, &with_sge_binding("4 5")).unwrap_err().to_string();
     assert!(error.contains("SGE_BINDING gives CPUs 4-5, but the affinity has CPUs 0-3"));
+}
+
+fn two_slot_sge_job(variable: &str) -> Result<Job> {
+    find(&node(), "0-15", ALL, &format!("JOB_ID=1;SGE_JOB_SPOOL_DIR=/s;NSLOTS=2;{variable}"))
 }
 
 #[test]
 fn cluster_scheduler_gives_its_binding_as_a_bitmap_and_has_its_own_resource_map() {
-    let with = |variable: &str| {
-        find(&node(), "0-15", ALL, &format!("JOB_ID=1;SGE_JOB_SPOOL_DIR=/s;NSLOTS=2;{variable}"))
-    };
-    let bound = with("SGE_BINDING_CPUSET=0x00000c0c").unwrap();
+    let bound = two_slot_sge_job("SGE_BINDING_CPUSET=0x00000c0c").unwrap();
     assert_eq!((&*bound.cpus.to_string(), bound.cpu_count), ("2-3,10-11", None));
-    let unbound = with("SGE_BINDING_CPUSET=0x0").unwrap();
+    let unbound = two_slot_sge_job("SGE_BINDING_CPUSET=0x0").unwrap();
     assert_eq!((&*unbound.cpus.to_string(), unbound.cpu_count), ("0-15", Some(2)));
-    let error = with("SGE_BINDING_CPUSET=0x00000001,,0x0").unwrap_err().to_string();
+    let error = two_slot_sge_job("SGE_BINDING_CPUSET=0x00000001,,0x0").unwrap_err().to_string();
     assert!(error.contains("SGE_BINDING_CPUSET gives CPU 64"), "{error}");
-    assert_eq!(gpus(&with("SGE_HGR_NVIDIA_GPUS=1 3").unwrap()), [1, 3]);
+    assert_eq!(gpus(&two_slot_sge_job("SGE_HGR_NVIDIA_GPUS=1 3").unwrap()), [1, 3]);
 }
 
 #[test]
@@ -250,9 +266,12 @@ fn a_card_that_a_filter_leaves_open_comes_with_all_its_tiles() {
     }
 }
 
+fn job_with_visible_devices(list: &str) -> Job {
+    find(&node(), "0-15", ALL, &format!("CUDA_VISIBLE_DEVICES={list}")).unwrap()
+}
+
 #[test]
 fn gpus_that_a_bad_entry_takes_away_do_not_go_in_silence() {
-    let with = |list| find(&node(), "0-15", ALL, &format!("CUDA_VISIBLE_DEVICES={list}")).unwrap();
     for (list, left) in [
         ("7", "no GPU"),
         ("0-3", "GPU 0"),
@@ -260,10 +279,13 @@ fn gpus_that_a_bad_entry_takes_away_do_not_go_in_silence() {
         ("1,1", "no GPU"),
         ("2,GPU-ff", "GPU 2"),
     ] {
-        assert!(said(&with(list)).ends_with(&format!("; using {left}")), "{list}");
+        assert!(
+            said(&job_with_visible_devices(list)).ends_with(&format!("; using {left}")),
+            "{list}"
+        );
     }
     for list in ["", "-1", "NoDevFiles", "1,3", "3,1", "0, 2,", "GPU-2abc"] {
-        assert_eq!(said(&with(list)), "", "{list}");
+        assert_eq!(said(&job_with_visible_devices(list)), "", "{list}");
     }
 }
 
