@@ -55,9 +55,11 @@ fn main() -> ExitCode {
 /// Divides the node's cores into `count` equal groups, and returns the CPUs of each group.
 fn split(count: usize) -> Vec<CpuSet> {
     let cores = CPUS / 2 / count;
-    let domain =
-        |index| (index * cores..(index + 1) * cores).flat_map(|core| [core, core + CPUS / 2]);
-    (0..count).map(|index| domain(index).collect()).collect()
+    (0..count)
+        .map(|index| {
+            (index * cores..(index + 1) * cores).flat_map(|core| [core, core + CPUS / 2]).collect()
+        })
+        .collect()
 }
 
 /// Returns a node of 8 sockets, 32 NUMA nodes and 256 L3 caches, whose cores have 2 threads. Two

@@ -17,6 +17,10 @@ fn description(page: &str) -> &str {
     &page[start..=start + page[start..].find("\n.SH ").unwrap()]
 }
 
+fn synopsis(command: &Command) -> String {
+    command.clone().render_usage().to_string().replace("Usage: ", "")
+}
+
 /// Returns the part of a man page that is generated from the program's flags, with `description` in
 /// it.
 fn generated(mut command: Command, description: &str) -> String {
@@ -28,9 +32,7 @@ fn generated(mut command: Command, description: &str) -> String {
     for section in [Man::render_title, Man::render_name_section] {
         section(&man, &mut page).unwrap();
     }
-    let usage =
-        |command: &Command| command.clone().render_usage().to_string().replace("Usage: ", "");
-    page.extend(format!(".SH SYNOPSIS\n{}\n{description}", usage(&command)).bytes());
+    page.extend(format!(".SH SYNOPSIS\n{}\n{description}", synopsis(&command)).bytes());
     man.render_options_section(&mut page).unwrap();
     for subcommand in command.get_subcommands().filter(|command| !command.is_hide_set()) {
         let mut options = Vec::new();
@@ -38,7 +40,7 @@ fn generated(mut command: Command, description: &str) -> String {
         let name = subcommand.get_name();
         let about = subcommand.get_about().unwrap();
         let title = name.to_uppercase();
-        let usage = usage(subcommand);
+        let usage = synopsis(subcommand);
         let heading = format!(".SH \"STEPCTL {title}\"\n{usage}\n.PP\n{about}.\n");
         page.extend(String::from_utf8(options).unwrap().replace(".SH OPTIONS\n", &heading).bytes());
     }

@@ -1,7 +1,7 @@
 //! Tests of reading the allocation of a container or a Kubernetes pod.
 
 use serde_json::json;
-use support::Run;
+use support::{Outcome, Run, Site};
 
 use crate::slurm::BATCH;
 use crate::{WithVariables, four_gpus, host, job, visible};
@@ -38,19 +38,21 @@ fn a_managers_job_outranks_the_pod_that_its_node_is() {
     assert_eq!(job(&four_gpus(), &format!("{POD};{BATCH}"))["manager"], "slurm");
 }
 
+fn in_a_pod(site: &Site, set_up: &str, command: &str) -> Outcome {
+    site.shell(&format!("set -e; {set_up}; {command}")).with(POD).run()
+}
+
 /// Checks that a pod's cgroup limits become its allocation. `set_up` is shell code that must move
 /// the shell into a cgroup with a quota of 2.5 CPUs and a memory limit of 256M.
 fn limits_are_the_allocation(set_up: &str) {
     let site = four_gpus().set("cpu.unit", "'thread'");
-    let within =
-        |command: &str| site.shell(&format!("set -e; {set_up}; {command}")).with(POD).run();
-    let pod = within("stepctl job --json").json();
+    let pod = in_a_pod(&site, set_up, "stepctl job --json").json();
     assert_eq!(
         [&pod["cpus"], &pod["cpu_count"], &pod["memory"]],
         [&json!("0-15"), &json!(3), &json!("256M")]
     );
-    within("steprun nproc").prints(&["3"]).says(&["gives 3 CPUs but no set"]);
-    within("steprun --mem=300M echo ran").is_refused(&["256M"]);
+    in_a_pod(&site, set_up, "steprun nproc").prints(&["3"]).says(&["gives 3 CPUs but no set"]);
+    in_a_pod(&site, set_up, "steprun --mem=300M echo ran").is_refused(&["256M"]);
 }
 
 #[test]

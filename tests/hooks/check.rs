@@ -102,8 +102,9 @@ fn the_manual_has_each_key_that_does_not_bind_plain_srun() {
     for entry in unbound {
         let key = entry["key"].as_str().unwrap();
         let setting = entry["slurm_setting"].as_str().unwrap_or("none");
-        let is_its_row =
-            |row: &str| row.starts_with('|') && row.contains(key) && row.contains(setting);
-        assert!(manual.lines().any(is_its_row), "docs/admin.md lacks {entry}");
+        let has_its_row = manual
+            .lines()
+            .any(|row| row.starts_with('|') && row.contains(key) && row.contains(setting));
+        assert!(has_its_row, "docs/admin.md lacks {entry}");
     }
 }

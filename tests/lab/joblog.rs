@@ -158,11 +158,10 @@ fn a_log_of_release_0_1_0_resumes() {
     site.write("log", include_str!("joblog-0.1.0.jsonl"));
     site.write("list", "a\nb c\nd\n");
     let flags = "--each-line=list --joblog=log --resume --export=ALL,LR=1 -D .";
-    let resume =
-        || site.script(flags, r#"echo "$STEPRUN_ITEM"; [ "$STEPRUN_ITEM" = a -o -e go ]"#).run();
+    let script = r#"echo "$STEPRUN_ITEM"; [ "$STEPRUN_ITEM" = a -o -e go ]"#;
     site.write("go", "");
-    resume().prints(&["b c", "d"]);
-    resume().prints(&[]);
+    site.script(flags, script).run().prints(&["b c", "d"]);
+    site.script(flags, script).run().prints(&[]);
 }
 
 #[test]

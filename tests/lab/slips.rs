@@ -7,7 +7,7 @@ use std::io::{Read, Write};
 use nix::pty::openpty;
 use nix::unistd::geteuid;
 use support::running::Running;
-use support::{Run, Site, isolated};
+use support::{Outcome, Run, Site, isolated};
 
 #[test]
 fn a_command_that_is_not_a_program_gets_a_remedy_that_fits() {
@@ -114,25 +114,30 @@ fn wait_tells_a_person_but_not_a_script_that_a_step_failed() {
     });
 }
 
+#[track_caller]
+fn steps_of_user(site: &Site, user: u32) -> String {
+    site.stepctl(&format!("steps --user={user}")).run().succeeds().stdout
+}
+
 #[test]
 fn steps_can_list_one_users_steps() {
     isolated(|| {
         let site = Site::new();
         let _step = Running::start(&mut site.script("-J mine", "echo started; cat"));
         let uid = geteuid().as_raw();
-        let listed =
-            |user: u32| site.stepctl(&format!("steps --user={user}")).run().succeeds().stdout;
-        assert!(listed(uid).contains("mine"));
-        assert!(!listed(uid + 1).contains("mine"));
+        assert!(steps_of_user(&site, uid).contains("mine"));
+        assert!(!steps_of_user(&site, uid + 1).contains("mine"));
     });
+}
+
+fn rerun(site: &Site, words: &str) -> Outcome {
+    site.stepctl(&format!("rerun {words}")).env("HOME", site.path("")).run()
 }
 
 #[test]
 fn rerun_takes_steprun_flags_with_no_dashes_before_them() {
     let site = Site::new();
-    let rerun =
-        |words: &str| site.stepctl(&format!("rerun {words}")).env("HOME", site.path("")).run();
     site.steprun("-J greet echo hello").run().succeeds();
-    rerun("greet -l").succeeds().prints(&["0: hello"]);
-    rerun("greet other").is_refused(&["other is not a flag", "one step at a time"]);
+    rerun(&site, "greet -l").succeeds().prints(&["0: hello"]);
+    rerun(&site, "greet other").is_refused(&["other is not a flag", "one step at a time"]);
 }

@@ -190,15 +190,20 @@ fn with_no_procfs_nvml_finds_the_gpus() {
     });
 }
 
+fn step_that_needs_nvml(machine: &Machine, setting: &str) -> Outcome {
+    machine.live(&format!("{setting} steprun --gpu-ids=uuid {SHOW}")).run()
+}
+
 #[test]
 fn a_broken_or_hung_nvml_is_a_clear_refusal_where_it_is_needed() {
     on_nvidia(|machine| {
-        let needing =
-            |setting: &str| machine.live(&format!("{setting} steprun --gpu-ids=uuid {SHOW}")).run();
-        needing("NVML_FAULT=mismatch").is_refused(&["NVML is needed", "different versions"]);
-        needing("NVML_FAULT=crash").is_refused(&["crashed"]);
-        needing("NVML_FAULT=hang STEPRUN_DRIVER_TIMEOUT=3").is_refused(&["did not answer in 3 s"]);
-        needing("STEPRUN_DRIVER_TIMEOUT=soon").is_refused(&["not a number of seconds"]);
+        step_that_needs_nvml(machine, "NVML_FAULT=mismatch")
+            .is_refused(&["NVML is needed", "different versions"]);
+        step_that_needs_nvml(machine, "NVML_FAULT=crash").is_refused(&["crashed"]);
+        step_that_needs_nvml(machine, "NVML_FAULT=hang STEPRUN_DRIVER_TIMEOUT=3")
+            .is_refused(&["did not answer in 3 s"]);
+        step_that_needs_nvml(machine, "STEPRUN_DRIVER_TIMEOUT=soon")
+            .is_refused(&["not a number of seconds"]);
         for pid in machine.site.read("nvml.log").lines() {
             assert!(!std::path::Path::new("/proc").join(pid).exists(), "{pid} was left behind");
         }
@@ -208,7 +213,7 @@ fn a_broken_or_hung_nvml_is_a_clear_refusal_where_it_is_needed() {
             .succeeds()
             .says(&["warning", "crashed"]);
         machine.site.write("libnvidia-ml.so.1", "not a library");
-        needing("").is_refused(&["libnvidia-ml.so.1 cannot be loaded"]);
+        step_that_needs_nvml(machine, "").is_refused(&["libnvidia-ml.so.1 cannot be loaded"]);
     });
 }
 

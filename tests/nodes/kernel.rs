@@ -51,6 +51,11 @@ fn discovery_agrees_with_hwloc_as_cpus_go_offline() {
     assert_eq!(agrees_with_hwloc(), cores - 1);
 }
 
+fn step_that_tries_both_capabilities(kind: &str) -> String {
+    let try_both = "for n in 5 9; do head -c0 /dev/nvidia-caps/nvidia-cap$n && echo $n; done; true";
+    format!("NVML_MIG=1 steprun --gres=gpu:{kind}:1 sh -c '{try_both}'")
+}
+
 #[test]
 #[ignore = "needs root and a C compiler"]
 fn a_task_can_open_the_capabilities_of_its_own_mig_instance_alone() {
@@ -70,11 +75,15 @@ fn a_task_can_open_the_capabilities_of_its_own_mig_instance_alone() {
             fs::remove_file(&file).unwrap();
             mknod(&file, SFlag::S_IFCHR, Mode::S_IRWXU, makedev(1, minor)).unwrap();
         }
-        let try_both =
-            "for n in 5 9; do head -c0 /dev/nvidia-caps/nvidia-cap$n && echo $n; done; true";
-        let step =
-            |kind: &str| format!("NVML_MIG=1 steprun --gres=gpu:{kind}:1 sh -c '{try_both}'");
-        machine.live(&step("3g.20gb")).run().prints(&["5"]).says(&["Operation not permitted"]);
-        machine.live(&step("2g.10gb")).run().prints(&["9"]).says(&["Operation not permitted"]);
+        machine
+            .live(&step_that_tries_both_capabilities("3g.20gb"))
+            .run()
+            .prints(&["5"])
+            .says(&["Operation not permitted"]);
+        machine
+            .live(&step_that_tries_both_capabilities("2g.10gb"))
+            .run()
+            .prints(&["9"])
+            .says(&["Operation not permitted"]);
     });
 }

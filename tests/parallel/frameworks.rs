@@ -9,12 +9,15 @@ use support::{Run, Site, isolated, project};
 const TWO_NODES: &str = "steprun --mpi=pmi2 -O -n2 env -u STEPRUN_STEP_ID \
     MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 MASTER_ADDR=127.0.0.1";
 
+fn default_prefix() -> PathBuf {
+    PathBuf::from(std::env::var_os("HOME").unwrap()).join(".cache/steprun/frameworks")
+}
+
 /// Runs `script` with the Python program in `$APP`, in a network namespace that has only the
 /// loopback device. Returns the sums that the ranks print.
 fn sums(script: &str, program: &str) -> Vec<String> {
-    let usual =
-        || PathBuf::from(std::env::var_os("HOME").unwrap()).join(".cache/steprun/frameworks");
-    let prefix = std::env::var_os("STEPRUN_TEST_FRAMEWORKS").map_or_else(usual, PathBuf::from);
+    let prefix =
+        std::env::var_os("STEPRUN_TEST_FRAMEWORKS").map_or_else(default_prefix, PathBuf::from);
     let python = prefix.join("bin/python");
     assert!(python.exists(), "run tests/parallel/install-frameworks.sh first");
     let program = project("tests/parallel/programs").join(program);

@@ -251,9 +251,13 @@ fn mpichs_block_and_cyclic_layouts_get_their_nodes_numbers() {
         let hosts = "-launcher fork -localhost 127.0.0.1 -hosts 127.0.0.2,127.0.0.3,127.0.0.4";
         let rank = "steprun --per-rank -O --mpi=torch sh -c 'echo $RANK:$GROUP_RANK'";
         let site = Site::new();
-        let deal =
-            |each| line(&site, &format!("mpirun.mpich {hosts} -ppn {each} -n 6 {rank}")).run();
-        deal(1).prints(&["0:0", "1:1", "2:2", "3:0", "4:1", "5:2"]);
-        deal(2).prints(&["0:0", "1:0", "2:1", "3:1", "4:2", "5:2"]);
+        for (each, expected) in [
+            (1, ["0:0", "1:1", "2:2", "3:0", "4:1", "5:2"]),
+            (2, ["0:0", "1:0", "2:1", "3:1", "4:2", "5:2"]),
+        ] {
+            line(&site, &format!("mpirun.mpich {hosts} -ppn {each} -n 6 {rank}"))
+                .run()
+                .prints(&expected);
+        }
     });
 }

@@ -245,13 +245,19 @@ fn a_list_that_the_launcher_was_started_with_is_divided_and_one_from_a_script_is
         .is_refused(&["may have already split the GPUs"]);
 }
 
+fn rank_under(site: &Site, variables: &str, flags: &str) -> Outcome {
+    under(variables, site.steprun(&format!("--per-rank -O {flags} true"))).run()
+}
+
 #[test]
 fn a_jobs_gpus_per_task_that_went_to_mpiruns_daemon_is_warned_of() {
     let site = Site::new().with_gpus(4);
     let daemon = srun(1, 0, [1, 1]) + " SLURM_STEP_GPUS=2 SLURM_TRES_PER_TASK=gres/gpu=1";
     let variables = format!("{daemon} {}", open_mpi(2, 4, 0, 2));
-    let rank =
-        |flags| under(&variables, site.steprun(&format!("--per-rank -O {flags} true"))).run();
-    rank("").succeeds().says(&["Open MPI's daemon", "all have 1 GPU", "--gpus-per-node"]);
-    assert_eq!(rank("--gpu-bind=none").succeeds().stderr, "");
+    rank_under(&site, &variables, "").succeeds().says(&[
+        "Open MPI's daemon",
+        "all have 1 GPU",
+        "--gpus-per-node",
+    ]);
+    assert_eq!(rank_under(&site, &variables, "--gpu-bind=none").succeeds().stderr, "");
 }

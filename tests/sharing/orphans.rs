@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use support::{Run, Site, eventually, isolated};
+use support::{Outcome, Run, Site, eventually, isolated};
 
 use crate::background::{Step, in_job, is_stopped, listed, process_status, states, step_files};
 
@@ -184,17 +184,23 @@ fn a_step_whose_record_was_removed_can_still_be_signalled_by_name() {
     });
 }
 
+fn step_in_a_pid_namespace(site: &Site) -> Outcome {
+    site.shell("unshare -pf --mount-proc steprun -I --gres=gpu:1 true").run()
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_killed_steps_hold_stands_where_its_processes_cannot_be_seen() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let daemon = orphan(&site, site.steprun("--gres=gpu:1"));
-        let in_container =
-            || site.shell("unshare -pf --mount-proc steprun -I --gres=gpu:1 true").run();
-        in_container().is_refused(&["cannot be seen from here", "stepctl steps", ".holds"]);
+        step_in_a_pid_namespace(&site).is_refused(&[
+            "cannot be seen from here",
+            "stepctl steps",
+            ".holds",
+        ]);
         kill(daemon, Signal::SIGKILL).unwrap();
         eventually("its end is seen", || listed(&site).is_empty());
-        in_container().succeeds();
+        step_in_a_pid_namespace(&site).succeeds();
     });
 }

@@ -210,13 +210,15 @@ fn signal_reaches_the_tasks_of_a_plain_script_before_the_jobs_time_is_up() {
     assert!(site.read("out").contains("status 0"), "{}", site.read("out"));
 }
 
+fn job_and_step_cgroups(site: &Site) -> String {
+    site.shell("find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*'").run().stdout
+}
+
 #[test]
 #[ignore = "needs a guest for each Slurm configuration"]
 fn scancel_of_roots_job_leaves_no_cgroup_and_no_process() {
     let site = Site::new();
     let step = "steprun -n1 -c1 --gres=gpu:1 sh task";
-    let cgroups =
-        || site.shell("find /sys/fs/cgroup -name 'job_*' -o -name 'steprun*'").run().stdout;
     let local = step.replace("steprun", "steprun --local");
     for (script, tasks, saved) in [
         (format!("{step} & {step} & wait"), 2, 2),
@@ -224,11 +226,11 @@ fn scancel_of_roots_job_leaves_no_cgroup_and_no_process() {
         (format!("srun -n1 bash -c '{step}; exit'"), 1, 0),
     ] {
         let id = submit_and_start(&site, SECOND_SOCKET, &script, tasks);
-        assert!(cgroups().contains("steprun-"));
+        assert!(job_and_step_cgroups(&site).contains("steprun-"));
         site.shell(&format!("scancel {id}")).run().succeeds();
         assert_eq!(saved_by_the_end(&site), saved, "{script}");
         eventually("our processes end", || site.shell("pgrep ^step").run().stdout.is_empty());
-        assert_eq!(cgroups(), "", "{script}");
+        assert_eq!(job_and_step_cgroups(&site), "", "{script}");
         site.shell("sinfo --noheader --format=%T").run().prints(&["idle"]);
     }
 }

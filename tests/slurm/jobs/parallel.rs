@@ -19,9 +19,9 @@ fn sbatch(flags: &str, script: &str) -> Outcome {
     sbatch.args(["--wrap", script]).current_dir(&directory);
     let show = "echo $STEPRUN_RANK/$STEPRUN_NTASKS $(hostname) gpu=$STEPRUN_GPUS cpus=$(nproc)";
     let submitted = sbatch.env("SHOW", show).run();
-    let read =
-        |name| std::fs::read_to_string(directory.path().join(name)).expect(&submitted.stderr);
-    Outcome { status: submitted.status, stdout: read("out"), stderr: read("err") }
+    let [stdout, stderr] = ["out", "err"]
+        .map(|name| std::fs::read_to_string(directory.path().join(name)).expect(&submitted.stderr));
+    Outcome { status: submitted.status, stdout, stderr }
 }
 
 #[test]

@@ -63,6 +63,10 @@ fn abbreviates(card: &str, part: &str, uuid: &str) -> bool {
 mod tests {
     use super::*;
 
+    fn found(node: &Machine, name: &str) -> Result<usize, String> {
+        node.find_gpu(name).map(|gpu| gpu.0).map_err(|error| error.to_string())
+    }
+
     #[test]
     fn a_gpu_is_found_by_a_name_that_fits_it_alone() {
         let node = Machine::parse(
@@ -70,14 +74,12 @@ mod tests {
                 {"pci": "05:00.0", "part": {"tile": 0}}, {"pci": "05:00.0", "part": {"tile": 1}}]}"#,
         )
         .unwrap();
-        let found =
-            |name: &str| node.find_gpu(name).map(|gpu| gpu.0).map_err(|error| error.to_string());
-        assert_eq!(found("GPU-AB12"), Ok(0));
-        assert_eq!(found("GPU-ab1"), Ok(1));
-        assert_eq!(found("00000000:04:00.0"), Ok(0));
-        assert_eq!(found(&node.gpu_identity(NodeIndex(3))), Ok(3));
-        assert!(found("GPU-a").unwrap_err().contains("any of GPUs 0-1"));
-        assert!(found("05:00.0").unwrap_err().contains("any of GPUs 2-3"));
-        assert!(found("").unwrap_err().contains("no GPU"));
+        assert_eq!(found(&node, "GPU-AB12"), Ok(0));
+        assert_eq!(found(&node, "GPU-ab1"), Ok(1));
+        assert_eq!(found(&node, "00000000:04:00.0"), Ok(0));
+        assert_eq!(found(&node, &node.gpu_identity(NodeIndex(3))), Ok(3));
+        assert!(found(&node, "GPU-a").unwrap_err().contains("any of GPUs 0-1"));
+        assert!(found(&node, "05:00.0").unwrap_err().contains("any of GPUs 2-3"));
+        assert!(found(&node, "").unwrap_err().contains("no GPU"));
     }
 }
