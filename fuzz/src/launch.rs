@@ -25,11 +25,12 @@ fn inherited() -> Environment {
 /// plan set them.
 fn check_environment(base: &Environment, changes: &Environment) {
     let mut names = HashSet::new();
-    for entry in base.with(changes).map(|entry| entry.to_bytes()) {
+    let merged = base.with(changes.clone());
+    for entry in merged.strings().map(|entry| entry.to_bytes()) {
         let name = entry.split(|&byte| byte == b'=').next().unwrap();
         assert!(!name.is_empty() && name != entry && names.insert(name), "{entry:?}");
     }
-    assert!(base.with(changes).any(|entry| entry == c"CUDA_VISIBLE_DEVICES=1"));
+    assert!(merged.strings().any(|entry| entry == c"CUDA_VISIBLE_DEVICES=1"));
     assert!(!names.contains(&b"HIP_VISIBLE_DEVICES"[..]));
 }
 

@@ -126,7 +126,7 @@ fn on_a_terminal_it_has_a_bar_and_ctrl_c_ends_it_cleanly() {
             "{steps}"
         );
         assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 2);
-        assert_eq!(lines(site.stepctl("steps").run()).len(), 1);
+        assert_eq!(lines(site.stepctl("steps --json").run()).len(), 1);
     });
 }
 
@@ -382,7 +382,8 @@ fn a_sweep_that_had_to_queue_takes_the_gpus_that_become_free() {
     let until_three_run =
         "touch started.$STEPRUN_ITEM; until [ -e started.3 ]; do sleep 0.05; done";
     let mut sweep = site.script("--gres=gpu:1 -t 1 --array=1-3", until_three_run).spawn().unwrap();
-    eventually("the second item waits", || site.stepctl("steps").run().stdout.contains("waiting"));
+    let has_waiter = &mut site.shell(r"ls state | grep -q '\.waits$'");
+    eventually("the second item waits", || has_waiter.status().unwrap().success());
     other.finish();
     assert!(sweep.wait().unwrap().success());
 }

@@ -91,6 +91,26 @@ fn a_task_is_forked_if_it_cannot_share_its_parents_memory() {
 }
 
 #[test]
+fn a_preloaded_wrapper_of_execve_may_allocate_and_use_a_large_stack() {
+    let site = Site::new();
+    let wrapper = r#"
+        #include <stdlib.h>
+        #include <string.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        int execve(const char *path, char *const *words, char *const *environment) {
+            char frame[256 << 10];
+            strcpy(memset(frame, 1, sizeof frame), "wrapped\n");
+            if (write(1, strdup(frame), 8) < 0) abort();
+            return syscall(SYS_execve, path, words, environment);
+        }"#;
+    site.write("wrapper.c", wrapper);
+    site.shell("cc -shared -fPIC -o wrapper.so wrapper.c").run().succeeds();
+    let mut step = site.steprun("echo ran");
+    step.env("LD_PRELOAD", site.path("wrapper.so")).run().prints(&["wrapped", "ran"]);
+}
+
+#[test]
 fn when_the_hard_limit_on_open_files_is_too_low() {
     isolated(|| {
         let site = site();

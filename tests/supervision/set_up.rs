@@ -117,12 +117,15 @@ fn the_time_limit_and_a_signal_end_a_task_whose_exec_blocks() {
     isolated(|| {
         for (flags, signal, status) in [("-t 0:02", None, 124), ("", Some(Signal::SIGTERM), 143)] {
             let site = Site::new().with_gpus(1);
-            let (mut step, holder) = blocked_in_exec(&site, flags);
+            site.write("epilog", "#!/bin/sh\ntouch tidied");
+            site.shell("chmod +x epilog").run().succeeds();
+            let (mut step, holder) =
+                blocked_in_exec(&site, &format!("{flags} --task-epilog=./epilog"));
             kill(Pid::from_raw(step.id() as i32), signal).unwrap();
             step.wait().unwrap();
             holder.finish();
             ends_and_frees_the_gpu(&site, step).exits(status);
-            assert!(!site.path("ran").exists());
+            assert!(!site.path("ran").exists() && site.path("tidied").exists());
         }
     });
 }
@@ -132,7 +135,7 @@ fn a_task_whose_exec_is_slow_runs_in_the_end() {
     isolated(|| {
         let site = Site::new().with_gpus(1);
         let (step, holder) = blocked_in_exec(&site, "");
-        // The task's parent wakes once a second while it waits for the `exec`.
+        // The task's parent stops waiting for the `exec` after one second.
         std::thread::sleep(std::time::Duration::from_millis(1500));
         holder.finish();
         ends_and_frees_the_gpu(&site, step).succeeds();

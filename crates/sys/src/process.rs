@@ -57,6 +57,12 @@ impl<'a> StringArray<'a> {
         pointers.push(ptr::null());
         Self { pointers, _borrowed: PhantomData, _owned: owned }
     }
+
+    pub fn strings(&self) -> impl Iterator<Item = &CStr> {
+        let before_null = self.pointers.iter().take_while(|pointer| !pointer.is_null());
+        // SAFETY: the array owns or borrows each string that it points to.
+        before_null.map(|&pointer| unsafe { CStr::from_ptr(pointer) })
+    }
 }
 
 /// Replaces this process with the program at `path`. Returns only on failure. Allocates nothing.

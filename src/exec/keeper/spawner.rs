@@ -55,8 +55,7 @@ impl<'a> Spawner<'a> {
             self.fork(&mut gate, rank, &child, &image)?;
         }
         self.gather(&mut gate)?;
-        gate.open()?;
-        Ok(gate.into_released())
+        gate.open()
     }
 
     /// Opens the streams of the task of this local rank. Returns what the task's process needs
@@ -98,9 +97,9 @@ impl<'a> Spawner<'a> {
     /// Like [`Self::fork`], for a step's only task on this node.
     pub fn fork_only_task(
         &self,
-        gate: &mut Gate<'a>,
-        child: &Child<'a>,
-        image: &Rc<Image<'a>>,
+        gate: &mut Gate<'_>,
+        child: &Child<'_>,
+        image: &Rc<Image<'_>>,
     ) -> Result<()> {
         self.context.cgroups.move_keeper(Some(0))?;
         gate.fork_only_task(child, image)

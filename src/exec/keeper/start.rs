@@ -49,9 +49,9 @@ struct PrologText {
 
 /// Forks every task, and lets them all exec once all are set up, here and on the step's other nodes.
 /// If anything fails before then, no task's program runs.
-pub fn start_tasks<'a>(
-    spawner: &Spawner<'a>,
-    commands: &'a Commands,
+pub fn start_tasks(
+    spawner: &Spawner<'_>,
+    commands: &Commands,
     mut streams: Streams<'_>,
     prolog_outputs: Vec<Rc<File>>,
     supervisor: &mut Supervisor<'_>,
@@ -103,19 +103,13 @@ pub fn start_tasks<'a>(
         return Ok(Start::CalledOff(status));
     }
     drop(streams);
-    gate.open()?;
-    while !gate.wait_for_exec()? {
-        if let Some(status) = called_off(admitted, supervisor)? {
-            return Ok(Start::CalledOff(status));
-        }
-    }
-    Ok(Start::Released(gate.into_released()))
+    gate.open().map(Start::Released)
 }
 
-fn fork_batch<'a>(
-    spawner: &Spawner<'a>,
-    gate: &mut Gate<'a>,
-    batch: &[PreparedTask<'a>],
+fn fork_batch(
+    spawner: &Spawner<'_>,
+    gate: &mut Gate<'_>,
+    batch: &[PreparedTask<'_>],
 ) -> Result<()> {
     for PreparedTask { rank, child, image } in batch {
         if spawner.admitted.plan.tasks.len() == 1 {

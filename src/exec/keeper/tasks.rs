@@ -3,6 +3,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -43,6 +44,9 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
 
     // Everything that can fail is found or opened before any process is forked.
     let commands = cancellable(context.launcher, || find_commands(admitted, context))?;
+    // The tasks' arguments and environment are never freed. A task that shares this process's memory
+    // reads them until its `exec` is done, and after a fork, freeing them would cost page faults.
+    let commands = ManuallyDrop::new(commands);
     step.targets.ensure_ranks_exist(world.tasks)?;
     let fields = FileNameFields::of(admitted, &commands.environment);
     let names = fields.names(admitted);
@@ -94,12 +98,7 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
 
     watch_gpus(admitted, &mut supervisor);
     let outcome = supervisor.watch(&released, policy)?;
-    let status = finish(&spawner, &commands, &released, &outcome, &mut supervisor);
-    // This process is about to exit. Freeing the tasks' environment first would cost a page fault
-    // for each page that holds a variable, since the fork of the tasks has write-protected those
-    // pages.
-    std::mem::forget(commands);
-    status
+    finish(&spawner, &commands, &released, &outcome, &mut supervisor)
 }
 
 /// Does all that follows the end of the last task, and returns the step's exit status.

@@ -1,45 +1,44 @@
 //! The start gate: each forked task waits here, just before `exec`, until all of the step's tasks
 //! are set up.
 //!
-//! A step's only task is not given a copy of its parent's memory, but shares it until `exec`. The
-//! copy would be a tenth of the cost of a short step. The two processes then have one `errno`, so they take
-//! turns: the parent waits while the task sets itself up, the task waits at the gate, and the parent
-//! waits again while the task calls `exec`.
+//! Copying the parent's memory for a task is a tenth of the cost of a short step. So a task that is
+//! its step's only one on this node, and inherits its cgroups, shares that memory until its `exec`.
+//! The two processes then take turns: the parent waits while the task sets itself up, the task waits
+//! at the gate, and the parent waits again while the task calls `exec`.
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::SigSet;
-use nix::unistd::{Pid, close, pipe2, read, write};
+use nix::unistd::{Pid, pipe2, read, write};
 use steprun_plan::message::Refusal;
-use steprun_sys::process;
-use steprun_sys::shared_memory::ChildMemory;
+use steprun_sys::{process, shared_memory};
 
 use super::child::{Child, ChildDefaults, Image, Stage};
 use super::failure::Failure;
 use crate::exit;
 
-/// How long [`Gate::wait_for_exec`] waits, in milliseconds.
+/// How many milliseconds the parent waits for the `exec` of a task that shares its memory. A task that
+/// takes longer is held up inside the kernel, as by a file server, and the parent must get on with
+/// signals and the time limit. At worst, the parent then garbles the `errno` of that `exec`.
 const EXEC_PATIENCE: u16 = 1000;
 
-/// Forks the tasks' processes and holds them back. Dropping a gate kills the processes that it has
-/// not handed over.
+/// Forks the tasks' processes and holds them back. Dropping a gate that was never opened kills the
+/// processes that wait at it.
 pub struct Gate<'a> {
     defaults: &'a ChildDefaults,
-    /// The forked processes. This field is dropped before `shared`, which they may be using.
     children: Children,
-    /// The stack and the `exec` arguments of a task that shares this process's memory.
-    shared: Option<Box<ChildMemory<'a>>>,
+    /// Whether the one child shares this process's memory.
+    shares_memory: bool,
     /// Each child writes one byte to this pipe when it is set up, and then closes its end.
-    arrivals: File,
+    arrivals: OwnedFd,
     /// A forked task whose set-up or `exec` fails writes a [`Failure`] to this pipe.
     failures: File,
     /// The writing ends of `arrivals` and `failures`, until the last task has been forked.
@@ -58,8 +57,8 @@ impl<'a> Gate<'a> {
         Ok(Self {
             defaults,
             children: Children(Vec::new()),
-            shared: None,
-            arrivals: arrivals.into(),
+            shares_memory: false,
+            arrivals,
             failures: failures.into(),
             writers: Some((arrivals_writer, failures_writer)),
             open: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
@@ -81,11 +80,10 @@ impl<'a> Gate<'a> {
         Ok(())
     }
 
-    /// Like [`Self::fork`], for a step's only task, which shares this process's memory if it can.
-    /// After [`Self::open`], this process must do nothing but [`Self::wait_for_exec`] until that
-    /// succeeds, or else drop the gate.
+    /// Like [`Self::fork`], for a step's only task on this node, which shares this process's memory
+    /// if it can. What `image` borrows must never be freed, since a slow `exec` can outlast the gate.
     #[expect(unsafe_code)]
-    pub fn fork_only_task(&mut self, child: &Child<'a>, image: &Rc<Image<'a>>) -> Result<()> {
+    pub fn fork_only_task(&mut self, child: &Child<'_>, image: &Rc<Image<'_>>) -> Result<()> {
         // A task that enters cgroups by itself needs memory of its own. When the OOM killer of
         // those cgroups kills a process, it also kills every process that shares its memory.
         if child.cgroup_fds.is_some() {
@@ -95,20 +93,21 @@ impl<'a> Gate<'a> {
         let defaults = self.defaults;
         let settings = std::ptr::from_ref(child);
         let own_image = image.clone();
-        let memory = self.shared.insert(ChildMemory::new(move || {
+        let in_child = move || {
             // SAFETY: `fork_only_task` does not return until the child is set up or dead.
             let set_up = unsafe { &*settings }.set_up(defaults, false);
             passage.pass(set_up, &own_image)
-        }));
-        // SAFETY: the gate keeps `memory` until the child has called `exec` or has been reaped. The
-        // child only makes system calls, and takes turns with this process as the module describes.
-        let Ok(pid) = (unsafe { memory.start() }) else {
+        };
+        self.children.0.reserve(1);
+        // SAFETY: this process starts no other task. Once the child is set up, it reads only what
+        // `in_child` owns or `image` borrows. The two take turns as the module's comment describes.
+        let Ok(pid) = (unsafe { shared_memory::spawn(in_child) }) else {
             // An emulator such as `qemu-user` refuses to share memory between processes.
-            self.shared = None;
             return self.fork(child, image);
         };
+        self.shares_memory = true;
         self.children.0.push(pid);
-        self.gather().inspect_err(|_| self.children.kill())
+        self.gather()
     }
 
     /// Returns what the next task's process needs in order to pass this gate.
@@ -154,40 +153,40 @@ impl<'a> Gate<'a> {
         if self.writers.take().is_none() {
             return Ok(());
         }
-        let mut one_byte_each = vec![0; self.children.0.len()];
-        if self.arrivals.read_exact(&mut one_byte_each).is_ok() {
-            return Ok(());
+        for _ in &self.children.0 {
+            if read(&self.arrivals, &mut [0]) != Ok(1) {
+                bail!(self.cause_of_absence());
+            }
         }
-        let refusal = match Failure::receive(&self.failures) {
-            Some(failure) => failure.refusal(),
-            None => Refusal::cannot_start("a task was killed while it was being set up")
-                .remedy("if there is a memory limit, raise it"),
-        };
-        Err(refusal.into())
-    }
-
-    /// Lets all the waiting children `exec` their programs.
-    pub fn open(&self) -> Result<()> {
-        self.open.write(1).context("cannot release the tasks")?;
         Ok(())
     }
 
-    /// Waits for up to a second until no task shares this process's memory, and returns whether
-    /// that is so. An `exec` can take long if its program is on a file server.
-    pub fn wait_for_exec(&self) -> Result<bool> {
-        if self.shared.is_none() {
-            return Ok(true);
+    /// Returns why a forked child has ended without saying that it is set up.
+    fn cause_of_absence(&self) -> Refusal {
+        match Failure::receive(&self.failures) {
+            Some(failure) => failure.refusal(),
+            None => Refusal::cannot_start("a task was killed while it was being set up")
+                .remedy("if there is a memory limit, raise it"),
         }
-        // The kernel closes the task's end of the pipe, at `exec` or at exit, only after the task
-        // has left this process's memory. `poll` reports that hang-up without being asked.
-        let mut hang_up = [PollFd::new(self.failures.as_fd(), PollFlags::empty())];
-        Ok(poll(&mut hang_up, EXEC_PATIENCE)? > 0)
     }
 
-    /// Hands over the processes of a gate that has been opened.
-    pub fn into_released(mut self) -> Released {
+    /// Lets all the waiting children `exec` their programs.
+    pub fn open(mut self) -> Result<Released> {
+        self.open.write(1).context("cannot release the tasks")?;
+        if self.shares_memory {
+            self.wait_for_exec();
+        }
         let pids = std::mem::take(&mut self.children.0);
-        Released { pids, failures: self.failures, first_failure: Cell::new(None) }
+        Ok(Released { pids, failures: self.failures, first_failure: Cell::new(None) })
+    }
+
+    /// Waits for the task that shares this process's memory to leave that memory, by `exec` or by
+    /// exit. Gives up if the task is too slow.
+    fn wait_for_exec(&self) {
+        // The kernel closes the task's end of the pipe only after the task has left this process's
+        // memory. `poll` reports that hang-up without being asked.
+        let mut hang_up = [PollFd::new(self.failures.as_fd(), PollFlags::empty())];
+        let _ = poll(&mut hang_up, EXEC_PATIENCE);
     }
 }
 
@@ -226,22 +225,33 @@ impl Passage {
     /// `image`. If anything fails, tells the parent and returns the status to exit with.
     #[expect(unsafe_code)]
     fn pass(self, set_up: Result<(), (Stage, Errno)>, image: &Image<'_>) -> u8 {
-        // SAFETY: this process has inherited the three descriptors, and has closed none of them.
-        let [arrivals, failures, open] = [self.arrivals, self.failures, self.open]
-            .map(|number| unsafe { BorrowedFd::borrow_raw(number) });
-        let (stage, errno) = match set_up {
+        let (stage, errno) = match set_up.and_then(|()| self.arrive_and_wait()) {
+            Ok(()) => (Stage::Exec, image.exec(&self.signal_mask)),
             Err(failure) => failure,
-            Ok(()) => {
-                let _ = write(arrivals, &[0]);
-                let _ = close(self.arrivals);
-                match poll(&mut [PollFd::new(open, PollFlags::POLLIN)], PollTimeout::NONE) {
-                    Ok(_) => (Stage::Exec, image.exec(&self.signal_mask)),
-                    Err(errno) => (Stage::Process, errno),
-                }
-            }
         };
+        // SAFETY: this process has inherited the descriptor, and never closes it.
+        let failures = unsafe { BorrowedFd::borrow_raw(self.failures) };
         Failure { rank: self.rank, stage, errno }.send(failures);
         exit::CANNOT_RUN
+    }
+
+    /// Tells the parent that this task is set up, and waits until the parent lets all the tasks
+    /// `exec`. The parent runs meanwhile, so the calls go through `rustix`, which bypasses the C
+    /// library.
+    #[expect(unsafe_code)]
+    fn arrive_and_wait(self) -> Result<(), (Stage, Errno)> {
+        use rustix::event::{PollFd, PollFlags, poll};
+
+        // SAFETY: this process has inherited both descriptors, and does not use them again.
+        let open = unsafe {
+            let _ = rustix::io::write(BorrowedFd::borrow_raw(self.arrivals), &[0]);
+            rustix::io::close(self.arrivals);
+            BorrowedFd::borrow_raw(self.open)
+        };
+        match poll(&mut [PollFd::new(&open, PollFlags::IN)], None) {
+            Ok(_) => Ok(()),
+            Err(errno) => Err((Stage::Process, Errno::from_raw(errno.raw_os_error()))),
+        }
     }
 }
 
@@ -249,21 +259,14 @@ impl Passage {
 /// this value kills them.
 struct Children(Vec<Pid>);
 
-impl Children {
-    /// Kills and reaps the processes.
-    fn kill(&mut self) {
+impl Drop for Children {
+    fn drop(&mut self) {
         for &child in &self.0 {
             process::signal(child, libc::SIGKILL);
         }
-        for child in self.0.drain(..) {
+        for &child in &self.0 {
             let _ = process::reap(child);
         }
-    }
-}
-
-impl Drop for Children {
-    fn drop(&mut self) {
-        self.kill();
     }
 }
 

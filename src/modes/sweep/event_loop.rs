@@ -31,7 +31,8 @@ pub trait Controller {
     /// the signal only if a later [`Command::Signal`] says so.
     fn take_signal(&mut self, signal: i32);
 
-    /// Is called once the items have been sent a signal that [`Self::take_signal`] took.
+    /// Is called once a signal has been passed on to a sweep's items. After Ctrl-Z, the process that
+    /// the user started stops itself here.
     fn act_on_signal(&mut self, _signal: i32) {}
 
     /// Is called each time before a sweep's event loop sleeps, and returns the time at which that
@@ -69,7 +70,7 @@ pub struct EventLoop<'a> {
     pub admitting: Option<Verdict>,
     pub running: RunningItems<'a>,
     /// How many of the sweep's items were running when an item last had to queue for resources.
-    /// `None` if that may no longer be the number that fit on this node.
+    /// It is `None` again after a pause in which no item has ended, since more may fit by then.
     full_at: Option<usize>,
     /// The reports on a sweep's items on this node that have not been passed yet to the code that
     /// hands the items out.

@@ -12,7 +12,7 @@ const CAPACITY: usize = 16;
 /// A planner that does not work out a plan again if it has done so lately.
 pub struct RecentPlans<'a> {
     pub planner: Planner<'a>,
-    /// What other steps held and the plan that was made beside that, oldest first.
+    /// The latest plans, oldest first, each with the resources that other steps held at the time.
     recent: RefCell<VecDeque<(Held, Plan)>>,
 }
 
