@@ -34,7 +34,7 @@ pub fn against_other_queues() {
     let (site, _ledger) = installed(Site::new().with_gpus(4));
     let sweep = &mut our_sweep(&site, "", 1000);
     compare("sweep of 1,000 / xargs -P4", "1.8", 7, sweep, &mut site.shell(XARGS));
-    compare("sweep of 1,000 / task-spooler", "0.7", 3, sweep, &mut site.shell(TASK_SPOOLER));
+    compare("sweep of 1,000 / task-spooler", "0.7", 11, sweep, &mut site.shell(TASK_SPOOLER));
     against_hyperqueue(&site, sweep);
     compare("sweep of 1,000 / GNU parallel", "0.5", 3, sweep, &mut site.shell(GNU_PARALLEL));
 }

@@ -253,6 +253,11 @@ impl State {
 
     /// Lists the ledger's records of every job's steps, in the order in which their steps arrived.
     pub fn records(&self) -> io::Result<Vec<RecordPath>> {
+        self.records_of(&[Kind::Waits, Kind::Holds, Kind::Runs])
+    }
+
+    /// Like [`Self::records`], for only the records of these `kinds`.
+    pub fn records_of(&self, kinds: &[Kind]) -> io::Result<Vec<RecordPath>> {
         let mut listed = Vec::new();
         if let Some(home) = &self.home {
             listed.push((home.clone(), home.names()?));
@@ -260,15 +265,15 @@ impl State {
         for directory_name in self.other_users_directory_names()? {
             if listed.len() < MAX_DIRECTORIES
                 && let Some(base) = &self.base
-                && let Ok(Some((directory, names))) =
-                    base.list_subdirectory(&directory_name, |name| record_name(name).is_some())
+                && let Ok(Some((directory, names))) = base
+                    .list_subdirectory(&directory_name, |name| record_name(name, kinds).is_some())
             {
                 listed.push((Rc::new(directory), names));
             }
         }
         let mut records = Vec::new();
         for (directory, names) in listed {
-            for name in names.iter().filter_map(|name| record_name(name)) {
+            for name in names.iter().filter_map(|name| record_name(name, kinds)) {
                 records.push(RecordPath { name, directory: directory.clone() });
             }
         }
@@ -287,10 +292,10 @@ impl State {
     }
 }
 
-/// Parses the name of a step's record in the ledger. Returns `None` for any other file, including
-/// the FIFO beside a record.
-fn record_name(file_name: &str) -> Option<Name> {
-    if Kind::of(file_name)? == Kind::WakeFifo { None } else { Name::parse(file_name) }
+/// Parses the name of a step's record in the ledger. Returns `None` for a record that is not of one of
+/// these `kinds`, and for any other file.
+fn record_name(file_name: &str, kinds: &[Kind]) -> Option<Name> {
+    if kinds.contains(&Kind::of(file_name)?) { Name::parse(file_name) } else { None }
 }
 
 /// Opens the file `name` in `directory`, provided that the file has mode 666.

@@ -141,8 +141,8 @@ pub struct WaitingRecords(Vec<RecordPath>);
 
 impl WaitingRecords {
     pub fn list(state: &State, job: &str) -> io::Result<Self> {
-        let mut records = state.records()?;
-        records.retain(|path| path.name.kind == Kind::Waits && path.name.job == job);
+        let mut records = state.records_of(&[Kind::Waits])?;
+        records.retain(|path| path.name.job == job);
         Ok(Self(records))
     }
 
