@@ -126,7 +126,7 @@ fn on_a_terminal_it_has_a_bar_and_ctrl_c_ends_it_cleanly() {
             "{steps}"
         );
         assert_eq!(site.read("log").matches(r#""interrupted":true"#).count(), 2);
-        assert_eq!(lines(site.stepctl("steps --json").run()).len(), 1);
+        assert_eq!(lines(site.stepctl("steps").run()).len(), 1);
     });
 }
 
