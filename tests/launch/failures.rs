@@ -77,22 +77,25 @@ fn when_exec_fails_for_the_only_task() {
     site.steprun("./text").run().exits(126).says(&["text", "#!/bin/sh"]);
 }
 
+/// Runs a step that prints `ran`, with a library built from the C `source` in `LD_PRELOAD`.
+fn step_with_preloaded(source: &str) -> Outcome {
+    let site = Site::new();
+    site.write("library.c", source);
+    site.shell("cc -shared -fPIC -o library.so library.c").run().succeeds();
+    site.steprun("echo ran").env("LD_PRELOAD", site.path("library.so")).run()
+}
+
 #[test]
 fn a_task_is_forked_if_it_cannot_share_its_parents_memory() {
-    let site = Site::new();
     let refusing_clone = r#"
         #include <errno.h>
         #include <unistd.h>
         int clone() { errno = write(1, "refused\n", 8) < 0 ? EIO : EINVAL; return -1; }"#;
-    site.write("clone.c", refusing_clone);
-    site.shell("cc -shared -fPIC -o clone.so clone.c").run().succeeds();
-    let mut step = site.steprun("echo ran");
-    step.env("LD_PRELOAD", site.path("clone.so")).run().prints(&["refused", "ran"]);
+    step_with_preloaded(refusing_clone).prints(&["refused", "ran"]);
 }
 
 #[test]
 fn a_preloaded_wrapper_of_execve_may_allocate_and_use_a_large_stack() {
-    let site = Site::new();
     let wrapper = r#"
         #include <stdlib.h>
         #include <string.h>
@@ -104,10 +107,7 @@ fn a_preloaded_wrapper_of_execve_may_allocate_and_use_a_large_stack() {
             if (write(1, strdup(frame), 8) < 0) abort();
             return syscall(SYS_execve, path, words, environment);
         }"#;
-    site.write("wrapper.c", wrapper);
-    site.shell("cc -shared -fPIC -o wrapper.so wrapper.c").run().succeeds();
-    let mut step = site.steprun("echo ran");
-    step.env("LD_PRELOAD", site.path("wrapper.so")).run().prints(&["wrapped", "ran"]);
+    step_with_preloaded(wrapper).prints(&["wrapped", "ran"]);
 }
 
 #[test]

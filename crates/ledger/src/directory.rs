@@ -164,6 +164,7 @@ impl Directory {
 /// Reads the names in a newly opened directory, without hidden names. This calls `getdents` directly,
 /// because `fdopendir` would add three system calls and a large allocation to each listing.
 fn read_names(directory: &File) -> io::Result<Vec<String>> {
+    // The buffer is small because each page of stack that is touched after a fork costs a page fault.
     let mut buffer = [MaybeUninit::uninit(); 2048];
     let mut entries = RawDir::new(directory, &mut buffer);
     let mut names = Vec::new();

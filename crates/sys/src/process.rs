@@ -58,6 +58,7 @@ impl<'a> StringArray<'a> {
         Self { pointers, _borrowed: PhantomData, _owned: owned }
     }
 
+    /// Returns the strings that `execve` would get from this array.
     pub fn strings(&self) -> impl Iterator<Item = &CStr> {
         let before_null = self.pointers.iter().take_while(|pointer| !pointer.is_null());
         // SAFETY: the array owns or borrows each string that it points to.

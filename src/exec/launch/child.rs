@@ -187,7 +187,7 @@ pub fn place(task: &Task) -> Result<(), (Stage, Errno)> {
 
 /// Gives this process the signal state that steprun was started with. steprun blocks all signals,
 /// and Rust's runtime ignores `SIGPIPE`.
-pub fn restore_signals(mask: &SigSet) {
+fn restore_signals(mask: &SigSet) {
     process::default_action(libc::SIGPIPE);
     let _ = mask.thread_set_mask();
 }

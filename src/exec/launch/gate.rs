@@ -23,6 +23,7 @@ use steprun_sys::{process, shared_memory};
 
 use super::child::{Child, ChildDefaults, Image, Stage};
 use super::failure::Failure;
+use super::streams::pipe;
 use crate::exit;
 
 /// How many milliseconds the parent waits for the `exec` of a task that shares its memory. A task that
@@ -38,11 +39,11 @@ pub struct Gate<'a> {
     /// Whether the one child shares this process's memory.
     shares_memory: bool,
     /// Each child writes one byte to this pipe when it is set up, and then closes its end.
-    arrivals: OwnedFd,
+    arrivals: File,
     /// A forked task whose set-up or `exec` fails writes a [`Failure`] to this pipe.
     failures: File,
     /// The writing ends of `arrivals` and `failures`, until the last task has been forked.
-    writers: Option<(OwnedFd, OwnedFd)>,
+    writers: Option<(File, OwnedFd)>,
     /// The forked tasks wait, just before `exec`, until this eventfd becomes readable.
     open: EventFd,
     /// Whether to fork with a raw `clone3`, which can start the child inside its cgroup. This is
@@ -52,7 +53,7 @@ pub struct Gate<'a> {
 
 impl<'a> Gate<'a> {
     pub fn new(defaults: &'a ChildDefaults) -> Result<Self> {
-        let (arrivals, arrivals_writer) = pipe2(OFlag::O_CLOEXEC)?;
+        let (arrivals, arrivals_writer) = pipe()?;
         let (failures, failures_writer) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         Ok(Self {
             defaults,
@@ -98,6 +99,8 @@ impl<'a> Gate<'a> {
             let set_up = unsafe { &*settings }.set_up(defaults, false);
             passage.pass(set_up, &own_image)
         };
+        // Room for the child's id is made now, since this process must not allocate while the child
+        // sets itself up in the same memory.
         self.children.0.reserve(1);
         // SAFETY: this process starts no other task. Once the child is set up, it reads only what
         // `in_child` owns or `image` borrows. The two take turns as the module's comment describes.

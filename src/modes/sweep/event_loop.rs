@@ -70,7 +70,8 @@ pub struct EventLoop<'a> {
     pub admitting: Option<Verdict>,
     pub running: RunningItems<'a>,
     /// How many of the sweep's items were running when an item last had to queue for resources.
-    /// It is `None` again after a pause in which no item has ended, since more may fit by then.
+    /// The count is forgotten once the sweep has waited [`PAUSE_BEFORE_QUEUEING`] to start an item,
+    /// since other steps may have freed resources by then.
     full_at: Option<usize>,
     /// The reports on a sweep's items on this node that have not been passed yet to the code that
     /// hands the items out.
