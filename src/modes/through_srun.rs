@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use steprun_ledger::{Calls, HoldRequest, Predecessor};
+use steprun_ledger::{HoldRequest, Predecessor};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::named_gpus;
 
@@ -18,7 +18,7 @@ use crate::slurm::handover::{Caller, Handover};
 use crate::slurm::spread::{ExactSize, SpreadCall};
 use crate::slurm::this_node::{self, Outcome};
 use crate::step::Step;
-use crate::step::admit::{Admission, hold_request, ledger};
+use crate::step::admit::{Admission, hold_request, join_hold};
 use crate::step::confine::{Confiner, SlurmLimits};
 use crate::{exit, slurm};
 
@@ -93,7 +93,7 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
 /// In a steprun that `srun` has started on the node of the steprun that called `srun`: runs the
 /// step for which that first steprun has reserved resources.
 pub fn take_over(step: Step<'_>, handoff: &SrunHandoff, caller: &Caller) -> Result<u8> {
-    let Step { facts, logger, .. } = step;
+    let facts = step.facts;
     let Handover { plan, launch, predecessor, .. } = &caller.handover;
     ensure!(
         plan.gpus.iter().all(|gpu| facts.allocation.gpus.contains(gpu)),
@@ -114,13 +114,9 @@ pub fn take_over(step: Step<'_>, handoff: &SrunHandoff, caller: &Caller) -> Resu
         predecessor: Some(predecessor.clone()),
         ..hold_request(step)
     };
-    let (ticket, plan) =
-        ledger(facts)?
-            .admit(&request, Calls::saying(&|notice| logger.say(notice)), |_| Ok(plan.clone()))?;
-    facts.finish_with_driver();
-    ticket.mark_processes();
+    let ticket = join_hold(step, &request, plan)?;
     caller.say_that_we_hold();
 
     let layout = NodeLayout::this_node(facts);
-    launcher::run(stages::meet_other_nodes(step, &layout, ticket, plan, None)?, &confiner)
+    launcher::run(stages::meet_other_nodes(step, &layout, ticket, plan.clone(), None)?, &confiner)
 }

@@ -64,7 +64,7 @@ use self::queue::Queue;
 use self::queue::order::Waiter;
 pub use self::record::{Record, SweepProgress};
 use self::resources::Planner;
-pub use self::resources::{describe, describe_wait, total};
+pub use self::resources::{clash, describe, describe_wait, total};
 use self::state::State;
 use self::survey::Survey;
 pub use self::ticket::Ticket;

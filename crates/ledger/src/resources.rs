@@ -1,6 +1,7 @@
 //! Adds up, compares and describes sets of CPUs, GPUs and memory.
 
 use steprun_plan::message::ranges;
+use steprun_plan::node::Node;
 use steprun_plan::units::Bytes;
 use steprun_plan::{Held, NoPlan, Plan, Resources};
 
@@ -31,15 +32,27 @@ pub fn total<'r>(claims: impl IntoIterator<Item = &'r Resources>) -> Resources {
     total
 }
 
-/// Whether the two sets of resources have a CPU or a GPU in common.
-pub fn overlap(one: &Resources, other: &Resources) -> bool {
-    one.cpus.intersects(&other.cpus) || one.gpus.iter().any(|gpu| other.gpus.contains(gpu))
+/// Whether two steps cannot hold these two sets of resources at once: the sets have a CPU in common,
+/// or a GPU whose memory they cannot share.
+pub fn clash(node: &Node, one: &Resources, other: &Resources) -> bool {
+    for gpu in one.gpus.iter().filter(|gpu| other.gpus.contains(gpu)) {
+        let can_share = match (one.parts.get(gpu), other.parts.get(gpu), node[*gpu].memory) {
+            (Some(one), Some(other), Some(size)) => one.0.saturating_add(other.0) <= size.0,
+            _ => false,
+        };
+        if !can_share {
+            return true;
+        }
+    }
+    one.cpus.intersects(&other.cpus)
 }
 
 /// Whether the two sets of resources compete: they have a CPU or a GPU in common, or both include
 /// memory.
 pub fn compete(one: &Resources, other: &Resources) -> bool {
-    overlap(one, other) || (one.memory.0 > 0 && other.memory.0 > 0)
+    one.cpus.intersects(&other.cpus)
+        || one.gpus.iter().any(|gpu| other.gpus.contains(gpu))
+        || (one.memory.0 > 0 && other.memory.0 > 0)
 }
 
 /// Describes resources in words, such as `GPUs 0-1, CPU 4, 2G of memory` or `20G on GPU 0`.

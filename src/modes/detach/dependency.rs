@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use steprun_discover::machine::driver;
-use steprun_ledger::{Calls, HoldRequest, JobLedger, Predecessor, Ticket};
+use steprun_ledger::{JobLedger, Predecessor, Ticket};
 use steprun_plan::message::{Notice, Refusal, printable};
 use steprun_plan::{Allocation, Plan};
 
@@ -74,7 +74,7 @@ pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
     driver::release();
 
     let signals = Signals::block()?;
-    let mut ticket = enter_ledger(step, &awaited)?;
+    let mut ticket = admit::list_without_hold(step, Some(shortened(&awaited)))?;
     let id = ticket.step_id.clone();
     step.logger.say(&Notice::note(format!("step {id} is waiting for {awaited}")));
     step.observer.queued(&step.facts.allocation, &id);
@@ -122,18 +122,13 @@ fn ensure_can_ever_start(step: Step<'_>) -> Result<()> {
     Ok(())
 }
 
-fn enter_ledger(step: Step<'_>, awaited: &str) -> Result<Ticket> {
-    let name = step.spec.step_name();
-    let mut shown = awaited.to_owned();
-    if shown.len() > MAX_SHOWN_BYTES {
-        let last_whole_id = shown[..MAX_SHOWN_BYTES].rfind([':', ',', '?']).unwrap_or(0);
-        shown.replace_range(last_whole_id.., " and more");
+/// Cuts a long list of dependencies after a whole step id, for `stepctl steps`.
+fn shortened(awaited: &str) -> String {
+    if awaited.len() <= MAX_SHOWN_BYTES {
+        return awaited.into();
     }
-    let request = HoldRequest { name, dependency: Some(shown), ..HoldRequest::default() };
-    let say = |notice: &Notice| step.logger.say(notice);
-    let ledger = admit::ledger(step.facts)?;
-    let (ticket, _) = ledger.admit(&request, Calls::saying(&say), |_| Ok(Plan::default()))?;
-    Ok(ticket)
+    let last_whole_id = awaited[..MAX_SHOWN_BYTES].rfind([':', ',', '?']).unwrap_or(0);
+    format!("{} and more", &awaited[..last_whole_id])
 }
 
 /// The conditions of `--dependency` that are not yet known to be met, with their steps looked up.

@@ -34,9 +34,6 @@ mod summary;
 mod tally;
 
 use anyhow::Result;
-use steprun_ledger::{Calls, HoldRequest, Ticket};
-use steprun_plan::Plan;
-use steprun_plan::message::Notice;
 
 use self::items::Items;
 use self::joblog::JobLog;
@@ -84,7 +81,7 @@ pub fn run(step: Step<'_>, mut items: Items) -> Result<u8> {
     }
     let tally = Tally::new(&items, log, done, spec.sweep.retries.unwrap_or(0).into());
     let has_work = tally.has_more();
-    let ticket = enter_ledger(step)?;
+    let ticket = admit::list_without_hold(step, None)?;
     let signals = launcher::block_signals(facts)?;
     let mut sweep = MainProcess::new(step, tally, ticket, &signals);
 
@@ -108,20 +105,6 @@ fn run_through_srun(sweep: &mut MainProcess, step: Step<'_>, steps: &SlurmSteps)
         sweep.run_here(Reach::ThisNode)?;
     }
     Ok(())
-}
-
-/// Gives the sweep a record of its own in this node's ledger, so that `stepctl` can list and name
-/// the sweep. The record reserves no resources.
-fn enter_ledger(step: Step<'_>) -> Result<Ticket> {
-    let request = HoldRequest {
-        name: step.spec.step_name(),
-        predecessor: step.predecessor.cloned(),
-        ..HoldRequest::default()
-    };
-    let say = |notice: &Notice| step.logger.say(notice);
-    let ledger = admit::ledger(step.facts)?;
-    let (ticket, _) = ledger.admit(&request, Calls::saying(&say), |_| Ok(Plan::default()))?;
-    Ok(ticket)
 }
 
 /// Returns this node's name, as Slurm knows it if there is a Slurm job.

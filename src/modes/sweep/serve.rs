@@ -12,12 +12,12 @@ use nix::unistd::dup2_stdout;
 use super::event_loop::Controller;
 use super::protocol::{Command, Event};
 use super::stream::{IncomingStream, encode_event, encode_output};
-use super::{Reach, enter_ledger, runner, this_node};
+use super::{Reach, runner, this_node};
 use crate::exec::launch::streams::copy_of;
 use crate::exec::supervise::signals::{self, Signals};
 use crate::exit;
 use crate::multinode::outer::variable;
-use crate::step::Step;
+use crate::step::{Step, admit};
 
 /// One node's connection to the process that hands out a sweep's items, over the standard streams
 /// that `srun` has given this process.
@@ -57,7 +57,8 @@ enum LinkState {
 /// end.
 pub fn serve(step: Step<'_>, coordinators_node: &str) -> Result<u8> {
     let is_beside_coordinator = coordinators_node == this_node(step.facts);
-    let ticket = if is_beside_coordinator { None } else { Some(enter_ledger(step)?) };
+    let ticket =
+        if is_beside_coordinator { None } else { Some(admit::list_without_hold(step, None)?) };
     let signals = &Signals::block()?;
     signals.drop_echoes();
     let to_coordinator = copy_of(io::stdout())?;

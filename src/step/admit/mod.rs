@@ -2,7 +2,8 @@
 //! and memory.
 //!
 //! Every step that holds anything goes through [`Admission::take_hold`], whether it is a plain step,
-//! a sweep's item, a rank of `--per-rank` or a whole job under `steprun-starter`.
+//! a sweep's item, a rank of `--per-rank` or a whole job under `steprun-starter`. When a step that
+//! was admitted there passes to another steprun process, that process calls [`join_hold`].
 
 mod free_gpus;
 pub mod notices;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use steprun_discover::machine::driver;
-use steprun_ledger::{Calls, HoldRequest, Ledger, SleepHook, Ticket};
+use steprun_ledger::{Calls, HoldRequest, Ledger, SleepHook, Ticket, clash, describe};
 use steprun_plan::message::{Level, Notice, Refusal};
 use steprun_plan::request::Request;
 use steprun_plan::{Enforceable, Held, NoPlan, Plan};
@@ -192,6 +193,41 @@ impl<'a> Admission<'a> {
             self.step.logger
         }
     }
+}
+
+/// Makes this process a holder of the resources that another steprun has reserved for `plan`, under
+/// the name in `request.launch`. If that reservation is gone, as when the other steprun was killed,
+/// the resources are reserved anew, or the step is refused if another step has taken them.
+pub fn join_hold(step: Step<'_>, request: &HoldRequest, plan: &Plan) -> Result<Ticket> {
+    let facts = step.facts;
+    let (ticket, _) =
+        ledger(facts)?.admit(request, Calls::saying(&|it| step.logger.say(it)), |held| {
+            if !clash(&facts.node, &held.all, &plan.hold) {
+                return Ok(plan.clone());
+            }
+            let cause = format!(
+                "the step has lost its hold on {}, and another step has started there",
+                describe(&plan.hold)
+            );
+            Err(NoPlan::Refused(Refusal::busy(cause).remedy("start the step again")))
+        })?;
+    tie_hold_to_this_process(facts, &ticket);
+    Ok(ticket)
+}
+
+/// Gives a step an id and a record in the ledger that reserves nothing, so that `stepctl` can list and
+/// cancel the step. A sweep has such a record, and so has a step that waits for `--dependency`.
+pub fn list_without_hold(step: Step<'_>, dependency: Option<String>) -> Result<Ticket> {
+    let request = HoldRequest {
+        name: step.spec.step_name(),
+        predecessor: step.predecessor.cloned(),
+        dependency,
+        ..HoldRequest::default()
+    };
+    let ledger = ledger(step.facts)?;
+    let (ticket, _) = ledger
+        .admit(&request, Calls::saying(&|it| step.logger.say(it)), |_| Ok(Plan::default()))?;
+    Ok(ticket)
 }
 
 /// Keeps the resources of `ticket` reserved for as long as this process, or any process that it

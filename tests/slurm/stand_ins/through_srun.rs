@@ -3,9 +3,10 @@
 
 use std::process::Command;
 
+use support::running::Running;
 use support::slurm::{SLURM_JOB, srun};
 use support::variables::{RANKS, under};
-use support::{Run, Site, programs};
+use support::{Run, Site, eventually, programs};
 
 /// A stand-in for `srun` that saves its environment and `STEPRUN_SPREAD` to files, and prints its
 /// arguments one to a line.
@@ -253,4 +254,39 @@ fn a_step_that_counts_its_gpus_keeps_the_jobs_other_devices() {
     assert_eq!(gpu_request(&site, "SLURM_GPUS=4", record), ("--gres=gpu:2".into(), false));
     site.write("gres.conf", "Name=nic File=/dev/infiniband/uverbs0");
     assert_eq!(gpu_request(&site, "SLURM_GPUS=4", record), ("--gres=gpu:2,nic:1".into(), true));
+}
+
+/// Makes the stand-in for `srun` run the shell commands `first` before it starts its command.
+fn delay_copy(site: &Site, first: &str) {
+    site.write("tools/srun", STARTER.replacen('\n', &format!("\n{first}\n"), 1));
+}
+
+#[test]
+fn a_copy_shares_its_gpu_with_a_step_that_started_while_srun_was_starting_the_copy() {
+    let site = site_that_starts_copies().of_16g_each();
+    delay_copy(&site, "touch planned; until [ -e shared ]; do sleep 0.01; done");
+    let on_gpu_0 = "SLURM_JOB_GPUS=0";
+    let mut first = in_job(&site, on_gpu_0, "-N1 --gpu-memory=4G touch ran").spawn().unwrap();
+    eventually("the first step calls srun", || site.path("planned").exists());
+    let mut second = in_job(&site, on_gpu_0, "-N1 --local --gpu-memory=4G sh -c");
+    let second = Running::start(second.arg("touch shared; echo started; cat"));
+    eventually("the first step runs beside the second", || site.path("ran").exists());
+    assert!(first.wait().unwrap().success());
+    second.finish();
+}
+
+#[test]
+fn a_copy_starts_nothing_if_its_callers_hold_is_gone_and_another_step_has_the_gpu() {
+    let site = site_that_starts_copies();
+    delay_copy(&site, "touch planned; until [ -e taken ]; do sleep 0.01; done");
+    let on_gpu_0 = "SLURM_JOB_GPUS=0";
+    let mut first = in_job(&site, on_gpu_0, "-N1 --gres=gpu:1 touch ran");
+    let first = std::thread::spawn(move || first.run());
+    eventually("the first step calls srun", || site.path("planned").exists());
+    std::fs::remove_dir_all(site.path("state")).unwrap();
+    let mut second = in_job(&site, on_gpu_0, "-N1 --local -I --gres=gpu:1 sh -c");
+    let second = Running::start(second.arg("touch taken; echo started; cat"));
+    first.join().unwrap().is_refused(&["GPU 0", "another step"]);
+    assert!(!site.path("ran").exists());
+    second.finish();
 }

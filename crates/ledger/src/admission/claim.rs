@@ -3,6 +3,9 @@
 //! A step writes a record of these resources in the ledger, and only then reads the other steps'
 //! records again to look for a clash. Of two steps that race for one GPU, at least the second sees
 //! the first. That step withdraws its record, pauses briefly and plans again.
+//!
+//! A lock would be simpler, but whoever had it could keep every other step from starting: another
+//! user, a step that is stopped with Ctrl-Z, or a step that waits for a GPU driver that hangs.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,7 +18,7 @@ use crate::mark;
 use crate::name::{self, Kind};
 use crate::nesting::OtherSteps;
 use crate::record::{Claim, Record, SharedLaunch, gpu_indices};
-use crate::resources::overlap;
+use crate::resources::clash;
 use crate::state::State;
 use crate::survey::Listing;
 use crate::ticket::{RunningStep, Ticket};
@@ -133,7 +136,7 @@ impl Admission<'_> {
         }
         // Memory and a job's count of CPUs are amounts, so only the planner can tell if enough of
         // them is still free for this step.
-        Ok(overlap(&held.all, &plan.hold) || (self.planner)(&held).is_err())
+        Ok(clash(self.ledger.node, &held.all, &plan.hold) || (self.planner)(&held).is_err())
     }
 }
 

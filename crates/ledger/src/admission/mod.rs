@@ -1,8 +1,7 @@
 //! Admits a step: reads the ledger, plans the step's resources around those of other steps, and
 //! then either takes the planned resources or waits.
 //!
-//! No lock surrounds these stages. Any user could hold such a lock for ever, and so could a step
-//! that is stopped with Ctrl-Z. Instead a step records its resources and then checks that no other
+//! No lock surrounds these stages. Instead a step records its resources and then checks that no other
 //! step has recorded the same ones, as the module `claim` describes.
 
 mod claim;
