@@ -1,5 +1,5 @@
-//! The library behind `steprun`, `stepctl`, `steprun-helper` and `steprun-starter`.
-//! `docs/architecture.md` describes its modules.
+//! The library behind `steprun`, `stepctl` and `steprun-starter`. `docs/architecture.md` describes
+//! its modules.
 //!
 //! The programs are the interface. The modules are public only for this package's own tests,
 //! benchmarks and fuzzers, and change without notice.

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use steprun_plan::node::visibility::SELECTORS;
 
-use super::runtimes::{Runtime, Syntax};
+use super::runtimes::{ContainerRuntime, Syntax};
 use super::variables::NVIDIA_RUNTIME;
 use super::wrappers::{self, Unwrapped};
 
@@ -82,7 +82,7 @@ impl CommandLine {
     pub fn parse(all_words: &[OsString]) -> Option<Self> {
         let Unwrapped { command: words, variables } = wrappers::unwrap(all_words);
         let wrappers = all_words[..all_words.len() - words.len()].to_vec();
-        let syntax = Runtime::of(words.first()?)?.syntax.as_ref()?;
+        let syntax = ContainerRuntime::of(words.first()?)?.syntax.as_ref()?;
         let (client_flags, after_client) = read_flags(syntax, &words[1..])?;
         let client = words[..words.len() - after_client.len()].to_vec();
         let subcommand = syntax.subcommands.iter().find(|subcommand| {

@@ -84,10 +84,12 @@ impl LabelledContainers {
                 self.list(&["--all", "--filter=status=created"])?
             };
             let running = self.list(&[])?;
-            let outcome = match (running.is_empty(), unwanted.is_empty()) {
-                (false, _) => self.kill(&running),
-                (true, false) => self.apply(&["rm", "--force", "--volumes"], &unwanted),
-                (true, true) => return Ok(()),
+            let outcome = if !running.is_empty() {
+                self.kill(&running)
+            } else if !unwanted.is_empty() {
+                self.apply(&["rm", "--force", "--volumes"], &unwanted)
+            } else {
+                return Ok(());
             };
             // `kill` and `rm` also fail when the container has just ended by itself, so a failure
             // is remembered, and is not yet an error.

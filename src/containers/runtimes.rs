@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 /// A container runtime that steprun knows.
-pub struct Runtime {
+pub struct ContainerRuntime {
     /// The file names of the container runtime's programs.
     pub programs: &'static [&'static str],
     /// The prefixes with which the runtime passes variables into a container: `APPTAINERENV_NAME`
@@ -97,21 +97,21 @@ const ENROOT: Syntax = Syntax {
     is_engine: false,
 };
 
-pub const RUNTIMES: [Runtime; 3] = [
-    Runtime {
+pub const RUNTIMES: [ContainerRuntime; 3] = [
+    ContainerRuntime {
         programs: &["docker", "nvidia-docker", "podman", "podman-remote"],
         variable_prefixes: &[],
         syntax: Some(DOCKER_AND_PODMAN),
     },
-    Runtime {
+    ContainerRuntime {
         programs: &["apptainer", "singularity"],
         variable_prefixes: &["APPTAINERENV_", "SINGULARITYENV_"],
         syntax: None,
     },
-    Runtime { programs: &["enroot"], variable_prefixes: &[], syntax: Some(ENROOT) },
+    ContainerRuntime { programs: &["enroot"], variable_prefixes: &[], syntax: Some(ENROOT) },
 ];
 
-impl Runtime {
+impl ContainerRuntime {
     /// Returns the runtime that a command line runs, directly or through a wrapper such as `env` or
     /// `timeout`.
     pub fn run_by(words: &[OsString]) -> Option<&'static Self> {

@@ -9,7 +9,7 @@ use steprun_plan::node::{Node, NodeIndex, Vendor};
 use steprun_plan::policy::DeviceScope;
 use steprun_plan::{Plan, Task};
 
-use super::runtimes::{RUNTIMES, Runtime};
+use super::runtimes::{ContainerRuntime, RUNTIMES};
 
 /// The variable that tells Enroot, `apptainer --nvccli` and NVIDIA's runtime for Docker which GPUs
 /// to give a container.
@@ -72,7 +72,9 @@ pub fn needs_copies(
     plan: &Plan,
     task: &Task,
 ) -> bool {
-    if Runtime::run_by(command).is_some_and(|runtime| !runtime.variable_prefixes.is_empty()) {
+    if ContainerRuntime::run_by(command)
+        .is_some_and(|runtime| !runtime.variable_prefixes.is_empty())
+    {
         return true;
     }
     if task.visible_gpus.is_empty() {

@@ -60,7 +60,10 @@ fn check_files(step: Step<'_>, plan: &Plan, world: &World) -> Result<()> {
 /// Whether the `--multi-prog` file is a pipe or the like, which can be read only once.
 fn is_multi_prog_file_a_stream(step: Step<'_>) -> bool {
     let spec = step.spec;
-    let (true, Some(file)) = (spec.task.multi_prog, spec.command.first()) else { return false };
+    if !spec.task.multi_prog {
+        return false;
+    }
+    let Some(file) = spec.command.first() else { return false };
     let mut path = PathBuf::new();
     path.extend(step.facts.user.as_ref().and_then(|user| user.cwd.as_ref()));
     path.extend(&spec.task.chdir);

@@ -31,7 +31,7 @@ use steprun_plan::Enforceable;
 use steprun_plan::message::{Notice, Refusal};
 
 use self::detach::Side;
-use self::detach::dependency::{self, Outcome, RecordKeptUntilAdmission};
+use self::detach::dependency::{self, RecordKeptUntilAdmission, WaitOutcome};
 use self::plain::Surroundings;
 use self::sweep::items::Items;
 use crate::multinode::outer::{self, NodeBarrier};
@@ -107,9 +107,9 @@ fn gather_and_run(
         && handoff.is_none()
     {
         match dependency::wait(step, dependencies)? {
-            Outcome::AlreadyMet => {}
-            Outcome::Cancelled(status) => return Ok(status),
-            Outcome::Waited(ticket) => {
+            WaitOutcome::AlreadyMet => {}
+            WaitOutcome::Cancelled(status) => return Ok(status),
+            WaitOutcome::Waited(ticket) => {
                 // The wait for `--dependency` may have taken days, so the node and the config are
                 // read again.
                 let facts = gather_facts(spec, &invocation)?;

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::SigSet;
-use steprun_discover::job::Job;
+use steprun_discover::job::{Job, gpus_in_tres};
 use steprun_ledger::stable_hash;
 use steprun_plan::message::{Level, Notice, Refusal, counted};
 use steprun_plan::request::{Request, asked};
@@ -225,7 +225,7 @@ fn ranks_here(outer: &Outer, request: &Request) -> Result<usize> {
 fn warning_of_lost_default(outer: &Outer, allocation: &Job, request: &Request) -> Option<Notice> {
     let in_step = allocation.slurm.as_ref().is_some_and(|job| job.within_step);
     let by_task = outer::variable("SLURM_GPUS_PER_TASK").is_some()
-        || outer::variable("SLURM_TRES_PER_TASK").is_some_and(|list| list.contains("gpu"));
+        || outer::variable("SLURM_TRES_PER_TASK").is_some_and(|list| gpus_in_tres(&list).is_some());
     let binds = request.gpus_per_task.is_some()
         || request.tasks_per_gpu.is_some()
         || request.gpu_bind.is_some();

@@ -16,7 +16,7 @@ use crate::multinode::outer::SrunHandoff;
 use crate::multinode::parallel::nodes::{NodeLayout, Spread};
 use crate::slurm::handover::{Caller, Handover};
 use crate::slurm::spread::{ExactSize, SpreadCall};
-use crate::slurm::this_node::{self, Outcome};
+use crate::slurm::this_node::{self, SrunOutcome};
 use crate::step::Step;
 use crate::step::admit::{Admission, hold_request, join_hold};
 use crate::step::confine::{Confiner, SlurmLimits};
@@ -72,15 +72,15 @@ pub fn start_here(step: Step<'_>, mut confiner: Confiner, layout: &NodeLayout) -
     let mut ticket = Some(ticket);
     let second_call = call.with_every_gpu(facts);
     let mut outcome = this_node::run(spec, targets, call, &mut ticket, &mut handover)?;
-    if let (Outcome::Declined, Some(call)) = (&outcome, second_call) {
+    if let (SrunOutcome::Declined, Some(call)) = (&outcome, second_call) {
         let text = "no task has started; asking Slurm for the job's GPUs in another way";
         logger.say(&Notice::warning(text));
         outcome = this_node::run(spec, targets, call, &mut ticket, &mut handover)?;
     }
     match outcome {
-        Outcome::Ended(status) => return Ok(status),
-        Outcome::Declined => return Ok(exit::REFUSED),
-        Outcome::NotStarted => drop(ticket),
+        SrunOutcome::Ended(status) => return Ok(status),
+        SrunOutcome::Declined => return Ok(exit::REFUSED),
+        SrunOutcome::NotStarted => drop(ticket),
     }
 
     // `srun` failed, so this process starts the tasks itself. The first plan relied on limits that

@@ -103,7 +103,7 @@ pub fn call(spec: &StepSpec, facts: &Facts, confiner: &Confiner, plan: &Plan) ->
 }
 
 /// How an attempt to run a step through `srun` ended.
-pub enum Outcome {
+pub enum SrunOutcome {
     /// The step ran or was cancelled, and steprun should exit with this status.
     Ended(u8),
     /// `srun` ended before the steprun that it starts had taken the step, so no task has started.
@@ -122,7 +122,7 @@ pub fn run(
     mut call: SrunCall,
     ticket: &mut Option<Ticket>,
     handover: &mut Handover,
-) -> Result<Outcome> {
+) -> Result<SrunOutcome> {
     let listener = handover::listen(&handover.launch);
     let listener = listener.context("cannot make a socket for srun's task")?;
     call.handoff.caller = Some(handover.launch.clone());
@@ -136,13 +136,13 @@ pub fn run(
         // A signal has ended the Slurm step, as after `scancel`. The step must not be tried again
         // without `srun`.
         Arrival::SrunEnded(status) if status > exit::for_signal(0) => {
-            return Ok(Outcome::Ended(status));
+            return Ok(SrunOutcome::Ended(status));
         }
         Arrival::SrunEnded(_) => {
             // Signals are unblocked, so that one which came meanwhile, as when the job is
             // cancelled, ends this process.
             signals.original_mask.thread_set_mask()?;
-            return Ok(Outcome::NotStarted);
+            return Ok(SrunOutcome::NotStarted);
         }
         Arrival::Interrupted(signal) => {
             drop(listener);
@@ -150,7 +150,7 @@ pub fn run(
             process::signal(srun, libc::SIGTERM);
             process::reap(srun)?;
             signals.die_if_interrupted();
-            return Ok(Outcome::Ended(exit::for_signal(signal)));
+            return Ok(SrunOutcome::Ended(exit::for_signal(signal)));
         }
     };
     drop(listener);
@@ -184,13 +184,13 @@ pub fn run(
     let status = ending.of_copy.unwrap_or(ending.of_srun);
     if ticket.is_some() && status == exit::REFUSED && signals.end_origin().is_none() {
         signals.original_mask.thread_set_mask()?;
-        return Ok(Outcome::Declined);
+        return Ok(SrunOutcome::Declined);
     }
     *ticket = None;
     if status == exit::for_signal(libc::SIGINT) {
         signals.die_if_interrupted();
     }
-    Ok(Outcome::Ended(status))
+    Ok(SrunOutcome::Ended(status))
 }
 
 /// Makes `srun` depend on this process alone.
@@ -292,7 +292,7 @@ fn wait_for_feeder(feeder: Pid, signals: &Signals) -> Result<()> {
 }
 
 /// The exit statuses of `srun` and of the steprun that it started.
-struct Ending {
+struct ExitStatuses {
     /// The status reported by the steprun that `srun` started, or `None` if that steprun was
     /// killed.
     of_copy: Option<u8>,
@@ -306,7 +306,7 @@ fn supervise(
     srun: Pid,
     ticket: &mut Option<Ticket>,
     signals: &Signals,
-) -> Result<Ending> {
+) -> Result<ExitStatuses> {
     socket.set_nonblocking(true)?;
     let mut received = Vec::new();
     let mut is_open = true;
@@ -327,7 +327,7 @@ fn supervise(
             _ => None,
         };
         if let Some(srun) = srun_end {
-            return Ok(Ending { of_copy, of_srun: exit::for_end(srun.end) });
+            return Ok(ExitStatuses { of_copy, of_srun: exit::for_end(srun.end) });
         }
         // Once the steprun that `srun` started has ended, it must not be signalled, since its
         // process id may have been reused.

@@ -5,7 +5,7 @@
 //! the driver lists a process for it.
 
 use steprun_discover::machine::activity::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
-use steprun_discover::machine::driver::Failure;
+use steprun_discover::machine::driver::DriverFailure;
 use steprun_discover::processes::Process;
 use steprun_ledger::GpuHold;
 use steprun_plan::message::printable;
@@ -65,9 +65,13 @@ pub struct Outsider {
 impl GpuState {
     /// Decides from the driver's `activity` whether `gpu` is faulty, free or in use. `holds` says
     /// which steps have reserved which of the node's GPUs.
-    pub fn of(gpu: NodeIndex, activity: &Result<Activity, Failure>, holds: &[GpuHold]) -> Self {
+    pub fn of(
+        gpu: NodeIndex,
+        activity: &Result<Activity, DriverFailure>,
+        holds: &[GpuHold],
+    ) -> Self {
         match activity {
-            Err(failure @ Failure::Unanswered(_)) => Self::Unchecked(one_line(failure)),
+            Err(failure @ DriverFailure::Unanswered(_)) => Self::Unchecked(one_line(failure)),
             Err(failure) => Self::Faulty(one_line(failure)),
             Ok(activity) => {
                 if let Some(fault) = activity.fault() {
@@ -91,7 +95,7 @@ impl GpuState {
     }
 }
 
-fn one_line(failure: &Failure) -> String {
+fn one_line(failure: &DriverFailure) -> String {
     failure.to_string().replace('\n', "; ")
 }
 

@@ -1,7 +1,7 @@
 //! Tests with the real Docker, rootless podman and Apptainer, in a virtual machine with stand-in
 //! GPUs. Each container runs `tests/containers/guest/probe`.
 
-use steprun::containers::runtimes::Runtime;
+use steprun::containers::runtimes::ContainerRuntime;
 use support::{Outcome, Run, Site, project};
 
 /// Shell functions for the tests' scripts, which run as root. `become USER COMMAND &` runs a
@@ -115,7 +115,8 @@ fn a_users_first_podman_leaves_its_pause_process() {
 #[test]
 #[ignore = "needs a guest with containers and minutes"]
 fn the_table_of_switches_agrees_with_the_clients_own_help() {
-    let switches = Runtime::of("docker".as_ref()).unwrap().syntax.as_ref().unwrap().switches;
+    let switches =
+        ContainerRuntime::of("docker".as_ref()).unwrap().syntax.as_ref().unwrap().switches;
     let help = run("docker run --help; podman run --help").succeeds().stdout;
     let mut checked = 0;
     // A line of help looks like "  -e, --env list     Set environment variables". A switch has no

@@ -89,23 +89,26 @@ fn step_with_preloaded(source: &str) -> Outcome {
 fn a_task_is_forked_if_it_cannot_share_its_parents_memory() {
     let refusing_clone = r#"
         #include <errno.h>
+        #include <stdlib.h>
         #include <unistd.h>
+        __attribute__((constructor)) static void hide(void) { unsetenv("LD_PRELOAD"); }
         int clone() { errno = write(1, "refused\n", 8) < 0 ? EIO : EINVAL; return -1; }"#;
     step_with_preloaded(refusing_clone).prints(&["refused", "ran"]);
 }
 
 #[test]
-fn a_preloaded_wrapper_of_execve_may_allocate_and_use_a_large_stack() {
+fn a_preloaded_wrapper_of_execve_runs_in_memory_of_its_own() {
     let wrapper = r#"
-        #include <stdlib.h>
-        #include <string.h>
         #include <sys/syscall.h>
         #include <unistd.h>
+        static volatile int has_called_execve;
         int execve(const char *path, char *const *words, char *const *environment) {
-            char frame[256 << 10];
-            strcpy(memset(frame, 1, sizeof frame), "wrapped\n");
-            if (write(1, strdup(frame), 8) < 0) abort();
+            has_called_execve = write(1, "wrapped\n", 8);
             return syscall(SYS_execve, path, words, environment);
+        }
+        int wait4(int pid, int *status, int flags, void *usage) {
+            if (has_called_execve && write(1, "shared\n", 7) < 0) _exit(1);
+            return syscall(SYS_wait4, pid, status, flags, usage);
         }"#;
     step_with_preloaded(wrapper).prints(&["wrapped", "ran"]);
 }

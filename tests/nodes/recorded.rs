@@ -63,7 +63,8 @@ fn exported_node(name: &str) -> Value {
 #[test]
 #[ignore = "needs ../shared"]
 fn exports_give_each_gpus_vendor_type_uuid_and_links() {
-    let (power8, tioga) = (exported_node("power8gpudistances"), exported_node("eas-tioga"));
+    let power8 = exported_node("power8gpudistances");
+    let tioga = exported_node("eas-tioga");
     assert_eq!(column(&power8, "links"), json!([[1], [0], [3], [2]]));
     assert_eq!(power8["gpus"][0]["type"], "p100");
     assert_eq!(power8["gpus"][0]["uuid"], "GPU-77bf6b9a-6906-5a93-d28b-b77d2c23d1d2");

@@ -1,12 +1,15 @@
 //! Tests of writing and reading the variables that show GPUs to each vendor's runtime, such as
 //! `CUDA_VISIBLE_DEVICES`.
 
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use steprun_discover::machine::inherited::inherited;
 use steprun_plan::node::visibility::variables;
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::policy::GpuIds;
-use support::{Outcome, Rng, Run, Site};
+use support::{Outcome, Run, Site};
 
 use crate::machine::Machine;
 
@@ -212,21 +215,29 @@ fn an_index_among_unlike_gpus_is_refused_unless_the_order_is_stated() {
     assert_eq!(read(&node, &[0, 1], "CUDA_VISIBLE_DEVICES=1,0"), Some(vec![0, 1]));
 }
 
-#[test]
-fn what_a_task_is_given_reads_back_as_its_gpus() {
-    let mut rng = Rng::with_seed(3);
-    for gpus in [NVIDIA, AMD, INTEL, MIXED] {
-        let node = node(gpus);
-        for _ in 0..200 {
-            let openable: Vec<usize> = ALL.into_iter().filter(|_| rng.u8(..4) > 0).collect();
-            let ascending: Vec<usize> = openable.iter().copied().filter(|_| rng.bool()).collect();
-            let mut visible = ascending.clone();
-            if gpus != INTEL {
-                rng.shuffle(&mut visible);
-            }
-            let words = set(&node, &openable, &visible, GpuIds::Index);
-            assert_eq!(read(&node, &openable, &words), Some(ascending), "{words} in {openable:?}");
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(800)
+    })]
+
+    #[test]
+    fn what_a_task_is_given_reads_back_as_its_gpus(
+        gpus in select(&[NVIDIA, AMD, INTEL, MIXED]),
+        openable in subsequence(&ALL, 0..=ALL.len()),
+        mut visible in subsequence(&ALL, 0..=ALL.len()).prop_shuffle(),
+    ) {
+        visible.retain(|gpu| openable.contains(gpu));
+        let mut ascending = visible.clone();
+        ascending.sort();
+        // Level Zero ignores the order of its list.
+        if gpus == INTEL {
+            visible.sort();
         }
+        let node = node(gpus);
+        let words = set(&node, &openable, &visible, GpuIds::Index);
+        prop_assert_eq!(read(&node, &openable, &words), Some(ascending), "{}", words);
     }
 }
 

@@ -101,7 +101,8 @@ fn record_path(site: &Site, kind: &str, number: usize) -> PathBuf {
 #[test]
 fn garbage_that_is_no_live_hold_stops_no_one() {
     let site = shared_site(1);
-    let (garbage, mut alive) = (spoilt_records(&site), Vec::new());
+    let garbage = spoilt_records(&site);
+    let mut alive = Vec::new();
     for kind in ["holds", "waits", "runs"] {
         for (at, bytes) in garbage.iter().enumerate() {
             fs::write(record_path(&site, kind, at), bytes).unwrap();

@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use proptest::prelude::*;
+use proptest::sample::subsequence;
+use proptest::test_runner::RngSeed;
 use steprun_sys::bpf::Instruction;
 
 use crate::filter::program;
@@ -35,22 +38,33 @@ fn allows(program: &[Instruction], context: [u32; 3]) -> bool {
     }
 }
 
-#[test]
-#[cfg(target_endian = "little")]
-fn the_program_denies_the_listed_character_devices_and_nothing_else() {
+/// Returns major and minor numbers at the edges of their ranges, and those that GPUs have.
+fn devices() -> Vec<(u32, u32)> {
     let majors = [0, 1, 195, 226, 2047, 2048, 4095];
     let minors = [0, 1, 195, 255, 256, 0xf_ffff];
-    let all = majors.map(|major| minors.map(|minor| (major, minor))).concat();
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..100 {
-        let denied: Denied = all.iter().copied().filter(|_| rng.bool()).collect();
+    majors.map(|major| minors.map(|minor| (major, minor))).concat()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    #[cfg(target_endian = "little")]
+    fn the_program_denies_the_listed_character_devices_and_nothing_else(
+        denied in subsequence(devices(), 0..=devices().len()),
+        access in 1..8u32,
+    ) {
+        let denied = Denied::from_iter(denied);
         let program = program(&denied);
-        for device in &all {
-            let access = rng.u32(1..8) << 16;
-            let opens_character = allows(&program, [access | 2, device.0, device.1]);
-            let opens_block = allows(&program, [access | 1, device.0, device.1]);
-            assert_eq!(opens_character, !denied.contains(device), "{device:?}");
-            assert!(opens_block, "block device {device:?}");
+        for device in devices() {
+            let opens_character = allows(&program, [access << 16 | 2, device.0, device.1]);
+            let opens_block = allows(&program, [access << 16 | 1, device.0, device.1]);
+            prop_assert_eq!(opens_character, !denied.contains(&device), "{:?}", device);
+            prop_assert!(opens_block, "block device {:?}", device);
         }
     }
 }

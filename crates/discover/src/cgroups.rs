@@ -1,5 +1,5 @@
-//! The one place where unprivileged code reads cgroups: the limits on this process, and what the
-//! kernel has counted for a step. The files are parsed by `cgroups-rs`.
+//! Reads the limits that cgroups put on this process, and what the kernel has counted for a step. The
+//! files are parsed by `cgroups-rs`.
 //!
 //! Making and changing cgroups is the work of the `steprun-cgroup` crate, which root also runs.
 

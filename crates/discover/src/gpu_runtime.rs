@@ -7,7 +7,7 @@ use libloading::{Library, Symbol};
 use serde::{Deserialize, Serialize};
 
 /// A GPU runtime library, with its own names for the functions that CUDA and HIP have in common.
-pub struct Runtime {
+pub struct RuntimeLibrary {
     pub name: &'static str,
     /// The file names under which the CUDA or HIP library is looked for, in order.
     libraries: &'static [&'static str],
@@ -23,7 +23,7 @@ pub struct Runtime {
     pci: &'static str,
 }
 
-pub const CUDA: Runtime = Runtime {
+pub const CUDA: RuntimeLibrary = RuntimeLibrary {
     name: "CUDA",
     libraries: &["libcuda.so.1"],
     init: "cuInit",
@@ -35,7 +35,7 @@ pub const CUDA: Runtime = Runtime {
     pci: "cuDeviceGetPCIBusId",
 };
 
-pub const HIP: Runtime = Runtime {
+pub const HIP: RuntimeLibrary = RuntimeLibrary {
     name: "HIP",
     // The name `libamdhip64.so`, with no version, may be installed only with the development
     // package.
@@ -73,7 +73,7 @@ pub enum Unanswered {
     Failed(String),
 }
 
-impl Runtime {
+impl RuntimeLibrary {
     /// Lists the GPUs in the runtime's own order. This initialises the GPUs, which can take
     /// seconds.
     pub fn shown_gpus(&self) -> Result<Vec<ShownGpu>, Unanswered> {

@@ -6,7 +6,7 @@
 use std::io::Read;
 
 use nix::unistd::Pid;
-use procfs::process::{LimitValue, Status};
+use procfs::process::{FDTarget, LimitValue, Status};
 use procfs::{FromRead, WithCurrentSystemInfo};
 use steprun_plan::units::{Bytes, CpuSet};
 
@@ -68,6 +68,18 @@ pub fn thread_ids(pid: Pid) -> Vec<Pid> {
 pub fn resident_bytes(pid: Pid) -> Option<Bytes> {
     let stat = procfs::process::Process::new(pid.as_raw()).ok()?.stat().ok()?;
     Some(Bytes(stat.rss_bytes().get()))
+}
+
+/// Returns the names that `memfd_create` was given for the memory files that a process has open.
+pub fn memory_files_of(pid: Pid) -> Vec<String> {
+    let descriptors = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.fd());
+    let mut names = Vec::new();
+    for descriptor in descriptors.into_iter().flatten().flatten() {
+        if let FDTarget::MemFD(name) = descriptor.target {
+            names.extend(name.strip_suffix(" (deleted)").map(String::from));
+        }
+    }
+    names
 }
 
 fn threads_of(pid: Pid) -> impl Iterator<Item = procfs::process::Task> {

@@ -67,7 +67,7 @@ impl State {
 }
 
 /// Why the helper's session with one client has stopped taking requests.
-enum Ending {
+enum SessionEnd {
     /// The helper's client said that its step is over.
     Done,
     /// The helper's client closed the connection or left it idle.
@@ -115,7 +115,7 @@ pub fn run(channel: Channel, uid: u32, audience: Audience<'_>) -> u8 {
 
     // A client that entered the step's cgroups and never sent the request `Done` was killed, or has
     // become its task by calling exec.
-    let said_done = matches!(ending, Ok(Ending::Done));
+    let said_done = matches!(ending, Ok(SessionEnd::Done));
     let step_was_killed = matches!(session.state, State::Entered(_)) && !said_done;
 
     // Dropping `state` kills the processes left in the step's cgroups, and removes the cgroups.
@@ -144,19 +144,19 @@ impl Session<'_> {
     }
 
     /// Answers requests until the client is done or gone. An error is sent to the client as a refusal.
-    fn serve(&mut self, channel: &Channel) -> Result<Ending> {
+    fn serve(&mut self, channel: &Channel) -> Result<SessionEnd> {
         loop {
             match channel.receive(self.receive_timeout()) {
                 // The sender of a `Done` request is not checked, since the request moves no
                 // process. Closing the connection would have the same effect.
-                Ok(Some((Request::Done, _))) => return Ok(Ending::Done),
+                Ok(Some((Request::Done, _))) => return Ok(SessionEnd::Done),
                 Ok(Some((request, sender))) => channel.send(&self.answer(request, sender)?)?,
-                Ok(None) => return Ok(Ending::Abandoned),
+                Ok(None) => return Ok(SessionEnd::Abandoned),
                 Err(error) if !is_timeout(&error) => return Err(error),
                 // The helper's client has sent no request for a while, which is normal while its
                 // step runs.
                 Err(_) if self.state.has_processes() => {}
-                Err(_) => return Ok(Ending::Abandoned),
+                Err(_) => return Ok(SessionEnd::Abandoned),
             }
         }
     }

@@ -215,6 +215,7 @@ fn is_ours_or_roots(owner: u32) -> bool {
 /// Whether this process is in a user namespace that maps only some of the machine's users.
 fn is_in_user_namespace() -> bool {
     let Ok(map) = fs::read_to_string("/proc/self/uid_map") else { return false };
+    // A line of `uid_map` ends with how many uids it maps. Outside any namespace, one line maps all.
     map.split_whitespace().nth(2) != Some("4294967295")
 }
 

@@ -53,9 +53,10 @@ use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Node, NodeIndex};
 use steprun_plan::{Allocation, Held, NoPlan, Plan};
 
-use self::admission::{Admission, Attempt, Failure};
+use self::admission::{Admission, AdmissionError, Attempt};
 pub use self::enclosing::EnclosingHolder;
 pub use self::gpu_check::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
+pub use self::mark::is_podman_pause;
 pub use self::name::Name;
 use self::name::Scope;
 use self::nesting::{Lineage, OtherSteps};
@@ -204,8 +205,8 @@ impl<'a> Ledger<'a> {
             match admission.attempt(&state) {
                 Ok(Attempt::Admitted(admitted)) => return Ok(*admitted),
                 Ok(Attempt::TryAgain) => restarts = 0,
-                Err(Failure::Refused(error)) => return Err(error),
-                Err(Failure::Ledger(error)) => {
+                Err(AdmissionError::Refused(error)) => return Err(error),
+                Err(AdmissionError::Ledger(error)) => {
                     if error.kind() != ErrorKind::NotFound || restarts == MAX_RESTARTS {
                         break state.unusable(&error);
                     }

@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::{Pid, geteuid};
 use procfs::FromRead;
-use procfs::process::{LimitValue, Limits, Stat};
+use procfs::process::{LimitValue, Limits, Process, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::name::Name;
@@ -157,7 +157,7 @@ pub fn marked_process(pid: Pid) -> io::Result<Option<MarkedProcess>> {
     let LimitValue::Value(limit) = limits.max_file_locks.soft_limit else { return Ok(None) };
     let Some(mark) = Mark::from_limit(limit) else { return Ok(None) };
     // Rootless Podman leaves a pause process running for ever, which is no part of the step.
-    if steprun_sys::process::is_podman_pause(pid) {
+    if is_podman_pause(pid) {
         return Ok(None);
     }
     let uid = fs::metadata(format!("/proc/{pid}"))?.uid();
@@ -167,6 +167,18 @@ pub fn marked_process(pid: Pid) -> io::Result<Option<MarkedProcess>> {
         return Err(ErrorKind::NotFound.into());
     }
     Ok(Some(MarkedProcess { mark, pid, parent: Pid::from_raw(stat.ppid), uid }))
+}
+
+/// Whether `pid` is the pause process that a user's first call of rootless podman leaves behind. The
+/// pause process keeps the user namespace of that user's containers open, and does no step's work.
+pub fn is_podman_pause(pid: Pid) -> bool {
+    let Ok(process) = Process::new(pid.as_raw()) else { return false };
+    let Ok(stat) = process.stat() else { return false };
+    match stat.comm.as_str() {
+        "podman pause" => true,
+        "catatonit" => process.cmdline().is_ok_and(|words| words.ends_with(&["-P".into()])),
+        _ => false,
+    }
 }
 
 /// Whether a signal such as `SIGSTOP` has stopped the process.

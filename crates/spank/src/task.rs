@@ -18,7 +18,7 @@ use crate::slurm::{self, Handle};
 use crate::{FOR_TASKS, helper};
 
 /// What the plugin sets up in `slurmstepd`, for the tasks to inherit when `slurmstepd` forks them.
-struct Step {
+struct ForTasks {
     /// The value of `SLURM_STEP_GPUS` for the whole step, before Slurm narrows it for each task.
     gpus: OsString,
     /// A file in memory, through which the tasks tell each other which CPUs and GPUs Slurm gave them.
@@ -46,7 +46,7 @@ impl Token {
     }
 }
 
-static STEP: Mutex<Option<Step>> = Mutex::new(None);
+static STEP: Mutex<Option<ForTasks>> = Mutex::new(None);
 
 /// Sets up what the step's tasks will share. This runs as root, so it parses no value of the user's,
 /// opens no path and runs no program.
@@ -55,7 +55,7 @@ pub fn prepare(handle: Handle) {
     if handle.variable(FOR_TASKS).is_none() {
         return;
     }
-    *STEP.lock().unwrap() = Some(Step {
+    *STEP.lock().unwrap() = Some(ForTasks {
         gpus: handle.variable(c"SLURM_STEP_GPUS").unwrap_or_default(),
         shared_file: memfd_create("steprun", MFdFlags::MFD_CLOEXEC).ok(),
         warning_token: Token::new(),
@@ -65,7 +65,7 @@ pub fn prepare(handle: Handle) {
 
 /// Applies the site's rules to this task. Ends the task if the rules refuse its step.
 pub fn check(handle: Handle, settings: &Settings) {
-    let Some(Step { gpus, shared_file, warning_token, refusal_token }) =
+    let Some(ForTasks { gpus, shared_file, warning_token, refusal_token }) =
         STEP.lock().unwrap().take()
     else {
         return;

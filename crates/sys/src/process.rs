@@ -222,18 +222,6 @@ impl ProcessHandle {
     }
 }
 
-/// Whether `pid` is the pause process that a user's first call of rootless podman leaves behind. The
-/// pause process keeps the user namespace of that user's containers open, and does no step's work.
-pub fn is_podman_pause(pid: Pid) -> bool {
-    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-    match name.as_slice() {
-        b"podman pause\n" => true,
-        b"catatonit\n" => std::fs::read(format!("/proc/{pid}/cmdline"))
-            .is_ok_and(|words| words.ends_with(b"\0-P\0")),
-        _ => false,
-    }
-}
-
 /// Whether this program gained privilege when it was run, through setuid, setgid or file capabilities.
 pub fn was_raised_by_exec() -> bool {
     // SAFETY: `getauxval` only reads the process's own auxiliary vector.

@@ -2,13 +2,22 @@
 //! spares the kernel the work of copying an address space which `exec` would throw away at once.
 
 use std::ffi::{c_int, c_void};
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
 /// The child's stack: 1 MiB, in 16-byte words for their alignment. Only the pages that the child
-/// touches cost anything, and a library in `LD_PRELOAD` may need many for its wrapper of `execve`.
+/// touches cost anything.
 static mut STACK: [u128; 1 << 16] = [0; _];
+
+/// Whether a library may have been preloaded into this process, as profilers and tracers are. Such a
+/// library can wrap `execve` with code that takes a lock or changes the library's state, and so must
+/// not run in memory that another process goes on using.
+pub fn may_have_preloaded_library() -> bool {
+    ["LD_PRELOAD", "LD_AUDIT"].iter().any(|name| std::env::var_os(name).is_some())
+        || Path::new("/etc/ld.so.preload").exists()
+}
 
 /// Starts a child with `CLONE_VM`, and returns its id. The child runs `body`, and exits with the
 /// status that `body` returns. `body` is never freed.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use steprun_discover::job::{CpuSource, Job, node_daemon};
 use steprun_discover::machine::activity::Activity;
-use steprun_discover::machine::driver::{self, Failure};
+use steprun_discover::machine::driver::{self, DriverFailure};
 use steprun_ledger::{GpuHold, StepView};
 use steprun_plan::node::NodeIndex;
 use steprun_plan::policy::OutsideJobs;
@@ -64,7 +64,7 @@ impl Options {
 /// reserved those GPUs.
 pub struct Snapshot {
     /// The driver's answer for each GPU that this process can open, in ascending order of the GPUs.
-    answers: Vec<Result<Activity, Failure>>,
+    answers: Vec<Result<Activity, DriverFailure>>,
     pub steps: Vec<StepView>,
     holds: Vec<GpuHold>,
 }
@@ -179,7 +179,7 @@ fn restriction(allocation: &Job) -> String {
 /// Gathers what is known of one GPU. `answer` is `None` if the driver was not asked about the GPU.
 fn gpu_view<'a>(
     index: NodeIndex,
-    answer: Option<Result<Activity, Failure>>,
+    answer: Option<Result<Activity, DriverFailure>>,
     job: &'a JobSteps,
     access: &GpuAccess,
     steps: &'a [StepView],

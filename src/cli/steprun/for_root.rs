@@ -1,6 +1,6 @@
 //! The parsing that is needed when a resource manager runs steprun as root for a user. The root
-//! process does not parse anything itself: it runs these functions in a child that has become the
-//! user `nobody`, and reads back their results.
+//! process runs these functions in a child that has become the user `nobody`, and reads back their
+//! results.
 
 use std::ffi::OsString;
 use std::path::Path;

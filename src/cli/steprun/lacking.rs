@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, Command};
 use steprun_plan::message::Refusal;
 
+use self::Remedy::{Anywhere, WithSlurm};
 use crate::exec::launch::program::Program;
 use crate::render::shell_words;
 
@@ -23,29 +24,50 @@ const OF_A_JOB: &str = "A,account= b,begin= bb= bbf= M,clusters= cluster-constra
     segment= sockets-per-node= spread-job spread-segments stepmgr switches= thread-spec= time-min= \
     tmp= use-min-nodes wckey= x11[=]";
 
+/// What to do instead of giving a flag that steprun refuses.
+#[derive(Clone, Copy)]
+enum Remedy {
+    Anywhere(&'static str),
+    /// Advice that is of use only in a Slurm cluster. `FLAG` in the text stands for the refused flag.
+    WithSlurm(&'static str),
+}
+
 /// The flags of `srun` that steprun refuses. Each row has flags, separated by spaces, and their remedy.
-const LACKING: &[(&str, &str)] = &[
+const LACKING: &[(&str, Remedy)] = &[
     (
         "-C --constraint -B --extra-node-info --network --resv-ports --cpu-freq --gpu-freq",
-        "give it to sbatch or salloc, or let srun make the step: srun FLAG ... steprun --per-rank ...",
+        WithSlurm(
+            "give it to sbatch or salloc, or let srun make the step: srun FLAG ... steprun --per-rank ...",
+        ),
     ),
     (
         "-F --nodefile -r --relative --het-group -Z --no-allocate --external-launcher",
-        "name the nodes with -w, or let srun choose: srun --ntasks-per-node=1 FLAG ... steprun ...",
+        WithSlurm(
+            "name the nodes with -w, or let srun choose: srun --ntasks-per-node=1 FLAG ... steprun ...",
+        ),
     ),
-    ("--wait-for-children", "have the command wait for them, or give them time with --grace"),
-    ("--test-only", "use --dry-run"),
-    ("--prolog --epilog", "run it before or after steprun, or use --task-prolog and --task-epilog"),
-    ("--profile", "use --report, or stepctl usage"),
+    (
+        "--wait-for-children",
+        Anywhere("have the command wait for them, or give them time with --grace"),
+    ),
+    ("--test-only", Anywhere("use --dry-run")),
+    (
+        "--prolog --epilog",
+        Anywhere("run it before or after steprun, or use --task-prolog and --task-epilog"),
+    ),
+    ("--profile", Anywhere("use --report, or stepctl usage")),
     (
         "--bcast --bcast-exclude --compress --send-libs",
-        "leave it out, or copy the program with sbcast first",
+        WithSlurm("leave it out, or copy the program with sbcast first"),
     ),
-    ("--container --container-id", "make the container's runtime the command"),
-    ("--uid --gid", "a manager names the user in the allocation: see \"Privilege\" in steprun(1)"),
-    ("--mem-update --oom-kill-step", "use -K to end the step when a task is killed"),
-    ("-T --threads", "leave it out: it tunes srun's messages between nodes"),
-    ("--usage", "use --help"),
+    ("--container --container-id", Anywhere("make the container's runtime the command")),
+    (
+        "--uid --gid",
+        Anywhere("a manager names the user in the allocation: see \"Privilege\" in steprun(1)"),
+    ),
+    ("--mem-update --oom-kill-step", Anywhere("use -K to end the step when a task is killed")),
+    ("-T --threads", Anywhere("leave it out: it tunes srun's messages between nodes")),
+    ("--usage", Anywhere("use --help")),
 ];
 
 /// Flags that users guess from other programs. Each row has flags, separated by spaces, and the remedy.
@@ -131,7 +153,7 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
         let name = if flag.starts_with("--") { format!("--{}", arg.get_id()) } else { flag.into() };
         return Some(refuse_lacking(
             &name,
-            "it shapes the job, not a step: give it to sbatch or salloc",
+            WithSlurm("it shapes the job, not a step: give it to sbatch or salloc"),
         ));
     }
 
@@ -154,18 +176,19 @@ pub fn refusal(flag: &str, ours: &Command) -> Option<Refusal> {
 }
 
 /// Returns each flag of `srun` that steprun refuses, with advice on what to do instead.
-fn lacking_flags() -> impl Iterator<Item = (&'static str, &'static str)> {
+fn lacking_flags() -> impl Iterator<Item = (&'static str, Remedy)> {
     LACKING.iter().flat_map(|(flags, remedy)| flags.split_whitespace().map(|name| (name, *remedy)))
 }
 
-fn refuse_lacking(name: &str, remedy: &str) -> Refusal {
+fn refuse_lacking(name: &str, remedy: Remedy) -> Refusal {
     let refusal = Refusal::bad_flag(format!("steprun does not have srun's {name}"));
-    let needs_slurm = ["sbatch", "srun -", "sbcast"].iter().any(|word| remedy.contains(word));
-    if needs_slurm && !has_slurm() {
-        return refusal
-            .remedy("leave it out: it is for a Slurm cluster, and this machine is in none");
+    match remedy {
+        Anywhere(advice) => refusal.remedy(advice),
+        WithSlurm(advice) if has_slurm() => refusal.remedy(advice.replace("FLAG", name)),
+        WithSlurm(_) => {
+            refusal.remedy("leave it out: it is for a Slurm cluster, and this machine is in none")
+        }
     }
-    refusal.remedy(remedy.replace("FLAG", name))
 }
 
 fn has_slurm() -> bool {

@@ -52,7 +52,8 @@ impl<'a> Spawner<'a> {
         for (rank, output) in outputs.iter().enumerate() {
             let child = self.child(rank, [Some(input.clone()), Some(output.clone()), None]);
             let image = Image::new(program, self.environment.with(self.variables(rank)?));
-            self.fork(&mut gate, rank, &child, &image)?;
+            self.context.cgroups.move_keeper(Some(rank))?;
+            gate.fork(&child, &image)?;
         }
         self.gather(&mut gate)?;
         gate.open()
@@ -81,28 +82,21 @@ impl<'a> Spawner<'a> {
         Ok((child, variables))
     }
 
-    /// Forks the process of this local rank inside its task's cgroups. The process waits at `gate`,
-    /// before its `exec`, until all the tasks are set up.
-    pub fn fork(
+    /// Forks the task of this local rank inside its cgroups. The process waits at `gate`, before its
+    /// `exec`, until all the tasks are set up.
+    pub fn fork_task(
         &self,
         gate: &mut Gate<'_>,
         rank: usize,
         child: &Child<'_>,
-        image: &Image<'_>,
-    ) -> Result<()> {
-        self.context.cgroups.move_keeper(Some(rank))?;
-        gate.fork(child, image)
-    }
-
-    /// Like [`Self::fork`], for a step's only task on this node.
-    pub fn fork_only_task(
-        &self,
-        gate: &mut Gate<'_>,
-        child: &Child<'_>,
         image: &Rc<Image<'_>>,
     ) -> Result<()> {
-        self.context.cgroups.move_keeper(Some(0))?;
-        gate.fork_only_task(child, image)
+        self.context.cgroups.move_keeper(Some(rank))?;
+        if self.admitted.plan.tasks.len() == 1 {
+            gate.fork_only_task(child, image)
+        } else {
+            gate.fork(child, image)
+        }
     }
 
     /// Called after the last fork. Returns when every forked process is set up and waits at `gate`.

@@ -26,7 +26,7 @@ use crate::exit;
 const BATCH: usize = 32;
 
 /// The result of trying to start a step's tasks.
-pub enum Start {
+pub enum TasksStart {
     /// Every task is running.
     Released(Released),
     /// The step was ended while its tasks were being set up, and exits with this status.
@@ -55,7 +55,7 @@ pub fn start_tasks(
     mut streams: Streams<'_>,
     prolog_outputs: Vec<Rc<File>>,
     supervisor: &mut Supervisor<'_>,
-) -> Result<Start> {
+) -> Result<TasksStart> {
     let Spawner { admitted, defaults, context, .. } = *spawner;
     let tasks = admitted.plan.tasks.len();
     let mut gate = Gate::new(defaults)?;
@@ -79,13 +79,15 @@ pub fn start_tasks(
         if !ends_batch {
             continue;
         }
-        fork_batch(spawner, &mut gate, &batch)?;
+        for PreparedTask { rank, child, image } in &batch {
+            spawner.fork_task(&mut gate, *rank, child, image)?;
+        }
         batch.clear();
         if is_last {
             spawner.gather(&mut gate)?;
         }
         if let Some(status) = called_off(admitted, supervisor)? {
-            return Ok(Start::CalledOff(status));
+            return Ok(TasksStart::CalledOff(status));
         }
     }
 
@@ -100,25 +102,10 @@ pub fn start_tasks(
     // The wait for the other nodes may have been long, so check once more whether a signal has
     // asked the step to end.
     if let Some(status) = called_off(admitted, supervisor)? {
-        return Ok(Start::CalledOff(status));
+        return Ok(TasksStart::CalledOff(status));
     }
     drop(streams);
-    gate.open().map(Start::Released)
-}
-
-fn fork_batch(
-    spawner: &Spawner<'_>,
-    gate: &mut Gate<'_>,
-    batch: &[PreparedTask<'_>],
-) -> Result<()> {
-    for PreparedTask { rank, child, image } in batch {
-        if spawner.admitted.plan.tasks.len() == 1 {
-            spawner.fork_only_task(gate, child, image)?;
-        } else {
-            spawner.fork(gate, *rank, child, image)?;
-        }
-    }
-    Ok(())
+    gate.open().map(TasksStart::Released)
 }
 
 fn print_prolog_texts(texts: Vec<PrologText>) -> Result<()> {

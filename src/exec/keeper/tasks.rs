@@ -16,7 +16,7 @@ use steprun_sys::process::End;
 use super::hooks::{self, PrologEnd};
 use super::outsider_alarm::OutsiderAlarm;
 use super::spawner::{Spawner, ensure_ran};
-use super::start::{Start, open_files, start_tasks};
+use super::start::{TasksStart, open_files, start_tasks};
 use super::{KeeperContext, account, cancellable, last_report};
 use crate::exec::AdmittedStep;
 use crate::exec::commands::Commands;
@@ -25,7 +25,7 @@ use crate::exec::launch::export::Environment;
 use crate::exec::launch::gate::Released;
 use crate::exec::launch::streams::Streams;
 use crate::exec::supervise::descendants;
-use crate::exec::supervise::tasks::{Cause, Outcome};
+use crate::exec::supervise::tasks::{Cause, StepOutcome};
 use crate::exec::supervise::watch::Supervisor;
 use crate::exit;
 use crate::multinode::outer::{SrunHandoff, variable};
@@ -92,8 +92,8 @@ pub fn run(admitted: &AdmittedStep<'_>, context: KeeperContext<'_>) -> Result<u8
     supervisor.advance_signal = advance_signal;
     let released = match start_tasks(&spawner, &commands, streams, prolog_outputs, &mut supervisor)?
     {
-        Start::Released(released) => released,
-        Start::CalledOff(status) => return Ok(status),
+        TasksStart::Released(released) => released,
+        TasksStart::CalledOff(status) => return Ok(status),
     };
 
     watch_gpus(admitted, &mut supervisor);
@@ -106,7 +106,7 @@ fn finish(
     spawner: &Spawner<'_>,
     commands: &Commands,
     released: &Released,
-    outcome: &Outcome,
+    outcome: &StepOutcome,
     supervisor: &mut Supervisor<'_>,
 ) -> Result<u8> {
     let Spawner { admitted, context, .. } = *spawner;
@@ -178,7 +178,7 @@ fn part_from_srun(srun: pmi::Client, aborts: bool) {
 fn exit_status(
     admitted: &AdmittedStep<'_>,
     supervisor: &Supervisor<'_>,
-    outcome: &Outcome,
+    outcome: &StepOutcome,
     status_of_lost_output: Option<u8>,
 ) -> u8 {
     let status = match (outcome.cause, status_of_lost_output) {
@@ -194,7 +194,7 @@ fn exit_status(
     }
 }
 
-fn tell_task_ends(admitted: &AdmittedStep<'_>, outcome: &Outcome) {
+fn tell_task_ends(admitted: &AdmittedStep<'_>, outcome: &StepOutcome) {
     for (rank, task) in (admitted.world.first_rank..).zip(&outcome.tasks) {
         admitted.step.observer.task_ended(&TaskEnd {
             rank,

@@ -12,14 +12,14 @@ use super::child::Stage;
 
 /// What a forked child reports before it exits, if its set-up or its `exec` fails.
 #[derive(Clone, Copy)]
-pub struct Failure {
+pub struct TaskFailure {
     /// The task's local rank.
     pub rank: usize,
     pub stage: Stage,
     pub errno: Errno,
 }
 
-impl Failure {
+impl TaskFailure {
     /// Writes this failure to the pipe that the parent process reads. This does not allocate, so it
     /// is safe between `fork` and `exec`.
     pub fn send(self, pipe: BorrowedFd<'_>) {

@@ -22,13 +22,14 @@ use steprun_plan::message::Refusal;
 use steprun_sys::{process, shared_memory};
 
 use super::child::{Child, ChildDefaults, Image, Stage};
-use super::failure::Failure;
+use super::failure::TaskFailure;
 use super::streams::pipe;
 use crate::exit;
 
 /// How many milliseconds the parent waits for the `exec` of a task that shares its memory. A task that
 /// takes longer is held up inside the kernel, as by a file server, and the parent must get on with
-/// signals and the time limit. At worst, the parent then garbles the `errno` of that `exec`.
+/// signals and the time limit. The task uses nothing of the C library but `errno` from then on, so at
+/// worst one of the two processes reports the other's error number.
 const EXEC_PATIENCE: u16 = 1000;
 
 /// Forks the tasks' processes and holds them back. Dropping a gate that was never opened kills the
@@ -40,7 +41,7 @@ pub struct Gate<'a> {
     shares_memory: bool,
     /// Each child writes one byte to this pipe when it is set up, and then closes its end.
     arrivals: File,
-    /// A forked task whose set-up or `exec` fails writes a [`Failure`] to this pipe.
+    /// A forked task whose set-up or `exec` fails writes a [`TaskFailure`] to this pipe.
     failures: File,
     /// The writing ends of `arrivals` and `failures`, until the last task has been forked.
     writers: Option<(File, OwnedFd)>,
@@ -87,7 +88,7 @@ impl<'a> Gate<'a> {
     pub fn fork_only_task(&mut self, child: &Child<'_>, image: &Rc<Image<'_>>) -> Result<()> {
         // A task that enters cgroups by itself needs memory of its own. When the OOM killer of
         // those cgroups kills a process, it also kills every process that shares its memory.
-        if child.cgroup_fds.is_some() {
+        if child.cgroup_fds.is_some() || shared_memory::may_have_preloaded_library() {
             return self.fork(child, image);
         }
         let passage = self.next_passage()?;
@@ -166,7 +167,7 @@ impl<'a> Gate<'a> {
 
     /// Returns why a forked child has ended without saying that it is set up.
     fn cause_of_absence(&self) -> Refusal {
-        match Failure::receive(&self.failures) {
+        match TaskFailure::receive(&self.failures) {
             Some(failure) => failure.refusal(),
             None => Refusal::cannot_start("a task was killed while it was being set up")
                 .remedy("if there is a memory limit, raise it"),
@@ -234,7 +235,7 @@ impl Passage {
         };
         // SAFETY: this process has inherited the descriptor, and never closes it.
         let failures = unsafe { BorrowedFd::borrow_raw(self.failures) };
-        Failure { rank: self.rank, stage, errno }.send(failures);
+        TaskFailure { rank: self.rank, stage, errno }.send(failures);
         exit::CANNOT_RUN
     }
 
@@ -284,13 +285,13 @@ pub struct Released {
     /// The processes, in the order of their local ranks.
     pub pids: Vec<Pid>,
     failures: File,
-    first_failure: Cell<Option<Failure>>,
+    first_failure: Cell<Option<TaskFailure>>,
 }
 
 impl Released {
     /// Returns the first failure of `exec` that any of the processes has reported so far.
-    pub fn failure(&self) -> Option<Failure> {
-        self.first_failure.update(|first| first.or_else(|| Failure::receive(&self.failures)));
+    pub fn failure(&self) -> Option<TaskFailure> {
+        self.first_failure.update(|first| first.or_else(|| TaskFailure::receive(&self.failures)));
         self.first_failure.get()
     }
 }

@@ -8,6 +8,7 @@ use nix::sys::prctl;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use steprun_discover::processes;
+use steprun_ledger::is_podman_pause;
 use steprun_plan::message::Notice;
 use steprun_plan::units::Bytes;
 use steprun_sys::process;
@@ -79,8 +80,7 @@ impl ChildKiller {
     pub fn kill_children(&mut self, spared: &[Pid], messages: &mut Messages) -> bool {
         loop {
             let mut generation = children();
-            generation
-                .retain(|&child| !spared.contains(&child) && !process::is_podman_pause(child));
+            generation.retain(|&child| !spared.contains(&child) && !is_podman_pause(child));
             if generation.is_empty() {
                 return true;
             }

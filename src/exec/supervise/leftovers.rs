@@ -12,6 +12,7 @@ use anyhow::Result;
 use nix::unistd::{Pid, getpgid, getpgrp};
 use steprun_discover::machine::meter::GpuMeter;
 use steprun_discover::processes::Process;
+use steprun_ledger::is_podman_pause;
 use steprun_plan::message::Notice;
 use steprun_sys::process;
 
@@ -122,7 +123,7 @@ impl Supervisor<'_> {
 
     /// Whether the child is meant to outlive the tasks.
     fn is_spared(&self, child: Pid) -> bool {
-        self.spared.contains(&child) || process::is_podman_pause(child) || is_working_guard(child)
+        self.spared.contains(&child) || is_podman_pause(child) || is_working_guard(child)
     }
 
     /// Sleeps until a signal arrives, but at most a second and not past `until`. Returns true if the

@@ -101,8 +101,8 @@ impl<'a> RunningTasks<'a> {
         }
     }
 
-    pub fn outcome(self) -> Outcome {
-        Outcome { tasks: self.ends.into_iter().flatten().collect(), cause: self.cause }
+    pub fn outcome(self) -> StepOutcome {
+        StepOutcome { tasks: self.ends.into_iter().flatten().collect(), cause: self.cause }
     }
 }
 
@@ -151,13 +151,13 @@ pub enum Cause {
 
 /// How all of a step's tasks on this node ended.
 #[derive(Clone, Debug)]
-pub struct Outcome {
+pub struct StepOutcome {
     /// How each task ended, in the order of the local ranks.
     pub tasks: Vec<TaskEnd>,
     pub cause: Option<Cause>,
 }
 
-impl Outcome {
+impl StepOutcome {
     /// Returns the step's exit status. Unless steprun ended the step for a reason with a status of its
     /// own, this is the highest status of the tasks that ended by themselves.
     pub fn status(&self) -> u8 {

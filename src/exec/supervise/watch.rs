@@ -23,7 +23,7 @@ use super::descendants;
 use super::interim::Interim;
 use super::messages::Messages;
 use super::signals::{self, Signals};
-use super::tasks::{Cause, Outcome, RunningTasks, TaskEnd};
+use super::tasks::{Cause, RunningTasks, StepOutcome, TaskEnd};
 use crate::exec::launch::gate::Released;
 use crate::exit;
 use crate::spec::EndPolicy;
@@ -84,7 +84,7 @@ pub type GpuJudge<'a> = Box<dyn FnMut(&[Activity]) -> Vec<Notice> + 'a>;
 
 impl Supervisor<'_> {
     /// Supervises the released processes until all of them have ended.
-    pub fn watch(&mut self, released: &Released, policy: EndPolicy) -> Result<Outcome> {
+    pub fn watch(&mut self, released: &Released, policy: EndPolicy) -> Result<StepOutcome> {
         let mut tasks = RunningTasks::new(released, policy);
         let mut sample_at = if self.meter.is_some() { Some(Instant::now()) } else { None };
         while tasks.is_any_left() {

@@ -35,7 +35,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_SHOWN_BYTES: usize = 50;
 
 /// How the wait for a step's dependencies has ended.
-pub enum Outcome {
+pub enum WaitOutcome {
     /// The conditions of `--dependency` were met from the start, so the step has not waited.
     AlreadyMet,
     /// The conditions of `--dependency` are now met. The ticket is the step's record in the ledger,
@@ -48,24 +48,24 @@ pub enum Outcome {
 
 /// Waits until the conditions in `dependencies` are met, and refuses the step if they cannot be.
 /// A dry run checks the conditions, and does not wait.
-pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
+pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<WaitOutcome> {
     if let Some(name) = dependencies.type_of_slurm_only {
         // Inside a job, srun accepts a dependency type such as `singleton` and ignores it. steprun
         // does the same, so that a command line written for srun keeps working.
         if step.facts.allocation.slurm.is_some() && dependencies.conditions.is_empty() {
-            return Ok(Outcome::AlreadyMet);
+            return Ok(WaitOutcome::AlreadyMet);
         }
         let cause = format!("steprun does not have Slurm's dependency type {name}");
         bail!(Refusal::bad_flag(cause).remedy(Dependencies::REMEDY));
     }
     let mut conditions = Conditions::resolve(step.facts, dependencies)?;
     if conditions.check()? {
-        return Ok(Outcome::AlreadyMet);
+        return Ok(WaitOutcome::AlreadyMet);
     }
     let awaited = conditions.text();
     if step.spec.is_dry_run() {
         step.logger.say(&Notice::note(format!("the step would first wait for {awaited}")));
-        return Ok(Outcome::AlreadyMet);
+        return Ok(WaitOutcome::AlreadyMet);
     }
     if step.spec.step.immediate == Some(0) {
         bail!(conditions.out_of_patience());
@@ -97,13 +97,13 @@ pub fn wait(step: Step<'_>, dependencies: &Dependencies) -> Result<Outcome> {
             Some(signal) if signals::asks_to_end(signal) => {
                 drop(ticket);
                 signals.die_if_interrupted();
-                return Ok(Outcome::Cancelled(exit::for_signal(signal)));
+                return Ok(WaitOutcome::Cancelled(exit::for_signal(signal)));
             }
             _ => {}
         }
     }
     signals.original_mask.thread_set_mask()?;
-    Ok(Outcome::Waited(ticket.into()))
+    Ok(WaitOutcome::Waited(ticket.into()))
 }
 
 /// Refuses a step that asks for more than the machine has, so that the mistake shows before the

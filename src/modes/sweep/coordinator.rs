@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use steprun_plan::message::{Notice, counted};
 
 use super::protocol::{Command, Event, ItemEnd};
-use super::tally::{Attempt, StartedAttempt, Tally};
+use super::tally::{ItemAttempt, StartedAttempt, Tally};
 use crate::exec::supervise::signals;
 use crate::exit;
 use crate::render::logger::Logger;
@@ -69,7 +69,7 @@ enum Phase {
 enum QueuedItem {
     None,
     Offered {
-        attempt: Attempt,
+        attempt: ItemAttempt,
         /// Whether the node has reported that the sweep's item must wait for other steps to end.
         is_waiting: bool,
     },
@@ -94,7 +94,7 @@ impl NodeState {
 
     /// Returns the try of a sweep's item that is queued on this node, and leaves `replacement` in
     /// its place. Changes nothing if the node has no such try.
-    fn take_offer(&mut self, replacement: QueuedItem) -> Option<Attempt> {
+    fn take_offer(&mut self, replacement: QueuedItem) -> Option<ItemAttempt> {
         let QueuedItem::Offered { attempt, .. } = &self.queued else { return None };
         let attempt = attempt.clone();
         self.queued = replacement;
@@ -173,14 +173,14 @@ impl<'a> Coordinator<'a> {
 
     /// Returns a try of a sweep's item that is queued on a full node. Another node may have room
     /// for that try sooner.
-    fn waiting_attempt(&self) -> Option<Attempt> {
+    fn waiting_attempt(&self) -> Option<ItemAttempt> {
         self.nodes.iter().find_map(|node| match &node.queued {
             QueuedItem::Offered { attempt, is_waiting: true } => Some(attempt.clone()),
             _ => None,
         })
     }
 
-    fn item_for(&self, node: usize, attempt: &Attempt) -> Item {
+    fn item_for(&self, node: usize, attempt: &ItemAttempt) -> Item {
         let node_name = &self.nodes[node].name;
         let failures_here = attempt.failed_on.iter().filter(|(name, _)| name == node_name);
         Item {
@@ -289,7 +289,12 @@ impl<'a> Coordinator<'a> {
         self.nodes[node].room = room;
     }
 
-    fn started_now(&self, node: usize, attempt: Attempt, step: Option<String>) -> StartedAttempt {
+    fn started_now(
+        &self,
+        node: usize,
+        attempt: ItemAttempt,
+        step: Option<String>,
+    ) -> StartedAttempt {
         let node = self.nodes[node].name.clone();
         StartedAttempt { attempt, node, step, started_at: Instant::now() }
     }
@@ -355,7 +360,7 @@ impl<'a> Coordinator<'a> {
     }
 
     /// Takes back the sweep's item that is queued on `node`, and returns that try of the item.
-    fn withdraw(&mut self, node: usize) -> Option<Attempt> {
+    fn withdraw(&mut self, node: usize) -> Option<ItemAttempt> {
         let attempt = self.nodes[node].take_offer(QueuedItem::Withdrawn)?;
         self.outbox.push((node, Command::Withdraw));
         Some(attempt)
@@ -379,7 +384,7 @@ impl<'a> Coordinator<'a> {
 
     /// Puts a try of a sweep's item that did not start back among those to hand out, unless it is
     /// still queued on another node.
-    fn take_back(&mut self, attempt: Attempt) {
+    fn take_back(&mut self, attempt: ItemAttempt) {
         if !self.nodes.iter().any(|node| node.is_offered(attempt.position)) {
             self.tally.take_back(attempt);
         }

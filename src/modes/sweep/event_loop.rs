@@ -20,6 +20,10 @@ use crate::spec::Item;
 /// trivial item, and this spares a sweep of such items that cost.
 const PAUSE_BEFORE_QUEUEING: Duration = Duration::from_millis(5);
 
+/// How long a sweep goes on assuming that no more of its items fit on the node than when an item last
+/// had to queue. Other steps may free resources meanwhile, which the sweep finds out only by trying.
+const ASSUME_FULL_FOR: Duration = Duration::from_millis(100);
+
 /// The source of the commands that tell a node which of a sweep's items to launch: the code that
 /// hands the items out, in this process, or the connection to such code on another node.
 pub trait Controller {
@@ -63,16 +67,20 @@ pub enum Verdict {
     Cancelled,
 }
 
+/// What a sweep has learnt from the last item that had to queue for resources.
+struct Fullness {
+    /// How many of the sweep's items were running on this node when that item queued.
+    running: usize,
+    expires: Instant,
+}
+
 pub struct EventLoop<'a> {
     /// The item that the sweep has sent to this node, and that has not yet asked for its resources.
     received: Option<Item>,
     /// Whether the sweep's item that is waiting for resources may start. `None` if no item waits.
     pub admitting: Option<Verdict>,
     pub running: RunningItems<'a>,
-    /// How many of the sweep's items were running when an item last had to queue for resources.
-    /// The count is forgotten once the sweep has waited [`PAUSE_BEFORE_QUEUEING`] to start an item,
-    /// since other steps may have freed resources by then.
-    full_at: Option<usize>,
+    fullness: Option<Fullness>,
     /// The reports on a sweep's items on this node that have not been passed yet to the code that
     /// hands the items out.
     events: Vec<Event>,
@@ -90,7 +98,7 @@ impl<'a> EventLoop<'a> {
             received: None,
             admitting: None,
             running,
-            full_at: None,
+            fullness: None,
             events: vec![Event::Ready],
             controller,
             signals,
@@ -113,7 +121,7 @@ impl<'a> EventLoop<'a> {
             };
             self.sleep(&[], deadline)?;
             if is_due(Some(pause_ends)) {
-                self.full_at = None;
+                self.fullness = None;
             }
             if !self.is_full()
                 && let Some(item) = self.received.take()
@@ -126,7 +134,8 @@ impl<'a> EventLoop<'a> {
 
     /// Whether the sweep's next item would probably have to queue behind the items that are running.
     fn is_full(&self) -> bool {
-        self.full_at.is_some_and(|count| self.running.count() >= count)
+        let Some(Fullness { running, expires }) = self.fullness else { return false };
+        self.running.count() >= running && Instant::now() < expires
     }
 
     fn is_over(&self) -> bool {
@@ -137,7 +146,8 @@ impl<'a> EventLoop<'a> {
     pub fn report_queued(&mut self, step_id: &str) -> Result<()> {
         self.admitting = Some(Verdict::Pending { step_id: Some(step_id.into()) });
         if self.running.count() > 0 {
-            self.full_at = Some(self.running.count());
+            let expires = Instant::now() + ASSUME_FULL_FOR;
+            self.fullness = Some(Fullness { running: self.running.count(), expires });
         }
         self.report(Event::Waiting)
     }

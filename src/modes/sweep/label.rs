@@ -5,10 +5,9 @@
 //! tasks keeps an empty memory file open whose name has the values, and the kernel shows that name
 //! in `/proc` only to that process's owner and to root.
 
-use std::fs;
-
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
+use steprun_discover::processes;
 use steprun_ledger::StepView;
 
 use crate::spec::{ItemContent, ItemValues};
@@ -43,13 +42,6 @@ pub fn reveal(steps: &mut [StepView]) {
 }
 
 fn attached_to(process: Pid) -> Option<String> {
-    for descriptor in fs::read_dir(format!("/proc/{process}/fd")).ok()?.flatten() {
-        let Ok(target) = fs::read_link(descriptor.path()) else { continue };
-        let target = target.to_string_lossy();
-        let name = target.strip_prefix("/memfd:").and_then(|it| it.strip_suffix(" (deleted)"));
-        if let Some(label) = name.and_then(|name| name.strip_prefix(NAME_PREFIX)) {
-            return Some(label.into());
-        }
-    }
-    None
+    let names = processes::memory_files_of(process);
+    names.iter().find_map(|name| name.strip_prefix(NAME_PREFIX)).map(String::from)
 }

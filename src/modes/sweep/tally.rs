@@ -12,7 +12,7 @@ use super::protocol::ItemEnd;
 
 /// One try of a sweep's item, which `--retries` may run several times.
 #[derive(Clone)]
-pub struct Attempt {
+pub struct ItemAttempt {
     /// The position of the sweep's item in the list of all its items, from 0.
     pub position: usize,
     /// Which try of the sweep's item this is, from 1.
@@ -23,7 +23,7 @@ pub struct Attempt {
 
 /// A try of a sweep's item that has started, with where and when it started.
 pub struct StartedAttempt {
-    pub attempt: Attempt,
+    pub attempt: ItemAttempt,
     pub node: String,
     /// The id of the step that runs the sweep's item on its node, if the step got an id.
     pub step: Option<String>,
@@ -50,7 +50,7 @@ pub struct Tally<'a> {
     next_position: usize,
     /// The retries of a sweep's items, and the tries that a node was offered and did not start.
     /// They are handed out before any new item.
-    pending: Vec<Attempt>,
+    pending: Vec<ItemAttempt>,
     /// How many tries of the sweep's items have been handed out to nodes and have not ended.
     handed_out: usize,
 }
@@ -96,7 +96,7 @@ impl<'a> Tally<'a> {
 
     /// Returns the next try of a sweep's item to run, unless there is none or as many items as may
     /// run at once are out already.
-    pub fn hand_out(&mut self) -> Option<Attempt> {
+    pub fn hand_out(&mut self) -> Option<ItemAttempt> {
         let is_at_limit = self.progress.limit.is_some_and(|limit| self.handed_out >= limit);
         if is_at_limit || !self.has_more() {
             return None;
@@ -108,7 +108,7 @@ impl<'a> Tally<'a> {
         let position = self.next_position;
         self.next_position += 1;
         self.skip_done_items();
-        Some(Attempt { position, number: 1, failed_on: Vec::new() })
+        Some(ItemAttempt { position, number: 1, failed_on: Vec::new() })
     }
 
     fn skip_done_items(&mut self) {
@@ -118,7 +118,7 @@ impl<'a> Tally<'a> {
     }
 
     /// Takes back a try of a sweep's item that was handed out to a node and never started.
-    pub fn take_back(&mut self, attempt: Attempt) {
+    pub fn take_back(&mut self, attempt: ItemAttempt) {
         self.handed_out -= 1;
         self.pending.push(attempt);
     }

@@ -7,9 +7,10 @@ use anyhow::{Result, bail, ensure};
 use steprun_cgroup::{CgroupSpec, Wanted};
 use steprun_discover::job::numbered_gpus;
 use steprun_discover::machine::Machine;
+use steprun_discover::refusal::OrRefuse;
 use steprun_discover::slurm_conf;
 use steprun_helper::protocol::{self, Request};
-use steprun_plan::message::Refusal;
+use steprun_plan::message::{Refusal, RefusalKind};
 use steprun_plan::node::visibility::{HIP, SELECTORS};
 
 use super::direct;
@@ -28,12 +29,12 @@ pub fn slurm_leaves_gpus_open() -> bool {
 /// numbers for the GPUs that the step has on this node.
 pub fn direct_filter(step_gpus: &[usize]) -> Result<()> {
     let config = Config::load(None, false)?;
-    match direct_requests(&config, step_gpus) {
-        Err(error) if config.confine.required => {
-            bail!(Refusal::unconfined(format!("confine.required is set, and {error:#}")))
-        }
-        outcome => outcome,
+    let outcome = direct_requests(&config, step_gpus);
+    if !config.confine.required {
+        return outcome;
     }
+    let Err(reason) = outcome.or_refuse(RefusalKind::Unconfined) else { return Ok(()) };
+    bail!(Refusal { cause: format!("confine.required is set, and {}", reason.cause), ..reason })
 }
 
 fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {

@@ -153,7 +153,7 @@ fn is_one_node_job() -> bool {
 /// Whether a value of `--gres` asks for GPUs, for parts of GPUs, or for nothing at all.
 fn gres_is_about_gpus(list: &str) -> bool {
     let list = list.to_lowercase();
-    ["gpu", "shard", "mps", "none"].iter().any(|word| list.contains(word))
+    list.split([',', ':', '/', '=']).any(|word| ["gpu", "shard", "mps", "none"].contains(&word))
 }
 
 /// Returns the number of GPUs in a comma-separated list, up to the most that a node can have.
@@ -164,4 +164,19 @@ fn total_gpus<'a>(list: &'a str, parse: fn(&'a str) -> Option<GpuEntry<'a>>) -> 
         total = total.saturating_add(parse(entry)?.count().ok()?);
     }
     Some(total.min(MAX_GPUS))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_resource_whose_name_only_contains_gpu_is_not_a_gpu() {
+        for list in ["gpu", "GPU:2", "nic:1,gres/gpu:a100:1", "shard:2", "mps:50", "none"] {
+            assert!(gres_is_about_gpus(list), "{list}");
+        }
+        for list in ["gpumem:4G", "dumps:1", "nic:1"] {
+            assert!(!gres_is_about_gpus(list), "{list}");
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use steprun_discover::machine::activity::Activity;
-use steprun_discover::machine::driver::{self, Failure};
+use steprun_discover::machine::driver::{self, DriverFailure};
 use steprun_discover::processes::ancestors;
 use steprun_ledger::{GpuCheck, GpuFindings, GpuHold, GpuObstacle, ObstacleKind};
 use steprun_plan::message::{Notice, Refusal};
@@ -70,7 +70,7 @@ impl<'a> CheckedPlanner<'a> {
     }
 
     /// Remembers which GPUs the driver's `snapshot` shows to be faulty, and the UUIDs of the others.
-    fn note_faults(&self, snapshot: &[Result<Activity, Failure>], states: &[GpuState]) {
+    fn note_faults(&self, snapshot: &[Result<Activity, DriverFailure>], states: &[GpuState]) {
         let mut node = self.inputs.node.clone();
         let mut has_faults = false;
         for ((gpu, activity), state) in self.inputs.allocation.gpus.iter().zip(snapshot).zip(states)

@@ -23,7 +23,7 @@ impl<'a> RecentPlans<'a> {
 
     /// Returns what [`Planner::beside`] returns.
     pub fn beside(&self, held: &Held) -> Result<Plan, NoPlan> {
-        // The planner keeps the plan for an idle node itself.
+        // `Planner` made the plan for an idle node when it was created, and only has to copy it.
         if *held == Held::default() {
             return self.planner.beside(held);
         }

@@ -14,7 +14,7 @@ use steprun_plan::{Allocation, Enforceable, Inputs, Planner};
 
 use super::Facts;
 use crate::config::Config;
-use crate::containers::runtimes::Runtime;
+use crate::containers::runtimes::ContainerRuntime;
 use crate::containers::variables::can_reach_daemon;
 use crate::spec::StepSpec;
 use crate::spec::export_list::assignments;
@@ -114,7 +114,7 @@ fn learn_for_containers(
     spec: &StepSpec,
 ) {
     let reaches_daemon = can_reach_daemon(|name| tasks_variable(name, user, spec));
-    let is_runtime = Runtime::run_by(&spec.command).is_some();
+    let is_runtime = ContainerRuntime::run_by(&spec.command).is_some();
     if !node.live || !(reaches_daemon || is_runtime) {
         return;
     }

@@ -5,7 +5,7 @@ use steprun_plan::node::{NodeIndex, Vendor};
 
 use super::Machine;
 pub use super::driver::snapshot::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
-use super::driver::{self, Failure, Patience, Question};
+use super::driver::{self, DriverFailure, Patience, Question};
 
 impl Machine {
     /// Whether a driver can be asked about the GPU.
@@ -16,7 +16,7 @@ impl Machine {
 
     /// Takes a snapshot of the load, memory and processes of `gpus`, and touches no other GPU. A
     /// GPU that has no driver to ask, as when NVIDIA's library is not installed, shows no activity.
-    pub fn activity(&self, gpus: &[NodeIndex]) -> Vec<Result<Activity, Failure>> {
+    pub fn activity(&self, gpus: &[NodeIndex]) -> Vec<Result<Activity, DriverFailure>> {
         let watched: Vec<NodeIndex> =
             gpus.iter().copied().filter(|&it| self.can_watch(it)).collect();
         let questions: Vec<Question> =
@@ -28,7 +28,7 @@ impl Machine {
         for gpu in gpus {
             let answer = if watched.contains(gpu) { answers.next() } else { None };
             snapshot.push(match answer {
-                None | Some(Err(Failure::NoLibrary)) => Ok(Activity::default()),
+                None | Some(Err(DriverFailure::NoLibrary)) => Ok(Activity::default()),
                 Some(answer) => answer,
             });
         }

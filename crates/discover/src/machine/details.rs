@@ -8,7 +8,7 @@ use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::node::{Gpu, NodeIndex, Part, Vendor};
 use steprun_plan::units::Bytes;
 
-use super::driver::Failure;
+use super::driver::DriverFailure;
 use super::tree::Tree;
 use super::{Machine, nvml, one_line, sysfs};
 
@@ -102,7 +102,7 @@ impl Machine {
     pub(super) fn learn_from_nvml(&mut self, purpose: &str) -> Result<(), Refusal> {
         for index in self.gpu_indices() {
             if let Some(answer) = self.nvml_answer(&self[index], purpose)?.cloned() {
-                self.has_late_gpus |= matches!(answer, Err(Failure::Unanswered(_)));
+                self.has_late_gpus |= matches!(answer, Err(DriverFailure::Unanswered(_)));
                 nvml::learn(&mut self.node.gpus[index.0], &answer);
             }
         }

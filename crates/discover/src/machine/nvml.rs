@@ -9,7 +9,7 @@ use std::time::Duration;
 use steprun_plan::limits::MAX_GPUS;
 use steprun_plan::node::Gpu;
 
-use super::driver::{self, Card, Failure, Patience, Question};
+use super::driver::{self, Card, DriverFailure, Patience, Question};
 use super::nvml_cache;
 
 /// How long a cached "MIG mode is off" is believed for a card in persistence mode. MIG can be
@@ -17,14 +17,14 @@ use super::nvml_cache;
 const MIG_MODE_LIFETIME: Duration = Duration::from_secs(60);
 
 /// What NVML says of a card, or why NVML could not describe the card.
-pub type Answer = Result<Card, Failure>;
+pub type Answer = Result<Card, DriverFailure>;
 
 /// NVML's answers about the node's cards, by PCI address. They are fetched on first use.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Answers {
     /// The directory in which NVML's answers about GPU cards are cached for later launches.
     pub cache_directory: Option<PathBuf>,
-    known: OnceLock<Result<BTreeMap<String, Answer>, Failure>>,
+    known: OnceLock<Result<BTreeMap<String, Answer>, DriverFailure>>,
 }
 
 impl Answers {
@@ -33,13 +33,13 @@ impl Answers {
     pub(super) fn about(
         &self,
         addresses: impl FnOnce() -> Vec<String>,
-    ) -> Result<&BTreeMap<String, Answer>, &Failure> {
+    ) -> Result<&BTreeMap<String, Answer>, &DriverFailure> {
         self.known.get_or_init(|| self.ask(addresses())).as_ref()
     }
 
     /// Returns NVML's answers about the GPU cards at `addresses`. Cached answers are used where
     /// they exist, NVML is asked about the other cards, and the cache is updated.
-    fn ask(&self, mut addresses: Vec<String>) -> Result<BTreeMap<String, Answer>, Failure> {
+    fn ask(&self, mut addresses: Vec<String>) -> Result<BTreeMap<String, Answer>, DriverFailure> {
         let mut known = self.cached();
         addresses.retain(|address| !known.contains_key(address));
         if addresses.is_empty() {
@@ -83,10 +83,10 @@ fn to_cache(answer: &Answer) -> Option<&Card> {
 }
 
 /// Asks NVML about every card that this process can open, in NVML's order.
-pub fn all_cards() -> Result<Vec<Answer>, Failure> {
+pub fn all_cards() -> Result<Vec<Answer>, DriverFailure> {
     let count = driver::ask::<u32>(&[Question::CardCount], Patience::Full)?.remove(0)?;
     if count as usize > MAX_GPUS {
-        return Err(Failure::Error(format!("the driver counts more than {MAX_GPUS} GPUs")));
+        return Err(DriverFailure::Error(format!("the driver counts more than {MAX_GPUS} GPUs")));
     }
     let answers = describe_all((0..count).map(Question::CardByIndex))?;
     Ok(answers.into_iter().filter_map(Result::transpose).collect())
@@ -96,7 +96,7 @@ pub fn all_cards() -> Result<Vec<Answer>, Failure> {
 /// of any one card.
 fn describe_all(
     cards: impl Iterator<Item = Question>,
-) -> Result<Vec<Result<Option<Card>, Failure>>, Failure> {
+) -> Result<Vec<Result<Option<Card>, DriverFailure>>, DriverFailure> {
     let questions: Vec<Question> = [Question::StartNvml].into_iter().chain(cards).collect();
     let mut answers = driver::ask(&questions, Patience::Full)?;
     answers.remove(0)?;

@@ -2,7 +2,8 @@
 //! root.
 //!
 //! The root parent still acts on the parser's answer. A parser that its input had taken over could
-//! name any user but root, other limits, another `state_dir` and another `confine.cgroup_parent`.
+//! name any user but root, other limits, another `state_dir` and another `confine.cgroup_parent`. It
+//! could also answer that no user is named, and steprun would then parse the same input as root.
 
 use std::io::{self, BufReader};
 use std::os::fd::AsRawFd;

@@ -13,7 +13,7 @@ use std::time::Duration;
 use steprun_plan::message::Refusal;
 use steprun_plan::{Held, NoPlan, Plan, Resources, TakeLast};
 
-use super::{Admission, Attempt, Failure};
+use super::{Admission, AdmissionError, Attempt};
 use crate::mark;
 use crate::name::{self, Kind};
 use crate::nesting::OtherSteps;
@@ -36,7 +36,7 @@ impl Admission<'_> {
         state: &Rc<State>,
         listing: &Listing,
         launch: &SharedLaunch,
-    ) -> Result<Attempt, Failure> {
+    ) -> Result<Attempt, AdmissionError> {
         let identities = &self.ledger.identities;
         let [all, by_other_users, awaited] =
             launch.planned_with.each_ref().map(|claim| claim.resolve(identities));
@@ -71,7 +71,7 @@ impl Admission<'_> {
         plan: Plan,
         planned_with: &Held,
         held_by_steps: &Resources,
-    ) -> Result<Attempt, Failure> {
+    ) -> Result<Attempt, AdmissionError> {
         let uses = Resources {
             cpus: plan.cpus.clone(),
             gpus: plan.gpus.clone(),
@@ -110,7 +110,7 @@ impl Admission<'_> {
         record: &Record,
         plan: &Plan,
         held_before: &Resources,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool, AdmissionError> {
         let checks_pins = !record.pinned.is_empty()
             && record.shared_launch.is_none()
             && self.collisions < MAX_PIN_COLLISIONS;

@@ -43,20 +43,20 @@ const CLEAN_EVERY: u64 = 32;
 const MAX_NAME_ATTEMPTS: usize = 16;
 
 /// Why an attempt to admit a step has failed.
-pub enum Failure {
+pub enum AdmissionError {
     /// The step must not run, and the error says why.
     Refused(anyhow::Error),
     /// The ledger could not be read or written.
     Ledger(io::Error),
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for AdmissionError {
     fn from(error: io::Error) -> Self {
         Self::Ledger(error)
     }
 }
 
-impl From<Refusal> for Failure {
+impl From<Refusal> for AdmissionError {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal.into())
     }
@@ -114,7 +114,7 @@ impl<'a> Admission<'a> {
     }
 
     /// Reads the ledger once. Then either claims the step's resources, or sleeps until something changes.
-    pub fn attempt(&mut self, state: &Rc<State>) -> Result<Attempt, Failure> {
+    pub fn attempt(&mut self, state: &Rc<State>) -> Result<Attempt, AdmissionError> {
         self.follow_changes_to_own_record(state)?;
         let own_name = self.name.clone();
         let survey = self.ledger.survey(state, self.user, own_name.as_ref());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use steprun_plan::message::{Notice, Refusal};
 use steprun_plan::{Held, NoPlan, Resources};
 
-use super::{Admission, Failure, occupied_ahead};
+use super::{Admission, AdmissionError, occupied_ahead};
 use crate::explain;
 use crate::gpu_check::GpuFindings;
 use crate::mark::{self, Mark};
@@ -122,7 +122,7 @@ impl Admission<'_> {
         survey: &Survey,
         listing: &Listing,
         blockage: &Blockage,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), AdmissionError> {
         if self.deadline().is_some_and(|deadline| Instant::now() >= deadline) {
             return Err(self.out_of_patience(blockage).into());
         }
@@ -173,7 +173,7 @@ impl Admission<'_> {
         &mut self,
         watched: &[&OtherStep],
         deadline: Option<Instant>,
-    ) -> Result<WakeUp, Failure> {
+    ) -> Result<WakeUp, AdmissionError> {
         // The descriptor for signals is opened first, because the FIFOs that report other steps'
         // ends may use up all descriptors.
         let signals =
@@ -189,7 +189,7 @@ impl Admission<'_> {
         let mut has_event = fifos.look_again_at.is_some();
         let is_ready = match self.calls.sleep {
             Some(sleep_hook) => {
-                has_event |= sleep_hook(&descriptors, deadline).map_err(Failure::Refused)?;
+                has_event |= sleep_hook(&descriptors, deadline).map_err(AdmissionError::Refused)?;
                 wait_for_any(&descriptors, Some(Instant::now()))?
             }
             None => wait_for_any(&descriptors, deadline)?,
@@ -206,7 +206,7 @@ impl Admission<'_> {
     /// Removes the step's record from the ledger before a pending signal stops or ends the step, so
     /// that other steps can overtake it in the queue. A stopped step writes the record again when
     /// it continues, and has its old place.
-    fn leave_queue_for_signal(&mut self, signals: &BlockedSignals) -> Result<(), Failure> {
+    fn leave_queue_for_signal(&mut self, signals: &BlockedSignals) -> Result<(), AdmissionError> {
         let canceller = signals.canceller()?;
         if let Some(record) = self.place.record.take()
             && let Some(sender) = canceller
@@ -235,7 +235,8 @@ impl Admission<'_> {
         {
             return true;
         }
-        let (Some(check), true) = (self.calls.gpus, blockage.has_asked_driver) else {
+        let check = if blockage.has_asked_driver { self.calls.gpus } else { None };
+        let Some(check) = check else {
             // The order of users in the queue changes with time, and with steps whose end does not
             // wake this step. So the ledger is read again, unless this step waits behind its own
             // user's steps.
@@ -308,13 +309,13 @@ impl Admission<'_> {
     }
 
     /// Tells the user why the step waits, when the wait begins and when a new kind of obstacle appears.
-    fn announce_wait(&mut self, blockage: &Blockage) -> Result<(), Failure> {
+    fn announce_wait(&mut self, blockage: &Blockage) -> Result<(), AdmissionError> {
         let has_new_gpu_obstacles =
             !blockage.findings.obstacles.is_empty() && !self.announced.gpu_obstacles;
         let id = self.name.as_ref().map_or("", |name| &name.step);
         let mut notes = Vec::new();
         if !self.announced.wait {
-            (self.calls.before_waiting)(id).map_err(Failure::Refused)?;
+            (self.calls.before_waiting)(id).map_err(AdmissionError::Refused)?;
             notes.push(format!("step {id} is waiting for {}", self.explain(blockage)));
             notes.extend(self.hints(blockage));
         } else if has_new_gpu_obstacles {
@@ -413,7 +414,7 @@ fn ensure_no_deadlock(
     survey: &Survey,
     listing: &Listing,
     blockage: &Blockage,
-) -> Result<(), Failure> {
+) -> Result<(), AdmissionError> {
     let waiters = survey.read_waiters(listing)?;
     let Some(holder) = blockage.others.deadlock(&blockage.wanted, &waiters) else { return Ok(()) };
     Err(Refusal::busy(format!("the step would wait for ever for {}", describe(&blockage.wanted)))

@@ -10,7 +10,7 @@ use steprun_plan::message::ranges;
 use crate::mark::{self, MarkedProcess};
 use crate::name::{Kind, Name};
 use crate::queue::Queue;
-use crate::queue::order::{self, Start, Waiter};
+use crate::queue::order::{self, EarliestStart, Waiter};
 use crate::record::SweepProgress;
 use crate::resources::compete;
 use crate::state::RecordPath;
@@ -121,7 +121,9 @@ fn standings(
         // The estimate of a start time ignores how long the steps ahead will run. So it is shown
         // only for a step with no step ahead that waits for the same resources.
         let expected_start = match start {
-            Start::At(time) if time > queue.now && nearest_rival.is_none() => Some(time.as_secs()),
+            EarliestStart::At(time) if time > queue.now && nearest_rival.is_none() => {
+                Some(time.as_secs())
+            }
             _ => None,
         };
         if let Some(name) = queue.steps[index].name() {

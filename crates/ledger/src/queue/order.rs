@@ -75,13 +75,13 @@ pub struct Waiter {
 
 /// The earliest time at which a waiting step could start, going by the time limits of running steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Start {
+pub enum EarliestStart {
     At(Duration),
     /// The waiting step needs resources from a step that has no time limit.
     Unknown,
 }
 
-impl Start {
+impl EarliestStart {
     /// Returns the longest time limit with which another step may overtake a waiting step that has
     /// this start time.
     pub fn passing_limit(self, now: Duration) -> Duration {
@@ -231,21 +231,23 @@ fn each_of(resources: &Resources) -> impl Iterator<Item = Resource> {
 struct Forecast {
     now: Duration,
     /// For each resource, the times at which the steps that hold it end.
-    holder_ends: BTreeMap<Resource, BTreeSet<Start>>,
+    holder_ends: BTreeMap<Resource, BTreeSet<EarliestStart>>,
     /// For each resource, the estimated start times of the steps, earlier in the queue, for which
     /// the resource is kept free.
-    waiter_starts: BTreeMap<Resource, BTreeSet<Start>>,
+    waiter_starts: BTreeMap<Resource, BTreeSet<EarliestStart>>,
 }
 
 impl Forecast {
-    fn available_to(&self, waiter: &Waiter, resource: Resource) -> Start {
+    fn available_to(&self, waiter: &Waiter, resource: Resource) -> EarliestStart {
         let needs_only_some = match resource {
-            Resource::Gpu(gpu) if waiter.occupied_gpus.contains(&gpu) => return Start::Unknown,
+            Resource::Gpu(gpu) if waiter.occupied_gpus.contains(&gpu) => {
+                return EarliestStart::Unknown;
+            }
             Resource::Gpu(_) => !waiter.needed.parts.is_empty(),
             Resource::Cpu(_) => false,
             Resource::Memory => true,
         };
-        let mut available = Start::At(self.now);
+        let mut available = EarliestStart::At(self.now);
         if let Some(ends) = self.holder_ends.get(&resource) {
             // A step that needs only an amount of a resource, such as memory, may fit as soon as
             // the first of the steps that hold the resource ends.
@@ -266,12 +268,12 @@ impl Forecast {
         waiter: &Waiter,
         candidates: impl IntoIterator<Item = Resource>,
         count: usize,
-    ) -> Start {
-        let mut times: Vec<Start> =
+    ) -> EarliestStart {
+        let mut times: Vec<EarliestStart> =
             candidates.into_iter().map(|resource| self.available_to(waiter, resource)).collect();
         times.sort_unstable();
         times.truncate(count.max(1));
-        times.pop().unwrap_or(Start::At(self.now))
+        times.pop().unwrap_or(EarliestStart::At(self.now))
     }
 }
 
@@ -283,11 +285,11 @@ pub fn starts(
     holders: &[Holder],
     waiters: &[Waiter],
     queue: &[usize],
-) -> Vec<Start> {
+) -> Vec<EarliestStart> {
     let mut forecast =
         Forecast { now, holder_ends: BTreeMap::new(), waiter_starts: BTreeMap::new() };
     for holder in holders {
-        let end = holder.ends.map_or(Start::Unknown, Start::At);
+        let end = holder.ends.map_or(EarliestStart::Unknown, EarliestStart::At);
         for resource in each_of(&holder.holds) {
             forecast.holder_ends.entry(resource).or_default().insert(end);
         }
@@ -296,7 +298,7 @@ pub fn starts(
     for &index in queue {
         let waiter = &waiters[index];
         if waiter.is_behind_outsider {
-            starts.push(Start::Unknown);
+            starts.push(EarliestStart::Unknown);
             continue;
         }
         let Waiter { wanted, needed, .. } = waiter;

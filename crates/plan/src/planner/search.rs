@@ -61,14 +61,14 @@ enum Grade {
 }
 
 /// The result of planning a step with one choice of GPUs.
-struct Attempt {
+struct GradedPlan {
     grade: Grade,
     drawbacks: ChoiceDrawbacks,
     plan: Result<Plan, Refusal>,
     findings: Findings,
 }
 
-impl Attempt {
+impl GradedPlan {
     /// Plans the step with one `choice` of GPUs. The resulting notices for the user, and the
     /// resources that the step must wait for, are added to a copy of those in `earlier`.
     fn with(choice: Choice, context: &Context, shape: &Shape, earlier: &Findings) -> Self {
@@ -144,7 +144,7 @@ pub fn best_plan(
     let problem_size = job.cpus.len() + shape.tasks + job.gpus.len().pow(2);
 
     let first = choices.next().expect("a step has at least one choice of GPUs");
-    let mut best = Attempt::with(first, context, shape, findings);
+    let mut best = GradedPlan::with(first, context, shape, findings);
     let first_drawbacks = best.drawbacks;
     // A step that must wait can start as soon as the CPUs for any one choice of GPUs are free, so
     // this set collects the CPUs that the step would wait for under each choice that is tried.
@@ -163,7 +163,7 @@ pub fn best_plan(
         if best.runs() && choice.drawbacks(context, shape) > best.drawbacks {
             continue;
         }
-        let other = Attempt::with(choice, context, shape, findings);
+        let other = GradedPlan::with(choice, context, shape, findings);
         if best.runs() && other.drawbacks > best.drawbacks {
             continue;
         }

@@ -98,7 +98,7 @@ pub fn is_greeting(caller: &impl AsRawFd, namespace: &str) -> bool {
 }
 
 /// The state that the threads of the PMIx server's process share.
-struct Step {
+struct ServerState {
     ranks: Ranks,
     /// The socket on which this process reports to the step's supervising process what the tasks
     /// do.
@@ -118,7 +118,7 @@ struct OtherNodes {
     rounds: usize,
 }
 
-impl Step {
+impl ServerState {
     fn report(&self, report: Message) {
         if let Ok(mut keeper) = self.keeper.lock() {
             let _ = keeper.write_all(&report.encode());
@@ -153,7 +153,7 @@ impl Step {
 // A task's call of `MPI_Init` or `MPI_Finalize` is reported to the step's supervising process
 // before `libpmix` lets the task go on. So when a task has ended, the supervising process can
 // already read whether that task called `MPI_Finalize`.
-impl Host for Step {
+impl Host for ServerState {
     fn connected(&self, rank: usize) {
         self.accepted.fetch_add(1, SeqCst);
         self.report(self.about("connected", rank));
@@ -201,7 +201,7 @@ pub fn serve(
         library.map_err(|cause| anyhow!("its program speaks PMIx, and {cause}; {remedy}"))?;
 
     // Start `libpmix`'s server. Its threads use `step` for as long as this process lives.
-    let step: &'static Step = Box::leak(Box::new(Step {
+    let step: &'static ServerState = Box::leak(Box::new(ServerState {
         ranks: ranks.clone(),
         keeper: keeper.try_clone()?.into(),
         other_nodes: OtherNodes { launcher, rounds: 0 }.into(),
@@ -313,7 +313,7 @@ fn description(ranks: &Ranks, hosts: &[String], directory: &str) -> Vec<(&'stati
 
 /// Copies bytes between one task and `libpmix`'s server at `address`, until either closes its
 /// connection.
-fn relay(step: &Step, task: TcpStream, address: &str) -> io::Result<()> {
+fn relay(step: &ServerState, task: TcpStream, address: &str) -> io::Result<()> {
     if !is_greeting(&task, &step.ranks.name) {
         let _ = task.shutdown(Shutdown::Both);
         return Ok(());

@@ -8,14 +8,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use steprun_discover::gpu_runtime::{CUDA, HIP, Runtime, ShownGpu, Unanswered};
+use steprun_discover::gpu_runtime::{CUDA, HIP, RuntimeLibrary, ShownGpu, Unanswered};
 use steprun_discover::job::affinity;
 use steprun_plan::limits::MAX_CPUS;
 use steprun_plan::node::{Vendor, visibility};
 use steprun_plan::units::CpuSet;
 
 /// The GPU runtimes that the probe task can ask which GPUs they see, by vendor.
-pub const RUNTIMES: [(Vendor, &Runtime); 2] = [(Vendor::Nvidia, &CUDA), (Vendor::Amd, &HIP)];
+pub const RUNTIMES: [(Vendor, &RuntimeLibrary); 2] = [(Vendor::Nvidia, &CUDA), (Vendor::Amd, &HIP)];
 
 /// Which CPUs and GPUs one task of `stepctl check --live` could reach. The task prints this as a
 /// line of JSON.

@@ -37,7 +37,7 @@ const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
 
 /// Why a driver gave no answer about a GPU.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Failure {
+pub enum DriverFailure {
     /// NVIDIA's library is not installed.
     NoLibrary,
     /// The GPU driver hung or crashed. It may still answer if it is asked again later.
@@ -48,7 +48,7 @@ pub enum Failure {
     Error(String),
 }
 
-impl Failure {
+impl DriverFailure {
     /// Returns what went wrong and, if it is known, what the user can do about that.
     pub fn cause_and_remedy(&self) -> (&str, Option<&str>) {
         match self {
@@ -61,7 +61,7 @@ impl Failure {
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for DriverFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.cause_and_remedy() {
             (cause, Some(remedy)) => write!(f, "{cause}; {remedy}"),
@@ -70,11 +70,11 @@ impl fmt::Display for Failure {
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for DriverFailure {}
 
 /// An answer from the child process that calls the GPU driver, before it is parsed into the
 /// question's own type.
-type Answer = Result<serde_json::Value, Failure>;
+type Answer = Result<serde_json::Value, DriverFailure>;
 
 /// How long to wait for each answer from a GPU driver.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,12 +96,12 @@ struct Limits {
 }
 
 impl Limits {
-    fn new(patience: Patience) -> Result<Self, Failure> {
+    fn new(patience: Patience) -> Result<Self, DriverFailure> {
         let seconds = match env::var(TIMEOUT_VARIABLE) {
             Err(_) => DEFAULT_TIMEOUT_SECONDS,
             Ok(text) => text.parse().ok().filter(|&seconds| seconds > 0).ok_or_else(|| {
                 let most = u16::MAX;
-                Failure::Error(format!(
+                DriverFailure::Error(format!(
                     "{TIMEOUT_VARIABLE}={text} is not a number of seconds from 1 to {most}"
                 ))
             })?,
@@ -139,14 +139,14 @@ thread_local! {
 pub(super) fn ask<T: DeserializeOwned>(
     questions: &[Question],
     patience: Patience,
-) -> Result<Vec<Result<T, Failure>>, Failure> {
+) -> Result<Vec<Result<T, DriverFailure>>, DriverFailure> {
     let limits = Limits::new(patience)?;
     let answers = CONNECTION.with_borrow_mut(|connection| connection.ask(questions, limits));
     Ok(answers.into_iter().map(|answer| answer.and_then(decode)).collect())
 }
 
-fn decode<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, Failure> {
-    serde_json::from_value(value).map_err(|error| Failure::Error(error.to_string()))
+fn decode<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, DriverFailure> {
+    serde_json::from_value(value).map_err(|error| DriverFailure::Error(error.to_string()))
 }
 
 impl Connection {

@@ -10,7 +10,7 @@ use nvml_wrapper::{Device, Nvml};
 use steprun_plan::node::Gpu;
 
 use super::snapshot::{Activity, ComputeMode, GpuProcess, UnlistedMemory};
-use super::{Failure, nvidia_procfs, nvml_cards};
+use super::{DriverFailure, nvidia_procfs, nvml_cards};
 use crate::machine::tree::Tree;
 
 /// NVML's field `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`, which says whether a GPU needs a reset or
@@ -22,15 +22,15 @@ const RECOVERY_ACTION: FieldId = FieldId(230);
 const FIRST_ROOM_FOR_PROCESSES: u32 = 128;
 
 /// Takes a snapshot of an NVIDIA GPU or MIG instance. A card that needs a reset is an error.
-pub fn of(library: &Nvml, gpu: &Gpu) -> Result<Activity, Failure> {
+pub fn of(library: &Nvml, gpu: &Gpu) -> Result<Activity, DriverFailure> {
     let address = gpu.pci.as_deref().unwrap_or_default();
     let devices = nvml_cards::devices_at(library, address).map_err(nvml_cards::failure)?;
     let (_, card) = &devices[0];
     if let Some(action) = recovery_action(card) {
-        return Err(Failure::Error(format!("NVML says that it needs {action}")));
+        return Err(DriverFailure::Error(format!("NVML says that it needs {action}")));
     }
     let Some((_, device)) = devices.iter().find(|(part, _)| *part == gpu.part) else {
-        return Err(Failure::Error("NVML no longer lists this MIG instance".into()));
+        return Err(DriverFailure::Error("NVML no longer lists this MIG instance".into()));
     };
     read(device, address).map_err(nvml_cards::failure)
 }

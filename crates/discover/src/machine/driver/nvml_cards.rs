@@ -6,7 +6,7 @@ use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 use steprun_plan::node::{Part, pci_address};
 
-use super::Failure;
+use super::DriverFailure;
 
 /// How many NVLink numbers are tried on each card. No card has this many links.
 const MAX_LINKS: u32 = 64;
@@ -42,16 +42,16 @@ pub struct Instance {
 }
 
 /// Loads and initialises NVML.
-pub fn start() -> Result<Nvml, Failure> {
+pub fn start() -> Result<Nvml, DriverFailure> {
     Nvml::init().map_err(|error| match error {
-        NvmlError::LibloadingError(_) => Failure::NoLibrary,
-        NvmlError::LibRmVersionMismatch => Failure::NotStarted {
+        NvmlError::LibloadingError(_) => DriverFailure::NoLibrary,
+        NvmlError::LibRmVersionMismatch => DriverFailure::NotStarted {
             cause:
                 "NVML did not start: the library and the kernel module are of different versions"
                     .into(),
             remedy: "reload the driver, or reboot".into(),
         },
-        error => Failure::NotStarted {
+        error => DriverFailure::NotStarted {
             cause: format!("NVML did not start: {error}"),
             remedy: "see `nvidia-smi` and `dmesg`".into(),
         },
@@ -59,8 +59,8 @@ pub fn start() -> Result<Nvml, Failure> {
 }
 
 /// Turns an error that NVML gave for one card into a message for the user.
-pub fn failure(error: NvmlError) -> Failure {
-    Failure::Error(match error {
+pub fn failure(error: NvmlError) -> DriverFailure {
+    DriverFailure::Error(match error {
         NvmlError::NotFound => {
             "NVML does not list it, as when a card fails to start; see `dmesg`".into()
         }
@@ -106,7 +106,7 @@ fn with_instances(card: Device<'_>) -> Result<Vec<(Option<Part>, Device<'_>)>, N
 }
 
 /// Reads the facts about a card. Returns `None` if NVML does not let this process see the card.
-pub fn describe(handle: Result<Device<'_>, NvmlError>) -> Result<Option<Card>, Failure> {
+pub fn describe(handle: Result<Device<'_>, NvmlError>) -> Result<Option<Card>, DriverFailure> {
     match handle.and_then(card) {
         Ok(card) => Ok(Some(card)),
         Err(NvmlError::NoPermission | NvmlError::InvalidArg) => Ok(None),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use steprun_plan::node::{Gpu, Vendor};
 
 use super::process::Channel;
-use super::{Answer, Failure, amd_activity, nvidia_procfs, nvml_activity, nvml_cards};
+use super::{Answer, DriverFailure, amd_activity, nvidia_procfs, nvml_activity, nvml_cards};
 use crate::machine::tree::Tree;
 
 /// A request to the child process that calls GPU drivers. Each variant's comment says what the
@@ -69,7 +69,7 @@ fn answer(question: &Question, library: &mut Option<Nvml>) -> Answer {
         Question::StartNvml => encode(started(library).map(drop)),
         Question::Information(address) => {
             let text = nvidia_procfs::information(&Tree::live(), address);
-            encode(text.map_err(|error| Failure::Error(format!("{error:#}"))))
+            encode(text.map_err(|error| DriverFailure::Error(format!("{error:#}"))))
         }
         Question::CardCount => {
             encode(started(library)?.device_count().map_err(nvml_cards::failure))
@@ -88,13 +88,13 @@ fn answer(question: &Question, library: &mut Option<Nvml>) -> Answer {
 }
 
 /// Returns NVML, and starts it on the first call.
-fn started(library: &mut Option<Nvml>) -> Result<&Nvml, Failure> {
+fn started(library: &mut Option<Nvml>) -> Result<&Nvml, DriverFailure> {
     match library {
         Some(nvml) => Ok(nvml),
         None => Ok(library.insert(nvml_cards::start()?)),
     }
 }
 
-fn encode(outcome: Result<impl Serialize, Failure>) -> Answer {
-    serde_json::to_value(outcome?).map_err(|error| Failure::Error(error.to_string()))
+fn encode(outcome: Result<impl Serialize, DriverFailure>) -> Answer {
+    serde_json::to_value(outcome?).map_err(|error| DriverFailure::Error(error.to_string()))
 }

@@ -11,7 +11,7 @@ use steprun_sys::process::ProcessHandle;
 
 use super::process::{Channel, Child};
 use super::questions::{Question, answer_all};
-use super::{Answer, Failure, Limits, TIMEOUT_VARIABLE};
+use super::{Answer, DriverFailure, Limits, TIMEOUT_VARIABLE};
 
 /// A GPU that did not answer its driver is asked again only after a pause, which doubles with each
 /// further failure. This is the most times that the pause doubles.
@@ -46,7 +46,7 @@ enum Owner {
 /// A record that a GPU card, or NVML as a whole, did not answer. Each try costs a whole timeout, so
 /// that card or NVML is not asked again until a pause has passed.
 struct Silence {
-    failure: Failure,
+    failure: DriverFailure,
     waited: Duration,
     tries: u32,
     ask_again_at: Instant,
@@ -106,8 +106,13 @@ impl Session {
 
     /// Records that `subject`, a GPU card or NVML as a whole, did not answer, sets when to try
     /// again, and returns the failure to report.
-    fn note_silence(&mut self, subject: String, error: &io::Error, waited: Duration) -> Failure {
-        let failure = Failure::Unanswered(match error.kind() {
+    fn note_silence(
+        &mut self,
+        subject: String,
+        error: &io::Error,
+        waited: Duration,
+    ) -> DriverFailure {
+        let failure = DriverFailure::Unanswered(match error.kind() {
             ErrorKind::TimedOut => format!(
                 "the driver did not answer in {} s, and may be hung; \
                  if it is only slow, raise {TIMEOUT_VARIABLE}",

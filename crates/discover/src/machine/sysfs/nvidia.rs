@@ -8,7 +8,7 @@ use steprun_plan::node::{Device, Gpu, Part};
 
 use super::{Effort, Found};
 use crate::machine::driver::nvidia_procfs::{GPUS, has_numa_memory, information};
-use crate::machine::driver::{self, Failure, Patience, Question};
+use crate::machine::driver::{self, DriverFailure, Patience, Question};
 use crate::machine::tree::{Tree, field};
 use crate::machine::{access, nvml, one_line, pci};
 
@@ -70,7 +70,7 @@ fn read_information(
     tree: &Tree,
     addresses: &[String],
     effort: Effort,
-) -> Result<Vec<Result<String, Failure>>> {
+) -> Result<Vec<Result<String, DriverFailure>>> {
     if !tree.live {
         return addresses.iter().map(|address| information(tree, address).map(Ok)).collect();
     }
