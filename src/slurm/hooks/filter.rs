@@ -34,7 +34,8 @@ pub fn direct_filter(step_gpus: &[usize]) -> Result<()> {
         return outcome;
     }
     let Err(reason) = outcome.or_refuse(RefusalKind::Unconfined) else { return Ok(()) };
-    bail!(Refusal { cause: format!("confine.required is set, and {}", reason.cause), ..reason })
+    let cause = format!("confine.required is set, and {}", reason.cause);
+    bail!(Refusal { kind: RefusalKind::Unconfined, cause, ..reason })
 }
 
 fn direct_requests(config: &Config, step_gpus: &[usize]) -> Result<()> {
