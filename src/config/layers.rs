@@ -128,7 +128,7 @@ impl Config {
 
     /// Applies `text`, the contents of the config file at `path`.
     pub fn apply_file(&mut self, path: &Path, text: &str) -> Result<(), Refusal> {
-        let origin = if path == SITE_FILE { Origin::SiteFile } else { Origin::UserFile };
+        let origin = if path == Path::new(SITE_FILE) { Origin::SiteFile } else { Origin::UserFile };
         file::apply(self, path, text, origin(path.into()))
     }
 

@@ -50,7 +50,11 @@ impl AllocationFile {
     ///
     /// Also returns the file's text, from which the calling function reads the `user` object.
     pub fn read(path: &Path, contents: Option<&[u8]>) -> Result<(Self, String), Refusal> {
-        let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
+        let name = if path == Path::new("-") {
+            "standard input".into()
+        } else {
+            path.display().to_string()
+        };
         let text = match contents {
             Some(bytes) => {
                 text_of(bytes, FileKind::ALLOCATION).with_context(|| format!("cannot read {name}"))

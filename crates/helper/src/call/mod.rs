@@ -289,8 +289,11 @@ fn give_up_root() -> Result<()> {
 /// Reads the allocation file. The resource manager itself has given the path, so the file is opened
 /// as root with no check.
 fn read_allocation(path: &Path) -> Result<Vec<u8>> {
-    let file =
-        if path == "-" { fork::duplicate(0).map_err(io::Error::from) } else { File::open(path) };
+    let file = if path == Path::new("-") {
+        fork::duplicate(0).map_err(io::Error::from)
+    } else {
+        File::open(path)
+    };
     file.and_then(read_bounded).with_context(|| format!("cannot read {}", path.display()))
 }
 
