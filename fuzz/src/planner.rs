@@ -72,7 +72,8 @@ pub fn config(input: &[u8]) {
     let paths = [&config.state_dir, &config.cgroup_parent, &config.helper.0];
     assert!(paths.into_iter().flatten().all(|path| path.is_absolute()));
     let other = if config.gres.inherit == Inherit::All { "none" } else { "all" };
-    let refused = config.clone().apply_variables(|_| Some(other.into())).is_err();
+    let variable = |name: &str| (name == "STEPRUN_GRES_INHERIT").then(|| other.into());
+    let refused = config.clone().apply_variables(variable).is_err();
     assert_eq!(refused, config.locked_by("gres.inherit").is_some());
     Case { policy: config.policy, ..Case::whole(&NODES[0]) }.try_usual_steps();
 }

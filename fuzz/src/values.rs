@@ -45,6 +45,9 @@ pub fn memory(input: &[u8]) {
 pub fn time(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let Ok(TimeLimit(Some(limit))) = text.parse() else { return };
+    if text.contains(char::is_alphabetic) {
+        return check_time_with_units(&text, limit.as_secs());
+    }
     let (days, clock) = text.split_once('-').map_or((None, &*text), |it| (Some(it.0), it.1));
     let fields: Vec<u64> =
         days.into_iter().chain(clock.split(':')).map(|it| it.parse().unwrap()).collect();
@@ -58,4 +61,16 @@ pub fn time(input: &[u8]) {
         _ => panic!("{text:?} is in none of srun's forms"),
     };
     assert_eq!(limit.as_secs(), ((days * 24 + hours) * 60 + minutes) * 60 + seconds);
+}
+
+/// Checks the range of a time such as `1h30m`, and the value of one that has a single unit.
+fn check_time_with_units(text: &str, seconds: u64) {
+    assert!((1..=u64::from(u32::MAX)).contains(&seconds));
+    for (unit, seconds_in_unit) in [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400)] {
+        if let Some(count) = text.to_ascii_lowercase().strip_suffix(unit)
+            && let Ok(count) = count.parse::<u64>()
+        {
+            assert_eq!(seconds, count * seconds_in_unit);
+        }
+    }
 }
