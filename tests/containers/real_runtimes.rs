@@ -207,7 +207,11 @@ fn podmans_container_is_gone_after_its_step_is_killed() {
 #[test]
 #[ignore = "needs a guest with containers and minutes"]
 fn podmans_service_gives_the_tasks_gpu_and_ends_the_container() {
-    let script = "podman system service --time 0 unix://$PWD/socket >/dev/null 2>&1 & service=$!
+    // Started in the root cgroup, podman's service would move every process into a cgroup that only
+    // root may read, where the later tests' rootless podman fails.
+    let script = "mkdir -p /sys/fs/cgroup/podman-service
+        (echo 0 >/sys/fs/cgroup/podman-service/cgroup.procs
+            exec podman system service --time 0 unix://$PWD/socket >/dev/null 2>&1) & service=$!
         until_true '[ -S socket ]'; chmod 666 socket; export CONTAINER_HOST=unix://$PWD/socket
         become alice $STEP podman --remote run --rm --device nvidia.com/gpu=all \
             --rootfs /srv/probe sh -c 'probe; sleep 777; :' >out &
