@@ -3,7 +3,8 @@
 %global __os_install_post %{nil}
 %global _build_id_links none
 %global _binary_payload w6.xzdio
-# %%global would expand the name at once, and both packages would then be written to one file.
+# This pattern for file names must be expanded once for each package, so it needs %%define. With
+# %%global, steprun and steprun-slurm would be written to one file.
 %define _build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm
 
 Name: steprun
